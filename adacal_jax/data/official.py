@@ -1,0 +1,140 @@
+"""CIFAR-10, CIFAR-100 and Fashion-MNIST: found on disk in any official layout, or downloaded."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from adacal_jax.data import formats
+from adacal_jax.data.dataset import Dataset, Split, stratified
+from adacal_jax.data.download import Remote, download
+from adacal_jax.errors import UserError
+
+
+class Layout(NamedTuple):
+    folder: str
+    archive: str
+    train: tuple[str, ...]
+    test: str
+    names: str
+
+
+class Cifar(NamedTuple):
+    name: str
+    num_classes: int
+    binary: Layout
+    python: Layout
+    remote: Remote
+    train_count: int = 50_000
+    test_count: int = 10_000
+
+
+_BATCHES = tuple(f"data_batch_{i}" for i in range(1, 6))
+_TORONTO = "https://www.cs.toronto.edu/~kriz/"
+_ZALANDO = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
+
+CIFAR = {
+    "cifar10": Cifar(
+        "cifar10",
+        10,
+        Layout("cifar-10-batches-bin", "cifar-10-binary.tar.gz", tuple(f"{b}.bin" for b in _BATCHES), "test_batch.bin", "batches.meta.txt"),
+        Layout("cifar-10-batches-py", "cifar-10-python.tar.gz", _BATCHES, "test_batch", "batches.meta"),
+        Remote(_TORONTO + "cifar-10-binary.tar.gz", 170052171, "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"),
+    ),
+    "cifar100": Cifar(
+        "cifar100",
+        100,
+        Layout("cifar-100-binary", "cifar-100-binary.tar.gz", ("train.bin",), "test.bin", "fine_label_names.txt"),
+        Layout("cifar-100-python", "cifar-100-python.tar.gz", ("train",), "test", "meta"),
+        Remote(_TORONTO + "cifar-100-binary.tar.gz", 168513733, "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"),
+    ),
+}
+FASHION = (
+    Remote(_ZALANDO + "train-images-idx3-ubyte.gz", 26421880, "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84"),
+    Remote(_ZALANDO + "train-labels-idx1-ubyte.gz", 29515, "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845"),
+    Remote(_ZALANDO + "t10k-images-idx3-ubyte.gz", 4422102, "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073"),
+    Remote(_ZALANDO + "t10k-labels-idx1-ubyte.gz", 5148, "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5"),
+)
+FASHION_CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+
+
+def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
+    for layout in (spec.binary, spec.python):
+        # Keras 3 unpacks into a further folder, named after the archive.
+        for folder in (root / layout.folder, *sorted(root.glob(f"cifar-*/{layout.folder}"))):
+            if folder.is_dir() and not (folder / layout.folder).is_dir():
+                return layout, folder
+        if root.resolve().name == layout.folder or all((root / n).is_file() for n in (*layout.train, layout.test)):
+            return layout, root
+    for layout in (spec.binary, spec.python):
+        for archive in (layout.archive, f"{layout.folder}.tar.gz"):
+            if (root / archive).is_file():
+                return layout, root / archive
+    return None
+
+
+def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
+    found = _find_cifar(spec, root)
+    if found is None:
+        download([spec.remote], root, mirror)
+    layout, source = found or (spec.binary, root / spec.remote.name)
+    members = formats.read_members(source, (*layout.train, layout.test, layout.names))
+    fine = spec.num_classes == 100
+
+    def read(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+        if name not in members:
+            raise UserError(f"{source} lacks {name}. Replace it, or delete it to download afresh.")
+        if layout is spec.binary:
+            x, y = formats.cifar_binary(members.pop(name), source / name, 2 if fine else 1)
+        else:
+            x, y = formats.cifar_python(members.pop(name), source / name, "fine_labels" if fine else "labels")
+        if len(y) != count:
+            raise formats.damaged(source / name, f"it holds {len(y):,} images, not {count:,}")
+        return x, y
+
+    parts = [read(name, spec.train_count // len(layout.train)) for name in layout.train]
+    names = [str(k) for k in range(spec.num_classes)]
+    if layout.names in members:
+        if layout is spec.binary:
+            texts = members[layout.names].split()
+        else:
+            meta = formats.unpickle(members[layout.names], source / layout.names)
+            texts = meta.get("fine_label_names" if fine else "label_names", [])
+        if len(texts) != spec.num_classes:
+            raise formats.damaged(source / layout.names, f"it names {len(texts)} classes")
+        names = [text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts]
+    x, y = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    return Dataset((x, y), read(layout.test, spec.test_count), class_names=names, name=spec.name)
+
+
+def _fashion_split(images: Path, labels: Path) -> Split:
+    x, y = formats.idx(images), formats.idx(labels)
+    if x.ndim != 3 or y.shape != x.shape[:1]:
+        raise formats.damaged(labels, f"it does not match {images.name}")
+    return Split(x[..., None], y)
+
+
+def _find_fashion(root: Path) -> list[Path] | None:
+    # Ours and Keras's, torchvision's, and the folder itself, which is last: MNIST's files have the same names.
+    for folder in (root / "fashion-mnist", root / "FashionMNIST" / "raw", root / "raw", root):
+        choices = [(folder / file.name, folder / file.name.removesuffix(".gz")) for file in FASHION]
+        paths = [packed if packed.exists() else unpacked for packed, unpacked in choices]
+        if all(path.is_file() for path in paths):
+            return paths
+    return None
+
+
+def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
+    paths = _find_fashion(root)
+    if paths is None:
+        download(FASHION, root / "fashion-mnist", mirror)
+        paths = [root / "fashion-mnist" / file.name for file in FASHION]
+    return Dataset(_fashion_split(*paths[:2]), _fashion_split(*paths[2:]), None, FASHION_CLASSES, "fashion_mnist")
+
+
+def load_fashion_mini() -> Dataset:
+    """Fashion-MNIST's 10,000 test images, which ship in the package, as 3,000 / 2,000 / 5,000."""
+    whole = _fashion_split(*(Path(__file__).parent / "embedded" / file.name for file in FASHION[2:]))
+    test, rest = map(whole.take, stratified(whole.y, 5000))
+    val, train = map(rest.take, stratified(rest.y, 2000))
+    return Dataset(train, test, val, FASHION_CLASSES, "fashion_mnist_mini")

@@ -1,0 +1,74 @@
+"""From the text of `--dataset` to arrays."""
+
+import os
+from pathlib import Path
+
+from adacal_jax.arrays import stored_arrays
+from adacal_jax.data import official
+from adacal_jax.data.dataset import Dataset
+from adacal_jax.data.images import load_folder
+from adacal_jax.data.tfds_source import load_tfds
+from adacal_jax.errors import UserError, unknown
+from adacal_jax.memory import check_fits
+
+NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
+
+
+def is_path(dataset: str) -> bool:
+    return dataset not in NAMED and not dataset.startswith("tfds:")
+
+
+def check_exists(dataset: str) -> None:
+    path = Path(dataset).expanduser()
+    if is_path(dataset) and not (dataset and (path.is_dir() or path.suffix.lower() == ".npz" and path.is_file())):
+        if path.suffix.lower() == ".npz":
+            raise UserError(f"There is no file {dataset}.")
+        raise unknown("dataset", dataset, (*NAMED, "tfds:NAME", "an .npz file", "a folder with a subfolder a class"))
+
+
+def _load_npz(path: Path) -> Dataset:
+    stored = stored_arrays(path)
+
+    def keys(*splits: str) -> tuple[str, str] | None:
+        forms = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
+        for x, y in (tuple(key.format(split).strip("_") for key in form) for split in splits for form in forms):
+            if x in stored and y in stored:
+                return x, y
+        return None
+
+    found = {"train": keys("train", ""), "test": keys("test"), "val": keys("val", "valid", "validation")}
+    used = {key for pair in found.values() if pair for key in pair}
+    stray = [key for key in stored if key not in used and any(s in key.lower().split("_") for s in ("val", "test"))]
+    if found["train"] is None or any(not found["test" if "test" in key.lower() else "val"] for key in stray):
+        raise UserError(
+            f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and may "
+            "have the pairs x_test, y_test and x_val, y_val, and class_names."
+        )
+    used |= {"class_names"} & stored.keys()
+    check_fits(sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples.")
+    train, test, val = (pair and (stored[pair[0]].read(), stored[pair[1]].read()) for pair in found.values())
+    names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
+    assert train is not None
+    return Dataset(train, test, val, names, path.stem)
+
+
+def load_dataset(
+    dataset: str, data_dir: str | None = None, image_size: int | None = None, mirror: str | None = None
+) -> Dataset:
+    """Reads a dataset, and downloads it first if it is a named one that `data_dir` lacks."""
+    check_exists(dataset)
+    root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    path = Path(dataset).expanduser()
+    if dataset.startswith("tfds:"):
+        return load_tfds(dataset.removeprefix("tfds:"), root, image_size)
+    if is_path(dataset) and path.is_dir():
+        return load_folder(path, image_size)
+    if image_size is not None:
+        raise UserError(f"image_size resizes image folders and tfds: sets, but {dataset} is used as it is.")
+    if dataset == "fashion_mnist_mini":
+        return official.load_fashion_mini()
+    if dataset == "fashion_mnist":
+        return official.load_fashion(root, mirror)
+    if dataset in official.CIFAR:
+        return official.load_cifar(official.CIFAR[dataset], root, mirror)
+    return _load_npz(path)

@@ -1,0 +1,100 @@
+"""How a strength acts: on the batch, on the last layer's features, or on the loss."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adacal_jax import losses
+from adacal_jax.controller import LINEAR, Scale, linear_scale
+from adacal_jax.metrics.bins import equal_width_edges
+
+ADAFOCAL_BINS = 15
+
+
+class Batch(NamedTuple):
+    """Inputs `[B, ...]`, and each one's labels and their weights as `[J, B]`; J is 1 until mixed."""
+
+    inputs: jax.Array
+    labels: jax.Array
+    weights: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Regularizer:
+    """A way to lower confidence, with a dial. Set the hooks that it needs, and leave the rest.
+
+    Attributes:
+      name: what it is. Two of one name cannot be combined.
+      default: the first strength, or None where it has none.
+      bounds: the strengths allowed.
+      per_class: keep a strength a class. Hooks then get one an example, picked by its label.
+      on_batch: `(key, Batch, strength) -> Batch`.
+      on_features: `(key, features [B, F], strength) -> features`, before the last layer.
+      loss: `(logits [B, K], labels [B], strength) -> [B]`, in place of cross-entropy.
+      adapt_rate: equation 4.4's step, in this strength's units.
+      scale: how the strength maps to confidence, for the `auto` controller.
+      expand: `(first strength, num_classes) -> pytree`, for a strength of several arrays.
+    """
+
+    name: str
+    default: float | None = None
+    bounds: tuple[float, float] = (0.0, math.inf)
+    per_class: bool = False
+    on_batch: Callable[[jax.Array, Batch, Any], Batch] = lambda key, batch, strength: batch
+    on_features: Callable[[jax.Array, jax.Array, Any], jax.Array] = lambda key, features, strength: features
+    loss: Callable[[jax.Array, jax.Array, Any], jax.Array] = lambda z, y, strength: losses.cross_entropy(z, y)
+    adapt_rate: float = 0.5
+    scale: Scale = LINEAR
+    expand: Callable[[float, int], Any] | None = None
+
+    def init(self, value: float | None, num_classes: int) -> Any:
+        """The first strength, as float32 arrays; `value` overrides the default."""
+        value = (self.default or 0.0) if value is None else value
+        if self.expand is not None:
+            return jax.tree.map(lambda x: jnp.array(x, jnp.float32), self.expand(value, num_classes))
+        return jnp.full((num_classes,) if self.per_class else (), value, jnp.float32)
+
+    def for_examples(self, strength: Any, labels: jax.Array) -> Any:
+        """The strength as the hooks get it: equation 4.12 picks it by the training label."""
+        return strength[labels] if self.per_class else strength
+
+    def by_class(self) -> "Regularizer":
+        return dataclasses.replace(self, per_class=True)
+
+
+def _mix(key: jax.Array, batch: Batch, epsilon: jax.Array) -> Batch:
+    inputs, partners, lam = losses.mixup(key, batch.inputs, epsilon)
+    lam = jnp.broadcast_to(lam, batch.weights.shape)
+    return Batch(
+        inputs,
+        jnp.concatenate([batch.labels, batch.labels[:, partners]]),
+        jnp.concatenate([lam * batch.weights, (1 - lam) * batch.weights[:, partners]]),
+    )
+
+
+def _log_scale(slope: float, unit: float) -> Scale:
+    """For a strength whose effect grows as `log(1 + strength / unit)`."""
+    return Scale(lambda s: slope * jnp.log1p(s / unit), lambda natural: unit * jnp.expm1(natural / slope))
+
+
+NONE = Regularizer("none")
+LABEL_SMOOTHING = Regularizer("ls", 0.05, (0.0, 1.0), loss=losses.label_smoothing)
+MIXUP = Regularizer("mixup", 0.2, on_batch=_mix, scale=_log_scale(0.25, 0.5))
+DROPOUT = Regularizer("dropout", 0.2, (0.0, 0.995), on_features=losses.dropout, scale=_log_scale(-0.05, -1.0))
+LOGIT_L1 = Regularizer("logit_l1", 0.05, loss=losses.logit_l1)
+MBLS = Regularizer("mbls", 10.0, loss=losses.mbls)
+
+FOCAL = Regularizer("focal", 3.0, loss=losses.focal, adapt_rate=10.0, scale=linear_scale(0.04))
+SIGNED_FOCAL = dataclasses.replace(FOCAL, default=1.0, bounds=(-2.0, 20.0), loss=losses.signed_focal)
+DUAL_FOCAL = dataclasses.replace(FOCAL, default=5.0, loss=losses.dual_focal)
+INVERSE_FOCAL = Regularizer("focal", 2.0, loss=losses.inverse_focal)
+FLSD = Regularizer("focal", loss=lambda logits, labels, _: losses.flsd(logits, labels))
+ADAFOCAL = dataclasses.replace(
+    SIGNED_FOCAL,
+    loss=lambda logits, labels, s: losses.adafocal(logits, labels, s["gamma"], s["edges"]),
+    expand=lambda gamma, _: {"gamma": jnp.full(ADAFOCAL_BINS, gamma), "edges": equal_width_edges(ADAFOCAL_BINS)},
+)

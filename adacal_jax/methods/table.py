@@ -1,0 +1,60 @@
+"""The table of methods."""
+
+import dataclasses
+import types
+
+from adacal_jax.errors import UserError, unknown
+from adacal_jax.methods import regularizers as r
+from adacal_jax.methods.method import Method, combine
+from adacal_jax.methods.steering import PER_BIN, THESIS
+
+_ROWS = (
+    # The thesis's nine.
+    Method("standard", r.NONE),
+    Method("temperature_scaling", r.NONE, scaled=True),
+    Method("ls", r.LABEL_SMOOTHING),
+    Method("mixup", r.MIXUP),
+    Method("dropout", r.DROPOUT),
+    Method("adaptive_ls", r.LABEL_SMOOTHING, THESIS),
+    Method("adaptive_mixup", r.MIXUP, THESIS),
+    Method("adaptive_dropout", r.DROPOUT, THESIS),
+    Method("class_adaptive_ls", r.LABEL_SMOOTHING.by_class(), THESIS),
+    # The slides' methods, and rivals.
+    Method("focal", r.FOCAL),
+    Method("inverse_focal", r.INVERSE_FOCAL),
+    Method("logit_l1", r.LOGIT_L1),
+    Method("flsd", r.FLSD),
+    Method("dual_focal", r.DUAL_FOCAL),
+    Method("mbls", r.MBLS),
+    Method("adafocal", r.ADAFOCAL, PER_BIN),
+    # The thesis's future work.
+    Method("adaptive_focal", r.SIGNED_FOCAL, THESIS),
+    Method("class_adaptive_mixup", r.MIXUP.by_class(), THESIS),
+    Method("class_adaptive_dropout", r.DROPOUT.by_class(), THESIS),
+)
+METHODS = types.MappingProxyType({row.name: row for row in _ROWS})
+
+
+def _one(text: str) -> Method:
+    name, has_value, value = text.strip().partition("@")
+    if name not in METHODS:
+        raise unknown("method", name, METHODS)
+    method = METHODS[name]
+    if not has_value:
+        return method
+    if "strength" not in method.settings:
+        raise UserError(f"{name} has no strength: leave out '@{value}'.")
+    try:
+        strength = float(value)
+    except ValueError:
+        raise UserError(f"In {text!r}, a number must follow '@', as in ls@0.1.") from None
+    method.check_strength(strength)
+    return dataclasses.replace(method, regularizer=dataclasses.replace(method.regularizer, default=strength))
+
+
+def get(method: str | Method) -> Method:
+    """Looks a method up. `a+b` combines methods, and `a@0.1` sets one's first strength."""
+    if isinstance(method, Method):
+        return method
+    parts = [_one(text) for text in str(method).split("+")]
+    return parts[0] if len(parts) == 1 else combine(parts, method.replace(" ", ""))

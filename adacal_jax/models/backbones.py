@@ -1,0 +1,69 @@
+"""The built-in backbones. Each is called as `backbone(x, train=...)` and returns features."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from adacal_jax.models.layers import Backbone, ConvNorm, dense
+
+
+class SmallCNN(Backbone):
+    """Three blocks of convolution, batch norm, ReLU and pooling."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = self.enter(x)
+        for i in range(3):
+            x = nn.relu(ConvNorm(self.forms, self.width << i, pool=True, name=f"conv{i}")(x, train))
+        x = self.forms.leave(x)
+        return x.reshape(len(x), -1)
+
+
+class VGG11(Backbone):
+    """VGG11 with batch norm. Images larger than 32×32 end in an average over positions."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = self.enter(x)
+        for i, multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
+            layer = ConvNorm(self.forms, self.width * multiple, pool=i in (0, 1, 3, 5, 7), name=f"conv{i}")
+            x = nn.relu(layer(x, train))
+        return self.forms.leave(x).mean((1, 2), dtype=jnp.float32)
+
+
+class ResNet(Backbone):
+    """A ResNet for small images: a 3×3 stem and no max-pool."""
+
+    depths: tuple[int, ...] = (2, 2, 2, 2)
+    bottleneck: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = nn.relu(ConvNorm(self.forms, self.width, name="stem")(self.enter(x), train))
+        for stage, depth in enumerate(self.depths):
+            for i in range(depth):
+                x = self._block(x, train, self.width << stage, 2 if stage and not i else 1, f"block{stage}_{i}")
+        return self.forms.leave(x).mean((1, 2), dtype=jnp.float32)
+
+    @nn.nowrap
+    def _block(self, x: jax.Array, train: bool, width: int, stride: int, name: str) -> jax.Array:
+        layers = [(width, 3, stride), (width, 3, 1)]
+        if self.bottleneck:
+            layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        y = x
+        for i, layer in enumerate(layers):
+            y = ConvNorm(self.forms, *layer, name=f"{name}_conv{i}")(nn.relu(y) if i else y, train)
+        if stride > 1 or x.shape != y.shape:
+            x = ConvNorm(self.forms, y.shape[-1], 1, stride, name=f"{name}_shortcut")(x, train)
+        return nn.relu(x + y)
+
+
+class MLP(Backbone):
+    """Two dense layers, for tables."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for i in range(2):
+            x = nn.relu(dense(x, self.width, f"dense{i}", self.dtype))
+        return x

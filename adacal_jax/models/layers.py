@@ -1,0 +1,76 @@
+"""The layers that the backbones share, initialised and normalised as PyTorch's are."""
+
+from types import ModuleType
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from adacal_jax.models import cpu, plain
+
+KERNEL_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+_MOMENTUM = 0.9
+_EPSILON = 1e-5
+
+
+def dense(x: jax.Array, features: int, name: str, dtype: Any = jnp.float32) -> jax.Array:
+    bound = x.shape[-1] ** -0.5
+
+    def bias_init(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    return nn.Dense(features, dtype=dtype, kernel_init=KERNEL_INIT, bias_init=bias_init, name=name)(x)
+
+
+class ConvNorm(nn.Module):
+    """A convolution, batch norm with float32 statistics, and perhaps a 2×2 max-pool."""
+
+    forms: ModuleType
+    features: int
+    size: int = 3
+    stride: int = 1
+    pool: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        shape = (self.features,)
+        kernel = self.param("kernel", KERNEL_INIT, (self.size, self.size, x.shape[-1], *shape), jnp.float32)
+        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+
+        x = self.forms.conv(x, kernel.astype(x.dtype), self.stride)
+        mean, var = running_mean.value, running_var.value
+        if train and not self.is_initializing():
+            wide, count = x.astype(jnp.float32), x.size // self.features
+            mean = wide.mean((0, 1, 2))
+            var = jnp.maximum((wide * wide).mean((0, 1, 2)) - mean * mean, 0)
+            running_mean.value += (1 - _MOMENTUM) * (mean - running_mean.value)
+            running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
+        scale = scale * lax.rsqrt(var + _EPSILON)
+        pools = self.pool and min(self.forms.size(x)) >= 2
+        return (self.forms.affine_pool if pools else self.forms.affine)(x, scale, bias - mean * scale)
+
+
+class Backbone(nn.Module):
+    """What the built-in backbones have in common.
+
+    Attributes:
+      width: the first layer's channels.
+      dtype: the type of the activations. Weights are float32.
+      cpu_forms: use the forms that are fast on a CPU. The parameters are the same either way.
+    """
+
+    width: int = 64
+    dtype: Any = jnp.float32
+    cpu_forms: bool = False
+
+    @property
+    def forms(self) -> ModuleType:
+        return cpu if self.cpu_forms else plain
+
+    def enter(self, images: jax.Array) -> jax.Array:
+        return self.forms.enter((images if images.ndim == 4 else images[..., None]).astype(self.dtype))
