@@ -42,7 +42,9 @@ def _open(path: Path, member: str | None) -> Iterator[IO[bytes]]:
 def stored_array(path: Path, member: str | None = None) -> Stored:
     with _open(path, member) as file:
         first = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+        shape, _, dtype = (
+            np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        )(file)
 
     def read() -> np.ndarray:
         if dtype.hasobject:

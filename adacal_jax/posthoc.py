@@ -89,10 +89,15 @@ def _fit_temperature(inputs: Inputs, top: TopLabel) -> Temperature:
     bounds = jnp.array(TEMPERATURE_BOUNDS, jnp.float32)
     too_cold, too_hot = slope(jnp.log(bounds[0])) > 0, slope(jnp.log(bounds[1])) < 0
     root = jnp.exp(lax.fori_loop(0, 26, halve, jnp.log(bounds)).mean())
-    return Temperature(jnp.select([too_cold & too_hot, too_cold, too_hot], [root, bounds[1], bounds[0]], 1.0), too_cold & too_hot)
+    return Temperature(
+        jnp.select([too_cold & too_hot, too_cold, too_hot], [root, bounds[1], bounds[0]], 1.0),
+        too_cold & too_hot,
+    )
 
 
-def fit_temperature(val_logits: Any, val_labels: Any, *, mask: Any = None, from_logits: bool = True) -> Temperature:
+def fit_temperature(
+    val_logits: Any, val_labels: Any, *, mask: Any = None, from_logits: bool = True
+) -> Temperature:
     """The temperature that minimises the NLL, to float32 precision.
 
     >>> print(f"{fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]).temperature:.4f}")
@@ -144,7 +149,9 @@ def fit_platt(val_scores: Any, val_labels: Any, *, mask: Any = None, from_logits
       from_logits: the scores are log-odds or margins.
     """
     scores = as_array(val_scores, "val_scores")
-    checked = jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
+    checked = (
+        jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
+    )
     inputs = prepare(checked, val_labels, mask, top_label=True)
     return measure(_fit_platt, inputs, scores, from_logits=from_logits)
 

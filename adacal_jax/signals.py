@@ -42,7 +42,9 @@ def _class_gaps(inputs: Inputs, top: TopLabel, *, signal: str, top_r: int, thres
         chosen = (ranked[:, :, None] == classes[None, None]).any(1)
 
     def one_class(p: jax.Array, is_label: jax.Array, counts: jax.Array) -> ClassGaps:
-        return ClassGaps(jnp.where(counts, p - is_label, 0).sum() / counts.sum(), counts.sum(dtype=jnp.float32))
+        return ClassGaps(
+            jnp.where(counts, p - is_label, 0).sum() / counts.sum(), counts.sum(dtype=jnp.float32)
+        )
 
     return jax.vmap(one_class, in_axes=1)(probs, truth, chosen & top.mask[:, None])
 

@@ -86,7 +86,9 @@ def as_inputs(x: Any, name: str) -> np.ndarray:
     if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":
         raise UserError(f"The {name} inputs must be numbers, not {x.dtype}.")
     if x.ndim < 2 or x.size == 0:
-        raise UserError(f"The {name} inputs have shape {x.shape}; they must be [examples, ...] and not empty.")
+        raise UserError(
+            f"The {name} inputs have shape {x.shape}; they must be [examples, ...] and not empty."
+        )
     check_fits(x.size * min(x.itemsize, 4), f"The {name} inputs {x.shape}", "Use fewer or smaller examples.")
     if x.dtype == np.uint8:
         return x
@@ -104,7 +106,9 @@ def _raw_split(pair: Any, name: str) -> Split:
         raise UserError(f"The {name} split must be a pair (inputs, labels).")
     x, y = as_inputs(pair[0], name), np.asarray(pair[1])
     if y.shape not in ((len(x),), (len(x), 1)):
-        raise UserError(f"The {name} split has {len(x)} inputs, so it needs {len(x)} labels, not shape {y.shape}.")
+        raise UserError(
+            f"The {name} split has {len(x)} inputs, so it needs {len(x)} labels, not shape {y.shape}."
+        )
     y = y.ravel()
     if y.dtype.kind == "O":
         y = np.array(y.tolist())
@@ -112,7 +116,9 @@ def _raw_split(pair: Any, name: str) -> Split:
         return Split(x, y.astype(str))
     wrong = ~((y >= 0) & (y < 2**31) & (y == np.round(y.astype(np.float64))))
     if wrong.any():
-        raise UserError(f"Label {wrong.argmax()} of the {name} split is {y[wrong][0]}, not a whole number from 0.")
+        raise UserError(
+            f"Label {wrong.argmax()} of the {name} split is {y[wrong][0]}, not a whole number from 0."
+        )
     return Split(x, y.astype(np.int32))
 
 
@@ -171,7 +177,9 @@ def _cap(split: Split, size: int | None) -> Split:
 def split_dataset(dataset: Dataset, train_size: int | None = None, eval_size: int | None = None) -> Splits:
     """Checks a dataset and splits it, in the same way for every method and seed."""
     pairs = {"training": dataset.train, "validation": dataset.val, "test": dataset.test}
-    raw = {name: _raw_split(pair, name) for name, pair in pairs.items() if pair is not None or name == "training"}
+    raw = {
+        name: _raw_split(pair, name) for name, pair in pairs.items() if pair is not None or name == "training"
+    }
     # The test labels have no say, not even in the number of classes.
     classes = _class_names(dataset.class_names, np.concatenate([s.y for n, s in raw.items() if n != "test"]))
     given = {name: _encoded(split, name, classes, raw["training"].x.shape[1:]) for name, split in raw.items()}
@@ -183,4 +191,6 @@ def split_dataset(dataset: Dataset, train_size: int | None = None, eval_size: in
         raise UserError(f"train_size is {train_size}, but the training split has {len(train.y)} examples.")
     train = _cap(train, train_size)
     statistics = _statistics(train.x) if dataset.standardize else {}
-    return Splits(train, _cap(given["validation"], eval_size), _cap(given["test"], eval_size), classes, statistics)
+    return Splits(
+        train, _cap(given["validation"], eval_size), _cap(given["test"], eval_size), classes, statistics
+    )

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-
+from adacal_jax.claim import claim
 from adacal_jax.errors import UserError
 from adacal_jax.files import make_folder
 
@@ -27,7 +26,7 @@ class Remote(NamedTuple):
 def download(files: Sequence[Remote], folder: Path, mirror: str | None = None) -> None:
     """Puts the files into `folder`, under their official names. Concurrent callers take turns."""
     make_folder(folder, "data_dir")
-    with filelock.FileLock(folder / ".download.lock"):
+    with claim(folder, ".download", wait=True):
         for file in files:
             if not (folder / file.name).exists():
                 _fetch(file, f"{mirror.rstrip('/')}/{file.name}" if mirror else file.url, folder)
@@ -48,7 +47,11 @@ def _fetch(file: Remote, url: str, folder: Path) -> None:
             Path(manager.download(url)).replace(folder / file.name)
         except Exception as error:  # TFDS passes on whatever the network's libraries raise.
             mismatch = isinstance(error, download_manager.NonMatchingChecksumError)
-            why = "its checksum is wrong" if mismatch else getattr(error, "strerror", None) or type(error).__name__
+            why = (
+                "its checksum is wrong"
+                if mismatch
+                else getattr(error, "strerror", None) or type(error).__name__
+            )
             raise UserError(
                 f"Could not download {url} ({why}). Get that file some other way and put it at {folder / file.name}."
             ) from error

@@ -15,7 +15,11 @@ from adacal_jax.memory import check_fits
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 _NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".html")
 _MIXED_SIZE = 64
-_SPLIT_FOLDERS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+_SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
 
 
 def common_size(sizes: Iterable[tuple[int, int]], image_size: int | None) -> tuple[int, int]:
@@ -31,7 +35,9 @@ def common_size(sizes: Iterable[tuple[int, int]], image_size: int | None) -> tup
 
 def check_images_fit(count: int, size: tuple[int, int], channels: int) -> None:
     what = f"{count:,} images of {size[0]}×{size[1]}×{channels}"
-    check_fits(count * size[0] * size[1] * channels, what, "Pass a smaller --image_size, or use fewer images.")
+    check_fits(
+        count * size[0] * size[1] * channels, what, "Pass a smaller --image_size, or use fewer images."
+    )
 
 
 def to_array(image: Image.Image, size: tuple[int, int], grey: bool) -> np.ndarray:

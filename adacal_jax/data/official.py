@@ -37,25 +37,68 @@ CIFAR = {
     "cifar10": Cifar(
         "cifar10",
         10,
-        Layout("cifar-10-batches-bin", "cifar-10-binary.tar.gz", tuple(f"{b}.bin" for b in _BATCHES), "test_batch.bin", "batches.meta.txt"),
+        Layout(
+            "cifar-10-batches-bin",
+            "cifar-10-binary.tar.gz",
+            tuple(f"{b}.bin" for b in _BATCHES),
+            "test_batch.bin",
+            "batches.meta.txt",
+        ),
         Layout("cifar-10-batches-py", "cifar-10-python.tar.gz", _BATCHES, "test_batch", "batches.meta"),
-        Remote(_TORONTO + "cifar-10-binary.tar.gz", 170052171, "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"),
+        Remote(
+            _TORONTO + "cifar-10-binary.tar.gz",
+            170052171,
+            "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        ),
     ),
     "cifar100": Cifar(
         "cifar100",
         100,
-        Layout("cifar-100-binary", "cifar-100-binary.tar.gz", ("train.bin",), "test.bin", "fine_label_names.txt"),
+        Layout(
+            "cifar-100-binary", "cifar-100-binary.tar.gz", ("train.bin",), "test.bin", "fine_label_names.txt"
+        ),
         Layout("cifar-100-python", "cifar-100-python.tar.gz", ("train",), "test", "meta"),
-        Remote(_TORONTO + "cifar-100-binary.tar.gz", 168513733, "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"),
+        Remote(
+            _TORONTO + "cifar-100-binary.tar.gz",
+            168513733,
+            "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+        ),
     ),
 }
 FASHION = (
-    Remote(_ZALANDO + "train-images-idx3-ubyte.gz", 26421880, "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84"),
-    Remote(_ZALANDO + "train-labels-idx1-ubyte.gz", 29515, "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845"),
-    Remote(_ZALANDO + "t10k-images-idx3-ubyte.gz", 4422102, "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073"),
-    Remote(_ZALANDO + "t10k-labels-idx1-ubyte.gz", 5148, "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5"),
+    Remote(
+        _ZALANDO + "train-images-idx3-ubyte.gz",
+        26421880,
+        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    ),
+    Remote(
+        _ZALANDO + "train-labels-idx1-ubyte.gz",
+        29515,
+        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    ),
+    Remote(
+        _ZALANDO + "t10k-images-idx3-ubyte.gz",
+        4422102,
+        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    ),
+    Remote(
+        _ZALANDO + "t10k-labels-idx1-ubyte.gz",
+        5148,
+        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    ),
 )
-FASHION_CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
 
 
 def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
@@ -64,7 +107,9 @@ def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
         for folder in (root / layout.folder, *sorted(root.glob(f"cifar-*/{layout.folder}"))):
             if folder.is_dir() and not (folder / layout.folder).is_dir():
                 return layout, folder
-        if root.resolve().name == layout.folder or all((root / n).is_file() for n in (*layout.train, layout.test)):
+        if root.resolve().name == layout.folder or all(
+            (root / n).is_file() for n in (*layout.train, layout.test)
+        ):
             return layout, root
     for layout in (spec.binary, spec.python):
         for archive in (layout.archive, f"{layout.folder}.tar.gz"):
@@ -129,7 +174,9 @@ def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
     if paths is None:
         download(FASHION, root / "fashion-mnist", mirror)
         paths = [root / "fashion-mnist" / file.name for file in FASHION]
-    return Dataset(_fashion_split(*paths[:2]), _fashion_split(*paths[2:]), None, FASHION_CLASSES, "fashion_mnist")
+    return Dataset(
+        _fashion_split(*paths[:2]), _fashion_split(*paths[2:]), None, FASHION_CLASSES, "fashion_mnist"
+    )
 
 
 def load_fashion_mini() -> Dataset:

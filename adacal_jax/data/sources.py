@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from adacal_jax.arrays import stored_arrays
+from adacal_jax.arrays import Stored, stored_arrays
 from adacal_jax.data import official
 from adacal_jax.data.dataset import Dataset
 from adacal_jax.data.images import load_folder
@@ -20,32 +20,51 @@ def is_path(dataset: str) -> bool:
 
 def check_exists(dataset: str) -> None:
     path = Path(dataset).expanduser()
-    if is_path(dataset) and not (dataset and (path.is_dir() or path.suffix.lower() == ".npz" and path.is_file())):
+    if is_path(dataset) and not (
+        dataset and (path.is_dir() or path.suffix.lower() == ".npz" and path.is_file())
+    ):
         if path.suffix.lower() == ".npz":
             raise UserError(f"There is no file {dataset}.")
-        raise unknown("dataset", dataset, (*NAMED, "tfds:NAME", "an .npz file", "a folder with a subfolder a class"))
+        raise unknown(
+            "dataset", dataset, (*NAMED, "tfds:NAME", "an .npz file", "a folder with a subfolder a class")
+        )
+
+
+def _keys(stored: dict[str, Stored], *splits: str) -> tuple[str, str] | None:
+    """The keys of a split's inputs and labels, in any of the usual spellings."""
+    forms = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
+    pairs = ((x.format(split).strip("_"), y.format(split).strip("_")) for split in splits for x, y in forms)
+    return next(((x, y) for x, y in pairs if x in stored and y in stored), None)
+
+
+def is_tabular(dataset: str) -> bool:
+    """Whether the inputs are rows of features, without reading them."""
+    path = Path(dataset).expanduser()
+    stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
+    keys = _keys(stored, "train", "")
+    return keys is not None and len(stored[keys[0]].shape) == 2
 
 
 def _load_npz(path: Path) -> Dataset:
     stored = stored_arrays(path)
-
-    def keys(*splits: str) -> tuple[str, str] | None:
-        forms = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
-        for x, y in (tuple(key.format(split).strip("_") for key in form) for split in splits for form in forms):
-            if x in stored and y in stored:
-                return x, y
-        return None
-
-    found = {"train": keys("train", ""), "test": keys("test"), "val": keys("val", "valid", "validation")}
+    found = {
+        "train": _keys(stored, "train", ""),
+        "test": _keys(stored, "test"),
+        "val": _keys(stored, "val", "valid", "validation"),
+    }
     used = {key for pair in found.values() if pair for key in pair}
-    stray = [key for key in stored if key not in used and any(s in key.lower().split("_") for s in ("val", "test"))]
+    stray = [
+        key for key in stored if key not in used and any(s in key.lower().split("_") for s in ("val", "test"))
+    ]
     if found["train"] is None or any(not found["test" if "test" in key.lower() else "val"] for key in stray):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and may "
             "have the pairs x_test, y_test and x_val, y_val, and class_names."
         )
     used |= {"class_names"} & stored.keys()
-    check_fits(sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples.")
+    check_fits(
+        sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples."
+    )
     train, test, val = (pair and (stored[pair[0]].read(), stored[pair[1]].read()) for pair in found.values())
     names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
     assert train is not None

@@ -2,7 +2,18 @@
 
 from adacal_jax.methods.method import Method, combine
 from adacal_jax.methods.regularizers import Batch, Regularizer
-from adacal_jax.methods.steering import THESIS, Plan, Steering
+from adacal_jax.methods.steering import AUTO, THESIS, Plan, Steering
 from adacal_jax.methods.table import METHODS, get
 
-__all__ = ["METHODS", "THESIS", "Batch", "Method", "Plan", "Regularizer", "Steering", "combine", "get"]
+__all__ = [
+    "AUTO",
+    "METHODS",
+    "THESIS",
+    "Batch",
+    "Method",
+    "Plan",
+    "Regularizer",
+    "Steering",
+    "combine",
+    "get",
+]

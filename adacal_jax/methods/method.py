@@ -92,11 +92,15 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
 
         def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
             moved = {n: rule.update(signal[n], state[n], strength[n]) for n, (_, rule) in loops.items()}
-            return strength | {n: pair[0] for n, pair in moved.items()}, {n: pair[1] for n, pair in moved.items()}
+            return strength | {n: pair[0] for n, pair in moved.items()}, {
+                n: pair[1] for n, pair in moved.items()
+            }
 
         return (
             lambda logits, labels: {n: signal(logits, labels) for n, (signal, _) in loops.items()},
-            Controller(lambda strength: {n: rule.init(strength[n]) for n, (_, rule) in loops.items()}, update),
+            Controller(
+                lambda strength: {n: rule.init(strength[n]) for n, (_, rule) in loops.items()}, update
+            ),
         )
 
     settings = tuple(sorted({setting for part in steered for setting in part.settings} - {"strength"}))
@@ -109,4 +113,6 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         parts=tuple(parts),
     )
     name = name or "+".join(part.name for part in parts)
-    return Method(name, regularizer, Steering(build, settings) if steered else None, any(p.scaled for p in parts))
+    return Method(
+        name, regularizer, Steering(build, settings) if steered else None, any(p.scaled for p in parts)
+    )

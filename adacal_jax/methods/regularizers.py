@@ -96,5 +96,8 @@ FLSD = Regularizer("focal", loss=lambda logits, labels, _: losses.flsd(logits, l
 ADAFOCAL = dataclasses.replace(
     SIGNED_FOCAL,
     loss=lambda logits, labels, s: losses.adafocal(logits, labels, s["gamma"], s["edges"]),
-    expand=lambda gamma, _: {"gamma": jnp.full(ADAFOCAL_BINS, gamma), "edges": equal_width_edges(ADAFOCAL_BINS)},
+    expand=lambda gamma, _: {
+        "gamma": jnp.full(ADAFOCAL_BINS, gamma),
+        "edges": equal_width_edges(ADAFOCAL_BINS),
+    },
 )

@@ -56,10 +56,16 @@ def _thesis(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
     return _mean_signal, rule
 
 
+def _auto(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
+    rule = controller.auto(plan.learning_rates, plan.steps_per_epoch, regularizer.bounds, regularizer.scale)
+    return _class_signal(plan) if regularizer.per_class else _mean_signal, rule
+
+
 def _adafocal(regularizer: Regularizer, _: Plan) -> tuple[Signal, Controller]:
     signal = functools.partial(metrics.reliability, num_bins=ADAFOCAL_BINS, from_logits=True, equal_mass=True)
     return signal, controller.adafocal(regularizer.bounds)
 
 
 THESIS = Steering(_thesis, ("adapt_rate", "adapt_start"))
+AUTO = Steering(_auto)
 PER_BIN = Steering(_adafocal)

@@ -6,7 +6,7 @@ import types
 from adacal_jax.errors import UserError, unknown
 from adacal_jax.methods import regularizers as r
 from adacal_jax.methods.method import Method, combine
-from adacal_jax.methods.steering import PER_BIN, THESIS
+from adacal_jax.methods.steering import AUTO, PER_BIN, THESIS
 
 _ROWS = (
     # The thesis's nine.
@@ -31,6 +31,12 @@ _ROWS = (
     Method("adaptive_focal", r.SIGNED_FOCAL, THESIS),
     Method("class_adaptive_mixup", r.MIXUP.by_class(), THESIS),
     Method("class_adaptive_dropout", r.DROPOUT.by_class(), THESIS),
+    # Our controller.
+    Method("auto", r.LABEL_SMOOTHING, AUTO),
+    Method("auto_mixup", r.MIXUP, AUTO),
+    Method("auto_dropout", r.DROPOUT, AUTO),
+    Method("auto_focal", r.SIGNED_FOCAL, AUTO),
+    Method("class_auto_ls", r.LABEL_SMOOTHING.by_class(), AUTO),
 )
 METHODS = types.MappingProxyType({row.name: row for row in _ROWS})
 

@@ -27,7 +27,11 @@ def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
         keep = lax.dynamic_slice_in_dim(usable, start, size) & (start + jnp.arange(size) >= first)
         probs = jnp.where(keep[:, None], inputs.probabilities(lax.dynamic_slice_in_dim(rows, start, size)), 0)
         cells = (equal_width_index(probs, num_bins) + offsets).ravel()
-        return jnp.zeros(num_classes * num_bins, jnp.float32).at[cells].add(probs.ravel(), mode="promise_in_bounds")
+        return (
+            jnp.zeros(num_classes * num_bins, jnp.float32)
+            .at[cells]
+            .add(probs.ravel(), mode="promise_in_bounds")
+        )
 
     def add(carry: tuple[jax.Array, jax.Array], first: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:
         total, lost = carry

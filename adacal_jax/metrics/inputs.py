@@ -215,7 +215,9 @@ def explain(inputs: Inputs) -> str:
     if np.isnan(row).any():
         return f"{where} holds NaN. Mend it, or leave it out with mask=."
     if inputs.form == "top_label":
-        return f"{where} has confidence {row:g} and correctness {label:g}; they must be in [0, 1], and 0 or 1."
+        return (
+            f"{where} has confidence {row:g} and correctness {label:g}; they must be in [0, 1], and 0 or 1."
+        )
     if not (label.is_integer() and 0 <= label < row.size):
         return (
             f"{where} has label {label:g}, out of range: labels are whole numbers from 0 to {row.size - 1}. "

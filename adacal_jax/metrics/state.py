@@ -54,7 +54,9 @@ class CalibrationState:
             totals["classwise"] = wide.zeros(num_classes, positive_int(classwise_bins, "classwise_bins"))
         return cls(totals, num_classes)
 
-    def update(self, probs: Any, labels: Any, mask: Any = None, from_logits: bool = False) -> "CalibrationState":
+    def update(
+        self, probs: Any, labels: Any, mask: Any = None, from_logits: bool = False
+    ) -> "CalibrationState":
         """The state with one more batch. Under `jit`, an invalid row makes every later result NaN."""
         inputs = prepare(probs, labels, mask, from_logits, top_label=self.num_classes is None)
         if self.num_classes not in (None, inputs.values.shape[-1] if inputs.values.ndim else None):

@@ -115,7 +115,9 @@ def _corrected_interval(name: str, gaps: jax.Array, redrawn: jax.Array, count: j
 
     # Above: noise only inflates the value, so the error of the sum with the signs held is enough.
     slopes = jnp.where(gaps == 0, 0, term(gaps) / gaps)
-    error = jnp.maximum((noise * slopes[None]).sum(1).std(), jnp.where(name in ("ece", "equal_mass_ece"), 0, spread.max()))
+    error = jnp.maximum(
+        (noise * slopes[None]).sum(1).std(), jnp.where(name in ("ece", "equal_mass_ece"), 0, spread.max())
+    )
     high = value + jnp.hypot(Z95 * error, unseen)
     return Interval(value, jnp.maximum(value - jnp.hypot(value - low, unseen), 0), jnp.minimum(high, 1))
 

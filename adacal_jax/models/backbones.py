@@ -12,10 +12,9 @@ class SmallCNN(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = self.enter(x)
+        x = self.as_maps(x)
         for i in range(3):
             x = nn.relu(ConvNorm(self.forms, self.width << i, pool=True, name=f"conv{i}")(x, train))
-        x = self.forms.leave(x)
         return x.reshape(len(x), -1)
 
 
@@ -24,11 +23,11 @@ class VGG11(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = self.enter(x)
+        x = self.as_maps(x)
         for i, multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
             layer = ConvNorm(self.forms, self.width * multiple, pool=i in (0, 1, 3, 5, 7), name=f"conv{i}")
             x = nn.relu(layer(x, train))
-        return self.forms.leave(x).mean((1, 2), dtype=jnp.float32)
+        return x.mean((1, 2), dtype=jnp.float32)
 
 
 class ResNet(Backbone):
@@ -39,11 +38,13 @@ class ResNet(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.relu(ConvNorm(self.forms, self.width, name="stem")(self.enter(x), train))
+        x = nn.relu(ConvNorm(self.forms, self.width, name="stem")(self.as_maps(x), train))
         for stage, depth in enumerate(self.depths):
             for i in range(depth):
-                x = self._block(x, train, self.width << stage, 2 if stage and not i else 1, f"block{stage}_{i}")
-        return self.forms.leave(x).mean((1, 2), dtype=jnp.float32)
+                x = self._block(
+                    x, train, self.width << stage, 2 if stage and not i else 1, f"block{stage}_{i}"
+                )
+        return x.mean((1, 2), dtype=jnp.float32)
 
     @nn.nowrap
     def _block(self, x: jax.Array, train: bool, width: int, stride: int, name: str) -> jax.Array:

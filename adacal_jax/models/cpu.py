@@ -1,8 +1,4 @@
-"""The operations of `plain`, in forms that XLA runs fast on a CPU. Same parameters, same values.
-
-Maps are kept as `[H, W, N, C]`. Whatever mixes positions then works on long contiguous rows, and a
-convolution on a small map becomes three matrix products.
-"""
+"""The operations of `plain`, in forms that XLA runs fast on a CPU. Same parameters, same values."""
 
 import functools
 from typing import Any
@@ -12,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adacal_jax.models.plain import affine
+from adacal_jax.models import plain
 
 _WINOGRAD_SIZE = 8  # On larger maps the dense transforms cost more than they save.
-_WINOGRAD_CHANNELS = 32  # The same with fewer channels, but for maps up to 4×4, where XLA's own is slow.
+_WINOGRAD_CHANNELS = 64  # The same with fewer channels, but for maps up to 4×4, where XLA's own is slow.
+_FEW = 3
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 
 _OPTIONS = {
@@ -39,18 +36,6 @@ def compiler_options() -> dict[str, Any]:
     return {name: value for name, value in _OPTIONS.items() if known(name)}
 
 
-def enter(images: jax.Array) -> jax.Array:
-    return images.transpose(1, 2, 0, 3)
-
-
-def leave(maps: jax.Array) -> jax.Array:
-    return maps.transpose(2, 0, 1, 3)
-
-
-def size(maps: jax.Array) -> tuple[int, int]:
-    return maps.shape[0], maps.shape[1]
-
-
 def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Winograd's matrices for a 3-tap filter along an axis, zero padding and tiling included.
 
@@ -60,7 +45,11 @@ def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if length == 1:
         return np.ones((1, 1, 1)), np.array([[0.0, 1, 0]]), np.ones((1, 1, 1))
     if length == 2:  # A 2×2 Toeplitz product needs three multiplications.
-        into, taps, out = [[1, 1], [0, 1], [1, 0]], [[0, 1, 0], [0, -1, 1], [1, -1, 0]], [[1, 1, 0], [1, 0, 1]]
+        into, taps, out = (
+            [[1, 1], [0, 1], [1, 0]],
+            [[0, 1, 0], [0, -1, 1], [1, -1, 0]],
+            [[1, 1, 0], [1, 0, 1]],
+        )
         return np.array(into)[:, None], np.array(taps), np.array(out)[:, :, None]
     span = min(length, 4)
     points, tiles = span + 2, -(-length // span)
@@ -76,36 +65,82 @@ def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return inputs[:, :, 1 : length + 1], evaluate(3), outputs[:length]
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mix(matrix: np.ndarray, x: jax.Array) -> jax.Array:
+    """`matrix @ x` along the first axis. Autodiff's own gradient would transpose all of `x` twice."""
+    return jnp.tensordot(matrix.astype(np.float32), x, 1)
+
+
+_mix.defvjp(lambda matrix, x: (_mix(matrix, x), None), lambda matrix, _, grad: (_mix(matrix.T, grad),))
+
+
+@jax.custom_vjp
+def _products(tiles: jax.Array, filters: jax.Array) -> jax.Array:
+    """`[P, N, T, C]` by `[P, C, D]`, with gradients that come out in the layout of their inputs."""
+    return jnp.einsum("ptnc,pcd->ptnd", tiles, filters)
+
+
+def _products_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    tiles, filters = saved
+    rows = lax.dot_general(grad, filters, (((3,), (2,)), ((0,), (0,))))
+    return rows, lax.dot_general(tiles, grad, (((1, 2), (1, 2)), ((0,), (0,))))
+
+
+_products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filters)), _products_backward)
+
+
 def _winograd(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution with a quarter of the multiplications (Lavin and Gray, 2016)."""
-    height, width, batch, channels = maps.shape
+    """A 3×3 convolution as matrix products, with a quarter of the multiplications (Lavin and Gray, 2016)."""
+    batch, height, width, channels = maps.shape
     (into_h, taps_h, out_h), (into_w, taps_w, out_w) = _transforms(height), _transforms(width)
-    into = np.einsum("ath,bsw->abtshw", into_h, into_w).reshape(-1, height * width).astype(np.float32)
-    out = np.einsum("hat,wbs->hwabts", out_h, out_w).reshape(height * width, -1).astype(np.float32)
-    taps = np.kron(taps_h, taps_w).astype(np.float32)
-    # The batch keeps an axis of its own throughout, so that it can be sharded.
-    tiles = jnp.tensordot(into, maps.reshape(-1, batch, channels), 1).reshape(len(taps), -1, batch, channels)
-    filters = jnp.tensordot(taps, kernel.reshape(9, channels, -1), 1)
-    products = jnp.einsum("ptnc,pcd->ptnd", tiles, filters)
-    return jnp.tensordot(out, products.reshape(len(into), batch, -1), 1).reshape(height, width, batch, -1)
+    into = np.einsum("ath,bsw->abtshw", into_h, into_w).reshape(-1, height * width)
+    out = np.einsum("hat,wbs->hwabts", out_h, out_w).reshape(height * width, -1)
+    taps = np.kron(taps_h, taps_w)
+    # Positions go first, and the batch keeps an axis of its own, so that it can be sharded.
+    tiles = _mix(into, maps.reshape(batch, -1, channels).swapaxes(0, 1)).reshape(
+        len(taps), -1, batch, channels
+    )
+    products = _products(tiles, _mix(taps, kernel.reshape(9, channels, -1)))
+    return _mix(out, products.reshape(len(into), batch, -1)).swapaxes(0, 1).reshape(batch, height, width, -1)
+
+
+@jax.custom_vjp
+def _first_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A 3×3 convolution of an image's few channels, as one fused sum of shifted copies."""
+    _, height, width, channels = maps.shape
+    padded = lax.optimization_barrier(jnp.pad(maps, [(0, 0), (1, 1), (1, 1), (0, 0)]))
+    terms = [
+        padded[:, row : row + height, column : column + width, channel, None]
+        * kernel[None, None, None, row, column, channel]
+        for row, column, channel in np.ndindex(3, 3, channels)
+    ]
+    return lax.optimization_barrier(functools.reduce(jnp.add, terms))
+
+
+_first_conv.defvjp(
+    lambda maps, kernel: (_first_conv(maps, kernel), (maps, kernel)),
+    lambda saved, grad: jax.vjp(functools.partial(plain.conv, stride=1), *saved)[1](grad),
+)
 
 
 def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    dtype, longest = maps.dtype, max(size(maps))
+    dtype, longest, channels = maps.dtype, max(maps.shape[1:3]), maps.shape[3]
     maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd's sums need the digits.
     if kernel.shape[0] == 1:
-        result = jnp.tensordot(maps[::stride, ::stride], kernel[0, 0], 1)
-    elif longest <= 4 or (stride == 1 and longest <= _WINOGRAD_SIZE and maps.shape[3] >= _WINOGRAD_CHANNELS):
-        result = _winograd(maps, kernel)[::stride, ::stride]
+        maps = maps[:, ::stride, ::stride]
+        result = (maps.reshape(-1, channels) @ kernel[0, 0]).reshape(*maps.shape[:3], -1)
+    elif longest <= 4 or (stride == 1 and longest <= _WINOGRAD_SIZE and channels >= _WINOGRAD_CHANNELS):
+        result = _winograd(maps, kernel)[:, ::stride, ::stride]
+    elif stride == 1 and channels <= _FEW:
+        result = _first_conv(maps, kernel)
     else:
-        layout = ("HWNC", "HWIO", "HWNC")
-        result = lax.conv_general_dilated(maps, kernel, (stride,) * 2, [(1, 1)] * 2, dimension_numbers=layout)
+        result = plain.conv(maps, kernel, stride)
     return result.astype(dtype)
 
 
 def _pool_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
-    windows = maps.reshape(maps.shape[0] // 2, 2, maps.shape[1] // 2, 2, *maps.shape[2:])
-    a, b, c, d = (windows[:, row, :, column] for row in (0, 1) for column in (0, 1))
+    windows = maps.reshape(len(maps), maps.shape[1] // 2, 2, maps.shape[2] // 2, 2, -1)
+    a, b, c, d = (windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1))
     best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
     return best, jnp.where(a == best, 0, jnp.where(b == best, 1, jnp.where(c == best, 2, 3))).astype(jnp.int8)
 
@@ -113,9 +148,9 @@ def _pool_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _pool_backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     # Without the barrier XLA recomputes both for each of the window's four positions.
     winner, grad = lax.optimization_barrier((winner, grad))
-    corner = np.arange(4, dtype=np.int8).reshape(1, 2, 1, 2, 1, 1)
-    spread = jnp.where(winner[:, None, :, None] == corner, grad[:, None, :, None], 0)
-    return (spread.reshape(2 * grad.shape[0], 2 * grad.shape[1], *grad.shape[2:]),)
+    corner = np.arange(4, dtype=np.int8).reshape(1, 1, 2, 1, 2, 1)
+    spread = jnp.where(winner[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
+    return (spread.reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1),)
 
 
 @jax.custom_vjp
@@ -128,6 +163,8 @@ _pool.defvjp(_pool_forward, _pool_backward)
 
 def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
     """Pools first, so that batch norm and its gradient run on a quarter of the values."""
-    height, width = size(maps)
+    height, width = maps.shape[1:3]
     sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)
-    return affine(_pool(maps[: height // 2 * 2, : width // 2 * 2] * sign[None, None, None]), scale * sign, shift)
+    return plain.affine(
+        _pool(maps[:, : height // 2 * 2, : width // 2 * 2] * sign[None, None, None]), scale * sign, shift
+    )

@@ -51,8 +51,8 @@ class ConvNorm(nn.Module):
             running_mean.value += (1 - _MOMENTUM) * (mean - running_mean.value)
             running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
         scale = scale * lax.rsqrt(var + _EPSILON)
-        pools = self.pool and min(self.forms.size(x)) >= 2
-        return (self.forms.affine_pool if pools else self.forms.affine)(x, scale, bias - mean * scale)
+        pools = self.pool and min(x.shape[1:3]) >= 2
+        return (self.forms.affine_pool if pools else plain.affine)(x, scale, bias - mean * scale)
 
 
 class Backbone(nn.Module):
@@ -72,5 +72,5 @@ class Backbone(nn.Module):
     def forms(self) -> ModuleType:
         return cpu if self.cpu_forms else plain
 
-    def enter(self, images: jax.Array) -> jax.Array:
-        return self.forms.enter((images if images.ndim == 4 else images[..., None]).astype(self.dtype))
+    def as_maps(self, images: jax.Array) -> jax.Array:
+        return (images if images.ndim == 4 else images[..., None]).astype(self.dtype)

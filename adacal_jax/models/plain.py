@@ -5,21 +5,11 @@ import jax
 from jax import lax
 
 
-def enter(images: jax.Array) -> jax.Array:
-    return images
-
-
-def leave(maps: jax.Array) -> jax.Array:
-    return maps
-
-
-def size(maps: jax.Array) -> tuple[int, int]:
-    return maps.shape[1], maps.shape[2]
-
-
 def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     padding = [(kernel.shape[0] // 2,) * 2] * 2  # Explicit, as "SAME" pads unevenly at stride 2.
-    return lax.conv_general_dilated(maps, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return lax.conv_general_dilated(
+        maps, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 def affine(maps: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:

@@ -68,7 +68,9 @@ def make_train_step(
     return train_step
 
 
-def make_dispatch(step: Callable, devices: Devices, fused: bool) -> Callable[[TrainState, Feed, Any], TrainState]:
+def make_dispatch(
+    step: Callable, devices: Devices, fused: bool
+) -> Callable[[TrainState, Feed, Any], TrainState]:
     """Jits `step` with a donated state. If `fused`, a call takes any number of steps, on one trace."""
 
     def dispatch(state: TrainState, feed: Feed, count: jax.Array) -> TrainState:
@@ -95,4 +97,6 @@ class Predictor:
     def logits(self, state: Any, batches: Iterable[jax.Array], count: int) -> np.ndarray:
         """The logits of the first `count` rows, by the weights and statistics of `state`."""
         variables = {"params": state.params, "batch_stats": state.batch_stats}
-        return np.concatenate(to_host([self._predict(variables, state.statistics, b) for b in batches]))[:count]
+        return np.concatenate(to_host([self._predict(variables, state.statistics, b) for b in batches]))[
+            :count
+        ]

@@ -90,8 +90,14 @@ class Trainer:
     def steer(self, state: TrainState, val_logits: np.ndarray) -> TrainState:
         """Moves the strength by what validation shows."""
         before = to_host((state.strength, state.controller))
-        after = self._controller.update(self._signal(jnp.asarray(val_logits), jnp.asarray(self.val.y)), before[1], before[0])
+        after = self._controller.update(
+            self._signal(jnp.asarray(val_logits), jnp.asarray(self.val.y)), before[1], before[0]
+        )
         if jax.tree.map(np.shape, tuple(after)) != jax.tree.map(np.shape, before):
-            raise UserError(f"The controller of {self.method.name} changed the shape of its strength or state.")
-        strength, controller = self.devices.put(jax.tree.map(lambda a, b: np.asarray(a, b.dtype), tuple(after), before))
+            raise UserError(
+                f"The controller of {self.method.name} changed the shape of its strength or state."
+            )
+        strength, controller = self.devices.put(
+            jax.tree.map(lambda a, b: np.asarray(a, b.dtype), tuple(after), before)
+        )
         return dataclasses.replace(state, strength=strength, controller=controller)

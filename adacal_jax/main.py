@@ -1,0 +1,22 @@
+"""Trains one classifier: python -m adacal_jax.main --dataset=cifar100 --method=adaptive_ls"""
+
+from collections.abc import Sequence
+
+from adacal_jax import cli
+
+
+def main(argv: Sequence[str]) -> int:
+    from adacal_jax.runs import Config, train  # Slow, so only once Ctrl-C is being handled.
+    from adacal_jax.training.hosts import Hosts
+
+    settings, hosts = cli.parse(argv, __doc__, Config, Hosts)
+    config = Config(**settings)
+    leads = Hosts(**hosts).connect()
+    run = train(config)
+    if leads:
+        print(f"\n{run}")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main, afterwards="The same command resumes the run.")

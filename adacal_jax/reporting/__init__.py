@@ -1,0 +1,21 @@
+"""Reports and plots on anyone's predictions. Nothing here knows of training."""
+
+from adacal_jax.reporting.plots import (
+    plot_binary_reliability,
+    plot_confidence_histogram,
+    plot_reliability,
+    plot_risk_coverage,
+)
+from adacal_jax.reporting.report import write_report
+from adacal_jax.reporting.run_plots import plot_learned_epochs, plot_strength, plot_validation_errors
+
+__all__ = [
+    "plot_binary_reliability",
+    "plot_confidence_histogram",
+    "plot_learned_epochs",
+    "plot_reliability",
+    "plot_risk_coverage",
+    "plot_strength",
+    "plot_validation_errors",
+    "write_report",
+]

@@ -1,0 +1,67 @@
+"""Checking probabilities and logits, with the place of the first fault."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from adacal_jax.errors import UserError
+from adacal_jax.metrics.inputs import NEGATIVE_SLACK, row_tolerance
+
+Place = Callable[[int, int | None], str]  # From a row and a column of the values to their place in the file.
+
+_MOST_ROUNDING = 0.1
+
+
+def _refuse(wrong: np.ndarray, values: np.ndarray, place: Place, why: str) -> None:
+    if wrong.any():
+        row, column = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
+        raise UserError(f"{place(row, column)}: {values[row, column]:g} {why}")
+
+
+def _rounding_slack(values: np.ndarray) -> float:
+    """The most that a row can miss 1 by, if the values were rounded to two or three decimals."""
+    for scale in (100, 1000):
+        if np.allclose(values * scale, np.round(values * scale), rtol=0, atol=1e-3):
+            return min(values.shape[1] / 2 / scale + 1e-6, _MOST_ROUNDING)
+    return 0.0
+
+
+def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
+    """`[N, K]` or `[N, 1]` values that the metrics take, and notes on them."""
+    _refuse(np.isnan(values), values, place, "is not a number. Fill it in, or delete the row.")
+    several = values.shape[1] > 1
+    if logits:
+        too_large = (values if several else np.abs(values)) > np.finfo(np.float32).max
+        _refuse(too_large, values, place, "is not a usable logit. Replace it with a finite one.")
+        _refuse(
+            np.isneginf(values).all(1, keepdims=True),
+            values,
+            place,
+            "fills this row: a logit must be finite.",
+        )
+        if several and values.min() >= 0 and np.abs(values.sum(1) - 1).max() < 1e-3:
+            return values, ["The values were read as logits, as asked, but they look like probabilities."]
+        return values, []
+
+    tolerance = row_tolerance(values.shape[1]) if several else NEGATIVE_SLACK
+    cure = "If the values are logits, pass --from_logits; if percentages, write them with a % sign."
+    _refuse(
+        (values < -NEGATIVE_SLACK) | (values > 1 + tolerance), values, place, f"is not a probability. {cure}"
+    )
+    sums = values.sum(1, dtype=np.float64)
+    if not several or np.abs(sums - 1).max() < tolerance - 1e-5:
+        return values.clip(0, 1), []
+    wrong = np.abs(sums - 1) >= max(_rounding_slack(values), tolerance - 1e-5)
+    if wrong.any():
+        raise UserError(
+            f"{place(int(wrong.argmax()), None)}: the probabilities sum to {sums[wrong][0]:.4g}, not 1. If they "
+            "are logits, pass --from_logits; else see that there is one column for each class (--class_columns)."
+        )
+    note = f"Rounding left rows up to {np.abs(sums - 1).max():.2g} from summing to 1, so they were rescaled."
+    return values.clip(0, 1) / sums[:, None], [note]
+
+
+def two_columns(scores: np.ndarray, logits: bool) -> np.ndarray:
+    """Binary scores `[N, 1]` as two classes, the positive one second."""
+    scores = scores.astype(np.float64)
+    return np.hstack([np.zeros_like(scores) if logits else 1 - scores, scores])

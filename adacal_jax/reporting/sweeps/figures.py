@@ -1,0 +1,62 @@
+"""The thesis's Figures 5.1 and 1.2, from our runs."""
+
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from adacal_jax.arrays import stored_arrays
+from adacal_jax.reporting import plots, run_files
+from adacal_jax.reporting.sweeps.layout import Column, finished, grid
+from adacal_jax.reporting.verdict import percent
+
+_ACROSS = 4
+_MOST_DIAGRAMS = 32
+
+
+def reliability_grid(column: Column, workdir: Path) -> Figure | None:
+    """A reliability diagram a method, each from its lowest seed."""
+    runs = [done[0] for records in column.values() if (done := finished(records))]
+    runs = [run for run in runs if (workdir / run.folder / run_files.PREDICTIONS).exists()][:_MOST_DIAGRAMS]
+    if not runs:
+        return None
+    across, down = min(_ACROSS, len(runs)), -(-len(runs) // _ACROSS)
+    figure = Figure(figsize=(2.7 * across, 2.8 * down), layout="constrained")
+    for place, run in enumerate(runs, 1):
+        stored = stored_arrays(workdir / run.folder / run_files.PREDICTIONS)
+        scaled = run.method == "temperature_scaling" or run.figures["ece"] == run.figures["scaled_ece"]
+        logits = stored["logits"].read() / np.float32(run.figures["temperature"] if scaled else 1)
+        ax = figure.add_subplot(down, across, place)
+        plots.plot_reliability(
+            logits, stored["labels"].read(), ax=ax, num_bins=run.setup["num_bins"], from_logits=True
+        )
+        ax.legend().remove()
+        figures = f"ECE {percent(run.figures['ece'])} (floor {percent(run.figures['noise_floor'])})"
+        ax.set_title(f"{textwrap.fill(run.row, 34)}\n{figures}", fontsize="small", parse_math=False)
+        ax.tick_params(labelsize="small")
+    return figure
+
+
+def smoothing_curve(column: Column) -> Figure | None:
+    """Over- and underconfidence on test against a fixed smoothing factor, and where the steered runs ended."""
+    points = grid(column, "ls")
+    if not points:
+        return None
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    ax = plots.styled(figure.add_subplot(), "Smoothing factor", "Error on test")
+    for metric, label, color, style in (
+        ("overconfidence_error", "Overconfidence", plots.RED, "o-"),
+        ("underconfidence_error", "Underconfidence", plots.BLUE, "o-"),
+        ("noise_floor", "Noise floor of their sum", plots.GREY, "--"),
+    ):
+        means = [np.mean([run.figures[metric] for run in runs]) for runs in points.values()]
+        ax.plot(list(points), means, style, color=color, ms=4, label=label)
+    for method, color in (("adaptive_ls", "black"), ("auto", "#2f855a")):
+        if runs := finished(column.get(method, [])):
+            final = np.mean([run.figures["final_strength"] for run in runs])
+            ax.axvline(float(final), color=color, linestyle=":", label=f"{method} ended at {final:.3f}")
+    ax.set_ylim(bottom=0)
+    ax.yaxis.set_major_formatter(plots.PERCENT)
+    ax.legend(frameon=False, fontsize="small")
+    return figure

@@ -1,0 +1,109 @@
+"""The figures in plain words."""
+
+from typing import Any
+
+from scipy import stats
+
+from adacal_jax.reporting.figures import Figures
+
+LEVEL = 0.05
+_BINARY_LEVEL = LEVEL / 3  # The binary verdict rests on three tests.
+_MINOR_PART = 0.1  # A part of ECE under this share of the other does not make a model "both".
+
+
+def percent(value: float) -> str:
+    """Two decimals, or two significant digits for what is smaller."""
+    return f"{value:.2%}" if value == 0 or abs(value) >= 1e-3 else f"{100 * value:.2g}%"
+
+
+def _undetected(count: int, error: float, floor: float, most: float) -> dict[str, str]:
+    return {
+        "kind": "undetected",
+        "headline": "No error detected",
+        "text": f"ECE is {percent(error)}, and a perfectly calibrated model would score about {percent(floor)} by "
+        f"chance. With {count:,} rows there is too little data to detect less than {percent(most)}: the true "
+        "error may be anything up to that.",
+    }
+
+
+def top_label_verdict(figures: Figures) -> dict[str, str]:
+    values, floors = figures.values, figures.floors
+    if floors["ece"]["p_value"] > LEVEL:
+        return _undetected(values["count"], values["ece"], values["noise_floor"], figures.intervals["ece"][1])
+    over, under = values["overconfidence_error"], values["underconfidence_error"]
+    lesser = "underconfidence_error" if over > under else "overconfidence_error"
+    # The lesser part counts if it is more than noise by itself, or nearly as large as the other.
+    balance = values["confidence_balance"]
+    if balance > 0.67 or (floors[lesser]["p_value"] <= LEVEL and balance > _MINOR_PART):
+        kind, headline = "both", "Both over- and underconfident"
+        detail = f"Confidence is too high in some ranges ({percent(over)}) and too low in others ({percent(under)})."
+    else:
+        kind = "overconfident" if over > under else "underconfident"
+        headline = kind.capitalize()
+        detail = f"Mean confidence is {percent(values['accuracy'] + over - under)}, and accuracy {percent(values['accuracy'])}."
+    text = f"ECE is {percent(values['ece'])}, against a noise floor of {percent(values['noise_floor'])}. {detail}"
+    return {"kind": kind, "headline": headline, "text": text}
+
+
+def _times(ratio: float) -> str:
+    if 1.8 <= ratio <= 2.25:
+        return "twice"
+    return (
+        f"{ratio - 1:.0%}" if ratio < 1.5 else f"{ratio:.1f} times" if ratio < 10 else f"{ratio:,.0f} times"
+    )
+
+
+def binary_verdict(binary: dict[str, Any]) -> dict[str, str]:
+    count, positives, mean, slope = (
+        binary["count"],
+        binary["positives"],
+        binary["mean_prediction"],
+        binary["slope"],
+    )
+    error, floor = binary["equal_mass_ece"], binary["noise_floor"]
+    ratio = mean * count / positives if positives else 0
+    findings = []
+    # A binomial varies more than unequal probabilities with the same mean do, so this test is cautious.
+    if stats.binomtest(positives, count, mean).pvalue <= _BINARY_LEVEL:
+        if mean * count > positives:
+            findings.append(
+                (
+                    "too_often",
+                    f"predicts the positive class {f'about {_times(ratio)} ' if positives else ''}too often",
+                )
+            )
+        else:
+            findings.append(
+                ("too_rarely", f"predicts the positive class too rarely, at {ratio:.0%} of its true rate")
+            )
+    if slope and abs(slope["value"] - 1) > stats.norm.isf(_BINARY_LEVEL / 2) * slope["error"]:
+        extreme = slope["value"] < 1
+        kind, word = ("too_extreme", "extreme") if extreme else ("too_flat", "close together")
+        findings.append(
+            (
+                kind,
+                f"gives scores that are too {word}"
+                if slope["value"] > 0
+                else "gives higher scores to negatives",
+            )
+        )
+    if not findings and floor["p_value"] <= _BINARY_LEVEL:
+        findings.append(("uneven", "is off in some ranges of the score"))
+    if not findings:
+        return _undetected(count, error["value"], floor["mean"], error["high"])
+    return {
+        "kind": findings[0][0],
+        "headline": f"The model {', and '.join(words for _, words in findings)}",
+        "text": f"It predicts {percent(mean)} positives, and {percent(positives / count)} were. The positive class's "
+        f"ECE is {percent(error['value'])}, against a noise floor of {percent(floor['mean'])}.",
+    }
+
+
+def scaling_outcome(name: str, errors: tuple[float, float], floors: tuple[dict, dict]) -> dict[str, Any]:
+    """Whether scaling lowered ECE by more than ECE varies by chance."""
+    helped = errors[0] - errors[1] > floors[0]["high"] - floors[0]["mean"]
+    words = "helped" if helped else "did not help" if errors[1] >= errors[0] else "did not help beyond noise"
+    before, after = (
+        f"{percent(e)} (floor {percent(f['mean'])})" for e, f in zip(errors, floors, strict=True)
+    )
+    return {"helped": helped, "text": f"{name} {words}: ECE went from {before} to {after}."}

@@ -1,0 +1,172 @@
+"""Many runs in one folder. Any number of processes may share it: each takes the runs that are free."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from adacal_jax.claim import BusyError, claim
+from adacal_jax.data import sources
+from adacal_jax.data.dataset import Splits
+from adacal_jax.errors import UserError
+from adacal_jax.files import make_folder, write_json
+from adacal_jax.methods import Method, get
+from adacal_jax.reporting import run_files
+from adacal_jax.reporting.sweeps.report import write_sweep_report
+from adacal_jax.runs.config import Config, as_dict, folder_name, resolve
+from adacal_jax.runs.fingerprint import describe_method
+from adacal_jax.runs.single import RUNS_FOLDER, load_splits, train_on
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sweep:
+    """What `run_sweep` returns.
+
+    Attributes:
+      workdir: the sweep's folder.
+      runs: each run's folder, and "done", "failed", "unfinished" or "to do".
+      summary: the table of ECE as Markdown; empty for a dry run.
+    """
+
+    workdir: Path
+    runs: dict[Path, str]
+    summary: str = ""
+
+    @property
+    def failed(self) -> list[Path]:
+        return [folder for folder, status in self.runs.items() if status == "failed"]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{status:<11}{folder}"
+            for folder, status in self.runs.items()
+            if status != "done" or not self.summary
+        ]
+        lines.append(f"{list(self.runs.values()).count('done')} of {len(self.runs)} runs are done.")
+        return "\n".join(
+            [self.summary, *lines, f"Report: {self.workdir / run_files.REPORT}"] if self.summary else lines
+        )
+
+
+def _is_fixed(method: Method) -> bool:
+    return method.steering is None and "strength" in method.settings
+
+
+def _configs(base: Config, axes: Sequence[Sequence], strengths: Sequence[float] | None) -> Iterator[Config]:
+    for dataset, model, seed, method in itertools.product(*axes):
+        sources.check_exists(dataset)
+        method = "standard" if method == "temperature_scaling" else method  # Its figures are in that run.
+        for strength in strengths if strengths and _is_fixed(get(method)) else [base.strength]:
+            config = dataclasses.replace(
+                base, dataset=dataset, model=model, method=method, seed=seed, strength=strength
+            )
+            yield resolve(config, tabular=sources.is_tabular(dataset))
+
+
+def _job() -> str | None:
+    return os.environ.get("SLURM_ARRAY_JOB_ID")
+
+
+def _failed_in_this_sweep(folder: Path, started: float) -> bool:
+    """An older failure is tried again, but not one that a fellow process or task has just had."""
+    if run_files.status(folder) != "failed":
+        return False
+    failure = json.loads((folder / run_files.FAILURE).read_bytes())
+    return failure["time"] >= started or (_job() is not None and failure["job"] == _job())
+
+
+def _attempt(
+    config: Config, folder: Path, splits: Callable[[str], Splits], started: float, label: str
+) -> None:
+    make_folder(folder, "workdir")
+    with claim(folder):
+        if _failed_in_this_sweep(folder, started):
+            return
+        try:
+            data = splits(config.dataset)
+            if (folder / run_files.RESULTS).exists():
+                if run_files.read_config(folder)["data"]["fingerprint"] != data.fingerprint():
+                    raise UserError(
+                        f"{config.dataset} has changed since this run was made. Choose another workdir."
+                    )
+                (folder / run_files.FAILURE).unlink(missing_ok=True)
+                return
+            print(f"{label} {folder.name}", file=sys.stderr, flush=True)
+            train_on(dataclasses.replace(config, workdir=str(folder)), data, claimed=True)
+        except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
+            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            print(f"Failed: {folder.name}: {message.splitlines()[0]}", file=sys.stderr, flush=True)
+            failure = {
+                "error": message,
+                "traceback": traceback.format_exc(),
+                "time": time.time(),
+                "job": _job(),
+            }
+            write_json(
+                folder / run_files.FAILURE,
+                failure | {"config": as_dict(config), "method": describe_method(config)},
+            )
+
+
+def run_sweep(
+    config: Config | None = None,
+    *,
+    datasets: Sequence[str] | None = None,
+    models: Sequence[str] | None = None,
+    methods: Sequence[str | Method] | None = None,
+    seeds: Sequence[int] | None = None,
+    strengths: Sequence[float] | None = None,
+    dry_run: bool = False,
+    tables_only: bool = False,
+) -> Sweep:
+    """Runs what is missing of datasets × models × methods × seeds, then writes the tables and the page.
+
+    Args:
+      config: the settings that the runs share. Its `workdir` is the sweep's folder.
+      datasets, models, methods, seeds: the axes; one that is left out has the config's value.
+      strengths: a grid for the methods of fixed strength. The others run once, from their default.
+      dry_run: only list the runs.
+      tables_only: run nothing, and report on the runs that are in the folder.
+    """
+    base, started = config or Config(), time.time()
+    workdir = Path(base.workdir or f"{RUNS_FOLDER}/sweep").expanduser()
+    given: dict[str, Sequence | None] = {
+        "dataset": datasets,
+        "model": models,
+        "seed": seeds,
+        "method": methods,
+    }
+    axes = {name: [getattr(base, name)] if axis is None else axis for name, axis in given.items()}
+    for name, axis in axes.items():
+        if isinstance(axis, str) or not len(axis):
+            raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
+    if strengths and not any(_is_fixed(get(method)) for method in axes["method"]):
+        raise UserError(
+            "A grid of strengths needs a method of fixed strength, such as ls. For a first strength write adaptive_ls@0.1."
+        )
+    own = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
+    if len(set(own.values())) < len(own):
+        raise UserError(f"Give each of your methods a name of its own, not {', '.join(own.values())}.")
+    if (workdir / run_files.CONFIG).exists():
+        raise UserError(f"{workdir} is the folder of a single run. Choose another workdir for a sweep.")
+
+    runs = {workdir / folder_name(run): run for run in _configs(base, list(axes.values()), strengths)}
+    folders = run_files.run_folders(workdir) if tables_only else list(runs)
+    if dry_run:
+        return Sweep(workdir, {folder: run_files.status(folder) for folder in folders})
+    if not tables_only:
+        make_folder(workdir, "workdir")
+        splits = functools.lru_cache(1)(lambda name: load_splits(dataclasses.replace(base, dataset=name)))
+        for number, (folder, run) in enumerate(runs.items(), 1):
+            try:
+                _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:")
+            except BusyError:
+                continue
+    summary = write_sweep_report(workdir)
+    return Sweep(workdir, {folder: run_files.status(folder) for folder in folders}, summary)

@@ -1,0 +1,36 @@
+"""Many runs, and their tables: python -m adacal_jax.sweep --method=standard,auto --seed=0,1,2 --workdir=DIR"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from adacal_jax import cli
+
+_AXES = {
+    "dataset": "datasets",
+    "model": "models",
+    "method": "methods",
+    "seed": "seeds",
+    "strength": "strengths",
+}
+
+
+@dataclasses.dataclass
+class _Modes:
+    dry_run: bool = dataclasses.field(default=False, metadata={"help": "List the runs, and do nothing."})
+    tables_only: bool = dataclasses.field(
+        default=False, metadata={"help": "Only write the tables of --workdir."}
+    )
+
+
+def main(argv: Sequence[str]) -> int:
+    from adacal_jax.runs import Config, run_sweep  # Slow, so only once Ctrl-C is being handled.
+
+    settings, modes = cli.parse(argv, __doc__, Config, _Modes, lists=_AXES)
+    axes = {plural: settings.pop(name) for name, plural in _AXES.items() if name in settings}
+    sweep = run_sweep(Config(**settings), **axes, **modes)
+    print(sweep)
+    return 1 if sweep.failed and not modes.get("dry_run") else 0
+
+
+if __name__ == "__main__":
+    cli.run(main, afterwards="The same command does what is missing.")

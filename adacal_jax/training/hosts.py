@@ -1,0 +1,45 @@
+"""Joining several processes into one run."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from adacal_jax.errors import UserError
+
+
+def _field(default: Any, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hosts:
+    """The flags of `jax.distributed`. From Python, call `jax.distributed.initialize` yourself."""
+
+    distributed: bool = _field(False, "Span the hosts of the TPU pod or Slurm job that this runs in.")
+    coordinator: str | None = _field(
+        None, "Or span hosts by hand: HOST:PORT of process 0, which listens there."
+    )
+    num_processes: int | None = _field(None, "With --coordinator: how many processes there are.")
+    process_id: int | None = _field(None, "With --coordinator: which one this is, from 0.")
+
+    def connect(self) -> bool:
+        """Returns whether this process is the first."""
+        by_hand = (self.coordinator, self.num_processes, self.process_id)
+        options: dict[str, Any] = {}
+        if by_hand != (None, None, None):
+            if not self.coordinator or self.process_id not in range(self.num_processes or 0):
+                raise UserError(
+                    "Give all of --coordinator, --num_processes, and a --process_id from 0 below that."
+                )
+            options = {"coordinator_bind_address": self.coordinator, "cluster_detection_method": "deactivate"}
+        elif not self.distributed:
+            return True
+        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+        try:
+            jax.distributed.initialize(*by_hand, **options)
+        except ValueError as error:
+            raise UserError(
+                f"No cluster was found ({error}). Give --coordinator, --num_processes and --process_id."
+            ) from error
+        return jax.process_index() == 0
