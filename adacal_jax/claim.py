@@ -83,7 +83,7 @@ def _claim_now(folder: Path, name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
-    """Holds `folder`, or the job `name` in it. If it is taken, raises `BusyError`, or with `wait` takes turns."""
+    """Holds `folder`, or the job `name` in it. If taken: `BusyError`, or with `wait` take turns."""
     with contextlib.ExitStack() as stack:
         while True:
             try:

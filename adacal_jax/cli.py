@@ -47,7 +47,8 @@ def parse(argv: Sequence[str], usage: str, *kinds: Any, lists: Collection[str] =
         define(field.name, default, text, flag_values=parser, module_name="Flags")
     if {"-h", "--help", "--helpfull"} & set(argv):
         print(
-            f"{usage}\n{parser.get_help(include_special_flags=False)}\n  --flagfile: Read flags from this file."
+            f"{usage}\n{parser.get_help(include_special_flags=False)}\n  --flagfile: Read flags from this "
+            "file."
         )
         raise SystemExit(0)
     try:
@@ -58,8 +59,9 @@ def parse(argv: Sequence[str], usage: str, *kinds: Any, lists: Collection[str] =
         raise UserError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value; --help lists them.")
 
     def value(name: str) -> Any:
+        given: Any = parser[name].value
         try:
-            return [types[name](item) for item in parser[name].value] if name in lists else parser[name].value
+            return [types[name](item) for item in given] if name in lists else given
         except ValueError as error:
             raise UserError(f"--{name} takes a list of {types[name].__name__} values: {error}.") from None
 

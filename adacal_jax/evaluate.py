@@ -1,4 +1,4 @@
-"""Reports on saved predictions: python -m adacal_jax.evaluate --predictions=FILE_OR_RUN_FOLDER --output=DIR"""
+"""Reports on predictions: python -m adacal_jax.evaluate --predictions=FILE_OR_RUN_FOLDER --output=DIR"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Many runs, and their tables: python -m adacal_jax.sweep --method=standard,auto --seed=0,1,2 --workdir=DIR"""
+"""Runs and tabulates: python -m adacal_jax.sweep --method=standard,auto --seed=0,1,2 --workdir=DIR"""
 
 import dataclasses
 from collections.abc import Sequence

@@ -129,8 +129,8 @@ def _class_names(given: Sequence[str] | None, seen: np.ndarray) -> tuple[str, ..
         names = tuple(np.unique(seen).tolist())
     elif (present := np.unique(seen))[-1] >= len(present):
         raise UserError(
-            f"Labels run up to {present[-1]}, but class {np.setdiff1d(np.arange(len(present)), present)[0]} has "
-            "no training example. Number the classes from 0 without gaps, or give class_names."
+            f"Labels run up to {present[-1]}, but class {np.setdiff1d(np.arange(len(present)), present)[0]} "
+            "has no training example. Number the classes from 0 without gaps, or give class_names."
         )
     else:
         names = tuple(map(str, present))

@@ -53,5 +53,6 @@ def _fetch(file: Remote, url: str, folder: Path) -> None:
                 else getattr(error, "strerror", None) or type(error).__name__
             )
             raise UserError(
-                f"Could not download {url} ({why}). Get that file some other way and put it at {folder / file.name}."
+                f"Could not download {url} ({why}). Get that file some other way and put it at "
+                f"{folder / file.name}."
             ) from error

@@ -160,7 +160,7 @@ def _fashion_split(images: Path, labels: Path) -> Split:
 
 
 def _find_fashion(root: Path) -> list[Path] | None:
-    # Ours and Keras's, torchvision's, and the folder itself, which is last: MNIST's files have the same names.
+    # Ours and Keras's, then torchvision's. The folder itself is last: MNIST's files have the same names.
     for folder in (root / "fashion-mnist", root / "FashionMNIST" / "raw", root / "raw", root):
         choices = [(folder / file.name, folder / file.name.removesuffix(".gz")) for file in FASHION]
         paths = [packed if packed.exists() else unpacked for packed, unpacked in choices]

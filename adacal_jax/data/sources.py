@@ -58,8 +58,8 @@ def _load_npz(path: Path) -> Dataset:
     ]
     if found["train"] is None or any(not found["test" if "test" in key.lower() else "val"] for key in stray):
         raise UserError(
-            f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and may "
-            "have the pairs x_test, y_test and x_val, y_val, and class_names."
+            f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "
+            "may have the pairs x_test, y_test and x_val, y_val, and class_names."
         )
     used |= {"class_names"} & stored.keys()
     check_fits(

@@ -34,10 +34,13 @@ def load_tfds(name: str, root: Path, image_size: int | None = None) -> Dataset:
         builder = _builder(tfds, name, root)
         sources = builder.as_data_source()
     except Exception as error:  # A builder runs the dataset's own code.
-        raise UserError(
-            f"TFDS could not open {name!r} in {root}: {(str(error).strip() or repr(error)).splitlines()[0]} "
-            f"Some sets need TensorFlow once: prepare it with `tfds build {name} --file_format=array_record`."
-        ) from error
+        why = (str(error).strip() or repr(error)).splitlines()[0]
+        if "No module named 'tensorflow'" in str(error):
+            why = (
+                "its builder needs TensorFlow. In an environment that has it, run "
+                f"`tfds build {name} --file_format=array_record --data_dir={root}` once."
+            )
+        raise UserError(f"TFDS could not open {name!r} in {root}: {why}") from error
     features = builder.info.features
     image_key, label_key = builder.info.supervised_keys or ("image", "label")
     kinds = {image_key: tfds.features.Image, label_key: tfds.features.ClassLabel}

@@ -85,6 +85,10 @@ NONE = Regularizer("none")
 LABEL_SMOOTHING = Regularizer("ls", 0.05, (0.0, 1.0), loss=losses.label_smoothing)
 MIXUP = Regularizer("mixup", 0.2, on_batch=_mix, scale=_log_scale(0.25, 0.5))
 DROPOUT = Regularizer("dropout", 0.2, (0.0, 0.995), on_features=losses.dropout, scale=_log_scale(-0.05, -1.0))
+# The strength is the smoothing factor. Dropout stays at its default rate, and does part of the work.
+SMOOTHING_OVER_DROPOUT = dataclasses.replace(
+    LABEL_SMOOTHING, on_features=lambda key, features, _: losses.dropout(key, features, 0.2)
+)
 LOGIT_L1 = Regularizer("logit_l1", 0.05, loss=losses.logit_l1)
 MBLS = Regularizer("mbls", 10.0, loss=losses.mbls)
 

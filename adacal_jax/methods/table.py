@@ -32,7 +32,8 @@ _ROWS = (
     Method("class_adaptive_mixup", r.MIXUP.by_class(), THESIS),
     Method("class_adaptive_dropout", r.DROPOUT.by_class(), THESIS),
     # Our controller.
-    Method("auto", r.LABEL_SMOOTHING, AUTO),
+    Method("auto", r.SMOOTHING_OVER_DROPOUT, AUTO),
+    Method("auto_ls", r.LABEL_SMOOTHING, AUTO),
     Method("auto_mixup", r.MIXUP, AUTO),
     Method("auto_dropout", r.DROPOUT, AUTO),
     Method("auto_focal", r.SIGNED_FOCAL, AUTO),

@@ -186,10 +186,23 @@ def is_true(flag: jax.Array) -> bool:
     return not isinstance(flag, jax.core.Tracer) and bool(flag)
 
 
+def auto_sharded(function: Callable[..., T], *args: Any) -> T:
+    """Calls `function`, and leaves its partitioning to XLA even on a mesh with explicit axes."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=whole)(*args)
+
+
 @functools.partial(jax.jit, static_argnames=("core", "options"))
 def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple) -> tuple[T, jax.Array]:
-    top = inputs.top()
-    return top.guard(core(inputs, top, *args, **dict(options))), top.invalid.any() | ~top.mask.any()
+    def guarded(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
+        top = inputs.top()
+        return top.guard(core(inputs, top, *args, **dict(options))), top.invalid.any() | ~top.mask.any()
+
+    return auto_sharded(guarded, inputs, args)
 
 
 def measure(core: Callable[..., T], inputs: Inputs, *args: Any, **options: Any) -> T:
@@ -204,6 +217,9 @@ def measure(core: Callable[..., T], inputs: Inputs, *args: Any, **options: Any) 
 
 def explain(inputs: Inputs) -> str:
     """Says what is wrong with the first invalid row."""
+    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(inputs)):
+        return "The input is all masked, or has NaN, a label out of range or rows that are not probabilities."
+    inputs = jax.device_get(inputs)
     invalid = np.asarray(inputs.top().invalid)
     if not invalid.any():
         return "There are no examples to measure: every row is masked."

@@ -12,7 +12,7 @@ from adacal_jax.errors import UserError
 from adacal_jax.metrics import wide
 from adacal_jax.metrics.bins import BinSums, equal_width_edges
 from adacal_jax.metrics.classwise import class_excess, classwise_error
-from adacal_jax.metrics.inputs import Inputs, explain, is_true, positive_int, prepare
+from adacal_jax.metrics.inputs import Inputs, auto_sharded, explain, is_true, positive_int, prepare
 from adacal_jax.metrics.scores import SCORES
 from adacal_jax.metrics.top_label import BINNED
 
@@ -100,6 +100,10 @@ def _merge(first: CalibrationState, second: CalibrationState) -> CalibrationStat
 
 @jax.jit
 def _update(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
+    return auto_sharded(_added, totals, inputs)
+
+
+def _added(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
     top = inputs.top()
     batch = BinSums.of(top, equal_width_edges(totals["size"].shape[1]))._asdict()
     batch["invalid"] = top.invalid.sum()

@@ -43,7 +43,7 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
 
 def to_float(total: jax.Array) -> jax.Array:
     sign = jnp.where(total[-1] < 0, -1, 1).astype(jnp.int32)
-    digits = carry(total * sign).astype(jnp.float32)
+    digits = carry(total * sign[None]).astype(jnp.float32)
     return sign * sum(digits[place] * 2.0 ** (_BITS * (place - _FRACTION)) for place in range(_DIGITS))
 
 

@@ -12,10 +12,10 @@ from adacal_jax.models import plain
 
 _WINOGRAD_SIZE = 8  # On larger maps the dense transforms cost more than they save.
 _WINOGRAD_CHANNELS = 64  # The same with fewer channels, but for maps up to 4×4, where XLA's own is slow.
-_FEW = 3
+_FEW = 3  # Channels: those of an image.
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     # The library's reductions are faster than XLA's, and its convolutions and products slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
     "xla_cpu_prefer_vector_width": 512,
@@ -76,7 +76,7 @@ _mix.defvjp(lambda matrix, x: (_mix(matrix, x), None), lambda matrix, _, grad: (
 
 @jax.custom_vjp
 def _products(tiles: jax.Array, filters: jax.Array) -> jax.Array:
-    """`[P, N, T, C]` by `[P, C, D]`, with gradients that come out in the layout of their inputs."""
+    """`[P, T, N, C]` by `[P, C, D]`, with gradients that come out in the layout of their inputs."""
     return jnp.einsum("ptnc,pcd->ptnd", tiles, filters)
 
 

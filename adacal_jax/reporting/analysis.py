@@ -29,23 +29,26 @@ def _limits(predictions: Predictions) -> list[str]:
     (values, labels), notes = predictions.test, []
     if predictions.top_label_only:
         notes.append(
-            "NLL, the class-summed Brier score, classwise ECE and scaling cannot be computed from top-1 confidences."
+            "NLL, the class-summed Brier score, classwise ECE and scaling cannot be computed from top-1 "
+            "confidences."
         )
         labels = np.arange(2) if predictions.true_classes is None else predictions.true_classes
     else:
         own = values[np.arange(len(labels)), labels]
         if predictions.from_logits and (count := np.isneginf(own).sum()):
             notes.append(
-                f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf. No fit uses those."
+                f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf. No fit uses "
+                "those."
             )
         if not predictions.from_logits and (count := (own < PROBABILITY_FLOOR).sum()):
             notes.append(
-                f"{count:,} rows give their true class a probability under 1e-12, which was floored there. NLL "
-                "and the scaling depend on that floor: save logits, or more digits."
+                f"{count:,} rows give their true class a probability under 1e-12, which was floored there. "
+                "NLL and the scaling depend on that floor: save logits, or more digits."
             )
         if predictions.val is None and len(labels) < FEWEST_ROWS:
             notes.append(
-                f"Scaling cannot be computed: it needs validation data, or {FEWEST_ROWS} rows to cross-fit on."
+                f"Scaling cannot be computed: it needs validation data, or {FEWEST_ROWS} rows to cross-fit "
+                "on."
             )
     if (labels == labels[0]).all():
         notes.append(
@@ -123,7 +126,8 @@ def analyse(predictions: Predictions, num_bins: int, scaled_is_test: bool = Fals
         entries["temperature"] = tempered.parameter("temperature")
         if not tempered.converged:
             notes.append(
-                "The temperature fit found no optimum between 0.01 and 100. Do not rely on the scaled figures."
+                "The temperature fit found no optimum between 0.01 and 100. Do not rely on the scaled "
+                "figures."
             )
         if scaled_is_test:
             entries |= figures.entries("_unscaled") | after.entries()
@@ -133,5 +137,11 @@ def analyse(predictions: Predictions, num_bins: int, scaled_is_test: bool = Fals
         binary, platt, limits = _binary_entries(predictions, num_bins, temperature)
         entries |= binary
         notes += limits
-    entries |= {"notes": notes, "classes": class_table(predictions, temperature)}
+    classes = class_table(predictions, temperature)
+    if not predictions.binary and (flagged := sum(row["flag"] is not None for row in classes)):
+        entries["verdict"]["text"] += (
+            f" Apart from the top label, {flagged} of the {len(classes)} classes get too much or too little "
+            "probability overall."
+        )
+    entries |= {"notes": notes, "classes": classes}
     return Analysis(plain(results | entries), tempered, platt)

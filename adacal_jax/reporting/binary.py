@@ -31,7 +31,7 @@ def _estimate(value: float, error: float) -> dict[str, float]:
 
 
 def _intercept(odds: np.ndarray, outcomes: np.ndarray) -> dict[str, float]:
-    """Calibration in the large: the shift of the log-odds that makes the mean prediction the observed rate."""
+    """Calibration in the large: the shift of log-odds that brings the mean score to the observed rate."""
     reach = np.abs(odds).max() + 40
     shift = optimize.brentq(lambda b: special.expit(odds + b).mean() - outcomes.mean(), -reach, reach)
     fitted = special.expit(odds + shift)

@@ -17,7 +17,7 @@ from adacal_jax.reporting.predictions import Rows
 
 _FEWEST_DRAWS = 200
 _MOST_DRAWS = 1000
-_DRAWN_ROWS = 50_000_000
+_DRAWN_ROWS = 20_000_000
 
 
 class Figures(NamedTuple):

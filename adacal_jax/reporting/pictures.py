@@ -30,7 +30,8 @@ def _binary_diagram(name: str, when: str, rows: Rows, figures: dict[str, Any], n
     figure, (upper, lower) = stacked(3.9, 1.1)
     scores = special.expit(rows.values)
     plots.plot_binary_reliability(scores, rows.labels, ax=upper, num_bins=num_bins).set_xlabel("")
-    edges = (np.geomspace if upper.get_xscale() == "log" else np.linspace)(*upper.get_xlim(), 31)
+    low, high = upper.get_xlim()
+    edges = np.geomspace(low, high, 31) if upper.get_xscale() == "log" else np.linspace(low, high, 31)
     plots.styled(lower, "Predicted probability", "Rows").hist(
         scores.clip(edges[0], edges[-1]), edges, color=plots.GREY
     )

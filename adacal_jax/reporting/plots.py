@@ -110,7 +110,7 @@ def plot_binary_reliability(
     ax = styled(ax, "Predicted probability", "Observed rate")
     x, y, low, high = np.asarray(bins.confidence), np.asarray(bins.accuracy), 0.0, 1.0
     if np.median(x) < _RARE:
-        high = min(1.0, 1.5 * max(x.max(), bins.high.max()))
+        high = min(1.0, 1.5 * max(x.max(), float(bins.high.max())))
         low = max(min(x[x > 0].min(initial=high), y[y > 0].min(initial=high)) / 3, high * 1e-7)
         ax.set(xscale="log", yscale="log")
     none = (y == 0) & (low > 0)  # A log axis has no 0, so these sit on its floor.

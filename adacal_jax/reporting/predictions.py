@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Rows(NamedTuple):
-    """`[N, K]` probabilities or logits with their labels; or top-1 confidences `[N]` with their correctness."""
+    """`[N, K]` probabilities or logits with labels; or top-1 confidences `[N]` with correctness."""
 
     values: np.ndarray
     labels: np.ndarray

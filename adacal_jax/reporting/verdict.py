@@ -20,9 +20,9 @@ def _undetected(count: int, error: float, floor: float, most: float) -> dict[str
     return {
         "kind": "undetected",
         "headline": "No error detected",
-        "text": f"ECE is {percent(error)}, and a perfectly calibrated model would score about {percent(floor)} by "
-        f"chance. With {count:,} rows there is too little data to detect less than {percent(most)}: the true "
-        "error may be anything up to that.",
+        "text": f"ECE is {percent(error)}, and a perfectly calibrated model would score about "
+        f"{percent(floor)} by chance. With {count:,} rows there is too little data to detect less than "
+        f"{percent(most)}: the true error may be anything up to that.",
     }
 
 
@@ -36,17 +36,19 @@ def top_label_verdict(figures: Figures) -> dict[str, str]:
     balance = values["confidence_balance"]
     if balance > 0.67 or (floors[lesser]["p_value"] <= LEVEL and balance > _MINOR_PART):
         kind, headline = "both", "Both over- and underconfident"
-        detail = f"Confidence is too high in some ranges ({percent(over)}) and too low in others ({percent(under)})."
+        detail = f"Ranges of too much confidence add {percent(over)}, and of too little {percent(under)}."
     else:
         kind = "overconfident" if over > under else "underconfident"
         headline = kind.capitalize()
-        detail = f"Mean confidence is {percent(values['accuracy'] + over - under)}, and accuracy {percent(values['accuracy'])}."
-    text = f"ECE is {percent(values['ece'])}, against a noise floor of {percent(values['noise_floor'])}. {detail}"
+        accuracy = values["accuracy"]
+        detail = f"Mean confidence is {percent(accuracy + over - under)}, and accuracy {percent(accuracy)}."
+    error, floor = percent(values["ece"]), percent(values["noise_floor"])
+    text = f"ECE is {error}, against a noise floor of {floor}. {detail}"
     return {"kind": kind, "headline": headline, "text": text}
 
 
 def _times(ratio: float) -> str:
-    if 1.8 <= ratio <= 2.25:
+    if 1.7 <= ratio <= 2.4:
         return "twice"
     return (
         f"{ratio - 1:.0%}" if ratio < 1.5 else f"{ratio:.1f} times" if ratio < 10 else f"{ratio:,.0f} times"
@@ -94,8 +96,8 @@ def binary_verdict(binary: dict[str, Any]) -> dict[str, str]:
     return {
         "kind": findings[0][0],
         "headline": f"The model {', and '.join(words for _, words in findings)}",
-        "text": f"It predicts {percent(mean)} positives, and {percent(positives / count)} were. The positive class's "
-        f"ECE is {percent(error['value'])}, against a noise floor of {percent(floor['mean'])}.",
+        "text": f"It predicts {percent(mean)} positives, and {percent(positives / count)} were. The positive "
+        f"class's ECE is {percent(error['value'])}, against a noise floor of {percent(floor['mean'])}.",
     }
 
 

@@ -153,11 +153,12 @@ def resolve(config: Config, tabular: bool = False, own_model: bool = False) -> C
     model = _or(config.model, "vgg11" if cifar else "mlp" if tabular else "small_cnn")
     several = method.regularizer.default is None  # Each part then keeps a rate of its own.
     signal = _or(config.class_signal, "predicted") if "class_signal" in method.settings else None
-    settings = {
+    settings: dict[str, Any] = {
         "strength": _or(config.strength, method.regularizer.default),
         "adapt_rate": _or(config.adapt_rate, None if several else method.regularizer.adapt_rate),
         "adapt_start": _or(config.adapt_start, scaled_epoch(_THESIS_START, epochs)),
     }
+    settings |= dict.fromkeys(settings.keys() - method.settings)
     return dataclasses.replace(
         config,
         method=config.method if several or isinstance(config.method, Method) else method.name,
@@ -168,7 +169,7 @@ def resolve(config: Config, tabular: bool = False, own_model: bool = False) -> C
         class_signal=signal,
         top_r=_or(config.top_r, 3) if signal == "top_r" else None,
         threshold=_or(config.threshold, 0.1) if signal == "threshold" else None,
-        **{name: value if name in method.settings else None for name, value in settings.items()},
+        **settings,
     )
 
 

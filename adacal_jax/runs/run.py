@@ -98,7 +98,8 @@ class Run:
         if backbone is None:
             if config["model"] is None:
                 raise UserError(
-                    f"This run used your own backbone: load(workdir, model={self.description['model']['name']})."
+                    "This run used your own backbone: load(workdir, "
+                    f"model={self.description['model']['name']})."
                 )
             backbone = build_backbone(config["model"], config["width"], config["precision"], devices.platform)
         model = Classifier(backbone, len(self.class_names))

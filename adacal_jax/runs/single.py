@@ -47,7 +47,8 @@ def _check(config: Config, splits: Splits, devices: Devices) -> None:
     shape = splits.train.x.shape
     if len(splits.train.y) < config.batch_size:
         raise UserError(
-            f"The training set has {shape[0]} examples, fewer than one batch. Lower batch_size from {config.batch_size}."
+            f"The training set has {shape[0]} examples, fewer than one batch. Lower batch_size from "
+            f"{config.batch_size}."
         )
     if config.batch_size % devices.mesh.size:
         raise UserError(
@@ -57,7 +58,8 @@ def _check(config: Config, splits: Splits, devices: Devices) -> None:
         user = f"augment={config.augment}" if config.augment != "none" else f"model={config.model}"
         if len(shape) not in (3, 4):
             raise UserError(
-                f"{user} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use model=mlp, augment=none."
+                f"{user} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use "
+                "model=mlp, augment=none."
             )
         if len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
             raise UserError(

@@ -148,7 +148,8 @@ def run_sweep(
             raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
     if strengths and not any(_is_fixed(get(method)) for method in axes["method"]):
         raise UserError(
-            "A grid of strengths needs a method of fixed strength, such as ls. For a first strength write adaptive_ls@0.1."
+            "A grid of strengths needs a method of fixed strength, such as ls. For a first strength write "
+            "adaptive_ls@0.1."
         )
     own = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
     if len(set(own.values())) < len(own):

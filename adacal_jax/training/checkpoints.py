@@ -38,7 +38,8 @@ def unflatten(template: Any, arrays: Arrays) -> Any:
         found = arrays.get(_name(path))
         if found is None or found.shape != leaf.shape:
             raise UserError(
-                f"The checkpoint is of another model or method: it has no {_name(path)} of shape {leaf.shape}."
+                f"The checkpoint is of another model or method: it has no {_name(path)} of shape "
+                f"{leaf.shape}."
             )
         return found
 

@@ -1,9 +1,10 @@
 """The training loop: train, validate, steer, save."""
 
+import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -64,39 +65,49 @@ def _validation_figures(logits: np.ndarray, labels: np.ndarray, num_bins: int) -
     return figures | {"noise_floor": floor.mean}
 
 
+def epochs(
+    trainer: Trainer, snapshot: Snapshot, num_bins: int, on_steps: Callable[[int], Any] = int
+) -> Iterator[Snapshot]:
+    """Trains from `snapshot` to the last epoch, and yields a new one after each."""
+    state = trainer.devices.put(snapshot.state)
+    for epoch in range(len(snapshot.history) + 1, trainer.recipe.epochs + 1):
+        started = time.monotonic()
+        state = trainer.run_epoch(state, trainer.feed(epoch), on_steps)
+        val_logits = trainer.val_logits(state)
+        loss, strength = to_host((state.epoch_loss, state.strength))
+        if not (np.isfinite(loss) and np.isfinite(val_logits).all()):
+            kept = f"The checkpoint of epoch {epoch - 1} is kept. " if epoch > 1 else ""
+            raise DivergedError(
+                f"The loss became NaN or infinite in epoch {epoch}. {kept}Lower learning_rate, or set "
+                "clip_norm."
+            )
+        state = trainer.steer(state, val_logits)
+
+        last_wrong = snapshot.last_wrong
+        if last_wrong is not None:
+            right = trainer.logits(state, trainer.train.x).argmax(1) == trainer.train.y
+            last_wrong = np.where(right, last_wrong, epoch)
+        record = {
+            "epoch": epoch,
+            "strength": strength if trainer.method.has_strength else None,
+            "train_loss": loss / trainer.recipe.steps_per_epoch,
+            "val": _validation_figures(val_logits, trainer.val.y, num_bins),
+            "seconds": time.monotonic() - started,
+        }
+        snapshot = Snapshot(to_host(state), [*snapshot.history, plain(record)], last_wrong)
+        yield snapshot
+
+
 def fit(
     trainer: Trainer, snapshot: Snapshot, save: Callable[[Snapshot], Any], num_bins: int, shown: bool
 ) -> Snapshot:
-    """Trains from `snapshot` to the last epoch, and hands `save` a new one after each."""
-    recipe, state = trainer.recipe, trainer.devices.put(snapshot.state)
-    progress = Progress(recipe.epochs, recipe.steps_per_epoch, len(snapshot.history), shown)
-    try:
-        for epoch in range(len(snapshot.history) + 1, recipe.epochs + 1):
-            started = time.monotonic()
-            state = trainer.run_epoch(state, trainer.feed(epoch), progress.steps)
-            val_logits = trainer.val_logits(state)
-            loss, strength = to_host((state.epoch_loss, state.strength))
-            if not (np.isfinite(loss) and np.isfinite(val_logits).all()):
-                kept = f"The checkpoint of epoch {epoch - 1} is kept. " if epoch > 1 else ""
-                raise DivergedError(
-                    f"The loss became NaN or infinite in epoch {epoch}. {kept}Lower learning_rate, or set clip_norm."
-                )
-            state = trainer.steer(state, val_logits)
-
-            last_wrong = snapshot.last_wrong
-            if last_wrong is not None:
-                right = trainer.logits(state, trainer.train.x).argmax(1) == trainer.train.y
-                last_wrong = np.where(right, last_wrong, epoch)
-            record = {
-                "epoch": epoch,
-                "strength": strength if trainer.method.has_strength else None,
-                "train_loss": loss / recipe.steps_per_epoch,
-                "val": _validation_figures(val_logits, trainer.val.y, num_bins),
-                "seconds": time.monotonic() - started,
-            }
-            snapshot = Snapshot(to_host(state), [*snapshot.history, plain(record)], last_wrong)
-            save(snapshot)
-            progress.epoch(snapshot.history[-1])
-    finally:
-        progress.close()
+    """Goes through `epochs`, saving each and showing progress. Returns the last snapshot."""
+    recipe = trainer.recipe
+    with contextlib.closing(
+        Progress(recipe.epochs, recipe.steps_per_epoch, len(snapshot.history), shown)
+    ) as progress:
+        for latest in epochs(trainer, snapshot, num_bins, progress.steps):
+            save(latest)
+            progress.epoch(latest.history[-1])
+            snapshot = latest
     return snapshot

@@ -35,7 +35,7 @@ class Devices:
     def sliced(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec("batch"))
 
-    def put(self, tree: T, sliced: bool = False) -> T:
+    def put(self, tree: Any, sliced: bool = False) -> Any:
         """Places arrays that every process holds in full."""
 
         def one(leaf: Any) -> jax.Array:
@@ -54,8 +54,8 @@ class Devices:
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
         if limit and size > 0.8 * limit:
             raise UserError(
-                f"The data takes {size / 1e9:,.1f} GB on each device, which has {limit / 1e9:,.1f} GB for the "
-                "model too. Lower train_size or image_size."
+                f"The data takes {size / 1e9:,.1f} GB on each device, which has {limit / 1e9:,.1f} GB for "
+                "the model too. Lower train_size or image_size."
             )
 
 

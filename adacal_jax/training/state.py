@@ -50,11 +50,11 @@ class Recipe:
 class TrainState:
     """Everything that a step or an epoch changes. Its fields are a checkpoint's names."""
 
-    step: jax.Array
+    step: Any
     params: Any
     batch_stats: Any
     momentum: Any
-    statistics: dict[str, jax.Array]  # The training inputs' mean and deviation.
+    statistics: dict[str, Any]  # The training inputs' mean and deviation.
     strength: Any  # The thesis's θ: float32 arrays, and never static.
     controller: Any
-    epoch_loss: jax.Array  # Summed over this epoch's steps so far.
+    epoch_loss: Any  # Summed over this epoch's steps so far.

@@ -19,7 +19,7 @@ from adacal_jax.training.steps import Feed, Predictor, make_dispatch, make_train
 
 
 class Trainer:
-    """Trains, predicts and steers. It is handed the training and validation splits, never the test split."""
+    """Trains, predicts and steers. Of the splits it keeps training and validation, never test."""
 
     def __init__(
         self,
@@ -42,36 +42,39 @@ class Trainer:
         self.predictor = Predictor(model, devices, recipe.batch_size)
 
         devices.check_fits(self.train.x.nbytes + self.val.x.nbytes)
-        self._data = devices.put((self.train.x, self.train.y))
+        self._inputs, self._labels = devices.put((self.train.x, self.train.y))
         self._step_key = devices.put(jax.random.key_data(step_key))
         self._val_batches = list(self.predictor.batches(self.val.x))
 
-    def init(self, strength: float | None) -> TrainState:
-        """The state before the first step, on the host."""
+    def blank_state(self, strength: float | None) -> TrainState:
+        """The state before the first step."""
 
         def variables(key: jax.Array, x: jax.Array, statistics: dict) -> Any:
             return self.model.init({"params": key, "dropout": key}, standardize(x, statistics), train=False)
 
-        made = jax.device_get(jax.jit(variables)(self._init_key, self.train.x[:2], self._statistics))
+        made = jax.jit(variables)(self._init_key, self.train.x[:2], self._statistics)
         if extra := made.keys() - {"params", "batch_stats", "intermediates"}:
             raise UserError(f"A backbone may keep params and batch_stats, but this one has {sorted(extra)}.")
         first = self.method.regularizer.init(strength, self.model.num_classes)
-        state = TrainState(
-            step=np.zeros((), np.int32),  # type: ignore[arg-type]
+        return TrainState(
+            step=np.zeros((), np.int32),
             params=made["params"],
             batch_stats=made.get("batch_stats", {}),
-            momentum=jax.tree.map(np.zeros_like, made["params"]),
-            statistics=self._statistics,  # type: ignore[arg-type]
+            momentum=jax.tree.map(lambda param: np.zeros(param.shape, param.dtype), made["params"]),
+            statistics=self._statistics,
             strength=first,
             controller=self._controller.init(first),
-            epoch_loss=np.zeros((), np.float32),  # type: ignore[arg-type]
+            epoch_loss=np.zeros((), np.float32),
         )
-        return jax.tree.map(lambda leaf: np.asarray(leaf, jnp.result_type(leaf)), state)
+
+    def init(self, strength: float | None) -> TrainState:
+        """`blank_state` on the host, with no Python number left in it that would retrace the step."""
+        return jax.tree.map(lambda leaf: np.asarray(leaf, jnp.result_type(leaf)), self.blank_state(strength))
 
     def feed(self, epoch: int) -> Feed:
         """An epoch's input. Its short last batch is never reached, and is another one each epoch."""
         order = jax.random.permutation(jax.random.fold_in(self._order_key, epoch), len(self.train.y))
-        return Feed(*self._data, self.devices.put(order), self._step_key)
+        return Feed(self._inputs, self._labels, self.devices.put(order), self._step_key)
 
     def run_epoch(self, state: TrainState, feed: Feed, on_steps: Callable[[int], Any] = int) -> TrainState:
         """Queues an epoch's steps. Nothing is read back from the device."""

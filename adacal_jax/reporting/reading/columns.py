@@ -27,7 +27,7 @@ _CLASS_PREFIX = re.compile(
 
 
 class Columns(NamedTuple):
-    """The columns in use. `kind` is "classes", "score" or "top_label"; in the last, `label` may hold correctness."""
+    """`kind` is "classes", "score" or "top_label". In the last, `label` may hold correctness."""
 
     kind: str
     label: int
@@ -77,7 +77,7 @@ class _Finder:
 
     def fractional(self, column: int) -> bool:
         values = self.numbers[:, column]
-        return bool((values[np.isfinite(values)] % 1).any())
+        return bool(np.isinf(values).any() or (values[np.isfinite(values)] % 1).any())
 
     def numeric(self, column: int) -> bool:
         cells = [row[column].strip().casefold() for row in self.table.sample]
@@ -129,7 +129,8 @@ class _Finder:
                 return Columns("top_label", correct, [confidence])
             if label is not None:
                 raise self.fail(
-                    "Name the predicted labels with --prediction_column, or a binary score with --score_column."
+                    "Name the predicted labels with --prediction_column, or a binary score with "
+                    "--score_column."
                 )
         if label is None:
             raise self.fail("Name the one with the true labels with --label_column.")
@@ -146,7 +147,8 @@ class _Finder:
         if request.from_logits and not self.prefixed(rest) and len({self.fractional(i) for i in rest}) > 1:
             stray = [self.header[i] for i in rest if not self.fractional(i)]
             raise self.fail(
-                f"{_listed(stray)} holds whole numbers, unlike logits. Use --ignore_columns or --class_columns."
+                f"{_listed(stray)} holds whole numbers, unlike logits. Use --ignore_columns or "
+                "--class_columns."
             )
         return self.classes(label, rest)
 

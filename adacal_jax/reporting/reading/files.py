@@ -39,7 +39,8 @@ def _assemble(
         names = request.class_names or names or [str(k) for k in range(values.shape[1])]
         if len(names) != values.shape[1] or len(set(names)) < len(names):
             raise UserError(
-                f"There are {len(set(names))} distinct class names for the {values.shape[1]} classes of {name}."
+                f"There are {len(set(names))} distinct class names for the {values.shape[1]} classes of "
+                f"{name}."
             )
         if request.first_label and list(names) == [str(k) for k in range(len(names))]:
             names = [str(k + request.first_label) for k in range(len(names))]
@@ -71,8 +72,9 @@ def from_arrays(
         or not values.size
     ):
         raise UserError(
-            f"{name} has predictions of shape {values.shape} and labels of shape {labels.shape}. They must be "
-            "[N, K] (or [N] for a binary score) and [N], with N above 0. For one-hot labels, save their argmax."
+            f"{name} has predictions of shape {values.shape} and labels of shape {labels.shape}. They must "
+            "be [N, K] (or [N] for a binary score) and [N], with N above 0. For one-hot labels, save their "
+            "argmax."
         )
 
     def place(row: int, column: int | None) -> str:
@@ -148,7 +150,8 @@ def _read_table(path: Path, request: Request) -> Predictions:
             correct, truth, names = compare(labels(0), labels(1), request.first_label)
             if len(names) == 2 and confidence.min() < 0.495:
                 notes.append(
-                    "Some confidences are under 50% with two classes. If they are P(positive), pass --score_column."
+                    "Some confidences are under 50% with two classes. If they are P(positive), pass "
+                    "--score_column."
                 )
             found = Predictions(path.name, Rows(confidence, correct), class_names=names, true_classes=truth)
     return dataclasses.replace(found, notes=(*table.notes, *notes, *found.notes))
@@ -157,11 +160,13 @@ def _read_table(path: Path, request: Request) -> Predictions:
 def with_validation(test: Predictions, val: Predictions) -> Predictions:
     if test.top_label_only:
         raise UserError(
-            f"{test.name} holds top-1 confidences only, which cannot be rescaled. Leave the validation data out."
+            f"{test.name} holds top-1 confidences only, which cannot be rescaled. Leave the validation data "
+            "out."
         )
     if (test.from_logits, test.class_names, val.top_label_only) != (val.from_logits, val.class_names, False):
         raise UserError(
-            f"{val.name} must have the form of {test.name}: the same classes in the same order, and both logits or both not."
+            f"{val.name} must have the form of {test.name}: the same classes in the same order, and both "
+            "logits or both not."
         )
     if all(map(np.array_equal, test.test, val.test)):
         raise UserError(

@@ -79,7 +79,8 @@ def class_indices(
         index = {str(first + rank): k for rank, k in enumerate(order)}
         cure = f"Labels run from {first} to {first + count - 1}; if yours count from 1, pass --first_label=1."
     else:
-        cure = f"The classes are {', '.join(class_names[:5])}{', ...' * (count > 5)}; to rename them pass --class_names."
+        listed = ", ".join(class_names[:5]) + ", ..." * (count > 5)
+        cure = f"The classes are {listed}; to rename them pass --class_names."
     labels.refuse(lambda name: fold(name) not in index, f"is not a class. {cure}")
     indices = labels.encode(lambda name: index[fold(name)])
     if first_label is None and "0" in index and "0" not in labels.names and count > 2:
@@ -103,12 +104,14 @@ def binary_outcomes(labels: Labels, positive_label: str | None) -> tuple[np.ndar
     present = list(dict.fromkeys(name.casefold() for name in labels.names))
     labels.refuse(
         lambda name: name.casefold() not in present[:2],
-        "is a third label, but one score suits two classes. Give a column a class, or predicted labels and confidences.",
+        "is a third label, but one score suits two classes. Give a column a class, or predicted labels and "
+        "confidences.",
     )
-    usual = next((pair for pair in _NO_YES if set(present) <= set(pair)), ())
+    usual: tuple[str, ...] = next((pair for pair in _NO_YES if set(present) <= set(pair)), ())
     if positive_label is None and not usual:
         raise UserError(
-            f"{labels.place(0)}: the labels are {' and '.join(present)}. Say which the score is for with --positive_label."
+            f"{labels.place(0)}: the labels are {' and '.join(present)}. Say which the score is for with "
+            "--positive_label."
         )
     positive = usual[1] if positive_label is None else canonical(positive_label).casefold()
     others = [name for name in (usual if positive in usual else present) if name != positive]

@@ -40,6 +40,7 @@ class Request:
 def check_size(name: object, rows: float, values: float) -> None:
     if rows > MAX_ROWS or values > MAX_VALUES:
         raise UserError(
-            f"{name} is too large: about {rows:,.0f} rows and {values:,.0f} values, and the limit is {MAX_ROWS:,} "
-            f"rows and {MAX_VALUES:,} values. Evaluate a sample, or stream it through metrics.CalibrationState."
+            f"{name} is too large: about {rows:,.0f} rows and {values:,.0f} values, and the limit is "
+            f"{MAX_ROWS:,} rows and {MAX_VALUES:,} values. Evaluate a sample, or stream it through "
+            "metrics.CalibrationState."
         )

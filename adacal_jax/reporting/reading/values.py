@@ -1,6 +1,7 @@
 """Checking probabilities and logits, with the place of the first fault."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ Place = Callable[[int, int | None], str]  # From a row and a column of the value
 _MOST_ROUNDING = 0.1
 
 
-def _refuse(wrong: np.ndarray, values: np.ndarray, place: Place, why: str) -> None:
+def _refuse(wrong: Any, values: np.ndarray, place: Place, why: str) -> None:
     if wrong.any():
         row, column = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
         raise UserError(f"{place(row, column)}: {values[row, column]:g} {why}")
@@ -54,8 +55,9 @@ def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.n
     wrong = np.abs(sums - 1) >= max(_rounding_slack(values), tolerance - 1e-5)
     if wrong.any():
         raise UserError(
-            f"{place(int(wrong.argmax()), None)}: the probabilities sum to {sums[wrong][0]:.4g}, not 1. If they "
-            "are logits, pass --from_logits; else see that there is one column for each class (--class_columns)."
+            f"{place(int(wrong.argmax()), None)}: the probabilities sum to {sums[wrong][0]:.4g}, not 1. If "
+            "they are logits, pass --from_logits; else see that there is one column for each class "
+            "(--class_columns)."
         )
     note = f"Rounding left rows up to {np.abs(sums - 1).max():.2g} from summing to 1, so they were rescaled."
     return values.clip(0, 1) / sums[:, None], [note]

@@ -39,7 +39,7 @@ def reliability_grid(column: Column, workdir: Path) -> Figure | None:
 
 
 def smoothing_curve(column: Column) -> Figure | None:
-    """Over- and underconfidence on test against a fixed smoothing factor, and where the steered runs ended."""
+    """Over- and underconfidence on test by fixed smoothing factor, and where the steered runs ended."""
     points = grid(column, "ls")
     if not points:
         return None
@@ -52,7 +52,7 @@ def smoothing_curve(column: Column) -> Figure | None:
     ):
         means = [np.mean([run.figures[metric] for run in runs]) for runs in points.values()]
         ax.plot(list(points), means, style, color=color, ms=4, label=label)
-    for method, color in (("adaptive_ls", "black"), ("auto", "#2f855a")):
+    for method, color in (("adaptive_ls", "black"), ("auto_ls", "#2f855a")):
         if runs := finished(column.get(method, [])):
             final = np.mean([run.figures["final_strength"] for run in runs])
             ax.axvline(float(final), color=color, linestyle=":", label=f"{method} ended at {final:.3f}")

@@ -16,7 +16,7 @@ _FLOORS = {
     "val_ece": "val_floor",
 }
 _NOT_PERCENT = ("nll", "scaled_nll", "brier", "temperature", "first_strength", "final_strength")
-_CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto", "class_auto_ls")
+_CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
 
 
 class Cell(NamedTuple):
@@ -120,7 +120,7 @@ def grid_table(columns: dict[str, Column]) -> Table:
         "ece": "Test ECE",
         "accuracy": "Accuracy",
     }
-    rows = {}
+    rows: dict[str, list[Cell]] = {}
     for title, column in columns.items():
         prefix = f"{title}: " * (len(columns) > 1)
         for method in dict.fromkeys(records[0].method for records in column.values()):
@@ -128,7 +128,7 @@ def grid_table(columns: dict[str, Column]) -> Table:
                 best = min(
                     points.values(), key=lambda runs: statistics.fmean(r.figures["val_ece"] for r in runs)
                 )
-                rivals = (f"adaptive_{method}", "auto" if method == "ls" else f"auto_{method}")
+                rivals = (f"adaptive_{method}", f"auto_{method}")
                 found = {f"best of {len(points)} for {method}: {best[0].row}": best}
                 found |= {row: column[row] for row in rivals if finished(column.get(row, []))}
                 rows |= {

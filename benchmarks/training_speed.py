@@ -1,0 +1,148 @@
+"""Times whole epochs (input, augmentation, steps, validation, checkpoint) on whichever device is there.
+
+    pip install -e ".[torch]" && python benchmarks/training_speed.py
+
+The contenders live in a process each, for their peak memory, and take turns epoch by epoch. All get the
+same allocator settings. Images are random, of CIFAR-100's shape, with a validation image for nine trained on.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adacal_jax.cli import keep_freed_memory
+
+
+class Contender(NamedTuple):
+    name: str  # One of our methods, "torch" or "torch.compile".
+    model: str
+    steps: int
+    batch: int = 128
+    width: int = 64
+
+
+def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -> Callable[[], None]:
+    """The product's own loop and run folder, an epoch a call."""
+    import jax
+
+    from adacal_jax import Config, Dataset
+    from adacal_jax.data.dataset import split_dataset
+    from adacal_jax.runs.config import resolve
+    from adacal_jax.runs.single import build_trainer
+    from adacal_jax.training.checkpoints import Checkpoints
+    from adacal_jax.training.loop import Snapshot, epochs
+    from adacal_jax.training.sharding import Devices
+
+    settings = {"model": contender.model, "width": contender.width, "batch_size": contender.batch}
+    config = resolve(
+        Config(
+            dataset="cifar100",
+            method=contender.name,
+            precision=precision,
+            learning_rate=0.01,
+            adapt_start=1,
+            **settings,
+        )
+    )
+    splits = split_dataset(Dataset(**data, test=data["val"], class_names=[str(k) for k in range(100)]))
+    trainer = build_trainer(config, splits, None, Devices.of(jax.devices()[:1]))
+    snapshots, checkpoints = epochs(trainer, Snapshot(trainer.init(None), [], None), 15), Checkpoints(folder)
+
+    def epoch() -> None:
+        snapshot = next(snapshots)
+        checkpoints.save(len(snapshot.history), snapshot.to_arrays())
+        checkpoints.wait()  # A run overlaps this with its next epoch; here it would run into a rival's turn.
+
+    return epoch
+
+
+def serve(pipe: Any, contender: Contender, precision: str) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the GPU.
+    keep_freed_memory()
+    rng, count = np.random.default_rng(0), contender.steps * contender.batch
+    sizes = {"train": count, "val": max(1, round(contender.steps / 9)) * contender.batch}
+    data = {
+        name: (rng.integers(256, size=(n, 32, 32, 3), dtype=np.uint8), rng.integers(100, size=n))
+        for name, n in sizes.items()
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        if contender.name.startswith("torch"):
+            import torch_peer
+
+            epoch = torch_peer.epochs(
+                contender.model, data, contender.batch, precision, contender.name != "torch", Path(folder)
+            )
+        else:
+            epoch = our_epochs(contender, data, precision, Path(folder))
+        pipe.send(None)
+        while pipe.recv():
+            started = time.perf_counter()
+            epoch()
+            pipe.send(time.perf_counter() - started)
+    pipe.send(
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+    )
+
+
+def race(contenders: list[Contender], rounds: int, precision: str) -> None:
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for contender in contenders:
+        ours, theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, contender, precision)).start()
+        theirs.close()
+        ours.recv()
+        pipes.append(ours)
+
+    def ask(pipe: Any, more: bool) -> float:
+        pipe.send(more)
+        return pipe.recv()
+
+    times: list[list[float]] = [[] for _ in contenders]
+    for turn in range(rounds + 1):
+        for pipe, found in list(zip(pipes, times, strict=True))[:: -1 if turn % 2 else 1]:
+            found.append(ask(pipe, True))
+    for contender, pipe, (first, *rest) in zip(contenders, pipes, times, strict=True):
+        median = statistics.median(rest)
+        ratios = sorted(mine / base for mine, base in zip(rest, times[0][1:], strict=True))
+        print(
+            f"{contender.model} width {contender.width}, {contender.steps} steps of {contender.batch}, "
+            f"{contender.name}: {contender.steps * contender.batch / median:.1f} images/s; time "
+            f"{statistics.median(ratios):.3f} of the first's ({ratios[0]:.2f} to {ratios[-1]:.2f}); first "
+            f"epoch {first - median:+.0f} s; peak host memory {ask(pipe, False):.1f} GB",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--races", default="vgg11,resnet50,adaptive,scaling")
+    parser.add_argument("--peers", default="torch,torch.compile")
+    parser.add_argument(
+        "--scale", type=int, default=1, help="Multiplies the steps. Use 20 or so on an accelerator."
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
+    args = parser.parse_args()
+    names, scale = ["adaptive_ls", *filter(None, args.peers.split(","))], args.scale
+    races = {
+        "vgg11": ([Contender(name, "vgg11", 18 * scale) for name in names], 1),
+        "resnet50": ([Contender(name, "resnet50", 6 * scale, batch=64) for name in names], 1),
+        "adaptive": ([Contender(name, "vgg11", 18 * scale, width=16) for name in ("ls", "adaptive_ls")], 10),
+        "scaling": ([Contender("adaptive_ls", "vgg11", steps * scale, width=16) for steps in (18, 180)], 1),
+    }
+    for name in args.races.split(","):
+        race(races[name][0], races[name][1] * args.rounds, args.precision)
+
+
+if __name__ == "__main__":
+    main()

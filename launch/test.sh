@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Installs into .venv, and runs the tests. Arguments go to pytest.
+set -euo pipefail
+# shellcheck source=launch/environment.sh
+source "$(dirname "$0")/environment.sh"
+environment test
+cd "$root"
+exec "$python" -m pytest --numprocesses=2 --dist=loadfile "$@"

@@ -1,0 +1,130 @@
+"""`python -m adacal_jax.main` as a process: signals, a full disk, several devices and several hosts."""
+
+import json
+import resource
+import signal
+import socket
+
+import numpy as np
+import pytest
+import tiny
+
+import adacal_jax
+from adacal_jax import claim
+
+METHOD = "class_auto_ls+adaptive_mixup+dropout"
+EPOCHS = 16
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("data") / "tiny.npz")
+
+
+@pytest.fixture(scope="module")
+def launch(start, data):
+    flags = (
+        *tiny.FLAGS,
+        f"--dataset={data}",
+        f"--method={METHOD}",
+        "--augment=crop_flip",
+        f"--epochs={EPOCHS}",
+    )
+    return lambda workdir, *more, **options: start("main", *flags, f"--workdir={workdir}", *more, **options)
+
+
+@pytest.fixture(scope="module")
+def finish(data):
+    """Trains to the end in this process, and returns the test logits."""
+
+    def train(workdir):
+        run = adacal_jax.train(
+            tiny.config(dataset=data, method=METHOD, augment="crop_flip", epochs=EPOCHS, workdir=workdir)
+        )
+        assert [record["epoch"] for record in run.history] == list(range(1, EPOCHS + 1))
+        return np.load(workdir / "predictions.npz")["logits"]
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def expected(finish, tmp_path_factory):
+    return finish(tmp_path_factory.mktemp("whole"))
+
+
+def saved(workdir):
+    return lambda: any(path.name.isdigit() and int(path.name) >= 2 for path in workdir.glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_stopped_run_resumes_bit_for_bit(expected, launch, finish, tmp_path, stop):
+    process = launch(tmp_path)
+    tiny.wait_for(saved(tmp_path), process)
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(ValueError, match="Another process"):
+        finish(tmp_path)
+    process.send_signal(stop)
+    process.send_signal(signal.SIGCONT)
+    lines = [
+        line for line in process.communicate()[1].splitlines() if not line.startswith(("epoch", "Training"))
+    ]
+    assert process.returncode != 0 and not (tmp_path / "results.json").exists()
+    assert lines == [f"Stopped by {stop.name}. The same command resumes the run."] * (stop != signal.SIGKILL)
+    first = (tmp_path / "history.jsonl").read_text().splitlines()[0]
+    np.testing.assert_array_equal(finish(tmp_path), expected)
+    assert (
+        (tmp_path / "history.jsonl").read_text().startswith(first)
+    )  # Its seconds show that it was not redone.
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="Limiting another process needs Linux.")
+def test_a_failing_disk_gives_one_line_and_the_run_resumes(expected, launch, finish, tmp_path):
+    process = launch(tmp_path, "--noprogress")
+    tiny.wait_for(saved(tmp_path), process)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
+    (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == 1 and "File too large" in line and "resumes" in line
+    np.testing.assert_array_equal(finish(tmp_path), expected)
+
+
+def test_eight_devices_match_one_and_resume_on_one(expected, launch, finish, tmp_path):
+    process = launch(tmp_path, env={"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"})
+    assert "501 test rows" in process.communicate()[0]
+    assert json.loads((tmp_path / "config.json").read_text())["devices"]["count"] == 8
+    np.testing.assert_allclose(np.load(tmp_path / "predictions.npz")["logits"], expected, atol=1e-3)
+    (tmp_path / "results.json").unlink()
+    (tmp_path / "checkpoints" / str(EPOCHS)).rename(tmp_path / "aside")
+    np.testing.assert_allclose(finish(tmp_path), expected, atol=1e-3)
+
+
+def test_two_processes_match_one_and_only_the_first_writes(expected, launch, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = (f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2")
+    processes = [
+        launch(tmp_path / str(i), *flags, f"--process_id={i}", env={"JAX_PLATFORMS": "cpu"}) for i in (0, 1)
+    ]
+    outputs = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    assert "ECE" in outputs[0][0] and "ECE" not in "".join(outputs[1])
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+    np.testing.assert_allclose(np.load(tmp_path / "0" / "predictions.npz")["logits"], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("flag", "cause"), [("--method=nope", "class_adaptive_ls"), ("--epoch=3", "epochs")])
+def test_a_mistake_is_one_line(start, flag, cause):
+    process = start("main", flag)
+    (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == 1 and cause in line
+
+
+def test_another_hosts_claim_holds_while_it_beats_and_then_lapses(tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "LAPSE_SECONDS", 0.2)
+    heartbeat = tmp_path / ".heartbeat"
+    heartbeat.write_text("elsewhere 1 1")
+    monkeypatch.setattr(claim.time, "sleep", lambda _: heartbeat.write_text("elsewhere 1 2"))
+    with pytest.raises(claim.BusyError), claim.claim(tmp_path):
+        pass
+    with claim.claim(tmp_path):
+        assert heartbeat.read_text().startswith(socket.gethostname())
+    assert not heartbeat.exists()
