@@ -4,7 +4,8 @@ Each fit works under `jit`, and has an `apply` that returns logits. Invalid inpu
 metrics refuse it.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import optax
 from jax import lax
 
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.inputs import Inputs, TopLabel, as_array, measure, prepare
+from adacal_jax.metrics.inputs import NEGATIVE_SLACK, Inputs, TopLabel, as_array, measure, prepare
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 
 __all__ = ["Platt", "Temperature", "VectorScaling", "fit_platt", "fit_temperature", "fit_vector_scaling"]
@@ -21,9 +22,12 @@ TEMPERATURE_BOUNDS = (0.01, 100.0)
 
 
 def as_logits(values: Any, from_logits: bool) -> jax.Array:
-    """Float32 logits. Probabilities are floored as `metrics.nll` floors them."""
+    """Float32 logits. Probabilities are floored as `metrics.nll` floors them, and what is none gives NaN."""
     values = jnp.asarray(values, jnp.float32)
-    return values if from_logits else jnp.log(jnp.maximum(values, PROBABILITY_FLOOR))
+    if from_logits:
+        return values
+    valid = (values >= -NEGATIVE_SLACK) & (values <= 1.05)
+    return jnp.where(valid, jnp.log(jnp.maximum(values, PROBABILITY_FLOOR)), jnp.nan)
 
 
 def as_log_odds(scores: Any, from_logits: bool) -> jax.Array:
@@ -32,37 +36,48 @@ def as_log_odds(scores: Any, from_logits: bool) -> jax.Array:
     return scores if from_logits else as_logits(scores, False) - jnp.log1p(-jnp.minimum(scores, 1 - 2.0**-24))
 
 
-class Temperature(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Temperature:
     """A fitted temperature. `converged` is false where the NLL has no minimum inside [0.01, 100]."""
 
     temperature: jax.Array
     converged: jax.Array
+    from_logits: bool = dataclasses.field(metadata={"static": True})
 
-    def apply(self, logits: Any, *, from_logits: bool = True) -> jax.Array:
-        return as_logits(logits, from_logits) / self.temperature
+    def apply(self, values: Any) -> jax.Array:
+        """Calibrated logits, from values of the form that was fitted on."""
+        return as_logits(values, self.from_logits) / self.temperature
 
 
-class Platt(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Platt:
     """A logistic regression on the log-odds. Slope 1 and intercept 0 leave scores as they are."""
 
     slope: jax.Array
     intercept: jax.Array
     converged: jax.Array
+    from_logits: bool = dataclasses.field(metadata={"static": True})
 
-    def apply(self, scores: Any, *, from_logits: bool = False) -> jax.Array:
-        """Calibrated log-odds; `jax.nn.sigmoid` makes them probabilities."""
-        return self.slope * as_log_odds(scores, from_logits) + self.intercept
+    def apply(self, scores: Any) -> jax.Array:
+        """Calibrated log-odds, from scores of the form that was fitted on."""
+        return self.slope * as_log_odds(scores, self.from_logits) + self.intercept
 
 
-class VectorScaling(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class VectorScaling:
     """A scale and a bias for each class's log-probability."""
 
     scale: jax.Array
     bias: jax.Array
     converged: jax.Array
+    from_logits: bool = dataclasses.field(metadata={"static": True})
 
-    def apply(self, logits: Any, *, from_logits: bool = True) -> jax.Array:
-        return _rescale(jax.nn.log_softmax(as_logits(logits, from_logits)), self.scale, self.bias)
+    def apply(self, values: Any) -> jax.Array:
+        """Calibrated logits, from values of the form that was fitted on."""
+        return _rescale(jax.nn.log_softmax(as_logits(values, self.from_logits)), self.scale, self.bias)
 
 
 def _usable_logits(inputs: Inputs, top: TopLabel) -> tuple[jax.Array, jax.Array]:
@@ -92,6 +107,7 @@ def _fit_temperature(inputs: Inputs, top: TopLabel) -> Temperature:
     return Temperature(
         jnp.select([too_cold & too_hot, too_cold, too_hot], [root, bounds[1], bounds[0]], 1.0),
         too_cold & too_hot,
+        inputs.form == "logits",
     )
 
 
@@ -136,7 +152,9 @@ def _fit_platt(_: Inputs, top: TopLabel, scores: jax.Array, *, from_logits: bool
 
     overlap = reaches(y, top.mask & ~y) & reaches(top.mask & ~y, y)
     slope = fit[0] / width
-    return Platt(slope, fit[1] - slope * centre, overlap & (jnp.abs(newton_step(fit)).max() < 1e-3))
+    return Platt(
+        slope, fit[1] - slope * centre, overlap & (jnp.abs(newton_step(fit)).max() < 1e-3), from_logits
+    )
 
 
 def fit_platt(val_scores: Any, val_labels: Any, *, mask: Any = None, from_logits: bool = False) -> Platt:
@@ -184,7 +202,7 @@ def _fit_vector_scaling(inputs: Inputs, top: TopLabel, *, l2: float) -> VectorSc
     carry = (start, solver.init(start), 0, jnp.float32(jnp.inf))
     offsets = lax.while_loop(lambda c: (c[2] < 200) & (c[3] > 1e-4), step, carry)[0]
     converged = jnp.abs(jax.grad(loss)(offsets)).max() < 1e-3
-    return VectorScaling(inverse * jnp.exp(offsets[0]), offsets[1], converged)
+    return VectorScaling(inverse * jnp.exp(offsets[0]), offsets[1], converged, inputs.form == "logits")
 
 
 def fit_vector_scaling(

@@ -167,6 +167,7 @@ def test_missing_splits_are_carved_in_proportion():
         (lambda x, y: {"test": (x, y + 1)}, "not one of the 3"),
         (lambda x, y: {"test": (x[:, 1:], y)}, "shape"),
         (lambda x, y: {"train": (np.where(x > 2, np.nan, x), y)}, "NaN"),
+        (lambda x, y: {"train": (x, np.where(y, "a", None))}, "is missing"),
         (lambda x, y: {"train": (x, 0 * y), "val": None}, "two classes"),
     ],
 )
@@ -246,6 +247,16 @@ def test_a_tfds_set_is_prepared_and_read_without_tensorflow(tmp_path, monkeypatc
         }
         assert found == {x.tobytes(): y for x, y in zip(PIXELS, LABELS, strict=True)}
         assert dataset.class_names == NAMES
+
+
+def test_split_folders_are_told_from_classes(tmp_path):
+    for name in ("seg_train/cat", "seg_train/dog", "test/cat", "test/dog"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(tmp_path / name / "a.png")
+    with pytest.raises(ValueError, match="look like splits"):
+        load_dataset(str(tmp_path))
+    (tmp_path / "seg_train").rename(tmp_path / "train")
+    assert load_dataset(str(tmp_path)).test[1].tolist() == ["cat", "dog"]
 
 
 def test_augmentation_shifts_by_up_to_four_and_mirrors_half():

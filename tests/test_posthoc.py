@@ -48,7 +48,7 @@ def test_platt_is_logistic_regression(centre):
         return np.logaddexp(0, (1 - 2 * labels) * (w[0] * odds + w[1])).sum()
 
     fit = jax.jit(posthoc.fit_platt)(special.expit(odds), labels)
-    assert fit.converged and fit[:2] == approx(optimize.minimize(loss, [1, 0]).x, abs=1e-3)
+    assert fit.converged and [fit.slope, fit.intercept] == approx(optimize.minimize(loss, [1, 0]).x, abs=1e-3)
     assert special.expit(fit.apply(special.expit(odds))).mean() == approx(labels.mean(), rel=1e-3)
 
 
@@ -68,6 +68,12 @@ def test_vector_scaling_removes_a_class_bias_and_shrinks_to_the_temperature():
     ]
     assert fit.converged and errors[0] < errors[1] / 3
     assert posthoc.fit_vector_scaling(*val, l2=1e7).scale == approx(1 / float(tempered.temperature), rel=1e-3)
+
+
+def test_apply_takes_the_form_that_was_fitted_on():
+    fit = posthoc.fit_temperature([[0.9, 0.1]] * 4, [0, 0, 0, 1], from_logits=False)
+    assert jax.nn.softmax(fit.apply([0.9, 0.1])) == approx([0.75, 0.25])
+    assert np.isnan(fit.apply([3.0, -2.0])).all()
 
 
 def test_invalid_input_is_refused():

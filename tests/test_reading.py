@@ -47,7 +47,9 @@ def read(tmp_path):
         prefixed("pred", 0, 2, 1),
         prefixed("age", 30, 41, 52),
         NAMED,
+        "label,LABEL_0,LABEL_1,LABEL_2" + CLEAN[14:].replace("\n", "\nLABEL_", 3),
         NAMED.encode("cp1252"),
+        NAMED.replace("\ncafé", "\ncafe\u0301"),
         FROM_ONE.replace("a,b,c", "p1,p2,p3"),
     ],
 )
@@ -75,6 +77,18 @@ def test_columns_out_of_order_or_named_like_an_id_keep_their_class(read):
     found = read("label,p2,p0,p1\n0,0.1,0.7,0.2\n")
     assert found.test.values.argmax(1) == found.test.labels
     assert read("label,file,id,saw\n2,0.001,0.001,0.998\n").class_names == ("file", "id", "saw")
+
+
+def test_yes_is_the_positive_class_in_any_column(read):
+    found = read("label,yes,no\n1,0.9,0.1\n0,0.2,0.8\n")
+    assert (found.test.labels.tolist(), found.positive) == ([0, 1], 0)
+    with pytest.raises(ValueError, match="another order"):
+        read(NAMED, class_names=["eau", "thé", "café"])
+
+
+def test_an_array_of_numbers_indexes_the_classes_whatever_their_names(tmp_path):
+    np.savez(tmp_path / "p.npz", probs=PROBS, labels=LABELS, class_names=["2", "0", "1"])
+    assert read_predictions(Request(predictions=str(tmp_path / "p.npz"))).test.labels.tolist() == LABELS
 
 
 def test_rounded_rows_are_taken(read):
@@ -125,6 +139,10 @@ def test_top_label_tables(read):
         (CLEAN.partition("\n")[2], "no header"),
         ("label,p0,p1\n", "no rows"),
         ("", "no rows"),
+        ("label,prob_0\n0,0.9\n1,0.2\n", "negative class"),
+        ("label,p1,p2,p3\n1,0.1,0.8,0.1\n2,0.1,0.1,0.8\n", "one below.*--first_label"),
+        ("label,logit_0,logit_1,logit_norm\n0,1.5,0.5,9.5\n", "logit_norm.*not numbered"),
+        ("label,logit_a,logit_b,logit_max\n" + "0,1.5,0.5,1.5\n1,0.5,1.5,1.5\n" * 50, "'logit_max'"),
         ("label,score\ncat,0.2\ndog,0.4\n", "--positive_label"),
         ("label,score\n1,0.2\n2,0.4\n", "--positive_label"),
         ("label,score\n0,0.2\n1,0.4\n2,0.4\n", "row 4.*third label"),

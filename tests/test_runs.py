@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import struct
@@ -186,6 +187,13 @@ def test_mistakes_are_named_before_training(tmp_path, changes, cause):
     with pytest.raises(ValueError, match=cause):
         adacal_jax.train(Config(**{"workdir": tmp_path} | changes))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_backbones_nested_settings_count():
+    from adacal_jax.runs.fingerprint import outline
+
+    for wrap in (np.float32, lambda x: {"rate": x}, Backbone, lambda x: functools.partial(nn.Dropout, x)):
+        assert outline(Backbone(wrap(0.1))) == outline(Backbone(wrap(0.1))) != outline(Backbone(wrap(0.5)))
 
 
 def test_a_small_validation_set_gets_a_warning(tmp_path):

@@ -101,6 +101,7 @@ def test_a_sweep_survives_a_failure_and_then_does_only_what_is_missing(tmp_path)
     x, y = tiny.splits((6,))["train"]
     np.savez(tmp_path / "t.npz", x=x, y=y)
     assert len(adacal_jax.run_sweep(config, **options).failed) == 5  # The data is no longer that of the runs.
+    assert not adacal_jax.run_sweep(config, tables_only=True).failed
 
 
 def test_concurrent_tasks_share_the_runs_and_a_killed_one_resumes(tmp_path, start):

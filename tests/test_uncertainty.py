@@ -61,7 +61,7 @@ def test_masked_rows_take_no_part():
     padded = np.concatenate([np.full_like(probs, np.nan), probs]), np.concatenate([labels - 99, labels])
     mask = np.arange(1000) >= 500
     assert metrics.noise_floor(KEY, *padded, mask=mask).mean == approx(
-        metrics.noise_floor(KEY, probs, labels).mean, rel=0.05
+        float(metrics.noise_floor(KEY, probs, labels).mean), rel=0.05
     )
     scores = -np.log(probs[np.arange(500), labels])
     half = 1.96 * scores.std() / np.sqrt(500)

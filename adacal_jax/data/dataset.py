@@ -111,6 +111,10 @@ def _raw_split(pair: Any, name: str) -> Split:
         )
     y = y.ravel()
     if y.dtype.kind == "O":
+        if missing := [row for row, label in enumerate(y) if str(label) in ("nan", "<NA>") or label is None]:
+            raise UserError(
+                f"Label {missing[0]} of the {name} split is missing. Fill it in, or drop the row."
+            )
         y = np.array(y.tolist())
     if y.dtype.kind in "OSU":
         return Split(x, y.astype(str))

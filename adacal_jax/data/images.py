@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -92,6 +93,15 @@ def load_folder(root: Path, image_size: int | None = None) -> Dataset:
     roots = {split: folders[n] for split, names in _SPLIT_FOLDERS.items() for n in names if n in folders}
     if "train" not in roots or not _subfolders(roots["train"]):  # "train" may be a class, beside "bus".
         roots = {"train": root}
+        inner = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
+        if len(set(inner)) == 1 and len(inner[0]) > 1 and any("train" in name for name in folders):
+            raise UserError(
+                f"The subfolders of {root} look like splits, not classes. Name them train, val and test."
+            )
+    elif others := sorted(path.name for path in folders.values() if path not in roots.values()):
+        warnings.warn(
+            f"Of {root}, only train, val and test are read, and not {', '.join(others)}.", stacklevel=2
+        )
     listings = {split: _listing(folder) for split, folder in roots.items()}
 
     kinds: collections.Counter[tuple[tuple[int, int], bool]] = collections.Counter()

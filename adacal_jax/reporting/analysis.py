@@ -109,7 +109,7 @@ def analyse(predictions: Predictions, num_bins: int, scaled_is_test: bool = Fals
     test, notes = predictions.test, [*predictions.notes, *_limits(predictions)]
     figures, temperature = compute_figures(test, predictions.from_logits, num_bins), 1.0
     results = {"format_version": FORMAT_VERSION, "strength": None, "temperature": None, "num_bins": num_bins}
-    entries = figures.entries() | {"test_scaled": None}
+    entries: dict[str, Any] = figures.entries() | {"test_scaled": None}
 
     tempered = platt = None
     if not predictions.top_label_only:

@@ -66,6 +66,7 @@ def binary_figures(rows: Rows, num_bins: int) -> dict[str, Any]:
         {
             "count": count,
             "positives": positives,
+            "accuracy": np.mean((odds > 0) == outcomes),
             "observed_rate": {"value": positives / count, "low": low, "high": high},
             "mean_prediction": mean,
             "predicted_over_observed": ratio,

@@ -33,7 +33,7 @@ def _binary_diagram(name: str, when: str, rows: Rows, figures: dict[str, Any], n
     low, high = upper.get_xlim()
     edges = np.geomspace(low, high, 31) if upper.get_xscale() == "log" else np.linspace(low, high, 31)
     plots.styled(lower, "Predicted probability", "Rows").hist(
-        scores.clip(edges[0], edges[-1]), edges, color=plots.GREY
+        scores.clip(edges[0], edges[-1]), list(edges), color=plots.GREY
     )
     upper.set_title(
         _title(when, figures["equal_mass_ece"]["value"], figures["noise_floor"]["mean"]), fontsize="medium"

@@ -31,12 +31,12 @@ def rescale(fit: Callable[..., Any], test: Rows, val: Rows | None, from_logits: 
     """Fits on `val`, or else on the other folds of `test`. None where there are too few rows for that."""
     if val is not None:
         fitted = fit(*val, from_logits=from_logits)
-        return Scaled(np.asarray(fitted.apply(test.values, from_logits=from_logits)), [fitted], "validation")
+        return Scaled(np.asarray(fitted.apply(test.values)), [fitted], "validation")
     if len(test.labels) < FEWEST_ROWS:
         return None
     folds = np.random.RandomState(0).permutation(len(test.labels)) % FOLDS
     fits = [fit(*test, mask=folds != fold, from_logits=from_logits) for fold in range(FOLDS)]
     logits = np.empty(test.values.shape, np.float32)
     for fold, fitted in enumerate(fits):
-        logits[folds == fold] = fitted.apply(test.values[folds == fold], from_logits=from_logits)
+        logits[folds == fold] = fitted.apply(test.values[folds == fold])
     return Scaled(logits, fits, "cross-fitted")

@@ -75,6 +75,7 @@ def binary_summary(results: dict[str, Any]) -> Summary:
 
     def column(figures: dict[str, Any]) -> dict[str, Cell]:
         return {
+            "Accuracy at 50%": _cell(percent, figures["accuracy"]),
             "Observed rate": estimate(percent, figures["observed_rate"]),
             "Mean prediction": _cell(percent, figures["mean_prediction"]),
             "Predicted / observed": estimate("{:.2f}".format, figures["predicted_over_observed"]),
@@ -92,21 +93,29 @@ def binary_summary(results: dict[str, Any]) -> Summary:
     )
 
 
-def closing_table(results: dict[str, Any]) -> str:
-    """The figures, the verdict and the notes, as text."""
-    binary = "binary" in results
-    summary = binary_summary(results) if binary else top_label_summary(results)
-    grid = [[f"{results['test']['count']:,} test rows", *summary.headings]]
+def _aligned(corner: str, summary: Summary) -> list[str]:
+    grid = [[corner, *summary.headings]]
     grid += [
         [name, *(c.value + (f" (floor {c.floor})" if c.floor else "") for c in cells)]
         for name, cells in summary.rows.items()
     ]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in grid]
+    return [*("   ".join(map(str.ljust, row, widths)).rstrip() for row in grid), ""]
+
+
+def closing_table(results: dict[str, Any], trained: bool = False) -> str:
+    """The figures, the verdict and the notes, as text. A `trained` run always shows its top label."""
+    binary, rows = "binary" in results, f"{results['test']['count']:,} test rows"
+    lines = _aligned(rows, top_label_summary(results)) if trained or not binary else []
+    if binary:
+        lines += [
+            f"The positive class is {results['positive_label']!r}.",
+            *_aligned(rows, binary_summary(results)),
+        ]
     scaling = results.get("platt" if binary else "scaling")
     sentences = [f"{results['verdict']['headline']}. {results['verdict']['text']}"]
     sentences += [f"{scaling['text']} It was {fitted_how(scaling)}."] if scaling else []
-    return "\n".join([*lines, "", *(textwrap.fill(text, 100) for text in (*sentences, *results["notes"]))])
+    return "\n".join([*lines, *(textwrap.fill(text, 100) for text in (*sentences, *results["notes"]))])
 
 
 def fitted_how(scaling: dict[str, Any]) -> str:

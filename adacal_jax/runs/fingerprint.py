@@ -1,13 +1,17 @@
 """What `config.json` says about a run, and whether two of them describe the same run."""
 
 import dataclasses
+import enum
+import functools
 import hashlib
 import importlib.metadata
 import platform
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 
 import adacal_jax
 from adacal_jax.data.dataset import Splits
@@ -21,19 +25,24 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 def outline(value: Any) -> str:
     """A module's class and fields as text that is the same in every process."""
-    if isinstance(value, nn.Module):
-        kind = type(value)
-        # Flax's own layers gain fields between releases, so theirs count only when set.
-        fields = [f for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
-        fields = [
-            f
-            for f in fields
-            if not kind.__module__.startswith("flax.") or getattr(value, f.name) is not f.default
-        ]
-        return f"{kind.__name__}({', '.join(f'{f.name}={outline(getattr(value, f.name))}' for f in fields)})"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        hidden = ("parent", "name") if isinstance(value, nn.Module) else ()
+        fields = [field for field in dataclasses.fields(value) if field.name not in hidden]
+        if type(value).__module__.startswith("flax."):  # Flax's layers gain fields between releases.
+            fields = [field for field in fields if getattr(value, field.name) is not field.default]
+        settings = ", ".join(f"{field.name}={outline(getattr(value, field.name))}" for field in fields)
+        return f"{type(value).__name__}({settings})"
+    if isinstance(value, functools.partial):
+        return f"partial{outline([value.func, value.args, value.keywords])}"
+    if isinstance(value, Mapping) or hasattr(value, "to_dict"):
+        items = value.items() if isinstance(value, Mapping) else value.to_dict().items()
+        return f"{{{', '.join(sorted(f'{key}: {outline(item)}' for key, item in items))}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(outline, value))}]"
-    if isinstance(value, bool | int | float | str | None):
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        array = np.asarray(value)
+        return repr(array.item()) if array.size == 1 else hashlib.sha256(array.tobytes()).hexdigest()[:8]
+    if isinstance(value, bool | int | float | str | enum.Enum | np.dtype | None):
         return repr(value)
     return getattr(value, "__name__", type(value).__name__)
 

@@ -63,7 +63,7 @@ class Run:
         return self.description["data"]["class_names"]
 
     def __repr__(self) -> str:
-        return f"{closing_table(self.results)}\nReport: {self.workdir / run_files.REPORT}"
+        return f"{closing_table(self.results, trained=True)}\nReport: {self.workdir / run_files.REPORT}"
 
     def predict(self, x: Any, *, scaled: bool | None = None) -> np.ndarray:
         """Probabilities `[N, K]` for inputs as they were given for training, not standardised.

@@ -1,5 +1,6 @@
 """Many runs in one folder. Any number of processes may share it: each takes the runs that are free."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -83,35 +84,37 @@ def _failed_in_this_sweep(folder: Path, started: float) -> bool:
 
 def _attempt(
     config: Config, folder: Path, splits: Callable[[str], Splits], started: float, label: str
-) -> None:
+) -> bool:
+    """Does one run if it is missing. Returns false if that failed, or if its data has changed since."""
     make_folder(folder, "workdir")
     with claim(folder):
         if _failed_in_this_sweep(folder, started):
-            return
+            return False
+        done = run_files.status(folder) == "done"
         try:
-            data = splits(config.dataset)
-            if (folder / run_files.RESULTS).exists():
-                if run_files.read_config(folder)["data"]["fingerprint"] != data.fingerprint():
-                    raise UserError(
-                        f"{config.dataset} has changed since this run was made. Choose another workdir."
-                    )
-                (folder / run_files.FAILURE).unlink(missing_ok=True)
-                return
-            print(f"{label} {folder.name}", file=sys.stderr, flush=True)
-            train_on(dataclasses.replace(config, workdir=str(folder)), data, claimed=True)
+            if not done:
+                print(f"{label} {folder.name}", file=sys.stderr, flush=True)
+                train_on(
+                    dataclasses.replace(config, workdir=str(folder)), splits(config.dataset), claimed=True
+                )
+            elif sources.is_path(config.dataset):
+                stored = run_files.read_config(folder)["data"]["fingerprint"]
+                if stored != splits(config.dataset).fingerprint():
+                    raise UserError(f"{config.dataset} has changed since this run. Choose another workdir.")
         except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
             message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             print(f"Failed: {folder.name}: {message.splitlines()[0]}", file=sys.stderr, flush=True)
-            failure = {
-                "error": message,
-                "traceback": traceback.format_exc(),
-                "time": time.time(),
-                "job": _job(),
-            }
-            write_json(
-                folder / run_files.FAILURE,
-                failure | {"config": as_dict(config), "method": describe_method(config)},
-            )
+            if not done:  # A finished run keeps its figures.
+                failure = {
+                    "error": message,
+                    "traceback": traceback.format_exc(),
+                    "time": time.time(),
+                    "job": _job(),
+                }
+                described = {"config": as_dict(config), "method": describe_method(config)}
+                write_json(folder / run_files.FAILURE, failure | described)
+            return False
+    return True
 
 
 def run_sweep(
@@ -161,13 +164,13 @@ def run_sweep(
     folders = run_files.run_folders(workdir) if tables_only else list(runs)
     if dry_run:
         return Sweep(workdir, {folder: run_files.status(folder) for folder in folders})
+    failed = {}
     if not tables_only:
         make_folder(workdir, "workdir")
         splits = functools.lru_cache(1)(lambda name: load_splits(dataclasses.replace(base, dataset=name)))
         for number, (folder, run) in enumerate(runs.items(), 1):
-            try:
-                _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:")
-            except BusyError:
-                continue
+            with contextlib.suppress(BusyError):
+                if not _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:"):
+                    failed[folder] = "failed"
     summary = write_sweep_report(workdir)
-    return Sweep(workdir, {folder: run_files.status(folder) for folder in folders}, summary)
+    return Sweep(workdir, {folder: run_files.status(folder) for folder in folders} | failed, summary)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adacal_jax.errors import UserError
+from adacal_jax.reporting.reading.labels import Labels, canonical, usual_pair
 from adacal_jax.reporting.reading.request import Request
 from adacal_jax.reporting.reading.text import MISSING, Table, number
 
@@ -102,6 +103,13 @@ class _Finder:
         if len(set(names)) < len(names) or len(names) < 2:
             raise self.fail("There must be one column a class, each with a name of its own.")
         logits = all(_key(name).startswith("logit") for name in names)
+        words = [
+            name for name, short in zip(names, _class_names(names), strict=True) if not short.isdecimal()
+        ]
+        if logits and not self.request.class_columns and 0 < 2 * len(words) < len(names):
+            raise self.fail(
+                f"{_listed(words)} is not numbered like the rest. Use --ignore_columns or --class_columns."
+            )
         return Columns("classes", label, columns, class_names=_class_names(names), logits=logits)
 
     def score(self, label: int, column: int) -> Columns:
@@ -173,3 +181,18 @@ def find_columns(table: Table, request: Request) -> tuple[Columns, list[str]]:
     used = {columns.label, columns.prediction, *columns.values}
     unused = [name for i, name in enumerate(table.header) if i not in used and name]
     return columns, [f"These columns were not used: {_listed(unused)}."] if unused else []
+
+
+def check_against_labels(table: Table, columns: Columns, labels: Labels, request: Request) -> tuple[str, ...]:
+    """The classes' names, now that the labels are known. Refuses a score named after the negatives."""
+    headers = tuple(table.header[i] for i in columns.values)
+    if columns.kind == "classes":
+        whole = {canonical(name).casefold() for name in headers} & {name.casefold() for name in labels.names}
+        return headers if whole else columns.class_names
+    subject = _key(match[2] if (match := _CLASS_PREFIX.fullmatch(headers[0])) else headers[0])
+    if request.positive_label is None and (pair := usual_pair([subject])) and canonical(subject) == pair[0]:
+        raise UserError(
+            f"{table.path}: column {headers[0]!r} seems to score the negative class. Say which label it is "
+            "the probability of with --positive_label."
+        )
+    return ()

@@ -9,53 +9,16 @@ from typing import Any
 import numpy as np
 
 from adacal_jax.arrays import Stored, stored_array, stored_arrays
-from adacal_jax.errors import UserError, unknown
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.inputs import as_array
 from adacal_jax.reporting import run_files
 from adacal_jax.reporting.predictions import Predictions, Rows
-from adacal_jax.reporting.reading.columns import find_columns
-from adacal_jax.reporting.reading.labels import Labels, binary_outcomes, canonical, class_indices, compare
+from adacal_jax.reporting.reading.assembly import assemble, positive_class
+from adacal_jax.reporting.reading.columns import check_against_labels, find_columns
+from adacal_jax.reporting.reading.labels import Labels, binary_outcomes, compare
 from adacal_jax.reporting.reading.request import Request, check_size
 from adacal_jax.reporting.reading.text import Table
-from adacal_jax.reporting.reading.values import Place, checked_values, two_columns
-
-
-def _assemble(
-    name: str,
-    values: np.ndarray,
-    labels: Labels,
-    logits: bool,
-    place: Place,
-    names: Sequence[str],
-    request: Request,
-) -> Predictions:
-    """Predictions from `[N, K]` values, or from binary scores `[N, 1]`."""
-    values, notes = checked_values(values, logits, place)
-    positive = 1
-    if values.shape[1] == 1:
-        indices, names = binary_outcomes(labels, request.positive_label)
-        values = two_columns(values, logits)
-    else:
-        names = request.class_names or names or [str(k) for k in range(values.shape[1])]
-        if len(names) != values.shape[1] or len(set(names)) < len(names):
-            raise UserError(
-                f"There are {len(set(names))} distinct class names for the {values.shape[1]} classes of "
-                f"{name}."
-            )
-        if request.first_label and list(names) == [str(k) for k in range(len(names))]:
-            names = [str(k + request.first_label) for k in range(len(names))]
-        indices = class_indices(labels, names, values.argmax(1), request.first_label)
-        if request.positive_label is not None:
-            keys, wanted = (
-                [canonical(n).casefold() for n in group] for group in (names, [request.positive_label])
-            )
-            if len(names) > 2 or wanted[0] not in keys:
-                raise UserError(
-                    f"--positive_label must be one of two classes, but {name} has {', '.join(names[:5])}."
-                )
-            positive = keys.index(wanted[0])
-    rows = Rows(values.astype(np.float32, copy=False), indices)
-    return Predictions(name, rows, logits, tuple(names), positive=positive, notes=tuple(notes))
+from adacal_jax.reporting.reading.values import checked_values
 
 
 def from_arrays(
@@ -81,7 +44,7 @@ def from_arrays(
         return f"{name}, row {row}" + ("" if column is None else f", column {column}") + " (from 0)"
 
     column = Labels.of(labels.ravel(), lambda row: f"{name}, label of row {row} (from 0)")
-    return _assemble(name, values.reshape(len(values), -1), column, logits, place, names, request)
+    return assemble(name, values.reshape(len(values), -1), column, logits, place, names, request)
 
 
 def _read_stored(name: str, *arrays: Stored) -> list[np.ndarray]:
@@ -129,15 +92,23 @@ def _read_table(path: Path, request: Request) -> Predictions:
         return Labels.of(texts[position], lambda row: table.place(lines[row], text_columns[position]))
 
     if columns.kind != "top_label":
-        found = _assemble(
-            path.name,
-            values,
-            labels(0),
+        truth = labels(0)
+        names, logits = (
+            check_against_labels(table, columns, truth, request),
             request.from_logits or columns.logits,
-            place,
-            columns.class_names,
-            request,
         )
+        found = assemble(path.name, values, truth, logits, place, names, request)
+        unused = np.setdiff1d(np.arange(values.shape[1]), found.test.labels)
+        if (
+            logits
+            and not request.class_columns
+            and len(unused) == 1
+            and len(lines) >= 30 * values.shape[1] > 60
+        ):
+            raise UserError(  # Logits have no sum to give a stray column away.
+                f"{path}: no row's label is the class of column {table.header[columns.values[unused[0]]]!r}. "
+                "Leave it out with --ignore_columns, or if it is a class, list all with --class_columns."
+            )
     elif request.from_logits or request.positive_label is not None:
         raise UserError(
             f"{path} holds top-1 confidences only, so --from_logits and --positive_label do not apply."
@@ -147,13 +118,15 @@ def _read_table(path: Path, request: Request) -> Predictions:
         if columns.prediction is None:
             found = Predictions(path.name, Rows(confidence, binary_outcomes(labels(0), None)[0]))
         else:
-            correct, truth, names = compare(labels(0), labels(1), request.first_label)
+            correct, true_classes, names = compare(labels(0), labels(1), request.first_label)
             if len(names) == 2 and confidence.min() < 0.495:
                 notes.append(
                     "Some confidences are under 50% with two classes. If they are P(positive), pass "
                     "--score_column."
                 )
-            found = Predictions(path.name, Rows(confidence, correct), class_names=names, true_classes=truth)
+            found = Predictions(
+                path.name, Rows(confidence, correct), class_names=names, true_classes=true_classes
+            )
     return dataclasses.replace(found, notes=(*table.notes, *notes, *found.notes))
 
 
@@ -185,13 +158,10 @@ def read_run(folder: Path, request: Request) -> Predictions:
     test, val = (
         Rows(stored[f"{prefix}logits"].read(), stored[f"{prefix}labels"].read()) for prefix in ("", "val_")
     )
-    positive = request.positive_label
-    if positive is not None and positive not in names:
-        raise unknown("--positive_label", positive, names)
     config = description["config"]
     title = f"{config['method']} on {Path(config['dataset']).name}"
     return Predictions(
-        title, test, True, tuple(names), val, positive=1 if positive is None else names.index(positive)
+        title, test, True, tuple(names), val, positive=positive_class(title, names, request.positive_label)
     )
 
 

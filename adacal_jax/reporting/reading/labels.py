@@ -1,5 +1,6 @@
 """From labels as people write them to class numbers."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ _CERTAINLY_MISSING = ("", "nan", "#n/a", "<na>")
 def canonical(label: object) -> str:
     """One spelling for 3, 3.0 and "3,0", and for TRUE and 1."""
     text = " ".join((label.decode(errors="replace") if isinstance(label, bytes) else str(label)).split())
+    text = unicodedata.normalize("NFC", text)
     if text.casefold() in ("false", "true"):
         return str(int(text.casefold() == "true"))
     if text.isdecimal():
@@ -29,12 +31,13 @@ class Labels(NamedTuple):
     names: list[str]
     codes: np.ndarray
     place: Callable[[int], str]
+    positional: bool  # They come from an array of numbers, which index the classes whatever their names.
 
     @classmethod
     def of(cls, column: np.ndarray, place: Callable[[int], str]) -> "Labels":
         seen: dict[str, int] = {}
         codes = np.array([seen.setdefault(item, len(seen)) for item in column.astype(str).tolist()])
-        labels = cls([canonical(item) for item in seen], codes, place)
+        labels = cls([canonical(item) for item in seen], codes, place, column.dtype.kind in "biuf")
         # "none" or "NA" can be a class, but not among numbers.
         numbered = any(map(_is_whole, labels.names))
         missing = MISSING if numbered else _CERTAINLY_MISSING
@@ -62,20 +65,31 @@ def _folder(*groups: Sequence[str]) -> Callable[[str], str]:
     return str.casefold if distinct else str
 
 
+def usual_pair(names: Sequence[str]) -> tuple[str, ...]:
+    """The usual negative and positive name, such as no and yes, if `names` are among such a pair."""
+    found = {canonical(name).casefold() for name in names}
+    return next((pair for pair in _NO_YES if found <= set(pair)), ())
+
+
+def _counting_order(names: list[str]) -> Sequence[int]:
+    """The columns, from the one that the first label stands for to the last."""
+    if pair := usual_pair(names):
+        return sorted(range(len(names)), key=lambda k: pair.index(names[k].casefold()))
+    if all(map(_is_whole, names)):
+        return sorted(range(len(names)), key=lambda k: int(names[k]))
+    return range(len(names))
+
+
 def class_indices(
     labels: Labels, class_names: Sequence[str], predicted: np.ndarray, first_label: int | None
 ) -> np.ndarray:
     """Labels as column numbers: by name where they are the classes' names, else by counting."""
     names = [canonical(name) for name in class_names]
-    fold, count = _folder(names), len(names)
+    fold, count, numbered = _folder(names), len(names), all(map(_is_whole, labels.names))
     index = {fold(name): k for k, name in enumerate(names)}
-    if first_label is not None or (
-        all(map(_is_whole, labels.names)) and not set(labels.names) <= index.keys()
-    ):
-        first = first_label or 0
-        order = (
-            sorted(range(count), key=lambda k: int(names[k])) if all(map(_is_whole, names)) else range(count)
-        )
+    positional = labels.positional and numbered and all(0 <= int(name) < count for name in labels.names)
+    if first_label is not None or positional or (numbered and not set(labels.names) <= index.keys()):
+        first, order = first_label or 0, range(count) if labels.positional else _counting_order(names)
         index = {str(first + rank): k for rank, k in enumerate(order)}
         cure = f"Labels run from {first} to {first + count - 1}; if yours count from 1, pass --first_label=1."
     else:
@@ -83,18 +97,21 @@ def class_indices(
         cure = f"The classes are {listed}; to rename them pass --class_names."
     labels.refuse(lambda name: fold(name) not in index, f"is not a class. {cure}")
     indices = labels.encode(lambda name: index[fold(name)])
-    if first_label is None and "0" in index and "0" not in labels.names and count > 2:
-        _refuse_shifted(
-            labels, indices, predicted, "Pass --first_label=1 if labels count from 1, else --first_label=0."
-        )
+    if first_label is None and numbered and count > 2:
+        # With the first or the last class absent, counting from 0 and from 1 both fit.
+        cure = "Pass --first_label=1 if labels count from 1, else --first_label=0."
+        for absent, shift in ((0, 1), (count - 1, -1)):
+            if absent not in indices and (shift == 1) == ("0" in index):
+                _refuse_shifted(labels, indices, predicted, shift, cure)
     return indices
 
 
-def _refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, cure: str) -> None:
-    if np.mean(true == predicted + 1) > max(0.25, 2 * np.mean(true == predicted)):
-        where = labels.place(int((true == predicted + 1).argmax()))
+def _refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, shift: int, cure: str) -> None:
+    shifted = true == predicted + shift
+    if shifted.mean() > max(0.25, 2 * np.mean(true == predicted)):
         raise UserError(
-            f"{where}: the label is one above the prediction, as in many rows, and no label is 0. {cure}"
+            f"{labels.place(int(shifted.argmax()))}: the label is one {'above' if shift > 0 else 'below'} "
+            f"the prediction, as in many rows. {cure}"
         )
 
 
@@ -107,7 +124,7 @@ def binary_outcomes(labels: Labels, positive_label: str | None) -> tuple[np.ndar
         "is a third label, but one score suits two classes. Give a column a class, or predicted labels and "
         "confidences.",
     )
-    usual: tuple[str, ...] = next((pair for pair in _NO_YES if set(present) <= set(pair)), ())
+    usual = usual_pair(present)
     if positive_label is None and not usual:
         raise UserError(
             f"{labels.place(0)}: the labels are {' and '.join(present)}. Say which the score is for with "
@@ -138,7 +155,7 @@ def compare(
     if all(numbered):
         numbers = [np.array([float(name) for name in c.names])[c.codes] for c in (true, predicted)]
         if numbers[0].min() > 0 and numbers[1].min() == 0 and first_label is None:
-            _refuse_shifted(true, numbers[0], numbers[1], "Count both columns from the same number.")
+            _refuse_shifted(true, numbers[0], numbers[1], 1, "Count both columns from the same number.")
     spelling = {fold(name): name for name in (*predicted.names, *true.names)}
     ordered = sorted(spelling, key=lambda name: (int(name), "") if all(numbered) else (0, name))
     index = {name: k for k, name in enumerate(ordered)}
