@@ -2,7 +2,7 @@
 
     python docs/make_results.py [SWEEP_FOLDER ...]
 
-With sweep folders, their runs first replace the content of results.csv.
+With sweep folders, their finished runs first join results.csv, and replace those of the same config.
 """
 
 import re
@@ -44,7 +44,9 @@ def with_tables(page: str, csv_text: str) -> str:
 
 if __name__ == "__main__":
     if folders := sys.argv[1:]:
-        runs = [run for folder in folders for run in records_from_csv(Path(folder, "runs.csv").read_text())]
-        (HERE / "results.csv").write_text(records_to_csv(runs))
+        files = [*HERE.glob("results.csv"), *(Path(folder, "runs.csv") for folder in folders)]
+        found = [run for file in files for run in records_from_csv(file.read_text())]
+        runs = {run.folder: run for run in found if run.status == "done"}
+        (HERE / "results.csv").write_text(records_to_csv([runs[name] for name in sorted(runs)]))
     page = HERE / "results.md"
     page.write_text(with_tables(page.read_text(), (HERE / "results.csv").read_text()))

@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 
 from adacal_jax import metrics
+from adacal_jax.metrics.borrowed import borrow
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 NAMES = [*oracle.figures(*oracle.sample(0)), "smooth_ece"]
@@ -157,3 +158,22 @@ def test_invalid_input_raises_and_is_nan_under_jit(probs, labels, mask, cause):
 def test_bad_arguments_are_named(arguments, options, cause):
     with pytest.raises(ValueError, match=cause):
         metrics.ece(*arguments, **options)
+
+
+@pytest.mark.parametrize("offset", [1, 4, 14])
+def test_a_large_numpy_array_is_read_in_place_with_the_same_result(offset):
+    rng = np.random.default_rng(0)
+    probs, labels = np.float32(rng.dirichlet(np.ones(70), (2, 4000))), rng.integers(70, size=(2, 4000))
+    room = np.empty(probs.size + 32, np.float32)
+    start = -room.ctypes.data % 64 // 4 + offset
+    unaligned = room[start : start + probs.size].reshape(probs.shape)
+    unaligned[:] = probs
+    view = borrow(unaligned).flat
+    assert np.shares_memory(view, unaligned) and view.ctypes.data % 64 == 0
+    for metric in (metrics.ece, metrics.brier):
+        assert metric(unaligned, labels) == approx(metric(jnp.array(probs), labels), abs=1e-7)
+    for row in ((0, 0), (1, 3999)):
+        unaligned[row] = np.nan
+        with pytest.raises(ValueError, match=rf"Row \({row[0]}, {row[1]}\).*NaN"):
+            metrics.ece(unaligned, labels)
+        unaligned[row] = probs[row]

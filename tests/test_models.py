@@ -27,6 +27,7 @@ def assert_same_value_and_gradient(functions, *arguments, tolerance=1e-4):
         (8, 7, 64, 3, 1),
         (5, 2, 64, 3, 1),
         (9, 10, 3, 3, 1),
+        (7, 10, 16, 3, 1),
         (5, 6, 5, 1, 2),
     ],
 )

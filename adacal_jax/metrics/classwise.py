@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from adacal_jax.metrics.bins import BLOCK, equal_width_index
+from adacal_jax.metrics.bins import equal_width_index
 from adacal_jax.metrics.inputs import Inputs, TopLabel, measure, positive_int, prepare
+
+_BLOCK = 1024
 
 
 def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
@@ -18,7 +20,7 @@ def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
     """
     rows = inputs.rows
     count, num_classes = rows.shape
-    size = min(BLOCK, count)
+    size = min(_BLOCK, count)
     offsets = jnp.arange(num_classes, dtype=jnp.int32)[None] * num_bins
     usable = top.mask & ~top.invalid
 

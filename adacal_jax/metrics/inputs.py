@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from adacal_jax.errors import UserError
+from adacal_jax.metrics.borrowed import Borrowed, borrow
 
 T = TypeVar("T")
 
@@ -60,9 +61,16 @@ class Inputs:
     form: str = dataclasses.field(metadata={"static": True})
 
     @property
+    def pieces(self) -> list[jax.Array]:
+        """`rows`, in the parts that can be read without a copy."""
+        if isinstance(self.values, Borrowed):
+            return self.values.pieces
+        return [jnp.reshape(self.values, (-1, self.values.shape[-1]))]
+
+    @property
     def rows(self) -> jax.Array:
         """The values as `[N, K]`, in their own type."""
-        return jnp.reshape(self.values, (-1, self.values.shape[-1]))
+        return jnp.concatenate(self.pieces)
 
     @property
     def targets(self) -> jax.Array:
@@ -93,7 +101,18 @@ class Inputs:
         return TopLabel(jnp.where(mask & valid, jnp.clip(confidence, 0, 1), 0), correct & mask, mask, invalid)
 
 
-def _read_probs(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
+    pieces = inputs.pieces
+    if len(pieces) == 1:
+        return _read_piece(inputs)
+    labels = jnp.split(inputs.targets, [len(pieces[0])])
+    found = [
+        _read_piece(Inputs(piece, part, None, "probs")) for piece, part in zip(pieces, labels, strict=True)
+    ]
+    return tuple(map(jnp.concatenate, zip(*found, strict=True)))
+
+
+def _read_piece(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Maximum, tie-break, range check and row sum, all in one read of the array.
 
     Non-negative floats sort as their bits do. Doubling the bits frees the lowest one to say "this
@@ -209,7 +228,8 @@ def measure(core: Callable[..., T], inputs: Inputs, *args: Any, **options: Any) 
     """Runs `core(inputs, top, *args, **options)` jitted, with static options, and refuses bad input."""
     if inputs.labels.size == 0:
         raise UserError("There are no examples to measure: the arrays are empty.")
-    result, refused = _guarded(core, inputs, args, tuple(options.items()))
+    given = dataclasses.replace(inputs, values=borrow(inputs.values)) if inputs.form == "probs" else inputs
+    result, refused = _guarded(core, given, args, tuple(options.items()))
     if is_true(refused):
         raise UserError(explain(inputs))
     return result

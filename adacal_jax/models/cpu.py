@@ -13,6 +13,7 @@ from adacal_jax.models import plain
 _WINOGRAD_SIZE = 8  # On larger maps the dense transforms cost more than they save.
 _WINOGRAD_CHANNELS = 64  # The same with fewer channels, but for maps up to 4×4, where XLA's own is slow.
 _FEW = 3  # Channels: those of an image.
+_NARROW = 16  # With no more channels than this, XLA's own convolution runs at half its speed.
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 
 _OPTIONS: dict[str, Any] = {
@@ -123,6 +124,25 @@ _first_conv.defvjp(
 )
 
 
+@jax.custom_vjp
+def _paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A 3×3 convolution that makes two neighbouring columns at once, as twice the output channels."""
+    both = jnp.concatenate([jnp.pad(kernel, [(0, 0), (i, 1 - i), (0, 0), (0, 0)]) for i in (0, 1)], -1)
+    pairs = lax.conv_general_dilated(
+        maps, both, (1, 2), [(1, 1), (1, 1)], dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return pairs.reshape(*maps.shape[:3], -1)
+
+
+def _paired_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    maps, kernel = saved
+    (kernel_grad,) = jax.vjp(functools.partial(plain.conv, maps, stride=1), kernel)[1](grad)
+    return _paired_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_grad
+
+
+_paired_conv.defvjp(lambda maps, kernel: (_paired_conv(maps, kernel), (maps, kernel)), _paired_backward)
+
+
 def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     dtype, longest, channels = maps.dtype, max(maps.shape[1:3]), maps.shape[3]
     maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd's sums need the digits.
@@ -133,6 +153,8 @@ def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
         result = _winograd(maps, kernel)[:, ::stride, ::stride]
     elif stride == 1 and channels <= _FEW:
         result = _first_conv(maps, kernel)
+    elif stride == 1 and channels <= _NARROW and maps.shape[2] % 2 == 0:
+        result = _paired_conv(maps, kernel)
     else:
         result = plain.conv(maps, kernel, stride)
     return result.astype(dtype)
