@@ -15,10 +15,10 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize("name", ["linen_loop", "nnx_loop"])
 def test_the_controller_calibrates_somebodys_loop(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    steered = runpy.run_path(ROOT / f"examples/{name}.py")
+    steered = runpy.run_path(f"{ROOT}/examples/{name}.py")
     still = controller.adaptive(rate=0)
     monkeypatch.setattr(controller, "adaptive", lambda **_: still)
-    assert steered["ece"] < runpy.run_path(ROOT / f"examples/{name}.py")["ece"] / 2
+    assert steered["ece"] < runpy.run_path(f"{ROOT}/examples/{name}.py")["ece"] / 2
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,12 @@ def test_verdicts(low, high, kind):
     )
 
 
+def test_errors_that_cancel_within_one_bin_are_not_called_undetected():
+    confidence, spread = np.repeat([0.61, 0.65], 150), np.tile(np.arange(150) + 0.5, 2) / 150
+    figures = compute_figures(Rows(confidence, spread < np.repeat([0.83, 0.43], 150)), False, 15)
+    assert figures.floors["ece"]["p_value"] > 0.5 and verdict.top_label_verdict(figures)["kind"] == "uneven"
+
+
 def test_rare_positives_predicted_twice_too_often(tmp_path, command, capsys):
     rng = np.random.default_rng(0)
     rate = np.exp(rng.normal(np.log(0.0034) - 0.32, 0.8, 100_000))

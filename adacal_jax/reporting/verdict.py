@@ -8,6 +8,7 @@ from adacal_jax.reporting.figures import Figures
 
 LEVEL = 0.05
 _BINARY_LEVEL = LEVEL / 3  # The binary verdict rests on three tests.
+_FINER_LEVEL = 0.005  # For a second look, which must add few false alarms.
 _MINOR_PART = 0.1  # A part of ECE under this share of the other does not make a model "both".
 
 
@@ -26,9 +27,24 @@ def _undetected(count: int, error: float, floor: float, most: float) -> dict[str
     }
 
 
+def _hidden_in_bins(figures: Figures) -> dict[str, str]:
+    coarse, fine = (
+        f"{percent(figures.values[name])} (floor {percent(figures.floors[name]['mean'])})"
+        for name in ("ece", "equal_mass_ece")
+    )
+    return {
+        "kind": "uneven",
+        "headline": "Off in some ranges of confidence",
+        "text": f"ECE is {coarse}, which is within noise. But on bins of equal counts it is {fine}, which is "
+        "not: bins of equal width hide this model's error.",
+    }
+
+
 def top_label_verdict(figures: Figures) -> dict[str, str]:
     values, floors = figures.values, figures.floors
     if floors["ece"]["p_value"] > LEVEL:
+        if floors["equal_mass_ece"]["p_value"] <= _FINER_LEVEL:
+            return _hidden_in_bins(figures)
         return _undetected(values["count"], values["ece"], values["noise_floor"], figures.intervals["ece"][1])
     over, under = values["overconfidence_error"], values["underconfidence_error"]
     lesser = "underconfidence_error" if over > under else "overconfidence_error"
