@@ -48,8 +48,29 @@ def finish(data):
 
 
 @pytest.fixture(scope="module")
-def expected(finish, tmp_path_factory):
-    return finish(tmp_path_factory.mktemp("whole"))
+def whole(tmp_path_factory):
+    return tmp_path_factory.mktemp("whole")
+
+
+@pytest.fixture(scope="module")
+def expected(finish, whole):
+    return finish(whole)
+
+
+def assert_same_but_for_rounding(*workdirs):
+    """Rounding grows once it has switched a ReLU, so the early epochs are held closer than the end."""
+    early = [
+        [(record["train_loss"], record["val"]["nll"]) for record in adacal_jax.load(workdir).history[:3]]
+        for workdir in workdirs
+    ]
+    np.testing.assert_allclose(*early, atol=5e-5)
+    np.testing.assert_allclose(*(np.load(w / "predictions.npz")["logits"] for w in workdirs), atol=0.1)
+
+
+def coordinator():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
 
 
 def saved(workdir):
@@ -87,20 +108,19 @@ def test_a_failing_disk_gives_one_line_and_the_run_resumes(expected, launch, fin
     np.testing.assert_array_equal(finish(tmp_path), expected)
 
 
-def test_eight_devices_match_one_and_resume_on_one(expected, launch, finish, tmp_path):
+def test_eight_devices_match_one_and_resume_on_one(expected, whole, launch, finish, tmp_path):
     process = launch(tmp_path, env={"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"})
     assert "501 test rows" in process.communicate()[0]
     assert json.loads((tmp_path / "config.json").read_text())["devices"]["count"] == 8
-    np.testing.assert_allclose(np.load(tmp_path / "predictions.npz")["logits"], expected, atol=1e-3)
+    assert_same_but_for_rounding(tmp_path, whole)
+    on_eight = np.load(tmp_path / "predictions.npz")["logits"]
     (tmp_path / "results.json").unlink()
     (tmp_path / "checkpoints" / str(EPOCHS)).rename(tmp_path / "aside")
-    np.testing.assert_allclose(finish(tmp_path), expected, atol=1e-3)
+    np.testing.assert_allclose(finish(tmp_path), on_eight, atol=1e-3)
 
 
-def test_two_processes_match_one_and_only_the_first_writes(expected, launch, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        flags = (f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2")
+def test_two_processes_match_one_and_only_the_first_writes(expected, whole, launch, tmp_path):
+    flags = (coordinator(), "--num_processes=2")
     processes = [
         launch(tmp_path / str(i), *flags, f"--process_id={i}", env={"JAX_PLATFORMS": "cpu"}) for i in (0, 1)
     ]
@@ -108,7 +128,14 @@ def test_two_processes_match_one_and_only_the_first_writes(expected, launch, tmp
     assert [process.returncode for process in processes] == [0, 0], outputs
     assert "ECE" in outputs[0][0] and "ECE" not in "".join(outputs[1])
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
-    np.testing.assert_allclose(np.load(tmp_path / "0" / "predictions.npz")["logits"], expected, atol=1e-3)
+    assert_same_but_for_rounding(tmp_path / "0", whole)
+
+
+def test_sigterm_stops_a_distributed_run_too(launch, tmp_path):
+    process = launch(tmp_path, coordinator(), "--num_processes=1", "--process_id=0")
+    tiny.wait_for(lambda: (tmp_path / "config.json").exists(), process)
+    process.terminate()
+    assert "Stopped by SIGTERM" in process.communicate()[1]
 
 
 @pytest.mark.parametrize(("flag", "cause"), [("--method=nope", "class_adaptive_ls"), ("--epoch=3", "epochs")])

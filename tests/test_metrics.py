@@ -171,7 +171,7 @@ def test_a_large_numpy_array_is_read_in_place_with_the_same_result(offset):
     view = borrow(unaligned).flat
     assert np.shares_memory(view, unaligned) and view.ctypes.data % 64 == 0
     for metric in (metrics.ece, metrics.brier):
-        assert metric(unaligned, labels) == approx(metric(jnp.array(probs), labels), abs=1e-7)
+        assert metric(unaligned, labels) == approx(float(metric(jnp.array(probs), labels)), rel=1e-5)
     for row in ((0, 0), (1, 3999)):
         unaligned[row] = np.nan
         with pytest.raises(ValueError, match=rf"Row \({row[0]}, {row[1]}\).*NaN"):

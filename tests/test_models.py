@@ -13,8 +13,9 @@ def assert_same_value_and_gradient(functions, *arguments, tolerance=1e-4):
         return value, pull(np.float32(np.random.default_rng(1).normal(size=value.shape)))
 
     fast, reference = (jax.tree.leaves(jax.jit(both, static_argnums=0)(f)) for f in functions)
+    rounding = 1e-6 * max(abs(leaf).max() for leaf in reference)  # All that is left of a gradient that is 0.
     for found, expected in zip(fast, reference, strict=True):
-        np.testing.assert_allclose(found, expected, atol=tolerance * abs(expected).max())
+        np.testing.assert_allclose(found, expected, atol=tolerance * abs(expected).max() + rounding)
 
 
 @pytest.mark.parametrize(

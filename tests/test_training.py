@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from jax import export
 from pytest import approx
 
 from adacal_jax import losses, methods, metrics
@@ -152,7 +153,7 @@ def test_the_step_lowers_for_accelerators_without_cpu_forms(platform, model, pre
     )
     step = steps.make_train_step(trainer.model, trainer.method.regularizer, trainer.recipe, devices)
     state = jax.eval_shape(trainer.blank_state, None)
-    exported = jax.export.export(steps.make_dispatch(step, devices, fused=True), platforms=[platform])
+    exported = export.export(steps.make_dispatch(step, devices, fused=True), platforms=[platform])
     text = exported(state, trainer.feed(1), np.int32(2)).mlir_module()
     assert text.count("stablehlo.convolution") >= {"vgg11": 23, "resnet50": 158}[model]
     assert "optimization_barrier" not in text
@@ -172,5 +173,5 @@ def test_the_metrics_lower_for_accelerators_without_matrix_products(platform):
     arguments = jax.random.key(0), np.zeros((600, 7), "f"), np.zeros(600, np.int32)
     assert (
         "dot_general"
-        not in jax.export.export(jax.jit(everything), platforms=[platform])(*arguments).mlir_module()
+        not in export.export(jax.jit(everything), platforms=[platform])(*arguments).mlir_module()
     )

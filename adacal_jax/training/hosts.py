@@ -1,6 +1,7 @@
 """Joining several processes into one run."""
 
 import dataclasses
+import signal
 from typing import Any
 
 import jax
@@ -35,11 +36,12 @@ class Hosts:
             options = {"coordinator_bind_address": self.coordinator, "cluster_detection_method": "deactivate"}
         elif not self.distributed:
             return True
-        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+        on_terminate = signal.getsignal(signal.SIGTERM)
         try:
             jax.distributed.initialize(*by_hand, **options)
         except ValueError as error:
             raise UserError(
                 f"No cluster was found ({error}). Give --coordinator, --num_processes and --process_id."
             ) from error
+        signal.signal(signal.SIGTERM, on_terminate)  # JAX's preemption service has taken it for itself.
         return jax.process_index() == 0
