@@ -97,12 +97,19 @@ def _stop_on_signals(afterwards: str) -> None:
         signal.signal(name, stop)
 
 
+def _report_unraisable(event: Any) -> None:
+    """After a checkpoint has failed, which we report, each of Orbax's pending transfers complains too."""
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
+
+
 def run(command: Callable[[Sequence[str]], int], afterwards: str = "") -> None:
     """Runs a command as the whole process. `afterwards` says what to do after an interruption."""
     _stop_on_signals(afterwards)
     keep_freed_memory()
     flags.FLAGS.mark_as_parsed()  # Libraries read absl's global flags, and none of ours are among them.
     logging.disable(logging.ERROR)  # Orbax logs pages about a failed write that we report in a line.
+    sys.unraisablehook = _report_unraisable
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
     for stream in (sys.stdout, sys.stderr):

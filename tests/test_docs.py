@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_tables_of_results_are_those_of_the_csv():
     page, runs = ((ROOT / f"docs/results.{ending}").read_text() for ending in ("md", "csv"))
-    assert runpy.run_path(ROOT / "docs/make_results.py")["with_tables"](page, runs) == page
+    assert runpy.run_path(f"{ROOT}/docs/make_results.py")["with_tables"](page, runs) == page
 
 
 def test_every_method_is_documented():

@@ -103,7 +103,8 @@ def test_a_failing_disk_gives_one_line_and_the_run_resumes(expected, launch, fin
     process = launch(tmp_path, "--noprogress")
     tiny.wait_for(saved(tmp_path), process)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
-    (line,) = process.communicate()[1].splitlines()
+    line, *more = process.communicate()[1].splitlines()
+    assert not more, "\n".join([line, *more])
     assert process.returncode == 1 and "File too large" in line and "resumes" in line
     np.testing.assert_array_equal(finish(tmp_path), expected)
 

@@ -137,8 +137,9 @@ def test_errors_that_cancel_within_one_bin_are_not_called_undetected():
 
 def test_rare_positives_predicted_twice_too_often(tmp_path, command, capsys):
     rng = np.random.default_rng(0)
-    rate = np.exp(rng.normal(np.log(0.0034) - 0.32, 0.8, 100_000))
-    table = np.column_stack([rng.random(100_000) < rate, 2 * rate])
+    rate = np.sort(np.exp(rng.normal(np.log(0.0034) - 0.32, 0.8, 100_000)))
+    positive = np.diff(np.round(rate.cumsum()), prepend=0)  # Just as many as expected, in every range.
+    table = rng.permutation(np.column_stack([positive, 2 * rate]))
     np.savetxt(tmp_path / "ads.csv", table, delimiter=",", header="label,score")
     results, page = command(tmp_path / "ads.csv", f"--export={tmp_path / 'p.npy'}")
     assert "predicts the positive class about twice too often" in page

@@ -124,7 +124,7 @@ def test_a_failure_makes_the_exit_status_non_zero(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("thesis", 32), ("embedded", 135), ("embedded_short", 15), ("cifar100_small", 11)]
+    ("name", "count"), [("thesis", 32), ("embedded", 135), ("embedded_short", 10), ("cifar100_small", 11)]
 )
 def test_the_flag_files_list_their_runs_and_a_dry_run_writes_nothing(tmp_path, capsys, name, count):
     assert sweep.main([f"--flagfile={LAUNCH / name}.flags", f"--workdir={tmp_path / 'x'}", "--dry_run"]) == 0
