@@ -11,11 +11,11 @@ from adacal_jax.reporting.analysis import Analysis
 from adacal_jax.reporting.binary import positive_rows
 from adacal_jax.reporting.page import Picture, stacked
 from adacal_jax.reporting.predictions import Predictions, Rows
-from adacal_jax.reporting.verdict import percent
+from adacal_jax.reporting.verdict import beside_floor
 
 
 def _title(when: str, error: float, floor: float) -> str:
-    return f"{when}: ECE {percent(error)} (floor {percent(floor)})"
+    return f"{when}: ECE {beside_floor(error, floor)}"
 
 
 def _top_label_diagram(name: str, when: str, rows: Rows, figures: dict[str, Any], **options: Any) -> Picture:

@@ -17,6 +17,10 @@ def percent(value: float) -> str:
     return f"{value:.2%}" if value == 0 or abs(value) >= 1e-3 else f"{100 * value:.2g}%"
 
 
+def beside_floor(error: float, floor: float) -> str:
+    return f"{percent(error)} (floor {percent(floor)})"
+
+
 def _undetected(count: int, error: float, floor: float, most: float) -> dict[str, str]:
     return {
         "kind": "undetected",
@@ -29,8 +33,7 @@ def _undetected(count: int, error: float, floor: float, most: float) -> dict[str
 
 def _hidden_in_bins(figures: Figures) -> dict[str, str]:
     coarse, fine = (
-        f"{percent(figures.values[name])} (floor {percent(figures.floors[name]['mean'])})"
-        for name in ("ece", "equal_mass_ece")
+        beside_floor(figures.values[name], figures.floors[name]["mean"]) for name in ("ece", "equal_mass_ece")
     )
     return {
         "kind": "uneven",
@@ -121,7 +124,5 @@ def scaling_outcome(name: str, errors: tuple[float, float], floors: tuple[dict, 
     """Whether scaling lowered ECE by more than ECE varies by chance."""
     helped = errors[0] - errors[1] > floors[0]["high"] - floors[0]["mean"]
     words = "helped" if helped else "did not help" if errors[1] >= errors[0] else "did not help beyond noise"
-    before, after = (
-        f"{percent(e)} (floor {percent(f['mean'])})" for e, f in zip(errors, floors, strict=True)
-    )
+    before, after = (beside_floor(e, f["mean"]) for e, f in zip(errors, floors, strict=True))
     return {"helped": helped, "text": f"{name} {words}: ECE went from {before} to {after}."}

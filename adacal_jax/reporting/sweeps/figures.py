@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from adacal_jax.arrays import stored_arrays
 from adacal_jax.reporting import plots, run_files
 from adacal_jax.reporting.sweeps.layout import Column, finished, grid
-from adacal_jax.reporting.verdict import percent
+from adacal_jax.reporting.verdict import beside_floor
 
 _ACROSS = 4
 _MOST_DIAGRAMS = 32
@@ -32,7 +32,7 @@ def reliability_grid(column: Column, workdir: Path) -> Figure | None:
             logits, stored["labels"].read(), ax=ax, num_bins=run.setup["num_bins"], from_logits=True
         )
         ax.legend().remove()
-        figures = f"ECE {percent(run.figures['ece'])} (floor {percent(run.figures['noise_floor'])})"
+        figures = f"ECE {beside_floor(run.figures['ece'], run.figures['noise_floor'])}"
         ax.set_title(f"{textwrap.fill(run.row, 34)}\n{figures}", fontsize="small", parse_math=False)
         ax.tick_params(labelsize="small")
     return figure
