@@ -5,6 +5,7 @@ metrics refuse it.
 """
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -13,12 +14,32 @@ import optax
 from jax import lax
 
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.inputs import NEGATIVE_SLACK, Inputs, TopLabel, as_array, measure, prepare
+from adacal_jax.metrics.inputs import (
+    NEGATIVE_SLACK,
+    Inputs,
+    TopLabel,
+    as_array,
+    looks_like_probabilities,
+    measure,
+    prepare,
+)
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 
 __all__ = ["Platt", "Temperature", "VectorScaling", "fit_platt", "fit_temperature", "fit_vector_scaling"]
 
 TEMPERATURE_BOUNDS = (0.01, 100.0)
+
+
+def _checked(values: Any, from_logits: bool) -> Any:
+    """Logits are the default here and probabilities in `metrics`, so the two are easily mixed up."""
+    values = as_array(values, "The logits" if from_logits else "The probabilities")
+    if from_logits and looks_like_probabilities(values):
+        warnings.warn(
+            "These values are taken as logits, but they look like probabilities, for which the result is "
+            "wrong. Pass logits, or fit with from_logits=False.",
+            stacklevel=3,
+        )
+    return values
 
 
 def as_logits(values: Any, from_logits: bool) -> jax.Array:
@@ -47,7 +68,7 @@ class Temperature:
 
     def apply(self, values: Any) -> jax.Array:
         """Calibrated logits, from values of the form that was fitted on."""
-        return as_logits(values, self.from_logits) / self.temperature
+        return as_logits(_checked(values, self.from_logits), self.from_logits) / self.temperature
 
 
 @jax.tree_util.register_dataclass
@@ -77,7 +98,8 @@ class VectorScaling:
 
     def apply(self, values: Any) -> jax.Array:
         """Calibrated logits, from values of the form that was fitted on."""
-        return _rescale(jax.nn.log_softmax(as_logits(values, self.from_logits)), self.scale, self.bias)
+        logits = as_logits(_checked(values, self.from_logits), self.from_logits)
+        return _rescale(jax.nn.log_softmax(logits), self.scale, self.bias)
 
 
 def _usable_logits(inputs: Inputs, top: TopLabel) -> tuple[jax.Array, jax.Array]:
@@ -119,7 +141,9 @@ def fit_temperature(
     >>> print(f"{fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]).temperature:.4f}")
     3.6410
     """
-    return measure(_fit_temperature, prepare(val_logits, val_labels, mask, from_logits))
+    return measure(
+        _fit_temperature, prepare(_checked(val_logits, from_logits), val_labels, mask, from_logits)
+    )
 
 
 def _fit_platt(_: Inputs, top: TopLabel, scores: jax.Array, *, from_logits: bool) -> Platt:
@@ -215,4 +239,5 @@ def fit_vector_scaling(
     """
     if not l2 >= 0:
         raise UserError(f"l2 must be 0 or more, not {l2}.")
-    return measure(_fit_vector_scaling, prepare(val_logits, val_labels, mask, from_logits), l2=l2)
+    inputs = prepare(_checked(val_logits, from_logits), val_labels, mask, from_logits)
+    return measure(_fit_vector_scaling, inputs, l2=l2)

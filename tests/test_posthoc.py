@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import oracle
@@ -80,3 +82,14 @@ def test_invalid_input_is_refused():
     with pytest.raises(ValueError, match="NaN"):
         posthoc.fit_temperature([[np.nan, 0]], [0])
     assert np.isnan(jax.jit(posthoc.fit_temperature)(np.zeros((1, 2)), np.array([2])).temperature)
+
+
+@pytest.mark.parametrize("fit", [posthoc.fit_temperature, posthoc.fit_vector_scaling])
+def test_probabilities_in_place_of_logits_get_a_warning(fit):
+    probs, labels = oracle.sample(0)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        fitted = fit(np.log(probs), labels)
+        fitted.apply(np.log(probs))
+    for mistake in (lambda: fit(probs, labels), lambda: fitted.apply(jax.numpy.array(probs))):
+        with pytest.warns(UserWarning, match="look like probabilities"):
+            mistake()

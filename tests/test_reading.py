@@ -113,6 +113,12 @@ def test_binary_scores(read, labels, flags):
     assert found.test.values[:, 1].tolist() == [0.25, 0.5] and found.test.labels.tolist() == [0, 1]
 
 
+def test_a_flag_settles_what_a_low_confidence_of_two_classes_is(read):
+    table = "label,pred,confidence\n1,1,0.75\n0,0,0.25\n"
+    assert read(table, confidence_column="confidence").test.values.tolist() == [0.75, 0.25]
+    assert read(table, score_column="confidence").test.values.tolist() == [[0.25, 0.75], [0.75, 0.25]]
+
+
 def test_top_label_tables(read):
     for text in (
         "true_label,pred_label,confidence\n3.0,3,90%\n1,2,0.5\n",
@@ -147,6 +153,8 @@ def test_top_label_tables(read):
         ("label,score\n1,0.2\n2,0.4\n", "--positive_label"),
         ("label,score\n0,0.2\n1,0.4\n2,0.4\n", "row 4.*third label"),
         ("label,pred,score\n0,0,0.2\n1,1,0.7\n", "--confidence_column.*--score_column"),
+        ("label,pred,confidence\n1,1,0.7\n0,0,0.2\n", "row 3.*--score_column.*--confidence_column"),
+        ("label,logit_0,logit_1\n" + "0,0.9,0.1\n1,0.3,0.7\n" * 10, "are probabilities.*given as logits"),
         ("true_label,pred_label,confidence\n1,0,0.9\n2,1,0.9\n", "one above"),
         ("true_label,pred_label,confidence\ncat,0,0.9\n", "class number"),
         (pickle.dumps([1]), "not text"),

@@ -18,6 +18,7 @@ from adacal_jax.metrics.borrowed import Borrowed, borrow
 T = TypeVar("T")
 
 NEGATIVE_SLACK = 1e-6  # 1 - (the other probabilities) can round to just below 0.
+_TELLING_ROWS = 20
 _POISON = np.iinfo(np.int32).max
 
 
@@ -203,6 +204,16 @@ def positive_int(value: int, name: str) -> int:
 def is_true(flag: jax.Array) -> bool:
     """Whether `flag` is known to be true. Under a transformation nothing is known."""
     return not isinstance(flag, jax.core.Tracer) and bool(flag)
+
+
+def looks_like_probabilities(values: Any) -> bool:
+    """Whether supposed logits are known to be distributions, in more rows than a worked example has."""
+    return (
+        values.ndim > 1
+        and values.size >= _TELLING_ROWS * values.shape[-1] > _TELLING_ROWS
+        and is_true(values.min() >= 0)
+        and is_true(abs(values.sum(-1, dtype=np.float32) - 1).max() < row_tolerance(values.shape[-1]))
+    )
 
 
 def auto_sharded(function: Callable[..., T], *args: Any) -> T:

@@ -119,10 +119,11 @@ def _read_table(path: Path, request: Request) -> Predictions:
             found = Predictions(path.name, Rows(confidence, binary_outcomes(labels(0), None)[0]))
         else:
             correct, true_classes, names = compare(labels(0), labels(1), request.first_label)
-            if len(names) == 2 and confidence.min() < 0.495:
-                notes.append(
-                    "Some confidences are under 50% with two classes. If they are P(positive), pass "
-                    "--score_column."
+            if len(names) == 2 and confidence.min() < 0.495 and not request.confidence_column:
+                raise UserError(
+                    f"{place(int(confidence.argmin()), 0)}: of two classes, the predicted one cannot have "
+                    "under 50%. If this is the probability of the positive class, name the column with "
+                    "--score_column; if it is the confidence all the same, with --confidence_column."
                 )
             found = Predictions(
                 path.name, Rows(confidence, correct), class_names=names, true_classes=true_classes

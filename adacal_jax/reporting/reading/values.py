@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.inputs import NEGATIVE_SLACK, row_tolerance
+from adacal_jax.metrics.inputs import NEGATIVE_SLACK, looks_like_probabilities, row_tolerance
 
 Place = Callable[[int, int | None], str]  # From a row and a column of the values to their place in the file.
 
@@ -40,12 +40,15 @@ def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.n
             place,
             "fills this row: a logit must be finite.",
         )
-        if several and values.min() >= 0 and np.abs(values.sum(1) - 1).max() < 1e-3:
-            return values, ["The values were read as logits, as asked, but they look like probabilities."]
+        if looks_like_probabilities(values):
+            raise UserError(
+                f"{place(0, None)}: this row and all others are probabilities, but were given as logits. "
+                "Drop --from_logits, and name no column or array `logit`: an .npz keeps them in `probs`."
+            )
         return values, []
 
     tolerance = row_tolerance(values.shape[1]) if several else NEGATIVE_SLACK
-    cure = "If the values are logits, pass --from_logits; if percentages, write them with a % sign."
+    cure = "If the values are percentages, write them with a % sign; if logits, pass --from_logits."
     _refuse(
         (values < -NEGATIVE_SLACK) | (values > 1 + tolerance), values, place, f"is not a probability. {cure}"
     )
