@@ -9,10 +9,10 @@ from pytest import approx
 from scipy import special
 
 from adacal_jax import evaluate, metrics, posthoc, reporting
-from adacal_jax.reporting import scaling, verdict
+from adacal_jax.reporting import analysis, scaling, verdict
 from adacal_jax.reporting.binary import binary_figures
 from adacal_jax.reporting.classes import class_table
-from adacal_jax.reporting.figures import compute_figures
+from adacal_jax.reporting.figures import Figures, compute_figures
 from adacal_jax.reporting.predictions import Predictions, Rows
 
 
@@ -161,11 +161,33 @@ def test_binary_verdicts(slope, shift, kind):
     assert verdict.binary_verdict(binary_figures(rows, 15))["kind"] == kind
 
 
+@pytest.mark.parametrize(("slope", "inverted"), [(-0.02, False), (-1, True)])
+def test_scores_are_called_inverted_only_beyond_noise(slope, inverted):
+    odds, spread = np.repeat([-2.0, 2], 1000), np.tile(np.arange(1000) + 0.5, 2) / 1000
+    figures = binary_figures(Rows(odds, np.int32(spread < special.expit(slope * odds))), 15)
+    assert figures["slope"]["value"] < 0
+    assert ("higher scores to negatives" in verdict.binary_verdict(figures)["headline"]) == inverted
+
+
+@pytest.mark.parametrize(("p_value", "said"), [(1 / 201, True), (0.03, False)])
+def test_a_clean_top_label_does_not_hide_a_classwise_error(p_value, said):
+    floors = {"ece": {"p_value": 0.5}, "classwise_ece": {"mean": 0.01, "p_value": p_value}}
+    text = verdict.beyond_top_label(Figures({"classwise_ece": 0.02}, {}, floors), [{"flag": None}])
+    assert ("2.00% (floor 1.00%)" in text) == said
+
+
 @pytest.mark.parametrize("header", ["label,score", "label,p0,p1,p2"])
 def test_ten_rows_of_one_class_say_what_cannot_be_computed(tmp_path, command, header):
     (tmp_path / "t.csv").write_text(header + ("\n0,0.1" if "score" in header else "\n0,0.9,0.1,0") * 10)
     results, page = command(tmp_path / "t.csv")
     assert results["test_scaled"] is None and "Scaling cannot be computed" in page and "one class" in page
+
+
+@pytest.mark.parametrize("count", [24, 500])
+def test_a_small_validation_set_is_noted(count):
+    test, val = Rows(*oracle.sample(0)), Rows(*oracle.sample(1, count))
+    notes = analysis._limits(Predictions("", test, val=val))
+    assert any(f"only {count} rows" in note for note in notes) == (count == 24)
 
 
 def test_only_classes_beyond_noise_are_flagged():

@@ -14,6 +14,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import adacal_jax
 from adacal_jax import Config
+from adacal_jax.reporting import report
+from adacal_jax.reporting.reading.request import Request
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format1"
 
@@ -199,6 +201,17 @@ def test_a_backbones_nested_settings_count():
 def test_a_small_validation_set_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="too small to steer by"), pytest.raises(ValueError, match="NaN"):
         train(tmp_path, tiny.dataset((6,)), eval_size=40, learning_rate=1e30)
+
+
+def test_the_report_says_when_steering_had_nothing_left_to_take(run, copy, tmp_path):
+    saved = dict(np.load(copy / "predictions.npz"))
+    timid = np.eye(saved["logits"].shape[1], dtype=np.float32)[saved["labels"]]
+    np.savez(copy / "predictions.npz", **saved | {"logits": timid / 2})
+    for strength in (0.1, 0.0):
+        lines = [json.dumps(record | {"strength": strength}) for record in run.history]
+        (copy / "history.jsonl").write_text("\n".join(lines))
+        notes = report.evaluate(Request(predictions=str(copy), output=str(tmp_path / "out")))["notes"]
+        assert any("ended at 0" in note for note in notes) == (strength == 0)
 
 
 def test_cifars_defaults_are_the_thesis_protocol():

@@ -15,6 +15,8 @@ from adacal_jax.reporting.predictions import Predictions, Rows
 from adacal_jax.reporting.run_files import FORMAT_VERSION
 from adacal_jax.reporting.scaling import FEWEST_ROWS, Scaled, rescale
 
+_AMPLE_VALIDATION = 500
+
 
 class Analysis(NamedTuple):
     """`results`, and the test rows after temperature scaling and, for two classes, after Platt scaling."""
@@ -50,6 +52,8 @@ def _limits(predictions: Predictions) -> list[str]:
                 f"Scaling cannot be computed: it needs validation data, or {FEWEST_ROWS} rows to cross-fit "
                 "on."
             )
+        if predictions.val is not None and (count := len(predictions.val.labels)) < _AMPLE_VALIDATION:
+            notes.append(f"The validation data has only {count} rows, so whatever is fitted on it is noisy.")
     if (labels == labels[0]).all():
         notes.append(
             "All rows are of one class, so recall and calibration of the other classes cannot be computed."
@@ -126,8 +130,8 @@ def analyse(predictions: Predictions, num_bins: int, scaled_is_test: bool = Fals
         entries["temperature"] = tempered.parameter("temperature")
         if not tempered.converged:
             notes.append(
-                "The temperature fit found no optimum between 0.01 and 100. Do not rely on the scaled "
-                "figures."
+                "The temperature fit found no optimum between 0.01 and 100. Do not rely on the figures after "
+                "temperature scaling." + " Platt scaling is a fit of its own." * predictions.binary
             )
         if scaled_is_test:
             entries |= figures.entries("_unscaled") | after.entries()
@@ -138,10 +142,7 @@ def analyse(predictions: Predictions, num_bins: int, scaled_is_test: bool = Fals
         entries |= binary
         notes += limits
     classes = class_table(predictions, temperature)
-    if not predictions.binary and (flagged := sum(row["flag"] is not None for row in classes)):
-        entries["verdict"]["text"] += (
-            f" Apart from the top label, {flagged} of the {len(classes)} classes get too much or too little "
-            "probability overall."
-        )
+    if not predictions.binary:
+        entries["verdict"]["text"] += verdict.beyond_top_label(figures, classes)
     entries |= {"notes": notes, "classes": classes}
     return Analysis(plain(results | entries), tempered, platt)

@@ -32,6 +32,12 @@ def _write(output: Path, predictions: Predictions, num_bins: int, run: Path | No
     if run:
         history, learned = run_files.read_history(run), run / run_files.LEARNED_EPOCHS
         results["strength"] = history[-1]["strength"]
+        spent = description["method"]["steered"] and results["strength"] == 0
+        if spent and results["verdict"]["kind"] == "underconfident":
+            results["notes"].append(
+                "The strength ended at 0, so steering could raise the confidence no further. Train for "
+                "longer, or use temperature scaling."
+            )
         pictures += run_pictures(history, stored_array(learned).read() if learned.exists() else None)
         settings = {name: value for name, value in description["config"].items() if name not in _UNSHOWN}
         settings["dataset"] = Path(settings["dataset"]).name

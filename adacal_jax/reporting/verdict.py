@@ -66,6 +66,20 @@ def top_label_verdict(figures: Figures) -> dict[str, str]:
     return {"kind": kind, "headline": headline, "text": text}
 
 
+def beyond_top_label(figures: Figures, classes: list[dict[str, Any]]) -> str:
+    """What the other probabilities add to a top-label verdict, if anything."""
+    if flagged := sum(row["flag"] is not None for row in classes):
+        return (
+            f" Apart from the top label, {flagged} of the {len(classes)} classes get too much or too little "
+            "probability overall."
+        )
+    floor = figures.floors.get("classwise_ece")
+    if floor and floor["p_value"] <= _FINER_LEVEL and figures.floors["ece"]["p_value"] > LEVEL:
+        error = beside_floor(figures.values["classwise_ece"], floor["mean"])
+        return f" That is for the top label. Over all classes, classwise ECE is {error}, which exceeds noise."
+    return ""
+
+
 def _times(ratio: float) -> str:
     if 1.7 <= ratio <= 2.4:
         return "twice"
@@ -103,9 +117,9 @@ def binary_verdict(binary: dict[str, Any]) -> dict[str, str]:
         findings.append(
             (
                 kind,
-                f"gives scores that are too {word}"
-                if slope["value"] > 0
-                else "gives higher scores to negatives",
+                "gives higher scores to negatives"
+                if slope["high"] < 0
+                else f"gives scores that are too {word}",
             )
         )
     if not findings and floor["p_value"] <= _BINARY_LEVEL:
