@@ -73,6 +73,11 @@ def test_flags_settle_what_cannot_be_told(read):
     assert read(NAMED.encode("cp1252")).class_names == ("café", "thé", "eau")
 
 
+def test_utf8_is_not_taken_for_a_code_page(read):
+    table = "label,cat,dog,emu\n" + ("绸玲逗钉,0.7,0.2,0.1\n" + "emu,0.1,0.2,0.7\n" * 3) * 5
+    assert read(table, class_names=["绸玲逗钉", "dog", "emu"]).test.labels.tolist() == [0, 2, 2, 2] * 5
+
+
 def test_columns_out_of_order_or_named_like_an_id_keep_their_class(read):
     found = read("label,p2,p0,p1\n0,0.1,0.7,0.2\n")
     assert found.test.values.argmax(1) == found.test.labels

@@ -17,7 +17,7 @@ from adacal_jax.reporting.reading.request import check_size
 _HEAD_BYTES = 1 << 22
 _SAMPLE_ROWS = 200
 _CHUNK_CELLS = 200_000
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1251"]
 _DELIMITERS = "\t;|, "  # A comma may be a decimal mark, so the others come first.
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.IGNORECASE)
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
@@ -40,6 +40,14 @@ def _has_number(cells: Sequence[str]) -> bool:
     return any(not math.isnan(number(cell)) for cell in cells)
 
 
+def _encoding_of(head: bytes) -> str:
+    # Valid UTF-8 is UTF-8: given the choice, the detector can take Chinese in it for Cyrillic.
+    if b"\0" not in head and head.decode(errors="replace").encode() == head:
+        return "utf_8"
+    guess = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    return guess.encoding if guess else "utf_8"
+
+
 class Table:
     """A table whose head has been looked at. Rows are numbered as an editor numbers lines.
 
@@ -55,7 +63,6 @@ class Table:
             head = file.read(_HEAD_BYTES)
         if len(head) == _HEAD_BYTES and b"\0" not in head:
             head = head[: head.rfind(b"\n") + 1] or head
-        guess = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=1.0).best()
         if (
             head[:4] in (b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")
             or head[:2] == b"\x1f\x8b"
@@ -64,7 +71,7 @@ class Table:
             raise UserError(
                 f"{path} is an archive, a workbook or a pickle, not text. Save it as CSV or .npz."
             )
-        self._encoding = encoding or (guess.encoding if guess and guess.encoding != "ascii" else "utf_8")
+        self._encoding = encoding or _encoding_of(head)
 
         self._delimiter = next((d for d in _DELIMITERS if self._splits(d)), ",")
         rows = list(itertools.islice(self._lines(self._delimiter), _SAMPLE_ROWS))
