@@ -79,6 +79,17 @@ def keep_freed_memory() -> None:
         mallopt(arena_max, 1)
 
 
+def run_cpu_steps_in_turn() -> None:
+    """A step queued on the CPU takes its scratch memory before the one ahead has freed its own.
+
+    That doubles the memory, and the second buffer is faulted in anew each time. Accelerators still queue.
+    Call this before JAX first uses a device.
+    """
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def _stop_on_signals(afterwards: str) -> None:
     """Exits from the handler, since JAX's callbacks can swallow an exception. All writes are atomic."""
 
@@ -107,6 +118,7 @@ def run(command: Callable[[Sequence[str]], int], afterwards: str = "") -> None:
     """Runs a command as the whole process. `afterwards` says what to do after an interruption."""
     _stop_on_signals(afterwards)
     keep_freed_memory()
+    run_cpu_steps_in_turn()
     flags.FLAGS.mark_as_parsed()  # Libraries read absl's global flags, and none of ours are among them.
     logging.disable(logging.ERROR)  # Orbax logs pages about a failed write that we report in a line.
     sys.unraisablehook = _report_unraisable

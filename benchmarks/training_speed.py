@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adacal_jax.cli import keep_freed_memory
+from adacal_jax.cli import keep_freed_memory, run_cpu_steps_in_turn
 
 
 class Contender(NamedTuple):
@@ -43,6 +43,7 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
     from adacal_jax.training.loop import Snapshot, epochs
     from adacal_jax.training.sharding import Devices
 
+    run_cpu_steps_in_turn()
     settings = {"model": contender.model, "width": contender.width, "batch_size": contender.batch}
     config = resolve(
         Config(

@@ -102,3 +102,17 @@ def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
     ).split()
     assert Path(where).is_relative_to(tmp_path / "site") and float(accuracy) > 0.6
     assert list(tmp_path.glob("adacal_runs/fashion_mnist_mini-small_cnn-adaptive_ls-seed0-*/report.html"))
+
+
+def test_a_command_can_still_choose_how_cpu_steps_run():
+    """JAX reads the setting once, so an import that touched a device would undo it in silence."""
+    found = python("""
+import jax
+from adacal_jax import cli, evaluate, main, sweep
+def command(arguments):
+    print(jax._src.xla_bridge.backends_are_initialized(), flush=True)
+    print(jax.config.values["jax_cpu_enable_async_dispatch"], flush=True)
+    return 0
+cli.run(command)
+""")
+    assert found.split() == ["False", "False"]
