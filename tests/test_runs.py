@@ -1,5 +1,7 @@
 import functools
+import gc
 import json
+import resource
 import shutil
 import struct
 from pathlib import Path
@@ -16,6 +18,7 @@ import adacal_jax
 from adacal_jax import Config
 from adacal_jax.reporting import report
 from adacal_jax.reporting.reading.request import Request
+from adacal_jax.runs.scalars import ScalarLog
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format1"
 
@@ -80,6 +83,21 @@ def test_tensorboard_has_every_epoch(run):
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         found.update((event.step, v.simple_value) for v in event.summary.value if v.tag == "val/ece")
     assert found == approx({record["epoch"]: record["val"]["ece"] for record in run.history})
+
+
+def test_tensorboard_closes_a_file_that_it_could_not_write(run, tmp_path, recwarn):
+    """One left open fails again when it is collected, and Python 3.13 prints that after our one line."""
+    log, limits = ScalarLog(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            log.catch_up(run.history)
+        log.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    del log
+    gc.collect()
+    assert not [str(w.message) for w in recwarn if "tfevents" in str(w.message)]
 
 
 def test_test_labels_cannot_affect_training(run, tmp_path):
