@@ -118,7 +118,6 @@ def run(command: Callable[[Sequence[str]], int], afterwards: str = "") -> None:
     """Runs a command as the whole process. `afterwards` says what to do after an interruption."""
     _stop_on_signals(afterwards)
     keep_freed_memory()
-    run_cpu_steps_in_turn()
     flags.FLAGS.mark_as_parsed()  # Libraries read absl's global flags, and none of ours are among them.
     logging.disable(logging.ERROR)  # Orbax logs pages about a failed write that we report in a line.
     sys.unraisablehook = _report_unraisable
@@ -126,6 +125,7 @@ def run(command: Callable[[Sequence[str]], int], afterwards: str = "") -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    run_cpu_steps_in_turn()  # Last, since it imports JAX, which sets a log level of its own.
     try:
         status = command(sys.argv[1:])
     except UserError as error:

@@ -116,3 +116,13 @@ def command(arguments):
 cli.run(command)
 """)
     assert found.split() == ["False", "False"]
+
+
+def test_a_command_quiets_xla_before_jax_sets_its_own_level(monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    found = python("""
+import os
+from adacal_jax import cli
+cli.run(lambda _: print(os.environ["TF_CPP_MIN_LOG_LEVEL"]))
+""")
+    assert found.split() == ["2"]
