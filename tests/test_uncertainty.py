@@ -78,3 +78,11 @@ def test_ten_right_answers_prove_little():
 def test_an_unknown_metric_lists_the_valid_ones():
     with pytest.raises(ValueError, match="equal_mass_ece"):
         metrics.bootstrap_interval(KEY, [[0.5, 0.5]], [0], metric="mce")
+
+
+@pytest.mark.parametrize("confidence", [0.5, 0.7, 0.9])
+def test_an_error_of_zero_gives_the_same_whatever_rounding_leaves_of_it(confidence):
+    rows = np.full(1000, confidence), np.arange(1000) < 1000 * confidence
+    assert metrics.confidence_balance(*rows, top_label=True) == 1
+    high = metrics.bootstrap_interval(KEY, *rows, top_label=True).high
+    assert high == approx(1.96 * np.sqrt(confidence * (1 - confidence) / 1000), rel=0.1)

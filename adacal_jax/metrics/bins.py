@@ -11,6 +11,7 @@ from adacal_jax.metrics.inputs import TopLabel
 
 BLOCK = 256  # Floats are added in blocks first: one long float32 sum drifts.
 Z95 = 1.959963984540054
+_NO_ERROR = 1e-6  # What float32 rounding can leave of an error of 0.
 
 
 def equal_width_edges(num_bins: int) -> jax.Array:
@@ -87,7 +88,8 @@ class BinSums(NamedTuple):
     def confidence_balance(self) -> jax.Array:
         """Equation 4.13."""
         over, under = self.overconfidence_error(), self.underconfidence_error()
-        return jnp.where(over == under, 1.0, jnp.minimum(over, under) / jnp.maximum(over, under))
+        greater = jnp.maximum(over, under)
+        return jnp.where(greater < _NO_ERROR, 1.0, jnp.minimum(over, under) / greater)
 
     def mce(self) -> jax.Array:
         return jnp.abs(self.gaps).max()

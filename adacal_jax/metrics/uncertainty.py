@@ -49,9 +49,14 @@ class Interval(NamedTuple):
     high: jax.Array
 
 
-def _floor_of(observed: jax.Array, simulated: jax.Array) -> NoiseFloor:
+def _rounding(top: TopLabel) -> jax.Array:
+    """How far float32 sums can move an error. It scales with their terms, however well those cancel."""
+    return 4e-6 * top.mean(jnp.abs(top.confidence - top.correct))
+
+
+def _floor_of(observed: jax.Array, simulated: jax.Array, rounding: jax.Array) -> NoiseFloor:
     # A draw that ties with the observation, up to rounding, counts as reaching it.
-    reached = (simulated >= observed * (1 - 1e-4) - 1e-9).sum()
+    reached = (simulated >= observed * (1 - 1e-4) - rounding).sum()
     low, high = jnp.quantile(simulated, jnp.array([0.05, 0.95]))
     return NoiseFloor(simulated.mean(), low, high, (1 + reached) / (1 + simulated.size))
 
@@ -68,7 +73,7 @@ def _classwise_floor(inputs: Inputs, top: TopLabel, keys: jax.Array, num_bins: i
         point = (1 - jax.random.uniform(key, top.mask.shape)) * cumulative[:, -1]
         return error(jax.vmap(jnp.searchsorted)(cumulative, point))
 
-    return _floor_of(error(inputs.targets), lax.map(redraw, keys))
+    return _floor_of(error(inputs.targets), lax.map(redraw, keys), _rounding(top) / probs.shape[1])
 
 
 def floors(
@@ -87,7 +92,8 @@ def floors(
     def redraw(key: jax.Array) -> dict[str, jax.Array]:
         return errors(top._replace(correct=jax.random.bernoulli(key, top.confidence)))
 
-    return jax.tree.map(_floor_of, errors(top), lax.map(redraw, keys))
+    observed, simulated = errors(top), lax.map(redraw, keys)
+    return {name: _floor_of(observed[name], simulated[name], _rounding(top)) for name in names}
 
 
 def _corrected_interval(name: str, gaps: jax.Array, redrawn: jax.Array, count: jax.Array) -> Interval:
@@ -114,7 +120,8 @@ def _corrected_interval(name: str, gaps: jax.Array, redrawn: jax.Array, count: j
     low = jnp.where(reaches <= value, truths, 0).max()
 
     # Above: noise only inflates the value, so the error of the sum with the signs held is enough.
-    slopes = jnp.where(gaps == 0, 0, term(gaps) / gaps)
+    signs = jnp.where(gaps < 0, -1.0, 1.0)  # A gap of exactly 0 is as noisy as one that rounding left.
+    slopes = term(signs) * signs
     error = jnp.maximum(
         (noise * slopes[None]).sum(1).std(), jnp.where(name in ("ece", "equal_mass_ece"), 0, spread.max())
     )
