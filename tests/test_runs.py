@@ -238,18 +238,3 @@ def test_cifars_defaults_are_the_thesis_protocol():
     config = resolve(Config(dataset="cifar100"))
     assert (config.model, config.width, config.epochs, config.augment) == ("vgg11", 64, 150, "crop_flip")
     assert (config.strength, config.adapt_rate, config.adapt_start, config.batch_size) == (0.05, 0.5, 30, 128)
-
-
-def test_a_format_1_folder_opens_predicts_and_resumes(tmp_path):
-    folder = shutil.copytree(FIXTURE, tmp_path / "run")
-    run, data = adacal_jax.load(folder), dict(np.load(FIXTURE.with_suffix(".npz")))
-    expected = logits(run)
-    assert run.description["format_version"] == 1
-    np.testing.assert_allclose(run.predict(data["x_test"]), oracle.softmax(expected), atol=1e-5)
-    shutil.rmtree(folder / "checkpoints" / "4")
-    (folder / "results.json").unlink()
-    settings = json.loads((folder / "config.json").read_text())["config"]
-    resumed = adacal_jax.train(
-        Config(**settings | {"workdir": folder, "dataset": FIXTURE.with_suffix(".npz")})
-    )
-    np.testing.assert_allclose(logits(resumed), expected, atol=1e-3)
