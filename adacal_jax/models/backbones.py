@@ -21,11 +21,21 @@ class SmallCNN(Backbone):
 class VGG11(Backbone):
     """VGG11 with batch norm. Images larger than 32×32 end in an average over positions."""
 
+    @property
+    def feature_scale(self) -> float:
+        """The last batch norm's first scale.
+
+        The features are all positive, so the head's curvature grows with their number. With 512 of them at
+        scale 1, a rate of 0.1 throws the loss to 10, and the network takes epochs to recover.
+        """
+        return min(1.0, 16 / self.width)
+
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = self.as_maps(x)
         for i, multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
-            layer = ConvNorm(self.forms, self.width * multiple, pool=i in (0, 1, 3, 5, 7), name=f"conv{i}")
+            pool, scale = i in (0, 1, 3, 5, 7), self.feature_scale if i == 7 else 1.0
+            layer = ConvNorm(self.forms, self.width * multiple, pool=pool, first_scale=scale, name=f"conv{i}")
             x = nn.relu(layer(x, train))
         return x.mean((1, 2), dtype=jnp.float32)
 

@@ -32,12 +32,13 @@ class ConvNorm(nn.Module):
     size: int = 3
     stride: int = 1
     pool: bool = False
+    first_scale: float = 1.0
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         shape = (self.features,)
         kernel = self.param("kernel", KERNEL_INIT, (self.size, self.size, x.shape[-1], *shape), jnp.float32)
-        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        scale = self.param("scale", nn.initializers.constant(self.first_scale), shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
