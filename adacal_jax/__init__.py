@@ -3,24 +3,38 @@
 The names here load on first use, so that `import adacal_jax.metrics` stays light.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from adacal_jax._io.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from adacal_jax import controller, losses, methods, metrics, posthoc, reporting
+    from adacal_jax import (
+        averaging,
+        conformal,
+        controller,
+        losses,
+        methods,
+        metrics,
+        mixing,
+        posthoc,
+        reporting,
+    )
     from adacal_jax.data import Dataset
     from adacal_jax.runs import Config, load, run_sweep, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Config",
     "Dataset",
+    "averaging",
+    "conformal",
     "controller",
     "load",
     "losses",
     "methods",
     "metrics",
+    "mixing",
     "posthoc",
     "reporting",
     "run_sweep",
@@ -28,14 +42,7 @@ __all__ = [
 ]
 
 _HOMES = {"Config": "runs", "Dataset": "data", "load": "runs", "run_sweep": "runs", "train": "runs"}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(__name__, {name: _HOMES.get(name, name) for name in __all__})
 
 
 def __dir__() -> list[str]:

@@ -3,18 +3,34 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from adacal_jax import cli
+from adacal_jax._cli import flags, process
 
 
 def main(argv: Sequence[str]) -> int:
-    from adacal_jax.reporting import report, run_files, summary  # Slow, so only once Ctrl-C is being handled.
-    from adacal_jax.reporting.reading.request import Request
+    from adacal_jax.evaluation import gate  # Slow, so only once Ctrl-C is being handled.
+    from adacal_jax.evaluation.evaluation import evaluate
+    from adacal_jax.evaluation.request import Request
+    from adacal_jax.reporting.summary import closing_table
+    from adacal_jax.run_format import files
 
-    request = Request(**cli.parse(argv, __doc__, Request)[0])
-    print(summary.closing_table(report.evaluate(request)))
-    print(f"Report: {Path(request.output, run_files.REPORT)}")
-    return 0
+    request = Request(**flags.parse(argv, __doc__, Request)[0])
+    conditions = gate.parse_conditions(request.fail_if or ())
+    source = request.path("predictions")
+    run = None
+    if source is not None and source.is_dir():
+        from adacal_jax.runs.stored import stored_facts
+
+        run = stored_facts(source)
+    results = evaluate(request, run)
+    print(closing_table(results, run is not None, Path(request.output)))
+    if "export" in results:
+        print(results["export"]["text"])
+    print(f"Report: {Path(request.output, files.REPORT if request.report else files.RESULTS)}")
+    failures = gate.failures(conditions, results)
+    for line in failures:
+        print(line)
+    return gate.FAILED_STATUS if failures else 0
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    process.run(main)

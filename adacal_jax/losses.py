@@ -1,7 +1,8 @@
 """Per-example losses, mixup and dropout. Every strength may be traced.
 
 A loss takes `logits` `[..., K]` and integer `labels` `[...]`, and returns float32 `[...]`. Its
-strength is a scalar or has the labels' shape. A label out of range gives NaN.
+strength is a scalar or has the labels' shape. A label out of range gives NaN. A class whose logit is -inf is
+masked: it gets no smoothing, no penalty and no gradient.
 """
 
 import chex
@@ -24,11 +25,24 @@ __all__ = [
     "signed_focal",
 ]
 
+_MASKED = -1e30  # Masks are -inf, or the lowest number of a float type.
 _TINY = 1e-12  # The floor of 1 - p, whose power has no finite gradient at 0.
 
 
 def _float32(logits: ArrayLike) -> jax.Array:
     return jnp.asarray(logits, jnp.float32)
+
+
+def _wide(labels: ArrayLike) -> jax.Array:
+    """In 8 or 16 bits, the number of classes may itself not fit."""
+    labels = jnp.asarray(labels)
+    return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 and labels.dtype.kind in "biu" else labels
+
+
+def _mean_of_possible(values: jax.Array, logits: jax.Array) -> jax.Array:
+    """The mean over the classes that are not masked."""
+    possible = logits > _MASKED
+    return jnp.where(possible, values, 0).sum(-1) / possible.sum(-1)
 
 
 def _per_example(strength: ArrayLike, loss: jax.Array) -> jax.Array:
@@ -43,7 +57,8 @@ def _per_example(strength: ArrayLike, loss: jax.Array) -> jax.Array:
 
 def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     """`-log p`, where p is the true class's probability (equation 2.1)."""
-    log_probs, labels = jax.nn.log_softmax(_float32(logits)), jnp.asarray(labels)
+    log_probs = jax.nn.log_softmax(_float32(logits))
+    labels = _wide(labels)
     chex.assert_shape(labels, log_probs.shape[:-1])
     picked = jnp.take_along_axis(log_probs, labels[..., None], axis=-1, mode="clip")[..., 0]
     return jnp.where((labels >= 0) & (labels < log_probs.shape[-1]), -picked, jnp.nan)
@@ -56,10 +71,10 @@ def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.0
     0.63954
     """
     logits, loss = _float32(logits), cross_entropy(logits, labels)
-    own = jnp.take_along_axis(logits, jnp.asarray(labels)[..., None], axis=-1, mode="clip")[..., 0]
+    own = jnp.take_along_axis(logits, _wide(labels)[..., None], axis=-1, mode="clip")[..., 0]
     alpha = _per_example(alpha, loss)
     # The uniform target's loss exceeds the hard target's by the true logit less the mean logit.
-    return loss + jnp.where(alpha == 0, 0, alpha * (own - logits.mean(-1)))
+    return loss + jnp.where(alpha == 0, 0, alpha * (own - _mean_of_possible(logits, logits)))
 
 
 def focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 3.0) -> jax.Array:
@@ -87,7 +102,8 @@ def flsd(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
 
 def dual_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 5.0) -> jax.Array:
     """`-(1 - p + q)^gamma * log p`, q the largest probability strictly below p (Tao et al., 2023)."""
-    loss, log_probs = cross_entropy(logits, labels), jax.nn.log_softmax(_float32(logits))
+    loss = cross_entropy(logits, labels)
+    log_probs = jax.nn.log_softmax(_float32(logits))
     runner_up = jnp.where(log_probs < -loss[..., None], jnp.exp(log_probs), 0).max(-1)
     return jnp.maximum(runner_up - jnp.expm1(-loss), _TINY) ** _per_example(gamma, loss) * loss
 
@@ -102,15 +118,15 @@ def adafocal(logits: ArrayLike, labels: ArrayLike, gammas: ArrayLike, edges: Arr
 
 def logit_l1(logits: ArrayLike, labels: ArrayLike, weight: ArrayLike = 0.05) -> jax.Array:
     """Cross-entropy plus `weight` times the mean absolute logit."""
-    loss = cross_entropy(logits, labels)
-    return loss + _per_example(weight, loss) * jnp.abs(_float32(logits)).mean(-1)
+    logits, loss = _float32(logits), cross_entropy(logits, labels)
+    return loss + _per_example(weight, loss) * _mean_of_possible(jnp.abs(logits), logits)
 
 
 def mbls(logits: ArrayLike, labels: ArrayLike, margin: ArrayLike = 10.0, weight: float = 0.1) -> jax.Array:
     """Cross-entropy plus `weight * mean_k relu(max z - z_k - margin)` (Liu et al., 2022)."""
     logits, loss = _float32(logits), cross_entropy(logits, labels)
     limit = logits.max(-1) - _per_example(margin, loss)
-    return loss + weight * jax.nn.relu(limit[..., None] - logits).mean(-1)
+    return loss + weight * _mean_of_possible(jax.nn.relu(limit[..., None] - logits), logits)
 
 
 def _along_batch(values: jax.Array, like: jax.Array) -> jax.Array:
@@ -136,7 +152,8 @@ def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Ar
     lam = jnp.where(epsilon >= 0, jnp.where(epsilon == 0, 1, lam), jnp.nan)
     partners = jax.random.permutation(partner_key, len(inputs))
     share = _along_batch(lam, inputs)
-    return share * inputs + (1 - share) * inputs[partners], partners, lam
+    mixed = share * inputs + (1 - share) * inputs[partners]
+    return mixed.astype(inputs.dtype) if jnp.issubdtype(inputs.dtype, jnp.floating) else mixed, partners, lam
 
 
 def dropout(key: jax.Array, features: jax.Array, rate: ArrayLike) -> jax.Array:

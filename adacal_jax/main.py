@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from adacal_jax import cli
+from adacal_jax._cli import flags, process
 
 
 def main(argv: Sequence[str]) -> int:
+    from adacal_jax._cli.hosts import Hosts
     from adacal_jax.runs import Config, train  # Slow, so only once Ctrl-C is being handled.
-    from adacal_jax.training.hosts import Hosts
 
-    settings, hosts = cli.parse(argv, __doc__, Config, Hosts)
+    settings, hosts = flags.parse(argv, __doc__, Config, Hosts)
     config = Config(**settings)
     leads = Hosts(**hosts).connect()
     run = train(config)
@@ -19,4 +19,4 @@ def main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-    cli.run(main, afterwards="The same command resumes the run.")
+    process.run(main, afterwards="The same command resumes the run.")

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
-from adacal_jax import cli
+from adacal_jax._cli import flags, process
+from adacal_jax._io.settings import setting
 
 _AXES = {
     "dataset": "datasets",
     "model": "models",
     "method": "methods",
+    "learning_rate": "learning_rates",
     "seed": "seeds",
     "strength": "strengths",
 }
@@ -16,16 +18,14 @@ _AXES = {
 
 @dataclasses.dataclass
 class _Modes:
-    dry_run: bool = dataclasses.field(default=False, metadata={"help": "List the runs, and do nothing."})
-    tables_only: bool = dataclasses.field(
-        default=False, metadata={"help": "Only write the tables of --workdir."}
-    )
+    dry_run: bool = setting(False, "List the runs, and do nothing.")
+    tables_only: bool = setting(False, "Only write the tables of --workdir.")
 
 
 def main(argv: Sequence[str]) -> int:
     from adacal_jax.runs import Config, run_sweep  # Slow, so only once Ctrl-C is being handled.
 
-    settings, modes = cli.parse(argv, __doc__, Config, _Modes, lists=_AXES)
+    settings, modes = flags.parse(argv, __doc__, Config, _Modes, lists=_AXES)
     axes = {plural: settings.pop(name) for name, plural in _AXES.items() if name in settings}
     sweep = run_sweep(Config(**settings), **axes, **modes)
     print(sweep)
@@ -33,4 +33,4 @@ def main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-    cli.run(main, afterwards="The same command does what is missing.")
+    process.run(main, afterwards="The same command does what is missing.")

@@ -35,7 +35,9 @@ def main() -> None:
     for count in (300, 5000):
         resamples = rng.multinomial(count, np.full(count, 1 / count), DRAWS).astype(float)
         for name, chance in MODELS.items():
-            truth, ours, plain = abs(gaps(population, chance(population)).sum(0)).sum(), 0, 0
+            truth = abs(gaps(population, chance(population)).sum(0)).sum()
+            ours = 0
+            plain = 0
             for trial in range(TRIALS):
                 confidence = rng.choice(population, count)
                 right = rng.random(count) < chance(confidence)
@@ -43,7 +45,8 @@ def main() -> None:
                     jax.random.key(trial), confidence, right, top_label=True, num_draws=DRAWS
                 )
                 low, high = np.quantile(abs(resamples @ gaps(confidence, right)).sum(1), [0.025, 0.975])
-                ours, plain = ours + bool(found.low <= truth <= found.high), plain + (low <= truth <= high)
+                ours = ours + bool(found.low <= truth <= found.high)
+                plain = plain + (low <= truth <= high)
             print(
                 f"{count} rows, {name} (ECE {truth:.1%}): ours {ours / TRIALS:.1%}, plain "
                 f"{plain / TRIALS:.1%}",

@@ -4,6 +4,7 @@
 
 The contenders live in a process each, for their peak memory, and take turns epoch by epoch. All get the
 same allocator settings. Images are random, of CIFAR-100's shape, with a validation image for nine trained on.
+`finetune` reads JPEG files from a folder at 224 pixels, and downloads the pretrained network.
 """
 
 import argparse
@@ -15,12 +16,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from adacal_jax.cli import keep_freed_memory, run_cpu_steps_in_turn
+from adacal_jax._cli.process import keep_freed_memory, run_cpu_steps_in_turn
+
+PRETRAINED = "timm/resnet18.a1_in1k"
 
 
 class Contender(NamedTuple):
@@ -32,55 +37,79 @@ class Contender(NamedTuple):
 
 
 def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -> Callable[[], None]:
-    """The product's own loop and run folder, an epoch a call."""
+    """The product's own loop and checkpoints, an epoch a call."""
     import jax
 
     from adacal_jax import Config, Dataset
-    from adacal_jax.data.dataset import split_dataset
-    from adacal_jax.runs.config import resolve
-    from adacal_jax.runs.single import build_trainer
+    from adacal_jax.devices import Devices
+    from adacal_jax.runs import assembly, preparation
+    from adacal_jax.runs.defaults import resolve
+    from adacal_jax.runs.loading import load_splits
+    from adacal_jax.runs.network import network_for
     from adacal_jax.training.checkpoints import Checkpoints
-    from adacal_jax.training.loop import Snapshot, epochs
-    from adacal_jax.training.sharding import Devices
+    from adacal_jax.training.loop import run_epochs
 
     run_cpu_steps_in_turn()
-    settings = {"model": contender.model, "width": contender.width, "batch_size": contender.batch}
-    config = resolve(
-        Config(
-            dataset="cifar100",
-            method=contender.name,
-            precision=precision,
-            learning_rate=0.01,
-            adapt_start=1,
-            **settings,
+    shared = {
+        "method": contender.name,
+        "precision": precision,
+        "batch_size": contender.batch,
+        "adapt_start": 1,
+    }
+    if contender.model == PRETRAINED:
+        config = Config(dataset=data["folder"], pretrained=PRETRAINED, epochs=99, stream=True, **shared)
+        dataset = None
+    else:
+        config = Config(
+            dataset="cifar100", model=contender.model, width=contender.width, learning_rate=0.01, **shared
         )
-    )
-    splits = split_dataset(Dataset(**data, test=data["val"], class_names=[str(k) for k in range(100)]))
-    trainer = build_trainer(config, splits, None, Devices.of(jax.devices()[:1]))
-    snapshots, checkpoints = epochs(trainer, Snapshot(trainer.init(None), [], None), 15), Checkpoints(folder)
+        dataset = Dataset(**data, test=data["val"], class_names=[str(k) for k in range(100)])
+    config, devices = resolve(config), Devices.of(jax.devices()[:1])
+    splits, key = load_splits(config, dataset), assembly.Keys.of(0).init
+    model, weights = preparation.first_model(config, splits, network_for(config, devices.platform), key)
+    descent = assembly.descent(config, splits, weights, None)
+    checkpoints = Checkpoints(folder)
+    snapshots = run_epochs(*assembly.assemble(config, splits, model, weights, descent, devices))
 
     def epoch() -> None:
         snapshot = next(snapshots)
         checkpoints.save(len(snapshot.history), snapshot.to_arrays())
-        checkpoints.wait()  # A run overlaps this with its next epoch; here it would run into a rival's turn.
+        checkpoints.close()  # A run overlaps this with its next epoch; here it would run into a rival's turn.
 
     return epoch
 
 
-def serve(pipe: Any, contender: Contender, precision: str) -> None:
+def write_photos(folder: Path, sizes: dict[str, int]) -> dict:
+    """JPEG files of ImageNet's usual size, with ten classes."""
+    rng = np.random.default_rng(0)
+    for split, count in (sizes | {"test": 10}).items():
+        for i in range(count):
+            (folder / split / str(i % 10)).mkdir(parents=True, exist_ok=True)
+            coarse = Image.fromarray(rng.integers(256, size=(47, 63, 3), dtype=np.uint8))
+            coarse.resize((500, 375), Image.Resampling.BICUBIC).save(
+                folder / split / str(i % 10) / f"{i}.jpg", quality=90
+            )
+    return {"folder": folder}
+
+
+def serve(pipe: Connection, contender: Contender, precision: str) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the GPU.
     keep_freed_memory()
-    rng, count = np.random.default_rng(0), contender.steps * contender.batch
+    rng = np.random.default_rng(0)
+    count = contender.steps * contender.batch
     sizes = {"train": count, "val": max(1, round(contender.steps / 9)) * contender.batch}
     data = {
         name: (rng.integers(256, size=(n, 32, 32, 3), dtype=np.uint8), rng.integers(100, size=n))
         for name, n in sizes.items()
     }
     with tempfile.TemporaryDirectory() as folder:
+        if contender.model == PRETRAINED:
+            data = write_photos(Path(folder, "photos"), sizes)
         if contender.name.startswith("torch"):
             import torch_peer
 
-            epoch = torch_peer.epochs(
+            epochs = torch_peer.fine_tuning_epochs if contender.model == PRETRAINED else torch_peer.epochs
+            epoch = epochs(
                 contender.model, data, contender.batch, precision, contender.name != "torch", Path(folder)
             )
         else:
@@ -104,7 +133,7 @@ def race(contenders: list[Contender], rounds: int, precision: str) -> None:
         ours.recv()
         pipes.append(ours)
 
-    def ask(pipe: Any, more: bool) -> float:
+    def ask(pipe: Connection, more: bool) -> float:
         pipe.send(more)
         return pipe.recv()
 
@@ -126,7 +155,7 @@ def race(contenders: list[Contender], rounds: int, precision: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--races", default="vgg11,resnet50,adaptive,scaling")
+    parser.add_argument("--races", default="vgg11,resnet50,finetune,adaptive,adacal,scaling")
     parser.add_argument("--peers", default="torch,torch.compile")
     parser.add_argument(
         "--scale", type=int, default=1, help="Multiplies the steps. Use 20 or so on an accelerator."
@@ -134,10 +163,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--precision", default="float32", choices=["float32", "bfloat16"])
     args = parser.parse_args()
-    names, scale = ["adaptive_ls", *filter(None, args.peers.split(","))], args.scale
+    names = ["adaptive_ls", *filter(None, args.peers.split(","))]
+    scale = args.scale
     races = {
         "vgg11": ([Contender(name, "vgg11", 18 * scale) for name in names], 1),
         "resnet50": ([Contender(name, "resnet50", 6 * scale, batch=64) for name in names], 1),
+        "finetune": ([Contender(name, PRETRAINED, 6 * scale, batch=32) for name in names], 1),
+        "adacal": ([Contender(name, "vgg11", 117 * scale, width=16) for name in ("standard", "adacal")], 1),
+        "tiny": ([Contender("adaptive_ls", "vgg11", 2, width=4)], 1),
         "adaptive": ([Contender(name, "vgg11", 18 * scale, width=16) for name in ("ls", "adaptive_ls")], 10),
         "scaling": ([Contender("adaptive_ls", "vgg11", steps * scale, width=16) for steps in (18, 180)], 1),
     }

@@ -9,9 +9,9 @@ import re
 import sys
 from pathlib import Path
 
-from adacal_jax.reporting.sweeps.layout import arrange, row_order
-from adacal_jax.reporting.sweeps.records import records_from_csv, records_to_csv
-from adacal_jax.reporting.sweeps.tables import grid_table, table
+from adacal_jax.sweeps.layout import arrange, row_order
+from adacal_jax.sweeps.records import records_from_csv, records_to_csv
+from adacal_jax.sweeps.tables import grid_table, table
 
 HERE = Path(__file__).parent
 FIGURES = {

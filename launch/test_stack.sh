@@ -31,13 +31,13 @@ find_python() {
 }
 
 if ! PYTHON="$(find_python)"; then
-  echo "NOT TESTED: the $stack stack needs Python $version. It is not installed, and neither micromamba nor uv could get it."
-  exit 0
+  echo "NOT TESTED: the $stack stack needs Python $version. It is not installed, and neither micromamba nor uv could get it." >&2
+  exit 1
 fi
 ADACAL_VENV="$root/.venv-$stack"
 environment test "${pins[@]}"
 cd "$root"
 if [ $# -eq 0 ]; then
-  set -- tests/test_{metrics,state,posthoc,losses,controller,models,training,runs,main,package,examples}.py
+  set -- tests/{metrics/test_state.py,controller,posthoc/test_calibrate.py,predictions,serving,runs,test_promises.py}
 fi
 exec "$python" -m pytest --numprocesses=2 --dist=loadfile "$@"

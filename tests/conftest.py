@@ -1,23 +1,24 @@
+import json
 import os
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
-# One compile cache for the session and its subprocesses, which repeat the same few tiny programs.
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    _CACHE = tempfile.TemporaryDirectory(prefix="adacal-tests-")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = _CACHE.name
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+# The tests and their subprocesses repeat the same few tiny programs, and so do later runs of the tests.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each worker has one core.
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 
 @pytest.fixture(autouse=True)
-def only_loopback(monkeypatch):
+def only_loopback(request, monkeypatch):
+    if "hub" in request.fixturenames:
+        return
     resolve = socket.getaddrinfo
 
     def guarded(host, *args, **kwargs):
@@ -25,6 +26,29 @@ def only_loopback(monkeypatch):
         return resolve(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture
+def hub():
+    """The name of a pretrained model, for the tests that may download it."""
+    return "timm/resnet18.a1_in1k"
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    """Runs the command in this process, and returns its results and its page."""
+    from adacal_jax import evaluate as command
+
+    def run(source, *flags, page=True, status=0):
+        output = tmp_path / "out"
+        assert (
+            command.main([f"--predictions={source}", f"--output={output}", f"--report={page}", *flags])
+            == status
+        )
+        results = json.loads((output / "results.json").read_text(), parse_constant=pytest.fail)
+        return (results, (output / "report.html").read_text()) if page else results
+
+    return run
 
 
 @pytest.fixture
@@ -44,7 +68,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def start():
-    """Starts one of the three commands as a process."""
+    """Starts one of the commands as a process."""
     started = []
 
     def popen(name, *flags, env=None, **options):

@@ -12,6 +12,11 @@ def test_the_tables_of_results_are_those_of_the_csv():
     assert runpy.run_path(f"{ROOT}/docs/make_results.py")["with_tables"](page, runs) == page
 
 
+def test_the_api_reference_is_that_of_the_docstrings():
+    page = runpy.run_path(f"{ROOT}/docs/make_api.py")["page"]()
+    assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8")
+
+
 def test_every_method_is_documented():
     assert [
         name for name in methods.METHODS if f"`{name}`" not in (ROOT / "docs/methods.md").read_text()

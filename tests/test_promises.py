@@ -11,7 +11,8 @@ import released
 
 import adacal_jax
 from adacal_jax import Config, methods, models
-from adacal_jax.runs.config import folder_name, resolve
+from adacal_jax.runs.defaults import resolve
+from adacal_jax.runs.identity import folder_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASED = json.loads((FIXTURES / "released.json").read_text())
@@ -23,10 +24,14 @@ def test_every_released_name_takes_its_released_arguments():
     for name, before in RELEASED["interface"].items():
         if before is None:
             continue
+        before = [p for p in before if not p[0].startswith("_")]
+        needed = {p[0] for p in before if p[2] == "required"}  # These may gain a default.
+        now[name] = [[p[0], p[1], "required" if p[0] in needed else p[2]] for p in now[name]]
         assert [parameter for parameter in before if parameter not in now[name]] == [], name
         positional = [parameter for parameter in before if parameter[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[name][: len(positional)] == positional, name
-        assert [p for p in now[name] if p not in before and p[2] == "required"] == [], name
+        added = [p for p in now[name] if p not in before and p[1] != "VAR_KEYWORD"]
+        assert [p for p in added if p[2] == "required"] == [], name
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
@@ -46,7 +51,9 @@ def test_a_command_finds_the_folder_that_the_release_gave_it():
 
 def resume(folder):
     settings = json.loads((folder / "config.json").read_text())["config"]
-    run = adacal_jax.train(Config(**settings | {"workdir": folder, "dataset": FIXTURES / "format1.npz"}))
+    run = adacal_jax.train(
+        Config(**settings | {"workdir": folder, "report": False, "dataset": FIXTURES / "format1.npz"})
+    )
     return np.load(run.workdir / "predictions.npz")["logits"]
 
 

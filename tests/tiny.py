@@ -1,20 +1,27 @@
 """Tiny problems that the tests share, so that they share compiled programs too."""
 
+import csv
 import dataclasses
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
+from PIL import Image
+from scipy import special
 
 from adacal_jax import Config, Dataset
-from adacal_jax.data.dataset import split_dataset
-from adacal_jax.runs.config import resolve
-from adacal_jax.runs.single import build_trainer
-from adacal_jax.training import loop
-from adacal_jax.training.sharding import Devices
+from adacal_jax.data.splitting import split_dataset
+from adacal_jax.devices import Devices
+from adacal_jax.runs import assembly, network, preparation
+from adacal_jax.runs.defaults import resolve
+from adacal_jax.training.loop import run_epochs
 
-CONFIG = Config(width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False)
-FLAGS = ("--width=4", "--epochs=4", "--batch_size=32", "--learning_rate=0.05")
+FIXTURES = Path(__file__).parent / "fixtures"
+CONFIG = Config(width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False)
+FLAGS = ("--width=4", "--epochs=4", "--batch_size=32", "--learning_rate=0.05", "--noreport")
 
 
 def splits(shape=(8, 8, 1)):
@@ -47,19 +54,82 @@ def config(**changes):
     return dataclasses.replace(CONFIG, **changes)
 
 
-def trainer(backbone=None, shape=(6,), devices=None, **changes):
+def assembled(backbone=None, shape=(6,), devices=None, own_optimizer=None, **changes):
+    """The parts of a run that has no folder, and its first snapshot."""
     resolved = resolve(config(**changes), tabular=len(shape) == 1, own_model=backbone is not None)
-    return build_trainer(
-        resolved, split_dataset(dataset(shape)), backbone, devices or Devices.of(jax.devices())
+    data, devices = split_dataset(dataset(shape)), devices or Devices.of(jax.devices())
+    net = network.own_network(backbone) if backbone else network.network_for(resolved, devices.platform)
+    model, weights = preparation.first_model(resolved, data, net, assembly.Keys.of(resolved.seed).init)
+    return assembly.assemble(
+        resolved, data, model, weights, assembly.descent(resolved, data, weights, own_optimizer), devices
     )
 
 
 def fit(backbone=None, shape=(6,), **changes):
-    """The last snapshot of a run that has no folder."""
-    made = trainer(backbone, shape, **changes)
-    return loop.fit(
-        made, loop.Snapshot(made.init(changes.get("strength")), [], None), lambda _: None, 15, False
+    """The last snapshot."""
+    return list(run_epochs(*assembled(backbone, shape, **changes)))[-1]
+
+
+def scores(seed, count, mean=-1.0):
+    """Calibrated binary scores, and their outcomes."""
+    rng = np.random.default_rng(seed)
+    chances = special.expit(rng.normal(mean, 1.2, count))
+    return chances, np.int32(rng.random(count) < chances)
+
+
+def as_expected(chances):
+    """Outcomes with just as many positives as the chances expect, in every run of rows."""
+    return np.int32(np.diff(np.round(chances.cumsum()), prepend=0))
+
+
+def downsampled(seed, count):
+    """Calibrated scores with a tenth of the negatives kept, and the weights that undo that."""
+    chances, outcomes = scores(seed, count, mean=-3.5)
+    kept = (outcomes == 1) | (np.random.default_rng([seed, 1]).random(count) < 0.1)
+    return chances[kept], outcomes[kept], np.where(outcomes[kept], 1.0, 10.0)
+
+
+def loans(count, seed=0):
+    rng = np.random.default_rng(seed)
+    region, income = rng.choice(["north", "south", "007"], count), rng.lognormal(10, 1, count)
+    is_hidden = rng.random(count) < 0.2
+    defaults = (
+        rng.logistic(size=count) < 3 * (region == "south") - 2 * (np.log(income) - 10) + 3 * is_hidden - 2
     )
+    columns = {
+        "loan_id": [f"{i:06}" for i in range(count)],
+        "region": region,
+        "income": np.where(is_hidden, np.nan, income),
+    }
+    return columns | {
+        "customer": np.arange(count) // 2,
+        "w": 1 + 2 * defaults,
+        "outcome": np.where(defaults, "yes", "no"),
+    }
+
+
+def write_csv(path, columns):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(
+            [list(columns), *zip(*(np.asarray(c).tolist() for c in columns.values()), strict=True)]
+        )
+    return path
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
+
+
+def image_folder(root, counts=(60, 60, 60), size=8, seed=0):
+    """A subfolder a class, of noisy images in which the channel of the class's number is brighter."""
+    rng = np.random.default_rng(seed)
+    for label, count in enumerate(counts):
+        (root / "abc"[label]).mkdir(parents=True)
+        for i in range(count):
+            pixels = rng.integers(150, size=(size, size, 3)) + 60 * (np.arange(3) == label)
+            Image.fromarray(np.uint8(pixels)).save(root / "abc"[label] / f"{label}{i:04}.png")
+    return root
 
 
 def wait_for(condition, process):
@@ -68,3 +138,9 @@ def wait_for(condition, process):
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def python(code, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True, **options
+    ).stdout

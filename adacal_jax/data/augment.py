@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+Augmentation = Callable[[jax.Array, jax.Array], jax.Array]  # From a key and a batch of raw images.
+
 _PAD = 4
 
 
@@ -15,14 +17,21 @@ def flip(key: jax.Array, images: jax.Array) -> jax.Array:
     return jnp.where(chosen, images[:, :, ::-1], images)
 
 
+def _shifted(images: jax.Array, offsets: jax.Array, axis: int) -> jax.Array:
+    """Each image's own window along an axis, as a choice among fixed slices: TPUs are slow at gathers."""
+    padding = [(_PAD, _PAD) if other == axis else (0, 0) for other in range(images.ndim)]
+    padded = jnp.pad(images, padding)
+    offsets = offsets.reshape(-1, *[1] * (images.ndim - 1))
+    for offset in range(2 * _PAD + 1):
+        window = lax.slice_in_dim(padded, offset, offset + images.shape[axis], axis=axis)
+        images = jnp.where(offsets == offset, window, images)
+    return images
+
+
 def crop(key: jax.Array, images: jax.Array) -> jax.Array:
     """Pads with zeros and cuts a random window of the first size."""
-    channels = images.ndim - 3
-    padded = jnp.pad(images, [(0, 0), (_PAD, _PAD), (_PAD, _PAD)] + [(0, 0)] * channels)
     corners = jax.random.randint(key, (len(images), 2), 0, 2 * _PAD + 1)
-    return jax.vmap(lambda image, at: lax.dynamic_slice(image, (*at, *[0] * channels), images.shape[1:]))(
-        padded, corners
-    )
+    return _shifted(_shifted(images, corners[:, 0], axis=1), corners[:, 1], axis=2)
 
 
 def _crop_flip(key: jax.Array, images: jax.Array) -> jax.Array:
@@ -30,15 +39,17 @@ def _crop_flip(key: jax.Array, images: jax.Array) -> jax.Array:
     return flip(flip_key, crop(crop_key, images))
 
 
-AUGMENTATIONS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+AUGMENTATIONS: dict[str, Augmentation] = {
     "none": lambda key, images: images,
     "flip": flip,
     "crop_flip": _crop_flip,
 }
 
 
-def standardize(x: jax.Array, statistics: dict[str, jax.Array]) -> jax.Array:
+def standardize(x: jax.Array, statistics: dict) -> jax.Array:
     if not statistics:
         return x
+    if x.ndim == 3 and statistics["mean"].size == 3:  # Grey images, for a network that was trained on colour.
+        x = x[..., None]
     mean, std = (lax.broadcast_to_rank(statistics[name], x.ndim) for name in ("mean", "std"))
     return (x.astype(jnp.float32) - mean) / std

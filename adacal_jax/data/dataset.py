@@ -1,18 +1,18 @@
-"""Arrays as users bring them, and their checked, fixed splits."""
+"""Arrays as users bring them, and their checks."""
 
 import dataclasses
-import hashlib
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from adacal_jax.errors import UserError
-from adacal_jax.memory import check_fits
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.memory import check_fits
+from adacal_jax.data.images import ImageFormat
+from adacal_jax.data.streamed import Inputs, Streamed
 
-VAL_SHARE = 0.1
-TEST_SHARE = 0.2
-_SPLIT_SEED = 0
+_TITLES = {"train": "training", "val": "validation", "test": "test"}
 _CHUNK_VALUES = 1 << 22
 
 
@@ -23,7 +23,7 @@ class Dataset:
     Attributes:
       train: the training data. Labels are whole numbers from 0, or class names.
       test: the test data; without it, a stratified 20% of `train`.
-      val: the validation data; without it, a stratified 10% of what is left of `train`.
+      val: the validation data; without it, a stratified 10% to 25% of what is left of `train`.
       class_names: a name for each class, in the order of the labels.
       name: what folders and tables call it.
       standardize: shift and scale inputs by the training split's mean and deviation. Turn it off for
@@ -38,46 +38,68 @@ class Dataset:
     standardize: bool = True
 
 
+class Annotations(NamedTuple):
+    """What may be known of each row beside its label."""
+
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    segments: Mapping[str, np.ndarray] = types.MappingProxyType({})
+    ids: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "Annotations":
+        weights, groups, ids = (None if x is None else x[rows] for x in (self.weights, self.groups, self.ids))
+        return Annotations(
+            weights, groups, {name: column[rows] for name, column in self.segments.items()}, ids
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Annotated(Dataset):
+    """A dataset that was read from files, with each split's annotations and the format of its images."""
+
+    annotations: Mapping[str, Annotations] = dataclasses.field(default_factory=dict)
+    images: ImageFormat | None = None
+
+
 class Split(NamedTuple):
-    x: np.ndarray
+    x: Inputs
     y: np.ndarray
+    notes: Annotations = Annotations()
+
+    @property
+    def pair(self) -> tuple[Inputs, np.ndarray]:
+        return self.x, self.y
 
     def take(self, rows: np.ndarray) -> "Split":
-        return Split(self.x[rows], self.y[rows])
+        return Split(self.x[rows], self.y[rows], self.notes.take(rows))
 
 
-class Splits(NamedTuple):
-    """A dataset that is ready to train on. `statistics` is its `mean` and `std`, or empty."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Splits:
+    """A dataset that is ready to train on.
+
+    Attributes:
+      statistics: the training inputs' `mean` and `std`, or empty.
+      fingerprint: tells this data from any other.
+      preprocessing: how files became inputs: the `images`' format, or a table's `features`.
+      first_release: it was read and split as format 1 did.
+    """
 
     train: Split
     val: Split
     test: Split
     class_names: tuple[str, ...]
     statistics: dict[str, np.ndarray]
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr((len(self.class_names), bool(self.statistics))).encode())
-        for array in (*self.train, *self.val, *self.test):
-            digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:16]
+    fingerprint: str
+    preprocessing: dict | None = None
+    first_release: bool = False
 
 
-def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of a fixed draw of `size` with the classes in proportion, and the other rows."""
-    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))  # Its stream never changes.
-    rows = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    _, firsts, counts = np.unique(labels[rows], return_index=True, return_counts=True)
-    place_in_class = (np.arange(len(rows)) - np.repeat(firsts, counts) + 0.5) / np.repeat(counts, counts)
-    rows = rows[np.argsort(place_in_class, kind="stable")]
-    return np.sort(rows[:size]), np.sort(rows[size:])
-
-
-def _chunks(x: np.ndarray) -> list[np.ndarray]:
+def chunks(x: np.ndarray) -> list[np.ndarray]:
     return np.array_split(x, max(1, min(len(x), x.size // _CHUNK_VALUES)))
 
 
-def as_inputs(x: Any, name: str) -> np.ndarray:
+def as_inputs(x: object, name: str) -> np.ndarray:
     """Finite numbers, with examples on the first axis, in a type that a device holds as it is."""
     try:
         x = np.asarray(x)
@@ -95,16 +117,17 @@ def as_inputs(x: Any, name: str) -> np.ndarray:
     if x.dtype.kind in "biu" and max(-int(x.min()), int(x.max())) < 2**31:
         return x.astype(np.int32, copy=False)
     x = x.astype(np.float32, copy=False)
-    finite = np.concatenate([np.isfinite(chunk).reshape(len(chunk), -1).all(1) for chunk in _chunks(x)])
+    finite = np.concatenate([np.isfinite(chunk).reshape(len(chunk), -1).all(1) for chunk in chunks(x)])
     if not finite.all():
         raise UserError(f"Example {finite.argmin()} of the {name} inputs holds NaN or infinity. Fill it in.")
     return x
 
 
-def _raw_split(pair: Any, name: str) -> Split:
+def _raw_split(pair: object, name: str) -> Split:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise UserError(f"The {name} split must be a pair (inputs, labels).")
-    x, y = as_inputs(pair[0], name), np.asarray(pair[1])
+    x = pair[0] if isinstance(pair[0], Streamed) else as_inputs(pair[0], name)
+    y = np.asarray(pair[1])
     if y.shape not in ((len(x),), (len(x), 1)):
         raise UserError(
             f"The {name} split has {len(x)} inputs, so it needs {len(x)} labels, not shape {y.shape}."
@@ -158,43 +181,18 @@ def _encoded(split: Split, name: str, classes: tuple[str, ...], shape: tuple[int
     return Split(split.x, y)
 
 
-def _statistics(x: np.ndarray) -> dict[str, np.ndarray]:
-    """Mean and deviation by channel or feature; `[N, H, W]` is one grey channel."""
-    columns = 1 if x.ndim == 3 else x.shape[-1]
-    chunks, count = [chunk.reshape(-1, columns) for chunk in _chunks(x)], x.size // columns
-    mean = sum(chunk.sum(0, dtype=np.float64) for chunk in chunks) / count
-    std = np.sqrt(sum(np.square(chunk - mean).sum(0) for chunk in chunks) / count)
-    return {"mean": np.asarray(mean, np.float32), "std": np.where(std > 0, std, 1).astype(np.float32)}
-
-
-def _carve(split: Split, share: float) -> tuple[Split, Split]:
-    drawn, rest = stratified(split.y, max(1, round(share * len(split.y))))
-    if not len(rest):
-        raise UserError("There are too few examples to set validation and test data aside.")
-    return split.take(drawn), split.take(rest)
-
-
-def _cap(split: Split, size: int | None) -> Split:
-    return split if size is None or size >= len(split.y) else split.take(stratified(split.y, size)[0])
-
-
-def split_dataset(dataset: Dataset, train_size: int | None = None, eval_size: int | None = None) -> Splits:
-    """Checks a dataset and splits it, in the same way for every method and seed."""
-    pairs = {"training": dataset.train, "validation": dataset.val, "test": dataset.test}
-    raw = {
-        name: _raw_split(pair, name) for name, pair in pairs.items() if pair is not None or name == "training"
-    }
+def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]:
+    """The splits that the dataset has, with labels as class numbers, and the classes' names."""
+    given = [name for name in _TITLES if name == "train" or getattr(dataset, name) is not None]
+    raw = {name: _raw_split(getattr(dataset, name), _TITLES[name]) for name in given}
     # The test labels have no say, not even in the number of classes.
-    classes = _class_names(dataset.class_names, np.concatenate([s.y for n, s in raw.items() if n != "test"]))
-    given = {name: _encoded(split, name, classes, raw["training"].x.shape[1:]) for name, split in raw.items()}
-    train = given["training"]
-    for name, share in (("test", TEST_SHARE), ("validation", VAL_SHARE)):
-        if name not in given:
-            given[name], train = _carve(train, share)
-    if train_size is not None and train_size > len(train.y):
-        raise UserError(f"train_size is {train_size}, but the training split has {len(train.y)} examples.")
-    train = _cap(train, train_size)
-    statistics = _statistics(train.x) if dataset.standardize else {}
-    return Splits(
-        train, _cap(given["validation"], eval_size), _cap(given["test"], eval_size), classes, statistics
+    classes = _class_names(
+        dataset.class_names, np.concatenate([s.y for name, s in raw.items() if name != "test"])
     )
+    notes = dataset.annotations if isinstance(dataset, Annotated) else {}
+    encoded = {
+        name: _encoded(split, _TITLES[name], classes, raw["train"].x.shape[1:]) for name, split in raw.items()
+    }
+    return {
+        name: split._replace(notes=notes.get(name, Annotations())) for name, split in encoded.items()
+    }, classes

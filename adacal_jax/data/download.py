@@ -1,14 +1,20 @@
-"""Fetching the official archives through TFDS, which verifies them."""
+"""Fetching and verifying the official archives."""
 
-import shutil
-import tempfile
+import hashlib
+import http.client
+import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from adacal_jax.claim import claim
-from adacal_jax.errors import UserError
-from adacal_jax.files import make_folder
+from tqdm import tqdm
+
+from adacal_jax._io.claim import claim
+from adacal_jax._io.console import say
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import atomic, make_folder, remove_partials
+
+STALL_SECONDS = 60.0
 
 
 class Remote(NamedTuple):
@@ -27,32 +33,38 @@ def download(files: Sequence[Remote], folder: Path, mirror: str | None = None) -
     """Puts the files into `folder`, under their official names. Concurrent callers take turns."""
     make_folder(folder, "data_dir")
     with claim(folder, ".download", wait=True):
+        remove_partials(folder)
         for file in files:
             if not (folder / file.name).exists():
-                _fetch(file, f"{mirror.rstrip('/')}/{file.name}" if mirror else file.url, folder)
+                _fetch(file, f"{mirror.rstrip('/')}/{file.name}" if mirror else file.url, folder / file.name)
 
 
-def _fetch(file: Remote, url: str, folder: Path) -> None:
-    from tensorflow_datasets.core.download import checksums, download_manager  # Seconds to import.
+def _open(url: str) -> IO[bytes]:
+    if url.startswith(("http://", "https://")):  # Not through TFDS, whose downloader has no timeout.
+        return urllib.request.urlopen(url, timeout=STALL_SECONDS)
+    from etils import epath  # A mirror may be a folder or a bucket.
 
-    for leftover in folder.glob(".download-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as scratch:
-        manager = download_manager.DownloadManager(
-            download_dir=scratch,
-            url_infos={url: checksums.UrlInfo(size=file.size, checksum=file.sha256, filename=file.name)},
-            force_checksums_validation=True,
+    return epath.Path(url).open("rb")
+
+
+def _fetch(file: Remote, url: str, path: Path) -> None:
+    def failure(why: object) -> UserError:
+        return UserError(
+            f"Could not download {url} ({why}). Get that file some other way and put it at {path}."
         )
+
+    say(f"Downloading {url} ({file.size / 1e6:,.0f} MB)")
+    digest = hashlib.sha256()
+    with atomic(path) as target, tqdm(total=file.size, unit="B", unit_scale=True, mininterval=1) as bar:
         try:
-            Path(manager.download(url)).replace(folder / file.name)
-        except Exception as error:  # TFDS passes on whatever the network's libraries raise.
-            mismatch = isinstance(error, download_manager.NonMatchingChecksumError)
-            why = (
-                "its checksum is wrong"
-                if mismatch
-                else getattr(error, "strerror", None) or type(error).__name__
-            )
-            raise UserError(
-                f"Could not download {url} ({why}). Get that file some other way and put it at "
-                f"{folder / file.name}."
-            ) from error
+            with _open(url) as source:
+                while block := source.read(1 << 16):
+                    target.write(block)
+                    digest.update(block)
+                    bar.update(len(block))
+        except TimeoutError as error:
+            raise failure(f"it stalled for {STALL_SECONDS:g} seconds") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise failure(error) from error
+        if digest.hexdigest() != file.sha256:
+            raise failure("its checksum is wrong")

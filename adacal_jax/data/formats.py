@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from adacal_jax.errors import UserError
+from adacal_jax._io.errors import UserError
 
 _PIXELS = 3 * 32 * 32
 _RECONSTRUCT: Any = np.empty(0).__reduce__()[0]
@@ -78,7 +78,8 @@ def cifar_binary(data: bytes, path: Path, label_bytes: int) -> tuple[np.ndarray,
 
 def cifar_python(data: bytes, path: Path, label_key: str) -> tuple[np.ndarray, np.ndarray]:
     entries = unpickle(data, path)
-    rows, labels = np.asarray(entries.get("data")), np.asarray(entries.get(label_key))
+    rows = np.asarray(entries.get("data"))
+    labels = np.asarray(entries.get(label_key))
     if rows.dtype != np.uint8 or labels.ndim != 1 or rows.shape != (labels.size, _PIXELS):
         raise damaged(path, f"it does not hold 'data' and '{label_key}' as CIFAR's files do")
     return _images(rows), labels

@@ -1,63 +1,90 @@
-"""Images of mixed sizes and modes, and folders of them with a subfolder a class."""
+"""From images of any size and mode to arrays of one shape."""
 
-import collections
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
-from adacal_jax.data.dataset import Dataset
-from adacal_jax.errors import UserError
-from adacal_jax.memory import check_fits
+from adacal_jax._io.errors import UserError
+from adacal_jax.data.options import DataOptions
+from adacal_jax.data.streamed import Streamed
 
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
-_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".html")
 _MIXED_SIZE = 64
-_SPLIT_FOLDERS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
+_LARGEST_SIDE, _REDUCED_SIDE = 512, 224
+_DEPTHS = (8, 10, 12, 14, 16)
 
 
-def common_size(sizes: Iterable[tuple[int, int]], image_size: int | None) -> tuple[int, int]:
-    """`image_size` squared if given; the images' own size if they share one; else at most 64×64."""
-    if image_size is not None:
-        return image_size, image_size
-    distinct = set(sizes)
-    if len(distinct) == 1:
-        return distinct.pop()
-    side = min(_MIXED_SIZE, max(map(min, distinct)))
-    return side, side
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
 
 
-def check_images_fit(count: int, size: tuple[int, int], channels: int) -> None:
-    what = f"{count:,} images of {size[0]}×{size[1]}×{channels}"
-    check_fits(
-        count * size[0] * size[1] * channels, what, "Pass a smaller --image_size, or use fewer images."
-    )
+class ImageFormat(NamedTuple):
+    """How a run prepares its images. It is stored with the run, and applied again to new ones.
 
+    Attributes:
+      size: width and height.
+      grey: one channel, and not three.
+      bits: the bits that 16-bit files really use. Pixels are then floats from 0 to 255, so no level is lost.
+    """
 
-def to_array(image: Image.Image, size: tuple[int, int], grey: bool) -> np.ndarray:
-    """uint8 `[H, W, C]`: upright, on white where transparent, scaled and cropped about the centre."""
-    image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, whose range is unknown; save them in an .npz")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if grey else "RGB")
-    if image.size != size:
-        image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image))
+    size: tuple[int, int]
+    grey: bool
+    bits: int | None = None
+    bicubic: bool = False
+    first_release: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size[1], self.size[0], 1 if self.grey else 3
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint8 if self.bits is None else np.float32)
+
+    def _from_deep(self, image: Image.Image) -> Image.Image:
+        levels = np.asarray(image)
+        if self.first_release:
+            return Image.fromarray((levels.clip(0, 65535) >> 8).astype(np.uint8))
+        if self.bits is None:
+            raise ValueError("it has 16 bits a pixel, and the training images have 8")
+        if levels.max() >= 4 << self.bits:
+            raise ValueError(f"its values reach {levels.max()}, and the training images use {self.bits} bits")
+        return Image.fromarray(np.float32(levels * (255 / (2**self.bits - 1))))
+
+    def to_array(self, image: Image.Image) -> np.ndarray:
+        """`[H, W, C]`: upright, on white where transparent, scaled and cropped about the centre."""
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, whose range is unknown; save them in an .npz")
+        if not self.first_release:
+            # A JPEG decodes much faster at a fraction of its size.
+            image.draft(None, (2 * max(self.size),) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        if _is_deep(image):
+            image = self._from_deep(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        if image.mode not in ("F", mode := "L" if self.grey else "RGB"):
+            image = image.convert(mode)
+        if image.size != tuple(self.size):
+            image = ImageOps.fit(
+                image, self.size, Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
+            )
+        return np.broadcast_to(np.atleast_3d(np.asarray(image)), self.shape).astype(self.dtype)
+
+    def of_files(self, paths: Sequence[str]) -> Streamed:
+        def decode(row: int) -> np.ndarray:
+            with _opened(paths[row]) as image:
+                return self.to_array(image)
+
+        return Streamed(decode, np.arange(len(paths)), self.shape, self.dtype)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image
@@ -65,58 +92,41 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"{path} is not a readable image ({error}). Mend it or move it away.") from error
 
 
-def _is_litter(path: Path, root: Path) -> bool:
-    return any(part.startswith(".") or part.lower() in _LITTER for part in path.relative_to(root).parts)
-
-
-def _subfolders(root: Path) -> list[Path]:
-    return sorted(path for path in root.iterdir() if path.is_dir() and not _is_litter(path, root))
-
-
-def _listing(root: Path) -> list[tuple[Path, str]]:
-    """Each image under `root`, with its class."""
-    found = []
-    for folder in _subfolders(root):
-        files = [p for p in sorted(folder.rglob("*")) if not p.is_dir() and not _is_litter(p, root)]
-        files = [path for path in files if path.suffix.lower() not in _NOT_IMAGES]
-        if not files:
-            raise UserError(f"The class folder {folder} holds no images. Fill it or remove it.")
-        found += [(path, folder.name) for path in files]
-    if not found:
-        raise UserError(f"{root} must hold a subfolder of images for each class.")
-    return found
-
-
-def load_folder(root: Path, image_size: int | None = None) -> Dataset:
-    """Reads `root/CLASS/*`, or `root/{train,val,test}/CLASS/*`."""
-    folders = {path.name.lower(): path for path in _subfolders(root)}
-    roots = {split: folders[n] for split, names in _SPLIT_FOLDERS.items() for n in names if n in folders}
-    if "train" not in roots or not _subfolders(roots["train"]):  # "train" may be a class, beside "bus".
-        roots = {"train": root}
-        inner = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
-        if len(set(inner)) == 1 and len(inner[0]) > 1 and any("train" in name for name in folders):
-            raise UserError(
-                f"The subfolders of {root} look like splits, not classes. Name them train, val and test."
-            )
-    elif others := sorted(path.name for path in folders.values() if path not in roots.values()):
-        warnings.warn(
-            f"Of {root}, only train, val and test are read, and not {', '.join(others)}.", stacklevel=2
+def common_size(sizes: Collection[tuple[int, int]], options: DataOptions) -> tuple[int, int]:
+    """`image_size` squared if given; else the images' common size if it is small; else at most 64×64."""
+    if options.image_size is not None:
+        return options.image_size, options.image_size
+    if len(sizes) > 1:
+        side = min(_MIXED_SIZE, max(map(min, sizes)))
+        size = side, side
+    else:
+        ((width, height),) = sizes
+        if options.first_release or width * height <= _LARGEST_SIDE**2:
+            return width, height
+        size = (
+            max(1, width * _REDUCED_SIDE // max(width, height)),
+            max(1, height * _REDUCED_SIDE // max(width, height)),
         )
-    listings = {split: _listing(folder) for split, folder in roots.items()}
+    warnings.warn(
+        f"The images are resized to {size[0]}×{size[1]}. --image_size sets another size.", stacklevel=2
+    )
+    return size
 
-    kinds: collections.Counter[tuple[tuple[int, int], bool]] = collections.Counter()
-    for path, _ in listings["train"]:
+
+def format_for(paths: Sequence[str], options: DataOptions) -> ImageFormat:
+    """The format that suits these training images."""
+    sizes, grey, brightest = set(), True, None
+    for path in paths:
         with _opened(path) as image:
-            kinds[image.size, image.mode != "P" and Image.getmodebase(image.mode) == "L"] += 1
-    size, grey = common_size((size for size, _ in kinds), image_size), all(grey for _, grey in kinds)
-    check_images_fit(sum(map(len, listings.values())), size, 1 if grey else 3)
-
-    def read(listing: list[tuple[Path, str]]) -> tuple[np.ndarray, np.ndarray]:
-        x = np.empty((len(listing), size[1], size[0], 1 if grey else 3), np.uint8)
-        for row, (path, _) in enumerate(listing):
-            with _opened(path) as image:
-                x[row] = to_array(image, size, grey)
-        return x, np.array([name for _, name in listing])
-
-    splits = {split: read(listing) for split, listing in listings.items()}
-    return Dataset(splits["train"], splits.get("test"), splits.get("val"), name=root.resolve().name)
+            has_exif = not options.first_release and (image.format != "PNG" or "exif" in image.info)
+            is_turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sizes.add((image.height, image.width) if is_turned else image.size)
+            grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
+            if _is_deep(image) and not options.first_release:
+                brightest = max(brightest or 0, int(np.asarray(image).max()))
+    bits = (
+        None
+        if brightest is None
+        else next((depth for depth in _DEPTHS if brightest < 2**depth), brightest.bit_length())
+    )
+    return ImageFormat(common_size(sizes, options), grey, bits, options.for_pretrained, options.first_release)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adacal_jax._io.errors import UserError
 from adacal_jax.data import formats
-from adacal_jax.data.dataset import Dataset, Split, stratified
+from adacal_jax.data.dataset import Dataset, Split
 from adacal_jax.data.download import Remote, download
-from adacal_jax.errors import UserError
+from adacal_jax.data.splitting import stratified
 
 
 class Layout(NamedTuple):
@@ -175,7 +176,11 @@ def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
         download(FASHION, root / "fashion-mnist", mirror)
         paths = [root / "fashion-mnist" / file.name for file in FASHION]
     return Dataset(
-        _fashion_split(*paths[:2]), _fashion_split(*paths[2:]), None, FASHION_CLASSES, "fashion_mnist"
+        _fashion_split(*paths[:2]).pair,
+        _fashion_split(*paths[2:]).pair,
+        None,
+        FASHION_CLASSES,
+        "fashion_mnist",
     )
 
 
@@ -184,4 +189,4 @@ def load_fashion_mini() -> Dataset:
     whole = _fashion_split(*(Path(__file__).parent / "embedded" / file.name for file in FASHION[2:]))
     test, rest = map(whole.take, stratified(whole.y, 5000))
     val, train = map(rest.take, stratified(rest.y, 2000))
-    return Dataset(train, test, val, FASHION_CLASSES, "fashion_mnist_mini")
+    return Dataset(train.pair, test.pair, val.pair, FASHION_CLASSES, "fashion_mnist_mini")

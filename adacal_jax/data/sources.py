@@ -3,13 +3,16 @@
 import os
 from pathlib import Path
 
-from adacal_jax.arrays import Stored, stored_arrays
+from adacal_jax._io.arrays import Stored, stored_arrays
+from adacal_jax._io.errors import UserError, unknown
+from adacal_jax._io.files import local_path
+from adacal_jax._io.memory import check_fits
+from adacal_jax._io.tables.opening import FORMATS, ending
 from adacal_jax.data import official
 from adacal_jax.data.dataset import Dataset
-from adacal_jax.data.images import load_folder
+from adacal_jax.data.folders import load_folder
+from adacal_jax.data.options import DataOptions
 from adacal_jax.data.tfds_source import load_tfds
-from adacal_jax.errors import UserError, unknown
-from adacal_jax.memory import check_fits
 
 NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
 
@@ -18,16 +21,27 @@ def is_path(dataset: str) -> bool:
     return dataset not in NAMED and not dataset.startswith("tfds:")
 
 
+def is_table(dataset: str) -> bool:
+    path = Path(dataset).expanduser()
+    return is_path(dataset) and ending(path) in FORMATS and not path.is_dir()
+
+
+def is_image_files(dataset: str) -> bool:
+    return dataset.startswith("tfds:") or (is_path(dataset) and Path(dataset).expanduser().is_dir())
+
+
 def check_exists(dataset: str) -> None:
     path = Path(dataset).expanduser()
-    if is_path(dataset) and not (
-        dataset and (path.is_dir() or path.suffix.lower() == ".npz" and path.is_file())
-    ):
-        if path.suffix.lower() == ".npz":
-            raise UserError(f"There is no file {dataset}.")
+    if not is_path(dataset) or (dataset and path.is_dir()):
+        return
+    if path.suffix.lower() != ".npz" and not is_table(dataset):
         raise unknown(
-            "dataset", dataset, (*NAMED, "tfds:NAME", "an .npz file", "a folder with a subfolder a class")
+            "dataset",
+            dataset,
+            (*NAMED, "tfds:NAME", "an .npz file", "a table", "a folder with a subfolder a class"),
         )
+    if not path.is_file():
+        raise UserError(f"There is no file {dataset}.")
 
 
 def _keys(stored: dict[str, Stored], *splits: str) -> tuple[str, str] | None:
@@ -39,6 +53,8 @@ def _keys(stored: dict[str, Stored], *splits: str) -> tuple[str, str] | None:
 
 def is_tabular(dataset: str) -> bool:
     """Whether the inputs are rows of features, without reading them."""
+    if is_table(dataset):
+        return True
     path = Path(dataset).expanduser()
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
     keys = _keys(stored, "train", "")
@@ -71,23 +87,24 @@ def _load_npz(path: Path) -> Dataset:
     return Dataset(train, test, val, names, path.stem)
 
 
-def load_dataset(
-    dataset: str, data_dir: str | None = None, image_size: int | None = None, mirror: str | None = None
-) -> Dataset:
-    """Reads a dataset, and downloads it first if it is a named one that `data_dir` lacks."""
+def data_root(data_dir: str | None) -> Path:
+    return local_path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets", "data_dir")
+
+
+def load_dataset(dataset: str, options: DataOptions = DataOptions()) -> Dataset:
+    """Reads a dataset that is no table, and downloads it first if it is a named one that `data_dir` lacks."""
     check_exists(dataset)
-    root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     path = Path(dataset).expanduser()
     if dataset.startswith("tfds:"):
-        return load_tfds(dataset.removeprefix("tfds:"), root, image_size)
-    if is_path(dataset) and path.is_dir():
-        return load_folder(path, image_size)
-    if image_size is not None:
+        return load_tfds(dataset.removeprefix("tfds:"), data_root(options.data_dir), options)
+    if is_image_files(dataset):
+        return load_folder(path, options)
+    if options.image_size is not None:
         raise UserError(f"image_size resizes image folders and tfds: sets, but {dataset} is used as it is.")
     if dataset == "fashion_mnist_mini":
         return official.load_fashion_mini()
     if dataset == "fashion_mnist":
-        return official.load_fashion(root, mirror)
+        return official.load_fashion(data_root(options.data_dir), options.mirror)
     if dataset in official.CIFAR:
-        return official.load_cifar(official.CIFAR[dataset], root, mirror)
+        return official.load_cifar(official.CIFAR[dataset], data_root(options.data_dir), options.mirror)
     return _load_npz(path)

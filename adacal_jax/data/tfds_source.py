@@ -1,16 +1,20 @@
 """Any image classification set of TFDS, read without TensorFlow."""
 
+import io
+import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from adacal_jax.claim import claim
-from adacal_jax.data.dataset import Dataset
-from adacal_jax.data.images import check_images_fit, common_size, to_array
-from adacal_jax.errors import UserError
-from adacal_jax.files import make_folder
+from adacal_jax._io.claim import claim
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import make_folder
+from adacal_jax.data.dataset import Annotated
+from adacal_jax.data.images import ImageFormat, common_size
+from adacal_jax.data.options import DataOptions
+from adacal_jax.data.streamed import Streamed, loaded_if_small
 
 
 def _builder(tfds: Any, name: str, root: Path) -> Any:
@@ -27,7 +31,7 @@ def _builder(tfds: Any, name: str, root: Path) -> Any:
     return builder
 
 
-def load_tfds(name: str, root: Path, image_size: int | None = None) -> Dataset:
+def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
     import tensorflow_datasets as tfds  # Seconds to import.
 
     try:
@@ -52,32 +56,46 @@ def load_tfds(name: str, root: Path, image_size: int | None = None) -> Dataset:
         )
 
     height, width, channels = features[image_key].shape
-    size = common_size([(width, height)], image_size if height and width else image_size or 64)
+    size = common_size([(width, height) if height and width else (64, 64)], options)
     wanted = [split for split in ("train", "validation", "test") if split in sources]
     # Competitions hide their test labels as -1.
     wanted = [split for split in wanted if split != "test" or sources[split][0][label_key] >= 0]
-    grey = channels == 1
-    check_images_fit(sum(len(sources[split]) for split in wanted), size, 1 if grey else 3)
+    form = ImageFormat(size, channels == 1, None, options.for_pretrained, first_release=True)
 
-    def read(source: Any) -> tuple[np.ndarray, np.ndarray]:
-        x, y = (
-            np.empty((len(source), size[1], size[0], 1 if grey else 3), np.uint8),
-            np.empty(len(source), int),
+    def streamed(split: str) -> Streamed:
+        def decode(row: int) -> np.ndarray:
+            try:
+                with reading:
+                    record = encoded[split][row][image_key]
+                with Image.open(io.BytesIO(record)) as image:
+                    pixels = np.asarray(
+                        image.convert("L" if form.grey else "RGB")
+                        if image.mode in ("1", "P", "CMYK")
+                        else image
+                    )
+                return form.to_array(Image.fromarray(pixels))
+            except (OSError, ValueError, RuntimeError) as error:
+                raise UserError(
+                    f"Record {row} of the {split} split of tfds:{name} is not a readable image ({error})."
+                ) from error
+
+        return Streamed(decode, np.arange(len(encoded[split])), form.shape, form.dtype)
+
+    encoded = builder.as_data_source(decoders={image_key: tfds.decode.SkipDecoding()})
+    reading = threading.Lock()
+    images = loaded_if_small({split: streamed(split) for split in wanted}, options.stream)
+    pairs = {
+        split: (
+            images[split],
+            np.array([encoded[split][row][label_key] for row in range(len(images[split]))]),
         )
-        for row in range(len(source)):
-            example = source[row]
-            pixels = example[image_key]
-            x[row] = to_array(
-                Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), size, grey
-            )
-            y[row] = example[label_key]
-        return x, y
-
-    splits = {split: read(sources[split]) for split in wanted}
-    return Dataset(
-        splits["train"],
-        splits.get("test"),
-        splits.get("validation"),
+        for split in wanted
+    }
+    return Annotated(
+        pairs["train"],
+        pairs.get("test"),
+        pairs.get("validation"),
         features[label_key].names,
         f"tfds:{name}",
+        images=form,
     )

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 
 from adacal_jax import losses
+from adacal_jax._io.errors import UserError
 from adacal_jax.controller import Controller
-from adacal_jax.errors import UserError
 from adacal_jax.methods.regularizers import Batch, Regularizer
 from adacal_jax.methods.steering import Plan, Signal, Steering
 
@@ -23,12 +22,14 @@ class Method:
       regularizer: how the strength acts.
       steering: how validation moves the strength; None keeps it fixed.
       scaled: report and predict at the fitted temperature.
+      averaged: by default, train at a constant rate after a warm-up, and average the weights.
     """
 
     name: str
     regularizer: Regularizer
     steering: Steering | None = None
     scaled: bool = False
+    averaged: bool = False
 
     @property
     def has_strength(self) -> bool:
@@ -58,7 +59,7 @@ class Method:
 class _Several(Regularizer):
     parts: tuple[Method, ...] = ()
 
-    def for_examples(self, strength: Any, labels: jax.Array) -> Any:
+    def for_examples(self, strength: dict, labels: jax.Array) -> dict:
         return {p.name: p.regularizer.for_examples(strength.get(p.name), labels) for p in self.parts}
 
 
@@ -72,7 +73,7 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         raise UserError(f"Combine different regularisers, not {' and '.join(kinds)}.")
     steered = [part for part in parts if part.steering is not None]
 
-    def in_turn(hook: str) -> Any:
+    def in_turn(hook: str) -> Callable:
         def apply(key: jax.Array, value: Batch | jax.Array, strength: dict) -> Batch | jax.Array:
             for part, part_key in zip(parts, jax.random.split(key, len(parts)), strict=True):
                 value = getattr(part.regularizer, hook)(part_key, value, strength[part.name])
@@ -88,7 +89,11 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         return {part.name: part.regularizer.init(None, num_classes) for part in parts if part.has_strength}
 
     def build(_: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
-        loops = {part.name: part.control(plan) for part in steered}
+        sharing = [part.name for part in steered if part.steering and part.steering.closes_gap]
+        loops = {
+            part.name: part.control(plan._replace(share=1 / len(sharing)) if part.name in sharing else plan)
+            for part in steered
+        }
 
         def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
             moved = {n: rule.update(signal[n], state[n], strength[n]) for n, (_, rule) in loops.items()}
@@ -108,11 +113,17 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         "+".join(kinds),
         on_batch=in_turn("on_batch"),
         on_features=in_turn("on_features"),
+        on_hidden=in_turn("on_hidden"),
+        needs_images=any(part.regularizer.needs_images for part in parts),
         loss=loss,
         expand=expand,
         parts=tuple(parts),
     )
     name = name or "+".join(part.name for part in parts)
     return Method(
-        name, regularizer, Steering(build, settings) if steered else None, any(p.scaled for p in parts)
+        name,
+        regularizer,
+        Steering(build, settings) if steered else None,
+        any(p.scaled for p in parts),
+        any(p.averaged for p in parts),
     )

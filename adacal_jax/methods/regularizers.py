@@ -1,15 +1,17 @@
 """How a strength acts: on the batch, on the last layer's features, or on the loss."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 
-from adacal_jax import losses
-from adacal_jax.controller import LINEAR, Scale, linear_scale
+from adacal_jax import losses, mixing
+from adacal_jax.controller.lag_model import LINEAR, Scale, linear_scale
 from adacal_jax.metrics.bins import equal_width_edges
 
 ADAFOCAL_BINS = 15
@@ -21,6 +23,14 @@ class Batch(NamedTuple):
     inputs: jax.Array
     labels: jax.Array
     weights: jax.Array
+
+
+def _same_batch(key: jax.Array, batch: Batch, strength: ArrayTree) -> Batch:
+    return batch
+
+
+def _same_features(key: jax.Array, features: jax.Array, strength: ArrayTree) -> jax.Array:
+    return features
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,27 +48,33 @@ class Regularizer:
       adapt_rate: equation 4.4's step, in this strength's units.
       scale: how the strength maps to confidence, for the `auto` controller.
       expand: `(first strength, num_classes) -> pytree`, for a strength of several arrays.
+      on_hidden: `(key, activations, strength) -> activations`, after each stage of a built-in backbone.
+      needs_images: it has no meaning for the rows of a table.
     """
 
     name: str
     default: float | None = None
     bounds: tuple[float, float] = (0.0, math.inf)
     per_class: bool = False
-    on_batch: Callable[[jax.Array, Batch, Any], Batch] = lambda key, batch, strength: batch
-    on_features: Callable[[jax.Array, jax.Array, Any], jax.Array] = lambda key, features, strength: features
-    loss: Callable[[jax.Array, jax.Array, Any], jax.Array] = lambda z, y, strength: losses.cross_entropy(z, y)
+    on_batch: Callable[[jax.Array, Batch, ArrayTree], Batch] = _same_batch
+    on_features: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = _same_features
+    loss: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = lambda z, y, strength: (
+        losses.cross_entropy(z, y)
+    )
     adapt_rate: float = 0.5
     scale: Scale = LINEAR
-    expand: Callable[[float, int], Any] | None = None
+    expand: Callable[[float, int], ArrayTree] | None = None
+    on_hidden: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = _same_features
+    needs_images: bool = False
 
-    def init(self, value: float | None, num_classes: int) -> Any:
+    def init(self, value: float | None, num_classes: int) -> ArrayTree:
         """The first strength, as float32 arrays; `value` overrides the default."""
         value = (self.default or 0.0) if value is None else value
         if self.expand is not None:
             return jax.tree.map(lambda x: jnp.array(x, jnp.float32), self.expand(value, num_classes))
         return jnp.full((num_classes,) if self.per_class else (), value, jnp.float32)
 
-    def for_examples(self, strength: Any, labels: jax.Array) -> Any:
+    def for_examples(self, strength: ArrayTree, labels: jax.Array) -> ArrayTree:
         """The strength as the hooks get it: equation 4.12 picks it by the training label."""
         return strength[labels] if self.per_class else strength
 
@@ -66,14 +82,18 @@ class Regularizer:
         return dataclasses.replace(self, per_class=True)
 
 
-def _mix(key: jax.Array, batch: Batch, epsilon: jax.Array) -> Batch:
-    inputs, partners, lam = losses.mixup(key, batch.inputs, epsilon)
+def _mixed(mixer: Callable, key: jax.Array, batch: Batch, strength: jax.Array) -> Batch:
+    inputs, partners, lam = mixer(key, batch.inputs, strength)
     lam = jnp.broadcast_to(lam, batch.weights.shape)
     return Batch(
         inputs,
         jnp.concatenate([batch.labels, batch.labels[:, partners]]),
         jnp.concatenate([lam * batch.weights, (1 - lam) * batch.weights[:, partners]]),
     )
+
+
+def _augmix(key: jax.Array, batch: Batch, share: jax.Array) -> Batch:
+    return batch._replace(inputs=mixing.augmix(key, batch.inputs, share))
 
 
 def _log_scale(slope: float, unit: float) -> Scale:
@@ -83,8 +103,25 @@ def _log_scale(slope: float, unit: float) -> Scale:
 
 NONE = Regularizer("none")
 LABEL_SMOOTHING = Regularizer("ls", 0.05, (0.0, 1.0), loss=losses.label_smoothing)
-MIXUP = Regularizer("mixup", 0.2, on_batch=_mix, scale=_log_scale(0.25, 0.5))
+MIXUP = Regularizer(
+    "mixup", 0.2, on_batch=functools.partial(_mixed, losses.mixup), scale=_log_scale(0.25, 0.5)
+)
 DROPOUT = Regularizer("dropout", 0.2, (0.0, 0.995), on_features=losses.dropout, scale=_log_scale(-0.05, -1.0))
+CUTMIX = dataclasses.replace(
+    MIXUP, name="cutmix", on_batch=functools.partial(_mixed, mixing.cutmix), needs_images=True
+)
+MIX = Regularizer("mix", 0.12, (0.0, 0.4), on_batch=functools.partial(_mixed, mixing.mix))
+AUGMIX = Regularizer(
+    "augmix", 0.5, (0.0, 1.0), on_batch=_augmix, adapt_rate=2.0, scale=linear_scale(0.1), needs_images=True
+)
+DEEP_DROPOUT = Regularizer(
+    "deep_dropout",
+    0.1,
+    (0.0, 0.7),
+    on_features=losses.dropout,
+    on_hidden=losses.dropout,
+    scale=linear_scale(0.7),
+)
 # The strength is the smoothing factor. Dropout stays at its default rate, and does part of the work.
 SMOOTHING_OVER_DROPOUT = dataclasses.replace(
     LABEL_SMOOTHING, on_features=lambda key, features, _: losses.dropout(key, features, 0.2)

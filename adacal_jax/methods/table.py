@@ -3,10 +3,10 @@
 import dataclasses
 import types
 
-from adacal_jax.errors import UserError, unknown
+from adacal_jax._io.errors import UserError, unknown
 from adacal_jax.methods import regularizers as r
 from adacal_jax.methods.method import Method, combine
-from adacal_jax.methods.steering import AUTO, PER_BIN, THESIS
+from adacal_jax.methods.steering import AUTO, FORECAST, PER_BIN, THESIS
 
 _ROWS = (
     # The thesis's nine.
@@ -31,6 +31,11 @@ _ROWS = (
     Method("adaptive_focal", r.SIGNED_FOCAL, THESIS),
     Method("class_adaptive_mixup", r.MIXUP.by_class(), THESIS),
     Method("class_adaptive_dropout", r.DROPOUT.by_class(), THESIS),
+    Method("cutmix", r.CUTMIX),
+    Method("augmix", r.AUGMIX),
+    Method("adaptive_augmix", r.AUGMIX, THESIS),
+    Method("deep_dropout", r.DEEP_DROPOUT),
+    Method("adaptive_deep_dropout", r.DEEP_DROPOUT, THESIS),
     # Our controller.
     Method("auto", r.SMOOTHING_OVER_DROPOUT, AUTO),
     Method("auto_ls", r.LABEL_SMOOTHING, AUTO),
@@ -38,6 +43,13 @@ _ROWS = (
     Method("auto_dropout", r.DROPOUT, AUTO),
     Method("auto_focal", r.SIGNED_FOCAL, AUTO),
     Method("class_auto_ls", r.LABEL_SMOOTHING.by_class(), AUTO),
+    Method("auto_cutmix", r.CUTMIX, AUTO),
+    Method("auto_augmix", r.AUGMIX, AUTO),
+    Method("auto_deep_dropout", r.DEEP_DROPOUT, AUTO),
+    # Our recipe, and its parts.
+    Method("adacal", r.MIX, FORECAST, averaged=True),
+    Method("averaged", r.NONE, averaged=True),
+    Method("mix", r.MIX),
 )
 METHODS = types.MappingProxyType({row.name: row for row in _ROWS})
 

@@ -7,12 +7,20 @@ Keywords that they share:
 - `from_logits`: `probs` holds logits. This is never guessed.
 - `top_label`: only the top-1 prediction is known. `probs` is then its confidence, of shape `[...]`,
   and `labels` says whether it was right.
+- `weights`: how much of the population each example stands for, of the labels' shape.
+- `binary`: `probs` is P(positive), or with `from_logits` its log-odds, of shape `[...]`, and `labels` is
+  0 or 1. The errors are then those of that probability, and "overconfident" means too high.
+- `ignore_label`: examples with this label do not count.
+- `axis`: the axis of `probs` that holds the classes.
 
 Invalid input raises `ValueError` on concrete arrays, and gives NaN under a JAX transformation.
 """
 
 from adacal_jax.metrics.bins import Reliability
 from adacal_jax.metrics.classwise import classwise_ece
+from adacal_jax.metrics.floors import NoiseFloor, noise_floor
+from adacal_jax.metrics.intervals import Interval, bootstrap_interval
+from adacal_jax.metrics.ranking import aurc, auroc, average_precision
 from adacal_jax.metrics.scores import accuracy, brier, nll, top_label_brier
 from adacal_jax.metrics.state import CalibrationState
 from adacal_jax.metrics.top_label import (
@@ -26,7 +34,6 @@ from adacal_jax.metrics.top_label import (
     smooth_ece,
     underconfidence_error,
 )
-from adacal_jax.metrics.uncertainty import Interval, NoiseFloor, bootstrap_interval, noise_floor
 
 __all__ = [
     "CalibrationState",
@@ -34,6 +41,9 @@ __all__ = [
     "NoiseFloor",
     "Reliability",
     "accuracy",
+    "aurc",
+    "auroc",
+    "average_precision",
     "bootstrap_interval",
     "brier",
     "classwise_ece",

@@ -1,5 +1,7 @@
 """Sums over confidence bins, and the errors that are read off them."""
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -7,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adacal_jax.metrics.inputs import TopLabel
+from adacal_jax.metrics.inputs import EitherArray, TopLabel, as_counts
+from adacal_jax.metrics.noise import outcome_weights, wilson_interval
 
 BLOCK = 256  # Floats are added in blocks first: one long float32 sum drifts.
-Z95 = 1.959963984540054
 _NO_ERROR = 1e-6  # What float32 rounding can leave of an error of 0.
 
 
@@ -19,11 +21,23 @@ def equal_width_edges(num_bins: int) -> jax.Array:
     return jnp.asarray((np.arange(num_bins + 1) / num_bins).astype(np.float32))
 
 
+def equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
+    """The count at which each bin but the last is full."""
+    bins = np.arange(1, num_bins, dtype=np.int32)
+    return bins * (total // num_bins) + total.__array_namespace__().minimum(bins, total % num_bins)
+
+
 def equal_mass_edges(top: TopLabel, num_bins: int) -> jax.Array:
     """Edges that give the bins equal counts, the first bins taking the remainder."""
-    ordered = jnp.sort(jnp.where(top.mask, top.confidence, 2.0))
-    bins = jnp.arange(1, num_bins)
-    ends = bins * (top.count // num_bins) + jnp.minimum(bins, top.count % num_bins)
+    confidence = jnp.where(top.mask, top.confidence, 2.0)
+    if top.weights is None:
+        ordered = jnp.sort(confidence)
+        ends = equal_mass_ends(top.count, num_bins)
+    else:
+        ordered, counts = lax.sort_key_val(confidence, as_counts(top.weights))
+        reached = counts.cumsum()
+        ends = 1 + jnp.searchsorted(reached, equal_mass_ends(reached[-1], num_bins))
+        ends = jnp.minimum(ends, top.count)
     return jnp.concatenate([jnp.zeros(1, jnp.float32), ordered[ends - 1], jnp.ones(1, jnp.float32)])
 
 
@@ -57,55 +71,82 @@ def sum_by_bin(top: TopLabel, edges: jax.Array, *columns: jax.Array) -> tuple[ja
 
 
 class BinSums(NamedTuple):
-    """Per bin: the examples, the right ones, and the sum of confidence - correct."""
+    """Per bin: the examples, the right ones, and the sum of confidence - correct, each weighted.
 
-    size: jax.Array
-    hits: jax.Array
-    excess: jax.Array
+    The bins are the last axis. The arrays may be JAX's or NumPy's, so reports share these definitions.
+    """
+
+    size: EitherArray
+    hits: EitherArray
+    excess: EitherArray
 
     @classmethod
     def of(cls, top: TopLabel, edges: jax.Array) -> "BinSums":
         hits = top.correct.astype(jnp.int32)
-        return cls(*sum_by_bin(top, edges, jnp.ones_like(hits), hits, top.confidence - hits))
+        return cls(
+            *sum_by_bin(top, edges, *map(top.weighted, (jnp.ones_like(hits), hits, top.confidence - hits)))
+        )
 
     @property
-    def gaps(self) -> jax.Array:
-        """conf(B) - acc(B) of equation 2.10; 0 for an empty bin."""
-        return self.excess / jnp.maximum(self.size, 1)
+    def _xp(self) -> ModuleType:
+        return self.excess.__array_namespace__()
+
+    def _per_example(self, sums: jax.Array) -> jax.Array:
+        return sums / self._xp.where(self.size > 0, self.size, 1)
 
     def ece(self) -> jax.Array:
         """Equation 2.11."""
-        return jnp.abs(self.excess).sum() / self.size.sum()
+        return abs(self.excess).sum(-1) / self.size.sum(-1)
 
     def overconfidence_error(self) -> jax.Array:
         """ECEOC of equation 4.2."""
-        return jnp.maximum(self.excess, 0).sum() / self.size.sum()
+        return self._xp.maximum(self.excess, 0).sum(-1) / self.size.sum(-1)
 
     def underconfidence_error(self) -> jax.Array:
         """ECEUC of equation 4.2."""
-        return jnp.maximum(-self.excess, 0).sum() / self.size.sum()
+        return self._xp.maximum(-self.excess, 0).sum(-1) / self.size.sum(-1)
 
     def confidence_balance(self) -> jax.Array:
         """Equation 4.13."""
-        over, under = self.overconfidence_error(), self.underconfidence_error()
-        greater = jnp.maximum(over, under)
-        return jnp.where(greater < _NO_ERROR, 1.0, jnp.minimum(over, under) / greater)
+        xp = self._xp
+        over = self.overconfidence_error()
+        under = self.underconfidence_error()
+        greater = xp.maximum(over, under)
+        return xp.where(greater < _NO_ERROR, 1.0, xp.minimum(over, under) / xp.maximum(greater, _NO_ERROR))
 
     def mce(self) -> jax.Array:
-        return jnp.abs(self.gaps).max()
+        """The largest conf(B) - acc(B) of equation 2.10."""
+        return abs(self._per_example(self.excess)).max(-1)
 
     def debiased_ece(self) -> jax.Array:
-        accuracy = self.hits / jnp.maximum(self.size, 1)
-        squares = self.gaps**2 - accuracy * (1 - accuracy) / jnp.maximum(self.size - 1, 1)
-        total = jnp.where(self.size > 1, self.size * squares, 0).sum() / self.size.sum()
-        return jnp.sqrt(jnp.maximum(total, 0))
+        xp = self._xp
+        gaps = self._per_example(self.excess)
+        accuracy = self._per_example(self.hits)
+        squares = gaps**2 - accuracy * (1 - accuracy) / xp.maximum(self.size - 1, 1)
+        total = xp.where(self.size > 1, self.size * squares, 0).sum(-1) / self.size.sum(-1)
+        return xp.sqrt(xp.maximum(total, 0))
 
 
-def wilson_interval(hits: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Wilson's 95% interval for a proportion."""
-    centre = (hits + Z95**2 / 2) / (count + Z95**2)
-    half = Z95 * jnp.sqrt(hits / count * (count - hits) + Z95**2 / 4) / (count + Z95**2)
-    return jnp.clip(centre - half, 0, hits / count), jnp.clip(centre + half, hits / count, 1)
+class Binned(NamedTuple):
+    """How a binned metric is read off the sums, and whether its bins have equal mass."""
+
+    read: Callable[[BinSums], jax.Array]
+    equal_mass: bool = False
+
+
+BINNED = {
+    "ece": Binned(BinSums.ece),
+    "overconfidence_error": Binned(BinSums.overconfidence_error),
+    "underconfidence_error": Binned(BinSums.underconfidence_error),
+    "confidence_balance": Binned(BinSums.confidence_balance),
+    "mce": Binned(BinSums.mce),
+    "equal_mass_ece": Binned(BinSums.ece, equal_mass=True),
+    "debiased_ece": Binned(BinSums.debiased_ece, equal_mass=True),
+}
+
+
+def bin_edges(top: TopLabel, num_bins: int, equal_mass: bool) -> jax.Array:
+    return equal_mass_edges(top, num_bins) if equal_mass else equal_width_edges(num_bins)
 
 
 class Reliability(NamedTuple):
@@ -113,7 +154,7 @@ class Reliability(NamedTuple):
 
     Attributes:
       edges: `[M + 1]` bin edges.
-      count: `[M]` examples in each bin.
+      count: `[M]` examples in each bin, or their summed weights.
       confidence: `[M]` mean confidence.
       accuracy: `[M]` share of right predictions.
       low, high: `[M]` Wilson 95% interval of the accuracy.
@@ -129,5 +170,17 @@ class Reliability(NamedTuple):
     @classmethod
     def of(cls, top: TopLabel, edges: jax.Array) -> "Reliability":
         right = top.correct.astype(jnp.int32)
-        count, hits, confidence = sum_by_bin(top, edges, jnp.ones_like(right), right, top.confidence)
-        return cls(edges, count, confidence / count, hits / count, *wilson_interval(hits, count))
+        columns = map(top.weighted, (jnp.ones_like(right), right, top.confidence))
+        size, hits, confidence = sum_by_bin(top, edges, *columns)
+        accuracy, rows = hits / size, size
+        if top.weights is not None:  # As many rows as would give the same variance without weights.
+            hit_weight, miss_weight = outcome_weights_by_bin(top, edges)
+            rows = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
+        return cls(edges, size, confidence / size, accuracy, *wilson_interval(accuracy, rows))
+
+
+def outcome_weights_by_bin(top: TopLabel, edges: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The typical weight of a hit and of a miss in each bin."""
+    weights = top.weighted(top.mask.astype(jnp.float32))
+    hits, misses = weights * top.correct, weights * ~top.correct
+    return outcome_weights(*sum_by_bin(top, edges, hits, hits * weights, misses, misses * weights))

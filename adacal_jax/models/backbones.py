@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from adacal_jax.models.layers import Backbone, ConvNorm, dense
+from adacal_jax.models.layers import Backbone, ConvNorm, Hidden, dense
 
 
 class SmallCNN(Backbone):
@@ -14,8 +14,12 @@ class SmallCNN(Backbone):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = self.as_maps(x)
         for i in range(3):
-            x = nn.relu(ConvNorm(self.forms, self.width << i, pool=True, name=f"conv{i}")(x, train))
-        return x.reshape(len(x), -1)
+            x = nn.relu(
+                ConvNorm(self.forms, self.width << i, pool=True, name=f"conv{i}")(
+                    Hidden()(x) if i else x, train
+                )
+            )
+        return x.reshape(x.shape[0], -1)
 
 
 class VGG11(Backbone):
@@ -34,9 +38,10 @@ class VGG11(Backbone):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = self.as_maps(x)
         for i, multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
-            pool, scale = i in (0, 1, 3, 5, 7), self.feature_scale if i == 7 else 1.0
+            pool = i in (0, 1, 3, 5, 7)
+            scale = self.feature_scale if i == 7 else 1.0
             layer = ConvNorm(self.forms, self.width * multiple, pool=pool, first_scale=scale, name=f"conv{i}")
-            x = nn.relu(layer(x, train))
+            x = nn.relu(layer(Hidden()(x) if i in (2, 4, 6) else x, train))
         return x.mean((1, 2), dtype=jnp.float32)
 
 
@@ -48,13 +53,18 @@ class ResNet(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.relu(ConvNorm(self.forms, self.width, name="stem")(self.as_maps(x), train))
+        x = self._stem(self.as_maps(x), train)
         for stage, depth in enumerate(self.depths):
+            x = Hidden()(x) if stage else x
             for i in range(depth):
                 x = self._block(
                     x, train, self.width << stage, 2 if stage and not i else 1, f"block{stage}_{i}"
                 )
         return x.mean((1, 2), dtype=jnp.float32)
+
+    @nn.nowrap
+    def _stem(self, x: jax.Array, train: bool) -> jax.Array:
+        return nn.relu(ConvNorm(self.forms, self.width, name="stem")(x, train))
 
     @nn.nowrap
     def _block(self, x: jax.Array, train: bool, width: int, stride: int, name: str) -> jax.Array:
@@ -69,12 +79,31 @@ class ResNet(Backbone):
         return nn.relu(x + y)
 
 
+class ImageNetResNet(ResNet):
+    """A ResNet as timm has it: a 7×7 stem of stride 2, and a max-pool. Inputs are resized to `image_size`."""
+
+    image_size: int = 224
+
+    @nn.nowrap
+    def _stem(self, x: jax.Array, train: bool) -> jax.Array:
+        if x.shape[1:3] != (self.image_size,) * 2:
+            x = jax.image.resize(x, (x.shape[0], self.image_size, self.image_size, x.shape[3]), "bilinear")
+        return nn.relu(self.forms.stem_pool(ConvNorm(self.forms, self.width, 7, 2, name="stem")(x, train)))
+
+
+class Features(nn.Module):
+    """Stands in for a frozen backbone, whose features are the inputs."""
+
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        return x
+
+
 class MLP(Backbone):
     """Two dense layers, for tables."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = x.reshape(len(x), -1)
+        x = x.reshape(x.shape[0], -1)
         for i in range(2):
-            x = nn.relu(dense(x, self.width, f"dense{i}", self.dtype))
+            x = nn.relu(dense(Hidden()(x) if i else x, self.width, f"dense{i}", self.dtype))
         return x

@@ -1,14 +1,13 @@
-"""The operations of `plain`, in forms that XLA runs fast on a CPU. Same parameters, same values."""
+"""The operations of `portable`, in forms that XLA runs fast on a CPU. Same parameters, same values."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adacal_jax.models import plain
+from adacal_jax.models import portable
 
 _WINOGRAD_SIZE = 8  # On larger maps the dense transforms cost more than they save.
 _WINOGRAD_CHANNELS = 64  # The same with fewer channels, but for maps up to 4×4, where XLA's own is slow.
@@ -16,7 +15,7 @@ _FEW = 3  # Channels: those of an image.
 _NARROW = 16  # With no more channels than this, XLA's own convolution runs at half its speed.
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 
-_OPTIONS: dict[str, Any] = {
+_OPTIONS: dict[str, str | int] = {
     # The library's reductions are faster than XLA's, and its convolutions and products slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
     "xla_cpu_prefer_vector_width": 512,
@@ -24,12 +23,12 @@ _OPTIONS: dict[str, Any] = {
 
 
 @functools.cache
-def compiler_options() -> dict[str, Any]:
+def compiler_options() -> dict[str, str | int]:
     """Those of `_OPTIONS` that this version of XLA knows, for `jax.jit`."""
 
     def known(name: str) -> bool:
         try:
-            jax.jit(jnp.negative).lower(1.0).compile({name: _OPTIONS[name]})
+            jax.jit(jnp.negative).lower(1.0).compile({name: _OPTIONS[name]})  # type: ignore[dict-item]
         except jax.errors.JaxRuntimeError:
             return False
         return True
@@ -46,11 +45,9 @@ def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if length == 1:
         return np.ones((1, 1, 1)), np.array([[0.0, 1, 0]]), np.ones((1, 1, 1))
     if length == 2:  # A 2×2 Toeplitz product needs three multiplications.
-        into, taps, out = (
-            [[1, 1], [0, 1], [1, 0]],
-            [[0, 1, 0], [0, -1, 1], [1, -1, 0]],
-            [[1, 1, 0], [1, 0, 1]],
-        )
+        into = [[1, 1], [0, 1], [1, 0]]
+        taps = [[0, 1, 0], [0, -1, 1], [1, -1, 0]]
+        out = [[1, 1, 0], [1, 0, 1]]
         return np.array(into)[:, None], np.array(taps), np.array(out)[:, :, None]
     span = min(length, 4)
     points, tiles = span + 2, -(-length // span)
@@ -59,7 +56,8 @@ def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A polynomial's values at the finite points and at infinity."""
         return np.vstack([np.vander(_POINTS[: points - 1], terms, increasing=True), np.eye(terms)[-1:]])
 
-    inputs, outputs = np.zeros((points, tiles, tiles * span + 2)), np.zeros((tiles * span, points, tiles))
+    inputs = np.zeros((points, tiles, tiles * span + 2))
+    outputs = np.zeros((tiles * span, points, tiles))
     for tile, first in enumerate(range(0, length, span)):
         inputs[:, tile, first : first + points] = np.linalg.inv(evaluate(points)).T
         outputs[first : first + span, :, tile] = evaluate(span).T
@@ -93,7 +91,8 @@ _products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filt
 def _winograd(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution as matrix products, with a quarter of the multiplications (Lavin and Gray, 2016)."""
     batch, height, width, channels = maps.shape
-    (into_h, taps_h, out_h), (into_w, taps_w, out_w) = _transforms(height), _transforms(width)
+    (into_h, taps_h, out_h) = _transforms(height)
+    (into_w, taps_w, out_w) = _transforms(width)
     into = np.einsum("ath,bsw->abtshw", into_h, into_w).reshape(-1, height * width)
     out = np.einsum("hat,wbs->hwabts", out_h, out_w).reshape(height * width, -1)
     taps = np.kron(taps_h, taps_w)
@@ -120,7 +119,7 @@ def _first_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 
 _first_conv.defvjp(
     lambda maps, kernel: (_first_conv(maps, kernel), (maps, kernel)),
-    lambda saved, grad: jax.vjp(functools.partial(plain.conv, stride=1), *saved)[1](grad),
+    lambda saved, grad: jax.vjp(functools.partial(portable.conv, stride=1), *saved)[1](grad),
 )
 
 
@@ -136,7 +135,7 @@ def _paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def _paired_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     maps, kernel = saved
-    (kernel_grad,) = jax.vjp(functools.partial(plain.conv, maps, stride=1), kernel)[1](grad)
+    (kernel_grad,) = jax.vjp(functools.partial(portable.conv, maps, stride=1), kernel)[1](grad)
     return _paired_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_grad
 
 
@@ -144,11 +143,15 @@ _paired_conv.defvjp(lambda maps, kernel: (_paired_conv(maps, kernel), (maps, ker
 
 
 def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    dtype, longest, channels = maps.dtype, max(maps.shape[1:3]), maps.shape[3]
+    dtype = maps.dtype
+    longest = max(maps.shape[1:3])
+    channels = maps.shape[3]
     maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd's sums need the digits.
     if kernel.shape[0] == 1:
         maps = maps[:, ::stride, ::stride]
         result = (maps.reshape(-1, channels) @ kernel[0, 0]).reshape(*maps.shape[:3], -1)
+    elif kernel.shape[0] != 3:
+        result = portable.conv(maps, kernel, stride)
     elif longest <= 4 or (stride == 1 and longest <= _WINOGRAD_SIZE and channels >= _WINOGRAD_CHANNELS):
         result = _winograd(maps, kernel)[:, ::stride, ::stride]
     elif stride == 1 and channels <= _FEW:
@@ -156,7 +159,7 @@ def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     elif stride == 1 and channels <= _NARROW and maps.shape[2] % 2 == 0:
         result = _paired_conv(maps, kernel)
     else:
-        result = plain.conv(maps, kernel, stride)
+        result = portable.conv(maps, kernel, stride)
     return result.astype(dtype)
 
 
@@ -187,6 +190,9 @@ def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Arra
     """Pools first, so that batch norm and its gradient run on a quarter of the values."""
     height, width = maps.shape[1:3]
     sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)
-    return plain.affine(
+    return portable.affine(
         _pool(maps[:, : height // 2 * 2, : width // 2 * 2] * sign[None, None, None]), scale * sign, shift
     )
+
+
+stem_pool = portable.stem_pool

@@ -1,27 +1,34 @@
 """The layers that the backbones share, initialised and normalised as PyTorch's are."""
 
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from adacal_jax.models import cpu, plain
+from adacal_jax.models import cpu, portable
 
 KERNEL_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 _MOMENTUM = 0.9
 _EPSILON = 1e-5
 
 
-def dense(x: jax.Array, features: int, name: str, dtype: Any = jnp.float32) -> jax.Array:
+def dense(
+    x: jax.Array, features: int, name: str, dtype: DTypeLike, precision: str | None = None
+) -> jax.Array:
     bound = x.shape[-1] ** -0.5
 
-    def bias_init(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
+    def bias_init(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -bound, bound)
 
-    return nn.Dense(features, dtype=dtype, kernel_init=KERNEL_INIT, bias_init=bias_init, name=name)(x)
+    return nn.Dense(
+        features, dtype=dtype, precision=precision, kernel_init=KERNEL_INIT, bias_init=bias_init, name=name
+    )(x)
 
 
 class ConvNorm(nn.Module):
@@ -53,7 +60,28 @@ class ConvNorm(nn.Module):
             running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
         scale = scale * lax.rsqrt(var + _EPSILON)
         pools = self.pool and min(x.shape[1:3]) >= 2
-        return (self.forms.affine_pool if pools else plain.affine)(x, scale, bias - mean * scale)
+        return (self.forms.affine_pool if pools else portable.affine)(x, scale, bias - mean * scale)
+
+
+class Hidden(nn.Module):
+    """Changes nothing. It marks a place where a regulariser's `on_hidden` acts."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+def at_hidden_layers(
+    key: jax.Array, change: Callable[[jax.Array, jax.Array], jax.Array]
+) -> AbstractContextManager:
+    """Within it, what passes each `Hidden` goes through `change`, with a key of its own."""
+    places = itertools.count()
+
+    def intercept(call: Callable, args: tuple, kwargs: dict, context: nn.module.InterceptorContext) -> object:
+        result = call(*args, **kwargs)
+        is_hidden = isinstance(context.module, Hidden) and context.method_name == "__call__"
+        return change(jax.random.fold_in(key, next(places)), result) if is_hidden else result
+
+    return nn.intercept_methods(intercept)
 
 
 class Backbone(nn.Module):
@@ -66,12 +94,12 @@ class Backbone(nn.Module):
     """
 
     width: int = 64
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     cpu_forms: bool = False
 
     @property
     def forms(self) -> ModuleType:
-        return cpu if self.cpu_forms else plain
+        return cpu if self.cpu_forms else portable
 
     def as_maps(self, images: jax.Array) -> jax.Array:
         return (images if images.ndim == 4 else images[..., None]).astype(self.dtype)

@@ -1,13 +1,18 @@
-"""Reports and plots on anyone's predictions. Nothing here knows of training."""
+"""Reports and plots on anyone's predictions. The plots draw what `analysis` or `metrics` has computed."""
 
-from adacal_jax.reporting.plots import (
-    plot_binary_reliability,
-    plot_confidence_histogram,
-    plot_reliability,
-    plot_risk_coverage,
-)
-from adacal_jax.reporting.report import write_report
-from adacal_jax.reporting.run_plots import plot_learned_epochs, plot_strength, plot_validation_errors
+from typing import TYPE_CHECKING
+
+from adacal_jax._io.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from adacal_jax.evaluation.evaluation import write_report
+    from adacal_jax.reporting.plots import (
+        plot_binary_reliability,
+        plot_confidence_histogram,
+        plot_reliability,
+        plot_risk_coverage,
+    )
+    from adacal_jax.reporting.run_plots import plot_learned_epochs, plot_strength, plot_validation_errors
 
 __all__ = [
     "plot_binary_reliability",
@@ -19,3 +24,9 @@ __all__ = [
     "plot_validation_errors",
     "write_report",
 ]
+
+_HOMES = dict.fromkeys(__all__, "reporting.plots")
+_HOMES |= dict.fromkeys(
+    ("plot_learned_epochs", "plot_strength", "plot_validation_errors"), "reporting.run_plots"
+)
+__getattr__ = lazy_exports(__name__, _HOMES | {"write_report": "evaluation.evaluation"})

@@ -2,13 +2,16 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from adacal_jax.reporting.verdict import percent
+from adacal_jax.analysis.verdict import percent
+from adacal_jax.reporting.ownership import MARK
 
 
 class Picture(NamedTuple):
@@ -19,7 +22,9 @@ class Picture(NamedTuple):
     @classmethod
     def of(cls, name: str, caption: str, figure: Figure) -> "Picture":
         buffer = io.BytesIO()
-        figure.savefig(buffer, format="png", dpi=130)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's tables have the names too.
+            figure.savefig(buffer, format="png", dpi=130, metadata={"Software": MARK})
         return cls(name, caption, buffer.getvalue())
 
     @property
@@ -27,7 +32,7 @@ class Picture(NamedTuple):
         return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
-def stacked(*heights: float) -> tuple[Figure, Sequence[Any]]:
+def stacked(*heights: float) -> tuple[Figure, Sequence[Axes]]:
     """A figure narrow enough for a phone, with axes of these heights in inches that share their x axis."""
     figure = Figure(figsize=(4.6, sum(heights)), layout="constrained")
     return figure, list(
@@ -35,7 +40,7 @@ def stacked(*heights: float) -> tuple[Figure, Sequence[Any]]:
     )
 
 
-def render(template: str, **context: Any) -> str:
+def render(template: str, **context: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("adacal_jax.reporting"),
         autoescape=True,

@@ -1,24 +1,17 @@
 """Plots of a run's history. Each takes matplotlib axes, or makes new ones, and returns them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from adacal_jax.reporting.plots import BLUE, GREY, PERCENT, RED, styled
+from adacal_jax.methods.strength import dials
+from adacal_jax.reporting.drawing import BLUE, GREY, PERCENT, RED, styled
+from adacal_jax.run_format.records import Epoch
 
-History = Sequence[dict[str, Any]]
-
-
-def _series(name: str, values: list[Any]) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(values[0], dict):
-        for key in values[0]:
-            if key != "edges":
-                yield from _series(f"{name} {key}".strip(), [value[key] for value in values])
-    elif values[0] is not None:
-        yield name, np.array(values, float).reshape(len(values), -1)
+History = Sequence[Epoch]
 
 
 def _by_epoch(ax: Axes | None, ylabel: str, xlabel: str = "Epoch") -> Axes:
@@ -29,11 +22,14 @@ def _by_epoch(ax: Axes | None, ylabel: str, xlabel: str = "Epoch") -> Axes:
 
 def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
     """The strength by epoch. Of a strength a class or a bin, the mean and the range."""
-    ax, epochs = _by_epoch(ax, "Strength"), [record["epoch"] for record in history]
-    for name, values in _series("", [record["strength"] for record in history]):
+    ax = _by_epoch(ax, "Strength")
+    epochs = [record["epoch"] for record in history]
+    logged = [dials(record["strength"]) for record in history]
+    for name in logged[0]:
+        values = np.array([found[name] for found in logged])
         several = values.shape[1] > 1
         (line,) = ax.plot(
-            epochs, values.mean(1), ".-", ms=4, label=f"{name} {'mean and range' * several}".strip()
+            epochs, values.mean(1), ".-", ms=4, label=f"{name} mean and range".strip() if several else name
         )
         if several:
             ax.fill_between(
@@ -50,7 +46,8 @@ def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
 
 def plot_validation_errors(history: History, *, ax: Axes | None = None) -> Axes:
     """Over- and underconfidence error on validation, by epoch."""
-    ax, epochs = _by_epoch(ax, "Error on validation"), [record["epoch"] for record in history]
+    ax = _by_epoch(ax, "Error on validation")
+    epochs = [record["epoch"] for record in history]
     for name, label, color, style in (
         ("overconfidence_error", "Overconfidence", RED, ".-"),
         ("underconfidence_error", "Underconfidence", BLUE, ".-"),
@@ -63,9 +60,10 @@ def plot_validation_errors(history: History, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_learned_epochs(learned_epochs: Any, epochs: int, *, ax: Axes | None = None) -> Axes:
+def plot_learned_epochs(learned_epochs: ArrayLike, epochs: int, *, ax: Axes | None = None) -> Axes:
     """The histogram of the epoch from which each training example stayed right; -1 is never."""
-    ax, learned = _by_epoch(ax, "Training examples", "Learned epoch"), np.asarray(learned_epochs)
+    ax = _by_epoch(ax, "Training examples", "Learned epoch")
+    learned = np.asarray(learned_epochs)
     shares = np.bincount(np.maximum(learned, 0), minlength=epochs + 1) / len(learned)
     ax.bar(np.arange(1, epochs + 1), shares[1:], color=BLUE)
     ax.bar(epochs + 1 + epochs // 15, shares[0], max(0.8, epochs / 40), color=RED, label="Never")

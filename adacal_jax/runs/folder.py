@@ -2,87 +2,134 @@
 
 import contextlib
 import json
-import shutil
-import sys
+import math
+import time
+import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from adacal_jax.claim import claim
-from adacal_jax.errors import UserError
-from adacal_jax.files import atomic, make_folder, write_json, write_text
-from adacal_jax.reporting import run_files
-from adacal_jax.reporting.report import report_on_run
-from adacal_jax.runs.fingerprint import differences
+from adacal_jax._io.claim import claim
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import (
+    atomic,
+    make_folder,
+    refuse_to_replace,
+    remove_partials,
+    write_json,
+    write_text,
+)
+from adacal_jax.analysis.analysis import Options, analyse
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.runs import save_run_predictions
+from adacal_jax.reporting.ownership import foreign_files
+from adacal_jax.reporting.report import render_report
+from adacal_jax.run_format import files
+from adacal_jax.run_format.checkpoint import Arrays
+from adacal_jax.run_format.records import Description, Epoch
+from adacal_jax.runs.defaults import ResolvedConfig
+from adacal_jax.runs.identity import differences
 from adacal_jax.runs.scalars import ScalarLog
-from adacal_jax.training.checkpoints import Arrays, Checkpoints
-from adacal_jax.training.loop import Snapshot
+from adacal_jax.runs.stored import run_facts
+from adacal_jax.training.checkpoints import Checkpoints
+from adacal_jax.training.snapshot import Snapshot
+
+# Drive and versioned buckets charge for deleted files too, so a fast run writes no more than this in all.
+CHECKPOINT_BUDGET = 1e9
+
+
+def progress_in(path: Path) -> int:
+    """How much of a run this host's folder holds, to compare with the other hosts'."""
+    marks = sum((path / name).exists() for name in (files.CONFIG, files.RESULTS))
+    return marks + max(Checkpoints(path / files.CHECKPOINTS).epochs(), default=0)
+
+
+def refuse_foreign_files(path: Path) -> None:
+    """Raises unless the folder is a run's, or holds nothing that a run would replace."""
+    if files.read_failure(path) is None:
+        refuse_to_replace([path / files.FAILURE], "workdir")
+    if not (path / files.CONFIG).exists() and (others := [n for n in files.ALL if (path / n).exists()]):
+        raise UserError(
+            f"{path} is not a run folder, and its {others[0]} would be lost. Choose another workdir."
+        )
+    if not (path / files.RESULTS).exists():
+        refuse_to_replace(foreign_files(path), "workdir")
 
 
 class RunFolder(contextlib.ExitStack):
     """A folder that is ours from `open` to the end of the `with` block."""
 
-    def __init__(self, path: Path, tensorboard: bool):
+    def __init__(self, path: Path, config: ResolvedConfig, description: Description):
         super().__init__()
-        self.path, self._tensorboard = path, tensorboard
-        self._checkpoints = Checkpoints(path / run_files.CHECKPOINTS)
+        self.path, self._config, self._description = path, config, description
+        self._checkpoints = Checkpoints(path / files.CHECKPOINTS)
         self._scalars: ScalarLog | None = None
+        self._last_saved = time.monotonic()
 
-    def open(self, description: dict[str, Any], claimed: bool) -> bool:
-        """Claims the folder for the run described, and says whether that run is finished."""
+    def open(self, claimed: bool) -> bool:
+        """Claims the folder for this run, and says whether the run is finished."""
         make_folder(self.path, "workdir")
         if not claimed:
             self.enter_context(claim(self.path))
-        self.callback(self._checkpoints.wait)
-        if (self.path / run_files.CONFIG).exists():
-            if found := differences(run_files.read_config(self.path), description):
-                raise UserError(f"{self.path} holds another run: {'; '.join(found)}. Choose another workdir.")
-        elif others := [name for name in run_files.ALL if (self.path / name).exists()]:
-            raise UserError(
-                f"{self.path} is not a run folder, and its {others[0]} would be lost. Choose another workdir."
-            )
-        else:
-            write_json(self.path / run_files.CONFIG, description)
-        for partial in self.path.glob(".*.partial"):
-            partial.unlink(missing_ok=True)
-        (self.path / run_files.FAILURE).unlink(missing_ok=True)
-        return all((self.path / name).exists() for name in (run_files.RESULTS, run_files.PREDICTIONS))
+        self.callback(self._checkpoints.close)
+        refuse_foreign_files(self.path)
+        if not (self.path / files.CONFIG).exists():
+            write_json(self.path / files.CONFIG, self._description)
+        elif found := differences(files.read_description(self.path), self._description):
+            raise UserError(f"{self.path} holds another run: {'; '.join(found)}. Choose another workdir.")
+        remove_partials(self.path)
+        (self.path / files.FAILURE).unlink(missing_ok=True)
+        return all((self.path / name).exists() for name in (files.RESULTS, files.PREDICTIONS))
 
     def resume(self) -> Arrays | None:
-        """The newest sound checkpoint, if there is any."""
-        newest = self._checkpoints.newest()
-        if newest is None:
-            return None
-        for damaged in self._checkpoints.epochs():
-            if damaged > newest[0]:
-                print(
-                    f"The checkpoint of epoch {damaged} is damaged; using that of epoch {newest[0]}.",
-                    file=sys.stderr,
-                )
-                shutil.rmtree(self._checkpoints.folder / str(damaged))
-        return newest[1]
+        return self._checkpoints.resume()
 
-    def log(self, history: list[dict[str, Any]]) -> None:
-        write_text(
-            self.path / run_files.HISTORY, "".join(json.dumps(r, allow_nan=False) + "\n" for r in history)
-        )
-        if self._tensorboard:
+    def log(self, history: list[Epoch]) -> None:
+        lines = [json.dumps(record, allow_nan=False) + "\n" for record in history]
+        write_text(self.path / files.HISTORY, "".join(lines))
+        if self._config.tensorboard:
             if self._scalars is None:
-                self._scalars = ScalarLog(self.path / run_files.TENSORBOARD)
+                self._scalars = ScalarLog(self.path / files.TENSORBOARD)
                 self.callback(self._scalars.close)
             self._scalars.catch_up(history)
 
     def save(self, snapshot: Snapshot) -> None:
-        self._checkpoints.save(len(snapshot.history), snapshot.to_arrays())
+        """Logs the epoch, and keeps a checkpoint if the budget allows one or the last one is old."""
+        arrays = snapshot.to_arrays()
+        epoch = len(snapshot.history)
+        epochs = self._config.epochs
+        stride = math.ceil(epochs * sum(array.nbytes for array in arrays.values()) / CHECKPOINT_BUDGET)
+        overdue = time.monotonic() - self._last_saved >= 60 * self._config.checkpoint_minutes
+        if (epochs - epoch) % stride == 0 or overdue:
+            self._checkpoints.save(epoch, arrays)
+            self._last_saved = time.monotonic()
         self.log(snapshot.history)
 
-    def finish(self, predictions: dict[str, np.ndarray], learned_epochs: np.ndarray | None) -> None:
-        """Writes the predictions, the report, and last of all `results.json`."""
-        self._checkpoints.wait()
-        with atomic(self.path / run_files.PREDICTIONS) as file:
-            np.savez(file, **predictions)  # type: ignore[arg-type]
-        if learned_epochs is not None:
-            with atomic(self.path / run_files.LEARNED_EPOCHS) as file:
+    def keep(self, snapshot: Snapshot) -> None:
+        """Saves a checkpoint of that epoch, unless there is one."""
+        self._checkpoints.close()
+        if snapshot.history and len(snapshot.history) not in self._checkpoints.epochs():
+            self._checkpoints.save(len(snapshot.history), snapshot.to_arrays())
+
+    def finish(self, predictions: Predictions, snapshot: Snapshot) -> None:
+        """Saves the predictions and the results. The run is then finished, whatever becomes of its plots."""
+        self._checkpoints.close()
+        save_run_predictions(self.path / files.PREDICTIONS, predictions)
+        if (learned_epochs := snapshot.learned_epochs()) is not None:
+            with atomic(self.path / files.LEARNED_EPOCHS) as file:
                 np.save(file, learned_epochs)
-        report_on_run(self.path)
+        facts = run_facts(self._description, snapshot.history, learned_epochs)
+        results = analyse(predictions, Options(num_bins=self._config.num_bins), run=facts)
+        if results.calibrated is not None:
+            results.calibrated.calibrator.save(self.path / files.CALIBRATOR)
+        write_json(self.path / files.RESULTS, results.to_json())
+        if self._config.report:
+            try:
+                render_report(self.path, results)
+            except Exception as error:  # Whatever a plot raises, the figures are safe.
+                warnings.warn(
+                    f"The run is finished, but its report could not be drawn ({error}). "
+                    "To try again: python -m "
+                    f"adacal_jax.evaluate --predictions={self.path}",
+                    stacklevel=2,
+                )

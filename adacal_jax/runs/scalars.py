@@ -3,23 +3,22 @@
 import contextlib
 import socket
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
+from adacal_jax.methods.strength import dials
+from adacal_jax.run_format.records import Epoch
 
-def _scalars(tag: str, value: Any) -> Iterator[tuple[str, float]]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            if name not in ("epoch", "count", "edges"):
-                yield from _scalars(f"{tag}/{name}".lstrip("/"), item)
-    elif value is not None:
-        yield tag, float(np.mean(value))
+
+def _scalars(record: Epoch) -> dict[str, float]:
+    found = {"train_loss": record["train_loss"], "seconds": record["seconds"]}
+    found |= {f"val/{name}": value for name, value in record["val"].items() if name != "count"}
+    for name, values in dials(record["strength"]).items():
+        found["/".join(["strength", *name.split()])] = float(values.mean())
+    return found
 
 
 class ScalarLog:
@@ -27,19 +26,19 @@ class ScalarLog:
 
     def __init__(self, folder: Path):
         folder.mkdir(exist_ok=True)
-        for stale in folder.glob("events.out.tfevents.*"):  # They may run past the checkpoint.
-            stale.unlink()
-        # Not tensorboardX's EventsWriter, whose `close` leaves the file open when the disk is full.
-        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
+        # Not tensorboardX's writers: on a full disk SummaryWriter hangs, and EventsWriter leaks its file.
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{time.time_ns()}"
         self._writer, self._written = RecordWriter(str(folder / name)), 0
         self._write(file_version="brain.Event:2")
+        # TensorBoard then hides what earlier files say, which may run past the checkpoint.
+        self._write(step=0, session_log=SessionLog(status=SessionLog.START))
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, **fields: object) -> None:
         self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
-    def catch_up(self, history: list[dict[str, Any]]) -> None:
+    def catch_up(self, history: list[Epoch]) -> None:
         for record in history[self._written :]:
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars("", record)]
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(record).items()]
             self._write(step=record["epoch"], summary=Summary(value=values))
         self._writer.flush()
         self._written = len(history)

@@ -1,140 +1,140 @@
-"""Orbax checkpoints: a folder an epoch, the last two kept. No other module imports Orbax.
+"""Orbax checkpoints: a folder an epoch, the last two kept. No other module imports Orbax."""
 
-A checkpoint is a flat dict of named NumPy arrays, so it opens on any devices, and it carries a checksum.
-"""
-
+import contextlib
 import errno
 import os
-import shutil
-import threading
+import uuid
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from adacal_jax.errors import UserError
+from adacal_jax._io.console import say
+from adacal_jax._io.errors import UserError
+from adacal_jax.run_format.checkpoint import Arrays
 
-Arrays = dict[str, np.ndarray]
-
-THREAD_NAME = "adacal-checkpoint"
 _KEEP = 2
-
-
-def _name(path: tuple) -> str:
-    return "state:" + jax.tree_util.keystr(path, simple=True, separator=":")
-
-
-def flatten(state: Any) -> Arrays:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
-
-
-def unflatten(template: Any, arrays: Arrays) -> Any:
-    """A tree like `template`, filled from a checkpoint."""
-
-    def fill(path: tuple, leaf: Any) -> np.ndarray:
-        found = arrays.get(_name(path))
-        if found is None or found.shape != leaf.shape:
-            raise UserError(
-                f"The checkpoint is of another model or method: it has no {_name(path)} of shape "
-                f"{leaf.shape}."
-            )
-        return found
-
-    return jax.tree.map_with_path(fill, template)
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_READ_ERRORS = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.EACCES,
+    errno.ETIMEDOUT,
+    errno.ENOTCONN,
+    errno.EMFILE,
+    errno.ENOMEM,
+)
 
 
 def _checksum(arrays: Arrays) -> int:
     value = 0
     for name in sorted(arrays):
-        value = zlib.crc32(
-            np.ascontiguousarray(arrays[name]).view(np.uint8).data, zlib.crc32(name.encode(), value)
-        )
+        value = zlib.crc32(name.encode(), value)
+        value = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, value)
     return value
 
 
-def _checkpointer() -> Any:
-    """One that involves this process alone."""
+def _alone() -> ocp.options.MultiprocessingOptions:
     me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(
+    return ocp.options.MultiprocessingOptions(
         primary_host=me, active_processes={me}, barrier_sync_key_prefix="adacal"
     )
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
-    )
+
+
+def _code_among(codes: tuple[int, ...], error: BaseException | None) -> int | None:
+    """The system's error behind `error`. TensorStore reports one as a ValueError that quotes it."""
+    while error is not None:
+        for code in codes:
+            if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
+                return code
+        error = error.__cause__
+    return None
 
 
 class Checkpoints:
-    """Saves in the background. A failed save is raised by the next `save` or `wait`."""
+    """Saves in the background. A failed save is raised by the next `save` or `close`."""
 
     def __init__(self, folder: Path):
         self.folder = folder.resolve()
-        self._thread: threading.Thread | None = None
-        self._error: OSError | None = None
+        self._manager: ocp.CheckpointManager | None = None
 
     def epochs(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
 
-    def read(self, epoch: int) -> Arrays | None:
-        """That epoch's arrays, or None if they are missing or damaged."""
-        try:
-            arrays = {
-                name: np.asarray(x) for name, x in _checkpointer().restore(self.folder / str(epoch)).items()
-            }
-            return arrays if int(arrays.pop("checksum")) == _checksum(arrays) else None
-        except MemoryError:
-            raise
-        except Exception:  # Orbax and TensorStore have no common error for a damaged folder.
-            return None
+    def _restore(self, epoch: int) -> Arrays:
+        path = self.folder / str(epoch)
+        if (path / "default").is_dir():  # Format 1 has no folder for its one item.
+            path /= "default"
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
+        restored = ocp.Checkpointer(handler, multiprocessing_options=_alone()).restore(path)
+        arrays = {name: np.asarray(leaf) for name, leaf in restored.items()}
+        if int(arrays.pop("checksum")) != _checksum(arrays):
+            raise ValueError("The checksum is wrong.")
+        return arrays
 
-    def newest(self) -> tuple[int, Arrays] | None:
-        """The newest sound checkpoint, or None if there are none at all."""
-        for epoch in reversed(self.epochs()):
+    def read(self, epoch: int) -> Arrays | None:
+        """That epoch's arrays, or None if they are missing or damaged. A disk's own error is raised."""
+        for _ in range(2):  # An error that passes is no damage.
+            try:
+                return self._restore(epoch)
+            except MemoryError:
+                raise
+            except Exception as error:  # Orbax and TensorStore have no common error for a damaged folder.
+                code = _code_among(_READ_ERRORS, error)
+        if code is not None:
+            raise OSError(code, os.strerror(code), str(self.folder / str(epoch)))
+        return None
+
+    def resume(self) -> Arrays | None:
+        """The newest sound checkpoint, or None. Damaged ones are set aside, never deleted."""
+        epochs = self.epochs()
+        for epoch in reversed(epochs):
             if (arrays := self.read(epoch)) is not None:
-                return epoch, arrays
-        if self.epochs():
+                for damaged in epochs[epochs.index(epoch) + 1 :]:
+                    aside = self.folder / f"damaged-{damaged}-{uuid.uuid4().hex[:8]}.kept"
+                    (self.folder / str(damaged)).rename(aside)
+                    say(
+                        f"The checkpoint of epoch {damaged} is damaged, and now in {aside}. "
+                        f"Using that of epoch {epoch}."
+                    )
+                return arrays
+        if epochs:
             raise UserError(
-                f"Every checkpoint in {self.folder} is damaged. Delete that folder to train afresh."
+                f"No checkpoint in {self.folder} can be read. Try again, restore them from a copy, or choose "
+                "another workdir to train afresh."
             )
         return None
 
-    def save(self, epoch: int, arrays: Arrays) -> None:
-        self.wait()
-        self._thread = threading.Thread(target=self._write, args=(epoch, arrays), name=THREAD_NAME)
-        self._thread.start()
-
-    def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-        error, self._thread, self._error = self._error, None, None
-        if error is not None:
-            raise error
-
-    def _write(self, epoch: int, arrays: Arrays) -> None:
+    @contextlib.contextmanager
+    def _as_one_line(self) -> Iterator[None]:
         try:
-            self.folder.mkdir(exist_ok=True)
-            self._keep([earlier for earlier in self.epochs() if earlier < epoch])  # Later ones are damaged.
-            _checkpointer().save(
-                self.folder / str(epoch), {**arrays, "checksum": np.asarray(_checksum(arrays), np.uint32)}
-            )
-            self._keep(self.epochs()[-_KEEP:])
-        except Exception as error:  # TensorStore reports a full disk as a ValueError.
-            self._keep([earlier for earlier in self.epochs() if earlier < epoch])
-            code = next(
-                (c for c in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(c) in str(error)),
-                errno.EIO,
-            )
-            why = (
-                (str(error) or repr(error)).splitlines()[0][:200] if code == errno.EIO else os.strerror(code)
-            )
-            self._error = OSError(code, why, str(self.folder))
+            yield
+        except Exception as error:
+            self._manager = None
+            code = _code_among(_WRITE_ERRORS, error)
+            why = os.strerror(code) if code else (str(error) or repr(error)).splitlines()[0][:200]
+            raise OSError(code or errno.EIO, why, str(self.folder)) from error
 
-    def _keep(self, epochs: list[int]) -> None:
-        """Removes other checkpoints, and what an interrupted save left."""
-        for path in self.folder.glob("[0-9]*"):
-            if path.name not in map(str, epochs) and (
-                path.name.isdigit() or "orbax-checkpoint-tmp" in path.name
-            ):
-                shutil.rmtree(path, ignore_errors=True)
+    def save(self, epoch: int, arrays: Arrays) -> None:
+        with self._as_one_line():
+            if self._manager is None:
+                self.folder.mkdir(exist_ok=True)
+                options = ocp.CheckpointManagerOptions(
+                    preservation_policy=ocp.checkpoint_managers.LatestN(_KEEP),
+                    cleanup_tmp_directories=True,
+                    create=False,
+                    multiprocessing_options=_alone(),
+                )
+                self._manager = ocp.CheckpointManager(self.folder, options=options)
+            content = {**arrays, "checksum": np.asarray(_checksum(arrays), np.uint32)}
+            self._manager.save(epoch, args=ocp.args.PyTreeSave(content), force=True)
+
+    def close(self) -> None:
+        """Waits for the save that is under way."""
+        if self._manager is not None:
+            with self._as_one_line():
+                self._manager.close()
+            self._manager = None

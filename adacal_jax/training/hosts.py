@@ -1,47 +1,49 @@
-"""Joining several processes into one run."""
+"""A run over several processes. Only the lead touches the run folder, so they need no shared disk."""
 
-import dataclasses
-import signal
-from typing import Any
+import pickle
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
-from adacal_jax.errors import UserError
+from adacal_jax._io.errors import UserError
+
+T = TypeVar("T")
 
 
-def _field(default: Any, text: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": text})
+class Lead(NamedTuple):
+    process: int
 
+    @classmethod
+    def elect(cls, progress: int) -> "Lead":
+        """The process whose disk has most of the run. A pod numbers its hosts anew at each start."""
+        if jax.process_count() == 1:
+            return cls(0)
+        return cls(int(np.argmax(multihost_utils.process_allgather(np.int32(progress)))))
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Hosts:
-    """The flags of `jax.distributed`. From Python, call `jax.distributed.initialize` yourself."""
+    @property
+    def is_me(self) -> bool:
+        return jax.process_index() == self.process
 
-    distributed: bool = _field(False, "Span the hosts of the TPU pod or Slurm job that this runs in.")
-    coordinator: str | None = _field(
-        None, "Or span hosts by hand: HOST:PORT of process 0, which listens there."
-    )
-    num_processes: int | None = _field(None, "With --coordinator: how many processes there are.")
-    process_id: int | None = _field(None, "With --coordinator: which one this is, from 0.")
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls `function` in the lead alone, and gives every process its result or its error."""
+        if jax.process_count() == 1:
+            return function(*arguments)
+        message = b""
+        if self.is_me:
+            try:
+                message = pickle.dumps((function(*arguments), None))
+            except (UserError, OSError) as failure:
+                message = pickle.dumps((None, failure))
+        result, error = pickle.loads(self._broadcast(message))
+        if error is not None:
+            raise error
+        return result
 
-    def connect(self) -> bool:
-        """Returns whether this process is the first."""
-        by_hand = (self.coordinator, self.num_processes, self.process_id)
-        options: dict[str, Any] = {}
-        if by_hand != (None, None, None):
-            if not self.coordinator or self.process_id not in range(self.num_processes or 0):
-                raise UserError(
-                    "Give all of --coordinator, --num_processes, and a --process_id from 0 below that."
-                )
-            options = {"coordinator_bind_address": self.coordinator, "cluster_detection_method": "deactivate"}
-        elif not self.distributed:
-            return True
-        on_terminate = signal.getsignal(signal.SIGTERM)
-        try:
-            jax.distributed.initialize(*by_hand, **options)
-        except ValueError as error:
-            raise UserError(
-                f"No cluster was found ({error}). Give --coordinator, --num_processes and --process_id."
-            ) from error
-        signal.signal(signal.SIGTERM, on_terminate)  # JAX's preemption service has taken it for itself.
-        return jax.process_index() == 0
+    def _broadcast(self, message: bytes) -> bytes:
+        size = int(multihost_utils.broadcast_one_to_all(np.int32(-(-len(message) // 4)), self.is_me))
+        # Rounded up to a power of two, as each new size is compiled.
+        words = np.frombuffer(message.ljust(4 << size.bit_length(), b"\0"), np.uint32)
+        return np.asarray(multihost_utils.broadcast_one_to_all(words, self.is_me), np.uint32).tobytes()

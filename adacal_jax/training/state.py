@@ -1,60 +1,82 @@
-"""What changes during a run, and what does not."""
+"""What changes during a run, and where it starts."""
 
-import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from chex import ArrayTree
 
-MOMENTUM = 0.9
-_THESIS_EPOCHS = 150
-_THESIS_DROPS = (75, 115)
-
-
-def scaled_epoch(thesis_epoch: int, epochs: int) -> int:
-    """An epoch of the thesis's 150, moved in proportion to a run of `epochs`. Halves round up."""
-    return max(1, (2 * thesis_epoch * epochs + _THESIS_EPOCHS) // (2 * _THESIS_EPOCHS))
+from adacal_jax._io.errors import UserError
+from adacal_jax.data.augment import standardize
+from adacal_jax.models import Classifier
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The optimisation of section 5.1: Nesterov SGD, with two tenfold drops of the rate."""
+class Weights(NamedTuple):
+    """All that prediction needs. `statistics` is the training inputs' mean and deviation, or empty."""
 
-    epochs: int
-    steps_per_epoch: int
-    batch_size: int
-    learning_rate: float = 0.1
-    weight_decay: float = 5e-4
-    clip_norm: float | None = None
-    augment: str = "none"
+    params: ArrayTree
+    batch_stats: ArrayTree
+    statistics: dict[str, np.ndarray]
 
-    @property
-    def learning_rates(self) -> tuple[float, ...]:
-        """The rate of each epoch."""
-        drops = [scaled_epoch(drop, self.epochs) for drop in _THESIS_DROPS]
-        return tuple(self.learning_rate / 10 ** sum(e >= drop for drop in drops) for e in range(self.epochs))
 
-    def descend(self, grads: Any, momentum: Any, params: Any, step: jax.Array) -> tuple[Any, Any]:
-        """New parameters and momentum. Weight decay is coupled, and comes after clipping, as in PyTorch."""
-        if self.clip_norm is not None:
-            grads, _ = optax.clip_by_global_norm(self.clip_norm).update(grads, optax.EmptyState())
-        grads = jax.tree.map(lambda grad, param: grad + self.weight_decay * param, grads, params)
-        updates, traced = optax.trace(MOMENTUM, nesterov=True).update(grads, optax.TraceState(momentum))
-        rate = jnp.array(self.learning_rates, jnp.float32)[step // self.steps_per_epoch]
-        return jax.tree.map(lambda p, u: (p - rate * u).astype(p.dtype), params, updates), traced.trace
+class Average(NamedTuple):
+    params: ArrayTree
+    batch_stats: ArrayTree
 
 
 @flax.struct.dataclass
 class TrainState:
-    """Everything that a step or an epoch changes. Its fields are a checkpoint's names."""
+    """Everything that a step or an epoch reads or changes. Its fields are a checkpoint's names."""
 
-    step: Any
-    params: Any
-    batch_stats: Any
-    momentum: Any
-    statistics: dict[str, Any]  # The training inputs' mean and deviation.
-    strength: Any  # The thesis's θ: float32 arrays, and never static.
-    controller: Any
-    epoch_loss: Any  # Summed over this epoch's steps so far.
+    step: jax.Array
+    key: jax.Array  # Raw key data. A step's random draws derive from it and from `step`.
+    params: ArrayTree
+    batch_stats: ArrayTree
+    statistics: dict[str, np.ndarray]
+    opt_state: optax.OptState
+    strength: ArrayTree  # The thesis's θ: float32 arrays, and never static.
+    controller: ArrayTree
+    average: Average | None = None
+
+    @property
+    def weights(self) -> Weights:
+        """The model that is validated and served."""
+        return Weights(*(self.average or (self.params, self.batch_stats)), self.statistics)
+
+
+def first_weights(
+    model: Classifier, key: jax.Array, inputs: np.ndarray, statistics: dict[str, np.ndarray]
+) -> Weights:
+    """The model's own initialisation, for inputs like these."""
+
+    def init(key: jax.Array, inputs: jax.Array, statistics: dict) -> ArrayTree:
+        return model.init({"params": key, "dropout": key}, standardize(inputs, statistics), train=False)
+
+    variables = jax.jit(init)(key, inputs, statistics)
+    if extra := variables.keys() - {"params", "batch_stats", "intermediates"}:
+        raise UserError(f"A backbone may keep params and batch_stats, but this one has {sorted(extra)}.")
+    return Weights(variables["params"], variables.get("batch_stats", {}), statistics)
+
+
+def first_state(
+    weights: Weights,
+    key: jax.Array,
+    optimizer: optax.GradientTransformation,
+    strength: ArrayTree,
+    controller: ArrayTree,
+    averaged: bool = False,
+) -> TrainState:
+    """The state before the first step, on the host, with no Python number that would retrace the step."""
+    state = TrainState(
+        step=jnp.zeros((), jnp.int32),
+        key=jax.random.key_data(key),
+        opt_state=jax.jit(optimizer.init)(weights.params),
+        strength=strength,
+        controller=controller,
+        average=Average(weights.params, weights.batch_stats) if averaged else None,
+        **weights._asdict(),
+    )
+    return jax.tree.map(lambda leaf: np.array(leaf, jnp.result_type(leaf)), state)

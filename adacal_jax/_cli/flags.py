@@ -1,0 +1,56 @@
+"""Flags, made from the fields of dataclasses."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from absl import flags
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.settings import value_type
+
+_DEFINERS: dict[object, Callable] = {
+    str: flags.DEFINE_string,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    bool: flags.DEFINE_bool,
+    list[str]: flags.DEFINE_list,
+}
+
+
+def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] = ()) -> list[dict[str, Any]]:
+    """For each dataclass, the values given for its fields. Those in `lists` take several, with commas."""
+    parser = flags.FlagValues()
+    parser.set_gnu_getopt(True)
+    types = {field.name: value_type(field) for kind in kinds for field in dataclasses.fields(kind)}
+    for field in (field for kind in kinds for field in dataclasses.fields(kind)):
+        define, text = _DEFINERS[types[field.name]], field.metadata["help"]
+        if field.metadata.get("choices"):
+            text += f" One of {', '.join(field.metadata['choices'])}."
+        if field.name in lists:
+            define, text = flags.DEFINE_list, f"{text} Takes a list."
+        default = str(field.default) if field.name in lists and field.default is not None else field.default
+        define(field.name, default, text, flag_values=parser, module_name="Flags")
+    if {"-h", "--help", "--helpfull"} & set(argv):
+        print(
+            f"{usage}\n{parser.get_help(include_special_flags=False)}\n  --flagfile: Read flags from this "
+            "file."
+        )
+        raise SystemExit(0)
+    try:
+        stray = parser(["", *argv])[1:]
+    except flags.Error as error:
+        raise UserError(f"{error} (--help lists the flags).") from None
+    if stray:
+        raise UserError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value; --help lists them.")
+
+    def value(name: str) -> object:
+        given: Any = parser[name].value
+        try:
+            return [types[name](item) for item in given] if name in lists else given
+        except ValueError as error:
+            raise UserError(f"--{name} takes a list of {types[name].__name__} values: {error}.") from None
+
+    return [
+        {f.name: value(f.name) for f in dataclasses.fields(kind) if parser[f.name].present} for kind in kinds
+    ]

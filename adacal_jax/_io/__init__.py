@@ -1,0 +1,1 @@
+"""Plumbing: errors, atomic writes, locks, safe arrays, and tables in and out."""

@@ -1,0 +1,64 @@
+"""Dataclass fields that are also flags, and the check of their values."""
+
+import dataclasses
+import math
+import numbers
+import os
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from adacal_jax._io.errors import UserError, unknown
+from adacal_jax._io.files import local_path
+
+_ACCEPTED: dict[type, type | tuple[type, ...]] = {
+    int: numbers.Integral,
+    float: numbers.Real,
+    str: (str, os.PathLike),
+    bool: bool,
+}
+
+
+def setting(
+    default: object,
+    text: str,
+    *,
+    least: float = -math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+    choices: Sequence[str] = (),
+    is_path: bool = False,
+    role: object = None,
+) -> Any:
+    """A field with its help text, and the values that it takes. `role` is for the dataclass's own use."""
+    rules = {"least": least, "above": above, "below": below, "choices": choices, "is_path": is_path}
+    return dataclasses.field(default=default, metadata={"help": text, "role": role, **rules})
+
+
+def value_type(field: dataclasses.Field) -> type:
+    """The `int` of `int | None`."""
+    return (typing.get_args(field.type) or (field.type,))[0]  # type: ignore[return-value]
+
+
+def checked(field: dataclasses.Field, value: Any) -> object:
+    """`value` in the field's own type, if it keeps the field's rules."""
+    kind, rules, name = value_type(field), field.metadata, field.name
+    if value is field.default:
+        return value
+    if not isinstance(value, _ACCEPTED[kind]) or (isinstance(value, bool) and kind is not bool):
+        raise UserError(f"{name} must be of type {kind.__name__}, not {value!r}.")
+    value = kind(value)
+    if rules["is_path"]:
+        local_path(value, name)
+    if rules["choices"] and value not in rules["choices"]:
+        raise unknown(name, value, rules["choices"])
+    if kind in (int, float):
+        if not math.isfinite(value):
+            raise UserError(f"{name} must be finite, not {value}.")
+        if value < rules["least"]:
+            raise UserError(f"{name} must be at least {rules['least']}, not {value}.")
+        if value <= rules["above"]:
+            raise UserError(f"{name} must be above {rules['above']}, not {value}.")
+        if value >= rules["below"]:
+            raise UserError(f"{name} must be below {rules['below']}, not {value}.")
+    return value

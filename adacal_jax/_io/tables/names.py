@@ -1,0 +1,51 @@
+"""What the name of a column suggests. The patterns are for `cells.key` of it."""
+
+import os
+import re
+from collections.abc import Sequence
+
+TRUTH = (
+    "labels?|true_?(label|class)|y_?true|ground_?truth|y|y_test|target|true|truth|actual|class|outcome|observed|obs|gt"
+    "|(actual|gold)_(label|class)"
+)
+PREDICTION = "(y_?)?(pred(icted|iction|s)?|hat)(_?(label|class))?|(label|class)_pred(icted)?|predict"
+CONFIDENCE = "conf(idence)?s?|max_prob|top_?1_prob"
+CORRECT = "(is_)?correct"
+SCORE = (
+    "(y_|(y_)?pred(icted|iction)?_)?(score|prob|proba|probability|risk|logit|log_odds)s?"
+    "|p|p_?hat|p_?ctr|calibrated"
+)
+WEIGHT = r"(.*_)?(weights?|wt|wgt)(_.*)?|.*weights?|w|ipw|count|freq(uency)?|exposure|sampl(e|ing)_rate"
+ROW_NUMBER = r"|unnamed_\d+|(row_?)?index|index_level_0|idx|level_0|row|no|nr|n|fold"
+IDENTIFIER = "(.*_)?id(_.*)?|file(_?name)?|path|image|sample"
+
+_CLASS_PREFIX = re.compile(
+    r"\.?(?:y_)?(p|pr|(?:pred(?:ict(?:ed|ion)?)?_)?(?:probs?|proba|probability|scores?)|pred|logits?|class)"
+    r"(?:_|[\W_]+|(?=\d))(.+)",
+    re.IGNORECASE,
+)
+
+
+def prefix(name: str) -> str | None:
+    """The `prob` of `prob_cat`."""
+    return match[1].casefold() if (match := _CLASS_PREFIX.fullmatch(name)) else None
+
+
+def subject(name: str) -> str:
+    """The `cat` of `prob_cat` or `P(cat)`."""
+    if not (match := _CLASS_PREFIX.fullmatch(name)):
+        return name
+    return match[2][:-1] if name[match.start(2) - 1] + name[-1] in ("()", "[]") else match[2]
+
+
+def class_names(names: Sequence[str]) -> tuple[str, ...]:
+    """The columns' names without what they share: `prob_cat` stands for cat, and `c3` for 3."""
+    if all(map(prefix, names)):
+        names = list(map(subject, names))
+    shared = os.path.commonprefix(names).rstrip("0123456789")
+    rest = tuple(name[len(shared) :] for name in names)
+    return rest if all(text.isdecimal() for text in rest) else tuple(names)
+
+
+def says_logits(names: Sequence[str]) -> bool:
+    return all(re.match("logit|log.?odds", name, re.IGNORECASE) for name in names)

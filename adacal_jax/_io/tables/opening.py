@@ -1,0 +1,36 @@
+"""The formats that are read, by a file's ending."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables import typed
+from adacal_jax._io.tables.delimited import open_delimited
+from adacal_jax._io.tables.table import Dialect, Table
+
+COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+FORMATS: dict[str, Callable[[Path, Dialect], Table]] = {
+    ".csv": open_delimited,
+    ".tsv": open_delimited,
+    ".parquet": typed.open_parquet,
+    ".pq": typed.open_parquet,
+    ".jsonl": typed.open_json_lines,
+    ".ndjson": typed.open_json_lines,
+    ".json": typed.open_json_lines,
+    ".xlsx": typed.open_workbook,
+    ".xlsm": typed.open_workbook,
+    ".xls": typed.open_workbook,
+    ".ods": typed.open_workbook,
+}
+
+
+def ending(path: Path) -> str:
+    """The `.csv` of `scores.CSV.gz`."""
+    return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
+
+
+def open_table(path: Path, dialect: Dialect) -> Table:
+    """A file of any other ending is taken for delimited text."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+    return FORMATS.get(ending(path), open_delimited)(path, dialect)

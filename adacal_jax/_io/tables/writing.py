@@ -1,0 +1,74 @@
+"""Writing a table a block at a time. It takes the place of `path` only once it is whole."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.escaping import csv_text
+from adacal_jax._io.files import atomic, jsonable
+from adacal_jax._io.tables.opening import ending
+from adacal_jax._io.tables.table import texts
+
+WRITTEN = (".csv", ".tsv", ".jsonl", ".parquet", ".csv.gz", ".tsv.gz", ".jsonl.gz")
+Blocks = Iterable[list[pa.Array]]
+
+
+def _cells(column: pa.Array) -> list[str]:
+    column = texts(column)
+    cells = column.to_pylist()
+    risky = pc.any(pc.match_substring_regex(column, r"^\s*[=+\-@]")).as_py()
+    return list(map(csv_text, cells)) if risky else cells
+
+
+def _delimited(header: Sequence[str], blocks: Blocks, delimiter: str) -> Iterable[str]:
+    rows = (zip(*map(_cells, columns), strict=True) for columns in blocks)
+    for some in itertools.chain([[map(csv_text, header)]], rows):
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter).writerows(some)
+        yield text.getvalue()
+
+
+def _json_lines(header: Sequence[str], blocks: Blocks) -> Iterable[str]:
+    for columns in blocks:
+        rows = pa.table(columns, names=header).to_pylist()
+        yield "".join(json.dumps(jsonable(row), default=str, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _parquet(file: IO[bytes], header: Sequence[str], blocks: Blocks) -> None:
+    import pyarrow.parquet
+
+    tables = (pa.table(columns, names=header) for columns in blocks)
+    first = next(tables)
+    with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+        for table in itertools.chain([first], tables):
+            try:
+                writer.write_table(table.cast(first.schema))
+            except pa.ArrowException as error:
+                raise UserError(
+                    f"A column changes its type, which Parquet cannot hold ({error}). Write CSV."
+                ) from error
+
+
+def is_writable(path: Path) -> bool:
+    return path.name.lower().endswith(WRITTEN)
+
+
+def write_table(path: Path, header: Sequence[str], blocks: Blocks) -> None:
+    """In CSV and TSV, text that a spreadsheet would run as a formula gets an apostrophe."""
+    with atomic(path) as file:
+        if ending(path) == ".parquet":
+            _parquet(file, header, blocks)
+            return
+        is_json = ending(path) == ".jsonl"
+        delimiter = "\t" if ending(path) == ".tsv" else ","
+        for text in _json_lines(header, blocks) if is_json else _delimited(header, blocks, delimiter):
+            file.write(gzip.compress(text.encode(), 6) if path.suffix == ".gz" else text.encode())

@@ -1,0 +1,70 @@
+"""What scaling and calibration did, in plain words."""
+
+import dataclasses
+
+import numpy as np
+
+from adacal_jax.analysis.comparison import Difference
+from adacal_jax.analysis.draws import Floor
+from adacal_jax.analysis.verdict import beside_floor
+from adacal_jax.analysis.version import Version
+from adacal_jax.posthoc.calibrator import Calibrator
+from adacal_jax.posthoc.table import MAPS
+
+_EFFECTS = {"model": "helps", "baseline": "does harm on these rows", None: "does not help beyond noise"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    helped: bool
+    text: str
+
+
+def _error(version: Version, of_positives: bool) -> tuple[float, Floor]:
+    if of_positives and version.positive is not None:
+        return version.positive.figures.equal_mass_ece.value, version.positive.figures.noise_floor
+    return version.figures.values["ece"], version.figures.floors["ece"]
+
+
+def scaling_outcome(name: str, before: Version, after: Version, of_positives: bool) -> Outcome:
+    """Whether scaling lowered ECE by more than ECE varies by chance."""
+    (first, floor) = _error(before, of_positives)
+    (second, later_floor) = _error(after, of_positives)
+    helped = first - second > floor.high - floor.mean
+    words = "helped" if helped else "did not help beyond noise"
+    if second >= first:
+        words = "did not help"
+    change = f"from {beside_floor(first, floor.mean)} to {beside_floor(second, later_floor.mean)}"
+    return Outcome(helped, f"{name} {words}: ECE went {change}.")
+
+
+def calibrator_outcome(
+    calibrator: Calibrator, before: Version, after: Version, nll: Difference | None
+) -> Outcome:
+    if calibrator.method == "identity" and not calibrator.cuts:
+        tried = (
+            "no calibrator lowered its NLL beyond noise"
+            if calibrator.candidates
+            else "no calibrator was tried"
+        )
+        return Outcome(False, f"Leave the model as it is: {tried}.")
+    name = MAPS[calibrator.method].title
+    if calibrator.cuts:
+        correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
+        name = f"A {correction}" if calibrator.method == "identity" else f"{name} with a {correction}"
+    (first, _) = _error(before, True)
+    (second, floor) = _error(after, True)
+    words = _EFFECTS[nll.better if nll else None]
+    losses = f"NLL goes from {nll.baseline:.4f} to {nll.model:.4f}, and " if nll else ""
+    text = f"{name} {words}: {losses}ECE from {first:.2%} to {beside_floor(second, floor.mean)}."
+    changed = after.scored.top.mean(np.asarray(before.scored.predicted != after.scored.predicted))
+    if after.positive is None and changed:
+        accuracies = (version.figures.values["accuracy"] for version in (before, after))
+        text += " It changes the top class in {:.1%} of the rows, and accuracy from {:.2%} to {:.2%}.".format(
+            changed, *accuracies
+        )
+    if nll and nll.difference < 0 and second > first:
+        text += " So ECE rises while NLL, which also counts what ECE cannot see, falls."
+    if after.positive is not None and (calibrator.cuts or not MAPS[calibrator.method].keeps_order):
+        text += " It can change the order of the scores."
+    return Outcome(nll is not None and nll.better == "model", text)

@@ -1,0 +1,140 @@
+"""Redrawing the data by cells or buckets of rows, with fixed seeds: the same rows give the same report."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from adacal_jax.analysis.outcomes import Binning, Outcomes
+from adacal_jax.metrics.bins import BINNED, BinSums
+from adacal_jax.metrics.noise import compare_with_draws
+from adacal_jax.metrics.smoothing import CELLS, error_of_grid
+
+DRAWS = 1000
+FEW_DRAWS = 200
+_BUCKETS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Floor:
+    """As `metrics.NoiseFloor`."""
+
+    mean: float
+    low: float
+    high: float
+    p_value: float
+
+    @classmethod
+    def of(cls, observed: float, simulated: np.ndarray, terms: float) -> "Floor":
+        return cls(*map(float, compare_with_draws(np.asarray(observed), simulated, np.asarray(terms))))
+
+
+class Resampler:
+    """A bootstrap of rows or groups. Many are first merged into random buckets, whose sums vary as much."""
+
+    def __init__(self, count: int, groups: np.ndarray | None):
+        self._rng = np.random.default_rng(0)
+        self._units = np.arange(count) if groups is None else groups
+        units = int(self._units.max()) + 1
+        self._size = min(units, _BUCKETS)
+        self._buckets = (self._rng.permutation(units) % self._size)[self._units]
+        picked = (
+            self._rng.integers(self._size, size=(DRAWS, self._size)) + self._size * np.arange(DRAWS)[:, None]
+        )
+        self._times = (
+            np.bincount(picked.ravel(), minlength=picked.size).reshape(picked.shape).astype(np.float64)
+        )
+
+    def _by_bucket(self, values: np.ndarray | None, bins: Binning) -> np.ndarray:
+        return np.bincount(self._buckets * len(bins) + bins.index, values, self._size * len(bins)).reshape(
+            self._size, -1
+        )
+
+    def sums(self, values: np.ndarray | None) -> np.ndarray:
+        """The sum of `values`, or the count of rows, in each draw."""
+        return self._times @ np.bincount(self._buckets, values, self._size)
+
+    def means(self, outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
+        return self.sums(outcomes.weighted(values)) / self.sums(outcomes.weights)
+
+    def gaps(self, outcomes: Outcomes, bins: Binning) -> np.ndarray:
+        """`[draws, bins]` gaps, each weighted by its bin's share."""
+        return self._times @ self._by_bucket(outcomes.residuals, bins) / self.sums(outcomes.weights)[:, None]
+
+    @functools.cached_property
+    def _multipliers(self) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng(1)
+        signs = rng.choice([-1.0, 1.0], self._units.max() + 1)[self._units]
+        return signs, rng.standard_normal((DRAWS, self._size))
+
+    def multiplied(self, values: np.ndarray, bins: Binning) -> np.ndarray:
+        """`[draws, bins]` sums, with each group's values multiplied by a normal draw."""
+        signs, factors = self._multipliers
+        return factors @ self._by_bucket(signs * values, bins)
+
+
+def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
+    """`[draws, cells]` summed residuals of a calibrated model. Each cell is narrow enough for one chance."""
+    size = np.asarray(sums.size, np.int64)
+    mass = np.asarray(sums.hits + sums.excess)
+    chances = (mass / np.maximum(size, 1)).clip(0, 1)
+    return mass - np.random.default_rng(0).binomial(size[:, None], chances[:, None], (len(size), draws)).T
+
+
+def _repeat(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
+    for index in range(start, stop):
+        carry = step(index, carry)
+    return carry
+
+
+def smooth_error(
+    chances: np.ndarray, residuals: np.ndarray, cells: int = CELLS, halvings: int = 20
+) -> np.ndarray:
+    """SmoothECE for each row of `[..., N]` residuals, which are shares of the total weight."""
+    position = chances * cells
+    left = np.minimum(position.astype(np.intp), cells - 1)
+    share = position - left
+
+    def on_grid(row: np.ndarray) -> np.ndarray:
+        return np.bincount(left, row * (1 - share), cells + 1) + np.bincount(left + 1, row * share, cells + 1)
+
+    return np.asarray(error_of_grid(np.apply_along_axis(on_grid, -1, residuals), _repeat, halvings))
+
+
+class NullDraws:
+    """The residuals of a calibrated model with these chances, in cells that every binning respects."""
+
+    def __init__(self, outcomes: Outcomes, resampler: Resampler):
+        self._outcomes = outcomes
+        self._grid = 256 if len(outcomes) < 100_000 else 512
+        steps = np.linspace(0, 1, self._grid + 1, dtype=np.float32)
+        edges = np.unique(np.concatenate([steps, outcomes.equal_width.edges, outcomes.equal_mass.edges]))
+        # The first holds exact zeros.
+        cells = Binning.of(outcomes.rounded, np.concatenate([edges[:1], edges]))
+        sums = outcomes.sums(cells)
+        filled = np.asarray(sums.size > 0)
+        self._uppers = cells.edges[1:][filled]
+        self._sums = BinSums(*(x[filled] for x in sums))
+        if outcomes.is_plain:
+            self._excess = redrawn_excess(self._sums, DRAWS)
+        else:  # Redrawn outcomes would keep weights that belong to the real ones, and would be independent.
+            self._excess = resampler.multiplied(outcomes.null_residuals(), cells)[:, filled]
+        self._terms = float(np.abs(outcomes.residuals).sum() / outcomes.total)
+
+    def floor(self, name: str) -> Floor:
+        metric = BINNED[name]
+        bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
+        merging = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._uppers)]
+        sums = BinSums(*(x @ merging for x in self._sums))
+        excess = self._excess @ merging
+        hits = np.clip(sums.hits + sums.excess - excess, 0, sums.size)
+        return Floor.of(
+            float(metric.read(sums)), np.asarray(metric.read(BinSums(sums.size, hits, excess))), self._terms
+        )
+
+    def smooth_floor(self) -> Floor:
+        chances = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
+        residuals = np.vstack([self._sums.excess, self._excess[:FEW_DRAWS]]) / self._outcomes.total
+        errors = smooth_error(chances, residuals, self._grid, halvings=10)
+        return Floor.of(errors[0], errors[1:], self._terms)

@@ -1,0 +1,120 @@
+"""The figures of the top label, each with its noise floor and its interval."""
+
+import dataclasses
+
+import numpy as np
+
+from adacal_jax._io.threads import on_one_thread
+from adacal_jax.analysis.draws import FEW_DRAWS, Floor, NullDraws, Resampler, redrawn_excess, smooth_error
+from adacal_jax.analysis.outcomes import Binning, Diagram, Outcomes
+from adacal_jax.analysis.scores import Scored, score_rows
+from adacal_jax.metrics.bins import BINNED, BinSums
+from adacal_jax.metrics.noise import COUNTED_SIGNS, corrected_interval, proportion_interval, wilson_interval
+from adacal_jax.metrics.ranking import Curve
+from adacal_jax.predictions.predictions import Rows
+
+Span = tuple[float, float]
+
+_MOST_POINTS = 2000
+_MOST_DRAWN_CELLS = 2_000_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Figures:
+    """Values, 95% intervals and noise floors by the metrics' names, and what the plots draw."""
+
+    values: dict[str, float]
+    intervals: dict[str, Span]
+    floors: dict[str, Floor]
+    diagram: Diagram
+    risk_coverage: tuple[np.ndarray, np.ndarray]
+
+
+def effective_count(outcomes: Outcomes) -> float:
+    sizes = outcomes.by_unit(outcomes.weighted(np.ones(len(outcomes))))
+    return float(sizes.sum() ** 2 / (sizes @ sizes))
+
+
+def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
+    rate = np.asarray(min(outcomes.mean(outcomes.hits), 1.0))
+    count = np.asarray(effective_count(outcomes))
+    if outcomes.is_plain:
+        low, high = wilson_interval(rate, count)
+    else:
+        low, high = proportion_interval(rate, resampler.means(outcomes, outcomes.hits), count)
+    return float(low), float(high)
+
+
+def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *names: str) -> dict[str, Span]:
+    gaps, redrawn = bins.sum(outcomes.residuals) / outcomes.total, resampler.gaps(outcomes, bins)
+    count = np.asarray(effective_count(outcomes))
+    filled = bins.sum(None) > 0
+    found = {name: corrected_interval(name, gaps[filled], redrawn[:, filled], count) for name in names}
+    return {name: (float(low), float(high)) for name, (_, low, high) in found.items()}
+
+
+def risk_coverage(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
+    """The share of rows kept at each confidence, and the error rate among them."""
+    kept = np.cumsum(curve.hits + curve.misses)
+    wrong = np.cumsum(curve.misses)
+    shown = np.unique(np.linspace(0, len(kept) - 1, _MOST_POINTS).astype(int))
+    return kept[shown] / kept[-1], wrong[shown] / kept[shown]
+
+
+def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Floor:
+    """Cells are redrawn one by one. A row has one label, so their sum varies K / (K - 1) times as much."""
+    classes, filled = len(cells.size), np.asarray(cells.size > 0)
+    draws = int(np.clip(_MOST_DRAWN_CELLS // filled.sum(), 10, FEW_DRAWS))
+    errors = np.abs(redrawn_excess(BinSums(*(x[filled] for x in cells)), draws)) / (classes * outcomes.total)
+    totals = errors.sum(1)
+    if draws < FEW_DRAWS:  # A sum over so many cells is normal.
+        totals = np.random.default_rng(0).normal(totals.mean(), errors.var(0, ddof=1).sum() ** 0.5, FEW_DRAWS)
+    widened = totals.mean() + (totals - totals.mean()) * (classes / (classes - 1)) ** 0.5
+    return Floor.of(observed, widened, 1 / classes)
+
+
+def _row_scores(scored: Scored) -> dict[str, np.ndarray]:
+    return {"top_label_brier": (scored.top.chances - scored.top.hits) ** 2, **scored.losses}
+
+
+def _values(scored: Scored, equal_mass: bool) -> dict[str, float]:
+    top = scored.top
+    values = {"count": len(top), "accuracy": top.mean(top.hits)}
+    values |= {name: top.mean(scores) for name, scores in _row_scores(scored).items()}
+    sums = {False: top.sums(top.equal_width)} | ({True: top.sums(top.equal_mass)} if equal_mass else {})
+    return values | {
+        name: float(row.read(sums[row.equal_mass])) for name, row in BINNED.items() if row.equal_mass in sums
+    }
+
+
+def compute_figures(scored: Scored, resampler: Resampler) -> Figures:
+    top, null = scored.top, NullDraws(scored.top, resampler)
+    curve, _ = top.curve(top.rounded)
+    values = _values(scored, equal_mass=True) | {"aurc": float(curve.aurc())}
+    values["smooth_ece"] = float(smooth_error(top.chances, top.residuals / top.total))
+    floors = {name: null.floor(name) for name in BINNED if name != "confidence_balance"}
+    floors["smooth_ece"], values["noise_floor"] = null.smooth_floor(), floors["ece"].mean
+    if scored.cells is not None:
+        values["classwise_ece"] = float(np.abs(scored.cells.excess).sum(1).mean() / top.total)
+        if top.is_plain:
+            floors["classwise_ece"] = _classwise_floor(scored.cells, values["classwise_ece"], top)
+
+    intervals = binned_intervals(
+        top, top.equal_width, resampler, *(n for n in COUNTED_SIGNS if not BINNED[n].equal_mass)
+    )
+    intervals |= binned_intervals(top, top.equal_mass, resampler, "equal_mass_ece")
+    intervals["accuracy"] = rate_interval(top, resampler)
+    for name, scores in _row_scores(scored).items():
+        redrawn = resampler.means(top, scores) if np.isfinite(values[name]) else np.full(1, np.inf)
+        low, high = np.quantile(redrawn, [0.025, 0.975], method="nearest")
+        intervals[name] = low, high
+    return Figures(values, intervals, floors, top.diagram(top.equal_width), risk_coverage(curve))
+
+
+@on_one_thread
+def epoch_figures(rows: Rows, num_bins: int) -> dict[str, float]:
+    """What a run logs of its validation logits after each epoch."""
+    rows = rows.ready()
+    scored = score_rows(rows, True, num_bins)
+    floor = NullDraws(scored.top, Resampler(len(rows), rows.groups)).floor("ece")
+    return _values(scored, equal_mass=False) | {"noise_floor": floor.mean}

@@ -1,0 +1,28 @@
+"""Controllers move a regulariser's strength, once an epoch, by a signal from validation.
+
+Each is a pure `init` and `update` pair, like an optax transformation. A NaN signal holds the strength.
+
+>>> ctl = adaptive(rate=0.5, start=1)
+>>> strength, state = ctl.update(0.1, ctl.init(0.05), 0.05)
+>>> print(f"{strength:.2f}")
+0.10
+"""
+
+from adacal_jax.controller.forecast import forecast
+from adacal_jax.controller.lag_model import Scale, auto, linear_scale
+from adacal_jax.controller.protocol import Controller
+from adacal_jax.controller.rules import adafocal, adaptive
+from adacal_jax.controller.signals import ClassGaps, class_gaps, confidence_gap
+
+__all__ = [
+    "ClassGaps",
+    "Controller",
+    "Scale",
+    "adafocal",
+    "adaptive",
+    "auto",
+    "class_gaps",
+    "confidence_gap",
+    "forecast",
+    "linear_scale",
+]

@@ -1,0 +1,106 @@
+"""Corruptions of `[N, H, W, C]` images in [0, 1], after CIFAR-C (Hendrycks and Dietterich, 2019).
+
+They are made anew, so the images are not those of the published files.
+"""
+
+import io
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+Random = np.random.Generator
+
+
+def _normal(x: np.ndarray, rng: Random) -> np.ndarray:
+    return rng.standard_normal(x.shape, np.float32)
+
+
+def _impulse_noise(x: np.ndarray, share: float, rng: Random) -> np.ndarray:
+    draws = rng.random(x.shape, np.float32)
+    return np.where(draws < share, draws < share / 2, x)
+
+
+def _separable(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.ndarray:
+    """Applies a linear map along the height, and then along the width."""
+    down, across = (matrix_for(length).astype(np.float32) for length in x.shape[1:3])
+    return np.tensordot(np.tensordot(x, down, (1, 1)), across, (1, 1)).transpose(0, 2, 3, 1)
+
+
+def _gaussian_blur(x: np.ndarray, deviation: float, rng: Random) -> np.ndarray:
+    return _separable(
+        x, lambda length: ndimage.gaussian_filter1d(np.eye(length), deviation, axis=0, mode="nearest")
+    )
+
+
+def _zoom_blur(x: np.ndarray, limit: float, rng: Random) -> np.ndarray:
+    def zoomed(zoom: float) -> np.ndarray:
+        def matrix(length: int) -> np.ndarray:
+            places = np.arange(length) - (length - 1) / 2
+            return np.maximum(1 - np.abs(places[:, None] / zoom - places[None]), 0)
+
+        return _separable(x, matrix)
+
+    zooms = np.arange(100, round(100 * limit)) / 100
+    return sum(map(zoomed, zooms), np.zeros_like(x)) / len(zooms)
+
+
+def _brightness(x: np.ndarray, added: float, rng: Random) -> np.ndarray:
+    """HSV's value is the largest channel. Raising it with hue and saturation held scales all three."""
+    value = x.max(-1, keepdims=True)
+    return np.where(value > 0, x / np.maximum(value, 1e-9), 1) * np.minimum(value + added, 1)
+
+
+def _contrast(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
+    mean = x.mean((1, 2), keepdims=True)
+    return mean + scale * (x - mean)
+
+
+def _pixelate(x: np.ndarray, share: float, rng: Random) -> np.ndarray:
+    def matrix(length: int) -> np.ndarray:
+        small = Image.fromarray(np.eye(length, dtype=np.float32)).resize(
+            (length, max(1, int(length * share))), Image.Resampling.BOX
+        )
+        return np.asarray(small.resize((length, length), Image.Resampling.BOX))
+
+    return _separable(x, matrix)
+
+
+def _jpeg(x: np.ndarray, quality: float, rng: Random) -> np.ndarray:
+    def compressed(pixels: np.ndarray) -> np.ndarray:
+        file = io.BytesIO()
+        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(
+            file, "JPEG", quality=int(quality)
+        )
+        return np.atleast_3d(np.asarray(Image.open(file)))
+
+    return np.stack([compressed(pixels) for pixels in np.round(255 * x).astype(np.uint8)]) / np.float32(255)
+
+
+class Corruption(NamedTuple):
+    apply: Callable[[np.ndarray, float, Random], np.ndarray]
+    severities: tuple[float, ...]
+
+
+CORRUPTIONS = {
+    "gaussian_noise": Corruption(lambda x, c, rng: x + c * _normal(x, rng), (0.04, 0.06, 0.08, 0.09, 0.10)),
+    "shot_noise": Corruption(lambda x, c, rng: rng.poisson(c * x) / c, (500, 250, 100, 75, 50)),
+    "impulse_noise": Corruption(_impulse_noise, (0.01, 0.02, 0.03, 0.05, 0.07)),
+    "speckle_noise": Corruption(lambda x, c, rng: x + c * x * _normal(x, rng), (0.06, 0.1, 0.12, 0.16, 0.2)),
+    "gaussian_blur": Corruption(_gaussian_blur, (0.4, 0.6, 0.7, 0.8, 1)),
+    "zoom_blur": Corruption(_zoom_blur, (1.06, 1.11, 1.16, 1.21, 1.26)),
+    "brightness": Corruption(_brightness, (0.05, 0.1, 0.15, 0.2, 0.3)),
+    "contrast": Corruption(_contrast, (0.75, 0.5, 0.4, 0.3, 0.15)),
+    "pixelate": Corruption(_pixelate, (0.95, 0.9, 0.85, 0.75, 0.65)),
+    "jpeg_compression": Corruption(_jpeg, (80, 65, 58, 50, 40)),
+}
+
+
+def corrupted(images: np.ndarray, white: float, name: str, severity: int, rng: Random) -> np.ndarray:
+    """Images with pixels from 0 to `white`, in their own shape and type, at a severity from 1 to 5."""
+    corruption = CORRUPTIONS[name]
+    unit = (images.reshape(*images.shape[:3], -1) / np.float32(white)).astype(np.float32)
+    found = white * corruption.apply(unit.clip(0, 1), corruption.severities[severity - 1], rng).clip(0, 1)
+    return (found if images.dtype.kind == "f" else np.round(found)).astype(images.dtype).reshape(images.shape)

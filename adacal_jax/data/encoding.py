@@ -1,0 +1,112 @@
+"""From a table's columns to features. The encoding is fitted on training rows, and stored with the run."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from adacal_jax._io.cells import category, is_missing, is_number, key
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables import names
+from adacal_jax._io.tables.contents import Contents
+from adacal_jax._io.tables.table import distinct, listed, numbers
+
+_MOST_CATEGORIES = 100
+_FEWEST_ROWS = 3  # Of a category with a feature of its own.
+
+
+def _is_gap(cell: str) -> bool:
+    return is_missing(cell) or cell.strip() in ("?", "-")
+
+
+def _categories(contents: Contents, column: int) -> tuple[list[str], np.ndarray]:
+    cells, codes = distinct(contents.texts[column])
+    return [category(None if _is_gap(cell) else cell).casefold() for cell in cells], codes
+
+
+def _quantities(contents: Contents, column: int) -> np.ndarray:
+    """NaN where a cell is missing."""
+    values = numbers(contents.texts[column])
+    cells = contents.texts[column]
+    for row in np.flatnonzero(~np.isfinite(values)).tolist():
+        if not _is_gap(cell := cells[row].as_py()):
+            raise UserError(
+                f"{contents.place(row, column)}: {cell[:40]!r} is not a finite number, "
+                "as the others of its column are. Mend it, or empty the cell."
+            )
+    return values
+
+
+class Feature(NamedTuple):
+    """A column of `categories`, or a quantity, which counts by its logarithm far from its centre."""
+
+    column: str
+    categories: Sequence[str] | None = None
+    centre: float = 0.0
+    spread: float = 1.0
+    has_gaps: bool = False
+
+    def encode(self, contents: Contents, column: int) -> np.ndarray:
+        """An unseen category is all zeros. A missing quantity is its centre, with a flag."""
+        if self.categories is not None:
+            found, codes = _categories(contents, column)
+            return np.array([[name == known for known in self.categories] for name in found], np.float32)[
+                codes
+            ]
+        values = _quantities(contents, column)
+        scaled = np.nan_to_num(3 * np.arcsinh((values - self.centre) / self.spread / 3))
+        return np.column_stack([scaled, np.isnan(values)] if self.has_gaps else [scaled]).astype(np.float32)
+
+
+def _fitted(contents: Contents, column: int) -> Feature | None:
+    """None for a column that names rows, holds free text, or never changes."""
+    name = contents.table.header[column]
+    (cells, _) = distinct(contents.texts[column])
+    known = [cell.strip() for cell in cells if not _is_gap(cell)]
+    count = len(contents.lines)
+    if len(cells) < 2 or (
+        len(cells) > 0.9 * count and re.fullmatch(f"{names.ROW_NUMBER}|{names.IDENTIFIER}", key(name))
+    ):
+        return None
+    is_code = re.fullmatch(names.IDENTIFIER, key(name)) or any(re.fullmatch(r"0\d+", cell) for cell in known)
+    if known and not is_code and sum(map(is_number, known)) >= 0.8 * len(known):
+        contents.refuse_unclear_marks(column)
+        values = _quantities(contents, column)
+        low, centre, high = np.nanquantile(values, [0.16, 0.5, 0.84]).tolist()
+        return Feature(
+            name,
+            None,
+            centre,
+            (high - low) / 2 or float(np.nanstd(values)) or 1.0,
+            bool(np.isnan(values).any()),
+        )
+    found, codes = _categories(contents, column)
+    values, merged = np.unique(found, return_inverse=True)
+    counts = np.bincount(merged[codes])
+    common = [
+        place
+        for place in np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
+        if counts[place] >= _FEWEST_ROWS
+    ]
+    return Feature(name, values[common].tolist()) if counts[common].sum() >= 0.2 * count else None
+
+
+def fit_encoding(contents: Contents, columns: Sequence[int]) -> list[Feature]:
+    fitted = {column: _fitted(contents, column) for column in columns}
+    if unused := [contents.table.header[column] for column, feature in fitted.items() if feature is None]:
+        warnings.warn(
+            f"These columns are IDs, free text or constant, and are not features: {listed(unused)}.",
+            stacklevel=2,
+        )
+    if len(unused) == len(columns):
+        raise contents.table.fail("None of them can be a feature.")
+    return [feature for feature in fitted.values() if feature is not None]
+
+
+def encode(features: Sequence[Feature], contents: Contents) -> np.ndarray:
+    """Columns are matched by name, so their order and any others do not matter."""
+    return np.hstack(
+        [feature.encode(contents, contents.table.column(feature.column, "The run")) for feature in features]
+    )

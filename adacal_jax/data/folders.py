@@ -1,0 +1,149 @@
+"""Folders of images: with a subfolder a class, or with a `metadata.csv` that has the labels."""
+
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.contents import Contents
+from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.table import Dialect, listed
+from adacal_jax.data.annotations import annotations, class_labels
+from adacal_jax.data.dataset import Annotated, Annotations
+from adacal_jax.data.images import format_for
+from adacal_jax.data.options import DataOptions
+from adacal_jax.data.streamed import loaded_if_small
+
+METADATA = "metadata.csv"
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".html")
+_FILE_COLUMNS = ("file_name", "filename", "file", "path", "image", "image_path")
+_SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _subfolders(root: Path) -> list[Path]:
+    return sorted(path for path in root.iterdir() if path.is_dir() and not _is_litter(path.name))
+
+
+def image_files(folder: Path, follow_links: bool = True, within: frozenset[Path] = frozenset()) -> list[str]:
+    """The images at any depth, sorted by path. A link back to an enclosing folder is not followed."""
+    found = []
+    within = within | {folder.resolve(), *folder.absolute().parents}
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _is_litter(entry.name):
+            continue
+        if not entry.is_dir():
+            found += [] if entry.name.lower().endswith(_NOT_IMAGES) else [entry.path]
+        elif not entry.is_symlink() or (follow_links and Path(entry.path).resolve() not in within):
+            found += image_files(Path(entry.path), follow_links, within)
+    return found
+
+
+def _by_class(root: Path, options: DataOptions) -> dict[str, str]:
+    """Each image under `root`, with its class."""
+    found: dict[str, str] = {}
+    for folder in _subfolders(root):
+        if not (files := image_files(folder, not options.first_release)):
+            raise UserError(f"The class folder {folder} holds no images. Fill it or remove it.")
+        found |= dict.fromkeys(files, folder.name)
+    if not found:
+        raise UserError(
+            f"{root} must hold a subfolder of images for each class, or a {METADATA} with a --label_column."
+        )
+    return found
+
+
+def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
+    folders = {path.name.lower(): path for path in _subfolders(root)}
+    roots = {split: folders[n] for split, names in _SPLIT_FOLDERS.items() for n in names if n in folders}
+    # It may be a class, beside "bus".
+    if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
+        inner = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
+        if len(set(inner)) == 1 and len(inner[0]) > 1 and any("train" in name for name in folders):
+            raise UserError(
+                f"The subfolders of {root} look like splits, not classes. Name them train, val and test."
+            )
+        return {"train": root}
+    if others := sorted(path.name for path in folders.values() if path not in roots.values()):
+        warnings.warn(
+            f"Of {root}, only train, val and test are read, and not {', '.join(others)}.", stacklevel=2
+        )
+    return roots
+
+
+def _metadata(path: Path, files: list[str]) -> Contents:
+    """The row of each file, by its path from the table's folder or else by its name alone."""
+    table = open_table(path, Dialect())
+    if not (named := [column for name in _FILE_COLUMNS for column in table.find(name)]):
+        raise table.fail("It needs a column file_name, with each image's path.")
+    contents = Contents.read(table, [], range(len(table.header)))
+    rows: dict[str, int] = {}
+    for row, cell in enumerate(contents.texts[named[0]].to_pylist()):
+        name = os.path.normpath(cell.strip().replace("\\", "/"))
+        if rows.setdefault(name, row) != row:
+            raise UserError(
+                f"{contents.place(row, named[0])}: {name!r} has a row already. "
+                f"Give each image's path from {path.parent}."
+            )
+    found = [
+        rows.get(os.path.relpath(file, path.parent), rows.get(os.path.basename(file), rows.get(file)))
+        for file in files
+    ]
+    if None in found:
+        raise UserError(f"{path} has no row for {files[found.index(None)]}. Add one, or move the image away.")
+    if len(set(found)) < len(found):
+        raise UserError(
+            f"Several images have the name of one row of {path}. Give each image's path from {path.parent}."
+        )
+    return contents.take(np.array(found))
+
+
+def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str], np.ndarray, Annotations]:
+    classes = {} if options.label_column else _by_class(folder, options)
+    files = list(classes) or image_files(folder)
+    labels = np.array(list(classes.values()))
+    table = next((path for path in (folder / METADATA, root / METADATA) if path.is_file()), None)
+    notes = Annotations()
+    if options.names_columns:
+        if table is None:
+            raise UserError(f"Columns were named, but {folder} has no {METADATA} to hold them.")
+        contents = _metadata(table, files)
+        notes = annotations(contents, options)
+        if options.label_column:
+            labels = class_labels(contents, contents.table.column(options.label_column, "label_column"))
+    elif table is not None and not options.first_release:
+        columns = listed(open_table(table, Dialect()).header)
+        warnings.warn(
+            f"{table} is not used. If one of {columns} says which images belong together, "
+            "pass --group_column.",
+            stacklevel=2,
+        )
+    return files, labels, notes._replace(ids=np.array([os.path.relpath(file, root) for file in files]))
+
+
+def load_folder(root: Path, options: DataOptions) -> Annotated:
+    """Reads `root/CLASS/*`, or `root/{train,val,test}/CLASS/*`."""
+    found = {split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()}
+    form = format_for(found["train"][0], options)
+    images = loaded_if_small(
+        {split: form.of_files(files) for split, (files, _, _) in found.items()}, options.stream
+    )
+    pairs = {split: (images[split], labels) for split, (_, labels, _) in found.items()}
+    return Annotated(
+        pairs["train"],
+        pairs.get("test"),
+        pairs.get("val"),
+        name=root.resolve().name,
+        annotations={split: notes for split, (_, _, notes) in found.items()},
+        images=form,
+    )

@@ -1,0 +1,145 @@
+"""Fixed splits: the same for every method and seed."""
+
+import dataclasses
+import hashlib
+import warnings
+
+import numpy as np
+
+from adacal_jax._io.errors import UserError
+from adacal_jax.data.dataset import Annotated, Dataset, Split, Splits, checked_splits, chunks
+from adacal_jax.data.options import DataOptions
+from adacal_jax.data.streamed import Streamed
+
+VAL_SHARE, LARGEST_VAL_SHARE = 0.1, 0.25
+STEERABLE_ROWS = 500
+TEST_SHARE = 0.2
+_SPLIT_SEED = 0
+
+
+def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a fixed draw of `size` with the classes in proportion, and the other rows."""
+    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))  # Its stream never changes.
+    rows = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    _, firsts, counts = np.unique(labels[rows], return_index=True, return_counts=True)
+    place_in_class = (np.arange(len(rows)) - np.repeat(firsts, counts) + 0.5) / np.repeat(counts, counts)
+    rows = rows[np.argsort(place_in_class, kind="stable")]
+    return np.sort(rows[:size]), np.sort(rows[size:])
+
+
+def _whole_groups(labels: np.ndarray, groups: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `stratified`, by groups. A group counts for its rarest class, and each class keeps one to train."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    rarity = np.argsort(np.argsort(np.bincount(labels), kind="stable"))
+    kinds = np.full(groups.max() + 1, len(rarity))
+    sizes = np.bincount(groups)
+    np.minimum.at(kinds, groups, rarity[labels])
+    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(sizes))
+    drawn = np.zeros(len(sizes), bool)
+    for kind in np.unique(kinds):
+        own = shuffled[kinds[shuffled] == kind]
+        wanted = sizes[own].sum() * size / len(labels)
+        count = np.abs(sizes[own].cumsum() - wanted).argmin() + 1
+        drawn[own[: min(count, len(own) - 1)]] = True
+    if not drawn.any():
+        raise UserError(
+            f"There are too few groups ({len(sizes)}) to set some aside for validation and test. "
+            "Sites or channels are segments."
+        )
+    return np.flatnonzero(drawn[groups]), np.flatnonzero(~drawn[groups])
+
+
+def _carve(split: Split, share: float) -> tuple[Split, Split]:
+    size = max(1, round(share * len(split.y)))
+    groups = split.notes.groups
+    drawn, rest = stratified(split.y, size) if groups is None else _whole_groups(split.y, groups, size)
+    if not len(rest):
+        raise UserError("There are too few examples to set validation and test data aside.")
+    return split.take(drawn), split.take(rest)
+
+
+def _cap(split: Split, size: int | None) -> Split:
+    return split if size is None or size >= len(split.y) else split.take(stratified(split.y, size)[0])
+
+
+def _val_share(count: int, options: DataOptions) -> float:
+    if options.val_size is not None:
+        return options.val_size
+    return (
+        VAL_SHARE
+        if options.first_release
+        else float(np.clip(STEERABLE_ROWS / count, VAL_SHARE, LARGEST_VAL_SHARE))
+    )
+
+
+def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
+    seen: dict[str, str] = {}
+    for name, split in parts.items():
+        for group in () if split.notes.groups is None else np.unique(split.notes.groups).tolist():
+            if seen.setdefault(group, name) != name:
+                raise UserError(
+                    f"The group {group!r} is in both {seen[group]} and {name}. Move it into one, "
+                    "or let the run split the data."
+                )
+
+
+def carved(dataset: Dataset, options: DataOptions) -> tuple[dict[str, Split], tuple[str, ...]]:
+    """The three splits by name, and the classes."""
+    parts, classes = checked_splits(dataset)
+    _refuse_straddling_groups(parts)
+    if "test" not in parts:
+        parts["test"], parts["train"] = _carve(parts["train"], TEST_SHARE)
+    if "val" not in parts:
+        parts["val"], parts["train"] = _carve(parts["train"], _val_share(len(parts["train"].y), options))
+    elif options.val_size is not None:
+        warnings.warn("val_size is ignored, since the data has a validation split of its own.", stacklevel=2)
+    if options.train_size is not None and options.train_size > len(parts["train"].y):
+        raise UserError(
+            f"train_size is {options.train_size}, but the training split has "
+            f"{len(parts['train'].y)} examples."
+        )
+    sizes = {"train": options.train_size, "val": options.eval_size, "test": options.eval_size}
+    return {name: _cap(parts[name], size) for name, size in sizes.items()}, classes
+
+
+class _Moments:
+    """Mean and deviation by channel or feature, a chunk at a time; `[N, H, W]` is one grey channel."""
+
+    def __init__(self) -> None:
+        self._chunks: list[tuple[int, np.ndarray, np.ndarray]] = []
+
+    def add(self, x: np.ndarray) -> None:
+        columns = np.ascontiguousarray(x.reshape(-1, 1 if x.ndim == 3 else x.shape[-1]).T, np.float64)
+        self._chunks.append((columns.shape[1], columns.mean(1), columns.var(1)))
+
+    def statistics(self) -> dict[str, np.ndarray]:
+        counts, means, variances = map(np.array, zip(*self._chunks, strict=True))
+        mean = np.average(means, 0, counts)
+        std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
+        return {
+            "mean": np.asarray(mean, np.float32),
+            "std": np.where(std > 1e-12 * np.abs(mean), std, 1).astype(np.float32),
+        }
+
+
+def finished(parts: dict[str, Split], classes: tuple[str, ...], standardize: bool) -> Splits:
+    """One pass gives the fingerprint and the statistics, and names any broken image before training."""
+    digest = hashlib.sha256(repr((len(classes), standardize)).encode())
+    moments = _Moments()
+    for name, split in parts.items():
+        for array in (split.x, split.y, *(() if split.notes.weights is None else (split.notes.weights,))):
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            for chunk in array.batches() if isinstance(array, Streamed) else chunks(array):
+                digest.update(np.ascontiguousarray(chunk).data)
+                if standardize and name == "train" and array is split.x:
+                    moments.add(chunk)
+    statistics = moments.statistics() if standardize else {}
+    return Splits(parts["train"], parts["val"], parts["test"], classes, statistics, digest.hexdigest()[:16])
+
+
+def split_dataset(dataset: Dataset, options: DataOptions = DataOptions()) -> Splits:
+    """Checks a dataset and splits it."""
+    splits = finished(*carved(dataset, options), bool(dataset.standardize))
+    if isinstance(dataset, Annotated) and dataset.images is not None:
+        return dataclasses.replace(splits, preprocessing={"images": dataset.images._asdict()})
+    return splits

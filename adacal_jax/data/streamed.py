@@ -1,0 +1,78 @@
+"""Images that stay on disk, and are decoded in parallel as they are needed."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from adacal_jax._io.memory import check_fits
+
+_MOST_BYTES_IN_MEMORY = 256e6
+_BYTES_AHEAD = 32e6
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Streamed:
+    """Stands in for an array `[N, H, W, C]`. `decode` gives the image of one of the numbers in `rows`."""
+
+    decode: Callable[[int], np.ndarray]
+    rows: np.ndarray
+    image_shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Streamed":
+        return dataclasses.replace(self, rows=self.rows[rows])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.image_shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def image_bytes(self) -> int:
+        return math.prod(self.image_shape) * self.dtype.itemsize
+
+    def batches(self, size: int | None = None) -> Iterator[np.ndarray]:
+        """In order. Threads decode a bounded number of images ahead."""
+        import grain
+
+        ahead = int(np.clip(_BYTES_AHEAD / self.image_bytes, 8, 512))
+        options = grain.ReadOptions(
+            num_threads=min(os.cpu_count() or 1, 16, ahead), prefetch_buffer_size=ahead
+        )
+        images = grain.MapDataset.source(self.rows.tolist()).map(self.decode).to_iter_dataset(options)
+        return iter(images.batch(size or ahead // 2))
+
+    def loaded(self) -> np.ndarray:
+        height, width, channels = self.image_shape
+        what = f"{len(self):,} images of {width}×{height}×{channels}"
+        check_fits(len(self) * self.image_bytes, what, "Pass --stream, or a smaller --image_size.")
+        images, start = np.empty(self.shape, self.dtype), 0
+        for batch in self.batches():
+            images[start : start + len(batch)], start = batch, start + len(batch)
+        return images
+
+
+Inputs = np.ndarray | Streamed
+
+
+def loaded_if_small(splits: dict[str, Streamed], stream: bool | None) -> dict[str, Inputs]:
+    if stream is None:
+        stream = sum(len(images) * images.image_bytes for images in splits.values()) > _MOST_BYTES_IN_MEMORY
+    return {name: images if stream else images.loaded() for name, images in splits.items()}
+
+
+def in_batches(x: Inputs, size: int) -> Iterator[np.ndarray]:
+    return (
+        x.batches(size)
+        if isinstance(x, Streamed)
+        else (x[start : start + size] for start in range(0, len(x), size))
+    )

@@ -1,0 +1,1 @@
+"""What `evaluate` does: read, analyse, save, render."""

@@ -1,0 +1,86 @@
+"""Running a metric jitted, and naming the cause of a refusal."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from adacal_jax._io.errors import UserError
+from adacal_jax.metrics.inputs import Inputs, is_true
+from adacal_jax.metrics.zero_copy import in_place
+
+T = TypeVar("T")
+
+
+def auto_sharded(function: Callable[..., T], *args: object) -> T:
+    """Calls `function`, and leaves its partitioning to XLA even on a mesh with explicit axes."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=whole)(*args)
+
+
+@functools.partial(jax.jit, static_argnames=("core", "options"))
+def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple) -> tuple[T, jax.Array]:
+    def guarded(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
+        top = inputs.top()
+        return top.guard(core(inputs, top, *args, **dict(options))), top.invalid.any() | ~top.mask.any()
+
+    return auto_sharded(guarded, inputs, args)
+
+
+def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: object) -> T:
+    """Runs `core(inputs, top, *args, **options)` jitted, with static options, and refuses bad input."""
+    if inputs.labels.size == 0:
+        raise UserError("There are no examples to measure: the arrays are empty.")
+    given = dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
+    result, refused = _guarded(core, given, args, tuple(options.items()))
+    if is_true(refused):
+        raise UserError(explain(inputs))
+    return result
+
+
+def explain(inputs: Inputs) -> str:
+    """Says what is wrong with the first invalid row."""
+    if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(inputs)):
+        return "The input is all masked, or has NaN, a label out of range or rows that are not probabilities."
+    inputs = jax.device_get(inputs)
+    invalid = np.asarray(inputs.top().invalid)
+    if not invalid.any():
+        return "There are no examples to measure: every row is masked, ignored or of weight 0."
+    index = tuple(int(i) for i in np.unravel_index(invalid.argmax(), inputs.labels.shape))
+    where = f"Row {index[0] if len(index) == 1 else index} ({invalid.sum()} of {invalid.size} are invalid)"
+    row = np.asarray(inputs.values[index], np.float64)
+    label = float(inputs.labels[index])
+    if inputs.mask is not None and inputs.mask[index] != 1:
+        return f"{where} has mask {inputs.mask[index]}. A mask is 0 or 1; pass weights as weights=."
+    if inputs.weights is not None and not 0 <= inputs.weights[index] < np.inf:
+        return f"{where} has weight {inputs.weights[index]:g}. A weight is finite, and 0 or more."
+    if np.isnan(row).any():
+        return f"{where} holds NaN. Mend it, or leave it out with mask=."
+    if inputs.is_binary:
+        return (
+            f"{where} has score {row:g} and label {label:g}. A label is 0 or 1, "
+            "and a score is in [0, 1] unless "
+            "from_logits=True."
+        )
+    if inputs.form == "top_label":
+        return (
+            f"{where} has confidence {row:g} and correctness {label:g}; they must be in [0, 1], and 0 or 1."
+        )
+    if not (label.is_integer() and 0 <= label < row.size):
+        return (
+            f"{where} has label {label:g}, out of range: labels are whole numbers from 0 to {row.size - 1}. "
+            "Leave padding out with ignore_label= or mask=."
+        )
+    if inputs.form == "logits":
+        return f"{where} has a logit of +inf, or no finite logit."
+    return (
+        f"{where} is not probabilities: it runs from {row.min():.4g} to {row.max():.4g} and sums to "
+        f"{row.sum():.4g}. For logits pass from_logits=True."
+    )

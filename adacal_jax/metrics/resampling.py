@@ -1,0 +1,39 @@
+"""The arguments that floors and intervals share."""
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from adacal_jax._io.errors import UserError, unknown
+from adacal_jax.metrics.arguments import Array, like_labels, positive_int, without_torch
+from adacal_jax.metrics.inputs import Inputs
+from adacal_jax.metrics.scores import NEED_ALL_CLASSES
+
+
+def group_numbers(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
+    """Each row's group as a number below N, from numbers or names."""
+    if groups is None:
+        return None
+    if isinstance(groups, jax.Array):
+        numbers = jnp.unique(groups, return_inverse=True, size=groups.size)[1].reshape(groups.shape)
+    else:
+        names = np.asarray(without_torch(groups))
+        numbers = np.unique(names.astype(str) if names.dtype == object else names, return_inverse=True)[1]
+    return like_labels(numbers, "groups", inputs.labels)
+
+
+def draw_options(metric: str, valid: Iterable[str], inputs: Inputs, num_bins: int | None, draws: int) -> dict:
+    if metric not in valid:
+        raise unknown("metric", metric, valid)
+    if inputs.form == "top_label" and metric in NEED_ALL_CLASSES:
+        raise UserError(f"{metric} needs every class's probability, which top-1-only data lacks.")
+    if num_bins is None:
+        num_bins = 100 if metric == "classwise_ece" else 15
+    return {
+        "name": metric,
+        "num_bins": positive_int(num_bins, "num_bins"),
+        "num_draws": positive_int(draws, "num_draws"),
+    }

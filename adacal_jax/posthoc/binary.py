@@ -1,0 +1,120 @@
+"""Calibrators for two classes. They map log-odds `[N, 1]` to log-odds."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from adacal_jax.metrics.arguments import Array
+from adacal_jax.posthoc.logs import probabilities, softplus
+from adacal_jax.posthoc.sample import Sample
+
+Parameters = dict[str, np.ndarray]
+
+
+class Regression(NamedTuple):
+    slopes: np.ndarray
+    intercept: np.ndarray
+    converged: bool
+
+
+def _newton(design: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, bool]:
+    def loss(fit: np.ndarray) -> float:
+        odds = design @ fit
+        return weights @ (softplus(odds) - targets * odds)
+
+    fit = np.zeros(design.shape[1])
+    lowest = loss(fit)
+    for _ in range(40):
+        fitted = probabilities((design @ fit)[:, None])[:, 0]
+        hessian = design.T @ (design * (weights * fitted * (1 - fitted))[:, None])
+        step = np.linalg.lstsq(hessian, design.T @ (weights * (fitted - targets)), rcond=1e-13)[0]
+        if np.abs(step).max() < 1e-6:
+            return fit - step, lowest > 1e-9
+        while (reached := loss(fit - step)) > lowest + 1e-14:
+            step /= 2
+        fit, lowest = fit - step, reached
+    return fit, False
+
+
+def logistic_regression(features: np.ndarray, sample: Sample) -> Regression:
+    """By maximum likelihood. Where that has no optimum, the labels are softened as Platt did."""
+    weights = sample.weights / sample.total
+    centre = weights @ features
+    width = np.sqrt(weights @ (features - centre) ** 2)
+    width = np.where(width > 1e-9, width, np.inf)
+    design = np.column_stack([(features - centre) / width, np.ones(len(sample))])
+    positives = sample.weights @ sample.labels
+    odds, is_positive = sample.logs[sample.weights > 0, 0], sample.labels[sample.weights > 0] == 1
+    reaches = [
+        odds[side].max(initial=-np.inf) > odds[~side].min(initial=np.inf)
+        for side in (is_positive, ~is_positive)
+    ]
+    fit, converged = _newton(design, sample.labels, weights) if all(reaches) else (np.zeros(0), False)
+    if not converged:
+        soft = np.where(sample.labels, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2))
+        fit, _ = _newton(design, soft, weights)
+    slopes = fit[:-1] / width
+    return Regression(slopes, np.asarray(fit[-1] - slopes @ centre), converged)
+
+
+def fit_platt(sample: Sample) -> Parameters:
+    fit = logistic_regression(sample.logs, sample)
+    return {"slope": np.asarray(fit.slopes[0]), "intercept": fit.intercept}
+
+
+def platt(parameters: Parameters, odds: Array) -> Array:
+    return parameters["slope"] * odds + parameters["intercept"]
+
+
+def fit_beta(sample: Sample) -> Parameters:
+    """Kull et al. (2017). A negative slope would break the order, so its term is dropped."""
+    features = np.hstack([-softplus(-sample.logs), softplus(sample.logs)])
+    kept = np.ones(2)
+    while (fit := logistic_regression(features * kept, sample)).slopes.min() < 0:
+        kept[fit.slopes.argmin()] = 0
+    return {"slopes": fit.slopes, "intercept": fit.intercept}
+
+
+def beta(parameters: Parameters, odds: Array) -> Array:
+    low, high = parameters["slopes"]
+    return high * softplus(odds) - low * softplus(-odds) + parameters["intercept"]
+
+
+def fit_quadratic(sample: Sample) -> Parameters:
+    fit = logistic_regression(np.hstack([sample.logs, sample.logs**2]), sample)
+    seen = np.array([sample.logs.min(), sample.logs.max()])
+    return {"slopes": fit.slopes, "intercept": fit.intercept, "range": seen}
+
+
+def quadratic(parameters: Parameters, odds: Array) -> Array:
+    """Level beyond the scores that it was fitted on, where a parabola might turn round."""
+    odds = odds.__array_namespace__().clip(odds, *parameters["range"])
+    return parameters["intercept"] + odds * (parameters["slopes"][0] + parameters["slopes"][1] * odds)
+
+
+def fit_isotonic(sample: Sample) -> Parameters:
+    sample = sample.take(np.flatnonzero(sample.weights))
+    odds, place = np.unique(sample.logs[:, 0], return_inverse=True)
+    weights = np.bincount(place, sample.weights)
+    fit = optimize.isotonic_regression(
+        np.bincount(place, sample.weights * sample.labels) / weights, weights=weights
+    )
+    ends = np.unique([fit.blocks[:-1], fit.blocks[1:] - 1])
+    margin = 0.5 / (sample.total + 1)
+    rates = fit.x[ends].clip(margin, 1 - margin)
+    return {"knots": np.append(odds[ends], odds[-1] + 1), "rates": np.append(rates, rates[-1])}
+
+
+def isotonic(parameters: Parameters, odds: Array) -> Array:
+    """Linear in the probability between two knots, in a form that large log-odds do not round away."""
+    xp = odds.__array_namespace__()
+    knots = xp.asarray(parameters["knots"])
+    rates = xp.asarray(parameters["rates"])
+    odds = xp.clip(odds, knots[0], knots[-1])
+    upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)
+    left, right = knots[upper - 1], knots[upper]
+    share = xp.exp(softplus(-right) - softplus(-odds)) * xp.expm1(left - odds)
+    share = share / xp.minimum(xp.expm1(left - right), -1e-30)
+    rate = rates[upper - 1] + share * (rates[upper] - rates[upper - 1])
+    return xp.log(rate) - xp.log1p(-rate)

@@ -1,0 +1,195 @@
+"""Calibrators for any number of classes. They map log-probabilities `[N, K]` to logits."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import optimize
+
+from adacal_jax.metrics.arguments import Array
+from adacal_jax.posthoc.binary import Parameters
+from adacal_jax.posthoc.logs import as_logits, blocks, log_softmax, probabilities
+from adacal_jax.posthoc.sample import Sample, is_masked
+from adacal_jax.posthoc.scaling import TEMPERATURE_BOUNDS
+
+_VECTOR_PRIOR = 25.0
+_MOST_FULL_MATRIX_CLASSES = 128
+_MOST_VALUES = 10_000_000
+_VALUES_FOR_A_START = 2_000_000
+
+
+def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[float, float]:
+    """The first and second derivative of the summed NLL by 1 / T."""
+    slope = curvature = 0.0
+    for rows in blocks(sample.logs):
+        logs = np.asarray(as_logits(sample.logs[rows]))
+        logs = logs - logs.max(1, keepdims=True)
+        target = np.take_along_axis(logs, sample.labels[rows, None], 1)[:, 0]
+        if smoothing:
+            target = target + smoothing * (logs.mean(1, where=~is_masked(logs)) - target)
+        odds = np.exp(inverse * logs)
+        total = odds.sum(1)
+        odds *= logs
+        mean = odds.sum(1) / total
+        slope += sample.weights[rows] @ (mean - target)
+        curvature += sample.weights[rows] @ (np.einsum("nk,nk->n", odds, logs) / total - mean**2)
+    return slope, curvature
+
+
+def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, bool]:
+    """The temperature of least NLL, and whether that lies inside the bounds. The NLL is convex in 1 / T."""
+    low, high = bounds = (1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0])
+    part = sample.thinned(_VALUES_FOR_A_START)
+    inverse = 1.0 if part is sample else 1 / best_temperature(part, smoothing)[0]
+    for _ in range(60):
+        slope, curvature = _derivatives(sample, inverse, smoothing)
+        if slope == 0 and curvature <= 0:  # All rows are sure and right, or no row tells its classes apart.
+            return 1 / inverse, False
+        low, high = (low, inverse) if slope > 0 else (inverse, high)
+        step = slope / max(curvature, 1e-300)
+        if abs(step) < 3e-4 * inverse and bounds[0] < inverse - step < bounds[1]:
+            return 1 / float(inverse - step), True
+        if high < low * 1.00001:
+            break
+        inverse = float(inverse - step) if low < inverse - step < high else math.sqrt(low * high)
+    return 1 / inverse, False
+
+
+def fit_temperature(sample: Sample) -> Parameters:
+    """Without a wrong row the best temperature is 0, so one row's worth of doubt is then added."""
+    found, converged = best_temperature(sample)
+    if not converged and found <= 1:
+        found, _ = best_temperature(sample, smoothing=1 / (sample.total + 1))
+    return {"temperature": np.asarray(found)}
+
+
+def temperature(parameters: Parameters, logs: Array) -> Array:
+    return logs / parameters["temperature"].astype(logs.dtype)
+
+
+def minimise(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], curvature: np.ndarray
+) -> np.ndarray:
+    """L-BFGS from zero. `curvature` has the parameters' shape, and roughly is the Hessian's diagonal."""
+    unit = np.maximum(curvature, 1e-12).astype(np.float64) ** -0.5
+
+    def in_units(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective(flat.reshape(unit.shape) * unit)
+        return value, (gradient * unit).ravel()
+
+    options = {"maxiter": 300, "ftol": 2e-8, "gtol": 1e-3}
+    found = optimize.minimize(in_units, np.zeros(unit.size), jac=True, method="L-BFGS-B", options=options)
+    return found.x.reshape(unit.shape) * unit
+
+
+def loss_and_gradient(
+    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The summed NLL, and its gradient by the logits, which takes their place."""
+    own = np.arange(len(labels)), labels
+    logits -= logits.max(1, keepdims=True)
+    lead = logits[own]
+    total = np.exp(logits, out=logits).sum(1)
+    logits *= (weights / total).astype(logits.dtype)[:, None]
+    logits[own] -= weights
+    return weights @ (np.log(total) - lead), logits
+
+
+def _spread(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    fitted = np.asarray(probabilities(logits))
+    return fitted * (1 - fitted) * weights[:, None].astype(logits.dtype)
+
+
+def _diagonal_loss(
+    logs: np.ndarray, sample: Sample, scale: np.ndarray, bias: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The summed NLL of `scale * logs + bias`, and its gradient by the two as `[2, K]`."""
+    total, gradient = 0.0, np.zeros((2, logs.shape[1]))
+    scale, bias = scale.astype(logs.dtype), bias.astype(logs.dtype)
+    for rows in blocks(logs):
+        loss, by_logit = loss_and_gradient(
+            logs[rows] * scale + bias, sample.labels[rows], sample.weights[rows]
+        )
+        total += loss
+        gradient += np.einsum("nk,nk->k", by_logit, logs[rows]), by_logit.sum(0)
+    return total, gradient
+
+
+def _log_probabilities(logs: Array) -> Array:
+    return log_softmax(as_logits(logs)) if logs.shape[-1] == 1 else logs
+
+
+def _like(logits: Array, logs: Array) -> Array:
+    return logits[..., 1:] - logits[..., :1] if logs.shape[-1] == 1 else logits
+
+
+def fit_vector(sample: Sample) -> Parameters:
+    """As `fit_vector_scaling`: a scale and a bias a class, with a Gaussian prior about one temperature."""
+    sample = sample.thinned(_MOST_VALUES)
+    logs = np.asarray(_log_probabilities(sample.logs))
+    inverse = 1 / float(fit_temperature(sample)["temperature"])
+
+    def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
+        scale = inverse * np.exp(offsets[0])
+        loss, gradient = _diagonal_loss(logs, sample, scale, offsets[1])
+        gradient[0] *= scale
+        return loss + _VECTOR_PRIOR / 2 * (offsets**2).sum(), gradient + _VECTOR_PRIOR * offsets
+
+    spread = _spread(inverse * logs, sample.weights)
+    curvature = np.stack([inverse**2 * np.einsum("nk,nk,nk->k", spread, logs, logs), spread.sum(0)])
+    offsets = minimise(objective, curvature + _VECTOR_PRIOR)
+    return {"scale": inverse * np.exp(offsets[0]), "bias": offsets[1]}
+
+
+def vector(parameters: Parameters, logs: Array) -> Array:
+    scale, bias = (parameters[name].astype(logs.dtype)[None] for name in ("scale", "bias"))
+    return _like(_log_probabilities(logs) * scale + bias, logs)
+
+
+def _mixed(parameters: Parameters, logs: Array) -> Array:
+    """Log-probabilities at the temperature, with a little of the uniform distribution mixed in."""
+    tempered = probabilities(as_logits(temperature(parameters, logs)))
+    share = parameters["mix"].astype(logs.dtype)
+    return logs.__array_namespace__().log((1 - share) * tempered + share / tempered.shape[-1])
+
+
+def fit_matrix(sample: Sample) -> Parameters:
+    """Structured matrix scaling (Berta et al., 2025). With many classes the matrix is diagonal."""
+    sample = sample.thinned(_MOST_VALUES)
+    found = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
+    logs = np.asarray(_mixed(found, sample.logs))
+    classes, spread = logs.shape[1], _spread(logs, sample.weights)
+    is_full = classes <= _MOST_FULL_MATRIX_CLASSES
+    if is_full:
+        curvature = np.vstack([(logs**2).T @ spread, spread.sum(0)])
+        penalty = np.vstack(
+            [np.where(np.eye(classes), classes, classes * (classes - 1)), np.full(classes, classes)]
+        )
+    else:
+        curvature = np.stack([np.einsum("nk,nk,nk->k", spread, logs, logs), spread.sum(0)])
+        penalty = np.full((2, classes), classes)
+
+    def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
+        """Its last row is the bias."""
+        if is_full:
+            logits = logs + logs @ offsets[:-1].astype(logs.dtype) + offsets[-1].astype(logs.dtype)
+            loss, by_logit = loss_and_gradient(logits, sample.labels, sample.weights)
+            gradient = np.vstack([logs.T @ by_logit, by_logit.sum(0)])
+        else:
+            loss, gradient = _diagonal_loss(logs, sample, 1 + offsets[0], offsets[1])
+        return loss + (penalty * offsets**2).sum(), gradient + 2 * penalty * offsets
+
+    offsets = minimise(objective, curvature + 2 * penalty)
+    return found | {"matrix": offsets[:-1], "bias": offsets[-1]}
+
+
+def matrix(parameters: Parameters, logs: Array) -> Array:
+    xp, mixed = logs.__array_namespace__(), _mixed(parameters, logs)
+    offsets = parameters["matrix"].astype(logs.dtype)
+    bias = parameters["bias"].astype(logs.dtype)
+    if len(offsets) == 1:
+        added = mixed * offsets
+    else:  # An accelerator would multiply in half precision.
+        added = mixed @ offsets if xp is np else xp.matmul(mixed, offsets, precision="highest")
+    logits = mixed + added + bias[None]
+    return _like(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)

@@ -1,0 +1,56 @@
+"""The table of calibrators. A new one is a pair of functions and a row here."""
+
+from typing import NamedTuple, Protocol
+
+from adacal_jax._io.errors import UserError, unknown
+from adacal_jax.metrics.arguments import Array
+from adacal_jax.posthoc import binary, multiclass
+from adacal_jax.posthoc.binary import Parameters
+from adacal_jax.posthoc.sample import Sample
+
+
+class Fit(Protocol):
+    def __call__(self, sample: Sample, /) -> Parameters:
+        """Named NumPy arrays, which are all that a saved calibrator holds of its method."""
+
+
+class Apply(Protocol):
+    def __call__(self, parameters: Parameters, logs: Array, /) -> Array:
+        """Calibrated log-odds `[N, 1]` or logits `[N, K]`, from NumPy's arrays or from JAX's."""
+
+
+class Map(NamedTuple):
+    title: str
+    fit: Fit
+    apply: Apply
+    binary_only: bool = False
+    keeps_order: bool = True  # Of the classes within a row; for two classes, of the rows.
+
+
+# From the simplest to the most flexible, which is the order in which `auto` prefers them.
+MAPS = {
+    "identity": Map("No change", lambda sample: {}, lambda parameters, logs: logs),
+    "temperature": Map("Temperature scaling", multiclass.fit_temperature, multiclass.temperature),
+    "platt": Map("Platt scaling", binary.fit_platt, binary.platt, binary_only=True),
+    "beta": Map("Beta calibration", binary.fit_beta, binary.beta, binary_only=True),
+    "quadratic": Map(
+        "Quadratic scaling", binary.fit_quadratic, binary.quadratic, binary_only=True, keeps_order=False
+    ),
+    "isotonic": Map("Isotonic regression", binary.fit_isotonic, binary.isotonic, binary_only=True),
+    "vector": Map("Vector scaling", multiclass.fit_vector, multiclass.vector, keeps_order=False),
+    "matrix": Map("Matrix scaling", multiclass.fit_matrix, multiclass.matrix, keeps_order=False),
+}
+METHODS = ("auto", *MAPS)
+
+
+def candidates(method: str, is_binary: bool) -> list[str]:
+    """The maps among which `method` chooses."""
+    if method == "auto":  # For two classes, vector and matrix scaling add nothing to beta calibration.
+        general = ("identity", "temperature")
+        return [name for name, row in MAPS.items() if name in general or row.binary_only == is_binary]
+    if method not in MAPS:
+        raise unknown("calibrator", method, METHODS)
+    if MAPS[method].binary_only and not is_binary:
+        others = ", ".join(candidates("auto", False))
+        raise UserError(f"The {method} calibrator is for two classes. For more, choose from: auto, {others}.")
+    return [method]

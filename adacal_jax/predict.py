@@ -1,0 +1,24 @@
+"""Predicts for new rows: python -m adacal_jax.predict --calibrator=FILE --input=NEW --output=OUT.csv"""
+
+from collections.abc import Sequence
+
+from adacal_jax._cli import flags, process
+from adacal_jax._io.errors import UserError
+
+
+def main(argv: Sequence[str]) -> int:
+    from adacal_jax.serving.request import Request  # Slow, so only once Ctrl-C is being handled.
+
+    request = Request(**flags.parse(argv, __doc__, Request)[0])
+    if (request.calibrator is None) == (request.workdir is None):
+        raise UserError("Give --calibrator to calibrate predictions, or --workdir to apply a run to inputs.")
+    if request.workdir is None:
+        from adacal_jax.serving.calibrating import apply_calibrator as apply
+    else:
+        from adacal_jax.serving.running import apply_run as apply
+    print("\n".join(apply(request)))
+    return 0
+
+
+if __name__ == "__main__":
+    process.run(main)

@@ -1,0 +1,161 @@
+"""From arrays, in memory or in NumPy's files, to `Predictions`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from adacal_jax._io.arrays import Stored, stored_array, stored_arrays
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.table import distinct, listed, to_column
+from adacal_jax.metrics.arguments import as_array, without_torch
+from adacal_jax.predictions.assembly import assemble, ignored_note
+from adacal_jax.predictions.labels import Labels
+from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.predictions.reading import Reading, check_size
+from adacal_jax.predictions.validation import with_validation
+
+
+def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: Reading) -> Labels:
+    def place(row: int) -> str:
+        return f"{name}, label of row {rows[row]} (from 0)"
+
+    if labels.dtype.kind in "biuf":
+        present, codes = np.unique(labels, return_inverse=True)
+        return Labels.of(present.tolist(), codes, place, reading)._replace(positional=True)
+    return Labels.of(*distinct(to_column(labels.astype(str).tolist())), place, reading)
+
+
+def _beside(
+    name: str, rows: Rows, kept: np.ndarray, columns: Mapping[str, ArrayLike], reading: Reading
+) -> Rows:
+    def column(key: str) -> np.ndarray:
+        if key not in columns:
+            raise UserError(
+                f"{name} has no array {key!r}, only {listed(list(columns)) or 'predictions and labels'}."
+            )
+        found = np.asarray(without_torch(columns[key])).ravel()
+        if len(found) != len(kept):
+            raise UserError(f"{name} has {len(kept)} rows, but {key!r} has {len(found)} values.")
+        return (found.astype(str) if found.dtype.kind in "OS" else found)[kept]
+
+    weights = None
+    if reading.weight_column:
+        weights = np.asarray(as_array(column(reading.weight_column), "The weights"), np.float64)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise UserError(f"The weights of {name} must be finite, and 0 or more.")
+    groups = column(reading.group_column) if reading.group_column else None
+    segments = {key: column(key) for key in reading.segment_columns or ()}
+    return Rows(rows.values, rows.labels, weights, groups, segments)
+
+
+def from_arrays(
+    name: str,
+    values: ArrayLike,
+    labels: ArrayLike,
+    reading: Reading,
+    names: Sequence[str] = (),
+    columns: Mapping[str, ArrayLike] | None = None,
+) -> Predictions:
+    """`columns` are other arrays with a value a row, for `reading` to name as weights, groups or segments."""
+    values = np.asarray(as_array(values, f"The predictions of {name}"))
+    labels = np.asarray(without_torch(labels))
+    if values.dtype != np.float64:
+        values = values.astype(np.float32, copy=False)
+    if values.ndim > 2 and labels.shape == values.shape[:-1]:
+        values, labels = values.reshape(-1, values.shape[-1]), labels.ravel()
+    if (
+        values.ndim not in (1, 2)
+        or labels.shape not in (values.shape[:1], (*values.shape[:1], 1))
+        or not values.size
+    ):
+        raise UserError(
+            f"{name} has predictions of shape {values.shape} and labels of shape {labels.shape}. "
+            "They must be [N, K] (or "
+            "[N] for a binary score) and [N], with N above 0 and the classes last. For one-hot labels, "
+            "save their argmax."
+        )
+    values, labels = values.reshape(len(values), -1), labels.ravel()
+    kept = ~_labels(name, labels, np.arange(len(labels)), reading).ignored(reading)
+    rows = np.flatnonzero(kept)
+
+    def place(row: int, column: int | None) -> str:
+        return f"{name}, row {rows[row]}" + ("" if column is None else f", column {column}") + " (from 0)"
+
+    truth = _labels(name, labels[kept], rows, reading)
+    found = assemble(
+        name, values if kept.all() else values[kept], truth, reading.from_logits, place, names, reading
+    )
+    form = "logits" if reading.from_logits else "probabilities"
+    what = (
+        f"{form} of {values.shape[1]:,} classes"
+        if values.shape[1] > 1
+        else f"{form} of {found.class_names[1]!r}"
+    )
+    return dataclasses.replace(
+        found,
+        test=_beside(name, found.test, kept, columns or {}, reading),
+        notes=(*ignored_note(len(kept) - len(rows), reading), *found.notes),
+        reading=f"{what}; {len(rows):,} rows",
+    )
+
+
+def _read(name: str, array: Stored) -> np.ndarray:
+    rows = math.prod(array.shape[:-1] if len(array.shape) > 1 else array.shape)
+    check_size(name, rows, max(math.prod(array.shape), array.nbytes / 8))
+    return array.read()
+
+
+def read_npy(path: Path, labels: Path, reading: Reading) -> Predictions:
+    return from_arrays(
+        path.name, _read(path.name, stored_array(path)), _read(path.name, stored_array(labels)), reading
+    )
+
+
+def values_key(path: Path, stored: Mapping[str, Stored], from_logits: bool) -> str:
+    kind = next((key for key in ("logits", "probs") if key in stored), None)
+    if kind is None:
+        raise UserError(f"{path} holds {', '.join(stored) or 'nothing'}. It needs `logits` or `probs`.")
+    if from_logits and kind == "probs":
+        raise UserError(
+            f"{path} has the key `probs`, but --from_logits says logits. Drop one or rename the other."
+        )
+    return kind
+
+
+def read_npz(path: Path, reading: Reading) -> Predictions:
+    stored = stored_arrays(path)
+    kind = values_key(path, stored, reading.from_logits)
+    held = f"{path} holds {', '.join(stored)}."
+    if "labels" not in stored:
+        raise UserError(f"{held} It needs `labels` too.")
+    unnamed = {"weights", "weight", "sample_weight"} & stored.keys() - set(reading.ignore_columns or ())
+    if unnamed and not reading.weight_column:
+        raise UserError(
+            f"{held} Name {min(unnamed)!r} with --weight_column to weigh the rows, or with --ignore_columns."
+        )
+    names = (
+        _read(path.name, stored["class_names"]).astype(str).ravel().tolist()
+        if "class_names" in stored
+        else []
+    )
+    wanted = reading.beside
+    reading = dataclasses.replace(reading, from_logits=kind == "logits")
+
+    def read(prefix: str, name: str) -> Predictions:
+        if missing := [prefix + key for key in (kind, "labels", *wanted) if prefix + key not in stored]:
+            raise UserError(f"{held} It needs `{missing[0]}` too.")
+        values, labels, *others = (_read(name, stored[prefix + key]) for key in (kind, "labels", *wanted))
+        return from_arrays(name, values, labels, reading, names, dict(zip(wanted, others, strict=True)))
+
+    test = read("", path.name)
+    if unused := [
+        key for key in stored if key.removeprefix("val_") not in (kind, "labels", "class_names", *wanted)
+    ]:
+        test = dataclasses.replace(test, reading=f"{test.reading}; not used: {listed(unused)}")
+    if not {"val_logits", "val_probs", "val_labels"} & stored.keys():
+        return test
+    return with_validation(test, read("val_", f"{path.name} (validation)"))

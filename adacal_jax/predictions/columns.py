@@ -1,0 +1,244 @@
+"""Telling which of a table's columns is which, from its header and its first rows."""
+
+import dataclasses
+import enum
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from adacal_jax._io.cells import canonical, is_missing, key, number
+from adacal_jax._io.tables import names
+from adacal_jax._io.tables.table import Table, listed
+from adacal_jax.predictions.reading import Reading
+
+_TELLING_ROWS = 20
+
+
+class Kind(enum.Enum):
+    CLASSES = "a column a class"
+    SCORE = "a binary score"
+    TOP_LABEL = "a confidence"
+    UNSETTLED = "a score or a confidence, which the predicted labels may tell apart"
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """Column numbers by role. Without a `prediction`, the truth of top-1 data says which rows are right."""
+
+    kind: Kind
+    truth: list[int]  # Several for one-hot labels.
+    values: list[int]
+    prediction: int | None = None
+    twins: Sequence[int] = ()  # Also named like the truth, and equal to it in the first rows.
+    weight: int | None = None
+    group: int | None = None
+    segments: Sequence[int] = ()
+    identifier: int | None = None
+    maybe_weights: Sequence[int] = ()
+
+    @property
+    def used(self) -> set[int | None]:
+        return {*self.truth, *self.values, self.prediction, self.weight, self.group, *self.segments}
+
+
+class _Finder:
+    def __init__(self, table: Table, reading: Reading):
+        self.table, self.reading, self.header = table, reading, table.header
+        self.numbers = np.array([[number(cell) for cell in row] for row in table.sample])
+        self.keys = list(map(key, self.header))
+        flags = [field.name for field in dataclasses.fields(Reading) if "_column" in field.name]
+        taken = {column for flag in flags for column in self.given(flag)}
+        self.free = [i for i in range(len(self.header)) if i not in taken]
+
+    def given(self, flag: str) -> list[int]:
+        value = getattr(self.reading, flag) or []
+        return [
+            self.table.column(name, f"--{flag}") for name in ([value] if isinstance(value, str) else value)
+        ]
+
+    def listed(self, columns: Sequence[int]) -> str:
+        return listed([self.header[i] for i in columns])
+
+    def named(self, pattern: str, among: Sequence[int]) -> list[int]:
+        return [i for i in among if re.fullmatch(pattern, self.keys[i])]
+
+    def cells(self, column: int) -> list[str]:
+        return [canonical(row[column]).casefold() for row in self.table.sample]
+
+    def is_fractional(self, column: int) -> bool:
+        values = self.numbers[:, column]
+        return bool(np.isinf(values).any() or (values[np.isfinite(values)] % 1).any())
+
+    def whole(self, columns: Sequence[int]) -> list[int]:
+        return [i for i in columns if not self.is_fractional(i)]
+
+    def is_numeric(self, column: int) -> bool:
+        return not np.isnan(self.numbers[:, column]).all() or all(
+            is_missing(row[column]) for row in self.table.sample
+        )
+
+    def sum_to_one(self, columns: Sequence[int]) -> bool:
+        return math.isclose(np.median(np.nansum(self.numbers[:, columns], axis=1)), 1, abs_tol=0.05)
+
+    def choose(self, flag: str, candidates: list[int]) -> int | None:
+        """The column that a flag names, or the only candidate, which is then no longer free."""
+        found = self.given(flag) or candidates
+        if len(found) > 1:
+            raise self.table.fail(f"Choose between {self.listed(found)} with --{flag}.")
+        self.free = [i for i in self.free if i not in found]
+        return found[0] if found else None
+
+    def truth(self) -> tuple[list[int], list[int]]:
+        """The column or one-hot columns of the truth, and other candidates that seem to repeat it."""
+        if given := self.given("label_columns") or self.given("label_column"):
+            return given, []
+        found = self.named(names.TRUTH, self.free)
+        found = self.whole(found) or found
+        twins = [i for i in found[1:] if self.cells(i) == self.cells(found[0])]
+        self.free = [i for i in self.free if i not in twins]
+        label = self.choose("label_column", [i for i in found if i not in twins])
+        return [] if label is None else [label], twins
+
+    def classes(self, truth: list[int], columns: list[int]) -> Columns:
+        headers = [self.header[i] for i in columns]
+        if len(set(headers)) < len(headers) or len(headers) < 2:
+            raise self.table.fail("There must be one column a class, each with a name of its own.")
+        words = [
+            i for i, name in zip(columns, names.class_names(headers), strict=True) if not name.isdecimal()
+        ]
+        if (
+            names.says_logits(headers)
+            and not self.reading.class_columns
+            and 0 < 2 * len(words) < len(headers)
+        ):
+            raise self.table.fail(
+                f"{self.listed(words)} is not numbered like the rest. "
+                "Use --ignore_columns or --class_columns."
+            )
+        if len(truth) == 1:
+            self.refuse_one_hot(truth[0], columns)
+        return Columns(Kind.CLASSES, truth, columns)
+
+    def refuse_one_hot(self, label: int, columns: list[int]) -> None:
+        flags = [
+            i for i in (label, *self.free) if i not in columns and np.isin(self.numbers[:, i], (0, 1)).all()
+        ]
+        rest = [
+            i
+            for i in flags[1:]
+            if self.numbers[:, i].any() and not self.numbers[:, i] @ self.numbers[:, label]
+        ]
+        if (
+            label in flags
+            and len(self.numbers) >= _TELLING_ROWS
+            and (self.numbers[:, [label, *rest]].sum(1) == 1).all()
+            and rest
+        ):
+            raise self.table.fail(
+                f"{self.listed(sorted([label, *rest]))} look like one-hot labels. "
+                "List them in the order of the classes "
+                "with --label_columns, or leave the others out with --ignore_columns."
+            )
+
+    def class_set(self, truth: list[int], numeric: list[int]) -> list[int]:
+        """The columns that are plainly a class each: by the labels, by a shared prefix, or by their sum."""
+        labels = set(self.cells(truth[0])) if truth else set()
+        by_label = [i for i in numeric if canonical(self.header[i]).casefold() in labels]
+        if len(by_label) > 1 and np.allclose(self.numbers[:, by_label].sum(1), 1, atol=1e-6):
+            others = [i for i in numeric if i not in by_label]
+            return by_label if not self.sum_to_one(numeric) or not others else numeric
+        prefixes = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
+        if len(set(prefixes.values())) > 1 or (len(prefixes) > 1 and self.named("input_p_.*", numeric)):
+            raise self.table.fail(
+                "More than one set of columns could be the classes. Name one with --class_columns."
+            )
+        if len(prefixes) > 1:
+            return list(prefixes)
+        unweighted = [i for i in numeric if i not in self.named(names.WEIGHT, numeric) or i in by_label]
+        for found in (unweighted, numeric, [i for i in numeric if self.is_fractional(i)]):
+            if len(found) > 1 and self.sum_to_one(found):
+                return found
+        if self.reading.from_logits and len(unweighted) > 1:
+            if 0 < len(stray := self.whole(unweighted)) < len(unweighted):
+                raise self.table.fail(
+                    f"{self.listed(stray)} holds whole numbers, unlike logits. "
+                    "Name a binary score with --score_column, "
+                    "or use --ignore_columns or --class_columns."
+                )
+            return unweighted
+        return []
+
+    def top_label(self, truth: list[int], prediction: int | None, confidence: int) -> Columns | None:
+        correct = self.whole(self.named(names.CORRECT, self.free))
+        if truth and prediction is None and not correct and self.reading.confidence_column:
+            prediction = self.choose("prediction_column", self.whole(self.named(names.TRUTH, self.free)))
+        if truth and prediction is not None:
+            return Columns(Kind.TOP_LABEL, truth, [confidence], prediction)
+        if correct:
+            return Columns(Kind.TOP_LABEL, correct[:1], [confidence])
+        if truth:
+            raise self.table.fail(
+                "Name the predicted labels with --prediction_column, or a binary score with --score_column."
+            )
+        return None
+
+    def score(self, truth: list[int], prediction: int | None, numeric: list[int]) -> Columns:
+        numeric = [i for i in numeric if i not in self.named(names.WEIGHT, numeric)]
+        scores = numeric if len(numeric) == 1 else self.named(names.SCORE, numeric)
+        if len(scores) != 1:
+            raise self.table.fail(
+                "Which hold the predictions is not clear. Name a binary score with --score_column, "
+                "or a column a class "
+                "with --class_columns. Probabilities sum to 1; for logits add --from_logits."
+            )
+        if prediction is None and np.nanmin(self.numbers[:, scores[0]], initial=1) >= 0.5:
+            # Never under a half, as a confidence: is any column a prediction?
+            labels = set(self.cells(truth[0]))
+            alike = (i for i in self.free if i not in scores and set(self.cells(i)) == labels)
+            prediction = next(alike, None) if len(self.numbers) >= _TELLING_ROWS else None
+        return Columns(Kind.SCORE if prediction is None else Kind.UNSETTLED, truth, scores, prediction)
+
+    def predictions(self, truth: list[int]) -> Columns:
+        reading = self.reading
+        if truth and reading.class_columns:
+            return self.classes(truth, self.given("class_columns"))
+        if truth and reading.score_column:
+            return Columns(Kind.SCORE, truth, self.given("score_column"))
+        prediction = self.choose("prediction_column", self.whole(self.named(names.PREDICTION, self.free)))
+        confidence = self.choose("confidence_column", self.named(names.CONFIDENCE, self.free))
+        no_values = f"{names.ROW_NUMBER}|{names.IDENTIFIER}|{names.CORRECT}|{names.TRUTH}"
+        others = self.whole(self.named(no_values, self.free))
+        numeric = [i for i in self.free if self.is_numeric(i) and i not in others]
+        classes = [] if reading.confidence_column else self.class_set(truth, numeric)
+        if (
+            confidence is not None
+            and not (classes and truth)
+            and (found := self.top_label(truth, prediction, confidence))
+        ):
+            return found
+        if not truth:
+            raise self.table.fail("Name the one with the true labels with --label_column.")
+        return self.classes(truth, classes) if classes else self.score(truth, prediction, numeric)
+
+    def find(self) -> Columns:
+        truth, twins = self.truth()
+        found = self.predictions(truth)
+        if len(truth) > 1 and (found.kind is not Kind.CLASSES or len(truth) != len(found.values)):
+            raise self.table.fail("--label_columns needs as many --class_columns, in the same order.")
+        unused = [i for i in self.free if i not in found.used]
+        weights = [] if self.reading.weight_column else self.named(names.WEIGHT, unused)
+        return dataclasses.replace(
+            found,
+            twins=twins,
+            weight=self.choose("weight_column", []),
+            group=self.choose("group_column", []),
+            segments=self.given("segment_columns"),
+            identifier=next(iter(self.named(names.IDENTIFIER, unused)), None),
+            maybe_weights=[i for i in weights if self.is_numeric(i)],
+        )
+
+
+def find_columns(table: Table, reading: Reading) -> Columns:
+    return _Finder(table, reading).find()

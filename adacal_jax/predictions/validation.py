@@ -1,0 +1,30 @@
+"""Joining validation data to test data."""
+
+import dataclasses
+
+import numpy as np
+
+from adacal_jax._io.errors import UserError
+from adacal_jax.predictions.predictions import Predictions
+
+
+def with_validation(test: Predictions, val: Predictions) -> Predictions:
+    if test.top_label_only:
+        raise UserError(
+            f"{test.name} holds top-1 confidences only, which cannot be rescaled. "
+            "Leave the validation data out."
+        )
+    if (test.from_logits, test.class_names, val.top_label_only) != (val.from_logits, val.class_names, False):
+        raise UserError(
+            f"{val.name} must have the form of {test.name}: the same classes in the same order, "
+            "and both logits or both not."
+        )
+    if np.array_equal(test.test.labels, val.test.labels) and np.array_equal(
+        test.test.values, val.test.values
+    ):
+        raise UserError(
+            f"{val.name} has the very rows of {test.name}. Leave it out, and the scaling is cross-fitted."
+        )
+    return dataclasses.replace(
+        test, val=val.test, notes=(*test.notes, *(f"Validation data: {note}" for note in val.notes))
+    )

@@ -1,0 +1,97 @@
+"""Drawing bins and curves that are computed already."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, NullFormatter, NullLocator
+
+from adacal_jax.analysis.outcomes import Diagram
+
+BLUE, RED, GREY = "#2b6cb0", "#c53030", "#718096"
+PERCENT = FuncFormatter(lambda value, _: f"{100 * value:g}%")
+_RARE = 0.05  # With most scores below this, the binary diagram has log axes.
+
+
+def styled(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt  # Only on request: pyplot picks a backend and keeps global state.
+
+        ax = plt.subplots(figsize=(4.5, 4), layout="constrained")[1]
+    ax.set(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.25)
+    return ax
+
+
+def in_percent(ax: Axes) -> Axes:
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PERCENT)
+        axis.set_minor_formatter(NullFormatter())
+        axis.set_minor_locator(NullLocator())
+    return ax
+
+
+def draw_reliability(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
+    ax = styled(ax, "Confidence", "Accuracy")
+    ax.bar(bins.left, bins.observed, 1 / num_bins, align="edge", color=BLUE, alpha=0.25, edgecolor="white")
+    ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Calibrated")
+    errors = np.maximum([bins.observed - bins.low, bins.high - bins.observed], 0)
+    ax.errorbar(
+        bins.predicted,
+        bins.observed,
+        errors,
+        fmt="o",
+        color=BLUE,
+        ms=3.5,
+        lw=1,
+        label="Observed, 95% interval",
+    )
+    ax.set(xlim=(0, 1.01), ylim=(0, 1.01))
+    ax.legend(loc="upper left", frameon=False, fontsize="small")
+    return in_percent(ax)
+
+
+def draw_shares(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
+    ax = styled(ax, "Confidence", "Examples")
+    ax.bar(bins.left, bins.share, 1 / num_bins, align="edge", color=GREY, edgecolor="white")
+    ax.set_xlim(0, 1.01)
+    return in_percent(ax)
+
+
+def draw_risk_coverage(coverage: np.ndarray, risk: np.ndarray, ax: Axes | None) -> Axes:
+    ax = styled(ax, "Coverage: the most confident share", "Risk: errors among them")
+    ax.plot(coverage, risk, color=BLUE, marker="o" if len(risk) < 30 else None, ms=3)
+    ax.set(xlim=(0, 1.01), ylim=(0, None))
+    return in_percent(ax)
+
+
+def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
+    """Axis limits that hold all of these. They start above 0, for log axes, where positives are rare."""
+    predicted = np.concatenate([bins.predicted for bins in diagrams])
+    if np.median(predicted) >= _RARE:
+        return 0.0, 1.0
+    points = np.concatenate([predicted, *(bins.observed for bins in diagrams)])
+    high = min(1.0, 1.5 * max(predicted.max(), *(bins.high.max() for bins in diagrams)))
+    return max(points[points > 0].min(initial=high) / 3, high * 1e-7), high
+
+
+def draw_rates(
+    bins: Diagram, limits: tuple[float, float], ax: Axes | None, color: str = BLUE, legend: bool = True
+) -> Axes:
+    ax = styled(ax, "Predicted probability", "Observed rate")
+    (low, high) = limits
+    if low > 0:
+        ax.set(xscale="log", yscale="log")
+    none = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so these sit on its floor.
+    x = np.maximum(bins.predicted, low)
+    y = np.maximum(bins.observed, low)
+    ax.plot([low, high], [low, high], "--", color=GREY, linewidth=1, label="Calibrated")
+    ax.vlines(x, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
+    ax.plot(x[~none], y[~none], "o", color=color, ms=3.5, clip_on=False, label="Observed, 95% interval")
+    if none.any():
+        ax.plot(x[none], y[none], "v", color=color, ms=5, clip_on=False, label="No positives in the bin")
+    ax.set(xlim=limits, ylim=limits)
+    if legend:
+        ax.legend(loc="upper left", frameon=False, fontsize="small")
+    return in_percent(ax)

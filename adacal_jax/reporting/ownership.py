@@ -1,0 +1,50 @@
+"""Telling a report's own files from a user's of the same names, which are never replaced."""
+
+import base64
+import os
+from pathlib import Path
+
+from adacal_jax.run_format import files
+
+MARK = "adacal_jax"
+PICTURES = (
+    "reliability",
+    "reliability_scaled",
+    "reliability_calibrated",
+    "risk_coverage",
+    "segments",
+    "shift",
+    "strength",
+    "learned_epochs",
+)
+_PAGE_MARK = b".verdict.undetected { border-color"  # Every release's pages have this rule of style.
+
+
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() and not path.is_symlink() else b""
+
+
+def is_our_page(path: Path) -> bool:
+    return _PAGE_MARK in _content(path)
+
+
+def is_our_picture(path: Path, page: Path) -> bool:
+    """By its metadata, or for one of the first release, by its copy inside our page."""
+    png = _content(path)
+    return f"Software\0{MARK}".encode() in png[:200] or bool(
+        png and is_our_page(page) and base64.b64encode(png) in _content(page)
+    )
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """The files in `folder` that have the name of one of a report's, and that no report wrote."""
+    page, results, calibrator = folder / files.REPORT, folder / files.RESULTS, folder / files.CALIBRATOR
+    ours = {
+        page: is_our_page(page),
+        results: all(
+            key in _content(results) for key in (b'"format_version"', b'"verdict"', b'"test_scaled"')
+        ),
+        calibrator: f'"{MARK} calibrator"'.encode() in _content(calibrator),
+    }
+    ours |= {(path := folder / f"{name}.png"): is_our_picture(path, page) for name in PICTURES}
+    return [path for path, is_ours in ours.items() if os.path.lexists(path) and not is_ours]

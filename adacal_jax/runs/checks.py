@@ -1,0 +1,97 @@
+"""What is refused, or warned of, before training starts."""
+
+import warnings
+
+from adacal_jax import methods
+from adacal_jax._io.errors import UserError
+from adacal_jax.data.dataset import Splits
+from adacal_jax.data.splitting import STEERABLE_ROWS
+from adacal_jax.devices import Devices
+from adacal_jax.runs.config import Config
+from adacal_jax.runs.defaults import ResolvedConfig
+from adacal_jax.runs.identity import METHOD_SETTINGS
+from adacal_jax.runs.preparation import Given
+
+_STEERABLE_A_CLASS = 20
+
+
+def check_given(config: Config, given: Given) -> None:
+    if config.pretrained is not None and (
+        given.network is not None or given.variables is not None or config.model is not None
+    ):
+        raise UserError("pretrained brings its own network and weights. Leave model and variables out.")
+    if given.optimizer is None:
+        return
+    if not (hasattr(given.optimizer, "init") and hasattr(given.optimizer, "update")):
+        raise UserError(
+            "optimizer must be an optax transformation, such as optax.adam(1e-3). "
+            "Put a name in Config(optimizer=...)."
+        )
+    unused = ("optimizer", "learning_rate", "schedule", "warmup_epochs", "weight_decay")
+    if changed := [name for name in unused if getattr(config, name) != getattr(Config, name)]:
+        warnings.warn(f"Your own optimizer takes the place of {', '.join(changed)}.", stacklevel=3)
+
+
+def check_run(config: ResolvedConfig, splits: Splits, given: Given, devices: Devices) -> None:
+    shape = splits.train.x.shape
+    if len(splits.train.y) < config.batch_size:
+        raise UserError(
+            f"The training set has {shape[0]} examples, fewer than one batch. Lower batch_size from "
+            f"{config.batch_size}."
+        )
+    if config.batch_size % devices.mesh.size:
+        raise UserError(
+            f"batch_size {config.batch_size} must be a multiple of the {devices.mesh.size} devices."
+        )
+    method = methods.get(config.method)
+    needs_images = {
+        f"augment={config.augment}": config.augment != "none",
+        f"model={config.model}": config.model not in (None, "mlp"),
+        f"method={method.name}": method.regularizer.needs_images,
+        "pretrained": config.pretrained is not None,
+    }
+    if user := next((name for name, needs in needs_images.items() if needs), None):
+        if len(shape) not in (3, 4):
+            raise UserError(
+                f"{user} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use "
+                "model=mlp, augment=none."
+            )
+        if len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
+            raise UserError(
+                f"Images of shape {shape} seem to have channels first. Pass x.transpose(0, 2, 3, 1)."
+            )
+    if config.pretrained is not None and len(shape) == 4 and shape[3] not in (1, 3):
+        raise UserError(
+            f"A pretrained network takes grey or colour images, and these have {shape[3]} channels."
+        )
+    if (
+        config.freeze
+        and config.pretrained is None
+        and given.variables is None
+        and not (given.network and given.network.variables)
+    ):
+        raise UserError("freeze needs a backbone with weights: give pretrained, or variables.")
+    if config.freeze and (config.augment != "none" or method.regularizer.needs_images):
+        raise UserError(
+            f"With freeze the features are computed once, so {user} cannot act. Leave one of the two out."
+        )
+    if given.network is not None and config.precision != "float32":
+        raise UserError("precision applies to the built-in models. Set the dtype inside your own backbone.")
+
+
+def warn_about_run(given: Config, config: ResolvedConfig, splits: Splits) -> None:
+    method, count = methods.get(config.method), len(splits.val.y)
+    for name in (*METHOD_SETTINGS, "model", "width"):
+        if getattr(given, name) is not None and getattr(config, name) is None:
+            warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
+    if config.adapt_start is not None and config.adapt_start >= config.epochs:
+        warnings.warn(
+            f"The strength will not move: it first would after epoch {config.adapt_start}.", stacklevel=4
+        )
+    needed = max(STEERABLE_ROWS, _STEERABLE_A_CLASS * len(splits.class_names) if config.class_signal else 0)
+    if method.steering is not None and count < needed:
+        warnings.warn(
+            f"The validation set is too small to steer by: with {count} examples the strength will follow "
+            f"noise. Use at least {needed}, with more data or a larger val_size.",
+            stacklevel=4,
+        )

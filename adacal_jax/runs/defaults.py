@@ -1,0 +1,111 @@
+"""From a config as it was given to one with every default filled in."""
+
+import dataclasses
+from typing import NamedTuple, TypeVar
+
+from adacal_jax import methods
+from adacal_jax.methods import Method
+from adacal_jax.run_format.records import Json
+from adacal_jax.runs.config import Config, UnsetFloat, UnsetInt
+from adacal_jax.training.optimizer import OPTIMIZERS
+from adacal_jax.training.schedule import scaled_epoch
+
+T = TypeVar("T")
+
+_THESIS_START = 30
+
+
+class ResolvedConfig(Config):
+    """A config in which None means that the setting makes no difference to this run."""
+
+    epochs: int
+    augment: str
+
+
+def _or(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _method_settings(config: Config, epochs: int) -> Json:
+    method = methods.get(config.method)
+    combined = method.regularizer.default is None  # Each part then keeps a rate of its own.
+    wanted = {
+        "strength": _or(config.strength, method.regularizer.default),
+        "adapt_rate": _or(config.adapt_rate, None if combined else method.regularizer.adapt_rate),
+        "adapt_start": _or(config.adapt_start, scaled_epoch(_THESIS_START, epochs)),
+        "class_signal": _or(config.class_signal, "predicted"),
+    }
+    settings = {name: value if name in method.settings else None for name, value in wanted.items()}
+    return settings | {
+        "method": config.method if combined or isinstance(config.method, Method) else method.name,
+        "top_r": _or(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
+        "threshold": _or(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
+    }
+
+
+def _model_settings(config: Config, default: str, own_model: bool) -> Json:
+    if own_model or config.pretrained is not None:
+        return {"model": None, "width": None}
+    model = _or(config.model, default)
+    return {"model": model, "width": _or(config.width, 16 if model == "small_cnn" else 64)}
+
+
+class Recipe(NamedTuple):
+    """How a run descends, once its method has had its say."""
+
+    optimizer: str
+    schedule: str
+    warmup_epochs: float
+    average: bool
+
+
+def recipe(config: Config) -> Recipe:
+    averaged = methods.get(config.method).averaged
+    optimizer = _or(config.optimizer, "sgd")
+    schedule = _or(config.schedule, "constant" if averaged else OPTIMIZERS[optimizer].schedule)
+    warmup = _or(config.warmup_epochs, 0.0 if schedule == "step" else 1.0)
+    return Recipe(optimizer, schedule, warmup, _or(config.average, averaged))
+
+
+def _descent_settings(config: Config, fine_tunes: bool) -> Json:
+    """What the method would choose anyway stays None, so that runs of several methods share a setup."""
+    name = _or(config.optimizer, "adamw" if fine_tunes else "sgd")
+    usual = {
+        "learning_rate": OPTIMIZERS[name].learning_rate,
+        "weight_decay": OPTIMIZERS[name].weight_decay,
+        "batch_size": 32 if fine_tunes else 128,
+    }
+    settings: Json = {
+        key: value for key, value in usual.items() if isinstance(getattr(config, key), UnsetInt | UnsetFloat)
+    }
+    settings |= {
+        "optimizer": None if name == "sgd" and not fine_tunes else name,
+        "freeze": config.freeze or None,
+    }
+    config = dataclasses.replace(config, **settings)
+    for key in ("schedule", "warmup_epochs", "average"):
+        unset: Json = {key: None}
+        if recipe(dataclasses.replace(config, **unset)) == recipe(config):
+            settings |= unset
+    return settings
+
+
+def resolve(config: Config, tabular: bool = False, own_model: bool = False) -> ResolvedConfig:
+    """Fills in the defaults, and clears the settings that make no difference to this run."""
+    if config.dataset in ("cifar10", "cifar100"):
+        model, epochs, augment = "vgg11", 150, "crop_flip"
+    else:
+        model = "mlp" if tabular else "small_cnn"
+        epochs = 30
+        augment = "none"
+    if config.pretrained is not None:
+        epochs, augment = 10, "flip"
+    if config.freeze:
+        epochs, augment = 30, "none"
+    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(Config)}
+    settings |= {"epochs": _or(config.epochs, epochs), "augment": _or(config.augment, augment)}
+    settings |= _model_settings(config, model, own_model) | _descent_settings(
+        config, config.pretrained is not None
+    )
+    settings |= _method_settings(config, settings["epochs"])
+    return ResolvedConfig(**settings)

@@ -1,0 +1,89 @@
+"""What `config.json` says about a run."""
+
+import hashlib
+import importlib.metadata
+import platform
+
+import jax
+from chex import ArrayTree
+
+import adacal_jax
+from adacal_jax import methods
+from adacal_jax.data.dataset import Splits
+from adacal_jax.devices import Devices
+from adacal_jax.models.backbones import VGG11
+from adacal_jax.run_format.records import FORMAT_VERSION, DataRecord, Description, MethodRecord, ModelRecord
+from adacal_jax.runs.defaults import ResolvedConfig
+from adacal_jax.runs.identity import as_dict, variant
+from adacal_jax.runs.network import Network
+from adacal_jax.training.state import Weights
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def describe_method(config: ResolvedConfig) -> MethodRecord:
+    method = methods.get(config.method)
+    return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant(config))
+
+
+def _describe_data(splits: Splits, weights: Weights) -> DataRecord:
+    record = DataRecord(
+        fingerprint=splits.fingerprint,
+        sizes={"train": len(splits.train.y), "val": len(splits.val.y), "test": len(splits.test.y)},
+        input_shape=list(splits.train.x.shape[1:]),
+        input_dtype=str(splits.train.x.dtype),
+        standardized=bool(weights.statistics),
+        class_names=list(splits.class_names),
+    )
+    if splits.preprocessing is not None:
+        record["preprocessing"] = splits.preprocessing
+    if splits.first_release:
+        record["first_release"] = True
+    return record
+
+
+def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:
+    name, backbone = network.name, network.backbone
+    shapes = [
+        (jax.tree_util.keystr(path, simple=True, separator="/"), leaf.shape)
+        for path, leaf in jax.tree.leaves_with_path(params)
+    ]
+    record = ModelRecord(
+        fingerprint=hashlib.sha256(repr((name, shapes)).encode()).hexdigest()[:16],
+        name=name,
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(params)),
+    )
+    if (given := network.weights_fingerprint) is not None:
+        record["weights"] = given
+    elif isinstance(backbone, VGG11) and backbone.feature_scale != 1:
+        record["init"] = f"scale{backbone.feature_scale:g}"
+    if network.card is not None:
+        record["card"] = network.card._asdict()
+    return record
+
+
+def describe_run(
+    config: ResolvedConfig,
+    splits: Splits,
+    network: Network,
+    weights: Weights,
+    optimizer: list[float] | None,
+    devices: Devices,
+) -> Description:
+    versions = {"adacal_jax": adacal_jax.__version__, "python": platform.python_version()}
+    description = Description(
+        format_version=FORMAT_VERSION,
+        config=as_dict(config),
+        method=describe_method(config),
+        data=_describe_data(splits, weights),
+        model=_describe_model(network, weights.params),
+        versions=versions | {package: importlib.metadata.version(package) for package in _PACKAGES},
+        devices={
+            "count": devices.mesh.size,
+            "kind": devices.mesh.devices[0].device_kind,
+            "processes": jax.process_count(),
+        },
+    )
+    if optimizer is not None:
+        description["optimizer"] = optimizer
+    return description

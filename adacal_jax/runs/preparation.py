@@ -1,0 +1,61 @@
+"""What a run starts from, and what `config.json` says about it. Nothing here is slow."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from adacal_jax._io.errors import UserError
+from adacal_jax.data.dataset import Splits
+from adacal_jax.data.streamed import Streamed
+from adacal_jax.models import Classifier
+from adacal_jax.runs.defaults import ResolvedConfig
+from adacal_jax.runs.network import Network, Variables, started_from
+from adacal_jax.training.state import Weights, first_weights
+
+
+class Given(NamedTuple):
+    """What a caller from Python may bring in place of the config's names."""
+
+    network: Network | None = None
+    optimizer: optax.GradientTransformation | None = None
+    variables: Variables | None = None  # For a built-in model.
+    own_data: bool = False
+
+
+def white_level(splits: Splits) -> float:
+    """The value of white, for what must know the pixels' range."""
+    x = splits.train.x
+    if isinstance(x, Streamed) or x.dtype == np.uint8 or splits.preprocessing:
+        return 255.0
+    if x.min() < 0 or x.max() > 255:
+        raise UserError(
+            f"The pixels run from {x.min():.3g} to {x.max():.3g}, but this run needs them raw: "
+            "from 0 to 1, or to 255."
+        )
+    return 1.0 if x.max() <= 1 else 255.0
+
+
+def first_model(
+    config: ResolvedConfig, splits: Splits, network: Network, key: jax.Array
+) -> tuple[Classifier, Weights]:
+    statistics = splits.statistics
+    if network.card is not None:
+        statistics = {
+            name: white_level(splits) * np.array(getattr(network.card, name), np.float32)
+            for name in ("mean", "std")
+        }
+    model = Classifier(network.backbone, len(splits.class_names))
+    x = splits.train.x[:2]
+    weights = first_weights(model, key, x.loaded() if isinstance(x, Streamed) else x, statistics)
+    if network.variables is None:
+        return model, weights
+    collections = {"params": weights.params, "batch_stats": weights.batch_stats}
+    for name, fresh in collections.items():
+        if "backbone" in fresh:
+            collections[name] = {
+                **fresh,
+                "backbone": started_from(fresh["backbone"], network.variables.get(name, {}), name),
+            }
+    return model, weights._replace(**collections)

@@ -1,0 +1,158 @@
+"""Scoring a finished run on corrupted images, on other test sets, and on foreign inputs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from adacal_jax._io.arrays import mapped_array, stored_arrays
+from adacal_jax._io.cells import canonical
+from adacal_jax._io.console import say
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import jsonable, local_path, write_json
+from adacal_jax._io.tables.table import texts
+from adacal_jax.analysis import shift
+from adacal_jax.analysis.analysis import Options, analyse
+from adacal_jax.data import sources
+from adacal_jax.data.corruptions import CORRUPTIONS, corrupted
+from adacal_jax.data.dataset import Splits
+from adacal_jax.data.splitting import stratified
+from adacal_jax.data.streamed import in_batches
+from adacal_jax.data.tabular import label_column
+from adacal_jax.predictions.predictions import Rows
+from adacal_jax.predictions.runs import read_run_predictions
+from adacal_jax.reporting.report import render_report
+from adacal_jax.run_format import files
+from adacal_jax.run_format.records import Json
+from adacal_jax.runs.config import Config
+from adacal_jax.runs.preparation import white_level
+from adacal_jax.runs.run import Run
+from adacal_jax.runs.stored import stored_facts
+
+_PUBLISHED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
+_BLOCK_VALUES = 2_000_000
+
+Scored = Iterator[tuple[str, int, Rows]]  # A corruption, its severity, and the logits under it.
+
+
+def wants_shift(config: Config) -> bool:
+    return bool(config.shift or config.test_sets or config.ood)
+
+
+def _paths(listed: str | None, flag: str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for item in filter(None, map(str.strip, (listed or "").split(","))):
+        name, _, text = item.rpartition("=")
+        if not (path := local_path(text, flag)).exists():
+            raise UserError(f"{flag} names {path}, which does not exist.")
+        if found.setdefault(name or path.stem, path) != path:
+            raise UserError(f"Two of {flag} are named {name or path.stem!r}. Write NAME=PATH.")
+    return found
+
+
+def check_shift(config: Config, splits: Splits) -> None:
+    _paths(config.test_sets, "test_sets"), _paths(config.ood, "ood")
+    shape = (*splits.test.x.shape, 1)
+    if config.shift and (len(shape) not in (4, 5) or shape[3] not in (1, 3)):
+        raise UserError(
+            "shift corrupts grey or colour images. For other data, name shifted rows with --test_sets."
+        )
+    if config.shift:
+        white_level(splits)
+
+
+def _made(run: Run, splits: Splits) -> Scored:
+    test, white = splits.test, white_level(splits)
+    size = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))
+    for number, name in enumerate(CORRUPTIONS):
+        for severity in shift.SEVERITIES:
+            rng = np.random.default_rng([number, severity])
+            logits = [
+                run.network_logits(corrupted(x, white, name, severity, rng)) for x in in_batches(test.x, size)
+            ]
+            yield name, severity, Rows(np.concatenate(logits), test.y, test.notes.weights, test.notes.groups)
+
+
+def _published(run: Run, folder: Path, splits: Splits) -> Scored:
+    """Each file holds the test images at severity 1, then at 2, and so on."""
+    labels = np.asarray(mapped_array(folder / "labels.npy")).astype(np.int32)
+    count = len(labels) // len(shift.SEVERITIES)
+    rows = stratified(labels[:count], len(splits.test.y))[0]
+    if not np.array_equal(labels[rows], splits.test.y):
+        raise UserError(f"The labels of {folder} are not those of this run's test split.")
+    for path in sorted(set(folder.glob("*.npy")) - {folder / "labels.npy"}):
+        if len(images := mapped_array(path)) != len(labels):
+            raise UserError(f"{path} has {len(images):,} images, and labels.npy {len(labels):,} labels.")
+        for severity in shift.SEVERITIES:
+            yield (
+                path.stem,
+                severity,
+                Rows(run.logits(np.array(images[(severity - 1) * count + rows])), splits.test.y),
+            )
+
+
+def _corruptions(run: Run, splits: Splits, config: Config, stored: Json) -> Json:
+    folder = sources.data_root(config.data_dir) / _PUBLISHED.get(config.dataset, "")
+    is_published = config.dataset in _PUBLISHED and (folder / "labels.npy").is_file()
+    source, found = folder.name if is_published else "made anew", {}  # type: ignore[var-annotated]
+    if stored.get("source") == source:
+        return {}
+    for name, severity, rows in _published(run, folder, splits) if is_published else _made(run, splits):
+        if config.progress and severity == 1:
+            say(f"Scoring under {name}")
+        found.setdefault(name, []).append(shift.shifted_figures(rows, run.temperature, config.num_bins))
+    return {"source": source, "corruptions": found, "by_severity": shift.by_severity(found)}
+
+
+def _true_labels(run: Run, path: Path) -> np.ndarray:
+    """A folder's subfolders, a table's label column, or `y` of an .npz file."""
+    if path.suffix.lower() == ".npz":
+        stored = stored_arrays(path)
+        if not (keys := [key for key in ("y", "labels") if key in stored]):
+            raise UserError(f"{path} needs its labels in y, to be a test set.")
+        cells = stored[keys[0]].read().ravel()
+        if cells.dtype.kind in "iu" and np.isin(cells, range(len(run.class_names))).all():
+            return cells
+    else:
+        header, blocks = run.rows(path)
+        column = (
+            0 if path.is_dir() else label_column(header, run.description["config"].get("label_column"), path)
+        )
+        cells = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
+        cells = np.array([Path(cell).parts[0] for cell in cells]) if path.is_dir() else cells
+    index = {canonical(name).casefold(): k for k, name in enumerate(run.class_names)}
+    index |= {name: k for k, name in enumerate(run.class_names)}
+    found = [index.get(cell, index.get(canonical(cell).casefold())) for cell in cells.astype(str).tolist()]
+    if None in found:
+        raise UserError(
+            f"The test set {path} has the label {str(cells[found.index(None)])!r}, "
+            "which is not one of this run's classes."
+        )
+    return np.array(found)
+
+
+def _test_set(run: Run, path: Path, num_bins: int) -> Json:
+    logits, labels = run.logits(path), _true_labels(run, path)
+    if len(logits) != len(labels):
+        raise UserError(f"{path} has {len(logits):,} inputs and {len(labels):,} labels.")
+    return shift.shifted_figures(Rows(logits, labels), run.temperature, num_bins)
+
+
+def add_shift(run: Run, splits: Splits, config: Config) -> None:
+    """Adds to `shift` in the run's results, and changes nothing else of them."""
+    found = dict(run.results.get("shift") or {})
+    predictions = read_run_predictions(run.workdir)
+    if config.shift:
+        found |= _corruptions(run, splits, config, found)
+    found["clean"] = shift.shifted_figures(predictions.test, run.temperature, config.num_bins)
+    for name, path in _paths(config.test_sets, "test_sets").items():
+        found["test_sets"] = found.get("test_sets", {}) | {name: _test_set(run, path, config.num_bins)}
+    for name, path in _paths(config.ood, "ood").items():
+        figures = shift.foreign_figures(predictions.test.values, run.logits(path), run.temperature)
+        found["ood"] = found.get("ood", {}) | {name: figures}
+    if jsonable(found) == run.results.get("shift"):
+        return
+    write_json(run.workdir / files.RESULTS, run.results | {"shift": found})
+    if config.report:
+        facts = stored_facts(run.workdir)
+        render_report(run.workdir, analyse(predictions, Options(num_bins=config.num_bins), run=facts))

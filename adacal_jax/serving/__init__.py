@@ -1,0 +1,1 @@
+"""What `predict` does: applying a calibrator or a run to new rows."""

@@ -1,0 +1,198 @@
+"""Applying a saved calibrator to a file of predictions, a block at a time."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from adacal_jax._io.arrays import mapped_array, stored_arrays
+from adacal_jax._io.cells import canonical
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables import names
+from adacal_jax._io.tables.contents import not_a_number
+from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.table import Block, Table, listed, numbers, texts
+from adacal_jax.posthoc import Calibrator, load
+from adacal_jax.predictions.arrays import values_key
+from adacal_jax.predictions.labels import case_folder
+from adacal_jax.predictions.values import Place, checked_values
+from adacal_jax.serving.output import Answer, write_answers
+from adacal_jax.serving.request import Request
+
+_BLOCK_VALUES = 500_000
+
+
+def _by_class_name(table: Table, calibrator: Calibrator) -> list[int] | None:
+    """The columns named `cat`, or with one prefix such as `p_cat`, if just one such set has every class."""
+    fold = case_folder(calibrator.class_names)
+    sets: dict[str | None, dict[str, int]] = collections.defaultdict(dict)
+    for column, name in enumerate(table.header):
+        sets[None][fold(canonical(name))] = column
+        if prefix := names.prefix(name):
+            sets[prefix][fold(canonical(names.subject(name)))] = column
+    wanted = [fold(canonical(name)) for name in calibrator.class_names]
+    whole = {prefix: found for prefix, found in sets.items() if set(wanted) <= found.keys()}
+    if len(whole) != 1:
+        return None
+    ((prefix, found),) = whole.items()
+    if prefix is not None and len(found) > len(wanted):
+        raise table.fail(f"They are for more classes than the calibrator's {listed(calibrator.class_names)}.")
+    return [found[name] for name in wanted]
+
+
+def _value_columns(table: Table, calibrator: Calibrator, request: Request) -> list[int]:
+    count = len(calibrator.class_names)
+    if request.score_column or request.class_columns:
+        flag = "--score_column" if request.score_column else "--class_columns"
+        found = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
+        if max(len(set(found)), 2) != count:
+            raise UserError(
+                f"The calibrator is for {count} classes, and {flag} names {len(set(found))} column(s)."
+            )
+        return found
+    if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
+        return [table.find(name)[0] for name in calibrator.columns]
+    if by_name := _by_class_name(table, calibrator):
+        return by_name
+    if count == 2 and not calibrator.columns and len(table.find("score")) == 1:
+        return table.find("score")
+    fitted = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
+    raise table.fail(
+        f"The calibrator is for the classes {listed(calibrator.class_names)}{fitted}. "
+        "If these are that model's predictions "
+        f"under other names, give them with {'--score_column or ' if count == 2 else ''}--class_columns."
+    )
+
+
+class _Applier:
+    """Checks each block, and gathers what the user should hear of."""
+
+    def __init__(self, calibrator: Calibrator, from_logits: bool):
+        self._calibrator, self._from_logits = calibrator, from_logits
+        self._unseen: collections.Counter[str] = collections.Counter()
+        self._notes: list[str] = []
+
+    def added(self, width: int) -> list[str]:
+        return ["calibrated"] if width == 1 else [f"p_{name}" for name in self._calibrator.class_names]
+
+    def apply(self, values: np.ndarray, segments: dict[str, np.ndarray], place: Place) -> np.ndarray:
+        values, notes = checked_values(values, self._from_logits, place)
+        self._notes = self._notes or notes
+        for cut in self._calibrator.cuts:
+            self._unseen[cut.column] += int((cut.numbers(segments[cut.column]) == len(cut.names)).sum())
+        return np.asarray(self._calibrator.predict(values, segments, from_logits=self._from_logits))
+
+    def notes(self) -> list[str]:
+        unseen = [
+            f"{count:,} rows have a new value of {column!r}, and got no correction for it."
+            for column, count in self._unseen.items()
+            if count
+        ]
+        return [*self._notes, *unseen]
+
+
+def _segment_column(table: Table, name: str) -> int:
+    if len(found := table.find(name)) != 1:
+        raise table.fail(f"The calibrator corrects by the column {name!r}, which must be there once.")
+    return found[0]
+
+
+def _on_table(table: Table, calibrator: Calibrator, request: Request, output: Path) -> list[str]:
+    columns = _value_columns(table, calibrator, request)
+    segments = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
+    headers = [table.header[column] for column in columns]
+    from_logits = request.from_logits
+    if from_logits is None:
+        from_logits = names.says_logits(headers) or (
+            calibrator.from_logits and not _say_probabilities(headers, calibrator)
+        )
+    applier = _Applier(calibrator, from_logits)
+
+    def answer(block: Block) -> Answer:
+        values = np.column_stack([numbers(block.columns[column]) for column in columns])
+        if (gaps := np.isnan(values)).any():
+            row, column = divmod(int(gaps.argmax()), len(columns))
+            raise not_a_number(table, block.lines[row], columns[column])
+        own = {
+            name: texts(block.columns[column]).to_numpy(zero_copy_only=False)
+            for name, column in segments.items()
+        }
+        probs = applier.apply(
+            values, own, lambda row, k: table.place(block.lines[row], None if k is None else columns[k])
+        )
+        return Answer(block.columns, probs)
+
+    written = write_answers(output, table.header, applier.added(len(columns)), map(answer, table.blocks()))
+    return [
+        f"Read as {'logits' if from_logits else 'probabilities'}: {listed(headers)}",
+        *table.notes,
+        *applier.notes(),
+        written,
+    ]
+
+
+def _say_probabilities(headers: Sequence[str], calibrator: Calibrator) -> bool:
+    return tuple(headers) != calibrator.columns and all(
+        names.prefix(name) in ("p", "prob", "probs", "proba") for name in headers
+    )
+
+
+def _on_arrays(path: Path, calibrator: Calibrator, request: Request, output: Path) -> list[str]:
+    stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
+    from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
+    if path.suffix.lower() == ".npz":
+        key = values_key(path, stored, bool(request.from_logits))
+        values, from_logits = stored[key].read(), key == "logits"
+    else:
+        values = mapped_array(path)
+    count, order = len(calibrator.class_names), slice(None)
+    if (
+        values.dtype.kind not in "fiu"
+        or not values.size
+        or values.shape[1:] not in ([(count,), (), (1,)] if count == 2 else [(count,)])
+    ):
+        raise UserError(
+            f"The calibrator is for {count} classes, but {path} holds {values.dtype} of shape {values.shape}."
+        )
+    if "class_names" in stored and values.shape[1:] == (count,):
+        own = stored["class_names"].read().astype(str).tolist()
+        if sorted(own) != sorted(calibrator.class_names):
+            raise UserError(
+                f"{path} is for the classes {listed(own)}, and the calibrator for "
+                f"{listed(calibrator.class_names)}."
+            )
+        order = np.array([own.index(name) for name in calibrator.class_names])  # type: ignore[assignment]
+    if missing := [cut.column for cut in calibrator.cuts if cut.column not in stored]:
+        raise UserError(
+            f"The calibrator corrects by {missing[0]!r}, which {path} lacks. "
+            "Give a table or an .npz file that has it."
+        )
+    segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
+    values = values.reshape(len(values), -1)
+    applier = _Applier(calibrator, from_logits)
+
+    def place(start: int, row: int, column: object) -> str:
+        return f"{path}, row {start + row} (from 0)"
+
+    def answers() -> Iterator[Answer]:
+        size = max(1, _BLOCK_VALUES // values.shape[1])
+        for start in range(0, len(values), size):
+            rows = slice(start, start + size)
+            own = {name: column[rows] for name, column in segments.items()}
+            block = np.array(values[rows][:, order], np.float64)
+            yield Answer([], applier.apply(block, own, functools.partial(place, start)))
+
+    written = write_answers(output, [], applier.added(values.shape[1]), answers())
+    return [f"Read as {'logits' if from_logits else 'probabilities'}.", *applier.notes(), written]
+
+
+def apply_calibrator(request: Request) -> list[str]:
+    """Returns the lines to show."""
+    calibrator = load(request.path("calibrator"))
+    source = request.path("input")
+    output = request.checked_output(source, request.path("calibrator"))
+    if source.suffix.lower() in (".npy", ".npz"):
+        return _on_arrays(source, calibrator, request, output)
+    return _on_table(open_table(source, request.dialect), calibrator, request, output)

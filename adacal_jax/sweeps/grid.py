@@ -1,0 +1,197 @@
+"""Many runs in one folder. Any number of processes may share it: each takes the runs that are free."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from adacal_jax._io.claim import BusyError, claim
+from adacal_jax._io.console import say
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import make_folder, write_json
+from adacal_jax.data import sources
+from adacal_jax.data.dataset import Splits
+from adacal_jax.methods import Method, get
+from adacal_jax.run_format import files as run_files
+from adacal_jax.run_format.records import Failure
+from adacal_jax.runs.config import Config
+from adacal_jax.runs.defaults import ResolvedConfig, resolve
+from adacal_jax.runs.description import describe_method
+from adacal_jax.runs.folder import refuse_foreign_files
+from adacal_jax.runs.identity import as_dict, folder_name
+from adacal_jax.runs.loading import load_splits, reads_as_first_release
+from adacal_jax.runs.shift import wants_shift
+from adacal_jax.runs.training_run import RUNS_FOLDER, train_on
+from adacal_jax.sweeps.report import refuse_foreign_tables, write_sweep_report
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sweep:
+    """What `run_sweep` returns.
+
+    Attributes:
+      workdir: the sweep's folder.
+      runs: each run's folder, and "done", "failed", "unfinished" or "to do".
+      summary: the table of ECE as Markdown; empty for a dry run.
+    """
+
+    workdir: Path
+    runs: dict[Path, str]
+    summary: str = ""
+
+    @property
+    def failed(self) -> list[Path]:
+        return [folder for folder, status in self.runs.items() if status == "failed"]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{status:<11}{folder}"
+            for folder, status in self.runs.items()
+            if status != "done" or not self.summary
+        ]
+        lines.append(f"{list(self.runs.values()).count('done')} of {len(self.runs)} runs are done.")
+        return "\n".join(
+            [self.summary, *lines, f"Report: {self.workdir / run_files.REPORT}"] if self.summary else lines
+        )
+
+
+def _is_fixed(method: Method) -> bool:
+    return method.steering is None and "strength" in method.settings
+
+
+def _configs(
+    base: Config, axes: Sequence[Sequence], strengths: Sequence[float] | None
+) -> Iterator[ResolvedConfig]:
+    for dataset, model, rate, seed, method in itertools.product(*axes):
+        sources.check_exists(dataset)
+        method = "standard" if method == "temperature_scaling" else method  # Its figures are in that run.
+        for strength in strengths if strengths and _is_fixed(get(method)) else [base.strength]:
+            config = dataclasses.replace(
+                base,
+                dataset=dataset,
+                model=model,
+                method=method,
+                learning_rate=rate,
+                seed=seed,
+                strength=strength,
+            )
+            yield resolve(config, tabular=sources.is_tabular(dataset))
+
+
+def _job() -> str | None:
+    return os.environ.get("SLURM_ARRAY_JOB_ID")
+
+
+def _failed_in_this_sweep(folder: Path, started: float) -> bool:
+    """An older failure is tried again, but not one that a fellow process or task has just had."""
+    if (failure := run_files.read_failure(folder)) is None:
+        return False
+    return failure["time"] >= started or (_job() is not None and failure["job"] == _job())
+
+
+def _attempt(
+    config: ResolvedConfig, folder: Path, splits: Callable[[str], Splits], started: float, label: str
+) -> bool:
+    """Does one run if it is missing. Returns false if that failed, or if its data has changed since."""
+    make_folder(folder, "workdir")
+    with claim(folder):
+        if _failed_in_this_sweep(folder, started):
+            return False
+        refuse_foreign_files(folder)
+        done = run_files.status(folder) == "done"
+        try:
+            if not done or wants_shift(config):
+                say(f"{label} {folder.name}")
+                train_on(
+                    dataclasses.replace(config, workdir=str(folder)), splits(config.dataset), claimed=True
+                )
+            elif sources.is_path(config.dataset):
+                stored = run_files.read_description(folder)["data"]["fingerprint"]
+                if stored != splits(config.dataset).fingerprint:
+                    raise UserError(f"{config.dataset} has changed since this run. Choose another workdir.")
+        except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
+            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            say(f"Failed: {folder.name}: {message.splitlines()[0]}")
+            if not done:  # A finished run keeps its figures.
+                failure = Failure(
+                    error=message,
+                    traceback=traceback.format_exc(),
+                    time=time.time(),
+                    job=_job(),
+                    config=as_dict(config),
+                    method=describe_method(config),
+                )
+                write_json(folder / run_files.FAILURE, failure)
+            return False
+    return True
+
+
+def run_sweep(
+    config: Config | None = None,
+    *,
+    datasets: Sequence[str] | None = None,
+    models: Sequence[str] | None = None,
+    methods: Sequence[str | Method] | None = None,
+    seeds: Sequence[int] | None = None,
+    strengths: Sequence[float] | None = None,
+    learning_rates: Sequence[float] | None = None,
+    dry_run: bool = False,
+    tables_only: bool = False,
+) -> Sweep:
+    """Runs what is missing of datasets × models × methods × seeds, then writes the tables and the page.
+
+    Args:
+      config: the settings that the runs share. Its `workdir` is the sweep's folder.
+      datasets, models, methods, seeds, learning_rates: the axes; one that is left out has the config's value.
+      strengths: a grid for the methods of fixed strength. The others run once, from their default.
+      dry_run: only list the runs.
+      tables_only: run nothing, and report on the runs that are in the folder.
+    """
+    base, started = config or Config(), time.time()
+    workdir = Path(base.workdir or f"{RUNS_FOLDER}/sweep").expanduser()
+    given: dict[str, Sequence | None] = {
+        "dataset": datasets,
+        "model": models,
+        "learning_rate": learning_rates,
+        "seed": seeds,
+        "method": methods,
+    }
+    axes = {name: [getattr(base, name)] if axis is None else axis for name, axis in given.items()}
+    for name, axis in axes.items():
+        if isinstance(axis, str) or not len(axis):
+            raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
+    if strengths and not any(_is_fixed(get(method)) for method in axes["method"]):
+        raise UserError(
+            "A grid of strengths needs a method of fixed strength, such as ls. For a first strength write "
+            "adaptive_ls@0.1."
+        )
+    own = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
+    if len(set(own.values())) < len(own):
+        raise UserError(f"Give each of your methods a name of its own, not {', '.join(own.values())}.")
+    if (workdir / run_files.CONFIG).exists():
+        raise UserError(f"{workdir} is the folder of a single run. Choose another workdir for a sweep.")
+
+    runs = {workdir / folder_name(run): run for run in _configs(base, list(axes.values()), strengths)}
+    folders = run_files.run_folders(workdir) if tables_only else list(runs)
+    if dry_run:
+        return Sweep(workdir, {folder: run_files.status(folder) for folder in folders})
+    failed = {}
+    refuse_foreign_tables(workdir)
+    if not tables_only:
+        make_folder(workdir, "workdir")
+        # New runs must match the ones that are there.
+        is_old = any(map(reads_as_first_release, workdir.glob("*/")))
+        splits = functools.lru_cache(1)(
+            lambda name: load_splits(dataclasses.replace(base, dataset=name), first_release=is_old)
+        )
+        for number, (folder, run) in enumerate(runs.items(), 1):
+            with contextlib.suppress(BusyError):
+                if not _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:"):
+                    failed[folder] = "failed"
+    summary = write_sweep_report(workdir)
+    return Sweep(workdir, {folder: run_files.status(folder) for folder in folders} | failed, summary)

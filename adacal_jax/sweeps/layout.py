@@ -1,0 +1,89 @@
+"""Arranging runs into columns (setups) and rows (methods), so that a cell differs by seed alone."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Sequence
+
+from adacal_jax.methods import METHODS
+from adacal_jax.sweeps.records import Record
+
+Column = dict[str, list[Record]]  # By row.
+
+_ORDER = {name: place for place, name in enumerate(METHODS)}
+_ZERO_IS_STANDARD = ("ls", "mixup", "dropout")
+
+
+def _as_temperature_scaling(record: Record) -> Record:
+    scaled = {
+        name.removeprefix("scaled_"): x for name, x in record.figures.items() if name.startswith("scaled_")
+    }
+    return dataclasses.replace(record, method="temperature_scaling", figures=record.figures | scaled)
+
+
+def _place(record: Record) -> tuple:
+    strength = record.figures.get("first_strength", 0)
+    return (
+        record.members > 0,
+        _ORDER.get(record.method, len(_ORDER)),
+        record.method,
+        bool(record.variant),
+        strength,
+        record.row,
+        record.seed,
+    )
+
+
+def arrange(records: Sequence[Record]) -> dict[str, Column]:
+    """Columns by title. A title names the settings in which its column differs from its namesakes."""
+    records = [*records, *(_as_temperature_scaling(r) for r in records if r.method == "standard")]
+    groups: dict[tuple[str, str], dict[tuple[str, int], Record]] = collections.defaultdict(dict)
+    for record in sorted(records, key=lambda r: (not r.fingerprint, r.status != "done")):
+        setup = json.dumps(record.setup, sort_keys=True)
+        known = (fingerprint for other, fingerprint in groups if other == setup)
+        fingerprint = record.fingerprint or next(known, "")
+        groups[setup, fingerprint].setdefault((record.row, record.seed), record)  # A copied run counts once.
+
+    setups = {key: json.loads(key[0]) for key in groups}
+    columns = {}
+    for key, setup in sorted(
+        setups.items(), key=lambda item: (item[1]["dataset"], item[1]["model"] != "vgg11", item[0])
+    ):
+        namesakes = [
+            s for s in setups.values() if (s["dataset"], s["model"]) == (setup["dataset"], setup["model"])
+        ]
+        details = [
+            f"{name} {value}" for name, value in setup.items() if any(s.get(name) != value for s in namesakes)
+        ]
+        if namesakes.count(setup) > 1:
+            details.append(f"fingerprint {key[1]}")
+        column: Column = {}
+        for record in sorted(groups[key].values(), key=_place):
+            column.setdefault(record.row, []).append(record)
+        title = f"{setup['dataset']} {setup['model']}"
+        columns[f"{title} ({', '.join(details)})" if details else title] = column
+    return columns
+
+
+def row_order(columns: dict[str, Column]) -> list[str]:
+    firsts = [records[0] for column in columns.values() for records in column.values()]
+    return list(dict.fromkeys(record.row for record in sorted(firsts, key=_place)))
+
+
+def finished(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if record.status == "done"]
+
+
+def grid(column: Column, method: str) -> dict[float, list[Record]]:
+    """A fixed method's finished runs by strength, if it has several. `standard` serves as strength 0."""
+    rows = [done for records in column.values() if (done := finished(records)) and done[0].method == method]
+    points = {
+        r[0].figures["first_strength"]: r
+        for r in rows
+        if not r[0].steered and not r[0].members and "first_strength" in r[0].figures
+    }
+    if len(points) < 2:
+        return {}
+    if method in _ZERO_IS_STANDARD and (standard := finished(column.get("standard", []))):
+        points.setdefault(0.0, standard)
+    return dict(sorted(points.items()))

@@ -1,0 +1,121 @@
+"""Which tables a sweep has. They are named after the thesis's, and captioned so where the runs follow it."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from adacal_jax.sweeps import across_seeds
+from adacal_jax.sweeps.layout import Column, finished, grid, row_order
+from adacal_jax.sweeps.table import Cell, Change, Table, cell
+from adacal_jax.sweeps.thesis import follows_thesis
+
+_CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
+SHIFT_METRICS = {"shift_accuracy": "accuracy", "shift_ece": "ECE", "shift_scaled_ece": "ECE after scaling"}
+
+
+def table(
+    name: str, title: str, columns: dict[str, Column], metrics: dict[str, str], rows: Sequence[str]
+) -> Table:
+    """`metrics` maps each figure to the words that it adds to a heading."""
+    headings = [": ".join(filter(None, (column, words))) for column in columns for words in metrics.values()]
+    cells = {
+        row: [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
+        for row in rows
+    }
+    return Table(name, title, headings, {row: found for row, found in cells.items() if any(map(str, found))})
+
+
+def grid_table(columns: dict[str, Column]) -> Table:
+    """Each grid's best strength by mean validation ECE, and the steered runs to compare it with."""
+    metrics = {
+        "final_strength": "Strength",
+        "val_ece": "Validation ECE",
+        "ece": "Test ECE",
+        "accuracy": "Accuracy",
+    }
+    rows: dict[str, list[Cell]] = {}
+    for title, column in columns.items():
+        prefix = f"{title}: " if len(columns) > 1 else ""
+        for method in dict.fromkeys(records[0].method for records in column.values()):
+            if points := grid(column, method):
+                best = min(
+                    points.values(), key=lambda runs: statistics.fmean(r.figures["val_ece"] for r in runs)
+                )
+                rivals = (f"adaptive_{method}", f"auto_{method}")
+                found = {f"best of {len(points)} for {method}: {best[0].row}": best}
+                found |= {row: column[row] for row in rivals if finished(column.get(row, []))}
+                rows |= {
+                    prefix + row: [cell(runs, metric) for metric in metrics] for row, runs in found.items()
+                }
+    return Table(
+        "grid",
+        "Fixed strengths: the winner on validation, beside the adaptive runs (%)",
+        list(metrics.values()),
+        rows,
+    )
+
+
+def difference_table(columns: dict[str, Column], workdir: Path) -> Table:
+    rows = {}
+    for title, column in columns.items():
+        prefix = f"{title}: " if len(columns) > 1 else ""
+        for (row, baseline), found in across_seeds.differences(workdir, column).items():
+            rows[f"{prefix}{row} less {baseline}"] = [
+                Change.of(found[metric], metric) for metric in across_seeds.METRICS
+            ]
+    title = "Differences from the baseline, with 95% intervals over seeds and test rows, paired by both"
+    return Table("differences", title, list(across_seeds.METRICS.values()), rows)
+
+
+def is_thesis(column: Column) -> bool:
+    return follows_thesis(next(iter(column.values()))[0].setup)
+
+
+def all_tables(columns: dict[str, Column]) -> Iterator[Table]:
+    """Those that the records alone give, and that have something to say."""
+    rows = row_order(columns)
+    firsts = [records[0] for column in columns.values() for records in column.values()]
+    single = [row for row in rows if any(first.row == row and not first.members for first in firsts)]
+    steered = [row for row in rows if any(first.row == row and first.steered for first in firsts)]
+    by_class = [row for row in single if row in _CLASS_ROWS or row.startswith("class_")]
+    by_class = by_class if any(row.startswith("class_") for row in by_class) else []
+    unscaled = [row for row in single if row != "temperature_scaling"]
+    shifted = [
+        row
+        for row in unscaled
+        if any("shift_ece" in r.figures for c in columns.values() for r in c.get(row, []))
+    ]
+    for name, title, metrics, shown in (
+        ("table_5_1", "Accuracy (%)", {"accuracy": ""}, rows),
+        ("table_5_2", "ECE (%)", {"ece": ""}, rows),
+        ("table_5_3", "Confidence balance (%)", {"confidence_balance": ""}, rows),
+        ("table_5_4", "Classwise ECE (%)", {"classwise_ece": ""}, rows),
+        ("table_5_5", "NLL", {"nll": ""}, rows),
+        ("table_5_6", "Brier scores", {"top_label_brier": "top-label (%)", "brier": "class-summed"}, rows),
+        (
+            "table_5_7",
+            "Strength, or its mean over classes or bins",
+            {"first_strength": "first", "final_strength": "final"},
+            steered,
+        ),
+        (
+            "table_5_8",
+            "A strength a class (%)",
+            {"accuracy": "accuracy", "ece": "ECE", "confidence_balance": "balance"},
+            by_class,
+        ),
+        ("table_5_9", "A strength a class, classwise ECE (%)", {"classwise_ece": ""}, by_class),
+        (
+            "scaling",
+            "ECE before and after temperature scaling (%)",
+            {"ece": "before", "scaled_ece": "after"},
+            unscaled,
+        ),
+        ("shift", "Under corruptions: means over all of them at all severities (%)", SHIFT_METRICS, shifted),
+    ):
+        if name.startswith("table_") and all(map(is_thesis, columns.values())):
+            title = f"Table 5.{name[-1]}: {title}"
+        if (found := table(name, title, columns, metrics, shown)).rows:
+            yield found
+    if (found := grid_table(columns)).rows:
+        yield found

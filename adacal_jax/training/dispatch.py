@@ -1,0 +1,41 @@
+"""Running the train step over a stream of batches, without waiting for the device."""
+
+from collections.abc import Callable, Iterable
+
+import jax
+import numpy as np
+from jax import lax
+
+from adacal_jax.data.batches import Chunk, Examples
+from adacal_jax.devices import Devices
+from adacal_jax.training.state import TrainState
+from adacal_jax.training.step import TrainStep
+
+Carry = tuple[TrainState, jax.Array]  # The state, and the loss summed so far.
+
+
+class Dispatcher:
+    """Compiles the step once, with a donated state. One call to the device takes a whole chunk."""
+
+    def __init__(self, train_step: TrainStep, devices: Devices):
+        def run_chunk(carry: Carry, batches: Examples, steps: jax.Array) -> Carry:
+            def run_step(index: int | jax.Array, carry: Carry) -> Carry:
+                state, info = train_step(carry[0], jax.tree.map(lambda stacked: stacked[index], batches))
+                return state, carry[1] + info.loss
+
+            if len(batches.labels) == 1:  # A CPU runs the step much slower inside a loop.
+                return run_step(0, carry)
+            return lax.fori_loop(0, steps, run_step, carry)
+
+        self._devices = devices
+        self.run_chunk = devices.jit(run_chunk, donate_argnums=0)
+
+    def run(self, state: TrainState, chunks: Iterable[Chunk], on_steps: Callable[[int], None]) -> Carry:
+        """Queues the steps. Returns the state after them, and their mean loss."""
+        carry = (state, self._devices.put(np.zeros((), np.float32)))
+        count = 0
+        for batches, steps in chunks:
+            carry = self.run_chunk(carry, batches, np.int32(steps))
+            count += steps
+            on_steps(steps)
+        return carry[0], carry[1] / count

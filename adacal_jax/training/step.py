@@ -1,0 +1,76 @@
+"""The one train step. It names no method, no optimiser and no source of data."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from chex import ArrayTree
+
+from adacal_jax import averaging
+from adacal_jax.data.augment import Augmentation, standardize
+from adacal_jax.data.batches import Examples
+from adacal_jax.methods import Batch, Regularizer
+from adacal_jax.models import Classifier
+from adacal_jax.models.layers import at_hidden_layers
+from adacal_jax.training.state import TrainState
+
+
+class StepInfo(NamedTuple):
+    loss: jax.Array
+
+
+TrainStep = Callable[[TrainState, Examples], tuple[TrainState, StepInfo]]
+
+
+def make_train_step(
+    model: Classifier,
+    regularizer: Regularizer,
+    optimizer: optax.GradientTransformation,
+    augment: Augmentation,
+    shard: Callable[[jax.Array], jax.Array] = lambda inputs: inputs,
+) -> TrainStep:
+    """A pure step. `shard` spreads a batch over the devices again, after a regulariser has mixed it."""
+
+    def train_step(state: TrainState, examples: Examples) -> tuple[TrainState, StepInfo]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+        augment_key, batch_key, features_key, dropout_key = jax.random.split(key, 4)
+        strength = regularizer.for_examples(state.strength, examples.labels)
+        inputs = standardize(augment(augment_key, examples.inputs), state.statistics)
+        batch = Batch(inputs, examples.labels[None], examples.weights[None])
+        batch = regularizer.on_batch(batch_key, batch, strength)
+
+        def objective(params: ArrayTree) -> tuple[jax.Array, ArrayTree]:
+            with at_hidden_layers(
+                jax.random.fold_in(features_key, 1), lambda key, x: regularizer.on_hidden(key, x, strength)
+            ):
+                logits, changed = model.apply(
+                    {"params": params, "batch_stats": state.batch_stats},
+                    shard(batch.inputs),
+                    train=True,
+                    on_features=lambda features: regularizer.on_features(features_key, features, strength),
+                    rngs={"dropout": dropout_key},
+                    mutable=["batch_stats"],
+                )
+            losses = jnp.stack([regularizer.loss(logits, target, strength) for target in batch.labels])
+            return (batch.weights * losses).sum(0).mean(), changed["batch_stats"]
+
+        (loss, batch_stats), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
+        updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
+        params = optax.apply_updates(state.params, updates)
+        average = state.average and state.average._replace(
+            params=averaging.update(state.average.params, params, state.step)
+        )
+        state = dataclasses.replace(
+            state,
+            step=state.step + 1,
+            params=params,
+            batch_stats=batch_stats,
+            opt_state=opt_state,
+            average=average,
+        )
+        return state, StepInfo(loss)
+
+    return train_step

@@ -1,0 +1,58 @@
+"""What happens between two epochs: validation is predicted and scored, and moves the strength."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adacal_jax._io.errors import UserError
+from adacal_jax.analysis.figures import epoch_figures
+from adacal_jax.data.dataset import Split
+from adacal_jax.devices import Devices, to_host
+from adacal_jax.methods import Method, Plan
+from adacal_jax.predictions.predictions import Rows
+from adacal_jax.training.predictor import Predictor
+from adacal_jax.training.state import TrainState, Weights
+
+
+class Validation:
+    """The validation split, which stays on the devices unless it is streamed."""
+
+    def __init__(self, split: Split, predictor: Predictor, num_bins: int):
+        self.labels, self._split, self._predictor, self._num_bins = split.y, split, predictor, num_bins
+        self._batches = list(predictor.batches(split.x)) if isinstance(split.x, np.ndarray) else None
+
+    def logits(self, weights: Weights) -> np.ndarray:
+        return self._predictor.logits_of_batches(
+            weights, self._batches or self._predictor.batches(self._split.x), len(self.labels)
+        )
+
+    def rows(self, logits: np.ndarray) -> Rows:
+        """Without segments, since a run's calibrator must apply to inputs alone."""
+        notes = self._split.notes
+        return Rows(logits, self.labels, notes.weights, notes.groups, ids=notes.ids)
+
+    def figures(self, logits: np.ndarray) -> dict[str, float]:
+        return epoch_figures(self.rows(logits), self._num_bins)
+
+
+class Steerer:
+    """A method's signal and controller, for one run."""
+
+    def __init__(self, method: Method, plan: Plan, devices: Devices):
+        self.method, self._devices = method, devices
+        self._signal, self.controller = method.control(plan)
+
+    def steer(self, state: TrainState, logits: np.ndarray, labels: np.ndarray) -> TrainState:
+        """The state with the strength for the next epoch."""
+        before = strength, controller = to_host((state.strength, state.controller))
+        signal = self._signal(jnp.asarray(logits), jnp.asarray(labels))
+        after = tuple(self.controller.update(signal, controller, strength))
+        if jax.tree.map(np.shape, after) != jax.tree.map(np.shape, before):
+            raise UserError(
+                f"The controller of {self.method.name} changed the shape of its strength or state."
+            )
+        in_the_same_types = jax.tree.map(lambda new, old: np.asarray(new, old.dtype), after, before)
+        strength, controller = self._devices.put(in_the_same_types)
+        return dataclasses.replace(state, strength=strength, controller=controller)

@@ -1,0 +1,47 @@
+import errno
+import socket
+import threading
+
+import filelock
+import pytest
+
+from adacal_jax._io import claim
+
+
+@pytest.fixture(autouse=True)
+def no_file_locks(monkeypatch):
+    """As on Lustre without `flock`."""
+
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(filelock, "FileLock", refuse)
+    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(claim, "LAPSE_SECONDS", 1.0)
+
+
+def test_a_claim_holds_while_it_beats(tmp_path):
+    held, done = threading.Event(), threading.Event()
+
+    def hold():
+        with claim.claim(tmp_path):
+            held.set()
+            done.wait()
+
+    (holder := threading.Thread(target=hold)).start()
+    held.wait()
+    try:
+        with pytest.raises(claim.BusyError), claim.claim(tmp_path):
+            pass
+    finally:
+        done.set()
+        holder.join()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dead_hosts_claim_lapses(tmp_path):
+    with claim.claim(tmp_path):
+        left = (tmp_path / ".lease").read_text().replace(socket.gethostname(), "elsewhere")
+    (tmp_path / ".lease").write_text(left)
+    with claim.claim(tmp_path):
+        assert "elsewhere" not in (tmp_path / ".lease").read_text()

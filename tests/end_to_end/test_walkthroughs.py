@@ -1,0 +1,68 @@
+"""The commands of the manual's three jobs, as they stand there, each in a fresh process."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+from pytest import approx
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture
+def follow(start, tmp_path):
+    def run(page, block, *training_flags):
+        commands = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[block].splitlines()
+        assert len(commands) <= 3
+        for command in commands:
+            _, _, module, *flags = shlex.split(command)
+            name = module.removeprefix("adacal_jax.")
+            process = start(name, *flags, *(training_flags if name == "main" else ()), cwd=tmp_path)
+            _, errors = process.communicate()
+            assert process.returncode == 0, errors
+
+    return run
+
+
+def test_from_downsampled_scores_to_tomorrows(follow, tmp_path):
+    def loans(chances):
+        channel = np.resize(["web", "branch"], len(chances))
+        odds = chances / (1 - chances) * np.where(channel == "web", 4, 1.5)
+        ids = [f"{i:07}" for i in range(len(chances))]
+        return {"application_id": ids, "channel": channel, "score": odds / (1 + odds)}
+
+    chances, outcomes, weights = tiny.downsampled(0, 60_000)
+    tiny.write_csv(tmp_path / "scores.csv", loans(chances) | {"label": outcomes, "weight": weights})
+    truth = tiny.scores(1, 2000, mean=-3.5)[0]
+    tiny.write_csv(tmp_path / "tomorrow.csv", loans(truth))
+    follow("calibrating.md", 0)
+    found = tiny.read_csv(tmp_path / "calibrated.csv")
+    assert found["application_id"] == loans(truth)["application_id"]
+    for channel in (0, 1):
+        assert np.float64(found["calibrated"])[channel::2].mean() == approx(truth[channel::2].mean(), rel=0.1)
+
+
+def test_from_a_folder_with_a_rare_class_to_new_images(follow, tmp_path, hub):
+    scans = tiny.image_folder(tmp_path / "scans", (240, 48, 12))
+    names = sorted(path.name for path in scans.rglob("*.png"))
+    tiny.write_csv(scans / "metadata.csv", {"file_name": names, "patient": np.arange(300) // 2})
+    tiny.image_folder(tmp_path / "new", (5, 5, 5), seed=1)
+    follow("own_data.md", 0, "--image_size=8", "--freeze", "--noreport")
+    found = pd.read_csv(tmp_path / "new_scans.csv", index_col=0)
+    assert list(found.idxmax(axis=1)) == [f"p_{name[0]}" for name in found.index] and len(found) == 15
+
+
+def test_from_a_table_to_new_rows(follow, tmp_path):
+    pd.DataFrame(tiny.loans(3000)).drop(columns="w").to_csv(tmp_path / "loans.csv", index=False)
+    new = pd.DataFrame(tiny.loans(1000, seed=1))
+    new.drop(columns=["w", "outcome"]).to_csv(tmp_path / "applications.csv", index=False)
+    follow("own_data.md", 1)
+    found, defaults = tiny.read_csv(tmp_path / "new_loans.csv"), new["outcome"] == "yes"
+    assert found["loan_id"] == list(new["loan_id"])
+    tested = json.loads((tmp_path / "loans_run/results.json").read_text())["binary"]["squared_error"]
+    assert np.mean((np.float64(found["p_yes"]) - defaults) ** 2) == approx(tested, abs=0.03) and tested < 0.17

@@ -1,0 +1,67 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from safetensors import numpy as safetensors
+
+from adacal_jax.models import pretrained
+from adacal_jax.models.classifier import build_pretrained
+
+
+def pytorch_features(weights, images):
+    """timm's ResNet, from PyTorch's own operations."""
+    torch = pytest.importorskip("torch")
+    ops, weights = torch.nn.functional, {name: torch.tensor(array) for name, array in weights.items()}
+
+    def layer(x, conv, norm, stride):
+        kernel = weights[f"{conv}.weight"]
+        x = ops.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2)
+        return ops.batch_norm(
+            x, *(weights[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
+        )
+
+    x = ops.max_pool2d(layer(torch.tensor(images).permute(0, 3, 1, 2), "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for block in sorted(
+        name.removesuffix(".conv1.weight") for name in weights if name.endswith(".conv1.weight")
+    ):
+        stride, y = 2 if block.endswith(".0") and block != "layer1.0" else 1, x
+        for i, step in enumerate((1, stride, 1) if f"{block}.conv3.weight" in weights else (stride, 1), 1):
+            y = layer(y.relu(), f"{block}.conv{i}", f"{block}.bn{i}", step)
+        if f"{block}.downsample.0.weight" in weights:
+            x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
+        x = (x + y).relu()
+    return x.mean((2, 3)).numpy()
+
+
+@pytest.mark.parametrize(("name", "size"), [("resnet18", 224), ("resnet50", 64)])
+def test_our_logits_are_pytorchs(hub, name, size):
+    pytest.importorskip("torch")
+    source = hub.replace("resnet18", name)
+    weights = safetensors.load_file(pretrained._file(source, "model.safetensors"))
+    images = np.random.default_rng(0).normal(size=(2, size, size, 3)).astype(np.float32)
+    expected = pytorch_features(weights, images) @ weights["fc.weight"].T
+    assert pretrained.read_card(source) == (name, 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    for platform in ("cpu", "tpu"):
+        apply = jax.jit(build_pretrained(name, size, "float32", platform).apply, static_argnames="train")
+        with jax.default_matmul_precision("highest"):
+            features = np.asarray(apply(pretrained.read_variables(source), images, train=False))
+        np.testing.assert_allclose(features @ weights["fc.weight"].T, expected, atol=1e-3)
+
+
+def test_what_cannot_be_read_is_named(tmp_path):
+    inputs = {"input_size": [3, 224, 224], "mean": [0] * 3, "std": [1] * 3}
+    for content, cause in (
+        ({"model_type": "resnet"}, "not timm's"),
+        ({"architecture": "vit_base", "pretrained_cfg": inputs}, "is a vit_base"),
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(content))
+        with pytest.raises(ValueError, match=cause):
+            pretrained.read_card(str(tmp_path))
+    with pytest.raises(ValueError, match="Pickles are never loaded"):
+        pretrained.read_variables(str(tmp_path))
+    (tmp_path / "model.safetensors").write_text("cut")
+    with pytest.raises(ValueError, match="damaged"):
+        pretrained.read_variables(str(tmp_path))
+    with pytest.raises(ValueError, match="neither a folder nor a name"):
+        pretrained.read_card("resnet18")

@@ -1,0 +1,36 @@
+import contextlib
+import io
+import re
+
+from adacal_jax.training import progress
+
+RECORD = {"train_loss": 1.0, "val": {"accuracy": 0.5, "ece": 0.02, "noise_floor": 0.01}, "strength": 0.0125}
+LINE = "epoch 5/12, val ECE 2.00% (floor 1.00%), strength 0.0125, val accuracy 50.0%, loss 1.000"
+
+
+def one_epoch(shown=True):
+    with contextlib.closing(progress.Progress(12, 5, 4, shown)) as bar:
+        bar.steps(5)
+        bar.epoch(RECORD | {"epoch": 5})
+
+
+def test_a_log_gets_a_line_an_epoch_with_the_time_left(capsys):
+    one_epoch(shown=False)
+    one_epoch()
+    assert re.fullmatch(re.escape(LINE) + r", \d\d:\d\d left\n", capsys.readouterr().err)
+
+
+def test_a_long_epoch_is_not_silent(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    one_epoch()
+    assert capsys.readouterr().err.startswith("step 25/60")
+
+
+def test_a_terminal_gets_whole_figures_above_a_bar():
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    with contextlib.redirect_stderr(Terminal()) as screen:
+        one_epoch()
+    assert LINE + "\n" in screen.getvalue() and "25/60" in screen.getvalue()
