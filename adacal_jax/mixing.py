@@ -49,8 +49,8 @@ def cutmix(key: jax.Array, images: jax.Array, epsilon: ArrayLike) -> tuple[jax.A
 def mix(key: jax.Array, inputs: jax.Array, share: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Mixup or CutMix, by a coin for each image; for rows of a table `[B, F]`, mixup alone.
 
-    `share` is the partner's mean share, below 0.5, and lowers confidence by about as much. Each example draws
-    its own as `u ** (0.5 / share - 1) / 2` for a uniform u. Returns what `cutmix` does.
+    `share` is the partner's mean share, below 0.5, and lowers confidence by 0.7 times as much. Each example
+    draws its own as `u ** (0.5 / share - 1) / 2` for a uniform u. Returns what `cutmix` does.
     """
     share_key, coin_key, box_key, partner_key = jax.random.split(key, 4)
     exponent = 0.5 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1

@@ -32,7 +32,7 @@ def step(params, average, opt_state, count, x, y, strength):
 
 steps = len(train[1]) // BATCH
 average, strength = params, jnp.float32(0.12)  # +
-ctl = controller.forecast([RATE] * EPOCHS, steps, bounds=(0.0, 0.4))  # +
+ctl = controller.forecast([RATE] * EPOCHS, steps, bounds=(0.0, 0.4), scale=controller.linear_scale(0.7))  # +
 ctl_state = ctl.init(strength)  # +
 for epoch in range(EPOCHS):
     for i in range(steps):

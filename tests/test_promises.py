@@ -8,9 +8,11 @@ import numpy as np
 import oracle
 import pytest
 import released
+import tiny
+from PIL import Image
 
 import adacal_jax
-from adacal_jax import Config, methods, models
+from adacal_jax import Config, methods, models, posthoc
 from adacal_jax.runs.defaults import resolve
 from adacal_jax.runs.identity import folder_name
 
@@ -49,11 +51,9 @@ def test_a_command_finds_the_folder_that_the_release_gave_it():
         assert folder_name(resolve(Config(**settings))) == name
 
 
-def resume(folder):
+def resume(folder, dataset=FIXTURES / "format1.npz"):
     settings = json.loads((folder / "config.json").read_text())["config"]
-    run = adacal_jax.train(
-        Config(**settings | {"workdir": folder, "report": False, "dataset": FIXTURES / "format1.npz"})
-    )
+    run = adacal_jax.train(Config(**settings | {"workdir": folder, "report": False, "dataset": dataset}))
     return np.load(run.workdir / "predictions.npz")["logits"]
 
 
@@ -79,3 +79,46 @@ def test_a_half_done_format_1_folder_ends_where_the_release_ended(tmp_path):
     np.testing.assert_allclose(resume(folder), np.load(FIXTURES / "format1_half_logits.npy"), atol=1e-5)
     assert (folder / "history.jsonl").read_text().startswith(before)
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["3", "4"]
+
+
+def old_images(root):
+    """A folder that is read and split otherwise today: it is small, and has a link and a 12-bit scan."""
+    tiny.image_folder(root, (30, 30, 30))
+    (root / "a" / "more").symlink_to(root / "b")
+    Image.fromarray(np.arange(0, 4096, 64, np.uint16).reshape(8, 8)).save(root / "c" / "deep.png")
+    return root
+
+
+@pytest.mark.filterwarnings("ignore:The validation set")
+def test_a_format_1_run_on_images_keeps_its_reading_and_its_splits(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format1_images", tmp_path / "run")
+    found = resume(folder, old_images(tmp_path / "images"))
+    np.testing.assert_allclose(found, np.load(FIXTURES / "format1_images_logits.npy"), atol=1e-4)
+    assert adacal_jax.load(folder).predict(tmp_path / "images" / "c").shape == (31, 3)
+
+
+@pytest.mark.filterwarnings("ignore:The validation set", "ignore:These columns")
+def test_a_format_2_folder_opens_whole_predicts_and_resumes(tmp_path):
+    folder, table = shutil.copytree(FIXTURES / "format2", tmp_path / "run"), FIXTURES / "format2.csv"
+    run, saved = adacal_jax.load(folder), dict(np.load(folder / "predictions.npz"))
+    assert run.results == json.loads((folder / "results.json").read_text())
+    assert run.description == json.loads((folder / "config.json").read_text()) and len(run.history) == 4
+    tested = np.isin(run.ids(table), saved["ids"])
+    np.testing.assert_allclose(run.logits(table)[tested], saved["logits"], atol=1e-5)
+    own = run.predict(table, calibrated=True)[tested, saved["labels"]]
+    assert -np.log(own).mean() == pytest.approx(run.results["test_calibrated"]["nll"], rel=1e-4)
+    shutil.rmtree(folder / "checkpoints" / "4")
+    (folder / "results.json").unlink()
+    np.testing.assert_allclose(resume(folder, table), saved["logits"], atol=1e-4)
+
+
+def test_a_format_1_calibrator_gives_what_its_numbers_say():
+    path = FIXTURES / "calibrator1.json"
+    stored, odds = json.loads(path.read_text()), np.array([-2.0, 0.5, 1.0])
+    assert (stored["method"], stored["cuts"][0]["names"]) == ("platt", ["branch", "web"])
+    pooled = stored["parameters"]["slope"] * odds + stored["parameters"]["intercept"]
+    log_scales, biases = np.array(stored["corrections"][0]).T
+    found = posthoc.load(path).predict(
+        1 / (1 + np.exp(-odds)), segments={"channel": ["branch", "web", "new"]}
+    )
+    np.testing.assert_allclose(np.log(found / (1 - found)), np.exp(log_scales) * pooled + biases, atol=1e-9)

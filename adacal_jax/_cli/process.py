@@ -22,7 +22,7 @@ def keep_freed_memory() -> None:
     """Stops glibc from handing each step's buffers back to the system, to fault them in again."""
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(trim_threshold, -1)  # Never.
         mallopt(mmap_max, 0)
         mallopt(arena_max, 1)
 

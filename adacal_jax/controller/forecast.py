@@ -56,8 +56,8 @@ def forecast(
     *,
     averaged: bool = True,
     patience: float = 0.5,
-    memory: float = 0.35,
-    trend: float = 1.0,
+    memory: float = 0.6,
+    trend: float = 0.75,
     lag_steps: float = 50.0,
 ) -> Controller:
     """Steers towards a gap of 0 in the last epoch, for weights averaged by `averaging.update`.

@@ -110,7 +110,9 @@ DROPOUT = Regularizer("dropout", 0.2, (0.0, 0.995), on_features=losses.dropout, 
 CUTMIX = dataclasses.replace(
     MIXUP, name="cutmix", on_batch=functools.partial(_mixed, mixing.cutmix), needs_images=True
 )
-MIX = Regularizer("mix", 0.12, (0.0, 0.4), on_batch=functools.partial(_mixed, mixing.mix))
+MIX = Regularizer(
+    "mix", 0.12, (0.0, 0.4), on_batch=functools.partial(_mixed, mixing.mix), scale=linear_scale(0.7)
+)
 AUGMIX = Regularizer(
     "augmix", 0.5, (0.0, 1.0), on_batch=_augmix, adapt_rate=2.0, scale=linear_scale(0.1), needs_images=True
 )

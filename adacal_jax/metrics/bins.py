@@ -51,23 +51,20 @@ def sum_by_bin(top: TopLabel, edges: jax.Array, *columns: jax.Array) -> tuple[ja
     """Adds each `[N]` column up within the bins `(lo, hi]`. 0 falls in the first."""
 
     def blocks(x: jax.Array, fill: int) -> jax.Array:
-        return jnp.pad(x, (0, -x.size % BLOCK), constant_values=fill).reshape(-1, BLOCK)
+        """`[blocks, 1, BLOCK]`. The bins go on the middle axis, so that each block is read once for all."""
+        return jnp.pad(x, (0, -x.size % BLOCK), constant_values=fill).reshape(-1, 1, BLOCK)
 
     confidence = blocks(jnp.where(top.mask, top.confidence, 2), 2)
-    blocked = [blocks(lax.stop_gradient(column), 0) for column in columns]
-
-    def one_bin(low: jax.Array, high: jax.Array) -> tuple[jax.Array, ...]:
-        inside = (confidence > low) & (confidence <= high)
-        # A masked sum: one-hot products would run in bfloat16 on a TPU.
-        partial = lax.reduce(
-            tuple(jnp.where(inside, column, 0) for column in blocked),
-            tuple(np.zeros((), column.dtype) for column in blocked),
-            lambda a, b: tuple(map(jnp.add, a, b)),
-            (1,),
-        )
-        return tuple(x.sum() for x in partial)
-
-    return jax.vmap(one_bin)(edges[:-1].at[0].set(-1), edges[1:])
+    low, high = edges[:-1].at[0].set(-1), edges[1:]
+    inside = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])
+    # A masked sum: one-hot products would run in bfloat16 on a TPU.
+    partial = lax.reduce(
+        tuple(jnp.where(inside, blocks(lax.stop_gradient(column), 0), 0) for column in columns),
+        tuple(np.zeros((), column.dtype) for column in columns),
+        lambda a, b: tuple(map(jnp.add, a, b)),
+        (2,),
+    )
+    return tuple(x.sum(0) for x in partial)
 
 
 class BinSums(NamedTuple):

@@ -16,6 +16,7 @@ EitherArray = Any  # JAX's or NumPy's, where reports share the metrics' arithmet
 
 NEGATIVE_SLACK = 1e-6  # 1 - (the other probabilities) can round to just below 0.
 LARGEST_INT = np.iinfo(np.int32).max
+_OUT_OF_RANGE = np.uint32(2**32 - 1)
 
 
 def row_tolerance(num_classes: int) -> float:
@@ -149,27 +150,26 @@ def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
 def _read_piece(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Maximum, tie-break, range check and row sum, all in one read of the array.
 
-    Non-negative floats sort as their bits do. Doubling the bits frees the lowest one to say "this
-    class comes before the label", so the label wins a tie only where `argmax` would choose it.
+    Non-negative floats sort as their bits do. Below 2 the top two bits are 0. Shifting them out frees the
+    lowest two to mark the label and the classes before it. So the label wins a tie only as with `argmax`.
     """
     probs, labels = inputs.rows.astype(jnp.float32), inputs.targets
     num_classes = probs.shape[1]
     tolerance = row_tolerance(num_classes)
-
-    def doubled(p: jax.Array) -> jax.Array:
-        return 2 * lax.bitcast_convert_type(jnp.where(p > 0, p, 0), jnp.int32)
-
-    earlier = jnp.arange(num_classes, dtype=jnp.int32)[None] < labels[:, None]
+    classes, own = jnp.arange(num_classes, dtype=jnp.int32)[None], labels[:, None]
+    marks = (classes <= own).astype(jnp.uint32) + (classes < own)  # 2 before the label, 1 on it, 0 after it.
+    ranks = (lax.bitcast_convert_type(jnp.where(probs > 0, probs, 0), jnp.uint32) << 2) + marks
     in_range = (probs >= -NEGATIVE_SLACK) & (probs <= 1 + tolerance)
     best, total = lax.reduce(
-        (jnp.where(in_range, doubled(probs) + earlier, LARGEST_INT), lax.stop_gradient(probs)),
-        (np.int32(0), np.float32(0)),
+        (jnp.where(in_range, ranks, _OUT_OF_RANGE), lax.stop_gradient(probs)),
+        (np.uint32(0), np.float32(0)),
         lambda a, b: (jnp.maximum(a[0], b[0]), a[1] + b[1]),
         (1,),
     )
-    valid = (best != LARGEST_INT) & (jnp.abs(total - 1) <= tolerance) & (labels >= 0) & (labels < num_classes)
-    confidence = lax.bitcast_convert_type(best >> 1, jnp.float32)
-    return confidence, best == doubled(inputs.at_label(inputs.rows)), valid
+    valid = (
+        (best != _OUT_OF_RANGE) & (jnp.abs(total - 1) <= tolerance) & (labels >= 0) & (labels < num_classes)
+    )
+    return lax.bitcast_convert_type(best >> 2, jnp.float32), best & 3 == 1, valid
 
 
 def _read_logits(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -88,7 +88,7 @@ class ImageNetResNet(ResNet):
     def _stem(self, x: jax.Array, train: bool) -> jax.Array:
         if x.shape[1:3] != (self.image_size,) * 2:
             x = jax.image.resize(x, (x.shape[0], self.image_size, self.image_size, x.shape[3]), "bilinear")
-        return nn.relu(self.forms.stem_pool(ConvNorm(self.forms, self.width, 7, 2, name="stem")(x, train)))
+        return nn.relu(ConvNorm(self.forms, self.width, 7, 2, pool=True, window=3, name="stem")(x, train))
 
 
 class Features(nn.Module):

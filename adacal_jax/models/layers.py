@@ -32,13 +32,14 @@ def dense(
 
 
 class ConvNorm(nn.Module):
-    """A convolution, batch norm with float32 statistics, and perhaps a 2×2 max-pool."""
+    """A convolution, batch norm with float32 statistics, and perhaps a max-pool of stride 2 over `window`."""
 
     forms: ModuleType
     features: int
     size: int = 3
     stride: int = 1
     pool: bool = False
+    window: int = 2
     first_scale: float = 1.0
 
     @nn.compact
@@ -59,8 +60,9 @@ class ConvNorm(nn.Module):
             running_mean.value += (1 - _MOMENTUM) * (mean - running_mean.value)
             running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
         scale = scale * lax.rsqrt(var + _EPSILON)
-        pools = self.pool and min(x.shape[1:3]) >= 2
-        return (self.forms.affine_pool if pools else portable.affine)(x, scale, bias - mean * scale)
+        if self.pool and min(x.shape[1:3]) >= 2:
+            return self.forms.affine_pool(x, scale, bias - mean * scale, self.window)
+        return portable.affine(x, scale, bias - mean * scale)
 
 
 class Hidden(nn.Module):

@@ -16,11 +16,6 @@ def affine(maps: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
     return (maps * scale[None, None, None] + shift[None, None, None]).astype(maps.dtype)
 
 
-def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
-    """`affine`, then a 2×2 max-pool."""
-    return nn.max_pool(affine(maps, scale, shift), (2, 2), (2, 2))
-
-
-def stem_pool(maps: jax.Array) -> jax.Array:
-    """A 3×3 max-pool of stride 2."""
-    return nn.max_pool(maps, (3, 3), (2, 2), [(1, 1), (1, 1)])
+def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int = 2) -> jax.Array:
+    """`affine`, then a max-pool of stride 2, over a window of 2×2 or 3×3."""
+    return nn.max_pool(affine(maps, scale, shift), (window, window), (2, 2), [(window - 2,) * 2] * 2)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -30,6 +32,9 @@ def assert_same_value_and_gradient(functions, *arguments, tolerance=1e-4):
         (9, 10, 3, 3, 1),
         (7, 10, 16, 3, 1),
         (5, 6, 5, 1, 2),
+        (9, 12, 128, 3, 1),
+        (7, 10, 5, 3, 2),
+        (9, 12, 3, 7, 2),
     ],
 )
 def test_cpu_convolutions_equal_the_plain_ones(height, width, channels, size, stride):
@@ -41,10 +46,14 @@ def test_cpu_convolutions_equal_the_plain_ones(height, width, channels, size, st
     )
 
 
-def test_cpu_pooling_equals_the_plain_one_with_ties_and_negative_scales():
+@pytest.mark.parametrize("window", [2, 3])
+def test_cpu_pooling_equals_the_plain_one_with_ties_and_negative_scales(window):
     maps = np.float32(RNG.integers(3, size=(3, 7, 6, 4)))
     assert_same_value_and_gradient(
-        [cpu.affine_pool, portable.affine_pool], maps, np.float32([1, -2, 0.5, -1]), np.ones(4, "f")
+        [functools.partial(forms.affine_pool, window=window) for forms in (cpu, portable)],
+        maps,
+        np.float32([1, -2, 0.5, -1]),
+        np.ones(4, "f"),
     )
 
 

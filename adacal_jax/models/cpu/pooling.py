@@ -1,0 +1,78 @@
+"""Max-pools that remember each window's winner, so that their gradients need no search."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from adacal_jax.models import portable
+
+
+def _pool_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
+    windows = maps.reshape(len(maps), maps.shape[1] // 2, 2, maps.shape[2] // 2, 2, -1)
+    a, b, c, d = (windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1))
+    best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
+    return best, jnp.where(a == best, 0, jnp.where(b == best, 1, jnp.where(c == best, 2, 3))).astype(jnp.int8)
+
+
+def _pool_backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    # Without the barrier XLA recomputes both for each of the window's four positions.
+    winner, grad = lax.optimization_barrier((winner, grad))
+    corner = np.arange(4, dtype=np.int8).reshape(1, 1, 2, 1, 2, 1)
+    spread = jnp.where(winner[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
+    return (spread.reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1),)
+
+
+@jax.custom_vjp
+def _pool(maps: jax.Array) -> jax.Array:
+    return _pool_forward(maps)[0]
+
+
+_pool.defvjp(_pool_forward, _pool_backward)
+
+
+def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
+    height, width = maps.shape[1:3]
+    padded = jnp.pad(maps, [(0, 0), (1, 0), (1, 0), (0, 0)], constant_values=-jnp.inf)
+    places = [padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i, j in np.ndindex(3, 3)]
+    best = functools.reduce(jnp.maximum, places)
+    winner = jnp.zeros(best.shape, jnp.int8)
+    for number in reversed(range(9)):
+        winner = jnp.where(places[number] == best, number, winner)
+    return best, winner
+
+
+def _overlapping_backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    """A 2×2 block of the input lies in its own window, and partly in the next one down and to the right."""
+    batch, down, across, channels = grad.shape
+    after = [(0, 0), (0, 1), (0, 1), (0, 0)]
+    winner, grad = lax.optimization_barrier((jnp.pad(winner, after), jnp.pad(grad, after)))
+    terms = []
+    for i, j in np.ndindex(2, 2):
+        rows, columns = np.array([[1], [2]]) - 2 * i, np.array([1, 2]) - 2 * j
+        numbers = np.where((rows >= 0) & (columns >= 0), 3 * rows + columns, -1).astype(np.int8)
+        window = np.s_[:, i : i + down, None, j : j + across, None]
+        terms.append(jnp.where(winner[window] == numbers.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
+    return (functools.reduce(jnp.add, terms).reshape(batch, 2 * down, 2 * across, channels),)
+
+
+@jax.custom_vjp
+def _overlapping_pool(maps: jax.Array) -> jax.Array:
+    return _overlapping_forward(maps)[0]
+
+
+_overlapping_pool.defvjp(_overlapping_forward, _overlapping_backward)
+
+
+def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int = 2) -> jax.Array:
+    """Pools first, so that batch norm and its gradient run on a quarter of the values."""
+    height, width = maps.shape[1:3]
+    sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)
+    if window == 2:
+        pooled = _pool(maps[:, : height // 2 * 2, : width // 2 * 2] * sign[None, None, None])
+    else:
+        to_even = [(0, 0), (0, height % 2), (0, width % 2), (0, 0)]
+        pooled = _overlapping_pool(jnp.pad(maps * sign[None, None, None], to_even, constant_values=-jnp.inf))
+    return portable.affine(pooled, scale * sign, shift)
