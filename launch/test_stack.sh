@@ -37,7 +37,8 @@ fi
 ADACAL_VENV="$root/.venv-$stack"
 environment test "${pins[@]}"
 cd "$root"
-if [ $# -eq 0 ]; then
-  set -- tests/{metrics/test_state.py,controller,posthoc/test_calibrate.py,predictions,serving,runs,test_promises.py}
+if [[ "$*" != *tests/* ]]; then
+  set -- tests/{metrics/test_state.py,controller,posthoc/test_calibrate.py,predictions,serving,test_promises.py} \
+    tests/{runs/test_own_parts.py,models/test_models.py} "$@"
 fi
 exec "$python" -m pytest --numprocesses=2 --dist=loadfile "$@"

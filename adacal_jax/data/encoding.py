@@ -14,6 +14,8 @@ from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import distinct, listed, numbers
 
 _MOST_CATEGORIES = 100
+_MOST_AMOUNTS = 20  # So few can be categories.
+_AMOUNT = re.compile(r"-?[$€£¥]?\s?-?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[$€£¥]?")
 _FEWEST_ROWS = 3  # Of a category with a feature of its own.
 
 
@@ -60,10 +62,20 @@ class Feature(NamedTuple):
         return np.column_stack([scaled, np.isnan(values)] if self.has_gaps else [scaled]).astype(np.float32)
 
 
+def _refuse_amounts(contents: Contents, name: str, cells: list[str]) -> None:
+    """As words, they would be taken for free text and left out."""
+    if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells):
+        example = next((cell for cell in cells if not is_number(cell)), cells[0])
+        raise UserError(
+            f"{contents.table.name}, column {name!r} seems to hold amounts, such as {example!r}. Save them "
+            "without thousands separators or currency signs, or leave them out with --ignore_columns."
+        )
+
+
 def _fitted(contents: Contents, column: int) -> Feature | None:
     """None for a column that names rows, holds free text, or never changes."""
     name = contents.table.header[column]
-    (cells, _) = distinct(contents.texts[column])
+    cells = distinct(contents.texts[column])[0]
     known = [cell.strip() for cell in cells if not _is_gap(cell)]
     count = len(contents.lines)
     if len(cells) < 2 or (
@@ -82,6 +94,8 @@ def _fitted(contents: Contents, column: int) -> Feature | None:
             (high - low) / 2 or float(np.nanstd(values)) or 1.0,
             bool(np.isnan(values).any()),
         )
+    if not is_code and len(known) > _MOST_AMOUNTS:
+        _refuse_amounts(contents, name, known)
     found, codes = _categories(contents, column)
     values, merged = np.unique(found, return_inverse=True)
     counts = np.bincount(merged[codes])

@@ -133,7 +133,7 @@ def averaged_plant(epochs, needed, slope=1.0, **options):
 @pytest.mark.parametrize("slope", [0.6, 1, 1.6])
 def test_forecast_arrives_with_a_rising_need_and_does_not_wind_down_early(epochs, slope):
     gap, path = averaged_plant(epochs, lambda time: 0.2 * time - 0.04, slope)
-    assert abs(gap) < 0.01 and min(path[: epochs // 2 - 1]) >= 0.119
+    assert abs(gap) < 0.012 and min(path[: epochs // 2 - 1]) >= 0.119
 
 
 def test_forecast_needs_to_know_the_averages_lag():

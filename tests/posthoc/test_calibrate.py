@@ -5,6 +5,7 @@ import numpy as np
 import oracle
 import pytest
 import tiny
+from jax import export
 from pytest import approx
 from scipy import optimize, special
 from sklearn.isotonic import IsotonicRegression
@@ -37,8 +38,8 @@ def test_each_applies_under_jit_and_survives_its_file(method, probs, labels, tmp
         method == "identity" or nll(expected, labels) < nll(probs, labels)
     )
     np.testing.assert_allclose(jax.jit(lambda c, x: c.predict(x))(fitted, probs), expected, atol=2e-5)
-    any_batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *probs.shape[1:]), np.float32)
-    exported = jax.export.export(jax.jit(fitted.predict))(any_batch)
+    any_batch = jax.ShapeDtypeStruct((*export.symbolic_shape("batch"), *probs.shape[1:]), np.float32)
+    exported = export.export(jax.jit(fitted.predict))(any_batch)
     np.testing.assert_allclose(exported.call(np.float32(probs[:3])), expected[:3], atol=2e-5)
     fitted.save(tmp_path / "c.json")
     np.testing.assert_array_equal(posthoc.load(tmp_path / "c.json").predict(probs), expected)

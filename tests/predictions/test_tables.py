@@ -448,6 +448,13 @@ def test_everyday_formats(tmp_path, name):
         read_file(path, Reading())
 
 
+def test_a_sheet_of_notes_is_no_rival(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"Notes": ["From", "Monday"]}).to_excel(book, sheet_name="Read me", index=False)
+        pd.DataFrame({"label": OUTCOMES[:20], "score": SCORES[:20]}).to_excel(book, sheet_name="Scores")
+    assert len(read_file(tmp_path / "t.xlsx", Reading()).test) == 20
+
+
 def test_a_workbook_of_several_sheets_is_asked_about(tmp_path):
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         for name, count in (("old", 10), ("new", 20)):

@@ -180,7 +180,7 @@ def test_a_run_takes_files_and_keeps_their_names(in_memory, images, tmp_path):
     np.testing.assert_allclose([by_name[name] for name in names], oracle.softmax(saved(in_memory)), atol=1e-5)
     assert_exports_itself(in_memory, images, tmp_path / "model.jax")
     code = (
-        "import jax, numpy; print(jax.export.deserialize(bytearray(open('model.jax', "
+        "import jax.export, numpy; print(jax.export.deserialize(bytearray(open('model.jax', "
         "'rb').read())).call(numpy.zeros((3, 8, 8, 3), 'u1')).sum())"
     )
     assert float(tiny.python(code, cwd=tmp_path)) == approx(3)

@@ -80,6 +80,7 @@ def open_workbook(path: Path, dialect: Dialect) -> Table:
     except python_calamine.CalamineError as error:
         raise UserError(f"{path} is damaged, or is not a workbook: {error}") from error
     used = [name for name, sheet in sheets.items() if sheet.height > 1]
+    used = [name for name in used if sheets[name].width > 1] or used  # A lone column beside a table is notes.
     if dialect.sheet not in sheets and (dialect.sheet is not None or len(used) > 1):
         raise UserError(f"{path} has the sheets {listed(list(sheets))}. Name one with --sheet.")
     sheet = sheets[dialect.sheet or (used + list(sheets))[0]]
