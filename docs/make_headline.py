@@ -1,6 +1,6 @@
 """Draws the README's picture from two run folders.
 
-python docs/make_headline.py STANDARD_RUN ADAPTIVE_RUN
+python docs/make_headline.py STANDARD_RUN ADACAL_RUN
 """
 
 import sys
@@ -19,5 +19,5 @@ for ax, run in zip(diagrams, runs, strict=True):
     saved, method = np.load(run.workdir / "predictions.npz"), run.description["config"]["method"]
     reporting.plot_reliability(saved["logits"], saved["labels"], from_logits=True, ax=ax)
     ax.set_title(f"{method}: ECE {run.test['ece']:.1%} (floor {run.test['noise_floor']:.1%})", size=11)
-reporting.plot_strength(runs[1].history, ax=last).set_title("Its smoothing factor", size=11)
+reporting.plot_strength(runs[1].history, ax=last).set_title("Its share of mixing", size=11)
 figure.savefig(Path(__file__).with_name("headline.png"), dpi=110)

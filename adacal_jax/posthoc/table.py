@@ -46,8 +46,9 @@ METHODS = ("auto", *MAPS)
 def candidates(method: str, is_binary: bool) -> list[str]:
     """The maps among which `method` chooses."""
     if method == "auto":  # For two classes, vector and matrix scaling add nothing to beta calibration.
-        general = ("identity", "temperature")
-        return [name for name, row in MAPS.items() if name in general or row.binary_only == is_binary]
+        if is_binary:
+            return [name for name in MAPS if name not in ("vector", "matrix")]
+        return [name for name, row in MAPS.items() if not row.binary_only]
     if method not in MAPS:
         raise unknown("calibrator", method, METHODS)
     if MAPS[method].binary_only and not is_binary:

@@ -1,4 +1,4 @@
-"""The pictures of a report. A new one is a function here that `all_pictures` yields from."""
+"""The pictures of a report. A new one is yielded by `all_pictures`, and named in `ownership.PICTURES`."""
 
 import textwrap
 from collections.abc import Iterator

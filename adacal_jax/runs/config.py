@@ -100,7 +100,10 @@ class Config:
         None, "The regulariser's strength, or first strength. Default: the method's.", role=Role.METHOD
     )
     adapt_rate: float | None = setting(
-        None, "The step of equation 4.4. Default: 0.5, or 10 for adaptive_focal.", least=0, role=Role.METHOD
+        None,
+        "The step of equation 4.4. Default: 0.5, 10 for adaptive_focal, 2 for adaptive_augmix.",
+        least=0,
+        role=Role.METHOD,
     )
     adapt_start: int | None = setting(
         None, "The strength first moves after this epoch. Default: epochs / 5.", least=0, role=Role.METHOD

@@ -2,13 +2,12 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from adacal_jax._io.arrays import mapped_array, stored_arrays
-from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import not_a_number
@@ -16,61 +15,23 @@ from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Block, Table, listed, numbers, texts
 from adacal_jax.posthoc import Calibrator, load
 from adacal_jax.predictions.arrays import values_key
-from adacal_jax.predictions.labels import case_folder
 from adacal_jax.predictions.values import Place, checked_values
+from adacal_jax.serving.columns import say_probabilities, value_columns
 from adacal_jax.serving.output import Answer, write_answers
 from adacal_jax.serving.request import Request
 
 _BLOCK_VALUES = 500_000
 
 
-def _by_class_name(table: Table, calibrator: Calibrator) -> list[int] | None:
-    """The columns named `cat`, or with one prefix such as `p_cat`, if just one such set has every class."""
-    fold = case_folder(calibrator.class_names)
-    sets: dict[str | None, dict[str, int]] = collections.defaultdict(dict)
-    for column, name in enumerate(table.header):
-        sets[None][fold(canonical(name))] = column
-        if prefix := names.prefix(name):
-            sets[prefix][fold(canonical(names.subject(name)))] = column
-    wanted = [fold(canonical(name)) for name in calibrator.class_names]
-    whole = {prefix: found for prefix, found in sets.items() if set(wanted) <= found.keys()}
-    if len(whole) != 1:
-        return None
-    ((prefix, found),) = whole.items()
-    if prefix is not None and len(found) > len(wanted):
-        raise table.fail(f"They are for more classes than the calibrator's {listed(calibrator.class_names)}.")
-    return [found[name] for name in wanted]
-
-
-def _value_columns(table: Table, calibrator: Calibrator, request: Request) -> list[int]:
-    count = len(calibrator.class_names)
-    if request.score_column or request.class_columns:
-        flag = "--score_column" if request.score_column else "--class_columns"
-        found = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
-        if max(len(set(found)), 2) != count:
-            raise UserError(
-                f"The calibrator is for {count} classes, and {flag} names {len(set(found))} column(s)."
-            )
-        return found
-    if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
-        return [table.find(name)[0] for name in calibrator.columns]
-    if by_name := _by_class_name(table, calibrator):
-        return by_name
-    if count == 2 and not calibrator.columns and len(table.find("score")) == 1:
-        return table.find("score")
-    fitted = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
-    raise table.fail(
-        f"The calibrator is for the classes {listed(calibrator.class_names)}{fitted}. "
-        "If these are that model's predictions "
-        f"under other names, give them with {'--score_column or ' if count == 2 else ''}--class_columns."
-    )
-
-
 class _Applier:
-    """Checks each block, and gathers what the user should hear of."""
+    """Checks each block, and gathers what the user should hear of.
 
-    def __init__(self, calibrator: Calibrator, from_logits: bool):
+    `is_assumed` says that `from_logits` rests on nothing but what the calibrator was fitted on.
+    """
+
+    def __init__(self, calibrator: Calibrator, from_logits: bool, is_assumed: bool):
         self._calibrator, self._from_logits = calibrator, from_logits
+        self._in_doubt = from_logits and is_assumed
         self._unseen: collections.Counter[str] = collections.Counter()
         self._notes: list[str] = []
 
@@ -78,6 +39,12 @@ class _Applier:
         return ["calibrated"] if width == 1 else [f"p_{name}" for name in self._calibrator.class_names]
 
     def apply(self, values: np.ndarray, segments: dict[str, np.ndarray], place: Place) -> np.ndarray:
+        if self._in_doubt and values.min() >= 0 and values.max() <= 1:
+            raise UserError(
+                "The calibrator was fitted on logits, but these values all lie between 0 and 1. If they are "
+                "probabilities pass --nofrom_logits, and if logits, --from_logits."
+            )
+        self._in_doubt = False
         values, notes = checked_values(values, self._from_logits, place)
         self._notes = self._notes or notes
         for cut in self._calibrator.cuts:
@@ -100,15 +67,16 @@ def _segment_column(table: Table, name: str) -> int:
 
 
 def _on_table(table: Table, calibrator: Calibrator, request: Request, output: Path) -> list[str]:
-    columns = _value_columns(table, calibrator, request)
+    columns = value_columns(table, calibrator, request)
     segments = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
     headers = [table.header[column] for column in columns]
     from_logits = request.from_logits
     if from_logits is None:
         from_logits = names.says_logits(headers) or (
-            calibrator.from_logits and not _say_probabilities(headers, calibrator)
+            calibrator.from_logits and not say_probabilities(headers, calibrator)
         )
-    applier = _Applier(calibrator, from_logits)
+    is_told = request.from_logits is not None or names.says_logits(headers)
+    applier = _Applier(calibrator, from_logits, not is_told and tuple(headers) != calibrator.columns)
 
     def answer(block: Block) -> Answer:
         values = np.column_stack([numbers(block.columns[column]) for column in columns])
@@ -131,12 +99,6 @@ def _on_table(table: Table, calibrator: Calibrator, request: Request, output: Pa
         *applier.notes(),
         written,
     ]
-
-
-def _say_probabilities(headers: Sequence[str], calibrator: Calibrator) -> bool:
-    return tuple(headers) != calibrator.columns and all(
-        names.prefix(name) in ("p", "prob", "probs", "proba") for name in headers
-    )
 
 
 def _on_arrays(path: Path, calibrator: Calibrator, request: Request, output: Path) -> list[str]:
@@ -171,7 +133,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: Request, output: Pat
         )
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
     values = values.reshape(len(values), -1)
-    applier = _Applier(calibrator, from_logits)
+    applier = _Applier(calibrator, from_logits, request.from_logits is None and not stored)
 
     def place(start: int, row: int, column: object) -> str:
         return f"{path}, row {start + row} (from 0)"

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -108,3 +109,36 @@ def test_a_lone_score_is_of_the_class_that_was_positive():
     fitted = posthoc.calibrate(both, 1 - labels, "platt")
     first = type(fitted)(**vars(fitted) | {"positive": 0})
     np.testing.assert_allclose(first.predict(both[:, 0]), fitted.predict(both)[:, 0])
+
+
+def test_logits_of_a_further_class_are_not_dropped(apply, tmp_path):
+    columns = tuple(f"logit_{k}" for k in range(3))
+    dataclasses.replace(FITTED, columns=columns, from_logits=True).save(tmp_path / "c.json")
+    (tmp_path / "new.csv").write_text("logit_0,logit_1,logit_2,logit_3\n1,-2,0.5,9\n")
+    with pytest.raises(ValueError, match="more classes.*--class_columns"):
+        apply(tmp_path / "new.csv")
+    assert "p_emu" in tiny.read_csv(
+        apply(tmp_path / "new.csv", "o.csv", f"--class_columns={','.join(columns)}")
+    )
+
+
+def test_a_flag_cannot_swap_classes_that_the_columns_name(apply, tmp_path):
+    scores, labels = tiny.scores(0, 300)
+    fitted = posthoc.calibrate(scores**2, labels, "platt", class_names=["cat", "dog"])
+    fitted.save(tmp_path / "c.json")
+    path = tiny.write_csv(tmp_path / "new.csv", {"prob_cat": 1 - scores, "prob_dog": scores})
+    found = tiny.read_csv(apply(path, "o.csv", "--class_columns=prob_dog,prob_cat"))
+    np.testing.assert_allclose(np.float64(found["p_dog"]), fitted.predict(scores))
+    with pytest.raises(ValueError, match="named for the other class"):
+        apply(path, "p.csv", "--score_column=prob_cat")
+
+
+def test_scores_that_may_be_probabilities_are_not_taken_for_log_odds(apply, tmp_path):
+    scores, labels = tiny.scores(0, 300)
+    fitted = posthoc.calibrate(2 * np.log(scores / (1 - scores)), labels, "platt", from_logits=True)
+    fitted.save(tmp_path / "c.json")
+    path = tiny.write_csv(tmp_path / "new.csv", {"score": scores[:3]})
+    with pytest.raises(ValueError, match="--nofrom_logits"):
+        apply(path)
+    found = tiny.read_csv(apply(path, "o.csv", "--nofrom_logits"))
+    np.testing.assert_allclose(np.float64(found["calibrated"]), fitted.predict(scores[:3], from_logits=False))

@@ -29,10 +29,10 @@ def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if length == 1:
         return np.ones((1, 1, 1)), np.array([[0.0, 1, 0]]), np.ones((1, 1, 1))
     if length == 2:  # A 2×2 Toeplitz product needs three multiplications.
-        into = [[1, 1], [0, 1], [1, 0]]
-        taps = [[0, 1, 0], [0, -1, 1], [1, -1, 0]]
-        out = [[1, 1, 0], [1, 0, 1]]
-        return np.array(into)[:, None], np.array(taps), np.array(out)[:, :, None]
+        into = np.array([[1, 1], [0, 1], [1, 0]])
+        taps = np.array([[0, 1, 0], [0, -1, 1], [1, -1, 0]])
+        out = np.array([[1, 1, 0], [1, 0, 1]])
+        return into[:, None], taps, out[:, :, None]
     span = min(length, 4)
     points, tiles = span + 2, -(-length // span)
     into, taps, out = _of_one_tile(span)

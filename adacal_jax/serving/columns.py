@@ -1,0 +1,84 @@
+"""Which columns of a new table hold the predictions that a calibrator is for."""
+
+import collections
+from collections.abc import Sequence
+
+from adacal_jax._io.cells import canonical
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables import names
+from adacal_jax._io.tables.table import Table, listed
+from adacal_jax.posthoc import Calibrator
+from adacal_jax.predictions.labels import case_folder
+from adacal_jax.serving.request import Request
+
+
+def _by_class_name(table: Table, calibrator: Calibrator) -> list[int] | None:
+    """The columns named `cat`, or with one prefix such as `p_cat`, if just one such set has every class."""
+    fold = case_folder(calibrator.class_names)
+    sets: dict[str | None, dict[str, int]] = collections.defaultdict(dict)
+    for column, name in enumerate(table.header):
+        sets[None][fold(canonical(name))] = column
+        if prefix := names.prefix(name):
+            sets[prefix][fold(canonical(names.subject(name)))] = column
+    wanted = [fold(canonical(name)) for name in calibrator.class_names]
+    whole = {prefix: found for prefix, found in sets.items() if set(wanted) <= found.keys()}
+    if len(whole) != 1:
+        return None
+    (found,) = whole.values()
+    return [found[name] for name in wanted]
+
+
+def _without_more_classes(table: Table, calibrator: Calibrator, columns: list[int]) -> list[int]:
+    """Logits have no sum that would give a further class away."""
+    prefixes = {names.prefix(table.header[column]) for column in columns}
+    if len(columns) > 1 and len(prefixes) == 1 and None not in prefixes:
+        alike = [name for name in table.header if names.prefix(name) in prefixes]
+        if len(alike) > len(columns):
+            raise table.fail(
+                f"They seem to be for more classes than the calibrator's {listed(calibrator.class_names)}. "
+                "If they are not, name its own with --class_columns."
+            )
+    return columns
+
+
+def _named_by_flag(table: Table, calibrator: Calibrator, request: Request) -> list[int]:
+    """A column that has a class's name is that class's, in whatever order it was given."""
+    flag = "--score_column" if request.score_column else "--class_columns"
+    found = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
+    fold = case_folder(calibrator.class_names)
+    classes = [fold(canonical(name)) for name in calibrator.class_names]
+    if max(len(set(found)), 2) != len(classes):
+        raise UserError(
+            f"The calibrator is for {len(classes)} classes, and {flag} names {len(set(found))} column(s)."
+        )
+    subjects = [fold(canonical(names.subject(table.header[column]))) for column in found]
+    if len(found) == 1 and subjects[0] == classes[1 - calibrator.positive]:
+        raise UserError(
+            f"The calibrator takes the score of {calibrator.class_names[calibrator.positive]!r}, but "
+            f"{table.header[found[0]]!r} is named for the other class. Name the right column, or rename it."
+        )
+    return [found[subjects.index(name)] for name in classes] if sorted(subjects) == sorted(classes) else found
+
+
+def value_columns(table: Table, calibrator: Calibrator, request: Request) -> list[int]:
+    count = len(calibrator.class_names)
+    if request.score_column or request.class_columns:
+        return _named_by_flag(table, calibrator, request)
+    if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
+        return _without_more_classes(table, calibrator, [table.find(name)[0] for name in calibrator.columns])
+    if by_name := _by_class_name(table, calibrator):
+        return _without_more_classes(table, calibrator, by_name)
+    if count == 2 and not calibrator.columns and len(table.find("score")) == 1:
+        return table.find("score")
+    fitted = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
+    raise table.fail(
+        f"The calibrator is for the classes {listed(calibrator.class_names)}{fitted}. "
+        "If these are that model's predictions "
+        f"under other names, give them with {'--score_column or ' if count == 2 else ''}--class_columns."
+    )
+
+
+def say_probabilities(headers: Sequence[str], calibrator: Calibrator) -> bool:
+    return tuple(headers) != calibrator.columns and all(
+        names.prefix(name) in ("p", "prob", "probs", "proba") for name in headers
+    )
