@@ -55,14 +55,13 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
         "precision": precision,
         "batch_size": contender.batch,
         "adapt_start": 1,
+        "learning_rate": 0.001,
     }
     if contender.model == PRETRAINED:
         config = Config(dataset=data["folder"], pretrained=PRETRAINED, epochs=99, stream=True, **shared)
         dataset = None
     else:
-        config = Config(
-            dataset="cifar100", model=contender.model, width=contender.width, learning_rate=0.01, **shared
-        )
+        config = Config(dataset="cifar100", model=contender.model, width=contender.width, **shared)
         dataset = Dataset(**data, test=data["val"], class_names=[str(k) for k in range(100)])
     config, devices = resolve(config), Devices.of(jax.devices()[:1])
     splits, key = load_splits(config, dataset), assembly.Keys.of(0).init

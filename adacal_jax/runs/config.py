@@ -140,7 +140,9 @@ class Config:
     optimizer: str | None = setting(
         None, "Default: sgd, or adamw when fine-tuning.", choices=tuple(OPTIMIZERS)
     )
-    learning_rate: float = setting(UnsetFloat(0.1), "The peak rate. With adamw, 0.001.", above=0)
+    learning_rate: float = setting(
+        UnsetFloat(0.1), "The peak rate. With adamw, 0.001, or up to 0.003 for a short fine-tuning.", above=0
+    )
     schedule: str | None = setting(
         None,
         "Default: constant for adacal, cosine with adamw, else step, "

@@ -1,6 +1,7 @@
 """From a config as it was given to one with every default filled in."""
 
 import dataclasses
+import math
 from typing import NamedTuple, TypeVar
 
 from adacal_jax import methods
@@ -13,6 +14,7 @@ from adacal_jax.training.schedule import scaled_epoch
 T = TypeVar("T")
 
 _THESIS_START = 30
+_AMPLE_STEPS = 1000
 
 
 class ResolvedConfig(Config):
@@ -90,8 +92,19 @@ def _descent_settings(config: Config, fine_tunes: bool) -> Json:
     return settings
 
 
-def resolve(config: Config, tabular: bool = False, own_model: bool = False) -> ResolvedConfig:
-    """Fills in the defaults, and clears the settings that make no difference to this run."""
+def _fine_tuning_rate(usual: float, steps: int) -> float:
+    """At the usual rate, a run of a few hundred steps ends before it has learned a rare class."""
+    factor = min(max(math.sqrt(_AMPLE_STEPS / max(steps, 1)), 1), 3)
+    return float(f"{usual * factor:.2g}")
+
+
+def resolve(
+    config: Config, tabular: bool = False, own_model: bool = False, examples: int | None = None
+) -> ResolvedConfig:
+    """Fills in the defaults, and clears the settings that make no difference to this run.
+
+    The default rate of fine-tuning depends on the number of training `examples`. Without it, it stays unset.
+    """
     if config.dataset in ("cifar10", "cifar100"):
         model, epochs, augment = "vgg11", 150, "crop_flip"
     else:
@@ -108,4 +121,11 @@ def resolve(config: Config, tabular: bool = False, own_model: bool = False) -> R
         config, config.pretrained is not None
     )
     settings |= _method_settings(config, settings["epochs"])
+    fine_tunes = config.pretrained is not None and not config.freeze and settings["optimizer"] == "adamw"
+    if fine_tunes and isinstance(config.learning_rate, UnsetFloat):
+        if examples is None:
+            settings["learning_rate"] = config.learning_rate
+        else:
+            steps = settings["epochs"] * (examples // settings["batch_size"])
+            settings["learning_rate"] = _fine_tuning_rate(settings["learning_rate"], steps)
     return ResolvedConfig(**settings)

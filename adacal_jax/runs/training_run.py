@@ -111,7 +111,7 @@ def _splits_for(config: Config, dataset: object, given: Given) -> Splits:
 
 def train_on(asked: Config, splits: Splits, given: Given = Given(), claimed: bool = False) -> Run:
     """`train`, on data that is loaded and split. `claimed` says that the caller holds the folder's claim."""
-    config = resolve(asked, splits.train.x.ndim == 2, given.network is not None)
+    config = resolve(asked, splits.train.x.ndim == 2, given.network is not None, len(splits.train.y))
     devices = Devices.of(jax.devices())
     check_run(config, splits, given, devices)
     check_shift(config, splits)

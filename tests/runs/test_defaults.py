@@ -1,0 +1,11 @@
+from adacal_jax import Config
+from adacal_jax.runs.defaults import resolve
+
+
+def test_a_short_fine_tuning_gets_a_higher_rate_unless_one_is_given():
+    def rate(examples, **changes):
+        as_a_sweep_has_it = resolve(Config(pretrained="timm/resnet18.a1_in1k", **changes))
+        return resolve(as_a_sweep_has_it, examples=examples).learning_rate
+
+    assert [rate(examples) for examples in (50_000, 3200, 800, 40)] == [0.001, 0.001, 0.002, 0.003]
+    assert rate(40, learning_rate=0.001) == rate(40, freeze=True) == 0.001
