@@ -8,8 +8,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_tables_of_results_are_those_of_the_csv():
-    page, runs = ((ROOT / f"docs/results.{ending}").read_text() for ending in ("md", "csv"))
-    assert runpy.run_path(f"{ROOT}/docs/make_results.py")["with_tables"](page, runs) == page
+    maker, runs = runpy.run_path(f"{ROOT}/docs/make_results.py"), (ROOT / "docs/results.csv").read_text()
+    for page in maker["PAGES"]:
+        assert maker["with_tables"](page.read_text(), runs) == page.read_text()
 
 
 def test_the_api_reference_is_that_of_the_docstrings():
