@@ -5,6 +5,12 @@
 
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
+# For the tests, which start many processes: keep their bytecode, and fault memory in by huge pages.
+start_processes_quickly() {
+  unset PYTHONDONTWRITEBYTECODE
+  export GLIBC_TUNABLES="${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1}"
+}
+
 environment() {
   local extra="$1" venv="${ADACAL_VENV:-$root/.venv}" base="${PYTHON:-python3}" stamp
   shift

@@ -35,6 +35,7 @@ if ! PYTHON="$(find_python)"; then
   exit 1
 fi
 ADACAL_VENV="$root/.venv-$stack"
+start_processes_quickly
 environment test "${pins[@]}"
 cd "$root"
 if [[ "$*" != *tests/* ]]; then
