@@ -6,12 +6,14 @@ from adacal_jax._io.files import atomic, write_text
 from adacal_jax.analysis.results import Results
 from adacal_jax.reporting import sections, summary
 from adacal_jax.reporting.ownership import PICTURES, is_our_picture
-from adacal_jax.reporting.page import render
-from adacal_jax.reporting.pictures import all_pictures
 from adacal_jax.run_format import files
 
 
 def render_report(output: Path, results: Results) -> None:
+    # Here, so that a process that draws nothing does not wait for matplotlib.
+    from adacal_jax.reporting.page import render
+    from adacal_jax.reporting.pictures import all_pictures
+
     pictures = {picture.name: picture for picture in all_pictures(results)}
     saved = results.to_json()
     for name in PICTURES:

@@ -5,6 +5,7 @@ import json
 import math
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,6 @@ from adacal_jax.run_format.checkpoint import Arrays
 from adacal_jax.run_format.records import Description, Epoch
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import differences
-from adacal_jax.runs.scalars import ScalarLog
 from adacal_jax.runs.stored import run_facts
 from adacal_jax.training.checkpoints import Checkpoints
 from adacal_jax.training.snapshot import Snapshot
@@ -63,7 +63,7 @@ class RunFolder(contextlib.ExitStack):
         super().__init__()
         self.path, self._config, self._description = path, config, description
         self._checkpoints = Checkpoints(path / files.CHECKPOINTS)
-        self._scalars: ScalarLog | None = None
+        self._log_scalars: Callable[[list[Epoch]], None] | None = None
         self._last_saved = time.monotonic()
 
     def open(self, claimed: bool) -> bool:
@@ -88,10 +88,13 @@ class RunFolder(contextlib.ExitStack):
         lines = [json.dumps(record, allow_nan=False) + "\n" for record in history]
         write_text(self.path / files.HISTORY, "".join(lines))
         if self._config.tensorboard:
-            if self._scalars is None:
-                self._scalars = ScalarLog(self.path / files.TENSORBOARD)
-                self.callback(self._scalars.close)
-            self._scalars.catch_up(history)
+            if self._log_scalars is None:
+                from adacal_jax.runs.scalars import ScalarLog  # tensorboardX imports PyTorch, if it is there.
+
+                scalars = ScalarLog(self.path / files.TENSORBOARD)
+                self.callback(scalars.close)
+                self._log_scalars = scalars.catch_up
+            self._log_scalars(history)
 
     def save(self, snapshot: Snapshot) -> None:
         """Logs the epoch, and keeps a checkpoint if the budget allows one or the last one is old."""

@@ -55,7 +55,9 @@ def first_weights(
     def init(key: jax.Array, inputs: jax.Array, statistics: dict) -> ArrayTree:
         return model.init({"params": key, "dropout": key}, standardize(inputs, statistics), train=False)
 
-    variables = jax.jit(init)(key, inputs, statistics)
+    # It runs once. Fully optimised, its random draws take a CPU up to ten times as long to compile.
+    options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+    variables = jax.jit(init, compiler_options=options)(key, inputs, statistics)
     if extra := variables.keys() - {"params", "batch_stats", "intermediates"}:
         raise UserError(f"A backbone may keep params and batch_stats, but this one has {sorted(extra)}.")
     return Weights(variables["params"], variables.get("batch_stats", {}), statistics)
