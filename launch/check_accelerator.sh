@@ -7,6 +7,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python="${PYTHON:-python3}" scratch="$(mktemp -d)" status=0
 trap 'rm -rf "$scratch"' EXIT
+export XLA_FLAGS="${XLA_FLAGS:-}" # Programs are optimised as users' are: see tests/compiling.py.
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
 
 device="$("$python" -c 'import jax; d = jax.devices(); print(f"{d[0].platform}: {len(d)} × {d[0].device_kind}, jax {jax.__version__}")')" || exit

@@ -5,9 +5,11 @@
 
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
-# For the tests, which start many processes: keep their bytecode, and fault memory in by huge pages.
+# For the tests, which start many processes: make bytecode of what they import alone, keep it, and fault
+# memory in by huge pages.
 start_processes_quickly() {
   unset PYTHONDONTWRITEBYTECODE
+  export PIP_COMPILE=false
   export GLIBC_TUNABLES="${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1}"
 }
 

@@ -38,6 +38,7 @@ ADACAL_VENV="$root/.venv-$stack"
 start_processes_quickly
 environment test "${pins[@]}"
 cd "$root"
+export XLA_FLAGS="${XLA_FLAGS:-}" # Programs are optimised as users' are: see tests/compiling.py.
 if [[ "$*" != *tests/* ]]; then
   set -- tests/{metrics/test_state.py,controller,posthoc/test_calibrate.py,predictions,serving,test_promises.py} \
     tests/{runs/test_own_parts.py,models/test_models.py} "$@"

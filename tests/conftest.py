@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import socket
@@ -5,14 +6,26 @@ import subprocess
 import sys
 from pathlib import Path
 
+import compiling
 import pytest
 
+os.environ.setdefault("XLA_FLAGS", compiling.QUICK_FLAGS)
 # The tests and their subprocesses repeat the same few tiny programs, and so do later runs of the tests.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each worker has one core.
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["no_proxy"] = "127.0.0.1,localhost"
+gc.set_threshold(100_000)  # Tracing makes many small objects, and JAX runs a callback at each collection.
+
+
+def pytest_configure(config):
+    """Gives each worker, and the processes that it starts, a core. XLA's threads then do not fight."""
+    worker = getattr(config, "workerinput", None)
+    if worker and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        number = int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[number % len(cores) :: worker["workercount"]])
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +39,12 @@ def only_loopback(request, monkeypatch):
         return resolve(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Processes that the test starts compile as users' do. It suits those that train for a while."""
+    monkeypatch.setenv("XLA_FLAGS", "")
 
 
 @pytest.fixture

@@ -20,8 +20,17 @@ from adacal_jax.runs.defaults import resolve
 from adacal_jax.training.loop import run_epochs
 
 FIXTURES = Path(__file__).parent / "fixtures"
-CONFIG = Config(width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False)
-FLAGS = ("--width=4", "--epochs=4", "--batch_size=32", "--learning_rate=0.05", "--noreport")
+CONFIG = Config(
+    width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False, tensorboard=False
+)
+FLAGS = (
+    "--width=4",
+    "--epochs=4",
+    "--batch_size=32",
+    "--learning_rate=0.05",
+    "--noreport",
+    "--notensorboard",
+)
 
 
 def splits(shape=(8, 8, 1)):

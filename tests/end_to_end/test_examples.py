@@ -31,7 +31,7 @@ def test_the_recipe_calibrates_somebodys_loop(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "expected"), [("train", "is finished already"), ("check_your_model", "helps")]
 )
-def test_a_notebook_runs_with_every_cell_twice(name, expected, tmp_path, monkeypatch):
+def test_a_notebook_runs_with_every_cell_twice(name, expected, tmp_path, monkeypatch, optimised):
     monkeypatch.delenv("MPLBACKEND")
     text = (ROOT / f"notebooks/{name}.ipynb").read_text().replace("EPOCHS = 30", "EPOCHS = 2")
     notebook = nbformat.reads(text, 4)

@@ -15,7 +15,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture
-def follow(start, tmp_path):
+def follow(start, tmp_path, optimised):
     def run(page, block, *training_flags):
         commands = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[block].splitlines()
         assert len(commands) <= 3

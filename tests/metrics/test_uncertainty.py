@@ -1,3 +1,4 @@
+import compiling
 import jax
 import numpy as np
 import oracle
@@ -18,7 +19,8 @@ def trials(function, count, rows, shift):
     def one(trial):
         return function(*trial, top_label=True, num_draws=200)
 
-    return jax.lax.map(one, (jax.random.split(KEY, count), confidence, correct))
+    every = jax.jit(lambda *trials: jax.lax.map(one, trials), compiler_options=compiling.FULL_OPTIONS)
+    return every(jax.random.split(KEY, count), confidence, correct)
 
 
 def test_a_calibrated_model_is_flagged_one_time_in_twenty():
