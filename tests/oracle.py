@@ -40,11 +40,12 @@ def smooth_ece(confidence, correct):
     grid = (np.arange(1000) + 0.5) / 1000
     images = np.concatenate([sign * confidence + shift for sign in (1, -1) for shift in (-2, 0, 2)])
     residuals = np.tile(confidence - correct, 6)
+    halved_squares = 0.5 * (grid[:, None] - images) ** 2
     low, high = 0.0, 1.0
     for _ in range(16):
         width = (low + high) / 2
-        kernel = np.exp(-0.5 * ((grid[:, None] - images) / width) ** 2) / (width * np.sqrt(2 * np.pi))
-        error = abs(kernel @ residuals).mean() / len(confidence)
+        kernel = np.exp(np.maximum(halved_squares / -(width**2), -100))  # Underflow is slow.
+        error = abs(kernel @ residuals).mean() / (width * np.sqrt(2 * np.pi) * len(confidence))
         low, high = (width, high) if error > width else (low, width)
     return error
 

@@ -68,16 +68,6 @@ print([name for name in ("orbax", "tensorflow_datasets", "matplotlib") if name i
     assert found.split() == ["[]", "True", "False", "False", "[]"]
 
 
-def test_a_run_loads_no_library_for_what_is_turned_off(tmp_path):
-    found = python(f"""
-import sys, adacal_jax
-off = {{"report": False, "tensorboard": False}}
-adacal_jax.train(adacal_jax.Config(model="mlp", epochs=1, train_size=256, workdir={str(tmp_path)!r}, **off))
-print([name for name in ("matplotlib", "tensorboardX", "tensorflow_datasets") if name in sys.modules])
-""")
-    assert found.split() == ["[]"]
-
-
 def test_any_is_rare():
     lines = [line for path in (ROOT / "adacal_jax").rglob("*.py") for line in path.read_text().splitlines()]
     assert sum(bool(re.search(r"\bAny\b", line)) for line in lines) < 0.01 * len(lines)

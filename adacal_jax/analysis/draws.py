@@ -39,12 +39,13 @@ class Resampler:
         units = int(self._units.max()) + 1
         self._size = min(units, _BUCKETS)
         self._buckets = (self._rng.permutation(units) % self._size)[self._units]
-        picked = (
-            self._rng.integers(self._size, size=(DRAWS, self._size)) + self._size * np.arange(DRAWS)[:, None]
-        )
-        self._times = (
-            np.bincount(picked.ravel(), minlength=picked.size).reshape(picked.shape).astype(np.float64)
-        )
+
+    @functools.cached_property
+    def _times(self) -> np.ndarray:
+        """`[draws, buckets]`: how often each bucket is drawn."""
+        picked = self._rng.integers(self._size, size=(DRAWS, self._size))
+        picked += self._size * np.arange(DRAWS)[:, None]
+        return np.bincount(picked.ravel(), minlength=picked.size).reshape(picked.shape).astype(np.float64)
 
     def _by_bucket(self, values: np.ndarray | None, bins: Binning) -> np.ndarray:
         return np.bincount(self._buckets * len(bins) + bins.index, values, self._size * len(bins)).reshape(

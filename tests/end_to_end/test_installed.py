@@ -1,4 +1,4 @@
-"""The package on several devices, and as a wheel."""
+"""The package in a fresh process: on several devices, as a wheel, and with parts turned off."""
 
 import os
 import shutil
@@ -52,3 +52,13 @@ def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
     ).split()
     assert Path(where).is_relative_to(tmp_path / "site") and float(accuracy) > 0.6
     assert list(tmp_path.glob("adacal_runs/fashion_mnist_mini-small_cnn-adaptive_ls-seed0-*/report.html"))
+
+
+def test_a_run_loads_no_library_for_what_is_turned_off(tmp_path):
+    found = python(f"""
+import sys, adacal_jax
+off = {{"report": False, "tensorboard": False}}
+adacal_jax.train(adacal_jax.Config(model="mlp", epochs=1, train_size=256, workdir={str(tmp_path)!r}, **off))
+print([name for name in ("matplotlib", "tensorboardX", "tensorflow_datasets") if name in sys.modules])
+""")
+    assert found.split() == ["[]"]

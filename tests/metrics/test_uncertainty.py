@@ -10,33 +10,34 @@ from adacal_jax import metrics
 KEY = jax.random.key(0)
 
 
-def trials(function, count, rows, shift):
-    """`function` on many data sets whose confidence is too high by `shift`."""
+def trials(function, count, rows, shifts):
+    """`function` on many data sets whose confidence is too high by each of `shifts`: `[count, shifts]`."""
     rng = np.random.default_rng(rows)
     confidence = rng.uniform(0.4, 0.95, (count, rows))
-    correct = rng.random((count, rows)) < confidence - shift
+    correct = rng.random((count, 1, rows)) < confidence[:, None] - np.array(shifts)[:, None]
 
     def one(trial):
-        return function(*trial, top_label=True, num_draws=200)
+        key, confidence, by_shift = trial
+        return jax.vmap(lambda hits: function(key, confidence, hits, top_label=True, num_draws=200))(by_shift)
 
     every = jax.jit(lambda *trials: jax.lax.map(one, trials), compiler_options=compiling.FULL_OPTIONS)
-    return every(jax.random.split(KEY, count), confidence, correct)
+    return jax.device_get(every(jax.random.split(KEY, count), confidence, correct))
 
 
 def test_a_calibrated_model_is_flagged_one_time_in_twenty():
-    assert 0.03 < np.mean(trials(metrics.noise_floor, 600, 300, 0).p_value <= 0.05) < 0.07
+    assert 0.03 < np.mean(trials(metrics.noise_floor, 600, 300, [0]).p_value <= 0.05) < 0.07
 
 
 def test_three_points_of_overconfidence_are_caught():
-    assert (trials(metrics.noise_floor, 20, 10_000, 0.03).p_value <= 0.05).all()
+    assert (trials(metrics.noise_floor, 20, 10_000, [0.03]).p_value <= 0.05).all()
 
 
-@pytest.mark.parametrize("shift", [0, 0.02, 0.15])
-def test_the_interval_covers_the_true_ece(shift):
-    interval = trials(metrics.bootstrap_interval, 400, 1000, shift)
+def test_the_interval_covers_the_true_ece():
+    shifts = np.array([0, 0.02, 0.15])
+    interval = trials(metrics.bootstrap_interval, 400, 1000, shifts)
     # 95%, less the noise of 400 trials.
-    assert np.mean((interval.low <= shift) & (shift <= interval.high)) >= 0.925
-    assert np.mean(interval.high - interval.low) < 0.08
+    assert np.mean((interval.low <= shifts) & (shifts <= interval.high), 0).min() >= 0.925
+    assert np.mean(interval.high - interval.low, 0).max() < 0.08
 
 
 def test_the_floor_of_one_bin_is_the_binomials_mean_deviation():
