@@ -15,24 +15,13 @@ from scipy import special
 from adacal_jax import Config, Dataset
 from adacal_jax.data.splitting import split_dataset
 from adacal_jax.devices import Devices
-from adacal_jax.models.classifier import Classifier
 from adacal_jax.runs import assembly, network, preparation
 from adacal_jax.runs.defaults import resolve
 from adacal_jax.training.loop import run_epochs
 
 FIXTURES = Path(__file__).parent / "fixtures"
-CONFIG = Config(
-    width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False, tensorboard=False
-)
-FLAGS = (
-    "--width=4",
-    "--epochs=4",
-    "--batch_size=32",
-    "--learning_rate=0.05",
-    "--noreport",
-    "--notensorboard",
-)
-_FIRST_WEIGHTS = {}  # Many tests start from the same network, whose initialisation is slow to trace.
+CONFIG = Config(width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False)
+FLAGS = ("--width=4", "--epochs=4", "--batch_size=32", "--learning_rate=0.05", "--noreport")
 
 
 def splits(shape=(8, 8, 1)):
@@ -70,11 +59,7 @@ def assembled(backbone=None, shape=(6,), devices=None, own_optimizer=None, **cha
     resolved = resolve(config(**changes), tabular=len(shape) == 1, own_model=backbone is not None)
     data, devices = split_dataset(dataset(shape)), devices or Devices.of(jax.devices())
     net = network.own_network(backbone) if backbone else network.network_for(resolved, devices.platform)
-    described = repr((net.backbone, shape, resolved.seed))
-    if described not in _FIRST_WEIGHTS:
-        key = assembly.Keys.of(resolved.seed).init
-        _FIRST_WEIGHTS[described] = jax.device_get(preparation.first_model(resolved, data, net, key)[1])
-    model, weights = Classifier(net.backbone, len(data.class_names)), _FIRST_WEIGHTS[described]
+    model, weights = preparation.first_model(resolved, data, net, assembly.Keys.of(resolved.seed).init)
     return assembly.assemble(
         resolved, data, model, weights, assembly.descent(resolved, data, weights, own_optimizer), devices
     )

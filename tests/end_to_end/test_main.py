@@ -101,7 +101,7 @@ def test_a_stopped_run_resumes_bit_for_bit(expected, launch, finish, tmp_path, s
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="Limiting another process needs Linux.")
 def test_a_failing_disk_gives_one_line_and_the_run_resumes(expected, launch, finish, tmp_path):
-    process = launch(tmp_path, "--noprogress", "--tensorboard")
+    process = launch(tmp_path, "--noprogress")
     tiny.wait_for(saved(tmp_path), process)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
     line, *more = process.communicate()[1].splitlines()

@@ -32,7 +32,7 @@ def logits(run):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("run"), learned_epochs=True, report=True, tensorboard=True)
+    return train(tmp_path_factory.mktemp("run"), learned_epochs=True, report=True)
 
 
 @pytest.fixture
