@@ -2,6 +2,7 @@
 # Sourced by the other scripts. `environment EXTRA [PIP_ARGUMENTS...]` makes a virtual environment, installs
 # this checkout into it with that extra, and sets $python. It does nothing again while nothing has changed.
 # PYTHON names the interpreter to build from, and ADACAL_VENV the folder (default: .venv in the checkout).
+# ADACAL_UV names a uv program to install with. It is quicker than pip, but reads none of pip's settings.
 
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
@@ -27,7 +28,12 @@ environment() {
   stamp="$venv/.installed-$({ echo "$root $extra $*"; cat "$root/requirements.txt" "$root/setup.cfg"; } | cksum | cut -d' ' -f1)"
   if [ ! -e "$stamp" ]; then
     echo "Installing into $venv" >&2
-    "$python" -m pip install --quiet --editable "$root${extra:+[$extra]}" "$@"
+    set -- install --quiet --editable "$root${extra:+[$extra]}" "$@"
+    if [ -n "${ADACAL_UV:-}" ]; then
+      "$ADACAL_UV" pip "$@" --python "$python"
+    else
+      "$python" -m pip "$@"
+    fi
     touch "$stamp"
   fi
 }
