@@ -10,6 +10,7 @@ case "${1:-}" in
     pins=(jax==0.7.2 flax==0.11.2 orbax-checkpoint==0.12.4 optax==0.2.8 chex==0.1.90 absl-py==1.4.0 numpy==2.1.3) ;;
   newest)
     version=3.12
+    export XLA_FLAGS="${XLA_FLAGS:-}" # Programs are optimised as users' are: see tests/compiling.py.
     pins=(jax==0.12.1 flax==0.12.12 orbax-checkpoint==0.12.13 optax==0.2.9 chex==0.1.92 absl-py==2.5.1 numpy==2.5.5) ;;
   *) echo "Usage: $0 oldest|newest [pytest arguments]" >&2; exit 2 ;;
 esac
@@ -38,7 +39,6 @@ ADACAL_VENV="$root/.venv-$stack"
 start_processes_quickly
 environment test "${pins[@]}"
 cd "$root"
-export XLA_FLAGS="${XLA_FLAGS:-}" # Programs are optimised as users' are: see tests/compiling.py.
 if [[ "$*" != *tests/* ]]; then
   set -- tests/{metrics/test_state.py,controller,posthoc/test_calibrate.py,predictions,serving,test_promises.py} \
     tests/{runs/test_own_parts.py,models/test_models.py} "$@"
