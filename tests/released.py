@@ -1,11 +1,24 @@
-"""Describes the public interface. `fixtures/released.json` is this description of commit f35d3aa."""
+"""Describes the public interface. `fixtures/released*.json` hold this description of each release."""
 
 import dataclasses
 import importlib
 import inspect
 import re
 
-MODULES = ("", ".controller", ".data", ".losses", ".methods", ".metrics", ".posthoc", ".reporting", ".runs")
+MODULES = (
+    "",
+    ".averaging",
+    ".conformal",
+    ".controller",
+    ".data",
+    ".losses",
+    ".methods",
+    ".metrics",
+    ".mixing",
+    ".posthoc",
+    ".reporting",
+    ".runs",
+)
 WITHOUT_ALL = {".errors": ["UserError"], ".models": ["MODELS", "Classifier", "build_backbone"]}
 
 

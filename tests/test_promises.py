@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,18 @@ from adacal_jax.runs.defaults import resolve
 from adacal_jax.runs.identity import folder_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = json.loads((FIXTURES / "released.json").read_text())
+RELEASES = {"f35d3aa": "released.json", "92700a8": "released_92700a8.json"}
 
 
-def test_every_released_name_takes_its_released_arguments():
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return json.loads((FIXTURES / RELEASES[request.param]).read_text())
+
+
+def test_every_released_name_takes_its_released_arguments(release):
     now = released.interface()
-    assert [name for name in RELEASED["interface"] if name not in now] == []
-    for name, before in RELEASED["interface"].items():
+    assert [name for name in release["interface"] if name not in now] == []
+    for name, before in release["interface"].items():
         if before is None:
             continue
         before = [p for p in before if not p[0].startswith("_")]
@@ -36,18 +42,18 @@ def test_every_released_name_takes_its_released_arguments():
         assert [p for p in added if p[2] == "required"] == [], name
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_every_released_flag_is_there(command, capsys):
-    assert set(RELEASED["flags"][command]) <= set(released.flags(command, capsys))
+def test_every_released_flag_is_there(release, capsys):
+    for command, flags in release["flags"].items():
+        assert set(flags) <= set(released.flags(command, capsys)), command
 
 
-def test_every_released_method_and_model_is_there():
-    assert set(RELEASED["methods"]) <= set(methods.METHODS)
-    assert set(RELEASED["models"]) <= set(models.MODELS)
+def test_every_released_method_and_model_is_there(release):
+    assert set(release["methods"]) <= set(methods.METHODS)
+    assert set(release["models"]) <= set(models.MODELS)
 
 
-def test_a_command_finds_the_folder_that_the_release_gave_it():
-    for name, settings in RELEASED["folder_names"].items():
+def test_a_command_finds_the_folder_that_the_release_gave_it(release):
+    for name, settings in release["folder_names"].items():
         assert folder_name(resolve(Config(**settings))) == name
 
 
@@ -122,3 +128,35 @@ def test_a_format_1_calibrator_gives_what_its_numbers_say():
         1 / (1 + np.exp(-odds)), segments={"channel": ["branch", "web", "new"]}
     )
     np.testing.assert_allclose(np.log(found / (1 - found)), np.exp(log_scales) * pooled + biases, atol=1e-9)
+
+
+def unpacked(name, folder, monkeypatch):
+    """A fixture that commit 92700a8 wrote: a run, its inputs, and what that commit predicted for them."""
+    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    monkeypatch.chdir(folder)
+    return adacal_jax.load("run"), np.load("expected.npy")
+
+
+@pytest.mark.filterwarnings("ignore:The validation set", "ignore:These columns")
+@pytest.mark.parametrize(
+    ("name", "dataset", "new"),
+    [("format2_table", "train.csv", "new.csv"), ("format2_frozen", "images", "images")],
+)
+def test_a_format_2_run_predicts_as_it_did_and_resumes(name, dataset, new, tmp_path, monkeypatch):
+    run, expected = unpacked(name, tmp_path, monkeypatch)
+    assert run.results == json.loads((run.workdir / "results.json").read_text())
+    assert run.results["verdict"]["headline"] in repr(run)
+    np.testing.assert_allclose(run.predict(new, calibrated=True), expected, atol=1e-4)
+    logits = np.load(run.workdir / "predictions.npz")["logits"]
+    shutil.rmtree(run.workdir / "checkpoints" / "4")
+    (run.workdir / "results.json").unlink()
+    np.testing.assert_allclose(resume(run.workdir, dataset), logits, atol=1e-3)
+
+
+def test_a_format_1_calibrator_with_segments_predicts_as_it_did():
+    stored = dict(np.load(FIXTURES / "calibrator1_segments.npz"))
+    calibrator = posthoc.load(FIXTURES / "calibrator1_segments.json")
+    assert [cut.column for cut in calibrator.cuts] == ["site", "age"]
+    found = calibrator.predict(stored["probs"], {name: stored[name] for name in ("site", "age")})
+    np.testing.assert_allclose(found, stored["expected"], atol=1e-12)
