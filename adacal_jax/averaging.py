@@ -1,8 +1,8 @@
-"""A running average of the weights, whose horizon follows the run's length.
+"""An exponential moving average (EMA) of the weights, whose window grows with the number of steps.
 
-After step t the average moves 9 / (10 + t) of the way to the newest weights, so that at any time it spans
-about the last tenth of the steps (Shamir and Zhang, 2013). It gains most under a learning rate that stays
-high.
+After step t the average moves 9 / (10 + t) of the way to the newest weights, which is an EMA with decay
+(1 + t) / (10 + t). At any time it therefore covers about the last tenth of the steps so far
+(polynomial-decay averaging; Shamir and Zhang, 2013). It helps most when the learning rate stays high.
 
 >>> average = update({"w": 0.0}, {"w": 1.0}, step=0)
 >>> print(f"{average['w']:.1f}")
@@ -23,11 +23,21 @@ T = TypeVar("T")
 
 
 def rate(step: T) -> T:
+    """Returns the EMA's step size (1 - decay) at optimiser step `step`, counted from 0."""
     return 9 / (10 + step)  # type: ignore[operator, return-value]
 
 
 def update(average: ArrayTree, params: ArrayTree, step: ArrayLike) -> ArrayTree:
-    """The average after the optimiser's step number `step`, from 0. Start it at the first weights."""
+    """Updates the EMA after one optimiser step, as `average + 9 / (10 + step) * (params - average)`.
+
+    Args:
+      average: the EMA so far. Initialise it with the initial weights.
+      params: the weights after the step, a pytree with the structure of `average`.
+      step: the index of the optimiser step, counted from 0.
+
+    Returns:
+      The new EMA, with the structure and dtypes of `average`.
+    """
     return jax.tree.map(
         lambda old, new: (old + rate(step) * jnp.subtract(new, old)).astype(jnp.result_type(old)),
         average,
@@ -36,19 +46,25 @@ def update(average: ArrayTree, params: ArrayTree, step: ArrayLike) -> ArrayTree:
 
 
 def of_one_batch(forward: Callable[[ArrayTree, T], ArrayTree], batch_stats: ArrayTree, batch: T) -> ArrayTree:
-    """A running statistic becomes `m * old + (1 - m) * new`. Starting from 0 and from 1 tells m and `new`."""
+    """Returns the batch-norm statistics of one batch alone, without knowing the layers' momentum m.
+
+    A forward pass turns a running statistic into `m * old + (1 - m) * new`. Two passes, one from `old = 0`
+    and one from `old = 1`, determine both m and `new`. The arguments are those of `batch_statistics`.
+    """
     zeros, ones = (jax.tree.map(fill, batch_stats) for fill in (jnp.zeros_like, jnp.ones_like))
 
-    def own(kept: jax.Array, from_zero: jax.Array, from_one: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(kept.dtype, jnp.floating):
-            return kept
-        taken = 1 - (from_one - from_zero).ravel()[jnp.abs(from_zero).argmin()]  # Where rounding costs least.
-        return jnp.where(taken > 1e-6, from_zero / jnp.maximum(taken, 1e-6), kept)
+    def solve(original: jax.Array, from_zero: jax.Array, from_one: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(original.dtype, jnp.floating):
+            return original
+        # This is 1 - m, read at the element of smallest magnitude, where the rounding error is lowest.
+        step_size = 1 - (from_one - from_zero).ravel()[jnp.abs(from_zero).argmin()]
+        return jnp.where(step_size > 1e-6, from_zero / jnp.maximum(step_size, 1e-6), original)
 
-    return jax.tree.map(own, batch_stats, forward(zeros, batch), forward(ones, batch))
+    return jax.tree.map(solve, batch_stats, forward(zeros, batch), forward(ones, batch))
 
 
 def mean_of(trees: Iterable[ArrayTree]) -> ArrayTree:
+    """Returns the leaf-wise mean of pytrees that have the same structure, keeping the leaves' dtypes."""
     return jax.tree.map(
         lambda *leaves: (sum(leaves[1:], leaves[0]) / len(leaves)).astype(leaves[0].dtype), *trees
     )
@@ -57,11 +73,19 @@ def mean_of(trees: Iterable[ArrayTree]) -> ArrayTree:
 def batch_statistics(
     forward: Callable[[ArrayTree, T], ArrayTree], batch_stats: ArrayTree, batches: Iterable[T]
 ) -> ArrayTree:
-    """Batch norm's statistics measured anew, as averaged weights need them. The momentum need not be known.
+    """Recomputes batch norm's running statistics for averaged weights, as the mean over some batches.
+
+    The statistics collected during training belong to the latest weights, and do not fit their average. This
+    calls `forward` twice per batch, so that it does not need to know the layers' momentum.
 
     Args:
-      forward: `(batch_stats, batch) -> batch_stats`, a pass in training mode with the averaged weights.
-      batch_stats: the running statistics of the last weights. Those that `forward` does not move are kept.
-      batches: about a thousand training examples, not mixed.
+      forward: `(batch_stats, batch) -> batch_stats`, a forward pass in training mode with the averaged
+        weights.
+      batch_stats: the running statistics of the latest weights. Those that `forward` does not update are
+        kept.
+      batches: batches of training examples, about a thousand examples in total, without mixup or CutMix.
+
+    Returns:
+      The new statistics, with the structure of `batch_stats`.
     """
     return mean_of(of_one_batch(forward, batch_stats, batch) for batch in batches)

@@ -1,8 +1,10 @@
-"""Per-example losses, mixup and dropout. Every strength may be traced.
+"""Per-example losses, mixup and dropout. Every strength (alpha, gamma, ...) may be traced under `jit`.
 
-A loss takes `logits` `[..., K]` and integer `labels` `[...]`, and returns float32 `[...]`. Its
-strength is a scalar or has the labels' shape. A label out of range gives NaN. A class whose logit is -inf is
-masked: it gets no smoothing, no penalty and no gradient.
+A loss takes `logits` `[..., K]` and integer `labels` `[...]`, and returns float32 `[...]`. Its strength is a
+scalar or has the labels' shape. An out-of-range label gives NaN. A class whose logit is -inf is masked: it
+gets no smoothing, no penalty and no gradient.
+
+In the formulas, z is the logits, K the number of classes, and p the softmax probability of the true class.
 """
 
 import chex
@@ -25,27 +27,28 @@ __all__ = [
     "signed_focal",
 ]
 
-_MASKED = -1e30  # Masks are -inf, or the lowest number of a float type.
-_TINY = 1e-12  # The floor of 1 - p, whose power has no finite gradient at 0.
+_MASKED = -1e30  # Logits at or below this are masked: users mask with -inf or with the dtype's minimum.
+_TINY = 1e-12  # Lower bound on 1 - p, because (1 - p) ** gamma has no finite gradient at 0 for gamma < 1.
 
 
 def _float32(logits: ArrayLike) -> jax.Array:
     return jnp.asarray(logits, jnp.float32)
 
 
-def _wide(labels: ArrayLike) -> jax.Array:
-    """In 8 or 16 bits, the number of classes may itself not fit."""
+def _widen_labels(labels: ArrayLike) -> jax.Array:
+    """Casts 8- and 16-bit labels to int32, since the number of classes may overflow their dtype."""
     labels = jnp.asarray(labels)
     return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 and labels.dtype.kind in "biu" else labels
 
 
-def _mean_of_possible(values: jax.Array, logits: jax.Array) -> jax.Array:
+def _mean_over_unmasked(values: jax.Array, logits: jax.Array) -> jax.Array:
     """The mean over the classes that are not masked."""
-    possible = logits > _MASKED
-    return jnp.where(possible, values, 0).sum(-1) / possible.sum(-1)
+    unmasked = logits > _MASKED
+    return jnp.where(unmasked, values, 0).sum(-1) / unmasked.sum(-1)
 
 
 def _per_example(strength: ArrayLike, loss: jax.Array) -> jax.Array:
+    """Returns the strength as float32, after checking that it is a scalar or has one value per example."""
     strength = _float32(strength)
     if strength.shape not in ((), loss.shape):
         raise ValueError(
@@ -56,52 +59,116 @@ def _per_example(strength: ArrayLike, loss: jax.Array) -> jax.Array:
 
 
 def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
-    """`-log p`, where p is the true class's probability (equation 2.1)."""
+    """Softmax cross-entropy with integer labels, `-log p` (equation 2.1).
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     log_probs = jax.nn.log_softmax(_float32(logits))
-    labels = _wide(labels)
+    labels = _widen_labels(labels)
     chex.assert_shape(labels, log_probs.shape[:-1])
     picked = jnp.take_along_axis(log_probs, labels[..., None], axis=-1, mode="clip")[..., 0]
     return jnp.where((labels >= 0) & (labels < log_probs.shape[-1]), -picked, jnp.nan)
 
 
 def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.05) -> jax.Array:
-    """Cross-entropy against `(1 - alpha) * one_hot + alpha / K` (equations 2.2 and 4.12).
+    """Cross-entropy against the smoothed target `(1 - alpha) * one_hot + alpha / K` (equations 2.2 and 4.12).
 
     >>> print(f"{label_smoothing(jnp.array([2.0, 0.0, 0.0]), 0, alpha=0.3):.5f}")
     0.63954
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      alpha: the smoothing factor in [0, 1], a scalar or `[...]`. For per-class factors, pass `alpha[labels]`.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
     """
     logits, loss = _float32(logits), cross_entropy(logits, labels)
-    own = jnp.take_along_axis(logits, _wide(labels)[..., None], axis=-1, mode="clip")[..., 0]
+    true_logit = jnp.take_along_axis(logits, _widen_labels(labels)[..., None], axis=-1, mode="clip")[..., 0]
     alpha = _per_example(alpha, loss)
-    # The uniform target's loss exceeds the hard target's by the true logit less the mean logit.
-    return loss + jnp.where(alpha == 0, 0, alpha * (own - _mean_of_possible(logits, logits)))
+    # Cross-entropy against a uniform target = hard-label cross-entropy + true logit - mean logit.
+    return loss + jnp.where(alpha == 0, 0, alpha * (true_logit - _mean_over_unmasked(logits, logits)))
 
 
 def focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 3.0) -> jax.Array:
-    """`-(1 - p)^gamma * log p`."""
+    """Focal loss, `-(1 - p)^gamma * log p`, which down-weights easy examples and so lowers confidence.
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      gamma: the focusing exponent, a scalar or `[...]`. 0 gives cross-entropy.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     loss = cross_entropy(logits, labels)
     return jnp.maximum(-jnp.expm1(-loss), _TINY) ** _per_example(gamma, loss) * loss
 
 
 def inverse_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 2.0) -> jax.Array:
-    """`-(1 + p)^gamma * log p` (Wang et al., 2021)."""
+    """Inverse focal loss, `-(1 + p)^gamma * log p`, which up-weights easy examples (Wang et al., 2021).
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      gamma: the exponent, a scalar or `[...]`. 0 gives cross-entropy.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     loss = cross_entropy(logits, labels)
     return (1 + jnp.exp(-loss)) ** _per_example(gamma, loss) * loss
 
 
 def signed_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 1.0) -> jax.Array:
-    """Focal loss where gamma is positive, inverse focal loss with `|gamma|` where it is negative."""
+    """Focal loss where `gamma >= 0`, and inverse focal loss with exponent `|gamma|` where `gamma < 0`.
+
+    A controller that tunes this gamma can correct both overconfidence and underconfidence.
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      gamma: the signed exponent, a scalar or `[...]`. 0 gives cross-entropy.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     size = jnp.abs(gamma)
     return jnp.where(_float32(gamma) >= 0, focal(logits, labels, size), inverse_focal(logits, labels, size))
 
 
 def flsd(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
-    """Focal loss with gamma 5 where p < 0.2, else 3 (Mukhoti et al., 2020)."""
+    """Sample-dependent focal loss (FLSD-53): gamma is 5 where p < 0.2, else 3 (Mukhoti et al., 2020).
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     return focal(logits, labels, jnp.where(jnp.exp(-cross_entropy(logits, labels)) < 0.2, 5.0, 3.0))
 
 
 def dual_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 5.0) -> jax.Array:
-    """`-(1 - p + q)^gamma * log p`, q the largest probability strictly below p (Tao et al., 2023)."""
+    """Dual focal loss, `-(1 - p + q)^gamma * log p` (Tao et al., 2023).
+
+    q is the largest class probability strictly below p, or 0 if there is none.
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      gamma: the focusing exponent, a scalar or `[...]`. 0 gives cross-entropy.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     loss = cross_entropy(logits, labels)
     log_probs = jax.nn.log_softmax(_float32(logits))
     runner_up = jnp.where(log_probs < -loss[..., None], jnp.exp(log_probs), 0).max(-1)
@@ -109,7 +176,19 @@ def dual_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 5.0) -> 
 
 
 def adafocal(logits: ArrayLike, labels: ArrayLike, gammas: ArrayLike, edges: ArrayLike) -> jax.Array:
-    """Signed focal loss with the gamma of p's bin (Ghosh et al., 2022): `gammas` `[M]`, `edges` `[M + 1]`."""
+    """AdaFocal's loss: `signed_focal` with the gamma of the confidence bin of p (Ghosh et al., 2022).
+
+    `controller.adafocal` updates `gammas` and `edges` after each epoch.
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      gammas: the signed exponent of each of the M bins, `[M]`.
+      edges: the bin edges in ascending order, `[M + 1]`. A bin includes its upper edge.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     gammas, edges = _float32(gammas), _float32(edges)
     chex.assert_shape(edges, (gammas.size + 1,))
     bins = jnp.searchsorted(edges[1:-1], jnp.exp(-cross_entropy(logits, labels)), method="compare_all")
@@ -117,47 +196,87 @@ def adafocal(logits: ArrayLike, labels: ArrayLike, gammas: ArrayLike, edges: Arr
 
 
 def logit_l1(logits: ArrayLike, labels: ArrayLike, weight: ArrayLike = 0.05) -> jax.Array:
-    """Cross-entropy plus `weight` times the mean absolute logit."""
+    """Cross-entropy with an L1 penalty on the logits, `-log p + weight * mean_k |z_k|`.
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      weight: the penalty's coefficient, a scalar or `[...]`.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     logits, loss = _float32(logits), cross_entropy(logits, labels)
-    return loss + _per_example(weight, loss) * _mean_of_possible(jnp.abs(logits), logits)
+    return loss + _per_example(weight, loss) * _mean_over_unmasked(jnp.abs(logits), logits)
 
 
 def mbls(logits: ArrayLike, labels: ArrayLike, margin: ArrayLike = 10.0, weight: float = 0.1) -> jax.Array:
-    """Cross-entropy plus `weight * mean_k relu(max z - z_k - margin)` (Liu et al., 2022)."""
+    """Margin-based label smoothing, `-log p + weight * mean_k relu(max z - z_k - margin)` (Liu et al., 2022).
+
+    Args:
+      logits: unnormalised log probabilities, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      margin: how far a logit may lie below the largest one without penalty, a scalar or `[...]`.
+      weight: the penalty's coefficient.
+
+    Returns:
+      The loss of each example, float32 `[...]`.
+    """
     logits, loss = _float32(logits), cross_entropy(logits, labels)
     limit = logits.max(-1) - _per_example(margin, loss)
-    return loss + weight * _mean_of_possible(jax.nn.relu(limit[..., None] - logits), logits)
+    return loss + weight * _mean_over_unmasked(jax.nn.relu(limit[..., None] - logits), logits)
 
 
 def _along_batch(values: jax.Array, like: jax.Array) -> jax.Array:
-    """A scalar or `[B]` array, shaped to multiply `like`'s examples."""
+    """Appends axes of size 1 to a scalar or `[B]` array, so that it broadcasts against `like` `[B, ...]`."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
 def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Mixes each input with a random partner, by `lam ~ Beta(epsilon, epsilon)` (equation 2.3).
+    """Mixup: blends each input with a random partner from the same batch (equation 2.3).
 
-    A scalar epsilon draws one lam for the batch. With one epsilon an example, each draws its own and
-    keeps the larger share, so that the strength stays with its class. Epsilon 0 changes nothing.
+    `mixed = lam * inputs + (1 - lam) * inputs[partners]`, where `lam ~ Beta(epsilon, epsilon)`.
+
+    A scalar epsilon draws one lam for the whole batch. A per-example epsilon draws one lam per example and
+    uses `max(lam, 1 - lam)`, so that each mixed input is dominated by the example whose class set the
+    strength.
+
+    Args:
+      key: a PRNG key.
+      inputs: the batch, `[B, ...]`.
+      epsilon: the Beta distribution's parameter, a scalar or `[B]`. 0 leaves the inputs unchanged, and a
+        negative value gives NaN.
 
     Returns:
-      `(mixed, partners, lam)`. Train on `lam * loss(labels) + (1 - lam) * loss(labels[partners])`.
+      `(mixed, partners, lam)`: the mixed inputs `[B, ...]`, each partner's index `[B]`, and the weight of the
+      original example, shaped like `epsilon`. Train on
+      `lam * loss(labels) + (1 - lam) * loss(labels[partners])`.
     """
     epsilon = _float32(epsilon)
     lam_key, partner_key = jax.random.split(key)
-    safe = jnp.maximum(epsilon, 1e-8)
-    lam = jax.random.beta(lam_key, safe, safe, dtype=jnp.float32)
+    concentration = jnp.maximum(epsilon, 1e-8)
+    lam = jax.random.beta(lam_key, concentration, concentration, dtype=jnp.float32)
     if epsilon.ndim:
         lam = jnp.maximum(lam, 1 - lam)
     lam = jnp.where(epsilon >= 0, jnp.where(epsilon == 0, 1, lam), jnp.nan)
     partners = jax.random.permutation(partner_key, len(inputs))
-    share = _along_batch(lam, inputs)
-    mixed = share * inputs + (1 - share) * inputs[partners]
+    input_weight = _along_batch(lam, inputs)
+    mixed = input_weight * inputs + (1 - input_weight) * inputs[partners]
     return mixed.astype(inputs.dtype) if jnp.issubdtype(inputs.dtype, jnp.floating) else mixed, partners, lam
 
 
 def dropout(key: jax.Array, features: jax.Array, rate: ArrayLike) -> jax.Array:
-    """Drops features at `rate`, a scalar or one an example, and scales up the rest (equation 2.8)."""
+    """Inverted dropout: zeroes features at random, and scales the rest by `1 / (1 - rate)` (equation 2.8).
+
+    Args:
+      key: a PRNG key.
+      features: the activations, `[B, ...]`.
+      rate: the probability of dropping a feature (equation 2.8 is written with the probability of keeping
+        it), a scalar or `[B]`. A rate outside [0, 1] gives NaN.
+
+    Returns:
+      The features after dropout, with the same shape and dtype.
+    """
     rate = _along_batch(_float32(rate), features)
     kept = jax.random.uniform(key, features.shape, jnp.float32) >= rate
     scale = jnp.where(kept, 1 / jnp.maximum(1 - rate, _TINY), 0)

@@ -1,4 +1,7 @@
-"""CutMix, a gentler mix, and AugMix, of images `[B, H, W, C]` or `[B, H, W]`, at a traced strength."""
+"""Augmentations that blend images: CutMix, `mix` (a milder mixup or CutMix), and AugMix.
+
+Images are `[B, H, W, C]` or `[B, H, W]`. Every strength may be traced under `jit`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -14,55 +17,83 @@ def _per_example(values: jax.Array, inputs: jax.Array) -> jax.Array:
 
 
 def _boxes(key: jax.Array, areas: jax.Array, height: int, width: int) -> jax.Array:
-    """`[B, H, W]` masks of boxes that lie inside the image, and cover about these shares of it."""
+    """Returns `[B, H, W]` masks of random boxes inside the image, covering about the fractions `areas`."""
     inside = []
     for length, axis_key in zip((height, width), jax.random.split(key), strict=True):
         side = jnp.round(jnp.sqrt(areas) * length)[:, None]
         start = jnp.floor(jax.random.uniform(axis_key, side.shape) * (length - side + 1))
-        places = jnp.arange(length)[None]
-        inside.append((places >= start) & (places < start + side))
+        positions = jnp.arange(length)[None]
+        inside.append((positions >= start) & (positions < start + side))
     return inside[0][:, :, None] & inside[1][:, None, :]
 
 
-def _blend(key: jax.Array, inputs: jax.Array, taken: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`taken` is the partner's share, `[B]` or `[B, H, W]`."""
+def _blend(
+    key: jax.Array, inputs: jax.Array, partner_weight: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Blends each input with a random partner, whose weight is per example `[B]` or per pixel `[B, H, W]`."""
     partners = jax.random.permutation(key, len(inputs))
-    share = _per_example(taken, inputs)
-    mixed = (1 - share) * inputs + share * inputs[partners]
+    weight = _per_example(partner_weight, inputs)
+    mixed = (1 - weight) * inputs + weight * inputs[partners]
     mixed = mixed.astype(inputs.dtype) if jnp.issubdtype(inputs.dtype, jnp.floating) else mixed
-    return mixed, partners, 1 - taken.reshape(len(inputs), -1).mean(1)
+    return mixed, partners, 1 - partner_weight.reshape(len(inputs), -1).mean(1)
 
 
 def cutmix(key: jax.Array, images: jax.Array, epsilon: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Pastes into each image a box of a random partner, of area `Beta(epsilon, epsilon)` (Yun et al., 2019).
+    """CutMix: pastes a random box from a partner image of the same batch into each image (Yun et al., 2019).
 
-    Returns `(mixed, partners, lam)` as `losses.mixup` does, with one `lam` an image: the share that is still
-    its own.
+    The box lies inside the image, and the fraction of the area it covers is drawn from
+    `Beta(epsilon, epsilon)`.
+
+    Args:
+      key: a PRNG key.
+      images: the batch, `[B, H, W, C]` or `[B, H, W]`.
+      epsilon: the Beta distribution's parameter. A scalar draws one area for the whole batch, and `[B]` draws
+        one per image. 0 leaves the images unchanged.
+
+    Returns:
+      `(mixed, partners, lam)` as in `losses.mixup`, except that `lam` is always `[B]`. It is the fraction of
+      each image's pixels that were not replaced.
     """
     area_key, box_key, partner_key = jax.random.split(key, 3)
-    safe = jnp.maximum(jnp.asarray(epsilon, jnp.float32), 1e-8)
-    area = jnp.where(jnp.asarray(epsilon) > 0, jax.random.beta(area_key, safe, safe, dtype=jnp.float32), 0)
+    concentration = jnp.maximum(jnp.asarray(epsilon, jnp.float32), 1e-8)
+    area = jnp.where(
+        jnp.asarray(epsilon) > 0,
+        jax.random.beta(area_key, concentration, concentration, dtype=jnp.float32),
+        0,
+    )
     boxes = _boxes(box_key, jnp.broadcast_to(area, images.shape[:1]), *images.shape[1:3])
     return _blend(partner_key, images, boxes.astype(jnp.float32))
 
 
 def mix(key: jax.Array, inputs: jax.Array, share: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Mixup or CutMix, by a coin for each image; for rows of a table `[B, F]`, mixup alone.
+    """Applies mixup or CutMix to each image, with equal probability. Tabular inputs always get mixup.
 
-    `share` is the partner's mean share, below 0.5, and lowers confidence by 0.7 times as much. Each example
-    draws its own as `u ** (0.5 / share - 1) / 2` for a uniform u. Returns what `cutmix` does.
+    Each example draws its partner's weight as `u ** (0.5 / share - 1) / 2`, with u uniform on [0, 1]. That
+    weight has mean `share` and is at most 0.5, so the original example dominates.
+
+    Args:
+      key: a PRNG key.
+      inputs: images `[B, H, W, C]` or `[B, H, W]`, or tabular features `[B, F]`.
+      share: the partner's mean weight, below 0.5, a scalar or `[B]`. Training with it lowers the model's mean
+        confidence by about `0.7 * share`.
+
+    Returns:
+      `(mixed, partners, lam)` as in `losses.mixup`, except that `lam`, the original example's weight, is
+      always `[B]`.
     """
     share_key, coin_key, box_key, partner_key = jax.random.split(key, 4)
     exponent = 0.5 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
-    taken = jax.random.uniform(share_key, inputs.shape[:1]) ** exponent / 2
+    partner_weight = jax.random.uniform(share_key, inputs.shape[:1]) ** exponent / 2
     if inputs.ndim > 2:
-        cuts = jax.random.bernoulli(coin_key, shape=(len(inputs), 1, 1))
-        taken = jnp.where(cuts, _boxes(box_key, taken, *inputs.shape[1:3]), taken[:, None, None])
-    return _blend(partner_key, inputs, taken)
+        use_cutmix = jax.random.bernoulli(coin_key, shape=(len(inputs), 1, 1))
+        partner_weight = jnp.where(
+            use_cutmix, _boxes(box_key, partner_weight, *inputs.shape[1:3]), partner_weight[:, None, None]
+        )
+    return _blend(partner_key, inputs, partner_weight)
 
 
 def _chain(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Some of AugMix's operations on an image in [0, 1]. The geometric ones are joined into one warp."""
+    """Applies a random subset of AugMix's operations to an image in [0, 1]. Geometric ones share a warp."""
     chosen_key, level_key = jax.random.split(key)
     levels = jax.random.uniform(level_key, (8,), minval=-1) * jax.random.bernoulli(chosen_key, 0.25, (8,))
     angle, shear_x, shear_y, right, down, posterize, solarize, stretch = levels
@@ -86,23 +117,36 @@ def _chain(key: jax.Array, image: jax.Array) -> jax.Array:
 
 
 def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
-    """Blends three chains of augmentations, and that with the image (Hendrycks et al., 2020).
+    """AugMix: blends each image with a weighted sum of three random augmentations (Hendrycks et al., 2020).
 
-    `share`, from 0 to 1, is the chains' mean share; at 0.5 it is uniform, as published. The operations are
-    rotation, shears, shifts, posterising, solarising and autocontrast. Pixels may be on any scale: the
-    batch's range stands for black to white.
+    Each augmentation is a random chain of rotation, shears, shifts, posterising, solarising and autocontrast.
+    Images are not mixed with each other, so the labels do not change.
+
+    Args:
+      key: a PRNG key.
+      images: the batch, `[B, H, W, C]` or `[B, H, W]`. Pixels may be on any scale: each channel's minimum and
+        maximum over the batch are treated as black and white.
+      share: the mean weight of the augmented version, from 0 to 1, a scalar or `[B]`. At 0.5 the weight is
+        uniform on [0, 1], as in the paper.
+
+    Returns:
+      The augmented images as float32, with the shape and scale of `images`.
     """
     chain_key, weight_key, share_key = jax.random.split(key, 3)
     pixels = (images if images.ndim == 4 else images[..., None]).astype(jnp.float32)
     black = pixels.min((0, 1, 2), keepdims=True)
     white = pixels.max((0, 1, 2), keepdims=True)
-    unit = (pixels - black) / jnp.maximum(white - black, 1e-6)
+    normalized = (pixels - black) / jnp.maximum(white - black, 1e-6)
     weights = jax.random.exponential(weight_key, (_CHAINS, len(images), 1, 1, 1)) + 1e-9
-    chains = [jax.vmap(_chain)(keys, unit) for keys in jax.random.split(chain_key, (_CHAINS, len(images)))]
+    chains = [
+        jax.vmap(_chain)(keys, normalized) for keys in jax.random.split(chain_key, (_CHAINS, len(images)))
+    ]
     blend = sum(
         weight * chain for weight, chain in zip(weights / weights.sum(0, keepdims=True), chains, strict=True)
     )
-    taken = jax.random.uniform(share_key, images.shape[:1]) ** (
+    blend_weight = jax.random.uniform(share_key, images.shape[:1]) ** (
         1 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
     )
-    return (pixels + _per_example(taken, pixels) * (blend - unit) * (white - black)).reshape(images.shape)
+    return (pixels + _per_example(blend_weight, pixels) * (blend - normalized) * (white - black)).reshape(
+        images.shape
+    )
