@@ -1,6 +1,10 @@
-"""Controllers move a regulariser's strength, once an epoch, by a signal from validation.
+"""Controllers adjust a regulariser's strength once per epoch, using a signal from the validation set.
 
-Each is a pure `init` and `update` pair, like an optax transformation. A NaN signal holds the strength.
+The strength is the regulariser's hyperparameter, such as label smoothing's alpha. The usual signal is the
+confidence gap: mean confidence minus accuracy, which is positive for an overconfident model.
+
+A controller is a pair of pure functions, `init` and `update`, like an optax transformation. A NaN signal
+leaves the strength unchanged.
 
 >>> ctl = adaptive(rate=0.5, start=1)
 >>> strength, state = ctl.update(0.1, ctl.init(0.05), 0.05)

@@ -1,4 +1,4 @@
-"""The controller of `adacal`, which aims an averaged model at being calibrated when the run ends."""
+"""The controller of the `adacal` method, which aims for a calibrated EMA model at the end of the run."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,39 +12,53 @@ from adacal_jax import averaging
 from adacal_jax.controller.lag_model import LINEAR, Scale, uptake_by_epoch
 from adacal_jax.controller.protocol import Controller, as_arrays, check_bounds
 
-_LEAST_GRIP = 0.5  # The strength overshoots by at most its inverse.
+_MIN_INFLUENCE = 0.5  # Limits the overshoot to `shortfall / _MIN_INFLUENCE`, when few epochs are left.
 
 
 class ForecastState(NamedTuple):
     epoch: jax.Array
-    absorbed: jax.Array  # The natural strength that the weights, and then their average, have taken in.
-    needed: jax.Array  # For each epoch so far, the natural strength that would have closed its gap.
+    absorbed: jax.Array  # The effective strength (natural scale) of the weights and of their EMA, stacked.
+    needed: jax.Array  # For each epoch so far, the strength (natural scale) that would have made its gap 0.
 
 
-def _responses(uptake: np.ndarray, renewal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How (weights, average, strength) carry over an epoch, and each one's worth in the last average."""
-    steps = np.array(
+def _lag_dynamics(uptake: np.ndarray, ema_rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Builds a linear model of how the effective strengths of the weights and the EMA follow the strength.
+
+    Args:
+      uptake: for each epoch, the fraction of a change in strength that the weights adapt to.
+      ema_rate: for each epoch, the fraction of the way that the EMA moves towards the weights.
+
+    Returns:
+      `(transitions, influence)`. `transitions` `[epochs, 2, 3]` maps (weights, EMA, strength) before an epoch
+      to (weights, EMA) after it. Row e of `influence` `[epochs + 1, 3]` holds the coefficients of those
+      three, after e epochs, in the final EMA, if the strength is held constant from then on.
+    """
+    transitions = np.array(
         [
             [[1 - u, 0, u], [r * (1 - u), 1 - r, r * u], [0, 0, 1]]
-            for u, r in zip(uptake, renewal, strict=True)
+            for u, r in zip(uptake, ema_rate, strict=True)
         ]
     )
-    worth = [np.array([0.0, 1, 0])]
-    for step in steps[::-1]:
-        worth.append(worth[-1] @ step)
-    return steps[:, :2], np.array(worth[::-1])
+    influence = [np.array([0.0, 1, 0])]
+    for transition in transitions[::-1]:
+        influence.append(influence[-1] @ transition)
+    return transitions[:, :2], np.array(influence[::-1])
 
 
 def _forecast_weights(epochs: int, memory: float, trend: float) -> np.ndarray:
-    """Row e extrapolates the first e + 1 epochs' values to the end, along a line in log time."""
+    """Returns an `[epochs, epochs]` matrix whose row e extrapolates the first e + 1 values to the last epoch.
+
+    Each row is a weighted least-squares line in log(epoch). The weights fall linearly to 0 over `memory`, and
+    the slope is multiplied by `trend` beyond epoch e.
+    """
     times = np.log(np.arange(1, epochs + 1))
     table = np.zeros((epochs, epochs))
     for now in range(epochs):
         weights = np.maximum(1 - (times[now] - times[: now + 1]) / memory, 0)
         weights /= weights.sum()
         offsets = times[: now + 1] - weights @ times[: now + 1]
-        ahead = offsets[now] + trend * (times[-1] - times[now])
-        table[now, : now + 1] = weights * (1 + ahead * offsets / max(weights @ offsets**2, 1e-9))
+        horizon = offsets[now] + trend * (times[-1] - times[now])
+        table[now, : now + 1] = weights * (1 + horizon * offsets / max(weights @ offsets**2, 1e-9))
     return table
 
 
@@ -60,26 +74,39 @@ def forecast(
     trend: float = 0.75,
     lag_steps: float = 50.0,
 ) -> Controller:
-    """Steers towards a gap of 0 in the last epoch, for weights averaged by `averaging.update`.
+    """A controller that aims for a gap of 0 in the last epoch, for weights averaged by `averaging.update`.
 
-    Like `auto`, it takes the gap plus the strength absorbed so far for the strength that is needed. It
-    follows that need's trend to the end of the run, and sets the strength which, if held, the average would
-    by then have absorbed. The signal is `confidence_gap` of the averaged model.
+    Like `auto`, it estimates the strength needed as the gap plus the effective strength that the model has
+    adapted to so far. It extrapolates the trend of these estimates to the last epoch. It then picks the
+    strength that, if held constant, would bring the averaged model's effective strength to that value by the
+    end. The strength stays fixed for the first fifth of the run.
+
+    The signal is the `confidence_gap` of the averaged model.
 
     Args:
-      learning_rates, steps_per_epoch, bounds, scale: as for `auto`.
-      averaged: the signal comes from averaged weights, and not from the last ones.
-      patience: for this share of the run the strength does not fall, since a young model is underconfident.
-      memory: how far back the trend is fitted, in the logarithm of time.
-      trend: the share of that trend that is expected to go on.
-      lag_steps: the steps in which the weights follow a change, at the highest learning rate.
+      learning_rates: the learning rate of each epoch of the run, `[epochs]`.
+      steps_per_epoch: the number of optimiser steps between two calls of `update`.
+      bounds: the `(low, high)` range that the strength is clipped to.
+      scale: the map from the strength to the natural scale. The default suits label smoothing.
+      averaged: whether the signal comes from the EMA of the weights. If false, it comes from the latest
+        weights.
+      patience: the fraction of the run during which the strength may only rise, and only if the gap is
+        positive, since models are underconfident early in training.
+      memory: the width of the window that the trend is fitted on, in units of log(epoch).
+      trend: the damping factor of the extrapolation. 1 continues the fitted trend, and 0 assumes that it
+        stops.
+      lag_steps: the time constant with which the weights follow the strength at the peak learning rate, in
+        optimiser steps.
+
+    Returns:
+      A `Controller`.
     """
     check_bounds(bounds)
     uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)
     epochs = len(uptake)
-    kept = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
-    steps, worth = _responses(uptake, 1 - kept.prod(1) if averaged else np.ones(epochs))
-    ahead = _forecast_weights(epochs, memory, trend)
+    ema_decay = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
+    transitions, influence = _lag_dynamics(uptake, 1 - ema_decay.prod(1) if averaged else np.ones(epochs))
+    extrapolation = _forecast_weights(epochs, memory, trend)
 
     def row(table: np.ndarray, index: jax.Array) -> jax.Array:
         return jnp.asarray(table, jnp.float32)[jnp.minimum(index, len(table) - 1)]
@@ -97,19 +124,21 @@ def forecast(
     ) -> tuple[jax.Array, ForecastState]:
         gap, strength = as_arrays(signal, strength)
         before = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
-        absorbed = jnp.tensordot(row(steps, state.epoch), before, 1)
+        absorbed = jnp.tensordot(row(transitions, state.epoch), before, 1)
         epoch = state.epoch + 1
         needed = jnp.asarray(state.needed)
-        seen = jnp.where(jnp.isfinite(gap), absorbed[1] + gap, needed[state.epoch - 1])
-        needed = needed.at[jnp.minimum(state.epoch, epochs - 1)].set(seen)
-        target = jnp.tensordot(row(ahead, state.epoch), needed, 1)
-        (of_weights, of_average, grip) = row(worth, epoch)
-        shortfall = of_weights * (target - absorbed[0]) + of_average * (target - absorbed[1])
-        wanted = scale.from_natural(target + shortfall / jnp.maximum(grip, _LEAST_GRIP))
-        wanted = jnp.where(
-            epoch < patience * epochs, jnp.where(gap > 0, jnp.maximum(wanted, strength), strength), wanted
+        estimate = jnp.where(jnp.isfinite(gap), absorbed[1] + gap, needed[state.epoch - 1])
+        needed = needed.at[jnp.minimum(state.epoch, epochs - 1)].set(estimate)
+        target = jnp.tensordot(row(extrapolation, state.epoch), needed, 1)
+        (weights_coef, ema_coef, strength_coef) = row(influence, epoch)
+        shortfall = weights_coef * (target - absorbed[0]) + ema_coef * (target - absorbed[1])
+        proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))
+        proposed = jnp.where(
+            epoch < patience * epochs, jnp.where(gap > 0, jnp.maximum(proposed, strength), strength), proposed
         )
-        moves = jnp.isfinite(gap) & (epoch >= epochs / 5)
-        return jnp.where(moves, jnp.clip(wanted, *bounds), strength), ForecastState(epoch, absorbed, needed)
+        active = jnp.isfinite(gap) & (epoch >= epochs / 5)
+        return jnp.where(active, jnp.clip(proposed, *bounds), strength), ForecastState(
+            epoch, absorbed, needed
+        )
 
     return Controller(init, update)

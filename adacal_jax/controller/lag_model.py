@@ -1,4 +1,4 @@
-"""The `auto` controller, which models how the weights lag behind the strength."""
+"""The `auto` controller, which models the weights as following the strength with a first-order lag."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,14 +14,29 @@ from adacal_jax.controller.signals import ClassGaps
 
 
 class Scale(NamedTuple):
-    """A map between a strength and a natural scale, on which one unit lowers confidence by about 1."""
+    """An invertible map from a regulariser's strength to a "natural" scale that all regularisers share.
+
+    On the natural scale, adding x to the strength lowers mean confidence by about x. A controller can
+    therefore add a confidence gap to a strength directly, whatever the regulariser.
+
+    Attributes:
+      to_natural: converts a strength from the regulariser's units to the natural scale.
+      from_natural: the inverse of `to_natural`.
+    """
 
     to_natural: Callable[[jax.Array], jax.Array]
     from_natural: Callable[[jax.Array], jax.Array]
 
 
 def linear_scale(slope: float = 1.0) -> Scale:
-    """For a strength that lowers mean confidence by about `slope` a unit."""
+    """Builds the `Scale` of a regulariser whose effect on confidence is proportional to its strength.
+
+    Args:
+      slope: about how much mean confidence falls per unit of strength.
+
+    Returns:
+      A `Scale` with `natural = slope * strength`.
+    """
     return Scale(lambda strength: slope * strength, lambda natural: natural / slope)
 
 
@@ -30,19 +45,22 @@ LINEAR = linear_scale()
 
 class AutoState(NamedTuple):
     epoch: jax.Array
-    absorbed: jax.Array  # The natural strength that the weights have taken in so far.
-    needed: jax.Array  # The estimate of the natural strength that would close the gap.
+    absorbed: jax.Array  # The effective strength: what the weights reflect so far, on the natural scale.
+    needed: jax.Array  # The estimated strength that would make the gap 0, on the natural scale.
 
 
 def uptake_by_epoch(
     learning_rates: Sequence[float] | np.ndarray, steps_per_epoch: int, lag_steps: float
 ) -> np.ndarray:
-    """The share of a change of strength that the weights take in during each epoch."""
+    """Returns, for each epoch, the fraction of a change in strength that the weights adapt to within it.
+
+    That is `1 - exp(-steps_per_epoch / lag_steps * learning_rate / peak_learning_rate)`, and at least 1e-6.
+    """
     rates = np.asarray(learning_rates, np.float64)
     if rates.ndim != 1 or not rates.size or not (rates >= 0).all() or not rates.any() or steps_per_epoch < 1:
         raise UserError(
-            "The controller needs a learning rate for each epoch, not all 0, "
-            "and steps_per_epoch of 1 or more."
+            "learning_rates must hold one non-negative learning rate per epoch, not all 0, "
+            "and steps_per_epoch must be at least 1."
         )
     return np.maximum(-np.expm1(-rates / rates.max() * steps_per_epoch / lag_steps), 1e-6)
 
@@ -59,35 +77,46 @@ def auto(
     lag_steps: float = 3.0,
     half_trust: float = 200.0,
 ) -> Controller:
-    """A controller with no rate to tune, which knows that weights follow the strength with a lag.
+    """A controller with no step size to tune, which allows for the weights lagging behind the strength.
 
-    It estimates the strength that would close the gap as the gap plus the strength that the weights
-    have absorbed so far. What has been asked for but has not yet shown is thus not asked for again,
-    and nothing winds up at a bound. It waits out the first fifth of the run, averages more while the
-    learning rate is high, and overshoots on purpose once the rate is too low for the weights to follow.
+    It tracks the effective strength that the weights have adapted to so far (`absorbed`). That plus the gap
+    estimates the strength at which the gap would be 0 (`needed`). On the natural scale (see `Scale`):
 
-    The signal is `confidence_gap`, or `class_gaps` for a strength a class. Each class is then pulled
-    towards the pooled estimate by how little support it has.
+        absorbed += uptake * (strength - absorbed)
+        needed += gain * (absorbed + gap - needed)
+        strength = clip(needed + overshoot * (needed - absorbed))
+
+    A correction that has not yet taken effect is thus not applied twice, and there is no integral windup at a
+    bound. `uptake`, `gain` and `overshoot` depend on the epoch's learning rate. While it is high, the
+    estimate is smoothed more. Once it is too low for the weights to keep up, the strength overshoots on
+    purpose. The strength stays fixed for the first fifth of the run.
+
+    The signal is `confidence_gap`, or `class_gaps` for per-class strengths. Each class's estimate is then
+    shrunk towards the mean over the classes, the more so the fewer validation examples it has.
 
     Args:
-      learning_rates: the learning rate of each epoch of the run.
-      steps_per_epoch: optimiser steps between two calls of `update`.
-      bounds: the strengths allowed.
-      scale: the strength's natural scale. The default suits label smoothing.
-      early_gain, late_gain: the weight of the newest epoch, at the highest learning rate and near none.
-      boost: the most that the strength may overshoot, as a multiple of what is not absorbed yet.
-      lag_steps: the steps in which the weights follow a change, at the highest learning rate.
-      half_trust: the support at which a class's own gap counts as much as the pooled one.
+      learning_rates: the learning rate of each epoch of the run, `[epochs]`.
+      steps_per_epoch: the number of optimiser steps between two calls of `update`.
+      bounds: the `(low, high)` range that the strength is clipped to.
+      scale: the map from the strength to the natural scale. The default suits label smoothing.
+      early_gain: `gain`, the weight of the newest epoch in the estimate, at the peak learning rate.
+      late_gain: `gain` as the learning rate approaches 0. In between, it is interpolated linearly.
+      boost: the upper limit of `overshoot`.
+      lag_steps: the lag's time constant at the peak learning rate, in optimiser steps.
+      half_trust: the support at which a class's own estimate and the mean over classes have equal weight.
+
+    Returns:
+      A `Controller`.
     """
     check_bounds(bounds)
     uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)
     rates = np.asarray(learning_rates)
-    relative = rates / rates.max()
-    gains = late_gain + (early_gain - late_gain) * relative
+    relative_rates = rates / rates.max()
+    gains = late_gain + (early_gain - late_gain) * relative_rates
     overshoot = np.minimum(late_gain * (1 / uptake - 1), boost)
     start = max(1, round(len(rates) / 5))
 
-    def of_epoch(table: np.ndarray, index: jax.Array) -> jax.Array:
+    def at_epoch(table: np.ndarray, index: jax.Array) -> jax.Array:
         return jnp.asarray(table, jnp.float32)[jnp.minimum(index, len(table) - 1)]
 
     def init(strength: ArrayLike) -> AutoState:
@@ -98,25 +127,25 @@ def auto(
         signal: ArrayLike | ClassGaps, state: AutoState, strength: ArrayLike
     ) -> tuple[jax.Array, AutoState]:
         gap, strength = as_arrays(signal.gap if isinstance(signal, ClassGaps) else signal, strength)
-        absorbed = state.absorbed + of_epoch(uptake, state.epoch) * (
+        absorbed = state.absorbed + at_epoch(uptake, state.epoch) * (
             scale.to_natural(strength) - state.absorbed
         )
-        seen = absorbed + gap
+        estimate = absorbed + gap
         if isinstance(signal, ClassGaps):
-            seen = _shrunk(seen, signal.support, half_trust)
+            estimate = _shrink_to_mean(estimate, signal.support, half_trust)
         epoch = state.epoch + 1
-        moves = (epoch >= start) & jnp.isfinite(seen)
+        active = (epoch >= start) & jnp.isfinite(estimate)
         needed = jnp.where(
-            moves, state.needed + of_epoch(gains, state.epoch) * (seen - state.needed), state.needed
+            active, state.needed + at_epoch(gains, state.epoch) * (estimate - state.needed), state.needed
         )
-        wanted = scale.from_natural(needed + of_epoch(overshoot, epoch) * (needed - absorbed))
-        return jnp.where(moves, jnp.clip(wanted, *bounds), strength), AutoState(epoch, absorbed, needed)
+        proposed = scale.from_natural(needed + at_epoch(overshoot, epoch) * (needed - absorbed))
+        return jnp.where(active, jnp.clip(proposed, *bounds), strength), AutoState(epoch, absorbed, needed)
 
     return Controller(init, update)
 
 
-def _shrunk(estimates: jax.Array, support: jax.Array, half_trust: float) -> jax.Array:
-    """Each class's estimate, pulled towards the pooled one. A class with no support gets the pooled one."""
+def _shrink_to_mean(estimates: jax.Array, support: jax.Array, half_trust: float) -> jax.Array:
+    """Shrinks per-class estimates towards their support-weighted mean, fully where the support is 0."""
     known = jnp.isfinite(estimates)
     support = jnp.where(known, support, 0)
     estimates = jnp.where(known, estimates, 0)

@@ -1,4 +1,4 @@
-"""What a controller is, and the checks that all of them share."""
+"""The controller interface, and the argument checks that all controllers share."""
 
 from typing import NamedTuple, Protocol
 
@@ -12,22 +12,23 @@ from adacal_jax._io.errors import UserError
 
 class InitFunction(Protocol):
     def __call__(self, strength: ArrayTree, /) -> ArrayTree:
-        """The controller's state before the first epoch."""
+        """Returns the controller's initial state, given the initial strength."""
 
 
 class UpdateFunction(Protocol):
     def __call__(
         self, signal: ArrayTree, state: ArrayTree, strength: ArrayTree, /
     ) -> tuple[ArrayTree, ArrayTree]:
-        """The strength for the next epoch and the new state, from what validation showed after this one."""
+        """Returns the next epoch's strength and the new state, given this epoch's validation signal."""
 
 
 class Controller(NamedTuple):
-    """A pair of pure functions that move a strength.
+    """A pair of pure functions that adjust a regulariser's strength between epochs.
 
     Attributes:
-      init: `init(strength) -> state`.
-      update: `update(signal, state, strength) -> (strength, state)`, to call after each epoch.
+      init: `init(strength) -> state`. Call it once, with the initial strength.
+      update: `update(signal, state, strength) -> (strength, state)`. Call it after each epoch, with the
+        validation signal and the strength used in that epoch. It returns the strength for the next epoch.
     """
 
     init: InitFunction
@@ -35,13 +36,17 @@ class Controller(NamedTuple):
 
 
 def check_bounds(bounds: tuple[float, float]) -> None:
+    """Raises `UserError` unless `bounds` is `(low, high)` with `low <= high`."""
     if not bounds[0] <= bounds[1]:
         raise UserError(f"bounds must be (low, high), not {bounds}.")
 
 
 def as_arrays(gap: ArrayLike, strength: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Returns both as float32 arrays, after checking that `gap` is a scalar or has the strength's shape."""
     gap = jnp.asarray(gap, jnp.float32)
     strength = jnp.asarray(strength, jnp.float32)
     if gap.shape not in ((), strength.shape):
-        raise UserError(f"A signal of shape {gap.shape} cannot steer a strength of shape {strength.shape}.")
+        raise UserError(
+            f"The signal must be a scalar or match the strength's shape {strength.shape}, not {gap.shape}."
+        )
     return gap, strength

@@ -1,4 +1,4 @@
-"""The published rules: the thesis's and AdaFocal's."""
+"""The published update rules: the thesis's and AdaFocal's."""
 
 from typing import NamedTuple
 
@@ -12,17 +12,26 @@ from adacal_jax.metrics import Reliability
 
 
 class AdaptiveState(NamedTuple):
-    epoch: jax.Array  # How many epochs have ended.
+    epoch: jax.Array  # The number of completed epochs.
 
 
-def _count_epochs(_: object) -> AdaptiveState:
+def _init_epoch_count(_: object) -> AdaptiveState:
     return AdaptiveState(jnp.zeros((), jnp.int32))
 
 
 def adaptive(rate: float = 0.5, start: int = 30, bounds: tuple[float, float] = (0.0, 1.0)) -> Controller:
-    """The thesis's rule, `strength <- clip(strength + rate * gap)` (equations 4.4 and 4.11).
+    """The thesis's integral controller, `strength <- clip(strength + rate * gap)` (equations 4.4 and 4.11).
 
-    Call `update` after every epoch. The call after epoch `start` is the first to move the strength.
+    Call `update` after every epoch. Its signal is `confidence_gap`: a scalar, or `[K]` for per-class
+    strengths.
+
+    Args:
+      rate: the step size, in units of strength per unit of gap. It must not be negative.
+      start: the first epoch, counted from 1, after which the strength is updated.
+      bounds: the `(low, high)` range that the strength is clipped to.
+
+    Returns:
+      A `Controller`.
     """
     check_bounds(bounds)
     if not rate >= 0:
@@ -31,28 +40,38 @@ def adaptive(rate: float = 0.5, start: int = 30, bounds: tuple[float, float] = (
     def update(gap: ArrayLike, state: AdaptiveState, strength: ArrayLike) -> tuple[jax.Array, AdaptiveState]:
         gap, strength = as_arrays(gap, strength)
         epoch = state.epoch + 1
-        moved = jnp.clip(strength + rate * gap, *bounds)
-        return jnp.where((epoch >= start) & jnp.isfinite(gap), moved, strength), AdaptiveState(epoch)
+        updated = jnp.clip(strength + rate * gap, *bounds)
+        return jnp.where((epoch >= start) & jnp.isfinite(gap), updated, strength), AdaptiveState(epoch)
 
-    return Controller(_count_epochs, update)
+    return Controller(_init_epoch_count, update)
 
 
 def adafocal(bounds: tuple[float, float] = (-2.0, 20.0), switch: float = 0.2) -> Controller:
-    """AdaFocal's rule (Ghosh et al., 2022), a gamma for each bin of confidence.
+    """AdaFocal's update rule, which keeps one focal-loss gamma per confidence bin (Ghosh et al., 2022).
 
-    The strength is `{"gamma": [M], "edges": [M + 1]}`, and the signal is `metrics.reliability` with
-    `equal_mass=True`. A gamma that shrinks below `switch` changes between focal and inverse focal.
+    Each bin's gamma is multiplied by `exp(sign(gamma) * (confidence - accuracy))`, and the bin edges are
+    replaced by those of the signal. The strength is `{"gamma": [M], "edges": [M + 1]}`, as `losses.adafocal`
+    takes them. The signal is the result of `metrics.reliability` with `equal_mass=True`.
+
+    Args:
+      bounds: the `(low, high)` range that each gamma is clipped to. A negative gamma means inverse focal
+        loss.
+      switch: when `|gamma|` falls below this, gamma is set to this magnitude with the opposite sign, which
+        switches the bin between focal and inverse focal loss.
+
+    Returns:
+      A `Controller`.
     """
     check_bounds(bounds)
 
     def update(bins: Reliability, state: AdaptiveState, strength: dict) -> tuple[dict, AdaptiveState]:
         gap, gamma = as_arrays(bins.confidence - bins.accuracy, strength["gamma"])
         sign = jnp.where(gamma >= 0, 1.0, -1.0)
-        moved = gamma * jnp.exp(sign * gap)
-        moved = jnp.clip(jnp.where(jnp.abs(moved) < switch, -sign * switch, moved), *bounds)
+        updated = gamma * jnp.exp(sign * gap)
+        updated = jnp.clip(jnp.where(jnp.abs(updated) < switch, -sign * switch, updated), *bounds)
         edges = jnp.where(jnp.isfinite(bins.edges), bins.edges, strength["edges"])
-        return {"gamma": jnp.where(jnp.isfinite(gap), moved, gamma), "edges": edges}, AdaptiveState(
+        return {"gamma": jnp.where(jnp.isfinite(gap), updated, gamma), "edges": edges}, AdaptiveState(
             state.epoch + 1
         )
 
-    return Controller(_count_epochs, update)
+    return Controller(_init_epoch_count, update)

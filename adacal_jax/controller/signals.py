@@ -1,4 +1,4 @@
-"""What validation tells a controller. Positive means overconfident, and NaN means no news."""
+"""The validation signals that controllers take. Positive means overconfident, and NaN means no data."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,12 @@ _CLASSWISE_BINS = 100
 
 
 class ClassGaps(NamedTuple):
-    """Each class's gap, and how many validation examples stand behind it, as `[K]` arrays."""
+    """Per-class confidence gaps, as `class_gaps` returns them.
+
+    Attributes:
+      gap: each class's confidence gap, `[K]`. Positive means overconfident, and NaN means no examples.
+      support: the (weighted) number of validation examples that each gap was estimated from, `[K]`.
+    """
 
     gap: jax.Array
     support: jax.Array
@@ -35,7 +40,7 @@ def _class_gaps(inputs: Inputs, top: TopLabel, *, signal: str, top_r: int, thres
     classes = jnp.arange(probs.shape[1])
     truth = (inputs.targets[:, None] == classes[None]) & top.mask[:, None]
     if signal == "classwise":
-        # Too high above one half, or too low below it: either way the probability is too extreme.
+        # Overconfident means too extreme: too high in a bin above 0.5, or too low in a bin below 0.5.
         side = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
         excess = (class_excess(inputs, top, _CLASSWISE_BINS) * side[None]).sum(1)
         support = (weights[:, None] * (truth + probs)).sum(0) / 2
@@ -46,9 +51,9 @@ def _class_gaps(inputs: Inputs, top: TopLabel, *, signal: str, top_r: int, thres
         ranked = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(top_r, classes.size))[1]
         chosen = (ranked[:, :, None] == classes[None, None]).any(1)
 
-    def one_class(p: jax.Array, is_label: jax.Array, counts: jax.Array) -> ClassGaps:
-        support = (weights * counts).sum()
-        return ClassGaps((weights * counts * (p - is_label)).sum() / support, support)
+    def one_class(p: jax.Array, is_label: jax.Array, selected: jax.Array) -> ClassGaps:
+        support = (weights * selected).sum()
+        return ClassGaps((weights * selected * (p - is_label)).sum() / support, support)
 
     return jax.vmap(one_class, in_axes=1)(probs, truth, chosen & top.mask[:, None])
 
@@ -64,14 +69,29 @@ def class_gaps(
     from_logits: bool = False,
     weights: ArrayLike | None = None,
 ) -> ClassGaps:
-    """The gap of each class, with its support. A class with no examples gets NaN.
+    """Computes each class's confidence gap, and the number of examples that it is based on.
+
+    Class k's gap is the mean of `probs[:, k] - (labels == k)` over the examples that `signal` selects:
+
+    - `"predicted"`: those predicted as k (equation 4.11).
+    - `"top_r"`: those with k among their `top_r` most probable classes.
+    - `"threshold"`: those whose probability of k is above `threshold`.
+    - `"classwise"`: all examples, binned as for classwise ECE. Differences in bins below 0.5 are negated, so
+      that probabilities that are too extreme count as overconfident on both sides. The sum is divided by
+      `2 * support`, where the support is the mean of class k's label count and its total probability.
 
     Args:
-      probs, labels, mask, from_logits, weights: as for the metrics.
-      signal: which of class k's probabilities are averaged against its frequency. `predicted`: those
-        of the examples predicted as k (equation 4.11). `top_r`: those among an example's `top_r`
-        largest. `threshold`: those above `threshold`. `classwise`: all, as the over- less the
-        underconfident bins of k's classwise ECE, per example of k.
+      probs: predicted probabilities, `[..., K]`, or logits if `from_logits` is set.
+      labels: integer class indices, `[...]`.
+      signal: which examples count towards a class's gap, as listed above.
+      top_r: the number of top classes, for `signal="top_r"`.
+      threshold: the probability to exceed, in [0, 1), for `signal="threshold"`.
+      mask: `[...]`, false for examples to ignore, such as padding.
+      from_logits: whether `probs` holds logits.
+      weights: per-example weights, `[...]`.
+
+    Returns:
+      A `ClassGaps` of two `[K]` arrays. A class with no examples gets a NaN gap.
     """
     if signal not in CLASS_SIGNALS:
         raise unknown("class signal", signal, CLASS_SIGNALS)
@@ -91,9 +111,21 @@ def confidence_gap(
     from_logits: bool = False,
     weights: ArrayLike | None = None,
 ) -> jax.Array:
-    """`ECEOC - ECEUC` of equation 4.4, which is mean confidence less accuracy whatever the bins.
+    """Computes mean confidence minus accuracy, which is positive for an overconfident model.
 
-    With `per_class`, `[K]` gaps by predicted class (equation 4.11), NaN for a class never predicted.
+    This equals `ECEOC - ECEUC` in equation 4.4 (the overconfident minus the underconfident part of ECE) for
+    any binning, so there is no `num_bins` argument.
+
+    Args:
+      probs: predicted probabilities, `[..., K]`, or logits if `from_logits` is set.
+      labels: integer class indices, `[...]`.
+      per_class: compute one gap per predicted class (equation 4.11).
+      mask: `[...]`, false for examples to ignore, such as padding.
+      from_logits: whether `probs` holds logits.
+      weights: per-example weights, `[...]`.
+
+    Returns:
+      A scalar, or `[K]` with `per_class`, where a class that is never predicted gets NaN.
     """
     if per_class:
         return class_gaps(probs, labels, mask=mask, from_logits=from_logits, weights=weights).gap

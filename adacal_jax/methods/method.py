@@ -1,4 +1,4 @@
-"""A method is data: a regulariser, and a way to steer it or none."""
+"""A training method: a regulariser, and optionally a controller that adapts its strength."""
 
 import dataclasses
 import math
@@ -15,14 +15,15 @@ from adacal_jax.methods.steering import Plan, Signal, Steering
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A row of the table of methods. Pass your own as `Config(method=...)`.
+    """A training method, such as an entry of `METHODS`. Pass your own as `Config(method=...)`.
 
     Attributes:
-      name: its name in run folders and tables. Rename it when you change what it does.
-      regularizer: how the strength acts.
-      steering: how validation moves the strength; None keeps it fixed.
-      scaled: report and predict at the fitted temperature.
-      averaged: by default, train at a constant rate after a warm-up, and average the weights.
+      name: the name used in run folders and result tables. Rename the method when you change what it does.
+      regularizer: the regulariser applied during training.
+      steering: how the strength is updated from the validation set after each epoch. None keeps it fixed.
+      scaled: whether to apply the fitted temperature to reported metrics and to predictions.
+      averaged: whether, by default, to train at a constant learning rate after a warm-up, and to use an EMA
+        of the weights.
     """
 
     name: str
@@ -33,30 +34,50 @@ class Method:
 
     @property
     def has_strength(self) -> bool:
+        """Whether the regulariser has a strength, either a default value or a pytree built by `expand`."""
         return self.regularizer.default is not None or self.regularizer.expand is not None
 
     @property
     def settings(self) -> tuple[str, ...]:
-        """The optional settings of a run that make a difference to this method."""
-        own = ("strength",) if self.regularizer.default is not None else ()
+        """The names of the optional `Config` settings that affect this method, such as `"strength"`."""
+        strength_setting = ("strength",) if self.regularizer.default is not None else ()
         if self.steering is None:
-            return own
-        return own + self.steering.settings + (("class_signal",) if self.regularizer.per_class else ())
+            return strength_setting
+        return (
+            strength_setting
+            + self.steering.settings
+            + (("class_signal",) if self.regularizer.per_class else ())
+        )
 
     def check_strength(self, strength: float) -> None:
+        """Raises `UserError` unless `strength` is finite and within the regulariser's bounds.
+
+        Args:
+          strength: the value to check.
+        """
         low, high = self.regularizer.bounds
         if not (low <= strength <= high and math.isfinite(strength)):
             raise UserError(f"strength {strength:g} is out of bounds: {self.name} takes {low:g} to {high:g}.")
 
     def control(self, plan: Plan) -> tuple[Signal, Controller]:
-        """The signal and the controller for one run."""
+        """Builds the validation signal and the controller for one run.
+
+        Args:
+          plan: the run's learning rates and controller settings.
+
+        Returns:
+          `(signal, controller)`, where `signal(val_logits, val_labels)` computes the first argument of
+          `controller.update`. Without `steering`, the controller leaves the strength unchanged.
+        """
         if self.steering is None:
             return lambda *_: None, Controller(lambda _: (), lambda _, state, strength: (strength, state))
         return self.steering.build(self.regularizer, plan)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Several(Regularizer):
+class _CombinedRegularizer(Regularizer):
+    """The regulariser of a combined method. Its strength is a dict, keyed by the names of its parts."""
+
     parts: tuple[Method, ...] = ()
 
     def for_examples(self, strength: dict, labels: jax.Array) -> dict:
@@ -64,16 +85,25 @@ class _Several(Regularizer):
 
 
 def combine(parts: Sequence[Method], name: str | None = None) -> Method:
-    """Several methods at once, each with its own strength, kept in a dict under its name.
+    """Combines several methods into one, in which each keeps its own strength and controller.
 
-    Their hooks run in turn, and each loss adds what it has beyond cross-entropy.
+    The combined strength is a dict keyed by method name. The parts' hooks are applied in order. The loss is
+    cross-entropy, plus each part's loss minus cross-entropy. Parts whose steering has `closes_gap` each see
+    an equal fraction of the confidence gap, so that together they do not overcorrect.
+
+    Args:
+      parts: the methods to combine. Their regularisers must have different names.
+      name: the combined method's name. By default, the parts' names joined by `+`.
+
+    Returns:
+      A `Method`, which is `scaled` or `averaged` if any part is.
     """
     kinds = [part.regularizer.name for part in parts]
     if len(set(kinds)) < len(kinds):
         raise UserError(f"Combine different regularisers, not {' and '.join(kinds)}.")
     steered = [part for part in parts if part.steering is not None]
 
-    def in_turn(hook: str) -> Callable:
+    def chain_hooks(hook: str) -> Callable:
         def apply(key: jax.Array, value: Batch | jax.Array, strength: dict) -> Batch | jax.Array:
             for part, part_key in zip(parts, jax.random.split(key, len(parts)), strict=True):
                 value = getattr(part.regularizer, hook)(part_key, value, strength[part.name])
@@ -90,30 +120,30 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
 
     def build(_: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
         sharing = [part.name for part in steered if part.steering and part.steering.closes_gap]
-        loops = {
+        controls = {
             part.name: part.control(plan._replace(share=1 / len(sharing)) if part.name in sharing else plan)
             for part in steered
         }
 
         def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
-            moved = {n: rule.update(signal[n], state[n], strength[n]) for n, (_, rule) in loops.items()}
-            return strength | {n: pair[0] for n, pair in moved.items()}, {
-                n: pair[1] for n, pair in moved.items()
+            updated = {n: rule.update(signal[n], state[n], strength[n]) for n, (_, rule) in controls.items()}
+            return strength | {n: pair[0] for n, pair in updated.items()}, {
+                n: pair[1] for n, pair in updated.items()
             }
 
         return (
-            lambda logits, labels: {n: signal(logits, labels) for n, (signal, _) in loops.items()},
+            lambda logits, labels: {n: signal(logits, labels) for n, (signal, _) in controls.items()},
             Controller(
-                lambda strength: {n: rule.init(strength[n]) for n, (_, rule) in loops.items()}, update
+                lambda strength: {n: rule.init(strength[n]) for n, (_, rule) in controls.items()}, update
             ),
         )
 
     settings = tuple(sorted({setting for part in steered for setting in part.settings} - {"strength"}))
-    regularizer = _Several(
+    regularizer = _CombinedRegularizer(
         "+".join(kinds),
-        on_batch=in_turn("on_batch"),
-        on_features=in_turn("on_features"),
-        on_hidden=in_turn("on_hidden"),
+        on_batch=chain_hooks("on_batch"),
+        on_features=chain_hooks("on_features"),
+        on_hidden=chain_hooks("on_hidden"),
         needs_images=any(part.regularizer.needs_images for part in parts),
         loss=loss,
         expand=expand,

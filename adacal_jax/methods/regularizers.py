@@ -1,4 +1,4 @@
-"""How a strength acts: on the batch, on the last layer's features, or on the loss."""
+"""The regularisers: hooks that change the batch, the activations or the loss, given a strength."""
 
 import dataclasses
 import functools
@@ -18,7 +18,13 @@ ADAFOCAL_BINS = 15
 
 
 class Batch(NamedTuple):
-    """Inputs `[B, ...]`, and each one's labels and their weights as `[J, B]`; J is 1 until mixed."""
+    """A training batch in which each example has J weighted labels. J is 1, and each mixing step doubles it.
+
+    Attributes:
+      inputs: the standardised inputs, `[B, ...]`.
+      labels: integer class indices, `[J, B]`.
+      weights: the weight of each label's loss, `[J, B]`.
+    """
 
     inputs: jax.Array
     labels: jax.Array
@@ -35,21 +41,21 @@ def _same_features(key: jax.Array, features: jax.Array, strength: ArrayTree) -> 
 
 @dataclasses.dataclass(frozen=True)
 class Regularizer:
-    """A way to lower confidence, with a dial. Set the hooks that it needs, and leave the rest.
+    """A regulariser that lowers confidence, with an adjustable strength. Set only the hooks that it needs.
 
     Attributes:
-      name: what it is. Two of one name cannot be combined.
-      default: the first strength, or None where it has none.
-      bounds: the strengths allowed.
-      per_class: keep a strength a class. Hooks then get one an example, picked by its label.
-      on_batch: `(key, Batch, strength) -> Batch`.
-      on_features: `(key, features [B, F], strength) -> features`, before the last layer.
-      loss: `(logits [B, K], labels [B], strength) -> [B]`, in place of cross-entropy.
-      adapt_rate: equation 4.4's step, in this strength's units.
-      scale: how the strength maps to confidence, for the `auto` controller.
-      expand: `(first strength, num_classes) -> pytree`, for a strength of several arrays.
-      on_hidden: `(key, activations, strength) -> activations`, after each stage of a built-in backbone.
-      needs_images: it has no meaning for the rows of a table.
+      name: identifies the kind of regulariser. Two with the same name cannot be combined.
+      default: the default initial strength, or None if it has no strength.
+      bounds: the allowed `(low, high)` range of the strength.
+      per_class: whether to keep one strength per class. The hooks then get `strength[labels]`, `[B]`.
+      on_batch: `(key, Batch, strength) -> Batch`, applied before the forward pass.
+      on_features: `(key, features [B, F], strength) -> features`, applied before the last layer.
+      loss: `(logits [B, K], labels [B], strength) -> [B]`, used in place of cross-entropy.
+      adapt_rate: the default step size of equation 4.4, in this strength's units.
+      scale: how the strength affects confidence, for the `auto` and `forecast` controllers.
+      expand: `(initial strength, num_classes) -> pytree`, for a strength that consists of several arrays.
+      on_hidden: `(key, activations, strength) -> activations`, applied between a built-in backbone's stages.
+      needs_images: whether it works only on images, and not on tabular data.
     """
 
     name: str
@@ -68,21 +74,39 @@ class Regularizer:
     needs_images: bool = False
 
     def init(self, value: float | None, num_classes: int) -> ArrayTree:
-        """The first strength, as float32 arrays; `value` overrides the default."""
+        """Builds the initial strength.
+
+        Args:
+          value: the initial value, or None to use `default` (0 if that is None too).
+          num_classes: the number of classes, K.
+
+        Returns:
+          A float32 scalar, or `[K]` with `per_class`, or the pytree that `expand` builds.
+        """
         value = (self.default or 0.0) if value is None else value
         if self.expand is not None:
             return jax.tree.map(lambda x: jnp.array(x, jnp.float32), self.expand(value, num_classes))
         return jnp.full((num_classes,) if self.per_class else (), value, jnp.float32)
 
     def for_examples(self, strength: ArrayTree, labels: jax.Array) -> ArrayTree:
-        """The strength as the hooks get it: equation 4.12 picks it by the training label."""
+        """Selects the strength that the hooks get for a batch.
+
+        Args:
+          strength: the current strength, with the structure that `init` returns.
+          labels: the batch's training labels, `[B]`.
+
+        Returns:
+          `strength[labels]` with `per_class` (equation 4.12), and otherwise `strength` itself.
+        """
         return strength[labels] if self.per_class else strength
 
     def by_class(self) -> "Regularizer":
+        """Returns a copy of this regulariser that keeps one strength per class."""
         return dataclasses.replace(self, per_class=True)
 
 
 def _mixed(mixer: Callable, key: jax.Array, batch: Batch, strength: jax.Array) -> Batch:
+    """Mixes the inputs with `mixer`, and appends the partners' labels with weight `1 - lam`."""
     inputs, partners, lam = mixer(key, batch.inputs, strength)
     lam = jnp.broadcast_to(lam, batch.weights.shape)
     return Batch(
@@ -97,7 +121,7 @@ def _augmix(key: jax.Array, batch: Batch, share: jax.Array) -> Batch:
 
 
 def _log_scale(slope: float, unit: float) -> Scale:
-    """For a strength whose effect grows as `log(1 + strength / unit)`."""
+    """Returns the `Scale` with `natural = slope * log(1 + strength / unit)`."""
     return Scale(lambda s: slope * jnp.log1p(s / unit), lambda natural: unit * jnp.expm1(natural / slope))
 
 
@@ -124,7 +148,7 @@ DEEP_DROPOUT = Regularizer(
     on_hidden=losses.dropout,
     scale=linear_scale(0.7),
 )
-# The strength is the smoothing factor. Dropout stays at its default rate, and does part of the work.
+# The strength is label smoothing's alpha. Dropout, fixed at its default rate, does part of the regularising.
 SMOOTHING_OVER_DROPOUT = dataclasses.replace(
     LABEL_SMOOTHING, on_features=lambda key, features, _: losses.dropout(key, features, 0.2)
 )

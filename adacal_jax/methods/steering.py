@@ -1,4 +1,4 @@
-"""Pairs a signal with a controller, for one regulariser in one run."""
+"""Pairs a validation signal with a controller, for a given regulariser and run."""
 
 import dataclasses
 import functools
@@ -17,28 +17,44 @@ Signal = Callable[[jax.Array, jax.Array], ArrayTree]
 
 
 class Plan(NamedTuple):
-    """What a controller may know of a run. A setting is None where the method does not use it."""
+    """The facts about a run that a controller is built from. A setting is None if the method does not use it.
 
-    learning_rates: tuple[float, ...]  # One an epoch.
+    Attributes:
+      learning_rates: the learning rate of each epoch.
+      steps_per_epoch: the number of optimiser steps in an epoch.
+      adapt_rate: the step size of equation 4.4. None means the regulariser's own `adapt_rate`.
+      adapt_start: the first epoch, counted from 1, after which equation 4.4 updates the strength.
+      class_signal: the signal that updates per-class strengths, the `signal` of `controller.class_gaps`.
+      top_r: the `top_r` of `controller.class_gaps`.
+      threshold: the `threshold` of `controller.class_gaps`.
+      averaged: whether validation uses the EMA of the weights.
+      weights: the weights of the validation examples, `[N]`, or None for equal weights.
+      share: the fraction of the confidence gap that this controller should correct. It is below 1 when
+        several controllers of a combined method correct the same gap.
+    """
+
+    learning_rates: tuple[float, ...]
     steps_per_epoch: int
     adapt_rate: float | None = None
     adapt_start: int | None = None
     class_signal: str | None = None
     top_r: int | None = None
     threshold: float | None = None
-    averaged: bool = False  # Validation sees averaged weights.
-    weights: np.ndarray | None = None  # Of the validation rows.
-    share: float = 1.0  # The part of the gap that is this strength's to close, where several are steered.
+    averaged: bool = False
+    weights: np.ndarray | None = None
+    share: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Steering:
-    """How validation moves a strength.
+    """A recipe for updating a strength from the validation set: which signal, and which controller.
 
     Attributes:
-      build: `(regularizer, plan) -> (signal, controller)`, with `signal(val_logits, val_labels)`.
-      settings: which of `Plan`'s optional settings it reads.
-      closes_gap: it asks for all the strength that the gap calls for, so several such must share it.
+      build: `(regularizer, plan) -> (signal, controller)`, where `signal(val_logits, val_labels)` computes
+        the first argument of `controller.update`.
+      settings: the names of the optional `Plan` settings that `build` reads.
+      closes_gap: whether the controller tries to correct the whole confidence gap by itself. `combine`
+        divides the gap between such controllers, through `Plan.share`.
     """
 
     build: Callable[[Regularizer, Plan], tuple[Signal, Controller]]
@@ -47,12 +63,12 @@ class Steering:
 
 
 def _class_signal(plan: Plan) -> Signal:
-    given = {"signal": plan.class_signal, "top_r": plan.top_r, "threshold": plan.threshold}
-    options: dict = {name: value for name, value in given.items() if value is not None}
+    settings = {"signal": plan.class_signal, "top_r": plan.top_r, "threshold": plan.threshold}
+    options: dict = {name: value for name, value in settings.items() if value is not None}
 
     def signal(logits: jax.Array, labels: jax.Array) -> controller.ClassGaps:
-        found = controller.class_gaps(logits, labels, from_logits=True, weights=plan.weights, **options)
-        return found._replace(gap=plan.share * found.gap)
+        gaps = controller.class_gaps(logits, labels, from_logits=True, weights=plan.weights, **options)
+        return gaps._replace(gap=plan.share * gaps.gap)
 
     return signal
 
@@ -83,7 +99,7 @@ def _forecast(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]
 
 
 def _auto(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
-    if plan.averaged and not regularizer.per_class:  # `auto` knows nothing of the average's lag.
+    if plan.averaged and not regularizer.per_class:  # `auto` does not model the EMA's lag.
         return _forecast(regularizer, plan)
     rule = controller.auto(plan.learning_rates, plan.steps_per_epoch, regularizer.bounds, regularizer.scale)
     return _class_signal(plan) if regularizer.per_class else _mean_signal(plan), rule

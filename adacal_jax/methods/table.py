@@ -1,4 +1,4 @@
-"""The table of methods."""
+"""The registry of built-in methods."""
 
 import dataclasses
 import types
@@ -9,7 +9,7 @@ from adacal_jax.methods.method import Method, combine
 from adacal_jax.methods.steering import AUTO, FORECAST, PER_BIN, THESIS
 
 _ROWS = (
-    # The thesis's nine.
+    # The nine methods that the thesis evaluates.
     Method("standard", r.NONE),
     Method("temperature_scaling", r.NONE, scaled=True),
     Method("ls", r.LABEL_SMOOTHING),
@@ -19,7 +19,7 @@ _ROWS = (
     Method("adaptive_mixup", r.MIXUP, THESIS),
     Method("adaptive_dropout", r.DROPOUT, THESIS),
     Method("class_adaptive_ls", r.LABEL_SMOOTHING.by_class(), THESIS),
-    # The slides' methods, and rivals.
+    # Methods from the thesis's slides, and published baselines.
     Method("focal", r.FOCAL),
     Method("inverse_focal", r.INVERSE_FOCAL),
     Method("logit_l1", r.LOGIT_L1),
@@ -27,7 +27,7 @@ _ROWS = (
     Method("dual_focal", r.DUAL_FOCAL),
     Method("mbls", r.MBLS),
     Method("adafocal", r.ADAFOCAL, PER_BIN),
-    # The thesis's future work.
+    # Methods that the thesis proposes as future work.
     Method("adaptive_focal", r.SIGNED_FOCAL, THESIS),
     Method("class_adaptive_mixup", r.MIXUP.by_class(), THESIS),
     Method("class_adaptive_dropout", r.DROPOUT.by_class(), THESIS),
@@ -36,7 +36,7 @@ _ROWS = (
     Method("adaptive_augmix", r.AUGMIX, THESIS),
     Method("deep_dropout", r.DEEP_DROPOUT),
     Method("adaptive_deep_dropout", r.DEEP_DROPOUT, THESIS),
-    # Our controller.
+    # Methods that use our `auto` controller.
     Method("auto", r.SMOOTHING_OVER_DROPOUT, AUTO),
     Method("auto_ls", r.LABEL_SMOOTHING, AUTO),
     Method("auto_mixup", r.MIXUP, AUTO),
@@ -46,7 +46,7 @@ _ROWS = (
     Method("auto_cutmix", r.CUTMIX, AUTO),
     Method("auto_augmix", r.AUGMIX, AUTO),
     Method("auto_deep_dropout", r.DEEP_DROPOUT, AUTO),
-    # Our recipe, and its parts.
+    # Our `adacal` method, and its components alone.
     Method("adacal", r.MIX, FORECAST, averaged=True),
     Method("averaged", r.NONE, averaged=True),
     Method("mix", r.MIX),
@@ -54,7 +54,8 @@ _ROWS = (
 METHODS = types.MappingProxyType({row.name: row for row in _ROWS})
 
 
-def _one(text: str) -> Method:
+def _parse_method(text: str) -> Method:
+    """Parses `name` or `name@strength` into a method."""
     name, has_value, value = text.strip().partition("@")
     if name not in METHODS:
         raise unknown("method", name, METHODS)
@@ -72,8 +73,16 @@ def _one(text: str) -> Method:
 
 
 def get(method: str | Method) -> Method:
-    """Looks a method up. `a+b` combines methods, and `a@0.1` sets one's first strength."""
+    """Looks up a method by name.
+
+    Args:
+      method: a key of `METHODS`, or a `Method`, which is returned unchanged. `"ls@0.1"` sets the initial
+        strength, and `"ls+mixup"` combines methods with `combine`.
+
+    Returns:
+      The `Method`. An unknown name or an invalid strength raises `UserError`.
+    """
     if isinstance(method, Method):
         return method
-    parts = [_one(text) for text in str(method).split("+")]
+    parts = [_parse_method(text) for text in str(method).split("+")]
     return parts[0] if len(parts) == 1 else combine(parts, method.replace(" ", ""))
