@@ -6,19 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-Augmentation = Callable[[jax.Array, jax.Array], jax.Array]  # From a key and a batch of raw images.
+Augmentation = Callable[[jax.Array, jax.Array], jax.Array]  # (key, raw images) -> augmented images.
 
 _PAD = 4
 
 
 def flip(key: jax.Array, images: jax.Array) -> jax.Array:
-    """Mirrors about half of the images."""
+    """Flips each image horizontally with probability 0.5."""
     chosen = jax.random.bernoulli(key, shape=(len(images),) + (1,) * (images.ndim - 1))
     return jnp.where(chosen, images[:, :, ::-1], images)
 
 
 def _shifted(images: jax.Array, offsets: jax.Array, axis: int) -> jax.Array:
-    """Each image's own window along an axis, as a choice among fixed slices: TPUs are slow at gathers."""
+    """Pads `axis` with zeros, and crops each image back to its size, starting at that image's offset.
+
+    It selects among static slices instead of gathering, because gathers are slow on TPUs.
+    """
     padding = [(_PAD, _PAD) if other == axis else (0, 0) for other in range(images.ndim)]
     padded = jnp.pad(images, padding)
     offsets = offsets.reshape(-1, *[1] * (images.ndim - 1))
@@ -29,7 +32,7 @@ def _shifted(images: jax.Array, offsets: jax.Array, axis: int) -> jax.Array:
 
 
 def crop(key: jax.Array, images: jax.Array) -> jax.Array:
-    """Pads with zeros and cuts a random window of the first size."""
+    """Pads each image with 4 zeros on every side, and takes a random crop of the original size."""
     corners = jax.random.randint(key, (len(images), 2), 0, 2 * _PAD + 1)
     return _shifted(_shifted(images, corners[:, 0], axis=1), corners[:, 1], axis=2)
 
@@ -47,9 +50,10 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 
 
 def standardize(x: jax.Array, statistics: dict) -> jax.Array:
+    """Returns `(x - mean) / std` as float32, using those keys of `statistics`, or `x` if it is empty."""
     if not statistics:
         return x
-    if x.ndim == 3 and statistics["mean"].size == 3:  # Grey images, for a network that was trained on colour.
+    if x.ndim == 3 and statistics["mean"].size == 3:  # Greyscale input to a network pretrained on RGB.
         x = x[..., None]
     mean, std = (lax.broadcast_to_rank(statistics[name], x.ndim) for name in ("mean", "std"))
     return (x.astype(jnp.float32) - mean) / std

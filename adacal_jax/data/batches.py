@@ -1,4 +1,4 @@
-"""Training batches. A source hands them over in chunks, so that one device call can take several steps."""
+"""Training batches. They are grouped into chunks, so that one call to the device can run several steps."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -20,7 +20,7 @@ class Examples(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Batches stacked on a first axis of fixed length, of which the first `steps` count."""
+    """Several batches stacked as `[steps_per_chunk, B, ...]`. Only the first `steps` are not padding."""
 
     batches: Examples
     steps: int
@@ -28,11 +28,11 @@ class Chunk(NamedTuple):
 
 class BatchSource(Protocol):
     def epoch(self, epoch: int) -> Iterator[Chunk]:
-        """That epoch's batches, which depend on nothing but the seed and the epoch's number."""
+        """Yields the chunks of one epoch. They depend only on the seed and the epoch number."""
 
 
 class Order(NamedTuple):
-    """Which rows make which batch. An epoch's short last batch is dropped, and is another one each time."""
+    """Shuffles the examples into batches. The last, partial batch is dropped, and differs in every epoch."""
 
     key: jax.Array
     examples: int
@@ -40,7 +40,7 @@ class Order(NamedTuple):
     steps_per_chunk: int
 
     def chunks(self, epoch: int) -> Iterator[tuple[np.ndarray, int]]:
-        """Each chunk's rows `[steps_per_chunk, batch_size]`, and how many of its steps count."""
+        """Yields each chunk's example indices `[steps_per_chunk, batch_size]` and its unpadded length."""
         steps = self.examples // self.batch_size
         order = np.asarray(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
         rows = order[: steps * self.batch_size].reshape(steps, -1)
@@ -50,29 +50,35 @@ class Order(NamedTuple):
 
 
 def _weights(split: Split) -> np.ndarray:
-    given = split.notes.weights
-    return np.ones(len(split.y), np.float32) if given is None else (given / given.mean()).astype(np.float32)
+    """Returns the example weights normalised to mean 1, or ones if the split has none."""
+    weights = split.notes.weights
+    return (
+        np.ones(len(split.y), np.float32)
+        if weights is None
+        else (weights / weights.mean()).astype(np.float32)
+    )
 
 
 class InMemory:
-    """Every device holds the whole split, and picks its share of each batch from it."""
+    """A `BatchSource` that replicates the whole split on every device, and gathers batches there."""
 
     def __init__(self, split: Split, order: Order, devices: Devices):
-        def gather(whole: Examples, rows: jax.Array) -> Examples:
-            return jax.tree.map(lambda column: column[rows], whole)
+        def gather(examples: Examples, rows: jax.Array) -> Examples:
+            return jax.tree.map(lambda column: column[rows], examples)
 
         devices.check_fits(np.asarray(split.x).nbytes)
         self._order = order
-        self._whole = Examples(*devices.put((split.x, split.y, _weights(split))))
+        self._examples = Examples(*devices.put((split.x, split.y, _weights(split))))
         self._gather = jax.jit(gather, out_shardings=devices.sliced_chunks)
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
+        """Yields the chunks of one epoch, sharded across the devices."""
         for rows, steps in self._order.chunks(epoch):
-            yield Chunk(self._gather(self._whole, rows), steps)
+            yield Chunk(self._gather(self._examples, rows), steps)
 
 
 class FromDisk:
-    """The same batches as `InMemory` gives. Each host decodes only the share that its own devices take."""
+    """A `BatchSource` that streams `InMemory`'s batches from disk. Each host decodes only its own shards."""
 
     def __init__(self, images: Streamed, split: Split, order: Order, devices: Devices):
         self._images = images
@@ -80,22 +86,24 @@ class FromDisk:
         self._weights = _weights(split)
         self._order = order
         self._sharding = devices.sliced_chunks
-        shares = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
-        self._own = np.sort(np.concatenate([np.arange(order.batch_size)[share] for share in shares]))
+        shards = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
+        self._local_rows = np.sort(np.concatenate([np.arange(order.batch_size)[shard] for shard in shards]))
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
-        chunks = [(rows[:, self._own], steps) for rows, steps in self._order.chunks(epoch)]
+        """Yields the chunks of one epoch, sharded across the devices."""
+        chunks = [(rows[:, self._local_rows], steps) for rows, steps in self._order.chunks(epoch)]
         decoded = self._images[np.concatenate([rows.ravel() for rows, _ in chunks])].batches(
             chunks[0][0].size
         )
         for (rows, steps), images in zip(chunks, decoded, strict=True):
-            own = images.reshape(*rows.shape, *images.shape[1:]), self._labels[rows], self._weights[rows]
+            local = images.reshape(*rows.shape, *images.shape[1:]), self._labels[rows], self._weights[rows]
             yield Chunk(
-                Examples(*(jax.make_array_from_process_local_data(self._sharding, x) for x in own)), steps
+                Examples(*(jax.make_array_from_process_local_data(self._sharding, x) for x in local)), steps
             )
 
 
 def batch_source(split: Split, order: Order, devices: Devices) -> BatchSource:
+    """Returns `FromDisk` if the split's images are streamed, and otherwise `InMemory`."""
     return (
         FromDisk(split.x, split, order, devices)
         if isinstance(split.x, Streamed)

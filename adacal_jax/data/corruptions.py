@@ -1,6 +1,6 @@
-"""Corruptions of `[N, H, W, C]` images in [0, 1], after CIFAR-C (Hendrycks and Dietterich, 2019).
+"""Corruptions of `[N, H, W, C]` images in [0, 1], modelled on CIFAR-C (Hendrycks and Dietterich, 2019).
 
-They are made anew, so the images are not those of the published files.
+The corrupted images are generated here, so they differ from those in the published CIFAR-C files.
 """
 
 import io
@@ -18,9 +18,9 @@ def _normal(x: np.ndarray, rng: Random) -> np.ndarray:
     return rng.standard_normal(x.shape, np.float32)
 
 
-def _impulse_noise(x: np.ndarray, share: float, rng: Random) -> np.ndarray:
+def _impulse_noise(x: np.ndarray, fraction: float, rng: Random) -> np.ndarray:
     draws = rng.random(x.shape, np.float32)
-    return np.where(draws < share, draws < share / 2, x)
+    return np.where(draws < fraction, draws < fraction / 2, x)
 
 
 def _separable(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.ndarray:
@@ -29,26 +29,26 @@ def _separable(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.nda
     return np.tensordot(np.tensordot(x, down, (1, 1)), across, (1, 1)).transpose(0, 2, 3, 1)
 
 
-def _gaussian_blur(x: np.ndarray, deviation: float, rng: Random) -> np.ndarray:
+def _gaussian_blur(x: np.ndarray, sigma: float, rng: Random) -> np.ndarray:
     return _separable(
-        x, lambda length: ndimage.gaussian_filter1d(np.eye(length), deviation, axis=0, mode="nearest")
+        x, lambda length: ndimage.gaussian_filter1d(np.eye(length), sigma, axis=0, mode="nearest")
     )
 
 
-def _zoom_blur(x: np.ndarray, limit: float, rng: Random) -> np.ndarray:
+def _zoom_blur(x: np.ndarray, max_zoom: float, rng: Random) -> np.ndarray:
     def zoomed(zoom: float) -> np.ndarray:
         def matrix(length: int) -> np.ndarray:
-            places = np.arange(length) - (length - 1) / 2
-            return np.maximum(1 - np.abs(places[:, None] / zoom - places[None]), 0)
+            positions = np.arange(length) - (length - 1) / 2
+            return np.maximum(1 - np.abs(positions[:, None] / zoom - positions[None]), 0)
 
         return _separable(x, matrix)
 
-    zooms = np.arange(100, round(100 * limit)) / 100
+    zooms = np.arange(100, round(100 * max_zoom)) / 100
     return sum(map(zoomed, zooms), np.zeros_like(x)) / len(zooms)
 
 
 def _brightness(x: np.ndarray, added: float, rng: Random) -> np.ndarray:
-    """HSV's value is the largest channel. Raising it with hue and saturation held scales all three."""
+    """Adds to HSV's value (the largest channel). At fixed hue and saturation, that scales all channels."""
     value = x.max(-1, keepdims=True)
     return np.where(value > 0, x / np.maximum(value, 1e-9), 1) * np.minimum(value + added, 1)
 
@@ -58,10 +58,10 @@ def _contrast(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
     return mean + scale * (x - mean)
 
 
-def _pixelate(x: np.ndarray, share: float, rng: Random) -> np.ndarray:
+def _pixelate(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
     def matrix(length: int) -> np.ndarray:
         small = Image.fromarray(np.eye(length, dtype=np.float32)).resize(
-            (length, max(1, int(length * share))), Image.Resampling.BOX
+            (length, max(1, int(length * scale))), Image.Resampling.BOX
         )
         return np.asarray(small.resize((length, length), Image.Resampling.BOX))
 
@@ -80,6 +80,8 @@ def _jpeg(x: np.ndarray, quality: float, rng: Random) -> np.ndarray:
 
 
 class Corruption(NamedTuple):
+    """A function `apply(images, parameter, rng)`, and its parameter at each severity from 1 to 5."""
+
     apply: Callable[[np.ndarray, float, Random], np.ndarray]
     severities: tuple[float, ...]
 
@@ -99,8 +101,19 @@ CORRUPTIONS = {
 
 
 def corrupted(images: np.ndarray, white: float, name: str, severity: int, rng: Random) -> np.ndarray:
-    """Images with pixels from 0 to `white`, in their own shape and type, at a severity from 1 to 5."""
+    """Applies one corruption to a batch of images.
+
+    Args:
+      images: `[N, H, W, C]` or `[N, H, W]`, with pixels from 0 to `white`.
+      white: the pixel value of white, such as 1 or 255.
+      name: a key of `CORRUPTIONS`.
+      severity: from 1 (mildest) to 5.
+      rng: the random generator for the noise.
+
+    Returns:
+      The corrupted images, with the shape, dtype and pixel range of `images`.
+    """
     corruption = CORRUPTIONS[name]
     unit = (images.reshape(*images.shape[:3], -1) / np.float32(white)).astype(np.float32)
-    found = white * corruption.apply(unit.clip(0, 1), corruption.severities[severity - 1], rng).clip(0, 1)
-    return (found if images.dtype.kind == "f" else np.round(found)).astype(images.dtype).reshape(images.shape)
+    noisy = white * corruption.apply(unit.clip(0, 1), corruption.severities[severity - 1], rng).clip(0, 1)
+    return (noisy if images.dtype.kind == "f" else np.round(noisy)).astype(images.dtype).reshape(images.shape)

@@ -26,11 +26,16 @@ class Remote(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The file name, which is the last part of the URL."""
         return self.url.rpartition("/")[2]
 
 
 def download(files: Sequence[Remote], folder: Path, mirror: str | None = None) -> None:
-    """Puts the files into `folder`, under their official names. Concurrent callers take turns."""
+    """Downloads the files that `folder` lacks, under their official names, and verifies their checksums.
+
+    A lock makes concurrent callers wait for each other. `mirror` is a URL, folder or bucket to fetch the
+    files from, instead of their official URLs.
+    """
     make_folder(folder, "data_dir")
     with claim(folder, ".download", wait=True):
         remove_partials(folder)
@@ -48,10 +53,8 @@ def _open(url: str) -> IO[bytes]:
 
 
 def _fetch(file: Remote, url: str, path: Path) -> None:
-    def failure(why: object) -> UserError:
-        return UserError(
-            f"Could not download {url} ({why}). Get that file some other way and put it at {path}."
-        )
+    def failure(reason: object) -> UserError:
+        return UserError(f"Could not download {url} ({reason}). Download it manually and put it at {path}.")
 
     say(f"Downloading {url} ({file.size / 1e6:,.0f} MB)")
     digest = hashlib.sha256()

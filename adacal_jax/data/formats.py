@@ -18,28 +18,29 @@ from adacal_jax._io.errors import UserError
 
 _PIXELS = 3 * 32 * 32
 _RECONSTRUCT: Any = np.empty(0).__reduce__()[0]
-_ADMITTED = {
+_ALLOWED_GLOBALS = {
     ("numpy", "ndarray"): np.ndarray,
     ("numpy", "dtype"): np.dtype,
     ("numpy.core.multiarray", "_reconstruct"): _RECONSTRUCT,
     ("numpy._core.multiarray", "_reconstruct"): _RECONSTRUCT,
-    ("_codecs", "encode"): lambda text, _: codecs.latin_1_encode(text)[0],  # Python 3's bytes in protocol 2.
+    ("_codecs", "encode"): lambda text, _: codecs.latin_1_encode(text)[0],  # How protocol 2 stores `bytes`.
 }
 
 
 def damaged(path: Path, why: object) -> UserError:
-    return UserError(f"{path} is truncated or damaged: {why}. Replace it, or delete it to download afresh.")
+    """Returns the error to raise for a corrupt data file, with `why` as the reason."""
+    return UserError(f"{path} is truncated or damaged: {why}. Replace it, or delete it to download it again.")
 
 
 class _ArraysOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ADMITTED:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are admitted")
-        return _ADMITTED[module, name]
+        if (module, name) not in _ALLOWED_GLOBALS:
+            raise pickle.UnpicklingError(f"its pickle refers to {module}.{name}, but only arrays are allowed")
+        return _ALLOWED_GLOBALS[module, name]
 
 
 def unpickle(data: bytes, path: Path) -> dict[str, Any]:
-    """One of CIFAR's pickled dicts. Nothing in it can run code."""
+    """Loads one of CIFAR's pickled dicts with a restricted unpickler, so the file cannot run code."""
     try:
         entries = _ArraysOnly(io.BytesIO(data), encoding="bytes").load()
         return {key.decode() if isinstance(key, bytes) else key: value for key, value in entries.items()}
@@ -48,21 +49,24 @@ def unpickle(data: bytes, path: Path) -> dict[str, Any]:
 
 
 def read_members(source: Path, names: Sequence[str]) -> dict[str, bytes]:
-    """Those of the named files that a folder or a tar archive holds. Nothing is extracted to disk."""
+    """Returns the contents of the named files in a folder or tar archive, skipping any that are missing.
+
+    Nothing is extracted to disk.
+    """
     if source.is_dir():
         return {name: (source / name).read_bytes() for name in names if (source / name).is_file()}
-    found = {}
+    contents = {}
     try:
         with tarfile.open(source) as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
                 if name in names and member.isfile() and (file := archive.extractfile(member)):
-                    found[name] = file.read()
-            while archive.fileobj and archive.fileobj.read(1 << 20):  # gzip's checksum comes last.
+                    contents[name] = file.read()
+            while archive.fileobj and archive.fileobj.read(1 << 20):  # Read on to verify gzip's checksum.
                 pass
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise damaged(source, str(error).splitlines()[0]) from error
-    return found
+    return contents
 
 
 def _images(rows: np.ndarray) -> np.ndarray:
@@ -70,6 +74,11 @@ def _images(rows: np.ndarray) -> np.ndarray:
 
 
 def cifar_binary(data: bytes, path: Path, label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Parses a file in CIFAR's binary format into uint8 images `[N, 32, 32, 3]` and labels `[N]`.
+
+    Each record starts with `label_bytes` labels, of which the last is used: for CIFAR-100, the fine label.
+    `path` is only for error messages.
+    """
     if len(data) % (label_bytes + _PIXELS):
         raise damaged(path, f"its {len(data):,} bytes are not a whole number of images")
     rows = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + _PIXELS)
@@ -77,6 +86,10 @@ def cifar_binary(data: bytes, path: Path, label_bytes: int) -> tuple[np.ndarray,
 
 
 def cifar_python(data: bytes, path: Path, label_key: str) -> tuple[np.ndarray, np.ndarray]:
+    """Parses a file in CIFAR's pickle format into uint8 images `[N, 32, 32, 3]` and labels `[N]`.
+
+    `label_key` is the dict entry that holds the labels. `path` is only for error messages.
+    """
     entries = unpickle(data, path)
     rows = np.asarray(entries.get("data"))
     labels = np.asarray(entries.get(label_key))
@@ -86,7 +99,7 @@ def cifar_python(data: bytes, path: Path, label_key: str) -> tuple[np.ndarray, n
 
 
 def idx(path: Path) -> np.ndarray:
-    """An IDX file of bytes, gzipped or not."""
+    """Reads a uint8 array from an IDX file (MNIST's format), which may be gzipped."""
     data = path.read_bytes()
     try:
         data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data

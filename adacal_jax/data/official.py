@@ -1,4 +1,4 @@
-"""CIFAR-10, CIFAR-100 and Fashion-MNIST: found on disk in any official layout, or downloaded."""
+"""Loads CIFAR-10, CIFAR-100 and Fashion-MNIST from disk in any official layout, or downloads them."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from adacal_jax.data.splitting import stratified
 
 
 class Layout(NamedTuple):
+    """The file names in one official distribution of CIFAR. `names` is the file of class names."""
+
     folder: str
     archive: str
     train: tuple[str, ...]
@@ -21,6 +23,8 @@ class Layout(NamedTuple):
 
 
 class Cifar(NamedTuple):
+    """A CIFAR dataset: its sizes, its binary and Python layouts, and the archive to download."""
+
     name: str
     num_classes: int
     binary: Layout
@@ -103,6 +107,7 @@ FASHION_CLASSES = (
 
 
 def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
+    """Returns the layout, and the folder or archive, of a copy under `root`, or None if there is none."""
     for layout in (spec.binary, spec.python):
         # Keras 3 unpacks into a further folder, named after the archive.
         for folder in (root / layout.folder, *sorted(root.glob(f"cifar-*/{layout.folder}"))):
@@ -120,16 +125,17 @@ def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
 
 
 def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
-    found = _find_cifar(spec, root)
-    if found is None:
+    """Loads the CIFAR dataset `spec` from `root`, downloading it (from `mirror`, if given) when missing."""
+    on_disk = _find_cifar(spec, root)
+    if on_disk is None:
         download([spec.remote], root, mirror)
-    layout, source = found or (spec.binary, root / spec.remote.name)
+    layout, source = on_disk or (spec.binary, root / spec.remote.name)
     members = formats.read_members(source, (*layout.train, layout.test, layout.names))
     fine = spec.num_classes == 100
 
     def read(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
         if name not in members:
-            raise UserError(f"{source} lacks {name}. Replace it, or delete it to download afresh.")
+            raise UserError(f"{source} lacks {name}. Replace it, or delete it to download it again.")
         if layout is spec.binary:
             x, y = formats.cifar_binary(members.pop(name), source / name, 2 if fine else 1)
         else:
@@ -147,7 +153,7 @@ def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
             meta = formats.unpickle(members[layout.names], source / layout.names)
             texts = meta.get("fine_label_names" if fine else "label_names", [])
         if len(texts) != spec.num_classes:
-            raise formats.damaged(source / layout.names, f"it names {len(texts)} classes")
+            raise formats.damaged(source / layout.names, f"it lists {len(texts)} class names")
         names = [text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts]
     x, y = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     return Dataset((x, y), read(layout.test, spec.test_count), class_names=names, name=spec.name)
@@ -161,7 +167,8 @@ def _fashion_split(images: Path, labels: Path) -> Split:
 
 
 def _find_fashion(root: Path) -> list[Path] | None:
-    # Ours and Keras's, then torchvision's. The folder itself is last: MNIST's files have the same names.
+    # Try our layout (also Keras's), then torchvision's. `root` itself comes last, because it could hold
+    # MNIST, whose files have the same names.
     for folder in (root / "fashion-mnist", root / "FashionMNIST" / "raw", root / "raw", root):
         choices = [(folder / file.name, folder / file.name.removesuffix(".gz")) for file in FASHION]
         paths = [packed if packed.exists() else unpacked for packed, unpacked in choices]
@@ -171,6 +178,7 @@ def _find_fashion(root: Path) -> list[Path] | None:
 
 
 def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
+    """Loads Fashion-MNIST from `root`, downloading it (from `mirror`, if given) when missing."""
     paths = _find_fashion(root)
     if paths is None:
         download(FASHION, root / "fashion-mnist", mirror)
@@ -185,7 +193,10 @@ def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
 
 
 def load_fashion_mini() -> Dataset:
-    """Fashion-MNIST's 10,000 test images, which ship in the package, as 3,000 / 2,000 / 5,000."""
+    """Loads the small dataset that ships with the package, made of Fashion-MNIST's 10,000 test images.
+
+    The split is stratified: 3,000 for training, 2,000 for validation and 5,000 for testing.
+    """
     whole = _fashion_split(*(Path(__file__).parent / "embedded" / file.name for file in FASHION[2:]))
     test, rest = map(whole.take, stratified(whole.y, 5000))
     val, train = map(rest.take, stratified(rest.y, 2000))

@@ -23,14 +23,15 @@ class SmallCNN(Backbone):
 
 
 class VGG11(Backbone):
-    """VGG11 with batch norm. Images larger than 32×32 end in an average over positions."""
+    """VGG11 with batch norm. Global average pooling at the end handles images larger than 32×32."""
 
     @property
     def feature_scale(self) -> float:
-        """The last batch norm's first scale.
+        """The initial scale of the last batch norm.
 
-        The features are all positive, so the head's curvature grows with their number. With 512 of them at
-        scale 1, a rate of 0.1 throws the loss to 10, and the network takes epochs to recover.
+        The features are all non-negative, so the curvature of the loss in the head's weights grows with their
+        number. With 512 features at scale 1, a learning rate of 0.1 makes the loss spike to 10, and the
+        network takes epochs to recover.
         """
         return min(1.0, 16 / self.width)
 
@@ -80,7 +81,7 @@ class ResNet(Backbone):
 
 
 class ImageNetResNet(ResNet):
-    """A ResNet as timm has it: a 7×7 stem of stride 2, and a max-pool. Inputs are resized to `image_size`."""
+    """timm's ResNet, with a 7×7 stride-2 stem and a max-pool. It resizes inputs to `image_size`."""
 
     image_size: int = 224
 
@@ -92,14 +93,14 @@ class ImageNetResNet(ResNet):
 
 
 class Features(nn.Module):
-    """Stands in for a frozen backbone, whose features are the inputs."""
+    """The identity. It replaces a frozen backbone when the inputs are its precomputed features."""
 
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         return x
 
 
 class MLP(Backbone):
-    """Two dense layers, for tables."""
+    """Two dense layers with ReLU, for tabular data."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:

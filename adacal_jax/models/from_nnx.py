@@ -1,4 +1,4 @@
-"""An NNX module as a Linen backbone. `nnx.bridge` would build it anew, and lose the weights that it has."""
+"""Wraps an NNX module as a Linen backbone. `nnx.bridge` would reinitialise it and lose its weights."""
 
 import inspect
 
@@ -11,6 +11,7 @@ _COLLECTIONS = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
 
 
 def _named(state: nnx.State) -> dict[str, np.ndarray]:
+    """Flattens an NNX state into a dict from dotted path to array."""
     return {
         jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
@@ -18,11 +19,20 @@ def _named(state: nnx.State) -> dict[str, np.ndarray]:
 
 
 def _filled(state: nnx.State, arrays: dict[str, jax.Array]) -> nnx.State:
+    """The inverse of `_named`: returns `state` with its leaves taken from `arrays`."""
     return jax.tree.unflatten(jax.tree.structure(state), [arrays[name] for name in _named(state)])
 
 
 class Split:
-    """A module's structure and its arrays as they were when it was given."""
+    """A snapshot of an NNX module, split into its graph definition and its state.
+
+    Attributes:
+      graph: the graph definition, for `nnx.merge`.
+      params, batch_stats, rngs, others: the state, by variable type.
+      takes_train: whether the module's `__call__` has a `train` parameter.
+      title: the module's class name.
+      settings: the scalar attributes of the module and its submodules as text, to identify the architecture.
+    """
 
     def __init__(self, module: nnx.Module):
         self.graph, *states = nnx.split(nnx.clone(module), nnx.Param, nnx.BatchStat, nnx.RngState, ...)
@@ -46,12 +56,13 @@ class Split:
 
     @property
     def variables(self) -> dict[str, dict[str, np.ndarray]]:
-        found = {name: _named(getattr(self, name)) for name in _COLLECTIONS}
-        return {name: arrays for name, arrays in found.items() if arrays}
+        """The module's arrays as Linen variables, `{collection: {name: array}}`, omitting empty ones."""
+        collections = {name: _named(getattr(self, name)) for name in _COLLECTIONS}
+        return {name: arrays for name, arrays in collections.items() if arrays}
 
 
 class FromNNX(nn.Module):
-    """It is put in training or evaluation mode, and is also passed `train=` if it takes that."""
+    """Runs an NNX module in training or evaluation mode, and also passes `train=` if it accepts that."""
 
     split: Split
 

@@ -1,4 +1,4 @@
-"""The layers that the backbones share, initialised and normalised as PyTorch's are."""
+"""The layers that the backbones share, with PyTorch's default initialisers and batch-norm settings."""
 
 import itertools
 from collections.abc import Callable
@@ -21,6 +21,7 @@ _EPSILON = 1e-5
 def dense(
     x: jax.Array, features: int, name: str, dtype: DTypeLike, precision: str | None = None
 ) -> jax.Array:
+    """Applies a new `nn.Dense` layer with PyTorch's initialisation to `x`. Call it in a compact module."""
     bound = x.shape[-1] ** -0.5
 
     def bias_init(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -32,7 +33,17 @@ def dense(
 
 
 class ConvNorm(nn.Module):
-    """A convolution, batch norm with float32 statistics, and perhaps a max-pool of stride 2 over `window`."""
+    """A convolution without bias, batch norm with float32 statistics, and an optional max-pool.
+
+    Attributes:
+      forms: the module that implements the operations, `portable` or `cpu`.
+      features: the number of output channels.
+      size: the kernel's height and width.
+      stride: the convolution's stride.
+      pool: whether to end with a max-pool of stride 2. It is skipped if the height or width is 1.
+      window: the max-pool's window size, 2 or 3.
+      first_scale: the initial value of batch norm's scale.
+    """
 
     forms: ModuleType
     features: int
@@ -54,9 +65,9 @@ class ConvNorm(nn.Module):
         x = self.forms.conv(x, kernel.astype(x.dtype), self.stride)
         mean, var = running_mean.value, running_var.value
         if train and not self.is_initializing():
-            wide, count = x.astype(jnp.float32), x.size // self.features
-            mean = wide.mean((0, 1, 2))
-            var = jnp.maximum((wide * wide).mean((0, 1, 2)) - mean * mean, 0)
+            x32, count = x.astype(jnp.float32), x.size // self.features
+            mean = x32.mean((0, 1, 2))
+            var = jnp.maximum((x32 * x32).mean((0, 1, 2)) - mean * mean, 0)
             running_mean.value += (1 - _MOMENTUM) * (mean - running_mean.value)
             running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
         scale = scale * lax.rsqrt(var + _EPSILON)
@@ -66,7 +77,7 @@ class ConvNorm(nn.Module):
 
 
 class Hidden(nn.Module):
-    """Changes nothing. It marks a place where a regulariser's `on_hidden` acts."""
+    """An identity layer that marks where a regulariser's `on_hidden` hook is applied."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x
@@ -75,24 +86,27 @@ class Hidden(nn.Module):
 def at_hidden_layers(
     key: jax.Array, change: Callable[[jax.Array, jax.Array], jax.Array]
 ) -> AbstractContextManager:
-    """Within it, what passes each `Hidden` goes through `change`, with a key of its own."""
-    places = itertools.count()
+    """Returns a context manager in which every `Hidden` layer outputs `change(layer_key, x)` instead of `x`.
+
+    Each layer gets a different key, derived from `key`.
+    """
+    layer_index = itertools.count()
 
     def intercept(call: Callable, args: tuple, kwargs: dict, context: nn.module.InterceptorContext) -> object:
         result = call(*args, **kwargs)
         is_hidden = isinstance(context.module, Hidden) and context.method_name == "__call__"
-        return change(jax.random.fold_in(key, next(places)), result) if is_hidden else result
+        return change(jax.random.fold_in(key, next(layer_index)), result) if is_hidden else result
 
     return nn.intercept_methods(intercept)
 
 
 class Backbone(nn.Module):
-    """What the built-in backbones have in common.
+    """The base class of the built-in backbones.
 
     Attributes:
-      width: the first layer's channels.
-      dtype: the type of the activations. Weights are float32.
-      cpu_forms: use the forms that are fast on a CPU. The parameters are the same either way.
+      width: the number of channels (or units) in the first layer.
+      dtype: the dtype of the activations. Weights are always float32.
+      cpu_forms: whether to use the CPU-optimised convolutions and pooling, which take the same parameters.
     """
 
     width: int = 64
@@ -101,7 +115,9 @@ class Backbone(nn.Module):
 
     @property
     def forms(self) -> ModuleType:
+        """The module that implements convolution and pooling, `cpu` or `portable`."""
         return cpu if self.cpu_forms else portable
 
     def as_maps(self, images: jax.Array) -> jax.Array:
+        """Returns the images as `[N, H, W, C]` in `dtype`, adding a channel axis to `[N, H, W]`."""
         return (images if images.ndim == 4 else images[..., None]).astype(self.dtype)

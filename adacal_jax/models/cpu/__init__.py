@@ -1,4 +1,4 @@
-"""The operations of `portable`, in forms that XLA runs fast on a CPU. Same parameters, same values."""
+"""CPU-optimised versions of the operations in `portable`, with the same parameters and results."""
 
 import functools
 
@@ -10,13 +10,13 @@ from adacal_jax.models.cpu import direct, winograd
 from adacal_jax.models.cpu.pooling import affine_pool as affine_pool
 
 _WINOGRAD_SIZE = 8  # On larger maps the dense transforms cost more than they save.
-_WINOGRAD_CHANNELS = 64  # The same with fewer channels, but for maps up to 4×4, where XLA's own is slow.
-_TILED_CHANNELS = 128  # With fewer, copying a larger map into tiles costs more than it saves.
-_FEW = 3  # Channels: those of an image.
-_NARROW = 16  # With no more channels than this, XLA's own convolution runs at half its speed.
+_WINOGRAD_CHANNELS = 64  # Likewise with fewer channels, except on maps up to 4×4, where XLA's conv is slow.
+_TILED_CHANNELS = 128  # With fewer channels, copying a larger map into tiles costs more than it saves.
+_IMAGE_CHANNELS = 3  # Up to this many channels, the input is treated as a raw image.
+_NARROW_CHANNELS = 16  # Up to this many channels, XLA's convolution runs at half its usual speed.
 
 _OPTIONS: dict[str, str | int] = {
-    # The library's reductions are faster than XLA's, and its convolutions and products slower.
+    # Use YNNPACK only for reductions: they are faster than XLA's, but its convs and matmuls are slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
     "xla_cpu_prefer_vector_width": 512,
 }
@@ -24,27 +24,28 @@ _OPTIONS: dict[str, str | int] = {
 
 @functools.cache
 def compiler_options() -> dict[str, str | int]:
-    """Those of `_OPTIONS` that this version of XLA knows, for `jax.jit`."""
+    """Returns the entries of `_OPTIONS` that the installed XLA supports, to pass to `jax.jit`."""
 
-    def known(name: str) -> bool:
+    def is_supported(name: str) -> bool:
         try:
             jax.jit(jnp.negative).lower(1.0).compile({name: _OPTIONS[name]})  # type: ignore[dict-item]
         except jax.errors.JaxRuntimeError:
             return False
         return True
 
-    return {name: value for name, value in _OPTIONS.items() if known(name)}
+    return {name: value for name, value in _OPTIONS.items() if is_supported(name)}
 
 
 def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Computes `portable.conv` in float32, with the fastest CPU implementation for these shapes."""
     dtype = maps.dtype
     longest = max(maps.shape[1:3])
     channels = maps.shape[3]
-    maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd's sums need the digits.
+    maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd needs the precision.
     if kernel.shape[0] == 1:
         maps = maps[:, ::stride, ::stride]
         result = (maps.reshape(-1, channels) @ kernel[0, 0]).reshape(*maps.shape[:3], -1)
-    elif kernel.shape[0] == 7 and stride == 2 and channels <= _FEW:
+    elif kernel.shape[0] == 7 and stride == 2 and channels <= _IMAGE_CHANNELS:
         result = direct.stem_conv(maps, kernel)
     elif kernel.shape[0] != 3:
         result = portable.conv(maps, kernel, stride)
@@ -52,9 +53,9 @@ def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
         result = winograd.small_conv(maps, kernel)[:, ::stride, ::stride]
     elif stride == 1 and channels >= _TILED_CHANNELS:
         result = winograd.tiled_conv(maps, kernel)
-    elif stride == 1 and channels <= _FEW:
+    elif stride == 1 and channels <= _IMAGE_CHANNELS:
         result = direct.first_conv(maps, kernel)
-    elif stride == 1 and channels <= _NARROW and maps.shape[2] % 2 == 0:
+    elif stride == 1 and channels <= _NARROW_CHANNELS and maps.shape[2] % 2 == 0:
         result = direct.paired_conv(maps, kernel)
     elif stride == 2:
         result = direct.strided_conv(maps, kernel)

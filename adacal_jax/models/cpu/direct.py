@@ -1,4 +1,4 @@
-"""Convolutions of few channels or of stride 2, rearranged so that XLA runs them faster."""
+"""Convolutions with few input channels or with stride 2, rearranged so that XLA runs them faster."""
 
 import functools
 
@@ -14,7 +14,7 @@ _LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 @jax.custom_vjp
 def first_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution of an image's few channels, as one fused sum of shifted copies."""
+    """A 3×3 convolution for an input layer with few channels, as one fused sum of shifted copies."""
     _, height, width, channels = maps.shape
     padded = lax.optimization_barrier(jnp.pad(maps, [(0, 0), (1, 1), (1, 1), (0, 0)]))
     terms = [
@@ -33,7 +33,7 @@ first_conv.defvjp(
 
 @jax.custom_vjp
 def paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution that makes two neighbouring columns at once, as twice the output channels."""
+    """A 3×3 convolution that computes two adjacent columns at once, by doubling the output channels."""
     both = jnp.concatenate([jnp.pad(kernel, [(0, 0), (i, 1 - i), (0, 0), (0, 0)]) for i in (0, 1)], -1)
     pairs = lax.conv_general_dilated(maps, both, (1, 2), [(1, 1), (1, 1)], dimension_numbers=_LAYOUT)
     return pairs.reshape(*maps.shape[:3], -1)
@@ -48,42 +48,45 @@ def _paired_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tup
 paired_conv.defvjp(lambda maps, kernel: (paired_conv(maps, kernel), (maps, kernel)), _paired_backward)
 
 
-def _folded(maps: jax.Array) -> jax.Array:
-    """Each 2×2 block of `[N, H, W, C]` as one position of 4 C channels."""
+def _space_to_depth(maps: jax.Array) -> jax.Array:
+    """Space-to-depth: rearranges `[N, H, W, C]` into `[N, H / 2, W / 2, 4 * C]`."""
     batch, height, width, channels = maps.shape
     blocks = maps.reshape(batch, height // 2, 2, width // 2, 2, channels).swapaxes(2, 3)
     return blocks.reshape(batch, height // 2, width // 2, 4 * channels)
 
 
 def stem_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 7×7 convolution of stride 2 on an image, as a 4×4 one of stride 1 on 16 channels."""
+    """A 7×7 stride-2 convolution of an image, computed as a 4×4 stride-1 convolution on 16 channels."""
     _, height, width, channels = maps.shape
     maps = jnp.pad(maps, [(0, 0), (3, 3 + height % 2), (3, 3 + width % 2), (0, 4 - channels)])
     filters = jnp.pad(jnp.moveaxis(kernel, 3, 0), [(0, 0), (0, 1), (0, 1), (0, 4 - channels)])
-    kernel = jnp.moveaxis(_folded(filters), 0, 3)
-    return lax.conv_general_dilated(_folded(maps), kernel, (1, 1), "VALID", dimension_numbers=_LAYOUT)
+    kernel = jnp.moveaxis(_space_to_depth(filters), 0, 3)
+    return lax.conv_general_dilated(_space_to_depth(maps), kernel, (1, 1), "VALID", dimension_numbers=_LAYOUT)
 
 
 @jax.custom_vjp
 def strided_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution of stride 2. Autodiff's gradient would spend three quarters of its work on zeros."""
+    """A 3×3 stride-2 convolution with a custom gradient. Autodiff's would spend 3/4 of its work on zeros."""
     return portable.conv(maps, kernel, 2)
 
 
 def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """An even row of the input meets the filter's middle tap alone, and an odd one the outer two."""
+    """Computes the input's gradient separately for even and odd rows and columns.
+
+    Even positions only touch the kernel's middle tap, and odd positions only its two outer taps.
+    """
     maps, kernel = saved
     (kernel_grad,) = jax.vjp(functools.partial(portable.conv, maps, stride=2), kernel)[1](grad)
     taps = np.s_[1:2], np.s_[::-2]
 
-    def of_parity(row: int, column: int) -> jax.Array:
+    def grad_for_parity(row: int, column: int) -> jax.Array:
         part = kernel[taps[row], taps[column]].swapaxes(2, 3)
         padding = [(0, row), (0, column)]
         return lax.conv_general_dilated(grad, part, (1, 1), padding, dimension_numbers=_LAYOUT)
 
-    rows = [jnp.concatenate([of_parity(row, 0), of_parity(row, 1)], -1) for row in (0, 1)]
-    whole = jnp.stack(rows, 2).reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1)
-    return whole[:, : maps.shape[1], : maps.shape[2]], kernel_grad
+    rows = [jnp.concatenate([grad_for_parity(row, 0), grad_for_parity(row, 1)], -1) for row in (0, 1)]
+    maps_grad = jnp.stack(rows, 2).reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1)
+    return maps_grad[:, : maps.shape[1], : maps.shape[2]], kernel_grad
 
 
 strided_conv.defvjp(lambda maps, kernel: (strided_conv(maps, kernel), (maps, kernel)), _strided_backward)

@@ -1,4 +1,4 @@
-"""Max-pools that remember each window's winner, so that their gradients need no search."""
+"""Max-pools that save each window's argmax, so that the backward pass does not have to search for it."""
 
 import functools
 
@@ -17,11 +17,11 @@ def _pool_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
     return best, jnp.where(a == best, 0, jnp.where(b == best, 1, jnp.where(c == best, 2, 3))).astype(jnp.int8)
 
 
-def _pool_backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
-    # Without the barrier XLA recomputes both for each of the window's four positions.
-    winner, grad = lax.optimization_barrier((winner, grad))
+def _pool_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    # Without the barrier, XLA recomputes the argmax and `grad` for each of the window's four positions.
+    argmax, grad = lax.optimization_barrier((argmax, grad))
     corner = np.arange(4, dtype=np.int8).reshape(1, 1, 2, 1, 2, 1)
-    spread = jnp.where(winner[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
+    spread = jnp.where(argmax[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
     return (spread.reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1),)
 
 
@@ -36,25 +36,28 @@ _pool.defvjp(_pool_forward, _pool_backward)
 def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
     height, width = maps.shape[1:3]
     padded = jnp.pad(maps, [(0, 0), (1, 0), (1, 0), (0, 0)], constant_values=-jnp.inf)
-    places = [padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i, j in np.ndindex(3, 3)]
-    best = functools.reduce(jnp.maximum, places)
-    winner = jnp.zeros(best.shape, jnp.int8)
-    for number in reversed(range(9)):
-        winner = jnp.where(places[number] == best, number, winner)
-    return best, winner
+    candidates = [padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i, j in np.ndindex(3, 3)]
+    best = functools.reduce(jnp.maximum, candidates)
+    argmax = jnp.zeros(best.shape, jnp.int8)
+    for index in reversed(range(9)):
+        argmax = jnp.where(candidates[index] == best, index, argmax)
+    return best, argmax
 
 
-def _overlapping_backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
-    """A 2×2 block of the input lies in its own window, and partly in the next one down and to the right."""
+def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    """Routes each window's gradient to its argmax, for 3×3 windows of stride 2.
+
+    A 2×2 block of the input lies inside one window, and partly in the next windows below and to the right.
+    """
     batch, down, across, channels = grad.shape
     after = [(0, 0), (0, 1), (0, 1), (0, 0)]
-    winner, grad = lax.optimization_barrier((jnp.pad(winner, after), jnp.pad(grad, after)))
+    argmax, grad = lax.optimization_barrier((jnp.pad(argmax, after), jnp.pad(grad, after)))
     terms = []
     for i, j in np.ndindex(2, 2):
         rows, columns = np.array([[1], [2]]) - 2 * i, np.array([1, 2]) - 2 * j
-        numbers = np.where((rows >= 0) & (columns >= 0), 3 * rows + columns, -1).astype(np.int8)
+        indices = np.where((rows >= 0) & (columns >= 0), 3 * rows + columns, -1).astype(np.int8)
         window = np.s_[:, i : i + down, None, j : j + across, None]
-        terms.append(jnp.where(winner[window] == numbers.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
+        terms.append(jnp.where(argmax[window] == indices.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
     return (functools.reduce(jnp.add, terms).reshape(batch, 2 * down, 2 * across, channels),)
 
 
@@ -67,7 +70,11 @@ _overlapping_pool.defvjp(_overlapping_forward, _overlapping_backward)
 
 
 def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int = 2) -> jax.Array:
-    """Pools first, so that batch norm and its gradient run on a quarter of the values."""
+    """Computes `portable.affine_pool`, but pools first, so that batch norm runs on a quarter of the values.
+
+    So does its gradient. Channels with a negative scale are negated before pooling, so the result is the
+    same.
+    """
     height, width = maps.shape[1:3]
     sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)
     if window == 2:

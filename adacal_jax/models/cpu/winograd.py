@@ -1,4 +1,4 @@
-"""3×3 convolutions as matrix products, with a quarter of the multiplications (Lavin and Gray, 2016)."""
+"""Winograd 3×3 convolutions: matmuls with as few as 1/4 of the multiplications (Lavin and Gray, 2016)."""
 
 import functools
 
@@ -10,21 +10,21 @@ from jax import lax
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 
 
-def _of_one_tile(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Winograd's matrices of the input, the filter and the output, for `span` outputs of a 3-tap filter."""
+def _tile_transforms(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns Winograd's input, filter and output transforms for `span` outputs of a 3-tap filter."""
 
     def evaluate(terms: int) -> np.ndarray:
-        """A polynomial's values at the finite points and at infinity."""
+        """Returns the matrix that evaluates a polynomial at the interpolation points and at infinity."""
         return np.vstack([np.vander(_POINTS[: span + 1], terms, increasing=True), np.eye(terms)[-1:]])
 
     return np.linalg.inv(evaluate(span + 2)).T, evaluate(3), evaluate(span).T
 
 
 def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Winograd's matrices for a 3-tap filter along an axis, zero padding and tiling included.
+    """Builds Winograd's transforms for a 3-tap filter along one axis, including zero padding and tiling.
 
-    Returns those of the input `[point, tile, length]`, the filter `[point, 3]` and the output
-    `[length, point, tile]`. The filter's output is `out @ ((taps @ w) * (into @ x))`.
+    Returns `(into, taps, out)`: the transforms of the input `[point, tile, length]`, the filter `[point, 3]`
+    and the output `[length, point, tile]`. Convolving x with w gives `out @ ((taps @ w) * (into @ x))`.
     """
     if length == 1:
         return np.ones((1, 1, 1)), np.array([[0.0, 1, 0]]), np.ones((1, 1, 1))
@@ -35,7 +35,7 @@ def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return into[:, None], taps, out[:, :, None]
     span = min(length, 4)
     points, tiles = span + 2, -(-length // span)
-    into, taps, out = _of_one_tile(span)
+    into, taps, out = _tile_transforms(span)
     inputs = np.zeros((points, tiles, tiles * span + 2))
     outputs = np.zeros((tiles * span, points, tiles))
     for tile, first in enumerate(range(0, length, span)):
@@ -55,7 +55,7 @@ _mix.defvjp(lambda matrix, x: (_mix(matrix, x), None), lambda matrix, _, grad: (
 
 @jax.custom_vjp
 def _products(tiles: jax.Array, filters: jax.Array) -> jax.Array:
-    """`[P, T, N, C]` by `[P, C, D]`, with gradients that come out in the layout of their inputs."""
+    """Multiplies `[P, T, N, C]` by `[P, C, D]` per point P. The custom gradients keep the inputs' layouts."""
     return jnp.einsum("ptnc,pcd->ptnd", tiles, filters)
 
 
@@ -69,7 +69,7 @@ _products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filt
 
 
 def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """One dense transform takes in a whole map. Beyond 8×8 that costs more than it saves."""
+    """A 3×3 convolution that transforms a whole map with one dense matrix. It pays off up to 8×8."""
     batch, height, width, channels = maps.shape
     (into_h, taps_h, out_h) = _transforms(height)
     (into_w, taps_w, out_w) = _transforms(width)
@@ -84,7 +84,7 @@ def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     return _mix(out, products.reshape(len(into), batch, -1)).swapaxes(0, 1).reshape(batch, height, width, -1)
 
 
-_INTO, _TAPS, _OUT = (np.kron(matrix, matrix) for matrix in _of_one_tile(4))
+_INTO, _TAPS, _OUT = (np.kron(matrix, matrix) for matrix in _tile_transforms(4))
 
 
 def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -100,12 +100,12 @@ def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple
 
 @jax.custom_vjp
 def tiled_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Each 6×6 patch gives 4×4 outputs. It pays where there are enough channels to outweigh the copies."""
+    """A 3×3 convolution by 6×6 tiles of 4×4 outputs. The copying pays off only with many channels."""
     return _tiled_forward(maps, kernel)[0]
 
 
 def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The input's gradient is a convolution too. Autodiff would add up 36 overlapping patches."""
+    """Computes the input's gradient as another convolution. Autodiff would sum 36 overlapping patches."""
     tiles, kernel = saved
     batch, height, width, channels = grad.shape
     padded = jnp.pad(grad, [(0, 0), (0, -height % 4), (0, -width % 4), (0, 0)])
