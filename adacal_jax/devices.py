@@ -1,4 +1,4 @@
-"""Data parallelism: every device holds the state and the data, and takes a slice of each batch."""
+"""Data parallelism: the state and the data are replicated on every device, and each batch is sharded."""
 
 import dataclasses
 import glob
@@ -19,64 +19,77 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """A one-axis mesh. `platform` is what the code is built for."""
+    """The devices of a run.
+
+    Attributes:
+      mesh: a mesh with the single axis "batch".
+      platform: the platform that the code is compiled for, such as "cpu", "gpu" or "tpu".
+    """
 
     mesh: Mesh
     platform: str
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> "Devices":
+        """Builds the mesh over `devices`."""
         return cls(Mesh(np.array(devices), ("batch",)), devices[0].platform)
 
     @property
     def whole(self) -> NamedSharding:
+        """The sharding that replicates an array on every device."""
         return NamedSharding(self.mesh, PartitionSpec())
 
     @property
     def sliced(self) -> NamedSharding:
+        """The sharding that splits a batch `[B, ...]` across the devices."""
         return NamedSharding(self.mesh, PartitionSpec("batch"))
 
     @property
     def sliced_chunks(self) -> NamedSharding:
+        """The sharding that splits stacked batches `[steps, B, ...]` across the devices, along B."""
         return NamedSharding(self.mesh, PartitionSpec(None, "batch"))
 
     def shard(self, batch: jax.Array) -> jax.Array:
-        """Inside `jit`: gives each device its slice."""
+        """Shards a batch across the devices along its first axis. Call it inside `jit`."""
         return jax.lax.with_sharding_constraint(batch, self.sliced)
 
     def put(self, tree: T, sliced: bool = False) -> Any:
-        """Places arrays that every process holds in full."""
+        """Copies a pytree of host arrays to the devices, replicated or, if `sliced`, sharded along axis 0.
 
-        def one(leaf: np.ndarray) -> jax.Array:
+        Every process must pass the same, complete arrays.
+        """
+
+        def put_leaf(leaf: np.ndarray) -> jax.Array:
             array = np.asarray(leaf)
             sharding = self.sliced if sliced else self.whole
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
-        return jax.tree.map(one, tree)
+        return jax.tree.map(put_leaf, tree)
 
     def jit(self, function: Callable, donate_argnums: int | tuple[()] = ()) -> Callable:
-        """Compiles a function whose results are whole on every device."""
-        tuning = cpu.compiler_options() if self.platform == "cpu" else None
+        """Returns `jax.jit(function)` with replicated outputs and, on a CPU, tuned compiler options."""
+        options = cpu.compiler_options() if self.platform == "cpu" else None
         return jax.jit(
-            function, out_shardings=self.whole, compiler_options=tuning, donate_argnums=donate_argnums
+            function, out_shardings=self.whole, compiler_options=options, donate_argnums=donate_argnums
         )
 
     def check_fits(self, size: int) -> None:
+        """Raises `UserError` if `size` bytes of data exceed 80% of a device's memory, where that is known."""
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
         if limit and size > 0.8 * limit:
             raise UserError(
-                f"The data takes {size / 1e9:,.1f} GB on each device, which has {limit / 1e9:,.1f} GB for "
-                "the model too. Lower train_size or image_size."
+                f"The data takes {size / 1e9:,.1f} GB on each device, but a device has only "
+                f"{limit / 1e9:,.1f} GB for the data and the model together. Lower train_size or image_size."
             )
 
 
 def to_host(tree: T) -> T:
-    """NumPy copies of arrays that are whole on every device. They outlive donation."""
+    """Returns NumPy copies of a pytree of replicated arrays, which stay valid after buffer donation."""
     return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)), tree)
 
 
 def warn_of_idle_accelerator(devices: Devices) -> None:
-    """Says so if the machine or the job has an accelerator, and JAX fell back to the CPU unasked."""
+    """Warns if the machine or the job has a GPU or TPU, but JAX silently fell back to the CPU."""
     if devices.platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
         return
     has_gpu = glob.glob("/dev/nvidia[0-9]*") or os.environ.get("SLURM_JOB_GPUS")
@@ -86,6 +99,6 @@ def warn_of_idle_accelerator(devices: Devices) -> None:
         warnings.warn(
             f"This machine has a {kind}, but training runs on the CPU. "
             f'Run `pip install "jax[{extra}]"`, or set '
-            "JAX_PLATFORMS=cpu if you mean it.",
+            "JAX_PLATFORMS=cpu to train on the CPU without this warning.",
             stacklevel=2,
         )

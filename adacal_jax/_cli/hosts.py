@@ -1,4 +1,4 @@
-"""Joining several processes into one run."""
+"""The command-line flags for multi-host training."""
 
 import dataclasses
 import signal
@@ -19,34 +19,34 @@ def _is_loopback(address: str) -> bool:
 class Hosts:
     """The flags of `jax.distributed`. From Python, call `jax.distributed.initialize` yourself."""
 
-    distributed: bool = setting(False, "Span the hosts of the TPU pod or Slurm job that this runs in.")
+    distributed: bool = setting(False, "Train on all hosts of the current TPU pod or Slurm job.")
     coordinator: str | None = setting(
-        None, "Or span hosts by hand: HOST:PORT of process 0, which listens there."
+        None, "To set up multi-host training manually: the HOST:PORT on which process 0 listens."
     )
-    num_processes: int | None = setting(None, "With --coordinator: how many processes there are.")
-    process_id: int | None = setting(None, "With --coordinator: which one this is, from 0.")
+    num_processes: int | None = setting(None, "With --coordinator: the total number of processes.")
+    process_id: int | None = setting(None, "With --coordinator: the index of this process, from 0.")
 
     def connect(self) -> bool:
-        """Returns whether this process is the first."""
-        by_hand = (self.coordinator, self.num_processes, self.process_id)
+        """Initialises `jax.distributed` if the flags ask for it. Returns whether this is process 0."""
+        manual_flags = (self.coordinator, self.num_processes, self.process_id)
         options: dict[str, Any] = {}
-        if by_hand != (None, None, None):
+        if manual_flags != (None, None, None):
             if not self.coordinator or self.process_id not in range(self.num_processes or 0):
                 raise UserError(
-                    "Give all of --coordinator, --num_processes, and a --process_id from 0 below that."
+                    "Give all of --coordinator, --num_processes and --process_id (0 to num_processes - 1)."
                 )
             options = {"cluster_detection_method": "deactivate"}
-            # Else on every interface: a host's name may not be its own address.
+            # Other coordinators listen on all interfaces: a host's name may not resolve to its own address.
             if _is_loopback(self.coordinator):
                 options["coordinator_bind_address"] = self.coordinator
         elif not self.distributed:
             return True
-        on_terminate = signal.getsignal(signal.SIGTERM)
+        sigterm_handler = signal.getsignal(signal.SIGTERM)
         try:
-            jax.distributed.initialize(*by_hand, **options)
+            jax.distributed.initialize(*manual_flags, **options)
         except ValueError as error:
             raise UserError(
                 f"No cluster was found ({error}). Give --coordinator, --num_processes and --process_id."
             ) from error
-        signal.signal(signal.SIGTERM, on_terminate)  # JAX's preemption service has taken it for itself.
+        signal.signal(signal.SIGTERM, sigterm_handler)  # JAX's preemption service replaced our handler.
         return jax.process_index() == 0

@@ -1,6 +1,7 @@
-"""Running a command as the whole process, with failures as one line.
+"""The entry point shared by the commands: sets up the process, and reports failures in one line.
 
-The commands own their process, so here, and nowhere in the library, it is tuned and its signals handled.
+Process-wide settings (memory allocation, signal handlers, logging) are changed only here, because a command
+owns its process. The library never changes them.
 """
 
 import contextlib
@@ -19,19 +20,20 @@ from adacal_jax._io.errors import UserError
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from handing each step's buffers back to the system, to fault them in again."""
+    """Stops glibc from returning freed memory to the OS, which would cause page faults on every step."""
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(trim_threshold, -1)  # Never.
+        mallopt(trim_threshold, -1)  # Never trim the heap.
         mallopt(mmap_max, 0)
         mallopt(arena_max, 1)
 
 
 def run_cpu_steps_in_turn() -> None:
-    """A step queued on the CPU takes its scratch memory before the one ahead has freed its own.
+    """Turns off JAX's asynchronous dispatch on the CPU. Accelerators are not affected.
 
-    That doubles the memory, and the second buffer is faulted in anew each time. Accelerators still queue.
-    Call this before JAX first uses a device.
+    A step queued on the CPU allocates its scratch memory before the previous step has freed its own. That
+    doubles the memory use, and the second buffer page-faults on every step. Call this before JAX first uses a
+    device.
     """
     import jax
 
@@ -39,11 +41,15 @@ def run_cpu_steps_in_turn() -> None:
 
 
 def _stop_on_signals(afterwards: str) -> None:
-    """Exits from the handler, since JAX's callbacks can swallow an exception. All writes are atomic."""
+    """Installs SIGINT and SIGTERM handlers that print one line and exit at once.
+
+    They exit instead of raising, because JAX's callbacks can swallow an exception. That is safe because all
+    file writes are atomic.
+    """
 
     def stop(number: int, _: object) -> None:
         for name in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(name, signal.SIG_DFL)  # A second signal does not wait.
+            signal.signal(name, signal.SIG_DFL)  # A second signal kills the process immediately.
         line = f"Stopped by {signal.Signals(number).name}. {afterwards}".strip()
         with contextlib.suppress(OSError):
             os.write(2, (("\n" if os.isatty(2) else "") + line + "\n").encode())
@@ -54,18 +60,18 @@ def _stop_on_signals(afterwards: str) -> None:
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-    """After a checkpoint has failed, which we report, each of Orbax's pending transfers complains too."""
+    """Hides the error that each pending Orbax transfer raises after a failed save, which we report once."""
     if str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
 
 
 def _is_not_orbax(record: logging.LogRecord) -> bool:
-    """Orbax logs pages about a failed write that we report in a line, some through its event loop."""
+    """A log filter that drops Orbax's and asyncio's pages of output on a failed write. We report it once."""
     return "orbax" not in record.pathname and record.name != "asyncio"
 
 
 def _drop_unwritable_output() -> None:
-    """Python would fail at exit over what a closed stream still holds."""
+    """Redirects stdout or stderr to /dev/null if it cannot be flushed, so Python does not fail at exit."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -74,8 +80,14 @@ def _drop_unwritable_output() -> None:
 
 
 def run(command: Callable[[Sequence[str]], int], afterwards: str = "") -> None:
-    """Runs a command as the whole process. `afterwards` says what to do after an interruption."""
-    if sys.stderr is None:  # Started with it closed.
+    """Sets up the process, runs `command`, and exits with its status.
+
+    Args:
+      command: takes the command-line arguments, and returns the exit status. A `UserError` or `OSError` that
+        it raises is printed as one line, without a traceback.
+      afterwards: advice to print after a signal or an `OSError`, such as how to resume.
+    """
+    if sys.stderr is None:  # The process was started with stderr closed.
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     _stop_on_signals(afterwards)
     keep_freed_memory()

@@ -1,4 +1,4 @@
-"""Batch statistics for averaged weights."""
+"""Batch-norm statistics for the EMA of the weights."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,11 @@ _EXAMPLES = 1024
 
 
 class Averager:
-    """The last weights' statistics, from mixed inputs, do not fit the average: each epoch measures anew."""
+    """Recomputes the EMA model's batch-norm statistics after each epoch, on about 1,024 training examples.
+
+    The statistics collected in training do not fit it: they come from the latest weights and from mixed
+    inputs.
+    """
 
     def __init__(self, model: Classifier, batches: BatchSource, batch_size: int, devices: Devices):
         def measure(weights: Weights, stacked: jax.Array, index: jax.Array) -> ArrayTree:
@@ -36,6 +40,7 @@ class Averager:
         self._measure = devices.jit(measure)
 
     def refreshed(self, state: TrainState, epoch: int) -> TrainState:
+        """Returns `state` with new statistics for its EMA, or unchanged if it has no EMA or no batch norm."""
         if state.average is None or not jax.tree.leaves(state.batch_stats):
             return state
         steps = (
@@ -44,8 +49,8 @@ class Averager:
             for index in range(chunk.steps)
         )
         weights = state.weights._replace(batch_stats=state.batch_stats)
-        found = [
+        per_batch = [
             self._measure(weights, inputs, index) for inputs, index in itertools.islice(steps, self._count)
         ]
-        batch_stats = self._devices.put(averaging.mean_of(to_host(found)))
+        batch_stats = self._devices.put(averaging.mean_of(to_host(per_batch)))
         return dataclasses.replace(state, average=state.average._replace(batch_stats=batch_stats))

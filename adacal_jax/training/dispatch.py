@@ -1,4 +1,4 @@
-"""Running the train step over a stream of batches, without waiting for the device."""
+"""Runs the train step over a stream of batches asynchronously, without waiting for the device."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,7 +15,7 @@ Carry = tuple[TrainState, jax.Array]  # The state, and the loss summed so far.
 
 
 class Dispatcher:
-    """Compiles the step once, with a donated state. One call to the device takes a whole chunk."""
+    """Compiles the train step once, donating the state's buffers. Each device call runs a whole chunk."""
 
     def __init__(self, train_step: TrainStep, devices: Devices):
         def run_chunk(carry: Carry, batches: Examples, steps: jax.Array) -> Carry:
@@ -31,7 +31,10 @@ class Dispatcher:
         self.run_chunk = devices.jit(run_chunk, donate_argnums=0)
 
     def run(self, state: TrainState, chunks: Iterable[Chunk], on_steps: Callable[[int], None]) -> Carry:
-        """Queues the steps. Returns the state after them, and their mean loss."""
+        """Queues a train step for every batch, and returns the final state and the mean loss.
+
+        `on_steps` is called with each chunk's number of steps, as soon as that chunk is queued.
+        """
         carry = (state, self._devices.put(np.zeros((), np.float32)))
         count = 0
         for batches, steps in chunks:

@@ -1,4 +1,4 @@
-"""A run over several processes. Only the lead touches the run folder, so they need no shared disk."""
+"""Multi-process runs. Only the lead process accesses the run folder, so no shared disk is needed."""
 
 import pickle
 from collections.abc import Callable
@@ -14,21 +14,28 @@ T = TypeVar("T")
 
 
 class Lead(NamedTuple):
+    """The process that reads and writes the run folder, identified by its `jax.process_index()`."""
+
     process: int
 
     @classmethod
     def elect(cls, progress: int) -> "Lead":
-        """The process whose disk has most of the run. A pod numbers its hosts anew at each start."""
+        """Picks the process with the largest `progress`: the one whose disk holds most of the run.
+
+        Process 0 would not do, because a TPU pod renumbers its hosts at each start. Every process must call
+        this.
+        """
         if jax.process_count() == 1:
             return cls(0)
         return cls(int(np.argmax(multihost_utils.process_allgather(np.int32(progress)))))
 
     @property
     def is_me(self) -> bool:
+        """Whether the current process is the lead."""
         return jax.process_index() == self.process
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
-        """Calls `function` in the lead alone, and gives every process its result or its error."""
+        """Calls `function` only on the lead, and broadcasts its result, `UserError` or `OSError` to all."""
         if jax.process_count() == 1:
             return function(*arguments)
         message = b""
@@ -44,6 +51,6 @@ class Lead(NamedTuple):
 
     def _broadcast(self, message: bytes) -> bytes:
         size = int(multihost_utils.broadcast_one_to_all(np.int32(-(-len(message) // 4)), self.is_me))
-        # Rounded up to a power of two, as each new size is compiled.
+        # Pad to a power of two, because each new size triggers a compilation.
         words = np.frombuffer(message.ljust(4 << size.bit_length(), b"\0"), np.uint32)
         return np.asarray(multihost_utils.broadcast_one_to_all(words, self.is_me), np.uint32).tobytes()

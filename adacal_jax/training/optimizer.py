@@ -1,4 +1,4 @@
-"""The optimisers. A new one is a function and a row of `OPTIMIZERS`."""
+"""The built-in optimisers. To add one, write its build function and add an entry to `OPTIMIZERS`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,12 +13,12 @@ _MOMENTUM = 0.9
 
 
 def _sgd(schedule: optax.Schedule, weight_decay: float) -> list[optax.GradientTransformation]:
-    """Nesterov's, with coupled decay on every parameter, as in PyTorch."""
+    """SGD with Nesterov momentum, and coupled (L2) weight decay on every parameter, as in PyTorch."""
     return [optax.add_decayed_weights(weight_decay), optax.sgd(schedule, _MOMENTUM, nesterov=True)]
 
 
 def _adamw(schedule: optax.Schedule, weight_decay: float) -> list[optax.GradientTransformation]:
-    """Biases and the scales of norms do not decay."""
+    """AdamW, without weight decay on biases and normalisation scales."""
     return [
         optax.adamw(
             schedule,
@@ -29,7 +29,7 @@ def _adamw(schedule: optax.Schedule, weight_decay: float) -> list[optax.Gradient
 
 
 class Optimizer(NamedTuple):
-    """How to build one, and its defaults."""
+    """An optimiser's `build(schedule, weight_decay)` function, and its default hyperparameters."""
 
     build: Callable[[optax.Schedule, float], list[optax.GradientTransformation]]
     learning_rate: float
@@ -43,6 +43,7 @@ OPTIMIZERS = {"sgd": Optimizer(_sgd, 0.1, 5e-4, "step"), "adamw": Optimizer(_ada
 def clipped(
     parts: list[optax.GradientTransformation], clip_norm: float | None
 ) -> optax.GradientTransformation:
+    """Chains the transformations in `parts`, after global-norm gradient clipping if `clip_norm` is set."""
     return optax.chain(
         optax.identity() if clip_norm is None else optax.clip_by_global_norm(clip_norm), *parts
     )
@@ -51,34 +52,57 @@ def clipped(
 def build_optimizer(
     name: str, rates: np.ndarray, weight_decay: float, clip_norm: float | None
 ) -> optax.GradientTransformation:
+    """Builds the optimiser `OPTIMIZERS[name]`, with per-step learning rates `[epochs, steps_per_epoch]`."""
     parts = OPTIMIZERS[name].build(lambda step: jnp.asarray(rates.ravel(), jnp.float32)[step], weight_decay)
     return clipped(parts, clip_norm)
 
 
 class Probe(NamedTuple):
-    """What a user's own optimiser does to stand-ins for the parameters, since its settings cannot be read."""
+    """The measured behaviour of a user-supplied optimiser, whose hyperparameters optax does not expose.
 
-    rates: np.ndarray  # `[epochs, steps]`: the size of each step under a steady gradient.
-    signature: list[float]  # Differs between optimisers, and between their settings.
+    Attributes:
+      rates: the size of each update under a constant gradient, `[epochs, steps]`. It stands in for the
+        learning rate.
+      signature: a fingerprint that differs between optimisers, and between their hyperparameters.
+    """
+
+    rates: np.ndarray
+    signature: list[float]
 
 
 def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: int, steps: int) -> Probe:
+    """Runs an optimiser on dummy parameters and synthetic gradients, to measure its update sizes.
+
+    Args:
+      optimizer: the user's optax transformation.
+      params: the model's parameters. Only their tree structure and ranks are used.
+      epochs: the number of epochs in the run.
+      steps: the number of optimiser steps per epoch.
+
+    Returns:
+      A `Probe`.
+    """
     ones = jax.tree.map(lambda leaf: jnp.ones((1,) * leaf.ndim, jnp.float32), params)
 
     @jax.jit
     def step_sizes(gradients: jax.Array, value: jax.Array) -> jax.Array:
-        held = jax.tree.map(lambda one: value * one, ones)
+        dummy_params = jax.tree.map(lambda one: value * one, ones)
 
         def step(state: optax.OptState, gradient: jax.Array) -> tuple[optax.OptState, jax.Array]:
-            updates, state = optimizer.update(jax.tree.map(lambda one: gradient * one, ones), state, held)
+            updates, state = optimizer.update(
+                jax.tree.map(lambda one: gradient * one, ones), state, dummy_params
+            )
             return state, jnp.stack([jnp.abs(update).sum() for update in jax.tree.leaves(updates)]).mean()
 
-        return jax.lax.scan(step, optimizer.init(held), gradients)[1]
+        return jax.lax.scan(step, optimizer.init(dummy_params), gradients)[1]
 
     count = epochs * steps
     steady = np.asarray(step_sizes(np.full(count, 1e-2, np.float32), np.float32(1e-3)), np.float64)
-    wild = np.resize(np.array([1e-3, -0.1, 10, 1e-5, 1, -100, 0], np.float32), count)
-    runs = (steady, *(np.asarray(step_sizes(wild * size, np.float32(1)), np.float64) for size in (1, 1e-6)))
+    erratic = np.resize(np.array([1e-3, -0.1, 10, 1e-5, 1, -100, 0], np.float32), count)
+    runs = (
+        steady,
+        *(np.asarray(step_sizes(erratic * size, np.float32(1)), np.float64) for size in (1, 1e-6)),
+    )
     return Probe(
         steady.reshape(epochs, steps),
         [float(part.mean()) for run in runs for part in np.array_split(run, min(3, count))],

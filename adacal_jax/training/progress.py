@@ -1,4 +1,4 @@
-"""Progress on stderr: a line an epoch, and between them a bar in a terminal or a line a minute elsewhere."""
+"""Reports training progress on stderr."""
 
 import io
 import sys
@@ -14,12 +14,18 @@ _QUIET_SECONDS = 60
 
 
 class Progress:
+    """Prints one line per epoch. In between, it shows a bar in a terminal, or else prints one line a minute.
+
+    `epochs_done` is the number of epochs finished before a resumed run. If `shown` is false, nothing is
+    printed.
+    """
+
     def __init__(self, epochs: int, steps_per_epoch: int, epochs_done: int, shown: bool):
         self._epochs = epochs
         self._shown = shown
         self._last_line = time.monotonic()
         self._in_terminal = shown and sys.stderr.isatty()
-        self._bar = tqdm(  # Where it is not drawn, it still estimates the time left.
+        self._bar = tqdm(  # Even when hidden, the bar provides the estimate of the time left.
             total=epochs * steps_per_epoch,
             initial=epochs_done * steps_per_epoch,
             file=sys.stderr if self._in_terminal else io.StringIO(),
@@ -31,11 +37,13 @@ class Progress:
         )
 
     def steps(self, count: int) -> None:
+        """Advances the progress by `count` optimiser steps."""
         self._bar.update(count)
         if not self._in_terminal and time.monotonic() - self._last_line > _QUIET_SECONDS:
             self._line([f"step {self._bar.n:,}/{self._bar.total:,}"])
 
     def epoch(self, record: Epoch) -> None:
+        """Prints the validation metrics, strength and training loss of a finished epoch."""
         val = record["val"]
         parts = [
             f"epoch {record['epoch']}/{self._epochs}",
@@ -55,4 +63,5 @@ class Progress:
             say(", ".join(parts))
 
     def close(self) -> None:
+        """Removes the progress bar."""
         self._bar.close()

@@ -1,4 +1,4 @@
-"""The one train step. It names no method, no optimiser and no source of data."""
+"""The train step, shared by all methods, optimisers and data sources."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from adacal_jax.training.state import TrainState
 
 
 class StepInfo(NamedTuple):
+    """What a step reports besides the new state: the batch's mean training loss."""
+
     loss: jax.Array
 
 
@@ -32,7 +34,18 @@ def make_train_step(
     augment: Augmentation,
     shard: Callable[[jax.Array], jax.Array] = lambda inputs: inputs,
 ) -> TrainStep:
-    """A pure step. `shard` spreads a batch over the devices again, after a regulariser has mixed it."""
+    """Builds the train step: augment, regularise, take an optimiser step, and update the EMA if there is one.
+
+    Args:
+      model: the classifier to train.
+      regularizer: supplies the loss and the hooks. Its strength is read from `state.strength`.
+      optimizer: any optax transformation.
+      augment: the augmentation, applied to the raw inputs before they are standardised.
+      shard: shards the batch across the devices again, after the regulariser has mixed its examples.
+
+    Returns:
+      A pure function `(state, examples) -> (state, info)`, not yet jitted.
+    """
 
     def train_step(state: TrainState, examples: Examples) -> tuple[TrainState, StepInfo]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
@@ -46,7 +59,7 @@ def make_train_step(
             with at_hidden_layers(
                 jax.random.fold_in(features_key, 1), lambda key, x: regularizer.on_hidden(key, x, strength)
             ):
-                logits, changed = model.apply(
+                logits, mutated = model.apply(
                     {"params": params, "batch_stats": state.batch_stats},
                     shard(batch.inputs),
                     train=True,
@@ -55,7 +68,7 @@ def make_train_step(
                     mutable=["batch_stats"],
                 )
             losses = jnp.stack([regularizer.loss(logits, target, strength) for target in batch.labels])
-            return (batch.weights * losses).sum(0).mean(), changed["batch_stats"]
+            return (batch.weights * losses).sum(0).mean(), mutated["batch_stats"]
 
         (loss, batch_stats), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
