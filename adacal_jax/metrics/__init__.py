@@ -1,19 +1,25 @@
 """Calibration metrics that work under `jit`, `vmap` and sharding.
 
-Every metric takes `probs` of shape `[..., K]` and `labels` of shape `[...]`, and returns a fraction.
-Keywords that they share:
+The metrics take `probs` of shape `[..., K]`, for K classes, and `labels` of shape `[...]`. All leading axes
+index examples. Rates and errors are fractions, not percentages. The metrics share these keywords:
 
-- `mask`: which examples count. A masked row may hold anything.
-- `from_logits`: `probs` holds logits. This is never guessed.
+- `mask`: 1 for the examples to include and 0 for those to ignore. A masked row may hold anything, even NaN.
+- `from_logits`: `probs` holds logits. This is never inferred from the values.
 - `top_label`: only the top-1 prediction is known. `probs` is then its confidence, of shape `[...]`,
-  and `labels` says whether it was right.
-- `weights`: how much of the population each example stands for, of the labels' shape.
+  and `labels` is 1 where the prediction was correct and 0 elsewhere.
+- `weights`: sample weights with the shape of `labels`: how much of the population each example represents.
 - `binary`: `probs` is P(positive), or with `from_logits` its log-odds, of shape `[...]`, and `labels` is
-  0 or 1. The errors are then those of that probability, and "overconfident" means too high.
-- `ignore_label`: examples with this label do not count.
-- `axis`: the axis of `probs` that holds the classes.
+  0 or 1. Calibration errors then compare P(positive) with the observed rate of positives, and
+  "overconfident" means that P(positive) is too high.
+- `ignore_label`: examples with this label are ignored.
+- `axis`: the class axis of `probs`.
 
-Invalid input raises `ValueError` on concrete arrays, and gives NaN under a JAX transformation.
+In the formulas, N is the number of examples, `B_m` is the set of examples in the m-th of M confidence bins,
+and `conf(B_m)` and `acc(B_m)` are their mean confidence and accuracy. A bin's gap is `conf(B_m) - acc(B_m)`.
+Equation numbers refer to Pearce's thesis.
+
+Invalid input raises `ValueError`. Under a JAX transformation, where values cannot be inspected, invalid
+values give a NaN result instead.
 """
 
 from adacal_jax.metrics.bins import Reliability

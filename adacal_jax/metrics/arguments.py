@@ -1,4 +1,4 @@
-"""From a metric's arguments, as users pass them, to `Inputs`. These checks need shapes alone."""
+"""Converts a metric's arguments to `Inputs`. Shapes and dtypes are checked here, and values later."""
 
 import numbers
 from typing import Any
@@ -13,11 +13,15 @@ from adacal_jax.metrics.inputs import LARGEST_INT, Inputs, is_true, row_toleranc
 
 Array = jax.Array | np.ndarray
 
-_TELLING_ROWS = 20
+_MIN_ROWS = 20
 
 
 def without_torch(value: Any) -> object:
-    """A PyTorch tensor as NumPy can take it: off its device, without its gradient, and not in bfloat16."""
+    """Makes a PyTorch tensor convertible to NumPy, and returns any other value unchanged.
+
+    The tensor is detached and moved to the CPU. Floats narrower than 32 bits become float32, because NumPy
+    has no bfloat16.
+    """
     if not hasattr(value, "detach"):
         return value
     value = value.detach().cpu()
@@ -25,7 +29,7 @@ def without_torch(value: Any) -> object:
 
 
 def as_array(value: object, name: str) -> Array:
-    """A JAX or NumPy array of real numbers, from anything array-like."""
+    """Converts an array-like to a JAX or NumPy array of real numbers. `name` is used in the error message."""
     if isinstance(value, jax.Array):
         return value
     try:
@@ -36,13 +40,16 @@ def as_array(value: object, name: str) -> Array:
         raise UserError(f"{name} must hold real numbers, not {array.dtype}.")
     if array.dtype.kind in "iu" and array.dtype.itemsize > 4 and array.size:
         if max(-int(array.min()), int(array.max())) > LARGEST_INT:
-            return array.astype(np.float32)  # JAX would wrap it round, perhaps into a valid class.
+            return array.astype(np.float32)  # int32 would overflow, perhaps into a valid label.
         return array.astype(np.int32)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def recentred(logits: Array) -> Array:
-    """Float64 logits less each row's largest, so that an offset does not cost digits in float32."""
+    """Subtracts each row's maximum from float64 NumPy logits, and returns other arrays unchanged.
+
+    The softmax stays the same, and a large common offset no longer costs precision in the cast to float32.
+    """
     if not isinstance(logits, np.ndarray) or logits.dtype != np.float64 or not logits.size or not logits.ndim:
         return logits
     largest = logits.max(-1, keepdims=True)
@@ -52,19 +59,20 @@ def recentred(logits: Array) -> Array:
 def _check_classes(values: Array, labels: Array) -> None:
     if values.ndim == 0 or values.shape == labels.shape or values.shape[-1] < 2:
         raise UserError(
-            f"probs has shape {values.shape} and labels {labels.shape}, but probs needs a last axis of two "
-            "or more classes, which labels lacks. For P(class 1) pass binary=True; for top-1 confidences "
-            "and their correctness pass top_label=True; for one-hot labels pass their argmax."
+            f"probs has shape {values.shape} and labels {labels.shape}, but expected probs [..., K] with "
+            "K >= 2 classes on the last axis, and labels [...]. For P(class 1) pass binary=True; for top-1 "
+            "confidences and their correctness pass top_label=True; for one-hot labels pass their argmax."
         )
     if labels.shape != values.shape[:-1]:
-        fitting = [i for i in range(values.ndim) if values.shape[:i] + values.shape[i + 1 :] == labels.shape]
-        cure = f" If the classes are on axis {fitting[0]}, pass axis={fitting[0]}." if fitting else ""
+        axes = [i for i in range(values.ndim) if values.shape[:i] + values.shape[i + 1 :] == labels.shape]
+        hint = f" If the classes are on axis {axes[0]}, pass axis={axes[0]}." if axes else ""
         raise UserError(
-            f"labels has shape {labels.shape}, but probs {values.shape} needs {values.shape[:-1]}.{cure}"
+            f"labels has shape {labels.shape}; expected {values.shape[:-1]} for probs {values.shape}.{hint}"
         )
 
 
-def like_labels(value: object, name: str, labels: Array) -> Array | None:
+def per_example_array(value: object, name: str, labels: Array) -> Array | None:
+    """Converts an optional per-example argument to an array, and checks that it has the labels' shape."""
     if value is None:
         return None
     array = as_array(value, name)
@@ -84,10 +92,14 @@ def prepare(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> Inputs:
-    """Checks what shapes alone can tell, which also works on tracers."""
+    """Checks a metric's arguments and bundles them as `Inputs`, with the class axis last.
+
+    Only shapes, dtypes and options are checked, so this also works on tracers. `ignore_label` is merged into
+    the mask. The package docstring describes the arguments.
+    """
     if top_label and (from_logits or binary):
-        other = "binary" if binary else "from_logits"
-        raise UserError(f"{other} and top_label exclude each other: top_label takes top-1 confidences.")
+        option = "binary" if binary else "from_logits"
+        raise UserError(f"{option} cannot be combined with top_label, which expects top-1 confidences.")
     values = as_array(probs, "probs")
     targets = as_array(labels, "labels")
     if top_label or binary:
@@ -96,7 +108,7 @@ def prepare(
             values = values[..., 0]
         if targets.shape != values.shape:
             raise UserError(
-                f"labels has shape {targets.shape}, but needs one for each of the {values.shape} scores."
+                f"labels has shape {targets.shape}, but must match the scores' shape {values.shape}."
             )
     else:
         form = "logits" if from_logits else "probs"
@@ -106,25 +118,30 @@ def prepare(
             values = values.__array_namespace__().moveaxis(values, axis, -1)
         _check_classes(values, targets)
         values = recentred(values) if from_logits else values
-    kept = like_labels(mask, "mask", targets)
+    included = per_example_array(mask, "mask", targets)
     if ignore_label is not None:
-        counts = targets.astype(np.float32) != ignore_label  # In a narrow type the label would wrap round.
-        kept = counts if kept is None else kept * counts
-    return Inputs(values, targets, kept, form, like_labels(weights, "weights", targets))
+        labelled = targets.astype(np.float32) != ignore_label  # A narrow integer dtype could overflow.
+        included = labelled if included is None else included * labelled
+    return Inputs(values, targets, included, form, per_example_array(weights, "weights", targets))
 
 
 def positive_int(value: int, name: str) -> int:
+    """Returns `value` as an int, or raises `UserError` unless it is an integer of at least 1."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise UserError(f"{name} must be a whole number of at least 1 (static under jit), not {value!r}.")
+        raise UserError(f"{name} must be an integer of at least 1 (static under jit), not {value!r}.")
     return int(value)
 
 
 def looks_like_probabilities(values: Array) -> bool:
-    """Whether supposed logits are known to be distributions, in more rows than a worked example has."""
+    """Returns True if `values` has at least 20 rows, and every row is non-negative and sums to about 1.
+
+    This detects probabilities that were passed as logits. A few hand-written rows of logits could look like
+    probabilities by coincidence, hence the minimum. The result is False for a tracer.
+    """
     return (
         not isinstance(values, jax.core.Tracer)
         and values.ndim > 1
-        and values.size >= _TELLING_ROWS * values.shape[-1] > _TELLING_ROWS
+        and values.size >= _MIN_ROWS * values.shape[-1] > _MIN_ROWS
         and is_true(values.min() >= 0)
         and is_true(abs(values.sum(-1, dtype=np.float32) - 1).max() < row_tolerance(values.shape[-1]))
     )

@@ -1,4 +1,4 @@
-"""Sums over confidence bins, and the errors that are read off them."""
+"""Confidence bins, per-bin sums, and the calibration errors that are computed from those sums."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -12,52 +12,64 @@ from jax import lax
 from adacal_jax.metrics.inputs import EitherArray, TopLabel, as_counts
 from adacal_jax.metrics.noise import outcome_weights, wilson_interval
 
-BLOCK = 256  # Floats are added in blocks first: one long float32 sum drifts.
-_NO_ERROR = 1e-6  # What float32 rounding can leave of an error of 0.
+BLOCK = 256  # Rows per partial sum. One long float32 sum would accumulate rounding error.
+_ZERO_ERROR = 1e-6  # A calibration error below this is float32 rounding, and is treated as 0.
 
 
 def equal_width_edges(num_bins: int) -> jax.Array:
-    """The M + 1 edges m / M, rounded to float32."""
+    """Returns the `[M + 1]` edges m / M of M equal-width bins, rounded to float32."""
     return jnp.asarray((np.arange(num_bins + 1) / num_bins).astype(np.float32))
 
 
 def equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
-    """The count at which each bin but the last is full."""
+    """Returns the `[M - 1]` cumulative counts at which equal-mass bins end, for `total` sorted examples.
+
+    The last bin is omitted, since it ends at `total`.
+    """
     bins = np.arange(1, num_bins, dtype=np.int32)
     return bins * (total // num_bins) + total.__array_namespace__().minimum(bins, total % num_bins)
 
 
 def equal_mass_edges(top: TopLabel, num_bins: int) -> jax.Array:
-    """Edges that give the bins equal counts, the first bins taking the remainder."""
+    """Returns the `[M + 1]` edges of bins with equal counts. Any remainder goes to the first bins."""
     confidence = jnp.where(top.mask, top.confidence, 2.0)
     if top.weights is None:
         ordered = jnp.sort(confidence)
         ends = equal_mass_ends(top.count, num_bins)
     else:
         ordered, counts = lax.sort_key_val(confidence, as_counts(top.weights))
-        reached = counts.cumsum()
-        ends = 1 + jnp.searchsorted(reached, equal_mass_ends(reached[-1], num_bins))
+        cumulative = counts.cumsum()
+        ends = 1 + jnp.searchsorted(cumulative, equal_mass_ends(cumulative[-1], num_bins))
         ends = jnp.minimum(ends, top.count)
     return jnp.concatenate([jnp.zeros(1, jnp.float32), ordered[ends - 1], jnp.ones(1, jnp.float32)])
 
 
 def equal_width_index(values: jax.Array, num_bins: int) -> jax.Array:
-    """The bin `(lo, hi]` of each value: find the nearest edge, then see on which side of it we are."""
+    """Returns the index of the equal-width bin `(lo, hi]` that holds each value.
+
+    It finds the nearest edge, then checks which side of that edge the value is on.
+    """
     nearest = jnp.clip((values * num_bins + 0.5).astype(jnp.int32), 0, num_bins)
     return jnp.clip(nearest - (values <= equal_width_edges(num_bins)[nearest]), 0, num_bins - 1)
 
 
 def sum_by_bin(top: TopLabel, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
-    """Adds each `[N]` column up within the bins `(lo, hi]`. 0 falls in the first."""
+    """Sums each `[N]` column within the confidence bins, and returns one `[M]` array per column.
+
+    Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out.
+    """
 
     def blocks(x: jax.Array, fill: int) -> jax.Array:
-        """`[blocks, 1, BLOCK]`. The bins go on the middle axis, so that each block is read once for all."""
+        """Pads and reshapes to `[blocks, 1, BLOCK]`.
+
+        The bins broadcast along the middle axis, so each block is read once for all bins.
+        """
         return jnp.pad(x, (0, -x.size % BLOCK), constant_values=fill).reshape(-1, 1, BLOCK)
 
     confidence = blocks(jnp.where(top.mask, top.confidence, 2), 2)
     low, high = edges[:-1].at[0].set(-1), edges[1:]
     inside = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])
-    # A masked sum: one-hot products would run in bfloat16 on a TPU.
+    # Use a masked sum, because a matrix product with one-hot bins would run in bfloat16 on a TPU.
     partial = lax.reduce(
         tuple(jnp.where(inside, blocks(lax.stop_gradient(column), 0), 0) for column in columns),
         tuple(np.zeros((), column.dtype) for column in columns),
@@ -68,9 +80,15 @@ def sum_by_bin(top: TopLabel, edges: jax.Array, *columns: jax.Array) -> tuple[ja
 
 
 class BinSums(NamedTuple):
-    """Per bin: the examples, the right ones, and the sum of confidence - correct, each weighted.
+    """Weighted per-bin sums, from which every binned top-label metric is computed.
 
-    The bins are the last axis. The arrays may be JAX's or NumPy's, so reports share these definitions.
+    The bins are on the last axis. The arrays may be JAX or NumPy arrays, so that the reports use the same
+    definitions as the metrics.
+
+    Attributes:
+      size: the number of examples.
+      hits: the number of correct predictions.
+      excess: the sum of `confidence - correct`, which is `|B| * (conf(B) - acc(B))`.
     """
 
     size: EitherArray
@@ -79,6 +97,7 @@ class BinSums(NamedTuple):
 
     @classmethod
     def of(cls, top: TopLabel, edges: jax.Array) -> "BinSums":
+        """Returns the sums of the predictions `top` over the bins with the given edges."""
         hits = top.correct.astype(jnp.int32)
         return cls(
             *sum_by_bin(top, edges, *map(top.weighted, (jnp.ones_like(hits), hits, top.confidence - hits)))
@@ -92,30 +111,33 @@ class BinSums(NamedTuple):
         return sums / self._xp.where(self.size > 0, self.size, 1)
 
     def ece(self) -> jax.Array:
-        """Equation 2.11."""
+        """Returns the expected calibration error (equation 2.11)."""
         return abs(self.excess).sum(-1) / self.size.sum(-1)
 
     def overconfidence_error(self) -> jax.Array:
-        """ECEOC of equation 4.2."""
+        """Returns the part of ECE from overconfident bins (ECEOC in equation 4.2)."""
         return self._xp.maximum(self.excess, 0).sum(-1) / self.size.sum(-1)
 
     def underconfidence_error(self) -> jax.Array:
-        """ECEUC of equation 4.2."""
+        """Returns the part of ECE from underconfident bins (ECEUC in equation 4.2)."""
         return self._xp.maximum(-self.excess, 0).sum(-1) / self.size.sum(-1)
 
     def confidence_balance(self) -> jax.Array:
-        """Equation 4.13."""
+        """Returns the smaller part of ECE divided by the larger, or 1 if both are 0 (equation 4.13)."""
         xp = self._xp
         over = self.overconfidence_error()
         under = self.underconfidence_error()
         greater = xp.maximum(over, under)
-        return xp.where(greater < _NO_ERROR, 1.0, xp.minimum(over, under) / xp.maximum(greater, _NO_ERROR))
+        return xp.where(
+            greater < _ZERO_ERROR, 1.0, xp.minimum(over, under) / xp.maximum(greater, _ZERO_ERROR)
+        )
 
     def mce(self) -> jax.Array:
-        """The largest conf(B) - acc(B) of equation 2.10."""
+        """Returns the largest absolute gap `|conf(B) - acc(B)|` of any bin (see equation 2.10)."""
         return abs(self._per_example(self.excess)).max(-1)
 
     def debiased_ece(self) -> jax.Array:
+        """Returns the root mean squared gap, after subtracting each bin's sampling variance."""
         xp = self._xp
         gaps = self._per_example(self.excess)
         accuracy = self._per_example(self.hits)
@@ -125,7 +147,7 @@ class BinSums(NamedTuple):
 
 
 class Binned(NamedTuple):
-    """How a binned metric is read off the sums, and whether its bins have equal mass."""
+    """A binned metric: the function that computes it from `BinSums`, and whether it uses equal-mass bins."""
 
     read: Callable[[BinSums], jax.Array]
     equal_mass: bool = False
@@ -143,18 +165,21 @@ BINNED = {
 
 
 def bin_edges(top: TopLabel, num_bins: int, equal_mass: bool) -> jax.Array:
+    """Returns the `[M + 1]` edges of equal-mass or equal-width bins."""
     return equal_mass_edges(top, num_bins) if equal_mass else equal_width_edges(num_bins)
 
 
 class Reliability(NamedTuple):
-    """What a reliability diagram draws. An empty bin has count 0, and NaN for the rest.
+    """The per-bin statistics of a reliability diagram with M bins.
+
+    An empty bin has a count of 0, and NaN for its other statistics.
 
     Attributes:
       edges: `[M + 1]` bin edges.
-      count: `[M]` examples in each bin, or their summed weights.
+      count: `[M]` number of examples in each bin, or the sum of their weights.
       confidence: `[M]` mean confidence.
-      accuracy: `[M]` share of right predictions.
-      low, high: `[M]` Wilson 95% interval of the accuracy.
+      accuracy: `[M]` fraction of correct predictions.
+      low, high: `[M]` bounds of the 95% Wilson confidence interval for the accuracy.
     """
 
     edges: jax.Array
@@ -166,18 +191,27 @@ class Reliability(NamedTuple):
 
     @classmethod
     def of(cls, top: TopLabel, edges: jax.Array) -> "Reliability":
-        right = top.correct.astype(jnp.int32)
-        columns = map(top.weighted, (jnp.ones_like(right), right, top.confidence))
+        """Computes the statistics from validated predictions. `reliability` does so from raw arrays.
+
+        Args:
+          top: the top-1 confidence, correctness, mask and weight of each example.
+          edges: `[M + 1]` bin edges.
+
+        Returns:
+          The statistics of the M bins.
+        """
+        correct = top.correct.astype(jnp.int32)
+        columns = map(top.weighted, (jnp.ones_like(correct), correct, top.confidence))
         size, hits, confidence = sum_by_bin(top, edges, *columns)
-        accuracy, rows = hits / size, size
-        if top.weights is not None:  # As many rows as would give the same variance without weights.
+        accuracy, sample_size = hits / size, size
+        if top.weights is not None:  # Effective sample size: the unweighted count with the same variance.
             hit_weight, miss_weight = outcome_weights_by_bin(top, edges)
-            rows = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
-        return cls(edges, size, confidence / size, accuracy, *wilson_interval(accuracy, rows))
+            sample_size = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
+        return cls(edges, size, confidence / size, accuracy, *wilson_interval(accuracy, sample_size))
 
 
 def outcome_weights_by_bin(top: TopLabel, edges: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The typical weight of a hit and of a miss in each bin."""
+    """Returns each bin's typical weight of a correct and of a wrong prediction. See `outcome_weights`."""
     weights = top.weighted(top.mask.astype(jnp.float32))
     hits, misses = weights * top.correct, weights * ~top.correct
     return outcome_weights(*sum_by_bin(top, edges, hits, hits * weights, misses, misses * weights))

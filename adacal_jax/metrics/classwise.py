@@ -1,4 +1,4 @@
-"""Calibration of every class's probability, not only the top one."""
+"""Classwise ECE, which measures the calibration of every class's probability, not only the largest."""
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ _BLOCK = 1024
 
 
 def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
-    """`[K, M]` sums of each class's probability within its bins.
+    """Returns the `[K, M]` weighted sums of each class's predicted probability within each of M bins.
 
-    It goes through the rows a block at a time, so memory does not grow with N, and carries the
-    rounding error along (Kahan), so the sums do not drift.
+    Rows are processed in blocks, so memory does not grow with N. The blocks are added by Kahan summation, so
+    rounding error does not accumulate.
     """
     rows = inputs.rows
     count, num_classes = rows.shape
@@ -42,10 +42,10 @@ def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
         )
 
     def add(carry: tuple[jax.Array, jax.Array], first: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:
-        total, lost = carry
-        term = block_mass(first) - lost
-        grown = total + term
-        return (grown, (grown - total) - term), None
+        total, compensation = carry
+        term = block_mass(first) - compensation
+        new_total = total + term
+        return (new_total, (new_total - total) - term), None
 
     total = block_mass(jnp.int32(0))
     if count > size:
@@ -54,15 +54,19 @@ def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
 
 
 def class_hits(probs: jax.Array, labels: jax.Array, top: TopLabel, num_bins: int) -> jax.Array:
-    """`[K, M]` counts of the examples of each class, by the bin of their own class's probability."""
-    own = jnp.take_along_axis(probs, labels[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
+    """Returns the `[K, M]` weighted counts of examples, by true class and by the bin of its probability."""
+    true_prob = jnp.take_along_axis(probs, labels[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
     counts = top.weighted((top.mask & ~top.invalid).astype(jnp.int32))
     hits = jnp.zeros((probs.shape[1], num_bins), counts.dtype)
-    return hits.at[labels, equal_width_index(own, num_bins)].add(counts)
+    return hits.at[labels, equal_width_index(true_prob, num_bins)].add(counts)
 
 
 def as_probabilities(inputs: Inputs, top: TopLabel) -> Inputs:
-    """One softmax for all sums, or they might disagree about a bin."""
+    """Returns `inputs` with logits or binary scores converted to `[N, K]` probabilities.
+
+    The softmax is computed once and shared. Two computations of it could round differently, and put the same
+    probability in different bins.
+    """
     if inputs.is_binary:
         return Inputs(jnp.stack([1 - top.confidence, top.confidence], 1), inputs.targets, None, "probs")
     if inputs.form == "logits":
@@ -71,13 +75,13 @@ def as_probabilities(inputs: Inputs, top: TopLabel) -> Inputs:
 
 
 def class_excess(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
-    """`|B_km| * (conf(B_km) - acc(B_km))` of equation 2.12, as `[K, M]`."""
+    """Returns `|B_km| * (conf(B_km) - acc(B_km))` for each class and bin, as `[K, M]` (equation 2.12)."""
     inputs = as_probabilities(inputs, top)
     return class_mass(inputs, top, num_bins) - class_hits(inputs.rows, inputs.targets, top, num_bins)
 
 
 def classwise_error(excess: jax.Array, count: jax.Array) -> jax.Array:
-    """Equation 2.13."""
+    """Returns classwise ECE (equation 2.13) from `class_excess` and the total weight of the examples."""
     return jax.vmap(lambda one_class: jnp.abs(one_class).sum() / count)(excess).mean()
 
 
@@ -97,6 +101,25 @@ def classwise_ece(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The mean over all K classes of the ECE of that class's probability (equation 2.13)."""
+    """Classwise expected calibration error: the mean over all K classes of each class's ECE.
+
+    `1 / K * sum_k sum_m |B_km| / N * |acc(B_km) - conf(B_km)|` (equation 2.13). `B_km` holds the examples
+    whose probability for class k falls in bin m, `conf` is their mean probability for class k, and `acc` is
+    the fraction of them with label k. Every class uses all N examples.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `binary`.
+      num_bins: the number of equal-width probability bins per class, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis)
     return measure(_classwise_ece, inputs, num_bins=positive_int(num_bins, "num_bins"))

@@ -1,7 +1,8 @@
-"""Fixed-point totals wider than any 32-bit type, for streams of any length.
+"""128-bit fixed-point accumulators, which let streaming totals grow beyond any 32-bit type.
 
-A total is eight int32 digits in base 2^16 on a leading axis, four of them after the point. Adding is
-exact, in any order, and the spare 15 bits of a digit let `psum` add 32,768 devices' totals.
+A total is stored as eight int32 digits in base 2^16 along a leading axis, least significant first. The first
+four are the fractional part. Addition is exact, so its order does not matter. Each digit has 15 spare bits,
+which lets `psum` add the totals of 32,768 devices without overflow.
 """
 
 import jax
@@ -14,21 +15,22 @@ LARGEST = 2.0**62
 
 
 def zeros(*shape: int) -> jax.Array:
+    """Returns an array of zero totals, stored as `[8, *shape]` digits."""
     return jnp.zeros((_DIGITS, *shape), jnp.int32)
 
 
 def carry(digits: jax.Array) -> jax.Array:
-    """The same total with every digit but the top one in [0, 2^16)."""
-    result, over = [], jnp.zeros_like(digits[0])
+    """Propagates carries, and returns the same total with every digit but the highest in [0, 2^16)."""
+    result, overflow = [], jnp.zeros_like(digits[0])
     for digit in digits[:-1]:
-        digit = digit + over
+        digit = digit + overflow
         result.append(digit & (2**_BITS - 1))
-        over = digit >> _BITS
-    return jnp.stack([*result, digits[-1] + over])
+        overflow = digit >> _BITS
+    return jnp.stack([*result, digits[-1] + overflow])
 
 
 def add(total: jax.Array, value: jax.Array) -> jax.Array:
-    """Adds an int32, or a finite float32 below `LARGEST`."""
+    """Returns `total + value`, where `value` is an int32, or a finite float32 below `LARGEST`."""
     if jnp.issubdtype(value.dtype, jnp.integer):
         value = value.astype(jnp.int32)
         return carry(total.at[_FRACTION].add(value & (2**_BITS - 1)).at[_FRACTION + 1].add(value >> _BITS))
@@ -42,11 +44,12 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def to_float(total: jax.Array) -> jax.Array:
+    """Returns the total, rounded to float32."""
     sign = jnp.where(total[-1] < 0, -1, 1).astype(jnp.int32)
     digits = carry(total * sign[None]).astype(jnp.float32)
     return sign * sum(digits[place] * 2.0 ** (_BITS * (place - _FRACTION)) for place in range(_DIGITS))
 
 
 def to_int(total: jax.Array) -> int:
-    """The whole part of one concrete total, exactly."""
+    """Returns the exact integer part of a scalar total. It does not work on tracers."""
     return sum(digit << (_BITS * place) for place, digit in enumerate(total.tolist()[_FRACTION:]))

@@ -1,4 +1,4 @@
-"""What a perfectly calibrated model would score by chance."""
+"""Noise floors: the null distribution of a calibration error for a perfectly calibrated model."""
 
 from typing import NamedTuple
 
@@ -13,19 +13,19 @@ from adacal_jax.metrics.classwise import as_probabilities, class_hits, class_mas
 from adacal_jax.metrics.inputs import Inputs, TopLabel
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.noise import compare_with_draws, null_scale
-from adacal_jax.metrics.resampling import draw_options, group_numbers
+from adacal_jax.metrics.resampling import encode_groups, resampling_options
 from adacal_jax.metrics.smoothing import error_of_grid, residuals_on_grid
 
-HAVE_FLOORS = (*(name for name in BINNED if name != "confidence_balance"), "smooth_ece", "classwise_ece")
+FLOOR_METRICS = (*(name for name in BINNED if name != "confidence_balance"), "smooth_ece", "classwise_ece")
 
 
 class NoiseFloor(NamedTuple):
-    """What a perfectly calibrated model with the same confidences would score.
+    """The null distribution of a metric, for a perfectly calibrated model with the same confidences.
 
     Attributes:
-      mean: its mean score.
-      low, high: its 5th and 95th percentiles, so that a score above `high` is flagged at the 5% level.
-      p_value: how often it scores at least what was observed.
+      mean: the mean of the null distribution.
+      low, high: its 5th and 95th percentiles. A value above `high` is significant at the 5% level.
+      p_value: the estimated probability that a calibrated model's error is at least the observed one.
     """
 
     mean: jax.Array
@@ -37,24 +37,28 @@ class NoiseFloor(NamedTuple):
 def _classwise_errors(
     inputs: Inputs, top: TopLabel, keys: jax.Array, groups: jax.Array | None, num_bins: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Labels are redrawn as they would be sampled, had each class been thinned by its mean weight.
+    """Returns the observed classwise ECE, and one draw from its null distribution per key.
 
-    The rows of a group share their random number, which is the most that they could depend on each other.
+    Labels are redrawn from the model's probabilities. With weights, each class is treated as down-sampled by
+    a factor of its mean weight, and labels are drawn as they would appear after that down-sampling. The rows
+    of a group share one uniform random number, which is the strongest dependence they could have.
     """
     inputs = as_probabilities(inputs, top)
     probs, labels = inputs.probabilities(inputs.rows), inputs.targets
-    thinning = jnp.ones(probs.shape[1], jnp.float32)
+    class_weight = jnp.ones(probs.shape[1], jnp.float32)
     if top.weights is not None:
-        sums, counts = ((0 * thinning).at[labels].add(x) for x in (top.weights, top.mask.astype(jnp.float32)))
-        thinning = jnp.where(counts > 0, sums / counts, top.total / top.count)
-    cumulative = jnp.cumsum(probs / thinning[None], axis=1)
+        sums, counts = (
+            (0 * class_weight).at[labels].add(x) for x in (top.weights, top.mask.astype(jnp.float32))
+        )
+        class_weight = jnp.where(counts > 0, sums / counts, top.total / top.count)
+    cumulative = jnp.cumsum(probs / class_weight[None], axis=1)
     mass = class_mass(inputs, top, num_bins)
 
     def error(drawn: jax.Array) -> jax.Array:
         if top.weights is None:
             return classwise_error(mass - class_hits(probs, drawn, top, num_bins), top.count)
         sampled = top._replace(
-            weights=jnp.where(top.mask, top.weights * thinning[drawn] / thinning[labels], 0)
+            weights=jnp.where(top.mask, top.weights * class_weight[drawn] / class_weight[labels], 0)
         )
         excess = class_mass(inputs, sampled, num_bins) - class_hits(probs, drawn, sampled, num_bins)
         return classwise_error(excess, sampled.total)
@@ -68,7 +72,7 @@ def _classwise_errors(
 
 
 def _null_residuals(top: TopLabel, edges: jax.Array) -> jax.Array:
-    """The rows' residuals, rescaled to the variance that a calibrated model's would have in their bin."""
+    """Returns the weighted residuals, rescaled per bin to the variance that a calibrated model's have."""
     p = top.confidence
     residuals = top.weighted(top.confidence - top.correct)
     spread = top.weighted(p * (1 - p))
@@ -78,9 +82,10 @@ def _null_residuals(top: TopLabel, edges: jax.Array) -> jax.Array:
     )
 
 
-def _errors(
+def _top_label_errors(
     top: TopLabel, keys: jax.Array, groups: jax.Array | None, name: str, num_bins: int
 ) -> tuple[jax.Array, jax.Array]:
+    """Returns the observed top-label error, and one draw from its null distribution per key."""
     edges = bin_edges(top, num_bins, name not in BINNED or BINNED[name].equal_mass)
     sums = BinSums.of(top, edges)
 
@@ -96,7 +101,9 @@ def _errors(
         def redraw(key: jax.Array) -> jax.Array:
             return error(top.confidence - jax.random.bernoulli(key, top.confidence))
 
-    else:  # Redrawn outcomes would keep weights that belong to the real ones, and would be independent.
+    else:
+        # Wild bootstrap. Redrawing outcomes would pair them with weights that depend on the observed
+        # labels, and would ignore the dependence within groups.
         residuals = _null_residuals(top, edges)
 
         def redraw(key: jax.Array) -> jax.Array:
@@ -118,13 +125,13 @@ def _floor(
 ) -> NoiseFloor:
     keys, top = jax.random.split(key, num_draws), top.with_counts()
     groups = None if groups is None else groups.ravel()
-    terms = top.mean(jnp.abs(top.confidence - top.correct))
+    scale = top.mean(jnp.abs(top.confidence - top.correct))
     if name == "classwise_ece":
         classes = 2 if inputs.is_binary else inputs.rows.shape[1]
         return NoiseFloor(
-            *compare_with_draws(*_classwise_errors(inputs, top, keys, groups, num_bins), terms / classes)
+            *compare_with_draws(*_classwise_errors(inputs, top, keys, groups, num_bins), scale / classes)
         )
-    return NoiseFloor(*compare_with_draws(*_errors(top, keys, groups, name, num_bins), terms))
+    return NoiseFloor(*compare_with_draws(*_top_label_errors(top, keys, groups, name, num_bins), scale))
 
 
 def noise_floor(
@@ -144,18 +151,35 @@ def noise_floor(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> NoiseFloor:
-    """What `metric` would be by chance: outcomes are redrawn from the model's own probabilities.
+    """Estimates the calibration error that a perfectly calibrated model would show from sampling noise.
 
-    With weights or groups, each group's residuals are multiplied by a normal draw instead. That allows for
-    weights that depend on the label, as those that undo down-sampling do.
+    The null distribution of `metric` is simulated by redrawing each outcome from the model's own
+    probabilities. A small p-value is evidence of miscalibration.
+
+    With `weights` or `groups`, the top-label metrics use a wild bootstrap instead: the residuals of each
+    group, or of each example, are rescaled to a calibrated model's variance and multiplied by a standard
+    normal draw. This stays valid for weights that depend on the label, such as those that undo down-sampling.
 
     Args:
       key: a JAX random key.
-      metric: the name of any of the calibration errors.
-      num_bins: by default that metric's own.
-      num_draws: how many calibrated data sets to simulate.
-      groups: numbers or names, of the labels' shape. Rows of one group may depend on each other.
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      metric: `ece`, `overconfidence_error`, `underconfidence_error`, `mce`, `equal_mass_ece`, `debiased_ece`,
+        `smooth_ece` or `classwise_ece`, as a string.
+      num_bins: the number of bins. The default is 15, or 100 for `classwise_ece`.
+      num_draws: the number of calibrated data sets to simulate.
+      groups: `[...]` group ids or names, for examples that are not independent, such as one patient's scans.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A `NoiseFloor` of scalars: the mean and percentiles of the null distribution, and the p-value.
     """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-    options = draw_options(metric, HAVE_FLOORS, inputs, num_bins, num_draws)
-    return measure(_floor, inputs, key, group_numbers(groups, inputs), **options)
+    options = resampling_options(metric, FLOOR_METRICS, inputs, num_bins, num_draws)
+    return measure(_floor, inputs, key, encode_groups(groups, inputs), **options)

@@ -1,4 +1,4 @@
-"""A metric's input, and the one checked read of its array."""
+"""A metric's inputs, and their reduction to validated top-1 predictions."""
 
 import dataclasses
 import math
@@ -12,7 +12,8 @@ from jax import lax
 from adacal_jax.metrics.zero_copy import InPlace
 
 T = TypeVar("T")
-EitherArray = Any  # JAX's or NumPy's, where reports share the metrics' arithmetic. Like gives like.
+# A JAX or NumPy array, in code that the metrics and the reports share. Results are of the same kind.
+EitherArray = Any
 
 NEGATIVE_SLACK = 1e-6  # 1 - (the other probabilities) can round to just below 0.
 LARGEST_INT = np.iinfo(np.int32).max
@@ -20,23 +21,33 @@ _OUT_OF_RANGE = np.uint32(2**32 - 1)
 
 
 def row_tolerance(num_classes: int) -> float:
-    """How far a row may miss 1: what bfloat16, or three decimals in each of K cells, explains."""
+    """Returns how far the sum of a row of probabilities may be from 1.
+
+    The tolerance allows for bfloat16, or for rounding each of the K probabilities to three decimals.
+    """
     return min(0.01 + 0.001 * math.sqrt(num_classes), 0.05)
 
 
 def as_counts(weights: T) -> T:
-    """Whole-number weights stay, as repeated rows. Others sum to Kish's effective number of rows."""
-    xp, given = weights.__array_namespace__(), weights  # type: ignore[attr-defined]
-    relative = given / xp.max(given)
-    return xp.where(
-        xp.all(xp.round(given) == given), given, relative * (relative.sum() / (relative**2).sum())
-    )
+    """Rescales sample weights so that they can be used as counts of examples.
+
+    Integer weights are returned unchanged, and mean repeated rows. Other weights are scaled to sum to Kish's
+    effective sample size, `sum(w)^2 / sum(w^2)`.
+    """
+    xp, raw = weights.__array_namespace__(), weights  # type: ignore[attr-defined]
+    relative = raw / xp.max(raw)
+    return xp.where(xp.all(xp.round(raw) == raw), raw, relative * (relative.sum() / (relative**2).sum()))
 
 
 class TopLabel(NamedTuple):
     """Each example's top-1 prediction, as `[N]` arrays. Masked rows are 0 and False.
 
-    For a binary score, `confidence` is P(positive) and `correct` says whether the row is positive.
+    Attributes:
+      confidence: the largest class probability, or P(positive) for a binary score.
+      correct: whether the prediction is correct, or for a binary score whether the label is positive.
+      mask: whether the example is included. It is False for examples of weight 0.
+      invalid: whether an unmasked example has invalid values, label, mask or weight.
+      weights: the sample weights, or None.
     """
 
     confidence: jax.Array
@@ -47,25 +58,28 @@ class TopLabel(NamedTuple):
 
     @property
     def count(self) -> jax.Array:  # type: ignore[override]
+        """The number of unmasked examples."""
         return self.mask.sum()
 
     @property
     def total(self) -> jax.Array:
-        """The summed weights, which without any is the count."""
+        """The sum of the weights, or `count` if there are no weights."""
         return self.count if self.weights is None else self.weights.sum()
 
     def weighted(self, values: jax.Array) -> jax.Array:
+        """Returns `[N]` values multiplied by the sample weights, if there are any."""
         return values if self.weights is None else self.weights * values
 
     def with_counts(self) -> "TopLabel":
+        """Returns these predictions with their weights rescaled by `as_counts`."""
         return self if self.weights is None else self._replace(weights=as_counts(self.weights))
 
     def mean(self, values: jax.Array) -> jax.Array:
-        """The mean of `values` over the rows that count."""
+        """Returns the weighted mean of `[N]` values over the unmasked examples."""
         return self.weighted(jnp.where(self.mask, values, 0)).sum(dtype=jnp.float32) / self.total
 
     def guard(self, result: T) -> T:
-        """`result`, with NaN in every float unless the input was valid."""
+        """Returns the pytree `result`, with NaN in its float leaves if the input is invalid or all masked."""
         ok = ~self.invalid.any() & self.mask.any()
         return jax.tree.map(
             lambda x: jnp.where(ok, x, jnp.nan) if jnp.issubdtype(x.dtype, jnp.floating) else x, result
@@ -75,7 +89,15 @@ class TopLabel(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """A metric's arguments, with checked shapes. `form` is a key of `_READERS`."""
+    """A metric's arguments, after their shapes have been checked.
+
+    Attributes:
+      values: `[..., K]` probabilities or logits, or `[...]` confidences, binary scores or log-odds.
+      labels: `[...]` labels.
+      mask: `[...]` mask, or None.
+      form: what `values` holds: "probs", "logits", "top_label", "scores" or "log_odds".
+      weights: `[...]` sample weights, or None.
+    """
 
     values: Any
     labels: Any
@@ -85,23 +107,24 @@ class Inputs:
 
     @property
     def is_binary(self) -> bool:
+        """Whether the values are a binary classifier's P(positive) or log-odds."""
         return self.form in ("scores", "log_odds")
 
     @property
     def pieces(self) -> list[jax.Array]:
-        """`rows`, in the parts that can be read without a copy."""
+        """`rows`, split into consecutive pieces that can be read without copying. See `zero_copy`."""
         if isinstance(self.values, InPlace):
             return self.values.pieces
         return [jnp.reshape(self.values, (-1, self.values.shape[-1]))]
 
     @property
     def rows(self) -> jax.Array:
-        """The values as `[N, K]`, in their own type."""
+        """The values as `[N, K]`, in their original dtype."""
         return jnp.concatenate(self.pieces)
 
     @property
     def targets(self) -> jax.Array:
-        """The labels as int32 `[N]`, with -1 for one that is not a whole number."""
+        """The labels as int32 `[N]`. A label that is not a whole number becomes -1."""
         labels = jnp.ravel(self.labels)
         if jnp.issubdtype(labels.dtype, jnp.floating):
             labels = jnp.where(labels == jnp.round(labels), labels, -1)
@@ -110,16 +133,17 @@ class Inputs:
         return labels.astype(jnp.int32)
 
     def at_label(self, rows: jax.Array) -> jax.Array:
-        """Each row's entry for its true class, as float32."""
+        """Returns the entry of each of the `[N, K]` rows at its true class, as float32 `[N]`."""
         picked = jnp.take_along_axis(rows, self.targets[:, None], axis=1, mode="clip")
         return picked[:, 0].astype(jnp.float32)
 
     def probabilities(self, rows: jax.Array) -> jax.Array:
-        """Some of `self.rows`, as float32 probabilities."""
+        """Converts `self.rows`, or a slice of it, to float32 probabilities."""
         rows = rows.astype(jnp.float32)
         return jax.nn.softmax(rows) if self.form == "logits" else jnp.clip(rows, 0, 1)
 
     def top(self) -> TopLabel:
+        """Returns each example's top-1 prediction, with the mask applied and invalid rows flagged."""
         confidence, correct, valid = _READERS[self.form](self)
         mask = jnp.ones_like(valid) if self.mask is None else jnp.ravel(self.mask) != 0
         invalid = mask & ~valid
@@ -141,27 +165,30 @@ def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
     if len(pieces) == 1:
         return _read_piece(inputs)
     labels = jnp.split(inputs.targets, [len(pieces[0])])
-    found = [
+    results = [
         _read_piece(Inputs(piece, part, None, "probs")) for piece, part in zip(pieces, labels, strict=True)
     ]
-    return tuple(map(jnp.concatenate, zip(*found, strict=True)))
+    return tuple(map(jnp.concatenate, zip(*results, strict=True)))
 
 
 def _read_piece(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Maximum, tie-break, range check and row sum, all in one read of the array.
+    """Returns each row's confidence, correctness and validity, in a single pass over the probabilities.
 
-    Non-negative floats sort as their bits do. Below 2 the top two bits are 0. Shifting them out frees the
-    lowest two to mark the label and the classes before it. So the label wins a tie only as with `argmax`.
+    One reduction computes the maximum, the tie-break, the range check and the row sum. Non-negative floats
+    sort in the same order as their bit patterns, and for floats below 2 the two highest bits are 0. Shifting
+    left by two frees the two lowest bits for a tag: 2 for classes before the label, 1 for the label and 0 for
+    later classes. The tag of the maximum then says whether the prediction is correct, with ties going to the
+    lowest class as in `argmax`.
     """
     probs, labels = inputs.rows.astype(jnp.float32), inputs.targets
     num_classes = probs.shape[1]
     tolerance = row_tolerance(num_classes)
-    classes, own = jnp.arange(num_classes, dtype=jnp.int32)[None], labels[:, None]
-    marks = (classes <= own).astype(jnp.uint32) + (classes < own)  # 2 before the label, 1 on it, 0 after it.
-    ranks = (lax.bitcast_convert_type(jnp.where(probs > 0, probs, 0), jnp.uint32) << 2) + marks
+    classes, true_class = jnp.arange(num_classes, dtype=jnp.int32)[None], labels[:, None]
+    tags = (classes <= true_class).astype(jnp.uint32) + (classes < true_class)
+    packed = (lax.bitcast_convert_type(jnp.where(probs > 0, probs, 0), jnp.uint32) << 2) + tags
     in_range = (probs >= -NEGATIVE_SLACK) & (probs <= 1 + tolerance)
     best, total = lax.reduce(
-        (jnp.where(in_range, ranks, _OUT_OF_RANGE), lax.stop_gradient(probs)),
+        (jnp.where(in_range, packed, _OUT_OF_RANGE), lax.stop_gradient(probs)),
         (np.uint32(0), np.float32(0)),
         lambda a, b: (jnp.maximum(a[0], b[0]), a[1] + b[1]),
         (1,),
@@ -201,5 +228,5 @@ _READERS = {
 
 
 def is_true(flag: object) -> bool:
-    """Whether `flag` is known to be true. Under a transformation nothing is known."""
+    """Returns `bool(flag)`, or False for a tracer, whose value is unknown under a JAX transformation."""
     return not isinstance(flag, jax.core.Tracer) and bool(flag)

@@ -1,4 +1,4 @@
-"""Intervals by resampling rows, or groups of rows."""
+"""Bootstrap confidence intervals, which resample examples or whole groups of examples."""
 
 from typing import NamedTuple
 
@@ -12,14 +12,19 @@ from adacal_jax.metrics.bins import BINNED, bin_edges, sum_by_bin
 from adacal_jax.metrics.inputs import Inputs, TopLabel
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.noise import COUNTED_SIGNS, corrected_interval, proportion_interval, wilson_interval
-from adacal_jax.metrics.resampling import draw_options, group_numbers
+from adacal_jax.metrics.resampling import encode_groups, resampling_options
 from adacal_jax.metrics.scores import SCORES
 
-HAVE_INTERVALS = (*COUNTED_SIGNS, *SCORES)
+INTERVAL_METRICS = (*COUNTED_SIGNS, *SCORES)
 
 
 class Interval(NamedTuple):
-    """A metric's value, and a 95% interval for what it would be on unlimited data."""
+    """A metric's estimate, with a 95% confidence interval for its population value.
+
+    Attributes:
+      value: the metric on the given data.
+      low, high: the bounds of the confidence interval.
+    """
 
     value: jax.Array
     low: jax.Array
@@ -36,37 +41,38 @@ def _interval(
     num_bins: int,
     num_draws: int,
 ) -> Interval:
+    # A resampling unit is a row or a group. Shapes are static, so only the first `count` draws are used.
     units = jnp.arange(top.mask.size) if groups is None else groups.ravel()
     unit_weights = (
         jnp.zeros(units.size, jnp.float32).at[units].add(top.weighted(top.mask.astype(jnp.float32)))
     )
-    present = jnp.argsort(unit_weights == 0, stable=True)
+    nonempty_first = jnp.argsort(unit_weights == 0, stable=True)
     count = (unit_weights > 0).sum()
-    drawing = (jnp.arange(units.size) < count).astype(jnp.float32)
-    effective = 1 / jnp.square(unit_weights / top.total).sum()
+    is_drawn = (jnp.arange(units.size) < count).astype(jnp.float32)
+    effective_size = 1 / jnp.square(unit_weights / top.total).sum()
     edges = bin_edges(top, num_bins, name in BINNED and BINNED[name].equal_mass)
     scores = SCORES[name](inputs, top) if name in SCORES else None
 
-    def statistic(times: jax.Array) -> jax.Array:
-        """The mean score, or the bins' weighted gaps, with each row drawn so many times."""
-        drawn = top._replace(weights=top.weighted(times * top.mask), mask=top.mask & (times > 0))
+    def statistic(repeats: jax.Array) -> jax.Array:
+        """Returns the mean score or the weighted per-bin gaps, with row i repeated `repeats[i]` times."""
+        sample = top._replace(weights=top.weighted(repeats * top.mask), mask=top.mask & (repeats > 0))
         if scores is not None:
-            return drawn.mean(scores)
-        return sum_by_bin(top, edges, drawn.weighted(top.confidence - top.correct))[0] / drawn.total
+            return sample.mean(scores)
+        return sum_by_bin(top, edges, sample.weighted(top.confidence - top.correct))[0] / sample.total
 
     def resample(key: jax.Array) -> jax.Array:
-        picked = present[jax.random.randint(key, units.shape, 0, count)]
-        return statistic(jnp.zeros_like(drawing).at[picked].add(drawing)[units])
+        picked = nonempty_first[jax.random.randint(key, units.shape, 0, count)]
+        return statistic(jnp.zeros_like(is_drawn).at[picked].add(is_drawn)[units])
 
-    value = statistic(jnp.ones_like(drawing))
+    value = statistic(jnp.ones_like(is_drawn))
     if name == "accuracy" and groups is None and top.weights is None:
         return Interval(value, *wilson_interval(value, count))
-    redrawn = lax.map(resample, jax.random.split(key, num_draws))
+    replicates = lax.map(resample, jax.random.split(key, num_draws))
     if name == "accuracy":
-        return Interval(value, *proportion_interval(value, redrawn, effective))
+        return Interval(value, *proportion_interval(value, replicates, effective_size))
     if name in SCORES:
-        return Interval(value, *jnp.quantile(redrawn, jnp.array([0.025, 0.975]), method="nearest"))
-    return Interval(*corrected_interval(name, value, redrawn, effective))
+        return Interval(value, *jnp.quantile(replicates, jnp.array([0.025, 0.975]), method="nearest"))
+    return Interval(*corrected_interval(name, value, replicates, effective_size))
 
 
 def bootstrap_interval(
@@ -86,11 +92,32 @@ def bootstrap_interval(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> Interval:
-    """A 95% interval for `metric`: ECE, either of its parts, equal-mass ECE, or a mean score.
+    """Computes a metric and a 95% bootstrap confidence interval for it.
 
-    Binned errors are biased upwards, so their interval is corrected and is not centred on the value.
-    The arguments are those of `noise_floor`; whole `groups` are resampled.
+    Sampling noise biases the binned calibration errors upwards, so their interval is bias-corrected and is
+    not centred on the value. Accuracy gets a Wilson interval. NLL and the Brier scores get a percentile
+    interval.
+
+    Args:
+      key: a JAX random key.
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      metric: `ece`, `overconfidence_error`, `underconfidence_error`, `equal_mass_ece`, `accuracy`, `nll`,
+        `brier` or `top_label_brier`, as a string.
+      num_bins: the number of bins for a binned metric. The default is 15.
+      num_draws: the number of bootstrap resamples.
+      groups: `[...]` group ids or names, for examples that are not independent. Whole groups are resampled.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      An `Interval` of scalars: the metric's value and the two bounds.
     """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-    options = draw_options(metric, HAVE_INTERVALS, inputs, num_bins, num_draws)
-    return measure(_interval, inputs, key, group_numbers(groups, inputs), **options)
+    options = resampling_options(metric, INTERVAL_METRICS, inputs, num_bins, num_draws)
+    return measure(_interval, inputs, key, encode_groups(groups, inputs), **options)

@@ -1,4 +1,4 @@
-"""Running a metric jitted, and naming the cause of a refusal."""
+"""Runs a metric under `jit`, and explains what is wrong when its input is invalid."""
 
 import dataclasses
 import functools
@@ -16,13 +16,13 @@ T = TypeVar("T")
 
 
 def auto_sharded(function: Callable[..., T], *args: object) -> T:
-    """Calls `function`, and leaves its partitioning to XLA even on a mesh with explicit axes."""
+    """Returns `function(*args)`, and lets XLA partition it even if the mesh has explicit axes."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args)
-    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=whole)(*args)
+    replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=replicated)(*args)
 
 
 @functools.partial(jax.jit, static_argnames=("core", "options"))
@@ -35,52 +35,58 @@ def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple
 
 
 def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: object) -> T:
-    """Runs `core(inputs, top, *args, **options)` jitted, with static options, and refuses bad input."""
+    """Runs a metric's implementation under `jit`, and validates the input.
+
+    Invalid input raises `UserError`. Under a JAX transformation, invalid values make the result NaN instead.
+
+    It returns `core(inputs, top, *args, **options)`, where `top` is `inputs.top()`. `args` are traced.
+    `options` are static, so they must be hashable.
+    """
     if inputs.labels.size == 0:
         raise UserError("There are no examples to measure: the arrays are empty.")
-    given = dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
-    result, refused = _guarded(core, given, args, tuple(options.items()))
-    if is_true(refused):
+    staged = dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
+    result, invalid = _guarded(core, staged, args, tuple(options.items()))
+    if is_true(invalid):
         raise UserError(explain(inputs))
     return result
 
 
 def explain(inputs: Inputs) -> str:
-    """Says what is wrong with the first invalid row."""
+    """Returns an error message that says what is wrong with the first invalid row."""
     if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(inputs)):
-        return "The input is all masked, or has NaN, a label out of range or rows that are not probabilities."
+        return "The input has NaN, a label out of range, rows that are not probabilities, or no unmasked row."
     inputs = jax.device_get(inputs)
     invalid = np.asarray(inputs.top().invalid)
     if not invalid.any():
-        return "There are no examples to measure: every row is masked, ignored or of weight 0."
+        return "There are no examples to measure: every row is masked, ignored or has weight 0."
     index = tuple(int(i) for i in np.unravel_index(invalid.argmax(), inputs.labels.shape))
     where = f"Row {index[0] if len(index) == 1 else index} ({invalid.sum()} of {invalid.size} are invalid)"
     row = np.asarray(inputs.values[index], np.float64)
     label = float(inputs.labels[index])
     if inputs.mask is not None and inputs.mask[index] != 1:
-        return f"{where} has mask {inputs.mask[index]}. A mask is 0 or 1; pass weights as weights=."
+        return f"{where} has mask {inputs.mask[index]}. It must be 0 or 1; for weights use weights=."
     if inputs.weights is not None and not 0 <= inputs.weights[index] < np.inf:
-        return f"{where} has weight {inputs.weights[index]:g}. A weight is finite, and 0 or more."
+        return f"{where} has weight {inputs.weights[index]:g}. Weights must be finite and non-negative."
     if np.isnan(row).any():
-        return f"{where} holds NaN. Mend it, or leave it out with mask=."
+        return f"{where} contains NaN. Fix it, or exclude it with mask=."
     if inputs.is_binary:
         return (
-            f"{where} has score {row:g} and label {label:g}. A label is 0 or 1, "
-            "and a score is in [0, 1] unless "
-            "from_logits=True."
+            f"{where} has score {row:g} and label {label:g}. Labels must be 0 or 1, "
+            "and scores must be in [0, 1] unless from_logits=True."
         )
     if inputs.form == "top_label":
         return (
-            f"{where} has confidence {row:g} and correctness {label:g}; they must be in [0, 1], and 0 or 1."
+            f"{where} has confidence {row:g} and correctness {label:g}. "
+            "Confidence must be in [0, 1], and correctness must be 0 or 1."
         )
     if not (label.is_integer() and 0 <= label < row.size):
         return (
-            f"{where} has label {label:g}, out of range: labels are whole numbers from 0 to {row.size - 1}. "
-            "Leave padding out with ignore_label= or mask=."
+            f"{where} has label {label:g}, which is out of range: labels must be whole numbers "
+            f"from 0 to {row.size - 1}. Exclude padding with ignore_label= or mask=."
         )
     if inputs.form == "logits":
         return f"{where} has a logit of +inf, or no finite logit."
     return (
-        f"{where} is not probabilities: it runs from {row.min():.4g} to {row.max():.4g} and sums to "
-        f"{row.sum():.4g}. For logits pass from_logits=True."
+        f"{where} is not a probability distribution: it ranges from {row.min():.4g} to {row.max():.4g} "
+        f"and sums to {row.sum():.4g}. For logits pass from_logits=True."
     )

@@ -1,4 +1,7 @@
-"""The arithmetic of floors and intervals, on JAX's arrays for the metrics and on NumPy's for the reports."""
+"""The statistics behind noise floors and confidence intervals.
+
+These functions accept JAX arrays, from the metrics, and NumPy arrays, from the reports.
+"""
 
 from typing import TypeVar
 
@@ -8,7 +11,7 @@ import numpy as np
 A = TypeVar("A", jax.Array, np.ndarray)
 
 Z95 = 1.959963984540054
-# The errors that add up one term a bin, and whether a positive and a negative gap count in it.
+# The metrics that are a sum of per-bin gaps, and whether each includes (positive gaps, negative gaps).
 COUNTED_SIGNS = {
     "ece": (1, 1),
     "equal_mass_ece": (1, 1),
@@ -18,15 +21,26 @@ COUNTED_SIGNS = {
 
 
 def wilson_interval(share: A, count: A) -> tuple[A, A]:
-    """Wilson's 95% interval for a proportion."""
+    """Returns the 95% Wilson interval `(low, high)` for a proportion `share` of `count` trials."""
     xp = share.__array_namespace__()
     centre = (share * count + Z95**2 / 2) / (count + Z95**2)
-    half = Z95 * xp.sqrt(xp.maximum(share * (1 - share), 0) * count + Z95**2 / 4) / (count + Z95**2)
-    return xp.clip(centre - half, 0, share), xp.clip(centre + half, share, 1)
+    half_width = Z95 * xp.sqrt(xp.maximum(share * (1 - share), 0) * count + Z95**2 / 4) / (count + Z95**2)
+    return xp.clip(centre - half_width, 0, share), xp.clip(centre + half_width, share, 1)
 
 
 def proportion_interval(share: A, redrawn: A, effective: A) -> tuple[A, A]:
-    """Wilson's interval, for as many independent rows as vary like `redrawn`, or else `effective`."""
+    """Computes a 95% Wilson interval for a proportion of weighted or grouped examples.
+
+    It uses the effective sample size at which the binomial variance equals the bootstrap variance.
+
+    Args:
+      share: the observed proportion.
+      redrawn: `[draws]` the proportion in each bootstrap resample.
+      effective: the sample size to fall back on if the resamples do not vary, or `share` is 0 or 1.
+
+    Returns:
+      The lower and upper bounds.
+    """
     xp, variance = share.__array_namespace__(), redrawn.var(0)
     varies = (variance > 1e-14) & (share > 0) & (share < 1)
     return wilson_interval(
@@ -35,21 +49,41 @@ def proportion_interval(share: A, redrawn: A, effective: A) -> tuple[A, A]:
 
 
 def compare_with_draws(observed: A, simulated: A, terms: A) -> tuple[A, A, A, A]:
-    """The draws' mean, 5th and 95th percentiles, and the p-value of the observed error.
+    """Compares an observed error with draws from its null distribution.
 
-    A draw that ties with the observation counts as reaching it. Rounding must not decide that, and it scales
-    with the mean size of the `terms` that were summed, however well they cancel.
+    A draw that ties with the observed error counts towards the p-value. Ties are detected with a tolerance,
+    so that rounding does not decide them.
+
+    Args:
+      observed: the observed error.
+      simulated: `[draws]` errors simulated under the null hypothesis.
+      terms: the mean magnitude of the terms that were summed to get the error. It scales the tolerance,
+        because rounding error grows with the terms even when they cancel.
+
+    Returns:
+      The mean, 5th percentile and 95th percentile of the draws, and the one-sided p-value.
     """
     xp = simulated.__array_namespace__()
-    reached = (simulated >= observed * (1 - 1e-4) - 4e-6 * terms).sum()
+    num_as_large = (simulated >= observed * (1 - 1e-4) - 4e-6 * terms).sum()
     low, high = xp.quantile(simulated, xp.asarray([0.05, 0.95]))
-    return simulated.mean(), low, high, (1 + reached) / (1 + simulated.size)
+    return simulated.mean(), low, high, (1 + num_as_large) / (1 + simulated.size)
 
 
 def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tuple[A, A]:
-    """The weight of a hit and of a miss of the population in each bin, from summed weights and squares.
+    """Estimates each bin's typical sample weight of a hit (outcome 1) and of a miss (outcome 0).
 
-    Each bin borrows one row's worth from the whole, so that one without any hit still has a figure.
+    The typical weight is `sum(w^2) / sum(w)`: the mean weight over the population that the sample represents.
+    Each bin is smoothed with one pseudo-example whose weight is pooled over all bins, so that a bin with no
+    hits, or no misses, still has an estimate.
+
+    Args:
+      hits: `[M]` sums of the hits' weights.
+      hit_squares: `[M]` sums of the hits' squared weights.
+      misses: `[M]` sums of the misses' weights.
+      miss_squares: `[M]` sums of the misses' squared weights.
+
+    Returns:
+      The `[M]` typical weights of a hit, and those of a miss.
     """
     xp = hits.__array_namespace__()
     overall = (hit_squares.sum() + miss_squares.sum()) / (hits.sum() + misses.sum())
@@ -62,42 +96,62 @@ def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tupl
 
 
 def null_scale(hit_weight: A, miss_weight: A, hit_spread: A, miss_spread: A, squares: A) -> A:
-    """What brings a bin's summed squared residuals to their expectation under calibration, as a root.
+    """Computes the per-bin factor that rescales residuals to their variance under perfect calibration.
 
-    That expectation is the sum of `w p (1 - p) ((1 - p) hit_weight + p miss_weight)`, whose two sums are the
-    spreads. The observed squares alone would be far too small in a bin that happens to have no rare outcome.
+    For weights w and confidences p, a calibrated model's expected sum of squared weighted residuals is
+    `sum(w p (1 - p) ((1 - p) hit_weight + p miss_weight))`. Without rescaling, the variance would be far too
+    small in a bin where the rarer outcome happens not to occur.
+
+    Args:
+      hit_weight: `[M]` typical weight of a hit, from `outcome_weights`.
+      miss_weight: `[M]` typical weight of a miss.
+      hit_spread: `[M]` sums of `w p (1 - p)^2`.
+      miss_spread: `[M]` sums of `w p^2 (1 - p)`.
+      squares: `[M]` observed sums of squared weighted residuals.
+
+    Returns:
+      `[M]` square roots of the expected sum divided by the observed sum.
     """
     return ((hit_weight * hit_spread + miss_weight * miss_spread) / (squares + (squares == 0))) ** 0.5
 
 
 def corrected_interval(name: str, gaps: A, redrawn: A, count: A) -> tuple[A, A, A]:
-    """The value and interval of a sum of terms, one a bin, allowing for noise that inflates each term.
+    """Computes a binned calibration error and its bias-corrected 95% bootstrap confidence interval.
+
+    The error is a sum of absolute per-bin gaps, and sampling noise inflates each of them. A plain percentile
+    interval would therefore be too high.
 
     Args:
-      name: a key of `COUNTED_SIGNS`.
-      gaps: `[M]` signed gaps, each weighted by its bin's share.
-      redrawn: `[draws, M]` the same on each resample.
-      count: the effective number of examples.
+      name: the metric, a key of `COUNTED_SIGNS`.
+      gaps: `[M]` signed gaps, each multiplied by its bin's fraction of the examples.
+      redrawn: `[draws, M]` the same gaps in each bootstrap resample.
+      count: the effective sample size.
+
+    Returns:
+      The error, and the lower and upper bounds.
     """
-    xp, (above, below) = gaps.__array_namespace__(), COUNTED_SIGNS[name]
+    xp, (positive, negative) = gaps.__array_namespace__(), COUNTED_SIGNS[name]
 
     def error(gaps: A) -> A:
-        return (above * xp.maximum(gaps, 0) + below * xp.maximum(-gaps, 0)).sum(-1)
+        return (positive * xp.maximum(gaps, 0) + negative * xp.maximum(-gaps, 0)).sum(-1)
 
     value, noise = error(gaps), redrawn - gaps[None]
-    spread = noise.std(0)
-    unseen = Z95**2 / (count + Z95**2)  # A kind of error that these rows happen not to contain.
+    gap_std = noise.std(0)
+    # Both bounds are widened for errors too rare to appear in this sample (Wilson's bound for 0 events).
+    unseen = Z95**2 / (count + Z95**2)
 
-    # Below: shrink the gaps until noise on top of them reaches the value only 2.5% of the time.
-    shrinkage = xp.linspace(0, 6, 61)[:, None] * spread[None]
-    truths = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
-    reaches = xp.quantile(error(truths[:, None] + noise[None]), 0.975, axis=1)
-    low = xp.where(reaches <= value, error(truths), 0).max()
+    # Lower bound: shrink the gaps towards 0 until, with bootstrap noise added, their error reaches the
+    # observed value only 2.5% of the time.
+    shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]
+    candidates = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
+    upper_quantiles = xp.quantile(error(candidates[:, None] + noise[None]), 0.975, axis=1)
+    low = xp.where(upper_quantiles <= value, error(candidates), 0).max()
 
-    # Above: noise only inflates the value, so the error of the sum with the signs held is enough.
-    slopes = xp.where(gaps < 0, -below, above)
-    deviation = (noise * slopes[None]).sum(1).std()
-    if above != below:
-        deviation = xp.maximum(deviation, spread.max())
-    high = value + xp.hypot(Z95 * deviation, unseen)
+    # Upper bound: the bias is upwards, so no correction is needed. Use the standard error of the sum,
+    # with each gap's sign held fixed.
+    slopes = xp.where(gaps < 0, -negative, positive)
+    standard_error = (noise * slopes[None]).sum(1).std()
+    if positive != negative:
+        standard_error = xp.maximum(standard_error, gap_std.max())
+    high = value + xp.hypot(Z95 * standard_error, unseen)
     return value, xp.maximum(value - xp.hypot(value - low, unseen), 0), xp.minimum(high, 1)

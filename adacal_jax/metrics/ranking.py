@@ -1,4 +1,4 @@
-"""How well scores rank. A calibrated model need not be a useful one."""
+"""Ranking metrics. They complement calibration, since a calibrated model may still discriminate poorly."""
 
 from typing import NamedTuple
 
@@ -9,32 +9,40 @@ from jax.typing import ArrayLike
 from adacal_jax.metrics.arguments import prepare
 from adacal_jax.metrics.inputs import EitherArray, Inputs, TopLabel
 from adacal_jax.metrics.measure import measure
-from adacal_jax.metrics.scores import is_right
+from adacal_jax.metrics.scores import is_correct
 
 
 class Curve(NamedTuple):
-    """Thresholds from the highest score down, with the weight of the hits and of the misses that each adds.
+    """Weighted counts at each score threshold, from the highest score to the lowest.
 
-    The arrays may be JAX's or NumPy's, and a threshold may be empty.
+    The thresholds are on the last axis, and some may have no examples. The arrays may be JAX or NumPy arrays.
+
+    Attributes:
+      hits: the weight of the positive examples (or correct predictions) that each threshold adds.
+      misses: the weight of the negative examples (or wrong predictions) that each threshold adds.
     """
 
     hits: EitherArray
     misses: EitherArray
 
-    def _share_kept(self, part: jax.Array) -> jax.Array:
+    def _cumulative_rate(self, part: jax.Array) -> jax.Array:
+        """Returns `part` as a fraction of all the examples at or above each threshold."""
         kept = (self.hits + self.misses).cumsum(-1)
         return part.cumsum(-1) / (kept + (kept == 0))
 
     def auroc(self) -> jax.Array:
+        """Returns the area under the ROC curve."""
         hits, misses = (x / x.sum(-1, keepdims=True) for x in self)
         return (misses * (hits.cumsum(-1) - hits / 2)).sum(-1)
 
     def average_precision(self) -> jax.Array:
-        return (self.hits * self._share_kept(self.hits)).sum(-1) / self.hits.sum(-1)
+        """Returns the mean over the hits of the precision at their threshold."""
+        return (self.hits * self._cumulative_rate(self.hits)).sum(-1) / self.hits.sum(-1)
 
     def aurc(self) -> jax.Array:
+        """Returns the area under the risk-coverage curve."""
         size = self.hits + self.misses
-        return (size * self._share_kept(self.misses)).sum(-1) / size.sum(-1)
+        return (size * self._cumulative_rate(self.misses)).sum(-1) / size.sum(-1)
 
 
 def _curve(scores: jax.Array, hits: jax.Array, top: TopLabel) -> Curve:
@@ -48,7 +56,7 @@ def _curve(scores: jax.Array, hits: jax.Array, top: TopLabel) -> Curve:
 
 
 def _raw_scores(inputs: Inputs, top: TopLabel) -> jax.Array:
-    """Log-odds are ranked as they are, since the sigmoid would tie the large ones."""
+    """Returns the scores without a sigmoid, which would saturate and create ties among large log-odds."""
     return jnp.where(top.mask, jnp.ravel(inputs.values).astype(jnp.float32), 0)
 
 
@@ -61,8 +69,9 @@ def _average_precision(inputs: Inputs, top: TopLabel) -> jax.Array:
 
 
 def confidence_curve(inputs: Inputs, top: TopLabel) -> Curve:
+    """Returns the `Curve` of correct and wrong predictions, ranked by confidence in the predicted class."""
     confidence = jnp.maximum(top.confidence, 1 - top.confidence) if inputs.is_binary else top.confidence
-    return _curve(confidence, is_right(inputs, top), top)
+    return _curve(confidence, is_correct(inputs, top), top)
 
 
 def _aurc(inputs: Inputs, top: TopLabel) -> jax.Array:
@@ -77,9 +86,20 @@ def auroc(
     weights: ArrayLike | None = None,
     ignore_label: int | None = None,
 ) -> jax.Array:
-    """The chance that a positive row outscores a negative one, a tie counting half. NaN with one class.
+    """Area under the ROC curve of a binary classifier.
 
-    `scores` are any real numbers that rise with P(positive), of the shape of the 0 or 1 `labels`.
+    This is the probability that a random positive example scores higher than a random negative one, with a
+    tie counting as one half.
+
+    Args:
+      scores: `[...]` any real numbers that increase with P(positive), such as probabilities or log-odds.
+      labels: `[...]` 1 for a positive example and 0 for a negative one.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      weights: `[...]` non-negative sample weights.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+
+    Returns:
+      A scalar in [0, 1], or NaN if only one class is present. Higher is better.
 
     >>> print(auroc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]))
     0.75
@@ -95,7 +115,20 @@ def average_precision(
     weights: ArrayLike | None = None,
     ignore_label: int | None = None,
 ) -> jax.Array:
-    """The mean precision at the positive rows' scores; NaN without any. Input as for `auroc`."""
+    """Average precision of a binary classifier, which summarises its precision-recall curve.
+
+    This is the mean, over the positive examples, of the precision when that example's score is the threshold.
+
+    Args:
+      scores: `[...]` any real numbers that increase with P(positive), such as probabilities or log-odds.
+      labels: `[...]` 1 for a positive example and 0 for a negative one.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      weights: `[...]` non-negative sample weights.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+
+    Returns:
+      A scalar in [0, 1], or NaN if there are no positive examples. Higher is better.
+    """
     return measure(
         _average_precision, prepare(scores, labels, mask, True, False, weights, True, ignore_label)
     )
@@ -113,7 +146,25 @@ def aurc(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The area under the risk-coverage curve: the mean over rows of the error among those as confident."""
+    """Area under the risk-coverage curve, which measures how well confidence supports abstention.
+
+    This is the mean, over the examples, of the error rate among all predictions that are at least as
+    confident. With `binary`, the confidence is `max(p, 1 - p)`.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     return measure(
         _aurc, prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     )

@@ -1,4 +1,4 @@
-"""The arguments that floors and intervals share."""
+"""Argument handling that `noise_floor` and `bootstrap_interval` share."""
 
 from collections.abc import Iterable
 
@@ -8,13 +8,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError, unknown
-from adacal_jax.metrics.arguments import Array, like_labels, positive_int, without_torch
+from adacal_jax.metrics.arguments import Array, per_example_array, positive_int, without_torch
 from adacal_jax.metrics.inputs import Inputs
 from adacal_jax.metrics.scores import NEED_ALL_CLASSES
 
 
-def group_numbers(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
-    """Each row's group as a number below N, from numbers or names."""
+def encode_groups(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
+    """Encodes group ids or names as integers in [0, N) with the labels' shape. None stays None."""
     if groups is None:
         return None
     if isinstance(groups, jax.Array):
@@ -22,14 +22,17 @@ def group_numbers(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
     else:
         names = np.asarray(without_torch(groups))
         numbers = np.unique(names.astype(str) if names.dtype == object else names, return_inverse=True)[1]
-    return like_labels(numbers, "groups", inputs.labels)
+    return per_example_array(numbers, "groups", inputs.labels)
 
 
-def draw_options(metric: str, valid: Iterable[str], inputs: Inputs, num_bins: int | None, draws: int) -> dict:
+def resampling_options(
+    metric: str, valid: Iterable[str], inputs: Inputs, num_bins: int | None, draws: int
+) -> dict:
+    """Checks that `metric` is in `valid` and suits the input, and returns static options for `measure`."""
     if metric not in valid:
         raise unknown("metric", metric, valid)
     if inputs.form == "top_label" and metric in NEED_ALL_CLASSES:
-        raise UserError(f"{metric} needs every class's probability, which top-1-only data lacks.")
+        raise UserError(f"{metric} needs every class's probability, so it cannot use top_label=True.")
     if num_bins is None:
         num_bins = 100 if metric == "classwise_ece" else 15
     return {

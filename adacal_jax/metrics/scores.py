@@ -1,4 +1,4 @@
-"""Metrics that are a mean of one score an example."""
+"""Metrics that are the mean of a per-example score: accuracy, NLL and the Brier scores."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,8 @@ from adacal_jax.metrics.measure import measure
 PROBABILITY_FLOOR = 1e-12
 
 
-def is_right(inputs: Inputs, top: TopLabel) -> jax.Array:
+def is_correct(inputs: Inputs, top: TopLabel) -> jax.Array:
+    """Returns whether each prediction is correct. A binary score above 0.5 predicts the positive class."""
     return (top.confidence > 0.5) == top.correct if inputs.is_binary else top.correct
 
 
@@ -36,7 +37,7 @@ def _brier(inputs: Inputs, top: TopLabel) -> jax.Array:
 
 
 SCORES: dict[str, Callable[[Inputs, TopLabel], jax.Array]] = {
-    "accuracy": lambda inputs, top: is_right(inputs, top).astype(jnp.float32),
+    "accuracy": lambda inputs, top: is_correct(inputs, top).astype(jnp.float32),
     "top_label_brier": lambda _, top: jnp.square(top.confidence - top.correct),
     "nll": _nll,
     "brier": _brier,
@@ -60,7 +61,24 @@ def accuracy(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The share of right top-1 predictions. A tie goes to the lowest class."""
+    """Top-1 accuracy: the fraction of examples whose most probable class is the label.
+
+    A tie goes to the lowest class index. With `binary`, a probability above 0.5 predicts the positive class.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Higher is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return measure(_mean_score, inputs, name="accuracy")
 
@@ -76,7 +94,23 @@ def nll(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """Mean negative log-likelihood. Exact from logits; a probability is floored at 1e-12."""
+    """Negative log-likelihood: the mean of `-log p`, where p is the probability of the true class.
+
+    From logits it is computed without clipping. Probabilities are clipped below at 1e-12.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `binary`.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A non-negative scalar, in nats. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis)
     return measure(_mean_score, inputs, name="nll")
 
@@ -92,7 +126,22 @@ def brier(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The mean of `sum_k (p_k - [y = k])^2`; of a binary score, the mean of `(p - y)^2`.
+    """Brier score: the mean squared distance between the probabilities and the one-hot label.
+
+    This is the mean over examples of `sum_k (p_k - [y = k])^2`, or of `(p - y)^2` with `binary`.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `binary`.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 2], or in [0, 1] with `binary`. Lower is better.
 
     >>> print(f"{brier([[0.7, 0.2, 0.1]], [1]):.2f}")
     1.14
@@ -113,6 +162,23 @@ def top_label_brier(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The mean of `(confidence - correct)^2`."""
+    """Brier score of the top-1 prediction: the mean of `(confidence - correct)^2`.
+
+    With `binary`, it equals `brier`.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return measure(_mean_score, inputs, name="top_label_brier")

@@ -1,4 +1,4 @@
-"""SmoothECE (Błasiok and Nakkiran, 2023), on a grid and in the Fourier domain."""
+"""SmoothECE (Błasiok and Nakkiran, 2023), computed on a grid with an FFT convolution."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,10 @@ _BLOCK = 4096
 
 
 def residuals_on_grid(top: TopLabel, residual: jax.Array) -> jax.Array:
-    """Shares each row's residual between its two nearest grid points."""
+    """Returns the `[N]` residuals summed on a `[CELLS + 1]` confidence grid, divided by the total weight.
+
+    Each residual is split linearly between the two grid points nearest to its example's confidence.
+    """
     position = top.confidence * CELLS
     left = jnp.minimum(position.astype(jnp.int32), CELLS - 1)
     share = position - left
@@ -24,12 +27,21 @@ def residuals_on_grid(top: TopLabel, residual: jax.Array) -> jax.Array:
 
 
 def error_of_grid(grid: EitherArray, repeat: Callable = lax.fori_loop, halvings: int = 20) -> jax.Array:
-    """The smoothed error at the bandwidth that equals it, found by bisection, along the last axis.
+    """Computes SmoothECE from gridded residuals.
 
-    `grid` may be NumPy's, with a plain loop for `repeat`.
+    The smoothed error depends on the kernel bandwidth. Bisection finds the bandwidth that equals its own
+    smoothed error.
+
+    Args:
+      grid: `[..., points]` residuals on an even grid over [0, 1], as a JAX or NumPy array.
+      repeat: a loop with the signature of `lax.fori_loop`. Pass a plain Python loop for a NumPy `grid`.
+      halvings: the number of bisection steps.
+
+    Returns:
+      `[...]` the smoothed error at that bandwidth.
     """
     xp = grid.__array_namespace__()
-    # Reflection at 0 and 1 is convolution on a circle that holds the grid and its mirror image.
+    # A kernel reflected at 0 and 1 is a circular convolution over the grid joined to its mirror image.
     circle = xp.concat([2 * grid[..., :1], grid[..., 1:-1], 2 * grid[..., -1:], grid[..., -2:0:-1]], axis=-1)
     spectrum = xp.fft.rfft(circle)
     frequency = xp.broadcast_to(xp.pi * xp.arange(grid.shape[-1], dtype=grid.dtype), grid.shape)
@@ -44,9 +56,10 @@ def error_of_grid(grid: EitherArray, repeat: Callable = lax.fori_loop, halvings:
         above = error(middle) > middle
         return xp.where(above, middle, low), xp.where(above, high, middle)
 
-    unsmoothed = abs(grid).sum(-1)  # No bandwidth gives more.
+    unsmoothed = abs(grid).sum(-1)  # An upper bound on the error at any bandwidth.
     return error(repeat(0, halvings, halve, (0 * unsmoothed, unsmoothed))[1])
 
 
 def smooth_error(top: TopLabel) -> jax.Array:
+    """Returns the SmoothECE of the predictions `top`."""
     return error_of_grid(residuals_on_grid(top, top.weighted(top.confidence - top.correct)))

@@ -22,7 +22,14 @@ from adacal_jax.metrics.scores import SCORES
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CalibrationState:
-    """Totals that batches are added to, in `jit`, `scan` or `shard_map`. Start from `empty`.
+    """Running totals for computing metrics over a stream of batches in constant memory.
+
+    Create a state with `empty`, add batches with `update`, and get the metrics from `compute`. The state is
+    an immutable pytree, so it works inside `jit`, `scan` and `shard_map`.
+
+    Attributes:
+      totals: the running sums by name, as 128-bit fixed-point numbers.
+      num_classes: the number of classes, or None if only top-1 predictions are known.
 
     >>> state = CalibrationState.empty(num_classes=2)
     >>> state = state.update([[0.75, 0.25]] * 3, [0, 0, 0]).update([[0.75, 0.25]], [1])
@@ -37,13 +44,17 @@ class CalibrationState:
     def empty(
         cls, num_classes: int | None, num_bins: int = 15, classwise: bool = False, classwise_bins: int = 100
     ) -> "CalibrationState":
-        """A state that has seen nothing.
+        """Creates a state with no examples.
 
         Args:
-          num_classes: K; or None for top-1-only data, when `update` takes (confidence, correct).
-          num_bins: bins of ECE, its parts and MCE.
-          classwise: also keep classwise ECE, for 32 bytes a class and bin.
-          classwise_bins: bins of classwise ECE.
+          num_classes: the number of classes, K. Pass None if only top-1 predictions are known; `update` then
+            takes `(confidence, correct)`.
+          num_bins: the number of equal-width bins for ECE, its over- and underconfidence parts, and MCE.
+          classwise: whether to track classwise ECE too. It takes 32 bytes per class and bin.
+          classwise_bins: the number of bins per class for classwise ECE.
+
+        Returns:
+          A state whose totals are all zero.
         """
         totals = {name: fixed_point.zeros(positive_int(num_bins, "num_bins")) for name in BinSums._fields}
         totals |= {name: fixed_point.zeros() for name in ("rows", "invalid", "accuracy", "top_label_brier")}
@@ -52,7 +63,7 @@ class CalibrationState:
             totals |= {name: fixed_point.zeros() for name in ("nll", "infinite_nll", "brier")}
         if classwise:
             if num_classes is None:
-                raise UserError("Classwise ECE needs every class's probability: give num_classes.")
+                raise UserError("Classwise ECE needs every class's probability: pass num_classes.")
             totals["classwise"] = fixed_point.zeros(
                 num_classes, positive_int(classwise_bins, "classwise_bins")
             )
@@ -70,16 +81,32 @@ class CalibrationState:
         ignore_label: int | None = None,
         axis: int = -1,
     ) -> "CalibrationState":
-        """The state with one more batch. Under `jit`, an invalid row makes every later result NaN.
+        """Adds a batch of examples.
 
-        The keywords are the metrics'. Binary scores go into a state for two classes.
+        An invalid row raises `ValueError`. Under `jit` it is recorded instead, and `compute` later raises the
+        error, or returns NaN metrics if it is also under `jit`.
+
+        Args:
+          probs: `[..., K]` class probabilities. With `binary`, `[...]` P(positive). Otherwise, if
+            `num_classes` is None, `[...]` top-1 confidences.
+          labels: `[...]` integer class labels. With top-1 confidences, 1 where the prediction is correct and
+            0 elsewhere.
+          mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+          from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+          weights: `[...]` non-negative sample weights.
+          binary: whether `probs` holds P(positive) of a binary classifier. Use a state with two classes.
+          ignore_label: a label whose examples are ignored, such as -100 for padding.
+          axis: the class axis of `probs`.
+
+        Returns:
+          A new state that includes the batch.
         """
         top_label = self.num_classes is None and not binary
         inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
         if self.num_classes is not None and self.num_classes != (
-            given := 2 if binary else inputs.values.shape[-1]
+            batch_classes := 2 if binary else inputs.values.shape[-1]
         ):
-            raise UserError(f"This state is for {self.num_classes} classes, not {given}.")
+            raise UserError(f"This state expects {self.num_classes} classes; the batch has {batch_classes}.")
         if inputs.labels.size == 0:
             return self
         totals, invalid = _update(self.totals, inputs)
@@ -88,28 +115,51 @@ class CalibrationState:
         return CalibrationState(totals, self.num_classes)
 
     def merge(self, other: "CalibrationState") -> "CalibrationState":
-        """The state that has seen the examples of both."""
+        """Combines two states.
+
+        Args:
+          other: a state that was created with the same arguments to `empty`.
+
+        Returns:
+          A new state that includes the examples of both.
+        """
         if jax.tree.map(jnp.shape, self) != jax.tree.map(jnp.shape, other):
             raise UserError("Only states with the same num_classes, num_bins and classwise can be merged.")
         return _merge(self, other)
 
     def psum(self, axis_name: Hashable) -> "CalibrationState":
-        """The merge of all states along an axis of `shard_map`, `pmap` or `vmap`."""
+        """Merges the states along a mapped axis of `shard_map`, `pmap` or `vmap`.
+
+        Args:
+          axis_name: the name of the mapped axis.
+
+        Returns:
+          The merged state, which is the same at every position along the axis.
+        """
         return jax.tree.map(fixed_point.carry, lax.psum(self, axis_name))
 
     def compute(self) -> dict[str, Any]:
-        """The metrics by name, and `count`, the rows: an exact int, or a float32 under a transformation."""
+        """Computes the metrics of all the examples added so far.
+
+        If the state is empty or has recorded an invalid row, this raises `ValueError`. Under a JAX
+        transformation the metrics are NaN instead.
+
+        Returns:
+          A dict of scalars. It always has `accuracy`, `top_label_brier`, `ece`, `overconfidence_error`,
+          `underconfidence_error`, `confidence_balance`, `mce` and `count`. It has `nll` and `brier` unless
+          `num_classes` is None, and `classwise_ece` if that is tracked. `count` is the number of included
+          examples: an exact int, or a float32 under a JAX transformation.
+        """
         results, invalid = _compute(self.totals)
         if is_true(invalid):
             raise UserError(
                 f"{fixed_point.to_int(self.totals['invalid'])} invalid rows were added under jit: NaN, "
-                "a label out "
-                "of range, or logits passed as probabilities. Call update outside jit to see which."
+                "a label out of range, or logits passed as probabilities. Run update outside jit to debug."
             )
         if not isinstance(invalid, jax.core.Tracer):
             results["count"] = fixed_point.to_int(self.totals["rows"])
             if not results["count"]:
-                raise UserError("There are no examples to measure: this state is empty, or all was masked.")
+                raise UserError("There are no examples to measure: no unmasked row was added to this state.")
         return results
 
 
@@ -120,10 +170,10 @@ def _merge(first: CalibrationState, second: CalibrationState) -> CalibrationStat
 
 @jax.jit
 def _update(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
-    return auto_sharded(_added, totals, inputs)
+    return auto_sharded(_add_batch, totals, inputs)
 
 
-def _added(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
+def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
     top = inputs.top()
     batch = BinSums.of(top, equal_width_edges(totals["size"].shape[1]))._asdict()
     batch |= {"rows": top.count, "invalid": top.invalid.sum()}

@@ -1,4 +1,4 @@
-"""Calibration of the top-1 prediction, or of a binary score."""
+"""Calibration metrics for the top-1 prediction, or for a binary classifier's score."""
 
 import jax
 from jax.typing import ArrayLike
@@ -40,9 +40,27 @@ def ece(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """Expected calibration error, `sum_m |B_m| / N * |acc(B_m) - conf(B_m)|` (equation 2.11).
+    """Expected calibration error: the mean absolute gap between confidence and accuracy.
 
-    Sampling noise alone makes it positive: read it beside `noise_floor`.
+    `sum_m |B_m| / N * |acc(B_m) - conf(B_m)|` (equation 2.11), where `B_m` holds the examples whose top-1
+    confidence falls in bin m. Bins are `(lo, hi]`.
+
+    Sampling noise makes ECE positive even for a perfectly calibrated model, so compare it with `noise_floor`.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of equal-width confidence bins, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
 
     >>> print(f"{ece([[0.95, 0.05], [1.0, 0.0]], [0, 1]):.3f}")
     0.475
@@ -64,7 +82,26 @@ def overconfidence_error(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The part of ECE from bins whose confidence exceeds their accuracy (equation 4.2)."""
+    """The part of ECE that comes from bins whose confidence exceeds their accuracy.
+
+    `sum_m |B_m| / N * max(conf(B_m) - acc(B_m), 0)` (equation 4.2). This and `underconfidence_error` sum to
+    `ece`.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of equal-width confidence bins, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return _binned("overconfidence_error", num_bins, inputs)
 
@@ -82,7 +119,26 @@ def underconfidence_error(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The part of ECE from bins whose accuracy exceeds their confidence (equation 4.2)."""
+    """The part of ECE that comes from bins whose accuracy exceeds their confidence.
+
+    `sum_m |B_m| / N * max(acc(B_m) - conf(B_m), 0)` (equation 4.2). This and `overconfidence_error` sum to
+    `ece`.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of equal-width confidence bins, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return _binned("underconfidence_error", num_bins, inputs)
 
@@ -100,7 +156,27 @@ def confidence_balance(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """The smaller part of ECE over the larger (equation 4.13); 1 where both are 0."""
+    """How evenly ECE is split between overconfidence and underconfidence.
+
+    `min(over, under) / max(over, under)` (equation 4.13), where `over` is `overconfidence_error` and `under`
+    is `underconfidence_error`.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of equal-width confidence bins, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. It is 0 if all the error is in one direction, and 1 if the two parts are equal or
+      both 0.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return _binned("confidence_balance", num_bins, inputs)
 
@@ -118,7 +194,25 @@ def mce(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """Maximum calibration error: the largest gap of a non-empty bin."""
+    """Maximum calibration error: the largest absolute gap between confidence and accuracy in any bin.
+
+    `max_m |acc(B_m) - conf(B_m)|`, over the non-empty bins.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of equal-width confidence bins, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return _binned("mce", num_bins, inputs)
 
@@ -136,7 +230,26 @@ def equal_mass_ece(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """ECE on bins of equal counts. Confidences equal to an edge all go to the lower bin."""
+    """Expected calibration error on equal-mass bins, which hold equal numbers of examples.
+
+    The formula is that of `ece`, with bin edges at quantiles of the confidence. All confidences equal to an
+    edge go to the lower bin, so ties can make the counts unequal.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of equal-mass confidence bins, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return _binned("equal_mass_ece", num_bins, inputs)
 
@@ -154,7 +267,27 @@ def debiased_ece(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """Root mean squared gap on equal-mass bins, less its sampling variance (Kumar et al., 2019)."""
+    """Debiased L2 calibration error on equal-mass bins (Kumar et al., 2019).
+
+    `sqrt(sum_m |B_m| / N * ((conf(B_m) - acc(B_m))^2 - v_m))`, where
+    `v_m = acc(B_m) * (1 - acc(B_m)) / (|B_m| - 1)` estimates the sampling variance of the bin's accuracy.
+    Bins with at most one example contribute 0, and a negative sum is clipped to 0.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of equal-mass confidence bins, M.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return _binned("debiased_ece", num_bins, inputs)
 
@@ -171,7 +304,26 @@ def smooth_ece(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> jax.Array:
-    """SmoothECE: residuals under a reflected Gaussian, at the bandwidth that equals the result."""
+    """SmoothECE: a calibration error that uses kernel smoothing, not bins (Błasiok and Nakkiran, 2023).
+
+    The residuals `confidence - correct` are smoothed over confidence with a Gaussian kernel that is reflected
+    at 0 and 1. The error is the integral of the absolute smoothed residual. The bandwidth is chosen so that
+    it equals the resulting error.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A scalar in [0, 1]. Lower is better.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return measure(_smooth, inputs)
 
@@ -190,6 +342,24 @@ def reliability(
     ignore_label: int | None = None,
     axis: int = -1,
 ) -> Reliability:
-    """Per-bin counts, confidences and accuracies with intervals, for a plot of your own."""
+    """Computes the per-bin statistics for plotting a reliability diagram.
+
+    Args:
+      probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
+      labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
+      num_bins: the number of confidence bins, M.
+      equal_mass: whether the bins hold equal numbers of examples instead of having equal widths.
+      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
+      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
+      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
+      weights: `[...]` non-negative sample weights.
+      binary: whether `probs` holds P(positive) of a binary classifier.
+      ignore_label: a label whose examples are ignored, such as -100 for padding.
+      axis: the class axis of `probs`.
+
+    Returns:
+      A `Reliability` with the bin edges, and each bin's count, mean confidence, accuracy and 95% confidence
+      interval for the accuracy.
+    """
     inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
     return measure(_reliability, inputs, num_bins=positive_int(num_bins, "num_bins"), equal_mass=equal_mass)

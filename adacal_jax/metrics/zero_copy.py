@@ -1,7 +1,8 @@
-"""Reading a large NumPy array in place.
+"""Passes a large NumPy array to JAX without copying it.
 
-On a CPU, JAX copies an argument unless it starts on a 64-byte boundary, which NumPy's arrays seldom do. The
-copy takes many times as long as the metric. So we hand over the part from the first boundary on.
+On a CPU, JAX copies an argument unless it starts on a 64-byte boundary, which NumPy arrays seldom do. The
+copy takes many times as long as the metric. To avoid it, we pass a view that starts at the array's first
+64-byte boundary, and pass the first row separately.
 """
 
 import dataclasses
@@ -11,14 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 
 _ALIGNMENT = 64
-_WORTHWHILE = 2**21  # Bytes. Each alignment compiles anew, which a smaller copy does not repay.
-_FEWEST_CLASSES = 32  # With shorter rows, joining the two pieces' results costs more than the copy.
+_MIN_BYTES = 2**21  # Each alignment needs its own compilation, which is not worth it for smaller arrays.
+_MIN_CLASSES = 32  # With fewer, concatenating the two pieces' results costs more than the copy.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class InPlace:
-    """`[N, K]` rows: a copy of the first, and a flat view in which the others start at `skip`."""
+    """An `[N, K]` array, split so that all but its first row can be read without a copy.
+
+    Attributes:
+      head: `[1, K]` the first row, which JAX copies.
+      flat: a flat view of the array, from its first 64-byte boundary to its end.
+      skip: the index in `flat` at which the second row starts.
+    """
 
     head: np.ndarray
     flat: np.ndarray
@@ -26,17 +33,18 @@ class InPlace:
 
     @property
     def pieces(self) -> list[jax.Array]:
+        """The first row as `[1, K]`, and the remaining rows as `[N - 1, K]`."""
         return [jnp.asarray(self.head), jnp.reshape(self.flat[self.skip :], (-1, self.head.shape[1]))]
 
 
 def in_place(values: object) -> object:
-    """`values` as `InPlace` where that saves a large copy, and otherwise as they are."""
-    if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.nbytes < _WORTHWHILE:
+    """Returns `values` as an `InPlace` if that avoids a large copy, and otherwise unchanged."""
+    if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.nbytes < _MIN_BYTES:
         return values
-    offset, odd = divmod(-values.ctypes.data % _ALIGNMENT, values.itemsize)
-    if odd or not offset or not values.flags.c_contiguous or jax.default_backend() != "cpu":
+    offset, remainder = divmod(-values.ctypes.data % _ALIGNMENT, values.itemsize)
+    if remainder or not offset or not values.flags.c_contiguous or jax.default_backend() != "cpu":
         return values
     rows = values.reshape(-1, values.shape[-1])
-    if len(rows) == 1 or rows.shape[1] < _FEWEST_CLASSES:
+    if len(rows) == 1 or rows.shape[1] < _MIN_CLASSES:
         return values
     return InPlace(rows[:1], rows.ravel()[offset:], rows.shape[1] - offset)
