@@ -45,7 +45,7 @@ class Devices:
         return NamedSharding(self.mesh, PartitionSpec("batch"))
 
     @property
-    def sliced_chunks(self) -> NamedSharding:
+    def sharded_chunks(self) -> NamedSharding:
         """The sharding that splits stacked batches `[steps, B, ...]` across the devices, along B."""
         return NamedSharding(self.mesh, PartitionSpec(None, "batch"))
 

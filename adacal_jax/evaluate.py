@@ -9,11 +9,11 @@ from adacal_jax._cli import flags, process
 def main(argv: Sequence[str]) -> int:
     from adacal_jax.evaluation import gate  # Slow, so only once Ctrl-C is being handled.
     from adacal_jax.evaluation.evaluation import evaluate
-    from adacal_jax.evaluation.request import Request
+    from adacal_jax.evaluation.request import EvaluateFlags
     from adacal_jax.reporting.summary import closing_table
     from adacal_jax.run_format import files
 
-    request = Request(**flags.parse(argv, __doc__, Request)[0])
+    request = EvaluateFlags(**flags.parse(argv, __doc__, EvaluateFlags)[0])
     conditions = gate.parse_conditions(request.fail_if or ())
     source = request.path("predictions")
     run = None

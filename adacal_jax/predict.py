@@ -7,9 +7,9 @@ from adacal_jax._io.errors import UserError
 
 
 def main(argv: Sequence[str]) -> int:
-    from adacal_jax.serving.request import Request  # Slow, so only once Ctrl-C is being handled.
+    from adacal_jax.serving.request import PredictFlags  # Slow, so only once Ctrl-C is being handled.
 
-    request = Request(**flags.parse(argv, __doc__, Request)[0])
+    request = PredictFlags(**flags.parse(argv, __doc__, PredictFlags)[0])
     if (request.calibrator is None) == (request.workdir is None):
         raise UserError("Give --calibrator to calibrate predictions, or --workdir to apply a run to inputs.")
     if request.workdir is None:

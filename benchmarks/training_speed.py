@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from adacal_jax._cli.process import keep_freed_memory, run_cpu_steps_in_turn
+from adacal_jax._cli.process import disable_cpu_async_dispatch, keep_freed_memory
 
 PRETRAINED = "timm/resnet18.a1_in1k"
 
@@ -49,7 +49,7 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
     from adacal_jax.training.checkpoints import Checkpoints
     from adacal_jax.training.loop import run_epochs
 
-    run_cpu_steps_in_turn()
+    disable_cpu_async_dispatch()
     shared = {
         "method": contender.name,
         "precision": precision,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from adacal_jax.sweeps.layout import Column, arrange, row_order
 from adacal_jax.sweeps.records import Record, records_from_csv, records_to_csv
-from adacal_jax.sweeps.table import Table, cell
+from adacal_jax.sweeps.table import SweepTable, cell
 from adacal_jax.sweeps.tables import SHIFT_METRICS, grid_table
 
 HERE = Path(__file__).parent
@@ -47,16 +47,16 @@ def column(records: Sequence[Record], setup: dict) -> Column:
     return {row: found[row] for row in row_order({"": found})}
 
 
-def table(rows: Column, metrics: Sequence[str]) -> Table:
+def table(rows: Column, metrics: Sequence[str]) -> SweepTable:
     cells = {row: [cell(runs, metric) for metric in metrics] for row, runs in rows.items()}
-    return Table("", "", [HEADINGS[metric] for metric in metrics], cells)
+    return SweepTable("", "", [HEADINGS[metric] for metric in metrics], cells)
 
 
 def is_recipe(row: str) -> bool:
     return row == "mix" or row.startswith(("adacal", "averaged"))
 
 
-def recipe_tables(records: Sequence[Record]) -> dict[str, Table]:
+def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     cifar, embedded = column(records, CIFAR), column(records, EMBEDDED)
     others = {
         "15 epochs": EMBEDDED | {"epochs": 15},
@@ -82,7 +82,7 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, Table]:
     }
 
 
-def thesis_tables(records: Sequence[Record]) -> dict[str, Table]:
+def thesis_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     tables = {"embedded grid": grid_table({"": column(records, EMBEDDED)})}
     for name, setup in {
         "full size": {"dataset": "cifar100", "width": 64},
@@ -96,7 +96,7 @@ def thesis_tables(records: Sequence[Record]) -> dict[str, Table]:
     return tables
 
 
-def own_data_tables(records: Sequence[Record]) -> dict[str, Table]:
+def own_data_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     descents = {}
     for optimizer, usual in (("sgd", "step"), ("adamw", "cosine")):
         for schedule in ("step", "cosine", "constant"):

@@ -28,7 +28,7 @@ def keep_freed_memory() -> None:
         mallopt(arena_max, 1)
 
 
-def run_cpu_steps_in_turn() -> None:
+def disable_cpu_async_dispatch() -> None:
     """Turns off JAX's asynchronous dispatch on the CPU. Accelerators are not affected.
 
     A step queued on the CPU allocates its scratch memory before the previous step has freed its own. That
@@ -99,7 +99,7 @@ def run(command: Callable[[Sequence[str]], int], afterwards: str = "") -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    run_cpu_steps_in_turn()  # Last, since it imports JAX, which sets a log level of its own.
+    disable_cpu_async_dispatch()  # Last, since it imports JAX, which sets a log level of its own.
     try:
         status = command(sys.argv[1:])
     except UserError as error:

@@ -15,7 +15,7 @@ _EFFECTS = {"model": "helps", "baseline": "does harm on these rows", None: "does
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class Effect:
     helped: bool
     text: str
 
@@ -26,7 +26,7 @@ def _error(version: Version, of_positives: bool) -> tuple[float, Floor]:
     return version.figures.values["ece"], version.figures.floors["ece"]
 
 
-def scaling_outcome(name: str, before: Version, after: Version, of_positives: bool) -> Outcome:
+def scaling_outcome(name: str, before: Version, after: Version, of_positives: bool) -> Effect:
     """Whether scaling lowered ECE by more than ECE varies by chance."""
     (first, floor) = _error(before, of_positives)
     (second, later_floor) = _error(after, of_positives)
@@ -35,19 +35,19 @@ def scaling_outcome(name: str, before: Version, after: Version, of_positives: bo
     if second >= first:
         words = "did not help"
     change = f"from {beside_floor(first, floor.mean)} to {beside_floor(second, later_floor.mean)}"
-    return Outcome(helped, f"{name} {words}: ECE went {change}.")
+    return Effect(helped, f"{name} {words}: ECE went {change}.")
 
 
 def calibrator_outcome(
     calibrator: Calibrator, before: Version, after: Version, nll: Difference | None
-) -> Outcome:
+) -> Effect:
     if calibrator.method == "identity" and not calibrator.cuts:
         tried = (
             "no calibrator lowered its NLL beyond noise"
             if calibrator.candidates
             else "no calibrator was tried"
         )
-        return Outcome(False, f"Leave the model as it is: {tried}.")
+        return Effect(False, f"Leave the model as it is: {tried}.")
     name = MAPS[calibrator.method].title
     if calibrator.cuts:
         correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
@@ -67,4 +67,4 @@ def calibrator_outcome(
         text += " So ECE rises while NLL, which also counts what ECE cannot see, falls."
     if after.positive is not None and (calibrator.cuts or not MAPS[calibrator.method].keeps_order):
         text += " It can change the order of the scores."
-    return Outcome(nll is not None and nll.better == "model", text)
+    return Effect(nll is not None and nll.better == "model", text)

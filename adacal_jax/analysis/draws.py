@@ -8,8 +8,8 @@ import numpy as np
 
 from adacal_jax.analysis.outcomes import Binning, Outcomes
 from adacal_jax.metrics.bins import BINNED, BinSums
-from adacal_jax.metrics.noise import compare_with_draws
-from adacal_jax.metrics.smoothing import CELLS, error_of_grid
+from adacal_jax.metrics.noise import summarise_null
+from adacal_jax.metrics.smoothing import CELLS, smooth_ece_from_grid
 
 DRAWS = 1000
 FEW_DRAWS = 200
@@ -27,7 +27,7 @@ class Floor:
 
     @classmethod
     def of(cls, observed: float, simulated: np.ndarray, terms: float) -> "Floor":
-        return cls(*map(float, compare_with_draws(np.asarray(observed), simulated, np.asarray(terms))))
+        return cls(*map(float, summarise_null(np.asarray(observed), simulated, np.asarray(terms))))
 
 
 class Resampler:
@@ -100,7 +100,7 @@ def smooth_error(
     def on_grid(row: np.ndarray) -> np.ndarray:
         return np.bincount(left, row * (1 - share), cells + 1) + np.bincount(left + 1, row * share, cells + 1)
 
-    return np.asarray(error_of_grid(np.apply_along_axis(on_grid, -1, residuals), _repeat, halvings))
+    return np.asarray(smooth_ece_from_grid(np.apply_along_axis(on_grid, -1, residuals), _repeat, halvings))
 
 
 class NullDraws:

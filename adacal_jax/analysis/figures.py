@@ -9,8 +9,8 @@ from adacal_jax.analysis.draws import FEW_DRAWS, Floor, NullDraws, Resampler, re
 from adacal_jax.analysis.outcomes import Binning, Diagram, Outcomes
 from adacal_jax.analysis.scores import Scored, score_rows
 from adacal_jax.metrics.bins import BINNED, BinSums
-from adacal_jax.metrics.noise import COUNTED_SIGNS, corrected_interval, proportion_interval, wilson_interval
-from adacal_jax.metrics.ranking import Curve
+from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
+from adacal_jax.metrics.ranking import ThresholdCounts
 from adacal_jax.predictions.predictions import Rows
 
 Span = tuple[float, float]
@@ -49,11 +49,11 @@ def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *n
     gaps, redrawn = bins.sum(outcomes.residuals) / outcomes.total, resampler.gaps(outcomes, bins)
     count = np.asarray(effective_count(outcomes))
     filled = bins.sum(None) > 0
-    found = {name: corrected_interval(name, gaps[filled], redrawn[:, filled], count) for name in names}
+    found = {name: bias_corrected_interval(name, gaps[filled], redrawn[:, filled], count) for name in names}
     return {name: (float(low), float(high)) for name, (_, low, high) in found.items()}
 
 
-def risk_coverage(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
+def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
     """The share of rows kept at each confidence, and the error rate among them."""
     kept = np.cumsum(curve.hits + curve.misses)
     wrong = np.cumsum(curve.misses)
@@ -100,7 +100,7 @@ def compute_figures(scored: Scored, resampler: Resampler) -> Figures:
             floors["classwise_ece"] = _classwise_floor(scored.cells, values["classwise_ece"], top)
 
     intervals = binned_intervals(
-        top, top.equal_width, resampler, *(n for n in COUNTED_SIGNS if not BINNED[n].equal_mass)
+        top, top.equal_width, resampler, *(n for n in GAP_SIGNS if not BINNED[n].equal_mass)
     )
     intervals |= binned_intervals(top, top.equal_mass, resampler, "equal_mass_ece")
     intervals["accuracy"] = rate_interval(top, resampler)

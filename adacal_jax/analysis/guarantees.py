@@ -15,7 +15,7 @@ _MOST_VALUES = 10_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Sets:
+class SetResult:
     """A class is in the set where its probability is at least its entry of `least_probability`."""
 
     coverage: float
@@ -25,7 +25,7 @@ class Sets:
 
 
 @dataclasses.dataclass(frozen=True)
-class Abstention:
+class AbstentionResult:
     """`threshold` is None where no confidence is safe."""
 
     max_error: float
@@ -40,9 +40,9 @@ class Guarantees:
     probabilities: str  # "calibrated" or "as predicted".
     exact: bool  # Not with weights or groups.
     target: float
-    overall: Sets | None
-    per_class: Sets | None
-    abstention: Abstention
+    overall: SetResult | None
+    per_class: SetResult | None
+    abstention: AbstentionResult
 
 
 def _halves(count: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -51,7 +51,7 @@ def _halves(count: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarr
     return np.flatnonzero(is_first), np.flatnonzero(~is_first)
 
 
-def _sets(fitting: Rows, measuring: Rows, coverage: float, per_class: bool) -> Sets:
+def _sets(fitting: Rows, measuring: Rows, coverage: float, per_class: bool) -> SetResult:
     sets = conformal.fit(
         fitting.values, fitting.labels, coverage, per_class=per_class, weights=fitting.weights
     )
@@ -62,7 +62,7 @@ def _sets(fitting: Rows, measuring: Rows, coverage: float, per_class: bool) -> S
     common = np.bincount(labels) >= 20
     by_class = np.bincount(labels, weights * covered)[common] / np.bincount(labels, weights)[common]
     least = np.maximum(-sets.thresholds, 0).tolist()
-    return Sets(
+    return SetResult(
         float(np.average(covered, weights=weights)),
         float(np.average(members.sum(1), weights=weights)),
         float(by_class.min()) if common.any() else None,
@@ -70,7 +70,7 @@ def _sets(fitting: Rows, measuring: Rows, coverage: float, per_class: bool) -> S
     )
 
 
-def _abstention(fitting: Outcomes, measuring: Outcomes, max_error: float) -> Abstention:
+def _abstention(fitting: Outcomes, measuring: Outcomes, max_error: float) -> AbstentionResult:
     weights = fitting.weighted(np.ones(len(fitting)))
     safe = conformal.safe_threshold(
         fitting.chances, fitting.hits, weights, fitting.groups, max_error, CERTAINTY
@@ -78,7 +78,7 @@ def _abstention(fitting: Outcomes, measuring: Outcomes, max_error: float) -> Abs
     kept = measuring.chances >= safe.threshold
     answered = measuring.mean(kept)
     error = measuring.mean(kept & ~measuring.hits) / answered if answered else None
-    return Abstention(max_error, CERTAINTY, safe.threshold if safe.answered else None, answered, error)
+    return AbstentionResult(max_error, CERTAINTY, safe.threshold if safe.answered else None, answered, error)
 
 
 def guarantees(

@@ -10,8 +10,8 @@ import functools
 import numpy as np
 
 from adacal_jax.metrics.bins import BinSums, equal_mass_ends
-from adacal_jax.metrics.noise import null_scale, outcome_weights, wilson_interval
-from adacal_jax.metrics.ranking import Curve
+from adacal_jax.metrics.noise import null_residual_scale, outcome_weights, wilson_interval
+from adacal_jax.metrics.ranking import ThresholdCounts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Binning:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outcomes:
-    """`weights` are as `metrics.inputs.as_counts` gives them, and `groups` are numbers from 0."""
+    """`weights` are as `metrics.inputs.weights_as_counts` gives them, and `groups` are numbers from 0."""
 
     chances: np.ndarray
     hits: np.ndarray
@@ -106,7 +106,7 @@ class Outcomes:
         bins = self.equal_mass
         spread = self.weighted(self.chances * (1 - self.chances))
         sums = map(bins.sum, (spread * (1 - self.chances), spread * self.chances, self.residuals**2))
-        return self.residuals * null_scale(*self.typical_weights(bins), *sums)[bins.index]
+        return self.residuals * null_residual_scale(*self.typical_weights(bins), *sums)[bins.index]
 
     def design_effect(self) -> float:
         """The factor by which dependence within groups raises the variance of a sum of residuals."""
@@ -145,12 +145,14 @@ class Outcomes:
             bins.edges[:-1][filled], size / size.sum(), predicted, observed, *wilson_interval(observed, rows)
         )
 
-    def curve(self, scores: np.ndarray) -> tuple[Curve, np.ndarray]:
+    def curve(self, scores: np.ndarray) -> tuple[ThresholdCounts, np.ndarray]:
         """Hits and misses at each distinct score, from the highest down, and each row's place there."""
         order = np.argsort(-scores)
         ordered, places = scores[order], np.zeros(len(self), np.intp)
         places[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()
-        return Curve(*(np.bincount(places, self.weighted(side)) for side in (self.hits, ~self.hits))), places
+        return ThresholdCounts(
+            *(np.bincount(places, self.weighted(side)) for side in (self.hits, ~self.hits))
+        ), places
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

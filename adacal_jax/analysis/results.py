@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from adacal_jax._io.files import jsonable
-from adacal_jax.analysis.advice import Outcome
+from adacal_jax.analysis.advice import Effect
 from adacal_jax.analysis.calibration import Scaling
 from adacal_jax.analysis.classes import BaseRate, ClassRow
 from adacal_jax.analysis.comparison import Comparison
 from adacal_jax.analysis.guarantees import Guarantees
-from adacal_jax.analysis.segments import Segments
+from adacal_jax.analysis.segments import SegmentTable
 from adacal_jax.analysis.verdict import Verdict
 from adacal_jax.analysis.version import Version
 from adacal_jax.posthoc.calibrator import Calibrator
@@ -36,7 +36,7 @@ class Rescaled:
     scaling: Scaling
     predictions: Predictions
     version: Version
-    outcome: Outcome
+    outcome: Effect
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Calibrated:
     calibrator: Calibrator
     predictions: Predictions
     version: Version
-    outcome: Outcome
+    outcome: Effect
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,7 +64,7 @@ class Results:
     verdict: Verdict
     base_rate: BaseRate | None
     classes: list[ClassRow]
-    segments: Segments
+    segments: SegmentTable
     comparison: Comparison | None
     guarantees: Guarantees | None
     notes: list[str]

@@ -29,7 +29,7 @@ class Segment:
     diagram: Diagram
 
 
-Segments = dict[str, dict[str, Segment]]
+SegmentTable = dict[str, dict[str, Segment]]
 
 
 def kuiper_p_value(outcomes: Outcomes) -> float:
@@ -45,7 +45,7 @@ def kuiper_p_value(outcomes: Outcomes) -> float:
 
 def segment_table(
     columns: Mapping[str, np.ndarray], outcomes: Outcomes, calibrated: Outcomes | None
-) -> Segments:
+) -> SegmentTable:
     """A segment is flagged at the 5% level over all the segments of all the columns."""
     members = {}
     for name, column in columns.items():
@@ -83,7 +83,7 @@ def _ratio(outcomes: Outcomes | None, rows: np.ndarray) -> float | None:
     return own.mean(own.chances) / own.mean(own.hits)
 
 
-def flagged(segments: Segments) -> list[tuple[str, str, Segment]]:
+def flagged(segments: SegmentTable) -> list[tuple[str, str, Segment]]:
     """Each flagged segment with its column and value, the surest first."""
     found = [
         (name, value, row) for name, rows in segments.items() for value, row in rows.items() if row.flagged

@@ -8,7 +8,7 @@ from scipy import special
 from adacal_jax.analysis.binary import BinaryFigures
 from adacal_jax.analysis.classes import BaseRate, ClassRow
 from adacal_jax.analysis.figures import Figures
-from adacal_jax.analysis.segments import Segments, flagged
+from adacal_jax.analysis.segments import SegmentTable, flagged
 from adacal_jax.analysis.version import Version
 
 LEVEL = 0.05
@@ -138,7 +138,7 @@ def binary_verdict(figures: BinaryFigures) -> Verdict:
     )
 
 
-def _with_segments(verdict: Verdict, segments: Segments) -> Verdict:
+def _with_segments(verdict: Verdict, segments: SegmentTable) -> Verdict:
     if not (found := flagged(segments)):
         return verdict
     listed = "; ".join(
@@ -183,7 +183,7 @@ def _why_useless(version: Version, base: BaseRate, best_nll: float) -> str | Non
 
 
 def overall_verdict(
-    version: Version, classes: list[ClassRow], segments: Segments, base: BaseRate | None, best_nll: float
+    version: Version, classes: list[ClassRow], segments: SegmentTable, base: BaseRate | None, best_nll: float
 ) -> Verdict:
     if version.positive is not None:
         verdict = binary_verdict(version.positive.figures)

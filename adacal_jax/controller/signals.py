@@ -10,7 +10,7 @@ from adacal_jax._io.errors import UserError, unknown
 from adacal_jax.metrics.arguments import positive_int, prepare
 from adacal_jax.metrics.bins import equal_width_edges
 from adacal_jax.metrics.classwise import class_excess
-from adacal_jax.metrics.inputs import Inputs, TopLabel
+from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 
 CLASS_SIGNALS = ("predicted", "top_r", "threshold", "classwise")
@@ -29,11 +29,13 @@ class ClassGaps(NamedTuple):
     support: jax.Array
 
 
-def _mean_gap(_: Inputs, top: TopLabel) -> jax.Array:
+def _mean_gap(_: Inputs, top: TopPredictions) -> jax.Array:
     return top.mean(top.confidence - top.correct)
 
 
-def _class_gaps(inputs: Inputs, top: TopLabel, *, signal: str, top_r: int, threshold: float) -> ClassGaps:
+def _class_gaps(
+    inputs: Inputs, top: TopPredictions, *, signal: str, top_r: int, threshold: float
+) -> ClassGaps:
     top = top.with_counts()
     weights = top.weighted(top.mask.astype(jnp.float32))
     probs = jnp.where(top.mask[:, None], inputs.probabilities(inputs.rows), 0)

@@ -69,7 +69,7 @@ class InMemory:
         devices.check_fits(np.asarray(split.x).nbytes)
         self._order = order
         self._examples = Examples(*devices.put((split.x, split.y, _weights(split))))
-        self._gather = jax.jit(gather, out_shardings=devices.sliced_chunks)
+        self._gather = jax.jit(gather, out_shardings=devices.sharded_chunks)
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
         """Yields the chunks of one epoch, sharded across the devices."""
@@ -85,7 +85,7 @@ class FromDisk:
         self._labels = split.y
         self._weights = _weights(split)
         self._order = order
-        self._sharding = devices.sliced_chunks
+        self._sharding = devices.sharded_chunks
         shards = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
         self._local_rows = np.sort(np.concatenate([np.arange(order.batch_size)[shard] for shard in shards]))
 

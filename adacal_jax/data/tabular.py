@@ -10,7 +10,7 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.memory import check_fits
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import Table, listed
+from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Split, Splits
 from adacal_jax.data.encoding import encode, fit_encoding
@@ -18,7 +18,7 @@ from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import carved, finished
 
 
-def _named(table: Table, pattern: str) -> list[int]:
+def _named(table: TableReader, pattern: str) -> list[int]:
     return [column for column, name in enumerate(table.header) if re.fullmatch(pattern, key(name))]
 
 
@@ -38,7 +38,7 @@ def label_column(header: list[str], given: str | None, source: object) -> int:
     return found[0]
 
 
-def table_splits(table: Table, options: DataOptions) -> Splits:
+def table_splits(table: TableReader, options: DataOptions) -> Splits:
     """The rows are split first, so that the encoding knows the training rows alone."""
     label = label_column(table.header, options.label_column, table.name)
     contents = Contents.read(table, [], range(len(table.header)))

@@ -14,12 +14,12 @@ from adacal_jax._io.tables.typed import is_frame, open_frame
 from adacal_jax.analysis.analysis import analyse
 from adacal_jax.analysis.results import Results, RunFacts
 from adacal_jax.evaluation.export import check_export, export
-from adacal_jax.evaluation.request import INPUTS, Request
+from adacal_jax.evaluation.request import INPUTS, EvaluateFlags
 from adacal_jax.posthoc.segments import Segments, named_columns
 from adacal_jax.predictions.arrays import from_arrays
 from adacal_jax.predictions.files import read_file
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.predictions.reading import Reading
+from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tables import from_table
 from adacal_jax.predictions.validation import with_validation
 from adacal_jax.reporting.ownership import foreign_files
@@ -39,7 +39,7 @@ def _prepare_output(output: Path) -> None:
     make_folder(output, "--output")
 
 
-def _save(output: Path, results: Results, request: Request) -> Json:
+def _save(output: Path, results: Results, request: EvaluateFlags) -> Json:
     """The figures come first, so that nothing that fails after them costs them."""
     saved = results.to_json()
     if results.calibrated is not None:
@@ -57,14 +57,14 @@ def _save(output: Path, results: Results, request: Request) -> Json:
     return saved
 
 
-def _read_baseline(path: Path, request: Request, predictions: Predictions) -> Predictions:
+def _read_baseline(path: Path, request: EvaluateFlags, predictions: Predictions) -> Predictions:
     found = read_file(
         path, request, request.path("labels") if path.suffix.lower() == ".npy" else None, is_baseline=True
     )
     return dataclasses.replace(found, name=str(path) if found.name == predictions.name else found.name)
 
 
-def evaluate(request: Request, run: RunFacts | None = None) -> Json:
+def evaluate(request: EvaluateFlags, run: RunFacts | None = None) -> Json:
     """What `python -m adacal_jax.evaluate` does. Returns the content of `results.json`."""
     source, labels, val, val_labels, baseline = map(request.path, INPUTS)
     output = local_path(request.output, "--output")
@@ -83,7 +83,12 @@ def evaluate(request: Request, run: RunFacts | None = None) -> Json:
 
 
 def _from_python(
-    name: str, probs: object, labels: ArrayLike | None, reading: Reading, names: Sequence[str], columns: Json
+    name: str,
+    probs: object,
+    labels: ArrayLike | None,
+    reading: ReadOptions,
+    names: Sequence[str],
+    columns: Json,
 ) -> Predictions:
     if labels is not None:
         return from_arrays(name, probs, labels, reading, names, columns)  # type: ignore[arg-type]
@@ -129,7 +134,9 @@ def write_report(
         raise UserError("Give both val_probs and val_labels, or neither.")
     if refused := flags.keys() & {*INPUTS, "output", "fail_if"}:
         raise UserError(f"{min(refused)} is a flag of the evaluate command alone.")
-    lists = {field.name for field in dataclasses.fields(Request) if "list" in str(field.type)} & flags.keys()
+    lists = {
+        field.name for field in dataclasses.fields(EvaluateFlags) if "list" in str(field.type)
+    } & flags.keys()
     flags |= {
         key: list(map(str, flags[key] if isinstance(flags[key], list | tuple) else [flags[key]]))
         for key in lists
@@ -145,7 +152,7 @@ def write_report(
             "and name the columns."
         )
     positive = None if positive_label is None else str(positive_label)
-    request = Request(from_logits=from_logits, positive_label=positive, num_bins=num_bins, **flags)
+    request = EvaluateFlags(from_logits=from_logits, positive_label=positive, num_bins=num_bins, **flags)
     names = list(map(str, class_names))
     folder = local_path(output, "output")
     predictions = _from_python(name, probs, labels, request, names, columns)

@@ -11,7 +11,7 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic, make_folder
 from adacal_jax._io.tables.writing import write_table
 from adacal_jax.analysis.results import Results
-from adacal_jax.evaluation.request import INPUTS, Request
+from adacal_jax.evaluation.request import INPUTS, EvaluateFlags
 from adacal_jax.posthoc.logs import blocks, probabilities
 from adacal_jax.posthoc.table import MAPS
 from adacal_jax.predictions.predictions import Predictions
@@ -24,7 +24,7 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_export(path: Path, output: Path, request: Request, predictions: Predictions) -> None:
+def check_export(path: Path, output: Path, request: EvaluateFlags, predictions: Predictions) -> None:
     """The file may be replaced if the report in `output` wrote it."""
     if path.suffix.lower() not in (".csv", ".npy", ".npz"):
         raise UserError(f"--export must name a .csv, .npy or .npz file, not {path}.")
@@ -44,7 +44,7 @@ def check_export(path: Path, output: Path, request: Request, predictions: Predic
     make_folder(path.parent, "--export")
 
 
-def _exported(results: Results, request: Request) -> tuple[str, Predictions]:
+def _exported(results: Results, request: EvaluateFlags) -> tuple[str, Predictions]:
     if request.calibrator is not None and results.calibrated is not None:
         return results.calibrated.calibrator.method, results.calibrated.predictions
     name, plain = (
@@ -55,7 +55,7 @@ def _exported(results: Results, request: Request) -> tuple[str, Predictions]:
     return name, plain.predictions
 
 
-def export(path: Path, results: Results, request: Request) -> Json:
+def export(path: Path, results: Results, request: EvaluateFlags) -> Json:
     """Writes `[N, K]` probabilities in the input's order, and returns the entry for `results.json`."""
     method, found = _exported(results, request)
     rows, names = found.test, found.class_names

@@ -6,13 +6,13 @@ from pathlib import Path
 from adacal_jax._io.files import local_path
 from adacal_jax._io.settings import setting
 from adacal_jax.analysis.analysis import Options
-from adacal_jax.predictions.reading import Reading
+from adacal_jax.predictions.reading import ReadOptions
 
 INPUTS = ("predictions", "labels", "val_predictions", "val_labels", "baseline")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request(Options, Reading):
+class EvaluateFlags(Options, ReadOptions):
     predictions: str | None = setting(
         None, "A run folder, an .npz or .npy file, or a table: CSV, TSV, Parquet, JSON Lines, xlsx."
     )

@@ -5,7 +5,7 @@ import numpy as np
 _NON_STRENGTH_KEYS = ("edges",)  # AdaFocal's bin edges are stored in its strength, but are not strengths.
 
 
-def dials(strength: object, name: str = "") -> dict[str, np.ndarray]:
+def strength_components(strength: object, name: str = "") -> dict[str, np.ndarray]:
     """Flattens a strength into a dict from each component's name to its values.
 
     Args:
@@ -22,20 +22,20 @@ def dials(strength: object, name: str = "") -> dict[str, np.ndarray]:
     components: dict[str, np.ndarray] = {}
     for key, part in strength.items():
         if key not in _NON_STRENGTH_KEYS:
-            components |= dials(part, f"{name} {key}".strip())
+            components |= strength_components(part, f"{name} {key}".strip())
     return components
 
 
 def mean_strength(strength: object) -> float | None:
     """Returns the mean of a strength that has exactly one component, and otherwise None."""
-    components = list(dials(strength).values())
+    components = list(strength_components(strength).values())
     return float(components[0].mean()) if len(components) == 1 else None
 
 
 def describe_strength(strength: object) -> str:
     """Formats a strength for the progress line, such as "0.05" or "ls 0.05, adafocal gamma mean 1.2"."""
     parts = []
-    for name, values in dials(strength).items():
+    for name, values in strength_components(strength).items():
         label = f"{name} mean" if values.size > 1 else name
         parts.append(f"{label} {values.mean():.4g}".strip())
     return ", ".join(parts)

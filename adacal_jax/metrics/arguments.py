@@ -16,7 +16,7 @@ Array = jax.Array | np.ndarray
 _MIN_ROWS = 20
 
 
-def without_torch(value: Any) -> object:
+def detach_tensor(value: Any) -> object:
     """Makes a PyTorch tensor convertible to NumPy, and returns any other value unchanged.
 
     The tensor is detached and moved to the CPU. Floats narrower than 32 bits become float32, because NumPy
@@ -33,7 +33,7 @@ def as_array(value: object, name: str) -> Array:
     if isinstance(value, jax.Array):
         return value
     try:
-        array = np.asarray(without_torch(value))
+        array = np.asarray(detach_tensor(value))
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
@@ -45,7 +45,7 @@ def as_array(value: object, name: str) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def recentred(logits: Array) -> Array:
+def subtract_row_max(logits: Array) -> Array:
     """Subtracts each row's maximum from float64 NumPy logits, and returns other arrays unchanged.
 
     The softmax stays the same, and a large common offset no longer costs precision in the cast to float32.
@@ -117,7 +117,7 @@ def prepare(
                 raise UserError(f"axis is {axis}, but probs has shape {values.shape}.")
             values = values.__array_namespace__().moveaxis(values, axis, -1)
         _check_classes(values, targets)
-        values = recentred(values) if from_logits else values
+        values = subtract_row_max(values) if from_logits else values
     included = per_example_array(mask, "mask", targets)
     if ignore_label is not None:
         labelled = targets.astype(np.float32) != ignore_label  # A narrow integer dtype could overflow.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adacal_jax.metrics.inputs import EitherArray, TopLabel, as_counts
+from adacal_jax.metrics.inputs import EitherArray, TopPredictions, weights_as_counts
 from adacal_jax.metrics.noise import outcome_weights, wilson_interval
 
 BLOCK = 256  # Rows per partial sum. One long float32 sum would accumulate rounding error.
@@ -30,14 +30,14 @@ def equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
     return bins * (total // num_bins) + total.__array_namespace__().minimum(bins, total % num_bins)
 
 
-def equal_mass_edges(top: TopLabel, num_bins: int) -> jax.Array:
+def equal_mass_edges(top: TopPredictions, num_bins: int) -> jax.Array:
     """Returns the `[M + 1]` edges of bins with equal counts. Any remainder goes to the first bins."""
     confidence = jnp.where(top.mask, top.confidence, 2.0)
     if top.weights is None:
         ordered = jnp.sort(confidence)
         ends = equal_mass_ends(top.count, num_bins)
     else:
-        ordered, counts = lax.sort_key_val(confidence, as_counts(top.weights))
+        ordered, counts = lax.sort_key_val(confidence, weights_as_counts(top.weights))
         cumulative = counts.cumsum()
         ends = 1 + jnp.searchsorted(cumulative, equal_mass_ends(cumulative[-1], num_bins))
         ends = jnp.minimum(ends, top.count)
@@ -53,7 +53,7 @@ def equal_width_index(values: jax.Array, num_bins: int) -> jax.Array:
     return jnp.clip(nearest - (values <= equal_width_edges(num_bins)[nearest]), 0, num_bins - 1)
 
 
-def sum_by_bin(top: TopLabel, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
+def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
     """Sums each `[N]` column within the confidence bins, and returns one `[M]` array per column.
 
     Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out.
@@ -96,7 +96,7 @@ class BinSums(NamedTuple):
     excess: EitherArray
 
     @classmethod
-    def of(cls, top: TopLabel, edges: jax.Array) -> "BinSums":
+    def of(cls, top: TopPredictions, edges: jax.Array) -> "BinSums":
         """Returns the sums of the predictions `top` over the bins with the given edges."""
         hits = top.correct.astype(jnp.int32)
         return cls(
@@ -146,7 +146,7 @@ class BinSums(NamedTuple):
         return xp.sqrt(xp.maximum(total, 0))
 
 
-class Binned(NamedTuple):
+class BinnedMetric(NamedTuple):
     """A binned metric: the function that computes it from `BinSums`, and whether it uses equal-mass bins."""
 
     read: Callable[[BinSums], jax.Array]
@@ -154,17 +154,17 @@ class Binned(NamedTuple):
 
 
 BINNED = {
-    "ece": Binned(BinSums.ece),
-    "overconfidence_error": Binned(BinSums.overconfidence_error),
-    "underconfidence_error": Binned(BinSums.underconfidence_error),
-    "confidence_balance": Binned(BinSums.confidence_balance),
-    "mce": Binned(BinSums.mce),
-    "equal_mass_ece": Binned(BinSums.ece, equal_mass=True),
-    "debiased_ece": Binned(BinSums.debiased_ece, equal_mass=True),
+    "ece": BinnedMetric(BinSums.ece),
+    "overconfidence_error": BinnedMetric(BinSums.overconfidence_error),
+    "underconfidence_error": BinnedMetric(BinSums.underconfidence_error),
+    "confidence_balance": BinnedMetric(BinSums.confidence_balance),
+    "mce": BinnedMetric(BinSums.mce),
+    "equal_mass_ece": BinnedMetric(BinSums.ece, equal_mass=True),
+    "debiased_ece": BinnedMetric(BinSums.debiased_ece, equal_mass=True),
 }
 
 
-def bin_edges(top: TopLabel, num_bins: int, equal_mass: bool) -> jax.Array:
+def bin_edges(top: TopPredictions, num_bins: int, equal_mass: bool) -> jax.Array:
     """Returns the `[M + 1]` edges of equal-mass or equal-width bins."""
     return equal_mass_edges(top, num_bins) if equal_mass else equal_width_edges(num_bins)
 
@@ -190,7 +190,7 @@ class Reliability(NamedTuple):
     high: jax.Array
 
     @classmethod
-    def of(cls, top: TopLabel, edges: jax.Array) -> "Reliability":
+    def of(cls, top: TopPredictions, edges: jax.Array) -> "Reliability":
         """Computes the statistics from validated predictions. `reliability` does so from raw arrays.
 
         Args:
@@ -210,7 +210,7 @@ class Reliability(NamedTuple):
         return cls(edges, size, confidence / size, accuracy, *wilson_interval(accuracy, sample_size))
 
 
-def outcome_weights_by_bin(top: TopLabel, edges: jax.Array) -> tuple[jax.Array, jax.Array]:
+def outcome_weights_by_bin(top: TopPredictions, edges: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns each bin's typical weight of a correct and of a wrong prediction. See `outcome_weights`."""
     weights = top.weighted(top.mask.astype(jnp.float32))
     hits, misses = weights * top.correct, weights * ~top.correct

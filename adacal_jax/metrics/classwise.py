@@ -7,13 +7,13 @@ from jax.typing import ArrayLike
 
 from adacal_jax.metrics.arguments import positive_int, prepare
 from adacal_jax.metrics.bins import equal_width_index
-from adacal_jax.metrics.inputs import Inputs, TopLabel
+from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 
 _BLOCK = 1024
 
 
-def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
+def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
     """Returns the `[K, M]` weighted sums of each class's predicted probability within each of M bins.
 
     Rows are processed in blocks, so memory does not grow with N. The blocks are added by Kahan summation, so
@@ -53,7 +53,7 @@ def class_mass(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
     return total.reshape(num_classes, num_bins)
 
 
-def class_hits(probs: jax.Array, labels: jax.Array, top: TopLabel, num_bins: int) -> jax.Array:
+def class_hits(probs: jax.Array, labels: jax.Array, top: TopPredictions, num_bins: int) -> jax.Array:
     """Returns the `[K, M]` weighted counts of examples, by true class and by the bin of its probability."""
     true_prob = jnp.take_along_axis(probs, labels[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
     counts = top.weighted((top.mask & ~top.invalid).astype(jnp.int32))
@@ -61,7 +61,7 @@ def class_hits(probs: jax.Array, labels: jax.Array, top: TopLabel, num_bins: int
     return hits.at[labels, equal_width_index(true_prob, num_bins)].add(counts)
 
 
-def as_probabilities(inputs: Inputs, top: TopLabel) -> Inputs:
+def as_probabilities(inputs: Inputs, top: TopPredictions) -> Inputs:
     """Returns `inputs` with logits or binary scores converted to `[N, K]` probabilities.
 
     The softmax is computed once and shared. Two computations of it could round differently, and put the same
@@ -74,7 +74,7 @@ def as_probabilities(inputs: Inputs, top: TopLabel) -> Inputs:
     return inputs
 
 
-def class_excess(inputs: Inputs, top: TopLabel, num_bins: int) -> jax.Array:
+def class_excess(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
     """Returns `|B_km| * (conf(B_km) - acc(B_km))` for each class and bin, as `[K, M]` (equation 2.12)."""
     inputs = as_probabilities(inputs, top)
     return class_mass(inputs, top, num_bins) - class_hits(inputs.rows, inputs.targets, top, num_bins)
@@ -85,7 +85,7 @@ def classwise_error(excess: jax.Array, count: jax.Array) -> jax.Array:
     return jax.vmap(lambda one_class: jnp.abs(one_class).sum() / count)(excess).mean()
 
 
-def _classwise_ece(inputs: Inputs, top: TopLabel, *, num_bins: int) -> jax.Array:
+def _classwise_ece(inputs: Inputs, top: TopPredictions, *, num_bins: int) -> jax.Array:
     return classwise_error(class_excess(inputs, top, num_bins), top.total)
 
 

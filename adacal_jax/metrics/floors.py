@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 from adacal_jax.metrics.arguments import prepare
 from adacal_jax.metrics.bins import BINNED, BinSums, bin_edges, outcome_weights_by_bin, sum_by_bin
 from adacal_jax.metrics.classwise import as_probabilities, class_hits, class_mass, classwise_error
-from adacal_jax.metrics.inputs import Inputs, TopLabel
+from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
-from adacal_jax.metrics.noise import compare_with_draws, null_scale
+from adacal_jax.metrics.noise import null_residual_scale, summarise_null
 from adacal_jax.metrics.resampling import encode_groups, resampling_options
-from adacal_jax.metrics.smoothing import error_of_grid, residuals_on_grid
+from adacal_jax.metrics.smoothing import residuals_on_grid, smooth_ece_from_grid
 
 FLOOR_METRICS = (*(name for name in BINNED if name != "confidence_balance"), "smooth_ece", "classwise_ece")
 
@@ -35,7 +35,7 @@ class NoiseFloor(NamedTuple):
 
 
 def _classwise_errors(
-    inputs: Inputs, top: TopLabel, keys: jax.Array, groups: jax.Array | None, num_bins: int
+    inputs: Inputs, top: TopPredictions, keys: jax.Array, groups: jax.Array | None, num_bins: int
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the observed classwise ECE, and one draw from its null distribution per key.
 
@@ -71,19 +71,20 @@ def _classwise_errors(
     return error(labels), lax.map(redraw, keys)
 
 
-def _null_residuals(top: TopLabel, edges: jax.Array) -> jax.Array:
+def _null_residuals(top: TopPredictions, edges: jax.Array) -> jax.Array:
     """Returns the weighted residuals, rescaled per bin to the variance that a calibrated model's have."""
     p = top.confidence
     residuals = top.weighted(top.confidence - top.correct)
     spread = top.weighted(p * (1 - p))
     sums = sum_by_bin(top, edges, spread * (1 - p), spread * p, residuals**2)
     return (
-        residuals * null_scale(*outcome_weights_by_bin(top, edges), *sums)[jnp.searchsorted(edges[1:-1], p)]
+        residuals
+        * null_residual_scale(*outcome_weights_by_bin(top, edges), *sums)[jnp.searchsorted(edges[1:-1], p)]
     )
 
 
 def _top_label_errors(
-    top: TopLabel, keys: jax.Array, groups: jax.Array | None, name: str, num_bins: int
+    top: TopPredictions, keys: jax.Array, groups: jax.Array | None, name: str, num_bins: int
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the observed top-label error, and one draw from its null distribution per key."""
     edges = bin_edges(top, num_bins, name not in BINNED or BINNED[name].equal_mass)
@@ -91,7 +92,7 @@ def _top_label_errors(
 
     def error(residuals: jax.Array) -> jax.Array:
         if name == "smooth_ece":
-            return error_of_grid(residuals_on_grid(top, residuals))
+            return smooth_ece_from_grid(residuals_on_grid(top, residuals))
         (excess,) = sum_by_bin(top, edges, residuals)
         hits = jnp.clip(sums.hits + sums.excess - excess, 0, sums.size)
         return BINNED[name].read(BinSums(sums.size, hits, excess))
@@ -115,7 +116,7 @@ def _top_label_errors(
 
 def _floor(
     inputs: Inputs,
-    top: TopLabel,
+    top: TopPredictions,
     key: jax.Array,
     groups: jax.Array | None,
     *,
@@ -129,9 +130,9 @@ def _floor(
     if name == "classwise_ece":
         classes = 2 if inputs.is_binary else inputs.rows.shape[1]
         return NoiseFloor(
-            *compare_with_draws(*_classwise_errors(inputs, top, keys, groups, num_bins), scale / classes)
+            *summarise_null(*_classwise_errors(inputs, top, keys, groups, num_bins), scale / classes)
         )
-    return NoiseFloor(*compare_with_draws(*_top_label_errors(top, keys, groups, name, num_bins), scale))
+    return NoiseFloor(*summarise_null(*_top_label_errors(top, keys, groups, name, num_bins), scale))
 
 
 def noise_floor(

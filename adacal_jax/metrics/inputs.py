@@ -28,7 +28,7 @@ def row_tolerance(num_classes: int) -> float:
     return min(0.01 + 0.001 * math.sqrt(num_classes), 0.05)
 
 
-def as_counts(weights: T) -> T:
+def weights_as_counts(weights: T) -> T:
     """Rescales sample weights so that they can be used as counts of examples.
 
     Integer weights are returned unchanged, and mean repeated rows. Other weights are scaled to sum to Kish's
@@ -39,7 +39,7 @@ def as_counts(weights: T) -> T:
     return xp.where(xp.all(xp.round(raw) == raw), raw, relative * (relative.sum() / (relative**2).sum()))
 
 
-class TopLabel(NamedTuple):
+class TopPredictions(NamedTuple):
     """Each example's top-1 prediction, as `[N]` arrays. Masked rows are 0 and False.
 
     Attributes:
@@ -70,9 +70,9 @@ class TopLabel(NamedTuple):
         """Returns `[N]` values multiplied by the sample weights, if there are any."""
         return values if self.weights is None else self.weights * values
 
-    def with_counts(self) -> "TopLabel":
-        """Returns these predictions with their weights rescaled by `as_counts`."""
-        return self if self.weights is None else self._replace(weights=as_counts(self.weights))
+    def with_counts(self) -> "TopPredictions":
+        """Returns these predictions with their weights rescaled by `weights_as_counts`."""
+        return self if self.weights is None else self._replace(weights=weights_as_counts(self.weights))
 
     def mean(self, values: jax.Array) -> jax.Array:
         """Returns the weighted mean of `[N]` values over the unmasked examples."""
@@ -142,7 +142,7 @@ class Inputs:
         rows = rows.astype(jnp.float32)
         return jax.nn.softmax(rows) if self.form == "logits" else jnp.clip(rows, 0, 1)
 
-    def top(self) -> TopLabel:
+    def top(self) -> TopPredictions:
         """Returns each example's top-1 prediction, with the mask applied and invalid rows flagged."""
         confidence, correct, valid = _READERS[self.form](self)
         mask = jnp.ones_like(valid) if self.mask is None else jnp.ravel(self.mask) != 0
@@ -157,7 +157,7 @@ class Inputs:
             mask &= weights != 0
             weights = jnp.where(mask & usable, weights, 0)
         confidence = jnp.where(mask & valid, jnp.clip(confidence, 0, 1), 0)
-        return TopLabel(confidence, correct & mask, mask, invalid, weights)
+        return TopPredictions(confidence, correct & mask, mask, invalid, weights)
 
 
 def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:

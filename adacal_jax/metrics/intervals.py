@@ -9,13 +9,13 @@ from jax.typing import ArrayLike
 
 from adacal_jax.metrics.arguments import prepare
 from adacal_jax.metrics.bins import BINNED, bin_edges, sum_by_bin
-from adacal_jax.metrics.inputs import Inputs, TopLabel
+from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
-from adacal_jax.metrics.noise import COUNTED_SIGNS, corrected_interval, proportion_interval, wilson_interval
+from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
 from adacal_jax.metrics.resampling import encode_groups, resampling_options
 from adacal_jax.metrics.scores import SCORES
 
-INTERVAL_METRICS = (*COUNTED_SIGNS, *SCORES)
+INTERVAL_METRICS = (*GAP_SIGNS, *SCORES)
 
 
 class Interval(NamedTuple):
@@ -33,7 +33,7 @@ class Interval(NamedTuple):
 
 def _interval(
     inputs: Inputs,
-    top: TopLabel,
+    top: TopPredictions,
     key: jax.Array,
     groups: jax.Array | None,
     *,
@@ -72,7 +72,7 @@ def _interval(
         return Interval(value, *proportion_interval(value, replicates, effective_size))
     if name in SCORES:
         return Interval(value, *jnp.quantile(replicates, jnp.array([0.025, 0.975]), method="nearest"))
-    return Interval(*corrected_interval(name, value, replicates, effective_size))
+    return Interval(*bias_corrected_interval(name, value, replicates, effective_size))
 
 
 def bootstrap_interval(

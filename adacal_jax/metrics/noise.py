@@ -12,7 +12,7 @@ A = TypeVar("A", jax.Array, np.ndarray)
 
 Z95 = 1.959963984540054
 # The metrics that are a sum of per-bin gaps, and whether each includes (positive gaps, negative gaps).
-COUNTED_SIGNS = {
+GAP_SIGNS = {
     "ece": (1, 1),
     "equal_mass_ece": (1, 1),
     "overconfidence_error": (1, 0),
@@ -48,7 +48,7 @@ def proportion_interval(share: A, redrawn: A, effective: A) -> tuple[A, A]:
     )
 
 
-def compare_with_draws(observed: A, simulated: A, terms: A) -> tuple[A, A, A, A]:
+def summarise_null(observed: A, simulated: A, terms: A) -> tuple[A, A, A, A]:
     """Compares an observed error with draws from its null distribution.
 
     A draw that ties with the observed error counts towards the p-value. Ties are detected with a tolerance,
@@ -95,7 +95,7 @@ def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tupl
     return typical(hits, hit_squares), typical(misses, miss_squares)
 
 
-def null_scale(hit_weight: A, miss_weight: A, hit_spread: A, miss_spread: A, squares: A) -> A:
+def null_residual_scale(hit_weight: A, miss_weight: A, hit_spread: A, miss_spread: A, squares: A) -> A:
     """Computes the per-bin factor that rescales residuals to their variance under perfect calibration.
 
     For weights w and confidences p, a calibrated model's expected sum of squared weighted residuals is
@@ -115,14 +115,14 @@ def null_scale(hit_weight: A, miss_weight: A, hit_spread: A, miss_spread: A, squ
     return ((hit_weight * hit_spread + miss_weight * miss_spread) / (squares + (squares == 0))) ** 0.5
 
 
-def corrected_interval(name: str, gaps: A, redrawn: A, count: A) -> tuple[A, A, A]:
+def bias_corrected_interval(name: str, gaps: A, redrawn: A, count: A) -> tuple[A, A, A]:
     """Computes a binned calibration error and its bias-corrected 95% bootstrap confidence interval.
 
     The error is a sum of absolute per-bin gaps, and sampling noise inflates each of them. A plain percentile
     interval would therefore be too high.
 
     Args:
-      name: the metric, a key of `COUNTED_SIGNS`.
+      name: the metric, a key of `GAP_SIGNS`.
       gaps: `[M]` signed gaps, each multiplied by its bin's fraction of the examples.
       redrawn: `[draws, M]` the same gaps in each bootstrap resample.
       count: the effective sample size.
@@ -130,7 +130,7 @@ def corrected_interval(name: str, gaps: A, redrawn: A, count: A) -> tuple[A, A, 
     Returns:
       The error, and the lower and upper bounds.
     """
-    xp, (positive, negative) = gaps.__array_namespace__(), COUNTED_SIGNS[name]
+    xp, (positive, negative) = gaps.__array_namespace__(), GAP_SIGNS[name]
 
     def error(gaps: A) -> A:
         return (positive * xp.maximum(gaps, 0) + negative * xp.maximum(-gaps, 0)).sum(-1)

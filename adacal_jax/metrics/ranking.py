@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from adacal_jax.metrics.arguments import prepare
-from adacal_jax.metrics.inputs import EitherArray, Inputs, TopLabel
+from adacal_jax.metrics.inputs import EitherArray, Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.scores import is_correct
 
 
-class Curve(NamedTuple):
+class ThresholdCounts(NamedTuple):
     """Weighted counts at each score threshold, from the highest score to the lowest.
 
     The thresholds are on the last axis, and some may have no examples. The arrays may be JAX or NumPy arrays.
@@ -45,36 +45,38 @@ class Curve(NamedTuple):
         return (size * self._cumulative_rate(self.misses)).sum(-1) / size.sum(-1)
 
 
-def _curve(scores: jax.Array, hits: jax.Array, top: TopLabel) -> Curve:
+def _curve(scores: jax.Array, hits: jax.Array, top: TopPredictions) -> ThresholdCounts:
     weights = top.weighted(top.mask.astype(jnp.float32))
     order = jnp.argsort(-scores)
     ordered = scores[order]
     threshold = jnp.concatenate(
         [jnp.zeros(1, jnp.int32), (ordered[1:] != ordered[:-1]).cumsum(dtype=jnp.int32)]
     )
-    return Curve(*(jnp.zeros_like(weights).at[threshold].add((weights * x)[order]) for x in (hits, ~hits)))
+    return ThresholdCounts(
+        *(jnp.zeros_like(weights).at[threshold].add((weights * x)[order]) for x in (hits, ~hits))
+    )
 
 
-def _raw_scores(inputs: Inputs, top: TopLabel) -> jax.Array:
+def _raw_scores(inputs: Inputs, top: TopPredictions) -> jax.Array:
     """Returns the scores without a sigmoid, which would saturate and create ties among large log-odds."""
     return jnp.where(top.mask, jnp.ravel(inputs.values).astype(jnp.float32), 0)
 
 
-def _auroc(inputs: Inputs, top: TopLabel) -> jax.Array:
+def _auroc(inputs: Inputs, top: TopPredictions) -> jax.Array:
     return _curve(_raw_scores(inputs, top), top.correct, top).auroc()
 
 
-def _average_precision(inputs: Inputs, top: TopLabel) -> jax.Array:
+def _average_precision(inputs: Inputs, top: TopPredictions) -> jax.Array:
     return _curve(_raw_scores(inputs, top), top.correct, top).average_precision()
 
 
-def confidence_curve(inputs: Inputs, top: TopLabel) -> Curve:
-    """Returns the `Curve` of correct and wrong predictions, ranked by confidence in the predicted class."""
+def confidence_curve(inputs: Inputs, top: TopPredictions) -> ThresholdCounts:
+    """Counts correct and wrong predictions at each confidence, from the highest down."""
     confidence = jnp.maximum(top.confidence, 1 - top.confidence) if inputs.is_binary else top.confidence
     return _curve(confidence, is_correct(inputs, top), top)
 
 
-def _aurc(inputs: Inputs, top: TopLabel) -> jax.Array:
+def _aurc(inputs: Inputs, top: TopPredictions) -> jax.Array:
     return confidence_curve(inputs, top).aurc()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError, unknown
-from adacal_jax.metrics.arguments import Array, per_example_array, positive_int, without_torch
+from adacal_jax.metrics.arguments import Array, detach_tensor, per_example_array, positive_int
 from adacal_jax.metrics.inputs import Inputs
 from adacal_jax.metrics.scores import NEED_ALL_CLASSES
 
@@ -20,7 +20,7 @@ def encode_groups(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
     if isinstance(groups, jax.Array):
         numbers = jnp.unique(groups, return_inverse=True, size=groups.size)[1].reshape(groups.shape)
     else:
-        names = np.asarray(without_torch(groups))
+        names = np.asarray(detach_tensor(groups))
         numbers = np.unique(names.astype(str) if names.dtype == object else names, return_inverse=True)[1]
     return per_example_array(numbers, "groups", inputs.labels)
 

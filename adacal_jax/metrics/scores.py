@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from adacal_jax.metrics.arguments import prepare
-from adacal_jax.metrics.inputs import Inputs, TopLabel
+from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 
 PROBABILITY_FLOOR = 1e-12
 
 
-def is_correct(inputs: Inputs, top: TopLabel) -> jax.Array:
+def is_correct(inputs: Inputs, top: TopPredictions) -> jax.Array:
     """Returns whether each prediction is correct. A binary score above 0.5 predicts the positive class."""
     return (top.confidence > 0.5) == top.correct if inputs.is_binary else top.correct
 
 
-def _nll(inputs: Inputs, top: TopLabel) -> jax.Array:
+def _nll(inputs: Inputs, top: TopPredictions) -> jax.Array:
     if inputs.form == "log_odds":
         return jax.nn.softplus(jnp.where(top.correct, -1, 1) * jnp.ravel(inputs.values).astype(jnp.float32))
     if inputs.form == "scores":
@@ -29,14 +29,14 @@ def _nll(inputs: Inputs, top: TopLabel) -> jax.Array:
     return -jnp.log(jnp.clip(inputs.at_label(inputs.rows), PROBABILITY_FLOOR, 1))
 
 
-def _brier(inputs: Inputs, top: TopLabel) -> jax.Array:
+def _brier(inputs: Inputs, top: TopPredictions) -> jax.Array:
     if inputs.is_binary:
         return jnp.square(top.confidence - top.correct)
     probs = inputs.probabilities(inputs.rows)
     return jnp.square(probs - jax.nn.one_hot(inputs.targets, probs.shape[1], dtype=jnp.float32)).sum(1)
 
 
-SCORES: dict[str, Callable[[Inputs, TopLabel], jax.Array]] = {
+SCORES: dict[str, Callable[[Inputs, TopPredictions], jax.Array]] = {
     "accuracy": lambda inputs, top: is_correct(inputs, top).astype(jnp.float32),
     "top_label_brier": lambda _, top: jnp.square(top.confidence - top.correct),
     "nll": _nll,
@@ -45,7 +45,7 @@ SCORES: dict[str, Callable[[Inputs, TopLabel], jax.Array]] = {
 NEED_ALL_CLASSES = ("nll", "brier", "classwise_ece")
 
 
-def _mean_score(inputs: Inputs, top: TopLabel, *, name: str) -> jax.Array:
+def _mean_score(inputs: Inputs, top: TopPredictions, *, name: str) -> jax.Array:
     return top.mean(SCORES[name](inputs, top))
 
 

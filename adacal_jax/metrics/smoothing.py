@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from adacal_jax.metrics.inputs import EitherArray, TopLabel
+from adacal_jax.metrics.inputs import EitherArray, TopPredictions
 
 CELLS = 2048
 _BLOCK = 4096
 
 
-def residuals_on_grid(top: TopLabel, residual: jax.Array) -> jax.Array:
+def residuals_on_grid(top: TopPredictions, residual: jax.Array) -> jax.Array:
     """Returns the `[N]` residuals summed on a `[CELLS + 1]` confidence grid, divided by the total weight.
 
     Each residual is split linearly between the two grid points nearest to its example's confidence.
@@ -26,7 +26,9 @@ def residuals_on_grid(top: TopLabel, residual: jax.Array) -> jax.Array:
     return grid.sum(0) / top.total
 
 
-def error_of_grid(grid: EitherArray, repeat: Callable = lax.fori_loop, halvings: int = 20) -> jax.Array:
+def smooth_ece_from_grid(
+    grid: EitherArray, repeat: Callable = lax.fori_loop, halvings: int = 20
+) -> jax.Array:
     """Computes SmoothECE from gridded residuals.
 
     The smoothed error depends on the kernel bandwidth. Bisection finds the bandwidth that equals its own
@@ -60,6 +62,6 @@ def error_of_grid(grid: EitherArray, repeat: Callable = lax.fori_loop, halvings:
     return error(repeat(0, halvings, halve, (0 * unsmoothed, unsmoothed))[1])
 
 
-def smooth_error(top: TopLabel) -> jax.Array:
+def smooth_error(top: TopPredictions) -> jax.Array:
     """Returns the SmoothECE of the predictions `top`."""
-    return error_of_grid(residuals_on_grid(top, top.weighted(top.confidence - top.correct)))
+    return smooth_ece_from_grid(residuals_on_grid(top, top.weighted(top.confidence - top.correct)))

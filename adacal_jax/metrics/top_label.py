@@ -5,12 +5,12 @@ from jax.typing import ArrayLike
 
 from adacal_jax.metrics.arguments import positive_int, prepare
 from adacal_jax.metrics.bins import BINNED, BinSums, Reliability, bin_edges
-from adacal_jax.metrics.inputs import Inputs, TopLabel
+from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.smoothing import smooth_error
 
 
-def _binned_error(_: Inputs, top: TopLabel, *, name: str, num_bins: int) -> jax.Array:
+def _binned_error(_: Inputs, top: TopPredictions, *, name: str, num_bins: int) -> jax.Array:
     metric, top = BINNED[name], top.with_counts()
     return metric.read(BinSums.of(top, bin_edges(top, num_bins, metric.equal_mass)))
 
@@ -19,11 +19,11 @@ def _binned(name: str, num_bins: int, inputs: Inputs) -> jax.Array:
     return measure(_binned_error, inputs, name=name, num_bins=positive_int(num_bins, "num_bins"))
 
 
-def _smooth(_: Inputs, top: TopLabel) -> jax.Array:
+def _smooth(_: Inputs, top: TopPredictions) -> jax.Array:
     return smooth_error(top)
 
 
-def _reliability(_: Inputs, top: TopLabel, *, num_bins: int, equal_mass: bool) -> Reliability:
+def _reliability(_: Inputs, top: TopPredictions, *, num_bins: int, equal_mass: bool) -> Reliability:
     return Reliability.of(top, bin_edges(top, num_bins, equal_mass))
 
 

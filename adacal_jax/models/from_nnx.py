@@ -23,7 +23,7 @@ def _filled(state: nnx.State, arrays: dict[str, jax.Array]) -> nnx.State:
     return jax.tree.unflatten(jax.tree.structure(state), [arrays[name] for name in _named(state)])
 
 
-class Split:
+class SplitModule:
     """A snapshot of an NNX module, split into its graph definition and its state.
 
     Attributes:
@@ -64,7 +64,7 @@ class Split:
 class FromNNX(nn.Module):
     """Runs an NNX module in training or evaluation mode, and also passes `train=` if it accepts that."""
 
-    split: Split
+    split: SplitModule
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.threads import on_one_thread
-from adacal_jax.metrics.arguments import as_array, without_torch
+from adacal_jax.metrics.arguments import as_array, detach_tensor
 from adacal_jax.posthoc.calibrator import Calibrator, refuse_invalid
 from adacal_jax.posthoc.choice import Choice, CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
@@ -116,7 +116,7 @@ def checked_rows(
 
 
 def _per_row(column: object, name: str, count: int) -> np.ndarray:
-    array = np.asarray(without_torch(column)).ravel()
+    array = np.asarray(detach_tensor(column)).ravel()
     if len(array) != count:
         raise UserError(f"{name} has {len(array)} values, but there are {count} rows.")
     return array

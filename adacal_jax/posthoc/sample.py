@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from adacal_jax.metrics.inputs import EitherArray, as_counts
+from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
 from adacal_jax.posthoc.logs import Limits, blocks, to_logs
 
 FOLDS = 5
@@ -83,7 +83,7 @@ def is_masked(logs: EitherArray) -> EitherArray:
 
 def row_weights(logs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """No scaling can help a row whose true class is masked, so it weighs nothing."""
-    counts = np.ones(len(labels)) if weights is None else as_counts(weights.astype(np.float64))
+    counts = np.ones(len(labels)) if weights is None else weights_as_counts(weights.astype(np.float64))
     if logs.shape[1] == 1:
         return counts
     return counts * ~is_masked(logs[np.arange(len(labels)), labels])

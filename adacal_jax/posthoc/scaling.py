@@ -10,8 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
-from adacal_jax.metrics.arguments import Array, as_array, looks_like_probabilities, prepare, recentred
-from adacal_jax.metrics.inputs import NEGATIVE_SLACK, Inputs, TopLabel
+from adacal_jax.metrics.arguments import Array, as_array, looks_like_probabilities, prepare, subtract_row_max
+from adacal_jax.metrics.inputs import NEGATIVE_SLACK, Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 
@@ -27,7 +27,7 @@ def checked_form(values: ArrayLike, from_logits: bool) -> Array:
             "wrong. Pass logits, or fit with from_logits=False.",
             stacklevel=3,
         )
-    return recentred(values) if from_logits else values
+    return subtract_row_max(values) if from_logits else values
 
 
 def as_logits(values: ArrayLike, from_logits: bool) -> jax.Array:
@@ -95,14 +95,14 @@ class VectorScaling:
         return _rescale(jax.nn.log_softmax(logits), self.scale, self.bias)
 
 
-def _usable_logits(inputs: Inputs, top: TopLabel) -> tuple[jax.Array, jax.Array]:
+def _usable_logits(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
     """Logits, and the rows to fit on. No scaling can help a row whose true class is at -inf."""
     logits = as_logits(inputs.rows, inputs.form == "logits")
     usable = top.mask & jnp.isfinite(inputs.at_label(logits))
     return jnp.where(usable[:, None], logits, 0), usable
 
 
-def _fit_temperature(inputs: Inputs, top: TopLabel) -> Temperature:
+def _fit_temperature(inputs: Inputs, top: TopPredictions) -> Temperature:
     logits, _ = _usable_logits(inputs, top)
     logits = logits - logits.max(1, keepdims=True)
     lead = logits - inputs.at_label(logits)[:, None]
@@ -140,7 +140,7 @@ def fit_temperature(
     )
 
 
-def _fit_platt(_: Inputs, top: TopLabel, log_odds: jax.Array, *, from_logits: bool) -> Platt:
+def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
     odds = jnp.where(top.mask, log_odds.ravel(), 0)
     centre = top.mean(odds)
     width = jnp.maximum(jnp.sqrt(top.mean((odds - centre) ** 2)), 1e-6)
@@ -200,7 +200,7 @@ def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Arr
     return jnp.where(impossible, -jnp.inf, jnp.where(impossible, 0, log_probs) * scale + bias)
 
 
-def _fit_vector_scaling(inputs: Inputs, top: TopLabel, *, l2: float) -> VectorScaling:
+def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> VectorScaling:
     logits, usable = _usable_logits(inputs, top)
     log_probs = jax.nn.log_softmax(logits)
     inverse = 1 / _fit_temperature(inputs, top).temperature

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.cells import FEW_VALUES, category, number
 from adacal_jax._io.errors import UserError
-from adacal_jax.metrics.arguments import Array, without_torch
+from adacal_jax.metrics.arguments import Array, detach_tensor
 
 _QUANTILES = 5
 _MOST_SEGMENTS = 2000
@@ -27,7 +27,7 @@ def named_columns(segments: Segments | None) -> dict[str, Array]:
     else:
         given = {"segment": segments}
     return {
-        name: column if isinstance(column, jax.core.Tracer) else np.asarray(without_torch(column))  # type: ignore[misc]
+        name: column if isinstance(column, jax.core.Tracer) else np.asarray(detach_tensor(column))  # type: ignore[misc]
         for name, column in given.items()
     }
 

@@ -11,15 +11,15 @@ from jax.typing import ArrayLike
 from adacal_jax._io.arrays import Stored, stored_array, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import distinct, listed, to_column
-from adacal_jax.metrics.arguments import as_array, without_torch
+from adacal_jax.metrics.arguments import as_array, detach_tensor
 from adacal_jax.predictions.assembly import assemble, ignored_note
 from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.predictions import Predictions, Rows
-from adacal_jax.predictions.reading import Reading, check_size
+from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.validation import with_validation
 
 
-def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: Reading) -> Labels:
+def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOptions) -> Labels:
     def place(row: int) -> str:
         return f"{name}, label of row {rows[row]} (from 0)"
 
@@ -30,14 +30,14 @@ def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: Reading) -
 
 
 def _beside(
-    name: str, rows: Rows, kept: np.ndarray, columns: Mapping[str, ArrayLike], reading: Reading
+    name: str, rows: Rows, kept: np.ndarray, columns: Mapping[str, ArrayLike], reading: ReadOptions
 ) -> Rows:
     def column(key: str) -> np.ndarray:
         if key not in columns:
             raise UserError(
                 f"{name} has no array {key!r}, only {listed(list(columns)) or 'predictions and labels'}."
             )
-        found = np.asarray(without_torch(columns[key])).ravel()
+        found = np.asarray(detach_tensor(columns[key])).ravel()
         if len(found) != len(kept):
             raise UserError(f"{name} has {len(kept)} rows, but {key!r} has {len(found)} values.")
         return (found.astype(str) if found.dtype.kind in "OS" else found)[kept]
@@ -56,13 +56,13 @@ def from_arrays(
     name: str,
     values: ArrayLike,
     labels: ArrayLike,
-    reading: Reading,
+    reading: ReadOptions,
     names: Sequence[str] = (),
     columns: Mapping[str, ArrayLike] | None = None,
 ) -> Predictions:
     """`columns` are other arrays with a value a row, for `reading` to name as weights, groups or segments."""
     values = np.asarray(as_array(values, f"The predictions of {name}"))
-    labels = np.asarray(without_torch(labels))
+    labels = np.asarray(detach_tensor(labels))
     if values.dtype != np.float64:
         values = values.astype(np.float32, copy=False)
     if values.ndim > 2 and labels.shape == values.shape[:-1]:
@@ -109,7 +109,7 @@ def _read(name: str, array: Stored) -> np.ndarray:
     return array.read()
 
 
-def read_npy(path: Path, labels: Path, reading: Reading) -> Predictions:
+def read_npy(path: Path, labels: Path, reading: ReadOptions) -> Predictions:
     return from_arrays(
         path.name, _read(path.name, stored_array(path)), _read(path.name, stored_array(labels)), reading
     )
@@ -126,7 +126,7 @@ def values_key(path: Path, stored: Mapping[str, Stored], from_logits: bool) -> s
     return kind
 
 
-def read_npz(path: Path, reading: Reading) -> Predictions:
+def read_npz(path: Path, reading: ReadOptions) -> Predictions:
     stored = stored_arrays(path)
     kind = values_key(path, stored, reading.from_logits)
     held = f"{path} holds {', '.join(stored)}."

@@ -7,14 +7,14 @@ import numpy as np
 from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
-from adacal_jax.metrics.arguments import recentred
+from adacal_jax.metrics.arguments import subtract_row_max
 from adacal_jax.predictions.labels import Labels, binary_outcomes, class_indices, positive_class
 from adacal_jax.predictions.predictions import Predictions, Rows
-from adacal_jax.predictions.reading import Reading
+from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.values import Place, checked_values, two_columns
 
 
-def _names(source: str, own: Sequence[str], count: int, reading: Reading) -> list[str]:
+def _names(source: str, own: Sequence[str], count: int, reading: ReadOptions) -> list[str]:
     given = reading.class_names
     if given and list(own) != given and sorted(own) == sorted(given):
         raise UserError(f"{source} names these classes itself, in another order. Leave --class_names out.")
@@ -33,7 +33,7 @@ def assemble(
     logits: bool,
     place: Place,
     names: Sequence[str],
-    reading: Reading,
+    reading: ReadOptions,
 ) -> Predictions:
     """Predictions from `[N, K]` values, or from binary scores `[N, 1]`."""
     labels.refuse_missing()
@@ -45,13 +45,13 @@ def assemble(
         names = _names(source, names, values.shape[1], reading)
         indices = class_indices(labels, names, values.argmax(1), reading.first_label)
         positive = positive_class(source, names, reading.positive_label)
-        values = np.asarray(recentred(values)) if logits else values
+        values = np.asarray(subtract_row_max(values)) if logits else values
     return Predictions(
         source, Rows(values, indices), logits, tuple(names), positive=positive, notes=tuple(notes)
     )
 
 
-def ignored_note(count: int, reading: Reading) -> tuple[str, ...]:
+def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:
     return (
         (f"{count:,} rows with the label {listed(reading.ignore_label)} were left out.",)
         if reading.ignore_label
@@ -59,7 +59,7 @@ def ignored_note(count: int, reading: Reading) -> tuple[str, ...]:
     )
 
 
-def refuse_doubtful_order(found: Predictions, labels: Labels, reading: Reading) -> None:
+def refuse_doubtful_order(found: Predictions, labels: Labels, reading: ReadOptions) -> None:
     """Labels that are numbers count the columns in order. Asks where the rows speak against that."""
     names = {canonical(name).casefold() for name in found.class_names}
     by_name = {name.casefold() for name in labels.names} <= names

@@ -10,8 +10,8 @@ import numpy as np
 
 from adacal_jax._io.cells import canonical, is_missing, key, number
 from adacal_jax._io.tables import names
-from adacal_jax._io.tables.table import Table, listed
-from adacal_jax.predictions.reading import Reading
+from adacal_jax._io.tables.table import TableReader, listed
+from adacal_jax.predictions.reading import ReadOptions
 
 _TELLING_ROWS = 20
 
@@ -44,11 +44,11 @@ class Columns:
 
 
 class _Finder:
-    def __init__(self, table: Table, reading: Reading):
+    def __init__(self, table: TableReader, reading: ReadOptions):
         self.table, self.reading, self.header = table, reading, table.header
         self.numbers = np.array([[number(cell) for cell in row] for row in table.sample])
         self.keys = list(map(key, self.header))
-        flags = [field.name for field in dataclasses.fields(Reading) if "_column" in field.name]
+        flags = [field.name for field in dataclasses.fields(ReadOptions) if "_column" in field.name]
         taken = {column for flag in flags for column in self.given(flag)}
         self.free = [i for i in range(len(self.header)) if i not in taken]
 
@@ -240,5 +240,5 @@ class _Finder:
         )
 
 
-def find_columns(table: Table, reading: Reading) -> Columns:
+def find_columns(table: TableReader, reading: ReadOptions) -> Columns:
     return _Finder(table, reading).find()

@@ -7,14 +7,14 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax.predictions.arrays import read_npy, read_npz
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.predictions.reading import Reading
+from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.runs import read_run_predictions
 from adacal_jax.predictions.tables import from_table
 
 
 def read_file(
     path: Path,
-    reading: Reading,
+    reading: ReadOptions,
     labels: Path | None = None,
     flag: str = "--labels",
     is_baseline: bool = False,

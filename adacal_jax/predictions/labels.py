@@ -8,12 +8,12 @@ import numpy as np
 from adacal_jax._io.cells import CERTAINLY_MISSING, MISSING, canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
-from adacal_jax.predictions.reading import Reading
+from adacal_jax.predictions.reading import ReadOptions
 
 _NO_YES = (("0", "1"), ("-1", "1"), ("no", "yes"), ("n", "y"), ("negative", "positive"), ("neg", "pos"))
 
 
-def _renamings(reading: Reading) -> dict[str, str]:
+def _renamings(reading: ReadOptions) -> dict[str, str]:
     pairs = [pair.rpartition("=") for pair in reading.rename_labels or ()]
     if not all(old and new for old, _, new in pairs):
         raise UserError("Write --rename_labels as OLD=NEW,OLD=NEW.")
@@ -32,7 +32,7 @@ class Labels(NamedTuple):
 
     @classmethod
     def of(
-        cls, cells: Sequence[object], codes: np.ndarray, place: Callable[[int], str], reading: Reading
+        cls, cells: Sequence[object], codes: np.ndarray, place: Callable[[int], str], reading: ReadOptions
     ) -> "Labels":
         renamed, names = _renamings(reading), map(canonical, cells)
         return cls([renamed.get(name.casefold(), name) for name in names], codes, place)
@@ -40,7 +40,7 @@ class Labels(NamedTuple):
     def _missing(self) -> Sequence[str]:
         return MISSING if any(map(is_whole, self.names)) else CERTAINLY_MISSING
 
-    def ignored(self, reading: Reading) -> np.ndarray:
+    def ignored(self, reading: ReadOptions) -> np.ndarray:
         """Which rows have a label that is to be left out."""
         unwanted = {canonical(label).casefold() for label in reading.ignore_label or ()}
         if "nan" in unwanted:

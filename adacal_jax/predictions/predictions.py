@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from adacal_jax.metrics.inputs import as_counts
+from adacal_jax.metrics.inputs import weights_as_counts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Rows:
         """Without rows of weight 0, with weights as counts of rows, and with groups numbered from 0."""
         rows = self if self.weights is None or self.weights.all() else self.take(np.flatnonzero(self.weights))
         is_even = rows.weights is None or (rows.weights == 1).all()
-        weights = None if is_even else as_counts(np.asarray(rows.weights, np.float64))
+        weights = None if is_even else weights_as_counts(np.asarray(rows.weights, np.float64))
         groups = None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
         return dataclasses.replace(rows, weights=weights, groups=groups)
 

@@ -27,7 +27,7 @@ class FileFormat:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading(FileFormat):
+class ReadOptions(FileFormat):
     from_logits: bool = setting(False, "The values are logits (for a binary score, log-odds).")
     positive_label: str | None = setting(None, "The label that a binary score is the probability of.")
     first_label: int | None = setting(None, "The label of the first class, where labels count from 1.")
@@ -62,7 +62,7 @@ class Reading(FileFormat):
             name for name in (self.weight_column, self.group_column, *(self.segment_columns or ())) if name
         ]
 
-    def for_baseline(self, present: Iterable[str]) -> "Reading":
+    def for_baseline(self, present: Iterable[str]) -> "ReadOptions":
         """A baseline takes its weights, groups and segments from the other model's rows."""
         unwanted = {key(name) for name in (*self.beside, *(self.ignore_columns or ()))}
         ignored = [name for name in present if key(name) in unwanted]

@@ -9,12 +9,12 @@ from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import Table, distinct, listed, numbers
+from adacal_jax._io.tables.table import TableReader, distinct, listed, numbers
 from adacal_jax.predictions.assembly import assemble, ignored_note, refuse_doubtful_order
 from adacal_jax.predictions.columns import Columns, Kind, find_columns
 from adacal_jax.predictions.labels import Labels, binary_outcomes, usual_pair
 from adacal_jax.predictions.predictions import Predictions, Rows
-from adacal_jax.predictions.reading import Reading, check_size
+from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.top_label import compare
 from adacal_jax.predictions.values import checked_values
 
@@ -22,7 +22,7 @@ from adacal_jax.predictions.values import checked_values
 class _Interpreter:
     """What the columns of one table mean, now that all of their rows are known."""
 
-    def __init__(self, table: Table, title: str, reading: Reading):
+    def __init__(self, table: TableReader, title: str, reading: ReadOptions):
         self.table, self.title, self.reading = table, title, reading
         self.columns = found = find_columns(table, reading)
         self.headers = [table.header[i] for i in found.values]
@@ -207,7 +207,7 @@ class _Interpreter:
         )
 
 
-def _description(table: Table, columns: Columns, found: Predictions) -> str:
+def _description(table: TableReader, columns: Columns, found: Predictions) -> str:
     if columns.kind is Kind.SCORE:
         values = f"{'log-odds of ' if found.from_logits else 'P'}({found.class_names[1]!r})"
     elif columns.kind is Kind.CLASSES:
@@ -234,5 +234,5 @@ def _description(table: Table, columns: Columns, found: Predictions) -> str:
     return "; ".join(parts)
 
 
-def from_table(table: Table, title: str, reading: Reading) -> Predictions:
+def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
     return _Interpreter(table, title, reading).predictions()

@@ -6,7 +6,7 @@ from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
 from adacal_jax.predictions.labels import Labels, case_folder, is_whole, refuse_shifted, usual_pair
-from adacal_jax.predictions.reading import Reading
+from adacal_jax.predictions.reading import ReadOptions
 
 _PADDING = (
     "pad",
@@ -51,7 +51,7 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
     true.refuse(is_padding, why)
 
 
-def _by_name(labels: Labels, reading: Reading) -> Labels:
+def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
     """Class numbers as the names that were given for them."""
     first = reading.first_label or 0
     names = list(map(canonical, reading.class_names or ()))
@@ -63,7 +63,7 @@ def _by_name(labels: Labels, reading: Reading) -> Labels:
     return labels._replace(names=[names[int(name) - first] for name in labels.names])
 
 
-def _in_one_vocabulary(true: Labels, predicted: Labels, reading: Reading) -> tuple[Labels, Labels]:
+def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
     pair, other = usual_pair(true.names), usual_pair(predicted.names)
     if (
         pair
@@ -121,7 +121,7 @@ def _refuse_strangers(true: Labels, truth: np.ndarray, guess: np.ndarray, names:
 
 
 def compare(
-    true: Labels, predicted: Labels, reading: Reading
+    true: Labels, predicted: Labels, reading: ReadOptions
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """Whether each prediction is right, each true class, and the classes' names."""
     if not reading.class_names:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from adacal_jax.analysis.results import Results, RunFacts
-from adacal_jax.analysis.segments import Segments
+from adacal_jax.analysis.segments import SegmentTable
 from adacal_jax.analysis.verdict import beside_floor
 from adacal_jax.analysis.version import Version
 from adacal_jax.reporting import drawing, run_plots
@@ -76,7 +76,7 @@ def _risk_coverage(results: Results) -> Picture:
     )
 
 
-def _segment_diagrams(segments: Segments) -> Picture:
+def _segment_diagrams(segments: SegmentTable) -> Picture:
     found = [(f"{column}: {value}", row) for column, rows in segments.items() for value, row in rows.items()]
     if len(found) > _MOST_SEGMENTS:
         found = sorted(found, key=lambda item: (not item[1].flagged, -item[1].count))[:_MOST_SEGMENTS]

@@ -12,7 +12,7 @@ from adacal_jax.analysis.figures import risk_coverage
 from adacal_jax.analysis.outcomes import Diagram
 from adacal_jax.metrics.arguments import prepare
 from adacal_jax.metrics.measure import measure
-from adacal_jax.metrics.ranking import Curve, confidence_curve
+from adacal_jax.metrics.ranking import ThresholdCounts, confidence_curve
 from adacal_jax.reporting import drawing
 
 
@@ -42,7 +42,7 @@ def plot_risk_coverage(
     curve = jax.device_get(measure(confidence_curve, prepare(probs, labels, **options)))
     filled = curve.hits + curve.misses > 0
     return drawing.draw_risk_coverage(
-        *risk_coverage(Curve(*(x[filled].astype(np.float64) for x in curve))), ax
+        *risk_coverage(ThresholdCounts(*(x[filled].astype(np.float64) for x in curve))), ax
     )
 
 

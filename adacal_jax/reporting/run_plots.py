@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from adacal_jax.methods.strength import dials
+from adacal_jax.methods.strength import strength_components
 from adacal_jax.reporting.drawing import BLUE, GREY, PERCENT, RED, styled
 from adacal_jax.run_format.records import Epoch
 
@@ -24,7 +24,7 @@ def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
     """The strength by epoch. Of a strength a class or a bin, the mean and the range."""
     ax = _by_epoch(ax, "Strength")
     epochs = [record["epoch"] for record in history]
-    logged = [dials(record["strength"]) for record in history]
+    logged = [strength_components(record["strength"]) for record in history]
     for name in logged[0]:
         values = np.array([found[name] for found in logged])
         several = values.shape[1] > 1

@@ -12,7 +12,7 @@ from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import FORMATS, ending, open_table
-from adacal_jax._io.tables.table import Dialect, Table, texts
+from adacal_jax._io.tables.table import Dialect, TableReader, texts
 from adacal_jax._io.tables.typed import is_frame, open_frame
 from adacal_jax.data.dataset import as_inputs
 from adacal_jax.data.encoding import Feature, encode
@@ -24,7 +24,7 @@ _FAR_OFF = 20  # Deviations of the training inputs.
 _BLOCK_BYTES = 32_000_000
 
 
-class Rows(NamedTuple):
+class InputBlocks(NamedTuple):
     """The names of the columns that say which row is which, and blocks of those columns with their inputs."""
 
     header: list[str]
@@ -69,11 +69,11 @@ def _image_format(data: DataRecord) -> ImageFormat:
     return ImageFormat((width, height), channels == 1, first_release=True)
 
 
-def _of_images(paths: Sequence[str], names: Sequence[str], data: DataRecord) -> Rows:
+def _of_images(paths: Sequence[str], names: Sequence[str], data: DataRecord) -> InputBlocks:
     images = _image_format(data).of_files(paths)
     size = max(1, _BLOCK_BYTES // images.image_bytes)
     batches = zip(range(0, len(paths), size), images.batches(size), strict=True)
-    return Rows(
+    return InputBlocks(
         ["file"],
         (
             ([pa.array(names[start : start + size])], x.reshape(len(x), *data["input_shape"]))
@@ -82,7 +82,7 @@ def _of_images(paths: Sequence[str], names: Sequence[str], data: DataRecord) -> 
     )
 
 
-def _of_table(table: Table, data: DataRecord) -> Rows:
+def _of_table(table: TableReader, data: DataRecord) -> InputBlocks:
     if not (stored := data.get("preprocessing", {}).get("features")):
         raise UserError(
             f"This run was not trained on a table, so it cannot tell what the columns of {table.name} are."
@@ -99,14 +99,14 @@ def _of_table(table: Table, data: DataRecord) -> Rows:
                 ),
             )
 
-    return Rows(table.header, blocks())
+    return InputBlocks(table.header, blocks())
 
 
-def _of_array(x: object, data: DataRecord, statistics: dict[str, np.ndarray]) -> Rows:
+def _of_array(x: object, data: DataRecord, statistics: dict[str, np.ndarray]) -> InputBlocks:
     if not isinstance(x, np.memmap) or not x.size or not x.ndim:
-        return Rows([], iter([([], _checked(x, data, statistics))]))
+        return InputBlocks([], iter([([], _checked(x, data, statistics))]))
     size = max(1, _BLOCK_BYTES // x[0].nbytes)
-    return Rows(
+    return InputBlocks(
         [],
         (
             ([], _checked(np.array(x[start : start + size]), data, statistics))
@@ -127,7 +127,7 @@ def _array_in(path: Path) -> np.ndarray:
 
 def new_rows(
     source: object, data: DataRecord, statistics: dict[str, np.ndarray], dialect: Dialect = Dialect()
-) -> Rows:
+) -> InputBlocks:
     """From an array, a DataFrame, a list of images, or the path of an image, folder, table or array."""
     if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
         return _of_images([os.path.expanduser(path) for path in source], list(map(os.fspath, source)), data)

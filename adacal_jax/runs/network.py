@@ -13,7 +13,7 @@ from flax import nnx
 from adacal_jax._io.errors import UserError
 from adacal_jax.models import build_backbone, pretrained
 from adacal_jax.models.classifier import build_pretrained
-from adacal_jax.models.from_nnx import FromNNX, Split
+from adacal_jax.models.from_nnx import FromNNX, SplitModule
 from adacal_jax.run_format.records import Json
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.identity import as_dict
@@ -47,7 +47,7 @@ def own_network(model: object, variables: Variables | None = None) -> Network:
             raise UserError(
                 "An NNX module holds its own weights. Load them into it, and leave variables out."
             )
-        split = Split(model)
+        split = SplitModule(model)
         return Network(
             FromNNX(split),
             f"{split.title}(nnx {hashlib.sha256(split.settings.encode()).hexdigest()[:8]})",

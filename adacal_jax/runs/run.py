@@ -26,7 +26,7 @@ from adacal_jax.reporting.summary import closing_table
 from adacal_jax.run_format import files
 from adacal_jax.run_format.records import Description, Epoch, Json
 from adacal_jax.runs.exporting import export_model
-from adacal_jax.runs.inputs import Rows, new_rows
+from adacal_jax.runs.inputs import InputBlocks, new_rows
 from adacal_jax.runs.network import Network, built_network, own_network
 from adacal_jax.runs.stored import stored_history, stored_weights
 from adacal_jax.training.predictor import Predictor
@@ -137,7 +137,7 @@ class Run:
             self.description["data"],
         )
 
-    def rows(self, x: object, dialect: Dialect = Dialect()) -> Rows:
+    def rows(self, x: object, dialect: Dialect = Dialect()) -> InputBlocks:
         return new_rows(x, self.description["data"], self._weights.statistics, dialect)
 
     def network_logits(self, inputs: np.ndarray) -> np.ndarray:

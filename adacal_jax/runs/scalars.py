@@ -9,14 +9,14 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
-from adacal_jax.methods.strength import dials
+from adacal_jax.methods.strength import strength_components
 from adacal_jax.run_format.records import Epoch
 
 
 def _scalars(record: Epoch) -> dict[str, float]:
     found = {"train_loss": record["train_loss"], "seconds": record["seconds"]}
     found |= {f"val/{name}": value for name, value in record["val"].items() if name != "count"}
-    for name, values in dials(record["strength"]).items():
+    for name, values in strength_components(record["strength"]).items():
         found["/".join(["strength", *name.split()])] = float(values.mean())
     return found
 

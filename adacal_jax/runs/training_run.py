@@ -34,7 +34,7 @@ from adacal_jax.runs.network import Variables, network_for, own_network
 from adacal_jax.runs.preparation import Given, first_model
 from adacal_jax.runs.run import Run, opened
 from adacal_jax.runs.shift import add_shift, check_shift, wants_shift
-from adacal_jax.training.hosts import Lead
+from adacal_jax.training.hosts import LeadProcess
 from adacal_jax.training.loop import Parts, run_epochs
 from adacal_jax.training.progress import Progress
 from adacal_jax.training.snapshot import Snapshot
@@ -105,7 +105,7 @@ def _splits_for(config: Config, dataset: object, given: Given) -> Splits:
             _default_workdir(config, old.train.x.ndim == 2, _python_marks(old, given), given)
         )
     if jax.process_count() > 1:
-        is_old = Lead.elect(is_old).call(bool, is_old)
+        is_old = LeadProcess.elect(is_old).call(bool, is_old)
     return load_splits(config, dataset, is_old)
 
 
@@ -132,7 +132,7 @@ def train_on(asked: Config, splits: Splits, given: Given = Given(), claimed: boo
     path = Path(str(config.workdir)).expanduser().absolute()
     description = describe_run(config, splits, network, weights, how.signature, devices)
 
-    lead = Lead.elect(progress_in(path))
+    lead = LeadProcess.elect(progress_in(path))
     with RunFolder(path, config, description) as folder:
         if not lead.call(folder.open, claimed):
             inputs = splits
@@ -144,7 +144,7 @@ def train_on(asked: Config, splits: Splits, given: Given = Given(), claimed: boo
             parts, snapshot = assemble(config, inputs, model, weights, how, devices)
             snapshot = _fit(parts, snapshot, config, folder, lead)
             lead.call(folder.finish, _predict(parts, snapshot, inputs, description), snapshot)
-        elif config.progress and lead.is_me:
+        elif config.progress and lead.is_current:
             say(f"The run in {config.workdir} is finished already.")
         if wants_shift(config):
             lead.call(
@@ -153,13 +153,15 @@ def train_on(asked: Config, splits: Splits, given: Given = Given(), claimed: boo
     return dataclasses.replace(lead.call(opened, path), _network=given.network)
 
 
-def _fit(parts: Parts, snapshot: Snapshot, config: ResolvedConfig, folder: RunFolder, lead: Lead) -> Snapshot:
+def _fit(
+    parts: Parts, snapshot: Snapshot, config: ResolvedConfig, folder: RunFolder, lead: LeadProcess
+) -> Snapshot:
     """Resumes if there is a checkpoint, and goes through the epochs, saving each and showing progress."""
     if (arrays := lead.call(folder.resume)) is not None:
         snapshot = snapshot.restored(arrays)
     del arrays
     lead.call(folder.log, snapshot.history)
-    shown = config.progress and lead.is_me
+    shown = config.progress and lead.is_current
     done = len(snapshot.history)
     mesh = parts.devices.mesh
     if shown:
@@ -174,7 +176,7 @@ def _fit(parts: Parts, snapshot: Snapshot, config: ResolvedConfig, folder: RunFo
                 progress.epoch(latest.history[-1])
                 snapshot = latest
         except UserError:  # Such as an image that broke since the start. It must cost no finished epoch.
-            if lead.is_me:
+            if lead.is_current:
                 folder.keep(snapshot)
             raise
     return snapshot

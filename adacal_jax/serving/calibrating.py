@@ -12,13 +12,13 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import not_a_number
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Block, Table, listed, numbers, texts
+from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, texts
 from adacal_jax.posthoc import Calibrator, load
 from adacal_jax.predictions.arrays import values_key
 from adacal_jax.predictions.values import Place, checked_values
 from adacal_jax.serving.columns import say_probabilities, value_columns
 from adacal_jax.serving.output import Answer, write_answers
-from adacal_jax.serving.request import Request
+from adacal_jax.serving.request import PredictFlags
 
 _BLOCK_VALUES = 500_000
 
@@ -60,13 +60,13 @@ class _Applier:
         return [*self._notes, *unseen]
 
 
-def _segment_column(table: Table, name: str) -> int:
+def _segment_column(table: TableReader, name: str) -> int:
     if len(found := table.find(name)) != 1:
         raise table.fail(f"The calibrator corrects by the column {name!r}, which must be there once.")
     return found[0]
 
 
-def _on_table(table: Table, calibrator: Calibrator, request: Request, output: Path) -> list[str]:
+def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags, output: Path) -> list[str]:
     columns = value_columns(table, calibrator, request)
     segments = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
     headers = [table.header[column] for column in columns]
@@ -101,7 +101,7 @@ def _on_table(table: Table, calibrator: Calibrator, request: Request, output: Pa
     ]
 
 
-def _on_arrays(path: Path, calibrator: Calibrator, request: Request, output: Path) -> list[str]:
+def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output: Path) -> list[str]:
     stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
     from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
     if path.suffix.lower() == ".npz":
@@ -150,7 +150,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: Request, output: Pat
     return [f"Read as {'logits' if from_logits else 'probabilities'}.", *applier.notes(), written]
 
 
-def apply_calibrator(request: Request) -> list[str]:
+def apply_calibrator(request: PredictFlags) -> list[str]:
     """Returns the lines to show."""
     calibrator = load(request.path("calibrator"))
     source = request.path("input")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
-from adacal_jax._io.tables.table import Table, listed
+from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.predictions.labels import case_folder
-from adacal_jax.serving.request import Request
+from adacal_jax.serving.request import PredictFlags
 
 
-def _by_class_name(table: Table, calibrator: Calibrator) -> list[int] | None:
+def _by_class_name(table: TableReader, calibrator: Calibrator) -> list[int] | None:
     """The columns named `cat`, or with one prefix such as `p_cat`, if just one such set has every class."""
     fold = case_folder(calibrator.class_names)
     sets: dict[str | None, dict[str, int]] = collections.defaultdict(dict)
@@ -28,7 +28,7 @@ def _by_class_name(table: Table, calibrator: Calibrator) -> list[int] | None:
     return [found[name] for name in wanted]
 
 
-def _without_more_classes(table: Table, calibrator: Calibrator, columns: list[int]) -> list[int]:
+def _without_more_classes(table: TableReader, calibrator: Calibrator, columns: list[int]) -> list[int]:
     """Logits have no sum that would give a further class away."""
     prefixes = {names.prefix(table.header[column]) for column in columns}
     if len(columns) > 1 and len(prefixes) == 1 and None not in prefixes:
@@ -41,7 +41,7 @@ def _without_more_classes(table: Table, calibrator: Calibrator, columns: list[in
     return columns
 
 
-def _named_by_flag(table: Table, calibrator: Calibrator, request: Request) -> list[int]:
+def _named_by_flag(table: TableReader, calibrator: Calibrator, request: PredictFlags) -> list[int]:
     """A column that has a class's name is that class's, in whatever order it was given."""
     flag = "--score_column" if request.score_column else "--class_columns"
     found = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
@@ -60,7 +60,7 @@ def _named_by_flag(table: Table, calibrator: Calibrator, request: Request) -> li
     return [found[subjects.index(name)] for name in classes] if sorted(subjects) == sorted(classes) else found
 
 
-def value_columns(table: Table, calibrator: Calibrator, request: Request) -> list[int]:
+def value_columns(table: TableReader, calibrator: Calibrator, request: PredictFlags) -> list[int]:
     count = len(calibrator.class_names)
     if request.score_column or request.class_columns:
         return _named_by_flag(table, calibrator, request)

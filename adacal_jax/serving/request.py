@@ -13,7 +13,7 @@ from adacal_jax.run_format import files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request(FileFormat):
+class PredictFlags(FileFormat):
     calibrator: str | None = setting(None, "A calibrator.json, to apply to predictions.")
     workdir: str | None = setting(
         None, "Or a finished run's folder, to apply its network and its calibrator to inputs."

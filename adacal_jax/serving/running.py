@@ -5,10 +5,10 @@ import numpy as np
 from adacal_jax._io.errors import UserError
 from adacal_jax.runs.run import load
 from adacal_jax.serving.output import Answer, write_answers
-from adacal_jax.serving.request import Request
+from adacal_jax.serving.request import PredictFlags
 
 
-def apply_run(request: Request) -> list[str]:
+def apply_run(request: PredictFlags) -> list[str]:
     """Returns the lines to show."""
     if request.score_column or request.class_columns or request.from_logits is not None:
         raise UserError(

@@ -23,7 +23,7 @@ METRICS = {"accuracy": "Accuracy (%)", "nll": "NLL", "ece": "ECE (%)"}
 _BASELINES = ("standard", "temperature_scaling")
 
 
-class Difference(NamedTuple):
+class SeedDifference(NamedTuple):
     """A method's figure less the baseline's, with its 95% interval. `margin` is None with one seed."""
 
     mean: float
@@ -73,14 +73,14 @@ def _redrawn(scored: Scored, resampler: Resampler) -> dict[str, np.ndarray]:
     }
 
 
-def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> Difference:
+def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifference:
     """The variances over seeds and over test rows add up, with Satterthwaite's degrees of freedom."""
     count, over_rows = len(by_seed), by_draw.var()
     if count < 2:
-        return Difference(float(by_seed.mean()), None, count)
+        return SeedDifference(float(by_seed.mean()), None, count)
     over_seeds = by_seed.var(ddof=1) / count
     freedom = (count - 1) * (1 + over_rows / max(over_seeds, 1e-30)) ** 2
-    return Difference(
+    return SeedDifference(
         float(by_seed.mean()),
         float(special.stdtrit(min(freedom, 1e6), 0.975) * np.sqrt(over_seeds + over_rows)),
         count,
@@ -88,7 +88,7 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> Difference:
 
 
 @on_one_thread
-def differences(workdir: Path, column: Column) -> dict[tuple[str, str], dict[str, Difference]]:
+def differences(workdir: Path, column: Column) -> dict[tuple[str, str], dict[str, SeedDifference]]:
     """By method and baseline: `standard`, before and after temperature scaling, or else the first row."""
     runs = {
         row: {r.seed: r for r in found}
@@ -104,7 +104,7 @@ def differences(workdir: Path, column: Column) -> dict[tuple[str, str], dict[str
             resampler = resampler or Resampler(len(rows), rows.groups)
             redrawn[row, seed] = _redrawn(score_rows(rows, True, record.setup["num_bins"]), resampler)
 
-    def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> Difference:
+    def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> SeedDifference:
         by_seed = [runs[row][seed].figures[metric] - runs[baseline][seed].figures[metric] for seed in seeds]
         by_draw = np.mean([redrawn[row, seed][metric] - redrawn[baseline, seed][metric] for seed in seeds], 0)
         return paired_difference(np.array(by_seed), by_draw)

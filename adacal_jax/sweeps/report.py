@@ -13,7 +13,7 @@ from adacal_jax.sweeps import figures
 from adacal_jax.sweeps.across_seeds import ensemble
 from adacal_jax.sweeps.layout import Column, arrange
 from adacal_jax.sweeps.records import read_record, records_to_csv
-from adacal_jax.sweeps.table import Table
+from adacal_jax.sweeps.table import SweepTable
 from adacal_jax.sweeps.tables import all_tables, difference_table, is_thesis
 
 _OURS = re.compile(r"(table_5_\d|scaling|shift|grid|differences)\.(md|csv|tex)|figure_\d_\d_column\d+\.png")
@@ -46,7 +46,7 @@ def _pictures(columns: dict[str, Column], workdir: Path) -> Iterator[Picture]:
                 yield Picture.of(f"figure_{name}_column{number}", f"{numbered}{caption}. {title}.", figure)
 
 
-def _write_files(output: Path, tables: list[Table], pictures: list[Picture]) -> None:
+def _write_files(output: Path, tables: list[SweepTable], pictures: list[Picture]) -> None:
     contents = {f"{picture.name}.png": picture.png for picture in pictures}
     for table in tables:
         texts = {"md": f"{table.title}\n\n{table.markdown()}", "csv": table.csv(), "tex": table.latex()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from adacal_jax._io.escaping import latex_text, markdown_text
-from adacal_jax.sweeps.across_seeds import Difference
+from adacal_jax.sweeps.across_seeds import SeedDifference
 from adacal_jax.sweeps.records import Record, to_csv
 from adacal_jax.sweeps.thesis import thesis_figure
 
@@ -20,7 +20,7 @@ _FLOORS = {
 _NOT_PERCENT = ("nll", "scaled_nll", "brier", "temperature", "first_strength", "final_strength")
 
 
-class Cell(NamedTuple):
+class SweepCell(NamedTuple):
     """A figure over seeds. `deviation` is the sample's, and None for one seed."""
 
     mean: float | None
@@ -47,12 +47,12 @@ class Cell(NamedTuple):
         return f"{self.mean:.{self.digits}f}{spread} ({', '.join(details)})"
 
 
-def cell(records: Sequence[Record], metric: str) -> Cell:
+def cell(records: Sequence[Record], metric: str) -> SweepCell:
     done = [r for r in records if metric in r.figures]
     unit = 1 if metric.removeprefix("shift_") in _NOT_PERCENT else 100
     values, statuses = [unit * r.figures[metric] for r in done], [r.status for r in records]
     floors = [unit * r.figures[_FLOORS[metric]] for r in done if _FLOORS.get(metric) in r.figures]
-    return Cell(
+    return SweepCell(
         statistics.fmean(values) if values else None,
         statistics.stdev(values) if len(values) > 1 else None,
         len(values),
@@ -65,7 +65,7 @@ def cell(records: Sequence[Record], metric: str) -> Cell:
 
 
 class Change(NamedTuple):
-    """A `Difference`, in the unit of its table."""
+    """A `SeedDifference`, in the unit of its table."""
 
     difference: float
     margin: float | None
@@ -74,7 +74,7 @@ class Change(NamedTuple):
     digits: int
 
     @classmethod
-    def of(cls, found: Difference, metric: str) -> "Change":
+    def of(cls, found: SeedDifference, metric: str) -> "Change":
         unit, digits = (1, 3) if metric in _NOT_PERCENT else (100, 2)
         return cls(
             unit * found.mean, found.margin and unit * found.margin, found.seeds, found.is_real, digits
@@ -89,11 +89,11 @@ class Change(NamedTuple):
         )
 
 
-class Table(NamedTuple):
+class SweepTable(NamedTuple):
     name: str
     title: str
     headings: list[str]
-    rows: Mapping[str, Sequence[Cell | Change]]
+    rows: Mapping[str, Sequence[SweepCell | Change]]
 
     def _texts(self) -> list[list[str]]:
         return [["Method", *self.headings], *([row, *map(str, cells)] for row, cells in self.rows.items())]

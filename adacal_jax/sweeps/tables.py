@@ -6,7 +6,7 @@ from pathlib import Path
 
 from adacal_jax.sweeps import across_seeds
 from adacal_jax.sweeps.layout import Column, finished, grid, row_order
-from adacal_jax.sweeps.table import Cell, Change, Table, cell
+from adacal_jax.sweeps.table import Change, SweepCell, SweepTable, cell
 from adacal_jax.sweeps.thesis import follows_thesis
 
 _CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
@@ -15,17 +15,19 @@ SHIFT_METRICS = {"shift_accuracy": "accuracy", "shift_ece": "ECE", "shift_scaled
 
 def table(
     name: str, title: str, columns: dict[str, Column], metrics: dict[str, str], rows: Sequence[str]
-) -> Table:
+) -> SweepTable:
     """`metrics` maps each figure to the words that it adds to a heading."""
     headings = [": ".join(filter(None, (column, words))) for column in columns for words in metrics.values()]
     cells = {
         row: [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
         for row in rows
     }
-    return Table(name, title, headings, {row: found for row, found in cells.items() if any(map(str, found))})
+    return SweepTable(
+        name, title, headings, {row: found for row, found in cells.items() if any(map(str, found))}
+    )
 
 
-def grid_table(columns: dict[str, Column]) -> Table:
+def grid_table(columns: dict[str, Column]) -> SweepTable:
     """Each grid's best strength by mean validation ECE, and the steered runs to compare it with."""
     metrics = {
         "final_strength": "Strength",
@@ -33,7 +35,7 @@ def grid_table(columns: dict[str, Column]) -> Table:
         "ece": "Test ECE",
         "accuracy": "Accuracy",
     }
-    rows: dict[str, list[Cell]] = {}
+    rows: dict[str, list[SweepCell]] = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
         for method in dict.fromkeys(records[0].method for records in column.values()):
@@ -47,7 +49,7 @@ def grid_table(columns: dict[str, Column]) -> Table:
                 rows |= {
                     prefix + row: [cell(runs, metric) for metric in metrics] for row, runs in found.items()
                 }
-    return Table(
+    return SweepTable(
         "grid",
         "Fixed strengths: the winner on validation, beside the adaptive runs (%)",
         list(metrics.values()),
@@ -55,7 +57,7 @@ def grid_table(columns: dict[str, Column]) -> Table:
     )
 
 
-def difference_table(columns: dict[str, Column], workdir: Path) -> Table:
+def difference_table(columns: dict[str, Column], workdir: Path) -> SweepTable:
     rows = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
@@ -64,14 +66,14 @@ def difference_table(columns: dict[str, Column], workdir: Path) -> Table:
                 Change.of(found[metric], metric) for metric in across_seeds.METRICS
             ]
     title = "Differences from the baseline, with 95% intervals over seeds and test rows, paired by both"
-    return Table("differences", title, list(across_seeds.METRICS.values()), rows)
+    return SweepTable("differences", title, list(across_seeds.METRICS.values()), rows)
 
 
 def is_thesis(column: Column) -> bool:
     return follows_thesis(next(iter(column.values()))[0].setup)
 
 
-def all_tables(columns: dict[str, Column]) -> Iterator[Table]:
+def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     """Those that the records alone give, and that have something to say."""
     rows = row_order(columns)
     firsts = [records[0] for column in columns.values() for records in column.values()]

@@ -1,6 +1,6 @@
 """The figures that Pearce (2021) reports in Tables 5.1 to 5.9, in those tables' units.
 
-Where Table 5.8 or 5.9 repeats a cell with another value, the earlier table's stands here.
+Where SweepTable 5.8 or 5.9 repeats a cell with another value, the earlier table's stands here.
 """
 
 from adacal_jax.run_format.records import Json

@@ -13,13 +13,13 @@ from adacal_jax._io.errors import UserError
 T = TypeVar("T")
 
 
-class Lead(NamedTuple):
+class LeadProcess(NamedTuple):
     """The process that reads and writes the run folder, identified by its `jax.process_index()`."""
 
     process: int
 
     @classmethod
-    def elect(cls, progress: int) -> "Lead":
+    def elect(cls, progress: int) -> "LeadProcess":
         """Picks the process with the largest `progress`: the one whose disk holds most of the run.
 
         Process 0 would not do, because a TPU pod renumbers its hosts at each start. Every process must call
@@ -30,7 +30,7 @@ class Lead(NamedTuple):
         return cls(int(np.argmax(multihost_utils.process_allgather(np.int32(progress)))))
 
     @property
-    def is_me(self) -> bool:
+    def is_current(self) -> bool:
         """Whether the current process is the lead."""
         return jax.process_index() == self.process
 
@@ -39,7 +39,7 @@ class Lead(NamedTuple):
         if jax.process_count() == 1:
             return function(*arguments)
         message = b""
-        if self.is_me:
+        if self.is_current:
             try:
                 message = pickle.dumps((function(*arguments), None))
             except (UserError, OSError) as failure:
@@ -50,7 +50,7 @@ class Lead(NamedTuple):
         return result
 
     def _broadcast(self, message: bytes) -> bytes:
-        size = int(multihost_utils.broadcast_one_to_all(np.int32(-(-len(message) // 4)), self.is_me))
+        size = int(multihost_utils.broadcast_one_to_all(np.int32(-(-len(message) // 4)), self.is_current))
         # Pad to a power of two, because each new size triggers a compilation.
         words = np.frombuffer(message.ljust(4 << size.bit_length(), b"\0"), np.uint32)
-        return np.asarray(multihost_utils.broadcast_one_to_all(words, self.is_me), np.uint32).tobytes()
+        return np.asarray(multihost_utils.broadcast_one_to_all(words, self.is_current), np.uint32).tobytes()

@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from adacal_jax.predictions.files import read_file
-from adacal_jax.predictions.reading import Reading
+from adacal_jax.predictions.reading import ReadOptions
 
 CLEAN = "label,p0,p1,p2\n0,0.7,0.2,0.1\n2,0.25,0.25,0.5\n1,0.065,0.935,0\n"
 PROBS, LABELS = np.float32([[0.7, 0.2, 0.1], [0.25, 0.25, 0.5], [0.065, 0.935, 0]]), [0, 2, 1]
@@ -25,7 +25,7 @@ def prefixed(*cells):
 def read(tmp_path):
     def read(content, **flags):
         (tmp_path / "t.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(tmp_path / "t.csv", Reading(**flags))
+        return read_file(tmp_path / "t.csv", ReadOptions(**flags))
 
     return read
 
@@ -110,7 +110,7 @@ def test_yes_is_the_positive_class_in_any_column(read):
 
 def test_an_array_of_numbers_indexes_the_classes_whatever_their_names(tmp_path):
     np.savez(tmp_path / "p.npz", probs=PROBS, labels=LABELS, class_names=["2", "0", "1"])
-    assert read_file(tmp_path / "p.npz", Reading()).test.labels.tolist() == LABELS
+    assert read_file(tmp_path / "p.npz", ReadOptions()).test.labels.tolist() == LABELS
 
 
 def test_rounded_rows_are_taken(read):
@@ -199,7 +199,7 @@ def test_what_is_wrong_is_named_with_its_place(read, content, cause):
 
 def test_arrays(tmp_path):
     def read(name, labels=None):
-        return read_file(tmp_path / name, Reading(), labels)
+        return read_file(tmp_path / name, ReadOptions(), labels)
 
     np.save(tmp_path / "p.npy", PROBS)
     np.save(tmp_path / "y.npy", np.float64(LABELS))
@@ -326,8 +326,8 @@ def top1(true, predicted):
 def test_a_doubt_names_the_flag_that_then_gives_the_right_figure(tmp_path, columns, cure, expected):
     path = tiny.write_csv(tmp_path / "t.csv", columns)
     with pytest.raises(ValueError, match=f"--{next(iter(cure))}"):
-        read_file(path, Reading())
-    found = read_file(path, Reading(**cure))
+        read_file(path, ReadOptions())
+    found = read_file(path, ReadOptions(**cure))
     assert accuracy(found) == expected
     assert ("left out" in "".join(found.notes)) == ("ignore_label" in cure)
 
@@ -372,7 +372,7 @@ def test_a_doubt_names_the_flag_that_then_gives_the_right_figure(tmp_path, colum
     ],
 )
 def test_other_tools_exports_need_no_flag(tmp_path, columns, expected):
-    assert accuracy(read_file(tiny.write_csv(tmp_path / "t.csv", columns), Reading())) == expected
+    assert accuracy(read_file(tiny.write_csv(tmp_path / "t.csv", columns), ReadOptions())) == expected
 
 
 @pytest.mark.parametrize("rows", [[21], [21, 40], [390]])
@@ -414,7 +414,8 @@ def test_code_pages_and_delimiters(read):
 
 def test_probabilities_given_as_log_odds_get_a_warning(tmp_path):
     found = read_file(
-        tiny.write_csv(tmp_path / "t.csv", {"label": OUTCOMES, "score": SCORES}), Reading(from_logits=True)
+        tiny.write_csv(tmp_path / "t.csv", {"label": OUTCOMES, "score": SCORES}),
+        ReadOptions(from_logits=True),
     )
     assert "drop --from_logits" in found.notes[0]
 
@@ -440,19 +441,19 @@ def test_everyday_formats(tmp_path, name):
         frame.to_json(path, orient="records", lines=True)
     else:
         frame.to_excel(path, startrow=2) if "xlsx" in name else frame.to_parquet(path)
-    found = read_file(path, Reading())
+    found = read_file(path, ReadOptions())
     np.testing.assert_allclose(found.test.values, THREE, atol=1e-7)
     assert accuracy(found) == ACCURACY
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ValueError, match="damaged|row 400"):
-        read_file(path, Reading())
+        read_file(path, ReadOptions())
 
 
 def test_a_sheet_of_notes_is_no_rival(tmp_path):
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         pd.DataFrame({"Notes": ["From", "Monday"]}).to_excel(book, sheet_name="Read me", index=False)
         pd.DataFrame({"label": OUTCOMES[:20], "score": SCORES[:20]}).to_excel(book, sheet_name="Scores")
-    assert len(read_file(tmp_path / "t.xlsx", Reading()).test) == 20
+    assert len(read_file(tmp_path / "t.xlsx", ReadOptions()).test) == 20
 
 
 def test_a_workbook_of_several_sheets_is_asked_about(tmp_path):
@@ -460,8 +461,8 @@ def test_a_workbook_of_several_sheets_is_asked_about(tmp_path):
         for name, count in (("old", 10), ("new", 20)):
             pd.DataFrame({"label": OUTCOMES[:count], "score": SCORES[:count]}).to_excel(book, sheet_name=name)
     with pytest.raises(ValueError, match="--sheet"):
-        read_file(tmp_path / "t.xlsx", Reading())
-    assert len(read_file(tmp_path / "t.xlsx", Reading(sheet="new")).test) == 20
+        read_file(tmp_path / "t.xlsx", ReadOptions())
+    assert len(read_file(tmp_path / "t.xlsx", ReadOptions(sheet="new")).test) == 20
 
 
 def test_too_many_rows_are_refused_as_they_are_counted(tmp_path):
@@ -469,4 +470,4 @@ def test_too_many_rows_are_refused_as_they_are_counted(tmp_path):
         gzip.compress(b"label,score\n" + b"0,0.1\n" * 12_000_000 + b"never,read,at all\n", 1)
     )
     with pytest.raises(ValueError, match="too large"):
-        read_file(tmp_path / "t.csv.gz", Reading())
+        read_file(tmp_path / "t.csv.gz", ReadOptions())

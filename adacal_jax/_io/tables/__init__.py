@@ -1,1 +1,4 @@
-"""Tables in and out. A new format is a function that returns a `Table`, and a row of `opening.FORMATS`."""
+"""Reading and writing tables.
+
+To add a format, write a function that returns a `TableReader`, and list it in `opening.FORMATS`.
+"""

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from adacal_jax._io.cells import FEW_VALUES, category, is_missing, is_number, number
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.tables.table import Table, distinct, numbers, texts
+from adacal_jax._io.tables.table import TableReader, distinct, numbers, texts
 
 
 def _any_size(name: str, rows: float, values: float) -> None:
@@ -19,7 +19,7 @@ def _any_size(name: str, rows: float, values: float) -> None:
 class Contents(NamedTuple):
     """Each row's line, its values `[N, K]` with NaN for what is no number, and other columns as text."""
 
-    table: Table
+    table: TableReader
     lines: np.ndarray
     values: np.ndarray
     texts: dict[int, pa.Array]
@@ -27,7 +27,7 @@ class Contents(NamedTuple):
     @classmethod
     def read(
         cls,
-        table: Table,
+        table: TableReader,
         numeric: Sequence[int],
         textual: Iterable[int | None],
         check_size: Callable[[str, float, float], None] = _any_size,
@@ -109,7 +109,7 @@ class Contents(NamedTuple):
         return self.categories(column)
 
 
-def not_a_number(table: Table, line: int, column: int) -> UserError:
+def not_a_number(table: TableReader, line: int, column: int) -> UserError:
     """Looks the cell up again, since reading keeps no text of the values."""
     block = next(block for block in table.blocks() if block.lines[-1] >= line)
     cell = texts(block.columns[column])[int(np.searchsorted(block.lines, line))].as_py().strip()

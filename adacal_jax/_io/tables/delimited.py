@@ -15,7 +15,7 @@ import pyarrow.csv
 from adacal_jax._io.cells import is_number
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.header import column_names, filled, find_header
-from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, Table
+from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader
 from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
 
 _DELIMITERS = "\t;|,"  # A comma may be a decimal mark, so the others come first.
@@ -196,7 +196,7 @@ def _first_records(path: Path, head: str, dialect: Dialect) -> list[tuple[int, i
     return records
 
 
-def open_delimited(path: Path, dialect: Dialect) -> Table:
+def open_delimited(path: Path, dialect: Dialect) -> TableReader:
     encoding = encoding_of(path, dialect.encoding)
     head, times = _head(path, encoding)
     delimiter = {"\\t": "\t", "tab": "\t"}.get(dialect.delimiter or "", dialect.delimiter) or _delimiter(
@@ -222,4 +222,6 @@ def open_delimited(path: Path, dialect: Dialect) -> Table:
         for cell in cells:
             reader.check_quotes(line, cell)
     sample = [reader.fitted(line, cells) for line, _, cells in body]
-    return Table(str(path), header, sample, reader.read, head.count("\n") * times, start, delimiter, encoding)
+    return TableReader(
+        str(path), header, sample, reader.read, head.count("\n") * times, start, delimiter, encoding
+    )

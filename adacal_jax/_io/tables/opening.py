@@ -6,10 +6,10 @@ from pathlib import Path
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import typed
 from adacal_jax._io.tables.delimited import open_delimited
-from adacal_jax._io.tables.table import Dialect, Table
+from adacal_jax._io.tables.table import Dialect, TableReader
 
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
-FORMATS: dict[str, Callable[[Path, Dialect], Table]] = {
+FORMATS: dict[str, Callable[[Path, Dialect], TableReader]] = {
     ".csv": open_delimited,
     ".tsv": open_delimited,
     ".parquet": typed.open_parquet,
@@ -29,7 +29,7 @@ def ending(path: Path) -> str:
     return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
 
 
-def open_table(path: Path, dialect: Dialect) -> Table:
+def open_table(path: Path, dialect: Dialect) -> TableReader:
     """A file of any other ending is taken for delimited text."""
     if not path.is_file():
         raise UserError(f"There is no file {path}.")

@@ -31,7 +31,7 @@ class Block(NamedTuple):
 
 
 @dataclasses.dataclass
-class Table:
+class TableReader:
     """A table whose head has been looked at.
 
     Attributes:

@@ -11,21 +11,29 @@ import pyarrow as pa
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.header import column_names, filled, find_header
-from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, Table, first_rows, listed, to_column
+from adacal_jax._io.tables.table import (
+    SAMPLE_ROWS,
+    Block,
+    Dialect,
+    TableReader,
+    first_rows,
+    listed,
+    to_column,
+)
 from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
 
 _BLOCK_CELLS = 500_000
 
 
-def _table(name: str, header: list[str], read: Callable[[], Iterator[Block]], rows: float = 0) -> Table:
-    return Table(name, header, first_rows(name, next(read(), None)), read, rows)
+def _table(name: str, header: list[str], read: Callable[[], Iterator[Block]], rows: float = 0) -> TableReader:
+    return TableReader(name, header, first_rows(name, next(read(), None)), read, rows)
 
 
 def _block_rows(width: int) -> int:
     return max(SAMPLE_ROWS, _BLOCK_CELLS // max(width, 1))
 
 
-def open_parquet(path: Path, dialect: Dialect) -> Table:
+def open_parquet(path: Path, dialect: Dialect) -> TableReader:
     import pyarrow.parquet
 
     def read() -> Iterator[Block]:
@@ -54,7 +62,7 @@ def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict]]:
             yield line, record
 
 
-def open_json_lines(path: Path, dialect: Dialect) -> Table:
+def open_json_lines(path: Path, dialect: Dialect) -> TableReader:
     encoding = encoding_of(path, dialect.encoding)
     header = list(dict.fromkeys(name for _, record in _records(path, encoding) for name in record))
 
@@ -71,7 +79,7 @@ def _cell_text(cell: object) -> str:
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16 else str(cell)
 
 
-def open_workbook(path: Path, dialect: Dialect) -> Table:
+def open_workbook(path: Path, dialect: Dialect) -> TableReader:
     import python_calamine
 
     try:
@@ -93,14 +101,16 @@ def open_workbook(path: Path, dialect: Dialect) -> Table:
         first_line + np.arange(start, len(rows)), [pa.array(c) for c in zip(*rows[start:], strict=True)]
     )
     sample = [rows[place] for place in head[skipped + 1 :]]
-    return Table(str(path), column_names(rows[start - 1]), sample, lambda: iter([block]), len(rows), skipped)
+    return TableReader(
+        str(path), column_names(rows[start - 1]), sample, lambda: iter([block]), len(rows), skipped
+    )
 
 
 def is_frame(source: object) -> bool:
     return hasattr(source, "columns") or isinstance(source, dict)
 
 
-def open_frame(frame: Any, name: str) -> Table:
+def open_frame(frame: Any, name: str) -> TableReader:
     """A DataFrame of pandas or Polars, an Arrow table, or a dict of columns. Rows count from 0."""
     if isinstance(frame, dict) or hasattr(frame, "iloc"):
         header = [str(key) for key, _ in frame.items()]
