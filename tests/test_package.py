@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_io",
     "errors",
+    "compat",
     "metrics",
     "losses",
     "mixing",
@@ -18,6 +19,7 @@ LAYERS = [
     "posthoc",
     "conformal",
     "methods",
+    "inputs",
     "models",
     "devices",
     "data",

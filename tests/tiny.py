@@ -56,8 +56,8 @@ def config(**changes):
 
 def assembled(backbone=None, shape=(6,), devices=None, own_optimizer=None, **changes):
     """The parts of a run that has no folder, and its first snapshot."""
-    resolved = resolve(config(**changes), tabular=len(shape) == 1, own_model=backbone is not None)
     data, devices = split_dataset(dataset(shape)), devices or Devices.of(jax.devices())
+    resolved = resolve(config(**changes), type(data.input_type), own_model=backbone is not None)
     net = network.own_network(backbone) if backbone else network.network_for(resolved, devices.platform)
     model, weights = preparation.first_model(resolved, data, net, assembly.Keys.of(resolved.seed).init)
     return assembly.assemble(

@@ -74,3 +74,7 @@ def stored_arrays(path: Path) -> dict[str, Stored]:
     except zipfile.BadZipFile as error:
         raise UserError(f"{path} is damaged, or is not an .npz file: {error}") from error
     return {name.removesuffix(".npy"): stored_array(path, name) for name in members}
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")

@@ -13,6 +13,8 @@ from typing import IO, Any
 
 from adacal_jax._io.errors import UserError
 
+Json = dict[str, Any]
+
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # One slash is what `Path` leaves of two.
 _PARTIAL = re.compile(r"\.(.*\.)?[0-9a-f]{8}\.partial")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.files import jsonable
+from adacal_jax._io.files import Json, jsonable
 from adacal_jax.analysis.advice import Effect
 from adacal_jax.analysis.calibration import Scaling
 from adacal_jax.analysis.classes import BaseRate, ClassRow
@@ -16,7 +16,7 @@ from adacal_jax.analysis.verdict import Verdict
 from adacal_jax.analysis.version import Version
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.run_format.records import RESULTS_VERSION, Epoch, Json, MethodRecord
+from adacal_jax.run_format.records import RESULTS_VERSION, Epoch, MethodRecord
 
 
 class RunFacts(NamedTuple):

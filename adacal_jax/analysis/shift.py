@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from adacal_jax._io.files import Json
 from adacal_jax.analysis.figures import epoch_figures
 from adacal_jax.analysis.outcomes import Outcomes
 from adacal_jax.posthoc.logs import as_logits, log_softmax
 from adacal_jax.predictions.predictions import Rows
-from adacal_jax.run_format.records import Json
 
 SEVERITIES = range(1, 6)
 _FIGURES = ("ece", "nll", "noise_floor")

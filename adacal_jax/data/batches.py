@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from adacal_jax.data.dataset import Split
-from adacal_jax.data.streamed import Streamed
 from adacal_jax.devices import Devices
+from adacal_jax.inputs.streamed import Streamed
 
 
 class Examples(NamedTuple):

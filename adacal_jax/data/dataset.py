@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.memory import check_fits
-from adacal_jax.data.images import ImageFormat
-from adacal_jax.data.streamed import Inputs, Streamed
+from adacal_jax._io.files import Json
+from adacal_jax.inputs.array import as_inputs
+from adacal_jax.inputs.input_type import InputType
+from adacal_jax.inputs.streamed import Inputs, Streamed
 
 _TITLES = {"train": "training", "val": "validation", "test": "test"}
-_CHUNK_VALUES = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,10 +55,10 @@ class Annotations(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Annotated(Dataset):
-    """A dataset that was read from files, with each split's annotations and the format of its images."""
+    """A dataset that was read from files, with each split's annotations and its fitted input type."""
 
     annotations: Mapping[str, Annotations] = dataclasses.field(default_factory=dict)
-    images: ImageFormat | None = None
+    input_type: InputType | None = None
 
 
 class Split(NamedTuple):
@@ -81,8 +81,8 @@ class Splits:
     Attributes:
       statistics: the training inputs' `mean` and `std`, or empty.
       fingerprint: tells this data from any other.
-      preprocessing: how files became inputs: the `images`' format, or a table's `features`.
-      first_release: it was read and split as format 1 did.
+      input_type: the fitted preprocessing, which also encodes new inputs.
+      read_options: the `DataOptions` that were overridden to match an older run's data.
     """
 
     train: Split
@@ -91,36 +91,8 @@ class Splits:
     class_names: tuple[str, ...]
     statistics: dict[str, np.ndarray]
     fingerprint: str
-    preprocessing: dict | None = None
-    first_release: bool = False
-
-
-def chunks(x: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(x, max(1, min(len(x), x.size // _CHUNK_VALUES)))
-
-
-def as_inputs(x: object, name: str) -> np.ndarray:
-    """Finite numbers, with examples on the first axis, in a type that a device holds as it is."""
-    try:
-        x = np.asarray(x)
-    except ValueError as error:
-        raise UserError(f"The {name} inputs are not all of one shape: {error}") from error
-    if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":
-        raise UserError(f"The {name} inputs must be numbers, not {x.dtype}.")
-    if x.ndim < 2 or x.size == 0:
-        raise UserError(
-            f"The {name} inputs have shape {x.shape}; they must be [examples, ...] and not empty."
-        )
-    check_fits(x.size * min(x.itemsize, 4), f"The {name} inputs {x.shape}", "Use fewer or smaller examples.")
-    if x.dtype == np.uint8:
-        return x
-    if x.dtype.kind in "biu" and max(-int(x.min()), int(x.max())) < 2**31:
-        return x.astype(np.int32, copy=False)
-    x = x.astype(np.float32, copy=False)
-    finite = np.concatenate([np.isfinite(chunk).reshape(len(chunk), -1).all(1) for chunk in chunks(x)])
-    if not finite.all():
-        raise UserError(f"Example {finite.argmin()} of the {name} inputs holds NaN or infinity. Fill it in.")
-    return x
+    input_type: InputType
+    read_options: Json = dataclasses.field(default_factory=dict)
 
 
 def _raw_split(pair: object, name: str) -> Split:

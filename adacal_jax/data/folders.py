@@ -12,13 +12,12 @@ from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect, listed
 from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Annotations
-from adacal_jax.data.images import format_for
 from adacal_jax.data.options import DataOptions
-from adacal_jax.data.streamed import loaded_if_small
+from adacal_jax.inputs.image_format import fit_format
+from adacal_jax.inputs.images import Images, image_files, is_system_file
+from adacal_jax.inputs.streamed import loaded_if_small
 
 METADATA = "metadata.csv"
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
-_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".html")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "image", "image_path")
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),
@@ -27,33 +26,15 @@ _SPLIT_FOLDERS = {
 }
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
-
-
 def _subfolders(root: Path) -> list[Path]:
-    return sorted(path for path in root.iterdir() if path.is_dir() and not _is_litter(path.name))
-
-
-def image_files(folder: Path, follow_links: bool = True, within: frozenset[Path] = frozenset()) -> list[str]:
-    """The images at any depth, sorted by path. A link back to an enclosing folder is not followed."""
-    found = []
-    within = within | {folder.resolve(), *folder.absolute().parents}
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if _is_litter(entry.name):
-            continue
-        if not entry.is_dir():
-            found += [] if entry.name.lower().endswith(_NOT_IMAGES) else [entry.path]
-        elif not entry.is_symlink() or (follow_links and Path(entry.path).resolve() not in within):
-            found += image_files(Path(entry.path), follow_links, within)
-    return found
+    return sorted(path for path in root.iterdir() if path.is_dir() and not is_system_file(path.name))
 
 
 def _by_class(root: Path, options: DataOptions) -> dict[str, str]:
     """Each image under `root`, with its class."""
     found: dict[str, str] = {}
     for folder in _subfolders(root):
-        if not (files := image_files(folder, not options.first_release)):
+        if not (files := image_files(folder, options.follow_links)):
             raise UserError(f"The class folder {folder} holds no images. Fill it or remove it.")
         found |= dict.fromkeys(files, folder.name)
     if not found:
@@ -121,7 +102,7 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str]
         notes = annotations(contents, options)
         if options.label_column:
             labels = class_labels(contents, contents.table.column(options.label_column, "label_column"))
-    elif table is not None and not options.first_release:
+    elif table is not None:
         columns = listed(open_table(table, Dialect()).header)
         warnings.warn(
             f"{table} is not used. If one of {columns} says which images belong together, "
@@ -134,7 +115,7 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str]
 def load_folder(root: Path, options: DataOptions) -> Annotated:
     """Reads `root/CLASS/*`, or `root/{train,val,test}/CLASS/*`."""
     found = {split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()}
-    form = format_for(found["train"][0], options)
+    form = fit_format(found["train"][0], options.images)
     images = loaded_if_small(
         {split: form.of_files(files) for split, (files, _, _) in found.items()}, options.stream
     )
@@ -145,5 +126,5 @@ def load_folder(root: Path, options: DataOptions) -> Annotated:
         pairs.get("val"),
         name=root.resolve().name,
         annotations={split: notes for split, (_, _, notes) in found.items()},
-        images=form,
+        input_type=Images.of_files(form),
     )

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from adacal_jax.inputs.image_format import ImageOptions
+
 
 class DataOptions(NamedTuple):
-    """Those of `Config`, and two that follow from the run."""
+    """The data settings of `Config`, then those that only `compat` or a pretrained model changes."""
 
     data_dir: str | None = None
     mirror: str | None = None
@@ -18,8 +20,17 @@ class DataOptions(NamedTuple):
     segment_columns: str | None = None
     ignore_columns: str | None = None
     stream: bool | None = None
-    for_pretrained: bool = False  # Images are resized bicubically, as timm's were.
-    first_release: bool = False  # Read and split as format 1 did, so that its runs find their data unchanged.
+    largest_val_share: float = 0.25  # Of the training data, where `val_size` is not set.
+    follow_links: bool = True  # Read images in symlinked folders.
+    bicubic: bool = False
+    draft: bool = True
+    high_byte: bool = False
+    shrink_large: bool = True
+    upright_size: bool = True
+
+    @property
+    def images(self) -> ImageOptions:
+        return ImageOptions(*(getattr(self, name) for name in ImageOptions._fields))
 
     def listed(self, name: str) -> list[str]:
         return [column.strip() for column in (getattr(self, name) or "").split(",") if column.strip()]

@@ -13,6 +13,10 @@ from adacal_jax.data.dataset import Dataset
 from adacal_jax.data.folders import load_folder
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.tfds_source import load_tfds
+from adacal_jax.inputs.images import Images
+from adacal_jax.inputs.input_type import InputType
+from adacal_jax.inputs.registry import type_of_arrays
+from adacal_jax.inputs.table import Table
 
 NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
 
@@ -51,14 +55,14 @@ def _keys(stored: dict[str, Stored], *splits: str) -> tuple[str, str] | None:
     return next(((x, y) for x, y in pairs if x in stored and y in stored), None)
 
 
-def is_tabular(dataset: str) -> bool:
-    """Whether the inputs are rows of features, without reading them."""
+def input_type_of(dataset: str) -> type[InputType]:
+    """Returns the class of the dataset's input type, without reading the data."""
     if is_table(dataset):
-        return True
+        return Table
     path = Path(dataset).expanduser()
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
     keys = _keys(stored, "train", "")
-    return keys is not None and len(stored[keys[0]].shape) == 2
+    return Images if keys is None else type_of_arrays(stored[keys[0]].shape[1:])
 
 
 def _load_npz(path: Path) -> Dataset:

@@ -1,17 +1,19 @@
 """Fixed splits: the same for every method and seed."""
 
-import dataclasses
 import hashlib
 import warnings
 
 import numpy as np
 
 from adacal_jax._io.errors import UserError
-from adacal_jax.data.dataset import Annotated, Dataset, Split, Splits, checked_splits, chunks
+from adacal_jax.data.dataset import Annotated, Dataset, Split, Splits, checked_splits
 from adacal_jax.data.options import DataOptions
-from adacal_jax.data.streamed import Streamed
+from adacal_jax.inputs.array import chunks
+from adacal_jax.inputs.input_type import InputType
+from adacal_jax.inputs.registry import type_of_arrays
+from adacal_jax.inputs.streamed import Streamed
 
-VAL_SHARE, LARGEST_VAL_SHARE = 0.1, 0.25
+VAL_SHARE = 0.1
 STEERABLE_ROWS = 500
 TEST_SHARE = 0.2
 _SPLIT_SEED = 0
@@ -65,11 +67,7 @@ def _cap(split: Split, size: int | None) -> Split:
 def _val_share(count: int, options: DataOptions) -> float:
     if options.val_size is not None:
         return options.val_size
-    return (
-        VAL_SHARE
-        if options.first_release
-        else float(np.clip(STEERABLE_ROWS / count, VAL_SHARE, LARGEST_VAL_SHARE))
-    )
+    return float(np.clip(STEERABLE_ROWS / count, VAL_SHARE, options.largest_val_share))
 
 
 def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
@@ -122,7 +120,9 @@ class _Moments:
         }
 
 
-def finished(parts: dict[str, Split], classes: tuple[str, ...], standardize: bool) -> Splits:
+def finished(
+    parts: dict[str, Split], classes: tuple[str, ...], input_type: InputType, standardize: bool
+) -> Splits:
     """One pass gives the fingerprint and the statistics, and names any broken image before training."""
     digest = hashlib.sha256(repr((len(classes), standardize)).encode())
     moments = _Moments()
@@ -134,12 +134,16 @@ def finished(parts: dict[str, Split], classes: tuple[str, ...], standardize: boo
                 if standardize and name == "train" and array is split.x:
                     moments.add(chunk)
     statistics = moments.statistics() if standardize else {}
-    return Splits(parts["train"], parts["val"], parts["test"], classes, statistics, digest.hexdigest()[:16])
+    return Splits(
+        parts["train"], parts["val"], parts["test"], classes, statistics, digest.hexdigest()[:16], input_type
+    )
 
 
 def split_dataset(dataset: Dataset, options: DataOptions = DataOptions()) -> Splits:
     """Checks a dataset and splits it."""
-    splits = finished(*carved(dataset, options), bool(dataset.standardize))
-    if isinstance(dataset, Annotated) and dataset.images is not None:
-        return dataclasses.replace(splits, preprocessing={"images": dataset.images._asdict()})
-    return splits
+    parts, classes = carved(dataset, options)
+    input_type = dataset.input_type if isinstance(dataset, Annotated) else None
+    if input_type is None:
+        x = parts["train"].x
+        input_type = type_of_arrays(x.shape[1:])(x.shape[1:], str(x.dtype))
+    return finished(parts, classes, input_type, bool(dataset.standardize))

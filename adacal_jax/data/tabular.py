@@ -1,6 +1,5 @@
 """A table as a dataset."""
 
-import dataclasses
 import re
 
 import numpy as np
@@ -13,9 +12,9 @@ from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Split, Splits
-from adacal_jax.data.encoding import encode, fit_encoding
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import carved, finished
+from adacal_jax.inputs.table import Table
 
 
 def _named(table: TableReader, pattern: str) -> list[int]:
@@ -61,15 +60,9 @@ def table_splits(table: TableReader, options: DataOptions) -> Splits:
     def own(split: Split) -> Contents:
         return contents.take(np.asarray(split.x)[:, 0])
 
-    features = fit_encoding(
-        own(parts["train"]), [column for column in range(len(table.header)) if column not in no_features]
-    )
-    width = sum(2 if feature.categories is None else len(feature.categories) for feature in features)
-    check_fits(
-        4 * width * len(labels), f"The features of {table.name}", "Use fewer rows, or --ignore_columns."
-    )
-    parts = {name: split._replace(x=encode(features, own(split))) for name, split in parts.items()}
-    splits = finished(parts, class_names, standardize=False)
-    return dataclasses.replace(
-        splits, preprocessing={"features": [feature._asdict() for feature in features]}
-    )
+    columns = [column for column in range(len(table.header)) if column not in no_features]
+    input_type = Table.fit(own(parts["train"]), columns)
+    size = 4 * input_type.shape[0] * len(labels)
+    check_fits(size, f"The features of {table.name}", "Use fewer rows, or --ignore_columns.")
+    parts = {name: split._replace(x=input_type.transform(own(split))) for name, split in parts.items()}
+    return finished(parts, class_names, input_type, standardize=False)

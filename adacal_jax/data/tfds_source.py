@@ -12,9 +12,10 @@ from adacal_jax._io.claim import claim
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import make_folder
 from adacal_jax.data.dataset import Annotated
-from adacal_jax.data.images import ImageFormat, common_size
 from adacal_jax.data.options import DataOptions
-from adacal_jax.data.streamed import Streamed, loaded_if_small
+from adacal_jax.inputs.image_format import ImageFormat, common_size
+from adacal_jax.inputs.images import Images
+from adacal_jax.inputs.streamed import Streamed, loaded_if_small
 
 
 def _builder(tfds: Any, name: str, root: Path) -> Any:
@@ -56,11 +57,11 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         )
 
     height, width, channels = features[image_key].shape
-    size = common_size([(width, height) if height and width else (64, 64)], options)
+    size = common_size([(width, height) if height and width else (64, 64)], options.images)
     wanted = [split for split in ("train", "validation", "test") if split in sources]
     # Competitions hide their test labels as -1.
     wanted = [split for split in wanted if split != "test" or sources[split][0][label_key] >= 0]
-    form = ImageFormat(size, channels == 1, None, options.for_pretrained, first_release=True)
+    form = ImageFormat(size, channels == 1, None, options.bicubic, draft=False, high_byte=True)
 
     def streamed(split: str) -> Streamed:
         def decode(row: int) -> np.ndarray:
@@ -97,5 +98,5 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         pairs.get("validation"),
         features[label_key].names,
         f"tfds:{name}",
-        images=form,
+        input_type=Images.of_files(form),
     )

@@ -9,7 +9,7 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.files import local_path, make_folder, refuse_to_replace, write_json
+from adacal_jax._io.files import Json, local_path, make_folder, refuse_to_replace, write_json
 from adacal_jax._io.tables.typed import is_frame, open_frame
 from adacal_jax.analysis.analysis import analyse
 from adacal_jax.analysis.results import Results, RunFacts
@@ -25,7 +25,6 @@ from adacal_jax.predictions.validation import with_validation
 from adacal_jax.reporting.ownership import foreign_files
 from adacal_jax.reporting.report import render_report
 from adacal_jax.run_format import files
-from adacal_jax.run_format.records import Json
 
 
 def _prepare_output(output: Path) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.files import atomic, make_folder
+from adacal_jax._io.files import Json, atomic, make_folder
 from adacal_jax._io.tables.writing import write_table
 from adacal_jax.analysis.results import Results
 from adacal_jax.evaluation.request import INPUTS, EvaluateFlags
@@ -16,7 +16,6 @@ from adacal_jax.posthoc.logs import blocks, probabilities
 from adacal_jax.posthoc.table import MAPS
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.run_format import files
-from adacal_jax.run_format.records import Json
 
 
 def _digest(path: Path) -> str:

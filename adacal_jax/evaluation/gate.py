@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from adacal_jax._io.cells import number
 from adacal_jax._io.errors import UserError
-from adacal_jax.run_format.records import Json
+from adacal_jax._io.files import Json
 
 FAILED_STATUS = 3
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
+from adacal_jax._io.files import Json
 from adacal_jax.analysis.results import Results, RunFacts
 from adacal_jax.analysis.segments import SegmentTable
 from adacal_jax.analysis.verdict import beside_floor
@@ -12,7 +13,6 @@ from adacal_jax.analysis.version import Version
 from adacal_jax.reporting import drawing, run_plots
 from adacal_jax.reporting.page import Picture, stacked
 from adacal_jax.reporting.summary import calibrator_adds_to
-from adacal_jax.run_format.records import Json
 
 _MOST_SEGMENTS = 12
 

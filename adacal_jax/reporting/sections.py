@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
+from adacal_jax._io.files import Json
 from adacal_jax.analysis.verdict import beside_floor, percent
 from adacal_jax.reporting.summary import NAMES, Cell, Summary, aligned, decimal
-from adacal_jax.run_format.records import Json
 
 _MOST_ROWS = 100
 

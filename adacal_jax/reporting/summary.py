@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from adacal_jax._io.files import Json
 from adacal_jax.analysis.verdict import percent
 from adacal_jax.run_format import files
-from adacal_jax.run_format.records import Json
 
 _TO_APPLY = "To apply it:"
 NAMES = {

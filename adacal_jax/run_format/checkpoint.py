@@ -43,19 +43,3 @@ def pack_history(history: Iterable[Epoch]) -> Arrays:
 
 def unpack_history(arrays: Arrays) -> list[Epoch]:
     return json.loads(arrays["history"].tobytes())
-
-
-def migrate(arrays: Arrays, fresh: Arrays) -> Arrays:
-    """A checkpoint of any format under today's names. `fresh` is the run's state before its first step.
-
-    Format 1 has SGD's `momentum` in place of an optax state, whose schedule counts the steps again, and it
-    has no key, which follows from the seed.
-    """
-    if "state:key" in arrays:
-        return arrays
-    added = {"state:key": fresh["state:key"]}
-    for name in fresh:
-        if name.startswith("state:opt_state:"):
-            _, is_momentum, parameter = name.partition(":trace:")
-            added[name] = arrays[f"state:momentum:{parameter}" if is_momentum else "state:step"]
-    return arrays | added

@@ -5,7 +5,8 @@ import typing
 from pathlib import Path
 
 from adacal_jax._io.errors import UserError
-from adacal_jax.run_format.records import FORMAT_VERSION, RESULTS_VERSION, Description, Epoch, Failure, Json
+from adacal_jax._io.files import Json
+from adacal_jax.run_format.records import FORMAT_VERSION, RESULTS_VERSION, Description, Epoch, Failure
 
 CONFIG = "config.json"
 HISTORY = "history.jsonl"

@@ -2,10 +2,10 @@
 
 from typing import Any, NotRequired, TypedDict
 
-FORMAT_VERSION = 2  # Of `config.json` and the checkpoints.
-RESULTS_VERSION = 1
+from adacal_jax._io.files import Json
 
-Json = dict[str, Any]
+FORMAT_VERSION = 3  # Of `config.json` and the checkpoints.
+RESULTS_VERSION = 1
 
 
 class MethodRecord(TypedDict):
@@ -17,12 +17,13 @@ class MethodRecord(TypedDict):
 class DataRecord(TypedDict):
     fingerprint: str
     sizes: dict[str, int]
+    input_type: NotRequired[str]  # A key of `INPUT_TYPES`. `compat` supplies it for older formats.
     input_shape: list[int]
     input_dtype: str
     standardized: bool
     class_names: list[str]
     preprocessing: NotRequired[Json]  # The `images`' format, or a table's `features`.
-    first_release: NotRequired[bool]  # Read and split as format 1 did.
+    read_options: NotRequired[Json]  # `DataOptions` that `compat` set, to match an older run's data.
 
 
 class ModelRecord(TypedDict):

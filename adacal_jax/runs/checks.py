@@ -7,6 +7,7 @@ from adacal_jax._io.errors import UserError
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.splitting import STEERABLE_ROWS
 from adacal_jax.devices import Devices
+from adacal_jax.inputs.images import Images
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import METHOD_SETTINGS
@@ -51,19 +52,20 @@ def check_run(config: ResolvedConfig, splits: Splits, given: Given, devices: Dev
         "pretrained": config.pretrained is not None,
     }
     if user := next((name for name, needs in needs_images.items() if needs), None):
-        if len(shape) not in (3, 4):
+        if not isinstance(splits.input_type, Images):
             raise UserError(
                 f"{user} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use "
                 "model=mlp, augment=none."
             )
-        if len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4:
+        channels = splits.input_type.channels
+        if shape[1] in (1, 3) and channels > 4:
             raise UserError(
                 f"Images of shape {shape} seem to have channels first. Pass x.transpose(0, 2, 3, 1)."
             )
-    if config.pretrained is not None and len(shape) == 4 and shape[3] not in (1, 3):
-        raise UserError(
-            f"A pretrained network takes grey or colour images, and these have {shape[3]} channels."
-        )
+        if config.pretrained is not None and channels not in (1, 3):
+            raise UserError(
+                f"A pretrained network takes grey or colour images, and these have {channels} channels."
+            )
     if (
         config.freeze
         and config.pretrained is None

@@ -5,8 +5,10 @@ import math
 from typing import NamedTuple, TypeVar
 
 from adacal_jax import methods
+from adacal_jax._io.files import Json
+from adacal_jax.inputs.images import Images
+from adacal_jax.inputs.input_type import InputType
 from adacal_jax.methods import Method
-from adacal_jax.run_format.records import Json
 from adacal_jax.runs.config import Config, UnsetFloat, UnsetInt
 from adacal_jax.training.optimizer import OPTIMIZERS
 from adacal_jax.training.schedule import scaled_epoch
@@ -99,7 +101,7 @@ def _fine_tuning_rate(usual: float, steps: int) -> float:
 
 
 def resolve(
-    config: Config, tabular: bool = False, own_model: bool = False, examples: int | None = None
+    config: Config, input_type: type[InputType] = Images, own_model: bool = False, examples: int | None = None
 ) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
 
@@ -108,9 +110,7 @@ def resolve(
     if config.dataset in ("cifar10", "cifar100"):
         model, epochs, augment = "vgg11", 150, "crop_flip"
     else:
-        model = "mlp" if tabular else "small_cnn"
-        epochs = 30
-        augment = "none"
+        model, epochs, augment = input_type.default_model, 30, "none"
     if config.pretrained is not None:
         epochs, augment = 10, "flip"
     if config.freeze:

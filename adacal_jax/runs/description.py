@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import platform
+import typing
 
 import jax
 from chex import ArrayTree
@@ -11,6 +12,7 @@ import adacal_jax
 from adacal_jax import methods
 from adacal_jax.data.dataset import Splits
 from adacal_jax.devices import Devices
+from adacal_jax.inputs.registry import save_input_type
 from adacal_jax.models.backbones import VGG11
 from adacal_jax.run_format.records import FORMAT_VERSION, DataRecord, Description, MethodRecord, ModelRecord
 from adacal_jax.runs.defaults import ResolvedConfig
@@ -27,19 +29,16 @@ def describe_method(config: ResolvedConfig) -> MethodRecord:
 
 
 def _describe_data(splits: Splits, weights: Weights) -> DataRecord:
-    record = DataRecord(
-        fingerprint=splits.fingerprint,
-        sizes={"train": len(splits.train.y), "val": len(splits.val.y), "test": len(splits.test.y)},
-        input_shape=list(splits.train.x.shape[1:]),
-        input_dtype=str(splits.train.x.dtype),
-        standardized=bool(weights.statistics),
-        class_names=list(splits.class_names),
-    )
-    if splits.preprocessing is not None:
-        record["preprocessing"] = splits.preprocessing
-    if splits.first_release:
-        record["first_release"] = True
-    return record
+    record = {
+        "fingerprint": splits.fingerprint,
+        "sizes": {"train": len(splits.train.y), "val": len(splits.val.y), "test": len(splits.test.y)},
+        "standardized": bool(weights.statistics),
+        "class_names": list(splits.class_names),
+        **save_input_type(splits.input_type),
+    }
+    if splits.read_options:
+        record["read_options"] = splits.read_options
+    return typing.cast(DataRecord, record)
 
 
 def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:

@@ -13,6 +13,7 @@ from adacal_jax._io.files import atomic
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.splitting import finished
 from adacal_jax.devices import Devices
+from adacal_jax.inputs.array import Array
 from adacal_jax.models import Classifier
 from adacal_jax.models.backbones import Features
 from adacal_jax.run_format import checkpoint
@@ -37,7 +38,8 @@ def on_features(
     parts = {name: getattr(splits, name) for name in ("train", "val", "test")}
     parts = {name: split._replace(x=predictor.logits(placed, split.x)) for name, split in parts.items()}
     features = dataclasses.replace(
-        finished(parts, splits.class_names, standardize=True), fingerprint=splits.fingerprint
+        finished(parts, splits.class_names, Array(parts["train"].x.shape[1:], "float32"), standardize=True),
+        fingerprint=splits.fingerprint,
     )
     # One scale: a rare feature stays small.
     features.statistics["std"][:] = np.sqrt(np.mean(parts["train"].x.var(0))) or 1

@@ -8,8 +8,10 @@ import re
 from pathlib import Path
 
 from adacal_jax import methods
+from adacal_jax._io.files import Json
+from adacal_jax.compat.runs import records_initial_weights
 from adacal_jax.data import sources
-from adacal_jax.run_format.records import Description, Json
+from adacal_jax.run_format.records import Description
 from adacal_jax.runs.config import Config, Role
 from adacal_jax.runs.defaults import ResolvedConfig, resolve
 
@@ -70,7 +72,7 @@ def differences(stored: Description, wanted: Description) -> list[str]:
         found.append(f"the data differs (dataset {before['dataset']} there, {now['dataset']} here)")
     if stored["model"]["fingerprint"] != wanted["model"]["fingerprint"]:
         found.append(f"the model differs ({stored['model']['name']} there, {wanted['model']['name']} here)")
-    if stored["format_version"] > 1 and stored["model"].get("weights") != wanted["model"].get("weights"):
+    if records_initial_weights(stored) and stored["model"].get("weights") != wanted["model"].get("weights"):
         found.append("the first weights differ")
     one, other = stored.get("optimizer", []), wanted.get("optimizer", [])
     if len(one) != len(other) or not all(

@@ -1,12 +1,14 @@
-"""From a config, or from what a caller has brought, to splits."""
+"""Loading and splitting the dataset that a config names, or that a caller passes."""
 
 import dataclasses
 from pathlib import Path
 
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import Json
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect
 from adacal_jax._io.tables.typed import is_frame, open_frame
+from adacal_jax.compat.runs import upgrade_data
 from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.options import DataOptions
@@ -17,28 +19,36 @@ from adacal_jax.run_format import files
 from adacal_jax.runs.config import Config
 
 
-def reads_as_first_release(folder: Path) -> bool:
-    """Whether the run in `folder`, if there is one, has its data as format 1 read and split it."""
+def stored_read_options(folder: Path) -> Json:
+    """Returns the `DataOptions` overrides that the run in `folder` was read with.
+
+    Empty if there is no run.
+    """
     if not files.is_run_folder(folder):
-        return False
-    description = files.read_description(folder)
-    return description["format_version"] == 1 or description["data"].get("first_release", False)
+        return {}
+    return upgrade_data(files.read_description(folder)).get("read_options", {})
 
 
-def _options(config: Config, first_release: bool, is_resized: bool) -> DataOptions:
+def _options(config: Config, overrides: Json, is_resized: bool) -> DataOptions:
     shared = {name: getattr(config, name) for name in DataOptions._fields if hasattr(config, name)}
-    options = DataOptions(**shared, for_pretrained=config.pretrained is not None, first_release=first_release)
+    options = DataOptions(**shared, **overrides)
     if config.pretrained is None:
         return options
     # Arrays keep their size in memory, and the network resizes each batch.
-    return options._replace(
-        image_size=(config.image_size or read_card(config.pretrained).image_size) if is_resized else None
-    )
+    size = (config.image_size or read_card(config.pretrained).image_size) if is_resized else None
+    return options._replace(image_size=size, bicubic=True)
 
 
-def load_splits(config: Config, dataset: object = None, first_release: bool = False) -> Splits:
-    """`dataset` is a `Dataset` or a DataFrame, in place of the one that the config names."""
-    options = _options(config, first_release, dataset is None and sources.is_image_files(config.dataset))
+def load_splits(config: Config, dataset: object = None, read_options: Json | None = None) -> Splits:
+    """Loads the config's dataset and splits it into training, validation and test data.
+
+    Args:
+      config: the run's settings.
+      dataset: a `Dataset` or a DataFrame to use instead of `config.dataset`.
+      read_options: overrides of `DataOptions`, from `stored_read_options`.
+    """
+    read_options = read_options or {}
+    options = _options(config, read_options, dataset is None and sources.is_image_files(config.dataset))
     if is_frame(dataset):
         return table_splits(open_frame(dataset, "The DataFrame"), options)
     if dataset is None and sources.is_table(config.dataset):
@@ -60,4 +70,4 @@ def load_splits(config: Config, dataset: object = None, first_release: bool = Fa
             "dataset must be an adacal_jax.Dataset(train=(x, y), ...) or a DataFrame. "
             "Put a name in Config(dataset=...)."
         )
-    return dataclasses.replace(split_dataset(dataset, options), first_release=first_release)
+    return dataclasses.replace(split_dataset(dataset, options), read_options=read_options)

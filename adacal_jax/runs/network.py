@@ -11,10 +11,10 @@ from chex import ArrayTree
 from flax import nnx
 
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import Json
 from adacal_jax.models import build_backbone, pretrained
 from adacal_jax.models.classifier import build_pretrained
 from adacal_jax.models.from_nnx import FromNNX, SplitModule
-from adacal_jax.run_format.records import Json
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.identity import as_dict
 from adacal_jax.runs.outline import outline

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import optax
 
-from adacal_jax._io.errors import UserError
 from adacal_jax.data.dataset import Splits
-from adacal_jax.data.streamed import Streamed
+from adacal_jax.inputs.images import Images
+from adacal_jax.inputs.streamed import Streamed
 from adacal_jax.models import Classifier
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.network import Network, Variables, started_from
@@ -24,27 +24,14 @@ class Given(NamedTuple):
     own_data: bool = False
 
 
-def white_level(splits: Splits) -> float:
-    """The value of white, for what must know the pixels' range."""
-    x = splits.train.x
-    if isinstance(x, Streamed) or x.dtype == np.uint8 or splits.preprocessing:
-        return 255.0
-    if x.min() < 0 or x.max() > 255:
-        raise UserError(
-            f"The pixels run from {x.min():.3g} to {x.max():.3g}, but this run needs them raw: "
-            "from 0 to 1, or to 255."
-        )
-    return 1.0 if x.max() <= 1 else 255.0
-
-
 def first_model(
     config: ResolvedConfig, splits: Splits, network: Network, key: jax.Array
 ) -> tuple[Classifier, Weights]:
     statistics = splits.statistics
-    if network.card is not None:
+    if network.card is not None and isinstance(splits.input_type, Images):
+        white = splits.input_type.white_level(splits.train.x)
         statistics = {
-            name: white_level(splits) * np.array(getattr(network.card, name), np.float32)
-            for name in ("mean", "std")
+            name: white * np.array(getattr(network.card, name), np.float32) for name in ("mean", "std")
         }
     model = Classifier(network.backbone, len(splits.class_names))
     x = splits.train.x[:2]

@@ -14,19 +14,21 @@ from flax import nnx
 from adacal_jax import posthoc
 from adacal_jax._io.cells import key
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.files import local_path
+from adacal_jax._io.files import Json, local_path
 from adacal_jax._io.tables.names import IDENTIFIER
 from adacal_jax._io.tables.table import Dialect, texts
+from adacal_jax.compat.runs import upgrade_data
 from adacal_jax.devices import Devices
+from adacal_jax.inputs.input_type import InputBlocks
+from adacal_jax.inputs.registry import load_input_type
 from adacal_jax.models import Classifier, pretrained
 from adacal_jax.posthoc.logs import probabilities
 from adacal_jax.predictions.runs import read_run_predictions
 from adacal_jax.reporting.sections import shift_section
 from adacal_jax.reporting.summary import closing_table
 from adacal_jax.run_format import files
-from adacal_jax.run_format.records import Description, Epoch, Json
+from adacal_jax.run_format.records import Description, Epoch
 from adacal_jax.runs.exporting import export_model
-from adacal_jax.runs.inputs import InputBlocks, new_rows
 from adacal_jax.runs.network import Network, built_network, own_network
 from adacal_jax.runs.stored import stored_history, stored_weights
 from adacal_jax.training.predictor import Predictor
@@ -138,7 +140,7 @@ class Run:
         )
 
     def rows(self, x: object, dialect: Dialect = Dialect()) -> InputBlocks:
-        return new_rows(x, self.description["data"], self._weights.statistics, dialect)
+        return load_input_type(upgrade_data(self.description)).encode(x, self._weights.statistics, dialect)
 
     def network_logits(self, inputs: np.ndarray) -> np.ndarray:
         predictor, weights = self._predictor

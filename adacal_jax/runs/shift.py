@@ -9,7 +9,7 @@ from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.cells import canonical
 from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.files import jsonable, local_path, write_json
+from adacal_jax._io.files import Json, jsonable, local_path, write_json
 from adacal_jax._io.tables.table import texts
 from adacal_jax.analysis import shift
 from adacal_jax.analysis.analysis import Options, analyse
@@ -17,15 +17,14 @@ from adacal_jax.data import sources
 from adacal_jax.data.corruptions import CORRUPTIONS, corrupted
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.splitting import stratified
-from adacal_jax.data.streamed import in_batches
 from adacal_jax.data.tabular import label_column
+from adacal_jax.inputs.images import Images
+from adacal_jax.inputs.streamed import in_batches
 from adacal_jax.predictions.predictions import Rows
 from adacal_jax.predictions.runs import read_run_predictions
 from adacal_jax.reporting.report import render_report
 from adacal_jax.run_format import files
-from adacal_jax.run_format.records import Json
 from adacal_jax.runs.config import Config
-from adacal_jax.runs.preparation import white_level
 from adacal_jax.runs.run import Run
 from adacal_jax.runs.stored import stored_facts
 
@@ -52,17 +51,21 @@ def _paths(listed: str | None, flag: str) -> dict[str, Path]:
 
 def check_shift(config: Config, splits: Splits) -> None:
     _paths(config.test_sets, "test_sets"), _paths(config.ood, "ood")
-    shape = (*splits.test.x.shape, 1)
-    if config.shift and (len(shape) not in (4, 5) or shape[3] not in (1, 3)):
+    if config.shift:
+        _white_level(splits)
+
+
+def _white_level(splits: Splits) -> float:
+    images = splits.input_type
+    if not isinstance(images, Images) or images.channels not in (1, 3):
         raise UserError(
             "shift corrupts grey or colour images. For other data, name shifted rows with --test_sets."
         )
-    if config.shift:
-        white_level(splits)
+    return images.white_level(splits.train.x)
 
 
 def _made(run: Run, splits: Splits) -> Scored:
-    test, white = splits.test, white_level(splits)
+    test, white = splits.test, _white_level(splits)
     size = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))
     for number, name in enumerate(CORRUPTIONS):
         for severity in shift.SEVERITIES:

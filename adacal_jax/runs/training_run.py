@@ -17,6 +17,7 @@ from adacal_jax._io.files import make_folder
 from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Splits
 from adacal_jax.devices import Devices, warn_of_idle_accelerator
+from adacal_jax.inputs.input_type import InputType
 from adacal_jax.predictions.predictions import Predictions, Rows
 from adacal_jax.predictions.runs import run_predictions
 from adacal_jax.run_format import files
@@ -29,7 +30,7 @@ from adacal_jax.runs.defaults import ResolvedConfig, resolve
 from adacal_jax.runs.description import describe_run
 from adacal_jax.runs.folder import RunFolder, progress_in
 from adacal_jax.runs.identity import folder_name
-from adacal_jax.runs.loading import load_splits, reads_as_first_release
+from adacal_jax.runs.loading import load_splits, stored_read_options
 from adacal_jax.runs.network import Variables, network_for, own_network
 from adacal_jax.runs.preparation import Given, first_model
 from adacal_jax.runs.run import Run, opened
@@ -79,8 +80,8 @@ def train(
     return train_on(config, _splits_for(config, dataset, given), given)
 
 
-def _default_workdir(config: Config, is_tabular: bool, extra: list[str], given: Given) -> Path:
-    return Path(RUNS_FOLDER, folder_name(resolve(config, is_tabular, given.network is not None), *extra))
+def _default_workdir(config: Config, input_type: type[InputType], extra: list[str], given: Given) -> Path:
+    return Path(RUNS_FOLDER, folder_name(resolve(config, input_type, given.network is not None), *extra))
 
 
 def _python_marks(splits: Splits, given: Given) -> list[str]:
@@ -91,27 +92,28 @@ def _python_marks(splits: Splits, given: Given) -> list[str]:
 
 
 def _splits_for(config: Config, dataset: object, given: Given) -> Splits:
-    """A run that the first release began keeps that release's reading of images, and its splits."""
+    """Loads the splits. If the run's folder exists already, they are read with that run's options."""
+    options = {}
     if config.workdir is not None:
-        is_old = reads_as_first_release(Path(config.workdir).expanduser())
+        options = stored_read_options(Path(config.workdir).expanduser())
     elif not given.own_data and given.network is None:
-        is_old = reads_as_first_release(
-            _default_workdir(config, sources.is_tabular(config.dataset), [], given)
+        options = stored_read_options(
+            _default_workdir(config, sources.input_type_of(config.dataset), [], given)
         )
-    elif is_old := any(map(reads_as_first_release, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))):
-        # The folder's name depends on the data itself.
-        old = load_splits(config, dataset, first_release=True)
-        is_old = reads_as_first_release(
-            _default_workdir(config, old.train.x.ndim == 2, _python_marks(old, given), given)
-        )
+    else:  # The folder's name depends on the data, so load the data with the options of a candidate folder.
+        candidates = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
+        if candidate := next(filter(None, candidates), None):
+            splits = load_splits(config, dataset, candidate)
+            marks = _python_marks(splits, given)
+            options = stored_read_options(_default_workdir(config, type(splits.input_type), marks, given))
     if jax.process_count() > 1:
-        is_old = LeadProcess.elect(is_old).call(bool, is_old)
-    return load_splits(config, dataset, is_old)
+        options = LeadProcess.elect(bool(options)).call(dict, options)
+    return load_splits(config, dataset, options)
 
 
 def train_on(asked: Config, splits: Splits, given: Given = Given(), claimed: bool = False) -> Run:
     """`train`, on data that is loaded and split. `claimed` says that the caller holds the folder's claim."""
-    config = resolve(asked, splits.train.x.ndim == 2, given.network is not None, len(splits.train.y))
+    config = resolve(asked, type(splits.input_type), given.network is not None, len(splits.train.y))
     devices = Devices.of(jax.devices())
     check_run(config, splits, given, devices)
     check_shift(config, splits)

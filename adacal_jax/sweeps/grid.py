@@ -24,7 +24,7 @@ from adacal_jax.runs.defaults import ResolvedConfig, resolve
 from adacal_jax.runs.description import describe_method
 from adacal_jax.runs.folder import refuse_foreign_files
 from adacal_jax.runs.identity import as_dict, folder_name
-from adacal_jax.runs.loading import load_splits, reads_as_first_release
+from adacal_jax.runs.loading import load_splits, stored_read_options
 from adacal_jax.runs.shift import wants_shift
 from adacal_jax.runs.training_run import RUNS_FOLDER, train_on
 from adacal_jax.sweeps.report import refuse_foreign_tables, write_sweep_report
@@ -80,7 +80,7 @@ def _configs(
                 seed=seed,
                 strength=strength,
             )
-            yield resolve(config, tabular=sources.is_tabular(dataset))
+            yield resolve(config, sources.input_type_of(dataset))
 
 
 def _job() -> str | None:
@@ -185,9 +185,9 @@ def run_sweep(
     if not tables_only:
         make_folder(workdir, "workdir")
         # New runs must match the ones that are there.
-        is_old = any(map(reads_as_first_release, workdir.glob("*/")))
+        options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
         splits = functools.lru_cache(1)(
-            lambda name: load_splits(dataclasses.replace(base, dataset=name), first_release=is_old)
+            lambda name: load_splits(dataclasses.replace(base, dataset=name), read_options=options)
         )
         for number, (folder, run) in enumerate(runs.items(), 1):
             with contextlib.suppress(BusyError):

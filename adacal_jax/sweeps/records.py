@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from adacal_jax._io.escaping import csv_text
+from adacal_jax._io.files import Json
 from adacal_jax.methods.strength import mean_strength
 from adacal_jax.run_format import files as run_files
-from adacal_jax.run_format.records import Description, Failure, Json
+from adacal_jax.run_format.records import Description, Failure
 from adacal_jax.runs.identity import setup
 from adacal_jax.runs.stored import stored_history
 

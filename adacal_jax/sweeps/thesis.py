@@ -3,7 +3,7 @@
 Where SweepTable 5.8 or 5.9 repeats a cell with another value, the earlier table's stands here.
 """
 
-from adacal_jax.run_format.records import Json
+from adacal_jax._io.files import Json
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.defaults import resolve
 from adacal_jax.runs.identity import as_dict, setup

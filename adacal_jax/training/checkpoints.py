@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 
 from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
+from adacal_jax.compat.runs import checkpoint_item
 from adacal_jax.run_format.checkpoint import Arrays
 
 _KEEP = 2
@@ -65,9 +66,7 @@ class Checkpoints:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
 
     def _restore(self, epoch: int) -> Arrays:
-        path = self.folder / str(epoch)
-        if (path / "default").is_dir():  # Format 1 has no folder for its one item.
-            path /= "default"
+        path = checkpoint_item(self.folder / str(epoch))
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
         restored = ocp.Checkpointer(handler, multiprocessing_options=_alone()).restore(path)
         arrays = {name: np.asarray(leaf) for name, leaf in restored.items()}

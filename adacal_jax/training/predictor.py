@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from adacal_jax.data.augment import standardize
-from adacal_jax.data.streamed import Inputs, in_batches
 from adacal_jax.devices import Devices, to_host
+from adacal_jax.inputs.streamed import Inputs, in_batches
 from adacal_jax.training.state import Weights
 
 

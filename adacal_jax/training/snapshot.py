@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from adacal_jax.compat.runs import upgrade_checkpoint
 from adacal_jax.run_format import checkpoint
 from adacal_jax.run_format.checkpoint import Arrays
 from adacal_jax.run_format.records import Epoch
@@ -24,7 +25,7 @@ class Snapshot:
 
     def restored(self, arrays: Arrays) -> "Snapshot":
         """A checkpoint of the run that starts with this snapshot."""
-        state = checkpoint.unflatten(self.state, checkpoint.migrate(arrays, checkpoint.flatten(self.state)))
+        state = checkpoint.unflatten(self.state, upgrade_checkpoint(arrays, checkpoint.flatten(self.state)))
         return Snapshot(state, checkpoint.unpack_history(arrays), arrays.get("last_wrong"))
 
     def learned_epochs(self) -> np.ndarray | None:

@@ -13,5 +13,7 @@ def test_amounts_with_separators_or_a_currency_are_not_dropped_as_free_text(form
     frame["income"] = frame["income"].fillna(5000).map(form.format)
     with pytest.raises(ValueError, match="'income' seems to hold amounts"):
         load_splits(Config(), frame)
-    features = load_splits(Config(ignore_columns="income,w,customer"), frame).preprocessing["features"]
+    features = load_splits(Config(ignore_columns="income,w,customer"), frame).input_type.preprocessing[
+        "features"
+    ]
     assert [feature["column"] for feature in features] == ["region"]

@@ -3,12 +3,13 @@ import pytest
 import tiny
 from PIL import ExifTags, Image
 
+from adacal_jax.compat.runs import FORMAT_1_READ_OPTIONS
 from adacal_jax.data import corruptions
 from adacal_jax.data.folders import load_folder
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import split_dataset
 
-AS_RELEASED = DataOptions(first_release=True)
+AS_RELEASED = DataOptions(**FORMAT_1_READ_OPTIONS)
 
 
 def save(root, image, name="0.png", **options):

@@ -20,6 +20,7 @@ from PIL import Image
 
 from adacal_jax import Dataset
 from adacal_jax._io import memory
+from adacal_jax.compat.runs import FORMAT_1_READ_OPTIONS
 from adacal_jax.data import augment, download, official
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.sources import load_dataset
@@ -308,7 +309,7 @@ def test_a_stalled_download_ends_in_a_message(tmp_path, monkeypatch):
 )
 def test_small_data_gets_more_validation_rows_but_old_runs_keep_theirs(count, rows, released):
     data = Dataset((np.arange(1.0 * count)[:, None], np.arange(count) % 2))
-    assert [len(split_dataset(data, DataOptions(first_release=old)).val.y) for old in (False, True)] == [
+    assert [len(split_dataset(data, DataOptions(**old)).val.y) for old in ({}, FORMAT_1_READ_OPTIONS)] == [
         rows,
         released,
     ]

@@ -50,6 +50,10 @@ class Feature(NamedTuple):
     spread: float = 1.0
     has_gaps: bool = False
 
+    @property
+    def width(self) -> int:
+        return 1 + self.has_gaps if self.categories is None else len(self.categories)
+
     def encode(self, contents: Contents, column: int) -> np.ndarray:
         """An unseen category is all zeros. A missing quantity is its centre, with a flag."""
         if self.categories is not None:
@@ -107,7 +111,7 @@ def _fitted(contents: Contents, column: int) -> Feature | None:
     return Feature(name, values[common].tolist()) if counts[common].sum() >= 0.2 * count else None
 
 
-def fit_encoding(contents: Contents, columns: Sequence[int]) -> list[Feature]:
+def fit_features(contents: Contents, columns: Sequence[int]) -> list[Feature]:
     fitted = {column: _fitted(contents, column) for column in columns}
     if unused := [contents.table.header[column] for column, feature in fitted.items() if feature is None]:
         warnings.warn(
@@ -117,10 +121,3 @@ def fit_encoding(contents: Contents, columns: Sequence[int]) -> list[Feature]:
     if len(unused) == len(columns):
         raise contents.table.fail("None of them can be a feature.")
     return [feature for feature in fitted.values() if feature is not None]
-
-
-def encode(features: Sequence[Feature], contents: Contents) -> np.ndarray:
-    """Columns are matched by name, so their order and any others do not matter."""
-    return np.hstack(
-        [feature.encode(contents, contents.table.column(feature.column, "The run")) for feature in features]
-    )

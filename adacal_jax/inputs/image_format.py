@@ -1,4 +1,4 @@
-"""From images of any size and mode to arrays of one shape."""
+"""Decoding image files of any size and mode into arrays of one shape."""
 
 import contextlib
 import warnings
@@ -10,32 +10,52 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from adacal_jax._io.errors import UserError
-from adacal_jax.data.options import DataOptions
-from adacal_jax.data.streamed import Streamed
+from adacal_jax.inputs.streamed import Streamed
 
 _MIXED_SIZE = 64
 _LARGEST_SIDE, _REDUCED_SIDE = 512, 224
 _DEPTHS = (8, 10, 12, 14, 16)
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _is_16_bit(image: Image.Image) -> bool:
     return image.mode.startswith("I")
 
 
+class ImageOptions(NamedTuple):
+    """The settings that `fit_format` follows. See also `ImageFormat`.
+
+    Attributes:
+      image_size: resize to this square.
+      shrink_large: without `image_size`, resize images of over 512×512 pixels to at most 224 a side.
+      upright_size: measure an image after its EXIF rotation.
+    """
+
+    image_size: int | None = None
+    bicubic: bool = False
+    draft: bool = True
+    high_byte: bool = False
+    shrink_large: bool = True
+    upright_size: bool = True
+
+
 class ImageFormat(NamedTuple):
-    """How a run prepares its images. It is stored with the run, and applied again to new ones.
+    """How a run decodes image files. It is saved with the run, and applied to new files.
 
     Attributes:
       size: width and height.
-      grey: one channel, and not three.
-      bits: the bits that 16-bit files really use. Pixels are then floats from 0 to 255, so no level is lost.
+      grey: decode to one channel instead of three.
+      bits: the bit depth that 16-bit files use. They become floats from 0 to 255, so no level is lost.
+      bicubic: resize bicubically instead of bilinearly.
+      draft: decode large JPEGs at a reduced size, which is much faster.
+      high_byte: reduce 16-bit pixels to their high byte.
     """
 
     size: tuple[int, int]
     grey: bool
     bits: int | None = None
     bicubic: bool = False
-    first_release: bool = False
+    draft: bool = True
+    high_byte: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -45,9 +65,9 @@ class ImageFormat(NamedTuple):
     def dtype(self) -> np.dtype:
         return np.dtype(np.uint8 if self.bits is None else np.float32)
 
-    def _from_deep(self, image: Image.Image) -> Image.Image:
+    def _from_16_bit(self, image: Image.Image) -> Image.Image:
         levels = np.asarray(image)
-        if self.first_release:
+        if self.high_byte:
             return Image.fromarray((levels.clip(0, 65535) >> 8).astype(np.uint8))
         if self.bits is None:
             raise ValueError("it has 16 bits a pixel, and the training images have 8")
@@ -56,15 +76,14 @@ class ImageFormat(NamedTuple):
         return Image.fromarray(np.float32(levels * (255 / (2**self.bits - 1))))
 
     def to_array(self, image: Image.Image) -> np.ndarray:
-        """`[H, W, C]`: upright, on white where transparent, scaled and cropped about the centre."""
+        """Returns `[H, W, C]` pixels: rotated by EXIF, composited on white, resized and centre-cropped."""
         if image.mode == "F":
             raise ValueError("its pixels are floats, whose range is unknown; save them in an .npz")
-        if not self.first_release:
-            # A JPEG decodes much faster at a fraction of its size.
+        if self.draft:
             image.draft(None, (2 * max(self.size),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
-        if _is_deep(image):
-            image = self._from_deep(image)
+        if _is_16_bit(image):
+            image = self._from_16_bit(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         if image.mode not in ("F", mode := "L" if self.grey else "RGB"):
@@ -89,11 +108,11 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} is not a readable image ({error}). Mend it or move it away.") from error
+        raise UserError(f"{path} is not a readable image ({error}). Replace or remove it.") from error
 
 
-def common_size(sizes: Collection[tuple[int, int]], options: DataOptions) -> tuple[int, int]:
-    """`image_size` squared if given; else the images' common size if it is small; else at most 64×64."""
+def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tuple[int, int]:
+    """Returns the size to resize to: `image_size`, else the size that the images share, else at most 64×64."""
     if options.image_size is not None:
         return options.image_size, options.image_size
     if len(sizes) > 1:
@@ -101,7 +120,7 @@ def common_size(sizes: Collection[tuple[int, int]], options: DataOptions) -> tup
         size = side, side
     else:
         ((width, height),) = sizes
-        if options.first_release or width * height <= _LARGEST_SIDE**2:
+        if not options.shrink_large or width * height <= _LARGEST_SIDE**2:
             return width, height
         size = (
             max(1, width * _REDUCED_SIDE // max(width, height)),
@@ -113,20 +132,22 @@ def common_size(sizes: Collection[tuple[int, int]], options: DataOptions) -> tup
     return size
 
 
-def format_for(paths: Sequence[str], options: DataOptions) -> ImageFormat:
-    """The format that suits these training images."""
+def fit_format(paths: Sequence[str], options: ImageOptions) -> ImageFormat:
+    """Chooses the size, channels and bit depth from the training images at `paths`."""
     sizes, grey, brightest = set(), True, None
     for path in paths:
         with _opened(path) as image:
-            has_exif = not options.first_release and (image.format != "PNG" or "exif" in image.info)
+            has_exif = options.upright_size and (image.format != "PNG" or "exif" in image.info)
             is_turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             sizes.add((image.height, image.width) if is_turned else image.size)
             grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
-            if _is_deep(image) and not options.first_release:
+            if _is_16_bit(image) and not options.high_byte:
                 brightest = max(brightest or 0, int(np.asarray(image).max()))
     bits = (
         None
         if brightest is None
         else next((depth for depth in _DEPTHS if brightest < 2**depth), brightest.bit_length())
     )
-    return ImageFormat(common_size(sizes, options), grey, bits, options.for_pretrained, options.first_release)
+    return ImageFormat(
+        common_size(sizes, options), grey, bits, options.bicubic, options.draft, options.high_byte
+    )

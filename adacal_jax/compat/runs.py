@@ -1,0 +1,67 @@
+"""Run folders of formats 1 and 2."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from adacal_jax._io.files import Json
+
+# The `DataOptions` that reproduce how format 1 read and split its data, so that its runs can resume.
+FORMAT_1_READ_OPTIONS: Json = {
+    "largest_val_share": 0.1,
+    "follow_links": False,
+    "draft": False,
+    "high_byte": True,
+    "shrink_large": False,
+    "upright_size": False,
+}
+
+
+def upgrade_data(description: Mapping[str, Any]) -> Json:
+    """Returns the `data` record of a `config.json` of any format, as the current format has it."""
+    data = dict(description["data"])
+    if description["format_version"] >= 3:
+        return data
+    if description["format_version"] == 1 or data.pop("first_release", False):
+        data["read_options"] = FORMAT_1_READ_OPTIONS
+    preprocessing = data.get("preprocessing", {})
+    if "images" in preprocessing:
+        images = dict(preprocessing["images"])
+        is_format_1 = images.pop("first_release")
+        data["preprocessing"] = {"images": images | {"draft": not is_format_1, "high_byte": is_format_1}}
+    if "features" in preprocessing:
+        return data | {"input_type": "table"}
+    return data | {"input_type": "images" if len(data["input_shape"]) in (2, 3) else "array"}
+
+
+def records_initial_weights(description: Mapping[str, Any]) -> bool:
+    """Whether `config.json` has a fingerprint of the user's initial weights. Format 1 has none."""
+    return description["format_version"] > 1
+
+
+def checkpoint_item(epoch_folder: Path) -> Path:
+    """Returns the folder of a checkpoint's arrays. Format 1 has them directly in the epoch's folder."""
+    return epoch_folder / "default" if (epoch_folder / "default").is_dir() else epoch_folder
+
+
+def upgrade_checkpoint(
+    arrays: dict[str, np.ndarray], initial: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Returns a checkpoint of any format under the current names.
+
+    Format 1 stores SGD's `momentum` instead of an optax state, and no random key.
+
+    Args:
+      arrays: the stored checkpoint.
+      initial: the same run's state before its first step, which supplies the key and the names.
+    """
+    if "state:key" in arrays:
+        return arrays
+    added = {"state:key": initial["state:key"]}
+    for name in initial:
+        if name.startswith("state:opt_state:"):
+            _, is_momentum, parameter = name.partition(":trace:")
+            added[name] = arrays[f"state:momentum:{parameter}" if is_momentum else "state:step"]
+    return arrays | added

@@ -1,0 +1,75 @@
+"""The interface that every input type implements."""
+
+import abc
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import Json
+from adacal_jax._io.tables.table import Dialect
+
+Statistics = dict[str, np.ndarray]
+BLOCK_BYTES = 32_000_000  # New inputs are encoded in blocks of about this size.
+
+
+class InputBlocks(NamedTuple):
+    """New inputs, encoded one block of rows at a time.
+
+    Attributes:
+      header: the names of the columns that identify the rows: a table's own columns, or an image's file name.
+      blocks: for each block, those columns and the network's inputs.
+    """
+
+    header: list[str]
+    blocks: Iterator[tuple[list[pa.Array], np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InputType(abc.ABC):
+    """Preprocessing that was fitted on a run's training data.
+
+    Attributes:
+      shape: the shape of one encoded example.
+      dtype: the name of its NumPy dtype.
+    """
+
+    name: ClassVar[str]
+    default_model: ClassVar[str] = "mlp"
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @abc.abstractmethod
+    def encode(self, source: object, statistics: Statistics, dialect: Dialect = Dialect()) -> InputBlocks:
+        """Encodes new inputs as the training inputs were encoded.
+
+        Args:
+          source: data in memory, or the path of a file or folder.
+          statistics: the training inputs' `mean` and `std`, used to catch arrays on another scale.
+          dialect: how a table file is written.
+        """
+
+    @property
+    def preprocessing(self) -> Json | None:
+        """The fitted parameters, as `config.json` stores them. None if there are none."""
+        return None
+
+    @classmethod
+    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json) -> Self:
+        """Rebuilds the input type from its saved `preprocessing`."""
+        return cls(shape, dtype)
+
+
+def existing_path(source: object) -> Path | None:
+    """Returns `source` as a path, or None if it is data in memory. Raises if the path does not exist."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    if not (path := Path(source).expanduser()).exists():
+        raise UserError(f"There is no file or folder {path}.")
+    return path
