@@ -7,11 +7,12 @@ from adacal_jax._cli import flags, process
 
 
 def main(argv: Sequence[str]) -> int:
+    from adacal_jax._io import file_names
     from adacal_jax.evaluation import gate  # Slow, so only once Ctrl-C is being handled.
     from adacal_jax.evaluation.evaluation import evaluate
     from adacal_jax.evaluation.request import EvaluateFlags
     from adacal_jax.reporting.summary import closing_table
-    from adacal_jax.run_format import files
+    from adacal_jax.runs.saved_predictions import read_run_predictions
 
     request = EvaluateFlags(**flags.parse(argv, __doc__, EvaluateFlags)[0])
     conditions = gate.parse_conditions(request.fail_if or ())
@@ -21,11 +22,11 @@ def main(argv: Sequence[str]) -> int:
         from adacal_jax.runs.stored import stored_facts
 
         run = stored_facts(source)
-    results = evaluate(request, run)
+    results = evaluate(request, read_run_predictions, run)
     print(closing_table(results, run is not None, Path(request.output)))
     if "export" in results:
         print(results["export"]["text"])
-    print(f"Report: {Path(request.output, files.REPORT if request.report else files.RESULTS)}")
+    print(f"Report: {Path(request.output, file_names.REPORT if request.report else file_names.RESULTS)}")
     failures = gate.failures(conditions, results)
     for line in failures:
         print(line)

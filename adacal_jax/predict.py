@@ -13,10 +13,16 @@ def main(argv: Sequence[str]) -> int:
     if (request.calibrator is None) == (request.workdir is None):
         raise UserError("Give --calibrator to calibrate predictions, or --workdir to apply a run to inputs.")
     if request.workdir is None:
-        from adacal_jax.serving.calibrating import apply_calibrator as apply
+        from adacal_jax.serving.calibrating import apply_calibrator
+
+        lines = apply_calibrator(request)
     else:
-        from adacal_jax.serving.running import apply_run as apply
-    print("\n".join(apply(request)))
+        from adacal_jax.runs.run import load, served_model
+        from adacal_jax.serving.running import apply_model
+
+        run = load(request.path("workdir"))
+        lines = apply_model(request, served_model(run), run.calibrator)
+    print("\n".join(lines))
     return 0
 
 

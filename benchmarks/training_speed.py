@@ -42,11 +42,12 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
 
     from adacal_jax import Config, Dataset
     from adacal_jax.devices import Devices
-    from adacal_jax.runs import assembly, preparation
-    from adacal_jax.runs.defaults import resolve
-    from adacal_jax.runs.loading import load_splits
-    from adacal_jax.runs.network import network_for
-    from adacal_jax.training.checkpoints import Checkpoints
+    from adacal_jax.models.network import network_for
+    from adacal_jax.runs.checkpoint_arrays import snapshot_to_arrays
+    from adacal_jax.runs.checkpoints import Checkpoints
+    from adacal_jax.runs.datasets import load_splits
+    from adacal_jax.runs.defaults import resolve, training_settings
+    from adacal_jax.training.fit import assemble, set_up
     from adacal_jax.training.loop import run_epochs
 
     disable_cpu_async_dispatch()
@@ -64,15 +65,14 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
         config = Config(dataset="cifar100", model=contender.model, width=contender.width, **shared)
         dataset = Dataset(**data, test=data["val"], class_names=[str(k) for k in range(100)])
     config, devices = resolve(config), Devices.of(jax.devices()[:1])
-    splits, key = load_splits(config, dataset), assembly.Keys.of(0).init
-    model, weights = preparation.first_model(config, splits, network_for(config, devices.platform), key)
-    descent = assembly.descent(config, splits, weights, None)
+    network = network_for(vars(config), devices.platform)
+    setup = set_up(training_settings(config), load_splits(config, dataset), network, devices)
     checkpoints = Checkpoints(folder)
-    snapshots = run_epochs(*assembly.assemble(config, splits, model, weights, descent, devices))
+    snapshots = run_epochs(*assemble(setup))
 
     def epoch() -> None:
         snapshot = next(snapshots)
-        checkpoints.save(len(snapshot.history), snapshot.to_arrays())
+        checkpoints.save(len(snapshot.history), snapshot_to_arrays(snapshot))
         checkpoints.close()  # A run overlaps this with its next epoch; here it would run into a rival's turn.
 
     return epoch

@@ -15,9 +15,9 @@ from scipy import special
 from adacal_jax import Config, Dataset
 from adacal_jax.data.splitting import split_dataset
 from adacal_jax.devices import Devices
-from adacal_jax.runs import assembly, network, preparation
-from adacal_jax.runs.defaults import resolve
-from adacal_jax.training.loop import run_epochs
+from adacal_jax.models import network
+from adacal_jax.runs.defaults import resolve, training_settings
+from adacal_jax.training import fit as training
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CONFIG = Config(width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False)
@@ -54,20 +54,21 @@ def config(**changes):
     return dataclasses.replace(CONFIG, **changes)
 
 
-def assembled(backbone=None, shape=(6,), devices=None, own_optimizer=None, **changes):
-    """The parts of a run that has no folder, and its first snapshot."""
+def set_up(backbone=None, shape=(6,), devices=None, own_optimizer=None, **changes):
     data, devices = split_dataset(dataset(shape)), devices or Devices.of(jax.devices())
     resolved = resolve(config(**changes), type(data.input_type), own_model=backbone is not None)
-    net = network.own_network(backbone) if backbone else network.network_for(resolved, devices.platform)
-    model, weights = preparation.first_model(resolved, data, net, assembly.Keys.of(resolved.seed).init)
-    return assembly.assemble(
-        resolved, data, model, weights, assembly.descent(resolved, data, weights, own_optimizer), devices
-    )
+    net = network.own_network(backbone) if backbone else network.network_for(vars(resolved), devices.platform)
+    return training.set_up(training_settings(resolved), data, net, devices, own_optimizer)
+
+
+def assembled(*args, **options):
+    """The parts of a run that has no folder, and its first snapshot."""
+    return training.assemble(set_up(*args, **options))
 
 
 def fit(backbone=None, shape=(6,), **changes):
     """The last snapshot."""
-    return list(run_epochs(*assembled(backbone, shape, **changes)))[-1]
+    return training.fit(set_up(backbone, shape, **changes)).snapshot
 
 
 def scores(seed, count, mean=-1.0):

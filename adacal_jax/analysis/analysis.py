@@ -132,7 +132,7 @@ def analyse(
         tempered = analyst.tempered(fits)
         calibrated = analyst.calibrated(fits)
         platt = analyst.platt(fits) if predictions.binary else None
-    tested = tempered.version if tempered and run and run.method["scaled"] else analyst.raw
+    tested = tempered.version if tempered and run and run.is_scaled else analyst.raw
 
     classes = class_table(predictions, tested.scored)
     base = base_rate(predictions)
@@ -148,12 +148,7 @@ def analyse(
         *analyst.notes,
         *(binary_limits(tested.positive.figures) if tested.positive else ()),
     ]
-    if (
-        run
-        and run.method["steered"]
-        and run.history[-1]["strength"] == 0
-        and verdict.kind == "underconfident"
-    ):
+    if run and run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
         notes.append(
             "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
             "or use the calibrator."

@@ -14,16 +14,18 @@ from adacal_jax.analysis.guarantees import Guarantees
 from adacal_jax.analysis.segments import SegmentTable
 from adacal_jax.analysis.verdict import Verdict
 from adacal_jax.analysis.version import Version
+from adacal_jax.compat.results import FORMAT_VERSION
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.run_format.records import RESULTS_VERSION, Epoch, MethodRecord
+from adacal_jax.training.history import Epoch
 
 
 class RunFacts(NamedTuple):
     """What a run adds to the report on its predictions."""
 
     settings: Json
-    method: MethodRecord
+    is_scaled: bool  # The method serves temperature-scaled probabilities.
+    is_steered: bool
     history: list[Epoch]
     learned_epochs: np.ndarray | None
     shift: Json | None = None
@@ -131,7 +133,7 @@ class Results:
         }
         return jsonable(
             {
-                "format_version": RESULTS_VERSION,
+                "format_version": FORMAT_VERSION,
                 "num_bins": self.num_bins,
                 "reading": self.predictions.reading,
                 "verdict": self.verdict,

@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
+from adacal_jax._io import file_names
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, local_path, make_folder, refuse_to_replace, write_json
 from adacal_jax._io.tables.typed import is_frame, open_frame
@@ -17,20 +18,19 @@ from adacal_jax.evaluation.export import check_export, export
 from adacal_jax.evaluation.request import INPUTS, EvaluateFlags
 from adacal_jax.posthoc.segments import Segments, named_columns
 from adacal_jax.predictions.arrays import from_arrays
-from adacal_jax.predictions.files import read_file
+from adacal_jax.predictions.files import RunReader, read_file
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tables import from_table
 from adacal_jax.predictions.validation import with_validation
 from adacal_jax.reporting.ownership import foreign_files
 from adacal_jax.reporting.report import render_report
-from adacal_jax.run_format import files
 
 
 def _prepare_output(output: Path) -> None:
-    if files.is_run_folder(output):
+    if file_names.is_run_folder(output):
         raise UserError(f"{output} is a run folder, whose own report would be lost. Choose another --output.")
-    if (output / "runs.csv").exists() and (output / files.REPORT).exists():
+    if (output / "runs.csv").exists() and (output / file_names.REPORT).exists():
         raise UserError(
             f"{output} is a sweep's folder, whose own report would be lost. Choose another --output."
         )
@@ -42,28 +42,34 @@ def _save(output: Path, results: Results, request: EvaluateFlags) -> Json:
     """The figures come first, so that nothing that fails after them costs them."""
     saved = results.to_json()
     if results.calibrated is not None:
-        results.calibrated.calibrator.save(output / files.CALIBRATOR)
+        results.calibrated.calibrator.save(output / file_names.CALIBRATOR)
     else:  # An earlier report's must not pass for this one's.
-        (output / files.CALIBRATOR).unlink(missing_ok=True)
-    write_json(output / files.RESULTS, saved)
+        (output / file_names.CALIBRATOR).unlink(missing_ok=True)
+    write_json(output / file_names.RESULTS, saved)
     if request.report:
         render_report(output, results)
     else:
-        (output / files.REPORT).unlink(missing_ok=True)
+        (output / file_names.REPORT).unlink(missing_ok=True)
     if (path := request.path("export")) is not None:
         saved["export"] = export(path, results, request)
-        write_json(output / files.RESULTS, saved)
+        write_json(output / file_names.RESULTS, saved)
     return saved
 
 
-def _read_baseline(path: Path, request: EvaluateFlags, predictions: Predictions) -> Predictions:
+def _read_baseline(
+    path: Path, request: EvaluateFlags, predictions: Predictions, read_run: RunReader
+) -> Predictions:
     found = read_file(
-        path, request, request.path("labels") if path.suffix.lower() == ".npy" else None, is_baseline=True
+        path,
+        request,
+        request.path("labels") if path.suffix.lower() == ".npy" else None,
+        is_baseline=True,
+        read_run=read_run,
     )
     return dataclasses.replace(found, name=str(path) if found.name == predictions.name else found.name)
 
 
-def evaluate(request: EvaluateFlags, run: RunFacts | None = None) -> Json:
+def evaluate(request: EvaluateFlags, read_run: RunReader, run: RunFacts | None = None) -> Json:
     """What `python -m adacal_jax.evaluate` does. Returns the content of `results.json`."""
     source, labels, val, val_labels, baseline = map(request.path, INPUTS)
     output = local_path(request.output, "--output")
@@ -71,10 +77,12 @@ def evaluate(request: EvaluateFlags, run: RunFacts | None = None) -> Json:
         raise UserError("Say what to evaluate: --predictions=FILE_OR_RUN_FOLDER.")
     if val is None and val_labels is not None:
         raise UserError("--val_labels needs --val_predictions.")
-    predictions = read_file(source, request, labels)
+    predictions = read_file(source, request, labels, read_run=read_run)
     if val is not None:
-        predictions = with_validation(predictions, read_file(val, request, val_labels, "--val_labels"))
-    other = None if baseline is None else _read_baseline(baseline, request, predictions)
+        predictions = with_validation(
+            predictions, read_file(val, request, val_labels, "--val_labels", read_run=read_run)
+        )
+    other = None if baseline is None else _read_baseline(baseline, request, predictions, read_run)
     if (path := request.path("export")) is not None:
         check_export(path, output, request, predictions)
     _prepare_output(output)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from adacal_jax._io import file_names
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, atomic, make_folder
 from adacal_jax._io.tables.writing import write_table
@@ -15,7 +16,6 @@ from adacal_jax.evaluation.request import INPUTS, EvaluateFlags
 from adacal_jax.posthoc.logs import blocks, probabilities
 from adacal_jax.posthoc.table import MAPS
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.run_format import files
 
 
 def _digest(path: Path) -> str:
@@ -34,9 +34,9 @@ def check_export(path: Path, output: Path, request: EvaluateFlags, predictions: 
     if os.path.lexists(path):
         if path.exists() and any(source and path.samefile(source) for source in map(request.path, INPUTS)):
             raise UserError(f"--export would overwrite the input {path}. Choose another name.")
-        if path.resolve().name in files.ALL and files.is_run_folder(path.resolve().parent):
+        if file_names.is_run_file(path):
             raise UserError(f"--export would overwrite {path}, which is part of a run. Choose another name.")
-        earlier = output / files.RESULTS
+        earlier = output / file_names.RESULTS
         is_ours = path.is_file() and earlier.is_file() and _digest(path).encode() in earlier.read_bytes()
         if not (is_ours or request.overwrite):
             raise UserError(f"--export would overwrite {path}. Choose another name, or pass --overwrite.")

@@ -112,7 +112,7 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
 
 
 def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tuple[int, int]:
-    """Returns the size to resize to: `image_size`, else the size that the images share, else at most 64×64."""
+    """Chooses the target size: `image_size`, else the size that the images share, else at most 64×64."""
     if options.image_size is not None:
         return options.image_size, options.image_size
     if len(sizes) > 1:

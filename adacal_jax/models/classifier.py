@@ -1,4 +1,4 @@
-"""Any backbone under our own head, and the table of the built-in ones."""
+"""The classifier (a backbone and a linear head), and the registry of built-in backbones."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from adacal_jax.models.backbones import MLP, VGG11, ImageNetResNet, ResNet, SmallCNN
+from adacal_jax.models.backbones import MLP, VGG11, ResNet, SmallCNN
 from adacal_jax.models.layers import Backbone, dense
-from adacal_jax.models.pretrained import ARCHITECTURES
 
 MODELS: dict[str, Callable[..., Backbone]] = {
     "vgg11": VGG11,
@@ -21,7 +20,7 @@ MODELS: dict[str, Callable[..., Backbone]] = {
 
 
 class Classifier(nn.Module):
-    """A backbone and one float32 linear layer. `on_features` acts between them."""
+    """A backbone followed by a float32 linear head. `on_features` transforms the features in between."""
 
     backbone: nn.Module
     num_classes: int
@@ -36,16 +35,15 @@ class Classifier(nn.Module):
 
 
 def build_backbone(name: str, width: int, precision: str, platform: str) -> Backbone:
-    """A built-in backbone for `platform`, which gets the CPU forms only if it is "cpu"."""
+    """Builds a built-in backbone, without weights.
+
+    Args:
+      name: a key of `MODELS`.
+      width: the number of channels in the first layer.
+      precision: the dtype of the activations, "float32" or "bfloat16".
+      platform: a JAX platform name. "cpu" selects convolutions that are faster on a CPU.
+
+    Returns:
+      A Flax module that maps inputs to features.
+    """
     return MODELS[name](width=width, dtype=jnp.dtype(precision), cpu_forms=platform == "cpu")
-
-
-def build_pretrained(architecture: str, image_size: int, precision: str, platform: str) -> Backbone:
-    depths, bottleneck = ARCHITECTURES[architecture]
-    return ImageNetResNet(
-        dtype=jnp.dtype(precision),
-        cpu_forms=platform == "cpu",
-        depths=depths,
-        bottleneck=bottleneck,
-        image_size=image_size,
-    )

@@ -1,5 +1,6 @@
 """From a file of any supported kind, or a run folder, to `Predictions`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from adacal_jax._io.arrays import stored_arrays
@@ -8,8 +9,9 @@ from adacal_jax._io.tables.opening import open_table
 from adacal_jax.predictions.arrays import read_npy, read_npz
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.predictions.runs import read_run_predictions
 from adacal_jax.predictions.tables import from_table
+
+RunReader = Callable[[Path, str | None], Predictions]  # Takes a run folder and the positive label.
 
 
 def read_file(
@@ -18,20 +20,30 @@ def read_file(
     labels: Path | None = None,
     flag: str = "--labels",
     is_baseline: bool = False,
+    read_run: RunReader | None = None,
 ) -> Predictions:
-    """`labels` is for an .npy file, and `flag` is what names it."""
+    """Reads predictions from a table, an `.npy` or `.npz` file, or a run folder.
+
+    Args:
+      path: the file or folder.
+      reading: the user's flags on how to read it.
+      labels: the file of labels, if `path` is an `.npy` file.
+      flag: the flag that names `labels`, for messages.
+      is_baseline: ignore the weights, groups and segments, which come from the other model's file.
+      read_run: reads a run folder.
+    """
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
     if (path.suffix.lower() == ".npy") != (labels is not None):
         raise UserError(
             f"An .npy file of predictions, and no other kind, needs its labels in {flag}=FILE.npy."
         )
-    if path.is_dir():
+    if read_run is not None and path.is_dir():
         if reading.ignore_label or (reading.beside and not is_baseline):
             raise UserError(
                 f"{path} is a run, which has the rows, weights, groups and segments that it was trained with."
             )
-        return read_run_predictions(path, reading.positive_label)
+        return read_run(path, reading.positive_label)
     if labels is not None:
         return read_npy(path, labels, reading.for_baseline(()) if is_baseline else reading)
     if path.suffix.lower() == ".npz":

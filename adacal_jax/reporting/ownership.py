@@ -4,7 +4,7 @@ import base64
 import os
 from pathlib import Path
 
-from adacal_jax.run_format import files
+from adacal_jax._io import file_names
 
 MARK = "adacal_jax"
 PICTURES = (
@@ -38,7 +38,11 @@ def is_our_picture(path: Path, page: Path) -> bool:
 
 def foreign_files(folder: Path) -> list[Path]:
     """The files in `folder` that have the name of one of a report's, and that no report wrote."""
-    page, results, calibrator = folder / files.REPORT, folder / files.RESULTS, folder / files.CALIBRATOR
+    page, results, calibrator = (
+        folder / file_names.REPORT,
+        folder / file_names.RESULTS,
+        folder / file_names.CALIBRATOR,
+    )
     ours = {
         page: is_our_page(page),
         results: all(

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from adacal_jax._io import file_names
 from adacal_jax._io.files import atomic, write_text
 from adacal_jax.analysis.results import Results
 from adacal_jax.reporting import sections, summary
 from adacal_jax.reporting.ownership import PICTURES, is_our_picture
-from adacal_jax.run_format import files
 
 
 def render_report(output: Path, results: Results) -> None:
@@ -21,7 +21,7 @@ def render_report(output: Path, results: Results) -> None:
         if name in pictures:
             with atomic(path) as file:
                 file.write(pictures[name].png)
-        elif is_our_picture(path, output / files.REPORT):  # Of an earlier report, on other data.
+        elif is_our_picture(path, output / file_names.REPORT):  # Of an earlier report, on other data.
             path.unlink()
     is_run = results.run is not None
     page = render(
@@ -34,4 +34,4 @@ def render_report(output: Path, results: Results) -> None:
         pictures=pictures,
         settings=results.run.settings if results.run else {},
     )
-    write_text(output / files.REPORT, page)
+    write_text(output / file_names.REPORT, page)

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from adacal_jax.methods.strength import strength_components
 from adacal_jax.reporting.drawing import BLUE, GREY, PERCENT, RED, styled
-from adacal_jax.run_format.records import Epoch
+from adacal_jax.training.history import Epoch
 
 History = Sequence[Epoch]
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from adacal_jax._io import file_names
 from adacal_jax._io.files import Json
 from adacal_jax.analysis.verdict import percent
-from adacal_jax.run_format import files
 
 _TO_APPLY = "To apply it:"
 NAMES = {
@@ -213,7 +213,7 @@ def advice(results: Json, is_run: bool, output: Path = Path()) -> list[str]:
             "command apply the calibrator."
         )
     elif found["helped"]:
-        flag = shlex.quote(f"--calibrator={output / files.CALIBRATOR}")
+        flag = shlex.quote(f"--calibrator={output / file_names.CALIBRATOR}")
         sentences.append(f"{_TO_APPLY} python -m adacal_jax.predict {flag} --input=NEW --output=OUT.csv")
     return sentences
 

@@ -7,7 +7,7 @@ from adacal_jax._io.lazy import lazy_exports
 if TYPE_CHECKING:
     from adacal_jax.runs.config import Config
     from adacal_jax.runs.run import Run, load
-    from adacal_jax.runs.training_run import train
+    from adacal_jax.runs.train_run import train
     from adacal_jax.sweeps.grid import Sweep, run_sweep
 
 __all__ = ["Config", "Run", "Sweep", "load", "run_sweep", "train"]
@@ -20,6 +20,6 @@ __getattr__ = lazy_exports(
         "Sweep": "sweeps.grid",
         "load": "runs.run",
         "run_sweep": "sweeps.grid",
-        "train": "runs.training_run",
+        "train": "runs.train_run",
     },
 )

@@ -1,6 +1,9 @@
-"""What is refused, or warned of, before training starts."""
+"""Errors and warnings that are raised before training starts."""
 
 import warnings
+from typing import NamedTuple
+
+import optax
 
 from adacal_jax import methods
 from adacal_jax._io.errors import UserError
@@ -8,15 +11,24 @@ from adacal_jax.data.dataset import Splits
 from adacal_jax.data.splitting import STEERABLE_ROWS
 from adacal_jax.devices import Devices
 from adacal_jax.inputs.images import Images
+from adacal_jax.models.network import Network, Variables
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import METHOD_SETTINGS
-from adacal_jax.runs.preparation import Given
 
-_STEERABLE_A_CLASS = 20
+_MIN_VAL_ROWS_PER_CLASS = 20
 
 
-def check_given(config: Config, given: Given) -> None:
+class UserObjects(NamedTuple):
+    """The Python objects that a caller passed to `train` in place of the config's names."""
+
+    network: Network | None = None
+    optimizer: optax.GradientTransformation | None = None
+    variables: Variables | None = None  # Initial weights for a built-in model.
+    own_data: bool = False
+
+
+def check_given(config: Config, given: UserObjects) -> None:
     if config.pretrained is not None and (
         given.network is not None or given.variables is not None or config.model is not None
     ):
@@ -33,7 +45,7 @@ def check_given(config: Config, given: Given) -> None:
         warnings.warn(f"Your own optimizer takes the place of {', '.join(changed)}.", stacklevel=3)
 
 
-def check_run(config: ResolvedConfig, splits: Splits, given: Given, devices: Devices) -> None:
+def check_run(config: ResolvedConfig, splits: Splits, given: UserObjects, devices: Devices) -> None:
     shape = splits.train.x.shape
     if len(splits.train.y) < config.batch_size:
         raise UserError(
@@ -90,7 +102,9 @@ def warn_about_run(given: Config, config: ResolvedConfig, splits: Splits) -> Non
         warnings.warn(
             f"The strength will not move: it first would after epoch {config.adapt_start}.", stacklevel=4
         )
-    needed = max(STEERABLE_ROWS, _STEERABLE_A_CLASS * len(splits.class_names) if config.class_signal else 0)
+    needed = max(
+        STEERABLE_ROWS, _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
+    )
     if method.steering is not None and count < needed:
         warnings.warn(
             f"The validation set is too small to steer by: with {count} examples the strength will follow "

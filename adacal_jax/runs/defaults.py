@@ -1,17 +1,20 @@
-"""From a config as it was given to one with every default filled in."""
+"""Resolving a config: filling in the defaults that depend on the dataset, the model and the method."""
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from adacal_jax import methods
 from adacal_jax._io.files import Json
 from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.input_type import InputType
 from adacal_jax.methods import Method
+from adacal_jax.models import pretrained
+from adacal_jax.models.family import FineTuning
 from adacal_jax.runs.config import Config, UnsetFloat, UnsetInt
 from adacal_jax.training.optimizer import OPTIMIZERS
 from adacal_jax.training.schedule import scaled_epoch
+from adacal_jax.training.settings import OptimizerSettings, TrainingSettings
 
 T = TypeVar("T")
 
@@ -32,7 +35,7 @@ def _or(value: T | None, default: T) -> T:
 
 def _method_settings(config: Config, epochs: int) -> Json:
     method = methods.get(config.method)
-    combined = method.regularizer.default is None  # Each part then keeps a rate of its own.
+    combined = method.regularizer.default is None  # Each combined method keeps its own adapt_rate.
     wanted = {
         "strength": _or(config.strength, method.regularizer.default),
         "adapt_rate": _or(config.adapt_rate, None if combined else method.regularizer.adapt_rate),
@@ -54,48 +57,50 @@ def _model_settings(config: Config, default: str, own_model: bool) -> Json:
     return {"model": model, "width": _or(config.width, 16 if model == "small_cnn" else 64)}
 
 
-class Recipe(NamedTuple):
-    """How a run descends, once its method has had its say."""
-
-    optimizer: str
-    schedule: str
-    warmup_epochs: float
-    average: bool
-
-
-def recipe(config: Config) -> Recipe:
+def optimizer_settings(config: Config) -> OptimizerSettings:
+    """Resolves the optimiser settings, whose defaults depend on the method and on each other."""
     averaged = methods.get(config.method).averaged
-    optimizer = _or(config.optimizer, "sgd")
-    schedule = _or(config.schedule, "constant" if averaged else OPTIMIZERS[optimizer].schedule)
+    name = _or(config.optimizer, "sgd")
+    schedule = _or(config.schedule, "constant" if averaged else OPTIMIZERS[name].schedule)
     warmup = _or(config.warmup_epochs, 0.0 if schedule == "step" else 1.0)
-    return Recipe(optimizer, schedule, warmup, _or(config.average, averaged))
+    average = _or(config.average, averaged)
+    return OptimizerSettings(
+        name, schedule, warmup, average, config.learning_rate, config.weight_decay, config.clip_norm
+    )
 
 
-def _descent_settings(config: Config, fine_tunes: bool) -> Json:
-    """What the method would choose anyway stays None, so that runs of several methods share a setup."""
-    name = _or(config.optimizer, "adamw" if fine_tunes else "sgd")
+def training_settings(config: ResolvedConfig) -> TrainingSettings:
+    shared: Json = {field.name: getattr(config, field.name) for field in dataclasses.fields(TrainingSettings)}
+    return TrainingSettings(
+        **shared | {"method": methods.get(config.method), "optimizer": optimizer_settings(config)}
+    )
+
+
+def _optimizer_defaults(config: Config, fine_tuning: FineTuning | None) -> Json:
+    """A setting that equals the method's default stays None, so that a sweep can compare the methods."""
+    name = _or(config.optimizer, fine_tuning.optimizer if fine_tuning else "sgd")
     usual = {
         "learning_rate": OPTIMIZERS[name].learning_rate,
         "weight_decay": OPTIMIZERS[name].weight_decay,
-        "batch_size": 32 if fine_tunes else 128,
+        "batch_size": fine_tuning.batch_size if fine_tuning else 128,
     }
     settings: Json = {
         key: value for key, value in usual.items() if isinstance(getattr(config, key), UnsetInt | UnsetFloat)
     }
     settings |= {
-        "optimizer": None if name == "sgd" and not fine_tunes else name,
+        "optimizer": None if name == "sgd" and not fine_tuning else name,
         "freeze": config.freeze or None,
     }
     config = dataclasses.replace(config, **settings)
     for key in ("schedule", "warmup_epochs", "average"):
         unset: Json = {key: None}
-        if recipe(dataclasses.replace(config, **unset)) == recipe(config):
+        if optimizer_settings(dataclasses.replace(config, **unset)) == optimizer_settings(config):
             settings |= unset
     return settings
 
 
 def _fine_tuning_rate(usual: float, steps: int) -> float:
-    """At the usual rate, a run of a few hundred steps ends before it has learned a rare class."""
+    """Raises the learning rate of a short run, which would otherwise end before it learns a rare class."""
     factor = min(max(math.sqrt(_AMPLE_STEPS / max(steps, 1)), 1), 3)
     return float(f"{usual * factor:.2g}")
 
@@ -105,21 +110,22 @@ def resolve(
 ) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
 
-    The default rate of fine-tuning depends on the number of training `examples`. Without it, it stays unset.
+    The default learning rate for fine-tuning depends on the number of training `examples`. Without it, it
+    stays unset.
     """
     if config.dataset in ("cifar10", "cifar100"):
         model, epochs, augment = "vgg11", 150, "crop_flip"
     else:
         model, epochs, augment = input_type.default_model, 30, "none"
+    fine_tuning = None
     if config.pretrained is not None:
-        epochs, augment = 10, "flip"
+        fine_tuning = pretrained.default_settings(config.pretrained)
+        epochs, augment = fine_tuning.epochs, fine_tuning.augment
     if config.freeze:
         epochs, augment = 30, "none"
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(Config)}
     settings |= {"epochs": _or(config.epochs, epochs), "augment": _or(config.augment, augment)}
-    settings |= _model_settings(config, model, own_model) | _descent_settings(
-        config, config.pretrained is not None
-    )
+    settings |= _model_settings(config, model, own_model) | _optimizer_defaults(config, fine_tuning)
     settings |= _method_settings(config, settings["epochs"])
     fine_tunes = config.pretrained is not None and not config.freeze and settings["optimizer"] == "adamw"
     if fine_tunes and isinstance(config.learning_rate, UnsetFloat):

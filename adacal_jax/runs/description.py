@@ -14,10 +14,10 @@ from adacal_jax.data.dataset import Splits
 from adacal_jax.devices import Devices
 from adacal_jax.inputs.registry import save_input_type
 from adacal_jax.models.backbones import VGG11
-from adacal_jax.run_format.records import FORMAT_VERSION, DataRecord, Description, MethodRecord, ModelRecord
+from adacal_jax.models.network import Network
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import as_dict, variant
-from adacal_jax.runs.network import Network
+from adacal_jax.runs.records import FORMAT_VERSION, DataRecord, Description, MethodRecord, ModelRecord
 from adacal_jax.training.state import Weights
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")

@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 
+from adacal_jax._io import file_names
 from adacal_jax._io.claim import claim
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import (
@@ -22,83 +24,98 @@ from adacal_jax._io.files import (
 )
 from adacal_jax.analysis.analysis import Options, analyse
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.predictions.runs import save_run_predictions
 from adacal_jax.reporting.ownership import foreign_files
 from adacal_jax.reporting.report import render_report
-from adacal_jax.run_format import files
-from adacal_jax.run_format.checkpoint import Arrays
-from adacal_jax.run_format.records import Description, Epoch
+from adacal_jax.runs import metadata
+from adacal_jax.runs.checkpoint_arrays import Arrays, flatten, snapshot_to_arrays
+from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import differences
+from adacal_jax.runs.records import Description
+from adacal_jax.runs.saved_predictions import save_run_predictions
 from adacal_jax.runs.stored import run_facts
-from adacal_jax.training.checkpoints import Checkpoints
+from adacal_jax.training.history import Epoch
 from adacal_jax.training.snapshot import Snapshot
+from adacal_jax.training.state import Weights
 
-# Drive and versioned buckets charge for deleted files too, so a fast run writes no more than this in all.
+# Drive and versioned buckets charge for deleted files too, so a run's checkpoints total at most this many
+# bytes.
 CHECKPOINT_BUDGET = 1e9
 
 
 def progress_in(path: Path) -> int:
-    """How much of a run this host's folder holds, to compare with the other hosts'."""
-    marks = sum((path / name).exists() for name in (files.CONFIG, files.RESULTS))
-    return marks + max(Checkpoints(path / files.CHECKPOINTS).epochs(), default=0)
+    """Scores how much of the run this host's folder holds. The host with the highest score leads."""
+    marks = sum((path / name).exists() for name in (file_names.CONFIG, file_names.RESULTS))
+    return marks + max(Checkpoints(path / file_names.CHECKPOINTS).epochs(), default=0)
 
 
 def refuse_foreign_files(path: Path) -> None:
     """Raises unless the folder is a run's, or holds nothing that a run would replace."""
-    if files.read_failure(path) is None:
-        refuse_to_replace([path / files.FAILURE], "workdir")
-    if not (path / files.CONFIG).exists() and (others := [n for n in files.ALL if (path / n).exists()]):
+    if metadata.read_failure(path) is None:
+        refuse_to_replace([path / file_names.FAILURE], "workdir")
+    if not (path / file_names.CONFIG).exists() and (
+        others := [n for n in file_names.ALL if (path / n).exists()]
+    ):
         raise UserError(
             f"{path} is not a run folder, and its {others[0]} would be lost. Choose another workdir."
         )
-    if not (path / files.RESULTS).exists():
+    if not (path / file_names.RESULTS).exists():
         refuse_to_replace(foreign_files(path), "workdir")
 
 
 class RunFolder(contextlib.ExitStack):
-    """A folder that is ours from `open` to the end of the `with` block."""
+    """A run folder, locked from `open` to the end of the `with` block."""
 
     def __init__(self, path: Path, config: ResolvedConfig, description: Description):
         super().__init__()
         self.path, self._config, self._description = path, config, description
-        self._checkpoints = Checkpoints(path / files.CHECKPOINTS)
+        self._checkpoints = Checkpoints(path / file_names.CHECKPOINTS)
         self._log_scalars: Callable[[list[Epoch]], None] | None = None
         self._last_saved = time.monotonic()
 
     def open(self, claimed: bool) -> bool:
-        """Claims the folder for this run, and says whether the run is finished."""
+        """Locks the folder, unless the caller has `claimed` it.
+
+        Returns whether the run is already finished.
+        """
         make_folder(self.path, "workdir")
         if not claimed:
             self.enter_context(claim(self.path))
         self.callback(self._checkpoints.close)
         refuse_foreign_files(self.path)
-        if not (self.path / files.CONFIG).exists():
-            write_json(self.path / files.CONFIG, self._description)
-        elif found := differences(files.read_description(self.path), self._description):
-            raise UserError(f"{self.path} holds another run: {'; '.join(found)}. Choose another workdir.")
+        if not (self.path / file_names.CONFIG).exists():
+            write_json(self.path / file_names.CONFIG, self._description)
+        elif changes := differences(metadata.read_description(self.path), self._description):
+            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another workdir.")
         remove_partials(self.path)
-        (self.path / files.FAILURE).unlink(missing_ok=True)
-        return all((self.path / name).exists() for name in (files.RESULTS, files.PREDICTIONS))
+        (self.path / file_names.FAILURE).unlink(missing_ok=True)
+        return all((self.path / name).exists() for name in (file_names.RESULTS, file_names.PREDICTIONS))
+
+    def save_frozen(self, weights: Weights) -> None:
+        """Saves a frozen backbone once. Checkpoints then hold only the head."""
+        with atomic(self.path / file_names.FROZEN) as file:
+            np.savez(file, **flatten(jax.device_get(weights)))  # type: ignore[arg-type]
 
     def resume(self) -> Arrays | None:
         return self._checkpoints.resume()
 
     def log(self, history: list[Epoch]) -> None:
         lines = [json.dumps(record, allow_nan=False) + "\n" for record in history]
-        write_text(self.path / files.HISTORY, "".join(lines))
+        write_text(self.path / file_names.HISTORY, "".join(lines))
         if self._config.tensorboard:
             if self._log_scalars is None:
-                from adacal_jax.runs.scalars import ScalarLog  # tensorboardX imports PyTorch, if it is there.
+                from adacal_jax.runs.tensorboard_log import (
+                    ScalarLog,  # tensorboardX imports PyTorch, if it is there.
+                )
 
-                scalars = ScalarLog(self.path / files.TENSORBOARD)
+                scalars = ScalarLog(self.path / file_names.TENSORBOARD)
                 self.callback(scalars.close)
                 self._log_scalars = scalars.catch_up
             self._log_scalars(history)
 
     def save(self, snapshot: Snapshot) -> None:
-        """Logs the epoch, and keeps a checkpoint if the budget allows one or the last one is old."""
-        arrays = snapshot.to_arrays()
+        """Logs the epoch, and saves a checkpoint if `CHECKPOINT_BUDGET` allows or the last one is too old."""
+        arrays = snapshot_to_arrays(snapshot)
         epoch = len(snapshot.history)
         epochs = self._config.epochs
         stride = math.ceil(epochs * sum(array.nbytes for array in arrays.values()) / CHECKPOINT_BUDGET)
@@ -109,27 +126,30 @@ class RunFolder(contextlib.ExitStack):
         self.log(snapshot.history)
 
     def keep(self, snapshot: Snapshot) -> None:
-        """Saves a checkpoint of that epoch, unless there is one."""
+        """Saves a checkpoint of the snapshot's epoch, unless one exists."""
         self._checkpoints.close()
         if snapshot.history and len(snapshot.history) not in self._checkpoints.epochs():
-            self._checkpoints.save(len(snapshot.history), snapshot.to_arrays())
+            self._checkpoints.save(len(snapshot.history), snapshot_to_arrays(snapshot))
 
     def finish(self, predictions: Predictions, snapshot: Snapshot) -> None:
-        """Saves the predictions and the results. The run is then finished, whatever becomes of its plots."""
+        """Saves the predictions and the results.
+
+        A failure to draw the report after that is only a warning.
+        """
         self._checkpoints.close()
-        save_run_predictions(self.path / files.PREDICTIONS, predictions)
+        save_run_predictions(self.path / file_names.PREDICTIONS, predictions)
         if (learned_epochs := snapshot.learned_epochs()) is not None:
-            with atomic(self.path / files.LEARNED_EPOCHS) as file:
+            with atomic(self.path / file_names.LEARNED_EPOCHS) as file:
                 np.save(file, learned_epochs)
         facts = run_facts(self._description, snapshot.history, learned_epochs)
         results = analyse(predictions, Options(num_bins=self._config.num_bins), run=facts)
         if results.calibrated is not None:
-            results.calibrated.calibrator.save(self.path / files.CALIBRATOR)
-        write_json(self.path / files.RESULTS, results.to_json())
+            results.calibrated.calibrator.save(self.path / file_names.CALIBRATOR)
+        write_json(self.path / file_names.RESULTS, results.to_json())
         if self._config.report:
             try:
                 render_report(self.path, results)
-            except Exception as error:  # Whatever a plot raises, the figures are safe.
+            except Exception as error:  # The metrics are saved already.
                 warnings.warn(
                     f"The run is finished, but its report could not be drawn ({error}). "
                     "To try again: python -m "

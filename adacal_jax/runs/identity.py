@@ -11,9 +11,9 @@ from adacal_jax import methods
 from adacal_jax._io.files import Json
 from adacal_jax.compat.runs import records_initial_weights
 from adacal_jax.data import sources
-from adacal_jax.run_format.records import Description
 from adacal_jax.runs.config import Config, Role
 from adacal_jax.runs.defaults import ResolvedConfig, resolve
+from adacal_jax.runs.records import Description
 
 _FIELDS = dataclasses.fields(Config)
 METHOD_SETTINGS = tuple(f.name for f in _FIELDS if f.metadata["role"] is Role.METHOD and f.name != "method")

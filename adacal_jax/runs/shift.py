@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from adacal_jax._io import file_names
 from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.cells import canonical
 from adacal_jax._io.console import say
@@ -21,11 +22,10 @@ from adacal_jax.data.tabular import label_column
 from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.streamed import in_batches
 from adacal_jax.predictions.predictions import Rows
-from adacal_jax.predictions.runs import read_run_predictions
 from adacal_jax.reporting.report import render_report
-from adacal_jax.run_format import files
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.run import Run
+from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_facts
 
 _PUBLISHED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
@@ -155,7 +155,7 @@ def add_shift(run: Run, splits: Splits, config: Config) -> None:
         found["ood"] = found.get("ood", {}) | {name: figures}
     if jsonable(found) == run.results.get("shift"):
         return
-    write_json(run.workdir / files.RESULTS, run.results | {"shift": found})
+    write_json(run.workdir / file_names.RESULTS, run.results | {"shift": found})
     if config.report:
         facts = stored_facts(run.workdir)
         render_report(run.workdir, analyse(predictions, Options(num_bins=config.num_bins), run=facts))

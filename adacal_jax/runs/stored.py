@@ -5,22 +5,24 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from adacal_jax._io.arrays import stored_array
+from adacal_jax._io import file_names
+from adacal_jax._io.arrays import stored_array, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax.analysis.results import RunFacts
 from adacal_jax.data.augment import standardize
 from adacal_jax.models import Classifier
-from adacal_jax.run_format import checkpoint, files
-from adacal_jax.run_format.checkpoint import Arrays
-from adacal_jax.run_format.records import Description, Epoch
-from adacal_jax.runs import frozen
+from adacal_jax.runs import metadata
+from adacal_jax.runs.checkpoint_arrays import Arrays, unflatten, unpack_history
+from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.identity import identity
-from adacal_jax.training.checkpoints import Checkpoints
+from adacal_jax.runs.records import Description
+from adacal_jax.training import frozen
+from adacal_jax.training.history import Epoch
 from adacal_jax.training.state import Weights
 
 
 def _last_checkpoint(folder: Path, description: Description, needed_for: str) -> Arrays:
-    arrays = Checkpoints(folder / files.CHECKPOINTS).read(description["config"]["epochs"])
+    arrays = Checkpoints(folder / file_names.CHECKPOINTS).read(description["config"]["epochs"])
     if arrays is None:
         raise UserError(
             f"The last checkpoint of {folder} is missing or damaged, and is needed for {needed_for}. "
@@ -31,64 +33,67 @@ def _last_checkpoint(folder: Path, description: Description, needed_for: str) ->
 
 
 def stored_history(folder: Path, description: Description) -> list[Epoch]:
-    """From `history.jsonl`, or where that is damaged, from the last checkpoint."""
-    history = files.read_history(folder, description["config"]["epochs"])
-    return history or checkpoint.unpack_history(
-        _last_checkpoint(folder, description, f"its damaged {files.HISTORY}")
+    """Reads the history from `history.jsonl`, or from the last checkpoint if that file is damaged."""
+    history = metadata.read_history(folder, description["config"]["epochs"])
+    return history or unpack_history(
+        _last_checkpoint(folder, description, f"its damaged {file_names.HISTORY}")
     )
 
 
+def _statistics(arrays: Arrays) -> dict[str, np.ndarray]:
+    prefix = "state:statistics:"
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _network_weights(arrays: Arrays, description: Description, model: Classifier) -> Weights:
+    data, statistics, key = description["data"], _statistics(arrays), jax.random.key(0)
+    shapes = jax.eval_shape(
+        lambda x: model.init({"params": key, "dropout": key}, standardize(x, statistics), train=False),
+        jax.ShapeDtypeStruct((2, *data["input_shape"]), data["input_dtype"]),
+    )
+    return unflatten(Weights(shapes["params"], shapes.get("batch_stats", {}), statistics), arrays)
+
+
 def stored_weights(folder: Path, description: Description, model: Classifier) -> Weights:
-    """Those that the run was validated and tested with."""
-    data = description["data"]
+    """Reads the weights that the run was validated and tested with: the averaged ones, if it has them."""
     arrays = _last_checkpoint(folder, description, "predictions")
-    key = jax.random.key(0)
     arrays |= {
         name.replace(":average:", ":", 1): array
         for name, array in arrays.items()
         if name.startswith("state:average:")
     }
-
-    def statistics() -> dict[str, np.ndarray]:
-        return {
-            name: arrays[f"state:statistics:{name}"]
-            for name in ("mean", "std")
-            if f"state:statistics:{name}" in arrays
-        }
-
-    if description["config"].get("freeze"):
-        head = {name: arrays[f"state:params:head:{name}"] for name in ("kernel", "bias")}
-        arrays = frozen.joined(
-            frozen.read_frozen(folder / files.FROZEN), Weights({"head": head}, {}, statistics())
-        )
-    sample = jax.ShapeDtypeStruct((2, *data["input_shape"]), data["input_dtype"])
-    shapes = jax.eval_shape(
-        lambda x: model.init({"params": key, "dropout": key}, standardize(x, statistics()), train=False),
-        sample,
-    )
-    return checkpoint.unflatten(
-        Weights(shapes["params"], shapes.get("batch_stats", {}), statistics()), arrays
+    if not description["config"].get("freeze"):
+        return _network_weights(arrays, description, model)
+    if not (path := folder / file_names.FROZEN).is_file():
+        raise UserError(f"{path} is missing, and holds this run's frozen backbone. Restore it from a copy.")
+    backbone = {name: stored.read() for name, stored in stored_arrays(path).items()}
+    head = {name: arrays[f"state:params:head:{name}"] for name in ("kernel", "bias")}
+    return frozen.with_head(
+        _network_weights(backbone, description, model), Weights({"head": head}, {}, _statistics(arrays))
     )
 
 
 def run_facts(description: Description, history: list[Epoch], learned_epochs: np.ndarray | None) -> RunFacts:
     settings = identity(description["config"])
     settings |= {name: Path(settings[name]).name for name in ("dataset", "pretrained") if settings[name]}
-    return RunFacts(settings, description["method"], history, learned_epochs)
+    return RunFacts(
+        settings, description["method"]["scaled"], description["method"]["steered"], history, learned_epochs
+    )
 
 
 def stored_facts(folder: Path) -> RunFacts:
-    description = files.read_description(folder)
-    learned = folder / files.LEARNED_EPOCHS
-    if not (folder / files.PREDICTIONS).is_file():
-        raise files.unfinished(folder)
+    """Reads what a run's report shows besides its predictions: settings, history and shift metrics."""
+    description = metadata.read_description(folder)
+    learned = folder / file_names.LEARNED_EPOCHS
+    if not (folder / file_names.PREDICTIONS).is_file():
+        raise metadata.unfinished(folder)
     facts = run_facts(
         description,
         stored_history(folder, description),
         stored_array(learned).read() if learned.exists() else None,
     )
     return (
-        facts._replace(shift=files.read_results(folder).get("shift"))
-        if (folder / files.RESULTS).exists()
+        facts._replace(shift=metadata.read_results(folder).get("shift"))
+        if (folder / file_names.RESULTS).exists()
         else facts
     )

@@ -1,1 +1,1 @@
-"""What `predict` does: applying a calibrator or a run to new rows."""
+"""Inference: applying a trained network or a calibrator to new rows, and exporting them."""

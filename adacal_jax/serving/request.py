@@ -4,12 +4,12 @@ import dataclasses
 import os
 from pathlib import Path
 
+from adacal_jax._io import file_names
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import local_path, make_folder
 from adacal_jax._io.settings import setting
 from adacal_jax._io.tables.writing import WRITTEN, is_writable
 from adacal_jax.predictions.reading import FileFormat
-from adacal_jax.run_format import files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class PredictFlags(FileFormat):
             raise UserError(f"--output must end in {', '.join(WRITTEN)} or .npy, and {path} does not.")
         if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
             raise UserError(f"--output would overwrite the input {path}. Choose another name.")
-        if path.resolve().name in files.ALL and files.is_run_folder(path.resolve().parent):
+        if file_names.is_run_file(path):
             raise UserError(f"--output would overwrite {path}, which is part of a run. Choose another name.")
         if os.path.lexists(path) and not self.overwrite:
             raise UserError(f"{path} exists. Choose another --output, or pass --overwrite.")

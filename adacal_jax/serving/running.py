@@ -3,22 +3,21 @@
 import numpy as np
 
 from adacal_jax._io.errors import UserError
-from adacal_jax.runs.run import load
+from adacal_jax.posthoc import Calibrator
+from adacal_jax.serving.model import ServedModel
 from adacal_jax.serving.output import Answer, write_answers
 from adacal_jax.serving.request import PredictFlags
 
 
-def apply_run(request: PredictFlags) -> list[str]:
-    """Returns the lines to show."""
+def apply_model(request: PredictFlags, model: ServedModel, calibrator: Calibrator) -> list[str]:
+    """Writes the calibrated probabilities of `--input` to `--output`. Returns the lines to print."""
     if request.score_column or request.class_columns or request.from_logits is not None:
         raise UserError(
             "--score_column, --class_columns and --from_logits are for --calibrator, and not for --workdir."
         )
-    run, source = load(request.path("workdir")), request.path("input")
+    source = request.path("input")
     output = request.checked_output(source)
-    header, blocks = run.rows(source, request.dialect)
-    answers = (
-        Answer(columns, np.asarray(run.calibrator.predict(run.network_logits(x)))) for columns, x in blocks
-    )
-    written = write_answers(output, header, [f"p_{name}" for name in run.class_names], answers)
-    return [f"Calibrator: {run.calibrator.method}", written]
+    header, blocks = model.encode(source, request.dialect)
+    answers = (Answer(columns, np.asarray(calibrator.predict(model.logits(x)))) for columns, x in blocks)
+    written = write_answers(output, header, [f"p_{name}" for name in calibrator.class_names], answers)
+    return [f"Calibrator: {calibrator.method}", written]

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from adacal_jax._io import file_names
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.analysis.draws import Resampler
 from adacal_jax.analysis.figures import compute_figures
 from adacal_jax.analysis.scores import Scored, score_rows
 from adacal_jax.posthoc.logs import probabilities
 from adacal_jax.predictions.predictions import Rows
-from adacal_jax.predictions.runs import read_run_predictions
-from adacal_jax.run_format import files
+from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.sweeps.layout import Column, finished
 from adacal_jax.sweeps.records import Record
 
@@ -43,7 +43,9 @@ def tested_rows(workdir: Path, record: Record) -> Rows:
 
 
 def with_predictions(workdir: Path, records: Sequence[Record]) -> list[Record]:
-    return [record for record in finished(records) if (workdir / record.folder / files.PREDICTIONS).exists()]
+    return [
+        record for record in finished(records) if (workdir / record.folder / file_names.PREDICTIONS).exists()
+    ]
 
 
 @on_one_thread

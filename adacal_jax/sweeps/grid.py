@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from adacal_jax._io import file_names
 from adacal_jax._io.claim import BusyError, claim
 from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
@@ -17,16 +18,16 @@ from adacal_jax._io.files import make_folder, write_json
 from adacal_jax.data import sources
 from adacal_jax.data.dataset import Splits
 from adacal_jax.methods import Method, get
-from adacal_jax.run_format import files as run_files
-from adacal_jax.run_format.records import Failure
+from adacal_jax.runs import metadata
 from adacal_jax.runs.config import Config
+from adacal_jax.runs.datasets import load_splits, stored_read_options
 from adacal_jax.runs.defaults import ResolvedConfig, resolve
 from adacal_jax.runs.description import describe_method
 from adacal_jax.runs.folder import refuse_foreign_files
 from adacal_jax.runs.identity import as_dict, folder_name
-from adacal_jax.runs.loading import load_splits, stored_read_options
+from adacal_jax.runs.records import Failure
 from adacal_jax.runs.shift import wants_shift
-from adacal_jax.runs.training_run import RUNS_FOLDER, train_on
+from adacal_jax.runs.train_run import RUNS_FOLDER, train_on
 from adacal_jax.sweeps.report import refuse_foreign_tables, write_sweep_report
 
 
@@ -56,7 +57,7 @@ class Sweep:
         ]
         lines.append(f"{list(self.runs.values()).count('done')} of {len(self.runs)} runs are done.")
         return "\n".join(
-            [self.summary, *lines, f"Report: {self.workdir / run_files.REPORT}"] if self.summary else lines
+            [self.summary, *lines, f"Report: {self.workdir / file_names.REPORT}"] if self.summary else lines
         )
 
 
@@ -89,7 +90,7 @@ def _job() -> str | None:
 
 def _failed_in_this_sweep(folder: Path, started: float) -> bool:
     """An older failure is tried again, but not one that a fellow process or task has just had."""
-    if (failure := run_files.read_failure(folder)) is None:
+    if (failure := metadata.read_failure(folder)) is None:
         return False
     return failure["time"] >= started or (_job() is not None and failure["job"] == _job())
 
@@ -103,7 +104,7 @@ def _attempt(
         if _failed_in_this_sweep(folder, started):
             return False
         refuse_foreign_files(folder)
-        done = run_files.status(folder) == "done"
+        done = metadata.status(folder) == "done"
         try:
             if not done or wants_shift(config):
                 say(f"{label} {folder.name}")
@@ -111,7 +112,7 @@ def _attempt(
                     dataclasses.replace(config, workdir=str(folder)), splits(config.dataset), claimed=True
                 )
             elif sources.is_path(config.dataset):
-                stored = run_files.read_description(folder)["data"]["fingerprint"]
+                stored = metadata.read_description(folder)["data"]["fingerprint"]
                 if stored != splits(config.dataset).fingerprint:
                     raise UserError(f"{config.dataset} has changed since this run. Choose another workdir.")
         except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
@@ -126,7 +127,7 @@ def _attempt(
                     config=as_dict(config),
                     method=describe_method(config),
                 )
-                write_json(folder / run_files.FAILURE, failure)
+                write_json(folder / file_names.FAILURE, failure)
             return False
     return True
 
@@ -173,13 +174,13 @@ def run_sweep(
     own = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
     if len(set(own.values())) < len(own):
         raise UserError(f"Give each of your methods a name of its own, not {', '.join(own.values())}.")
-    if (workdir / run_files.CONFIG).exists():
+    if (workdir / file_names.CONFIG).exists():
         raise UserError(f"{workdir} is the folder of a single run. Choose another workdir for a sweep.")
 
     runs = {workdir / folder_name(run): run for run in _configs(base, list(axes.values()), strengths)}
-    folders = run_files.run_folders(workdir) if tables_only else list(runs)
+    folders = metadata.run_folders(workdir) if tables_only else list(runs)
     if dry_run:
-        return Sweep(workdir, {folder: run_files.status(folder) for folder in folders})
+        return Sweep(workdir, {folder: metadata.status(folder) for folder in folders})
     failed = {}
     refuse_foreign_tables(workdir)
     if not tables_only:
@@ -194,4 +195,4 @@ def run_sweep(
                 if not _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:"):
                     failed[folder] = "failed"
     summary = write_sweep_report(workdir)
-    return Sweep(workdir, {folder: run_files.status(folder) for folder in folders} | failed, summary)
+    return Sweep(workdir, {folder: metadata.status(folder) for folder in folders} | failed, summary)

@@ -8,12 +8,13 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from adacal_jax._io import file_names
 from adacal_jax._io.escaping import csv_text
 from adacal_jax._io.files import Json
 from adacal_jax.methods.strength import mean_strength
-from adacal_jax.run_format import files as run_files
-from adacal_jax.run_format.records import Description, Failure
+from adacal_jax.runs import metadata
 from adacal_jax.runs.identity import setup
+from adacal_jax.runs.records import Description, Failure
 from adacal_jax.runs.stored import stored_history
 
 _METRICS = (
@@ -65,7 +66,7 @@ class Record:
 
 
 def _figures(folder: Path, description: Description) -> dict[str, float]:
-    results = run_files.read_results(folder)
+    results = metadata.read_results(folder)
     val = stored_history(folder, description)[-1]["val"]
     figures = {"temperature": results["temperature"], "val_ece": val["ece"], "val_floor": val["noise_floor"]}
     for prefix, suffix in (("", ""), ("scaled_", "_scaled")):
@@ -89,10 +90,10 @@ def _signature(description: Description) -> str:
 
 
 def read_record(folder: Path) -> Record:
-    status, fingerprint, figures = run_files.status(folder), "", {}
-    described: Description | Failure | None = run_files.read_failure(folder)
-    if described is None or (folder / run_files.CONFIG).exists():
-        described = description = run_files.read_description(folder)
+    status, fingerprint, figures = metadata.status(folder), "", {}
+    described: Description | Failure | None = metadata.read_failure(folder)
+    if described is None or (folder / file_names.CONFIG).exists():
+        described = description = metadata.read_description(folder)
         model = description["model"]
         fingerprint = "-".join(
             filter(

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from adacal_jax._io import file_names
 from adacal_jax._io.claim import claim
 from adacal_jax._io.files import atomic, refuse_to_replace, write_text
 from adacal_jax.reporting.ownership import is_our_page
 from adacal_jax.reporting.page import Picture, render
-from adacal_jax.run_format import files as run_files
+from adacal_jax.runs import metadata
 from adacal_jax.sweeps import figures
 from adacal_jax.sweeps.across_seeds import ensemble
 from adacal_jax.sweeps.layout import Column, arrange
@@ -21,7 +22,7 @@ _OURS = re.compile(r"(table_5_\d|scaling|shift|grid|differences)\.(md|csv|tex)|f
 
 def refuse_foreign_tables(workdir: Path) -> None:
     """A sweep's files are its own if its `runs.csv`, which it writes first, is there."""
-    runs, page = workdir / "runs.csv", workdir / run_files.REPORT
+    runs, page = workdir / "runs.csv", workdir / file_names.REPORT
     if not (runs.is_file() and runs.read_bytes().startswith(b"method,variant,seed,status,")):
         refuse_to_replace([runs, page, workdir / "tables"], "workdir")
     elif not is_our_page(page):
@@ -62,9 +63,9 @@ def _write_files(output: Path, tables: list[SweepTable], pictures: list[Picture]
 
 def write_sweep_report(workdir: Path) -> str:
     """Writes `report.html`, `runs.csv` and `tables/`, and returns the table of ECE as Markdown."""
-    run_files.run_folders(workdir)
+    metadata.run_folders(workdir)
     with claim(workdir, ".tables", wait=True):  # The last to write has then seen every finished run.
-        folders = run_files.run_folders(workdir)
+        folders = metadata.run_folders(workdir)
         records = list(map(read_record, folders))
         write_text(workdir / "runs.csv", records_to_csv(records))
         columns = arrange(records)
@@ -80,10 +81,10 @@ def write_sweep_report(workdir: Path) -> str:
             failures={
                 folder.name: failure["error"]
                 for folder in folders
-                if (failure := run_files.read_failure(folder))
+                if (failure := metadata.read_failure(folder))
             },
             setups={title: next(iter(column.values()))[0].setup for title, column in columns.items()},
             has_thesis=any(map(is_thesis, columns.values())),
         )
-        write_text(workdir / run_files.REPORT, page)
+        write_text(workdir / file_names.REPORT, page)
     return next(f"{table.title}\n\n{table.markdown()}" for table in tables if table.name == "table_5_2")

@@ -1,1 +1,1 @@
-"""The train step, the loop around it, sharding and checkpoints. Nothing here names a method."""
+"""Training in memory. `fit.set_up` and `fit.fit` are the entry points, and nothing here writes a file."""

@@ -11,9 +11,9 @@ from adacal_jax._io.files import jsonable
 from adacal_jax.data.batches import BatchSource
 from adacal_jax.data.dataset import Split
 from adacal_jax.devices import Devices, to_host
-from adacal_jax.run_format.records import Epoch
 from adacal_jax.training.averager import Averager
 from adacal_jax.training.dispatch import Dispatcher
+from adacal_jax.training.history import Epoch
 from adacal_jax.training.predictor import Predictor
 from adacal_jax.training.snapshot import Snapshot
 from adacal_jax.training.validation import Steerer, Validation
@@ -24,7 +24,7 @@ class DivergedError(UserError):
 
 
 class Parts(NamedTuple):
-    """What the loop works with. The test split is not among it."""
+    """The components of the training loop. The test split is deliberately not one of them."""
 
     epochs: int
     devices: Devices
@@ -34,7 +34,7 @@ class Parts(NamedTuple):
     predictor: Predictor
     validation: Validation
     steerer: Steerer
-    train: Split  # For the record of when each example is learned.
+    train: Split  # Used to track the epoch in which each example is learned.
 
 
 def run_epochs(
@@ -56,13 +56,13 @@ def run_epochs(
             )
         state = parts.steerer.steer(state, logits, parts.validation.labels)
         if last_wrong is not None:
-            right = parts.predictor.logits(state.weights, parts.train.x).argmax(1) == parts.train.y
-            last_wrong = np.where(right, last_wrong, epoch)
+            is_correct = parts.predictor.logits(state.weights, parts.train.x).argmax(1) == parts.train.y
+            last_wrong = np.where(is_correct, last_wrong, epoch)
         record = Epoch(
             epoch=epoch,
             strength=strength if parts.steerer.method.has_strength else None,
             train_loss=float(loss),
-            val=parts.validation.figures(logits),
+            val=parts.validation.metrics(logits),
             seconds=time.monotonic() - started,
         )
         snapshot = Snapshot(to_host(state), [*snapshot.history, jsonable(record)], last_wrong)

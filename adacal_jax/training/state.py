@@ -1,4 +1,4 @@
-"""What changes during a run, and where it starts."""
+"""The training state, and its initialisation."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,10 @@ from adacal_jax.models import Classifier
 
 
 class Weights(NamedTuple):
-    """All that prediction needs. `statistics` is the training inputs' mean and deviation, or empty."""
+    """The arrays that prediction needs.
+
+    `statistics` has the training inputs' `mean` and `std`, or is empty.
+    """
 
     params: ArrayTree
     batch_stats: ArrayTree
@@ -29,7 +32,7 @@ class Average(NamedTuple):
 
 @flax.struct.dataclass
 class TrainState:
-    """Everything that a step or an epoch reads or changes. Its fields are a checkpoint's names."""
+    """Everything that a step or an epoch reads or changes. Checkpoints store it under these field names."""
 
     step: jax.Array
     key: jax.Array  # Raw key data. A step's random draws derive from it and from `step`.
@@ -43,14 +46,14 @@ class TrainState:
 
     @property
     def weights(self) -> Weights:
-        """The model that is validated and served."""
+        """The weights that are validated and served: the moving average, if there is one."""
         return Weights(*(self.average or (self.params, self.batch_stats)), self.statistics)
 
 
 def first_weights(
     model: Classifier, key: jax.Array, inputs: np.ndarray, statistics: dict[str, np.ndarray]
 ) -> Weights:
-    """The model's own initialisation, for inputs like these."""
+    """Randomly initialises the model, given an example batch of `inputs`."""
 
     def init(key: jax.Array, inputs: jax.Array, statistics: dict) -> ArrayTree:
         return model.init({"params": key, "dropout": key}, standardize(inputs, statistics), train=False)
@@ -71,7 +74,7 @@ def first_state(
     controller: ArrayTree,
     averaged: bool = False,
 ) -> TrainState:
-    """The state before the first step, on the host, with no Python number that would retrace the step."""
+    """Returns the state before the first step, as typed NumPy arrays so that the step traces once."""
     state = TrainState(
         step=jnp.zeros((), jnp.int32),
         key=jax.random.key_data(key),

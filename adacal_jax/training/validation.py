@@ -1,4 +1,4 @@
-"""What happens between two epochs: validation is predicted and scored, and moves the strength."""
+"""The steps between two epochs: predict and score the validation split, then update the strength."""
 
 import dataclasses
 
@@ -28,13 +28,9 @@ class Validation:
             weights, self._batches or self._predictor.batches(self._split.x), len(self.labels)
         )
 
-    def rows(self, logits: np.ndarray) -> Rows:
-        """Without segments, since a run's calibrator must apply to inputs alone."""
+    def metrics(self, logits: np.ndarray) -> dict[str, float]:
         notes = self._split.notes
-        return Rows(logits, self.labels, notes.weights, notes.groups, ids=notes.ids)
-
-    def figures(self, logits: np.ndarray) -> dict[str, float]:
-        return epoch_figures(self.rows(logits), self._num_bins)
+        return epoch_figures(Rows(logits, self.labels, notes.weights, notes.groups), self._num_bins)
 
 
 class Steerer:
@@ -45,7 +41,7 @@ class Steerer:
         self._signal, self.controller = method.control(plan)
 
     def steer(self, state: TrainState, logits: np.ndarray, labels: np.ndarray) -> TrainState:
-        """The state with the strength for the next epoch."""
+        """Returns the state with the next epoch's strength, given the validation logits and labels."""
         before = strength, controller = to_host((state.strength, state.controller))
         signal = self._signal(jnp.asarray(logits), jnp.asarray(labels))
         after = tuple(self.controller.update(signal, controller, strength))
@@ -53,6 +49,6 @@ class Steerer:
             raise UserError(
                 f"The controller of {self.method.name} changed the shape of its strength or state."
             )
-        in_the_same_types = jax.tree.map(lambda new, old: np.asarray(new, old.dtype), after, before)
-        strength, controller = self._devices.put(in_the_same_types)
+        same_dtypes = jax.tree.map(lambda new, old: np.asarray(new, old.dtype), after, before)
+        strength, controller = self._devices.put(same_dtypes)
         return dataclasses.replace(state, strength=strength, controller=controller)

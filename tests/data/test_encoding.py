@@ -3,7 +3,7 @@ import pytest
 import tiny
 
 from adacal_jax import Config
-from adacal_jax.runs.loading import load_splits
+from adacal_jax.runs.datasets import load_splits
 
 
 @pytest.mark.filterwarnings("ignore:These columns")

@@ -6,7 +6,7 @@ import pytest
 from safetensors import numpy as safetensors
 
 from adacal_jax.models import pretrained
-from adacal_jax.models.classifier import build_pretrained
+from adacal_jax.models.pretrained import build_pretrained
 
 
 def pytorch_features(weights, images):

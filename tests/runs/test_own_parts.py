@@ -53,7 +53,7 @@ def test_given_weights_and_an_own_optimizer_are_used_and_are_part_of_the_identit
     )
     run = train(tmp_path, model=Linear().bind(GIVEN), optimizer=head_only, method="auto")
     np.testing.assert_array_equal(
-        run._weights.params["backbone"]["Dense_0"]["kernel"], GIVEN["params"]["Dense_0"]["kernel"]
+        run._model.weights.params["backbone"]["Dense_0"]["kernel"], GIVEN["params"]["Dense_0"]["kernel"]
     )
     assert run.test["accuracy"] > 0.7 and run.history[0]["strength"] != run.history[-1]["strength"]
     assert (
@@ -105,10 +105,10 @@ def test_an_nnx_backbone_is_taken_as_it_is(tmp_path):
     model = Net(0)
     run = train(tmp_path / "run", model=model, learning_rate=1e-9, average=True)
     np.testing.assert_allclose(
-        run._weights.params["backbone"]["linear.kernel"], model.linear.kernel[...], atol=1e-6
+        run._model.weights.params["backbone"]["linear.kernel"], model.linear.kernel[...], atol=1e-6
     )
     assert (
-        np.abs(run._weights.batch_stats["backbone"]["norm.var"] - 1).max() > 0.1
+        np.abs(run._model.weights.batch_stats["backbone"]["norm.var"] - 1).max() > 0.1
         and (model.norm.var[...] == 1).all()
     )
     np.testing.assert_allclose(adacal_jax.load(run.workdir, Net(1)).logits(X[:3]), saved(run)[:3], atol=1e-5)

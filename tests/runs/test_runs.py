@@ -18,8 +18,8 @@ from tensorboardX.proto.event_pb2 import Event
 import adacal_jax
 from adacal_jax import Config
 from adacal_jax.runs import folder
-from adacal_jax.runs.scalars import ScalarLog
-from adacal_jax.training.checkpoints import Checkpoints
+from adacal_jax.runs.checkpoints import Checkpoints
+from adacal_jax.runs.tensorboard_log import ScalarLog
 
 
 def train(workdir, dataset=None, model=None, **changes):
@@ -305,7 +305,7 @@ def test_mistakes_are_named_before_training(tmp_path, changes, cause):
 
 
 def test_a_backbones_nested_settings_count():
-    from adacal_jax.runs.outline import outline
+    from adacal_jax.models.outline import outline
 
     for wrap in (np.float32, lambda x: {"rate": x}, Backbone, lambda x: functools.partial(nn.Dropout, x)):
         assert outline(Backbone(wrap(0.1))) == outline(Backbone(wrap(0.1))) != outline(Backbone(wrap(0.5)))

@@ -14,7 +14,7 @@ from adacal_jax import losses, methods, metrics
 from adacal_jax.data.batches import Examples
 from adacal_jax.devices import Devices
 from adacal_jax.models import portable
-from adacal_jax.runs import preparation
+from adacal_jax.training import fit
 from adacal_jax.training.loop import run_epochs
 from adacal_jax.training.optimizer import build_optimizer, probe
 from adacal_jax.training.schedule import learning_rates, scaled_epoch
@@ -191,7 +191,7 @@ def test_the_step_lowers_for_accelerators_without_cpu_forms(model, precision, mo
             statistics,
         )
 
-    monkeypatch.setattr(preparation, "first_weights", from_shapes)
+    monkeypatch.setattr(fit, "first_weights", from_shapes)
     devices = dataclasses.replace(Devices.of(jax.devices()), platform="tpu")
     parts, start = tiny.assembled(
         shape=(8, 8, 1),

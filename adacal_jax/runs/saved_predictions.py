@@ -1,16 +1,17 @@
-"""A run's own predictions."""
+"""`predictions.npz`: a run's logits on its validation and test splits."""
 
 from pathlib import Path
 
 import numpy as np
 
+from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic
 from adacal_jax.predictions.labels import positive_class
 from adacal_jax.predictions.predictions import Predictions, Rows
-from adacal_jax.run_format import files
-from adacal_jax.run_format.records import Description
+from adacal_jax.runs import metadata
+from adacal_jax.runs.records import Description
 
 _SEGMENT = "segment:"
 
@@ -18,6 +19,7 @@ _SEGMENT = "segment:"
 def run_predictions(
     description: Description, test: Rows, val: Rows, positive_label: str | None = None
 ) -> Predictions:
+    """Wraps a run's logits as `Predictions`."""
     config, names = description["config"], description["data"]["class_names"]
     title = f"{config['method']} on {Path(config['dataset']).name}"
     return Predictions(
@@ -26,15 +28,15 @@ def run_predictions(
 
 
 def _arrays(rows: Rows) -> dict[str, np.ndarray]:
-    found = {
+    arrays = {
         "logits": rows.values,
         "labels": rows.labels,
         "weights": rows.weights,
         "groups": rows.groups,
         "ids": rows.ids,
     }
-    found |= {_SEGMENT + name: column for name, column in rows.segments.items()}
-    return {name: array for name, array in found.items() if array is not None}
+    arrays |= {_SEGMENT + name: column for name, column in rows.segments.items()}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def save_run_predictions(path: Path, predictions: Predictions) -> None:
@@ -45,18 +47,23 @@ def save_run_predictions(path: Path, predictions: Predictions) -> None:
 
 
 def read_run_predictions(folder: Path, positive_label: str | None = None) -> Predictions:
-    description = files.read_description(folder)
-    if not (folder / files.PREDICTIONS).is_file():
-        raise files.unfinished(folder)
-    arrays = {name: stored.read() for name, stored in stored_arrays(folder / files.PREDICTIONS).items()}
+    description = metadata.read_description(folder)
+    if not (folder / file_names.PREDICTIONS).is_file():
+        raise metadata.unfinished(folder)
+    arrays = {name: stored.read() for name, stored in stored_arrays(folder / file_names.PREDICTIONS).items()}
 
     def rows(prefix: str) -> Rows:
-        own = {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-        if missing := {"logits", "labels"} - own.keys():
-            raise UserError(f"{folder / files.PREDICTIONS} is damaged: it lacks {prefix}{min(missing)}.")
-        segments = {name.removeprefix(_SEGMENT): x for name, x in own.items() if name.startswith(_SEGMENT)}
+        split = {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+        if missing := {"logits", "labels"} - split.keys():
+            raise UserError(f"{folder / file_names.PREDICTIONS} is damaged: it lacks {prefix}{min(missing)}.")
+        segments = {name.removeprefix(_SEGMENT): x for name, x in split.items() if name.startswith(_SEGMENT)}
         return Rows(
-            own["logits"], own["labels"], own.get("weights"), own.get("groups"), segments, own.get("ids")
+            split["logits"],
+            split["labels"],
+            split.get("weights"),
+            split.get("groups"),
+            segments,
+            split.get("ids"),
         )
 
     return run_predictions(description, rows(""), rows("val_"), positive_label)

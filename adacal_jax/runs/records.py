@@ -1,17 +1,16 @@
-"""The records of a run folder's JSON files. They are dicts, which is how users have them too."""
+"""The types of a run folder's JSON files. They are plain dicts, as `Run` exposes them to users."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from adacal_jax._io.files import Json
 
 FORMAT_VERSION = 3  # Of `config.json` and the checkpoints.
-RESULTS_VERSION = 1
 
 
 class MethodRecord(TypedDict):
     scaled: bool
     steered: bool
-    variant: Json  # Those of the method's settings that are not its defaults.
+    variant: Json  # The method's settings that differ from its defaults.
 
 
 class DataRecord(TypedDict):
@@ -30,9 +29,9 @@ class ModelRecord(TypedDict):
     fingerprint: str
     name: str
     parameters: int
-    init: NotRequired[str]  # How the weights were first drawn, where that is not as PyTorch's layers do it.
-    weights: NotRequired[str]  # The fingerprint of given first weights.
-    card: NotRequired[Json]  # What a pretrained checkpoint says of itself.
+    init: NotRequired[str]  # The initialisation, if it differs from PyTorch's default.
+    weights: NotRequired[str]  # The fingerprint of pretrained or user-supplied initial weights.
+    card: NotRequired[Json]  # A pretrained checkpoint's architecture and preprocessing.
 
 
 class Description(TypedDict):
@@ -45,17 +44,7 @@ class Description(TypedDict):
     model: ModelRecord
     versions: dict[str, str]
     devices: Json
-    optimizer: NotRequired[list[float]]  # The signature of a user's own.
-
-
-class Epoch(TypedDict):
-    """A line of `history.jsonl`."""
-
-    epoch: int
-    strength: Any  # As trained in this epoch. `methods.strength` reads it.
-    train_loss: float
-    val: dict[str, float]
-    seconds: float
+    optimizer: NotRequired[list[float]]  # The signature of a user's own optimiser.
 
 
 class Failure(TypedDict):

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
 from adacal_jax.compat.runs import checkpoint_item
-from adacal_jax.run_format.checkpoint import Arrays
+from adacal_jax.runs.checkpoint_arrays import Arrays
 
 _KEEP = 2
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -1,38 +1,17 @@
-"""The names of a run folder's files, and reading those that are text."""
+"""Reading and validating a run folder's JSON files."""
 
 import json
 import typing
 from pathlib import Path
 
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.file_names import CONFIG, FAILURE, HISTORY, RESULTS, is_run_folder
 from adacal_jax._io.files import Json
-from adacal_jax.run_format.records import FORMAT_VERSION, RESULTS_VERSION, Description, Epoch, Failure
+from adacal_jax.compat import results
+from adacal_jax.runs.records import FORMAT_VERSION, Description, Failure
+from adacal_jax.training.history import Epoch
 
-CONFIG = "config.json"
-HISTORY = "history.jsonl"
-RESULTS = "results.json"
-PREDICTIONS = "predictions.npz"
-CALIBRATOR = "calibrator.json"
-LEARNED_EPOCHS = "learned_epochs.npy"
-FROZEN = "frozen_backbone.npz"
-REPORT = "report.html"
-CHECKPOINTS = "checkpoints"
-TENSORBOARD = "tensorboard"
-FAILURE = "failure.json"
-ALL = (
-    CONFIG,
-    HISTORY,
-    RESULTS,
-    PREDICTIONS,
-    CALIBRATOR,
-    LEARNED_EPOCHS,
-    FROZEN,
-    REPORT,
-    CHECKPOINTS,
-    TENSORBOARD,
-)
-
-# What a run cannot be opened without. A setting that is absent beyond these has its default.
+# A run cannot be opened without these. Any other missing setting takes its default.
 _NEEDED_SETTINGS = (
     "dataset",
     "method",
@@ -59,12 +38,12 @@ _NEEDED_RESULTS = (
 
 
 def _missing(content: object, record: type) -> list[str]:
-    """The keys of a `TypedDict`, and of those inside it, that `content` lacks."""
-    found = content if isinstance(content, dict) else {}
-    missing = sorted(record.__required_keys__ - found.keys())  # type: ignore[attr-defined]
+    """Lists the required keys of a `TypedDict`, nested ones included, that `content` lacks."""
+    entries = content if isinstance(content, dict) else {}
+    missing = sorted(record.__required_keys__ - entries.keys())  # type: ignore[attr-defined]
     for key, kind in record.__annotations__.items():
-        if key in found and typing.is_typeddict(kind):
-            missing += [f"{key}.{inner}" for inner in _missing(found[key], kind)]
+        if key in entries and typing.is_typeddict(kind):
+            missing += [f"{key}.{inner}" for inner in _missing(entries[key], kind)]
     return missing
 
 
@@ -105,13 +84,13 @@ def unfinished(folder: Path) -> UserError:
 def read_results(folder: Path) -> Json:
     if not (folder / RESULTS).is_file():
         raise unfinished(folder)
-    content = _read_versioned(folder / RESULTS, RESULTS_VERSION)
+    content = _read_versioned(folder / RESULTS, results.FORMAT_VERSION)
     _require(folder / RESULTS, [key for key in _NEEDED_RESULTS if key not in content])
     return content
 
 
 def read_history(folder: Path, epochs: int) -> list[Epoch] | None:
-    """The history of a finished run, or None unless it holds every epoch."""
+    """Reads `history.jsonl`. Returns None if it is missing, damaged or incomplete."""
     try:
         history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines() if line.strip()]
     except (ValueError, FileNotFoundError):
@@ -122,16 +101,12 @@ def read_history(folder: Path, epochs: int) -> list[Epoch] | None:
 
 
 def read_failure(folder: Path) -> Failure | None:
-    """None unless the folder has a `failure.json` that a sweep wrote."""
+    """Reads the `failure.json` that a sweep wrote, or returns None if there is none."""
     try:
         content = json.loads((folder / FAILURE).read_bytes())
     except (ValueError, FileNotFoundError):
         return None
     return None if _missing(content, Failure) else content
-
-
-def is_run_folder(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()
 
 
 def status(folder: Path) -> str:
@@ -144,7 +119,9 @@ def status(folder: Path) -> str:
 
 def run_folders(parent: Path) -> list[Path]:
     """The runs directly inside `parent`, finished or not."""
-    found = [folder for folder in sorted(parent.glob("*/")) if is_run_folder(folder) or read_failure(folder)]
-    if not found:
+    entries = [
+        folder for folder in sorted(parent.glob("*/")) if is_run_folder(folder) or read_failure(folder)
+    ]
+    if not entries:
         raise UserError(f"There are no run folders in {parent}.")
-    return found
+    return entries

@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from adacal_jax._io import file_names
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.opening import open_table
@@ -15,7 +16,7 @@ from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import split_dataset
 from adacal_jax.data.tabular import table_splits
 from adacal_jax.models.pretrained import read_card
-from adacal_jax.run_format import files
+from adacal_jax.runs import metadata
 from adacal_jax.runs.config import Config
 
 
@@ -24,9 +25,9 @@ def stored_read_options(folder: Path) -> Json:
 
     Empty if there is no run.
     """
-    if not files.is_run_folder(folder):
+    if not file_names.is_run_folder(folder):
         return {}
-    return upgrade_data(files.read_description(folder)).get("read_options", {})
+    return upgrade_data(metadata.read_description(folder)).get("read_options", {})
 
 
 def _options(config: Config, overrides: Json, is_resized: bool) -> DataOptions:

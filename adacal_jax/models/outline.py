@@ -1,4 +1,4 @@
-"""Telling users' models apart."""
+"""A stable text description of a user's model, which tells it from other models."""
 
 import dataclasses
 import enum
@@ -12,7 +12,7 @@ import numpy as np
 
 
 def outline(value: object) -> str:
-    """A module's class and fields as text that is the same in every process."""
+    """Returns a module's class and fields as text that is the same in every process."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         hidden = ("parent", "name") if isinstance(value, nn.Module) else ()
         fields = [field for field in dataclasses.fields(value) if field.name not in hidden]

@@ -1,4 +1,4 @@
-"""A run's network: built in, pretrained or the user's own, and the weights that it starts from."""
+"""A backbone (built in, pretrained or the user's own) together with its initial weights."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,23 +12,28 @@ from flax import nnx
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
-from adacal_jax.models import build_backbone, pretrained
-from adacal_jax.models.classifier import build_pretrained
+from adacal_jax.models import build_backbone
+from adacal_jax.models.family import Card
 from adacal_jax.models.from_nnx import FromNNX, SplitModule
-from adacal_jax.runs.config import Config
-from adacal_jax.runs.identity import as_dict
-from adacal_jax.runs.outline import outline
+from adacal_jax.models.outline import outline
+from adacal_jax.models.pretrained import build_pretrained, read_card, read_variables
 
 Variables = Mapping[str, ArrayTree]
 
 
 class Network(NamedTuple):
-    """`variables` replace the backbone's own initialisation, and `card` is a pretrained one's."""
+    """A backbone, before training.
+
+    Attributes:
+      name: identifies the architecture in `config.json`.
+      variables: initial weights that replace the backbone's random initialisation.
+      card: the architecture and preprocessing of a pretrained checkpoint.
+    """
 
     backbone: nn.Module
     name: str
     variables: Variables | None = None
-    card: pretrained.Card | None = None
+    card: Card | None = None
 
     @property
     def weights_fingerprint(self) -> str | None:
@@ -41,7 +46,7 @@ class Network(NamedTuple):
 
 
 def own_network(model: object, variables: Variables | None = None) -> Network:
-    """A bound Linen module and an NNX module bring their weights with them."""
+    """Wraps a user's Flax module. An NNX module or a bound Linen module keeps the weights that it has."""
     if isinstance(model, nnx.Module):
         if variables is not None:
             raise UserError(
@@ -68,8 +73,8 @@ def own_network(model: object, variables: Variables | None = None) -> Network:
     return Network(model, outline(model), variables)
 
 
-def built_network(settings: Json, card: pretrained.Card | None, platform: str) -> Network:
-    """The backbone that a config names, without any weights."""
+def built_network(settings: Json, card: Card | None, platform: str) -> Network:
+    """Builds the backbone that a run's settings name, without weights."""
     if card is None:
         return Network(
             build_backbone(settings["model"], settings["width"], settings["precision"], platform),
@@ -83,16 +88,15 @@ def built_network(settings: Json, card: pretrained.Card | None, platform: str) -
     )
 
 
-def network_for(config: Config, platform: str, variables: Variables | None = None) -> Network:
-    """The same with its first weights, where they are pretrained or given."""
-    if config.pretrained is None:
-        return built_network(as_dict(config), None, platform)._replace(variables=variables)
-    network = built_network(as_dict(config), pretrained.read_card(config.pretrained), platform)
-    return network._replace(variables=pretrained.read_variables(config.pretrained))
+def network_for(settings: Json, platform: str, variables: Variables | None = None) -> Network:
+    """Like `built_network`, with the pretrained weights or else with `variables`."""
+    if (source := settings["pretrained"]) is None:
+        return built_network(settings, None, platform)._replace(variables=variables)
+    return built_network(settings, read_card(source), platform)._replace(variables=read_variables(source))
 
 
-def started_from(fresh: ArrayTree, given: ArrayTree, collection: str) -> ArrayTree:
-    """The given arrays in the structure of the backbone's own, all of which they must cover."""
+def load_variables(fresh: ArrayTree, given: ArrayTree, collection: str) -> ArrayTree:
+    """Returns a tree like `fresh` filled from `given`, which must hold every array in the same shape."""
 
     def named(tree: ArrayTree) -> dict[str, np.ndarray]:
         return {
@@ -100,13 +104,13 @@ def started_from(fresh: ArrayTree, given: ArrayTree, collection: str) -> ArrayTr
             for path, leaf in jax.tree.leaves_with_path(tree)
         }
 
-    wanted, found = named(fresh), named(given)
+    wanted, supplied = named(fresh), named(given)
     for name, leaf in wanted.items():
-        if name not in found or np.shape(found[name]) != leaf.shape:
-            has = f"have shape {np.shape(found[name])}" if name in found else "lack it"
+        if name not in supplied or np.shape(supplied[name]) != leaf.shape:
+            has = f"have shape {np.shape(supplied[name])}" if name in supplied else "lack it"
             raise UserError(
                 f"The backbone has {collection}/{name} of shape {leaf.shape}, but the variables {has}."
             )
     return jax.tree.unflatten(
-        jax.tree.structure(fresh), [np.asarray(found[name], leaf.dtype) for name, leaf in wanted.items()]
+        jax.tree.structure(fresh), [np.asarray(supplied[name], leaf.dtype) for name, leaf in wanted.items()]
     )

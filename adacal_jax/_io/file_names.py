@@ -1,0 +1,36 @@
+"""The names of the files in a run folder or a report folder."""
+
+from pathlib import Path
+
+CONFIG = "config.json"
+HISTORY = "history.jsonl"
+RESULTS = "results.json"
+PREDICTIONS = "predictions.npz"
+CALIBRATOR = "calibrator.json"
+LEARNED_EPOCHS = "learned_epochs.npy"
+FROZEN = "frozen_backbone.npz"
+REPORT = "report.html"
+CHECKPOINTS = "checkpoints"
+TENSORBOARD = "tensorboard"
+FAILURE = "failure.json"
+ALL = (
+    CONFIG,
+    HISTORY,
+    RESULTS,
+    PREDICTIONS,
+    CALIBRATOR,
+    LEARNED_EPOCHS,
+    FROZEN,
+    REPORT,
+    CHECKPOINTS,
+    TENSORBOARD,
+)
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()
+
+
+def is_run_file(path: Path) -> bool:
+    """Whether writing to `path` would replace one of a run's files."""
+    return path.resolve().name in ALL and is_run_folder(path.resolve().parent)

@@ -1,0 +1,3 @@
+"""The released layout of `results.json`."""
+
+FORMAT_VERSION = 1

@@ -1,0 +1,61 @@
+"""The family of timm's ResNets."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+
+from adacal_jax._io.files import Json
+from adacal_jax.models.backbones import ImageNetResNet
+from adacal_jax.models.family import Card, Family, FineTuning
+
+# The number of blocks in each stage, and whether they are bottleneck blocks.
+_ARCHITECTURES = {
+    "resnet18": ((2, 2, 2, 2), False),
+    "resnet34": ((3, 4, 6, 3), False),
+    "resnet50": ((3, 4, 6, 3), True),
+    "resnet101": ((3, 4, 23, 3), True),
+}
+
+
+def _preprocessing(config: Json) -> Card:
+    inputs = config["pretrained_cfg"]
+    return Card(config["architecture"], inputs["input_size"][-1], tuple(inputs["mean"]), tuple(inputs["std"]))
+
+
+def _build(architecture: str, image_size: int, precision: str, platform: str) -> ImageNetResNet:
+    depths, bottleneck = _ARCHITECTURES[architecture]
+    return ImageNetResNet(
+        dtype=jnp.dtype(precision),
+        cpu_forms=platform == "cpu",
+        depths=depths,
+        bottleneck=bottleneck,
+        image_size=image_size,
+    )
+
+
+def _layers(names: list[str]) -> dict[str, tuple[str, str]]:
+    """Maps each of our layer names to timm's names for its convolution and its batch norm."""
+    layers = {"stem": ("conv1", "bn1")}
+    for name in names:
+        if match := re.fullmatch(r"(layer(\d)\.(\d+))\.(?:conv(\d)|downsample\.0)\.weight", name):
+            block, stage, place, number = match.groups()
+            ours = f"block{int(stage) - 1}_{place}"
+            if number:
+                layers[f"{ours}_conv{int(number) - 1}"] = f"{block}.conv{number}", f"{block}.bn{number}"
+            else:
+                layers[f"{ours}_shortcut"] = f"{block}.downsample.0", f"{block}.downsample.1"
+    return layers
+
+
+def _convert_weights(tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
+    params, batch_stats = {}, {}
+    for name, (conv, norm) in _layers(list(tensors)).items():
+        kernel = np.ascontiguousarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0))
+        params[name] = {"kernel": kernel, "scale": tensors[f"{norm}.weight"], "bias": tensors[f"{norm}.bias"]}
+        batch_stats[name] = {"mean": tensors[f"{norm}.running_mean"], "var": tensors[f"{norm}.running_var"]}
+    return {"params": params, "batch_stats": batch_stats}
+
+
+TIMM_RESNET = Family("timm's", tuple(_ARCHITECTURES), _preprocessing, _build, _convert_weights, FineTuning())

@@ -1,0 +1,52 @@
+"""The callbacks that connect `training.fit` to a run folder."""
+
+import contextlib
+import socket
+
+import jax
+
+from adacal_jax._io.console import say
+from adacal_jax._io.errors import UserError
+from adacal_jax.runs.checkpoint_arrays import snapshot_from_arrays
+from adacal_jax.runs.defaults import ResolvedConfig
+from adacal_jax.runs.folder import RunFolder
+from adacal_jax.training.fit import Callbacks, Setup
+from adacal_jax.training.hosts import LeadProcess
+from adacal_jax.training.progress import Progress
+from adacal_jax.training.snapshot import Snapshot
+
+
+class FolderCallbacks(Callbacks, contextlib.ExitStack):
+    """Resumes from the folder's last checkpoint, saves each epoch, and shows progress. Use it with `with`."""
+
+    def __init__(self, config: ResolvedConfig, setup: Setup, folder: RunFolder, lead: LeadProcess):
+        super().__init__()
+        self._config, self._setup, self._folder, self._lead = config, setup, folder, lead
+
+    def on_start(self, initial: Snapshot) -> Snapshot:
+        arrays = self._lead.call(self._folder.resume)
+        self._latest = initial if arrays is None else snapshot_from_arrays(arrays, initial)
+        self._lead.call(self._folder.log, self._latest.history)
+        config, mesh, done = self._config, self._setup.devices.mesh, len(self._latest.history)
+        is_shown = config.progress and self._lead.is_current
+        if is_shown:
+            start = f"Resuming after epoch {done}" if done else "Training"
+            host = f" on {socket.gethostname()}" if jax.process_count() > 1 else ""
+            say(f"{start} on {mesh.size} × {mesh.devices[0].device_kind}, in {config.workdir}{host}")
+        self._progress = Progress(config.epochs, self._setup.rates.shape[1], done, is_shown)
+        self.callback(self._progress.close)
+        self.push(self._keep_last_epoch)
+        return self._latest
+
+    def on_steps(self, count: int) -> None:
+        self._progress.steps(count)
+
+    def on_epoch(self, snapshot: Snapshot) -> None:
+        self._lead.call(self._folder.save, snapshot)
+        self._progress.epoch(snapshot.history[-1])
+        self._latest = snapshot
+
+    def _keep_last_epoch(self, _: object, error: BaseException | None, __: object) -> None:
+        """An input error, such as an image that broke since the start, must not lose a finished epoch."""
+        if isinstance(error, UserError) and self._lead.is_current:
+            self._folder.keep(self._latest)

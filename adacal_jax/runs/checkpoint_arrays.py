@@ -1,0 +1,54 @@
+"""A checkpoint's content: a flat dict of named NumPy arrays, which opens on any devices."""
+
+import json
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from adacal_jax._io.errors import UserError
+from adacal_jax.compat.runs import upgrade_checkpoint
+from adacal_jax.training.history import Epoch
+from adacal_jax.training.snapshot import Snapshot
+
+T = TypeVar("T")
+Arrays = dict[str, np.ndarray]
+
+
+def _name(path: tuple) -> str:
+    return "state:" + jax.tree_util.keystr(path, simple=True, separator=":")
+
+
+def flatten(state: object) -> Arrays:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def unflatten(template: T, arrays: Arrays) -> T:
+    """Returns a tree like `template`, filled from a checkpoint's arrays."""
+
+    def fill(path: tuple, leaf: np.ndarray) -> np.ndarray:
+        stored = arrays.get(_name(path))
+        if stored is None or stored.shape != leaf.shape:
+            raise UserError(
+                f"The checkpoint is of another model or method: it has no {_name(path)} of shape "
+                f"{leaf.shape}."
+            )
+        return stored
+
+    return jax.tree.map_with_path(fill, template)
+
+
+def snapshot_to_arrays(snapshot: Snapshot) -> Arrays:
+    history = np.frombuffer(json.dumps(snapshot.history).encode(), np.uint8)
+    arrays = flatten(snapshot.state) | {"history": history}
+    return arrays if snapshot.last_wrong is None else arrays | {"last_wrong": snapshot.last_wrong}
+
+
+def unpack_history(arrays: Arrays) -> list[Epoch]:
+    return json.loads(arrays["history"].tobytes())
+
+
+def snapshot_from_arrays(arrays: Arrays, initial: Snapshot) -> Snapshot:
+    """Restores a checkpoint of any format. `initial` is the same run's snapshot before its first step."""
+    state = unflatten(initial.state, upgrade_checkpoint(arrays, flatten(initial.state)))
+    return Snapshot(state, unpack_history(arrays), arrays.get("last_wrong"))
