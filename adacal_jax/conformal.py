@@ -16,9 +16,9 @@ from scipy import special
 
 from adacal_jax._io.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array, as_array
-from adacal_jax.posthoc.calibrator import refuse_invalid
-from adacal_jax.posthoc.fitting import checked_rows
-from adacal_jax.posthoc.logs import blocks
+from adacal_jax.metrics.log_space import blocks
+from adacal_jax.tasks.arrays import checked_rows
+from adacal_jax.tasks.values import refuse_invalid
 
 __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
 
@@ -113,7 +113,8 @@ def fit(
     _check_share(coverage, "coverage")
     if score not in _SCORES:
         raise unknown("score", score, _SCORES)
-    values, targets, given = checked_rows(probs, labels, False, weights)
+    _, rows = checked_rows(probs, labels, weights=weights)
+    values, targets, given = rows.values, rows.labels, rows.weights
     counts = np.ones(len(targets)) if given is None else given
     classes = max(values.shape[1], 2)
     own = np.concatenate(
@@ -183,7 +184,8 @@ def abstention(
     """
     _check_share(max_error, "max_error")
     _check_share(certainty, "certainty")
-    values, targets, given = checked_rows(probs, labels, False, weights)
+    _, rows = checked_rows(probs, labels, weights=weights)
+    values, targets, given = rows.values, rows.labels, rows.weights
     values = np.hstack([1 - values, values]) if values.shape[1] == 1 else values
     counts = np.ones(len(targets)) if given is None else given
     return safe_threshold(values.max(1), values.argmax(1) == targets, counts, None, max_error, certainty)

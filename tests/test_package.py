@@ -12,6 +12,7 @@ LAYERS = [
     "errors",
     "compat",
     "metrics",
+    "tasks",
     "losses",
     "mixing",
     "averaging",

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 
 from adacal_jax.analysis.comparison import Difference
-from adacal_jax.analysis.draws import Floor
 from adacal_jax.analysis.verdict import beside_floor
-from adacal_jax.analysis.version import Version
+from adacal_jax.analysis.version import ScoredPredictions
+from adacal_jax.metrics.offline.resampling import Floor
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import MAPS
 
@@ -20,13 +20,15 @@ class Effect:
     text: str
 
 
-def _error(version: Version, of_positives: bool) -> tuple[float, Floor]:
+def _error(version: ScoredPredictions, of_positives: bool) -> tuple[float, Floor]:
     if of_positives and version.positive is not None:
         return version.positive.figures.equal_mass_ece.value, version.positive.figures.noise_floor
     return version.figures.values["ece"], version.figures.floors["ece"]
 
 
-def scaling_outcome(name: str, before: Version, after: Version, of_positives: bool) -> Effect:
+def scaling_outcome(
+    name: str, before: ScoredPredictions, after: ScoredPredictions, of_positives: bool
+) -> Effect:
     """Whether scaling lowered ECE by more than ECE varies by chance."""
     (first, floor) = _error(before, of_positives)
     (second, later_floor) = _error(after, of_positives)
@@ -39,7 +41,7 @@ def scaling_outcome(name: str, before: Version, after: Version, of_positives: bo
 
 
 def calibrator_outcome(
-    calibrator: Calibrator, before: Version, after: Version, nll: Difference | None
+    calibrator: Calibrator, before: ScoredPredictions, after: ScoredPredictions, nll: Difference | None
 ) -> Effect:
     if calibrator.method == "identity" and not calibrator.cuts:
         tried = (

@@ -13,13 +13,13 @@ from adacal_jax._io.threads import on_one_thread
 from adacal_jax.analysis import advice, comparison
 from adacal_jax.analysis.calibration import Fits, can_be_fitted
 from adacal_jax.analysis.classes import base_rate, class_table
-from adacal_jax.analysis.draws import Resampler
 from adacal_jax.analysis.guarantees import guarantees
 from adacal_jax.analysis.limits import binary_limits, limits
 from adacal_jax.analysis.results import Calibrated, Rescaled, Results, RunFacts
 from adacal_jax.analysis.segments import segment_table
 from adacal_jax.analysis.verdict import overall_verdict
-from adacal_jax.analysis.version import Version
+from adacal_jax.analysis.version import ScoredPredictions
+from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.posthoc.table import METHODS
 from adacal_jax.predictions.predictions import Predictions
 
@@ -47,9 +47,9 @@ class _Analyst:
         self.notes = limits(predictions)
         self.raw = self.version(predictions, "the predictions")
 
-    def version(self, predictions: Predictions, what: str) -> Version:
+    def version(self, predictions: Predictions, what: str) -> ScoredPredictions:
         self.announce(f"Scoring {what}")
-        return Version.of(predictions, self.options.num_bins, self.resampler)
+        return ScoredPredictions.of(predictions, self.options.num_bins, self.resampler)
 
     def tempered(self, fits: Fits) -> Rescaled:
         self.announce("Fitting a temperature")
@@ -91,7 +91,7 @@ class _Analyst:
             advice.calibrator_outcome(calibrator, self.raw, version, nll),
         )
 
-    def compared(self, tested: Version, baseline: Predictions) -> comparison.Comparison:
+    def compared(self, tested: ScoredPredictions, baseline: Predictions) -> comparison.Comparison:
         return comparison.compare(
             tested, self.version(baseline, "the baseline"), baseline.name, self.resampler
         )
@@ -99,7 +99,7 @@ class _Analyst:
 
 def _ready(predictions: Predictions) -> Predictions:
     """Drops the rows of weight 0, and puts weights and groups as the figures need them."""
-    weights, notes, classes = predictions.test.weights, predictions.notes, predictions.true_classes
+    weights, notes = predictions.test.weights, predictions.notes
     if any(
         rows is not None and rows.weights is not None and not rows.weights.any()
         for rows in (predictions.test, predictions.val)
@@ -107,11 +107,8 @@ def _ready(predictions: Predictions) -> Predictions:
         raise UserError(f"Every row of {predictions.name} has weight 0.")
     if weights is not None and not weights.all():
         notes += (f"{np.sum(weights == 0):,} rows of weight 0 were left out.",)
-        classes = None if classes is None else classes[weights > 0]
-    val = None if predictions.val is None else predictions.val.ready()
-    return dataclasses.replace(
-        predictions, test=predictions.test.ready(), val=val, true_classes=classes, notes=notes
-    )
+    val = None if predictions.val is None else predictions.val.normalised()
+    return dataclasses.replace(predictions, test=predictions.test.normalised(), val=val, notes=notes)
 
 
 @on_one_thread
@@ -131,7 +128,7 @@ def analyse(
         fits = Fits(predictions, options.calibrator or "auto")
         tempered = analyst.tempered(fits)
         calibrated = analyst.calibrated(fits)
-        platt = analyst.platt(fits) if predictions.binary else None
+        platt = analyst.platt(fits) if "platt" in predictions.task.scalings else None
     tested = tempered.version if tempered and run and run.is_scaled else analyst.raw
 
     classes = class_table(predictions, tested.scored)

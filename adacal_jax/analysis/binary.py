@@ -6,15 +6,16 @@ import math
 import numpy as np
 from scipy import optimize, special
 
-from adacal_jax.analysis.draws import Floor, NullDraws, Resampler
-from adacal_jax.analysis.figures import binned_intervals, rate_interval
-from adacal_jax.analysis.outcomes import Diagram, Outcomes
+from adacal_jax.metrics.log_space import softplus
 from adacal_jax.metrics.noise import Z95
+from adacal_jax.metrics.offline.outcomes import Diagram, Outcomes
+from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.metrics.offline.summary import binned_intervals, rate_interval
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 from adacal_jax.posthoc.binary import logistic_regression
-from adacal_jax.posthoc.logs import softplus, to_logs
 from adacal_jax.posthoc.sample import Sample, finite_logs
-from adacal_jax.predictions.predictions import Rows
+from adacal_jax.tasks.task import Binary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Slope(Normal):
 
 
 @dataclasses.dataclass(frozen=True)
-class BinaryFigures:
+class BinaryMetrics:
     """One that cannot be computed is None."""
 
     count: int
@@ -65,7 +66,7 @@ class BinaryFigures:
 class PositiveClass:
     """The figures, and what plots, segments and comparisons need of the rows."""
 
-    figures: BinaryFigures
+    figures: BinaryMetrics
     outcomes: Outcomes
     diagram: Diagram
     losses: dict[str, np.ndarray]
@@ -77,7 +78,7 @@ def _errors(design: np.ndarray, odds: np.ndarray, outcomes: Outcomes) -> np.ndar
     fitted = special.expit(odds)
     information = design.T @ (design * outcomes.weighted(fitted * (1 - fitted))[:, None])
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
-    if outcomes.is_plain:
+    if outcomes.is_iid:
         return np.sqrt(np.diag(covariance))
     influence = design @ covariance * outcomes.weighted(fitted - outcomes.hits)[:, None]
     return np.array([np.linalg.norm(outcomes.by_unit(column)) for column in influence.T])
@@ -106,11 +107,11 @@ def _slope(odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | None
 
 def _rate_p_value(outcomes: Outcomes) -> float:
     """A binomial varies more than unequal probabilities of the same mean, so the plain test is cautious."""
-    if not outcomes.is_plain:
+    if not outcomes.is_iid:
         return float(special.erfc(outcomes.standard_score(outcomes.residuals.sum()) / math.sqrt(2)))
     hits = int(outcomes.hits.sum())
     count = len(outcomes)
-    mean = outcomes.chances.mean()
+    mean = outcomes.probs.mean()
     return float(min(1, 2 * special.bdtr(hits, count, mean), 2 * special.bdtr(count - hits, count, 1 - mean)))
 
 
@@ -130,14 +131,12 @@ def _ranking(odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, np.nd
     )
 
 
-def positive_class_figures(
-    rows: Rows, from_logits: bool, positive: int, num_bins: int, resampler: Resampler
+def positive_class_metrics(
+    task: Binary, rows: Rows, from_logits: bool, outcomes: Outcomes, resampler: Resampler
 ) -> PositiveClass:
-    values = rows.values[:, [1 - positive, positive]].astype(np.float64, copy=False)
-    exact = np.asarray(to_logs(values, from_logits))[:, 0]
-    odds = finite_logs(values, from_logits)[0][:, 0]
-    chances = special.expit(exact) if from_logits else values[:, 1]
-    outcomes = Outcomes(chances, rows.labels == positive, num_bins, rows.weights, rows.groups)
+    """Computes the metrics of P(positive), given the task's `outcomes` for these rows."""
+    exact, chances = task.log_odds(rows, from_logits), outcomes.probs
+    odds = finite_logs(exact[:, None], True)[0][:, 0]
     nll = np.asarray(softplus(np.where(outcomes.hits, -exact, exact)))
     nll = nll if from_logits else np.where(np.isinf(nll), -math.log(PROBABILITY_FLOOR), nll)
     losses = {"nll": nll, "squared_error": (chances - outcomes.hits) ** 2}
@@ -156,7 +155,7 @@ def positive_class_figures(
     error = Estimate(
         float(outcomes.sums(bins).ece()), *binned_intervals(outcomes, bins, resampler, "ece")["ece"]
     )
-    figures = BinaryFigures(
+    figures = BinaryMetrics(
         count=len(rows),
         positives=positives,
         accuracy=outcomes.mean((exact > 0) == outcomes.hits),

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from adacal_jax.metrics.log_space import as_logits
 from adacal_jax.posthoc.binary import logistic_regression
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.fitting import Fitter
-from adacal_jax.posthoc.logs import as_logits
 from adacal_jax.posthoc.multiclass import best_temperature
 from adacal_jax.posthoc.sample import FOLDS, finite_logs
 from adacal_jax.predictions.predictions import Predictions
@@ -30,7 +30,7 @@ class Scaling:
 def can_be_fitted(predictions: Predictions) -> bool:
     test = predictions.test
     enough = len(test) >= FEWEST_ROWS and (test.groups is None or test.groups.max() + 1 >= FOLDS)
-    return not predictions.top_label_only and (predictions.val is not None or enough)
+    return predictions.task.can_be_calibrated and (predictions.val is not None or enough)
 
 
 class Fits:
@@ -39,15 +39,7 @@ class Fits:
     def __init__(self, predictions: Predictions, method: str):
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
-        self._fitter = Fitter(
-            rows.values,
-            rows.labels,
-            predictions.from_logits,
-            method,
-            rows.weights,
-            rows.groups,
-            rows.segments,
-        )
+        self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
         self._left_out: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
         self._logs = self._fitter.sample.logs
@@ -63,7 +55,7 @@ class Fits:
             rows = np.arange(len(logs)) if fold is None else np.flatnonzero(self._fitter.folds == fold)
             logs[rows] = apply(fit, self._logs[rows], rows)
         given, logits = self._predictions, np.asarray(as_logits(logs))
-        if given.from_logits and not given.binary:
+        if given.from_logits and logs.shape[1] > 1:
             logits[np.isneginf(given.test.values)] = -np.inf
         return dataclasses.replace(given, test=given.test.with_values(logits), from_logits=True, val=None)
 
@@ -76,7 +68,10 @@ class Fits:
     def platt(self) -> tuple[Scaling, Predictions]:
         fits = [logistic_regression(rows.logs, rows) for rows in map(self._fitter.condensed, self._left_out)]
         slope, intercept = np.median([(fit.slopes[0], fit.intercept) for fit in fits], axis=0).tolist()
-        parameters = {"slope": slope, "intercept": intercept if self._predictions.positive else -intercept}
+        parameters = {
+            "slope": slope,
+            "intercept": intercept if self._predictions.task.positive else -intercept,
+        }
         scaling = Scaling(parameters, all(fit.converged for fit in fits))
         return scaling, self._applied(fits, lambda fit, logs, _: fit.slopes[0] * logs + fit.intercept)
 
@@ -85,9 +80,7 @@ class Fits:
         given = self._predictions
         fits = [self._fitter.fit(fold) for fold in self._left_out]
         kept = self._fitter.fit() if given.val is None else fits[0]
-        kept = dataclasses.replace(
-            kept, class_names=given.class_names, columns=given.columns, positive=given.positive
-        )
+        kept = dataclasses.replace(kept, columns=given.columns)
         if all(fit.method == "identity" and not fit.cuts for fit in fits):
             return kept, None
         numbers = {

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 from scipy import special
 
-from adacal_jax.analysis.outcomes import bennett_exponent
-from adacal_jax.analysis.scores import Scored
+from adacal_jax.metrics.offline.outcomes import bennett_exponent
+from adacal_jax.metrics.offline.row_scores import RowScores
 from adacal_jax.predictions.predictions import Predictions
 
 LEVEL = 0.05
@@ -30,19 +30,15 @@ class BaseRate:
     brier: float
 
 
-def _true_classes(predictions: Predictions) -> np.ndarray | None:
-    return predictions.true_classes if predictions.top_label_only else predictions.test.labels
-
-
 def base_rate(predictions: Predictions) -> BaseRate | None:
-    if (labels := _true_classes(predictions)) is None:
+    if (labels := predictions.task.true_classes(predictions.test)) is None:
         return None
     shares = np.bincount(labels, predictions.test.weights).astype(np.float64)
     shares /= shares.sum()
     return BaseRate(float(shares.max()), float(special.entr(shares).sum()), float(1 - shares @ shares))
 
 
-def _jumps(scored: Scored, labels: np.ndarray, size: int) -> np.ndarray:
+def _jumps(scored: RowScores, labels: np.ndarray, size: int) -> np.ndarray:
     """How much one independent unit adds to each class's count: a row's weight, or a whole group's."""
     top = scored.top
     weights = top.weighted(np.ones(len(top)))
@@ -54,12 +50,12 @@ def _jumps(scored: Scored, labels: np.ndarray, size: int) -> np.ndarray:
     return np.maximum(own, top.mean(unit_weights))
 
 
-def class_table(predictions: Predictions, scored: Scored) -> list[ClassRow]:
+def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
     """A class is flagged where a calibrated model would not give its count, at the 5% level over all classes.
 
     Bennett's inequality holds for counts of any size, where a normal tail flags rare classes by chance.
     """
-    if (labels := _true_classes(predictions)) is None:
+    if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
     top, size = scored.top, len(predictions.class_names)
     observed, right = (np.bincount(labels, x, size) for x in (top.weights, top.weighted(top.hits)))

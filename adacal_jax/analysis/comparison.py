@@ -6,10 +6,11 @@ import numpy as np
 
 from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
-from adacal_jax.analysis.draws import Resampler
-from adacal_jax.analysis.version import Version
+from adacal_jax.analysis.version import ScoredPredictions
 from adacal_jax.metrics.noise import Z95
+from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.tasks.task import Binary
 
 _LOWER_IS_BETTER = ("nll", "brier", "squared_error", "top_label_brier", "ece")
 _WORDS = {
@@ -42,7 +43,7 @@ class Comparison:
 
 
 def _truth(predictions: Predictions) -> np.ndarray | None:
-    numbers = predictions.true_classes if predictions.top_label_only else predictions.test.labels
+    numbers = predictions.task.true_classes(predictions.test)
     return (
         None
         if numbers is None
@@ -74,11 +75,13 @@ def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
                 f"The {what} of {baseline.name} and {predictions.name} differ, first in data row {row + 1}: "
                 f"{str(other[row])!r} and {str(one[row])!r}. {cure}"
             )
-    positive = baseline.positive
-    if baseline.binary and (theirs.labels[0] == positive) != (ours.labels[0] == predictions.positive):
-        positive = 1 - positive
+    task = baseline.task
+    if isinstance(task, Binary) and (theirs.labels[0] == task.positive) != (
+        ours.labels[0] == predictions.task.positive
+    ):
+        task = dataclasses.replace(task, positive=1 - task.positive)
     rows = dataclasses.replace(theirs, weights=ours.weights, groups=ours.groups, segments={})
-    return dataclasses.replace(baseline, test=rows, val=None, positive=positive)
+    return dataclasses.replace(baseline, task=task, test=rows, val=None)
 
 
 def _difference(name: str, model: float, baseline: float, margin: float) -> Difference:
@@ -88,13 +91,13 @@ def _difference(name: str, model: float, baseline: float, margin: float) -> Diff
     return Difference(model, baseline, change, change - margin, change + margin, better)
 
 
-def _row_scores(version: Version) -> dict[str, np.ndarray]:
+def _row_scores(version: ScoredPredictions) -> dict[str, np.ndarray]:
     top = version.scored.top
     losses = version.scored.losses if version.positive is None else version.positive.losses
-    return {"accuracy": 1.0 * top.hits, **(losses or {"top_label_brier": (top.chances - top.hits) ** 2})}
+    return {"accuracy": 1.0 * top.hits, **(losses or {"top_label_brier": (top.probs - top.hits) ** 2})}
 
 
-def _error(version: Version, resampler: Resampler) -> tuple[float, float, np.ndarray]:
+def _error(version: ScoredPredictions, resampler: Resampler) -> tuple[float, float, np.ndarray]:
     """The ECE that the report shows, its floor, and its value on each resample."""
     outcomes = version.outcomes
     if version.positive is None:
@@ -104,7 +107,9 @@ def _error(version: Version, resampler: Resampler) -> tuple[float, float, np.nda
     return float(outcomes.sums(bins).ece()), floor.mean, np.abs(resampler.gaps(outcomes, bins)).sum(1)
 
 
-def differences(model: Version, baseline: Version, resampler: Resampler) -> dict[str, Difference]:
+def differences(
+    model: ScoredPredictions, baseline: ScoredPredictions, resampler: Resampler
+) -> dict[str, Difference]:
     """Paired 95% intervals. That of ECE is widened by the difference of the floors, which is bias."""
     top, found, theirs = model.scored.top, {}, _row_scores(baseline)
     for name, scores in _row_scores(model).items():
@@ -125,7 +130,9 @@ def differences(model: Version, baseline: Version, resampler: Resampler) -> dict
     return found
 
 
-def compare(model: Version, baseline: Version, name: str, resampler: Resampler) -> Comparison:
+def compare(
+    model: ScoredPredictions, baseline: ScoredPredictions, name: str, resampler: Resampler
+) -> Comparison:
     """NLL decides, since it rewards both ranking and calibration. Without it, accuracy does."""
     found = differences(model, baseline, resampler)
     decisive = "nll" if "nll" in found else "accuracy"

@@ -5,9 +5,10 @@ import dataclasses
 import numpy as np
 
 from adacal_jax import conformal
-from adacal_jax.analysis.outcomes import Outcomes
-from adacal_jax.posthoc.logs import probabilities
-from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.metrics.log_space import probabilities
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.predictions import Predictions
 
 CERTAINTY = 0.95
 _FEWEST_ROWS = 100
@@ -73,9 +74,9 @@ def _sets(fitting: Rows, measuring: Rows, coverage: float, per_class: bool) -> S
 def _abstention(fitting: Outcomes, measuring: Outcomes, max_error: float) -> AbstentionResult:
     weights = fitting.weighted(np.ones(len(fitting)))
     safe = conformal.safe_threshold(
-        fitting.chances, fitting.hits, weights, fitting.groups, max_error, CERTAINTY
+        fitting.probs, fitting.hits, weights, fitting.groups, max_error, CERTAINTY
     )
-    kept = measuring.chances >= safe.threshold
+    kept = measuring.probs >= safe.threshold
     answered = measuring.mean(kept)
     error = measuring.mean(kept & ~measuring.hits) / answered if answered else None
     return AbstentionResult(max_error, CERTAINTY, safe.threshold if safe.answered else None, answered, error)
@@ -97,10 +98,10 @@ def guarantees(
         return part.with_values(np.asarray(probabilities(part.values))) if predictions.from_logits else part
 
     overall = per_class = None
-    if not predictions.top_label_only:
+    if predictions.task.can_be_calibrated:
         fitting, measuring = map(as_probabilities, halves)
         overall, per_class = (_sets(fitting, measuring, coverage, each) for each in (False, True))
     abstention = _abstention(top.take(halves[0]), top.take(halves[1]), max_error)
     return Guarantees(
-        "calibrated" if calibrated else "as predicted", top.is_plain, coverage, overall, per_class, abstention
+        "calibrated" if calibrated else "as predicted", top.is_iid, coverage, overall, per_class, abstention
     )

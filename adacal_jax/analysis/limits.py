@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from adacal_jax.analysis.binary import BinaryFigures
+from adacal_jax.analysis.binary import BinaryMetrics
 from adacal_jax.analysis.calibration import FEWEST_ROWS, can_be_fitted
 from adacal_jax.posthoc.sample import FOLDS
 from adacal_jax.predictions.predictions import Predictions
@@ -37,14 +37,14 @@ def _of_values(predictions: Predictions) -> list[str]:
 
 def limits(predictions: Predictions) -> list[str]:
     rows = predictions.test
-    if predictions.top_label_only:
+    if not predictions.task.can_be_calibrated:
         notes = [
             "NLL, the class-summed Brier score, classwise ECE and scaling cannot be computed from top-1 "
             "confidences."
         ]
-        labels = predictions.true_classes
     else:
-        notes, labels = _of_values(predictions), rows.labels
+        notes = _of_values(predictions)
+    labels = predictions.task.true_classes(rows)
     if labels is not None and (labels == labels[0]).all():
         notes.append(
             "All rows are of one class, so recall and calibration of the other classes cannot be computed."
@@ -57,7 +57,7 @@ def limits(predictions: Predictions) -> list[str]:
     return notes
 
 
-def binary_limits(figures: BinaryFigures) -> list[str]:
+def binary_limits(figures: BinaryMetrics) -> list[str]:
     notes = []
     if figures.slope is None:
         notes.append(

@@ -13,7 +13,7 @@ from adacal_jax.analysis.comparison import Comparison
 from adacal_jax.analysis.guarantees import Guarantees
 from adacal_jax.analysis.segments import SegmentTable
 from adacal_jax.analysis.verdict import Verdict
-from adacal_jax.analysis.version import Version
+from adacal_jax.analysis.version import ScoredPredictions
 from adacal_jax.compat.results import FORMAT_VERSION
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.predictions.predictions import Predictions
@@ -37,7 +37,7 @@ class Rescaled:
 
     scaling: Scaling
     predictions: Predictions
-    version: Version
+    version: ScoredPredictions
     outcome: Effect
 
 
@@ -47,7 +47,7 @@ class Calibrated:
 
     calibrator: Calibrator
     predictions: Predictions
-    version: Version
+    version: ScoredPredictions
     outcome: Effect
 
 
@@ -57,8 +57,8 @@ class Results:
 
     predictions: Predictions
     num_bins: int
-    raw: Version
-    tested: Version
+    raw: ScoredPredictions
+    tested: ScoredPredictions
     fitted_on: str | None
     tempered: Rescaled | None
     platt: Rescaled | None
@@ -88,7 +88,7 @@ class Results:
                     f"intervals{suffix}": figures.intervals,
                     f"floors{suffix}": figures.floors,
                 }
-        if self.predictions.binary:  # Here "scaled" is Platt scaling.
+        if self.raw.positive:  # Here "scaled" is Platt scaling.
             versions |= {
                 "_tempered": versions["_scaled"],
                 "_scaled": self.platt.version if self.platt else None,
@@ -96,7 +96,7 @@ class Results:
             found |= {
                 f"binary{suffix}": v.positive.figures for suffix, v in versions.items() if v and v.positive
             }
-            found["positive_label"] = self.predictions.class_names[self.predictions.positive]
+            found["positive_label"] = self.predictions.class_names[self.predictions.task.positive]
         return found
 
     def _fits(self) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
-from adacal_jax.analysis.outcomes import Diagram, Outcomes
+from adacal_jax.metrics.offline.outcomes import Diagram, Outcomes
 from adacal_jax.posthoc.segments import Cut
 
 LEVEL = 0.05
@@ -34,7 +34,7 @@ SegmentTable = dict[str, dict[str, Segment]]
 
 def kuiper_p_value(outcomes: Outcomes) -> float:
     """How often a calibrated model's running sum of residuals, in order of score, would range so far."""
-    places = np.unique(outcomes.chances, return_inverse=True)[1]
+    places = np.unique(outcomes.probs, return_inverse=True)[1]
     path = np.append(np.bincount(places, outcomes.residuals).cumsum(), 0)
     reach = outcomes.standard_score(np.ptp(path))
     terms = np.arange(1, 60)
@@ -57,7 +57,7 @@ def segment_table(
 
     def segment(rows: np.ndarray) -> Segment:
         own = dataclasses.replace(outcomes.take(rows), num_bins=_BINS)
-        predicted = own.mean(own.chances)
+        predicted = own.mean(own.probs)
         observed = own.mean(own.hits)
         p_value = kuiper_p_value(own)
         return Segment(
@@ -80,7 +80,7 @@ def _ratio(outcomes: Outcomes | None, rows: np.ndarray) -> float | None:
     if outcomes is None or not outcomes.hits[rows].any():
         return None
     own = outcomes.take(rows)
-    return own.mean(own.chances) / own.mean(own.hits)
+    return own.mean(own.probs) / own.mean(own.hits)
 
 
 def flagged(segments: SegmentTable) -> list[tuple[str, str, Segment]]:

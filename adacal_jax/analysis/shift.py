@@ -1,20 +1,20 @@
-"""Figures on data that is not like the training data. The temperature is that of clean validation."""
+"""MetricSet on data that is not like the training data. The temperature is that of clean validation."""
 
 import numpy as np
 
 from adacal_jax._io.files import Json
-from adacal_jax.analysis.figures import epoch_figures
-from adacal_jax.analysis.outcomes import Outcomes
-from adacal_jax.posthoc.logs import as_logits, log_softmax
-from adacal_jax.predictions.predictions import Rows
+from adacal_jax.metrics.log_space import as_logits, log_softmax
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.metrics.offline.summary import epoch_metrics
 
 SEVERITIES = range(1, 6)
 _FIGURES = ("ece", "nll", "noise_floor")
 
 
-def shifted_figures(rows: Rows, temperature: float, num_bins: int) -> Json:
+def shifted_metrics(rows: Rows, temperature: float, num_bins: int) -> Json:
     raw, scaled = (
-        epoch_figures(rows.with_values(rows.values / np.float32(t)), num_bins) for t in (1, temperature)
+        epoch_metrics(rows.with_values(rows.values / np.float32(t)), num_bins) for t in (1, temperature)
     )
     return {name: raw[name] for name in ("count", "accuracy", *_FIGURES)} | {
         f"scaled_{name}": scaled[name] for name in _FIGURES
@@ -35,7 +35,7 @@ def _doubt(logits: np.ndarray) -> np.ndarray:
     return np.exp(others).sum(1)
 
 
-def foreign_figures(own: np.ndarray, foreign: np.ndarray, temperature: float) -> Json:
+def ood_metrics(own: np.ndarray, foreign: np.ndarray, temperature: float) -> Json:
     """How well low confidence tells foreign inputs from the test split's, from the logits of both."""
     found: Json = {"count": len(foreign)}
     for prefix, divisor in (("", 1), ("scaled_", temperature)):

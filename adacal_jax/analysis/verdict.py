@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 from scipy import special
 
-from adacal_jax.analysis.binary import BinaryFigures
+from adacal_jax.analysis.binary import BinaryMetrics
 from adacal_jax.analysis.classes import BaseRate, ClassRow
-from adacal_jax.analysis.figures import Figures
 from adacal_jax.analysis.segments import SegmentTable, flagged
-from adacal_jax.analysis.version import Version
+from adacal_jax.analysis.version import ScoredPredictions
+from adacal_jax.metrics.offline.summary import MetricSet
 
 LEVEL = 0.05
 _BINARY_LEVEL = LEVEL / 3  # The binary verdict rests on three tests.
@@ -44,7 +44,7 @@ def _undetected(count: float, error: float, floor: float, most: float) -> Verdic
     )
 
 
-def _hidden_in_bins(figures: Figures) -> Verdict:
+def _hidden_in_bins(figures: MetricSet) -> Verdict:
     coarse, fine = (
         beside_floor(figures.values[name], figures.floors[name].mean) for name in ("ece", "equal_mass_ece")
     )
@@ -57,7 +57,7 @@ def _hidden_in_bins(figures: Figures) -> Verdict:
     )
 
 
-def top_label_verdict(figures: Figures) -> Verdict:
+def top_label_verdict(figures: MetricSet) -> Verdict:
     values, floors = figures.values, figures.floors
     if floors["ece"].p_value > LEVEL:
         if floors["equal_mass_ece"].p_value <= _FINER_LEVEL:
@@ -80,7 +80,7 @@ def top_label_verdict(figures: Figures) -> Verdict:
     return Verdict(kind, headline, text)
 
 
-def beyond_top_label(figures: Figures, classes: list[ClassRow]) -> str:
+def beyond_top_label(figures: MetricSet, classes: list[ClassRow]) -> str:
     """What the other probabilities add to a top-label verdict, if anything."""
     if count := sum(row.flag is not None for row in classes):
         return (
@@ -102,7 +102,7 @@ def _times(ratio: float) -> str:
     return f"{ratio:.1f} times" if ratio < 10 else f"{ratio:,.0f} times"
 
 
-def _binary_findings(figures: BinaryFigures) -> dict[str, str]:
+def _binary_findings(figures: BinaryMetrics) -> dict[str, str]:
     findings, ratio, slope = {}, figures.predicted_over_observed, figures.slope
     if figures.rate_p_value <= _BINARY_LEVEL:
         if ratio is None:
@@ -125,7 +125,7 @@ def _binary_findings(figures: BinaryFigures) -> dict[str, str]:
     return findings
 
 
-def binary_verdict(figures: BinaryFigures) -> Verdict:
+def binary_verdict(figures: BinaryMetrics) -> Verdict:
     error, floor = figures.equal_mass_ece, figures.noise_floor.mean
     if not (findings := _binary_findings(figures)):
         return _undetected(figures.count, error.value, floor, error.high)
@@ -154,7 +154,7 @@ def _with_segments(verdict: Verdict, segments: SegmentTable) -> Verdict:
     return dataclasses.replace(verdict, text=f"{verdict.text} {text}")
 
 
-def _why_useless(version: Version, base: BaseRate, best_nll: float) -> str | None:
+def _why_useless(version: ScoredPredictions, base: BaseRate, best_nll: float) -> str | None:
     """Where positives are rare, a useful model too may never put one above 50%, so its ranking decides."""
     if base.accuracy == 1:
         return None
@@ -183,7 +183,11 @@ def _why_useless(version: Version, base: BaseRate, best_nll: float) -> str | Non
 
 
 def overall_verdict(
-    version: Version, classes: list[ClassRow], segments: SegmentTable, base: BaseRate | None, best_nll: float
+    version: ScoredPredictions,
+    classes: list[ClassRow],
+    segments: SegmentTable,
+    base: BaseRate | None,
+    best_nll: float,
 ) -> Verdict:
     if version.positive is not None:
         verdict = binary_verdict(version.positive.figures)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from adacal_jax._io.cells import CERTAINLY_MISSING, MISSING, canonical, is_number, number
+from adacal_jax._io.cells import number
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import distinct
 from adacal_jax.data.dataset import Annotations
 from adacal_jax.data.options import DataOptions
+from adacal_jax.tasks.labels import Labels
 
 
 def annotations(contents: Contents, options: DataOptions) -> Annotations:
@@ -26,16 +27,10 @@ def annotations(contents: Contents, options: DataOptions) -> Annotations:
 
 
 def class_labels(contents: Contents, column: int) -> np.ndarray:
-    """Each row's class by name, in one spelling."""
-    cells, codes = distinct(contents.texts[column])
-    names = list(map(canonical, cells))
-    missing = MISSING if any(map(is_number, names)) else CERTAINLY_MISSING
-    for code, name in enumerate(names):
-        if name.casefold() in missing:
-            raise UserError(
-                f"{contents.place(int((codes == code).argmax()), column)}: the label is missing. Fill it in, "
-                "or delete the row."
-            )
+    """Returns each row's class name, with one spelling per class."""
+    labels = Labels(*distinct(contents.texts[column]), lambda row: contents.place(row, column)).normalised()
+    labels.refuse_missing()
+    names, codes = labels.names, labels.codes
     if len(set(names)) > max(20, len(codes) / 2) or (
         len(set(names)) > 20 and any(number(name) % 1 > 0 for name in names)
     ):

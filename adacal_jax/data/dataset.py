@@ -12,6 +12,8 @@ from adacal_jax._io.files import Json
 from adacal_jax.inputs.array import as_inputs
 from adacal_jax.inputs.input_type import InputType
 from adacal_jax.inputs.streamed import Inputs, Streamed
+from adacal_jax.tasks.labels import Labels
+from adacal_jax.tasks.task import numbered_classes, task_for
 
 _TITLES = {"train": "training", "val": "validation", "test": "test"}
 
@@ -95,7 +97,7 @@ class Splits:
     read_options: Json = dataclasses.field(default_factory=dict)
 
 
-def _raw_split(pair: object, name: str) -> Split:
+def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise UserError(f"The {name} split must be a pair (inputs, labels).")
     x = pair[0] if isinstance(pair[0], Streamed) else as_inputs(pair[0], name)
@@ -104,67 +106,46 @@ def _raw_split(pair: object, name: str) -> Split:
         raise UserError(
             f"The {name} split has {len(x)} inputs, so it needs {len(x)} labels, not shape {y.shape}."
         )
-    y = y.ravel()
+    labels = Labels.of_array(y.ravel(), lambda row: f"Label {row} of the {name} split")
     if y.dtype.kind == "O":
-        if missing := [row for row, label in enumerate(y) if str(label) in ("nan", "<NA>") or label is None]:
-            raise UserError(
-                f"Label {missing[0]} of the {name} split is missing. Fill it in, or drop the row."
-            )
-        y = np.array(y.tolist())
-    if y.dtype.kind in "OSU":
-        return Split(x, y.astype(str))
-    wrong = ~((y >= 0) & (y < 2**31) & (y == np.round(y.astype(np.float64))))
-    if wrong.any():
-        raise UserError(
-            f"Label {wrong.argmax()} of the {name} split is {y[wrong][0]}, not a whole number from 0."
-        )
-    return Split(x, y.astype(np.int32))
+        labels.refuse(lambda label: label in ("", "nan", "<NA>"), "is missing. Fill it in, or drop the row.")
+    if labels.positional:
+        labels.refuse(lambda label: not label.isdecimal(), "is not a whole number from 0.")
+    return x, labels
 
 
-def _class_names(given: Sequence[str] | None, seen: np.ndarray) -> tuple[str, ...]:
+def _class_names(given: Sequence[str] | None, seen: list[Labels]) -> tuple[str, ...]:
+    present = {name for labels in seen for name in labels.names}
     if given is not None:
         names = tuple(map(str, given))
-    elif seen.dtype.kind == "U":
-        names = tuple(np.unique(seen).tolist())
-    elif (present := np.unique(seen))[-1] >= len(present):
+    elif not all(labels.positional for labels in seen):
+        names = tuple(sorted(present))
+    elif absent := [name for name in numbered_classes(len(present)) if name not in present]:
         raise UserError(
-            f"Labels run up to {present[-1]}, but class {np.setdiff1d(np.arange(len(present)), present)[0]} "
+            f"Labels run up to {max(map(int, present))}, but class {absent[0]} "
             "has no training example. Number the classes from 0 without gaps, or give class_names."
         )
     else:
-        names = tuple(map(str, present))
+        names = numbered_classes(len(present))
     if len(names) < 2:
         raise UserError(f"A classifier needs two classes or more, and this data has {len(names)}.")
     return names
 
 
-def _encoded(split: Split, name: str, classes: tuple[str, ...], shape: tuple[int, ...]) -> Split:
-    if split.x.shape[1:] != shape:
-        raise UserError(f"The {name} inputs have shape {split.x.shape[1:]}, but the training inputs {shape}.")
-    y = split.y
-    if y.dtype.kind == "U":
-        index = {text: k for k, text in enumerate(classes)}
-        y = np.array([index.get(text, len(classes)) for text in y.tolist()], np.int32)
-    if (strange := y >= len(classes)).any():
-        raise UserError(
-            f"Label {strange.argmax()} of the {name} split is {split.y[strange][0]}, which is not one of the "
-            f"{len(classes)} classes."
-        )
-    return Split(split.x, y)
-
-
 def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]:
-    """The splits that the dataset has, with labels as class numbers, and the classes' names."""
-    given = [name for name in _TITLES if name == "train" or getattr(dataset, name) is not None]
-    raw = {name: _raw_split(getattr(dataset, name), _TITLES[name]) for name in given}
-    # The test labels have no say, not even in the number of classes.
+    """Validates the dataset's splits. Returns them by name with labels as indices, and the class names."""
+    present = [name for name in _TITLES if name == "train" or getattr(dataset, name) is not None]
+    raw = {name: _read_split(getattr(dataset, name), _TITLES[name]) for name in present}
+    # The test labels must not influence anything, not even the number of classes.
     classes = _class_names(
-        dataset.class_names, np.concatenate([s.y for name, s in raw.items() if name != "test"])
+        dataset.class_names, [labels for name, (_, labels) in raw.items() if name != "test"]
     )
     notes = dataset.annotations if isinstance(dataset, Annotated) else {}
-    encoded = {
-        name: _encoded(split, _TITLES[name], classes, raw["train"].x.shape[1:]) for name, split in raw.items()
-    }
-    return {
-        name: split._replace(notes=notes.get(name, Annotations())) for name, split in encoded.items()
-    }, classes
+    task, shape, splits = task_for(classes), raw["train"][0].shape[1:], {}
+    for name, (x, labels) in raw.items():
+        if x.shape[1:] != shape:
+            raise UserError(
+                f"The {_TITLES[name]} inputs have shape {x.shape[1:]}, but the training inputs {shape}."
+            )
+        splits[name] = Split(x, task.encode_labels(labels), notes.get(name, Annotations()))
+    return splits, classes

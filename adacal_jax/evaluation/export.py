@@ -13,7 +13,7 @@ from adacal_jax._io.files import Json, atomic, make_folder
 from adacal_jax._io.tables.writing import write_table
 from adacal_jax.analysis.results import Results
 from adacal_jax.evaluation.request import INPUTS, EvaluateFlags
-from adacal_jax.posthoc.logs import blocks, probabilities
+from adacal_jax.metrics.log_space import blocks, probabilities
 from adacal_jax.posthoc.table import MAPS
 from adacal_jax.predictions.predictions import Predictions
 
@@ -27,7 +27,7 @@ def check_export(path: Path, output: Path, request: EvaluateFlags, predictions: 
     """The file may be replaced if the report in `output` wrote it."""
     if path.suffix.lower() not in (".csv", ".npy", ".npz"):
         raise UserError(f"--export must name a .csv, .npy or .npz file, not {path}.")
-    if predictions.top_label_only:
+    if not predictions.task.can_be_calibrated:
         raise UserError(
             "--export needs every class's probability, and this table has top-1 confidences only."
         )
@@ -46,9 +46,7 @@ def check_export(path: Path, output: Path, request: EvaluateFlags, predictions: 
 def _exported(results: Results, request: EvaluateFlags) -> tuple[str, Predictions]:
     if request.calibrator is not None and results.calibrated is not None:
         return results.calibrated.calibrator.method, results.calibrated.predictions
-    name, plain = (
-        ("platt", results.platt) if results.predictions.binary else ("temperature", results.tempered)
-    )
+    name, plain = ("platt", results.platt) if results.raw.positive else ("temperature", results.tempered)
     if plain is None or not plain.scaling.converged:
         raise UserError("There is nothing to export: no scaling could be fitted. The report says why.")
     return name, plain.predictions

@@ -13,7 +13,7 @@ from adacal_jax.metrics.inputs import LARGEST_INT, Inputs, is_true, row_toleranc
 
 Array = jax.Array | np.ndarray
 
-_MIN_ROWS = 20
+MIN_ROWS_TO_GUESS = 20
 
 
 def detach_tensor(value: Any) -> object:
@@ -141,7 +141,7 @@ def looks_like_probabilities(values: Array) -> bool:
     return (
         not isinstance(values, jax.core.Tracer)
         and values.ndim > 1
-        and values.size >= _MIN_ROWS * values.shape[-1] > _MIN_ROWS
+        and values.size >= MIN_ROWS_TO_GUESS * values.shape[-1] > MIN_ROWS_TO_GUESS
         and is_true(values.min() >= 0)
         and is_true(abs(values.sum(-1, dtype=np.float32) - 1).max() < row_tolerance(values.shape[-1]))
     )

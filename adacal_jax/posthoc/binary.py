@@ -6,7 +6,8 @@ import numpy as np
 from scipy import optimize
 
 from adacal_jax.metrics.arguments import Array
-from adacal_jax.posthoc.logs import probabilities, softplus
+from adacal_jax.metrics.inputs import EitherArray
+from adacal_jax.metrics.log_space import probabilities, softplus
 from adacal_jax.posthoc.sample import Sample
 
 Parameters = dict[str, np.ndarray]
@@ -18,20 +19,43 @@ class Regression(NamedTuple):
     converged: bool
 
 
-def _newton(design: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, bool]:
-    def loss(fit: np.ndarray) -> float:
-        odds = design @ fit
-        return weights @ (softplus(odds) - targets * odds)
+def logistic_loss(
+    coefficients: EitherArray, design: EitherArray, targets: EitherArray, weights: EitherArray
+) -> EitherArray:
+    """The weighted NLL of a logistic regression with `[N, D]` features and `[N]` targets in [0, 1]."""
+    odds = design @ coefficients
+    return weights @ (softplus(odds) - targets * odds)
 
+
+def newton_step(
+    coefficients: EitherArray, design: EitherArray, targets: EitherArray, weights: EitherArray
+) -> EitherArray:
+    """Returns the `[D]` Newton step of `logistic_loss`, to subtract from the coefficients."""
+    fitted = probabilities((design @ coefficients)[:, None])[:, 0]
+    hessian = design.T @ (design * (weights * fitted * (1 - fitted))[:, None])
+    gradient = design.T @ (weights * (fitted - targets))
+    return design.__array_namespace__().linalg.lstsq(hessian, gradient, rcond=1e-13)[0]
+
+
+def classes_overlap(scores: EitherArray, positive: EitherArray, negative: EitherArray) -> EitherArray:
+    """Whether no threshold separates the two classes' scores. Only then is the maximum likelihood finite."""
+    xp = scores.__array_namespace__()
+
+    def reaches(one: EitherArray, other: EitherArray) -> EitherArray:
+        return xp.where(one, scores, -xp.inf).max() > xp.where(other, scores, xp.inf).min()
+
+    return reaches(positive, negative) & reaches(negative, positive)
+
+
+def _newton(design: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Newton's method with step halving. Returns the coefficients, and whether they converged."""
     fit = np.zeros(design.shape[1])
-    lowest = loss(fit)
+    lowest = logistic_loss(fit, design, targets, weights)
     for _ in range(40):
-        fitted = probabilities((design @ fit)[:, None])[:, 0]
-        hessian = design.T @ (design * (weights * fitted * (1 - fitted))[:, None])
-        step = np.linalg.lstsq(hessian, design.T @ (weights * (fitted - targets)), rcond=1e-13)[0]
+        step = newton_step(fit, design, targets, weights)
         if np.abs(step).max() < 1e-6:
             return fit - step, lowest > 1e-9
-        while (reached := loss(fit - step)) > lowest + 1e-14:
+        while (reached := logistic_loss(fit - step, design, targets, weights)) > lowest + 1e-14:
             step /= 2
         fit, lowest = fit - step, reached
     return fit, False
@@ -45,12 +69,9 @@ def logistic_regression(features: np.ndarray, sample: Sample) -> Regression:
     width = np.where(width > 1e-9, width, np.inf)
     design = np.column_stack([(features - centre) / width, np.ones(len(sample))])
     positives = sample.weights @ sample.labels
-    odds, is_positive = sample.logs[sample.weights > 0, 0], sample.labels[sample.weights > 0] == 1
-    reaches = [
-        odds[side].max(initial=-np.inf) > odds[~side].min(initial=np.inf)
-        for side in (is_positive, ~is_positive)
-    ]
-    fit, converged = _newton(design, sample.labels, weights) if all(reaches) else (np.zeros(0), False)
+    counted, is_positive = sample.weights > 0, sample.labels == 1
+    overlap = classes_overlap(sample.logs[:, 0], counted & is_positive, counted & ~is_positive)
+    fit, converged = _newton(design, sample.labels, weights) if overlap else (np.zeros(0), False)
     if not converged:
         soft = np.where(sample.labels, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2))
         fit, _ = _newton(design, soft, weights)

@@ -14,33 +14,17 @@ from jax.typing import ArrayLike
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import jsonable, local_path, write_text
 from adacal_jax.metrics.arguments import Array, as_array
-from adacal_jax.metrics.inputs import NEGATIVE_SLACK, row_tolerance
+from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.corrections import corrected
-from adacal_jax.posthoc.logs import Limits, as_logits, log_softmax, probabilities, to_logs
-from adacal_jax.posthoc.scaling import checked_form
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import MAPS
+from adacal_jax.tasks.arrays import checked_form
+from adacal_jax.tasks.values import refuse_invalid, valid_rows
 
 FORMAT_VERSION = 1
 KIND = "adacal_jax calibrator"
 _STATIC = {"static": True}
-
-
-def valid_rows(values: Array, from_logits: bool) -> Array:
-    """Which rows of `[N, K]` values or `[N, 1]` scores are what they are said to be."""
-    xp = values.__array_namespace__()
-    if from_logits:
-        return xp.isfinite(values.max(-1))
-    slack = NEGATIVE_SLACK if values.shape[-1] == 1 else row_tolerance(values.shape[-1])
-    in_range = (values.min(-1) >= -NEGATIVE_SLACK) & (values.max(-1) <= 1 + slack)
-    return in_range if values.shape[-1] == 1 else in_range & (abs(values.sum(-1) - 1) <= slack)
-
-
-def refuse_invalid(values: np.ndarray, from_logits: bool) -> None:
-    if not (valid := np.asarray(valid_rows(values, from_logits))).all():
-        wanted = "finite logits" if from_logits else "probabilities; for logits pass from_logits=True"
-        raise UserError(f"Row {valid.argmin()} is {values[valid.argmin()][:5]}, which is not {wanted}.")
 
 
 @jax.tree_util.register_dataclass

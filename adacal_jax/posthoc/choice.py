@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adacal_jax.posthoc.logs import losses
+from adacal_jax.metrics.log_space import losses
 from adacal_jax.posthoc.sample import FOLDS, Sample
 from adacal_jax.posthoc.table import MAPS
 

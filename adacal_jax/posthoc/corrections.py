@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse, special
 
 from adacal_jax.metrics.arguments import Array
-from adacal_jax.posthoc.logs import log_softmax, losses, probabilities
+from adacal_jax.metrics.log_space import log_softmax, losses, probabilities
 from adacal_jax.posthoc.multiclass import minimise
 from adacal_jax.posthoc.sample import Sample, is_masked
 

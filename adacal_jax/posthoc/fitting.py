@@ -1,36 +1,35 @@
 """From predictions and labels to a calibrator."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.threads import on_one_thread
-from adacal_jax.metrics.arguments import as_array, detach_tensor
-from adacal_jax.posthoc.calibrator import Calibrator, refuse_invalid
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.choice import Choice, CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
 from adacal_jax.posthoc.sample import Sample, finite_logs, fold_numbers, row_weights
-from adacal_jax.posthoc.scaling import checked_form
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import MAPS, candidates
+from adacal_jax.tasks.arrays import checked_rows, per_row
+from adacal_jax.tasks.task import Task
 
 
 class Fitter:
     """Fits calibrators on checked rows: on all of them, or on all but a fold."""
 
-    def __init__(
-        self,
-        values: np.ndarray,
-        labels: np.ndarray,
-        from_logits: bool,
-        method: str,
-        weights: np.ndarray | None,
-        groups: np.ndarray | None,
-        segments: Mapping[str, np.ndarray],
-    ):
+    def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
+        values, labels, weights, groups, segments = (
+            rows.values,
+            rows.labels,
+            rows.weights,
+            rows.groups,
+            rows.segments,
+        )
         logs, self.limits = finite_logs(values, from_logits)
         self.cuts = tuple(Cut.of(name, column) for name, column in segments.items())
         numbers = {cut.column: np.asarray(cut.numbers(segments[cut.column])) for cut in self.cuts}
@@ -48,8 +47,9 @@ class Fitter:
             self._names.remove("identity")
         self._validation = CrossValidation(self.sample, self.folds, self._names) if method == "auto" else None
         self._condensed: dict[int | None, Sample] = {}
-        names = tuple(map(str, range(max(values.shape[1], 2))))
-        self._blank = Calibrator("identity", {}, names, from_logits, limits=self.limits)
+        self._blank = Calibrator(
+            "identity", {}, task.class_names, from_logits, limits=self.limits, positive=task.positive
+        )
 
     def rows(self, without: int | None = None) -> Sample:
         return self.sample if without is None else self.sample.take(np.flatnonzero(self.folds != without))
@@ -85,43 +85,6 @@ def _rules_out_the_truth(values: np.ndarray, labels: np.ndarray, weights: np.nda
     return bool((own[weights > 0] == 0).any())
 
 
-def checked_rows(
-    probs: ArrayLike, labels: ArrayLike, from_logits: bool, weights: ArrayLike | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """`[N, K]` values or `[N, 1]` scores, with their labels and weights, as checked NumPy arrays."""
-    values = np.asarray(as_array(probs, "probs"))
-    targets = np.asarray(as_array(labels, "labels"))
-    if values.shape in (targets.shape, (*targets.shape, 1)):
-        values = values.reshape(-1, 1)
-    elif values.shape[:-1] == targets.shape:
-        values = np.asarray(checked_form(values, from_logits)).reshape(-1, values.shape[-1])
-    else:
-        raise UserError(
-            f"probs has shape {values.shape} and labels {targets.shape}: give [N, K] or [N], and [N]."
-        )
-    if not values.size:
-        raise UserError("There is nothing to fit on: the arrays are empty.")
-    values = values if values.dtype == np.float32 else values.astype(np.float64)
-    refuse_invalid(values, from_logits)
-    targets, classes = targets.ravel(), max(values.shape[1], 2)
-    if not (known := np.isin(targets, np.arange(classes))).all():
-        raise UserError(
-            f"Row {known.argmin()} has label {targets[known.argmin()]}, not one from 0 to {classes - 1}."
-        )
-    if weights is not None:
-        weights = _per_row(as_array(weights, "weights"), "weights", len(values)).astype(np.float64)
-        if not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
-            raise UserError("weights must be finite and 0 or more, and not all 0.")
-    return values if from_logits else values.clip(0, 1), targets.astype(np.int64), weights
-
-
-def _per_row(column: object, name: str, count: int) -> np.ndarray:
-    array = np.asarray(detach_tensor(column)).ravel()
-    if len(array) != count:
-        raise UserError(f"{name} has {len(array)} values, but there are {count} rows.")
-    return array
-
-
 @on_one_thread
 def calibrate(
     probs: ArrayLike,
@@ -151,15 +114,6 @@ def calibrate(
     >>> print(calibrator.method, calibrator.predict([0.9, 0.1]).round(2))
     temperature [0.75 0.25]
     """
-    values, targets, weights = checked_rows(probs, labels, from_logits, weights)
-    if groups is not None:
-        groups = _per_row(groups, "groups", len(values))
-        groups = groups.astype(str) if groups.dtype == object else groups
-    columns = {name: _per_row(x, "segments", len(values)) for name, x in named_columns(segments).items()}
-    found = Fitter(values, targets, from_logits, method, weights, groups, columns).fit()
-    names = tuple(map(str, class_names)) or found.class_names
-    if len(set(names)) != len(found.class_names):
-        raise UserError(
-            f"There are {len(set(names))} distinct class_names for {len(found.class_names)} classes."
-        )
-    return dataclasses.replace(found, class_names=names)
+    task, rows = checked_rows(probs, labels, from_logits, weights, groups, class_names)
+    columns = {name: per_row(x, "segments", len(rows)) for name, x in named_columns(segments).items()}
+    return Fitter(task, dataclasses.replace(rows, segments=columns), from_logits, method).fit()

@@ -7,19 +7,37 @@ import numpy as np
 from scipy import optimize
 
 from adacal_jax.metrics.arguments import Array
+from adacal_jax.metrics.inputs import EitherArray
+from adacal_jax.metrics.log_space import as_logits, blocks, log_softmax, probabilities
 from adacal_jax.posthoc.binary import Parameters
-from adacal_jax.posthoc.logs import as_logits, blocks, log_softmax, probabilities
 from adacal_jax.posthoc.sample import Sample, is_masked
-from adacal_jax.posthoc.scaling import TEMPERATURE_BOUNDS
 
+TEMPERATURE_BOUNDS = (0.01, 100.0)
 _VECTOR_PRIOR = 25.0
 _MOST_FULL_MATRIX_CLASSES = 128
 _MOST_VALUES = 10_000_000
 _VALUES_FOR_A_START = 2_000_000
 
 
+def temperature_derivatives(
+    logits: EitherArray, target: EitherArray, inverse: float | EitherArray
+) -> tuple[EitherArray, EitherArray]:
+    """Returns each row's first and second derivative of the NLL with respect to 1 / T.
+
+    Args:
+      logits: `[N, K]` finite logits, with a maximum of 0 in each row.
+      target: `[N]` the logit of the true class.
+      inverse: 1 / T.
+    """
+    xp = logits.__array_namespace__()
+    weights = xp.exp(inverse * logits)
+    total, weighted = weights.sum(1), weights * logits
+    mean = weighted.sum(1) / total
+    return mean - target, xp.einsum("nk,nk->n", weighted, logits) / total - mean**2
+
+
 def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[float, float]:
-    """The first and second derivative of the summed NLL by 1 / T."""
+    """Sums `temperature_derivatives` over the sample, with labels smoothed by `smoothing`."""
     slope = curvature = 0.0
     for rows in blocks(sample.logs):
         logs = np.asarray(as_logits(sample.logs[rows]))
@@ -27,12 +45,9 @@ def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[floa
         target = np.take_along_axis(logs, sample.labels[rows, None], 1)[:, 0]
         if smoothing:
             target = target + smoothing * (logs.mean(1, where=~is_masked(logs)) - target)
-        odds = np.exp(inverse * logs)
-        total = odds.sum(1)
-        odds *= logs
-        mean = odds.sum(1) / total
-        slope += sample.weights[rows] @ (mean - target)
-        curvature += sample.weights[rows] @ (np.einsum("nk,nk->n", odds, logs) / total - mean**2)
+        first, second = temperature_derivatives(logs, target, inverse)
+        slope += sample.weights[rows] @ first
+        curvature += sample.weights[rows] @ second
     return slope, curvature
 
 
@@ -141,9 +156,16 @@ def fit_vector(sample: Sample) -> Parameters:
     return {"scale": inverse * np.exp(offsets[0]), "bias": offsets[1]}
 
 
+def scale_classes(log_probs: EitherArray, scale: EitherArray, bias: EitherArray) -> EitherArray:
+    """Vector scaling: `scale * log_probs + bias`, with `[K]` parameters and `[..., K]` log-probabilities."""
+    shape = (1,) * (log_probs.ndim - 1) + (-1,)
+    return log_probs * scale.astype(log_probs.dtype).reshape(shape) + bias.astype(log_probs.dtype).reshape(
+        shape
+    )
+
+
 def vector(parameters: Parameters, logs: Array) -> Array:
-    scale, bias = (parameters[name].astype(logs.dtype)[None] for name in ("scale", "bias"))
-    return _like(_log_probabilities(logs) * scale + bias, logs)
+    return _like(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
 
 
 def _mixed(parameters: Parameters, logs: Array) -> Array:

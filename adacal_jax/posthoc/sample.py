@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
-from adacal_jax.posthoc.logs import Limits, blocks, to_logs
+from adacal_jax.metrics.log_space import Limits, blocks, to_logs
 
 FOLDS = 5
-_MASKED = -1e9  # As good as -inf in a softmax, and 0 times it is 0.
+MASKED_LOGIT = -1e9  # As good as -inf in a softmax, and 0 times it is 0.
 _MOST_FLOAT64_VALUES = 200_000
 _MOST_SEPARATE_SCORES = 100_000
 _CELLS_A_UNIT = 256
@@ -74,11 +74,11 @@ def finite_logs(
     limits = Limits.of(logs, from_logits) if limits is None else limits
     for rows in blocks(logs):
         logs[rows] = limits.applied(logs[rows], from_logits)
-    return (logs if width == 1 else np.maximum(logs, _MASKED, out=logs)), limits
+    return (logs if width == 1 else np.maximum(logs, MASKED_LOGIT, out=logs)), limits
 
 
 def is_masked(logs: EitherArray) -> EitherArray:
-    return logs <= _MASKED
+    return logs <= MASKED_LOGIT
 
 
 def row_weights(logs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

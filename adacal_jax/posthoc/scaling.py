@@ -1,7 +1,6 @@
 """Temperature, Platt and vector scaling, with fits that run under `jit`."""
 
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +9,15 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
-from adacal_jax.metrics.arguments import Array, as_array, looks_like_probabilities, prepare, subtract_row_max
-from adacal_jax.metrics.inputs import NEGATIVE_SLACK, Inputs, TopPredictions
+from adacal_jax.metrics.arguments import as_array, prepare
+from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
-
-TEMPERATURE_BOUNDS = (0.01, 100.0)
-
-
-def checked_form(values: ArrayLike, from_logits: bool) -> Array:
-    """Logits are the default here and probabilities in `metrics`, so the two are easily mixed up."""
-    values = as_array(values, "The logits" if from_logits else "The probabilities")
-    if from_logits and looks_like_probabilities(values):
-        warnings.warn(
-            "These values are taken as logits, but they look like probabilities, for which the result is "
-            "wrong. Pass logits, or fit with from_logits=False.",
-            stacklevel=3,
-        )
-    return subtract_row_max(values) if from_logits else values
+from adacal_jax.posthoc.binary import classes_overlap, logistic_loss, newton_step
+from adacal_jax.posthoc.multiclass import TEMPERATURE_BOUNDS, scale_classes, temperature_derivatives
+from adacal_jax.posthoc.sample import MASKED_LOGIT
+from adacal_jax.tasks.arrays import checked_form
+from adacal_jax.tasks.values import in_unit_range
 
 
 def as_logits(values: ArrayLike, from_logits: bool) -> jax.Array:
@@ -35,7 +25,7 @@ def as_logits(values: ArrayLike, from_logits: bool) -> jax.Array:
     values = jnp.asarray(values, jnp.float32)
     if from_logits:
         return values
-    valid = (values >= -NEGATIVE_SLACK) & (values <= 1.05)
+    valid = in_unit_range(values, values.shape[-1] if values.ndim else 1)
     return jnp.where(valid, jnp.log(jnp.maximum(values, PROBABILITY_FLOOR)), jnp.nan)
 
 
@@ -104,13 +94,12 @@ def _usable_logits(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.
 
 def _fit_temperature(inputs: Inputs, top: TopPredictions) -> Temperature:
     logits, _ = _usable_logits(inputs, top)
-    logits = logits - logits.max(1, keepdims=True)
-    lead = logits - inputs.at_label(logits)[:, None]
+    logits = jnp.maximum(logits - logits.max(1, keepdims=True), MASKED_LOGIT)
+    target = inputs.at_label(logits)
 
     def slope(log_t: jax.Array) -> jax.Array:
-        """d NLL / d (1 / T), which falls as T rises: the NLL is convex in 1 / T."""
-        weights = jnp.exp(logits * jnp.exp(-log_t))
-        return (jnp.where(weights > 0, weights * lead, 0).sum(1) / weights.sum(1)).sum()
+        """d NLL / d (1 / T). The NLL is convex in 1 / T, so this falls as T rises."""
+        return temperature_derivatives(logits, target, jnp.exp(-log_t))[0].sum()
 
     def halve(_: int, bracket: jax.Array) -> jax.Array:
         middle = bracket.mean()
@@ -144,35 +133,23 @@ def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logi
     odds = jnp.where(top.mask, log_odds.ravel(), 0)
     centre = top.mean(odds)
     width = jnp.maximum(jnp.sqrt(top.mean((odds - centre) ** 2)), 1e-6)
-    x, y = (odds - centre) / width, top.correct
-
-    def loss(fit: jax.Array) -> jax.Array:
-        return top.mean(jax.nn.softplus(jnp.where(y, -1, 1) * (fit[0] * x + fit[1])))
-
-    def newton_step(fit: jax.Array) -> jax.Array:
-        p = jax.nn.sigmoid(fit[0] * x + fit[1])
-        g0, g1 = top.mean((p - y) * x), top.mean(p - y)
-        a, b, c = (top.mean(p * (1 - p) * x**power) for power in (2, 1, 0))
-        a, c = a + 1e-12, c + 1e-12
-        return jnp.nan_to_num(jnp.stack([c * g0 - b * g1, a * g1 - b * g0]) / (a * c - b * b))
+    design = jnp.stack([(odds - centre) / width, jnp.ones_like(odds)], 1)
+    data = design, top.correct.astype(jnp.float32), top.mask / top.count.astype(jnp.float32)
 
     def improve(_: int, fit: jax.Array) -> jax.Array:
-        """Takes the longest part of Newton's step that does not raise the loss."""
-        tries = fit[None] - 0.25 ** jnp.arange(6)[:, None] * newton_step(fit)[None]
-        fine = jax.vmap(loss)(tries) <= loss(fit) * (1 + 1e-6)
-        return jnp.where(fine.any(), tries[fine.argmax()], fit)
+        """Takes the longest fraction of the Newton step that does not raise the loss."""
+        tries = fit[None] - 0.25 ** jnp.arange(6)[:, None] * jnp.nan_to_num(newton_step(fit, *data))[None]
+        is_better = jax.vmap(lambda x: logistic_loss(x, *data))(tries) <= logistic_loss(fit, *data) * (
+            1 + 1e-6
+        )
+        return jnp.where(is_better.any(), tries[is_better.argmax()], fit)
 
-    fit = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
-
-    # There is a finite optimum only where each outcome's scores reach into the other's.
-    def reaches(one: jax.Array, other: jax.Array) -> jax.Array:
-        return jnp.where(one, odds, -jnp.inf).max() > jnp.where(other, odds, jnp.inf).min()
-
-    overlap = reaches(y, top.mask & ~y) & reaches(top.mask & ~y, y)
+    with jax.default_matmul_precision("highest"):
+        fit = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
+        converged = jnp.abs(newton_step(fit, *data)).max() < 1e-3
+    converged &= classes_overlap(odds, top.correct, top.mask & ~top.correct)
     slope = fit[0] / width
-    return Platt(
-        slope, fit[1] - slope * centre, overlap & (jnp.abs(newton_step(fit)).max() < 1e-3), from_logits
-    )
+    return Platt(slope, fit[1] - slope * centre, converged, from_logits)
 
 
 def fit_platt(
@@ -196,8 +173,7 @@ def fit_platt(
 
 def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     impossible = log_probs == -jnp.inf
-    scale, bias = (jnp.broadcast_to(x, log_probs.shape) for x in (scale, bias))
-    return jnp.where(impossible, -jnp.inf, jnp.where(impossible, 0, log_probs) * scale + bias)
+    return jnp.where(impossible, -jnp.inf, scale_classes(jnp.where(impossible, 0, log_probs), scale, bias))
 
 
 def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> VectorScaling:

@@ -10,23 +10,23 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.arrays import Stored, stored_array, stored_arrays
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.tables.table import distinct, listed, to_column
+from adacal_jax._io.tables.table import listed
 from adacal_jax.metrics.arguments import as_array, detach_tensor
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note
-from adacal_jax.predictions.labels import Labels
-from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.predictions.labels import ignored_rows, renamed
+from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.validation import with_validation
+from adacal_jax.tasks.arrays import checked_weights
+from adacal_jax.tasks.labels import Labels
 
 
 def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOptions) -> Labels:
     def place(row: int) -> str:
         return f"{name}, label of row {rows[row]} (from 0)"
 
-    if labels.dtype.kind in "biuf":
-        present, codes = np.unique(labels, return_inverse=True)
-        return Labels.of(present.tolist(), codes, place, reading)._replace(positional=True)
-    return Labels.of(*distinct(to_column(labels.astype(str).tolist())), place, reading)
+    return renamed(Labels.of_array(labels, place), reading)
 
 
 def _beside(
@@ -44,9 +44,7 @@ def _beside(
 
     weights = None
     if reading.weight_column:
-        weights = np.asarray(as_array(column(reading.weight_column), "The weights"), np.float64)
-        if not (np.isfinite(weights) & (weights >= 0)).all():
-            raise UserError(f"The weights of {name} must be finite, and 0 or more.")
+        weights = checked_weights(column(reading.weight_column), len(rows))
     groups = column(reading.group_column) if reading.group_column else None
     segments = {key: column(key) for key in reading.segment_columns or ()}
     return Rows(rows.values, rows.labels, weights, groups, segments)
@@ -79,7 +77,7 @@ def from_arrays(
             "save their argmax."
         )
     values, labels = values.reshape(len(values), -1), labels.ravel()
-    kept = ~_labels(name, labels, np.arange(len(labels)), reading).ignored(reading)
+    kept = ~ignored_rows(_labels(name, labels, np.arange(len(labels)), reading), reading)
     rows = np.flatnonzero(kept)
 
     def place(row: int, column: int | None) -> str:

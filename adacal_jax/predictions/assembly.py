@@ -8,10 +8,13 @@ from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
 from adacal_jax.metrics.arguments import subtract_row_max
-from adacal_jax.predictions.labels import Labels, binary_outcomes, class_indices, positive_class
-from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.labels import IGNORE_MISSING, binary_task, class_indices
+from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.predictions.values import Place, checked_values, two_columns
+from adacal_jax.tasks.labels import Labels
+from adacal_jax.tasks.task import Binary, Task, positive_class, task_for
+from adacal_jax.tasks.values import Place, checked_values, two_columns
 
 
 def _names(source: str, own: Sequence[str], count: int, reading: ReadOptions) -> list[str]:
@@ -36,19 +39,18 @@ def assemble(
     reading: ReadOptions,
 ) -> Predictions:
     """Predictions from `[N, K]` values, or from binary scores `[N, 1]`."""
-    labels.refuse_missing()
+    labels.refuse_missing(IGNORE_MISSING)
     values, notes = checked_values(values, logits, place)
+    task: Task
     if values.shape[1] == 1:
-        indices, names = binary_outcomes(labels, reading.positive_label)
-        values, positive = two_columns(values, logits), 1
+        task = binary_task(labels, reading.positive_label)
+        values, indices = two_columns(values, logits), task.encode_labels(labels._replace(positional=False))
     else:
         names = _names(source, names, values.shape[1], reading)
-        indices = class_indices(labels, names, values.argmax(1), reading.first_label)
-        positive = positive_class(source, names, reading.positive_label)
+        task = task_for(names, positive_class(source, names, reading.positive_label))
+        indices = class_indices(labels, task, values.argmax(1), reading.first_label)
         values = np.asarray(subtract_row_max(values)) if logits else values
-    return Predictions(
-        source, Rows(values, indices), logits, tuple(names), positive=positive, notes=tuple(notes)
-    )
+    return Predictions(source, task, Rows(values, indices), logits, notes=tuple(notes))
 
 
 def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:
@@ -66,13 +68,13 @@ def refuse_doubtful_order(found: Predictions, labels: Labels, reading: ReadOptio
     if by_name or labels.positional or reading.class_columns or reading.class_names:
         return
     values, truth = found.test.values, found.test.labels
-    if found.binary:
+    if isinstance(found.task, Binary):
         lead = (values[:, 1] - values[:, 0]).clip(-50, 50)
         second = truth == 1
         if not 0 < second.sum() < len(second) or not lead.std():
             return
         evidence = np.corrcoef(lead, second)[0, 1] * len(lead) ** 0.5
-        doubtful = evidence < (2 if reading.positive_label is not None and found.positive == 0 else 0)
+        doubtful = evidence < (2 if reading.positive_label is not None and found.task.positive == 0 else 0)
     else:
         pairs, counts = np.unique(np.stack([truth, values.argmax(1)]), axis=1, return_counts=True)
         usual = np.zeros(values.shape[1], np.int64)

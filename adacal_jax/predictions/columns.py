@@ -11,9 +11,8 @@ import numpy as np
 from adacal_jax._io.cells import canonical, is_missing, key, number
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
+from adacal_jax.metrics.arguments import MIN_ROWS_TO_GUESS
 from adacal_jax.predictions.reading import ReadOptions
-
-_TELLING_ROWS = 20
 
 
 class Kind(enum.Enum):
@@ -132,7 +131,7 @@ class _Finder:
         ]
         if (
             label in flags
-            and len(self.numbers) >= _TELLING_ROWS
+            and len(self.numbers) >= MIN_ROWS_TO_GUESS
             and (self.numbers[:, [label, *rest]].sum(1) == 1).all()
             and rest
         ):
@@ -197,7 +196,7 @@ class _Finder:
             # Never under a half, as a confidence: is any column a prediction?
             labels = set(self.cells(truth[0]))
             alike = (i for i in self.free if i not in scores and set(self.cells(i)) == labels)
-            prediction = next(alike, None) if len(self.numbers) >= _TELLING_ROWS else None
+            prediction = next(alike, None) if len(self.numbers) >= MIN_ROWS_TO_GUESS else None
         return Columns(Kind.SCORE if prediction is None else Kind.UNSETTLED, truth, scores, prediction)
 
     def predictions(self, truth: list[int]) -> Columns:

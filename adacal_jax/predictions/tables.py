@@ -10,13 +10,16 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import TableReader, distinct, listed, numbers
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note, refuse_doubtful_order
 from adacal_jax.predictions.columns import Columns, Kind, find_columns
-from adacal_jax.predictions.labels import Labels, binary_outcomes, usual_pair
-from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.predictions.labels import IGNORE_MISSING, binary_task, ignored_rows, renamed
+from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.top_label import compare
-from adacal_jax.predictions.values import checked_values
+from adacal_jax.tasks.labels import Labels, usual_pair
+from adacal_jax.tasks.task import TopLabel
+from adacal_jax.tasks.values import checked_values
 
 
 class _Interpreter:
@@ -36,7 +39,7 @@ class _Interpreter:
             *found.maybe_weights,
         ]
         self.contents = Contents.read(table, found.values, [*found.truth, *found.twins, *beside], check_size)
-        ignored = self.truth().ignored(reading)
+        ignored = ignored_rows(self.truth(), reading)
         if ignored.any():
             self.contents = self.contents.take(np.flatnonzero(~ignored))
         self.notes = (*table.notes, *ignored_note(ignored.sum(), reading))
@@ -46,9 +49,8 @@ class _Interpreter:
         return self.contents.place(row, None if column is None else self.columns.values[column])
 
     def labels(self, column: int) -> Labels:
-        return Labels.of(
-            *distinct(self.contents.texts[column]), lambda row: self.contents.place(row, column), self.reading
-        )
+        labels = Labels(*distinct(self.contents.texts[column]), lambda row: self.contents.place(row, column))
+        return renamed(labels, self.reading)
 
     def truth(self) -> Labels:
         if len(self.columns.truth) == 1:
@@ -163,11 +165,12 @@ class _Interpreter:
             )
         confidence = checked_values(self.contents.values, False, self.place)[0][:, 0]
         truth = self.truth()
-        truth.refuse_missing()
+        truth.refuse_missing(IGNORE_MISSING)
         if self.columns.prediction is None:
-            return Predictions(self.title, Rows(confidence, binary_outcomes(truth, None)[0]))
+            correct = binary_task(truth, None).encode_labels(truth)
+            return Predictions(self.title, TopLabel(()), Rows(confidence, correct))
         predicted = self.labels(self.columns.prediction)
-        predicted.refuse_missing()
+        predicted.refuse_missing(IGNORE_MISSING)
         correct, true_classes, class_names = compare(truth, predicted, self.reading)
         if len(class_names) == 2 and confidence.min() < 0.495 and not self.reading.confidence_column:
             raise UserError(
@@ -178,7 +181,7 @@ class _Interpreter:
                 "confidence all the same, with --confidence_column."
             )
         return Predictions(
-            self.title, Rows(confidence, correct), class_names=class_names, true_classes=true_classes
+            self.title, TopLabel(class_names), Rows(confidence, correct, true_classes=true_classes)
         )
 
     def predictions(self) -> Predictions:
@@ -215,7 +218,9 @@ def _description(table: TableReader, columns: Columns, found: Predictions) -> st
     else:
         values = "confidence"
     roles: dict[str, Sequence[int | None] | None] = {
-        "correct" if found.top_label_only and columns.prediction is None else "truth": columns.truth,
+        "correct"
+        if columns.kind is Kind.TOP_LABEL and columns.prediction is None
+        else "truth": columns.truth,
         "predicted": [columns.prediction],
         values: columns.values,
         "weights": [columns.weight],

@@ -9,12 +9,12 @@ from adacal_jax.predictions.predictions import Predictions
 
 
 def with_validation(test: Predictions, val: Predictions) -> Predictions:
-    if test.top_label_only:
+    if not test.task.can_be_calibrated:
         raise UserError(
             f"{test.name} holds top-1 confidences only, which cannot be rescaled. "
             "Leave the validation data out."
         )
-    if (test.from_logits, test.class_names, val.top_label_only) != (val.from_logits, val.class_names, False):
+    if (test.from_logits, test.task) != (val.from_logits, val.task):
         raise UserError(
             f"{val.name} must have the form of {test.name}: the same classes in the same order, "
             "and both logits or both not."

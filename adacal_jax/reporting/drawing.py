@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullFormatter, NullLocator
 
-from adacal_jax.analysis.outcomes import Diagram
+from adacal_jax.metrics.offline.outcomes import Diagram
 
 BLUE, RED, GREY = "#2b6cb0", "#c53030", "#718096"
 PERCENT = FuncFormatter(lambda value, _: f"{100 * value:g}%")

@@ -9,7 +9,7 @@ from adacal_jax._io.files import Json
 from adacal_jax.analysis.results import Results, RunFacts
 from adacal_jax.analysis.segments import SegmentTable
 from adacal_jax.analysis.verdict import beside_floor
-from adacal_jax.analysis.version import Version
+from adacal_jax.analysis.version import ScoredPredictions
 from adacal_jax.reporting import drawing, run_plots
 from adacal_jax.reporting.page import Picture, stacked
 from adacal_jax.reporting.summary import calibrator_adds_to
@@ -17,10 +17,10 @@ from adacal_jax.reporting.summary import calibrator_adds_to
 _MOST_SEGMENTS = 12
 
 
-def _shown_versions(results: Results) -> dict[str, tuple[str, Version]]:
+def _shown_versions(results: Results) -> dict[str, tuple[str, ScoredPredictions]]:
     """By file name: the model as it is, after plain scaling, and after the calibrator if that differs."""
     shown = {"reliability": ("As predicted", results.raw)}
-    plain = "platt" if results.predictions.binary and results.run is None else "temperature"
+    plain = "platt" if results.raw.positive and results.run is None else "temperature"
     if plain == "platt" and results.platt is not None:
         shown["reliability_scaled"] = ("Platt-scaled", results.platt.version)
     elif plain == "temperature" and results.tempered is not None:
@@ -140,7 +140,7 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 
 
 def all_pictures(results: Results) -> Iterator[Picture]:
-    yield from _binary_diagrams(results) if results.predictions.binary else _top_label_diagrams(results)
+    yield from _binary_diagrams(results) if results.raw.positive else _top_label_diagrams(results)
     yield _risk_coverage(results)
     if results.segments:
         yield _segment_diagrams(results.segments)

@@ -8,10 +8,10 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 
 from adacal_jax import metrics
-from adacal_jax.analysis.figures import risk_coverage
-from adacal_jax.analysis.outcomes import Diagram
 from adacal_jax.metrics.arguments import prepare
 from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.offline.outcomes import Diagram
+from adacal_jax.metrics.offline.summary import risk_coverage
 from adacal_jax.metrics.ranking import ThresholdCounts, confidence_curve
 from adacal_jax.reporting import drawing
 

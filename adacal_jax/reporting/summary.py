@@ -185,7 +185,7 @@ def summaries(results: Json, is_run: bool) -> list[tuple[str, Summary]]:
     """The main table and then the lesser ones, each with its title."""
     top = top_label_summary(results)
     if "binary" not in results:
-        return [("Figures", top.part(slice(MAIN_ROWS))), ("More figures", top.part(slice(MAIN_ROWS, None)))]
+        return [("Metrics", top.part(slice(MAIN_ROWS))), ("More figures", top.part(slice(MAIN_ROWS, None)))]
     return [
         ("The positive class", binary_summary(results, is_run)),
         *([("The top label", top)] if is_run else []),

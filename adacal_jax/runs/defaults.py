@@ -70,10 +70,11 @@ def optimizer_settings(config: Config) -> OptimizerSettings:
 
 
 def training_settings(config: ResolvedConfig) -> TrainingSettings:
-    shared: Json = {field.name: getattr(config, field.name) for field in dataclasses.fields(TrainingSettings)}
-    return TrainingSettings(
-        **shared | {"method": methods.get(config.method), "optimizer": optimizer_settings(config)}
-    )
+    settings: Json = {
+        field.name: getattr(config, field.name) for field in dataclasses.fields(TrainingSettings)
+    }
+    settings.update(method=methods.get(config.method), optimizer=optimizer_settings(config))
+    return TrainingSettings(**settings)
 
 
 def _optimizer_defaults(config: Config, fine_tuning: FineTuning | None) -> Json:

@@ -17,10 +17,10 @@ from adacal_jax._io.tables.table import Dialect
 from adacal_jax.compat.runs import upgrade_data
 from adacal_jax.inputs.input_type import InputBlocks
 from adacal_jax.inputs.registry import load_input_type
+from adacal_jax.metrics.log_space import probabilities
 from adacal_jax.models import Classifier
 from adacal_jax.models.family import Card
 from adacal_jax.models.network import Network, built_network, own_network
-from adacal_jax.posthoc.logs import probabilities
 from adacal_jax.reporting.sections import shift_section
 from adacal_jax.reporting.summary import closing_table
 from adacal_jax.runs import metadata

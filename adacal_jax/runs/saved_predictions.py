@@ -8,10 +8,11 @@ from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic
-from adacal_jax.predictions.labels import positive_class
-from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.runs import metadata
 from adacal_jax.runs.records import Description
+from adacal_jax.tasks.task import positive_class, task_for
 
 _SEGMENT = "segment:"
 
@@ -22,9 +23,7 @@ def run_predictions(
     """Wraps a run's logits as `Predictions`."""
     config, names = description["config"], description["data"]["class_names"]
     title = f"{config['method']} on {Path(config['dataset']).name}"
-    return Predictions(
-        title, test, True, tuple(names), val, positive=positive_class(title, names, positive_label)
-    )
+    return Predictions(title, task_for(names, positive_class(title, names, positive_label)), test, True, val)
 
 
 def _arrays(rows: Rows) -> dict[str, np.ndarray]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import mapped_array, stored_arrays
-from adacal_jax._io.cells import canonical
 from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, jsonable, local_path, write_json
@@ -21,17 +20,19 @@ from adacal_jax.data.splitting import stratified
 from adacal_jax.data.tabular import label_column
 from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.streamed import in_batches
-from adacal_jax.predictions.predictions import Rows
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.reporting.report import render_report
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.run import Run
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_facts
+from adacal_jax.tasks.labels import Labels
+from adacal_jax.tasks.task import task_for
 
 _PUBLISHED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
 _BLOCK_VALUES = 2_000_000
 
-Scored = Iterator[tuple[str, int, Rows]]  # A corruption, its severity, and the logits under it.
+CorruptedRows = Iterator[tuple[str, int, Rows]]  # A corruption, its severity, and the logits under it.
 
 
 def wants_shift(config: Config) -> bool:
@@ -64,7 +65,7 @@ def _white_level(splits: Splits) -> float:
     return images.white_level(splits.train.x)
 
 
-def _made(run: Run, splits: Splits) -> Scored:
+def _made(run: Run, splits: Splits) -> CorruptedRows:
     test, white = splits.test, _white_level(splits)
     size = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))
     for number, name in enumerate(CORRUPTIONS):
@@ -76,7 +77,7 @@ def _made(run: Run, splits: Splits) -> Scored:
             yield name, severity, Rows(np.concatenate(logits), test.y, test.notes.weights, test.notes.groups)
 
 
-def _published(run: Run, folder: Path, splits: Splits) -> Scored:
+def _published(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
     """Each file holds the test images at severity 1, then at 2, and so on."""
     labels = np.asarray(mapped_array(folder / "labels.npy")).astype(np.int32)
     count = len(labels) // len(shift.SEVERITIES)
@@ -103,19 +104,17 @@ def _corruptions(run: Run, splits: Splits, config: Config, stored: Json) -> Json
     for name, severity, rows in _published(run, folder, splits) if is_published else _made(run, splits):
         if config.progress and severity == 1:
             say(f"Scoring under {name}")
-        found.setdefault(name, []).append(shift.shifted_figures(rows, run.temperature, config.num_bins))
+        found.setdefault(name, []).append(shift.shifted_metrics(rows, run.temperature, config.num_bins))
     return {"source": source, "corruptions": found, "by_severity": shift.by_severity(found)}
 
 
 def _true_labels(run: Run, path: Path) -> np.ndarray:
-    """A folder's subfolders, a table's label column, or `y` of an .npz file."""
+    """Reads a test set's labels: subfolder names, a table's label column, or an .npz file's `y`."""
     if path.suffix.lower() == ".npz":
         stored = stored_arrays(path)
         if not (keys := [key for key in ("y", "labels") if key in stored]):
             raise UserError(f"{path} needs its labels in y, to be a test set.")
         cells = stored[keys[0]].read().ravel()
-        if cells.dtype.kind in "iu" and np.isin(cells, range(len(run.class_names))).all():
-            return cells
     else:
         header, blocks = run.rows(path)
         column = (
@@ -123,22 +122,16 @@ def _true_labels(run: Run, path: Path) -> np.ndarray:
         )
         cells = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
         cells = np.array([Path(cell).parts[0] for cell in cells]) if path.is_dir() else cells
-    index = {canonical(name).casefold(): k for k, name in enumerate(run.class_names)}
-    index |= {name: k for k, name in enumerate(run.class_names)}
-    found = [index.get(cell, index.get(canonical(cell).casefold())) for cell in cells.astype(str).tolist()]
-    if None in found:
-        raise UserError(
-            f"The test set {path} has the label {str(cells[found.index(None)])!r}, "
-            "which is not one of this run's classes."
-        )
-    return np.array(found)
+    labels = Labels.of_array(cells, lambda row: f"The test set {path}, label {row}")
+    is_indices = cells.dtype.kind in "iu" and np.isin(cells, range(len(run.class_names))).all()
+    return task_for(run.class_names).encode_labels(labels._replace(positional=bool(is_indices)))
 
 
 def _test_set(run: Run, path: Path, num_bins: int) -> Json:
     logits, labels = run.logits(path), _true_labels(run, path)
     if len(logits) != len(labels):
         raise UserError(f"{path} has {len(logits):,} inputs and {len(labels):,} labels.")
-    return shift.shifted_figures(Rows(logits, labels), run.temperature, num_bins)
+    return shift.shifted_metrics(Rows(logits, labels), run.temperature, num_bins)
 
 
 def add_shift(run: Run, splits: Splits, config: Config) -> None:
@@ -147,11 +140,11 @@ def add_shift(run: Run, splits: Splits, config: Config) -> None:
     predictions = read_run_predictions(run.workdir)
     if config.shift:
         found |= _corruptions(run, splits, config, found)
-    found["clean"] = shift.shifted_figures(predictions.test, run.temperature, config.num_bins)
+    found["clean"] = shift.shifted_metrics(predictions.test, run.temperature, config.num_bins)
     for name, path in _paths(config.test_sets, "test_sets").items():
         found["test_sets"] = found.get("test_sets", {}) | {name: _test_set(run, path, config.num_bins)}
     for name, path in _paths(config.ood, "ood").items():
-        figures = shift.foreign_figures(predictions.test.values, run.logits(path), run.temperature)
+        figures = shift.ood_metrics(predictions.test.values, run.logits(path), run.temperature)
         found["ood"] = found.get("ood", {}) | {name: figures}
     if jsonable(found) == run.results.get("shift"):
         return

@@ -15,8 +15,9 @@ from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Splits
 from adacal_jax.devices import Devices, warn_of_idle_accelerator
 from adacal_jax.inputs.input_type import InputType
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.models.network import Variables, network_for, own_network
-from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.checks import UserObjects, check_given, check_run, warn_about_run
 from adacal_jax.runs.config import Config

@@ -10,11 +10,11 @@ from scipy import special
 
 from adacal_jax._io import file_names
 from adacal_jax._io.threads import on_one_thread
-from adacal_jax.analysis.draws import Resampler
-from adacal_jax.analysis.figures import compute_figures
-from adacal_jax.analysis.scores import Scored, score_rows
-from adacal_jax.posthoc.logs import probabilities
-from adacal_jax.predictions.predictions import Rows
+from adacal_jax.metrics.log_space import probabilities
+from adacal_jax.metrics.offline.resampling import Resampler
+from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.metrics.offline.summary import compute_metrics
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.sweeps.layout import Column, finished
 from adacal_jax.sweeps.records import Record
@@ -37,7 +37,7 @@ class SeedDifference(NamedTuple):
 
 def tested_rows(workdir: Path, record: Record) -> Rows:
     """A run's test logits, at its temperature if its row of the tables is."""
-    rows = read_run_predictions(workdir / record.folder).test.ready()
+    rows = read_run_predictions(workdir / record.folder).test.normalised()
     is_scaled = record.figures["nll"] == record.figures["scaled_nll"]
     return rows.with_values(rows.values / np.float32(record.figures["temperature"] if is_scaled else 1))
 
@@ -55,7 +55,7 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
         return None
     found = [tested_rows(workdir, member) for member in members]
     rows = found[0].with_values(np.mean([probabilities(own.values) for own in found], 0))
-    scored = compute_figures(
+    scored = compute_metrics(
         score_rows(rows, False, members[0].setup["num_bins"]), Resampler(len(rows), rows.groups)
     )
     figures = (
@@ -66,7 +66,7 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
     return dataclasses.replace(members[0], folder="", steered=False, figures=figures, members=len(members))
 
 
-def _redrawn(scored: Scored, resampler: Resampler) -> dict[str, np.ndarray]:
+def _redrawn(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
     top = scored.top
     return {
         "accuracy": resampler.means(top, top.hits),

@@ -1,4 +1,4 @@
-"""The thesis's Figures 5.1 and 1.2, from our runs."""
+"""The thesis's MetricSet 5.1 and 1.2, from our runs."""
 
 import textwrap
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from adacal_jax.analysis.scores import score_rows
 from adacal_jax.analysis.verdict import beside_floor
+from adacal_jax.metrics.offline.row_scores import score_rows
 from adacal_jax.reporting import drawing
 from adacal_jax.sweeps.across_seeds import tested_rows, with_predictions
 from adacal_jax.sweeps.layout import Column, finished, grid

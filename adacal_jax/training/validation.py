@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from adacal_jax._io.errors import UserError
-from adacal_jax.analysis.figures import epoch_figures
 from adacal_jax.data.dataset import Split
 from adacal_jax.devices import Devices, to_host
 from adacal_jax.methods import Method, Plan
-from adacal_jax.predictions.predictions import Rows
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.metrics.offline.summary import epoch_metrics
 from adacal_jax.training.predictor import Predictor
 from adacal_jax.training.state import TrainState, Weights
 
@@ -30,7 +30,7 @@ class Validation:
 
     def metrics(self, logits: np.ndarray) -> dict[str, float]:
         notes = self._split.notes
-        return epoch_figures(Rows(logits, self.labels, notes.weights, notes.groups), self._num_bins)
+        return epoch_metrics(Rows(logits, self.labels, notes.weights, notes.groups), self._num_bins)
 
 
 class Steerer:

@@ -11,34 +11,39 @@ from sklearn import linear_model, metrics
 
 from adacal_jax.analysis import verdict
 from adacal_jax.analysis.analysis import Options, analyse
-from adacal_jax.analysis.binary import positive_class_figures
+from adacal_jax.analysis.binary import positive_class_metrics
 from adacal_jax.analysis.classes import class_table
 from adacal_jax.analysis.comparison import differences
-from adacal_jax.analysis.draws import Floor, NullDraws, Resampler
-from adacal_jax.analysis.figures import binned_intervals, compute_figures
 from adacal_jax.analysis.limits import limits
-from adacal_jax.analysis.outcomes import Outcomes
-from adacal_jax.analysis.scores import score_rows
 from adacal_jax.analysis.segments import flagged, segment_table
-from adacal_jax.analysis.version import Version
-from adacal_jax.predictions.predictions import Predictions, Rows
+from adacal_jax.analysis.version import ScoredPredictions
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
+from adacal_jax.metrics.offline.row_scores import score_rows
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.metrics.offline.summary import binned_intervals, compute_metrics
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.tasks.task import TopLabel, numbered_classes, task_for
 
 
 def predictions(values, labels, val=None, **beside):
     values = np.column_stack([1 - values, values]) if values.ndim == 1 else values
     return Predictions(
-        "", Rows(values, labels, **beside), False, tuple(map(str, range(values.shape[1]))), val
+        "", task_for(numbered_classes(values.shape[1])), Rows(values, labels, **beside), False, val
     )
 
 
 def figures(values, labels, **beside):
-    rows = Rows(values, labels, **beside).ready()
-    return compute_figures(score_rows(rows, False, 15), Resampler(len(rows), rows.groups))
+    rows = Rows(values, labels, **beside).normalised()
+    task = TopLabel(()) if values.ndim == 1 else predictions(values, labels).task
+    return compute_metrics(task.score(rows, False, 15), Resampler(len(rows), rows.groups))
 
 
 def binary(scores, labels, **beside):
-    rows = predictions(scores, labels, **beside).test.ready()
-    return positive_class_figures(rows, False, 1, 15, Resampler(len(rows), rows.groups)).figures
+    rows = predictions(scores, labels, **beside).test.normalised()
+    task = task_for("01")
+    outcomes = task.outcomes(rows, False, task.score(rows, False, 15))
+    return positive_class_metrics(task, rows, False, outcomes, Resampler(len(rows), rows.groups)).figures
 
 
 @pytest.mark.parametrize("classes", [3, 40])
@@ -158,7 +163,9 @@ def test_two_equally_good_models_are_seldom_told_apart():
         noisy = special.expit(
             special.logit(scores) + np.random.default_rng([seed, 1]).normal(0, 0.5, (2, 400))
         )
-        found = differences(*(Version.of(predictions(x, labels), 15, resampler) for x in noisy), resampler)
+        found = differences(
+            *(ScoredPredictions.of(predictions(x, labels), 15, resampler) for x in noisy), resampler
+        )
         wins += sum(found[name].better is not None for name in ("nll", "auroc", "accuracy", "ece"))
     assert wins <= 0.1 * 80
 

@@ -188,7 +188,7 @@ def test_missing_splits_are_carved_in_proportion():
         (lambda x, y: {"train": (x, y[1:])}, "139 labels"),
         (lambda x, y: {"train": (x, y - 1)}, "whole number from 0"),
         (lambda x, y: {"train": (x, y + 1), "val": None}, "class 0 has no"),
-        (lambda x, y: {"test": (x, y + 1)}, "not one of the 3"),
+        (lambda x, y: {"test": (x, y + 1)}, "not a class. The 3 classes"),
         (lambda x, y: {"test": (x[:, 1:], y)}, "shape"),
         (lambda x, y: {"train": (np.where(x > 2, np.nan, x), y)}, "NaN"),
         (lambda x, y: {"train": (x, np.where(y, "a", None))}, "is missing"),

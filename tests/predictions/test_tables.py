@@ -103,7 +103,7 @@ def test_columns_out_of_order_or_named_like_an_id_keep_their_class(read):
 
 def test_yes_is_the_positive_class_in_any_column(read):
     found = read("label,yes,no\n1,0.9,0.1\n0,0.2,0.8\n")
-    assert (found.test.labels.tolist(), found.positive) == ([0, 1], 0)
+    assert (found.test.labels.tolist(), found.task.positive) == ([0, 1], 0)
     with pytest.raises(ValueError, match="another order"):
         read(NAMED, class_names=["eau", "thé", "café"])
 
@@ -239,7 +239,7 @@ BINARY_ACCURACY, ACCURACY = np.mean(GUESSES == OUTCOMES), np.mean(THREE.argmax(1
 
 def accuracy(found):
     rows = found.test
-    return rows.labels.mean() if found.top_label_only else np.mean(rows.values.argmax(1) == rows.labels)
+    return rows.labels.mean() if rows.values.ndim == 1 else np.mean(rows.values.argmax(1) == rows.labels)
 
 
 def top1(true, predicted):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from adacal_jax.analysis.outcomes import Binning, Outcomes
 from adacal_jax.metrics.bins import BINNED, BinSums
 from adacal_jax.metrics.noise import summarise_null
+from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.smoothing import CELLS, smooth_ece_from_grid
 
 DRAWS = 1000
@@ -117,7 +117,7 @@ class NullDraws:
         filled = np.asarray(sums.size > 0)
         self._uppers = cells.edges[1:][filled]
         self._sums = BinSums(*(x[filled] for x in sums))
-        if outcomes.is_plain:
+        if outcomes.is_iid:
             self._excess = redrawn_excess(self._sums, DRAWS)
         else:  # Redrawn outcomes would keep weights that belong to the real ones, and would be independent.
             self._excess = resampler.multiplied(outcomes.null_residuals(), cells)[:, filled]

@@ -4,18 +4,18 @@ import dataclasses
 
 import numpy as np
 
-from adacal_jax.analysis.outcomes import Outcomes
 from adacal_jax.metrics.bins import BinSums
+from adacal_jax.metrics.log_space import blocks
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
-from adacal_jax.posthoc.logs import blocks
-from adacal_jax.predictions.predictions import Rows
 
 CLASS_BINS = 100
 _EDGES = (np.arange(CLASS_BINS + 1) / CLASS_BINS).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Scored:
+class RowScores:
     """Top-1-only data has nothing but `top`.
 
     Attributes:
@@ -54,11 +54,8 @@ def _probabilities(
     return probs, np.log(total, dtype=np.float64) - lead
 
 
-def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> Scored:
-    if rows.values.ndim == 1:
-        return Scored(
-            Outcomes(rows.values.astype(np.float64), rows.labels == 1, num_bins, rows.weights, rows.groups)
-        )
+def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
+    """Scores `[N, K]` predictions in one pass, a block of rows at a time."""
     count, classes = rows.values.shape
     weights = np.ones(count) if rows.weights is None else rows.weights
     confidence, own, nll, squares = np.empty((4, count))
@@ -91,4 +88,4 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> Scored:
     sums = BinSums(by_cell(cells, sizes, weights.sum()), hits, by_cell(cells, masses, mass) - hits)
     predicted = rows.values.argmax(1)
     top = Outcomes(confidence.clip(0, 1), predicted == rows.labels, num_bins, rows.weights, rows.groups)
-    return Scored(top, predicted, {"nll": nll, "brier": squares - 2 * own + 1}, sums, spread)
+    return RowScores(top, predicted, {"nll": nll, "brier": squares - 2 * own + 1}, sums, spread)

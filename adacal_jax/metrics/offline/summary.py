@@ -5,13 +5,20 @@ import dataclasses
 import numpy as np
 
 from adacal_jax._io.threads import on_one_thread
-from adacal_jax.analysis.draws import FEW_DRAWS, Floor, NullDraws, Resampler, redrawn_excess, smooth_error
-from adacal_jax.analysis.outcomes import Binning, Diagram, Outcomes
-from adacal_jax.analysis.scores import Scored, score_rows
 from adacal_jax.metrics.bins import BINNED, BinSums
 from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
+from adacal_jax.metrics.offline.outcomes import Binning, Diagram, Outcomes
+from adacal_jax.metrics.offline.resampling import (
+    FEW_DRAWS,
+    Floor,
+    NullDraws,
+    Resampler,
+    redrawn_excess,
+    smooth_error,
+)
+from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.ranking import ThresholdCounts
-from adacal_jax.predictions.predictions import Rows
 
 Span = tuple[float, float]
 
@@ -20,7 +27,7 @@ _MOST_DRAWN_CELLS = 2_000_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Figures:
+class MetricSet:
     """Values, 95% intervals and noise floors by the metrics' names, and what the plots draw."""
 
     values: dict[str, float]
@@ -38,7 +45,7 @@ def effective_count(outcomes: Outcomes) -> float:
 def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
     rate = np.asarray(min(outcomes.mean(outcomes.hits), 1.0))
     count = np.asarray(effective_count(outcomes))
-    if outcomes.is_plain:
+    if outcomes.is_iid:
         low, high = wilson_interval(rate, count)
     else:
         low, high = proportion_interval(rate, resampler.means(outcomes, outcomes.hits), count)
@@ -73,11 +80,11 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
     return Floor.of(observed, widened, 1 / classes)
 
 
-def _row_scores(scored: Scored) -> dict[str, np.ndarray]:
-    return {"top_label_brier": (scored.top.chances - scored.top.hits) ** 2, **scored.losses}
+def _row_scores(scored: RowScores) -> dict[str, np.ndarray]:
+    return {"top_label_brier": (scored.top.probs - scored.top.hits) ** 2, **scored.losses}
 
 
-def _values(scored: Scored, equal_mass: bool) -> dict[str, float]:
+def _values(scored: RowScores, equal_mass: bool) -> dict[str, float]:
     top = scored.top
     values = {"count": len(top), "accuracy": top.mean(top.hits)}
     values |= {name: top.mean(scores) for name, scores in _row_scores(scored).items()}
@@ -87,16 +94,16 @@ def _values(scored: Scored, equal_mass: bool) -> dict[str, float]:
     }
 
 
-def compute_figures(scored: Scored, resampler: Resampler) -> Figures:
+def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     top, null = scored.top, NullDraws(scored.top, resampler)
     curve, _ = top.curve(top.rounded)
     values = _values(scored, equal_mass=True) | {"aurc": float(curve.aurc())}
-    values["smooth_ece"] = float(smooth_error(top.chances, top.residuals / top.total))
+    values["smooth_ece"] = float(smooth_error(top.probs, top.residuals / top.total))
     floors = {name: null.floor(name) for name in BINNED if name != "confidence_balance"}
     floors["smooth_ece"], values["noise_floor"] = null.smooth_floor(), floors["ece"].mean
     if scored.cells is not None:
         values["classwise_ece"] = float(np.abs(scored.cells.excess).sum(1).mean() / top.total)
-        if top.is_plain:
+        if top.is_iid:
             floors["classwise_ece"] = _classwise_floor(scored.cells, values["classwise_ece"], top)
 
     intervals = binned_intervals(
@@ -108,13 +115,13 @@ def compute_figures(scored: Scored, resampler: Resampler) -> Figures:
         redrawn = resampler.means(top, scores) if np.isfinite(values[name]) else np.full(1, np.inf)
         low, high = np.quantile(redrawn, [0.025, 0.975], method="nearest")
         intervals[name] = low, high
-    return Figures(values, intervals, floors, top.diagram(top.equal_width), risk_coverage(curve))
+    return MetricSet(values, intervals, floors, top.diagram(top.equal_width), risk_coverage(curve))
 
 
 @on_one_thread
-def epoch_figures(rows: Rows, num_bins: int) -> dict[str, float]:
+def epoch_metrics(rows: Rows, num_bins: int) -> dict[str, float]:
     """What a run logs of its validation logits after each epoch."""
-    rows = rows.ready()
+    rows = rows.normalised()
     scored = score_rows(rows, True, num_bins)
     floor = NullDraws(scored.top, Resampler(len(rows), rows.groups)).floor("ece")
     return _values(scored, equal_mass=False) | {"noise_floor": floor.mean}

@@ -34,7 +34,7 @@ class Binning:
 class Outcomes:
     """`weights` are as `metrics.inputs.weights_as_counts` gives them, and `groups` are numbers from 0."""
 
-    chances: np.ndarray
+    probs: np.ndarray
     hits: np.ndarray
     num_bins: int
     weights: np.ndarray | None = None
@@ -44,7 +44,7 @@ class Outcomes:
         return len(self.hits)
 
     @property
-    def is_plain(self) -> bool:
+    def is_iid(self) -> bool:
         """The rows are independent, and weigh the same."""
         return self.weights is None and self.groups is None
 
@@ -65,16 +65,16 @@ class Outcomes:
     def take(self, rows: np.ndarray) -> "Outcomes":
         weights = None if self.weights is None else self.weights[rows]
         groups = None if self.groups is None else np.unique(self.groups[rows], return_inverse=True)[1]
-        return Outcomes(self.chances[rows], self.hits[rows], self.num_bins, weights, groups)
+        return Outcomes(self.probs[rows], self.hits[rows], self.num_bins, weights, groups)
 
     @functools.cached_property
     def residuals(self) -> np.ndarray:
-        return self.weighted(self.chances - self.hits)
+        return self.weighted(self.probs - self.hits)
 
     @functools.cached_property
     def rounded(self) -> np.ndarray:
         """Bins are cut in float32, as `metrics` cuts them, so that 0.6 and 9/15 are the same."""
-        return self.chances.astype(np.float32)
+        return self.probs.astype(np.float32)
 
     @functools.cached_property
     def equal_width(self) -> Binning:
@@ -104,8 +104,8 @@ class Outcomes:
     def null_residuals(self) -> np.ndarray:
         """The residuals, rescaled to the variance that a calibrated model's would have in their bin."""
         bins = self.equal_mass
-        spread = self.weighted(self.chances * (1 - self.chances))
-        sums = map(bins.sum, (spread * (1 - self.chances), spread * self.chances, self.residuals**2))
+        spread = self.weighted(self.probs * (1 - self.probs))
+        sums = map(bins.sum, (spread * (1 - self.probs), spread * self.probs, self.residuals**2))
         return self.residuals * null_residual_scale(*self.typical_weights(bins), *sums)[bins.index]
 
     def design_effect(self) -> float:
@@ -126,8 +126,8 @@ class Outcomes:
         """
         whole = Binning(np.array([0, 1]), np.zeros(len(self), np.intp))
         (hit,), (miss,) = self.typical_weights(whole)
-        p = self.chances
-        spread = self.weighted(self.chances * (1 - self.chances))
+        p = self.probs
+        spread = self.weighted(self.probs * (1 - self.probs))
         variance = max(spread @ ((1 - p) * hit + p * miss), 1e-12)
         jump = max(spread @ (((1 - p) * hit) ** 2 + (p * miss) ** 2) / variance, min(hit, miss) / 2)
         effect = self.design_effect()

@@ -1,0 +1,90 @@
+"""Labels, as people write them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from adacal_jax._io.cells import CERTAINLY_MISSING, MISSING, canonical, is_number
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.table import distinct, to_column
+
+USUAL_PAIRS = (("0", "1"), ("-1", "1"), ("no", "yes"), ("n", "y"), ("negative", "positive"), ("neg", "pos"))
+
+
+class Labels(NamedTuple):
+    """A column of labels, dictionary-encoded.
+
+    Attributes:
+      names: the distinct labels, as text.
+      codes: `[N]` each row's index into `names`.
+      place: maps a row number to its location, for error messages.
+      positional: the labels came from an array of numbers, so they are class indices and not names.
+    """
+
+    names: list[str]
+    codes: np.ndarray
+    place: Callable[[int], str]
+    positional: bool = False
+
+    @classmethod
+    def of_array(cls, labels: np.ndarray, place: Callable[[int], str]) -> "Labels":
+        """Reads a 1-D array of class indices or class names."""
+        if labels.dtype.kind == "O" and not any(isinstance(label, str | None) for label in labels):
+            labels = np.array(labels.tolist())
+        if labels.dtype.kind in "biuf":
+            present, codes = np.unique(labels, return_inverse=True)
+            return cls(list(map(canonical, present.tolist())), codes, place, positional=True)
+        cells = (
+            ["" if label is None else label for label in labels.tolist()]
+            if labels.dtype.kind == "O"
+            else labels
+        )
+        return cls(*distinct(to_column(np.asarray(cells).astype(str).tolist())), place)
+
+    def normalised(self, renamed: Mapping[str, str] | None = None) -> "Labels":
+        """Gives each label one spelling, then applies `renamed`, whose keys are case-folded labels."""
+        names = map(canonical, self.names)
+        return self._replace(names=[(renamed or {}).get(name.casefold(), name) for name in names])
+
+    def _missing(self) -> Sequence[str]:
+        return MISSING if any(map(is_number, self.names)) else CERTAINLY_MISSING
+
+    def among(self, wanted: Sequence[str]) -> np.ndarray:
+        """Returns which rows have one of the `wanted` labels. "nan" stands for every missing label."""
+        keys = {canonical(label).casefold() for label in wanted}
+        if "nan" in keys:
+            keys.update(self._missing())
+        return np.array([name.casefold() in keys for name in self.names])[self.codes]
+
+    def refuse_missing(self, cure: str = "delete the row") -> None:
+        missing = self._missing()
+        why = f"is a missing label. Fill it in, or {cure}."
+        self.refuse(lambda name: name.casefold() in missing, why)
+
+    def refuse(self, wrong: Callable[[str], bool], why: str) -> None:
+        """Raises for the first label for which `wrong` is true, naming a row that has it."""
+        for code, name in enumerate(self.names):
+            if wrong(name):
+                raise UserError(f"{self.place(int((self.codes == code).argmax()))}: {name[:40]!r} {why}")
+
+    def encode(self, index: Callable[[str], int]) -> np.ndarray:
+        return np.array([index(name) for name in self.names], np.int32)[self.codes]
+
+
+def is_whole(name: str) -> bool:
+    return name.removeprefix("-").isdecimal()
+
+
+def case_folder(names: Sequence[str]) -> Callable[[str], str]:
+    """Returns a function that ignores letter case, unless two of `names` differ only in case."""
+    return str.casefold if len({name.casefold() for name in names}) == len(set(names)) else str
+
+
+def usual_pair(names: Sequence[str]) -> tuple[str, ...]:
+    """Returns the (negative, positive) pair, such as ("no", "yes"), that holds all `names`.
+
+    Empty if none does.
+    """
+    present = {canonical(name).casefold() for name in names}
+    return next((pair for pair in USUAL_PAIRS if present <= set(pair)), ())
