@@ -8,10 +8,10 @@ from adacal_jax._cli import flags, process
 
 def main(argv: Sequence[str]) -> int:
     from adacal_jax._io import file_names
-    from adacal_jax.evaluation import gate  # Slow, so only once Ctrl-C is being handled.
-    from adacal_jax.evaluation.evaluation import evaluate
-    from adacal_jax.evaluation.request import EvaluateFlags
-    from adacal_jax.reporting.summary import closing_table
+    from adacal_jax.report import gate  # Slow, so only once Ctrl-C is being handled.
+    from adacal_jax.report.evaluation import evaluate
+    from adacal_jax.report.flags import EvaluateFlags
+    from adacal_jax.report.rendering.summary import closing_table
     from adacal_jax.runs.saved_predictions import read_run_predictions
 
     request = EvaluateFlags(**flags.parse(argv, __doc__, EvaluateFlags)[0])
@@ -22,10 +22,10 @@ def main(argv: Sequence[str]) -> int:
         from adacal_jax.runs.stored import stored_facts
 
         run = stored_facts(source)
-    results = evaluate(request, read_run_predictions, run)
+    results, saved = evaluate(request, read_run_predictions, run)
     print(closing_table(results, run is not None, Path(request.output)))
-    if "export" in results:
-        print(results["export"]["text"])
+    if "export" in saved:
+        print(saved["export"]["text"])
     print(f"Report: {Path(request.output, file_names.REPORT if request.report else file_names.RESULTS)}")
     failures = gate.failures(conditions, results)
     for line in failures:

@@ -7,53 +7,49 @@ from tiny import python
 import adacal_jax
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    "_io",
-    "errors",
-    "compat",
-    "metrics",
-    "tasks",
-    "losses",
-    "mixing",
-    "averaging",
-    "controller",
-    "posthoc",
-    "conformal",
-    "methods",
-    "inputs",
-    "models",
-    "devices",
-    "data",
-    "run_format",
-    "predictions",
-    "analysis",
-    "reporting",
-    "evaluation",
-    "training",
-    "runs",
-    "serving",
-    "sweeps",
-    "_cli",
-    "main",
-    "evaluate",
-    "predict",
-    "sweep",
-]
+LAYERS = """_io errors compat metrics tasks losses mixing averaging controller posthoc conformal methods
+inputs models devices data training predictions report serving runs sweeps _cli reporting main evaluate
+predict sweep""".split()  # noqa: SIM905 # These only re-export released names, some from layers above their folder. No layer may import from them.
+FACADES = ("adacal_jax", "adacal_jax.runs")
 
 
-def test_a_module_imports_only_from_those_above_it():
+def imported_modules(path):
+    """Every module of ours that a file imports: also under TYPE_CHECKING, in functions, and by string."""
+    tree = ast.parse(path.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name != "adacal_jax")
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    if re.search(r"import (importlib\b(?!\.)|lazy_exports)", path.read_text()):
+        strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+        modules = (str(text).removeprefix("adacal_jax.") for text in strings)
+        yield from (f"adacal_jax.{name}" for name in modules if name.split(".")[0] in LAYERS)
+
+
+def test_a_module_imports_only_from_the_layers_before_it():
     package = ROOT / "adacal_jax"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
+    facades = {ROOT.joinpath(*name.split("."), "__init__.py") for name in FACADES}
+    reexported = {
+        f"{name}.{export}"
+        for name in FACADES
+        for export in ("Config", "Run", "Sweep", "load", "train", "run_sweep")
+    }
+    for path in set(package.rglob("*.py")) - facades:
         layer = LAYERS.index(path.relative_to(package).parts[0].removesuffix(".py"))
-        # Released names that load on first use.
-        text = re.sub(r"if TYPE_CHECKING:\n( .*\n)+", "", path.read_text())
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for name in (
-                    f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names
-                ):
-                    if name.startswith("adacal_jax."):
-                        assert LAYERS.index(name.split(".")[1]) <= layer, f"{path} imports {name}"
+        for name in imported_modules(path):
+            if name in reexported:
+                assert layer > LAYERS.index("_cli"), f"{path} imports {name} from a facade"
+            elif name.startswith("adacal_jax."):
+                assert LAYERS.index(name.split(".")[1]) <= layer, f"{path} imports {name}"
+
+
+def test_the_layering_test_sees_imports_by_string_and_for_type_checking(tmp_path):
+    (tmp_path / "module.py").write_text(
+        "import importlib\nif TYPE_CHECKING:\n    from adacal_jax.runs import run\n"
+        "importlib.import_module('adacal_jax.sweeps.grid')"
+    )
+    assert {"adacal_jax.runs.run", "adacal_jax.sweeps.grid"} <= set(imported_modules(tmp_path / "module.py"))
 
 
 def test_importing_the_metrics_is_light():

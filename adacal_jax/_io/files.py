@@ -6,6 +6,8 @@ import json
 import math
 import os
 import re
+import types
+import typing
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -67,7 +69,9 @@ def write_text(path: Path, text: str) -> None:
 def jsonable(value: Any) -> Any:
     """`value` in JSON's own types. What is not finite becomes None."""
     if dataclasses.is_dataclass(value):
-        value = vars(value)
+        value = {
+            f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.metadata.get("saved", True)
+        }
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if hasattr(value, "tolist"):
@@ -96,3 +100,20 @@ def make_folder(path: Path, flag: str) -> None:
             probe.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another {flag}.") from error
+
+
+def from_jsonable(kind: Any, value: Any) -> Any:
+    """The inverse of `jsonable`, for a type built of dataclasses, containers and optionals.
+
+    A missing field is read as None, and None in place of a float as NaN.
+    """
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else from_jsonable(arguments[0], value)
+    if dataclasses.is_dataclass(kind):
+        return kind(**{f.name: from_jsonable(f.type, value.get(f.name)) for f in dataclasses.fields(kind)})  # type: ignore[operator]
+    if origin is dict:
+        return {key: from_jsonable(arguments[1], item) for key, item in (value or {}).items()}
+    if origin in (list, tuple):
+        return origin(from_jsonable(arguments[0], item) for item in value or ())
+    return math.nan if kind is float and value is None else value

@@ -22,10 +22,10 @@ from adacal_jax._io.files import (
     write_json,
     write_text,
 )
-from adacal_jax.analysis.analysis import Options, analyse
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.reporting.ownership import foreign_files
-from adacal_jax.reporting.report import render_report
+from adacal_jax.report.analysis.analysis import Options, analyse
+from adacal_jax.report.rendering.ownership import foreign_files
+from adacal_jax.report.rendering.report import render_report
 from adacal_jax.runs import metadata
 from adacal_jax.runs.checkpoint_arrays import Arrays, flatten, snapshot_to_arrays
 from adacal_jax.runs.checkpoints import Checkpoints
@@ -143,8 +143,8 @@ class RunFolder(contextlib.ExitStack):
                 np.save(file, learned_epochs)
         facts = run_facts(self._description, snapshot.history, learned_epochs)
         results = analyse(predictions, Options(num_bins=self._config.num_bins), run=facts)
-        if results.calibrated is not None:
-            results.calibrated.calibrator.save(self.path / file_names.CALIBRATOR)
+        if results.calibrator is not None:
+            results.calibrator.save(self.path / file_names.CALIBRATOR)
         write_json(self.path / file_names.RESULTS, results.to_json())
         if self._config.report:
             try:

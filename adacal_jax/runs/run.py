@@ -21,8 +21,9 @@ from adacal_jax.metrics.log_space import probabilities
 from adacal_jax.models import Classifier
 from adacal_jax.models.family import Card
 from adacal_jax.models.network import Network, built_network, own_network
-from adacal_jax.reporting.sections import shift_section
-from adacal_jax.reporting.summary import closing_table
+from adacal_jax.report.rendering.sections import shift_section
+from adacal_jax.report.rendering.summary import closing_table
+from adacal_jax.report.results import Results
 from adacal_jax.runs import metadata
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.saved_predictions import read_run_predictions
@@ -80,9 +81,10 @@ class Run:
 
     def __repr__(self) -> str:
         report = self.workdir / file_names.REPORT
-        shift = f"\n\n{shift_section(self.results).as_text()}" if self.results.get("shift") else ""
+        results = Results.from_json(self.results)
+        shift = f"\n\n{shift_section(results.shift).as_text()}" if results.shift else ""
         return (
-            f"{closing_table(self.results, is_run=True)}{shift}\nReport: "
+            f"{closing_table(results, is_run=True)}{shift}\nReport: "
             f"{report if report.exists() else self.workdir / file_names.RESULTS}"
         )
 

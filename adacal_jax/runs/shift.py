@@ -11,8 +11,6 @@ from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, jsonable, local_path, write_json
 from adacal_jax._io.tables.table import texts
-from adacal_jax.analysis import shift
-from adacal_jax.analysis.analysis import Options, analyse
 from adacal_jax.data import sources
 from adacal_jax.data.corruptions import CORRUPTIONS, corrupted
 from adacal_jax.data.dataset import Splits
@@ -21,7 +19,9 @@ from adacal_jax.data.tabular import label_column
 from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.streamed import in_batches
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.reporting.report import render_report
+from adacal_jax.report.analysis import shift
+from adacal_jax.report.analysis.analysis import Options, analyse
+from adacal_jax.report.rendering.report import render_report
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.run import Run
 from adacal_jax.runs.saved_predictions import read_run_predictions

@@ -8,9 +8,9 @@ import numpy as np
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_array, stored_arrays
 from adacal_jax._io.errors import UserError
-from adacal_jax.analysis.results import RunFacts
 from adacal_jax.data.augment import standardize
 from adacal_jax.models import Classifier
+from adacal_jax.report.results import RunFacts
 from adacal_jax.runs import metadata
 from adacal_jax.runs.checkpoint_arrays import Arrays, unflatten, unpack_history
 from adacal_jax.runs.checkpoints import Checkpoints

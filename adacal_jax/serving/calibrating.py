@@ -16,8 +16,8 @@ from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, tex
 from adacal_jax.posthoc import Calibrator, load
 from adacal_jax.predictions.arrays import values_key
 from adacal_jax.serving.columns import say_probabilities, value_columns
+from adacal_jax.serving.flags import PredictFlags
 from adacal_jax.serving.output import Answer, write_answers
-from adacal_jax.serving.request import PredictFlags
 from adacal_jax.tasks.values import Place, checked_values
 
 _BLOCK_VALUES = 500_000

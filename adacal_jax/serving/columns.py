@@ -8,7 +8,7 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.posthoc import Calibrator
-from adacal_jax.serving.request import PredictFlags
+from adacal_jax.serving.flags import PredictFlags
 from adacal_jax.tasks.labels import case_folder
 
 

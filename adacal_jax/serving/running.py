@@ -4,9 +4,9 @@ import numpy as np
 
 from adacal_jax._io.errors import UserError
 from adacal_jax.posthoc import Calibrator
+from adacal_jax.serving.flags import PredictFlags
 from adacal_jax.serving.model import ServedModel
 from adacal_jax.serving.output import Answer, write_answers
-from adacal_jax.serving.request import PredictFlags
 
 
 def apply_model(request: PredictFlags, model: ServedModel, calibrator: Calibrator) -> list[str]:

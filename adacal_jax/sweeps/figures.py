@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from adacal_jax.analysis.verdict import beside_floor
 from adacal_jax.metrics.offline.row_scores import score_rows
-from adacal_jax.reporting import drawing
+from adacal_jax.report.analysis.verdict import beside_floor
+from adacal_jax.report.rendering import drawing
 from adacal_jax.sweeps.across_seeds import tested_rows, with_predictions
 from adacal_jax.sweeps.layout import Column, finished, grid
 

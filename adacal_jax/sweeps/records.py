@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import json
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.escaping import csv_text
 from adacal_jax._io.files import Json
 from adacal_jax.methods.strength import mean_strength
+from adacal_jax.report.results import Results
 from adacal_jax.runs import metadata
 from adacal_jax.runs.identity import setup
 from adacal_jax.runs.records import Description, Failure
@@ -66,18 +68,21 @@ class Record:
 
 
 def _figures(folder: Path, description: Description) -> dict[str, float]:
-    results = metadata.read_results(folder)
+    saved = metadata.read_results(folder)
+    results = Results.from_json(saved)
     val = stored_history(folder, description)[-1]["val"]
-    figures = {"temperature": results["temperature"], "val_ece": val["ece"], "val_floor": val["noise_floor"]}
-    for prefix, suffix in (("", ""), ("scaled_", "_scaled")):
-        floor = results[f"floors{suffix}"].get("classwise_ece", {}).get("mean")
-        test = results[f"test{suffix}"] | {"classwise_floor": floor}
-        figures |= {prefix + name: test[name] for name in _METRICS}
+    figures = {"temperature": saved["temperature"], "val_ece": val["ece"], "val_floor": val["noise_floor"]}
+    for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
+        metrics = results.variants[variant].top_label
+        assert metrics is not None
+        floor = metrics.floors.get("classwise_ece")
+        values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
+        figures |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
     figures |= {
         "first_strength": description["config"]["strength"],
-        "final_strength": mean_strength(results["strength"]),
+        "final_strength": mean_strength(results.strength),
     }
-    if by_severity := (results.get("shift") or {}).get("by_severity"):
+    if by_severity := (results.shift or {}).get("by_severity"):
         figures |= {
             f"shift_{name}": statistics.fmean(at[name] for at in by_severity) for name in _SHIFT_METRICS
         }

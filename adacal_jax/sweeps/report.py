@@ -7,8 +7,8 @@ from pathlib import Path
 from adacal_jax._io import file_names
 from adacal_jax._io.claim import claim
 from adacal_jax._io.files import atomic, refuse_to_replace, write_text
-from adacal_jax.reporting.ownership import is_our_page
-from adacal_jax.reporting.page import Picture, render
+from adacal_jax.report.rendering.ownership import is_our_page
+from adacal_jax.report.rendering.page import Picture, render
 from adacal_jax.runs import metadata
 from adacal_jax.sweeps import figures
 from adacal_jax.sweeps.across_seeds import ensemble

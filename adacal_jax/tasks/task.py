@@ -28,6 +28,7 @@ class Task:
       scalings: the plain scaling methods that a report compares. The first is the task's usual one.
     """
 
+    name: ClassVar[str]
     scalings: ClassVar[tuple[str, ...]] = ("temperature",)
 
     class_names: tuple[str, ...]
@@ -83,11 +84,14 @@ class Task:
 class Multiclass(Task):
     """One label among three or more classes, with a probability for each class."""
 
+    name: ClassVar[str] = "multiclass"
+
 
 @dataclasses.dataclass(frozen=True)
 class Binary(Task):
     """Two classes. Calibration is judged on the probability of the positive one."""
 
+    name: ClassVar[str] = "binary"
     scalings: ClassVar[tuple[str, ...]] = ("platt", "temperature")
 
     def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
@@ -114,6 +118,7 @@ class Binary(Task):
 class TopLabel(Task):
     """Only the top-1 confidence is known, and whether the prediction was correct."""
 
+    name: ClassVar[str] = "top_label"
     scalings: ClassVar[tuple[str, ...]] = ()
 
     def true_classes(self, rows: Rows) -> np.ndarray | None:

@@ -7,7 +7,7 @@ import numpy as np
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.metrics.bins import BINNED, BinSums
 from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
-from adacal_jax.metrics.offline.outcomes import Binning, Diagram, Outcomes
+from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.offline.resampling import (
     FEW_DRAWS,
     Floor,
@@ -28,13 +28,11 @@ _MOST_DRAWN_CELLS = 2_000_000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MetricSet:
-    """Values, 95% intervals and noise floors by the metrics' names, and what the plots draw."""
+    """The top-label metrics by name: their values, 95% confidence intervals and noise floors."""
 
     values: dict[str, float]
     intervals: dict[str, Span]
     floors: dict[str, Floor]
-    diagram: Diagram
-    risk_coverage: tuple[np.ndarray, np.ndarray]
 
 
 def effective_count(outcomes: Outcomes) -> float:
@@ -115,7 +113,7 @@ def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
         redrawn = resampler.means(top, scores) if np.isfinite(values[name]) else np.full(1, np.inf)
         low, high = np.quantile(redrawn, [0.025, 0.975], method="nearest")
         intervals[name] = low, high
-    return MetricSet(values, intervals, floors, top.diagram(top.equal_width), risk_coverage(curve))
+    return MetricSet(values, intervals, floors)
 
 
 @on_one_thread

@@ -1,1 +1,0 @@
-"""From `Predictions` to `Results`. Nothing here writes a file or draws."""

@@ -1,1 +1,0 @@
-"""What `evaluate` does: read, analyse, save, render."""

@@ -1,0 +1,1 @@
+"""Reports: `Predictions` become typed `Results` in `analysis`, then text, plots and HTML in `rendering`."""

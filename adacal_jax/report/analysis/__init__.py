@@ -1,0 +1,1 @@
+"""From `Predictions` to `Results`. Nothing here writes a file or draws a plot."""

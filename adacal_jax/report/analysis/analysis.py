@@ -1,0 +1,190 @@
+"""From `Predictions` to `Results`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from adacal_jax._io.console import say
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.settings import checked, setting
+from adacal_jax._io.threads import on_one_thread
+from adacal_jax.metrics.offline.resampling import Resampler
+from adacal_jax.posthoc.calibrator import Calibrator
+from adacal_jax.posthoc.table import METHODS
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.report.analysis import advice, comparison
+from adacal_jax.report.analysis.calibration import Fits, can_be_fitted
+from adacal_jax.report.analysis.classes import base_rate, class_table
+from adacal_jax.report.analysis.guarantees import guarantees
+from adacal_jax.report.analysis.limits import binary_limits, limits
+from adacal_jax.report.analysis.scored import ScoredPredictions, score
+from adacal_jax.report.analysis.segments import segment_table
+from adacal_jax.report.analysis.verdict import overall_verdict
+from adacal_jax.report.results import Analysis, Fit, RunFacts, Variant
+
+_LONG_WORK = 1_000_000  # Values, from which on each stage is announced.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What to compute. Each field is also a flag of `evaluate`."""
+
+    num_bins: int = setting(15, "Bins of ECE.", least=1, below=1001)
+    calibrator: str | None = setting(None, "The calibrator to fit and save. Default: auto.", choices=METHODS)
+    coverage: float = setting(0.9, "How often prediction sets must hold the true class.", above=0, below=1)
+    max_error: float = setting(0.05, "The error rate to stay under by abstaining.", above=0, below=1)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(Options):
+            checked(field, getattr(self, field.name))
+
+
+class _Variants:
+    """Scores the raw predictions, then each rescaled version of them."""
+
+    def __init__(self, predictions: Predictions, num_bins: int, announce: Callable[[str], None]):
+        self._num_bins, self._announce = num_bins, announce
+        self.resampler = Resampler(len(predictions.test), predictions.test.groups)
+        self.raw = self.score(predictions, "the predictions")
+        self.scored: dict[str, ScoredPredictions] = {"raw": self.raw}
+        self.fits: dict[str, Fit] = {}
+        self.notes: list[str] = []
+
+    def score(self, predictions: Predictions, what: str) -> ScoredPredictions:
+        self._announce(f"Scoring {what}")
+        return score(predictions, self._num_bins, self.resampler)
+
+    def add_temperature(self, fits: Fits) -> None:
+        self._announce("Fitting a temperature")
+        scaling, predictions = fits.temperature()
+        scored = self.scored["temperature"] = self.score(predictions, "them at that temperature")
+        errors = ((x.top_label.values["ece"], x.top_label.floors["ece"]) for x in (self.raw, scored))
+        effect = advice.scaling_outcome("Temperature scaling", *errors)
+        self.fits["temperature"] = Fit("temperature", fits.fitted_on, **vars(effect), **vars(scaling))
+        if not scaling.converged:
+            self.notes.append(
+                "The temperature fit found no optimum between 0.01 and 100. "
+                "Do not rely on the metrics after temperature scaling."
+            )
+
+    def add_platt(self, fits: Fits) -> None:
+        scaling, predictions = fits.platt()
+        if not scaling.converged:
+            self.notes.append(
+                "Platt scaling cannot be computed: its fit has no finite optimum on these rows."
+            )
+            return
+        scored = self.scored["platt"] = self.score(predictions, "them after Platt scaling")
+        effect = advice.scaling_outcome("Platt scaling", self.raw.ece, scored.ece)
+        self.fits["platt"] = Fit("platt", fits.fitted_on, **vars(effect), **vars(scaling))
+
+    def add_calibrated(self, fits: Fits) -> Calibrator:
+        self._announce("Choosing and fitting a calibrator")
+        calibrator, changed = fits.calibrator()
+        scored = self.raw if changed is None else self.score(changed, "them after calibration")
+        nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
+        self.scored["calibrated"] = scored
+        self.fits["calibrated"] = Fit(
+            calibrator.method,
+            fits.fitted_on,
+            **vars(advice.calibrator_outcome(calibrator, self.raw, scored, nll)),
+            candidates=dict(calibrator.candidates),
+            segment_columns=[cut.column for cut in calibrator.cuts],
+        )
+        return calibrator
+
+
+def _ready(predictions: Predictions) -> Predictions:
+    """Drops the rows of weight 0, and puts weights and groups as the figures need them."""
+    weights, notes = predictions.test.weights, predictions.notes
+    if any(
+        rows is not None and rows.weights is not None and not rows.weights.any()
+        for rows in (predictions.test, predictions.val)
+    ):
+        raise UserError(f"Every row of {predictions.name} has weight 0.")
+    if weights is not None and not weights.all():
+        notes += (f"{np.sum(weights == 0):,} rows of weight 0 were left out.",)
+    val = None if predictions.val is None else predictions.val.normalised()
+    return dataclasses.replace(predictions, test=predictions.test.normalised(), val=val, notes=notes)
+
+
+@on_one_thread
+def analyse(
+    predictions: Predictions,
+    options: Options,
+    baseline: Predictions | None = None,
+    run: RunFacts | None = None,
+    progress: bool = False,
+) -> Analysis:
+    """Computes everything that a report shows.
+
+    Args:
+      predictions: the model's test predictions, and optionally its validation predictions.
+      options: what to compute.
+      baseline: another model's predictions for the same rows.
+      run: the training run that made the predictions, if any.
+      progress: announce each stage on stderr, for large inputs.
+    """
+    baseline = None if baseline is None else _ready(comparison.aligned(baseline, predictions))
+    predictions = _ready(predictions)
+    is_long = progress and predictions.test.values.size >= _LONG_WORK
+    variants = _Variants(predictions, options.num_bins, lambda stage: say(f"{stage}...") if is_long else None)
+    calibrator = None
+    if can_be_fitted(predictions):
+        fits = Fits(predictions, options.calibrator or "auto")
+        variants.add_temperature(fits)
+        calibrator = variants.add_calibrated(fits)
+        if "platt" in predictions.task.scalings:
+            variants.add_platt(fits)
+    tested_name = "temperature" if run and run.is_scaled and calibrator else "raw"
+    tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
+
+    classes = class_table(predictions, tested.rows)
+    base = base_rate(predictions)
+    segments = segment_table(
+        predictions.test.segments, tested.outcomes, calibrated.outcomes if calibrated else None
+    )
+    best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
+    why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
+    verdict = overall_verdict(tested.verdict(classes), segments, why_uninformative)
+    notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
+    if run and run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
+        notes.append(
+            "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
+            "or use the calibrator."
+        )
+    compared = None
+    if baseline is not None:
+        other = variants.score(baseline, "the baseline")
+        compared = comparison.compare(tested, other, baseline.name, variants.resampler)
+
+    # A cross-fitted calibrator has seen every row, so no guarantee would hold for its output.
+    held_out = calibrated if calibrated and predictions.val is not None else variants.raw
+    is_calibrated = calibrated is not None and predictions.val is not None
+    return Analysis(
+        task=predictions.task.name,
+        positive_label=predictions.class_names[predictions.task.positive] if tested.binary else None,
+        num_bins=options.num_bins,
+        reading=predictions.reading,
+        variants={
+            name: Variant(x.top_label, x.binary, variants.fits.get(name))
+            for name, x in variants.scored.items()
+        },
+        tested=tested_name,
+        verdict=verdict,
+        base_rate=base,
+        classes=classes,
+        segments=segments,
+        comparison=compared,
+        guarantees=guarantees(
+            held_out.predictions, held_out.rows.top, is_calibrated, options.coverage, options.max_error
+        ),
+        notes=notes,
+        strength=run and run.history[-1]["strength"],
+        shift=run.shift if run else None,
+        scored=variants.scored,
+        calibrator=calibrator,
+        run=run,
+    )

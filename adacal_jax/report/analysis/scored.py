@@ -1,0 +1,104 @@
+"""One version of the predictions, scored. Each task has a class here that says what it is judged on."""
+
+import dataclasses
+
+import numpy as np
+
+from adacal_jax.metrics.offline.outcomes import Binning
+from adacal_jax.metrics.offline.resampling import Floor, Resampler
+from adacal_jax.metrics.offline.summary import compute_metrics
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.report.analysis import verdict
+from adacal_jax.report.analysis.binary import BinaryMetrics, positive_class_metrics
+from adacal_jax.report.analysis.classes import BaseRate, ClassRow
+from adacal_jax.report.analysis.verdict import Verdict
+from adacal_jax.tasks.task import Binary
+
+
+class ScoredPredictions:
+    """Predictions with their metrics. Calibration is judged on the top label, in equal-width bins.
+
+    Attributes:
+      rows: the per-row scores.
+      outcomes: the events on which calibration is judged.
+      top_label: the top-label metrics.
+      binary: the metrics of the positive class, for a binary task.
+      auroc_terms: each row's contribution to the AUROC's sampling error, for a binary task.
+    """
+
+    binary: BinaryMetrics | None = None
+    auroc_terms: np.ndarray | None = None
+
+    def __init__(self, predictions: Predictions, num_bins: int, resampler: Resampler):
+        self.predictions = predictions
+        self.rows = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
+        self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.rows)
+        self.top_label = compute_metrics(self.rows, resampler)
+        top = self.rows.top
+        self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
+
+    @property
+    def bins(self) -> Binning:
+        """The bins of the ECE that the report shows."""
+        return self.outcomes.equal_width
+
+    @property
+    def ece(self) -> tuple[float, Floor]:
+        """The ECE that the report shows, and its noise floor."""
+        return self.top_label.values["ece"], self.top_label.floors["ece"]
+
+    def verdict(self, classes: list[ClassRow]) -> Verdict:
+        main = verdict.top_label_verdict(self.top_label)
+        return dataclasses.replace(main, text=main.text + verdict.beyond_top_label(self.top_label, classes))
+
+    def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
+        """Explains why the model is no better than the class frequencies, or returns None if it is better."""
+        values, predicted = self.top_label.values, self.rows.predicted
+        accuracies = (
+            f"Accuracy is {verdict.percent(values['accuracy'])}, and always predicting the most common class "
+            f"gives {verdict.percent(base.accuracy)}."
+        )
+        if predicted is not None and np.ptp(predicted) == 0:
+            return f"It predicts the same class for every row. {accuracies}"
+        is_within_noise = self.top_label.intervals["accuracy"][0] <= base.accuracy + 1e-9
+        if is_within_noise and values["accuracy"] <= base.accuracy + 0.02 and best_nll >= 0.99 * base.nll:
+            return accuracies
+        return None
+
+
+class ScoredBinary(ScoredPredictions):
+    """Calibration is judged on P(positive), in equal-mass bins, which still work when positives are rare."""
+
+    binary: BinaryMetrics
+
+    def __init__(self, predictions: Predictions, num_bins: int, resampler: Resampler):
+        super().__init__(predictions, num_bins, resampler)
+        assert isinstance(predictions.task, Binary)
+        self.binary, self.losses, self.auroc_terms = positive_class_metrics(
+            predictions.task, predictions.test, predictions.from_logits, self.outcomes, resampler
+        )
+
+    @property
+    def bins(self) -> Binning:
+        return self.outcomes.equal_mass
+
+    @property
+    def ece(self) -> tuple[float, Floor]:
+        return self.binary.equal_mass_ece.value, self.binary.noise_floor
+
+    def verdict(self, classes: list[ClassRow]) -> Verdict:
+        return verdict.binary_verdict(self.binary)
+
+    def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
+        """A useful model of a rare event may never predict over 50%, so AUROC decides instead of accuracy."""
+        auroc = self.binary.auroc
+        if auroc is not None and auroc.low <= 0.5 <= auroc.high and auroc.value < 0.6:
+            return f"Its scores do not separate the classes: AUROC is {auroc.value:.2f}, and chance is 0.50."
+        return None
+
+
+_BY_TASK = {"binary": ScoredBinary, "multiclass": ScoredPredictions, "top_label": ScoredPredictions}
+
+
+def score(predictions: Predictions, num_bins: int, resampler: Resampler) -> ScoredPredictions:
+    return _BY_TASK[predictions.task.name](predictions, num_bins, resampler)

@@ -1,0 +1,81 @@
+"""`--fail_if`: conditions on the figures that a report shows."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from adacal_jax._io.cells import number
+from adacal_jax._io.errors import UserError
+from adacal_jax.report.analysis.segments import flagged
+from adacal_jax.report.results import Results, Variant
+
+FAILED_STATUS = 3
+_OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_SHARES = ("ece", "accuracy", "mce", "auroc", "aurc", "_error", "average_precision")
+
+
+class Condition(NamedTuple):
+    name: str
+    sign: str
+    limit: float
+
+
+def parse_conditions(texts: Sequence[str]) -> list[Condition]:
+    conditions = []
+    for text in texts:
+        match = re.fullmatch(r"\s*([\w.]+)\s*(>=|<=|>|<)(.+)", text)
+        if not match or not math.isfinite(limit := number(match[3])):
+            raise UserError(
+                f"--fail_if has {text!r}. Write a figure, < or >, and a number, in quotes: "
+                "--fail_if='ece>0.02'."
+            )
+        if match[1].lower().endswith(_SHARES) and abs(limit) > 1:
+            raise UserError(
+                f"--fail_if has {text!r}, but that figure is a fraction. For a percentage write {limit:g}%."
+            )
+        conditions.append(Condition(match[1].lower(), match[2], limit))
+    return conditions
+
+
+def _variant_metrics(variant: Variant) -> dict[str, float | None]:
+    """For a binary task these are the metrics of the positive class, as in the report."""
+    if variant.binary is None:
+        values = variant.top_label.values if variant.top_label else {}
+        return {name: value for name, value in values.items() if name != "noise_floor"}
+    metrics = {
+        name: getattr(x, "value", x) for name, x in vars(variant.binary).items() if name != "noise_floor"
+    }
+    return metrics | {"ece": variant.binary.equal_mass_ece.value, "brier": variant.binary.squared_error}
+
+
+def _metrics(results: Results) -> dict[str, float | None]:
+    metrics = _variant_metrics(results.variants[results.tested])
+    if "calibrated" in results.variants:
+        metrics |= {
+            f"calibrated.{name}": x for name, x in _variant_metrics(results.variants["calibrated"]).items()
+        }
+    if results.segments:
+        metrics["flagged_segments"] = len(flagged(results.segments))
+    for name, change in results.comparison.differences.items() if results.comparison else ():
+        key = f"difference.{name}"
+        metrics |= {key: change.difference, f"{key}.low": change.low, f"{key}.high": change.high}
+    return {name: None if x is None or math.isnan(x) else x for name, x in metrics.items()}
+
+
+def failures(conditions: Sequence[Condition], results: Results) -> list[str]:
+    """A sentence for each condition that holds. A figure that is not there is an error, and never a pass."""
+    figures, found = _metrics(results), []
+    for name, sign, limit in conditions:
+        if (value := figures.get(name)) is None:
+            known = ", ".join(
+                key for key, x in figures.items() if x is not None and not key.startswith("calibrated.")
+            )
+            raise UserError(
+                f"--fail_if names {name!r}, which this report does not have. It has {known}, "
+                "and with a calibrator calibrated.NAME."
+            )
+        if _OPERATORS[sign](value, limit):
+            found.append(f"Failed: {name} is {value:.6g}, which is {sign} {limit:g}.")
+    return found

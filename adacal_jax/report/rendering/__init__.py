@@ -1,0 +1,1 @@
+"""From `Results` to console text, plots and HTML."""

@@ -1,0 +1,148 @@
+"""The pictures of a report. A new one is yielded by `all_pictures`, and named in `ownership.PICTURES`."""
+
+import textwrap
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from adacal_jax._io.files import Json
+from adacal_jax.metrics.offline.outcomes import Diagram
+from adacal_jax.metrics.offline.summary import risk_coverage
+from adacal_jax.report.analysis.segments import SegmentTable
+from adacal_jax.report.analysis.verdict import beside_floor
+from adacal_jax.report.rendering import drawing, run_plots
+from adacal_jax.report.rendering.by_task import usual_scaling
+from adacal_jax.report.rendering.page import Picture, stacked
+from adacal_jax.report.rendering.tables import shown_variants
+from adacal_jax.report.results import Analysis, RunFacts
+
+_MOST_SEGMENTS = 12
+
+
+_DIAGRAM_FILES = {"raw": "reliability", "calibrated": "reliability_calibrated"}
+
+
+def _diagrams(analysis: Analysis) -> list[tuple[str, str, Diagram]]:
+    """Returns the file name, title and bins of each reliability diagram."""
+    diagrams = []
+    for name, heading in shown_variants(analysis, usual_scaling(analysis, analysis.run is not None)).items():
+        scored = analysis.scored[name]
+        ece, floor = scored.ece
+        title = f"{heading.partition(' (')[0]}: ECE {beside_floor(ece, floor.mean)}"
+        diagrams.append(
+            (_DIAGRAM_FILES.get(name, "reliability_scaled"), title, scored.outcomes.diagram(scored.bins))
+        )
+    return diagrams
+
+
+def _top_label_diagrams(analysis: Analysis) -> Iterator[Picture]:
+    diagrams = _diagrams(analysis)
+    tallest = max(bins.share.max() for _, _, bins in diagrams)
+    for name, title, bins in diagrams:
+        figure, (upper, lower) = stacked(3.4, 1.1)
+        drawing.draw_reliability(bins, analysis.num_bins, upper).set_xlabel("")
+        drawing.draw_shares(bins, analysis.num_bins, lower).set_ylim(0, 1.05 * tallest)
+        upper.set_title(title, fontsize="medium")
+        yield Picture.of(name, "Reliability diagram. Below the diagonal, confidence is too high.", figure)
+
+
+def _binary_diagrams(analysis: Analysis) -> Iterator[Picture]:
+    diagrams = _diagrams(analysis)
+    limits = drawing.shared_range([bins for _, _, bins in diagrams])
+    for name, title, bins in diagrams:
+        figure, (ax,) = stacked(4.2)
+        drawing.draw_rates(bins, limits, ax).set_title(title, fontsize="medium")
+        yield Picture.of(
+            name, "Each point holds an equal share of rows. Below the diagonal, scores are too high.", figure
+        )
+
+
+_DIAGRAMS = {"binary": _binary_diagrams, "multiclass": _top_label_diagrams, "top_label": _top_label_diagrams}
+
+
+def _risk_coverage(analysis: Analysis) -> Picture:
+    figure, (ax,) = stacked(4.2)
+    top = analysis.scored["raw"].rows.top
+    drawing.draw_risk_coverage(*risk_coverage(top.curve(top.rounded)[0]), ax)
+    return Picture.of(
+        "risk_coverage",
+        "The error rate if only the most confident predictions are kept, as predicted.",
+        figure,
+    )
+
+
+def _segment_diagrams(segments: SegmentTable) -> Picture:
+    found = [
+        (f"{column}: {value}", row, row.diagram)
+        for column, rows in segments.items()
+        for value, row in rows.items()
+        if row.diagram
+    ]
+    if len(found) > _MOST_SEGMENTS:
+        found = sorted(found, key=lambda item: (not item[1].flagged, -item[1].count))[:_MOST_SEGMENTS]
+    across, down = min(4, len(found)), -(-len(found) // 4)
+    figure = Figure(figsize=(0.6 + 2.1 * across, 0.4 + 2.1 * down), layout="constrained")
+    limits = drawing.shared_range([bins for _, _, bins in found])
+    for place, (title, row, bins) in enumerate(found, 1):
+        color = drawing.RED if row.flagged else drawing.BLUE
+        ax = figure.add_subplot(down, across, place)
+        drawing.draw_rates(bins, limits, ax, color, legend=False).set(xlabel="", ylabel="")
+        ax.set_title(textwrap.fill(title[:56], 28), fontsize="small", color=color, parse_math=False)
+        ax.tick_params(labelsize="x-small")
+    figure.supxlabel("Predicted", fontsize="small")
+    figure.supylabel("Observed", fontsize="small")
+    return Picture.of(
+        "segments", "Each segment as predicted, on the same axes. The flagged ones are red.", figure
+    )
+
+
+def _shift_curves(shift: Json) -> Picture:
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    levels = [shift["clean"], *shift["by_severity"]]
+    left, right = (
+        drawing.styled(ax, "Severity (0 is clean)", name)
+        for ax, name in zip(figure.subplots(1, 2), ("Accuracy", "ECE"), strict=True)
+    )
+    for found in shift["corruptions"].values():
+        for ax, name in ((left, "accuracy"), (right, "ece")):
+            ax.plot(
+                [at[name] for at in (shift["clean"], *found)], color=drawing.GREY, alpha=0.3, linewidth=0.8
+            )
+    left.plot([at["accuracy"] for at in levels], "o-", color=drawing.BLUE, ms=4)
+    for name, label, color, style in (
+        ("ece", "As predicted", drawing.BLUE, "o-"),
+        ("scaled_ece", "At the temperature", drawing.RED, "o-"),
+        ("noise_floor", "Noise floor", drawing.GREY, "--"),
+    ):
+        right.plot([at[name] for at in levels], style, color=color, ms=4, label=label)
+    right.legend(frameon=False, fontsize="small")
+    for ax in (left, right):
+        ax.set_ylim(bottom=0)
+        ax.yaxis.set_major_formatter(drawing.PERCENT)
+    return Picture.of("shift", "Means over the corruptions, each of which is a thin line.", figure)
+
+
+def _run_pictures(run: RunFacts) -> Iterator[Picture]:
+    figure, (upper, lower) = stacked(1.8, 2.4)
+    run_plots.plot_strength(run.history, ax=upper).set_xlabel("")
+    run_plots.plot_validation_errors(run.history, ax=lower)
+    yield Picture.of("strength", "The strength in each epoch, and the errors on validation after it.", figure)
+    if run.shift and "by_severity" in run.shift:
+        yield _shift_curves(run.shift)
+    if run.learned_epochs is not None:
+        figure, (ax,) = stacked(4.2)
+        run_plots.plot_learned_epochs(run.learned_epochs, len(run.history), ax=ax)
+        yield Picture.of(
+            "learned_epochs",
+            "The epoch from which each training example stayed correctly classified.",
+            figure,
+        )
+
+
+def all_pictures(results: Analysis) -> Iterator[Picture]:
+    yield from _DIAGRAMS[results.task](results)
+    yield _risk_coverage(results)
+    if results.segments:
+        yield _segment_diagrams(results.segments)
+    if results.run is not None:
+        yield from _run_pictures(results.run)

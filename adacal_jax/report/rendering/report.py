@@ -1,0 +1,37 @@
+"""From `Results` to the pictures and the page."""
+
+from pathlib import Path
+
+from adacal_jax._io import file_names
+from adacal_jax._io.files import atomic, write_text
+from adacal_jax.report.rendering import sections, summary
+from adacal_jax.report.rendering.by_task import metric_tables
+from adacal_jax.report.rendering.ownership import PICTURES, is_our_picture
+from adacal_jax.report.results import Analysis
+
+
+def render_report(output: Path, results: Analysis) -> None:
+    # Here, so that a process that draws nothing does not wait for matplotlib.
+    from adacal_jax.report.rendering.page import render
+    from adacal_jax.report.rendering.pictures import all_pictures
+
+    pictures = {picture.name: picture for picture in all_pictures(results)}
+    for name in PICTURES:
+        path = output / f"{name}.png"
+        if name in pictures:
+            with atomic(path) as file:
+                file.write(pictures[name].png)
+        elif is_our_picture(path, output / file_names.REPORT):  # Of an earlier report, on other data.
+            path.unlink()
+    is_run = results.run is not None
+    page = render(
+        "report.html",
+        title=f"Calibration of {results.scored['raw'].predictions.name}",
+        results=results,
+        advice=summary.advice(results, is_run),
+        summaries=metric_tables(results, is_run),
+        sections=sections.all_sections(results),
+        pictures=pictures,
+        settings=results.run.settings if results.run else {},
+    )
+    write_text(output / file_names.REPORT, page)
