@@ -1,4 +1,4 @@
-"""The error that bad input raises. It is a `ValueError`."""
+"""`UserError`, the subclass of `ValueError` that is raised for invalid input."""
 
 from adacal_jax._io.errors import UserError
 

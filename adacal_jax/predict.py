@@ -7,7 +7,7 @@ from adacal_jax._io.errors import UserError
 
 
 def main(argv: Sequence[str]) -> int:
-    from adacal_jax.serving.flags import PredictFlags  # Slow, so only once Ctrl-C is being handled.
+    from adacal_jax.serving.flags import PredictFlags  # Slow: import after Ctrl-C handling is set up.
 
     request = PredictFlags(**flags.parse(argv, __doc__, PredictFlags)[0])
     if (request.calibrator is None) == (request.workdir is None):

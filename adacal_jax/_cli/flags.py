@@ -1,4 +1,4 @@
-"""Flags, made from the fields of dataclasses."""
+"""Command-line flags, generated from the fields of dataclasses."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -19,7 +19,17 @@ _DEFINERS: dict[object, Callable] = {
 
 
 def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] = ()) -> list[dict[str, Any]]:
-    """For each dataclass, the values given for its fields. Those in `lists` take several, with commas."""
+    """Parses the command line against the fields of the given dataclasses. On `--help`, prints and exits.
+
+    Args:
+      argv: the arguments, without the program name.
+      usage: the text that `--help` prints above the flags.
+      *kinds: dataclasses whose fields were declared with `setting`.
+      lists: the names of fields that accept several comma-separated values.
+
+    Returns:
+      One dict per dataclass, holding only the flags that the user passed.
+    """
     parser = flags.FlagValues()
     parser.set_gnu_getopt(True)
     types = {field.name: value_type(field) for kind in kinds for field in dataclasses.fields(kind)}
@@ -28,7 +38,7 @@ def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] 
         if field.metadata.get("choices"):
             text += f" One of {', '.join(field.metadata['choices'])}."
         if field.name in lists:
-            define, text = flags.DEFINE_list, f"{text} Takes a list."
+            define, text = flags.DEFINE_list, f"{text} Takes a comma-separated list."
         default = str(field.default) if field.name in lists and field.default is not None else field.default
         define(field.name, default, text, flag_values=parser, module_name="Flags")
     if {"-h", "--help", "--helpfull"} & set(argv):
@@ -38,16 +48,18 @@ def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] 
         )
         raise SystemExit(0)
     try:
-        stray = parser(["", *argv])[1:]
+        positional = parser(["", *argv])[1:]
     except flags.Error as error:
         raise UserError(f"{error} (--help lists the flags).") from None
-    if stray:
-        raise UserError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value; --help lists them.")
+    if positional:
+        raise UserError(
+            f"Unexpected argument {positional[0]!r}. Write flags as --name=value; --help lists them."
+        )
 
     def value(name: str) -> object:
-        given: Any = parser[name].value
+        parsed: Any = parser[name].value
         try:
-            return [types[name](item) for item in given] if name in lists else given
+            return [types[name](item) for item in parsed] if name in lists else parsed
         except ValueError as error:
             raise UserError(f"--{name} takes a list of {types[name].__name__} values: {error}.") from None
 

@@ -1,1 +1,1 @@
-"""Plumbing: errors, atomic writes, locks, safe arrays, and tables in and out."""
+"""I/O utilities: errors, atomic writes, locks, safe loading of arrays, and reading and writing tables."""

@@ -1,4 +1,4 @@
-"""Reading `.npy` and `.npz` files: sizes are known before anything is unpacked, and pickles stay shut."""
+"""Reading `.npy` and `.npz` files. Sizes are known before any data is loaded, and nothing is unpickled."""
 
 import contextlib
 import math
@@ -40,10 +40,11 @@ def _open(path: Path, member: str | None) -> Iterator[IO[bytes]]:
 
 
 def stored_array(path: Path, member: str | None = None) -> Stored:
+    """Reads only the header of an `.npy` file, or of the entry `member` of an `.npz` file."""
     with _open(path, member) as file:
-        first = np.lib.format.read_magic(file) == (1, 0)
+        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
         shape, _, dtype = (
-            np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+            np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
         )(file)
 
     def read() -> np.ndarray:
@@ -59,7 +60,7 @@ def stored_array(path: Path, member: str | None = None) -> Stored:
 
 
 def mapped_array(path: Path) -> np.ndarray:
-    """An `.npy` file's array, which is read from the disk as it is used."""
+    """Returns an `.npy` file's array, memory-mapped and read-only."""
     if (stored := stored_array(path)).dtype.hasobject:
         return stored.read()
     with _open(path, None):
@@ -67,7 +68,7 @@ def mapped_array(path: Path) -> np.ndarray:
 
 
 def stored_arrays(path: Path) -> dict[str, Stored]:
-    """The arrays of an `.npz` file, by name."""
+    """Returns the arrays of an `.npz` file by name, without loading their data."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]

@@ -1,17 +1,17 @@
-"""What a table's cell says, however it is spelled."""
+"""Parsing and normalising the text of table cells."""
 
 import math
 import re
 import unicodedata
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
-CERTAINLY_MISSING = ("", "nan", "#n/a", "<na>")  # "None" or "NA" can be a class, but not among numbers.
-FEW_VALUES = 12  # A column of numbers with more is a quantity, and not a set of codes.
+CERTAINLY_MISSING = ("", "nan", "#n/a", "<na>")  # "None" or "NA" may be a class, unless labels are numeric.
+FEW_VALUES = 12  # A numeric column with more distinct values than this is continuous, not categorical.
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.IGNORECASE)
 
 
 def number(cell: str) -> float:
-    """A cell's value, with decimal commas and percent signs understood; NaN if it is no number."""
+    """Parses a cell as a float, accepting decimal commas and percent signs. Returns NaN on failure."""
     text = cell.strip().replace("\N{MINUS SIGN}", "-").replace(",", ".")
     digits = text.removesuffix("%").strip()
     if not _NUMBER.fullmatch(digits):
@@ -28,13 +28,13 @@ def is_missing(cell: str) -> bool:
 
 
 def tidy(cell: object) -> str:
-    """A name without stray spaces, or the apostrophe that keeps a spreadsheet from running it."""
+    """Returns a cell as NFC text, without extra whitespace or a spreadsheet's formula-escaping apostrophe."""
     text = " ".join((cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).split())
     return re.sub(r"^'(?=[=+\-@])", "", unicodedata.normalize("NFC", text))
 
 
 def canonical(label: object) -> str:
-    """One spelling for 3, 3.0 and "3,0", and for TRUE and 1."""
+    """Returns a label's canonical spelling: 3, 3.0 and "3,0" become "3", and TRUE becomes "1"."""
     text = tidy(label)
     if text.casefold() in ("false", "true"):
         return str(int(text.casefold() == "true"))
@@ -47,7 +47,10 @@ def canonical(label: object) -> str:
 
 
 def category(cell: object) -> str:
-    """As `canonical`, but codes such as 007 and 7 stay apart, and an empty cell has a name."""
+    """Returns a cell's category name, or "(missing)" if it is empty.
+
+    Unlike `canonical`, it keeps codes such as 007 and 7 distinct.
+    """
     text = tidy(cell)
     if text.casefold() in ("", "nan", "<na>") or cell is None:
         return "(missing)"
@@ -57,5 +60,5 @@ def category(cell: object) -> str:
 
 
 def key(name: str) -> str:
-    """A column's name without its letter case and punctuation."""
+    """Returns a column name for matching: case-folded, with each run of punctuation or spaces as `_`."""
     return re.sub(r"[\W_]+", "_", tidy(name).casefold()).strip("_")

@@ -1,4 +1,4 @@
-"""One process at a time in a folder."""
+"""Locking a folder, so that only one process works in it at a time."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ class BusyError(UserError):
     """Another live process is working in the folder."""
 
 
-def _last_beat(path: Path) -> int | None:
+def _last_heartbeat(path: Path) -> int | None:
     try:
         return path.stat().st_mtime_ns
     except FileNotFoundError:
@@ -28,7 +28,10 @@ def _last_beat(path: Path) -> int | None:
 
 @contextlib.contextmanager
 def _claim_now(folder: Path, name: str) -> Iterator[None]:
-    """A file lock refuses at once. Not every file system carries one between hosts, so a lease follows."""
+    """Takes a file lock and then a lease, or raises `filelock.Timeout` if another process holds either.
+
+    The lock fails immediately, but not every file system shares locks between hosts. The lease covers those.
+    """
     marker = folder / f"{name}.lease"
     lease = filelock.SoftFileLease(marker, lease_duration=LAPSE_SECONDS, heartbeat_interval=BEAT_SECONDS)
     with contextlib.ExitStack() as stack:
@@ -37,14 +40,19 @@ def _claim_now(folder: Path, name: str) -> Iterator[None]:
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
-        first = _last_beat(marker)
-        stack.enter_context(lease.acquire(cancel_check=lambda: _last_beat(marker) not in (first, None)))
+        first_heartbeat = _last_heartbeat(marker)
+        stack.enter_context(
+            lease.acquire(cancel_check=lambda: _last_heartbeat(marker) not in (first_heartbeat, None))
+        )
         yield
 
 
 @contextlib.contextmanager
 def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
-    """Holds `folder`, or the job `name` in it. If taken: `BusyError`, or with `wait` take turns."""
+    """Locks `folder`, or only the job `name` in it, for the duration of the `with` block.
+
+    If another process holds the lock, raises `BusyError`, or with `wait` blocks until it is released.
+    """
     with contextlib.ExitStack() as stack:
         while True:
             try:

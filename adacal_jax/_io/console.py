@@ -1,4 +1,4 @@
-"""Messages on stderr. A closed stderr must not end a long job."""
+"""Messages on stderr. A closed stderr must not crash a long job."""
 
 import contextlib
 import sys

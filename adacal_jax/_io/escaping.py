@@ -1,4 +1,4 @@
-"""Keeping users' text as text in CSV, Markdown and LaTeX."""
+"""Escaping user-supplied text for CSV, Markdown and LaTeX."""
 
 import re
 
@@ -17,14 +17,16 @@ _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
 
 
 def csv_text(text: str) -> str:
-    """A cell that no spreadsheet takes for a formula."""
+    """Prefixes an apostrophe if a spreadsheet would otherwise evaluate the text as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not is_number(text) else text
 
 
 def markdown_text(text: str) -> str:
+    """Escapes Markdown and HTML syntax, and collapses the text to one line."""
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;")
     return re.sub(r"[\\`*|\[\]~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 
 def latex_text(text: str) -> str:
+    """Escapes LaTeX's special characters, and collapses the text to one line."""
     return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))

@@ -32,5 +32,5 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def is_run_file(path: Path) -> bool:
-    """Whether writing to `path` would replace one of a run's files."""
+    """Returns whether writing to `path` would replace one of a run's files."""
     return path.resolve().name in ALL and is_run_folder(path.resolve().parent)

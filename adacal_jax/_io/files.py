@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old one or the new one, never a part."""
+"""File helpers: path checks, JSON conversion, and atomic writes, which never expose a partial file."""
 
 import contextlib
 import dataclasses
@@ -17,12 +17,15 @@ from adacal_jax._io.errors import UserError
 
 Json = dict[str, Any]
 
-_URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # One slash is what `Path` leaves of two.
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # One slash, as `Path` collapses "//" to "/".
 _PARTIAL = re.compile(r"\.(.*\.)?[0-9a-f]{8}\.partial")
 
 
 def local_path(path: str | os.PathLike, flag: str) -> Path:
-    """Refuses a URL, which would become a local folder of that name and vanish with the machine."""
+    """Returns `path` with `~` expanded, and raises if it is a URL. `flag` names it in the error.
+
+    A URL such as gs://bucket would be created as a local folder, and be lost with the machine.
+    """
     if _URL.match(os.fspath(path)):
         raise UserError(
             f"{flag} is {path}, but it must be a local path, not a URL. Mount the bucket (with gcsfuse, for "
@@ -32,14 +35,14 @@ def local_path(path: str | os.PathLike, flag: str) -> Path:
 
 
 def refuse_to_replace(paths: Iterable[Path], flag: str) -> None:
-    """Raises if any of `paths`, which are not ours, exists."""
+    """Raises if any of `paths` exists. It protects files that adacal_jax did not write."""
     for path in paths:
         if os.path.lexists(path):
             raise UserError(f"{path} is not ours, and would be lost. Choose another {flag}.")
 
 
 def remove_partials(folder: Path) -> None:
-    """Removes what `atomic` left when its process was killed."""
+    """Removes the temporary files that `atomic` leaves behind when its process is killed."""
     for path in folder.iterdir():
         if _PARTIAL.fullmatch(path.name):
             path.unlink(missing_ok=True)
@@ -47,7 +50,7 @@ def remove_partials(folder: Path) -> None:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a file that takes the place of `path` once the block has ended well."""
+    """Opens a temporary binary file, which replaces `path` if the `with` block ends without an error."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
@@ -62,12 +65,13 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes `text` to `path` atomically, as UTF-8."""
     with atomic(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
 def jsonable(value: Any) -> Any:
-    """`value` in JSON's own types. What is not finite becomes None."""
+    """Converts `value` recursively to JSON-serialisable types. NaN and infinities become None."""
     if dataclasses.is_dataclass(value):
         value = {
             f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.metadata.get("saved", True)
@@ -86,11 +90,12 @@ def jsonable(value: Any) -> Any:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Writes `jsonable(value)` to `path` atomically."""
     write_text(path, json.dumps(jsonable(value), indent=2, allow_nan=False) + "\n")
 
 
 def make_folder(path: Path, flag: str) -> None:
-    """Creates a folder and proves that it takes files, so that long work does not end in a refusal."""
+    """Creates a folder and checks that it is writable, so that a long job fails early and not on saving."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         probe = path / f".{uuid.uuid4().hex[:8]}.partial"
@@ -103,7 +108,7 @@ def make_folder(path: Path, flag: str) -> None:
 
 
 def from_jsonable(kind: Any, value: Any) -> Any:
-    """The inverse of `jsonable`, for a type built of dataclasses, containers and optionals.
+    """Inverts `jsonable`, for a type `kind` built of dataclasses, containers and optionals.
 
     A missing field is read as None, and None in place of a float as NaN.
     """

@@ -5,7 +5,13 @@ from collections.abc import Callable, Mapping
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
-    """A module's `__getattr__`. `homes` gives the module that defines each name, or that the name is."""
+    """Returns a module-level `__getattr__` that imports each exported name on first use.
+
+    Args:
+      package: the exporting module's name, for error messages.
+      homes: maps each name to the module that defines it, relative to `adacal_jax`. A name that maps to
+        itself exports that module.
+    """
 
     def load(name: str) -> object:
         if name not in homes:

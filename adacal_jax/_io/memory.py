@@ -1,4 +1,4 @@
-"""Refusing what will not fit, before the system kills the process for it."""
+"""Checking that data fits in memory, to raise a clear error instead of being OOM-killed."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from adacal_jax._io.errors import UserError
 
 
 def _limit() -> float:
-    """The machine's memory, or the tightest limit of this process's control groups (Docker, Slurm)."""
+    """Returns the usable memory in bytes: physical RAM, or the tightest cgroup limit (Docker, Slurm)."""
     try:
         limit = float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     except (AttributeError, ValueError):
@@ -24,7 +24,14 @@ def _limit() -> float:
 
 
 def check_fits(size: int, what: str, cure: str, copies: int = 3) -> None:
-    """Raises unless `copies` of `size` bytes fit: as read, as split, and on the device."""
+    """Raises if `copies` copies of `size` bytes do not fit in memory.
+
+    Args:
+      size: the size of one copy, in bytes.
+      what: a description of the data, which starts the error message.
+      cure: advice, which ends the error message.
+      copies: the default counts the data as loaded, after splitting, and on the device.
+    """
     if copies * size > (limit := _limit()):
         raise UserError(
             f"{what} would take {size / 1e9:,.1f} GB, and {copies * size / 1e9:,.1f} GB with working copies, "

@@ -1,4 +1,4 @@
-"""Dataclass fields that are also flags, and the check of their values."""
+"""Dataclass fields that double as command-line flags, and the validation of their values."""
 
 import dataclasses
 import math
@@ -30,18 +30,29 @@ def setting(
     is_path: bool = False,
     role: object = None,
 ) -> Any:
-    """A field with its help text, and the values that it takes. `role` is for the dataclass's own use."""
+    """Returns a dataclass field that carries a flag's help text and validation rules.
+
+    Args:
+      default: the default value.
+      text: the `--help` text.
+      least: inclusive lower bound.
+      above: exclusive lower bound.
+      below: exclusive upper bound.
+      choices: the allowed values. Empty allows any.
+      is_path: whether the value must be a local path, not a URL.
+      role: stored in the field's metadata, for the dataclass's own use.
+    """
     rules = {"least": least, "above": above, "below": below, "choices": choices, "is_path": is_path}
     return dataclasses.field(default=default, metadata={"help": text, "role": role, **rules})
 
 
 def value_type(field: dataclasses.Field) -> type:
-    """The `int` of `int | None`."""
+    """Returns a field's type without its `| None`: `int` for `int | None`."""
     return (typing.get_args(field.type) or (field.type,))[0]  # type: ignore[return-value]
 
 
 def checked(field: dataclasses.Field, value: Any) -> object:
-    """`value` in the field's own type, if it keeps the field's rules."""
+    """Validates `value` against the field's rules, and returns it converted to the field's type."""
     kind, rules, name = value_type(field), field.metadata, field.name
     if value is field.default:
         return value

@@ -1,4 +1,4 @@
-"""NumPy's and SciPy's own threads."""
+"""Limiting the BLAS threads of NumPy and SciPy."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 def on_one_thread(function: Callable[P, T]) -> Callable[P, T]:
-    """On our small products the two libraries' pools spin against each other, and take ten times as long."""
+    """Decorates `function` to run with a single BLAS thread.
+
+    On our small matrix products, NumPy's and SciPy's thread pools contend and run ten times slower.
+    """
 
     @functools.wraps(function)
     def limited(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,1 +1,1 @@
-"""Predictions, and what the columns and labels of a user's file mean. What is ambiguous is refused."""
+"""Reading predictions, and inferring what a file's columns and labels mean. Ambiguous input raises."""

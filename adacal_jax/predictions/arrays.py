@@ -1,4 +1,4 @@
-"""From arrays, in memory or in NumPy's files, to `Predictions`."""
+"""Building `Predictions` from in-memory arrays, or from `.npy` and `.npz` files."""
 
 import dataclasses
 import math
@@ -29,18 +29,20 @@ def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOption
     return renamed(Labels.of_array(labels, place), reading)
 
 
-def _beside(
+def _with_extra_columns(
     name: str, rows: Rows, kept: np.ndarray, columns: Mapping[str, ArrayLike], reading: ReadOptions
 ) -> Rows:
+    """Returns `rows` with the sample weights, groups and segments that `reading` names in `columns`."""
+
     def column(key: str) -> np.ndarray:
         if key not in columns:
             raise UserError(
                 f"{name} has no array {key!r}, only {listed(list(columns)) or 'predictions and labels'}."
             )
-        found = np.asarray(detach_tensor(columns[key])).ravel()
-        if len(found) != len(kept):
-            raise UserError(f"{name} has {len(kept)} rows, but {key!r} has {len(found)} values.")
-        return (found.astype(str) if found.dtype.kind in "OS" else found)[kept]
+        array = np.asarray(detach_tensor(columns[key])).ravel()
+        if len(array) != len(kept):
+            raise UserError(f"{name} has {len(kept)} rows, but {key!r} has {len(array)} values.")
+        return (array.astype(str) if array.dtype.kind in "OS" else array)[kept]
 
     weights = None
     if reading.weight_column:
@@ -58,7 +60,16 @@ def from_arrays(
     names: Sequence[str] = (),
     columns: Mapping[str, ArrayLike] | None = None,
 ) -> Predictions:
-    """`columns` are other arrays with a value a row, for `reading` to name as weights, groups or segments."""
+    """Validates arrays of predictions and labels, and returns them as `Predictions`.
+
+    Args:
+      name: the source, for titles and messages.
+      values: `[..., K]` probabilities or logits, or `[N]` binary scores.
+      labels: `[...]` class indices or class names.
+      reading: the user's options on how to read them.
+      names: the class names that the source itself provides, if any.
+      columns: other per-row arrays, which `reading` may name as sample weights, groups or segments.
+    """
     values = np.asarray(as_array(values, f"The predictions of {name}"))
     labels = np.asarray(detach_tensor(labels))
     if values.dtype != np.float64:
@@ -84,20 +95,20 @@ def from_arrays(
         return f"{name}, row {rows[row]}" + ("" if column is None else f", column {column}") + " (from 0)"
 
     truth = _labels(name, labels[kept], rows, reading)
-    found = assemble(
+    predictions = assemble(
         name, values if kept.all() else values[kept], truth, reading.from_logits, place, names, reading
     )
     form = "logits" if reading.from_logits else "probabilities"
-    what = (
+    description = (
         f"{form} of {values.shape[1]:,} classes"
         if values.shape[1] > 1
-        else f"{form} of {found.class_names[1]!r}"
+        else f"{form} of {predictions.class_names[1]!r}"
     )
     return dataclasses.replace(
-        found,
-        test=_beside(name, found.test, kept, columns or {}, reading),
-        notes=(*ignored_note(len(kept) - len(rows), reading), *found.notes),
-        reading=f"{what}; {len(rows):,} rows",
+        predictions,
+        test=_with_extra_columns(name, predictions.test, kept, columns or {}, reading),
+        notes=(*ignored_note(len(kept) - len(rows), reading), *predictions.notes),
+        reading=f"{description}; {len(rows):,} rows",
     )
 
 
@@ -108,12 +119,14 @@ def _read(name: str, array: Stored) -> np.ndarray:
 
 
 def read_npy(path: Path, labels: Path, reading: ReadOptions) -> Predictions:
+    """Reads predictions from the `.npy` file `path`, and their labels from the `.npy` file `labels`."""
     return from_arrays(
         path.name, _read(path.name, stored_array(path)), _read(path.name, stored_array(labels)), reading
     )
 
 
 def values_key(path: Path, stored: Mapping[str, Stored], from_logits: bool) -> str:
+    """Returns which array of an `.npz` file holds the predictions: "logits" if present, else "probs"."""
     kind = next((key for key in ("logits", "probs") if key in stored), None)
     if kind is None:
         raise UserError(f"{path} holds {', '.join(stored) or 'nothing'}. It needs `logits` or `probs`.")
@@ -125,33 +138,34 @@ def values_key(path: Path, stored: Mapping[str, Stored], from_logits: bool) -> s
 
 
 def read_npz(path: Path, reading: ReadOptions) -> Predictions:
+    """Reads predictions from an `.npz` file, with validation data if it has `val_` arrays."""
     stored = stored_arrays(path)
     kind = values_key(path, stored, reading.from_logits)
-    held = f"{path} holds {', '.join(stored)}."
+    holds = f"{path} holds {', '.join(stored)}."
     if "labels" not in stored:
-        raise UserError(f"{held} It needs `labels` too.")
+        raise UserError(f"{holds} It needs `labels` too.")
     unnamed = {"weights", "weight", "sample_weight"} & stored.keys() - set(reading.ignore_columns or ())
     if unnamed and not reading.weight_column:
         raise UserError(
-            f"{held} Name {min(unnamed)!r} with --weight_column to weigh the rows, or with --ignore_columns."
+            f"{holds} Name {min(unnamed)!r} with --weight_column (sample weights) or with --ignore_columns."
         )
     names = (
         _read(path.name, stored["class_names"]).astype(str).ravel().tolist()
         if "class_names" in stored
         else []
     )
-    wanted = reading.beside
+    extra_keys = reading.beside
     reading = dataclasses.replace(reading, from_logits=kind == "logits")
 
     def read(prefix: str, name: str) -> Predictions:
-        if missing := [prefix + key for key in (kind, "labels", *wanted) if prefix + key not in stored]:
-            raise UserError(f"{held} It needs `{missing[0]}` too.")
-        values, labels, *others = (_read(name, stored[prefix + key]) for key in (kind, "labels", *wanted))
-        return from_arrays(name, values, labels, reading, names, dict(zip(wanted, others, strict=True)))
+        if missing := [prefix + key for key in (kind, "labels", *extra_keys) if prefix + key not in stored]:
+            raise UserError(f"{holds} It needs `{missing[0]}` too.")
+        values, labels, *others = (_read(name, stored[prefix + key]) for key in (kind, "labels", *extra_keys))
+        return from_arrays(name, values, labels, reading, names, dict(zip(extra_keys, others, strict=True)))
 
     test = read("", path.name)
     if unused := [
-        key for key in stored if key.removeprefix("val_") not in (kind, "labels", "class_names", *wanted)
+        key for key in stored if key.removeprefix("val_") not in (kind, "labels", "class_names", *extra_keys)
     ]:
         test = dataclasses.replace(test, reading=f"{test.reading}; not used: {listed(unused)}")
     if not {"val_logits", "val_probs", "val_labels"} & stored.keys():

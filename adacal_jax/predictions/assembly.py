@@ -1,4 +1,4 @@
-"""Joining checked values and labels into `Predictions`."""
+"""Validating values and labels, and combining them into `Predictions`."""
 
 from collections.abc import Sequence
 
@@ -17,11 +17,12 @@ from adacal_jax.tasks.task import Binary, Task, positive_class, task_for
 from adacal_jax.tasks.values import Place, checked_values, two_columns
 
 
-def _names(source: str, own: Sequence[str], count: int, reading: ReadOptions) -> list[str]:
-    given = reading.class_names
-    if given and list(own) != given and sorted(own) == sorted(given):
-        raise UserError(f"{source} names these classes itself, in another order. Leave --class_names out.")
-    names = list(given or own or (str(k + (reading.first_label or 0)) for k in range(count)))
+def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> list[str]:
+    """Returns the class names: from `--class_names`, else from the source, else numbers."""
+    flag_names = reading.class_names
+    if flag_names and list(source_names) != flag_names and sorted(source_names) == sorted(flag_names):
+        raise UserError(f"{source} already names these classes, in another order. Drop --class_names.")
+    names = list(flag_names or source_names or (str(k + (reading.first_label or 0)) for k in range(count)))
     if len(names) != count or len(set(names)) < count:
         raise UserError(
             f"There are {len(set(names))} distinct class names for the {count} classes of {source}."
@@ -38,7 +39,17 @@ def assemble(
     names: Sequence[str],
     reading: ReadOptions,
 ) -> Predictions:
-    """Predictions from `[N, K]` values, or from binary scores `[N, 1]`."""
+    """Validates values and labels, infers the task, and returns `Predictions`.
+
+    Args:
+      source: the name of the data, for titles and messages.
+      values: `[N, K]` per-class values, or `[N, 1]` binary scores, which are expanded to two columns.
+      labels: the true labels.
+      logits: whether `values` are logits rather than probabilities.
+      place: maps a row and column of `values` to its location, for error messages.
+      names: the class names that the source provides, if any.
+      reading: the user's options on how to read the data.
+    """
     labels.refuse_missing(IGNORE_MISSING)
     values, notes = checked_values(values, logits, place)
     task: Task
@@ -54,6 +65,7 @@ def assemble(
 
 
 def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:
+    """Returns a note that `--ignore_label` dropped `count` rows, or no note if the flag is unset."""
     return (
         (f"{count:,} rows with the label {listed(reading.ignore_label)} were left out.",)
         if reading.ignore_label
@@ -62,31 +74,30 @@ def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:
 
 
 def refuse_doubtful_order(found: Predictions, labels: Labels, reading: ReadOptions) -> None:
-    """Labels that are numbers count the columns in order. Asks where the rows speak against that."""
+    """Raises if numeric labels are read as column positions, but the predictions suggest another order."""
     names = {canonical(name).casefold() for name in found.class_names}
     by_name = {name.casefold() for name in labels.names} <= names
     if by_name or labels.positional or reading.class_columns or reading.class_names:
         return
     values, truth = found.test.values, found.test.labels
     if isinstance(found.task, Binary):
-        lead = (values[:, 1] - values[:, 0]).clip(-50, 50)
-        second = truth == 1
-        if not 0 < second.sum() < len(second) or not lead.std():
+        margin = (values[:, 1] - values[:, 0]).clip(-50, 50)
+        is_second_class = truth == 1
+        if not 0 < is_second_class.sum() < len(is_second_class) or not margin.std():
             return
-        evidence = np.corrcoef(lead, second)[0, 1] * len(lead) ** 0.5
-        doubtful = evidence < (2 if reading.positive_label is not None and found.task.positive == 0 else 0)
+        z_score = np.corrcoef(margin, is_second_class)[0, 1] * len(margin) ** 0.5
+        doubtful = z_score < (2 if reading.positive_label is not None and found.task.positive == 0 else 0)
     else:
         pairs, counts = np.unique(np.stack([truth, values.argmax(1)]), axis=1, return_counts=True)
-        usual = np.zeros(values.shape[1], np.int64)
-        usual[pairs[0, counts.argsort()]] = pairs[1, counts.argsort()]  # Each label's commonest prediction.
-        best = np.mean(usual[truth] == values.argmax(1))
-        right = np.mean(truth == values.argmax(1))
-        is_one_to_one = len(set(usual[np.unique(truth)])) == len(np.unique(truth))
-        doubtful = is_one_to_one and len(truth) >= 10 * values.shape[1] and best > right + 0.2
+        modal = np.zeros(values.shape[1], np.int64)
+        modal[pairs[0, counts.argsort()]] = pairs[1, counts.argsort()]  # Each label's commonest prediction.
+        remapped_accuracy = np.mean(modal[truth] == values.argmax(1))
+        accuracy = np.mean(truth == values.argmax(1))
+        is_one_to_one = len(set(modal[np.unique(truth)])) == len(np.unique(truth))
+        doubtful = is_one_to_one and len(truth) >= 10 * values.shape[1] and remapped_accuracy > accuracy + 0.2
     if doubtful:
         raise UserError(
-            f"{found.name}: the labels are numbers, and the rows do not bear out that they count the "
-            "classes in the "
-            f"order {listed(found.class_names, 5)}. List the columns in the order of their labels with "
-            "--class_columns."
+            f"{found.name}: the labels are numbers, but the predictions suggest that they do not index "
+            f"the classes in the order {listed(found.class_names, 5)}. "
+            "List the columns in the order of their labels with --class_columns."
         )

@@ -1,4 +1,4 @@
-"""From a file of any supported kind, or a run folder, to `Predictions`."""
+"""Reading `Predictions` from a file of any supported format, or from a run folder."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -36,7 +36,7 @@ def read_file(
         raise UserError(f"There is no file or folder {path}.")
     if (path.suffix.lower() == ".npy") != (labels is not None):
         raise UserError(
-            f"An .npy file of predictions, and no other kind, needs its labels in {flag}=FILE.npy."
+            f"An .npy file of predictions needs its labels in {flag}=FILE.npy; other formats must omit it."
         )
     if read_run is not None and path.is_dir():
         if reading.ignore_label or (reading.beside and not is_baseline):

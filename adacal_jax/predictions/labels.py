@@ -1,4 +1,4 @@
-"""Applying the label flags to a file's labels, and asking where their numbering is in doubt."""
+"""Applying the label flags to a file's labels, and raising where their numbering is ambiguous."""
 
 from collections.abc import Sequence
 
@@ -25,12 +25,12 @@ def renamed(labels: Labels, reading: ReadOptions) -> Labels:
 def ignored_rows(labels: Labels, reading: ReadOptions) -> np.ndarray:
     """Returns which rows `--ignore_label` leaves out."""
     if (ignored := labels.among(reading.ignore_label or ())).all():
-        raise UserError(f"{labels.place(0)}: --ignore_label leaves out this row and every other.")
+        raise UserError(f"{labels.place(0)}: --ignore_label leaves out every row.")
     return ignored
 
 
 def _counting_order(names: list[str]) -> Sequence[int]:
-    """Returns the column indices in the order in which numeric labels count them."""
+    """Returns the column indices in the order of their numeric labels."""
     if pair := usual_pair(names):
         return sorted(range(len(names)), key=lambda k: pair.index(names[k].casefold()))
     if all(map(is_whole, names)):
@@ -39,7 +39,7 @@ def _counting_order(names: list[str]) -> Sequence[int]:
 
 
 def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label: int | None) -> np.ndarray:
-    """Returns `[N]` class indices. Labels match the class names, or else are numbers that count the columns.
+    """Returns `[N]` class indices. Labels match the class names, or else are column positions.
 
     Args:
       labels: the normalised labels.
@@ -54,18 +54,20 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
     if first_label is not None or positional or (numbered and not set(labels.names) <= set(names)):
         order = range(count) if labels.positional else _counting_order(names)
         names = [str(first + rank) for rank in np.argsort(order)]
-        cure = f"Labels run from {first} to {first + count - 1}; if yours count from 1, pass --first_label=1."
+        advice = (
+            f"Labels run from {first} to {first + count - 1}; if yours count from 1, pass --first_label=1."
+        )
     else:
-        cure = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
+        advice = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
     indices = task_for(names).encode_labels(
-        labels._replace(positional=False), f"{cure} For padding, pass --ignore_label."
+        labels._replace(positional=False), f"{advice} For padding, pass --ignore_label."
     )
     if first_label is None and numbered and count > 2:
         # With the first or the last class absent, counting from 0 and from 1 both fit.
-        cure = "Pass --first_label=1 if labels count from 1, else --first_label=0."
+        advice = "Pass --first_label=1 if labels count from 1, else --first_label=0."
         for absent, shift in ((0, 1), (count - 1, -1)):
             if absent not in indices and (shift == 1) == ("0" in names):
-                refuse_shifted(labels, indices, predicted, shift, cure)
+                refuse_shifted(labels, indices, predicted, shift, advice)
     return indices
 
 
@@ -88,14 +90,13 @@ def binary_task(labels: Labels, positive_label: str | None) -> Binary:
         present = next(([*pair] for pair in USUAL_PAIRS if set(pair) <= set(present)), present)
     labels.refuse(
         lambda name: name.casefold() not in present[:2],
-        "is a third label, but one score suits two classes. Leave ties or padding out with "
-        "--ignore_label; for more "
-        "classes give a column each, or predicted labels and confidences.",
+        "is a third label, but a single score implies two classes. Leave ties or padding out with "
+        "--ignore_label; for more classes give one column per class, or predicted labels and confidences.",
     )
     usual = usual_pair(present)
     if positive_label is None and not usual:
         raise UserError(
-            f"{labels.place(0)}: the labels are {' and '.join(present)}. Say which the score is for with "
+            f"{labels.place(0)}: the labels are {' and '.join(present)}. Name the positive class with "
             "--positive_label."
         )
     positive = usual[1] if positive_label is None else canonical(positive_label).casefold()

@@ -1,4 +1,4 @@
-"""What a user can say about how to read predictions. Each field is a flag of the same name."""
+"""Options for reading predictions. Each field is a command-line flag of the same name."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ class FileFormat:
     delimiter: str | None = setting(
         None, "The character between a table's cells, or 'tab'. Default: detected."
     )
-    quoted: bool = setting(True, "Quotes enclose cells. With --noquoted they are plain text.")
-    sheet: str | None = setting(None, "The sheet to read, of a workbook that has several.")
+    quoted: bool = setting(True, "Cells may be quoted. With --noquoted, quotes are plain text.")
+    sheet: str | None = setting(None, "The sheet to read, if the workbook has several.")
 
     @property
     def dialect(self) -> Dialect:
@@ -29,41 +29,42 @@ class FileFormat:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadOptions(FileFormat):
     from_logits: bool = setting(False, "The values are logits (for a binary score, log-odds).")
-    positive_label: str | None = setting(None, "The label that a binary score is the probability of.")
-    first_label: int | None = setting(None, "The label of the first class, where labels count from 1.")
+    positive_label: str | None = setting(None, "The label of a binary score's positive class.")
+    first_label: int | None = setting(None, "The label of the first class: 1 if labels count from 1.")
     ignore_label: list[str] | None = setting(
-        None, "Leave out rows with these labels: -100, tie, or nan for none."
+        None, "Drop rows with these labels, such as -100 or tie. Use nan for missing labels."
     )
-    rename_labels: list[str] | None = setting(None, "Read true and predicted labels as others: OLD=NEW,...")
+    rename_labels: list[str] | None = setting(None, "Rename true and predicted labels: OLD=NEW,...")
     class_names: list[str] | None = setting(None, "The classes' names, in the order of the columns.")
     label_column: str | None = setting(None, "The column of true labels.")
     label_columns: list[str] | None = setting(
         None, "The columns of one-hot labels, in the order of the classes."
     )
-    class_columns: list[str] | None = setting(None, "The columns that hold a probability or logit a class.")
+    class_columns: list[str] | None = setting(None, "The columns of per-class probabilities or logits.")
     score_column: str | None = setting(None, "The column of a binary score.")
     prediction_column: str | None = setting(None, "The column of predicted labels, in a top-1-only table.")
     confidence_column: str | None = setting(None, "The column of confidences, in a top-1-only table.")
-    weight_column: str | None = setting(
-        None, "The column that says how much of the population a row stands for."
-    )
+    weight_column: str | None = setting(None, "The column of sample weights.")
     group_column: str | None = setting(
-        None, "The column whose value rows share if they depend on each other."
+        None, "The column of group IDs, such as a patient ID. Rows in a group are not independent."
     )
     segment_columns: list[str] | None = setting(
-        None, "Columns whose values are subpopulations to check one by one."
+        None, "Columns that define subpopulations, each of which is evaluated separately."
     )
     ignore_columns: list[str] | None = setting(None, "Columns to leave out.")
 
     @property
     def beside(self) -> list[str]:
-        """The columns of weights, groups and segments."""
+        """Returns the names of the sample weight, group and segment columns."""
         return [
             name for name in (self.weight_column, self.group_column, *(self.segment_columns or ())) if name
         ]
 
     def for_baseline(self, present: Iterable[str]) -> "ReadOptions":
-        """A baseline takes its weights, groups and segments from the other model's rows."""
+        """Returns the options for reading a baseline model's file, whose columns are `present`.
+
+        Its sample weights, groups and segments are ignored: they come from the other model's file.
+        """
         unwanted = {key(name) for name in (*self.beside, *(self.ignore_columns or ()))}
         ignored = [name for name in present if key(name) in unwanted]
         return dataclasses.replace(
@@ -72,6 +73,7 @@ class ReadOptions(FileFormat):
 
 
 def check_size(name: object, rows: float, values: float) -> None:
+    """Raises if the data `name` has more than `MAX_ROWS` rows or `MAX_VALUES` values."""
     if rows > MAX_ROWS or values > MAX_VALUES:
         raise UserError(
             f"{name} is too large: the limit is {MAX_ROWS:,} rows and {MAX_VALUES:,} values. "

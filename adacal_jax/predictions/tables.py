@@ -1,4 +1,4 @@
-"""From a table to `Predictions`."""
+"""Building `Predictions` from a table."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,27 +23,29 @@ from adacal_jax.tasks.values import checked_values
 
 
 class _Interpreter:
-    """What the columns of one table mean, now that all of their rows are known."""
+    """Reads a whole table, checks the inferred column roles against all rows, and builds `Predictions`."""
 
     def __init__(self, table: TableReader, title: str, reading: ReadOptions):
         self.table, self.title, self.reading = table, title, reading
-        self.columns = found = find_columns(table, reading)
-        self.headers = [table.header[i] for i in found.values]
+        self.columns = roles = find_columns(table, reading)
+        self.headers = [table.header[i] for i in roles.values]
         self.logits = reading.from_logits or names.says_logits(self.headers)
-        beside = [
-            found.prediction,
-            found.weight,
-            found.group,
-            found.identifier,
-            *found.segments,
-            *found.maybe_weights,
+        extra_columns = [
+            roles.prediction,
+            roles.weight,
+            roles.group,
+            roles.identifier,
+            *roles.segments,
+            *roles.maybe_weights,
         ]
-        self.contents = Contents.read(table, found.values, [*found.truth, *found.twins, *beside], check_size)
+        self.contents = Contents.read(
+            table, roles.values, [*roles.truth, *roles.twins, *extra_columns], check_size
+        )
         ignored = ignored_rows(self.truth(), reading)
         if ignored.any():
             self.contents = self.contents.take(np.flatnonzero(~ignored))
         self.notes = (*table.notes, *ignored_note(ignored.sum(), reading))
-        self.contents.refuse_gaps(found.values)
+        self.contents.refuse_gaps(roles.values)
 
     def place(self, row: int, column: int | None) -> str:
         return self.contents.place(row, None if column is None else self.columns.values[column])
@@ -53,24 +55,25 @@ class _Interpreter:
         return renamed(labels, self.reading)
 
     def truth(self) -> Labels:
+        """Returns the true labels, decoding one-hot columns if there are several."""
         if len(self.columns.truth) == 1:
             return self.labels(self.columns.truth[0])
-        flags = np.column_stack(
+        one_hot = np.column_stack(
             [
                 self.labels(column).encode(lambda name: {"0": 0, "1": 1}.get(name, 2))
                 for column in self.columns.truth
             ]
         )
-        if (wrong := flags.sum(1) != 1).any():
+        if (wrong := one_hot.sum(1) != 1).any():
             raise UserError(
                 f"{self.contents.place(int(wrong.argmax()))}: of --label_columns, "
                 "one must be 1 and the others 0."
             )
-        present, codes = np.unique(flags.argmax(1), return_inverse=True)
+        present, codes = np.unique(one_hot.argmax(1), return_inverse=True)
         return Labels(list(map(str, present)), codes, self.contents.place, positional=True)
 
     def refuse_rivals(self) -> None:
-        """Columns that were passed over, and would give other figures."""
+        """Raises if an unused column may be the labels or sample weights, and would change the metrics."""
         truth = self.truth()
         for column in self.columns.twins:
             twin = self.labels(column)
@@ -80,13 +83,13 @@ class _Interpreter:
         for column in self.columns.maybe_weights:
             if len(np.unique(numbers(self.contents.texts[column]))) > 1:
                 raise self.table.fail(
-                    f"If {self.table.header[column]!r} says how much each row stands for, "
+                    f"If {self.table.header[column]!r} holds sample weights, "
                     "name it with --weight_column; "
                     "if not, with --ignore_columns."
                 )
 
     def settle(self) -> None:
-        """Whether a lone score beside predicted labels is P(positive), or the confidence in them."""
+        """Decides whether a single score next to predicted labels is P(positive) or a top-1 confidence."""
         assert self.columns.prediction is not None
         scores = self.contents.values[:, 0]
         predicted = self.labels(self.columns.prediction)
@@ -107,7 +110,7 @@ class _Interpreter:
                 raise self.table.fail(
                     f"The predicted labels do not follow {self.headers[0]!r}. "
                     "If it is the probability of the positive "
-                    "class, name it with --score_column; if the confidence in them, with --confidence_column."
+                    "class, name it with --score_column; if it is a confidence, with --confidence_column."
                 )
             if pair and favoured.casefold() == pair[0]:
                 raise self.table.fail(
@@ -118,6 +121,7 @@ class _Interpreter:
         self.columns = dataclasses.replace(self.columns, kind=Kind.SCORE, prediction=None)
 
     def score(self) -> Predictions:
+        """Builds the predictions from a binary score column."""
         truth = self.truth()
         subject = canonical(names.subject(self.headers[0])).casefold()
         reading, pair = self.reading, usual_pair([subject])
@@ -136,28 +140,32 @@ class _Interpreter:
         return assemble(self.title, self.contents.values, truth, self.logits, self.place, (), reading)
 
     def classes(self) -> Predictions:
+        """Builds the predictions from per-class columns."""
         truth, values = self.truth(), self.contents.values
         spellings = (self.headers, list(map(names.subject, self.headers)))
         labels = {name.casefold() for name in truth.names}
-        named = (own for own in spellings if labels & {canonical(name).casefold() for name in own})
+        named = (
+            spelling for spelling in spellings if labels & {canonical(name).casefold() for name in spelling}
+        )
         class_names = next(named, names.class_names(self.headers))
-        found = assemble(self.title, values, truth, self.logits, self.place, class_names, self.reading)
-        refuse_doubtful_order(found, truth, self.reading)
-        unused = np.setdiff1d(np.arange(values.shape[1]), found.test.labels)
+        predictions = assemble(self.title, values, truth, self.logits, self.place, class_names, self.reading)
+        refuse_doubtful_order(predictions, truth, self.reading)
+        unused = np.setdiff1d(np.arange(values.shape[1]), predictions.test.labels)
         if (
             self.logits
             and not self.reading.class_columns
             and len(unused) == 1
             and len(values) >= 30 * values.shape[1] > 60
         ):
-            raise UserError(  # Logits have no sum to give a stray column away.
+            raise UserError(  # Logits need not sum to 1, so only the labels can reveal a stray column.
                 f"{self.table.name}: no row's label is the class of column {self.headers[unused[0]]!r}. "
                 "Leave it out with "
                 "--ignore_columns, or if it is a class, list all with --class_columns."
             )
-        return found
+        return predictions
 
     def top_label(self) -> Predictions:
+        """Builds the predictions from a top-1 confidence column."""
         if self.reading.from_logits or self.reading.positive_label is not None:
             raise UserError(
                 f"{self.table.name} holds top-1 confidences only, "
@@ -174,11 +182,9 @@ class _Interpreter:
         correct, true_classes, class_names = compare(truth, predicted, self.reading)
         if len(class_names) == 2 and confidence.min() < 0.495 and not self.reading.confidence_column:
             raise UserError(
-                f"{self.place(int(confidence.argmin()), 0)}: of two classes, "
-                "the predicted one cannot have under 50%. If "
-                "this is the probability of the positive class, name the column with --score_column; "
-                "if it is the "
-                "confidence all the same, with --confidence_column."
+                f"{self.place(int(confidence.argmin()), 0)}: with two classes, a top-1 confidence cannot be "
+                "under 50%. If this is the probability of the positive class, name the column with "
+                "--score_column; if it really is the confidence, with --confidence_column."
             )
         return Predictions(
             self.title, TopLabel(class_names), Rows(confidence, correct, true_classes=true_classes)
@@ -188,12 +194,12 @@ class _Interpreter:
         self.refuse_rivals()
         if self.columns.kind is Kind.UNSETTLED:
             self.settle()
-        found = {Kind.SCORE: self.score, Kind.CLASSES: self.classes, Kind.TOP_LABEL: self.top_label}[
+        predictions = {Kind.SCORE: self.score, Kind.CLASSES: self.classes, Kind.TOP_LABEL: self.top_label}[
             self.columns.kind
         ]()
         columns, contents = self.columns, self.contents
         rows = dataclasses.replace(
-            found.test,
+            predictions.test,
             weights=None if columns.weight is None else contents.weights(columns.weight),
             groups=None if columns.group is None else contents.groups(columns.group),
             segments={self.table.header[column]: contents.segments(column) for column in columns.segments},
@@ -202,19 +208,20 @@ class _Interpreter:
             else contents.texts[columns.identifier].to_numpy(zero_copy_only=False),
         )
         return dataclasses.replace(
-            found,
+            predictions,
             test=rows,
-            notes=(*self.notes, *found.notes),
-            reading=_description(self.table, columns, found),
+            notes=(*self.notes, *predictions.notes),
+            reading=_description(self.table, columns, predictions),
             columns=tuple(self.headers),
         )
 
 
-def _description(table: TableReader, columns: Columns, found: Predictions) -> str:
+def _description(table: TableReader, columns: Columns, predictions: Predictions) -> str:
+    """Returns one line that says which column was read in which role."""
     if columns.kind is Kind.SCORE:
-        values = f"{'log-odds of ' if found.from_logits else 'P'}({found.class_names[1]!r})"
+        values = f"{'log-odds of ' if predictions.from_logits else 'P'}({predictions.class_names[1]!r})"
     elif columns.kind is Kind.CLASSES:
-        values = "logits" if found.from_logits else "probabilities"
+        values = "logits" if predictions.from_logits else "probabilities"
     else:
         values = "confidence"
     roles: dict[str, Sequence[int | None] | None] = {
@@ -228,11 +235,11 @@ def _description(table: TableReader, columns: Columns, found: Predictions) -> st
         "segments": columns.segments,
     }
     parts = [
-        f"{role}: {listed([table.header[i] for i in own if i is not None], 5)}"
-        for role, own in roles.items()
-        if own and None not in own
+        f"{role}: {listed([table.header[i] for i in indices if i is not None], 5)}"
+        for role, indices in roles.items()
+        if indices and None not in indices
     ]
-    parts.append(f"{len(found.test):,} rows")
+    parts.append(f"{len(predictions.test):,} rows")
     used = columns.used
     if unused := [name for i, name in enumerate(table.header) if i not in used and name]:
         parts.append(f"not used: {listed(unused)}")
@@ -240,4 +247,5 @@ def _description(table: TableReader, columns: Columns, found: Predictions) -> st
 
 
 def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
+    """Reads `Predictions` named `title` from a table, inferring the column roles that `reading` omits."""
     return _Interpreter(table, title, reading).predictions()

@@ -34,12 +34,12 @@ def _is_numbered(labels: Labels) -> bool:
 
 
 def _refuse_padding(true: Labels, predicted: Labels) -> None:
-    """A label that is never predicted, and is negative, far beyond the others or a usual filler."""
-    guessed = {name.casefold() for name in predicted.names}
+    """Raises for a true label that is never predicted and looks like padding, such as -100, 255 or "pad"."""
+    predicted_names = {name.casefold() for name in predicted.names}
     highest = max((int(name) for name in predicted.names if is_whole(name)), default=np.inf)
 
     def is_padding(name: str) -> bool:
-        if name.casefold() in guessed or usual_pair([*true.names, *predicted.names]):
+        if name.casefold() in predicted_names or usual_pair([*true.names, *predicted.names]):
             return False
         if is_whole(name):
             return int(name) < 0 or (int(name) in (99, 255, 999, 9999, 65535) and int(name) > 1.5 * highest)
@@ -53,7 +53,7 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
 
 
 def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
-    """Class numbers as the names that were given for them."""
+    """Replaces numeric labels with their names from `--class_names`."""
     first = reading.first_label or 0
     names = list(map(canonical, reading.class_names or ()))
     if not names or not _is_numbered(labels) or set(labels.names) <= set(names):
@@ -65,6 +65,7 @@ def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
 
 
 def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
+    """Rewrites the true and predicted labels so that both use the same spelling and numbering."""
     pair, other = usual_pair(true.names), usual_pair(predicted.names)
     if (
         pair
@@ -75,7 +76,7 @@ def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) ->
         predicted = predicted._replace(names=[pair[other.index(name.casefold())] for name in predicted.names])
     if _is_numbered(true) and _is_numbered(predicted):
         truth, guess = (column.encode(int) for column in (true, predicted))
-        # These count from 0, as argmax does.
+        # The predicted labels may count from 0, as argmax does, while the true labels do not.
         if reading.first_label is not None and guess.min() < reading.first_label:
             predicted = predicted._replace(
                 names=[str(int(name) + reading.first_label) for name in predicted.names]
@@ -101,8 +102,11 @@ def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) ->
     return true, predicted
 
 
-def _refuse_strangers(true: Labels, truth: np.ndarray, guess: np.ndarray, names: tuple[str, ...]) -> None:
-    """A label that is never predicted, whose rows mostly get one that is never true, is that one."""
+def _refuse_unmatched(true: Labels, truth: np.ndarray, guess: np.ndarray, names: tuple[str, ...]) -> None:
+    """Raises if the two columns seem to spell one class differently.
+
+    The sign is a true label that is never predicted, whose rows mostly get a prediction that is never true.
+    """
     never_predicted = ~np.isin(truth, guess)
     never_true = ~np.isin(guess, truth)
     both = never_predicted & never_true
@@ -124,7 +128,11 @@ def _refuse_strangers(true: Labels, truth: np.ndarray, guess: np.ndarray, names:
 def compare(
     true: Labels, predicted: Labels, reading: ReadOptions
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
-    """Whether each prediction is right, each true class, and the classes' names."""
+    """Compares true and predicted labels, after reconciling their spelling and numbering.
+
+    Returns:
+      `[N]` 1 where the prediction is correct and else 0, `[N]` true class indices, and the class names.
+    """
     if not reading.class_names:
         _refuse_padding(true, predicted)
     true, predicted = _in_one_vocabulary(true, predicted, reading)
@@ -135,5 +143,5 @@ def compare(
     names = tuple(spelling[name] for name in ordered)
     truth, guess = (column.encode(lambda name: index[fold(name)]) for column in (true, predicted))
     if not reading.class_names:
-        _refuse_strangers(true, truth, guess, names)
+        _refuse_unmatched(true, truth, guess, names)
     return (truth == guess).astype(np.int32), truth, names

@@ -1,4 +1,4 @@
-"""Joining validation data to test data."""
+"""Attaching validation data to test predictions."""
 
 import dataclasses
 
@@ -9,6 +9,7 @@ from adacal_jax.predictions.predictions import Predictions
 
 
 def with_validation(test: Predictions, val: Predictions) -> Predictions:
+    """Returns `test` with the rows of `val` as its validation set. Raises if they are incompatible."""
     if not test.task.can_be_calibrated:
         raise UserError(
             f"{test.name} holds top-1 confidences only, which cannot be rescaled. "
@@ -16,14 +17,14 @@ def with_validation(test: Predictions, val: Predictions) -> Predictions:
         )
     if (test.from_logits, test.task) != (val.from_logits, val.task):
         raise UserError(
-            f"{val.name} must have the form of {test.name}: the same classes in the same order, "
-            "and both logits or both not."
+            f"{val.name} must match {test.name}: the same classes in the same order, "
+            "and both logits or both probabilities."
         )
     if np.array_equal(test.test.labels, val.test.labels) and np.array_equal(
         test.test.values, val.test.values
     ):
         raise UserError(
-            f"{val.name} has the very rows of {test.name}. Leave it out, and the scaling is cross-fitted."
+            f"{val.name} has the same rows as {test.name}. Omit it to cross-fit the calibrator instead."
         )
     return dataclasses.replace(
         test, val=val.test, notes=(*test.notes, *(f"Validation data: {note}" for note in val.notes))

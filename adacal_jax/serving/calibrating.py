@@ -24,9 +24,9 @@ _BLOCK_VALUES = 500_000
 
 
 class _Applier:
-    """Checks each block, and gathers what the user should hear of.
+    """Validates and calibrates blocks of predictions, and collects notes for the user.
 
-    `is_assumed` says that `from_logits` rests on nothing but what the calibrator was fitted on.
+    `is_assumed` means that `from_logits` was only assumed from the data that the calibrator was fitted on.
     """
 
     def __init__(self, calibrator: Calibrator, from_logits: bool, is_assumed: bool):
@@ -36,9 +36,11 @@ class _Applier:
         self._notes: list[str] = []
 
     def added(self, width: int) -> list[str]:
+        """Returns the names of the output columns, for an input with `width` value columns."""
         return ["calibrated"] if width == 1 else [f"p_{name}" for name in self._calibrator.class_names]
 
     def apply(self, values: np.ndarray, segments: dict[str, np.ndarray], place: Place) -> np.ndarray:
+        """Returns the calibrated probabilities of `[N, K]` values or `[N, 1]` binary scores."""
         if self._in_doubt and values.min() >= 0 and values.max() <= 1:
             raise UserError(
                 "The calibrator was fitted on logits, but these values all lie between 0 and 1. If they are "
@@ -53,7 +55,7 @@ class _Applier:
 
     def notes(self) -> list[str]:
         unseen = [
-            f"{count:,} rows have a new value of {column!r}, and got no correction for it."
+            f"{count:,} rows have an unseen value of {column!r}, so got no segment correction for it."
             for column, count in self._unseen.items()
             if count
         ]
@@ -61,9 +63,9 @@ class _Applier:
 
 
 def _segment_column(table: TableReader, name: str) -> int:
-    if len(found := table.find(name)) != 1:
-        raise table.fail(f"The calibrator corrects by the column {name!r}, which must be there once.")
-    return found[0]
+    if len(matches := table.find(name)) != 1:
+        raise table.fail(f"The calibrator needs exactly one segment column named {name!r}.")
+    return matches[0]
 
 
 def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags, output: Path) -> list[str]:
@@ -75,20 +77,22 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags,
         from_logits = names.says_logits(headers) or (
             calibrator.from_logits and not say_probabilities(headers, calibrator)
         )
-    is_told = request.from_logits is not None or names.says_logits(headers)
-    applier = _Applier(calibrator, from_logits, not is_told and tuple(headers) != calibrator.columns)
+    is_explicit = request.from_logits is not None or names.says_logits(headers)
+    applier = _Applier(calibrator, from_logits, not is_explicit and tuple(headers) != calibrator.columns)
 
     def answer(block: Block) -> Answer:
         values = np.column_stack([numbers(block.columns[column]) for column in columns])
         if (gaps := np.isnan(values)).any():
             row, column = divmod(int(gaps.argmax()), len(columns))
             raise not_a_number(table, block.lines[row], columns[column])
-        own = {
+        block_segments = {
             name: texts(block.columns[column]).to_numpy(zero_copy_only=False)
             for name, column in segments.items()
         }
         probs = applier.apply(
-            values, own, lambda row, k: table.place(block.lines[row], None if k is None else columns[k])
+            values,
+            block_segments,
+            lambda row, k: table.place(block.lines[row], None if k is None else columns[k]),
         )
         return Answer(block.columns, probs)
 
@@ -119,16 +123,16 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output
             f"The calibrator is for {count} classes, but {path} holds {values.dtype} of shape {values.shape}."
         )
     if "class_names" in stored and values.shape[1:] == (count,):
-        own = stored["class_names"].read().astype(str).tolist()
-        if sorted(own) != sorted(calibrator.class_names):
+        file_classes = stored["class_names"].read().astype(str).tolist()
+        if sorted(file_classes) != sorted(calibrator.class_names):
             raise UserError(
-                f"{path} is for the classes {listed(own)}, and the calibrator for "
+                f"{path} is for the classes {listed(file_classes)}, and the calibrator for "
                 f"{listed(calibrator.class_names)}."
             )
-        order = np.array([own.index(name) for name in calibrator.class_names])  # type: ignore[assignment]
+        order = np.array([file_classes.index(name) for name in calibrator.class_names])  # type: ignore[assignment]
     if missing := [cut.column for cut in calibrator.cuts if cut.column not in stored]:
         raise UserError(
-            f"The calibrator corrects by {missing[0]!r}, which {path} lacks. "
+            f"The calibrator needs the segment column {missing[0]!r}, which {path} lacks. "
             "Give a table or an .npz file that has it."
         )
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
@@ -142,16 +146,16 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output
         size = max(1, _BLOCK_VALUES // values.shape[1])
         for start in range(0, len(values), size):
             rows = slice(start, start + size)
-            own = {name: column[rows] for name, column in segments.items()}
+            block_segments = {name: column[rows] for name, column in segments.items()}
             block = np.array(values[rows][:, order], np.float64)
-            yield Answer([], applier.apply(block, own, functools.partial(place, start)))
+            yield Answer([], applier.apply(block, block_segments, functools.partial(place, start)))
 
     written = write_answers(output, [], applier.added(values.shape[1]), answers())
     return [f"Read as {'logits' if from_logits else 'probabilities'}.", *applier.notes(), written]
 
 
 def apply_calibrator(request: PredictFlags) -> list[str]:
-    """Returns the lines to show."""
+    """Applies `--calibrator` to `--input` and writes `--output`. Returns the lines to print."""
     calibrator = load(request.path("calibrator"))
     source = request.path("input")
     output = request.checked_output(source, request.path("calibrator"))

@@ -1,4 +1,4 @@
-"""Which columns of a new table hold the predictions that a calibrator is for."""
+"""Finding the columns of a new table that hold a calibrator's input."""
 
 import collections
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from adacal_jax.tasks.labels import case_folder
 
 
 def _by_class_name(table: TableReader, calibrator: Calibrator) -> list[int] | None:
-    """The columns named `cat`, or with one prefix such as `p_cat`, if just one such set has every class."""
+    """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
     fold = case_folder(calibrator.class_names)
     sets: dict[str | None, dict[str, int]] = collections.defaultdict(dict)
     for column, name in enumerate(table.header):
@@ -21,46 +21,57 @@ def _by_class_name(table: TableReader, calibrator: Calibrator) -> list[int] | No
         if prefix := names.prefix(name):
             sets[prefix][fold(canonical(names.subject(name)))] = column
     wanted = [fold(canonical(name)) for name in calibrator.class_names]
-    whole = {prefix: found for prefix, found in sets.items() if set(wanted) <= found.keys()}
-    if len(whole) != 1:
+    complete = {prefix: by_class for prefix, by_class in sets.items() if set(wanted) <= by_class.keys()}
+    if len(complete) != 1:
         return None
-    (found,) = whole.values()
-    return [found[name] for name in wanted]
+    (by_class,) = complete.values()
+    return [by_class[name] for name in wanted]
 
 
 def _without_more_classes(table: TableReader, calibrator: Calibrator, columns: list[int]) -> list[int]:
-    """Logits have no sum that would give a further class away."""
+    """Returns `columns`, and raises if other columns share their prefix and so look like extra classes.
+
+    Logits need not sum to 1, so the values alone would not reveal a missing class.
+    """
     prefixes = {names.prefix(table.header[column]) for column in columns}
     if len(columns) > 1 and len(prefixes) == 1 and None not in prefixes:
         alike = [name for name in table.header if names.prefix(name) in prefixes]
         if len(alike) > len(columns):
             raise table.fail(
                 f"They seem to be for more classes than the calibrator's {listed(calibrator.class_names)}. "
-                "If they are not, name its own with --class_columns."
+                "If they are not, name its columns with --class_columns."
             )
     return columns
 
 
 def _named_by_flag(table: TableReader, calibrator: Calibrator, request: PredictFlags) -> list[int]:
-    """A column that has a class's name is that class's, in whatever order it was given."""
+    """Returns the columns given by the flags, reordered by class if they are named after the classes."""
     flag = "--score_column" if request.score_column else "--class_columns"
-    found = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
+    columns = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
     fold = case_folder(calibrator.class_names)
     classes = [fold(canonical(name)) for name in calibrator.class_names]
-    if max(len(set(found)), 2) != len(classes):
+    if max(len(set(columns)), 2) != len(classes):
         raise UserError(
-            f"The calibrator is for {len(classes)} classes, and {flag} names {len(set(found))} column(s)."
+            f"The calibrator is for {len(classes)} classes, and {flag} names {len(set(columns))} column(s)."
         )
-    subjects = [fold(canonical(names.subject(table.header[column]))) for column in found]
-    if len(found) == 1 and subjects[0] == classes[1 - calibrator.positive]:
+    subjects = [fold(canonical(names.subject(table.header[column]))) for column in columns]
+    if len(columns) == 1 and subjects[0] == classes[1 - calibrator.positive]:
         raise UserError(
             f"The calibrator takes the score of {calibrator.class_names[calibrator.positive]!r}, but "
-            f"{table.header[found[0]]!r} is named for the other class. Name the right column, or rename it."
+            f"{table.header[columns[0]]!r} is named for the other class. Name the right column, or rename it."
         )
-    return [found[subjects.index(name)] for name in classes] if sorted(subjects) == sorted(classes) else found
+    return (
+        [columns[subjects.index(name)] for name in classes]
+        if sorted(subjects) == sorted(classes)
+        else columns
+    )
 
 
 def value_columns(table: TableReader, calibrator: Calibrator, request: PredictFlags) -> list[int]:
+    """Returns the indices of the columns to calibrate: one per class in order, or one binary score.
+
+    Tries the flags, then the columns that the calibrator was fitted on, the class names, and `score`.
+    """
     count = len(calibrator.class_names)
     if request.score_column or request.class_columns:
         return _named_by_flag(table, calibrator, request)
@@ -79,6 +90,7 @@ def value_columns(table: TableReader, calibrator: Calibrator, request: PredictFl
 
 
 def say_probabilities(headers: Sequence[str], calibrator: Calibrator) -> bool:
+    """Returns whether the headers are named like probabilities (`p_cat`) and are not the fitted columns."""
     return tuple(headers) != calibrator.columns and all(
         names.prefix(name) in ("p", "prob", "probs", "proba") for name in headers
     )

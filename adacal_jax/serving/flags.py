@@ -1,4 +1,4 @@
-"""What `predict` is asked to do. Each field is a flag of the same name."""
+"""The options of the `predict` command. Each field is a flag of the same name."""
 
 import dataclasses
 import os
@@ -16,25 +16,29 @@ from adacal_jax.predictions.reading import FileFormat
 class PredictFlags(FileFormat):
     calibrator: str | None = setting(None, "A calibrator.json, to apply to predictions.")
     workdir: str | None = setting(
-        None, "Or a finished run's folder, to apply its network and its calibrator to inputs."
+        None, "Instead of --calibrator: a finished run's folder, to apply its network and calibrator."
     )
     input: str | None = setting(
         None, "The new rows: a table, an .npy or .npz file, or for a run an image or a folder of images."
     )
-    output: str | None = setting(None, "A .csv, .tsv, .jsonl or .parquet file; for an array also .npy.")
+    output: str | None = setting(None, "The file to write: .csv, .tsv, .jsonl, .parquet or .npy.")
     overwrite: bool = setting(False, "Replace --output if it exists.")
-    score_column: str | None = setting(None, "The column of a binary score. Default: as when it was fitted.")
-    class_columns: list[str] | None = setting(
-        None, "A column for each of the calibrator's classes, in its order."
+    score_column: str | None = setting(
+        None, "The column of a binary score. Default: the one that the calibrator was fitted on."
     )
-    from_logits: bool | None = setting(None, "The values are logits. Default: as when it was fitted.")
+    class_columns: list[str] | None = setting(None, "One column per class, in the calibrator's class order.")
+    from_logits: bool | None = setting(
+        None, "The values are logits. Default: as when the calibrator was fitted."
+    )
 
     def path(self, name: str) -> Path:
+        """Returns the flag `name` as a local path, and raises if it was not given."""
         if (value := getattr(self, name)) is None:
             raise UserError(f"--{name} is needed. --help lists the flags.")
         return local_path(value, f"--{name}")
 
     def checked_output(self, *sources: Path) -> Path:
+        """Validates and returns `--output`, and creates its folder. It must not be one of `sources`."""
         path = self.path("output")
         if not is_writable(path) and path.suffix.lower() != ".npy":
             raise UserError(f"--output must end in {', '.join(WRITTEN)} or .npy, and {path} does not.")

@@ -32,6 +32,7 @@ class ServedModel:
     batch_size: int
 
     def encode(self, source: object, dialect: Dialect = Dialect()) -> InputBlocks:
+        """Reads and preprocesses `source`. Returns its header and blocks of (columns, encoded inputs)."""
         return self.input_type.encode(source, self.weights.statistics, dialect)
 
     def logits(self, inputs: np.ndarray) -> np.ndarray:

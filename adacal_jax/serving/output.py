@@ -1,4 +1,4 @@
-"""Writing new rows with their probabilities beside them."""
+"""Writing the input rows with their predicted probabilities appended."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,19 +18,29 @@ class Answer(NamedTuple):
     probs: np.ndarray
 
 
-def _header(given: Sequence[str], added: Sequence[str]) -> list[str]:
-    """An input column that has the name of a new one stays, with `input_` before its name."""
+def _header(input_names: Sequence[str], added: Sequence[str]) -> list[str]:
+    """Returns the output header. An input column whose name clashes with a new one is prefixed `input_`."""
 
     def renamed(name: str) -> str:
-        while name in added or name in given:
+        while name in added or name in input_names:
             name = f"input_{name}"
         return name
 
-    return [*(renamed(name) if name in added else name for name in given), *added]
+    return [*(renamed(name) if name in added else name for name in input_names), *added]
 
 
 def write_answers(path: Path, given: Sequence[str], added: Sequence[str], answers: Iterable[Answer]) -> str:
-    """Holds one block at a time. Returns a line that says what was written."""
+    """Streams the answers to `path`, one block at a time. An `.npy` file gets only the probabilities.
+
+    Args:
+      path: the output file.
+      given: the names of the input's columns.
+      added: the names of the probability columns.
+      answers: the blocks to write.
+
+    Returns:
+      A line that says what was written.
+    """
     count = 0
 
     def counted() -> Iterator[Answer]:
@@ -42,7 +52,7 @@ def write_answers(path: Path, given: Sequence[str], added: Sequence[str], answer
     if path.suffix.lower() == ".npy":
         with atomic(path) as file:
 
-            def write_header() -> None:  # NumPy leaves room in it for the count to grow.
+            def write_header() -> None:  # NumPy pads the header, so it can be rewritten with the final count.
                 shape = (count,) if len(added) == 1 else (count, len(added))
                 np.lib.format.write_array_header_1_0(
                     file, {"descr": "<f8", "fortran_order": False, "shape": shape}

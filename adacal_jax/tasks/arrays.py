@@ -40,6 +40,7 @@ def per_row(column: object, name: str, count: int) -> np.ndarray:
 
 
 def checked_weights(weights: object, count: int) -> np.ndarray:
+    """Returns `[count]` float64 sample weights, and raises unless finite, non-negative and not all 0."""
     array = per_row(as_array(weights, "weights"), "weights", count).astype(np.float64)
     if not (np.isfinite(array) & (array >= 0)).all() or not array.any():
         raise UserError("The weights must be finite and 0 or more, and not all 0.")

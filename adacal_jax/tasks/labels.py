@@ -1,4 +1,4 @@
-"""Labels, as people write them."""
+"""Parsing and normalising class labels in their many spellings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -58,6 +58,7 @@ class Labels(NamedTuple):
         return np.array([name.casefold() in keys for name in self.names])[self.codes]
 
     def refuse_missing(self, cure: str = "delete the row") -> None:
+        """Raises if any label is missing. `cure` is the advice that ends the error message."""
         missing = self._missing()
         why = f"is a missing label. Fill it in, or {cure}."
         self.refuse(lambda name: name.casefold() in missing, why)
@@ -69,10 +70,12 @@ class Labels(NamedTuple):
                 raise UserError(f"{self.place(int((self.codes == code).argmax()))}: {name[:40]!r} {why}")
 
     def encode(self, index: Callable[[str], int]) -> np.ndarray:
+        """Maps each row's label through `index`, and returns int32 `[N]`."""
         return np.array([index(name) for name in self.names], np.int32)[self.codes]
 
 
 def is_whole(name: str) -> bool:
+    """Returns whether `name` spells an integer."""
     return name.removeprefix("-").isdecimal()
 
 

@@ -76,7 +76,7 @@ class Task:
         return score_rows(rows, from_logits, num_bins)
 
     def outcomes(self, rows: Rows, from_logits: bool, scores: RowScores) -> Outcomes:
-        """Returns the events on which calibration is judged: by default, that the top label is correct."""
+        """Returns the binary outcomes to measure calibration on: by default, top-label correctness."""
         return scores.top
 
 
@@ -89,7 +89,7 @@ class Multiclass(Task):
 
 @dataclasses.dataclass(frozen=True)
 class Binary(Task):
-    """Two classes. Calibration is judged on the probability of the positive one."""
+    """Two classes. Calibration is measured on the probability of the positive one."""
 
     name: ClassVar[str] = "binary"
     scalings: ClassVar[tuple[str, ...]] = ("platt", "temperature")

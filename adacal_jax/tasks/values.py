@@ -52,37 +52,40 @@ def _rounding_slack(values: np.ndarray) -> float:
 def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
     """Validates a file's `[N, K]` or `[N, 1]` values, and rescales rounded rows. Returns them with notes."""
     _refuse(np.isnan(values), values, place, "is not a number. Fill it in, or delete the row.")
-    several = values.shape[1] > 1
+    is_per_class = values.shape[1] > 1
     if logits:
-        too_large = (values if several else np.abs(values)) > np.finfo(np.float32).max
+        too_large = (values if is_per_class else np.abs(values)) > np.finfo(np.float32).max
         _refuse(too_large, values, place, "is not a usable logit. Replace it with a finite one.")
         _refuse(
-            values.max(1, keepdims=True) == -np.inf, values, place, "fills this row: a logit must be finite."
+            values.max(1, keepdims=True) == -np.inf,
+            values,
+            place,
+            "is this row's largest logit: one must be finite.",
         )
         if looks_like_probabilities(values):
             raise UserError(
                 f"{place(0, None)}: this row and all others are probabilities, but were given as logits. "
-                "Drop --from_logits, and name no column or array `logit`: an .npz keeps them in `probs`."
+                "Drop --from_logits, and do not name the columns `logit`. In an .npz file, use `probs`."
             )
-        if not several and len(values) >= MIN_ROWS_TO_GUESS and values.min() >= 0 and values.max() <= 1:
+        if not is_per_class and len(values) >= MIN_ROWS_TO_GUESS and values.min() >= 0 and values.max() <= 1:
             return values, [
                 "Warning: the scores are read as log-odds, but all lie between 0 and 1, "
-                "as probabilities do. If they "
-                "are those, every metric here is wrong: drop --from_logits."
+                "as probabilities do. If they are probabilities, every metric here is wrong: "
+                "drop --from_logits."
             ]
         return values, []
 
-    cure = "If the values are percentages, write them with a % sign; if logits, pass --from_logits."
-    _refuse(~in_unit_range(values, values.shape[1]), values, place, f"is not a probability. {cure}")
+    advice = "If the values are percentages, write them with a % sign; if logits, pass --from_logits."
+    _refuse(~in_unit_range(values, values.shape[1]), values, place, f"is not a probability. {advice}")
     sums = values.sum(1, dtype=np.float64)
     tolerance = row_tolerance(values.shape[1]) - 1e-5  # The margin covers a later sum in float32.
-    if not several or np.abs(sums - 1).max() < tolerance:
+    if not is_per_class or np.abs(sums - 1).max() < tolerance:
         return values.clip(0, 1), []
     wrong = np.abs(sums - 1) >= max(_rounding_slack(values), tolerance)
     if wrong.any():
         raise UserError(
             f"{place(int(wrong.argmax()), None)}: the probabilities sum to {sums[wrong][0]:.4g}, not 1. If "
-            "they are logits, pass --from_logits; else see that there is one column for each class "
+            "they are logits, pass --from_logits; else check that there is one column for each class "
             "(--class_columns)."
         )
     note = f"Rounding left rows up to {np.abs(sums - 1).max():.2g} from summing to 1, so they were rescaled."

@@ -219,7 +219,7 @@ def test_arrays(tmp_path):
         "pickled": "never loaded",
         "keys": "holds outputs",
         "half": "val_probs",
-        "same": "very rows",
+        "same": "same rows",
         "cut": "damaged",
         "huge": "too large",
     }

@@ -1,4 +1,4 @@
-"""CSV and TSV. Python's `csv` looks at the head, and Arrow reads the rows."""
+"""Reading CSV and TSV. Python's `csv` detects the layout from the first lines, and Arrow reads the rows."""
 
 import collections
 import csv
@@ -20,7 +20,7 @@ from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, readi
 
 _DELIMITERS = "\t;|,"  # A comma may be a decimal mark, so the others come first.
 _NO_DELIMITER = "\x1f"
-_QUOTE_CURE = "Close it, or pass --noquoted if quotes in this file are plain text."
+_QUOTE_HINT = "Close it, or pass --noquoted if quotes in this file are plain text."
 
 
 def _split(text: str, delimiter: str, quoted: bool) -> Iterator[list[str]]:
@@ -30,7 +30,7 @@ def _split(text: str, delimiter: str, quoted: bool) -> Iterator[list[str]]:
 
 
 def _head(path: Path, encoding: str) -> tuple[str, float]:
-    """The first whole lines, and how many times as much the file holds."""
+    """Returns the file's first complete lines, and the ratio of the file's size to theirs."""
     with reading(path, encoding), open_text(path, encoding) as file:
         head = file.read(HEAD_BYTES)
     if len(head) < HEAD_BYTES:
@@ -38,16 +38,16 @@ def _head(path: Path, encoding: str) -> tuple[str, float]:
     head = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
     if len(head) < HEAD_BYTES / 2:
         raise UserError(
-            f"{path} has a line of millions of characters, so it is not a table with a row a line."
+            f"{path} has a line of millions of characters, so it is not a table with one row per line."
         )
     return head, path.stat().st_size / len(head.encode(encoding))
 
 
 def _delimiter(path: Path, head: str) -> str:
-    """The one that gives the most lines a common width, and then the most numbers."""
+    """Guesses the delimiter: the one that splits the most lines to a common width, then the most numbers."""
     lines = [line for line in head.splitlines()[:60] if line.strip()]
 
-    def merit(delimiter: str) -> tuple[int, int]:
+    def score(delimiter: str) -> tuple[int, int]:
         rows = [
             cells for line in lines for cells in _split(line[:100_000], delimiter, True) if len(cells) > 1
         ]
@@ -57,18 +57,18 @@ def _delimiter(path: Path, head: str) -> str:
         fitting = [cells for cells in rows if abs(len(cells) - width) <= 1]
         return len(fitting), sum(map(is_number, fitting[-1]))
 
-    best = max(_DELIMITERS, key=merit)
-    if merit(best)[0]:
+    best = max(_DELIMITERS, key=score)
+    if score(best)[0]:
         return best
-    if merit(" ")[1]:
+    if score(" ")[1]:
         return " "
-    # Cells of many lines hide the delimiter.
+    # Multi-line cells defeat the line-by-line scoring, so count delimiters in the first record instead.
     records = itertools.islice(_split(head[:100_000], ",", True), 1)
     return max(_DELIMITERS, key=",".join(next(records, [])).count)
 
 
 class _Reader:
-    """Arrow takes rows of the header's width. The others, which it hands back, are padded or refused."""
+    """Reads rows with Arrow. Ragged rows, which Arrow rejects, are padded to the header's width or raise."""
 
     def __init__(self, path: Path, dialect: Dialect, width: int, skip: int, head: str, numeric: list[int]):
         self._path = path
@@ -106,6 +106,7 @@ class _Reader:
         )
 
     def fitted(self, line: int, cells: list[str]) -> list[str]:
+        """Pads or trims `cells` to the header's width, and raises if that would drop a non-empty cell."""
         if filled(cells[self._width :]):
             raise UserError(
                 f"{self._path}, row {line} has {len(cells)} cells, but the header has {self._width}. "
@@ -115,16 +116,20 @@ class _Reader:
         return (cells + [""] * self._width)[: self._width]
 
     def check_quotes(self, line: int, cell: str) -> None:
-        """A cell may hold several lines, but not ones that are rows of this table."""
+        """Raises if a multi-line cell contains what look like table rows, a sign of an unclosed quote."""
         for inner in cell.splitlines()[1:]:
             cells = inner.split(self._delimiter)
             if len(cells) >= self._width and all(is_number(cells[i]) for i in self._numeric):
                 raise UserError(
-                    f"{self._path}, row {line}: a quote opens here and swallows later rows. {_QUOTE_CURE}"
+                    f"{self._path}, row {line}: a quote opens here and swallows later rows. {_QUOTE_HINT}"
                 )
 
     def _joined(self, first: int, columns: list[pa.Array], ragged: list[tuple[int, str]], lag: int) -> Block:
-        """A batch with the ragged rows that belong among its own, numbered as records."""
+        """Merges the ragged rows back into a batch, in file order. The result is numbered by record.
+
+        `first` is the batch's first record number. `lag` is the number of line breaks inside earlier cells,
+        by which line numbers exceed record numbers.
+        """
         numbers = np.arange(first, first + len(columns[0]) + len(ragged))
         if not ragged:
             return Block(numbers, columns)
@@ -140,14 +145,14 @@ class _Reader:
         )
 
     def _inner_lines(self, block: Block, lag: int) -> np.ndarray:
-        """How many line breaks the cells of each row hold."""
+        """Returns the number of line breaks inside each row's cells, and checks those cells' quotes."""
         breaks = np.zeros(len(block.lines), np.int64)
-        broken = [c for c in block.columns if (data := c.buffers()[2]) and b"\n" in data.to_pybytes()]
-        for column in broken:
+        multiline = [c for c in block.columns if (data := c.buffers()[2]) and b"\n" in data.to_pybytes()]
+        for column in multiline:
             breaks += np.from_dlpack(pc.count_substring(column, "\n")).astype(np.int64)
         lines = block.lines + lag + breaks.cumsum() - breaks
         for row in np.flatnonzero(breaks).tolist():
-            for column in broken:
+            for column in multiline:
                 self.check_quotes(lines[row], column[row].as_py())
         return breaks
 
@@ -155,15 +160,15 @@ class _Reader:
         ragged: collections.deque[tuple[int, str]] = collections.deque()
         record = self._skip + 1
         lag = 0
-        nothing = [pa.nulls(0, pa.string())] * self._width
+        empty_columns = [pa.nulls(0, pa.string())] * self._width
         try:
             with reading(self._path, self._dialect.encoding):
                 for batch in itertools.chain(self._batches(ragged), [None]):
-                    columns = nothing if batch is None else batch.columns
-                    among: list[tuple[int, str]] = []
-                    while ragged and ragged[0][0] <= record + len(columns[0]) + len(among):
-                        among.append(ragged.popleft())
-                    block = self._joined(record, columns, among, lag)
+                    columns = empty_columns if batch is None else batch.columns
+                    batch_ragged: list[tuple[int, str]] = []
+                    while ragged and ragged[0][0] <= record + len(columns[0]) + len(batch_ragged):
+                        batch_ragged.append(ragged.popleft())
+                    block = self._joined(record, columns, batch_ragged, lag)
                     breaks = self._inner_lines(block, lag)
                     yield Block(block.lines + lag + breaks.cumsum() - breaks, block.columns)
                     record, lag = record + len(block.lines), lag + int(breaks.sum())
@@ -174,12 +179,12 @@ class _Reader:
                 ) from error
             raise UserError(
                 f"{self._path}, from row {record + lag} on: a row is far too long, "
-                f"as when a quote is left open. {_QUOTE_CURE}"
+                f"as when a quote is left open. {_QUOTE_HINT}"
             ) from error
 
 
 def _first_records(path: Path, head: str, dialect: Dialect) -> list[tuple[int, int, list[str]]]:
-    """The first and last line, and the cells, of the first records that are not blank."""
+    """Returns `(first line, last line, cells)` for each of the first non-blank records."""
     reader = _split(head, str(dialect.delimiter), dialect.quoted)
     records, line, cells_seen = [], 1, 0
     try:
@@ -191,14 +196,15 @@ def _first_records(path: Path, head: str, dialect: Dialect) -> list[tuple[int, i
                 break
     except csv.Error as error:
         raise UserError(
-            f"{path}, row {line}: a cell is far too long, as when a quote is left open. {_QUOTE_CURE}"
+            f"{path}, row {line}: a cell is far too long, as when a quote is left open. {_QUOTE_HINT}"
         ) from error
     return records
 
 
 def open_delimited(path: Path, dialect: Dialect) -> TableReader:
+    """Opens a delimited text file, detecting its header, and its encoding and delimiter unless given."""
     encoding = encoding_of(path, dialect.encoding)
-    head, times = _head(path, encoding)
+    head, size_ratio = _head(path, encoding)
     delimiter = {"\\t": "\t", "tab": "\t"}.get(dialect.delimiter or "", dialect.delimiter) or _delimiter(
         path, head
     )
@@ -223,5 +229,5 @@ def open_delimited(path: Path, dialect: Dialect) -> TableReader:
             reader.check_quotes(line, cell)
     sample = [reader.fitted(line, cells) for line, _, cells in body]
     return TableReader(
-        str(path), header, sample, reader.read, head.count("\n") * times, start, delimiter, encoding
+        str(path), header, sample, reader.read, head.count("\n") * size_ratio, start, delimiter, encoding
     )

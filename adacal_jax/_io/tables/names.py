@@ -1,4 +1,4 @@
-"""What the name of a column suggests. The patterns are for `cells.key` of it."""
+"""Guessing a column's role from its name. The patterns match names normalised by `cells.key`."""
 
 import os
 import re
@@ -27,19 +27,19 @@ _CLASS_PREFIX = re.compile(
 
 
 def prefix(name: str) -> str | None:
-    """The `prob` of `prob_cat`."""
+    """Returns the prefix of a per-class column name (`prob` for `prob_cat`), or None if it has none."""
     return match[1].casefold() if (match := _CLASS_PREFIX.fullmatch(name)) else None
 
 
 def subject(name: str) -> str:
-    """The `cat` of `prob_cat` or `P(cat)`."""
+    """Returns the class in a column name (`cat` for `prob_cat` or `P(cat)`), or else the whole name."""
     if not (match := _CLASS_PREFIX.fullmatch(name)):
         return name
     return match[2][:-1] if name[match.start(2) - 1] + name[-1] in ("()", "[]") else match[2]
 
 
 def class_names(names: Sequence[str]) -> tuple[str, ...]:
-    """The columns' names without what they share: `prob_cat` stands for cat, and `c3` for 3."""
+    """Returns class names by stripping the columns' prefixes: `prob_cat` gives cat, and `c3` gives 3."""
     if all(map(prefix, names)):
         names = list(map(subject, names))
     shared = os.path.commonprefix(names).rstrip("0123456789")
@@ -48,4 +48,5 @@ def class_names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def says_logits(names: Sequence[str]) -> bool:
+    """Returns whether every name starts with "logit" or "log odds"."""
     return all(re.match("logit|log.?odds", name, re.IGNORECASE) for name in names)

@@ -1,4 +1,4 @@
-"""The formats that are read, by a file's ending."""
+"""Choosing a table's reader by file extension."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,12 +25,12 @@ FORMATS: dict[str, Callable[[Path, Dialect], TableReader]] = {
 
 
 def ending(path: Path) -> str:
-    """The `.csv` of `scores.CSV.gz`."""
+    """Returns the lower-case extension, ignoring compression: `.csv` for `scores.CSV.gz`."""
     return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
 
 
 def open_table(path: Path, dialect: Dialect) -> TableReader:
-    """A file of any other ending is taken for delimited text."""
+    """Opens a table by its extension. A file with an unknown extension is read as delimited text."""
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     return FORMATS.get(ending(path), open_delimited)(path, dialect)

@@ -18,7 +18,7 @@ _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 
 @contextlib.contextmanager
 def reading(path: Path, encoding: str | None = None) -> Iterator[None]:
-    """Names the cause of what goes wrong below the table's cells."""
+    """Turns decoding and decompression errors into a `UserError` that names the file and the cause."""
     try:
         yield
     except UnicodeError as error:
@@ -30,13 +30,14 @@ def reading(path: Path, encoding: str | None = None) -> Iterator[None]:
 
 
 def encoding_of(path: Path, given: str | None) -> str:
+    """Returns the codec name for `given`, or detects the file's encoding if `given` is None."""
     if given is None:
         with reading(path), pa.input_stream(path) as stream:
             head = stream.read(HEAD_BYTES)
         given = chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS)["encoding"]
         if given is None:
             raise UserError(
-                f"{path} is not text, and its ending names no other format. Save it as CSV or .npz."
+                f"{path} is not text, and its extension is not a known format. Save it as CSV or .npz."
             )
     try:
         name = codecs.lookup(given).name

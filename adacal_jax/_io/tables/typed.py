@@ -26,6 +26,7 @@ _BLOCK_CELLS = 500_000
 
 
 def _table(name: str, header: list[str], read: Callable[[], Iterator[Block]], rows: float = 0) -> TableReader:
+    """Builds a `TableReader`, taking its sample rows from the first block."""
     return TableReader(name, header, first_rows(name, next(read(), None)), read, rows)
 
 
@@ -80,6 +81,7 @@ def _cell_text(cell: object) -> str:
 
 
 def open_workbook(path: Path, dialect: Dialect) -> TableReader:
+    """Opens one sheet of a workbook: `dialect.sheet`, or else the only sheet that holds a table."""
     import python_calamine
 
     try:
@@ -88,39 +90,40 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
     except python_calamine.CalamineError as error:
         raise UserError(f"{path} is damaged, or is not a workbook: {error}") from error
     used = [name for name, sheet in sheets.items() if sheet.height > 1]
-    used = [name for name in used if sheets[name].width > 1] or used  # A lone column beside a table is notes.
+    used = [name for name in used if sheets[name].width > 1] or used  # One-column sheets are likely notes.
     if dialect.sheet not in sheets and (dialect.sheet is not None or len(used) > 1):
         raise UserError(f"{path} has the sheets {listed(list(sheets))}. Name one with --sheet.")
     sheet = sheets[dialect.sheet or (used + list(sheets))[0]]
     rows = [list(map(_cell_text, cells)) for cells in sheet.to_python()]
     first_line = (sheet.start or (0, 0))[0] + 1
-    head = list(itertools.islice((place for place, cells in enumerate(rows) if filled(cells)), SAMPLE_ROWS))
-    skipped = find_header(str(path), [rows[place] for place in head])
+    head = list(itertools.islice((index for index, cells in enumerate(rows) if filled(cells)), SAMPLE_ROWS))
+    skipped = find_header(str(path), [rows[index] for index in head])
     start = head[skipped] + 1
     block = Block(
         first_line + np.arange(start, len(rows)), [pa.array(c) for c in zip(*rows[start:], strict=True)]
     )
-    sample = [rows[place] for place in head[skipped + 1 :]]
+    sample = [rows[index] for index in head[skipped + 1 :]]
     return TableReader(
         str(path), column_names(rows[start - 1]), sample, lambda: iter([block]), len(rows), skipped
     )
 
 
 def is_frame(source: object) -> bool:
+    """Returns whether `source` is an in-memory table that `open_frame` accepts."""
     return hasattr(source, "columns") or isinstance(source, dict)
 
 
 def open_frame(frame: Any, name: str) -> TableReader:
-    """A DataFrame of pandas or Polars, an Arrow table, or a dict of columns. Rows count from 0."""
+    """Opens a pandas or Polars DataFrame, an Arrow table, or a dict of columns. Rows count from 0."""
     if isinstance(frame, dict) or hasattr(frame, "iloc"):
         header = [str(key) for key, _ in frame.items()]
         columns = [to_column(cells) for _, cells in frame.items()]
         if getattr(getattr(frame, "index", None), "name", None) not in (None, *header):
             header, columns = [str(frame.index.name), *header], [to_column(frame.index), *columns]  # type: ignore[union-attr]
     else:
-        whole = frame.to_arrow() if hasattr(frame, "to_arrow") else frame
-        header = whole.column_names
-        columns = [column.combine_chunks() for column in whole.columns]
+        arrow_table = frame.to_arrow() if hasattr(frame, "to_arrow") else frame
+        header = arrow_table.column_names
+        columns = [column.combine_chunks() for column in arrow_table.columns]
     if len({len(column) for column in columns}) != 1:
-        raise UserError(f"The columns of {name} must all be of one length.")
+        raise UserError(f"The columns of {name} must all have the same length.")
     return _table(name, header, lambda: iter([Block(np.arange(len(columns[0])), columns)]), len(columns[0]))

@@ -1,4 +1,4 @@
-"""Writing a table a block at a time. It takes the place of `path` only once it is whole."""
+"""Writing a table atomically, one block of rows at a time."""
 
 import csv
 import gzip
@@ -31,9 +31,9 @@ def _cells(column: pa.Array) -> list[str]:
 
 def _delimited(header: Sequence[str], blocks: Blocks, delimiter: str) -> Iterable[str]:
     rows = (zip(*map(_cells, columns), strict=True) for columns in blocks)
-    for some in itertools.chain([[map(csv_text, header)]], rows):
+    for block_rows in itertools.chain([[map(csv_text, header)]], rows):
         text = io.StringIO()
-        csv.writer(text, delimiter=delimiter).writerows(some)
+        csv.writer(text, delimiter=delimiter).writerows(block_rows)
         yield text.getvalue()
 
 
@@ -59,11 +59,15 @@ def _parquet(file: IO[bytes], header: Sequence[str], blocks: Blocks) -> None:
 
 
 def is_writable(path: Path) -> bool:
+    """Returns whether `write_table` supports the extension of `path`."""
     return path.name.lower().endswith(WRITTEN)
 
 
 def write_table(path: Path, header: Sequence[str], blocks: Blocks) -> None:
-    """In CSV and TSV, text that a spreadsheet would run as a formula gets an apostrophe."""
+    """Writes blocks of columns atomically, in the format given by the extension of `path`.
+
+    In CSV and TSV, text that a spreadsheet would evaluate as a formula is prefixed with an apostrophe.
+    """
     with atomic(path) as file:
         if ending(path) == ".parquet":
             _parquet(file, header, blocks)
