@@ -1,7 +1,7 @@
-"""Answers with a guarantee: sets of classes that hold the truth, and a confidence below which to abstain.
+"""Conformal prediction sets, and a confidence threshold below which to abstain, each with a guarantee.
 
-Both need rows that neither the model nor its calibrator was fitted on, and hold for new rows that are drawn
-as those were. Neither holds under a shift of the data.
+Both need held-out rows that neither the model nor its calibrator was fitted on. The guarantees hold for new
+rows from the same distribution, and not under distribution shift.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ _THRESHOLDS = 40
 
 
 def _uniform(probs: Array) -> Array:
-    """A number in [0, 1) from each row's own bits, so that a row's set is the same alone as in any batch."""
+    """Hashes each row to a number in [0, 1), so that its prediction set does not depend on the batch."""
     bits = probs.view(np.uint32).sum(-1, keepdims=True, dtype=np.uint32)
     for _ in range(2):
         bits = (bits ^ (bits >> 16)) * np.uint32(0x45D9F3B)
@@ -34,10 +34,11 @@ def _uniform(probs: Array) -> Array:
 
 
 def _aps(probs: Array) -> Array:
+    """Returns APS scores: the cumulative probability down to each class, minus a random part of its own."""
     xp = probs.__array_namespace__()
     order = xp.argsort(-probs, axis=-1, stable=True)
-    reached = xp.take_along_axis(probs, order, axis=-1).cumsum(-1)
-    return xp.take_along_axis(reached, xp.argsort(order, axis=-1), axis=-1) - _uniform(probs) * probs
+    cumulative = xp.take_along_axis(probs, order, axis=-1).cumsum(-1)
+    return xp.take_along_axis(cumulative, xp.argsort(order, axis=-1), axis=-1) - _uniform(probs) * probs
 
 
 # LAC's score is 1 - p. Without the 1, which changes no set, float32 keeps small probabilities apart.
@@ -45,6 +46,7 @@ _SCORES: dict[str, Callable[[Array], Array]] = {"lac": lambda probs: -probs, "ap
 
 
 def _all_classes(probs: Array) -> Array:
+    """Casts to float32, and expands `[N, 1]` binary scores to `[N, 2]` probabilities."""
     probs = probs.astype(np.float32)
     return probs.__array_namespace__().concat([1 - probs, probs], axis=-1) if probs.shape[-1] == 1 else probs
 
@@ -52,18 +54,26 @@ def _all_classes(probs: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class PredictionSets:
-    """What `fit` returns. It is a pytree.
+    """A fitted conformal predictor, as returned by `fit`. It is a pytree.
 
     Attributes:
-      thresholds: `[K]`, the highest score at which each class is in the set; infinite with too few rows.
-      score: "lac", which here is -p, or "aps".
+      thresholds: `[K]`, the highest nonconformity score at which each class is in the set. It is infinite if
+        there were too few rows to reach the coverage.
+      score: the nonconformity score, "lac" (computed here as -p) or "aps".
     """
 
     thresholds: np.ndarray
     score: str = dataclasses.field(metadata={"static": True})
 
     def predict(self, probs: ArrayLike) -> Array:
-        """Each row's set, as bool `[N, K]`, from `[N, K]` or `[N]` probabilities. Works under `jit`."""
+        """Returns each row's prediction set. Works under `jit`.
+
+        Args:
+          probs: `[N, K]` probabilities, or `[N]` probabilities of class 1.
+
+        Returns:
+          A bool array `[N, K]`, true where the class's score is at most its threshold.
+        """
         values = as_array(probs, "probs")
         values = values[:, None] if values.ndim == 1 else values
         if values.ndim != 2 or max(values.shape[1], 2) != len(self.thresholds):
@@ -76,11 +86,14 @@ class PredictionSets:
 
 
 def _threshold(scores: np.ndarray, weights: np.ndarray, coverage: float) -> float:
-    """The ⌈(n + 1) coverage⌉-th smallest score. With weights, the new row counts as the heaviest."""
+    """Returns the ⌈(n + 1) coverage⌉-th smallest score, or infinity if there are too few scores.
+
+    With weights this is a weighted quantile, in which the test row is given the largest weight.
+    """
     order = np.argsort(scores)
-    reached = weights[order].cumsum()
-    place = np.searchsorted(reached, (weights.sum() + weights.max(initial=0)) * coverage * (1 - 1e-12))
-    return scores[order[place]] if place < len(scores) and weights.any() else math.inf
+    cumulative = weights[order].cumsum()
+    index = np.searchsorted(cumulative, (weights.sum() + weights.max(initial=0)) * coverage * (1 - 1e-12))
+    return scores[order[index]] if index < len(scores) and weights.any() else math.inf
 
 
 def _check_share(value: float, name: str) -> None:
@@ -96,48 +109,60 @@ def fit(
     per_class: bool = False,
     weights: ArrayLike | None = None,
 ) -> PredictionSets:
-    """Sets that hold the true class with a probability of at least `coverage`, on average over rows.
+    """Fits split conformal prediction sets, which contain the true class with probability >= `coverage`.
 
-    Args:
-      probs: `[N, K]` probabilities, or `[N]` scores of class 1.
-      labels: class numbers `[N]`.
-      coverage: between 0 and 1.
-      score: "lac" gives the smallest sets; "aps" gives larger ones to harder rows.
-      per_class: reach the coverage within each true class. A class with too few rows is then in every set.
-      weights: how much of the population each row stands for.
+    The coverage is marginal: it holds on average over rows. The threshold is the ⌈(N + 1) coverage⌉-th
+    smallest nonconformity score of the true classes.
 
     >>> sets = fit([[0.9, 0.1]] * 8 + [[0.7, 0.3]], [0] * 8 + [1])
     >>> sets.predict([[0.8, 0.2], [0.6, 0.4]]).tolist()
     [[True, False], [True, True]]
+
+    Args:
+      probs: `[N, K]` held-out probabilities, or `[N]` probabilities of class 1.
+      labels: integer class indices, `[N]`.
+      coverage: the target coverage, strictly between 0 and 1.
+      score: the nonconformity score. "lac" (1 - p) gives the smallest sets. "aps" (adaptive prediction sets)
+        gives larger sets to harder rows.
+      per_class: whether to reach the coverage within each true class (class-conditional coverage). A class
+        with too few rows is then in every set.
+      weights: sample weights, `[N]`: how much of the population each row represents.
+
+    Returns:
+      The fitted `PredictionSets`.
     """
     _check_share(coverage, "coverage")
     if score not in _SCORES:
         raise unknown("score", score, _SCORES)
     _, rows = checked_rows(probs, labels, weights=weights)
-    values, targets, given = rows.values, rows.labels, rows.weights
-    counts = np.ones(len(targets)) if given is None else given
+    values, targets, sample_weights = rows.values, rows.labels, rows.weights
+    row_weights = np.ones(len(targets)) if sample_weights is None else sample_weights
     classes = max(values.shape[1], 2)
-    own = np.concatenate(
+    true_scores = np.concatenate(
         [
             np.take_along_axis(_SCORES[score](_all_classes(values[r])), targets[r, None], 1)[:, 0]
             for r in blocks(values)
         ]
     )
     if not per_class:
-        return PredictionSets(np.full(classes, _threshold(own, counts, coverage), np.float32), score)
-    members = np.split(np.argsort(targets), np.bincount(targets, minlength=classes).cumsum()[:-1])
+        return PredictionSets(
+            np.full(classes, _threshold(true_scores, row_weights, coverage), np.float32), score
+        )
+    class_rows = np.split(np.argsort(targets), np.bincount(targets, minlength=classes).cumsum()[:-1])
     return PredictionSets(
-        np.array([_threshold(own[r], counts[r], coverage) for r in members], np.float32), score
+        np.array([_threshold(true_scores[r], row_weights[r], coverage) for r in class_rows], np.float32),
+        score,
     )
 
 
 class Abstention(NamedTuple):
-    """What `abstention` returns.
+    """A confidence threshold for selective prediction, as returned by `abstention`.
 
     Attributes:
-      threshold: answer where the top class's probability is at least this; infinite if none is safe.
-      answered: the share of the rows given that reach it.
-      error: the error rate among those.
+      threshold: predict if the top class's probability is at least this, and otherwise abstain. It is
+        infinite if no threshold meets the error bound.
+      answered: the fraction of the held-out rows that reach the threshold.
+      error: the error rate among those rows, or NaN if there are none.
     """
 
     threshold: float
@@ -153,17 +178,32 @@ def safe_threshold(
     max_error: float,
     certainty: float,
 ) -> Abstention:
-    """Tries a fixed number of thresholds, each with Clopper and Pearson's bound at its share of the doubt."""
+    """Finds the lowest threshold whose Bonferroni-corrected Clopper-Pearson bound is within `max_error`.
+
+    The candidates are a fixed number of quantiles of the confidence. The bound uses the effective sample
+    size.
+
+    Args:
+      confidence: the top class's probability, `[N]`.
+      correct: whether each prediction is correct, bool `[N]`.
+      weights: sample weights, `[N]`.
+      groups: group indices `[N]`, or None if the rows are independent.
+      max_error: the highest acceptable error rate among the answered rows.
+      certainty: the confidence level of the bound.
+
+    Returns:
+      The threshold, with the fraction of rows answered and their error rate.
+    """
     for threshold in np.unique(np.quantile(confidence, np.arange(_THRESHOLDS) / _THRESHOLDS, method="lower")):
         kept = weights * (confidence >= threshold)
         if not kept.any():
             break
-        units = kept if groups is None else np.bincount(groups, kept)
-        rows = units.sum() ** 2 / (units @ units)
+        unit_weights = kept if groups is None else np.bincount(groups, kept)
+        effective_n = unit_weights.sum() ** 2 / (unit_weights @ unit_weights)
         error = kept @ ~correct / kept.sum()
         if (
             error < 1
-            and special.betaincc(rows * error + 1, rows * (1 - error), max_error)
+            and special.betaincc(effective_n * error + 1, effective_n * (1 - error), max_error)
             <= (1 - certainty) / _THRESHOLDS
         ):
             return Abstention(float(threshold), float(kept.sum() / weights.sum()), float(error))
@@ -177,15 +217,26 @@ def abstention(
     certainty: float = 0.95,
     weights: ArrayLike | None = None,
 ) -> Abstention:
-    """The lowest confidence at which the error rate among the answered rows stays under `max_error`.
+    """Finds the lowest confidence threshold that keeps the error rate of answered rows under `max_error`.
 
-    The guarantee: with probability `certainty` over the rows given, that holds in the population. With
-    weights it is approximate, since the bound then uses the effective number of rows.
+    It tests 40 quantiles of the confidence, each with a Bonferroni-corrected Clopper-Pearson bound. With
+    probability `certainty` over the draw of the held-out rows, the population's error rate is within
+    `max_error`. With weights the guarantee is approximate, since the bound uses the effective sample size.
+
+    Args:
+      probs: `[N, K]` held-out probabilities, or `[N]` probabilities of class 1.
+      labels: integer class indices, `[N]`.
+      max_error: the highest acceptable error rate among the answered rows, strictly between 0 and 1.
+      certainty: the confidence level of the guarantee, strictly between 0 and 1.
+      weights: sample weights, `[N]`: how much of the population each row represents.
+
+    Returns:
+      An `Abstention`: the threshold, the fraction of rows answered, and their error rate.
     """
     _check_share(max_error, "max_error")
     _check_share(certainty, "certainty")
     _, rows = checked_rows(probs, labels, weights=weights)
-    values, targets, given = rows.values, rows.labels, rows.weights
+    values, targets, sample_weights = rows.values, rows.labels, rows.weights
     values = np.hstack([1 - values, values]) if values.shape[1] == 1 else values
-    counts = np.ones(len(targets)) if given is None else given
-    return safe_threshold(values.max(1), values.argmax(1) == targets, counts, None, max_error, certainty)
+    row_weights = np.ones(len(targets)) if sample_weights is None else sample_weights
+    return safe_threshold(values.max(1), values.argmax(1) == targets, row_weights, None, max_error, certainty)

@@ -1,6 +1,7 @@
-"""The scale of calibrators: `[N, 1]` log-odds for two classes, `[N, K]` log-probabilities for more.
+"""Conversions to and from log space, in which the calibrators work.
 
-The functions take NumPy's arrays or JAX's.
+An array named `logs` holds `[N, 1]` log-odds for two classes, or `[N, K]` log-probabilities for more.
+Functions annotated with `Array` accept NumPy and JAX arrays.
 """
 
 import math
@@ -13,12 +14,12 @@ from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 
 _BLOCK_VALUES = 1 << 17
-_SURE = 37.0  # The log-odds beyond which a float64 probability is 1.
-_HIGHEST_FLOOR = 0.05
+_SATURATED_LOG_ODDS = 37.0  # The log-odds beyond which a float64 probability is 1.
+_MAX_PROBABILITY_FLOOR = 0.05
 
 
 def blocks(values: np.ndarray) -> Iterator[slice]:
-    """Runs of rows that fit the CPU's cache."""
+    """Returns slices that split the rows into blocks small enough for the CPU cache."""
     size = max(1, _BLOCK_VALUES // math.prod(values.shape[1:]))
     return (slice(start, start + size) for start in range(0, len(values), size))
 
@@ -35,7 +36,7 @@ def log_softmax(logits: Array) -> Array:
 
 
 def probabilities(logs: Array) -> Array:
-    """Of the same shape: P(class 1) from log-odds, or every class's probability from logits."""
+    """Returns the sigmoid of `[N, 1]` log-odds, or the softmax of `[N, K]` logits, in the same shape."""
     xp = logs.__array_namespace__()
     if logs.shape[-1] == 1:
         return xp.exp(-softplus(-logs))
@@ -44,13 +45,13 @@ def probabilities(logs: Array) -> Array:
 
 
 def as_logits(logs: Array) -> Array:
-    """`[N, K]` logits, with two columns for log-odds."""
+    """Expands `[N, 1]` log-odds to `[N, 2]` logits. Returns `[N, K]` input unchanged."""
     xp = logs.__array_namespace__()
     return xp.concat([xp.minimum(-logs, 0), xp.minimum(logs, 0)], axis=-1) if logs.shape[-1] == 1 else logs
 
 
 def losses(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each row's negative log-likelihood."""
+    """Returns each row's negative log-likelihood, `[N]`, from log-odds or logits."""
     if logs.shape[1] == 1:
         return np.asarray(softplus(logs[:, 0] * (1 - 2 * labels)))
     parts = [np.take_along_axis(log_softmax(logs[rows]), labels[rows, None], 1) for rows in blocks(logs)]
@@ -58,7 +59,10 @@ def losses(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def to_logs(values: Array, from_logits: bool) -> Array:
-    """From `[N, K]` values or `[N, 1]` scores. A probability of exactly 0 or 1 is still infinite here."""
+    """Converts `[N, K]` predictions or `[N, 1]` binary scores to log space.
+
+    Probabilities of exactly 0 or 1 can give infinite results, which `Limits.applied` makes finite.
+    """
     xp = values.__array_namespace__()
     if not from_logits:
         with np.errstate(divide="ignore"):
@@ -71,9 +75,10 @@ def to_logs(values: Array, from_logits: bool) -> Array:
 
 
 class Limits(NamedTuple):
-    """What stands in for the logarithm of an exact 0 or 1, where the rows that were fitted on had any.
+    """Clipping bounds in log space, which replace the infinities from probabilities of exactly 0 or 1.
 
-    It is half of the nearest other score: for rounded scores or votes, half of the last digit.
+    A bound is None unless the fitted rows had such a probability. It lies about halfway between 0 (or 1) and
+    the nearest other score. For rounded scores or vote fractions, that is half of the last digit.
     """
 
     low: float | None = None
@@ -81,23 +86,26 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, logs: np.ndarray, from_logits: bool) -> "Limits":
+        """Derives the bounds from the output of `to_logs`."""
+
         def below(side: np.ndarray) -> float | None:
             if side.min() > -np.inf:
                 return None
             nearest = float(side.min(where=np.isfinite(side), initial=np.inf))
-            return min(nearest - math.log(2), math.log(_HIGHEST_FLOOR))
+            return min(nearest - math.log(2), math.log(_MAX_PROBABILITY_FLOOR))
 
         if logs.shape[1] > 1:
             return cls(None if from_logits else below(logs))  # A logit of -inf masks its class.
-        mirrored = below(-logs)
-        return cls(below(logs), None if mirrored is None else -mirrored)
+        negated_high = below(-logs)
+        return cls(below(logs), None if negated_high is None else -negated_high)
 
     def applied(self, logs: Array, from_logits: bool) -> Array:
+        """Clips `logs` to the bounds and replaces any remaining infinity, except a masked class's logit."""
         xp = logs.__array_namespace__()
         if self.low is not None:
             logs = xp.maximum(logs, self.low)
         if self.high is not None:
             logs = xp.minimum(logs, self.high)
         if logs.shape[-1] == 1:
-            return xp.where(xp.isinf(logs), xp.sign(logs) * _SURE, logs)
+            return xp.where(xp.isinf(logs), xp.sign(logs) * _SATURATED_LOG_ODDS, logs)
         return logs if from_logits else xp.where(xp.isinf(logs), math.log(PROBABILITY_FLOOR), logs)

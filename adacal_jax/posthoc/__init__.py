@@ -1,8 +1,8 @@
-"""Rescaling a trained model's outputs. Fit on validation data, never on the rows that you score.
+"""Post-hoc calibration of a trained model's outputs. Fit on validation data, never on the test data.
 
-`calibrate` chooses and fits a `Calibrator`, which gives probabilities and saves as JSON. The `fit_*`
-functions each fit one scaling, also under `jit`, and their `apply` returns logits. Invalid input is refused
-as the metrics refuse it.
+`calibrate` selects and fits a `Calibrator`, which returns probabilities and can be saved as JSON. Each
+`fit_*` function fits one scaling method and works under `jit`; the `apply` method of its result returns
+logits. Input is validated in the same way as for the metrics.
 """
 
 from adacal_jax.posthoc.calibrator import Calibrator, load

@@ -38,7 +38,7 @@ def newton_step(
 
 
 def classes_overlap(scores: EitherArray, positive: EitherArray, negative: EitherArray) -> EitherArray:
-    """Whether no threshold separates the two classes' scores. Only then is the maximum likelihood finite."""
+    """Returns whether no threshold separates the classes' scores, which a finite logistic fit requires."""
     xp = scores.__array_namespace__()
 
     def reaches(one: EitherArray, other: EitherArray) -> EitherArray:
@@ -50,46 +50,57 @@ def classes_overlap(scores: EitherArray, positive: EitherArray, negative: Either
 def _newton(design: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, bool]:
     """Newton's method with step halving. Returns the coefficients, and whether they converged."""
     fit = np.zeros(design.shape[1])
-    lowest = logistic_loss(fit, design, targets, weights)
+    loss = logistic_loss(fit, design, targets, weights)
     for _ in range(40):
         step = newton_step(fit, design, targets, weights)
         if np.abs(step).max() < 1e-6:
-            return fit - step, lowest > 1e-9
-        while (reached := logistic_loss(fit - step, design, targets, weights)) > lowest + 1e-14:
+            return fit - step, loss > 1e-9
+        while (new_loss := logistic_loss(fit - step, design, targets, weights)) > loss + 1e-14:
             step /= 2
-        fit, lowest = fit - step, reached
+        fit, loss = fit - step, new_loss
     return fit, False
 
 
 def logistic_regression(features: np.ndarray, sample: Sample) -> Regression:
-    """By maximum likelihood. Where that has no optimum, the labels are softened as Platt did."""
+    """Fits a weighted logistic regression on `[N, D]` features by maximum likelihood.
+
+    If there is no optimum, as with separable classes, it fits Platt's smoothed targets instead and sets
+    `converged` to False.
+    """
     weights = sample.weights / sample.total
-    centre = weights @ features
-    width = np.sqrt(weights @ (features - centre) ** 2)
-    width = np.where(width > 1e-9, width, np.inf)
-    design = np.column_stack([(features - centre) / width, np.ones(len(sample))])
+    mean = weights @ features
+    std = np.sqrt(weights @ (features - mean) ** 2)
+    std = np.where(std > 1e-9, std, np.inf)
+    design = np.column_stack([(features - mean) / std, np.ones(len(sample))])
     positives = sample.weights @ sample.labels
-    counted, is_positive = sample.weights > 0, sample.labels == 1
-    overlap = classes_overlap(sample.logs[:, 0], counted & is_positive, counted & ~is_positive)
+    has_weight, is_positive = sample.weights > 0, sample.labels == 1
+    overlap = classes_overlap(sample.logs[:, 0], has_weight & is_positive, has_weight & ~is_positive)
     fit, converged = _newton(design, sample.labels, weights) if overlap else (np.zeros(0), False)
     if not converged:
-        soft = np.where(sample.labels, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2))
-        fit, _ = _newton(design, soft, weights)
-    slopes = fit[:-1] / width
-    return Regression(slopes, np.asarray(fit[-1] - slopes @ centre), converged)
+        smoothed = np.where(
+            sample.labels, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2)
+        )
+        fit, _ = _newton(design, smoothed, weights)
+    slopes = fit[:-1] / std
+    return Regression(slopes, np.asarray(fit[-1] - slopes @ mean), converged)
 
 
 def fit_platt(sample: Sample) -> Parameters:
+    """Fits Platt scaling: a logistic regression on the log-odds."""
     fit = logistic_regression(sample.logs, sample)
     return {"slope": np.asarray(fit.slopes[0]), "intercept": fit.intercept}
 
 
 def platt(parameters: Parameters, odds: Array) -> Array:
+    """Applies Platt scaling to log-odds: `slope * odds + intercept`."""
     return parameters["slope"] * odds + parameters["intercept"]
 
 
 def fit_beta(sample: Sample) -> Parameters:
-    """Kull et al. (2017). A negative slope would break the order, so its term is dropped."""
+    """Fits beta calibration (Kull et al., 2017): a logistic regression on log p and -log(1 - p).
+
+    A negative slope would make the map non-monotonic, so that feature is dropped and the rest is refitted.
+    """
     features = np.hstack([-softplus(-sample.logs), softplus(sample.logs)])
     kept = np.ones(2)
     while (fit := logistic_regression(features * kept, sample)).slopes.min() < 0:
@@ -98,28 +109,31 @@ def fit_beta(sample: Sample) -> Parameters:
 
 
 def beta(parameters: Parameters, odds: Array) -> Array:
+    """Applies beta calibration to log-odds: `a * log(p) - b * log(1 - p) + intercept`."""
     low, high = parameters["slopes"]
     return high * softplus(odds) - low * softplus(-odds) + parameters["intercept"]
 
 
 def fit_quadratic(sample: Sample) -> Parameters:
+    """Fits a logistic regression on the log-odds and their square, and records the range of the inputs."""
     fit = logistic_regression(np.hstack([sample.logs, sample.logs**2]), sample)
-    seen = np.array([sample.logs.min(), sample.logs.max()])
-    return {"slopes": fit.slopes, "intercept": fit.intercept, "range": seen}
+    fitted_range = np.array([sample.logs.min(), sample.logs.max()])
+    return {"slopes": fit.slopes, "intercept": fit.intercept, "range": fitted_range}
 
 
 def quadratic(parameters: Parameters, odds: Array) -> Array:
-    """Level beyond the scores that it was fitted on, where a parabola might turn round."""
+    """Applies the quadratic map. Inputs are clamped to the fitted range, beyond which it might reverse."""
     odds = odds.__array_namespace__().clip(odds, *parameters["range"])
     return parameters["intercept"] + odds * (parameters["slopes"][0] + parameters["slopes"][1] * odds)
 
 
 def fit_isotonic(sample: Sample) -> Parameters:
+    """Fits isotonic regression. Returns log-odds `knots` and their positive `rates`, kept off 0 and 1."""
     sample = sample.take(np.flatnonzero(sample.weights))
-    odds, place = np.unique(sample.logs[:, 0], return_inverse=True)
-    weights = np.bincount(place, sample.weights)
+    odds, score_index = np.unique(sample.logs[:, 0], return_inverse=True)
+    weights = np.bincount(score_index, sample.weights)
     fit = optimize.isotonic_regression(
-        np.bincount(place, sample.weights * sample.labels) / weights, weights=weights
+        np.bincount(score_index, sample.weights * sample.labels) / weights, weights=weights
     )
     ends = np.unique([fit.blocks[:-1], fit.blocks[1:] - 1])
     margin = 0.5 / (sample.total + 1)
@@ -128,14 +142,14 @@ def fit_isotonic(sample: Sample) -> Parameters:
 
 
 def isotonic(parameters: Parameters, odds: Array) -> Array:
-    """Linear in the probability between two knots, in a form that large log-odds do not round away."""
+    """Interpolates linearly in probability between the knots, in a form that is stable for large log-odds."""
     xp = odds.__array_namespace__()
     knots = xp.asarray(parameters["knots"])
     rates = xp.asarray(parameters["rates"])
     odds = xp.clip(odds, knots[0], knots[-1])
     upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)
     left, right = knots[upper - 1], knots[upper]
-    share = xp.exp(softplus(-right) - softplus(-odds)) * xp.expm1(left - odds)
-    share = share / xp.minimum(xp.expm1(left - right), -1e-30)
-    rate = rates[upper - 1] + share * (rates[upper] - rates[upper - 1])
+    fraction = xp.exp(softplus(-right) - softplus(-odds)) * xp.expm1(left - odds)
+    fraction = fraction / xp.minimum(xp.expm1(left - right), -1e-30)
+    rate = rates[upper - 1] + fraction * (rates[upper] - rates[upper - 1])
     return xp.log(rate) - xp.log1p(-rate)

@@ -1,4 +1,4 @@
-"""A fitted calibrator, and its file."""
+"""The fitted `Calibrator`, and how it is saved to and loaded from JSON."""
 
 import dataclasses
 import hashlib
@@ -30,14 +30,14 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Calibrator:
-    """What `calibrate` and `load` return. It is a pytree.
+    """A fitted calibrator, as returned by `calibrate` and `load`. It is a pytree.
 
     Attributes:
-      method: the name of the map that was chosen, such as "temperature".
-      parameters: that map's arrays.
-      class_names: the classes, in the order of the columns.
-      from_logits: it was fitted on logits.
-      candidates: each candidate with its cross-validated NLL, where `auto` chose.
+      method: the name of the calibration method, such as "temperature".
+      parameters: the method's fitted arrays, by name.
+      class_names: the classes, in column order.
+      from_logits: whether it was fitted on logits.
+      candidates: (method, cross-validated NLL) pairs, if the method was selected by "auto".
     """
 
     method: str = dataclasses.field(metadata=_STATIC)
@@ -47,17 +47,26 @@ class Calibrator:
     candidates: tuple[tuple[str, float], ...] = dataclasses.field(default=(), metadata=_STATIC)
     limits: Limits = dataclasses.field(default=Limits(), metadata=_STATIC)
     cuts: tuple[Cut, ...] = dataclasses.field(default=(), metadata=_STATIC)
-    corrections: tuple[np.ndarray, ...] = ()  # A table for each cut.
-    # Of the table that it was fitted on.
+    corrections: tuple[np.ndarray, ...] = ()  # One table of per-segment corrections for each cut.
+    # The prediction columns of the table that it was fitted on.
     columns: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
-    positive: int = dataclasses.field(default=1, metadata=_STATIC)  # The class that a lone score is for.
+    # The class of a binary score.
+    positive: int = dataclasses.field(default=1, metadata=_STATIC)
 
     def __repr__(self) -> str:
         segments = "".join(f", by {cut.column}" for cut in self.cuts)
         return f"Calibrator({self.method}, {len(self.class_names)} classes{segments})"
 
     def mapped(self, logs: Array, numbers: dict[str, Array]) -> Array:
-        """The map and the corrections, on the scale of `logs.py`. `numbers` are the rows' segments."""
+        """Applies the calibration map and then the per-segment corrections, in log space.
+
+        Args:
+          logs: finite `[N, 1]` log-odds or `[N, K]` log-probabilities (see `metrics.log_space`).
+          numbers: each row's segment index, `[N]`, by column name. Missing columns get no correction.
+
+        Returns:
+          Calibrated log-odds `[N, 1]` or logits `[N, K]`.
+        """
         logs = MAPS[self.method].apply(self.parameters, logs)
         for cut, table in zip(self.cuts, self.corrections, strict=True):
             if cut.column in numbers:
@@ -67,6 +76,7 @@ class Calibrator:
         return logs
 
     def _segment_numbers(self, segments: Segments | None, rows: int) -> dict[str, Array]:
+        """Validates `segments`, and returns each row's segment index by column name."""
         columns = named_columns(segments)
         if len(self.cuts) == 1 and list(columns) == ["segment"]:
             columns = {self.cuts[0].column: columns["segment"]}
@@ -80,35 +90,46 @@ class Calibrator:
     def predict(
         self, probs: ArrayLike, segments: Segments | None = None, *, from_logits: bool | None = None
     ) -> Array:
-        """Calibrated probabilities in the shape of `probs`: float64 from NumPy's arrays, float32 from JAX's.
+        """Calibrates a model's predictions.
 
         Args:
-          probs: `[..., K]`, or `[N]` scores of the positive class.
-          segments: as for `calibrate`. Without them, and for a segment not seen there, no correction is
-              added.
-          from_logits: `probs` holds logits. By default, as when it was fitted.
+          probs: `[..., K]` predictions, or `[N]` scores of the positive class.
+          segments: as for `calibrate`. No per-segment correction is applied if this is omitted, nor to a
+            segment that was not seen during fitting.
+          from_logits: whether `probs` holds logits. Defaults to the setting used for fitting.
+
+        Returns:
+          Calibrated probabilities in the shape of `probs`: float64 for NumPy arrays, float32 for JAX arrays.
         """
         from_logits = self.from_logits if from_logits is None else from_logits
-        given, count = as_array(probs, "probs"), len(self.class_names)
-        is_score = count == 2 and (given.ndim < 2 or given.shape[-1] == 1)
-        if not is_score and given.shape[-1:] != (count,):
-            raise UserError(f"This calibrator is for {count} classes, but probs has shape {given.shape}.")
-        values = given.reshape(-1, 1) if is_score else checked_form(given, from_logits).reshape(-1, count)
-        numbers = self._segment_numbers(segments, values.shape[0])
+        inputs, num_classes = as_array(probs, "probs"), len(self.class_names)
+        is_score = num_classes == 2 and (inputs.ndim < 2 or inputs.shape[-1] == 1)
+        if not is_score and inputs.shape[-1:] != (num_classes,):
+            raise UserError(
+                f"This calibrator is for {num_classes} classes, but probs has shape {inputs.shape}."
+            )
+        values = (
+            inputs.reshape(-1, 1) if is_score else checked_form(inputs, from_logits).reshape(-1, num_classes)
+        )
+        segment_indices = self._segment_numbers(segments, values.shape[0])
         if not isinstance(values, jax.core.Tracer):
             refuse_invalid(np.asarray(values, np.float64), from_logits)
-        in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self, numbers)))
+        in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self, segment_indices)))
         values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64)
         xp = values.__array_namespace__()
         sign = -1 if is_score and self.positive == 0 else 1
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
-        if self.method != "identity" or numbers:
-            logs = self.mapped(self.limits.applied(logs, from_logits), numbers)
-        found = probabilities(sign * logs if is_score else as_logits(logs))
-        return xp.where(valid_rows(values, from_logits)[:, None], found, xp.nan).reshape(given.shape)
+        if self.method != "identity" or segment_indices:
+            logs = self.mapped(self.limits.applied(logs, from_logits), segment_indices)
+        calibrated = probabilities(sign * logs if is_score else as_logits(logs))
+        return xp.where(valid_rows(values, from_logits)[:, None], calibrated, xp.nan).reshape(inputs.shape)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes it as JSON, which `posthoc.load` and `python -m adacal_jax.predict` read."""
+        """Saves the calibrator as JSON, for `posthoc.load` and `python -m adacal_jax.predict`.
+
+        Args:
+          path: the local file to write.
+        """
         content = {"kind": KIND, "format_version": FORMAT_VERSION, **jsonable(self)}
         lines = [
             f"  {json.dumps(k)}: {json.dumps(v)}"
@@ -118,12 +139,12 @@ class Calibrator:
 
 
 def _checksum(content: dict) -> str:
-    """Of the values alone, so that a formatter which writes 1.0 as 1 does no harm."""
+    """Hashes the parsed values, so that reformatting the JSON (such as 1.0 to 1) keeps the checksum valid."""
     values = json.loads(json.dumps(content), parse_int=float)
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _content(path: Path) -> dict:
+def _read_checked_json(path: Path) -> dict:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -144,8 +165,15 @@ def _content(path: Path) -> dict:
 
 
 def load(path: str | os.PathLike) -> Calibrator:
-    """Reads what `Calibrator.save` wrote. A file that has changed since is refused."""
-    content = _content(local_path(path, "The calibrator's path"))
+    """Loads a calibrator that `Calibrator.save` wrote. Raises if the file's checksum does not match.
+
+    Args:
+      path: the local JSON file.
+
+    Returns:
+      The saved `Calibrator`.
+    """
+    content = _read_checked_json(local_path(path, "The calibrator's path"))
     return Calibrator(
         method=content["method"],
         parameters={name: np.array(value, np.float64) for name, value in content["parameters"].items()},

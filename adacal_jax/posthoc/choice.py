@@ -9,9 +9,9 @@ from adacal_jax.metrics.log_space import losses
 from adacal_jax.posthoc.sample import FOLDS, Sample
 from adacal_jax.posthoc.table import MAPS
 
-# The standard errors by which the best candidate must beat the model as it is, and a simpler candidate.
-_TO_CHANGE, _TO_COMPLICATE = 1.0, 0.5
-_MOST_VALUES = 3_000_000
+# By how many standard errors the best candidate must beat "identity", and any other simpler candidate.
+_IDENTITY_MARGIN, _SIMPLER_MARGIN = 1.0, 0.5
+_MAX_VALUES = 3_000_000
 
 
 class Choice(NamedTuple):
@@ -20,21 +20,25 @@ class Choice(NamedTuple):
 
 
 class CrossValidation:
-    """Chooses on all folds, or on all but one. The choices share their fits: 15 a candidate serve all six."""
+    """Selects a calibration method by cross-validation, on all folds or (nested) on all but one.
+
+    Fits are cached by their held-out folds. With five folds, the overall selection and the five nested ones
+    need only 15 fits per candidate.
+    """
 
     def __init__(self, sample: Sample, folds: np.ndarray, names: Sequence[str]):
         part = Sample(sample.logs, sample.labels, sample.weights, sample.groups, {"": folds}).thinned(
-            _MOST_VALUES
+            _MAX_VALUES
         )
         self._sample, self._folds, self._names = part, part.segments[""], names
         self._parts = [part.take(np.flatnonzero(self._folds == fold)) for fold in range(FOLDS)]
         self._losses: dict[frozenset[int], dict[int, np.ndarray]] = {}
 
     def _held_out(self, fold: int, left_out: frozenset[int]) -> np.ndarray:
-        """`[candidates, rows]` losses on a fold, of fits that saw none of `left_out`."""
+        """Returns `[candidates, rows]` losses on `fold`, from fits that exclude the folds in `left_out`."""
         if left_out not in self._losses:
-            seen = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
-            fits = {name: MAPS[name].fit(seen) for name in self._names}
+            train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
+            fits = {name: MAPS[name].fit(train) for name in self._names}
 
             def scored(part: Sample) -> np.ndarray:
                 outputs = (np.asarray(MAPS[name].apply(fit, part.logs)) for name, fit in fits.items())
@@ -44,22 +48,29 @@ class CrossValidation:
         return self._losses[left_out][fold]
 
     def choose(self, without: int | None = None) -> Choice:
-        """The simplest candidate whose NLL is within noise of the best."""
-        hidden = frozenset(() if without is None else (without,))
+        """Selects the simplest candidate whose NLL is not worse than the best by more than sampling noise.
+
+        Args:
+          without: a fold to exclude from both fitting and scoring, or None to use all folds.
+
+        Returns:
+          The method and all candidates' NLLs. With under two non-empty folds, the simplest and no NLLs.
+        """
+        excluded = frozenset(() if without is None else (without,))
         folds = [k for k in range(FOLDS) if k != without and self._parts[k].total > 0]
         if len(folds) < 2:
             return Choice(self._names[0], {})
-        found = np.hstack([self._held_out(fold, hidden | {fold}) for fold in folds])
+        row_losses = np.hstack([self._held_out(fold, excluded | {fold}) for fold in folds])
         rows = np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds])
         weights = self._sample.weights[rows] / self._sample.weights[rows].sum()
-        means = found @ weights
+        means = row_losses @ weights
 
         def within_noise(place: int) -> bool:
             excess = means[place] - means.min()
-            terms = weights * (found[place] - found[means.argmin()] - excess)
+            terms = weights * (row_losses[place] - row_losses[means.argmin()] - excess)
             if self._sample.groups is not None:
                 terms = np.bincount(self._sample.groups[rows], terms)
-            margin = _TO_CHANGE if self._names[place] == "identity" else _TO_COMPLICATE
+            margin = _IDENTITY_MARGIN if self._names[place] == "identity" else _SIMPLER_MARGIN
             return excess <= margin * np.sqrt(terms @ terms)
 
         method = next(name for place, name in enumerate(self._names) if within_noise(place))

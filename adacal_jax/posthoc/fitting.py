@@ -1,4 +1,4 @@
-"""From predictions and labels to a calibrator."""
+"""Fitting a calibrator to predictions and labels."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from adacal_jax.tasks.task import Task
 
 
 class Fitter:
-    """Fits calibrators on checked rows: on all of them, or on all but a fold."""
+    """Fits calibrators on validated rows: on all of them, or with one fold held out."""
 
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
         values, labels, weights, groups, segments = (
@@ -42,20 +42,21 @@ class Fitter:
         if (
             len(self._names) > 1
             and not from_logits
-            and _rules_out_the_truth(values, labels, self.sample.weights)
+            and _has_zero_true_class_prob(values, labels, self.sample.weights)
         ):
             self._names.remove("identity")
         self._validation = CrossValidation(self.sample, self.folds, self._names) if method == "auto" else None
         self._condensed: dict[int | None, Sample] = {}
-        self._blank = Calibrator(
+        self._template = Calibrator(
             "identity", {}, task.class_names, from_logits, limits=self.limits, positive=task.positive
         )
 
     def rows(self, without: int | None = None) -> Sample:
+        """Returns all rows, except those in the fold `without` if one is given."""
         return self.sample if without is None else self.sample.take(np.flatnonzero(self.folds != without))
 
     def condensed(self, without: int | None = None) -> Sample:
-        """`rows`, fewer where that loses nothing. Binary ones are kept for the next fit."""
+        """Returns `rows(without)`, with near-equal binary scores merged. Binary results are cached."""
         if not self.sample.is_binary:
             return self.rows(without)
         if without not in self._condensed:
@@ -63,26 +64,31 @@ class Fitter:
         return self._condensed[without]
 
     def fit(self, without: int | None = None) -> Calibrator:
-        """Neither the choice nor the fit sees a label of the fold `without`."""
+        """Selects and fits a calibrator. Neither step uses the labels of the held-out fold `without`."""
         choice = Choice(self._names[0], {}) if self._validation is None else self._validation.choose(without)
         parameters = MAPS[choice.method].fit(self.condensed(without))
-        found = dataclasses.replace(
-            self._blank, method=choice.method, parameters=parameters, candidates=tuple(choice.scores.items())
+        calibrator = dataclasses.replace(
+            self._template,
+            method=choice.method,
+            parameters=parameters,
+            candidates=tuple(choice.scores.items()),
         )
         for cut in self.cuts:
             sample = self.rows(without)
-            logs = np.asarray(found.mapped(sample.logs, dict(sample.segments)))
+            logs = np.asarray(calibrator.mapped(sample.logs, dict(sample.segments)))
             if (table := fit_correction(logs, sample, sample.segments[cut.column], len(cut.names))).any():
-                found = dataclasses.replace(
-                    found, cuts=(*found.cuts, cut), corrections=(*found.corrections, table)
+                calibrator = dataclasses.replace(
+                    calibrator, cuts=(*calibrator.cuts, cut), corrections=(*calibrator.corrections, table)
                 )
-        return found
+        return calibrator
 
 
-def _rules_out_the_truth(values: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> bool:
-    """Whether some row's true class has probability 0, so that the model as it is has infinite NLL."""
-    own = abs(1 - labels - values[:, 0]) if values.shape[1] == 1 else values[np.arange(len(labels)), labels]
-    return bool((own[weights > 0] == 0).any())
+def _has_zero_true_class_prob(values: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> bool:
+    """Returns whether any row's true class has probability 0, which makes the uncalibrated NLL infinite."""
+    true_prob = (
+        abs(1 - labels - values[:, 0]) if values.shape[1] == 1 else values[np.arange(len(labels)), labels]
+    )
+    return bool((true_prob[weights > 0] == 0).any())
 
 
 @on_one_thread
@@ -96,23 +102,30 @@ def calibrate(
     segments: Segments | None = None,
     class_names: Sequence[str] = (),
 ) -> Calibrator:
-    """Fits a calibrator. Give it rows that the model was not trained on, and score it on others.
+    """Selects and fits a post-hoc calibrator.
 
-    Args:
-      probs: `[N, K]` probabilities, or `[N]` scores of class 1.
-      labels: class numbers `[N]`.
-      method: "identity", "temperature", "vector" or "matrix"; for two classes also "platt", "beta",
-        "quadratic" or "isotonic". "auto" takes the simplest whose cross-validated NLL is near the best.
-      from_logits: `probs` holds logits, or log-odds.
-      weights: how much of the population each row stands for.
-      groups: rows with the same value stay in one fold.
-      segments: a column `[N]`, or columns by name. Where their segments differ beyond noise, each gets a
-        shrunk correction. Floats are cut into fifths.
-      class_names: saved with it, so that `predict` can match a table's columns.
+    Fit it on rows that the model was not trained on, and evaluate it on a separate set of rows.
 
     >>> calibrator = calibrate([0.9] * 100 + [0.1] * 100, [1, 1, 1, 0] * 25 + [0, 0, 0, 1] * 25)
     >>> print(calibrator.method, calibrator.predict([0.9, 0.1]).round(2))
     temperature [0.75 0.25]
+
+    Args:
+      probs: `[N, K]` probabilities, or `[N]` scores of class 1.
+      labels: integer class indices, `[N]`.
+      method: "identity", "temperature", "vector" or "matrix"; for two classes also "platt", "beta",
+        "quadratic" or "isotonic". "auto" selects the simplest method whose cross-validated NLL is within
+        sampling noise of the best.
+      from_logits: whether `probs` holds logits (log-odds, for binary scores).
+      weights: sample weights, `[N]`: how much of the population each row represents.
+      groups: group IDs, `[N]`. Rows of one group stay in the same cross-validation fold.
+      segments: a column `[N]` that divides the rows into subpopulations, or several such columns by name. If
+        a column's segments differ significantly in calibration, each gets a correction that is shrunk towards
+        zero. A float column with many distinct values is split into quintiles.
+      class_names: saved with the calibrator, so that `predict` can match a table's columns to classes.
+
+    Returns:
+      The fitted `Calibrator`.
     """
     task, rows = checked_rows(probs, labels, from_logits, weights, groups, class_names)
     columns = {name: per_row(x, "segments", len(rows)) for name, x in named_columns(segments).items()}

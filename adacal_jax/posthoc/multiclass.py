@@ -13,10 +13,10 @@ from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample, is_masked
 
 TEMPERATURE_BOUNDS = (0.01, 100.0)
-_VECTOR_PRIOR = 25.0
-_MOST_FULL_MATRIX_CLASSES = 128
-_MOST_VALUES = 10_000_000
-_VALUES_FOR_A_START = 2_000_000
+_VECTOR_L2 = 25.0
+_MAX_FULL_MATRIX_CLASSES = 128
+_MAX_VALUES = 10_000_000
+_WARM_START_VALUES = 2_000_000
 
 
 def temperature_derivatives(
@@ -52,13 +52,17 @@ def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[floa
 
 
 def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, bool]:
-    """The temperature of least NLL, and whether that lies inside the bounds. The NLL is convex in 1 / T."""
+    """Returns the temperature that minimises the NLL, and whether it is inside `TEMPERATURE_BOUNDS`.
+
+    The NLL is convex in 1 / T, so this uses Newton's method with bisection as a fallback. `smoothing` is a
+    label smoothing factor.
+    """
     low, high = bounds = (1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0])
-    part = sample.thinned(_VALUES_FOR_A_START)
-    inverse = 1.0 if part is sample else 1 / best_temperature(part, smoothing)[0]
+    subsample = sample.thinned(_WARM_START_VALUES)
+    inverse = 1.0 if subsample is sample else 1 / best_temperature(subsample, smoothing)[0]
     for _ in range(60):
         slope, curvature = _derivatives(sample, inverse, smoothing)
-        if slope == 0 and curvature <= 0:  # All rows are sure and right, or no row tells its classes apart.
+        if slope == 0 and curvature <= 0:  # Every row is either certain and correct, or uniform.
             return 1 / inverse, False
         low, high = (low, inverse) if slope > 0 else (inverse, high)
         step = slope / max(curvature, 1e-300)
@@ -71,46 +75,62 @@ def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, boo
 
 
 def fit_temperature(sample: Sample) -> Parameters:
-    """Without a wrong row the best temperature is 0, so one row's worth of doubt is then added."""
-    found, converged = best_temperature(sample)
-    if not converged and found <= 1:
-        found, _ = best_temperature(sample, smoothing=1 / (sample.total + 1))
-    return {"temperature": np.asarray(found)}
+    """Fits temperature scaling.
+
+    If every prediction is correct the optimum is T = 0, so it then refits with label smoothing of 1 / (n +
+    1).
+    """
+    fitted, converged = best_temperature(sample)
+    if not converged and fitted <= 1:
+        fitted, _ = best_temperature(sample, smoothing=1 / (sample.total + 1))
+    return {"temperature": np.asarray(fitted)}
 
 
 def temperature(parameters: Parameters, logs: Array) -> Array:
+    """Applies temperature scaling: `logs / T`."""
     return logs / parameters["temperature"].astype(logs.dtype)
 
 
 def minimise(
     objective: Callable[[np.ndarray], tuple[float, np.ndarray]], curvature: np.ndarray
 ) -> np.ndarray:
-    """L-BFGS from zero. `curvature` has the parameters' shape, and roughly is the Hessian's diagonal."""
+    """Minimises `objective` by preconditioned L-BFGS, starting from zero.
+
+    Args:
+      objective: maps the parameters to the loss and its gradient.
+      curvature: an estimate of the Hessian's diagonal, in the shape of the parameters.
+
+    Returns:
+      The fitted parameters.
+    """
     unit = np.maximum(curvature, 1e-12).astype(np.float64) ** -0.5
 
-    def in_units(flat: np.ndarray) -> tuple[float, np.ndarray]:
+    def preconditioned(flat: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = objective(flat.reshape(unit.shape) * unit)
         return value, (gradient * unit).ravel()
 
     options = {"maxiter": 300, "ftol": 2e-8, "gtol": 1e-3}
-    found = optimize.minimize(in_units, np.zeros(unit.size), jac=True, method="L-BFGS-B", options=options)
-    return found.x.reshape(unit.shape) * unit
+    result = optimize.minimize(
+        preconditioned, np.zeros(unit.size), jac=True, method="L-BFGS-B", options=options
+    )
+    return result.x.reshape(unit.shape) * unit
 
 
 def loss_and_gradient(
     logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """The summed NLL, and its gradient by the logits, which takes their place."""
-    own = np.arange(len(labels)), labels
+    """Returns the weighted sum of the NLL and its gradient with respect to `logits`, which it overwrites."""
+    at_label = np.arange(len(labels)), labels
     logits -= logits.max(1, keepdims=True)
-    lead = logits[own]
+    true_logit = logits[at_label]
     total = np.exp(logits, out=logits).sum(1)
     logits *= (weights / total).astype(logits.dtype)[:, None]
-    logits[own] -= weights
-    return weights @ (np.log(total) - lead), logits
+    logits[at_label] -= weights
+    return weights @ (np.log(total) - true_logit), logits
 
 
-def _spread(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _weighted_variance(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Returns `weight * p * (1 - p)`, `[N, K]`: the diagonal of the NLL's Hessian in the logits."""
     fitted = np.asarray(probabilities(logits))
     return fitted * (1 - fitted) * weights[:, None].astype(logits.dtype)
 
@@ -118,15 +138,15 @@ def _spread(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def _diagonal_loss(
     logs: np.ndarray, sample: Sample, scale: np.ndarray, bias: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """The summed NLL of `scale * logs + bias`, and its gradient by the two as `[2, K]`."""
+    """Returns the summed NLL of `scale * logs + bias`, and its `[2, K]` gradient for the scale and bias."""
     total, gradient = 0.0, np.zeros((2, logs.shape[1]))
     scale, bias = scale.astype(logs.dtype), bias.astype(logs.dtype)
     for rows in blocks(logs):
-        loss, by_logit = loss_and_gradient(
+        loss, logit_grad = loss_and_gradient(
             logs[rows] * scale + bias, sample.labels[rows], sample.weights[rows]
         )
         total += loss
-        gradient += np.einsum("nk,nk->k", by_logit, logs[rows]), by_logit.sum(0)
+        gradient += np.einsum("nk,nk->k", logit_grad, logs[rows]), logit_grad.sum(0)
     return total, gradient
 
 
@@ -134,13 +154,17 @@ def _log_probabilities(logs: Array) -> Array:
     return log_softmax(as_logits(logs)) if logs.shape[-1] == 1 else logs
 
 
-def _like(logits: Array, logs: Array) -> Array:
+def _in_form_of(logits: Array, logs: Array) -> Array:
+    """Converts two-class `logits` back to log-odds if `logs` holds log-odds."""
     return logits[..., 1:] - logits[..., :1] if logs.shape[-1] == 1 else logits
 
 
 def fit_vector(sample: Sample) -> Parameters:
-    """As `fit_vector_scaling`: a scale and a bias a class, with a Gaussian prior about one temperature."""
-    sample = sample.thinned(_MOST_VALUES)
+    """Fits a per-class scale and bias, with a Gaussian prior centred on temperature scaling.
+
+    This is the NumPy counterpart of `fit_vector_scaling`.
+    """
+    sample = sample.thinned(_MAX_VALUES)
     logs = np.asarray(_log_probabilities(sample.logs))
     inverse = 1 / float(fit_temperature(sample)["temperature"])
 
@@ -148,11 +172,11 @@ def fit_vector(sample: Sample) -> Parameters:
         scale = inverse * np.exp(offsets[0])
         loss, gradient = _diagonal_loss(logs, sample, scale, offsets[1])
         gradient[0] *= scale
-        return loss + _VECTOR_PRIOR / 2 * (offsets**2).sum(), gradient + _VECTOR_PRIOR * offsets
+        return loss + _VECTOR_L2 / 2 * (offsets**2).sum(), gradient + _VECTOR_L2 * offsets
 
-    spread = _spread(inverse * logs, sample.weights)
-    curvature = np.stack([inverse**2 * np.einsum("nk,nk,nk->k", spread, logs, logs), spread.sum(0)])
-    offsets = minimise(objective, curvature + _VECTOR_PRIOR)
+    variance = _weighted_variance(inverse * logs, sample.weights)
+    curvature = np.stack([inverse**2 * np.einsum("nk,nk,nk->k", variance, logs, logs), variance.sum(0)])
+    offsets = minimise(objective, curvature + _VECTOR_L2)
     return {"scale": inverse * np.exp(offsets[0]), "bias": offsets[1]}
 
 
@@ -165,53 +189,55 @@ def scale_classes(log_probs: EitherArray, scale: EitherArray, bias: EitherArray)
 
 
 def vector(parameters: Parameters, logs: Array) -> Array:
-    return _like(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
+    """Applies vector scaling to log-odds `[N, 1]` or log-probabilities `[N, K]`."""
+    return _in_form_of(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
 
 
 def _mixed(parameters: Parameters, logs: Array) -> Array:
-    """Log-probabilities at the temperature, with a little of the uniform distribution mixed in."""
+    """Applies the temperature, mixes in a little of the uniform distribution, and returns the log."""
     tempered = probabilities(as_logits(temperature(parameters, logs)))
-    share = parameters["mix"].astype(logs.dtype)
-    return logs.__array_namespace__().log((1 - share) * tempered + share / tempered.shape[-1])
+    mix = parameters["mix"].astype(logs.dtype)
+    return logs.__array_namespace__().log((1 - mix) * tempered + mix / tempered.shape[-1])
 
 
 def fit_matrix(sample: Sample) -> Parameters:
-    """Structured matrix scaling (Berta et al., 2025). With many classes the matrix is diagonal."""
-    sample = sample.thinned(_MOST_VALUES)
-    found = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
-    logs = np.asarray(_mixed(found, sample.logs))
-    classes, spread = logs.shape[1], _spread(logs, sample.weights)
-    is_full = classes <= _MOST_FULL_MATRIX_CLASSES
+    """Fits structured matrix scaling (Berta et al., 2025). Above 128 classes the matrix is diagonal."""
+    sample = sample.thinned(_MAX_VALUES)
+    base = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
+    logs = np.asarray(_mixed(base, sample.logs))
+    classes, variance = logs.shape[1], _weighted_variance(logs, sample.weights)
+    is_full = classes <= _MAX_FULL_MATRIX_CLASSES
     if is_full:
-        curvature = np.vstack([(logs**2).T @ spread, spread.sum(0)])
+        curvature = np.vstack([(logs**2).T @ variance, variance.sum(0)])
         penalty = np.vstack(
             [np.where(np.eye(classes), classes, classes * (classes - 1)), np.full(classes, classes)]
         )
     else:
-        curvature = np.stack([np.einsum("nk,nk,nk->k", spread, logs, logs), spread.sum(0)])
+        curvature = np.stack([np.einsum("nk,nk,nk->k", variance, logs, logs), variance.sum(0)])
         penalty = np.full((2, classes), classes)
 
     def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
-        """Its last row is the bias."""
+        """Returns the penalised NLL and its gradient. The last row of `offsets` is the bias."""
         if is_full:
             logits = logs + logs @ offsets[:-1].astype(logs.dtype) + offsets[-1].astype(logs.dtype)
-            loss, by_logit = loss_and_gradient(logits, sample.labels, sample.weights)
-            gradient = np.vstack([logs.T @ by_logit, by_logit.sum(0)])
+            loss, logit_grad = loss_and_gradient(logits, sample.labels, sample.weights)
+            gradient = np.vstack([logs.T @ logit_grad, logit_grad.sum(0)])
         else:
             loss, gradient = _diagonal_loss(logs, sample, 1 + offsets[0], offsets[1])
         return loss + (penalty * offsets**2).sum(), gradient + 2 * penalty * offsets
 
     offsets = minimise(objective, curvature + 2 * penalty)
-    return found | {"matrix": offsets[:-1], "bias": offsets[-1]}
+    return base | {"matrix": offsets[:-1], "bias": offsets[-1]}
 
 
 def matrix(parameters: Parameters, logs: Array) -> Array:
+    """Applies matrix scaling, `x + x @ matrix + bias`, where x is the output of `_mixed`."""
     xp, mixed = logs.__array_namespace__(), _mixed(parameters, logs)
     offsets = parameters["matrix"].astype(logs.dtype)
     bias = parameters["bias"].astype(logs.dtype)
     if len(offsets) == 1:
         added = mixed * offsets
-    else:  # An accelerator would multiply in half precision.
+    else:  # By default, a GPU or TPU would multiply in reduced precision.
         added = mixed @ offsets if xp is np else xp.matmul(mixed, offsets, precision="highest")
     logits = mixed + added + bias[None]
-    return _like(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)
+    return _in_form_of(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)

@@ -9,21 +9,29 @@ from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
 from adacal_jax.metrics.log_space import Limits, blocks, to_logs
 
 FOLDS = 5
-MASKED_LOGIT = -1e9  # As good as -inf in a softmax, and 0 times it is 0.
-_MOST_FLOAT64_VALUES = 200_000
-_MOST_SEPARATE_SCORES = 100_000
-_CELLS_A_UNIT = 256
+MASKED_LOGIT = -1e9  # Acts like -inf in a softmax, but multiplying it by 0 gives 0 rather than NaN.
+_MAX_FLOAT64_VALUES = 200_000
+_MAX_UNMERGED_SCORES = 100_000
+_CELLS_PER_UNIT = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
-    """`logs` are finite, `weights` sum to the rows that they are worth, and `groups` are numbers from 0."""
+    """The data that a calibrator is fitted on.
+
+    Attributes:
+      logs: finite `[N, 1]` log-odds or `[N, K]` log-probabilities.
+      labels: class indices, `[N]`.
+      weights: sample weights, `[N]`, scaled by `weights_as_counts` so that they act as row counts.
+      groups: group indices from 0, `[N]`, or None if the rows are independent.
+      segments: each row's segment index, by column name.
+    """
 
     logs: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
     groups: np.ndarray | None = None
-    segments: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Each row's segment number.
+    segments: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -34,26 +42,31 @@ class Sample:
 
     @property
     def total(self) -> float:
+        """The sum of the weights."""
         return float(self.weights.sum())
 
     def take(self, rows: np.ndarray) -> "Sample":
+        """Returns the rows at the given indices."""
         groups = None if self.groups is None else self.groups[rows]
         segments = {name: column[rows] for name, column in self.segments.items()}
         return Sample(self.logs[rows], self.labels[rows], self.weights[rows], groups, segments)
 
     def thinned(self, most_values: int) -> "Sample":
-        """A fixed draw of the rows, where they hold more values than that."""
+        """Returns a fixed-seed subsample of the rows if `logs` has more than `most_values` entries."""
         size = max(most_values // self.logs.shape[1], 10 * FOLDS)
         if len(self) <= size:
             return self
         return self.take(np.sort(np.random.RandomState(0).permutation(len(self))[:size]))
 
     def condensed(self) -> "Sample":
-        """Many binary scores, with those of one label that all but agree merged into a weighted row."""
-        if not self.is_binary or len(self) <= _MOST_SEPARATE_SCORES:
+        """Shrinks a large binary sample, by merging rows with the same label and nearly equal scores.
+
+        A merged row has the sum of the weights. Small and multi-class samples are returned unchanged.
+        """
+        if not self.is_binary or len(self) <= _MAX_UNMERGED_SCORES:
             return self
         odds = self.logs[:, 0]
-        cells = np.floor(np.arcsinh(odds) * _CELLS_A_UNIT).astype(np.int64)
+        cells = np.floor(np.arcsinh(odds) * _CELLS_PER_UNIT).astype(np.int64)
         cells -= cells.min()
         weights = np.bincount(2 * cells + self.labels, self.weights)
         filled = np.flatnonzero(weights)
@@ -64,10 +77,19 @@ class Sample:
 def finite_logs(
     values: np.ndarray, from_logits: bool, limits: Limits | None = None
 ) -> tuple[np.ndarray, Limits]:
-    """`[N, K]` values or `[N, 1]` scores on the calibrators' scale, and what stood in for 0 and 1."""
+    """Converts predictions to finite values in log space.
+
+    Args:
+      values: `[N, K]` predictions or `[N, 1]` binary scores.
+      from_logits: whether `values` holds logits.
+      limits: the bounds that replace probabilities of 0 and 1. By default they are derived from `values`.
+
+    Returns:
+      The `[N, 1]` log-odds or `[N, K]` log-probabilities, and the limits that were applied.
+    """
     width = 1 if values.shape[1] <= 2 else values.shape[1]
     logs = np.empty(
-        (len(values), width), np.float32 if width > 1 and values.size > _MOST_FLOAT64_VALUES else float
+        (len(values), width), np.float32 if width > 1 and values.size > _MAX_FLOAT64_VALUES else float
     )
     for rows in blocks(values):
         logs[rows] = to_logs(values[rows].astype(np.promote_types(values.dtype, logs.dtype)), from_logits)
@@ -82,7 +104,7 @@ def is_masked(logs: EitherArray) -> EitherArray:
 
 
 def row_weights(logs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """No scaling can help a row whose true class is masked, so it weighs nothing."""
+    """Returns the weights for fitting. A row whose true class is masked gets 0, as no scaling can fix it."""
     counts = np.ones(len(labels)) if weights is None else weights_as_counts(weights.astype(np.float64))
     if logs.shape[1] == 1:
         return counts
@@ -90,7 +112,7 @@ def row_weights(logs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None
 
 
 def fold_numbers(count: int, groups: np.ndarray | None) -> np.ndarray:
-    """Each row's fold. A group lies in one."""
+    """Assigns each row to a random fold, with a fixed seed. Rows of one group share a fold."""
     if groups is None:
         return np.random.RandomState(0).permutation(count) % FOLDS
     groups = np.unique(groups, return_inverse=True)[1]

@@ -21,7 +21,7 @@ from adacal_jax.tasks.values import in_unit_range
 
 
 def as_logits(values: ArrayLike, from_logits: bool) -> jax.Array:
-    """Float32 logits. Probabilities are floored as `metrics.nll` floors them, and what is none gives NaN."""
+    """Returns float32 logits. Probabilities are floored as in `metrics.nll`, and invalid ones give NaN."""
     values = jnp.asarray(values, jnp.float32)
     if from_logits:
         return values
@@ -30,11 +30,11 @@ def as_logits(values: ArrayLike, from_logits: bool) -> jax.Array:
 
 
 def as_log_odds(scores: ArrayLike, from_logits: bool) -> jax.Array:
-    """Float32 log-odds of binary scores. Probabilities of 0 and 1 are pulled in to stay finite."""
+    """Returns the float32 log-odds of binary scores. Probabilities of 0 and 1 are clipped to stay finite."""
     if isinstance(scores, np.ndarray) and scores.dtype == np.float64 and not from_logits:
-        near_one = (scores > 0.5) & (scores < 1)  # Float32 would lose most of what these lack of 1.
-        lacking = np.where(near_one, 1 - scores, 0.5)
-        exact = np.float32(np.log1p(-lacking) - np.log(lacking))
+        near_one = (scores > 0.5) & (scores < 1)  # For these, float32 would lose most digits of 1 - p.
+        complement = np.where(near_one, 1 - scores, 0.5)
+        exact = np.float32(np.log1p(-complement) - np.log(complement))
         return jnp.where(near_one, exact, as_log_odds(scores.astype(np.float32), False))
     scores = jnp.asarray(scores, jnp.float32)
     return scores if from_logits else as_logits(scores, False) - jnp.log1p(-jnp.minimum(scores, 1 - 2.0**-24))
@@ -43,21 +43,41 @@ def as_log_odds(scores: ArrayLike, from_logits: bool) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Temperature:
-    """A fitted temperature. `converged` is false where the NLL has no minimum inside [0.01, 100]."""
+    """Fitted temperature scaling, as returned by `fit_temperature`. It is a pytree.
+
+    Attributes:
+      temperature: the scalar T that divides the logits.
+      converged: false if the NLL has no minimum inside [0.01, 100].
+      from_logits: whether it was fitted on logits rather than probabilities.
+    """
 
     temperature: jax.Array
     converged: jax.Array
     from_logits: bool = dataclasses.field(metadata={"static": True})
 
     def apply(self, values: ArrayLike) -> jax.Array:
-        """Calibrated logits, from values of the form that was fitted on."""
+        """Divides the logits by the temperature.
+
+        Args:
+          values: `[..., K]` logits, or probabilities if it was fitted on probabilities.
+
+        Returns:
+          Calibrated logits, float32 `[..., K]`.
+        """
         return as_logits(checked_form(values, self.from_logits), self.from_logits) / self.temperature
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Platt:
-    """A logistic regression on the log-odds. Slope 1 and intercept 0 leave scores as they are."""
+    """Fitted Platt scaling, a logistic regression on the log-odds, as returned by `fit_platt`.
+
+    Attributes:
+      slope: multiplies the log-odds. Slope 1 with intercept 0 leaves the scores unchanged.
+      intercept: is added to the scaled log-odds.
+      converged: false if Newton's method did not converge, or the classes are separable.
+      from_logits: whether it was fitted on log-odds or margins rather than probabilities.
+    """
 
     slope: jax.Array
     intercept: jax.Array
@@ -65,14 +85,28 @@ class Platt:
     from_logits: bool = dataclasses.field(metadata={"static": True})
 
     def apply(self, scores: ArrayLike) -> jax.Array:
-        """Calibrated log-odds, from scores of the form that was fitted on."""
+        """Computes `slope * log_odds + intercept`.
+
+        Args:
+          scores: `[...]` probabilities of the positive class, or log-odds if it was fitted on log-odds.
+
+        Returns:
+          Calibrated log-odds, float32 `[...]`.
+        """
         return self.slope * as_log_odds(scores, self.from_logits) + self.intercept
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class VectorScaling:
-    """A scale and a bias for each class's log-probability."""
+    """Fitted vector scaling, as returned by `fit_vector_scaling`. It is a pytree.
+
+    Attributes:
+      scale: `[K]`, multiplies each class's log-probability.
+      bias: `[K]`, is added to each scaled log-probability.
+      converged: whether the gradient is close to zero at the result.
+      from_logits: whether it was fitted on logits rather than probabilities.
+    """
 
     scale: jax.Array
     bias: jax.Array
@@ -80,13 +114,20 @@ class VectorScaling:
     from_logits: bool = dataclasses.field(metadata={"static": True})
 
     def apply(self, values: ArrayLike) -> jax.Array:
-        """Calibrated logits, from values of the form that was fitted on."""
+        """Computes `scale * log_softmax(logits) + bias`.
+
+        Args:
+          values: `[..., K]` logits, or probabilities if it was fitted on probabilities.
+
+        Returns:
+          Calibrated logits, float32 `[..., K]`.
+        """
         logits = as_logits(checked_form(values, self.from_logits), self.from_logits)
         return _rescale(jax.nn.log_softmax(logits), self.scale, self.bias)
 
 
 def _usable_logits(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
-    """Logits, and the rows to fit on. No scaling can help a row whose true class is at -inf."""
+    """Returns logits and a mask of the rows to fit on. No scaling can fix a true class at -inf."""
     logits = as_logits(inputs.rows, inputs.form == "logits")
     usable = top.mask & jnp.isfinite(inputs.at_label(logits))
     return jnp.where(usable[:, None], logits, 0), usable
@@ -106,12 +147,12 @@ def _fit_temperature(inputs: Inputs, top: TopPredictions) -> Temperature:
         return bracket.at[jnp.where(slope(middle) > 0, 0, 1)].set(middle)
 
     bounds = jnp.array(TEMPERATURE_BOUNDS, jnp.float32)
-    too_cold = slope(jnp.log(bounds[0])) > 0
-    too_hot = slope(jnp.log(bounds[1])) < 0
+    above_min = slope(jnp.log(bounds[0])) > 0
+    below_max = slope(jnp.log(bounds[1])) < 0
     root = jnp.exp(lax.fori_loop(0, 26, halve, jnp.log(bounds)).mean())
     return Temperature(
-        jnp.select([too_cold & too_hot, too_cold, too_hot], [root, bounds[1], bounds[0]], 1.0),
-        too_cold & too_hot,
+        jnp.select([above_min & below_max, above_min, below_max], [root, bounds[1], bounds[0]], 1.0),
+        above_min & below_max,
         inputs.form == "logits",
     )
 
@@ -119,10 +160,19 @@ def _fit_temperature(inputs: Inputs, top: TopPredictions) -> Temperature:
 def fit_temperature(
     val_logits: ArrayLike, val_labels: ArrayLike, *, mask: ArrayLike | None = None, from_logits: bool = True
 ) -> Temperature:
-    """The temperature that minimises the NLL, to float32 precision.
+    """Fits the temperature T that minimises the NLL of `softmax(logits / T)`, to float32 precision.
 
     >>> print(f"{fit_temperature([[4.0, 0.0]] * 4, [0, 0, 0, 1]).temperature:.4f}")
     3.6410
+
+    Args:
+      val_logits: validation logits, `[..., K]`.
+      val_labels: integer class indices, `[...]`.
+      mask: which examples to include, `[...]`. By default, all.
+      from_logits: set to False if `val_logits` holds probabilities.
+
+    Returns:
+      The fitted `Temperature`, with T in [0.01, 100].
     """
     return measure(
         _fit_temperature, prepare(checked_form(val_logits, from_logits), val_labels, mask, from_logits)
@@ -131,37 +181,40 @@ def fit_temperature(
 
 def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
     odds = jnp.where(top.mask, log_odds.ravel(), 0)
-    centre = top.mean(odds)
-    width = jnp.maximum(jnp.sqrt(top.mean((odds - centre) ** 2)), 1e-6)
-    design = jnp.stack([(odds - centre) / width, jnp.ones_like(odds)], 1)
+    mean = top.mean(odds)
+    std = jnp.maximum(jnp.sqrt(top.mean((odds - mean) ** 2)), 1e-6)
+    design = jnp.stack([(odds - mean) / std, jnp.ones_like(odds)], 1)
     data = design, top.correct.astype(jnp.float32), top.mask / top.count.astype(jnp.float32)
 
     def improve(_: int, fit: jax.Array) -> jax.Array:
         """Takes the longest fraction of the Newton step that does not raise the loss."""
-        tries = fit[None] - 0.25 ** jnp.arange(6)[:, None] * jnp.nan_to_num(newton_step(fit, *data))[None]
-        is_better = jax.vmap(lambda x: logistic_loss(x, *data))(tries) <= logistic_loss(fit, *data) * (
+        trials = fit[None] - 0.25 ** jnp.arange(6)[:, None] * jnp.nan_to_num(newton_step(fit, *data))[None]
+        is_better = jax.vmap(lambda x: logistic_loss(x, *data))(trials) <= logistic_loss(fit, *data) * (
             1 + 1e-6
         )
-        return jnp.where(is_better.any(), tries[is_better.argmax()], fit)
+        return jnp.where(is_better.any(), trials[is_better.argmax()], fit)
 
     with jax.default_matmul_precision("highest"):
         fit = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
         converged = jnp.abs(newton_step(fit, *data)).max() < 1e-3
     converged &= classes_overlap(odds, top.correct, top.mask & ~top.correct)
-    slope = fit[0] / width
-    return Platt(slope, fit[1] - slope * centre, converged, from_logits)
+    slope = fit[0] / std
+    return Platt(slope, fit[1] - slope * mean, converged, from_logits)
 
 
 def fit_platt(
     val_scores: ArrayLike, val_labels: ArrayLike, *, mask: ArrayLike | None = None, from_logits: bool = False
 ) -> Platt:
-    """Platt scaling of binary scores by maximum likelihood.
+    """Fits Platt scaling, `sigmoid(slope * log_odds + intercept)`, by maximum likelihood.
 
     Args:
-      val_scores: P(positive), or with `from_logits` any finite real score, of the labels' shape.
-      val_labels: 0 or 1.
-      mask: which examples count.
-      from_logits: the scores are log-odds or margins.
+      val_scores: `[...]` probabilities of the positive class, or with `from_logits` any finite scores.
+      val_labels: 0 or 1, `[...]`.
+      mask: which examples to include, `[...]`. By default, all.
+      from_logits: whether the scores are log-odds or margins.
+
+    Returns:
+      The fitted `Platt`.
     """
     scores = as_array(val_scores, "val_scores")
     checked = (
@@ -172,8 +225,9 @@ def fit_platt(
 
 
 def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    impossible = log_probs == -jnp.inf
-    return jnp.where(impossible, -jnp.inf, scale_classes(jnp.where(impossible, 0, log_probs), scale, bias))
+    """Applies vector scaling, keeping masked classes at -inf without producing NaN gradients."""
+    masked = log_probs == -jnp.inf
+    return jnp.where(masked, -jnp.inf, scale_classes(jnp.where(masked, 0, log_probs), scale, bias))
 
 
 def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> VectorScaling:
@@ -186,7 +240,7 @@ def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> Ve
         nll = jnp.where(usable, -inputs.at_label(jax.nn.log_softmax(scaled)), 0)
         return (nll.sum() + l2 / 2 * jnp.square(offsets).sum()) / top.count
 
-    import optax  # Slow to import, and reports do without it.
+    import optax  # Imported here because it is slow to import and reports do not need it.
 
     solver = optax.lbfgs()
 
@@ -211,10 +265,21 @@ def fit_vector_scaling(
     mask: ArrayLike | None = None,
     from_logits: bool = True,
 ) -> VectorScaling:
-    """A scale and a bias a class, shrunk towards temperature scaling. It can change the top class.
+    """Fits a per-class scale and bias, shrunk towards temperature scaling. It can change the top class.
 
-    Minimises the summed NLL plus `l2 / 2` times the squared biases and squared log-ratios of the scales
-    to `1 / T`: a Gaussian prior of deviation `l2 ** -0.5`, which more data outweighs.
+    Minimises the summed NLL plus `l2 / 2 * sum(bias ** 2 + log(scale * T) ** 2)`, where T is the fitted
+    temperature. The penalty is a Gaussian prior with standard deviation `l2 ** -0.5`, so it matters less with
+    more data.
+
+    Args:
+      val_logits: validation logits, `[..., K]`.
+      val_labels: integer class indices, `[...]`.
+      l2: the strength of the penalty, 0 or more.
+      mask: which examples to include, `[...]`. By default, all.
+      from_logits: set to False if `val_logits` holds probabilities.
+
+    Returns:
+      The fitted `VectorScaling`.
     """
     if not l2 >= 0:
         raise UserError(f"l2 must be 0 or more, not {l2}.")

@@ -11,12 +11,12 @@ from adacal_jax.posthoc.sample import Sample
 
 class Fit(Protocol):
     def __call__(self, sample: Sample, /) -> Parameters:
-        """Named NumPy arrays, which are all that a saved calibrator holds of its method."""
+        """Returns the fitted parameters as named NumPy arrays: the only state that a method saves."""
 
 
 class Apply(Protocol):
     def __call__(self, parameters: Parameters, logs: Array, /) -> Array:
-        """Calibrated log-odds `[N, 1]` or logits `[N, K]`, from NumPy's arrays or from JAX's."""
+        """Returns calibrated log-odds `[N, 1]` or logits `[N, K]`. Accepts NumPy and JAX arrays."""
 
 
 class Map(NamedTuple):
@@ -24,7 +24,7 @@ class Map(NamedTuple):
     fit: Fit
     apply: Apply
     binary_only: bool = False
-    keeps_order: bool = True  # Of the classes within a row; for two classes, of the rows.
+    keeps_order: bool = True  # Preserves the ranking of a row's classes or, for two classes, of the rows.
 
 
 # From the simplest to the most flexible, which is the order in which `auto` prefers them.
@@ -44,7 +44,7 @@ METHODS = ("auto", *MAPS)
 
 
 def candidates(method: str, is_binary: bool) -> list[str]:
-    """The maps among which `method` chooses."""
+    """Returns the names of the methods to try: several for "auto", and otherwise just `method`."""
     if method == "auto":  # For two classes, vector and matrix scaling add nothing to beta calibration.
         if is_binary:
             return [name for name in MAPS if name not in ("vector", "matrix")]

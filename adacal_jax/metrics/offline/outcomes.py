@@ -1,7 +1,7 @@
-"""Probabilities of events, and whether they came about: top-1 confidences, or a binary score.
+"""Predicted probabilities with their binary outcomes: top-1 confidences, or a binary classifier's scores.
 
-A report computes each figure once, so this package uses NumPy and compiles nothing. The definitions are those
-of `metrics`, whose arithmetic it shares.
+A report computes each metric once, so this package uses NumPy and compiles nothing. It shares its definitions
+and formulas with `metrics`.
 """
 
 import dataclasses
@@ -16,23 +16,35 @@ from adacal_jax.metrics.ranking import ThresholdCounts
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Binning:
+    """Bin edges, and the bin that each row falls into."""
+
     edges: np.ndarray
     index: np.ndarray  # Each row's bin `(lo, hi]`.
 
     @classmethod
     def of(cls, values: np.ndarray, edges: np.ndarray) -> "Binning":
+        """Assigns each value to a bin between `edges`."""
         return cls(edges, np.searchsorted(edges[1:-1], values))
 
     def __len__(self) -> int:
         return len(self.edges) - 1
 
     def sum(self, values: np.ndarray | None) -> np.ndarray:
+        """Returns the sum of `values` in each bin, or the row counts if `values` is None."""
         return np.bincount(self.index, values, len(self))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outcomes:
-    """`weights` are as `metrics.inputs.weights_as_counts` gives them, and `groups` are numbers from 0."""
+    """Predicted probabilities of an event, and whether it occurred.
+
+    Attributes:
+      probs: the predicted probabilities, `[N]`.
+      hits: whether the event occurred (a hit) or not (a miss), bool `[N]`.
+      num_bins: the number of bins for binned metrics.
+      weights: sample weights `[N]`, as scaled by `metrics.inputs.weights_as_counts`, or None.
+      groups: group indices from 0, `[N]`, or None if the rows are independent.
+    """
 
     probs: np.ndarray
     hits: np.ndarray
@@ -45,35 +57,40 @@ class Outcomes:
 
     @property
     def is_iid(self) -> bool:
-        """The rows are independent, and weigh the same."""
+        """Whether the rows are independent and equally weighted."""
         return self.weights is None and self.groups is None
 
     @functools.cached_property
     def total(self) -> float:
+        """The sum of the weights, or the number of rows if there are none."""
         return len(self) if self.weights is None else float(self.weights.sum())
 
     def weighted(self, values: np.ndarray) -> np.ndarray:
+        """Multiplies per-row `values` by the sample weights, if there are any."""
         return values if self.weights is None else self.weights * values
 
     def mean(self, values: np.ndarray) -> float:
+        """Returns the weighted mean of per-row `values`."""
         return float(self.weighted(values).sum(dtype=np.float64) / self.total)
 
     def by_unit(self, values: np.ndarray) -> np.ndarray:
-        """Sums over what is independent: the groups, or else the rows."""
+        """Sums `values` within each independent unit: each group, or each row if there are no groups."""
         return values if self.groups is None else np.bincount(self.groups, values)
 
     def take(self, rows: np.ndarray) -> "Outcomes":
+        """Returns the selected rows, with their groups renumbered from 0."""
         weights = None if self.weights is None else self.weights[rows]
         groups = None if self.groups is None else np.unique(self.groups[rows], return_inverse=True)[1]
         return Outcomes(self.probs[rows], self.hits[rows], self.num_bins, weights, groups)
 
     @functools.cached_property
     def residuals(self) -> np.ndarray:
+        """Each row's `weight * (probability - outcome)`."""
         return self.weighted(self.probs - self.hits)
 
     @functools.cached_property
     def rounded(self) -> np.ndarray:
-        """Bins are cut in float32, as `metrics` cuts them, so that 0.6 and 9/15 are the same."""
+        """The probabilities in float32. Binning uses these, as `metrics` does, so that 0.6 equals 9/15."""
         return self.probs.astype(np.float32)
 
     @functools.cached_property
@@ -87,25 +104,26 @@ class Outcomes:
             ends = equal_mass_ends(np.asarray(len(self)), self.num_bins)
         else:
             order = np.argsort(self.rounded)
-            ordered, reached = self.rounded[order], self.weights[order].cumsum()
+            ordered, cumulative = self.rounded[order], self.weights[order].cumsum()
             ends = np.minimum(
-                1 + np.searchsorted(reached, equal_mass_ends(reached[-1], self.num_bins)), len(self)
+                1 + np.searchsorted(cumulative, equal_mass_ends(cumulative[-1], self.num_bins)), len(self)
             )
         return Binning.of(self.rounded, np.concatenate([[0], ordered[ends - 1], [1]], dtype=np.float32))
 
     def sums(self, bins: Binning) -> BinSums:
+        """Returns each bin's total weight, weighted hits and summed residuals."""
         return BinSums(bins.sum(self.weights), bins.sum(self.weighted(self.hits)), bins.sum(self.residuals))
 
     def typical_weights(self, bins: Binning) -> tuple[np.ndarray, np.ndarray]:
-        """Those of a hit and of a miss, in each bin."""
+        """Returns the typical sample weight of a hit and of a miss in each bin."""
         hits, misses = self.weighted(1.0 * self.hits), self.weighted(1.0 - self.hits)
         return outcome_weights(*map(bins.sum, (hits, hits**2, misses, misses**2)))
 
     def null_residuals(self) -> np.ndarray:
-        """The residuals, rescaled to the variance that a calibrated model's would have in their bin."""
+        """Returns the residuals, rescaled in each bin to the variance expected under perfect calibration."""
         bins = self.equal_mass
-        spread = self.weighted(self.probs * (1 - self.probs))
-        sums = map(bins.sum, (spread * (1 - self.probs), spread * self.probs, self.residuals**2))
+        variances = self.weighted(self.probs * (1 - self.probs))
+        sums = map(bins.sum, (variances * (1 - self.probs), variances * self.probs, self.residuals**2))
         return self.residuals * null_residual_scale(*self.typical_weights(bins), *sums)[bins.index]
 
     def design_effect(self) -> float:
@@ -113,51 +131,65 @@ class Outcomes:
         if self.groups is None or not self.residuals.any():
             return 1.0
         centred = self.residuals - self.weighted(np.full(len(self), self.residuals.sum() / self.total))
-        squares = (self.by_unit(centred) ** 2).sum() / max(centred @ centred, 1e-300)
+        variance_ratio = (self.by_unit(centred) ** 2).sum() / max(centred @ centred, 1e-300)
         sizes = np.bincount(self.groups)
         if min(np.count_nonzero(self.by_unit(1.0 * side)) for side in (self.hits, ~self.hits)) < 10:
-            return float(sizes @ sizes / len(self))  # Too few groups to tell, so the most that it could be.
-        return max(1.0, float(squares))
+            return float(sizes @ sizes / len(self))  # Too few groups to estimate it: assume the worst case.
+        return max(1.0, float(variance_ratio))
 
     def standard_score(self, distance: float) -> float:
-        """How many deviations of a calibrated model's summed residuals `distance` is worth.
+        """Converts `distance`, a sum of residuals, to a z-score under perfect calibration.
 
-        It allows for the long tail of rare outcomes, by the root of a Poisson count's deviance.
+        It uses the square root of the Poisson deviance, to allow for the heavy tail of rare outcomes.
         """
-        whole = Binning(np.array([0, 1]), np.zeros(len(self), np.intp))
-        (hit,), (miss,) = self.typical_weights(whole)
+        single_bin = Binning(np.array([0, 1]), np.zeros(len(self), np.intp))
+        (hit,), (miss,) = self.typical_weights(single_bin)
         p = self.probs
-        spread = self.weighted(self.probs * (1 - self.probs))
-        variance = max(spread @ ((1 - p) * hit + p * miss), 1e-12)
-        jump = max(spread @ (((1 - p) * hit) ** 2 + (p * miss) ** 2) / variance, min(hit, miss) / 2)
+        variances = self.weighted(self.probs * (1 - self.probs))
+        variance = max(variances @ ((1 - p) * hit + p * miss), 1e-12)
+        jump = max(variances @ (((1 - p) * hit) ** 2 + (p * miss) ** 2) / variance, min(hit, miss) / 2)
         effect = self.design_effect()
         return float(np.sqrt(2 * bennett_exponent(distance, variance * effect, jump * effect)))
 
     def diagram(self, bins: Binning) -> "Diagram":
+        """Computes the reliability diagram, with Wilson intervals at each bin's effective sample size."""
         sums = self.sums(bins)
         filled = np.asarray(sums.size > 0)
         size, hits, excess = (np.asarray(x)[filled] for x in sums)
         hit_weight, miss_weight = (x[filled] for x in self.typical_weights(bins))
         observed = (hits / size).clip(0, 1)
-        rows = size / ((1 - observed) * hit_weight + observed * miss_weight) / self.design_effect()
+        effective_n = size / ((1 - observed) * hit_weight + observed * miss_weight) / self.design_effect()
         predicted = (hits + excess) / size
         return Diagram(
-            bins.edges[:-1][filled], size / size.sum(), predicted, observed, *wilson_interval(observed, rows)
+            bins.edges[:-1][filled],
+            size / size.sum(),
+            predicted,
+            observed,
+            *wilson_interval(observed, effective_n),
         )
 
     def curve(self, scores: np.ndarray) -> tuple[ThresholdCounts, np.ndarray]:
-        """Hits and misses at each distinct score, from the highest down, and each row's place there."""
+        """Returns the hits and misses at each distinct score, highest first, and each row's index in them."""
         order = np.argsort(-scores)
-        ordered, places = scores[order], np.zeros(len(self), np.intp)
-        places[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()
+        ordered, ranks = scores[order], np.zeros(len(self), np.intp)
+        ranks[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()
         return ThresholdCounts(
-            *(np.bincount(places, self.weighted(side)) for side in (self.hits, ~self.hits))
-        ), places
+            *(np.bincount(ranks, self.weighted(side)) for side in (self.hits, ~self.hits))
+        ), ranks
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Diagram:
-    """What a reliability diagram draws, for each bin that holds something."""
+    """The data of a reliability diagram, with one entry per non-empty bin.
+
+    Attributes:
+      left: the bin's left edge.
+      share: its fraction of the total weight.
+      predicted: its mean predicted probability.
+      observed: its observed frequency of hits.
+      low: the lower end of the confidence interval for `observed`.
+      high: the upper end of that interval.
+    """
 
     left: np.ndarray
     share: np.ndarray
@@ -170,6 +202,12 @@ class Diagram:
 def bennett_exponent(
     distance: np.ndarray | float, variance: np.ndarray | float, jump: np.ndarray | float
 ) -> np.ndarray:
-    """A sum of that variance, of terms up to `jump`, strays so far with a chance under exp(-result)."""
+    """Returns the exponent h in Bennett's inequality, `P(sum - mean >= |distance|) <= exp(-h)`.
+
+    Args:
+      distance: the deviation of a sum of independent terms from its mean.
+      variance: the variance of the sum.
+      jump: an upper bound on the size of one term.
+    """
     mean, excess = variance / np.square(jump), np.abs(distance) / jump
     return np.maximum((mean + excess) * np.log1p(excess / mean) - excess, 0)

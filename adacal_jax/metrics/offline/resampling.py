@@ -1,4 +1,7 @@
-"""Redrawing the data by cells or buckets of rows, with fixed seeds: the same rows give the same report."""
+"""Bootstrap resampling and simulation under perfect calibration, on aggregated rows for speed.
+
+The seeds are fixed, so the same rows always give the same report.
+"""
 
 import dataclasses
 import functools
@@ -18,7 +21,7 @@ _BUCKETS = 1000
 
 @dataclasses.dataclass(frozen=True)
 class Floor:
-    """As `metrics.NoiseFloor`."""
+    """A metric's distribution under perfect calibration, with the fields of `metrics.NoiseFloor`."""
 
     mean: float
     low: float
@@ -27,11 +30,15 @@ class Floor:
 
     @classmethod
     def of(cls, observed: float, simulated: np.ndarray, terms: float) -> "Floor":
+        """Summarises a metric's `simulated` values and tests `observed` against them (`summarise_null`)."""
         return cls(*map(float, summarise_null(np.asarray(observed), simulated, np.asarray(terms))))
 
 
 class Resampler:
-    """A bootstrap of rows or groups. Many are first merged into random buckets, whose sums vary as much."""
+    """A bootstrap over rows, or over groups if there are any.
+
+    More than 1,000 of them are first merged into random buckets, which preserves the variance of sums.
+    """
 
     def __init__(self, count: int, groups: np.ndarray | None):
         self._rng = np.random.default_rng(0)
@@ -41,7 +48,7 @@ class Resampler:
         self._buckets = (self._rng.permutation(units) % self._size)[self._units]
 
     @functools.cached_property
-    def _times(self) -> np.ndarray:
+    def _draw_counts(self) -> np.ndarray:
         """`[draws, buckets]`: how often each bucket is drawn."""
         picked = self._rng.integers(self._size, size=(DRAWS, self._size))
         picked += self._size * np.arange(DRAWS)[:, None]
@@ -53,15 +60,20 @@ class Resampler:
         )
 
     def sums(self, values: np.ndarray | None) -> np.ndarray:
-        """The sum of `values`, or the count of rows, in each draw."""
-        return self._times @ np.bincount(self._buckets, values, self._size)
+        """Returns the sum of `values` in each bootstrap draw, or the row count if `values` is None."""
+        return self._draw_counts @ np.bincount(self._buckets, values, self._size)
 
     def means(self, outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
+        """Returns the weighted mean of `values` in each bootstrap draw, `[draws]`."""
         return self.sums(outcomes.weighted(values)) / self.sums(outcomes.weights)
 
     def gaps(self, outcomes: Outcomes, bins: Binning) -> np.ndarray:
-        """`[draws, bins]` gaps, each weighted by its bin's share."""
-        return self._times @ self._by_bucket(outcomes.residuals, bins) / self.sums(outcomes.weights)[:, None]
+        """Returns bootstrap calibration gaps, `[draws, bins]`, each weighted by its share of the data."""
+        return (
+            self._draw_counts
+            @ self._by_bucket(outcomes.residuals, bins)
+            / self.sums(outcomes.weights)[:, None]
+        )
 
     @functools.cached_property
     def _multipliers(self) -> tuple[np.ndarray, np.ndarray]:
@@ -70,20 +82,27 @@ class Resampler:
         return signs, rng.standard_normal((DRAWS, self._size))
 
     def multiplied(self, values: np.ndarray, bins: Binning) -> np.ndarray:
-        """`[draws, bins]` sums, with each group's values multiplied by a normal draw."""
+        """Returns `[draws, bins]` multiplier-bootstrap sums: each group's values times a normal draw."""
         signs, factors = self._multipliers
         return factors @ self._by_bucket(signs * values, bins)
 
 
 def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
-    """`[draws, cells]` summed residuals of a calibrated model. Each cell is narrow enough for one chance."""
+    """Simulates each cell's summed residuals under perfect calibration, `[draws, cells]`.
+
+    A cell is a bin narrow enough to treat its rows as having one probability, so its hits are binomial.
+    """
     size = np.asarray(sums.size, np.int64)
-    mass = np.asarray(sums.hits + sums.excess)
-    chances = (mass / np.maximum(size, 1)).clip(0, 1)
-    return mass - np.random.default_rng(0).binomial(size[:, None], chances[:, None], (len(size), draws)).T
+    expected_hits = np.asarray(sums.hits + sums.excess)
+    mean_probs = (expected_hits / np.maximum(size, 1)).clip(0, 1)
+    return (
+        expected_hits
+        - np.random.default_rng(0).binomial(size[:, None], mean_probs[:, None], (len(size), draws)).T
+    )
 
 
 def _repeat(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
+    """Runs the equivalent of `lax.fori_loop` in plain Python."""
     for index in range(start, stop):
         carry = step(index, carry)
     return carry
@@ -92,50 +111,68 @@ def _repeat(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
 def smooth_error(
     chances: np.ndarray, residuals: np.ndarray, cells: int = CELLS, halvings: int = 20
 ) -> np.ndarray:
-    """SmoothECE for each row of `[..., N]` residuals, which are shares of the total weight."""
+    """Computes SmoothECE for one or more sets of residuals.
+
+    Args:
+      chances: the predicted probabilities, `[N]`.
+      residuals: weighted residuals divided by the total weight, `[..., N]`.
+      cells: the number of grid cells on [0, 1].
+      halvings: the number of bisection steps in the search for the bandwidth.
+
+    Returns:
+      The SmoothECE of each set, `[...]`.
+    """
     position = chances * cells
     left = np.minimum(position.astype(np.intp), cells - 1)
-    share = position - left
+    frac = position - left
 
     def on_grid(row: np.ndarray) -> np.ndarray:
-        return np.bincount(left, row * (1 - share), cells + 1) + np.bincount(left + 1, row * share, cells + 1)
+        return np.bincount(left, row * (1 - frac), cells + 1) + np.bincount(left + 1, row * frac, cells + 1)
 
     return np.asarray(smooth_ece_from_grid(np.apply_along_axis(on_grid, -1, residuals), _repeat, halvings))
 
 
 class NullDraws:
-    """The residuals of a calibrated model with these chances, in cells that every binning respects."""
+    """Residuals simulated under the null hypothesis that the predicted probabilities are calibrated.
+
+    They are summed in fine cells that nest in both the equal-width and the equal-mass bins, so one simulation
+    serves every metric.
+    """
 
     def __init__(self, outcomes: Outcomes, resampler: Resampler):
         self._outcomes = outcomes
         self._grid = 256 if len(outcomes) < 100_000 else 512
         steps = np.linspace(0, 1, self._grid + 1, dtype=np.float32)
         edges = np.unique(np.concatenate([steps, outcomes.equal_width.edges, outcomes.equal_mass.edges]))
-        # The first holds exact zeros.
+        # The first edge is repeated, so that probabilities of exactly 0 get their own cell.
         cells = Binning.of(outcomes.rounded, np.concatenate([edges[:1], edges]))
         sums = outcomes.sums(cells)
         filled = np.asarray(sums.size > 0)
-        self._uppers = cells.edges[1:][filled]
+        self._upper_edges = cells.edges[1:][filled]
         self._sums = BinSums(*(x[filled] for x in sums))
         if outcomes.is_iid:
             self._excess = redrawn_excess(self._sums, DRAWS)
-        else:  # Redrawn outcomes would keep weights that belong to the real ones, and would be independent.
+        else:  # Simulated labels would ignore label-dependent weights and correlation within groups.
             self._excess = resampler.multiplied(outcomes.null_residuals(), cells)[:, filled]
-        self._terms = float(np.abs(outcomes.residuals).sum() / outcomes.total)
+        self._mean_abs_residual = float(np.abs(outcomes.residuals).sum() / outcomes.total)
 
     def floor(self, name: str) -> Floor:
+        """Returns the noise floor of the binned metric `name`."""
         metric = BINNED[name]
         bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
-        merging = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._uppers)]
+        merging = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._upper_edges)]
         sums = BinSums(*(x @ merging for x in self._sums))
         excess = self._excess @ merging
         hits = np.clip(sums.hits + sums.excess - excess, 0, sums.size)
         return Floor.of(
-            float(metric.read(sums)), np.asarray(metric.read(BinSums(sums.size, hits, excess))), self._terms
+            float(metric.read(sums)),
+            np.asarray(metric.read(BinSums(sums.size, hits, excess))),
+            self._mean_abs_residual,
         )
 
     def smooth_floor(self) -> Floor:
-        chances = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
+        """Returns the noise floor of SmoothECE."""
+        mean_probs = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
         residuals = np.vstack([self._sums.excess, self._excess[:FEW_DRAWS]]) / self._outcomes.total
-        errors = smooth_error(chances, residuals, self._grid, halvings=10)
-        return Floor.of(errors[0], errors[1:], self._terms)
+        errors = smooth_error(mean_probs, residuals, self._grid, halvings=10)
+        return Floor.of(errors[0], errors[1:], self._mean_abs_residual)

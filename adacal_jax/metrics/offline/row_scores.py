@@ -1,4 +1,4 @@
-"""One pass over `[N, K]` predictions, for all that the figures need of them."""
+"""The per-row and per-class statistics that the metrics need, from one pass over `[N, K]` predictions."""
 
 import dataclasses
 
@@ -16,14 +16,14 @@ _EDGES = (np.arange(CLASS_BINS + 1) / CLASS_BINS).astype(np.float32)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowScores:
-    """Top-1-only data has nothing but `top`.
+    """The statistics that `score_rows` computes. For top-1-only data, only `top` is set.
 
     Attributes:
-      top: each row's confidence, and whether it is right.
+      top: each row's top-1 confidence, and whether the prediction is correct.
       predicted: each row's top class.
       losses: each row's `nll` and `brier`.
-      cells: `[K, 100]` sums for classwise ECE.
-      spread: each class's summed p (1 - p).
+      cells: sums per class and probability bin, `[K, 100]`, for classwise ECE.
+      spread: each class's weighted sum of p (1 - p), `[K]`.
     """
 
     top: Outcomes
@@ -42,39 +42,44 @@ def _class_bin(probs: np.ndarray) -> np.ndarray:
 def _probabilities(
     values: np.ndarray, labels: np.ndarray, from_logits: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Also each row's NLL. Short rows are laid out by column, along which NumPy reduces much faster."""
+    """Returns the probabilities and each row's NLL.
+
+    With few classes the array is made column-major, in which layout NumPy reduces it much faster.
+    """
     values = np.asfortranarray(values, np.float64) if values.shape[1] < 32 else values
-    own = np.arange(len(labels)), labels
+    at_label = np.arange(len(labels)), labels
     if not from_logits:
-        return values, -np.log(np.where(values[own] > 0, values[own], PROBABILITY_FLOOR), dtype=np.float64)
+        return values, -np.log(
+            np.where(values[at_label] > 0, values[at_label], PROBABILITY_FLOOR), dtype=np.float64
+        )
     probs = values - values.max(1, keepdims=True)
-    lead = probs[own]
+    true_logit = probs[at_label]
     total = np.exp(probs, out=probs).sum(1)
     probs /= total[:, None]
-    return probs, np.log(total, dtype=np.float64) - lead
+    return probs, np.log(total, dtype=np.float64) - true_logit
 
 
 def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     """Scores `[N, K]` predictions in one pass, a block of rows at a time."""
     count, classes = rows.values.shape
     weights = np.ones(count) if rows.weights is None else rows.weights
-    confidence, own, nll, squares = np.empty((4, count))
-    mass, spread, found = np.zeros(classes), np.zeros(classes), []
+    confidence, true_prob, nll, squares = np.empty((4, count))
+    mass, spread, block_entries = np.zeros(classes), np.zeros(classes), []
     for block in blocks(rows.values):
         labels, block_weights = rows.labels[block], weights[block]
         probs, nll[block] = _probabilities(rows.values[block], labels, from_logits)
         confidence[block] = probs.max(1)
-        own[block] = probs[np.arange(len(labels)), labels]
+        true_prob[block] = probs[np.arange(len(labels)), labels]
         squared = probs**2
         squares[block] = squared.sum(1)
         mass += block_weights.astype(probs.dtype) @ probs
         spread += block_weights.astype(probs.dtype) @ (probs - squared)
         row, column = np.nonzero(probs > _EDGES[1])  # With many classes nearly all are in the first bin.
         large = probs[row, column]
-        found.append(
+        block_entries.append(
             (column * CLASS_BINS + _class_bin(large), block_weights[row], block_weights[row] * large)
         )
-    cells, sizes, masses = map(np.concatenate, zip(*found, strict=True))
+    cells, sizes, masses = map(np.concatenate, zip(*block_entries, strict=True))
 
     def by_cell(
         cells: np.ndarray, values: np.ndarray, totals: np.ndarray | float | None = None
@@ -84,8 +89,8 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
             sums[:, 0] = np.maximum(totals - sums[:, 1:].sum(1), 0)
         return sums
 
-    hits = by_cell(rows.labels.astype(np.intp) * CLASS_BINS + _class_bin(own), weights)
+    hits = by_cell(rows.labels.astype(np.intp) * CLASS_BINS + _class_bin(true_prob), weights)
     sums = BinSums(by_cell(cells, sizes, weights.sum()), hits, by_cell(cells, masses, mass) - hits)
     predicted = rows.values.argmax(1)
     top = Outcomes(confidence.clip(0, 1), predicted == rows.labels, num_bins, rows.weights, rows.groups)
-    return RowScores(top, predicted, {"nll": nll, "brier": squares - 2 * own + 1}, sums, spread)
+    return RowScores(top, predicted, {"nll": nll, "brier": squares - 2 * true_prob + 1}, sums, spread)

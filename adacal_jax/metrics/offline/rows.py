@@ -34,6 +34,7 @@ class Rows:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Rows":
+        """Returns the selected rows of every column."""
         columns = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         return Rows(**columns, segments={name: column[rows] for name, column in self.segments.items()})
 

@@ -1,4 +1,4 @@
-"""The figures of the top label, each with its noise floor and its interval."""
+"""The top-label metrics, with their noise floors and confidence intervals."""
 
 import dataclasses
 
@@ -22,8 +22,8 @@ from adacal_jax.metrics.ranking import ThresholdCounts
 
 Span = tuple[float, float]
 
-_MOST_POINTS = 2000
-_MOST_DRAWN_CELLS = 2_000_000
+_MAX_CURVE_POINTS = 2000
+_MAX_SIMULATED_CELLS = 2_000_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,11 +36,13 @@ class MetricSet:
 
 
 def effective_count(outcomes: Outcomes) -> float:
+    """Returns Kish's effective sample size, treating each group as one unit."""
     sizes = outcomes.by_unit(outcomes.weighted(np.ones(len(outcomes))))
     return float(sizes.sum() ** 2 / (sizes @ sizes))
 
 
 def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
+    """Returns a 95% confidence interval for the hit rate: Wilson's for i.i.d. rows, else bootstrap-based."""
     rate = np.asarray(min(outcomes.mean(outcomes.hits), 1.0))
     count = np.asarray(effective_count(outcomes))
     if outcomes.is_iid:
@@ -51,41 +53,48 @@ def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
 
 
 def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *names: str) -> dict[str, Span]:
-    gaps, redrawn = bins.sum(outcomes.residuals) / outcomes.total, resampler.gaps(outcomes, bins)
+    """Returns a bias-corrected bootstrap confidence interval for each binned metric in `names`."""
+    gaps, resampled = bins.sum(outcomes.residuals) / outcomes.total, resampler.gaps(outcomes, bins)
     count = np.asarray(effective_count(outcomes))
     filled = bins.sum(None) > 0
-    found = {name: bias_corrected_interval(name, gaps[filled], redrawn[:, filled], count) for name in names}
-    return {name: (float(low), float(high)) for name, (_, low, high) in found.items()}
+    estimates = {
+        name: bias_corrected_interval(name, gaps[filled], resampled[:, filled], count) for name in names
+    }
+    return {name: (float(low), float(high)) for name, (_, low, high) in estimates.items()}
 
 
 def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
-    """The share of rows kept at each confidence, and the error rate among them."""
+    """Returns the coverage (fraction of rows kept) and risk (their error rate) at up to 2,000 thresholds."""
     kept = np.cumsum(curve.hits + curve.misses)
     wrong = np.cumsum(curve.misses)
-    shown = np.unique(np.linspace(0, len(kept) - 1, _MOST_POINTS).astype(int))
+    shown = np.unique(np.linspace(0, len(kept) - 1, _MAX_CURVE_POINTS).astype(int))
     return kept[shown] / kept[-1], wrong[shown] / kept[shown]
 
 
 def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Floor:
-    """Cells are redrawn one by one. A row has one label, so their sum varies K / (K - 1) times as much."""
+    """Simulates the noise floor of classwise ECE.
+
+    Cells are simulated independently. In real data each row has exactly one label, which makes the variance
+    of their sum K / (K - 1) times larger, so the simulated spread is widened to match.
+    """
     classes, filled = len(cells.size), np.asarray(cells.size > 0)
-    draws = int(np.clip(_MOST_DRAWN_CELLS // filled.sum(), 10, FEW_DRAWS))
+    draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))
     errors = np.abs(redrawn_excess(BinSums(*(x[filled] for x in cells)), draws)) / (classes * outcomes.total)
     totals = errors.sum(1)
-    if draws < FEW_DRAWS:  # A sum over so many cells is normal.
+    if draws < FEW_DRAWS:  # A sum over this many cells is approximately normal.
         totals = np.random.default_rng(0).normal(totals.mean(), errors.var(0, ddof=1).sum() ** 0.5, FEW_DRAWS)
     widened = totals.mean() + (totals - totals.mean()) * (classes / (classes - 1)) ** 0.5
     return Floor.of(observed, widened, 1 / classes)
 
 
-def _row_scores(scored: RowScores) -> dict[str, np.ndarray]:
+def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
     return {"top_label_brier": (scored.top.probs - scored.top.hits) ** 2, **scored.losses}
 
 
-def _values(scored: RowScores, equal_mass: bool) -> dict[str, float]:
+def _point_estimates(scored: RowScores, equal_mass: bool) -> dict[str, float]:
     top = scored.top
     values = {"count": len(top), "accuracy": top.mean(top.hits)}
-    values |= {name: top.mean(scores) for name, scores in _row_scores(scored).items()}
+    values |= {name: top.mean(scores) for name, scores in _per_row_losses(scored).items()}
     sums = {False: top.sums(top.equal_width)} | ({True: top.sums(top.equal_mass)} if equal_mass else {})
     return values | {
         name: float(row.read(sums[row.equal_mass])) for name, row in BINNED.items() if row.equal_mass in sums
@@ -93,9 +102,10 @@ def _values(scored: RowScores, equal_mass: bool) -> dict[str, float]:
 
 
 def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
+    """Computes a report's metrics, with confidence intervals and noise floors for those that have them."""
     top, null = scored.top, NullDraws(scored.top, resampler)
     curve, _ = top.curve(top.rounded)
-    values = _values(scored, equal_mass=True) | {"aurc": float(curve.aurc())}
+    values = _point_estimates(scored, equal_mass=True) | {"aurc": float(curve.aurc())}
     values["smooth_ece"] = float(smooth_error(top.probs, top.residuals / top.total))
     floors = {name: null.floor(name) for name in BINNED if name != "confidence_balance"}
     floors["smooth_ece"], values["noise_floor"] = null.smooth_floor(), floors["ece"].mean
@@ -109,17 +119,17 @@ def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     )
     intervals |= binned_intervals(top, top.equal_mass, resampler, "equal_mass_ece")
     intervals["accuracy"] = rate_interval(top, resampler)
-    for name, scores in _row_scores(scored).items():
-        redrawn = resampler.means(top, scores) if np.isfinite(values[name]) else np.full(1, np.inf)
-        low, high = np.quantile(redrawn, [0.025, 0.975], method="nearest")
+    for name, scores in _per_row_losses(scored).items():
+        resampled = resampler.means(top, scores) if np.isfinite(values[name]) else np.full(1, np.inf)
+        low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
         intervals[name] = low, high
     return MetricSet(values, intervals, floors)
 
 
 @on_one_thread
 def epoch_metrics(rows: Rows, num_bins: int) -> dict[str, float]:
-    """What a run logs of its validation logits after each epoch."""
+    """Computes the metrics that a training run logs after each epoch, from its validation logits."""
     rows = rows.normalised()
     scored = score_rows(rows, True, num_bins)
     floor = NullDraws(scored.top, Resampler(len(rows), rows.groups)).floor("ece")
-    return _values(scored, equal_mass=False) | {"noise_floor": floor.mean}
+    return _point_estimates(scored, equal_mass=False) | {"noise_floor": floor.mean}
