@@ -1,4 +1,4 @@
-"""Reports on predictions: python -m adacal_jax.evaluate --predictions=FILE_OR_RUN_FOLDER --output=DIR"""
+"""Writes a calibration report: python -m adacal_jax.evaluate --predictions=FILE_OR_RUN_FOLDER --output=DIR"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +7,9 @@ from adacal_jax._cli import flags, process
 
 
 def main(argv: Sequence[str]) -> int:
+    """Writes the report and prints its summary. Returns 3 if a `--fail_if` condition holds, else 0."""
     from adacal_jax._io import file_names
-    from adacal_jax.report import gate  # Slow, so only once Ctrl-C is being handled.
+    from adacal_jax.report import gate  # Slow to import, so wait until Ctrl-C is handled.
     from adacal_jax.report.evaluation import evaluate
     from adacal_jax.report.flags import EvaluateFlags
     from adacal_jax.report.rendering.summary import closing_table

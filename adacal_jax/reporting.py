@@ -29,8 +29,8 @@ __all__ = [
     "write_report",
 ]
 
-_HOMES = dict.fromkeys(__all__, "report.rendering.plots")
-_HOMES |= dict.fromkeys(
+_MODULES = dict.fromkeys(__all__, "report.rendering.plots")
+_MODULES |= dict.fromkeys(
     ("plot_learned_epochs", "plot_strength", "plot_validation_errors"), "report.rendering.run_plots"
 )
-__getattr__ = lazy_exports(__name__, _HOMES | {"write_report": "report.evaluation"})
+__getattr__ = lazy_exports(__name__, _MODULES | {"write_report": "report.evaluation"})

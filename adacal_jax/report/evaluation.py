@@ -1,4 +1,4 @@
-"""A report from a file or a run folder, or from arrays or a DataFrame."""
+"""Writes a report from a file, a run folder, arrays or a DataFrame."""
 
 import dataclasses
 import os
@@ -39,11 +39,11 @@ def _prepare_output(output: Path) -> None:
 
 
 def _save(output: Path, results: Analysis, request: EvaluateFlags) -> Json:
-    """The figures come first, so that nothing that fails after them costs them."""
+    """Writes the report's files. The metrics go first, so that a failed plot or export cannot lose them."""
     saved = results.to_json()
     if results.calibrator is not None:
         results.calibrator.save(output / file_names.CALIBRATOR)
-    else:  # An earlier report's must not pass for this one's.
+    else:  # Remove an earlier report's calibrator, which could be mistaken for this report's.
         (output / file_names.CALIBRATOR).unlink(missing_ok=True)
     write_json(output / file_names.RESULTS, saved)
     if request.report:
@@ -59,20 +59,31 @@ def _save(output: Path, results: Analysis, request: EvaluateFlags) -> Json:
 def _read_baseline(
     path: Path, request: EvaluateFlags, predictions: Predictions, read_run: RunReader
 ) -> Predictions:
-    found = read_file(
+    baseline = read_file(
         path,
         request,
         request.path("labels") if path.suffix.lower() == ".npy" else None,
         is_baseline=True,
         read_run=read_run,
     )
-    return dataclasses.replace(found, name=str(path) if found.name == predictions.name else found.name)
+    return dataclasses.replace(
+        baseline, name=str(path) if baseline.name == predictions.name else baseline.name
+    )
 
 
 def evaluate(
     request: EvaluateFlags, read_run: RunReader, run: RunFacts | None = None
 ) -> tuple[Analysis, Json]:
-    """What `python -m adacal_jax.evaluate` does. Returns the results, and the content of `results.json`."""
+    """Runs `python -m adacal_jax.evaluate`: reads the inputs, analyses them and writes the report.
+
+    Args:
+      request: the parsed flags.
+      read_run: reads the predictions saved in a run folder.
+      run: the training run that made the predictions, if any.
+
+    Returns:
+      The analysis, and the content of `results.json`.
+    """
     source, labels, val, val_labels, baseline = map(request.path, INPUTS)
     output = local_path(request.output, "--output")
     if source is None:
@@ -84,11 +95,13 @@ def evaluate(
         predictions = with_validation(
             predictions, read_file(val, request, val_labels, "--val_labels", read_run=read_run)
         )
-    other = None if baseline is None else _read_baseline(baseline, request, predictions, read_run)
+    baseline_predictions = (
+        None if baseline is None else _read_baseline(baseline, request, predictions, read_run)
+    )
     if (path := request.path("export")) is not None:
         check_export(path, output, request, predictions)
     _prepare_output(output)
-    results = analyse(predictions, request, other, run, progress=True)
+    results = analyse(predictions, request, baseline_predictions, run, progress=True)
     return results, _save(output, results, request)
 
 
@@ -104,7 +117,7 @@ def _from_python(
         return from_arrays(name, probs, labels, reading, names, columns)  # type: ignore[arg-type]
     if not is_frame(probs) or columns:
         raise UserError(
-            f"Give {name} as arrays with their labels, or as one DataFrame whose columns the keywords name."
+            f"Give {name} as arrays with their labels, or as one DataFrame with keywords naming its columns."
         )
     return from_table(
         open_frame(probs, name), name, dataclasses.replace(reading, class_names=list(names) or None)
@@ -129,27 +142,44 @@ def write_report(
     baseline: ArrayLike | None = None,
     **flags: Any,
 ) -> Json:
-    """Writes `report.html`, `results.json` and `calibrator.json` into `output`, and returns the results.
+    """Evaluates the calibration of predictions, fits a calibrator, and writes an HTML report.
+
+    Writes `report.html`, its plots, `results.json` and, if a calibrator can be fitted, `calibrator.json`.
 
     Args:
-      probs: `[N, K]`, or `[N]` for a binary score. Without `labels`, a DataFrame, which is read as a file is.
-      val_probs, val_labels: rows in the same form to fit on. Without them the figures are cross-fitted.
-      weights, groups, segments: a value a row, as for `posthoc.calibrate`. With validation data, use
-          DataFrames.
-      baseline: another model's `probs` for the same rows.
-      flags: any other flag of `evaluate`, such as `weight_column="w"`, `ignore_label=-100` or
-          `calibrator="beta"`.
+      output: the folder to write into.
+      probs: `[N, K]` class probabilities, or `[N]` for a binary score. Without `labels`, a DataFrame, which
+        is read like a table file.
+      labels: the true classes, `[N]`.
+      from_logits: whether the predictions are logits (log-odds for a binary score).
+      val_probs: validation predictions in the same form as `probs`, to fit the calibrator on. Without them,
+        the calibrated metrics come from five-fold cross-validation on the test rows.
+      val_labels: the true classes of `val_probs`.
+      class_names: the name of each class, in column order.
+      positive_label: the label that a binary score is the probability of.
+      num_bins: the number of bins for ECE.
+      name: what the report's title and error messages call the predictions.
+      weights: `[N]` sample weights. `weights`, `groups` and `segments` cannot be combined with `val_probs`.
+        In that case, pass both data sets as DataFrames and name the columns in `flags`.
+      groups: `[N]` group IDs, for rows that are not independent. A group stays in one fold.
+      segments: a column `[N]`, or columns by name. Calibration is also checked within each segment.
+      baseline: another model's `probs` for the same rows, to compare with.
+      **flags: other flags of the `evaluate` command, such as `weight_column="w"`, `ignore_label=-100` or
+        `calibrator="beta"`. Its input paths and `fail_if` are not accepted.
+
+    Returns:
+      The content of `results.json`.
     """
     if labels is not None and (val_probs is None) != (val_labels is None):
         raise UserError("Give both val_probs and val_labels, or neither.")
     if refused := flags.keys() & {*INPUTS, "output", "fail_if"}:
-        raise UserError(f"{min(refused)} is a flag of the evaluate command alone.")
-    lists = {
+        raise UserError(f"{min(refused)} is only available in the evaluate command, not in write_report.")
+    list_flags = {
         field.name for field in dataclasses.fields(EvaluateFlags) if "list" in str(field.type)
     } & flags.keys()
     flags |= {
         key: list(map(str, flags[key] if isinstance(flags[key], list | tuple) else [flags[key]]))
-        for key in lists
+        for key in list_flags
     }
     columns: Json = named_columns(segments)
     flags |= {"segment_columns": list(columns)} if columns else {}
@@ -170,11 +200,11 @@ def write_report(
         predictions = with_validation(
             predictions, _from_python("the validation data", val_probs, val_labels, request, names, {})
         )
-    other = None
+    baseline_predictions = None
     if baseline is not None:
         reading = request.for_baseline(map(str, getattr(baseline, "columns", ())))
-        other = _from_python("the baseline", baseline, labels, reading, names, {})
+        baseline_predictions = _from_python("the baseline", baseline, labels, reading, names, {})
     if (path := request.path("export")) is not None:
         check_export(path, folder, request, predictions)
     _prepare_output(folder)
-    return _save(folder, analyse(predictions, request, other), request)
+    return _save(folder, analyse(predictions, request, baseline_predictions), request)

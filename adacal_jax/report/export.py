@@ -1,4 +1,4 @@
-"""Writing the evaluated rows' rescaled probabilities."""
+"""Exports the rescaled probabilities of the evaluated rows."""
 
 import hashlib
 import os
@@ -24,7 +24,11 @@ def _digest(path: Path) -> str:
 
 
 def check_export(path: Path, output: Path, request: EvaluateFlags, predictions: Predictions) -> None:
-    """The file may be replaced if the report in `output` wrote it."""
+    """Raises `UserError` if the export to `path` is not possible, and otherwise creates its folder.
+
+    An existing file may be replaced only if the report in `output` wrote it, or with `--overwrite`. Inputs
+    and a run's files are never replaced.
+    """
     if path.suffix.lower() not in (".csv", ".npy", ".npz"):
         raise UserError(f"--export must name a .csv, .npy or .npz file, not {path}.")
     if not predictions.task.can_be_calibrated:
@@ -44,9 +48,7 @@ def check_export(path: Path, output: Path, request: EvaluateFlags, predictions: 
 
 
 def _exported(results: Analysis, request: EvaluateFlags) -> tuple[str, Predictions]:
-    """Returns the method and the predictions to export: the calibrator's if asked for, else plain
-    scaling's.
-    """
+    """Returns the method and predictions to export: calibrated with `--calibrator`, else simply scaled."""
     task = results.scored["raw"].predictions.task
     name = task.scalings[0] if request.calibrator is None else "calibrated"
     if (fit := results.fit(name)) is None or not fit.converged:
@@ -56,9 +58,9 @@ def _exported(results: Analysis, request: EvaluateFlags) -> tuple[str, Predictio
 
 def export(path: Path, results: Analysis, request: EvaluateFlags) -> Json:
     """Writes `[N, K]` probabilities in the input's order, and returns the entry for `results.json`."""
-    method, found = _exported(results, request)
-    rows, names = found.test, found.class_names
-    probs = np.asarray(probabilities(rows.values)) if found.from_logits else rows.values
+    method, predictions = _exported(results, request)
+    rows, names = predictions.test, predictions.class_names
+    probs = np.asarray(probabilities(rows.values)) if predictions.from_logits else rows.values
     weights = {} if rows.weights is None else {"weights": rows.weights}
     if path.suffix.lower() == ".csv":
         columns = [np.array(names, object)[rows.labels], *probs.T, *weights.values()]
@@ -70,7 +72,7 @@ def export(path: Path, results: Analysis, request: EvaluateFlags) -> Json:
                 np.save(file, probs)
             else:
                 np.savez(file, probs=probs, labels=rows.labels, class_names=np.array(names), **weights)  # type: ignore[arg-type]
-    hint = "" if request.calibrator else " For the chosen calibrator's instead, add --calibrator=auto."
+    hint = "" if request.calibrator else " To export the chosen calibrator's output, add --calibrator=auto."
     return {
         "method": method,
         "sha256": _digest(path),

@@ -1,4 +1,4 @@
-"""`--fail_if`: conditions on the figures that a report shows."""
+"""`--fail_if`: conditions on the metrics that a report shows."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from adacal_jax.report.results import Results, Variant
 
 FAILED_STATUS = 3
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_SHARES = ("ece", "accuracy", "mce", "auroc", "aurc", "_error", "average_precision")
+_FRACTION_SUFFIXES = ("ece", "accuracy", "mce", "auroc", "aurc", "_error", "average_precision")
 
 
 class Condition(NamedTuple):
@@ -23,24 +23,25 @@ class Condition(NamedTuple):
 
 
 def parse_conditions(texts: Sequence[str]) -> list[Condition]:
+    """Parses conditions such as "ece>0.02" or "accuracy<90%". Raises `UserError` for a malformed one."""
     conditions = []
     for text in texts:
         match = re.fullmatch(r"\s*([\w.]+)\s*(>=|<=|>|<)(.+)", text)
         if not match or not math.isfinite(limit := number(match[3])):
             raise UserError(
-                f"--fail_if has {text!r}. Write a figure, < or >, and a number, in quotes: "
+                f"--fail_if has {text!r}. Write a metric, < or >, and a number, in quotes: "
                 "--fail_if='ece>0.02'."
             )
-        if match[1].lower().endswith(_SHARES) and abs(limit) > 1:
+        if match[1].lower().endswith(_FRACTION_SUFFIXES) and abs(limit) > 1:
             raise UserError(
-                f"--fail_if has {text!r}, but that figure is a fraction. For a percentage write {limit:g}%."
+                f"--fail_if has {text!r}, but that metric is a fraction. For a percentage write {limit:g}%."
             )
         conditions.append(Condition(match[1].lower(), match[2], limit))
     return conditions
 
 
 def _variant_metrics(variant: Variant) -> dict[str, float | None]:
-    """For a binary task these are the metrics of the positive class, as in the report."""
+    """Returns a variant's metrics by name. For a binary task they are those of the positive class."""
     if variant.binary is None:
         values = variant.top_label.values if variant.top_label else {}
         return {name: value for name, value in values.items() if name != "noise_floor"}
@@ -65,17 +66,17 @@ def _metrics(results: Results) -> dict[str, float | None]:
 
 
 def failures(conditions: Sequence[Condition], results: Results) -> list[str]:
-    """A sentence for each condition that holds. A figure that is not there is an error, and never a pass."""
-    figures, found = _metrics(results), []
+    """Returns a message for each condition that holds. A missing metric raises, so it can never pass."""
+    metrics, messages = _metrics(results), []
     for name, sign, limit in conditions:
-        if (value := figures.get(name)) is None:
+        if (value := metrics.get(name)) is None:
             known = ", ".join(
-                key for key, x in figures.items() if x is not None and not key.startswith("calibrated.")
+                key for key, x in metrics.items() if x is not None and not key.startswith("calibrated.")
             )
             raise UserError(
                 f"--fail_if names {name!r}, which this report does not have. It has {known}, "
-                "and with a calibrator calibrated.NAME."
+                "and calibrated.NAME if a calibrator was fitted."
             )
         if _OPERATORS[sign](value, limit):
-            found.append(f"Failed: {name} is {value:.6g}, which is {sign} {limit:g}.")
-    return found
+            messages.append(f"Failed: {name} is {value:.6g}, which is {sign} {limit:g}.")
+    return messages

@@ -27,7 +27,7 @@ class RunFacts(NamedTuple):
 
     settings: Json
     is_scaled: bool  # The method serves temperature-scaled probabilities.
-    is_steered: bool
+    is_steered: bool  # The method adapts its regularisation strength during training.
     history: list[Epoch]
     learned_epochs: np.ndarray | None
     shift: Json | None = None
@@ -40,7 +40,7 @@ class Fit:
     Attributes:
       method: its name in `posthoc.table.MAPS`.
       fitted_on: "validation" or "cross-fitted".
-      helped: whether it improved the predictions by more than noise.
+      helped: whether it improved the predictions by more than sampling noise.
       text: its effect, in a sentence.
       parameters: the parameters of a temperature or Platt fit. When cross-fitted, the folds' medians.
       candidates: the cross-validated NLL of each calibrator that `auto` tried.
@@ -102,6 +102,7 @@ class Results:
         return int(metrics.values["count"]) if metrics else 0
 
     def fit(self, variant: str) -> Fit | None:
+        """Returns the scaling or calibrator behind `variant`, or None if there is none."""
         return self.variants[variant].fit if variant in self.variants else None
 
     def to_json(self) -> Json:

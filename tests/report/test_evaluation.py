@@ -87,7 +87,7 @@ def test_the_report_says_when_scaling_did_not_help(tmp_path):
     )
     assert (
         not results["scaling"]["helped"]
-        and "does harm on these rows" in (tmp_path / "report.html").read_text()
+        and "makes the predictions worse" in (tmp_path / "report.html").read_text()
     )
 
 

@@ -24,17 +24,17 @@ from adacal_jax.report.analysis.segments import segment_table
 from adacal_jax.report.analysis.verdict import overall_verdict
 from adacal_jax.report.results import Analysis, Fit, RunFacts, Variant
 
-_LONG_WORK = 1_000_000  # Values, from which on each stage is announced.
+_LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """What to compute. Each field is also a flag of `evaluate`."""
 
-    num_bins: int = setting(15, "Bins of ECE.", least=1, below=1001)
+    num_bins: int = setting(15, "The number of bins for ECE.", least=1, below=1001)
     calibrator: str | None = setting(None, "The calibrator to fit and save. Default: auto.", choices=METHODS)
-    coverage: float = setting(0.9, "How often prediction sets must hold the true class.", above=0, below=1)
-    max_error: float = setting(0.05, "The error rate to stay under by abstaining.", above=0, below=1)
+    coverage: float = setting(0.9, "The target coverage of the conformal prediction sets.", above=0, below=1)
+    max_error: float = setting(0.05, "The maximum error rate when the model may abstain.", above=0, below=1)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(Options):
@@ -59,7 +59,7 @@ class _Variants:
     def add_temperature(self, fits: Fits) -> None:
         self._announce("Fitting a temperature")
         scaling, predictions = fits.temperature()
-        scored = self.scored["temperature"] = self.score(predictions, "them at that temperature")
+        scored = self.scored["temperature"] = self.score(predictions, "the temperature-scaled predictions")
         errors = ((x.top_label.values["ece"], x.top_label.floors["ece"]) for x in (self.raw, scored))
         effect = advice.scaling_outcome("Temperature scaling", *errors)
         self.fits["temperature"] = Fit("temperature", fits.fitted_on, **vars(effect), **vars(scaling))
@@ -76,14 +76,15 @@ class _Variants:
                 "Platt scaling cannot be computed: its fit has no finite optimum on these rows."
             )
             return
-        scored = self.scored["platt"] = self.score(predictions, "them after Platt scaling")
+        scored = self.scored["platt"] = self.score(predictions, "the Platt-scaled predictions")
         effect = advice.scaling_outcome("Platt scaling", self.raw.ece, scored.ece)
         self.fits["platt"] = Fit("platt", fits.fitted_on, **vars(effect), **vars(scaling))
 
     def add_calibrated(self, fits: Fits) -> Calibrator:
+        """Adds the "calibrated" variant, and returns the calibrator to save."""
         self._announce("Choosing and fitting a calibrator")
-        calibrator, changed = fits.calibrator()
-        scored = self.raw if changed is None else self.score(changed, "them after calibration")
+        calibrator, predictions = fits.calibrator()
+        scored = self.raw if predictions is None else self.score(predictions, "the calibrated predictions")
         nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
         self.scored["calibrated"] = scored
         self.fits["calibrated"] = Fit(
@@ -96,8 +97,8 @@ class _Variants:
         return calibrator
 
 
-def _ready(predictions: Predictions) -> Predictions:
-    """Drops the rows of weight 0, and puts weights and groups as the figures need them."""
+def _normalised(predictions: Predictions) -> Predictions:
+    """Drops the rows of weight 0, and normalises the weights and groups for the metrics."""
     weights, notes = predictions.test.weights, predictions.notes
     if any(
         rows is not None and rows.weights is not None and not rows.weights.any()
@@ -126,11 +127,16 @@ def analyse(
       baseline: another model's predictions for the same rows.
       run: the training run that made the predictions, if any.
       progress: announce each stage on stderr, for large inputs.
+
+    Returns:
+      The results, with the row-level data that plots and exports need.
     """
-    baseline = None if baseline is None else _ready(comparison.aligned(baseline, predictions))
-    predictions = _ready(predictions)
-    is_long = progress and predictions.test.values.size >= _LONG_WORK
-    variants = _Variants(predictions, options.num_bins, lambda stage: say(f"{stage}...") if is_long else None)
+    baseline = None if baseline is None else _normalised(comparison.aligned(baseline, predictions))
+    predictions = _normalised(predictions)
+    is_large = progress and predictions.test.values.size >= _LARGE_INPUT
+    variants = _Variants(
+        predictions, options.num_bins, lambda stage: say(f"{stage}...") if is_large else None
+    )
     calibrator = None
     if can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto")
@@ -157,8 +163,8 @@ def analyse(
         )
     compared = None
     if baseline is not None:
-        other = variants.score(baseline, "the baseline")
-        compared = comparison.compare(tested, other, baseline.name, variants.resampler)
+        scored_baseline = variants.score(baseline, "the baseline")
+        compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
 
     # A cross-fitted calibrator has seen every row, so no guarantee would hold for its output.
     held_out = calibrated if calibrated and predictions.val is not None else variants.raw

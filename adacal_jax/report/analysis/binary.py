@@ -1,4 +1,7 @@
-"""Calibration of the positive class's probability. Top-label ECE reads backwards when positives are rare."""
+"""Calibration of the positive class's probability.
+
+Top-label ECE misleads when positives are rare: overpredicting them shows up as underconfidence.
+"""
 
 import dataclasses
 import math
@@ -21,7 +24,7 @@ from adacal_jax.tasks.task import Binary
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """A value with its 95% interval."""
+    """A value with its 95% confidence interval."""
 
     value: float
     low: float
@@ -30,21 +33,26 @@ class Estimate:
 
 @dataclasses.dataclass(frozen=True)
 class Normal(Estimate):
+    """An estimate with a normal-approximation interval. `error` is its standard error."""
+
     error: float
 
     @classmethod
     def of(cls, value: float, error: float) -> "Normal":
+        """Builds the 95% confidence interval from a value and its standard error."""
         return cls(value, value - Z95 * error, value + Z95 * error, error)
 
 
 @dataclasses.dataclass(frozen=True)
 class Slope(Normal):
+    """The calibration slope, with the intercept of the same logistic regression."""
+
     joint_intercept: float
 
 
 @dataclasses.dataclass(frozen=True)
 class BinaryMetrics:
-    """One that cannot be computed is None."""
+    """The metrics of the positive class. A metric that cannot be computed is None."""
 
     count: int
     positives: int
@@ -71,9 +79,9 @@ class PositiveClass(NamedTuple):
     auroc_terms: np.ndarray | None
 
 
-def _errors(design: np.ndarray, odds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
-    """The standard errors of a logistic regression; with weights or groups, by the sandwich formula."""
-    fitted = special.expit(odds)
+def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+    """Returns a logistic regression's standard errors, by the sandwich estimator with weights or groups."""
+    fitted = special.expit(log_odds)
     information = design.T @ (design * outcomes.weighted(fitted * (1 - fitted))[:, None])
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
     if outcomes.is_iid:
@@ -82,29 +90,34 @@ def _errors(design: np.ndarray, odds: np.ndarray, outcomes: Outcomes) -> np.ndar
     return np.array([np.linalg.norm(outcomes.by_unit(column)) for column in influence.T])
 
 
-def _intercept(odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:
-    """Calibration in the large: the shift of log-odds that brings the mean score to the observed rate."""
+def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:
+    """Fits calibration-in-the-large: the log-odds shift that makes the mean score the observed rate."""
 
     def excess(shift: float) -> float:
         return sample.weights @ (special.expit(sample.logs[:, 0] + shift) - sample.labels)
 
-    reach = np.abs(odds).max() + 40
-    shift = optimize.brentq(excess, -reach, reach, maxiter=500)
-    return Normal.of(shift, _errors(np.ones((len(odds), 1)), odds + shift, outcomes)[0])
+    bound = np.abs(log_odds).max() + 40
+    shift = optimize.brentq(excess, -bound, bound, maxiter=500)
+    return Normal.of(shift, _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)[0])
 
 
-def _slope(odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | None:
+def _slope(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | None:
+    """Fits the calibration slope. Returns None if the fit fails or the scores are constant."""
     fit = logistic_regression(sample.logs, sample)
-    if not fit.converged or not odds.std() > 1e-9:
+    if not fit.converged or not log_odds.std() > 1e-9:
         return None
     slope, intercept = float(fit.slopes[0]), float(fit.intercept)
-    design = np.column_stack([odds - odds.mean(), np.ones(len(odds))])
-    found = Normal.of(slope, _errors(design, slope * odds + intercept, outcomes)[0])
-    return Slope(**vars(found), joint_intercept=intercept)
+    design = np.column_stack([log_odds - log_odds.mean(), np.ones(len(log_odds))])
+    estimate = Normal.of(slope, _standard_errors(design, slope * log_odds + intercept, outcomes)[0])
+    return Slope(**vars(estimate), joint_intercept=intercept)
 
 
 def _rate_p_value(outcomes: Outcomes) -> float:
-    """A binomial varies more than unequal probabilities of the same mean, so the plain test is cautious."""
+    """Tests whether the mean prediction matches the observed rate, and returns the two-sided p-value.
+
+    Independent, unweighted rows get a binomial test. It is conservative, because a binomial has more variance
+    than a sum of Bernoulli variables with unequal probabilities of the same mean.
+    """
     if not outcomes.is_iid:
         return float(special.erfc(outcomes.standard_score(outcomes.residuals.sum()) / math.sqrt(2)))
     hits = int(outcomes.hits.sum())
@@ -113,17 +126,17 @@ def _rate_p_value(outcomes: Outcomes) -> float:
     return float(min(1, 2 * special.bdtr(hits, count, mean), 2 * special.bdtr(count - hits, count, 1 - mean)))
 
 
-def _ranking(odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, np.ndarray]:
-    """AUROC with DeLong's error, average precision, and each row's term of that error."""
-    curve, places = outcomes.curve(odds)
+def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, np.ndarray]:
+    """Returns AUROC with DeLong's standard error, average precision, and each row's term of that error."""
+    curve, positions = outcomes.curve(log_odds)
     area = float(curve.auroc())
     (hits, misses) = (np.asarray(x / x.sum()) for x in curve)
     as_hit = (1 - misses.cumsum() + misses / 2 - area) / curve.hits.sum()
     as_miss = (hits.cumsum() - hits / 2 - area) / curve.misses.sum()
-    terms = outcomes.weighted(np.where(outcomes.hits, as_hit[places], as_miss[places]))
-    found = Normal.of(area, float(np.linalg.norm(outcomes.by_unit(terms))))
+    terms = outcomes.weighted(np.where(outcomes.hits, as_hit[positions], as_miss[positions]))
+    auroc = Normal.of(area, float(np.linalg.norm(outcomes.by_unit(terms))))
     return (
-        dataclasses.replace(found, low=max(found.low, 0), high=min(found.high, 1)),
+        dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),
         float(curve.average_precision()),
         terms,
     )
@@ -133,30 +146,30 @@ def positive_class_metrics(
     task: Binary, rows: Rows, from_logits: bool, outcomes: Outcomes, resampler: Resampler
 ) -> PositiveClass:
     """Computes the metrics of P(positive), given the task's `outcomes` for these rows."""
-    exact, chances = task.log_odds(rows, from_logits), outcomes.probs
-    odds = finite_logs(exact[:, None], True)[0][:, 0]
-    nll = np.asarray(softplus(np.where(outcomes.hits, -exact, exact)))
+    exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
+    log_odds = finite_logs(exact_log_odds[:, None], True)[0][:, 0]
+    nll = np.asarray(softplus(np.where(outcomes.hits, -exact_log_odds, exact_log_odds)))
     nll = nll if from_logits else np.where(np.isinf(nll), -math.log(PROBABILITY_FLOOR), nll)
-    losses = {"nll": nll, "squared_error": (chances - outcomes.hits) ** 2}
+    losses = {"nll": nll, "squared_error": (probs - outcomes.hits) ** 2}
 
-    positives, mean = int(outcomes.hits.sum()), outcomes.mean(chances)
+    positives, mean = int(outcomes.hits.sum()), outcomes.mean(probs)
     rate = Estimate(outcomes.mean(outcomes.hits), *rate_interval(outcomes, resampler))
     slope = intercept = auroc = precision = terms = None
     if 0 < positives < len(rows):
         sample = Sample(
-            odds[:, None], outcomes.hits.astype(np.intp), outcomes.weighted(np.ones(len(rows)))
+            log_odds[:, None], outcomes.hits.astype(np.intp), outcomes.weighted(np.ones(len(rows)))
         ).condensed()
-        slope = _slope(odds, outcomes, sample)
-        intercept = _intercept(odds, outcomes, sample)
-        auroc, precision, terms = _ranking(odds, outcomes)
+        slope = _slope(log_odds, outcomes, sample)
+        intercept = _intercept(log_odds, outcomes, sample)
+        auroc, precision, terms = _ranking(log_odds, outcomes)
     bins = outcomes.equal_mass
-    error = Estimate(
+    ece = Estimate(
         float(outcomes.sums(bins).ece()), *binned_intervals(outcomes, bins, resampler, "ece")["ece"]
     )
     metrics = BinaryMetrics(
         count=len(rows),
         positives=positives,
-        accuracy=outcomes.mean((exact > 0) == outcomes.hits),
+        accuracy=outcomes.mean((exact_log_odds > 0) == outcomes.hits),
         observed_rate=rate,
         mean_prediction=mean,
         predicted_over_observed=Estimate(mean / rate.value, mean / rate.high, mean / rate.low)
@@ -165,7 +178,7 @@ def positive_class_metrics(
         rate_p_value=_rate_p_value(outcomes),
         slope=slope,
         intercept=intercept,
-        equal_mass_ece=error,
+        equal_mass_ece=ece,
         noise_floor=NullDraws(outcomes, resampler).floor("equal_mass_ece"),
         nll=outcomes.mean(nll),
         squared_error=outcomes.mean(losses["squared_error"]),

@@ -1,4 +1,4 @@
-"""Post-hoc calibration for a report. No row is scored by a choice or a fit that has seen it."""
+"""Post-hoc calibration for a report. Every row is scored by a calibrator chosen and fitted without it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,26 +21,27 @@ FEWEST_ROWS = 50
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """A temperature or a Platt fit. Of several, the parameters are the medians."""
+    """A temperature or Platt fit. When cross-fitted, the parameters are the medians over the folds."""
 
     parameters: dict[str, float]
     converged: bool
 
 
 def can_be_fitted(predictions: Predictions) -> bool:
+    """Returns whether the task allows calibration, with validation data or enough rows to cross-fit."""
     test = predictions.test
     enough = len(test) >= FEWEST_ROWS and (test.groups is None or test.groups.max() + 1 >= FOLDS)
     return predictions.task.can_be_calibrated and (predictions.val is not None or enough)
 
 
 class Fits:
-    """Fits on the validation rows, or else for each fifth of the test rows on the other four."""
+    """Fits calibrators on the validation rows or, without any, by five-fold cross-fitting on test rows."""
 
     def __init__(self, predictions: Predictions, method: str):
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
         self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
-        self._left_out: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
+        self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
         self._logs = self._fitter.sample.logs
         if predictions.val is not None:
@@ -49,24 +50,30 @@ class Fits:
     def _applied(
         self, fits: list[T], apply: Callable[[T, np.ndarray, np.ndarray], np.ndarray]
     ) -> Predictions:
-        """The test rows as logits, each fit applied to the rows that it did not see."""
+        """Applies each fit to its held-out test rows, and returns all the test rows as logits."""
         logs = np.empty_like(self._logs)
-        for fold, fit in zip(self._left_out, fits, strict=True):
+        for fold, fit in zip(self._held_out_folds, fits, strict=True):
             rows = np.arange(len(logs)) if fold is None else np.flatnonzero(self._fitter.folds == fold)
             logs[rows] = apply(fit, self._logs[rows], rows)
-        given, logits = self._predictions, np.asarray(as_logits(logs))
-        if given.from_logits and logs.shape[1] > 1:
-            logits[np.isneginf(given.test.values)] = -np.inf
-        return dataclasses.replace(given, test=given.test.with_values(logits), from_logits=True, val=None)
+        original, logits = self._predictions, np.asarray(as_logits(logs))
+        if original.from_logits and logs.shape[1] > 1:
+            logits[np.isneginf(original.test.values)] = -np.inf
+        return dataclasses.replace(
+            original, test=original.test.with_values(logits), from_logits=True, val=None
+        )
 
     def temperature(self) -> tuple[Scaling, Predictions]:
-        fits = [best_temperature(self._fitter.condensed(fold)) for fold in self._left_out]
+        """Fits temperature scaling. Returns the fit and the scaled test predictions."""
+        fits = [best_temperature(self._fitter.condensed(fold)) for fold in self._held_out_folds]
         median = float(np.median([temperature for temperature, _ in fits]))
         scaling = Scaling({"temperature": median}, all(converged for _, converged in fits))
         return scaling, self._applied(fits, lambda fit, logs, _: logs / fit[0])
 
     def platt(self) -> tuple[Scaling, Predictions]:
-        fits = [logistic_regression(rows.logs, rows) for rows in map(self._fitter.condensed, self._left_out)]
+        """Fits Platt scaling. Returns the fit and the scaled test predictions."""
+        fits = [
+            logistic_regression(rows.logs, rows) for rows in map(self._fitter.condensed, self._held_out_folds)
+        ]
         slope, intercept = np.median([(fit.slopes[0], fit.intercept) for fit in fits], axis=0).tolist()
         parameters = {
             "slope": slope,
@@ -76,18 +83,24 @@ class Fits:
         return scaling, self._applied(fits, lambda fit, logs, _: fit.slopes[0] * logs + fit.intercept)
 
     def calibrator(self) -> tuple[Calibrator, Predictions | None]:
-        """The calibrator to keep, fitted on all rows, and the test rows if it changes them."""
-        given = self._predictions
-        fits = [self._fitter.fit(fold) for fold in self._left_out]
-        kept = self._fitter.fit() if given.val is None else fits[0]
-        kept = dataclasses.replace(kept, columns=given.columns)
+        """Chooses and fits the calibrator.
+
+        Returns:
+          The calibrator to save, fitted on all the fitting rows, and the calibrated test predictions. The
+          latter are None if every fit is the identity.
+        """
+        original = self._predictions
+        fits = [self._fitter.fit(fold) for fold in self._held_out_folds]
+        final = self._fitter.fit() if original.val is None else fits[0]
+        final = dataclasses.replace(final, columns=original.columns)
         if all(fit.method == "identity" and not fit.cuts for fit in fits):
-            return kept, None
-        numbers = {
-            cut.column: np.asarray(cut.numbers(given.test.segments[cut.column])) for cut in self._fitter.cuts
+            return final, None
+        segment_ids = {
+            cut.column: np.asarray(cut.numbers(original.test.segments[cut.column]))
+            for cut in self._fitter.cuts
         }
 
         def apply(fit: Calibrator, logs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return np.asarray(fit.mapped(logs, {name: column[rows] for name, column in numbers.items()}))
+            return np.asarray(fit.mapped(logs, {name: column[rows] for name, column in segment_ids.items()}))
 
-        return kept, self._applied(fits, apply)
+        return final, self._applied(fits, apply)

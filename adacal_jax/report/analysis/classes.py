@@ -1,4 +1,4 @@
-"""The table of classes, and what knowing only their shares would score."""
+"""Per-class metrics, and the base rate: the scores of a model that predicts the class frequencies."""
 
 import dataclasses
 
@@ -23,7 +23,7 @@ class ClassRow:
 
 @dataclasses.dataclass(frozen=True)
 class BaseRate:
-    """The scores of a model that gives every row the classes' shares."""
+    """The scores of a model that predicts the class frequencies for every row."""
 
     accuracy: float
     nll: float
@@ -31,48 +31,53 @@ class BaseRate:
 
 
 def base_rate(predictions: Predictions) -> BaseRate | None:
+    """Scores a model that predicts the class frequencies. Returns None if the true classes are unknown."""
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return None
-    shares = np.bincount(labels, predictions.test.weights).astype(np.float64)
-    shares /= shares.sum()
-    return BaseRate(float(shares.max()), float(special.entr(shares).sum()), float(1 - shares @ shares))
+    frequencies = np.bincount(labels, predictions.test.weights).astype(np.float64)
+    frequencies /= frequencies.sum()
+    return BaseRate(
+        float(frequencies.max()), float(special.entr(frequencies).sum()), float(1 - frequencies @ frequencies)
+    )
 
 
-def _jumps(scored: RowScores, labels: np.ndarray, size: int) -> np.ndarray:
-    """How much one independent unit adds to each class's count: a row's weight, or a whole group's."""
+def _jumps(scored: RowScores, labels: np.ndarray, num_classes: int) -> np.ndarray:
+    """Returns how much one independent unit (a weighted row, or a group) adds to each class's count."""
     top = scored.top
     weights = top.weighted(np.ones(len(top)))
     units = np.arange(len(top)) if top.groups is None else top.groups
     unit_weights = top.by_unit(weights)[units]
-    own = np.bincount(labels, weights * unit_weights, size) / np.maximum(
-        np.bincount(labels, weights, size), 1e-300
+    per_class = np.bincount(labels, weights * unit_weights, num_classes) / np.maximum(
+        np.bincount(labels, weights, num_classes), 1e-300
     )
-    return np.maximum(own, top.mean(unit_weights))
+    return np.maximum(per_class, top.mean(unit_weights))
 
 
 def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
-    """A class is flagged where a calibrated model would not give its count, at the 5% level over all classes.
+    """Returns each class's count, recall and ratio of predicted to observed count.
 
-    Bennett's inequality holds for counts of any size, where a normal tail flags rare classes by chance.
+    A class is flagged if its count differs significantly from its summed probability, at the 5% level with a
+    Bonferroni correction over the classes. The test uses Bennett's inequality, which holds for counts of any
+    size. A normal approximation would flag rare classes by chance.
     """
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
-    top, size = scored.top, len(predictions.class_names)
-    observed, right = (np.bincount(labels, x, size) for x in (top.weights, top.weighted(top.hits)))
-    excess, flagged = np.full(size, np.nan), np.zeros(size, bool)
+    top, num_classes = scored.top, len(predictions.class_names)
+    observed, correct = (np.bincount(labels, x, num_classes) for x in (top.weights, top.weighted(top.hits)))
+    excess, flagged = np.full(num_classes, np.nan), np.zeros(num_classes, bool)
     if scored.cells is not None and scored.spread is not None:
         excess = np.asarray(scored.cells.excess.sum(1))
-        jumps = _jumps(scored, labels, size)
+        jumps = _jumps(scored, labels, num_classes)
         flagged = bennett_exponent(excess, np.maximum(scored.spread, 1e-12) * jumps, jumps) > np.log(
-            2 * size / LEVEL
+            2 * num_classes / LEVEL
         )
-    counts = np.bincount(labels, minlength=size)
+    counts = np.bincount(labels, minlength=num_classes)
     directions = np.where(excess > 0, "too often", "too rarely")
     return [
         ClassRow(
             name,
             int(counts[k]),
-            right[k] / observed[k] if counts[k] else None,
+            correct[k] / observed[k] if counts[k] else None,
             1 + excess[k] / observed[k] if counts[k] and scored.cells is not None else None,
             str(directions[k]) if flagged[k] else None,
         )

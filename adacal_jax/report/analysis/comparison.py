@@ -1,4 +1,4 @@
-"""Two models on the same rows."""
+"""Paired comparison of two models on the same rows."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ from adacal_jax.report.analysis.scored import ScoredPredictions
 from adacal_jax.tasks.task import Binary
 
 _LOWER_IS_BETTER = ("nll", "brier", "squared_error", "top_label_brier", "ece")
-_WORDS = {
+_TITLES = {
     "nll": "NLL",
     "brier": "Brier score",
     "squared_error": "squared error",
@@ -24,7 +24,10 @@ _WORDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """`difference` is this model's figure less the baseline's. `better`: "model", "baseline" or None."""
+    """One metric of both models, and `model - baseline` with its 95% confidence interval.
+
+    `better` is "model" or "baseline", or None if the difference is not significant.
+    """
 
     model: float
     baseline: float
@@ -42,7 +45,8 @@ class Comparison:
     text: str
 
 
-def _truth(predictions: Predictions) -> np.ndarray | None:
+def _true_class_names(predictions: Predictions) -> np.ndarray | None:
+    """Returns each row's true class name in canonical form, or None if the true classes are unknown."""
     numbers = predictions.task.true_classes(predictions.test)
     return (
         None
@@ -52,35 +56,37 @@ def _truth(predictions: Predictions) -> np.ndarray | None:
 
 
 def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
-    """The baseline with the weights and groups of `predictions`. Refuses it unless the rows are the same."""
-    ours = predictions.test
-    theirs = baseline.test
-    cure = "Save both models' predictions for the same rows, in one order."
-    if len(ours) != len(theirs):
+    """Returns the baseline with the weights and groups of `predictions`. Raises if their rows differ."""
+    model_rows = predictions.test
+    baseline_rows = baseline.test
+    hint = "Save both models' predictions for the same rows, in the same order."
+    if len(model_rows) != len(baseline_rows):
         raise UserError(
-            f"The baseline {baseline.name} has {len(theirs):,} rows, "
-            f"and {predictions.name} {len(ours):,}. {cure}"
+            f"The baseline {baseline.name} has {len(baseline_rows):,} rows, "
+            f"and {predictions.name} {len(model_rows):,}. {hint}"
         )
-    if ours.values.shape[1:] != theirs.values.shape[1:]:
+    if model_rows.values.shape[1:] != baseline_rows.values.shape[1:]:
         raise UserError(
-            f"The baseline {baseline.name} must be for the classes of {predictions.name}, in the same form."
+            f"The baseline {baseline.name} must have the same classes and form as {predictions.name}."
         )
     for what, one, other in (
-        ("true labels", _truth(predictions), _truth(baseline)),
-        ("IDs", ours.ids, theirs.ids),
+        ("true labels", _true_class_names(predictions), _true_class_names(baseline)),
+        ("IDs", model_rows.ids, baseline_rows.ids),
     ):
         if one is not None and other is not None and (differs := one != other).any():
             row = int(differs.argmax())
             raise UserError(
                 f"The {what} of {baseline.name} and {predictions.name} differ, first in data row {row + 1}: "
-                f"{str(other[row])!r} and {str(one[row])!r}. {cure}"
+                f"{str(other[row])!r} and {str(one[row])!r}. {hint}"
             )
     task = baseline.task
-    if isinstance(task, Binary) and (theirs.labels[0] == task.positive) != (
-        ours.labels[0] == predictions.task.positive
+    if isinstance(task, Binary) and (baseline_rows.labels[0] == task.positive) != (
+        model_rows.labels[0] == predictions.task.positive
     ):
         task = dataclasses.replace(task, positive=1 - task.positive)
-    rows = dataclasses.replace(theirs, weights=ours.weights, groups=ours.groups, segments={})
+    rows = dataclasses.replace(
+        baseline_rows, weights=model_rows.weights, groups=model_rows.groups, segments={}
+    )
     return dataclasses.replace(baseline, task=task, test=rows, val=None)
 
 
@@ -95,7 +101,7 @@ def _row_scores(scored: ScoredPredictions) -> dict[str, np.ndarray]:
     return {"accuracy": 1.0 * scored.rows.top.hits, **scored.losses}
 
 
-def _error(scored: ScoredPredictions, resampler: Resampler) -> tuple[float, float, np.ndarray]:
+def _bootstrap_ece(scored: ScoredPredictions, resampler: Resampler) -> tuple[float, float, np.ndarray]:
     """Returns the ECE that the report shows, its noise floor, and its value in each bootstrap replicate."""
     ece, floor = scored.ece
     return ece, floor.mean, np.abs(resampler.gaps(scored.outcomes, scored.bins)).sum(1)
@@ -104,45 +110,57 @@ def _error(scored: ScoredPredictions, resampler: Resampler) -> tuple[float, floa
 def differences(
     model: ScoredPredictions, baseline: ScoredPredictions, resampler: Resampler
 ) -> dict[str, Difference]:
-    """Paired 95% intervals. That of ECE is widened by the difference of the floors, which is bias."""
-    top, found, theirs = model.rows.top, {}, _row_scores(baseline)
+    """Returns the difference in each metric, with a paired 95% confidence interval.
+
+    ECE's interval is widened by the difference between the two noise floors, which biases the comparison.
+    """
+    top, by_metric, baseline_scores = model.rows.top, {}, _row_scores(baseline)
     for name, scores in _row_scores(model).items():
-        ours, other = top.mean(scores), top.mean(theirs[name])
-        if np.isfinite(ours) and np.isfinite(other):
-            terms = top.by_unit(top.weighted(scores - theirs[name] - (ours - other))) / top.total
-            found[name] = _difference(name, ours, other, Z95 * float(np.linalg.norm(terms)))
-    (ours, floor, redrawn) = _error(model, resampler)
-    (other, other_floor, other_redrawn) = _error(baseline, resampler)
-    found["ece"] = _difference(
-        "ece", ours, other, Z95 * float((redrawn - other_redrawn).std()) + abs(floor - other_floor)
+        value, baseline_value = top.mean(scores), top.mean(baseline_scores[name])
+        if np.isfinite(value) and np.isfinite(baseline_value):
+            terms = (
+                top.by_unit(top.weighted(scores - baseline_scores[name] - (value - baseline_value)))
+                / top.total
+            )
+            by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
+    (value, floor, replicates) = _bootstrap_ece(model, resampler)
+    (baseline_value, baseline_floor, baseline_replicates) = _bootstrap_ece(baseline, resampler)
+    by_metric["ece"] = _difference(
+        "ece",
+        value,
+        baseline_value,
+        Z95 * float((replicates - baseline_replicates).std()) + abs(floor - baseline_floor),
     )
-    one, two = model.binary, baseline.binary
-    if one and two and one.auroc and two.auroc:
+    binary, baseline_binary = model.binary, baseline.binary
+    if binary and baseline_binary and binary.auroc and baseline_binary.auroc:
         assert model.auroc_terms is not None and baseline.auroc_terms is not None
         margin = Z95 * float(np.linalg.norm(top.by_unit(model.auroc_terms - baseline.auroc_terms)))
-        found["auroc"] = _difference("auroc", one.auroc.value, two.auroc.value, margin)
-    return found
+        by_metric["auroc"] = _difference("auroc", binary.auroc.value, baseline_binary.auroc.value, margin)
+    return by_metric
 
 
 def compare(
     model: ScoredPredictions, baseline: ScoredPredictions, name: str, resampler: Resampler
 ) -> Comparison:
-    """NLL decides, since it rewards both ranking and calibration. Without it, accuracy does."""
-    found = differences(model, baseline, resampler)
-    decisive = "nll" if "nll" in found else "accuracy"
-    lead, word = found[decisive], _WORDS.get(decisive, decisive)
+    """Compares a model with the baseline called `name`, and says which is better.
+
+    NLL decides, since it rewards both ranking and calibration. If NLL is unavailable, accuracy decides.
+    """
+    by_metric = differences(model, baseline, resampler)
+    decisive = "nll" if "nll" in by_metric else "accuracy"
+    deciding, title = by_metric[decisive], _TITLES.get(decisive, decisive)
     opening = {
         "model": f"This model is better than {name}",
         "baseline": f"The baseline, {name}, is better than this model",
-        None: f"Neither this model nor {name} is better beyond noise",
-    }[lead.better]
-    text = f"{opening}: {word} is {lead.model:.4f} here and {lead.baseline:.4f} there."
+        None: f"Neither this model nor {name} is significantly better",
+    }[deciding.better]
+    text = f"{opening}: {title} is {deciding.model:.4f}, against the baseline's {deciding.baseline:.4f}."
     for side, who in (("model", "This model"), ("baseline", "The baseline")):
         wins = [
-            _WORDS.get(key, key.replace("_", " "))
-            for key, row in found.items()
+            _TITLES.get(key, key.replace("_", " "))
+            for key, row in by_metric.items()
             if row.better == side and key != decisive
         ]
         if wins:
-            text += f" {who} {'also ' if side == lead.better else ''}wins in {', '.join(wins)}."
-    return Comparison(name, found, lead.better, text)
+            text += f" {who} {'also ' if side == deciding.better else ''}wins in {', '.join(wins)}."
+    return Comparison(name, by_metric, deciding.better, text)

@@ -1,4 +1,4 @@
-"""What a set of rows cannot tell, in words."""
+"""Notes on what the data is too small or too incomplete to show."""
 
 import numpy as np
 
@@ -7,20 +7,20 @@ from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.report.analysis.binary import BinaryMetrics
 from adacal_jax.report.analysis.calibration import FEWEST_ROWS, can_be_fitted
 
-_AMPLE_VALIDATION = 500
-_AMPLE_GROUPS = 30
+_ENOUGH_VALIDATION = 500
+_ENOUGH_GROUPS = 30
 
 
-def _of_values(predictions: Predictions) -> list[str]:
+def _probability_notes(predictions: Predictions) -> list[str]:
     rows, notes = predictions.test, []
-    own = rows.values[np.arange(len(rows)), rows.labels]
-    if predictions.from_logits and (count := np.isneginf(own).sum()):
+    true_class_values = rows.values[np.arange(len(rows)), rows.labels]
+    if predictions.from_logits and (count := np.isneginf(true_class_values).sum()):
         notes.append(f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf.")
-    if not predictions.from_logits and (count := (own == 0).sum()):
+    if not predictions.from_logits and (count := (true_class_values == 0).sum()):
         notes.append(
             f"{count:,} rows give their true class a probability of exactly 0. "
-            "The NLL as predicted counts that as 1e-12, "
-            "and means little. Slopes and fits take half of the smallest other score."
+            "The uncalibrated NLL counts that as 1e-12, so it is unreliable. "
+            "Slopes and calibrator fits replace it with half of the smallest other score."
         )
     if not can_be_fitted(predictions):
         groups = "" if rows.groups is None else f" in {FOLDS} groups"
@@ -28,7 +28,7 @@ def _of_values(predictions: Predictions) -> list[str]:
             "Scaling cannot be computed: it needs validation data, "
             f"or {FEWEST_ROWS} rows{groups} to cross-fit on."
         )
-    if predictions.val is not None and len(predictions.val) < _AMPLE_VALIDATION:
+    if predictions.val is not None and len(predictions.val) < _ENOUGH_VALIDATION:
         notes.append(
             f"The validation data has only {len(predictions.val)} rows, so whatever is fitted on it is noisy."
         )
@@ -36,6 +36,7 @@ def _of_values(predictions: Predictions) -> list[str]:
 
 
 def limits(predictions: Predictions) -> list[str]:
+    """Returns a note for each metric or fit that this data makes unavailable or unreliable."""
     rows = predictions.test
     if not predictions.task.can_be_calibrated:
         notes = [
@@ -43,28 +44,29 @@ def limits(predictions: Predictions) -> list[str]:
             "confidences."
         ]
     else:
-        notes = _of_values(predictions)
+        notes = _probability_notes(predictions)
     labels = predictions.task.true_classes(rows)
     if labels is not None and (labels == labels[0]).all():
         notes.append(
             "All rows are of one class, so recall and calibration of the other classes cannot be computed."
         )
-    if rows.groups is not None and (count := rows.groups.max() + 1) < _AMPLE_GROUPS:
+    if rows.groups is not None and (count := rows.groups.max() + 1) < _ENOUGH_GROUPS:
         notes.append(
-            f"There are only {count} groups, so floors and intervals are rough. "
-            "If they are sites or channels, they are segments."
+            f"There are only {count} groups, so noise floors and confidence intervals are rough. "
+            "If they are sites or channels, pass them as segments instead of groups."
         )
     return notes
 
 
-def binary_limits(figures: BinaryMetrics | None) -> list[str]:
-    if figures is None:
+def binary_limits(metrics: BinaryMetrics | None) -> list[str]:
+    """Returns a note for each positive-class metric that could not be computed."""
+    if metrics is None:
         return []
     notes = []
-    if figures.slope is None:
+    if metrics.slope is None:
         notes.append(
             "The calibration slope cannot be computed: it needs positives and negatives whose scores overlap."
         )
-    if not figures.positives:
-        notes.append("Predicted over observed, and the intercept, cannot be computed without a positive row.")
+    if not metrics.positives:
+        notes.append("The predicted/observed ratio and the intercept need at least one positive row.")
     return notes

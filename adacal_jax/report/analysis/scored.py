@@ -1,4 +1,4 @@
-"""One version of the predictions, scored. Each task has a class here that says what it is judged on."""
+"""Predictions with their metrics. The class used for each task defines how its calibration is judged."""
 
 import dataclasses
 
@@ -48,6 +48,7 @@ class ScoredPredictions:
         return self.top_label.values["ece"], self.top_label.floors["ece"]
 
     def verdict(self, classes: list[ClassRow]) -> Verdict:
+        """Returns the top-label verdict, with any per-class miscalibration added to its text."""
         main = verdict.top_label_verdict(self.top_label)
         return dataclasses.replace(main, text=main.text + verdict.beyond_top_label(self.top_label, classes))
 
@@ -90,7 +91,10 @@ class ScoredBinary(ScoredPredictions):
         return verdict.binary_verdict(self.binary)
 
     def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
-        """A useful model of a rare event may never predict over 50%, so AUROC decides instead of accuracy."""
+        """Explains why the scores do not separate the classes, or returns None if they do.
+
+        AUROC decides instead of accuracy, since a useful model of a rare event may never predict over 50%.
+        """
         auroc = self.binary.auroc
         if auroc is not None and auroc.low <= 0.5 <= auroc.high and auroc.value < 0.6:
             return f"Its scores do not separate the classes: AUROC is {auroc.value:.2f}, and chance is 0.50."
@@ -101,4 +105,5 @@ _BY_TASK = {"binary": ScoredBinary, "multiclass": ScoredPredictions, "top_label"
 
 
 def score(predictions: Predictions, num_bins: int, resampler: Resampler) -> ScoredPredictions:
+    """Computes the metrics of the test rows, with the class that suits the predictions' task."""
     return _BY_TASK[predictions.task.name](predictions, num_bins, resampler)

@@ -1,4 +1,4 @@
-"""Calibration within each segment, where errors that cancel overall still show."""
+"""Per-segment calibration, which reveals errors that cancel out over the whole data set."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,7 +15,11 @@ _BINS = 5
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segment:
-    """For two classes the figures are of the positive one; for more, of confidence and accuracy."""
+    """One segment's metrics.
+
+    For a binary task, `predicted` and `observed` are the mean P(positive) and the rate of positives.
+    Otherwise they are the mean confidence and the accuracy.
+    """
 
     count: int
     share: float
@@ -33,44 +37,58 @@ SegmentTable = dict[str, dict[str, Segment]]
 
 
 def kuiper_p_value(outcomes: Outcomes) -> float:
-    """How often a calibrated model's running sum of residuals, in order of score, would range so far."""
-    places = np.unique(outcomes.probs, return_inverse=True)[1]
-    path = np.append(np.bincount(places, outcomes.residuals).cumsum(), 0)
-    reach = outcomes.standard_score(np.ptp(path))
+    """Returns the p-value of Kuiper's calibration test.
+
+    The statistic is the range of the cumulative sum of residuals, in order of score.
+    """
+    ranks = np.unique(outcomes.probs, return_inverse=True)[1]
+    path = np.append(np.bincount(ranks, outcomes.residuals).cumsum(), 0)
+    statistic = outcomes.standard_score(np.ptp(path))
     terms = np.arange(1, 60)
-    if reach < 0.3:
+    if statistic < 0.3:
         return 1.0
-    return float(min(1, 8 * ((-1.0) ** (terms - 1) * terms * special.ndtr(-terms * reach)).sum()))
+    return float(min(1, 8 * ((-1.0) ** (terms - 1) * terms * special.ndtr(-terms * statistic)).sum()))
 
 
 def segment_table(
     columns: Mapping[str, np.ndarray], outcomes: Outcomes, calibrated: Outcomes | None
 ) -> SegmentTable:
-    """A segment is flagged at the 5% level over all the segments of all the columns."""
+    """Computes the metrics of every segment, and flags the miscalibrated ones.
+
+    The test is at the 5% level, with a Bonferroni correction over all the segments of all the columns.
+
+    Args:
+      columns: the `[N]` columns that define the segments, by name.
+      outcomes: the predicted probabilities and observed outcomes to test.
+      calibrated: the same after calibration, if there is a calibrator.
+
+    Returns:
+      The segments, by column name and then by value.
+    """
     members = {}
     for name, column in columns.items():
         cut = Cut.of(name, column)
-        numbers = np.asarray(cut.numbers(column))
-        parts = np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
+        segment_ids = np.asarray(cut.numbers(column))
+        parts = np.split(np.argsort(segment_ids, kind="stable"), np.bincount(segment_ids).cumsum()[:-1])
         members[name] = {value: rows for value, rows in zip(cut.names, parts, strict=False) if len(rows)}
-    tried = sum(map(len, members.values()))
+    num_tests = sum(map(len, members.values()))
 
     def segment(rows: np.ndarray) -> Segment:
-        own = dataclasses.replace(outcomes.take(rows), num_bins=_BINS)
-        predicted = own.mean(own.probs)
-        observed = own.mean(own.hits)
-        p_value = kuiper_p_value(own)
+        subset = dataclasses.replace(outcomes.take(rows), num_bins=_BINS)
+        predicted = subset.mean(subset.probs)
+        observed = subset.mean(subset.hits)
+        p_value = kuiper_p_value(subset)
         return Segment(
             count=len(rows),
-            share=own.total / outcomes.total,
+            share=subset.total / outcomes.total,
             predicted=predicted,
             observed=observed,
             predicted_over_observed=predicted / observed if observed else None,
             calibrated_over_observed=_ratio(calibrated, rows),
-            equal_mass_ece=float(own.sums(own.equal_mass).ece()),
+            equal_mass_ece=float(subset.sums(subset.equal_mass).ece()),
             p_value=p_value,
-            flagged=p_value * tried <= LEVEL,
-            diagram=own.diagram(own.equal_mass),
+            flagged=p_value * num_tests <= LEVEL,
+            diagram=subset.diagram(subset.equal_mass),
         )
 
     return {name: {value: segment(rows) for value, rows in parts.items()} for name, parts in members.items()}
@@ -79,13 +97,13 @@ def segment_table(
 def _ratio(outcomes: Outcomes | None, rows: np.ndarray) -> float | None:
     if outcomes is None or not outcomes.hits[rows].any():
         return None
-    own = outcomes.take(rows)
-    return own.mean(own.probs) / own.mean(own.hits)
+    subset = outcomes.take(rows)
+    return subset.mean(subset.probs) / subset.mean(subset.hits)
 
 
 def flagged(segments: SegmentTable) -> list[tuple[str, str, Segment]]:
-    """Each flagged segment with its column and value, the surest first."""
-    found = [
+    """Returns (column, value, segment) for each flagged segment, smallest p-value first."""
+    entries = [
         (name, value, row) for name, rows in segments.items() for value, row in rows.items() if row.flagged
     ]
-    return sorted(found, key=lambda item: item[2].p_value)
+    return sorted(entries, key=lambda item: item[2].p_value)

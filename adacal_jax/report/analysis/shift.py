@@ -1,4 +1,4 @@
-"""MetricSet on data that is not like the training data. The temperature is that of clean validation."""
+"""Metrics under distribution shift. The temperature is the one fitted on clean validation data."""
 
 import numpy as np
 
@@ -9,40 +9,52 @@ from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import epoch_metrics
 
 SEVERITIES = range(1, 6)
-_FIGURES = ("ece", "nll", "noise_floor")
+_METRICS = ("ece", "nll", "noise_floor")
 
 
 def shifted_metrics(rows: Rows, temperature: float, num_bins: int) -> Json:
+    """Returns the metrics of `rows`, which hold logits, before and after (`scaled_*`) temperature scaling."""
     raw, scaled = (
         epoch_metrics(rows.with_values(rows.values / np.float32(t)), num_bins) for t in (1, temperature)
     )
-    return {name: raw[name] for name in ("count", "accuracy", *_FIGURES)} | {
-        f"scaled_{name}": scaled[name] for name in _FIGURES
+    return {name: raw[name] for name in ("count", "accuracy", *_METRICS)} | {
+        f"scaled_{name}": scaled[name] for name in _METRICS
     }
 
 
 def by_severity(corruptions: dict[str, list[Json]]) -> list[Json]:
-    """The mean of each figure over the corruptions."""
+    """Returns, for each severity, the mean of each metric over the corruptions."""
     return [
-        {name: float(np.mean([found[name] for found in at])) for name in at[0]}
-        for at in zip(*corruptions.values(), strict=True)
+        {name: float(np.mean([metrics[name] for metrics in at_severity])) for name in at_severity[0]}
+        for at_severity in zip(*corruptions.values(), strict=True)
     ]
 
 
-def _doubt(logits: np.ndarray) -> np.ndarray:
-    """One less the confidence, without rounding the small ones to 0."""
+def _uncertainty(logits: np.ndarray) -> np.ndarray:
+    """Returns `1 - confidence`, without rounding small values to 0."""
     others = np.sort(log_softmax(as_logits(logits.astype(np.float64))), axis=1)[:, :-1]
     return np.exp(others).sum(1)
 
 
-def ood_metrics(own: np.ndarray, foreign: np.ndarray, temperature: float) -> Json:
-    """How well low confidence tells foreign inputs from the test split's, from the logits of both."""
-    found: Json = {"count": len(foreign)}
+def ood_metrics(test_logits: np.ndarray, ood_logits: np.ndarray, temperature: float) -> Json:
+    """Measures how well low confidence detects out-of-distribution (OOD) inputs.
+
+    Args:
+      test_logits: the logits of the test split, `[N, K]`.
+      ood_logits: the logits of the OOD inputs, `[M, K]`.
+      temperature: the temperature for the `scaled_*` entries.
+
+    Returns:
+      The number of OOD inputs, the detection AUROC and their mean confidence, unscaled and scaled.
+    """
+    metrics: Json = {"count": len(ood_logits)}
     for prefix, divisor in (("", 1), ("scaled_", temperature)):
-        doubt = _doubt(np.concatenate([own, foreign]) / divisor)
-        curve, _ = Outcomes(doubt, np.arange(len(doubt)) >= len(own), 1).curve(doubt)
-        found |= {
+        uncertainty = _uncertainty(np.concatenate([test_logits, ood_logits]) / divisor)
+        curve, _ = Outcomes(uncertainty, np.arange(len(uncertainty)) >= len(test_logits), 1).curve(
+            uncertainty
+        )
+        metrics |= {
             f"{prefix}auroc": float(curve.auroc()),
-            f"{prefix}confidence": float(1 - doubt[len(own) :].mean()),
+            f"{prefix}confidence": float(1 - uncertainty[len(test_logits) :].mean()),
         }
-    return found
+    return metrics

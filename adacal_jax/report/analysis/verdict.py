@@ -1,4 +1,4 @@
-"""The figures in plain words."""
+"""Turns the metrics into a verdict in plain words."""
 
 import dataclasses
 
@@ -10,9 +10,9 @@ from adacal_jax.report.analysis.classes import ClassRow
 from adacal_jax.report.analysis.segments import SegmentTable, flagged
 
 LEVEL = 0.05
-_BINARY_LEVEL = LEVEL / 3  # The binary verdict rests on three tests.
-_FINER_LEVEL = 0.005  # For a second look, which must add few false alarms.
-_MINOR_PART = 0.1  # A part of ECE under this share of the other does not make a model "both".
+_BINARY_LEVEL = LEVEL / 3  # Bonferroni correction for the binary verdict's three tests.
+_SECONDARY_LEVEL = 0.005  # Stricter, so that the secondary tests add few false alarms.
+_MINOR_PART = 0.1  # "both" needs the smaller part of ECE to exceed this share of the larger.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,51 +23,52 @@ class Verdict:
 
 
 def percent(value: float) -> str:
-    """Two decimals, or two significant digits for what is smaller."""
+    """Formats a fraction as a percentage with two decimals, or two significant digits below 0.1%."""
     return f"{value:.2%}" if value == 0 or abs(value) >= 1e-3 else f"{100 * value:.2g}%"
 
 
 def beside_floor(error: float, floor: float) -> str:
+    """Formats a calibration error with its noise floor, as in "2.00% (floor 1.00%)"."""
     return f"{percent(error)} (floor {percent(floor)})"
 
 
-def _undetected(count: float, error: float, floor: float, most: float) -> Verdict:
+def _undetected(count: float, ece: float, floor: float, upper_bound: float) -> Verdict:
     return Verdict(
         "undetected",
-        "No error detected",
-        f"ECE is {percent(error)}, and a perfectly calibrated model would score about {percent(floor)} by "
+        "No miscalibration detected",
+        f"ECE is {percent(ece)}, and a perfectly calibrated model would score about {percent(floor)} by "
         "chance. With "
-        f"{count:,} rows there is too little data to detect less than {percent(most)}: "
-        "the true error may be anything up to that.",
+        f"{count:,} rows there is too little data to detect less than {percent(upper_bound)}: "
+        "the true calibration error may be anything up to that.",
     )
 
 
-def _hidden_in_bins(figures: MetricSet) -> Verdict:
-    coarse, fine = (
-        beside_floor(figures.values[name], figures.floors[name].mean) for name in ("ece", "equal_mass_ece")
+def _hidden_in_bins(metrics: MetricSet) -> Verdict:
+    equal_width, equal_mass = (
+        beside_floor(metrics.values[name], metrics.floors[name].mean) for name in ("ece", "equal_mass_ece")
     )
     return Verdict(
         "uneven",
-        "Off in some ranges of confidence",
-        f"ECE is {coarse}, which is within noise. But on bins of equal counts it is {fine}, which is not: "
-        "bins of equal "
-        "width hide this model's error.",
+        "Miscalibrated in some confidence ranges",
+        f"ECE is {equal_width}, which is within noise. But equal-mass ECE is {equal_mass}, "
+        "which is significant: equal-width bins hide this model's miscalibration.",
     )
 
 
-def top_label_verdict(figures: MetricSet) -> Verdict:
-    values, floors = figures.values, figures.floors
+def top_label_verdict(metrics: MetricSet) -> Verdict:
+    """Tests top-label ECE against its noise floor, and says in which direction the model is miscalibrated."""
+    values, floors = metrics.values, metrics.floors
     if floors["ece"].p_value > LEVEL:
-        if floors["equal_mass_ece"].p_value <= _FINER_LEVEL:
-            return _hidden_in_bins(figures)
-        return _undetected(values["count"], values["ece"], values["noise_floor"], figures.intervals["ece"][1])
+        if floors["equal_mass_ece"].p_value <= _SECONDARY_LEVEL:
+            return _hidden_in_bins(metrics)
+        return _undetected(values["count"], values["ece"], values["noise_floor"], metrics.intervals["ece"][1])
     over, under = values["overconfidence_error"], values["underconfidence_error"]
     lesser = "underconfidence_error" if over > under else "overconfidence_error"
-    # The lesser part counts if it is more than noise by itself, or nearly as large as the other.
+    # The smaller part of ECE counts if it is significant by itself, or nearly as large as the other.
     balance = values["confidence_balance"]
     if balance > 0.67 or (floors[lesser].p_value <= LEVEL and balance > _MINOR_PART):
         kind, headline = "both", "Both over- and underconfident"
-        detail = f"Ranges of too much confidence add {percent(over)}, and of too little {percent(under)}."
+        detail = f"Overconfidence contributes {percent(over)}, and underconfidence {percent(under)}."
     else:
         kind = "overconfident" if over > under else "underconfident"
         headline = kind.capitalize()
@@ -78,17 +79,19 @@ def top_label_verdict(figures: MetricSet) -> Verdict:
     return Verdict(kind, headline, text)
 
 
-def beyond_top_label(figures: MetricSet, classes: list[ClassRow]) -> str:
-    """What the other probabilities add to a top-label verdict, if anything."""
+def beyond_top_label(metrics: MetricSet, classes: list[ClassRow]) -> str:
+    """Returns text on per-class miscalibration to append to a top-label verdict, or "" if there is none."""
     if count := sum(row.flag is not None for row in classes):
         return (
             f" Apart from the top label, {count} of the {len(classes)} classes get too much or too little "
             "probability overall."
         )
-    floor = figures.floors.get("classwise_ece")
-    if floor and floor.p_value <= _FINER_LEVEL and figures.floors["ece"].p_value > LEVEL:
-        error = beside_floor(figures.values["classwise_ece"], floor.mean)
-        return f" That is for the top label. Over all classes, classwise ECE is {error}, which exceeds noise."
+    floor = metrics.floors.get("classwise_ece")
+    if floor and floor.p_value <= _SECONDARY_LEVEL and metrics.floors["ece"].p_value > LEVEL:
+        error = beside_floor(metrics.values["classwise_ece"], floor.mean)
+        return (
+            f" That is for the top label. Over all classes, classwise ECE is {error}, which is significant."
+        )
     return ""
 
 
@@ -100,9 +103,10 @@ def _times(ratio: float) -> str:
     return f"{ratio:.1f} times" if ratio < 10 else f"{ratio:,.0f} times"
 
 
-def _binary_findings(figures: BinaryMetrics) -> dict[str, str]:
-    findings, ratio, slope = {}, figures.predicted_over_observed, figures.slope
-    if figures.rate_p_value <= _BINARY_LEVEL:
+def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
+    """Returns a phrase for each significant miscalibration, keyed by its kind of verdict."""
+    findings, ratio, slope = {}, metrics.predicted_over_observed, metrics.slope
+    if metrics.rate_p_value <= _BINARY_LEVEL:
         if ratio is None:
             findings["too_often"] = "predicts the positive class too often"
         elif ratio.value > 1:
@@ -118,36 +122,37 @@ def _binary_findings(figures: BinaryMetrics) -> dict[str, str]:
             findings["too_extreme"] = "gives higher scores to negatives"
         else:
             findings["too_extreme"] = "gives scores that are too extreme"
-    if not findings and figures.noise_floor.p_value <= _BINARY_LEVEL:
-        findings["uneven"] = "is off in some ranges of the score"
+    if not findings and metrics.noise_floor.p_value <= _BINARY_LEVEL:
+        findings["uneven"] = "is miscalibrated in some score ranges"
     return findings
 
 
-def binary_verdict(figures: BinaryMetrics) -> Verdict:
-    error, floor = figures.equal_mass_ece, figures.noise_floor.mean
-    if not (findings := _binary_findings(figures)):
-        return _undetected(figures.count, error.value, floor, error.high)
+def binary_verdict(metrics: BinaryMetrics) -> Verdict:
+    """Judges P(positive) by three tests: its mean, its calibration slope and its equal-mass ECE."""
+    error, floor = metrics.equal_mass_ece, metrics.noise_floor.mean
+    if not (findings := _binary_findings(metrics)):
+        return _undetected(metrics.count, error.value, floor, error.high)
     return Verdict(
         next(iter(findings)),
         f"The model {', and '.join(findings.values())}",
-        f"It predicts {percent(figures.mean_prediction)} positives, "
-        f"and {percent(figures.observed_rate.value)} were. The "
-        f"positive class's ECE is {percent(error.value)}, against a noise floor of {percent(floor)}.",
+        f"The mean predicted probability is {percent(metrics.mean_prediction)}, "
+        f"and the observed rate of positives is {percent(metrics.observed_rate.value)}. "
+        f"The positive class's ECE is {percent(error.value)}, against a noise floor of {percent(floor)}.",
     )
 
 
 def _with_segments(verdict: Verdict, segments: SegmentTable) -> Verdict:
-    if not (found := flagged(segments)):
+    if not (failing := flagged(segments)):
         return verdict
     listed = "; ".join(
         f"{column} {value} (predicted {percent(row.predicted)}, observed {percent(row.observed)})"
-        for column, value, row in found[:4]
+        for column, value, row in failing[:4]
     )
-    count = f"{len(found)} of {sum(map(len, segments.values()))} segments"
-    text = f"Calibration is off beyond noise in {count}: {listed}{'; and more' if len(found) > 4 else ''}."
+    count = f"{len(failing)} of {sum(map(len, segments.values()))} segments"
+    text = f"Miscalibration is significant in {count}: {listed}{'; and more' if len(failing) > 4 else ''}."
     if verdict.kind == "undetected":
         return Verdict(
-            "segments", f"Off in {count}", f"{text} Over all rows together no error shows. {verdict.text}"
+            "segments", f"Miscalibrated in {count}", f"{text} None is detected overall. {verdict.text}"
         )
     return dataclasses.replace(verdict, text=f"{verdict.text} {text}")
 

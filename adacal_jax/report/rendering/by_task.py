@@ -15,7 +15,7 @@ class View(NamedTuple):
     Attributes:
       tables: returns the titled tables of metrics, main one first. Its second argument is `usual_scaling`.
       scaling: the plain scaling method to show beside the calibrator.
-      axes: what a reliability diagram and the table of segments compare.
+      axes: the names of the predicted and the observed quantity, for the table of segments.
       ece_title: the name of the ECE that the verdict uses.
       lists_classes: whether the page has a table of classes.
     """
@@ -33,7 +33,7 @@ def _top_label_tables(results: Results, _: str) -> Tables:
 
 
 def _binary_tables(results: Results, scaling: str) -> Tables:
-    """A run is scaled by a temperature, and shows its top-label metrics too."""
+    """Returns the positive-class table. A run, which uses temperature scaling, also gets a top-label one."""
     top_label = [("The top label", top_label_table(results))] if scaling == "temperature" else []
     return [("The positive class", binary_table(results, scaling)), *top_label]
 
@@ -46,9 +46,10 @@ VIEWS = {
 
 
 def usual_scaling(results: Results, is_run: bool) -> str:
-    """Returns the plain scaling method to show. A run always serves a temperature."""
+    """Returns the plain scaling method to show. For a run this is always temperature scaling."""
     return "temperature" if is_run else VIEWS[results.task].scaling
 
 
 def metric_tables(results: Results, is_run: bool) -> Tables:
+    """Returns the task's tables of metrics with their titles, main one first."""
     return VIEWS[results.task].tables(results, usual_scaling(results, is_run))

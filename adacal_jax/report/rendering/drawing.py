@@ -1,4 +1,4 @@
-"""Drawing bins and curves that are computed already."""
+"""Draws precomputed bins and curves on matplotlib axes."""
 
 from collections.abc import Sequence
 
@@ -14,8 +14,9 @@ _RARE = 0.05  # With most scores below this, the binary diagram has log axes.
 
 
 def styled(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
+    """Labels `ax` and applies the report's style. Creates new axes if `ax` is None."""
     if ax is None:
-        import matplotlib.pyplot as plt  # Only on request: pyplot picks a backend and keeps global state.
+        import matplotlib.pyplot as plt  # Imported late: pyplot picks a backend and keeps global state.
 
         ax = plt.subplots(figsize=(4.5, 4), layout="constrained")[1]
     ax.set(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
@@ -25,6 +26,7 @@ def styled(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
 
 
 def in_percent(ax: Axes) -> Axes:
+    """Formats the ticks of both axes as percentages, and returns `ax`."""
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter(PERCENT)
         axis.set_minor_formatter(NullFormatter())
@@ -33,6 +35,7 @@ def in_percent(ax: Axes) -> Axes:
 
 
 def draw_reliability(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
+    """Draws a top-label reliability diagram from equal-width bins, and returns the axes."""
     ax = styled(ax, "Confidence", "Accuracy")
     ax.bar(bins.left, bins.observed, 1 / num_bins, align="edge", color=BLUE, alpha=0.25, edgecolor="white")
     ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Calibrated")
@@ -53,6 +56,7 @@ def draw_reliability(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
 
 
 def draw_shares(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
+    """Draws the fraction of examples in each confidence bin, and returns the axes."""
     ax = styled(ax, "Confidence", "Examples")
     ax.bar(bins.left, bins.share, 1 / num_bins, align="edge", color=GREY, edgecolor="white")
     ax.set_xlim(0, 1.01)
@@ -60,14 +64,14 @@ def draw_shares(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
 
 
 def draw_risk_coverage(coverage: np.ndarray, risk: np.ndarray, ax: Axes | None) -> Axes:
-    ax = styled(ax, "Coverage: the most confident share", "Risk: errors among them")
+    ax = styled(ax, "Coverage (most confident examples kept)", "Risk (error rate among those kept)")
     ax.plot(coverage, risk, color=BLUE, marker="o" if len(risk) < 30 else None, ms=3)
     ax.set(xlim=(0, 1.01), ylim=(0, None))
     return in_percent(ax)
 
 
 def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
-    """Axis limits that hold all of these. They start above 0, for log axes, where positives are rare."""
+    """Returns axis limits that fit all the diagrams. For rare positives they start above 0, for log axes."""
     predicted = np.concatenate([bins.predicted for bins in diagrams])
     if np.median(predicted) >= _RARE:
         return 0.0, 1.0
@@ -79,18 +83,21 @@ def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
 def draw_rates(
     bins: Diagram, limits: tuple[float, float], ax: Axes | None, color: str = BLUE, legend: bool = True
 ) -> Axes:
+    """Draws the observed rate against the predicted probability, on log axes if `limits` start above 0."""
     ax = styled(ax, "Predicted probability", "Observed rate")
     (low, high) = limits
     if low > 0:
         ax.set(xscale="log", yscale="log")
-    none = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so these sit on its floor.
+    is_zero = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so draw these at its limit.
     x = np.maximum(bins.predicted, low)
     y = np.maximum(bins.observed, low)
     ax.plot([low, high], [low, high], "--", color=GREY, linewidth=1, label="Calibrated")
     ax.vlines(x, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
-    ax.plot(x[~none], y[~none], "o", color=color, ms=3.5, clip_on=False, label="Observed, 95% interval")
-    if none.any():
-        ax.plot(x[none], y[none], "v", color=color, ms=5, clip_on=False, label="No positives in the bin")
+    ax.plot(x[~is_zero], y[~is_zero], "o", color=color, ms=3.5, clip_on=False, label="Observed, 95% interval")
+    if is_zero.any():
+        ax.plot(
+            x[is_zero], y[is_zero], "v", color=color, ms=5, clip_on=False, label="No positives in the bin"
+        )
     ax.set(xlim=limits, ylim=limits)
     if legend:
         ax.legend(loc="upper left", frameon=False, fontsize="small")

@@ -1,4 +1,4 @@
-"""Telling a report's own files from a user's of the same names, which are never replaced."""
+"""Tells a report's own files from a user's files of the same names, which are never replaced."""
 
 import base64
 import os
@@ -17,7 +17,7 @@ PICTURES = (
     "strength",
     "learned_epochs",
 )
-_PAGE_MARK = b".verdict.undetected { border-color"  # Every release's pages have this rule of style.
+_PAGE_MARK = b".verdict.undetected { border-color"  # Every release's pages have this CSS rule.
 
 
 def _content(path: Path) -> bytes:
@@ -25,11 +25,15 @@ def _content(path: Path) -> bytes:
 
 
 def is_our_page(path: Path) -> bool:
+    """Returns whether `path` is an HTML page that this package wrote."""
     return _PAGE_MARK in _content(path)
 
 
 def is_our_picture(path: Path, page: Path) -> bool:
-    """By its metadata, or for one of the first release, by its copy inside our page."""
+    """Returns whether `path` is a plot that this package wrote.
+
+    Plots are recognised by their PNG metadata or, for the first release, by their embedded copy in `page`.
+    """
     png = _content(path)
     return f"Software\0{MARK}".encode() in png[:200] or bool(
         png and is_our_page(page) and base64.b64encode(png) in _content(page)
@@ -37,7 +41,7 @@ def is_our_picture(path: Path, page: Path) -> bool:
 
 
 def foreign_files(folder: Path) -> list[Path]:
-    """The files in `folder` that have the name of one of a report's, and that no report wrote."""
+    """Returns the files in `folder` that are named like a report's files but were not written by a report."""
     page, results, calibrator = (
         folder / file_names.REPORT,
         folder / file_names.RESULTS,

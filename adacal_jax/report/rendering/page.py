@@ -21,9 +21,10 @@ class Picture(NamedTuple):
 
     @classmethod
     def of(cls, name: str, caption: str, figure: Figure) -> "Picture":
+        """Renders a matplotlib figure as a PNG, with metadata that marks it as written by this package."""
         buffer = io.BytesIO()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's tables have the names too.
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables also show the names.
             figure.savefig(buffer, format="png", dpi=130, metadata={"Software": MARK})
         return cls(name, caption, buffer.getvalue())
 
@@ -33,7 +34,7 @@ class Picture(NamedTuple):
 
 
 def stacked(*heights: float) -> tuple[Figure, Sequence[Axes]]:
-    """A figure narrow enough for a phone, with axes of these heights in inches that share their x axis."""
+    """Returns a phone-width figure and its stacked axes, which share an x axis. `heights` are in inches."""
     figure = Figure(figsize=(4.6, sum(heights)), layout="constrained")
     return figure, list(
         figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
@@ -41,6 +42,7 @@ def stacked(*heights: float) -> tuple[Figure, Sequence[Axes]]:
 
 
 def render(template: str, **context: object) -> str:
+    """Renders the named file in `templates/` with the variables in `context`, and returns the HTML."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("adacal_jax.report.rendering"),
         autoescape=True,

@@ -1,4 +1,4 @@
-"""The pictures of a report. A new one is yielded by `all_pictures`, and named in `ownership.PICTURES`."""
+"""The plots of a report. To add one, yield it from `all_pictures` and list it in `ownership.PICTURES`."""
 
 import textwrap
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from adacal_jax.report.rendering.page import Picture, stacked
 from adacal_jax.report.rendering.tables import shown_variants
 from adacal_jax.report.results import Analysis, RunFacts
 
-_MOST_SEGMENTS = 12
+_MAX_SEGMENTS = 12
 
 
 _DIAGRAM_FILES = {"raw": "reliability", "calibrated": "reliability_calibrated"}
@@ -66,33 +66,33 @@ def _risk_coverage(analysis: Analysis) -> Picture:
     drawing.draw_risk_coverage(*risk_coverage(top.curve(top.rounded)[0]), ax)
     return Picture.of(
         "risk_coverage",
-        "The error rate if only the most confident predictions are kept, as predicted.",
+        "The error rate if only the most confident predictions are kept, before calibration.",
         figure,
     )
 
 
 def _segment_diagrams(segments: SegmentTable) -> Picture:
-    found = [
+    panels = [
         (f"{column}: {value}", row, row.diagram)
         for column, rows in segments.items()
         for value, row in rows.items()
         if row.diagram
     ]
-    if len(found) > _MOST_SEGMENTS:
-        found = sorted(found, key=lambda item: (not item[1].flagged, -item[1].count))[:_MOST_SEGMENTS]
-    across, down = min(4, len(found)), -(-len(found) // 4)
-    figure = Figure(figsize=(0.6 + 2.1 * across, 0.4 + 2.1 * down), layout="constrained")
-    limits = drawing.shared_range([bins for _, _, bins in found])
-    for place, (title, row, bins) in enumerate(found, 1):
+    if len(panels) > _MAX_SEGMENTS:
+        panels = sorted(panels, key=lambda item: (not item[1].flagged, -item[1].count))[:_MAX_SEGMENTS]
+    num_columns, num_rows = min(4, len(panels)), -(-len(panels) // 4)
+    figure = Figure(figsize=(0.6 + 2.1 * num_columns, 0.4 + 2.1 * num_rows), layout="constrained")
+    limits = drawing.shared_range([bins for _, _, bins in panels])
+    for index, (title, row, bins) in enumerate(panels, 1):
         color = drawing.RED if row.flagged else drawing.BLUE
-        ax = figure.add_subplot(down, across, place)
+        ax = figure.add_subplot(num_rows, num_columns, index)
         drawing.draw_rates(bins, limits, ax, color, legend=False).set(xlabel="", ylabel="")
         ax.set_title(textwrap.fill(title[:56], 28), fontsize="small", color=color, parse_math=False)
         ax.tick_params(labelsize="x-small")
     figure.supxlabel("Predicted", fontsize="small")
     figure.supylabel("Observed", fontsize="small")
     return Picture.of(
-        "segments", "Each segment as predicted, on the same axes. The flagged ones are red.", figure
+        "segments", "Reliability per segment, on shared axes. Flagged segments are red.", figure
     )
 
 
@@ -103,30 +103,35 @@ def _shift_curves(shift: Json) -> Picture:
         drawing.styled(ax, "Severity (0 is clean)", name)
         for ax, name in zip(figure.subplots(1, 2), ("Accuracy", "ECE"), strict=True)
     )
-    for found in shift["corruptions"].values():
+    for severities in shift["corruptions"].values():
         for ax, name in ((left, "accuracy"), (right, "ece")):
             ax.plot(
-                [at[name] for at in (shift["clean"], *found)], color=drawing.GREY, alpha=0.3, linewidth=0.8
+                [metrics[name] for metrics in (shift["clean"], *severities)],
+                color=drawing.GREY,
+                alpha=0.3,
+                linewidth=0.8,
             )
-    left.plot([at["accuracy"] for at in levels], "o-", color=drawing.BLUE, ms=4)
+    left.plot([metrics["accuracy"] for metrics in levels], "o-", color=drawing.BLUE, ms=4)
     for name, label, color, style in (
         ("ece", "As predicted", drawing.BLUE, "o-"),
-        ("scaled_ece", "At the temperature", drawing.RED, "o-"),
+        ("scaled_ece", "Temperature-scaled", drawing.RED, "o-"),
         ("noise_floor", "Noise floor", drawing.GREY, "--"),
     ):
-        right.plot([at[name] for at in levels], style, color=color, ms=4, label=label)
+        right.plot([metrics[name] for metrics in levels], style, color=color, ms=4, label=label)
     right.legend(frameon=False, fontsize="small")
     for ax in (left, right):
         ax.set_ylim(bottom=0)
         ax.yaxis.set_major_formatter(drawing.PERCENT)
-    return Picture.of("shift", "Means over the corruptions, each of which is a thin line.", figure)
+    return Picture.of("shift", "Means over the corruptions. Each thin line is one corruption.", figure)
 
 
 def _run_pictures(run: RunFacts) -> Iterator[Picture]:
     figure, (upper, lower) = stacked(1.8, 2.4)
     run_plots.plot_strength(run.history, ax=upper).set_xlabel("")
     run_plots.plot_validation_errors(run.history, ax=lower)
-    yield Picture.of("strength", "The strength in each epoch, and the errors on validation after it.", figure)
+    yield Picture.of(
+        "strength", "The strength in each epoch, and the validation calibration errors after it.", figure
+    )
     if run.shift and "by_severity" in run.shift:
         yield _shift_curves(run.shift)
     if run.learned_epochs is not None:
@@ -140,6 +145,7 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 
 
 def all_pictures(results: Analysis) -> Iterator[Picture]:
+    """Yields every plot that applies to these results."""
     yield from _DIAGRAMS[results.task](results)
     yield _risk_coverage(results)
     if results.segments:

@@ -11,7 +11,8 @@ from adacal_jax.report.results import Analysis
 
 
 def render_report(output: Path, results: Analysis) -> None:
-    # Here, so that a process that draws nothing does not wait for matplotlib.
+    # Imported late, so that a process that draws nothing does not wait for matplotlib.
+    """Writes the plots and `report.html` into `output`, and removes an earlier report's stale plots."""
     from adacal_jax.report.rendering.page import render
     from adacal_jax.report.rendering.pictures import all_pictures
 
@@ -21,7 +22,7 @@ def render_report(output: Path, results: Analysis) -> None:
         if name in pictures:
             with atomic(path) as file:
                 file.write(pictures[name].png)
-        elif is_our_picture(path, output / file_names.REPORT):  # Of an earlier report, on other data.
+        elif is_our_picture(path, output / file_names.REPORT):  # Left by an earlier report.
             path.unlink()
     is_run = results.run is not None
     page = render(

@@ -21,17 +21,27 @@ def _by_epoch(ax: Axes | None, ylabel: str, xlabel: str = "Epoch") -> Axes:
 
 
 def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
-    """The strength by epoch. Of a strength a class or a bin, the mean and the range."""
+    """Plots the regularisation strength in each epoch.
+
+    Per-class and per-bin strengths are drawn as their mean, with a band from the minimum to the maximum.
+
+    Args:
+      history: a run's training history, with one record per epoch.
+      ax: the matplotlib axes to draw on. By default, a new figure is created.
+
+    Returns:
+      The axes that were drawn on.
+    """
     ax = _by_epoch(ax, "Strength")
     epochs = [record["epoch"] for record in history]
     logged = [strength_components(record["strength"]) for record in history]
     for name in logged[0]:
-        values = np.array([found[name] for found in logged])
-        several = values.shape[1] > 1
+        values = np.array([components[name] for components in logged])
+        is_vector = values.shape[1] > 1
         (line,) = ax.plot(
-            epochs, values.mean(1), ".-", ms=4, label=f"{name} mean and range".strip() if several else name
+            epochs, values.mean(1), ".-", ms=4, label=f"{name} mean and range".strip() if is_vector else name
         )
-        if several:
+        if is_vector:
             ax.fill_between(
                 epochs, values.min(1), values.max(1), color=line.get_color(), alpha=0.2, linewidth=0
             )
@@ -45,8 +55,16 @@ def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_validation_errors(history: History, *, ax: Axes | None = None) -> Axes:
-    """Over- and underconfidence error on validation, by epoch."""
-    ax = _by_epoch(ax, "Error on validation")
+    """Plots the validation over- and underconfidence errors by epoch, with the noise floor of their sum.
+
+    Args:
+      history: a run's training history, with one record per epoch.
+      ax: the matplotlib axes to draw on. By default, a new figure is created.
+
+    Returns:
+      The axes that were drawn on.
+    """
+    ax = _by_epoch(ax, "Validation calibration error")
     epochs = [record["epoch"] for record in history]
     for name, label, color, style in (
         ("overconfidence_error", "Overconfidence", RED, ".-"),
@@ -61,7 +79,17 @@ def plot_validation_errors(history: History, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_learned_epochs(learned_epochs: ArrayLike, epochs: int, *, ax: Axes | None = None) -> Axes:
-    """The histogram of the epoch from which each training example stayed right; -1 is never."""
+    """Plots a histogram of the epoch in which each training example was learned.
+
+    Args:
+      learned_epochs: `[N]` integers. Each is the epoch, counted from 1, from which an example stayed
+        correctly classified, or -1 if it was never learned.
+      epochs: the number of epochs trained.
+      ax: the matplotlib axes to draw on. By default, a new figure is created.
+
+    Returns:
+      The axes that were drawn on.
+    """
     ax = _by_epoch(ax, "Training examples", "Learned epoch")
     learned = np.asarray(learned_epochs)
     shares = np.bincount(np.maximum(learned, 0), minlength=epochs + 1) / len(learned)

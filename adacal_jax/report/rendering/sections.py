@@ -1,4 +1,4 @@
-"""The sections of a page that only some inputs call for, as text cells, from `Results`."""
+"""Builds the optional sections of the report page from `Results`, as text cells."""
 
 import textwrap
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from adacal_jax.report.rendering.by_task import VIEWS
 from adacal_jax.report.rendering.tables import NAMES, Cell, MetricTable, aligned, decimal
 from adacal_jax.report.results import Results
 
-_MOST_ROWS = 100
+_MAX_ROWS = 100
 
 
 class Row(NamedTuple):
@@ -23,7 +23,10 @@ class Row(NamedTuple):
 
 
 class Section(NamedTuple):
-    """`name` is also that of its picture, if it has one. A `folded` section opens on a click."""
+    """A titled table with explanatory text.
+
+    The plot called `name`, if there is one, is shown with it. A `folded` section is collapsed until clicked.
+    """
 
     name: str
     title: str
@@ -33,59 +36,63 @@ class Section(NamedTuple):
     folded: bool = False
 
     def as_text(self) -> str:
+        """Formats the section for the console."""
         table = MetricTable(
             self.headings[1:], {row.cells[0]: list(map(Cell, row.cells[1:])) for row in self.rows}
         )
         return "\n".join([*aligned(self.title, table), textwrap.fill(self.text, 110)])
 
 
-def _shown(show: Callable[[float], str], value: float | None) -> str:
+def _format_optional(show: Callable[[float], str], value: float | None) -> str:
     return "n/a" if value is None else show(value)
 
 
 def _shortened(rows: list[tuple[int, Row]], what: str) -> tuple[list[Row], str]:
-    """The flagged rows first. Of many, only those and the ones with the highest counts."""
-    if len(rows) <= _MOST_ROWS:
+    """Sorts (count, row) pairs with flagged rows first, and truncates a long table to the largest counts.
+
+    Returns the rows to show, and a note on the truncation or "".
+    """
+    if len(rows) <= _MAX_ROWS:
         return [row for _, row in sorted(rows, key=lambda item: not item[1].flag)], ""
     ordered = [row for _, row in sorted(rows, key=lambda item: (not item[1].flag, -item[0]))]
     return (
-        ordered[:_MOST_ROWS],
-        f" These are {_MOST_ROWS} of the {len(rows):,} {what}: the flagged, then the commonest. "
-        "results.json has all.",
+        ordered[:_MAX_ROWS],
+        f" These are {_MAX_ROWS} of the {len(rows):,} {what}: flagged ones first, then the largest. "
+        "results.json lists them all.",
     )
 
 
 def _segments(results: Results) -> Section:
-    def row(name: str, found: Segment) -> Row:
+    def row(name: str, segment: Segment) -> Row:
         ratios = (
-            _shown("{:.2f}".format, ratio)
-            for ratio in (found.predicted_over_observed, found.calibrated_over_observed)
+            _format_optional("{:.2f}".format, ratio)
+            for ratio in (segment.predicted_over_observed, segment.calibrated_over_observed)
         )
         cells = [
             name,
-            f"{found.count:,}",
-            percent(found.predicted),
-            percent(found.observed),
+            f"{segment.count:,}",
+            percent(segment.predicted),
+            percent(segment.observed),
             *ratios,
         ]
-        return Row(cells, "flagged" if found.flagged else "")
+        return Row(cells, "flagged" if segment.flagged else "")
 
-    every = [
+    counted_rows = [
         (x.count, row(f"{column}: {value}", x))
         for column, rows in results.segments.items()
         for value, x in rows.items()
     ]
-    rows, shortened = _shortened(every, "segments")
+    rows, shortened = _shortened(counted_rows, "segments")
     text = (
-        "A segment is flagged only where its error exceeds noise, "
-        "at the 5% level over all the segments together."
+        "A segment is flagged only if its miscalibration is significant "
+        "at the 5% level, with a Bonferroni correction over all segments."
     )
-    pair = VIEWS[results.task].axes
+    axis_names = VIEWS[results.task].axes
     return Section(
         "segments",
         "Segments",
         text + shortened,
-        ["Segment", "Rows", *pair, "Their ratio", "Ratio when calibrated"],
+        ["Segment", "Rows", *axis_names, "Ratio", "Calibrated ratio"],
         rows,
     )
 
@@ -97,74 +104,81 @@ def _comparison(results: Results, comparison: Comparison) -> Section:
         | {"ece": VIEWS[results.task].ece_title}
     )
     rows = []
-    for name, found in comparison.differences.items():
+    for name, metric in comparison.differences.items():
         show = percent if name in ("accuracy", "ece") else decimal
-        change = f"{show(found.difference)} [{show(found.low)} to {show(found.high)}]"
-        better = {"model": "This model", "baseline": "The baseline", None: "Within noise"}[found.better]
-        rows.append(Row([names[name], show(found.model), show(found.baseline), change, better]))
-    text = "Both models as predicted, on the same rows. Each difference has a paired 95% interval."
+        change = f"{show(metric.difference)} [{show(metric.low)} to {show(metric.high)}]"
+        better = {"model": "This model", "baseline": "The baseline", None: "Not significant"}[metric.better]
+        rows.append(Row([names[name], show(metric.model), show(metric.baseline), change, better]))
+    text = "Both models as predicted, on the same rows. Brackets are paired 95% confidence intervals."
     return Section(
         "comparison",
-        "Against the baseline",
+        "Comparison with the baseline",
         text,
         ["", "This model", "Baseline", "Difference", "Better"],
         rows,
     )
 
 
-def _abstention(found: AbstentionResult) -> str:
-    limit = f"{100 * found.max_error:g}%"
-    if found.threshold is None:
-        return f"No threshold of confidence can be shown to keep the error rate under {limit}."
+def _abstention(abstention: AbstentionResult) -> str:
+    limit = f"{100 * abstention.max_error:g}%"
+    if abstention.threshold is None:
+        return f"No confidence threshold can be shown to keep the error rate under {limit}."
     return (
-        f"Answer only at a confidence of {found.threshold:.6g} or more, "
-        f"and with {found.certainty:.0%} certainty the error "
-        f"rate among those answers is under {limit}. Here that answered {percent(found.answered)} of "
+        f"If the model abstains below a confidence of {abstention.threshold:.6g}, "
+        f"then with {abstention.certainty:.0%} certainty the error "
+        f"rate among its answers is under {limit}. Here it answered {percent(abstention.answered)} of "
         "the rows, with "
-        f"{_shown(percent, found.error)} wrong."
+        f"{_format_optional(percent, abstention.error)} wrong."
     )
 
 
-def _guarantees(found: Guarantees) -> Section:
+def _guarantees(guarantees: Guarantees) -> Section:
     rows = [
         Row(
             [
                 title,
                 percent(sets.coverage),
-                _shown(percent, sets.lowest_class_coverage),
+                _format_optional(percent, sets.lowest_class_coverage),
                 f"{sets.size:.2f}",
             ]
         )
-        for sets, title in ((found.overall, "One threshold"), (found.per_class, "Per-class thresholds"))
+        for sets, title in (
+            (guarantees.overall, "One threshold"),
+            (guarantees.per_class, "Per-class thresholds"),
+        )
         if sets
     ]
-    text = _abstention(found.abstention)
+    text = _abstention(guarantees.abstention)
     if rows:
-        text += f" The sets below hold the true class with a probability of at least {100 * found.target:g}%."
+        text += (
+            f" The sets below contain the true class with probability at least {100 * guarantees.target:g}%."
+        )
     text += (
         " The thresholds are for the probabilities "
-        f"{'after calibration' if found.probabilities == 'calibrated' else 'as predicted'}, "
+        f"{'after calibration' if guarantees.probabilities == 'calibrated' else 'as predicted'}, "
         "were fitted on half of the rows and measured on the rest, "
-        "and hold for new rows that are drawn as these were."
+        "and are valid for new rows from the same distribution."
     )
-    text += "" if found.exact else " With weights or groups the guarantees are approximate."
-    headings = ["Sets", "Coverage", "In the worst class", "Mean size"]
-    return Section("guarantees", "Abstaining, and sets of classes", text, headings, rows, folded=True)
+    text += "" if guarantees.exact else " With weights or groups the guarantees are approximate."
+    headings = ["Sets", "Coverage", "Worst-class coverage", "Mean size"]
+    return Section(
+        "guarantees", "Abstention and conformal prediction sets", text, headings, rows, folded=True
+    )
 
 
 def _classes(results: Results) -> Section:
-    def row(found: ClassRow) -> Row:
-        ratio = _shown("{:.2f}".format, found.predicted_over_observed)
+    def row(entry: ClassRow) -> Row:
+        ratio = _format_optional("{:.2f}".format, entry.predicted_over_observed)
         return Row(
-            [found.name, f"{found.count:,}", _shown("{:.1%}".format, found.recall), ratio],
-            found.flag or "",
+            [entry.name, f"{entry.count:,}", _format_optional("{:.1%}".format, entry.recall), ratio],
+            entry.flag or "",
         )
 
-    rows, shortened = _shortened([(found.count, row(found)) for found in results.classes], "classes")
+    rows, shortened = _shortened([(entry.count, row(entry)) for entry in results.classes], "classes")
     text = (
-        "Predicted over observed is a class's summed probability over its count, "
-        "and needs every class's probability. A class "
-        "is flagged only where that differs from 1 beyond noise, at the 5% level over all classes together."
+        "Predicted / observed is a class's summed probability divided by its count, "
+        "and needs every class's probability. A class is flagged only if this ratio differs "
+        "significantly from 1, at the 5% level with a Bonferroni correction over all classes."
     )
     headings = ["Class", "Count", "Recall", "Predicted / observed"]
     return Section(
@@ -173,9 +187,11 @@ def _classes(results: Results) -> Section:
 
 
 def shift_section(shift: Json) -> Section:
+    """Builds the section on distribution shift from a run's `shift` results."""
     sets = {"The clean test split": shift["clean"]}
     sets |= {
-        f"Corrupted, severity {level}": found for level, found in enumerate(shift.get("by_severity", ()), 1)
+        f"Corrupted, severity {level}": metrics
+        for level, metrics in enumerate(shift.get("by_severity", ()), 1)
     }
     rows = [
         Row(
@@ -189,21 +205,25 @@ def shift_section(shift: Json) -> Section:
         )
         for name, x in (*sets.items(), *shift.get("test_sets", {}).items())
     ]
-    text = "The temperature is that of clean validation."
+    text = "The temperature was fitted on clean validation data."
     if "source" in shift:
         source = (
-            "made anew with CIFAR-C's constants"
+            "regenerated with CIFAR-C's parameters"
             if shift["source"] == "made anew"
             else f"from the published {shift['source']}"
         )
-        text += f" A severity is the mean over {len(shift['corruptions'])} corruptions, {source}."
-    for name, found in shift.get("ood", {}).items():
+        text += f" Each severity is the mean over {len(shift['corruptions'])} corruptions, {source}."
+    for name, metrics in shift.get("ood", {}).items():
         text += (
-            f" Low confidence tells the foreign set {name} from the test split with an AUROC of "
-            f"{found['auroc']:.3f} ({found['scaled_auroc']:.3f} at the temperature)."
+            f" Low confidence separates the out-of-distribution set {name} from the test split with AUROC "
+            f"{metrics['auroc']:.3f} ({metrics['scaled_auroc']:.3f} after temperature scaling)."
         )
     return Section(
-        "shift", "Under shift", text, ["Data", "Accuracy", "NLL", "ECE", "ECE at the temperature"], rows
+        "shift",
+        "Distribution shift",
+        text,
+        ["Data", "Accuracy", "NLL", "ECE", "Temperature-scaled ECE"],
+        rows,
     )
 
 

@@ -12,7 +12,7 @@ from adacal_jax.report.results import Fit, Results
 _TO_APPLY = "To apply it:"
 
 
-def _with_method(fit: Fit) -> str:
+def _with_fitting_note(fit: Fit) -> str:
     if fit.fitted_on == "validation":
         return f"{fit.text} It was fitted on the validation data."
     return f"{fit.text} These metrics use five-fold cross-validation, including the choice of calibrator."
@@ -22,8 +22,8 @@ def advice(results: Results, is_run: bool, output: Path = Path()) -> list[str]:
     """Returns sentences on what to do next. `output` is the report's folder, as the user would type it."""
     if (fit := results.fit("calibrated")) is None:
         scaling = results.fit(usual_scaling(results, is_run))
-        return [_with_method(scaling)] if scaling else []
-    sentences = [_with_method(fit) if changes_anything(results) else fit.text]
+        return [_with_fitting_note(scaling)] if scaling else []
+    sentences = [_with_fitting_note(fit) if changes_anything(results) else fit.text]
     if is_run:
         default = "temperature-scaled" if results.tested == "temperature" else "uncalibrated"
         sentences.append(

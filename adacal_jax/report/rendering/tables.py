@@ -25,7 +25,7 @@ NAMES = {
     "classwise_ece": "Classwise ECE",
     "top_label_brier": "Top-label Brier",
 }
-MAIN_ROWS = 7  # The page folds the other top-label metrics away.
+MAIN_ROWS = 7  # The other top-label metrics go in a collapsed table.
 _NOT_PERCENT = ("nll", "brier", "top_label_brier")
 
 
@@ -43,6 +43,7 @@ class MetricTable(NamedTuple):
     rows: dict[str, list[Cell]]
 
     def part(self, rows: slice) -> "MetricTable":
+        """Returns a table with only this slice of the rows."""
         return MetricTable(self.headings, dict(list(self.rows.items())[rows]))
 
 
@@ -71,7 +72,7 @@ def _cell(
 
 
 def changes_anything(results: Results) -> bool:
-    """Whether the saved calibrator is other than the identity."""
+    """Returns whether there is a calibrator, and it is not the identity."""
     fit = results.fit("calibrated")
     return fit is not None and (fit.method != "identity" or bool(fit.segment_columns))
 
@@ -85,8 +86,8 @@ def _nll(variant: Variant) -> float:
 def shown_variants(results: Results, scaling: str) -> dict[str, str]:
     """Returns the heading of each variant to show: raw, after `scaling`, and calibrated if that differs.
 
-    A cross-fitted calibrator can differ from a scaling of the same kind, since each fold makes its own
-    choice.
+    A cross-fitted calibrator can differ from a scaling of the same kind, since each fold chooses its own
+    calibrator.
     """
     headings = {"raw": "As predicted"}
     if fit := results.fit(scaling):
@@ -113,6 +114,7 @@ def _table(columns: dict[str, dict[str, Cell]], base_rate: dict[str, str] | None
 
 
 def top_label_table(results: Results) -> MetricTable:
+    """Builds the table of top-label metrics, with a column for each shown variant and the base rate."""
     columns = {}
     for variant, heading in shown_variants(results, "temperature").items():
         if metrics := results.variants[variant].top_label:
@@ -153,6 +155,7 @@ def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
 
 
 def binary_table(results: Results, scaling: str) -> MetricTable:
+    """Builds the table of positive-class metrics. `scaling` names the plain scaling method to show."""
     headings = shown_variants(results, scaling)
     shown = {title: metrics for name, title in headings.items() if (metrics := results.variants[name].binary)}
     columns = {title: _binary_column(metrics) for title, metrics in shown.items()}
@@ -171,7 +174,7 @@ def binary_table(results: Results, scaling: str) -> MetricTable:
 
 
 def aligned(corner: str, table: MetricTable) -> list[str]:
-    """Formats a table as lines of aligned text."""
+    """Formats a table as lines of aligned text, with `corner` in the top-left cell."""
     grid = [[corner, *table.headings]]
     grid += [
         [name, *(c.value + (f" (floor {c.floor})" if c.floor else "") for c in cells)]
