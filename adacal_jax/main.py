@@ -6,14 +6,15 @@ from adacal_jax._cli import flags, process
 
 
 def main(argv: Sequence[str]) -> int:
+    """Trains the run that the flags describe, prints its summary, and returns the exit status."""
     from adacal_jax._cli.hosts import Hosts
     from adacal_jax.runs import Config, train  # Slow, so only once Ctrl-C is being handled.
 
     settings, hosts = flags.parse(argv, __doc__, Config, Hosts)
     config = Config(**settings)
-    leads = Hosts(**hosts).connect()
+    is_lead = Hosts(**hosts).connect()
     run = train(config)
-    if leads:
+    if is_lead:
         print(f"\n{run}")
     return 0
 

@@ -1,4 +1,4 @@
-"""Runs and tabulates: python -m adacal_jax.sweep --method=standard,auto --seed=0,1,2 --workdir=DIR"""
+"""Runs a sweep: python -m adacal_jax.sweep --method=standard,auto --seed=0,1,2 --workdir=DIR"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,11 +18,12 @@ _AXES = {
 
 @dataclasses.dataclass
 class _Modes:
-    dry_run: bool = setting(False, "List the runs, and do nothing.")
-    tables_only: bool = setting(False, "Only write the tables of --workdir.")
+    dry_run: bool = setting(False, "List the runs and their status, without training.")
+    tables_only: bool = setting(False, "Train nothing, and report on the runs already in --workdir.")
 
 
 def main(argv: Sequence[str]) -> int:
+    """Runs the sweep that the flags describe. Returns 1 if a run failed, except in a dry run, else 0."""
     from adacal_jax.runs import Config, run_sweep  # Slow, so only once Ctrl-C is being handled.
 
     settings, modes = flags.parse(argv, __doc__, Config, _Modes, lists=_AXES)
@@ -33,4 +34,4 @@ def main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-    process.run(main, afterwards="The same command does what is missing.")
+    process.run(main, afterwards="The same command resumes the sweep.")

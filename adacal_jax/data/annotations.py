@@ -12,17 +12,19 @@ from adacal_jax.tasks.labels import Labels
 
 
 def annotations(contents: Contents, options: DataOptions) -> Annotations:
+    """Reads each row's weight, group and segments from the columns that `options` names."""
     table, weights, groups = contents.table, None, None
     if options.weight_column:
         weights = contents.weights(table.column(options.weight_column, "weight_column"))
     if options.group_column:
         column = table.column(options.group_column, "group_column")
-        contents.groups(column)  # Refuses a missing one. Names, unlike numbers, agree between two tables.
+        contents.groups(column)  # Raises if a group is missing.
+        # Keep the groups' names, because integer codes would not agree between two tables.
         groups = contents.categories(column).astype(str)
     segments = {}
     for name in options.listed("segment_columns"):
-        found = contents.segments(table.column(name, "segment_columns"))
-        segments[name] = found.astype(str) if found.dtype == object else found
+        values = contents.segments(table.column(name, "segment_columns"))
+        segments[name] = values.astype(str) if values.dtype == object else values
     return Annotations(weights, groups, segments)
 
 
@@ -36,7 +38,7 @@ def class_labels(contents: Contents, column: int) -> np.ndarray:
     ):
         raise UserError(
             f"{contents.table.name}: {contents.table.header[column]!r} has {len(set(names)):,} values, "
-            "which are not classes. Name another --label_column."
+            "too many to be classes. Choose another --label_column."
         )
     spelling = {name.casefold(): name for name in reversed(names)}
     return np.array([spelling[name.casefold()] for name in names])[codes]

@@ -1,4 +1,4 @@
-"""Arrays as users bring them, and their checks."""
+"""Dataset containers, and validation of the arrays that users pass."""
 
 import dataclasses
 import types
@@ -24,12 +24,12 @@ class Dataset:
 
     Attributes:
       train: the training data. Labels are whole numbers from 0, or class names.
-      test: the test data; without it, a stratified 20% of `train`.
-      val: the validation data; without it, a stratified 10% to 25% of what is left of `train`.
+      test: the test data; by default, a stratified 20% held out from `train`.
+      val: the validation data; by default, a stratified 10% to 25% of what is left of `train`.
       class_names: a name for each class, in the order of the labels.
-      name: what folders and tables call it.
-      standardize: shift and scale inputs by the training split's mean and deviation. Turn it off for
-        token ids.
+      name: the dataset's name in run folder names and in tables.
+      standardize: shift and scale inputs by the training split's mean and standard deviation. Turn it off
+        for token IDs.
     """
 
     train: tuple[Any, Any]
@@ -41,7 +41,7 @@ class Dataset:
 
 
 class Annotations(NamedTuple):
-    """What may be known of each row beside its label."""
+    """Optional per-row metadata: sample weights, group IDs, segment columns and row IDs."""
 
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
@@ -49,6 +49,7 @@ class Annotations(NamedTuple):
     ids: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Annotations":
+        """Returns the annotations of the rows with these indices."""
         weights, groups, ids = (None if x is None else x[rows] for x in (self.weights, self.groups, self.ids))
         return Annotations(
             weights, groups, {name: column[rows] for name, column in self.segments.items()}, ids
@@ -64,6 +65,8 @@ class Annotated(Dataset):
 
 
 class Split(NamedTuple):
+    """One split's inputs `x`, integer labels `y`, and per-row annotations."""
+
     x: Inputs
     y: np.ndarray
     notes: Annotations = Annotations()
@@ -73,6 +76,7 @@ class Split(NamedTuple):
         return self.x, self.y
 
     def take(self, rows: np.ndarray) -> "Split":
+        """Returns the examples with these indices."""
         return Split(self.x[rows], self.y[rows], self.notes.take(rows))
 
 
@@ -82,7 +86,7 @@ class Splits:
 
     Attributes:
       statistics: the training inputs' `mean` and `std`, or empty.
-      fingerprint: tells this data from any other.
+      fingerprint: a hash of the data's content.
       input_type: the fitted preprocessing, which also encodes new inputs.
       read_options: the `DataOptions` that were overridden to match an older run's data.
     """
@@ -114,10 +118,10 @@ def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:
     return x, labels
 
 
-def _class_names(given: Sequence[str] | None, seen: list[Labels]) -> tuple[str, ...]:
+def _class_names(declared: Sequence[str] | None, seen: list[Labels]) -> tuple[str, ...]:
     present = {name for labels in seen for name in labels.names}
-    if given is not None:
-        names = tuple(map(str, given))
+    if declared is not None:
+        names = tuple(map(str, declared))
     elif not all(labels.positional for labels in seen):
         names = tuple(sorted(present))
     elif absent := [name for name in numbered_classes(len(present)) if name not in present]:

@@ -1,4 +1,4 @@
-"""Folders of images: with a subfolder a class, or with a `metadata.csv` that has the labels."""
+"""Loading image folders, labelled by one subfolder per class or by a `metadata.csv`."""
 
 import os
 import warnings
@@ -31,23 +31,24 @@ def _subfolders(root: Path) -> list[Path]:
 
 
 def _by_class(root: Path, options: DataOptions) -> dict[str, str]:
-    """Each image under `root`, with its class."""
-    found: dict[str, str] = {}
+    """Maps the path of each image under `root` to its class, the name of its top-level subfolder."""
+    classes: dict[str, str] = {}
     for folder in _subfolders(root):
         if not (files := image_files(folder, options.follow_links)):
             raise UserError(f"The class folder {folder} holds no images. Fill it or remove it.")
-        found |= dict.fromkeys(files, folder.name)
-    if not found:
+        classes |= dict.fromkeys(files, folder.name)
+    if not classes:
         raise UserError(
             f"{root} must hold a subfolder of images for each class, or a {METADATA} with a --label_column."
         )
-    return found
+    return classes
 
 
 def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
+    """Returns each split's folder, or `root` as the training split if it has no split folders."""
     folders = {path.name.lower(): path for path in _subfolders(root)}
     roots = {split: folders[n] for split, names in _SPLIT_FOLDERS.items() for n in names if n in folders}
-    # It may be a class, beside "bus".
+    # A folder named "train" may be a class (next to "bus", say) rather than a split.
     if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
         inner = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
         if len(set(inner)) == 1 and len(inner[0]) > 1 and any("train" in name for name in folders):
@@ -63,7 +64,7 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
 
 
 def _metadata(path: Path, files: list[str]) -> Contents:
-    """The row of each file, by its path from the table's folder or else by its name alone."""
+    """Returns the metadata row of each file, matched by path relative to the table, or else by file name."""
     table = open_table(path, Dialect())
     if not (named := [column for name in _FILE_COLUMNS for column in table.find(name)]):
         raise table.fail("It needs a column file_name, with each image's path.")
@@ -73,23 +74,26 @@ def _metadata(path: Path, files: list[str]) -> Contents:
         name = os.path.normpath(cell.strip().replace("\\", "/"))
         if rows.setdefault(name, row) != row:
             raise UserError(
-                f"{contents.place(row, named[0])}: {name!r} has a row already. "
-                f"Give each image's path from {path.parent}."
+                f"{contents.place(row, named[0])}: {name!r} appears in more than one row. "
+                f"Give each image's path relative to {path.parent}."
             )
-    found = [
+    file_rows = [
         rows.get(os.path.relpath(file, path.parent), rows.get(os.path.basename(file), rows.get(file)))
         for file in files
     ]
-    if None in found:
-        raise UserError(f"{path} has no row for {files[found.index(None)]}. Add one, or move the image away.")
-    if len(set(found)) < len(found):
+    if None in file_rows:
         raise UserError(
-            f"Several images have the name of one row of {path}. Give each image's path from {path.parent}."
+            f"{path} has no row for {files[file_rows.index(None)]}. Add one, or move the image away."
         )
-    return contents.take(np.array(found))
+    if len(set(file_rows)) < len(file_rows):
+        raise UserError(
+            f"Several images match the same row of {path}. Give each image's path relative to {path.parent}."
+        )
+    return contents.take(np.array(file_rows))
 
 
 def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str], np.ndarray, Annotations]:
+    """Returns the image paths, labels and annotations of the split in `folder`."""
     classes = {} if options.label_column else _by_class(folder, options)
     files = list(classes) or image_files(folder)
     labels = np.array(list(classes.values()))
@@ -97,7 +101,7 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str]
     notes = Annotations()
     if options.names_columns:
         if table is None:
-            raise UserError(f"Columns were named, but {folder} has no {METADATA} to hold them.")
+            raise UserError(f"Columns were named, but {folder} has no {METADATA} to read them from.")
         contents = _metadata(table, files)
         notes = annotations(contents, options)
         if options.label_column:
@@ -114,17 +118,19 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str]
 
 def load_folder(root: Path, options: DataOptions) -> Annotated:
     """Reads `root/CLASS/*`, or `root/{train,val,test}/CLASS/*`."""
-    found = {split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()}
-    form = fit_format(found["train"][0], options.images)
+    labelled = {
+        split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()
+    }
+    image_format = fit_format(labelled["train"][0], options.images)
     images = loaded_if_small(
-        {split: form.of_files(files) for split, (files, _, _) in found.items()}, options.stream
+        {split: image_format.of_files(files) for split, (files, _, _) in labelled.items()}, options.stream
     )
-    pairs = {split: (images[split], labels) for split, (_, labels, _) in found.items()}
+    pairs = {split: (images[split], labels) for split, (_, labels, _) in labelled.items()}
     return Annotated(
         pairs["train"],
         pairs.get("test"),
         pairs.get("val"),
         name=root.resolve().name,
-        annotations={split: notes for split, (_, _, notes) in found.items()},
-        input_type=Images.of_files(form),
+        annotations={split: notes for split, (_, _, notes) in labelled.items()},
+        input_type=Images.of_files(image_format),
     )

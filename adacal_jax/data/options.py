@@ -6,7 +6,7 @@ from adacal_jax.inputs.image_format import ImageOptions
 
 
 class DataOptions(NamedTuple):
-    """The data settings of `Config`, then those that only `compat` or a pretrained model changes."""
+    """The data settings of `Config`, followed by those that only `compat` or a pretrained model changes."""
 
     data_dir: str | None = None
     mirror: str | None = None
@@ -20,7 +20,7 @@ class DataOptions(NamedTuple):
     segment_columns: str | None = None
     ignore_columns: str | None = None
     stream: bool | None = None
-    largest_val_share: float = 0.25  # Of the training data, where `val_size` is not set.
+    largest_val_share: float = 0.25  # The cap on the validation fraction if `val_size` is not set.
     follow_links: bool = True  # Read images in symlinked folders.
     bicubic: bool = False
     draft: bool = True
@@ -30,13 +30,16 @@ class DataOptions(NamedTuple):
 
     @property
     def images(self) -> ImageOptions:
+        """The options that control image decoding."""
         return ImageOptions(*(getattr(self, name) for name in ImageOptions._fields))
 
     def listed(self, name: str) -> list[str]:
+        """Splits the comma-separated option `name` into column names."""
         return [column.strip() for column in (getattr(self, name) or "").split(",") if column.strip()]
 
     @property
     def names_columns(self) -> bool:
+        """Whether any option refers to a table column."""
         return any(
             (
                 self.label_column,

@@ -1,4 +1,4 @@
-"""From the text of `--dataset` to arrays."""
+"""Loading the dataset that `--dataset` names."""
 
 import os
 from pathlib import Path
@@ -22,19 +22,23 @@ NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
 
 
 def is_path(dataset: str) -> bool:
+    """Returns whether `dataset` is a path, rather than a built-in name or `tfds:NAME`."""
     return dataset not in NAMED and not dataset.startswith("tfds:")
 
 
 def is_table(dataset: str) -> bool:
+    """Returns whether `dataset` is a path with the extension of a supported table format."""
     path = Path(dataset).expanduser()
     return is_path(dataset) and ending(path) in FORMATS and not path.is_dir()
 
 
 def is_image_files(dataset: str) -> bool:
+    """Returns whether `dataset` is decoded from image files: a folder or a TFDS dataset."""
     return dataset.startswith("tfds:") or (is_path(dataset) and Path(dataset).expanduser().is_dir())
 
 
 def check_exists(dataset: str) -> None:
+    """Raises `UserError` unless `dataset` is a known name, `tfds:NAME`, or an existing supported path."""
     path = Path(dataset).expanduser()
     if not is_path(dataset) or (dataset and path.is_dir()):
         return
@@ -42,14 +46,14 @@ def check_exists(dataset: str) -> None:
         raise unknown(
             "dataset",
             dataset,
-            (*NAMED, "tfds:NAME", "an .npz file", "a table", "a folder with a subfolder a class"),
+            (*NAMED, "tfds:NAME", "an .npz file", "a table", "a folder with one subfolder per class"),
         )
     if not path.is_file():
         raise UserError(f"There is no file {dataset}.")
 
 
 def _keys(stored: dict[str, Stored], *splits: str) -> tuple[str, str] | None:
-    """The keys of a split's inputs and labels, in any of the usual spellings."""
+    """Returns the `.npz` keys of a split's inputs and labels, in any common spelling, or None."""
     forms = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
     pairs = ((x.format(split).strip("_"), y.format(split).strip("_")) for split in splits for x, y in forms)
     return next(((x, y) for x, y in pairs if x in stored and y in stored), None)
@@ -67,16 +71,18 @@ def input_type_of(dataset: str) -> type[InputType]:
 
 def _load_npz(path: Path) -> Dataset:
     stored = stored_arrays(path)
-    found = {
+    split_keys = {
         "train": _keys(stored, "train", ""),
         "test": _keys(stored, "test"),
         "val": _keys(stored, "val", "valid", "validation"),
     }
-    used = {key for pair in found.values() if pair for key in pair}
+    used = {key for pair in split_keys.values() if pair for key in pair}
     stray = [
         key for key in stored if key not in used and any(s in key.lower().split("_") for s in ("val", "test"))
     ]
-    if found["train"] is None or any(not found["test" if "test" in key.lower() else "val"] for key in stray):
+    if split_keys["train"] is None or any(
+        not split_keys["test" if "test" in key.lower() else "val"] for key in stray
+    ):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "
             "may have the pairs x_test, y_test and x_val, y_val, and class_names."
@@ -85,18 +91,21 @@ def _load_npz(path: Path) -> Dataset:
     check_fits(
         sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples."
     )
-    train, test, val = (pair and (stored[pair[0]].read(), stored[pair[1]].read()) for pair in found.values())
+    train, test, val = (
+        pair and (stored[pair[0]].read(), stored[pair[1]].read()) for pair in split_keys.values()
+    )
     names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
     assert train is not None
     return Dataset(train, test, val, names, path.stem)
 
 
 def data_root(data_dir: str | None) -> Path:
+    """Returns the folder for named datasets: `data_dir`, `$TFDS_DATA_DIR` or `~/tensorflow_datasets`."""
     return local_path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets", "data_dir")
 
 
 def load_dataset(dataset: str, options: DataOptions = DataOptions()) -> Dataset:
-    """Reads a dataset that is no table, and downloads it first if it is a named one that `data_dir` lacks."""
+    """Loads any dataset except a table. A named dataset is downloaded if it is not in `data_dir`."""
     check_exists(dataset)
     path = Path(dataset).expanduser()
     if dataset.startswith("tfds:"):

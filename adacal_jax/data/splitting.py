@@ -1,4 +1,4 @@
-"""Fixed splits: the same for every method and seed."""
+"""Deterministic train, validation and test splits, which are the same for every method and seed."""
 
 import hashlib
 import warnings
@@ -14,14 +14,18 @@ from adacal_jax.inputs.registry import type_of_arrays
 from adacal_jax.inputs.streamed import Streamed
 
 VAL_SHARE = 0.1
-STEERABLE_ROWS = 500
+STEERABLE_ROWS = 500  # With fewer validation rows, an adaptive strength follows noise.
 TEST_SHARE = 0.2
 _SPLIT_SEED = 0
 
 
 def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of a fixed draw of `size` with the classes in proportion, and the other rows."""
-    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))  # Its stream never changes.
+    """Draws a deterministic stratified sample of `size` rows.
+
+    Returns:
+      The sorted indices of the sampled rows, and those of the remaining rows.
+    """
+    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))  # Stable across NumPy versions.
     rows = shuffled[np.argsort(labels[shuffled], kind="stable")]
     _, firsts, counts = np.unique(labels[rows], return_index=True, return_counts=True)
     place_in_class = (np.arange(len(rows)) - np.repeat(firsts, counts) + 0.5) / np.repeat(counts, counts)
@@ -30,28 +34,33 @@ def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _whole_groups(labels: np.ndarray, groups: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """As `stratified`, by groups. A group counts for its rarest class, and each class keeps one to train."""
+    """Samples about `size` rows like `stratified`, but keeps each group whole.
+
+    Each group is assigned to the rarest class in it. At least one of each class's groups is left for
+    training.
+    """
     groups = np.unique(groups, return_inverse=True)[1]
     rarity = np.argsort(np.argsort(np.bincount(labels), kind="stable"))
-    kinds = np.full(groups.max() + 1, len(rarity))
+    strata = np.full(groups.max() + 1, len(rarity))
     sizes = np.bincount(groups)
-    np.minimum.at(kinds, groups, rarity[labels])
+    np.minimum.at(strata, groups, rarity[labels])
     shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(sizes))
     drawn = np.zeros(len(sizes), bool)
-    for kind in np.unique(kinds):
-        own = shuffled[kinds[shuffled] == kind]
-        wanted = sizes[own].sum() * size / len(labels)
-        count = np.abs(sizes[own].cumsum() - wanted).argmin() + 1
-        drawn[own[: min(count, len(own) - 1)]] = True
+    for stratum in np.unique(strata):
+        members = shuffled[strata[shuffled] == stratum]
+        target_rows = sizes[members].sum() * size / len(labels)
+        count = np.abs(sizes[members].cumsum() - target_rows).argmin() + 1
+        drawn[members[: min(count, len(members) - 1)]] = True
     if not drawn.any():
         raise UserError(
             f"There are too few groups ({len(sizes)}) to set some aside for validation and test. "
-            "Sites or channels are segments."
+            "For a column with few values, such as site or channel, use --segment_columns instead."
         )
     return np.flatnonzero(drawn[groups]), np.flatnonzero(~drawn[groups])
 
 
 def _carve(split: Split, share: float) -> tuple[Split, Split]:
+    """Holds out the fraction `share` of a split. Returns the held-out part and the rest."""
     size = max(1, round(share * len(split.y)))
     groups = split.notes.groups
     drawn, rest = stratified(split.y, size) if groups is None else _whole_groups(split.y, groups, size)
@@ -61,6 +70,7 @@ def _carve(split: Split, share: float) -> tuple[Split, Split]:
 
 
 def _cap(split: Split, size: int | None) -> Split:
+    """Returns a stratified subset of at most `size` examples."""
     return split if size is None or size >= len(split.y) else split.take(stratified(split.y, size)[0])
 
 
@@ -71,6 +81,7 @@ def _val_share(count: int, options: DataOptions) -> float:
 
 
 def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
+    """Raises if any group appears in more than one split."""
     seen: dict[str, str] = {}
     for name, split in parts.items():
         for group in () if split.notes.groups is None else np.unique(split.notes.groups).tolist():
@@ -82,7 +93,11 @@ def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
 
 
 def carved(dataset: Dataset, options: DataOptions) -> tuple[dict[str, Split], tuple[str, ...]]:
-    """The three splits by name, and the classes."""
+    """Validates a dataset, holds out the splits that it lacks, and applies `train_size` and `eval_size`.
+
+    Returns:
+      The "train", "val" and "test" splits by name, and the class names.
+    """
     parts, classes = checked_splits(dataset)
     _refuse_straddling_groups(parts)
     if "test" not in parts:
@@ -101,7 +116,7 @@ def carved(dataset: Dataset, options: DataOptions) -> tuple[dict[str, Split], tu
 
 
 class _Moments:
-    """Mean and deviation by channel or feature, a chunk at a time; `[N, H, W]` is one grey channel."""
+    """Accumulates per-channel or per-feature mean and standard deviation. `[N, H, W]` has one channel."""
 
     def __init__(self) -> None:
         self._chunks: list[tuple[int, np.ndarray, np.ndarray]] = []
@@ -123,7 +138,10 @@ class _Moments:
 def finished(
     parts: dict[str, Split], classes: tuple[str, ...], input_type: InputType, standardize: bool
 ) -> Splits:
-    """One pass gives the fingerprint and the statistics, and names any broken image before training."""
+    """Builds `Splits`, computing the fingerprint and the training statistics in one pass over the data.
+
+    The pass decodes every image, so an unreadable one is reported before training starts.
+    """
     digest = hashlib.sha256(repr((len(classes), standardize)).encode())
     moments = _Moments()
     for name, split in parts.items():

@@ -1,4 +1,4 @@
-"""A table as a dataset."""
+"""Loading a table as a dataset."""
 
 import re
 
@@ -18,33 +18,44 @@ from adacal_jax.inputs.table import Table
 
 
 def _named(table: TableReader, pattern: str) -> list[int]:
+    """Returns the indices of the columns whose normalised name matches `pattern`."""
     return [column for column, name in enumerate(table.header) if re.fullmatch(pattern, key(name))]
 
 
-def label_column(header: list[str], given: str | None, source: object) -> int:
-    found = [column for column, name in enumerate(header) if name == given]
-    found = found or [
+def label_column(header: list[str], requested: str | None, source: object) -> int:
+    """Finds the label column. Raises `UserError` unless exactly one column matches.
+
+    Args:
+      header: the column names.
+      requested: the name that the user gave, or None to look for a conventional one such as "label".
+      source: the table's name, for the error message.
+
+    Returns:
+      The column's index.
+    """
+    matches = [column for column, name in enumerate(header) if name == requested]
+    matches = matches or [
         i
         for i, name in enumerate(header)
-        if re.fullmatch(re.escape(key(given)) if given else names.TRUTH, key(name))
+        if re.fullmatch(re.escape(key(requested)) if requested else names.TRUTH, key(name))
     ]
-    if len(found) != 1:
-        lacking = f", and {given!r} is there {len(found)} times" if given else ""
+    if len(matches) != 1:
+        lacking = f", and {requested!r} is there {len(matches)} times" if requested else ""
         raise UserError(
             f"{source} has the columns {listed(header)}{lacking}. "
             "Name the one to predict with --label_column."
         )
-    return found[0]
+    return matches[0]
 
 
 def table_splits(table: TableReader, options: DataOptions) -> Splits:
-    """The rows are split first, so that the encoding knows the training rows alone."""
+    """Splits a table and encodes its features. The encoding is fitted on the training rows only."""
     label = label_column(table.header, options.label_column, table.name)
     contents = Contents.read(table, [], range(len(table.header)))
     labels = class_labels(contents, label)
     notes = annotations(contents, options)
     left_out = [options.group_column, options.weight_column, *options.listed("ignore_columns")]
-    no_features = {label, *(table.column(name, "ignore_columns") for name in left_out if name)}
+    excluded = {label, *(table.column(name, "ignore_columns") for name in left_out if name)}
     unique = (contents.categories(column) for column in _named(table, names.IDENTIFIER))
     ids = next((cells for cells in unique if len(set(cells)) == len(cells)), contents.lines).astype(str)
     classes = sorted(
@@ -57,12 +68,12 @@ def table_splits(table: TableReader, options: DataOptions) -> Splits:
     )
     parts, class_names = carved(rows, options)
 
-    def own(split: Split) -> Contents:
+    def rows_of(split: Split) -> Contents:
         return contents.take(np.asarray(split.x)[:, 0])
 
-    columns = [column for column in range(len(table.header)) if column not in no_features]
-    input_type = Table.fit(own(parts["train"]), columns)
+    columns = [column for column in range(len(table.header)) if column not in excluded]
+    input_type = Table.fit(rows_of(parts["train"]), columns)
     size = 4 * input_type.shape[0] * len(labels)
     check_fits(size, f"The features of {table.name}", "Use fewer rows, or --ignore_columns.")
-    parts = {name: split._replace(x=input_type.transform(own(split))) for name, split in parts.items()}
+    parts = {name: split._replace(x=input_type.transform(rows_of(split))) for name, split in parts.items()}
     return finished(parts, class_names, input_type, standardize=False)

@@ -1,4 +1,4 @@
-"""Any image classification set of TFDS, read without TensorFlow."""
+"""Loading any TFDS image classification dataset without TensorFlow."""
 
 import io
 import threading
@@ -19,7 +19,7 @@ from adacal_jax.inputs.streamed import Streamed, loaded_if_small
 
 
 def _builder(tfds: Any, name: str, root: Path) -> Any:
-    """A builder whose data is on disk. What is prepared already is opened without the network."""
+    """Returns a builder whose data is on disk, downloading it only if it has not been prepared already."""
     folder = root.joinpath(*name.replace(":", "/").split("/"))
     prepared = [path.parent for pattern in ("", "*/") for path in folder.glob(f"{pattern}dataset_info.json")]
     prepared = [path for path in prepared if tfds.core.Version.is_valid(path.name)]
@@ -33,7 +33,8 @@ def _builder(tfds: Any, name: str, root: Path) -> Any:
 
 
 def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
-    import tensorflow_datasets as tfds  # Seconds to import.
+    """Loads the TFDS dataset `name` from `root`, downloading it if needed. Skips an unlabelled test split."""
+    import tensorflow_datasets as tfds  # Imported lazily, because it takes seconds.
 
     try:
         builder = _builder(tfds, name, root)
@@ -58,39 +59,39 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
 
     height, width, channels = features[image_key].shape
     size = common_size([(width, height) if height and width else (64, 64)], options.images)
-    wanted = [split for split in ("train", "validation", "test") if split in sources]
+    split_names = [split for split in ("train", "validation", "test") if split in sources]
     # Competitions hide their test labels as -1.
-    wanted = [split for split in wanted if split != "test" or sources[split][0][label_key] >= 0]
-    form = ImageFormat(size, channels == 1, None, options.bicubic, draft=False, high_byte=True)
+    split_names = [split for split in split_names if split != "test" or sources[split][0][label_key] >= 0]
+    image_format = ImageFormat(size, channels == 1, None, options.bicubic, draft=False, high_byte=True)
 
     def streamed(split: str) -> Streamed:
         def decode(row: int) -> np.ndarray:
             try:
-                with reading:
+                with read_lock:
                     record = encoded[split][row][image_key]
                 with Image.open(io.BytesIO(record)) as image:
                     pixels = np.asarray(
-                        image.convert("L" if form.grey else "RGB")
+                        image.convert("L" if image_format.grey else "RGB")
                         if image.mode in ("1", "P", "CMYK")
                         else image
                     )
-                return form.to_array(Image.fromarray(pixels))
+                return image_format.to_array(Image.fromarray(pixels))
             except (OSError, ValueError, RuntimeError) as error:
                 raise UserError(
                     f"Record {row} of the {split} split of tfds:{name} is not a readable image ({error})."
                 ) from error
 
-        return Streamed(decode, np.arange(len(encoded[split])), form.shape, form.dtype)
+        return Streamed(decode, np.arange(len(encoded[split])), image_format.shape, image_format.dtype)
 
     encoded = builder.as_data_source(decoders={image_key: tfds.decode.SkipDecoding()})
-    reading = threading.Lock()
-    images = loaded_if_small({split: streamed(split) for split in wanted}, options.stream)
+    read_lock = threading.Lock()
+    images = loaded_if_small({split: streamed(split) for split in split_names}, options.stream)
     pairs = {
         split: (
             images[split],
             np.array([encoded[split][row][label_key] for row in range(len(images[split]))]),
         )
-        for split in wanted
+        for split in split_names
     }
     return Annotated(
         pairs["train"],
@@ -98,5 +99,5 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         pairs.get("validation"),
         features[label_key].names,
         f"tfds:{name}",
-        input_type=Images.of_files(form),
+        input_type=Images.of_files(image_format),
     )

@@ -13,7 +13,7 @@ from adacal_jax._io.tables.table import Dialect
 from adacal_jax.inputs.input_type import BLOCK_BYTES, InputBlocks, InputType, Statistics, existing_path
 
 _CHUNK_VALUES = 1 << 22
-_MAX_DEVIATIONS = 20  # New inputs whose mean is further from the training mean are on another scale.
+_MAX_DEVIATIONS = 20  # Reject inputs whose mean is more standard deviations from the training mean.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class Array(InputType):
     name: ClassVar[str] = "array"
 
     def encode(self, source: object, statistics: Statistics, dialect: Dialect = Dialect()) -> InputBlocks:
+        """Validates an array or an array file, and returns it in blocks. See `InputType.encode`."""
         x = source if (path := existing_path(source)) is None else _read_array(path)
         if not isinstance(x, np.memmap) or not x.size or not x.ndim:
             return InputBlocks([], iter([([], self._checked(x, statistics))]))
@@ -34,6 +35,7 @@ class Array(InputType):
         return x
 
     def _checked(self, block: object, statistics: Statistics) -> np.ndarray:
+        """Casts a block of inputs, and raises if its shape or scale differs from the training inputs'."""
         x = self._reshaped(as_inputs(block, "given"))
         if x.shape[1:] != self.shape:
             raise UserError(

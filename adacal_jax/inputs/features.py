@@ -1,4 +1,4 @@
-"""From a table's columns to features. The encoding is fitted on training rows, and stored with the run."""
+"""Encoding a table's columns as features. The encoding is fitted on training rows and saved with the run."""
 
 import re
 import warnings
@@ -13,10 +13,10 @@ from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import distinct, listed, numbers
 
-_MOST_CATEGORIES = 100
-_MOST_AMOUNTS = 20  # So few can be categories.
+_MAX_CATEGORIES = 100
+_MAX_AMOUNT_CATEGORIES = 20  # Up to this many distinct amounts are treated as categories.
 _AMOUNT = re.compile(r"-?[$€£¥]?\s?-?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[$€£¥]?")
-_FEWEST_ROWS = 3  # Of a category with a feature of its own.
+_MIN_CATEGORY_ROWS = 3  # A category needs this many rows to get a one-hot feature.
 
 
 def _is_gap(cell: str) -> bool:
@@ -24,25 +24,34 @@ def _is_gap(cell: str) -> bool:
 
 
 def _categories(contents: Contents, column: int) -> tuple[list[str], np.ndarray]:
+    """Returns a column's distinct values, normalised, and each row's index into them."""
     cells, codes = distinct(contents.texts[column])
     return [category(None if _is_gap(cell) else cell).casefold() for cell in cells], codes
 
 
 def _quantities(contents: Contents, column: int) -> np.ndarray:
-    """NaN where a cell is missing."""
+    """Parses a column as numbers, with NaN for missing cells. Raises on any other non-finite cell."""
     values = numbers(contents.texts[column])
     cells = contents.texts[column]
     for row in np.flatnonzero(~np.isfinite(values)).tolist():
         if not _is_gap(cell := cells[row].as_py()):
             raise UserError(
                 f"{contents.place(row, column)}: {cell[:40]!r} is not a finite number, "
-                "as the others of its column are. Mend it, or empty the cell."
+                "unlike the rest of its column. Fix it, or empty the cell."
             )
     return values
 
 
 class Feature(NamedTuple):
-    """A column of `categories`, or a quantity, which counts by its logarithm far from its centre."""
+    """The encoding of one column: one-hot if categorical, else scaled and compressed by arcsinh.
+
+    Attributes:
+      column: the column's name.
+      categories: the categories that get a one-hot feature, or None for a numeric column.
+      centre: the median of the training values.
+      spread: a robust estimate of their standard deviation. Far beyond it, the encoding is logarithmic.
+      has_gaps: whether training values were missing, which adds a missing-value indicator.
+    """
 
     column: str
     categories: Sequence[str] | None = None
@@ -52,13 +61,17 @@ class Feature(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of features that the column is encoded as."""
         return 1 + self.has_gaps if self.categories is None else len(self.categories)
 
     def encode(self, contents: Contents, column: int) -> np.ndarray:
-        """An unseen category is all zeros. A missing quantity is its centre, with a flag."""
+        """Encodes a column as float32 `[N, width]`.
+
+        An unseen category is all zeros. A missing number is imputed with `centre`, and flagged if `has_gaps`.
+        """
         if self.categories is not None:
-            found, codes = _categories(contents, column)
-            return np.array([[name == known for known in self.categories] for name in found], np.float32)[
+            present, codes = _categories(contents, column)
+            return np.array([[name == known for known in self.categories] for name in present], np.float32)[
                 codes
             ]
         values = _quantities(contents, column)
@@ -67,7 +80,7 @@ class Feature(NamedTuple):
 
 
 def _refuse_amounts(contents: Contents, name: str, cells: list[str]) -> None:
-    """As words, they would be taken for free text and left out."""
+    """Raises if cells look like formatted amounts ("$1,200"), which would be dropped as free text."""
     if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells):
         example = next((cell for cell in cells if not is_number(cell)), cells[0])
         raise UserError(
@@ -76,8 +89,8 @@ def _refuse_amounts(contents: Contents, name: str, cells: list[str]) -> None:
         )
 
 
-def _fitted(contents: Contents, column: int) -> Feature | None:
-    """None for a column that names rows, holds free text, or never changes."""
+def _fit_feature(contents: Contents, column: int) -> Feature | None:
+    """Fits one column's encoding. Returns None for IDs, free text and constant columns."""
     name = contents.table.header[column]
     cells = distinct(contents.texts[column])[0]
     known = [cell.strip() for cell in cells if not _is_gap(cell)]
@@ -98,21 +111,22 @@ def _fitted(contents: Contents, column: int) -> Feature | None:
             (high - low) / 2 or float(np.nanstd(values)) or 1.0,
             bool(np.isnan(values).any()),
         )
-    if not is_code and len(known) > _MOST_AMOUNTS:
+    if not is_code and len(known) > _MAX_AMOUNT_CATEGORIES:
         _refuse_amounts(contents, name, known)
-    found, codes = _categories(contents, column)
-    values, merged = np.unique(found, return_inverse=True)
+    categories, codes = _categories(contents, column)
+    values, merged = np.unique(categories, return_inverse=True)
     counts = np.bincount(merged[codes])
     common = [
-        place
-        for place in np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
-        if counts[place] >= _FEWEST_ROWS
+        index
+        for index in np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]
+        if counts[index] >= _MIN_CATEGORY_ROWS
     ]
     return Feature(name, values[common].tolist()) if counts[common].sum() >= 0.2 * count else None
 
 
 def fit_features(contents: Contents, columns: Sequence[int]) -> list[Feature]:
-    fitted = {column: _fitted(contents, column) for column in columns}
+    """Fits an encoding for each usable column. Warns about the others, and raises if none is usable."""
+    fitted = {column: _fit_feature(contents, column) for column in columns}
     if unused := [contents.table.header[column] for column, feature in fitted.items() if feature is None]:
         warnings.warn(
             f"These columns are IDs, free text or constant, and are not features: {listed(unused)}.",

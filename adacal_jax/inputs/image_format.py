@@ -25,7 +25,7 @@ class ImageOptions(NamedTuple):
     """The settings that `fit_format` follows. See also `ImageFormat`.
 
     Attributes:
-      image_size: resize to this square.
+      image_size: resize to this height and width.
       shrink_large: without `image_size`, resize images of over 512×512 pixels to at most 224 a side.
       upright_size: measure an image after its EXIF rotation.
     """
@@ -70,7 +70,7 @@ class ImageFormat(NamedTuple):
         if self.high_byte:
             return Image.fromarray((levels.clip(0, 65535) >> 8).astype(np.uint8))
         if self.bits is None:
-            raise ValueError("it has 16 bits a pixel, and the training images have 8")
+            raise ValueError("it has 16 bits per pixel, and the training images have 8")
         if levels.max() >= 4 << self.bits:
             raise ValueError(f"its values reach {levels.max()}, and the training images use {self.bits} bits")
         return Image.fromarray(np.float32(levels * (255 / (2**self.bits - 1))))
@@ -95,6 +95,8 @@ class ImageFormat(NamedTuple):
         return np.broadcast_to(np.atleast_3d(np.asarray(image)), self.shape).astype(self.dtype)
 
     def of_files(self, paths: Sequence[str]) -> Streamed:
+        """Returns the image files at `paths` as an array-like that decodes them on demand."""
+
         def decode(row: int) -> np.ndarray:
             with _opened(paths[row]) as image:
                 return self.to_array(image)
@@ -138,8 +140,8 @@ def fit_format(paths: Sequence[str], options: ImageOptions) -> ImageFormat:
     for path in paths:
         with _opened(path) as image:
             has_exif = options.upright_size and (image.format != "PNG" or "exif" in image.info)
-            is_turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes.add((image.height, image.width) if is_turned else image.size)
+            is_rotated = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sizes.add((image.height, image.width) if is_rotated else image.size)
             grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
             if _is_16_bit(image) and not options.high_byte:
                 brightest = max(brightest or 0, int(np.asarray(image).max()))

@@ -38,6 +38,7 @@ class Images(Array):
 
     @classmethod
     def of_files(cls, file_format: ImageFormat) -> Self:
+        """Returns the input type of image files that are decoded with `file_format`."""
         return cls(file_format.shape, file_format.dtype.name, file_format)
 
     @property
@@ -66,6 +67,7 @@ class Images(Array):
         return 1.0 if pixels.max() <= 1 else 255.0
 
     def encode(self, source: object, statistics: Statistics, dialect: Dialect = Dialect()) -> InputBlocks:
+        """Encodes arrays, an image file, a list of files or a folder. See `InputType.encode`."""
         if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
             return self._decoded([os.path.expanduser(path) for path in source], list(map(os.fspath, source)))
         path = existing_path(source)
@@ -80,7 +82,7 @@ class Images(Array):
         return self._decoded([str(path)], [path.name])
 
     def _reshaped(self, x: np.ndarray) -> np.ndarray:
-        """Greyscale images may come with or without their channel axis."""
+        """Adds or drops the channel axis of greyscale images, to match the training inputs."""
         is_greyscale = self.channels == 1 and x.shape[1:] in (self.shape[:2], (*self.shape[:2], 1))
         return x.reshape(len(x), *self.shape) if is_greyscale else x
 

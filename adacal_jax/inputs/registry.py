@@ -1,4 +1,4 @@
-"""The input types by name, and how a run saves and restores its own."""
+"""The input types by name, and how they are saved in and restored from `config.json`."""
 
 from adacal_jax._io.files import Json
 from adacal_jax.inputs.array import Array

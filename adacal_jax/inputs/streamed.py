@@ -9,13 +9,20 @@ import numpy as np
 
 from adacal_jax._io.memory import check_fits
 
-_MOST_BYTES_IN_MEMORY = 256e6
-_BYTES_AHEAD = 32e6
+_MAX_BYTES_IN_MEMORY = 256e6
+_PREFETCH_BYTES = 32e6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Streamed:
-    """Stands in for an array `[N, H, W, C]`. `decode` gives the image of one of the numbers in `rows`."""
+    """An array-like `[N, H, W, C]` whose images are decoded on demand.
+
+    Attributes:
+      decode: returns the image with a given index in the source.
+      rows: the source indices of the N images.
+      image_shape: `(H, W, C)`.
+      dtype: the dtype of the decoded images.
+    """
 
     decode: Callable[[int], np.ndarray]
     rows: np.ndarray
@@ -41,10 +48,10 @@ class Streamed:
         return math.prod(self.image_shape) * self.dtype.itemsize
 
     def batches(self, size: int | None = None) -> Iterator[np.ndarray]:
-        """In order. Threads decode a bounded number of images ahead."""
+        """Yields batches of `size` images in order. Threads prefetch a bounded number of images."""
         import grain
 
-        ahead = int(np.clip(_BYTES_AHEAD / self.image_bytes, 8, 512))
+        ahead = int(np.clip(_PREFETCH_BYTES / self.image_bytes, 8, 512))
         options = grain.ReadOptions(
             num_threads=min(os.cpu_count() or 1, 16, ahead), prefetch_buffer_size=ahead
         )
@@ -52,6 +59,7 @@ class Streamed:
         return iter(images.batch(size or ahead // 2))
 
     def loaded(self) -> np.ndarray:
+        """Decodes all images into one array. Raises if it would not fit in memory."""
         height, width, channels = self.image_shape
         what = f"{len(self):,} images of {width}×{height}×{channels}"
         check_fits(len(self) * self.image_bytes, what, "Pass --stream, or a smaller --image_size.")
@@ -65,12 +73,14 @@ Inputs = np.ndarray | Streamed
 
 
 def loaded_if_small(splits: dict[str, Streamed], stream: bool | None) -> dict[str, Inputs]:
+    """Loads the splits into memory unless `stream` is true. If it is None, streams above 256 MB in total."""
     if stream is None:
-        stream = sum(len(images) * images.image_bytes for images in splits.values()) > _MOST_BYTES_IN_MEMORY
+        stream = sum(len(images) * images.image_bytes for images in splits.values()) > _MAX_BYTES_IN_MEMORY
     return {name: images if stream else images.loaded() for name, images in splits.items()}
 
 
 def in_batches(x: Inputs, size: int) -> Iterator[np.ndarray]:
+    """Iterates over an array or streamed images in order, `size` examples at a time."""
     return (
         x.batches(size)
         if isinstance(x, Streamed)

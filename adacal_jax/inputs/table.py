@@ -49,6 +49,7 @@ class Table(InputType):
         return np.hstack([f.encode(contents, k) for f, k in zip(self.features, columns, strict=True)])
 
     def encode(self, source: object, statistics: Statistics, dialect: Dialect = Dialect()) -> InputBlocks:
+        """Encodes a DataFrame or a table file. Arrays must be encoded already. See `InputType.encode`."""
         path = existing_path(source)
         if is_frame(source):
             table = open_frame(source, "The DataFrame")

@@ -1,4 +1,4 @@
-"""Configs, run folders, and the calls that make and open them."""
+"""Run configuration, and the functions that train, load and sweep runs."""
 
 from typing import TYPE_CHECKING
 

@@ -24,6 +24,7 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
         self._config, self._setup, self._folder, self._lead = config, setup, folder, lead
 
     def on_start(self, initial: Snapshot) -> Snapshot:
+        """Returns the snapshot to train from: the last checkpoint, or `initial` if there is none."""
         arrays = self._lead.call(self._folder.resume)
         self._latest = initial if arrays is None else snapshot_from_arrays(arrays, initial)
         self._lead.call(self._folder.log, self._latest.history)
@@ -39,14 +40,16 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
         return self._latest
 
     def on_steps(self, count: int) -> None:
+        """Advances the progress display by `count` steps."""
         self._progress.steps(count)
 
     def on_epoch(self, snapshot: Snapshot) -> None:
+        """Logs the finished epoch, saves a checkpoint if one is due, and shows progress."""
         self._lead.call(self._folder.save, snapshot)
         self._progress.epoch(snapshot.history[-1])
         self._latest = snapshot
 
     def _keep_last_epoch(self, _: object, error: BaseException | None, __: object) -> None:
-        """An input error, such as an image that broke since the start, must not lose a finished epoch."""
+        """Checkpoints the last finished epoch on a `UserError`, such as an image damaged mid-run."""
         if isinstance(error, UserError) and self._lead.is_current:
             self._folder.keep(self._latest)

@@ -1,4 +1,4 @@
-"""A checkpoint's content: a flat dict of named NumPy arrays, which opens on any devices."""
+"""Converting training state to and from a flat dict of NumPy arrays, which loads on any devices."""
 
 import json
 from typing import TypeVar
@@ -20,6 +20,7 @@ def _name(path: tuple) -> str:
 
 
 def flatten(state: object) -> Arrays:
+    """Returns a pytree's leaves, keyed by path, such as `state:params:head:bias`."""
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
@@ -39,12 +40,14 @@ def unflatten(template: T, arrays: Arrays) -> T:
 
 
 def snapshot_to_arrays(snapshot: Snapshot) -> Arrays:
+    """Returns the arrays to checkpoint: the state, the history as JSON bytes, and `last_wrong` if set."""
     history = np.frombuffer(json.dumps(snapshot.history).encode(), np.uint8)
     arrays = flatten(snapshot.state) | {"history": history}
     return arrays if snapshot.last_wrong is None else arrays | {"last_wrong": snapshot.last_wrong}
 
 
 def unpack_history(arrays: Arrays) -> list[Epoch]:
+    """Decodes the per-epoch history from a checkpoint's arrays."""
     return json.loads(arrays["history"].tobytes())
 
 

@@ -1,4 +1,4 @@
-"""Orbax checkpoints: a folder an epoch, the last two kept. No other module imports Orbax."""
+"""Orbax checkpoints, one folder per saved epoch. The last two are kept. No other module imports Orbax."""
 
 import contextlib
 import errno
@@ -38,15 +38,19 @@ def _checksum(arrays: Arrays) -> int:
     return value
 
 
-def _alone() -> ocp.options.MultiprocessingOptions:
+def _single_process_options() -> ocp.options.MultiprocessingOptions:
+    """Returns Orbax options that let this process save and restore without waiting for other hosts."""
     me = jax.process_index()
     return ocp.options.MultiprocessingOptions(
         primary_host=me, active_processes={me}, barrier_sync_key_prefix="adacal"
     )
 
 
-def _code_among(codes: tuple[int, ...], error: BaseException | None) -> int | None:
-    """The system's error behind `error`. TensorStore reports one as a ValueError that quotes it."""
+def _find_errno(codes: tuple[int, ...], error: BaseException | None) -> int | None:
+    """Returns the errno in `codes` that caused `error`, or None.
+
+    TensorStore reports an OS error as a ValueError that quotes its text, so messages are searched too.
+    """
     while error is not None:
         for code in codes:
             if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
@@ -56,39 +60,43 @@ def _code_among(codes: tuple[int, ...], error: BaseException | None) -> int | No
 
 
 class Checkpoints:
-    """Saves in the background. A failed save is raised by the next `save` or `close`."""
+    """A run's checkpoints. Saving is asynchronous: a failure is raised by the next `save` or `close`."""
 
     def __init__(self, folder: Path):
         self.folder = folder.resolve()
         self._manager: ocp.CheckpointManager | None = None
 
     def epochs(self) -> list[int]:
+        """Lists the epochs that have a checkpoint, in ascending order."""
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
 
     def _restore(self, epoch: int) -> Arrays:
         path = checkpoint_item(self.folder / str(epoch))
-        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
-        restored = ocp.Checkpointer(handler, multiprocessing_options=_alone()).restore(path)
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_single_process_options())
+        restored = ocp.Checkpointer(handler, multiprocessing_options=_single_process_options()).restore(path)
         arrays = {name: np.asarray(leaf) for name, leaf in restored.items()}
         if int(arrays.pop("checksum")) != _checksum(arrays):
             raise ValueError("The checksum is wrong.")
         return arrays
 
     def read(self, epoch: int) -> Arrays | None:
-        """That epoch's arrays, or None if they are missing or damaged. A disk's own error is raised."""
-        for _ in range(2):  # An error that passes is no damage.
+        """Returns an epoch's arrays, or None if they are missing or damaged. I/O errors are raised."""
+        for _ in range(2):  # Retry once, so that a transient error is not mistaken for damage.
             try:
                 return self._restore(epoch)
             except MemoryError:
                 raise
             except Exception as error:  # Orbax and TensorStore have no common error for a damaged folder.
-                code = _code_among(_READ_ERRORS, error)
+                code = _find_errno(_READ_ERRORS, error)
         if code is not None:
             raise OSError(code, os.strerror(code), str(self.folder / str(epoch)))
         return None
 
     def resume(self) -> Arrays | None:
-        """The newest sound checkpoint, or None. Damaged ones are set aside, never deleted."""
+        """Returns the newest readable checkpoint, or None if there are no checkpoints.
+
+        Newer, damaged checkpoints are renamed, never deleted. Raises `UserError` if all are damaged.
+        """
         epochs = self.epochs()
         for epoch in reversed(epochs):
             if (arrays := self.read(epoch)) is not None:
@@ -96,36 +104,38 @@ class Checkpoints:
                     aside = self.folder / f"damaged-{damaged}-{uuid.uuid4().hex[:8]}.kept"
                     (self.folder / str(damaged)).rename(aside)
                     say(
-                        f"The checkpoint of epoch {damaged} is damaged, and now in {aside}. "
-                        f"Using that of epoch {epoch}."
+                        f"The checkpoint of epoch {damaged} is damaged, and was moved to {aside}. "
+                        f"Resuming from epoch {epoch}."
                     )
                 return arrays
         if epochs:
             raise UserError(
                 f"No checkpoint in {self.folder} can be read. Try again, restore them from a copy, or choose "
-                "another workdir to train afresh."
+                "another workdir to train from scratch."
             )
         return None
 
     @contextlib.contextmanager
-    def _as_one_line(self) -> Iterator[None]:
+    def _as_os_error(self) -> Iterator[None]:
+        """Re-raises any error from Orbax as an `OSError` with a one-line message."""
         try:
             yield
         except Exception as error:
             self._manager = None
-            code = _code_among(_WRITE_ERRORS, error)
+            code = _find_errno(_WRITE_ERRORS, error)
             why = os.strerror(code) if code else (str(error) or repr(error)).splitlines()[0][:200]
             raise OSError(code or errno.EIO, why, str(self.folder)) from error
 
     def save(self, epoch: int, arrays: Arrays) -> None:
-        with self._as_one_line():
+        """Starts saving `arrays`, with a checksum, as the checkpoint of `epoch`."""
+        with self._as_os_error():
             if self._manager is None:
                 self.folder.mkdir(exist_ok=True)
                 options = ocp.CheckpointManagerOptions(
                     preservation_policy=ocp.checkpoint_managers.LatestN(_KEEP),
                     cleanup_tmp_directories=True,
                     create=False,
-                    multiprocessing_options=_alone(),
+                    multiprocessing_options=_single_process_options(),
                 )
                 self._manager = ocp.CheckpointManager(self.folder, options=options)
             content = {**arrays, "checksum": np.asarray(_checksum(arrays), np.uint32)}
@@ -134,6 +144,6 @@ class Checkpoints:
     def close(self) -> None:
         """Waits for the save that is under way."""
         if self._manager is not None:
-            with self._as_one_line():
+            with self._as_os_error():
                 self._manager.close()
             self._manager = None

@@ -28,14 +28,15 @@ class UserObjects(NamedTuple):
     own_data: bool = False
 
 
-def check_given(config: Config, given: UserObjects) -> None:
+def check_given(config: Config, user_objects: UserObjects) -> None:
+    """Checks the objects passed to `train` against the config, before any data is loaded."""
     if config.pretrained is not None and (
-        given.network is not None or given.variables is not None or config.model is not None
+        user_objects.network is not None or user_objects.variables is not None or config.model is not None
     ):
-        raise UserError("pretrained brings its own network and weights. Leave model and variables out.")
-    if given.optimizer is None:
+        raise UserError("pretrained sets the network and its weights. Do not also pass model or variables.")
+    if user_objects.optimizer is None:
         return
-    if not (hasattr(given.optimizer, "init") and hasattr(given.optimizer, "update")):
+    if not (hasattr(user_objects.optimizer, "init") and hasattr(user_objects.optimizer, "update")):
         raise UserError(
             "optimizer must be an optax transformation, such as optax.adam(1e-3). "
             "Put a name in Config(optimizer=...)."
@@ -45,7 +46,8 @@ def check_given(config: Config, given: UserObjects) -> None:
         warnings.warn(f"Your own optimizer takes the place of {', '.join(changed)}.", stacklevel=3)
 
 
-def check_run(config: ResolvedConfig, splits: Splits, given: UserObjects, devices: Devices) -> None:
+def check_run(config: ResolvedConfig, splits: Splits, objects: UserObjects, devices: Devices) -> None:
+    """Raises `UserError` if the settings conflict with the data, the devices or each other."""
     shape = splits.train.x.shape
     if len(splits.train.y) < config.batch_size:
         raise UserError(
@@ -63,10 +65,10 @@ def check_run(config: ResolvedConfig, splits: Splits, given: UserObjects, device
         f"method={method.name}": method.regularizer.needs_images,
         "pretrained": config.pretrained is not None,
     }
-    if user := next((name for name, needs in needs_images.items() if needs), None):
+    if setting := next((name for name, needs in needs_images.items() if needs), None):
         if not isinstance(splits.input_type, Images):
             raise UserError(
-                f"{user} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use "
+                f"{setting} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use "
                 "model=mlp, augment=none."
             )
         channels = splits.input_type.channels
@@ -81,33 +83,41 @@ def check_run(config: ResolvedConfig, splits: Splits, given: UserObjects, device
     if (
         config.freeze
         and config.pretrained is None
-        and given.variables is None
-        and not (given.network and given.network.variables)
+        and objects.variables is None
+        and not (objects.network and objects.network.variables)
     ):
         raise UserError("freeze needs a backbone with weights: give pretrained, or variables.")
     if config.freeze and (config.augment != "none" or method.regularizer.needs_images):
         raise UserError(
-            f"With freeze the features are computed once, so {user} cannot act. Leave one of the two out."
+            f"With freeze the features are computed once, so {setting} has no effect. Remove one of the two."
         )
-    if given.network is not None and config.precision != "float32":
+    if objects.network is not None and config.precision != "float32":
         raise UserError("precision applies to the built-in models. Set the dtype inside your own backbone.")
 
 
-def warn_about_run(given: Config, config: ResolvedConfig, splits: Splits) -> None:
-    method, count = methods.get(config.method), len(splits.val.y)
+def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) -> None:
+    """Warns about ignored settings, adaptation that never starts, and too small a validation set.
+
+    Args:
+      requested: the config as the user gave it.
+      config: the same config, resolved.
+      splits: the run's data.
+    """
+    method, val_rows = methods.get(config.method), len(splits.val.y)
     for name in (*METHOD_SETTINGS, "model", "width"):
-        if getattr(given, name) is not None and getattr(config, name) is None:
+        if getattr(requested, name) is not None and getattr(config, name) is None:
             warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
     if config.adapt_start is not None and config.adapt_start >= config.epochs:
         warnings.warn(
-            f"The strength will not move: it first would after epoch {config.adapt_start}.", stacklevel=4
+            f"The strength will not adapt: training is too short for adapt_start={config.adapt_start}.",
+            stacklevel=4,
         )
     needed = max(
         STEERABLE_ROWS, _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
     )
-    if method.steering is not None and count < needed:
+    if method.steering is not None and val_rows < needed:
         warnings.warn(
-            f"The validation set is too small to steer by: with {count} examples the strength will follow "
+            f"The validation set is too small to steer by: with {val_rows} examples the strength will follow "
             f"noise. Use at least {needed}, with more data or a larger val_size.",
             stacklevel=4,
         )

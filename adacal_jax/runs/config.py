@@ -16,15 +16,22 @@ from adacal_jax.training.schedule import SCHEDULES
 
 
 class UnsetInt(int):
-    """The thesis's value as a default. Another default may replace it, but not the same value if given."""
+    """Marks a default (the thesis's value), to tell it from the same number passed explicitly.
+
+    Resolving a config may replace a marked value with another default, but never an explicit one.
+    """
 
 
 class UnsetFloat(float):
-    """As `UnsetInt`."""
+    """The float counterpart of `UnsetInt`."""
 
 
 class Role(enum.Enum):
-    """What a setting has to do with a run's identity. One without a role is part of the setup."""
+    """How a setting affects a run's identity.
+
+    A setting with no role is part of the setup, which runs must share to be in one column of a sweep's
+    tables.
+    """
 
     METHOD = "makes another row of a sweep's tables"
     REPEAT = "makes another run in the same cell"
@@ -33,12 +40,15 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """A run's settings. None means the default for the dataset, model or method."""
+    """The settings of a run. None selects the default for the dataset, model or method.
+
+    Each field is also a command-line flag, and is described by `python -m adacal_jax.main --help`.
+    """
 
     dataset: str = setting(
         "fashion_mnist_mini",
         f"One of {', '.join(sources.NAMED)}; tfds:NAME; an .npz file; a table; "
-        "or a folder with a subfolder a class.",
+        "or a folder with one subfolder per class.",
         is_path=True,
     )
     data_dir: str | None = setting(
@@ -48,116 +58,160 @@ class Config:
         is_path=True,
     )
     mirror: str | None = setting(
-        None, "A URL to download the official archives from, in place of their homes.", role=Role.FREE
+        None, "A mirror URL to download the named datasets' archives from.", role=Role.FREE
     )
     train_size: int | None = setting(None, "Train on a fixed, stratified subset of this size.", least=1)
-    eval_size: int | None = setting(None, "Cap the validation and the test split at this size.", least=1)
+    eval_size: int | None = setting(
+        None, "The maximum number of examples in each of the validation and test splits.", least=1
+    )
     image_size: int | None = setting(
-        None, "Resize images to this square. When fine-tuning, the default is the checkpoint's.", least=1
+        None,
+        "Resize images to this height and width. Default when fine-tuning: the pretrained model's size.",
+        least=1,
     )
     val_size: float | None = setting(
         None,
-        "The share of the training data that validates. Default: 10%, or up to 25% to reach 500 rows.",
+        "The fraction of the training data held out for validation. "
+        "Default: 10%, or up to 25% to reach 500 rows.",
         above=0,
         below=1,
     )
     label_column: str | None = setting(
-        None, "The column of labels, of a table or of an image folder's metadata.csv."
+        None, "The label column, in a table or in an image folder's metadata.csv."
     )
     group_column: str | None = setting(
-        None, "The column of groups, such as patients. A group lies in one split."
+        None, "The column of group IDs, such as patients. All rows of a group go into the same split."
     )
     weight_column: str | None = setting(
-        None, "The column that says how much of the population a row stands for."
+        None, "The column of sample weights: how much of the population each row represents."
     )
     segment_columns: str | None = setting(
-        None, "Columns, with commas, whose values the report checks one by one."
+        None, "Comma-separated columns. The report checks calibration separately for each of their values."
     )
-    ignore_columns: str | None = setting(None, "Columns of a table, with commas, that are not features.")
+    ignore_columns: str | None = setting(
+        None, "Comma-separated columns of a table to exclude from the features."
+    )
     stream: bool | None = setting(
-        None, "Decode images as they are needed. Default: if they take over 256 MB.", role=Role.FREE
+        None,
+        "Decode images on demand instead of holding them in memory. Default: on if they exceed 256 MB.",
+        role=Role.FREE,
     )
     encoding: str | None = setting(
         None, "A table's text encoding, such as cp949. Default: detected.", role=Role.FREE
     )
     delimiter: str | None = setting(
-        None, "The character between a table's cells, or 'tab'. Default: detected.", role=Role.FREE
+        None, "A table's delimiter character, or 'tab'. Default: detected.", role=Role.FREE
     )
     quoted: bool = setting(
-        True, "Quotes enclose a table's cells. With --noquoted they are plain text.", role=Role.FREE
+        True,
+        "Parse quotes in a table as CSV quoting. With --noquoted they are ordinary characters.",
+        role=Role.FREE,
     )
-    sheet: str | None = setting(None, "The sheet to read, of a workbook that has several.")
+    sheet: str | None = setting(None, "The sheet to read, if the workbook has several.")
     augment: str | None = setting(
-        None, "Default: flip when fine-tuning, crop_flip for CIFAR, else none.", choices=tuple(AUGMENTATIONS)
+        None,
+        "The data augmentation. Default: flip when fine-tuning, crop_flip for CIFAR, else none.",
+        choices=tuple(AUGMENTATIONS),
     )
 
     method: str | Method = setting(
         "adaptive_ls",
-        f"One of {', '.join(methods.METHODS)}. a+b combines methods; a@0.1 sets one's strength.",
+        f"One of {', '.join(methods.METHODS)}. "
+        "Write a+b to combine methods, and a@0.1 to set a method's strength.",
         role=Role.METHOD,
     )
     strength: float | None = setting(
-        None, "The regulariser's strength, or first strength. Default: the method's.", role=Role.METHOD
+        None,
+        "The regularisation strength, or its initial value if it adapts. Default: depends on the method.",
+        role=Role.METHOD,
     )
     adapt_rate: float | None = setting(
         None,
-        "The step of equation 4.4. Default: 0.5, 10 for adaptive_focal, 2 for adaptive_augmix.",
+        "The step size of the strength update (equation 4.4). "
+        "Default: 0.5, 10 for adaptive_focal, 2 for adaptive_augmix.",
         least=0,
         role=Role.METHOD,
     )
     adapt_start: int | None = setting(
-        None, "The strength first moves after this epoch. Default: epochs / 5.", least=0, role=Role.METHOD
+        None,
+        "The strength is first updated after this epoch. Default: epochs / 5.",
+        least=0,
+        role=Role.METHOD,
     )
     class_signal: str | None = setting(
-        None, "What steers a strength a class. Default: predicted.", choices=CLASS_SIGNALS, role=Role.METHOD
+        None,
+        "The validation signal that updates per-class strengths. Default: predicted.",
+        choices=CLASS_SIGNALS,
+        role=Role.METHOD,
     )
-    top_r: int | None = setting(None, "The r of class_signal=top_r. Default: 3.", least=1, role=Role.METHOD)
+    top_r: int | None = setting(
+        None,
+        "With class_signal=top_r, an example counts towards its r most probable classes. Default: 3.",
+        least=1,
+        role=Role.METHOD,
+    )
     threshold: float | None = setting(
-        None, "The bar of class_signal=threshold. Default: 0.1.", least=0, below=1, role=Role.METHOD
+        None,
+        "With class_signal=threshold, an example counts towards the classes whose probability "
+        "exceeds this. Default: 0.1.",
+        least=0,
+        below=1,
+        role=Role.METHOD,
     )
 
     model: str | None = setting(
-        None, "Default: vgg11 for CIFAR, mlp for tables, else small_cnn.", choices=tuple(MODELS)
+        None,
+        "The architecture. Default: vgg11 for CIFAR, mlp for tables, else small_cnn.",
+        choices=tuple(MODELS),
     )
     width: int | None = setting(
-        None, "The first layer's channels. Default: 16 for small_cnn, else 64.", least=1
+        None,
+        "The number of channels or units in the first layer. Default: 16 for small_cnn, else 64.",
+        least=1,
     )
     precision: str = setting(
-        "float32", "The type of a built-in model's activations.", choices=("float32", "bfloat16")
+        "float32", "The dtype of a built-in model's activations.", choices=("float32", "bfloat16")
     )
 
     pretrained: str | None = setting(
         None,
-        "Fine-tune this in place of --model: timm/resnet18.a1_in1k, timm/resnet50.a1_in1k, "
-        "or a folder of one.",
+        "A pretrained model to fine-tune instead of --model: timm/resnet18.a1_in1k, timm/resnet50.a1_in1k, "
+        "or a local folder that holds such a model.",
     )
-    freeze: bool | None = setting(None, "Train the last layer alone, on features that are computed once.")
+    freeze: bool | None = setting(
+        None, "Freeze the backbone and train only the last layer, on features computed once."
+    )
 
-    epochs: int | None = setting(None, "Default: 150 for CIFAR, 10 when fine-tuning, else 30.", least=1)
+    epochs: int | None = setting(
+        None, "The number of training epochs. Default: 150 for CIFAR, 10 when fine-tuning, else 30.", least=1
+    )
     batch_size: int = setting(
-        UnsetInt(128), "Examples a step, over all devices. When fine-tuning, 32.", least=1
+        UnsetInt(128), "Examples per step, summed over all devices. Default when fine-tuning: 32.", least=1
     )
     optimizer: str | None = setting(
-        None, "Default: sgd, or adamw when fine-tuning.", choices=tuple(OPTIMIZERS)
+        None, "The optimiser. Default: sgd, or adamw when fine-tuning.", choices=tuple(OPTIMIZERS)
     )
     learning_rate: float = setting(
-        UnsetFloat(0.1), "The peak rate. With adamw, 0.001, or up to 0.003 for a short fine-tuning.", above=0
+        UnsetFloat(0.1),
+        "The peak learning rate. Default with adamw: 0.001, or up to 0.003 for a short fine-tuning run.",
+        above=0,
     )
     schedule: str | None = setting(
         None,
-        "Default: constant for adacal, cosine with adamw, else step, "
-        "which drops tenfold after 50% and 77% of the epochs.",
+        "The learning-rate schedule. Default: constant for adacal, cosine with adamw, else step, "
+        "which divides the learning rate by 10 after 50% and 77% of the epochs.",
         choices=tuple(SCHEDULES),
     )
     warmup_epochs: float | None = setting(
-        None, "The rate rises over these. Default: 0 with the step schedule, else 1.", least=0
+        None, "Epochs of linear learning-rate warm-up. Default: 0 with the step schedule, else 1.", least=0
     )
     average: bool | None = setting(
-        None, "Validate and serve a running average of the weights. Default: for adacal."
+        None, "Validate and serve a running average of the weights. Default: on for adacal."
     )
     weight_decay: float = setting(
         UnsetFloat(5e-4),
-        "With sgd, coupled and on every parameter. With adamw, 0.05 on the matrices.",
+        "The weight decay. With sgd it is coupled (L2) and applies to every parameter. "
+        "With adamw it applies only to weight matrices, and defaults to 0.05.",
         least=0,
     )
     clip_norm: float | None = setting(
@@ -165,15 +219,18 @@ class Config:
     )
     seed: int = setting(
         0,
-        "Seeds the weights, the order and the augmentation, but not the splits.",
+        "The seed for weight initialisation, shuffling and augmentation. It does not affect the splits.",
         least=0,
         below=2**32,
         role=Role.REPEAT,
     )
 
-    num_bins: int = setting(15, "Bins of the reported ECE.", least=1, below=1001)
+    num_bins: int = setting(15, "The number of bins for the reported ECE.", least=1, below=1001)
     learned_epochs: bool = setting(
-        False, "Record when each training example is learned. Costs a pass an epoch.", role=Role.REPEAT
+        False,
+        "Record the epoch from which each training example stays correctly classified. "
+        "Costs one extra pass over the training data per epoch.",
+        role=Role.REPEAT,
     )
     workdir: str | None = setting(
         None, "The run folder. Default: a name under adacal_runs/.", role=Role.FREE, is_path=True
@@ -181,7 +238,7 @@ class Config:
     tensorboard: bool = setting(True, "Write TensorBoard scalars into the run folder.", role=Role.FREE)
     progress: bool = setting(True, "Show progress on stderr.", role=Role.FREE)
     steps_per_dispatch: int | None = setting(
-        None, "Steps a device call. Default: 1 on CPU, else 32.", least=1, role=Role.FREE
+        None, "Training steps per call to the device. Default: 1 on CPU, else 32.", least=1, role=Role.FREE
     )
     compile_cache: str | None = setting(
         None, "A folder for JAX's persistent compile cache.", role=Role.FREE, is_path=True
@@ -190,18 +247,25 @@ class Config:
         False, "Also score the test split under ten corruptions at five severities.", role=Role.FREE
     )
     test_sets: str | None = setting(
-        None, "Also score these, with commas: [NAME=]FOLDER, table, or .npz of x and y.", role=Role.FREE
+        None,
+        "Extra test sets, as comma-separated [NAME=]PATH. "
+        "Each is an image folder, a table, or an .npz file with x and y.",
+        role=Role.FREE,
     )
     ood: str | None = setting(
         None,
-        "Foreign inputs, with commas, for the AUROC of telling them from the test split.",
+        "Out-of-distribution inputs, as comma-separated [NAME=]PATH. "
+        "Reports the AUROC of distinguishing each from the test split.",
         role=Role.FREE,
     )
     checkpoint_minutes: float = setting(
-        5.0, "A large model is saved about this often; 0 saves every epoch.", least=0, role=Role.FREE
+        5.0,
+        "Minutes between checkpoints of a model too large to save every epoch. 0 saves every epoch.",
+        least=0,
+        role=Role.FREE,
     )
     report: bool = setting(
-        True, "Draw the plots and report.html. The figures are saved either way.", role=Role.FREE
+        True, "Draw the plots and report.html. The metrics are saved either way.", role=Role.FREE
     )
 
     def __post_init__(self) -> None:

@@ -18,8 +18,8 @@ from adacal_jax.training.settings import OptimizerSettings, TrainingSettings
 
 T = TypeVar("T")
 
-_THESIS_START = 30
-_AMPLE_STEPS = 1000
+_THESIS_ADAPT_START = 30
+_AMPLE_STEPS = 1000  # Fine-tuning for fewer steps raises the default learning rate.
 
 
 class ResolvedConfig(Config):
@@ -34,15 +34,16 @@ def _or(value: T | None, default: T) -> T:
 
 
 def _method_settings(config: Config, epochs: int) -> Json:
+    """Returns the method's settings with defaults filled in, and None for those that it does not use."""
     method = methods.get(config.method)
     combined = method.regularizer.default is None  # Each combined method keeps its own adapt_rate.
-    wanted = {
+    with_defaults = {
         "strength": _or(config.strength, method.regularizer.default),
         "adapt_rate": _or(config.adapt_rate, None if combined else method.regularizer.adapt_rate),
-        "adapt_start": _or(config.adapt_start, scaled_epoch(_THESIS_START, epochs)),
+        "adapt_start": _or(config.adapt_start, scaled_epoch(_THESIS_ADAPT_START, epochs)),
         "class_signal": _or(config.class_signal, "predicted"),
     }
-    settings = {name: value if name in method.settings else None for name, value in wanted.items()}
+    settings = {name: value if name in method.settings else None for name, value in with_defaults.items()}
     return settings | {
         "method": config.method if combined or isinstance(config.method, Method) else method.name,
         "top_r": _or(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
@@ -70,6 +71,7 @@ def optimizer_settings(config: Config) -> OptimizerSettings:
 
 
 def training_settings(config: ResolvedConfig) -> TrainingSettings:
+    """Extracts the settings that `training.fit` needs from a resolved config."""
     settings: Json = {
         field.name: getattr(config, field.name) for field in dataclasses.fields(TrainingSettings)
     }
@@ -78,15 +80,21 @@ def training_settings(config: ResolvedConfig) -> TrainingSettings:
 
 
 def _optimizer_defaults(config: Config, fine_tuning: FineTuning | None) -> Json:
-    """A setting that equals the method's default stays None, so that a sweep can compare the methods."""
+    """Returns the optimiser-related settings to override in `config`.
+
+    A setting that equals the method's default becomes None. Methods with different defaults then have the
+    same setup, so that a sweep can compare them.
+    """
     name = _or(config.optimizer, fine_tuning.optimizer if fine_tuning else "sgd")
-    usual = {
+    defaults = {
         "learning_rate": OPTIMIZERS[name].learning_rate,
         "weight_decay": OPTIMIZERS[name].weight_decay,
         "batch_size": fine_tuning.batch_size if fine_tuning else 128,
     }
     settings: Json = {
-        key: value for key, value in usual.items() if isinstance(getattr(config, key), UnsetInt | UnsetFloat)
+        key: value
+        for key, value in defaults.items()
+        if isinstance(getattr(config, key), UnsetInt | UnsetFloat)
     }
     settings |= {
         "optimizer": None if name == "sgd" and not fine_tuning else name,
@@ -100,10 +108,10 @@ def _optimizer_defaults(config: Config, fine_tuning: FineTuning | None) -> Json:
     return settings
 
 
-def _fine_tuning_rate(usual: float, steps: int) -> float:
+def _fine_tuning_rate(base_rate: float, steps: int) -> float:
     """Raises the learning rate of a short run, which would otherwise end before it learns a rare class."""
     factor = min(max(math.sqrt(_AMPLE_STEPS / max(steps, 1)), 1), 3)
-    return float(f"{usual * factor:.2g}")
+    return float(f"{base_rate * factor:.2g}")
 
 
 def resolve(
@@ -111,8 +119,15 @@ def resolve(
 ) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
 
-    The default learning rate for fine-tuning depends on the number of training `examples`. Without it, it
-    stays unset.
+    Args:
+      config: the settings as the user gave them.
+      input_type: the kind of inputs, which decides the default model.
+      own_model: whether the user passed their own backbone.
+      examples: the number of training examples. The default learning rate for fine-tuning depends on it, and
+        stays unset without it.
+
+    Returns:
+      The resolved config.
     """
     if config.dataset in ("cifar10", "cifar100"):
         model, epochs, augment = "vgg11", 150, "crop_flip"

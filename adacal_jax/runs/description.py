@@ -1,4 +1,4 @@
-"""What `config.json` says about a run."""
+"""Building the description of a run that is stored as `config.json`."""
 
 import hashlib
 import importlib.metadata
@@ -24,6 +24,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
 def describe_method(config: ResolvedConfig) -> MethodRecord:
+    """Records whether the method is temperature-scaled or adaptive, and its non-default settings."""
     method = methods.get(config.method)
     return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant(config))
 
@@ -52,8 +53,8 @@ def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:
         name=name,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(params)),
     )
-    if (given := network.weights_fingerprint) is not None:
-        record["weights"] = given
+    if (fingerprint := network.weights_fingerprint) is not None:
+        record["weights"] = fingerprint
     elif isinstance(backbone, VGG11) and backbone.feature_scale != 1:
         record["init"] = f"scale{backbone.feature_scale:g}"
     if network.card is not None:
@@ -69,6 +70,7 @@ def describe_run(
     optimizer: list[float] | None,
     devices: Devices,
 ) -> Description:
+    """Returns the content of `config.json`. `optimizer` is the signature of a user's optimiser, or None."""
     versions = {"adacal_jax": adacal_jax.__version__, "python": platform.python_version()}
     description = Description(
         format_version=FORMAT_VERSION,

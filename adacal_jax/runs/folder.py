@@ -38,19 +38,19 @@ from adacal_jax.training.history import Epoch
 from adacal_jax.training.snapshot import Snapshot
 from adacal_jax.training.state import Weights
 
-# Drive and versioned buckets charge for deleted files too, so a run's checkpoints total at most this many
-# bytes.
+# The bytes of checkpoints that a run aims to write in total. Deleted checkpoints count too, because
+# Google Drive and versioned buckets charge for them.
 CHECKPOINT_BUDGET = 1e9
 
 
 def progress_in(path: Path) -> int:
-    """Scores how much of the run this host's folder holds. The host with the highest score leads."""
-    marks = sum((path / name).exists() for name in (file_names.CONFIG, file_names.RESULTS))
-    return marks + max(Checkpoints(path / file_names.CHECKPOINTS).epochs(), default=0)
+    """Scores how much of the run this host's folder holds, to elect the furthest host as the lead."""
+    file_count = sum((path / name).exists() for name in (file_names.CONFIG, file_names.RESULTS))
+    return file_count + max(Checkpoints(path / file_names.CHECKPOINTS).epochs(), default=0)
 
 
 def refuse_foreign_files(path: Path) -> None:
-    """Raises unless the folder is a run's, or holds nothing that a run would replace."""
+    """Raises `UserError` if a run in `path` would overwrite files that adacal_jax did not write."""
     if metadata.read_failure(path) is None:
         refuse_to_replace([path / file_names.FAILURE], "workdir")
     if not (path / file_names.CONFIG).exists() and (
@@ -74,9 +74,13 @@ class RunFolder(contextlib.ExitStack):
         self._last_saved = time.monotonic()
 
     def open(self, claimed: bool) -> bool:
-        """Locks the folder, unless the caller has `claimed` it.
+        """Creates and locks the folder, and checks that it does not hold a different run.
 
-        Returns whether the run is already finished.
+        Args:
+          claimed: whether the caller holds the lock already.
+
+        Returns:
+          Whether the run is already finished.
         """
         make_folder(self.path, "workdir")
         if not claimed:
@@ -97,15 +101,17 @@ class RunFolder(contextlib.ExitStack):
             np.savez(file, **flatten(jax.device_get(weights)))  # type: ignore[arg-type]
 
     def resume(self) -> Arrays | None:
+        """Returns the arrays of the newest readable checkpoint, or None if there are no checkpoints."""
         return self._checkpoints.resume()
 
     def log(self, history: list[Epoch]) -> None:
+        """Rewrites `history.jsonl`, and logs new epochs to TensorBoard if that is enabled."""
         lines = [json.dumps(record, allow_nan=False) + "\n" for record in history]
         write_text(self.path / file_names.HISTORY, "".join(lines))
         if self._config.tensorboard:
             if self._log_scalars is None:
                 from adacal_jax.runs.tensorboard_log import (
-                    ScalarLog,  # tensorboardX imports PyTorch, if it is there.
+                    ScalarLog,  # tensorboardX imports PyTorch, if installed.
                 )
 
                 scalars = ScalarLog(self.path / file_names.TENSORBOARD)
@@ -132,9 +138,9 @@ class RunFolder(contextlib.ExitStack):
             self._checkpoints.save(len(snapshot.history), snapshot_to_arrays(snapshot))
 
     def finish(self, predictions: Predictions, snapshot: Snapshot) -> None:
-        """Saves the predictions and the results.
+        """Saves the predictions, the calibrator and the results, then renders the report.
 
-        A failure to draw the report after that is only a warning.
+        A failure to render the report is only a warning.
         """
         self._checkpoints.close()
         save_run_predictions(self.path / file_names.PREDICTIONS, predictions)

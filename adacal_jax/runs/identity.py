@@ -1,4 +1,4 @@
-"""What makes a run the run that it is. It all follows from the roles of `Config`'s fields."""
+"""A run's identity: the settings that decide its result, as given by the roles of `Config`'s fields."""
 
 import dataclasses
 import hashlib
@@ -20,35 +20,42 @@ METHOD_SETTINGS = tuple(f.name for f in _FIELDS if f.metadata["role"] is Role.ME
 
 
 def as_dict(config: Config) -> Json:
+    """Returns the config as a JSON-compatible dict, with the method as its name."""
     return {f.name: getattr(config, f.name) for f in _FIELDS} | {"method": methods.get(config.method).name}
 
 
 def identity(settings: Json) -> Json:
-    """The settings that decide a run's result. One that an older folder lacks has its default."""
+    """Returns the settings that decide a run's result. Those missing from older runs take their defaults."""
     return {f.name: settings.get(f.name, f.default) for f in _FIELDS if f.metadata["role"] is not Role.FREE}
 
 
 def model_title(settings: Json) -> str:
+    """Returns the name of the built-in or pretrained model, or "custom" for a user's backbone."""
     return settings["model"] or Path(settings.get("pretrained") or "custom").name
 
 
 def setup(settings: Json) -> Json:
-    """The settings in use that runs must share for their methods to be compared."""
-    found = {f.name: settings.get(f.name, f.default) for f in _FIELDS if f.metadata["role"] is None}
-    found |= {"dataset": Path(found["dataset"]).name, "model": model_title(settings), "pretrained": None}
-    return {name: value for name, value in found.items() if value is not None}
+    """Returns the settings that runs must share for their methods to be comparable, omitting None values."""
+    shared = {f.name: settings.get(f.name, f.default) for f in _FIELDS if f.metadata["role"] is None}
+    shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
+    return {name: value for name, value in shared.items() if value is not None}
 
 
 def variant(config: ResolvedConfig) -> Json:
-    """Those of the method's settings that are not its defaults."""
+    """Returns the method's settings that differ from its defaults."""
     unset: Json = dict.fromkeys(METHOD_SETTINGS)
-    given = as_dict(config)
+    settings = as_dict(config)
     defaults = as_dict(resolve(dataclasses.replace(config, **unset)))
-    return {name: given[name] for name in METHOD_SETTINGS if given[name] != defaults[name]}
+    return {name: settings[name] for name in METHOD_SETTINGS if settings[name] != defaults[name]}
 
 
 def folder_name(config: ResolvedConfig, *extra: str) -> str:
-    """A readable name, which no other config shares. `extra` tells apart data or models given in Python."""
+    """Returns a readable folder name that is unique to the config.
+
+    Args:
+      config: the run's settings.
+      *extra: fingerprints of data or models passed from Python, which are added to the name's hash.
+    """
     settings, dataset = identity(as_dict(config)), config.dataset
     if sources.is_path(dataset) and not extra:
         path = Path(dataset).expanduser().resolve()
@@ -60,23 +67,30 @@ def folder_name(config: ResolvedConfig, *extra: str) -> str:
     return "-".join(re.sub(r"[^\w+.]", "_", word, flags=re.ASCII)[:48] for word in words)
 
 
-def differences(stored: Description, wanted: Description) -> list[str]:
-    """How two runs differ. Paths and devices do not count: data is known by its content."""
-    before, now = identity(stored["config"]), identity(wanted["config"])
-    found = [
+def differences(stored: Description, requested: Description) -> list[str]:
+    """Describes each difference between a stored run and a requested one. Empty if they are the same run.
+
+    Paths and devices are ignored, because data is compared by the fingerprint of its content.
+    """
+    before, now = identity(stored["config"]), identity(requested["config"])
+    changes = [
         f"{key} is {before[key]} there and {now[key]} here"
         for key in now
         if before[key] != now[key] and key not in ("dataset", "pretrained")
     ]
-    if stored["data"]["fingerprint"] != wanted["data"]["fingerprint"]:
-        found.append(f"the data differs (dataset {before['dataset']} there, {now['dataset']} here)")
-    if stored["model"]["fingerprint"] != wanted["model"]["fingerprint"]:
-        found.append(f"the model differs ({stored['model']['name']} there, {wanted['model']['name']} here)")
-    if records_initial_weights(stored) and stored["model"].get("weights") != wanted["model"].get("weights"):
-        found.append("the first weights differ")
-    one, other = stored.get("optimizer", []), wanted.get("optimizer", [])
-    if len(one) != len(other) or not all(
-        math.isclose(a, b, rel_tol=1e-3) for a, b in zip(one, other, strict=True)
+    if stored["data"]["fingerprint"] != requested["data"]["fingerprint"]:
+        changes.append(f"the data differs (dataset {before['dataset']} there, {now['dataset']} here)")
+    if stored["model"]["fingerprint"] != requested["model"]["fingerprint"]:
+        changes.append(
+            f"the model differs ({stored['model']['name']} there, {requested['model']['name']} here)"
+        )
+    if records_initial_weights(stored) and stored["model"].get("weights") != requested["model"].get(
+        "weights"
     ):
-        found.append("the optimiser differs")
-    return found
+        changes.append("the initial weights differ")
+    stored_signature, signature = stored.get("optimizer", []), requested.get("optimizer", [])
+    if len(stored_signature) != len(signature) or not all(
+        math.isclose(a, b, rel_tol=1e-3) for a, b in zip(stored_signature, signature, strict=True)
+    ):
+        changes.append("the optimiser differs")
+    return changes

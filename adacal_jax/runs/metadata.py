@@ -67,6 +67,7 @@ def _read_versioned(path: Path, newest: int) -> Json:
 
 
 def read_description(folder: Path) -> Description:
+    """Reads `config.json`. Raises `UserError` if it is missing, damaged or from a newer release."""
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} is not a run folder: it has no {CONFIG}.")
     content = _read_versioned(folder / CONFIG, FORMAT_VERSION)
@@ -78,10 +79,12 @@ def read_description(folder: Path) -> Description:
 
 
 def unfinished(folder: Path) -> UserError:
+    """Returns the error to raise when a finished run is needed and `folder` holds an unfinished one."""
     return UserError(f"The run in {folder} is not finished. Train with the same settings again to resume it.")
 
 
 def read_results(folder: Path) -> Json:
+    """Reads `results.json`. Raises `UserError` if it is missing, damaged or from a newer release."""
     if not (folder / RESULTS).is_file():
         raise unfinished(folder)
     content = _read_versioned(folder / RESULTS, results.FORMAT_VERSION)
@@ -110,6 +113,7 @@ def read_failure(folder: Path) -> Failure | None:
 
 
 def status(folder: Path) -> str:
+    """Returns the run's status: "failed", "done", "unfinished" or "to do"."""
     if read_failure(folder) is not None:
         return "failed"
     if (folder / RESULTS).exists():
@@ -118,7 +122,7 @@ def status(folder: Path) -> str:
 
 
 def run_folders(parent: Path) -> list[Path]:
-    """The runs directly inside `parent`, finished or not."""
+    """Lists the run folders directly inside `parent`, finished or not. Raises if there are none."""
     entries = [
         folder for folder in sorted(parent.glob("*/")) if is_run_folder(folder) or read_failure(folder)
     ]

@@ -4,12 +4,12 @@ from typing import NotRequired, TypedDict
 
 from adacal_jax._io.files import Json
 
-FORMAT_VERSION = 3  # Of `config.json` and the checkpoints.
+FORMAT_VERSION = 3  # The version of `config.json` and the checkpoints.
 
 
 class MethodRecord(TypedDict):
-    scaled: bool
-    steered: bool
+    scaled: bool  # Whether predictions are temperature-scaled by default.
+    steered: bool  # Whether the strength adapts during training.
     variant: Json  # The method's settings that differ from its defaults.
 
 
@@ -21,7 +21,7 @@ class DataRecord(TypedDict):
     input_dtype: str
     standardized: bool
     class_names: list[str]
-    preprocessing: NotRequired[Json]  # The `images`' format, or a table's `features`.
+    preprocessing: NotRequired[Json]  # The image format under `images`, or a table's `features`.
     read_options: NotRequired[Json]  # `DataOptions` that `compat` set, to match an older run's data.
 
 
@@ -35,7 +35,7 @@ class ModelRecord(TypedDict):
 
 
 class Description(TypedDict):
-    """`config.json`."""
+    """The content of `config.json`."""
 
     format_version: int
     config: Json

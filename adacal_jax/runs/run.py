@@ -101,7 +101,7 @@ class Run:
         return np.concatenate([block for _, block in self.rows(x).blocks])
 
     def ids(self, x: object) -> list[str]:
-        """Names the rows of `x`, in the order of `predict`'s output.
+        """Returns an identifier for each row of `x`, in the order of `predict`'s output.
 
         Args:
           x: anything that `inputs` takes.
@@ -159,7 +159,7 @@ class Run:
         )
 
     def rows(self, x: object, dialect: Dialect = Dialect()) -> InputBlocks:
-        """Like `inputs`, a block at a time.
+        """Encodes new data like `inputs`, but one block of rows at a time, to limit memory use.
 
         Args:
           x: anything that `inputs` takes.
@@ -202,6 +202,7 @@ def served_model(run: Run) -> ServedModel:
 
 
 def open_run(folder: Path) -> Run:
+    """Reads the finished run in `folder`. Its weights are loaded on first use."""
     description = metadata.read_description(folder)
     return Run(folder, description, metadata.read_results(folder), stored_history(folder, description))
 

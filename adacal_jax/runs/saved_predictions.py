@@ -39,6 +39,7 @@ def _arrays(rows: Rows) -> dict[str, np.ndarray]:
 
 
 def save_run_predictions(path: Path, predictions: Predictions) -> None:
+    """Writes the test and validation rows to an `.npz` file. Validation keys start with `val_`."""
     assert predictions.val is not None
     arrays = _arrays(predictions.test) | {f"val_{name}": x for name, x in _arrays(predictions.val).items()}
     with atomic(path) as file:
@@ -46,6 +47,7 @@ def save_run_predictions(path: Path, predictions: Predictions) -> None:
 
 
 def read_run_predictions(folder: Path, positive_label: str | None = None) -> Predictions:
+    """Reads a finished run's test and validation logits. `positive_label` names the positive class."""
     description = metadata.read_description(folder)
     if not (folder / file_names.PREDICTIONS).is_file():
         raise metadata.unfinished(folder)

@@ -1,4 +1,4 @@
-"""Scoring a finished run on corrupted images, on other test sets, and on foreign inputs."""
+"""Evaluating a finished run on corrupted images, extra test sets and out-of-distribution inputs."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,21 +36,24 @@ CorruptedRows = Iterator[tuple[str, int, Rows]]  # A corruption, its severity, a
 
 
 def wants_shift(config: Config) -> bool:
+    """Returns whether the config asks for corruptions, extra test sets or out-of-distribution inputs."""
     return bool(config.shift or config.test_sets or config.ood)
 
 
 def _paths(listed: str | None, flag: str) -> dict[str, Path]:
-    found: dict[str, Path] = {}
+    """Parses a comma-separated list of `[NAME=]PATH` into existing paths by name."""
+    paths: dict[str, Path] = {}
     for item in filter(None, map(str.strip, (listed or "").split(","))):
         name, _, text = item.rpartition("=")
         if not (path := local_path(text, flag)).exists():
             raise UserError(f"{flag} names {path}, which does not exist.")
-        if found.setdefault(name or path.stem, path) != path:
-            raise UserError(f"Two of {flag} are named {name or path.stem!r}. Write NAME=PATH.")
-    return found
+        if paths.setdefault(name or path.stem, path) != path:
+            raise UserError(f"Two paths in {flag} are named {name or path.stem!r}. Write NAME=PATH.")
+    return paths
 
 
 def check_shift(config: Config, splits: Splits) -> None:
+    """Raises before training if a listed path is missing, or if the inputs cannot be corrupted."""
     _paths(config.test_sets, "test_sets"), _paths(config.ood, "ood")
     if config.shift:
         _white_level(splits)
@@ -60,12 +63,13 @@ def _white_level(splits: Splits) -> float:
     images = splits.input_type
     if not isinstance(images, Images) or images.channels not in (1, 3):
         raise UserError(
-            "shift corrupts grey or colour images. For other data, name shifted rows with --test_sets."
+            "shift corrupts grey or colour images. For other data, pass a shifted test set with --test_sets."
         )
     return images.white_level(splits.train.x)
 
 
-def _made(run: Run, splits: Splits) -> CorruptedRows:
+def _generated(run: Run, splits: Splits) -> CorruptedRows:
+    """Corrupts the test images with fixed seeds, and yields the logits for each corruption and severity."""
     test, white = splits.test, _white_level(splits)
     size = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))
     for number, name in enumerate(CORRUPTIONS):
@@ -78,7 +82,10 @@ def _made(run: Run, splits: Splits) -> CorruptedRows:
 
 
 def _published(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
-    """Each file holds the test images at severity 1, then at 2, and so on."""
+    """Yields the logits on the published CIFAR-C files in `folder`.
+
+    Each file holds the test images at severity 1, then at severity 2, and so on.
+    """
     labels = np.asarray(mapped_array(folder / "labels.npy")).astype(np.int32)
     count = len(labels) // len(shift.SEVERITIES)
     rows = stratified(labels[:count], len(splits.test.y))[0]
@@ -96,16 +103,17 @@ def _published(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
 
 
 def _corruptions(run: Run, splits: Splits, config: Config, stored: Json) -> Json:
+    """Returns the metrics under corruption, or an empty dict if `stored` has them from the same source."""
     folder = sources.data_root(config.data_dir) / _PUBLISHED.get(config.dataset, "")
     is_published = config.dataset in _PUBLISHED and (folder / "labels.npy").is_file()
-    source, found = folder.name if is_published else "made anew", {}  # type: ignore[var-annotated]
+    source, metrics = folder.name if is_published else "made anew", {}  # type: ignore[var-annotated]
     if stored.get("source") == source:
         return {}
-    for name, severity, rows in _published(run, folder, splits) if is_published else _made(run, splits):
+    for name, severity, rows in _published(run, folder, splits) if is_published else _generated(run, splits):
         if config.progress and severity == 1:
             say(f"Scoring under {name}")
-        found.setdefault(name, []).append(shift.shifted_metrics(rows, run.temperature, config.num_bins))
-    return {"source": source, "corruptions": found, "by_severity": shift.by_severity(found)}
+        metrics.setdefault(name, []).append(shift.shifted_metrics(rows, run.temperature, config.num_bins))
+    return {"source": source, "corruptions": metrics, "by_severity": shift.by_severity(metrics)}
 
 
 def _true_labels(run: Run, path: Path) -> np.ndarray:
@@ -135,20 +143,25 @@ def _test_set(run: Run, path: Path, num_bins: int) -> Json:
 
 
 def add_shift(run: Run, splits: Splits, config: Config) -> None:
-    """Adds to `shift` in the run's results, and changes nothing else of them."""
-    found = dict(run.results.get("shift") or {})
+    """Runs the requested evaluations, and stores them under `shift` in `results.json`.
+
+    The other results are unchanged. The report is rendered again if anything is new.
+    """
+    shift_results = dict(run.results.get("shift") or {})
     predictions = read_run_predictions(run.workdir)
     if config.shift:
-        found |= _corruptions(run, splits, config, found)
-    found["clean"] = shift.shifted_metrics(predictions.test, run.temperature, config.num_bins)
+        shift_results |= _corruptions(run, splits, config, shift_results)
+    shift_results["clean"] = shift.shifted_metrics(predictions.test, run.temperature, config.num_bins)
     for name, path in _paths(config.test_sets, "test_sets").items():
-        found["test_sets"] = found.get("test_sets", {}) | {name: _test_set(run, path, config.num_bins)}
+        shift_results["test_sets"] = shift_results.get("test_sets", {}) | {
+            name: _test_set(run, path, config.num_bins)
+        }
     for name, path in _paths(config.ood, "ood").items():
-        figures = shift.ood_metrics(predictions.test.values, run.logits(path), run.temperature)
-        found["ood"] = found.get("ood", {}) | {name: figures}
-    if jsonable(found) == run.results.get("shift"):
+        metrics = shift.ood_metrics(predictions.test.values, run.logits(path), run.temperature)
+        shift_results["ood"] = shift_results.get("ood", {}) | {name: metrics}
+    if jsonable(shift_results) == run.results.get("shift"):
         return
-    write_json(run.workdir / file_names.RESULTS, run.results | {"shift": found})
+    write_json(run.workdir / file_names.RESULTS, run.results | {"shift": shift_results})
     if config.report:
         facts = stored_facts(run.workdir)
         render_report(run.workdir, analyse(predictions, Options(num_bins=config.num_bins), run=facts))

@@ -27,7 +27,7 @@ def _last_checkpoint(folder: Path, description: Description, needed_for: str) ->
         raise UserError(
             f"The last checkpoint of {folder} is missing or damaged, and is needed for {needed_for}. "
             "Restore it from a copy, "
-            "or move results.json away and train again, which resumes from the one before."
+            "or move results.json away and train again, which resumes from the previous checkpoint."
         )
     return arrays
 
@@ -74,6 +74,7 @@ def stored_weights(folder: Path, description: Description, model: Classifier) ->
 
 
 def run_facts(description: Description, history: list[Epoch], learned_epochs: np.ndarray | None) -> RunFacts:
+    """Collects the settings and training history that a run's report shows."""
     settings = identity(description["config"])
     settings |= {name: Path(settings[name]).name for name in ("dataset", "pretrained") if settings[name]}
     return RunFacts(

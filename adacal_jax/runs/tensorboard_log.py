@@ -14,29 +14,30 @@ from adacal_jax.training.history import Epoch
 
 
 def _scalars(record: Epoch) -> dict[str, float]:
-    found = {"train_loss": record["train_loss"], "seconds": record["seconds"]}
-    found |= {f"val/{name}": value for name, value in record["val"].items() if name != "count"}
+    scalars = {"train_loss": record["train_loss"], "seconds": record["seconds"]}
+    scalars |= {f"val/{name}": value for name, value in record["val"].items() if name != "count"}
     for name, values in strength_components(record["strength"]).items():
-        found["/".join(["strength", *name.split()])] = float(values.mean())
-    return found
+        scalars["/".join(["strength", *name.split()])] = float(values.mean())
+    return scalars
 
 
 class ScalarLog:
-    """Writes in the caller's thread, so that a full disk is the caller's error."""
+    """A TensorBoard event file. It writes synchronously, so that a full disk raises in the caller."""
 
     def __init__(self, folder: Path):
         folder.mkdir(exist_ok=True)
-        # Not tensorboardX's writers: on a full disk SummaryWriter hangs, and EventsWriter leaks its file.
+        # Avoid tensorboardX's writers: on a full disk SummaryWriter hangs, and EventsWriter leaks its file.
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{time.time_ns()}"
         self._writer, self._written = RecordWriter(str(folder / name)), 0
         self._write(file_version="brain.Event:2")
-        # TensorBoard then hides what earlier files say, which may run past the checkpoint.
+        # START makes TensorBoard discard earlier files' events, which may go beyond the checkpoint.
         self._write(step=0, session_log=SessionLog(status=SessionLog.START))
 
     def _write(self, **fields: object) -> None:
         self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def catch_up(self, history: list[Epoch]) -> None:
+        """Writes the epochs of `history` that have not been written yet."""
         for record in history[self._written :]:
             values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(record).items()]
             self._write(step=record["epoch"], summary=Summary(value=values))
@@ -44,5 +45,5 @@ class ScalarLog:
         self._written = len(history)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # Whatever could not be flushed has been reported.
+        with contextlib.suppress(OSError):  # A failed flush has already raised in `catch_up`.
             self._writer.close()

@@ -59,21 +59,20 @@ def train(
       The finished run.
     """
     config = config or Config()
-    given = UserObjects(
+    user_objects = UserObjects(
         None if model is None else own_network(model, variables), optimizer, variables, dataset is not None
     )
-    check_given(config, given)
+    check_given(config, user_objects)
     if dataset is None:
         sources.check_exists(config.dataset)
     else:
         config = dataclasses.replace(
             config, dataset=dataset.name if isinstance(dataset, Dataset) else "table"
         )
-    if (
-        jax.process_count() == 1
-    ):  # Fail before a long download. With several hosts, the writer is not known yet.
+    # Fail before a long download. With several hosts, the one that writes has not been elected yet.
+    if jax.process_count() == 1:
         make_folder(Path(config.workdir or RUNS_FOLDER).expanduser(), "workdir")
-    return train_on(config, _splits_for(config, dataset, given), given)
+    return train_on(config, _splits_for(config, dataset, user_objects), user_objects)
 
 
 def _default_workdir(
@@ -102,32 +101,44 @@ def _splits_for(config: Config, dataset: object, given: UserObjects) -> Splits:
         candidates = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
         if candidate := next(filter(None, candidates), None):
             splits = load_splits(config, dataset, candidate)
-            marks = _fingerprints(splits, given)
-            options = stored_read_options(_default_workdir(config, type(splits.input_type), marks, given))
+            hashes = _fingerprints(splits, given)
+            options = stored_read_options(_default_workdir(config, type(splits.input_type), hashes, given))
     if jax.process_count() > 1:
         options = LeadProcess.elect(bool(options)).call(dict, options)
     return load_splits(config, dataset, options)
 
 
-def train_on(asked: Config, splits: Splits, given: UserObjects = UserObjects(), claimed: bool = False) -> Run:
-    """`train`, on data that is loaded and split. `claimed` means that the caller has locked the folder."""
-    config = resolve(asked, type(splits.input_type), given.network is not None, len(splits.train.y))
+def train_on(
+    requested: Config, splits: Splits, given: UserObjects = UserObjects(), claimed: bool = False
+) -> Run:
+    """Does the work of `train`, on data that is already loaded and split.
+
+    Args:
+      requested: the settings, whose defaults are resolved here.
+      splits: the data.
+      given: the network, optimiser and initial weights passed from Python, if any.
+      claimed: whether the caller holds the folder's lock already.
+
+    Returns:
+      The finished run.
+    """
+    config = resolve(requested, type(splits.input_type), given.network is not None, len(splits.train.y))
     devices = Devices.of(jax.devices())
     check_run(config, splits, given, devices)
     check_shift(config, splits)
-    warn_about_run(asked, config, splits)
+    warn_about_run(requested, config, splits)
     warn_of_idle_accelerator(devices)
     if config.compile_cache is not None:
         _use_compile_cache(Path(config.compile_cache).expanduser())
     network = given.network or network_for(as_dict(config), devices.platform, given.variables)
     setup = set_up(training_settings(config), splits, network, devices, given.optimizer)
     if config.workdir is None:
-        marks = _fingerprints(splits, given)
-        marks += (
+        hashes = _fingerprints(splits, given)
+        hashes += (
             [network.weights_fingerprint] if network.weights_fingerprint and config.pretrained is None else []
         )
-        marks += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
-        config = dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *marks))))
+        hashes += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
+        config = dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *hashes))))
     path = Path(str(config.workdir)).expanduser().absolute()
     description = describe_run(config, splits, network, setup.weights, setup.optimizer_signature, devices)
 
@@ -149,7 +160,10 @@ def train_on(asked: Config, splits: Splits, given: UserObjects = UserObjects(), 
 
 
 def _predictions(fitted: FittedModel, splits: Splits, description: Description) -> Predictions:
-    """The validation rows get no segments, because a run's calibrator must apply to the inputs alone."""
+    """Wraps the fitted model's test and validation logits as `Predictions`.
+
+    The validation rows get no segments, because a run's calibrator must work from the inputs alone.
+    """
     test, val = splits.test.notes, splits.val.notes
     return run_predictions(
         description,

@@ -1,1 +1,1 @@
-"""Many runs in one folder, and their tables."""
+"""Sweeps: grids of runs in one folder, and the tables that compare them."""

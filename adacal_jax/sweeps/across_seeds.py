@@ -1,4 +1,4 @@
-"""What needs the runs' predictions: the ensemble of a method's seeds, and which differences are real."""
+"""Analyses of a sweep's saved predictions: ensembles over seeds, and paired comparisons of methods."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -24,7 +24,13 @@ _BASELINES = ("standard", "temperature_scaling")
 
 
 class SeedDifference(NamedTuple):
-    """A method's figure less the baseline's, with its 95% interval. `margin` is None with one seed."""
+    """A method's metric minus the baseline's.
+
+    Attributes:
+      mean: the difference, averaged over seeds.
+      margin: the half-width of its 95% confidence interval, or None with one seed.
+      seeds: the number of seeds that both methods were run with.
+    """
 
     mean: float
     margin: float | None
@@ -32,17 +38,19 @@ class SeedDifference(NamedTuple):
 
     @property
     def is_real(self) -> bool:
+        """Whether the 95% confidence interval excludes zero."""
         return self.margin is not None and abs(self.mean) > self.margin
 
 
 def tested_rows(workdir: Path, record: Record) -> Rows:
-    """A run's test logits, at its temperature if its row of the tables is."""
+    """Returns a run's test logits, temperature-scaled if the record's metrics are."""
     rows = read_run_predictions(workdir / record.folder).test.normalised()
     is_scaled = record.figures["nll"] == record.figures["scaled_nll"]
     return rows.with_values(rows.values / np.float32(record.figures["temperature"] if is_scaled else 1))
 
 
 def with_predictions(workdir: Path, records: Sequence[Record]) -> list[Record]:
+    """Returns the finished runs whose `predictions.npz` exists."""
     return [
         record for record in finished(records) if (workdir / record.folder / file_names.PREDICTIONS).exists()
     ]
@@ -50,23 +58,24 @@ def with_predictions(workdir: Path, records: Sequence[Record]) -> list[Record]:
 
 @on_one_thread
 def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
-    """The mean of the seeds' probabilities, as a record of its own."""
+    """Scores the mean of the seeds' probabilities as a new record. Returns None with under two runs."""
     if len(members := with_predictions(workdir, records)) < 2:
         return None
-    found = [tested_rows(workdir, member) for member in members]
-    rows = found[0].with_values(np.mean([probabilities(own.values) for own in found], 0))
+    member_rows = [tested_rows(workdir, member) for member in members]
+    rows = member_rows[0].with_values(np.mean([probabilities(member.values) for member in member_rows], 0))
     scored = compute_metrics(
         score_rows(rows, False, members[0].setup["num_bins"]), Resampler(len(rows), rows.groups)
     )
-    figures = (
+    metrics = (
         scored.values | {"classwise_floor": floor.mean}
         if (floor := scored.floors.get("classwise_ece"))
         else scored.values
     )
-    return dataclasses.replace(members[0], folder="", steered=False, figures=figures, members=len(members))
+    return dataclasses.replace(members[0], folder="", steered=False, figures=metrics, members=len(members))
 
 
-def _redrawn(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
+def _bootstrap_metrics(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
+    """Returns each of `METRICS` on every bootstrap resample of the test rows."""
     top = scored.top
     return {
         "accuracy": resampler.means(top, top.hits),
@@ -76,47 +85,64 @@ def _redrawn(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
 
 
 def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifference:
-    """The variances over seeds and over test rows add up, with Satterthwaite's degrees of freedom."""
+    """Estimates a mean difference and its 95% confidence interval.
+
+    The variances over seeds and over test rows are added, with Satterthwaite's degrees of freedom.
+
+    Args:
+      by_seed: the difference for each seed, on the whole test set.
+      by_draw: the difference for each bootstrap resample of the test rows, averaged over seeds.
+    """
     count, over_rows = len(by_seed), by_draw.var()
     if count < 2:
         return SeedDifference(float(by_seed.mean()), None, count)
     over_seeds = by_seed.var(ddof=1) / count
-    freedom = (count - 1) * (1 + over_rows / max(over_seeds, 1e-30)) ** 2
+    dof = (count - 1) * (1 + over_rows / max(over_seeds, 1e-30)) ** 2
     return SeedDifference(
         float(by_seed.mean()),
-        float(special.stdtrit(min(freedom, 1e6), 0.975) * np.sqrt(over_seeds + over_rows)),
+        float(special.stdtrit(min(dof, 1e6), 0.975) * np.sqrt(over_seeds + over_rows)),
         count,
     )
 
 
 @on_one_thread
 def differences(workdir: Path, column: Column) -> dict[tuple[str, str], dict[str, SeedDifference]]:
-    """By method and baseline: `standard`, before and after temperature scaling, or else the first row."""
+    """Compares each method with the baselines, paired by seed and by test row.
+
+    The baselines are `standard` and `temperature_scaling`, or the column's first row if it has neither.
+
+    Returns:
+      The difference in each of `METRICS`, keyed by (method's row, baseline's row).
+    """
     runs = {
-        row: {r.seed: r for r in found}
+        row: {r.seed: r for r in usable}
         for row, records in column.items()
-        if (found := with_predictions(workdir, records))
+        if (usable := with_predictions(workdir, records))
     }
     if len(runs) < 2:
         return {}
-    resampler, redrawn = None, {}
+    resampler, resampled = None, {}
     for row, seeds in runs.items():
         for seed, record in seeds.items():
             rows = tested_rows(workdir, record)
             resampler = resampler or Resampler(len(rows), rows.groups)
-            redrawn[row, seed] = _redrawn(score_rows(rows, True, record.setup["num_bins"]), resampler)
+            resampled[row, seed] = _bootstrap_metrics(
+                score_rows(rows, True, record.setup["num_bins"]), resampler
+            )
 
     def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> SeedDifference:
         by_seed = [runs[row][seed].figures[metric] - runs[baseline][seed].figures[metric] for seed in seeds]
-        by_draw = np.mean([redrawn[row, seed][metric] - redrawn[baseline, seed][metric] for seed in seeds], 0)
+        by_draw = np.mean(
+            [resampled[row, seed][metric] - resampled[baseline, seed][metric] for seed in seeds], 0
+        )
         return paired_difference(np.array(by_seed), by_draw)
 
     baselines = [row for row in _BASELINES if row in runs] or list(runs)[:1]
     compared = {}
-    for place, baseline in enumerate(baselines):
+    for index, baseline in enumerate(baselines):
         for row in runs:
             shared = sorted(runs[row].keys() & runs[baseline].keys())
-            if shared and row not in baselines[: place + 1]:
+            if shared and row not in baselines[: index + 1]:
                 compared[row, baseline] = {
                     metric: difference(row, baseline, metric, shared) for metric in METRICS
                 }

@@ -1,4 +1,4 @@
-"""The thesis's MetricSet 5.1 and 1.2, from our runs."""
+"""Plots of a sweep's runs, after Figures 5.1 and 1.2 of the thesis."""
 
 import textwrap
 from pathlib import Path
@@ -12,33 +12,36 @@ from adacal_jax.report.rendering import drawing
 from adacal_jax.sweeps.across_seeds import tested_rows, with_predictions
 from adacal_jax.sweeps.layout import Column, finished, grid
 
-_ACROSS = 4
-_MOST_DIAGRAMS = 32
+_MAX_COLUMNS = 4
+_MAX_DIAGRAMS = 32
 
 
 def reliability_grid(column: Column, workdir: Path) -> Figure | None:
-    """A reliability diagram a method, each from its lowest seed."""
+    """Plots one reliability diagram per method, from its lowest seed. Returns None if there are no runs."""
     runs = [done[0] for records in column.values() if (done := with_predictions(workdir, records))][
-        :_MOST_DIAGRAMS
+        :_MAX_DIAGRAMS
     ]
     if not runs:
         return None
-    across, down = min(_ACROSS, len(runs)), -(-len(runs) // _ACROSS)
-    figure = Figure(figsize=(2.7 * across, 2.8 * down), layout="constrained")
-    for place, run in enumerate(runs, 1):
+    ncols, nrows = min(_MAX_COLUMNS, len(runs)), -(-len(runs) // _MAX_COLUMNS)
+    figure = Figure(figsize=(2.7 * ncols, 2.8 * nrows), layout="constrained")
+    for index, run in enumerate(runs, 1):
         rows = tested_rows(workdir, run)
-        ax = figure.add_subplot(down, across, place)
+        ax = figure.add_subplot(nrows, ncols, index)
         top = score_rows(rows, True, run.setup["num_bins"]).top
         drawing.draw_reliability(top.diagram(top.equal_width), top.num_bins, ax)
         ax.legend().remove()
-        figures = f"ECE {beside_floor(run.figures['ece'], run.figures['noise_floor'])}"
-        ax.set_title(f"{textwrap.fill(run.row, 34)}\n{figures}", fontsize="small", parse_math=False)
+        ece_text = f"ECE {beside_floor(run.figures['ece'], run.figures['noise_floor'])}"
+        ax.set_title(f"{textwrap.fill(run.row, 34)}\n{ece_text}", fontsize="small", parse_math=False)
         ax.tick_params(labelsize="small")
     return figure
 
 
 def smoothing_curve(column: Column) -> Figure | None:
-    """Over- and underconfidence on test by fixed smoothing factor, and where the steered runs ended."""
+    """Plots test over- and underconfidence against the fixed label-smoothing factor.
+
+    Vertical lines mark the adaptive methods' final factors. Returns None without a grid of `ls` runs.
+    """
     points = grid(column, "ls")
     if not points:
         return None

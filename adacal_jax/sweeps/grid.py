@@ -1,4 +1,4 @@
-"""Many runs in one folder. Any number of processes may share it: each takes the runs that are free."""
+"""Running a grid of configs in one folder. Several processes may share it: each takes unlocked runs."""
 
 import contextlib
 import dataclasses
@@ -33,11 +33,11 @@ from adacal_jax.sweeps.report import refuse_foreign_tables, write_sweep_report
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sweep:
-    """What `run_sweep` returns.
+    """The result of `run_sweep`.
 
     Attributes:
       workdir: the sweep's folder.
-      runs: each run's folder, and "done", "failed", "unfinished" or "to do".
+      runs: the status of each run, by folder: "done", "failed", "unfinished" or "to do".
       summary: the table of ECE as Markdown; empty for a dry run.
     """
 
@@ -47,6 +47,7 @@ class Sweep:
 
     @property
     def failed(self) -> list[Path]:
+        """The folders of the runs that failed."""
         return [folder for folder, status in self.runs.items() if status == "failed"]
 
     def __repr__(self) -> str:
@@ -68,9 +69,10 @@ def _is_fixed(method: Method) -> bool:
 def _configs(
     base: Config, axes: Sequence[Sequence], strengths: Sequence[float] | None
 ) -> Iterator[ResolvedConfig]:
+    """Yields the resolved config of each point of the grid."""
     for dataset, model, rate, seed, method in itertools.product(*axes):
         sources.check_exists(dataset)
-        method = "standard" if method == "temperature_scaling" else method  # Its figures are in that run.
+        method = "standard" if method == "temperature_scaling" else method  # Same training run.
         for strength in strengths if strengths and _is_fixed(get(method)) else [base.strength]:
             config = dataclasses.replace(
                 base,
@@ -89,7 +91,10 @@ def _job() -> str | None:
 
 
 def _failed_in_this_sweep(folder: Path, started: float) -> bool:
-    """An older failure is tried again, but not one that a fellow process or task has just had."""
+    """Returns whether the run failed since `started`, or in this Slurm array job.
+
+    Older failures are retried, but not one that another process of the same sweep has just recorded.
+    """
     if (failure := metadata.read_failure(folder)) is None:
         return False
     return failure["time"] >= started or (_job() is not None and failure["job"] == _job())
@@ -98,7 +103,7 @@ def _failed_in_this_sweep(folder: Path, started: float) -> bool:
 def _attempt(
     config: ResolvedConfig, folder: Path, splits: Callable[[str], Splits], started: float, label: str
 ) -> bool:
-    """Does one run if it is missing. Returns false if that failed, or if its data has changed since."""
+    """Trains one run unless it is done. Returns False if it fails, or if a finished run's data changed."""
     make_folder(folder, "workdir")
     with claim(folder):
         if _failed_in_this_sweep(folder, started):
@@ -118,7 +123,7 @@ def _attempt(
         except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
             message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             say(f"Failed: {folder.name}: {message.splitlines()[0]}")
-            if not done:  # A finished run keeps its figures.
+            if not done:  # A finished run keeps its results.
                 failure = Failure(
                     error=message,
                     traceback=traceback.format_exc(),
@@ -144,36 +149,45 @@ def run_sweep(
     dry_run: bool = False,
     tables_only: bool = False,
 ) -> Sweep:
-    """Runs what is missing of datasets × models × methods × seeds, then writes the tables and the page.
+    """Trains the missing runs of datasets × models × methods × seeds, then writes the tables and report.
+
+    An axis that is left out takes its single value from `config`. A failed run does not stop the others.
 
     Args:
       config: the settings that the runs share. Its `workdir` is the sweep's folder.
-      datasets, models, methods, seeds, learning_rates: the axes; one that is left out has the config's value.
-      strengths: a grid for the methods of fixed strength. The others run once, from their default.
+      datasets: the dataset names or paths.
+      models: the names of built-in models.
+      methods: method names or `Method` objects.
+      seeds: the seeds.
+      strengths: the strengths to try for each fixed-strength method. Other methods ignore this axis.
+      learning_rates: the peak learning rates.
       dry_run: only list the runs.
-      tables_only: run nothing, and report on the runs that are in the folder.
+      tables_only: train nothing, and report on the runs that are already in the folder.
+
+    Returns:
+      A `Sweep` with each run's status and the ECE table.
     """
     base, started = config or Config(), time.time()
     workdir = Path(base.workdir or f"{RUNS_FOLDER}/sweep").expanduser()
-    given: dict[str, Sequence | None] = {
+    requested: dict[str, Sequence | None] = {
         "dataset": datasets,
         "model": models,
         "learning_rate": learning_rates,
         "seed": seeds,
         "method": methods,
     }
-    axes = {name: [getattr(base, name)] if axis is None else axis for name, axis in given.items()}
+    axes = {name: [getattr(base, name)] if axis is None else axis for name, axis in requested.items()}
     for name, axis in axes.items():
         if isinstance(axis, str) or not len(axis):
             raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
     if strengths and not any(_is_fixed(get(method)) for method in axes["method"]):
         raise UserError(
-            "A grid of strengths needs a method of fixed strength, such as ls. For a first strength write "
-            "adaptive_ls@0.1."
+            "A grid of strengths needs a method of fixed strength, such as ls. "
+            "To set an adaptive method's initial strength, write adaptive_ls@0.1."
         )
-    own = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
-    if len(set(own.values())) < len(own):
-        raise UserError(f"Give each of your methods a name of its own, not {', '.join(own.values())}.")
+    custom_names = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
+    if len(set(custom_names.values())) < len(custom_names):
+        raise UserError(f"Give each of your methods a unique name, not {', '.join(custom_names.values())}.")
     if (workdir / file_names.CONFIG).exists():
         raise UserError(f"{workdir} is the folder of a single run. Choose another workdir for a sweep.")
 
@@ -185,7 +199,7 @@ def run_sweep(
     refuse_foreign_tables(workdir)
     if not tables_only:
         make_folder(workdir, "workdir")
-        # New runs must match the ones that are there.
+        # Read the data with the same options as the existing runs, so that new runs are comparable.
         options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
         splits = functools.lru_cache(1)(
             lambda name: load_splits(dataclasses.replace(base, dataset=name), read_options=options)

@@ -1,4 +1,4 @@
-"""Arranging runs into columns (setups) and rows (methods), so that a cell differs by seed alone."""
+"""Arranging runs into columns (setups) and rows (methods). The runs in a cell differ only by seed."""
 
 import collections
 import dataclasses
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from adacal_jax.methods import METHODS
 from adacal_jax.sweeps.records import Record
 
-Column = dict[str, list[Record]]  # By row.
+Column = dict[str, list[Record]]  # Maps a row's label to its runs.
 
 _ORDER = {name: place for place, name in enumerate(METHODS)}
 _ZERO_IS_STANDARD = ("ls", "mixup", "dropout")
@@ -21,7 +21,8 @@ def _as_temperature_scaling(record: Record) -> Record:
     return dataclasses.replace(record, method="temperature_scaling", figures=record.figures | scaled)
 
 
-def _place(record: Record) -> tuple:
+def _sort_key(record: Record) -> tuple:
+    """Returns the key that orders rows: built-in methods in their listed order, and ensembles last."""
     strength = record.figures.get("first_strength", 0)
     return (
         record.members > 0,
@@ -35,7 +36,11 @@ def _place(record: Record) -> tuple:
 
 
 def arrange(records: Sequence[Record]) -> dict[str, Column]:
-    """Columns by title. A title names the settings in which its column differs from its namesakes."""
+    """Groups runs into table columns, and returns the columns by title.
+
+    A title names the dataset and model, plus any settings that distinguish it from other columns with that
+    dataset and model. Each `standard` run also supplies a `temperature_scaling` row.
+    """
     records = [*records, *(_as_temperature_scaling(r) for r in records if r.method == "standard")]
     groups: dict[tuple[str, str], dict[tuple[str, int], Record]] = collections.defaultdict(dict)
     for record in sorted(records, key=lambda r: (not r.fingerprint, r.status != "done")):
@@ -49,16 +54,16 @@ def arrange(records: Sequence[Record]) -> dict[str, Column]:
     for key, setup in sorted(
         setups.items(), key=lambda item: (item[1]["dataset"], item[1]["model"] != "vgg11", item[0])
     ):
-        namesakes = [
+        similar = [
             s for s in setups.values() if (s["dataset"], s["model"]) == (setup["dataset"], setup["model"])
         ]
         details = [
-            f"{name} {value}" for name, value in setup.items() if any(s.get(name) != value for s in namesakes)
+            f"{name} {value}" for name, value in setup.items() if any(s.get(name) != value for s in similar)
         ]
-        if namesakes.count(setup) > 1:
+        if similar.count(setup) > 1:
             details.append(f"fingerprint {key[1]}")
         column: Column = {}
-        for record in sorted(groups[key].values(), key=_place):
+        for record in sorted(groups[key].values(), key=_sort_key):
             column.setdefault(record.row, []).append(record)
         title = f"{setup['dataset']} {setup['model']}"
         columns[f"{title} ({', '.join(details)})" if details else title] = column
@@ -66,16 +71,21 @@ def arrange(records: Sequence[Record]) -> dict[str, Column]:
 
 
 def row_order(columns: dict[str, Column]) -> list[str]:
+    """Returns the row labels of all columns, in display order."""
     firsts = [records[0] for column in columns.values() for records in column.values()]
-    return list(dict.fromkeys(record.row for record in sorted(firsts, key=_place)))
+    return list(dict.fromkeys(record.row for record in sorted(firsts, key=_sort_key)))
 
 
 def finished(records: Sequence[Record]) -> list[Record]:
+    """Returns the records whose status is "done"."""
     return [record for record in records if record.status == "done"]
 
 
 def grid(column: Column, method: str) -> dict[float, list[Record]]:
-    """A fixed method's finished runs by strength, if it has several. `standard` serves as strength 0."""
+    """Returns a fixed-strength method's finished runs by strength, or `{}` with under two strengths.
+
+    For `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
+    """
     rows = [done for records in column.values() if (done := finished(records)) and done[0].method == method]
     points = {
         r[0].figures["first_strength"]: r

@@ -1,4 +1,4 @@
-"""One flat record a run: all that the tables need, and what `runs.csv` holds."""
+"""One flat record per run, with everything that the tables need. `runs.csv` stores these records."""
 
 import csv
 import dataclasses
@@ -47,55 +47,58 @@ FIGURES = (
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """A run. Runs share a cell only if they agree in `setup`, `fingerprint`, `method` and `variant`."""
+    """One run's summary. Runs share a cell only if `setup`, `fingerprint`, `method` and `variant` match."""
 
     folder: str
-    setup: Json  # Every setting that decides the result, but for the method's and the seed.
-    fingerprint: str  # Of the data and the model; empty if the run failed before it had them.
+    setup: Json  # Every setting that decides the result, except the method's settings and the seed.
+    fingerprint: str  # Identifies the data and the model. Empty if the run failed before they were loaded.
     method: str
     variant: Json  # The method's settings that are not its defaults.
     steered: bool
     seed: int
     status: str
-    figures: dict[str, float]
-    members: int = 0  # Of an ensemble, which is no run of its own.
+    figures: dict[str, float]  # The metrics, by name.
+    members: int = 0  # The number of runs in an ensemble, or 0 for a single run.
 
     @property
     def row(self) -> str:
+        """The label of the run's table row: the method, with its non-default settings and ensemble size."""
         parts = [f"{name} {value}" for name, value in self.variant.items()]
         details = ", ".join([*parts, f"ensemble of {self.members}"] if self.members else parts)
         return f"{self.method} ({details})" if details else self.method
 
 
-def _figures(folder: Path, description: Description) -> dict[str, float]:
+def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
+    """Reads a finished run's metrics, named as in `FIGURES`. Unavailable ones are omitted."""
     saved = metadata.read_results(folder)
     results = Results.from_json(saved)
     val = stored_history(folder, description)[-1]["val"]
-    figures = {"temperature": saved["temperature"], "val_ece": val["ece"], "val_floor": val["noise_floor"]}
+    by_name = {"temperature": saved["temperature"], "val_ece": val["ece"], "val_floor": val["noise_floor"]}
     for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
         metrics = results.variants[variant].top_label
         assert metrics is not None
         floor = metrics.floors.get("classwise_ece")
         values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
-        figures |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
-    figures |= {
+        by_name |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
+    by_name |= {
         "first_strength": description["config"]["strength"],
         "final_strength": mean_strength(results.strength),
     }
     if by_severity := (results.shift or {}).get("by_severity"):
-        figures |= {
+        by_name |= {
             f"shift_{name}": statistics.fmean(at[name] for at in by_severity) for name in _SHIFT_METRICS
         }
-    return {name: value for name, value in figures.items() if value is not None}
+    return {name: value for name, value in by_name.items() if value is not None}
 
 
 def _signature(description: Description) -> str:
-    """What tells a user's own optimiser from another."""
+    """Returns a short string that identifies a user's own optimiser, or "" for a built-in one."""
     return "_".join(f"{size:.2g}" for size in description.get("optimizer", [])[:3])
 
 
 def read_record(folder: Path) -> Record:
-    status, fingerprint, figures = metadata.status(folder), "", {}
+    """Summarises the run in `folder`. Only a finished run has metrics."""
+    status, fingerprint, metrics = metadata.status(folder), "", {}
     described: Description | Failure | None = metadata.read_failure(folder)
     if described is None or (folder / file_names.CONFIG).exists():
         described = description = metadata.read_description(folder)
@@ -112,7 +115,7 @@ def read_record(folder: Path) -> Record:
                 ),
             )
         )
-        figures = _figures(folder, description) if status == "done" else {}
+        metrics = _read_metrics(folder, description) if status == "done" else {}
     config, method = described["config"], described["method"]
     return Record(
         folder.name,
@@ -123,7 +126,7 @@ def read_record(folder: Path) -> Record:
         method["steered"],
         config["seed"],
         status,
-        figures,
+        metrics,
     )
 
 
@@ -134,12 +137,14 @@ def _cell(value: object) -> object:
 
 
 def to_csv(rows: Iterable[Iterable[object]]) -> str:
+    """Formats rows as CSV, with text escaped for spreadsheets and floats to six significant digits."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
     return text.getvalue()
 
 
 def records_to_csv(records: Sequence[Record]) -> str:
+    """Returns the content of `runs.csv`, one line per run."""
     header = ["method", "variant", "seed", "status", *FIGURES, "steered", "fingerprint", "setup", "folder"]
     rows = [
         [
@@ -159,6 +164,7 @@ def records_to_csv(records: Sequence[Record]) -> str:
 
 
 def records_from_csv(text: str) -> list[Record]:
+    """Parses the output of `records_to_csv`."""
     return [
         Record(
             row["folder"],

@@ -1,4 +1,4 @@
-"""A sweep's tables, figures and page, from its run folders alone."""
+"""Writing a sweep's tables, plots and HTML report, using only its run folders."""
 
 import re
 from collections.abc import Iterator
@@ -17,11 +17,16 @@ from adacal_jax.sweeps.records import read_record, records_to_csv
 from adacal_jax.sweeps.table import SweepTable
 from adacal_jax.sweeps.tables import all_tables, difference_table, is_thesis
 
-_OURS = re.compile(r"(table_5_\d|scaling|shift|grid|differences)\.(md|csv|tex)|figure_\d_\d_column\d+\.png")
+_OUR_FILES = re.compile(
+    r"(table_5_\d|scaling|shift|grid|differences)\.(md|csv|tex)|figure_\d_\d_column\d+\.png"
+)
 
 
 def refuse_foreign_tables(workdir: Path) -> None:
-    """A sweep's files are its own if its `runs.csv`, which it writes first, is there."""
+    """Raises `UserError` if the report would overwrite files that a sweep did not write.
+
+    A sweep writes `runs.csv` first, so that file marks the others as the sweep's.
+    """
     runs, page = workdir / "runs.csv", workdir / file_names.REPORT
     if not (runs.is_file() and runs.read_bytes().startswith(b"method,variant,seed,status,")):
         refuse_to_replace([runs, page, workdir / "tables"], "workdir")
@@ -31,7 +36,7 @@ def refuse_foreign_tables(workdir: Path) -> None:
 
 def _with_ensembles(columns: dict[str, Column], workdir: Path) -> dict[str, Column]:
     def ensembles(column: Column) -> Column:
-        return {found.row: [found] for records in column.values() if (found := ensemble(workdir, records))}
+        return {record.row: [record] for records in column.values() if (record := ensemble(workdir, records))}
 
     return {title: column | ensembles(column) for title, column in columns.items()}
 
@@ -54,7 +59,7 @@ def _write_files(output: Path, tables: list[SweepTable], pictures: list[Picture]
         contents |= {f"{table.name}.{ending}": text.encode() for ending, text in texts.items()}
     output.mkdir(exist_ok=True)
     for path in output.iterdir():
-        if _OURS.fullmatch(path.name) and path.name not in contents:  # Of runs that are no longer there.
+        if _OUR_FILES.fullmatch(path.name) and path.name not in contents:  # Left over from removed runs.
             path.unlink()
     for name, content in contents.items():
         with atomic(output / name) as file:
@@ -64,7 +69,7 @@ def _write_files(output: Path, tables: list[SweepTable], pictures: list[Picture]
 def write_sweep_report(workdir: Path) -> str:
     """Writes `report.html`, `runs.csv` and `tables/`, and returns the table of ECE as Markdown."""
     metadata.run_folders(workdir)
-    with claim(workdir, ".tables", wait=True):  # The last to write has then seen every finished run.
+    with claim(workdir, ".tables", wait=True):  # So the last writer sees every finished run.
         folders = metadata.run_folders(workdir)
         records = list(map(read_record, folders))
         write_text(workdir / "runs.csv", records_to_csv(records))

@@ -1,4 +1,4 @@
-"""A table of figures over seeds, as Markdown, CSV and LaTeX."""
+"""A table of metrics aggregated over seeds, formatted as Markdown, CSV or LaTeX."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _NOT_PERCENT = ("nll", "scaled_nll", "brier", "temperature", "first_strength", "
 
 
 class SweepCell(NamedTuple):
-    """A figure over seeds. `deviation` is the sample's, and None for one seed."""
+    """A metric aggregated over seeds. `deviation` is the sample standard deviation, or None for one seed."""
 
     mean: float | None
     deviation: float | None
@@ -48,6 +48,7 @@ class SweepCell(NamedTuple):
 
 
 def cell(records: Sequence[Record], metric: str) -> SweepCell:
+    """Aggregates `metric` over runs, in the table's unit, with its noise floor and the thesis's value."""
     done = [r for r in records if metric in r.figures]
     unit = 1 if metric.removeprefix("shift_") in _NOT_PERCENT else 100
     values, statuses = [unit * r.figures[metric] for r in done], [r.status for r in records]
@@ -74,10 +75,15 @@ class Change(NamedTuple):
     digits: int
 
     @classmethod
-    def of(cls, found: SeedDifference, metric: str) -> "Change":
+    def of(cls, difference: SeedDifference, metric: str) -> "Change":
+        """Converts a difference in `metric` to the table's unit, which is percent for most metrics."""
         unit, digits = (1, 3) if metric in _NOT_PERCENT else (100, 2)
         return cls(
-            unit * found.mean, found.margin and unit * found.margin, found.seeds, found.is_real, digits
+            unit * difference.mean,
+            difference.margin and unit * difference.margin,
+            difference.seeds,
+            difference.is_real,
+            digits,
         )
 
     def __str__(self) -> str:
@@ -116,7 +122,7 @@ class SweepTable(NamedTuple):
         return "\n".join([*start, *tabular, r"\end{tabular}", r"\end{table}"]) + "\n"
 
     def csv(self) -> str:
-        """A line a cell, with each number in a column of its own."""
+        """Returns CSV with one line per table cell, and one column for each of the cell's numbers."""
         lines = [
             [row, h, *c[:-1]]
             for row, cells in self.rows.items()

@@ -1,4 +1,4 @@
-"""Which tables a sweep has. They are named after the thesis's, and captioned so where the runs follow it."""
+"""A sweep's tables. Files are numbered as in the thesis, and so are captions if runs follow its protocol."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -16,19 +16,30 @@ SHIFT_METRICS = {"shift_accuracy": "accuracy", "shift_ece": "ECE", "shift_scaled
 def table(
     name: str, title: str, columns: dict[str, Column], metrics: dict[str, str], rows: Sequence[str]
 ) -> SweepTable:
-    """`metrics` maps each figure to the words that it adds to a heading."""
+    """Builds a table of metrics by method and setup, dropping empty rows.
+
+    Args:
+      name: the stem of the table's file names.
+      title: the caption.
+      columns: the runs, from `layout.arrange`.
+      metrics: maps each metric to the text that it adds to a column's heading.
+      rows: the row labels, in order.
+    """
     headings = [": ".join(filter(None, (column, words))) for column in columns for words in metrics.values()]
     cells = {
         row: [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
         for row in rows
     }
     return SweepTable(
-        name, title, headings, {row: found for row, found in cells.items() if any(map(str, found))}
+        name,
+        title,
+        headings,
+        {row: row_cells for row, row_cells in cells.items() if any(map(str, row_cells))},
     )
 
 
 def grid_table(columns: dict[str, Column]) -> SweepTable:
-    """Each grid's best strength by mean validation ECE, and the steered runs to compare it with."""
+    """Compares each grid's best fixed strength, by mean validation ECE, with the adaptive methods."""
     metrics = {
         "final_strength": "Strength",
         "val_ece": "Validation ECE",
@@ -43,11 +54,11 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
                 best = min(
                     points.values(), key=lambda runs: statistics.fmean(r.figures["val_ece"] for r in runs)
                 )
-                rivals = (f"adaptive_{method}", f"auto_{method}")
-                found = {f"best of {len(points)} for {method}: {best[0].row}": best}
-                found |= {row: column[row] for row in rivals if finished(column.get(row, []))}
+                adaptive_rows = (f"adaptive_{method}", f"auto_{method}")
+                compared = {f"best of {len(points)} for {method}: {best[0].row}": best}
+                compared |= {row: column[row] for row in adaptive_rows if finished(column.get(row, []))}
                 rows |= {
-                    prefix + row: [cell(runs, metric) for metric in metrics] for row, runs in found.items()
+                    prefix + row: [cell(runs, metric) for metric in metrics] for row, runs in compared.items()
                 }
     return SweepTable(
         "grid",
@@ -58,27 +69,29 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
 
 
 def difference_table(columns: dict[str, Column], workdir: Path) -> SweepTable:
+    """Tabulates each method's difference from the baselines, with 95% confidence intervals."""
     rows = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
-        for (row, baseline), found in across_seeds.differences(workdir, column).items():
+        for (row, baseline), by_metric in across_seeds.differences(workdir, column).items():
             rows[f"{prefix}{row} less {baseline}"] = [
-                Change.of(found[metric], metric) for metric in across_seeds.METRICS
+                Change.of(by_metric[metric], metric) for metric in across_seeds.METRICS
             ]
     title = "Differences from the baseline, with 95% intervals over seeds and test rows, paired by both"
     return SweepTable("differences", title, list(across_seeds.METRICS.values()), rows)
 
 
 def is_thesis(column: Column) -> bool:
+    """Returns whether the column's runs follow the thesis's protocol."""
     return follows_thesis(next(iter(column.values()))[0].setup)
 
 
 def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
-    """Those that the records alone give, and that have something to say."""
+    """Yields the non-empty tables that need only the records, and not the saved predictions."""
     rows = row_order(columns)
-    firsts = [records[0] for column in columns.values() for records in column.values()]
-    single = [row for row in rows if any(first.row == row and not first.members for first in firsts)]
-    steered = [row for row in rows if any(first.row == row and first.steered for first in firsts)]
+    first_runs = [records[0] for column in columns.values() for records in column.values()]
+    single = [row for row in rows if any(first.row == row and not first.members for first in first_runs)]
+    steered = [row for row in rows if any(first.row == row and first.steered for first in first_runs)]
     by_class = [row for row in single if row in _CLASS_ROWS or row.startswith("class_")]
     by_class = by_class if any(row.startswith("class_") for row in by_class) else []
     unscaled = [row for row in single if row != "temperature_scaling"]
@@ -102,11 +115,11 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
         ),
         (
             "table_5_8",
-            "A strength a class (%)",
+            "Per-class strengths (%)",
             {"accuracy": "accuracy", "ece": "ECE", "confidence_balance": "balance"},
             by_class,
         ),
-        ("table_5_9", "A strength a class, classwise ECE (%)", {"classwise_ece": ""}, by_class),
+        ("table_5_9", "Per-class strengths, classwise ECE (%)", {"classwise_ece": ""}, by_class),
         (
             "scaling",
             "ECE before and after temperature scaling (%)",
@@ -117,7 +130,7 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     ):
         if name.startswith("table_") and all(map(is_thesis, columns.values())):
             title = f"Table 5.{name[-1]}: {title}"
-        if (found := table(name, title, columns, metrics, shown)).rows:
-            yield found
-    if (found := grid_table(columns)).rows:
-        yield found
+        if (built := table(name, title, columns, metrics, shown)).rows:
+            yield built
+    if (built := grid_table(columns)).rows:
+        yield built

@@ -1,6 +1,6 @@
-"""The figures that Pearce (2021) reports in Tables 5.1 to 5.9, in those tables' units.
+"""The results that Pearce (2021) reports in Tables 5.1 to 5.9, in those tables' units.
 
-Where SweepTable 5.8 or 5.9 repeats a cell with another value, the earlier table's stands here.
+Where Table 5.8 or 5.9 repeats a cell with a different value, the earlier table's value is used.
 """
 
 from adacal_jax._io.files import Json
@@ -9,7 +9,7 @@ from adacal_jax.runs.defaults import resolve
 from adacal_jax.runs.identity import as_dict, setup
 
 _COLUMNS = (("cifar10", "vgg11"), ("cifar10", "resnet50"), ("cifar100", "vgg11"), ("cifar100", "resnet50"))
-_FIGURES = {
+_REPORTED = {
     "accuracy": {
         "standard": (90.1, 93.58, 66.24, 71.91),
         "temperature_scaling": (90.17, 93.62, 66.22, 72.1),
@@ -82,16 +82,26 @@ _FIGURES = {
 }
 
 
-def follows_thesis(found: Json) -> bool:
-    """Whether a setup is the thesis's protocol, the default of CIFAR runs, in either precision."""
-    if (found["dataset"], found["model"]) not in _COLUMNS:
+def follows_thesis(run_setup: Json) -> bool:
+    """Returns whether a setup is the thesis's protocol: the defaults for CIFAR, in either precision."""
+    if (run_setup["dataset"], run_setup["model"]) not in _COLUMNS:
         return False
-    return found == setup(
-        as_dict(resolve(Config(dataset=found["dataset"], model=found["model"], precision=found["precision"])))
+    return run_setup == setup(
+        as_dict(
+            resolve(
+                Config(
+                    dataset=run_setup["dataset"], model=run_setup["model"], precision=run_setup["precision"]
+                )
+            )
+        )
     )
 
 
-def thesis_figure(metric: str, method: str, found: Json) -> float | None:
-    """The thesis's figure, if it has one and the setup follows its protocol."""
-    row = _FIGURES.get(metric, {}).get(method)
-    return row[_COLUMNS.index((found["dataset"], found["model"]))] if row and follows_thesis(found) else None
+def thesis_figure(metric: str, method: str, run_setup: Json) -> float | None:
+    """Returns the value that the thesis reports, or None if it has none or used a different setup."""
+    row = _REPORTED.get(metric, {}).get(method)
+    return (
+        row[_COLUMNS.index((run_setup["dataset"], run_setup["model"]))]
+        if row and follows_thesis(run_setup)
+        else None
+    )

@@ -60,7 +60,7 @@ def test_given_weights_and_an_own_optimizer_are_used_and_are_part_of_the_identit
         train(tmp_path, model=Linear(), optimizer=head_only, variables=GIVEN, method="auto").test == run.test
     )
     for changes, cause in (
-        ({"variables": jax.tree.map(np.negative, GIVEN)}, "first weights differ"),
+        ({"variables": jax.tree.map(np.negative, GIVEN)}, "initial weights differ"),
         ({"optimizer": optax.adam(0.05)}, "optimiser differs"),
         (
             {"variables": {"params": {"Dense_0": {"kernel": np.eye(5), "bias": np.ones(6)}}}},
