@@ -42,7 +42,7 @@ def _widen_labels(labels: ArrayLike) -> jax.Array:
 
 
 def _mean_over_unmasked(values: jax.Array, logits: jax.Array) -> jax.Array:
-    """The mean over the classes that are not masked."""
+    """Averages `values` over the last axis, skipping the classes whose logit is at most `_MASKED`."""
     unmasked = logits > _MASKED
     return jnp.where(unmasked, values, 0).sum(-1) / unmasked.sum(-1)
 

@@ -9,6 +9,7 @@ FORMAT_VERSION = 1
 _METRIC_KEYS = {"test": "values", "intervals": "intervals", "floors": "floors"}
 _FIT_KEYS = {"temperature": "scaling", "platt": "platt", "calibrated": "calibrator"}
 _SAME_KEYS = (
+    "task",
     "num_bins",
     "reading",
     "verdict",
@@ -68,9 +69,12 @@ def from_released_keys(saved: Json) -> Json:
             parameters |= {"temperature": saved["temperature"]} if name == "temperature" else {}
             variants[name]["fit"] = {"method": name, "converged": True, "parameters": parameters} | fit
     task = "binary" if "binary" in saved else "multiclass" if "nll" in saved["test"] else "top_label"
-    return saved | {
-        "task": task,
-        "variants": variants,
-        "tested": tested,
-        "guarantees": saved.get("conformal"),
-    }
+    return (
+        {"task": task}
+        | saved
+        | {
+            "variants": variants,
+            "tested": tested,
+            "guarantees": saved.get("conformal"),
+        }
+    )

@@ -37,7 +37,7 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
 
 
 def records_initial_weights(description: Mapping[str, Any]) -> bool:
-    """Whether `config.json` has a fingerprint of the user's initial weights. Format 1 has none."""
+    """Whether the run's format (2 or later) can record a fingerprint of the user's initial weights."""
     return description["format_version"] > 1
 
 

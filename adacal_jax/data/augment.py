@@ -50,7 +50,10 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 
 
 def standardize(x: jax.Array, statistics: dict) -> jax.Array:
-    """Returns `(x - mean) / std` as float32, using those keys of `statistics`, or `x` if it is empty."""
+    """Returns `(x - mean) / std` as float32, or `x` unchanged if `statistics` is empty.
+
+    With RGB statistics, greyscale images `[B, H, W]` become `[B, H, W, 3]`.
+    """
     if not statistics:
         return x
     if x.ndim == 3 and statistics["mean"].size == 3:  # Greyscale input to a network pretrained on RGB.

@@ -81,7 +81,11 @@ def class_excess(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Arra
 
 
 def classwise_error(excess: jax.Array, count: jax.Array) -> jax.Array:
-    """Returns classwise ECE (equation 2.13) from `class_excess` and the total weight of the examples."""
+    """Returns classwise ECE (equation 2.13).
+
+    It sums `abs(excess)` (`[K, M]`) over the bins, divides by the total weight `count`, and averages over
+    classes.
+    """
     return jax.vmap(lambda one_class: jnp.abs(one_class).sum() / count)(excess).mean()
 
 

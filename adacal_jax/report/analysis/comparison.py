@@ -46,7 +46,7 @@ class Comparison:
 
 
 def _true_class_names(predictions: Predictions) -> np.ndarray | None:
-    """Returns each row's true class name in canonical form, or None if the true classes are unknown."""
+    """Returns each test row's true class name, canonical and case-folded, or None if it is unknown."""
     numbers = predictions.task.true_classes(predictions.test)
     return (
         None

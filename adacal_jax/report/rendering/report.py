@@ -11,8 +11,8 @@ from adacal_jax.report.results import Analysis
 
 
 def render_report(output: Path, results: Analysis) -> None:
-    # Imported late, so that a process that draws nothing does not wait for matplotlib.
     """Writes the plots and `report.html` into `output`, and removes an earlier report's stale plots."""
+    # Imported late, so that a process that draws nothing does not wait for matplotlib.
     from adacal_jax.report.rendering.page import render
     from adacal_jax.report.rendering.pictures import all_pictures
 
