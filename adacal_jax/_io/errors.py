@@ -1,5 +1,6 @@
 """The errors that a command shows as one line, without a traceback."""
 
+import textwrap
 from collections.abc import Iterable
 
 
@@ -10,3 +11,8 @@ class UserError(ValueError):
 def unknown(kind: str, name: object, valid: Iterable[str]) -> UserError:
     """Returns the error for an unknown name, listing the valid choices."""
     return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(valid)}.")
+
+
+def one_line(error: BaseException) -> str:
+    """Returns the start of another library's error message on one line. Its cause is often past line 1."""
+    return textwrap.shorten(str(error) or repr(error), 600, placeholder=" ...")

@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 
+from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
+from adacal_jax._io.tables.table import listed
 from adacal_jax.models.backbones import ImageNetResNet
 from adacal_jax.models.family import Card, Family, FineTuning
 
@@ -21,6 +23,11 @@ _ARCHITECTURES = {
 
 def _preprocessing(config: Json) -> Card:
     inputs = config["pretrained_cfg"]
+    if changes := config.get("model_args", {}).keys() - {"num_classes", "drop_rate", "drop_path_rate"}:
+        raise UserError(
+            f"This checkpoint changes its architecture with model_args ({listed(sorted(changes))}), which is "
+            "not supported."
+        )
     return Card(config["architecture"], inputs["input_size"][-1], tuple(inputs["mean"]), tuple(inputs["std"]))
 
 
@@ -50,8 +57,16 @@ def _layers(names: list[str]) -> dict[str, tuple[str, str]]:
 
 
 def _convert_weights(tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
-    params, batch_stats = {}, {}
-    for name, (conv, norm) in _layers(list(tensors)).items():
+    params, batch_stats, layers = {}, {}, _layers(list(tensors))
+    used = {f"{conv}.weight" for conv, _ in layers.values()}
+    used |= {
+        name for name in tensors if name.rpartition(".")[0] in {"fc", *(norm for _, norm in layers.values())}
+    }
+    if unused := sorted(tensors.keys() - used):
+        raise UserError(
+            f"This checkpoint is not a plain ResNet: it also has the tensors {listed(unused, 3)}."
+        )
+    for name, (conv, norm) in layers.items():
         kernel = np.ascontiguousarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0))
         params[name] = {"kernel": kernel, "scale": tensors[f"{norm}.weight"], "bias": tensors[f"{norm}.bias"]}
         batch_stats[name] = {"mean": tensors[f"{norm}.running_mean"], "var": tensors[f"{norm}.running_var"]}

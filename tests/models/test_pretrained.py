@@ -1,5 +1,7 @@
 import json
 
+import huggingface_hub
+import huggingface_hub.errors
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,13 @@ from safetensors import numpy as safetensors
 
 from adacal_jax.models import pretrained
 from adacal_jax.models.pretrained import build_pretrained
+
+
+def layer(conv, norm):
+    statistics = {
+        f"{norm}.{name}": np.ones(1, "f") for name in ("weight", "bias", "running_mean", "running_var")
+    }
+    return statistics | {f"{conv}.weight": np.ones((1, 1, 1, 1), "f")}
 
 
 def pytorch_features(weights, images):
@@ -65,3 +74,40 @@ def test_what_cannot_be_read_is_named(tmp_path):
         pretrained.read_variables(str(tmp_path))
     with pytest.raises(ValueError, match="neither a folder nor a name"):
         pretrained.read_card("resnet18")
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "cause"),
+    [
+        ({"model_args": {"output_stride": 8}}, {}, "model_args .*'output_stride'"),
+        ({}, {"layer1.0.se.fc1.weight": np.zeros(1, "f")}, "also has the tensors 'layer1.0.se.fc1.weight'"),
+        ({}, layer("layer1.2.conv1", "layer1.2.bn1"), "block0_2_conv0, which a resnet18 lacks"),
+    ],
+)
+def test_a_checkpoint_of_another_network_is_refused(tmp_path, config, tensors, cause):
+    inputs = {"input_size": [3, 32, 32], "mean": [0] * 3, "std": [1] * 3}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"architecture": "resnet18", "pretrained_cfg": inputs} | config)
+    )
+    safetensors.save_file(layer("conv1", "bn1") | tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=cause):
+        pretrained.read_variables(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("GatedRepoError", "gated"),
+        ("RepositoryNotFoundError", "spelling"),
+        ("EntryNotFoundError", "safetensors"),
+    ],
+)
+def test_a_hub_error_names_its_cause_and_a_revision_is_passed_on(monkeypatch, kind, cause):
+    def download(name, file, revision):
+        assert (name, revision) == ("timm/resnet18", "v2")
+        error = getattr(huggingface_hub.errors, kind)
+        raise error.__new__(error)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(ValueError, match=cause):
+        pretrained.read_card("timm/resnet18@v2")
