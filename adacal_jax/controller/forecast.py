@@ -124,12 +124,12 @@ def forecast(
     ) -> tuple[jax.Array, ForecastState]:
         gap, strength = as_arrays(signal, strength)
         before = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
-        absorbed = jnp.tensordot(row(transitions, state.epoch), before, 1)
+        absorbed = jnp.tensordot(row(transitions, state.epoch), before, 1, precision="highest")
         epoch = state.epoch + 1
         needed = jnp.asarray(state.needed)
         estimate = jnp.where(jnp.isfinite(gap), absorbed[1] + gap, needed[state.epoch - 1])
         needed = needed.at[jnp.minimum(state.epoch, epochs - 1)].set(estimate)
-        target = jnp.tensordot(row(extrapolation, state.epoch), needed, 1)
+        target = jnp.tensordot(row(extrapolation, state.epoch), needed, 1, precision="highest")
         (weights_coef, ema_coef, strength_coef) = row(influence, epoch)
         shortfall = weights_coef * (target - absorbed[0]) + ema_coef * (target - absorbed[1])
         proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))

@@ -164,3 +164,10 @@ def test_several_strengths_share_one_gap():
     assert natural_change("auto_ls+auto_deep_dropout+auto_augmix") == approx(
         natural_change("auto_ls"), rel=1e-3
     )
+
+
+def test_the_forecast_multiplies_in_full_precision_on_an_accelerator():
+    rule = controller.forecast([0.1] * 4, 10)
+    text = jax.jit(rule.update).lower(0.0, rule.init(0.1), 0.1).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
