@@ -124,6 +124,9 @@ class Checkpoints:
             self._manager = None
             code = _find_errno(_WRITE_ERRORS, error)
             why = os.strerror(code) if code else (str(error) or repr(error)).splitlines()[0][:200]
+            if _find_errno((errno.EMFILE,), error):  # gcsfuse's error for renaming a folder.
+                code = errno.EMFILE
+                why = f"{os.strerror(code)} (on a gcsfuse mount, remount with --rename-dir-limit=10000)"
             raise OSError(code or errno.EIO, why, str(self.folder)) from error
 
     def save(self, epoch: int, arrays: Arrays) -> None:

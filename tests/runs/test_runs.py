@@ -2,6 +2,7 @@ import errno
 import functools
 import gc
 import json
+import os
 import resource
 import shutil
 import struct
@@ -333,3 +334,12 @@ def test_cifars_defaults_are_the_thesis_protocol():
     config = resolve(Config(dataset="cifar100"))
     assert (config.model, config.width, config.epochs, config.augment) == ("vgg11", 64, 150, "crop_flip")
     assert (config.strength, config.adapt_rate, config.adapt_start, config.batch_size) == (0.05, 0.5, 30, 128)
+
+
+def test_a_refused_rename_names_gcsfuses_option(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr("orbax.checkpoint.CheckpointManager.save", refuse)
+    with pytest.raises(OSError, match="--rename-dir-limit"):
+        Checkpoints(tmp_path).save(1, {"x": np.zeros(1)})
