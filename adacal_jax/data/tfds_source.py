@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from adacal_jax._io.claim import claim
-from adacal_jax._io.errors import UserError
+from adacal_jax._io.errors import UserError, one_line
 from adacal_jax._io.files import make_folder
 from adacal_jax.data.dataset import Annotated
 from adacal_jax.data.options import DataOptions
@@ -40,7 +40,7 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         builder = _builder(tfds, name, root)
         sources = builder.as_data_source()
     except Exception as error:  # A builder runs the dataset's own code.
-        why = (str(error).strip() or repr(error)).splitlines()[0]
+        why = one_line(error)
         if "No module named 'tensorflow'" in str(error):
             why = (
                 "its builder needs TensorFlow. In an environment that has it, run "
@@ -58,7 +58,7 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         )
 
     height, width, channels = features[image_key].shape
-    size = common_size([(width, height) if height and width else (64, 64)], options.images)
+    size = common_size([(width, height)] if height and width else [], options.images)
     split_names = [split for split in ("train", "validation", "test") if split in sources]
     # Competitions hide their test labels as -1.
     split_names = [split for split in split_names if split != "test" or sources[split][0][label_key] >= 0]

@@ -114,11 +114,14 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
 
 
 def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tuple[int, int]:
-    """Chooses the target size: `image_size`, else the size that the images share, else at most 64×64."""
+    """Chooses the target size: `image_size`, else the size that the images share, else at most 64×64.
+
+    `sizes` is empty if the images vary in size and have not been measured.
+    """
     if options.image_size is not None:
         return options.image_size, options.image_size
-    if len(sizes) > 1:
-        side = min(_MIXED_SIZE, max(map(min, sizes)))
+    if len(sizes) != 1:
+        side = min(_MIXED_SIZE, max(map(min, sizes), default=_MIXED_SIZE))
         size = side, side
     else:
         ((width, height),) = sizes

@@ -313,3 +313,32 @@ def test_small_data_gets_more_validation_rows_but_old_runs_keep_theirs(count, ro
         rows,
         released,
     ]
+
+
+def test_a_tfds_set_of_mixed_sizes_says_how_it_is_resized(tmp_path):
+    import tensorflow_datasets as tfds
+
+    class AdacalMixed(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(num_classes=2)}
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            return ((k, {"image": Image.new("RGB", (80 + k, 90)), "label": k}) for k in range(2))
+
+    with pytest.warns(UserWarning, match="resized to 64×64"):
+        load_dataset("tfds:adacal_mixed", DataOptions(tmp_path))
+
+
+def test_a_tfds_error_keeps_the_cause_from_its_later_lines(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Failed to construct dataset.\nDid you mean: mnsit -> mnist ?")
+
+    monkeypatch.setattr("tensorflow_datasets.builder", fail)
+    with pytest.raises(ValueError, match="Did you mean"):
+        load_dataset("tfds:mnsit", DataOptions(tmp_path))
