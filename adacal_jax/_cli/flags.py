@@ -1,6 +1,7 @@
 """Command-line flags, generated from the fields of dataclasses."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -33,12 +34,16 @@ def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] 
     parser = flags.FlagValues()
     parser.set_gnu_getopt(True)
     types = {field.name: value_type(field) for kind in kinds for field in dataclasses.fields(kind)}
+    accumulating = set()
     for field in (field for kind in kinds for field in dataclasses.fields(kind)):
         define, text = _DEFINERS[types[field.name]], field.metadata["help"]
         if field.metadata.get("choices"):
             text += f" One of {', '.join(field.metadata['choices'])}."
         if field.name in lists:
             define, text = flags.DEFINE_list, f"{text} Takes a comma-separated list."
+        if field.metadata["accumulates"]:
+            define, text = flags.DEFINE_multi_string, f"{text} May be repeated."
+            accumulating.add(field.name)
         default = str(field.default) if field.name in lists and field.default is not None else field.default
         define(field.name, default, text, flag_values=parser, module_name="Flags")
     if {"-h", "--help", "--helpfull"} & set(argv):
@@ -58,6 +63,9 @@ def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] 
 
     def value(name: str) -> object:
         parsed: Any = parser[name].value
+        if name in accumulating:  # An empty value clears what came before it, such as a flag file's.
+            text = functools.reduce(lambda text, part: f"{text},{part}" if text and part else part, parsed)
+            return text if types[name] is str else flags.ListParser().parse(text)
         try:
             return [types[name](item) for item in parsed] if name in lists else parsed
         except ValueError as error:

@@ -28,6 +28,7 @@ def setting(
     below: float = math.inf,
     choices: Sequence[str] = (),
     is_path: bool = False,
+    accumulates: bool = False,
     role: object = None,
 ) -> Any:
     """Returns a dataclass field that carries a flag's help text and validation rules.
@@ -40,10 +41,13 @@ def setting(
       below: exclusive upper bound.
       choices: the allowed values. Empty allows any.
       is_path: whether the value must be a local path, not a URL.
+      accumulates: a repeated flag adds to this comma-separated list, instead of replacing it.
       role: stored in the field's metadata, for the dataclass's own use.
     """
     rules = {"least": least, "above": above, "below": below, "choices": choices, "is_path": is_path}
-    return dataclasses.field(default=default, metadata={"help": text, "role": role, **rules})
+    return dataclasses.field(
+        default=default, metadata={"help": text, "role": role, "accumulates": accumulates, **rules}
+    )
 
 
 def value_type(field: dataclasses.Field) -> type:
@@ -54,7 +58,7 @@ def value_type(field: dataclasses.Field) -> type:
 def checked(field: dataclasses.Field, value: Any) -> object:
     """Validates `value` against the field's rules, and returns it converted to the field's type."""
     kind, rules, name = value_type(field), field.metadata, field.name
-    if value is field.default:
+    if type(value) is type(field.default) and value == field.default:  # Also a copy of the default.
         return value
     if not isinstance(value, _ACCEPTED[kind]) or (isinstance(value, bool) and kind is not bool):
         raise UserError(f"{name} must be of type {kind.__name__}, not {value!r}.")

@@ -26,7 +26,9 @@ class EvaluateFlags(Options, ReadOptions):
     )
     overwrite: bool = setting(False, "Let --export replace a file that this report did not write.")
     fail_if: list[str] | None = setting(
-        None, "Exit with status 3 if any of these conditions holds, e.g. 'ece>0.02,accuracy<90%'."
+        None,
+        "Exit with status 3 if any of these conditions holds, e.g. 'ece>0.02,accuracy<90%'.",
+        accumulates=True,
     )
     report: bool = setting(True, "Write the plots and report.html. results.json is always written.")
 

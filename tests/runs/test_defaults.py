@@ -1,3 +1,7 @@
+import copy
+import dataclasses
+import pickle
+
 from adacal_jax import Config
 from adacal_jax.runs.defaults import resolve
 
@@ -9,3 +13,16 @@ def test_a_short_fine_tuning_gets_a_higher_rate_unless_one_is_given():
 
     assert [rate(examples) for examples in (50_000, 3200, 800, 40)] == [0.001, 0.001, 0.002, 0.003]
     assert rate(40, learning_rate=0.001) == rate(40, freeze=True) == 0.001
+
+
+def test_a_copied_config_resolves_as_the_original_does():
+    for config, rate in (
+        (Config(optimizer="adamw"), 0.001),
+        (Config(optimizer="adamw", learning_rate=0.1), 0.1),
+    ):
+        for copied in (
+            copy.deepcopy(config),
+            pickle.loads(pickle.dumps(config)),
+            Config(**dataclasses.asdict(config)),
+        ):
+            assert resolve(dataclasses.replace(copied, dataset="table")).learning_rate == rate
