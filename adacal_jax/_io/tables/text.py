@@ -3,17 +3,18 @@
 import codecs
 import contextlib
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import chardet
 import pyarrow as pa
+from bs4 import UnicodeDammit
 
 from adacal_jax._io.errors import UserError
 
 HEAD_BYTES = 1 << 22
 # One code page only: a table has too few words to tell café in Windows-1252 from cafй in 1251.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_CODE_PAGE = "cp1252"
 
 
 @contextlib.contextmanager
@@ -34,13 +35,17 @@ def encoding_of(path: Path, given: str | None) -> str:
     if given is None:
         with reading(path), pa.input_stream(path) as stream:
             head = stream.read(HEAD_BYTES)
-        given = chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS)["encoding"]
-        if given is None:
+        while len(head) > HEAD_BYTES / 2 and head[-1] >= 0x80:  # Do not end inside a character.
+            head = head[:-4]
+        unicode = json.detect_encoding(head)  # UTF-8, -16 or -32, by a BOM or by the zero bytes.
+        text = UnicodeDammit(head, user_encodings=[unicode, _CODE_PAGE])
+        given = unicode if str(text.original_encoding or "utf").startswith("utf") else text.original_encoding
+        if text.contains_replacement_characters or given not in (unicode, _CODE_PAGE):
             raise UserError(
                 f"{path} is not text, and its extension is not a known format. Save it as CSV or .npz."
             )
     try:
-        name = codecs.lookup(given).name
+        name = codecs.lookup(str(given)).name
     except LookupError:
         raise UserError(f"--encoding names {given!r}, which is not an encoding.") from None
     return "utf-8-sig" if name in ("ascii", "utf-8") else name
