@@ -2,6 +2,9 @@
 
 import contextlib
 import errno
+import hashlib
+import os
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +12,7 @@ from pathlib import Path
 import filelock
 
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import remove_partials
 
 BEAT_SECONDS = 3.0
 LAPSE_SECONDS = 45.0
@@ -65,3 +69,22 @@ def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
                     ) from None
                 time.sleep(BEAT_SECONDS / 3)
         yield
+
+
+@contextlib.contextmanager
+def claim_output(path: Path, wait: bool = False) -> Iterator[None]:
+    """Locks one output file among this host's processes, and removes what a killed writer left of it.
+
+    If another process holds the lock, raises `BusyError`, or with `wait` blocks until it is released.
+    """
+    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+    try:  # The lock file is kept out of the user's folder.
+        with filelock.FileLock(
+            Path(tempfile.gettempdir(), f"adacal_jax-{name}.lock"), -1 if wait else 0, 0o666
+        ):
+            remove_partials(path.parent, path.name)
+            yield
+    except filelock.Timeout:
+        raise BusyError(
+            f"Another process is writing {path}. Wait for it, or choose another --output."
+        ) from None

@@ -41,10 +41,10 @@ def refuse_to_replace(paths: Iterable[Path], flag: str) -> None:
             raise UserError(f"{path} is not ours, and would be lost. Choose another {flag}.")
 
 
-def remove_partials(folder: Path) -> None:
-    """Removes the temporary files that `atomic` leaves behind when its process is killed."""
+def remove_partials(folder: Path, name: str = "") -> None:
+    """Removes the temporary files that a killed `atomic` left in `folder`: all, or those for one `name`."""
     for path in folder.iterdir():
-        if _PARTIAL.fullmatch(path.name):
+        if (match := _PARTIAL.fullmatch(path.name)) and (not name or match[1] == f"{name}."):
             path.unlink(missing_ok=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from adacal_jax._io import file_names
+from adacal_jax._io.claim import claim_output
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, local_path, make_folder, refuse_to_replace, write_json
 from adacal_jax._io.tables.typed import is_frame, open_frame
@@ -22,7 +23,7 @@ from adacal_jax.predictions.validation import with_validation
 from adacal_jax.report.analysis.analysis import analyse
 from adacal_jax.report.export import check_export, export
 from adacal_jax.report.flags import INPUTS, EvaluateFlags
-from adacal_jax.report.rendering.ownership import foreign_files
+from adacal_jax.report.rendering.ownership import foreign_files, remove_report
 from adacal_jax.report.rendering.report import render_report
 from adacal_jax.report.results import Analysis, RunFacts
 
@@ -39,20 +40,21 @@ def _prepare_output(output: Path) -> None:
 
 
 def _save(output: Path, results: Analysis, request: EvaluateFlags) -> Json:
-    """Writes the report's files. The metrics go first, so that a failed plot or export cannot lose them."""
+    """Writes the report's files. The metrics go first, so that a failed plot or export cannot lose them.
+
+    Processes take turns, and each first removes the earlier report, so the folder never mixes two reports.
+    """
     saved = results.to_json()
-    if results.calibrator is not None:
-        results.calibrator.save(output / file_names.CALIBRATOR)
-    else:  # Remove an earlier report's calibrator, which could be mistaken for this report's.
-        (output / file_names.CALIBRATOR).unlink(missing_ok=True)
-    write_json(output / file_names.RESULTS, saved)
-    if request.report:
-        render_report(output, results)
-    else:
-        (output / file_names.REPORT).unlink(missing_ok=True)
-    if (path := request.path("export")) is not None:
-        saved["export"] = export(path, results, request)
+    with claim_output(output / file_names.RESULTS, wait=True):
+        remove_report(output)
+        if results.calibrator is not None:
+            results.calibrator.save(output / file_names.CALIBRATOR)
         write_json(output / file_names.RESULTS, saved)
+        if request.report:
+            render_report(output, results)
+        if (path := request.path("export")) is not None:
+            saved["export"] = export(path, results, request)
+            write_json(output / file_names.RESULTS, saved)
     return saved
 
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from adacal_jax._io import file_names
+from adacal_jax._io.files import remove_partials
 
 MARK = "adacal_jax"
 PICTURES = (
@@ -56,3 +57,15 @@ def foreign_files(folder: Path) -> list[Path]:
     }
     ours |= {(path := folder / f"{name}.png"): is_our_picture(path, page) for name in PICTURES}
     return [path for path, is_ours in ours.items() if os.path.lexists(path) and not is_ours]
+
+
+def remove_report(folder: Path) -> None:
+    """Removes an earlier report's files, and their partial copies. `foreign_files` must be empty."""
+    for name in (
+        *(f"{name}.png" for name in PICTURES),
+        file_names.REPORT,
+        file_names.CALIBRATOR,
+        file_names.RESULTS,
+    ):
+        (folder / name).unlink(missing_ok=True)
+        remove_partials(folder, name)
