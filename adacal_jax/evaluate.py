@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> int:
     conditions = gate.parse_conditions(request.fail_if or ())
     source = request.path("predictions")
     run = None
-    if source is not None and source.is_dir():
+    if source is not None and file_names.is_run_folder(source):
         from adacal_jax.runs.stored import stored_facts
 
         run = stored_facts(source)

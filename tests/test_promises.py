@@ -160,3 +160,15 @@ def test_a_format_1_calibrator_with_segments_predicts_as_it_did():
     assert [cut.column for cut in calibrator.cuts] == ["site", "age"]
     found = calibrator.predict(stored["probs"], {name: stored[name] for name in ("site", "age")})
     np.testing.assert_allclose(found, stored["expected"], atol=1e-12)
+
+
+def test_a_format_2_run_gets_the_checks_on_new_rows(tmp_path, monkeypatch):
+    run, expected = unpacked("format2_table", tmp_path, monkeypatch)
+    new = tiny.read_csv("new.csv")
+    respelled = new | {
+        "zip": list(map(int, new["zip"])),
+        "member": [cell == "True" for cell in new["member"]],
+    }
+    np.testing.assert_allclose(run.predict(respelled, calibrated=True), expected, atol=1e-4)
+    with pytest.raises(ValueError, match="'age': 12 of 12 values are far outside"):
+        run.predict(new | {"age": [9000] * 12})

@@ -6,7 +6,8 @@ import unicodedata
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "<na>")
 CERTAINLY_MISSING = ("", "nan", "#n/a", "<na>")  # "None" or "NA" may be a class, unless labels are numeric.
-FEW_VALUES = 12  # A numeric column with more distinct values than this is continuous, not categorical.
+# A segment column with at most this many distinct numbers is categorical. Whole numbers get the higher limit.
+MAX_NUMERIC_CODES, MAX_INTEGER_CODES = 12, 30
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.IGNORECASE)
 
 
@@ -25,6 +26,11 @@ def is_number(cell: str) -> bool:
 
 def is_missing(cell: str) -> bool:
     return cell.strip().casefold() in MISSING
+
+
+def is_gap(cell: str) -> bool:
+    """Whether a cell among numbers or dates means that the value is missing."""
+    return is_missing(cell) or cell.strip() in ("?", "-")
 
 
 def tidy(cell: object) -> str:

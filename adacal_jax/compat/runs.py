@@ -19,6 +19,26 @@ FORMAT_1_READ_OPTIONS: Json = {
 }
 
 
+def _upgrade_feature(feature: Json) -> Json:
+    """Format 2 has no statistics for the checks on new rows, so they get lenient stand-ins."""
+    if (categories := feature["categories"]) is not None:
+        shares = {"missing": 0.5 * ("(missing)" in categories), "unseen": 0.5 * (len(categories) == 100)}
+        return {
+            "type": "category",
+            "column": feature["column"],
+            "categories": categories,
+            "usual_shares": shares,
+        }
+    centre, spread = feature["centre"], feature["spread"]
+    return {name: value for name, value in feature.items() if name != "categories"} | {
+        "type": "number",
+        "low": centre - 10 * spread,
+        "high": centre + 10 * spread,
+        "has_percent_signs": abs(centre) + spread <= 1.5,
+        "usual_shares": {"missing": 0.5 * feature["has_gaps"], "far": 0.02},
+    }
+
+
 def upgrade_data(description: Mapping[str, Any]) -> Json:
     """Returns the `data` record of a `config.json` of any format, as the current format has it."""
     data = dict(description["data"])
@@ -32,7 +52,11 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
         is_format_1 = images.pop("first_release")
         data["preprocessing"] = {"images": images | {"draft": not is_format_1, "high_byte": is_format_1}}
     if "features" in preprocessing:
-        return data | {"input_type": "table"}
+        return data | {
+            "input_type": "table",
+            "preprocessing": {"features": list(map(_upgrade_feature, preprocessing["features"]))},
+            "read_options": data.get("read_options", {}) | {"infer_types": False},
+        }
     return data | {"input_type": "images" if len(data["input_shape"]) in (2, 3) else "array"}
 
 

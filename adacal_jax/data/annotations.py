@@ -5,7 +5,6 @@ import numpy as np
 from adacal_jax._io.cells import number
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import distinct
 from adacal_jax.data.dataset import Annotations
 from adacal_jax.data.options import DataOptions
 from adacal_jax.tasks.labels import Labels
@@ -22,15 +21,19 @@ def annotations(contents: Contents, options: DataOptions) -> Annotations:
         # Keep the groups' names, because integer codes would not agree between two tables.
         groups = contents.categories(column).astype(str)
     segments = {}
+    categorical = {
+        table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
+    }
     for name in options.listed("segment_columns"):
-        values = contents.segments(table.column(name, "segment_columns"))
+        column = table.column(name, "segment_columns")
+        values = contents.segments(column, column in categorical)
         segments[name] = values.astype(str) if values.dtype == object else values
     return Annotations(weights, groups, segments)
 
 
 def class_labels(contents: Contents, column: int) -> np.ndarray:
     """Returns each row's class name, with one spelling per class."""
-    labels = Labels(*distinct(contents.texts[column]), lambda row: contents.place(row, column)).normalised()
+    labels = Labels(*contents.names(column), lambda row: contents.place(row, column)).normalised()
     labels.refuse_missing()
     names, codes = labels.names, labels.codes
     if len(set(names)) > max(20, len(codes) / 2) or (

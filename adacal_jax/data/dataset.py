@@ -88,6 +88,7 @@ class Splits:
       statistics: the training inputs' `mean` and `std`, or empty.
       fingerprint: a hash of the data's content.
       input_type: the fitted preprocessing, which also encodes new inputs.
+      summary: lines that say how the data was understood, to print before training.
       read_options: the `DataOptions` that were overridden to match an older run's data.
     """
 
@@ -99,6 +100,7 @@ class Splits:
     fingerprint: str
     input_type: InputType
     read_options: Json = dataclasses.field(default_factory=dict)
+    summary: tuple[str, ...] = ()
 
 
 def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:

@@ -9,7 +9,7 @@ import numpy as np
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Dialect, listed
+from adacal_jax._io.tables.table import Dialect, listed, texts
 from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Annotations
 from adacal_jax.data.options import DataOptions
@@ -63,14 +63,39 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
     return roots
 
 
-def _metadata(path: Path, files: list[str]) -> Contents:
+def _check_absent_images(
+    path: Path, contents: Contents, rows: dict[str, int], label_column: str | None
+) -> None:
+    """Warns of rows whose image is not under the table's folder, and raises if a whole class is absent."""
+    on_disk = image_files(path.parent)
+    spellings = {
+        name
+        for file in on_disk
+        for name in (file, os.path.basename(file), os.path.relpath(file, path.parent))
+    }
+    if not (absent := [name for name in rows if name not in spellings]):
+        return
+    finding = (
+        f"{path} lists {len(absent):,} of {len(rows):,} images that do not exist, such as {absent[0]!r}."
+    )
+    classes = [os.path.dirname(name) for name in rows]
+    if label_column:
+        classes = class_labels(contents, contents.table.column(label_column, "label_column")).tolist()
+    if lost := set(classes) - {label for name, label in zip(rows, classes, strict=True) if name in spellings}:
+        raise UserError(
+            f"{finding} No image of {listed(sorted(lost))} is left. Restore them, or delete their rows."
+        )
+    warnings.warn(f"{finding} Training goes on without them.", stacklevel=2)
+
+
+def _metadata(path: Path, files: list[str], label_column: str | None) -> Contents:
     """Returns the metadata row of each file, matched by path relative to the table, or else by file name."""
     table = open_table(path, Dialect())
     if not (named := [column for name in _FILE_COLUMNS for column in table.find(name)]):
         raise table.fail("It needs a column file_name, with each image's path.")
     contents = Contents.read(table, [], range(len(table.header)))
     rows: dict[str, int] = {}
-    for row, cell in enumerate(contents.texts[named[0]].to_pylist()):
+    for row, cell in enumerate(texts(contents.cells[named[0]]).to_pylist()):
         name = os.path.normpath(cell.strip().replace("\\", "/"))
         if rows.setdefault(name, row) != row:
             raise UserError(
@@ -89,6 +114,7 @@ def _metadata(path: Path, files: list[str]) -> Contents:
         raise UserError(
             f"Several images match the same row of {path}. Give each image's path relative to {path.parent}."
         )
+    _check_absent_images(path, contents, rows, label_column)
     return contents.take(np.array(file_rows))
 
 
@@ -102,7 +128,7 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str]
     if options.names_columns:
         if table is None:
             raise UserError(f"Columns were named, but {folder} has no {METADATA} to read them from.")
-        contents = _metadata(table, files)
+        contents = _metadata(table, files, options.label_column)
         notes = annotations(contents, options)
         if options.label_column:
             labels = class_labels(contents, contents.table.column(options.label_column, "label_column"))

@@ -19,9 +19,11 @@ class DataOptions(NamedTuple):
     weight_column: str | None = None
     segment_columns: str | None = None
     ignore_columns: str | None = None
+    categorical_columns: str | None = None
     stream: bool | None = None
     largest_val_share: float = 0.25  # The cap on the validation fraction if `val_size` is not set.
     follow_links: bool = True  # Read images in symlinked folders.
+    infer_types: bool = True  # See `inputs.column_types.fit_features`.
     bicubic: bool = False
     draft: bool = True
     high_byte: bool = False
@@ -47,5 +49,6 @@ class DataOptions(NamedTuple):
                 self.weight_column,
                 self.segment_columns,
                 self.ignore_columns,
+                self.categorical_columns,
             )
         )

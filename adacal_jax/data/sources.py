@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
-from adacal_jax._io.arrays import Stored, stored_arrays
+from adacal_jax._io.arrays import Stored, is_array_file, stored_arrays
 from adacal_jax._io.errors import UserError, unknown
 from adacal_jax._io.files import local_path
 from adacal_jax._io.memory import check_fits
 from adacal_jax._io.tables.opening import FORMATS, ending
+from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.data import official
 from adacal_jax.data.dataset import Dataset
 from adacal_jax.data.folders import load_folder
@@ -27,14 +28,18 @@ def is_path(dataset: str) -> bool:
 
 
 def is_table(dataset: str) -> bool:
-    """Returns whether `dataset` is a path with the extension of a supported table format."""
+    """Returns whether `dataset` is a table. A file with an unknown extension is taken for delimited text."""
     path = Path(dataset).expanduser()
-    return is_path(dataset) and ending(path) in FORMATS and not path.is_dir()
+    if not is_path(dataset) or path.is_dir():
+        return is_path(dataset) and is_parquet_folder(path)
+    return ending(path) in FORMATS or (path.is_file() and not is_array_file(path))
 
 
 def is_image_files(dataset: str) -> bool:
     """Returns whether `dataset` is decoded from image files: a folder or a TFDS dataset."""
-    return dataset.startswith("tfds:") or (is_path(dataset) and Path(dataset).expanduser().is_dir())
+    return dataset.startswith("tfds:") or (
+        is_path(dataset) and Path(dataset).expanduser().is_dir() and not is_table(dataset)
+    )
 
 
 def check_exists(dataset: str) -> None:

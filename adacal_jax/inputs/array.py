@@ -9,8 +9,14 @@ import numpy as np
 from adacal_jax._io.arrays import is_array_file, mapped_array, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.memory import check_fits
-from adacal_jax._io.tables.table import Dialect
-from adacal_jax.inputs.input_type import BLOCK_BYTES, InputBlocks, InputType, Statistics, existing_path
+from adacal_jax.inputs.input_type import (
+    BLOCK_BYTES,
+    EncodeOptions,
+    InputBlocks,
+    InputType,
+    Statistics,
+    existing_path,
+)
 
 _CHUNK_VALUES = 1 << 22
 _MAX_DEVIATIONS = 20  # Reject inputs whose mean is more standard deviations from the training mean.
@@ -22,14 +28,14 @@ class Array(InputType):
 
     name: ClassVar[str] = "array"
 
-    def encode(self, source: object, statistics: Statistics, dialect: Dialect = Dialect()) -> InputBlocks:
+    def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Validates an array or an array file, and returns it in blocks. See `InputType.encode`."""
         x = source if (path := existing_path(source)) is None else _read_array(path)
         if not isinstance(x, np.memmap) or not x.size or not x.ndim:
-            return InputBlocks([], iter([([], self._checked(x, statistics))]))
+            return InputBlocks([], iter([([], self._checked(x, options.statistics))]))
         size = max(1, BLOCK_BYTES // x[0].nbytes)
         blocks = (np.array(x[start : start + size]) for start in range(0, len(x), size))
-        return InputBlocks([], (([], self._checked(block, statistics)) for block in blocks))
+        return InputBlocks([], (([], self._checked(block, options.statistics)) for block in blocks))
 
     def _reshaped(self, x: np.ndarray) -> np.ndarray:
         return x

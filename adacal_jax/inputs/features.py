@@ -1,137 +1,197 @@
-"""Encoding a table's columns as features. The encoding is fitted on training rows and saved with the run."""
+"""The encoding of one table column, by its type: number, category or date.
 
-import re
-import warnings
+A feature is fitted on the training rows and saved with the run. New rows are read by its saved type.
+"""
+
+import abc
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from adacal_jax._io.cells import category, is_missing, is_number, key
-from adacal_jax._io.errors import UserError
-from adacal_jax._io.tables import names
-from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import distinct, listed, numbers
+from adacal_jax._io.categories import MISSING_CATEGORY, CategoryIndex
+from adacal_jax._io.cells import is_gap
+from adacal_jax._io.tables.column import Column
+from adacal_jax._io.tables.table import distinct
 
-_MAX_CATEGORIES = 100
-_MAX_AMOUNT_CATEGORIES = 20  # Up to this many distinct amounts are treated as categories.
-_AMOUNT = re.compile(r"-?[$€£¥]?\s?-?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[$€£¥]?")
-_MIN_CATEGORY_ROWS = 3  # A category needs this many rows to get a one-hot feature.
+_DAY = 86_400
+_YEAR = 365.2425 * _DAY
 
 
-def _is_gap(cell: str) -> bool:
-    return is_missing(cell) or cell.strip() in ("?", "-")
+class Encoded(NamedTuple):
+    """A column's `[N, D]` features, and the `[N]` masks of its "unseen", "missing" and "far" values."""
+
+    x: np.ndarray
+    unusual: dict[str, np.ndarray]
 
 
-def _categories(contents: Contents, column: int) -> tuple[list[str], np.ndarray]:
-    """Returns a column's distinct values, normalised, and each row's index into them."""
-    cells, codes = distinct(contents.texts[column])
-    return [category(None if _is_gap(cell) else cell).casefold() for cell in cells], codes
-
-
-def _quantities(contents: Contents, column: int) -> np.ndarray:
-    """Parses a column as numbers, with NaN for missing cells. Raises on any other non-finite cell."""
-    values = numbers(contents.texts[column])
-    cells = contents.texts[column]
-    for row in np.flatnonzero(~np.isfinite(values)).tolist():
-        if not _is_gap(cell := cells[row].as_py()):
-            raise UserError(
-                f"{contents.place(row, column)}: {cell[:40]!r} is not a finite number, "
-                "unlike the rest of its column. Fix it, or empty the cell."
-            )
-    return values
-
-
-class Feature(NamedTuple):
-    """The encoding of one column: one-hot if categorical, else scaled and compressed by arcsinh.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Feature(abc.ABC):
+    """A column's encoding.
 
     Attributes:
       column: the column's name.
-      categories: the categories that get a one-hot feature, or None for a numeric column.
+      usual_shares: the fraction of training rows in each mask of `Encoded.unusual`.
+    """
+
+    kind: ClassVar[str]
+
+    column: str
+    usual_shares: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    @abc.abstractmethod
+    def width(self) -> int:
+        """The number of features that the column is encoded as."""
+
+    @abc.abstractmethod
+    def encode(self, column: Column) -> Encoded:
+        """Encodes a column. Raises for a cell that is not of this feature's type, or is ambiguous."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NumberFeature(Feature):
+    """Standardised, then compressed by arcsinh. A missing value is imputed with `centre`.
+
+    Attributes:
       centre: the median of the training values.
       spread: a robust estimate of their standard deviation. Far beyond it, the encoding is logarithmic.
       has_gaps: whether training values were missing, which adds a missing-value indicator.
+      low, high: values outside this range count as far from the training data.
+      has_percent_signs: whether training cells were written like 45%, which is read as 0.45.
     """
 
-    column: str
-    categories: Sequence[str] | None = None
-    centre: float = 0.0
-    spread: float = 1.0
-    has_gaps: bool = False
+    kind: ClassVar[str] = "number"
+
+    centre: float
+    spread: float
+    has_gaps: bool
+    low: float
+    high: float
+    has_percent_signs: bool
+
+    @classmethod
+    def fit(cls, name: str, column: Column) -> Self:
+        values = column.numbers()
+        first, low, centre, high, last = np.nanquantile(values, [0.01, 0.16, 0.5, 0.84, 0.99]).tolist()
+        margin = last - first or float(np.nanmax(values) - np.nanmin(values))
+        return cls(
+            column=name,
+            centre=centre,
+            spread=(high - low) / 2 or float(np.nanstd(values)) or 1.0,
+            has_gaps=bool(np.isnan(values).any()),
+            # A positive quantity in a larger unit crowds towards 0, so it needs a bound above 0.
+            low=max(first - margin, first / 4) if first > 0 else first - margin,
+            high=last + margin,
+            has_percent_signs=column.contains("%"),
+        )
 
     @property
     def width(self) -> int:
-        """The number of features that the column is encoded as."""
-        return 1 + self.has_gaps if self.categories is None else len(self.categories)
+        return 1 + self.has_gaps
 
-    def encode(self, contents: Contents, column: int) -> np.ndarray:
-        """Encodes a column as float32 `[N, width]`.
-
-        An unseen category is all zeros. A missing number is imputed with `centre`, and flagged if `has_gaps`.
-        """
-        if self.categories is not None:
-            present, codes = _categories(contents, column)
-            return np.array([[name == known for known in self.categories] for name in present], np.float32)[
-                codes
-            ]
-        values = _quantities(contents, column)
+    def encode(self, column: Column) -> Encoded:
+        if not self.has_percent_signs and column.contains("%"):
+            why = "has a % sign, but the training values had none. Write it as they were written."
+            column.refuse(column.where(lambda cell: "%" in cell), why)
+        values = column.numbers()
         scaled = np.nan_to_num(3 * np.arcsinh((values - self.centre) / self.spread / 3))
-        return np.column_stack([scaled, np.isnan(values)] if self.has_gaps else [scaled]).astype(np.float32)
+        x = np.column_stack([scaled, np.isnan(values)] if self.has_gaps else [scaled])
+        return Encoded(x, {"missing": np.isnan(values), "far": (values < self.low) | (values > self.high)})
 
 
-def _refuse_amounts(contents: Contents, name: str, cells: list[str]) -> None:
-    """Raises if cells look like formatted amounts ("$1,200"), which would be dropped as free text."""
-    if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells):
-        example = next((cell for cell in cells if not is_number(cell)), cells[0])
-        raise UserError(
-            f"{contents.table.name}, column {name!r} seems to hold amounts, such as {example!r}. Save them "
-            "without thousands separators or currency signs, or leave them out with --ignore_columns."
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CategoryFeature(Feature):
+    """One-hot over `categories`. Any other value is all zeros."""
+
+    kind: ClassVar[str] = "category"
+
+    categories: Sequence[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+    def encode(self, column: Column) -> Encoded:
+        cells, codes = distinct(column.cells)
+        index = CategoryIndex(self.categories)
+        positions = np.array([index.find(cell) for cell in cells])
+        names = np.array([*self.categories, MISSING_CATEGORY], object)[positions]
+        is_missing = np.array([is_gap(cell) for cell in cells]) & (names == MISSING_CATEGORY)
+        is_unseen = (positions == self.width) & ~is_missing
+        x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]
+        return Encoded(x, {"missing": is_missing[codes], "unseen": is_unseen[codes]})
+
+
+def _calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the season, the day of the month, the time of day and the weekday as features."""
+    days = (seconds // _DAY).astype(np.int64).astype("datetime64[D]")
+    phases = {
+        "year": (days - days.astype("datetime64[Y]")).astype(np.int64) / 365.25,
+        "month": (days - days.astype("datetime64[M]")).astype(np.int64) / 31,
+        "day": seconds % _DAY / _DAY,
+    }
+    parts = {
+        f"{name}_{wave.__name__}": wave(2 * np.pi * phase)
+        for name, phase in phases.items()
+        for wave in (np.sin, np.cos)
+    }
+    weekday = (days.astype(np.int64) + 3) % 7  # Monday is 0.
+    return parts | {f"weekday_{day}": 1.0 * (weekday == day) for day in range(7)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DateFeature(Feature):
+    """A trend, which is clamped to the training period, and calendar features.
+
+    Attributes:
+      start, end: the training period, in seconds since 1970.
+      parts: the names of the calendar features that varied in training.
+      has_gaps: whether training values were missing, which adds a missing-value indicator.
+      day_first: whether training cells such as 31/01/2024 started with the day. None if there were none.
+    """
+
+    kind: ClassVar[str] = "date"
+
+    start: float
+    end: float
+    parts: Sequence[str]
+    has_gaps: bool
+    day_first: bool | None
+
+    @classmethod
+    def fit(cls, name: str, column: Column) -> Self:
+        seconds = column.seconds()
+        known = seconds[~np.isnan(seconds)]
+        return cls(
+            column=name,
+            start=float(known.min()),
+            end=float(known.max()),
+            parts=[part for part, values in _calendar(known).items() if np.ptp(values) > 1e-6],
+            has_gaps=len(known) < len(seconds),
+            day_first=column.day_first(),
+        )
+
+    @property
+    def width(self) -> int:
+        return 1 + len(self.parts) + self.has_gaps
+
+    def encode(self, column: Column) -> Encoded:
+        seconds = column.seconds(self.day_first)
+        is_missing, span = np.isnan(seconds), max(self.end - self.start, 1)
+        trend = 3 * ((seconds - self.start) / span).clip(0, 1) - 1.5
+        calendar = _calendar(np.nan_to_num(seconds))
+        x = np.where(
+            is_missing[:, None], 0, np.column_stack([trend, *(calendar[part] for part in self.parts)])
+        )
+        margin = max(span, 10 * _YEAR)  # New rows are usually later than the training period.
+        is_far = (seconds < self.start - margin) | (seconds > self.end + margin)
+        return Encoded(
+            np.column_stack([x, is_missing]) if self.has_gaps else x, {"missing": is_missing, "far": is_far}
         )
 
 
-def _fit_feature(contents: Contents, column: int) -> Feature | None:
-    """Fits one column's encoding. Returns None for IDs, free text and constant columns."""
-    name = contents.table.header[column]
-    cells = distinct(contents.texts[column])[0]
-    known = [cell.strip() for cell in cells if not _is_gap(cell)]
-    count = len(contents.lines)
-    if len(cells) < 2 or (
-        len(cells) > 0.9 * count and re.fullmatch(f"{names.ROW_NUMBER}|{names.IDENTIFIER}", key(name))
-    ):
-        return None
-    is_code = re.fullmatch(names.IDENTIFIER, key(name)) or any(re.fullmatch(r"0\d+", cell) for cell in known)
-    if known and not is_code and sum(map(is_number, known)) >= 0.8 * len(known):
-        contents.refuse_unclear_marks(column)
-        values = _quantities(contents, column)
-        low, centre, high = np.nanquantile(values, [0.16, 0.5, 0.84]).tolist()
-        return Feature(
-            name,
-            None,
-            centre,
-            (high - low) / 2 or float(np.nanstd(values)) or 1.0,
-            bool(np.isnan(values).any()),
-        )
-    if not is_code and len(known) > _MAX_AMOUNT_CATEGORIES:
-        _refuse_amounts(contents, name, known)
-    categories, codes = _categories(contents, column)
-    values, merged = np.unique(categories, return_inverse=True)
-    counts = np.bincount(merged[codes])
-    common = [
-        index
-        for index in np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]
-        if counts[index] >= _MIN_CATEGORY_ROWS
-    ]
-    return Feature(name, values[common].tolist()) if counts[common].sum() >= 0.2 * count else None
-
-
-def fit_features(contents: Contents, columns: Sequence[int]) -> list[Feature]:
-    """Fits an encoding for each usable column. Warns about the others, and raises if none is usable."""
-    fitted = {column: _fit_feature(contents, column) for column in columns}
-    if unused := [contents.table.header[column] for column, feature in fitted.items() if feature is None]:
-        warnings.warn(
-            f"These columns are IDs, free text or constant, and are not features: {listed(unused)}.",
-            stacklevel=2,
-        )
-    if len(unused) == len(columns):
-        raise contents.table.fail("None of them can be a feature.")
-    return [feature for feature in fitted.values() if feature is not None]
+FEATURE_TYPES: dict[str, type[Feature]] = {
+    kind.kind: kind for kind in (NumberFeature, CategoryFeature, DateFeature)
+}

@@ -13,10 +13,9 @@ from adacal_jax._io.arrays import is_array_file
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.opening import FORMATS, ending
-from adacal_jax._io.tables.table import Dialect
 from adacal_jax.inputs.array import Array
 from adacal_jax.inputs.image_format import ImageFormat
-from adacal_jax.inputs.input_type import BLOCK_BYTES, InputBlocks, Statistics, existing_path
+from adacal_jax.inputs.input_type import BLOCK_BYTES, EncodeOptions, InputBlocks, existing_path
 from adacal_jax.inputs.streamed import Inputs
 
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
@@ -66,13 +65,13 @@ class Images(Array):
             )
         return 1.0 if pixels.max() <= 1 else 255.0
 
-    def encode(self, source: object, statistics: Statistics, dialect: Dialect = Dialect()) -> InputBlocks:
+    def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Encodes arrays, an image file, a list of files or a folder. See `InputType.encode`."""
         if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
             return self._decoded([os.path.expanduser(path) for path in source], list(map(os.fspath, source)))
         path = existing_path(source)
         if path is None or is_array_file(path):
-            return super().encode(source, statistics)
+            return super().encode(source, options)
         if path.is_dir():
             if not (paths := image_files(path)):
                 raise UserError(f"{path} holds no images.")

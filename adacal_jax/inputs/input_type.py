@@ -18,6 +18,20 @@ Statistics = dict[str, np.ndarray]
 BLOCK_BYTES = 32_000_000  # New inputs are encoded in blocks of about this size.
 
 
+class EncodeOptions(NamedTuple):
+    """How to read and check new inputs.
+
+    Attributes:
+      statistics: the training inputs' `mean` and `std`, used to catch arrays on another scale.
+      dialect: how a table file is written.
+      allow_unusual: warn, instead of raising, if most of a column is unlike the training data.
+    """
+
+    statistics: Statistics
+    dialect: Dialect = Dialect()
+    allow_unusual: bool = False
+
+
 class InputBlocks(NamedTuple):
     """New inputs, encoded one block of rows at a time.
 
@@ -46,13 +60,12 @@ class InputType(abc.ABC):
     dtype: str
 
     @abc.abstractmethod
-    def encode(self, source: object, statistics: Statistics, dialect: Dialect = Dialect()) -> InputBlocks:
+    def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Encodes new inputs as the training inputs were encoded.
 
         Args:
           source: data in memory, or the path of a file or folder.
-          statistics: the training inputs' `mean` and `std`, used to catch arrays on another scale.
-          dialect: how a table file is written.
+          options: how to read and check it.
         """
 
     @property

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.cells import FEW_VALUES, category, number
+from adacal_jax._io.cells import MAX_NUMERIC_CODES, category, number
 from adacal_jax._io.errors import UserError
 from adacal_jax.metrics.arguments import Array, detach_tensor
 
@@ -58,7 +58,10 @@ class Cut:
     @classmethod
     def of(cls, name: str, column: np.ndarray) -> "Cut":
         """Splits a float column with many distinct values into quintiles. Any other is categorical."""
-        if column.dtype.kind == "f" and len(np.unique(known := column[np.isfinite(column)])) > FEW_VALUES:
+        if (
+            column.dtype.kind == "f"
+            and len(np.unique(known := column[np.isfinite(column)])) > MAX_NUMERIC_CODES
+        ):
             edges = np.unique(np.quantile(known, np.arange(1, _QUANTILES) / _QUANTILES, method="lower"))
             digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(edges))
             edge_labels = [

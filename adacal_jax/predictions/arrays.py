@@ -48,7 +48,11 @@ def _with_extra_columns(
     if reading.weight_column:
         weights = checked_weights(column(reading.weight_column), len(rows))
     groups = column(reading.group_column) if reading.group_column else None
-    segments = {key: column(key) for key in reading.segment_columns or ()}
+    categorical = reading.categorical_columns or ()
+    segments = {
+        key: column(key).astype(str) if key in categorical else column(key)
+        for key in reading.segment_columns or ()
+    }
     return Rows(rows.values, rows.labels, weights, groups, segments)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -43,6 +43,11 @@ class Columns:
     @property
     def used(self) -> set[int | None]:
         return {*self.truth, *self.values, self.prediction, self.weight, self.group, *self.segments}
+
+
+def _without(columns: Sequence[int], excluded: Iterable[int | None]) -> list[int]:
+    unwanted = set(excluded)
+    return [column for column in columns if column not in unwanted]
 
 
 class _Finder:
@@ -133,7 +138,7 @@ class _Finder:
     def refuse_one_hot(self, label: int, columns: list[int]) -> None:
         """Raises if the `label` column seems to be just one column of a one-hot encoding."""
         indicators = [
-            i for i in (label, *self.free) if i not in columns and np.isin(self.numbers[:, i], (0, 1)).all()
+            i for i in _without([label, *self.free], columns) if np.isin(self.numbers[:, i], (0, 1)).all()
         ]
         rest = [
             i
@@ -160,7 +165,7 @@ class _Finder:
         labels = set(self.cells(truth[0])) if truth else set()
         by_label = [i for i in numeric if canonical(self.header[i]).casefold() in labels]
         if len(by_label) > 1 and np.allclose(self.numbers[:, by_label].sum(1), 1, atol=1e-6):
-            others = [i for i in numeric if i not in by_label]
+            others = _without(numeric, by_label)
             return by_label if not self.sum_to_one(numeric) or not others else numeric
         prefixes = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
         if len(set(prefixes.values())) > 1 or (len(prefixes) > 1 and self.named("input_p_.*", numeric)):
@@ -169,7 +174,7 @@ class _Finder:
             )
         if len(prefixes) > 1:
             return list(prefixes)
-        unweighted = [i for i in numeric if i not in self.named(names.WEIGHT, numeric) or i in by_label]
+        unweighted = _without(numeric, _without(self.named(names.WEIGHT, numeric), by_label))
         for candidates in (unweighted, numeric, [i for i in numeric if self.is_fractional(i)]):
             if len(candidates) > 1 and self.sum_to_one(candidates):
                 return candidates
@@ -200,7 +205,7 @@ class _Finder:
 
     def score(self, truth: list[int], prediction: int | None, numeric: list[int]) -> Columns:
         """Returns the roles for a table with a single score column, and raises if it is ambiguous."""
-        numeric = [i for i in numeric if i not in self.named(names.WEIGHT, numeric)]
+        numeric = _without(numeric, self.named(names.WEIGHT, numeric))
         scores = numeric if len(numeric) == 1 else self.named(names.SCORE, numeric)
         if len(scores) != 1:
             raise self.table.fail(
@@ -226,7 +231,7 @@ class _Finder:
         confidence = self.choose("confidence_column", self.named(names.CONFIDENCE, self.free))
         non_value_names = f"{names.ROW_NUMBER}|{names.IDENTIFIER}|{names.CORRECT}|{names.TRUTH}"
         others = self.whole(self.named(non_value_names, self.free))
-        numeric = [i for i in self.free if self.is_numeric(i) and i not in others]
+        numeric = [i for i in _without(self.free, others) if self.is_numeric(i)]
         classes = [] if reading.confidence_column else self.class_set(truth, numeric)
         if (
             confidence is not None
@@ -243,7 +248,7 @@ class _Finder:
         roles = self.predictions(truth)
         if len(truth) > 1 and (roles.kind is not Kind.CLASSES or len(truth) != len(roles.values)):
             raise self.table.fail("--label_columns needs as many --class_columns, in the same order.")
-        unused = [i for i in self.free if i not in roles.used]
+        unused = _without(self.free, roles.used)
         weights = [] if self.reading.weight_column else self.named(names.WEIGHT, unused)
         return dataclasses.replace(
             roles,

@@ -6,6 +6,7 @@ from pathlib import Path
 from adacal_jax._io.arrays import stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.predictions.arrays import read_npy, read_npz
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
@@ -38,7 +39,7 @@ def read_file(
         raise UserError(
             f"An .npy file of predictions needs its labels in {flag}=FILE.npy; other formats must omit it."
         )
-    if read_run is not None and path.is_dir():
+    if read_run is not None and path.is_dir() and not is_parquet_folder(path):
         if reading.ignore_label or (reading.beside and not is_baseline):
             raise UserError(
                 f"{path} is a run, which has the rows, weights, groups and segments that it was trained with."

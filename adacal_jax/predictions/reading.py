@@ -32,9 +32,13 @@ class ReadOptions(FileFormat):
     positive_label: str | None = setting(None, "The label of a binary score's positive class.")
     first_label: int | None = setting(None, "The label of the first class: 1 if labels count from 1.")
     ignore_label: list[str] | None = setting(
-        None, "Drop rows with these labels, such as -100 or tie. Use nan for missing labels."
+        None,
+        "Drop rows with these labels, such as -100 or tie. Use nan for missing labels.",
+        accumulates=True,
     )
-    rename_labels: list[str] | None = setting(None, "Rename true and predicted labels: OLD=NEW,...")
+    rename_labels: list[str] | None = setting(
+        None, "Rename true and predicted labels: OLD=NEW,...", accumulates=True
+    )
     class_names: list[str] | None = setting(None, "The classes' names, in the order of the columns.")
     label_column: str | None = setting(None, "The column of true labels.")
     label_columns: list[str] | None = setting(
@@ -49,9 +53,14 @@ class ReadOptions(FileFormat):
         None, "The column of group IDs, such as a patient ID. Rows in a group are not independent."
     )
     segment_columns: list[str] | None = setting(
-        None, "Columns that define subpopulations, each of which is evaluated separately."
+        None, "Columns that define subpopulations, each of which is evaluated separately.", accumulates=True
     )
-    ignore_columns: list[str] | None = setting(None, "Columns to leave out.")
+    categorical_columns: list[str] | None = setting(
+        None,
+        "Segment columns whose numbers are codes, such as store numbers, and not quantities.",
+        accumulates=True,
+    )
+    ignore_columns: list[str] | None = setting(None, "Columns to leave out.", accumulates=True)
 
     @property
     def beside(self) -> list[str]:
@@ -68,7 +77,12 @@ class ReadOptions(FileFormat):
         unwanted = {key(name) for name in (*self.beside, *(self.ignore_columns or ()))}
         ignored = [name for name in present if key(name) in unwanted]
         return dataclasses.replace(
-            self, weight_column=None, group_column=None, segment_columns=None, ignore_columns=ignored
+            self,
+            weight_column=None,
+            group_column=None,
+            segment_columns=None,
+            categorical_columns=None,
+            ignore_columns=ignored,
         )
 
 

@@ -1,15 +1,17 @@
 """Building `Predictions` from a table."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical
+from adacal_jax._io.cells import canonical, key
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import TableReader, distinct, listed, numbers
+from adacal_jax._io.tables.table import TableReader, distinct, listed, numbers, texts
+from adacal_jax._io.tables.typed import with_lists_expanded
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note, refuse_doubtful_order
 from adacal_jax.predictions.columns import Columns, Kind, find_columns
@@ -51,7 +53,7 @@ class _Interpreter:
         return self.contents.place(row, None if column is None else self.columns.values[column])
 
     def labels(self, column: int) -> Labels:
-        labels = Labels(*distinct(self.contents.texts[column]), lambda row: self.contents.place(row, column))
+        labels = Labels(*distinct(self.contents.cells[column]), lambda row: self.contents.place(row, column))
         return renamed(labels, self.reading)
 
     def truth(self) -> Labels:
@@ -81,7 +83,7 @@ class _Interpreter:
                 rivals = [self.table.header[i] for i in (*self.columns.truth, column)]
                 raise self.table.fail(f"Choose between {listed(rivals)} with --label_column.")
         for column in self.columns.maybe_weights:
-            if len(np.unique(numbers(self.contents.texts[column]))) > 1:
+            if len(np.unique(numbers(self.contents.cells[column]))) > 1:
                 raise self.table.fail(
                     f"If {self.table.header[column]!r} holds sample weights, "
                     "name it with --weight_column; "
@@ -198,14 +200,21 @@ class _Interpreter:
             self.columns.kind
         ]()
         columns, contents = self.columns, self.contents
+        categorical = {
+            self.table.column(name, "--categorical_columns")
+            for name in self.reading.categorical_columns or ()
+        }
         rows = dataclasses.replace(
             predictions.test,
             weights=None if columns.weight is None else contents.weights(columns.weight),
             groups=None if columns.group is None else contents.groups(columns.group),
-            segments={self.table.header[column]: contents.segments(column) for column in columns.segments},
+            segments={
+                self.table.header[column]: contents.segments(column, column in categorical)
+                for column in columns.segments
+            },
             ids=None
             if columns.identifier is None
-            else contents.texts[columns.identifier].to_numpy(zero_copy_only=False),
+            else texts(contents.cells[columns.identifier]).to_numpy(zero_copy_only=False),
         )
         return dataclasses.replace(
             predictions,
@@ -248,4 +257,6 @@ def _description(table: TableReader, columns: Columns, predictions: Predictions)
 
 def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
     """Reads `Predictions` named `title` from a table, inferring the column roles that `reading` omits."""
+    lists = f"{names.SCORE}|{names.PREDICTION}|probabilities"
+    table = with_lists_expanded(table, lambda name: re.fullmatch(lists, key(name)))
     return _Interpreter(table, title, reading).predictions()

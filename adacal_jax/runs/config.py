@@ -86,10 +86,17 @@ class Config:
         None, "The column of sample weights: how much of the population each row represents."
     )
     segment_columns: str | None = setting(
-        None, "Comma-separated columns. The report checks calibration separately for each of their values."
+        None,
+        "Comma-separated columns. The report checks calibration separately for each of their values.",
+        accumulates=True,
     )
     ignore_columns: str | None = setting(
-        None, "Comma-separated columns of a table to exclude from the features."
+        None, "Comma-separated columns of a table to exclude from the features.", accumulates=True
+    )
+    categorical_columns: str | None = setting(
+        None,
+        "Comma-separated columns whose numbers are codes, such as postcodes, and not quantities.",
+        accumulates=True,
     )
     stream: bool | None = setting(
         None,
@@ -250,12 +257,14 @@ class Config:
         None,
         "Extra test sets, as comma-separated [NAME=]PATH. "
         "Each is an image folder, a table, or an .npz file with x and y.",
+        accumulates=True,
         role=Role.FREE,
     )
     ood: str | None = setting(
         None,
         "Out-of-distribution inputs, as comma-separated [NAME=]PATH. "
         "Reports the AUROC of distinguishing each from the test split.",
+        accumulates=True,
         role=Role.FREE,
     )
     checkpoint_minutes: float = setting(

@@ -50,16 +50,11 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
     """
     read_options = read_options or {}
     options = _options(config, read_options, dataset is None and sources.is_image_files(config.dataset))
-    if is_frame(dataset):
-        return table_splits(open_frame(dataset, "The DataFrame"), options)
-    if dataset is None and sources.is_table(config.dataset):
-        return table_splits(
-            open_table(
-                Path(config.dataset).expanduser(),
-                Dialect(config.encoding, config.delimiter, config.quoted, config.sheet),
-            ),
-            options,
-        )
+    if is_frame(dataset) or (dataset is None and sources.is_table(config.dataset)):
+        dialect = Dialect(config.encoding, config.delimiter, config.quoted, config.sheet)
+        path = Path(config.dataset).expanduser()
+        table = open_table(path, dialect) if dataset is None else open_frame(dataset, "The DataFrame")
+        return dataclasses.replace(table_splits(table, options), read_options=read_options)
     if options.names_columns and not (dataset is None and Path(config.dataset).expanduser().is_dir()):
         raise UserError(
             "Columns can be named only for a table, or for an image folder that has a metadata.csv."

@@ -88,17 +88,19 @@ class Run:
             f"{report if report.exists() else self.workdir / file_names.RESULTS}"
         )
 
-    def inputs(self, x: object) -> np.ndarray:
+    def inputs(self, x: object, *, allow_unusual: bool = False) -> np.ndarray:
         """Encodes new data as the training data was encoded.
 
         Args:
           x: an array like the training inputs, not standardised; a DataFrame; a list of image files; or the
             path of an image, a folder of images, a table or an .npy file.
+          allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
         Returns:
           The `[N, ...]` array that the network and its export take.
         """
-        return np.concatenate([block for _, block in self.rows(x).blocks])
+        blocks = [block for _, block in self.rows(x, allow_unusual=allow_unusual).blocks]
+        return np.concatenate(blocks).view(type(blocks[0]))
 
     def ids(self, x: object) -> list[str]:
         """Returns an identifier for each row of `x`, in the order of `predict`'s output.
@@ -111,24 +113,30 @@ class Run:
         """
         return self._model.ids(x)
 
-    def logits(self, x: object) -> np.ndarray:
+    def logits(self, x: object, *, allow_unusual: bool = False) -> np.ndarray:
         """Computes the network's uncalibrated logits.
 
         Args:
           x: anything that `inputs` takes.
+          allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
         Returns:
           `[N, K]` logits.
         """
-        return np.concatenate([self.network_logits(block) for _, block in self.rows(x).blocks])
+        return np.concatenate(
+            [self.network_logits(block) for _, block in self.rows(x, allow_unusual=allow_unusual).blocks]
+        )
 
-    def predict(self, x: object, *, scaled: bool | None = None, calibrated: bool = False) -> np.ndarray:
+    def predict(
+        self, x: object, *, scaled: bool | None = None, calibrated: bool = False, allow_unusual: bool = False
+    ) -> np.ndarray:
         """Predicts class probabilities.
 
         Args:
           x: anything that `inputs` takes.
           scaled: divide the logits by the fitted temperature. Default: only for `temperature_scaling`.
           calibrated: apply the run's calibrator instead, as the `predict` command does.
+          allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
         Returns:
           `[N, K]` probabilities, with columns in the order of `class_names`.
@@ -137,7 +145,7 @@ class Run:
             raise UserError(
                 "Pass scaled=True for the temperature, or calibrated=True for the calibrator, not both."
             )
-        logits = self.logits(x)
+        logits = self.logits(x, allow_unusual=allow_unusual)
         if calibrated:
             return np.asarray(self.calibrator.predict(logits), np.float32)
         if self.description["method"]["scaled"] if scaled is None else scaled:
@@ -158,17 +166,18 @@ class Run:
             local_path(path, "path"), model.build("tpu"), model.weights, self.calibrator, model.input_type
         )
 
-    def rows(self, x: object, dialect: Dialect = Dialect()) -> InputBlocks:
+    def rows(self, x: object, dialect: Dialect = Dialect(), *, allow_unusual: bool = False) -> InputBlocks:
         """Encodes new data like `inputs`, but one block of rows at a time, to limit memory use.
 
         Args:
           x: anything that `inputs` takes.
           dialect: the encoding, delimiter, quoting and sheet of a table file.
+          allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
         Returns:
           The names of the columns that identify rows, and an iterator of (those columns, encoded inputs).
         """
-        return self._model.encode(x, dialect)
+        return self._model.encode(x, dialect, allow_unusual)
 
     def network_logits(self, inputs: np.ndarray) -> np.ndarray:
         """Computes logits for inputs that are encoded already.

@@ -11,6 +11,7 @@ from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, jsonable, local_path, write_json
 from adacal_jax._io.tables.table import texts
+from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.data import sources
 from adacal_jax.data.corruptions import CORRUPTIONS, corrupted
 from adacal_jax.data.dataset import Splits
@@ -30,6 +31,8 @@ from adacal_jax.tasks.labels import Labels
 from adacal_jax.tasks.task import task_for
 
 _PUBLISHED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
+# CIFAR-C ships these four for tuning. The benchmark averages the other 15.
+_VALIDATION_CORRUPTIONS = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
 _BLOCK_VALUES = 2_000_000
 
 CorruptedRows = Iterator[tuple[str, int, Rows]]  # A corruption, its severity, and the logits under it.
@@ -91,7 +94,9 @@ def _published(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
     rows = stratified(labels[:count], len(splits.test.y))[0]
     if not np.array_equal(labels[rows], splits.test.y):
         raise UserError(f"The labels of {folder} are not those of this run's test split.")
-    for path in sorted(set(folder.glob("*.npy")) - {folder / "labels.npy"}):
+    for path in sorted(
+        path for path in folder.glob("*.npy") if path.stem not in ("labels", *_VALIDATION_CORRUPTIONS)
+    ):
         if len(images := mapped_array(path)) != len(labels):
             raise UserError(f"{path} has {len(images):,} images, and labels.npy {len(labels):,} labels.")
         for severity in shift.SEVERITIES:
@@ -107,7 +112,8 @@ def _corruptions(run: Run, splits: Splits, config: Config, stored: Json) -> Json
     folder = sources.data_root(config.data_dir) / _PUBLISHED.get(config.dataset, "")
     is_published = config.dataset in _PUBLISHED and (folder / "labels.npy").is_file()
     source, metrics = folder.name if is_published else "made anew", {}  # type: ignore[var-annotated]
-    if stored.get("source") == source:
+    has_extras = is_published and not stored.get("corruptions", {}).keys().isdisjoint(_VALIDATION_CORRUPTIONS)
+    if stored.get("source") == source and not has_extras:
         return {}
     for name, severity, rows in _published(run, folder, splits) if is_published else _generated(run, splits):
         if config.progress and severity == 1:
@@ -124,19 +130,18 @@ def _true_labels(run: Run, path: Path) -> np.ndarray:
             raise UserError(f"{path} needs its labels in y, to be a test set.")
         cells = stored[keys[0]].read().ravel()
     else:
-        header, blocks = run.rows(path)
-        column = (
-            0 if path.is_dir() else label_column(header, run.description["config"].get("label_column"), path)
-        )
+        header, blocks = run.rows(path, allow_unusual=True)
+        is_images = path.is_dir() and not is_parquet_folder(path)
+        column = 0 if is_images else label_column(header, run.description["config"].get("label_column"), path)
         cells = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
-        cells = np.array([Path(cell).parts[0] for cell in cells]) if path.is_dir() else cells
+        cells = np.array([Path(cell).parts[0] for cell in cells]) if is_images else cells
     labels = Labels.of_array(cells, lambda row: f"The test set {path}, label {row}")
     is_indices = cells.dtype.kind in "iu" and np.isin(cells, range(len(run.class_names))).all()
     return task_for(run.class_names).encode_labels(labels._replace(positional=bool(is_indices)))
 
 
 def _test_set(run: Run, path: Path, num_bins: int) -> Json:
-    logits, labels = run.logits(path), _true_labels(run, path)
+    logits, labels = run.logits(path, allow_unusual=True), _true_labels(run, path)
     if len(logits) != len(labels):
         raise UserError(f"{path} has {len(logits):,} inputs and {len(labels):,} labels.")
     return shift.shifted_metrics(Rows(logits, labels), run.temperature, num_bins)
@@ -157,7 +162,9 @@ def add_shift(run: Run, splits: Splits, config: Config) -> None:
             name: _test_set(run, path, config.num_bins)
         }
     for name, path in _paths(config.ood, "ood").items():
-        metrics = shift.ood_metrics(predictions.test.values, run.logits(path), run.temperature)
+        metrics = shift.ood_metrics(
+            predictions.test.values, run.logits(path, allow_unusual=True), run.temperature
+        )
         shift_results["ood"] = shift_results.get("ood", {}) | {name: metrics}
     if jsonable(shift_results) == run.results.get("shift"):
         return

@@ -126,6 +126,8 @@ def train_on(
     devices = Devices.of(jax.devices())
     check_run(config, splits, given, devices)
     check_shift(config, splits)
+    for line in splits.summary if config.progress else ():
+        say(line)
     warn_about_run(requested, config, splits)
     warn_of_idle_accelerator(devices)
     if config.compile_cache is not None:

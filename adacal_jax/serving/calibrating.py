@@ -13,6 +13,7 @@ from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import not_a_number
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, texts
+from adacal_jax._io.tables.typed import with_lists_expanded
 from adacal_jax.posthoc import Calibrator, load
 from adacal_jax.predictions.arrays import values_key
 from adacal_jax.serving.columns import say_probabilities, value_columns
@@ -69,8 +70,10 @@ def _segment_column(table: TableReader, name: str) -> int:
 
 
 def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags, output: Path) -> list[str]:
+    table = with_lists_expanded(table, lambda name: f"{name}_0" in calibrator.columns)
     columns = value_columns(table, calibrator, request)
     segments = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
+    table.refuse_unreadable([*columns, *segments.values()])
     headers = [table.header[column] for column in columns]
     from_logits = request.from_logits
     if from_logits is None:
@@ -158,7 +161,7 @@ def apply_calibrator(request: PredictFlags) -> list[str]:
     """Applies `--calibrator` to `--input` and writes `--output`. Returns the lines to print."""
     calibrator = load(request.path("calibrator"))
     source = request.path("input")
-    output = request.checked_output(source, request.path("calibrator"))
-    if source.suffix.lower() in (".npy", ".npz"):
-        return _on_arrays(source, calibrator, request, output)
-    return _on_table(open_table(source, request.dialect), calibrator, request, output)
+    with request.claimed_output(source, request.path("calibrator")) as output:
+        if source.suffix.lower() in (".npy", ".npz"):
+            return _on_arrays(source, calibrator, request, output)
+        return _on_table(open_table(source, request.dialect), calibrator, request, output)

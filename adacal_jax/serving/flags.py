@@ -1,10 +1,13 @@
 """The options of the `predict` command. Each field is a flag of the same name."""
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from adacal_jax._io import file_names
+from adacal_jax._io.claim import claim_output
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import local_path, make_folder
 from adacal_jax._io.settings import setting
@@ -23,6 +26,9 @@ class PredictFlags(FileFormat):
     )
     output: str | None = setting(None, "The file to write: .csv, .tsv, .jsonl, .parquet or .npy.")
     overwrite: bool = setting(False, "Replace --output if it exists.")
+    allow_unusual: bool = setting(
+        False, "Predict even if most of a column is unseen, missing or far outside the training range."
+    )
     score_column: str | None = setting(
         None, "The column of a binary score. Default: the one that the calibrator was fitted on."
     )
@@ -37,8 +43,9 @@ class PredictFlags(FileFormat):
             raise UserError(f"--{name} is needed. --help lists the flags.")
         return local_path(value, f"--{name}")
 
-    def checked_output(self, *sources: Path) -> Path:
-        """Validates and returns `--output`, and creates its folder. It must not be one of `sources`."""
+    @contextlib.contextmanager
+    def claimed_output(self, *sources: Path) -> Iterator[Path]:
+        """Validates `--output`, and locks it for the `with` block. It must not be one of `sources`."""
         path = self.path("output")
         if not is_writable(path) and path.suffix.lower() != ".npy":
             raise UserError(f"--output must end in {', '.join(WRITTEN)} or .npy, and {path} does not.")
@@ -46,7 +53,8 @@ class PredictFlags(FileFormat):
             raise UserError(f"--output would overwrite the input {path}. Choose another name.")
         if file_names.is_run_file(path):
             raise UserError(f"--output would overwrite {path}, which is part of a run. Choose another name.")
-        if os.path.lexists(path) and not self.overwrite:
-            raise UserError(f"{path} exists. Choose another --output, or pass --overwrite.")
         make_folder(path.parent, "--output")
-        return path
+        with claim_output(path):
+            if os.path.lexists(path) and not self.overwrite:
+                raise UserError(f"{path} exists. Choose another --output, or pass --overwrite.")
+            yield path

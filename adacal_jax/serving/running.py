@@ -16,8 +16,8 @@ def apply_model(request: PredictFlags, model: ServedModel, calibrator: Calibrato
             "--score_column, --class_columns and --from_logits are for --calibrator, and not for --workdir."
         )
     source = request.path("input")
-    output = request.checked_output(source)
-    header, blocks = model.encode(source, request.dialect)
-    answers = (Answer(columns, np.asarray(calibrator.predict(model.logits(x)))) for columns, x in blocks)
-    written = write_answers(output, header, [f"p_{name}" for name in calibrator.class_names], answers)
+    with request.claimed_output(source) as output:
+        header, blocks = model.encode(source, request.dialect, request.allow_unusual)
+        answers = (Answer(columns, np.asarray(calibrator.predict(model.logits(x)))) for columns, x in blocks)
+        written = write_answers(output, header, [f"p_{name}" for name in calibrator.class_names], answers)
     return [f"Calibrator: {calibrator.method}", written]

@@ -110,3 +110,18 @@ def test_corruptions_have_cifar_cs_constants():
     assert corruptions.corrupted(grey * np.float32([1, 0.5, 0]), 1, "brightness", 5, rng)[
         0, 0, 0
     ] == pytest.approx([0.8, 0.4, 0])
+
+
+def test_listed_images_that_are_absent_are_counted(tmp_path):
+    root = tiny.image_folder(tmp_path, (4, 4, 4))
+    paths = sorted(root.rglob("*.png"))
+    tiny.write_csv(
+        root / "metadata.csv", {"file_name": [path.name for path in paths], "kind": list("xxxxyyyyzzzz")}
+    )
+    for path in paths[-3:]:
+        path.unlink()
+    with pytest.warns(UserWarning, match="3 of 12 images that do not exist"):
+        load_folder(root, DataOptions(label_column="kind"))
+    paths[-4].unlink()
+    with pytest.raises(ValueError, match="No image of 'z' is left"):
+        load_folder(root, DataOptions(label_column="kind"))

@@ -10,7 +10,10 @@ import tiny
 from pytest import approx
 from scipy import special
 
-from adacal_jax import metrics, posthoc, reporting
+from adacal_jax import Config, metrics, posthoc, predict, reporting
+from adacal_jax._cli.flags import parse
+from adacal_jax._io.claim import BusyError, claim_output
+from adacal_jax.report import evaluation
 
 
 def test_published_cifar100_figures(shared, evaluate):
@@ -264,3 +267,41 @@ def test_a_dataframe_is_read_as_a_file_is(tmp_path):
         posthoc.load(tmp_path / "calibrator.json").method
         == json.loads((tmp_path / "results.json").read_text())["calibrator"]["method"]
     )
+
+
+def test_a_repeated_list_flag_adds_to_the_list(table, evaluate):
+    evaluate(table, "--fail_if=ece>0.001", "--fail_if=accuracy<1%", page=False, status=3)
+    evaluate(table, "--fail_if=ece>0.001", "--fail_if=", page=False, status=0)
+    assert parse(["--ignore_columns=a", "--ignore_columns=b,c"], "", Config) == [{"ignore_columns": "a,b,c"}]
+
+
+def test_a_report_that_dies_between_its_files_leaves_none_of_the_earlier_one(
+    table, evaluate, tmp_path, monkeypatch
+):
+    evaluate(table)
+    monkeypatch.setattr(evaluation, "render_report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        evaluate(table, "--num_bins=7")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["calibrator.json", "results.json"]
+    assert json.loads((tmp_path / "out/results.json").read_text())["num_bins"] == 7
+
+
+def test_two_reports_on_one_folder_take_turns(table, evaluate, tmp_path, monkeypatch):
+    def render_beside_a_rival(output, _):
+        with pytest.raises(BusyError), claim_output(output / "results.json"):
+            pass
+        (output / "report.html").write_text("rendered under the lock")
+
+    monkeypatch.setattr(evaluation, "render_report", render_beside_a_rival)
+    assert evaluate(table)[1] == "rendered under the lock"
+
+
+def test_predict_refuses_an_output_in_use_and_removes_a_killed_writers_file(table, tmp_path):
+    posthoc.calibrate(*tiny.scores(0, 200)).save(tmp_path / "c.json")
+    arguments = [f"--calibrator={tmp_path}/c.json", f"--input={table}", f"--output={tmp_path}/p.csv"]
+    with claim_output(tmp_path / "p.csv"), pytest.raises(ValueError, match="Another process is writing"):
+        predict.main(arguments)
+    for name in ("p.csv", "other.csv"):
+        (tmp_path / f".{name}.0123abcd.partial").touch()
+    predict.main(arguments)
+    assert [path.name for path in tmp_path.glob(".*")] == [".other.csv.0123abcd.partial"]

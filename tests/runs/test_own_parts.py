@@ -248,6 +248,7 @@ def test_the_published_corruptions_are_used_where_they_are(tmp_path):
     (x, y), published = splits["test"], tmp_path / "CIFAR-10-C"
     published.mkdir()
     np.save(published / "labels.npy", np.tile(y, 5))
+    np.save(published / "spatter.npy", np.concatenate([x] * 5))  # One of the four outside the benchmark.
     np.save(published / "fog.npy", np.concatenate([x, x, x, x, 0 * x]))
     run = train(
         tmp_path / "run",
@@ -258,6 +259,7 @@ def test_the_published_corruptions_are_used_where_they_are(tmp_path):
         augment="none",
         epochs=2,
     )
+    assert list(run.results["shift"]["corruptions"]) == ["fog"]
     fog = run.results["shift"]["corruptions"]["fog"]
     assert (
         run.results["shift"]["source"] == "CIFAR-10-C"

@@ -7,9 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.cells import FEW_VALUES, category, is_missing, is_number, number
+from adacal_jax._io.cells import MAX_NUMERIC_CODES, category, is_gap, is_number
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import TableReader, distinct, numbers, texts
+
+_ORDINARY_NAME_LENGTH = 100
+_MAX_NAME_CHARACTERS = 200_000_000  # NumPy pads every row of a text array to the longest.
 
 
 def _no_size_limit(name: str, rows: float, values: float) -> None:
@@ -23,20 +27,20 @@ class Contents(NamedTuple):
       table: the source table.
       lines: `[N]` each row's line number in the file.
       values: `[N, K]` the numeric columns, with NaN where a cell is not a number.
-      texts: the text columns, by column index.
+      cells: the other columns, by index, in the types that the file gave them.
     """
 
     table: TableReader
     lines: np.ndarray
     values: np.ndarray
-    texts: dict[int, pa.Array]
+    cells: dict[int, pa.Array]
 
     @classmethod
     def read(
         cls,
         table: TableReader,
         numeric: Sequence[int],
-        textual: Iterable[int | None],
+        others: Iterable[int | None],
         check_size: Callable[[str, float, float], None] = _no_size_limit,
     ) -> "Contents":
         """Reads the given columns of every non-blank row.
@@ -44,13 +48,14 @@ class Contents(NamedTuple):
         Args:
           table: the table to read.
           numeric: the indices of the columns to parse as numbers.
-          textual: the indices of the columns to keep as text. None entries are skipped.
+          others: the indices of the columns to keep as they are. None entries are skipped.
           check_size: takes the table's name and its numbers of rows and values, and raises if they are too
             large. It is called on an estimate before reading, and again after each block.
         """
         check_size(table.name, table.estimate / 1.5, table.estimate * len(numeric) / 1.5)  # Fail early.
         lines, values, count = [], [], 0
-        text_parts: dict[int, list[pa.Array]] = {column: [] for column in textual if column is not None}
+        other_parts: dict[int, list[pa.Array]] = {column: [] for column in others if column is not None}
+        table.refuse_unreadable([*numeric, *other_parts])
         for block in table.blocks():
             count += len(block.lines)
             check_size(table.name, count, count * len(numeric))
@@ -58,17 +63,17 @@ class Contents(NamedTuple):
             values.append(
                 np.column_stack([numbers(block.columns[column]) for column in numeric] or [block.lines])
             )
-            for column, parts in text_parts.items():
-                parts.append(texts(block.columns[column]))
+            for column, parts in other_parts.items():
+                parts.append(block.columns[column])
         if not count:
             raise UserError(f"{table.name} has no rows of data under a header.")
-        joined = {column: pa.concat_arrays(parts) for column, parts in text_parts.items()}
+        joined = {column: _joined(parts) for column, parts in other_parts.items()}
         return cls(table, np.concatenate(lines), np.concatenate(values)[:, : len(numeric)], joined)
 
     def take(self, kept: np.ndarray) -> "Contents":
         """Returns the rows with the indices `kept`."""
-        kept_texts = {column: cells.take(kept) for column, cells in self.texts.items()}
-        return Contents(self.table, self.lines[kept], self.values[kept], kept_texts)
+        kept_cells = {column: cells.take(kept) for column, cells in self.cells.items()}
+        return Contents(self.table, self.lines[kept], self.values[kept], kept_cells)
 
     def place(self, row: int, column: int | None = None) -> str:
         """Returns the location of a row or cell in the file, for error messages."""
@@ -80,40 +85,33 @@ class Contents(NamedTuple):
             row, column = divmod(int(gaps.argmax()), len(numeric))
             raise not_a_number(self.table, self.lines[row], numeric[column])
 
+    def column(self, column: int) -> Column:
+        return Column(self.cells[column], lambda row: self.place(row, column), self.table.delimiter)
+
     def weights(self, column: int) -> np.ndarray:
         """Returns a column as `[N]` sample weights, and raises unless all are finite and non-negative."""
-        weights = numbers(self.texts[column])
-        if not (usable := np.isfinite(weights) & (weights >= 0)).all():
-            row = int(usable.argmin())
-            raise UserError(
-                f"{self.place(row, column)}: {self.texts[column][row].as_py()[:40]!r} is not a weight "
-                "of 0 or more."
-            )
-        self.refuse_unclear_marks(column)
+        weights = numbers(self.cells[column])
+        self.column(column).refuse(~(np.isfinite(weights) & (weights >= 0)), "is not a weight of 0 or more.")
+        self.column(column).refuse_unclear_marks()
         return weights
 
-    def refuse_unclear_marks(self, column: int) -> None:
-        """Raises for an ambiguous number such as 1,234, unless another cell shows a decimal comma."""
-        cells = distinct(self.texts[column])[0]
-        marks = ",." if self.table.delimiter == ";" else ","
-        marked = [cell.strip() for cell in cells if any(mark in cell for mark in marks)]
-        grouped = {cell for cell in marked if re.fullmatch(rf"[1-9]\d{{0,2}}[{marks}]\d{{3}}", cell)}
-        decimal = {mark for cell in marked if cell not in grouped for mark in marks if mark in cell}
-        if unclear := sorted(cell for cell in grouped if cell[-4] not in decimal):
-            raise UserError(
-                f"{self.table.name}, column {self.table.header[column]!r}: "
-                f"{unclear[0]!r} may hold a decimal mark or a "
-                "thousands separator. Save the column without separators, or with another number of decimals."
-            )
+    def names(self, column: int) -> tuple[list[str], np.ndarray]:
+        """Returns `distinct` of a column of labels, groups or segments, and raises for an overlong cell."""
+        cells, codes = distinct(self.cells[column])
+        limit = max(_ORDINARY_NAME_LENGTH, _MAX_NAME_CHARACTERS // len(codes))
+        if max(map(len, cells)) > limit:
+            too_long = self.column(column).where(lambda cell: len(cell) > limit)
+            self.column(column).refuse(too_long, f"is over {limit:,} characters long, too long for a name.")
+        return cells, codes
 
     def categories(self, column: int) -> np.ndarray:
         """Returns a column as `[N]` category names."""
-        cells, codes = distinct(self.texts[column])
+        cells, codes = self.names(column)
         return np.array(list(map(category, cells)), object)[codes]
 
     def groups(self, column: int) -> np.ndarray:
         """Returns a column as `[N]` integer group IDs, and raises if any is missing."""
-        cells, codes = distinct(self.texts[column])
+        cells, codes = self.names(column)
         names = list(map(category, cells))
         if category(None) in names:
             row = int((codes == names.index(category(None))).argmax())
@@ -122,16 +120,31 @@ class Contents(NamedTuple):
             )
         return np.unique(names, return_inverse=True)[1][codes]
 
-    def segments(self, column: int) -> np.ndarray:
-        """Returns a column as `[N]` floats if it is continuous, else as category names.
+    def segments(self, column: int, is_categorical: bool = False) -> np.ndarray:
+        """Returns a column as `[N]` floats if it holds a quantity, else as category names.
 
-        Continuous means numeric with more than `FEW_VALUES` distinct values, and no codes such as 007.
+        Numbers are codes if `is_categorical`, if they are stored as categories, or if some are like 007.
         """
-        cells, codes = distinct(self.texts[column])
-        known = [cell.strip() for cell in cells if not is_missing(cell)]
-        if len(known) > FEW_VALUES and all(is_number(cell) and not re.match(r"0\d", cell) for cell in known):
-            return np.array([number(cell) for cell in cells])[codes]
+        known = [cell.strip() for cell in self.names(column)[0] if not is_gap(cell)]
+        is_categorical |= pa.types.is_dictionary(self.cells[column].type)
+        if not is_categorical and len(known) > MAX_NUMERIC_CODES and holds_quantity(known):
+            return self.column(column).numbers()
         return self.categories(column)
+
+
+def holds_quantity(cells: Sequence[str]) -> bool:
+    """Whether distinct, non-missing cells are mostly numbers, and none has a leading zero as codes do."""
+    has_codes = any(re.fullmatch(r"0\d+", cell) for cell in cells)
+    return bool(cells) and not has_codes and sum(map(is_number, cells)) >= 0.8 * len(cells)
+
+
+def _joined(parts: list[pa.Array]) -> pa.Array:
+    """Concatenates a column's blocks. Their types can differ in JSON Lines, and may then become text."""
+    try:
+        tables = [pa.table({"cells": part}) for part in parts]
+        return pa.concat_tables(tables, promote_options="permissive")["cells"].combine_chunks()
+    except pa.ArrowException:
+        return pa.concat_arrays([texts(part) for part in parts])
 
 
 def not_a_number(table: TableReader, line: int, column: int) -> UserError:

@@ -83,7 +83,7 @@ class _Reader:
         )
         self._block_size = max(1 << 21, 64 * len(head) // (head.count("\n") + head.count("\r") + 1))
 
-    def _batches(self, ragged: collections.deque) -> Iterator[pa.RecordBatch]:
+    def _batches(self, ragged: collections.deque, skip_empty_lines: bool) -> Iterator[pa.RecordBatch]:
         def set_aside(row: pyarrow.csv.InvalidRow) -> str:
             ragged.append((row.number, row.text))
             return "skip"
@@ -99,7 +99,7 @@ class _Reader:
                 delimiter=_NO_DELIMITER if self._is_spaced else self._delimiter,
                 quote_char='"' if self._dialect.quoted and not self._is_spaced else False,
                 newlines_in_values=self._dialect.quoted,
-                ignore_empty_lines=False,
+                ignore_empty_lines=skip_empty_lines and self._width > 1,
                 invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
@@ -156,14 +156,14 @@ class _Reader:
                 self.check_quotes(lines[row], column[row].as_py())
         return breaks
 
-    def read(self) -> Iterator[Block]:
+    def read(self, skip_empty_lines: bool) -> Iterator[Block]:
         ragged: collections.deque[tuple[int, str]] = collections.deque()
         record = self._skip + 1
         lag = 0
         empty_columns = [pa.nulls(0, pa.string())] * self._width
         try:
             with reading(self._path, self._dialect.encoding):
-                for batch in itertools.chain(self._batches(ragged), [None]):
+                for batch in itertools.chain(self._batches(ragged, skip_empty_lines), [None]):
                     columns = empty_columns if batch is None else batch.columns
                     batch_ragged: list[tuple[int, str]] = []
                     while ragged and ragged[0][0] <= record + len(columns[0]) + len(batch_ragged):

@@ -7,30 +7,35 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import typed
 from adacal_jax._io.tables.delimited import open_delimited
 from adacal_jax._io.tables.table import Dialect, TableReader
+from adacal_jax._io.tables.workbook import open_workbook
 
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+_PARQUET_CODECS = (".gzip", ".snappy", ".zstd", ".brotli")  # These name the compression inside the file.
 FORMATS: dict[str, Callable[[Path, Dialect], TableReader]] = {
     ".csv": open_delimited,
     ".tsv": open_delimited,
     ".parquet": typed.open_parquet,
+    ".parq": typed.open_parquet,
     ".pq": typed.open_parquet,
     ".jsonl": typed.open_json_lines,
     ".ndjson": typed.open_json_lines,
     ".json": typed.open_json_lines,
-    ".xlsx": typed.open_workbook,
-    ".xlsm": typed.open_workbook,
-    ".xls": typed.open_workbook,
-    ".ods": typed.open_workbook,
+    ".xlsx": open_workbook,
+    ".xlsm": open_workbook,
+    ".xls": open_workbook,
+    ".ods": open_workbook,
 }
 
 
 def ending(path: Path) -> str:
     """Returns the lower-case extension, ignoring compression: `.csv` for `scores.CSV.gz`."""
-    return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix in COMPRESSED + _PARQUET_CODECS else path).suffix.lower()
 
 
 def open_table(path: Path, dialect: Dialect) -> TableReader:
     """Opens a table by its extension. A file with an unknown extension is read as delimited text."""
+    if typed.is_parquet_folder(path):
+        return typed.open_parquet(path, dialect)
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     return FORMATS.get(ending(path), open_delimited)(path, dialect)

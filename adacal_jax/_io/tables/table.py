@@ -29,6 +29,20 @@ class Block(NamedTuple):
     lines: np.ndarray
     columns: list[pa.Array]
 
+    def empty_rows(self) -> np.ndarray:
+        """Returns the mask of the rows whose every cell is missing."""
+        empty = np.ones(len(self.lines), bool)
+        for column in self.columns:
+            if not empty.any():
+                break
+            empty &= is_empty(column)
+        return empty
+
+    def filter(self, kept: np.ndarray) -> "Block":
+        return (
+            self if kept.all() else Block(self.lines[kept], [column.filter(kept) for column in self.columns])
+        )
+
 
 @dataclasses.dataclass
 class TableReader:
@@ -38,38 +52,57 @@ class TableReader:
       name: its path, for messages.
       header: the columns' names.
       sample: the first rows, as text.
-      read: yields all rows in blocks, including blank rows.
+      read: yields all rows in blocks. Its argument says to skip the lines of a text file that have no cell.
       estimate: the approximate number of rows, or 0 if that is unknown without reading them.
       skipped: the number of non-blank lines above the header.
       delimiter, encoding: set for delimited text only.
       blank: the number of blank rows that `blocks` has skipped.
+      unreadable: by column index, why a column's cells cannot be used, such as a spreadsheet's #DIV/0!.
     """
 
     name: str
     header: list[str]
     sample: list[list[str]]
-    read: Callable[[], Iterator[Block]]
+    read: Callable[[bool], Iterator[Block]]
     estimate: float = 0
     skipped: int = 0
     delimiter: str = ""
     encoding: str = ""
     blank: int = 0
+    unreadable: dict[int, str] = dataclasses.field(default_factory=dict)
 
     def blocks(self) -> Iterator[Block]:
         """Yields the non-blank rows in blocks, and counts the blank ones in `self.blank`."""
         self.blank = 0
-        for lines, columns in self.read():
-            empty = np.ones(len(lines), bool)
-            for column in columns:
-                if not empty.any():
-                    break
-                empty &= is_empty(column)
-            if empty.any():
+        for block in self.read(False):
+            if (empty := block.empty_rows()).any():
                 self.blank += int(empty.sum())
-                lines = lines[~empty]
-                columns = [column.filter(~empty) for column in columns]
-            if len(lines):
-                yield Block(lines, columns)
+                block = block.filter(~empty)
+            if len(block.lines):
+                yield block
+
+    def all_rows(self) -> Iterator[Block]:
+        """Like `blocks`, but keeps a row whose every cell is missing, so that it gets a prediction too.
+
+        Only the empty rows at the end of a text file are skipped, since spreadsheets pad their exports.
+        """
+        padding: list[Block] = []
+        for block in self.read(True):
+            is_padding = np.zeros(len(block.lines), bool)
+            if self.delimiter:
+                is_padding = np.logical_and.accumulate(block.empty_rows()[::-1])[::-1]
+            if not is_padding.all():
+                yield from padding
+                yield block.filter(~is_padding)
+                padding = []
+            if is_padding.any():
+                padding.append(block.filter(is_padding))
+        self.blank = sum(len(block.lines) for block in padding)
+
+    def refuse_unreadable(self, columns: Iterable[int]) -> None:
+        """Raises if one of these columns has cells whose value the file does not hold."""
+        for column in sorted(self.unreadable.keys() & set(columns)):
+            raise UserError(self.unreadable[column])
 
     @property
     def notes(self) -> list[str]:
@@ -112,20 +145,37 @@ def to_column(values: Iterable[object]) -> pa.Array:
         column = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         column = pa.array([None if value is None else str(value) for value in values])
+    if pa.types.is_dictionary(column.type) and isinstance(column.type.value_type, pa.BaseExtensionType):
+        return pa.array([str(value) for value in values]).dictionary_encode()  # Such as `pd.cut`'s intervals.
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
+def is_text(column: pa.Array) -> bool:
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
 def texts(column: pa.Array) -> pa.Array:
-    """Casts a column to strings, with "" for missing cells."""
-    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
-        column = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
-    column = column.cast(pa.string())
-    return pc.fill_null(column, "") if column.null_count else column
+    """Casts a column to strings, with "" for missing cells. Whole numbers keep all their digits."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return texts(column.dictionary_decode())
+    is_bytes = (
+        pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
+    )
+    if pa.types.is_nested(kind) or is_bytes or isinstance(kind, pa.BaseExtensionType):
+        strings = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
+    else:
+        strings = column.cast(pa.string())
+    if pa.types.is_float64(kind) and (pc.max(pc.abs(column)).as_py() or 0) >= 1e10:  # Arrow writes 1.2e+10.
+        is_whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 1e16))
+        strings = pc.if_else(is_whole, column.cast(pa.int64(), safe=False).cast(pa.string()), strings)
+    return pc.fill_null(strings, "") if strings.null_count else strings
 
 
 def is_empty(column: pa.Array) -> np.ndarray:
     """Returns a boolean mask of the cells that are null or only whitespace."""
-    if pa.types.is_string(column.type):
+    if is_text(column):
         return np.from_dlpack(pc.binary_length(pc.utf8_trim_whitespace(texts(column)))) == 0
     return np.from_dlpack(column.is_null().cast(pa.uint8())) == 1
 

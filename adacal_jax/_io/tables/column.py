@@ -1,0 +1,148 @@
+"""Reading a column as numbers or dates.
+
+Typed cells are cast, and text is parsed only if it is unambiguous.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adacal_jax._io.cells import canonical, is_gap, number
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.table import distinct, is_text, numbers, texts
+
+_TIME = r"([T ]\d{1,2}:\d\d.*)?"
+DATE = re.compile(rf"(\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}){_TIME}")
+_YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)[-/.](\d{{4}}){_TIME}")
+_YEAR_FIRST = re.compile(rf"(\d{{4}})[-/](\d\d?)[-/](\d\d?){_TIME}")
+
+
+class Column(NamedTuple):
+    """A column's cells.
+
+    Attributes:
+      cells: the cells, in the type that the file gave them.
+      place: maps a row number to the cell's location, for error messages.
+      delimiter: the file's delimiter. With ";" a dot may be a thousands separator.
+    """
+
+    cells: pa.Array
+    place: Callable[[int], str]
+    delimiter: str = ""
+
+    def refuse(self, wrong: np.ndarray, why: str) -> None:
+        """Raises for the first row in the `[N]` mask `wrong`."""
+        if wrong.any():
+            row = int(wrong.argmax())
+            raise UserError(f"{self.place(row)}: {texts(self.cells[row : row + 1])[0].as_py()[:40]!r} {why}")
+
+    def where(self, test: Callable[[str], object]) -> np.ndarray:
+        """Returns the `[N]` mask of the cells whose text passes `test`."""
+        cells, codes = distinct(self.cells)
+        return np.array([bool(test(cell)) for cell in cells])[codes]
+
+    def contains(self, pattern: str) -> bool:
+        """Whether the column is text, and some cell matches the regular expression."""
+        return is_text(self.cells) and bool(
+            pc.any(pc.match_substring_regex(texts(self.cells), pattern)).as_py()
+        )
+
+    def numbers(self) -> np.ndarray:
+        """Returns `[N]` float64 values, with NaN for missing cells. Raises for any other cell."""
+        if self.has_dates:
+            self.refuse(~self.where(is_gap), "is a date, but this column should hold numbers.")
+        values = numbers(self.cells)
+        if not np.isfinite(values).all():
+            cells, codes = distinct(self.cells)
+            booleans = np.array(
+                [number(canonical(cell)) if cell.strip().isalpha() else np.nan for cell in cells]
+            )
+            values = np.where(np.isnan(values), booleans[codes], values)
+            why = "is not a finite number, unlike the rest of its column. Fix it, or empty the cell."
+            self.refuse(~np.isfinite(values) & ~self.where(is_gap), why)
+        self.refuse_unclear_marks()
+        return values
+
+    def refuse_unclear_marks(self) -> None:
+        """Raises for an ambiguous number such as 1,234, unless another cell shows a decimal comma."""
+        marks = ",." if self.delimiter == ";" else ","
+        if not self.contains(f"[{marks}]"):
+            return
+        cells = [cell.strip() for cell in distinct(self.cells)[0]]
+        grouped = {
+            cell
+            for cell in cells
+            if re.fullmatch(rf"[+\-\N{{MINUS SIGN}}]?[1-9]\d{{0,2}}[{marks}]\d{{3}}", cell)
+        }
+        decimal = {mark for cell in cells if cell not in grouped for mark in marks if mark in cell}
+        self.refuse(
+            self.where(lambda cell: cell.strip() in grouped and cell.strip()[-4] not in decimal),
+            "may hold a decimal mark or a thousands separator. "
+            "Save the column without separators, or with another number of decimals.",
+        )
+
+    @property
+    def has_dates(self) -> bool:
+        """Whether the cells have a date or timestamp type."""
+        return pa.types.is_timestamp(self.cells.type) or pa.types.is_date(self.cells.type)
+
+    def day_first(self) -> bool | None:
+        """Whether dates that end in their year start with the day. None if the cells do not show it."""
+        if self.has_dates:
+            return None
+        dates = list(filter(None, (_YEAR_LAST.fullmatch(cell.strip()) for cell in distinct(self.cells)[0])))
+        if any(int(date[1]) > 12 or date[2] == "." for date in dates):
+            return True
+        return False if any(int(date[3]) > 12 for date in dates) else None
+
+    def seconds(self, day_first: bool | None = None) -> np.ndarray:
+        """Returns `[N]` seconds since 1970 (UTC if there is a time zone), with NaN for missing cells.
+
+        Args:
+          day_first: how to read 01/02/2024 if no cell of this column settles it. None raises.
+        """
+        if self.has_dates:
+            return _seconds(self.cells)
+        if (shown := self.day_first()) is not None:
+            day_first = shown
+        cure = "Write dates as 2024-01-31."
+        if day_first is None:
+            self.refuse(
+                self.where(lambda cell: _YEAR_LAST.fullmatch(cell.strip())),
+                f"may be day-first or month-first. {cure}",
+            )
+        cells, codes = distinct(self.cells)
+        iso = [None if is_gap(cell) else _iso(cell.strip(), bool(day_first)) for cell in cells]
+        if (seconds := _parsed(iso)) is None:  # A cell is invalid, or only some cells have a time zone.
+            singles = [_parsed([text]) for text in iso]
+            self.refuse(np.array([x is None for x in singles])[codes], f"is not a date. {cure}")
+            seconds = np.concatenate([x for x in singles if x is not None])
+        return seconds[codes]
+
+
+def _iso(cell: str, day_first: bool) -> str:
+    """Respells a date in ISO 8601, which Arrow parses. Any other text is returned as it is."""
+    if match := _YEAR_LAST.fullmatch(cell):
+        day, month = (match[1], match[3]) if day_first else (match[3], match[1])
+        year, time = match[4], match[5]
+    elif match := _YEAR_FIRST.fullmatch(cell):
+        year, month, day, time = match.groups()
+    else:
+        return cell
+    return f"{year}-{month:0>2}-{day:0>2}" + re.sub(r"^.(\d):", r" 0\1:", time or "")
+
+
+def _parsed(dates: list[str | None]) -> np.ndarray | None:
+    for unit, zone in (("us", None), ("us", "UTC"), ("ns", None), ("ns", "UTC")):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return _seconds(pa.array(dates, pa.string()).cast(pa.timestamp(unit, zone)))
+    return None
+
+
+def _seconds(dates: pa.Array) -> np.ndarray:
+    return numbers(dates.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())) / 1000
