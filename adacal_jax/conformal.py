@@ -85,7 +85,7 @@ class PredictionSets:
         return _SCORES[self.score](_all_classes(values)) <= self.thresholds[None]
 
 
-def _threshold(scores: np.ndarray, weights: np.ndarray, coverage: float) -> float:
+def conformal_quantile(scores: np.ndarray, weights: np.ndarray, coverage: float) -> float:
     """Returns the ⌈(n + 1) coverage⌉-th smallest score, or infinity if there are too few scores.
 
     With weights this is a weighted quantile, in which the test row is given the largest weight.
@@ -94,6 +94,11 @@ def _threshold(scores: np.ndarray, weights: np.ndarray, coverage: float) -> floa
     cumulative = weights[order].cumsum()
     index = np.searchsorted(cumulative, (weights.sum() + weights.max(initial=0)) * coverage * (1 - 1e-12))
     return scores[order[index]] if index < len(scores) and weights.any() else math.inf
+
+
+def class_members(labels: np.ndarray, num_classes: int) -> list[np.ndarray]:
+    """Returns the row indices of each class."""
+    return np.split(np.argsort(labels), np.bincount(labels, minlength=num_classes).cumsum()[:-1])
 
 
 def _check_share(value: float, name: str) -> None:
@@ -146,11 +151,13 @@ def fit(
     )
     if not per_class:
         return PredictionSets(
-            np.full(classes, _threshold(true_scores, row_weights, coverage), np.float32), score
+            np.full(classes, conformal_quantile(true_scores, row_weights, coverage), np.float32), score
         )
-    class_rows = np.split(np.argsort(targets), np.bincount(targets, minlength=classes).cumsum()[:-1])
+    class_rows = class_members(targets, classes)
     return PredictionSets(
-        np.array([_threshold(true_scores[r], row_weights[r], coverage) for r in class_rows], np.float32),
+        np.array(
+            [conformal_quantile(true_scores[r], row_weights[r], coverage) for r in class_rows], np.float32
+        ),
         score,
     )
 

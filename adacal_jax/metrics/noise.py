@@ -11,6 +11,7 @@ import numpy as np
 A = TypeVar("A", jax.Array, np.ndarray)
 
 Z95 = 1.959963984540054
+_MIN_EVENTS = 10
 # The metrics that are a sum of per-bin gaps, and whether each includes (positive gaps, negative gaps).
 GAP_SIGNS = {
     "ece": (1, 1),
@@ -18,6 +19,11 @@ GAP_SIGNS = {
     "overconfidence_error": (1, 0),
     "underconfidence_error": (0, 1),
 }
+
+
+def effective_size(weights: np.ndarray) -> float:
+    """Returns Kish's effective sample size, `sum(w)^2 / sum(w^2)`, or 0 if there is no weight."""
+    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
 
 
 def wilson_interval(share: A, count: A) -> tuple[A, A]:
@@ -36,16 +42,17 @@ def proportion_interval(share: A, redrawn: A, effective: A) -> tuple[A, A]:
     Args:
       share: the observed proportion.
       redrawn: `[draws]` the proportion in each bootstrap resample.
-      effective: the sample size to fall back on if the resamples do not vary, or `share` is 0 or 1.
+      effective: the number of independent units. It caps the sample size if the rarer outcome has so few
+        events that the resamples cannot show how they cluster.
 
     Returns:
       The lower and upper bounds.
     """
     xp, variance = share.__array_namespace__(), redrawn.var(0)
     varies = (variance > 1e-14) & (share > 0) & (share < 1)
-    return wilson_interval(
-        share, xp.where(varies, share * (1 - share) / xp.where(varies, variance, 1), effective)
-    )
+    count = xp.where(varies, share * (1 - share) / xp.where(varies, variance, 1), effective)
+    has_few_events = count * xp.minimum(share, 1 - share) < _MIN_EVENTS
+    return wilson_interval(share, xp.where(has_few_events, xp.minimum(count, effective), count))
 
 
 def summarise_null(observed: A, simulated: A, terms: A) -> tuple[A, A, A, A]:

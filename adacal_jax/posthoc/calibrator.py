@@ -16,10 +16,11 @@ from adacal_jax._io.files import jsonable, local_path, write_text
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
 from adacal_jax.posthoc.binary import Parameters
+from adacal_jax.posthoc.columns import frame_order
 from adacal_jax.posthoc.corrections import corrected
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import MAPS
-from adacal_jax.tasks.arrays import checked_form
+from adacal_jax.tasks.arrays import checked_form, column_names
 from adacal_jax.tasks.values import refuse_invalid, valid_rows
 
 FORMAT_VERSION = 1
@@ -93,7 +94,8 @@ class Calibrator:
         """Calibrates a model's predictions.
 
         Args:
-          probs: `[..., K]` predictions, or `[N]` scores of the positive class.
+          probs: `[..., K]` predictions, or `[N]` scores of the positive class. A DataFrame's columns are
+            matched by name, and the result is in the order of `class_names`.
           segments: as for `calibrate`. No per-segment correction is applied if this is omitted, nor to a
             segment that was not seen during fitting.
           from_logits: whether `probs` holds logits. Defaults to the setting used for fitting.
@@ -102,6 +104,8 @@ class Calibrator:
           Calibrated probabilities in the shape of `probs`: float64 for NumPy arrays, float32 for JAX arrays.
         """
         from_logits = self.from_logits if from_logits is None else from_logits
+        if (header := column_names(probs)) and (order := frame_order(header, self.columns, self.class_names)):
+            probs = probs[[header[k] for k in order]]  # type: ignore[index]
         inputs, num_classes = as_array(probs, "probs"), len(self.class_names)
         is_score = num_classes == 2 and (inputs.ndim < 2 or inputs.shape[-1] == 1)
         if not is_score and inputs.shape[-1:] != (num_classes,):

@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from adacal_jax.metrics.log_space import losses
+from adacal_jax.metrics.noise import effective_size
 from adacal_jax.posthoc.sample import FOLDS, Sample
 from adacal_jax.posthoc.table import MAPS
 
 # By how many standard errors the best candidate must beat "identity", and any other simpler candidate.
 _IDENTITY_MARGIN, _SIMPLER_MARGIN = 1.0, 0.5
+# To replace "identity", it must also make the held-out labels this many nats more likely in total.
+_MIN_LOG_RATIO = 2.5
 _MAX_VALUES = 3_000_000
 
 
@@ -68,10 +71,14 @@ class CrossValidation:
         def within_noise(place: int) -> bool:
             excess = means[place] - means.min()
             terms = weights * (row_losses[place] - row_losses[means.argmin()] - excess)
+            variance = independent_variance = terms @ terms
             if self._sample.groups is not None:
-                terms = np.bincount(self._sample.groups[rows], terms)
-            margin = _IDENTITY_MARGIN if self._names[place] == "identity" else _SIMPLER_MARGIN
-            return excess <= margin * np.sqrt(terms @ terms)
+                variance = (np.bincount(self._sample.groups[rows], terms) ** 2).sum()
+            if self._names[place] != "identity":
+                return excess <= _SIMPLER_MARGIN * np.sqrt(variance)
+            design_effect = max(1, variance / max(independent_variance, 1e-300))
+            log_likelihood_ratio = excess * effective_size(weights) / design_effect
+            return excess <= _IDENTITY_MARGIN * np.sqrt(variance) or log_likelihood_ratio < _MIN_LOG_RATIO
 
         method = next(name for place, name in enumerate(self._names) if within_noise(place))
         return Choice(method, dict(zip(self._names, means.tolist(), strict=True)))

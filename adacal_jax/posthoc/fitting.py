@@ -1,6 +1,7 @@
 """Fitting a calibrator to predictions and labels."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,40 +13,45 @@ from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.choice import Choice, CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
+from adacal_jax.posthoc.evidence import absent_classes, lack_of_evidence
 from adacal_jax.posthoc.sample import Sample, finite_logs, fold_numbers, row_weights
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import MAPS, candidates
-from adacal_jax.tasks.arrays import checked_rows, per_row
+from adacal_jax.tasks.arrays import checked_rows, column_names, per_row
 from adacal_jax.tasks.task import Task
 
 
 class Fitter:
-    """Fits calibrators on validated rows: on all of them, or with one fold held out."""
+    """Fits calibrators on validated rows: on all of them, or with one fold held out.
+
+    Attributes:
+      warning: why the rows are too little evidence, if they are. "auto" then leaves the model unchanged.
+    """
 
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
-        values, labels, weights, groups, segments = (
-            rows.values,
-            rows.labels,
-            rows.weights,
-            rows.groups,
-            rows.segments,
-        )
-        logs, self.limits = finite_logs(values, from_logits)
-        self.cuts = tuple(Cut.of(name, column) for name, column in segments.items())
-        numbers = {cut.column: np.asarray(cut.numbers(segments[cut.column])) for cut in self.cuts}
-        groups = None if groups is None else np.unique(groups, return_inverse=True)[1]
-        self.sample = Sample(logs, labels, row_weights(logs, labels, weights), groups, numbers)
-        self.folds = fold_numbers(len(labels), groups)
+        logs, self.limits = finite_logs(rows.values, from_logits)
+        self.cuts = tuple(Cut.of(name, column) for name, column in rows.segments.items())
+        numbers = {cut.column: np.asarray(cut.numbers(rows.segments[cut.column])) for cut in self.cuts}
+        groups = None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
+        self.sample = Sample(logs, rows.labels, row_weights(logs, rows.labels, rows.weights), groups, numbers)
+        self.folds = fold_numbers(len(rows), groups)
         if not self.sample.total:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
-        self._names = candidates(method, self.sample.is_binary)
-        if (
-            len(self._names) > 1
-            and not from_logits
-            and _has_zero_true_class_prob(values, labels, self.sample.weights)
-        ):
-            self._names.remove("identity")
-        self._validation = CrossValidation(self.sample, self.folds, self._names) if method == "auto" else None
+        self._names, self._validation, self.warning = candidates(method, self.sample.is_binary), None, None
+        reason = None if method == "identity" else lack_of_evidence(self.sample, task.class_names)
+        if reason and method == "auto":
+            self._names, self.cuts = ["identity"], ()
+            self.warning = (
+                f"There is too little evidence to calibrate, so the model is left as it is: {reason}."
+            )
+        elif reason:
+            self.warning = f"The {method} calibrator was fitted as asked, but may do harm: {reason}."
+        elif method == "auto":
+            if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
+                self._names.remove("identity")
+            if len(absent_classes(self.sample)):  # Per-class parameters would push such a class towards 0.
+                self._names = [name for name in self._names if MAPS[name].keeps_order]
+            self._validation = CrossValidation(self.sample, self.folds, self._names)
         self._condensed: dict[int | None, Sample] = {}
         self._template = Calibrator(
             "identity", {}, task.class_names, from_logits, limits=self.limits, positive=task.positive
@@ -112,16 +118,16 @@ def calibrate(
 
     Args:
       probs: `[N, K]` probabilities, or `[N]` scores of class 1.
-      labels: integer class indices, `[N]`.
+      labels: `[N]` class indices, `[N]` names from `class_names`, or `[N, K]` one-hot rows.
       method: "identity", "temperature", "vector" or "matrix"; for two classes also "platt", "beta",
         "quadratic" or "isotonic". "auto" selects the simplest method whose cross-validated NLL is within
-        sampling noise of the best.
+        sampling noise of the best. With too few rows, events or groups it warns, and selects "identity".
       from_logits: whether `probs` holds logits (log-odds, for binary scores).
       weights: sample weights, `[N]`: how much of the population each row represents.
       groups: group IDs, `[N]`. Rows of one group stay in the same cross-validation fold.
       segments: a column `[N]` that divides the rows into subpopulations, or several such columns by name. If
         a column's segments differ significantly in calibration, each gets a correction that is shrunk towards
-        zero. A float column with many distinct values is split into quintiles.
+        zero. A float column with over 12 distinct values (30 if all are whole) is split into quintiles.
       class_names: saved with the calibrator, so that `predict` can match a table's columns to classes.
 
     Returns:
@@ -129,4 +135,7 @@ def calibrate(
     """
     task, rows = checked_rows(probs, labels, from_logits, weights, groups, class_names)
     columns = {name: per_row(x, "segments", len(rows)) for name, x in named_columns(segments).items()}
-    return Fitter(task, dataclasses.replace(rows, segments=columns), from_logits, method).fit()
+    fitter = Fitter(task, dataclasses.replace(rows, segments=columns), from_logits, method)
+    if fitter.warning:
+        warnings.warn(fitter.warning, stacklevel=3)
+    return dataclasses.replace(fitter.fit(), columns=column_names(probs))

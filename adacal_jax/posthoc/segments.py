@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.cells import MAX_NUMERIC_CODES, category, number
+from adacal_jax._io.categories import CategoryIndex
+from adacal_jax._io.cells import MAX_INTEGER_CODES, MAX_NUMERIC_CODES, category, number
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.column import Column
+from adacal_jax._io.tables.table import to_column
 from adacal_jax.metrics.arguments import Array, detach_tensor
 
 _QUANTILES = 5
@@ -40,6 +43,10 @@ def _distinct(column: np.ndarray) -> tuple[list[str], np.ndarray]:
     return [category(cell) for cell in seen], codes
 
 
+def _is_quantity(values: np.ndarray) -> bool:
+    return len(np.unique(values)) > (MAX_NUMERIC_CODES if (values % 1).any() else MAX_INTEGER_CODES)
+
+
 @dataclasses.dataclass(frozen=True)
 class Cut:
     """The rule that divides one column into segments.
@@ -58,10 +65,7 @@ class Cut:
     @classmethod
     def of(cls, name: str, column: np.ndarray) -> "Cut":
         """Splits a float column with many distinct values into quintiles. Any other is categorical."""
-        if (
-            column.dtype.kind == "f"
-            and len(np.unique(known := column[np.isfinite(column)])) > MAX_NUMERIC_CODES
-        ):
+        if column.dtype.kind == "f" and _is_quantity(known := column[np.isfinite(column)]):
             edges = np.unique(np.quantile(known, np.arange(1, _QUANTILES) / _QUANTILES, method="lower"))
             digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(edges))
             edge_labels = [
@@ -73,7 +77,9 @@ class Cut:
                 (f"up to {edge_labels[0]}", *middle, f"over {edge_labels[-1]}", category(None)),
                 tuple(edges.tolist()),
             )
-        names = sorted(set(_distinct(column)[0]), key=lambda text: (np.nan_to_num(number(text)), text))
+        # Letter case is ignored, and the first spelling is kept.
+        spellings = {name.casefold(): name for name in reversed(_distinct(column)[0])}
+        names = sorted(spellings.values(), key=lambda text: (np.nan_to_num(number(text)), text))
         if len(names) > _MAX_SEGMENTS:
             raise UserError(
                 f"The segment column {name!r} has {len(names):,} values, "
@@ -86,14 +92,14 @@ class Cut:
         """Returns each row's index into `names`, or `len(names)` for an unseen category."""
         if isinstance(column, jax.core.Tracer):
             return self._traced_numbers(column.ravel())
-        if self.edges is not None and column.dtype.kind in "iuf":
-            values = column.ravel()
-        else:
-            categories, codes = _distinct(np.asarray(column))
-            if self.edges is None:
-                indices = {name: index for index, name in enumerate(self.names)}
-                return np.array([indices.get(name, len(indices)) for name in categories], np.int64)[codes]
-            values = np.array([number(name) for name in categories])[codes]
+        if self.edges is None:
+            index, (categories, codes) = CategoryIndex(self.names), _distinct(np.asarray(column))
+            return np.array([index.find(name) for name in categories], np.int64)[codes]
+        values = np.asarray(column).ravel()
+        if values.dtype.kind not in "iuf":
+            values = Column(
+                to_column(values), lambda row: f"The segment column {self.column!r}, row {row}"
+            ).numbers()
         return np.where(np.isnan(values), len(self.names) - 1, np.searchsorted(self.edges, values))
 
     def _traced_numbers(self, values: jax.Array) -> jax.Array:

@@ -10,9 +10,9 @@ import numpy as np
 from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
-from adacal_jax._io.tables.contents import not_a_number
+from adacal_jax._io.tables.contents import Contents, not_a_number
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, texts
+from adacal_jax._io.tables.table import Block, TableReader, listed, numbers
 from adacal_jax._io.tables.typed import with_lists_expanded
 from adacal_jax.posthoc import Calibrator, load
 from adacal_jax.predictions.arrays import values_key
@@ -88,9 +88,12 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags,
         if (gaps := np.isnan(values)).any():
             row, column = divmod(int(gaps.argmax()), len(columns))
             raise not_a_number(table, block.lines[row], columns[column])
+        contents = Contents(table, block.lines, values, dict(enumerate(block.columns)))
         block_segments = {
-            name: texts(block.columns[column]).to_numpy(zero_copy_only=False)
-            for name, column in segments.items()
+            cut.column: contents.categories(segments[cut.column])
+            if cut.edges is None
+            else contents.column(segments[cut.column]).numbers()
+            for cut in calibrator.cuts
         }
         probs = applier.apply(
             values,

@@ -1,6 +1,5 @@
 """Finding the columns of a new table that hold a calibrator's input."""
 
-import collections
 from collections.abc import Sequence
 
 from adacal_jax._io.cells import canonical
@@ -8,24 +7,9 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.posthoc import Calibrator
+from adacal_jax.posthoc.columns import by_class_name
 from adacal_jax.serving.flags import PredictFlags
 from adacal_jax.tasks.labels import case_folder
-
-
-def _by_class_name(table: TableReader, calibrator: Calibrator) -> list[int] | None:
-    """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
-    fold = case_folder(calibrator.class_names)
-    sets: dict[str | None, dict[str, int]] = collections.defaultdict(dict)
-    for column, name in enumerate(table.header):
-        sets[None][fold(canonical(name))] = column
-        if prefix := names.prefix(name):
-            sets[prefix][fold(canonical(names.subject(name)))] = column
-    wanted = [fold(canonical(name)) for name in calibrator.class_names]
-    complete = {prefix: by_class for prefix, by_class in sets.items() if set(wanted) <= by_class.keys()}
-    if len(complete) != 1:
-        return None
-    (by_class,) = complete.values()
-    return [by_class[name] for name in wanted]
 
 
 def _without_more_classes(table: TableReader, calibrator: Calibrator, columns: list[int]) -> list[int]:
@@ -77,7 +61,7 @@ def value_columns(table: TableReader, calibrator: Calibrator, request: PredictFl
         return _named_by_flag(table, calibrator, request)
     if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
         return _without_more_classes(table, calibrator, [table.find(name)[0] for name in calibrator.columns])
-    if by_name := _by_class_name(table, calibrator):
+    if by_name := by_class_name(table.header, calibrator.class_names):
         return _without_more_classes(table, calibrator, by_name)
     if count == 2 and not calibrator.columns and len(table.find("score")) == 1:
         return table.find("score")

@@ -17,6 +17,7 @@ from adacal_jax.metrics.arguments import (
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.tasks.labels import Labels
 from adacal_jax.tasks.task import Task, numbered_classes, task_for
+from adacal_jax.tasks.values import valid_rows
 
 
 def checked_form(values: ArrayLike, from_logits: bool) -> Array:
@@ -47,6 +48,34 @@ def checked_weights(weights: object, count: int) -> np.ndarray:
     return array
 
 
+def column_names(probs: object) -> tuple[str, ...]:
+    """Returns the column names of a DataFrame of predictions. Empty for an array, or for numbered columns."""
+    columns = tuple(getattr(probs, "columns", ()))
+    return columns if all(isinstance(name, str) for name in columns) else ()
+
+
+def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
+    """Converts one-hot labels to class indices. Their cells would otherwise be taken for binary outcomes."""
+    if (
+        values.shape != labels.shape
+        or values.ndim < 2
+        or values.shape[-1] < 2
+        or labels.dtype.kind not in "biuf"
+    ):
+        return labels
+    is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
+    are_distributions = not from_logits and valid_rows(values.reshape(-1, values.shape[-1]), False).all()
+    if is_one_hot and (from_logits or are_distributions):
+        return labels.argmax(-1)
+    if is_one_hot or are_distributions:
+        raise UserError(
+            f"probs and labels both have shape {values.shape}, but are not distributions with one-hot "
+            "labels. "
+            "Give class indices as labels, or flatten both if each cell is a binary score."
+        )
+    return labels
+
+
 def checked_rows(
     probs: ArrayLike,
     labels: ArrayLike,
@@ -60,7 +89,8 @@ def checked_rows(
     Returns:
       The task, and the rows. Their values are `[N, K]`, or `[N, 1]` if `probs` holds binary scores.
     """
-    values, targets = np.asarray(as_array(probs, "probs")), np.asarray(as_array(labels, "labels"))
+    values, targets = np.asarray(as_array(probs, "probs")), np.asarray(detach_tensor(labels))
+    targets = _without_one_hot(values, targets, from_logits)
     if values.shape in (targets.shape, (*targets.shape, 1)):
         values = values.reshape(-1, 1)
     elif values.shape[:-1] == targets.shape:
@@ -73,13 +103,18 @@ def checked_rows(
         raise UserError("There is nothing to fit on: the arrays are empty.")
     count = max(values.shape[-1], 2)
     names = tuple(map(str, class_names)) or numbered_classes(count)
+    truth = Labels.of_array(targets.ravel(), lambda row: f"The label of row {row}")
+    if len(class_names) and not set(truth.names) <= set(numbered_classes(count)):
+        truth = truth._replace(positional=False)  # Such as the labels 1 to 5, for the classes "1" to "5".
     if len(set(names)) != count:
         raise UserError(f"There are {len(set(names))} distinct class_names for {count} classes.")
     task = task_for(names)
     values = task.check_values(
         values if values.dtype == np.float32 else values.astype(np.float64), from_logits
     )
-    indices = task.encode_labels(Labels.of_array(targets.ravel(), lambda row: f"The label of row {row}"))
+    indices = task.encode_labels(
+        truth, "" if len(class_names) or truth.positional else "Name the classes with class_names."
+    )
     return task, Rows(
         values if from_logits else values.clip(0, 1),
         indices.astype(np.int64),

@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from adacal_jax.metrics.bins import BinSums, equal_mass_ends
-from adacal_jax.metrics.noise import null_residual_scale, outcome_weights, wilson_interval
+from adacal_jax.metrics.noise import effective_size, null_residual_scale, outcome_weights, wilson_interval
 from adacal_jax.metrics.ranking import ThresholdCounts
 
 
@@ -44,6 +44,7 @@ class Outcomes:
       num_bins: the number of bins for binned metrics.
       weights: sample weights `[N]`, as scaled by `metrics.inputs.weights_as_counts`, or None.
       groups: group indices from 0, `[N]`, or None if the rows are independent.
+      pooled_correlation: the `correlation` of the larger data set that these rows were taken from.
     """
 
     probs: np.ndarray
@@ -51,6 +52,7 @@ class Outcomes:
     num_bins: int
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
+    pooled_correlation: float | None = None
 
     def __len__(self) -> int:
         return len(self.hits)
@@ -81,7 +83,7 @@ class Outcomes:
         """Returns the selected rows, with their groups renumbered from 0."""
         weights = None if self.weights is None else self.weights[rows]
         groups = None if self.groups is None else np.unique(self.groups[rows], return_inverse=True)[1]
-        return Outcomes(self.probs[rows], self.hits[rows], self.num_bins, weights, groups)
+        return Outcomes(self.probs[rows], self.hits[rows], self.num_bins, weights, groups, self.correlation)
 
     @functools.cached_property
     def residuals(self) -> np.ndarray:
@@ -126,6 +128,31 @@ class Outcomes:
         sums = map(bins.sum, (variances * (1 - self.probs), variances * self.probs, self.residuals**2))
         return self.residuals * null_residual_scale(*self.typical_weights(bins), *sums)[bins.index]
 
+    @functools.cached_property
+    def effective_units(self) -> float:
+        """Kish's effective sample size, treating each group as one unit."""
+        return effective_size(self.by_unit(self.weighted(np.ones(len(self)))))
+
+    @functools.cached_property
+    def correlation(self) -> float:
+        """The correlation of residuals within a group. Every group informs it, not only the largest ones."""
+        if self.pooled_correlation is not None or self.groups is None:
+            return self.pooled_correlation or 0.0
+        centred = self.probs - self.hits - np.mean(self.probs - self.hits)
+        sizes, squares = np.bincount(self.groups), self.by_unit(centred**2)
+        products = ((self.by_unit(centred) ** 2 - squares) / np.maximum(sizes, 1)).sum()
+        pairs = (squares * (sizes - 1) / np.maximum(sizes, 1)).sum()
+        return float(np.clip(products / pairs, 0, 1)) if pairs > 0 else 0.0
+
+    def correlated_variance(self, deviations: np.ndarray) -> float:
+        """Returns the variance of a sum of per-row terms with these signed standard deviations.
+
+        It assumes `correlation` within every group. A variance from the groups' own sums is far too small
+        when a few large groups happen to have small residuals.
+        """
+        independent = float(deviations @ deviations)
+        return independent + self.correlation * (float((self.by_unit(deviations) ** 2).sum()) - independent)
+
     def design_effect(self) -> float:
         """The factor by which dependence within groups raises the variance of a sum of residuals."""
         if self.groups is None or not self.residuals.any():
@@ -135,7 +162,9 @@ class Outcomes:
         sizes = np.bincount(self.groups)
         if min(np.count_nonzero(self.by_unit(1.0 * side)) for side in (self.hits, ~self.hits)) < 10:
             return float(sizes @ sizes / len(self))  # Too few groups to estimate it: assume the worst case.
-        return max(1.0, float(variance_ratio))
+        deviations = self.weighted(np.sqrt(self.probs * (1 - self.probs)))
+        modelled = self.correlated_variance(deviations) / max(deviations @ deviations, 1e-300)
+        return max(1.0, float(variance_ratio), float(modelled))
 
     def standard_score(self, distance: float) -> float:
         """Converts `distance`, a sum of residuals, to a z-score under perfect calibration.

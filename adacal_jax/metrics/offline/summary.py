@@ -35,16 +35,10 @@ class MetricSet:
     floors: dict[str, Floor]
 
 
-def effective_count(outcomes: Outcomes) -> float:
-    """Returns Kish's effective sample size, treating each group as one unit."""
-    sizes = outcomes.by_unit(outcomes.weighted(np.ones(len(outcomes))))
-    return float(sizes.sum() ** 2 / (sizes @ sizes))
-
-
 def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
     """Returns a 95% confidence interval for the hit rate: Wilson's for i.i.d. rows, else bootstrap-based."""
     rate = np.asarray(min(outcomes.mean(outcomes.hits), 1.0))
-    count = np.asarray(effective_count(outcomes))
+    count = np.asarray(outcomes.effective_units)
     if outcomes.is_iid:
         low, high = wilson_interval(rate, count)
     else:
@@ -55,7 +49,7 @@ def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
 def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *names: str) -> dict[str, Span]:
     """Returns a bias-corrected bootstrap confidence interval for each binned metric in `names`."""
     gaps, resampled = bins.sum(outcomes.residuals) / outcomes.total, resampler.gaps(outcomes, bins)
-    count = np.asarray(effective_count(outcomes))
+    count = np.asarray(outcomes.effective_units)
     filled = bins.sum(None) > 0
     estimates = {
         name: bias_corrected_interval(name, gaps[filled], resampled[:, filled], count) for name in names

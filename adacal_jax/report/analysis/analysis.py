@@ -21,7 +21,7 @@ from adacal_jax.report.analysis.guarantees import guarantees
 from adacal_jax.report.analysis.limits import binary_limits, limits
 from adacal_jax.report.analysis.scored import ScoredPredictions, score
 from adacal_jax.report.analysis.segments import segment_table
-from adacal_jax.report.analysis.verdict import overall_verdict
+from adacal_jax.report.analysis.verdict import overall_verdict, too_few_units
 from adacal_jax.report.results import Analysis, Fit, RunFacts, Variant
 
 _LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
@@ -87,10 +87,15 @@ class _Variants:
         scored = self.raw if predictions is None else self.score(predictions, "the calibrated predictions")
         nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
         self.scored["calibrated"] = scored
+        effect = advice.calibrator_outcome(calibrator, self.raw, scored, nll)
+        if fits.warning and calibrator.method == "identity":
+            effect = advice.Effect(False, f"Warning: {fits.warning}")
+        elif fits.warning:
+            self.notes.append(f"Warning: {fits.warning}")
         self.fits["calibrated"] = Fit(
             calibrator.method,
             fits.fitted_on,
-            **vars(advice.calibrator_outcome(calibrator, self.raw, scored, nll)),
+            **vars(effect),
             candidates=dict(calibrator.candidates),
             segment_columns=[cut.column for cut in calibrator.cuts],
         )
@@ -154,7 +159,9 @@ def analyse(
     )
     best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
     why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
-    verdict = overall_verdict(tested.verdict(classes), segments, why_uninformative)
+    verdict = too_few_units(tested.outcomes) or overall_verdict(
+        tested.verdict(classes), segments, why_uninformative
+    )
     notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
     if run and run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
         notes.append(

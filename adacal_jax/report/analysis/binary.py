@@ -86,8 +86,17 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
     if outcomes.is_iid:
         return np.sqrt(np.diag(covariance))
-    influence = design @ covariance * outcomes.weighted(fitted - outcomes.hits)[:, None]
-    return np.array([np.linalg.norm(outcomes.by_unit(column)) for column in influence.T])
+    leverage = (design @ covariance).T
+    variances = np.array(
+        [(outcomes.by_unit(x * outcomes.weighted(fitted - outcomes.hits)) ** 2).sum() for x in leverage]
+    )
+    if outcomes.groups is not None:
+        deviations = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
+        variances = np.maximum(variances, [outcomes.correlated_variance(x * deviations) for x in leverage])
+    # With few effective units the variance is itself uncertain, so Student's t replaces the normal.
+    return (
+        np.sqrt(variances) * special.stdtrit(max(outcomes.effective_units - 2, 1), 0.99) / special.ndtri(0.99)
+    )
 
 
 def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:

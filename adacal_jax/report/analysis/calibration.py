@@ -41,6 +41,7 @@ class Fits:
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
         self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
+        self.warning = self._fitter.warning
         self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
         self._logs = self._fitter.sample.logs

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from adacal_jax.metrics.noise import effective_size
 from adacal_jax.posthoc.sample import FOLDS
+from adacal_jax.posthoc.segments import Cut
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.report.analysis.binary import BinaryMetrics
 from adacal_jax.report.analysis.calibration import FEWEST_ROWS, can_be_fitted
@@ -50,6 +52,17 @@ def limits(predictions: Predictions) -> list[str]:
         notes.append(
             "All rows are of one class, so recall and calibration of the other classes cannot be computed."
         )
+    if rows.weights is not None:
+        notes.append(
+            f"With their weights, the {len(rows):,} rows have an effective sample size of "
+            f"{effective_size(rows.weights):,.0f}."
+        )
+    for name, column in rows.segments.items():
+        if Cut.of(name, column).edges and not np.nan_to_num(column % 1).any():
+            notes.append(
+                f"{name!r} was cut into quintiles. If its numbers are codes, name it in "
+                "--categorical_columns."
+            )
     if rows.groups is not None and (count := rows.groups.max() + 1) < _ENOUGH_GROUPS:
         notes.append(
             f"There are only {count} groups, so noise floors and confidence intervals are rough. "

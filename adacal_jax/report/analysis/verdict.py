@@ -4,6 +4,7 @@ import dataclasses
 
 from scipy import special
 
+from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.report.analysis.binary import BinaryMetrics
 from adacal_jax.report.analysis.classes import ClassRow
@@ -12,6 +13,7 @@ from adacal_jax.report.analysis.segments import SegmentTable, flagged
 LEVEL = 0.05
 _BINARY_LEVEL = LEVEL / 3  # Bonferroni correction for the binary verdict's three tests.
 _SECONDARY_LEVEL = 0.005  # Stricter, so that the secondary tests add few false alarms.
+_MIN_UNITS = 5
 _MINOR_PART = 0.1  # "both" needs the smaller part of ECE to exceed this share of the larger.
 
 
@@ -155,6 +157,19 @@ def _with_segments(verdict: Verdict, segments: SegmentTable) -> Verdict:
             "segments", f"Miscalibrated in {count}", f"{text} None is detected overall. {verdict.text}"
         )
     return dataclasses.replace(verdict, text=f"{verdict.text} {text}")
+
+
+def too_few_units(outcomes: Outcomes) -> Verdict | None:
+    """Returns a verdict that says so if a few heavy rows or large groups leave nothing to judge by."""
+    if outcomes.is_iid or outcomes.effective_units >= _MIN_UNITS:
+        return None
+    cause = "weights" if outcomes.groups is None else "groups"
+    return Verdict(
+        "undetected",
+        "Too little evidence to judge calibration",
+        f"Because of their {cause}, the {len(outcomes):,} rows count as only {outcomes.effective_units:.1f} "
+        "independent rows, so the metrics describe little more than those.",
+    )
 
 
 def overall_verdict(verdict: Verdict, segments: SegmentTable, why_uninformative: str | None) -> Verdict:

@@ -124,7 +124,7 @@ def _abstention(abstention: AbstentionResult) -> str:
     if abstention.threshold is None:
         return f"No confidence threshold can be shown to keep the error rate under {limit}."
     return (
-        f"If the model abstains below a confidence of {abstention.threshold:.6g}, "
+        f"If the model abstains below a confidence of {abstention.threshold!r}, "
         f"then with {abstention.certainty:.0%} certainty the error "
         f"rate among its answers is under {limit}. Here it answered {percent(abstention.answered)} of "
         "the rows, with "
@@ -160,6 +160,7 @@ def _guarantees(guarantees: Guarantees) -> Section:
         "and are valid for new rows from the same distribution."
     )
     text += "" if guarantees.exact else " With weights or groups the guarantees are approximate."
+    text = " ".join([text, *guarantees.warnings])
     headings = ["Sets", "Coverage", "Worst-class coverage", "Mean size"]
     return Section(
         "guarantees", "Abstention and conformal prediction sets", text, headings, rows, folded=True

@@ -1,0 +1,26 @@
+"""Thresholds that can be copied from a page and still select the same rows."""
+
+import decimal
+import math
+
+import numpy as np
+
+
+def printable_threshold(threshold: float, scores: np.ndarray) -> float:
+    """Returns a short decimal just below `threshold` that selects the same `scores` under `>=`.
+
+    It lies strictly between two scores, so it also selects them after rounding, as in `1 - 0.9` or float32.
+    """
+    if not 0 < threshold < math.inf:
+        return threshold
+    slack = 2e-7 * min(threshold, 1 - threshold) + 1e-15 * (
+        threshold > 1e-6
+    )  # Scores this close count as equal.
+    next_lower = scores.max(where=scores < threshold - slack, initial=0)
+    lowest = threshold - (threshold - next_lower) / 4
+    highest = max(threshold - slack, (lowest + threshold) / 2)
+    for digits in range(1, 18):
+        rounded = float(decimal.Context(digits, decimal.ROUND_FLOOR).create_decimal(highest))
+        if rounded >= lowest:
+            break
+    return rounded
