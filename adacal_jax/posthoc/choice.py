@@ -7,8 +7,11 @@ import numpy as np
 
 from adacal_jax.metrics.log_space import losses
 from adacal_jax.metrics.noise import effective_size
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.sample import FOLDS, Sample
-from adacal_jax.posthoc.table import MAPS
+from adacal_jax.posthoc.table import MAPS, fit_each
 
 # By how many standard errors the best candidate must beat "identity", and any other simpler candidate.
 _IDENTITY_MARGIN, _SIMPLER_MARGIN = 1.0, 0.5
@@ -20,6 +23,16 @@ _MAX_VALUES = 3_000_000
 class Choice(NamedTuple):
     method: str
     scores: dict[str, float]  # Each candidate's cross-validated NLL.
+
+
+def _row_scores(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns `[3, N]` NLL, confidence and correctness. For two classes, only the `[1, N]` NLL."""
+    nll = losses(logs, labels)
+    if logs.shape[1] == 1:
+        return nll[None].astype(np.float32)
+    predicted = logs.argmax(1)
+    lead = logs.max(1) - logs[np.arange(len(labels)), labels]
+    return np.array([nll, np.exp(np.minimum(lead - nll, 0)), predicted == labels], np.float32)
 
 
 class CrossValidation:
@@ -35,23 +48,38 @@ class CrossValidation:
         )
         self._sample, self._folds, self._names = part, part.segments[""], names
         self._parts = [part.take(np.flatnonzero(self._folds == fold)) for fold in range(FOLDS)]
-        self._losses: dict[frozenset[int], dict[int, np.ndarray]] = {}
+        self._scores: dict[frozenset[int], dict[int, np.ndarray]] = {}
 
     def _held_out(self, fold: int, left_out: frozenset[int]) -> np.ndarray:
-        """Returns `[candidates, rows]` losses on `fold`, from fits that exclude the folds in `left_out`."""
-        if left_out not in self._losses:
+        """Returns `_row_scores` on `fold` as `[candidates, 3, rows]`, from fits without `left_out`."""
+        if left_out not in self._scores:
             train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
-            fits = {name: MAPS[name].fit(train) for name in self._names}
+            fits = fit_each(self._names, train)
 
             def scored(part: Sample) -> np.ndarray:
                 outputs = (np.asarray(MAPS[name].apply(fit, part.logs)) for name, fit in fits.items())
-                return np.stack([losses(logs, part.labels) for logs in outputs]).astype(np.float32)
+                return np.stack([_row_scores(logs, part.labels) for logs in outputs])
 
-            self._losses[left_out] = {k: scored(self._parts[k]) for k in left_out if len(self._parts[k])}
-        return self._losses[left_out][fold]
+            self._scores[left_out] = {k: scored(self._parts[k]) for k in left_out if len(self._parts[k])}
+        return self._scores[left_out][fold]
+
+    def _is_calibrated(self, scores: np.ndarray, rows: np.ndarray) -> bool:
+        """Whether a candidate's held-out top-label ECE is within its noise floor."""
+        held_out = Rows(
+            scores[1],
+            scores[2] == 1,
+            self._sample.weights[rows],
+            None if self._sample.groups is None else self._sample.groups[rows],
+        ).normalised()
+        outcomes = Outcomes(
+            held_out.values.astype(np.float64), held_out.labels, 15, held_out.weights, held_out.groups
+        )
+        return NullDraws(outcomes, Resampler(len(outcomes), outcomes.groups)).floor("ece").p_value > 0.05
 
     def choose(self, without: int | None = None) -> Choice:
         """Selects the simplest candidate whose NLL is not worse than the best by more than sampling noise.
+
+        Among several such multi-class candidates, it prefers one whose ECE is within its noise floor.
 
         Args:
           without: a fold to exclude from both fitting and scoring, or None to use all folds.
@@ -63,7 +91,8 @@ class CrossValidation:
         folds = [k for k in range(FOLDS) if k != without and self._parts[k].total > 0]
         if len(folds) < 2:
             return Choice(self._names[0], {})
-        row_losses = np.hstack([self._held_out(fold, excluded | {fold}) for fold in folds])
+        scores = np.concatenate([self._held_out(fold, excluded | {fold}) for fold in folds], axis=-1)
+        row_losses = scores[:, 0]
         rows = np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds])
         weights = self._sample.weights[rows] / self._sample.weights[rows].sum()
         means = row_losses @ weights
@@ -80,5 +109,8 @@ class CrossValidation:
             log_likelihood_ratio = excess * effective_size(weights) / design_effect
             return excess <= _IDENTITY_MARGIN * np.sqrt(variance) or log_likelihood_ratio < _MIN_LOG_RATIO
 
-        method = next(name for place, name in enumerate(self._names) if within_noise(place))
+        tied = [place for place in range(len(self._names)) if within_noise(place)]
+        if len(tied) > 1 and self._names[tied[0]] != "identity" and not self._sample.is_binary:
+            tied[0] = next((place for place in tied if self._is_calibrated(scores[place], rows)), tied[0])
+        method = self._names[tied[0]]
         return Choice(method, dict(zip(self._names, means.tolist(), strict=True)))

@@ -120,7 +120,8 @@ def calibrate(
       probs: `[N, K]` probabilities, or `[N]` scores of class 1.
       labels: `[N]` class indices, `[N]` names from `class_names`, or `[N, K]` one-hot rows.
       method: "identity", "temperature", "vector" or "matrix"; for two classes also "platt", "beta",
-        "quadratic" or "isotonic". "auto" selects the simplest method whose cross-validated NLL is within
+        "quadratic" or "isotonic". "temperature_nonlinear", "vector_nonlinear" and "matrix_nonlinear" add a
+        nonlinear stage. "auto" selects the simplest method whose cross-validated NLL is within
         sampling noise of the best. With too few rows, events or groups it warns, and selects "identity".
       from_logits: whether `probs` holds logits (log-odds, for binary scores).
       weights: sample weights, `[N]`: how much of the population each row represents.

@@ -1,10 +1,14 @@
 """The table of calibrators. A new one is a pair of functions and a row here."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from adacal_jax._io.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array
-from adacal_jax.posthoc import binary, multiclass
+from adacal_jax.metrics.log_space import as_logits
+from adacal_jax.posthoc import binary, multiclass, nonlinear
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample
 
@@ -25,6 +29,24 @@ class Map(NamedTuple):
     apply: Apply
     binary_only: bool = False
     keeps_order: bool = True  # Preserves the ranking of a row's classes or, for two classes, of the rows.
+    base: str | None = None  # The linear method that a nonlinear one starts from.
+
+
+def _fit_stage(base: str, parameters: Parameters, sample: Sample) -> Parameters:
+    sample = nonlinear.stage_sample(sample)
+    logits = np.asarray(as_logits(MAPS[base].apply(parameters, sample.logs)))
+    return parameters | {"bend": nonlinear.fit_bend(logits, sample)}
+
+
+def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
+    def apply(parameters: Parameters, logs: Array) -> Array:
+        logits = nonlinear.bend(parameters["bend"], as_logits(MAPS[base].apply(parameters, logs)))
+        return logits[..., 1:] - logits[..., :1] if logs.shape[-1] == 1 else logits
+
+    def fit(sample: Sample) -> Parameters:
+        return _fit_stage(base, MAPS[base].fit(sample), sample)
+
+    return Map(f"{title} with a nonlinear stage", fit, apply, keeps_order=keeps_order, base=base)
 
 
 # From the simplest to the most flexible, which is the order in which `auto` prefers them.
@@ -37,17 +59,20 @@ MAPS = {
         "Quadratic scaling", binary.fit_quadratic, binary.quadratic, binary_only=True, keeps_order=False
     ),
     "isotonic": Map("Isotonic regression", binary.fit_isotonic, binary.isotonic, binary_only=True),
+    "temperature_nonlinear": _with_stage("temperature", "Temperature scaling", keeps_order=True),
     "vector": Map("Vector scaling", multiclass.fit_vector, multiclass.vector, keeps_order=False),
     "matrix": Map("Matrix scaling", multiclass.fit_matrix, multiclass.matrix, keeps_order=False),
+    "vector_nonlinear": _with_stage("vector", "Vector scaling", keeps_order=False),
+    "matrix_nonlinear": _with_stage("matrix", "Matrix scaling", keeps_order=False),
 }
 METHODS = ("auto", *MAPS)
 
 
 def candidates(method: str, is_binary: bool) -> list[str]:
     """Returns the names of the methods to try: several for "auto", and otherwise just `method`."""
-    if method == "auto":  # For two classes, vector and matrix scaling add nothing to beta calibration.
+    if method == "auto":  # For two classes, the multi-class methods add nothing to the binary ones.
         if is_binary:
-            return [name for name in MAPS if name not in ("vector", "matrix")]
+            return [name for name, row in MAPS.items() if name not in ("vector", "matrix") and not row.base]
         return [name for name, row in MAPS.items() if not row.binary_only]
     if method not in MAPS:
         raise unknown("calibrator", method, METHODS)
@@ -55,3 +80,12 @@ def candidates(method: str, is_binary: bool) -> list[str]:
         others = ", ".join(candidates("auto", False))
         raise UserError(f"The {method} calibrator is for two classes. For more, choose from: auto, {others}.")
     return [method]
+
+
+def fit_each(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
+    """Fits several methods. A nonlinear one reuses the fit of its linear stage, if that is among them."""
+    fits: dict[str, Parameters] = {}
+    for name in names:
+        base = MAPS[name].base
+        fits[name] = _fit_stage(base, fits[base], sample) if base and base in fits else MAPS[name].fit(sample)
+    return fits
