@@ -55,7 +55,7 @@ def false_alarms(seed: int, spread: float, dependence: float) -> tuple[bool, boo
     ).normalised()
     scored = score(Predictions("", task_for("01"), rows), 15, Resampler(1000, rows.groups))
     segments = segment_table({"site": groups % 5}, scored.outcomes, None)
-    return scored.verdict([]).kind != "undetected", bool(flagged(segments))
+    return scored.verdict().kind != "undetected", bool(flagged(segments))
 
 
 def main() -> None:

@@ -61,7 +61,8 @@ def _check_classes(values: Array, labels: Array) -> None:
         raise UserError(
             f"probs has shape {values.shape} and labels {labels.shape}, but expected probs [..., K] with "
             "K >= 2 classes on the last axis, and labels [...]. For P(class 1) pass binary=True; for top-1 "
-            "confidences and their correctness pass top_label=True; for one-hot labels pass their argmax."
+            "confidences and their correctness pass top_label=True; for one-hot labels pass their argmax. "
+            "For several labels per example, pass multilabel=True."
         )
     if labels.shape != values.shape[:-1]:
         axes = [i for i in range(values.ndim) if values.shape[:i] + values.shape[i + 1 :] == labels.shape]
@@ -81,6 +82,16 @@ def per_example_array(value: object, name: str, labels: Array) -> Array | None:
     return array
 
 
+def _for_each_label(value: ArrayLike | None, name: str, labels: Array) -> Array | None:
+    """Broadcasts a per-example mask or weights over the label axis."""
+    if value is None:
+        return None
+    array = as_array(value, name)
+    if array.shape != labels.shape[:-1]:
+        return array
+    return array.__array_namespace__().broadcast_to(array[..., None], labels.shape)
+
+
 def prepare(
     probs: ArrayLike,
     labels: ArrayLike,
@@ -91,14 +102,16 @@ def prepare(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> Inputs:
     """Checks a metric's arguments and bundles them as `Inputs`, with the class axis last.
 
     Only shapes, dtypes and options are checked, so this also works on tracers. `ignore_label` is merged into
     the mask. The package docstring describes the arguments.
     """
+    binary = binary or multilabel
     if top_label and (from_logits or binary):
-        option = "binary" if binary else "from_logits"
+        option = "multilabel" if multilabel else "binary" if binary else "from_logits"
         raise UserError(f"{option} cannot be combined with top_label, which expects top-1 confidences.")
     values = as_array(probs, "probs")
     targets = as_array(labels, "labels")
@@ -118,11 +131,19 @@ def prepare(
             values = values.__array_namespace__().moveaxis(values, axis, -1)
         _check_classes(values, targets)
         values = subtract_row_max(values) if from_logits else values
+    if multilabel:
+        if values.ndim < 2 or axis not in (-1, values.ndim - 1):
+            raise UserError(
+                f"multilabel needs [..., L] scores with the labels last, not shape {values.shape}."
+            )
+        mask, weights = (
+            _for_each_label(x, name, targets) for x, name in ((mask, "mask"), (weights, "weights"))
+        )
     included = per_example_array(mask, "mask", targets)
     if ignore_label is not None:
         labelled = targets.astype(np.float32) != ignore_label  # A narrow integer dtype could overflow.
         included = labelled if included is None else included * labelled
-    return Inputs(values, targets, included, form, per_example_array(weights, "weights", targets))
+    return Inputs(values, targets, included, form, per_example_array(weights, "weights", targets), multilabel)
 
 
 def positive_int(value: int, name: str) -> int:

@@ -97,6 +97,7 @@ class Inputs:
       mask: `[...]` mask, or None.
       form: what `values` holds: "probs", "logits", "top_label", "scores" or "log_odds".
       weights: `[...]` sample weights, or None.
+      multilabel: whether the last axis of every array holds labels, which are scored one by one.
     """
 
     values: Any
@@ -104,6 +105,7 @@ class Inputs:
     mask: Any
     form: str = dataclasses.field(metadata={"static": True})
     weights: Any = None
+    multilabel: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def is_binary(self) -> bool:

@@ -52,6 +52,8 @@ def as_logits(logs: Array) -> Array:
 
 def losses(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns each row's negative log-likelihood, `[N]`, from log-odds or logits."""
+    if labels.ndim == 2:  # Multi-label log-odds: the sum over the labels.
+        return np.asarray(softplus(logs * (1 - 2 * labels))).sum(1)
     if logs.shape[1] == 1:
         return np.asarray(softplus(logs[:, 0] * (1 - 2 * labels)))
     parts = [np.take_along_axis(log_softmax(logs[rows]), labels[rows, None], 1) for rows in blocks(logs)]
@@ -109,3 +111,9 @@ class Limits(NamedTuple):
         if logs.shape[-1] == 1:
             return xp.where(xp.isinf(logs), xp.sign(logs) * _SATURATED_LOG_ODDS, logs)
         return logs if from_logits else xp.where(xp.isinf(logs), math.log(PROBABILITY_FLOOR), logs)
+
+
+def binary_nll(log_odds: np.ndarray, positive: np.ndarray, from_logits: bool) -> np.ndarray:
+    """Returns each outcome's NLL. A probability of exactly 0, unlike a logit of -inf, counts as 1e-12."""
+    nll = np.asarray(softplus(np.where(positive, -log_odds, log_odds)))
+    return nll if from_logits else np.where(np.isinf(nll), -math.log(PROBABILITY_FLOOR), nll)

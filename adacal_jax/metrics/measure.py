@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from adacal_jax._io.errors import UserError
@@ -31,7 +32,13 @@ def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple
         top = inputs.top()
         return top.guard(core(inputs, top, *args, **dict(options))), top.invalid.any() | ~top.mask.any()
 
-    return auto_sharded(guarded, inputs, args)
+    def mean_over_labels(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
+        """Skips a label whose metric is undefined, such as AUROC without positives."""
+        results, _ = jax.vmap(guarded, in_axes=(-1, None))(inputs, args)
+        top = inputs.top()
+        return top.guard(jax.tree.map(jnp.nanmean, results)), top.invalid.any() | ~top.mask.any()
+
+    return auto_sharded(mean_over_labels if inputs.multilabel else guarded, inputs, args)
 
 
 def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: object) -> T:

@@ -87,6 +87,7 @@ def auroc(
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     ignore_label: int | None = None,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Area under the ROC curve of a binary classifier.
 
@@ -99,6 +100,7 @@ def auroc(
       mask: `[...]` 1 for the examples to include and 0 for those to ignore.
       weights: `[...]` non-negative sample weights.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1], or NaN if only one class is present. Higher is better.
@@ -106,7 +108,9 @@ def auroc(
     >>> print(auroc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]))
     0.75
     """
-    return measure(_auroc, prepare(scores, labels, mask, True, False, weights, True, ignore_label))
+    return measure(
+        _auroc, prepare(scores, labels, mask, True, False, weights, True, ignore_label, multilabel=multilabel)
+    )
 
 
 def average_precision(
@@ -116,6 +120,7 @@ def average_precision(
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     ignore_label: int | None = None,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Average precision of a binary classifier, which summarises its precision-recall curve.
 
@@ -127,12 +132,14 @@ def average_precision(
       mask: `[...]` 1 for the examples to include and 0 for those to ignore.
       weights: `[...]` non-negative sample weights.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1], or NaN if there are no positive examples. Higher is better.
     """
     return measure(
-        _average_precision, prepare(scores, labels, mask, True, False, weights, True, ignore_label)
+        _average_precision,
+        prepare(scores, labels, mask, True, False, weights, True, ignore_label, multilabel=multilabel),
     )
 
 

@@ -60,6 +60,7 @@ def accuracy(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Top-1 accuracy: the fraction of examples whose most probable class is the label.
 
@@ -75,11 +76,14 @@ def accuracy(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Higher is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return measure(_mean_score, inputs, name="accuracy")
 
 
@@ -93,6 +97,7 @@ def nll(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Negative log-likelihood: the mean of `-log p`, where p is the probability of the true class.
 
@@ -107,11 +112,12 @@ def nll(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A non-negative scalar, in nats. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis)
+    inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis, multilabel)
     return measure(_mean_score, inputs, name="nll")
 
 
@@ -125,6 +131,7 @@ def brier(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Brier score: the mean squared distance between the probabilities and the one-hot label.
 
@@ -139,6 +146,7 @@ def brier(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 2], or in [0, 1] with `binary`. Lower is better.
@@ -146,7 +154,7 @@ def brier(
     >>> print(f"{brier([[0.7, 0.2, 0.1]], [1]):.2f}")
     1.14
     """
-    inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis)
+    inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis, multilabel)
     return measure(_mean_score, inputs, name="brier")
 
 

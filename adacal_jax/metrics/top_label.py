@@ -39,6 +39,7 @@ def ece(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Expected calibration error: the mean absolute gap between confidence and accuracy.
 
@@ -58,6 +59,7 @@ def ece(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
@@ -65,7 +67,9 @@ def ece(
     >>> print(f"{ece([[0.95, 0.05], [1.0, 0.0]], [0, 1]):.3f}")
     0.475
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return _binned("ece", num_bins, inputs)
 
 
@@ -81,6 +85,7 @@ def overconfidence_error(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """The part of ECE that comes from bins whose confidence exceeds their accuracy.
 
@@ -98,11 +103,14 @@ def overconfidence_error(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return _binned("overconfidence_error", num_bins, inputs)
 
 
@@ -118,6 +126,7 @@ def underconfidence_error(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """The part of ECE that comes from bins whose accuracy exceeds their confidence.
 
@@ -135,11 +144,14 @@ def underconfidence_error(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return _binned("underconfidence_error", num_bins, inputs)
 
 
@@ -193,6 +205,7 @@ def mce(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Maximum calibration error: the largest absolute gap between confidence and accuracy in any bin.
 
@@ -209,11 +222,14 @@ def mce(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return _binned("mce", num_bins, inputs)
 
 
@@ -229,6 +245,7 @@ def equal_mass_ece(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Expected calibration error on equal-mass bins, which hold equal numbers of examples.
 
@@ -246,11 +263,14 @@ def equal_mass_ece(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return _binned("equal_mass_ece", num_bins, inputs)
 
 
@@ -266,6 +286,7 @@ def debiased_ece(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """Debiased L2 calibration error on equal-mass bins (Kumar et al., 2019).
 
@@ -284,11 +305,14 @@ def debiased_ece(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return _binned("debiased_ece", num_bins, inputs)
 
 
@@ -303,6 +327,7 @@ def smooth_ece(
     binary: bool = False,
     ignore_label: int | None = None,
     axis: int = -1,
+    multilabel: bool = False,
 ) -> jax.Array:
     """SmoothECE: a calibration error that uses kernel smoothing, not bins (Błasiok and Nakkiran, 2023).
 
@@ -320,11 +345,14 @@ def smooth_ece(
       binary: whether `probs` holds P(positive) of a binary classifier.
       ignore_label: a label whose examples are ignored, such as -100 for padding.
       axis: the class axis of `probs`.
+      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(
+        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
+    )
     return measure(_smooth, inputs)
 
 

@@ -13,17 +13,18 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import jsonable, local_path, write_text
+from adacal_jax.compat.calibrators import upgrade_calibrator
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.columns import frame_order
 from adacal_jax.posthoc.corrections import corrected
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
-from adacal_jax.posthoc.table import MAPS
+from adacal_jax.posthoc.table import maps_for
 from adacal_jax.tasks.arrays import checked_form, column_names
 from adacal_jax.tasks.values import refuse_invalid, valid_rows
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "adacal_jax calibrator"
 _STATIC = {"static": True}
 
@@ -39,6 +40,7 @@ class Calibrator:
       class_names: the classes, in column order.
       from_logits: whether it was fitted on logits.
       candidates: (method, cross-validated NLL) pairs, if the method was selected by "auto".
+      multilabel: whether it calibrates one binary score per label.
     """
 
     method: str = dataclasses.field(metadata=_STATIC)
@@ -53,6 +55,7 @@ class Calibrator:
     columns: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
     # The class of a binary score.
     positive: int = dataclasses.field(default=1, metadata=_STATIC)
+    multilabel: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def __repr__(self) -> str:
         segments = "".join(f", by {cut.column}" for cut in self.cuts)
@@ -68,7 +71,7 @@ class Calibrator:
         Returns:
           Calibrated log-odds `[N, 1]` or logits `[N, K]`.
         """
-        logs = MAPS[self.method].apply(self.parameters, logs)
+        logs = maps_for(self.multilabel)[self.method].apply(self.parameters, logs)
         for cut, table in zip(self.cuts, self.corrections, strict=True):
             if cut.column in numbers:
                 logs = corrected(
@@ -107,25 +110,30 @@ class Calibrator:
         if (header := column_names(probs)) and (order := frame_order(header, self.columns, self.class_names)):
             probs = probs[[header[k] for k in order]]  # type: ignore[index]
         inputs, num_classes = as_array(probs, "probs"), len(self.class_names)
-        is_score = num_classes == 2 and (inputs.ndim < 2 or inputs.shape[-1] == 1)
+        is_score = not self.multilabel and num_classes == 2 and (inputs.ndim < 2 or inputs.shape[-1] == 1)
         if not is_score and inputs.shape[-1:] != (num_classes,):
             raise UserError(
                 f"This calibrator is for {num_classes} classes, but probs has shape {inputs.shape}."
             )
-        values = (
-            inputs.reshape(-1, 1) if is_score else checked_form(inputs, from_logits).reshape(-1, num_classes)
-        )
+        if is_score or self.multilabel:  # Each cell is a binary score.
+            values = inputs.reshape(-1, 1)
+        else:
+            values = checked_form(inputs, from_logits).reshape(-1, num_classes)
         segment_indices = self._segment_numbers(segments, values.shape[0])
+        width = num_classes if self.multilabel else values.shape[1]
         if not isinstance(values, jax.core.Tracer):
-            refuse_invalid(np.asarray(values, np.float64), from_logits)
+            refuse_invalid(np.asarray(values, np.float64).reshape(-1, width), from_logits, self.multilabel)
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self, segment_indices)))
         values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64)
         xp = values.__array_namespace__()
         sign = -1 if is_score and self.positive == 0 else 1
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
         if self.method != "identity" or segment_indices:
-            logs = self.mapped(self.limits.applied(logs, from_logits), segment_indices)
-        calibrated = probabilities(sign * logs if is_score else as_logits(logs))
+            finite = self.limits.applied(logs, from_logits)
+            logs = self.mapped(
+                finite.reshape(-1, width) if self.multilabel else finite, segment_indices
+            ).reshape(logs.shape)
+        calibrated = probabilities(sign * logs if is_score or self.multilabel else as_logits(logs))
         return xp.where(valid_rows(values, from_logits)[:, None], calibrated, xp.nan).reshape(inputs.shape)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -163,7 +171,8 @@ def _read_checked_json(path: Path) -> dict:
         raise UserError(
             f"{path} is damaged or was edited: its checksum is wrong. Restore it, or fit it again."
         )
-    if content["method"] not in MAPS:
+    content = upgrade_calibrator(content)
+    if content["method"] not in maps_for(content["multilabel"]):
         raise UserError(f"{path} uses {content['method']}, from a newer release. Upgrade adacal_jax.")
     return content
 
@@ -191,4 +200,5 @@ def load(path: str | os.PathLike) -> Calibrator:
         corrections=tuple(np.array(table, np.float64) for table in content["corrections"]),
         columns=tuple(content["columns"]),
         positive=content["positive"],
+        multilabel=content["multilabel"],
     )

@@ -11,7 +11,7 @@ from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.sample import FOLDS, Sample
-from adacal_jax.posthoc.table import MAPS, fit_each
+from adacal_jax.posthoc.table import fit_each, maps_for
 
 # By how many standard errors the best candidate must beat "identity", and any other simpler candidate.
 _IDENTITY_MARGIN, _SIMPLER_MARGIN = 1.0, 0.5
@@ -26,9 +26,9 @@ class Choice(NamedTuple):
 
 
 def _row_scores(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Returns `[3, N]` NLL, confidence and correctness. For two classes, only the `[1, N]` NLL."""
+    """Returns `[3, N]` NLL, confidence and correctness. For binary scores, only the `[1, N]` NLL."""
     nll = losses(logs, labels)
-    if logs.shape[1] == 1:
+    if logs.shape[1] == 1 or labels.ndim == 2:
         return nll[None].astype(np.float32)
     predicted = logs.argmax(1)
     lead = logs.max(1) - logs[np.arange(len(labels)), labels]
@@ -54,10 +54,10 @@ class CrossValidation:
         """Returns `_row_scores` on `fold` as `[candidates, 3, rows]`, from fits without `left_out`."""
         if left_out not in self._scores:
             train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
-            fits = fit_each(self._names, train)
+            fits, maps = fit_each(self._names, train), maps_for(train.is_multilabel)
 
             def scored(part: Sample) -> np.ndarray:
-                outputs = (np.asarray(MAPS[name].apply(fit, part.logs)) for name, fit in fits.items())
+                outputs = (np.asarray(maps[name].apply(fit, part.logs)) for name, fit in fits.items())
                 return np.stack([_row_scores(logs, part.labels) for logs in outputs])
 
             self._scores[left_out] = {k: scored(self._parts[k]) for k in left_out if len(self._parts[k])}
@@ -110,7 +110,7 @@ class CrossValidation:
             return excess <= _IDENTITY_MARGIN * np.sqrt(variance) or log_likelihood_ratio < _MIN_LOG_RATIO
 
         tied = [place for place in range(len(self._names)) if within_noise(place)]
-        if len(tied) > 1 and self._names[tied[0]] != "identity" and not self._sample.is_binary:
+        if len(tied) > 1 and self._names[tied[0]] != "identity" and scores.shape[1] > 1:
             tied[0] = next((place for place in tied if self._is_calibrated(scores[place], rows)), tied[0])
         method = self._names[tied[0]]
         return Choice(method, dict(zip(self._names, means.tolist(), strict=True)))

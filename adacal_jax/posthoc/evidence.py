@@ -48,6 +48,13 @@ def lack_of_evidence(sample: Sample, class_names: Sequence[str]) -> str | None:
         return (
             f"allowing for their sizes, the groups count as only {groups:.0f}, and a fit needs {MIN_GROUPS}"
         )
+    if sample.is_multilabel:
+        events = min(sample.labels[weights > 0].sum(), (1 - sample.labels[weights > 0]).sum())
+        return (
+            f"the rarer outcome occurs only {events} times, and a fit needs {MIN_EVENTS}"
+            if events < MIN_EVENTS
+            else None
+        )
     if sample.is_binary:
         for label, name in enumerate(class_names):
             if (count := effective_size(weights[sample.labels == label])) < MIN_EVENTS:

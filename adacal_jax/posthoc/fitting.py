@@ -16,9 +16,9 @@ from adacal_jax.posthoc.corrections import fit_correction
 from adacal_jax.posthoc.evidence import absent_classes, lack_of_evidence
 from adacal_jax.posthoc.sample import Sample, finite_logs, fold_numbers, row_weights
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
-from adacal_jax.posthoc.table import MAPS, candidates
+from adacal_jax.posthoc.table import MAPS, candidates, maps_for
 from adacal_jax.tasks.arrays import checked_rows, column_names, per_row
-from adacal_jax.tasks.task import Task
+from adacal_jax.tasks.task import MultiLabel, Task
 
 
 class Fitter:
@@ -29,15 +29,22 @@ class Fitter:
     """
 
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
-        logs, self.limits = finite_logs(rows.values, from_logits)
-        self.cuts = tuple(Cut.of(name, column) for name, column in rows.segments.items())
+        multilabel = isinstance(task, MultiLabel)
+        logs, self.limits = finite_logs(rows.values, from_logits, multilabel=multilabel)
+        self.cuts = (
+            () if multilabel else tuple(Cut.of(name, column) for name, column in rows.segments.items())
+        )
         numbers = {cut.column: np.asarray(cut.numbers(rows.segments[cut.column])) for cut in self.cuts}
         groups = None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
         self.sample = Sample(logs, rows.labels, row_weights(logs, rows.labels, rows.weights), groups, numbers)
         self.folds = fold_numbers(len(rows), groups)
         if not self.sample.total:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
-        self._names, self._validation, self.warning = candidates(method, self.sample.is_binary), None, None
+        self._names, self._validation, self.warning = (
+            candidates(method, self.sample.is_binary, multilabel),
+            None,
+            None,
+        )
         reason = None if method == "identity" else lack_of_evidence(self.sample, task.class_names)
         if reason and method == "auto":
             self._names, self.cuts = ["identity"], ()
@@ -49,12 +56,19 @@ class Fitter:
         elif method == "auto":
             if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
                 self._names.remove("identity")
-            if len(absent_classes(self.sample)):  # Per-class parameters would push such a class towards 0.
+            # Per-class parameters would push an absent class towards 0.
+            if not multilabel and len(absent_classes(self.sample)):
                 self._names = [name for name in self._names if MAPS[name].keeps_order]
             self._validation = CrossValidation(self.sample, self.folds, self._names)
         self._condensed: dict[int | None, Sample] = {}
         self._template = Calibrator(
-            "identity", {}, task.class_names, from_logits, limits=self.limits, positive=task.positive
+            "identity",
+            {},
+            task.class_names,
+            from_logits,
+            limits=self.limits,
+            positive=task.positive,
+            multilabel=multilabel,
         )
 
     def rows(self, without: int | None = None) -> Sample:
@@ -72,7 +86,7 @@ class Fitter:
     def fit(self, without: int | None = None) -> Calibrator:
         """Selects and fits a calibrator. Neither step uses the labels of the held-out fold `without`."""
         choice = Choice(self._names[0], {}) if self._validation is None else self._validation.choose(without)
-        parameters = MAPS[choice.method].fit(self.condensed(without))
+        parameters = maps_for(self.sample.is_multilabel)[choice.method].fit(self.condensed(without))
         calibrator = dataclasses.replace(
             self._template,
             method=choice.method,
@@ -91,6 +105,8 @@ class Fitter:
 
 def _has_zero_true_class_prob(values: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> bool:
     """Returns whether any row's true class has probability 0, which makes the uncalibrated NLL infinite."""
+    if labels.ndim == 2:
+        return bool((values == 1 - labels)[weights > 0].any())
     true_prob = (
         abs(1 - labels - values[:, 0]) if values.shape[1] == 1 else values[np.arange(len(labels)), labels]
     )
@@ -107,6 +123,7 @@ def calibrate(
     groups: ArrayLike | None = None,
     segments: Segments | None = None,
     class_names: Sequence[str] = (),
+    multilabel: bool = False,
 ) -> Calibrator:
     """Selects and fits a post-hoc calibrator.
 
@@ -130,11 +147,15 @@ def calibrate(
         a column's segments differ significantly in calibration, each gets a correction that is shrunk towards
         zero. A float column with over 12 distinct values (30 if all are whole) is split into quintiles.
       class_names: saved with the calibrator, so that `predict` can match a table's columns to classes.
+      multilabel: whether `probs` and `labels` are `[N, L]`, with any number of labels per row. The methods
+        are then "identity", "platt" and "beta", fitted per label and shrunk towards the labels' mean.
 
     Returns:
       The fitted `Calibrator`.
     """
-    task, rows = checked_rows(probs, labels, from_logits, weights, groups, class_names)
+    task, rows = checked_rows(probs, labels, from_logits, weights, groups, class_names, multilabel)
+    if multilabel and segments is not None:
+        raise UserError("Multi-label calibrators have no per-segment corrections. Leave segments out.")
     columns = {name: per_row(x, "segments", len(rows)) for name, x in named_columns(segments).items()}
     fitter = Fitter(task, dataclasses.replace(rows, segments=columns), from_logits, method)
     if fitter.warning:

@@ -20,8 +20,8 @@ class Sample:
     """The data that a calibrator is fitted on.
 
     Attributes:
-      logs: finite `[N, 1]` log-odds or `[N, K]` log-probabilities.
-      labels: class indices, `[N]`.
+      logs: finite `[N, 1]` log-odds or `[N, K]` log-probabilities; for multi-label, `[N, L]` log-odds.
+      labels: `[N]` class indices, or `[N, L]` zeros and ones.
       weights: sample weights, `[N]`, scaled by `weights_as_counts` so that they act as row counts.
       groups: group indices from 0, `[N]`, or None if the rows are independent.
       segments: each row's segment index, by column name.
@@ -39,6 +39,10 @@ class Sample:
     @property
     def is_binary(self) -> bool:
         return self.logs.shape[1] == 1
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.labels.ndim == 2
 
     @property
     def total(self) -> float:
@@ -75,7 +79,7 @@ class Sample:
 
 
 def finite_logs(
-    values: np.ndarray, from_logits: bool, limits: Limits | None = None
+    values: np.ndarray, from_logits: bool, limits: Limits | None = None, multilabel: bool = False
 ) -> tuple[np.ndarray, Limits]:
     """Converts predictions to finite values in log space.
 
@@ -83,10 +87,14 @@ def finite_logs(
       values: `[N, K]` predictions or `[N, 1]` binary scores.
       from_logits: whether `values` holds logits.
       limits: the bounds that replace probabilities of 0 and 1. By default they are derived from `values`.
+      multilabel: whether each column is a binary score of its own.
 
     Returns:
       The `[N, 1]` log-odds or `[N, K]` log-probabilities, and the limits that were applied.
     """
+    if multilabel:
+        cells, limits = finite_logs(values.reshape(-1, 1), from_logits, limits)
+        return cells.reshape(values.shape), limits
     width = 1 if values.shape[1] <= 2 else values.shape[1]
     logs = np.empty(
         (len(values), width), np.float32 if width > 1 and values.size > _MAX_FLOAT64_VALUES else float
@@ -106,7 +114,7 @@ def is_masked(logs: EitherArray) -> EitherArray:
 def row_weights(logs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Returns the weights for fitting. A row whose true class is masked gets 0, as no scaling can fix it."""
     counts = np.ones(len(labels)) if weights is None else weights_as_counts(weights.astype(np.float64))
-    if logs.shape[1] == 1:
+    if logs.shape[1] == 1 or labels.ndim == 2:
         return counts
     return counts * ~is_masked(logs[np.arange(len(labels)), labels])
 

@@ -8,7 +8,7 @@ import numpy as np
 from adacal_jax._io.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.log_space import as_logits
-from adacal_jax.posthoc import binary, multiclass, nonlinear
+from adacal_jax.posthoc import binary, multiclass, multilabel, nonlinear
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample
 
@@ -65,11 +65,24 @@ MAPS = {
     "vector_nonlinear": _with_stage("vector", "Vector scaling", keeps_order=False),
     "matrix_nonlinear": _with_stage("matrix", "Matrix scaling", keeps_order=False),
 }
+MULTILABEL_MAPS = {
+    "identity": MAPS["identity"],
+    "platt": Map("Per-label Platt scaling", multilabel.fit_platt, multilabel.platt),
+    "beta": Map("Per-label beta calibration", multilabel.fit_beta, multilabel.beta, keeps_order=False),
+}
 METHODS = ("auto", *MAPS)
 
 
-def candidates(method: str, is_binary: bool) -> list[str]:
+def maps_for(is_multilabel: bool) -> dict[str, Map]:
+    return MULTILABEL_MAPS if is_multilabel else MAPS
+
+
+def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> list[str]:
     """Returns the names of the methods to try: several for "auto", and otherwise just `method`."""
+    if is_multilabel:
+        if method not in ("auto", *MULTILABEL_MAPS):
+            raise unknown("multi-label calibrator", method, ("auto", *MULTILABEL_MAPS))
+        return list(MULTILABEL_MAPS) if method == "auto" else [method]
     if method == "auto":  # For two classes, the multi-class methods add nothing to the binary ones.
         if is_binary:
             return [name for name, row in MAPS.items() if name not in ("vector", "matrix") and not row.base]
@@ -86,6 +99,7 @@ def fit_each(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
     """Fits several methods. A nonlinear one reuses the fit of its linear stage, if that is among them."""
     fits: dict[str, Parameters] = {}
     for name in names:
-        base = MAPS[name].base
-        fits[name] = _fit_stage(base, fits[base], sample) if base and base in fits else MAPS[name].fit(sample)
+        method = maps_for(sample.is_multilabel)[name]
+        base = method.base
+        fits[name] = _fit_stage(base, fits[base], sample) if base and base in fits else method.fit(sample)
     return fits

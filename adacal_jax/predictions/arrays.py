@@ -15,10 +15,11 @@ from adacal_jax.metrics.arguments import as_array, detach_tensor
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note
 from adacal_jax.predictions.labels import ignored_rows, renamed
+from adacal_jax.predictions.multilabel import assemble_multilabel
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.validation import with_validation
-from adacal_jax.tasks.arrays import checked_weights
+from adacal_jax.tasks.arrays import check_multilabel_shapes, checked_weights
 from adacal_jax.tasks.labels import Labels
 
 
@@ -56,6 +57,29 @@ def _with_extra_columns(
     return Rows(rows.values, rows.labels, weights, groups, segments)
 
 
+def _from_multilabel_arrays(
+    name: str,
+    values: np.ndarray,
+    labels: np.ndarray,
+    reading: ReadOptions,
+    names: Sequence[str],
+    columns: Mapping[str, ArrayLike],
+) -> Predictions:
+    def place(row: int, column: int | None) -> str:
+        return f"{name}, row {row}, column {column} (from 0)"
+
+    check_multilabel_shapes(name, values, labels)
+    predictions = assemble_multilabel(
+        name, values, labels, reading.from_logits, (place, place), names, reading
+    )
+    form = "log-odds" if reading.from_logits else "probabilities"
+    return dataclasses.replace(
+        predictions,
+        test=_with_extra_columns(name, predictions.test, np.ones(len(values), bool), columns, reading),
+        reading=f"{form} of {values.shape[1]:,} labels; {len(values):,} rows",
+    )
+
+
 def from_arrays(
     name: str,
     values: ArrayLike,
@@ -78,6 +102,19 @@ def from_arrays(
     labels = np.asarray(detach_tensor(labels))
     if values.dtype != np.float64:
         values = values.astype(np.float32, copy=False)
+    if reading.multilabel:
+        return _from_multilabel_arrays(name, values, labels, reading, names, columns or {})
+    if (
+        values.ndim == 2
+        and values.shape == labels.shape
+        and labels.dtype.kind in "biuf"
+        and values.shape[1] > 1
+        and (labels.sum(1) != 1).any()
+    ):
+        raise UserError(
+            f"{name} has scores and labels of shape {values.shape}, and not one label per row. "
+            "If a row can have several labels, pass --multilabel."
+        )
     if values.ndim > 2 and labels.shape == values.shape[:-1]:
         values, labels = values.reshape(-1, values.shape[-1]), labels.ravel()
     if (

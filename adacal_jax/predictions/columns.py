@@ -44,6 +44,19 @@ class Columns:
     def used(self) -> set[int | None]:
         return {*self.truth, *self.values, self.prediction, self.weight, self.group, *self.segments}
 
+    @property
+    def others(self) -> list[int | None]:
+        """The columns to read besides the values and the true labels."""
+        return [
+            self.prediction,
+            self.weight,
+            self.group,
+            self.identifier,
+            *self.twins,
+            *self.segments,
+            *self.maybe_weights,
+        ]
+
 
 def _without(columns: Sequence[int], excluded: Iterable[int | None]) -> list[int]:
     unwanted = set(excluded)
@@ -248,11 +261,13 @@ class _Finder:
         roles = self.predictions(truth)
         if len(truth) > 1 and (roles.kind is not Kind.CLASSES or len(truth) != len(roles.values)):
             raise self.table.fail("--label_columns needs as many --class_columns, in the same order.")
+        return self.with_other_roles(dataclasses.replace(roles, twins=twins))
+
+    def with_other_roles(self, roles: Columns) -> Columns:
         unused = _without(self.free, roles.used)
         weights = [] if self.reading.weight_column else self.named(names.WEIGHT, unused)
         return dataclasses.replace(
             roles,
-            twins=twins,
             weight=self.choose("weight_column", []),
             group=self.choose("group_column", []),
             segments=self.given("segment_columns"),
@@ -264,3 +279,8 @@ class _Finder:
 def find_columns(table: TableReader, reading: ReadOptions) -> Columns:
     """Returns the role of each column, from the user's flags or else inferred. Raises if it is ambiguous."""
     return _Finder(table, reading).find()
+
+
+def with_other_roles(table: TableReader, reading: ReadOptions, roles: Columns) -> Columns:
+    """Adds the columns of weights, groups, segments and IDs to those of the values and labels."""
+    return _Finder(table, reading).with_other_roles(roles)

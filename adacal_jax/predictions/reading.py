@@ -29,6 +29,9 @@ class FileFormat:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadOptions(FileFormat):
     from_logits: bool = setting(False, "The values are logits (for a binary score, log-odds).")
+    multilabel: bool = setting(
+        False, "A row can have several labels: there is a score and a 0/1 label for each."
+    )
     positive_label: str | None = setting(None, "The label of a binary score's positive class.")
     first_label: int | None = setting(None, "The label of the first class: 1 if labels count from 1.")
     ignore_label: list[str] | None = setting(

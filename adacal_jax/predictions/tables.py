@@ -14,14 +14,25 @@ from adacal_jax._io.tables.table import TableReader, distinct, listed, numbers, 
 from adacal_jax._io.tables.typed import with_lists_expanded
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note, refuse_doubtful_order
-from adacal_jax.predictions.columns import Columns, Kind, find_columns
+from adacal_jax.predictions.columns import Columns, Kind, find_columns, with_other_roles
 from adacal_jax.predictions.labels import IGNORE_MISSING, binary_task, ignored_rows, renamed
+from adacal_jax.predictions.multilabel import assemble_multilabel, find_tags, looks_multilabel
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.top_label import compare
 from adacal_jax.tasks.labels import Labels, usual_pair
 from adacal_jax.tasks.task import TopLabel
 from adacal_jax.tasks.values import checked_values
+
+
+def _refuse_unnamed_weights(contents: Contents, columns: Columns) -> None:
+    for column in columns.maybe_weights:
+        if len(np.unique(numbers(contents.cells[column]))) > 1:
+            raise contents.table.fail(
+                f"If {contents.table.header[column]!r} holds sample weights, "
+                "name it with --weight_column; "
+                "if not, with --ignore_columns."
+            )
 
 
 class _Interpreter:
@@ -32,17 +43,7 @@ class _Interpreter:
         self.columns = roles = find_columns(table, reading)
         self.headers = [table.header[i] for i in roles.values]
         self.logits = reading.from_logits or names.says_logits(self.headers)
-        extra_columns = [
-            roles.prediction,
-            roles.weight,
-            roles.group,
-            roles.identifier,
-            *roles.segments,
-            *roles.maybe_weights,
-        ]
-        self.contents = Contents.read(
-            table, roles.values, [*roles.truth, *roles.twins, *extra_columns], check_size
-        )
+        self.contents = Contents.read(table, roles.values, [*roles.truth, *roles.others], check_size)
         ignored = ignored_rows(self.truth(), reading)
         if ignored.any():
             self.contents = self.contents.take(np.flatnonzero(~ignored))
@@ -82,13 +83,7 @@ class _Interpreter:
             if (np.array(twin.names)[twin.codes] != np.array(truth.names)[truth.codes]).any():
                 rivals = [self.table.header[i] for i in (*self.columns.truth, column)]
                 raise self.table.fail(f"Choose between {listed(rivals)} with --label_column.")
-        for column in self.columns.maybe_weights:
-            if len(np.unique(numbers(self.contents.cells[column]))) > 1:
-                raise self.table.fail(
-                    f"If {self.table.header[column]!r} holds sample weights, "
-                    "name it with --weight_column; "
-                    "if not, with --ignore_columns."
-                )
+        _refuse_unnamed_weights(self.contents, self.columns)
 
     def settle(self) -> None:
         """Decides whether a single score next to predicted labels is P(positive) or a top-1 confidence."""
@@ -199,30 +194,50 @@ class _Interpreter:
         predictions = {Kind.SCORE: self.score, Kind.CLASSES: self.classes, Kind.TOP_LABEL: self.top_label}[
             self.columns.kind
         ]()
-        columns, contents = self.columns, self.contents
-        categorical = {
-            self.table.column(name, "--categorical_columns")
-            for name in self.reading.categorical_columns or ()
-        }
-        rows = dataclasses.replace(
-            predictions.test,
-            weights=None if columns.weight is None else contents.weights(columns.weight),
-            groups=None if columns.group is None else contents.groups(columns.group),
-            segments={
-                self.table.header[column]: contents.segments(column, column in categorical)
-                for column in columns.segments
-            },
-            ids=None
-            if columns.identifier is None
-            else texts(contents.cells[columns.identifier]).to_numpy(zero_copy_only=False),
-        )
-        return dataclasses.replace(
-            predictions,
-            test=rows,
-            notes=(*self.notes, *predictions.notes),
-            reading=_description(self.table, columns, predictions),
-            columns=tuple(self.headers),
-        )
+        return _with_other_columns(predictions, self.contents, self.columns, self.reading, self.notes)
+
+
+def _with_other_columns(
+    predictions: Predictions, contents: Contents, columns: Columns, reading: ReadOptions, notes: Sequence[str]
+) -> Predictions:
+    """Adds the rows' weights, groups, segments and IDs, and the account of how the table was read."""
+    table = contents.table
+    categorical = {table.column(name, "--categorical_columns") for name in reading.categorical_columns or ()}
+    rows = dataclasses.replace(
+        predictions.test,
+        weights=None if columns.weight is None else contents.weights(columns.weight),
+        groups=None if columns.group is None else contents.groups(columns.group),
+        segments={
+            table.header[column]: contents.segments(column, column in categorical)
+            for column in columns.segments
+        },
+        ids=None
+        if columns.identifier is None
+        else texts(contents.cells[columns.identifier]).to_numpy(zero_copy_only=False),
+    )
+    return dataclasses.replace(
+        predictions,
+        test=rows,
+        notes=(*notes, *predictions.notes),
+        reading=_description(table, columns, predictions),
+        columns=tuple(table.header[k] for k in columns.values),
+    )
+
+
+def _from_multilabel_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
+    tags, scores, truth = find_tags(table, reading)
+    columns = with_other_roles(table, reading, Columns(Kind.CLASSES, truth, scores))
+    contents = Contents.read(table, scores, [*truth, *columns.others], check_size)
+    contents.refuse_gaps(scores)
+    _refuse_unnamed_weights(contents, columns)
+    labels = np.column_stack([texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in truth])
+    logits = reading.from_logits or names.says_logits([table.header[k] for k in scores])
+    places = (
+        lambda row, k: contents.place(row, scores[k or 0]),
+        lambda row, k: contents.place(row, truth[k]),
+    )
+    predictions = assemble_multilabel(title, contents.values, labels, logits, places, tags, reading)
+    return _with_other_columns(predictions, contents, columns, reading, table.notes)
 
 
 def _description(table: TableReader, columns: Columns, predictions: Predictions) -> str:
@@ -259,4 +274,13 @@ def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predicti
     """Reads `Predictions` named `title` from a table, inferring the column roles that `reading` omits."""
     lists = f"{names.SCORE}|{names.PREDICTION}|probabilities"
     table = with_lists_expanded(table, lambda name: re.fullmatch(lists, key(name)))
-    return _Interpreter(table, title, reading).predictions()
+    if reading.multilabel:
+        return _from_multilabel_table(table, title, reading)
+    try:
+        return _Interpreter(table, title, reading).predictions()
+    except UserError as error:
+        if reading.score_column or not looks_multilabel(table):
+            raise
+        raise table.fail(
+            "They look like a score and a label for each tag. If so, pass --multilabel."
+        ) from error

@@ -11,8 +11,8 @@ from adacal_jax._io import file_names
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, atomic, make_folder
 from adacal_jax._io.tables.writing import write_table
-from adacal_jax.metrics.log_space import blocks, probabilities
-from adacal_jax.posthoc.table import MAPS
+from adacal_jax.metrics.log_space import blocks
+from adacal_jax.posthoc.table import maps_for
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.report.flags import INPUTS, EvaluateFlags
 from adacal_jax.report.results import Analysis
@@ -50,7 +50,7 @@ def check_export(path: Path, output: Path, request: EvaluateFlags, predictions: 
 def _exported(results: Analysis, request: EvaluateFlags) -> tuple[str, Predictions]:
     """Returns the method and predictions to export: calibrated with `--calibrator`, else simply scaled."""
     task = results.scored["raw"].predictions.task
-    name = task.scalings[0] if request.calibrator is None else "calibrated"
+    name = task.scalings[0] if request.calibrator is None and task.scalings else "calibrated"
     if (fit := results.fit(name)) is None or not fit.converged:
         raise UserError("There is nothing to export: no scaling could be fitted. The report says why.")
     return fit.method, results.scored[name].predictions
@@ -60,11 +60,15 @@ def export(path: Path, results: Analysis, request: EvaluateFlags) -> Json:
     """Writes `[N, K]` probabilities in the input's order, and returns the entry for `results.json`."""
     method, predictions = _exported(results, request)
     rows, names = predictions.test, predictions.class_names
-    probs = np.asarray(probabilities(rows.values)) if predictions.from_logits else rows.values
+    probs = predictions.task.probabilities(rows, predictions.from_logits)
     weights = {} if rows.weights is None else {"weights": rows.weights}
     if path.suffix.lower() == ".csv":
-        columns = [np.array(names, object)[rows.labels], *probs.T, *weights.values()]
-        header = ["label", *(f"p_{name}" for name in names), *weights]
+        if rows.labels.ndim == 2:
+            labels = {f"label_{name}": column for name, column in zip(names, rows.labels.T, strict=True)}
+        else:
+            labels = {"label": np.array(names, object)[rows.labels]}
+        columns = [*labels.values(), *probs.T, *weights.values()]
+        header = [*labels, *(f"p_{name}" for name in names), *weights]
         write_table(path, header, ([pa.array(column[part]) for column in columns] for part in blocks(probs)))
     else:
         with atomic(path) as file:
@@ -72,9 +76,13 @@ def export(path: Path, results: Analysis, request: EvaluateFlags) -> Json:
                 np.save(file, probs)
             else:
                 np.savez(file, probs=probs, labels=rows.labels, class_names=np.array(names), **weights)  # type: ignore[arg-type]
-    hint = "" if request.calibrator else " To export the chosen calibrator's output, add --calibrator=auto."
+    hint = (
+        ""
+        if request.calibrator or rows.labels.ndim == 2
+        else " To export the chosen calibrator's output, add --calibrator=auto."
+    )
     return {
         "method": method,
         "sha256": _digest(path),
-        "text": f"Exported {path.name}: {MAPS[method].title}.{hint}",
+        "text": f"Exported {path.name}: {maps_for(rows.labels.ndim == 2)[method].title}.{hint}",
     }

@@ -19,7 +19,7 @@ from adacal_jax.predictions.arrays import values_key
 from adacal_jax.serving.columns import say_probabilities, value_columns
 from adacal_jax.serving.flags import PredictFlags
 from adacal_jax.serving.output import Answer, write_answers
-from adacal_jax.tasks.values import Place, checked_values
+from adacal_jax.tasks.values import Place, checked_cells, checked_values
 
 _BLOCK_VALUES = 500_000
 
@@ -48,7 +48,8 @@ class _Applier:
                 "probabilities pass --nofrom_logits, and if logits, --from_logits."
             )
         self._in_doubt = False
-        values, notes = checked_values(values, self._from_logits, place)
+        check = checked_cells if self._calibrator.multilabel else checked_values
+        values, notes = check(values, self._from_logits, place)
         self._notes = self._notes or notes
         for cut in self._calibrator.cuts:
             self._unseen[cut.column] += int((cut.numbers(segments[cut.column]) == len(cut.names)).sum())

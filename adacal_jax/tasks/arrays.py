@@ -16,7 +16,7 @@ from adacal_jax.metrics.arguments import (
 )
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.tasks.labels import Labels
-from adacal_jax.tasks.task import Task, numbered_classes, task_for
+from adacal_jax.tasks.task import MultiLabel, Task, numbered_classes, task_for
 from adacal_jax.tasks.values import valid_rows
 
 
@@ -67,13 +67,22 @@ def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) 
     are_distributions = not from_logits and valid_rows(values.reshape(-1, values.shape[-1]), False).all()
     if is_one_hot and (from_logits or are_distributions):
         return labels.argmax(-1)
-    if is_one_hot or are_distributions:
+    if values.ndim == 2 or is_one_hot or are_distributions:
         raise UserError(
             f"probs and labels both have shape {values.shape}, but are not distributions with one-hot "
             "labels. "
-            "Give class indices as labels, or flatten both if each cell is a binary score."
+            "If a row can have several labels, pass multilabel=True. Otherwise give class indices as labels, "
+            "or flatten both to treat every cell as one binary score."
         )
     return labels
+
+
+def check_multilabel_shapes(source: str, values: np.ndarray, labels: np.ndarray) -> None:
+    if values.ndim != 2 or values.shape != labels.shape or values.shape[1] < 2:
+        raise UserError(
+            f"Multi-label scores and labels must both be [N, L], with two labels or more, but {source} has "
+            f"shape {values.shape} and its labels {labels.shape}."
+        )
 
 
 def checked_rows(
@@ -83,6 +92,7 @@ def checked_rows(
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     class_names: Sequence[str] = (),
+    multilabel: bool = False,
 ) -> tuple[Task, Rows]:
     """Validates predictions and labels.
 
@@ -90,8 +100,11 @@ def checked_rows(
       The task, and the rows. Their values are `[N, K]`, or `[N, 1]` if `probs` holds binary scores.
     """
     values, targets = np.asarray(as_array(probs, "probs")), np.asarray(detach_tensor(labels))
-    targets = _without_one_hot(values, targets, from_logits)
-    if values.shape in (targets.shape, (*targets.shape, 1)):
+    if not multilabel:
+        targets = _without_one_hot(values, targets, from_logits)
+    if multilabel:
+        check_multilabel_shapes("probs", values, targets)
+    elif values.shape in (targets.shape, (*targets.shape, 1)):
         values = values.reshape(-1, 1)
     elif values.shape[:-1] == targets.shape:
         values = np.asarray(checked_form(values, from_logits))
@@ -103,12 +116,14 @@ def checked_rows(
         raise UserError("There is nothing to fit on: the arrays are empty.")
     count = max(values.shape[-1], 2)
     names = tuple(map(str, class_names)) or numbered_classes(count)
-    truth = Labels.of_array(targets.ravel(), lambda row: f"The label of row {row}")
+    truth = Labels.of_array(
+        targets.ravel(), lambda row: f"The label of row {row // count if multilabel else row}"
+    )
     if len(class_names) and not set(truth.names) <= set(numbered_classes(count)):
         truth = truth._replace(positional=False)  # Such as the labels 1 to 5, for the classes "1" to "5".
     if len(set(names)) != count:
         raise UserError(f"There are {len(set(names))} distinct class_names for {count} classes.")
-    task = task_for(names)
+    task = MultiLabel(names) if multilabel else task_for(names)
     values = task.check_values(
         values if values.dtype == np.float32 else values.astype(np.float64), from_logits
     )

@@ -1,4 +1,4 @@
-"""The tasks: binary, multi-class, and top-label."""
+"""The tasks: binary, multi-class, top-label and multi-label."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from scipy import special
 from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
-from adacal_jax.metrics.log_space import to_logs
+from adacal_jax.metrics.log_space import binary_nll, probabilities, to_logs
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
 from adacal_jax.metrics.offline.rows import Rows
@@ -66,6 +66,15 @@ class Task:
         cure = cure or f"The {count} classes are {expected}."
         labels.refuse(lambda label: position(label) < 0, f"is not a class. {cure}")
         return labels.encode(position)
+
+    def probabilities(self, rows: Rows, from_logits: bool) -> np.ndarray:
+        """Returns the rows' values as float64 probabilities of the same shape."""
+        values = rows.values.astype(np.float64, copy=False)
+        return np.asarray(probabilities(values)) if from_logits else values
+
+    def events(self, rows: Rows) -> Rows:
+        """Returns the weights, groups and segments of the events that `outcomes` forms: one per row."""
+        return rows
 
     def true_classes(self, rows: Rows) -> np.ndarray | None:
         """Returns each row's true class index, or None if the data does not say."""
@@ -127,6 +136,61 @@ class TopLabel(Task):
     def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
         confidence = rows.values.astype(np.float64)
         return RowScores(Outcomes(confidence, rows.labels == 1, num_bins, rows.weights, rows.groups))
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiLabel(Task):
+    """Any number of labels per row. Values and labels are both `[N, L]`, and each cell is a binary event."""
+
+    name: ClassVar[str] = "multilabel"
+    scalings: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return True
+
+    def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
+        values = values.reshape(-1, len(self.class_names))
+        checks.refuse_invalid(values, from_logits, multilabel=True)
+        return values
+
+    def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
+        """Returns `[N, L]` zeros and ones, from the labels of all cells in row-major order."""
+        labels = labels.normalised()
+        pair = usual_pair(labels.names) or ("0", "1")
+        labels.refuse(
+            lambda name: name.casefold() not in pair, "is not 0 or 1, as a multi-label cell must be."
+        )
+        if pair[0] == "-1":
+            labels.refuse(lambda name: name == "-1", "may mean absent or unknown. Write 0 for absent.")
+        return labels.encode(lambda name: pair.index(name.casefold())).reshape(-1, len(self.class_names))
+
+    def probabilities(self, rows: Rows, from_logits: bool) -> np.ndarray:
+        values = rows.values.astype(np.float64, copy=False)
+        return special.expit(values) if from_logits else values
+
+    def events(self, rows: Rows) -> Rows:
+        """Returns one event per cell. The cells of a row are correlated, so they share a group."""
+        of_cell = np.arange(len(rows)).repeat(len(self.class_names))
+        cells = dataclasses.replace(
+            rows, values=np.empty(len(rows)), labels=np.empty(len(rows)), ids=None
+        ).take(of_cell)
+        groups = of_cell if cells.groups is None else cells.groups
+        return dataclasses.replace(
+            cells, values=rows.values.ravel(), labels=rows.labels.ravel(), groups=groups
+        )
+
+    def true_classes(self, rows: Rows) -> None:
+        return None
+
+    def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
+        cells = self.events(rows)
+        outcomes = Outcomes(
+            self.probabilities(cells, from_logits), cells.labels == 1, num_bins, cells.weights, cells.groups
+        )
+        log_odds = np.asarray(to_logs(cells.values[:, None].astype(np.float64), from_logits))[:, 0]
+        nll = binary_nll(log_odds, outcomes.hits, from_logits)
+        return RowScores(outcomes, losses={"nll": nll, "brier": (outcomes.probs - outcomes.hits) ** 2})
 
 
 def task_for(class_names: Sequence[str], positive: int = 1) -> Task:

@@ -28,9 +28,12 @@ def valid_rows(values: EitherArray, from_logits: bool) -> EitherArray:
     return in_range if columns == 1 else in_range & (abs(values.sum(-1) - 1) <= row_tolerance(columns))
 
 
-def refuse_invalid(values: np.ndarray, from_logits: bool) -> None:
+def refuse_invalid(values: np.ndarray, from_logits: bool, multilabel: bool = False) -> None:
     """Raises for the first row of a Python caller's array that `valid_rows` rejects."""
-    if not (valid := valid_rows(values, from_logits)).all():
+    valid = (
+        valid_rows(values[..., None], from_logits).all(-1) if multilabel else valid_rows(values, from_logits)
+    )
+    if not valid.all():
         wanted = "finite logits" if from_logits else "probabilities; for logits pass from_logits=True"
         raise UserError(f"Row {valid.argmin()} is {values[valid.argmin()][:5]}, which is not {wanted}.")
 
@@ -86,10 +89,18 @@ def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.n
         raise UserError(
             f"{place(int(wrong.argmax()), None)}: the probabilities sum to {sums[wrong][0]:.4g}, not 1. If "
             "they are logits, pass --from_logits; else check that there is one column for each class "
-            "(--class_columns)."
+            "(--class_columns). If a row can have several labels, pass --multilabel."
         )
     note = f"Rounding left rows up to {np.abs(sums - 1).max():.2g} from summing to 1, so they were rescaled."
     return values.clip(0, 1) / sums[:, None], [note]
+
+
+def checked_cells(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
+    """Like `checked_values`, for `[N, L]` multi-label scores."""
+    cells, notes = checked_values(
+        values.reshape(-1, 1), logits, lambda cell, _: place(*divmod(cell, values.shape[1]))
+    )
+    return cells.reshape(values.shape), notes
 
 
 def two_columns(scores: np.ndarray, logits: bool) -> np.ndarray:

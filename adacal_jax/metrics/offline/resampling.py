@@ -158,17 +158,17 @@ class NullDraws:
 
     def floor(self, name: str) -> Floor:
         """Returns the noise floor of the binned metric `name`."""
+        return Floor.of(*self.simulate(name), self._mean_abs_residual)
+
+    def simulate(self, name: str) -> tuple[float, np.ndarray]:
+        """Returns the observed value of the binned metric `name`, and its `[draws]` simulated values."""
         metric = BINNED[name]
         bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
         merging = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._upper_edges)]
         sums = BinSums(*(x @ merging for x in self._sums))
         excess = self._excess @ merging
         hits = np.clip(sums.hits + sums.excess - excess, 0, sums.size)
-        return Floor.of(
-            float(metric.read(sums)),
-            np.asarray(metric.read(BinSums(sums.size, hits, excess))),
-            self._mean_abs_residual,
-        )
+        return float(metric.read(sums)), np.asarray(metric.read(BinSums(sums.size, hits, excess)))
 
     def smooth_floor(self) -> Floor:
         """Returns the noise floor of SmoothECE."""

@@ -46,6 +46,13 @@ def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
     return float(low), float(high)
 
 
+def mean_interval(outcomes: Outcomes, scores: np.ndarray, resampler: Resampler) -> Span:
+    """Returns a 95% percentile bootstrap interval for the mean of per-row `scores`."""
+    resampled = resampler.means(outcomes, scores) if np.isfinite(scores).all() else np.full(1, np.inf)
+    low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
+    return low, high
+
+
 def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *names: str) -> dict[str, Span]:
     """Returns a bias-corrected bootstrap confidence interval for each binned metric in `names`."""
     gaps, resampled = bins.sum(outcomes.residuals) / outcomes.total, resampler.gaps(outcomes, bins)
@@ -113,10 +120,7 @@ def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     )
     intervals |= binned_intervals(top, top.equal_mass, resampler, "equal_mass_ece")
     intervals["accuracy"] = rate_interval(top, resampler)
-    for name, scores in _per_row_losses(scored).items():
-        resampled = resampler.means(top, scores) if np.isfinite(values[name]) else np.full(1, np.inf)
-        low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
-        intervals[name] = low, high
+    intervals |= {name: mean_interval(top, x, resampler) for name, x in _per_row_losses(scored).items()}
     return MetricSet(values, intervals, floors)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from adacal_jax.metrics.offline.resampling import Floor
 from adacal_jax.posthoc.calibrator import Calibrator
-from adacal_jax.posthoc.table import MAPS
+from adacal_jax.posthoc.table import maps_for
 from adacal_jax.report.analysis.comparison import Difference
 from adacal_jax.report.analysis.scored import ScoredPredictions
 from adacal_jax.report.analysis.verdict import beside_floor
@@ -49,7 +49,7 @@ def calibrator_outcome(
             else "no calibrator was tried"
         )
         return Effect(False, f"Leave the model as it is: {reason}.")
-    name = MAPS[calibrator.method].title
+    name = maps_for(calibrator.multilabel)[calibrator.method].title
     if calibrator.cuts:
         correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
         name = f"A {correction}" if calibrator.method == "identity" else f"{name} with a {correction}"
@@ -66,6 +66,8 @@ def calibrator_outcome(
         )
     if nll and nll.difference < 0 and ece_after > ece_before:
         text += " ECE rises although NLL falls: NLL also measures errors that ECE does not capture."
-    if after.binary is not None and (calibrator.cuts or not MAPS[calibrator.method].keeps_order):
+    if after.binary is not None and (
+        calibrator.cuts or not maps_for(calibrator.multilabel)[calibrator.method].keeps_order
+    ):
         text += " It can change the ranking of the scores."
     return Effect(nll is not None and nll.better == "model", text)

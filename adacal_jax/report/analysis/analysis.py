@@ -16,7 +16,7 @@ from adacal_jax.posthoc.table import METHODS
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.report.analysis import advice, comparison
 from adacal_jax.report.analysis.calibration import Fits, can_be_fitted
-from adacal_jax.report.analysis.classes import base_rate, class_table
+from adacal_jax.report.analysis.classes import base_rate
 from adacal_jax.report.analysis.guarantees import guarantees
 from adacal_jax.report.analysis.limits import binary_limits, limits
 from adacal_jax.report.analysis.scored import ScoredPredictions, score
@@ -46,7 +46,8 @@ class _Variants:
 
     def __init__(self, predictions: Predictions, num_bins: int, announce: Callable[[str], None]):
         self._num_bins, self._announce = num_bins, announce
-        self.resampler = Resampler(len(predictions.test), predictions.test.groups)
+        self.events = predictions.task.events(predictions.test)
+        self.resampler = Resampler(len(self.events), self.events.groups)
         self.raw = self.score(predictions, "the predictions")
         self.scored: dict[str, ScoredPredictions] = {"raw": self.raw}
         self.fits: dict[str, Fit] = {}
@@ -145,23 +146,21 @@ def analyse(
     calibrator = None
     if can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto")
-        variants.add_temperature(fits)
+        if "temperature" in predictions.task.scalings:
+            variants.add_temperature(fits)
         calibrator = variants.add_calibrated(fits)
         if "platt" in predictions.task.scalings:
             variants.add_platt(fits)
     tested_name = "temperature" if run and run.is_scaled and calibrator else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
 
-    classes = class_table(predictions, tested.rows)
     base = base_rate(predictions)
     segments = segment_table(
-        predictions.test.segments, tested.outcomes, calibrated.outcomes if calibrated else None
+        variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None
     )
     best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
     why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
-    verdict = too_few_units(tested.outcomes) or overall_verdict(
-        tested.verdict(classes), segments, why_uninformative
-    )
+    verdict = too_few_units(tested.outcomes) or overall_verdict(tested.verdict(), segments, why_uninformative)
     notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
     if run and run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
         notes.append(
@@ -188,7 +187,7 @@ def analyse(
         tested=tested_name,
         verdict=verdict,
         base_rate=base,
-        classes=classes,
+        classes=tested.classes,
         segments=segments,
         comparison=compared,
         guarantees=guarantees(

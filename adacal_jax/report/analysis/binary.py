@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from adacal_jax.metrics.log_space import softplus
+from adacal_jax.metrics.log_space import binary_nll
 from adacal_jax.metrics.noise import Z95
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import binned_intervals, rate_interval
-from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 from adacal_jax.posthoc.binary import logistic_regression
 from adacal_jax.posthoc.sample import Sample, finite_logs
 from adacal_jax.tasks.task import Binary
@@ -157,8 +156,7 @@ def positive_class_metrics(
     """Computes the metrics of P(positive), given the task's `outcomes` for these rows."""
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
     log_odds = finite_logs(exact_log_odds[:, None], True)[0][:, 0]
-    nll = np.asarray(softplus(np.where(outcomes.hits, -exact_log_odds, exact_log_odds)))
-    nll = nll if from_logits else np.where(np.isinf(nll), -math.log(PROBABILITY_FLOOR), nll)
+    nll = binary_nll(exact_log_odds, outcomes.hits, from_logits)
     losses = {"nll": nll, "squared_error": (probs - outcomes.hits) ** 2}
 
     positives, mean = int(outcomes.hits.sum()), outcomes.mean(probs)

@@ -46,7 +46,12 @@ class Fits:
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
         self._logs = self._fitter.sample.logs
         if predictions.val is not None:
-            self._logs = finite_logs(predictions.test.values, predictions.from_logits, self._fitter.limits)[0]
+            self._logs = finite_logs(
+                predictions.test.values,
+                predictions.from_logits,
+                self._fitter.limits,
+                self._fitter.sample.is_multilabel,
+            )[0]
 
     def _applied(
         self, fits: list[T], apply: Callable[[T, np.ndarray, np.ndarray], np.ndarray]

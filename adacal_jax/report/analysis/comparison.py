@@ -79,6 +79,8 @@ def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
                 f"The {what} of {baseline.name} and {predictions.name} differ, first in data row {row + 1}: "
                 f"{str(other[row])!r} and {str(one[row])!r}. {hint}"
             )
+    if model_rows.labels.ndim == 2 and not np.array_equal(model_rows.labels, baseline_rows.labels):
+        raise UserError(f"The true labels of {baseline.name} and {predictions.name} differ. {hint}")
     task = baseline.task
     if isinstance(task, Binary) and (baseline_rows.labels[0] == task.positive) != (
         model_rows.labels[0] == predictions.task.positive
@@ -98,7 +100,7 @@ def _difference(name: str, model: float, baseline: float, margin: float) -> Diff
 
 
 def _row_scores(scored: ScoredPredictions) -> dict[str, np.ndarray]:
-    return {"accuracy": 1.0 * scored.rows.top.hits, **scored.losses}
+    return {"accuracy": 1.0 * scored.is_correct, **scored.losses}
 
 
 def _bootstrap_ece(scored: ScoredPredictions, resampler: Resampler) -> tuple[float, float, np.ndarray]:

@@ -140,11 +140,11 @@ def guarantees(
       max_error: the maximum error rate among the rows that are answered.
 
     Returns:
-      The thresholds and their held-out metrics, or None if either half has fewer than 50 rows.
+      The thresholds and their held-out metrics, or None for multi-label data or under 100 rows.
     """
     rows = predictions.test
     halves = _halves(len(rows), rows.groups)
-    if min(map(len, halves)) < _MIN_ROWS / 2:
+    if rows.labels.ndim == 2 or min(map(len, halves)) < _MIN_ROWS / 2:
         return None
 
     def as_probabilities(half: np.ndarray) -> Rows:

@@ -15,7 +15,12 @@ _ENOUGH_GROUPS = 30
 
 def _probability_notes(predictions: Predictions) -> list[str]:
     rows, notes = predictions.test, []
-    true_class_values = rows.values[np.arange(len(rows)), rows.labels]
+    if rows.labels.ndim == 2:
+        true_class_values = (
+            np.ones(1) if predictions.from_logits else abs(1 - rows.labels - rows.values).min(1)
+        )
+    else:
+        true_class_values = rows.values[np.arange(len(rows)), rows.labels]
     if predictions.from_logits and (count := np.isneginf(true_class_values).sum()):
         notes.append(f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf.")
     if not predictions.from_logits and (count := (true_class_values == 0).sum()):

@@ -1,16 +1,17 @@
 """Predictions with their metrics. The class used for each task defines how its calibration is judged."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
-from adacal_jax.metrics.offline.outcomes import Binning
+from adacal_jax.metrics.offline.outcomes import Binning, Diagram, Outcomes
 from adacal_jax.metrics.offline.resampling import Floor, Resampler
-from adacal_jax.metrics.offline.summary import compute_metrics
+from adacal_jax.metrics.offline.summary import MetricSet, compute_metrics
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.report.analysis import verdict
+from adacal_jax.report.analysis import multilabel, verdict
 from adacal_jax.report.analysis.binary import BinaryMetrics, positive_class_metrics
-from adacal_jax.report.analysis.classes import BaseRate, ClassRow
+from adacal_jax.report.analysis.classes import BaseRate, ClassRow, class_table
 from adacal_jax.report.analysis.verdict import Verdict
 from adacal_jax.tasks.task import Binary
 
@@ -33,9 +34,23 @@ class ScoredPredictions:
         self.predictions = predictions
         self.rows = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
         self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.rows)
-        self.top_label = compute_metrics(self.rows, resampler)
+        self.top_label = self._metrics(resampler)
         top = self.rows.top
         self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
+
+    def _metrics(self, resampler: Resampler) -> MetricSet:
+        return compute_metrics(self.rows, resampler)
+
+    @functools.cached_property
+    def classes(self) -> list[ClassRow]:
+        return class_table(self.predictions, self.rows)
+
+    @property
+    def is_correct(self) -> np.ndarray:
+        return self.rows.top.hits
+
+    def diagram(self) -> Diagram:
+        return self.outcomes.diagram(self.bins)
 
     @property
     def bins(self) -> Binning:
@@ -47,10 +62,12 @@ class ScoredPredictions:
         """The ECE that the report shows, and its noise floor."""
         return self.top_label.values["ece"], self.top_label.floors["ece"]
 
-    def verdict(self, classes: list[ClassRow]) -> Verdict:
+    def verdict(self) -> Verdict:
         """Returns the top-label verdict, with any per-class miscalibration added to its text."""
         main = verdict.top_label_verdict(self.top_label)
-        return dataclasses.replace(main, text=main.text + verdict.beyond_top_label(self.top_label, classes))
+        return dataclasses.replace(
+            main, text=main.text + verdict.beyond_top_label(self.top_label, self.classes)
+        )
 
     def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
         """Explains why the model is no better than the class frequencies, or returns None if it is better."""
@@ -87,7 +104,7 @@ class ScoredBinary(ScoredPredictions):
     def ece(self) -> tuple[float, Floor]:
         return self.binary.equal_mass_ece.value, self.binary.noise_floor
 
-    def verdict(self, classes: list[ClassRow]) -> Verdict:
+    def verdict(self) -> Verdict:
         return verdict.binary_verdict(self.binary)
 
     def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
@@ -101,7 +118,47 @@ class ScoredBinary(ScoredPredictions):
         return None
 
 
-_BY_TASK = {"binary": ScoredBinary, "multiclass": ScoredPredictions, "top_label": ScoredPredictions}
+class ScoredMultiLabel(ScoredPredictions):
+    """Calibration is judged label by label. `top_label` holds the metrics' means over the labels."""
+
+    @functools.cached_property
+    def _labels(self) -> list[Outcomes]:
+        rows, cells = self.predictions.test, self.outcomes
+        columns = zip(*(x.reshape(len(rows), -1).T for x in (cells.probs, cells.hits)), strict=True)
+        return [Outcomes(probs, hits, cells.num_bins, rows.weights, rows.groups) for probs, hits in columns]
+
+    def _metrics(self, resampler: Resampler) -> MetricSet:
+        return multilabel.label_means(self.rows, self._labels, resampler)
+
+    @functools.cached_property
+    def classes(self) -> list[ClassRow]:
+        return multilabel.label_table(self.predictions.class_names, self._labels)
+
+    @property
+    def is_correct(self) -> np.ndarray:
+        return (self.outcomes.probs > 0.5) == self.outcomes.hits
+
+    def diagram(self) -> Diagram:
+        """Pools the cells of all labels."""
+        return self.outcomes.diagram(self.outcomes.equal_mass)
+
+    @property
+    def bins(self) -> Binning:
+        """A set of equal-width bins for each label, so that ECE over all cells is the mean over labels."""
+        count, num_bins = len(self._labels), self.outcomes.num_bins
+        index = self.outcomes.equal_width.index + num_bins * (np.arange(len(self.outcomes)) % count)
+        return Binning(np.arange(count * num_bins + 1), index)
+
+    def verdict(self) -> Verdict:
+        return multilabel.multilabel_verdict(self.top_label, self.classes)
+
+
+_BY_TASK = {
+    "multilabel": ScoredMultiLabel,
+    "binary": ScoredBinary,
+    "multiclass": ScoredPredictions,
+    "top_label": ScoredPredictions,
+}
 
 
 def score(predictions: Predictions, num_bins: int, resampler: Resampler) -> ScoredPredictions:

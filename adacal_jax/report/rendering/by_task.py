@@ -32,6 +32,10 @@ def _top_label_tables(results: Results, _: str) -> Tables:
     return [("Metrics", table.part(slice(MAIN_ROWS))), ("More metrics", table.part(slice(MAIN_ROWS, None)))]
 
 
+def _multilabel_tables(results: Results, _: str) -> Tables:
+    return [("Means over the labels", top_label_table(results))]
+
+
 def _binary_tables(results: Results, scaling: str) -> Tables:
     """Returns the positive-class table. A run, which uses temperature scaling, also gets a top-label one."""
     top_label = [("The top label", top_label_table(results))] if scaling == "temperature" else []
@@ -40,6 +44,7 @@ def _binary_tables(results: Results, scaling: str) -> Tables:
 
 VIEWS = {
     "binary": View(_binary_tables, "platt", ("Predicted", "Observed"), "Equal-mass ECE", lists_classes=False),
+    "multilabel": View(_multilabel_tables, axes=("Predicted", "Observed")),
     "multiclass": View(_top_label_tables),
     "top_label": View(_top_label_tables),
 }

@@ -29,9 +29,7 @@ def _diagrams(analysis: Analysis) -> list[tuple[str, str, Diagram]]:
         scored = analysis.scored[name]
         ece, floor = scored.ece
         title = f"{heading.partition(' (')[0]}: ECE {beside_floor(ece, floor.mean)}"
-        diagrams.append(
-            (_DIAGRAM_FILES.get(name, "reliability_scaled"), title, scored.outcomes.diagram(scored.bins))
-        )
+        diagrams.append((_DIAGRAM_FILES.get(name, "reliability_scaled"), title, scored.diagram()))
     return diagrams
 
 
@@ -57,7 +55,12 @@ def _binary_diagrams(analysis: Analysis) -> Iterator[Picture]:
         )
 
 
-_DIAGRAMS = {"binary": _binary_diagrams, "multiclass": _top_label_diagrams, "top_label": _top_label_diagrams}
+_DIAGRAMS = {
+    "multilabel": _binary_diagrams,
+    "binary": _binary_diagrams,
+    "multiclass": _top_label_diagrams,
+    "top_label": _top_label_diagrams,
+}
 
 
 def _risk_coverage(analysis: Analysis) -> Picture:
@@ -147,7 +150,8 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 def all_pictures(results: Analysis) -> Iterator[Picture]:
     """Yields every plot that applies to these results."""
     yield from _DIAGRAMS[results.task](results)
-    yield _risk_coverage(results)
+    if results.task != "multilabel":
+        yield _risk_coverage(results)
     if results.segments:
         yield _segment_diagrams(results.segments)
     if results.run is not None:

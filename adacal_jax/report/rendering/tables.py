@@ -16,6 +16,8 @@ NAMES = {
     "underconfidence_error": "Underconfidence error",
     "nll": "NLL",
     "brier": "Brier",
+    "auroc": "AUROC",
+    "average_precision": "Average precision",
     "aurc": "AURC",
     "confidence_balance": "Confidence balance",
     "mce": "MCE",
@@ -26,7 +28,7 @@ NAMES = {
     "top_label_brier": "Top-label Brier",
 }
 MAIN_ROWS = 7  # The other top-label metrics go in a collapsed table.
-_NOT_PERCENT = ("nll", "brier", "top_label_brier")
+_NOT_PERCENT = ("nll", "brier", "top_label_brier", "auroc", "average_precision")
 
 
 class Cell(NamedTuple):
