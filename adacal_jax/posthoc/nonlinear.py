@@ -22,6 +22,7 @@ _PENALTIES = np.array([0.01, 5, 5, 5, 5, 5, 5, 2, 2])  # Of each weight's square
 _CELL_EDGES = np.array([0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 9, 10, 12, 14, 18])
 _CELL_OF_HALF_UNIT = np.searchsorted(_CELL_EDGES, np.arange(38) / 2)
 _MAX_FITTED_VALUES = 250_000
+_MIN_ERRORS = 5  # With fewer wrong rows, the fit would only drive the probabilities towards 0 and 1.
 
 
 def _gaps_and_entropy(logits: EitherArray) -> tuple[EitherArray, EitherArray]:
@@ -105,6 +106,8 @@ def stage_sample(sample: Sample) -> Sample:
 
 def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
     """Fits the `[9]` weights by penalised maximum likelihood, given the linear stage's `[N, K]` logits."""
+    if np.count_nonzero(sample.weights * (logits.argmax(1) != sample.labels)) < _MIN_ERRORS:
+        return np.zeros(9)
     design, weights = _design(logits, sample), np.zeros(9)
     loss, probs = _loss_and_probabilities(weights, design)
     for _ in range(30):

@@ -40,7 +40,7 @@ def test_a_class_that_was_filtered_out_is_named_and_keeps_its_probability():
 
 def test_a_class_that_is_absent_by_chance_still_allows_a_temperature():
     probs, labels = oracle.sample(0, 200, 80, sharpen=3)
-    assert len(set(labels)) < 80 and posthoc.calibrate(probs, labels).method == "temperature"
+    assert len(set(labels)) < 80 and posthoc.calibrate(probs, labels).method.startswith("temperature")
 
 
 def test_one_huge_weight_gets_no_verdict_and_no_fit(tmp_path):

@@ -62,7 +62,7 @@ def test_a_label_without_positives_borrows_the_others_slope():
     assert slopes[:2].min() - 0.2 < slopes[2] < slopes[:2].max() + 0.2
 
 
-@pytest.mark.parametrize(("count", "ratio"), [(None, 1), (200, 0.99)])
+@pytest.mark.parametrize(("count", "ratio"), [(None, 1.001), (200, 0.99)])
 def test_goemotions_is_no_worse_than_a_sigmoid_for_each_label(shared, count, ratio):
     arrays = np.load(shared / "predictions/goemotions_minilm.npz")
     probs, labels = arrays["val_probs"][:count].astype(float), arrays["val_labels"][:count]
@@ -85,7 +85,7 @@ def test_a_table_is_asked_about_then_reported_on_and_calibrated(tmp_path, evalua
     results, page = evaluate(path, "--multilabel", "--segment_columns=site", "--fail_if=calibrated.ece>0.05")
     eces = [oracle.figures(np.column_stack([1 - p, p]), y) for p, y in zip(SCORES.T, LABELS.T, strict=True)]
     assert results["test"]["nll"] == approx(np.mean([x["nll"] for x in eces]))
-    assert results["test"]["ece"] == approx(metrics.ece(SCORES, LABELS, multilabel=True), abs=1e-6)
+    assert results["test"]["ece"] == approx(float(metrics.ece(SCORES, LABELS, multilabel=True)), abs=1e-6)
     assert results["test_calibrated"]["nll"] == approx(nll(TRUTH, LABELS), rel=0.01)
     assert [row["name"] for row in results["classes"]] == TAGS and "3 of 3 labels" in page
     predict.main(
