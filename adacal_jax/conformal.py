@@ -12,17 +12,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.typing import ArrayLike
-from scipy import special
 
 from adacal_jax._io.errors import UserError, unknown
+from adacal_jax._io.settings import check_share
+from adacal_jax.decisions.thresholds import selective_threshold
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import blocks
 from adacal_jax.tasks.arrays import checked_rows
 from adacal_jax.tasks.values import refuse_invalid
 
 __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
-
-_THRESHOLDS = 40
 
 
 def _uniform(probs: Array) -> Array:
@@ -101,11 +100,6 @@ def class_members(labels: np.ndarray, num_classes: int) -> list[np.ndarray]:
     return np.split(np.argsort(labels), np.bincount(labels, minlength=num_classes).cumsum()[:-1])
 
 
-def _check_share(value: float, name: str) -> None:
-    if not 0 < value < 1:
-        raise UserError(f"{name} must be between 0 and 1, not {value}.")
-
-
 def fit(
     probs: ArrayLike,
     labels: ArrayLike,
@@ -136,7 +130,7 @@ def fit(
     Returns:
       The fitted `PredictionSets`.
     """
-    _check_share(coverage, "coverage")
+    check_share(coverage, "coverage")
     if score not in _SCORES:
         raise unknown("score", score, _SCORES)
     _, rows = checked_rows(probs, labels, weights=weights)
@@ -177,46 +171,6 @@ class Abstention(NamedTuple):
     error: float
 
 
-def safe_threshold(
-    confidence: np.ndarray,
-    correct: np.ndarray,
-    weights: np.ndarray,
-    groups: np.ndarray | None,
-    max_error: float,
-    certainty: float,
-) -> Abstention:
-    """Finds the lowest threshold whose Bonferroni-corrected Clopper-Pearson bound is within `max_error`.
-
-    The candidates are a fixed number of quantiles of the confidence. The bound uses the effective sample
-    size.
-
-    Args:
-      confidence: the top class's probability, `[N]`.
-      correct: whether each prediction is correct, bool `[N]`.
-      weights: sample weights, `[N]`.
-      groups: group indices `[N]`, or None if the rows are independent.
-      max_error: the highest acceptable error rate among the answered rows.
-      certainty: the confidence level of the bound.
-
-    Returns:
-      The threshold, with the fraction of rows answered and their error rate.
-    """
-    for threshold in np.unique(np.quantile(confidence, np.arange(_THRESHOLDS) / _THRESHOLDS, method="lower")):
-        kept = weights * (confidence >= threshold)
-        if not kept.any():
-            break
-        unit_weights = kept if groups is None else np.bincount(groups, kept)
-        effective_n = unit_weights.sum() ** 2 / (unit_weights @ unit_weights)
-        error = kept @ ~correct / kept.sum()
-        if (
-            error < 1
-            and special.betaincc(effective_n * error + 1, effective_n * (1 - error), max_error)
-            <= (1 - certainty) / _THRESHOLDS
-        ):
-            return Abstention(float(threshold), float(kept.sum() / weights.sum()), float(error))
-    return Abstention(math.inf, 0.0, math.nan)
-
-
 def abstention(
     probs: ArrayLike,
     labels: ArrayLike,
@@ -226,9 +180,9 @@ def abstention(
 ) -> Abstention:
     """Finds the lowest confidence threshold that keeps the error rate of answered rows under `max_error`.
 
-    It tests 40 quantiles of the confidence, each with a Bonferroni-corrected Clopper-Pearson bound. With
-    probability `certainty` over the draw of the held-out rows, the population's error rate is within
-    `max_error`. With weights the guarantee is approximate, since the bound uses the effective sample size.
+    It is the threshold of `decisions.fit(max_error=...)`. With probability `certainty` over the draw of the
+    held-out rows, the population's error rate is within `max_error`. With weights the guarantee is
+    approximate, since the test uses the effective sample size.
 
     Args:
       probs: `[N, K]` held-out probabilities, or `[N]` probabilities of class 1.
@@ -240,10 +194,16 @@ def abstention(
     Returns:
       An `Abstention`: the threshold, the fraction of rows answered, and their error rate.
     """
-    _check_share(max_error, "max_error")
-    _check_share(certainty, "certainty")
+    check_share(max_error, "max_error")
+    check_share(certainty, "certainty")
     _, rows = checked_rows(probs, labels, weights=weights)
-    values, targets, sample_weights = rows.values, rows.labels, rows.weights
+    rows = rows.normalised()
+    values = rows.values.astype(np.float64)
     values = np.hstack([1 - values, values]) if values.shape[1] == 1 else values
-    row_weights = np.ones(len(targets)) if sample_weights is None else sample_weights
-    return safe_threshold(values.max(1), values.argmax(1) == targets, row_weights, None, max_error, certainty)
+    confidence, correct = values.max(1), values.argmax(1) == rows.labels
+    row_weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    threshold = selective_threshold(confidence, correct, row_weights, None, max_error, certainty).threshold
+    if threshold is None:
+        return Abstention(math.inf, 0.0, math.nan)
+    kept = row_weights * (confidence >= threshold)
+    return Abstention(threshold, float(kept.sum() / row_weights.sum()), float(kept @ ~correct / kept.sum()))

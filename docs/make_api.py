@@ -12,6 +12,7 @@ MODULES = (
     "data",
     "metrics",
     "posthoc",
+    "decisions",
     "conformal",
     "reporting",
     "losses",

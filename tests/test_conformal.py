@@ -41,8 +41,8 @@ def test_weighted_sets_cover_the_population():
 def test_abstaining_keeps_the_error_under_the_limit():
     new, truth = oracle.sample(999, 50_000, 4, sharpen=2)
     found = [
-        conformal.abstention(*oracle.sample(seed, 2000, 4, sharpen=2), max_error=0.2) for seed in range(40)
+        conformal.abstention(*oracle.sample(seed, 2000, 4, sharpen=2), max_error=0.2) for seed in range(200)
     ]
     errors = [np.mean((new.argmax(1) != truth)[new.max(1) >= safe.threshold]) for safe in found]
-    assert sum(error > 0.2 for error in errors) <= 2 and np.mean(errors) > 0.14
+    assert sum(error > 0.2 for error in errors) <= 16 and np.mean(errors) > 0.14
     assert conformal.abstention(new[:30], truth[:30], max_error=0.01).threshold == np.inf

@@ -77,3 +77,15 @@ def checked(field: dataclasses.Field, value: Any) -> object:
         if value >= rules["below"]:
             raise UserError(f"{name} must be below {rules['below']}, not {value}.")
     return value
+
+
+def check_share(value: float, name: str) -> None:
+    """Raises unless `value` lies strictly between 0 and 1."""
+    if not 0 < value < 1:
+        raise UserError(f"{name} must be between 0 and 1, not {value}.")
+
+
+def borrowed(owner: type, name: str, role: object) -> Any:
+    """Returns a copy of another dataclass's setting, with its own `role`."""
+    field = next(field for field in dataclasses.fields(owner) if field.name == name)
+    return dataclasses.field(default=field.default, metadata={**field.metadata, "role": role})

@@ -20,6 +20,10 @@ _SAME_KEYS = (
     "shift",
     "notes",
     "classes",
+    "calibrated_verdict",
+    "calibrated_classes",
+    "confusion",
+    "decision",
 )
 
 

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import jsonable, local_path, write_text
 from adacal_jax.compat.calibrators import upgrade_calibrator
+from adacal_jax.decisions.rule import Rule, rule_from_json
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
 from adacal_jax.posthoc.binary import Parameters
@@ -41,6 +42,7 @@ class Calibrator:
       from_logits: whether it was fitted on logits.
       candidates: (method, cross-validated NLL) pairs, if the method was selected by "auto".
       multilabel: whether it calibrates one binary score per label.
+      rule: the decision rule for its output, if one was asked for: `rule.decide(calibrator.predict(x))`.
     """
 
     method: str = dataclasses.field(metadata=_STATIC)
@@ -56,6 +58,7 @@ class Calibrator:
     # The class of a binary score.
     positive: int = dataclasses.field(default=1, metadata=_STATIC)
     multilabel: bool = dataclasses.field(default=False, metadata=_STATIC)
+    rule: Rule | None = None
 
     def __repr__(self) -> str:
         segments = "".join(f", by {cut.column}" for cut in self.cuts)
@@ -201,4 +204,5 @@ def load(path: str | os.PathLike) -> Calibrator:
         columns=tuple(content["columns"]),
         positive=content["positive"],
         multilabel=content["multilabel"],
+        rule=rule_from_json(content["rule"]) if content["rule"] else None,
     )

@@ -102,6 +102,7 @@ def evaluate(
     )
     if (path := request.path("export")) is not None:
         check_export(path, output, request, predictions)
+    request.requested_rule(predictions.task)  # Fails before the folder is made.
     _prepare_output(output)
     results = analyse(predictions, request, baseline_predictions, run, progress=True)
     return results, _save(output, results, request)

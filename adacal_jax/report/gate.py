@@ -13,7 +13,17 @@ from adacal_jax.report.results import Results, Variant
 
 FAILED_STATUS = 3
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_FRACTION_SUFFIXES = ("ece", "accuracy", "mce", "auroc", "aurc", "_error", "average_precision")
+_FRACTION_SUFFIXES = (
+    "ece",
+    "accuracy",
+    "mce",
+    "auroc",
+    "aurc",
+    "_error",
+    "average_precision",
+    ".referred",
+    ".wrong",
+)
 
 
 class Condition(NamedTuple):
@@ -59,6 +69,15 @@ def _metrics(results: Results) -> dict[str, float | None]:
         }
     if results.segments:
         metrics["flagged_segments"] = len(flagged(results.segments))
+        if results.calibrated_verdict:
+            metrics["calibrated.flagged_segments"] = len(flagged(results.segments, calibrated=True))
+    if results.decision:
+        metrics |= {
+            f"decision.{name}": getattr(results.decision.outcome, name)
+            for name in ("cost", "referred", "wrong")
+        }
+        if results.decision.guaranteed is not None:
+            metrics["decision.guaranteed"] = int(results.decision.guaranteed)
     for name, change in results.comparison.differences.items() if results.comparison else ():
         key = f"difference.{name}"
         metrics |= {key: change.difference, f"{key}.low": change.low, f"{key}.high": change.high}

@@ -10,11 +10,14 @@ import numpy as np
 
 from adacal_jax._io.files import Json, from_jsonable, jsonable
 from adacal_jax.compat.results import from_released_keys, to_released_keys
+from adacal_jax.decisions.rule import Rule
 from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.report.analysis.binary import BinaryMetrics
 from adacal_jax.report.analysis.classes import BaseRate, ClassRow
 from adacal_jax.report.analysis.comparison import Comparison
+from adacal_jax.report.analysis.confusion import Confusion
+from adacal_jax.report.analysis.decision import Decision
 from adacal_jax.report.analysis.guarantees import Guarantees
 from adacal_jax.report.analysis.scored import ScoredPredictions
 from adacal_jax.report.analysis.segments import SegmentTable
@@ -31,6 +34,7 @@ class RunFacts(NamedTuple):
     history: list[Epoch]
     learned_epochs: np.ndarray | None
     shift: Json | None = None
+    rule: Rule | None = None  # The run's saved rule. Its costs or target apply unless flags ask for others.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +79,9 @@ class Results:
       variants: "raw", and where they could be fitted "temperature", "platt" and "calibrated".
       tested: the variant that the verdict is about: "raw", or "temperature" for `temperature_scaling`.
       reading: one line that says how the input was read.
+      calibrated_verdict: the verdict after calibration. `calibrated_classes` is likewise.
+      confusion: the results of the top class, or of a threshold of 50%, after calibration.
+      decision: the decision rule and its results, if one was asked for.
       strength: a run's final regularisation strength.
       shift: a run's metrics under distribution shift.
     """
@@ -90,6 +97,10 @@ class Results:
     classes: list[ClassRow]
     segments: SegmentTable
     comparison: Comparison | None
+    calibrated_verdict: Verdict | None
+    calibrated_classes: list[ClassRow]
+    confusion: Confusion | None
+    decision: Decision | None
     guarantees: Guarantees | None
     notes: list[str]
     strength: Any = None
@@ -129,3 +140,8 @@ class Analysis(Results):
     scored: dict[str, ScoredPredictions]
     calibrator: Calibrator | None
     run: RunFacts | None
+
+    @property
+    def shipped(self) -> ScoredPredictions:
+        """The predictions that `predict` writes: the calibrated ones, if there is a calibrator."""
+        return self.scored.get("calibrated", self.scored["raw"])

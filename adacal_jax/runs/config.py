@@ -5,10 +5,11 @@ import enum
 
 from adacal_jax import methods
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.settings import checked, setting
+from adacal_jax._io.settings import borrowed, checked, setting
 from adacal_jax.controller.signals import CLASS_SIGNALS
 from adacal_jax.data import sources
 from adacal_jax.data.augment import AUGMENTATIONS
+from adacal_jax.decisions.flags import DecisionFlags
 from adacal_jax.methods import Method
 from adacal_jax.models import MODELS
 from adacal_jax.training.optimizer import OPTIMIZERS
@@ -277,12 +278,27 @@ class Config:
         True, "Draw the plots and report.html. The metrics are saved either way.", role=Role.FREE
     )
 
+    cost_false_negative: float | None = borrowed(DecisionFlags, "cost_false_negative", Role.FREE)
+    cost_false_positive: float | None = borrowed(DecisionFlags, "cost_false_positive", Role.FREE)
+    costs: str | None = borrowed(DecisionFlags, "costs", Role.FREE)
+    cost_referral: float | None = borrowed(DecisionFlags, "cost_referral", Role.FREE)
+    max_error: float | None = borrowed(DecisionFlags, "max_error", Role.FREE)
+    min_precision: float | None = borrowed(DecisionFlags, "min_precision", Role.FREE)
+    min_recall: float | None = borrowed(DecisionFlags, "min_recall", Role.FREE)
+    certainty: float = borrowed(DecisionFlags, "certainty", Role.FREE)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if not (field.name == "method" and isinstance(self.method, Method)):
                 object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
+        decision_flags(self)  # Checks that they agree.
         method = methods.get(self.method)
         if methods.METHODS.get(method.name, method) is not method and isinstance(self.method, Method):
             raise UserError(f"Your method cannot be named {method.name!r}: a built-in method has that name.")
         if self.strength is not None and "strength" in method.settings:
             method.check_strength(self.strength)
+
+
+def decision_flags(config: Config) -> DecisionFlags:
+    """Returns the settings that ask for a decision rule."""
+    return DecisionFlags(**{f.name: getattr(config, f.name) for f in dataclasses.fields(DecisionFlags)})

@@ -26,9 +26,11 @@ from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.report.analysis.analysis import Options, analyse
 from adacal_jax.report.rendering.ownership import foreign_files
 from adacal_jax.report.rendering.report import render_report
+from adacal_jax.report.results import RunFacts
 from adacal_jax.runs import metadata
 from adacal_jax.runs.checkpoint_arrays import Arrays, flatten, snapshot_to_arrays
 from adacal_jax.runs.checkpoints import Checkpoints
+from adacal_jax.runs.config import decision_flags
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import differences
 from adacal_jax.runs.records import Description
@@ -138,17 +140,19 @@ class RunFolder(contextlib.ExitStack):
             self._checkpoints.save(len(snapshot.history), snapshot_to_arrays(snapshot))
 
     def finish(self, predictions: Predictions, snapshot: Snapshot) -> None:
-        """Saves the predictions, the calibrator and the results, then renders the report.
-
-        A failure to render the report is only a warning.
-        """
+        """Saves the predictions, then reports on them."""
         self._checkpoints.close()
         save_run_predictions(self.path / file_names.PREDICTIONS, predictions)
         if (learned_epochs := snapshot.learned_epochs()) is not None:
             with atomic(self.path / file_names.LEARNED_EPOCHS) as file:
                 np.save(file, learned_epochs)
         facts = run_facts(self._description, snapshot.history, learned_epochs)
-        results = analyse(predictions, Options(num_bins=self._config.num_bins), run=facts)
+        self.report(predictions, facts)
+
+    def report(self, predictions: Predictions, facts: RunFacts) -> None:
+        """Saves the calibrator and the results, then renders the report. A failed render only warns."""
+        options = Options(num_bins=self._config.num_bins, **vars(decision_flags(self._config)))
+        results = analyse(predictions, options, run=facts)
         if results.calibrator is not None:
             results.calibrator.save(self.path / file_names.CALIBRATOR)
         write_json(self.path / file_names.RESULTS, results.to_json())
@@ -158,7 +162,6 @@ class RunFolder(contextlib.ExitStack):
             except Exception as error:  # The metrics are saved already.
                 warnings.warn(
                     f"The run is finished, but its report could not be drawn ({error}). "
-                    "To try again: python -m "
-                    f"adacal_jax.evaluate --predictions={self.path}",
+                    f"To try again: python -m adacal_jax.evaluate --predictions={self.path}",
                     stacklevel=2,
                 )

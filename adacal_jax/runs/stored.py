@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from adacal_jax import posthoc
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_array, stored_arrays
 from adacal_jax._io.errors import UserError
@@ -93,8 +94,9 @@ def stored_facts(folder: Path) -> RunFacts:
         stored_history(folder, description),
         stored_array(learned).read() if learned.exists() else None,
     )
-    return (
-        facts._replace(shift=metadata.read_results(folder).get("shift"))
-        if (folder / file_names.RESULTS).exists()
-        else facts
-    )
+    if (folder / file_names.RESULTS).exists():
+        results = metadata.read_results(folder)
+        facts = facts._replace(shift=results.get("shift"))
+        if results.get("decision") and (folder / file_names.CALIBRATOR).exists():
+            facts = facts._replace(rule=posthoc.load(folder / file_names.CALIBRATOR).rule)
+    return facts

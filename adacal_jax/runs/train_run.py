@@ -20,7 +20,7 @@ from adacal_jax.models.network import Variables, network_for, own_network
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.checks import UserObjects, check_given, check_run, warn_about_run
-from adacal_jax.runs.config import Config
+from adacal_jax.runs.config import Config, decision_flags
 from adacal_jax.runs.datasets import load_splits, stored_read_options
 from adacal_jax.runs.defaults import resolve, training_settings
 from adacal_jax.runs.description import describe_run
@@ -28,8 +28,10 @@ from adacal_jax.runs.folder import RunFolder, progress_in
 from adacal_jax.runs.identity import as_dict, folder_name
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.run import Run, open_run
-from adacal_jax.runs.saved_predictions import run_predictions
+from adacal_jax.runs.saved_predictions import read_run_predictions, run_predictions
 from adacal_jax.runs.shift import add_shift, check_shift, wants_shift
+from adacal_jax.runs.stored import stored_facts
+from adacal_jax.tasks.task import positive_class, task_for
 from adacal_jax.training.fit import FittedModel, fit, set_up
 from adacal_jax.training.hosts import LeadProcess
 
@@ -126,6 +128,8 @@ def train_on(
     devices = Devices.of(jax.devices())
     check_run(config, splits, given, devices)
     check_shift(config, splits)
+    task = task_for(splits.class_names, positive_class(config.dataset, splits.class_names, None))
+    rule = decision_flags(config).requested_rule(task)  # Fails before training if it does not fit the task.
     for line in splits.summary if config.progress else ():
         say(line)
     warn_about_run(requested, config, splits)
@@ -152,8 +156,11 @@ def train_on(
             with FolderCallbacks(config, setup, folder, lead) as callbacks:
                 fitted = fit(setup, callbacks)
             lead.call(folder.finish, _predictions(fitted, splits, description), fitted.snapshot)
-        elif config.progress and lead.is_current:
-            say(f"The run in {config.workdir} is finished already.")
+        else:
+            if config.progress and lead.is_current:
+                say(f"The run in {config.workdir} is finished already.")
+            if rule is not None:
+                lead.call(lambda: folder.report(read_run_predictions(path), stored_facts(path)))
         if wants_shift(config):
             lead.call(
                 lambda: add_shift(dataclasses.replace(open_run(path), _network=given.network), splits, config)

@@ -61,7 +61,8 @@ class _Applier:
             for column, count in self._unseen.items()
             if count
         ]
-        return [*self._notes, *unseen]
+        rule = self._calibrator.rule
+        return [*self._notes, *unseen, *(rule.warnings if rule else ())]
 
 
 def _segment_column(table: TableReader, name: str) -> int:
@@ -103,7 +104,9 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags,
         )
         return Answer(block.columns, probs)
 
-    written = write_answers(output, table.header, applier.added(len(columns)), map(answer, table.blocks()))
+    written = write_answers(
+        output, table.header, applier.added(len(columns)), map(answer, table.blocks()), calibrator
+    )
     return [
         f"Read as {'logits' if from_logits else 'probabilities'}: {listed(headers)}",
         *table.notes,
@@ -157,7 +160,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output
             block = np.array(values[rows][:, order], np.float64)
             yield Answer([], applier.apply(block, block_segments, functools.partial(place, start)))
 
-    written = write_answers(output, [], applier.added(values.shape[1]), answers())
+    written = write_answers(output, [], applier.added(values.shape[1]), answers(), calibrator)
     return [f"Read as {'logits' if from_logits else 'probabilities'}.", *applier.notes(), written]
 
 

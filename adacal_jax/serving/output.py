@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from adacal_jax._io.files import atomic
 from adacal_jax._io.tables.writing import write_table
+from adacal_jax.posthoc import Calibrator
 
 
 class Answer(NamedTuple):
@@ -29,7 +30,20 @@ def _header(input_names: Sequence[str], added: Sequence[str]) -> list[str]:
     return [*(renamed(name) if name in added else name for name in input_names), *added]
 
 
-def write_answers(path: Path, given: Sequence[str], added: Sequence[str], answers: Iterable[Answer]) -> str:
+def _decision_columns(calibrator: Calibrator, probs: np.ndarray) -> list[pa.Array]:
+    """Returns the columns `decision` and `refer`, or none if the calibrator has no rule."""
+    if calibrator.rule is None:
+        return []
+    classes, refer = map(np.asarray, calibrator.rule.choose(probs))
+    if calibrator.multilabel:
+        names = np.array(calibrator.class_names, object)
+        return [pa.array(["|".join(names[row == 1]) for row in classes]), pa.array(refer.any(1))]
+    return [pa.array(calibrator.class_names).take(classes), pa.array(refer)]
+
+
+def write_answers(
+    path: Path, given: Sequence[str], added: Sequence[str], answers: Iterable[Answer], calibrator: Calibrator
+) -> str:
     """Streams the answers to `path`, one block at a time. An `.npy` file gets only the probabilities.
 
     Args:
@@ -37,6 +51,7 @@ def write_answers(path: Path, given: Sequence[str], added: Sequence[str], answer
       given: the names of the input's columns.
       added: the names of the probability columns.
       answers: the blocks to write.
+      calibrator: if it has a decision rule, a table also gets the columns `decision` and `refer`.
 
     Returns:
       A line that says what was written.
@@ -63,14 +78,20 @@ def write_answers(path: Path, given: Sequence[str], added: Sequence[str], answer
                 file.write(answer.probs.astype("<f8").tobytes())
             file.seek(0)
             write_header()
-        return f"Wrote {count:,} rows to {path}."
-    header = _header(given, added)
-    write_table(path, header, ([*columns, *map(pa.array, probs.T)] for columns, probs in counted()))
+        hint = "" if calibrator.rule is None else " For the decisions too, write a table such as .csv."
+        return f"Wrote {count:,} rows to {path}.{hint}"
+    decisions = [] if calibrator.rule is None else ["decision", "refer"]
+    header = _header(given, [*added, *decisions])
+    blocks = (
+        [*columns, *map(pa.array, probs.T), *_decision_columns(calibrator, probs)]
+        for columns, probs in counted()
+    )
+    write_table(path, header, blocks)
     renamed = (
         " The input's own columns of those names now start with input_."
         if header[: len(given)] != list(given)
         else ""
     )
-    return (
-        f"Wrote {count:,} rows to {path}, with {added[0]}{' and so on' if len(added) > 1 else ''}.{renamed}"
-    )
+    listing = f"{added[0]} and so on" if len(added) > 1 else added[0]
+    listing += ", decision and refer" if decisions else ""
+    return f"Wrote {count:,} rows to {path}, with {listing}.{renamed}"

@@ -19,5 +19,11 @@ def apply_model(request: PredictFlags, model: ServedModel, calibrator: Calibrato
     with request.claimed_output(source) as output:
         header, blocks = model.encode(source, request.dialect, request.allow_unusual)
         answers = (Answer(columns, np.asarray(calibrator.predict(model.logits(x)))) for columns, x in blocks)
-        written = write_answers(output, header, [f"p_{name}" for name in calibrator.class_names], answers)
-    return [f"Calibrator: {calibrator.method}", written]
+        written = write_answers(
+            output, header, [f"p_{name}" for name in calibrator.class_names], answers, calibrator
+        )
+    return [
+        f"Calibrator: {calibrator.method}",
+        *(calibrator.rule.warnings if calibrator.rule else ()),
+        written,
+    ]

@@ -10,6 +10,9 @@ from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.settings import checked, setting
 from adacal_jax._io.threads import on_one_thread
+from adacal_jax.decisions.fitting import with_thresholds
+from adacal_jax.decisions.flags import DecisionFlags
+from adacal_jax.decisions.rule import Rule
 from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import METHODS
@@ -17,26 +20,27 @@ from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.report.analysis import advice, comparison
 from adacal_jax.report.analysis.calibration import Fits, can_be_fitted
 from adacal_jax.report.analysis.classes import base_rate
-from adacal_jax.report.analysis.guarantees import guarantees
+from adacal_jax.report.analysis.decision import decision, default_confusion
+from adacal_jax.report.analysis.guarantees import DEFAULT_MAX_ERROR, guarantees
 from adacal_jax.report.analysis.limits import binary_limits, limits
 from adacal_jax.report.analysis.scored import ScoredPredictions, score
 from adacal_jax.report.analysis.segments import segment_table
-from adacal_jax.report.analysis.verdict import overall_verdict, too_few_units
+from adacal_jax.report.analysis.verdict import overall_verdict, too_few_units, with_segments
 from adacal_jax.report.results import Analysis, Fit, RunFacts, Variant
 
 _LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(DecisionFlags):
     """What to compute. Each field is also a flag of `evaluate`."""
 
     num_bins: int = setting(15, "The number of bins for ECE.", least=1, below=1001)
     calibrator: str | None = setting(None, "The calibrator to fit and save. Default: auto.", choices=METHODS)
     coverage: float = setting(0.9, "The target coverage of the conformal prediction sets.", above=0, below=1)
-    max_error: float = setting(0.05, "The maximum error rate when the model may abstain.", above=0, below=1)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for field in dataclasses.fields(Options):
             checked(field, getattr(self, field.name))
 
@@ -117,6 +121,21 @@ def _normalised(predictions: Predictions) -> Predictions:
     return dataclasses.replace(predictions, test=predictions.test.normalised(), val=val, notes=notes)
 
 
+def _with_rule(
+    rule: Rule, predictions: Predictions, fits: Fits | None, calibrator: Calibrator | None
+) -> Calibrator:
+    """Fits the rule's thresholds, and returns the calibrator to save with it.
+
+    With too few rows to fit a calibrator, the rule is saved with the identity.
+    """
+    if fits is None or calibrator is None:
+        fits = Fits(dataclasses.replace(predictions, val=predictions.test), "identity")
+        calibrator = fits.calibrator()[0]
+    if rule.kind != "costs":
+        rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
+    return dataclasses.replace(calibrator, rule=rule)
+
+
 @on_one_thread
 def analyse(
     predictions: Predictions,
@@ -143,7 +162,10 @@ def analyse(
     variants = _Variants(
         predictions, options.num_bins, lambda stage: say(f"{stage}...") if is_large else None
     )
-    calibrator = None
+    rule = options.requested_rule(predictions.task)
+    if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
+        rule = run.rule
+    calibrator = fits = None
     if can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto")
         if "temperature" in predictions.task.scalings:
@@ -172,9 +194,19 @@ def analyse(
         scored_baseline = variants.score(baseline, "the baseline")
         compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
 
-    # A cross-fitted calibrator has seen every row, so no guarantee would hold for its output.
-    held_out = calibrated if calibrated and predictions.val is not None else variants.raw
-    is_calibrated = calibrated is not None and predictions.val is not None
+    shipped = calibrated or variants.raw
+    is_held_out = predictions.val is not None
+    if rule is not None:
+        calibrator = _with_rule(rule, predictions, fits, calibrator)
+        rule = calibrator.rule
+    is_cross_fitted = not is_held_out and (
+        shipped is not variants.raw or (calibrator is not None and calibrator.method != "identity")
+    )
+    calibrated_verdict = None
+    if calibrated is not None:
+        calibrated_verdict = too_few_units(calibrated.outcomes) or with_segments(
+            calibrated.verdict(), segments, calibrated=True
+        )
     return Analysis(
         task=predictions.task.name,
         positive_label=predictions.class_names[predictions.task.positive] if tested.binary else None,
@@ -190,8 +222,17 @@ def analyse(
         classes=tested.classes,
         segments=segments,
         comparison=compared,
+        calibrated_verdict=calibrated_verdict,
+        calibrated_classes=calibrated.classes if calibrated else [],
+        confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
+        decision=None if rule is None else decision(rule, shipped, is_held_out),
         guarantees=guarantees(
-            held_out.predictions, held_out.rows.top, is_calibrated, options.coverage, options.max_error
+            shipped,
+            calibrated is not None,
+            fits.probabilities if fits and is_cross_fitted else None,
+            options.coverage,
+            options.max_error or DEFAULT_MAX_ERROR,
+            options.certainty,
         ),
         notes=notes,
         strength=run and run.history[-1]["strength"],

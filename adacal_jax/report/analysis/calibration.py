@@ -1,6 +1,8 @@
 """Post-hoc calibration for a report. Every row is scored by a calibrator chosen and fitted without it."""
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -41,7 +43,8 @@ class Fits:
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
         self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
-        self.warning = self._fitter.warning
+        self.rows, self.warning = rows, self._fitter.warning
+        self._fit = functools.cache(self._fitter.fit)
         self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
         self._logs = self._fitter.sample.logs
@@ -96,9 +99,8 @@ class Fits:
           latter are None if every fit is the identity.
         """
         original = self._predictions
-        fits = [self._fitter.fit(fold) for fold in self._held_out_folds]
-        final = self._fitter.fit() if original.val is None else fits[0]
-        final = dataclasses.replace(final, columns=original.columns)
+        fits = [self._fit(fold) for fold in self._held_out_folds]
+        final = dataclasses.replace(self._fit(None), columns=original.columns)
         if all(fit.method == "identity" and not fit.cuts for fit in fits):
             return final, None
         segment_ids = {
@@ -110,3 +112,25 @@ class Fits:
             return np.asarray(fit.mapped(logs, {name: column[rows] for name, column in segment_ids.items()}))
 
         return final, self._applied(fits, apply)
+
+    def probabilities(self, rows: np.ndarray, without: int | None = None) -> np.ndarray:
+        """Calibrates some fitting rows: with the saved calibrator, or with the one fitted without a fold."""
+        segments = {name: column[rows] for name, column in self.rows.segments.items()}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # These values were checked when they were read.
+            return np.asarray(self._fit(without).predict(self.rows.values[rows], segments))
+
+    def for_thresholds(self) -> list[np.ndarray]:
+        """Returns the fitting rows' probabilities from the saved calibrator, and out of fold.
+
+        A threshold must pass on both. The first is what `predict` writes, but flatters a flexible calibrator,
+        which has seen these labels. The second has not seen them, but comes from slightly different fits.
+        """
+        saved = self.probabilities(np.arange(len(self.rows)))
+        if self._fit(None).method == "identity" and not self._fit(None).cuts:
+            return [saved]
+        out_of_fold = saved.copy()
+        for fold in np.unique(self._fitter.folds).tolist():
+            if not (is_held_out := self._fitter.folds == fold).all():
+                out_of_fold[is_held_out] = self.probabilities(np.flatnonzero(is_held_out), fold)
+        return [saved, out_of_fold]

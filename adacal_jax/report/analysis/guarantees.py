@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from adacal_jax import conformal
 from adacal_jax._io.thresholds import printable_threshold
-from adacal_jax.metrics.log_space import probabilities
+from adacal_jax.decisions.thresholds import selective_threshold
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.report.analysis.scored import ScoredPredictions
 
-CERTAINTY = 0.95
+DEFAULT_MAX_ERROR = 0.05
 _MIN_ROWS = 100
 _MAX_VALUES = 10_000_000
 
@@ -46,7 +47,7 @@ class AbstentionResult:
 @dataclasses.dataclass(frozen=True)
 class Guarantees:
     probabilities: str  # "calibrated" or "as predicted".
-    exact: bool  # False with weights or groups, which make the guarantees approximate.
+    exact: bool  # False with weights, groups or a cross-fitted calibrator, which make them approximate.
     target: float
     overall: SetResult | None
     per_class: SetResult | None
@@ -93,8 +94,7 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
     if overall.empty > 0.01 and accuracy > coverage:
         notes.append(
             f"{overall.empty:.0%} of the sets are empty, because the top class alone is right more often "
-            "than the "
-            f"{coverage:.0%} asked for. Use the top class, or raise --coverage above {accuracy:.1%}."
+            f"than the {coverage:.0%} asked for. Use the top class, or raise --coverage above {accuracy:.1%}."
         )
     if overall.lowest_class_coverage is not None and overall.lowest_class_coverage < coverage - 0.25:
         notes.append(
@@ -102,11 +102,10 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
             "Per-class thresholds cover every class."
         )
     if always := per_class.least_probability.count(0):
+        needed = 2 * math.ceil(coverage / (1 - coverage) - 1e-9)
         notes.append(
             f"With per-class thresholds, {always} of the {classes} classes are in every set, since they have "
-            "too "
-            f"few rows. That takes about {2 * math.ceil(coverage / (1 - coverage) - 1e-9)} rows of each "
-            "class."
+            f"too few rows. That takes about {needed} rows of each class."
         )
     if classes > 2 and overall.size > classes / 2:
         notes.append(
@@ -115,62 +114,79 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
     return notes
 
 
-def _abstention(fitting: Outcomes, held_out: Outcomes, max_error: float) -> AbstentionResult:
-    weights = fitting.weighted(np.ones(len(fitting)))
-    safe = conformal.safe_threshold(
-        fitting.probs, fitting.hits, weights, fitting.groups, max_error, CERTAINTY
-    )
-    threshold = printable_threshold(safe.threshold, fitting.probs)
+def _abstention(
+    versions: Sequence[Outcomes], held_out: Outcomes, max_error: float, certainty: float
+) -> AbstentionResult:
+    """Finds the strictest threshold over the versions of the fitting half, and measures it on the other."""
+    searches = [
+        selective_threshold(x.probs, x.hits, x.weighted(np.ones(len(x))), x.groups, max_error, certainty)
+        for x in versions
+    ]
+    threshold = max(math.inf if search.threshold is None else search.threshold for search in searches)
     kept = held_out.probs >= threshold
     answered = held_out.mean(kept)
     error = held_out.mean(kept & ~held_out.hits) / answered if answered else None
-    return AbstentionResult(max_error, CERTAINTY, threshold if safe.answered else None, answered, error)
+    return AbstentionResult(
+        max_error, certainty, threshold if threshold < math.inf else None, answered, error
+    )
 
 
 def guarantees(
-    predictions: Predictions, top: Outcomes, calibrated: bool, coverage: float, max_error: float
+    scored: ScoredPredictions,
+    is_calibrated: bool,
+    saved: Callable[[np.ndarray], np.ndarray] | None,
+    coverage: float,
+    max_error: float,
+    certainty: float,
 ) -> Guarantees | None:
     """Fits prediction sets and an abstention threshold on half of the test rows, and measures the rest.
 
     Args:
-      predictions: the predictions whose test rows are split.
-      top: the top-label confidence and correctness of those rows.
-      calibrated: whether the predictions have been calibrated, for the report to say so.
+      scored: the predictions whose test rows are split.
+      is_calibrated: whether they are a calibrator's output, for the report to say so.
+      saved: if they are cross-fitted, a function from row indices to the saved calibrator's probabilities.
+        Each threshold must then hold for those too.
       coverage: the target coverage of the prediction sets.
       max_error: the maximum error rate among the rows that are answered.
+      certainty: the confidence level of that bound.
 
     Returns:
       The thresholds and their held-out metrics, or None for multi-label data or under 100 rows.
     """
-    rows = predictions.test
+    predictions, top = scored.predictions, scored.rows.top
+    rows, task = predictions.test, predictions.task
     halves = _halves(len(rows), rows.groups)
     if rows.labels.ndim == 2 or min(map(len, halves)) < _MIN_ROWS / 2:
         return None
-
-    def as_probabilities(half: np.ndarray) -> Rows:
-        max_rows = _MAX_VALUES // rows.values.shape[1]
-        part = Rows(rows.values, rows.labels, rows.weights).take(
-            np.random.RandomState(1).permutation(half)[:max_rows] if len(half) > max_rows else half
-        )
-        return (
-            part.with_values(np.asarray(probabilities(part.values.astype(np.float64))))
-            if predictions.from_logits
-            else part
-        )
-
     overall = per_class = None
-    warnings = []
-    if predictions.task.can_be_calibrated:
-        fitting, held_out = map(as_probabilities, halves)
-        overall, per_class = (_sets(_thresholds(fitting, coverage, each), held_out) for each in (False, True))
+    warnings, tops = [], [top.take(halves[0])]
+    if task.can_be_calibrated:
+        max_rows = _MAX_VALUES // rows.values.shape[1]
+        samples = [
+            np.random.RandomState(1).permutation(x)[:max_rows] if len(x) > max_rows else x for x in halves
+        ]
+        parts = map(Rows(rows.values, rows.labels, rows.weights).take, samples)
+        fitting, held_out = (x.with_values(task.probabilities(x, predictions.from_logits)) for x in parts)
+        versions = [fitting]
+        if saved is not None:
+            probs = saved(samples[0])
+            versions.append(fitting.with_values(probs))
+            tops.append(
+                dataclasses.replace(
+                    top.take(samples[0]), probs=probs.max(1), hits=probs.argmax(1) == fitting.labels
+                )
+            )
+        overall, per_class = (
+            _sets(np.min([_thresholds(x, coverage, each) for x in versions], 0), held_out)
+            for each in (False, True)
+        )
         warnings = _set_warnings(overall, per_class, top.mean(top.hits), coverage)
-    abstention = _abstention(top.take(halves[0]), top.take(halves[1]), max_error)
     return Guarantees(
-        "calibrated" if calibrated else "as predicted",
-        top.is_iid,
+        "calibrated" if is_calibrated else "as predicted",
+        top.is_iid and saved is None,
         coverage,
         overall,
         per_class,
-        abstention,
+        _abstention(tops, top.take(halves[1]), max_error, certainty),
         warnings,
     )

@@ -25,7 +25,8 @@ def _probability_notes(predictions: Predictions) -> list[str]:
         notes.append(f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf.")
     if not predictions.from_logits and (count := (true_class_values == 0).sum()):
         notes.append(
-            f"{count:,} rows give their true class a probability of exactly 0. "
+            f"{count:,} {'row gives its' if count == 1 else 'rows give their'} true class a probability of "
+            "exactly 0. "
             "The uncalibrated NLL counts that as 1e-12, so it is unreliable. "
             "Slopes and calibrator fits replace it with half of the smallest other score."
         )

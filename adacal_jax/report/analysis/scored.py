@@ -49,6 +49,11 @@ class ScoredPredictions:
     def is_correct(self) -> np.ndarray:
         return self.rows.top.hits
 
+    @property
+    def predicted(self) -> np.ndarray | None:
+        """Each row's top class, or None if the data does not say."""
+        return self.rows.predicted
+
     def diagram(self) -> Diagram:
         return self.outcomes.diagram(self.bins)
 
@@ -137,6 +142,11 @@ class ScoredMultiLabel(ScoredPredictions):
     @property
     def is_correct(self) -> np.ndarray:
         return (self.outcomes.probs > 0.5) == self.outcomes.hits
+
+    @property
+    def predicted(self) -> np.ndarray:
+        """`[N, L]`: 1 where a label's probability is above 50%, and otherwise 0."""
+        return (self.outcomes.probs > 0.5).astype(np.intp).reshape(self.predictions.test.labels.shape)
 
     def diagram(self) -> Diagram:
         """Pools the cells of all labels."""

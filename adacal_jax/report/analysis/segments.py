@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -18,7 +19,8 @@ class Segment:
     """One segment's metrics.
 
     For a binary task, `predicted` and `observed` are the mean P(positive) and the rate of positives.
-    Otherwise they are the mean confidence and the accuracy.
+    Otherwise they are the mean confidence and the accuracy. The `calibrated_` fields are None without a
+    calibrator, and `diagram` is after calibration if there is one.
     """
 
     count: int
@@ -30,7 +32,16 @@ class Segment:
     equal_mass_ece: float
     p_value: float
     flagged: bool
+    calibrated_predicted: float | None
+    calibrated_observed: float | None
+    calibrated_p_value: float | None
+    calibrated_flagged: bool | None
     diagram: Diagram | None = dataclasses.field(default=None, metadata={"saved": False})
+
+    @property
+    def is_still_flagged(self) -> bool:
+        """Whether it is flagged after calibration or, without a calibrator, as predicted."""
+        return self.flagged if self.calibrated_flagged is None else self.calibrated_flagged
 
 
 SegmentTable = dict[str, dict[str, Segment]]
@@ -78,32 +89,44 @@ def segment_table(
         predicted = subset.mean(subset.probs)
         observed = subset.mean(subset.hits)
         p_value = kuiper_p_value(subset)
+        after = None if calibrated is None else dataclasses.replace(calibrated.take(rows), num_bins=_BINS)
+        p_after = None if after is None else kuiper_p_value(after)
+        shown = subset if after is None else after
+        predicted_after, observed_after = shown.mean(shown.probs), shown.mean(shown.hits)
         return Segment(
             count=len(rows),
             share=subset.total / outcomes.total,
             predicted=predicted,
             observed=observed,
             predicted_over_observed=predicted / observed if observed else None,
-            calibrated_over_observed=_ratio(calibrated, rows),
+            calibrated_over_observed=predicted_after / observed_after if after and observed_after else None,
             equal_mass_ece=float(subset.sums(subset.equal_mass).ece()),
             p_value=p_value,
             flagged=p_value * num_tests <= LEVEL,
-            diagram=subset.diagram(subset.equal_mass),
+            calibrated_predicted=None if after is None else predicted_after,
+            calibrated_observed=None if after is None else observed_after,
+            calibrated_p_value=p_after,
+            calibrated_flagged=None if p_after is None else p_after * num_tests <= LEVEL,
+            diagram=shown.diagram(shown.equal_mass),
         )
 
     return {name: {value: segment(rows) for value, rows in parts.items()} for name, parts in members.items()}
 
 
-def _ratio(outcomes: Outcomes | None, rows: np.ndarray) -> float | None:
-    if outcomes is None or not outcomes.hits[rows].any():
-        return None
-    subset = outcomes.take(rows)
-    return subset.mean(subset.probs) / subset.mean(subset.hits)
+class FlaggedSegment(NamedTuple):
+    p_value: float
+    name: str
+    predicted: float
+    observed: float
 
 
-def flagged(segments: SegmentTable) -> list[tuple[str, str, Segment]]:
-    """Returns (column, value, segment) for each flagged segment, smallest p-value first."""
-    entries = [
-        (name, value, row) for name, rows in segments.items() for value, row in rows.items() if row.flagged
-    ]
-    return sorted(entries, key=lambda item: item[2].p_value)
+def flagged(segments: SegmentTable, calibrated: bool = False) -> list[FlaggedSegment]:
+    """Returns the segments that are flagged before or after calibration, smallest p-value first."""
+    entries = []
+    for column, rows in segments.items():
+        for value, x in rows.items():
+            before = (x.p_value, f"{column} {value}", x.predicted, x.observed)
+            after = (x.calibrated_p_value, f"{column} {value}", x.calibrated_predicted, x.calibrated_observed)
+            if x.calibrated_flagged if calibrated else x.flagged:
+                entries.append(FlaggedSegment._make(after if calibrated else before))
+    return sorted(entries)

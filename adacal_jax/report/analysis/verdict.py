@@ -39,8 +39,7 @@ def _undetected(count: float, ece: float, floor: float, upper_bound: float) -> V
         "undetected",
         "No miscalibration detected",
         f"ECE is {percent(ece)}, and a perfectly calibrated model would score about {percent(floor)} by "
-        "chance. With "
-        f"{count:,} rows there is too little data to detect less than {percent(upper_bound)}: "
+        f"chance. With {count:,} rows there is too little data to detect less than {percent(upper_bound)}: "
         "the true calibration error may be anything up to that.",
     )
 
@@ -143,14 +142,17 @@ def binary_verdict(metrics: BinaryMetrics) -> Verdict:
     )
 
 
-def _with_segments(verdict: Verdict, segments: SegmentTable) -> Verdict:
-    if not (failing := flagged(segments)):
+def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = False) -> Verdict:
+    """Adds the segments that are flagged before or after calibration."""
+    if not (failing := flagged(segments, calibrated)):
         return verdict
+    total = sum(map(len, segments.values()))
+    count = f"{len(failing)} of {total} segments"
+    if verdict.kind != "undetected" and len(failing) > max(total / 2, 2):  # The overall bias explains them.
+        return dataclasses.replace(verdict, text=f"{verdict.text} It shows in {count}.")
     listed = "; ".join(
-        f"{column} {value} (predicted {percent(row.predicted)}, observed {percent(row.observed)})"
-        for column, value, row in failing[:4]
+        f"{x.name} (predicted {percent(x.predicted)}, observed {percent(x.observed)})" for x in failing[:4]
     )
-    count = f"{len(failing)} of {sum(map(len, segments.values()))} segments"
     text = f"Miscalibration is significant in {count}: {listed}{'; and more' if len(failing) > 4 else ''}."
     if verdict.kind == "undetected":
         return Verdict(
@@ -174,7 +176,7 @@ def too_few_units(outcomes: Outcomes) -> Verdict | None:
 
 def overall_verdict(verdict: Verdict, segments: SegmentTable, why_uninformative: str | None) -> Verdict:
     """Adds the flagged segments, and any reason why the model is no better than the base rate."""
-    verdict = _with_segments(verdict, segments)
+    verdict = with_segments(verdict, segments)
     if why_uninformative is None:
         return verdict
     text = f"{why_uninformative} {verdict.text}"

@@ -1,0 +1,61 @@
+"""Reading a matrix of costs from a table file."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from adacal_jax._io.cells import canonical, number
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.table import Dialect, listed, numbers, texts
+from adacal_jax.tasks.labels import case_folder
+from adacal_jax.tasks.task import Task
+
+
+def _class_order(path: Path, what: str, names: Sequence[str], task: Task) -> list[int]:
+    """Returns the position in `names` of each of the task's classes."""
+    fold = case_folder([canonical(name) for name in task.class_names])
+    given, classes = ([fold(canonical(name)) for name in x] for x in (names, task.class_names))
+    if sorted(given) != sorted(classes):
+        raise UserError(
+            f"The {what} of {path} are {listed(names)}, but the classes are {listed(task.class_names)}."
+        )
+    return [given.index(name) for name in classes]
+
+
+def read_costs(path: Path, task: Task) -> np.ndarray:
+    """Returns `[K, K]` costs in the order of the task's classes. Rows are true classes.
+
+    The file may name the decisions in a header, and the true classes in a first column. Without names, its
+    order is that of the classes.
+    """
+    table, count = open_table(path, Dialect()), len(task.class_names)
+    blocks = list(table.blocks())
+    lines = np.concatenate([block.lines for block in blocks])
+    cells = np.vstack([np.column_stack([numbers(x) for x in block.columns]) for block in blocks])
+    if cells.shape == (count - 1, count) and all(math.isfinite(number(x)) for x in table.header):
+        if task.positive == 0:
+            raise UserError(
+                f"{path} does not say which class comes first. Add the header {listed(task.class_names)}."
+            )
+        row_order = column_order = list(range(count))
+        cells, lines = np.vstack([[number(x) for x in table.header], cells]), np.append(1, lines)
+    elif cells.shape in ((count, count), (count, count + 1)):
+        skipped = cells.shape[1] - count
+        row_order = _class_order(path, "columns", table.header[skipped:], task)
+        column_order = [k + skipped for k in row_order]
+        if skipped:
+            names = [name for block in blocks for name in texts(block.columns[0]).to_pylist()]
+            row_order = _class_order(path, "rows", names, task)
+    else:
+        raise UserError(
+            f"{path} needs a row of costs for each true class and a column for each decision: "
+            f"{listed(task.class_names)}. It has {cells.shape[1]} columns, and {len(cells)} rows under its "
+            "first."
+        )
+    matrix = cells[np.ix_(row_order, column_order)]
+    for row, column in np.argwhere(~np.isfinite(matrix))[:1]:
+        raise UserError(f"{table.place(lines[row_order[row]], column_order[column])} must be a number.")
+    return matrix

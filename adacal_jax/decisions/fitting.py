@@ -1,0 +1,174 @@
+"""Fitting a rule that guarantees an error rate, a precision or a recall."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.settings import check_share
+from adacal_jax.decisions.rule import Rule
+from adacal_jax.decisions.thresholds import Search, recall_threshold, selective_threshold
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.tasks.arrays import checked_rows
+from adacal_jax.tasks.task import MultiLabel, Task
+
+_TARGETS = {
+    "max_error": "an error rate of at most",
+    "min_precision": "a precision of at least",
+    "min_recall": "a recall of at least",
+}
+
+
+def target_in_words(kind: str, target: float) -> str:
+    """Returns a phrase such as "a recall of at least 95%"."""
+    return f"{_TARGETS[kind]} {100 * target:g}%"
+
+
+def unfitted(task: Task, kind: str, target: float, certainty: float) -> Rule:
+    """Validates a target, and returns a rule that holds it but has no threshold yet."""
+    check_share(target, kind)
+    check_share(certainty, "certainty")
+    multilabel = isinstance(task, MultiLabel)
+    count = 2 if multilabel else len(task.class_names)
+    if count > 2 and kind != "max_error":
+        raise UserError(
+            f"{kind} is for two classes or for multi-label scores, but there are {count} classes. "
+            "Use max_error or a matrix of costs."
+        )
+    return Rule(
+        kind,
+        count,
+        target=float(target),
+        certainty=float(certainty),
+        positive=task.positive,
+        multilabel=multilabel,
+    )
+
+
+def _search(rule: Rule, probs: np.ndarray, labels: np.ndarray, rows: Rows) -> Search:
+    """Searches for the threshold of `[N, K]` probabilities, or of `[N, 1]` scores of class 1."""
+    assert rule.target is not None and rule.certainty is not None
+    probs = np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    if rule.kind == "max_error":
+        correct = probs.argmax(1) == labels
+        return selective_threshold(probs.max(1), correct, weights, rows.groups, rule.target, rule.certainty)
+    find = selective_threshold if rule.kind == "min_precision" else recall_threshold
+    scores, is_positive = probs[:, rule.positive], labels == rule.positive
+    return find(scores, is_positive, weights, rows.groups, 1 - rule.target, rule.certainty)
+
+
+def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
+    """Says why no threshold passed, how much data it would take, and what the best estimate is."""
+    assert rule.target is not None and rule.certainty is not None
+    count, units = (len(rows), "rows") if rows.groups is None else (int(rows.groups.max()) + 1, "groups")
+    if math.isnan(search.lowest_rate):
+        reason = "there are no positives"
+    elif math.isfinite(search.growth):
+        needed = max(int(float(f"{count * search.growth:.2g}")), count + 1)
+        reason = f"{count:,} {units} are too few, and it would take about {needed:,}"
+    elif rule.kind == "max_error":
+        reason = f"even the most confident predictions are {search.lowest_rate:.1%} wrong"
+    else:
+        reason = f"even the highest scores have a precision of {1 - search.lowest_rate:.1%}"
+    estimate = "No threshold reaches it in these rows."
+    if search.estimate is not None:
+        estimate = f"The best estimate, with no guarantee, is a threshold of {search.estimate!r}."
+    return (
+        f"No threshold guarantees {target_in_words(rule.kind, rule.target)} with "
+        f"{100 * rule.certainty:g}% certainty: {reason}. {estimate}"
+    )
+
+
+def _threshold(rule: Rule, searches: Sequence[Search], rows: Rows) -> tuple[float, str | None]:
+    """Returns the strictest of the searches' thresholds, and a warning if any search found none."""
+    is_recall = rule.kind == "min_recall"
+    for search in searches:
+        if search.threshold is None:
+            return 0.0 if is_recall else math.inf, _why_not(rule, search, rows)
+    found = [search.threshold for search in searches if search.threshold is not None]
+    return min(found) if is_recall else max(found), None
+
+
+def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], names: Sequence[str]) -> Rule:
+    """Fits the rule's thresholds.
+
+    Args:
+      rule: the target to guarantee.
+      rows: normalised rows, for their labels, weights and groups.
+      versions: one or more sets of probabilities for those rows. A threshold is the strictest of theirs.
+      names: the class or label names.
+    """
+    if not rule.multilabel:
+        threshold, warning = _threshold(rule, [_search(rule, x, rows.labels, rows) for x in versions], rows)
+        return dataclasses.replace(
+            rule, threshold=np.array(threshold), warnings=(warning,) if warning else ()
+        )
+    found = [
+        _threshold(rule, [_search(rule, x[:, [k]], rows.labels[:, k], rows) for x in versions], rows)
+        for k in range(len(names))
+    ]
+    return dataclasses.replace(
+        rule,
+        threshold=np.array([threshold for threshold, _ in found]),
+        warnings=tuple(f"{name}: {text}" for name, (_, text) in zip(names, found, strict=True) if text),
+    )
+
+
+def fit(
+    probs: ArrayLike,
+    labels: ArrayLike,
+    *,
+    max_error: float | None = None,
+    min_precision: float | None = None,
+    min_recall: float | None = None,
+    certainty: float = 0.95,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    class_names: Sequence[str] = (),
+    multilabel: bool = False,
+) -> Rule:
+    """Fits a rule that meets one target on new rows from the same distribution.
+
+    The target is missed for at most `1 - certainty` of the data sets that could have been drawn. Use rows
+    that neither the model nor its calibrator was fitted on. With weights or groups the guarantee is
+    approximate.
+
+    If no threshold can be guaranteed, it warns and says why. The rule then refers every case, or for
+    `min_recall` calls every case positive. A multi-label rule never assigns a label whose precision it cannot
+    guarantee.
+
+    >>> rule = fit([0.99] * 100 + [0.6] * 100, [1] * 100 + [1, 0] * 50, max_error=0.05)
+    >>> rule.decide([0.995, 0.6, 0.001]).tolist()
+    [1, -1, 0]
+
+    Args:
+      probs: calibrated probabilities, `[N, K]`, or `[N]` for class 1.
+      labels: `[N]` class indices, or names from `class_names`.
+      max_error: the highest error rate among the cases that are decided. Less confident cases are referred.
+      min_precision: the lowest precision for class 1 of two.
+      min_recall: the lowest recall for class 1 of two.
+      certainty: the confidence level of the guarantee.
+      weights: sample weights, `[N]`: how much of the population each row represents.
+      groups: group IDs, `[N]`, for rows that are not independent, such as one patient's.
+      class_names: the names of the classes or labels, in column order.
+      multilabel: whether `probs` and `labels` are `[N, L]`. Each label gets its own threshold and guarantee.
+
+    Returns:
+      The fitted `Rule`.
+    """
+    targets = {"max_error": max_error, "min_precision": min_precision, "min_recall": min_recall}
+    given = [(kind, target) for kind, target in targets.items() if target is not None]
+    if len(given) != 1:
+        raise UserError("Give exactly one of max_error, min_precision and min_recall.")
+    task, rows = checked_rows(probs, labels, False, weights, groups, class_names, multilabel)
+    rows = rows.normalised()
+    rule = unfitted(task, *given[0], certainty)
+    rule = with_thresholds(rule, rows, [rows.values.astype(np.float64)], task.class_names)
+    if rule.warnings:
+        warnings.warn("\n".join(rule.warnings), stacklevel=2)
+    return rule

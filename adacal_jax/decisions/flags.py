@@ -1,0 +1,82 @@
+"""The flags that ask for a decision rule, shared by `evaluate` and training."""
+
+import dataclasses
+
+import numpy as np
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import local_path
+from adacal_jax._io.settings import checked, setting
+from adacal_jax.decisions.costs import from_costs
+from adacal_jax.decisions.fitting import unfitted
+from adacal_jax.decisions.rule import Rule
+from adacal_jax.tasks.task import MultiLabel, Task
+
+_TARGETS = ("max_error", "min_precision", "min_recall")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecisionFlags:
+    cost_false_negative: float | None = setting(None, "Decide by costs: that of a missed positive.", above=0)
+    cost_false_positive: float | None = setting(None, "Decide by costs: that of a false alarm.", above=0)
+    costs: str | None = setting(
+        None, "Decide by a table of costs: a row per true class, and a column per decision.", is_path=True
+    )
+    cost_referral: float | None = setting(None, "With costs: the cost of referring a case to a person.")
+    max_error: float | None = setting(
+        None, "Decide with a guaranteed error rate, and refer the less confident cases.", above=0, below=1
+    )
+    min_precision: float | None = setting(None, "Decide with a guaranteed precision.", above=0, below=1)
+    min_recall: float | None = setting(None, "Decide with a guaranteed recall.", above=0, below=1)
+    certainty: float = setting(0.95, "The confidence level of a guarantee.", above=0, below=1)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(DecisionFlags):
+            checked(field, getattr(self, field.name))
+        if (self.cost_false_negative is None) != (self.cost_false_positive is None):
+            raise UserError("Give both --cost_false_negative and --cost_false_positive.")
+        if len(given := self._given()) > 1:
+            raise UserError(f"--{given[0]} and --{given[1]} ask for different decision rules. Choose one.")
+        if self.cost_referral is not None and self.costs is None and self.cost_false_negative is None:
+            raise UserError(
+                "--cost_referral needs the costs of mistakes: --cost_false_negative and "
+                "--cost_false_positive, or --costs."
+            )
+
+    def _given(self) -> list[str]:
+        return [
+            name for name in ("cost_false_negative", "costs", *_TARGETS) if getattr(self, name) is not None
+        ]
+
+    def requested_rule(self, task: Task) -> Rule | None:
+        """Returns the rule that the flags ask for, or None. A guarantee's thresholds are not fitted yet."""
+        if not self._given():
+            return None
+        (flag,) = self._given()
+        if not task.can_be_calibrated:
+            if flag == "max_error":  # The report's abstention threshold serves it.
+                return None
+            raise UserError(f"--{flag} needs the probability of every class, and not only the top one's.")
+        if flag in _TARGETS:
+            return unfitted(task, flag, getattr(self, flag), self.certainty)
+        multilabel = isinstance(task, MultiLabel)
+        rule = from_costs(self._matrix(task), referral=self.cost_referral, multilabel=multilabel)
+        return dataclasses.replace(rule, positive=task.positive)
+
+    def _matrix(self, task: Task) -> np.ndarray:
+        multilabel = isinstance(task, MultiLabel)
+        if self.costs is not None:
+            from adacal_jax.decisions.cost_table import read_costs  # Imported late: it loads pyarrow.
+
+            if multilabel:
+                raise UserError(
+                    "For multi-label scores give --cost_false_negative and --cost_false_positive."
+                )
+            return read_costs(local_path(self.costs, "--costs"), task)
+        if len(task.class_names) > 2 and not multilabel:
+            raise UserError(
+                f"--cost_false_negative is for two classes, but there are {len(task.class_names)}. "
+                "Give a table of costs with --costs."
+            )
+        matrix = np.array([[0, self.cost_false_positive], [self.cost_false_negative, 0]])
+        return matrix if task.positive else matrix[::-1, ::-1]

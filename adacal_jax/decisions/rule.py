@@ -1,0 +1,126 @@
+"""The `Rule` that turns probabilities into decisions."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import Json
+from adacal_jax.metrics.arguments import Array, as_array
+from adacal_jax.tasks.values import refuse_invalid
+
+REFER = -1
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """A decision rule, as returned by `from_costs` and `fit`. It is a pytree.
+
+    Attributes:
+      kind: "costs", "max_error", "min_precision" or "min_recall".
+      num_classes: the number of classes. A multi-label rule has two: a label is absent or present.
+      costs: `[K, K]`, the cost of each decision (column) for each true class (row).
+      referral: the cost of referring a case to a person, or None if that is not an option.
+      threshold: with "max_error", the least confidence at which a case is decided. With "min_precision" and
+        "min_recall", the least probability at which it is called positive. A multi-label rule has one per
+        label. It is infinite if the target cannot be guaranteed.
+      target: the error rate, precision or recall that was asked for.
+      certainty: the confidence level of the guarantee.
+      warnings: for each threshold that could not be guaranteed, why, and how much data it would take.
+      positive: the class that a binary score, a precision and a recall refer to.
+      multilabel: whether each label of a row is decided separately.
+    """
+
+    kind: str = dataclasses.field(metadata=_STATIC)
+    num_classes: int = dataclasses.field(metadata=_STATIC)
+    costs: np.ndarray | None = None
+    referral: float | None = dataclasses.field(default=None, metadata=_STATIC)
+    threshold: np.ndarray | None = None
+    target: float | None = dataclasses.field(default=None, metadata=_STATIC)
+    certainty: float | None = dataclasses.field(default=None, metadata=_STATIC)
+    warnings: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    positive: int = dataclasses.field(default=1, metadata=_STATIC)
+    multilabel: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    def decide(self, probs: ArrayLike) -> Array:
+        """Decides each case. Works under `jit`, where a row with a NaN is referred.
+
+        Args:
+          probs: calibrated probabilities: `[..., K]`, `[N]` for the positive class, or `[N, L]` multi-label.
+
+        Returns:
+          A class index for each row, or -1 for "refer to a person". A multi-label rule returns `[N, L]`:
+          1 for present, 0 for absent and -1 for "refer".
+        """
+        classes, refer = self.choose(probs)
+        return classes.__array_namespace__().where(refer, REFER, classes)
+
+    def choose(self, probs: ArrayLike) -> tuple[Array, Array]:
+        """Like `decide`, but also gives the rule's best guess for the cases that it refers.
+
+        Args:
+          probs: as for `decide`.
+
+        Returns:
+          The class indices, and a bool array of the same shape that is true for "refer to a person".
+        """
+        values = self._class_probabilities(probs)
+        xp = values.__array_namespace__()
+        is_missing = xp.isnan(values).any(-1)
+        if self.kind == "costs":
+            classes, cost = self._cheapest(values)
+            return classes, is_missing | (cost > (np.inf if self.referral is None else self.referral))
+        assert self.threshold is not None
+        threshold = xp.broadcast_to(self.threshold, is_missing.shape)
+        if self.kind == "max_error":
+            return values.argmax(-1), ~(values.max(-1) >= threshold)
+        classes = xp.where(values[..., self.positive] >= threshold, self.positive, 1 - self.positive)
+        if self.multilabel:  # One label without a threshold is never assigned. It must not refer every row.
+            return classes, is_missing
+        has_no_threshold = xp.isinf(threshold)
+        return xp.where(has_no_threshold, values.argmax(-1), classes), is_missing | has_no_threshold
+
+    def _cheapest(self, values: Array) -> tuple[Array, Array]:
+        """Returns the class of least expected cost, and that cost. A binary tie is negative."""
+        assert self.costs is not None
+        with jax.default_matmul_precision("highest"):
+            expected = values @ self.costs
+        if self.positive == 0:
+            return 1 - expected[..., ::-1].argmin(-1), expected.min(-1)
+        return expected.argmin(-1), expected.min(-1)
+
+    def _class_probabilities(self, probs: ArrayLike) -> Array:
+        """Validates `probs`, and expands each binary score to the probabilities of both classes."""
+        values = as_array(probs, "probs")
+        in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self)))
+        values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64, copy=False)
+        is_score = self.multilabel or (self.num_classes == 2 and (values.ndim < 2 or values.shape[-1] == 1))
+        if not is_score and values.shape[-1:] != (self.num_classes,):
+            raise UserError(
+                f"This rule is for {self.num_classes} classes, but probs has shape {values.shape}."
+            )
+        if self.multilabel and self.threshold is not None and values.shape[-1:] != self.threshold.shape:
+            raise UserError(
+                f"This rule is for {len(self.threshold)} labels, but probs has shape {values.shape}."
+            )
+        if not isinstance(values, jax.core.Tracer):
+            refuse_invalid(np.asarray(values).reshape(-1, 1 if is_score else self.num_classes), False)
+        if not is_score:
+            return values
+        scores = values[..., 0] if values.ndim > 1 and not self.multilabel else values
+        pair = [1 - scores, scores] if self.positive else [scores, 1 - scores]
+        return values.__array_namespace__().stack(pair, axis=-1)
+
+
+def rule_from_json(saved: Json) -> Rule:
+    """Inverts `jsonable(rule)`, which writes an infinite threshold as null."""
+    rule = dataclasses.replace(Rule(**saved), warnings=tuple(saved["warnings"]))
+    if rule.kind == "costs":
+        return dataclasses.replace(rule, costs=np.array(saved["costs"], np.float64))
+    threshold = np.array(saved["threshold"], np.float64)
+    return dataclasses.replace(rule, threshold=np.where(np.isnan(threshold), np.inf, threshold))
