@@ -82,7 +82,7 @@ class Run:
     def __repr__(self) -> str:
         report = self.workdir / file_names.REPORT
         results = Results.from_json(self.results)
-        shift = f"\n\n{shift_section(results.shift).as_text()}" if results.shift else ""
+        shift = f"\n\n{shift_section(results.shift, results.task).as_text()}" if results.shift else ""
         return (
             f"{closing_table(results, is_run=True)}{shift}\nReport: "
             f"{report if report.exists() else self.workdir / file_names.RESULTS}"

@@ -198,7 +198,7 @@ def test_a_page_lists_few_of_many_classes(tmp_path):
         tmp_path, np.float32(rng.normal(size=(40, 50_000))), rng.integers(50_000, size=40), from_logits=True
     )
     page = (tmp_path / "report.html").read_text()
-    assert len(results["classes"]) == 50_000 and page.count("<tr>") < 150 and len(page) < 500_000
+    assert len(results["classes"]) == 50_000 and page.count("<tr>") < 250 and len(page) < 500_000
 
 
 @pytest.mark.parametrize(

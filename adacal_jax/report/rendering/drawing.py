@@ -38,7 +38,7 @@ def draw_reliability(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
     """Draws a top-label reliability diagram from equal-width bins, and returns the axes."""
     ax = styled(ax, "Confidence", "Accuracy")
     ax.bar(bins.left, bins.observed, 1 / num_bins, align="edge", color=BLUE, alpha=0.25, edgecolor="white")
-    ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Calibrated")
+    ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Perfect calibration")
     errors = np.maximum([bins.observed - bins.low, bins.high - bins.observed], 0)
     ax.errorbar(
         bins.predicted,
@@ -64,7 +64,9 @@ def draw_shares(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
 
 
 def draw_risk_coverage(coverage: np.ndarray, risk: np.ndarray, ax: Axes | None) -> Axes:
-    ax = styled(ax, "Coverage (most confident examples kept)", "Risk (error rate among those kept)")
+    ax = styled(
+        ax, "Coverage (share answered, most confident first)", "Risk (error rate among those answered)"
+    )
     ax.plot(coverage, risk, color=BLUE, marker="o" if len(risk) < 30 else None, ms=3)
     ax.set(xlim=(0, 1.01), ylim=(0, None))
     return in_percent(ax)
@@ -91,7 +93,7 @@ def draw_rates(
     is_zero = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so draw these at its limit.
     x = np.maximum(bins.predicted, low)
     y = np.maximum(bins.observed, low)
-    ax.plot([low, high], [low, high], "--", color=GREY, linewidth=1, label="Calibrated")
+    ax.plot([low, high], [low, high], "--", color=GREY, linewidth=1, label="Perfect calibration")
     ax.vlines(x, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
     ax.plot(x[~is_zero], y[~is_zero], "o", color=color, ms=3.5, clip_on=False, label="Observed, 95% interval")
     if is_zero.any():

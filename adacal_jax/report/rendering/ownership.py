@@ -13,6 +13,7 @@ PICTURES = (
     "reliability_scaled",
     "reliability_calibrated",
     "risk_coverage",
+    "thresholds",
     "segments",
     "shift",
     "strength",

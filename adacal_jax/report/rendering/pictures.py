@@ -7,11 +7,11 @@ from matplotlib.figure import Figure
 
 from adacal_jax._io.files import Json
 from adacal_jax.metrics.offline.outcomes import Diagram
-from adacal_jax.metrics.offline.summary import risk_coverage
 from adacal_jax.report.analysis.segments import SegmentTable
 from adacal_jax.report.analysis.verdict import beside_floor
 from adacal_jax.report.rendering import drawing, run_plots
 from adacal_jax.report.rendering.by_task import usual_scaling
+from adacal_jax.report.rendering.decision_plots import decision_pictures
 from adacal_jax.report.rendering.page import Picture, stacked
 from adacal_jax.report.rendering.tables import shown_variants
 from adacal_jax.report.results import Analysis, RunFacts
@@ -63,17 +63,6 @@ _DIAGRAMS = {
 }
 
 
-def _risk_coverage(analysis: Analysis) -> Picture:
-    figure, (ax,) = stacked(4.2)
-    top = analysis.scored["raw"].rows.top
-    drawing.draw_risk_coverage(*risk_coverage(top.curve(top.rounded)[0]), ax)
-    return Picture.of(
-        "risk_coverage",
-        "The error rate if only the most confident predictions are kept, before calibration.",
-        figure,
-    )
-
-
 def _segment_diagrams(segments: SegmentTable) -> Picture:
     panels = [
         (f"{column}: {value}", row, row.diagram)
@@ -82,12 +71,14 @@ def _segment_diagrams(segments: SegmentTable) -> Picture:
         if row.diagram
     ]
     if len(panels) > _MAX_SEGMENTS:
-        panels = sorted(panels, key=lambda item: (not item[1].flagged, -item[1].count))[:_MAX_SEGMENTS]
+        panels = sorted(panels, key=lambda item: (not item[1].is_still_flagged, -item[1].count))[
+            :_MAX_SEGMENTS
+        ]
     num_columns, num_rows = min(4, len(panels)), -(-len(panels) // 4)
     figure = Figure(figsize=(0.6 + 2.1 * num_columns, 0.4 + 2.1 * num_rows), layout="constrained")
     limits = drawing.shared_range([bins for _, _, bins in panels])
     for index, (title, row, bins) in enumerate(panels, 1):
-        color = drawing.RED if row.flagged else drawing.BLUE
+        color = drawing.RED if row.is_still_flagged else drawing.BLUE
         ax = figure.add_subplot(num_rows, num_columns, index)
         drawing.draw_rates(bins, limits, ax, color, legend=False).set(xlabel="", ylabel="")
         ax.set_title(textwrap.fill(title[:56], 28), fontsize="small", color=color, parse_math=False)
@@ -95,7 +86,9 @@ def _segment_diagrams(segments: SegmentTable) -> Picture:
     figure.supxlabel("Predicted", fontsize="small")
     figure.supylabel("Observed", fontsize="small")
     return Picture.of(
-        "segments", "Reliability per segment, on shared axes. Flagged segments are red.", figure
+        "segments",
+        "Reliability per segment after any calibration, on shared axes. Flagged segments are red.",
+        figure,
     )
 
 
@@ -149,9 +142,11 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 
 def all_pictures(results: Analysis) -> Iterator[Picture]:
     """Yields every plot that applies to these results."""
-    yield from _DIAGRAMS[results.task](results)
-    if results.task != "multilabel":
-        yield _risk_coverage(results)
+    diagrams = {picture.name: picture for picture in _DIAGRAMS[results.task](results)}
+    yield from diagrams.values()
+    if "reliability_scaled" not in diagrams and results.fit(usual_scaling(results, results.run is not None)):
+        yield diagrams["reliability_calibrated"]._replace(name="reliability_scaled")  # It is the calibrator.
+    yield from decision_pictures(results)
     if results.segments:
         yield _segment_diagrams(results.segments)
     if results.run is not None:

@@ -6,6 +6,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.files import atomic, write_text
 from adacal_jax.report.rendering import sections, summary
 from adacal_jax.report.rendering.by_task import metric_tables
+from adacal_jax.report.rendering.decision_sections import decision_sections
 from adacal_jax.report.rendering.ownership import PICTURES, is_our_picture
 from adacal_jax.report.results import Analysis
 
@@ -29,7 +30,9 @@ def render_report(output: Path, results: Analysis) -> None:
         "report.html",
         title=f"Calibration of {results.scored['raw'].predictions.name}",
         results=results,
-        advice=summary.advice(results, is_run),
+        findings=summary.findings(results, is_run),
+        instructions=summary.instructions(results, is_run),
+        decisions=decision_sections(results),
         summaries=metric_tables(results, is_run),
         sections=sections.all_sections(results),
         pictures=pictures,

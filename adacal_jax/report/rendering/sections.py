@@ -43,11 +43,11 @@ class Section(NamedTuple):
         return "\n".join([*aligned(self.title, table), textwrap.fill(self.text, 110)])
 
 
-def _format_optional(show: Callable[[float], str], value: float | None) -> str:
+def optional(show: Callable[[float], str], value: float | None) -> str:
     return "n/a" if value is None else show(value)
 
 
-def _shortened(rows: list[tuple[int, Row]], what: str) -> tuple[list[Row], str]:
+def shortened(rows: list[tuple[int, Row]], what: str) -> tuple[list[Row], str]:
     """Sorts (count, row) pairs with flagged rows first, and truncates a long table to the largest counts.
 
     Returns the rows to show, and a note on the truncation or "".
@@ -62,10 +62,14 @@ def _shortened(rows: list[tuple[int, Row]], what: str) -> tuple[list[Row], str]:
     )
 
 
+def _when(results: Results) -> str:
+    return " after calibration" if results.calibrated_verdict else ""
+
+
 def _segments(results: Results) -> Section:
     def row(name: str, segment: Segment) -> Row:
         ratios = (
-            _format_optional("{:.2f}".format, ratio)
+            optional("{:.2f}".format, ratio)
             for ratio in (segment.predicted_over_observed, segment.calibrated_over_observed)
         )
         cells = [
@@ -75,41 +79,41 @@ def _segments(results: Results) -> Section:
             percent(segment.observed),
             *ratios,
         ]
-        return Row(cells, "flagged" if segment.flagged else "")
+        return Row(cells, "miscalibrated" if segment.is_still_flagged else "")
 
     counted_rows = [
         (x.count, row(f"{column}: {value}", x))
         for column, rows in results.segments.items()
         for value, x in rows.items()
     ]
-    rows, shortened = _shortened(counted_rows, "segments")
+    rows, note = shortened(counted_rows, "segments")
     text = (
-        "A segment is flagged only if its miscalibration is significant "
-        "at the 5% level, with a Bonferroni correction over all segments."
+        "A ratio is predicted over observed, and is 1 for a calibrated model. A segment is flagged if its "
+        f"miscalibration{_when(results)} is significant at the 5% level, with a Bonferroni correction over "
+        "all segments."
     )
     axis_names = VIEWS[results.task].axes
     return Section(
         "segments",
         "Segments",
-        text + shortened,
-        ["Segment", "Rows", *axis_names, "Ratio", "Calibrated ratio"],
+        text + note,
+        ["Segment", "Rows", *axis_names, "Ratio before", "Ratio after"],
         rows,
     )
 
 
 def _comparison(results: Results, comparison: Comparison) -> Section:
-    names = (
-        NAMES
-        | {"squared_error": "Mean squared error", "auroc": "AUROC"}
-        | {"ece": VIEWS[results.task].ece_title}
-    )
+    names = NAMES | {"squared_error": "Mean squared error"}
     rows = []
     for name, metric in comparison.differences.items():
         show = percent if name in ("accuracy", "ece") else decimal
         change = f"{show(metric.difference)} [{show(metric.low)} to {show(metric.high)}]"
         better = {"model": "This model", "baseline": "The baseline", None: "Not significant"}[metric.better]
         rows.append(Row([names[name], show(metric.model), show(metric.baseline), change, better]))
-    text = "Both models as predicted, on the same rows. Brackets are paired 95% confidence intervals."
+    text = "Both models as predicted, on the same rows."
+    if results.tested == "temperature":
+        text = "This model temperature-scaled and the baseline as predicted, on the same rows."
+    text += " Brackets are paired 95% confidence intervals."
     return Section(
         "comparison",
         "Comparison with the baseline",
@@ -124,21 +128,20 @@ def _abstention(abstention: AbstentionResult) -> str:
     if abstention.threshold is None:
         return f"No confidence threshold can be shown to keep the error rate under {limit}."
     return (
-        f"If the model abstains below a confidence of {abstention.threshold!r}, "
-        f"then with {abstention.certainty:.0%} certainty the error "
-        f"rate among its answers is under {limit}. Here it answered {percent(abstention.answered)} of "
-        "the rows, with "
-        f"{_format_optional(percent, abstention.error)} wrong."
+        f"If the model abstains below a confidence of {abstention.threshold!r}, then with "
+        f"{abstention.certainty:.0%} certainty the error rate among its answers is under {limit}. Here it "
+        f"answered {percent(abstention.answered)} of the rows, with {optional(percent, abstention.error)} "
+        "wrong."
     )
 
 
-def _guarantees(guarantees: Guarantees) -> Section:
+def _guarantees(guarantees: Guarantees, has_rule: bool) -> Section:
     rows = [
         Row(
             [
                 title,
                 percent(sets.coverage),
-                _format_optional(percent, sets.lowest_class_coverage),
+                optional(percent, sets.lowest_class_coverage),
                 f"{sets.size:.2f}",
             ]
         )
@@ -148,7 +151,7 @@ def _guarantees(guarantees: Guarantees) -> Section:
         )
         if sets
     ]
-    text = _abstention(guarantees.abstention)
+    text = "" if has_rule else _abstention(guarantees.abstention)
     if rows:
         text += (
             f" The sets below contain the true class with probability at least {100 * guarantees.target:g}%."
@@ -159,35 +162,44 @@ def _guarantees(guarantees: Guarantees) -> Section:
         "were fitted on half of the rows and measured on the rest, "
         "and are valid for new rows from the same distribution."
     )
-    text += "" if guarantees.exact else " With weights or groups the guarantees are approximate."
+    text += (
+        ""
+        if guarantees.exact
+        else " With weights, groups or a cross-validated calibrator, that is approximate."
+    )
     text = " ".join([text, *guarantees.warnings])
     headings = ["Sets", "Coverage", "Worst-class coverage", "Mean size"]
-    return Section(
-        "guarantees", "Abstention and conformal prediction sets", text, headings, rows, folded=True
-    )
+    title = "Conformal prediction sets" if has_rule else "Abstention and conformal prediction sets"
+    return Section("guarantees", title, text.strip(), headings, rows, folded=True)
 
 
 def _classes(results: Results) -> Section:
-    def row(entry: ClassRow) -> Row:
-        ratio = _format_optional("{:.2f}".format, entry.predicted_over_observed)
+    def row(before: ClassRow, after: ClassRow) -> Row:
+        ratios = (optional("{:.2f}".format, x.predicted_over_observed) for x in (before, after))
         return Row(
-            [entry.name, f"{entry.count:,}", _format_optional("{:.1%}".format, entry.recall), ratio],
-            entry.flag or "",
+            [before.name, f"{before.count:,}", optional("{:.1%}".format, after.recall), *ratios],
+            after.flag or "",
         )
 
-    rows, shortened = _shortened([(entry.count, row(entry)) for entry in results.classes], "classes")
+    pairs = zip(results.classes, results.calibrated_classes or results.classes, strict=True)
+    rows, note = shortened([(before.count, row(before, after)) for before, after in pairs], "classes")
     text = (
-        "Predicted / observed is a class's summed probability divided by its count, "
-        "and needs every class's probability. A class is flagged only if this ratio differs "
-        "significantly from 1, at the 5% level with a Bonferroni correction over all classes."
+        "A ratio is a class's summed probability over its count, and needs every class's probability. "
+        f"A class is flagged if its miscalibration{_when(results)} is significant at the 5% level, "
+        "with a Bonferroni correction over all classes."
     )
-    headings = ["Class", "Count", "Recall", "Predicted / observed"]
+    headings = ["Class", "Count", "Recall", "Ratio before", "Ratio after"]
     return Section(
-        "classes", "Classes", text + shortened, headings, rows, folded=not any(row.flag for row in rows)
+        "classes",
+        "Calibration by class",
+        text + note,
+        headings,
+        rows,
+        folded=not any(row.flag for row in rows),
     )
 
 
-def shift_section(shift: Json) -> Section:
+def shift_section(shift: Json, task: str) -> Section:
     """Builds the section on distribution shift from a run's `shift` results."""
     sets = {"The clean test split": shift["clean"]}
     sets |= {
@@ -223,7 +235,13 @@ def shift_section(shift: Json) -> Section:
         "shift",
         "Distribution shift",
         text,
-        ["Data", "Accuracy", "NLL", "ECE", "Temperature-scaled ECE"],
+        [
+            "Data",
+            "Accuracy",
+            "NLL",
+            "Top-label ECE" if task == "binary" else "ECE",
+            "After temperature scaling",
+        ],
         rows,
     )
 
@@ -234,9 +252,9 @@ def all_sections(results: Results) -> list[Section]:
     if results.comparison:
         sections.append(_comparison(results, results.comparison))
     if results.shift:
-        sections.append(shift_section(results.shift))
+        sections.append(shift_section(results.shift, results.task))
     if results.classes and VIEWS[results.task].lists_classes:
         sections.append(_classes(results))
     if results.guarantees:
-        sections.append(_guarantees(results.guarantees))
+        sections.append(_guarantees(results.guarantees, results.decision is not None))
     return sections

@@ -53,6 +53,12 @@ def decimal(value: float) -> str:
     return f"{value:.4f}"
 
 
+def per_thousand(value: float) -> str:
+    """Formats a share, or a mean cost, as an amount per 1,000 cases. A small amount keeps two digits."""
+    amount = round(1000 * value, 8) + 0.0
+    return f"{amount:,.0f}" if abs(amount) >= 10 else f"{amount:.2g}"
+
+
 def _ratio(value: float) -> str:
     return f"{value:.2f}" if value == 0 or 0.005 <= abs(value) < 1e4 else f"{value:.2g}"
 
@@ -86,24 +92,28 @@ def _nll(variant: Variant) -> float:
 
 
 def shown_variants(results: Results, scaling: str) -> dict[str, str]:
-    """Returns the heading of each variant to show: raw, after `scaling`, and calibrated if that differs.
+    """Returns the heading of each variant to show: raw, after `scaling`, and calibrated.
 
-    A cross-fitted calibrator can differ from a scaling of the same kind, since each fold chooses its own
-    calibrator.
+    `scaling` is left out where it repeats the calibrator.
     """
     headings = {"raw": "As predicted"}
-    if fit := results.fit(scaling):
-        temperature = fit.parameters.get("temperature")
+    fit, calibrator = results.fit(scaling), results.fit("calibrated")
+    temperature = fit.parameters.get("temperature") if fit else None
+    if fit:
         headings[scaling] = (
             "After Platt scaling" if temperature is None else f"At temperature {temperature:.3f}"
         )
-    if (calibrator := results.fit("calibrated")) and changes_anything(results):
-        variants = results.variants
-        if not (fit and math.isclose(_nll(variants[scaling]), _nll(variants["calibrated"]), rel_tol=1e-5)):
-            parts = [] if calibrator.method == "identity" else [calibrator.method]
-            parts += [f"by {column}" for column in calibrator.segment_columns]
-            headings["calibrated"] = f"Calibrated ({', '.join(parts)})"
-    return headings
+    if calibrator is None or not changes_anything(results):
+        return headings
+    parts = [] if calibrator.method == "identity" else [calibrator.method.replace("_", ", ")]
+    parts += [f"by {column}" for column in calibrator.segment_columns]
+    if fit and (
+        parts == [scaling]
+        or math.isclose(_nll(results.variants[scaling]), _nll(results.variants["calibrated"]), rel_tol=1e-5)
+    ):
+        del headings[scaling]
+        parts = [f"temperature {temperature:.3f}"] if temperature and parts == [scaling] else parts
+    return headings | {"calibrated": f"Calibrated ({', '.join(parts)})"}
 
 
 def _table(columns: dict[str, dict[str, Cell]], base_rate: dict[str, str] | None) -> MetricTable:
@@ -147,7 +157,7 @@ def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
         "Predicted / observed": estimate(_ratio, metrics.predicted_over_observed),
         "Calibration slope": estimate(_ratio, metrics.slope),
         "Calibration intercept": estimate(_ratio, metrics.intercept),
-        "Equal-mass ECE": estimate(percent, metrics.equal_mass_ece, metrics.noise_floor),
+        "ECE": estimate(percent, metrics.equal_mass_ece, metrics.noise_floor),
         "NLL": _cell(decimal, metrics.nll),
         "Mean squared error": _cell(decimal, metrics.squared_error),
         "AUROC": estimate("{:.3f}".format, metrics.auroc),
