@@ -131,7 +131,7 @@ def test_a_format_1_calibrator_gives_what_its_numbers_say():
 
 
 def unpacked(name, folder, monkeypatch):
-    """A fixture that commit 92700a8 wrote: a run, its inputs, and what that commit predicted for them."""
+    """A stored run, its inputs, and what the commit that wrote it predicted for them."""
     with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     monkeypatch.chdir(folder)
@@ -141,9 +141,13 @@ def unpacked(name, folder, monkeypatch):
 @pytest.mark.filterwarnings("ignore:The validation set", "ignore:These columns")
 @pytest.mark.parametrize(
     ("name", "dataset", "new"),
-    [("format2_table", "train.csv", "new.csv"), ("format2_frozen", "images", "images")],
+    [
+        ("format2_table", "train.csv", "new.csv"),
+        ("format2_frozen", "images", "images"),
+        ("format3_table", "train.csv", "new.csv"),
+    ],
 )
-def test_a_format_2_run_predicts_as_it_did_and_resumes(name, dataset, new, tmp_path, monkeypatch):
+def test_a_stored_run_predicts_as_it_did_and_resumes(name, dataset, new, tmp_path, monkeypatch):
     run, expected = unpacked(name, tmp_path, monkeypatch)
     assert run.results == json.loads((run.workdir / "results.json").read_text())
     assert run.results["verdict"]["headline"] in repr(run)
@@ -172,3 +176,11 @@ def test_a_format_2_run_gets_the_checks_on_new_rows(tmp_path, monkeypatch):
     np.testing.assert_allclose(run.predict(respelled, calibrated=True), expected, atol=1e-4)
     with pytest.raises(ValueError, match="'age': 12 of 12 values are far outside"):
         run.predict(new | {"age": [9000] * 12})
+
+
+@pytest.mark.parametrize("name", ["calibrator2", "calibrator2_multilabel"])
+def test_a_format_2_calibrator_predicts_and_decides_as_it_did(name):
+    stored, calibrator = np.load(FIXTURES / "calibrator2.npz"), posthoc.load(FIXTURES / f"{name}.json")
+    probs = calibrator.predict(stored[f"{name}_scores"])
+    np.testing.assert_allclose(probs, stored[f"{name}_probs"], atol=1e-12)
+    assert calibrator.rule.decide(probs).tolist() == stored[f"{name}_decided"].tolist()
