@@ -1,4 +1,4 @@
-"""Test NLL and the time to fit, of `posthoc.calibrate` beside probmetrics, on published predictions.
+"""Test NLL, ECE and the time to fit, of `posthoc.calibrate` beside probmetrics, on published predictions.
 
     pip install probmetrics numba && python benchmarks/calibrators.py FILE.npz...
 
@@ -16,7 +16,7 @@ import numpy as np
 from probmetrics.calibrators import get_calibrator
 from scipy import special
 
-from adacal_jax import posthoc
+from adacal_jax import metrics, posthoc
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -36,12 +36,15 @@ def halves(path: Path) -> tuple[Pair, Pair]:
     return (x[::2], y[::2]), (x[1::2], y[1::2])
 
 
-def timed(fit: Callable[..., Callable], fitting: Pair, scoring: Pair) -> tuple[float, float]:
+def timed(fit: Callable[..., Callable], fitting: Pair, scoring: Pair) -> tuple[float, float, float]:
+    """Returns the test NLL, the test ECE over its noise floor, and the seconds that a fit takes."""
     fit(*fitting)
     started = time.perf_counter()
     predict = fit(*fitting)
     seconds, (x, y) = time.perf_counter() - started, scoring
-    return float(-np.log(np.maximum(predict(x)[np.arange(len(y)), y], 1e-12)).mean()), seconds
+    probs = np.asarray(predict(x), float)
+    nll = -np.log(np.maximum(probs[np.arange(len(y)), y], 1e-12)).mean()
+    return float(nll), float(metrics.ece(probs, y) / metrics.noise_floor(probs, y)), seconds
 
 
 def main() -> None:
@@ -62,11 +65,11 @@ def main() -> None:
             found.append(
                 timed(lambda x, y, name=name: get_calibrator(name).fit(x, y).predict_proba, fitting, scoring)
             )
-        ratios.append(found[0][0] / min(nll for nll, _ in found[1:]))
+        ratios.append(found[0][0] / min(nll for nll, _, _ in found[1:]))
         cells = [
             path.stem,
             posthoc.calibrate(*fitting).method,
-            *(f"{nll:.4f} ({seconds:.2f} s)" for nll, seconds in found),
+            *(f"{nll:.4f} ({ece:.1f}; {seconds:.2f} s)" for nll, ece, seconds in found),
         ]
         print(f"| {' | '.join(cells)} | {ratios[-1]:.4f} |", flush=True)
     print(f"Mean ratio: {np.mean(ratios):.4f}")
