@@ -1,4 +1,4 @@
-"""The commands of the manual's three jobs, as they stand there, each in a fresh process."""
+"""The commands of the manual's jobs, as they stand there, each in a fresh process."""
 
 import json
 import re
@@ -45,6 +45,16 @@ def test_from_downsampled_scores_to_tomorrows(follow, tmp_path):
     assert found["application_id"] == loans(truth)["application_id"]
     for channel in (0, 1):
         assert np.float64(found["calibrated"])[channel::2].mean() == approx(truth[channel::2].mean(), rel=0.1)
+
+
+def test_from_scores_and_costs_to_tomorrows_decisions(follow, tmp_path):
+    chances, outcomes = tiny.scores(0, 20_000, mean=-1.5)[:2]
+    tiny.write_csv(tmp_path / "scores.csv", {"label": outcomes * 1, "score": chances**0.5})
+    truth = tiny.scores(1, 2000, mean=-1.5)[0]
+    tiny.write_csv(tmp_path / "tomorrow.csv", {"score": truth**0.5})
+    follow("decisions.md", 0)
+    found = pd.read_csv(tmp_path / "decisions.csv")
+    assert np.mean(found["decision"] == (truth > 1 / 6)) > 0.97 and not found["refer"].any()
 
 
 def test_from_a_folder_with_a_rare_class_to_new_images(follow, tmp_path, hub):
