@@ -40,7 +40,7 @@ def encoding_of(path: Path, given: str | None) -> str:
         unicode = json.detect_encoding(head)  # UTF-8, -16 or -32, by a BOM or by the zero bytes.
         text = UnicodeDammit(head, user_encodings=[unicode, _CODE_PAGE])
         given = unicode if str(text.original_encoding or "utf").startswith("utf") else text.original_encoding
-        if text.contains_replacement_characters or given not in (unicode, _CODE_PAGE):
+        if head and (text.contains_replacement_characters or given not in (unicode, _CODE_PAGE)):
             raise UserError(
                 f"{path} is not text, and its extension is not a known format. Save it as CSV or .npz."
             )
