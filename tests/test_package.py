@@ -7,9 +7,10 @@ from tiny import python
 import adacal_jax
 
 ROOT = Path(__file__).parents[1]
-LAYERS = """_io errors compat metrics tasks losses mixing averaging controller decisions posthoc conformal
-methods inputs models devices data training predictions report serving runs sweeps _cli reporting main
-evaluate predict sweep""".split()  # noqa: SIM905 # These only re-export released names, some from layers above their folder. No layer may import from them.
+LAYERS = """_io errors compat tracing metrics tasks losses mixing averaging controller decisions posthoc
+conformal methods inputs models devices data training predictions report serving monitoring runs sweeps
+sklearn _cli reporting main evaluate predict export monitor sweep""".split()  # noqa: SIM905
+# These only re-export released names, some from layers above their folder. No layer may import from them.
 FACADES = ("adacal_jax", "adacal_jax.runs")
 
 

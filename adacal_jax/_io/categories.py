@@ -6,7 +6,7 @@ import datetime
 import math
 from collections.abc import Callable, Hashable, Sequence
 
-from adacal_jax._io.cells import canonical, category, is_gap, number
+from adacal_jax._io.cells import MISSING, canonical, category, is_gap, number
 
 MISSING_CATEGORY = category(None)
 _BOOLEAN_WORDS = {"yes": 1, "y": 1, "t": 1, "true": 1, "1": 1, "no": 0, "n": 0, "f": 0, "false": 0, "0": 0}
@@ -51,3 +51,12 @@ class CategoryIndex:
             if (position := positions.get(key(name))) is not None:
                 return position
         return self.find("") if name != MISSING_CATEGORY and is_gap(cell) else len(self._names)
+
+    def spellings(self) -> dict[str, int]:
+        """Returns the result of `find` for the usual spellings of each category, for use outside Python."""
+        cells = [*self._names, *MISSING, "?", "-", *_BOOLEAN_WORDS]
+        for value in map(_value, self._names):
+            if isinstance(value, int | float):
+                cells += [str(value), f"{value}.0"]
+        cased = (change(cell) for cell in cells for change in (str, str.lower, str.upper, str.title))
+        return {cell: position for cell in cased if (position := self.find(cell)) < len(self._names)}

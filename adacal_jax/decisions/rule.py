@@ -13,6 +13,7 @@ from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.tasks.values import refuse_invalid
 
 REFER = -1
+_TIE = 1e-12  # Costs within this fraction are equal, so that rounding does not decide, here or in SQL.
 _STATIC = {"static": True}
 
 
@@ -69,16 +70,21 @@ class Rule:
         Returns:
           The class indices, and a bool array of the same shape that is true for "refer to a person".
         """
-        values = self._class_probabilities(probs)
+        return self.applied(self._class_probabilities(probs))
+
+    def applied(self, values: Array) -> tuple[Array, Array]:
+        """The formula of `choose` for `[..., K]` probabilities, without its argument checks."""
         xp = values.__array_namespace__()
         is_missing = xp.isnan(values).any(-1)
         if self.kind == "costs":
             classes, cost = self._cheapest(values)
-            return classes, is_missing | (cost > (np.inf if self.referral is None else self.referral))
+            return classes, is_missing if self.referral is None else is_missing | (
+                cost > self.referral + abs(self.referral) * _TIE
+            )
         assert self.threshold is not None
         threshold = xp.broadcast_to(self.threshold, is_missing.shape)
         if self.kind == "max_error":
-            return values.argmax(-1), ~(values.max(-1) >= threshold)
+            return values.argmax(-1), is_missing | (values.max(-1) < threshold)
         classes = xp.where(values[..., self.positive] >= threshold, self.positive, 1 - self.positive)
         if self.multilabel:  # One label without a threshold is never assigned. It must not refer every row.
             return classes, is_missing
@@ -90,9 +96,9 @@ class Rule:
         assert self.costs is not None
         with jax.default_matmul_precision("highest"):
             expected = values @ self.costs
-        if self.positive == 0:
-            return 1 - expected[..., ::-1].argmin(-1), expected.min(-1)
-        return expected.argmin(-1), expected.min(-1)
+        least = expected.min(-1, keepdims=True)
+        is_tied = values.__array_namespace__().where(expected <= least + abs(least) * _TIE, 1, 0)
+        return 1 - is_tied[..., ::-1].argmax(-1) if self.positive == 0 else is_tied.argmax(-1), least[..., 0]
 
     def _class_probabilities(self, probs: ArrayLike) -> Array:
         """Validates `probs`, and expands each binary score to the probabilities of both classes."""
@@ -112,9 +118,12 @@ class Rule:
             refuse_invalid(np.asarray(values).reshape(-1, 1 if is_score else self.num_classes), False)
         if not is_score:
             return values
-        scores = values[..., 0] if values.ndim > 1 and not self.multilabel else values
+        return self.both_classes(values[..., 0] if values.ndim > 1 and not self.multilabel else values)
+
+    def both_classes(self, scores: Array) -> Array:
+        """Expands probabilities of the positive class to `[..., 2]`."""
         pair = [1 - scores, scores] if self.positive else [scores, 1 - scores]
-        return values.__array_namespace__().stack(pair, axis=-1)
+        return scores.__array_namespace__().stack(pair, axis=-1)
 
 
 def rule_from_json(saved: Json) -> Rule:

@@ -148,8 +148,9 @@ def isotonic(parameters: Parameters, odds: Array) -> Array:
     rates = xp.asarray(parameters["rates"])
     odds = xp.clip(odds, knots[0], knots[-1])
     upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)
-    left, right = knots[upper - 1], knots[upper]
+    left, right = xp.take(knots, upper - 1), xp.take(knots, upper)
     fraction = xp.exp(softplus(-right) - softplus(-odds)) * xp.expm1(left - odds)
     fraction = fraction / xp.minimum(xp.expm1(left - right), -1e-30)
-    rate = rates[upper - 1] + fraction * (rates[upper] - rates[upper - 1])
+    low, high = xp.take(rates, upper - 1), xp.take(rates, upper)
+    rate = low + fraction * (high - low)
     return xp.log(rate) - xp.log1p(-rate)

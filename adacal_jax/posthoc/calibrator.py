@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -20,6 +21,7 @@ from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabi
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.columns import frame_order
 from adacal_jax.posthoc.corrections import corrected
+from adacal_jax.posthoc.exporting import export
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import maps_for
 from adacal_jax.tasks.arrays import checked_form, column_names
@@ -59,6 +61,8 @@ class Calibrator:
     positive: int = dataclasses.field(default=1, metadata=_STATIC)
     multilabel: bool = dataclasses.field(default=False, metadata=_STATIC)
     rule: Rule | None = None
+    # The number of score columns that it was fitted on, which is 1 for a binary score. None if unknown.
+    input_width: int | None = dataclasses.field(default=None, metadata=_STATIC)
 
     def __repr__(self) -> str:
         segments = "".join(f", by {cut.column}" for cut in self.cuts)
@@ -128,16 +132,56 @@ class Calibrator:
             refuse_invalid(np.asarray(values, np.float64).reshape(-1, width), from_logits, self.multilabel)
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self, segment_indices)))
         values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64)
-        xp = values.__array_namespace__()
+        values = values.reshape(-1, width, 1) if self.multilabel else values
+        return self.calibrated(values, segment_indices, from_logits).reshape(inputs.shape)
+
+    def calibrated(self, values: Array, numbers: dict[str, Array], from_logits: bool) -> Array:
+        """The formula of `predict`, without its argument checks. `export` traces it.
+
+        Args:
+          values: `[N, K]` predictions, `[N, 1]` binary scores or `[N, L, 1]` multi-label scores.
+          numbers: as for `mapped`.
+          from_logits: whether `values` holds logits.
+
+        Returns:
+          Probabilities in the shape of `values`, with NaN for an invalid row.
+        """
+        xp, is_score = values.__array_namespace__(), values.shape[-1] == 1
         sign = -1 if is_score and self.positive == 0 else 1
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
-        if self.method != "identity" or segment_indices:
-            finite = self.limits.applied(logs, from_logits)
-            logs = self.mapped(
-                finite.reshape(-1, width) if self.multilabel else finite, segment_indices
-            ).reshape(logs.shape)
-        calibrated = probabilities(sign * logs if is_score or self.multilabel else as_logits(logs))
-        return xp.where(valid_rows(values, from_logits)[:, None], calibrated, xp.nan).reshape(inputs.shape)
+        if self.method != "identity" or numbers:
+            logs = self.limits.applied(logs, from_logits)
+            logs = self.mapped(logs[..., 0], {})[..., None] if self.multilabel else self.mapped(logs, numbers)
+        probs = probabilities(sign * logs if is_score else as_logits(logs))
+        return xp.where(valid_rows(values, from_logits)[..., None], probs, xp.nan)
+
+    def output_columns(self, width: int) -> list[str]:
+        """Returns the names of the probability columns that `predict` adds to `width` columns of scores."""
+        return ["calibrated"] if width == 1 else [f"p_{name}" for name in self.class_names]
+
+    def export(
+        self,
+        path: str | os.PathLike,
+        *,
+        dialect: str = "duckdb",
+        table: str = "scores",
+        columns: Sequence[str] = (),
+        keep_columns: Sequence[str] = (),
+    ) -> str:
+        """Exports the calibrator, with its segment corrections and rule, as a SQL query or an ONNX model.
+
+        Args:
+          path: a `.sql` or `.onnx` file. They need the extras `sql` and `onnx`.
+          dialect: "duckdb", "postgres", "sqlite", "spark", "databricks", "bigquery" or "snowflake".
+          table: the table or view that the query reads.
+          columns: the columns of scores: one per class, or one binary score. Default: those that it was
+            fitted on, or else `score`, `prob_CLASS` or `logit_CLASS`.
+          keep_columns: the table's columns that the query returns. Default: all.
+
+        Returns:
+          A sentence that says what the file reads and returns.
+        """
+        return export(self, local_path(path, "The export's path"), dialect, table, columns, keep_columns)
 
     def save(self, path: str | os.PathLike) -> None:
         """Saves the calibrator as JSON, for `posthoc.load` and `python -m adacal_jax.predict`.
@@ -205,4 +249,5 @@ def load(path: str | os.PathLike) -> Calibrator:
         positive=content["positive"],
         multilabel=content["multilabel"],
         rule=rule_from_json(content["rule"]) if content["rule"] else None,
+        input_width=content.get("input_width"),
     )

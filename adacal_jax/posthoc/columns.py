@@ -45,3 +45,18 @@ def frame_order(header: Sequence[str], fitted: Sequence[str], class_names: Seque
             f"The calibrator was fitted on the columns {listed(fitted)}, but probs has {listed(header)}."
         )
     return order
+
+
+def in_class_order(columns: Sequence[str], class_names: Sequence[str], positive: int) -> list[str]:
+    """Returns the columns that the user listed, reordered by class if they are named after the classes."""
+    fold = case_folder(class_names)
+    classes = [fold(canonical(name)) for name in class_names]
+    subjects = [fold(canonical(names.subject(column))) for column in columns]
+    if len(columns) == 1 and subjects[0] == classes[1 - positive]:
+        raise UserError(
+            f"The calibrator takes the score of {class_names[positive]!r}, but "
+            f"{columns[0]!r} is named for the other class. Name the right column, or rename it."
+        )
+    if sorted(subjects) != sorted(classes):
+        return list(columns)
+    return [columns[subjects.index(name)] for name in classes]

@@ -24,7 +24,7 @@ def corrected(table: Array, numbers: Array, logs: Array) -> Array:
       Corrected log-odds or logits, in the shape of `logs`.
     """
     xp = logs.__array_namespace__()
-    row_parameters = xp.asarray(table, dtype=logs.dtype)[numbers]
+    row_parameters = xp.take(xp.asarray(table, dtype=logs.dtype), numbers, axis=0)
     return logs * xp.exp(row_parameters[:, :1]) + row_parameters[:, 1:]
 
 

@@ -69,6 +69,7 @@ class Fitter:
             limits=self.limits,
             positive=task.positive,
             multilabel=multilabel,
+            input_width=rows.values.shape[1],
         )
 
     def rows(self, without: int | None = None) -> Sample:

@@ -100,13 +100,18 @@ class Cut:
             values = Column(
                 to_column(values), lambda row: f"The segment column {self.column!r}, row {row}"
             ).numbers()
-        return np.where(np.isnan(values), len(self.names) - 1, np.searchsorted(self.edges, values))
+        return self.range_numbers(values)
 
-    def _traced_numbers(self, values: jax.Array) -> jax.Array:
+    def range_numbers(self, values: Array) -> Array:
+        """Returns the index of each number's range, and the last index for NaN."""
+        xp = values.__array_namespace__()
+        return xp.where(
+            xp.isnan(values), len(self.names) - 1, xp.searchsorted(xp.asarray(self.edges), values)
+        )
+
+    def _traced_numbers(self, values: jax.Array) -> Array:
         if self.edges is not None:
-            return jnp.where(
-                jnp.isnan(values), len(self.names) - 1, jnp.searchsorted(jnp.array(self.edges), values)
-            )
+            return self.range_numbers(values)
         known = np.array([number(name) for name in self.names])
         matches = (values[:, None] == np.nan_to_num(known).astype(values.dtype)[None]) & ~np.isnan(known)[
             None

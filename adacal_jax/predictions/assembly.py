@@ -53,7 +53,7 @@ def assemble(
     labels.refuse_missing(IGNORE_MISSING)
     values, notes = checked_values(values, logits, place)
     task: Task
-    if values.shape[1] == 1:
+    if is_score := values.shape[1] == 1:
         task = binary_task(labels, reading.positive_label)
         values, indices = two_columns(values, logits), task.encode_labels(labels._replace(positional=False))
     else:
@@ -61,7 +61,7 @@ def assemble(
         task = task_for(names, positive_class(source, names, reading.positive_label))
         indices = class_indices(labels, task, values.argmax(1), reading.first_label)
         values = np.asarray(subtract_row_max(values)) if logits else values
-    return Predictions(source, task, Rows(values, indices), logits, notes=tuple(notes))
+    return Predictions(source, task, Rows(values, indices), logits, notes=tuple(notes), is_score=is_score)
 
 
 def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ class Predictions:
       notes: what was assumed or left out while reading.
       reading: one line that says how the file was read.
       columns: the table columns that hold the values: one per class, or one for a binary score.
+      is_score: whether the input was one binary score, which the rows hold as two columns.
     """
 
     name: str
@@ -29,7 +30,13 @@ class Predictions:
     notes: tuple[str, ...] = ()
     reading: str = ""
     columns: tuple[str, ...] = ()
+    is_score: bool = False
 
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.task.class_names
+
+    @property
+    def input_width(self) -> int:
+        """The number of score columns in the input."""
+        return 1 if self.is_score else len(self.class_names)

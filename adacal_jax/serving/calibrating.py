@@ -36,10 +36,6 @@ class _Applier:
         self._unseen: collections.Counter[str] = collections.Counter()
         self._notes: list[str] = []
 
-    def added(self, width: int) -> list[str]:
-        """Returns the names of the output columns, for an input with `width` value columns."""
-        return ["calibrated"] if width == 1 else [f"p_{name}" for name in self._calibrator.class_names]
-
     def apply(self, values: np.ndarray, segments: dict[str, np.ndarray], place: Place) -> np.ndarray:
         """Returns the calibrated probabilities of `[N, K]` values or `[N, 1]` binary scores."""
         if self._in_doubt and values.min() >= 0 and values.max() <= 1:
@@ -105,7 +101,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags,
         return Answer(block.columns, probs)
 
     written = write_answers(
-        output, table.header, applier.added(len(columns)), map(answer, table.blocks()), calibrator
+        output, table.header, calibrator.output_columns(len(columns)), map(answer, table.blocks()), calibrator
     )
     return [
         f"Read as {'logits' if from_logits else 'probabilities'}: {listed(headers)}",
@@ -160,7 +156,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output
             block = np.array(values[rows][:, order], np.float64)
             yield Answer([], applier.apply(block, block_segments, functools.partial(place, start)))
 
-    written = write_answers(output, [], applier.added(values.shape[1]), answers(), calibrator)
+    written = write_answers(output, [], calibrator.output_columns(values.shape[1]), answers(), calibrator)
     return [f"Read as {'logits' if from_logits else 'probabilities'}.", *applier.notes(), written]
 
 

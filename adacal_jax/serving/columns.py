@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from adacal_jax._io.cells import canonical
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.posthoc import Calibrator
-from adacal_jax.posthoc.columns import by_class_name
+from adacal_jax.posthoc.columns import by_class_name, in_class_order
 from adacal_jax.serving.flags import PredictFlags
-from adacal_jax.tasks.labels import case_folder
 
 
 def _without_more_classes(table: TableReader, calibrator: Calibrator, columns: list[int]) -> list[int]:
@@ -32,23 +30,14 @@ def _named_by_flag(table: TableReader, calibrator: Calibrator, request: PredictF
     """Returns the columns given by the flags, reordered by class if they are named after the classes."""
     flag = "--score_column" if request.score_column else "--class_columns"
     columns = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
-    fold = case_folder(calibrator.class_names)
-    classes = [fold(canonical(name)) for name in calibrator.class_names]
-    if max(len(set(columns)), 2) != len(classes):
+    if max(len(set(columns)), 2) != (count := len(calibrator.class_names)):
         raise UserError(
-            f"The calibrator is for {len(classes)} classes, and {flag} names {len(set(columns))} column(s)."
+            f"The calibrator is for {count} classes, and {flag} names {len(set(columns))} column(s)."
         )
-    subjects = [fold(canonical(names.subject(table.header[column]))) for column in columns]
-    if len(columns) == 1 and subjects[0] == classes[1 - calibrator.positive]:
-        raise UserError(
-            f"The calibrator takes the score of {calibrator.class_names[calibrator.positive]!r}, but "
-            f"{table.header[columns[0]]!r} is named for the other class. Name the right column, or rename it."
-        )
-    return (
-        [columns[subjects.index(name)] for name in classes]
-        if sorted(subjects) == sorted(classes)
-        else columns
-    )
+    by_header = {table.header[column]: column for column in columns}
+    return [
+        by_header[x] for x in in_class_order(list(by_header), calibrator.class_names, calibrator.positive)
+    ]
 
 
 def value_columns(table: TableReader, calibrator: Calibrator, request: PredictFlags) -> list[int]:

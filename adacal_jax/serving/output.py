@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from adacal_jax._io.files import atomic
-from adacal_jax._io.tables.writing import write_table
+from adacal_jax._io.tables.writing import joined_header, write_table
 from adacal_jax.posthoc import Calibrator
 
 
@@ -17,17 +17,6 @@ class Answer(NamedTuple):
 
     columns: list[pa.Array]
     probs: np.ndarray
-
-
-def _header(input_names: Sequence[str], added: Sequence[str]) -> list[str]:
-    """Returns the output header. An input column whose name clashes with a new one is prefixed `input_`."""
-
-    def renamed(name: str) -> str:
-        while name in added or name in input_names:
-            name = f"input_{name}"
-        return name
-
-    return [*(renamed(name) if name in added else name for name in input_names), *added]
 
 
 def _decision_columns(calibrator: Calibrator, probs: np.ndarray) -> list[pa.Array]:
@@ -81,7 +70,7 @@ def write_answers(
         hint = "" if calibrator.rule is None else " For the decisions too, write a table such as .csv."
         return f"Wrote {count:,} rows to {path}.{hint}"
     decisions = [] if calibrator.rule is None else ["decision", "refer"]
-    header = _header(given, [*added, *decisions])
+    header = joined_header(given, [*added, *decisions])
     blocks = (
         [*columns, *map(pa.array, probs.T), *_decision_columns(calibrator, probs)]
         for columns, probs in counted()

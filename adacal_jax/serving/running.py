@@ -20,7 +20,7 @@ def apply_model(request: PredictFlags, model: ServedModel, calibrator: Calibrato
         header, blocks = model.encode(source, request.dialect, request.allow_unusual)
         answers = (Answer(columns, np.asarray(calibrator.predict(model.logits(x)))) for columns, x in blocks)
         written = write_answers(
-            output, header, [f"p_{name}" for name in calibrator.class_names], answers, calibrator
+            output, header, calibrator.output_columns(len(calibrator.class_names)), answers, calibrator
         )
     return [
         f"Calibrator: {calibrator.method}",

@@ -5,7 +5,7 @@ import gzip
 import io
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -76,3 +76,15 @@ def write_table(path: Path, header: Sequence[str], blocks: Blocks) -> None:
         delimiter = "\t" if ending(path) == ".tsv" else ","
         for text in _json_lines(header, blocks) if is_json else _delimited(header, blocks, delimiter):
             file.write(gzip.compress(text.encode(), 6) if path.suffix == ".gz" else text.encode())
+
+
+def joined_header(given: Sequence[str], added: Sequence[str], fold: Callable[[str], str] = str) -> list[str]:
+    """Returns `given` and then `added`. A given name that clashes, after `fold`, is prefixed `input_`."""
+    new, taken = set(map(fold, added)), set(map(fold, [*given, *added]))
+
+    def renamed(name: str) -> str:
+        while fold(name) in taken:
+            name = f"input_{name}"
+        return name
+
+    return [*(renamed(name) if fold(name) in new else name for name in given), *added]

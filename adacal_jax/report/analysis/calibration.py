@@ -100,7 +100,9 @@ class Fits:
         """
         original = self._predictions
         fits = [self._fit(fold) for fold in self._held_out_folds]
-        final = dataclasses.replace(self._fit(None), columns=original.columns)
+        final = dataclasses.replace(
+            self._fit(None), columns=original.columns, input_width=original.input_width
+        )
         if all(fit.method == "identity" and not fit.cuts for fit in fits):
             return final, None
         segment_ids = {

@@ -1,0 +1,220 @@
+"""An array type that records what is done to it, so that one formula serves NumPy, JAX, SQL and ONNX.
+
+The first axis is always the rows, and has length 1 here. SQL has no portable infinity, and its engines raise
+on log(0) and on underflow, so the graph uses `HUGE` for infinity and guards `log` and `exp`.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+HUGE = 1e30
+_UNDERFLOW = -300.0  # The exponential of anything lower is taken as 0.
+_ELEMENTWISE: dict[str, Callable] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "abs": np.abs,
+    "exp": np.exp,
+    "log": np.log,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "where": np.where,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "isnan": np.isnan,
+}
+_NEUTRAL = {"add": 0, "multiply": 1, "minimum": math.inf}
+
+
+def _elementwise(op: str, *operands: Any) -> Any:
+    if not any(isinstance(x, Node) for x in operands):
+        return _ELEMENTWISE[op](*operands)
+    for node, other in (operands, operands[::-1]) if op in _NEUTRAL else ():
+        if isinstance(other, int | float) and other == _NEUTRAL[op]:
+            return node
+    inputs = tuple(x if isinstance(x, Node) else _constant(x) for x in operands)
+    return Node(op, inputs, np.broadcast_shapes(*(x.shape for x in inputs)))
+
+
+def _constant(value: object) -> "Node":
+    array = np.asarray(value)
+    array = array if array.dtype == bool else array.astype(np.float64).clip(-1e300, 1e300)
+    return Node("constant", (), array.shape, array)
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[..., "Node"]:
+    return lambda *operands: _elementwise(op, *(operands[::-1] if swapped else operands))
+
+
+def _rearranged(nodes: Sequence["Node"], arrange: Callable[[list[np.ndarray]], np.ndarray]) -> "Node":
+    """Records indexing, stacking or reshaping, by applying `arrange` to the positions of the values."""
+    starts = np.cumsum([0, *(math.prod(node.shape) for node in nodes)])
+    positions = arrange(
+        [np.arange(starts[i], starts[i + 1]).reshape(node.shape) for i, node in enumerate(nodes)]
+    )
+    return Node("gather", tuple(nodes), positions.shape, positions)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation of the graph, which behaves like the float64 or bool array that it computes.
+
+    Attributes:
+      op: an elementwise operation; "sum", "max" or "min" over the last axis; or one that has `data`.
+      data: for "constant" its value; for "matmul" the matrix; for "take" the table; for "gather" the
+        positions in the flattened, concatenated inputs; for "numbers" and "category" a `Source`.
+    """
+
+    op: str
+    inputs: tuple["Node", ...]
+    shape: tuple[int, ...]
+    data: Any = None
+
+    __array_ufunc__ = None  # Makes `ndarray + node` call `Node.__radd__`.
+    dtype = np.dtype(np.float64)
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    __and__, __or__, __invert__ = _operator("and"), _operator("or"), _operator("not")
+    __truediv__, __neg__, __abs__ = _operator("divide"), _operator("negative"), _operator("abs")
+
+    def __array_namespace__(self) -> types.SimpleNamespace:
+        return xp
+
+    def __bool__(self) -> bool:
+        raise TypeError("A formula that is exported cannot branch on its data. Use xp.where.")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, index: Any) -> "Node":
+        return _rearranged([self], lambda positions: positions[0][index])
+
+    def __matmul__(self, matrix: np.ndarray) -> "Node":
+        return Node("matmul", (self,), (*self.shape[:-1], matrix.shape[1]), np.asarray(matrix, np.float64))
+
+    def _reduced(self, op: str, axis: int, keepdims: bool) -> "Node":
+        assert axis == -1, "Only the last axis can be reduced."
+        node = Node(op, (self,), self.shape[:-1])
+        return node[..., None] if keepdims else node
+
+    def sum(self, axis: int, keepdims: bool = False) -> "Node":
+        return self._reduced("sum", axis, keepdims)
+
+    def max(self, axis: int, keepdims: bool = False) -> "Node":
+        return self._reduced("max", axis, keepdims)
+
+    def min(self, axis: int, keepdims: bool = False) -> "Node":
+        return self._reduced("min", axis, keepdims)
+
+    def any(self, axis: int) -> "Node":
+        return where(self, 1, 0).max(axis) > 0
+
+    def argmax(self, axis: int) -> "Node":
+        count = self.shape[-1]
+        return where(self >= self.max(axis, keepdims=True), np.arange(count), count - 1).min(axis)
+
+
+where, maximum, minimum = (functools.partial(_elementwise, op) for op in ("where", "maximum", "minimum"))
+
+
+def _exp(x: Any) -> Any:
+    return where(x < _UNDERFLOW, 0, _elementwise("exp", x))
+
+
+def _log(x: Any) -> Any:
+    return where(x > 0, _elementwise("log", x), -HUGE)
+
+
+def _take(table: np.ndarray, index: Node, axis: int = 0) -> Node:
+    return Node("take", (index,), (*index.shape, *table.shape[1:]), np.asarray(table, np.float64))
+
+
+# The part of the array API that the calibrators and the decision rules use.
+xp = types.SimpleNamespace(
+    nan=math.nan,
+    asarray=np.asarray,
+    broadcast_to=np.broadcast_to,
+    cumsum=np.cumsum,
+    abs=abs,
+    where=where,
+    maximum=maximum,
+    minimum=minimum,
+    exp=_exp,
+    log=_log,
+    take=_take,
+    log1p=lambda x: _log(1 + x),
+    expm1=lambda x: where(abs(x) < 1e-5, x * (1 + x / 2), _exp(x) - 1),
+    clip=lambda x, low, high: minimum(maximum(x, low), high),
+    sign=lambda x: where(x < 0, -1, where(x > 0, 1, 0)),
+    isnan=functools.partial(_elementwise, "isnan"),
+    isinf=lambda x: abs(x) > 1e29,
+    isfinite=lambda x: abs(x) <= 1e29,
+    matmul=lambda x, matrix, precision=None: x @ matrix,
+    searchsorted=lambda knots, x: where(x[..., None] > np.asarray(knots), 1, 0).sum(-1),
+    concat=lambda nodes, axis: _rearranged(nodes, lambda positions: np.concatenate(positions, axis)),
+    stack=lambda nodes, axis: _rearranged(nodes, lambda positions: np.stack(positions, axis)),
+)
+
+
+class Source(NamedTuple):
+    """An input of the graph.
+
+    Attributes:
+      name: its name in an ONNX model.
+      columns: its columns in a SQL table.
+      codes: for a column of categories, the number that each spelling stands for.
+      unseen: the number of any other spelling.
+    """
+
+    name: str
+    columns: Sequence[str]
+    codes: Mapping[str, int] = {}
+    unseen: int = 0
+
+
+class Output(NamedTuple):
+    """An output of the graph.
+
+    Attributes:
+      name: its name in an ONNX model.
+      columns: its columns in the result of a SQL query.
+      kind: "number", "bool", "name" (`node` indexes `names`) or "names" (`node` says which of them apply).
+    """
+
+    name: str
+    columns: Sequence[str]
+    node: Node
+    kind: str = "number"
+    names: Sequence[str] = ()
+
+
+def in_order(outputs: Sequence[Output]) -> Iterator[Node]:
+    """Yields each node that the outputs need once, after its inputs."""
+    seen: set[Node] = set()
+
+    def visit(node: Node) -> Iterator[Node]:
+        if node not in seen:
+            seen.add(node)
+            for operand in node.inputs:
+                yield from visit(operand)
+            yield node
+
+    for output in outputs:
+        yield from visit(output.node)
