@@ -7,6 +7,7 @@ logits. Input is validated in the same way as for the metrics.
 
 from adacal_jax.posthoc.calibrator import Calibrator, load
 from adacal_jax.posthoc.fitting import calibrate
+from adacal_jax.posthoc.priors import estimate_priors
 from adacal_jax.posthoc.scaling import (
     Platt,
     Temperature,
@@ -22,6 +23,7 @@ __all__ = [
     "Temperature",
     "VectorScaling",
     "calibrate",
+    "estimate_priors",
     "fit_platt",
     "fit_temperature",
     "fit_vector_scaling",

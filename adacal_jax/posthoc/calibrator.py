@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.files import jsonable, local_path, write_text
+from adacal_jax._io.files import from_jsonable, jsonable, local_path, write_text
 from adacal_jax.compat.calibrators import upgrade_calibrator
 from adacal_jax.decisions.rule import Rule, rule_from_json
 from adacal_jax.metrics.arguments import Array, as_array
@@ -22,6 +22,7 @@ from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.columns import frame_order
 from adacal_jax.posthoc.corrections import corrected
 from adacal_jax.posthoc.exporting import export
+from adacal_jax.posthoc.reference import Reference
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import maps_for
 from adacal_jax.tasks.arrays import checked_form, column_names
@@ -45,6 +46,7 @@ class Calibrator:
       candidates: (method, cross-validated NLL) pairs, if the method was selected by "auto".
       multilabel: whether it calibrates one binary score per label.
       rule: the decision rule for its output, if one was asked for: `rule.decide(calibrator.predict(x))`.
+      reference: a summary of the rows that it was fitted on, for `monitor` and `estimate_priors`.
     """
 
     method: str = dataclasses.field(metadata=_STATIC)
@@ -63,6 +65,7 @@ class Calibrator:
     rule: Rule | None = None
     # The number of score columns that it was fitted on, which is 1 for a binary score. None if unknown.
     input_width: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    reference: Reference | None = dataclasses.field(default=None, metadata=_STATIC)
 
     def __repr__(self) -> str:
         segments = "".join(f", by {cut.column}" for cut in self.cuts)
@@ -132,8 +135,8 @@ class Calibrator:
             refuse_invalid(np.asarray(values, np.float64).reshape(-1, width), from_logits, self.multilabel)
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self, segment_indices)))
         values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64)
-        values = values.reshape(-1, width, 1) if self.multilabel else values
-        return self.calibrated(values, segment_indices, from_logits).reshape(inputs.shape)
+        shaped = values.reshape(-1, width, 1) if self.multilabel else values
+        return self.calibrated(shaped, segment_indices, from_logits).reshape(inputs.shape)
 
     def calibrated(self, values: Array, numbers: dict[str, Array], from_logits: bool) -> Array:
         """The formula of `predict`, without its argument checks. `export` traces it.
@@ -154,6 +157,14 @@ class Calibrator:
             logs = self.mapped(logs[..., 0], {})[..., None] if self.multilabel else self.mapped(logs, numbers)
         probs = probabilities(sign * logs if is_score else as_logits(logs))
         return xp.where(valid_rows(values, from_logits)[..., None], probs, xp.nan)
+
+    def distributions(self, probs: np.ndarray) -> np.ndarray:
+        """Reshapes `predict`'s output to `[N, L, K]`: one distribution per row, or one per label of a row."""
+        count = len(self.class_names)
+        if not self.multilabel and probs.ndim > 1 and probs.shape[-1] == count:
+            return probs.reshape(-1, 1, count)
+        scores = probs.reshape(-1, count if self.multilabel else 1)
+        return np.stack([1 - scores, scores] if self.positive else [scores, 1 - scores], -1)
 
     def output_columns(self, width: int) -> list[str]:
         """Returns the names of the probability columns that `predict` adds to `width` columns of scores."""
@@ -250,4 +261,5 @@ def load(path: str | os.PathLike) -> Calibrator:
         multilabel=content["multilabel"],
         rule=rule_from_json(content["rule"]) if content["rule"] else None,
         input_width=content.get("input_width"),
+        reference=from_jsonable(Reference | None, content.get("reference")),
     )

@@ -9,11 +9,13 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.threads import on_one_thread
+from adacal_jax.metrics.log_space import blocks
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.choice import Choice, CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
 from adacal_jax.posthoc.evidence import absent_classes, lack_of_evidence
+from adacal_jax.posthoc.reference import Reference, most_rows, sampled_rows
 from adacal_jax.posthoc.sample import Sample, finite_logs, fold_numbers, row_weights
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import MAPS, candidates, maps_for
@@ -60,6 +62,7 @@ class Fitter:
             if not multilabel and len(absent_classes(self.sample)):
                 self._names = [name for name in self._names if MAPS[name].keeps_order]
             self._validation = CrossValidation(self.sample, self.folds, self._names)
+        self._rows = rows
         self._condensed: dict[int | None, Sample] = {}
         self._template = Calibrator(
             "identity",
@@ -101,7 +104,26 @@ class Fitter:
                 calibrator = dataclasses.replace(
                     calibrator, cuts=(*calibrator.cuts, cut), corrections=(*calibrator.corrections, table)
                 )
-        return calibrator
+        return calibrator if without is not None else with_reference(calibrator, self._rows)
+
+
+def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
+    """Returns the calibrator with a summary of its probabilities on these validated rows."""
+    if not isinstance(kept := sampled_rows(len(rows), most_rows(rows.values.shape[1])), slice):
+        rows = rows.take(kept)
+    values = rows.values[..., None] if calibrator.multilabel else rows.values
+    numbers = {cut.column: cut.numbers(rows.segments[cut.column]) for cut in calibrator.cuts}
+    parts = [
+        calibrator.calibrated(
+            values[block].astype(np.float64),
+            {k: x[block] for k, x in numbers.items()},
+            calibrator.from_logits,
+        )
+        for block in blocks(values)
+    ]
+    probs = calibrator.distributions(np.concatenate(parts))
+    reference = Reference.of(probs, calibrator.positive, rows.weights, rows.groups)
+    return dataclasses.replace(calibrator, reference=reference)
 
 
 def _has_zero_true_class_prob(values: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> bool:

@@ -20,6 +20,7 @@ class Predictions:
       reading: one line that says how the file was read.
       columns: the table columns that hold the values: one per class, or one for a binary score.
       is_score: whether the input was one binary score, which the rows hold as two columns.
+      label_column: the table column that holds the labels, if there is just one.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Predictions:
     reading: str = ""
     columns: tuple[str, ...] = ()
     is_score: bool = False
+    label_column: str | None = None
 
     @property
     def class_names(self) -> tuple[str, ...]:

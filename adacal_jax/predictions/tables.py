@@ -221,6 +221,7 @@ def _with_other_columns(
         notes=(*notes, *predictions.notes),
         reading=_description(table, columns, predictions),
         columns=tuple(table.header[k] for k in columns.values),
+        label_column=table.header[columns.truth[0]] if len(columns.truth) == 1 else None,
     )
 
 

@@ -21,6 +21,7 @@ from adacal_jax.metrics.log_space import probabilities
 from adacal_jax.models import Classifier
 from adacal_jax.models.family import Card
 from adacal_jax.models.network import Network, built_network, own_network
+from adacal_jax.posthoc.fitting import with_reference
 from adacal_jax.report.rendering.sections import shift_section
 from adacal_jax.report.rendering.summary import closing_table
 from adacal_jax.report.results import Results
@@ -28,6 +29,7 @@ from adacal_jax.runs import metadata
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_history, stored_weights
+from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.jax_export import export_model
 from adacal_jax.serving.model import ServedModel
 from adacal_jax.training.history import Epoch
@@ -208,6 +210,16 @@ def served_model(run: Run) -> ServedModel:
 
     weights = stored_weights(run.workdir, run.description, build("cpu"))
     return ServedModel(load_input_type(upgrade_data(run.description)), build, weights, config["batch_size"])
+
+
+def deployment(run: Run) -> Deployment:
+    """Returns a run's network and calibrator. An older run's reference comes from its validation split."""
+    calibrator, config = run.calibrator, run.description["config"]
+    if calibrator.reference is None and (val := read_run_predictions(run.workdir).val) is not None:
+        calibrator = with_reference(calibrator, val)
+    return Deployment(
+        calibrator, served_model(run), config.get("label_column"), bool(config.get("weight_column"))
+    )
 
 
 def open_run(folder: Path) -> Run:

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from adacal_jax._io.arrays import mapped_array, stored_arrays
+from adacal_jax._io.arrays import Stored, mapped_array, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents, not_a_number
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Block, TableReader, listed, numbers
+from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, to_column
 from adacal_jax._io.tables.typed import with_lists_expanded
-from adacal_jax.posthoc import Calibrator, load
+from adacal_jax.posthoc import Calibrator
 from adacal_jax.predictions.arrays import values_key
+from adacal_jax.serving.answers import Answer, Answers
 from adacal_jax.serving.columns import say_probabilities, value_columns
-from adacal_jax.serving.flags import PredictFlags
-from adacal_jax.serving.output import Answer, write_answers
+from adacal_jax.serving.flags import InputFlags
 from adacal_jax.tasks.values import Place, checked_cells, checked_values
 
 _BLOCK_VALUES = 500_000
@@ -57,8 +57,7 @@ class _Applier:
             for column, count in self._unseen.items()
             if count
         ]
-        rule = self._calibrator.rule
-        return [*self._notes, *unseen, *(rule.warnings if rule else ())]
+        return [*self._notes, *unseen]
 
 
 def _segment_column(table: TableReader, name: str) -> int:
@@ -67,7 +66,7 @@ def _segment_column(table: TableReader, name: str) -> int:
     return matches[0]
 
 
-def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags, output: Path) -> list[str]:
+def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags) -> Answers:
     table = with_lists_expanded(table, lambda name: f"{name}_0" in calibrator.columns)
     columns = value_columns(table, calibrator, request)
     segments = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
@@ -98,20 +97,27 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: PredictFlags,
             block_segments,
             lambda row, k: table.place(block.lines[row], None if k is None else columns[k]),
         )
-        return Answer(block.columns, probs)
+        return Answer(block.columns, probs, block.lines)
 
-    written = write_answers(
-        output, table.header, calibrator.output_columns(len(columns)), map(answer, table.blocks()), calibrator
-    )
-    return [
-        f"Read as {'logits' if from_logits else 'probabilities'}: {listed(headers)}",
-        *table.notes,
-        *applier.notes(),
-        written,
-    ]
+    reading = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(headers)}"
+    blocks = map(answer, table.blocks())
+    return Answers(table.header, len(columns), blocks, lambda: [reading, *table.notes, *applier.notes()])
 
 
-def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output: Path) -> list[str]:
+def _other_arrays(stored: dict[str, Stored], rows: int, calibrator: Calibrator) -> dict[str, np.ndarray]:
+    """Returns an .npz file's columns, such as its labels and dates."""
+    columns = {name: x.read() for name, x in stored.items() if x.shape == (rows,) and name != "class_names"}
+    if (
+        calibrator.multilabel
+        and "labels" in stored
+        and stored["labels"].shape == (rows, len(calibrator.class_names))
+    ):
+        tags = (f"label_{name}" for name in calibrator.class_names)
+        columns |= dict(zip(tags, stored["labels"].read().T, strict=True))
+    return columns
+
+
+def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_arrays: bool) -> Answers:
     stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
     from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
     if path.suffix.lower() == ".npz":
@@ -142,6 +148,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output
             "Give a table or an .npz file that has it."
         )
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
+    others = _other_arrays(stored, len(values), calibrator) if other_arrays else {}
     values = values.reshape(len(values), -1)
     applier = _Applier(calibrator, from_logits, request.from_logits is None and not stored)
 
@@ -154,17 +161,15 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: PredictFlags, output
             rows = slice(start, start + size)
             block_segments = {name: column[rows] for name, column in segments.items()}
             block = np.array(values[rows][:, order], np.float64)
-            yield Answer([], applier.apply(block, block_segments, functools.partial(place, start)))
+            columns = [to_column(column[rows]) for column in others.values()]
+            yield Answer(columns, applier.apply(block, block_segments, functools.partial(place, start)))
 
-    written = write_answers(output, [], calibrator.output_columns(values.shape[1]), answers(), calibrator)
-    return [f"Read as {'logits' if from_logits else 'probabilities'}.", *applier.notes(), written]
+    reading = f"Read as {'logits' if from_logits else 'probabilities'}."
+    return Answers(list(others), values.shape[1], answers(), lambda: [reading, *applier.notes()])
 
 
-def apply_calibrator(request: PredictFlags) -> list[str]:
-    """Applies `--calibrator` to `--input` and writes `--output`. Returns the lines to print."""
-    calibrator = load(request.path("calibrator"))
-    source = request.path("input")
-    with request.claimed_output(source, request.path("calibrator")) as output:
-        if source.suffix.lower() in (".npy", ".npz"):
-            return _on_arrays(source, calibrator, request, output)
-        return _on_table(open_table(source, request.dialect), calibrator, request, output)
+def calibrated_file(path: Path, calibrator: Calibrator, request: InputFlags, other_arrays: bool) -> Answers:
+    """Calibrates a file of predictions. With `other_arrays`, an .npz file's other arrays become columns."""
+    if path.suffix.lower() in (".npy", ".npz"):
+        return _on_arrays(path, calibrator, request, other_arrays)
+    return _on_table(open_table(path, request.dialect), calibrator, request)

@@ -7,7 +7,7 @@ from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.columns import by_class_name, in_class_order
-from adacal_jax.serving.flags import PredictFlags
+from adacal_jax.serving.flags import InputFlags
 
 
 def _without_more_classes(table: TableReader, calibrator: Calibrator, columns: list[int]) -> list[int]:
@@ -26,7 +26,7 @@ def _without_more_classes(table: TableReader, calibrator: Calibrator, columns: l
     return columns
 
 
-def _named_by_flag(table: TableReader, calibrator: Calibrator, request: PredictFlags) -> list[int]:
+def _named_by_flag(table: TableReader, calibrator: Calibrator, request: InputFlags) -> list[int]:
     """Returns the columns given by the flags, reordered by class if they are named after the classes."""
     flag = "--score_column" if request.score_column else "--class_columns"
     columns = [table.column(name, flag) for name in request.class_columns or [str(request.score_column)]]
@@ -40,7 +40,7 @@ def _named_by_flag(table: TableReader, calibrator: Calibrator, request: PredictF
     ]
 
 
-def value_columns(table: TableReader, calibrator: Calibrator, request: PredictFlags) -> list[int]:
+def value_columns(table: TableReader, calibrator: Calibrator, request: InputFlags) -> list[int]:
     """Returns the indices of the columns to calibrate: one per class in order, or one binary score.
 
     Tries the flags, then the columns that the calibrator was fitted on, the class names, and `score`.

@@ -1,4 +1,4 @@
-"""The options of the `predict` command. Each field is a flag of the same name."""
+"""The options of the `predict` and `monitor` commands. Each field is a flag of the same name."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,9 @@ from adacal_jax.predictions.reading import FileFormat
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PredictFlags(FileFormat):
+class InputFlags(FileFormat):
+    """The flags that `predict` and `monitor` share."""
+
     calibrator: str | None = setting(None, "A calibrator.json, to apply to predictions.")
     workdir: str | None = setting(
         None, "Instead of --calibrator: a finished run's folder, to apply its network and calibrator."
@@ -24,10 +26,8 @@ class PredictFlags(FileFormat):
     input: str | None = setting(
         None, "The new rows: a table, an .npy or .npz file, or for a run an image or a folder of images."
     )
-    output: str | None = setting(None, "The file to write: .csv, .tsv, .jsonl, .parquet or .npy.")
-    overwrite: bool = setting(False, "Replace --output if it exists.")
-    allow_unusual: bool = setting(
-        False, "Predict even if most of a column is unseen, missing or far outside the training range."
+    reference: str | None = setting(
+        None, "Earlier rows like --input, to compare with. Default: the summary saved with the calibrator."
     )
     score_column: str | None = setting(
         None, "The column of a binary score. Default: the one that the calibrator was fitted on."
@@ -42,6 +42,17 @@ class PredictFlags(FileFormat):
         if (value := getattr(self, name)) is None:
             raise UserError(f"--{name} is needed. --help lists the flags.")
         return local_path(value, f"--{name}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PredictFlags(InputFlags):
+    output: str | None = setting(None, "The file to write: .csv, .tsv, .jsonl, .parquet or .npy.")
+    overwrite: bool = setting(False, "Replace --output if it exists.")
+    allow_unusual: bool = setting(
+        False, "Predict even if most of a column is unseen, missing or far outside the training range."
+    )
+    adapt_priors: bool = setting(False, "Estimate the class priors of --input, and correct for them.")
+    base_rate: float | None = setting(None, "Correct for this known rate of the positive class.")
 
     @contextlib.contextmanager
     def claimed_output(self, *sources: Path) -> Iterator[Path]:

@@ -1,8 +1,7 @@
 """Writing the input rows with their predicted probabilities appended."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +9,7 @@ import pyarrow as pa
 from adacal_jax._io.files import atomic
 from adacal_jax._io.tables.writing import joined_header, write_table
 from adacal_jax.posthoc import Calibrator
-
-
-class Answer(NamedTuple):
-    """A block of the input's columns, and its probabilities `[N, K]` or scores `[N, 1]`."""
-
-    columns: list[pa.Array]
-    probs: np.ndarray
+from adacal_jax.serving.answers import Answer, Answers
 
 
 def _decision_columns(calibrator: Calibrator, probs: np.ndarray) -> list[pa.Array]:
@@ -30,26 +23,17 @@ def _decision_columns(calibrator: Calibrator, probs: np.ndarray) -> list[pa.Arra
     return [pa.array(calibrator.class_names).take(classes), pa.array(refer)]
 
 
-def write_answers(
-    path: Path, given: Sequence[str], added: Sequence[str], answers: Iterable[Answer], calibrator: Calibrator
-) -> str:
-    """Streams the answers to `path`, one block at a time. An `.npy` file gets only the probabilities.
+def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
+    """Streams the answers to `path`, and returns a line that says what was written.
 
-    Args:
-      path: the output file.
-      given: the names of the input's columns.
-      added: the names of the probability columns.
-      answers: the blocks to write.
-      calibrator: if it has a decision rule, a table also gets the columns `decision` and `refer`.
-
-    Returns:
-      A line that says what was written.
+    If the calibrator has a decision rule, a table also gets the columns `decision` and `refer`. An `.npy`
+    file gets only the probabilities.
     """
-    count = 0
+    given, added, count = answers.header, calibrator.output_columns(answers.width), 0
 
     def counted() -> Iterator[Answer]:
         nonlocal count
-        for answer in answers:
+        for answer in answers.blocks:
             count += len(answer.probs)
             yield answer
 
@@ -73,7 +57,7 @@ def write_answers(
     header = joined_header(given, [*added, *decisions])
     blocks = (
         [*columns, *map(pa.array, probs.T), *_decision_columns(calibrator, probs)]
-        for columns, probs in counted()
+        for columns, probs, _ in counted()
     )
     write_table(path, header, blocks)
     renamed = (

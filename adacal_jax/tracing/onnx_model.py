@@ -106,7 +106,7 @@ def onnx_model(outputs: Sequence[Output]) -> bytes:
         if output.kind == "name":
             value = builder.take(np.array([*output.names, ""], object), value)
         builder.add("Identity", value, name=output.name)
-        shape = ["rows", *output.node.shape[1:]]
+        shape: list[str | int] = ["rows", *output.node.shape[1:]]
         results.append(helper.make_tensor_value_info(output.name, _OUTPUT_TYPES[output.kind], shape))
     inputs = sorted(builder.inputs, key=lambda value: value.name != "scores")
     model = helper.make_model(

@@ -103,6 +103,9 @@ class Fits:
         final = dataclasses.replace(
             self._fit(None), columns=original.columns, input_width=original.input_width
         )
+        assert final.reference is not None
+        reference = dataclasses.replace(final.reference, label_column=original.label_column)
+        final = dataclasses.replace(final, reference=reference)
         if all(fit.method == "identity" and not fit.cuts for fit in fits):
             return final, None
         segment_ids = {

@@ -1,0 +1,82 @@
+"""What a calibrator keeps of the rows that it was fitted on, so that new rows can be compared with them."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from adacal_jax.metrics.noise import effective_size
+from adacal_jax.metrics.offline.histograms import Histogram
+
+_MAX_VALUES, _MAX_ROWS = 5_000_000, 250_000
+
+
+def most_rows(width: int) -> int:
+    """Returns how many rows of `width` probabilities are enough to estimate their distribution."""
+    return min(_MAX_ROWS, _MAX_VALUES // width)
+
+
+def sampled_rows(count: int, most: int) -> np.ndarray | slice:
+    """Selects all of `count` rows, or a fixed-seed sample of `most`."""
+    if count <= most:
+        return slice(None)
+    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
+
+
+def effective_rows(count: int, weights: np.ndarray | None, groups: np.ndarray | None) -> float:
+    """Kish's effective sample size. A group counts as one row, which is the cautious assumption."""
+    if groups is not None:
+        weights = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
+    return float(count if weights is None else effective_size(weights))
+
+
+def tracked_scores(probs: np.ndarray, positive: int) -> np.ndarray:
+    """Returns `[N, L]` scores for `[N, L, K]` probabilities: the positive class's, or else the confidence."""
+    return probs[..., positive] if probs.shape[-1] == 2 else probs.max(-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """A summary of the calibrated probabilities of the reference rows. It holds no row.
+
+    Attributes:
+      rows: their effective number.
+      priors: `[L, K]` the mean probabilities. L is 1, except for multi-label scores, where K is 2.
+      scores: the histograms of the L `tracked_scores`.
+      scores_by_class: `[L, K, B]` the shares of those histograms' bins within each class.
+      top_classes: the histogram of the predicted class, if there are more than two.
+      accuracy: the accuracy that the probabilities imply.
+      label_column: the column that held their labels, if they came from a table.
+    """
+
+    rows: float
+    priors: tuple[tuple[float, ...], ...]
+    scores: tuple[Histogram, ...]
+    scores_by_class: tuple[tuple[tuple[float, ...], ...], ...]
+    top_classes: Histogram | None
+    accuracy: float
+    label_column: str | None = None
+
+    @classmethod
+    def of(
+        cls, probs: np.ndarray, positive: int, weights: np.ndarray | None, groups: np.ndarray | None
+    ) -> Self:
+        """Summarises `[N, L, K]` calibrated probabilities, with optional `[N]` weights and groups."""
+        rows, count = effective_rows(len(probs), weights, groups), probs.shape[-1]
+        weights = np.ones(len(probs)) if weights is None else weights.astype(np.float64)
+        histograms, by_class = [], []
+        for label, scores in enumerate(tracked_scores(probs, positive).T):
+            histograms.append(histogram := Histogram.of(scores, weights, rows))
+            in_bin = np.eye(len(histogram.shares))[histogram.bins(scores)] * weights[:, None]
+            mass = probs[:, label].T @ in_bin
+            shares = mass / np.maximum(mass.sum(1, keepdims=True), 1e-300)
+            by_class.append(tuple(map(tuple, shares.round(6).tolist())))
+        priors = np.tensordot(weights / weights.sum(), probs, 1)
+        return cls(
+            rows=rows,
+            priors=tuple(map(tuple, np.maximum(priors, 1e-12).tolist())),
+            scores=tuple(histograms),
+            scores_by_class=tuple(by_class),
+            top_classes=Histogram.of(probs[:, 0].argmax(1), weights, rows, count) if count > 2 else None,
+            accuracy=float(np.average(probs.max(-1).mean(1), weights=weights)),
+        )
