@@ -14,6 +14,7 @@ MODULES = (
     "posthoc",
     "decisions",
     "conformal",
+    "sklearn",
     "reporting",
     "losses",
     "mixing",

@@ -1,0 +1,226 @@
+"""A scikit-learn estimator that calibrates a classifier. It needs the extra `sklearn`."""
+
+import dataclasses
+import warnings
+from typing import Any, Self
+
+import numpy as np
+
+from adacal_jax import posthoc
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.extras import needs_extra
+from adacal_jax.tasks.arrays import checked_weights
+
+with needs_extra("sklearn", "scikit-learn"):
+    from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+    from sklearn.frozen import FrozenEstimator
+    from sklearn.model_selection import StratifiedGroupKFold, check_cv
+    from sklearn.svm import LinearSVC
+    from sklearn.utils import Tags, _safe_indexing, get_tags, indexable
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.parallel import Parallel, delayed
+    from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
+
+__all__ = ["CalibratedClassifier"]
+
+Features = Any  # Whatever the wrapped classifier takes: an array, a sparse matrix, a DataFrame or texts.
+
+
+def _fitted(
+    estimator: BaseEstimator, X: Features, y: np.ndarray, rows: np.ndarray, params: dict
+) -> BaseEstimator:
+    """Fits a clone on some rows. A parameter with a value for each row is cut down to them too."""
+    params = {
+        name: _safe_indexing(value, rows) if np.shape(value)[:1] == y.shape else value
+        for name, value in params.items()
+    }
+    return clone(estimator).fit(_safe_indexing(X, rows), y[rows], **params)
+
+
+def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.ndarray:
+    """Returns `[N, K]` probabilities, or else margins: `[N, K]`, or `[N]` for two classes."""
+    has_probabilities = hasattr(estimator, "predict_proba")
+    scores = np.asarray(
+        estimator.predict_proba(X) if has_probabilities else estimator.decision_function(X), float
+    )
+    if np.array_equal(estimator.classes_, classes):
+        return scores
+    if scores.ndim == 1:
+        scores = np.column_stack([-scores, scores])
+    # A class that a training fold lacked gets the lowest score.
+    lowest = np.zeros((len(scores), 1)) if has_probabilities else scores.min(1, keepdims=True)
+    filled = lowest.repeat(len(classes), 1)
+    filled[:, [classes.tolist().index(name) for name in estimator.classes_]] = scores
+    return filled
+
+
+class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
+    """Calibrates a classifier's probabilities. It is a drop-in replacement for `CalibratedClassifierCV`.
+
+    It fits one calibrator on the out-of-fold scores of all the rows, where scikit-learn fits one per fold.
+    The scores are those of `predict_proba`, or of `decision_function` if the classifier has no probabilities.
+
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> CalibratedClassifier(GaussianNB()).fit(X, y).predict_proba(X).shape
+    (569, 2)
+
+    Args:
+      estimator: the classifier. Default: `LinearSVC`. Wrap one that is already fitted in `FrozenEstimator`,
+        and call `fit` with rows that it was not trained on.
+      method: a method of `posthoc.calibrate`. "sigmoid" means "platt". With more than two classes, "sigmoid"
+        and "isotonic" mean "auto".
+      cv: the number of stratified folds, or any scikit-learn splitter or list of splits.
+      n_jobs: the number of folds to fit in parallel.
+      ensemble: average the calibrated probabilities of the folds' classifiers. If False, one classifier is
+        refitted on all the rows, which is what an exported calibrator needs. "auto" is True, unless the
+        classifier is frozen.
+
+    Attributes:
+      calibrator_: the fitted `posthoc.Calibrator`, which can be saved and exported.
+      estimators_: the fitted classifiers: one per fold, or just one.
+      classes_: the class labels, in the order of `predict_proba`'s columns.
+    """
+
+    def __init__(
+        self,
+        estimator: BaseEstimator | None = None,
+        *,
+        method: str = "auto",
+        cv: object = 5,
+        n_jobs: int | None = None,
+        ensemble: bool | str = "auto",
+    ):
+        self.estimator = estimator
+        self.method = method
+        self.cv = cv
+        self.n_jobs = n_jobs
+        self.ensemble = ensemble
+
+    def _classifier(self) -> BaseEstimator:
+        return LinearSVC(random_state=0) if self.estimator is None else self.estimator
+
+    def __sklearn_tags__(self) -> Tags:
+        return dataclasses.replace(
+            super().__sklearn_tags__(), input_tags=get_tags(self._classifier()).input_tags
+        )
+
+    def fit(
+        self, X: Features, y: Any, sample_weight: Any = None, groups: Any = None, **fit_params: object
+    ) -> Self:
+        """Fits the classifier on each training fold, and the calibrator on the held-out scores.
+
+        Args:
+          X: the features.
+          y: the class labels, `[N]`.
+          sample_weight: `[N]` weights, for the calibrator and for the classifier if its `fit` takes them.
+          groups: `[N]` group IDs, for the splitter. With a number as `cv`, a group's rows share a fold.
+          **fit_params: passed to the classifier's `fit`.
+
+        Returns:
+          This estimator.
+        """
+        estimator, y = self._classifier(), column_or_1d(y, warn=True)
+        check_classification_targets(y)
+        X, y, groups = indexable(X, y, groups)
+        self._check_parameters(estimator)
+        if sample_weight is not None:
+            if np.ndim(sample_weight := np.asarray(sample_weight)) != 1 or not sample_weight.any():
+                raise UserError("sample_weight must have one weight for each row, and not all of them zero.")
+            sample_weight = checked_weights(sample_weight, len(y))
+        if isinstance(estimator, FrozenEstimator):
+            self.classes_, self.estimators_ = np.asarray(estimator.classes_), [estimator]
+            rows, scores = np.arange(len(y)), _scores(estimator, X, self.classes_)
+        else:
+            self.classes_ = np.unique(y)
+            rows, scores = self._out_of_fold(X, y, groups, self._with_weights(fit_params, sample_weight))
+        if groups is None and len(np.unique(rows)) < len(rows):  # Overlapping test folds repeat rows.
+            groups = np.arange(len(y))
+        weights, groups = (None if x is None else np.asarray(x)[rows] for x in (sample_weight, groups))
+        self.calibrator_ = self._calibrator(scores, y[rows], weights, groups)
+        for name in ("n_features_in_", "feature_names_in_"):
+            if hasattr(self.estimators_[0], name):
+                setattr(self, name, getattr(self.estimators_[0], name))
+        return self
+
+    def _check_parameters(self, estimator: BaseEstimator) -> None:
+        if self.ensemble not in ("auto", True, False):
+            raise UserError(f"ensemble must be 'auto', True or False, not {self.ensemble!r}.")
+        if isinstance(self.cv, str):
+            raise UserError(
+                "For a classifier that is already fitted, pass FrozenEstimator(classifier), not cv."
+            )
+        if not hasattr(estimator, "predict_proba"):
+            if not hasattr(estimator, "decision_function"):
+                raise UserError(
+                    f"{type(estimator).__name__} has neither predict_proba nor decision_function."
+                )
+            if any(
+                k.endswith("decision_function_shape") and v == "ovo"
+                for k, v in estimator.get_params().items()
+            ):
+                raise UserError("Calibration needs one score per class: set decision_function_shape='ovr'.")
+
+    def _with_weights(self, params: dict, weights: np.ndarray | None) -> dict:
+        if weights is None:
+            return params
+        if has_fit_parameter(self._classifier(), "sample_weight"):
+            return params | {"sample_weight": weights}
+        if not any(name.endswith("sample_weight") for name in params):
+            warnings.warn(
+                f"{type(self._classifier()).__name__}.fit takes no sample_weight, so only the calibrator is "
+                "weighted. For a Pipeline, also pass STEP__sample_weight.",
+                stacklevel=3,
+            )
+        return params
+
+    def _out_of_fold(
+        self, X: Features, y: np.ndarray, groups: Any, params: dict
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fits `estimators_`. Returns the held-out rows of all the folds, and their scores."""
+        if len(self.classes_) < 2:
+            raise UserError("Calibration needs at least two classes, but y has only one class.")
+        splitter = check_cv(self.cv, y, classifier=True)
+        if groups is not None and splitter is not self.cv and hasattr(splitter, "n_splits"):
+            splitter = StratifiedGroupKFold(splitter.n_splits)
+        splits = [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)]
+        training_rows = [train for train, _ in splits] + ([] if self.ensemble else [np.arange(len(y))])
+        fits = Parallel(self.n_jobs)(
+            delayed(_fitted)(self._classifier(), X, y, rows, params) for rows in training_rows
+        )
+        self.estimators_ = fits if self.ensemble else fits[-1:]
+        scores = [
+            _scores(fits[k], _safe_indexing(X, test), self.classes_) for k, (_, test) in enumerate(splits)
+        ]
+        return np.concatenate([test for _, test in splits]), np.concatenate(scores)
+
+    def _calibrator(
+        self, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None
+    ) -> posthoc.Calibrator:
+        positions = {name: k for k, name in enumerate(self.classes_.tolist())}
+        if unknown := set(y.tolist()) - positions.keys():
+            raise UserError(f"y has the label {unknown.pop()!r}, which the frozen classifier does not know.")
+        labels = np.array([positions[name] for name in y.tolist()])
+        method = {"sigmoid": "platt"}.get(self.method, self.method)
+        if len(positions) > 2 and self.method in ("sigmoid", "isotonic"):
+            method = "auto"
+        are_margins, names = not hasattr(self.estimators_[0], "predict_proba"), list(map(str, positions))
+        calibrator = posthoc.calibrate(
+            scores, labels, method, are_margins, weights, groups, class_names=names
+        )
+        if are_margins and method == "auto" and not calibrator.candidates:
+            # Too few rows to choose a method. But the scale of margins is arbitrary, so it must be fitted.
+            return posthoc.calibrate(scores, labels, "temperature", True, weights, groups, class_names=names)
+        return calibrator
+
+    def predict_proba(self, X: Features) -> np.ndarray:
+        """Returns `[N, K]` calibrated probabilities, in the order of `classes_`."""
+        check_is_fitted(self)
+        members = (self.calibrator_.predict(_scores(fit, X, self.classes_)) for fit in self.estimators_)
+        return self.calibrator_.distributions(np.asarray(sum(members)) / len(self.estimators_))[:, 0]
+
+    def predict(self, X: Features) -> np.ndarray:
+        """Returns the class of highest calibrated probability for each row."""
+        top_classes = self.predict_proba(X).argmax(1)
+        return self.classes_[top_classes]
