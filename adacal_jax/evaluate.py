@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     if "export" in saved:
         print(saved["export"]["text"])
     print(f"Report: {Path(request.output, file_names.REPORT if request.report else file_names.RESULTS)}")
-    failures = gate.failures(conditions, results)
+    failures = gate.failures(conditions, gate.report_metrics(results))
     for line in failures:
         print(line)
     return gate.FAILED_STATUS if failures else 0

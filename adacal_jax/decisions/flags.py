@@ -43,6 +43,10 @@ class DecisionFlags:
                 "--cost_false_positive, or --costs."
             )
 
+    @property
+    def asks_for_rule(self) -> bool:
+        return bool(self._given())
+
     def _given(self) -> list[str]:
         return [
             name for name in ("cost_false_negative", "costs", *_TARGETS) if getattr(self, name) is not None

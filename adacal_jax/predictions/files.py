@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from adacal_jax._io.arrays import stored_arrays
+from adacal_jax._io.arrays import is_array_file, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.typed import is_parquet_folder
@@ -51,3 +51,9 @@ def read_file(
         return read_npz(path, reading.for_baseline(stored_arrays(path)) if is_baseline else reading)
     table = open_table(path, reading.dialect)
     return from_table(table, path.name, reading.for_baseline(table.header) if is_baseline else reading)
+
+
+def header_of(path: Path, reading: ReadOptions) -> list[str]:
+    """Returns a table's column names. Empty for arrays, a run folder or a missing file."""
+    is_table = not is_array_file(path) and (path.is_file() or (path.is_dir() and is_parquet_folder(path)))
+    return open_table(path, reading.dialect).header if is_table else []

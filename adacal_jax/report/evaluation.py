@@ -15,7 +15,7 @@ from adacal_jax._io.files import Json, local_path, make_folder, refuse_to_replac
 from adacal_jax._io.tables.typed import is_frame, open_frame
 from adacal_jax.posthoc.segments import Segments, named_columns
 from adacal_jax.predictions.arrays import from_arrays
-from adacal_jax.predictions.files import RunReader, read_file
+from adacal_jax.predictions.files import RunReader, header_of, read_file
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tables import from_table
@@ -26,6 +26,7 @@ from adacal_jax.report.flags import INPUTS, EvaluateFlags
 from adacal_jax.report.rendering.ownership import foreign_files, remove_report
 from adacal_jax.report.rendering.report import render_report
 from adacal_jax.report.results import Analysis, RunFacts
+from adacal_jax.report.saved_calibrator import matched, saved_calibrator, with_calibrator_defaults
 
 
 def _prepare_output(output: Path) -> None:
@@ -92,7 +93,10 @@ def evaluate(
         raise UserError("Say what to evaluate: --predictions=FILE_OR_RUN_FOLDER.")
     if val is None and val_labels is not None:
         raise UserError("--val_labels needs --val_predictions.")
+    if saved := saved_calibrator(request, output, val is not None):
+        request = with_calibrator_defaults(request, saved, header_of(source, request))
     predictions = read_file(source, request, labels, read_run=read_run)
+    predictions = matched(predictions, saved) if saved else predictions
     if val is not None:
         predictions = with_validation(
             predictions, read_file(val, request, val_labels, "--val_labels", read_run=read_run)
@@ -104,7 +108,7 @@ def evaluate(
         check_export(path, output, request, predictions)
     request.requested_rule(predictions.task)  # Fails before the folder is made.
     _prepare_output(output)
-    results = analyse(predictions, request, baseline_predictions, run, progress=True)
+    results = analyse(predictions, request, baseline_predictions, run, progress=True, saved=saved)
     return results, _save(output, results, request)
 
 
@@ -198,7 +202,11 @@ def write_report(
     request = EvaluateFlags(from_logits=from_logits, positive_label=positive, num_bins=num_bins, **flags)
     names = list(map(str, class_names))
     folder = local_path(output, "output")
+    if saved := saved_calibrator(request, folder, val_probs is not None):
+        header = list(map(str, getattr(probs, "columns", ()))) if labels is None else []
+        request = with_calibrator_defaults(request, saved, header)
     predictions = _from_python(name, probs, labels, request, names, columns)
+    predictions = matched(predictions, saved) if saved else predictions
     if val_probs is not None:
         predictions = with_validation(
             predictions, _from_python("the validation data", val_probs, val_labels, request, names, {})
@@ -210,4 +218,4 @@ def write_report(
     if (path := request.path("export")) is not None:
         check_export(path, folder, request, predictions)
     _prepare_output(folder)
-    return _save(folder, analyse(predictions, request, baseline_predictions), request)
+    return _save(folder, analyse(predictions, request, baseline_predictions, saved=saved), request)

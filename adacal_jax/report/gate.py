@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from adacal_jax._io.cells import number
@@ -61,14 +61,18 @@ def _variant_metrics(variant: Variant) -> dict[str, float | None]:
     return metrics | {"ece": variant.binary.equal_mass_ece.value, "brier": variant.binary.squared_error}
 
 
-def _metrics(results: Results) -> dict[str, float | None]:
-    metrics = _variant_metrics(results.variants[results.tested])
+def report_metrics(results: Results) -> dict[str, float | None]:
+    """Returns a report's metrics by name. With a saved calibrator, a plain name is about its output."""
+    is_saved = results.scores_saved_calibrator
+    metrics = _variant_metrics(results.variants["calibrated" if is_saved else results.tested])
+    if is_saved:
+        metrics |= {f"raw.{name}": x for name, x in _variant_metrics(results.variants["raw"]).items()}
     if "calibrated" in results.variants:
         metrics |= {
             f"calibrated.{name}": x for name, x in _variant_metrics(results.variants["calibrated"]).items()
         }
     if results.segments:
-        metrics["flagged_segments"] = len(flagged(results.segments))
+        metrics["flagged_segments"] = len(flagged(results.segments, calibrated=is_saved))
         if results.calibrated_verdict:
             metrics["calibrated.flagged_segments"] = len(flagged(results.segments, calibrated=True))
     if results.decision:
@@ -84,9 +88,9 @@ def _metrics(results: Results) -> dict[str, float | None]:
     return {name: None if x is None or math.isnan(x) else x for name, x in metrics.items()}
 
 
-def failures(conditions: Sequence[Condition], results: Results) -> list[str]:
+def failures(conditions: Sequence[Condition], metrics: Mapping[str, float | None]) -> list[str]:
     """Returns a message for each condition that holds. A missing metric raises, so it can never pass."""
-    metrics, messages = _metrics(results), []
+    messages = []
     for name, sign, limit in conditions:
         if (value := metrics.get(name)) is None:
             known = ", ".join(

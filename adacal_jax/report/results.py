@@ -24,6 +24,8 @@ from adacal_jax.report.analysis.segments import SegmentTable
 from adacal_jax.report.analysis.verdict import Verdict
 from adacal_jax.training.history import Epoch
 
+SAVED = "saved"
+
 
 class RunFacts(NamedTuple):
     """What a training run adds to the report on its predictions."""
@@ -43,7 +45,7 @@ class Fit:
 
     Attributes:
       method: its name in `posthoc.table.MAPS`.
-      fitted_on: "validation" or "cross-fitted".
+      fitted_on: "validation", "cross-fitted", or `SAVED` for a calibrator that was loaded.
       helped: whether it improved the predictions by more than sampling noise.
       text: its effect, in a sentence.
       parameters: the parameters of a temperature or Platt fit. When cross-fitted, the folds' medians.
@@ -115,6 +117,10 @@ class Results:
     def fit(self, variant: str) -> Fit | None:
         """Returns the scaling or calibrator behind `variant`, or None if there is none."""
         return self.variants[variant].fit if variant in self.variants else None
+
+    @property
+    def scores_saved_calibrator(self) -> bool:
+        return (fit := self.fit("calibrated")) is not None and fit.fitted_on == SAVED
 
     def to_json(self) -> Json:
         """Returns the content of `results.json`."""

@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from adacal_jax._io.console import say
-from adacal_jax._io.errors import UserError
+from adacal_jax._io.errors import UserError, unknown
 from adacal_jax._io.settings import checked, setting
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.decisions.fitting import with_thresholds
@@ -26,7 +27,7 @@ from adacal_jax.report.analysis.limits import binary_limits, limits
 from adacal_jax.report.analysis.scored import ScoredPredictions, score
 from adacal_jax.report.analysis.segments import segment_table
 from adacal_jax.report.analysis.verdict import overall_verdict, too_few_units, with_segments
-from adacal_jax.report.results import Analysis, Fit, RunFacts, Variant
+from adacal_jax.report.results import SAVED, Analysis, Fit, RunFacts, Variant
 
 _LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
 
@@ -36,13 +37,23 @@ class Options(DecisionFlags):
     """What to compute. Each field is also a flag of `evaluate`."""
 
     num_bins: int = setting(15, "The number of bins for ECE.", least=1, below=1001)
-    calibrator: str | None = setting(None, "The calibrator to fit and save. Default: auto.", choices=METHODS)
+    calibrator: str | None = setting(
+        None,
+        f"The calibrator to fit and save: {', '.join(METHODS)}. Default: auto. "
+        "Or a saved calibrator.json, to score it and fit nothing.",
+    )
     coverage: float = setting(0.9, "The target coverage of the conformal prediction sets.", above=0, below=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for field in dataclasses.fields(Options):
             checked(field, getattr(self, field.name))
+        if self.scores_saved_calibrator and not Path(str(self.calibrator)).suffix:
+            raise unknown("calibrator", self.calibrator, (*METHODS, "or the path of a calibrator.json"))
+
+    @property
+    def scores_saved_calibrator(self) -> bool:
+        return self.calibrator not in (None, *METHODS)
 
 
 class _Variants:
@@ -89,22 +100,40 @@ class _Variants:
         """Adds the "calibrated" variant, and returns the calibrator to save."""
         self._announce("Choosing and fitting a calibrator")
         calibrator, predictions = fits.calibrator()
+        self._add_calibrated(calibrator, predictions, fits.fitted_on, fits.warning)
+        return calibrator
+
+    def add_saved(self, calibrator: Calibrator) -> None:
+        """Adds the "calibrated" variant, from the probabilities that `predict` would write."""
+        raw = self.raw.predictions
+        probs = np.asarray(
+            calibrator.predict(raw.test.values, raw.test.segments, from_logits=raw.from_logits)
+        )
+        predictions = dataclasses.replace(raw, test=raw.test.with_values(probs), from_logits=False)
+        self._add_calibrated(calibrator, predictions, SAVED, None)
+
+    def _add_calibrated(
+        self, calibrator: Calibrator, predictions: Predictions | None, fitted_on: str, warning: str | None
+    ) -> None:
         scored = self.raw if predictions is None else self.score(predictions, "the calibrated predictions")
         nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
         self.scored["calibrated"] = scored
         effect = advice.calibrator_outcome(calibrator, self.raw, scored, nll)
-        if fits.warning and calibrator.method == "identity":
-            effect = advice.Effect(False, f"Warning: {fits.warning}")
-        elif fits.warning:
-            self.notes.append(f"Warning: {fits.warning}")
+        if fitted_on == SAVED and calibrator.method == "identity" and not calibrator.cuts:
+            effect = advice.Effect(
+                False, "The saved calibrator leaves the model's probabilities as they are."
+            )
+        elif warning and calibrator.method == "identity":
+            effect = advice.Effect(False, f"Warning: {warning}")
+        elif warning:
+            self.notes.append(f"Warning: {warning}")
         self.fits["calibrated"] = Fit(
             calibrator.method,
-            fits.fitted_on,
+            fitted_on,
             **vars(effect),
             candidates=dict(calibrator.candidates),
             segment_columns=[cut.column for cut in calibrator.cuts],
         )
-        return calibrator
 
 
 def _normalised(predictions: Predictions) -> Predictions:
@@ -143,6 +172,7 @@ def analyse(
     baseline: Predictions | None = None,
     run: RunFacts | None = None,
     progress: bool = False,
+    saved: Calibrator | None = None,
 ) -> Analysis:
     """Computes everything that a report shows.
 
@@ -152,6 +182,7 @@ def analyse(
       baseline: another model's predictions for the same rows.
       run: the training run that made the predictions, if any.
       progress: announce each stage on stderr, for large inputs.
+      saved: a calibrator to score with its rule, in place of fitting any.
 
     Returns:
       The results, with the row-level data that plots and exports need.
@@ -166,7 +197,10 @@ def analyse(
     if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
         rule = run.rule
     calibrator = fits = None
-    if can_be_fitted(predictions):
+    if saved is not None:
+        variants.add_saved(saved)
+        rule = saved.rule
+    elif can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto")
         if "temperature" in predictions.task.scalings:
             variants.add_temperature(fits)
@@ -195,8 +229,8 @@ def analyse(
         compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
 
     shipped = calibrated or variants.raw
-    is_held_out = predictions.val is not None
-    if rule is not None:
+    is_held_out = predictions.val is not None or saved is not None
+    if rule is not None and saved is None:
         calibrator = _with_rule(rule, predictions, fits, calibrator)
         rule = calibrator.rule
     is_cross_fitted = not is_held_out and (
@@ -226,7 +260,9 @@ def analyse(
         calibrated_classes=calibrated.classes if calibrated else [],
         confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
         decision=None if rule is None else decision(rule, shipped, is_held_out),
-        guarantees=guarantees(
+        guarantees=None
+        if saved
+        else guarantees(
             shipped,
             calibrated is not None,
             fits.probabilities if fits and is_cross_fitted else None,

@@ -10,7 +10,7 @@ from adacal_jax.report.analysis.confusion import Confusion
 from adacal_jax.report.analysis.decision import Decision
 from adacal_jax.report.rendering.by_task import VIEWS, metric_tables, usual_scaling
 from adacal_jax.report.rendering.tables import MetricTable, aligned, changes_anything, per_thousand
-from adacal_jax.report.results import Fit, Results
+from adacal_jax.report.results import SAVED, Fit, Results
 
 
 class Finding(NamedTuple):
@@ -28,6 +28,8 @@ class Instruction(NamedTuple):
 
 
 def _with_fitting_note(fit: Fit) -> str:
+    if fit.fitted_on == SAVED:
+        return f"{fit.text} This is the saved calibrator: nothing was fitted on these rows."
     if fit.fitted_on == "validation":
         return f"{fit.text} It was fitted on the validation data."
     return f"{fit.text} These metrics use five-fold cross-validation, including the choice of calibrator."
@@ -92,6 +94,8 @@ def findings(results: Results, is_run: bool) -> list[Finding]:
 def instructions(results: Results, is_run: bool, output: Path = Path()) -> list[Instruction]:
     """Says how to apply the calibrator. `output` is the report's folder, as the user would type it."""
     fit = results.fit("calibrated")
+    if results.scores_saved_calibrator:
+        return []
     if is_run and fit is not None:
         default = "temperature-scaled" if results.tested == "temperature" else "uncalibrated"
         text = (
