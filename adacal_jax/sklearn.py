@@ -1,6 +1,7 @@
 """A scikit-learn estimator that calibrates a classifier. It needs the extra `sklearn`."""
 
 import dataclasses
+import functools
 import warnings
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 from adacal_jax import posthoc
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.extras import needs_extra
+from adacal_jax.posthoc.evidence import MIN_ROWS
 from adacal_jax.tasks.arrays import checked_weights
 
 with needs_extra("sklearn", "scikit-learn"):
@@ -206,12 +208,26 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if len(positions) > 2 and self.method in ("sigmoid", "isotonic"):
             method = "auto"
         are_margins, names = not hasattr(self.estimators_[0], "predict_proba"), list(map(str, positions))
-        calibrator = posthoc.calibrate(
-            scores, labels, method, are_margins, weights, groups, class_names=names
+        fit = functools.partial(
+            posthoc.calibrate,
+            scores,
+            labels,
+            from_logits=are_margins,
+            weights=weights,
+            groups=groups,
+            class_names=names,
         )
-        if are_margins and method == "auto" and not calibrator.candidates:
-            # Too few rows to choose a method. But the scale of margins is arbitrary, so it must be fitted.
-            return posthoc.calibrate(scores, labels, "temperature", True, weights, groups, class_names=names)
+        if method != "auto":
+            return fit(method=method)
+        with warnings.catch_warnings(record=True) as caught:
+            calibrator = fit(method="auto")
+        # Some scores should not be left as they are: margins, whose scale is arbitrary; probabilities of 0,
+        # as from votes; and those of a classifier that made too few errors to choose a method by.
+        is_too_accurate = len(names) > 2 and len(y) >= MIN_ROWS and not calibrator.candidates
+        if calibrator.method == "identity" and (are_margins or not scores.all() or is_too_accurate):
+            return fit(method="temperature")
+        for warning in caught:
+            warnings.warn(warning.message, stacklevel=3)
         return calibrator
 
     def predict_proba(self, X: Features) -> np.ndarray:

@@ -34,9 +34,9 @@ def pairs(folder: Path) -> Iterator[tuple[str, object, object, np.ndarray]]:
     yield "Census, boosted trees", HistGradientBoostingClassifier(), features, census["employed"].to_numpy()
     yield "Census, naive Bayes", GaussianNB(), features, census["employed"].to_numpy()
     yield "Digits, random forest", forest, *datasets.load_digits(return_X_y=True)
-    images, labels = load_dataset("embedded").train
-    pixels = np.reshape(images[:4000, ::2, ::2], (4000, -1)) / 255
-    yield "Fashion-MNIST, logistic regression", LogisticRegression(), pixels, labels[:4000]
+    images, labels = load_dataset("fashion_mnist_mini").train
+    pixels = np.reshape(images[:, ::2, ::2], (len(images), -1)) / 255
+    yield "Fashion-MNIST, logistic regression", LogisticRegression(), pixels, labels
     tickets = pd.read_csv(next(folder.glob("text/*train*.csv")))
     yield (
         "Banking77, linear SVM",
