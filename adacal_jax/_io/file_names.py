@@ -12,6 +12,7 @@ FROZEN = "frozen_backbone.npz"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
+MONITOR = "monitor.json"
 FAILURE = "failure.json"
 ALL = (
     CONFIG,

@@ -116,7 +116,9 @@ def fit_features(
             continue
         unusual = feature.encode(contents.column(index)).unusual
         shares = {kind: float(rows.mean()) for kind, rows in unusual.items()}
-        features.append(dataclasses.replace(feature, usual_shares=shares))
+        values = feature.tracked_values(contents.column(index))
+        histogram = None if values is None else feature.histogram_of(values)
+        features.append(dataclasses.replace(feature, usual_shares=shares, histogram=histogram))
     if unused:
         warnings.warn(
             "These columns are IDs, row counters, free text or constant, and are not features: "

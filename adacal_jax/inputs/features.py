@@ -14,6 +14,7 @@ from adacal_jax._io.categories import MISSING_CATEGORY, CategoryIndex
 from adacal_jax._io.cells import is_gap
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import distinct
+from adacal_jax.metrics.offline.histograms import Histogram
 
 _DAY = 86_400
 _YEAR = 365.2425 * _DAY
@@ -33,12 +34,14 @@ class Feature(abc.ABC):
     Attributes:
       column: the column's name.
       usual_shares: the fraction of training rows in each mask of `Encoded.unusual`.
+      histogram: the distribution of `tracked_values` in training, for `monitor`.
     """
 
     kind: ClassVar[str]
 
     column: str
     usual_shares: dict[str, float] = dataclasses.field(default_factory=dict)
+    histogram: Histogram | None = None
 
     @property
     @abc.abstractmethod
@@ -48,6 +51,13 @@ class Feature(abc.ABC):
     @abc.abstractmethod
     def encode(self, column: Column) -> Encoded:
         """Encodes a column. Raises for a cell that is not of this feature's type, or is ambiguous."""
+
+    def tracked_values(self, column: Column) -> np.ndarray | None:
+        """Returns the `[N]` numbers to watch for drift. None for a type that always moves, as dates do."""
+        return None
+
+    def histogram_of(self, values: np.ndarray) -> Histogram:
+        return Histogram.of(values, None, len(values))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,6 +101,9 @@ class NumberFeature(Feature):
     def width(self) -> int:
         return 1 + self.has_gaps
 
+    def tracked_values(self, column: Column) -> np.ndarray:
+        return column.numbers()
+
     def encode(self, column: Column) -> Encoded:
         if not self.has_percent_signs and column.contains("%"):
             why = "has a % sign, but the training values had none. Write it as they were written."
@@ -113,10 +126,19 @@ class CategoryFeature(Feature):
     def width(self) -> int:
         return len(self.categories)
 
+    def _positions(self, cells: list[str]) -> np.ndarray:
+        return np.array(list(map(CategoryIndex(self.categories).find, cells)))
+
+    def tracked_values(self, column: Column) -> np.ndarray:
+        cells, codes = distinct(column.cells)
+        return self._positions(cells)[codes]
+
+    def histogram_of(self, values: np.ndarray) -> Histogram:
+        return Histogram.of(values, None, len(values), self.width + 1)
+
     def encode(self, column: Column) -> Encoded:
         cells, codes = distinct(column.cells)
-        index = CategoryIndex(self.categories)
-        positions = np.array([index.find(cell) for cell in cells])
+        positions = self._positions(cells)
         names = np.array([*self.categories, MISSING_CATEGORY], object)[positions]
         is_missing = np.array([is_gap(cell) for cell in cells]) & (names == MISSING_CATEGORY)
         is_unseen = (positions == self.width) & ~is_missing

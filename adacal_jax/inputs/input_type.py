@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.table import Dialect
+from adacal_jax.inputs.features import Feature
 
 Statistics = dict[str, np.ndarray]
 BLOCK_BYTES = 32_000_000  # New inputs are encoded in blocks of about this size.
@@ -67,6 +68,11 @@ class InputType(abc.ABC):
           source: data in memory, or the path of a file or folder.
           options: how to read and check it.
         """
+
+    @property
+    def columns(self) -> Sequence[Feature]:
+        """The input columns that `monitor` can watch one by one."""
+        return ()
 
     @property
     def preprocessing(self) -> Json | None:

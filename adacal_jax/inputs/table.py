@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from adacal_jax._io.arrays import is_array_file
 from adacal_jax._io.errors import UserError
-from adacal_jax._io.files import Json
+from adacal_jax._io.files import Json, from_jsonable, jsonable
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import TableReader, listed
@@ -20,6 +20,7 @@ from adacal_jax.inputs.column_types import fit_features
 from adacal_jax.inputs.features import FEATURE_TYPES, Feature
 from adacal_jax.inputs.input_type import EncodeOptions, InputBlocks, InputType, existing_path
 from adacal_jax.inputs.unusual import UnusualValues
+from adacal_jax.metrics.offline.histograms import Histogram
 
 
 class EncodedRows(np.ndarray):
@@ -48,12 +49,19 @@ class Table(InputType):
 
     @property
     def preprocessing(self) -> Json:
-        return {"features": [{"type": feature.kind, **vars(feature)} for feature in self.features]}
+        return {"features": [{"type": feature.kind, **jsonable(feature)} for feature in self.features]}
 
     @classmethod
     def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json) -> Self:
-        saved = [dict(feature) for feature in preprocessing["features"]]
+        saved = [
+            feature | {"histogram": from_jsonable(Histogram | None, feature.get("histogram"))}
+            for feature in preprocessing["features"]
+        ]
         return cls(shape, dtype, [FEATURE_TYPES[feature.pop("type")](**feature) for feature in saved])
+
+    @property
+    def columns(self) -> Sequence[Feature]:
+        return self.features
 
     def describe(self) -> str:
         """Lists the feature columns by type."""

@@ -26,6 +26,12 @@ def _tag(name: str, affix: str) -> str | None:
     return match and (match[1] or match[2])
 
 
+def label_column_of(tag: str, header: Sequence[str]) -> str | None:
+    """Returns the one column that is named as a tag's label, such as `label_cat` or `cat`, or None."""
+    matches = [name for name in header if key(_tag(name, _LABEL) or name) == key(tag)]
+    return matches[0] if len(matches) == 1 else None
+
+
 def tag_columns(table: TableReader) -> dict[str, tuple[int, int | None]]:
     """Returns each tag's score column and label column, paired by name. The label is None if it has none."""
     scores: dict[str, tuple[int, bool]] = {}

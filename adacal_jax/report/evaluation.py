@@ -36,6 +36,10 @@ def _prepare_output(output: Path) -> None:
         raise UserError(
             f"{output} is a sweep's folder, whose own report would be lost. Choose another --output."
         )
+    if (output / file_names.MONITOR).exists():
+        raise UserError(
+            f"{output} is a monitor's folder, whose report would be lost. Choose another --output."
+        )
     refuse_to_replace(foreign_files(output), "--output")
     make_folder(output, "--output")
 

@@ -19,8 +19,9 @@ _FRACTION_SUFFIXES = (
     "mce",
     "auroc",
     "aurc",
-    "_error",
-    "average_precision",
+    "error",
+    "recall",
+    "precision",
     ".referred",
     ".wrong",
 )

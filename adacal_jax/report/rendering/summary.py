@@ -21,6 +21,11 @@ class Finding(NamedTuple):
     text: str
     is_problem: bool = False
 
+    def __str__(self) -> str:
+        return (
+            f"{self.topic}: {self.headline}. {self.text}" if self.headline else f"{self.topic}: {self.text}"
+        )
+
 
 class Instruction(NamedTuple):
     text: str
@@ -119,8 +124,7 @@ def closing_table(results: Results, is_run: bool = False, output: Path = Path())
         return textwrap.fill(text, 110, break_on_hyphens=False)
 
     lines = [f"Read as: {results.reading}", ""] if results.reading else []
-    for topic, headline, text, _ in findings(results, is_run):
-        lines.append(wrapped(f"{topic}: {headline}. {text}" if headline else f"{topic}: {text}"))
+    lines += [wrapped(str(finding)) for finding in findings(results, is_run)]
     table = metric_tables(results, is_run)[0][1]
     rows = {name: table.rows[name] for name in VIEWS[results.task].headline_metrics if name in table.rows}
     lines += ["", *aligned(f"{results.count:,} test rows", MetricTable(table.headings, rows))]

@@ -1,0 +1,1 @@
+"""Watching a deployed calibrator: drift, estimated performance, and observed performance by period."""

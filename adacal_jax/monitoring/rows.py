@@ -1,0 +1,59 @@
+"""The rows of a period, as the tests and estimates take them."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from adacal_jax.posthoc.reference import effective_rows
+
+UNLABELLED = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NewRows:
+    """Calibrated predictions, with whatever else is known about their rows.
+
+    Attributes:
+      probs: `[N, L, K]` probabilities, as from `Calibrator.distributions`.
+      decisions: `[N, L]` the rule's decisions, with K for "refer".
+      labels: `[N, L]` class indices, and `UNLABELLED` where they are not known.
+      weights: `[N]` sample weights, all positive.
+      groups: `[N]` group IDs.
+      inputs: by a run's input column, each row's bin in the histogram of that column.
+    """
+
+    probs: np.ndarray
+    decisions: np.ndarray | None = None
+    labels: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    inputs: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.probs)
+
+    def take(self, rows: np.ndarray | slice) -> "NewRows":
+        """Returns the rows that a slice or a mask selects."""
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+            return self
+        columns = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return NewRows(**columns, inputs={name: bins[rows] for name, bins in self.inputs.items()})
+
+    @functools.cached_property
+    def effective(self) -> float:
+        """The number of independent, equally weighted rows that these are worth."""
+        return effective_rows(len(self), self.weights, self.groups)
+
+    def mean_probabilities(self) -> np.ndarray:
+        """Returns `[L, K]` weighted means."""
+        if self.weights is None:
+            return self.probs.mean(0, dtype=np.float64)
+        return np.einsum("n,nlk->lk", self.weights / self.weights.sum(), self.probs)
+
+    def labelled(self) -> "NewRows | None":
+        """Returns the rows that have all their labels, or None if there are none."""
+        if self.labels is None or not (is_known := (self.labels != UNLABELLED).all(1)).any():
+            return None
+        return self.take(is_known)
