@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,6 +39,8 @@ def test_from_downsampled_scores_to_tomorrows(follow, tmp_path):
 
     chances, outcomes, weights = tiny.downsampled(0, 60_000)
     tiny.write_csv(tmp_path / "scores.csv", loans(chances) | {"label": outcomes, "weight": weights})
+    chances, outcomes, weights = tiny.downsampled(2, 60_000)
+    tiny.write_csv(tmp_path / "recent.csv", loans(chances) | {"label": outcomes, "weight": weights})
     truth = tiny.scores(1, 2000, mean=-3.5)[0]
     tiny.write_csv(tmp_path / "tomorrow.csv", loans(truth))
     follow("calibrating.md", 0)
@@ -76,3 +79,41 @@ def test_from_a_table_to_new_rows(follow, tmp_path):
     assert found["loan_id"] == list(new["loan_id"])
     tested = json.loads((tmp_path / "loans_run/results.json").read_text())["binary"]["squared_error"]
     assert np.mean((np.float64(found["p_yes"]) - defaults) ** 2) == approx(tested, abs=0.03) and tested < 0.17
+
+
+def test_from_scores_to_a_sql_view(follow, tmp_path):
+    chances, outcomes = tiny.scores(0, 10_000)
+    channel = np.resize(["web", "branch"], len(chances))
+    frame = pd.DataFrame({"channel": channel, "score": chances ** np.where(channel == "web", 0.5, 1.5)})
+    frame.assign(label=outcomes).to_csv(tmp_path / "scores.csv", index=False)
+    follow("deploying.md", 0)
+    database = duckdb.connect().register("scores", frame)
+    database.sql(f"CREATE VIEW decided AS {(tmp_path / 'calibrator.sql').read_text()}")
+    found = database.sql("FROM decided").df()
+    assert np.abs(found["calibrated"] - chances).mean() < 0.02
+    assert np.mean((found["decision"] == "1") == (chances > 1 / 6)) > 0.96
+
+
+def test_three_months_of_monitoring(follow, tmp_path):
+    def loans(seed, rate, **columns):
+        rng = np.random.default_rng(seed)
+        label = 1 * (rng.random(6000) < rate)
+        score = 1 / (1 + np.exp(2 - 1.2 * label - rng.normal(size=6000)))
+        return pd.DataFrame({"score": score, "label": label} | columns)
+
+    loans(0, 0.2).to_csv(tmp_path / "last_year.csv", index=False)
+    months = [
+        loans(1, 0.2, date="2026-01-15"),
+        loans(2, 0.37, date="2026-02-15"),
+        loans(3, 0.37, date="2026-03-15", label=""),
+    ]
+    pd.concat(months).to_csv(tmp_path / "quarter.csv", index=False)
+    loans(4, 0.37)[["score"]].to_csv(tmp_path / "april.csv", index=False)
+    follow("monitoring.md", 0)
+    periods = json.loads((tmp_path / "monitor/monitor.json").read_text())["periods"]
+    assert [(x["drift"], x.get("miscalibrated")) for x in periods] == [
+        (False, False),
+        (True, True),
+        (True, None),
+    ]
+    assert pd.read_csv(tmp_path / "decisions.csv")["calibrated"].mean() == approx(0.37, abs=0.04)
