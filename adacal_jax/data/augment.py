@@ -52,10 +52,17 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 def standardize(x: jax.Array, statistics: dict) -> jax.Array:
     """Returns `(x - mean) / std` as float32, or `x` unchanged if `statistics` is empty.
 
-    With RGB statistics, greyscale images `[B, H, W]` become `[B, H, W, 3]`.
+    With RGB statistics, greyscale images `[B, H, W]` become `[B, H, W, 3]`. With word `embeddings`, token IDs
+    `[B, L]` become `[B, L * (D + 1)]`: each token's embedding and a 1, or zeros for the padding ID -1. So
+    mixup acts on a text's embeddings as it does on a table's features.
     """
     if not statistics:
         return x
+    if "embeddings" in statistics:
+        embedded = jnp.pad(
+            jnp.asarray(statistics["embeddings"])[x], ((0, 0), (0, 0), (0, 1)), constant_values=1
+        )
+        return (embedded * (x >= 0)[..., None]).reshape(x.shape[0], -1)
     if x.ndim == 3 and statistics["mean"].size == 3:  # Greyscale input to a network pretrained on RGB.
         x = x[..., None]
     mean, std = (lax.broadcast_to_rank(statistics[name], x.ndim) for name in ("mean", "std"))

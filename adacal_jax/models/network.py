@@ -13,6 +13,7 @@ from flax import nnx
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax.models import build_backbone
+from adacal_jax.models.backbones import Features
 from adacal_jax.models.family import Card
 from adacal_jax.models.from_nnx import FromNNX, SplitModule
 from adacal_jax.models.outline import outline
@@ -75,6 +76,8 @@ def own_network(model: object, variables: Variables | None = None) -> Network:
 
 def built_network(settings: Json, card: Card | None, platform: str) -> Network:
     """Builds the backbone that a run's settings name, without weights."""
+    if card is None and settings["model"] is None:  # A linear probe of the inputs themselves.
+        return Network(Features(), "linear")
     if card is None:
         return Network(
             build_backbone(settings["model"], settings["width"], settings["precision"], platform),
@@ -82,7 +85,7 @@ def built_network(settings: Json, card: Card | None, platform: str) -> Network:
         )
     size = settings.get("image_size") or card.image_size
     return Network(
-        build_pretrained(card.architecture, size, settings["precision"], platform),
+        build_pretrained(card, size, settings["precision"], platform),
         card.architecture,
         card=card,
     )

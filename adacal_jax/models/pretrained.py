@@ -3,59 +3,29 @@
 To add a family, write a `Family` and list it in `FAMILIES`.
 """
 
-import contextlib
 import functools
 import json
-import re
-from pathlib import Path
+from typing import Any
 
 import flax.linen as nn
-import jax
 import numpy as np
 from chex import ArrayTree
 
-from adacal_jax._io.errors import UserError, one_line
+from adacal_jax._io.errors import UserError
 from adacal_jax.models.family import Card, Family, FineTuning
+from adacal_jax.models.hub import CONFIG, TOKENIZER, WEIGHTS, checkpoint_file
 from adacal_jax.models.timm_resnet import TIMM_RESNET
+from adacal_jax.models.transformer_families import TEXT_TRANSFORMERS, VISION_TRANSFORMERS
 
-FAMILIES = (TIMM_RESNET,)
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+FAMILIES = (TIMM_RESNET, VISION_TRANSFORMERS, TEXT_TRANSFORMERS)
 
 
-def _file(source: str, name: str) -> Path:
-    if (folder := Path(source).expanduser()).is_dir():
-        if not (folder / name).is_file():
-            raise UserError(
-                f"{folder} must hold {_CONFIG} and {_WEIGHTS}, and has no {name}. Pickles are never loaded."
-            )
-        return folder / name
-    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", source)):
-        raise UserError(
-            f"pretrained is {source!r}, which is neither a folder nor a name such as timm/resnet18.a1_in1k."
-        )
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    causes = {  # Subclasses come before their base classes.
-        errors.GatedRepoError: "the model is gated. Accept its terms on huggingface.co, and set HF_TOKEN",
-        errors.RepositoryNotFoundError: "no such model is visible. Check its spelling, or set HF_TOKEN",
-        errors.RevisionNotFoundError: "the model has no such revision",
-        errors.LocalEntryNotFoundError: "the hub cannot be reached, and the file is not in the local cache",
-        errors.EntryNotFoundError: "the model has no such file. Only safetensors weights are read",
-    }
+def _read_json(source: str, name: str) -> Any:
+    path = checkpoint_file(source, name)
     try:
-        return Path(huggingface_hub.hf_hub_download(match[1], name, revision=match[2]))
-    except Exception as error:  # The hub's errors share no class with those of its HTTP library.
-        why = next((text for kind, text in causes.items() if isinstance(error, kind)), one_line(error))
-        raise UserError(
-            f"{source} is not a local folder, and its {name} could not be downloaded from the Hugging Face "
-            f"hub: {why}."
-        ) from error
-
-
-def _unsupported(reason: str) -> UserError:
-    supported = "; ".join(f"{family.publisher} {', '.join(family.architectures)}" for family in FAMILIES)
-    return UserError(f"{reason}. The supported networks are {supported}.")
+        return None if path is None else json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"The {name} of {source} is damaged: {error}.") from error
 
 
 def family_of(architecture: str) -> Family:
@@ -64,20 +34,27 @@ def family_of(architecture: str) -> Family:
 
 def read_card(source: str) -> Card:
     """Reads the architecture and preprocessing of a checkpoint, given its hub name or folder."""
-    text, card = _file(source, _CONFIG).read_bytes(), None
-    for family in FAMILIES:
-        with contextlib.suppress(json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-            card = family.preprocessing(json.loads(text))
-            if card.architecture in family.architectures:
-                return card
-    if card is not None:
-        raise _unsupported(f"{source} is a {card.architecture}")
-    raise _unsupported(f"The {_CONFIG} of {source} is not {' or '.join(f.publisher for f in FAMILIES)}")
+    config = _read_json(source, CONFIG)
+    names = [config.get(family.key) if isinstance(config, dict) else None for family in FAMILIES]
+    for family, name in zip(FAMILIES, names, strict=True):
+        if name in family.architectures:
+            try:
+                return family.read_card(config, functools.partial(_read_json, source))
+            except (KeyError, TypeError) as error:
+                raise UserError(f"The settings of {source} are incomplete: {error!r}.") from error
+    supported = "; ".join(f"{family.publisher} {', '.join(family.architectures)}" for family in FAMILIES)
+    name = next(filter(None, names), "model of an unknown kind")
+    raise UserError(f"{source} is a {name}. The supported networks are {supported}.")
 
 
-def build_pretrained(architecture: str, image_size: int, precision: str, platform: str) -> nn.Module:
+def read_tokenizer(source: str) -> str:
+    """Returns the content of a text model's `tokenizer.json`."""
+    return json.dumps(_read_json(source, TOKENIZER))
+
+
+def build_pretrained(card: Card, image_size: int, precision: str, platform: str) -> nn.Module:
     """Returns the backbone of a pretrained architecture, without weights."""
-    return family_of(architecture).build(architecture, image_size, precision, platform)
+    return family_of(card.architecture).build(card, image_size, precision, platform)
 
 
 def read_variables(source: str) -> dict[str, ArrayTree]:
@@ -86,31 +63,18 @@ def read_variables(source: str) -> dict[str, ArrayTree]:
     import safetensors.numpy
 
     try:
-        tensors = safetensors.numpy.load_file(_file(source, _WEIGHTS))
-        tensors = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+        tensors = safetensors.numpy.load_file(str(checkpoint_file(source, WEIGHTS)))
+        tensors = {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
         card = read_card(source)
-        variables = family_of(card.architecture).convert_weights(tensors)
+        return family_of(card.architecture).convert_weights(card, tensors)
     except (safetensors.SafetensorError, KeyError) as error:
         raise UserError(
-            f"The {_WEIGHTS} of {source} is damaged, or does not fit its {_CONFIG}: {error}"
+            f"The {WEIGHTS} of {source} is damaged, or does not fit its {CONFIG}: {error}"
         ) from error
-    backbone = build_pretrained(card.architecture, card.image_size, "float32", "tpu")
-    images = jax.ShapeDtypeStruct((1, card.image_size, card.image_size, len(card.mean)), np.float32)
-    layers = jax.eval_shape(functools.partial(backbone.init, train=False), jax.random.key(0), images)[
-        "params"
-    ]
-    if extra := sorted(variables["params"].keys() - layers.keys()):  # type: ignore[union-attr]
-        raise UserError(
-            f"The {_WEIGHTS} of {source} has the layer {extra[0]}, which a {card.architecture} lacks."
-        )
-    return variables
 
 
 def default_settings(source: str) -> FineTuning:
-    """Returns the fine-tuning defaults of a checkpoint's family.
-
-    The checkpoint is only read if the families disagree, so that listing a sweep's runs needs no download.
-    """
-    if len(shared := {family.defaults for family in FAMILIES}) == 1:
-        return shared.pop()
+    """Returns the fine-tuning defaults of a checkpoint's family."""
+    if source.startswith("timm/"):  # Known without a download, so that a sweep can list its runs offline.
+        return TIMM_RESNET.defaults
     return family_of(read_card(source).architecture).defaults

@@ -10,7 +10,7 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.table import listed
 from adacal_jax.models.backbones import ImageNetResNet
-from adacal_jax.models.family import Card, Family, FineTuning
+from adacal_jax.models.family import Card, Family, FineTuning, ReadJson
 
 # The number of blocks in each stage, and whether they are bottleneck blocks.
 _ARCHITECTURES = {
@@ -21,7 +21,7 @@ _ARCHITECTURES = {
 }
 
 
-def _preprocessing(config: Json) -> Card:
+def _read_card(config: Json, read: ReadJson) -> Card:
     inputs = config["pretrained_cfg"]
     if changes := config.get("model_args", {}).keys() - {"num_classes", "drop_rate", "drop_path_rate"}:
         raise UserError(
@@ -31,8 +31,8 @@ def _preprocessing(config: Json) -> Card:
     return Card(config["architecture"], inputs["input_size"][-1], tuple(inputs["mean"]), tuple(inputs["std"]))
 
 
-def _build(architecture: str, image_size: int, precision: str, platform: str) -> ImageNetResNet:
-    depths, bottleneck = _ARCHITECTURES[architecture]
+def _build(card: Card, image_size: int, precision: str, platform: str) -> ImageNetResNet:
+    depths, bottleneck = _ARCHITECTURES[card.architecture]
     return ImageNetResNet(
         dtype=jnp.dtype(precision),
         cpu_forms=platform == "cpu",
@@ -56,7 +56,7 @@ def _layers(names: list[str]) -> dict[str, tuple[str, str]]:
     return layers
 
 
-def _convert_weights(tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
+def _convert_weights(card: Card, tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
     params, batch_stats, layers = {}, {}, _layers(list(tensors))
     used = {f"{conv}.weight" for conv, _ in layers.values()}
     used |= {
@@ -66,11 +66,17 @@ def _convert_weights(tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
         raise UserError(
             f"This checkpoint is not a plain ResNet: it also has the tensors {listed(unused, 3)}."
         )
+    depths, bottleneck = _ARCHITECTURES[card.architecture]
     for name, (conv, norm) in layers.items():
+        match = re.fullmatch(r"block(\d)_(\d+)_(?:conv(\d)|shortcut)", name)
+        if match and (int(match[2]) >= depths[int(match[1])] or int(match[3] or 0) >= 2 + bottleneck):
+            raise UserError(f"This checkpoint has the layer {name}, which a {card.architecture} lacks.")
         kernel = np.ascontiguousarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0))
         params[name] = {"kernel": kernel, "scale": tensors[f"{norm}.weight"], "bias": tensors[f"{norm}.bias"]}
         batch_stats[name] = {"mean": tensors[f"{norm}.running_mean"], "var": tensors[f"{norm}.running_var"]}
     return {"params": params, "batch_stats": batch_stats}
 
 
-TIMM_RESNET = Family("timm's", tuple(_ARCHITECTURES), _preprocessing, _build, _convert_weights, FineTuning())
+TIMM_RESNET = Family(
+    "timm's", "architecture", tuple(_ARCHITECTURES), _read_card, _build, _convert_weights, FineTuning()
+)

@@ -8,6 +8,7 @@ import pytest
 from safetensors import numpy as safetensors
 
 from adacal_jax.models import pretrained
+from adacal_jax.models.hub import checkpoint_file
 from adacal_jax.models.pretrained import build_pretrained
 
 
@@ -47,12 +48,15 @@ def pytorch_features(weights, images):
 def test_our_logits_are_pytorchs(hub, name, size):
     pytest.importorskip("torch")
     source = hub.replace("resnet18", name)
-    weights = safetensors.load_file(pretrained._file(source, "model.safetensors"))
+    weights = safetensors.load_file(checkpoint_file(source, "model.safetensors"))
     images = np.random.default_rng(0).normal(size=(2, size, size, 3)).astype(np.float32)
     expected = pytorch_features(weights, images) @ weights["fc.weight"].T
-    assert pretrained.read_card(source) == (name, 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    assert pretrained.read_card(source)[:4] == (name, 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     for platform in ("cpu", "tpu"):
-        apply = jax.jit(build_pretrained(name, size, "float32", platform).apply, static_argnames="train")
+        apply = jax.jit(
+            build_pretrained(pretrained.read_card(source), size, "float32", platform).apply,
+            static_argnames="train",
+        )
         with jax.default_matmul_precision("highest"):
             features = np.asarray(apply(pretrained.read_variables(source), images, train=False))
         np.testing.assert_allclose(features @ weights["fc.weight"].T, expected, atol=1e-3)
@@ -61,7 +65,7 @@ def test_our_logits_are_pytorchs(hub, name, size):
 def test_what_cannot_be_read_is_named(tmp_path):
     inputs = {"input_size": [3, 224, 224], "mean": [0] * 3, "std": [1] * 3}
     for content, cause in (
-        ({"model_type": "resnet"}, "not timm's"),
+        ({"model_type": "resnet"}, "is a resnet"),
         ({"architecture": "vit_base", "pretrained_cfg": inputs}, "is a vit_base"),
     ):
         (tmp_path / "config.json").write_text(json.dumps(content))

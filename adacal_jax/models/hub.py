@@ -1,0 +1,57 @@
+"""Finding a checkpoint's files, in a local folder or on the Hugging Face hub."""
+
+import functools
+import re
+from pathlib import Path
+
+from adacal_jax._io.errors import UserError, one_line
+
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+_REQUIRED = (CONFIG, WEIGHTS, TOKENIZER)
+
+
+def checkpoint_file(source: str, name: str) -> Path | None:
+    """Returns the local path of a checkpoint's file, or None if it lacks a file that is optional."""
+    if not (folder := Path(source).expanduser()).is_dir():
+        return _downloaded(source, name)
+    if name in _REQUIRED and not (folder / name).is_file():
+        raise UserError(
+            f"{folder} has no {name}. It must hold {CONFIG} and {WEIGHTS}. Pickles are never loaded."
+        )
+    return folder / name if (folder / name).is_file() else None
+
+
+@functools.cache
+def _downloaded(source: str, name: str) -> Path | None:
+    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", source)):
+        raise UserError(
+            f"pretrained is {source!r}, which is neither a folder nor a name such as timm/resnet18.a1_in1k."
+        )
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    causes = {  # Subclasses come before their base classes.
+        errors.GatedRepoError: "the model is gated. Accept its terms on huggingface.co, and set HF_TOKEN",
+        errors.RepositoryNotFoundError: "no such model is visible. Check its spelling, or set HF_TOKEN",
+        errors.RevisionNotFoundError: "the model has no such revision",
+        errors.LocalEntryNotFoundError: "the hub cannot be reached, and the file is not in the local cache",
+        errors.EntryNotFoundError: "the model has no such file. Only safetensors weights are read",
+    }
+    try:
+        return Path(huggingface_hub.hf_hub_download(match[1], name, revision=match[2]))
+    except Exception as error:  # The hub's errors share no class with those of its HTTP library.
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        response = getattr(error.__cause__, "response", None)  # A mirror may answer with a plain 404.
+        is_absent = getattr(response, "status_code", None) == 404 or (
+            isinstance(error, errors.EntryNotFoundError) and not is_offline
+        )
+        if name not in _REQUIRED and (  # Offline, the cache remembers which files do not exist.
+            is_absent
+            or (is_offline and huggingface_hub.try_to_load_from_cache(match[1], name, revision=match[2]))
+        ):
+            return None
+        why = next((text for kind, text in causes.items() if isinstance(error, kind)), one_line(error))
+        raise UserError(
+            f"{source} is not a local folder, and its {name} could not be downloaded from the Hugging Face "
+            f"hub: {why}."
+        ) from error

@@ -1,0 +1,98 @@
+"""Maps the tensors of a `transformers` checkpoint to the parameters of `Transformer`."""
+
+import re
+
+import numpy as np
+from chex import ArrayTree
+
+from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.table import listed
+from adacal_jax.models.family import Card
+
+# By architecture, the checkpoint's names for the layers of a block.
+_BERT = {
+    "query_key_value": "attention.self.query attention.self.key attention.self.value",
+    "attention_output": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "mlp_input": "intermediate.dense",
+    "mlp_output": "output.dense",
+    "mlp_norm": "output.LayerNorm",
+}
+_VIT = _BERT | {
+    "query_key_value": "attention.attention.query attention.attention.key attention.attention.value",
+    "attention_norm": "layernorm_before",
+    "mlp_norm": "layernorm_after",
+}
+_BLOCKS = {
+    "bert": _BERT,
+    "roberta": _BERT,
+    "xlm-roberta": _BERT,
+    "distilbert": {
+        "query_key_value": "attention.q_lin attention.k_lin attention.v_lin",
+        "attention_output": "attention.out_lin",
+        "attention_norm": "sa_layer_norm",
+        "mlp_input": "ffn.lin1",
+        "mlp_output": "ffn.lin2",
+        "mlp_norm": "output_layer_norm",
+    },
+    "vit": _VIT,
+    "dinov2": _VIT
+    | {"attention_norm": "norm1", "mlp_norm": "norm2", "mlp_input": "mlp.fc1", "mlp_output": "mlp.fc2"},
+}
+_RENAMES = {
+    r"^(bert|roberta|distilbert|vit|dinov2)\.": "",
+    r"^transformer\.": "encoder.",
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
+}
+
+
+class _Tensors(dict[str, np.ndarray]):
+    """The encoder's tensors, without any task head. Each is removed as it is used."""
+
+    def __init__(self, tensors: dict[str, np.ndarray]):
+        for name, tensor in tensors.items():
+            for pattern, replacement in _RENAMES.items():
+                name = re.sub(pattern, replacement, name)
+            if re.match(r"(embeddings|encoder|layernorm)\.(?!mask_token|position_ids|token_type_ids)", name):
+                self[name] = tensor
+
+    def layer(self, *names: str) -> dict[str, np.ndarray]:
+        """Returns a layer norm, or one dense layer that joins the outputs of the named ones."""
+        weight, bias = (
+            np.concatenate([self.pop(f"{name}.{part}") for name in names]) for part in ("weight", "bias")
+        )
+        if weight.ndim == 1:
+            return {"scale": weight, "bias": bias}
+        kernel = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T  # A convolution's channels go last.
+        return {"kernel": np.ascontiguousarray(kernel), "bias": bias}
+
+
+def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
+    """Returns `params`, and for text the word embeddings in `statistics`, where they are not trained."""
+    tensors, encoder = _Tensors(checkpoint), card.options["encoder"]
+    params: dict = {}
+    for index in range(encoder["depth"]):
+        prefix = f"encoder.layer.{index}"
+        block = params[f"block{index}"] = {
+            ours: tensors.layer(*(f"{prefix}.{name}" for name in theirs.split()))
+            for ours, theirs in _BLOCKS[card.architecture].items()
+        }
+        for number, name in enumerate(("attention_scale", "mlp_scale") if encoder["layer_scale"] else (), 1):
+            block[name] = tensors.pop(f"{prefix}.layer_scale{number}.lambda1")  # type: ignore[assignment]
+    variables: dict = {"params": params}
+    if card.reads_text:
+        positions = tensors.pop("embeddings.position_embeddings.weight")[-encoder["positions"] :]
+        first_segment = tensors.pop("embeddings.token_type_embeddings.weight", np.zeros(1, np.float32))[0]
+        params |= {"positions": positions + first_segment, "norm": tensors.layer("embeddings.LayerNorm")}
+        variables["statistics"] = {"embeddings": tensors.pop("embeddings.word_embeddings.weight")}
+    else:
+        params |= {
+            "positions": tensors.pop("embeddings.position_embeddings")[0],
+            "class_token": tensors.pop("embeddings.cls_token").ravel(),
+            "patches": tensors.layer("embeddings.patch_embeddings.projection"),
+            "norm": tensors.layer("layernorm"),
+        }
+    if tensors:
+        raise UserError(f"This is not a plain {card.architecture}: it also has {listed(sorted(tensors), 3)}.")
+    return variables
