@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import json
 import subprocess
 import sys
 import time
@@ -145,3 +146,57 @@ def python(code, **options):
     return subprocess.run(
         [sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True, **options
     ).stdout
+
+
+WORDS = [f"{topic}{k}" for topic in ("card", "loan", "fee", "the", "pizza") for k in range(8)]
+
+
+def text_encoder(root):
+    """A small BERT with random weights, in which a topic's words have similar embeddings."""
+    import tokenizers
+    from safetensors import numpy as safetensors
+
+    rng, folder, tensors = np.random.default_rng(0), root / "encoder", {}
+    folder.mkdir()
+    vocabulary = {word: k for k, word in enumerate(["[CLS]", "[UNK]", *WORDS])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "[CLS] $A", special_tokens=[("[CLS]", 0)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    dense = ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"]
+    for layer in (0, 1):
+        for name in (*dense, "intermediate.dense", "output.dense"):
+            tensors[f"encoder.layer.{layer}.{name}"] = rng.normal(0, 0.1, (16, 16))
+        for name in ("attention.output", "output"):
+            tensors[f"encoder.layer.{layer}.{name}.LayerNorm"] = np.ones(16)
+    tensors["embeddings.LayerNorm"] = np.ones(16)
+    tensors = {
+        f"{name}.{part}": x if part == "weight" else np.zeros(16)
+        for name, x in tensors.items()
+        for part in ("weight", "bias")
+    }
+    tensors["embeddings.word_embeddings.weight"] = rng.normal(size=(6, 16)).repeat(8, 0)[6:] + rng.normal(
+        0, 0.5, (42, 16)
+    )
+    tensors["embeddings.position_embeddings.weight"] = rng.normal(0, 0.1, (20, 16))
+    tensors["embeddings.token_type_embeddings.weight"] = rng.normal(0, 0.1, (2, 16))
+    safetensors.save_file({name: np.float32(x) for name, x in tensors.items()}, folder / "model.safetensors")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "bert", "max_position_embeddings": 20, **sizes})
+    )
+    return folder
+
+
+def tickets(count, seed=0):
+    """Texts in which 30% of the words are about the team's topic, and 10% about another team's."""
+    rng = np.random.default_rng(seed)
+    teams = rng.integers(3, size=count)
+
+    def text(team):
+        topics = rng.choice([team, (team + 1) % 3, 3], rng.integers(3, 15), p=[0.3, 0.1, 0.6])
+        return " ".join(WORDS[8 * topic + rng.integers(8)] for topic in topics)
+
+    return {"message": list(map(text, teams)), "team": np.array(["card", "loan", "fee"])[teams]}

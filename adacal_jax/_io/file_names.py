@@ -9,6 +9,9 @@ PREDICTIONS = "predictions.npz"
 CALIBRATOR = "calibrator.json"
 LEARNED_EPOCHS = "learned_epochs.npy"
 FROZEN = "frozen_backbone.npz"
+TOKENIZER = "tokenizer.json"
+FAMILIAR = "familiar_inputs.npz"
+FEATURES = "features"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
@@ -22,6 +25,9 @@ ALL = (
     CALIBRATOR,
     LEARNED_EPOCHS,
     FROZEN,
+    TOKENIZER,
+    FAMILIAR,
+    FEATURES,
     REPORT,
     CHECKPOINTS,
     TENSORBOARD,

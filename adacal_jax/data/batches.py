@@ -8,6 +8,7 @@ import numpy as np
 
 from adacal_jax.data.dataset import Split
 from adacal_jax.devices import Devices
+from adacal_jax.inputs.lengths import grouped_batches, training_length
 from adacal_jax.inputs.streamed import Streamed
 
 
@@ -38,12 +39,15 @@ class Order(NamedTuple):
     examples: int
     batch_size: int
     steps_per_chunk: int
+    lengths: np.ndarray | None = None  # Of padded inputs, which are then batched with others of like length.
 
     def chunks(self, epoch: int) -> Iterator[tuple[np.ndarray, int]]:
         """Yields each chunk's example indices `[steps_per_chunk, batch_size]` and its unpadded length."""
         steps = self.examples // self.batch_size
         order = np.asarray(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
         rows = order[: steps * self.batch_size].reshape(steps, -1)
+        if self.lengths is not None:
+            rows = grouped_batches(rows, self.lengths)
         for first in range(0, steps, self.steps_per_chunk):
             padded = rows.take(np.arange(first, first + self.steps_per_chunk), axis=0, mode="clip")
             yield padded, min(self.steps_per_chunk, steps - first)
@@ -63,18 +67,20 @@ class InMemory:
     """A `BatchSource` that replicates the whole split on every device, and gathers batches there."""
 
     def __init__(self, split: Split, order: Order, devices: Devices):
-        def gather(examples: Examples, rows: jax.Array) -> Examples:
-            return jax.tree.map(lambda column: column[rows], examples)
+        def gather(examples: Examples, rows: jax.Array, length: int | None) -> Examples:
+            batches = jax.tree.map(lambda column: column[rows], examples)
+            return batches._replace(inputs=batches.inputs[:, :, :length])
 
         devices.check_fits(np.asarray(split.x).nbytes)
         self._order = order
         self._examples = Examples(*devices.put((split.x, split.y, _weights(split))))
-        self._gather = jax.jit(gather, out_shardings=devices.sharded_chunks)
+        self._gather = jax.jit(gather, static_argnums=2, out_shardings=devices.sharded_chunks)
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
         """Yields the chunks of one epoch, sharded across the devices."""
         for rows, steps in self._order.chunks(epoch):
-            yield Chunk(self._gather(self._examples, rows), steps)
+            length = None if self._order.lengths is None else training_length(self._order.lengths[rows])
+            yield Chunk(self._gather(self._examples, rows, length), steps)
 
 
 class FromDisk:

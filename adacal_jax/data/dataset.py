@@ -20,7 +20,9 @@ _TITLES = {"train": "training", "val": "validation", "test": "test"}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Your own data. Each split is a pair `(x, y)`; images are `[N, H, W, C]` or `[N, H, W]`.
+    """Your own data. Each split is a pair `(x, y)`.
+
+    Images are `[N, H, W, C]` or `[N, H, W]`, and texts are a sequence of strings.
 
     Attributes:
       train: the training data. Labels are whole numbers from 0, or class names.

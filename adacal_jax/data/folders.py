@@ -147,6 +147,16 @@ def load_folder(root: Path, options: DataOptions) -> Annotated:
     labelled = {
         split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()
     }
+    if options.test_data:
+        if not (test := Path(options.test_data).expanduser()).is_dir():
+            raise UserError(
+                f"The dataset is a folder of images, so test_data must be one too, unlike {test}."
+            )
+        labelled["test"] = _labelled(root if test.is_relative_to(root) else test, test, options)
+        if {os.path.realpath(x) for x in labelled["test"][0]} & {
+            os.path.realpath(x) for x in labelled["train"][0]
+        }:
+            raise UserError(f"The images of {test} are also training images. Move them out of {root}.")
     image_format = fit_format(labelled["train"][0], options.images)
     images = loaded_if_small(
         {split: image_format.of_files(files) for split, (files, _, _) in labelled.items()}, options.stream

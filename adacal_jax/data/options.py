@@ -14,6 +14,8 @@ class DataOptions(NamedTuple):
     train_size: int | None = None
     eval_size: int | None = None
     val_size: float | None = None
+    test_data: str | None = None
+    text_column: str | None = None
     label_column: str | None = None
     group_column: str | None = None
     weight_column: str | None = None
@@ -29,6 +31,8 @@ class DataOptions(NamedTuple):
     high_byte: bool = False
     shrink_large: bool = True
     upright_size: bool = True
+    stretch: bool = False
+    short_side: int | None = None
 
     @property
     def images(self) -> ImageOptions:

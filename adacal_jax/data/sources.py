@@ -1,5 +1,6 @@
 """Loading the dataset that `--dataset` names."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.input_type import InputType
 from adacal_jax.inputs.registry import type_of_arrays
 from adacal_jax.inputs.table import Table
+from adacal_jax.inputs.text import Text
 
 NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
 
@@ -64,10 +66,10 @@ def _keys(stored: dict[str, Stored], *splits: str) -> tuple[str, str] | None:
     return next(((x, y) for x, y in pairs if x in stored and y in stored), None)
 
 
-def input_type_of(dataset: str) -> type[InputType]:
+def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
     """Returns the class of the dataset's input type, without reading the data."""
     if is_table(dataset):
-        return Table
+        return Text if text_column else Table
     path = Path(dataset).expanduser()
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
     keys = _keys(stored, "train", "")
@@ -102,6 +104,16 @@ def _load_npz(path: Path) -> Dataset:
     names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
     assert train is not None
     return Dataset(train, test, val, names, path.stem)
+
+
+def with_test_arrays(dataset: Dataset, path: Path) -> Dataset:
+    """Returns a dataset of arrays with the test split of an .npz file."""
+    stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
+    if (keys := _keys(stored, "", "test")) is None:
+        raise UserError(
+            f"The dataset is arrays, so test_data must be an .npz file with x and y, unlike {path}."
+        )
+    return dataclasses.replace(dataset, test=(stored[keys[0]].read(), stored[keys[1]].read()))
 
 
 def data_root(data_dir: str | None) -> Path:

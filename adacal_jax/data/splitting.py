@@ -69,7 +69,7 @@ def _carve(split: Split, share: float) -> tuple[Split, Split]:
     return split.take(drawn), split.take(rest)
 
 
-def _cap(split: Split, size: int | None) -> Split:
+def capped(split: Split, size: int | None) -> Split:
     """Returns a stratified subset of at most `size` examples."""
     return split if size is None or size >= len(split.y) else split.take(stratified(split.y, size)[0])
 
@@ -112,7 +112,7 @@ def carved(dataset: Dataset, options: DataOptions) -> tuple[dict[str, Split], tu
             f"{len(parts['train'].y)} examples."
         )
     sizes = {"train": options.train_size, "val": options.eval_size, "test": options.eval_size}
-    return {name: _cap(parts[name], size) for name, size in sizes.items()}, classes
+    return {name: capped(parts[name], size) for name, size in sizes.items()}, classes
 
 
 class _Moments:

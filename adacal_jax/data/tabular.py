@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,13 @@ from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import TableReader, listed, texts
 from adacal_jax.data import table_checks
 from adacal_jax.data.annotations import annotations, class_labels
-from adacal_jax.data.dataset import Annotated, Split, Splits
+from adacal_jax.data.dataset import Annotated, Annotations, Split, Splits
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import carved, finished
+from adacal_jax.data.texts import text_splits
 from adacal_jax.inputs.table import Table
+from adacal_jax.inputs.text import Text
+from adacal_jax.inputs.unusual import UnusualValues
 
 _MAX_ROWS, _MAX_CELLS = 10_000_000, 200_000_000
 
@@ -60,10 +64,21 @@ def _check_size(name: str, rows: float, values: float) -> None:
         )
 
 
-def table_splits(table: TableReader, options: DataOptions) -> Splits:
-    """Splits a table and encodes its features. The encoding is fitted on the training rows only."""
+class _LabelledTable(NamedTuple):
+    contents: Contents
+    label: int
+    labels: np.ndarray
+    notes: Annotations
+
+    @property
+    def pair(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row numbers as inputs, and the labels. They are split before anything is encoded."""
+        return np.arange(len(self.labels))[:, None], self.labels
+
+
+def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
     label = label_column(table.header, options.label_column, table.name)
-    ignored = {table.column(name, "ignore_columns") for name in options.listed("ignore_columns")}
+    ignored = {column for name in options.listed("ignore_columns") for column in table.find(name)}
     table.refuse_unreadable(set(range(len(table.header))) - ignored)
     table.unreadable, width = {}, len(table.header)
     contents = Contents.read(
@@ -73,38 +88,76 @@ def table_splits(table: TableReader, options: DataOptions) -> Splits:
         contents = contents._replace(cells={index: texts(cells) for index, cells in contents.cells.items()})
     elif options.label_column is None:
         table_checks.refuse_doubtful_target(contents, label)
-    labels = class_labels(contents, label)
-    notes = annotations(contents, options)
-    left_out = (options.group_column, options.weight_column)
-    excluded = {label, *ignored, *(table.column(name, "group_column") for name in left_out if name)}
     unique = (contents.categories(column) for column in _named(table, names.IDENTIFIER))
     ids = next((cells for cells in unique if len(set(cells)) == len(cells)), contents.lines).astype(str)
-    classes = sorted(
-        set(labels.tolist()), key=lambda name: (number(name) if is_number(name) else np.inf, name)
-    )
-    rows = Annotated(
-        (np.arange(len(labels))[:, None], labels),
-        class_names=classes,
-        annotations={"train": notes._replace(ids=ids)},
-    )
-    parts, class_names = carved(rows, options)
+    labels = class_labels(contents, label)
+    return _LabelledTable(contents, label, labels, annotations(contents, options)._replace(ids=ids))
 
-    def rows_of(split: Split) -> Contents:
-        return contents.take(np.asarray(split.x)[:, 0])
 
+def _feature_splits(
+    parts: dict[str, Split],
+    rows: dict[str, Contents],
+    label: int,
+    classes: tuple[str, ...],
+    options: DataOptions,
+) -> Splits:
+    table = rows["train"].table
+    left_out = (options.group_column, options.weight_column, *options.listed("ignore_columns"))
+    excluded = {label, *(table.column(name, "ignore_columns") for name in left_out if name)}
     columns = [column for column in range(len(table.header)) if column not in excluded]
     categorical = {
         table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
     }
-    input_type = Table.fit(rows_of(parts["train"]), columns, categorical, options.infer_types)
-    size = 4 * input_type.shape[0] * len(labels)
+    input_type = Table.fit(rows["train"], columns, categorical, options.infer_types)
+    size = 4 * input_type.shape[0] * sum(len(split.y) for split in parts.values())
     check_fits(size, f"The features of {table.name}", "Use fewer rows, or --ignore_columns.")
-    parts = {name: split._replace(x=input_type.transform(rows_of(split))) for name, split in parts.items()}
-    splits = finished(parts, class_names, input_type, standardize=False)
-    table_checks.warn_of_quantity_target(table.header[label], class_names)
+    unusual = UnusualValues(input_type.features)
+    parts = {
+        name: split._replace(x=input_type.transform(rows[name], unusual if name == "test" else None))
+        for name, split in parts.items()
+    }
+    if options.test_data:
+        unusual.report(rows["test"].table.name, len(parts["test"].y), allow=True)
+    splits = finished(parts, classes, input_type, standardize=False)
     table_checks.warn_of_leaks(input_type, splits)
     table_checks.warn_of_copies(input_type, splits)
-    target = f"Target: {table.header[label]!r}, with the {len(class_names):,} classes {listed(class_names)}."
-    return dataclasses.replace(
-        splits, summary=(target, f"Features by type: {input_type.describe()}.", *table.notes)
+    return dataclasses.replace(splits, summary=(f"Features by type: {input_type.describe()}.",))
+
+
+def table_splits(
+    table: TableReader, options: DataOptions, test: TableReader | None = None, text: Text | None = None
+) -> Splits:
+    """Splits a table and encodes it. The encoding is fitted on the training rows only.
+
+    Args:
+      table: the data.
+      options: which columns mean what, and how to split.
+      test: the user's own test rows.
+      text: the input type, if the input is the table's `text_column`.
+    """
+    tables = {"train": (main := _read(table, options))}
+    if test is not None:
+        tables["test"] = _read(test, options._replace(label_column=table.header[main.label]))
+    classes = sorted(
+        set(main.labels.tolist()), key=lambda name: (number(name) if is_number(name) else np.inf, name)
     )
+    dataset = Annotated(
+        main.pair,
+        tables["test"].pair if test else None,
+        class_names=classes,
+        annotations={name: x.notes for name, x in tables.items()},
+    )
+    parts, class_names = carved(dataset, options)
+    rows = {name: tables.get(name, main).contents.take(np.asarray(x.x)[:, 0]) for name, x in parts.items()}
+    target = table.header[main.label]
+    if text is None:
+        splits = _feature_splits(parts, rows, main.label, class_names, options)
+    elif table.column(text.column, "text_column") == main.label:
+        raise UserError(f"The column {target!r} cannot be both the text and the label.")
+    else:
+        cells = {name: x.cells[x.table.column(text.column, "text_column")] for name, x in rows.items()}
+        splits = text_splits(parts, cells, class_names, text)
+        splits = dataclasses.replace(splits, summary=(f"The only input is {text.column!r}.", *splits.summary))
+    table_checks.warn_of_quantity_target(target, class_names)
+    line = f"Target: {target!r}, with the {len(class_names):,} classes {listed(class_names)}."
+    return dataclasses.replace(splits, summary=(line, *splits.summary, *table.notes))

@@ -36,6 +36,8 @@ class ImageOptions(NamedTuple):
     high_byte: bool = False
     shrink_large: bool = True
     upright_size: bool = True
+    stretch: bool = False
+    short_side: int | None = None
 
 
 class ImageFormat(NamedTuple):
@@ -48,6 +50,8 @@ class ImageFormat(NamedTuple):
       bicubic: resize bicubically instead of bilinearly.
       draft: decode large JPEGs at a reduced size, which is much faster.
       high_byte: reduce 16-bit pixels to their high byte.
+      stretch: resize without keeping the aspect ratio, instead of cropping.
+      short_side: resize the shorter side to this before the centre crop, which then trims every side.
     """
 
     size: tuple[int, int]
@@ -56,6 +60,8 @@ class ImageFormat(NamedTuple):
     bicubic: bool = False
     draft: bool = True
     high_byte: bool = False
+    stretch: bool = False
+    short_side: int | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -88,11 +94,19 @@ class ImageFormat(NamedTuple):
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         if image.mode not in ("F", mode := "L" if self.grey else "RGB"):
             image = image.convert(mode)
-        if image.size != tuple(self.size):
-            image = ImageOps.fit(
-                image, self.size, Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
+        return np.broadcast_to(np.atleast_3d(np.asarray(self._resized(image))), self.shape).astype(self.dtype)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
+        if self.short_side:
+            width, height = (side * self.short_side // min(image.size) for side in image.size)
+            left, top = (width - self.size[0]) // 2, (height - self.size[1]) // 2
+            return image.resize((width, height), method).crop(
+                (left, top, left + self.size[0], top + self.size[1])
             )
-        return np.broadcast_to(np.atleast_3d(np.asarray(image)), self.shape).astype(self.dtype)
+        if image.size == tuple(self.size):
+            return image
+        return image.resize(self.size, method) if self.stretch else ImageOps.fit(image, self.size, method)
 
     def of_files(self, paths: Sequence[str]) -> Streamed:
         """Returns the image files at `paths` as an array-like that decodes them on demand."""
@@ -154,5 +168,12 @@ def fit_format(paths: Sequence[str], options: ImageOptions) -> ImageFormat:
         else next((depth for depth in _DEPTHS if brightest < 2**depth), brightest.bit_length())
     )
     return ImageFormat(
-        common_size(sizes, options), grey, bits, options.bicubic, options.draft, options.high_byte
+        common_size(sizes, options),
+        grey,
+        bits,
+        options.bicubic,
+        options.draft,
+        options.high_byte,
+        options.stretch,
+        options.short_side,
     )

@@ -49,7 +49,7 @@ class Images(Array):
         return None if self.file_format is None else {"images": self.file_format._asdict()}
 
     @classmethod
-    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json) -> Self:
+    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
         saved = preprocessing.get("images")
         return cls(shape, dtype, ImageFormat(**saved | {"size": tuple(saved["size"])}) if saved else None)
 

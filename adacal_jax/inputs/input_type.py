@@ -14,6 +14,7 @@ from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.table import Dialect
 from adacal_jax.inputs.features import Feature
+from adacal_jax.inputs.streamed import Inputs
 
 Statistics = dict[str, np.ndarray]
 BLOCK_BYTES = 32_000_000  # New inputs are encoded in blocks of about this size.
@@ -56,6 +57,7 @@ class InputType(abc.ABC):
 
     name: ClassVar[str]
     default_model: ClassVar[str] = "mlp"
+    default_pretrained: ClassVar[str | None] = None
 
     shape: tuple[int, ...]
     dtype: str
@@ -79,9 +81,18 @@ class InputType(abc.ABC):
         """The fitted parameters, as `config.json` stores them. None if there are none."""
         return None
 
+    @property
+    def files(self) -> dict[str, str]:
+        """Text files that are too large for `preprocessing`, to save in the run folder, by name."""
+        return {}
+
+    def lengths(self, x: Inputs) -> np.ndarray | None:
+        """Returns each encoded input's length without its padding, or None if inputs are not padded."""
+        return None
+
     @classmethod
-    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json) -> Self:
-        """Rebuilds the input type from its saved `preprocessing`."""
+    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
+        """Rebuilds the input type from its saved `preprocessing`, and its `files` in `folder`."""
         return cls(shape, dtype)
 
 

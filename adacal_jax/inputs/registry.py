@@ -1,12 +1,15 @@
 """The input types by name, and how they are saved in and restored from `config.json`."""
 
+from pathlib import Path
+
 from adacal_jax._io.files import Json
 from adacal_jax.inputs.array import Array
 from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.input_type import InputType
 from adacal_jax.inputs.table import Table
+from adacal_jax.inputs.text import Text
 
-INPUT_TYPES: dict[str, type[InputType]] = {kind.name: kind for kind in (Array, Images, Table)}
+INPUT_TYPES: dict[str, type[InputType]] = {kind.name: kind for kind in (Array, Images, Table, Text)}
 
 
 def type_of_arrays(shape: tuple[int, ...]) -> type[Array]:
@@ -30,7 +33,9 @@ def save_input_type(input_type: InputType) -> Json:
     return record
 
 
-def load_input_type(record: Json) -> InputType:
+def load_input_type(record: Json, folder: Path) -> InputType:
     """The inverse of `save_input_type`."""
     kind = INPUT_TYPES[record["input_type"]]
-    return kind.restore(tuple(record["input_shape"]), record["input_dtype"], record.get("preprocessing", {}))
+    return kind.restore(
+        tuple(record["input_shape"]), record["input_dtype"], record.get("preprocessing", {}), folder
+    )

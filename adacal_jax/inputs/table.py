@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import ClassVar, Self
 
 import numpy as np
@@ -52,7 +53,7 @@ class Table(InputType):
         return {"features": [{"type": feature.kind, **jsonable(feature)} for feature in self.features]}
 
     @classmethod
-    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json) -> Self:
+    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
         saved = [
             feature | {"histogram": from_jsonable(Histogram | None, feature.get("histogram"))}
             for feature in preprocessing["features"]

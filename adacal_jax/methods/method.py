@@ -24,6 +24,7 @@ class Method:
       scaled: whether to apply the fitted temperature to reported metrics and to predictions.
       averaged: whether, by default, to train at a constant learning rate after a warm-up, and to use an EMA
         of the weights.
+      probe: whether to fit only the head, to convergence, on frozen features, instead of training by epochs.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Method:
     steering: Steering | None = None
     scaled: bool = False
     averaged: bool = False
+    probe: bool = False
 
     @property
     def has_strength(self) -> bool:
@@ -101,6 +103,8 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
     kinds = [part.regularizer.name for part in parts]
     if len(set(kinds)) < len(kinds):
         raise UserError(f"Combine different regularisers, not {' and '.join(kinds)}.")
+    if any(part.probe for part in parts):
+        raise UserError("linear_probe cannot be combined with another method.")
     steered = [part for part in parts if part.steering is not None]
 
     def chain_hooks(hook: str) -> Callable:

@@ -50,6 +50,7 @@ _ROWS = (
     Method("adacal", r.MIX, FORECAST, averaged=True),
     Method("averaged", r.NONE, averaged=True),
     Method("mix", r.MIX),
+    Method("linear_probe", r.NONE, probe=True),
 )
 METHODS = types.MappingProxyType({row.name: row for row in _ROWS})
 

@@ -37,6 +37,7 @@ class RunFacts(NamedTuple):
     learned_epochs: np.ndarray | None
     shift: Json | None = None
     rule: Rule | None = None  # The run's saved rule. Its costs or target apply unless flags ask for others.
+    unfamiliar_rate: float | None = None  # The share of ordinary inputs that `predict` flags as unfamiliar.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,18 +2,24 @@
 
 import contextlib
 import socket
+import time
+from collections.abc import Callable
 
 import jax
+import numpy as np
 
 from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
 from adacal_jax.runs.checkpoint_arrays import snapshot_from_arrays
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.folder import RunFolder
-from adacal_jax.training.fit import Callbacks, Setup
+from adacal_jax.training.callbacks import Callbacks
 from adacal_jax.training.hosts import LeadProcess
 from adacal_jax.training.progress import Progress
+from adacal_jax.training.setup import Setup
 from adacal_jax.training.snapshot import Snapshot
+
+_SECONDS_BETWEEN_LINES = 5
 
 
 class FolderCallbacks(Callbacks, contextlib.ExitStack):
@@ -22,6 +28,7 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
     def __init__(self, config: ResolvedConfig, setup: Setup, folder: RunFolder, lead: LeadProcess):
         super().__init__()
         self._config, self._setup, self._folder, self._lead = config, setup, folder, lead
+        self._next_line = 0.0
 
     def on_start(self, initial: Snapshot) -> Snapshot:
         """Returns the snapshot to train from: the last checkpoint, or `initial` if there is none."""
@@ -48,6 +55,19 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
         self._lead.call(self._folder.save, snapshot)
         self._progress.epoch(snapshot.history[-1])
         self._latest = snapshot
+
+    def on_progress(self, text: str) -> None:
+        """Prints the line, unless another was printed in the last few seconds."""
+        if self._config.progress and self._lead.is_current and time.monotonic() > self._next_line:
+            say(text)
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def features(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """Reads the block from the folder, or else computes and saves it."""
+        if (features := self._lead.call(self._folder.read_features, name)) is None:
+            features = compute()
+            self._lead.call(self._folder.save_features, name, features)
+        return features
 
     def _keep_last_epoch(self, _: object, error: BaseException | None, __: object) -> None:
         """Checkpoints the last finished epoch on a `UserError`, such as an image damaged mid-run."""

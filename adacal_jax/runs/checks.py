@@ -3,6 +3,7 @@
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import optax
 
 from adacal_jax import methods
@@ -11,7 +12,10 @@ from adacal_jax.data.dataset import Splits
 from adacal_jax.data.splitting import STEERABLE_ROWS
 from adacal_jax.devices import Devices
 from adacal_jax.inputs.images import Images
+from adacal_jax.inputs.text import Text
 from adacal_jax.models.network import Network, Variables
+from adacal_jax.models.pretrained import read_card
+from adacal_jax.posthoc.sample import FOLDS
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import METHOD_SETTINGS
@@ -46,10 +50,27 @@ def check_given(config: Config, user_objects: UserObjects) -> None:
         warnings.warn(f"Your own optimizer takes the place of {', '.join(changed)}.", stacklevel=3)
 
 
+def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -> None:
+    has_backbone = config.pretrained or config.model or objects.network
+    if isinstance(splits.input_type, Images) and not has_backbone:
+        raise UserError(
+            "A linear probe of images needs a backbone, such as --pretrained=facebook/dinov2-small."
+        )
+    if objects.optimizer is not None or config.learned_epochs:
+        raise UserError("linear_probe is fitted to convergence, so it takes no optimizer, and has no epochs.")
+    parts = [splits.train] if config.train_size else [splits.train, splits.val]
+    groups = [split.notes.groups for split in parts if split.notes.groups is not None]
+    if (units := len(np.unique(np.concatenate(groups))) if groups else sum(len(x.y) for x in parts)) < FOLDS:
+        raise UserError(
+            f"linear_probe cross-validates over {FOLDS} folds, but has only {units} rows or groups."
+        )
+
+
 def check_run(config: ResolvedConfig, splits: Splits, objects: UserObjects, devices: Devices) -> None:
     """Raises `UserError` if the settings conflict with the data, the devices or each other."""
     shape = splits.train.x.shape
-    if len(splits.train.y) < config.batch_size:
+    method, is_text = methods.get(config.method), isinstance(splits.input_type, Text)
+    if len(splits.train.y) < config.batch_size and not method.probe:
         raise UserError(
             f"The training set has {shape[0]} examples, fewer than one batch. Lower batch_size from "
             f"{config.batch_size}."
@@ -58,12 +79,17 @@ def check_run(config: ResolvedConfig, splits: Splits, objects: UserObjects, devi
         raise UserError(
             f"batch_size {config.batch_size} must be a multiple of the {devices.mesh.size} devices."
         )
-    method = methods.get(config.method)
+    if is_text and (objects.network is not None or objects.variables is not None):
+        raise UserError("Texts need a pretrained encoder. For your own model, pass token IDs as arrays.")
+    if config.pretrained is not None and not is_text and read_card(config.pretrained).reads_text:
+        raise UserError(f"{config.pretrained} is a text model. Name the texts with --text_column.")
+    if method.probe:
+        _check_probe(config, splits, objects)
     needs_images = {
         f"augment={config.augment}": config.augment != "none",
         f"model={config.model}": config.model not in (None, "mlp"),
         f"method={method.name}": method.regularizer.needs_images,
-        "pretrained": config.pretrained is not None,
+        "pretrained": config.pretrained is not None and not is_text,
     }
     if setting := next((name for name, needs in needs_images.items() if needs), None):
         if not isinstance(splits.input_type, Images):
@@ -82,6 +108,7 @@ def check_run(config: ResolvedConfig, splits: Splits, objects: UserObjects, devi
             )
     if (
         config.freeze
+        and (config.model or objects.network)
         and config.pretrained is None
         and objects.variables is None
         and not (objects.network and objects.network.variables)
@@ -107,6 +134,8 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
     for name in (*METHOD_SETTINGS, "model", "width"):
         if getattr(requested, name) is not None and getattr(config, name) is None:
             warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
+    if method.probe and requested.epochs not in (None, 1):
+        warnings.warn("linear_probe is fitted to convergence, so epochs is ignored.", stacklevel=4)
     if config.adapt_start is not None and config.adapt_start >= config.epochs:
         warnings.warn(
             f"The strength will not adapt: training is too short for adapt_start={config.adapt_start}.",

@@ -77,6 +77,12 @@ class Config:
         above=0,
         below=1,
     )
+    test_data: str | None = setting(
+        None,
+        "Your own test set, like --dataset: a table, an image folder, or an .npz file with x and y.",
+        is_path=True,
+    )
+    text_column: str | None = setting(None, "The column of a table that holds the texts to classify.")
     label_column: str | None = setting(
         None, "The label column, in a table or in an image folder's metadata.csv."
     )
@@ -183,15 +189,17 @@ class Config:
 
     pretrained: str | None = setting(
         None,
-        "A pretrained model to fine-tune instead of --model: timm/resnet18.a1_in1k, timm/resnet50.a1_in1k, "
-        "or a local folder that holds such a model.",
+        "A pretrained model instead of --model, by Hugging Face name or folder: a timm ResNet, DINOv2, ViT "
+        "or BERT-style encoder. Default for text: sentence-transformers/all-MiniLM-L6-v2.",
     )
     freeze: bool | None = setting(
         None, "Freeze the backbone and train only the last layer, on features computed once."
     )
 
     epochs: int | None = setting(
-        None, "The number of training epochs. Default: 150 for CIFAR, 10 when fine-tuning, else 30.", least=1
+        None,
+        "The number of training epochs. Default: 150 for CIFAR, 4 to 10 when fine-tuning, else 30.",
+        least=1,
     )
     batch_size: int = setting(
         UnsetInt(128), "Examples per step, summed over all devices. Default when fine-tuning: 32.", least=1
@@ -201,7 +209,8 @@ class Config:
     )
     learning_rate: float = setting(
         UnsetFloat(0.1),
-        "The peak learning rate. Default with adamw: 0.001, or up to 0.003 for a short fine-tuning run.",
+        "The peak learning rate. Default with adamw: 0.001, or up to 0.003 for a short fine-tuning run. "
+        "For a vision transformer it is 2e-5, and for text 5e-5.",
         above=0,
     )
     schedule: str | None = setting(
@@ -234,6 +243,13 @@ class Config:
     )
 
     num_bins: int = setting(15, "The number of bins for the reported ECE.", least=1, below=1001)
+    unfamiliar_rate: float = setting(
+        0.03,
+        "The share of inputs like the training data that predict flags as unfamiliar by mistake.",
+        above=0,
+        below=1,
+        role=Role.REPEAT,
+    )
     learned_epochs: bool = setting(
         False,
         "Record the epoch from which each training example stays correctly classified. "

@@ -11,13 +11,16 @@ from adacal_jax._io.tables.table import Dialect
 from adacal_jax._io.tables.typed import is_frame, open_frame
 from adacal_jax.compat.runs import upgrade_data
 from adacal_jax.data import Dataset, sources
-from adacal_jax.data.dataset import Splits
+from adacal_jax.data.dataset import Annotated, Splits
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import split_dataset
 from adacal_jax.data.tabular import table_splits
-from adacal_jax.models.pretrained import read_card
+from adacal_jax.data.texts import split_strings
+from adacal_jax.inputs.text import Text, is_text
+from adacal_jax.models.pretrained import read_card, read_tokenizer
 from adacal_jax.runs import metadata
 from adacal_jax.runs.config import Config
+from adacal_jax.runs.defaults import with_default_encoder
 
 
 def stored_read_options(folder: Path) -> Json:
@@ -35,9 +38,37 @@ def _options(config: Config, overrides: Json, is_resized: bool) -> DataOptions:
     options = DataOptions(**shared, **overrides)
     if config.pretrained is None:
         return options
-    # Arrays keep their size in memory, and the network resizes each batch.
-    size = (config.image_size or read_card(config.pretrained).image_size) if is_resized else None
-    return options._replace(image_size=size, bicubic=True)
+    card = read_card(config.pretrained)
+    options = options._replace(**{"bicubic": True, **card.options.get("images", {})})
+    if (
+        not is_resized or card.reads_text
+    ):  # Arrays keep their size in memory, and the network resizes each batch.
+        return options._replace(image_size=None)
+    size = config.image_size or card.image_size
+    # At another size than the checkpoint's own, its crop would discard pixels that small images cannot spare.
+    short_side = card.options.get("short_side") if size == card.image_size else None
+    return options._replace(image_size=size, short_side=short_side)
+
+
+def _text_type(config: Config) -> Text:
+    source = str(with_default_encoder(config, Text).pretrained)
+    if not (card := read_card(source)).reads_text:
+        raise UserError(f"The inputs are texts, but {source} is a model of images.")
+    return Text((card.options["max_tokens"],), "int32", read_tokenizer(source), config.text_column or "text")
+
+
+def _table_splits(config: Config, frame: object, options: DataOptions) -> Splits:
+    dialect = Dialect(config.encoding, config.delimiter, config.quoted, config.sheet)
+    path = Path(config.dataset).expanduser()
+    table = open_table(path, dialect) if frame is None else open_frame(frame, "The DataFrame")
+    test = None
+    if config.test_data:
+        if not sources.is_table(config.test_data):
+            raise UserError(
+                f"The dataset is a table, so test_data must be one too, unlike {config.test_data}."
+            )
+        test = open_table(Path(config.test_data).expanduser(), dialect._replace(sheet=None))
+    return table_splits(table, options, test, _text_type(config) if config.text_column else None)
 
 
 def load_splits(config: Config, dataset: object = None, read_options: Json | None = None) -> Splits:
@@ -50,11 +81,15 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
     """
     read_options = read_options or {}
     options = _options(config, read_options, dataset is None and sources.is_image_files(config.dataset))
+    if config.test_data is not None:
+        if not (test_path := Path(config.test_data).expanduser()).exists():
+            raise UserError(f"test_data names {test_path}, which does not exist.")
+        if dataset is None and test_path.resolve() == Path(config.dataset).expanduser().resolve():
+            raise UserError("test_data must not be the training data.")
     if is_frame(dataset) or (dataset is None and sources.is_table(config.dataset)):
-        dialect = Dialect(config.encoding, config.delimiter, config.quoted, config.sheet)
-        path = Path(config.dataset).expanduser()
-        table = open_table(path, dialect) if dataset is None else open_frame(dataset, "The DataFrame")
-        return dataclasses.replace(table_splits(table, options), read_options=read_options)
+        return dataclasses.replace(_table_splits(config, dataset, options), read_options=read_options)
+    if config.text_column:
+        raise UserError(f"text_column is for a table, and {config.dataset} is not one.")
     if options.names_columns and not (dataset is None and Path(config.dataset).expanduser().is_dir()):
         raise UserError(
             "Columns can be named only for a table, or for an image folder that has a metadata.csv."
@@ -66,4 +101,10 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
             "dataset must be an adacal_jax.Dataset(train=(x, y), ...) or a DataFrame. "
             "Put a name in Config(dataset=...)."
         )
+    if config.test_data is not None and not isinstance(dataset, Annotated):
+        dataset = sources.with_test_arrays(dataset, test_path)
+    elif config.test_data is not None and config.dataset.startswith("tfds:"):
+        raise UserError("test_data cannot replace the test split of a tfds: set. Use test_sets.")
+    if isinstance(dataset.train, tuple | list) and len(dataset.train) == 2 and is_text(dataset.train[0]):
+        return split_strings(dataset, options, _text_type(config))
     return dataclasses.replace(split_dataset(dataset, options), read_options=read_options)

@@ -52,7 +52,7 @@ def _method_settings(config: Config, epochs: int) -> Json:
 
 
 def _model_settings(config: Config, default: str, own_model: bool) -> Json:
-    if own_model or config.pretrained is not None:
+    if own_model or config.pretrained is not None or (methods.get(config.method).probe and not config.model):
         return {"model": None, "width": None}
     model = _or(config.model, default)
     return {"model": model, "width": _or(config.width, 16 if model == "small_cnn" else 64)}
@@ -73,8 +73,10 @@ def optimizer_settings(config: Config) -> OptimizerSettings:
 def training_settings(config: ResolvedConfig) -> TrainingSettings:
     """Extracts the settings that `training.fit` needs from a resolved config."""
     settings: Json = {
-        field.name: getattr(config, field.name) for field in dataclasses.fields(TrainingSettings)
+        field.name: getattr(config, field.name, None) for field in dataclasses.fields(TrainingSettings)
     }
+    fine_tunes = config.pretrained is not None and not config.freeze
+    settings["from_probe"] = fine_tunes and pretrained.default_settings(str(config.pretrained)).from_probe
     settings.update(method=methods.get(config.method), optimizer=optimizer_settings(config))
     return TrainingSettings(**settings)
 
@@ -114,6 +116,11 @@ def _fine_tuning_rate(base_rate: float, steps: int) -> float:
     return float(f"{base_rate * factor:.2g}")
 
 
+def with_default_encoder(config: Config, input_type: type[InputType]) -> Config:
+    """Fills in `pretrained` for an input type that cannot do without it."""
+    return dataclasses.replace(config, pretrained=config.pretrained or input_type.default_pretrained)
+
+
 def resolve(
     config: Config, input_type: type[InputType] = Images, own_model: bool = False, examples: int | None = None
 ) -> ResolvedConfig:
@@ -133,6 +140,9 @@ def resolve(
         model, epochs, augment = "vgg11", 150, "crop_flip"
     else:
         model, epochs, augment = input_type.default_model, 30, "none"
+    config = with_default_encoder(config, input_type)
+    if methods.get(config.method).probe:
+        config = dataclasses.replace(config, freeze=True, epochs=1)
     fine_tuning = None
     if config.pretrained is not None:
         fine_tuning = pretrained.default_settings(config.pretrained)
@@ -145,7 +155,9 @@ def resolve(
     settings |= _method_settings(config, settings["epochs"])
     fine_tunes = config.pretrained is not None and not config.freeze and settings["optimizer"] == "adamw"
     if fine_tunes and isinstance(config.learning_rate, UnsetFloat):
-        if examples is None:
+        if fine_tuning and fine_tuning.learning_rate:
+            settings["learning_rate"] = fine_tuning.learning_rate
+        elif examples is None:
             settings["learning_rate"] = config.learning_rate
         else:
             steps = settings["epochs"] * (examples // settings["batch_size"])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import shutil
 import time
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 
 from adacal_jax._io import file_names
+from adacal_jax._io.arrays import stored_array
 from adacal_jax._io.claim import claim
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import (
@@ -36,6 +38,7 @@ from adacal_jax.runs.identity import differences
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.saved_predictions import save_run_predictions
 from adacal_jax.runs.stored import run_facts
+from adacal_jax.training.familiarity import Familiarity
 from adacal_jax.training.history import Epoch
 from adacal_jax.training.snapshot import Snapshot
 from adacal_jax.training.state import Weights
@@ -102,6 +105,21 @@ class RunFolder(contextlib.ExitStack):
         with atomic(self.path / file_names.FROZEN) as file:
             np.savez(file, **flatten(jax.device_get(weights)))  # type: ignore[arg-type]
 
+    def save_files(self, files: dict[str, str]) -> None:
+        """Saves the files of the input type, such as a tokenizer."""
+        for name, text in files.items():
+            write_text(self.path / name, text)
+
+    def read_features(self, name: str) -> np.ndarray | None:
+        """Returns a block of frozen features that an interrupted run left, or None."""
+        path = self.path / file_names.FEATURES / f"{name}.npy"
+        return stored_array(path).read() if path.is_file() else None
+
+    def save_features(self, name: str, features: np.ndarray) -> None:
+        (self.path / file_names.FEATURES).mkdir(exist_ok=True)
+        with atomic(self.path / file_names.FEATURES / f"{name}.npy") as file:
+            np.save(file, features)
+
     def resume(self) -> Arrays | None:
         """Returns the arrays of the newest readable checkpoint, or None if there are no checkpoints."""
         return self._checkpoints.resume()
@@ -139,15 +157,19 @@ class RunFolder(contextlib.ExitStack):
         if snapshot.history and len(snapshot.history) not in self._checkpoints.epochs():
             self._checkpoints.save(len(snapshot.history), snapshot_to_arrays(snapshot))
 
-    def finish(self, predictions: Predictions, snapshot: Snapshot) -> None:
+    def finish(self, predictions: Predictions, snapshot: Snapshot, familiarity: Familiarity) -> None:
         """Saves the predictions, then reports on them."""
         self._checkpoints.close()
+        with atomic(self.path / file_names.FAMILIAR) as file:
+            np.savez(file, **familiarity._asdict())
         save_run_predictions(self.path / file_names.PREDICTIONS, predictions)
         if (learned_epochs := snapshot.learned_epochs()) is not None:
             with atomic(self.path / file_names.LEARNED_EPOCHS) as file:
                 np.save(file, learned_epochs)
         facts = run_facts(self._description, snapshot.history, learned_epochs)
         self.report(predictions, facts)
+        if self._config.freeze or self._config.pretrained:
+            shutil.rmtree(self.path / file_names.FEATURES, ignore_errors=True)
 
     def report(self, predictions: Predictions, facts: RunFacts) -> None:
         """Saves the calibrator and the results, then renders the report. A failed render only warns."""

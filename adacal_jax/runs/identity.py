@@ -38,6 +38,7 @@ def setup(settings: Json) -> Json:
     """Returns the settings that runs must share for their methods to be comparable, omitting None values."""
     shared = {f.name: settings.get(f.name, f.default) for f in _FIELDS if f.metadata["role"] is None}
     shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
+    shared["test_data"] = shared["test_data"] and Path(shared["test_data"]).name
     return {name: value for name, value in shared.items() if value is not None}
 
 
@@ -76,7 +77,7 @@ def differences(stored: Description, requested: Description) -> list[str]:
     changes = [
         f"{key} is {before[key]} there and {now[key]} here"
         for key in now
-        if before[key] != now[key] and key not in ("dataset", "pretrained")
+        if before[key] != now[key] and key not in ("dataset", "test_data", "pretrained")
     ]
     if stored["data"]["fingerprint"] != requested["data"]["fingerprint"]:
         changes.append(f"the data differs (dataset {before['dataset']} there, {now['dataset']} here)")

@@ -28,7 +28,7 @@ from adacal_jax.report.results import Results
 from adacal_jax.runs import metadata
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.saved_predictions import read_run_predictions
-from adacal_jax.runs.stored import stored_history, stored_weights
+from adacal_jax.runs.stored import stored_familiarity, stored_history, stored_weights
 from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.jax_export import export_model
 from adacal_jax.serving.model import ServedModel
@@ -94,8 +94,8 @@ class Run:
         """Encodes new data as the training data was encoded.
 
         Args:
-          x: an array like the training inputs, not standardised; a DataFrame; a list of image files; or the
-            path of an image, a folder of images, a table or an .npy file.
+          x: an array like the training inputs, not standardised; a DataFrame; a list of texts or image files;
+            or the path of an image, a folder of images, a table or an .npy file.
           allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
         Returns:
@@ -154,6 +154,21 @@ class Run:
             logits = logits / np.float32(self.temperature)
         return np.asarray(probabilities(logits))
 
+    def unfamiliar(self, x: object) -> np.ndarray:
+        """Flags inputs that are unlike the training data, as the `predict` command does.
+
+        Args:
+          x: anything that `inputs` takes.
+
+        Returns:
+          A bool for each row. About `Config.unfamiliar_rate` of ordinary inputs are flagged too.
+        """
+        if (familiarity := self._model.familiarity) is None:
+            raise UserError(
+                "This run is from an older release, and stored no training features. Train it again."
+            )
+        return familiarity.is_unfamiliar(self._model.outputs_of(x).features)
+
     def export(self, path: str | os.PathLike) -> None:
         """Exports standardisation, network and calibrator as one `jax.export` file, for any batch size.
 
@@ -200,7 +215,12 @@ class Run:
 def served_model(run: Run) -> ServedModel:
     """Loads a run's network, weights and input type."""
     config, record = run.description["config"], run.description["model"]
-    if run._network is None and config["model"] is None and "card" not in record:
+    if (
+        run._network is None
+        and config["model"] is None
+        and "card" not in record
+        and record["name"] != "linear"
+    ):
         raise UserError(f"This run used your own backbone: load(workdir, model={record['name']}).")
 
     def build(platform: str) -> Classifier:
@@ -209,7 +229,8 @@ def served_model(run: Run) -> ServedModel:
         return Classifier(network.backbone, len(run.class_names))
 
     weights = stored_weights(run.workdir, run.description, build("cpu"))
-    return ServedModel(load_input_type(upgrade_data(run.description)), build, weights, config["batch_size"])
+    input_type = load_input_type(upgrade_data(run.description), run.workdir)
+    return ServedModel(input_type, build, weights, config["batch_size"], stored_familiarity(run.workdir))
 
 
 def deployment(run: Run) -> Deployment:

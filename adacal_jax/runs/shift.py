@@ -24,7 +24,7 @@ from adacal_jax.report.analysis import shift
 from adacal_jax.report.analysis.analysis import Options, analyse
 from adacal_jax.report.rendering.report import render_report
 from adacal_jax.runs.config import Config
-from adacal_jax.runs.run import Run
+from adacal_jax.runs.run import Run, served_model
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_facts
 from adacal_jax.tasks.labels import Labels
@@ -33,7 +33,7 @@ from adacal_jax.tasks.task import task_for
 _PUBLISHED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
 # CIFAR-C ships these four for tuning. The benchmark averages the other 15.
 _VALIDATION_CORRUPTIONS = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
-_BLOCK_VALUES = 2_000_000
+_BLOCK_VALUES, _MIN_BLOCK_ROWS = 2_000_000, 256
 
 CorruptedRows = Iterator[tuple[str, int, Rows]]  # A corruption, its severity, and the logits under it.
 
@@ -147,6 +147,23 @@ def _test_set(run: Run, path: Path, num_bins: int) -> Json:
     return shift.shifted_metrics(Rows(logits, labels), run.temperature, num_bins)
 
 
+def _ood(run: Run, path: Path, splits: Splits, test_logits: np.ndarray) -> Json:
+    model = served_model(run)
+    logits, features = model.outputs_of(path)
+    metrics = shift.ood_metrics(test_logits, logits, run.temperature)
+    if (familiarity := model.familiarity) is None:
+        return metrics
+    size = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // int(np.prod(splits.test.x.shape[1:])))
+    test = np.concatenate([model.outputs(x).features for x in in_batches(splits.test.x, size)])
+    return metrics | {
+        "unfamiliarity_auroc": shift.detection_auroc(
+            familiarity.distances(test), familiarity.distances(features)
+        ),
+        "unfamiliar": float(familiarity.is_unfamiliar(features).mean()),
+        "test_unfamiliar": float(familiarity.is_unfamiliar(test).mean()),
+    }
+
+
 def add_shift(run: Run, splits: Splits, config: Config) -> None:
     """Runs the requested evaluations, and stores them under `shift` in `results.json`.
 
@@ -162,9 +179,7 @@ def add_shift(run: Run, splits: Splits, config: Config) -> None:
             name: _test_set(run, path, config.num_bins)
         }
     for name, path in _paths(config.ood, "ood").items():
-        metrics = shift.ood_metrics(
-            predictions.test.values, run.logits(path, allow_unusual=True), run.temperature
-        )
+        metrics = _ood(run, path, splits, predictions.test.values)
         shift_results["ood"] = shift_results.get("ood", {}) | {name: metrics}
     if jsonable(shift_results) == run.results.get("shift"):
         return

@@ -9,6 +9,7 @@ from adacal_jax import posthoc
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_array, stored_arrays
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.files import Json
 from adacal_jax.data.augment import standardize
 from adacal_jax.models import Classifier
 from adacal_jax.report.results import RunFacts
@@ -18,6 +19,7 @@ from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.identity import identity
 from adacal_jax.runs.records import Description
 from adacal_jax.training import frozen
+from adacal_jax.training.familiarity import Familiarity
 from adacal_jax.training.history import Epoch
 from adacal_jax.training.state import Weights
 
@@ -74,12 +76,27 @@ def stored_weights(folder: Path, description: Description, model: Classifier) ->
     )
 
 
+def stored_familiarity(folder: Path) -> Familiarity | None:
+    """Reads the sample of training features, or returns None for a run of an older release."""
+    if not (path := folder / file_names.FAMILIAR).is_file():
+        return None
+    fields: Json = {name: stored.read()[()] for name, stored in stored_arrays(path).items()}
+    return Familiarity(**fields)
+
+
 def run_facts(description: Description, history: list[Epoch], learned_epochs: np.ndarray | None) -> RunFacts:
     """Collects the settings and training history that a run's report shows."""
     settings = identity(description["config"])
-    settings |= {name: Path(settings[name]).name for name in ("dataset", "pretrained") if settings[name]}
+    settings |= {
+        name: Path(settings[name]).name for name in ("dataset", "test_data", "pretrained") if settings[name]
+    }
     return RunFacts(
-        settings, description["method"]["scaled"], description["method"]["steered"], history, learned_epochs
+        settings,
+        description["method"]["scaled"],
+        description["method"]["steered"],
+        history,
+        learned_epochs,
+        unfamiliar_rate=description["config"].get("unfamiliar_rate"),
     )
 
 

@@ -32,8 +32,9 @@ from adacal_jax.runs.saved_predictions import read_run_predictions, run_predicti
 from adacal_jax.runs.shift import add_shift, check_shift, wants_shift
 from adacal_jax.runs.stored import stored_facts
 from adacal_jax.tasks.task import positive_class, task_for
-from adacal_jax.training.fit import FittedModel, fit, set_up
+from adacal_jax.training.fit import fit, set_up
 from adacal_jax.training.hosts import LeadProcess
+from adacal_jax.training.setup import FittedModel
 
 RUNS_FOLDER = "adacal_runs"
 
@@ -97,7 +98,7 @@ def _splits_for(config: Config, dataset: object, given: UserObjects) -> Splits:
         options = stored_read_options(Path(config.workdir).expanduser())
     elif not given.own_data and given.network is None:
         options = stored_read_options(
-            _default_workdir(config, sources.input_type_of(config.dataset), [], given)
+            _default_workdir(config, sources.input_type_of(config.dataset, config.text_column), [], given)
         )
     else:  # The folder's name depends on the data, so load the data with the options of a candidate folder.
         candidates = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
@@ -151,11 +152,14 @@ def train_on(
     lead = LeadProcess.elect(progress_in(path))
     with RunFolder(path, config, description) as folder:
         if not lead.call(folder.open, claimed):
+            lead.call(folder.save_files, splits.input_type.files)
             if config.freeze:
                 lead.call(folder.save_frozen, setup.weights)
             with FolderCallbacks(config, setup, folder, lead) as callbacks:
                 fitted = fit(setup, callbacks)
-            lead.call(folder.finish, _predictions(fitted, splits, description), fitted.snapshot)
+            lead.call(
+                folder.finish, _predictions(fitted, splits, description), fitted.snapshot, fitted.familiarity
+            )
         else:
             if config.progress and lead.is_current:
                 say(f"The run in {config.workdir} is finished already.")
@@ -173,11 +177,11 @@ def _predictions(fitted: FittedModel, splits: Splits, description: Description) 
 
     The validation rows get no segments, because a run's calibrator must work from the inputs alone.
     """
-    test, val = splits.test.notes, splits.val.notes
+    test, val = splits.test.notes, fitted.val.notes
     return run_predictions(
         description,
         Rows(fitted.test_logits, splits.test.y, test.weights, test.groups, dict(test.segments), test.ids),
-        Rows(fitted.val_logits, splits.val.y, val.weights, val.groups, ids=val.ids),
+        Rows(fitted.val_logits, fitted.val.y, val.weights, val.groups, ids=val.ids),
     )
 
 

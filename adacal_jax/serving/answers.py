@@ -14,11 +14,13 @@ class Answer(NamedTuple):
       columns: the input's columns.
       probs: `[N, K]` calibrated probabilities, or `[N, 1]` for a binary score.
       lines: each row's line number in a table of predictions.
+      unfamiliar: for a run, whether each input is unlike its training data.
     """
 
     columns: list[pa.Array]
     probs: np.ndarray
     lines: np.ndarray | None = None
+    unfamiliar: np.ndarray | None = None
 
 
 class Answers(NamedTuple):
@@ -35,3 +37,4 @@ class Answers(NamedTuple):
     width: int
     blocks: Iterator[Answer]
     notes: Callable[[], list[str]]
+    flags_unfamiliar: bool = False

@@ -1,10 +1,13 @@
 """What is deployed: a calibrator, alone or behind a run's network."""
 
+import collections
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from adacal_jax._io.errors import UserError
 from adacal_jax.posthoc import Calibrator
@@ -42,7 +45,22 @@ class Deployment:
                 "--score_column, --class_columns and --from_logits are for --calibrator, not for --workdir."
             )
         header, inputs = model.encode(path, request.dialect, allow_unusual)
-        blocks = (Answer(columns, np.asarray(calibrator.predict(model.logits(x)))) for columns, x in inputs)
-        return Answers(
-            header, len(calibrator.class_names), blocks, lambda: [f"Calibrator: {calibrator.method}"]
-        )
+        familiarity, counts = model.familiarity, collections.Counter[str]()
+
+        def answer(columns: list[pa.Array], x: np.ndarray) -> Answer:
+            logits, features = model.outputs(x)
+            unfamiliar = None if familiarity is None else familiarity.is_unfamiliar(features)
+            counts.update(rows=len(x), unfamiliar=0 if unfamiliar is None else int(unfamiliar.sum()))
+            return Answer(columns, np.asarray(calibrator.predict(logits)), unfamiliar=unfamiliar)
+
+        def notes() -> list[str]:
+            lines = [f"Calibrator: {calibrator.method}"]
+            if familiarity is not None:
+                lines.append(
+                    f"{counts['unfamiliar']:,} of {counts['rows']:,} inputs are unfamiliar. Of inputs like "
+                    f"the training data, about {familiarity.rate:.1%} would be."
+                )
+            return lines
+
+        blocks = itertools.starmap(answer, inputs)
+        return Answers(header, len(calibrator.class_names), blocks, notes, familiarity is not None)

@@ -12,15 +12,19 @@ from adacal_jax.posthoc import Calibrator
 from adacal_jax.serving.answers import Answer, Answers
 
 
-def _decision_columns(calibrator: Calibrator, probs: np.ndarray) -> list[pa.Array]:
-    """Returns the columns `decision` and `refer`, or none if the calibrator has no rule."""
-    if calibrator.rule is None:
-        return []
-    classes, refer = map(np.asarray, calibrator.rule.choose(probs))
-    if calibrator.multilabel:
+def _added_columns(calibrator: Calibrator, answer: Answer) -> list[pa.Array]:
+    """Returns the probabilities; then, where they apply, `decision`, `refer` and `unfamiliar`."""
+    columns = list(answer.probs.T)
+    if calibrator.rule is not None:
+        classes, refer = map(np.asarray, calibrator.rule.choose(answer.probs))
         names = np.array(calibrator.class_names, object)
-        return [pa.array(["|".join(names[row == 1]) for row in classes]), pa.array(refer.any(1))]
-    return [pa.array(calibrator.class_names).take(classes), pa.array(refer)]
+        if calibrator.multilabel:
+            columns += [["|".join(names[row == 1]) for row in classes], refer.any(1)]
+        else:
+            columns += [names[classes], refer if answer.unfamiliar is None else refer | answer.unfamiliar]
+    if answer.unfamiliar is not None:
+        columns.append(answer.unfamiliar)
+    return list(map(pa.array, columns))
 
 
 def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
@@ -53,12 +57,11 @@ def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
             write_header()
         hint = "" if calibrator.rule is None else " For the decisions too, write a table such as .csv."
         return f"Wrote {count:,} rows to {path}.{hint}"
-    decisions = [] if calibrator.rule is None else ["decision", "refer"]
-    header = joined_header(given, [*added, *decisions])
-    blocks = (
-        [*columns, *map(pa.array, probs.T), *_decision_columns(calibrator, probs)]
-        for columns, probs, _ in counted()
-    )
+    others = ([] if calibrator.rule is None else ["decision", "refer"]) + [
+        "unfamiliar"
+    ] * answers.flags_unfamiliar
+    header = joined_header(given, [*added, *others])
+    blocks = ([*answer.columns, *_added_columns(calibrator, answer)] for answer in counted())
     write_table(path, header, blocks)
     renamed = (
         " The input's own columns of those names now start with input_."
@@ -66,5 +69,5 @@ def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
         else ""
     )
     listing = f"{added[0]} and so on" if len(added) > 1 else added[0]
-    listing += ", decision and refer" if decisions else ""
+    listing += "".join(f", {name}" for name in others)
     return f"Wrote {count:,} rows to {path}, with {listing}.{renamed}"

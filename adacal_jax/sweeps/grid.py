@@ -83,7 +83,7 @@ def _configs(
                 seed=seed,
                 strength=strength,
             )
-            yield resolve(config, sources.input_type_of(dataset))
+            yield resolve(config, sources.input_type_of(dataset, config.text_column))
 
 
 def _job() -> str | None:

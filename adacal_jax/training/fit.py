@@ -1,6 +1,6 @@
 """Training a classifier in memory: `fit(set_up(settings, splits, network, devices))`."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import numpy as np
@@ -10,68 +10,28 @@ from adacal_jax import methods
 from adacal_jax.data.augment import AUGMENTATIONS
 from adacal_jax.data.batches import Order, batch_source
 from adacal_jax.data.dataset import Splits
+from adacal_jax.data.splitting import capped
 from adacal_jax.devices import Devices
 from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.streamed import Streamed
 from adacal_jax.models import Classifier
 from adacal_jax.models.network import Network, load_variables
-from adacal_jax.training import frozen
+from adacal_jax.training import frozen, probing
 from adacal_jax.training.averager import Averager
+from adacal_jax.training.callbacks import Callbacks
 from adacal_jax.training.dispatch import Dispatcher
+from adacal_jax.training.familiarity import MAX_HELD_OUT, MAX_STORED, fit_familiarity
 from adacal_jax.training.loop import Parts, run_epochs
 from adacal_jax.training.optimizer import build_optimizer, clipped, probe
-from adacal_jax.training.predictor import Predictor
 from adacal_jax.training.schedule import learning_rates
 from adacal_jax.training.settings import TrainingSettings
+from adacal_jax.training.setup import FittedModel, Setup
 from adacal_jax.training.snapshot import Snapshot
 from adacal_jax.training.state import Weights, first_state, first_weights
 from adacal_jax.training.step import make_train_step
 from adacal_jax.training.validation import Steerer, Validation
 
 _ACCELERATOR_STEPS = 32
-
-
-class Setup(NamedTuple):
-    """Everything that `fit` starts from.
-
-    Attributes:
-      weights: the initial weights.
-      rates: `[epochs, steps]` learning rates.
-      optimizer_signature: numbers that identify a user's own optimiser, or None for a built-in one.
-    """
-
-    settings: TrainingSettings
-    splits: Splits
-    devices: Devices
-    model: Classifier
-    weights: Weights
-    optimizer: optax.GradientTransformation
-    rates: np.ndarray
-    optimizer_signature: list[float] | None = None
-
-
-class FittedModel(NamedTuple):
-    """The result of `fit`: the model and its weights, the last snapshot, and the held-out logits."""
-
-    model: Classifier
-    weights: Weights
-    snapshot: Snapshot
-    val_logits: np.ndarray
-    test_logits: np.ndarray
-
-
-class Callbacks:
-    """Hooks that `fit` calls, for checkpoints and progress. These defaults do nothing."""
-
-    def on_start(self, initial: Snapshot) -> Snapshot:
-        """Returns the snapshot to train from: `initial`, or a later one to resume."""
-        return initial
-
-    def on_steps(self, count: int) -> None:
-        """Called as training steps complete."""
-
-    def on_epoch(self, snapshot: Snapshot) -> None:
-        """Called after each epoch has been validated."""
 
 
 def _keys(seed: int) -> jax.Array:
@@ -86,6 +46,8 @@ def _initial_weights(model: Classifier, network: Network, splits: Splits, key: j
         statistics = {
             name: white * np.array(getattr(network.card, name), np.float32) for name in ("mean", "std")
         }
+    if network.variables is not None:
+        statistics = network.variables.get("statistics", statistics)  # type: ignore[assignment]
     x = splits.train.x[:2]
     weights = first_weights(model, key, x.loaded() if isinstance(x, Streamed) else x, statistics)
     if network.variables is None:
@@ -109,6 +71,7 @@ def set_up(
     model = Classifier(network.backbone, len(splits.class_names))
     weights = _initial_weights(model, network, splits, _keys(settings.seed)[0])
     chosen, steps = settings.optimizer, len(splits.train.y) // settings.batch_size
+    steps = 1 if settings.method.probe else steps
     if own_optimizer is None:
         rates = learning_rates(
             chosen.schedule, chosen.learning_rate, settings.epochs, steps, chosen.warmup_epochs
@@ -141,10 +104,13 @@ def assemble(setup: Setup) -> tuple[Parts, Snapshot]:
     step = make_train_step(
         model, method.regularizer, setup.optimizer, AUGMENTATIONS[settings.augment], devices.shard
     )
-    is_queued = devices.platform != "cpu" and isinstance(splits.train.x, np.ndarray)
+    lengths = splits.input_type.lengths(splits.train.x)
+    is_queued = devices.platform != "cpu" and isinstance(splits.train.x, np.ndarray) and lengths is None
     chunk = min(settings.steps_per_dispatch or (_ACCELERATOR_STEPS if is_queued else 1), setup.rates.shape[1])
-    batches = batch_source(splits.train, Order(order_key, count, settings.batch_size, chunk), devices)
-    predictor = Predictor(model, devices, settings.batch_size)
+    batches = batch_source(
+        splits.train, Order(order_key, count, settings.batch_size, chunk, lengths), devices
+    )
+    predictor = setup.predictor(model)
     parts = Parts(
         epochs=settings.epochs,
         devices=devices,
@@ -175,21 +141,32 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
       The fitted model. With `freeze`, its weights are the frozen backbone's and the trained head's.
     """
     callbacks, trained = callbacks or Callbacks(), setup
+    if setup.settings.method.probe:
+        return probing.fit_linear_probe(setup, callbacks)
     if setup.settings.freeze:
-        head, weights, features = frozen.head_on_features(
-            setup.model, setup.weights, setup.splits, setup.devices, setup.settings.batch_size
-        )
+        extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
+        head, weights, features = frozen.head_on_features(setup.model, setup.weights, setup.splits, extractor)
         trained = setup._replace(model=head, weights=weights, splits=features)
     parts, snapshot = assemble(trained)
     snapshot = callbacks.on_start(snapshot)
+    if setup.settings.from_probe and not snapshot.history:
+        snapshot = dataclasses.replace(
+            snapshot, state=probing.with_probed_head(setup, snapshot.state, callbacks)
+        )
     for snapshot in run_epochs(parts, snapshot, callbacks.on_steps):  # noqa: B020
         callbacks.on_epoch(snapshot)
-    weights = snapshot.state.weights
+    weights, splits = snapshot.state.weights, setup.splits
     on_devices = setup.devices.put(weights)
+    stored, held_out = capped(trained.splits.train, MAX_STORED).x, capped(trained.splits.val, MAX_HELD_OUT).x
+    if not setup.settings.freeze:
+        extractor = frozen.FrozenFeatures(setup, weights, Callbacks())
+        stored, held_out = extractor.of(stored, "train"), extractor.of(held_out, "val")
     return FittedModel(
         setup.model,
         frozen.with_head(setup.weights, weights) if setup.settings.freeze else weights,
         snapshot,
+        splits.val,
         parts.validation.logits(on_devices),
         parts.predictor.logits(on_devices, trained.splits.test.x),
+        fit_familiarity(np.asarray(stored), np.asarray(held_out), setup.settings.unfamiliar_rate),
     )

@@ -1,6 +1,8 @@
 """Training with a frozen backbone: its features are computed once, and only the head is trained."""
 
 import dataclasses
+import functools
+import math
 
 import flax.linen as nn
 import jax
@@ -8,12 +10,15 @@ import numpy as np
 
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.splitting import finished
-from adacal_jax.devices import Devices
 from adacal_jax.inputs.array import Array
+from adacal_jax.inputs.streamed import Inputs
 from adacal_jax.models import Classifier
 from adacal_jax.models.backbones import Features
-from adacal_jax.training.predictor import Predictor
+from adacal_jax.training.callbacks import Callbacks
+from adacal_jax.training.setup import Setup
 from adacal_jax.training.state import Weights
+
+_MIN_BLOCK_ROWS, _BLOCK_VALUES = 256, 1 << 20
 
 
 class Extractor(nn.Module):
@@ -25,14 +30,31 @@ class Extractor(nn.Module):
         return self.backbone(x, train=False).reshape(x.shape[0], -1).astype(np.float32)
 
 
+class FrozenFeatures:
+    """Computes a frozen backbone's features in blocks, which the callbacks may keep."""
+
+    def __init__(self, setup: Setup, weights: Weights, callbacks: Callbacks):
+        self._predictor = setup.predictor(Extractor(setup.model.backbone))
+        self._weights, self._callbacks = setup.devices.put(weights), callbacks
+
+    def of(self, x: Inputs, name: str) -> np.ndarray:
+        """Returns the `[N, D]` features of the split `name`."""
+        size, blocks = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // math.prod(x.shape[1:])), []
+        for start in range(0, len(x), size):
+            compute = functools.partial(self._predictor.logits, self._weights, x[start : start + size])
+            blocks.append(self._callbacks.features(f"{name}_{start}_{size}", compute))
+            self._callbacks.on_progress(
+                f"Features of {min(start + size, len(x)):,} of {len(x):,} {name} rows"
+            )
+        return np.concatenate(blocks)
+
+
 def head_on_features(
-    model: Classifier, weights: Weights, splits: Splits, devices: Devices, batch_size: int
+    model: Classifier, weights: Weights, splits: Splits, extractor: FrozenFeatures
 ) -> tuple[Classifier, Weights, Splits]:
     """Computes the features of every split. Returns the head as a model, its weights, and those features."""
-    predictor = Predictor(Extractor(model.backbone), devices, batch_size)
-    placed = devices.put(weights)
     parts = {name: getattr(splits, name) for name in ("train", "val", "test")}
-    parts = {name: split._replace(x=predictor.logits(placed, split.x)) for name, split in parts.items()}
+    parts = {name: split._replace(x=extractor.of(split.x, name)) for name, split in parts.items()}
     features = dataclasses.replace(
         finished(parts, splits.class_names, Array(parts["train"].x.shape[1:], "float32"), standardize=True),
         fingerprint=splits.fingerprint,

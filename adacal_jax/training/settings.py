@@ -35,6 +35,9 @@ class TrainingSettings:
     top_r: int | None = None
     threshold: float | None = None
     freeze: bool | None = None
+    from_probe: bool = False  # Start from a linear probe's head. It is the pretrained family's choice.
+    train_size: int | None = None
+    unfamiliar_rate: float = 0.03
     num_bins: int = 15
     learned_epochs: bool = False
     steps_per_dispatch: int | None = None

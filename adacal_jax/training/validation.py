@@ -25,7 +25,7 @@ class Validation:
 
     def logits(self, weights: Weights) -> np.ndarray:
         return self._predictor.logits_of_batches(
-            weights, self._batches or self._predictor.batches(self._split.x), len(self.labels)
+            weights, self._batches or self._predictor.batches(self._split.x)
         )
 
     def metrics(self, logits: np.ndarray) -> dict[str, float]:

@@ -34,7 +34,7 @@ def assert_same_weights(first, second, **tolerance):
     )
 
 
-@pytest.mark.parametrize("name", [*methods.METHODS, SEVERAL])
+@pytest.mark.parametrize("name", [*(name for name, x in methods.METHODS.items() if not x.probe), SEVERAL])
 def test_one_trace_while_the_strength_changes(name):
     traces = []
 

@@ -223,6 +223,11 @@ def analyse(
             "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
             "or use the calibrator."
         )
+    if run and run.unfamiliar_rate and rule is not None:
+        notes.append(
+            f"predict also refers unfamiliar inputs, which include about {run.unfamiliar_rate:.0%} of "
+            "ordinary ones. The counts of decisions here leave that out."
+        )
     compared = None
     if baseline is not None:
         scored_baseline = variants.score(baseline, "the baseline")

@@ -36,6 +36,12 @@ def _uncertainty(logits: np.ndarray) -> np.ndarray:
     return np.exp(others).sum(1)
 
 
+def detection_auroc(usual: np.ndarray, unusual: np.ndarray) -> float:
+    """Returns the chance that an unusual input scores higher than a usual one."""
+    scores = np.concatenate([usual, unusual])
+    return float(Outcomes(scores, np.arange(len(scores)) >= len(usual), 1).curve(scores)[0].auroc())
+
+
 def ood_metrics(test_logits: np.ndarray, ood_logits: np.ndarray, temperature: float) -> Json:
     """Measures how well low confidence detects out-of-distribution (OOD) inputs.
 
@@ -49,12 +55,9 @@ def ood_metrics(test_logits: np.ndarray, ood_logits: np.ndarray, temperature: fl
     """
     metrics: Json = {"count": len(ood_logits)}
     for prefix, divisor in (("", 1), ("scaled_", temperature)):
-        uncertainty = _uncertainty(np.concatenate([test_logits, ood_logits]) / divisor)
-        curve, _ = Outcomes(uncertainty, np.arange(len(uncertainty)) >= len(test_logits), 1).curve(
-            uncertainty
-        )
+        usual, unusual = _uncertainty(test_logits / divisor), _uncertainty(ood_logits / divisor)
         metrics |= {
-            f"{prefix}auroc": float(curve.auroc()),
-            f"{prefix}confidence": float(1 - uncertainty[len(test_logits) :].mean()),
+            f"{prefix}auroc": detection_auroc(usual, unusual),
+            f"{prefix}confidence": float(1 - unusual.mean()),
         }
     return metrics

@@ -231,6 +231,12 @@ def shift_section(shift: Json, task: str) -> Section:
             f" Low confidence separates the out-of-distribution set {name} from the test split with AUROC "
             f"{metrics['auroc']:.3f} ({metrics['scaled_auroc']:.3f} after temperature scaling)."
         )
+        if "unfamiliar" in metrics:
+            text += (
+                f" The unfamiliarity score has AUROC {metrics['unfamiliarity_auroc']:.3f}, and flags "
+                f"{metrics['unfamiliar']:.1%} of that set and "
+                f"{metrics['test_unfamiliar']:.1%} of the test split."
+            )
     return Section(
         "shift",
         "Distribution shift",

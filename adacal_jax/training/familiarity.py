@@ -1,0 +1,63 @@
+"""Flagging inputs that are unlike the training data, by the distance to the nearest training example."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_STORED = 4096  # Training examples, at one byte a feature.
+MAX_HELD_OUT = 4096
+_BLOCK_ROWS = 2048
+
+
+class Familiarity(NamedTuple):
+    """A sample of the training features, and the distance from them beyond which an input is flagged.
+
+    Attributes:
+      directions: `[M, D]` the features, each row scaled to fill the range of int8.
+      threshold: a quantile of `distances` on held-out rows.
+      rate: the share of familiar inputs that exceed it.
+    """
+
+    directions: np.ndarray
+    threshold: float
+    rate: float
+
+    def distances(
+        self, features: np.ndarray, groups: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> np.ndarray:
+        """Returns each row's cosine distance to its nearest stored example.
+
+        Args:
+          features: `[N, D]`.
+          groups: the IDs of these rows and of the stored ones. A row is not compared with its own group.
+        """
+        stored, distances = _unit(self.directions.astype(np.float32)), []
+        for start in range(0, len(features), _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            similarities = _unit(features[rows]) @ stored.T
+            if groups is not None:
+                similarities[groups[0][rows, None] == groups[1]] = -1
+            distances.append(1 - similarities.max(1))
+        return np.concatenate(distances)
+
+    def is_unfamiliar(self, features: np.ndarray) -> np.ndarray:
+        return self.distances(features) > self.threshold + 1e-5  # The margin is for rounding.
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+
+
+def fit_familiarity(
+    stored: np.ndarray, held_out: np.ndarray, rate: float, groups: tuple[np.ndarray, np.ndarray] | None = None
+) -> Familiarity:
+    """Stores training features, and sets the threshold that a share `rate` of held-out features exceed.
+
+    The threshold is the conformal quantile. With too few held-out rows for `rate`, it is their maximum.
+    """
+    largest = np.maximum(np.abs(stored).max(1, keepdims=True), 1e-30)
+    unfitted = Familiarity(np.rint(127 * stored / largest).astype(np.int8), math.inf, rate)
+    ordered = np.sort(unfitted.distances(held_out, groups))
+    above = max(math.floor(rate * (len(ordered) + 1)), 1)
+    return unfitted._replace(threshold=float(ordered[-above]), rate=max(rate, 1 / (len(ordered) + 1)))
