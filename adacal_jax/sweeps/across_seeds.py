@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from adacal_jax._io import file_names
 from adacal_jax._io.threads import on_one_thread
@@ -20,7 +20,8 @@ from adacal_jax.sweeps.layout import Column, finished
 from adacal_jax.sweeps.records import Record
 
 METRICS = {"accuracy": "Accuracy (%)", "nll": "NLL", "ece": "ECE (%)"}
-_BASELINES = ("standard", "temperature_scaling")
+_SMALLEST_P = 1e-6
+_BASELINES = ("standard", "temperature_scaling", "averaged")
 
 
 class SeedDifference(NamedTuple):
@@ -30,14 +31,16 @@ class SeedDifference(NamedTuple):
       mean: the difference, averaged over seeds.
       margin: the half-width of its 95% confidence interval, or None with one seed.
       seeds: the number of seeds that both methods were run with.
+      p_value: two-sided, or None with one seed.
     """
 
     mean: float
     margin: float | None
     seeds: int
+    p_value: float | None = None
 
     @property
-    def is_real(self) -> bool:
+    def is_significant(self) -> bool:
         """Whether the 95% confidence interval excludes zero."""
         return self.margin is not None and abs(self.mean) > self.margin
 
@@ -87,7 +90,8 @@ def _bootstrap_metrics(scored: RowScores, resampler: Resampler) -> dict[str, np.
 def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifference:
     """Estimates a mean difference and its 95% confidence interval.
 
-    The variances over seeds and over test rows are added, with Satterthwaite's degrees of freedom.
+    The margins of a paired t-test over seeds and of a bootstrap over test rows are added in quadrature
+    (Banerjee, 1961). So a difference is never significant unless the seeds alone show it.
 
     Args:
       by_seed: the difference for each seed, on the whole test set.
@@ -96,20 +100,25 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifferenc
     count, over_rows = len(by_seed), by_draw.var()
     if count < 2:
         return SeedDifference(float(by_seed.mean()), None, count)
-    over_seeds = by_seed.var(ddof=1) / count
-    dof = (count - 1) * (1 + over_rows / max(over_seeds, 1e-30)) ** 2
-    return SeedDifference(
-        float(by_seed.mean()),
-        float(special.stdtrit(min(dof, 1e6), 0.975) * np.sqrt(over_seeds + over_rows)),
-        count,
-    )
+    mean, over_seeds = float(by_seed.mean()), by_seed.var(ddof=1) / count
+
+    def margin(log_level: float) -> float:
+        tail = np.exp(log_level) / 2
+        return float(
+            np.sqrt(special.stdtrit(count - 1, tail) ** 2 * over_seeds + special.ndtri(tail) ** 2 * over_rows)
+        )
+
+    log_p = np.log(_SMALLEST_P) if mean else 0.0
+    if margin(log_p) > abs(mean) > 0:
+        log_p = optimize.brentq(lambda x: margin(x) - abs(mean), log_p, 0)
+    return SeedDifference(mean, margin(np.log(0.05)), count, float(np.exp(log_p)))
 
 
 @on_one_thread
 def differences(workdir: Path, column: Column) -> dict[tuple[str, str], dict[str, SeedDifference]]:
     """Compares each method with the baselines, paired by seed and by test row.
 
-    The baselines are `standard` and `temperature_scaling`, or the column's first row if it has neither.
+    The baselines are `standard`, `temperature_scaling` and `averaged`, or else the column's first row.
 
     Returns:
       The difference in each of `METRICS`, keyed by (method's row, baseline's row).

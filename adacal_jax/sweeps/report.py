@@ -18,7 +18,7 @@ from adacal_jax.sweeps.table import SweepTable
 from adacal_jax.sweeps.tables import all_tables, difference_table, is_thesis
 
 _OUR_FILES = re.compile(
-    r"(table_5_\d|scaling|shift|grid|differences)\.(md|csv|tex)|figure_\d_\d_column\d+\.png"
+    r"(main(_\d+)?|table_5_\d|scaling|shift|grid|differences)\.(md|csv|tex)|figure_\d_\d_column\d+\.png"
 )
 
 

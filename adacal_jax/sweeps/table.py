@@ -1,11 +1,12 @@
 """A table of metrics aggregated over seeds, formatted as Markdown, CSV or LaTeX."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from adacal_jax._io.escaping import latex_text, markdown_text
+from adacal_jax._io.escaping import markdown_text
 from adacal_jax.sweeps.across_seeds import SeedDifference
+from adacal_jax.sweeps.latex import Text, latex_tables
 from adacal_jax.sweeps.records import Record, to_csv
 from adacal_jax.sweeps.thesis import thesis_figure
 
@@ -32,19 +33,16 @@ class SweepCell(NamedTuple):
     unfinished: int
     digits: int
 
-    def __str__(self) -> str:
-        details = [
-            f"{count} {word}"
-            for count, word in ((self.failed, "failed"), (self.unfinished, "unfinished"))
-            if count
-        ]
+    def text(self, usual_seeds: int) -> str:
+        """Formats the cell. It gives its number of seeds only if that differs from the caption's."""
+        counts = ((self.failed, "failed"), (self.unfinished, "unfinished"))
+        details = [f"{count} {word}" for count, word in counts if count]
         if self.mean is None:
             return ", ".join(details)
-        details = [f"n={self.seeds}", *details]
-        details += [] if self.floor is None else [f"floor {self.floor:.2f}"]
+        details += [] if self.seeds == usual_seeds else [f"n={self.seeds}"]
         details += [] if self.thesis is None else [f"thesis {self.thesis:g}"]
         spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
-        return f"{self.mean:.{self.digits}f}{spread} ({', '.join(details)})"
+        return f"{self.mean:.{self.digits}f}{spread}" + (f" ({', '.join(details)})" if details else "")
 
 
 def cell(records: Sequence[Record], metric: str) -> SweepCell:
@@ -71,7 +69,8 @@ class Change(NamedTuple):
     difference: float
     margin: float | None
     seeds: int
-    real: bool
+    real: bool  # Whether it is significant at 5%.
+    p_value: float | None
     digits: int
 
     @classmethod
@@ -82,44 +81,85 @@ class Change(NamedTuple):
             unit * difference.mean,
             difference.margin and unit * difference.margin,
             difference.seeds,
-            difference.is_real,
+            difference.is_significant,
+            difference.p_value,
             digits,
         )
 
-    def __str__(self) -> str:
-        if self.margin is None:
-            return f"{self.difference:+.{self.digits}f} (one seed cannot tell)"
-        verdict = "real" if self.real else "within noise"
-        return (
-            f"{self.difference:+.{self.digits}f} ± {self.margin:.{self.digits}f} (n={self.seeds}, {verdict})"
-        )
+    def text(self, usual_seeds: int) -> str:
+        value = f"{self.difference:+.{self.digits}f}"
+        if self.margin is None or self.p_value is None:
+            return f"{value} (one seed, no test)"
+        p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
+        seeds = "" if self.seeds == usual_seeds else f", n={self.seeds}"
+        return f"{value} ± {self.margin:.{self.digits}f} ({p_value}{seeds})"
 
 
 class SweepTable(NamedTuple):
+    """A table with a row for each method.
+
+    Attributes:
+      name: the stem of its file names.
+      note: sentences for the caption, after those on the seeds and the noise floor.
+      best: by column, `min` or `max` if the best cell is to be bold.
+    """
+
     name: str
     title: str
     headings: list[str]
     rows: Mapping[str, Sequence[SweepCell | Change]]
+    note: str = ""
+    best: Sequence[Callable] = ()
 
-    def _texts(self) -> list[list[str]]:
-        return [["Method", *self.headings], *([row, *map(str, cells)] for row, cells in self.rows.items())]
+    @property
+    def _cells(self) -> list[SweepCell | Change]:
+        return [cell for cells in self.rows.values() for cell in cells if cell.seeds]
+
+    @property
+    def _usual_seeds(self) -> int:
+        return statistics.mode([cell.seeds for cell in self._cells] or [0])
+
+    def _is_bold(self, cell: SweepCell | Change, column: int) -> bool:
+        if isinstance(cell, Change):
+            return cell.real
+        means = [x[column][0] for x in self.rows.values() if x[column][0] is not None]
+        return bool(self.best) and len(means) > 1 and cell.mean == self.best[column](means)
+
+    def texts(self) -> dict[str, list[Text]]:
+        """Returns each row's formatted cells."""
+        seeds = self._usual_seeds
+        return {
+            row: [Text(cell.text(seeds), self._is_bold(cell, k)) for k, cell in enumerate(cells)]
+            for row, cells in self.rows.items()
+        }
+
+    @property
+    def details(self) -> str:
+        """The part of the caption that gives the seeds and the noise floor."""
+        cells, seeds = self._cells, self._usual_seeds
+        spread = (
+            "95% confidence interval" if any(isinstance(x, Change) for x in cells) else "standard deviation"
+        )
+        text = f"Mean ± {spread} over {seeds} seeds" if seeds > 1 else "One seed"
+        text += (
+            "." if all(cell.seeds == seeds for cell in cells) else ", unless a cell gives its own number n."
+        )
+        if floors := [x.floor for x in cells if isinstance(x, SweepCell) and x.floor is not None]:
+            span = " to ".join(dict.fromkeys(f"{floor:.2f}" for floor in (min(floors), max(floors))))
+            text += f" The noise floor of ECE is {span}."
+        return f"{text} {self.note}".strip() if cells else self.note
 
     def markdown(self) -> str:
-        head, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in self._texts())
-        return "\n".join([head, "|---" * (len(self.headings) + 1) + "|", *body]) + "\n"
+        def formatted(cell: Text) -> str:
+            return f"**{markdown_text(cell.text)}**" if cell.is_bold else markdown_text(cell.text)
+
+        lines = [["Method", *map(markdown_text, self.headings)]]
+        lines += [[markdown_text(row), *map(formatted, cells)] for row, cells in self.texts().items()]
+        head, *body = (f"| {' | '.join(line)} |" for line in lines)
+        return "\n".join([head, "|---" * len(lines[0]) + "|", *body, "", markdown_text(self.details)]) + "\n"
 
     def latex(self) -> str:
-        head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in self._texts())
-        start = [r"\begin{table}", r"\centering", rf"\caption{{{latex_text(self.title)}}}"]
-        tabular = [
-            rf"\begin{{tabular}}{{l{'r' * len(self.headings)}}}",
-            r"\hline",
-            head,
-            r"\hline",
-            *body,
-            r"\hline",
-        ]
-        return "\n".join([*start, *tabular, r"\end{tabular}", r"\end{table}"]) + "\n"
+        return latex_tables(self.name, f"{self.title}. {self.details}", self.headings, self.texts())
 
     def csv(self) -> str:
         """Returns CSV with one line per table cell, and one column for each of the cell's numbers."""
@@ -127,6 +167,6 @@ class SweepTable(NamedTuple):
             [row, h, *c[:-1]]
             for row, cells in self.rows.items()
             for h, c in zip(self.headings, cells, strict=True)
-            if str(c)
+            if c.text(0)
         ]
         return to_csv([["method", "column", *next(iter(self.rows.values()))[0]._fields[:-1]], *lines])

@@ -4,12 +4,20 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from adacal_jax.methods import METHODS
 from adacal_jax.sweeps import across_seeds
 from adacal_jax.sweeps.layout import Column, finished, grid, row_order
 from adacal_jax.sweeps.table import Change, SweepCell, SweepTable, cell
 from adacal_jax.sweeps.thesis import follows_thesis
 
 _CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
+_MAIN_METRICS = {
+    "accuracy": "Accuracy (%)",
+    "nll": "NLL",
+    "scaled_nll": "NLL after TS",
+    "ece": "ECE (%)",
+    "scaled_ece": "ECE after TS (%)",
+}
 SHIFT_METRICS = {"shift_accuracy": "accuracy", "shift_ece": "ECE", "shift_scaled_ece": "ECE after scaling"}
 
 
@@ -34,7 +42,7 @@ def table(
         name,
         title,
         headings,
-        {row: row_cells for row, row_cells in cells.items() if any(map(str, row_cells))},
+        {row: row_cells for row, row_cells in cells.items() if any(x.text(0) for x in row_cells)},
     )
 
 
@@ -74,11 +82,61 @@ def difference_table(columns: dict[str, Column], workdir: Path) -> SweepTable:
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
         for (row, baseline), by_metric in across_seeds.differences(workdir, column).items():
-            rows[f"{prefix}{row} less {baseline}"] = [
+            rows[f"{prefix}{row} \N{MINUS SIGN} {baseline}"] = [
                 Change.of(by_metric[metric], metric) for metric in across_seeds.METRICS
             ]
-    title = "Differences from the baseline, with 95% intervals over seeds and test rows, paired by both"
-    return SweepTable("differences", title, list(across_seeds.METRICS.values()), rows)
+    note = (
+        "Differences are paired by seed and by test row. Bold is significant at 5%, with no correction for "
+        "the number of comparisons."
+    )
+    return SweepTable(
+        "differences", "Differences from the baselines", list(across_seeds.METRICS.values()), rows, note
+    )
+
+
+def fairness_note(column: Column) -> str:
+    """Says if the methods differ in their default schedule and averaging, and names the fair baseline."""
+    firsts = {row: records[0] for row, records in column.items() if not records[0].members}
+    averaged = [
+        row
+        for row, record in firsts.items()
+        if any(
+            getattr(METHODS.get(part.partition("@")[0]), "averaged", False)
+            for part in record.method.split("+")
+        )
+    ]
+    setup = next(iter(firsts.values())).setup
+    defaults = {"schedule": "a constant learning rate", "average": "averaged weights"}
+    differences = [text for setting, text in defaults.items() if setting not in setup]
+    if not differences or len(averaged) in (0, len(firsts)) or averaged == ["averaged"]:
+        return ""
+    baseline = "averaged" if "averaged" in firsts else "averaged, which this sweep has not run"
+    return (
+        f"Unlike the others, {', '.join(averaged)} {'uses' if len(averaged) == 1 else 'use'} "
+        f"{' and '.join(differences)}. The fair baseline for steering is {baseline}."
+    )
+
+
+def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
+    """Yields, for each setup, the table of accuracy, NLL and ECE before and after temperature scaling."""
+    for number, (title, column) in enumerate(columns.items(), 1):
+        has_standard = "standard" in column  # Its scaled columns are then the row of temperature_scaling.
+        rows = {
+            row: [cell(records, metric)._replace(thesis=None) for metric in _MAIN_METRICS]
+            for row, records in column.items()
+            if not records[0].members and not (has_standard and row == "temperature_scaling")
+        }
+        note = (
+            f"TS is temperature scaling, fitted on validation. The best mean is bold. {fairness_note(column)}"
+        )
+        yield SweepTable(
+            "main" if number == 1 else f"main_{number}",
+            f"Test results for {title}",
+            list(_MAIN_METRICS.values()),
+            rows,
+            note.strip(),
+            [max if metric == "accuracy" else min for metric in _MAIN_METRICS],
+        )
 
 
 def is_thesis(column: Column) -> bool:
@@ -88,6 +146,7 @@ def is_thesis(column: Column) -> bool:
 
 def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     """Yields the non-empty tables that need only the records, and not the saved predictions."""
+    yield from main_tables(columns)
     rows = row_order(columns)
     first_runs = [records[0] for column in columns.values() for records in column.values()]
     single = [row for row in rows if any(first.row == row and not first.members for first in first_runs)]

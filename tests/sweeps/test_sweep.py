@@ -1,17 +1,21 @@
 import dataclasses
 import json
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
+from scipy import stats
 
 import adacal_jax
 from adacal_jax import sweep
 from adacal_jax.sweeps.across_seeds import paired_difference
 from adacal_jax.sweeps.layout import arrange
 from adacal_jax.sweeps.records import Record, records_from_csv, records_to_csv
+from adacal_jax.sweeps.table import Change, SweepTable
 from adacal_jax.sweeps.tables import all_tables
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -56,10 +60,11 @@ def test_a_cell_differs_by_seed_alone_and_the_thesis_stands_beside_its_protocol(
         "table_5_2"
     ]
     assert table.headings == ["cifar100 vgg11 (epochs 150)", "cifar100 vgg11 (epochs 30)"]
-    assert {row: list(map(str, cells)) for row, cells in table.rows.items()} == {
-        "ls": ["3.00 ± 1.41 (n=2, floor 1.00, thesis 3.27)", "2.00 (n=1, floor 1.00)"],
-        "ls (strength 0.1)": ["2.00 (n=1, floor 1.00)", ""],
+    assert {row: [cell.text for cell in cells] for row, cells in table.texts().items()} == {
+        "ls": ["3.00 ± 1.41 (n=2, thesis 3.27)", "2.00"],
+        "ls (strength 0.1)": ["2.00", ""],
     }
+    assert table.details == "One seed, unless a cell gives its own number n. The noise floor of ECE is 1.00."
     assert len(tables(record(), record(seed=1, fingerprint="b"))["table_5_2"].headings) == 2
 
 
@@ -72,7 +77,10 @@ def test_a_grids_winner_is_picked_on_validation():
 
 def test_names_stay_text():
     table = tables(dataclasses.replace(record(), method="=a|b_<i>&\\input{x}%"))["table_5_2"]
-    assert r"=a\textbar{}b\_\textless{}i\textgreater{}\&\textbackslash{}input\{x\}\%" in table.latex()
+    assert (
+        r"=a\textbar{}b\_\allowbreak{}\textless{}i\textgreater{}\&\textbackslash{}input\{x\}\%"
+        in table.latex()
+    )
     assert r"=a\|b\_&lt;i>&amp;\\input{x}%" in table.markdown()
     assert table.csv().splitlines()[1].startswith("'=a")
 
@@ -121,10 +129,50 @@ def test_the_learning_rate_can_be_swept(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("over_seeds", "over_rows"), [(1, 0.1), (1, 1), (0.1, 1)])
-def test_a_difference_by_chance_is_seldom_called_real(over_seeds, over_rows):
+def test_a_difference_by_chance_is_seldom_called_significant(over_seeds, over_rows):
     rng = np.random.default_rng(0)
     trials = (
         paired_difference(rng.normal(rng.normal(0, over_rows), over_seeds, 3), rng.normal(0, over_rows, 200))
         for _ in range(1000)
     )
-    assert 0.02 < np.mean([found.is_real for found in trials]) < 0.09
+    assert 0.002 < np.mean([found.is_significant for found in trials]) < 0.06
+
+
+@pytest.mark.parametrize("over_rows", [0, 0.3, 1])
+def test_a_difference_is_no_more_significant_than_its_seeds_show(over_rows):
+    by_seed = np.array([8.4, 10.8])
+    found = paired_difference(by_seed, np.random.default_rng(0).normal(0, over_rows, 200))
+    expected = stats.ttest_1samp(by_seed, 0).pvalue
+    assert not found.is_significant and expected - 1e-6 < found.p_value < expected + 0.01
+
+
+def test_the_main_table_marks_the_best_and_names_the_fair_baseline():
+    table = tables(record("ls", ece=0.03), record("adacal", ece=0.02))["main"]
+    assert "| adacal |  |  |  | **2.00** |  |" in table.markdown() and r"\textbf{2.00}" in table.latex()
+    assert "averaged, which this sweep has not run" in table.details
+    same = PROTOCOL | {"schedule": "cosine", "average": True}
+    assert "fair" not in tables(record("ls", setup=same), record("adacal", setup=same))["main"].details
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_every_table_of_the_published_results_fits_an_article(tmp_path):
+    columns = arrange(records_from_csv((LAUNCH.parent / "docs/results.csv").read_text()))
+    changes = [
+        Change(-10.25, 12.5, 2, False, 0.081, 2),
+        Change(0.125, None, 1, False, None, 3),
+        Change(5, 1, 3, True, 1e-5, 2),
+    ]
+    differences = SweepTable(
+        "d",
+        "Differences",
+        ["A", "B", "C"],
+        {"class_adaptive_dropout \N{MINUS SIGN} temperature_scaling": changes},
+    )
+    body = "\\clearpage\n".join(table.latex() for table in (differences, *all_tables(columns)))
+    (tmp_path / "paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    )
+    log = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
+    assert not re.findall("Overfull.*|Float too large.*", log) and "Output written" in log
