@@ -1,9 +1,19 @@
 """Validated predictions, whichever file they came from."""
 
 import dataclasses
+from typing import NamedTuple
 
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.tasks.task import Task
+
+
+class Scaled(NamedTuple):
+    """The test rows at a fitted temperature. `fitted_on` is "validation" or "cross-fitted"."""
+
+    rows: Rows
+    temperature: float
+    converged: bool
+    fitted_on: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +31,7 @@ class Predictions:
       columns: the table columns that hold the values: one per class, or one for a binary score.
       is_score: whether the input was one binary score, which the rows hold as two columns.
       label_column: the table column that holds the labels, if there is just one.
+      scaled: for logits that were read in blocks, the temperature that was fitted while reading.
     """
 
     name: str
@@ -33,6 +44,7 @@ class Predictions:
     columns: tuple[str, ...] = ()
     is_score: bool = False
     label_column: str | None = None
+    scaled: Scaled | None = None
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -94,6 +94,5 @@ def check_size(name: object, rows: float, values: float) -> None:
     if rows > MAX_ROWS or values > MAX_VALUES:
         raise UserError(
             f"{name} is too large: the limit is {MAX_ROWS:,} rows and {MAX_VALUES:,} values. "
-            "Evaluate a sample, or "
-            "stream it through metrics.CalibrationState."
+            "Evaluate a sample, save logits as an .npy file, or stream it through metrics.CalibrationState."
         )

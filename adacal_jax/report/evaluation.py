@@ -19,6 +19,7 @@ from adacal_jax.predictions.files import RunReader, header_of, read_file
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tables import from_table
+from adacal_jax.predictions.tokens import is_too_large, read_tokens
 from adacal_jax.predictions.validation import with_validation
 from adacal_jax.report.analysis.analysis import analyse
 from adacal_jax.report.export import check_export, export
@@ -99,9 +100,12 @@ def evaluate(
         raise UserError("--val_labels needs --val_predictions.")
     if saved := saved_calibrator(request, output, val is not None):
         request = with_calibrator_defaults(request, saved, header_of(source, request))
-    predictions = read_file(source, request, labels, read_run=read_run)
+    if is_too_large(source) or (val is not None and is_too_large(val) and source.suffix.lower() == ".npy"):
+        predictions = read_tokens(source, labels, val, val_labels, request)
+    else:
+        predictions = read_file(source, request, labels, read_run=read_run)
     predictions = matched(predictions, saved) if saved else predictions
-    if val is not None:
+    if val is not None and predictions.scaled is None:
         predictions = with_validation(
             predictions, read_file(val, request, val_labels, "--val_labels", read_run=read_run)
         )

@@ -139,6 +139,15 @@ class TopLabel(Task):
 
 
 @dataclasses.dataclass(frozen=True)
+class Tokens(TopLabel):
+    """Logits that were too large to keep. A row's values are `[confidence, NLL]`."""
+
+    def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
+        top = super().score(rows.with_values(rows.values[:, 0]), from_logits, num_bins).top
+        return RowScores(top, losses={"nll": rows.values[:, 1]})
+
+
+@dataclasses.dataclass(frozen=True)
 class MultiLabel(Task):
     """Any number of labels per row. Values and labels are both `[N, L]`, and each cell is a binary event."""
 

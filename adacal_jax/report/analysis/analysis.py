@@ -19,7 +19,7 @@ from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import METHODS
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.report.analysis import advice, comparison
-from adacal_jax.report.analysis.calibration import Fits, can_be_fitted
+from adacal_jax.report.analysis.calibration import Fits, Scaling, can_be_fitted
 from adacal_jax.report.analysis.classes import base_rate
 from adacal_jax.report.analysis.decision import decision, default_confusion
 from adacal_jax.report.analysis.guarantees import DEFAULT_MAX_ERROR, guarantees
@@ -72,13 +72,11 @@ class _Variants:
         self._announce(f"Scoring {what}")
         return score(predictions, self._num_bins, self.resampler)
 
-    def add_temperature(self, fits: Fits) -> None:
-        self._announce("Fitting a temperature")
-        scaling, predictions = fits.temperature()
+    def add_temperature(self, scaling: Scaling, predictions: Predictions, fitted_on: str) -> None:
         scored = self.scored["temperature"] = self.score(predictions, "the temperature-scaled predictions")
         errors = ((x.top_label.values["ece"], x.top_label.floors["ece"]) for x in (self.raw, scored))
         effect = advice.scaling_outcome("Temperature scaling", *errors)
-        self.fits["temperature"] = Fit("temperature", fits.fitted_on, **vars(effect), **vars(scaling))
+        self.fits["temperature"] = Fit("temperature", fitted_on, **vars(effect), **vars(scaling))
         if not scaling.converged:
             self.notes.append(
                 "The temperature fit found no optimum between 0.01 and 100. "
@@ -200,10 +198,14 @@ def analyse(
     if saved is not None:
         variants.add_saved(saved)
         rule = saved.rule
+    elif (scaled := predictions.scaled) is not None:
+        scaling = Scaling({"temperature": scaled.temperature}, scaled.converged)
+        rows = scaled.rows.normalised()
+        variants.add_temperature(scaling, dataclasses.replace(predictions, test=rows), scaled.fitted_on)
     elif can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto")
         if "temperature" in predictions.task.scalings:
-            variants.add_temperature(fits)
+            variants.add_temperature(*fits.temperature(), fits.fitted_on)
         calibrator = variants.add_calibrated(fits)
         if "platt" in predictions.task.scalings:
             variants.add_platt(fits)

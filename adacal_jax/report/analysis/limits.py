@@ -46,7 +46,9 @@ def _probability_notes(predictions: Predictions) -> list[str]:
 def limits(predictions: Predictions) -> list[str]:
     """Returns a note for each metric or fit that this data makes unavailable or unreliable."""
     rows = predictions.test
-    if not predictions.task.can_be_calibrated:
+    if predictions.scaled is not None:
+        notes = ["Logits this large get a temperature, but no per-class metrics and no saved calibrator."]
+    elif not predictions.task.can_be_calibrated:
         notes = [
             "NLL, the class-summed Brier score, classwise ECE and scaling cannot be computed from top-1 "
             "confidences."

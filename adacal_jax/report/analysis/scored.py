@@ -15,6 +15,8 @@ from adacal_jax.report.analysis.classes import BaseRate, ClassRow, class_table
 from adacal_jax.report.analysis.verdict import Verdict
 from adacal_jax.tasks.task import Binary
 
+_MIN_VOCABULARY = 2000  # From this many classes on, perplexity is reported too.
+
 
 class ScoredPredictions:
     """Predictions with their metrics. Calibration is judged on the top label, in equal-width bins.
@@ -39,7 +41,12 @@ class ScoredPredictions:
         self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
-        return compute_metrics(self.rows, resampler)
+        metrics = compute_metrics(self.rows, resampler)
+        if self.predictions.scaled is not None or len(self.predictions.class_names) >= _MIN_VOCABULARY:
+            metrics.values["perplexity"] = float(np.exp(metrics.values["nll"]))
+            low, high = np.exp(metrics.intervals["nll"]).tolist()
+            metrics.intervals["perplexity"] = low, high
+        return metrics
 
     @functools.cached_property
     def classes(self) -> list[ClassRow]:

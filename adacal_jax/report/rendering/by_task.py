@@ -34,7 +34,7 @@ class View(NamedTuple):
     quality: Callable[[Results], str]
     scaling: str = "temperature"
     axes: tuple[str, str] = ("Confidence", "Accuracy")
-    headline_metrics: tuple[str, ...] = ("Accuracy", "ECE", "NLL")
+    headline_metrics: tuple[str, ...] = ("Accuracy", "ECE", "NLL", "Perplexity")
     default_rule: str = "Always taking the top class"
     cases: str = "cases"
     lists_classes: bool = True

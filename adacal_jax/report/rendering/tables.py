@@ -15,6 +15,7 @@ NAMES = {
     "overconfidence_error": "Overconfidence error",
     "underconfidence_error": "Underconfidence error",
     "nll": "NLL",
+    "perplexity": "Perplexity",
     "brier": "Brier",
     "auroc": "AUROC",
     "average_precision": "Average precision",
@@ -28,7 +29,7 @@ NAMES = {
     "top_label_brier": "Top-label Brier",
 }
 MAIN_ROWS = 7  # The other top-label metrics go in a collapsed table.
-_NOT_PERCENT = ("nll", "brier", "top_label_brier", "auroc", "average_precision")
+_NOT_PERCENT = ("nll", "perplexity", "brier", "top_label_brier", "auroc", "average_precision")
 
 
 class Cell(NamedTuple):
