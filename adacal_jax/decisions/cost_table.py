@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from adacal_jax._io.cells import canonical, number
 from adacal_jax._io.errors import UserError
+from adacal_jax._io.tables.column import Column
+from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Dialect, listed, numbers, texts
+from adacal_jax._io.tables.table import Dialect, is_empty, listed, numbers, texts
 from adacal_jax.tasks.labels import case_folder
 from adacal_jax.tasks.task import Task
 
@@ -32,9 +35,13 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     order is that of the classes.
     """
     table, count = open_table(path, Dialect()), len(task.class_names)
-    blocks = list(table.blocks())
-    lines = np.concatenate([block.lines for block in blocks])
-    cells = np.vstack([np.column_stack([numbers(x) for x in block.columns]) for block in blocks])
+    contents = Contents.read(table, [], range(len(table.header)))
+    lines, columns = contents.lines, list(map(texts, contents.cells.values()))
+    while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():  # A trailing separator.
+        del columns[-1], table.header[-1]
+    every_cell = pa.concat_arrays([pa.array(table.header, pa.string()), *columns])
+    Column(every_cell, lambda _: str(path), table.delimiter).refuse_unclear_marks()
+    cells = np.column_stack(list(map(numbers, columns)))
     if cells.shape == (count - 1, count) and all(math.isfinite(number(x)) for x in table.header):
         if task.positive == 0:
             raise UserError(
@@ -47,7 +54,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
         row_order = _class_order(path, "columns", table.header[skipped:], task)
         column_order = [k + skipped for k in row_order]
         if skipped:
-            names = [name for block in blocks for name in texts(block.columns[0]).to_pylist()]
+            names = columns[0].to_pylist()
             row_order = _class_order(path, "rows", names, task)
     else:
         raise UserError(

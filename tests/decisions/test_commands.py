@@ -124,6 +124,7 @@ def test_a_table_of_costs_is_matched_by_name(tmp_path, text):
         ([COSTS[0]], "", "both"),
         ([*COSTS, "--min_recall=0.9"], "", "Choose one"),
         (["--cost_referral=1"], "", "needs the costs"),
+        ([], 'no,yes\n0,1.5\n"2,000",0\n', "thousands separator"),
         ([], "no,maybe\n0,1\n5,0\n", "'maybe'"),
         ([], "no,yes\n0,1\nhigh,0\n", "must be a number"),
         ([], "0,1,1\n1,0,1\n1,1,0\n1,1,1\n", "a row of costs for each"),
