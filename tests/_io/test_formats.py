@@ -14,6 +14,8 @@ import tiny
 
 from adacal_jax import Config, predict
 from adacal_jax._io.tables import workbook
+from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.table import Dialect
 from adacal_jax._io.tables.typed import open_frame
 from adacal_jax.data import tabular
 from adacal_jax.predictions import columns
@@ -133,3 +135,9 @@ def test_finding_the_columns_takes_work_in_proportion_to_their_number(tmp_path, 
     )
     assert read_file(tmp_path / "t.csv", ReadOptions()).test.values.shape == (20, 1000)
     assert len(calls) < 20
+
+
+def test_a_line_of_spaces_is_not_a_row_but_a_line_of_empty_cells_is(tmp_path):
+    (tmp_path / "rows.csv").write_text("a,b\n1,2\n   \n,\n3,4\n")
+    blocks = open_table(tmp_path / "rows.csv", Dialect()).all_rows()
+    assert [cell for block in blocks for cell in block.columns[0].to_pylist()] == ["1", "", "3"]

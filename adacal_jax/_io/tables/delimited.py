@@ -170,7 +170,11 @@ class _Reader:
                         batch_ragged.append(ragged.popleft())
                     block = self._joined(record, columns, batch_ragged, lag)
                     breaks = self._inner_lines(block, lag)
-                    yield Block(block.lines + lag + breaks.cumsum() - breaks, block.columns)
+                    spaces = [
+                        number for number, text in batch_ragged if skip_empty_lines and not text.strip()
+                    ]
+                    numbered = Block(block.lines + lag + breaks.cumsum() - breaks, block.columns)
+                    yield numbered.filter(~np.isin(block.lines, spaces))
                     record, lag = record + len(block.lines), lag + int(breaks.sum())
         except (pa.ArrowInvalid, csv.Error) as error:
             if "UTF8" in str(error):
