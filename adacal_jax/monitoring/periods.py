@@ -1,5 +1,7 @@
 """Dividing rows into periods, by their dates or their order."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,12 +34,21 @@ def _calendar_periods(times: Labels, period: str | None) -> np.ndarray:
     return (months if by_month else days.astype("datetime64[D]")).astype(str)
 
 
+def _is_unreadable_date(cell: str) -> bool:
+    """Whether a cell is like "19 Feb 2024", or a spreadsheet's serial number for a day from 1995 to 2064."""
+    has_day_and_year = re.search(r"[^\W\d]{3}", cell) and re.fullmatch(r"\D*\d\d?\D+\d{4}\b.*", cell)
+    return bool(has_day_and_year) or 35_000 < number(cell) < 60_000
+
+
 def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
     """Returns the periods' names in order, and each row's period."""
     times.refuse(is_gap, "is not a time. Fill it in, or delete the row.")
     if period or any(DATE.fullmatch(cell.strip()) for cell in times.names):
         cells = _calendar_periods(times, period).tolist()
     else:
+        times.refuse(
+            _is_unreadable_date, "looks like a date, but not one that can be read. Write it as 2024-01-31."
+        )
         cells = list(map(canonical, times.names))
     names = list(dict.fromkeys(cells))
     if all(map(is_number, names)):

@@ -167,6 +167,7 @@ def test_bad_input_is_named_and_nothing_is_lost(calibrator, watch, tmp_path):
             "day-first or month-first",
         ),
         (loans(1, 2).assign(day=["2026-01-01", ""]), ["--time_column=day"], "row 3, column 'day'"),
+        (loans(1, 2).assign(day="19 Feb 2024"), ["--time_column=day"], "Write it as 2024-01-31"),
         (loans(1, 3).assign(outcome=["", "yes", "maybe"]), [], "row 4, column 'outcome': 'maybe'"),
         (loans(1, 2), [f"--output={tmp_path}"], "is not ours"),
     ]:
