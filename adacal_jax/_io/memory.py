@@ -1,6 +1,8 @@
 """Checking that data fits in memory, to raise a clear error instead of being OOM-killed."""
 
+import ctypes
 import os
+import sys
 from pathlib import Path
 
 from adacal_jax._io.errors import UserError
@@ -37,3 +39,9 @@ def check_fits(size: int, what: str, cure: str, copies: int = 3) -> None:
             f"{what} would take {size / 1e9:,.1f} GB, and {copies * size / 1e9:,.1f} GB with working copies, "
             f"but there are {limit / 1e9:,.1f} GB of memory. {cure}"
         )
+
+
+def release_freed_memory() -> None:
+    """Returns glibc's free pages to the OS. It changes no setting of the allocator."""
+    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Runs the train step over a stream of batches asynchronously, without waiting for the device."""
+"""Runs the train step over a stream of batches asynchronously, without waiting for an accelerator."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,12 +6,16 @@ import jax
 import numpy as np
 from jax import lax
 
+from adacal_jax._io.memory import release_freed_memory
 from adacal_jax.data.batches import Chunk, Examples
 from adacal_jax.devices import Devices
 from adacal_jax.training.state import TrainState
 from adacal_jax.training.step import TrainStep
 
 Carry = tuple[TrainState, jax.Array]  # The state, and the loss summed so far.
+# glibc cannot reuse the scratch buffer of an epoch's first steps for an aligned one of the same size. Where
+# it keeps freed memory, as in the commands, the dead buffers would multiply the peak memory.
+_SETTLING_STEPS = 2
 
 
 class Dispatcher:
@@ -37,8 +41,14 @@ class Dispatcher:
         """
         carry = (state, self._devices.put(np.zeros((), np.float32)))
         count = 0
+        release_freed_memory()
         for batches, steps in chunks:
             carry = self.run_chunk(carry, batches, np.int32(steps))
+            if self._devices.platform == "cpu":  # Each queued step would allocate its own scratch buffer.
+                jax.block_until_ready(carry)
+            if count < _SETTLING_STEPS:
+                release_freed_memory()
             count += steps
             on_steps(steps)
+        release_freed_memory()
         return carry[0], carry[1] / count

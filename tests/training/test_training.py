@@ -152,8 +152,8 @@ def test_an_own_optimizer_shows_its_schedule_and_its_settings():
     )
 
 
-def test_an_epoch_donates_its_state_and_never_waits_for_the_device(monkeypatch):
-    parts, start = tiny.assembled()
+def test_an_epoch_donates_its_state_and_never_waits_for_an_accelerator(monkeypatch):
+    parts, start = tiny.assembled(devices=Devices(Devices.of(jax.devices()).mesh, "tpu"))
     state, _ = parts.dispatcher.run(parts.devices.put(start.state), parts.batches.epoch(1), lambda _: None)
     chunks = list(parts.batches.epoch(2))
     with monkeypatch.context() as patch:

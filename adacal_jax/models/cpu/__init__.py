@@ -11,7 +11,7 @@ from adacal_jax.models.cpu.pooling import affine_pool as affine_pool
 
 _WINOGRAD_SIZE = 8  # On larger maps the dense transforms cost more than they save.
 _WINOGRAD_CHANNELS = 64  # Likewise with fewer channels, except on maps up to 4×4, where XLA's conv is slow.
-_TILED_CHANNELS = 128  # With fewer channels, copying a larger map into tiles costs more than it saves.
+_TILED_CHANNELS = 64  # With fewer channels, copying a larger map into tiles costs more than it saves.
 _IMAGE_CHANNELS = 3  # Up to this many channels, the input is treated as a raw image.
 _NARROW_CHANNELS = 16  # Up to this many channels, XLA's convolution runs at half its usual speed.
 
