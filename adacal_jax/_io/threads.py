@@ -1,13 +1,16 @@
 """Limiting the BLAS threads of NumPy and SciPy."""
 
+import concurrent.futures
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
 import threadpoolctl
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def on_one_thread(function: Callable[P, T]) -> Callable[P, T]:
@@ -22,3 +25,11 @@ def on_one_thread(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
 
     return limited
+
+
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], values: int) -> list[Result]:
+    """Maps a NumPy function over `items`, on two threads if each call works on at least 200,000 `values`."""
+    if values < 200_000:
+        return list(map(function, items))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return list(pool.map(function, items))

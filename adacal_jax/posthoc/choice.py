@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adacal_jax._io.threads import in_parallel
 from adacal_jax.metrics.log_space import losses
 from adacal_jax.metrics.noise import effective_size
 from adacal_jax.metrics.offline.outcomes import Outcomes
@@ -17,7 +18,7 @@ from adacal_jax.posthoc.table import fit_each, maps_for
 _IDENTITY_MARGIN, _SIMPLER_MARGIN = 1.0, 0.5
 # To replace "identity", it must also make the held-out labels this many nats more likely in total.
 _MIN_LOG_RATIO = 2.5
-_MAX_VALUES = 3_000_000
+_MAX_VALUES, _MAX_ROWS = 3_000_000, 300_000
 
 
 class Choice(NamedTuple):
@@ -44,24 +45,22 @@ class CrossValidation:
 
     def __init__(self, sample: Sample, folds: np.ndarray, names: Sequence[str]):
         part = Sample(sample.logs, sample.labels, sample.weights, sample.groups, {"": folds}).thinned(
-            _MAX_VALUES
+            min(_MAX_VALUES, _MAX_ROWS * sample.logs.shape[1])
         )
         self._sample, self._folds, self._names = part, part.segments[""], names
         self._parts = [part.take(np.flatnonzero(self._folds == fold)) for fold in range(FOLDS)]
         self._scores: dict[frozenset[int], dict[int, np.ndarray]] = {}
 
-    def _held_out(self, fold: int, left_out: frozenset[int]) -> np.ndarray:
-        """Returns `_row_scores` on `fold` as `[candidates, 3, rows]`, from fits without `left_out`."""
-        if left_out not in self._scores:
-            train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
-            fits, maps = fit_each(self._names, train), maps_for(train.is_multilabel)
+    def _held_out(self, left_out: frozenset[int]) -> dict[int, np.ndarray]:
+        """Fits without `left_out`. Returns `_row_scores` on each of those folds, `[candidates, 3, rows]`."""
+        train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
+        fits, maps = fit_each(self._names, train), maps_for(train.is_multilabel)
 
-            def scored(part: Sample) -> np.ndarray:
-                outputs = (np.asarray(maps[name].apply(fit, part.logs)) for name, fit in fits.items())
-                return np.stack([_row_scores(logs, part.labels) for logs in outputs])
+        def scored(part: Sample) -> np.ndarray:
+            outputs = (np.asarray(maps[name].apply(fit, part.logs)) for name, fit in fits.items())
+            return np.stack([_row_scores(logs, part.labels) for logs in outputs])
 
-            self._scores[left_out] = {k: scored(self._parts[k]) for k in left_out if len(self._parts[k])}
-        return self._scores[left_out][fold]
+        return {k: scored(self._parts[k]) for k in left_out if len(self._parts[k])}
 
     def _is_calibrated(self, scores: np.ndarray, rows: np.ndarray) -> bool:
         """Whether a candidate's held-out top-label ECE is within its noise floor."""
@@ -91,7 +90,11 @@ class CrossValidation:
         folds = [k for k in range(FOLDS) if k != without and self._parts[k].total > 0]
         if len(folds) < 2:
             return Choice(self._names[0], {})
-        scores = np.concatenate([self._held_out(fold, excluded | {fold}) for fold in folds], axis=-1)
+        missing = [left_out for fold in folds if (left_out := excluded | {fold}) not in self._scores]
+        self._scores.update(
+            zip(missing, in_parallel(self._held_out, missing, self._sample.logs.size), strict=True)
+        )
+        scores = np.concatenate([self._scores[excluded | {fold}][fold] for fold in folds], axis=-1)
         row_losses = scores[:, 0]
         rows = np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds])
         weights = self._sample.weights[rows] / self._sample.weights[rows].sum()

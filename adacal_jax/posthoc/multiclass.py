@@ -1,7 +1,8 @@
 """Calibrators for any number of classes. They map log-probabilities `[N, K]` to logits."""
 
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 
 import numpy as np
 from scipy import optimize
@@ -17,6 +18,8 @@ _VECTOR_L2 = 25.0
 _MAX_FULL_MATRIX_CLASSES = 128
 _MAX_VALUES = 10_000_000
 _WARM_START_VALUES = 2_000_000
+# Several methods start from a sample's temperature, so it is fitted once for each smoothing factor.
+_TEMPERATURES: MutableMapping[Sample, dict[float, tuple[float, bool]]] = weakref.WeakKeyDictionary()
 
 
 def temperature_derivatives(
@@ -57,6 +60,12 @@ def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, boo
     The NLL is convex in 1 / T, so this uses Newton's method with bisection as a fallback. `smoothing` is a
     label smoothing factor.
     """
+    if smoothing not in (known := _TEMPERATURES.setdefault(sample, {})):
+        known[smoothing] = _newton_temperature(sample, smoothing)
+    return known[smoothing]
+
+
+def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
     low, high = bounds = (1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0])
     subsample = sample.thinned(_WARM_START_VALUES)
     inverse = 1.0 if subsample is sample else 1 / best_temperature(subsample, smoothing)[0]

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from adacal_jax._io.threads import in_parallel
 from adacal_jax.metrics.log_space import as_logits
 from adacal_jax.posthoc.binary import logistic_regression
 from adacal_jax.posthoc.calibrator import Calibrator
@@ -56,14 +57,21 @@ class Fits:
                 self._fitter.sample.is_multilabel,
             )[0]
 
+    def _by_fold(self, fit: Callable[[int | None], T]) -> list[T]:
+        return in_parallel(fit, self._held_out_folds, self._logs.size)
+
     def _applied(
         self, fits: list[T], apply: Callable[[T, np.ndarray, np.ndarray], np.ndarray]
     ) -> Predictions:
         """Applies each fit to its held-out test rows, and returns all the test rows as logits."""
         logs = np.empty_like(self._logs)
-        for fold, fit in zip(self._held_out_folds, fits, strict=True):
+        by_fold = dict(zip(self._held_out_folds, fits, strict=True))
+
+        def fill(fold: int | None) -> None:
             rows = np.arange(len(logs)) if fold is None else np.flatnonzero(self._fitter.folds == fold)
-            logs[rows] = apply(fit, self._logs[rows], rows)
+            logs[rows] = apply(by_fold[fold], self._logs[rows], rows)
+
+        self._by_fold(fill)
         original, logits = self._predictions, np.asarray(as_logits(logs))
         if original.from_logits and logs.shape[1] > 1:
             logits[np.isneginf(original.test.values)] = -np.inf
@@ -73,7 +81,7 @@ class Fits:
 
     def temperature(self) -> tuple[Scaling, Predictions]:
         """Fits temperature scaling. Returns the fit and the scaled test predictions."""
-        fits = [best_temperature(self._fitter.condensed(fold)) for fold in self._held_out_folds]
+        fits = self._by_fold(lambda fold: best_temperature(self._fitter.condensed(fold)))
         median = float(np.median([temperature for temperature, _ in fits]))
         scaling = Scaling({"temperature": median}, all(converged for _, converged in fits))
         return scaling, self._applied(fits, lambda fit, logs, _: logs / fit[0])
