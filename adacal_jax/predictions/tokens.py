@@ -64,8 +64,8 @@ class _Logits:
         if (wrong := (self.labels < 0) | (self.labels >= self.classes)).any():
             row = self.kept[wrong.argmax()]
             raise UserError(
-                f"{labels_path}, row {row} (from 0): {labels.ravel()[row]} is not one of the {self.classes:,} "
-                "classes. For padding, pass --ignore_label."
+                f"{labels_path}, row {row} (from 0): {labels.ravel()[row]} is not one of the "
+                f"{self.classes:,} classes. For padding, pass --ignore_label."
             )
         has_sequences = labels.ndim == 2 and len(labels) >= _MIN_SEQUENCES
         self.groups = self.kept // labels.shape[-1] if has_sequences else None
@@ -84,7 +84,7 @@ class _Logits:
         rows = np.arange(len(self.kept)) if rows is None else rows
         size = max(1, _BLOCK_VALUES // self.classes)
         for number, start in enumerate(range(0, len(rows), size)):
-            if number % (_MAPPED_VALUES // _BLOCK_VALUES) == 0:  # A new mapping frees the pages read.
+            if number % (_MAPPED_VALUES // _BLOCK_VALUES) == 0:  # Frees the pages read so far.
                 values = mapped_array(self.path).reshape(-1, self.classes)
             block = rows[start : start + size]
             yield block, self._shifted(np.asarray(values[self.kept[block]]), block)
@@ -153,7 +153,7 @@ def read_tokens(
     if not reading.from_logits or reading.multilabel or reading.beside:
         raise UserError(
             f"{path} is too large for memory: it has over {MAX_VALUES:,} values. It can be read in blocks "
-            "if it holds logits (pass --from_logits), with one label a row and no weights, groups or segments."
+            "if it holds logits (pass --from_logits), without weights, groups, segments or --multilabel."
         )
     test = _Logits(path, labels, reading)
     if val is None:
