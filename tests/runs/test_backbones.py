@@ -82,7 +82,11 @@ def test_features_survive_an_interruption(config, monkeypatch, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         adacal_jax.train(config)
     assert adacal_jax.train(config).test["accuracy"] > 0.65
-    assert sum(sizes[:2]) == 600 and sizes[2:] == [1000, 1000] and not (tmp_path / "run/features").exists()
+    assert (
+        sum(sizes[:2]) == 600
+        and sizes[2:] == [1000, 1000]
+        and not (tmp_path / "run/frozen_features").exists()
+    )
 
 
 @pytest.mark.parametrize("method", ["adaptive_mixup", "adacal"])
