@@ -184,3 +184,12 @@ def test_a_format_2_calibrator_predicts_and_decides_as_it_did(name):
     probs = calibrator.predict(stored[f"{name}_scores"])
     np.testing.assert_allclose(probs, stored[f"{name}_probs"], atol=1e-12)
     assert calibrator.rule.decide(probs).tolist() == stored[f"{name}_decided"].tolist()
+
+
+def test_a_text_run_with_its_unfamiliarity_and_reference_opens(tmp_path):
+    shutil.unpack_archive(tiny.FIXTURES / "format3_text.tar.xz", tmp_path)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    run = adacal_jax.load(tmp_path / "run")
+    np.testing.assert_allclose(run.predict(expected["texts"], calibrated=True), expected["probs"], atol=1e-4)
+    assert run.unfamiliar(expected["texts"]).tolist() == [False, False, True]
+    np.testing.assert_allclose(run.calibrator.reference.priors, [[1 / 3] * 3], atol=0.06)
