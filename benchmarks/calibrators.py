@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 from probmetrics.calibrators import get_calibrator
 from scipy import special
@@ -44,7 +45,11 @@ def timed(fit: Callable[..., Callable], fitting: Pair, scoring: Pair) -> tuple[f
     seconds, (x, y) = time.perf_counter() - started, scoring
     probs = np.asarray(predict(x), float)
     nll = -np.log(np.maximum(probs[np.arange(len(y)), y], 1e-12)).mean()
-    return float(nll), float(metrics.ece(probs, y) / metrics.noise_floor(probs, y)), seconds
+    return (
+        float(nll),
+        float(metrics.ece(probs, y) / metrics.noise_floor(jax.random.key(0), probs, y).mean),
+        seconds,
+    )
 
 
 def main() -> None:
