@@ -57,10 +57,10 @@ def test_concurrent_tasks_share_the_runs_and_a_killed_one_resumes(tmp_path, star
     log = "".join(task.communicate()[1] for task in tasks)
     assert [task.returncode for task in tasks] == [0, 0], log
     assert sorted(re.findall(r"Run (\d) of 4", log)) == list("1234") and log.count("Resuming") == 1
-    assert "n=4" in (workdir / "tables/table_5_2.md").read_text()
+    assert "over 4 seeds" in (workdir / "tables/table_5_2.md").read_text()
 
 
-def test_ensembles_and_real_differences(tmp_path):
+def test_ensembles_and_significant_differences(tmp_path):
     config = tiny.config(
         dataset=tiny.save(tmp_path / "t.npz", (6,)), workdir=tmp_path / "sweep", width=32, epochs=12
     )
@@ -76,7 +76,10 @@ def test_ensembles_and_real_differences(tmp_path):
         oracle.figures(mean, members[0]["labels"])["nll"], rel=1e-4
     )
     real = {row["method"]: row["real"] for row in table("differences") if row["column"] == "NLL"}
-    assert (real["ls (strength 0.95) less standard"], real["ls (strength 0.0) less standard"]) == (
+    assert (
+        real["ls (strength 0.95) \N{MINUS SIGN} standard"],
+        real["ls (strength 0.0) \N{MINUS SIGN} standard"],
+    ) == (
         "True",
         "False",
     )
