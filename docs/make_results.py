@@ -18,16 +18,17 @@ from adacal_jax.sweeps.tables import SHIFT_METRICS, grid_table
 HERE = Path(__file__).parent
 PAGES = (HERE / "results.md", HERE.parent / "README.md")
 HEADINGS = {
-    "accuracy": "Accuracy",
+    "accuracy": "Accuracy (%)",
     "nll": "NLL",
-    "ece": "ECE",
-    "confidence_balance": "Balance",
-    "scaled_ece": "ECE after T",
-    "scaled_nll": "NLL after T",
+    "ece": "ECE (%)",
+    "confidence_balance": "Balance (%)",
+    "scaled_ece": "ECE after TS (%)",
+    "scaled_nll": "NLL after TS",
     "final_strength": "Final strength",
-} | {name: words[0].upper() + words[1:] for name, words in SHIFT_METRICS.items()}
+} | {name: f"{words[0].upper()}{words[1:]} (%)" for name, words in SHIFT_METRICS.items()}
 BRIEF = ("accuracy", "nll", "ece")
-RECIPE = (*BRIEF, "scaled_nll", "final_strength")
+MAIN = ("accuracy", "nll", "scaled_nll", "ece", "scaled_ece")
+RECIPE = (*MAIN, "final_strength")
 THESIS = ("accuracy", "ece", "confidence_balance", "scaled_ece", "scaled_nll", "final_strength")
 
 CIFAR = {"dataset": "cifar100", "width": 16}
@@ -74,7 +75,7 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     shifted = {row: runs for row, runs in cifar.items() if any("shift_ece" in r.figures for r in runs)}
     del shifted["temperature_scaling"]
     return {
-        "headline": table(against_scaling({"CIFAR-100": CIFAR, "Fashion-MNIST": EMBEDDED}), BRIEF),
+        "headline": table({row: cifar[row] for row in ("standard", "averaged", "adacal")}, MAIN),
         "adacal cifar": table(with_parts(cifar), RECIPE),
         "adacal embedded": table(with_parts(embedded), RECIPE),
         "adacal elsewhere": table(against_scaling(others), BRIEF),
@@ -97,7 +98,7 @@ def thesis_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
 
 
 def own_data_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
-    descents = {}
+    by_optimizer = {}
     for optimizer, usual in (("sgd", "step"), ("adamw", "cosine")):
         for schedule in ("step", "cosine", "constant"):
             setup = {
@@ -105,12 +106,15 @@ def own_data_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
                 "schedule": None if schedule == usual else schedule,
             }
             found = column(records, EMBEDDED | setup)
-            descents |= {f"{optimizer}, {schedule}: {row}": found[row] for row in ("standard", "auto")}
+            by_optimizer |= {f"{optimizer}, {schedule}: {row}": found[row] for row in ("standard", "auto")}
     files = {
         title: column(records, {"dataset": "cifar100_files", "model": model})["auto"]
         for title, model in (("Pretrained", "resnet18.a1_in1k"), ("From scratch", "small_cnn"))
     }
-    return {"descents": table(descents, ("accuracy", "ece", "final_strength")), "files": table(files, BRIEF)}
+    return {
+        "optimizers": table(by_optimizer, ("accuracy", "ece", "final_strength")),
+        "files": table(files, BRIEF),
+    }
 
 
 def with_tables(page: str, csv_text: str) -> str:

@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import duckdb
@@ -65,8 +67,8 @@ def test_from_a_folder_with_a_rare_class_to_new_images(follow, tmp_path, hub):
     names = sorted(path.name for path in scans.rglob("*.png"))
     tiny.write_csv(scans / "metadata.csv", {"file_name": names, "patient": np.arange(300) // 2})
     tiny.image_folder(tmp_path / "new", (5, 5, 5), seed=1)
-    follow("own_data.md", 0, "--image_size=8", "--freeze", "--noreport")
-    found = pd.read_csv(tmp_path / "new_scans.csv", index_col=0)
+    follow("own_data.md", 1, "--image_size=14", "--noreport")
+    found = pd.read_csv(tmp_path / "new_scans.csv", index_col=0).drop(columns="unfamiliar")
     assert list(found.idxmax(axis=1)) == [f"p_{name[0]}" for name in found.index] and len(found) == 15
 
 
@@ -74,7 +76,7 @@ def test_from_a_table_to_new_rows(follow, tmp_path):
     pd.DataFrame(tiny.loans(3000)).drop(columns="w").to_csv(tmp_path / "loans.csv", index=False)
     new = pd.DataFrame(tiny.loans(1000, seed=1))
     new.drop(columns=["w", "outcome"]).to_csv(tmp_path / "applications.csv", index=False)
-    follow("own_data.md", 1)
+    follow("own_data.md", 2)
     found, defaults = tiny.read_csv(tmp_path / "new_loans.csv"), new["outcome"] == "yes"
     assert found["loan_id"] == list(new["loan_id"])
     tested = json.loads((tmp_path / "loans_run/results.json").read_text())["binary"]["squared_error"]
@@ -84,7 +86,8 @@ def test_from_a_table_to_new_rows(follow, tmp_path):
 def test_from_scores_to_a_sql_view(follow, tmp_path):
     chances, outcomes = tiny.scores(0, 10_000)
     channel = np.resize(["web", "branch"], len(chances))
-    frame = pd.DataFrame({"channel": channel, "score": chances ** np.where(channel == "web", 0.5, 1.5)})
+    odds = chances / (1 - chances) * np.where(channel == "web", 3, 0.5)
+    frame = pd.DataFrame({"channel": channel, "score": odds / (1 + odds)})
     frame.assign(label=outcomes).to_csv(tmp_path / "scores.csv", index=False)
     follow("deploying.md", 0)
     database = duckdb.connect().register("scores", frame)
@@ -117,3 +120,30 @@ def test_three_months_of_monitoring(follow, tmp_path):
         (True, None),
     ]
     assert pd.read_csv(tmp_path / "decisions.csv")["calibrated"].mean() == approx(0.37, abs=0.04)
+
+
+def test_from_tickets_to_routed_and_referred_tickets(follow, tmp_path, hub):
+    subprocess.run([sys.executable, DOCS.parent / "examples/make_demo_data.py", tmp_path], check=True)
+    follow("own_data.md", 0)
+    routed = pd.read_csv(tmp_path / "routed.csv")
+    is_clear = ~routed["text"].str.contains(" and ")
+    about_login = routed["text"].str.contains("password|locked|code|sign in")
+    assert ((routed["decision"] == "login") == about_login)[is_clear][:-1].all()
+    assert routed.iloc[-1][["refer", "unfamiliar"]].all() and routed["refer"].mean() < 0.4
+
+
+def test_the_readmes_commands_for_predictions(follow, tmp_path):
+    subprocess.run([sys.executable, DOCS.parent / "examples/make_demo_data.py"], cwd=tmp_path, check=True)
+    follow("../README.md", 1)
+    follow("../README.md", 2)
+    periods = json.loads((tmp_path / "demo/monitor/monitor.json").read_text())["periods"]
+    assert [period["drift"] for period in periods] == [False, True, True]
+    assert pd.read_csv(tmp_path / "demo/decisions.csv")["calibrated"].mean() == approx(0.2, abs=0.02)
+
+
+def test_the_readmes_python_prints_what_it_says(capsys):
+    code, output = re.search(
+        r"```python\n(.*?)```\s+```text\n(.*?)```", (DOCS.parent / "README.md").read_text(), re.DOTALL
+    ).groups()
+    exec(code, {})
+    assert capsys.readouterr().out == output
