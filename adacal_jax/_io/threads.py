@@ -10,7 +10,6 @@ import threadpoolctl
 P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def on_one_thread(function: Callable[P, T]) -> Callable[P, T]:
@@ -27,7 +26,7 @@ def on_one_thread(function: Callable[P, T]) -> Callable[P, T]:
     return limited
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], values: int) -> list[Result]:
+def in_parallel(function: Callable[[Item], T], items: Iterable[Item], values: int) -> list[T]:
     """Maps a NumPy function over `items`, on two threads if each call works on at least 200,000 `values`."""
     if values < 200_000:
         return list(map(function, items))

@@ -15,7 +15,6 @@ class DataOptions(NamedTuple):
     eval_size: int | None = None
     val_size: float | None = None
     test_data: str | None = None
-    text_column: str | None = None
     label_column: str | None = None
     group_column: str | None = None
     weight_column: str | None = None
