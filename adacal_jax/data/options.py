@@ -14,14 +14,14 @@ class DataOptions(NamedTuple):
     train_size: int | None = None
     eval_size: int | None = None
     val_size: float | None = None
-    test_data: str | None = None
     label_column: str | None = None
     group_column: str | None = None
     weight_column: str | None = None
     segment_columns: str | None = None
     ignore_columns: str | None = None
-    categorical_columns: str | None = None
     stream: bool | None = None
+    categorical_columns: str | None = None
+    test_data: str | None = None
     largest_val_share: float = 0.25  # The cap on the validation fraction if `val_size` is not set.
     follow_links: bool = True  # Read images in symlinked folders.
     infer_types: bool = True  # See `inputs.column_types.fit_features`.
