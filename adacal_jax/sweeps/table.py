@@ -70,8 +70,8 @@ class Change(NamedTuple):
     margin: float | None
     seeds: int
     real: bool  # Whether it is significant at 5%.
-    p_value: float | None
     digits: int
+    p_value: float | None = None
 
     @classmethod
     def of(cls, difference: SeedDifference, metric: str) -> "Change":
@@ -82,8 +82,8 @@ class Change(NamedTuple):
             difference.margin and unit * difference.margin,
             difference.seeds,
             difference.is_significant,
-            difference.p_value,
             digits,
+            difference.p_value,
         )
 
     def text(self, usual_seeds: int) -> str:
@@ -163,10 +163,11 @@ class SweepTable(NamedTuple):
 
     def csv(self) -> str:
         """Returns CSV with one line per table cell, and one column for each of the cell's numbers."""
+        fields = [name for name in next(iter(self.rows.values()))[0]._fields if name != "digits"]
         lines = [
-            [row, h, *c[:-1]]
+            [row, h, *(getattr(c, name) for name in fields)]
             for row, cells in self.rows.items()
             for h, c in zip(self.headings, cells, strict=True)
             if c.text(0)
         ]
-        return to_csv([["method", "column", *next(iter(self.rows.values()))[0]._fields[:-1]], *lines])
+        return to_csv([["method", "column", *fields], *lines])

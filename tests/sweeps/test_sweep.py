@@ -158,9 +158,9 @@ def test_the_main_table_marks_the_best_and_names_the_fair_baseline():
 def test_every_table_of_the_published_results_fits_an_article(tmp_path):
     columns = arrange(records_from_csv((LAUNCH.parent / "docs/results.csv").read_text()))
     changes = [
-        Change(-10.25, 12.5, 2, False, 0.081, 2),
-        Change(0.125, None, 1, False, None, 3),
-        Change(5, 1, 3, True, 1e-5, 2),
+        Change(-10.25, 12.5, 2, False, 2, 0.081),
+        Change(0.125, None, 1, False, 3),
+        Change(5, 1, 3, True, 2, 1e-5),
     ]
     differences = SweepTable(
         "d",
