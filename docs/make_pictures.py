@@ -2,10 +2,12 @@
 
     python docs/make_pictures.py calibration
     python docs/make_pictures.py steering STANDARD_RUN ADACAL_RUN
+    python docs/make_pictures.py full_size
 
 report.png is a screenshot of the report that the README's first command writes.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -15,6 +17,9 @@ from matplotlib.figure import Figure
 
 import adacal_jax
 from adacal_jax import metrics, posthoc, reporting
+from adacal_jax.report.rendering.drawing import GREY, PERCENT, styled
+
+HERE = Path(__file__).parent
 
 
 def calibration() -> Figure:
@@ -55,7 +60,32 @@ def steering(*folders: str) -> Figure:
     return figure
 
 
+def full_size() -> Figure:
+    """Validation metrics and the steered strength by epoch, for each history in full_size/."""
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
+    labels = ("Validation accuracy", "Validation NLL", "Confidence − accuracy", "Strength")
+    accuracy, nll, gap, strength = (
+        styled(ax, "Epoch", label) for ax, label in zip(figure.subplots(2, 2).flat, labels, strict=True)
+    )
+    for path in sorted(HERE.glob("full_size/*.jsonl")):
+        history = [json.loads(line) for line in path.read_text().splitlines()]
+        epochs, val = [record["epoch"] for record in history], [record["val"] for record in history]
+        curves = {
+            accuracy: [scores["accuracy"] for scores in val],
+            nll: [scores["nll"] for scores in val],
+            gap: [scores["overconfidence_error"] - scores["underconfidence_error"] for scores in val],
+            strength: [record["strength"] for record in history],
+        }
+        for ax, values in curves.items():
+            ax.plot(epochs, values, ".-", ms=4, label=path.stem)
+    gap.axhline(0, color=GREY, linestyle="--", linewidth=1)
+    for ax in (accuracy, gap):
+        ax.yaxis.set_major_formatter(PERCENT)
+    accuracy.legend(frameon=False)
+    return figure
+
+
 if __name__ == "__main__":
     name, *arguments = sys.argv[1:]
-    figure = {"calibration": calibration, "steering": steering}[name](*arguments)
-    figure.savefig(Path(__file__).with_name(f"{name}.png"), dpi=110)
+    figure = {"calibration": calibration, "steering": steering, "full_size": full_size}[name](*arguments)
+    figure.savefig(HERE / f"{name}.png", dpi=110)
