@@ -56,17 +56,23 @@ def _metric(periods: list[Period], name: str, reference: float | None) -> Pictur
 
 
 def _drift(periods: list[Period]) -> Picture:
-    figure, ax = _axes(periods, "Drift from the reference (PSI)", [bool(x.drifted) for x in periods], False)
     sizes = {
         change.name: [x.changes[k].size for x in periods]
         for k, change in enumerate(periods[0].changes)
         if not change.name.startswith("class priors")
     }
+    alarms = [any(name in sizes for name in x.drifted) for x in periods]
+    figure, ax = _axes(periods, "Drift from the reference (PSI)", alarms, False)
     for name in sorted(sizes, key=lambda name: -max(sizes[name]))[:_MAX_LINES]:
         ax.plot(sizes[name], ".-", label=name[:30])
     ax.axhline(MIN_PSI, color=GREY, linestyle="--", linewidth=1, label="Large enough to matter")
     ax.set_ylim(0, None)
-    return _picture("The population stability index of what moved most. Shaded periods have drift.", figure)
+    shading = " Shaded periods have drift in one of them." if any(alarms) else ""
+    return _picture(
+        f"The population stability index of the distributions that moved most.{shading} "
+        "Class priors have their own test and plot.",
+        figure,
+    )
 
 
 def _share(periods: list[Period], name: str, reference: float) -> Picture:
