@@ -10,13 +10,19 @@ from adacal_jax.report.analysis.verdict import percent
 from adacal_jax.report.rendering.summary import Finding, Instruction
 
 TITLES = {
-    "accuracy": "Accuracy",
+    "accuracy": "Accuracy of the most probable class",
     "auroc": "AUROC",
-    "error": "Error among decided cases",
+    "error": "Rule's error on decided cases",
     "referred": "Share referred",
-    "precision": "Precision",
-    "recall": "Recall",
-    "cost": "Cost per case",
+    "precision": "Rule's precision",
+    "recall": "Rule's recall",
+    "cost": "Rule's cost per case",
+}
+_IN_SUMMARY = {
+    "accuracy": "the accuracy of the most probable class",
+    "auroc": "AUROC",
+    "error": "the rule's error on decided cases",
+    "cost": "the rule's cost per case",
 }
 
 
@@ -41,20 +47,29 @@ def _drift(periods: list[Period], baseline: Baseline) -> Finding:
     return Finding("Drift", f"Drift in {_which(drifted, periods)}", text, True)
 
 
+def _listed(values: dict[str, str]) -> str:
+    """Joins the formatted metrics that the summary shows into one clause."""
+    return "; ".join(f"{words} is {values[name]}" for name, words in _IN_SUMMARY.items() if name in values)
+
+
 def _estimates(latest: Period) -> Finding:
-    parts = [
-        f"{TITLES[name]}: {formatted(name, x.value)} ({formatted(name, x.low)} to {formatted(name, x.high)})."
-        for name, x in latest.estimated.items()
-        if name in ("accuracy", "auroc", "error", "cost")
-    ]
-    text = f"{' '.join(parts)} These assume that a score still means the same probability. "
+    if_calibrated = _listed(
+        {
+            name: f"{formatted(name, x.value)} ({formatted(name, x.low)} to {formatted(name, x.high)})"
+            for name, x in latest.estimated.items()
+        }
+    )
+    text = f"If a score still means the same probability, {if_calibrated}. "
     if latest.miscalibrated:
-        text += "The labels contradict that, so trust the observed metrics instead."
+        text += "The labels contradict that assumption, so trust the observed metrics instead."
     elif latest.under_label_shift and not latest.labelled_rows:
-        accuracy = percent(latest.under_label_shift["accuracy"])
-        text += f"The scores suggest new class priors, which would break that and make accuracy {accuracy}."
+        if_shifted = _listed({name: formatted(name, x) for name, x in latest.under_label_shift.items()})
+        text = (
+            "The scores suggest new class priors, so there are two estimates. "
+            f"If only the priors changed, {if_shifted}. {text}Only labels can tell which holds."
+        )
     else:
-        text += "Only labels can test that."
+        text += "Only labels can test that assumption."
     return Finding(f"Estimated without labels, for {latest.name}", "", text)
 
 

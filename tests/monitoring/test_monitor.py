@@ -90,6 +90,10 @@ def test_three_months_with_late_labels_and_the_command_that_refits(calibrator, w
         third["estimated"]["priors"]["yes"] == approx(0.37, abs=0.04) and not third["contradicts_label_shift"]
     )
     assert second["under_label_shift"]["accuracy"] == approx(second["observed"]["accuracy"], abs=0.02)
+    page = (tmp_path / "watch/report.html").read_text()
+    for estimates in (third["estimated"], third["under_label_shift"]):  # The summary gives both costs.
+        assert f"cost per case is {estimates['cost']:.3g}" in page
+    assert f"{second['under_label_shift']['accuracy']:.2%} if only the priors changed" in page
     assert "from 2026-02 on" in results["advice"]["text"] and first["observed"]["rows"] == 4000
     monkeypatch.chdir(tmp_path)
     assert evaluate_command.main([*shlex.split(results["advice"]["code"])[3:], "--noreport"]) == 0
