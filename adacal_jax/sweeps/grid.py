@@ -39,11 +39,13 @@ class Sweep:
       workdir: the sweep's folder.
       runs: the status of each run, by folder: "done", "failed", "unfinished" or "to do".
       summary: the table of ECE as Markdown; empty for a dry run.
+      main_tables: for each setup, the table of accuracy, NLL and ECE as Markdown.
     """
 
     workdir: Path
     runs: dict[Path, str]
     summary: str = ""
+    main_tables: tuple[str, ...] = ()
 
     @property
     def failed(self) -> list[Path]:
@@ -57,9 +59,10 @@ class Sweep:
             if status != "done" or not self.summary
         ]
         lines.append(f"{list(self.runs.values()).count('done')} of {len(self.runs)} runs are done.")
-        return "\n".join(
-            [self.summary, *lines, f"Report: {self.workdir / file_names.REPORT}"] if self.summary else lines
-        )
+        if self.summary:
+            lines.append(f"Tables in LaTeX, Markdown and CSV (start with main): {self.workdir / 'tables'}")
+            lines.append(f"Report: {self.workdir / file_names.REPORT}")
+        return "\n".join([*self.main_tables, *lines])
 
 
 def _is_fixed(method: Method) -> bool:
@@ -208,5 +211,10 @@ def run_sweep(
             with contextlib.suppress(BusyError):
                 if not _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:"):
                     failed[folder] = "failed"
-    summary = write_sweep_report(workdir)
-    return Sweep(workdir, {folder: metadata.status(folder) for folder in folders} | failed, summary)
+    tables = write_sweep_report(workdir)
+    return Sweep(
+        workdir,
+        {folder: metadata.status(folder) for folder in folders} | failed,
+        summary=tables["table_5_2"],
+        main_tables=tuple(text for name, text in tables.items() if name.startswith("main")),
+    )

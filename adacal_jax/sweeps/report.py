@@ -52,10 +52,14 @@ def _pictures(columns: dict[str, Column], workdir: Path) -> Iterator[Picture]:
                 yield Picture.of(f"figure_{name}_column{number}", f"{numbered}{caption}. {title}.", figure)
 
 
+def _titled_markdown(table: SweepTable) -> str:
+    return f"{table.title}\n\n{table.markdown()}"
+
+
 def _write_files(output: Path, tables: list[SweepTable], pictures: list[Picture]) -> None:
     contents = {f"{picture.name}.png": picture.png for picture in pictures}
     for table in tables:
-        texts = {"md": f"{table.title}\n\n{table.markdown()}", "csv": table.csv(), "tex": table.latex()}
+        texts = {"md": _titled_markdown(table), "csv": table.csv(), "tex": table.latex()}
         contents |= {f"{table.name}.{ending}": text.encode() for ending, text in texts.items()}
     output.mkdir(exist_ok=True)
     for path in output.iterdir():
@@ -66,8 +70,8 @@ def _write_files(output: Path, tables: list[SweepTable], pictures: list[Picture]
             file.write(content)
 
 
-def write_sweep_report(workdir: Path) -> str:
-    """Writes `report.html`, `runs.csv` and `tables/`, and returns the table of ECE as Markdown."""
+def write_sweep_report(workdir: Path) -> dict[str, str]:
+    """Writes `report.html`, `runs.csv` and `tables/`, and returns each table as Markdown, by name."""
     metadata.run_folders(workdir)
     with claim(workdir, ".tables", wait=True):  # So the last writer sees every finished run.
         folders = metadata.run_folders(workdir)
@@ -80,7 +84,7 @@ def write_sweep_report(workdir: Path) -> str:
         _write_files(workdir / "tables", tables, pictures)
         page = render(
             "sweep.html",
-            title=f"Sweep {workdir.resolve().name}",
+            title=f"Results of {workdir.resolve().name}",
             tables=tables,
             pictures=pictures,
             failures={
@@ -92,4 +96,4 @@ def write_sweep_report(workdir: Path) -> str:
             has_thesis=any(map(is_thesis, columns.values())),
         )
         write_text(workdir / file_names.REPORT, page)
-    return next(f"{table.title}\n\n{table.markdown()}" for table in tables if table.name == "table_5_2")
+    return {table.name: _titled_markdown(table) for table in tables}

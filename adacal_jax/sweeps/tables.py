@@ -112,7 +112,7 @@ def fairness_note(column: Column) -> str:
         return ""
     baseline = "averaged" if "averaged" in firsts else "averaged, which this sweep has not run"
     return (
-        f"Unlike the others, {', '.join(averaged)} {'uses' if len(averaged) == 1 else 'use'} "
+        f"Unlike the others, {' and '.join(averaged)} {'uses' if len(averaged) == 1 else 'use'} "
         f"{' and '.join(differences)}. The fair baseline for steering is {baseline}."
     )
 

@@ -23,6 +23,8 @@ def test_a_sweep_survives_a_failure_and_then_does_only_what_is_missing(tmp_path)
     }
     first = adacal_jax.run_sweep(config, **options)
     assert list(first.runs.values()) == ["failed"] + ["done"] * 4 and "1 failed" in first.summary
+    main_table = (first.workdir / "tables/main.md").read_text()
+    assert main_table in str(first) and str(first.workdir / "tables") in str(first)
     page = (first.workdir / "report.html").read_text()
     assert "ZeroDivisionError" in page and "<b>mine" not in page and page.count("data:image/png") == 2
 
