@@ -38,6 +38,8 @@ class Progress:
 
     def steps(self, count: int) -> None:
         """Advances the progress by `count` optimiser steps."""
+        if self._bar.n == self._bar.initial:
+            self._bar.unpause()  # The first step compiles, so its time is left out of the estimate.
         self._bar.update(count)
         if not self._in_terminal and time.monotonic() - self._last_line > _QUIET_SECONDS:
             self._line([f"step {self._bar.n:,}/{self._bar.total:,}"])
@@ -55,7 +57,7 @@ class Progress:
 
     def _line(self, parts: list[str]) -> None:
         self._last_line = time.monotonic()
-        if not self._in_terminal:
+        if not self._in_terminal and self._bar.n > self._bar.initial:
             parts.append(
                 tqdm.format_meter(**self._bar.format_dict | {"bar_format": "{remaining} left", "ncols": None})
             )
