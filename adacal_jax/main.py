@@ -1,5 +1,6 @@
 """Trains one classifier: python -m adacal_jax.main --dataset=cifar100 --method=adaptive_ls"""
 
+import shlex
 from collections.abc import Sequence
 
 from adacal_jax._cli import flags, process
@@ -16,6 +17,8 @@ def main(argv: Sequence[str]) -> int:
     run = train(config)
     if is_lead:
         print(f"\n{run}")
+        flag = shlex.quote(f"--workdir={run.workdir}")
+        print(f"To predict: python -m adacal_jax.predict {flag} --input=NEW --output=OUT.csv")
     return 0
 
 

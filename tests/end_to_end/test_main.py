@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shlex
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import tiny
 
 import adacal_jax
+from adacal_jax import main, predict
 
 METHOD = "class_auto_ls+adaptive_mixup+dropout"
 EPOCHS = 16
@@ -171,3 +173,12 @@ def test_a_plugins_error_is_not_silenced(tmp_path, data):
         [sys.executable, "-m", "adacal_jax.main", *flags], env=environment, capture_output=True, text=True
     )
     assert "no libcudnn" in found.stderr
+
+
+def test_the_printed_predict_command_runs(data, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main.main([*tiny.FLAGS, f"--dataset={data}", "--epochs=2", "--workdir=my run"]) == 0
+    command = capsys.readouterr().out.partition("To predict: ")[2]
+    np.save("new.npy", np.load(data)["x_test"][:5])
+    assert predict.main(shlex.split(command.replace("=NEW", "=new.npy"))[3:]) == 0
+    assert len((tmp_path / "OUT.csv").read_text().splitlines()) == 1 + 5

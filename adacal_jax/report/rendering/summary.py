@@ -104,10 +104,13 @@ def instructions(results: Results, is_run: bool, output: Path = Path()) -> list[
     if is_run and fit is not None:
         default = "temperature-scaled" if results.tested == "temperature" else "uncalibrated"
         text = (
-            f"run.predict(x) is {default}, and scaled=True applies the temperature. calibrated=True, "
-            "run.export and the predict command apply the calibrator."
+            f"In Python, with run = adacal_jax.load(FOLDER), run.predict(x) is {default}, and scaled=True "
+            "applies the temperature. calibrated=True, run.export and the predict command apply the "
+            "calibrator."
         )
-        decide = Instruction("To decide:", "run.calibrator.rule.decide(run.predict(x, calibrated=True))")
+        decide = Instruction(
+            "To decide in Python:", "run.calibrator.rule.decide(run.predict(x, calibrated=True))"
+        )
         return [Instruction(text), decide] if results.decision else [Instruction(text)]
     if results.decision or (fit and fit.helped):
         flag = shlex.quote(f"--calibrator={output / file_names.CALIBRATOR}")
