@@ -227,8 +227,8 @@ def analyse(
         )
     if run and run.unfamiliar_rate and rule is not None:
         notes.append(
-            f"predict also refers unfamiliar inputs, which include about {run.unfamiliar_rate:.0%} of "
-            "ordinary ones. The counts of decisions here leave that out."
+            f"predict also refers unfamiliar inputs, and flags about {run.unfamiliar_rate:.0%} of "
+            "ordinary inputs by mistake. The counts of decisions here leave out those referrals."
         )
     compared = None
     if baseline is not None:
