@@ -31,6 +31,7 @@ MAIN = ("accuracy", "nll", "scaled_nll", "ece", "scaled_ece")
 RECIPE = (*MAIN, "final_strength")
 THESIS = ("accuracy", "ece", "confidence_balance", "scaled_ece", "scaled_nll", "final_strength")
 
+FULL_SIZE = {"dataset": "cifar100", "width": 64}
 CIFAR = {"dataset": "cifar100", "width": 16}
 EMBEDDED = {
     "dataset": "fashion_mnist_mini",
@@ -76,6 +77,7 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     del shifted["temperature_scaling"]
     return {
         "headline": table({row: cifar[row] for row in ("standard", "averaged", "adacal")}, MAIN),
+        "full size": table(column(records, FULL_SIZE), (*MAIN, "confidence_balance", "final_strength")),
         "adacal cifar": table(with_parts(cifar), RECIPE),
         "adacal embedded": table(with_parts(embedded), RECIPE),
         "adacal elsewhere": table(against_scaling(others), BRIEF),
@@ -85,12 +87,7 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
 
 def thesis_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     tables = {"embedded grid": grid_table({"": column(records, EMBEDDED)})}
-    for name, setup in {
-        "full size": {"dataset": "cifar100", "width": 64},
-        "cifar": CIFAR,
-        "embedded": EMBEDDED,
-        "short": EMBEDDED | {"epochs": 15},
-    }.items():
+    for name, setup in {"cifar": CIFAR, "embedded": EMBEDDED, "short": EMBEDDED | {"epochs": 15}}.items():
         found = column(records, setup)
         rows = {row: found[row] for row in found if row != "temperature_scaling" and not is_recipe(row)}
         tables[name] = table(rows, THESIS)
