@@ -52,11 +52,11 @@ def resumed(setup: Setup, folder: Path, factors: np.ndarray) -> tuple[Parts, Tra
 def print_row(name: str, parts: Parts, weights: Weights) -> None:
     train, labels = capped(parts.train, 5000), parts.validation.labels
     logits = parts.validation.logits(weights)
+    train_logits = parts.predictor.logits(weights, train.x)
     scaled = logits / posthoc.fit_temperature(logits, labels).temperature
     print(
-        f"{name:<36} training accuracy "
-        f"{np.mean(parts.predictor.logits(weights, train.x).argmax(1) == train.y):.2%}, "
-        f"validation accuracy {np.mean(logits.argmax(1) == labels):.2%}, "
+        f"{name:<36} training accuracy {metrics.accuracy(train_logits, train.y, from_logits=True):.2%}, "
+        f"validation accuracy {metrics.accuracy(logits, labels, from_logits=True):.2%}, "
         f"NLL after TS {metrics.nll(scaled, labels, from_logits=True):.3f}",
         flush=True,
     )
