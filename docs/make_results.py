@@ -75,9 +75,12 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
 
     shifted = {row: runs for row, runs in cifar.items() if any("shift_ece" in r.figures for r in runs)}
     del shifted["temperature_scaling"]
+    full_size = {
+        row: runs for row, runs in column(records, FULL_SIZE).items() if row != "temperature_scaling"
+    }
     return {
         "headline": table({row: cifar[row] for row in ("standard", "averaged", "adacal")}, MAIN),
-        "full size": table(column(records, FULL_SIZE), (*MAIN, "confidence_balance", "final_strength")),
+        "full size": table(full_size, (*MAIN, "confidence_balance", "final_strength")),
         "adacal cifar": table(with_parts(cifar), RECIPE),
         "adacal embedded": table(with_parts(embedded), RECIPE),
         "adacal elsewhere": table(against_scaling(others), BRIEF),
