@@ -1,6 +1,7 @@
 """A backbone (built in, pretrained or the user's own) together with its initial weights."""
 
 import hashlib
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,14 +9,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 from chex import ArrayTree
-from flax import nnx
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax.models import build_backbone
 from adacal_jax.models.backbones import Features
 from adacal_jax.models.family import Card
-from adacal_jax.models.from_nnx import FromNNX, SplitModule
 from adacal_jax.models.outline import outline
 from adacal_jax.models.pretrained import build_pretrained, read_card, read_variables
 
@@ -48,7 +47,10 @@ class Network(NamedTuple):
 
 def own_network(model: object, variables: Variables | None = None) -> Network:
     """Wraps a user's Flax module. An NNX module or a bound Linen module keeps the weights that it has."""
-    if isinstance(model, nnx.Module):
+    nnx = sys.modules.get("flax.nnx")  # Whoever has an NNX module has imported NNX. Nobody else needs it.
+    if nnx is not None and isinstance(model, nnx.Module):
+        from adacal_jax.models.from_nnx import FromNNX, SplitModule
+
         if variables is not None:
             raise UserError(
                 "An NNX module holds its own weights. Load them into it, and leave variables out."

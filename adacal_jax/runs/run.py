@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import flax.linen as nn
 import numpy as np
-from flax import nnx
 
 from adacal_jax import posthoc
 from adacal_jax._io import file_names
@@ -33,6 +33,9 @@ from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.jax_export import export_model
 from adacal_jax.serving.model import ServedModel
 from adacal_jax.training.history import Epoch
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -249,7 +252,7 @@ def open_run(folder: Path) -> Run:
     return Run(folder, description, metadata.read_results(folder), stored_history(folder, description))
 
 
-def load(workdir: str | os.PathLike, model: nn.Module | nnx.Module | None = None) -> Run:
+def load(workdir: str | os.PathLike, model: "nn.Module | nnx.Module | None" = None) -> Run:
     """Opens a finished run.
 
     Args:

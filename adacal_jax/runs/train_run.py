@@ -2,11 +2,11 @@
 
 import dataclasses
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import flax.linen as nn
 import jax
 import optax
-from flax import nnx
 from jax.experimental.compilation_cache import compilation_cache
 
 from adacal_jax._io.console import say
@@ -36,13 +36,16 @@ from adacal_jax.training.fit import fit, set_up
 from adacal_jax.training.hosts import LeadProcess
 from adacal_jax.training.setup import FittedModel
 
+if TYPE_CHECKING:
+    from flax import nnx
+
 RUNS_FOLDER = "adacal_runs"
 
 
 def train(
     config: Config | None = None,
     dataset: Dataset | None = None,
-    model: nn.Module | nnx.Module | None = None,
+    model: "nn.Module | nnx.Module | None" = None,
     optimizer: optax.GradientTransformation | None = None,
     variables: Variables | None = None,
 ) -> Run:

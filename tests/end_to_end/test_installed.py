@@ -59,6 +59,7 @@ def test_a_run_loads_no_library_for_what_is_turned_off(tmp_path):
 import sys, adacal_jax
 off = {{"report": False, "tensorboard": False}}
 adacal_jax.train(adacal_jax.Config(model="mlp", epochs=1, train_size=256, workdir={str(tmp_path)!r}, **off))
-print([name for name in ("matplotlib", "tensorboardX", "tensorflow_datasets") if name in sys.modules])
+unused = ("flax.nnx", "matplotlib", "tensorboardX", "tensorflow_datasets")
+print([name for name in unused if name in sys.modules])
 """)
     assert found.split() == ["[]"]
