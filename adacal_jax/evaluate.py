@@ -1,9 +1,25 @@
-"""Writes a calibration report: python -m adacal_jax.evaluate --predictions=FILE_OR_RUN_FOLDER --output=DIR"""
+"""Checks a model's saved predictions, fits a calibrator, and writes a report.
+
+adacal evaluate --predictions=scores.csv --output=report
+adacal evaluate --predictions=scores.csv --cost_false_negative=5 --cost_false_positive=1
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from adacal_jax._cli import flags, process
+from adacal_jax._cli import flags, process, sections
+
+_HELP_SECTIONS = {
+    "Most used": "predictions output val_predictions label_column score_column from_logits positive_label",
+    "Other inputs": "labels val_labels baseline",
+    "Scores and labels": "multilabel class_columns class_names label_columns prediction_column "
+    "confidence_column first_label ignore_label rename_labels",
+    "Other columns": "weight_column group_column segment_columns categorical_columns ignore_columns",
+    **sections.TABLE_FORMAT,
+    **sections.DECISIONS,
+    "Calibration": "calibrator num_bins coverage",
+    "Output": "fail_if export overwrite report",
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax.report.rendering.summary import closing_table
     from adacal_jax.runs.saved_predictions import read_run_predictions
 
-    request = EvaluateFlags(**flags.parse(argv, __doc__, EvaluateFlags)[0])
+    request = EvaluateFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, EvaluateFlags)[0])
     conditions = gate.parse_conditions(request.fail_if or ())
     source = request.path("predictions")
     run = None
@@ -34,5 +50,9 @@ def main(argv: Sequence[str]) -> int:
     return gate.FAILED_STATUS if failures else 0
 
 
-if __name__ == "__main__":
+def run() -> None:
     process.run(main)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,4 +1,8 @@
-"""Exports a calibrator: python -m adacal_jax.export --calibrator=FILE --output=calibrator.sql (or .onnx)"""
+"""Writes a calibrator, with its decision rule, as a SQL query or an ONNX model.
+
+adacal export --calibrator=report/calibrator.json --output=calibrator.sql --dialect=postgres
+adacal export --calibrator=report/calibrator.json --output=calibrator.onnx
+"""
 
 import dataclasses
 import os
@@ -8,6 +12,11 @@ from adacal_jax._cli import flags, process
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import local_path, make_folder
 from adacal_jax._io.settings import setting
+
+_HELP_SECTIONS = {
+    "Most used": "calibrator output overwrite",
+    "SQL": "dialect table keep_columns score_column class_columns",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +34,7 @@ class ExportFlags:
 def main(argv: Sequence[str]) -> int:
     from adacal_jax import posthoc  # Slow: import after Ctrl-C handling is set up.
 
-    request = ExportFlags(**flags.parse(argv, __doc__, ExportFlags)[0])
+    request = ExportFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, ExportFlags)[0])
     if request.calibrator is None or request.output is None:
         raise UserError("Give --calibrator=calibrator.json, and --output=FILE.sql or FILE.onnx.")
     calibrator = posthoc.load(local_path(request.calibrator, "--calibrator"))
@@ -45,5 +54,9 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-if __name__ == "__main__":
+def run() -> None:
     process.run(main)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,9 +1,20 @@
-"""Trains one classifier: python -m adacal_jax.main --dataset=cifar100 --method=adaptive_ls"""
+"""Trains one classifier, calibrates it, and writes its report. The same command resumes it.
+
+adacal train   # On the embedded Fashion-MNIST sample.
+adacal train --dataset=cifar100 --method=adaptive_ls
+adacal train --dataset=tickets.csv --text_column=text --method=linear_probe
+"""
 
 import shlex
 from collections.abc import Sequence
 
-from adacal_jax._cli import flags, process
+from adacal_jax._cli import flags, process, sections
+
+_HELP_SECTIONS = {
+    "Most used": "dataset method epochs workdir text_column label_column pretrained",
+    **sections.TRAINING,
+    "Several hosts": "distributed coordinator num_processes process_id",
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -11,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax._cli.hosts import Hosts
     from adacal_jax.runs import Config, train  # Slow, so only once Ctrl-C is being handled.
 
-    settings, hosts = flags.parse(argv, __doc__, Config, Hosts)
+    settings, hosts = flags.parse(argv, __doc__, _HELP_SECTIONS, Config, Hosts)
     config = Config(**settings)
     is_lead = Hosts(**hosts).connect()
     run = train(config)
@@ -22,5 +33,9 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-if __name__ == "__main__":
+def run() -> None:
     process.run(main, afterwards="The same command resumes the run.")
+
+
+if __name__ == "__main__":
+    run()

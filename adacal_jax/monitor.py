@@ -1,8 +1,18 @@
-"""Checks new rows for drift: python -m adacal_jax.monitor --calibrator=FILE --input=NEW --time_column=date"""
+"""Checks a deployed model for drift and loss of performance, period by period. Labels are optional.
+
+adacal monitor --calibrator=report/calibrator.json --input=quarter.csv --time_column=date
+"""
 
 from collections.abc import Sequence
 
-from adacal_jax._cli import flags, process
+from adacal_jax._cli import flags, process, sections
+
+_HELP_SECTIONS = {
+    "Most used": "calibrator workdir input time_column output fail_if",
+    "Periods and reference": "period period_rows reference",
+    "Columns": "score_column class_columns from_logits label_column label_columns weight_column group_column",
+    **sections.TABLE_FORMAT,
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -12,11 +22,15 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax.monitoring.monitor import monitor
     from adacal_jax.report.gate import FAILED_STATUS
 
-    request = MonitorFlags(**flags.parse(argv, __doc__, MonitorFlags)[0])
+    request = MonitorFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, MonitorFlags)[0])
     lines, failures = monitor(open_deployment(request), request)
     print("\n".join([*lines, *failures]))
     return FAILED_STATUS if failures else 0
 
 
-if __name__ == "__main__":
+def run() -> None:
     process.run(main)
+
+
+if __name__ == "__main__":
+    run()

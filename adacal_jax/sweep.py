@@ -1,10 +1,18 @@
-"""Runs a sweep: python -m adacal_jax.sweep --method=standard,auto --seed=0,1,2 --workdir=DIR"""
+"""Trains every combination of the listed settings, and writes tables with significance tests.
+
+adacal sweep --method=standard,adacal --seed=0,1,2 --workdir=sweep
+"""
 
 import dataclasses
 from collections.abc import Sequence
 
-from adacal_jax._cli import flags, process
+from adacal_jax._cli import flags, process, sections
 from adacal_jax._io.settings import setting
+
+_HELP_SECTIONS = {
+    "Most used": "dataset model method seed epochs workdir dry_run tables_only",
+    **sections.TRAINING,
+}
 
 _AXES = {
     "dataset": "datasets",
@@ -26,12 +34,16 @@ def main(argv: Sequence[str]) -> int:
     """Runs the sweep that the flags describe. Returns 1 if a run failed, except in a dry run, else 0."""
     from adacal_jax.runs import Config, run_sweep  # Slow, so only once Ctrl-C is being handled.
 
-    settings, modes = flags.parse(argv, __doc__, Config, _Modes, lists=_AXES)
+    settings, modes = flags.parse(argv, __doc__, _HELP_SECTIONS, Config, _Modes, lists=_AXES)
     axes = {plural: settings.pop(name) for name, plural in _AXES.items() if name in settings}
     sweep = run_sweep(Config(**settings), **axes, **modes)
     print(sweep)
     return 1 if sweep.failed and not modes.get("dry_run") else 0
 
 
-if __name__ == "__main__":
+def run() -> None:
     process.run(main, afterwards="The same command resumes the sweep.")
+
+
+if __name__ == "__main__":
+    run()

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+import textwrap
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -19,12 +20,28 @@ _DEFINERS: dict[object, Callable] = {
 }
 
 
-def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] = ()) -> list[dict[str, Any]]:
+def _help(parser: flags.FlagValues, usage: str, sections: Mapping[str, str]) -> str:
+    """Lists the flags by section, each in the first section that names it."""
+    lines, listed = [usage.rstrip()], set()
+    for title, names in sections.items():
+        lines.append(f"\n{title}:")
+        for flag in (parser[name] for name in names.split() if name not in listed):
+            default = "" if flag.default is None or flag.default is False else f" Default: {flag.default}."
+            text = f"  --{'[no]' if flag.boolean else ''}{flag.name}: {flag.help}{default}"
+            lines.append(textwrap.fill(text, 100, subsequent_indent=" " * 6, break_on_hyphens=False))
+            listed.add(flag.name)
+    return "\n".join([*lines, "\n--flagfile=FILE reads flags from a file."])
+
+
+def parse(
+    argv: Sequence[str], usage: str, sections: Mapping[str, str], *kinds: type, lists: Collection[str] = ()
+) -> list[dict[str, Any]]:
     """Parses the command line against the fields of the given dataclasses. On `--help`, prints and exits.
 
     Args:
       argv: the arguments, without the program name.
       usage: the text that `--help` prints above the flags.
+      sections: the titles of `--help`, each with the names of its flags, separated by spaces.
       *kinds: dataclasses whose fields were declared with `setting`.
       lists: the names of fields that accept several comma-separated values.
 
@@ -45,12 +62,9 @@ def parse(argv: Sequence[str], usage: str, *kinds: type, lists: Collection[str] 
             define, text = flags.DEFINE_multi_string, f"{text} May be repeated."
             accumulating.add(field.name)
         default = str(field.default) if field.name in lists and field.default is not None else field.default
-        define(field.name, default, text, flag_values=parser, module_name="Flags")
+        define(field.name, default, text, flag_values=parser)
     if {"-h", "--help", "--helpfull"} & set(argv):
-        print(
-            f"{usage}\n{parser.get_help(include_special_flags=False)}\n  --flagfile: Read flags from this "
-            "file."
-        )
+        print(_help(parser, usage, sections))
         raise SystemExit(0)
     try:
         positional = parser(["", *argv])[1:]
