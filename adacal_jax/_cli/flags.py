@@ -30,7 +30,7 @@ def _help(parser: flags.FlagValues, usage: str, sections: Mapping[str, str]) -> 
             text = f"  --{'[no]' if flag.boolean else ''}{flag.name}: {flag.help}{default}"
             lines.append(textwrap.fill(text, 100, subsequent_indent=" " * 6, break_on_hyphens=False))
             listed.add(flag.name)
-    return "\n".join([*lines, "\n--flagfile=FILE reads flags from a file."])
+    return "\n".join([*lines, "\nIn every command:\n  --flagfile: Read flags from this file."])
 
 
 def parse(

@@ -35,5 +35,7 @@ def test_help_opens_with_an_example_and_lists_every_flag_once(command, monkeypat
         run(monkeypatch, command, "--help")
     text = capsys.readouterr().out
     assert text.splitlines()[2].startswith(f"adacal {command}")
-    assert sorted(re.findall(r"^  --(?:\[no\])?(\w+):", text, re.MULTILINE)) == sorted(parsers[0])
+    assert sorted(re.findall(r"^  --(?:\[no\])?(\w+):", text, re.MULTILINE)) == sorted(
+        [*parsers[0], "flagfile"]
+    )
     assert text.split("Most used:")[1].split("\n\n")[0].count("\n  --") <= 8
