@@ -1,17 +1,17 @@
 #!/usr/bin/env bash
-# Runs the core tests on the `oldest` or the `newest` supported stack, in an environment of its own.
+# Trains, and runs the core tests, on the `oldest` or the `newest` supported stack, in an environment of its own.
 set -euo pipefail
 # shellcheck source=launch/environment.sh
 source "$(dirname "$0")/environment.sh"
 
 case "${1:-}" in
-  oldest) # Colab's TPU runtime.
-    version=3.13
-    pins=(jax==0.7.2 flax==0.11.2 orbax-checkpoint==0.12.4 optax==0.2.8 chex==0.1.90 absl-py==1.4.0 numpy==2.1.3) ;;
-  newest)
-    version=3.12
+  oldest) # Every lower bound that we declare, those of the extras too, and Colab's protobuf.
+    version=3.11
+    pins=($(grep -hoE '^ *[][A-Za-z_0-9-]+>=[0-9.]+' "$root/requirements.txt" "$root/setup.cfg" | sed 's/>=/==/') "protobuf==5.29.*") ;;
+  newest) # What a user gets today: nothing is pinned.
+    version=3.14
     export XLA_FLAGS="${XLA_FLAGS:-}" # Programs are optimised as users' are: see tests/compiling.py.
-    pins=(jax==0.12.1 flax==0.12.12 orbax-checkpoint==0.12.13 optax==0.2.9 chex==0.1.92 absl-py==2.5.1 numpy==2.5.5) ;;
+    pins=(--upgrade) ;;
   *) echo "Usage: $0 oldest|newest [pytest arguments]" >&2; exit 2 ;;
 esac
 stack="$1"
@@ -37,10 +37,14 @@ if ! PYTHON="$(find_python)"; then
 fi
 ADACAL_VENV="$root/.venv-$stack"
 start_processes_quickly
+rm -f "$ADACAL_VENV"/.installed-* # New releases may have come out since.
 environment test "${pins[@]}"
+scratch="$(mktemp -d)"
+(cd "$scratch" && "$ADACAL_VENV/bin/adacal" train --epochs=2)
+rm -r "$scratch"
 cd "$root"
 if [[ "$*" != *tests/* ]]; then
   set -- tests/{metrics/test_state.py,controller,posthoc/test_calibrate.py,predictions,serving,test_promises.py} \
-    tests/{runs/test_own_parts.py,models/test_models.py} "$@"
+    tests/{runs/test_own_parts.py,models/test_models.py,_io,test_sklearn.py} "$@"
 fi
 exec "$python" -m pytest --numprocesses=2 --dist=loadfile "$@"

@@ -1,7 +1,12 @@
 import ast
+import configparser
 import re
+import sys
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from tiny import python
 
 import adacal_jax
@@ -102,3 +107,29 @@ from adacal_jax._cli import process as cli
 cli.run(lambda _: print(os.environ["TF_CPP_MIN_LOG_LEVEL"]))
 """)
     assert found.split() == ["2"]
+
+
+def requirements():
+    """What we require, and what the extras for users add."""
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = [setup["options.extras_require"][name] for name in ("sklearn", "sql", "onnx")]
+    lines = "\n".join([(ROOT / "requirements.txt").read_text(), *extras]).splitlines()
+    parsed = [Requirement(text) for line in lines if (text := line.partition("#")[0].strip())]
+    return {canonicalize_name(x.name): x.specifier for x in parsed}
+
+
+def test_all_that_we_import_is_declared():
+    imported = {
+        name.split(".")[0] for path in ROOT.glob("adacal_jax/**/*.py") for name in imported_modules(path)
+    }
+    providers = metadata.packages_distributions()
+    for name in imported - sys.stdlib_module_names - {"adacal_jax"}:
+        assert set(map(canonicalize_name, providers[name])) & requirements().keys(), name
+
+
+def test_colabs_packages_meet_our_requirements():
+    colab = """jax=0.7.2 flax=0.11.2 orbax-checkpoint=0.12.4 optax=0.2.8 chex=0.1.90 absl-py=1.4.0 numpy=2.1.3
+    filelock=3.32.0 pyarrow=18.1.0 sqlglot=25.20.2"""
+    for name, version in (pin.split("=") for pin in colab.split()):
+        assert version in requirements()[name], name

@@ -144,6 +144,10 @@ def _sqlite_query(outputs: Sequence[Output], plan: _Plan, table: str, kept: str)
 def _translated(query: str, dialect: str) -> str:
     """Translates the query, and formats it with one column a line."""
     tree = sqlglot.parse_one(query)
+    if dialect == "sqlite":  # It has neither function, and sqlglot before version 30 mistranslates both.
+        for call in reversed(list(tree.find_all(exp.Greatest, exp.Least))):
+            name = "MAX" if isinstance(call, exp.Greatest) else "MIN"
+            call.replace(exp.Anonymous(this=name, expressions=[call.this, *call.expressions]))
     for column in list(tree.find_all(exp.Alias)):
         if "\n" not in (line := column.this.sql(dialect)):  # Indenting would change a text with a line break.
             column.set("this", exp.var(line))
