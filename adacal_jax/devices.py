@@ -85,7 +85,7 @@ class Devices:
 
 def to_host(tree: T) -> T:
     """Returns NumPy copies of a pytree of replicated arrays, which stay valid after buffer donation."""
-    return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0)), tree)
+    return jax.tree.map(np.array, jax.device_get(tree))
 
 
 def warn_of_idle_accelerator(devices: Devices) -> None:

@@ -2,7 +2,7 @@
 
 adacal train   # On the embedded Fashion-MNIST sample.
 adacal train --dataset=cifar100 --method=adaptive_ls
-adacal train --dataset=tickets.csv --text_column=text --method=linear_probe
+adacal train --dataset=tickets.csv --text_column=text
 """
 
 import shlex

@@ -1,4 +1,4 @@
-"""Augmentations that blend images: CutMix, `mix` (a milder mixup or CutMix), and AugMix.
+"""Augmentations with a strength: CutMix, `mix`, AugMix, and `trivial_mix`, which `adacal` steers.
 
 Images are `[B, H, W, C]` or `[B, H, W]`. Every strength may be traced under `jit`.
 """
@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-__all__ = ["augmix", "cutmix", "mix"]
+from adacal_jax import photo_ops
+
+__all__ = ["augmix", "cutmix", "mix", "trivial_mix"]
 
 _CHAINS = 3
+_SHIFT = 1 / 16  # Of an image's side.
 
 
 def _per_example(values: jax.Array, inputs: jax.Array) -> jax.Array:
@@ -81,15 +84,68 @@ def mix(key: jax.Array, inputs: jax.Array, share: ArrayLike) -> tuple[jax.Array,
       `(mixed, partners, lam)` as in `losses.mixup`, except that `lam`, the original example's weight, is
       always `[B]`.
     """
-    share_key, coin_key, box_key, partner_key = jax.random.split(key, 4)
+    keys = jax.random.split(key, 4)
     exponent = 0.5 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
-    partner_weight = jax.random.uniform(share_key, inputs.shape[:1]) ** exponent / 2
+    return _mixup_or_cutmix(keys[1:], inputs, jax.random.uniform(keys[0], inputs.shape[:1]) ** exponent / 2)
+
+
+def _mixup_or_cutmix(
+    keys: jax.Array, inputs: jax.Array, partner_weight: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Gives each image its partner's `[B]` weight by mixup or by CutMix. Other inputs always get mixup."""
+    coin_key, box_key, partner_key = keys
     if inputs.ndim > 2:
         use_cutmix = jax.random.bernoulli(coin_key, shape=(len(inputs), 1, 1))
-        partner_weight = jnp.where(
-            use_cutmix, _boxes(box_key, partner_weight, *inputs.shape[1:3]), partner_weight[:, None, None]
-        )
+        boxes = _boxes(box_key, partner_weight, *inputs.shape[1:3])
+        partner_weight = jnp.where(use_cutmix, boxes, partner_weight[:, None, None])
     return _blend(partner_key, inputs, partner_weight)
+
+
+def _unit_range(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns `[B, H, W, C]` pixels from 0 to 1, and each channel's black level and range in the batch."""
+    pixels = (images if images.ndim == 4 else images[..., None]).astype(jnp.float32)
+    black = pixels.min((0, 1, 2), keepdims=True)
+    span = pixels.max((0, 1, 2), keepdims=True) - black
+    return (pixels - black) / jnp.maximum(span, 1e-6), black, span
+
+
+def _trivial_augment(key: jax.Array, images: jax.Array, chance: jax.Array) -> jax.Array:
+    """Shifts every image, and with probability `chance` applies one random operation at a random level."""
+    coin_key, choice_key, level_key, shift_key = jax.random.split(key, 4)
+    count, operations = len(images), len(photo_ops.Levels._fields)
+    is_changed = jax.random.uniform(coin_key, (count,)) < chance
+    level = is_changed * jax.random.uniform(level_key, (count,), minval=-1)
+    chosen = jax.random.randint(choice_key, (count,), 0, operations)
+    levels = photo_ops.Levels(*(jnp.where(chosen == k, level, 0) for k in range(operations)))
+    reach = round(_SHIFT * min(images.shape[1:3]))
+    shifts = jax.random.randint(shift_key, (count, 2), -reach, reach + 1)
+    pixels, black, span = _unit_range(images)
+    pixels = jax.vmap(photo_ops.warped)(jax.vmap(photo_ops.recoloured)(pixels, levels), levels, shifts)
+    return (black + span * pixels).reshape(images.shape)
+
+
+def trivial_mix(
+    key: jax.Array, inputs: jax.Array, strength: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Augments a batch with one strength, which runs from a small shift to TrivialAugment with mixing.
+
+    Every image is shifted by up to a sixteenth of its side, with mirrored edges. With probability
+    `min(strength, 1)` it gets one TrivialAugment operation. With probability `strength - 0.5` it is then
+    mixed with a partner, by mixup or CutMix. No image is flipped. Tabular inputs get only the mixup.
+
+    Args:
+      key: a PRNG key.
+      inputs: images `[B, H, W, C]` or `[B, H, W]` on any scale, or tabular features `[B, F]`.
+      strength: from 0 to 1.5, a scalar or `[B]`.
+
+    Returns:
+      `(mixed, partners, lam)` as in `mix`.
+    """
+    keys, strength = jax.random.split(key, 6), jnp.asarray(strength, jnp.float32)
+    if inputs.ndim > 2:
+        inputs = _trivial_augment(keys[0], inputs, strength)
+    is_mixed = jax.random.uniform(keys[1], inputs.shape[:1]) < strength - 0.5
+    return _mixup_or_cutmix(keys[3:], inputs, is_mixed * jax.random.uniform(keys[2], inputs.shape[:1]))
 
 
 def _chain(key: jax.Array, image: jax.Array) -> jax.Array:
@@ -133,10 +189,7 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
       The augmented images as float32, with the shape and scale of `images`.
     """
     chain_key, weight_key, share_key = jax.random.split(key, 3)
-    pixels = (images if images.ndim == 4 else images[..., None]).astype(jnp.float32)
-    black = pixels.min((0, 1, 2), keepdims=True)
-    white = pixels.max((0, 1, 2), keepdims=True)
-    normalized = (pixels - black) / jnp.maximum(white - black, 1e-6)
+    normalized, _, span = _unit_range(images)
     weights = jax.random.exponential(weight_key, (_CHAINS, len(images), 1, 1, 1)) + 1e-9
     chains = [
         jax.vmap(_chain)(keys, normalized) for keys in jax.random.split(chain_key, (_CHAINS, len(images)))
@@ -147,6 +200,5 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
     blend_weight = jax.random.uniform(share_key, images.shape[:1]) ** (
         1 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
     )
-    return (pixels + _per_example(blend_weight, pixels) * (blend - normalized) * (white - black)).reshape(
-        images.shape
-    )
+    change = _per_example(blend_weight, normalized) * (blend - normalized) * span
+    return images.astype(jnp.float32) + change.reshape(images.shape)

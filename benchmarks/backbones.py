@@ -46,12 +46,12 @@ def features(data: Path, _: Path) -> None:
     from transformers import AutoModel
 
     from adacal_jax._cli.process import disable_cpu_async_dispatch, keep_freed_memory
+    from adacal_jax.data.augment import standardize
     from adacal_jax.devices import Devices
     from adacal_jax.inputs.images import Images
     from adacal_jax.inputs.text import Text
     from adacal_jax.models.network import network_for
     from adacal_jax.models.pretrained import read_tokenizer
-    from adacal_jax.training.frozen import Extractor
     from adacal_jax.training.predictor import Predictor
     from adacal_jax.training.state import Weights
 
@@ -65,9 +65,12 @@ def features(data: Path, _: Path) -> None:
         weights = Weights(
             {"backbone": network.variables["params"]}, {}, network.variables.get("statistics", {})
         )
-        return functools.partial(
-            Predictor(Extractor(network.backbone), devices, 32, input_type).logits, devices.put(weights)
-        )
+
+        def features(weights, inputs):
+            variables = {"params": weights.params["backbone"]}
+            return network.backbone.apply(variables, standardize(inputs, weights.statistics), train=False)
+
+        return functools.partial(Predictor(features, devices, 32, input_type), devices.put(weights))
 
     texts = pd.read_csv(data / "banking77_test.csv")["text"].tolist()[::2]
     text = Text((256,), "int32", read_tokenizer(TEXT_MODEL))

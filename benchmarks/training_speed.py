@@ -47,8 +47,8 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
     from adacal_jax.runs.checkpoints import Checkpoints
     from adacal_jax.runs.datasets import load_splits
     from adacal_jax.runs.defaults import resolve, training_settings
-    from adacal_jax.training.fit import assemble, set_up
-    from adacal_jax.training.loop import run_epochs
+    from adacal_jax.training.loop import Trainer
+    from adacal_jax.training.setup import set_up
 
     disable_cpu_async_dispatch()
     shared = {
@@ -66,9 +66,10 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
         dataset = Dataset(**data, test=data["val"], class_names=[str(k) for k in range(100)])
     config, devices = resolve(config), Devices.of(jax.devices()[:1])
     network = network_for(vars(config), devices.platform)
-    setup = set_up(training_settings(config), load_splits(config, dataset), network, devices)
+    splits = load_splits(config, dataset)
+    trainer = Trainer(set_up(training_settings(config, len(splits.train.y)), splits, network, devices))
     checkpoints = Checkpoints(folder)
-    snapshots = run_epochs(*assemble(setup))
+    snapshots = trainer.epochs(trainer.first_snapshot())
 
     def epoch() -> None:
         snapshot = next(snapshots)

@@ -12,9 +12,9 @@ from tiny import python
 import adacal_jax
 
 ROOT = Path(__file__).parents[1]
-LAYERS = """_io errors compat tracing metrics tasks losses mixing averaging controller decisions posthoc
-conformal methods inputs models devices data training predictions report serving monitoring runs sweeps
-sklearn _cli reporting main evaluate predict export monitor sweep __main__""".split()  # noqa: SIM905
+LAYERS = """_io errors compat tracing metrics tasks losses photo_ops mixing averaging controller decisions
+posthoc conformal methods inputs models devices data training predictions report serving monitoring runs
+sweeps sklearn _cli reporting main evaluate predict export monitor sweep __main__""".split()  # noqa: SIM905
 # These only re-export released names, some from layers above their folder. No layer may import from them.
 FACADES = ("adacal_jax", "adacal_jax.runs")
 

@@ -1,60 +1,62 @@
-"""What was released keeps working: its names, arguments and flags, and the folders that it wrote."""
+"""What was released keeps working: all that its manual shows, and the folders that it wrote."""
 
+import ast
+import inspect
 import json
+import pkgutil
+import re
 import shutil
 import tarfile
+import typing
 from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
-import released
 import tiny
 from PIL import Image
 
 import adacal_jax
-from adacal_jax import Config, methods, models, posthoc
+from adacal_jax import Config, methods, posthoc
 from adacal_jax.runs.defaults import resolve
 from adacal_jax.runs.identity import folder_name
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASES = {"f35d3aa": "released.json", "92700a8": "released_92700a8.json"}
+MANUAL = json.loads((FIXTURES / "manual.json").read_text())  # What the manual of 7a84165 shows.
 
 
-@pytest.fixture(params=RELEASES)
-def release(request):
-    return json.loads((FIXTURES / RELEASES[request.param]).read_text())
+@pytest.mark.parametrize("name", MANUAL["names"])
+def test_a_name_in_the_manual_takes_the_arguments_that_it_shows(name):
+    value = pkgutil.resolve_name(name)
+    if MANUAL["names"][name] is None:
+        return
+    shown = ast.parse(f"def f{MANUAL['names'][name]}: pass").body[0].args
+    parameters = {k: x for k, x in inspect.signature(value).parameters.items() if k != "self"}
+    keywords = set(parameters)
+    for parameter in parameters.values():
+        if typing.get_origin(parameter.annotation) is typing.Unpack:
+            keywords |= typing.get_args(parameter.annotation)[0].__annotations__.keys()
+    assert list(parameters)[: len(shown.args)] == [argument.arg for argument in shown.args]
+    assert {argument.arg for argument in shown.kwonlyargs} <= keywords
 
 
-def test_every_released_name_takes_its_released_arguments(release):
-    now = released.interface()
-    assert [name for name in release["interface"] if name not in now] == []
-    for name, before in release["interface"].items():
-        if before is None:
-            continue
-        before = [p for p in before if not p[0].startswith("_")]
-        needed = {p[0] for p in before if p[2] == "required"}  # These may gain a default.
-        now[name] = [[p[0], p[1], "required" if p[0] in needed else p[2]] for p in now[name]]
-        assert [parameter for parameter in before if parameter not in now[name]] == [], name
-        positional = [parameter for parameter in before if parameter[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[name][: len(positional)] == positional, name
-        added = [p for p in now[name] if p not in before and p[1] != "VAR_KEYWORD"]
-        assert [p for p in added if p[2] == "required"] == [], name
+@pytest.mark.parametrize("command", MANUAL["flags"])
+def test_every_flag_in_the_manual_is_there(command, capsys):
+    with pytest.raises(SystemExit):
+        pkgutil.resolve_name(f"adacal_jax.{command}:main")(["--help"])
+    listed = re.findall(r"^  --(?:\[no\])?(\w+):", capsys.readouterr().out, re.MULTILINE)
+    assert set(MANUAL["flags"][command].split()) <= set(listed)
 
 
-def test_every_released_flag_is_there(release, capsys):
-    for command, flags in release["flags"].items():
-        assert set(flags) <= set(released.flags(command, capsys)), command
+def test_every_setting_and_method_in_the_manual_is_there():
+    assert set(MANUAL["settings"].split()) <= vars(Config()).keys()
+    assert set(MANUAL["methods"].split()) <= set(methods.METHODS)
 
 
-def test_every_released_method_and_model_is_there(release):
-    assert set(release["methods"]) <= set(methods.METHODS)
-    assert set(release["models"]) <= set(models.MODELS)
-
-
-def test_a_command_finds_the_folder_that_the_release_gave_it(release):
-    for name, settings in release["folder_names"].items():
-        assert folder_name(resolve(Config(**settings))) == name
+def test_a_command_finds_the_folder_that_the_release_gave_it(hub):
+    for name, settings in MANUAL["folder_names"].items():
+        found = folder_name(resolve(Config(**{"method": "adaptive_ls"} | settings)))
+        assert (found == name) == (settings.get("method") != "adacal")  # Its new recipe gets a new folder.
 
 
 def resume(folder, dataset=FIXTURES / "format1.npz"):
@@ -193,3 +195,26 @@ def test_a_text_run_with_its_unfamiliarity_and_reference_opens(tmp_path):
     np.testing.assert_allclose(run.predict(expected["texts"], calibrated=True), expected["probs"], atol=1e-4)
     assert run.unfamiliar(expected["texts"]).tolist() == [False, False, True]
     np.testing.assert_allclose(run.calibrator.reference.priors, [[1 / 3] * 3], atol=0.06)
+
+
+@pytest.fixture
+def old_adacal(tmp_path, monkeypatch):
+    """Folders of the recipe that 7a84165 called `adacal`, and the settings that trained them."""
+    shutil.unpack_archive(FIXTURES / "format3_adacal.tar.xz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return {"dataset": "data.npz", "width": 2, "epochs": 6, "batch_size": 32, "report": False}
+
+
+def test_a_finished_run_of_the_old_adacal_predicts_as_it_did(old_adacal):
+    run, x = adacal_jax.load("adacal_done"), np.load("data.npz")["x_test"]
+    np.testing.assert_allclose(run.logits(x), np.load("adacal_logits.npy"), atol=1e-5)
+    np.testing.assert_allclose(run.predict(x, calibrated=True), np.load("adacal_probs.npy"), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("adacal", "adacal"), ("adacal", None), ("combined", "adacal+ls@0.04")]
+)
+def test_a_half_finished_run_of_the_old_adacal_keeps_its_recipe(name, method, old_adacal):
+    run = adacal_jax.train(Config(method=method, workdir=f"{name}_half", **old_adacal))
+    found = np.load(run.workdir / "predictions.npz")["logits"]
+    np.testing.assert_allclose(found, np.load(f"{name}_logits.npy"), atol=2e-3)

@@ -19,10 +19,21 @@ from adacal_jax.devices import Devices
 from adacal_jax.models import network
 from adacal_jax.runs.defaults import resolve, training_settings
 from adacal_jax.training import fit as training
+from adacal_jax.training import setup
+from adacal_jax.training.loop import Trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
-CONFIG = Config(width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False)
-FLAGS = ("--width=4", "--epochs=4", "--batch_size=32", "--learning_rate=0.05", "--noreport")
+CONFIG = Config(
+    method="adaptive_ls", width=4, epochs=4, batch_size=32, learning_rate=0.05, progress=False, report=False
+)
+FLAGS = (
+    "--method=adaptive_ls",
+    "--width=4",
+    "--epochs=4",
+    "--batch_size=32",
+    "--learning_rate=0.05",
+    "--noreport",
+)
 
 
 def splits(shape=(8, 8, 1)):
@@ -59,12 +70,19 @@ def set_up(backbone=None, shape=(6,), devices=None, own_optimizer=None, **change
     data, devices = split_dataset(dataset(shape)), devices or Devices.of(jax.devices())
     resolved = resolve(config(**changes), type(data.input_type), own_model=backbone is not None)
     net = network.own_network(backbone) if backbone else network.network_for(vars(resolved), devices.platform)
-    return training.set_up(training_settings(resolved), data, net, devices, own_optimizer)
+    return setup.set_up(
+        training_settings(resolved, len(data.train.y), type(data.input_type)),
+        data,
+        net,
+        devices,
+        own_optimizer,
+    )
 
 
 def assembled(*args, **options):
-    """The parts of a run that has no folder, and its first snapshot."""
-    return training.assemble(set_up(*args, **options))
+    """The trainer of a run that has no folder, and its first snapshot."""
+    trainer = Trainer(set_up(*args, **options))
+    return trainer, trainer.first_snapshot()
 
 
 def fit(backbone=None, shape=(6,), **changes):

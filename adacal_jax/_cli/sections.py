@@ -10,7 +10,7 @@ TRAINING = {
     "Columns of a table": "text_column label_column group_column weight_column segment_columns "
     "ignore_columns categorical_columns",
     **TABLE_FORMAT,
-    "Model": "model width pretrained freeze precision",
+    "Model": "model width pretrained freeze precision members flip_tta",
     "Regularisation": "strength adapt_rate adapt_start class_signal top_r threshold",
     "Optimisation": "batch_size optimizer learning_rate schedule warmup_epochs weight_decay clip_norm "
     "average seed",

@@ -15,6 +15,7 @@ FEATURES = "frozen_features"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
+MEMBERS = "members"
 MONITOR = "monitor.json"
 FAILURE = "failure.json"
 ALL = (
@@ -31,6 +32,7 @@ ALL = (
     REPORT,
     CHECKPOINTS,
     TENSORBOARD,
+    MEMBERS,
 )
 
 
@@ -41,3 +43,8 @@ def is_run_folder(folder: Path) -> bool:
 def is_run_file(path: Path) -> bool:
     """Returns whether writing to `path` would replace one of a run's files."""
     return path.resolve().name in ALL and is_run_folder(path.resolve().parent)
+
+
+def member_folder(run: Path, member: int) -> Path:
+    """Returns where an ensemble's member keeps its history and checkpoints. The first uses the run's own."""
+    return run / MEMBERS / str(member) if member else run

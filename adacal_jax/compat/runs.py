@@ -1,5 +1,6 @@
-"""Run folders of formats 1 and 2."""
+"""Run folders of formats 1 to 3."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,17 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
     return data | {"input_type": "images" if len(data["input_shape"]) in (2, 3) else "array"}
 
 
+def renamed_method(name: str) -> str:
+    """Up to format 3, `adacal` was the recipe that is now `averaged_mix`."""
+    return re.sub(r"\badacal\b", "averaged_mix", name)
+
+
+def stored_method(description: Mapping[str, Any]) -> str:
+    """Returns today's name for the method that a run was trained with."""
+    name = description["config"]["method"]
+    return renamed_method(name) if description.get("format_version", 1) < 4 else name
+
+
 def records_initial_weights(description: Mapping[str, Any]) -> bool:
     """Whether the run's format (2 or later) can record a fingerprint of the user's initial weights."""
     return description["format_version"] > 1
@@ -81,6 +93,11 @@ def upgrade_checkpoint(
       arrays: the stored checkpoint.
       initial: the same run's state before its first step, which supplies the key and the names.
     """
+    if any(name not in initial and renamed_method(name) in initial for name in arrays):  # A combined method.
+        history = renamed_method(arrays["history"].tobytes().decode()).encode()
+        arrays = {renamed_method(name): x for name, x in arrays.items()} | {
+            "history": np.frombuffer(history, np.uint8)
+        }
     if "state:key" in arrays:
         return arrays
     added = {"state:key": initial["state:key"]}

@@ -12,11 +12,12 @@ leaves the strength unchanged.
 0.10
 """
 
-from adacal_jax.controller.forecast import forecast
+from adacal_jax.controller.forecasting import forecast
 from adacal_jax.controller.lag_model import Scale, auto, linear_scale
 from adacal_jax.controller.protocol import Controller
 from adacal_jax.controller.rules import adafocal, adaptive
-from adacal_jax.controller.signals import ClassGaps, class_gaps, confidence_gap
+from adacal_jax.controller.signals import ClassGaps, class_gaps, confidence_gap, log_temperature
+from adacal_jax.controller.tracking import track_temperature
 
 __all__ = [
     "ClassGaps",
@@ -29,4 +30,6 @@ __all__ = [
     "confidence_gap",
     "forecast",
     "linear_scale",
+    "log_temperature",
+    "track_temperature",
 ]

@@ -15,7 +15,7 @@ class AdaptiveState(NamedTuple):
     epoch: jax.Array  # The number of completed epochs.
 
 
-def _init_epoch_count(_: object) -> AdaptiveState:
+def init_epoch_count(_: object) -> AdaptiveState:
     return AdaptiveState(jnp.zeros((), jnp.int32))
 
 
@@ -43,7 +43,7 @@ def adaptive(rate: float = 0.5, start: int = 30, bounds: tuple[float, float] = (
         updated = jnp.clip(strength + rate * gap, *bounds)
         return jnp.where((epoch >= start) & jnp.isfinite(gap), updated, strength), AdaptiveState(epoch)
 
-    return Controller(_init_epoch_count, update)
+    return Controller(init_epoch_count, update)
 
 
 def adafocal(bounds: tuple[float, float] = (-2.0, 20.0), switch: float = 0.2) -> Controller:
@@ -74,4 +74,4 @@ def adafocal(bounds: tuple[float, float] = (-2.0, 20.0), switch: float = 0.2) ->
             state.epoch + 1
         )
 
-    return Controller(_init_epoch_count, update)
+    return Controller(init_epoch_count, update)

@@ -12,6 +12,7 @@ from adacal_jax.metrics.bins import equal_width_edges
 from adacal_jax.metrics.classwise import class_excess
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.temperature import solve_temperature
 
 CLASS_SIGNALS = ("predicted", "top_r", "threshold", "classwise")
 _CLASSWISE_BINS = 100
@@ -132,3 +133,21 @@ def confidence_gap(
     if per_class:
         return class_gaps(probs, labels, mask=mask, from_logits=from_logits, weights=weights).gap
     return measure(_mean_gap, prepare(probs, labels, mask, from_logits, weights=weights))
+
+
+def log_temperature(
+    logits: ArrayLike, labels: ArrayLike, *, mask: ArrayLike | None = None, weights: ArrayLike | None = None
+) -> jax.Array:
+    """Computes the log of the temperature that minimises the NLL. It grows as a network overfits.
+
+    Args:
+      logits: validation logits, `[..., K]`.
+      labels: integer class indices, `[...]`.
+      mask: `[...]`, false for examples to ignore, such as padding.
+      weights: per-example weights, `[...]`.
+
+    Returns:
+      A scalar: 0 if the logits need no scaling, and positive if they are too large.
+    """
+    temperature, _ = measure(solve_temperature, prepare(logits, labels, mask, True, weights=weights))
+    return jnp.log(temperature)

@@ -44,7 +44,7 @@ class Order(NamedTuple):
     def chunks(self, epoch: int) -> Iterator[tuple[np.ndarray, int]]:
         """Yields each chunk's example indices `[steps_per_chunk, batch_size]` and its unpadded length."""
         steps = self.examples // self.batch_size
-        order = np.asarray(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
+        order = jax.device_get(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
         rows = order[: steps * self.batch_size].reshape(steps, -1)
         if self.lengths is not None:
             rows = grouped_batches(rows, self.lengths)

@@ -22,9 +22,11 @@ class Method:
       regularizer: the regulariser applied during training.
       steering: how the strength is updated from the validation set after each epoch. None keeps it fixed.
       scaled: whether to apply the fitted temperature to reported metrics and to predictions.
-      averaged: whether, by default, to train at a constant learning rate after a warm-up, and to use an EMA
-        of the weights.
+      averaged: whether, by default, to use an EMA of the weights. If `optimizer` is sgd, the learning rate
+        then stays constant after a warm-up.
       probe: whether to fit only the head, to convergence, on frozen features, instead of training by epochs.
+      optimizer: the default optimiser for images from scratch. Its schedule is the default on any data.
+      flip_tta: whether, by default, to predict each image together with its mirror image, if training flips.
     """
 
     name: str
@@ -33,6 +35,8 @@ class Method:
     scaled: bool = False
     averaged: bool = False
     probe: bool = False
+    optimizer: str = "sgd"
+    flip_tta: bool = False
 
     @property
     def has_strength(self) -> bool:
@@ -98,7 +102,7 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
       name: the combined method's name. By default, the parts' names joined by `+`.
 
     Returns:
-      A `Method`, which is `scaled` or `averaged` if any part is.
+      A `Method`, which is `scaled` or `averaged` if any part is, and takes its parts' other defaults.
     """
     kinds = [part.regularizer.name for part in parts]
     if len(set(kinds)) < len(kinds):
@@ -149,15 +153,18 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         on_features=chain_hooks("on_features"),
         on_hidden=chain_hooks("on_hidden"),
         needs_images=any(part.regularizer.needs_images for part in parts),
+        shifts_images=any(part.regularizer.shifts_images for part in parts),
         loss=loss,
         expand=expand,
         parts=tuple(parts),
     )
-    name = name or "+".join(part.name for part in parts)
+    min_rows = max((part.steering.min_rows for part in parts if part.steering), default=0)
     return Method(
-        name,
+        name or "+".join(part.name for part in parts),
         regularizer,
-        Steering(build, settings) if steered else None,
-        any(p.scaled for p in parts),
-        any(p.averaged for p in parts),
+        Steering(build, settings, min_rows=min_rows) if steered else None,
+        scaled=any(part.scaled for part in parts),
+        averaged=any(part.averaged for part in parts),
+        optimizer=next((part.optimizer for part in parts if part.optimizer != "sgd"), "sgd"),
+        flip_tta=any(part.flip_tta for part in parts),
     )

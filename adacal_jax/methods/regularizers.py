@@ -55,6 +55,7 @@ class Regularizer:
       scale: how the strength affects confidence, for the `auto` and `forecast` controllers.
       expand: `(initial strength, num_classes) -> pytree`, for a strength that consists of several arrays.
       on_hidden: `(key, activations, strength) -> activations`, applied between a built-in backbone's stages.
+      shifts_images: whether it shifts images itself, so that `augment=crop_flip` only needs to flip them.
       needs_images: whether it works only on images, and not on tabular data.
     """
 
@@ -72,6 +73,7 @@ class Regularizer:
     expand: Callable[[float, int], ArrayTree] | None = None
     on_hidden: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = _same_features
     needs_images: bool = False
+    shifts_images: bool = False
 
     def init(self, value: float | None, num_classes: int) -> ArrayTree:
         """Builds the initial strength.
@@ -136,6 +138,9 @@ CUTMIX = dataclasses.replace(
 )
 MIX = Regularizer(
     "mix", 0.12, (0.0, 0.4), on_batch=functools.partial(_mixed, mixing.mix), scale=linear_scale(0.7)
+)
+TRIVIAL_MIX = Regularizer(
+    "trivial_mix", 0.5, (0.0, 1.5), on_batch=functools.partial(_mixed, mixing.trivial_mix), shifts_images=True
 )
 AUGMIX = Regularizer(
     "augmix", 0.5, (0.0, 1.0), on_batch=_augmix, adapt_rate=2.0, scale=linear_scale(0.1), needs_images=True

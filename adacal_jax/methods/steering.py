@@ -55,11 +55,13 @@ class Steering:
       settings: the names of the optional `Plan` settings that `build` reads.
       closes_gap: whether the controller tries to correct the whole confidence gap by itself. `combine`
         divides the gap between such controllers, through `Plan.share`.
+      min_rows: with fewer validation rows than this, the strength follows noise.
     """
 
     build: Callable[[Regularizer, Plan], tuple[Signal, Controller]]
     settings: tuple[str, ...] = ()
     closes_gap: bool = False
+    min_rows: int = 500
 
 
 def _class_signal(plan: Plan) -> Signal:
@@ -112,7 +114,13 @@ def _adafocal(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]
     return signal, controller.adafocal(regularizer.bounds)
 
 
+def _temperature(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
+    signal = functools.partial(controller.log_temperature, weights=plan.weights)
+    return signal, controller.track_temperature(len(plan.learning_rates), regularizer.bounds)
+
+
 THESIS = Steering(_thesis, ("adapt_rate", "adapt_start"))
 AUTO = Steering(_auto, closes_gap=True)
 FORECAST = Steering(_forecast, closes_gap=True)
 PER_BIN = Steering(_adafocal)
+TEMPERATURE = Steering(_temperature, min_rows=100)

@@ -6,8 +6,16 @@ import types
 from adacal_jax._io.errors import UserError, unknown
 from adacal_jax.methods import regularizers as r
 from adacal_jax.methods.method import Method, combine
-from adacal_jax.methods.steering import AUTO, FORECAST, PER_BIN, THESIS
+from adacal_jax.methods.steering import AUTO, FORECAST, PER_BIN, TEMPERATURE, THESIS
 
+_RECIPE = Method(
+    "adacal_fixed",
+    dataclasses.replace(r.TRIVIAL_MIX, default=0.0),
+    scaled=True,
+    averaged=True,
+    optimizer="muon",
+    flip_tta=True,
+)
 _ROWS = (
     # The nine methods that the thesis evaluates.
     Method("standard", r.NONE),
@@ -46,8 +54,12 @@ _ROWS = (
     Method("auto_cutmix", r.CUTMIX, AUTO),
     Method("auto_augmix", r.AUGMIX, AUTO),
     Method("auto_deep_dropout", r.DEEP_DROPOUT, AUTO),
-    # Our `adacal` method, and its components alone.
-    Method("adacal", r.MIX, FORECAST, averaged=True),
+    # Our recipe, the same without steering, and its augmentation alone.
+    dataclasses.replace(_RECIPE, name="adacal", steering=TEMPERATURE),
+    _RECIPE,
+    Method("trivial_mix", r.TRIVIAL_MIX),
+    # A constant learning rate with averaged weights, and mixing that is steered to calibrate the network.
+    Method("averaged_mix", r.MIX, FORECAST, averaged=True),
     Method("averaged", r.NONE, averaged=True),
     Method("mix", r.MIX),
     Method("linear_probe", r.NONE, probe=True),

@@ -34,19 +34,6 @@ class Classifier(nn.Module):
         return dense(on_features(features), self.num_classes, "head", jnp.float32, "highest")
 
 
-class WithFeatures(Classifier):
-    """A `Classifier` with the same weights, whose output is the `[N, K]` logits and then the features."""
-
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:  # type: ignore[override]
-        seen: list[jax.Array] = []
-
-        def keep(features: jax.Array) -> jax.Array:
-            seen.append(features)
-            return features
-
-        return jnp.concatenate([super().__call__(x, train, keep), *seen], 1)
-
-
 def build_backbone(name: str, width: int, precision: str, platform: str) -> Backbone:
     """Builds a built-in backbone, without weights.
 

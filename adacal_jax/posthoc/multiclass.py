@@ -10,33 +10,16 @@ from scipy import optimize
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.inputs import EitherArray
 from adacal_jax.metrics.log_space import as_logits, blocks, log_softmax, probabilities
+from adacal_jax.metrics.temperature import TEMPERATURE_BOUNDS, temperature_derivatives
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample, is_masked
 
-TEMPERATURE_BOUNDS = (0.01, 100.0)
 _VECTOR_L2 = 25.0
 _MAX_FULL_MATRIX_CLASSES = 128
 _MAX_VALUES = 10_000_000
 _WARM_START_VALUES = 2_000_000
 # Several methods start from a sample's temperature, so it is fitted once for each smoothing factor.
 _TEMPERATURES: MutableMapping[Sample, dict[float, tuple[float, bool]]] = weakref.WeakKeyDictionary()
-
-
-def temperature_derivatives(
-    logits: EitherArray, target: EitherArray, inverse: float | EitherArray
-) -> tuple[EitherArray, EitherArray]:
-    """Returns each row's first and second derivative of the NLL with respect to 1 / T.
-
-    Args:
-      logits: `[N, K]` finite logits, with a maximum of 0 in each row.
-      target: `[N]` the logit of the true class.
-      inverse: 1 / T.
-    """
-    xp = logits.__array_namespace__()
-    weights = xp.exp(inverse * logits)
-    total, weighted = weights.sum(1), weights * logits
-    mean = weighted.sum(1) / total
-    return mean - target, xp.einsum("nk,nk->n", weighted, logits) / total - mean**2
 
 
 def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[float, float]:

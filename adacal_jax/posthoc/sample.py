@@ -7,9 +7,9 @@ import numpy as np
 
 from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
 from adacal_jax.metrics.log_space import Limits, blocks, to_logs
+from adacal_jax.metrics.temperature import MASKED_LOGIT
 
 FOLDS = 5
-MASKED_LOGIT = -1e9  # Acts like -inf in a softmax, but multiplying it by 0 gives 0 rather than NaN.
 _MAX_FLOAT64_VALUES = 200_000
 _MAX_UNMERGED_SCORES = 100_000
 _CELLS_PER_UNIT = 256

@@ -13,9 +13,9 @@ from adacal_jax.metrics.arguments import as_array, prepare
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
+from adacal_jax.metrics.temperature import solve_temperature, usable_logits
 from adacal_jax.posthoc.binary import classes_overlap, logistic_loss, newton_step
-from adacal_jax.posthoc.multiclass import TEMPERATURE_BOUNDS, scale_classes, temperature_derivatives
-from adacal_jax.posthoc.sample import MASKED_LOGIT
+from adacal_jax.posthoc.multiclass import scale_classes
 from adacal_jax.tasks.arrays import checked_form
 from adacal_jax.tasks.values import in_unit_range
 
@@ -126,35 +126,8 @@ class VectorScaling:
         return _rescale(jax.nn.log_softmax(logits), self.scale, self.bias)
 
 
-def _usable_logits(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
-    """Returns logits and a mask of the rows to fit on. No scaling can fix a true class at -inf."""
-    logits = as_logits(inputs.rows, inputs.form == "logits")
-    usable = top.mask & jnp.isfinite(inputs.at_label(logits))
-    return jnp.where(usable[:, None], logits, 0), usable
-
-
 def _fit_temperature(inputs: Inputs, top: TopPredictions) -> Temperature:
-    logits, _ = _usable_logits(inputs, top)
-    logits = jnp.maximum(logits - logits.max(1, keepdims=True), MASKED_LOGIT)
-    target = inputs.at_label(logits)
-
-    def slope(log_t: jax.Array) -> jax.Array:
-        """d NLL / d (1 / T). The NLL is convex in 1 / T, so this falls as T rises."""
-        return temperature_derivatives(logits, target, jnp.exp(-log_t))[0].sum()
-
-    def halve(_: int, bracket: jax.Array) -> jax.Array:
-        middle = bracket.mean()
-        return bracket.at[jnp.where(slope(middle) > 0, 0, 1)].set(middle)
-
-    bounds = jnp.array(TEMPERATURE_BOUNDS, jnp.float32)
-    above_min = slope(jnp.log(bounds[0])) > 0
-    below_max = slope(jnp.log(bounds[1])) < 0
-    root = jnp.exp(lax.fori_loop(0, 26, halve, jnp.log(bounds)).mean())
-    return Temperature(
-        jnp.select([above_min & below_max, above_min, below_max], [root, bounds[1], bounds[0]], 1.0),
-        above_min & below_max,
-        inputs.form == "logits",
-    )
+    return Temperature(*solve_temperature(inputs, top), from_logits=inputs.form == "logits")
 
 
 def fit_temperature(
@@ -231,7 +204,7 @@ def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Arr
 
 
 def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> VectorScaling:
-    logits, usable = _usable_logits(inputs, top)
+    logits, usable = usable_logits(inputs, top)
     log_probs = jax.nn.log_softmax(logits)
     inverse = 1 / _fit_temperature(inputs, top).temperature
 

@@ -22,7 +22,7 @@ from adacal_jax.report.analysis.guarantees import Guarantees
 from adacal_jax.report.analysis.scored import ScoredPredictions
 from adacal_jax.report.analysis.segments import SegmentTable
 from adacal_jax.report.analysis.verdict import Verdict
-from adacal_jax.training.history import Epoch
+from adacal_jax.training.state import Epoch
 
 SAVED = "saved"
 

@@ -8,16 +8,18 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from adacal_jax._io import file_names
 from adacal_jax._io.console import say
 from adacal_jax._io.errors import UserError
 from adacal_jax.runs.checkpoint_arrays import snapshot_from_arrays
 from adacal_jax.runs.defaults import ResolvedConfig
+from adacal_jax.runs.epoch_log import EpochLog
 from adacal_jax.runs.folder import RunFolder
 from adacal_jax.training.callbacks import Callbacks
 from adacal_jax.training.hosts import LeadProcess
 from adacal_jax.training.progress import Progress
 from adacal_jax.training.setup import Setup
-from adacal_jax.training.snapshot import Snapshot
+from adacal_jax.training.state import Snapshot
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -25,20 +27,25 @@ _SECONDS_BETWEEN_LINES = 5
 class FolderCallbacks(Callbacks, contextlib.ExitStack):
     """Resumes from the folder's last checkpoint, saves each epoch, and shows progress. Use it with `with`."""
 
-    def __init__(self, config: ResolvedConfig, setup: Setup, folder: RunFolder, lead: LeadProcess):
+    def __init__(
+        self, config: ResolvedConfig, setup: Setup, folder: RunFolder, lead: LeadProcess, member: int
+    ):
         super().__init__()
         self._config, self._setup, self._folder, self._lead = config, setup, folder, lead
-        self._next_line = 0.0
+        self._member, self._next_line = member, 0.0
+        self._log = EpochLog(file_names.member_folder(folder.path, member), config)
 
     def on_start(self, initial: Snapshot) -> Snapshot:
         """Returns the snapshot to train from: the last checkpoint, or `initial` if there is none."""
-        arrays = self._lead.call(self._folder.resume)
+        self.enter_context(self._log)
+        arrays = self._lead.call(self._log.resume)
         self._latest = initial if arrays is None else snapshot_from_arrays(arrays, initial)
-        self._lead.call(self._folder.log, self._latest.history)
+        self._lead.call(self._log.log, self._latest.history)
         config, mesh, done = self._config, self._setup.devices.mesh, len(self._latest.history)
         is_shown = config.progress and self._lead.is_current
         if is_shown:
             start = f"Resuming after epoch {done}" if done else "Training"
+            start += f" member {self._member + 1} of {config.members}" if config.members else ""
             host = f" on {socket.gethostname()}" if jax.process_count() > 1 else ""
             say(f"{start} on {mesh.size} × {mesh.devices[0].device_kind}, in {config.workdir}{host}")
         self._progress = Progress(config.epochs, self._setup.rates.shape[1], done, is_shown)
@@ -52,9 +59,13 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
 
     def on_epoch(self, snapshot: Snapshot) -> None:
         """Logs the finished epoch, saves a checkpoint if one is due, and shows progress."""
-        self._lead.call(self._folder.save, snapshot)
+        self._lead.call(self._log.save, snapshot)
         self._progress.epoch(snapshot.history[-1])
         self._latest = snapshot
+
+    def finish(self) -> None:
+        """Waits for the last checkpoint. Every host hears if it could not be written."""
+        self._lead.call(self._log.close)
 
     def on_progress(self, text: str) -> None:
         """Prints the line, unless another was printed in the last few seconds."""
@@ -72,4 +83,4 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
     def _keep_last_epoch(self, _: object, error: BaseException | None, __: object) -> None:
         """Checkpoints the last finished epoch on a `UserError`, such as an image damaged mid-run."""
         if isinstance(error, UserError) and self._lead.is_current:
-            self._folder.keep(self._latest)
+            self._log.keep(self._latest)

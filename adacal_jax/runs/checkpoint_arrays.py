@@ -8,8 +8,8 @@ import numpy as np
 
 from adacal_jax._io.errors import UserError
 from adacal_jax.compat.runs import upgrade_checkpoint
-from adacal_jax.training.history import Epoch
-from adacal_jax.training.snapshot import Snapshot
+from adacal_jax.devices import to_host
+from adacal_jax.training.state import Epoch, Snapshot
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
@@ -42,7 +42,7 @@ def unflatten(template: T, arrays: Arrays) -> T:
 def snapshot_to_arrays(snapshot: Snapshot) -> Arrays:
     """Returns the arrays to checkpoint: the state, the history as JSON bytes, and `last_wrong` if set."""
     history = np.frombuffer(json.dumps(snapshot.history).encode(), np.uint8)
-    arrays = flatten(snapshot.state) | {"history": history}
+    arrays = flatten(to_host(snapshot.state)) | {"history": history}
     return arrays if snapshot.last_wrong is None else arrays | {"last_wrong": snapshot.last_wrong}
 
 

@@ -9,7 +9,6 @@ import optax
 from adacal_jax import methods
 from adacal_jax._io.errors import UserError
 from adacal_jax.data.dataset import Splits
-from adacal_jax.data.splitting import STEERABLE_ROWS
 from adacal_jax.devices import Devices
 from adacal_jax.inputs.images import Images
 from adacal_jax.inputs.text import Text
@@ -19,6 +18,7 @@ from adacal_jax.posthoc.sample import FOLDS
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import METHOD_SETTINGS
+from adacal_jax.training.settings import TrainingSettings
 
 _MIN_VAL_ROWS_PER_CLASS = 20
 
@@ -58,6 +58,10 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         )
     if objects.optimizer is not None or config.learned_epochs:
         raise UserError("linear_probe is fitted to convergence, so it takes no optimizer, and has no epochs.")
+    if config.members:
+        raise UserError(
+            "linear_probe has no randomness, so its members would all be the same. Leave members out."
+        )
     parts = [splits.train] if config.train_size else [splits.train, splits.val]
     groups = [split.notes.groups for split in parts if split.notes.groups is not None]
     if (units := len(np.unique(np.concatenate(groups))) if groups else sum(len(x.y) for x in parts)) < FOLDS:
@@ -66,18 +70,20 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         )
 
 
-def check_run(config: ResolvedConfig, splits: Splits, objects: UserObjects, devices: Devices) -> None:
+def check_run(
+    config: ResolvedConfig, settings: TrainingSettings, splits: Splits, objects: UserObjects, devices: Devices
+) -> None:
     """Raises `UserError` if the settings conflict with the data, the devices or each other."""
     shape = splits.train.x.shape
     method, is_text = methods.get(config.method), isinstance(splits.input_type, Text)
-    if len(splits.train.y) < config.batch_size and not method.probe:
+    if len(splits.train.y) < settings.batch_size and not method.probe:
         raise UserError(
             f"The training set has {shape[0]} examples, fewer than one batch. Lower batch_size from "
-            f"{config.batch_size}."
+            f"{settings.batch_size}."
         )
-    if config.batch_size % devices.mesh.size:
+    if settings.batch_size % devices.mesh.size:
         raise UserError(
-            f"batch_size {config.batch_size} must be a multiple of the {devices.mesh.size} devices."
+            f"batch_size {settings.batch_size} must be a multiple of the {devices.mesh.size} devices."
         )
     if is_text and (objects.network is not None or objects.variables is not None):
         raise UserError("Texts need a pretrained encoder. For your own model, pass token IDs as arrays.")
@@ -85,6 +91,10 @@ def check_run(config: ResolvedConfig, splits: Splits, objects: UserObjects, devi
         raise UserError(f"{config.pretrained} is a text model. Name the texts with --text_column.")
     if method.probe:
         _check_probe(config, splits, objects)
+    if settings.flip_tta and config.augment == "none":
+        raise UserError(
+            "flip_tta is for networks that train on mirror images. Add --augment=flip, or leave it out."
+        )
     needs_images = {
         f"augment={config.augment}": config.augment != "none",
         f"model={config.model}": config.model not in (None, "mlp"),
@@ -132,19 +142,21 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
     """
     method, val_rows = methods.get(config.method), len(splits.val.y)
     for name in (*METHOD_SETTINGS, "model", "width"):
-        if getattr(requested, name) is not None and getattr(config, name) is None:
+        is_ignored = getattr(requested, name) is not None and getattr(config, name) is None
+        if is_ignored and name not in ("members", "flip_tta"):
             warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
     if method.probe and requested.epochs not in (None, 1):
-        warnings.warn("linear_probe is fitted to convergence, so epochs is ignored.", stacklevel=4)
+        warnings.warn(
+            "linear_probe has no epochs, so that setting is ignored. --method=adacal fine-tunes.",
+            stacklevel=4,
+        )
     if config.adapt_start is not None and config.adapt_start >= config.epochs:
         warnings.warn(
             f"The strength will not adapt: training is too short for adapt_start={config.adapt_start}.",
             stacklevel=4,
         )
-    needed = max(
-        STEERABLE_ROWS, _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
-    )
-    if method.steering is not None and val_rows < needed:
+    per_class = _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
+    if method.steering is not None and val_rows < (needed := max(method.steering.min_rows, per_class)):
         warnings.warn(
             f"The validation set is too small to steer by: with {val_rows} examples the strength will follow "
             f"noise. Use at least {needed}, with more data or a larger val_size.",

@@ -16,17 +16,6 @@ from adacal_jax.training.optimizer import OPTIMIZERS
 from adacal_jax.training.schedule import SCHEDULES
 
 
-class UnsetInt(int):
-    """Marks a default (the thesis's value), to tell it from the same number passed explicitly.
-
-    Resolving a config may replace a marked value with another default, but never an explicit one.
-    """
-
-
-class UnsetFloat(float):
-    """The float counterpart of `UnsetInt`."""
-
-
 class Role(enum.Enum):
     """How a setting affects a run's identity.
 
@@ -128,10 +117,22 @@ class Config:
         choices=tuple(AUGMENTATIONS),
     )
 
-    method: str | Method = setting(
-        "adaptive_ls",
-        f"One of {', '.join(methods.METHODS)}. "
-        "Write a+b to combine methods, and a@0.1 to set a method's strength.",
+    method: str | Method | None = setting(
+        None,
+        "Default: adacal, or linear_probe for text or a pretrained model. "
+        f"One of {', '.join(methods.METHODS)}. Write a+b to combine methods, and a@0.1 to set a strength.",
+        role=Role.METHOD,
+    )
+    members: int | None = setting(
+        None,
+        "Train this many seeds into one ensemble, and calibrate their mean.",
+        least=1,
+        below=101,
+        role=Role.METHOD,
+    )
+    flip_tta: bool | None = setting(
+        None,
+        "Predict each image together with its mirror image. Default: on for adacal, if --augment flips.",
         role=Role.METHOD,
     )
     strength: float | None = setting(
@@ -201,34 +202,43 @@ class Config:
         "The number of training epochs. Default: 150 for CIFAR, 4 to 10 when fine-tuning, else 30.",
         least=1,
     )
-    batch_size: int = setting(
-        UnsetInt(128), "Examples per step, summed over all devices. Default when fine-tuning: 32.", least=1
+    batch_size: int | None = setting(
+        None,
+        "Examples per step, summed over all devices. Default: 128; 32 when fine-tuning; "
+        "with muon 32 to 512, by the number of examples.",
+        least=1,
     )
     optimizer: str | None = setting(
-        None, "The optimiser. Default: sgd, or adamw when fine-tuning.", choices=tuple(OPTIMIZERS)
+        None,
+        "The optimiser. Default: sgd; muon for adacal on images; adamw when fine-tuning.",
+        choices=tuple(OPTIMIZERS),
     )
-    learning_rate: float = setting(
-        UnsetFloat(0.1),
-        "The peak learning rate. Default with adamw: 0.001, or up to 0.003 for a short fine-tuning run. "
-        "For a vision transformer it is 2e-5, and for text 5e-5.",
+    learning_rate: float | None = setting(
+        None,
+        "The peak learning rate. Default: 0.1 with sgd; 2.5 / sqrt(steps) with muon; 0.001 with adamw, or up "
+        "to 0.003 for a short fine-tuning run. For a vision transformer it is 2e-5, and for text 5e-5.",
         above=0,
     )
     schedule: str | None = setting(
         None,
-        "The learning-rate schedule. Default: constant for adacal, cosine with adamw, else step, "
+        "The learning-rate schedule. Default: linear (to zero) for adacal and muon, "
+        "cosine with adamw, else step, "
         "which divides the learning rate by 10 after 50% and 77% of the epochs.",
         choices=tuple(SCHEDULES),
     )
     warmup_epochs: float | None = setting(
-        None, "Epochs of linear learning-rate warm-up. Default: 0 with the step schedule, else 1.", least=0
+        None,
+        "Epochs of linear learning-rate warm-up. Default: 0 with the step schedule, "
+        "3% of the run with linear, else 1.",
+        least=0,
     )
     average: bool | None = setting(
-        None, "Validate and serve a running average of the weights. Default: on for adacal."
+        None, "Validate and serve a running average of the weights. Default: on for adacal and averaged."
     )
-    weight_decay: float = setting(
-        UnsetFloat(5e-4),
-        "The weight decay. With sgd it is coupled (L2) and applies to every parameter. "
-        "With adamw it applies only to weight matrices, and defaults to 0.05.",
+    weight_decay: float | None = setting(
+        None,
+        "The weight decay. With sgd it is coupled (L2), applies to every parameter, and defaults to 5e-4. "
+        "With adamw it applies only to weight matrices, and defaults to 0.05. muon needs none.",
         least=0,
     )
     clip_norm: float | None = setting(
@@ -308,6 +318,8 @@ class Config:
             if not (field.name == "method" and isinstance(self.method, Method)):
                 object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
         decision_flags(self)  # Checks that they agree.
+        if self.method is None:
+            return
         method = methods.get(self.method)
         if methods.METHODS.get(method.name, method) is not method and isinstance(self.method, Method):
             raise UserError(f"Your method cannot be named {method.name!r}: a built-in method has that name.")

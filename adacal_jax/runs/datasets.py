@@ -20,7 +20,6 @@ from adacal_jax.inputs.text import Text, is_text
 from adacal_jax.models.pretrained import read_card, read_tokenizer
 from adacal_jax.runs import metadata
 from adacal_jax.runs.config import Config
-from adacal_jax.runs.defaults import with_default_encoder
 
 
 def stored_read_options(folder: Path) -> Json:
@@ -51,7 +50,7 @@ def _options(config: Config, overrides: Json, is_resized: bool) -> DataOptions:
 
 
 def _text_type(config: Config) -> Text:
-    source = str(with_default_encoder(config, Text).pretrained)
+    source = str(config.pretrained or Text.default_pretrained)
     if not (card := read_card(source)).reads_text:
         raise UserError(f"The inputs are texts, but {source} is a model of images.")
     return Text((card.options["max_tokens"],), "int32", read_tokenizer(source), config.text_column or "text")

@@ -11,7 +11,7 @@ from adacal_jax.inputs.input_type import InputType
 from adacal_jax.methods import Method
 from adacal_jax.models import pretrained
 from adacal_jax.models.family import FineTuning
-from adacal_jax.runs.config import Config, UnsetFloat, UnsetInt
+from adacal_jax.runs.config import Config
 from adacal_jax.training.optimizer import OPTIMIZERS
 from adacal_jax.training.schedule import scaled_epoch
 from adacal_jax.training.settings import OptimizerSettings, TrainingSettings
@@ -23,8 +23,9 @@ _AMPLE_STEPS = 1000  # Fine-tuning for fewer steps raises the default learning r
 
 
 class ResolvedConfig(Config):
-    """A config in which None means that the setting makes no difference to this run."""
+    """A config in which None means that the setting makes no difference, or is the method's own choice."""
 
+    method: str | Method
     epochs: int
     augment: str
 
@@ -33,9 +34,18 @@ def _or(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
-def _method_settings(config: Config, epochs: int) -> Json:
+def _fine_tuning(config: Config) -> FineTuning | None:
+    return None if config.pretrained is None else pretrained.default_settings(config.pretrained)
+
+
+def _default_method(config: Config) -> str:
+    """A linear probe suits a pretrained model, unless another setting asks for its weights to be trained."""
+    wants_training = config.freeze is False or config.augment or config.members or config.learned_epochs
+    return "linear_probe" if config.pretrained is not None and not wants_training else "adacal"
+
+
+def _method_settings(config: Config, method: Method, epochs: int) -> Json:
     """Returns the method's settings with defaults filled in, and None for those that it does not use."""
-    method = methods.get(config.method)
     combined = method.regularizer.default is None  # Each combined method keeps its own adapt_rate.
     with_defaults = {
         "strength": _or(config.strength, method.regularizer.default),
@@ -48,118 +58,129 @@ def _method_settings(config: Config, epochs: int) -> Json:
         "method": config.method if combined or isinstance(config.method, Method) else method.name,
         "top_r": _or(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
+        "members": None if config.members == 1 else config.members,
     }
 
 
-def _model_settings(config: Config, default: str, own_model: bool) -> Json:
-    if own_model or config.pretrained is not None or (methods.get(config.method).probe and not config.model):
+def _model_settings(config: Config, method: Method, default: str, own_model: bool) -> Json:
+    if own_model or config.pretrained is not None or (method.probe and not config.model):
         return {"model": None, "width": None}
     model = _or(config.model, default)
     return {"model": model, "width": _or(config.width, 16 if model == "small_cnn" else 64)}
 
 
-def optimizer_settings(config: Config) -> OptimizerSettings:
-    """Resolves the optimiser settings, whose defaults depend on the method and on each other."""
-    averaged = methods.get(config.method).averaged
-    name = _or(config.optimizer, "sgd")
-    schedule = _or(config.schedule, "constant" if averaged else OPTIMIZERS[name].schedule)
-    warmup = _or(config.warmup_epochs, 0.0 if schedule == "step" else 1.0)
-    average = _or(config.average, averaged)
-    return OptimizerSettings(
-        name, schedule, warmup, average, config.learning_rate, config.weight_decay, config.clip_norm
-    )
-
-
-def training_settings(config: ResolvedConfig) -> TrainingSettings:
-    """Extracts the settings that `training.fit` needs from a resolved config."""
-    settings: Json = {
-        field.name: getattr(config, field.name, None) for field in dataclasses.fields(TrainingSettings)
+def _method_choices(config: Config, input_type: type[InputType]) -> Json:
+    """Returns what the method chooses for the settings that `config` leaves unset."""
+    method = methods.get(config.method or "")
+    optimizer = method.optimizer if input_type is Images else "sgd"  # On tables, Muon loses to SGD.
+    schedule = OPTIMIZERS[config.optimizer or optimizer].schedule
+    if method.optimizer != "sgd":
+        schedule = OPTIMIZERS[method.optimizer].schedule
+    elif method.averaged:
+        schedule = "constant"
+    warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}
+    return {
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "warmup_epochs": warmups.get(_or(config.schedule, schedule), 1.0),
+        "average": method.averaged,
+        "flip_tta": method.flip_tta and config.augment != "none",
     }
-    fine_tunes = config.pretrained is not None and not config.freeze
-    settings["from_probe"] = fine_tunes and pretrained.default_settings(str(config.pretrained)).from_probe
-    settings.update(method=methods.get(config.method), optimizer=optimizer_settings(config))
-    return TrainingSettings(**settings)
 
 
-def _optimizer_defaults(config: Config, fine_tuning: FineTuning | None) -> Json:
-    """Returns the optimiser-related settings to override in `config`.
-
-    A setting that equals the method's default becomes None. Methods with different defaults then have the
-    same setup, so that a sweep can compare them.
-    """
-    name = _or(config.optimizer, fine_tuning.optimizer if fine_tuning else "sgd")
-    defaults = {
-        "learning_rate": OPTIMIZERS[name].learning_rate,
-        "weight_decay": OPTIMIZERS[name].weight_decay,
-        "batch_size": fine_tuning.batch_size if fine_tuning else 128,
-    }
-    settings: Json = {
-        key: value
-        for key, value in defaults.items()
-        if isinstance(getattr(config, key), UnsetInt | UnsetFloat)
-    }
-    settings |= {
-        "optimizer": None if name == "sgd" and not fine_tuning else name,
-        "freeze": config.freeze or None,
-    }
-    config = dataclasses.replace(config, **settings)
-    for key in ("schedule", "warmup_epochs", "average"):
-        unset: Json = {key: None}
-        if optimizer_settings(dataclasses.replace(config, **unset)) == optimizer_settings(config):
-            settings |= unset
-    return settings
-
-
-def _fine_tuning_rate(base_rate: float, steps: int) -> float:
-    """Raises the learning rate of a short run, which would otherwise end before it learns a rare class."""
-    factor = min(max(math.sqrt(_AMPLE_STEPS / max(steps, 1)), 1), 3)
-    return float(f"{base_rate * factor:.2g}")
-
-
-def with_default_encoder(config: Config, input_type: type[InputType]) -> Config:
-    """Fills in `pretrained` for an input type that cannot do without it."""
-    return dataclasses.replace(config, pretrained=config.pretrained or input_type.default_pretrained)
-
-
-def resolve(
-    config: Config, input_type: type[InputType] = Images, own_model: bool = False, examples: int | None = None
-) -> ResolvedConfig:
+def resolve(config: Config, input_type: type[InputType] = Images, own_model: bool = False) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
+
+    A setting that equals the method's own choice is cleared too. Methods that choose differently then have
+    the same setup, so that a sweep compares them. `training_settings` fills those in.
 
     Args:
       config: the settings as the user gave them.
       input_type: the kind of inputs, which decides the default model.
       own_model: whether the user passed their own backbone.
-      examples: the number of training examples. The default learning rate for fine-tuning depends on it, and
-        stays unset without it.
-
-    Returns:
-      The resolved config.
     """
     if config.dataset in ("cifar10", "cifar100"):
         model, epochs, augment = "vgg11", 150, "crop_flip"
     else:
         model, epochs, augment = input_type.default_model, 30, "none"
-    config = with_default_encoder(config, input_type)
-    if methods.get(config.method).probe:
+    config = dataclasses.replace(config, pretrained=config.pretrained or input_type.default_pretrained)
+    config = dataclasses.replace(config, method=config.method or _default_method(config))
+    method, fine_tuning = methods.get(config.method or ""), _fine_tuning(config)
+    if method.probe:
         config = dataclasses.replace(config, freeze=True, epochs=1)
-    fine_tuning = None
-    if config.pretrained is not None:
-        fine_tuning = pretrained.default_settings(config.pretrained)
+    if fine_tuning:
         epochs, augment = fine_tuning.epochs, fine_tuning.augment
+        config = dataclasses.replace(config, optimizer=config.optimizer or fine_tuning.optimizer)
     if config.freeze:
         epochs, augment = 30, "none"
-    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(Config)}
-    settings |= {"epochs": _or(config.epochs, epochs), "augment": _or(config.augment, augment)}
-    settings |= _model_settings(config, model, own_model) | _optimizer_defaults(config, fine_tuning)
-    settings |= _method_settings(config, settings["epochs"])
-    fine_tunes = config.pretrained is not None and not config.freeze and settings["optimizer"] == "adamw"
-    if fine_tunes and isinstance(config.learning_rate, UnsetFloat):
-        if fine_tuning and fine_tuning.learning_rate:
-            settings["learning_rate"] = fine_tuning.learning_rate
-        elif examples is None:
-            settings["learning_rate"] = config.learning_rate
-        else:
-            steps = settings["epochs"] * (examples // settings["batch_size"])
-            settings["learning_rate"] = _fine_tuning_rate(settings["learning_rate"], steps)
+    epochs = _or(config.epochs, epochs)
+    config = dataclasses.replace(config, epochs=epochs, augment=_or(config.augment, augment))
+    settings: Json = vars(config) | {"freeze": config.freeze or None}
+    settings |= _model_settings(config, method, model, own_model) | _method_settings(config, method, epochs)
+
+    choices = _method_choices(config, input_type)
+    optimizer = OPTIMIZERS[config.optimizer or choices["optimizer"]]
+    if optimizer.learning_rate is not None:
+        rate: float | None = optimizer.learning_rate
+        if fine_tuning and not config.freeze and config.optimizer == "adamw":
+            rate = fine_tuning.learning_rate
+        settings["learning_rate"] = _or(config.learning_rate, rate)
+        settings["weight_decay"] = _or(config.weight_decay, optimizer.weight_decay)
+        settings["batch_size"] = _or(config.batch_size, fine_tuning.batch_size if fine_tuning else 128)
+    for name, choice in choices.items():
+        if settings[name] == choice and not (name == "optimizer" and fine_tuning):
+            settings[name] = None
     return ResolvedConfig(**settings)
+
+
+def _muon_batch_size(examples: int) -> int:
+    """Returns the power of two nearest to 2 sqrt(N). Muon's step is dear, so large data gets few of them."""
+    return min(max(2 ** round(math.log2(2 * math.sqrt(examples))), 32), 512)
+
+
+def _learning_rate(optimizer: str, steps: int) -> float:
+    """Returns the default learning rate of Muon, or of AdamW when fine-tuning. A shorter run needs more."""
+    if optimizer == "muon":
+        return float(f"{min(2.5 / math.sqrt(steps), 0.15):.2g}")
+    return float(f"{1e-3 * min(max(math.sqrt(_AMPLE_STEPS / steps), 1), 3):.2g}")
+
+
+def training_settings(
+    config: ResolvedConfig, examples: int, input_type: type[InputType] = Images
+) -> TrainingSettings:
+    """Returns what `training.fit` needs, for a training split of `examples` rows."""
+    method, fine_tuning = methods.get(config.method), _fine_tuning(config)
+    choices = _method_choices(config, input_type)
+    chosen = {name: _or(getattr(config, name), choice) for name, choice in choices.items()}
+    name, batch_size = chosen["optimizer"], config.batch_size or _muon_batch_size(examples)
+    steps = max(config.epochs * (examples // batch_size), 1)
+    return TrainingSettings(
+        method=method,
+        optimizer=OptimizerSettings(
+            name=name,
+            schedule=chosen["schedule"],
+            warmup_epochs=chosen["warmup_epochs"],
+            average=chosen["average"],
+            learning_rate=config.learning_rate or _learning_rate(name, steps),
+            weight_decay=_or(config.weight_decay, OPTIMIZERS[name].weight_decay),
+            clip_norm=config.clip_norm,
+        ),
+        epochs=config.epochs,
+        batch_size=batch_size,
+        augment=config.augment,
+        flip_tta=chosen["flip_tta"],
+        seed=config.seed,
+        strength=config.strength,
+        adapt_rate=config.adapt_rate,
+        adapt_start=config.adapt_start,
+        class_signal=config.class_signal,
+        top_r=config.top_r,
+        threshold=config.threshold,
+        freeze=config.freeze,
+        from_probe=bool(fine_tuning and fine_tuning.from_probe and not config.freeze),
+        train_size=config.train_size,
+        unfamiliar_rate=config.unfamiliar_rate,
+        num_bins=config.num_bins,
+        learned_epochs=config.learned_epochs,
+        steps_per_dispatch=config.steps_per_dispatch,
+    )

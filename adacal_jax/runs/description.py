@@ -9,24 +9,17 @@ import jax
 from chex import ArrayTree
 
 import adacal_jax
-from adacal_jax import methods
 from adacal_jax.data.dataset import Splits
-from adacal_jax.devices import Devices
 from adacal_jax.inputs.registry import save_input_type
 from adacal_jax.models.backbones import VGG11
 from adacal_jax.models.network import Network
 from adacal_jax.runs.defaults import ResolvedConfig
-from adacal_jax.runs.identity import as_dict, variant
+from adacal_jax.runs.identity import as_dict
 from adacal_jax.runs.records import FORMAT_VERSION, DataRecord, Description, MethodRecord, ModelRecord
+from adacal_jax.training.setup import Setup
 from adacal_jax.training.state import Weights
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-
-
-def describe_method(config: ResolvedConfig) -> MethodRecord:
-    """Records whether the method is temperature-scaled or adaptive, and its non-default settings."""
-    method = methods.get(config.method)
-    return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant(config))
 
 
 def _describe_data(splits: Splits, weights: Weights) -> DataRecord:
@@ -64,18 +57,23 @@ def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:
 
 def describe_run(
     config: ResolvedConfig,
-    splits: Splits,
+    method: MethodRecord,
     network: Network,
-    weights: Weights,
-    optimizer: list[float] | None,
-    devices: Devices,
+    setup: Setup,
 ) -> Description:
-    """Returns the content of `config.json`. `optimizer` is the signature of a user's optimiser, or None."""
+    """Returns the content of `config.json`."""
+    splits, weights, devices, optimizer = (
+        setup.splits,
+        setup.weights,
+        setup.devices,
+        setup.optimizer_signature,
+    )
     versions = {"adacal_jax": adacal_jax.__version__, "python": platform.python_version()}
     description = Description(
         format_version=FORMAT_VERSION,
         config=as_dict(config),
-        method=describe_method(config),
+        method=method,
+        flip_tta=setup.settings.flip_tta,
         data=_describe_data(splits, weights),
         model=_describe_model(network, weights.params),
         versions=versions | {package: importlib.metadata.version(package) for package in _PACKAGES},

@@ -1,12 +1,8 @@
 """Writing a run folder."""
 
 import contextlib
-import json
-import math
 import shutil
-import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -30,7 +26,7 @@ from adacal_jax.report.rendering.ownership import foreign_files
 from adacal_jax.report.rendering.report import render_report
 from adacal_jax.report.results import RunFacts
 from adacal_jax.runs import metadata
-from adacal_jax.runs.checkpoint_arrays import Arrays, flatten, snapshot_to_arrays
+from adacal_jax.runs.checkpoint_arrays import flatten
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.config import decision_flags
 from adacal_jax.runs.defaults import ResolvedConfig
@@ -39,19 +35,14 @@ from adacal_jax.runs.records import Description
 from adacal_jax.runs.saved_predictions import save_run_predictions
 from adacal_jax.runs.stored import run_facts
 from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.history import Epoch
-from adacal_jax.training.snapshot import Snapshot
-from adacal_jax.training.state import Weights
-
-# The bytes of checkpoints that a run aims to write in total. Deleted checkpoints count too, because
-# Google Drive and versioned buckets charge for them.
-CHECKPOINT_BUDGET = 1e9
+from adacal_jax.training.state import Snapshot, Weights
 
 
 def progress_in(path: Path) -> int:
     """Scores how much of the run this host's folder holds, to elect the furthest host as the lead."""
     file_count = sum((path / name).exists() for name in (file_names.CONFIG, file_names.RESULTS))
-    return file_count + max(Checkpoints(path / file_names.CHECKPOINTS).epochs(), default=0)
+    members = (path, *(path / file_names.MEMBERS).glob("*/"))
+    return file_count + sum(max(Checkpoints(x / file_names.CHECKPOINTS).epochs(), default=0) for x in members)
 
 
 def refuse_foreign_files(path: Path) -> None:
@@ -74,9 +65,6 @@ class RunFolder(contextlib.ExitStack):
     def __init__(self, path: Path, config: ResolvedConfig, description: Description):
         super().__init__()
         self.path, self._config, self._description = path, config, description
-        self._checkpoints = Checkpoints(path / file_names.CHECKPOINTS)
-        self._log_scalars: Callable[[list[Epoch]], None] | None = None
-        self._last_saved = time.monotonic()
 
     def open(self, claimed: bool) -> bool:
         """Creates and locks the folder, and checks that it does not hold a different run.
@@ -90,7 +78,6 @@ class RunFolder(contextlib.ExitStack):
         make_folder(self.path, "workdir")
         if not claimed:
             self.enter_context(claim(self.path))
-        self.callback(self._checkpoints.close)
         refuse_foreign_files(self.path)
         if not (self.path / file_names.CONFIG).exists():
             write_json(self.path / file_names.CONFIG, self._description)
@@ -120,46 +107,8 @@ class RunFolder(contextlib.ExitStack):
         with atomic(self.path / file_names.FEATURES / f"{name}.npy") as file:
             np.save(file, features)
 
-    def resume(self) -> Arrays | None:
-        """Returns the arrays of the newest readable checkpoint, or None if there are no checkpoints."""
-        return self._checkpoints.resume()
-
-    def log(self, history: list[Epoch]) -> None:
-        """Rewrites `history.jsonl`, and logs new epochs to TensorBoard if that is enabled."""
-        lines = [json.dumps(record, allow_nan=False) + "\n" for record in history]
-        write_text(self.path / file_names.HISTORY, "".join(lines))
-        if self._config.tensorboard:
-            if self._log_scalars is None:
-                from adacal_jax.runs.tensorboard_log import (
-                    ScalarLog,  # tensorboardX imports PyTorch, if installed.
-                )
-
-                scalars = ScalarLog(self.path / file_names.TENSORBOARD)
-                self.callback(scalars.close)
-                self._log_scalars = scalars.catch_up
-            self._log_scalars(history)
-
-    def save(self, snapshot: Snapshot) -> None:
-        """Logs the epoch, and saves a checkpoint if `CHECKPOINT_BUDGET` allows or the last one is too old."""
-        arrays = snapshot_to_arrays(snapshot)
-        epoch = len(snapshot.history)
-        epochs = self._config.epochs
-        stride = math.ceil(epochs * sum(array.nbytes for array in arrays.values()) / CHECKPOINT_BUDGET)
-        overdue = time.monotonic() - self._last_saved >= 60 * self._config.checkpoint_minutes
-        if (epochs - epoch) % stride == 0 or overdue:
-            self._checkpoints.save(epoch, arrays)
-            self._last_saved = time.monotonic()
-        self.log(snapshot.history)
-
-    def keep(self, snapshot: Snapshot) -> None:
-        """Saves a checkpoint of the snapshot's epoch, unless one exists."""
-        self._checkpoints.close()
-        if snapshot.history and len(snapshot.history) not in self._checkpoints.epochs():
-            self._checkpoints.save(len(snapshot.history), snapshot_to_arrays(snapshot))
-
     def finish(self, predictions: Predictions, snapshot: Snapshot, familiarity: Familiarity) -> None:
         """Saves the predictions, then reports on them."""
-        self._checkpoints.close()
         with atomic(self.path / file_names.FAMILIAR) as file:
             np.savez(file, **familiarity._asdict())
         save_run_predictions(self.path / file_names.PREDICTIONS, predictions)

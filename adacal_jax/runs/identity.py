@@ -5,28 +5,33 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from adacal_jax import methods
 from adacal_jax._io.files import Json
-from adacal_jax.compat.runs import records_initial_weights
+from adacal_jax.compat.runs import records_initial_weights, stored_method
 from adacal_jax.data import sources
 from adacal_jax.runs.config import Config, Role
 from adacal_jax.runs.defaults import ResolvedConfig, resolve
-from adacal_jax.runs.records import Description
+from adacal_jax.runs.records import Description, MethodRecord
 
 _FIELDS = dataclasses.fields(Config)
+# What earlier releases had as defaults. The names of their folders depend on these.
+_FROZEN_DEFAULTS = {"method": "adaptive_ls", "batch_size": 128, "learning_rate": 0.1, "weight_decay": 5e-4}
+_DEFAULTS = {f.name: f.default for f in _FIELDS} | _FROZEN_DEFAULTS
 METHOD_SETTINGS = tuple(f.name for f in _FIELDS if f.metadata["role"] is Role.METHOD and f.name != "method")
 
 
-def as_dict(config: Config) -> Json:
+def as_dict(config: ResolvedConfig) -> Json:
     """Returns the config as a JSON-compatible dict, with the method as its name."""
     return {f.name: getattr(config, f.name) for f in _FIELDS} | {"method": methods.get(config.method).name}
 
 
 def identity(settings: Json) -> Json:
-    """Returns the settings that decide a run's result. Those missing from older runs take their defaults."""
-    return {f.name: settings.get(f.name, f.default) for f in _FIELDS if f.metadata["role"] is not Role.FREE}
+    """Returns the settings that decide a run's result. Missing or unset ones take their defaults."""
+    names = (f.name for f in _FIELDS if f.metadata["role"] is not Role.FREE)
+    return {name: _DEFAULTS[name] if settings.get(name) is None else settings[name] for name in names}
 
 
 def model_title(settings: Json) -> str:
@@ -34,20 +39,35 @@ def model_title(settings: Json) -> str:
     return settings["model"] or Path(settings.get("pretrained") or "custom").name
 
 
-def setup(settings: Json) -> Json:
-    """Returns the settings that runs must share for their methods to be comparable, omitting None values."""
-    shared = {f.name: settings.get(f.name, f.default) for f in _FIELDS if f.metadata["role"] is None}
+def setup(settings: Json, own: Sequence[str] = ()) -> Json:
+    """Returns the settings that runs must share for their methods to be comparable, omitting None values.
+
+    The settings in `own` belong to the method, and so count as unset.
+    """
+    values = identity(settings | dict.fromkeys(own))
+    shared = {f.name: values[f.name] for f in _FIELDS if f.metadata["role"] is None}
     shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
     shared["test_data"] = shared["test_data"] and Path(shared["test_data"]).name
     return {name: value for name, value in shared.items() if value is not None}
 
 
-def variant(config: ResolvedConfig) -> Json:
-    """Returns the method's settings that differ from its defaults."""
-    unset: Json = dict.fromkeys(METHOD_SETTINGS)
-    settings = as_dict(config)
-    defaults = as_dict(resolve(dataclasses.replace(config, **unset)))
-    return {name: settings[name] for name in METHOD_SETTINGS if settings[name] != defaults[name]}
+def describe_method(config: ResolvedConfig) -> MethodRecord:
+    """Records what sets the method's row in a sweep's tables apart.
+
+    Muon is part of a recipe, so it makes another row, where another optimiser makes another column.
+    """
+    method, unset = methods.get(config.method), dict.fromkeys(METHOD_SETTINGS)
+    settings, defaults = as_dict(config), as_dict(resolve(dataclasses.replace(config, **unset)))  # type: ignore[arg-type]
+    variant = {name: settings[name] for name in METHOD_SETTINGS if settings[name] != defaults[name]}
+    own = []
+    if config.optimizer == "muon" or (config.optimizer == "sgd" and config.pretrained is None):
+        variant["optimizer"] = config.optimizer
+        own.append("optimizer")
+    numbers = ("batch_size", "learning_rate", "weight_decay")
+    if config.optimizer == "muon" or (config.pretrained is None and None in map(settings.get, numbers)):
+        own += [name for name in numbers if settings[name] is None]
+        variant |= {name: settings[name] for name in numbers if settings[name] == _DEFAULTS[name]}
+    return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant, own=own)
 
 
 def folder_name(config: ResolvedConfig, *extra: str) -> str:
@@ -63,6 +83,8 @@ def folder_name(config: ResolvedConfig, *extra: str) -> str:
         settings["dataset"], dataset = str(path), path.stem
     defaults = identity({})
     changed = {name: value for name, value in settings.items() if value != defaults[name]}
+    if "muon" in (config.optimizer, methods.get(config.method).optimizer):  # Unlike an earlier `adacal`.
+        changed["recipe"] = [config.batch_size, config.learning_rate, config.weight_decay]
     digest = hashlib.sha256(json.dumps([changed, *extra], sort_keys=True).encode()).hexdigest()[:8]
     words = (dataset, model_title(settings), settings["method"], f"seed{config.seed}", digest)
     return "-".join(re.sub(r"[^\w+.]", "_", word, flags=re.ASCII)[:48] for word in words)
@@ -73,7 +95,8 @@ def differences(stored: Description, requested: Description) -> list[str]:
 
     Paths and devices are ignored, because data is compared by the fingerprint of its content.
     """
-    before, now = identity(stored["config"]), identity(requested["config"])
+    before = identity(stored["config"] | {"method": stored_method(stored)})
+    now = identity(requested["config"])
     changes = [
         f"{key} is {before[key]} there and {now[key]} here"
         for key in now

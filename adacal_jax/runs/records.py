@@ -4,13 +4,14 @@ from typing import NotRequired, TypedDict
 
 from adacal_jax._io.files import Json
 
-FORMAT_VERSION = 3  # The version of `config.json` and the checkpoints.
+FORMAT_VERSION = 4  # The version of `config.json` and the checkpoints.
 
 
 class MethodRecord(TypedDict):
     scaled: bool  # Whether predictions are temperature-scaled by default.
     steered: bool  # Whether the strength adapts during training.
     variant: Json  # The method's settings that differ from its defaults.
+    own: NotRequired[list[str]]  # The optimiser's settings that are part of the method's recipe.
 
 
 class DataRecord(TypedDict):
@@ -40,6 +41,7 @@ class Description(TypedDict):
     format_version: int
     config: Json
     method: MethodRecord
+    flip_tta: NotRequired[bool]  # Whether an image is predicted together with its mirror image.
     data: DataRecord
     model: ModelRecord
     versions: dict[str, str]
@@ -52,6 +54,7 @@ class Failure(TypedDict):
 
     error: str
     traceback: str
+    format_version: NotRequired[int]
     time: float
     job: str | None
     config: Json

@@ -32,7 +32,7 @@ from adacal_jax.runs.stored import stored_familiarity, stored_history, stored_we
 from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.jax_export import export_model
 from adacal_jax.serving.model import ServedModel
-from adacal_jax.training.history import Epoch
+from adacal_jax.training.state import Epoch
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -139,7 +139,7 @@ class Run:
 
         Args:
           x: anything that `inputs` takes.
-          scaled: divide the logits by the fitted temperature. Default: only for `temperature_scaling`.
+          scaled: divide the logits by the fitted temperature. Default: as in the run's metrics.
           calibrated: apply the run's calibrator instead, as the `predict` command does.
           allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
@@ -181,10 +181,7 @@ class Run:
         Args:
           path: the file to write.
         """
-        model = self._model
-        export_model(
-            local_path(path, "path"), model.build("tpu"), model.weights, self.calibrator, model.input_type
-        )
+        export_model(local_path(path, "path"), self._model, self.calibrator)
 
     def rows(self, x: object, dialect: Dialect = Dialect(), *, allow_unusual: bool = False) -> InputBlocks:
         """Encodes new data like `inputs`, but one block of rows at a time, to limit memory use.
@@ -231,9 +228,19 @@ def served_model(run: Run) -> ServedModel:
         network = run._network or built_network(config, card, platform)
         return Classifier(network.backbone, len(run.class_names))
 
-    weights = stored_weights(run.workdir, run.description, build("cpu"))
+    members = [
+        stored_weights(run.workdir, run.description, build("cpu"), k)
+        for k in range(config.get("members") or 1)
+    ]
     input_type = load_input_type(upgrade_data(run.description), run.workdir)
-    return ServedModel(input_type, build, weights, config["batch_size"], stored_familiarity(run.workdir))
+    return ServedModel(
+        input_type,
+        build,
+        members,
+        config["batch_size"],
+        run.description.get("flip_tta", False),
+        stored_familiarity(run.workdir),
+    )
 
 
 def deployment(run: Run) -> Deployment:

@@ -8,6 +8,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic
+from adacal_jax.compat.runs import stored_method
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.runs import metadata
@@ -22,7 +23,7 @@ def run_predictions(
 ) -> Predictions:
     """Wraps a run's logits as `Predictions`."""
     config, names = description["config"], description["data"]["class_names"]
-    title = f"{config['method']} on {Path(config['dataset']).name}"
+    title = f"{stored_method(description)} on {Path(config['dataset']).name}"
     return Predictions(title, task_for(names, positive_class(title, names, positive_label)), test, True, val)
 
 

@@ -10,6 +10,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_array, stored_arrays
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
+from adacal_jax.compat.runs import stored_method
 from adacal_jax.data.augment import standardize
 from adacal_jax.models import Classifier
 from adacal_jax.report.results import RunFacts
@@ -20,8 +21,7 @@ from adacal_jax.runs.identity import identity
 from adacal_jax.runs.records import Description
 from adacal_jax.training import frozen
 from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.history import Epoch
-from adacal_jax.training.state import Weights
+from adacal_jax.training.state import Epoch, Weights
 
 
 def _last_checkpoint(folder: Path, description: Description, needed_for: str) -> Arrays:
@@ -57,9 +57,9 @@ def _network_weights(arrays: Arrays, description: Description, model: Classifier
     return unflatten(Weights(shapes["params"], shapes.get("batch_stats", {}), statistics), arrays)
 
 
-def stored_weights(folder: Path, description: Description, model: Classifier) -> Weights:
-    """Reads the weights that the run was validated and tested with: the averaged ones, if it has them."""
-    arrays = _last_checkpoint(folder, description, "predictions")
+def stored_weights(folder: Path, description: Description, model: Classifier, member: int) -> Weights:
+    """Reads the weights that a member was validated and tested with: the averaged ones, if it has them."""
+    arrays = _last_checkpoint(file_names.member_folder(folder, member), description, "predictions")
     arrays |= {
         name.replace(":average:", ":", 1): array
         for name, array in arrays.items()
@@ -86,7 +86,7 @@ def stored_familiarity(folder: Path) -> Familiarity | None:
 
 def run_facts(description: Description, history: list[Epoch], learned_epochs: np.ndarray | None) -> RunFacts:
     """Collects the settings and training history that a run's report shows."""
-    settings = identity(description["config"])
+    settings = identity(description["config"]) | {"method": stored_method(description)}
     settings |= {
         name: Path(settings[name]).name for name in ("dataset", "test_data", "pretrained") if settings[name]
     }

@@ -6,18 +6,23 @@ from typing import TYPE_CHECKING
 
 import flax.linen as nn
 import jax
+import numpy as np
 import optax
 from jax.experimental.compilation_cache import compilation_cache
 
+from adacal_jax._io import file_names
 from adacal_jax._io.console import say
 from adacal_jax._io.files import make_folder
+from adacal_jax.compat.runs import renamed_method, stored_method
 from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Splits
 from adacal_jax.devices import Devices, warn_of_idle_accelerator
 from adacal_jax.inputs.input_type import InputType
+from adacal_jax.methods import Method
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.models.network import Variables, network_for, own_network
 from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.runs import metadata
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.checks import UserObjects, check_given, check_run, warn_about_run
 from adacal_jax.runs.config import Config, decision_flags
@@ -25,21 +30,23 @@ from adacal_jax.runs.datasets import load_splits, stored_read_options
 from adacal_jax.runs.defaults import resolve, training_settings
 from adacal_jax.runs.description import describe_run
 from adacal_jax.runs.folder import RunFolder, progress_in
-from adacal_jax.runs.identity import as_dict, folder_name
+from adacal_jax.runs.identity import as_dict, describe_method, folder_name
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.run import Run, open_run
 from adacal_jax.runs.saved_predictions import read_run_predictions, run_predictions
 from adacal_jax.runs.shift import add_shift, check_shift, wants_shift
 from adacal_jax.runs.stored import stored_facts
 from adacal_jax.tasks.task import positive_class, task_for
-from adacal_jax.training.fit import fit, set_up
+from adacal_jax.training.fit import fit
 from adacal_jax.training.hosts import LeadProcess
-from adacal_jax.training.setup import FittedModel
+from adacal_jax.training.predictor import ensemble_logits
+from adacal_jax.training.setup import FittedModel, Setup, set_up
 
 if TYPE_CHECKING:
     from flax import nnx
 
 RUNS_FOLDER = "adacal_runs"
+_DEFAULT_FOR = {"adacal": "training a network", "linear_probe": "text and pretrained models"}
 
 
 def train(
@@ -52,7 +59,7 @@ def train(
     """Trains one run, or resumes it, or opens it if it is finished.
 
     Args:
-      config: the settings; by default `adaptive_ls` on the embedded data.
+      config: the settings; by default `adacal` on the embedded data.
       dataset: your own arrays, or a DataFrame, in place of `config.dataset`.
       model: your own backbone, in place of `config.model`. It returns features, and the last layer is added
         here. A Linen module is called as `model(x, train=...)`. An NNX module or a bound one starts from the
@@ -78,7 +85,29 @@ def train(
     # Fail before a long download. With several hosts, the one that writes has not been elected yet.
     if jax.process_count() == 1:
         make_folder(Path(config.workdir or RUNS_FOLDER).expanduser(), "workdir")
+    if config.workdir is not None:
+        folder = Path(config.workdir).expanduser()
+        config = dataclasses.replace(
+            config,
+            method=LeadProcess.elect(progress_in(folder)).call(_method_in, folder, config) or config.method,
+        )
+    if config.method is None and optimizer is not None:  # A linear probe takes no optimiser.
+        config = dataclasses.replace(config, method="adacal")
     return train_on(config, _splits_for(config, dataset, user_objects), user_objects)
+
+
+def _method_in(folder: Path, config: Config) -> str | None:
+    """Returns the method of the run in `folder`, if the config names none, or names it as it was stored."""
+    if not file_names.is_run_folder(folder) or isinstance(config.method, Method):
+        return None
+    description = metadata.read_description(folder)
+    stored, current = description["config"]["method"], stored_method(description)
+    if stored != current and config.method and config.method.replace(" ", "").startswith(stored):
+        say(
+            f"{folder} holds an earlier release's {stored}, and keeps that recipe. It is now named {current}."
+        )
+        return renamed_method(config.method)
+    return current if config.method is None else None
 
 
 def _default_workdir(
@@ -128,20 +157,36 @@ def train_on(
     Returns:
       The finished run.
     """
-    config = resolve(requested, type(splits.input_type), given.network is not None, len(splits.train.y))
+    config = resolve(requested, type(splits.input_type), given.network is not None)
+    settings = training_settings(config, len(splits.train.y), type(splits.input_type))
+    method_record = describe_method(config)
+    config = dataclasses.replace(
+        config,
+        batch_size=settings.batch_size,
+        learning_rate=settings.optimizer.learning_rate,
+        weight_decay=settings.optimizer.weight_decay,
+    )
     devices = Devices.of(jax.devices())
-    check_run(config, splits, given, devices)
+    check_run(config, settings, splits, given, devices)
     check_shift(config, splits)
     task = task_for(splits.class_names, positive_class(config.dataset, splits.class_names, None))
     rule = decision_flags(config).requested_rule(task)  # Fails before training if it does not fit the task.
     for line in splits.summary if config.progress else ():
         say(line)
+    if requested.method is None and config.progress:
+        say(f"Method: {config.method}, the default for {_DEFAULT_FOR[str(config.method)]}.")
     warn_about_run(requested, config, splits)
     warn_of_idle_accelerator(devices)
     if config.compile_cache is not None:
         _use_compile_cache(Path(config.compile_cache).expanduser())
     network = given.network or network_for(as_dict(config), devices.platform, given.variables)
-    setup = set_up(training_settings(config), splits, network, devices, given.optimizer)
+    members = config.members or 1
+
+    def set_up_member(member: int) -> Setup:
+        seed = (config.seed * members + member) % 2**32  # So no two ensembles of a sweep share a member.
+        return set_up(dataclasses.replace(settings, seed=seed), splits, network, devices, given.optimizer)
+
+    setup = set_up_member(0)
     if config.workdir is None:
         hashes = _fingerprints(splits, given)
         hashes += (
@@ -150,7 +195,7 @@ def train_on(
         hashes += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
         config = dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *hashes))))
     path = Path(str(config.workdir)).expanduser().absolute()
-    description = describe_run(config, splits, network, setup.weights, setup.optimizer_signature, devices)
+    description = describe_run(config, method_record, network, setup)
 
     lead = LeadProcess.elect(progress_in(path))
     with RunFolder(path, config, description) as folder:
@@ -158,10 +203,14 @@ def train_on(
             lead.call(folder.save_files, splits.input_type.files)
             if config.freeze:
                 lead.call(folder.save_frozen, setup.weights)
-            with FolderCallbacks(config, setup, folder, lead) as callbacks:
-                fitted = fit(setup, callbacks)
+            fits = []
+            for member in range(members):
+                setup = set_up_member(member) if member else setup
+                with FolderCallbacks(config, setup, folder, lead, member) as callbacks:
+                    fits.append(fit(setup, callbacks))
+                    callbacks.finish()
             lead.call(
-                folder.finish, _predictions(fitted, splits, description), fitted.snapshot, fitted.familiarity
+                folder.finish, _predictions(fits, splits, description), fits[0].snapshot, fits[0].familiarity
             )
         else:
             if config.progress and lead.is_current:
@@ -175,16 +224,18 @@ def train_on(
     return dataclasses.replace(lead.call(open_run, path), _network=given.network)
 
 
-def _predictions(fitted: FittedModel, splits: Splits, description: Description) -> Predictions:
+def _predictions(fits: list[FittedModel], splits: Splits, description: Description) -> Predictions:
     """Wraps the fitted model's test and validation logits as `Predictions`.
 
     The validation rows get no segments, because a run's calibrator must work from the inputs alone.
     """
-    test, val = splits.test.notes, fitted.val.notes
+    test, val = splits.test.notes, fits[0].val.notes
+    test_logits = np.asarray(ensemble_logits([fitted.test_logits for fitted in fits]))
+    val_logits = np.asarray(ensemble_logits([fitted.val_logits for fitted in fits]))
     return run_predictions(
         description,
-        Rows(fitted.test_logits, splits.test.y, test.weights, test.groups, dict(test.segments), test.ids),
-        Rows(fitted.val_logits, fitted.val.y, val.weights, val.groups, ids=val.ids),
+        Rows(test_logits, splits.test.y, test.weights, test.groups, dict(test.segments), test.ids),
+        Rows(val_logits, fits[0].val.y, val.weights, val.groups, ids=val.ids),
     )
 
 

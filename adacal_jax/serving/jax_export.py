@@ -8,27 +8,25 @@ from jax import export
 
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic, make_folder
-from adacal_jax.inputs.input_type import InputType
-from adacal_jax.models import Classifier
 from adacal_jax.posthoc import Calibrator
-from adacal_jax.training.predictor import forward
-from adacal_jax.training.state import Weights
+from adacal_jax.serving.model import ServedModel
 
 _NAME = "adacal_jax_probabilities"
 
 
-def export_model(
-    path: Path, model: Classifier, weights: Weights, calibrator: Calibrator, input_type: InputType
-) -> None:
+def export_model(path: Path, model: ServedModel, calibrator: Calibrator) -> None:
     """Serialises the model with `jax.export`. It replaces an earlier export at `path`, but no other file."""
     if path.exists() and not (path.is_file() and _NAME.encode() in path.read_bytes()):
         raise UserError(f"{path} is not an exported run, and would be lost. Choose another name.")
 
     def probabilities(inputs: jax.Array) -> jax.Array:
-        return jnp.asarray(calibrator.predict(forward(model, jax.tree.map(jnp.asarray, weights), inputs)))
+        logits, _ = model.function("tpu")(jax.tree.map(jnp.asarray, model.members), inputs)
+        return jnp.asarray(calibrator.predict(logits))
 
     probabilities.__name__ = _NAME
-    inputs = jax.ShapeDtypeStruct((*export.symbolic_shape("batch"), *input_type.shape), input_type.dtype)
+    inputs = jax.ShapeDtypeStruct(
+        (*export.symbolic_shape("batch"), *model.input_type.shape), model.input_type.dtype
+    )
     exported = export.export(jax.jit(probabilities), platforms=("cpu", "cuda", "tpu"))(inputs)
     make_folder(path.parent, "path")
     with atomic(path) as file:

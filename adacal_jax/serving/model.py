@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,15 +14,9 @@ from adacal_jax._io.tables.table import Dialect, texts
 from adacal_jax.devices import Devices
 from adacal_jax.inputs.input_type import EncodeOptions, InputBlocks, InputType
 from adacal_jax.models import Classifier
-from adacal_jax.models.classifier import WithFeatures
 from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.predictor import Predictor
+from adacal_jax.training.predictor import Outputs, Predictor, ensemble_logits, forward
 from adacal_jax.training.state import Weights
-
-
-class Outputs(NamedTuple):
-    logits: np.ndarray
-    features: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,30 +25,33 @@ class ServedModel:
 
     Attributes:
       build: returns the classifier for a JAX platform name.
+      members: the weights of the network, or of each member of an ensemble.
       familiarity: flags inputs unlike the training data. Runs of older releases have none.
     """
 
     input_type: InputType
     build: Callable[[str], Classifier]
-    weights: Weights
+    members: list[Weights]
     batch_size: int
+    flip_tta: bool
     familiarity: Familiarity | None = None
 
     def encode(
         self, source: object, dialect: Dialect = Dialect(), allow_unusual: bool = False
     ) -> InputBlocks:
         """Reads and preprocesses `source`. Returns its header and blocks of (columns, encoded inputs)."""
-        return self.input_type.encode(source, EncodeOptions(self.weights.statistics, dialect, allow_unusual))
+        return self.input_type.encode(
+            source, EncodeOptions(self.members[0].statistics, dialect, allow_unusual)
+        )
 
     def logits(self, inputs: np.ndarray) -> np.ndarray:
         """Returns `[N, K]` logits for encoded inputs."""
-        return self.outputs(inputs).logits.copy()
+        return self.outputs(inputs).logits
 
     def outputs(self, inputs: np.ndarray) -> Outputs:
         """Runs the network on encoded inputs."""
-        predictor, weights = self._on_devices
-        joined = predictor.logits(weights, np.asarray(inputs))
-        return Outputs(*np.split(joined, [len(self.weights.params["head"]["bias"])], axis=1))
+        predictor, members = self._on_devices
+        return predictor(members, np.asarray(inputs))
 
     def outputs_of(self, source: object) -> Outputs:
         """Encodes `source`, however unusual its values are, and runs the network on it."""
@@ -70,9 +66,18 @@ class ServedModel:
             return [str(row) for row in range(sum(len(inputs) for _, inputs in blocks))]
         return [cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()]
 
+    def function(self, platform: str) -> Callable[[list[Weights], jax.Array], Outputs]:
+        """Returns the pure function from `members` and a batch to their logits, and the first's features."""
+        model = self.build(platform)
+
+        def network(members: list[Weights], inputs: jax.Array) -> Outputs:
+            outputs = [forward(model, weights, inputs, self.flip_tta) for weights in members]
+            return Outputs(ensemble_logits([x.logits for x in outputs]), outputs[0].features)
+
+        return network
+
     @functools.cached_property
-    def _on_devices(self) -> tuple[Predictor, Weights]:
+    def _on_devices(self) -> tuple[Predictor, list[Weights]]:
         devices = Devices.of(jax.local_devices())
-        model = self.build(devices.platform)
-        both = WithFeatures(model.backbone, model.num_classes)
-        return Predictor(both, devices, self.batch_size, self.input_type), devices.put(self.weights)
+        predictor = Predictor(self.function(devices.platform), devices, self.batch_size, self.input_type)
+        return predictor, devices.put(self.members)

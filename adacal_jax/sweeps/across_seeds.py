@@ -21,7 +21,7 @@ from adacal_jax.sweeps.records import Record
 
 METRICS = {"accuracy": "Accuracy (%)", "nll": "NLL", "ece": "ECE (%)"}
 _SMALLEST_P = 1e-6
-_BASELINES = ("standard", "temperature_scaling", "averaged")
+_BASELINES = ("standard", "temperature_scaling", "averaged", "adacal_fixed")
 
 
 class SeedDifference(NamedTuple):

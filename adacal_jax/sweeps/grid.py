@@ -22,10 +22,9 @@ from adacal_jax.runs import metadata
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.datasets import load_splits, stored_read_options
 from adacal_jax.runs.defaults import ResolvedConfig, resolve
-from adacal_jax.runs.description import describe_method
 from adacal_jax.runs.folder import refuse_foreign_files
-from adacal_jax.runs.identity import as_dict, folder_name
-from adacal_jax.runs.records import Failure
+from adacal_jax.runs.identity import as_dict, describe_method, folder_name
+from adacal_jax.runs.records import FORMAT_VERSION, Failure
 from adacal_jax.runs.shift import wants_shift
 from adacal_jax.runs.train_run import RUNS_FOLDER, train_on
 from adacal_jax.sweeps.report import refuse_foreign_tables, write_sweep_report
@@ -65,8 +64,8 @@ class Sweep:
         return "\n".join([*self.main_tables, *lines])
 
 
-def _is_fixed(method: Method) -> bool:
-    return method.steering is None and "strength" in method.settings
+def _is_fixed(method: str | Method | None) -> bool:
+    return method is not None and get(method).steering is None and "strength" in get(method).settings
 
 
 def _configs(
@@ -76,7 +75,7 @@ def _configs(
     for dataset, model, rate, seed, method in itertools.product(*axes):
         sources.check_exists(dataset)
         method = "standard" if method == "temperature_scaling" else method  # Same training run.
-        for strength in strengths if strengths and _is_fixed(get(method)) else [base.strength]:
+        for strength in strengths if strengths and _is_fixed(method) else [base.strength]:
             config = dataclasses.replace(
                 base,
                 dataset=dataset,
@@ -130,6 +129,7 @@ def _attempt(
                 failure = Failure(
                     error=message,
                     traceback=traceback.format_exc(),
+                    format_version=FORMAT_VERSION,
                     time=time.time(),
                     job=_job(),
                     config=as_dict(config),
@@ -183,7 +183,7 @@ def run_sweep(
     for name, axis in axes.items():
         if isinstance(axis, str) or not len(axis):
             raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
-    if strengths and not any(_is_fixed(get(method)) for method in axes["method"]):
+    if strengths and not any(map(_is_fixed, axes["method"])):
         raise UserError(
             "A grid of strengths needs a method of fixed strength, such as ls. "
             "To set an adaptive method's initial strength, write adaptive_ls@0.1."

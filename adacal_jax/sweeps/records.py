@@ -12,6 +12,7 @@ from pathlib import Path
 from adacal_jax._io import file_names
 from adacal_jax._io.escaping import csv_text
 from adacal_jax._io.files import Json
+from adacal_jax.compat.runs import stored_method
 from adacal_jax.methods.strength import mean_strength
 from adacal_jax.report.results import Results
 from adacal_jax.runs import metadata
@@ -119,9 +120,9 @@ def read_record(folder: Path) -> Record:
     config, method = described["config"], described["method"]
     return Record(
         folder.name,
-        setup(config),
+        setup(config, method.get("own", ())),
         fingerprint,
-        config["method"],
+        stored_method(described),
         method["variant"],
         method["steered"],
         config["seed"],

@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from adacal_jax.methods import METHODS
 from adacal_jax.sweeps import across_seeds
 from adacal_jax.sweeps.layout import Column, finished, grid, row_order
 from adacal_jax.sweeps.table import Change, SweepCell, SweepTable, cell
@@ -17,6 +16,10 @@ _MAIN_METRICS = {
     "scaled_nll": "NLL after TS",
     "ece": "ECE (%)",
     "scaled_ece": "ECE after TS (%)",
+}
+_RECIPES = {
+    "adacal": ("its own optimiser and prediction", "adacal_fixed"),
+    "averaged_mix": ("a constant learning rate and averaged weights", "averaged"),
 }
 SHIFT_METRICS = {"shift_accuracy": "accuracy", "shift_ece": "ECE", "shift_scaled_ece": "ECE after scaling"}
 
@@ -95,26 +98,15 @@ def difference_table(columns: dict[str, Column], workdir: Path) -> SweepTable:
 
 
 def fairness_note(column: Column) -> str:
-    """Says if the methods differ in their default schedule and averaging, and names the fair baseline."""
-    firsts = {row: records[0] for row, records in column.items() if not records[0].members}
-    averaged = [
-        row
-        for row, record in firsts.items()
-        if any(
-            getattr(METHODS.get(part.partition("@")[0]), "averaged", False)
-            for part in record.method.split("+")
-        )
+    """Names the fair baseline of each recipe that brings more than its steering."""
+    ran = {records[0].method for records in column.values()}
+    notes = [
+        f"Besides its steering, {method} brings {extras}. Its fair baseline is {baseline}"
+        + ("." if baseline in ran else ", which this sweep has not run.")
+        for method, (extras, baseline) in _RECIPES.items()
+        if method in ran and len(ran) > 1
     ]
-    setup = next(iter(firsts.values())).setup
-    defaults = {"schedule": "a constant learning rate", "average": "averaged weights"}
-    differences = [text for setting, text in defaults.items() if setting not in setup]
-    if not differences or len(averaged) in (0, len(firsts)) or averaged == ["averaged"]:
-        return ""
-    baseline = "averaged" if "averaged" in firsts else "averaged, which this sweep has not run"
-    return (
-        f"Unlike the others, {' and '.join(averaged)} {'uses' if len(averaged) == 1 else 'use'} "
-        f"{' and '.join(differences)}. The fair baseline for steering is {baseline}."
-    )
+    return " ".join(notes)
 
 
 def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:

@@ -90,7 +90,10 @@ def follows_thesis(run_setup: Json) -> bool:
         as_dict(
             resolve(
                 Config(
-                    dataset=run_setup["dataset"], model=run_setup["model"], precision=run_setup["precision"]
+                    method="standard",
+                    dataset=run_setup["dataset"],
+                    model=run_setup["model"],
+                    precision=run_setup["precision"],
                 )
             )
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from adacal_jax.training.snapshot import Snapshot
+from adacal_jax.training.state import Snapshot
 
 
 class Callbacks:

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import math
 
-import flax.linen as nn
-import jax
 import numpy as np
 
 from adacal_jax.data.dataset import Splits
@@ -21,27 +19,18 @@ from adacal_jax.training.state import Weights
 _MIN_BLOCK_ROWS, _BLOCK_VALUES = 256, 1 << 20
 
 
-class Extractor(nn.Module):
-    """A `Classifier` without its head, which takes the same weights."""
-
-    backbone: nn.Module
-
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        return self.backbone(x, train=False).reshape(x.shape[0], -1).astype(np.float32)
-
-
 class FrozenFeatures:
     """Computes a frozen backbone's features in blocks, which the callbacks may keep."""
 
     def __init__(self, setup: Setup, weights: Weights, callbacks: Callbacks):
-        self._predictor = setup.predictor(Extractor(setup.model.backbone))
+        self._predictor = setup.predictor("features")
         self._weights, self._callbacks = setup.devices.put(weights), callbacks
 
     def of(self, x: Inputs, name: str) -> np.ndarray:
         """Returns the `[N, D]` features of the split `name`."""
         size, blocks = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // math.prod(x.shape[1:])), []
         for start in range(0, len(x), size):
-            compute = functools.partial(self._predictor.logits, self._weights, x[start : start + size])
+            compute = functools.partial(self._predictor, self._weights, x[start : start + size])
             blocks.append(self._callbacks.features(f"{name}_{start}_{size}", compute))
             self._callbacks.on_progress(
                 f"Features of {min(start + size, len(x)):,} of {len(x):,} {name} rows"

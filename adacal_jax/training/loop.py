@@ -1,69 +1,150 @@
-"""The training loop: train, validate, steer."""
+"""The training loop: train, validate, steer. Only an epoch's few numbers leave the devices."""
 
+import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from chex import ArrayTree
 
+from adacal_jax import averaging, methods
 from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import jsonable
-from adacal_jax.data.batches import BatchSource
-from adacal_jax.data.dataset import Split
-from adacal_jax.devices import Devices, to_host
-from adacal_jax.training.averager import Averager
+from adacal_jax.data.augment import AUGMENTATIONS, standardize
+from adacal_jax.data.batches import Order, batch_source
+from adacal_jax.devices import to_host
 from adacal_jax.training.dispatch import Dispatcher
-from adacal_jax.training.history import Epoch
-from adacal_jax.training.predictor import Predictor
-from adacal_jax.training.snapshot import Snapshot
-from adacal_jax.training.validation import Steerer, Validation
+from adacal_jax.training.end_epoch import EpochInfo, Validation, make_end_epoch
+from adacal_jax.training.setup import Setup, seed_keys
+from adacal_jax.training.state import Average, Epoch, Snapshot, TrainState, Weights, first_state
+from adacal_jax.training.step import make_train_step
+
+_ACCELERATOR_STEPS = 32
+_STATISTICS_EXAMPLES = 1024
 
 
-class DivergedError(UserError):
-    """The loss or the validation logits stopped being finite."""
+def _plan(setup: Setup) -> methods.Plan:
+    settings = setup.settings
+    return methods.Plan(
+        learning_rates=tuple(setup.rates.mean(1).tolist()),
+        steps_per_epoch=setup.rates.shape[1],
+        adapt_rate=settings.adapt_rate,
+        adapt_start=settings.adapt_start,
+        class_signal=settings.class_signal,
+        top_r=settings.top_r,
+        threshold=settings.threshold,
+        averaged=settings.optimizer.average,
+        weights=setup.splits.val.notes.weights,
+    )
 
 
-class Parts(NamedTuple):
-    """The components of the training loop. The test split is deliberately not one of them."""
+class Trainer:
+    """Compiles a run's steps, and runs its epochs. It never reads the test split."""
 
-    epochs: int
-    devices: Devices
-    batches: BatchSource
-    dispatcher: Dispatcher
-    averager: Averager
-    predictor: Predictor
-    validation: Validation
-    steerer: Steerer
-    train: Split  # Used to track the epoch in which each example is learned.
+    def __init__(self, setup: Setup):
+        settings, splits, devices = setup.settings, setup.splits, setup.devices
+        regularizer, self._setup = settings.method.regularizer, setup
+        is_shifted_twice = settings.augment == "crop_flip" and regularizer.shifts_images
+        augment = AUGMENTATIONS["flip" if is_shifted_twice else settings.augment]
+        step = make_train_step(setup.model, regularizer, setup.optimizer, augment, devices.shard)
+        self.dispatcher = Dispatcher(step, devices)
 
-
-def run_epochs(
-    parts: Parts, snapshot: Snapshot, on_steps: Callable[[int], None] = lambda steps: None
-) -> Iterator[Snapshot]:
-    """Trains from `snapshot` to the last epoch, and yields a new one after each."""
-    state = parts.devices.put(snapshot.state)
-    last_wrong = snapshot.last_wrong
-    for epoch in range(len(snapshot.history) + 1, parts.epochs + 1):
-        started = time.monotonic()
-        state, loss = parts.dispatcher.run(state, parts.batches.epoch(epoch), on_steps)
-        state = parts.averager.refreshed(state, epoch)
-        logits = parts.validation.logits(state.weights)
-        loss, strength = to_host((loss, state.strength))
-        if not (np.isfinite(loss) and np.isfinite(logits).all()):
-            raise DivergedError(
-                f"The loss became NaN or infinite in epoch {epoch}. Earlier checkpoints are kept. Lower "
-                "learning_rate, or set clip_norm."
-            )
-        state = parts.steerer.steer(state, logits, parts.validation.labels)
-        if last_wrong is not None:
-            is_correct = parts.predictor.logits(state.weights, parts.train.x).argmax(1) == parts.train.y
-            last_wrong = np.where(is_correct, last_wrong, epoch)
-        record = Epoch(
-            epoch=epoch,
-            strength=strength if parts.steerer.method.has_strength else None,
-            train_loss=float(loss),
-            val=parts.validation.metrics(logits),
-            seconds=time.monotonic() - started,
+        lengths = splits.input_type.lengths(splits.train.x)
+        is_queued = devices.platform != "cpu" and isinstance(splits.train.x, np.ndarray) and lengths is None
+        chunk = min(
+            settings.steps_per_dispatch or (_ACCELERATOR_STEPS if is_queued else 1), setup.rates.shape[1]
         )
-        snapshot = Snapshot(to_host(state), [*snapshot.history, jsonable(record)], last_wrong)
-        yield snapshot
+        order = Order(
+            seed_keys(settings.seed).order, len(splits.train.y), settings.batch_size, chunk, lengths
+        )
+        self.batches = batch_source(splits.train, order, devices)
+
+        self.predictor = setup.predictor("logits")
+        is_in_memory = isinstance(splits.val.x, np.ndarray)
+        self._val_batches = list(self.predictor.batches(splits.val.x)) if is_in_memory else None
+        signal, self._controller = settings.method.control(_plan(setup))
+        self._end_epoch = make_end_epoch(signal, self._controller, settings.num_bins)
+        self._jitted_end = devices.jit(self._end_epoch_on_batches)
+        self._jitted_statistics = devices.jit(self._statistics_of_batch)
+        self._jitted_mean = devices.jit(averaging.mean_of)
+
+    def first_snapshot(self) -> Snapshot:
+        setup, settings = self._setup, self._setup.settings
+        strength = settings.method.regularizer.init(settings.strength, setup.model.num_classes)
+        controller, key = self._controller.init(strength), seed_keys(settings.seed).steps
+        state = first_state(
+            setup.weights, key, setup.optimizer, strength, controller, settings.optimizer.average
+        )
+        last_wrong = np.zeros(len(setup.splits.train.y), np.int32) if settings.learned_epochs else None
+        return Snapshot(state, [], last_wrong)
+
+    def _statistics_of_batch(self, weights: Weights, stacked: jax.Array, index: jax.Array) -> ArrayTree:
+        def forward(batch_stats: ArrayTree, inputs: jax.Array) -> ArrayTree:
+            variables, rngs = (
+                {"params": weights.params, "batch_stats": batch_stats},
+                {"dropout": jax.random.key(0)},
+            )
+            _, mutated = self._setup.model.apply(
+                variables, inputs, train=True, rngs=rngs, mutable=["batch_stats"]
+            )
+            return mutated["batch_stats"]
+
+        inputs = standardize(stacked[index], weights.statistics)
+        return averaging.of_one_batch(forward, weights.batch_stats, inputs)
+
+    def _with_average_statistics(self, state: TrainState, epoch: int) -> TrainState:
+        """Recomputes batch norm's statistics for the averaged weights, which those of training do not fit."""
+        if state.average is None or not jax.tree.leaves(state.batch_stats):
+            return state
+        weights = state.weights._replace(batch_stats=state.batch_stats)
+        batches = (
+            (chunk.batches.inputs, k) for chunk in self.batches.epoch(epoch) for k in range(chunk.steps)
+        )
+        needed = itertools.islice(batches, -(-_STATISTICS_EXAMPLES // self._setup.settings.batch_size))
+        batch_stats = self._jitted_mean([self._jitted_statistics(weights, *batch) for batch in needed])
+        return dataclasses.replace(state, average=state.average._replace(batch_stats=batch_stats))
+
+    def _end_epoch_on_batches(
+        self, state: TrainState, logits: list[jax.Array], order: jax.Array
+    ) -> tuple[TrainState, EpochInfo]:
+        return self._end_epoch(state, Validation.of(jnp.concatenate(logits)[order], self._setup.splits.val))
+
+    def epochs(
+        self, snapshot: Snapshot, on_steps: Callable[[int], None] = lambda steps: None
+    ) -> Iterator[Snapshot]:
+        """Trains from `snapshot` to the last epoch, and yields a new one after each."""
+        settings, splits, devices = self._setup.settings, self._setup.splits, self._setup.devices
+        copy = devices.jit(lambda state: jax.tree.map(jnp.copy, state))
+        state, history, last_wrong = devices.put(snapshot.state), snapshot.history, snapshot.last_wrong
+        for epoch in range(len(history) + 1, settings.epochs + 1):
+            started = time.monotonic()
+            # The steps reuse their state's memory, and a copy keeps the last snapshot valid.
+            state, loss = self.dispatcher.run(copy(state), self.batches.epoch(epoch), on_steps)
+            if state.average and epoch == settings.epochs and settings.optimizer.schedule == "linear":
+                # The learning rate is now zero, so the weights have settled, and their average only lags.
+                state = dataclasses.replace(state, average=Average(state.params, state.batch_stats))
+            else:
+                state = self._with_average_statistics(state, epoch)
+            val_batches = self._val_batches or self.predictor.batches(splits.val.x)
+            state, info = self._jitted_end(state, *self.predictor.queued(state.weights, val_batches))
+            loss, info = to_host((loss, info))
+            if not np.isfinite([loss, info.metrics["nll"]]).all():
+                raise UserError(
+                    f"The loss became NaN or infinite in epoch {epoch}. Earlier checkpoints are kept. Lower "
+                    "learning_rate, or set clip_norm."
+                )
+            if last_wrong is not None:
+                is_correct = self.predictor(state.weights, splits.train.x).argmax(1) == splits.train.y
+                last_wrong = np.where(is_correct, last_wrong, epoch)
+            record = Epoch(
+                epoch=epoch,
+                strength=info.strength if settings.method.has_strength else None,
+                train_loss=float(loss),
+                val=info.metrics,
+                seconds=time.monotonic() - started,
+            )
+            history = [*history, jsonable(record)]
+            yield Snapshot(state, history, last_wrong)

@@ -9,15 +9,17 @@ import numpy as np
 import optax
 from chex import ArrayTree
 
+from adacal_jax.training.muon import muon
+
 _MOMENTUM = 0.9
 
 
-def _sgd(schedule: optax.Schedule, weight_decay: float) -> list[optax.GradientTransformation]:
+def _sgd(schedule: optax.Schedule, peak: float, weight_decay: float) -> list[optax.GradientTransformation]:
     """SGD with Nesterov momentum, and coupled (L2) weight decay on every parameter, as in PyTorch."""
     return [optax.add_decayed_weights(weight_decay), optax.sgd(schedule, _MOMENTUM, nesterov=True)]
 
 
-def _adamw(schedule: optax.Schedule, weight_decay: float) -> list[optax.GradientTransformation]:
+def _adamw(schedule: optax.Schedule, peak: float, weight_decay: float) -> list[optax.GradientTransformation]:
     """AdamW, without weight decay on biases and normalisation scales."""
     return [
         optax.adamw(
@@ -29,15 +31,22 @@ def _adamw(schedule: optax.Schedule, weight_decay: float) -> list[optax.Gradient
 
 
 class Optimizer(NamedTuple):
-    """An optimiser's `build(schedule, weight_decay)` function, and its default hyperparameters."""
+    """An optimiser's `build(schedule, peak, weight_decay)` function, and its default hyperparameters.
 
-    build: Callable[[optax.Schedule, float], list[optax.GradientTransformation]]
-    learning_rate: float
+    A `learning_rate` of None means that it and the batch size are chosen for the size of the run.
+    """
+
+    build: Callable[[optax.Schedule, float, float], list[optax.GradientTransformation]]
+    learning_rate: float | None
     weight_decay: float
     schedule: str
 
 
-OPTIMIZERS = {"sgd": Optimizer(_sgd, 0.1, 5e-4, "step"), "adamw": Optimizer(_adamw, 1e-3, 0.05, "cosine")}
+OPTIMIZERS = {
+    "sgd": Optimizer(_sgd, 0.1, 5e-4, "step"),
+    "adamw": Optimizer(_adamw, 1e-3, 0.05, "cosine"),
+    "muon": Optimizer(lambda *settings: [muon(*settings)], None, 0.0, "linear"),
+}
 
 
 def clipped(
@@ -53,8 +62,11 @@ def build_optimizer(
     name: str, rates: np.ndarray, weight_decay: float, clip_norm: float | None
 ) -> optax.GradientTransformation:
     """Builds the optimiser `OPTIMIZERS[name]`, with per-step learning rates `[epochs, steps_per_epoch]`."""
-    parts = OPTIMIZERS[name].build(lambda step: jnp.asarray(rates.ravel(), jnp.float32)[step], weight_decay)
-    return clipped(parts, clip_norm)
+
+    def schedule(step: jax.Array) -> jax.Array:
+        return jnp.asarray(rates.ravel(), jnp.float32)[step]
+
+    return clipped(OPTIMIZERS[name].build(schedule, float(rates.max()), weight_decay), clip_norm)
 
 
 class Probe(NamedTuple):

@@ -1,10 +1,11 @@
-"""Logits for any number of examples."""
+"""The network's forward pass for prediction, and running it on any number of examples."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from adacal_jax.data.augment import standardize
@@ -12,7 +13,41 @@ from adacal_jax.devices import Devices, to_host
 from adacal_jax.inputs.input_type import InputType
 from adacal_jax.inputs.lengths import inference_batches
 from adacal_jax.inputs.streamed import Inputs, in_batches
+from adacal_jax.models import Classifier
 from adacal_jax.training.state import Weights
+
+_MAX_BATCH = 128  # For each device.
+
+
+class Outputs(NamedTuple):
+    """`[N, K]` logits, and the `[N, D]` features that the last layer read."""
+
+    logits: Any
+    features: Any
+
+
+def forward(model: Classifier, weights: Weights, inputs: jax.Array, flip_tta: bool = False) -> Outputs:
+    """Runs the network on raw inputs. `flip_tta` averages the logits of each image and its mirror image."""
+    if flip_tta:
+        pairs = jnp.stack([inputs, inputs[:, :, ::-1]], 1).reshape(-1, *inputs.shape[1:])
+        both = Outputs(*(x.reshape(-1, 2, x.shape[1]) for x in forward(model, weights, pairs)))
+        return Outputs(both.logits.mean(1), both.features[:, 0])
+    seen = []
+
+    def keep(features: jax.Array) -> jax.Array:
+        seen.append(features)
+        return features
+
+    variables = {"params": weights.params, "batch_stats": weights.batch_stats}
+    logits = model.apply(variables, standardize(inputs, weights.statistics), train=False, on_features=keep)
+    return Outputs(logits, seen[0])
+
+
+def ensemble_logits(members: Sequence[Any]) -> Any:
+    """Returns the log of the members' mean probabilities. A single member's logits stay as they are."""
+    if len(members) == 1:
+        return members[0]
+    return jax.nn.logsumexp(jax.nn.log_softmax(jnp.stack(members)), 0) - math.log(len(members))
 
 
 class Batch(NamedTuple):
@@ -22,35 +57,38 @@ class Batch(NamedTuple):
     inputs: jax.Array
 
 
-def forward(model: nn.Module, weights: Weights, inputs: jax.Array) -> jax.Array:
-    variables = {"params": weights.params, "batch_stats": weights.batch_stats}
-    return model.apply(variables, standardize(inputs, weights.statistics), train=False)  # type: ignore[return-value]
-
-
 class Predictor:
-    """Predicts in batches of one size, and so compiles once. Texts are batched by length, in a few shapes."""
+    """Applies `function(weights, inputs)` in batches of a few shapes, each of which is compiled once."""
 
-    def __init__(self, model: nn.Module, devices: Devices, batch_size: int, input_type: InputType):
+    def __init__(self, function: Callable, devices: Devices, batch_size: int, input_type: InputType):
+        self.on_batch = devices.jit(function)
         self._devices, self._input_type = devices, input_type
-        self._forward = devices.jit(lambda weights, inputs: forward(model, weights, inputs))
-        self._size = -(-batch_size // devices.mesh.size) * devices.mesh.size
+        self._size = min(-(-batch_size // devices.mesh.size), _MAX_BATCH) * devices.mesh.size
 
     def _padded(self, batch: np.ndarray, size: int) -> jax.Array:
         return self._devices.put(batch[np.minimum(np.arange(size), len(batch) - 1)], sliced=True)
 
     def batches(self, x: Inputs) -> Iterator[Batch]:
+        """Yields padded batches. Texts are batched by length, and a single row is not padded to a batch."""
         if (lengths := self._input_type.lengths(x)) is not None:
             for rows, size, length in inference_batches(lengths, self._devices.mesh.size):
                 yield Batch(rows, self._padded(np.asarray(x)[rows, :length], size))
             return
-        for start, batch in zip(range(0, len(x), self._size), in_batches(x, self._size), strict=True):
-            yield Batch(start + np.arange(len(batch)), self._padded(batch, self._size))
+        size = self._size if len(x) > 1 else self._devices.mesh.size
+        for start, batch in zip(range(0, len(x), size), in_batches(x, size), strict=True):
+            yield Batch(start + np.arange(len(batch)), self._padded(batch, size))
 
-    def logits_of_batches(self, weights: Weights, batches: Iterable[Batch]) -> np.ndarray:
-        """Returns the model's outputs, in the order of the rows."""
-        rows, outputs = zip(*((x.rows, self._forward(weights, x.inputs)) for x in batches), strict=True)
-        kept = [output[: len(part)] for part, output in zip(rows, to_host(outputs), strict=True)]
-        return np.concatenate(kept)[np.argsort(np.concatenate(rows))]
+    def queued(self, weights: object, batches: Iterable[Batch]) -> tuple[list, np.ndarray]:
+        """Returns each batch's result, still on the devices, and each row's index in their concatenation."""
+        results, rows, places, start = [], [], [], 0
+        for batch in batches:
+            results.append(self.on_batch(weights, batch.inputs))
+            rows.append(batch.rows)
+            places.append(start + np.arange(len(batch.rows)))
+            start += len(batch.inputs)
+        return results, np.concatenate(places)[np.argsort(np.concatenate(rows))]
 
-    def logits(self, weights: Weights, x: Inputs) -> np.ndarray:
-        return self.logits_of_batches(weights, self.batches(x))
+    def __call__(self, weights: object, x: Inputs) -> Any:
+        """Returns the function's result for all rows, as NumPy arrays."""
+        results, order = self.queued(weights, self.batches(x))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[order], *to_host(results))

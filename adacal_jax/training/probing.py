@@ -10,16 +10,13 @@ import optax
 from adacal_jax._io.files import jsonable
 from adacal_jax.data.dataset import Annotations, Split
 from adacal_jax.data.splitting import stratified
-from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.metrics.offline.summary import epoch_metrics
 from adacal_jax.training import frozen
 from adacal_jax.training.callbacks import Callbacks
+from adacal_jax.training.end_epoch import Validation, epoch_metrics
 from adacal_jax.training.familiarity import MAX_HELD_OUT, MAX_STORED, fit_familiarity
-from adacal_jax.training.history import Epoch
 from adacal_jax.training.probe import Probe, fit_probe
 from adacal_jax.training.setup import FittedModel, Setup
-from adacal_jax.training.snapshot import Snapshot
-from adacal_jax.training.state import TrainState, Weights, first_state
+from adacal_jax.training.state import Epoch, Snapshot, TrainState, Weights, first_state
 
 
 def _probe(setup: Setup, rows: Split, callbacks: Callbacks) -> Probe:
@@ -69,12 +66,12 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
     rows = _joined([split._replace(x=extractor.of(split.x, name)) for name, split in parts.items()])
     test_features = extractor.of(splits.test.x, "test")
     probe = _probe(setup, rows, callbacks)
-    held_out = Rows(probe.held_out_logits, rows.y, rows.notes.weights, rows.notes.groups)
+    score = jax.jit(lambda logits: epoch_metrics(Validation.of(logits, rows), settings.num_bins))
     record = Epoch(
         epoch=1,
         strength=None,
         train_loss=probe.train_loss,
-        val=epoch_metrics(held_out, settings.num_bins),
+        val=score(probe.held_out_logits),
         seconds=time.monotonic() - started,
     )
     snapshot = Snapshot(_head_state(probe.head), [jsonable(record)])

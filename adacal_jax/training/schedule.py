@@ -22,6 +22,7 @@ def _step(time: np.ndarray, epochs: int) -> np.ndarray:
 SCHEDULES: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "step": _step,
     "cosine": lambda time, epochs: (1 + np.cos(np.pi * time / epochs)) / 2,
+    "linear": lambda time, epochs: 1 - time / epochs,
     "constant": lambda time, epochs: np.ones_like(time),
 }
 

@@ -27,6 +27,7 @@ class TrainingSettings:
     epochs: int
     batch_size: int
     augment: str = "none"
+    flip_tta: bool = False
     seed: int = 0
     strength: float | None = None
     adapt_rate: float | None = None

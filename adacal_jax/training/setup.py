@@ -2,18 +2,22 @@
 
 from typing import NamedTuple
 
-import flax.linen as nn
+import jax
 import numpy as np
 import optax
 
 from adacal_jax.data.dataset import Split, Splits
 from adacal_jax.devices import Devices
+from adacal_jax.inputs.images import Images
+from adacal_jax.inputs.streamed import Streamed
 from adacal_jax.models import Classifier
+from adacal_jax.models.network import Network, load_variables
 from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.predictor import Predictor
+from adacal_jax.training.optimizer import build_optimizer, clipped, probe
+from adacal_jax.training.predictor import Predictor, forward
+from adacal_jax.training.schedule import learning_rates
 from adacal_jax.training.settings import TrainingSettings
-from adacal_jax.training.snapshot import Snapshot
-from adacal_jax.training.state import Weights
+from adacal_jax.training.state import Snapshot, Weights, first_weights
 
 
 class Setup(NamedTuple):
@@ -34,8 +38,70 @@ class Setup(NamedTuple):
     rates: np.ndarray
     optimizer_signature: list[float] | None = None
 
-    def predictor(self, model: nn.Module) -> Predictor:
-        return Predictor(model, self.devices, self.settings.batch_size, self.splits.input_type)
+    def predictor(self, output: str) -> Predictor:
+        """Returns a predictor of one field of `Outputs`."""
+
+        def function(weights: Weights, inputs: jax.Array) -> jax.Array:
+            flip_tta = self.settings.flip_tta and output == "logits"
+            return getattr(forward(self.model, weights, inputs, flip_tta), output)
+
+        return Predictor(function, self.devices, self.settings.batch_size, self.splits.input_type)
+
+
+class Keys(NamedTuple):
+    weights: jax.Array
+    order: jax.Array
+    steps: jax.Array
+
+
+def seed_keys(seed: int) -> Keys:
+    """Returns the random keys for the initial weights, the batch order and the training steps."""
+    return Keys(*jax.random.split(jax.random.key(seed), 3))
+
+
+def _initial_weights(model: Classifier, network: Network, splits: Splits, key: jax.Array) -> Weights:
+    statistics = splits.statistics
+    if network.card is not None and isinstance(splits.input_type, Images):
+        white = splits.input_type.white_level(splits.train.x)
+        statistics = {
+            name: white * np.array(getattr(network.card, name), np.float32) for name in ("mean", "std")
+        }
+    if network.variables is not None:
+        statistics = network.variables.get("statistics", statistics)  # type: ignore[assignment]
+    x = splits.train.x[:2]
+    weights = first_weights(model, key, x.loaded() if isinstance(x, Streamed) else x, statistics)
+    if network.variables is None:
+        return weights
+    collections = {"params": weights.params, "batch_stats": weights.batch_stats}
+    for name, fresh in collections.items():
+        if "backbone" in fresh:
+            backbone = load_variables(fresh["backbone"], network.variables.get(name, {}), name)
+            collections[name] = {**fresh, "backbone": backbone}
+    return weights._replace(**collections)
+
+
+def set_up(
+    settings: TrainingSettings,
+    splits: Splits,
+    network: Network,
+    devices: Devices,
+    own_optimizer: optax.GradientTransformation | None = None,
+) -> Setup:
+    """Initialises the model and builds the optimiser. `own_optimizer` replaces the one in `settings`."""
+    model = Classifier(network.backbone, len(splits.class_names))
+    weights = _initial_weights(model, network, splits, seed_keys(settings.seed).weights)
+    chosen, steps = settings.optimizer, len(splits.train.y) // settings.batch_size
+    steps = 1 if settings.method.probe else steps
+    if own_optimizer is None:
+        rates = learning_rates(
+            chosen.schedule, chosen.learning_rate, settings.epochs, steps, chosen.warmup_epochs
+        )
+        optimizer = build_optimizer(chosen.name, rates, chosen.weight_decay, chosen.clip_norm)
+        return Setup(settings, splits, devices, model, weights, optimizer, rates)
+    params = {"head": weights.params["head"]} if settings.freeze else weights.params
+    rates, signature = probe(own_optimizer, params, settings.epochs, steps)
+    optimizer = clipped([own_optimizer], chosen.clip_norm)
+    return Setup(settings, splits, devices, model, weights, optimizer, rates, signature)
 
 
 class FittedModel(NamedTuple):

@@ -1,6 +1,6 @@
-"""The training state, and its initialisation."""
+"""The training state, its initialisation, and what is recorded of it after each epoch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import flax.struct
 import jax
@@ -48,6 +48,35 @@ class TrainState:
     def weights(self) -> Weights:
         """The weights that are validated and served: the moving average, if there is one."""
         return Weights(*(self.average or (self.params, self.batch_stats)), self.statistics)
+
+
+class Epoch(TypedDict):
+    """A line of `history.jsonl`."""
+
+    epoch: int
+    strength: Any  # The strength used in this epoch. `methods.strength` has functions to read it.
+    train_loss: float
+    val: dict[str, float]  # The validation metrics after this epoch.
+    seconds: float
+
+
+class Snapshot(NamedTuple):
+    """All that resuming needs.
+
+    Attributes:
+      state: on the devices, while training goes on.
+      last_wrong: if tracked, the last epoch after which each training example was misclassified.
+    """
+
+    state: TrainState
+    history: list[Epoch]
+    last_wrong: np.ndarray | None = None
+
+    def learned_epochs(self) -> np.ndarray | None:
+        """Returns the epoch from which each training example stayed correctly classified, or -1 for never."""
+        if self.last_wrong is None:
+            return None
+        return np.where(self.last_wrong == len(self.history), -1, self.last_wrong + 1)
 
 
 def first_weights(

@@ -51,7 +51,7 @@ def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
         code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     ).split()
     assert Path(where).is_relative_to(tmp_path / "site") and float(accuracy) > 0.6
-    assert list(tmp_path.glob("adacal_runs/fashion_mnist_mini-small_cnn-adaptive_ls-seed0-*/report.html"))
+    assert list(tmp_path.glob("adacal_runs/fashion_mnist_mini-small_cnn-adacal-seed0-*/report.html"))
 
 
 def test_a_run_loads_no_library_for_what_is_turned_off(tmp_path):

@@ -11,13 +11,13 @@ from PIL import Image
 from safetensors import numpy as safetensors
 
 from adacal_jax import Config
+from adacal_jax.data.augment import standardize
 from adacal_jax.devices import Devices
 from adacal_jax.errors import UserError
 from adacal_jax.inputs.text import Text
 from adacal_jax.models import pretrained
 from adacal_jax.models.network import network_for
 from adacal_jax.runs.datasets import load_splits
-from adacal_jax.training.frozen import Extractor
 from adacal_jax.training.predictor import Predictor
 from adacal_jax.training.state import Weights
 
@@ -37,9 +37,12 @@ def our_features(source, x, input_type, size=None):
     weights = Weights(
         {"backbone": network.variables["params"]}, {}, network.variables.get("statistics", pixels)
     )
-    return Predictor(Extractor(network.backbone), Devices.of(jax.devices()[:1]), 2, input_type).logits(
-        weights, x
-    )
+
+    def features(weights, inputs):
+        variables = {"params": weights.params["backbone"]}
+        return network.backbone.apply(variables, standardize(inputs, weights.statistics), train=False)
+
+    return Predictor(features, Devices.of(jax.devices()[:1]), 2, input_type)(weights, x)
 
 
 @pytest.mark.parametrize(

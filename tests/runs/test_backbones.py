@@ -70,7 +70,7 @@ def test_from_tickets_to_decisions_without_the_checkpoint(config, tmp_path):
 
 
 def test_features_survive_an_interruption(config, monkeypatch, tmp_path):
-    logits, sizes = Predictor.logits, []
+    logits, sizes = Predictor.__call__, []
 
     def counted(self, weights, x):
         sizes.append(len(x))
@@ -78,7 +78,7 @@ def test_features_survive_an_interruption(config, monkeypatch, tmp_path):
             raise KeyboardInterrupt
         return logits(self, weights, x)
 
-    monkeypatch.setattr(Predictor, "logits", counted)
+    monkeypatch.setattr(Predictor, "__call__", counted)
     with pytest.raises(KeyboardInterrupt):
         adacal_jax.train(config)
     assert adacal_jax.train(config).test["accuracy"] > 0.65
@@ -95,7 +95,7 @@ def test_fine_tuning_strings_starts_from_the_probe_and_changes_the_encoder(confi
     settings = Config(method=method, epochs=2, pretrained=config.pretrained, workdir=config.workdir, **QUIET)
     run = adacal_jax.train(settings, Dataset(train, test))
     assert run.description["config"]["learning_rate"] == 5e-5 and run.test["accuracy"] > 0.65
-    assert np.abs(served_model(run).weights.params["backbone"]["block0"]["mlp_input"]["bias"]).max() > 1e-5
+    assert np.abs(served_model(run).members[0].params["backbone"]["block0"]["mlp_input"]["bias"]).max() > 1e-5
     assert run.logits(test[0]) == approx(np.load(run.workdir / "predictions.npz")["logits"], abs=1e-3)
 
 
@@ -107,7 +107,7 @@ def test_fine_tuning_a_published_network_trains_even_its_first_layer(hub, tmp_pa
         dataset=str(images), pretrained=hub, image_size=32, epochs=6, batch_size=16, method="standard"
     )
     run = adacal_jax.train(dataclasses.replace(settings, workdir=f"{tmp_path}/run", **QUIET))
-    before, after = read_variables(hub)["params"], served_model(run).weights.params["backbone"]
+    before, after = read_variables(hub)["params"], served_model(run).members[0].params["backbone"]
     moved = jax.tree.map(lambda old, new: np.linalg.norm(new - old) / np.linalg.norm(old), before, after)
     assert 1e-4 < moved["stem"]["kernel"] < 0.5 and run.test["accuracy"] > 2 / 3
 

@@ -13,7 +13,7 @@ from pytest import approx
 
 import adacal_jax
 from adacal_jax import predict
-from adacal_jax.runs import folder
+from adacal_jax.runs import epoch_log
 
 DATA = tiny.dataset((6,))
 X = DATA.test[0]
@@ -53,7 +53,7 @@ def test_given_weights_and_an_own_optimizer_are_used_and_are_part_of_the_identit
     )
     run = train(tmp_path, model=Linear().bind(GIVEN), optimizer=head_only, method="auto")
     np.testing.assert_array_equal(
-        run._model.weights.params["backbone"]["Dense_0"]["kernel"], GIVEN["params"]["Dense_0"]["kernel"]
+        run._model.members[0].params["backbone"]["Dense_0"]["kernel"], GIVEN["params"]["Dense_0"]["kernel"]
     )
     assert run.test["accuracy"] > 0.7 and run.history[0]["strength"] != run.history[-1]["strength"]
     assert (
@@ -105,10 +105,10 @@ def test_an_nnx_backbone_is_taken_as_it_is(tmp_path):
     model = Net(0)
     run = train(tmp_path / "run", model=model, learning_rate=1e-9, average=True)
     np.testing.assert_allclose(
-        run._model.weights.params["backbone"]["linear.kernel"], model.linear.kernel[...], atol=1e-6
+        run._model.members[0].params["backbone"]["linear.kernel"], model.linear.kernel[...], atol=1e-6
     )
     assert (
-        np.abs(run._model.weights.batch_stats["backbone"]["norm.var"] - 1).max() > 0.1
+        np.abs(run._model.members[0].batch_stats["backbone"]["norm.var"] - 1).max() > 0.1
         and (model.norm.var[...] == 1).all()
     )
     np.testing.assert_allclose(adacal_jax.load(run.workdir, Net(1)).logits(X[:3]), saved(run)[:3], atol=1e-5)
@@ -196,15 +196,15 @@ def test_streaming_gives_the_same_run_and_a_broken_image_costs_no_epoch(
         for path in sorted(images.rglob("*.png"))
         if str(path.relative_to(images)) in saved(in_memory, "val_ids")
     )
-    whole, log = victim.read_bytes(), folder.RunFolder.log
+    whole, log = victim.read_bytes(), epoch_log.EpochLog.log
 
     def log_and_break(self, history):
         log(self, history)
         victim.write_bytes(whole[:60] if len(history) == 2 else whole)
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "CHECKPOINT_BUDGET", 100)
-        patch.setattr(folder.RunFolder, "log", log_and_break)
+        patch.setattr(epoch_log, "CHECKPOINT_BUDGET", 100)
+        patch.setattr(epoch_log.EpochLog, "log", log_and_break)
         with pytest.raises(ValueError, match=f"{victim.name} is not a readable image"):
             train_folder(tmp_path, images, stream=True)
     victim.write_bytes(whole)

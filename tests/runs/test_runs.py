@@ -18,7 +18,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import adacal_jax
 from adacal_jax import Config
-from adacal_jax.runs import folder
+from adacal_jax.runs import epoch_log, folder
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.tensorboard_log import ScalarLog
 
@@ -197,7 +197,7 @@ def test_a_read_error_destroys_nothing(run, copy, monkeypatch, failures):
 @pytest.mark.parametrize(("minutes", "epochs"), [(5, [4]), (0, [1, 2, 3, 4])])
 def test_a_large_model_is_saved_by_the_clock(tmp_path, monkeypatch, minutes, epochs):
     saved, save = [], Checkpoints.save
-    monkeypatch.setattr(folder, "CHECKPOINT_BUDGET", 100)
+    monkeypatch.setattr(epoch_log, "CHECKPOINT_BUDGET", 100)
     monkeypatch.setattr(
         Checkpoints, "save", lambda self, epoch, arrays: (saved.append(epoch), save(self, epoch, arrays))
     )
@@ -283,12 +283,12 @@ def test_own_backbone_on_a_table_with_named_labels(tmp_path):
         ({"method": "ls+adaptive_ls"}, "different regularisers"),
         ({"model": "vgg"}, "resnet50"),
         ({"dataset": "imagenet"}, "cifar100"),
-        ({"strength": 1.5}, "out of bounds"),
+        ({"strength": 2.0}, "out of bounds"),
         ({"method": "dropout@1"}, "out of bounds"),
         ({"strength": float("nan")}, "finite"),
         ({"epochs": 0}, "at least 1"),
         ({"epochs": "3"}, "type int"),
-        ({"train_size": 100}, "fewer than one batch"),
+        ({"train_size": 100, "batch_size": 128}, "fewer than one batch"),
         ({"train_size": 5000}, "has 3000"),
         ({"workdir": "gs://bucket/run"}, "not a URL.*[Mm]ount"),
         ({"data_dir": "s3://bucket/data"}, "not a URL"),
@@ -331,7 +331,7 @@ def test_the_report_says_when_steering_had_nothing_left_to_take(run, copy, evalu
 def test_cifars_defaults_are_the_thesis_protocol():
     from adacal_jax.runs.defaults import resolve
 
-    config = resolve(Config(dataset="cifar100"))
+    config = resolve(Config(dataset="cifar100", method="adaptive_ls"))
     assert (config.model, config.width, config.epochs, config.augment) == ("vgg11", 64, 150, "crop_flip")
     assert (config.strength, config.adapt_rate, config.adapt_start, config.batch_size) == (0.05, 0.5, 30, 128)
 

@@ -97,7 +97,7 @@ def test_a_failure_makes_the_exit_status_non_zero(tmp_path):
         ("embedded", 135),
         ("embedded_short", 10),
         ("cifar100_small", 11),
-        ("adacal_cifar100", 9),
+        ("adacal_cifar100", 6),
     ],
 )
 def test_the_flag_files_list_their_runs_and_a_dry_run_writes_nothing(tmp_path, capsys, name, count):
@@ -149,9 +149,8 @@ def test_a_difference_is_no_more_significant_than_its_seeds_show(over_rows):
 def test_the_main_table_marks_the_best_and_names_the_fair_baseline():
     table = tables(record("ls", ece=0.03), record("adacal", ece=0.02))["main"]
     assert "| adacal |  |  |  | **2.00** |  |" in table.markdown() and r"\textbf{2.00}" in table.latex()
-    assert "averaged, which this sweep has not run" in table.details
-    same = PROTOCOL | {"schedule": "cosine", "average": True}
-    assert "fair" not in tables(record("ls", setup=same), record("adacal", setup=same))["main"].details
+    assert "adacal_fixed, which this sweep has not run" in table.details
+    assert "has not run" not in tables(record("adacal_fixed"), record("adacal"))["main"].details
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")

@@ -14,8 +14,7 @@ from adacal_jax import losses, methods, metrics
 from adacal_jax.data.batches import Examples
 from adacal_jax.devices import Devices
 from adacal_jax.models import portable
-from adacal_jax.training import fit
-from adacal_jax.training.loop import run_epochs
+from adacal_jax.training import setup
 from adacal_jax.training.optimizer import build_optimizer, probe
 from adacal_jax.training.schedule import learning_rates, scaled_epoch
 from adacal_jax.training.state import Weights
@@ -45,9 +44,11 @@ def test_one_trace_while_the_strength_changes(name):
             return nn.relu(nn.Dense(8)(x.reshape(len(x), -1)))
 
     shape = (4, 4, 1) if methods.get(name).regularizer.needs_images else (6,)
-    history = tiny.fit(Counting(), shape, method=name).history
+    start = {"strength": 0.5} if name == "adacal" else {}  # So short a run would stay at 0.
+    history = tiny.fit(Counting(), shape, method=name, **start).history
     assert traces.count(True) == 1
-    assert (history[0]["strength"] != history[-1]["strength"]) == (methods.get(name).steering is not None)
+    changed = len({epoch["strength"] for epoch in history}) > 1
+    assert changed == (methods.get(name).steering is not None)
     assert history[-1]["val"]["accuracy"] > 0.42  # Chance is 0.33.
 
 
@@ -100,7 +101,9 @@ def test_validation_sees_no_dropout():
     x = (x - start.state.statistics["mean"]) / start.state.statistics["std"]
     for place, layer in enumerate(layers):
         x = (np.maximum(x, 0) if place else x) @ layer["kernel"] + layer["bias"]
-    np.testing.assert_allclose(parts.validation.logits(start.state.weights), x, atol=1e-5)
+    np.testing.assert_allclose(
+        parts.predictor(start.state.weights, tiny.splits((6,))["val"][0]), x, atol=1e-5
+    )
 
 
 def test_deep_dropout_acts_below_the_last_layer_too():
@@ -154,7 +157,9 @@ def test_an_own_optimizer_shows_its_schedule_and_its_settings():
 
 def test_an_epoch_donates_its_state_and_never_waits_for_an_accelerator(monkeypatch):
     parts, start = tiny.assembled(devices=Devices(Devices.of(jax.devices()).mesh, "tpu"))
-    state, _ = parts.dispatcher.run(parts.devices.put(start.state), parts.batches.epoch(1), lambda _: None)
+    state, _ = parts.dispatcher.run(
+        Devices.of(jax.devices()).put(start.state), parts.batches.epoch(1), lambda _: None
+    )
     chunks = list(parts.batches.epoch(2))
     with monkeypatch.context() as patch:
         for name in ("_value", "block_until_ready", "__array__"):
@@ -172,7 +177,7 @@ def test_evaluation_drops_no_example(count):
     parts, start = tiny.assembled()
     x, weights = tiny.splits((6,))["val"][0], start.state.weights
     np.testing.assert_allclose(
-        parts.predictor.logits(weights, x[:count]), parts.validation.logits(weights)[:count], atol=1e-6
+        parts.predictor(weights, x[:count]), parts.predictor(weights, x)[:count], atol=1e-6
     )
 
 
@@ -191,7 +196,7 @@ def test_the_step_lowers_for_accelerators_without_cpu_forms(model, precision, mo
             statistics,
         )
 
-    monkeypatch.setattr(fit, "first_weights", from_shapes)
+    monkeypatch.setattr(setup, "first_weights", from_shapes)
     devices = dataclasses.replace(Devices.of(jax.devices()), platform="tpu")
     parts, start = tiny.assembled(
         shape=(8, 8, 1),
@@ -230,8 +235,8 @@ def test_the_metrics_lower_for_accelerators_without_matrix_products(platform):
 
 
 def test_the_average_is_validated_with_batch_statistics_of_its_own():
-    parts, start = tiny.assembled(shape=(8, 8, 1), method="adacal")
-    last = list(run_epochs(parts, start))[-1]
+    parts, start = tiny.assembled(shape=(8, 8, 1), method="averaged_mix")
+    last = list(parts.epochs(start))[-1]
     state, inputs = last.state, np.concatenate([chunk.batches.inputs for chunk in parts.batches.epoch(4)])
     x = (inputs.reshape(-1, 8, 8, 1) - state.statistics["mean"]) / state.statistics["std"]
     maps = np.asarray(portable.conv(x, state.average.params["backbone"]["conv0"]["kernel"], 1)).reshape(
@@ -242,7 +247,21 @@ def test_the_average_is_validated_with_batch_statistics_of_its_own():
         [found["mean"], found["var"]], [maps.mean((0, 1)), maps.var(1, ddof=1).mean(0)], atol=1e-4
     )
     assert np.abs(state.average.params["head"]["kernel"] - state.params["head"]["kernel"]).max() > 1e-3
-    logits = parts.validation.logits(state.weights)
+    val_x, val_y = tiny.splits()["val"]
+    logits = parts.predictor(state.weights, val_x)
     assert last.history[-1]["val"]["nll"] == approx(
-        float(metrics.nll(logits, parts.validation.labels, from_logits=True)), abs=1e-5
+        float(metrics.nll(logits, val_y, from_logits=True)), abs=1e-5
     )
+
+
+def test_only_an_epochs_few_numbers_leave_the_devices(monkeypatch):
+    """A CPU's transfers pass JAX's guard, so the arrays that reach the host are counted too."""
+    trainer, start = tiny.assembled(shape=(8, 8, 1), method="adacal", augment="flip")
+    epochs, sizes = trainer.epochs(start), []
+    array_type = type(next(epochs).state.step)
+    real = array_type.__array__
+    monkeypatch.setattr(array_type, "__array__", lambda x, *a, **k: sizes.append(x.size) or real(x, *a, **k))
+    with jax.transfer_guard_device_to_host("disallow"):
+        snapshot = next(epochs)
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(snapshot.state))
+    assert 10 < len(sizes) < 20 and max(sizes) <= 139  # The 139 rows' order is drawn on the device.

@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from adacal_jax._io.threads import on_one_thread
 from adacal_jax.metrics.bins import BINNED, BinSums
 from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
 from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
@@ -16,8 +15,7 @@ from adacal_jax.metrics.offline.resampling import (
     redrawn_excess,
     smooth_error,
 )
-from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
-from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.metrics.offline.row_scores import RowScores
 from adacal_jax.metrics.ranking import ThresholdCounts
 
 Span = tuple[float, float]
@@ -92,21 +90,19 @@ def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
     return {"top_label_brier": (scored.top.probs - scored.top.hits) ** 2, **scored.losses}
 
 
-def _point_estimates(scored: RowScores, equal_mass: bool) -> dict[str, float]:
+def _point_estimates(scored: RowScores) -> dict[str, float]:
     top = scored.top
     values = {"count": len(top), "accuracy": top.mean(top.hits)}
     values |= {name: top.mean(scores) for name, scores in _per_row_losses(scored).items()}
-    sums = {False: top.sums(top.equal_width)} | ({True: top.sums(top.equal_mass)} if equal_mass else {})
-    return values | {
-        name: float(row.read(sums[row.equal_mass])) for name, row in BINNED.items() if row.equal_mass in sums
-    }
+    sums = {False: top.sums(top.equal_width), True: top.sums(top.equal_mass)}
+    return values | {name: float(row.read(sums[row.equal_mass])) for name, row in BINNED.items()}
 
 
 def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     """Computes a report's metrics, with confidence intervals and noise floors for those that have them."""
     top, null = scored.top, NullDraws(scored.top, resampler)
     curve, _ = top.curve(top.rounded)
-    values = _point_estimates(scored, equal_mass=True) | {"aurc": float(curve.aurc())}
+    values = _point_estimates(scored) | {"aurc": float(curve.aurc())}
     values["smooth_ece"] = float(smooth_error(top.probs, top.residuals / top.total))
     floors = {name: null.floor(name) for name in BINNED if name != "confidence_balance"}
     floors["smooth_ece"], values["noise_floor"] = null.smooth_floor(), floors["ece"].mean
@@ -122,12 +118,3 @@ def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     intervals["accuracy"] = rate_interval(top, resampler)
     intervals |= {name: mean_interval(top, x, resampler) for name, x in _per_row_losses(scored).items()}
     return MetricSet(values, intervals, floors)
-
-
-@on_one_thread
-def epoch_metrics(rows: Rows, num_bins: int) -> dict[str, float]:
-    """Computes the metrics that a training run logs after each epoch, from its validation logits."""
-    rows = rows.normalised()
-    scored = score_rows(rows, True, num_bins)
-    floor = NullDraws(scored.top, Resampler(len(rows), rows.groups)).floor("ece")
-    return _point_estimates(scored, equal_mass=False) | {"noise_floor": floor.mean}

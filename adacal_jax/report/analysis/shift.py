@@ -5,21 +5,27 @@ import numpy as np
 from adacal_jax._io.files import Json
 from adacal_jax.metrics.log_space import as_logits, log_softmax
 from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
+from adacal_jax.metrics.offline.row_scores import score_rows
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.metrics.offline.summary import epoch_metrics
 
 SEVERITIES = range(1, 6)
-_METRICS = ("ece", "nll", "noise_floor")
 
 
 def shifted_metrics(rows: Rows, temperature: float, num_bins: int) -> Json:
     """Returns the metrics of `rows`, which hold logits, before and after (`scaled_*`) temperature scaling."""
-    raw, scaled = (
-        epoch_metrics(rows.with_values(rows.values / np.float32(t)), num_bins) for t in (1, temperature)
-    )
-    return {name: raw[name] for name in ("count", "accuracy", *_METRICS)} | {
-        f"scaled_{name}": scaled[name] for name in _METRICS
-    }
+    rows = rows.normalised()
+    metrics: Json = {"count": len(rows)}
+    for prefix, divisor in (("", 1), ("scaled_", temperature)):
+        scored = score_rows(rows.with_values(rows.values / np.float32(divisor)), True, num_bins)
+        top = scored.top
+        metrics |= {
+            "accuracy": top.mean(top.hits),
+            f"{prefix}ece": float(top.sums(top.equal_width).ece()),
+            f"{prefix}nll": top.mean(scored.losses["nll"]),
+            f"{prefix}noise_floor": NullDraws(top, Resampler(len(rows), rows.groups)).floor("ece").mean,
+        }
+    return metrics
 
 
 def by_severity(corruptions: dict[str, list[Json]]) -> list[Json]:

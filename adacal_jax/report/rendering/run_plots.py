@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from adacal_jax.methods.strength import strength_components
 from adacal_jax.report.rendering.drawing import BLUE, GREY, PERCENT, RED, styled
-from adacal_jax.training.history import Epoch
+from adacal_jax.training.state import Epoch
 
 History = Sequence[Epoch]
 

@@ -1,0 +1,44 @@
+"""The controller of `adacal`, which lets a network overfit just as much as is best."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from adacal_jax.controller.protocol import Controller, as_arrays, check_bounds
+from adacal_jax.controller.rules import AdaptiveState, init_epoch_count
+
+_FIRST_TARGET, _LAST_TARGET = -0.25, 0.17  # Of the log-temperature, at the start and the end of a run.
+_WAIT = 0.15  # The share of the run before the first update.
+_RATE_PER_RUN, _MAX_RATE = 30.0, 3.0
+
+
+def track_temperature(epochs: int, bounds: tuple[float, float] = (0.0, 1.5)) -> Controller:
+    """Steers the strength so that the validation log-temperature follows a rising target.
+
+    A calibrator removes overconfidence at no cost, so the aim is not a calibrated network. The runs with the
+    best fixed strength are slightly underconfident early, and slightly overconfident at the end. The update
+    is `strength <- clip(strength + rate * (log T - target))`, where the rate is `30 / epochs`, and at most 3.
+
+    Call `update` after every epoch. Its signal is `log_temperature`.
+
+    Args:
+      epochs: the length of the run, whose learning rate should decay to zero.
+      bounds: the `(low, high)` range that the strength is clipped to.
+
+    Returns:
+      A `Controller`.
+    """
+    check_bounds(bounds)
+    rate = min(_RATE_PER_RUN / epochs, _MAX_RATE)
+
+    def update(
+        log_t: ArrayLike, state: AdaptiveState, strength: ArrayLike
+    ) -> tuple[jax.Array, AdaptiveState]:
+        log_t, strength = as_arrays(log_t, strength)
+        epoch = state.epoch + 1
+        done = epoch / epochs
+        target = _FIRST_TARGET + (_LAST_TARGET - _FIRST_TARGET) * done
+        updated = jnp.clip(strength + rate * (log_t - target), *bounds)
+        return jnp.where((done >= _WAIT) & jnp.isfinite(log_t), updated, strength), AdaptiveState(epoch)
+
+    return Controller(init_epoch_count, update)

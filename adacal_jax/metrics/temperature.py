@@ -1,0 +1,59 @@
+"""The temperature that minimises the NLL. It is both a calibrator's parameter and a controller's signal."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from adacal_jax.metrics.inputs import EitherArray, Inputs, TopPredictions
+from adacal_jax.metrics.scores import PROBABILITY_FLOOR
+
+TEMPERATURE_BOUNDS = (0.01, 100.0)
+MASKED_LOGIT = -1e9  # Acts like -inf in a softmax, but multiplying it by 0 gives 0 rather than NaN.
+
+
+def temperature_derivatives(
+    logits: EitherArray, target: EitherArray, inverse: float | EitherArray
+) -> tuple[EitherArray, EitherArray]:
+    """Returns each row's first and second derivative of the NLL with respect to 1 / T.
+
+    Args:
+      logits: `[N, K]` finite logits, with a maximum of 0 in each row.
+      target: `[N]` the logit of the true class.
+      inverse: 1 / T.
+    """
+    xp = logits.__array_namespace__()
+    weights = xp.exp(inverse * logits)
+    total, weighted = weights.sum(1), weights * logits
+    mean = weighted.sum(1) / total
+    return mean - target, xp.einsum("nk,nk->n", weighted, logits) / total - mean**2
+
+
+def solve_temperature(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
+    """Returns the best temperature, by bisection under `jit`, and whether it is inside the bounds."""
+    logits, _ = usable_logits(inputs, top)
+    logits = jnp.maximum(logits - logits.max(1, keepdims=True), MASKED_LOGIT)
+    target = inputs.at_label(logits)
+
+    def slope(log_t: jax.Array) -> jax.Array:
+        """d NLL / d (1 / T). The NLL is convex in 1 / T, so this falls as T rises."""
+        return top.weighted(temperature_derivatives(logits, target, jnp.exp(-log_t))[0]).sum()
+
+    def halve(_: int, bracket: jax.Array) -> jax.Array:
+        middle = bracket.mean()
+        return bracket.at[jnp.where(slope(middle) > 0, 0, 1)].set(middle)
+
+    bounds = jnp.array(TEMPERATURE_BOUNDS, jnp.float32)
+    above_min = slope(jnp.log(bounds[0])) > 0
+    below_max = slope(jnp.log(bounds[1])) < 0
+    root = jnp.exp(lax.fori_loop(0, 26, halve, jnp.log(bounds)).mean())
+    converged = above_min & below_max
+    return jnp.select([converged, above_min, below_max], [root, bounds[1], bounds[0]], 1.0), converged
+
+
+def usable_logits(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
+    """Returns logits and a mask of the rows to fit on. No scaling can fix a true class at -inf."""
+    logits = inputs.rows.astype(jnp.float32)
+    if inputs.form != "logits":
+        logits = jnp.log(jnp.maximum(logits, PROBABILITY_FLOOR))
+    usable = top.mask & jnp.isfinite(inputs.at_label(logits))
+    return jnp.where(usable[:, None], logits, 0), usable

@@ -1,0 +1,78 @@
+"""The step between two epochs: score the validation split, then update the strength."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+
+from adacal_jax import metrics
+from adacal_jax._io.errors import UserError
+from adacal_jax.controller import Controller
+from adacal_jax.data.dataset import Split
+from adacal_jax.methods.steering import Signal
+from adacal_jax.metrics.arguments import prepare
+from adacal_jax.metrics.bins import BINNED, BinSums, equal_width_edges
+from adacal_jax.metrics.scores import SCORES
+from adacal_jax.training.state import TrainState
+
+_FLOOR_VALUES = 500_000  # The noise floor is simulated from about this many outcomes.
+
+
+class Validation(NamedTuple):
+    """The validation split's `[N, K]` logits, with its labels, sample weights and group indices."""
+
+    logits: jax.Array
+    labels: np.ndarray
+    weights: np.ndarray | None
+    groups: np.ndarray | None
+
+    @classmethod
+    def of(cls, logits: jax.Array, split: Split) -> "Validation":
+        groups = split.notes.groups
+        numbered = None if groups is None else np.unique(groups, return_inverse=True)[1]
+        return cls(logits, split.y, split.notes.weights, numbered)
+
+
+class EpochInfo(NamedTuple):
+    """The strength that the epoch trained with, and the validation metrics after it."""
+
+    strength: ArrayTree
+    metrics: dict[str, jax.Array]
+
+
+def epoch_metrics(validation: Validation, num_bins: int) -> dict[str, jax.Array]:
+    """Computes the metrics that a run logs. They are NaN if a logit is."""
+    logits, labels, weights, groups = validation
+    inputs = prepare(logits, labels, from_logits=True, weights=weights)
+    top = inputs.top().with_counts()
+    sums = BinSums.of(top, equal_width_edges(num_bins))
+    draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)
+    floor = metrics.noise_floor(
+        jax.random.key(0), logits, labels, num_bins=num_bins, num_draws=draws, from_logits=True,
+        weights=weights, groups=groups,
+    )  # fmt: skip
+    values = {name: top.mean(score(inputs, top)) for name, score in SCORES.items()}
+    values |= {name: metric.read(sums) for name, metric in BINNED.items() if not metric.equal_mass}
+    return top.guard({"count": top.count, **values, "noise_floor": floor.mean})
+
+
+def make_end_epoch(
+    signal: Signal, controller: Controller, num_bins: int
+) -> Callable[[TrainState, Validation], tuple[TrainState, EpochInfo]]:
+    """Returns a pure function `(state, validation) -> (state, info)`, not yet jitted."""
+
+    def end_epoch(state: TrainState, validation: Validation) -> tuple[TrainState, EpochInfo]:
+        before = (state.strength, state.controller)
+        measured = signal(validation.logits, jnp.asarray(validation.labels))
+        after = tuple(controller.update(measured, state.controller, state.strength))
+        if jax.tree.map(jnp.shape, after) != jax.tree.map(jnp.shape, before):
+            raise UserError("The method's controller changed the shape of its strength or state.")
+        strength, memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
+        info = EpochInfo(state.strength, epoch_metrics(validation, num_bins))
+        return dataclasses.replace(state, strength=strength, controller=memory), info
+
+    return end_epoch

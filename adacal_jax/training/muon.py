@@ -1,0 +1,77 @@
+"""Muon (Jordan et al., 2024) with a relative step on the hidden kernels, and Adam on all other weights."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from chex import ArrayTree
+from optax import contrib
+
+_MOMENTUM = 0.9
+_ADAM_RATE = 0.004
+_IMAGE_CHANNELS = 4
+
+
+def _is_hidden_kernel(path: tuple, weights: jax.Array) -> bool:
+    """Whether these are a backbone's dense or convolution kernel, other than one that reads the image."""
+    name = jax.tree_util.keystr(path, simple=True, separator="/")
+    is_kernel = name.startswith("backbone/") and name.endswith("kernel") and weights.ndim >= 2
+    return is_kernel and weights.shape[-2] > _IMAGE_CHANNELS
+
+
+def _as_matrix(kernel: jax.Array) -> contrib.MuonDimensionNumbers:
+    """Takes a `[k, k, C, D]` kernel as a `[k * k * C, D]` matrix."""
+    return contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), kernel.ndim - 1)
+
+
+class SphereState(NamedTuple):
+    step: jax.Array
+    norms: ArrayTree  # Each kernel's initial Frobenius norm.
+
+
+def _on_sphere(schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Moves each kernel by `learning_rate` times its initial norm, then scales it back to that norm.
+
+    So the learning rate means the same at any width, and no weight decay is needed. A kernel that starts at
+    zero may instead grow to the norm of LeCun's initialisation.
+    """
+
+    def init(params: ArrayTree) -> SphereState:
+        return SphereState(jnp.zeros((), jnp.int32), jax.tree.map(jnp.linalg.norm, params))
+
+    def update(directions: ArrayTree, state: SphereState, params: ArrayTree) -> tuple[ArrayTree, SphereState]:
+        def change(direction: jax.Array, kernel: jax.Array, first_norm: jax.Array) -> jax.Array:
+            radius = jnp.where(first_norm > 0, first_norm, kernel.shape[-1] ** 0.5)
+            moved = kernel - schedule(state.step) * radius * direction / (jnp.linalg.norm(direction) + 1e-12)
+            factor = radius / (jnp.linalg.norm(moved) + 1e-12)
+            return moved * jnp.where(first_norm > 0, factor, jnp.minimum(factor, 1)) - kernel
+
+        return jax.tree.map(change, directions, params, state.norms), state._replace(step=state.step + 1)
+
+    return optax.GradientTransformation(init, update)
+
+
+def muon(schedule: optax.Schedule, peak: float, weight_decay: float) -> optax.GradientTransformation:
+    """Builds the optimiser.
+
+    Args:
+      schedule: the relative step of the hidden kernels. Adam's rate follows its shape.
+      peak: the schedule's peak. Adam's peak is 0.004, or this if it is lower.
+      weight_decay: decoupled, on the matrices that Adam trains.
+    """
+    orthogonalized = contrib.scale_by_muon(
+        beta=_MOMENTUM, weight_dimension_numbers=lambda kernels: jax.tree.map(_as_matrix, kernels)
+    )
+    adam = optax.adamw(
+        lambda step: schedule(step) * min(_ADAM_RATE / peak, 1),
+        b2=0.99,
+        weight_decay=weight_decay,
+        mask=lambda params: jax.tree.map(lambda weights: weights.ndim > 1, params),
+    )
+    return optax.partition(
+        {"muon": optax.chain(orthogonalized, _on_sphere(schedule)), "adam": adam},
+        lambda params: jax.tree.map_with_path(
+            lambda *leaf: "muon" if _is_hidden_kernel(*leaf) else "adam", params
+        ),
+    )
