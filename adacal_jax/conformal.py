@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError, unknown
 from adacal_jax._io.settings import check_share
 from adacal_jax.decisions.thresholds import selective_threshold
+from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import blocks
-from adacal_jax.tasks.arrays import checked_rows
-from adacal_jax.tasks.values import refuse_invalid
+from adacal_jax.predictions.checked import checked_rows
+from adacal_jax.predictions.values import refuse_invalid
 
 __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
 

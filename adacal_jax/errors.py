@@ -1,5 +1,18 @@
-"""`UserError`, the subclass of `ValueError` that is raised for invalid input."""
+"""`UserError`, the `ValueError` for invalid input. A command shows it as one line, without a traceback."""
 
-from adacal_jax._io.errors import UserError
+import textwrap
+from collections.abc import Iterable
 
-__all__ = ["UserError"]
+
+class UserError(ValueError):
+    """A mistake in a flag, a file or an array. The message says what is wrong and how to fix it."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> UserError:
+    """Returns the error for an unknown name, listing the valid choices."""
+    return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(valid)}.")
+
+
+def one_line(error: BaseException) -> str:
+    """Returns the start of another library's error message on one line. Its cause is often past line 1."""
+    return textwrap.shorten(str(error) or repr(error), 600, placeholder=" ...")

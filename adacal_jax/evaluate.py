@@ -25,10 +25,10 @@ _HELP_SECTIONS = {
 def main(argv: Sequence[str]) -> int:
     """Writes the report and prints its summary. Returns 3 if a `--fail_if` condition holds, else 0."""
     from adacal_jax._io import file_names
-    from adacal_jax.report import gate  # Slow to import, so wait until Ctrl-C is handled.
-    from adacal_jax.report.evaluation import evaluate
-    from adacal_jax.report.flags import EvaluateFlags
-    from adacal_jax.report.rendering.summary import closing_table
+    from adacal_jax.reporting import gate  # Slow to import, so wait until Ctrl-C is handled.
+    from adacal_jax.reporting.evaluation import evaluate
+    from adacal_jax.reporting.flags import EvaluateFlags
+    from adacal_jax.reporting.rendering.summary import closing_table
     from adacal_jax.runs.saved_predictions import read_run_predictions
 
     request = EvaluateFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, EvaluateFlags)[0])

@@ -9,9 +9,9 @@ import os
 from collections.abc import Sequence
 
 from adacal_jax._cli import flags, process
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import local_path, make_folder
 from adacal_jax._io.settings import setting
+from adacal_jax.errors import UserError
 
 _HELP_SECTIONS = {
     "Most used": "calibrator output overwrite",

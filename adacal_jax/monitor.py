@@ -18,9 +18,9 @@ _HELP_SECTIONS = {
 def main(argv: Sequence[str]) -> int:
     """Writes the page and prints its summary. Returns 3 if a `--fail_if` condition holds, else 0."""
     from adacal_jax._cli.deployed import open_deployment  # Slow: import after Ctrl-C handling is set up.
-    from adacal_jax.monitoring.flags import MonitorFlags
-    from adacal_jax.monitoring.monitor import monitor
-    from adacal_jax.report.gate import FAILED_STATUS
+    from adacal_jax.reporting.gate import FAILED_STATUS
+    from adacal_jax.serving.monitor.flags import MonitorFlags
+    from adacal_jax.serving.monitor.monitor import monitor
 
     request = MonitorFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, MonitorFlags)[0])
     lines, failures = monitor(open_deployment(request), request)

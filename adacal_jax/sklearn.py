@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from adacal_jax import posthoc
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.extras import needs_extra
+from adacal_jax.errors import UserError
 from adacal_jax.posthoc.evidence import MIN_ROWS
-from adacal_jax.tasks.arrays import checked_weights
+from adacal_jax.predictions.checked import checked_weights
 
 with needs_extra("sklearn", "scikit-learn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone

@@ -46,10 +46,10 @@ def features(data: Path, _: Path) -> None:
     from transformers import AutoModel
 
     from adacal_jax._cli.process import disable_cpu_async_dispatch, keep_freed_memory
-    from adacal_jax.data.augment import standardize
+    from adacal_jax.data.images.augment import standardize
+    from adacal_jax.data.images.encoder import Images
+    from adacal_jax.data.text.encoder import Text
     from adacal_jax.devices import Devices
-    from adacal_jax.inputs.images import Images
-    from adacal_jax.inputs.text import Text
     from adacal_jax.models.network import network_for
     from adacal_jax.models.pretrained import read_tokenizer
     from adacal_jax.training.predictor import Predictor

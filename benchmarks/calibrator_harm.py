@@ -16,9 +16,9 @@ from adacal_jax import posthoc
 from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.report.analysis.scored import score
-from adacal_jax.report.analysis.segments import flagged, segment_table
-from adacal_jax.tasks.task import task_for
+from adacal_jax.predictions.tasks import task_for
+from adacal_jax.reporting.analysis.scored import score
+from adacal_jax.reporting.analysis.segments import flagged, segment_table
 
 # The classes' mean logits.
 PROBLEMS = {

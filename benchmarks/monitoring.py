@@ -23,9 +23,9 @@ from pyarrow import csv
 from scipy import special
 
 from adacal_jax import decisions, monitor, posthoc
-from adacal_jax.monitoring.reading import Baseline, NewData
-from adacal_jax.monitoring.rows import NewRows
-from adacal_jax.monitoring.series import series
+from adacal_jax.serving.monitor.reading import Baseline, NewData
+from adacal_jax.serving.monitor.rows import NewRows
+from adacal_jax.serving.monitor.series import series
 
 FILES = (
     "ferrer_agnews_gpt2",

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 import adacal_jax
 from adacal_jax import metrics, posthoc, reporting
-from adacal_jax.report.rendering.drawing import GREY, PERCENT, styled
+from adacal_jax.reporting.rendering.drawing import GREY, PERCENT, styled
 
 HERE = Path(__file__).parent
 

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from adacal_jax.sweeps.layout import Column, arrange, row_order
-from adacal_jax.sweeps.records import Record, records_from_csv, records_to_csv
-from adacal_jax.sweeps.table import SweepTable, cell
-from adacal_jax.sweeps.tables import SHIFT_METRICS, grid_table
+from adacal_jax.runs.sweeps.layout import Column, arrange, row_order
+from adacal_jax.runs.sweeps.records import Record, records_from_csv, records_to_csv
+from adacal_jax.runs.sweeps.table import SweepTable, cell
+from adacal_jax.runs.sweeps.tables import SHIFT_METRICS, grid_table
 
 HERE = Path(__file__).parent
 PAGES = (HERE / "results.md", HERE.parent / "README.md")

@@ -12,11 +12,9 @@ from tiny import python
 import adacal_jax
 
 ROOT = Path(__file__).parents[1]
-LAYERS = """_io errors compat tracing metrics tasks losses photo_ops mixing averaging controller decisions
-posthoc conformal methods inputs models devices data training predictions report serving monitoring runs
-sweeps sklearn _cli reporting main evaluate predict export monitor sweep __main__""".split()  # noqa: SIM905
-# These only re-export released names, some from layers above their folder. No layer may import from them.
-FACADES = ("adacal_jax", "adacal_jax.runs")
+LAYERS = """errors _io metrics losses photo_ops mixing averaging controller methods predictions decisions
+conformal posthoc sklearn models devices data training reporting serving runs _cli main evaluate predict
+export monitor sweep __main__""".split()  # noqa: SIM905
 
 
 def imported_modules(path):
@@ -27,35 +25,29 @@ def imported_modules(path):
             yield from (alias.name for alias in node.names if alias.name != "adacal_jax")
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    if re.search(r"import (importlib\b(?!\.)|lazy_exports)", path.read_text()):
+    if re.search(r"import importlib\b(?!\.)", path.read_text()):
         strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
         modules = (str(text).removeprefix("adacal_jax.") for text in strings)
         yield from (f"adacal_jax.{name}" for name in modules if name.split(".")[0] in LAYERS)
 
 
 def test_a_module_imports_only_from_the_layers_before_it():
-    package = ROOT / "adacal_jax"
-    facades = {ROOT.joinpath(*name.split("."), "__init__.py") for name in FACADES}
-    reexported = {
-        f"{name}.{export}"
-        for name in FACADES
-        for export in ("Config", "Run", "Sweep", "load", "train", "run_sweep")
-    }
-    for path in set(package.rglob("*.py")) - facades:
+    package, upwards = ROOT / "adacal_jax", set()
+    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         layer = LAYERS.index(path.relative_to(package).parts[0].removesuffix(".py"))
-        for name in imported_modules(path):
-            if name in reexported:
-                assert layer > LAYERS.index("_cli"), f"{path} imports {name} from a facade"
-            elif name.startswith("adacal_jax."):
-                assert LAYERS.index(name.split(".")[1]) <= layer, f"{path} imports {name}"
+        ours = [name for name in imported_modules(path) if name.startswith("adacal_jax.")]
+        upwards |= {(path.name, name) for name in ours if LAYERS.index(name.split(".")[1]) > layer}
+    assert upwards == set()
 
 
 def test_the_layering_test_sees_imports_by_string_and_for_type_checking(tmp_path):
     (tmp_path / "module.py").write_text(
         "import importlib\nif TYPE_CHECKING:\n    from adacal_jax.runs import run\n"
-        "importlib.import_module('adacal_jax.sweeps.grid')"
+        "importlib.import_module('adacal_jax.runs.sweeps.grid')"
     )
-    assert {"adacal_jax.runs.run", "adacal_jax.sweeps.grid"} <= set(imported_modules(tmp_path / "module.py"))
+    assert {"adacal_jax.runs.run", "adacal_jax.runs.sweeps.grid"} <= set(
+        imported_modules(tmp_path / "module.py")
+    )
 
 
 def test_importing_the_metrics_is_light():

@@ -1,7 +1,7 @@
 """Opening what `--calibrator` or `--workdir` names."""
 
 from adacal_jax import posthoc
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.flags import InputFlags
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from absl import flags
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.settings import value_type
+from adacal_jax.errors import UserError
 
 _DEFINERS: dict[object, Callable] = {
     str: flags.DEFINE_string,

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.settings import setting
+from adacal_jax.errors import UserError
 
 
 def _is_loopback(address: str) -> bool:

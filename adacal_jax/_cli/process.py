@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from absl import flags
 from absl import logging as absl_logging
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 
 def keep_freed_memory() -> None:

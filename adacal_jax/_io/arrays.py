@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 
 class Stored(NamedTuple):

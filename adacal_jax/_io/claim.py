@@ -11,8 +11,8 @@ from pathlib import Path
 
 import filelock
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import remove_partials
+from adacal_jax.errors import UserError
 
 BEAT_SECONDS = 3.0
 LAPSE_SECONDS = 45.0

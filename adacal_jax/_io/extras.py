@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 
 class MissingExtra(UserError, ImportError):

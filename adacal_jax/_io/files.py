@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 Json = dict[str, Any]
 

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 
 def _limit() -> float:

@@ -8,8 +8,8 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-from adacal_jax._io.errors import UserError, unknown
 from adacal_jax._io.files import local_path
+from adacal_jax.errors import UserError, unknown
 
 _ACCEPTED: dict[type, type | tuple[type, ...]] = {
     int: numbers.Integral,

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
 from adacal_jax.controller.protocol import Controller, as_arrays, check_bounds
 from adacal_jax.controller.signals import ClassGaps
+from adacal_jax.errors import UserError
 
 
 class Scale(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 
 class InitFunction(Protocol):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
 from adacal_jax.controller.protocol import Controller, as_arrays, check_bounds
+from adacal_jax.errors import UserError
 from adacal_jax.metrics import Reliability
 
 

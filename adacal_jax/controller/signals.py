@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError, unknown
+from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import positive_int, prepare
 from adacal_jax.metrics.bins import equal_width_edges
 from adacal_jax.metrics.classwise import class_excess

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from adacal_jax.data.dataset import Split
+from adacal_jax.data.images.streamed import Streamed
+from adacal_jax.data.text.lengths import grouped_batches, training_length
 from adacal_jax.devices import Devices
-from adacal_jax.inputs.lengths import grouped_batches, training_length
-from adacal_jax.inputs.streamed import Streamed
 
 
 class Examples(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
-from adacal_jax.inputs.array import as_inputs
-from adacal_jax.inputs.input_type import InputType
-from adacal_jax.inputs.streamed import Inputs, Streamed
-from adacal_jax.tasks.labels import Labels
-from adacal_jax.tasks.task import numbered_classes, task_for
+from adacal_jax.data.array_encoder import as_inputs
+from adacal_jax.data.images.streamed import Inputs, Streamed
+from adacal_jax.data.input_type import InputType
+from adacal_jax.errors import UserError
+from adacal_jax.predictions.labels import Labels
+from adacal_jax.predictions.tasks import numbered_classes, task_for
 
 _TITLES = {"train": "training", "val": "validation", "test": "test"}
 

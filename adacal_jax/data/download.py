@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from adacal_jax._io.claim import claim
 from adacal_jax._io.console import say
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic, make_folder, remove_partials
+from adacal_jax.errors import UserError
 
 STALL_SECONDS = 60.0
 

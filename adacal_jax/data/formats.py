@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 _PIXELS = 3 * 32 * 32
 _RECONSTRUCT: Any = np.empty(0).__reduce__()[0]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
 from adacal_jax.data import formats
 from adacal_jax.data.dataset import Dataset, Split
 from adacal_jax.data.download import Remote, download
 from adacal_jax.data.splitting import stratified
+from adacal_jax.errors import UserError
 
 
 class Layout(NamedTuple):

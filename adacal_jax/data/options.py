@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from adacal_jax.inputs.image_format import ImageOptions
+from adacal_jax.data.images.image_format import ImageOptions
 
 
 class DataOptions(NamedTuple):

@@ -5,21 +5,21 @@ import os
 from pathlib import Path
 
 from adacal_jax._io.arrays import Stored, is_array_file, stored_arrays
-from adacal_jax._io.errors import UserError, unknown
 from adacal_jax._io.files import local_path
 from adacal_jax._io.memory import check_fits
 from adacal_jax._io.tables.opening import FORMATS, ending
 from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.data import official
 from adacal_jax.data.dataset import Dataset
-from adacal_jax.data.folders import load_folder
+from adacal_jax.data.images.encoder import Images
+from adacal_jax.data.images.folders import load_folder
+from adacal_jax.data.input_type import InputType
 from adacal_jax.data.options import DataOptions
+from adacal_jax.data.registry import type_of_arrays
+from adacal_jax.data.tables.encoder import Table
+from adacal_jax.data.text.encoder import Text
 from adacal_jax.data.tfds_source import load_tfds
-from adacal_jax.inputs.images import Images
-from adacal_jax.inputs.input_type import InputType
-from adacal_jax.inputs.registry import type_of_arrays
-from adacal_jax.inputs.table import Table
-from adacal_jax.inputs.text import Text
+from adacal_jax.errors import UserError, unknown
 
 NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
 

@@ -5,13 +5,13 @@ import warnings
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.data.array_encoder import chunks
 from adacal_jax.data.dataset import Annotated, Dataset, Split, Splits, checked_splits
+from adacal_jax.data.images.streamed import Streamed
+from adacal_jax.data.input_type import InputType
 from adacal_jax.data.options import DataOptions
-from adacal_jax.inputs.array import chunks
-from adacal_jax.inputs.input_type import InputType
-from adacal_jax.inputs.registry import type_of_arrays
-from adacal_jax.inputs.streamed import Streamed
+from adacal_jax.data.registry import type_of_arrays
+from adacal_jax.errors import UserError
 
 VAL_SHARE = 0.1
 STEERABLE_ROWS = 500  # With fewer validation rows, an adaptive strength follows noise.

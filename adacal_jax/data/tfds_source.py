@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image
 
 from adacal_jax._io.claim import claim
-from adacal_jax._io.errors import UserError, one_line
 from adacal_jax._io.files import make_folder
 from adacal_jax.data.dataset import Annotated
+from adacal_jax.data.images.encoder import Images
+from adacal_jax.data.images.image_format import ImageFormat, common_size
+from adacal_jax.data.images.streamed import Streamed, loaded_if_small
 from adacal_jax.data.options import DataOptions
-from adacal_jax.inputs.image_format import ImageFormat, common_size
-from adacal_jax.inputs.images import Images
-from adacal_jax.inputs.streamed import Streamed, loaded_if_small
+from adacal_jax.errors import UserError, one_line
 
 
 def _builder(tfds: Any, name: str, root: Path) -> Any:

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from adacal_jax._io.cells import canonical, number
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect, is_empty, listed, numbers, texts
-from adacal_jax.tasks.labels import case_folder
-from adacal_jax.tasks.task import Task
+from adacal_jax.errors import UserError
+from adacal_jax.predictions.labels import case_folder
+from adacal_jax.predictions.tasks import Task
 
 
 def _class_order(path: Path, what: str, names: Sequence[str], task: Task) -> list[int]:

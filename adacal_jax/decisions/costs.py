@@ -5,8 +5,8 @@ import math
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
 from adacal_jax.decisions.rule import Rule
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import as_array
 
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.settings import check_share
 from adacal_jax.decisions.rule import Rule
 from adacal_jax.decisions.thresholds import Search, recall_threshold, selective_threshold
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.tasks.arrays import checked_rows
-from adacal_jax.tasks.task import MultiLabel, Task
+from adacal_jax.predictions.checked import checked_rows
+from adacal_jax.predictions.tasks import MultiLabel, Task
 
 _TARGETS = {
     "max_error": "an error rate of at most",

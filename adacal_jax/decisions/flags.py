@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import local_path
 from adacal_jax._io.settings import checked, setting
 from adacal_jax.decisions.costs import from_costs
 from adacal_jax.decisions.fitting import unfitted
 from adacal_jax.decisions.rule import Rule
-from adacal_jax.tasks.task import MultiLabel, Task
+from adacal_jax.errors import UserError
+from adacal_jax.predictions.tasks import MultiLabel, Task
 
 _TARGETS = ("max_error", "min_precision", "min_recall")
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
-from adacal_jax.tasks.values import refuse_invalid
+from adacal_jax.predictions.values import refuse_invalid
 
 REFER = -1
 _TIE = 1e-12  # Costs within this fraction are equal, so that rounding does not decide, here or in SQL.

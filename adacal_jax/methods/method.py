@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import jax
 
 from adacal_jax import losses
-from adacal_jax._io.errors import UserError
 from adacal_jax.controller import Controller
+from adacal_jax.errors import UserError
 from adacal_jax.methods.regularizers import Batch, Regularizer
 from adacal_jax.methods.steering import Plan, Signal, Steering
 

@@ -3,7 +3,7 @@
 import dataclasses
 import types
 
-from adacal_jax._io.errors import UserError, unknown
+from adacal_jax.errors import UserError, unknown
 from adacal_jax.methods import regularizers as r
 from adacal_jax.methods.method import Method, combine
 from adacal_jax.methods.steering import AUTO, FORECAST, PER_BIN, TEMPERATURE, THESIS

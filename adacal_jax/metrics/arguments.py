@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.inputs import LARGEST_INT, Inputs, is_true, row_tolerance
 
 Array = jax.Array | np.ndarray

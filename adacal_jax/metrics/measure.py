@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.inputs import Inputs, is_true
 from adacal_jax.metrics.zero_copy import in_place
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError, unknown
+from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array, detach_tensor, per_example_array, positive_int
 from adacal_jax.metrics.inputs import Inputs
 from adacal_jax.metrics.scores import NEED_ALL_CLASSES

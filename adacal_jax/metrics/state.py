@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.metrics import fixed_point
 from adacal_jax.metrics.arguments import positive_int, prepare
 from adacal_jax.metrics.bins import BINNED, BinSums, equal_width_edges

@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from adacal_jax._io.errors import UserError, one_line
+from adacal_jax.errors import UserError, one_line
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 _REQUIRED = (CONFIG, WEIGHTS, TOKENIZER)

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from chex import ArrayTree
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
+from adacal_jax.errors import UserError
 from adacal_jax.models import build_backbone
 from adacal_jax.models.backbones import Features
 from adacal_jax.models.family import Card

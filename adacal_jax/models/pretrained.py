@@ -11,7 +11,7 @@ import flax.linen as nn
 import numpy as np
 from chex import ArrayTree
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.models.family import Card, Family, FineTuning
 from adacal_jax.models.hub import CONFIG, TOKENIZER, WEIGHTS, checkpoint_file
 from adacal_jax.models.timm_resnet import TIMM_RESNET

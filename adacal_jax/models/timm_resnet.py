@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.table import listed
+from adacal_jax.errors import UserError
 from adacal_jax.models.backbones import ImageNetResNet
 from adacal_jax.models.family import Card, Family, FineTuning, ReadJson
 

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
+from adacal_jax.errors import UserError
 from adacal_jax.models.family import Card, Family, FineTuning, ReadJson
 from adacal_jax.models.transformer import Encoder, Transformer
 from adacal_jax.models.transformer_weights import convert_weights

@@ -5,8 +5,8 @@ import re
 import numpy as np
 from chex import ArrayTree
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
+from adacal_jax.errors import UserError
 from adacal_jax.models.family import Card
 
 # By architecture, the checkpoint's names for the layers of a block.

@@ -12,21 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import from_jsonable, jsonable, local_path, write_text
-from adacal_jax.compat.calibrators import upgrade_calibrator
 from adacal_jax.decisions.rule import Rule, rule_from_json
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.columns import frame_order
 from adacal_jax.posthoc.corrections import corrected
-from adacal_jax.posthoc.exporting import export
+from adacal_jax.posthoc.export.formula import export
+from adacal_jax.posthoc.migrations import upgrade_calibrator
 from adacal_jax.posthoc.reference import Reference
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import maps_for
-from adacal_jax.tasks.arrays import checked_form, column_names
-from adacal_jax.tasks.values import refuse_invalid, valid_rows
+from adacal_jax.predictions.checked import checked_form, column_names
+from adacal_jax.predictions.values import refuse_invalid, valid_rows
 
 FORMAT_VERSION = 2
 KIND = "adacal_jax calibrator"

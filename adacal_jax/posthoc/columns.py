@@ -4,10 +4,10 @@ import collections
 from collections.abc import Sequence
 
 from adacal_jax._io.cells import canonical
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import listed
-from adacal_jax.tasks.labels import case_folder
+from adacal_jax.errors import UserError
+from adacal_jax.predictions.labels import case_folder
 
 
 def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.threads import on_one_thread
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.log_space import blocks
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.calibrator import Calibrator
@@ -19,8 +19,8 @@ from adacal_jax.posthoc.reference import Reference, most_rows, sampled_rows
 from adacal_jax.posthoc.sample import Sample, finite_logs, fold_numbers, row_weights
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import MAPS, candidates, maps_for
-from adacal_jax.tasks.arrays import checked_rows, column_names, per_row
-from adacal_jax.tasks.task import MultiLabel, Task
+from adacal_jax.predictions.checked import checked_rows, column_names, per_row
+from adacal_jax.predictions.tasks import MultiLabel, Task
 
 
 class Fitter:

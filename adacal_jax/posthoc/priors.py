@@ -6,11 +6,11 @@ import numpy as np
 from jax.typing import ArrayLike
 from scipy import optimize, special
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.reference import Reference, effective_rows, most_rows, sampled_rows
 from adacal_jax.posthoc.segments import Segments
-from adacal_jax.tasks.arrays import checked_weights
+from adacal_jax.predictions.checked import checked_weights
 
 
 class NewPriors(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import as_array, prepare
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
@@ -16,8 +16,8 @@ from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 from adacal_jax.metrics.temperature import solve_temperature, usable_logits
 from adacal_jax.posthoc.binary import classes_overlap, logistic_loss, newton_step
 from adacal_jax.posthoc.multiclass import scale_classes
-from adacal_jax.tasks.arrays import checked_form
-from adacal_jax.tasks.values import in_unit_range
+from adacal_jax.predictions.checked import checked_form
+from adacal_jax.predictions.values import in_unit_range
 
 
 def as_logits(values: ArrayLike, from_logits: bool) -> jax.Array:

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.categories import CategoryIndex
 from adacal_jax._io.cells import MAX_INTEGER_CODES, MAX_NUMERIC_CODES, category, number
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import to_column
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, detach_tensor
 
 _QUANTILES = 5

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError, unknown
+from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.log_space import as_logits
 from adacal_jax.posthoc import binary, multiclass, multilabel, nonlinear

@@ -9,18 +9,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.arrays import Stored, stored_array, stored_arrays
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import as_array, detach_tensor
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note
-from adacal_jax.predictions.labels import ignored_rows, renamed
+from adacal_jax.predictions.checked import check_multilabel_shapes, checked_weights
+from adacal_jax.predictions.label_flags import ignored_rows, renamed
+from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.multilabel import assemble_multilabel
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.validation import with_validation
-from adacal_jax.tasks.arrays import check_multilabel_shapes, checked_weights
-from adacal_jax.tasks.labels import Labels
 
 
 def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOptions) -> Labels:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from adacal_jax._io.cells import canonical
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import subtract_row_max
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.predictions.labels import IGNORE_MISSING, binary_task, class_indices
+from adacal_jax.predictions.label_flags import IGNORE_MISSING, binary_task, class_indices
+from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.tasks.labels import Labels
-from adacal_jax.tasks.task import Binary, Task, positive_class, task_for
-from adacal_jax.tasks.values import Place, checked_values, two_columns
+from adacal_jax.predictions.tasks import Binary, Task, positive_class, task_for
+from adacal_jax.predictions.values import Place, checked_values, two_columns
 
 
 def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> list[str]:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from adacal_jax._io.arrays import is_array_file, stored_arrays
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.typed import is_parquet_folder
+from adacal_jax.errors import UserError
 from adacal_jax.predictions.arrays import read_npy, read_npz
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions

@@ -1,109 +1,93 @@
-"""Applying the label flags to a file's labels, and raising where their numbering is ambiguous."""
+"""Parsing and normalising class labels in their many spellings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical
-from adacal_jax._io.errors import UserError
-from adacal_jax._io.tables.table import listed
-from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.tasks.labels import USUAL_PAIRS, Labels, is_whole, usual_pair
-from adacal_jax.tasks.task import Binary, Task, task_for
+from adacal_jax._io.cells import CERTAINLY_MISSING, MISSING, canonical, is_number
+from adacal_jax._io.tables.table import distinct, to_column
+from adacal_jax.errors import UserError
 
-IGNORE_MISSING = "leave such rows out with --ignore_label=nan"
+USUAL_PAIRS = (("0", "1"), ("-1", "1"), ("no", "yes"), ("n", "y"), ("negative", "positive"), ("neg", "pos"))
 
 
-def renamed(labels: Labels, reading: ReadOptions) -> Labels:
-    """Normalises the labels' spelling, and applies `--rename_labels`."""
-    pairs = [pair.rpartition("=") for pair in reading.rename_labels or ()]
-    if not all(old and new for old, _, new in pairs):
-        raise UserError("Write --rename_labels as OLD=NEW,OLD=NEW.")
-    return labels.normalised({canonical(old).casefold(): canonical(new) for old, _, new in pairs})
+class Labels(NamedTuple):
+    """A column of labels, dictionary-encoded.
 
-
-def ignored_rows(labels: Labels, reading: ReadOptions) -> np.ndarray:
-    """Returns which rows `--ignore_label` leaves out."""
-    if (ignored := labels.among(reading.ignore_label or ())).all():
-        raise UserError(f"{labels.place(0)}: --ignore_label leaves out every row.")
-    return ignored
-
-
-def _counting_order(names: list[str]) -> Sequence[int]:
-    """Returns the column indices in the order of their numeric labels."""
-    if pair := usual_pair(names):
-        return sorted(range(len(names)), key=lambda k: pair.index(names[k].casefold()))
-    if all(map(is_whole, names)):
-        return sorted(range(len(names)), key=lambda k: int(names[k]))
-    return range(len(names))
-
-
-def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label: int | None) -> np.ndarray:
-    """Returns `[N]` class indices. Labels match the class names, or else are column positions.
-
-    Args:
-      labels: the normalised labels.
-      task: the classes.
-      predicted: `[N]` predicted classes, used to catch labels that count from 1.
-      first_label: the label of the first class, if the user gave one.
+    Attributes:
+      names: the distinct labels, as text.
+      codes: `[N]` each row's index into `names`.
+      place: maps a row number to its location, for error messages.
+      positional: the labels came from an array of numbers, so they are class indices and not names.
     """
-    names = [canonical(name) for name in task.class_names]
-    count, first = len(names), first_label or 0
-    numbered = all(map(is_whole, labels.names))
-    positional = labels.positional and numbered and all(0 <= int(name) < count for name in labels.names)
-    if first_label is not None or positional or (numbered and not set(labels.names) <= set(names)):
-        order = range(count) if labels.positional else _counting_order(names)
-        names = [str(first + rank) for rank in np.argsort(order)]
-        advice = (
-            f"Labels run from {first} to {first + count - 1}; if yours count from 1, pass --first_label=1."
+
+    names: list[str]
+    codes: np.ndarray
+    place: Callable[[int], str]
+    positional: bool = False
+
+    @classmethod
+    def of_array(cls, labels: np.ndarray, place: Callable[[int], str]) -> "Labels":
+        """Reads a 1-D array of class indices or class names."""
+        if labels.dtype.kind == "O" and not any(isinstance(label, str | None) for label in labels):
+            labels = np.array(labels.tolist())
+        if labels.dtype.kind in "biuf":
+            present, codes = np.unique(labels, return_inverse=True)
+            return cls(list(map(canonical, present.tolist())), codes, place, positional=True)
+        cells = (
+            ["" if label is None else label for label in labels.tolist()]
+            if labels.dtype.kind == "O"
+            else labels
         )
-    else:
-        advice = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
-    indices = task_for(names).encode_labels(
-        labels._replace(positional=False), f"{advice} For padding, pass --ignore_label."
-    )
-    if first_label is None and numbered and count > 2:
-        # With the first or the last class absent, counting from 0 and from 1 both fit.
-        advice = "Pass --first_label=1 if labels count from 1, else --first_label=0."
-        for absent, shift in ((0, 1), (count - 1, -1)):
-            if absent not in indices and (shift == 1) == ("0" in names):
-                refuse_shifted(labels, indices, predicted, shift, advice)
-    return indices
+        return cls(*distinct(to_column(np.asarray(cells).astype(str).tolist())), place)
+
+    def normalised(self, renamed: Mapping[str, str] | None = None) -> "Labels":
+        """Gives each label one spelling, then applies `renamed`, whose keys are case-folded labels."""
+        names = map(canonical, self.names)
+        return self._replace(names=[(renamed or {}).get(name.casefold(), name) for name in names])
+
+    def _missing(self) -> Sequence[str]:
+        return MISSING if any(map(is_number, self.names)) else CERTAINLY_MISSING
+
+    def among(self, wanted: Sequence[str]) -> np.ndarray:
+        """Returns which rows have one of the `wanted` labels. "nan" stands for every missing label."""
+        keys = {canonical(label).casefold() for label in wanted}
+        if "nan" in keys:
+            keys.update(self._missing())
+        return np.array([name.casefold() in keys for name in self.names])[self.codes]
+
+    def refuse_missing(self, cure: str = "delete the row") -> None:
+        """Raises if any label is missing. `cure` is the advice that ends the error message."""
+        missing = self._missing()
+        why = f"is a missing label. Fill it in, or {cure}."
+        self.refuse(lambda name: name.casefold() in missing, why)
+
+    def refuse(self, wrong: Callable[[str], bool], why: str) -> None:
+        """Raises for the first label for which `wrong` is true, naming a row that has it."""
+        for code, name in enumerate(self.names):
+            if wrong(name):
+                raise UserError(f"{self.place(int((self.codes == code).argmax()))}: {name[:40]!r} {why}")
+
+    def encode(self, index: Callable[[str], int]) -> np.ndarray:
+        """Maps each row's label through `index`, and returns int32 `[N]`."""
+        return np.array([index(name) for name in self.names], np.int32)[self.codes]
 
 
-def refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, shift: int, cure: str) -> None:
-    """Raises if the labels match the predictions much better when shifted by one."""
-    shifted = true == predicted + shift
-    if shifted.mean() > max(0.25, 2 * np.mean(true == predicted)):
-        raise UserError(
-            f"{labels.place(int(shifted.argmax()))}: the label is one {'above' if shift > 0 else 'below'} "
-            f"the prediction, as in many rows. {cure}"
-        )
+def is_whole(name: str) -> bool:
+    """Returns whether `name` spells an integer."""
+    return name.removeprefix("-").isdecimal()
 
 
-def binary_task(labels: Labels, positive_label: str | None) -> Binary:
-    """Works out the negative and the positive class of a single score from its labels."""
-    spelling = {name.casefold(): name for name in reversed(labels.names)}
-    commonest = np.argsort(-np.bincount(labels.codes), kind="stable")
-    present = list(dict.fromkeys(labels.names[code].casefold() for code in commonest))
-    if len(present) > 2:  # The stray label is the one outside a usual pair, or else the rarest.
-        present = next(([*pair] for pair in USUAL_PAIRS if set(pair) <= set(present)), present)
-    labels.refuse(
-        lambda name: name.casefold() not in present[:2],
-        "is a third label, but a single score implies two classes. Leave ties or padding out with "
-        "--ignore_label; for more classes give one column per class, or predicted labels and confidences.",
-    )
-    usual = usual_pair(present)
-    if positive_label is None and not usual:
-        raise UserError(
-            f"{labels.place(0)}: the labels are {' and '.join(present)}. Name the positive class with "
-            "--positive_label."
-        )
-    positive = usual[1] if positive_label is None else canonical(positive_label).casefold()
-    others = [name for name in (usual if positive in usual else present) if name != positive]
-    if len(others) > 1:
-        raise UserError(
-            f"--positive_label is {positive_label!r}, but the labels are {' and '.join(present)}."
-        )
-    negative = others[0] if others else "other"
-    return Binary((spelling.get(negative, negative), spelling.get(positive, positive)))
+def case_folder(names: Sequence[str]) -> Callable[[str], str]:
+    """Returns a function that ignores letter case, unless two of `names` differ only in case."""
+    return str.casefold if len({name.casefold() for name in names}) == len(set(names)) else str
+
+
+def usual_pair(names: Sequence[str]) -> tuple[str, ...]:
+    """Returns the (negative, positive) pair, such as ("no", "yes"), that holds all `names`.
+
+    Empty if none does.
+    """
+    present = {canonical(name).casefold() for name in names}
+    return next((pair for pair in USUAL_PAIRS if present <= set(pair)), ())

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from adacal_jax._io.cells import canonical, is_number, key
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import TableReader, listed
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.labels import Labels, usual_pair
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.tasks.labels import Labels, usual_pair
-from adacal_jax.tasks.task import MultiLabel, numbered_classes
-from adacal_jax.tasks.values import Place, checked_cells
+from adacal_jax.predictions.tasks import MultiLabel, numbered_classes
+from adacal_jax.predictions.values import Place, checked_cells
 
 _SCORE = "(?:y_)?(?:p|pr|probs?|proba|probability|scores?|pred|predicted|prediction|logits?|conf|confidence)"
 _LABEL = "(?:y_)?(?:y|labels?|true|truth|target|actual|gold|gt)"

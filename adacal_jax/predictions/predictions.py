@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.tasks.task import Task
+from adacal_jax.predictions.tasks import Task
 
 
 class Scaled(NamedTuple):

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable
 
 from adacal_jax._io.cells import key
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.settings import setting
 from adacal_jax._io.tables.table import Dialect
+from adacal_jax.errors import UserError
 
 MAX_VALUES = 100_000_000
 MAX_ROWS = 10_000_000

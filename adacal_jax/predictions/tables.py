@@ -7,22 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from adacal_jax._io.cells import canonical, key
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import TableReader, distinct, listed, numbers, texts
 from adacal_jax._io.tables.typed import with_lists_expanded
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note, refuse_doubtful_order
 from adacal_jax.predictions.columns import Columns, Kind, find_columns, with_other_roles
-from adacal_jax.predictions.labels import IGNORE_MISSING, binary_task, ignored_rows, renamed
+from adacal_jax.predictions.label_flags import IGNORE_MISSING, binary_task, ignored_rows, renamed
+from adacal_jax.predictions.labels import Labels, usual_pair
 from adacal_jax.predictions.multilabel import assemble_multilabel, find_tags, looks_multilabel
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
+from adacal_jax.predictions.tasks import TopLabel
 from adacal_jax.predictions.top_label import compare
-from adacal_jax.tasks.labels import Labels, usual_pair
-from adacal_jax.tasks.task import TopLabel
-from adacal_jax.tasks.values import checked_values
+from adacal_jax.predictions.values import checked_values
 
 
 def _refuse_unnamed_weights(contents: Contents, columns: Columns) -> None:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from adacal_jax._io.cells import canonical
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import listed
-from adacal_jax.predictions.labels import refuse_shifted
+from adacal_jax.errors import UserError
+from adacal_jax.predictions.label_flags import refuse_shifted
+from adacal_jax.predictions.labels import Labels, case_folder, is_whole, usual_pair
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.tasks.labels import Labels, case_folder, is_whole, usual_pair
 
 _PADDING = (
     "pad",

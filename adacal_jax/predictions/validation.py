@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.predictions.predictions import Predictions
 
 

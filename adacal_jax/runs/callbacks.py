@@ -10,7 +10,7 @@ import numpy as np
 
 from adacal_jax._io import file_names
 from adacal_jax._io.console import say
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.runs.checkpoint_arrays import snapshot_from_arrays
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.epoch_log import EpochLog

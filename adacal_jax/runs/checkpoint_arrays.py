@@ -6,9 +6,9 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from adacal_jax._io.errors import UserError
-from adacal_jax.compat.runs import upgrade_checkpoint
 from adacal_jax.devices import to_host
+from adacal_jax.errors import UserError
+from adacal_jax.runs.migrations import upgrade_checkpoint
 from adacal_jax.training.state import Epoch, Snapshot
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from adacal_jax._io.console import say
-from adacal_jax._io.errors import UserError
-from adacal_jax.compat.runs import checkpoint_item
+from adacal_jax.errors import UserError
 from adacal_jax.runs.checkpoint_arrays import Arrays
+from adacal_jax.runs.migrations import checkpoint_item
 
 _KEEP = 2
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

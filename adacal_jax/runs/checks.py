@@ -7,11 +7,11 @@ import numpy as np
 import optax
 
 from adacal_jax import methods
-from adacal_jax._io.errors import UserError
 from adacal_jax.data.dataset import Splits
+from adacal_jax.data.images.encoder import Images
+from adacal_jax.data.text.encoder import Text
 from adacal_jax.devices import Devices
-from adacal_jax.inputs.images import Images
-from adacal_jax.inputs.text import Text
+from adacal_jax.errors import UserError
 from adacal_jax.models.network import Network, Variables
 from adacal_jax.models.pretrained import read_card
 from adacal_jax.posthoc.sample import FOLDS

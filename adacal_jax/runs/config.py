@@ -4,12 +4,12 @@ import dataclasses
 import enum
 
 from adacal_jax import methods
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.settings import borrowed, checked, setting
 from adacal_jax.controller.signals import CLASS_SIGNALS
 from adacal_jax.data import sources
-from adacal_jax.data.augment import AUGMENTATIONS
+from adacal_jax.data.images.augment import AUGMENTATIONS
 from adacal_jax.decisions.flags import DecisionFlags
+from adacal_jax.errors import UserError
 from adacal_jax.methods import Method
 from adacal_jax.models import MODELS
 from adacal_jax.training.optimizer import OPTIMIZERS

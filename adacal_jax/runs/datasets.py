@@ -4,22 +4,22 @@ import dataclasses
 from pathlib import Path
 
 from adacal_jax._io import file_names
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect
 from adacal_jax._io.tables.typed import is_frame, open_frame
-from adacal_jax.compat.runs import upgrade_data
 from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Annotated, Splits
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import split_dataset
-from adacal_jax.data.tabular import table_splits
-from adacal_jax.data.texts import split_strings
-from adacal_jax.inputs.text import Text, is_text
+from adacal_jax.data.tables.loader import table_splits
+from adacal_jax.data.text.encoder import Text, is_text
+from adacal_jax.data.text.loader import split_strings
+from adacal_jax.errors import UserError
 from adacal_jax.models.pretrained import read_card, read_tokenizer
 from adacal_jax.runs import metadata
 from adacal_jax.runs.config import Config
+from adacal_jax.runs.migrations import upgrade_data
 
 
 def stored_read_options(folder: Path) -> Json:

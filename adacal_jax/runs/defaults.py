@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from adacal_jax import methods
 from adacal_jax._io.files import Json
-from adacal_jax.inputs.images import Images
-from adacal_jax.inputs.input_type import InputType
+from adacal_jax.data.images.encoder import Images
+from adacal_jax.data.input_type import InputType
 from adacal_jax.methods import Method
 from adacal_jax.models import pretrained
 from adacal_jax.models.family import FineTuning

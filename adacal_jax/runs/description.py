@@ -10,7 +10,7 @@ from chex import ArrayTree
 
 import adacal_jax
 from adacal_jax.data.dataset import Splits
-from adacal_jax.inputs.registry import save_input_type
+from adacal_jax.data.registry import save_input_type
 from adacal_jax.models.backbones import VGG11
 from adacal_jax.models.network import Network
 from adacal_jax.runs.defaults import ResolvedConfig

@@ -11,7 +11,6 @@ import numpy as np
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_array
 from adacal_jax._io.claim import claim
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import (
     atomic,
     make_folder,
@@ -20,11 +19,12 @@ from adacal_jax._io.files import (
     write_json,
     write_text,
 )
+from adacal_jax.errors import UserError
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.report.analysis.analysis import Options, analyse
-from adacal_jax.report.rendering.ownership import foreign_files
-from adacal_jax.report.rendering.report import render_report
-from adacal_jax.report.results import RunFacts
+from adacal_jax.reporting.analysis.analysis import Options, analyse
+from adacal_jax.reporting.rendering.ownership import foreign_files
+from adacal_jax.reporting.rendering.report import render_report
+from adacal_jax.reporting.results import RunFacts
 from adacal_jax.runs import metadata
 from adacal_jax.runs.checkpoint_arrays import flatten
 from adacal_jax.runs.checkpoints import Checkpoints

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from adacal_jax import methods
 from adacal_jax._io.files import Json
-from adacal_jax.compat.runs import records_initial_weights, stored_method
 from adacal_jax.data import sources
 from adacal_jax.runs.config import Config, Role
 from adacal_jax.runs.defaults import ResolvedConfig, resolve
+from adacal_jax.runs.migrations import records_initial_weights, stored_method
 from adacal_jax.runs.records import Description, MethodRecord
 
 _FIELDS = dataclasses.fields(Config)

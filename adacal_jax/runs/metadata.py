@@ -4,10 +4,10 @@ import json
 import typing
 from pathlib import Path
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.file_names import CONFIG, FAILURE, HISTORY, RESULTS, is_run_folder
 from adacal_jax._io.files import Json
-from adacal_jax.compat import results
+from adacal_jax.errors import UserError
+from adacal_jax.reporting import released_keys as results
 from adacal_jax.runs.records import FORMAT_VERSION, Description, Failure
 from adacal_jax.training.state import Epoch
 

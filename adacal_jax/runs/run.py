@@ -11,21 +11,21 @@ import numpy as np
 
 from adacal_jax import posthoc
 from adacal_jax._io import file_names
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, local_path
 from adacal_jax._io.tables.table import Dialect
-from adacal_jax.compat.runs import upgrade_data
-from adacal_jax.inputs.input_type import InputBlocks
-from adacal_jax.inputs.registry import load_input_type
+from adacal_jax.data.input_type import InputBlocks
+from adacal_jax.data.registry import load_input_type
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.log_space import probabilities
 from adacal_jax.models import Classifier
 from adacal_jax.models.family import Card
 from adacal_jax.models.network import Network, built_network, own_network
 from adacal_jax.posthoc.fitting import with_reference
-from adacal_jax.report.rendering.sections import shift_section
-from adacal_jax.report.rendering.summary import closing_table
-from adacal_jax.report.results import Results
+from adacal_jax.reporting.rendering.sections import shift_section
+from adacal_jax.reporting.rendering.summary import closing_table
+from adacal_jax.reporting.results import Results
 from adacal_jax.runs import metadata
+from adacal_jax.runs.migrations import upgrade_data
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_familiarity, stored_history, stored_weights

@@ -6,14 +6,14 @@ import numpy as np
 
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_arrays
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic
-from adacal_jax.compat.runs import stored_method
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.tasks import positive_class, task_for
 from adacal_jax.runs import metadata
+from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
-from adacal_jax.tasks.task import positive_class, task_for
 
 _SEGMENT = "segment:"
 

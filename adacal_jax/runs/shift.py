@@ -8,27 +8,27 @@ import numpy as np
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.console import say
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json, jsonable, local_path, write_json
 from adacal_jax._io.tables.table import texts
 from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.data import sources
-from adacal_jax.data.corruptions import CORRUPTIONS, corrupted
 from adacal_jax.data.dataset import Splits
+from adacal_jax.data.images.corruptions import CORRUPTIONS, corrupted
+from adacal_jax.data.images.encoder import Images
+from adacal_jax.data.images.streamed import in_batches
 from adacal_jax.data.splitting import stratified
-from adacal_jax.data.tabular import label_column
-from adacal_jax.inputs.images import Images
-from adacal_jax.inputs.streamed import in_batches
+from adacal_jax.data.tables.loader import label_column
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.report.analysis import shift
-from adacal_jax.report.analysis.analysis import Options, analyse
-from adacal_jax.report.rendering.report import render_report
+from adacal_jax.predictions.labels import Labels
+from adacal_jax.predictions.tasks import task_for
+from adacal_jax.reporting.analysis import shift
+from adacal_jax.reporting.analysis.analysis import Options, analyse
+from adacal_jax.reporting.rendering.report import render_report
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.run import Run, served_model
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_facts
-from adacal_jax.tasks.labels import Labels
-from adacal_jax.tasks.task import task_for
 
 _PUBLISHED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
 # CIFAR-C ships these four for tuning. The benchmark averages the other 15.

@@ -8,16 +8,16 @@ import numpy as np
 from adacal_jax import posthoc
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_array, stored_arrays
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import Json
-from adacal_jax.compat.runs import stored_method
-from adacal_jax.data.augment import standardize
+from adacal_jax.data.images.augment import standardize
+from adacal_jax.errors import UserError
 from adacal_jax.models import Classifier
-from adacal_jax.report.results import RunFacts
+from adacal_jax.reporting.results import RunFacts
 from adacal_jax.runs import metadata
 from adacal_jax.runs.checkpoint_arrays import Arrays, unflatten, unpack_history
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.identity import identity
+from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
 from adacal_jax.training import frozen
 from adacal_jax.training.familiarity import Familiarity

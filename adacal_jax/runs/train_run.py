@@ -13,15 +13,15 @@ from jax.experimental.compilation_cache import compilation_cache
 from adacal_jax._io import file_names
 from adacal_jax._io.console import say
 from adacal_jax._io.files import make_folder
-from adacal_jax.compat.runs import renamed_method, stored_method
 from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Splits
+from adacal_jax.data.input_type import InputType
 from adacal_jax.devices import Devices, warn_of_idle_accelerator
-from adacal_jax.inputs.input_type import InputType
 from adacal_jax.methods import Method
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.models.network import Variables, network_for, own_network
 from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.tasks import positive_class, task_for
 from adacal_jax.runs import metadata
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.checks import UserObjects, check_given, check_run, warn_about_run
@@ -31,12 +31,12 @@ from adacal_jax.runs.defaults import resolve, training_settings
 from adacal_jax.runs.description import describe_run
 from adacal_jax.runs.folder import RunFolder, progress_in
 from adacal_jax.runs.identity import as_dict, describe_method, folder_name
+from adacal_jax.runs.migrations import renamed_method, stored_method
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.run import Run, open_run
 from adacal_jax.runs.saved_predictions import read_run_predictions, run_predictions
 from adacal_jax.runs.shift import add_shift, check_shift, wants_shift
 from adacal_jax.runs.stored import stored_facts
-from adacal_jax.tasks.task import positive_class, task_for
 from adacal_jax.training.fit import fit
 from adacal_jax.training.hosts import LeadProcess
 from adacal_jax.training.predictor import ensemble_logits

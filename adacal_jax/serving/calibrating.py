@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from adacal_jax._io.arrays import Stored, mapped_array, stored_arrays
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents, not_a_number
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, to_column
 from adacal_jax._io.tables.typed import with_lists_expanded
+from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.predictions.arrays import values_key
+from adacal_jax.predictions.values import Place, checked_cells, checked_values
 from adacal_jax.serving.answers import Answer, Answers
 from adacal_jax.serving.columns import say_probabilities, value_columns
 from adacal_jax.serving.flags import InputFlags
-from adacal_jax.tasks.values import Place, checked_cells, checked_values
 
 _BLOCK_VALUES = 500_000
 

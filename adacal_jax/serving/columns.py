@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
+from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.columns import by_class_name, in_class_order
 from adacal_jax.serving.flags import InputFlags

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.serving.answers import Answer, Answers
 from adacal_jax.serving.calibrating import calibrated_file

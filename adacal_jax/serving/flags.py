@@ -8,10 +8,10 @@ from pathlib import Path
 
 from adacal_jax._io import file_names
 from adacal_jax._io.claim import claim_output
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import local_path, make_folder
 from adacal_jax._io.settings import setting
 from adacal_jax._io.tables.writing import WRITTEN, is_writable
+from adacal_jax.errors import UserError
 from adacal_jax.predictions.reading import FileFormat
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import export
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import atomic, make_folder
+from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.serving.model import ServedModel
 

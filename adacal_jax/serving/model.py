@@ -11,8 +11,8 @@ import numpy as np
 from adacal_jax._io.cells import key
 from adacal_jax._io.tables.names import IDENTIFIER
 from adacal_jax._io.tables.table import Dialect, texts
+from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType
 from adacal_jax.devices import Devices
-from adacal_jax.inputs.input_type import EncodeOptions, InputBlocks, InputType
 from adacal_jax.models import Classifier
 from adacal_jax.training.familiarity import Familiarity
 from adacal_jax.training.predictor import Outputs, Predictor, ensemble_logits, forward

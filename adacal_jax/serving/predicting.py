@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.settings import check_share
+from adacal_jax.errors import UserError
 from adacal_jax.posthoc.priors import new_priors, reweighted
 from adacal_jax.posthoc.reference import Reference, most_rows
 from adacal_jax.serving.answers import Answer, Answers

@@ -10,9 +10,9 @@ import numpy as np
 from chex import ArrayTree
 
 from adacal_jax import metrics
-from adacal_jax._io.errors import UserError
 from adacal_jax.controller import Controller
 from adacal_jax.data.dataset import Split
+from adacal_jax.errors import UserError
 from adacal_jax.methods.steering import Signal
 from adacal_jax.metrics.arguments import prepare
 from adacal_jax.metrics.bins import BINNED, BinSums, equal_width_edges

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
+from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.dataset import Splits
+from adacal_jax.data.images.streamed import Inputs
 from adacal_jax.data.splitting import finished
-from adacal_jax.inputs.array import Array
-from adacal_jax.inputs.streamed import Inputs
 from adacal_jax.models import Classifier
 from adacal_jax.models.backbones import Features
 from adacal_jax.training.callbacks import Callbacks

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 T = TypeVar("T")
 

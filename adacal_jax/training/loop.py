@@ -11,11 +11,11 @@ import numpy as np
 from chex import ArrayTree
 
 from adacal_jax import averaging, methods
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.files import jsonable
-from adacal_jax.data.augment import AUGMENTATIONS, standardize
 from adacal_jax.data.batches import Order, batch_source
+from adacal_jax.data.images.augment import AUGMENTATIONS, standardize
 from adacal_jax.devices import to_host
+from adacal_jax.errors import UserError
 from adacal_jax.training.dispatch import Dispatcher
 from adacal_jax.training.end_epoch import EpochInfo, Validation, make_end_epoch
 from adacal_jax.training.setup import Setup, seed_keys

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adacal_jax.data.augment import standardize
+from adacal_jax.data.images.augment import standardize
+from adacal_jax.data.images.streamed import Inputs, in_batches
+from adacal_jax.data.input_type import InputType
+from adacal_jax.data.text.lengths import inference_batches
 from adacal_jax.devices import Devices, to_host
-from adacal_jax.inputs.input_type import InputType
-from adacal_jax.inputs.lengths import inference_batches
-from adacal_jax.inputs.streamed import Inputs, in_batches
 from adacal_jax.models import Classifier
 from adacal_jax.training.state import Weights
 

@@ -7,9 +7,9 @@ import numpy as np
 import optax
 
 from adacal_jax.data.dataset import Split, Splits
+from adacal_jax.data.images.encoder import Images
+from adacal_jax.data.images.streamed import Streamed
 from adacal_jax.devices import Devices
-from adacal_jax.inputs.images import Images
-from adacal_jax.inputs.streamed import Streamed
 from adacal_jax.models import Classifier
 from adacal_jax.models.network import Network, load_variables
 from adacal_jax.training.familiarity import Familiarity

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 from chex import ArrayTree
 
-from adacal_jax._io.errors import UserError
-from adacal_jax.data.augment import standardize
+from adacal_jax.data.images.augment import standardize
+from adacal_jax.errors import UserError
 from adacal_jax.models import Classifier
 
 

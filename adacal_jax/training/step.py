@@ -10,8 +10,8 @@ import optax
 from chex import ArrayTree
 
 from adacal_jax import averaging
-from adacal_jax.data.augment import Augmentation, standardize
 from adacal_jax.data.batches import Examples
+from adacal_jax.data.images.augment import Augmentation, standardize
 from adacal_jax.methods import Batch, Regularizer
 from adacal_jax.models import Classifier
 from adacal_jax.models.layers import at_hidden_layers

@@ -17,7 +17,7 @@ from adacal_jax._io.tables import workbook
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect
 from adacal_jax._io.tables.typed import open_frame
-from adacal_jax.data import tabular
+from adacal_jax.data.tables import loader as tabular
 from adacal_jax.predictions import columns
 from adacal_jax.predictions.files import read_file
 from adacal_jax.predictions.reading import ReadOptions

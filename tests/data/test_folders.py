@@ -3,11 +3,11 @@ import pytest
 import tiny
 from PIL import ExifTags, Image
 
-from adacal_jax.compat.runs import FORMAT_1_READ_OPTIONS
-from adacal_jax.data import corruptions
-from adacal_jax.data.folders import load_folder
+from adacal_jax.data.images import corruptions
+from adacal_jax.data.images.folders import load_folder
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import split_dataset
+from adacal_jax.runs.migrations import FORMAT_1_READ_OPTIONS
 
 AS_RELEASED = DataOptions(**FORMAT_1_READ_OPTIONS)
 

@@ -20,11 +20,12 @@ from PIL import Image
 
 from adacal_jax import Dataset
 from adacal_jax._io import memory
-from adacal_jax.compat.runs import FORMAT_1_READ_OPTIONS
-from adacal_jax.data import augment, download, official
+from adacal_jax.data import download, official
+from adacal_jax.data.images import augment
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.sources import load_dataset
 from adacal_jax.data.splitting import split_dataset
+from adacal_jax.runs.migrations import FORMAT_1_READ_OPTIONS
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(60) % 10

@@ -11,7 +11,7 @@ from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.metrics.offline.row_scores import score_rows
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import compute_metrics
-from adacal_jax.tasks.values import valid_rows
+from adacal_jax.predictions.values import valid_rows
 
 PROBS, LABELS = oracle.sample(0, 1500, 4, sharpen=1.5)
 DESIGNS = {

@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors import numpy as safetensors
 
 from adacal_jax import Config
-from adacal_jax.data.augment import standardize
+from adacal_jax.data.images.augment import standardize
+from adacal_jax.data.text.encoder import Text
 from adacal_jax.devices import Devices
 from adacal_jax.errors import UserError
-from adacal_jax.inputs.text import Text
 from adacal_jax.models import pretrained
 from adacal_jax.models.network import network_for
 from adacal_jax.runs.datasets import load_splits

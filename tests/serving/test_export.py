@@ -263,7 +263,7 @@ def test_refusals(tmp_path, monkeypatch):
     ]:
         with pytest.raises(UserError, match=message):
             many.export(tmp_path / name, **options)
-    monkeypatch.delitem(sys.modules, "adacal_jax.tracing.onnx_model", raising=False)
+    monkeypatch.delitem(sys.modules, "adacal_jax.posthoc.export.onnx_model", raising=False)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(UserError, match="pip install onnx"):
         many.export(tmp_path / "c.onnx")

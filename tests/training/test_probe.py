@@ -4,7 +4,7 @@ from pytest import approx
 from scipy import special
 from sklearn.linear_model import LogisticRegression
 
-from adacal_jax.inputs.lengths import grouped_batches, inference_batches
+from adacal_jax.data.text.lengths import grouped_batches, inference_batches
 from adacal_jax.training.familiarity import fit_familiarity
 from adacal_jax.training.probe import fit_probe, stratified_folds
 

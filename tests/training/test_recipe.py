@@ -11,7 +11,7 @@ from scipy import optimize, special
 
 import adacal_jax
 from adacal_jax import Config, controller, mixing
-from adacal_jax.inputs.text import Text
+from adacal_jax.data.text.encoder import Text
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.defaults import resolve, training_settings
 from adacal_jax.training.optimizer import build_optimizer

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adacal_jax._io.cells import canonical, is_gap, number
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.table import distinct, is_text, numbers, texts
+from adacal_jax.errors import UserError
 
 _TIME = r"([T ]\d{1,2}:\d\d.*)?"
 DATE = re.compile(rf"(\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}){_TIME}")

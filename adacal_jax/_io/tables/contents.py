@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from adacal_jax._io.cells import MAX_NUMERIC_CODES, category, is_gap, is_number
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import TableReader, distinct, numbers, texts
+from adacal_jax.errors import UserError
 
 _ORDINARY_NAME_LENGTH = 100
 _MAX_NAME_CHARACTERS = 200_000_000  # NumPy pads every row of a text array to the longest.

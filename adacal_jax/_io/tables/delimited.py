@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adacal_jax._io.cells import is_number
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.header import column_names, filled, find_header
 from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader
 from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
+from adacal_jax.errors import UserError
 
 _DELIMITERS = "\t;|,"  # A comma may be a decimal mark, so the others come first.
 _NO_DELIMITER = "\x1f"

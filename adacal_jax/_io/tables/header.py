@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from adacal_jax._io.cells import is_missing, is_number, key, number, tidy
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import names
+from adacal_jax.errors import UserError
 
 _USUAL_NAMES = "|".join((names.TRUTH, names.CONFIDENCE, names.SCORE, names.IDENTIFIER))
 _MAX_TITLE_LINES = 50

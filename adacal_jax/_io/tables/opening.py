@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables import typed
 from adacal_jax._io.tables.delimited import open_delimited
 from adacal_jax._io.tables.table import Dialect, TableReader
 from adacal_jax._io.tables.workbook import open_workbook
+from adacal_jax.errors import UserError
 
 COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
 _PARQUET_CODECS = (".gzip", ".snappy", ".zstd", ".brotli")  # These name the compression inside the file.

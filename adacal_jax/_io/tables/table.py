@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adacal_jax._io.cells import key, number
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 SAMPLE_ROWS = 200
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 from bs4 import UnicodeDammit
 
-from adacal_jax._io.errors import UserError
+from adacal_jax.errors import UserError
 
 HEAD_BYTES = 1 << 22
 # One code page only: a table has too few words to tell café in Windows-1252 from cafй in 1251.

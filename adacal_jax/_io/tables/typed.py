@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.file_names import is_run_folder
 from adacal_jax._io.tables.table import (
     SAMPLE_ROWS,
@@ -22,6 +21,7 @@ from adacal_jax._io.tables.table import (
     to_column,
 )
 from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
+from adacal_jax.errors import UserError
 
 _BLOCK_CELLS = 500_000
 _MAX_BLOCK_BYTES = 1_000_000_000

@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.tables.header import column_names, filled, find_header
 from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader, listed, to_column
+from adacal_jax.errors import UserError
 
 _MAX_UNPACKED_BYTES = 500_000_000
 # The reader gives an empty cell for these. #N/A is not among them, since it does mean a missing value.

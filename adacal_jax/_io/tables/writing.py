@@ -12,11 +12,11 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adacal_jax._io.errors import UserError
 from adacal_jax._io.escaping import csv_text
 from adacal_jax._io.files import atomic, jsonable
 from adacal_jax._io.tables.opening import ending
 from adacal_jax._io.tables.table import texts
+from adacal_jax.errors import UserError
 
 WRITTEN = (".csv", ".tsv", ".jsonl", ".parquet", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 Blocks = Iterable[list[pa.Array]]

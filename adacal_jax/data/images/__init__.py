@@ -1,0 +1,1 @@
+"""Images: loading folders of them, encoding, augmenting and corrupting them."""

@@ -1,0 +1,47 @@
+"""Labels, groups, weights and segments, from the columns of a table."""
+
+import numpy as np
+
+from adacal_jax._io.cells import number
+from adacal_jax._io.tables.contents import Contents
+from adacal_jax.data.dataset import Annotations
+from adacal_jax.data.options import DataOptions
+from adacal_jax.errors import UserError
+from adacal_jax.predictions.labels import Labels
+
+
+def annotations(contents: Contents, options: DataOptions) -> Annotations:
+    """Reads each row's weight, group and segments from the columns that `options` names."""
+    table, weights, groups = contents.table, None, None
+    if options.weight_column:
+        weights = contents.weights(table.column(options.weight_column, "weight_column"))
+    if options.group_column:
+        column = table.column(options.group_column, "group_column")
+        contents.groups(column)  # Raises if a group is missing.
+        # Keep the groups' names, because integer codes would not agree between two tables.
+        groups = contents.categories(column).astype(str)
+    segments = {}
+    categorical = {
+        table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
+    }
+    for name in options.listed("segment_columns"):
+        column = table.column(name, "segment_columns")
+        values = contents.segments(column, column in categorical)
+        segments[name] = values.astype(str) if values.dtype == object else values
+    return Annotations(weights, groups, segments)
+
+
+def class_labels(contents: Contents, column: int) -> np.ndarray:
+    """Returns each row's class name, with one spelling per class."""
+    labels = Labels(*contents.names(column), lambda row: contents.place(row, column)).normalised()
+    labels.refuse_missing()
+    names, codes = labels.names, labels.codes
+    if len(set(names)) > max(20, len(codes) / 2) or (
+        len(set(names)) > 20 and any(number(name) % 1 > 0 for name in names)
+    ):
+        raise UserError(
+            f"{contents.table.name}: {contents.table.header[column]!r} has {len(set(names)):,} values, "
+            "too many to be classes. Choose another --label_column."
+        )
+    spelling = {name.casefold(): name for name in reversed(names)}
+    return np.array([spelling[name.casefold()] for name in names])[codes]

@@ -1,0 +1,121 @@
+"""Images, as files or as arrays of pixels."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from adacal_jax._io.arrays import is_array_file
+from adacal_jax._io.files import Json
+from adacal_jax._io.tables.opening import FORMATS, ending
+from adacal_jax.data.array_encoder import Array
+from adacal_jax.data.images.image_format import ImageFormat
+from adacal_jax.data.images.streamed import Inputs
+from adacal_jax.data.input_type import BLOCK_BYTES, EncodeOptions, InputBlocks, existing_path
+from adacal_jax.errors import UserError
+
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
+_NOT_IMAGES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".html")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Images(Array):
+    """Images `[N, H, W, C]`, or greyscale images `[N, H, W]`.
+
+    Attributes:
+      file_format: how the training files were decoded. None if the training images were given as arrays.
+    """
+
+    name: ClassVar[str] = "images"
+    default_model: ClassVar[str] = "small_cnn"
+
+    file_format: ImageFormat | None = None
+
+    @classmethod
+    def of_files(cls, file_format: ImageFormat) -> Self:
+        """Returns the input type of image files that are decoded with `file_format`."""
+        return cls(file_format.shape, file_format.dtype.name, file_format)
+
+    @property
+    def channels(self) -> int:
+        return self.shape[2] if len(self.shape) == 3 else 1
+
+    @property
+    def preprocessing(self) -> Json | None:
+        return None if self.file_format is None else {"images": self.file_format._asdict()}
+
+    @classmethod
+    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
+        saved = preprocessing.get("images")
+        return cls(shape, dtype, ImageFormat(**saved | {"size": tuple(saved["size"])}) if saved else None)
+
+    def white_level(self, x: Inputs) -> float:
+        """Returns the pixel value of white in the training images `x`: 1 or 255."""
+        if self.file_format is not None or self.dtype == "uint8":
+            return 255.0
+        pixels = np.asarray(x)
+        if pixels.min() < 0 or pixels.max() > 255:
+            raise UserError(
+                f"The pixels run from {pixels.min():.3g} to {pixels.max():.3g}, but this run needs them raw: "
+                "from 0 to 1, or to 255."
+            )
+        return 1.0 if pixels.max() <= 1 else 255.0
+
+    def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
+        """Encodes arrays, an image file, a list of files or a folder. See `InputType.encode`."""
+        if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
+            return self._decoded([os.path.expanduser(path) for path in source], list(map(os.fspath, source)))
+        path = existing_path(source)
+        if path is None or is_array_file(path):
+            return super().encode(source, options)
+        if path.is_dir():
+            if not (paths := image_files(path)):
+                raise UserError(f"{path} holds no images.")
+            return self._decoded(paths, [os.path.relpath(file, path) for file in paths])
+        if ending(path) in FORMATS:
+            raise UserError(f"This run was not trained on a table, so it cannot read {path}. Give it images.")
+        return self._decoded([str(path)], [path.name])
+
+    def _reshaped(self, x: np.ndarray) -> np.ndarray:
+        """Adds or drops the channel axis of greyscale images, to match the training inputs."""
+        is_greyscale = self.channels == 1 and x.shape[1:] in (self.shape[:2], (*self.shape[:2], 1))
+        return x.reshape(len(x), *self.shape) if is_greyscale else x
+
+    def _decoded(self, paths: Sequence[str], names: Sequence[str]) -> InputBlocks:
+        file_format = self.file_format
+        if file_format is None:
+            if self.dtype != "uint8" or self.channels not in (1, 3):
+                raise UserError(
+                    f"This run was not trained on images of 8 bits. It takes {self.dtype} of shape "
+                    f"{self.shape}."
+                )
+            size = self.shape[1], self.shape[0]
+            file_format = ImageFormat(size, self.channels == 1, draft=False, high_byte=True)
+        images = file_format.of_files(paths)
+        count = max(1, BLOCK_BYTES // images.image_bytes)
+        batches = zip(range(0, len(paths), count), images.batches(count), strict=True)
+        blocks = (([pa.array(names[start : start + count])], self._reshaped(x)) for start, x in batches)
+        return InputBlocks(["file"], blocks)
+
+
+def is_system_file(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by the operating system."""
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
+
+
+def image_files(folder: Path, follow_links: bool = True, within: frozenset[Path] = frozenset()) -> list[str]:
+    """Lists the images at any depth, sorted by path. A link back to an enclosing folder is not followed."""
+    paths = []
+    within = within | {folder.resolve(), *folder.absolute().parents}
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if is_system_file(entry.name):
+            continue
+        if not entry.is_dir():
+            paths += [] if entry.name.lower().endswith(_NOT_IMAGES) else [entry.path]
+        elif not entry.is_symlink() or (follow_links and Path(entry.path).resolve() not in within):
+            paths += image_files(Path(entry.path), follow_links, within)
+    return paths

@@ -1,0 +1,172 @@
+"""Loading image folders, labelled by one subfolder per class or by a `metadata.csv`."""
+
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from adacal_jax._io.tables.contents import Contents
+from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.table import Dialect, listed, texts
+from adacal_jax.data.dataset import Annotated, Annotations
+from adacal_jax.data.images.annotations import annotations, class_labels
+from adacal_jax.data.images.encoder import Images, image_files, is_system_file
+from adacal_jax.data.images.image_format import fit_format
+from adacal_jax.data.images.streamed import loaded_if_small
+from adacal_jax.data.options import DataOptions
+from adacal_jax.errors import UserError
+
+METADATA = "metadata.csv"
+_FILE_COLUMNS = ("file_name", "filename", "file", "path", "image", "image_path")
+_SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+
+
+def _subfolders(root: Path) -> list[Path]:
+    return sorted(path for path in root.iterdir() if path.is_dir() and not is_system_file(path.name))
+
+
+def _by_class(root: Path, options: DataOptions) -> dict[str, str]:
+    """Maps the path of each image under `root` to its class, the name of its top-level subfolder."""
+    classes: dict[str, str] = {}
+    for folder in _subfolders(root):
+        if not (files := image_files(folder, options.follow_links)):
+            raise UserError(f"The class folder {folder} holds no images. Fill it or remove it.")
+        classes |= dict.fromkeys(files, folder.name)
+    if not classes:
+        raise UserError(
+            f"{root} must hold a subfolder of images for each class, or a {METADATA} with a --label_column."
+        )
+    return classes
+
+
+def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
+    """Returns each split's folder, or `root` as the training split if it has no split folders."""
+    folders = {path.name.lower(): path for path in _subfolders(root)}
+    roots = {split: folders[n] for split, names in _SPLIT_FOLDERS.items() for n in names if n in folders}
+    # A folder named "train" may be a class (next to "bus", say) rather than a split.
+    if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
+        inner = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
+        if len(set(inner)) == 1 and len(inner[0]) > 1 and any("train" in name for name in folders):
+            raise UserError(
+                f"The subfolders of {root} look like splits, not classes. Name them train, val and test."
+            )
+        return {"train": root}
+    if others := sorted(path.name for path in folders.values() if path not in roots.values()):
+        warnings.warn(
+            f"Of {root}, only train, val and test are read, and not {', '.join(others)}.", stacklevel=2
+        )
+    return roots
+
+
+def _check_absent_images(
+    path: Path, contents: Contents, rows: dict[str, int], label_column: str | None
+) -> None:
+    """Warns of rows whose image is not under the table's folder, and raises if a whole class is absent."""
+    on_disk = image_files(path.parent)
+    spellings = {
+        name
+        for file in on_disk
+        for name in (file, os.path.basename(file), os.path.relpath(file, path.parent))
+    }
+    if not (absent := [name for name in rows if name not in spellings]):
+        return
+    finding = (
+        f"{path} lists {len(absent):,} of {len(rows):,} images that do not exist, such as {absent[0]!r}."
+    )
+    classes = [os.path.dirname(name) for name in rows]
+    if label_column:
+        classes = class_labels(contents, contents.table.column(label_column, "label_column")).tolist()
+    if lost := set(classes) - {label for name, label in zip(rows, classes, strict=True) if name in spellings}:
+        raise UserError(
+            f"{finding} No image of {listed(sorted(lost))} is left. Restore them, or delete their rows."
+        )
+    warnings.warn(f"{finding} Training goes on without them.", stacklevel=2)
+
+
+def _metadata(path: Path, files: list[str], label_column: str | None) -> Contents:
+    """Returns the metadata row of each file, matched by path relative to the table, or else by file name."""
+    table = open_table(path, Dialect())
+    if not (named := [column for name in _FILE_COLUMNS for column in table.find(name)]):
+        raise table.fail("It needs a column file_name, with each image's path.")
+    contents = Contents.read(table, [], range(len(table.header)))
+    rows: dict[str, int] = {}
+    for row, cell in enumerate(texts(contents.cells[named[0]]).to_pylist()):
+        name = os.path.normpath(cell.strip().replace("\\", "/"))
+        if rows.setdefault(name, row) != row:
+            raise UserError(
+                f"{contents.place(row, named[0])}: {name!r} appears in more than one row. "
+                f"Give each image's path relative to {path.parent}."
+            )
+    file_rows = [
+        rows.get(os.path.relpath(file, path.parent), rows.get(os.path.basename(file), rows.get(file)))
+        for file in files
+    ]
+    if None in file_rows:
+        raise UserError(
+            f"{path} has no row for {files[file_rows.index(None)]}. Add one, or move the image away."
+        )
+    if len(set(file_rows)) < len(file_rows):
+        raise UserError(
+            f"Several images match the same row of {path}. Give each image's path relative to {path.parent}."
+        )
+    _check_absent_images(path, contents, rows, label_column)
+    return contents.take(np.array(file_rows))
+
+
+def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str], np.ndarray, Annotations]:
+    """Returns the image paths, labels and annotations of the split in `folder`."""
+    classes = {} if options.label_column else _by_class(folder, options)
+    files = list(classes) or image_files(folder)
+    labels = np.array(list(classes.values()))
+    table = next((path for path in (folder / METADATA, root / METADATA) if path.is_file()), None)
+    notes = Annotations()
+    if options.names_columns:
+        if table is None:
+            raise UserError(f"Columns were named, but {folder} has no {METADATA} to read them from.")
+        contents = _metadata(table, files, options.label_column)
+        notes = annotations(contents, options)
+        if options.label_column:
+            labels = class_labels(contents, contents.table.column(options.label_column, "label_column"))
+    elif table is not None:
+        columns = listed(open_table(table, Dialect()).header)
+        warnings.warn(
+            f"{table} is not used. If one of {columns} says which images belong together, "
+            "pass --group_column.",
+            stacklevel=2,
+        )
+    return files, labels, notes._replace(ids=np.array([os.path.relpath(file, root) for file in files]))
+
+
+def load_folder(root: Path, options: DataOptions) -> Annotated:
+    """Reads `root/CLASS/*`, or `root/{train,val,test}/CLASS/*`."""
+    labelled = {
+        split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()
+    }
+    if options.test_data:
+        if not (test := Path(options.test_data).expanduser()).is_dir():
+            raise UserError(
+                f"The dataset is a folder of images, so test_data must be one too, unlike {test}."
+            )
+        labelled["test"] = _labelled(root if test.is_relative_to(root) else test, test, options)
+        if {os.path.realpath(x) for x in labelled["test"][0]} & {
+            os.path.realpath(x) for x in labelled["train"][0]
+        }:
+            raise UserError(f"The images of {test} are also training images. Move them out of {root}.")
+    image_format = fit_format(labelled["train"][0], options.images)
+    images = loaded_if_small(
+        {split: image_format.of_files(files) for split, (files, _, _) in labelled.items()}, options.stream
+    )
+    pairs = {split: (images[split], labels) for split, (_, labels, _) in labelled.items()}
+    return Annotated(
+        pairs["train"],
+        pairs.get("test"),
+        pairs.get("val"),
+        name=root.resolve().name,
+        annotations={split: notes for split, (_, _, notes) in labelled.items()},
+        input_type=Images.of_files(image_format),
+    )

@@ -1,0 +1,179 @@
+"""Decoding image files of any size and mode into arrays of one shape."""
+
+import contextlib
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from adacal_jax.data.images.streamed import Streamed
+from adacal_jax.errors import UserError
+
+_MIXED_SIZE = 64
+_LARGEST_SIDE, _REDUCED_SIDE = 512, 224
+_DEPTHS = (8, 10, 12, 14, 16)
+
+
+def _is_16_bit(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+class ImageOptions(NamedTuple):
+    """The settings that `fit_format` follows. See also `ImageFormat`.
+
+    Attributes:
+      image_size: resize to this height and width.
+      shrink_large: without `image_size`, resize images of over 512×512 pixels to at most 224 a side.
+      upright_size: measure an image after its EXIF rotation.
+    """
+
+    image_size: int | None = None
+    bicubic: bool = False
+    draft: bool = True
+    high_byte: bool = False
+    shrink_large: bool = True
+    upright_size: bool = True
+    stretch: bool = False
+    short_side: int | None = None
+
+
+class ImageFormat(NamedTuple):
+    """How a run decodes image files. It is saved with the run, and applied to new files.
+
+    Attributes:
+      size: width and height.
+      grey: decode to one channel instead of three.
+      bits: the bit depth that 16-bit files use. They become floats from 0 to 255, so no level is lost.
+      bicubic: resize bicubically instead of bilinearly.
+      draft: decode large JPEGs at a reduced size, which is much faster.
+      high_byte: reduce 16-bit pixels to their high byte.
+      stretch: resize without keeping the aspect ratio, instead of cropping.
+      short_side: resize the shorter side to this before the centre crop, which then trims every side.
+    """
+
+    size: tuple[int, int]
+    grey: bool
+    bits: int | None = None
+    bicubic: bool = False
+    draft: bool = True
+    high_byte: bool = False
+    stretch: bool = False
+    short_side: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size[1], self.size[0], 1 if self.grey else 3
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint8 if self.bits is None else np.float32)
+
+    def _from_16_bit(self, image: Image.Image) -> Image.Image:
+        levels = np.asarray(image)
+        if self.high_byte:
+            return Image.fromarray((levels.clip(0, 65535) >> 8).astype(np.uint8))
+        if self.bits is None:
+            raise ValueError("it has 16 bits per pixel, and the training images have 8")
+        if levels.max() >= 4 << self.bits:
+            raise ValueError(f"its values reach {levels.max()}, and the training images use {self.bits} bits")
+        return Image.fromarray(np.float32(levels * (255 / (2**self.bits - 1))))
+
+    def to_array(self, image: Image.Image) -> np.ndarray:
+        """Returns `[H, W, C]` pixels: rotated by EXIF, composited on white, resized and centre-cropped."""
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, whose range is unknown; save them in an .npz")
+        if self.draft:
+            image.draft(None, (2 * max(self.size),) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        if _is_16_bit(image):
+            image = self._from_16_bit(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        if image.mode not in ("F", mode := "L" if self.grey else "RGB"):
+            image = image.convert(mode)
+        return np.broadcast_to(np.atleast_3d(np.asarray(self._resized(image))), self.shape).astype(self.dtype)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
+        if self.short_side:
+            width, height = (side * self.short_side // min(image.size) for side in image.size)
+            left, top = (width - self.size[0]) // 2, (height - self.size[1]) // 2
+            return image.resize((width, height), method).crop(
+                (left, top, left + self.size[0], top + self.size[1])
+            )
+        if image.size == tuple(self.size):
+            return image
+        return image.resize(self.size, method) if self.stretch else ImageOps.fit(image, self.size, method)
+
+    def of_files(self, paths: Sequence[str]) -> Streamed:
+        """Returns the image files at `paths` as an array-like that decodes them on demand."""
+
+        def decode(row: int) -> np.ndarray:
+            with _opened(paths[row]) as image:
+                return self.to_array(image)
+
+        return Streamed(decode, np.arange(len(paths)), self.shape, self.dtype)
+
+
+@contextlib.contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path} is not a readable image ({error}). Replace or remove it.") from error
+
+
+def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tuple[int, int]:
+    """Chooses the target size: `image_size`, else the size that the images share, else at most 64×64.
+
+    `sizes` is empty if the images vary in size and have not been measured.
+    """
+    if options.image_size is not None:
+        return options.image_size, options.image_size
+    if len(sizes) != 1:
+        side = min(_MIXED_SIZE, max(map(min, sizes), default=_MIXED_SIZE))
+        size = side, side
+    else:
+        ((width, height),) = sizes
+        if not options.shrink_large or width * height <= _LARGEST_SIDE**2:
+            return width, height
+        size = (
+            max(1, width * _REDUCED_SIDE // max(width, height)),
+            max(1, height * _REDUCED_SIDE // max(width, height)),
+        )
+    warnings.warn(
+        f"The images are resized to {size[0]}×{size[1]}. --image_size sets another size.", stacklevel=2
+    )
+    return size
+
+
+def fit_format(paths: Sequence[str], options: ImageOptions) -> ImageFormat:
+    """Chooses the size, channels and bit depth from the training images at `paths`."""
+    sizes, grey, brightest = set(), True, None
+    for path in paths:
+        with _opened(path) as image:
+            has_exif = options.upright_size and (image.format != "PNG" or "exif" in image.info)
+            is_rotated = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sizes.add((image.height, image.width) if is_rotated else image.size)
+            grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
+            if _is_16_bit(image) and not options.high_byte:
+                brightest = max(brightest or 0, int(np.asarray(image).max()))
+    bits = (
+        None
+        if brightest is None
+        else next((depth for depth in _DEPTHS if brightest < 2**depth), brightest.bit_length())
+    )
+    return ImageFormat(
+        common_size(sizes, options),
+        grey,
+        bits,
+        options.bicubic,
+        options.draft,
+        options.high_byte,
+        options.stretch,
+        options.short_side,
+    )

@@ -1,0 +1,102 @@
+"""Checks on a training table for mistakes that would give plausible but wrong test metrics."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from adacal_jax._io.cells import is_gap, is_number, key, number
+from adacal_jax._io.tables.contents import Contents
+from adacal_jax._io.tables.table import distinct, listed
+from adacal_jax.data.dataset import Splits
+from adacal_jax.data.tables.encoder import Table
+
+_ORDINARY_WORDS = "class|y|true|actual|observed|obs|gt"  # Names of a target that a feature can have too.
+_OUTCOMES = (
+    "(is_|has_)?(surviv(ed|al)|died|dead|alive|churn(ed)?|exited|attrition|default(ed)?|fraud|spam|click(ed)?"
+    "|converted|purchased|approved|readmitted|diagnosis|result|response|status)"
+)
+_MAX_NUMBERED_CLASSES = 12
+_MIN_ROWS, _MAX_ROWS = 30, 100_000
+
+
+def refuse_doubtful_target(contents: Contents, label: int) -> None:
+    """Raises if the target was guessed from a name such as `class`, and another column is as likely."""
+    header = contents.table.header
+    if not re.fullmatch(_ORDINARY_WORDS, key(header[label])):
+        return
+    rivals = [name for name in header if re.fullmatch(_OUTCOMES, key(name))]
+    if not rivals and 0 < label < len(header) - 1:  # A target is usually the first or the last column.
+        ends = (0, len(header) - 1)
+        rivals = [header[k] for k in ends if sum(not is_gap(x) for x in distinct(contents.cells[k])[0]) == 2]
+    if rivals:
+        raise contents.table.fail(
+            f"Choose the one to predict, {listed([header[label], *rivals])}, with --label_column."
+        )
+
+
+def warn_of_quantity_target(name: str, classes: Sequence[str]) -> None:
+    """Warns if the classes are many numbers that do not simply count from 0 or 1, as ages would be."""
+    if len(classes) > _MAX_NUMBERED_CLASSES and all(map(is_number, classes)):
+        values = np.sort([number(label) for label in classes])
+        if values[0] not in (0, 1) or (np.diff(values) != 1).any():
+            warnings.warn(
+                f"The target {name!r} looks like a quantity: it has {len(classes)} values from {values[0]:g} "
+                "to "
+                f"{values[-1]:g}. Each is treated as a class of its own. If that is wrong, set "
+                "--label_column.",
+                stacklevel=2,
+            )
+
+
+def _by_column(table: Table, x: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the encoded features of each of the table's columns."""
+    yield from np.split(x, np.cumsum([feature.width for feature in table.features])[:-1], axis=1)
+
+
+def warn_of_leaks(table: Table, splits: Splits) -> None:
+    """Warns of a column that alone predicts the label.
+
+    The rows are sorted by the column. If neighbours then almost always share their label, the column leaks
+    it.
+    """
+    rows = np.random.default_rng(0).permutation(len(splits.train.y))[:_MAX_ROWS]  # Shuffled, to break ties.
+    x, labels = np.asarray(splits.train.x)[rows], splits.train.y[rows]
+    changes_by_chance = len(labels) * (1 - np.square(np.bincount(labels) / len(labels)).sum())
+    if changes_by_chance < _MIN_ROWS:
+        return
+    for feature, values in zip(table.features, _by_column(table, x), strict=True):
+        changes = np.count_nonzero(np.diff(labels[np.lexsort(values.T[::-1])]))
+        if changes - len(splits.class_names) < 0.05 * changes_by_chance:
+            warnings.warn(
+                f"The column {feature.column!r} alone predicts the label almost perfectly. If it would not "
+                "be "
+                "known at prediction time, it is a leak: leave it out with --ignore_columns.",
+                stacklevel=2,
+            )
+
+
+def warn_of_copies(table: Table, splits: Splits) -> None:
+    """Warns if many more test rows equal a training row than would by chance, were the columns
+    independent.
+    """
+    rng, count = np.random.default_rng(0), len(splits.train.y)
+    x = np.concatenate([splits.train.x, splits.test.x])
+    hashes = [
+        sum(rng.random() * column.astype(np.float64) for column in values.T)
+        for values in _by_column(table, x)
+    ]
+
+    def copies(row_hashes: np.ndarray) -> int:
+        return int(np.isin(row_hashes[count:], row_hashes[:count]).sum())
+
+    observed = copies(np.sum(hashes, axis=0))
+    by_chance = copies(np.sum([rng.permutation(column) for column in hashes], axis=0))
+    if observed > 2 * by_chance + 3 * by_chance**0.5 + 2:
+        warnings.warn(
+            f"{observed:,} of the {len(splits.test.y):,} test rows have the same features as a training row. "
+            "If "
+            "they are copies, the test metrics are too good: drop duplicates, or set --group_column.",
+            stacklevel=2,
+        )

@@ -1,0 +1,59 @@
+"""Comparing new rows with the training rows, column by column."""
+
+import collections
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from adacal_jax._io.tables.column import Column
+from adacal_jax._io.tables.table import texts
+from adacal_jax.data.tables.features import Feature
+from adacal_jax.errors import UserError
+
+_WORDS = {"unseen": "unseen categories", "missing": "missing", "far": "far outside the training range"}
+_RARE = 0.01  # Where fewer training rows than this were unusual, every new case is reported.
+_LEVEL = 0.001  # Otherwise, the count must be significantly higher than in training.
+_MIN_ROWS_TO_STOP = 3  # One or two rows say little about a whole column.
+
+
+class UnusualValues:
+    """Counts unseen, newly missing and far-out values over the blocks of a table."""
+
+    def __init__(self, features: Sequence[Feature]):
+        self._usual_shares = {feature.column: feature.usual_shares for feature in features}
+        self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._examples: dict[tuple[str, str], str] = {}
+
+    def add(self, name: str, column: Column, masks: dict[str, np.ndarray]) -> None:
+        for kind, rows in masks.items():
+            self._counts[name, kind] += int(rows.sum())
+            if kind != "missing" and rows.any() and (name, kind) not in self._examples:
+                cell = texts(column.cells.slice(int(rows.argmax()), 1))[0].as_py()
+                self._examples[name, kind] = f", such as {cell[:40]!r}"
+
+    def report(self, source: str, total: int, allow: bool) -> None:
+        """Warns of each kind of unusual value. Unless `allow`, raises if most of a column is unusual."""
+        findings: dict[str, list[str]] = collections.defaultdict(list)
+        counts, usual_shares = collections.Counter[str](), collections.defaultdict[str, float](float)
+        for (name, kind), count in self._counts.items():
+            usual = self._usual_shares[name].get(kind, 0.0)
+            if count and (usual < _RARE or special.bdtrc(count - 1, total, usual) < _LEVEL):
+                trained = f" ({usual:.0%} were in training)" if usual >= _RARE else ""
+                example = self._examples.get((name, kind), "")
+                findings[name].append(f"{count:,} of {total:,} values are {_WORDS[kind]}{example}{trained}")
+                counts[name] += count
+                usual_shares[name] += usual
+        lines = {name: f"{source}, column {name!r}: {'; '.join(texts)}." for name, texts in findings.items()}
+        for name, line in lines.items():
+            is_most = (
+                counts[name] >= _MIN_ROWS_TO_STOP and counts[name] > total * (1 + usual_shares[name]) / 2
+            )
+            if is_most and not allow:
+                raise UserError(
+                    f"{line} Check its units and spelling. To predict anyway, pass --allow_unusual "
+                    "(allow_unusual=True in Python)."
+                )
+        for line in lines.values():
+            warnings.warn(line, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Text: loading a column of it, and tokenising it."""

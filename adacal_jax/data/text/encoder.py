@@ -1,0 +1,142 @@
+"""Texts, as the token IDs of a pretrained encoder."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from adacal_jax._io import file_names
+from adacal_jax._io.files import Json
+from adacal_jax._io.memory import check_fits
+from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.table import TableReader, texts, to_column
+from adacal_jax._io.tables.typed import is_frame, open_frame
+from adacal_jax.data.images.streamed import Inputs
+from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType
+from adacal_jax.errors import UserError, one_line
+
+PADDING = -1
+_BLOCK_ROWS = 8192
+
+
+class Tokens(NamedTuple):
+    """`[N, L]` token IDs, padded with `PADDING`, and how many of the texts were truncated or empty."""
+
+    ids: np.ndarray
+    truncated: int
+    empty: int
+
+
+def is_text(x: object) -> bool:
+    """Returns whether `x` is a sequence of strings, some of which may be missing."""
+    if isinstance(x, str) or is_frame(x) or not hasattr(x, "__iter__") or getattr(x, "ndim", 1) != 1:
+        return False
+    return isinstance(
+        next((cell for cell in x if cell is not None and not isinstance(cell, float)), None), str
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Text(InputType):
+    """Strings, or one column of a table. `shape` is the most tokens that a text keeps.
+
+    Attributes:
+      tokenizer: the content of the encoder's `tokenizer.json`.
+      column: the name of the text column.
+    """
+
+    name: ClassVar[str] = "text"
+    default_pretrained: ClassVar[str | None] = "sentence-transformers/all-MiniLM-L6-v2"
+
+    tokenizer: str = dataclasses.field(default="", repr=False)
+    column: str = "text"
+
+    @property
+    def preprocessing(self) -> Json:
+        return {"column": self.column}
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {file_names.TOKENIZER: self.tokenizer}
+
+    @classmethod
+    def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
+        if not (path := folder / file_names.TOKENIZER).is_file():
+            raise UserError(f"{path} is missing. Restore it from a copy.")
+        return cls(shape, dtype, path.read_text(encoding="utf-8"), preprocessing["column"])
+
+    def lengths(self, x: Inputs) -> np.ndarray:
+        return (np.asarray(x) != PADDING).sum(1)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        import tokenizers
+
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(self.tokenizer)
+        except Exception as error:  # The library raises no narrower class.
+            raise UserError(f"The {file_names.TOKENIZER} is damaged: {one_line(error)}") from error
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(self.shape[0])
+        return tokenizer
+
+    def tokens(self, cells: pa.Array) -> Tokens:
+        """Tokenises a column. A missing cell is an empty text."""
+        check_fits(4 * len(cells) * self.shape[0], f"The tokens of {len(cells):,} texts", "Use fewer rows.")
+        ids, truncated, empty = np.full((len(cells), *self.shape), PADDING, np.int32), 0, 0
+        for start in range(0, len(cells), _BLOCK_ROWS):
+            block = [text.strip() for text in texts(cells[start : start + _BLOCK_ROWS]).to_pylist()]
+            empty += block.count("")
+            for row, encoding in enumerate(self._tokenizer.encode_batch(block), start):
+                ids[row, : len(encoding)] = encoding.ids
+                truncated += bool(encoding.overflowing)
+        return Tokens(ids, truncated, empty)
+
+    def describe(self, parts: Sequence[Tokens], rows: int) -> str:
+        """Says how many of the texts were truncated, and how many are empty."""
+        truncated, empty = sum(x.truncated for x in parts), sum(x.empty for x in parts)
+        ending = f", and {empty:,} are empty" if empty else ""
+        return f"{truncated:,} of {rows:,} texts were truncated to {self.shape[0]} tokens{ending}."
+
+    def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
+        """Encodes strings, a table or a DataFrame. See `InputType.encode`."""
+        if isinstance(source, np.ndarray) and source.dtype == np.int32 and source.shape[1:] == self.shape:
+            return InputBlocks([], iter([([], source)]))
+        if is_text(source):
+            table = None
+        elif is_frame(source):
+            table = open_frame(source, "The DataFrame")
+        elif isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source)):
+            table = open_table(Path(source).expanduser(), options.dialect)
+        else:
+            raise UserError(
+                f"This run takes a list of strings, or a DataFrame or table file with the column "
+                f"{self.column!r}. It got {repr(source)[:80]}."
+            )
+        if table is None:
+            return InputBlocks([], self._blocks(iter([([], to_column(list(source)))]), None))  # type: ignore[call-overload]
+        column = table.column(self.column, "The run")
+        table.refuse_unreadable([column])
+        blocks = ((x.columns, x.columns[column]) for x in table.all_rows())
+        return InputBlocks(table.header, self._blocks(blocks, table))
+
+    def _blocks(
+        self, blocks: Iterator[tuple[list[pa.Array], pa.Array]], table: TableReader | None
+    ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
+        counts, rows = [], 0
+        for columns, cells in blocks:
+            for start in range(0, len(cells), _BLOCK_ROWS):
+                tokens = self.tokens(cells[start : start + _BLOCK_ROWS])
+                yield [column[start : start + _BLOCK_ROWS] for column in columns], tokens.ids
+                counts.append(tokens._replace(ids=np.empty(0)))
+            rows += len(cells)
+        for note in table.notes if table else ():
+            warnings.warn(note, stacklevel=2)
+        if any(x.truncated or x.empty for x in counts):
+            warnings.warn(self.describe(counts, rows), stacklevel=2)

@@ -1,0 +1,119 @@
+"""Writes a graph as an ONNX model of standard operators, in float64."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from adacal_jax._io.extras import needs_extra
+from adacal_jax.posthoc.export.graph import Node, Output, in_order
+
+with needs_extra("onnx", "onnx"):
+    import onnx
+    from onnx import TensorProto, helper, numpy_helper
+
+_OPERATORS = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "negative": "Neg",
+    "abs": "Abs",
+    "exp": "Exp",
+    "log": "Log",
+    "maximum": "Max",
+    "minimum": "Min",
+    "where": "Where",
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "and": "And",
+    "or": "Or",
+    "not": "Not",
+    "isnan": "IsNaN",
+}
+_REDUCTIONS = {"sum": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
+_OUTPUT_TYPES = {
+    "number": TensorProto.DOUBLE,
+    "bool": TensorProto.BOOL,
+    "name": TensorProto.STRING,
+    "names": TensorProto.BOOL,
+}
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def constant(self, value: object) -> str:
+        self.constants.append(numpy_helper.from_array(np.asarray(value), f"_constant{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def add(self, operator: str, *inputs: str, name: str = "", domain: str = "", **attributes: object) -> str:
+        name = name or f"_value{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [name], None, None, domain, None, **attributes))
+        return name
+
+    def take(self, table: np.ndarray, index: str) -> str:
+        return self.add("Gather", self.constant(table), self.add("Cast", index, to=TensorProto.INT64))
+
+    def source(self, node: Node) -> str:
+        source, is_text = node.data, node.op == "category"
+        kind = TensorProto.STRING if is_text else TensorProto.DOUBLE
+        self.inputs.append(helper.make_tensor_value_info(source.name, kind, ["rows", *node.shape[1:]]))
+        if not is_text:
+            return source.name
+        codes = self.add(
+            "LabelEncoder",
+            source.name,
+            domain="ai.onnx.ml",
+            keys_strings=list(source.codes),
+            values_int64s=list(source.codes.values()),
+            default_int64=source.unseen,
+        )
+        return self.add("Cast", codes, to=TensorProto.DOUBLE)
+
+    def emit(self, node: Node, inputs: list[str]) -> str:
+        """Adds the operators that compute `node` from the named inputs, and returns the result's name."""
+        if node.op in ("numbers", "category"):
+            return self.source(node)
+        if node.op == "constant":
+            return self.constant(node.data)
+        if node.op == "matmul":
+            return self.add("MatMul", inputs[0], self.constant(node.data))
+        if node.op == "take":
+            return self.take(node.data, inputs[0])
+        if node.op in _REDUCTIONS:
+            return self.add(_REDUCTIONS[node.op], inputs[0], self.constant([len(node.shape)]), keepdims=0)
+        if node.op != "gather":
+            return self.add(_OPERATORS[node.op], *inputs)
+        rows = [
+            self.add("Reshape", name, self.constant([-1, math.prod(operand.shape)]))
+            for name, operand in zip(inputs, node.inputs, strict=True)
+        ]
+        return self.add("Gather", self.add("Concat", *rows, axis=1), self.constant(node.data[0]), axis=1)
+
+
+def onnx_model(outputs: Sequence[Output]) -> bytes:
+    """Returns the serialised model that computes `outputs`, for any number of rows."""
+    builder, results = _Builder(), []
+    names: dict[Node, str] = {}
+    for node in in_order(outputs):
+        names[node] = builder.emit(node, [names[operand] for operand in node.inputs])
+    for output in outputs:
+        value = names[output.node]
+        if output.kind == "name":
+            value = builder.take(np.array([*output.names, ""], object), value)
+        builder.add("Identity", value, name=output.name)
+        shape: list[str | int] = ["rows", *output.node.shape[1:]]
+        results.append(helper.make_tensor_value_info(output.name, _OUTPUT_TYPES[output.kind], shape))
+    inputs = sorted(builder.inputs, key=lambda value: value.name != "scores")
+    model = helper.make_model(
+        helper.make_graph(builder.nodes, "calibrator", inputs, results, builder.constants),
+        producer_name="adacal_jax",
+        ir_version=9,
+        opset_imports=[helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", 2)],
+    )
+    onnx.checker.check_model(model, full_check=True)
+    return model.SerializeToString()

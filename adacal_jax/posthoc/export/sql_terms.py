@@ -1,0 +1,149 @@
+"""Expands a graph of arrays into scalar SQL expressions, in sqlglot's own dialect."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from adacal_jax._io.extras import needs_extra
+from adacal_jax.posthoc.export.graph import Node, Output, Source, in_order
+
+with needs_extra("sql", "sqlglot"):
+    from sqlglot import exp
+
+SOURCE = "input_rows"  # The alias of the user's table.
+_TEMPLATES = {
+    "add": "({} + {})",
+    "subtract": "({} - {})",
+    "multiply": "({} * {})",
+    "divide": "({} / {})",
+    "negative": "(-{})",
+    "abs": "ABS({})",
+    "exp": "EXP({})",
+    "log": "LN({})",
+    "maximum": "GREATEST({}, {})",
+    "minimum": "LEAST({}, {})",
+    "where": "CASE WHEN {} THEN {} ELSE {} END",
+    "less": "({} < {})",
+    "less_equal": "({} <= {})",
+    "and": "({} AND {})",
+    "or": "({} OR {})",
+    "not": "(NOT {})",
+    "isnan": "({} IS NULL)",
+}
+_TERMS_PER_SUM = 25  # Engines limit the depth of an expression, so a long sum is nested.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """A scalar expression: `template.format(*operands)`, or just `template` if it has no operands."""
+
+    template: str
+    operands: tuple["Term", ...] = ()
+    reads_table: bool = False
+
+
+def identifier(name: str) -> str:
+    return exp.to_identifier(name, quoted=True).sql()
+
+
+def text(value: str) -> str:
+    return exp.Literal.string(value).sql()
+
+
+def _literal(value: float | bool) -> str:
+    """Spells a number with an exponent, without which some engines would take it for a decimal."""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if math.isnan(value):
+        return "NULL"
+    digits = repr(float(value)).removesuffix(".0")
+    digits += "" if "e" in digits else "e0"
+    return f"({digits})" if digits.startswith("-") else digits
+
+
+def _number_column(name: str, dialect: str) -> str:
+    cell = f"{SOURCE}.{identifier(name)}"
+    value = f"CAST({cell} AS DOUBLE)"
+    # SQLite casts any text to a number, and an empty cell to 0.
+    return f"CASE WHEN {cell} = {value} THEN {value} END" if dialect == "sqlite" else value
+
+
+def _category_column(source: Source) -> str:
+    cell = f"LOWER(TRIM(COALESCE(CAST({SOURCE}.{identifier(source.columns[0])} AS TEXT), '')))"
+    # Some engines lower ASCII letters only.
+    codes = {
+        lowered: code
+        for spelling, code in source.codes.items()
+        for lowered in (spelling.lower(), spelling.encode().lower().decode())
+    }
+    cases = " ".join(f"WHEN {text(spelling)} THEN {code}" for spelling, code in codes.items())
+    return f"CASE {cell} {cases} ELSE {source.unseen} END"
+
+
+class _Expander:
+    """Turns each node into an object array of terms. Equal terms are one object."""
+
+    def __init__(self, dialect: str):
+        self._dialect, self._term = dialect, functools.cache(Term)
+
+    def _each(self, template: str, *operands: np.ndarray) -> np.ndarray:
+        return np.frompyfunc(lambda *terms: self._term(template, terms), len(operands), 1)(*operands)
+
+    def _constants(self, values: np.ndarray) -> np.ndarray:
+        terms = [self._term(_literal(value)) for value in values.ravel().tolist()]
+        return np.array(terms).reshape(values.shape)
+
+    def _reduce(self, op: str, terms: Sequence[Term]) -> Term:
+        if len(terms) == 1:
+            return terms[0]
+        if len(terms) > _TERMS_PER_SUM:
+            starts = range(0, len(terms), _TERMS_PER_SUM)
+            return self._reduce(op, [self._reduce(op, terms[k : k + _TERMS_PER_SUM]) for k in starts])
+        function, separator = {"sum": ("", " + "), "max": ("GREATEST", ", "), "min": ("LEAST", ", ")}[op]
+        return self._term(f"{function}({separator.join(['{}'] * len(terms))})", tuple(terms))
+
+    def _reduced(self, op: str, values: np.ndarray) -> np.ndarray:
+        return np.array([self._reduce(op, row) for row in values.reshape(-1, values.shape[-1])])
+
+    def _taken(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
+        columns = []
+        for column in table.reshape(len(table), -1).T.tolist():
+            usual = collections.Counter(column).most_common(1)[0][0]
+            cases = " ".join(f"WHEN {k} THEN {_literal(x)}" for k, x in enumerate(column) if x != usual)
+            value = f"CASE {{}} {cases} ELSE {_literal(usual)} END" if cases else _literal(usual)
+            columns.append(self._each(f"CAST({value} AS DOUBLE)", index))
+        return np.stack(columns, -1)
+
+    def expand(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
+        if node.op == "numbers":
+            cells = (_number_column(name, self._dialect) for name in node.data.columns)
+            return np.array([self._term(cell, (), True) for cell in cells])
+        if node.op == "category":
+            return np.array([self._term(_category_column(node.data), (), True)])
+        if node.op == "constant":
+            return self._constants(node.data)
+        if node.op == "gather":
+            return np.concatenate([terms.ravel() for terms in operands])[node.data]
+        if node.op == "take":
+            return self._taken(node.data, operands[0])
+        if node.op == "matmul":
+            weights = self._constants(node.data.T)
+            return self._reduced(
+                "sum", self._each(_TEMPLATES["multiply"], operands[0][..., None, :], weights)
+            )
+        if node.op in ("sum", "max", "min"):
+            return self._reduced(node.op, operands[0])
+        return self._each(_TEMPLATES[node.op], *operands)
+
+
+def output_terms(outputs: Sequence[Output], dialect: str) -> list[list[Term]]:
+    """Returns the terms of each output's values."""
+    expander = _Expander(dialect)
+    terms: dict[Node, np.ndarray] = {}
+    for node in in_order(outputs):
+        terms[node] = expander.expand(node, [terms[operand] for operand in node.inputs]).reshape(node.shape)
+    return [terms[output.node].ravel().tolist() for output in outputs]

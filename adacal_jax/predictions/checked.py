@@ -1,0 +1,138 @@
+"""Validating the arrays that a Python caller passes to `calibrate` and similar functions."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from adacal_jax.errors import UserError
+from adacal_jax.metrics.arguments import (
+    Array,
+    as_array,
+    detach_tensor,
+    looks_like_probabilities,
+    subtract_row_max,
+)
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.labels import Labels
+from adacal_jax.predictions.tasks import MultiLabel, Task, numbered_classes, task_for
+from adacal_jax.predictions.values import valid_rows
+
+
+def checked_form(values: ArrayLike, from_logits: bool) -> Array:
+    """Converts `values` to an array, and warns if supposed logits look like probabilities."""
+    values = as_array(values, "The logits" if from_logits else "The probabilities")
+    if from_logits and looks_like_probabilities(values):
+        warnings.warn(
+            "These values are taken as logits, but they look like probabilities, for which the result is "
+            "wrong. Pass logits, or fit with from_logits=False.",
+            stacklevel=3,
+        )
+    return subtract_row_max(values) if from_logits else values
+
+
+def per_row(column: object, name: str, count: int) -> np.ndarray:
+    """Returns `column` as a 1-D array, and raises unless it has `count` values."""
+    array = np.asarray(detach_tensor(column)).ravel()
+    if len(array) != count:
+        raise UserError(f"{name} has {len(array)} values, but there are {count} rows.")
+    return array.astype(str) if array.dtype == object and name != "segments" else array
+
+
+def checked_weights(weights: object, count: int) -> np.ndarray:
+    """Returns `[count]` float64 sample weights, and raises unless finite, non-negative and not all 0."""
+    array = per_row(as_array(weights, "weights"), "weights", count).astype(np.float64)
+    if not (np.isfinite(array) & (array >= 0)).all() or not array.any():
+        raise UserError("The weights must be finite and 0 or more, and not all 0.")
+    return array
+
+
+def column_names(probs: object) -> tuple[str, ...]:
+    """Returns the column names of a DataFrame of predictions. Empty for an array, or for numbered columns."""
+    columns = tuple(getattr(probs, "columns", ()))
+    return columns if all(isinstance(name, str) for name in columns) else ()
+
+
+def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
+    """Converts one-hot labels to class indices. Their cells would otherwise be taken for binary outcomes."""
+    if (
+        values.shape != labels.shape
+        or values.ndim < 2
+        or values.shape[-1] < 2
+        or labels.dtype.kind not in "biuf"
+    ):
+        return labels
+    is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
+    are_distributions = not from_logits and valid_rows(values.reshape(-1, values.shape[-1]), False).all()
+    if is_one_hot and (from_logits or are_distributions):
+        return labels.argmax(-1)
+    if values.ndim == 2 or is_one_hot or are_distributions:
+        raise UserError(
+            f"probs and labels both have shape {values.shape}, but are not distributions with one-hot "
+            "labels. "
+            "If a row can have several labels, pass multilabel=True. Otherwise give class indices as labels, "
+            "or flatten both to treat every cell as one binary score."
+        )
+    return labels
+
+
+def check_multilabel_shapes(source: str, values: np.ndarray, labels: np.ndarray) -> None:
+    if values.ndim != 2 or values.shape != labels.shape or values.shape[1] < 2:
+        raise UserError(
+            f"Multi-label scores and labels must both be [N, L], with two labels or more, but {source} has "
+            f"shape {values.shape} and its labels {labels.shape}."
+        )
+
+
+def checked_rows(
+    probs: ArrayLike,
+    labels: ArrayLike,
+    from_logits: bool = False,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    class_names: Sequence[str] = (),
+    multilabel: bool = False,
+) -> tuple[Task, Rows]:
+    """Validates predictions and labels.
+
+    Returns:
+      The task, and the rows. Their values are `[N, K]`, or `[N, 1]` if `probs` holds binary scores.
+    """
+    values, targets = np.asarray(as_array(probs, "probs")), np.asarray(detach_tensor(labels))
+    if not multilabel:
+        targets = _without_one_hot(values, targets, from_logits)
+    if multilabel:
+        check_multilabel_shapes("probs", values, targets)
+    elif values.shape in (targets.shape, (*targets.shape, 1)):
+        values = values.reshape(-1, 1)
+    elif values.shape[:-1] == targets.shape:
+        values = np.asarray(checked_form(values, from_logits))
+    else:
+        raise UserError(
+            f"probs has shape {values.shape} and labels {targets.shape}: give [N, K] or [N], and [N]."
+        )
+    if not values.size:
+        raise UserError("There is nothing to fit on: the arrays are empty.")
+    count = max(values.shape[-1], 2)
+    names = tuple(map(str, class_names)) or numbered_classes(count)
+    truth = Labels.of_array(
+        targets.ravel(), lambda row: f"The label of row {row // count if multilabel else row}"
+    )
+    if len(class_names) and not set(truth.names) <= set(numbered_classes(count)):
+        truth = truth._replace(positional=False)  # Such as the labels 1 to 5, for the classes "1" to "5".
+    if len(set(names)) != count:
+        raise UserError(f"There are {len(set(names))} distinct class_names for {count} classes.")
+    task = MultiLabel(names) if multilabel else task_for(names)
+    values = task.check_values(
+        values if values.dtype == np.float32 else values.astype(np.float64), from_logits
+    )
+    indices = task.encode_labels(
+        truth, "" if len(class_names) or truth.positional else "Name the classes with class_names."
+    )
+    return task, Rows(
+        values if from_logits else values.clip(0, 1),
+        indices.astype(np.int64),
+        None if weights is None else checked_weights(weights, len(values)),
+        None if groups is None else per_row(groups, "groups", len(values)),
+    )

@@ -1,0 +1,223 @@
+"""The tasks: binary, multi-class, top-label and multi-label."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from scipy import special
+
+from adacal_jax._io.cells import canonical
+from adacal_jax._io.tables.table import listed
+from adacal_jax.errors import UserError
+from adacal_jax.metrics.log_space import binary_nll, probabilities, to_logs
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions import values as checks
+from adacal_jax.predictions.labels import Labels, case_folder, usual_pair
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A kind of classification problem.
+
+    Attributes:
+      class_names: the classes, in the order of the probability columns.
+      positive: the class that a single score refers to. It only matters with two classes.
+      scalings: the plain scaling methods that a report compares. The first is the task's usual one.
+    """
+
+    name: ClassVar[str]
+    scalings: ClassVar[tuple[str, ...]] = ("temperature",)
+
+    class_names: tuple[str, ...]
+    positive: int = 1
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return bool(self.scalings)
+
+    def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
+        """Validates `[..., K]` values from Python, and returns them as `[N, K]`."""
+        if values.shape[-1:] != (len(self.class_names),):
+            raise UserError(f"Expected {len(self.class_names)} classes, but probs has shape {values.shape}.")
+        values = values.reshape(-1, values.shape[-1])
+        checks.refuse_invalid(values, from_logits)
+        return values
+
+    def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
+        """Returns `[N]` class indices, and raises for a label that is not a class.
+
+        Args:
+          labels: class indices if `labels.positional`, else class names in any usual spelling.
+          cure: advice to append to the error.
+        """
+        count = len(self.class_names)
+        names = [str(k) for k in range(count)] if labels.positional else list(self.class_names)
+        fold = case_folder([canonical(name) for name in names])
+        index = {fold(canonical(name)): k for k, name in enumerate(names)}
+        exact = {name: k for k, name in enumerate(names)}
+
+        def position(label: str) -> int:
+            return exact.get(label, index.get(fold(canonical(label)), -1))
+
+        expected = f"from 0 to {count - 1}" if labels.positional else listed(names, 5)
+        cure = cure or f"The {count} classes are {expected}."
+        labels.refuse(lambda label: position(label) < 0, f"is not a class. {cure}")
+        return labels.encode(position)
+
+    def probabilities(self, rows: Rows, from_logits: bool) -> np.ndarray:
+        """Returns the rows' values as float64 probabilities of the same shape."""
+        values = rows.values.astype(np.float64, copy=False)
+        return np.asarray(probabilities(values)) if from_logits else values
+
+    def events(self, rows: Rows) -> Rows:
+        """Returns the weights, groups and segments of the events that `outcomes` forms: one per row."""
+        return rows
+
+    def true_classes(self, rows: Rows) -> np.ndarray | None:
+        """Returns each row's true class index, or None if the data does not say."""
+        return rows.labels
+
+    def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
+        """Computes the per-row scores that the top-label metrics are made from."""
+        return score_rows(rows, from_logits, num_bins)
+
+    def outcomes(self, rows: Rows, from_logits: bool, scores: RowScores) -> Outcomes:
+        """Returns the binary outcomes to measure calibration on: by default, top-label correctness."""
+        return scores.top
+
+
+@dataclasses.dataclass(frozen=True)
+class Multiclass(Task):
+    """One label among three or more classes, with a probability for each class."""
+
+    name: ClassVar[str] = "multiclass"
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary(Task):
+    """Two classes. Calibration is measured on the probability of the positive one."""
+
+    name: ClassVar[str] = "binary"
+    scalings: ClassVar[tuple[str, ...]] = ("platt", "temperature")
+
+    def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
+        """Also takes `[N]` or `[..., 1]` scores of the positive class, and returns those as `[N, 1]`."""
+        if values.ndim > 1 and values.shape[-1] != 1:
+            return super().check_values(values, from_logits)
+        checks.refuse_invalid(values.reshape(-1, 1), from_logits)
+        return values.reshape(-1, 1)
+
+    def log_odds(self, rows: Rows, from_logits: bool) -> np.ndarray:
+        """Returns the positive class's `[N]` log-odds, which are infinite for a probability of 0 or 1."""
+        values = rows.values[:, [1 - self.positive, self.positive]].astype(np.float64, copy=False)
+        return np.asarray(to_logs(values, from_logits))[:, 0]
+
+    def outcomes(self, rows: Rows, from_logits: bool, scores: RowScores) -> Outcomes:
+        if from_logits:
+            probs = special.expit(self.log_odds(rows, True))
+        else:
+            probs = rows.values[:, self.positive].astype(np.float64)
+        return Outcomes(probs, rows.labels == self.positive, scores.top.num_bins, rows.weights, rows.groups)
+
+
+@dataclasses.dataclass(frozen=True)
+class TopLabel(Task):
+    """Only the top-1 confidence is known, and whether the prediction was correct."""
+
+    name: ClassVar[str] = "top_label"
+    scalings: ClassVar[tuple[str, ...]] = ()
+
+    def true_classes(self, rows: Rows) -> np.ndarray | None:
+        return rows.true_classes
+
+    def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
+        confidence = rows.values.astype(np.float64)
+        return RowScores(Outcomes(confidence, rows.labels == 1, num_bins, rows.weights, rows.groups))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens(TopLabel):
+    """Logits that were too large to keep. A row's values are `[confidence, NLL]`."""
+
+    def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
+        top = super().score(rows.with_values(rows.values[:, 0]), from_logits, num_bins).top
+        return RowScores(top, losses={"nll": rows.values[:, 1]})
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiLabel(Task):
+    """Any number of labels per row. Values and labels are both `[N, L]`, and each cell is a binary event."""
+
+    name: ClassVar[str] = "multilabel"
+    scalings: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def can_be_calibrated(self) -> bool:
+        return True
+
+    def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
+        values = values.reshape(-1, len(self.class_names))
+        checks.refuse_invalid(values, from_logits, multilabel=True)
+        return values
+
+    def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
+        """Returns `[N, L]` zeros and ones, from the labels of all cells in row-major order."""
+        labels = labels.normalised()
+        pair = usual_pair(labels.names) or ("0", "1")
+        labels.refuse(
+            lambda name: name.casefold() not in pair, "is not 0 or 1, as a multi-label cell must be."
+        )
+        if pair[0] == "-1":
+            labels.refuse(lambda name: name == "-1", "may mean absent or unknown. Write 0 for absent.")
+        return labels.encode(lambda name: pair.index(name.casefold())).reshape(-1, len(self.class_names))
+
+    def probabilities(self, rows: Rows, from_logits: bool) -> np.ndarray:
+        values = rows.values.astype(np.float64, copy=False)
+        return special.expit(values) if from_logits else values
+
+    def events(self, rows: Rows) -> Rows:
+        """Returns one event per cell. The cells of a row are correlated, so they share a group."""
+        of_cell = np.arange(len(rows)).repeat(len(self.class_names))
+        cells = dataclasses.replace(
+            rows, values=np.empty(len(rows)), labels=np.empty(len(rows)), ids=None
+        ).take(of_cell)
+        groups = of_cell if cells.groups is None else cells.groups
+        return dataclasses.replace(
+            cells, values=rows.values.ravel(), labels=rows.labels.ravel(), groups=groups
+        )
+
+    def true_classes(self, rows: Rows) -> None:
+        return None
+
+    def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
+        cells = self.events(rows)
+        outcomes = Outcomes(
+            self.probabilities(cells, from_logits), cells.labels == 1, num_bins, cells.weights, cells.groups
+        )
+        log_odds = np.asarray(to_logs(cells.values[:, None].astype(np.float64), from_logits))[:, 0]
+        nll = binary_nll(log_odds, outcomes.hits, from_logits)
+        return RowScores(outcomes, losses={"nll": nll, "brier": (outcomes.probs - outcomes.hits) ** 2})
+
+
+def task_for(class_names: Sequence[str], positive: int = 1) -> Task:
+    """Returns the task of a model that gives a probability for each of these classes."""
+    return (Binary if len(class_names) == 2 else Multiclass)(tuple(class_names), positive)
+
+
+def numbered_classes(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def positive_class(source: str, names: Sequence[str], positive_label: str | None) -> int:
+    """Returns the positive class's index: `positive_label`, else a name such as "yes", else the second."""
+    keys = [canonical(name).casefold() for name in names]
+    pair = usual_pair(names)
+    if positive_label is None:
+        return keys.index(pair[1]) if pair and pair[1] in keys else 1
+    wanted = canonical(positive_label).casefold()
+    if len(names) > 2 or wanted not in keys:
+        raise UserError(f"--positive_label must be one of two classes, but {source} has {listed(names, 5)}.")
+    return keys.index(wanted)

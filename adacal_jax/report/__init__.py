@@ -1,1 +1,0 @@
-"""Reports: `Predictions` become typed `Results` in `analysis`, then text, plots and HTML in `rendering`."""

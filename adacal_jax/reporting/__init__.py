@@ -1,0 +1,6 @@
+"""Calibration reports and plots, for predictions from any framework."""
+
+import lazy_loader
+
+# `__init__.pyi` lists the names, each of which is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

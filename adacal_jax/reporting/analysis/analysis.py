@@ -1,0 +1,286 @@
+"""From `Predictions` to `Results`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from adacal_jax._io.console import say
+from adacal_jax._io.settings import checked, setting
+from adacal_jax._io.threads import on_one_thread
+from adacal_jax.decisions.fitting import with_thresholds
+from adacal_jax.decisions.flags import DecisionFlags
+from adacal_jax.decisions.rule import Rule
+from adacal_jax.errors import UserError, unknown
+from adacal_jax.metrics.offline.resampling import Resampler
+from adacal_jax.posthoc.calibrator import Calibrator
+from adacal_jax.posthoc.table import METHODS
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.reporting.analysis import advice, comparison
+from adacal_jax.reporting.analysis.calibration import Fits, Scaling, can_be_fitted
+from adacal_jax.reporting.analysis.classes import base_rate
+from adacal_jax.reporting.analysis.decision import decision, default_confusion
+from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, guarantees
+from adacal_jax.reporting.analysis.limits import binary_limits, limits
+from adacal_jax.reporting.analysis.scored import ScoredPredictions, score
+from adacal_jax.reporting.analysis.segments import segment_table
+from adacal_jax.reporting.analysis.verdict import overall_verdict, too_few_units, with_segments
+from adacal_jax.reporting.results import SAVED, Analysis, Fit, RunFacts, Variant
+
+_LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(DecisionFlags):
+    """What to compute. Each field is also a flag of `evaluate`."""
+
+    num_bins: int = setting(15, "The number of bins for ECE.", least=1, below=1001)
+    calibrator: str | None = setting(
+        None,
+        f"The calibrator to fit and save: {', '.join(METHODS)}. Default: auto. "
+        "Or a saved calibrator.json, to score it and fit nothing.",
+    )
+    coverage: float = setting(0.9, "The target coverage of the conformal prediction sets.", above=0, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in dataclasses.fields(Options):
+            checked(field, getattr(self, field.name))
+        if self.scores_saved_calibrator and not Path(str(self.calibrator)).suffix:
+            raise unknown("calibrator", self.calibrator, (*METHODS, "or the path of a calibrator.json"))
+
+    @property
+    def scores_saved_calibrator(self) -> bool:
+        return self.calibrator not in (None, *METHODS)
+
+
+class _Variants:
+    """Scores the raw predictions, then each rescaled version of them."""
+
+    def __init__(self, predictions: Predictions, num_bins: int, announce: Callable[[str], None]):
+        self._num_bins, self._announce = num_bins, announce
+        self.events = predictions.task.events(predictions.test)
+        self.resampler = Resampler(len(self.events), self.events.groups)
+        self.raw = self.score(predictions, "the predictions")
+        self.scored: dict[str, ScoredPredictions] = {"raw": self.raw}
+        self.fits: dict[str, Fit] = {}
+        self.notes: list[str] = []
+
+    def score(self, predictions: Predictions, what: str) -> ScoredPredictions:
+        self._announce(f"Scoring {what}")
+        return score(predictions, self._num_bins, self.resampler)
+
+    def add_temperature(self, scaling: Scaling, predictions: Predictions, fitted_on: str) -> None:
+        scored = self.scored["temperature"] = self.score(predictions, "the temperature-scaled predictions")
+        errors = ((x.top_label.values["ece"], x.top_label.floors["ece"]) for x in (self.raw, scored))
+        effect = advice.scaling_outcome("Temperature scaling", *errors)
+        self.fits["temperature"] = Fit("temperature", fitted_on, **vars(effect), **vars(scaling))
+        if not scaling.converged:
+            self.notes.append(
+                "The temperature fit found no optimum between 0.01 and 100. "
+                "Do not rely on the metrics after temperature scaling."
+            )
+
+    def add_platt(self, fits: Fits) -> None:
+        scaling, predictions = fits.platt()
+        if not scaling.converged:
+            self.notes.append(
+                "Platt scaling cannot be computed: its fit has no finite optimum on these rows."
+            )
+            return
+        scored = self.scored["platt"] = self.score(predictions, "the Platt-scaled predictions")
+        effect = advice.scaling_outcome("Platt scaling", self.raw.ece, scored.ece)
+        self.fits["platt"] = Fit("platt", fits.fitted_on, **vars(effect), **vars(scaling))
+
+    def add_calibrated(self, fits: Fits) -> Calibrator:
+        """Adds the "calibrated" variant, and returns the calibrator to save."""
+        self._announce("Choosing and fitting a calibrator")
+        calibrator, predictions = fits.calibrator()
+        self._add_calibrated(calibrator, predictions, fits.fitted_on, fits.warning)
+        return calibrator
+
+    def add_saved(self, calibrator: Calibrator) -> None:
+        """Adds the "calibrated" variant, from the probabilities that `predict` would write."""
+        raw = self.raw.predictions
+        probs = np.asarray(
+            calibrator.predict(raw.test.values, raw.test.segments, from_logits=raw.from_logits)
+        )
+        predictions = dataclasses.replace(raw, test=raw.test.with_values(probs), from_logits=False)
+        self._add_calibrated(calibrator, predictions, SAVED, None)
+
+    def _add_calibrated(
+        self, calibrator: Calibrator, predictions: Predictions | None, fitted_on: str, warning: str | None
+    ) -> None:
+        scored = self.raw if predictions is None else self.score(predictions, "the calibrated predictions")
+        nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
+        self.scored["calibrated"] = scored
+        effect = advice.calibrator_outcome(calibrator, self.raw, scored, nll)
+        if fitted_on == SAVED and calibrator.method == "identity" and not calibrator.cuts:
+            effect = advice.Effect(
+                False, "The saved calibrator leaves the model's probabilities as they are."
+            )
+        elif warning and calibrator.method == "identity":
+            effect = advice.Effect(False, f"Warning: {warning}")
+        elif warning:
+            self.notes.append(f"Warning: {warning}")
+        self.fits["calibrated"] = Fit(
+            calibrator.method,
+            fitted_on,
+            **vars(effect),
+            candidates=dict(calibrator.candidates),
+            segment_columns=[cut.column for cut in calibrator.cuts],
+        )
+
+
+def _normalised(predictions: Predictions) -> Predictions:
+    """Drops the rows of weight 0, and normalises the weights and groups for the metrics."""
+    weights, notes = predictions.test.weights, predictions.notes
+    if any(
+        rows is not None and rows.weights is not None and not rows.weights.any()
+        for rows in (predictions.test, predictions.val)
+    ):
+        raise UserError(f"Every row of {predictions.name} has weight 0.")
+    if weights is not None and not weights.all():
+        notes += (f"{np.sum(weights == 0):,} rows of weight 0 were left out.",)
+    val = None if predictions.val is None else predictions.val.normalised()
+    return dataclasses.replace(predictions, test=predictions.test.normalised(), val=val, notes=notes)
+
+
+def _with_rule(
+    rule: Rule, predictions: Predictions, fits: Fits | None, calibrator: Calibrator | None
+) -> Calibrator:
+    """Fits the rule's thresholds, and returns the calibrator to save with it.
+
+    With too few rows to fit a calibrator, the rule is saved with the identity.
+    """
+    if fits is None or calibrator is None:
+        fits = Fits(dataclasses.replace(predictions, val=predictions.test), "identity")
+        calibrator = fits.calibrator()[0]
+    if rule.kind != "costs":
+        rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
+    return dataclasses.replace(calibrator, rule=rule)
+
+
+@on_one_thread
+def analyse(
+    predictions: Predictions,
+    options: Options,
+    baseline: Predictions | None = None,
+    run: RunFacts | None = None,
+    progress: bool = False,
+    saved: Calibrator | None = None,
+) -> Analysis:
+    """Computes everything that a report shows.
+
+    Args:
+      predictions: the model's test predictions, and optionally its validation predictions.
+      options: what to compute.
+      baseline: another model's predictions for the same rows.
+      run: the training run that made the predictions, if any.
+      progress: announce each stage on stderr, for large inputs.
+      saved: a calibrator to score with its rule, in place of fitting any.
+
+    Returns:
+      The results, with the row-level data that plots and exports need.
+    """
+    baseline = None if baseline is None else _normalised(comparison.aligned(baseline, predictions))
+    predictions = _normalised(predictions)
+    is_large = progress and predictions.test.values.size >= _LARGE_INPUT
+    variants = _Variants(
+        predictions, options.num_bins, lambda stage: say(f"{stage}...") if is_large else None
+    )
+    rule = options.requested_rule(predictions.task)
+    if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
+        rule = run.rule
+    calibrator = fits = None
+    if saved is not None:
+        variants.add_saved(saved)
+        rule = saved.rule
+    elif (scaled := predictions.scaled) is not None:
+        scaling = Scaling({"temperature": scaled.temperature}, scaled.converged)
+        rows = scaled.rows.normalised()
+        variants.add_temperature(scaling, dataclasses.replace(predictions, test=rows), scaled.fitted_on)
+    elif can_be_fitted(predictions):
+        fits = Fits(predictions, options.calibrator or "auto")
+        if "temperature" in predictions.task.scalings:
+            variants.add_temperature(*fits.temperature(), fits.fitted_on)
+        calibrator = variants.add_calibrated(fits)
+        if "platt" in predictions.task.scalings:
+            variants.add_platt(fits)
+    tested_name = "temperature" if run and run.is_scaled and calibrator else "raw"
+    tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
+
+    base = base_rate(predictions)
+    segments = segment_table(
+        variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None
+    )
+    best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
+    why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
+    verdict = too_few_units(tested.outcomes) or overall_verdict(tested.verdict(), segments, why_uninformative)
+    notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
+    if run and run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
+        notes.append(
+            "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
+            "or use the calibrator."
+        )
+    if run and run.unfamiliar_rate and rule is not None:
+        notes.append(
+            f"predict also refers unfamiliar inputs, and flags about {run.unfamiliar_rate:.0%} of "
+            "ordinary inputs by mistake. The counts of decisions here leave out those referrals."
+        )
+    compared = None
+    if baseline is not None:
+        scored_baseline = variants.score(baseline, "the baseline")
+        compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
+
+    shipped = calibrated or variants.raw
+    is_held_out = predictions.val is not None or saved is not None
+    if rule is not None and saved is None:
+        calibrator = _with_rule(rule, predictions, fits, calibrator)
+        rule = calibrator.rule
+    is_cross_fitted = not is_held_out and (
+        shipped is not variants.raw or (calibrator is not None and calibrator.method != "identity")
+    )
+    calibrated_verdict = None
+    if calibrated is not None:
+        calibrated_verdict = too_few_units(calibrated.outcomes) or with_segments(
+            calibrated.verdict(), segments, calibrated=True
+        )
+    return Analysis(
+        task=predictions.task.name,
+        positive_label=predictions.class_names[predictions.task.positive] if tested.binary else None,
+        num_bins=options.num_bins,
+        reading=predictions.reading,
+        variants={
+            name: Variant(x.top_label, x.binary, variants.fits.get(name))
+            for name, x in variants.scored.items()
+        },
+        tested=tested_name,
+        verdict=verdict,
+        base_rate=base,
+        classes=tested.classes,
+        segments=segments,
+        comparison=compared,
+        calibrated_verdict=calibrated_verdict,
+        calibrated_classes=calibrated.classes if calibrated else [],
+        confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
+        decision=None if rule is None else decision(rule, shipped, is_held_out),
+        guarantees=None
+        if saved
+        else guarantees(
+            shipped,
+            calibrated is not None,
+            fits.probabilities if fits and is_cross_fitted else None,
+            options.coverage,
+            options.max_error or DEFAULT_MAX_ERROR,
+            options.certainty,
+        ),
+        notes=notes,
+        strength=run and run.history[-1]["strength"],
+        shift=run.shift if run else None,
+        scored=variants.scored,
+        calibrator=calibrator,
+        run=run,
+    )

@@ -1,0 +1,195 @@
+"""Calibration of the positive class's probability.
+
+Top-label ECE misleads when positives are rare: overpredicting them shows up as underconfidence.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from adacal_jax.metrics.log_space import binary_nll
+from adacal_jax.metrics.noise import Z95
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
+from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.metrics.offline.summary import binned_intervals, rate_interval
+from adacal_jax.posthoc.binary import logistic_regression
+from adacal_jax.posthoc.sample import Sample, finite_logs
+from adacal_jax.predictions.tasks import Binary
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal(Estimate):
+    """An estimate with a normal-approximation interval. `error` is its standard error."""
+
+    error: float
+
+    @classmethod
+    def of(cls, value: float, error: float) -> "Normal":
+        """Builds the 95% confidence interval from a value and its standard error."""
+        return cls(value, value - Z95 * error, value + Z95 * error, error)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slope(Normal):
+    """The calibration slope, with the intercept of the same logistic regression."""
+
+    joint_intercept: float
+
+
+@dataclasses.dataclass(frozen=True)
+class BinaryMetrics:
+    """The metrics of the positive class. A metric that cannot be computed is None."""
+
+    count: int
+    positives: int
+    accuracy: float
+    observed_rate: Estimate
+    mean_prediction: float
+    predicted_over_observed: Estimate | None
+    rate_p_value: float
+    slope: Slope | None
+    intercept: Normal | None
+    equal_mass_ece: Estimate
+    noise_floor: Floor
+    nll: float
+    squared_error: float
+    auroc: Normal | None
+    average_precision: float | None
+
+
+class PositiveClass(NamedTuple):
+    """The metrics of the positive class, and the per-row terms that a paired comparison needs."""
+
+    metrics: BinaryMetrics
+    losses: dict[str, np.ndarray]
+    auroc_terms: np.ndarray | None
+
+
+def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+    """Returns a logistic regression's standard errors, by the sandwich estimator with weights or groups."""
+    fitted = special.expit(log_odds)
+    information = design.T @ (design * outcomes.weighted(fitted * (1 - fitted))[:, None])
+    covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
+    if outcomes.is_iid:
+        return np.sqrt(np.diag(covariance))
+    leverage = (design @ covariance).T
+    variances = np.array(
+        [(outcomes.by_unit(x * outcomes.weighted(fitted - outcomes.hits)) ** 2).sum() for x in leverage]
+    )
+    if outcomes.groups is not None:
+        deviations = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
+        variances = np.maximum(variances, [outcomes.correlated_variance(x * deviations) for x in leverage])
+    # With few effective units the variance is itself uncertain, so Student's t replaces the normal.
+    return (
+        np.sqrt(variances) * special.stdtrit(max(outcomes.effective_units - 2, 1), 0.99) / special.ndtri(0.99)
+    )
+
+
+def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:
+    """Fits calibration-in-the-large: the log-odds shift that makes the mean score the observed rate."""
+
+    def excess(shift: float) -> float:
+        return sample.weights @ (special.expit(sample.logs[:, 0] + shift) - sample.labels)
+
+    bound = np.abs(log_odds).max() + 40
+    shift = optimize.brentq(excess, -bound, bound, maxiter=500)
+    return Normal.of(shift, _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)[0])
+
+
+def _slope(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | None:
+    """Fits the calibration slope. Returns None if the fit fails or the scores are constant."""
+    fit = logistic_regression(sample.logs, sample)
+    if not fit.converged or not log_odds.std() > 1e-9:
+        return None
+    slope, intercept = float(fit.slopes[0]), float(fit.intercept)
+    design = np.column_stack([log_odds - log_odds.mean(), np.ones(len(log_odds))])
+    estimate = Normal.of(slope, _standard_errors(design, slope * log_odds + intercept, outcomes)[0])
+    return Slope(**vars(estimate), joint_intercept=intercept)
+
+
+def _rate_p_value(outcomes: Outcomes) -> float:
+    """Tests whether the mean prediction matches the observed rate, and returns the two-sided p-value.
+
+    Independent, unweighted rows get a binomial test. It is conservative, because a binomial has more variance
+    than a sum of Bernoulli variables with unequal probabilities of the same mean.
+    """
+    if not outcomes.is_iid:
+        return float(special.erfc(outcomes.standard_score(outcomes.residuals.sum()) / math.sqrt(2)))
+    hits = int(outcomes.hits.sum())
+    count = len(outcomes)
+    mean = outcomes.probs.mean()
+    return float(min(1, 2 * special.bdtr(hits, count, mean), 2 * special.bdtr(count - hits, count, 1 - mean)))
+
+
+def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, np.ndarray]:
+    """Returns AUROC with DeLong's standard error, average precision, and each row's term of that error."""
+    curve, positions = outcomes.curve(log_odds)
+    area = float(curve.auroc())
+    (hits, misses) = (np.asarray(x / x.sum()) for x in curve)
+    as_hit = (1 - misses.cumsum() + misses / 2 - area) / curve.hits.sum()
+    as_miss = (hits.cumsum() - hits / 2 - area) / curve.misses.sum()
+    terms = outcomes.weighted(np.where(outcomes.hits, as_hit[positions], as_miss[positions]))
+    auroc = Normal.of(area, float(np.linalg.norm(outcomes.by_unit(terms))))
+    return (
+        dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),
+        float(curve.average_precision()),
+        terms,
+    )
+
+
+def positive_class_metrics(
+    task: Binary, rows: Rows, from_logits: bool, outcomes: Outcomes, resampler: Resampler
+) -> PositiveClass:
+    """Computes the metrics of P(positive), given the task's `outcomes` for these rows."""
+    exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
+    log_odds = finite_logs(exact_log_odds[:, None], True)[0][:, 0]
+    nll = binary_nll(exact_log_odds, outcomes.hits, from_logits)
+    losses = {"nll": nll, "squared_error": (probs - outcomes.hits) ** 2}
+
+    positives, mean = int(outcomes.hits.sum()), outcomes.mean(probs)
+    rate = Estimate(outcomes.mean(outcomes.hits), *rate_interval(outcomes, resampler))
+    slope = intercept = auroc = precision = terms = None
+    if 0 < positives < len(rows):
+        sample = Sample(
+            log_odds[:, None], outcomes.hits.astype(np.intp), outcomes.weighted(np.ones(len(rows)))
+        ).condensed()
+        slope = _slope(log_odds, outcomes, sample)
+        intercept = _intercept(log_odds, outcomes, sample)
+        auroc, precision, terms = _ranking(log_odds, outcomes)
+    bins = outcomes.equal_mass
+    ece = Estimate(
+        float(outcomes.sums(bins).ece()), *binned_intervals(outcomes, bins, resampler, "ece")["ece"]
+    )
+    metrics = BinaryMetrics(
+        count=len(rows),
+        positives=positives,
+        accuracy=outcomes.mean((exact_log_odds > 0) == outcomes.hits),
+        observed_rate=rate,
+        mean_prediction=mean,
+        predicted_over_observed=Estimate(mean / rate.value, mean / rate.high, mean / rate.low)
+        if positives
+        else None,
+        rate_p_value=_rate_p_value(outcomes),
+        slope=slope,
+        intercept=intercept,
+        equal_mass_ece=ece,
+        noise_floor=NullDraws(outcomes, resampler).floor("equal_mass_ece"),
+        nll=outcomes.mean(nll),
+        squared_error=outcomes.mean(losses["squared_error"]),
+        auroc=auroc,
+        average_precision=precision,
+    )
+    return PositiveClass(metrics, losses, terms)

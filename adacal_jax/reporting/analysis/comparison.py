@@ -1,0 +1,168 @@
+"""Paired comparison of two models on the same rows."""
+
+import dataclasses
+
+import numpy as np
+
+from adacal_jax._io.cells import canonical
+from adacal_jax.errors import UserError
+from adacal_jax.metrics.noise import Z95
+from adacal_jax.metrics.offline.resampling import Resampler
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.tasks import Binary
+from adacal_jax.reporting.analysis.scored import ScoredPredictions
+
+_LOWER_IS_BETTER = ("nll", "brier", "squared_error", "top_label_brier", "ece")
+_TITLES = {
+    "nll": "NLL",
+    "brier": "Brier score",
+    "squared_error": "squared error",
+    "ece": "ECE",
+    "auroc": "AUROC",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """One metric of both models, and `model - baseline` with its 95% confidence interval.
+
+    `better` is "model" or "baseline", or None if the difference is not significant.
+    """
+
+    model: float
+    baseline: float
+    difference: float
+    low: float
+    high: float
+    better: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    baseline: str
+    differences: dict[str, Difference]
+    better: str | None
+    text: str
+
+
+def _true_class_names(predictions: Predictions) -> np.ndarray | None:
+    """Returns each test row's true class name, canonical and case-folded, or None if it is unknown."""
+    numbers = predictions.task.true_classes(predictions.test)
+    return (
+        None
+        if numbers is None
+        else np.array([canonical(name).casefold() for name in predictions.class_names])[numbers]
+    )
+
+
+def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
+    """Returns the baseline with the weights and groups of `predictions`. Raises if their rows differ."""
+    model_rows = predictions.test
+    baseline_rows = baseline.test
+    hint = "Save both models' predictions for the same rows, in the same order."
+    if len(model_rows) != len(baseline_rows):
+        raise UserError(
+            f"The baseline {baseline.name} has {len(baseline_rows):,} rows, "
+            f"and {predictions.name} {len(model_rows):,}. {hint}"
+        )
+    if model_rows.values.shape[1:] != baseline_rows.values.shape[1:]:
+        raise UserError(
+            f"The baseline {baseline.name} must have the same classes and form as {predictions.name}."
+        )
+    for what, one, other in (
+        ("true labels", _true_class_names(predictions), _true_class_names(baseline)),
+        ("IDs", model_rows.ids, baseline_rows.ids),
+    ):
+        if one is not None and other is not None and (differs := one != other).any():
+            row = int(differs.argmax())
+            raise UserError(
+                f"The {what} of {baseline.name} and {predictions.name} differ, first in data row {row + 1}: "
+                f"{str(other[row])!r} and {str(one[row])!r}. {hint}"
+            )
+    if model_rows.labels.ndim == 2 and not np.array_equal(model_rows.labels, baseline_rows.labels):
+        raise UserError(f"The true labels of {baseline.name} and {predictions.name} differ. {hint}")
+    task = baseline.task
+    if isinstance(task, Binary) and (baseline_rows.labels[0] == task.positive) != (
+        model_rows.labels[0] == predictions.task.positive
+    ):
+        task = dataclasses.replace(task, positive=1 - task.positive)
+    rows = dataclasses.replace(
+        baseline_rows, weights=model_rows.weights, groups=model_rows.groups, segments={}
+    )
+    return dataclasses.replace(baseline, task=task, test=rows, val=None)
+
+
+def _difference(name: str, model: float, baseline: float, margin: float) -> Difference:
+    change = model - baseline
+    gain = -change if name in _LOWER_IS_BETTER else change
+    better = None if not abs(change) > margin + 1e-9 else "model" if gain > 0 else "baseline"
+    return Difference(model, baseline, change, change - margin, change + margin, better)
+
+
+def _row_scores(scored: ScoredPredictions) -> dict[str, np.ndarray]:
+    return {"accuracy": 1.0 * scored.is_correct, **scored.losses}
+
+
+def _bootstrap_ece(scored: ScoredPredictions, resampler: Resampler) -> tuple[float, float, np.ndarray]:
+    """Returns the ECE that the report shows, its noise floor, and its value in each bootstrap replicate."""
+    ece, floor = scored.ece
+    return ece, floor.mean, np.abs(resampler.gaps(scored.outcomes, scored.bins)).sum(1)
+
+
+def differences(
+    model: ScoredPredictions, baseline: ScoredPredictions, resampler: Resampler
+) -> dict[str, Difference]:
+    """Returns the difference in each metric, with a paired 95% confidence interval.
+
+    ECE's interval is widened by the difference between the two noise floors, which biases the comparison.
+    """
+    top, by_metric, baseline_scores = model.rows.top, {}, _row_scores(baseline)
+    for name, scores in _row_scores(model).items():
+        value, baseline_value = top.mean(scores), top.mean(baseline_scores[name])
+        if np.isfinite(value) and np.isfinite(baseline_value):
+            terms = (
+                top.by_unit(top.weighted(scores - baseline_scores[name] - (value - baseline_value)))
+                / top.total
+            )
+            by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
+    (value, floor, replicates) = _bootstrap_ece(model, resampler)
+    (baseline_value, baseline_floor, baseline_replicates) = _bootstrap_ece(baseline, resampler)
+    by_metric["ece"] = _difference(
+        "ece",
+        value,
+        baseline_value,
+        Z95 * float((replicates - baseline_replicates).std()) + abs(floor - baseline_floor),
+    )
+    binary, baseline_binary = model.binary, baseline.binary
+    if binary and baseline_binary and binary.auroc and baseline_binary.auroc:
+        assert model.auroc_terms is not None and baseline.auroc_terms is not None
+        margin = Z95 * float(np.linalg.norm(top.by_unit(model.auroc_terms - baseline.auroc_terms)))
+        by_metric["auroc"] = _difference("auroc", binary.auroc.value, baseline_binary.auroc.value, margin)
+    return by_metric
+
+
+def compare(
+    model: ScoredPredictions, baseline: ScoredPredictions, name: str, resampler: Resampler
+) -> Comparison:
+    """Compares a model with the baseline called `name`, and says which is better.
+
+    NLL decides, since it rewards both ranking and calibration. If NLL is unavailable, accuracy decides.
+    """
+    by_metric = differences(model, baseline, resampler)
+    decisive = "nll" if "nll" in by_metric else "accuracy"
+    deciding, title = by_metric[decisive], _TITLES.get(decisive, decisive)
+    opening = {
+        "model": f"This model is better than {name}",
+        "baseline": f"The baseline, {name}, is better than this model",
+        None: f"Neither this model nor {name} is significantly better",
+    }[deciding.better]
+    text = f"{opening}: {title} is {deciding.model:.4f}, against the baseline's {deciding.baseline:.4f}."
+    for side, who in (("model", "This model"), ("baseline", "The baseline")):
+        wins = [
+            _TITLES.get(key, key.replace("_", " "))
+            for key, row in by_metric.items()
+            if row.better == side and key != decisive
+        ]
+        if wins:
+            text += f" {who} {'also ' if side == deciding.better else ''}wins in {', '.join(wins)}."
+    return Comparison(name, by_metric, deciding.better, text)

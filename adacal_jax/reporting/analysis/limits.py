@@ -1,0 +1,93 @@
+"""Notes on what the data is too small or too incomplete to show."""
+
+import numpy as np
+
+from adacal_jax.metrics.noise import effective_size
+from adacal_jax.posthoc.sample import FOLDS
+from adacal_jax.posthoc.segments import Cut
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.reporting.analysis.binary import BinaryMetrics
+from adacal_jax.reporting.analysis.calibration import FEWEST_ROWS, can_be_fitted
+
+_ENOUGH_VALIDATION = 500
+_ENOUGH_GROUPS = 30
+
+
+def _probability_notes(predictions: Predictions) -> list[str]:
+    rows, notes = predictions.test, []
+    if rows.labels.ndim == 2:
+        true_class_values = (
+            np.ones(1) if predictions.from_logits else abs(1 - rows.labels - rows.values).min(1)
+        )
+    else:
+        true_class_values = rows.values[np.arange(len(rows)), rows.labels]
+    if predictions.from_logits and (count := np.isneginf(true_class_values).sum()):
+        notes.append(f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf.")
+    if not predictions.from_logits and (count := (true_class_values == 0).sum()):
+        notes.append(
+            f"{count:,} {'row gives its' if count == 1 else 'rows give their'} true class a probability of "
+            "exactly 0. "
+            "The uncalibrated NLL counts that as 1e-12, so it is unreliable. "
+            "Slopes and calibrator fits replace it with half of the smallest other score."
+        )
+    if not can_be_fitted(predictions):
+        groups = "" if rows.groups is None else f" in {FOLDS} groups"
+        notes.append(
+            "Scaling cannot be computed: it needs validation data, "
+            f"or {FEWEST_ROWS} rows{groups} to cross-fit on."
+        )
+    if predictions.val is not None and len(predictions.val) < _ENOUGH_VALIDATION:
+        notes.append(
+            f"The validation data has only {len(predictions.val)} rows, so whatever is fitted on it is noisy."
+        )
+    return notes
+
+
+def limits(predictions: Predictions) -> list[str]:
+    """Returns a note for each metric or fit that this data makes unavailable or unreliable."""
+    rows = predictions.test
+    if predictions.scaled is not None:
+        notes = ["Logits this large get a temperature, but no per-class metrics and no saved calibrator."]
+    elif not predictions.task.can_be_calibrated:
+        notes = [
+            "NLL, the class-summed Brier score, classwise ECE and scaling cannot be computed from top-1 "
+            "confidences."
+        ]
+    else:
+        notes = _probability_notes(predictions)
+    labels = predictions.task.true_classes(rows)
+    if labels is not None and (labels == labels[0]).all():
+        notes.append(
+            "All rows are of one class, so recall and calibration of the other classes cannot be computed."
+        )
+    if rows.weights is not None:
+        notes.append(
+            f"With their weights, the {len(rows):,} rows have an effective sample size of "
+            f"{effective_size(rows.weights):,.0f}."
+        )
+    for name, column in rows.segments.items():
+        if Cut.of(name, column).edges and not np.nan_to_num(column % 1).any():
+            notes.append(
+                f"{name!r} was cut into quintiles. If its numbers are codes, name it in "
+                "--categorical_columns."
+            )
+    if rows.groups is not None and (count := rows.groups.max() + 1) < _ENOUGH_GROUPS:
+        notes.append(
+            f"There are only {count} groups, so noise floors and confidence intervals are rough. "
+            "If they are sites or channels, pass them as segments instead of groups."
+        )
+    return notes
+
+
+def binary_limits(metrics: BinaryMetrics | None) -> list[str]:
+    """Returns a note for each positive-class metric that could not be computed."""
+    if metrics is None:
+        return []
+    notes = []
+    if metrics.slope is None:
+        notes.append(
+            "The calibration slope cannot be computed: it needs positives and negatives whose scores overlap."
+        )
+    if not metrics.positives:
+        notes.append("The predicted/observed ratio and the intercept need at least one positive row.")
+    return notes

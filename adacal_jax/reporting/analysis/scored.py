@@ -1,0 +1,183 @@
+"""Predictions with their metrics. The class used for each task defines how its calibration is judged."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from adacal_jax.metrics.offline.outcomes import Binning, Diagram, Outcomes
+from adacal_jax.metrics.offline.resampling import Floor, Resampler
+from adacal_jax.metrics.offline.summary import MetricSet, compute_metrics
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.tasks import Binary
+from adacal_jax.reporting.analysis import multilabel, verdict
+from adacal_jax.reporting.analysis.binary import BinaryMetrics, positive_class_metrics
+from adacal_jax.reporting.analysis.classes import BaseRate, ClassRow, class_table
+from adacal_jax.reporting.analysis.verdict import Verdict
+
+_MIN_VOCABULARY = 2000  # From this many classes on, perplexity is reported too.
+
+
+class ScoredPredictions:
+    """Predictions with their metrics. Calibration is judged on the top label, in equal-width bins.
+
+    Attributes:
+      rows: the per-row scores.
+      outcomes: the events on which calibration is judged.
+      top_label: the top-label metrics.
+      binary: the metrics of the positive class, for a binary task.
+      auroc_terms: each row's contribution to the AUROC's sampling error, for a binary task.
+    """
+
+    binary: BinaryMetrics | None = None
+    auroc_terms: np.ndarray | None = None
+
+    def __init__(self, predictions: Predictions, num_bins: int, resampler: Resampler):
+        self.predictions = predictions
+        self.rows = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
+        self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.rows)
+        self.top_label = self._metrics(resampler)
+        top = self.rows.top
+        self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
+
+    def _metrics(self, resampler: Resampler) -> MetricSet:
+        metrics = compute_metrics(self.rows, resampler)
+        if self.predictions.scaled is not None or len(self.predictions.class_names) >= _MIN_VOCABULARY:
+            metrics.values["perplexity"] = float(np.exp(metrics.values["nll"]))
+            low, high = np.exp(metrics.intervals["nll"]).tolist()
+            metrics.intervals["perplexity"] = low, high
+        return metrics
+
+    @functools.cached_property
+    def classes(self) -> list[ClassRow]:
+        return class_table(self.predictions, self.rows)
+
+    @property
+    def is_correct(self) -> np.ndarray:
+        return self.rows.top.hits
+
+    @property
+    def predicted(self) -> np.ndarray | None:
+        """Each row's top class, or None if the data does not say."""
+        return self.rows.predicted
+
+    def diagram(self) -> Diagram:
+        return self.outcomes.diagram(self.bins)
+
+    @property
+    def bins(self) -> Binning:
+        """The bins of the ECE that the report shows."""
+        return self.outcomes.equal_width
+
+    @property
+    def ece(self) -> tuple[float, Floor]:
+        """The ECE that the report shows, and its noise floor."""
+        return self.top_label.values["ece"], self.top_label.floors["ece"]
+
+    def verdict(self) -> Verdict:
+        """Returns the top-label verdict, with any per-class miscalibration added to its text."""
+        main = verdict.top_label_verdict(self.top_label)
+        return dataclasses.replace(
+            main, text=main.text + verdict.beyond_top_label(self.top_label, self.classes)
+        )
+
+    def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
+        """Explains why the model is no better than the class frequencies, or returns None if it is better."""
+        values, predicted = self.top_label.values, self.rows.predicted
+        accuracies = (
+            f"Accuracy is {verdict.percent(values['accuracy'])}, and always predicting the most common class "
+            f"gives {verdict.percent(base.accuracy)}."
+        )
+        if predicted is not None and np.ptp(predicted) == 0:
+            return f"It predicts the same class for every row. {accuracies}"
+        is_within_noise = self.top_label.intervals["accuracy"][0] <= base.accuracy + 1e-9
+        if is_within_noise and values["accuracy"] <= base.accuracy + 0.02 and best_nll >= 0.99 * base.nll:
+            return accuracies
+        return None
+
+
+class ScoredBinary(ScoredPredictions):
+    """Calibration is judged on P(positive), in equal-mass bins, which still work when positives are rare."""
+
+    binary: BinaryMetrics
+
+    def __init__(self, predictions: Predictions, num_bins: int, resampler: Resampler):
+        super().__init__(predictions, num_bins, resampler)
+        assert isinstance(predictions.task, Binary)
+        self.binary, self.losses, self.auroc_terms = positive_class_metrics(
+            predictions.task, predictions.test, predictions.from_logits, self.outcomes, resampler
+        )
+
+    @property
+    def bins(self) -> Binning:
+        return self.outcomes.equal_mass
+
+    @property
+    def ece(self) -> tuple[float, Floor]:
+        return self.binary.equal_mass_ece.value, self.binary.noise_floor
+
+    def verdict(self) -> Verdict:
+        return verdict.binary_verdict(self.binary)
+
+    def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
+        """Explains why the scores do not separate the classes, or returns None if they do.
+
+        AUROC decides instead of accuracy, since a useful model of a rare event may never predict over 50%.
+        """
+        auroc = self.binary.auroc
+        if auroc is not None and auroc.low <= 0.5 <= auroc.high and auroc.value < 0.6:
+            return f"Its scores do not separate the classes: AUROC is {auroc.value:.2f}, and chance is 0.50."
+        return None
+
+
+class ScoredMultiLabel(ScoredPredictions):
+    """Calibration is judged label by label. `top_label` holds the metrics' means over the labels."""
+
+    @functools.cached_property
+    def _labels(self) -> list[Outcomes]:
+        rows, cells = self.predictions.test, self.outcomes
+        columns = zip(*(x.reshape(len(rows), -1).T for x in (cells.probs, cells.hits)), strict=True)
+        return [Outcomes(probs, hits, cells.num_bins, rows.weights, rows.groups) for probs, hits in columns]
+
+    def _metrics(self, resampler: Resampler) -> MetricSet:
+        return multilabel.label_means(self.rows, self._labels, resampler)
+
+    @functools.cached_property
+    def classes(self) -> list[ClassRow]:
+        return multilabel.label_table(self.predictions.class_names, self._labels)
+
+    @property
+    def is_correct(self) -> np.ndarray:
+        return (self.outcomes.probs > 0.5) == self.outcomes.hits
+
+    @property
+    def predicted(self) -> np.ndarray:
+        """`[N, L]`: 1 where a label's probability is above 50%, and otherwise 0."""
+        return (self.outcomes.probs > 0.5).astype(np.intp).reshape(self.predictions.test.labels.shape)
+
+    def diagram(self) -> Diagram:
+        """Pools the cells of all labels."""
+        return self.outcomes.diagram(self.outcomes.equal_mass)
+
+    @property
+    def bins(self) -> Binning:
+        """A set of equal-width bins for each label, so that ECE over all cells is the mean over labels."""
+        count, num_bins = len(self._labels), self.outcomes.num_bins
+        index = self.outcomes.equal_width.index + num_bins * (np.arange(len(self.outcomes)) % count)
+        return Binning(np.arange(count * num_bins + 1), index)
+
+    def verdict(self) -> Verdict:
+        return multilabel.multilabel_verdict(self.top_label, self.classes)
+
+
+_BY_TASK = {
+    "multilabel": ScoredMultiLabel,
+    "binary": ScoredBinary,
+    "multiclass": ScoredPredictions,
+    "top_label": ScoredPredictions,
+}
+
+
+def score(predictions: Predictions, num_bins: int, resampler: Resampler) -> ScoredPredictions:
+    """Computes the metrics of the test rows, with the class that suits the predictions' task."""
+    return _BY_TASK[predictions.task.name](predictions, num_bins, resampler)

@@ -1,0 +1,185 @@
+"""Turns the metrics into a verdict in plain words."""
+
+import dataclasses
+
+from scipy import special
+
+from adacal_jax.metrics.offline.outcomes import Outcomes
+from adacal_jax.metrics.offline.summary import MetricSet
+from adacal_jax.reporting.analysis.binary import BinaryMetrics
+from adacal_jax.reporting.analysis.classes import ClassRow
+from adacal_jax.reporting.analysis.segments import SegmentTable, flagged
+
+LEVEL = 0.05
+_BINARY_LEVEL = LEVEL / 3  # Bonferroni correction for the binary verdict's three tests.
+_SECONDARY_LEVEL = 0.005  # Stricter, so that the secondary tests add few false alarms.
+_MIN_UNITS = 5
+_MINOR_PART = 0.1  # "both" needs the smaller part of ECE to exceed this share of the larger.
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    kind: str
+    headline: str
+    text: str
+
+
+def percent(value: float) -> str:
+    """Formats a fraction as a percentage with two decimals, or two significant digits below 0.1%."""
+    return f"{value:.2%}" if value == 0 or abs(value) >= 1e-3 else f"{100 * value:.2g}%"
+
+
+def beside_floor(error: float, floor: float) -> str:
+    """Formats a calibration error with its noise floor, as in "2.00% (floor 1.00%)"."""
+    return f"{percent(error)} (floor {percent(floor)})"
+
+
+def _undetected(count: float, ece: float, floor: float, upper_bound: float) -> Verdict:
+    return Verdict(
+        "undetected",
+        "No miscalibration detected",
+        f"ECE is {percent(ece)}, and a perfectly calibrated model would score about {percent(floor)} by "
+        f"chance. With {count:,} rows there is too little data to detect less than {percent(upper_bound)}: "
+        "the true calibration error may be anything up to that.",
+    )
+
+
+def _hidden_in_bins(metrics: MetricSet) -> Verdict:
+    equal_width, equal_mass = (
+        beside_floor(metrics.values[name], metrics.floors[name].mean) for name in ("ece", "equal_mass_ece")
+    )
+    return Verdict(
+        "uneven",
+        "Miscalibrated in some confidence ranges",
+        f"ECE is {equal_width}, which is within noise. But equal-mass ECE is {equal_mass}, "
+        "which is significant: equal-width bins hide this model's miscalibration.",
+    )
+
+
+def top_label_verdict(metrics: MetricSet) -> Verdict:
+    """Tests top-label ECE against its noise floor, and says in which direction the model is miscalibrated."""
+    values, floors = metrics.values, metrics.floors
+    if floors["ece"].p_value > LEVEL:
+        if floors["equal_mass_ece"].p_value <= _SECONDARY_LEVEL:
+            return _hidden_in_bins(metrics)
+        return _undetected(values["count"], values["ece"], values["noise_floor"], metrics.intervals["ece"][1])
+    over, under = values["overconfidence_error"], values["underconfidence_error"]
+    lesser = "underconfidence_error" if over > under else "overconfidence_error"
+    # The smaller part of ECE counts if it is significant by itself, or nearly as large as the other.
+    balance = values["confidence_balance"]
+    if balance > 0.67 or (floors[lesser].p_value <= LEVEL and balance > _MINOR_PART):
+        kind, headline = "both", "Both over- and underconfident"
+        detail = f"Overconfidence contributes {percent(over)}, and underconfidence {percent(under)}."
+    else:
+        kind = "overconfident" if over > under else "underconfident"
+        headline = kind.capitalize()
+        accuracy = values["accuracy"]
+        detail = f"Mean confidence is {percent(accuracy + over - under)}, and accuracy {percent(accuracy)}."
+    error, floor = percent(values["ece"]), percent(values["noise_floor"])
+    text = f"ECE is {error}, against a noise floor of {floor}. {detail}"
+    return Verdict(kind, headline, text)
+
+
+def beyond_top_label(metrics: MetricSet, classes: list[ClassRow]) -> str:
+    """Returns text on per-class miscalibration to append to a top-label verdict, or "" if there is none."""
+    if count := sum(row.flag is not None for row in classes):
+        return (
+            f" Apart from the top label, {count} of the {len(classes)} classes get too much or too little "
+            "probability overall."
+        )
+    floor = metrics.floors.get("classwise_ece")
+    if floor and floor.p_value <= _SECONDARY_LEVEL and metrics.floors["ece"].p_value > LEVEL:
+        error = beside_floor(metrics.values["classwise_ece"], floor.mean)
+        return (
+            f" That is for the top label. Over all classes, classwise ECE is {error}, which is significant."
+        )
+    return ""
+
+
+def _times(ratio: float) -> str:
+    if 1.7 <= ratio <= 2.4:
+        return "twice"
+    if ratio < 1.5:
+        return f"{ratio - 1:.0%}"
+    return f"{ratio:.1f} times" if ratio < 10 else f"{ratio:,.0f} times"
+
+
+def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
+    """Returns a phrase for each significant miscalibration, keyed by its kind of verdict."""
+    findings, ratio, slope = {}, metrics.predicted_over_observed, metrics.slope
+    if metrics.rate_p_value <= _BINARY_LEVEL:
+        if ratio is None:
+            findings["too_often"] = "predicts the positive class too often"
+        elif ratio.value > 1:
+            findings["too_often"] = f"predicts the positive class about {_times(ratio.value)} too often"
+        else:
+            findings["too_rarely"] = (
+                f"predicts the positive class too rarely, at {ratio.value:.0%} of its true rate"
+            )
+    if slope and abs(slope.value - 1) > -special.ndtri(_BINARY_LEVEL / 2) * slope.error:
+        if slope.value > 1:
+            findings["too_flat"] = "gives scores that are too close together"
+        elif slope.high < 0:
+            findings["too_extreme"] = "gives higher scores to negatives"
+        else:
+            findings["too_extreme"] = "gives scores that are too extreme"
+    if not findings and metrics.noise_floor.p_value <= _BINARY_LEVEL:
+        findings["uneven"] = "is miscalibrated in some score ranges"
+    return findings
+
+
+def binary_verdict(metrics: BinaryMetrics) -> Verdict:
+    """Judges P(positive) by three tests: its mean, its calibration slope and its equal-mass ECE."""
+    error, floor = metrics.equal_mass_ece, metrics.noise_floor.mean
+    if not (findings := _binary_findings(metrics)):
+        return _undetected(metrics.count, error.value, floor, error.high)
+    return Verdict(
+        next(iter(findings)),
+        f"The model {', and '.join(findings.values())}",
+        f"The mean predicted probability is {percent(metrics.mean_prediction)}, "
+        f"and the observed rate of positives is {percent(metrics.observed_rate.value)}. "
+        f"The positive class's ECE is {percent(error.value)}, against a noise floor of {percent(floor)}.",
+    )
+
+
+def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = False) -> Verdict:
+    """Adds the segments that are flagged before or after calibration."""
+    if not (failing := flagged(segments, calibrated)):
+        return verdict
+    total = sum(map(len, segments.values()))
+    count = f"{len(failing)} of {total} segments"
+    if verdict.kind != "undetected" and len(failing) > max(total / 2, 2):  # The overall bias explains them.
+        return dataclasses.replace(verdict, text=f"{verdict.text} It shows in {count}.")
+    listed = "; ".join(
+        f"{x.name} (predicted {percent(x.predicted)}, observed {percent(x.observed)})" for x in failing[:4]
+    )
+    text = f"Miscalibration is significant in {count}: {listed}{'; and more' if len(failing) > 4 else ''}."
+    if verdict.kind == "undetected":
+        return Verdict(
+            "segments", f"Miscalibrated in {count}", f"{text} None is detected overall. {verdict.text}"
+        )
+    return dataclasses.replace(verdict, text=f"{verdict.text} {text}")
+
+
+def too_few_units(outcomes: Outcomes) -> Verdict | None:
+    """Returns a verdict that says so if a few heavy rows or large groups leave nothing to judge by."""
+    if outcomes.is_iid or outcomes.effective_units >= _MIN_UNITS:
+        return None
+    cause = "weights" if outcomes.groups is None else "groups"
+    return Verdict(
+        "undetected",
+        "Too little evidence to judge calibration",
+        f"Because of their {cause}, the {len(outcomes):,} rows count as only {outcomes.effective_units:.1f} "
+        "independent rows, so the metrics describe little more than those.",
+    )
+
+
+def overall_verdict(verdict: Verdict, segments: SegmentTable, why_uninformative: str | None) -> Verdict:
+    """Adds the flagged segments, and any reason why the model is no better than the base rate."""
+    verdict = with_segments(verdict, segments)
+    if why_uninformative is None:
+        return verdict
+    text = f"{why_uninformative} {verdict.text}"
+    if verdict.kind == "undetected":
+        return Verdict("base_rate", "No better than the base rate", text)
+    return Verdict(verdict.kind, f"No better than the base rate. {verdict.headline}", text)

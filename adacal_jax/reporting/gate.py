@@ -1,0 +1,106 @@
+"""`--fail_if`: conditions on the metrics that a report shows."""
+
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from adacal_jax._io.cells import number
+from adacal_jax.errors import UserError
+from adacal_jax.reporting.analysis.segments import flagged
+from adacal_jax.reporting.results import Results, Variant
+
+FAILED_STATUS = 3
+_OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_FRACTION_SUFFIXES = (
+    "ece",
+    "accuracy",
+    "mce",
+    "auroc",
+    "aurc",
+    "error",
+    "recall",
+    "precision",
+    ".referred",
+    ".wrong",
+)
+
+
+class Condition(NamedTuple):
+    name: str
+    sign: str
+    limit: float
+
+
+def parse_conditions(texts: Sequence[str]) -> list[Condition]:
+    """Parses conditions such as "ece>0.02" or "accuracy<90%". Raises `UserError` for a malformed one."""
+    conditions = []
+    for text in texts:
+        match = re.fullmatch(r"\s*([\w.]+)\s*(>=|<=|>|<)(.+)", text)
+        if not match or not math.isfinite(limit := number(match[3])):
+            raise UserError(
+                f"--fail_if has {text!r}. Write a metric, < or >, and a number, in quotes: "
+                "--fail_if='ece>0.02'."
+            )
+        if match[1].lower().endswith(_FRACTION_SUFFIXES) and abs(limit) > 1:
+            raise UserError(
+                f"--fail_if has {text!r}, but that metric is a fraction. For a percentage write {limit:g}%."
+            )
+        conditions.append(Condition(match[1].lower(), match[2], limit))
+    return conditions
+
+
+def _variant_metrics(variant: Variant) -> dict[str, float | None]:
+    """Returns a variant's metrics by name. For a binary task they are those of the positive class."""
+    if variant.binary is None:
+        values = variant.top_label.values if variant.top_label else {}
+        return {name: value for name, value in values.items() if name != "noise_floor"}
+    metrics = {
+        name: getattr(x, "value", x) for name, x in vars(variant.binary).items() if name != "noise_floor"
+    }
+    return metrics | {"ece": variant.binary.equal_mass_ece.value, "brier": variant.binary.squared_error}
+
+
+def report_metrics(results: Results) -> dict[str, float | None]:
+    """Returns a report's metrics by name. With a saved calibrator, a plain name is about its output."""
+    is_saved = results.scores_saved_calibrator
+    metrics = _variant_metrics(results.variants["calibrated" if is_saved else results.tested])
+    if is_saved:
+        metrics |= {f"raw.{name}": x for name, x in _variant_metrics(results.variants["raw"]).items()}
+    if "calibrated" in results.variants:
+        metrics |= {
+            f"calibrated.{name}": x for name, x in _variant_metrics(results.variants["calibrated"]).items()
+        }
+    if results.segments:
+        metrics["flagged_segments"] = len(flagged(results.segments, calibrated=is_saved))
+        if results.calibrated_verdict:
+            metrics["calibrated.flagged_segments"] = len(flagged(results.segments, calibrated=True))
+    if results.decision:
+        metrics |= {
+            f"decision.{name}": getattr(results.decision.outcome, name)
+            for name in ("cost", "referred", "wrong")
+        }
+        if results.decision.guaranteed is not None:
+            metrics["decision.guaranteed"] = int(results.decision.guaranteed)
+    for name, change in results.comparison.differences.items() if results.comparison else ():
+        key = f"difference.{name}"
+        metrics |= {key: change.difference, f"{key}.low": change.low, f"{key}.high": change.high}
+    return {name: None if x is None or math.isnan(x) else x for name, x in metrics.items()}
+
+
+def failures(conditions: Sequence[Condition], metrics: Mapping[str, float | None]) -> list[str]:
+    """Returns a message for each condition that holds. A missing metric raises, so it can never pass."""
+    messages = []
+    for name, sign, limit in conditions:
+        if (value := metrics.get(name)) is None:
+            known = ", ".join(
+                key for key, x in metrics.items() if x is not None and not key.startswith("calibrated.")
+            )
+            raise UserError(
+                f"--fail_if names {name!r}, which this report does not have. It has {known}, "
+                "and calibrated.NAME if a calibrator was fitted."
+            )
+        if _OPERATORS[sign](value, limit):
+            messages.append(f"Failed: {name} is {value:.6g}, which is {sign} {limit:g}.")
+    return messages

@@ -1,0 +1,99 @@
+"""Matching a file of predictions to a saved calibrator, for `evaluate --calibrator=FILE`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from adacal_jax._io.cells import canonical, category, key
+from adacal_jax._io.tables.table import listed
+from adacal_jax.errors import UserError
+from adacal_jax.posthoc import Calibrator, load
+from adacal_jax.predictions.labels import case_folder, usual_pair
+from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.tasks import MultiLabel, numbered_classes
+from adacal_jax.reporting.flags import EvaluateFlags
+
+
+def saved_calibrator(request: EvaluateFlags, output: Path, has_validation: bool) -> Calibrator | None:
+    """Loads the calibrator that `--calibrator` names. Returns None if it names a method to fit."""
+    if not request.scores_saved_calibrator or (path := request.path("calibrator")) is None:
+        return None
+    if has_validation or request.asks_for_rule:
+        raise UserError(
+            "With --calibrator=FILE, the saved calibrator and its rule are scored, and nothing is fitted. "
+            "Leave out the validation data and the flags for decisions."
+        )
+    if output.resolve() in (path.resolve().parent, path.absolute().parent.resolve()):
+        raise UserError(f"A report in {output} would replace {path}. Choose another --output.")
+    return load(path)
+
+
+def with_calibrator_defaults(
+    request: EvaluateFlags, calibrator: Calibrator, header: Sequence[str]
+) -> EvaluateFlags:
+    """Fills in the flags that read a file as the calibrator's own was read. `header` is empty for arrays."""
+    names, columns, present = calibrator.class_names, calibrator.columns, set(map(key, header))
+    named = set(map(key, request.segment_columns or ()))
+    cuts = [cut for cut in calibrator.cuts if key(cut.column) not in named]
+    codes = [cut.column for cut in calibrator.cuts if cut.edges is None and header]
+    defaults: dict = {
+        "multilabel": request.multilabel or calibrator.multilabel,
+        "segment_columns": [*(request.segment_columns or ()), *(cut.column for cut in cuts)] or None,
+        "categorical_columns": [*(request.categorical_columns or ()), *codes] or None,
+    }
+    label = calibrator.reference and calibrator.reference.label_column
+    if label and key(label) in present and not (request.label_column or request.label_columns):
+        defaults["label_column"] = label
+    is_named = request.score_column or request.class_columns or request.confidence_column
+    if columns and set(map(key, columns)) <= present and not is_named:
+        defaults["from_logits"] = request.from_logits or calibrator.from_logits
+        if len(columns) == 1:
+            defaults["score_column"] = columns[0]
+        elif not calibrator.multilabel:
+            defaults |= {"class_columns": list(columns), "class_names": request.class_names or list(names)}
+    is_score = "score_column" in defaults or request.score_column
+    if is_score and len(names) == 2 and request.positive_label is None:
+        positive = names[calibrator.positive]
+        if usual_pair(names)[1:] != (canonical(positive).casefold(),):
+            defaults["positive_label"] = positive
+    return dataclasses.replace(request, **defaults)
+
+
+def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
+    """Returns the file's column for each of the calibrator's classes."""
+    names, wanted = predictions.class_names, calibrator.class_names
+    fold = case_folder(wanted)
+    keys, wanted_keys = ([fold(canonical(name)) for name in x] for x in (names, wanted))
+    if isinstance(predictions.task, MultiLabel) == calibrator.multilabel and len(names) == len(wanted):
+        if sorted(keys) == sorted(wanted_keys):
+            return [keys.index(name) for name in wanted_keys]
+        if predictions.is_score and (usual_pair(names) or wanted == numbered_classes(2)):
+            return [0, 1] if calibrator.positive else [1, 0]
+        if numbered_classes(len(names)) in (names, wanted):
+            return list(range(len(names)))
+    raise UserError(
+        f"The calibrator is for the {'labels' if calibrator.multilabel else 'classes'} {listed(wanted)}, but "
+        f"{predictions.name} has {listed(names)}. If only the names differ, give them with --class_names."
+    )
+
+
+def matched(predictions: Predictions, calibrator: Calibrator) -> Predictions:
+    """Returns the predictions with the calibrator's classes, in its order, and its names for the segments."""
+    if not predictions.task.can_be_calibrated:
+        raise UserError(f"{predictions.name} holds top-1 confidences only. A calibrator needs every class.")
+    order, rows = _class_order(predictions, calibrator), predictions.test
+    labels = rows.labels[:, order] if calibrator.multilabel else np.argsort(order)[rows.labels]
+    cuts, segments = {key(cut.column): cut for cut in calibrator.cuts}, {}
+    for name, column in rows.segments.items():
+        cut = cuts.get(key(name))
+        if cut and cut.edges and column.dtype == object:  # So few values that they were read as categories.
+            column = np.where(column == category(None), "", column)
+        segments[cut.column if cut else name] = column
+    return dataclasses.replace(
+        predictions,
+        task=type(predictions.task)(calibrator.class_names, calibrator.positive),
+        test=dataclasses.replace(rows, values=rows.values[:, order], labels=labels, segments=segments),
+        val=None,
+    )

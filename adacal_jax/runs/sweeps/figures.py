@@ -1,0 +1,64 @@
+"""Plots of a sweep's runs, after Figures 5.1 and 1.2 of the thesis."""
+
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from adacal_jax.metrics.offline.row_scores import score_rows
+from adacal_jax.reporting.analysis.verdict import beside_floor
+from adacal_jax.reporting.rendering import drawing
+from adacal_jax.runs.sweeps.across_seeds import tested_rows, with_predictions
+from adacal_jax.runs.sweeps.layout import Column, finished, grid
+
+_MAX_COLUMNS = 4
+_MAX_DIAGRAMS = 32
+
+
+def reliability_grid(column: Column, workdir: Path) -> Figure | None:
+    """Plots one reliability diagram per method, from its lowest seed. Returns None if there are no runs."""
+    runs = [done[0] for records in column.values() if (done := with_predictions(workdir, records))][
+        :_MAX_DIAGRAMS
+    ]
+    if not runs:
+        return None
+    ncols, nrows = min(_MAX_COLUMNS, len(runs)), -(-len(runs) // _MAX_COLUMNS)
+    figure = Figure(figsize=(2.7 * ncols, 2.8 * nrows), layout="constrained")
+    for index, run in enumerate(runs, 1):
+        rows = tested_rows(workdir, run)
+        ax = figure.add_subplot(nrows, ncols, index)
+        top = score_rows(rows, True, run.setup["num_bins"]).top
+        drawing.draw_reliability(top.diagram(top.equal_width), top.num_bins, ax)
+        ax.legend().remove()
+        ece_text = f"ECE {beside_floor(run.figures['ece'], run.figures['noise_floor'])}"
+        ax.set_title(f"{textwrap.fill(run.row, 34)}\n{ece_text}", fontsize="small", parse_math=False)
+        ax.tick_params(labelsize="small")
+    return figure
+
+
+def smoothing_curve(column: Column) -> Figure | None:
+    """Plots test over- and underconfidence against the fixed label-smoothing factor.
+
+    Vertical lines mark the adaptive methods' final factors. Returns None without a grid of `ls` runs.
+    """
+    points = grid(column, "ls")
+    if not points:
+        return None
+    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    ax = drawing.styled(figure.add_subplot(), "Smoothing factor", "Error on test")
+    for metric, label, color, style in (
+        ("overconfidence_error", "Overconfidence", drawing.RED, "o-"),
+        ("underconfidence_error", "Underconfidence", drawing.BLUE, "o-"),
+        ("noise_floor", "Noise floor of their sum", drawing.GREY, "--"),
+    ):
+        means = [np.mean([run.figures[metric] for run in runs]) for runs in points.values()]
+        ax.plot(list(points), means, style, color=color, ms=4, label=label)
+    for method, color in (("adaptive_ls", "black"), ("auto_ls", "#2f855a")):
+        if runs := finished(column.get(method, [])):
+            final = np.mean([run.figures["final_strength"] for run in runs])
+            ax.axvline(float(final), color=color, linestyle=":", label=f"{method} ended at {final:.3f}")
+    ax.set_ylim(bottom=0)
+    ax.yaxis.set_major_formatter(drawing.PERCENT)
+    ax.legend(frameon=False, fontsize="small")
+    return figure

@@ -1,0 +1,220 @@
+"""Running a grid of configs in one folder. Several processes may share it: each takes unlocked runs."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from adacal_jax._io import file_names
+from adacal_jax._io.claim import BusyError, claim
+from adacal_jax._io.console import say
+from adacal_jax._io.files import make_folder, write_json
+from adacal_jax.data import sources
+from adacal_jax.data.dataset import Splits
+from adacal_jax.errors import UserError
+from adacal_jax.methods import Method, get
+from adacal_jax.runs import metadata
+from adacal_jax.runs.config import Config
+from adacal_jax.runs.datasets import load_splits, stored_read_options
+from adacal_jax.runs.defaults import ResolvedConfig, resolve
+from adacal_jax.runs.folder import refuse_foreign_files
+from adacal_jax.runs.identity import as_dict, describe_method, folder_name
+from adacal_jax.runs.records import FORMAT_VERSION, Failure
+from adacal_jax.runs.shift import wants_shift
+from adacal_jax.runs.sweeps.report import refuse_foreign_tables, write_sweep_report
+from adacal_jax.runs.train_run import RUNS_FOLDER, train_on
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sweep:
+    """The result of `run_sweep`.
+
+    Attributes:
+      workdir: the sweep's folder.
+      runs: the status of each run, by folder: "done", "failed", "unfinished" or "to do".
+      summary: the table of ECE as Markdown; empty for a dry run.
+      main_tables: for each setup, the table of accuracy, NLL and ECE as Markdown.
+    """
+
+    workdir: Path
+    runs: dict[Path, str]
+    summary: str = ""
+    main_tables: tuple[str, ...] = ()
+
+    @property
+    def failed(self) -> list[Path]:
+        """The folders of the runs that failed."""
+        return [folder for folder, status in self.runs.items() if status == "failed"]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{status:<11}{folder}"
+            for folder, status in self.runs.items()
+            if status != "done" or not self.summary
+        ]
+        lines.append(f"{list(self.runs.values()).count('done')} of {len(self.runs)} runs are done.")
+        if self.summary:
+            lines.append(f"Tables in LaTeX, Markdown and CSV (start with main): {self.workdir / 'tables'}")
+            lines.append(f"Report: {self.workdir / file_names.REPORT}")
+        return "\n".join([*self.main_tables, *lines])
+
+
+def _is_fixed(method: str | Method | None) -> bool:
+    return method is not None and get(method).steering is None and "strength" in get(method).settings
+
+
+def _configs(
+    base: Config, axes: Sequence[Sequence], strengths: Sequence[float] | None
+) -> Iterator[ResolvedConfig]:
+    """Yields the resolved config of each point of the grid."""
+    for dataset, model, rate, seed, method in itertools.product(*axes):
+        sources.check_exists(dataset)
+        method = "standard" if method == "temperature_scaling" else method  # Same training run.
+        for strength in strengths if strengths and _is_fixed(method) else [base.strength]:
+            config = dataclasses.replace(
+                base,
+                dataset=dataset,
+                model=model,
+                method=method,
+                learning_rate=rate,
+                seed=seed,
+                strength=strength,
+            )
+            yield resolve(config, sources.input_type_of(dataset, config.text_column))
+
+
+def _job() -> str | None:
+    return os.environ.get("SLURM_ARRAY_JOB_ID")
+
+
+def _failed_in_this_sweep(folder: Path, started: float) -> bool:
+    """Returns whether the run failed since `started`, or in this Slurm array job.
+
+    Older failures are retried, but not one that another process of the same sweep has just recorded.
+    """
+    if (failure := metadata.read_failure(folder)) is None:
+        return False
+    return failure["time"] >= started or (_job() is not None and failure["job"] == _job())
+
+
+def _attempt(
+    config: ResolvedConfig, folder: Path, splits: Callable[[str], Splits], started: float, label: str
+) -> bool:
+    """Trains one run unless it is done. Returns False if it fails, or if a finished run's data changed."""
+    make_folder(folder, "workdir")
+    with claim(folder):
+        if _failed_in_this_sweep(folder, started):
+            return False
+        refuse_foreign_files(folder)
+        done = metadata.status(folder) == "done"
+        try:
+            if not done or wants_shift(config):
+                say(f"{label} {folder.name}")
+                train_on(
+                    dataclasses.replace(config, workdir=str(folder)), splits(config.dataset), claimed=True
+                )
+            elif sources.is_path(config.dataset):
+                stored = metadata.read_description(folder)["data"]["fingerprint"]
+                if stored != splits(config.dataset).fingerprint:
+                    raise UserError(f"{config.dataset} has changed since this run. Choose another workdir.")
+        except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
+            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            say(f"Failed: {folder.name}: {message.splitlines()[0]}")
+            if not done:  # A finished run keeps its results.
+                failure = Failure(
+                    error=message,
+                    traceback=traceback.format_exc(),
+                    format_version=FORMAT_VERSION,
+                    time=time.time(),
+                    job=_job(),
+                    config=as_dict(config),
+                    method=describe_method(config),
+                )
+                write_json(folder / file_names.FAILURE, failure)
+            return False
+    return True
+
+
+def run_sweep(
+    config: Config | None = None,
+    *,
+    datasets: Sequence[str] | None = None,
+    models: Sequence[str] | None = None,
+    methods: Sequence[str | Method] | None = None,
+    seeds: Sequence[int] | None = None,
+    strengths: Sequence[float] | None = None,
+    learning_rates: Sequence[float] | None = None,
+    dry_run: bool = False,
+    tables_only: bool = False,
+) -> Sweep:
+    """Trains the missing runs of datasets × models × methods × seeds, then writes the tables and report.
+
+    An axis that is left out takes its single value from `config`. A failed run does not stop the others.
+
+    Args:
+      config: the settings that the runs share. Its `workdir` is the sweep's folder.
+      datasets: the dataset names or paths.
+      models: the names of built-in models.
+      methods: method names or `Method` objects.
+      seeds: the seeds.
+      strengths: the strengths to try for each fixed-strength method. Other methods ignore this axis.
+      learning_rates: the peak learning rates.
+      dry_run: only list the runs.
+      tables_only: train nothing, and report on the runs that are already in the folder.
+
+    Returns:
+      A `Sweep` with each run's status and the ECE table.
+    """
+    base, started = config or Config(), time.time()
+    workdir = Path(base.workdir or f"{RUNS_FOLDER}/sweep").expanduser()
+    requested: dict[str, Sequence | None] = {
+        "dataset": datasets,
+        "model": models,
+        "learning_rate": learning_rates,
+        "seed": seeds,
+        "method": methods,
+    }
+    axes = {name: [getattr(base, name)] if axis is None else axis for name, axis in requested.items()}
+    for name, axis in axes.items():
+        if isinstance(axis, str) or not len(axis):
+            raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
+    if strengths and not any(map(_is_fixed, axes["method"])):
+        raise UserError(
+            "A grid of strengths needs a method of fixed strength, such as ls. "
+            "To set an adaptive method's initial strength, write adaptive_ls@0.1."
+        )
+    custom_names = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
+    if len(set(custom_names.values())) < len(custom_names):
+        raise UserError(f"Give each of your methods a unique name, not {', '.join(custom_names.values())}.")
+    if (workdir / file_names.CONFIG).exists():
+        raise UserError(f"{workdir} is the folder of a single run. Choose another workdir for a sweep.")
+
+    runs = {workdir / folder_name(run): run for run in _configs(base, list(axes.values()), strengths)}
+    folders = metadata.run_folders(workdir) if tables_only else list(runs)
+    if dry_run:
+        return Sweep(workdir, {folder: metadata.status(folder) for folder in folders})
+    failed = {}
+    refuse_foreign_tables(workdir)
+    if not tables_only:
+        make_folder(workdir, "workdir")
+        # Read the data with the same options as the existing runs, so that new runs are comparable.
+        options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
+        splits = functools.lru_cache(1)(
+            lambda name: load_splits(dataclasses.replace(base, dataset=name), read_options=options)
+        )
+        for number, (folder, run) in enumerate(runs.items(), 1):
+            with contextlib.suppress(BusyError):
+                if not _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:"):
+                    failed[folder] = "failed"
+    tables = write_sweep_report(workdir)
+    return Sweep(
+        workdir,
+        {folder: metadata.status(folder) for folder in folders} | failed,
+        summary=tables["table_5_2"],
+        main_tables=tuple(text for name, text in tables.items() if name.startswith("main")),
+    )

@@ -1,0 +1,182 @@
+"""One flat record per run, with everything that the tables need. `runs.csv` stores these records."""
+
+import csv
+import dataclasses
+import io
+import json
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from adacal_jax._io import file_names
+from adacal_jax._io.escaping import csv_text
+from adacal_jax._io.files import Json
+from adacal_jax.methods.strength import mean_strength
+from adacal_jax.reporting.results import Results
+from adacal_jax.runs import metadata
+from adacal_jax.runs.identity import setup
+from adacal_jax.runs.migrations import stored_method
+from adacal_jax.runs.records import Description, Failure
+from adacal_jax.runs.stored import stored_history
+
+_METRICS = (
+    "accuracy",
+    "ece",
+    "noise_floor",
+    "overconfidence_error",
+    "underconfidence_error",
+    "confidence_balance",
+    "classwise_ece",
+    "classwise_floor",
+    "nll",
+    "brier",
+    "top_label_brier",
+)
+_SHIFT_METRICS = ("accuracy", "ece", "noise_floor", "scaled_ece", "scaled_noise_floor")
+FIGURES = (
+    *_METRICS,
+    *(f"scaled_{name}" for name in _METRICS),
+    "temperature",
+    "val_ece",
+    "val_floor",
+    "first_strength",
+    "final_strength",
+    *(f"shift_{name}" for name in _SHIFT_METRICS),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """One run's summary. Runs share a cell only if `setup`, `fingerprint`, `method` and `variant` match."""
+
+    folder: str
+    setup: Json  # Every setting that decides the result, except the method's settings and the seed.
+    fingerprint: str  # Identifies the data and the model. Empty if the run failed before they were loaded.
+    method: str
+    variant: Json  # The method's settings that are not its defaults.
+    steered: bool
+    seed: int
+    status: str
+    figures: dict[str, float]  # The metrics, by name.
+    members: int = 0  # The number of runs in an ensemble, or 0 for a single run.
+
+    @property
+    def row(self) -> str:
+        """The label of the run's table row: the method, with its non-default settings and ensemble size."""
+        parts = [f"{name} {value}" for name, value in self.variant.items()]
+        details = ", ".join([*parts, f"ensemble of {self.members}"] if self.members else parts)
+        return f"{self.method} ({details})" if details else self.method
+
+
+def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
+    """Reads a finished run's metrics, named as in `FIGURES`. Unavailable ones are omitted."""
+    saved = metadata.read_results(folder)
+    results = Results.from_json(saved)
+    val = stored_history(folder, description)[-1]["val"]
+    by_name = {"temperature": saved["temperature"], "val_ece": val["ece"], "val_floor": val["noise_floor"]}
+    for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
+        metrics = results.variants[variant].top_label
+        assert metrics is not None
+        floor = metrics.floors.get("classwise_ece")
+        values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
+        by_name |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
+    by_name |= {
+        "first_strength": description["config"]["strength"],
+        "final_strength": mean_strength(results.strength),
+    }
+    if by_severity := (results.shift or {}).get("by_severity"):
+        by_name |= {
+            f"shift_{name}": statistics.fmean(at[name] for at in by_severity) for name in _SHIFT_METRICS
+        }
+    return {name: value for name, value in by_name.items() if value is not None}
+
+
+def _signature(description: Description) -> str:
+    """Returns a short string that identifies a user's own optimiser, or "" for a built-in one."""
+    return "_".join(f"{size:.2g}" for size in description.get("optimizer", [])[:3])
+
+
+def read_record(folder: Path) -> Record:
+    """Summarises the run in `folder`. Only a finished run has metrics."""
+    status, fingerprint, metrics = metadata.status(folder), "", {}
+    described: Description | Failure | None = metadata.read_failure(folder)
+    if described is None or (folder / file_names.CONFIG).exists():
+        described = description = metadata.read_description(folder)
+        model = description["model"]
+        fingerprint = "-".join(
+            filter(
+                None,
+                (
+                    description["data"]["fingerprint"][:8],
+                    model["fingerprint"][:8],
+                    model.get("init"),
+                    model.get("weights", "")[:8],
+                    _signature(description),
+                ),
+            )
+        )
+        metrics = _read_metrics(folder, description) if status == "done" else {}
+    config, method = described["config"], described["method"]
+    return Record(
+        folder.name,
+        setup(config, method.get("own", ())),
+        fingerprint,
+        stored_method(described),
+        method["variant"],
+        method["steered"],
+        config["seed"],
+        status,
+        metrics,
+    )
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return csv_text(value)
+    return f"{value:.6g}" if isinstance(value, float) else value
+
+
+def to_csv(rows: Iterable[Iterable[object]]) -> str:
+    """Formats rows as CSV, with text escaped for spreadsheets and floats to six significant digits."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def records_to_csv(records: Sequence[Record]) -> str:
+    """Returns the content of `runs.csv`, one line per run."""
+    header = ["method", "variant", "seed", "status", *FIGURES, "steered", "fingerprint", "setup", "folder"]
+    rows = [
+        [
+            r.method,
+            json.dumps(r.variant),
+            r.seed,
+            r.status,
+            *map(r.figures.get, FIGURES),
+            int(r.steered),
+            r.fingerprint,
+            json.dumps(r.setup),
+            r.folder,
+        ]
+        for r in records
+    ]
+    return to_csv([header, *rows])
+
+
+def records_from_csv(text: str) -> list[Record]:
+    """Parses the output of `records_to_csv`."""
+    return [
+        Record(
+            row["folder"],
+            json.loads(row["setup"]),
+            row["fingerprint"],
+            row["method"],
+            json.loads(row["variant"]),
+            row["steered"] == "1",
+            int(row["seed"]),
+            row["status"],
+            {name: float(row[name]) for name in FIGURES if row.get(name)},
+        )
+        for row in csv.DictReader(io.StringIO(text))
+    ]

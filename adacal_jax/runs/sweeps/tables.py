@@ -1,0 +1,187 @@
+"""A sweep's tables. Files are numbered as in the thesis, and so are captions if runs follow its protocol."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from adacal_jax.runs.sweeps import across_seeds
+from adacal_jax.runs.sweeps.layout import Column, finished, grid, row_order
+from adacal_jax.runs.sweeps.table import Change, SweepCell, SweepTable, cell
+from adacal_jax.runs.sweeps.thesis import follows_thesis
+
+_CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
+_MAIN_METRICS = {
+    "accuracy": "Accuracy (%)",
+    "nll": "NLL",
+    "scaled_nll": "NLL after TS",
+    "ece": "ECE (%)",
+    "scaled_ece": "ECE after TS (%)",
+}
+_RECIPES = {
+    "adacal": ("its own optimiser and prediction", "adacal_fixed"),
+    "averaged_mix": ("a constant learning rate and averaged weights", "averaged"),
+}
+SHIFT_METRICS = {"shift_accuracy": "accuracy", "shift_ece": "ECE", "shift_scaled_ece": "ECE after scaling"}
+
+
+def table(
+    name: str, title: str, columns: dict[str, Column], metrics: dict[str, str], rows: Sequence[str]
+) -> SweepTable:
+    """Builds a table of metrics by method and setup, dropping empty rows.
+
+    Args:
+      name: the stem of the table's file names.
+      title: the caption.
+      columns: the runs, from `layout.arrange`.
+      metrics: maps each metric to the text that it adds to a column's heading.
+      rows: the row labels, in order.
+    """
+    headings = [": ".join(filter(None, (column, words))) for column in columns for words in metrics.values()]
+    cells = {
+        row: [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
+        for row in rows
+    }
+    return SweepTable(
+        name,
+        title,
+        headings,
+        {row: row_cells for row, row_cells in cells.items() if any(x.text(0) for x in row_cells)},
+    )
+
+
+def grid_table(columns: dict[str, Column]) -> SweepTable:
+    """Compares each grid's best fixed strength, by mean validation ECE, with the adaptive methods."""
+    metrics = {
+        "final_strength": "Strength",
+        "val_ece": "Validation ECE",
+        "ece": "Test ECE",
+        "accuracy": "Accuracy",
+    }
+    rows: dict[str, list[SweepCell]] = {}
+    for title, column in columns.items():
+        prefix = f"{title}: " if len(columns) > 1 else ""
+        for method in dict.fromkeys(records[0].method for records in column.values()):
+            if points := grid(column, method):
+                best = min(
+                    points.values(), key=lambda runs: statistics.fmean(r.figures["val_ece"] for r in runs)
+                )
+                adaptive_rows = (f"adaptive_{method}", f"auto_{method}")
+                compared = {f"best of {len(points)} for {method}: {best[0].row}": best}
+                compared |= {row: column[row] for row in adaptive_rows if finished(column.get(row, []))}
+                rows |= {
+                    prefix + row: [cell(runs, metric) for metric in metrics] for row, runs in compared.items()
+                }
+    return SweepTable(
+        "grid",
+        "Fixed strengths: the winner on validation, beside the adaptive runs (%)",
+        list(metrics.values()),
+        rows,
+    )
+
+
+def difference_table(columns: dict[str, Column], workdir: Path) -> SweepTable:
+    """Tabulates each method's difference from the baselines, with 95% confidence intervals."""
+    rows = {}
+    for title, column in columns.items():
+        prefix = f"{title}: " if len(columns) > 1 else ""
+        for (row, baseline), by_metric in across_seeds.differences(workdir, column).items():
+            rows[f"{prefix}{row} \N{MINUS SIGN} {baseline}"] = [
+                Change.of(by_metric[metric], metric) for metric in across_seeds.METRICS
+            ]
+    note = (
+        "Differences are paired by seed and by test row. Bold is significant at 5%, with no correction for "
+        "the number of comparisons."
+    )
+    return SweepTable(
+        "differences", "Differences from the baselines", list(across_seeds.METRICS.values()), rows, note
+    )
+
+
+def fairness_note(column: Column) -> str:
+    """Names the fair baseline of each recipe that brings more than its steering."""
+    ran = {records[0].method for records in column.values()}
+    notes = [
+        f"Besides its steering, {method} brings {extras}. Its fair baseline is {baseline}"
+        + ("." if baseline in ran else ", which this sweep has not run.")
+        for method, (extras, baseline) in _RECIPES.items()
+        if method in ran and len(ran) > 1
+    ]
+    return " ".join(notes)
+
+
+def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
+    """Yields, for each setup, the table of accuracy, NLL and ECE before and after temperature scaling."""
+    for number, (title, column) in enumerate(columns.items(), 1):
+        has_standard = "standard" in column  # Its scaled columns are then the row of temperature_scaling.
+        rows = {
+            row: [cell(records, metric)._replace(thesis=None) for metric in _MAIN_METRICS]
+            for row, records in column.items()
+            if not records[0].members and not (has_standard and row == "temperature_scaling")
+        }
+        note = (
+            f"TS is temperature scaling, fitted on validation. The best mean is bold. {fairness_note(column)}"
+        )
+        yield SweepTable(
+            "main" if number == 1 else f"main_{number}",
+            f"Test results for {title}",
+            list(_MAIN_METRICS.values()),
+            rows,
+            note.strip(),
+            [max if metric == "accuracy" else min for metric in _MAIN_METRICS],
+        )
+
+
+def is_thesis(column: Column) -> bool:
+    """Returns whether the column's runs follow the thesis's protocol."""
+    return follows_thesis(next(iter(column.values()))[0].setup)
+
+
+def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
+    """Yields the non-empty tables that need only the records, and not the saved predictions."""
+    yield from main_tables(columns)
+    rows = row_order(columns)
+    first_runs = [records[0] for column in columns.values() for records in column.values()]
+    single = [row for row in rows if any(first.row == row and not first.members for first in first_runs)]
+    steered = [row for row in rows if any(first.row == row and first.steered for first in first_runs)]
+    by_class = [row for row in single if row in _CLASS_ROWS or row.startswith("class_")]
+    by_class = by_class if any(row.startswith("class_") for row in by_class) else []
+    unscaled = [row for row in single if row != "temperature_scaling"]
+    shifted = [
+        row
+        for row in unscaled
+        if any("shift_ece" in r.figures for c in columns.values() for r in c.get(row, []))
+    ]
+    for name, title, metrics, shown in (
+        ("table_5_1", "Accuracy (%)", {"accuracy": ""}, rows),
+        ("table_5_2", "ECE (%)", {"ece": ""}, rows),
+        ("table_5_3", "Confidence balance (%)", {"confidence_balance": ""}, rows),
+        ("table_5_4", "Classwise ECE (%)", {"classwise_ece": ""}, rows),
+        ("table_5_5", "NLL", {"nll": ""}, rows),
+        ("table_5_6", "Brier scores", {"top_label_brier": "top-label (%)", "brier": "class-summed"}, rows),
+        (
+            "table_5_7",
+            "Strength, or its mean over classes or bins",
+            {"first_strength": "first", "final_strength": "final"},
+            steered,
+        ),
+        (
+            "table_5_8",
+            "Per-class strengths (%)",
+            {"accuracy": "accuracy", "ece": "ECE", "confidence_balance": "balance"},
+            by_class,
+        ),
+        ("table_5_9", "Per-class strengths, classwise ECE (%)", {"classwise_ece": ""}, by_class),
+        (
+            "scaling",
+            "ECE before and after temperature scaling (%)",
+            {"ece": "before", "scaled_ece": "after"},
+            unscaled,
+        ),
+        ("shift", "Under corruptions: means over all of them at all severities (%)", SHIFT_METRICS, shifted),
+    ):
+        if name.startswith("table_") and all(map(is_thesis, columns.values())):
+            title = f"Table 5.{name[-1]}: {title}"
+        if (built := table(name, title, columns, metrics, shown)).rows:
+            yield built
+    if (built := grid_table(columns)).rows:
+        yield built

@@ -1,0 +1,122 @@
+"""From the new rows to the results of each period."""
+
+import dataclasses
+
+import numpy as np
+
+from adacal_jax._io.files import Json, jsonable
+from adacal_jax._io.threads import on_one_thread
+from adacal_jax.posthoc import Calibrator
+from adacal_jax.posthoc.priors import new_priors, reweighted
+from adacal_jax.serving.monitor import alarms, performance
+from adacal_jax.serving.monitor.reading import Baseline, NewData
+from adacal_jax.serving.monitor.rows import NewRows
+
+LEVEL = 0.05  # The chance of any false alarm in a whole series.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Period:
+    """The results of one period.
+
+    Attributes:
+      changes: the drift test of each distribution.
+      estimated: the metrics from the scores alone, assuming that they are still calibrated.
+      mean_probabilities: by class or label, the mean calibrated probability.
+      priors: by class or label, the share that label shift implies.
+      contradicts_label_shift: whether the scores rule out that only the priors have changed.
+      under_label_shift: the metrics assuming label shift instead. Empty unless the scores suggest it.
+      labelled_rows: the number of rows behind `observed`, `observed_priors` and `miscalibrated`.
+    """
+
+    name: str
+    rows: int
+    changes: list[alarms.Drift]
+    estimated: dict[str, performance.Estimate]
+    mean_probabilities: dict[str, float]
+    priors: dict[str, float]
+    contradicts_label_shift: bool
+    under_label_shift: dict[str, float]
+    labelled_rows: int = 0
+    observed: dict[str, float] = dataclasses.field(default_factory=dict)
+    observed_priors: dict[str, float] = dataclasses.field(default_factory=dict)
+    miscalibrated: bool = False
+
+    @property
+    def drifted(self) -> list[str]:
+        """The names of the distributions that raised an alarm."""
+        return [change.name for change in self.changes if change.alarm]
+
+    def to_json(self) -> Json:
+        """Returns this period's entry in `monitor.json`."""
+        entry = {
+            "name": self.name,
+            "rows": self.rows,
+            "drift": bool(self.drifted),
+            "changes": self.changes,
+            "estimated": {name: x.value for name, x in self.estimated.items()} | {"priors": self.priors},
+            "intervals": {name: [x.low, x.high] for name, x in self.estimated.items()},
+            "mean_probabilities": self.mean_probabilities,
+            "contradicts_label_shift": self.contradicts_label_shift,
+            "under_label_shift": self.under_label_shift,
+        }
+        if self.labelled_rows:
+            observed = {"rows": self.labelled_rows, **self.observed, "priors": self.observed_priors}
+            entry |= {"observed": observed, "miscalibrated": self.miscalibrated}
+        return jsonable(entry)
+
+    def gate_metrics(self) -> dict[str, float | None]:
+        """Returns what `--fail_if` can name."""
+        metrics: dict[str, float | None] = {"rows": self.rows, "drift": int(bool(self.drifted))}
+        metrics |= {f"estimated.{name}": x.value for name, x in self.estimated.items()}
+        metrics |= {f"observed.{name}": x for name, x in self.observed.items()}
+        return metrics | ({"miscalibrated": int(self.miscalibrated)} if self.labelled_rows else {})
+
+
+def by_class(shares: np.ndarray, calibrator: Calibrator) -> dict[str, float]:
+    """Names `[L, K]` shares by class, or for multi-label scores by label."""
+    values = shares[:, 1] if calibrator.multilabel else shares[0]
+    return dict(zip(calibrator.class_names, values.tolist(), strict=True))
+
+
+def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline, level: float) -> Period:
+    reference, rule, positive = baseline.reference, calibrator.rule, calibrator.positive
+    priors = new_priors(reference, rows.probs, rows.weights, rows.groups)
+    changes = alarms.drift(rows, calibrator, baseline, priors, level)
+    is_contradicted = alarms.contradicts_label_shift(rows, reference, positive, priors.priors, level)
+    under_label_shift = {}
+    if not is_contradicted and any(change.alarm for change in changes[-len(priors.priors) :]):
+        truth = reweighted(rows.probs, reference, priors.priors)
+        under_label_shift = performance.expected_given(truth, rows, rule)
+    period = Period(
+        name=name,
+        rows=len(rows),
+        changes=changes,
+        estimated=performance.estimated(rows, rule, positive, reference.rows),
+        mean_probabilities=by_class(rows.mean_probabilities(), calibrator),
+        priors=by_class(priors.priors, calibrator),
+        contradicts_label_shift=is_contradicted,
+        under_label_shift=under_label_shift,
+    )
+    if (labelled := rows.labelled()) is None or labelled.labels is None:
+        return period
+    test = alarms.calibration(labelled, positive, reference.rows, level)
+    counts = np.array([np.bincount(x, labelled.weights, rows.probs.shape[-1]) for x in labelled.labels.T])
+    return dataclasses.replace(
+        period,
+        labelled_rows=len(labelled),
+        observed=performance.observed(labelled, rule, positive) | {"ece": test.ece},
+        observed_priors=by_class(counts / counts.sum(1, keepdims=True), calibrator),
+        miscalibrated=test.miscalibrated,
+    )
+
+
+@on_one_thread
+def series(data: NewData, calibrator: Calibrator, baseline: Baseline) -> list[Period]:
+    """Computes the results of every period that has rows."""
+    filled = np.flatnonzero(np.bincount(data.periods)).tolist()
+    level = LEVEL / len(filled) / (1 if data.rows.labels is None else 2)
+    return [
+        _period(data.period_names[k], data.rows.take(data.periods == k), calibrator, baseline, level)
+        for k in filled
+    ]

@@ -1,0 +1,190 @@
+"""What a series means, in plain words, and what to do about it."""
+
+import shlex
+
+from adacal_jax.posthoc import Calibrator
+from adacal_jax.reporting.analysis.verdict import percent
+from adacal_jax.reporting.rendering.summary import Finding, Instruction
+from adacal_jax.serving.monitor.flags import MonitorFlags
+from adacal_jax.serving.monitor.reading import Baseline, NewData
+from adacal_jax.serving.monitor.series import Period
+
+TITLES = {
+    "accuracy": "Accuracy of the most probable class",
+    "auroc": "AUROC",
+    "error": "Rule's error on decided cases",
+    "referred": "Share referred",
+    "precision": "Rule's precision",
+    "recall": "Rule's recall",
+    "cost": "Rule's cost per case",
+}
+_IN_SUMMARY = {
+    "accuracy": "the accuracy of the most probable class",
+    "auroc": "AUROC",
+    "error": "the rule's error on decided cases",
+    "cost": "the rule's cost per case",
+}
+
+
+def formatted(metric: str, value: float) -> str:
+    return f"{value:.3g}" if metric == "cost" else f"{value:.3f}" if metric == "auroc" else percent(value)
+
+
+def _which(chosen: list[Period], periods: list[Period]) -> str:
+    if len(periods) == 1:
+        return "these rows"
+    names = ", ".join(period.name for period in chosen[-4:])
+    return f"{len(chosen)} of {len(periods)} periods ({'most recently ' if len(chosen) > 4 else ''}{names})"
+
+
+def _drift(periods: list[Period], baseline: Baseline) -> Finding:
+    if not (drifted := [period for period in periods if period.drifted]):
+        watched = "scores, input columns" if baseline.inputs else "scores"
+        text = f"The {watched} and class priors show no change that is both significant and large."
+        return Finding("Drift", "No drift detected", text)
+    names = list(dict.fromkeys(name for period in reversed(drifted) for name in period.drifted))
+    text = f"What moved: {', '.join(names[:8])}{', and more' if len(names) > 8 else ''}."
+    return Finding("Drift", f"Drift in {_which(drifted, periods)}", text, True)
+
+
+def _listed(values: dict[str, str]) -> str:
+    """Joins the formatted metrics that the summary shows into one clause."""
+    return "; ".join(f"{words} is {values[name]}" for name, words in _IN_SUMMARY.items() if name in values)
+
+
+def _estimates(latest: Period) -> Finding:
+    if_calibrated = _listed(
+        {
+            name: f"{formatted(name, x.value)} ({formatted(name, x.low)} to {formatted(name, x.high)})"
+            for name, x in latest.estimated.items()
+        }
+    )
+    text = f"If a score still means the same probability, {if_calibrated}. "
+    if latest.miscalibrated:
+        text += "The labels contradict that assumption, so trust the observed metrics instead."
+    elif latest.under_label_shift and not latest.labelled_rows:
+        if_shifted = _listed({name: formatted(name, x) for name, x in latest.under_label_shift.items()})
+        text = (
+            "The scores suggest new class priors, so there are two estimates. "
+            f"If only the priors changed, {if_shifted}. {text}Only labels can tell which holds."
+        )
+    else:
+        text += "Only labels can test that assumption."
+    return Finding(f"Estimated without labels, for {latest.name}", "", text)
+
+
+def moved_classes(periods: list[Period], calibrator: Calibrator, old: dict[str, float]) -> list[str]:
+    """Returns the positive class, or else the three classes or labels whose priors moved most."""
+    if len(old) == 2 and not calibrator.multilabel:
+        return [calibrator.class_names[calibrator.positive]]
+    return sorted(old, key=lambda name: -max(abs(x.priors[name] - old[name]) for x in periods))[:3]
+
+
+def _priors(latest: Period, calibrator: Calibrator, old: dict[str, float]) -> Finding:
+    shares = "; ".join(
+        f"{name!r} is {percent(latest.priors[name])}, against {percent(old[name])} in the reference"
+        for name in moved_classes([latest], calibrator, old)
+    )
+    check = "The scores are consistent with that, which does not prove it."
+    if latest.contradicts_label_shift:
+        check = "The scores contradict that, so do not rely on these shares."
+    text = f"{shares}. This assumes that each class's scores are distributed as before (label shift). {check}"
+    return Finding(f"Estimated class priors, for {latest.name}", "", text)
+
+
+def _labels(periods: list[Period]) -> Finding:
+    if not (labelled := [period for period in periods if period.labelled_rows]):
+        text = (
+            "Without labels, a change in outcomes that leaves the scores as they were cannot be seen. "
+            "When labels arrive, even for some rows, add them and name them with --label_column."
+        )
+        return Finding("Labels", "None yet", text)
+    last, known = labelled[-1], sum(period.labelled_rows for period in periods)
+    accuracy, ece = (percent(last.observed[name]) for name in ("accuracy", "ece"))
+    text = f"In {last.name}, accuracy is {accuracy} and ECE {ece}."
+    if known < (total := sum(period.rows for period in periods)):
+        text += (
+            f" Only {known:,} of {total:,} rows have a label. If one outcome becomes known sooner than "
+            "another, the observed metrics are biased."
+        )
+    if wrong := [period for period in labelled if period.miscalibrated]:
+        return Finding("Labels", f"Miscalibrated in {_which(wrong, periods)}", text, True)
+    return Finding("Labels", "No miscalibration detected", text)
+
+
+def findings(
+    periods: list[Period], calibrator: Calibrator, baseline: Baseline, old: dict[str, float]
+) -> list[Finding]:
+    """Summarises the series. `old` has the reference's priors by class."""
+    latest = periods[-1]
+    return [_drift(periods, baseline), _labels(periods), _estimates(latest), _priors(latest, calibrator, old)]
+
+
+def _rule_flags(calibrator: Calibrator) -> list[str]:
+    if (rule := calibrator.rule) is None:
+        return []
+    if rule.costs is None:
+        return [f"--{rule.kind}={rule.target:g}", f"--certainty={rule.certainty:g}"]
+    referral = [] if rule.referral is None else [f"--cost_referral={rule.referral:g}"]
+    if rule.num_classes > 2 or rule.costs.diagonal().any():
+        return ["--costs=COSTS.csv", *referral]
+    missed, false_alarm = rule.costs[rule.positive].sum(), rule.costs[1 - rule.positive].sum()
+    return [f"--cost_false_negative={missed:g}", f"--cost_false_positive={false_alarm:g}", *referral]
+
+
+def _refit_command(request: MonitorFlags, calibrator: Calibrator, data: NewData) -> str:
+    columns = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
+    from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
+    is_table = not str(request.input).lower().endswith(".npz")
+    values = {
+        "score_column" if len(columns) == 1 else "class_columns": ",".join(columns) if is_table else None,
+        "label_columns" if calibrator.multilabel else "label_column": is_table
+        and ",".join(data.label_columns),
+        "positive_label": len(columns) == 1 and calibrator.class_names[calibrator.positive],
+        "ignore_label": not calibrator.multilabel and "nan",
+        "segment_columns": ",".join(cut.column for cut in calibrator.cuts),
+        **{
+            x: getattr(request, x)
+            for x in ("weight_column", "group_column", "encoding", "delimiter", "sheet")
+        },
+    }
+    flags = [f"--{name}={value}" for name, value in values.items() if value]
+    flags += (
+        ["--from_logits"] * from_logits + ["--multilabel"] * calibrator.multilabel + _rule_flags(calibrator)
+    )
+    flags = [f"--predictions={request.input}", *flags, "--output=refitted"]
+    return f"python -m adacal_jax.evaluate {shlex.join(flags)}"
+
+
+def advice(
+    periods: list[Period], calibrator: Calibrator, data: NewData, request: MonitorFlags
+) -> Instruction:
+    """Says whether to refit, and gives the command."""
+    latest, labelled = periods[-1], [period for period in periods if period.labelled_rows]
+    if labelled and labelled[-1].miscalibrated:
+        start = next((k + 1 for k in reversed(range(len(labelled))) if not labelled[k].miscalibrated), 0)
+        rows = "these rows" if labelled[start] is periods[0] else f"the rows from {labelled[start].name} on"
+        if request.workdir:
+            text = f"Train again on {rows}, or recalibrate: write the run's predictions, and evaluate them."
+            files = [f"--workdir={request.workdir}", f"--input={request.input}", "--output=scored.csv"]
+            scores = calibrator.output_columns(len(calibrator.class_names))
+            reading = [f"--class_columns={','.join(scores)}", f"--label_column={data.label_columns[0]}"]
+            return Instruction(
+                text,
+                f"python -m adacal_jax.predict {shlex.join(files)} && python -m adacal_jax.evaluate "
+                f"--predictions=scored.csv {shlex.join([*reading, *_rule_flags(calibrator)])} "
+                "--ignore_label=nan --output=refitted",
+            )
+        cut = "" if labelled[start] is periods[0] else " (remove the earlier rows from the file first)"
+        return Instruction(f"Refit the calibrator on {rows}{cut}:", _refit_command(request, calibrator, data))
+    if not latest.drifted:
+        return Instruction("Nothing in the latest period calls for a refit.")
+    if latest.labelled_rows:
+        return Instruction(
+            "The data has drifted, but its labels show no miscalibration so far. Keep watching."
+        )
+    if latest.under_label_shift:
+        return Instruction(
+            "Get labels for recent rows. Until then, predict --adapt_priors corrects for new priors."
+        )
+    return Instruction("Get labels for a sample of recent rows, and run this again to see whether to refit.")
