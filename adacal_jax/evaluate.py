@@ -4,6 +4,7 @@ adacal evaluate --predictions=scores.csv --output=report
 adacal evaluate --predictions=scores.csv --cost_false_negative=5 --cost_false_positive=1
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +15,8 @@ _HELP_SECTIONS = {
     "Other inputs": "labels val_labels baseline",
     "Scores and labels": "multilabel class_columns class_names label_columns prediction_column "
     "confidence_column first_label ignore_label rename_labels",
-    "Other columns": "weight_column group_column segment_columns categorical_columns ignore_columns",
+    "Other columns": "weight_column group_column segment_columns calibrate_by "
+    "categorical_columns ignore_columns",
     **sections.TABLE_FORMAT,
     **sections.DECISIONS,
     "Calibration": "calibrator num_bins coverage",
@@ -25,26 +27,39 @@ _HELP_SECTIONS = {
 def main(argv: Sequence[str]) -> int:
     """Writes the report and prints its summary. Returns 3 if a `--fail_if` condition holds, else 0."""
     from adacal_jax._io import file_names
+    from adacal_jax.errors import UserError
     from adacal_jax.reporting import gate  # Slow to import, so wait until Ctrl-C is handled.
-    from adacal_jax.reporting.evaluation import evaluate
-    from adacal_jax.reporting.flags import EvaluateFlags
-    from adacal_jax.reporting.rendering.summary import closing_table
+    from adacal_jax.reporting.flags import INPUTS, EvaluateFlags
+    from adacal_jax.reporting.pipeline import Source, build_report
+    from adacal_jax.reporting.report import output_folder
     from adacal_jax.runs.saved_predictions import read_run_predictions
 
     request = EvaluateFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, EvaluateFlags)[0])
     conditions = gate.parse_conditions(request.fail_if or ())
-    source = request.path("predictions")
+    source, labels, val, val_labels, baseline = map(request.path, INPUTS)
+    if source is None:
+        raise UserError("Say what to evaluate: --predictions=FILE_OR_RUN_FOLDER.")
+    if os.path.lexists(request.output):  # Fail before the analysis.
+        output_folder(request.output, request)
     run = None
-    if source is not None and file_names.is_run_folder(source):
+    if file_names.is_run_folder(source):
         from adacal_jax.runs.stored import stored_facts
 
         run = stored_facts(source)
-    results, saved = evaluate(request, read_run_predictions, run)
-    print(closing_table(results, run is not None, Path(request.output)))
+    report = build_report(
+        request,
+        test=Source(source, labels, "--labels"),
+        val=Source(val, val_labels, "--val_labels"),
+        baseline=Source(baseline, labels if str(baseline).lower().endswith(".npy") else None, "--labels"),
+        read_run=read_run_predictions,
+        run=run,
+    )
+    saved = report.save(request.output)
+    print(report.summary(request.output))
     if "export" in saved:
         print(saved["export"]["text"])
     print(f"Report: {Path(request.output, file_names.REPORT if request.report else file_names.RESULTS)}")
-    failures = gate.failures(conditions, gate.report_metrics(results))
+    failures = gate.failures(conditions, gate.report_metrics(report._analysis))
     for line in failures:
         print(line)
     return gate.FAILED_STATUS if failures else 0

@@ -1,20 +1,21 @@
-"""Writes a calibrator, with its decision rule, as a SQL query or an ONNX model.
+"""Writes a calibrator, with its decision rule, as a SQL query or an ONNX model, or a whole run as ONNX.
 
 adacal export --calibrator=report/calibrator.json --output=calibrator.sql --dialect=postgres
 adacal export --calibrator=report/calibrator.json --output=calibrator.onnx
+adacal export --workdir=run --output=model.onnx
 """
 
 import dataclasses
-import os
 from collections.abc import Sequence
 
 from adacal_jax._cli import flags, process
-from adacal_jax._io.files import local_path, make_folder
+from adacal_jax._io.files import local_path
+from adacal_jax._io.outputs import check_output_file
 from adacal_jax._io.settings import setting
 from adacal_jax.errors import UserError
 
 _HELP_SECTIONS = {
-    "Most used": "calibrator output overwrite",
+    "Most used": "calibrator workdir output overwrite",
     "SQL": "dialect table keep_columns score_column class_columns",
 }
 
@@ -22,7 +23,10 @@ _HELP_SECTIONS = {
 @dataclasses.dataclass(frozen=True)
 class ExportFlags:
     calibrator: str | None = setting(None, "The calibrator.json of a report or a run.")
-    output: str | None = setting(None, "The file to write: .sql or .onnx.")
+    workdir: str | None = setting(
+        None, "Instead of --calibrator: a finished run, to export with its network."
+    )
+    output: str | None = setting(None, "The file to write: .sql or .onnx, or for a run .onnx or .jax.")
     overwrite: bool = setting(False, "Replace --output if it exists.")
     dialect: str = setting("duckdb", "duckdb, postgres, sqlite, spark, databricks, bigquery or snowflake.")
     table: str = setting("scores", "The table or view that the query reads, such as risk.scores.")
@@ -32,18 +36,25 @@ class ExportFlags:
 
 
 def main(argv: Sequence[str]) -> int:
-    from adacal_jax import posthoc  # Slow: import after Ctrl-C handling is set up.
+    from adacal_jax._cli.deployed import open_deployment  # Slow: import after Ctrl-C handling is set up.
 
     request = ExportFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, ExportFlags)[0])
-    if request.calibrator is None or request.output is None:
-        raise UserError("Give --calibrator=calibrator.json, and --output=FILE.sql or FILE.onnx.")
-    calibrator = posthoc.load(local_path(request.calibrator, "--calibrator"))
-    output = local_path(request.output, "--output")
-    if os.path.lexists(output) and not request.overwrite:
-        raise UserError(f"{output} exists. Choose another --output, or pass --overwrite.")
-    make_folder(output.parent, "--output")
+    if request.output is None:
+        raise UserError("Give --output=FILE.sql or FILE.onnx, with --calibrator or --workdir.")
+    deployment, output = (
+        open_deployment(request.calibrator, request.workdir),
+        local_path(request.output, "--output"),
+    )
+    inputs = [local_path(str(request.calibrator or request.workdir), "--calibrator")]
+    check_output_file(output, "--output", inputs, request.overwrite)
+    if deployment.model is not None:
+        from adacal_jax.serving.export import export_model
+
+        export_model(output, deployment.model, deployment.calibrator, overwrite=True)
+        print(f"Wrote {output}. It takes 'inputs', as run.inputs(x) gives them.")
+        return 0
     columns = [request.score_column] if request.score_column else request.class_columns or []
-    summary = calibrator.export(
+    summary = deployment.calibrator.export(
         output,
         dialect=request.dialect,
         table=request.table,

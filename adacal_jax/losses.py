@@ -244,8 +244,7 @@ def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Ar
     Args:
       key: a PRNG key.
       inputs: the batch, `[B, ...]`.
-      epsilon: the Beta distribution's parameter, a scalar or `[B]`. 0 leaves the inputs unchanged, and a
-        negative value gives NaN.
+      epsilon: the Beta distribution's parameter, a scalar or `[B]`. 0 or less leaves the inputs unchanged.
 
     Returns:
       `(mixed, partners, lam)`: the mixed inputs `[B, ...]`, each partner's index `[B]`, and the weight of the
@@ -258,7 +257,7 @@ def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Ar
     lam = jax.random.beta(lam_key, concentration, concentration, dtype=jnp.float32)
     if epsilon.ndim:
         lam = jnp.maximum(lam, 1 - lam)
-    lam = jnp.where(epsilon >= 0, jnp.where(epsilon == 0, 1, lam), jnp.nan)
+    lam = jnp.where(epsilon <= 0, 1, lam)
     partners = jax.random.permutation(partner_key, len(inputs))
     input_weight = _along_batch(lam, inputs)
     mixed = input_weight * inputs + (1 - input_weight) * inputs[partners]

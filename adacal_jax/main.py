@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
     if is_lead:
         print(f"\n{run}")
         flag = shlex.quote(f"--workdir={run.workdir}")
-        print(f"To predict: python -m adacal_jax.predict {flag} --input=NEW --output=OUT.csv")
+        print(f"To predict: adacal predict {flag} --input=NEW --output=OUT.csv")
     return 0
 
 

@@ -9,7 +9,8 @@ from adacal_jax._cli import flags, process, sections
 
 _HELP_SECTIONS = {
     "Most used": "calibrator workdir input time_column output fail_if",
-    "Periods and reference": "period period_rows reference",
+    "Periods and reference": "period period_rows reference feature_columns",
+    "Late labels": "labels id_column",
     "Columns": "score_column class_columns from_logits label_column label_columns weight_column group_column",
     **sections.TABLE_FORMAT,
 }
@@ -18,14 +19,24 @@ _HELP_SECTIONS = {
 def main(argv: Sequence[str]) -> int:
     """Writes the page and prints its summary. Returns 3 if a `--fail_if` condition holds, else 0."""
     from adacal_jax._cli.deployed import open_deployment  # Slow: import after Ctrl-C handling is set up.
-    from adacal_jax.reporting.gate import FAILED_STATUS
+    from adacal_jax._io.file_names import REPORT
+    from adacal_jax._io.outputs import OutputFolder
+    from adacal_jax.reporting.gate import FAILED_STATUS, parse_conditions
     from adacal_jax.serving.monitor.flags import MonitorFlags
-    from adacal_jax.serving.monitor.monitor import monitor
+    from adacal_jax.serving.monitor.monitor import failures, monitor
+    from adacal_jax.serving.monitor.reading import Sources
 
     request = MonitorFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, MonitorFlags)[0])
-    lines, failures = monitor(open_deployment(request), request)
-    print("\n".join([*lines, *failures]))
-    return FAILED_STATUS if failures else 0
+    conditions, output = parse_conditions(request.fail_if or ()), request.path("output")
+    reference, labels = (request.path(x) if getattr(request, x) else None for x in ("reference", "labels"))
+    deployment = open_deployment(request.calibrator, request.workdir)
+    if output.exists():  # Fail before the analysis.
+        OutputFolder(output, "monitor", "--output").check()
+    results = monitor(deployment, request, Sources(request.path("input"), reference, labels))
+    results.save(output)
+    failed = failures(results, conditions)
+    print("\n".join([repr(results), f"Report: {output / REPORT}", *failed]))
+    return FAILED_STATUS if failed else 0
 
 
 def run() -> None:

@@ -11,7 +11,7 @@ from adacal_jax._cli import flags, process, sections
 _HELP_SECTIONS = {
     "Most used": "calibrator workdir input output overwrite",
     "Inputs": "score_column class_columns from_logits allow_unusual",
-    "New class priors": "adapt_priors base_rate reference",
+    "New class priors": "adapt_priors base_rate reference rule",
     **sections.TABLE_FORMAT,
 }
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax.serving.predicting import predict
 
     request = PredictFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, PredictFlags)[0])
-    print("\n".join(predict(open_deployment(request), request)))
+    print("\n".join(predict(open_deployment(request.calibrator, request.workdir), request)))
     return 0
 
 

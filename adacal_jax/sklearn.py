@@ -2,23 +2,28 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
 from adacal_jax import posthoc
+from adacal_jax._io.copies import count_copies, first_copies, table_copies
 from adacal_jax._io.extras import needs_extra
 from adacal_jax.errors import UserError
-from adacal_jax.posthoc.evidence import MIN_ROWS
 from adacal_jax.predictions.checked import checked_weights
 
 with needs_extra("sklearn", "scikit-learn"):
+    from sklearn import get_config
     from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
     from sklearn.frozen import FrozenEstimator
     from sklearn.model_selection import StratifiedGroupKFold, check_cv
     from sklearn.svm import LinearSVC
     from sklearn.utils import Tags, _safe_indexing, get_tags, indexable
+    from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.parallel import Parallel, delayed
     from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
@@ -28,15 +33,41 @@ __all__ = ["CalibratedClassifier"]
 Features = Any  # Whatever the wrapped classifier takes: an array, a sparse matrix, a DataFrame or texts.
 
 
+def _for_fold(estimator: BaseEstimator, X: Features, train: np.ndarray) -> Features:
+    """Returns `X` for a classifier fitted on the rows `train`. A precomputed kernel keeps their columns."""
+    return _safe_indexing(X, train, axis=1) if get_tags(estimator).input_tags.pairwise else X
+
+
 def _fitted(
     estimator: BaseEstimator, X: Features, y: np.ndarray, rows: np.ndarray, params: dict
 ) -> BaseEstimator:
     """Fits a clone on some rows. A parameter with a value for each row is cut down to them too."""
+
+    def is_per_row(value: Any) -> bool:
+        return (
+            (len(value),) == y.shape
+            if isinstance(value, list)
+            else getattr(value, "shape", ())[:1] == y.shape
+        )
+
     params = {
-        name: _safe_indexing(value, rows) if np.shape(value)[:1] == y.shape else value
-        for name, value in params.items()
+        name: _safe_indexing(value, rows) if is_per_row(value) else value for name, value in params.items()
     }
-    return clone(estimator).fit(_safe_indexing(X, rows), y[rows], **params)
+    return clone(estimator).fit(_for_fold(estimator, _safe_indexing(X, rows), rows), y[rows], **params)
+
+
+def _copies(X: Features) -> np.ndarray | None:
+    """Returns a group for each row that its copies share, or None if there are no copies."""
+    if sparse.issparse(X):
+        rows = X.tocsr()
+        parts = (slice(*ends) for ends in itertools.pairwise(rows.indptr))
+        firsts = first_copies(np.append(rows.indices[part], rows.data[part]) for part in parts)
+    elif (cells := np.asarray(X)).dtype.kind in "biuf":
+        firsts = table_copies(cells.reshape(len(cells), -1))
+    else:
+        codes = np.column_stack([pd.factorize(x.astype(str))[0] for x in cells.reshape(len(cells), -1).T])
+        firsts = first_copies(codes) if cells.ndim == 1 else table_copies(codes)
+    return firsts if count_copies(firsts) else None
 
 
 def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.ndarray:
@@ -72,8 +103,9 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
       estimator: the classifier. Default: `LinearSVC`. Wrap one that is already fitted in `FrozenEstimator`,
         and call `fit` with rows that it was not trained on.
       method: a method of `posthoc.calibrate`. "sigmoid" means "platt". With more than two classes, "sigmoid"
-        and "isotonic" mean "auto".
-      cv: the number of stratified folds, or any scikit-learn splitter or list of splits.
+        and "isotonic" are one-vs-rest.
+      cv: the number of stratified folds, in which copies of a row share a fold; or any scikit-learn splitter
+        or list of splits.
       n_jobs: the number of folds to fit in parallel.
       ensemble: average the calibrated probabilities of the folds' classifiers. If False, one classifier is
         refitted on all the rows, which is what an exported calibrator needs. "auto" is True, unless the
@@ -108,6 +140,14 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             super().__sklearn_tags__(), input_tags=get_tags(self._classifier()).input_tags
         )
 
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Returns where scikit-learn's metadata routing sends the arguments of `fit`."""
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(
+            estimator=self._classifier(), method_mapping=MethodMapping().add(caller="fit", callee="fit")
+        )
+        return router.add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
+
     def fit(
         self, X: Features, y: Any, sample_weight: Any = None, groups: Any = None, **fit_params: object
     ) -> Self:
@@ -117,7 +157,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
           X: the features.
           y: the class labels, `[N]`.
           sample_weight: `[N]` weights, for the calibrator and for the classifier if its `fit` takes them.
-          groups: `[N]` group IDs, for the splitter. With a number as `cv`, a group's rows share a fold.
+          groups: `[N]` group IDs, for the splitter and an inner search. With a number as `cv`, a group's
+            rows share a fold.
           **fit_params: passed to the classifier's `fit`.
 
         Returns:
@@ -127,6 +168,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_classification_targets(y)
         X, y, groups = indexable(X, y, groups)
         self._check_parameters(estimator)
+        self._training_rows: list[np.ndarray] = []
         if sample_weight is not None:
             if np.ndim(sample_weight := np.asarray(sample_weight)) != 1 or not sample_weight.any():
                 raise UserError("sample_weight must have one weight for each row, and not all of them zero.")
@@ -136,7 +178,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             rows, scores = np.arange(len(y)), _scores(estimator, X, self.classes_)
         else:
             self.classes_ = np.unique(y)
-            rows, scores = self._out_of_fold(X, y, groups, self._with_weights(fit_params, sample_weight))
+            params = self._fit_params(fit_params, sample_weight, groups)
+            rows, scores, groups = self._out_of_fold(X, y, groups, params)
         if groups is None and len(np.unique(rows)) < len(rows):  # Overlapping test folds repeat rows.
             groups = np.arange(len(y))
         weights, groups = (None if x is None else np.asarray(x)[rows] for x in (sample_weight, groups))
@@ -164,7 +207,15 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             ):
                 raise UserError("Calibration needs one score per class: set decision_function_shape='ovr'.")
 
-    def _with_weights(self, params: dict, weights: np.ndarray | None) -> dict:
+    def _fit_params(self, params: dict, weights: np.ndarray | None, groups: Any) -> dict:
+        """Returns the arguments for the classifier's own `fit`."""
+        if get_config()["enable_metadata_routing"]:
+            return dict(
+                process_routing(self, "fit", sample_weight=weights, groups=groups, **params).estimator.fit
+            )
+        is_search = {"estimator", "cv", "refit"} <= self._classifier().get_params(deep=False).keys()
+        if groups is not None and (is_search or has_fit_parameter(self._classifier(), "groups")):
+            params = params | {"groups": groups}
         if weights is None:
             return params
         if has_fit_parameter(self._classifier(), "sample_weight"):
@@ -179,23 +230,27 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _out_of_fold(
         self, X: Features, y: np.ndarray, groups: Any, params: dict
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Fits `estimators_`. Returns the held-out rows of all the folds, and their scores."""
+    ) -> tuple[np.ndarray, np.ndarray, Any]:
+        """Fits `estimators_`. Returns the held-out rows of all the folds, their scores, and the groups."""
         if len(self.classes_) < 2:
             raise UserError("Calibration needs at least two classes, but y has only one class.")
         splitter = check_cv(self.cv, y, classifier=True)
-        if groups is not None and splitter is not self.cv and hasattr(splitter, "n_splits"):
-            splitter = StratifiedGroupKFold(splitter.n_splits)
+        if splitter is not self.cv and hasattr(splitter, "n_splits"):
+            if groups is None and (copies := _copies(X)) is not None:
+                groups = copies if len(np.unique(copies)) >= 4 * splitter.n_splits else None
+            splitter = splitter if groups is None else StratifiedGroupKFold(splitter.n_splits)
         splits = [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)]
         training_rows = [train for train, _ in splits] + ([] if self.ensemble else [np.arange(len(y))])
         fits = Parallel(self.n_jobs)(
             delayed(_fitted)(self._classifier(), X, y, rows, params) for rows in training_rows
         )
         self.estimators_ = fits if self.ensemble else fits[-1:]
+        self._training_rows = training_rows if self.ensemble and get_tags(fits[0]).input_tags.pairwise else []
         scores = [
-            _scores(fits[k], _safe_indexing(X, test), self.classes_) for k, (_, test) in enumerate(splits)
+            _scores(fit, _for_fold(fit, _safe_indexing(X, test), train), self.classes_)
+            for fit, (train, test) in zip(fits, splits, strict=False)
         ]
-        return np.concatenate([test for _, test in splits]), np.concatenate(scores)
+        return np.concatenate([test for _, test in splits]), np.concatenate(scores), groups
 
     def _calibrator(
         self, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None
@@ -206,7 +261,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         labels = np.array([positions[name] for name in y.tolist()])
         method = {"sigmoid": "platt"}.get(self.method, self.method)
         if len(positions) > 2 and self.method in ("sigmoid", "isotonic"):
-            method = "auto"
+            method = f"{method}_ovr"
         are_margins, names = not hasattr(self.estimators_[0], "predict_proba"), list(map(str, positions))
         fit = functools.partial(
             posthoc.calibrate,
@@ -217,23 +272,21 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             groups=groups,
             class_names=names,
         )
-        if method != "auto":
-            return fit(method=method)
-        with warnings.catch_warnings(record=True) as caught:
-            calibrator = fit(method="auto")
-        # Some scores should not be left as they are: margins, whose scale is arbitrary; probabilities of 0,
-        # as from votes; and those of a classifier that made too few errors to choose a method by.
-        is_too_accurate = len(names) > 2 and len(y) >= MIN_ROWS and not calibrator.candidates
-        if calibrator.method == "identity" and (are_margins or not scores.all() or is_too_accurate):
-            return fit(method="temperature")
-        for warning in caught:
-            warnings.warn(warning.message, stacklevel=3)
-        return calibrator
+        calibrator = fit(method=method)
+        # Some scores should not be left as they are: margins, whose scale is arbitrary, and probabilities
+        # of 0, as from votes.
+        is_left = method == "auto" and calibrator.method == "identity"
+        return fit(method="temperature") if is_left and (are_margins or not scores.all()) else calibrator
 
     def predict_proba(self, X: Features) -> np.ndarray:
         """Returns `[N, K]` calibrated probabilities, in the order of `classes_`."""
         check_is_fitted(self)
-        members = (self.calibrator_.predict(_scores(fit, X, self.classes_)) for fit in self.estimators_)
+        members = (
+            self.calibrator_.predict(
+                _scores(fit, X if rows is None else _for_fold(fit, X, rows), self.classes_)
+            )
+            for fit, rows in itertools.zip_longest(self.estimators_, self._training_rows)
+        )
         return self.calibrator_.distributions(np.asarray(sum(members)) / len(self.estimators_))[:, 0]
 
     def predict(self, X: Features) -> np.ndarray:

@@ -10,7 +10,8 @@ from adacal_jax._cli import flags, process, sections
 from adacal_jax._io.settings import setting
 
 _HELP_SECTIONS = {
-    "Most used": "dataset model method seed epochs workdir dry_run tables_only",
+    "Most used": "dataset model method seed epochs workdir baseline",
+    "Modes": "dry_run tables_only",
     **sections.TRAINING,
 }
 
@@ -26,6 +27,7 @@ _AXES = {
 
 @dataclasses.dataclass
 class _Modes:
+    baseline: str | None = setting(None, "The method that the others are compared with. Default: standard.")
     dry_run: bool = setting(False, "List the runs and their status, without training.")
     tables_only: bool = setting(False, "Train nothing, and report on the runs already in --workdir.")
 

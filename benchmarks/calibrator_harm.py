@@ -11,6 +11,8 @@ import warnings
 
 import numpy as np
 from scipy import special
+from sklearn.calibration import _sigmoid_calibration
+from sklearn.metrics import log_loss
 
 from adacal_jax import posthoc
 from adacal_jax.metrics.offline.resampling import Resampler
@@ -40,6 +42,20 @@ def is_harmed(seed: int, count: int, problem: str, spread: float) -> bool:
     return special.rel_entr(probs[count:], calibrator.predict(probs[count:])).sum(1).mean() > 0.02
 
 
+def beside_sigmoid(positives: int, rate: float, separation: float, trials: int) -> float:
+    """Our mean NLL over that of scikit-learn's sigmoid, for a model trained with balanced class weights."""
+    losses = []
+    for seed in range(trials):
+        rng, count = np.random.default_rng(seed), max(50, round(positives / rate))
+        labels = np.append(np.arange(count) < positives, rng.random(10_000) < rate)
+        odds = separation * (rng.normal(size=len(labels)) + separation * (labels - 0.5))
+        ours = posthoc.calibrate(odds[:count], labels[:count], from_logits=True).predict(odds[count:])
+        slope, intercept = _sigmoid_calibration(odds[:count], 1 * labels[:count])
+        theirs = special.expit(-slope * odds[count:] - intercept)
+        losses.append([log_loss(labels[count:], probs) for probs in (ours, theirs)])
+    return np.divide(*np.mean(losses, 0))
+
+
 def false_alarms(seed: int, spread: float, dependence: float) -> tuple[bool, bool]:
     """Whether the verdict, and any of five segments, flags 1,000 rows in 200 groups of lognormal sizes.
 
@@ -67,6 +83,13 @@ def main() -> None:
         cases = itertools.cycle(itertools.product(PROBLEMS, WEIGHT_SPREADS))
         harmed = [is_harmed(seed, count, *next(cases)) for seed in range(3 * trials)]
         print(f"| {count:,} | {len(harmed)} | {np.mean(harmed):.1%} |", flush=True)
+    print("\n| Positives | Worst NLL over scikit-learn's |\n|---|---|")
+    for positives in (3, 5, 10):
+        settings = itertools.product((0.01, 0.04, 0.1), (1, 2.5))
+        print(
+            f"| {positives} | {max(beside_sigmoid(positives, *x, trials // 4) for x in settings):.3f} |",
+            flush=True,
+        )
     print("\n| Spread of group sizes | Dependence | Verdict | Any segment |\n|---|---|---|---|")
     for spread, dependence in itertools.product((1.5, 2), (0.5, 0.9, 1)):
         verdict, segment = np.mean([false_alarms(seed, spread, dependence) for seed in range(trials)], 0)

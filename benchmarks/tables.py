@@ -27,7 +27,7 @@ with tempfile.TemporaryDirectory() as folder:
         f"{folder}/test.parquet"
     )  # So that no training row is held out for it.
     settings = {"label_column": "employed", "test_data": f"{folder}/test.parquet", "workdir": f"{folder}/run"}
-    config = adacal_jax.Config(method="adacal", progress=False, report=False, **settings)
+    config = adacal_jax.Config(method="averaged_mix", progress=False, report=False, **settings)
     mlp = adacal_jax.train(config, train[[*features, "employed"]]).predict(test, calibrated=True)
 for name, probs in (("Boosted trees", trees.predict_proba(test[features])), ("Our MLP", mlp)):
     labels = test["employed"].to_numpy()

@@ -37,7 +37,8 @@ def test_a_module_imports_only_from_the_layers_before_it():
         layer = LAYERS.index(path.relative_to(package).parts[0].removesuffix(".py"))
         ours = [name for name in imported_modules(path) if name.startswith("adacal_jax.")]
         upwards |= {(path.name, name) for name in ours if LAYERS.index(name.split(".")[1]) > layer}
-    assert upwards == set()
+    # A calibrator's `decide` and `monitor` are shortcuts to the serving layer, imported when they are called.
+    assert {(file, name.split(".")[1]) for file, name in upwards} == {("calibrator.py", "serving")}
 
 
 def test_the_layering_test_sees_imports_by_string_and_for_type_checking(tmp_path):
@@ -56,7 +57,7 @@ import sys, jax
 before = dict(jax.config.values)
 import adacal_jax.metrics, adacal_jax.controller
 from absl import flags
-print([name for name in ("flax", "orbax", "tensorflow_datasets", "matplotlib") if name in sys.modules])
+print(list({"flax", "orbax", "tensorflow_datasets", "matplotlib", "pandas"} & sys.modules.keys()))
 print(before == dict(jax.config.values), jax._src.xla_bridge.backends_are_initialized())
 print("dataset" in flags.FLAGS)
 adacal_jax.Config()
@@ -122,6 +123,6 @@ def test_all_that_we_import_is_declared():
 
 def test_colabs_packages_meet_our_requirements():
     colab = """jax=0.7.2 flax=0.11.2 orbax-checkpoint=0.12.4 optax=0.2.8 chex=0.1.90 absl-py=1.4.0 numpy=2.1.3
-    filelock=3.32.0 pyarrow=18.1.0 sqlglot=25.20.2"""
+    pandas=2.2.2 filelock=3.32.0 pyarrow=18.1.0 sqlglot=25.20.2"""
     for name, version in (pin.split("=") for pin in colab.split()):
         assert version in requirements()[name], name

@@ -33,6 +33,8 @@ def test_a_name_in_the_manual_takes_the_arguments_that_it_shows(name):
     shown = ast.parse(f"def f{MANUAL['names'][name]}: pass").body[0].args
     parameters = {k: x for k, x in inspect.signature(value).parameters.items() if k != "self"}
     keywords = set(parameters)
+    if value is adacal_jax.reporting.write_report:  # It passes its keywords on.
+        keywords |= inspect.signature(adacal_jax.reporting.analyze).parameters.keys()
     for parameter in parameters.values():
         if typing.get_origin(parameter.annotation) is typing.Unpack:
             keywords |= typing.get_args(parameter.annotation)[0].__annotations__.keys()
@@ -73,7 +75,7 @@ def test_a_finished_format_1_folder_opens_whole_predicts_and_resumes(tmp_path):
     assert run.history == list(map(json.loads, (folder / "history.jsonl").read_text().splitlines()))
     assert run.results["verdict"]["headline"] in repr(run)
     x = np.load(FIXTURES / "format1.npz")["x_test"]
-    np.testing.assert_allclose(run.predict(x), oracle.softmax(expected), atol=1e-5)
+    np.testing.assert_allclose(run.predict(x, calibrated=False), oracle.softmax(expected), atol=1e-5)
     scaled = oracle.softmax(expected / run.temperature)
     np.testing.assert_allclose(run.predict(x, scaled=True), scaled, atol=1e-5)
     shutil.rmtree(folder / "checkpoints" / "4")

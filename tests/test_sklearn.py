@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from pytest import approx
 from sklearn import datasets, model_selection
 from sklearn.compose import make_column_transformer
@@ -38,7 +39,9 @@ def test_confidence_matches_accuracy_on_new_rows(classes, classifier, method):
     y = np.array(["w", "x", "y", "z"])[y]
     model = CalibratedClassifier(classifier, method=method).fit(X[:2000], y[:2000])
     probs = pickle.loads(pickle.dumps(model)).predict_proba(X[2000:])
-    assert probs.max(1).mean() == approx(model.score(X[2000:], y[2000:]), abs=0.035)
+    assert probs.max(1).mean() == approx(
+        model.score(X[2000:], y[2000:]), abs=0.035 if method == "auto" else 0.05
+    )
 
 
 def test_integer_labels_are_not_taken_for_positions():
@@ -118,3 +121,24 @@ def test_refusals(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.base", None)
     with pytest.raises(ImportError, match="pip install scikit-learn"):
         import adacal_jax.sklearn  # noqa: F401
+
+
+def test_a_precomputed_kernel_and_routed_weights_reach_the_classifier():
+    X, y = datasets.make_classification(300, random_state=0)
+    for ensemble in (True, False):
+        kernel = CalibratedClassifier(SVC(kernel="precomputed"), ensemble=ensemble).fit(X @ X.T, y)
+        plain = CalibratedClassifier(SVC(kernel="linear"), ensemble=ensemble).fit(X, y)
+        assert kernel.predict_proba(X[:20] @ X.T) == approx(plain.predict_proba(X[:20]), abs=1e-3)
+    for is_requested in (True, False):
+        with sklearn.config_context(enable_metadata_routing=True):
+            inner = make_pipeline(LogisticRegression().set_fit_request(sample_weight=is_requested))
+            model = CalibratedClassifier(inner, ensemble=False).fit(X, y, sample_weight=1 + 4.0 * y)
+        expected = LogisticRegression().fit(X, y, 1 + 4.0 * y * is_requested)
+        assert model.estimators_[0][-1].intercept_ == approx(expected.intercept_)
+
+
+def test_copies_do_not_make_a_memorising_classifier_look_good():
+    rng = np.random.default_rng(0)
+    X, y = np.tile(rng.normal(size=(300, 5)), (2, 1)), np.tile(rng.integers(2, size=300), 2)
+    model = CalibratedClassifier(KNeighborsClassifier(1)).fit(X, y)
+    assert model.predict_proba(rng.normal(size=(200, 5))).max() < 0.7

@@ -1,16 +1,16 @@
 """Opening what `--calibrator` or `--workdir` names."""
 
 from adacal_jax import posthoc
+from adacal_jax._io.files import local_path
 from adacal_jax.errors import UserError
 from adacal_jax.serving.deployment import Deployment
-from adacal_jax.serving.flags import InputFlags
 
 
-def open_deployment(request: InputFlags) -> Deployment:
-    if (request.calibrator is None) == (request.workdir is None):
+def open_deployment(calibrator: str | None, workdir: str | None) -> Deployment:
+    if calibrator is not None and workdir is None:
+        return Deployment(posthoc.load(local_path(calibrator, "--calibrator")))
+    if calibrator is not None or workdir is None:
         raise UserError("Give --calibrator to calibrate predictions, or --workdir to apply a run to inputs.")
-    if request.workdir is None:
-        return Deployment(posthoc.load(request.path("calibrator")))
     from adacal_jax.runs.run import deployment, load  # Imported late: it loads Flax.
 
-    return deployment(load(request.path("workdir")))
+    return deployment(load(local_path(workdir, "--workdir")))

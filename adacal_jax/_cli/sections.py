@@ -3,12 +3,12 @@
 TABLE_FORMAT = {"Table format": "encoding delimiter quoted sheet"}
 DECISIONS = {
     "Decisions": "cost_false_negative cost_false_positive costs cost_referral max_error min_precision "
-    "min_recall certainty"
+    "min_recall maximize certainty"
 }
 TRAINING = {
     "Data": "dataset data_dir mirror test_data train_size val_size eval_size image_size augment stream",
-    "Columns of a table": "text_column label_column group_column weight_column segment_columns "
-    "ignore_columns categorical_columns",
+    "Columns of a table": "text_column label_column positive_label group_column weight_column "
+    "segment_columns ignore_columns categorical_columns",
     **TABLE_FORMAT,
     "Model": "model width pretrained freeze precision members flip_tta",
     "Regularisation": "strength adapt_rate adapt_start class_signal top_r threshold",

@@ -6,6 +6,8 @@ import datetime
 import math
 from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
+
 from adacal_jax._io.cells import MISSING, canonical, category, is_gap, number
 
 MISSING_CATEGORY = category(None)
@@ -23,6 +25,12 @@ def _value(name: str) -> Hashable:
     return name.casefold()
 
 
+def _as_float32(name: str) -> Hashable:
+    """A fraction that was stored as float32, such as 0.1, has other digits as float64."""
+    value = number(name)
+    return np.float32(value) if abs(value) < 1e30 and value % 1 else name
+
+
 class CategoryIndex:
     """Finds a category by its exact name, else by case-folded name, else by value.
 
@@ -31,7 +39,7 @@ class CategoryIndex:
 
     def __init__(self, names: Sequence[str]):
         self._names = list(names)
-        keys: list[Callable[[str], Hashable]] = [str, str.casefold, _value]
+        keys: list[Callable[[str], Hashable]] = [str, str.casefold, _value, _as_float32]
         if {name.casefold() for name in names} <= {*_BOOLEAN_WORDS, MISSING_CATEGORY}:
             keys.append(lambda name: _BOOLEAN_WORDS.get(name.casefold(), name))
         self._lookups = []
@@ -52,11 +60,15 @@ class CategoryIndex:
                 return position
         return self.find("") if name != MISSING_CATEGORY and is_gap(cell) else len(self._names)
 
-    def spellings(self) -> dict[str, int]:
-        """Returns the result of `find` for the usual spellings of each category, for use outside Python."""
-        cells = [*self._names, *MISSING, "?", "-", *_BOOLEAN_WORDS]
+    def spellings(self, seen: Sequence[str] = ()) -> dict[str, int]:
+        """Returns the result of `find` for the cells `seen`, and for each category's usual spellings."""
+        cells = [*self._names, *seen, *MISSING, "?", "-", *_BOOLEAN_WORDS]
         for value in map(_value, self._names):
-            if isinstance(value, int | float):
-                cells += [str(value), f"{value}.0"]
+            if isinstance(value, int | float) and abs(value) < 1e30:
+                single = np.float32(value)
+                cells += [str(value), str(single), repr(float(single)), f"{single:.15g}"]
+                cells += [f"{value:.{decimals}f}" for decimals in range(1, 5)]
+            elif isinstance(value, datetime.datetime):
+                cells += [str(value), value.isoformat(), str(value.date())]
         cased = (change(cell) for cell in cells for change in (str, str.lower, str.upper, str.title))
         return {cell: position for cell in cased if (position := self.find(cell)) < len(self._names)}

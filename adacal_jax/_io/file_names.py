@@ -17,6 +17,7 @@ CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 MEMBERS = "members"
 MONITOR = "monitor.json"
+RUNS = "runs.csv"
 FAILURE = "failure.json"
 ALL = (
     CONFIG,
@@ -38,11 +39,6 @@ ALL = (
 
 def is_run_folder(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()
-
-
-def is_run_file(path: Path) -> bool:
-    """Returns whether writing to `path` would replace one of a run's files."""
-    return path.resolve().name in ALL and is_run_folder(path.resolve().parent)
 
 
 def member_folder(run: Path, member: int) -> Path:

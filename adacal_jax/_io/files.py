@@ -9,7 +9,7 @@ import re
 import types
 import typing
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,13 +34,6 @@ def local_path(path: str | os.PathLike, flag: str) -> Path:
     return Path(path).expanduser()
 
 
-def refuse_to_replace(paths: Iterable[Path], flag: str) -> None:
-    """Raises if any of `paths` exists. It protects files that adacal_jax did not write."""
-    for path in paths:
-        if os.path.lexists(path):
-            raise UserError(f"{path} is not ours, and would be lost. Choose another {flag}.")
-
-
 def remove_partials(folder: Path, name: str = "") -> None:
     """Removes the temporary files that a killed `atomic` left in `folder`: all, or those for one `name`."""
     for path in folder.iterdir():
@@ -49,14 +42,11 @@ def remove_partials(folder: Path, name: str = "") -> None:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Opens a temporary binary file, which replaces `path` if the `with` block ends without an error."""
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which replaces `path` if the `with` block ends without an error."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
@@ -64,10 +54,23 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a temporary binary file, which replaces `path` if the `with` block ends without an error."""
+    with staged(path) as partial, partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
 def write_text(path: Path, text: str) -> None:
     """Writes `text` to `path` atomically, as UTF-8."""
     with atomic(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(utf8(text))
 
 
 def jsonable(value: Any) -> Any:
@@ -89,9 +92,13 @@ def jsonable(value: Any) -> Any:
     return value
 
 
+def json_text(value: object) -> str:
+    return json.dumps(jsonable(value), indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, value: object) -> None:
     """Writes `jsonable(value)` to `path` atomically."""
-    write_text(path, json.dumps(jsonable(value), indent=2, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
 
 
 def make_folder(path: Path, flag: str) -> None:

@@ -1,6 +1,7 @@
 """Checking that data fits in memory, to raise a clear error instead of being OOM-killed."""
 
 import ctypes
+import functools
 import os
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from adacal_jax.errors import UserError
 
 
+@functools.cache
 def _limit() -> float:
     """Returns the usable memory in bytes: physical RAM, or the tightest cgroup limit (Docker, Slurm)."""
     try:

@@ -6,10 +6,14 @@ import numbers
 import os
 import typing
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from adacal_jax._io.files import local_path
 from adacal_jax.errors import UserError, unknown
+
+T = TypeVar("T")
 
 _ACCEPTED: dict[type, type | tuple[type, ...]] = {
     int: numbers.Integral,
@@ -89,3 +93,12 @@ def borrowed(owner: type, name: str, role: object) -> Any:
     """Returns a copy of another dataclass's setting, with its own `role`."""
     field = next(field for field in dataclasses.fields(owner) if field.name == name)
     return dataclasses.field(default=field.default, metadata={**field.metadata, "role": role})
+
+
+def from_keywords(flags: type[T], **keywords: Any) -> T:
+    """Builds a command's flags from a Python caller's keywords, in which one value may stand for a list."""
+    for field in dataclasses.fields(flags):  # type: ignore[arg-type]
+        value = keywords.get(field.name)
+        if value is not None and value_type(field) == list[str]:
+            keywords[field.name] = list(map(str, [value] if np.ndim(value) == 0 else value))
+    return flags(**keywords)

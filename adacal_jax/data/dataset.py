@@ -91,6 +91,7 @@ class Splits:
       fingerprint: a hash of the data's content.
       input_type: the fitted preprocessing, which also encodes new inputs.
       summary: lines that say how the data was understood, to print before training.
+      repeated_id: the name of a table's ID column that has repeats, and was not given as its groups.
       read_options: the `DataOptions` that were overridden to match an older run's data.
     """
 
@@ -103,6 +104,7 @@ class Splits:
     input_type: InputType
     read_options: Json = dataclasses.field(default_factory=dict)
     summary: tuple[str, ...] = ()
+    repeated_id: str | None = None
 
 
 def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:

@@ -71,6 +71,10 @@ class InputType(abc.ABC):
           options: how to read and check it.
         """
 
+    def as_batch(self, x: object) -> object:
+        """Returns a single input as a batch of one, and anything else as it is."""
+        return np.asarray(x)[None] if getattr(x, "shape", None) == self.shape else x
+
     @property
     def columns(self) -> Sequence[Feature]:
         """The input columns that `monitor` can watch one by one."""

@@ -6,7 +6,7 @@ from adacal_jax.data.images.image_format import ImageOptions
 
 
 class DataOptions(NamedTuple):
-    """The data settings of `Config`, followed by those that only `compat` or a pretrained model changes."""
+    """The data settings of `Config`, then those that only an older run or a pretrained model changes."""
 
     data_dir: str | None = None
     mirror: str | None = None
@@ -24,7 +24,8 @@ class DataOptions(NamedTuple):
     test_data: str | None = None
     largest_val_share: float = 0.25  # The cap on the validation fraction if `val_size` is not set.
     follow_links: bool = True  # Read images in symlinked folders.
-    infer_types: bool = True  # See `inputs.column_types.fit_features`.
+    infer_types: bool = True  # See `tables.column_types.fit_features`.
+    group_copies: bool = True  # Off for the named datasets, whose splits are the published ones.
     bicubic: bool = False
     draft: bool = True
     high_byte: bool = False

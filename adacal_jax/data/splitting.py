@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 
 from adacal_jax.data.array_encoder import chunks
+from adacal_jax.data.copies import with_copies_together
 from adacal_jax.data.dataset import Annotated, Dataset, Split, Splits, checked_splits
 from adacal_jax.data.images.streamed import Streamed
 from adacal_jax.data.input_type import InputType
@@ -92,14 +93,30 @@ def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
                 )
 
 
-def carved(dataset: Dataset, options: DataOptions) -> tuple[dict[str, Split], tuple[str, ...]]:
+def carved(
+    dataset: Dataset,
+    options: DataOptions,
+    features: dict[str, np.ndarray] | None = None,
+    is_text: bool = False,
+) -> tuple[dict[str, Split], tuple[str, ...]]:
     """Validates a dataset, holds out the splits that it lacks, and applies `train_size` and `eval_size`.
+
+    Args:
+      dataset: the data.
+      options: how to split it.
+      features: if its inputs are only a table's row numbers, each split's features, to find copies by.
+      is_text: whether its inputs are token IDs.
 
     Returns:
       The "train", "val" and "test" splits by name, and the class names.
     """
     parts, classes = checked_splits(dataset)
     _refuse_straddling_groups(parts)
+    if options.group_copies:
+        encoded = {name: features[name] if features else split.x for name, split in parts.items()}
+        parts = with_copies_together(
+            parts, encoded, is_table=len(encoded["train"].shape) == 2 and not is_text
+        )
     if "test" not in parts:
         parts["test"], parts["train"] = _carve(parts["train"], TEST_SHARE)
     if "val" not in parts:

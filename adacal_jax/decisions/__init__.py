@@ -1,4 +1,4 @@
-"""Decision rules for calibrated probabilities: from costs, or with a guarantee."""
+"""Decision rules for calibrated probabilities: from costs, with a guarantee, or for the best F1."""
 
 from adacal_jax.decisions.costs import from_costs
 from adacal_jax.decisions.fitting import fit

@@ -1,38 +1,50 @@
 """Reading a matrix of costs from a table file."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.cells import canonical, number
+from adacal_jax._io.cells import key, number
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect, is_empty, listed, numbers, texts
 from adacal_jax.errors import UserError
-from adacal_jax.predictions.labels import case_folder
+from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.tasks import Task
 
 
 def _class_order(path: Path, what: str, names: Sequence[str], task: Task) -> list[int]:
     """Returns the position in `names` of each of the task's classes."""
-    fold = case_folder([canonical(name) for name in task.class_names])
-    given, classes = ([fold(canonical(name)) for name in x] for x in (names, task.class_names))
-    if sorted(given) != sorted(classes):
+    if (order := class_positions(names, task.class_names)) is None:
         raise UserError(
             f"The {what} of {path} are {listed(names)}, but the classes are {listed(task.class_names)}."
         )
-    return [given.index(name) for name in classes]
+    return order
+
+
+def _rows_are_decisions(path: Path, header: Sequence[str], count: int) -> bool:
+    """Reads the orientation from the corner cell, whose first term names the rows."""
+    corner = key(header[0]) if len(header) > count else ""
+    decided, true = (
+        re.search(pattern, corner) for pattern in ("pred|deci|action|call", "actual|tru|real|obs")
+    )
+    if decided and true and not re.search(r"[\\/|]|\bvs\b|\brows?\b", header[0], re.IGNORECASE):
+        raise UserError(
+            f"{path}: {header[0]!r} does not say what the rows are. Write true or predicted there."
+        )
+    return decided is not None and (true is None or decided.start() < true.start())
 
 
 def read_costs(path: Path, task: Task) -> np.ndarray:
     """Returns `[K, K]` costs in the order of the task's classes. Rows are true classes.
 
     The file may name the decisions in a header, and the true classes in a first column. Without names, its
-    order is that of the classes.
+    order is that of the classes. If its corner cell says "predicted", its rows are decisions instead.
     """
     table, count = open_table(path, Dialect()), len(task.class_names)
     contents = Contents.read(table, [], range(len(table.header)))
@@ -65,4 +77,4 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     matrix = cells[np.ix_(row_order, column_order)]
     for row, column in np.argwhere(~np.isfinite(matrix))[:1]:
         raise UserError(f"{table.place(lines[row_order[row]], column_order[column])} must be a number.")
-    return matrix
+    return matrix.T if _rows_are_decisions(path, table.header, count) else matrix

@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
+
+from adacal_jax.metrics.offline.rows import Rows
 
 
 class ErrorCounts(NamedTuple):
@@ -95,3 +98,28 @@ def error_counts(
     modelled = 1 + correlation * np.maximum(_ratio(ww, squares) - 1, 0)
     design_effect = np.maximum(modelled, _ratio(clustered, independent))
     return ErrorCounts(weight, rate, rows / design_effect, rows / modelled)
+
+
+class Rate(NamedTuple):
+    """A share of some cases, with its confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0.025) -> Rate | None:
+    """Returns the share of the `counted` rows that are `events`, or None if no row counts.
+
+    The interval is Clopper and Pearson's, on the effective number of rows, with `tail` on each side.
+    """
+    if not counted.any():
+        return None
+    rows, events = Rows(events, events, rows.weights, rows.groups).take(counted), events[counted]
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    starts = np.zeros(len(rows), np.intp)
+    counts = error_counts(starts, 1 - events.astype(np.intp), weights, rows.groups, 1, events.mean())
+    share, size = float(counts.rate[0]), counts.effective_rows[0]
+    low = special.betaincinv(size * share, size * (1 - share) + 1, tail) if share else 0
+    high = special.betaincinv(size * share + 1, size * (1 - share), 1 - tail) if share < 1 else 1
+    return Rate(share, float(low), float(high))

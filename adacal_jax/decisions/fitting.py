@@ -1,4 +1,4 @@
-"""Fitting a rule that guarantees an error rate, a precision or a recall."""
+"""Fitting a rule that guarantees an error rate, a precision or a recall, or that maximises F1."""
 
 import dataclasses
 import math
@@ -9,13 +9,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.settings import check_share
-from adacal_jax.decisions.rule import Rule
+from adacal_jax.decisions.error_counts import rate_of
+from adacal_jax.decisions.f1 import f1_threshold
+from adacal_jax.decisions.rule import REFER, Rule, joined_warnings
 from adacal_jax.decisions.thresholds import Search, recall_threshold, selective_threshold
-from adacal_jax.errors import UserError
+from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.checked import checked_rows
 from adacal_jax.predictions.tasks import MultiLabel, Task
 
+_REFUTATION_LEVEL = 0.025
 _TARGETS = {
     "max_error": "an error rate of at most",
     "min_precision": "a precision of at least",
@@ -28,10 +31,8 @@ def target_in_words(kind: str, target: float) -> str:
     return f"{_TARGETS[kind]} {100 * target:g}%"
 
 
-def unfitted(task: Task, kind: str, target: float, certainty: float) -> Rule:
+def unfitted(task: Task, kind: str, target: float | str, certainty: float) -> Rule:
     """Validates a target, and returns a rule that holds it but has no threshold yet."""
-    check_share(target, kind)
-    check_share(certainty, "certainty")
     multilabel = isinstance(task, MultiLabel)
     count = 2 if multilabel else len(task.class_names)
     if count > 2 and kind != "max_error":
@@ -39,21 +40,25 @@ def unfitted(task: Task, kind: str, target: float, certainty: float) -> Rule:
             f"{kind} is for two classes or for multi-label scores, but there are {count} classes. "
             "Use max_error or a matrix of costs."
         )
-    return Rule(
-        kind,
-        count,
-        target=float(target),
-        certainty=float(certainty),
-        positive=task.positive,
-        multilabel=multilabel,
-    )
+    rule = Rule("f1", count, positive=task.positive, multilabel=multilabel)
+    if kind == "maximize":
+        if target != "f1":
+            raise unknown("metric to maximize", target, ["f1"])
+        return rule
+    check_share(float(target), kind)
+    check_share(certainty, "certainty")
+    return dataclasses.replace(rule, kind=kind, target=float(target), certainty=float(certainty))
 
 
 def _search(rule: Rule, probs: np.ndarray, labels: np.ndarray, rows: Rows) -> Search:
     """Searches for the threshold of `[N, K]` probabilities, or of `[N, 1]` scores of class 1."""
-    assert rule.target is not None and rule.certainty is not None
     probs = np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    if rule.kind == "f1":
+        return Search(
+            f1_threshold(probs[:, rule.positive], labels == rule.positive, weights), None, math.nan, 1
+        )
+    assert rule.target is not None and rule.certainty is not None
     if rule.kind == "max_error":
         correct = probs.argmax(1) == labels
         return selective_threshold(probs.max(1), correct, weights, rows.groups, rule.target, rule.certainty)
@@ -103,6 +108,7 @@ def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], name
       versions: one or more sets of probabilities for those rows. A threshold is the strictest of theirs.
       names: the class or label names.
     """
+    versions = versions[:1] if rule.kind == "f1" else versions  # It promises nothing, so needs no margin.
     if not rule.multilabel:
         threshold, warning = _threshold(rule, [_search(rule, x, rows.labels, rows) for x in versions], rows)
         return dataclasses.replace(
@@ -119,6 +125,26 @@ def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], name
     )
 
 
+def with_refutations(rule: Rule, rows: Rows, decided: np.ndarray, names: Sequence[str]) -> Rule:
+    """Adds a warning for each guarantee that the decisions on held-out rows miss significantly."""
+    if rule.target is None:
+        return rule
+    decided, labels = decided.reshape(len(rows), -1), rows.labels.reshape(len(rows), -1)
+    limit, found = rule.target if rule.kind == "max_error" else 1 - rule.target, []
+    for name, said, true in zip(names, decided.T, labels.T, strict=False):
+        counted = {"min_precision": said == rule.positive, "min_recall": true == rule.positive}.get(rule.kind)
+        counted = said != REFER if counted is None else counted & (said != REFER)
+        errors = rate_of(said != true, counted, rows, _REFUTATION_LEVEL / decided.shape[1])
+        if errors and errors.low > limit:
+            observed = errors.value if rule.kind == "max_error" else 1 - errors.value
+            text = (
+                f"The test rows refute the guarantee of {target_in_words(rule.kind, rule.target)}: they show "
+                f"{observed:.1%}. Fit the rule on rows that are like them."
+            )
+            found.append(f"{name}: {text}" if rule.multilabel else text)
+    return dataclasses.replace(rule, warnings=tuple(dict.fromkeys([*found, *rule.warnings])))
+
+
 def fit(
     probs: ArrayLike,
     labels: ArrayLike,
@@ -126,6 +152,7 @@ def fit(
     max_error: float | None = None,
     min_precision: float | None = None,
     min_recall: float | None = None,
+    maximize: str | None = None,
     certainty: float = 0.95,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
@@ -152,6 +179,7 @@ def fit(
       max_error: the highest error rate among the cases that are decided. Less confident cases are referred.
       min_precision: the lowest precision for class 1 of two.
       min_recall: the lowest recall for class 1 of two.
+      maximize: "f1" for the threshold of the best F1, with no guarantee. It is shrunk for a rare label.
       certainty: the confidence level of the guarantee.
       weights: sample weights, `[N]`: how much of the population each row represents.
       groups: group IDs, `[N]`, for rows that are not independent, such as one patient's.
@@ -161,14 +189,19 @@ def fit(
     Returns:
       The fitted `Rule`.
     """
-    targets = {"max_error": max_error, "min_precision": min_precision, "min_recall": min_recall}
+    targets = {
+        "max_error": max_error,
+        "min_precision": min_precision,
+        "min_recall": min_recall,
+        "maximize": maximize,
+    }
     given = [(kind, target) for kind, target in targets.items() if target is not None]
     if len(given) != 1:
-        raise UserError("Give exactly one of max_error, min_precision and min_recall.")
+        raise UserError("Give exactly one of max_error, min_precision, min_recall and maximize.")
     task, rows = checked_rows(probs, labels, False, weights, groups, class_names, multilabel)
     rows = rows.normalised()
     rule = unfitted(task, *given[0], certainty)
     rule = with_thresholds(rule, rows, [rows.values.astype(np.float64)], task.class_names)
     if rule.warnings:
-        warnings.warn("\n".join(rule.warnings), stacklevel=2)
+        warnings.warn(joined_warnings(rule.warnings), stacklevel=2)
     return rule

@@ -10,9 +10,10 @@ from adacal_jax.decisions.costs import from_costs
 from adacal_jax.decisions.fitting import unfitted
 from adacal_jax.decisions.rule import Rule
 from adacal_jax.errors import UserError
-from adacal_jax.predictions.tasks import MultiLabel, Task
+from adacal_jax.predictions.tasks import Binary, MultiLabel, Task
 
-_TARGETS = ("max_error", "min_precision", "min_recall")
+_GUARANTEES = ("max_error", "min_precision", "min_recall")
+_TARGETS = (*_GUARANTEES, "maximize")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class DecisionFlags:
     )
     min_precision: float | None = setting(None, "Decide with a guaranteed precision.", above=0, below=1)
     min_recall: float | None = setting(None, "Decide with a guaranteed recall.", above=0, below=1)
+    maximize: str | None = setting(None, "Decide with the best threshold for this metric.", choices=("f1",))
     certainty: float = setting(0.95, "The confidence level of a guarantee.", above=0, below=1)
 
     def __post_init__(self) -> None:
@@ -52,11 +54,27 @@ class DecisionFlags:
             name for name in ("cost_false_negative", "costs", *_TARGETS) if getattr(self, name) is not None
         ]
 
-    def requested_rule(self, task: Task) -> Rule | None:
-        """Returns the rule that the flags ask for, or None. A guarantee's thresholds are not fitted yet."""
+    def requested_rule(self, task: Task, repeated_id: str | None = None) -> Rule | None:
+        """Returns the rule that the flags ask for, or None. Its thresholds are not fitted yet.
+
+        Args:
+          task: the classes.
+          repeated_id: the name of an ID column with repeats, which a guarantee must know the meaning of.
+        """
         if not self._given():
             return None
         (flag,) = self._given()
+        questions = []
+        if isinstance(task, Binary) and not task.is_positive_known and flag not in ("costs", "max_error"):
+            classes = " or ".join(map(repr, task.class_names))
+            questions.append(f"Say which class --{flag} is about, {classes}, with --positive_label.")
+        if repeated_id and flag in _GUARANTEES:
+            questions.append(
+                f"Some rows share their {repeated_id!r}, and a guarantee needs independent rows. Name it "
+                "with --group_column, or with --ignore_columns if those rows are independent."
+            )
+        if questions:
+            raise UserError(" ".join(questions))
         if not task.can_be_calibrated:
             if flag == "max_error":  # The report's abstention threshold serves it.
                 return None

@@ -1,6 +1,7 @@
 """The `Rule` that turns probabilities into decisions."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.files import Json
+from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.predictions.values import refuse_invalid
@@ -23,16 +25,17 @@ class Rule:
     """A decision rule, as returned by `from_costs` and `fit`. It is a pytree.
 
     Attributes:
-      kind: "costs", "max_error", "min_precision" or "min_recall".
+      kind: "costs", "max_error", "min_precision", "min_recall" or "f1".
       num_classes: the number of classes. A multi-label rule has two: a label is absent or present.
       costs: `[K, K]`, the cost of each decision (column) for each true class (row).
       referral: the cost of referring a case to a person, or None if that is not an option.
-      threshold: with "max_error", the least confidence at which a case is decided. With "min_precision" and
-        "min_recall", the least probability at which it is called positive. A multi-label rule has one per
-        label. It is infinite if the target cannot be guaranteed.
+      threshold: with "max_error", the least confidence at which a case is decided. Otherwise, the least
+        probability at which it is called positive. A multi-label rule has one per label. It is infinite if
+        the target cannot be guaranteed.
       target: the error rate, precision or recall that was asked for.
       certainty: the confidence level of the guarantee.
       warnings: for each threshold that could not be guaranteed, why, and how much data it would take.
+        Or that held-out rows refute the guarantee.
       positive: the class that a binary score, a precision and a recall refer to.
       multilabel: whether each label of a row is decided separately.
     """
@@ -61,16 +64,18 @@ class Rule:
         classes, refer = self.choose(probs)
         return classes.__array_namespace__().where(refer, REFER, classes)
 
-    def choose(self, probs: ArrayLike) -> tuple[Array, Array]:
+    def choose(self, probs: ArrayLike, unfamiliar: np.ndarray | None = None) -> tuple[Array, Array]:
         """Like `decide`, but also gives the rule's best guess for the cases that it refers.
 
         Args:
           probs: as for `decide`.
+          unfamiliar: `[N]` which cases to refer whatever their probabilities, as from `Run.unfamiliar`.
 
         Returns:
           The class indices, and a bool array of the same shape that is true for "refer to a person".
         """
-        return self.applied(self._class_probabilities(probs))
+        classes, refer = self.applied(self._class_probabilities(probs))
+        return classes, refer if unfamiliar is None else refer | unfamiliar
 
     def applied(self, values: Array) -> tuple[Array, Array]:
         """The formula of `choose` for `[..., K]` probabilities, without its argument checks."""
@@ -133,3 +138,10 @@ def rule_from_json(saved: Json) -> Rule:
         return dataclasses.replace(rule, costs=np.array(saved["costs"], np.float64))
     threshold = np.array(saved["threshold"], np.float64)
     return dataclasses.replace(rule, threshold=np.where(np.isnan(threshold), np.inf, threshold))
+
+
+def joined_warnings(warnings: Sequence[str]) -> str:
+    """Returns a rule's `warnings` as one text. With several, it gives the first, and lists their labels."""
+    labels = list(dict.fromkeys(text.partition(": ")[0] for text in warnings))
+    others = f" In all, {len(labels)} labels have no guarantee: {listed(labels)}." if len(labels) > 1 else ""
+    return warnings[0] + others

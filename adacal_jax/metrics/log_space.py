@@ -114,6 +114,6 @@ class Limits(NamedTuple):
 
 
 def binary_nll(log_odds: np.ndarray, positive: np.ndarray, from_logits: bool) -> np.ndarray:
-    """Returns each outcome's NLL. A probability of exactly 0, unlike a logit of -inf, counts as 1e-12."""
+    """Returns each outcome's NLL. A probability, unlike a logit, counts as at least 1e-12."""
     nll = np.asarray(softplus(np.where(positive, -log_odds, log_odds)))
-    return nll if from_logits else np.where(np.isinf(nll), -math.log(PROBABILITY_FLOOR), nll)
+    return nll if from_logits else np.minimum(nll, -math.log(PROBABILITY_FLOOR))

@@ -7,17 +7,14 @@ from pathlib import Path
 from adacal_jax.errors import UserError, one_line
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
-_REQUIRED = (CONFIG, WEIGHTS, TOKENIZER)
 
 
 def checkpoint_file(source: str, name: str) -> Path | None:
-    """Returns the local path of a checkpoint's file, or None if it lacks a file that is optional."""
+    """Returns the local path of a checkpoint's file, or None if it has none. Only `CONFIG` must exist."""
     if not (folder := Path(source).expanduser()).is_dir():
         return _downloaded(source, name)
-    if name in _REQUIRED and not (folder / name).is_file():
-        raise UserError(
-            f"{folder} has no {name}. It must hold {CONFIG} and {WEIGHTS}. Pickles are never loaded."
-        )
+    if name == CONFIG and not (folder / name).is_file():
+        raise UserError(f"{folder} has no {CONFIG}, so it is not a model's folder.")
     return folder / name if (folder / name).is_file() else None
 
 
@@ -35,7 +32,7 @@ def _downloaded(source: str, name: str) -> Path | None:
         errors.RepositoryNotFoundError: "no such model is visible. Check its spelling, or set HF_TOKEN",
         errors.RevisionNotFoundError: "the model has no such revision",
         errors.LocalEntryNotFoundError: "the hub cannot be reached, and the file is not in the local cache",
-        errors.EntryNotFoundError: "the model has no such file. Only safetensors weights are read",
+        errors.EntryNotFoundError: "the model has no such file",
     }
     try:
         return Path(huggingface_hub.hf_hub_download(match[1], name, revision=match[2]))
@@ -45,7 +42,7 @@ def _downloaded(source: str, name: str) -> Path | None:
         is_absent = getattr(response, "status_code", None) == 404 or (
             isinstance(error, errors.EntryNotFoundError) and not is_offline
         )
-        if name not in _REQUIRED and (  # Offline, the cache remembers which files do not exist.
+        if name != CONFIG and (  # Offline, the cache remembers which files do not exist.
             is_absent
             or (is_offline and huggingface_hub.try_to_load_from_cache(match[1], name, revision=match[2]))
         ):

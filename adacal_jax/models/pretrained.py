@@ -5,6 +5,7 @@ To add a family, write a `Family` and list it in `FAMILIES`.
 
 import functools
 import json
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -49,7 +50,24 @@ def read_card(source: str) -> Card:
 
 def read_tokenizer(source: str) -> str:
     """Returns the content of a text model's `tokenizer.json`."""
-    return json.dumps(_read_json(source, TOKENIZER))
+    if (tokenizer := _read_json(source, TOKENIZER)) is None:
+        raise UserError(
+            f"{source} has no {TOKENIZER}. Save the model and its AutoTokenizer into a folder with "
+            "save_pretrained, which writes one, and give that folder."
+        )
+    return json.dumps(tokenizer)
+
+
+def _weight_files(source: str) -> list[Path]:
+    """Returns the checkpoint's one file of weights, or its shards."""
+    paths = [checkpoint_file(source, WEIGHTS)]
+    if paths[0] is None and (index := _read_json(source, f"{WEIGHTS}.index.json")):
+        paths = [
+            checkpoint_file(source, Path(name).name) for name in sorted(set(index["weight_map"].values()))
+        ]
+    if None in paths:
+        raise UserError(f"{source} has no {WEIGHTS}, or lacks one of its shards. Pickles are never loaded.")
+    return list(filter(None, paths))
 
 
 def build_pretrained(card: Card, image_size: int, precision: str, platform: str) -> nn.Module:
@@ -63,8 +81,8 @@ def read_variables(source: str) -> dict[str, ArrayTree]:
     import safetensors.numpy
 
     try:
-        tensors = safetensors.numpy.load_file(str(checkpoint_file(source, WEIGHTS)))
-        tensors = {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
+        shards = map(safetensors.numpy.load_file, _weight_files(source))
+        tensors = {name: x.astype(np.float32, copy=False) for shard in shards for name, x in shard.items()}
         card = read_card(source)
         return family_of(card.architecture).convert_weights(card, tensors)
     except (safetensors.SafetensorError, KeyError) as error:

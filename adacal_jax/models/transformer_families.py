@@ -27,6 +27,7 @@ _FIXED = {
     "rescale_factor": 1 / 255,
     "default_prompt_name": None,
     "do_lower_case": False,
+    "truncate_dim": None,
 }
 _DISTILBERT_NAMES = {
     "hidden_size": "dim",

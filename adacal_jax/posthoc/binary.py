@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.inputs import EitherArray
@@ -61,11 +61,11 @@ def _newton(design: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tup
     return fit, False
 
 
-def logistic_regression(features: np.ndarray, sample: Sample) -> Regression:
+def logistic_regression(features: np.ndarray, sample: Sample, smooth: bool = False) -> Regression:
     """Fits a weighted logistic regression on `[N, D]` features by maximum likelihood.
 
-    If there is no optimum, as with separable classes, it fits Platt's smoothed targets instead and sets
-    `converged` to False.
+    With `smooth`, or if there is no optimum, as with separable classes, it fits Platt's smoothed targets
+    instead and sets `converged` to False.
     """
     weights = sample.weights / sample.total
     mean = weights @ features
@@ -75,7 +75,9 @@ def logistic_regression(features: np.ndarray, sample: Sample) -> Regression:
     positives = sample.weights @ sample.labels
     has_weight, is_positive = sample.weights > 0, sample.labels == 1
     overlap = classes_overlap(sample.logs[:, 0], has_weight & is_positive, has_weight & ~is_positive)
-    fit, converged = _newton(design, sample.labels, weights) if overlap else (np.zeros(0), False)
+    fit, converged = (
+        _newton(design, sample.labels, weights) if overlap and not smooth else (np.zeros(0), False)
+    )
     if not converged:
         smoothed = np.where(
             sample.labels, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2)
@@ -83,6 +85,21 @@ def logistic_regression(features: np.ndarray, sample: Sample) -> Regression:
         fit, _ = _newton(design, smoothed, weights)
     slopes = fit[:-1] / std
     return Regression(slopes, np.asarray(fit[-1] - slopes @ mean), converged)
+
+
+def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
+    """Returns the shift of `[N, 1]` log-odds that makes the mean probability the observed rate.
+
+    The rate counts `prior` more rows of each class, which keeps the shift finite if a class is absent.
+    """
+    positives = (sample.weights @ sample.labels + prior) * sample.total / (sample.total + 2 * prior)
+    bound = np.abs(odds).max() + 40
+    return optimize.brentq(
+        lambda shift: sample.weights @ special.expit(odds[:, 0] + shift) - positives,
+        -bound,
+        bound,
+        maxiter=500,
+    )
 
 
 def fit_platt(sample: Sample) -> Parameters:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +14,25 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.files import from_jsonable, jsonable, local_path, write_text
+from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.decisions.rule import Rule, rule_from_json
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
 from adacal_jax.posthoc.binary import Parameters
-from adacal_jax.posthoc.columns import frame_order
+from adacal_jax.posthoc.columns import holds_logits, known_columns, value_columns
 from adacal_jax.posthoc.corrections import corrected
-from adacal_jax.posthoc.export.formula import export
-from adacal_jax.posthoc.migrations import upgrade_calibrator
+from adacal_jax.posthoc.export import formula
 from adacal_jax.posthoc.reference import Reference
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import maps_for
 from adacal_jax.predictions.checked import checked_form, column_names
 from adacal_jax.predictions.values import refuse_invalid, valid_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from adacal_jax.serving.monitor.monitor import Monitoring
 
 FORMAT_VERSION = 2
 KIND = "adacal_jax calibrator"
@@ -45,7 +51,7 @@ class Calibrator:
       from_logits: whether it was fitted on logits.
       candidates: (method, cross-validated NLL) pairs, if the method was selected by "auto".
       multilabel: whether it calibrates one binary score per label.
-      rule: the decision rule for its output, if one was asked for: `rule.decide(calibrator.predict(x))`.
+      rule: the decision rule for its output, if one was asked for. `decide` applies both.
       reference: a summary of the rows that it was fitted on, for `monitor` and `estimate_priors`.
     """
 
@@ -91,6 +97,11 @@ class Calibrator:
 
     def _segment_numbers(self, segments: Segments | None, rows: int) -> dict[str, Array]:
         """Validates `segments`, and returns each row's segment index by column name."""
+        if segments is None and self.cuts:
+            raise UserError(
+                f"This calibrator corrects by {listed([cut.column for cut in self.cuts])}. Give those "
+                "columns, in the DataFrame or as segments, or pass segments={} to go without the corrections."
+            )
         columns = named_columns(segments)
         if len(self.cuts) == 1 and list(columns) == ["segment"]:
             columns = {self.cuts[0].column: columns["segment"]}
@@ -109,16 +120,26 @@ class Calibrator:
         Args:
           probs: `[..., K]` predictions, or `[N]` scores of the positive class. A DataFrame's columns are
             matched by name, and the result is in the order of `class_names`.
-          segments: as for `calibrate`. No per-segment correction is applied if this is omitted, nor to a
-            segment that was not seen during fitting.
+          segments: as for `calibrate`, if it has per-segment corrections. Default: the DataFrame's columns.
+            A segment that was not seen during fitting gets no correction.
           from_logits: whether `probs` holds logits. Defaults to the setting used for fitting.
 
         Returns:
           Calibrated probabilities in the shape of `probs`: float64 for NumPy arrays, float32 for JAX arrays.
         """
+        if header := column_names(probs):
+            table, frame = (
+                TableReader("The DataFrame", list(header), [], lambda _: iter(())),
+                cast(Any, probs),
+            )
+            if segments is None and all(table.find(cut.column) for cut in self.cuts):
+                segments = {cut.column: frame[header[table.find(cut.column)[0]]] for cut in self.cuts}
+            # Columns of other names are taken in their order, unless some are those that it was fitted on.
+            if known_columns(table, self) or (len(header) > 1 and set(header) & set(self.columns)):
+                headers = [header[k] for k in value_columns(table, self)]
+                probs = frame[headers if len(headers) > 1 else headers[0]]
+                from_logits = holds_logits(headers, self) if from_logits is None else from_logits
         from_logits = self.from_logits if from_logits is None else from_logits
-        if (header := column_names(probs)) and (order := frame_order(header, self.columns, self.class_names)):
-            probs = probs[[header[k] for k in order]]  # type: ignore[index]
         inputs, num_classes = as_array(probs, "probs"), len(self.class_names)
         is_score = not self.multilabel and num_classes == 2 and (inputs.ndim < 2 or inputs.shape[-1] == 1)
         if not is_score and inputs.shape[-1:] != (num_classes,):
@@ -192,20 +213,72 @@ class Calibrator:
         Returns:
           A sentence that says what the file reads and returns.
         """
-        return export(self, local_path(path, "The export's path"), dialect, table, columns, keep_columns)
+        return formula.export(
+            self, local_path(path, "The export's path"), dialect, table, columns, keep_columns
+        )
+
+    def to_sql(
+        self,
+        dialect: str = "duckdb",
+        table: str = "scores",
+        *,
+        columns: Sequence[str] = (),
+        keep_columns: Sequence[str] = (),
+    ) -> str:
+        """Returns the SQL query that `export` would write. It needs the extra `sql`.
+
+        Args:
+          dialect: as for `export`, like the other arguments.
+          table: the table or view that the query reads.
+          columns: the columns of scores.
+          keep_columns: the table's columns that the query returns.
+        """
+        return formula.to_sql(self, dialect, table, columns, keep_columns)[0]
+
+    def decide(self, frame: Any, **flags: Any) -> "pd.DataFrame":
+        """Calibrates and decides new rows, exactly as the `predict` command does.
+
+        Args:
+          frame: a DataFrame with the columns that it was fitted on, or an array of predictions.
+          **flags: `score_column`, `class_columns` or `from_logits`, as for that command.
+
+        Returns:
+          The columns that `predict` adds, on the frame's index: the probabilities and, with a rule,
+          `decision` and `refer`. Where `refer` is true, `decision` is only a suggestion for the person.
+        """
+        from adacal_jax.serving.deployment import Deployment  # It builds on this module.
+
+        return Deployment(self).decide(frame, **flags)
+
+    def monitor(self, frame: Any, **flags: Any) -> "Monitoring":
+        """Checks new rows for drift and loss of performance, as the `monitor` command does.
+
+        Args:
+          frame: a DataFrame of the new rows.
+          **flags: that command's flags, such as `time_column="date"`. `reference` and `labels` may be
+            DataFrames.
+
+        Returns:
+          The results, which a notebook shows as a page.
+        """
+        from adacal_jax.serving.monitor.monitor import monitor_frame  # It builds on this module.
+
+        return monitor_frame(self, frame, **flags)
+
+    def to_json(self) -> str:
+        """Returns the text of `calibrator.json`."""
+        content = {"kind": KIND, "format_version": FORMAT_VERSION, **jsonable(self)}
+        content["checksum"] = _checksum(content)
+        lines = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in content.items()]
+        return "{\n" + ",\n".join(lines) + "\n}\n"
 
     def save(self, path: str | os.PathLike) -> None:
-        """Saves the calibrator as JSON, for `posthoc.load` and `python -m adacal_jax.predict`.
+        """Saves the calibrator as JSON, for `posthoc.load` and `adacal predict`.
 
         Args:
           path: the local file to write.
         """
-        content = {"kind": KIND, "format_version": FORMAT_VERSION, **jsonable(self)}
-        lines = [
-            f"  {json.dumps(k)}: {json.dumps(v)}"
-            for k, v in (content | {"checksum": _checksum(content)}).items()
-        ]
-        write_text(local_path(path, "The calibrator's path"), "{\n" + ",\n".join(lines) + "\n}\n")
+        write_text(local_path(path, "The calibrator's path"), self.to_json())
 
 
 def _checksum(content: dict) -> str:
@@ -229,8 +302,8 @@ def _read_checked_json(path: Path) -> dict:
         raise UserError(
             f"{path} is damaged or was edited: its checksum is wrong. Restore it, or fit it again."
         )
-    content = upgrade_calibrator(content)
-    if content["method"] not in maps_for(content["multilabel"]):
+    content = {"multilabel": False, "rule": None} | content  # Format 1 has neither.
+    if content["method"] not in maps_for(bool(content["multilabel"])):
         raise UserError(f"{path} uses {content['method']}, from a newer release. Upgrade adacal_jax.")
     return content
 
@@ -253,7 +326,13 @@ def load(path: str | os.PathLike) -> Calibrator:
         candidates=tuple(map(tuple, content["candidates"])),
         limits=Limits(**content["limits"]),
         cuts=tuple(
-            Cut(c["column"], tuple(c["names"]), c["edges"] and tuple(c["edges"])) for c in content["cuts"]
+            Cut(
+                c["column"],
+                tuple(c["names"]),
+                c["edges"] and tuple(c["edges"]),
+                tuple(c.get("spellings", ())),
+            )
+            for c in content["cuts"]
         ),
         corrections=tuple(np.array(table, np.float64) for table in content["corrections"]),
         columns=tuple(content["columns"]),

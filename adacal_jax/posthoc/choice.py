@@ -11,13 +11,16 @@ from adacal_jax.metrics.noise import effective_size
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
 from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.posthoc.evidence import FEW_EVENTS, design_effect, rarer_events
 from adacal_jax.posthoc.sample import FOLDS, Sample
-from adacal_jax.posthoc.table import fit_each, maps_for
+from adacal_jax.posthoc.table import MAPS, auto_fits, maps_for
 
-# By how many standard errors the best candidate must beat "identity", and any other simpler candidate.
-_IDENTITY_MARGIN, _SIMPLER_MARGIN = 1.0, 0.5
-# To replace "identity", it must also make the held-out labels this many nats more likely in total.
-_MIN_LOG_RATIO = 2.5
+# These are shrunk by their own evidence, so the choice among them needs no cross-validation.
+_SHRUNK = ("identity", "temperature", "platt")
+_PLATT_MARGIN = 1.0  # The nats by which Platt scaling must beat a temperature.
+# A more flexible candidate must beat a simpler one by this many standard errors. It must also make the
+# held-out labels more likely, in total, by these nats: than the identity does, or any simpler binary map.
+_MARGIN, _OVER_IDENTITY, _OVER_BINARY = 0.5, 5.0, 3.5
 _MAX_VALUES, _MAX_ROWS = 3_000_000, 300_000
 
 
@@ -54,7 +57,7 @@ class CrossValidation:
     def _held_out(self, left_out: frozenset[int]) -> dict[int, np.ndarray]:
         """Fits without `left_out`. Returns `_row_scores` on each of those folds, `[candidates, 3, rows]`."""
         train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
-        fits, maps = fit_each(self._names, train), maps_for(train.is_multilabel)
+        fits, maps = auto_fits(self._names, train), maps_for(train.is_multilabel)
 
         def scored(part: Sample) -> np.ndarray:
             outputs = (np.asarray(maps[name].apply(fit, part.logs)) for name, fit in fits.items())
@@ -74,6 +77,29 @@ class CrossValidation:
             held_out.values.astype(np.float64), held_out.labels, 15, held_out.weights, held_out.groups
         )
         return NullDraws(outcomes, Resampler(len(outcomes), outcomes.groups)).floor("ece").p_value > 0.05
+
+    def _eligible(self, without: int | None) -> list[int]:
+        """Returns the places of the best shrunk candidate, and of all the others."""
+        if self._sample.is_multilabel:
+            return list(range(len(self._names)))
+        whole = self._sample.take(np.flatnonzero(self._folds != without))
+        rows = whole.condensed()
+        fits = auto_fits([name for name in self._names if name in _SHRUNK], rows)
+        totals = {
+            name: rows.effective
+            / rows.total
+            * rows.weights
+            @ losses(np.asarray(MAPS[name].apply(fit, rows.logs)), rows.labels)
+            for name, fit in fits.items()
+        }
+        simplest = min(totals, key=lambda name: round(totals[name], 6) + _PLATT_MARGIN * (name == "platt"))
+        # A handful of positives can be separated by chance, which a flexible map would take for a pattern.
+        only_shrunk = rows.is_binary and rarer_events(whole) < FEW_EVENTS
+        return [
+            k
+            for k, name in enumerate(self._names)
+            if name == simplest or not (only_shrunk or name in _SHRUNK)
+        ]
 
     def choose(self, without: int | None = None) -> Choice:
         """Selects the simplest candidate whose NLL is not worse than the best by more than sampling noise.
@@ -98,22 +124,20 @@ class CrossValidation:
         row_losses = scores[:, 0]
         rows = np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds])
         weights = self._sample.weights[rows] / self._sample.weights[rows].sum()
-        means = row_losses @ weights
+        means, eligible = row_losses @ weights, self._eligible(without)
+        best = min(eligible, key=lambda place: means[place])
 
         def within_noise(place: int) -> bool:
-            excess = means[place] - means.min()
-            terms = weights * (row_losses[place] - row_losses[means.argmin()] - excess)
-            variance = independent_variance = terms @ terms
-            if self._sample.groups is not None:
-                variance = (np.bincount(self._sample.groups[rows], terms) ** 2).sum()
-            if self._names[place] != "identity":
-                return excess <= _SIMPLER_MARGIN * np.sqrt(variance)
-            design_effect = max(1, variance / max(independent_variance, 1e-300))
-            log_likelihood_ratio = excess * effective_size(weights) / design_effect
-            return excess <= _IDENTITY_MARGIN * np.sqrt(variance) or log_likelihood_ratio < _MIN_LOG_RATIO
+            gains, groups = row_losses[place] - row_losses[best], self._sample.groups
+            excess = gains @ weights
+            inflation = design_effect(gains, weights, None if groups is None else groups[rows])
+            error = np.sqrt(inflation) * np.linalg.norm(weights * (gains - excess))
+            least = (
+                _OVER_IDENTITY if self._names[place] == "identity" else _OVER_BINARY * self._sample.is_binary
+            )
+            return excess <= _MARGIN * error or excess * effective_size(weights) / inflation < least
 
-        tied = [place for place in range(len(self._names)) if within_noise(place)]
+        tied = [place for place in eligible if within_noise(place)]
         if len(tied) > 1 and self._names[tied[0]] != "identity" and scores.shape[1] > 1:
             tied[0] = next((place for place in tied if self._is_calibrated(scores[place], rows)), tied[0])
-        method = self._names[tied[0]]
-        return Choice(method, dict(zip(self._names, means.tolist(), strict=True)))
+        return Choice(self._names[tied[0]], dict(zip(self._names, means.tolist(), strict=True)))

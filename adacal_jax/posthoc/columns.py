@@ -1,62 +1,71 @@
-"""Matching a table's columns to a calibrator's classes by name."""
+"""Finding the columns of a new table that hold a calibrator's input."""
 
-import collections
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from adacal_jax._io.cells import canonical
 from adacal_jax._io.tables import names
-from adacal_jax._io.tables.table import listed
+from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.errors import UserError
-from adacal_jax.predictions.labels import case_folder
+from adacal_jax.predictions.matching import by_class_name, class_positions
+
+if TYPE_CHECKING:
+    from adacal_jax.posthoc.calibrator import Calibrator
 
 
-def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
-    """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
-    fold = case_folder(class_names)
-    sets: dict[str | None, dict[str, int]] = collections.defaultdict(dict)
-    for column, name in enumerate(header):
-        sets[None][fold(canonical(name))] = column
-        if prefix := names.prefix(name):
-            sets[prefix][fold(canonical(names.subject(name)))] = column
-    wanted = [fold(canonical(name)) for name in class_names]
-    complete = {prefix: by_class for prefix, by_class in sets.items() if set(wanted) <= by_class.keys()}
-    if len(complete) != 1:
-        return None
-    (by_class,) = complete.values()
-    return [by_class[name] for name in wanted]
-
-
-def frame_order(header: Sequence[str], fitted: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
-    """Returns the positions of a DataFrame's prediction columns in class order, or None to take it as it is.
-
-    Args:
-      header: the DataFrame's column names.
-      fitted: the names of the columns that the calibrator was fitted on, if it knows them.
-      class_names: the calibrator's classes.
-    """
-    if fitted and set(fitted) <= set(header):
-        return [header.index(name) for name in fitted]
-    if (
-        (order := by_class_name(header, class_names)) is None
-        and len(header) > 1
-        and set(fitted) & set(header)
-    ):
-        raise UserError(
-            f"The calibrator was fitted on the columns {listed(fitted)}, but probs has {listed(header)}."
-        )
-    return order
-
-
-def in_class_order(columns: Sequence[str], class_names: Sequence[str], positive: int) -> list[str]:
+def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str]:
     """Returns the columns that the user listed, reordered by class if they are named after the classes."""
-    fold = case_folder(class_names)
-    classes = [fold(canonical(name)) for name in class_names]
-    subjects = [fold(canonical(names.subject(column))) for column in columns]
-    if len(columns) == 1 and subjects[0] == classes[1 - positive]:
+    classes, subjects = calibrator.class_names, list(map(names.subject, columns))
+    is_score = len(columns) == 1 and len(classes) == 2 and not calibrator.multilabel
+    if not is_score and not len(set(columns)) == len(columns) == len(classes):
         raise UserError(
-            f"The calibrator takes the score of {class_names[positive]!r}, but "
+            f"The calibrator is for {len(classes)} classes, but the columns are {listed(columns)}."
+        )
+    if is_score and class_positions(subjects, [classes[1 - calibrator.positive]]):
+        raise UserError(
+            f"The calibrator takes the score of {classes[calibrator.positive]!r}, but "
             f"{columns[0]!r} is named for the other class. Name the right column, or rename it."
         )
-    if sorted(subjects) != sorted(classes):
-        return list(columns)
-    return [columns[subjects.index(name)] for name in classes]
+    return [columns[k] for k in class_positions(subjects, classes) or range(len(columns))]
+
+
+def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | None:
+    """Returns the columns that the calibrator was fitted on, or those named after its classes, or `score`."""
+    columns = by_class_name(table.header, calibrator.class_names)
+    if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
+        columns = [table.find(name)[0] for name in calibrator.columns]
+    if columns is None:
+        takes_score = len(calibrator.class_names) == 2 and not calibrator.columns
+        return table.find("score") if takes_score and len(table.find("score")) == 1 else None
+    # Logits need not sum to 1, so the values alone would not reveal a missing class.
+    prefixes = {names.prefix(table.header[column]) for column in columns}
+    alike = [name for name in table.header if names.prefix(name) in prefixes]
+    if len(prefixes) == 1 and None not in prefixes and len(alike) > len(columns) > 1:
+        raise table.fail(
+            f"They seem to be for more classes than the calibrator's {listed(calibrator.class_names)}. "
+            "If they are not, name its columns with --class_columns."
+        )
+    return columns
+
+
+def value_columns(table: TableReader, calibrator: "Calibrator", named: Sequence[str] = ()) -> list[int]:
+    """Returns the columns to calibrate, `named` or else found: one per class in order, or a binary score."""
+    flag = "--score_column" if len(named) == 1 else "--class_columns"
+    if named:
+        headers = [table.header[table.column(name, flag)] for name in named]
+        return [table.header.index(name) for name in in_class_order(headers, calibrator)]
+    if columns := known_columns(table, calibrator):
+        return columns
+    fitted = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
+    flags = "--score_column or --class_columns" if len(calibrator.class_names) == 2 else "--class_columns"
+    raise table.fail(
+        f"The calibrator is for the classes {listed(calibrator.class_names)}{fitted}. "
+        f"If these are that model's predictions under other names, give them with {flags}."
+    )
+
+
+def holds_logits(headers: Sequence[str], calibrator: "Calibrator") -> bool:
+    """Whether columns hold logits: as their names say (`logit_cat`, `p_cat`), or else as when fitting."""
+    if tuple(headers) == calibrator.columns:
+        return calibrator.from_logits
+    says_probabilities = all(names.prefix(name) in ("p", "prob", "probs", "proba") for name in headers)
+    return names.says_logits(headers) or (calibrator.from_logits and not says_probabilities)

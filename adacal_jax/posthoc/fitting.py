@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax.typing import ArrayLike
 
+from adacal_jax._io.tables.table import listed
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.log_space import blocks
@@ -14,11 +15,11 @@ from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.choice import Choice, CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
-from adacal_jax.posthoc.evidence import absent_classes, lack_of_evidence
+from adacal_jax.posthoc.evidence import FEW_EVENTS, absent_classes, filtered_classes, rarer_events
 from adacal_jax.posthoc.reference import Reference, most_rows, sampled_rows
 from adacal_jax.posthoc.sample import Sample, finite_logs, fold_numbers, row_weights
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
-from adacal_jax.posthoc.table import MAPS, candidates, maps_for
+from adacal_jax.posthoc.table import MAPS, auto_fits, candidates, maps_for
 from adacal_jax.predictions.checked import checked_rows, column_names, per_row
 from adacal_jax.predictions.tasks import MultiLabel, Task
 
@@ -27,7 +28,7 @@ class Fitter:
     """Fits calibrators on validated rows: on all of them, or with one fold held out.
 
     Attributes:
-      warning: why the rows are too little evidence, if they are. "auto" then leaves the model unchanged.
+      warning: why the result should not be trusted, or None.
     """
 
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
@@ -42,26 +43,31 @@ class Fitter:
         self.folds = fold_numbers(len(rows), groups)
         if not self.sample.total:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
-        self._names, self._validation, self.warning = (
-            candidates(method, self.sample.is_binary, multilabel),
-            None,
-            None,
-        )
-        reason = None if method == "identity" else lack_of_evidence(self.sample, task.class_names)
-        if reason and method == "auto":
-            self._names, self.cuts = ["identity"], ()
-            self.warning = (
-                f"There is too little evidence to calibrate, so the model is left as it is: {reason}."
+        self._names = candidates(method, self.sample.is_binary, multilabel)
+        self._validation: CrossValidation | None = None
+        self.warning = None
+        is_multiclass = not (multilabel or self.sample.is_binary)
+        if is_multiclass and method != "identity" and len(filtered := filtered_classes(self.sample)):
+            outcome = (
+                "The model is left as it is" if method == "auto" else f"The {method} calibrator may do harm"
             )
-        elif reason:
-            self.warning = f"The {method} calibrator was fitted as asked, but may do harm: {reason}."
+            self.warning = (
+                f"{outcome}: no row is of class {listed([task.class_names[k] for k in filtered], 5)}, "
+                "although the model often predicts it, so those rows were probably filtered out."
+            )
+            if method == "auto":
+                self._names, self.cuts = ["identity"], ()
         elif method == "auto":
             if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
                 self._names.remove("identity")
-            # Per-class parameters would push an absent class towards 0.
-            if not multilabel and len(absent_classes(self.sample)):
+            if is_multiclass and len(absent_classes(self.sample)):  # Per-class parameters would drop it.
                 self._names = [name for name in self._names if MAPS[name].keeps_order]
             self._validation = CrossValidation(self.sample, self.folds, self._names)
+        elif method != "identity" and (events := rarer_events(self.sample)) < FEW_EVENTS:
+            self.warning = (
+                f"The {method} calibrator was fitted as asked, but may do harm: it rests on only "
+                f"{events:.0f} {'errors' if is_multiclass else 'rows of the rarer outcome'}."
+            )
         self._rows = rows
         self._condensed: dict[int | None, Sample] = {}
         self._template = Calibrator(
@@ -89,8 +95,13 @@ class Fitter:
 
     def fit(self, without: int | None = None) -> Calibrator:
         """Selects and fits a calibrator. Neither step uses the labels of the held-out fold `without`."""
-        choice = Choice(self._names[0], {}) if self._validation is None else self._validation.choose(without)
-        parameters = maps_for(self.sample.is_multilabel)[choice.method].fit(self.condensed(without))
+        sample = self.condensed(without)
+        if self._validation is None:
+            choice = Choice(self._names[0], {})
+            parameters = maps_for(sample.is_multilabel)[choice.method].fit(sample)
+        else:
+            choice = self._validation.choose(without)
+            parameters = auto_fits([choice.method], sample)[choice.method]
         calibrator = dataclasses.replace(
             self._template,
             method=choice.method,
@@ -161,8 +172,10 @@ def calibrate(
       labels: `[N]` class indices, `[N]` names from `class_names`, or `[N, K]` one-hot rows.
       method: "identity", "temperature", "vector" or "matrix"; for two classes also "platt", "beta",
         "quadratic" or "isotonic". "temperature_nonlinear", "vector_nonlinear" and "matrix_nonlinear" add a
-        nonlinear stage. "auto" selects the simplest method whose cross-validated NLL is within
-        sampling noise of the best. With too few rows, events or groups it warns, and selects "identity".
+        nonlinear stage. "platt_ovr" and "isotonic_ovr" calibrate each class against the rest.
+        "auto" selects the simplest method whose cross-validated NLL is within
+        sampling noise of the best, and shrinks it towards the identity as far as the evidence is weak. For
+        two classes it keeps the order of the rows.
       from_logits: whether `probs` holds logits (log-odds, for binary scores).
       weights: sample weights, `[N]`: how much of the population each row represents.
       groups: group IDs, `[N]`. Rows of one group stay in the same cross-validation fold.

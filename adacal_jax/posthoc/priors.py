@@ -7,10 +7,13 @@ from jax.typing import ArrayLike
 from scipy import optimize, special
 
 from adacal_jax.errors import UserError
+from adacal_jax.metrics.offline.histograms import compare_shares
 from adacal_jax.posthoc.calibrator import Calibrator
-from adacal_jax.posthoc.reference import Reference, effective_rows, most_rows, sampled_rows
+from adacal_jax.posthoc.reference import Reference, effective_rows, most_rows, sampled_rows, tracked_scores
 from adacal_jax.posthoc.segments import Segments
 from adacal_jax.predictions.checked import checked_weights
+
+_MIN_MIXTURE_PSI = 0.02
 
 
 class NewPriors(NamedTuple):
@@ -64,6 +67,42 @@ def new_priors(
     return NewPriors(np.array(estimates), np.array(p_values))
 
 
+def contradicts_label_shift(
+    reference: Reference,
+    scores: np.ndarray,
+    priors: np.ndarray,
+    weights: np.ndarray | None,
+    rows: float,
+    level: float,
+) -> bool:
+    """Whether `[N, L]` tracked scores are not a mixture of each class's reference scores, in these shares."""
+    for label, column in enumerate(scores.T):
+        histogram, mixture = (
+            reference.scores[label],
+            priors[label] @ np.array(reference.scores_by_class[label]),
+        )
+        change = compare_shares(
+            mixture, reference.rows, histogram.shares_of(histogram.bins(column), weights), rows
+        )
+        if change.size >= _MIN_MIXTURE_PSI and change.p_value <= level / len(priors):
+            return True
+    return False
+
+
+def checked_priors(
+    reference: Reference, probs: np.ndarray, positive: int, weights: np.ndarray | None
+) -> np.ndarray:
+    """Returns the `[L, K]` new priors, and raises if the scores show that more than those changed."""
+    priors, rows = new_priors(reference, probs, weights).priors, effective_rows(len(probs), weights, None)
+    if contradicts_label_shift(reference, tracked_scores(probs, positive), priors, weights, rows, 0.001):
+        raise UserError(
+            "These scores are not the old classes in new shares, so the priors cannot be estimated. "
+            "Were the rows selected by their score? If you know the rate, give --base_rate. Otherwise "
+            "predict without adapting, or label some rows and fit again."
+        )
+    return priors
+
+
 def reweighted(probs: np.ndarray, reference: Reference, priors: np.ndarray) -> np.ndarray:
     """Applies Bayes' rule for `[L, K]` new priors to `[N, L, K]` probabilities."""
     scaled = probs * (priors / reference.priors).astype(probs.dtype)
@@ -79,7 +118,7 @@ def estimate_priors(
     """Estimates the class shares of unlabelled rows.
 
     It assumes label shift: the classes may have become more or less common, but each class's scores are
-    distributed as before. `python -m adacal_jax.monitor` tests that assumption.
+    distributed as before. It raises if the scores refute that.
 
     Args:
       calibrator: a fitted calibrator.
@@ -96,5 +135,5 @@ def estimate_priors(
     if not len(probs):
         raise UserError("There are no rows to estimate the priors from.")
     row_weights = None if weights is None else checked_weights(weights, len(probs))
-    priors = new_priors(calibrator.reference, probs, row_weights).priors
+    priors = checked_priors(calibrator.reference, probs, calibrator.positive, row_weights)
     return priors[:, 1] if calibrator.multilabel else priors[0]

@@ -46,7 +46,8 @@ class Reference:
       scores_by_class: `[L, K, B]` the shares of those histograms' bins within each class.
       top_classes: the histogram of the predicted class, if there are more than two.
       accuracy: the accuracy that the probabilities imply.
-      label_column: the column that held their labels, if they came from a table.
+      label_column: the column that held their labels, if they came from a table. `weight_column` and
+        `group_column` are likewise.
     """
 
     rows: float
@@ -56,6 +57,8 @@ class Reference:
     top_classes: Histogram | None
     accuracy: float
     label_column: str | None = None
+    weight_column: str | None = None
+    group_column: str | None = None
 
     @classmethod
     def of(

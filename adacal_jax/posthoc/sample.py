@@ -7,6 +7,7 @@ import numpy as np
 
 from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
 from adacal_jax.metrics.log_space import Limits, blocks, to_logs
+from adacal_jax.metrics.noise import effective_size
 from adacal_jax.metrics.temperature import MASKED_LOGIT
 
 FOLDS = 5
@@ -25,6 +26,7 @@ class Sample:
       weights: sample weights, `[N]`, scaled by `weights_as_counts` so that they act as row counts.
       groups: group indices from 0, `[N]`, or None if the rows are independent.
       segments: each row's segment index, by column name.
+      merged_size: if rows were merged, the `effective` size of the original ones.
     """
 
     logs: np.ndarray
@@ -32,6 +34,7 @@ class Sample:
     weights: np.ndarray
     groups: np.ndarray | None = None
     segments: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    merged_size: float | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -48,6 +51,11 @@ class Sample:
     def total(self) -> float:
         """The sum of the weights."""
         return float(self.weights.sum())
+
+    @property
+    def effective(self) -> float:
+        """How many equally weighted rows these are worth as evidence."""
+        return self.merged_size or effective_size(self.weights)
 
     def take(self, rows: np.ndarray) -> "Sample":
         """Returns the rows at the given indices."""
@@ -75,7 +83,7 @@ class Sample:
         weights = np.bincount(2 * cells + self.labels, self.weights)
         filled = np.flatnonzero(weights)
         sums, totals = (np.bincount(cells, x)[filled // 2] for x in (self.weights * odds, self.weights))
-        return Sample((sums / totals)[:, None], filled % 2, weights[filled])
+        return Sample((sums / totals)[:, None], filled % 2, weights[filled], merged_size=self.effective)
 
 
 def finite_logs(

@@ -36,11 +36,11 @@ def named_columns(segments: Segments | None) -> dict[str, Array]:
 
 
 def _distinct(column: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """Returns the category name of each distinct value, and each row's index into that list."""
+    """Returns the text of each distinct value, and each row's index into that list."""
     seen: dict[str, int] = {}
     cells = (str(cell) if cell is not None else "" for cell in column.ravel().tolist())
     codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in cells), np.int64)
-    return [category(cell) for cell in seen], codes
+    return list(seen), codes
 
 
 def _is_quantity(values: np.ndarray) -> bool:
@@ -56,11 +56,13 @@ class Cut:
       names: the segments' names.
       edges: the boundaries between numeric ranges, or None for a categorical column. With edges, the last
         segment holds the rows whose value is missing.
+      spellings: the fitted cells that are spelled otherwise than their names, which an export must match too.
     """
 
     column: str
     names: tuple[str, ...]
     edges: tuple[float, ...] | None = None
+    spellings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, name: str, column: np.ndarray) -> "Cut":
@@ -78,7 +80,8 @@ class Cut:
                 tuple(edges.tolist()),
             )
         # Letter case is ignored, and the first spelling is kept.
-        spellings = {name.casefold(): name for name in reversed(_distinct(column)[0])}
+        cells = _distinct(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)[0]
+        spellings = {name.casefold(): name for name in map(category, reversed(cells))}
         names = sorted(spellings.values(), key=lambda text: (np.nan_to_num(number(text)), text))
         if len(names) > _MAX_SEGMENTS:
             raise UserError(
@@ -86,14 +89,17 @@ class Cut:
                 f"and the limit is {_MAX_SEGMENTS:,}. "
                 "If its rows depend on each other, as a patient's do, it is a column of groups."
             )
-        return cls(name, tuple(names))
+        return cls(name, tuple(names), spellings=tuple(sorted(set(cells) - set(names))))
 
     def numbers(self, column: Array) -> Array:
         """Returns each row's index into `names`, or `len(names)` for an unseen category."""
         if isinstance(column, jax.core.Tracer):
             return self._traced_numbers(column.ravel())
         if self.edges is None:
-            index, (categories, codes) = CategoryIndex(self.names), _distinct(np.asarray(column))
+            column = np.asarray(column)
+            if column.dtype.kind == "M" and not self.names[0].isdecimal():  # Format 2 may hold nanoseconds.
+                column = column.astype("datetime64[us]")
+            index, (categories, codes) = CategoryIndex(self.names), _distinct(column)
             return np.array([index.find(name) for name in categories], np.int64)[codes]
         values = np.asarray(column).ravel()
         if values.dtype.kind not in "iuf":
@@ -105,9 +111,8 @@ class Cut:
     def range_numbers(self, values: Array) -> Array:
         """Returns the index of each number's range, and the last index for NaN."""
         xp = values.__array_namespace__()
-        return xp.where(
-            xp.isnan(values), len(self.names) - 1, xp.searchsorted(xp.asarray(self.edges), values)
-        )
+        # Not `isnan`, which in SQL tests for NULL. There, NaN is above every number.
+        return xp.where(values <= 1e38, xp.searchsorted(xp.asarray(self.edges), values), len(self.names) - 1)
 
     def _traced_numbers(self, values: jax.Array) -> Array:
         if self.edges is not None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array
-from adacal_jax.metrics.log_space import as_logits
-from adacal_jax.posthoc import binary, multiclass, multilabel, nonlinear
+from adacal_jax.metrics.log_space import as_logits, log_softmax, softplus
+from adacal_jax.posthoc import binary, evidence, multiclass, multilabel, nonlinear
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample
 
@@ -30,6 +30,7 @@ class Map(NamedTuple):
     binary_only: bool = False
     keeps_order: bool = True  # Preserves the ranking of a row's classes or, for two classes, of the rows.
     base: str | None = None  # The linear method that a nonlinear one starts from.
+    auto_fit: Fit | None = None  # The more cautious fit that `auto` uses, if there is one.
 
 
 def _fit_stage(base: str, parameters: Parameters, sample: Sample) -> Parameters:
@@ -49,14 +50,54 @@ def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
     return Map(f"{title} with a nonlinear stage", fit, apply, keeps_order=keeps_order, base=base)
 
 
+def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
+    """Applies a binary method to each class against the rest, and normalises, as scikit-learn does."""
+
+    def class_odds(logs: Array, k: int) -> Array:
+        xp, own = logs.__array_namespace__(), log_softmax(as_logits(logs))[..., k : k + 1]
+        return own - xp.log(xp.maximum(-xp.expm1(own), 1e-15))
+
+    def fit(sample: Sample) -> Parameters:
+        logs, classes = sample.logs.astype(np.float64), range(max(sample.logs.shape[1], 2))
+        parts = (
+            Sample(np.asarray(class_odds(logs, k)), 1 * (sample.labels == k), sample.weights) for k in classes
+        )
+        return {f"{name}_{k}": x for k, part in enumerate(parts) for name, x in fit_binary(part).items()}
+
+    def apply(parameters: Parameters, logs: Array) -> Array:
+        columns = []
+        for k in range(max(logs.shape[-1], 2)):
+            own = {name.rpartition("_")[0]: x for name, x in parameters.items() if name.endswith(f"_{k}")}
+            columns.append(-softplus(-apply_binary(own, class_odds(logs, k))))
+        return (
+            columns[1] - columns[0]
+            if logs.shape[-1] == 1
+            else logs.__array_namespace__().concat(columns, axis=-1)
+        )
+
+    return Map(f"One-vs-rest {title}", fit, apply, keeps_order=False)
+
+
 # From the simplest to the most flexible, which is the order in which `auto` prefers them.
 MAPS = {
     "identity": Map("No change", lambda sample: {}, lambda parameters, logs: logs),
-    "temperature": Map("Temperature scaling", multiclass.fit_temperature, multiclass.temperature),
-    "platt": Map("Platt scaling", binary.fit_platt, binary.platt, binary_only=True),
+    "temperature": Map(
+        "Temperature scaling",
+        multiclass.fit_temperature,
+        multiclass.temperature,
+        auto_fit=evidence.shrunk_temperature,
+    ),
+    "platt": Map(
+        "Platt scaling", binary.fit_platt, binary.platt, binary_only=True, auto_fit=evidence.shrunk_platt
+    ),
     "beta": Map("Beta calibration", binary.fit_beta, binary.beta, binary_only=True),
     "quadratic": Map(
-        "Quadratic scaling", binary.fit_quadratic, binary.quadratic, binary_only=True, keeps_order=False
+        "Quadratic scaling",
+        binary.fit_quadratic,
+        binary.quadratic,
+        binary_only=True,
+        keeps_order=False,
+        auto_fit=evidence.rising_quadratic,
     ),
     "isotonic": Map("Isotonic regression", binary.fit_isotonic, binary.isotonic, binary_only=True),
     "temperature_nonlinear": _with_stage("temperature", "Temperature scaling", keeps_order=True),
@@ -65,6 +106,9 @@ MAPS = {
     "vector_nonlinear": _with_stage("vector", "Vector scaling", keeps_order=False),
     "matrix_nonlinear": _with_stage("matrix", "Matrix scaling", keeps_order=False),
 }
+_AUTO = tuple(MAPS)
+MAPS["platt_ovr"] = _one_vs_rest("Platt scaling", binary.fit_platt, binary.platt)
+MAPS["isotonic_ovr"] = _one_vs_rest("isotonic regression", binary.fit_isotonic, binary.isotonic)
 MULTILABEL_MAPS = {
     "identity": MAPS["identity"],
     "platt": Map("Per-label Platt scaling", multilabel.fit_platt, multilabel.platt),
@@ -85,8 +129,8 @@ def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> lis
         return list(MULTILABEL_MAPS) if method == "auto" else [method]
     if method == "auto":  # For two classes, the multi-class methods add nothing to the binary ones.
         if is_binary:
-            return [name for name, row in MAPS.items() if name not in ("vector", "matrix") and not row.base]
-        return [name for name, row in MAPS.items() if not row.binary_only]
+            return [name for name in _AUTO if name not in ("vector", "matrix") and not MAPS[name].base]
+        return [name for name in _AUTO if not MAPS[name].binary_only]
     if method not in MAPS:
         raise unknown("calibrator", method, METHODS)
     if MAPS[method].binary_only and not is_binary:
@@ -95,11 +139,13 @@ def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> lis
     return [method]
 
 
-def fit_each(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
-    """Fits several methods. A nonlinear one reuses the fit of its linear stage, if that is among them."""
+def auto_fits(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
+    """Fits methods as `auto` does. A nonlinear one reuses its linear stage's fit, if that is among them."""
     fits: dict[str, Parameters] = {}
     for name in names:
         method = maps_for(sample.is_multilabel)[name]
-        base = method.base
-        fits[name] = _fit_stage(base, fits[base], sample) if base and base in fits else method.fit(sample)
+        if method.base in fits and not MAPS[method.base].auto_fit:
+            fits[name] = _fit_stage(method.base, fits[method.base], sample)
+        else:
+            fits[name] = (method.auto_fit or method.fit)(sample)
     return fits

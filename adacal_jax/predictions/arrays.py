@@ -14,7 +14,7 @@ from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import as_array, detach_tensor
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note
-from adacal_jax.predictions.checked import check_multilabel_shapes, checked_weights
+from adacal_jax.predictions.checked import check_multilabel_shapes, checked_weights, without_one_hot
 from adacal_jax.predictions.label_flags import ignored_rows, renamed
 from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.multilabel import assemble_multilabel
@@ -104,17 +104,7 @@ def from_arrays(
         values = values.astype(np.float32, copy=False)
     if reading.multilabel:
         return _from_multilabel_arrays(name, values, labels, reading, names, columns or {})
-    if (
-        values.ndim == 2
-        and values.shape == labels.shape
-        and labels.dtype.kind in "biuf"
-        and values.shape[1] > 1
-        and (labels.sum(1) != 1).any()
-    ):
-        raise UserError(
-            f"{name} has scores and labels of shape {values.shape}, and not one label per row. "
-            "If a row can have several labels, pass --multilabel."
-        )
+    labels = without_one_hot(values, labels, reading.from_logits)
     if values.ndim > 2 and labels.shape == values.shape[:-1]:
         values, labels = values.reshape(-1, values.shape[-1]), labels.ravel()
     if (
@@ -125,8 +115,7 @@ def from_arrays(
         raise UserError(
             f"{name} has predictions of shape {values.shape} and labels of shape {labels.shape}. "
             "They must be [N, K] (or "
-            "[N] for a binary score) and [N], with N above 0 and the classes last. For one-hot labels, "
-            "save their argmax."
+            "[N] for a binary score) and [N], with N above 0 and the classes last."
         )
     values, labels = values.reshape(len(values), -1), labels.ravel()
     kept = ~ignored_rows(_labels(name, labels, np.arange(len(labels)), reading), reading)

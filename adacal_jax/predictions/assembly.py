@@ -11,9 +11,10 @@ from adacal_jax.metrics.arguments import subtract_row_max
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.label_flags import IGNORE_MISSING, binary_task, class_indices
 from adacal_jax.predictions.labels import Labels
+from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.predictions.tasks import Binary, Task, positive_class, task_for
+from adacal_jax.predictions.tasks import Binary, Task, task_with_positive
 from adacal_jax.predictions.values import Place, checked_values, two_columns
 
 
@@ -28,6 +29,19 @@ def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOp
             f"There are {len(set(names))} distinct class names for the {count} classes of {source}."
         )
     return names
+
+
+def _named_binary(task: Task, names: Sequence[str]) -> Task:
+    """Applies `--class_names` to a binary score's classes: it renames 0 and 1, or else must repeat them."""
+    if len(set(names)) == len(names) == 2:
+        if class_positions(names, task.class_names):
+            return task
+        if task.class_names == ("0", "1"):
+            return Binary(tuple(names))
+    raise UserError(
+        f"--class_names is {listed(names)}, but this score is for the labels {listed(task.class_names)}. "
+        "Only the labels 0 and 1 can be given names, with 1 as the positive class."
+    )
 
 
 def assemble(
@@ -56,9 +70,10 @@ def assemble(
     if is_score := values.shape[1] == 1:
         task = binary_task(labels, reading.positive_label)
         values, indices = two_columns(values, logits), task.encode_labels(labels._replace(positional=False))
+        task = _named_binary(task, reading.class_names) if reading.class_names else task
     else:
         names = _names(source, names, values.shape[1], reading)
-        task = task_for(names, positive_class(source, names, reading.positive_label))
+        task = task_with_positive(source, names, reading.positive_label)
         indices = class_indices(labels, task, values.argmax(1), reading.first_label)
         values = np.asarray(subtract_row_max(values)) if logits else values
     return Predictions(source, task, Rows(values, indices), logits, notes=tuple(notes), is_score=is_score)

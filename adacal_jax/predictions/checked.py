@@ -1,6 +1,5 @@
 """Validating the arrays that a Python caller passes to `calibrate` and similar functions."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,13 +20,12 @@ from adacal_jax.predictions.values import valid_rows
 
 
 def checked_form(values: ArrayLike, from_logits: bool) -> Array:
-    """Converts `values` to an array, and warns if supposed logits look like probabilities."""
+    """Converts `values` to an array, and raises if supposed logits look like probabilities."""
     values = as_array(values, "The logits" if from_logits else "The probabilities")
     if from_logits and looks_like_probabilities(values):
-        warnings.warn(
-            "These values are taken as logits, but they look like probabilities, for which the result is "
-            "wrong. Pass logits, or fit with from_logits=False.",
-            stacklevel=3,
+        raise UserError(
+            "These values are taken as logits, but they look like probabilities. Pass logits, or "
+            "from_logits=False."
         )
     return subtract_row_max(values) if from_logits else values
 
@@ -54,7 +52,7 @@ def column_names(probs: object) -> tuple[str, ...]:
     return columns if all(isinstance(name, str) for name in columns) else ()
 
 
-def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
+def without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
     """Converts one-hot labels to class indices. Their cells would otherwise be taken for binary outcomes."""
     if (
         values.shape != labels.shape
@@ -69,10 +67,9 @@ def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) 
         return labels.argmax(-1)
     if values.ndim == 2 or is_one_hot or are_distributions:
         raise UserError(
-            f"probs and labels both have shape {values.shape}, but are not distributions with one-hot "
-            "labels. "
-            "If a row can have several labels, pass multilabel=True. Otherwise give class indices as labels, "
-            "or flatten both to treat every cell as one binary score."
+            f"The scores and labels both have shape {values.shape}, but are not distributions with one-hot "
+            "labels. If a row can have several labels, pass --multilabel (multilabel=True). Otherwise give "
+            "class indices as labels, or flatten both to treat every cell as one binary score."
         )
     return labels
 
@@ -101,7 +98,7 @@ def checked_rows(
     """
     values, targets = np.asarray(as_array(probs, "probs")), np.asarray(detach_tensor(labels))
     if not multilabel:
-        targets = _without_one_hot(values, targets, from_logits)
+        targets = without_one_hot(values, targets, from_logits)
     if multilabel:
         check_multilabel_shapes("probs", values, targets)
     elif values.shape in (targets.shape, (*targets.shape, 1)):

@@ -37,7 +37,7 @@ class Columns:
     weight: int | None = None
     group: int | None = None
     segments: Sequence[int] = ()
-    identifier: int | None = None
+    identifiers: Sequence[int] = ()
     maybe_weights: Sequence[int] = ()
 
     @property
@@ -51,7 +51,7 @@ class Columns:
             self.prediction,
             self.weight,
             self.group,
-            self.identifier,
+            *self.identifiers,
             *self.twins,
             *self.segments,
             *self.maybe_weights,
@@ -271,7 +271,7 @@ class _Finder:
             weight=self.choose("weight_column", []),
             group=self.choose("group_column", []),
             segments=self.given("segment_columns"),
-            identifier=next(iter(self.named(names.IDENTIFIER, unused)), None),
+            identifiers=[i for i in unused if names.is_identifier(self.header[i])],
             maybe_weights=[i for i in weights if self.is_numeric(i)],
         )
 

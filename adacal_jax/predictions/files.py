@@ -20,7 +20,6 @@ def read_file(
     reading: ReadOptions,
     labels: Path | None = None,
     flag: str = "--labels",
-    is_baseline: bool = False,
     read_run: RunReader | None = None,
 ) -> Predictions:
     """Reads predictions from a table, an `.npy` or `.npz` file, or a run folder.
@@ -30,7 +29,6 @@ def read_file(
       reading: the user's flags on how to read it.
       labels: the file of labels, if `path` is an `.npy` file.
       flag: the flag that names `labels`, for messages.
-      is_baseline: ignore the weights, groups and segments, which come from the other model's file.
       read_run: reads a run folder.
     """
     if not path.exists():
@@ -40,20 +38,21 @@ def read_file(
             f"An .npy file of predictions needs its labels in {flag}=FILE.npy; other formats must omit it."
         )
     if read_run is not None and path.is_dir() and not is_parquet_folder(path):
-        if reading.ignore_label or (reading.beside and not is_baseline):
+        if reading.ignore_label or reading.beside:
             raise UserError(
                 f"{path} is a run, which has the rows, weights, groups and segments that it was trained with."
             )
         return read_run(path, reading.positive_label)
     if labels is not None:
-        return read_npy(path, labels, reading.for_baseline(()) if is_baseline else reading)
+        return read_npy(path, labels, reading)
     if path.suffix.lower() == ".npz":
-        return read_npz(path, reading.for_baseline(stored_arrays(path)) if is_baseline else reading)
-    table = open_table(path, reading.dialect)
-    return from_table(table, path.name, reading.for_baseline(table.header) if is_baseline else reading)
+        return read_npz(path, reading)
+    return from_table(open_table(path, reading.dialect), path.name, reading)
 
 
 def header_of(path: Path, reading: ReadOptions) -> list[str]:
-    """Returns a table's column names. Empty for arrays, a run folder or a missing file."""
-    is_table = not is_array_file(path) and (path.is_file() or (path.is_dir() and is_parquet_folder(path)))
+    """Returns the names of a table's columns, or of an .npz file's arrays. Empty for anything else."""
+    if path.suffix.lower() == ".npz" and path.is_file():
+        return list(stored_arrays(path))
+    is_table = not is_array_file(path) and (path.is_file() or is_parquet_folder(path))
     return open_table(path, reading.dialect).header if is_table else []

@@ -31,6 +31,7 @@ class Predictions:
       columns: the table columns that hold the values: one per class, or one for a binary score.
       is_score: whether the input was one binary score, which the rows hold as two columns.
       label_column: the table column that holds the labels, if there is just one.
+      repeated_id: an ID column of the table that has repeats, if no groups were given.
       scaled: for logits that were read in blocks, the temperature that was fitted while reading.
     """
 
@@ -44,6 +45,7 @@ class Predictions:
     columns: tuple[str, ...] = ()
     is_score: bool = False
     label_column: str | None = None
+    repeated_id: str | None = None
     scaled: Scaled | None = None
 
     @property

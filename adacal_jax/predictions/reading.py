@@ -56,7 +56,7 @@ class ReadOptions(FileFormat):
         None, "The column of group IDs, such as a patient ID. Rows in a group are not independent."
     )
     segment_columns: list[str] | None = setting(
-        None, "Columns that define subpopulations, each of which is evaluated separately.", accumulates=True
+        None, "Columns that define subpopulations, each of which is reported on.", accumulates=True
     )
     categorical_columns: list[str] | None = setting(
         None,

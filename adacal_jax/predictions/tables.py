@@ -211,9 +211,9 @@ def _with_other_columns(
             table.header[column]: contents.segments(column, column in categorical)
             for column in columns.segments
         },
-        ids=None
-        if columns.identifier is None
-        else texts(contents.cells[columns.identifier]).to_numpy(zero_copy_only=False),
+        ids=next(
+            (texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in columns.identifiers), None
+        ),
     )
     return dataclasses.replace(
         predictions,
@@ -221,6 +221,7 @@ def _with_other_columns(
         notes=(*notes, *predictions.notes),
         reading=_description(table, columns, predictions),
         columns=tuple(table.header[k] for k in columns.values),
+        repeated_id=contents.repeated_id(columns.identifiers) if columns.group is None else None,
         label_column=table.header[columns.truth[0]] if len(columns.truth) == 1 else None,
     )
 

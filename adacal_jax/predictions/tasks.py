@@ -25,6 +25,7 @@ class Task:
     Attributes:
       class_names: the classes, in the order of the probability columns.
       positive: the class that a single score refers to. It only matters with two classes.
+      is_positive_known: whether the user or the class names settle `positive`. If not, it is the second.
       scalings: the plain scaling methods that a report compares. The first is the task's usual one.
     """
 
@@ -33,6 +34,7 @@ class Task:
 
     class_names: tuple[str, ...]
     positive: int = 1
+    is_positive_known: bool = dataclasses.field(default=True, compare=False)
 
     @property
     def can_be_calibrated(self) -> bool:
@@ -211,13 +213,14 @@ def numbered_classes(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def positive_class(source: str, names: Sequence[str], positive_label: str | None) -> int:
-    """Returns the positive class's index: `positive_label`, else a name such as "yes", else the second."""
+def task_with_positive(source: str, names: Sequence[str], positive_label: str | None) -> Task:
+    """Like `task_for`. The positive class is `positive_label`, or else one with a name such as "yes"."""
     keys = [canonical(name).casefold() for name in names]
-    pair = usual_pair(names)
     if positive_label is None:
-        return keys.index(pair[1]) if pair and pair[1] in keys else 1
+        pair = usual_pair(names)
+        task = task_for(names, keys.index(pair[1]) if pair and pair[1] in keys else 1)
+        return dataclasses.replace(task, is_positive_known=bool(pair))
     wanted = canonical(positive_label).casefold()
     if len(names) > 2 or wanted not in keys:
         raise UserError(f"--positive_label must be one of two classes, but {source} has {listed(names, 5)}.")
-    return keys.index(wanted)
+    return task_for(names, keys.index(wanted))

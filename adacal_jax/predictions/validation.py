@@ -26,6 +26,7 @@ def with_validation(test: Predictions, val: Predictions) -> Predictions:
         raise UserError(
             f"{val.name} has the same rows as {test.name}. Omit it to cross-fit the calibrator instead."
         )
+    notes = (*test.notes, *(f"Validation data: {note}" for note in val.notes))
     return dataclasses.replace(
-        test, val=val.test, notes=(*test.notes, *(f"Validation data: {note}" for note in val.notes))
+        test, val=val.test, notes=notes, repeated_id=val.repeated_id or test.repeated_id
     )

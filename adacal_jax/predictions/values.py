@@ -19,13 +19,23 @@ def in_unit_range(values: EitherArray, num_columns: int = 1) -> EitherArray:
     return (values >= -NEGATIVE_SLACK) & (values <= 1 + slack)
 
 
+def _sums_to_one(values: EitherArray) -> EitherArray:
+    """Returns which rows sum to 1, up to float error, or up to their rounding to two or three decimals."""
+    xp, columns, error = values.__array_namespace__(), values.shape[-1], abs(values.sum(-1) - 1)
+    is_close = error <= row_tolerance(columns)
+    for scale in () if isinstance(is_close, np.ndarray) and is_close.all() else (100, 1000):
+        is_rounded = abs(values * scale - xp.floor(values * scale + 0.5)).max(-1) < 1e-3
+        is_close = is_close | (is_rounded & (error < min(columns / 2 / scale, _MAX_ROUNDING) + 1e-6))
+    return is_close
+
+
 def valid_rows(values: EitherArray, from_logits: bool) -> EitherArray:
     """Returns which rows of `[N, K]` values or `[N, 1]` scores are valid. It works under `jit`."""
     if from_logits:
         return values.__array_namespace__().isfinite(values.max(-1))
     columns = values.shape[-1]
     in_range = in_unit_range(values.min(-1), columns) & in_unit_range(values.max(-1), columns)
-    return in_range if columns == 1 else in_range & (abs(values.sum(-1) - 1) <= row_tolerance(columns))
+    return in_range if columns == 1 else in_range & _sums_to_one(values)
 
 
 def refuse_invalid(values: np.ndarray, from_logits: bool, multilabel: bool = False) -> None:
@@ -42,14 +52,6 @@ def _refuse(wrong: np.ndarray, values: np.ndarray, place: Place, why: str) -> No
     if wrong.any():
         row, column = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
         raise UserError(f"{place(row, column)}: {values[row, column]:g} {why}")
-
-
-def _rounding_slack(values: np.ndarray) -> float:
-    """Returns how far from 1 a row can sum if the values were rounded to two or three decimals, else 0."""
-    for scale in (100, 1000):
-        if np.allclose(values * scale, np.round(values * scale), rtol=0, atol=1e-3):
-            return min(values.shape[1] / 2 / scale + 1e-6, _MAX_ROUNDING)
-    return 0.0
 
 
 def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
@@ -84,8 +86,7 @@ def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.n
     tolerance = row_tolerance(values.shape[1]) - 1e-5  # The margin covers a later sum in float32.
     if not is_per_class or np.abs(sums - 1).max() < tolerance:
         return values.clip(0, 1), []
-    wrong = np.abs(sums - 1) >= max(_rounding_slack(values), tolerance)
-    if wrong.any():
+    if (wrong := ~_sums_to_one(values)).any():
         raise UserError(
             f"{place(int(wrong.argmax()), None)}: the probabilities sum to {sums[wrong][0]:.4g}, not 1. If "
             "they are logits, pass --from_logits; else check that there is one column for each class "

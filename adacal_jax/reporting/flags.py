@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from adacal_jax._io.cells import key
 from adacal_jax._io.files import local_path
 from adacal_jax._io.settings import setting
 from adacal_jax.predictions.reading import ReadOptions
@@ -22,7 +23,7 @@ class EvaluateFlags(Options, ReadOptions):
     baseline: str | None = setting(None, "Another model's predictions for the same rows, to compare with.")
     output: str = setting("adacal_report", "The folder for results.json, calibrator.json and report.html.")
     export: str | None = setting(
-        None, "Also write the test rows' rescaled probabilities to this .csv, .npy or .npz file."
+        None, "Also write the test rows' calibrated probabilities to this .csv, .npy or .npz file."
     )
     overwrite: bool = setting(False, "Let --export replace a file that this report did not write.")
     fail_if: list[str] | None = setting(
@@ -31,6 +32,11 @@ class EvaluateFlags(Options, ReadOptions):
         accumulates=True,
     )
     report: bool = setting(True, "Write the plots and report.html. results.json is always written.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        by_key = {key(name): name for name in (*(self.segment_columns or ()), *(self.calibrate_by or ()))}
+        object.__setattr__(self, "segment_columns", list(by_key.values()) or None)
 
     def path(self, name: str) -> Path | None:
         """Returns the value of the flag `name` as a local path, or None if it is not set."""

@@ -51,7 +51,7 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
     return conditions
 
 
-def _variant_metrics(variant: Variant) -> dict[str, float | None]:
+def variant_metrics(variant: Variant) -> dict[str, float | None]:
     """Returns a variant's metrics by name. For a binary task they are those of the positive class."""
     if variant.binary is None:
         values = variant.top_label.values if variant.top_label else {}
@@ -65,12 +65,12 @@ def _variant_metrics(variant: Variant) -> dict[str, float | None]:
 def report_metrics(results: Results) -> dict[str, float | None]:
     """Returns a report's metrics by name. With a saved calibrator, a plain name is about its output."""
     is_saved = results.scores_saved_calibrator
-    metrics = _variant_metrics(results.variants["calibrated" if is_saved else results.tested])
+    metrics = variant_metrics(results.variants["calibrated" if is_saved else results.tested])
     if is_saved:
-        metrics |= {f"raw.{name}": x for name, x in _variant_metrics(results.variants["raw"]).items()}
+        metrics |= {f"raw.{name}": x for name, x in variant_metrics(results.variants["raw"]).items()}
     if "calibrated" in results.variants:
         metrics |= {
-            f"calibrated.{name}": x for name, x in _variant_metrics(results.variants["calibrated"]).items()
+            f"calibrated.{name}": x for name, x in variant_metrics(results.variants["calibrated"]).items()
         }
     if results.segments:
         metrics["flagged_segments"] = len(flagged(results.segments, calibrated=is_saved))
@@ -81,6 +81,8 @@ def report_metrics(results: Results) -> dict[str, float | None]:
             f"decision.{name}": getattr(results.decision.outcome, name)
             for name in ("cost", "referred", "wrong")
         }
+        if results.task == "multilabel":
+            metrics["decision.macro_f1"] = results.decision.outcome.macro_f1
         if results.decision.guaranteed is not None:
             metrics["decision.guaranteed"] = int(results.decision.guaranteed)
     for name, change in results.comparison.differences.items() if results.comparison else ():

@@ -1,6 +1,6 @@
 """The typed results of a report.
 
-Renderers and gates read these fields, and `compat` maps them to JSON keys.
+Renderers and gates read these fields, and `released_keys` maps them to JSON keys.
 """
 
 import dataclasses
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.files import Json, from_jsonable, jsonable
+from adacal_jax._io import file_names
+from adacal_jax._io.files import Json, from_jsonable, json_text, jsonable
 from adacal_jax.decisions.rule import Rule
 from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.posthoc.calibrator import Calibrator
@@ -37,7 +38,6 @@ class RunFacts(NamedTuple):
     learned_epochs: np.ndarray | None
     shift: Json | None = None
     rule: Rule | None = None  # The run's saved rule. Its costs or target apply unless flags ask for others.
-    unfamiliar_rate: float | None = None  # The share of ordinary inputs that `predict` flags as unfamiliar.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,13 +142,20 @@ class Analysis(Results):
     Attributes:
       scored: the predictions behind each variant.
       calibrator: the calibrator to save, fitted on all the rows that may be used for fitting.
+      applied: the calibrator behind the "calibrated" variant: `calibrator`, or else a saved one.
     """
 
     scored: dict[str, ScoredPredictions]
     calibrator: Calibrator | None
+    applied: Calibrator | None
     run: RunFacts | None
 
     @property
     def shipped(self) -> ScoredPredictions:
         """The predictions that `predict` writes: the calibrated ones, if there is a calibrator."""
         return self.scored.get("calibrated", self.scored["raw"])
+
+    def files(self, **more_results: object) -> dict[str, str | bytes]:
+        """Returns the content of `results.json` and of any `calibrator.json`, by their file names."""
+        calibrator = {} if self.calibrator is None else {file_names.CALIBRATOR: self.calibrator.to_json()}
+        return {file_names.RESULTS: json_text(self.to_json() | more_results), **calibrator}

@@ -2,21 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical, category, key
+from adacal_jax._io.cells import canonical, key
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator, load
-from adacal_jax.predictions.labels import case_folder, usual_pair
+from adacal_jax.predictions.labels import usual_pair
+from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import MultiLabel, numbered_classes
 from adacal_jax.reporting.flags import EvaluateFlags
 
 
-def saved_calibrator(request: EvaluateFlags, output: Path, has_validation: bool) -> Calibrator | None:
+def saved_calibrator(request: EvaluateFlags, has_validation: bool) -> Calibrator | None:
     """Loads the calibrator that `--calibrator` names. Returns None if it names a method to fit."""
     if not request.scores_saved_calibrator or (path := request.path("calibrator")) is None:
         return None
@@ -25,8 +25,6 @@ def saved_calibrator(request: EvaluateFlags, output: Path, has_validation: bool)
             "With --calibrator=FILE, the saved calibrator and its rule are scored, and nothing is fitted. "
             "Leave out the validation data and the flags for decisions."
         )
-    if output.resolve() in (path.resolve().parent, path.absolute().parent.resolve()):
-        raise UserError(f"A report in {output} would replace {path}. Choose another --output.")
     return load(path)
 
 
@@ -43,9 +41,11 @@ def with_calibrator_defaults(
         "segment_columns": [*(request.segment_columns or ()), *(cut.column for cut in cuts)] or None,
         "categorical_columns": [*(request.categorical_columns or ()), *codes] or None,
     }
-    label = calibrator.reference and calibrator.reference.label_column
-    if label and key(label) in present and not (request.label_column or request.label_columns):
-        defaults["label_column"] = label
+    for flag in ("label_column", "weight_column", "group_column"):
+        name = getattr(calibrator.reference, flag, None)
+        is_given = getattr(request, flag) or (flag == "label_column" and request.label_columns)
+        if name and key(name) in present - set(map(key, request.ignore_columns or ())) and not is_given:
+            defaults[flag] = name
     is_named = request.score_column or request.class_columns or request.confidence_column
     if columns and set(map(key, columns)) <= present and not is_named:
         defaults["from_logits"] = request.from_logits or calibrator.from_logits
@@ -64,11 +64,9 @@ def with_calibrator_defaults(
 def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
     """Returns the file's column for each of the calibrator's classes."""
     names, wanted = predictions.class_names, calibrator.class_names
-    fold = case_folder(wanted)
-    keys, wanted_keys = ([fold(canonical(name)) for name in x] for x in (names, wanted))
     if isinstance(predictions.task, MultiLabel) == calibrator.multilabel and len(names) == len(wanted):
-        if sorted(keys) == sorted(wanted_keys):
-            return [keys.index(name) for name in wanted_keys]
+        if order := class_positions(names, wanted):
+            return order
         if predictions.is_score and (usual_pair(names) or wanted == numbered_classes(2)):
             return [0, 1] if calibrator.positive else [1, 0]
         if numbered_classes(len(names)) in (names, wanted):
@@ -85,12 +83,8 @@ def matched(predictions: Predictions, calibrator: Calibrator) -> Predictions:
         raise UserError(f"{predictions.name} holds top-1 confidences only. A calibrator needs every class.")
     order, rows = _class_order(predictions, calibrator), predictions.test
     labels = rows.labels[:, order] if calibrator.multilabel else np.argsort(order)[rows.labels]
-    cuts, segments = {key(cut.column): cut for cut in calibrator.cuts}, {}
-    for name, column in rows.segments.items():
-        cut = cuts.get(key(name))
-        if cut and cut.edges and column.dtype == object:  # So few values that they were read as categories.
-            column = np.where(column == category(None), "", column)
-        segments[cut.column if cut else name] = column
+    spellings = {key(cut.column): cut.column for cut in calibrator.cuts}
+    segments = {spellings.get(key(name), name): column for name, column in rows.segments.items()}
     return dataclasses.replace(
         predictions,
         task=type(predictions.task)(calibrator.class_names, calibrator.positive),

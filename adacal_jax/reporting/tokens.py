@@ -24,10 +24,12 @@ _LAST_STEP = 0.05  # After a relative Newton step this small, the temperature is
 _MIN_SEQUENCES = 30
 
 
-def is_too_large(path: Path) -> bool:
-    """Returns whether `path` is an .npy file of per-class values that must be read in blocks."""
+def is_too_large(path: Path, val: Path | None = None) -> bool:
+    """Returns whether `path`, or its validation file, is an .npy file that must be read in blocks."""
     if path.suffix.lower() != ".npy" or not path.is_file():
         return False
+    if val is not None and is_too_large(val):
+        return True
     shape = stored_array(path).shape
     return (
         len(shape) > 1

@@ -58,6 +58,7 @@ class Config:
         None,
         "Resize images to this height and width. Default when fine-tuning: the pretrained model's size.",
         least=1,
+        below=2049,
     )
     val_size: float | None = setting(
         None,
@@ -304,6 +305,9 @@ class Config:
         True, "Draw the plots and report.html. The metrics are saved either way.", role=Role.FREE
     )
 
+    positive_label: str | None = setting(
+        None, "Of two classes, the one that a cost, a precision or a recall refers to.", role=Role.FREE
+    )
     cost_false_negative: float | None = borrowed(DecisionFlags, "cost_false_negative", Role.FREE)
     cost_false_positive: float | None = borrowed(DecisionFlags, "cost_false_positive", Role.FREE)
     costs: str | None = borrowed(DecisionFlags, "costs", Role.FREE)
@@ -311,6 +315,7 @@ class Config:
     max_error: float | None = borrowed(DecisionFlags, "max_error", Role.FREE)
     min_precision: float | None = borrowed(DecisionFlags, "min_precision", Role.FREE)
     min_recall: float | None = borrowed(DecisionFlags, "min_recall", Role.FREE)
+    maximize: str | None = borrowed(DecisionFlags, "maximize", Role.FREE)
     certainty: float = borrowed(DecisionFlags, "certainty", Role.FREE)
 
     def __post_init__(self) -> None:

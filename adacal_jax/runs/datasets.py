@@ -6,7 +6,7 @@ from pathlib import Path
 from adacal_jax._io import file_names
 from adacal_jax._io.files import Json
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Dialect
+from adacal_jax._io.tables.table import Dialect, to_column
 from adacal_jax._io.tables.typed import is_frame, open_frame
 from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Annotated, Splits
@@ -14,7 +14,7 @@ from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import split_dataset
 from adacal_jax.data.tables.loader import table_splits
 from adacal_jax.data.text.encoder import Text, is_text
-from adacal_jax.data.text.loader import split_strings
+from adacal_jax.data.text.loader import text_splits
 from adacal_jax.errors import UserError
 from adacal_jax.models.pretrained import read_card, read_tokenizer
 from adacal_jax.runs import metadata
@@ -95,6 +95,7 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
         )
     if dataset is None:
         dataset = sources.load_dataset(config.dataset, options)
+        options = options if sources.is_path(config.dataset) else options._replace(group_copies=False)
     elif not isinstance(dataset, Dataset):
         raise UserError(
             "dataset must be an adacal_jax.Dataset(train=(x, y), ...) or a DataFrame. "
@@ -105,5 +106,11 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
     elif config.test_data is not None and config.dataset.startswith("tfds:"):
         raise UserError("test_data cannot replace the test split of a tfds: set. Use test_sets.")
     if isinstance(dataset.train, tuple | list) and len(dataset.train) == 2 and is_text(dataset.train[0]):
-        return split_strings(dataset, options, _text_type(config))
-    return dataclasses.replace(split_dataset(dataset, options), read_options=read_options)
+        pairs = {
+            name: pair for name in ("train", "val", "test") if (pair := getattr(dataset, name)) is not None
+        }
+        cells = {name: to_column(list(x)) for name, (x, _) in pairs.items()}
+        splits = text_splits(dataset, cells, options, _text_type(config))
+    else:
+        splits = split_dataset(dataset, options)
+    return dataclasses.replace(splits, read_options=read_options)

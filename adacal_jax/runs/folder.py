@@ -1,6 +1,8 @@
 """Writing a run folder."""
 
 import contextlib
+import dataclasses
+import os
 import shutil
 import warnings
 from pathlib import Path
@@ -14,16 +16,15 @@ from adacal_jax._io.claim import claim
 from adacal_jax._io.files import (
     atomic,
     make_folder,
-    refuse_to_replace,
     remove_partials,
     write_json,
     write_text,
 )
+from adacal_jax._io.outputs import OutputFolder
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.reporting.analysis.analysis import Options, analyse
-from adacal_jax.reporting.rendering.ownership import foreign_files
-from adacal_jax.reporting.rendering.report import render_report
+from adacal_jax.reporting.rendering.report_files import drawn_files
 from adacal_jax.reporting.results import RunFacts
 from adacal_jax.runs import metadata
 from adacal_jax.runs.checkpoint_arrays import flatten
@@ -47,16 +48,17 @@ def progress_in(path: Path) -> int:
 
 def refuse_foreign_files(path: Path) -> None:
     """Raises `UserError` if a run in `path` would overwrite files that adacal_jax did not write."""
-    if metadata.read_failure(path) is None:
-        refuse_to_replace([path / file_names.FAILURE], "workdir")
-    if not (path / file_names.CONFIG).exists() and (
-        others := [n for n in file_names.ALL if (path / n).exists()]
-    ):
-        raise UserError(
-            f"{path} is not a run folder, and its {others[0]} would be lost. Choose another workdir."
-        )
+    taken = [] if (path / file_names.CONFIG).exists() else list(file_names.ALL)
+    taken += [file_names.FAILURE] if metadata.read_failure(path) is None else []
+    if others := [name for name in taken if os.path.lexists(path / name)]:
+        raise UserError(f"{path / others[0]} is not a run's, and would be lost. Choose another workdir.")
     if not (path / file_names.RESULTS).exists():
-        refuse_to_replace(foreign_files(path), "workdir")
+        report_folder(path).check()
+
+
+def report_folder(path: Path) -> OutputFolder:
+    """Returns the files of a run's report and calibrator, which are replaced together."""
+    return OutputFolder(path, "run", "workdir")
 
 
 class RunFolder(contextlib.ExitStack):
@@ -80,6 +82,7 @@ class RunFolder(contextlib.ExitStack):
             self.enter_context(claim(self.path))
         refuse_foreign_files(self.path)
         if not (self.path / file_names.CONFIG).exists():
+            report_folder(self.path).replace({})  # Starts the list of the files that we wrote.
             write_json(self.path / file_names.CONFIG, self._description)
         elif changes := differences(metadata.read_description(self.path), self._description):
             raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another workdir.")
@@ -110,7 +113,7 @@ class RunFolder(contextlib.ExitStack):
     def finish(self, predictions: Predictions, snapshot: Snapshot, familiarity: Familiarity) -> None:
         """Saves the predictions, then reports on them."""
         with atomic(self.path / file_names.FAMILIAR) as file:
-            np.savez(file, **familiarity._asdict())
+            np.savez(file, **dataclasses.asdict(familiarity))
         save_run_predictions(self.path / file_names.PREDICTIONS, predictions)
         if (learned_epochs := snapshot.learned_epochs()) is not None:
             with atomic(self.path / file_names.LEARNED_EPOCHS) as file:
@@ -121,18 +124,16 @@ class RunFolder(contextlib.ExitStack):
             shutil.rmtree(self.path / file_names.FEATURES, ignore_errors=True)
 
     def report(self, predictions: Predictions, facts: RunFacts) -> None:
-        """Saves the calibrator and the results, then renders the report. A failed render only warns."""
+        """Saves the calibrator, the results and the page. If the page cannot be drawn, it only warns."""
         options = Options(num_bins=self._config.num_bins, **vars(decision_flags(self._config)))
         results = analyse(predictions, options, run=facts)
-        if results.calibrator is not None:
-            results.calibrator.save(self.path / file_names.CALIBRATOR)
-        write_json(self.path / file_names.RESULTS, results.to_json())
-        if self._config.report:
-            try:
-                render_report(self.path, results)
-            except Exception as error:  # The metrics are saved already.
-                warnings.warn(
-                    f"The run is finished, but its report could not be drawn ({error}). "
-                    f"To try again: python -m adacal_jax.evaluate --predictions={self.path}",
-                    stacklevel=2,
-                )
+        files = results.files()
+        try:
+            files |= drawn_files(results) if self._config.report else {}
+        except Exception as error:
+            warnings.warn(
+                f"The run is finished, but its report could not be drawn ({error}). "
+                f"To try again: adacal evaluate --predictions={self.path}",
+                stacklevel=2,
+            )
+        report_folder(self.path).replace(files)

@@ -19,6 +19,7 @@ from adacal_jax.runs.records import Description, MethodRecord
 _FIELDS = dataclasses.fields(Config)
 # What earlier releases had as defaults. The names of their folders depend on these.
 _FROZEN_DEFAULTS = {"method": "adaptive_ls", "batch_size": 128, "learning_rate": 0.1, "weight_decay": 5e-4}
+_TRACED_BY = ("adacal_jax", "jax", "flax", "optax")  # Other versions trace the same code differently.
 _DEFAULTS = {f.name: f.default for f in _FIELDS} | _FROZEN_DEFAULTS
 METHOD_SETTINGS = tuple(f.name for f in _FIELDS if f.metadata["role"] is Role.METHOD and f.name != "method")
 
@@ -112,6 +113,11 @@ def differences(stored: Description, requested: Description) -> list[str]:
         "weights"
     ):
         changes.append("the initial weights differ")
+    if all(stored["versions"].get(name) == requested["versions"][name] for name in _TRACED_BY):
+        code, new_code = stored.get("own_code", {}), requested.get("own_code", {})
+        changes += [
+            f"the {part} computes something else" for part in code if code[part] != new_code.get(part)
+        ]
     stored_signature, signature = stored.get("optimizer", []), requested.get("optimizer", [])
     if len(stored_signature) != len(signature) or not all(
         math.isclose(a, b, rel_tol=1e-3) for a, b in zip(stored_signature, signature, strict=True)

@@ -42,11 +42,14 @@ def _upgrade_feature(feature: Json) -> Json:
 
 def upgrade_data(description: Mapping[str, Any]) -> Json:
     """Returns the `data` record of a `config.json` of any format, as the current format has it."""
-    data = dict(description["data"])
-    if description["format_version"] >= 3:
+    data, version = dict(description["data"]), description["format_version"]
+    if version >= 4:
         return data
-    if description["format_version"] == 1 or data.pop("first_release", False):
-        data["read_options"] = FORMAT_1_READ_OPTIONS
+    is_first_release = version == 1 or data.pop("first_release", False)
+    options = FORMAT_1_READ_OPTIONS if is_first_release else data.get("read_options", {})
+    data["read_options"] = options | {"group_copies": False}
+    if version == 3:
+        return data
     preprocessing = data.get("preprocessing", {})
     if "images" in preprocessing:
         images = dict(preprocessing["images"])
@@ -56,7 +59,7 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
         return data | {
             "input_type": "table",
             "preprocessing": {"features": list(map(_upgrade_feature, preprocessing["features"]))},
-            "read_options": data.get("read_options", {}) | {"infer_types": False},
+            "read_options": data["read_options"] | {"infer_types": False},
         }
     return data | {"input_type": "images" if len(data["input_shape"]) in (2, 3) else "array"}
 

@@ -17,13 +17,13 @@ class MethodRecord(TypedDict):
 class DataRecord(TypedDict):
     fingerprint: str
     sizes: dict[str, int]
-    input_type: NotRequired[str]  # A key of `INPUT_TYPES`. `compat` supplies it for older formats.
+    input_type: NotRequired[str]  # A key of `INPUT_TYPES`. `migrations` supplies it for older formats.
     input_shape: list[int]
     input_dtype: str
     standardized: bool
     class_names: list[str]
     preprocessing: NotRequired[Json]  # The image format under `images`, or a table's `features`.
-    read_options: NotRequired[Json]  # `DataOptions` that `compat` set, to match an older run's data.
+    read_options: NotRequired[Json]  # `DataOptions` that were set to match an older run's data.
 
 
 class ModelRecord(TypedDict):
@@ -46,6 +46,7 @@ class Description(TypedDict):
     model: ModelRecord
     versions: dict[str, str]
     devices: Json
+    own_code: NotRequired[dict[str, str]]  # Fingerprints of a user's own backbone and method.
     optimizer: NotRequired[list[float]]  # The signature of a user's own optimiser.
 
 

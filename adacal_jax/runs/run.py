@@ -22,7 +22,7 @@ from adacal_jax.models.family import Card
 from adacal_jax.models.network import Network, built_network, own_network
 from adacal_jax.posthoc.fitting import with_reference
 from adacal_jax.reporting.rendering.sections import shift_section
-from adacal_jax.reporting.rendering.summary import closing_table
+from adacal_jax.reporting.rendering.summary import console_text
 from adacal_jax.reporting.results import Results
 from adacal_jax.runs import metadata
 from adacal_jax.runs.migrations import upgrade_data
@@ -30,11 +30,13 @@ from adacal_jax.runs.records import Description
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_familiarity, stored_history, stored_weights
 from adacal_jax.serving.deployment import Deployment
-from adacal_jax.serving.jax_export import export_model
+from adacal_jax.serving.export import export_model
+from adacal_jax.serving.flags import InputFlags
 from adacal_jax.serving.model import ServedModel
 from adacal_jax.training.state import Epoch
 
 if TYPE_CHECKING:
+    import pandas as pd
     from flax import nnx
 
 
@@ -89,7 +91,7 @@ class Run:
         results = Results.from_json(self.results)
         shift = f"\n\n{shift_section(results.shift, results.task).as_text()}" if results.shift else ""
         return (
-            f"{closing_table(results, is_run=True)}{shift}\nReport: "
+            f"{console_text(results, is_run=True)}{shift}\nReport: "
             f"{report if report.exists() else self.workdir / file_names.RESULTS}"
         )
 
@@ -133,14 +135,19 @@ class Run:
         )
 
     def predict(
-        self, x: object, *, scaled: bool | None = None, calibrated: bool = False, allow_unusual: bool = False
+        self,
+        x: object,
+        *,
+        scaled: bool | None = None,
+        calibrated: bool | None = None,
+        allow_unusual: bool = False,
     ) -> np.ndarray:
-        """Predicts class probabilities.
+        """Predicts calibrated class probabilities, as the `predict` command does.
 
         Args:
           x: anything that `inputs` takes.
-          scaled: divide the logits by the fitted temperature. Default: as in the run's metrics.
-          calibrated: apply the run's calibrator instead, as the `predict` command does.
+          scaled: in place of the calibrator, whether to divide the logits by the fitted temperature.
+          calibrated: False gives the network's own probabilities.
           allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
         Returns:
@@ -150,12 +157,24 @@ class Run:
             raise UserError(
                 "Pass scaled=True for the temperature, or calibrated=True for the calibrator, not both."
             )
+        if calibrated or (calibrated is None and scaled is None):
+            answers = self._deployment.answers(x, InputFlags(), allow_unusual)
+            return np.concatenate([answer.probs for answer in answers.blocks], dtype=np.float32)
         logits = self.logits(x, allow_unusual=allow_unusual)
-        if calibrated:
-            return np.asarray(self.calibrator.predict(logits), np.float32)
-        if self.description["method"]["scaled"] if scaled is None else scaled:
-            logits = logits / np.float32(self.temperature)
-        return np.asarray(probabilities(logits))
+        return np.asarray(probabilities(logits / np.float32(self.temperature if scaled else 1)))
+
+    def decide(self, x: object, *, allow_unusual: bool = False) -> "pd.DataFrame":
+        """Calibrates, decides and checks for unfamiliar inputs, exactly as the `predict` command does.
+
+        Args:
+          x: one input or many: texts; PIL images, their files' bytes, or uint8 arrays of any size; a row as a
+            dict; or anything that `inputs` takes. For a text run a string is a text, and a file is a `Path`.
+          allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
+
+        Returns:
+          A row for each input, with `p_CLASS`, `unfamiliar` and, with a rule, `decision` and `refer`.
+        """
+        return self._deployment.decide(x, allow_unusual)
 
     def unfamiliar(self, x: object) -> np.ndarray:
         """Flags inputs that are unlike the training data, as the `predict` command does.
@@ -173,13 +192,14 @@ class Run:
         return familiarity.is_unfamiliar(self._model.outputs_of(x).features)
 
     def export(self, path: str | os.PathLike) -> None:
-        """Exports standardisation, network and calibrator as one `jax.export` file, for any batch size.
+        """Exports the whole model as one file, for any batch size. It takes what `inputs` returns.
 
-        `jax.export.deserialize(bytearray(data)).call(run.inputs(x))` equals `run.predict(x,
-        calibrated=True)`.
+        An `.onnx` file needs the extra `onnx`. It returns what `decide` does, and a text model's
+        `tokenizer.json` is written beside it. A `.jax` file returns what `predict` does, by
+        `jax.export.deserialize(bytearray(data)).call(inputs)`.
 
         Args:
-          path: the file to write.
+          path: the file to write. It may replace an earlier export, but no other file.
         """
         export_model(local_path(path, "path"), self._model, self.calibrator)
 
@@ -210,6 +230,10 @@ class Run:
     @functools.cached_property
     def _model(self) -> ServedModel:
         return served_model(self)
+
+    @functools.cached_property
+    def _deployment(self) -> Deployment:
+        return deployment(self)
 
 
 def served_model(run: Run) -> ServedModel:
@@ -248,9 +272,10 @@ def deployment(run: Run) -> Deployment:
     calibrator, config = run.calibrator, run.description["config"]
     if calibrator.reference is None and (val := read_run_predictions(run.workdir).val) is not None:
         calibrator = with_reference(calibrator, val)
-    return Deployment(
-        calibrator, served_model(run), config.get("label_column"), bool(config.get("weight_column"))
-    )
+    assert calibrator.reference is not None
+    columns: Json = {name: config.get(name) for name in ("label_column", "weight_column", "group_column")}
+    reference = dataclasses.replace(calibrator.reference, **columns)
+    return Deployment(dataclasses.replace(calibrator, reference=reference), run._model)
 
 
 def open_run(folder: Path) -> Run:

@@ -6,11 +6,11 @@ import numpy as np
 
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_arrays
-from adacal_jax._io.files import atomic
+from adacal_jax._io.files import Json, atomic
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.predictions.tasks import positive_class, task_for
+from adacal_jax.predictions.tasks import task_with_positive
 from adacal_jax.runs import metadata
 from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
@@ -24,7 +24,8 @@ def run_predictions(
     """Wraps a run's logits as `Predictions`."""
     config, names = description["config"], description["data"]["class_names"]
     title = f"{stored_method(description)} on {Path(config['dataset']).name}"
-    return Predictions(title, task_for(names, positive_class(title, names, positive_label)), test, True, val)
+    task = task_with_positive(title, names, positive_label or config.get("positive_label"))
+    return Predictions(title, task, test, True, val, label_column=config.get("label_column"))
 
 
 def _arrays(rows: Rows) -> dict[str, np.ndarray]:
@@ -34,6 +35,7 @@ def _arrays(rows: Rows) -> dict[str, np.ndarray]:
         "weights": rows.weights,
         "groups": rows.groups,
         "ids": rows.ids,
+        "unfamiliar": rows.unfamiliar,
     }
     arrays |= {_SEGMENT + name: column for name, column in rows.segments.items()}
     return {name: array for name, array in arrays.items() if array is not None}
@@ -45,6 +47,11 @@ def save_run_predictions(path: Path, predictions: Predictions) -> None:
     arrays = _arrays(predictions.test) | {f"val_{name}": x for name, x in _arrays(predictions.val).items()}
     with atomic(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def _was_asked(results: Json) -> bool:
+    """Whether the run's rule depends on which class is positive."""
+    return (results.get("decision") or {}).get("kind") not in (None, "max_error")
 
 
 def read_run_predictions(folder: Path, positive_label: str | None = None) -> Predictions:
@@ -66,6 +73,10 @@ def read_run_predictions(folder: Path, positive_label: str | None = None) -> Pre
             split.get("groups"),
             segments,
             split.get("ids"),
+            unfamiliar=split.get("unfamiliar"),
         )
 
+    if positive_label is None and (folder / file_names.RESULTS).exists():
+        results = metadata.read_results(folder)  # A later rule may have been for the other class.
+        positive_label = results.get("positive_label") if _was_asked(results) else None
     return run_predictions(description, rows(""), rows("val_"), positive_label)

@@ -8,8 +8,8 @@ import numpy as np
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.console import say
-from adacal_jax._io.files import Json, jsonable, local_path, write_json
-from adacal_jax._io.tables.table import texts
+from adacal_jax._io.files import Json, json_text, jsonable, local_path
+from adacal_jax._io.tables.table import Dialect, texts
 from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.data import sources
 from adacal_jax.data.dataset import Splits
@@ -24,9 +24,10 @@ from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.tasks import task_for
 from adacal_jax.reporting.analysis import shift
 from adacal_jax.reporting.analysis.analysis import Options, analyse
-from adacal_jax.reporting.rendering.report import render_report
+from adacal_jax.reporting.rendering.report_files import drawn_files
 from adacal_jax.runs.config import Config
-from adacal_jax.runs.run import Run, served_model
+from adacal_jax.runs.folder import report_folder
+from adacal_jax.runs.run import Run
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.stored import stored_facts
 
@@ -122,7 +123,7 @@ def _corruptions(run: Run, splits: Splits, config: Config, stored: Json) -> Json
     return {"source": source, "corruptions": metrics, "by_severity": shift.by_severity(metrics)}
 
 
-def _true_labels(run: Run, path: Path) -> np.ndarray:
+def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
     """Reads a test set's labels: subfolder names, a table's label column, or an .npz file's `y`."""
     if path.suffix.lower() == ".npz":
         stored = stored_arrays(path)
@@ -130,7 +131,7 @@ def _true_labels(run: Run, path: Path) -> np.ndarray:
             raise UserError(f"{path} needs its labels in y, to be a test set.")
         cells = stored[keys[0]].read().ravel()
     else:
-        header, blocks = run.rows(path, allow_unusual=True)
+        header, blocks = run.rows(path, dialect, allow_unusual=True)
         is_images = path.is_dir() and not is_parquet_folder(path)
         column = 0 if is_images else label_column(header, run.description["config"].get("label_column"), path)
         cells = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
@@ -140,16 +141,16 @@ def _true_labels(run: Run, path: Path) -> np.ndarray:
     return task_for(run.class_names).encode_labels(labels._replace(positional=bool(is_indices)))
 
 
-def _test_set(run: Run, path: Path, num_bins: int) -> Json:
-    logits, labels = run.logits(path, allow_unusual=True), _true_labels(run, path)
+def _test_set(run: Run, path: Path, dialect: Dialect, num_bins: int) -> Json:
+    logits, labels = run._model.outputs_of(path, dialect).logits, _true_labels(run, path, dialect)
     if len(logits) != len(labels):
         raise UserError(f"{path} has {len(logits):,} inputs and {len(labels):,} labels.")
     return shift.shifted_metrics(Rows(logits, labels), run.temperature, num_bins)
 
 
-def _ood(run: Run, path: Path, splits: Splits, test_logits: np.ndarray) -> Json:
-    model = served_model(run)
-    logits, features = model.outputs_of(path)
+def _ood(run: Run, path: Path, dialect: Dialect, splits: Splits, test_logits: np.ndarray) -> Json:
+    model = run._model
+    logits, features = model.outputs_of(path, dialect)
     metrics = shift.ood_metrics(test_logits, logits, run.temperature)
     if (familiarity := model.familiarity) is None:
         return metrics
@@ -170,20 +171,27 @@ def add_shift(run: Run, splits: Splits, config: Config) -> None:
     The other results are unchanged. The report is rendered again if anything is new.
     """
     shift_results = dict(run.results.get("shift") or {})
-    predictions = read_run_predictions(run.workdir)
+    predictions, dialect = (
+        read_run_predictions(run.workdir),
+        Dialect(config.encoding, config.delimiter, config.quoted),
+    )
     if config.shift:
         shift_results |= _corruptions(run, splits, config, shift_results)
     shift_results["clean"] = shift.shifted_metrics(predictions.test, run.temperature, config.num_bins)
     for name, path in _paths(config.test_sets, "test_sets").items():
         shift_results["test_sets"] = shift_results.get("test_sets", {}) | {
-            name: _test_set(run, path, config.num_bins)
+            name: _test_set(run, path, dialect, config.num_bins)
         }
     for name, path in _paths(config.ood, "ood").items():
-        metrics = _ood(run, path, splits, predictions.test.values)
+        metrics = _ood(run, path, dialect, splits, predictions.test.values)
         shift_results["ood"] = shift_results.get("ood", {}) | {name: metrics}
     if jsonable(shift_results) == run.results.get("shift"):
         return
-    write_json(run.workdir / file_names.RESULTS, run.results | {"shift": shift_results})
+    files: dict[str, str | bytes] = {
+        file_names.RESULTS: json_text(run.results | {"shift": shift_results}),
+        file_names.CALIBRATOR: run.calibrator.to_json(),
+    }
     if config.report:
-        facts = stored_facts(run.workdir)
-        render_report(run.workdir, analyse(predictions, Options(num_bins=config.num_bins), run=facts))
+        facts = stored_facts(run.workdir)._replace(shift=jsonable(shift_results))
+        files |= drawn_files(analyse(predictions, Options(num_bins=config.num_bins), run=facts))
+    report_folder(run.workdir).replace(files)

@@ -96,7 +96,6 @@ def run_facts(description: Description, history: list[Epoch], learned_epochs: np
         description["method"]["steered"],
         history,
         learned_epochs,
-        unfamiliar_rate=description["config"].get("unfamiliar_rate"),
     )
 
 

@@ -21,7 +21,7 @@ from adacal_jax.methods import Method
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.models.network import Variables, network_for, own_network
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.predictions.tasks import positive_class, task_for
+from adacal_jax.predictions.tasks import task_with_positive
 from adacal_jax.runs import metadata
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.checks import UserObjects, check_given, check_run, warn_about_run
@@ -32,6 +32,7 @@ from adacal_jax.runs.description import describe_run
 from adacal_jax.runs.folder import RunFolder, progress_in
 from adacal_jax.runs.identity import as_dict, describe_method, folder_name
 from adacal_jax.runs.migrations import renamed_method, stored_method
+from adacal_jax.runs.own_code import own_code
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.run import Run, open_run
 from adacal_jax.runs.saved_predictions import read_run_predictions, run_predictions
@@ -169,8 +170,8 @@ def train_on(
     devices = Devices.of(jax.devices())
     check_run(config, settings, splits, given, devices)
     check_shift(config, splits)
-    task = task_for(splits.class_names, positive_class(config.dataset, splits.class_names, None))
-    rule = decision_flags(config).requested_rule(task)  # Fails before training if it does not fit the task.
+    task = task_with_positive(config.dataset, splits.class_names, config.positive_label)
+    rule = decision_flags(config).requested_rule(task, splits.repeated_id)  # Fails before training.
     for line in splits.summary if config.progress else ():
         say(line)
     if requested.method is None and config.progress:
@@ -196,6 +197,8 @@ def train_on(
         config = dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *hashes))))
     path = Path(str(config.workdir)).expanduser().absolute()
     description = describe_run(config, method_record, network, setup)
+    own_method = requested.method if isinstance(requested.method, Method) else None
+    description["own_code"] = own_code(setup, own_method, given.network is not None)
 
     lead = LeadProcess.elect(progress_in(path))
     with RunFolder(path, config, description) as folder:
@@ -215,8 +218,12 @@ def train_on(
         else:
             if config.progress and lead.is_current:
                 say(f"The run in {config.workdir} is finished already.")
-            if rule is not None:
-                lead.call(lambda: folder.report(read_run_predictions(path), stored_facts(path)))
+            if rule is not None or config.positive_label:
+                lead.call(
+                    lambda: folder.report(
+                        read_run_predictions(path, config.positive_label), stored_facts(path)
+                    )
+                )
         if wants_shift(config):
             lead.call(
                 lambda: add_shift(dataclasses.replace(open_run(path), _network=given.network), splits, config)
@@ -225,16 +232,22 @@ def train_on(
 
 
 def _predictions(fits: list[FittedModel], splits: Splits, description: Description) -> Predictions:
-    """Wraps the fitted model's test and validation logits as `Predictions`.
-
-    The validation rows get no segments, because a run's calibrator must work from the inputs alone.
-    """
+    """Wraps the fitted model's test and validation logits as `Predictions`."""
     test, val = splits.test.notes, fits[0].val.notes
     test_logits = np.asarray(ensemble_logits([fitted.test_logits for fitted in fits]))
     val_logits = np.asarray(ensemble_logits([fitted.val_logits for fitted in fits]))
+    unfamiliar = fits[0].familiarity.is_unfamiliar(fits[0].test_features)
     return run_predictions(
         description,
-        Rows(test_logits, splits.test.y, test.weights, test.groups, dict(test.segments), test.ids),
+        Rows(
+            test_logits,
+            splits.test.y,
+            test.weights,
+            test.groups,
+            dict(test.segments),
+            test.ids,
+            unfamiliar=unfamiliar,
+        ),
         Rows(val_logits, fits[0].val.y, val.weights, val.groups, ids=val.ids),
     )
 

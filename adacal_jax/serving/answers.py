@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from adacal_jax.posthoc import Calibrator
+
 
 class Answer(NamedTuple):
     """A block of rows.
@@ -22,19 +24,31 @@ class Answer(NamedTuple):
     lines: np.ndarray | None = None
     unfamiliar: np.ndarray | None = None
 
+    def added_columns(self, calibrator: Calibrator) -> dict[str, np.ndarray]:
+        """Returns the probabilities by name; then, where they apply, `decision`, `refer` and `unfamiliar`."""
+        columns = dict(zip(calibrator.output_columns(self.probs.shape[1]), self.probs.T, strict=True))
+        if calibrator.rule is not None:
+            classes, refer = map(np.asarray, calibrator.rule.choose(self.probs, self.unfamiliar))
+            names = np.array(calibrator.class_names, object)
+            if calibrator.multilabel:
+                assigned = np.array(["|".join(names[row == 1]) for row in classes], object)
+                columns |= {"decision": assigned, "refer": refer.any(1)}
+            else:
+                columns |= {"decision": names[classes], "refer": refer}
+        return columns if self.unfamiliar is None else columns | {"unfamiliar": self.unfamiliar}
+
 
 class Answers(NamedTuple):
     """All the rows of an input.
 
     Attributes:
       header: the names of the input's columns.
-      width: the number of columns of `Answer.probs`.
+      scores: those of them that hold the predictions.
       blocks: the rows. They can be read once.
       notes: returns what the user should know of how they were read. Exhaust `blocks` first.
     """
 
     header: list[str]
-    width: int
+    scores: list[str]
     blocks: Iterator[Answer]
     notes: Callable[[], list[str]]
-    flags_unfamiliar: bool = False

@@ -1,4 +1,4 @@
-"""Applying a saved calibrator to a file of predictions, a block at a time."""
+"""Applying a saved calibrator to new predictions, a block at a time."""
 
 import collections
 import functools
@@ -10,15 +10,16 @@ import numpy as np
 from adacal_jax._io.arrays import Stored, mapped_array, stored_arrays
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents, not_a_number
-from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.opening import open_source
 from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, to_column
-from adacal_jax._io.tables.typed import with_lists_expanded
+from adacal_jax._io.tables.typed import is_frame, with_lists_expanded
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
+from adacal_jax.posthoc.columns import holds_logits, value_columns
 from adacal_jax.predictions.arrays import values_key
+from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.values import Place, checked_cells, checked_values
 from adacal_jax.serving.answers import Answer, Answers
-from adacal_jax.serving.columns import say_probabilities, value_columns
 from adacal_jax.serving.flags import InputFlags
 
 _BLOCK_VALUES = 500_000
@@ -53,7 +54,7 @@ class _Applier:
 
     def notes(self) -> list[str]:
         unseen = [
-            f"{count:,} rows have an unseen value of {column!r}, so got no segment correction for it."
+            f"Warning: {count:,} rows have an unseen value of {column!r}, so got no segment correction."
             for column, count in self._unseen.items()
             if count
         ]
@@ -66,17 +67,15 @@ def _segment_column(table: TableReader, name: str) -> int:
     return matches[0]
 
 
-def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags) -> Answers:
+def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, skip_blank: bool) -> Answers:
     table = with_lists_expanded(table, lambda name: f"{name}_0" in calibrator.columns)
-    columns = value_columns(table, calibrator, request)
+    columns = value_columns(
+        table, calibrator, [request.score_column] if request.score_column else request.class_columns or ()
+    )
     segments = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
     table.refuse_unreadable([*columns, *segments.values()])
     headers = [table.header[column] for column in columns]
-    from_logits = request.from_logits
-    if from_logits is None:
-        from_logits = names.says_logits(headers) or (
-            calibrator.from_logits and not say_probabilities(headers, calibrator)
-        )
+    from_logits = holds_logits(headers, calibrator) if request.from_logits is None else request.from_logits
     is_explicit = request.from_logits is not None or names.says_logits(headers)
     applier = _Applier(calibrator, from_logits, not is_explicit and tuple(headers) != calibrator.columns)
 
@@ -100,8 +99,8 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags) -
         return Answer(block.columns, probs, block.lines)
 
     reading = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(headers)}"
-    blocks = map(answer, table.blocks())
-    return Answers(table.header, len(columns), blocks, lambda: [reading, *table.notes, *applier.notes()])
+    blocks = map(answer, table.blocks() if skip_blank else table.all_rows())
+    return Answers(table.header, headers, blocks, lambda: [reading, *table.notes, *applier.notes()])
 
 
 def _other_arrays(stored: dict[str, Stored], rows: int, calibrator: Calibrator) -> dict[str, np.ndarray]:
@@ -125,7 +124,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
         values, from_logits = stored[key].read(), key == "logits"
     else:
         values = mapped_array(path)
-    count, order = len(calibrator.class_names), slice(None)
+    count, order = len(calibrator.class_names), None
     if (
         values.dtype.kind not in "fiu"
         or not values.size
@@ -136,12 +135,11 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
         )
     if "class_names" in stored and values.shape[1:] == (count,):
         file_classes = stored["class_names"].read().astype(str).tolist()
-        if sorted(file_classes) != sorted(calibrator.class_names):
+        if (order := class_positions(file_classes, calibrator.class_names)) is None:
             raise UserError(
                 f"{path} is for the classes {listed(file_classes)}, and the calibrator for "
                 f"{listed(calibrator.class_names)}."
             )
-        order = np.array([file_classes.index(name) for name in calibrator.class_names])  # type: ignore[assignment]
     if missing := [cut.column for cut in calibrator.cuts if cut.column not in stored]:
         raise UserError(
             f"The calibrator needs the segment column {missing[0]!r}, which {path} lacks. "
@@ -160,16 +158,19 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
         for start in range(0, len(values), size):
             rows = slice(start, start + size)
             block_segments = {name: column[rows] for name, column in segments.items()}
-            block = np.array(values[rows][:, order], np.float64)
+            block = np.array(values[rows][:, order or slice(None)], np.float64)
             columns = [to_column(column[rows]) for column in others.values()]
             yield Answer(columns, applier.apply(block, block_segments, functools.partial(place, start)))
 
     reading = f"Read as {'logits' if from_logits else 'probabilities'}."
-    return Answers(list(others), values.shape[1], answers(), lambda: [reading, *applier.notes()])
+    return Answers(list(others), [], answers(), lambda: [reading, *applier.notes()])
 
 
-def calibrated_file(path: Path, calibrator: Calibrator, request: InputFlags, other_arrays: bool) -> Answers:
-    """Calibrates a file of predictions. With `other_arrays`, an .npz file's other arrays become columns."""
-    if path.suffix.lower() in (".npy", ".npz"):
-        return _on_arrays(path, calibrator, request, other_arrays)
-    return _on_table(open_table(path, request.dialect), calibrator, request)
+def calibrated(source: object, calibrator: Calibrator, request: InputFlags, other_arrays: bool) -> Answers:
+    """Calibrates a file, a DataFrame or an array. `other_arrays` makes columns of an .npz file's arrays."""
+    if isinstance(source, Path) and source.suffix.lower() in (".npy", ".npz"):
+        return _on_arrays(source, calibrator, request, other_arrays)
+    if isinstance(source, Path) or is_frame(source):
+        return _on_table(open_source(source, request.dialect), calibrator, request, isinstance(source, Path))
+    probs = np.asarray(calibrator.predict(source, from_logits=request.from_logits))  # type: ignore[arg-type]
+    return Answers([], [], iter([Answer([], probs.reshape(len(probs), -1))]), list)

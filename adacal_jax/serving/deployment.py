@@ -1,50 +1,68 @@
-"""What is deployed: a calibrator, alone or behind a run's network."""
+"""The one path from new rows to answers: encode, run the network, calibrate, check familiarity, and decide.
+
+`predict`, `monitor`, `Calibrator.decide` and `Run.decide` all take it.
+"""
 
 import collections
 import dataclasses
 import itertools
-from pathlib import Path
-from typing import TYPE_CHECKING
+import warnings
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from adacal_jax._io.cells import key
+from adacal_jax._io.settings import from_keywords
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.serving.answers import Answer, Answers
-from adacal_jax.serving.calibrating import calibrated_file
+from adacal_jax.serving.calibrating import calibrated
 from adacal_jax.serving.flags import InputFlags
 
 if TYPE_CHECKING:  # A calibrator alone must not wait for Flax.
+    import pandas as pd
+
     from adacal_jax.serving.model import ServedModel
 
 
 @dataclasses.dataclass(frozen=True)
 class Deployment:
-    """A calibrator, and for a run the network that makes its input.
-
-    Attributes:
-      label_column: the column that held the labels of a run's training table.
-      has_sample_weights: whether the run's training rows were weighted.
-    """
+    """A calibrator, and for a run the network that makes its input."""
 
     calibrator: Calibrator
     model: "ServedModel | None" = None
-    label_column: str | None = None
-    has_sample_weights: bool = False
+
+    def decide(self, source: Any, allow_unusual: bool = False, **flags: Any) -> "pd.DataFrame":
+        """Returns the columns that `predict` adds, on the index of `source` if it has one."""
+        import pandas as pd
+
+        if self.model is not None:
+            source = self.model.input_type.as_batch(source)
+        answers = self.answers(source, from_keywords(InputFlags, **flags), allow_unusual)
+        blocks = [answer.added_columns(self.calibrator) for answer in answers.blocks]
+        for note in filter(lambda note: note.startswith("Warning: "), answers.notes()):
+            warnings.warn(note.removeprefix("Warning: "), stacklevel=3)
+        index = source.index if isinstance(source, pd.DataFrame | pd.Series) else None
+        return pd.DataFrame({name: np.concatenate([x[name] for x in blocks]) for name in blocks[0]}, index)
+
+    def fitted_column(self, role: str, header: list[str]) -> str | None:
+        """Returns the `label_column`, `weight_column` or `group_column` of the fit, if `header` has it."""
+        name = getattr(self.calibrator.reference, role, None)
+        return next((title for title in header if name and key(title) == key(name)), None)
 
     def answers(
-        self, path: Path, request: InputFlags, allow_unusual: bool = False, other_arrays: bool = False
+        self, source: object, request: InputFlags, allow_unusual: bool = False, other_arrays: bool = False
     ) -> Answers:
-        """Computes the calibrated probabilities of a file's rows, a block at a time."""
+        """Computes the calibrated probabilities of a file's rows, or of data in memory, a block at a time."""
         model, calibrator = self.model, self.calibrator
         if model is None:
-            return calibrated_file(path, calibrator, request, other_arrays)
+            return calibrated(source, calibrator, request, other_arrays)
         if request.score_column or request.class_columns or request.from_logits is not None:
             raise UserError(
                 "--score_column, --class_columns and --from_logits are for --calibrator, not for --workdir."
             )
-        header, inputs = model.encode(path, request.dialect, allow_unusual)
+        header, inputs = model.encode(source, request.dialect, allow_unusual)
         familiarity, counts = model.familiarity, collections.Counter[str]()
 
         def answer(columns: list[pa.Array], x: np.ndarray) -> Answer:
@@ -62,5 +80,4 @@ class Deployment:
                 )
             return lines
 
-        blocks = itertools.starmap(answer, inputs)
-        return Answers(header, len(calibrator.class_names), blocks, notes, familiarity is not None)
+        return Answers(header, [], itertools.starmap(answer, inputs), notes)

@@ -1,16 +1,10 @@
 """The options of the `predict` and `monitor` commands. Each field is a flag of the same name."""
 
-import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from adacal_jax._io import file_names
-from adacal_jax._io.claim import claim_output
-from adacal_jax._io.files import local_path, make_folder
+from adacal_jax._io.files import local_path
 from adacal_jax._io.settings import setting
-from adacal_jax._io.tables.writing import WRITTEN, is_writable
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.reading import FileFormat
 
@@ -53,19 +47,4 @@ class PredictFlags(InputFlags):
     )
     adapt_priors: bool = setting(False, "Estimate the class priors of --input, and correct for them.")
     base_rate: float | None = setting(None, "Correct for this known rate of the positive class.")
-
-    @contextlib.contextmanager
-    def claimed_output(self, *sources: Path) -> Iterator[Path]:
-        """Validates `--output`, and locks it for the `with` block. It must not be one of `sources`."""
-        path = self.path("output")
-        if not is_writable(path) and path.suffix.lower() != ".npy":
-            raise UserError(f"--output must end in {', '.join(WRITTEN)} or .npy, and {path} does not.")
-        if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
-            raise UserError(f"--output would overwrite the input {path}. Choose another name.")
-        if file_names.is_run_file(path):
-            raise UserError(f"--output would overwrite {path}, which is part of a run. Choose another name.")
-        make_folder(path.parent, "--output")
-        with claim_output(path):
-            if os.path.lexists(path) and not self.overwrite:
-                raise UserError(f"{path} exists. Choose another --output, or pass --overwrite.")
-            yield path
+    rule: bool = setting(True, "Apply the decision rule. With --norule, write only the probabilities.")

@@ -53,9 +53,9 @@ class ServedModel:
         predictor, members = self._on_devices
         return predictor(members, np.asarray(inputs))
 
-    def outputs_of(self, source: object) -> Outputs:
+    def outputs_of(self, source: object, dialect: Dialect = Dialect()) -> Outputs:
         """Encodes `source`, however unusual its values are, and runs the network on it."""
-        parts = [self.outputs(inputs) for _, inputs in self.encode(source, allow_unusual=True).blocks]
+        parts = [self.outputs(inputs) for _, inputs in self.encode(source, dialect, True).blocks]
         return Outputs(*map(np.concatenate, zip(*parts, strict=True)))
 
     def ids(self, source: object) -> list[str]:

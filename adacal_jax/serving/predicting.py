@@ -1,11 +1,18 @@
 """The `predict` command: calibrates new rows, corrects them for new class priors, and writes them."""
 
+import dataclasses
+
 import numpy as np
 
+from adacal_jax._io.outputs import output_file
 from adacal_jax._io.settings import check_share
+from adacal_jax._io.tables.table import numbers
+from adacal_jax._io.tables.writing import WRITTEN, is_writable
+from adacal_jax.decisions.rule import joined_warnings
 from adacal_jax.errors import UserError
-from adacal_jax.posthoc.priors import new_priors, reweighted
+from adacal_jax.posthoc.priors import checked_priors, reweighted
 from adacal_jax.posthoc.reference import Reference, most_rows
+from adacal_jax.predictions.checked import checked_weights
 from adacal_jax.serving.answers import Answer, Answers
 from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.flags import PredictFlags
@@ -17,15 +24,20 @@ NO_REFERENCE = (
 )
 
 
-def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> np.ndarray:
-    """Returns the `[N, L, K]` probabilities of a uniform sample of a file's rows, in bounded memory."""
-    answers = deployment.answers(request.path(flag), request, request.allow_unusual)
-    rng, most, rate, parts = np.random.default_rng(0), most_rows(answers.width), 1.0, []
+def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the `[N, L, K]` probabilities and `[N]` weights of a sample of a file's rows."""
+    answers = deployment.answers(request.path(flag), request, request.allow_unusual, other_arrays=True)
+    weight_column = deployment.fitted_column("weight_column", answers.header)
+    rng, rate, parts = np.random.default_rng(0), 1.0, []
     for answer in answers.blocks:
-        parts.append(answer.probs[rng.random(len(answer.probs)) < rate])
-        if sum(map(len, parts)) > most:
+        weights = np.ones(len(answer.probs))
+        if weight_column:
+            weights = numbers(answer.columns[answers.header.index(weight_column)])
+        parts.append(np.column_stack([answer.probs, weights])[rng.random(len(weights)) < rate])
+        if sum(map(len, parts)) > most_rows(answer.probs.shape[1]):
             rate, parts = rate / 2, [part[rng.random(len(part)) < 0.5] for part in parts]
-    return deployment.calibrator.distributions(np.concatenate(parts))
+    rows = np.concatenate(parts)
+    return deployment.calibrator.distributions(rows[:, :-1]), checked_weights(rows[:, -1], len(rows))
 
 
 def _priors_note(deployment: Deployment, old: np.ndarray, new: np.ndarray) -> str:
@@ -35,18 +47,25 @@ def _priors_note(deployment: Deployment, old: np.ndarray, new: np.ndarray) -> st
     changes = ", ".join(f"{calibrator.class_names[k]!r} from {old[k]:.2%} to {new[k]:.2%}" for k in shown)
     return (
         f"Corrected for new class priors: {changes}{', ...' if len(old) > 5 else ''}. "
-        "This assumes that each class's scores are distributed as before, which monitor tests."
+        "This assumes that each class's scores are distributed as before."
     )
 
 
 def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Answers) -> Answers:
     calibrator, reference = deployment.calibrator, deployment.calibrator.reference
+    if calibrator.rule is not None and calibrator.rule.kind != "costs":
+        raise UserError(
+            f"The saved {calibrator.rule.kind} rule holds only for the probabilities that it was fitted on. "
+            "Predict without new priors, or pass --norule for the corrected probabilities alone."
+        )
     if request.reference:
-        reference = Reference.of(_sample(deployment, request, "reference"), calibrator.positive, None, None)
+        probs, weights = _sample(deployment, request, "reference")
+        reference = Reference.of(probs, calibrator.positive, weights, None)
     if reference is None:
         raise UserError(NO_REFERENCE)
     if request.base_rate is None:
-        priors = new_priors(reference, _sample(deployment, request, "input")).priors
+        probs, weights = _sample(deployment, request, "input")
+        priors = checked_priors(reference, probs, calibrator.positive, weights)
     elif request.adapt_priors:
         raise UserError("Give --base_rate if the rate is known, or --adapt_priors to estimate it, not both.")
     elif calibrator.multilabel or len(calibrator.class_names) > 2:
@@ -57,24 +76,32 @@ def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Ans
 
     def corrected(answer: Answer) -> Answer:
         probs = reweighted(calibrator.distributions(answer.probs), reference, priors)
-        is_score = calibrator.multilabel or answers.width == 1
+        is_score = calibrator.multilabel or answer.probs.shape[1] == 1
         return answer._replace(probs=probs[..., calibrator.positive] if is_score else probs[:, 0])
 
     notes = [_priors_note(deployment, np.array(reference.priors), priors)]
-    if calibrator.rule is not None and calibrator.rule.kind != "costs":
-        notes.append("Warning: the rule's guarantee was for the old priors, and does not hold for new ones.")
     return answers._replace(blocks=map(corrected, answers.blocks), notes=lambda: [*answers.notes(), *notes])
 
 
 def predict(deployment: Deployment, request: PredictFlags) -> list[str]:
     """Writes the calibrated probabilities of `--input` to `--output`. Returns the lines to print."""
-    sources = [request.path(flag) for flag in ("calibrator", "reference") if getattr(request, flag)]
-    source, rule = request.path("input"), deployment.calibrator.rule
-    with request.claimed_output(source, *sources) as output:
+    if not request.rule:
+        deployment = dataclasses.replace(
+            deployment, calibrator=dataclasses.replace(deployment.calibrator, rule=None)
+        )
+    source, output, rule = request.path("input"), request.path("output"), deployment.calibrator.rule
+    if not is_writable(output) and output.suffix.lower() != ".npy":
+        raise UserError(f"--output must end in {', '.join(WRITTEN)} or .npy, and {output} does not.")
+    inputs = [request.path(flag) for flag in ("input", "calibrator", "reference") if getattr(request, flag)]
+    with output_file(output, "--output", inputs, request.overwrite):
         answers = deployment.answers(source, request, request.allow_unusual)
         if request.adapt_priors or request.base_rate is not None:
             answers = _with_new_priors(deployment, request, answers)
         elif request.reference:
             raise UserError("--reference is only used with --adapt_priors or --base_rate.")
         written = write_answers(output, answers, deployment.calibrator)
-    return [*answers.notes(), *(rule.warnings if rule else ()), written]
+    return [
+        *answers.notes(),
+        *([f"Warning: {joined_warnings(rule.warnings)}"] if rule and rule.warnings else []),
+        written,
+    ]

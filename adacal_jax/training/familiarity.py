@@ -1,16 +1,20 @@
 """Flagging inputs that are unlike the training data, by the distance to the nearest training example."""
 
+import dataclasses
+import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
+
+from adacal_jax.metrics.inputs import EitherArray
 
 MAX_STORED = 4096  # Training examples, at one byte a feature.
 MAX_HELD_OUT = 4096
 _BLOCK_ROWS = 2048
 
 
-class Familiarity(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Familiarity:
     """A sample of the training features, and the distance from them beyond which an input is flagged.
 
     Attributes:
@@ -23,6 +27,14 @@ class Familiarity(NamedTuple):
     threshold: float
     rate: float
 
+    @functools.cached_property
+    def _stored(self) -> np.ndarray:
+        return _unit(self.directions.astype(np.float32)).T
+
+    def similarities(self, features: EitherArray) -> EitherArray:
+        """Returns the `[N, M]` cosine similarities to the stored examples. It can be traced."""
+        return _unit(features) @ self._stored
+
     def distances(
         self, features: np.ndarray, groups: tuple[np.ndarray, np.ndarray] | None = None
     ) -> np.ndarray:
@@ -32,21 +44,27 @@ class Familiarity(NamedTuple):
           features: `[N, D]`.
           groups: the IDs of these rows and of the stored ones. A row is not compared with its own group.
         """
-        stored, distances = _unit(self.directions.astype(np.float32)), []
+        distances = []
         for start in range(0, len(features), _BLOCK_ROWS):
             rows = slice(start, start + _BLOCK_ROWS)
-            similarities = _unit(features[rows]) @ stored.T
+            similarities = self.similarities(features[rows])
             if groups is not None:
                 similarities[groups[0][rows, None] == groups[1]] = -1
             distances.append(1 - similarities.max(1))
         return np.concatenate(distances)
 
-    def is_unfamiliar(self, features: np.ndarray) -> np.ndarray:
-        return self.distances(features) > self.threshold + 1e-5  # The margin is for rounding.
+    def is_unfamiliar(self, features: EitherArray) -> EitherArray:
+        """Flags the rows beyond the threshold. It can be traced."""
+        is_traced = not isinstance(features, np.ndarray)
+        distances = (
+            1 - self.similarities(features).max(1) if is_traced else self.distances(np.asarray(features))
+        )
+        return distances > self.threshold + 1e-5  # The margin is for rounding.
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+def _unit(vectors: EitherArray) -> EitherArray:
+    xp = vectors.__array_namespace__()
+    return vectors / xp.maximum(xp.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
 
 
 def fit_familiarity(
@@ -60,4 +78,6 @@ def fit_familiarity(
     unfitted = Familiarity(np.rint(127 * stored / largest).astype(np.int8), math.inf, rate)
     ordered = np.sort(unfitted.distances(held_out, groups))
     above = max(math.floor(rate * (len(ordered) + 1)), 1)
-    return unfitted._replace(threshold=float(ordered[-above]), rate=max(rate, 1 / (len(ordered) + 1)))
+    return dataclasses.replace(
+        unfitted, threshold=float(ordered[-above]), rate=max(rate, 1 / (len(ordered) + 1))
+    )

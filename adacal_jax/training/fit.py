@@ -38,9 +38,11 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
     weights, splits = snapshot.state.weights, setup.splits
     on_devices = setup.devices.put(weights)
     stored, held_out = capped(trained.splits.train, MAX_STORED).x, capped(trained.splits.val, MAX_HELD_OUT).x
+    test = trained.splits.test.x
     if not setup.settings.freeze:
         extractor = frozen.FrozenFeatures(setup, weights, Callbacks())
         stored, held_out = extractor.of(stored, "train"), extractor.of(held_out, "val")
+        test = extractor.of(test, "test")
     return FittedModel(
         setup.model,
         frozen.with_head(setup.weights, weights) if setup.settings.freeze else weights,
@@ -48,5 +50,6 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
         splits.val,
         trainer.predictor(on_devices, trained.splits.val.x),
         trainer.predictor(on_devices, trained.splits.test.x),
+        np.asarray(test),
         fit_familiarity(np.asarray(stored), np.asarray(held_out), setup.settings.unfamiliar_rate),
     )

@@ -92,5 +92,6 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
         rows,
         probe.held_out_logits,
         test_features @ probe.head["kernel"] + probe.head["bias"],
+        test_features,
         fit_familiarity(features[stored], features[scored], settings.unfamiliar_rate, groups),
     )

@@ -118,4 +118,5 @@ class FittedModel(NamedTuple):
     val: Split
     val_logits: np.ndarray
     test_logits: np.ndarray
+    test_features: np.ndarray
     familiarity: Familiarity

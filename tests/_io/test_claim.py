@@ -1,21 +1,13 @@
-import errno
 import socket
 import threading
 
-import filelock
 import pytest
 
 from adacal_jax._io import claim
 
 
 @pytest.fixture(autouse=True)
-def no_file_locks(monkeypatch):
-    """As on Lustre without `flock`."""
-
-    def refuse(*_, **__):
-        raise OSError(errno.ENOSYS, "Function not implemented")
-
-    monkeypatch.setattr(filelock, "FileLock", refuse)
+def quick_beats(monkeypatch):
     monkeypatch.setattr(claim, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(claim, "LAPSE_SECONDS", 1.0)
 

@@ -142,7 +142,7 @@ def test_real_cifar100_reads_alike_in_both_layouts(shared, tmp_path):
     for flags in ([], ["--python"]):
         root = tmp_path / str(len(flags))
         subprocess.run([sys.executable, shared / "cifar100/unpack.py", root, *flags], check=True)
-        splits = split_dataset(load_dataset("cifar100", DataOptions(root)))
+        splits = split_dataset(load_dataset("cifar100", DataOptions(root)), DataOptions(group_copies=False))
         found.append(splits.fingerprint)
         assert [set(np.bincount(split.y)) for split in (splits.train, splits.val, splits.test)] == [
             {450},

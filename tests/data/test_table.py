@@ -170,7 +170,7 @@ def test_test_rows_that_copy_training_rows_are_counted():
     frame = pd.DataFrame(rng.integers(100, size=(100, 4)), columns=list("abcd")).assign(
         label=rng.integers(2, size=100)
     )
-    with pytest.warns(UserWarning, match=r"1\d\d of the 160 test rows have the same features"):
+    with pytest.warns(UserWarning, match="700 inputs are copies"):
         fitted(pd.concat([frame] * 8))
     with warnings.catch_warnings(action="error"):  # Few possible rows repeat by chance.
         fitted(pd.DataFrame(rng.integers(3, size=(500, 4)), columns=["a", "b", "c", "label"]))

@@ -58,19 +58,19 @@ def test_the_reported_costs_are_those_of_predicts_decisions(loans, evaluate, pos
 
 def test_the_page_opens_with_the_summary_and_judges_segments_after_calibration(loans, evaluate, capsys):
     flags = (
-        "--segment_columns=region",
+        "--calibrate_by=region",
         "--fail_if=calibrated.flagged_segments>0,decision.referred>0",
         *COSTS,
     )
     results, page = evaluate(loans, *flags)
     assert all(x["flagged"] and not x["calibrated_flagged"] for x in results["segments"]["region"].values())
     order = [
-        "ranks a positive",
         "Before calibration",
         "After calibration",
-        "Per 1,000",
+        "With the rule",
         "Confusion matrix",
-        "python -m",
+        "ranks a positive",
+        "adacal predict",
     ]
     assert [page.index(text) for text in order] == sorted(map(page.index, order))
     assert 'class="flag"' not in page and "Equal-mass ECE" not in page

@@ -23,13 +23,13 @@ def test_the_controller_calibrates_somebodys_loop(name, monkeypatch):
 
 def test_the_recipe_calibrates_somebodys_loop(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    steered = runpy.run_path(f"{ROOT}/examples/adacal_loop.py")
+    steered = runpy.run_path(f"{ROOT}/examples/averaged_mix_loop.py")
     monkeypatch.setattr(controller, "forecast", lambda *_, **__: controller.adaptive(rate=0))
-    assert steered["ece"] < runpy.run_path(f"{ROOT}/examples/adacal_loop.py")["ece"] / 2
+    assert steered["ece"] < runpy.run_path(f"{ROOT}/examples/averaged_mix_loop.py")["ece"] / 2
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("train", "is finished already"), ("check_your_model", "helps")]
+    ("name", "expected"), [("train", "is finished already"), ("check_your_model", "With the rule")]
 )
 def test_a_notebook_runs_with_every_cell_twice(name, expected, tmp_path, monkeypatch, optimised):
     monkeypatch.delenv("MPLBACKEND")
@@ -42,3 +42,4 @@ def test_a_notebook_runs_with_every_cell_twice(name, expected, tmp_path, monkeyp
     outputs = [output for cell in notebook.cells for output in cell.outputs]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
     assert expected in "".join(output.get("text", "") for output in outputs)
+    assert name == "train" or not list(tmp_path.iterdir())

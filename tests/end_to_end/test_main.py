@@ -180,5 +180,5 @@ def test_the_printed_predict_command_runs(data, tmp_path, capsys, monkeypatch):
     assert main.main([*tiny.FLAGS, f"--dataset={data}", "--epochs=2", "--workdir=my run"]) == 0
     command = capsys.readouterr().out.partition("To predict: ")[2]
     np.save("new.npy", np.load(data)["x_test"][:5])
-    assert predict.main(shlex.split(command.replace("=NEW", "=new.npy"))[3:]) == 0
+    assert predict.main(shlex.split(command.replace("=NEW", "=new.npy"))[2:]) == 0
     assert len((tmp_path / "OUT.csv").read_text().splitlines()) == 1 + 5

@@ -23,8 +23,7 @@ def follow(start, tmp_path, optimised):
         commands = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[block].splitlines()
         assert len(commands) <= 3
         for command in commands:
-            _, _, module, *flags = shlex.split(command)
-            name = module.removeprefix("adacal_jax.")
+            _, name, *flags = shlex.split(command.replace("adacal train", "adacal main"))
             process = start(name, *flags, *(training_flags if name == "main" else ()), cwd=tmp_path)
             _, errors = process.communicate()
             assert process.returncode == 0, errors
@@ -130,12 +129,20 @@ def test_from_tickets_to_routed_and_referred_tickets(follow, tmp_path, hub):
     about_login = routed["text"].str.contains("password|locked|code|sign in")
     assert ((routed["decision"] == "login") == about_login)[is_clear][:-1].all()
     assert routed.iloc[-1][["refer", "unfamiliar"]].all() and routed["refer"].mean() < 0.4
+    subprocess.run(
+        [sys.executable, "-m", "adacal_jax.export", "--workdir=tickets_run", "--output=model.onnx"],
+        cwd=tmp_path,
+        check=True,
+    )
+    service = re.findall(r"```py\n(.*?)```", (DOCS / "deploying.md").read_text(), re.DOTALL)[1]
+    without_jax = "import sys; sys.modules.update(jax=None, adacal_jax=None, scipy=None, pandas=None)\n"
+    assert tiny.python(f"{without_jax}{service}print(decision[0])", cwd=tmp_path).strip() == "login"
 
 
 def test_the_readmes_commands_for_predictions(follow, tmp_path):
     subprocess.run([sys.executable, DOCS.parent / "examples/make_demo_data.py"], cwd=tmp_path, check=True)
-    follow("../README.md", 1)
-    follow("../README.md", 2)
+    follow("../README.md", 3)
+    follow("../README.md", 4)
     periods = json.loads((tmp_path / "demo/monitor/monitor.json").read_text())["periods"]
     assert [period["drift"] for period in periods] == [False, True, True]
     assert pd.read_csv(tmp_path / "demo/decisions.csv")["calibrated"].mean() == approx(0.2, abs=0.02)
@@ -147,3 +154,16 @@ def test_the_readmes_python_prints_what_it_says(capsys):
     ).groups()
     exec(code, {})
     assert capsys.readouterr().out == output
+
+
+@pytest.mark.parametrize("page", ["evaluate.md", "decisions.md"])
+def test_a_pages_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert (
+        names["tags"].threshold.shape == (3,)
+        if "tags" in names
+        else (tmp_path / "report/report.html").exists()
+    )

@@ -103,7 +103,7 @@ def test_a_checkpoint_of_another_network_is_refused(tmp_path, config, tensors, c
     [
         ("GatedRepoError", "gated"),
         ("RepositoryNotFoundError", "spelling"),
-        ("EntryNotFoundError", "safetensors"),
+        ("EntryNotFoundError", "no such file"),
     ],
 )
 def test_a_hub_error_names_its_cause_and_a_revision_is_passed_on(monkeypatch, kind, cause):

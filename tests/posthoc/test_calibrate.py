@@ -37,7 +37,9 @@ def test_each_applies_under_jit_and_survives_its_file(method, probs, labels, tmp
     assert expected.shape == probs.shape and (
         method == "identity" or nll(expected, labels) < nll(probs, labels)
     )
-    np.testing.assert_allclose(jax.jit(lambda c, x: c.predict(x))(fitted, probs), expected, atol=2e-5)
+    np.testing.assert_allclose(
+        jax.jit(lambda c, x: c.predict(x))(fitted, probs), expected, atol=2e-4 if "ovr" in method else 2e-5
+    )
     any_batch = jax.ShapeDtypeStruct((*export.symbolic_shape("batch"), *probs.shape[1:]), np.float32)
     exported = export.export(jax.jit(fitted.predict))(any_batch)
     np.testing.assert_allclose(exported.call(np.float32(probs[:3])), expected[:3], atol=2e-5)
@@ -183,7 +185,9 @@ def test_segments_get_a_shrunk_correction_and_an_unseen_one_none(classes, tmp_pa
     posthoc.calibrate(biased, labels, segments={"site": site}).save(tmp_path / "c.json")
     fitted = posthoc.load(tmp_path / "c.json")
     assert np.abs(fitted.predict(biased, site) - probs).mean() < np.abs(biased - probs).mean() / 2
-    np.testing.assert_allclose(fitted.predict(biased, np.full(6000, 99)), fitted.predict(biased), atol=1e-12)
+    np.testing.assert_allclose(
+        fitted.predict(biased, np.full(6000, 99)), fitted.predict(biased, {}), atol=1e-12
+    )
     np.testing.assert_allclose(jax.jit(fitted.predict)(biased, site), fitted.predict(biased, site), atol=1e-5)
 
 

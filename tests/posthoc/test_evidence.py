@@ -1,4 +1,4 @@
-"""With too little evidence, `auto` leaves the model alone and says so."""
+"""The correction of `auto` grows with its evidence."""
 
 import runpy
 from pathlib import Path
@@ -22,13 +22,12 @@ def report(tmp_path, *arrays, **options):
 
 @pytest.mark.parametrize("positives", [0, 2])
 def test_few_positives_leave_the_model_alone(tmp_path, positives):
-    scores, labels = np.linspace(0.001, 0.05, 100), np.arange(100) < positives
-    with pytest.warns(UserWarning, match=f"class '1' has only {positives} effective rows"):
-        assert posthoc.calibrate(scores, labels).predict([0.01, 0.5, 0.99]) == approx([0.01, 0.5, 0.99])
+    scores, labels = np.linspace(0.001, 0.03, 100), np.isin(np.arange(100), [40, 80][:positives])
+    assert posthoc.calibrate(scores, labels).predict([0.01, 0.5, 0.99]) == approx([0.01, 0.5, 0.99])
     with pytest.warns(UserWarning, match="fitted as asked, but may do harm"):
         assert posthoc.calibrate(scores, labels, "platt").method == "platt"
     saved = report(tmp_path, scores, labels)["calibrator"]
-    assert saved["method"] == "identity" and "too little evidence" in saved["text"]
+    assert saved["method"] == "identity"
 
 
 def test_a_class_that_was_filtered_out_is_named_and_keeps_its_probability():

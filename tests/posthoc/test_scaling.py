@@ -85,11 +85,11 @@ def test_invalid_input_is_refused():
 
 
 @pytest.mark.parametrize("fit", [posthoc.fit_temperature, posthoc.fit_vector_scaling])
-def test_probabilities_in_place_of_logits_get_a_warning(fit):
+def test_probabilities_in_place_of_logits_are_refused(fit):
     probs, labels = oracle.sample(0)
     with warnings.catch_warnings(action="error", category=UserWarning):
         fitted = fit(np.log(probs), labels)
         fitted.apply(np.log(probs))
     for mistake in (lambda: fit(probs, labels), lambda: fitted.apply(jax.numpy.array(probs))):
-        with pytest.warns(UserWarning, match="look like probabilities"):
+        with pytest.raises(ValueError, match="look like probabilities"):
             mistake()

@@ -133,7 +133,7 @@ def test_errors_that_cancel_between_segments_reach_the_verdict():
     scores = np.tile(np.sort(tiny.scores(0, 3000)[0]), 3)
     site = np.repeat(["branch", "broker", "web"], 3000)
     labels = tiny.as_expected(scores + np.repeat([-0.3, 0, 0.3], 3000) * scores * (1 - scores))
-    results = analyse(predictions(scores, labels, segments={"site": site}), Options())
+    results = analyse(predictions(scores, labels, segments={"site": site}), Options(calibrate_by=["site"]))
     assert [row.flagged for row in results.segments["site"].values()] == [True, False, True]
     own = site == "branch"
     assert results.segments["site"]["branch"].predicted_over_observed == approx(

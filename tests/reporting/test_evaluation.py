@@ -12,8 +12,7 @@ from scipy import special
 
 from adacal_jax import Config, metrics, posthoc, predict, reporting
 from adacal_jax._cli.flags import parse
-from adacal_jax._io.claim import BusyError, claim_output
-from adacal_jax.reporting import evaluation
+from adacal_jax._io.claim import claim
 
 
 def test_published_cifar100_figures(shared, evaluate):
@@ -61,11 +60,13 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path, evaluate):
     assert "<script" not in page and "<i>" not in page and "&lt;script&gt;" in page
     assert {source[:10] for source in re.findall('(?:src|href)="(.*?)"', page)} == {"data:image"}
     exported = np.loadtxt(tmp_path / "out.csv", delimiter=",", skiprows=1, usecols=(1, 2, 3))
-    assert metrics.ece(exported, labels) == approx(results["test_scaled"]["ece"], abs=1e-6)
+    saved = np.load(tmp_path / "<i>.npz")
+    values = saved["logits" if "logits" in saved else "probs"]
+    assert exported == approx(posthoc.load(tmp_path / "out/calibrator.json").predict(values), abs=1e-6)
     assert not re.search("(^|,)=", (tmp_path / "out.csv").read_text(), re.MULTILINE)
     again = evaluate(tmp_path / "out.csv", page=False)  # What we write, we read.
     assert [row["name"] for row in again["classes"]] == names and again["test"]["ece"] == approx(
-        results["test_scaled"]["ece"]
+        float(metrics.ece(exported, labels)), abs=1e-6
     )
     with pytest.raises(ValueError, match="overwrite"):
         evaluate(tmp_path / "<i>.npz", f"--export={tmp_path / '<i>.npz'}")
@@ -154,7 +155,7 @@ def test_an_export_replaces_only_its_own_file(table, evaluate, tmp_path, monkeyp
     for method in ("beta", "isotonic"):
         results = evaluate(table, "--export=~/p.npy", f"--calibrator={method}", page=False)
         assert np.load(tmp_path / "p.npy")[:, 1].mean() == approx(
-            results["binary_calibrated"]["mean_prediction"]
+            results["binary"]["observed_rate"]["value"], abs=1e-3
         )
 
 
@@ -272,34 +273,15 @@ def test_a_dataframe_is_read_as_a_file_is(tmp_path):
 def test_a_repeated_list_flag_adds_to_the_list(table, evaluate):
     evaluate(table, "--fail_if=ece>0.001", "--fail_if=accuracy<1%", page=False, status=3)
     evaluate(table, "--fail_if=ece>0.001", "--fail_if=", page=False, status=0)
-    assert parse(["--ignore_columns=a", "--ignore_columns=b,c"], "", Config) == [{"ignore_columns": "a,b,c"}]
-
-
-def test_a_report_that_dies_between_its_files_leaves_none_of_the_earlier_one(
-    table, evaluate, tmp_path, monkeypatch
-):
-    evaluate(table)
-    monkeypatch.setattr(evaluation, "render_report", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        evaluate(table, "--num_bins=7")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["calibrator.json", "results.json"]
-    assert json.loads((tmp_path / "out/results.json").read_text())["num_bins"] == 7
-
-
-def test_two_reports_on_one_folder_take_turns(table, evaluate, tmp_path, monkeypatch):
-    def render_beside_a_rival(output, _):
-        with pytest.raises(BusyError), claim_output(output / "results.json"):
-            pass
-        (output / "report.html").write_text("rendered under the lock")
-
-    monkeypatch.setattr(evaluation, "render_report", render_beside_a_rival)
-    assert evaluate(table)[1] == "rendered under the lock"
+    assert parse(["--ignore_columns=a", "--ignore_columns=b,c"], "", {}, Config) == [
+        {"ignore_columns": "a,b,c"}
+    ]
 
 
 def test_predict_refuses_an_output_in_use_and_removes_a_killed_writers_file(table, tmp_path):
     posthoc.calibrate(*tiny.scores(0, 200)).save(tmp_path / "c.json")
     arguments = [f"--calibrator={tmp_path}/c.json", f"--input={table}", f"--output={tmp_path}/p.csv"]
-    with claim_output(tmp_path / "p.csv"), pytest.raises(ValueError, match="Another process is writing"):
+    with claim(tmp_path, ".p.csv"), pytest.raises(ValueError, match="Another process is working"):
         predict.main(arguments)
     for name in ("p.csv", "other.csv"):
         (tmp_path / f".{name}.0123abcd.partial").touch()

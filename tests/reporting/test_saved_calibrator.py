@@ -24,7 +24,7 @@ def saved(evaluate, tmp_path):
     loans(0).to_csv(tmp_path / "old.csv", index=False)
     reading = ("--score_column=margin", "--from_logits", "--label_column=status", "--positive_label=bad")
     costs = ("--cost_false_negative=3", "--cost_false_positive=1")
-    evaluate(tmp_path / "old.csv", *reading, *costs, "--segment_columns=region", page=False)
+    evaluate(tmp_path / "old.csv", *reading, *costs, "--calibrate_by=region", page=False)
     return f"--calibrator={(tmp_path / 'out').rename(tmp_path / 'deployed')}/calibrator.json"
 
 
@@ -45,7 +45,7 @@ def test_the_gate_sees_the_deployed_calibrator_and_needs_no_other_flag(saved, ev
 def test_what_would_refit_or_replace_it_is_refused(saved, evaluate, tmp_path):
     with pytest.raises(UserError, match="nothing is fitted"):
         evaluate(tmp_path / "old.csv", saved, "--max_error=0.1")
-    with pytest.raises(UserError, match="would replace"):
+    with pytest.raises(UserError, match="would be lost"):
         evaluate(tmp_path / "old.csv", saved, f"--output={tmp_path}/deployed")
     with pytest.raises(UserError, match="Unknown calibrator"):
         evaluate(tmp_path / "old.csv", "--calibrator=plat")

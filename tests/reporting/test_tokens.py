@@ -25,7 +25,7 @@ def save(tmp_path):
 
 
 @pytest.mark.parametrize("has_validation", [False, True])
-def test_blocks_give_the_metrics_of_the_whole(save, evaluate, monkeypatch, has_validation):
+def test_blocks_give_the_metrics_of_the_whole(save, evaluate, monkeypatch, has_validation, tmp_path):
     source, labels = save("test", 0)
     flags = [f"--labels={labels}", "--from_logits", "--ignore_label=-100"]
     if has_validation:
@@ -33,6 +33,7 @@ def test_blocks_give_the_metrics_of_the_whole(save, evaluate, monkeypatch, has_v
     whole = evaluate(source, *flags, "--calibrator=identity", page=False)
     for name, value in (("MAX_VALUES", 1000), ("_BLOCK_VALUES", 10_000), ("_SAMPLE_VALUES", 3000)):
         monkeypatch.setattr(tokens, name, value)
+    (tmp_path / "out/calibrator.json").unlink()
     blocks, page = evaluate(source, *flags, "--fail_if=perplexity>2", status=3)
     assert "in blocks" in blocks["reading"] and "Perplexity" in page
     assert blocks["temperature"] == approx(whole["temperature"], rel=3e-3) == approx(1.6, rel=0.06)

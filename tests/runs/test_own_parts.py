@@ -176,7 +176,7 @@ def test_a_run_takes_files_and_keeps_their_names(in_memory, images, tmp_path):
     np.testing.assert_allclose(
         in_memory.logits([images / name for name in names]), saved(in_memory), atol=1e-5
     )
-    by_name = dict(zip(in_memory.ids(images), in_memory.predict(images), strict=True))
+    by_name = dict(zip(in_memory.ids(images), in_memory.predict(images, calibrated=False), strict=True))
     np.testing.assert_allclose([by_name[name] for name in names], oracle.softmax(saved(in_memory)), atol=1e-5)
     assert_exports_itself(in_memory, images, tmp_path / "model.jax")
     code = (
@@ -236,9 +236,12 @@ def test_a_finished_run_is_scored_under_shift_without_training_again(in_memory, 
         np.mean([found[4]["ece"] for found in shift["corruptions"].values()])
     )
     assert shift["test_sets"]["all"]["accuracy"] == np.mean(
-        run.predict(images).argmax(1) == np.repeat([0, 1, 2], 60)
+        run.logits(images).argmax(1) == np.repeat([0, 1, 2], 60)
     )
-    own, foreign = oracle.softmax(saved(run)).max(1), run.predict(tmp_path / "noise.npy").max(1)
+    own, foreign = (
+        oracle.softmax(saved(run)).max(1),
+        run.predict(tmp_path / "noise.npy", calibrated=False).max(1),
+    )
     assert shift["ood"]["noise"]["auroc"] == approx(np.mean(own[:, None] > foreign), abs=1e-3)
     assert "Corrupted, severity 5" in repr(run) and (run.workdir / "shift.png").exists()
 

@@ -63,7 +63,7 @@ def test_the_folder_holds_what_it_should(run):
 def test_predict_gives_the_runs_test_probabilities(run):
     x = tiny.splits()["test"][0]
     np.testing.assert_allclose(
-        adacal_jax.load(run.workdir).predict(x), oracle.softmax(logits(run)), atol=1e-6
+        adacal_jax.load(run.workdir).predict(x, calibrated=False), oracle.softmax(logits(run)), atol=1e-6
     )
     with pytest.raises(ValueError, match="shape"):
         run.predict(x[0])
@@ -71,7 +71,7 @@ def test_predict_gives_the_runs_test_probabilities(run):
 
 def test_learned_epochs_agree_with_the_final_model(run):
     (x, y), learned = tiny.splits()["train"], np.load(run.workdir / "learned_epochs.npy")
-    np.testing.assert_array_equal(learned == -1, run.predict(x).argmax(1) != y)
+    np.testing.assert_array_equal(learned == -1, run.logits(x).argmax(1) != y)
     assert set(learned) <= {-1, 1, 2, 3, 4} and len(set(learned)) > 2
     assert "stayed correctly classified" in (run.workdir / "report.html").read_text()
 
@@ -112,7 +112,7 @@ def test_temperature_scaling_tests_and_predicts_at_its_temperature(tmp_path):
     scaled = train(tmp_path, method="temperature_scaling")
     assert scaled.test == scaled.test_scaled != scaled.results["test_unscaled"]
     expected = oracle.softmax(logits(scaled) / scaled.temperature)
-    np.testing.assert_allclose(scaled.predict(tiny.splits()["test"][0]), expected, atol=1e-6)
+    np.testing.assert_allclose(scaled.predict(tiny.splits()["test"][0], scaled=True), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip"])
@@ -206,7 +206,7 @@ def test_a_large_model_is_saved_by_the_clock(tmp_path, monkeypatch, minutes, epo
 
 
 def test_a_failed_plot_leaves_a_finished_run(run, copy, monkeypatch):
-    monkeypatch.setattr(folder, "render_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(folder, "drawn_files", lambda *_: 1 / 0)
     (copy / "results.json").unlink()
     with pytest.warns(UserWarning, match="could not be drawn"):
         assert train(copy, learned_epochs=True, report=True).test == run.test
@@ -225,7 +225,7 @@ def test_a_two_class_run_serves_what_its_report_shows(tmp_path):
     data = adacal_jax.Dataset(**{name: (x, y == 0) for name, (x, y) in tiny.splits((6,)).items()})
     found, (x, y) = train(tmp_path, data, method="ls", strength=0.6), data.test
     for key, options in {
-        "binary": {},
+        "binary": {"calibrated": False},
         "binary_tempered": {"scaled": True},
         "binary_calibrated": {"calibrated": True},
     }.items():
@@ -268,7 +268,9 @@ def test_own_backbone_on_a_table_with_named_labels(tmp_path):
     assert run.test["accuracy"] > 0.55 and run.class_names == names.tolist()
     assert "&lt;b&gt;cat" in (tmp_path / "report.html").read_text()
     np.testing.assert_allclose(
-        adacal_jax.load(tmp_path, Backbone()).predict(data.test[0]), oracle.softmax(logits(run)), atol=1e-6
+        adacal_jax.load(tmp_path, Backbone()).predict(data.test[0], calibrated=False),
+        oracle.softmax(logits(run)),
+        atol=1e-6,
     )
     with pytest.raises(ValueError, match="your own backbone"):
         adacal_jax.load(tmp_path).predict(data.test[0])

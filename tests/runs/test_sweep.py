@@ -95,7 +95,6 @@ def test_a_failure_makes_the_exit_status_non_zero(tmp_path):
     [
         ("thesis", 32),
         ("embedded", 135),
-        ("embedded_short", 10),
         ("cifar100_small", 11),
         ("adacal_cifar100", 6),
     ],

@@ -96,7 +96,7 @@ def test_three_months_with_late_labels_and_the_command_that_refits(calibrator, w
     assert f"{second['under_label_shift']['accuracy']:.2%} if only the priors changed" in page
     assert "from 2026-02 on" in results["advice"]["text"] and first["observed"]["rows"] == 4000
     monkeypatch.chdir(tmp_path)
-    assert evaluate_command.main([*shlex.split(results["advice"]["code"])[3:], "--noreport"]) == 0
+    assert evaluate_command.main([*shlex.split(results["advice"]["code"])[2:], "--noreport"]) == 0
     assert posthoc.load("refitted/calibrator.json").rule.costs == approx(calibrator.rule.costs)
 
 
@@ -134,7 +134,7 @@ def test_few_series_without_drift_raise_any_alarm(classes, reference_rows, group
         rows = NewRows(
             calibrator.distributions(calibrator.predict(logits)), labels=labels[:, None], groups=groups
         )
-        data = NewData(rows, list(map(str, range(12))), np.arange(6000) // 500, [], [])
+        data = NewData(rows, list(map(str, range(12))), np.arange(6000) // 500, [], {}, [])
         alarms += any(
             x.drifted or x.miscalibrated for x in series(data, calibrator, Baseline(calibrator.reference, {}))
         )
@@ -152,7 +152,7 @@ def test_few_series_without_drift_raise_any_alarm(classes, reference_rows, group
             ["2026-01", "2026-02"],
         ),
         ([10, 9, 100], [], ["9", "10", "100"]),
-        (["<b>$Jan^$", "Feb"], [], ["<b>$Jan^$", "Feb"]),
+        (["<b>$a^$ 2", "<b>$a^$ 1"], [], ["<b>$a^$ 1", "<b>$a^$ 2"]),
     ],
 )
 def test_periods(calibrator, watch, tmp_path, times, flags, names):

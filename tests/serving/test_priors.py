@@ -45,7 +45,7 @@ def test_unchanged_priors_of_many_classes_are_left_nearly_alone():
 
 
 @pytest.mark.parametrize("positive", ["yes", "no"])
-def test_a_known_base_rate_shifts_the_odds(evaluate, tmp_path, positive, capsys):
+def test_a_known_base_rate_shifts_the_odds(evaluate, tmp_path, positive):
     chances, outcomes = tiny.scores(0, 4000)
     labels = np.where(outcomes, positive, {"yes": "no", "no": "yes"}[positive])
     pd.DataFrame({"score": chances, "label": labels}).to_csv(tmp_path / "scores.csv", index=False)
@@ -54,16 +54,15 @@ def test_a_known_base_rate_shifts_the_odds(evaluate, tmp_path, positive, capsys)
     )
     (tmp_path / "out/calibrator.json").rename(tmp_path / "c.json")
     shift = special.logit(0.03) - special.logit(chances.mean())
-    assert predicted(tmp_path, chances, "--base_rate=0.03") == approx(
+    assert predicted(tmp_path, chances, "--base_rate=0.03", "--norule") == approx(
         special.expit(special.logit(chances) + shift)
     )
-    assert "guarantee was for the old priors" in capsys.readouterr().out
     for flags, message in [
         (["--base_rate=3"], "between 0 and 1"),
         (["--base_rate=0.1", "--adapt_priors"], "not both"),
     ]:
         with pytest.raises(UserError, match=message):
-            predicted(tmp_path, chances, *flags)
+            predicted(tmp_path, chances, "--norule", *flags)
 
 
 def test_multilabel_rates_are_estimated_label_by_label():
@@ -88,6 +87,6 @@ def test_an_older_calibrator_asks_for_its_reference(tmp_path):
     logits = gaussian_classes(np.full(len(calibrator.class_names), 1 / len(calibrator.class_names)), 500)[0]
     values = logits if calibrator.from_logits else special.softmax(logits, 1)
     with pytest.raises(UserError, match="--reference"):
-        predicted(tmp_path, values, "--adapt_priors")
-    found = predicted(tmp_path, values, "--adapt_priors", f"--reference={tmp_path}/new.npy")
+        predicted(tmp_path, values, "--norule", "--adapt_priors")
+    found = predicted(tmp_path, values, "--norule", "--adapt_priors", f"--reference={tmp_path}/new.npy")
     assert found == approx(calibrator.predict(values))

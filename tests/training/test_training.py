@@ -47,7 +47,7 @@ def test_one_trace_while_the_strength_changes(name):
     start = {"strength": 0.5} if name == "adacal" else {}  # So short a run would stay at 0.
     history = tiny.fit(Counting(), shape, method=name, **start).history
     assert traces.count(True) == 1
-    changed = len({epoch["strength"] for epoch in history}) > 1
+    changed = len({str(epoch["strength"]) for epoch in history}) > 1
     assert changed == (methods.get(name).steering is not None)
     assert history[-1]["val"]["accuracy"] > 0.42  # Chance is 0.33.
 

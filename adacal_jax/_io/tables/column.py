@@ -46,11 +46,13 @@ class Column(NamedTuple):
         cells, codes = distinct(self.cells)
         return np.array([bool(test(cell)) for cell in cells])[codes]
 
+    def matches(self, pattern: str) -> np.ndarray:
+        """Returns the `[N]` mask of the cells whose text contains the regular expression."""
+        return pc.match_substring_regex(texts(self.cells), pattern).to_numpy(zero_copy_only=False)
+
     def contains(self, pattern: str) -> bool:
         """Whether the column is text, and some cell matches the regular expression."""
-        return is_text(self.cells) and bool(
-            pc.any(pc.match_substring_regex(texts(self.cells), pattern)).as_py()
-        )
+        return is_text(self.cells) and bool(self.matches(pattern).any())
 
     def numbers(self) -> np.ndarray:
         """Returns `[N]` float64 values, with NaN for missing cells. Raises for any other cell."""

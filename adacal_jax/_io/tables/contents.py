@@ -120,16 +120,26 @@ class Contents(NamedTuple):
             )
         return np.unique(names, return_inverse=True)[1][codes]
 
+    def repeated_id(self, columns: Iterable[int]) -> str | None:
+        """Returns the name of the first of these ID columns in which some rows, not all, share a value."""
+        for column in columns:
+            cells, codes = distinct(self.cells[column])
+            counts = np.bincount(codes)[[not is_gap(cell) for cell in cells]]
+            if len(counts) > 1 and counts.max() > 1:
+                return self.table.header[column]
+        return None
+
     def segments(self, column: int, is_categorical: bool = False) -> np.ndarray:
-        """Returns a column as `[N]` floats if it holds a quantity, else as category names.
+        """Returns a column as `[N]` floats if it holds a quantity, else as the text of its cells.
 
         Numbers are codes if `is_categorical`, if they are stored as categories, or if some are like 007.
         """
-        known = [cell.strip() for cell in self.names(column)[0] if not is_gap(cell)]
+        cells, codes = self.names(column)
+        known = [cell.strip() for cell in cells if not is_gap(cell)]
         is_categorical |= pa.types.is_dictionary(self.cells[column].type)
         if not is_categorical and len(known) > MAX_NUMERIC_CODES and holds_quantity(known):
             return self.column(column).numbers()
-        return self.categories(column)
+        return np.array(cells, object)[codes]
 
 
 def holds_quantity(cells: Sequence[str]) -> bool:
@@ -149,7 +159,7 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
 
 def not_a_number(table: TableReader, line: int, column: int) -> UserError:
     """Returns the error for a non-numeric cell. Re-reads the cell, since its text was not kept."""
-    block = next(block for block in table.blocks() if block.lines[-1] >= line)
+    block = next(block for block in table.read(False) if len(block.lines) and block.lines[-1] >= line)
     cell = texts(block.columns[column])[int(np.searchsorted(block.lines, line))].as_py().strip()
     what = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
     return UserError(f"{table.place(line, column)}: {what}. Fill it in, or delete the row.")

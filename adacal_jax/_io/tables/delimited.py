@@ -43,14 +43,12 @@ def _head(path: Path, encoding: str) -> tuple[str, float]:
     return head, path.stat().st_size / len(head.encode(encoding))
 
 
-def _delimiter(path: Path, head: str) -> str:
+def _delimiter(head: str) -> str:
     """Guesses the delimiter: the one that splits the most lines to a common width, then the most numbers."""
-    lines = [line for line in head.splitlines()[:60] if line.strip()]
+    lines = [line[:100_000] for line in head.splitlines()[:60] if line.strip()]
 
     def score(delimiter: str) -> tuple[int, int]:
-        rows = [
-            cells for line in lines for cells in _split(line[:100_000], delimiter, True) if len(cells) > 1
-        ]
+        rows = [cells for line in lines for cells in _split(line, delimiter, True) if len(cells) > 1]
         if 2 * len(rows) <= len(lines):
             return 0, 0
         width = collections.Counter(map(len, rows)).most_common(1)[0][0]
@@ -60,11 +58,12 @@ def _delimiter(path: Path, head: str) -> str:
     best = max(_DELIMITERS, key=score)
     if score(best)[0]:
         return best
-    if score(" ")[1]:
+    fitting, numbers = score(" ")  # Sentences have spaces too, but not as many each, and nor has a lone name.
+    if numbers and fitting >= 0.8 * len(lines) - 1 and " " in lines[0].strip():
         return " "
     # Multi-line cells defeat the line-by-line scoring, so count delimiters in the first record instead.
     records = itertools.islice(_split(head[:100_000], ",", True), 1)
-    return max(_DELIMITERS, key=",".join(next(records, [])).count)
+    return max("," + _DELIMITERS, key=",".join(next(records, [])).count)
 
 
 class _Reader:
@@ -117,12 +116,13 @@ class _Reader:
 
     def check_quotes(self, line: int, cell: str) -> None:
         """Raises if a multi-line cell contains what look like table rows, a sign of an unclosed quote."""
-        for inner in cell.splitlines()[1:]:
-            cells = inner.split(self._delimiter)
-            if len(cells) >= self._width and all(is_number(cells[i]) for i in self._numeric):
-                raise UserError(
-                    f"{self._path}, row {line}: a quote opens here and swallows later rows. {_QUOTE_HINT}"
-                )
+        rows = [inner.split(self._delimiter) for inner in cell.splitlines()[1:]]
+        alike = [x for x in rows if len(x) >= self._width and all(is_number(x[i]) for i in self._numeric)]
+        # Without a column of numbers to go by, a line of a message may look like a row by chance.
+        if alike and (self._numeric or (self._width > 1 and len(alike) >= max(3, 0.9 * len(rows)))):
+            raise UserError(
+                f"{self._path}, row {line}: a quote opens here and swallows later rows. {_QUOTE_HINT}"
+            )
 
     def _joined(self, first: int, columns: list[pa.Array], ragged: list[tuple[int, str]], lag: int) -> Block:
         """Merges the ragged rows back into a batch, in file order. The result is numbered by record.
@@ -209,9 +209,7 @@ def open_delimited(path: Path, dialect: Dialect) -> TableReader:
     """Opens a delimited text file, detecting its header, and its encoding and delimiter unless given."""
     encoding = encoding_of(path, dialect.encoding)
     head, size_ratio = _head(path, encoding)
-    delimiter = {"\\t": "\t", "tab": "\t"}.get(dialect.delimiter or "", dialect.delimiter) or _delimiter(
-        path, head
-    )
+    delimiter = {"\\t": "\t", "tab": "\t"}.get(dialect.delimiter or "", dialect.delimiter) or _delimiter(head)
     if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
         raise UserError(f"--delimiter must be one character, or 'tab', not {delimiter!r}.")
     dialect = dialect._replace(encoding=encoding, delimiter=delimiter)

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
+from adacal_jax._io.cells import key
+
 TRUTH = (
     "labels?|true_?(label|class)|y_?true|ground_?truth|y|y_test|target|true|truth|actual|class|outcome|observed|obs|gt"
     "|(actual|gold)_(label|class)"
@@ -50,3 +52,8 @@ def class_names(names: Sequence[str]) -> tuple[str, ...]:
 def says_logits(names: Sequence[str]) -> bool:
     """Returns whether every name starts with "logit" or "log odds"."""
     return all(re.match("logit|log.?odds", name, re.IGNORECASE) for name in names)
+
+
+def is_identifier(name: str) -> bool:
+    """Whether a column is named like `id`, `patient_id`, `CustomerID` or `file`."""
+    return bool(re.fullmatch(IDENTIFIER, key(name)) or re.search("[a-z]I[dD]$", name))

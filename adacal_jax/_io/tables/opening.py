@@ -39,3 +39,12 @@ def open_table(path: Path, dialect: Dialect) -> TableReader:
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     return FORMATS.get(ending(path), open_delimited)(path, dialect)
+
+
+def open_source(source: object, dialect: Dialect = Dialect()) -> TableReader:
+    """Opens a DataFrame, or the table at a path."""
+    return (
+        typed.open_frame(source, "The DataFrame")
+        if typed.is_frame(source)
+        else open_table(Path(str(source)).expanduser(), dialect)
+    )

@@ -155,6 +155,11 @@ def is_text(column: pa.Array) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def has_utc_offset(column: pa.Array) -> bool:
+    """Whether the cells are times in a zone such as +05:30, which pyarrow 18 cannot cast."""
+    return (getattr(column.type, "tz", None) or "").startswith(("+", "-"))
+
+
 def texts(column: pa.Array) -> pa.Array:
     """Casts a column to strings, with "" for missing cells. Whole numbers keep all their digits."""
     kind = column.type
@@ -163,7 +168,14 @@ def texts(column: pa.Array) -> pa.Array:
     is_bytes = (
         pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
     )
-    if pa.types.is_nested(kind) or is_bytes or isinstance(kind, pa.BaseExtensionType):
+    if getattr(kind, "extension_name", "") == "pandas.period":
+        return pa.array(kind.to_pandas_dtype().__from_arrow__(column).astype(str), pa.string()).fill_null("")
+    if (
+        pa.types.is_nested(kind)
+        or is_bytes
+        or has_utc_offset(column)
+        or isinstance(kind, pa.BaseExtensionType)
+    ):
         strings = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
     else:
         strings = column.cast(pa.string())

@@ -61,6 +61,7 @@ def _decoded(path: Path, name: str, column: pa.Array, kind: pa.DataType) -> pa.A
 
 def open_parquet(path: Path, dialect: Dialect) -> TableReader:
     """Opens a Parquet file, or a folder of them whose `key=value` subfolders become columns."""
+    import pandas.core.arrays.arrow.extension_types  # noqa: F401  It tells Arrow what a pandas Period is.
     import pyarrow.parquet
 
     def read(_: bool) -> Iterator[Block]:

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 from adacal_jax._io.arrays import is_array_file
 from adacal_jax._io.files import Json
@@ -65,10 +66,22 @@ class Images(Array):
             )
         return 1.0 if pixels.max() <= 1 else 255.0
 
+    def as_batch(self, x: object) -> object:
+        """Also lists the images of an array of another size, so that each is resized."""
+        if isinstance(x, bytes | Image.Image):
+            return [x]
+        if not isinstance(x, np.ndarray) or x.shape[1:] in (self.shape, self.shape[:2]):
+            return x
+        if x.shape in (self.shape, self.shape[:2]) and x.dtype != np.uint8:
+            return x[None]
+        return [x] if x.ndim == 2 or (x.ndim == 3 and x.shape[2] <= 4) else list(x)
+
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
-        """Encodes arrays, an image file, a list of files or a folder. See `InputType.encode`."""
+        """Encodes arrays, a file, a folder, or a list of files, bytes or PIL images."""
         if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
             return self._decoded([os.path.expanduser(path) for path in source], list(map(os.fspath, source)))
+        if isinstance(source, list | tuple) and any(map(self._needs_decoding, source)):
+            return self._decoded(source, list(map(str, range(len(source)))))
         path = existing_path(source)
         if path is None or is_array_file(path):
             return super().encode(source, options)
@@ -80,12 +93,18 @@ class Images(Array):
             raise UserError(f"This run was not trained on a table, so it cannot read {path}. Give it images.")
         return self._decoded([str(path)], [path.name])
 
+    def _needs_decoding(self, image: object) -> bool:
+        is_other_size = (
+            isinstance(image, np.ndarray) and image.shape != self.shape and image.dtype == np.uint8
+        )
+        return is_other_size or isinstance(image, bytes | Image.Image)
+
     def _reshaped(self, x: np.ndarray) -> np.ndarray:
         """Adds or drops the channel axis of greyscale images, to match the training inputs."""
         is_greyscale = self.channels == 1 and x.shape[1:] in (self.shape[:2], (*self.shape[:2], 1))
         return x.reshape(len(x), *self.shape) if is_greyscale else x
 
-    def _decoded(self, paths: Sequence[str], names: Sequence[str]) -> InputBlocks:
+    def _decoded(self, paths: Sequence[object], names: Sequence[str]) -> InputBlocks:
         file_format = self.file_format
         if file_format is None:
             if self.dtype != "uint8" or self.channels not in (1, 3):

@@ -9,8 +9,8 @@ import numpy as np
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect, listed, texts
+from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Annotations
-from adacal_jax.data.images.annotations import annotations, class_labels
 from adacal_jax.data.images.encoder import Images, image_files, is_system_file
 from adacal_jax.data.images.image_format import fit_format
 from adacal_jax.data.images.streamed import loaded_if_small

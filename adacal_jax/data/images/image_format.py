@@ -1,10 +1,11 @@
 """Decoding image files of any size and mode into arrays of one shape."""
 
 import contextlib
+import io
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -108,8 +109,8 @@ class ImageFormat(NamedTuple):
             return image
         return image.resize(self.size, method) if self.stretch else ImageOps.fit(image, self.size, method)
 
-    def of_files(self, paths: Sequence[str]) -> Streamed:
-        """Returns the image files at `paths` as an array-like that decodes them on demand."""
+    def of_files(self, paths: Sequence[Any]) -> Streamed:
+        """Returns images as an array-like that decodes them on demand. `_opened` lists their forms."""
 
         def decode(row: int) -> np.ndarray:
             with _opened(paths[row]) as image:
@@ -119,12 +120,21 @@ class ImageFormat(NamedTuple):
 
 
 @contextlib.contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def _opened(source: str | Path | bytes | np.ndarray | Image.Image) -> Iterator[Image.Image]:
+    """Opens a file, a file's bytes, 8-bit pixels, or a copy of a PIL image."""
     try:
-        with Image.open(path) as image:
-            yield image
+        if isinstance(source, np.ndarray):
+            if source.dtype != np.uint8 or source.shape[2:] not in ((), (1,), (3,), (4,)) or source.ndim < 2:
+                raise ValueError(f"it is {source.dtype} {source.shape}, and not uint8 [H, W] or [H, W, C]")
+            yield Image.fromarray(source.squeeze(2) if source.shape[2:] == (1,) else source)
+        elif isinstance(source, Image.Image):
+            yield source.copy()
+        else:
+            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+                yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} is not a readable image ({error}). Replace or remove it.") from error
+        name = source if isinstance(source, str | Path) else "An input"
+        raise UserError(f"{name} is not a readable image ({error}). Replace or remove it.") from error
 
 
 def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tuple[int, int]:

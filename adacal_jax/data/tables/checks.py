@@ -75,28 +75,3 @@ def warn_of_leaks(table: Table, splits: Splits) -> None:
                 "known at prediction time, it is a leak: leave it out with --ignore_columns.",
                 stacklevel=2,
             )
-
-
-def warn_of_copies(table: Table, splits: Splits) -> None:
-    """Warns if many more test rows equal a training row than would by chance, were the columns
-    independent.
-    """
-    rng, count = np.random.default_rng(0), len(splits.train.y)
-    x = np.concatenate([splits.train.x, splits.test.x])
-    hashes = [
-        sum(rng.random() * column.astype(np.float64) for column in values.T)
-        for values in _by_column(table, x)
-    ]
-
-    def copies(row_hashes: np.ndarray) -> int:
-        return int(np.isin(row_hashes[count:], row_hashes[:count]).sum())
-
-    observed = copies(np.sum(hashes, axis=0))
-    by_chance = copies(np.sum([rng.permutation(column) for column in hashes], axis=0))
-    if observed > 2 * by_chance + 3 * by_chance**0.5 + 2:
-        warnings.warn(
-            f"{observed:,} of the {len(splits.test.y):,} test rows have the same features as a training row. "
-            "If "
-            "they are copies, the test metrics are too good: drop duplicates, or set --group_column.",
-            stacklevel=2,
-        )

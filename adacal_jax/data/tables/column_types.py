@@ -72,7 +72,7 @@ def _fit_category(
     return CategoryFeature(column=name, categories=values[common].tolist())
 
 
-def _fit_feature(contents: Contents, index: int, is_categorical: bool, infer_types: bool) -> Feature | None:
+def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_types: bool) -> Feature | None:
     """Fits one column's encoding. Returns None for IDs, free text and constant columns."""
     name, column = contents.table.header[index], contents.column(index)
     if is_categorical:
@@ -111,13 +111,13 @@ def fit_features(
     """
     features, unused = [], []
     for index in columns:
-        if (feature := _fit_feature(contents, index, index in categorical, infer_types)) is None:
+        if (feature := fit_feature(contents, index, index in categorical, infer_types)) is None:
             unused.append(contents.table.header[index])
             continue
         unusual = feature.encode(contents.column(index)).unusual
         shares = {kind: float(rows.mean()) for kind, rows in unusual.items()}
         values = feature.tracked_values(contents.column(index))
-        histogram = None if values is None else feature.histogram_of(values)
+        histogram = None if values is None else feature.histogram_of(values, None, len(values))
         features.append(dataclasses.replace(feature, usual_shares=shares, histogram=histogram))
     if unused:
         warnings.warn(

@@ -12,9 +12,9 @@ import pyarrow as pa
 from adacal_jax._io.arrays import is_array_file
 from adacal_jax._io.files import Json, from_jsonable, jsonable
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.opening import open_source
 from adacal_jax._io.tables.table import TableReader, listed
-from adacal_jax._io.tables.typed import is_frame, open_frame
+from adacal_jax._io.tables.typed import is_frame
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType, existing_path
 from adacal_jax.data.tables.column_types import fit_features
@@ -81,20 +81,27 @@ class Table(InputType):
                 unusual.add(feature.column, contents.column(index), encoded.unusual)
         return np.hstack(parts)
 
+    def column_codes(self, contents: Contents) -> np.ndarray:
+        """Returns `[N, columns]` numbers, which are equal where two rows' cells are encoded alike."""
+        columns = (contents.column(contents.table.column(x.column, "The run")) for x in self.features)
+        encoded = (feature.encode(column).x for feature, column in zip(self.features, columns, strict=True))
+        return np.column_stack([(x * np.random.default_rng(0).random(x.shape[1])).sum(1) for x in encoded])
+
+    def as_batch(self, x: object) -> object:
+        is_row = isinstance(x, dict) and all(np.ndim(cell) == 0 for cell in x.values())
+        return {name: [cell] for name, cell in x.items()} if isinstance(x, dict) and is_row else x
+
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         path = existing_path(source)
         if isinstance(source, EncodedRows):
             return Array(self.shape, self.dtype).encode(source, options)
-        if is_frame(source):
-            table = open_frame(source, "The DataFrame")
-        elif path is not None and not is_array_file(path):
-            table = open_table(path, options.dialect)
-        else:
+        if not is_frame(source) and (path is None or is_array_file(path)):
             raise UserError(
                 "This run was trained on a table, and an array does not say which column is which. Pass a "
                 f"DataFrame or a table file with the columns {listed([f.column for f in self.features])}. "
                 "For rows that are encoded already, use run.network_logits."
             )
+        table = open_source(source, options.dialect)
         return InputBlocks(table.header, self._blocks(table, options.allow_unusual))
 
     def _blocks(self, table: TableReader, allow_unusual: bool) -> Iterator[tuple[list[pa.Array], np.ndarray]]:

@@ -18,10 +18,11 @@ from adacal_jax.metrics.offline.histograms import Histogram
 
 _DAY = 86_400
 _YEAR = 365.2425 * _DAY
+_ZONE = r":\d\d(\.\d+)? ?(Z|[+-]\d\d(:?\d\d)?)\s*$"
 
 
 class Encoded(NamedTuple):
-    """A column's `[N, D]` features, and the `[N]` masks of its "unseen", "missing" and "far" values."""
+    """A column's `[N, D]` features, and the `[N]` masks of its unusual values: see `unusual._WORDS`."""
 
     x: np.ndarray
     unusual: dict[str, np.ndarray]
@@ -56,8 +57,8 @@ class Feature(abc.ABC):
         """Returns the `[N]` numbers to watch for drift. None for a type that always moves, as dates do."""
         return None
 
-    def histogram_of(self, values: np.ndarray) -> Histogram:
-        return Histogram.of(values, None, len(values))
+    def histogram_of(self, values: np.ndarray, weights: np.ndarray | None, rows: float) -> Histogram:
+        return Histogram.of(values, weights, rows)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,8 +134,8 @@ class CategoryFeature(Feature):
         cells, codes = distinct(column.cells)
         return self._positions(cells)[codes]
 
-    def histogram_of(self, values: np.ndarray) -> Histogram:
-        return Histogram.of(values, None, len(values), self.width + 1)
+    def histogram_of(self, values: np.ndarray, weights: np.ndarray | None, rows: float) -> Histogram:
+        return Histogram.of(values, weights, rows, self.width + 1)
 
     def encode(self, column: Column) -> Encoded:
         cells, codes = distinct(column.cells)
@@ -172,6 +173,7 @@ class DateFeature(Feature):
       parts: the names of the calendar features that varied in training.
       has_gaps: whether training values were missing, which adds a missing-value indicator.
       day_first: whether training cells such as 31/01/2024 started with the day. None if there were none.
+      has_zone: whether the training times had a time zone. None for a run of an older release.
     """
 
     kind: ClassVar[str] = "date"
@@ -181,6 +183,7 @@ class DateFeature(Feature):
     parts: Sequence[str]
     has_gaps: bool
     day_first: bool | None
+    has_zone: bool | None = None
 
     @classmethod
     def fit(cls, name: str, column: Column) -> Self:
@@ -193,6 +196,7 @@ class DateFeature(Feature):
             parts=[part for part, values in _calendar(known).items() if np.ptp(values) > 1e-6],
             has_gaps=len(known) < len(seconds),
             day_first=column.day_first(),
+            has_zone=bool(column.matches(_ZONE).any()),
         )
 
     @property
@@ -209,9 +213,12 @@ class DateFeature(Feature):
         )
         margin = max(span, 10 * _YEAR)  # New rows are usually later than the training period.
         is_far = (seconds < self.start - margin) | (seconds > self.end + margin)
-        return Encoded(
-            np.column_stack([x, is_missing]) if self.has_gaps else x, {"missing": is_missing, "far": is_far}
-        )
+        unusual = {"missing": is_missing, "far": is_far}
+        if "day_sin" in self.parts or "day_cos" in self.parts:
+            unusual["no_time"] = ~is_missing & ~column.matches(r"\d:\d\d")
+            if self.has_zone is not None:
+                unusual["zone"] = ~is_missing & ~unusual["no_time"] & (column.matches(_ZONE) != self.has_zone)
+        return Encoded(np.column_stack([x, is_missing]) if self.has_gaps else x, unusual)
 
 
 FEATURE_TYPES: dict[str, type[Feature]] = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from adacal_jax._io.memory import check_fits
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import TableReader, listed, texts
-from adacal_jax.data.dataset import Annotated, Annotations, Split, Splits
-from adacal_jax.data.images.annotations import annotations, class_labels
+from adacal_jax.data.annotations import annotations, class_labels
+from adacal_jax.data.dataset import Annotated, Annotations, Splits
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import carved, finished
 from adacal_jax.data.tables import checks as table_checks
@@ -94,21 +95,26 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
     return _LabelledTable(contents, label, labels, annotations(contents, options)._replace(ids=ids))
 
 
-def _feature_splits(
-    parts: dict[str, Split],
-    rows: dict[str, Contents],
-    label: int,
-    classes: tuple[str, ...],
-    options: DataOptions,
-) -> Splits:
-    table = rows["train"].table
+def _fitted(rows: Contents, label: int, options: DataOptions) -> Table:
+    table = rows.table
     left_out = (options.group_column, options.weight_column, *options.listed("ignore_columns"))
     excluded = {label, *(table.column(name, "ignore_columns") for name in left_out if name)}
     columns = [column for column in range(len(table.header)) if column not in excluded]
     categorical = {
         table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
     }
-    input_type = Table.fit(rows["train"], columns, categorical, options.infer_types)
+    return Table.fit(rows, columns, categorical, options.infer_types)
+
+
+def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], options: DataOptions) -> Splits:
+    main, features = tables["train"], None
+    if options.group_copies:
+        with warnings.catch_warnings(action="ignore"):  # This encoding only finds the copies.
+            trial = _fitted(main.contents, main.label, options)
+        features = {name: trial.column_codes(x.contents) for name, x in tables.items()}
+    parts, classes = carved(dataset, options, features)
+    rows = {name: tables.get(name, main).contents.take(np.asarray(x.x)[:, 0]) for name, x in parts.items()}
+    table, input_type = main.contents.table, _fitted(rows["train"], main.label, options)
     size = 4 * input_type.shape[0] * sum(len(split.y) for split in parts.values())
     check_fits(size, f"The features of {table.name}", "Use fewer rows, or --ignore_columns.")
     unusual = UnusualValues(input_type.features)
@@ -120,7 +126,6 @@ def _feature_splits(
         unusual.report(rows["test"].table.name, len(parts["test"].y), allow=True)
     splits = finished(parts, classes, input_type, standardize=False)
     table_checks.warn_of_leaks(input_type, splits)
-    table_checks.warn_of_copies(input_type, splits)
     return dataclasses.replace(splits, summary=(f"Features by type: {input_type.describe()}.",))
 
 
@@ -147,17 +152,27 @@ def table_splits(
         class_names=classes,
         annotations={name: x.notes for name, x in tables.items()},
     )
-    parts, class_names = carved(dataset, options)
-    rows = {name: tables.get(name, main).contents.take(np.asarray(x.x)[:, 0]) for name, x in parts.items()}
     target = table.header[main.label]
     if text is None:
-        splits = _feature_splits(parts, rows, main.label, class_names, options)
+        splits = _feature_splits(dataset, tables, options)
     elif table.column(text.column, "text_column") == main.label:
         raise UserError(f"The column {target!r} cannot be both the text and the label.")
     else:
-        cells = {name: x.cells[x.table.column(text.column, "text_column")] for name, x in rows.items()}
-        splits = text_splits(parts, cells, class_names, text)
+        contents = {name: x.contents for name, x in tables.items()}
+        cells = {name: x.cells[x.table.column(text.column, "text_column")] for name, x in contents.items()}
+        splits = text_splits(dataset, cells, options, text)
         splits = dataclasses.replace(splits, summary=(f"The only input is {text.column!r}.", *splits.summary))
-    table_checks.warn_of_quantity_target(target, class_names)
-    line = f"Target: {target!r}, with the {len(class_names):,} classes {listed(class_names)}."
-    return dataclasses.replace(splits, summary=(line, *splits.summary, *table.notes))
+    table_checks.warn_of_quantity_target(target, splits.class_names)
+    line = f"Target: {target!r}, with the {len(classes):,} classes {listed(classes)}."
+    explained = {
+        key(name)
+        for role in ("ignore", "categorical", "segment")
+        for name in options.listed(f"{role}_columns")
+    }
+    ids = [
+        k
+        for k, name in enumerate(table.header)
+        if names.is_identifier(name) and key(name) not in explained and k != main.label
+    ]
+    repeated_id = None if options.group_column else main.contents.repeated_id(ids)
+    return dataclasses.replace(splits, summary=(line, *splits.summary, *table.notes), repeated_id=repeated_id)

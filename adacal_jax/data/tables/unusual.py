@@ -12,7 +12,13 @@ from adacal_jax._io.tables.table import texts
 from adacal_jax.data.tables.features import Feature
 from adacal_jax.errors import UserError
 
-_WORDS = {"unseen": "unseen categories", "missing": "missing", "far": "far outside the training range"}
+_WORDS = {
+    "unseen": "unseen categories",
+    "missing": "missing",
+    "far": "far outside the training range",
+    "no_time": "without a time of day, unlike in training",
+    "zone": "written with a time zone where training had none, or the reverse",
+}
 _RARE = 0.01  # Where fewer training rows than this were unusual, every new case is reported.
 _LEVEL = 0.001  # Otherwise, the count must be significantly higher than in training.
 _MIN_ROWS_TO_STOP = 3  # One or two rows say little about a whole column.

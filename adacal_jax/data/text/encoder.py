@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,9 +15,9 @@ import pyarrow as pa
 from adacal_jax._io import file_names
 from adacal_jax._io.files import Json
 from adacal_jax._io.memory import check_fits
-from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.opening import open_source
 from adacal_jax._io.tables.table import TableReader, texts, to_column
-from adacal_jax._io.tables.typed import is_frame, open_frame
+from adacal_jax._io.tables.typed import is_frame
 from adacal_jax.data.images.streamed import Inputs
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType
 from adacal_jax.errors import UserError, one_line
@@ -26,11 +27,12 @@ _BLOCK_ROWS = 8192
 
 
 class Tokens(NamedTuple):
-    """`[N, L]` token IDs, padded with `PADDING`, and how many of the texts were truncated or empty."""
+    """`[N, L]` token IDs, padded with `PADDING`, and counts of the texts that lose some of their words."""
 
     ids: np.ndarray
     truncated: int
     empty: int
+    unknown: int  # Those that are mostly unknown tokens.
 
 
 def is_text(x: object) -> bool:
@@ -86,6 +88,15 @@ class Text(InputType):
         tokenizer.enable_truncation(self.shape[0])
         return tokenizer
 
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        model = json.loads(self.tokenizer)["model"]
+        return model.get("unk_id", self._tokenizer.token_to_id(model.get("unk_token") or ""))
+
+    def truncating_tokenizer(self) -> str:
+        """Returns a `tokenizer.json` that truncates texts as this run does."""
+        return self._tokenizer.to_str()
+
     def tokens(self, cells: pa.Array) -> Tokens:
         """Tokenises a column. A missing cell is an empty text."""
         check_fits(4 * len(cells) * self.shape[0], f"The tokens of {len(cells):,} texts", "Use fewer rows.")
@@ -96,31 +107,39 @@ class Text(InputType):
             for row, encoding in enumerate(self._tokenizer.encode_batch(block), start):
                 ids[row, : len(encoding)] = encoding.ids
                 truncated += bool(encoding.overflowing)
-        return Tokens(ids, truncated, empty)
+        markers = self._tokenizer.num_special_tokens_to_add(False)
+        is_unknown = 2 * (ids == self._unknown_id).sum(1) > np.maximum(self.lengths(ids) - markers, 0)
+        return Tokens(ids, truncated, empty, int(is_unknown.sum()))
 
     def describe(self, parts: Sequence[Tokens], rows: int) -> str:
         """Says how many of the texts were truncated, and how many are empty."""
         truncated, empty = sum(x.truncated for x in parts), sum(x.empty for x in parts)
         ending = f", and {empty:,} are empty" if empty else ""
-        return f"{truncated:,} of {rows:,} texts were truncated to {self.shape[0]} tokens{ending}."
+        text = f"{truncated:,} of {rows:,} texts were truncated to {self.shape[0]} tokens{ending}."
+        if unknown := sum(x.unknown for x in parts):
+            text += (
+                f" {unknown:,} are mostly tokens that the encoder does not know. For other languages, try "
+                "--pretrained=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+            )
+        return text
+
+    def as_batch(self, x: object) -> object:
+        """A string is a text, and is never opened as a file."""
+        return [x] if isinstance(x, str) else x
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Encodes strings, a table or a DataFrame. See `InputType.encode`."""
         if isinstance(source, np.ndarray) and source.dtype == np.int32 and source.shape[1:] == self.shape:
             return InputBlocks([], iter([([], source)]))
         if is_text(source):
-            table = None
-        elif is_frame(source):
-            table = open_frame(source, "The DataFrame")
-        elif isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source)):
-            table = open_table(Path(source).expanduser(), options.dialect)
-        else:
+            return InputBlocks([], self._blocks(iter([([], to_column(list(source)))]), None))  # type: ignore[call-overload]
+        is_file = isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source))
+        if not is_file and not is_frame(source):
             raise UserError(
                 f"This run takes a list of strings, or a DataFrame or table file with the column "
                 f"{self.column!r}. It got {repr(source)[:80]}."
             )
-        if table is None:
-            return InputBlocks([], self._blocks(iter([([], to_column(list(source)))]), None))  # type: ignore[call-overload]
+        table = open_source(source, options.dialect)
         column = table.column(self.column, "The run")
         table.refuse_unreadable([column])
         blocks = ((x.columns, x.columns[column]) for x in table.all_rows())
@@ -138,5 +157,5 @@ class Text(InputType):
             rows += len(cells)
         for note in table.notes if table else ():
             warnings.warn(note, stacklevel=2)
-        if any(x.truncated or x.empty for x in counts):
+        if any(x.truncated or x.empty or x.unknown for x in counts):
             warnings.warn(self.describe(counts, rows), stacklevel=2)

@@ -49,9 +49,7 @@ def _probabilities(
     values = np.asfortranarray(values, np.float64) if values.shape[1] < 32 else values
     at_label = np.arange(len(labels)), labels
     if not from_logits:
-        return values, -np.log(
-            np.where(values[at_label] > 0, values[at_label], PROBABILITY_FLOOR), dtype=np.float64
-        )
+        return values, -np.log(np.maximum(values[at_label], PROBABILITY_FLOOR), dtype=np.float64)
     probs = values - values.max(1, keepdims=True)
     true_logit = probs[at_label]
     total = np.exp(probs, out=probs).sum(1)

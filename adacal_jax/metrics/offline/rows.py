@@ -20,6 +20,7 @@ class Rows:
       segments: columns that divide the rows into subpopulations, by name.
       ids: `[N]` row identifiers, such as file names.
       true_classes: with top-1 confidences, the `[N]` class indices if they are known.
+      unfamiliar: for a run, whether each of the `[N]` inputs is unlike its training data.
     """
 
     values: np.ndarray
@@ -29,6 +30,7 @@ class Rows:
     segments: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     ids: np.ndarray | None = None
     true_classes: np.ndarray | None = None
+    unfamiliar: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,5 +1,6 @@
 """Exports a calibrator as SQL or ONNX, by tracing the formulas that `predict` runs."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,10 +9,13 @@ from adacal_jax._io.categories import CategoryIndex
 from adacal_jax._io.files import atomic, write_text
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import listed
+from adacal_jax.decisions.rule import joined_warnings
+from adacal_jax.decisions.wording import rule_in_words
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc.columns import in_class_order
 from adacal_jax.posthoc.export.graph import HUGE, Node, Output, Source, xp
 from adacal_jax.posthoc.segments import Cut
+from adacal_jax.posthoc.table import maps_for
 
 if TYPE_CHECKING:
     from adacal_jax.posthoc.calibrator import Calibrator
@@ -22,15 +26,13 @@ _ONNX_NAMES = ("scores", "probabilities", "decision", "refer")
 
 def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence[str]:
     """Returns the columns to read: `columns`, else those that it was fitted on, else default names."""
-    count = len(calibrator.class_names)
-    is_binary = count == 2 and not calibrator.multilabel
-    if columns and not (len(set(columns)) == len(columns) == count or (is_binary and len(columns) == 1)):
-        raise UserError(f"The calibrator is for {count} classes, but the columns are {listed(columns)}.")
+    if columns and names.says_logits(columns) and not calibrator.from_logits:
+        raise UserError(f"The calibrator takes probabilities, but {listed(columns)} are named as logits.")
     if columns:
-        return in_class_order(columns, calibrator.class_names, calibrator.positive)
+        return in_class_order(columns, calibrator)
     if calibrator.columns:
         return calibrator.columns
-    if is_binary and calibrator.input_width != 2:
+    if len(calibrator.class_names) == 2 and not calibrator.multilabel and calibrator.input_width != 2:
         return ["score"]
     return [f"{'logit' if calibrator.from_logits else 'prob'}_{name}" for name in calibrator.class_names]
 
@@ -39,11 +41,11 @@ def _segment_numbers(cut: Cut) -> Any:
     name = f"input_{cut.column}" if cut.column in _ONNX_NAMES else cut.column
     if cut.edges is not None:
         return cut.range_numbers(Node("numbers", (), (1,), Source(name, [cut.column])))  # type: ignore[arg-type]
-    codes = CategoryIndex(cut.names).spellings()
+    codes = CategoryIndex(cut.names).spellings(cut.spellings)
     return Node("category", (), (1,), Source(name, [cut.column], codes, len(cut.names)))
 
 
-def _outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:
+def traced_outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:
     """Traces the probabilities and decisions. An invalid row gets NaN or NULL, and is referred."""
     class_names, rule, is_score = calibrator.class_names, calibrator.rule, len(columns) == 1
     scores = Node("numbers", (), (1,) if is_score else (1, len(columns)), Source("scores", columns))
@@ -69,6 +71,53 @@ def _outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:
     return [*outputs, decision, Output("refer", ["refer"], refer, "bool")]
 
 
+def _inputs_in_words(calibrator: "Calibrator", columns: Sequence[str]) -> str:
+    form = "logits" if calibrator.from_logits else "probabilities"
+    if len(columns) == 1:
+        positive = calibrator.class_names[calibrator.positive]
+        form = f"the {'log-odds' if calibrator.from_logits else 'probability'} of {positive!r}"
+    segments = listed([cut.column for cut in calibrator.cuts])
+    return f"({form})" + (f", and the segments {segments}" if segments else "")
+
+
+def _header(calibrator: "Calibrator", table: str, columns: Sequence[str], added: Sequence[str]) -> list[str]:
+    """Returns the sentences that say what a query does."""
+    method, rule = maps_for(calibrator.multilabel)[calibrator.method].title, calibrator.rule
+    lines = [
+        f"From the table {table!r} it reads {listed(columns)} {_inputs_in_words(calibrator, columns)}. "
+        f"It adds {listed(added)}.",
+        f"Calibrator: {method}. A row whose scores are missing or invalid gets NULL.",
+    ]
+    if rule is not None:
+        label_column = calibrator.reference.label_column if calibrator.reference else None
+        lines.append(f"Rule: {rule_in_words(rule, calibrator.class_names, label_column)}")
+        if rule.multilabel and rule.threshold is not None:
+            lines += [
+                f"{x!r}: {y!r}" for x, y in zip(calibrator.class_names, rule.threshold.tolist(), strict=True)
+            ]
+        lines += [joined_warnings(rule.warnings)] if rule.warnings else []
+    return lines
+
+
+def to_sql(
+    calibrator: "Calibrator", dialect: str, table: str, columns: Sequence[str], keep_columns: Sequence[str]
+) -> tuple[str, str]:
+    """Returns the query of `Calibrator.to_sql`, and a sentence on what it reads and adds."""
+    from adacal_jax.posthoc.export.sql_query import sql_query
+
+    if len(columns := _score_columns(calibrator, columns)) > MAX_SQL_CLASSES:
+        raise UserError(
+            f"SQL export is limited to {MAX_SQL_CLASSES} classes, not {len(columns)}. Export to .onnx."
+        )
+    inputs = [*columns, *(cut.column for cut in calibrator.cuts)]
+    query, added = sql_query(traced_outputs(calibrator, columns), dialect, table, inputs, keep_columns)
+    header = [*_header(calibrator, table, columns, added), f"Written by adacal_jax, for {dialect}."]
+    if dialect == "spark" and not keep_columns:
+        header.append("`* EXCEPT` needs Spark 4. For Spark 3, export it with keep_columns.")
+    # Wrapping also replaces any line break in a user's name, which would end the comment.
+    return "".join(f"-- {line}\n" for text in header for line in textwrap.wrap(text, 107)) + query, header[0]
+
+
 def export(
     calibrator: "Calibrator",
     path: Path,
@@ -78,34 +127,21 @@ def export(
     keep_columns: Sequence[str],
 ) -> str:
     """Implements `Calibrator.export`."""
-    if path.suffix.lower() not in (".sql", ".onnx"):
+    scores = _score_columns(calibrator, columns)
+    if path.suffix.lower() == ".sql":
+        query, summary = to_sql(calibrator, dialect, table, columns, keep_columns)
+        write_text(path, query)
+        return f"Wrote {path}, for {dialect}. {summary}"
+    if path.suffix.lower() != ".onnx":
         raise UserError(f"The file to export to must end in .sql or .onnx, and {path} does not.")
-    columns = _score_columns(calibrator, columns)
-    if names.says_logits(columns) and not calibrator.from_logits:
-        raise UserError(f"The calibrator takes probabilities, but {listed(columns)} are named as logits.")
-    outputs, segments = _outputs(calibrator, columns), [cut.column for cut in calibrator.cuts]
-    form = "logits" if calibrator.from_logits else "probabilities"
-    if len(columns) == 1:
-        positive = calibrator.class_names[calibrator.positive]
-        form = f"the {'log-odds' if calibrator.from_logits else 'probability'} of {positive!r}"
-    beside = f", and the segments {listed(segments)}" if segments else ""
-    if path.suffix.lower() == ".onnx":
-        from adacal_jax.posthoc.export.onnx_model import onnx_model
+    from adacal_jax.posthoc.export.onnx_model import Builder
 
-        with atomic(path) as file:
-            file.write(onnx_model(outputs))
-        shape = "[N]" if len(columns) == 1 else f"[N, {len(columns)}]"
-        results = listed([output.name for output in outputs])
-        return f"Wrote {path}. It takes 'scores' ({shape}: {form}){beside}. It returns {results}."
-    from adacal_jax.posthoc.export.sql_query import sql_query
-
-    if len(columns) > MAX_SQL_CLASSES:
-        raise UserError(
-            f"SQL export is limited to {MAX_SQL_CLASSES} classes, not {len(columns)}. Export to .onnx."
-        )
-    query, added = sql_query(outputs, dialect, table, [*columns, *segments], keep_columns)
-    write_text(path, query)
-    return (
-        f"Wrote {path}, for {dialect}. From the table {table!r} it reads {listed(columns)} ({form}){beside}. "
-        f"It adds {listed(added)}."
-    )
+    builder, outputs = Builder(), traced_outputs(calibrator, scores)
+    for output, value in zip(outputs, builder.add_formula(outputs), strict=True):
+        builder.add_output(output, value)
+    with atomic(path) as file:
+        file.write(builder.serialized())
+    shape = "[N]" if len(scores) == 1 else f"[N, {len(scores)}]"
+    results = listed([output.name for output in outputs])
+    takes = f"'scores' {shape} {_inputs_in_words(calibrator, scores)}"
+    return f"Wrote {path}. It takes {takes}. It returns {results}."

@@ -19,6 +19,7 @@ _OPERATORS = {
     "divide": "Div",
     "negative": "Neg",
     "abs": "Abs",
+    "floor": "Floor",
     "exp": "Exp",
     "log": "Log",
     "maximum": "Max",
@@ -40,9 +41,12 @@ _OUTPUT_TYPES = {
 }
 
 
-class _Builder:
+class Builder:
+    """Collects the operators of an ONNX model. A method that adds a value returns its name."""
+
     def __init__(self) -> None:
         self.inputs: list[onnx.ValueInfoProto] = []
+        self.outputs: list[onnx.ValueInfoProto] = []
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
 
@@ -94,26 +98,32 @@ class _Builder:
         ]
         return self.add("Gather", self.add("Concat", *rows, axis=1), self.constant(node.data[0]), axis=1)
 
+    def add_formula(self, outputs: Sequence[Output], scores: str | None = None) -> list[str]:
+        """Adds the operators that compute `outputs`. It reads the value `scores`, or else a new input."""
+        names: dict[Node, str] = {}
+        for node in in_order(outputs):
+            if scores and node.op == "numbers":
+                names[node] = self.add("Cast", scores, to=TensorProto.DOUBLE)
+            else:
+                names[node] = self.emit(node, [names[operand] for operand in node.inputs])
+        return [names[output.node] for output in outputs]
 
-def onnx_model(outputs: Sequence[Output]) -> bytes:
-    """Returns the serialised model that computes `outputs`, for any number of rows."""
-    builder, results = _Builder(), []
-    names: dict[Node, str] = {}
-    for node in in_order(outputs):
-        names[node] = builder.emit(node, [names[operand] for operand in node.inputs])
-    for output in outputs:
-        value = names[output.node]
+    def add_output(self, output: Output, value: str) -> None:
         if output.kind == "name":
-            value = builder.take(np.array([*output.names, ""], object), value)
-        builder.add("Identity", value, name=output.name)
+            value = self.take(np.array([*output.names, ""], object), value)
+        self.add("Identity", value, name=output.name)
         shape: list[str | int] = ["rows", *output.node.shape[1:]]
-        results.append(helper.make_tensor_value_info(output.name, _OUTPUT_TYPES[output.kind], shape))
-    inputs = sorted(builder.inputs, key=lambda value: value.name != "scores")
-    model = helper.make_model(
-        helper.make_graph(builder.nodes, "calibrator", inputs, results, builder.constants),
-        producer_name="adacal_jax",
-        ir_version=9,
-        opset_imports=[helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", 2)],
-    )
-    onnx.checker.check_model(model, full_check=True)
-    return model.SerializeToString()
+        self.outputs.append(helper.make_tensor_value_info(output.name, _OUTPUT_TYPES[output.kind], shape))
+
+    def serialized(self, **metadata: str) -> bytes:
+        """Returns the model, which takes any number of rows."""
+        inputs = sorted(self.inputs, key=lambda value: value.name != "scores")
+        model = helper.make_model(
+            helper.make_graph(self.nodes, "classifier", inputs, self.outputs, self.constants),
+            producer_name="adacal_jax",
+            ir_version=9,
+            opset_imports=[helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", 2)],
+        )
+        helper.set_model_props(model, metadata)
+        onnx.checker.check_model(model, full_check=True)
+        return model.SerializeToString()

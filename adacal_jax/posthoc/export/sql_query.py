@@ -5,6 +5,7 @@ column in a chain of steps. The dialects differ in how they chain the steps and 
 """
 
 import collections
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -148,10 +149,28 @@ def _translated(query: str, dialect: str) -> str:
         for call in reversed(list(tree.find_all(exp.Greatest, exp.Least))):
             name = "MAX" if isinstance(call, exp.Greatest) else "MIN"
             call.replace(exp.Anonymous(this=name, expressions=[call.this, *call.expressions]))
+    if dialect == "snowflake":  # It keeps plain names in upper case, which a quoted name would have to match.
+        for word in tree.find_all(exp.Identifier):
+            if word.quoted and re.fullmatch(r"[A-Za-z_]\w*", word.name, re.ASCII):
+                is_keyword = word.name.upper() in sqlglot.Dialect[dialect].tokenizer_class.KEYWORDS
+                word.set("this", word.name.upper() if is_keyword else word.name)
+                word.set("quoted", is_keyword)
     for column in list(tree.find_all(exp.Alias)):
         if "\n" not in (line := column.this.sql(dialect)):  # Indenting would change a text with a line break.
             column.set("this", exp.var(line))
     return tree.sql(dialect, pretty=True) + "\n"
+
+
+def _valid_names(names: Sequence[str], dialect: str) -> list[str]:
+    """Respells column names that the dialect forbids or would cut. If two then clash, all get a number."""
+    if dialect == "bigquery":
+        names = [re.sub(r"\W", "_", name)[:280] for name in names]
+    if dialect == "postgres":  # It keeps 63 bytes, and a prefix or a number may be added.
+        names = [
+            name if len(name.encode()) < 52 else name.encode()[:46].decode(errors="ignore") for name in names
+        ]
+    are_distinct = len(set(map(str.casefold, names))) == len(names)
+    return list(names) if are_distinct else [f"{name}_{k}" for k, name in enumerate(names)]
 
 
 _WITHOUT_EXCEPT = {"postgres": _postgres_query, "sqlite": _sqlite_query}
@@ -173,6 +192,7 @@ def sql_query(
     """
     if dialect not in DIALECTS:
         raise unknown("SQL dialect", dialect, DIALECTS)
+    outputs = [output._replace(columns=_valid_names(output.columns, dialect)) for output in outputs]
     added = [name for output in outputs for name in output.columns]
     titles = dict(zip(keep or inputs, joined_header(keep or inputs, added, str.casefold), strict=False))
     renamed = {old: new for old, new in titles.items() if old != new}

@@ -22,6 +22,7 @@ _TEMPLATES = {
     "divide": "({} / {})",
     "negative": "(-{})",
     "abs": "ABS({})",
+    "floor": "FLOOR({})",
     "exp": "EXP({})",
     "log": "LN({})",
     "maximum": "GREATEST({}, {})",
@@ -73,15 +74,16 @@ def _number_column(name: str, dialect: str) -> str:
 
 
 def _category_column(source: Source) -> str:
-    cell = f"LOWER(TRIM(COALESCE(CAST({SOURCE}.{identifier(source.columns[0])} AS TEXT), '')))"
-    # Some engines lower ASCII letters only.
-    codes = {
-        lowered: code
-        for spelling, code in source.codes.items()
-        for lowered in (spelling.lower(), spelling.encode().lower().decode())
-    }
-    cases = " ".join(f"WHEN {text(spelling)} THEN {code}" for spelling, code in codes.items())
-    return f"CASE {cell} {cases} ELSE {source.unseen} END"
+    """Matches a cell ignoring its case and outer spaces. Beyond ASCII, where engines differ, exactly."""
+
+    def lookup(cell: str, codes: dict[str, int], otherwise: object) -> str:
+        cases = " ".join(f"WHEN {text(spelling)} THEN {code}" for spelling, code in codes.items())
+        return f"CASE {cell} {cases} ELSE {otherwise} END" if codes else str(otherwise)
+
+    cell = f"COALESCE(CAST({SOURCE}.{identifier(source.columns[0])} AS TEXT), '')"
+    exact = {spelling: code for spelling, code in source.codes.items() if not spelling.isascii()}
+    lowered = {x.lower().strip(" "): code for x, code in source.codes.items()}
+    return lookup(cell, exact, lookup(f"LOWER(TRIM({cell}))", lowered, source.unseen))
 
 
 class _Expander:

@@ -1,20 +1,24 @@
 """Describes the effect of scaling and calibration in plain words."""
 
 import dataclasses
+import shlex
+from collections.abc import Sequence
 
 import numpy as np
 
+from adacal_jax._io.cells import key
 from adacal_jax.metrics.offline.resampling import Floor
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import maps_for
 from adacal_jax.reporting.analysis.comparison import Difference
 from adacal_jax.reporting.analysis.scored import ScoredPredictions
+from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import beside_floor
 
 _EFFECTS = {
     "model": "helps",
     "baseline": "makes the predictions worse on these rows",
-    None: "gives no significant improvement",
+    None: "is applied, since cross-validation favours it, but its gain is within noise",
 }
 
 
@@ -56,6 +60,8 @@ def calibrator_outcome(
     ece_before, _ = before.ece
     ece_after, floor = after.ece
     outcome = _EFFECTS[nll.better if nll else None]
+    if not (nll and nll.better) and not calibrator.candidates:
+        outcome = "is applied as asked, but its gain is within noise"
     losses = f"NLL goes from {nll.baseline:.4f} to {nll.model:.4f}, and " if nll else ""
     text = f"{name} {outcome}: {losses}ECE from {ece_before:.2%} to {beside_floor(ece_after, floor.mean)}."
     changed = after.rows.top.mean(np.asarray(before.rows.predicted != after.rows.predicted))
@@ -71,3 +77,15 @@ def calibrator_outcome(
     ):
         text += " It can change the ranking of the scores."
     return Effect(nll is not None and nll.better == "model", text)
+
+
+def segment_advice(segments: SegmentTable, corrected: Sequence[str]) -> list[str]:
+    """Suggests `--calibrate_by` for the columns whose segments are still miscalibrated."""
+    columns = [
+        name
+        for name, rows in segments.items()
+        if key(name) not in map(key, corrected) and any(x.is_still_flagged for x in rows.values())
+    ]
+    flag = shlex.quote(f"--calibrate_by={','.join(columns)}")
+    text = f"{flag} would correct the miscalibrated segments. Use it only if decisions may depend on them."
+    return [text] if columns else []

@@ -10,18 +10,20 @@ import numpy as np
 from adacal_jax._io.console import say
 from adacal_jax._io.settings import checked, setting
 from adacal_jax._io.threads import on_one_thread
-from adacal_jax.decisions.fitting import with_thresholds
+from adacal_jax.decisions.fitting import with_refutations, with_thresholds
 from adacal_jax.decisions.flags import DecisionFlags
-from adacal_jax.decisions.rule import Rule
+from adacal_jax.decisions.rule import REFER, Rule
 from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import METHODS
 from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.tasks import MultiLabel
 from adacal_jax.reporting.analysis import advice, comparison
+from adacal_jax.reporting.analysis.advice import segment_advice
 from adacal_jax.reporting.analysis.calibration import Fits, Scaling, can_be_fitted
 from adacal_jax.reporting.analysis.classes import base_rate
-from adacal_jax.reporting.analysis.decision import decision, default_confusion
+from adacal_jax.reporting.analysis.decision import decided_by, decision, default_confusion
 from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, guarantees
 from adacal_jax.reporting.analysis.limits import binary_limits, limits
 from adacal_jax.reporting.analysis.scored import ScoredPredictions, score
@@ -42,12 +44,18 @@ class Options(DecisionFlags):
         f"The calibrator to fit and save: {', '.join(METHODS)}. Default: auto. "
         "Or a saved calibrator.json, to score it and fit nothing.",
     )
+    calibrate_by: list[str] | None = setting(
+        None,
+        "Segment columns to correct for. The probabilities and decisions then depend on them.",
+        accumulates=True,
+    )
     coverage: float = setting(0.9, "The target coverage of the conformal prediction sets.", above=0, below=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for field in dataclasses.fields(Options):
-            checked(field, getattr(self, field.name))
+            if field.name != "calibrate_by":
+                checked(field, getattr(self, field.name))
         if self.scores_saved_calibrator and not Path(str(self.calibrator)).suffix:
             raise unknown("calibrator", self.calibrator, (*METHODS, "or the path of a calibrator.json"))
 
@@ -121,8 +129,6 @@ class _Variants:
             effect = advice.Effect(
                 False, "The saved calibrator leaves the model's probabilities as they are."
             )
-        elif warning and calibrator.method == "identity":
-            effect = advice.Effect(False, f"Warning: {warning}")
         elif warning:
             self.notes.append(f"Warning: {warning}")
         self.fits["calibrated"] = Fit(
@@ -163,6 +169,21 @@ def _with_rule(
     return dataclasses.replace(calibrator, rule=rule)
 
 
+def _decision_masks(rule: Rule, decided: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    masks = {"positive": decided == rule.positive} if rule.num_classes == 2 else {}
+    return masks | {"referred": decided == REFER, "wrong": (decided != labels) & (decided != REFER)}
+
+
+def _to_save(
+    calibrator: Calibrator, rule: Rule | None, predictions: Predictions, options: Options
+) -> Calibrator:
+    """Adds the rule, and the names of the columns that `monitor` should look for in new rows."""
+    assert calibrator.reference is not None
+    columns = {name: getattr(options, name, None) for name in ("weight_column", "group_column")}
+    reference = dataclasses.replace(calibrator.reference, label_column=predictions.label_column, **columns)  # type: ignore[arg-type]
+    return dataclasses.replace(calibrator, rule=rule, reference=reference)
+
+
 @on_one_thread
 def analyse(
     predictions: Predictions,
@@ -191,7 +212,9 @@ def analyse(
     variants = _Variants(
         predictions, options.num_bins, lambda stage: say(f"{stage}...") if is_large else None
     )
-    rule = options.requested_rule(predictions.task)
+    rule = options.requested_rule(predictions.task, predictions.repeated_id)
+    if options.calibrate_by and (run or isinstance(predictions.task, MultiLabel)):
+        raise UserError("The calibrator of a run or of multi-label scores takes no --calibrate_by.")
     if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
         rule = run.rule
     calibrator = fits = None
@@ -203,7 +226,7 @@ def analyse(
         rows = scaled.rows.normalised()
         variants.add_temperature(scaling, dataclasses.replace(predictions, test=rows), scaled.fitted_on)
     elif can_be_fitted(predictions):
-        fits = Fits(predictions, options.calibrator or "auto")
+        fits = Fits(predictions, options.calibrator or "auto", options.calibrate_by or ())
         if "temperature" in predictions.task.scalings:
             variants.add_temperature(*fits.temperature(), fits.fitted_on)
         calibrator = variants.add_calibrated(fits)
@@ -212,9 +235,26 @@ def analyse(
     tested_name = "temperature" if run and run.is_scaled and calibrator else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
 
+    shipped, masks, decided_rule = calibrated or variants.raw, {}, None
+    is_held_out = predictions.val is not None or saved is not None
+    if rule is not None:
+        if saved is None:
+            calibrator = _with_rule(rule, predictions, fits, calibrator)
+            rule = calibrator.rule or rule
+        decided = decided_by(rule, shipped)
+        rule = (
+            with_refutations(rule, predictions.test, decided, predictions.class_names)
+            if is_held_out
+            else rule
+        )
+        decided_rule = decision(rule, decided, variants.raw, is_held_out)
+        masks = _decision_masks(rule, decided.ravel(), variants.events.labels)
+    if calibrator is not None:
+        calibrator = _to_save(calibrator, rule, predictions, options)
+
     base = base_rate(predictions)
     segments = segment_table(
-        variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None
+        variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None, masks
     )
     best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
     why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
@@ -225,21 +265,15 @@ def analyse(
             "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
             "or use the calibrator."
         )
-    if run and run.unfamiliar_rate and rule is not None:
-        notes.append(
-            f"predict also refers unfamiliar inputs, and flags about {run.unfamiliar_rate:.0%} of "
-            "ordinary inputs by mistake. The counts of decisions here leave out those referrals."
-        )
+    if run and rule is not None and predictions.test.unfamiliar is None:
+        notes.append("This run is from an older release, so the counts leave out its unfamiliar inputs.")
+    if fits and not run and not isinstance(predictions.task, MultiLabel):
+        notes += segment_advice(segments, options.calibrate_by or ())
     compared = None
     if baseline is not None:
         scored_baseline = variants.score(baseline, "the baseline")
         compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
 
-    shipped = calibrated or variants.raw
-    is_held_out = predictions.val is not None or saved is not None
-    if rule is not None and saved is None:
-        calibrator = _with_rule(rule, predictions, fits, calibrator)
-        rule = calibrator.rule
     is_cross_fitted = not is_held_out and (
         shipped is not variants.raw or (calibrator is not None and calibrator.method != "identity")
     )
@@ -266,9 +300,9 @@ def analyse(
         calibrated_verdict=calibrated_verdict,
         calibrated_classes=calibrated.classes if calibrated else [],
         confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
-        decision=None if rule is None else decision(rule, shipped, is_held_out),
+        decision=decided_rule,
         guarantees=None
-        if saved
+        if saved or predictions.repeated_id
         else guarantees(
             shipped,
             calibrated is not None,
@@ -282,5 +316,6 @@ def analyse(
         shift=run.shift if run else None,
         scored=variants.scored,
         calibrator=calibrator,
+        applied=saved or calibrator,
         run=run,
     )

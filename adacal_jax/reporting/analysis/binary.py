@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from adacal_jax.metrics.log_space import binary_nll
 from adacal_jax.metrics.noise import Z95
@@ -16,7 +16,7 @@ from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import binned_intervals, rate_interval
-from adacal_jax.posthoc.binary import logistic_regression
+from adacal_jax.posthoc.binary import fit_shift, logistic_regression
 from adacal_jax.posthoc.sample import Sample, finite_logs
 from adacal_jax.predictions.tasks import Binary
 
@@ -100,12 +100,7 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
 
 def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:
     """Fits calibration-in-the-large: the log-odds shift that makes the mean score the observed rate."""
-
-    def excess(shift: float) -> float:
-        return sample.weights @ (special.expit(sample.logs[:, 0] + shift) - sample.labels)
-
-    bound = np.abs(log_odds).max() + 40
-    shift = optimize.brentq(excess, -bound, bound, maxiter=500)
+    shift = fit_shift(sample.logs, sample)
     return Normal.of(shift, _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)[0])
 
 

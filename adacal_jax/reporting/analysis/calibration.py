@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from adacal_jax._io.cells import key
 from adacal_jax._io.threads import in_parallel
 from adacal_jax.metrics.log_space import as_logits
 from adacal_jax.posthoc.binary import logistic_regression
@@ -40,9 +41,13 @@ def can_be_fitted(predictions: Predictions) -> bool:
 class Fits:
     """Fits calibrators on the validation rows or, without any, by five-fold cross-fitting on test rows."""
 
-    def __init__(self, predictions: Predictions, method: str):
+    def __init__(self, predictions: Predictions, method: str, calibrate_by: Sequence[str] = ()):
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
+        wanted = set(map(key, calibrate_by))
+        rows = dataclasses.replace(
+            rows, segments={x: y for x, y in rows.segments.items() if key(x) in wanted}
+        )
         self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
         self.rows, self.warning = rows, self._fitter.warning
         self._fit = functools.cache(self._fitter.fit)
@@ -111,9 +116,6 @@ class Fits:
         final = dataclasses.replace(
             self._fit(None), columns=original.columns, input_width=original.input_width
         )
-        assert final.reference is not None
-        reference = dataclasses.replace(final.reference, label_column=original.label_column)
-        final = dataclasses.replace(final, reference=reference)
         if all(fit.method == "identity" and not fit.cuts for fit in fits):
             return final, None
         segment_ids = {

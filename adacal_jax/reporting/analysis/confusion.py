@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from adacal_jax.decisions.error_counts import rate_of
 from adacal_jax.decisions.rule import REFER, Rule
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.tasks import MultiLabel, Task
@@ -21,6 +22,7 @@ class ClassRates:
     sensitivity: float | None
     specificity: float | None
     precision: float | None
+    f1: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Confusion:
       rates: the rates of each class or label.
       positive: the share decided as positive, if there are two classes.
       cost: the mean cost of a case, if costs were given.
+      cases: their number, or None if they are weighted.
+      intervals: the "error" of the decided cases and, with two classes, their "recall" and "precision".
+        Each is the value and its 95% interval.
     """
 
     names: list[str]
@@ -49,6 +54,12 @@ class Confusion:
     wrong: float
     positive: float | None
     cost: float | None
+    cases: int | None
+    intervals: dict[str, list[float]]
+
+    @property
+    def macro_f1(self) -> float:
+        return float(np.mean([x.f1 or 0 for x in self.rates]))
 
 
 def _rates(
@@ -58,9 +69,24 @@ def _rates(
         return float(np.clip(part / whole, 0, 1)) if whole > 1e-12 else None
 
     return [
-        ClassRates(name, ratio(hit, actual), ratio(n - actual - said + hit, n - actual), ratio(hit, said))
+        ClassRates(
+            name,
+            ratio(hit, actual),
+            ratio(n - actual - said + hit, n - actual),
+            ratio(hit, said),
+            ratio(2 * hit, actual + said),
+        )
         for name, hit, actual, said, n in zip(names, hits, true, called, total, strict=True)
     ]
+
+
+def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[str, list[float]]:
+    is_right, is_decided = decided == events.labels, decided != REFER
+    rates = {"error": rate_of(~is_right, is_decided, events)}
+    if positive is not None:
+        rates["recall"] = rate_of(is_right, is_decided & (events.labels == positive), events)
+        rates["precision"] = rate_of(is_right, decided == positive, events)
+    return {name: list(rate) for name, rate in rates.items() if rate}
 
 
 def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) -> Confusion:
@@ -107,4 +133,6 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
         wrong=float(cell_shares[(action != true_class) & (action != count)].sum()),
         positive=float(cell_shares[action == task.positive].sum()) if count == 2 else None,
         cost=cost,
+        cases=len(labels) if rows.weights is None else None,
+        intervals=_intervals(task.events(rows), decided.ravel(), task.positive if count == 2 else None),
     )

@@ -20,7 +20,8 @@ class Segment:
 
     For a binary task, `predicted` and `observed` are the mean P(positive) and the rate of positives.
     Otherwise they are the mean confidence and the accuracy. The `calibrated_` fields are None without a
-    calibrator, and `diagram` is after calibration if there is one.
+    calibrator, and `diagram` is after calibration if there is one. With a rule, `decisions` has the shares of
+    the cases that it "referred", got "wrong" and, of two classes, called "positive".
     """
 
     count: int
@@ -36,6 +37,7 @@ class Segment:
     calibrated_observed: float | None
     calibrated_p_value: float | None
     calibrated_flagged: bool | None
+    decisions: dict[str, float]
     diagram: Diagram | None = dataclasses.field(default=None, metadata={"saved": False})
 
     @property
@@ -62,7 +64,10 @@ def kuiper_p_value(outcomes: Outcomes) -> float:
 
 
 def segment_table(
-    columns: Mapping[str, np.ndarray], outcomes: Outcomes, calibrated: Outcomes | None
+    columns: Mapping[str, np.ndarray],
+    outcomes: Outcomes,
+    calibrated: Outcomes | None,
+    decisions: Mapping[str, np.ndarray] | None = None,
 ) -> SegmentTable:
     """Computes the metrics of every segment, and flags the miscalibrated ones.
 
@@ -72,6 +77,7 @@ def segment_table(
       columns: the `[N]` columns that define the segments, by name.
       outcomes: the predicted probabilities and observed outcomes to test.
       calibrated: the same after calibration, if there is a calibrator.
+      decisions: `[N]` masks of what a rule did, by the keys of `Segment.decisions`.
 
     Returns:
       The segments, by column name and then by value.
@@ -107,6 +113,7 @@ def segment_table(
             calibrated_observed=None if after is None else observed_after,
             calibrated_p_value=p_after,
             calibrated_flagged=None if p_after is None else p_after * num_tests <= LEVEL,
+            decisions={name: subset.mean(mask[rows]) for name, mask in (decisions or {}).items()},
             diagram=shown.diagram(shown.equal_mass),
         )
 

@@ -44,7 +44,6 @@ def _cost(outcomes: Outcomes, costs: np.ndarray, marked: float | None) -> tuple[
     rate = outcomes.mean(outcomes.hits)
     shares = np.array([[1 - rate - false, false], [rate - true, true]])
     ax.plot(thresholds, 1000 * np.tensordot(costs, shares), color=drawing.BLUE, label="Observed cost")
-    ax.axvline(0.5, color=drawing.GREY, linestyle="--", linewidth=1, label="Default")
     return ax, "The cost if every case above a threshold is called positive, and none is referred."
 
 

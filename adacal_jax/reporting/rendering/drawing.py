@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.ticker import FuncFormatter, NullFormatter, NullLocator
 
 from adacal_jax.metrics.offline.outcomes import Diagram
 
 BLUE, RED, GREY = "#2b6cb0", "#c53030", "#718096"
 PERCENT = FuncFormatter(lambda value, _: f"{100 * value:g}%")
+_DIAGONAL, _OBSERVED = "Perfect calibration", "Observed, 95% interval"
 _RARE = 0.05  # With most scores below this, the binary diagram has log axes.
 
 
@@ -34,42 +36,84 @@ def in_percent(ax: Axes) -> Axes:
     return ax
 
 
-def draw_reliability(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
+def _draw_diagonal(ax: Axes, limits: tuple[float, float]) -> None:
+    if not any(line.get_label() == _DIAGONAL for line in ax.lines):
+        ax.plot(limits, limits, "--", color=GREY, linewidth=1, label=_DIAGONAL)
+
+
+def next_color(ax: Axes) -> str:
+    """Returns the first of our colours that no line or bar on `ax` has yet."""
+    used = [to_hex(line.get_color()) for line in ax.lines] + [to_hex(x.get_facecolor()) for x in ax.patches]
+    return next((color for color in (BLUE, RED, "#2f855a", "#b7791f", "#6b46c1") if color not in used), GREY)
+
+
+def draw_reliability(
+    bins: Diagram, num_bins: int, ax: Axes | None, label: str | None = None, color: str | None = None
+) -> Axes:
     """Draws a top-label reliability diagram from equal-width bins, and returns the axes."""
     ax = styled(ax, "Confidence", "Accuracy")
-    ax.bar(bins.left, bins.observed, 1 / num_bins, align="edge", color=BLUE, alpha=0.25, edgecolor="white")
-    ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="Perfect calibration")
+    color = color or next_color(ax)
+    if label is None:  # Bars would hide another model's points.
+        ax.bar(
+            bins.left, bins.observed, 1 / num_bins, align="edge", color=color, alpha=0.25, edgecolor="white"
+        )
+    _draw_diagonal(ax, (0, 1))
     errors = np.maximum([bins.observed - bins.low, bins.high - bins.observed], 0)
     ax.errorbar(
-        bins.predicted,
-        bins.observed,
-        errors,
-        fmt="o",
-        color=BLUE,
-        ms=3.5,
-        lw=1,
-        label="Observed, 95% interval",
+        bins.predicted, bins.observed, errors, fmt="o", color=color, ms=3.5, lw=1, label=label or _OBSERVED
     )
     ax.set(xlim=(0, 1.01), ylim=(0, 1.01))
-    ax.legend(loc="upper left", frameon=False, fontsize="small")
+    return _with_legend(ax)
+
+
+def _with_legend(ax: Axes) -> Axes:
+    if ax.get_legend_handles_labels()[0]:
+        for text in ax.legend(loc="upper left", frameon=False, fontsize="small").get_texts():
+            text.set_parse_math(False)
     return in_percent(ax)
 
 
-def draw_shares(bins: Diagram, num_bins: int, ax: Axes | None) -> Axes:
+def draw_shares(
+    bins: Diagram, num_bins: int, ax: Axes | None, label: str | None = None, color: str | None = None
+) -> Axes:
     """Draws the fraction of examples in each confidence bin, and returns the axes."""
     ax = styled(ax, "Confidence", "Examples")
-    ax.bar(bins.left, bins.share, 1 / num_bins, align="edge", color=GREY, edgecolor="white")
+    color = color or (next_color(ax) if label else GREY)
+    ax.bar(
+        bins.left,
+        bins.share,
+        1 / num_bins,
+        align="edge",
+        color=color,
+        alpha=0.6,
+        edgecolor="white",
+        label=label,
+    )
     ax.set_xlim(0, 1.01)
-    return in_percent(ax)
+    return _with_legend(ax)
 
 
-def draw_risk_coverage(coverage: np.ndarray, risk: np.ndarray, ax: Axes | None) -> Axes:
+def draw_risk_coverage(
+    coverage: np.ndarray,
+    risk: np.ndarray,
+    ax: Axes | None,
+    label: str | None = None,
+    color: str | None = None,
+) -> Axes:
     ax = styled(
         ax, "Coverage (share answered, most confident first)", "Risk (error rate among those answered)"
     )
-    ax.plot(coverage, risk, color=BLUE, marker="o" if len(risk) < 30 else None, ms=3)
+    ax.plot(
+        coverage,
+        risk,
+        color=color or next_color(ax),
+        marker="o" if len(risk) < 30 else None,
+        ms=3,
+        label=label,
+    )
+    ax.autoscale(axis="y")
     ax.set(xlim=(0, 1.01), ylim=(0, None))
-    return in_percent(ax)
+    return _with_legend(ax)
 
 
 def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
@@ -83,24 +127,30 @@ def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
 
 
 def draw_rates(
-    bins: Diagram, limits: tuple[float, float], ax: Axes | None, color: str = BLUE, legend: bool = True
+    bins: Diagram,
+    limits: tuple[float, float],
+    ax: Axes | None,
+    label: str | None = None,
+    color: str | None = None,
+    legend: bool = True,
 ) -> Axes:
     """Draws the observed rate against the predicted probability, on log axes if `limits` start above 0."""
     ax = styled(ax, "Predicted probability", "Observed rate")
-    (low, high) = limits
+    color, (low, high) = color or next_color(ax), limits
+    if ax.lines:  # Keep an earlier diagram in view, on its scale.
+        low = min(low or bins.predicted.min(), ax.get_xlim()[0]) if ax.get_xscale() == "log" else 0
+        high = max(high, ax.get_xlim()[1])
     if low > 0:
         ax.set(xscale="log", yscale="log")
     is_zero = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so draw these at its limit.
     x = np.maximum(bins.predicted, low)
     y = np.maximum(bins.observed, low)
-    ax.plot([low, high], [low, high], "--", color=GREY, linewidth=1, label="Perfect calibration")
+    _draw_diagonal(ax, (low / 1e6, 1))
     ax.vlines(x, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
-    ax.plot(x[~is_zero], y[~is_zero], "o", color=color, ms=3.5, clip_on=False, label="Observed, 95% interval")
+    ax.plot(x[~is_zero], y[~is_zero], "o", color=color, ms=3.5, clip_on=False, label=label or _OBSERVED)
     if is_zero.any():
         ax.plot(
             x[is_zero], y[is_zero], "v", color=color, ms=5, clip_on=False, label="No positives in the bin"
         )
-    ax.set(xlim=limits, ylim=limits)
-    if legend:
-        ax.legend(loc="upper left", frameon=False, fontsize="small")
-    return in_percent(ax)
+    ax.set(xlim=(low, high), ylim=(low, high))
+    return _with_legend(ax) if legend else in_percent(ax)

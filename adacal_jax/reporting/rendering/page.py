@@ -1,6 +1,7 @@
 """Self-contained HTML pages. The templates escape everything that they are given."""
 
 import base64
+import html
 import io
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from adacal_jax.reporting.analysis.verdict import percent
-from adacal_jax.reporting.rendering.ownership import MARK
 
 
 class Picture(NamedTuple):
@@ -21,11 +21,11 @@ class Picture(NamedTuple):
 
     @classmethod
     def of(cls, name: str, caption: str, figure: Figure) -> "Picture":
-        """Renders a matplotlib figure as a PNG, with metadata that marks it as written by this package."""
+        """Renders a matplotlib figure as a PNG."""
         buffer = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables also show the names.
-            figure.savefig(buffer, format="png", dpi=130, metadata={"Software": MARK})
+            figure.savefig(buffer, format="png", dpi=130)
         return cls(name, caption, buffer.getvalue())
 
     @property
@@ -52,3 +52,8 @@ def render(template: str, **context: object) -> str:
     )
     environment.filters["percent"] = percent
     return environment.get_template(template).render(**context)
+
+
+def in_notebook(page: str) -> str:
+    """Wraps a page for a notebook's cell, in a frame so that its style does not leak into the notebook."""
+    return f'<iframe srcdoc="{html.escape(page)}" width="100%" height="800" style="border: 0"></iframe>'

@@ -1,4 +1,4 @@
-"""The plots of a report. To add one, yield it from `all_pictures` and list it in `ownership.PICTURES`."""
+"""The plots of a report. To add one, yield it from `all_pictures` and list it in `_io.outputs`."""
 
 import textwrap
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from adacal_jax.metrics.offline.outcomes import Diagram
 from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import beside_floor
 from adacal_jax.reporting.rendering import drawing, run_plots
-from adacal_jax.reporting.rendering.by_task import usual_scaling
 from adacal_jax.reporting.rendering.decision_plots import decision_pictures
 from adacal_jax.reporting.rendering.page import Picture, stacked
 from adacal_jax.reporting.rendering.tables import shown_variants
@@ -25,7 +24,7 @@ _DIAGRAM_FILES = {"raw": "reliability", "calibrated": "reliability_calibrated"}
 def _diagrams(analysis: Analysis) -> list[tuple[str, str, Diagram]]:
     """Returns the file name, title and bins of each reliability diagram."""
     diagrams = []
-    for name, heading in shown_variants(analysis, usual_scaling(analysis, analysis.run is not None)).items():
+    for name, heading in shown_variants(analysis, analysis.run is not None).items():
         scored = analysis.scored[name]
         ece, floor = scored.ece
         title = f"{heading.partition(' (')[0]}: ECE {beside_floor(ece, floor.mean)}"
@@ -80,7 +79,7 @@ def _segment_diagrams(segments: SegmentTable) -> Picture:
     for index, (title, row, bins) in enumerate(panels, 1):
         color = drawing.RED if row.is_still_flagged else drawing.BLUE
         ax = figure.add_subplot(num_rows, num_columns, index)
-        drawing.draw_rates(bins, limits, ax, color, legend=False).set(xlabel="", ylabel="")
+        drawing.draw_rates(bins, limits, ax, color=color, legend=False).set(xlabel="", ylabel="")
         ax.set_title(textwrap.fill(title[:56], 28), fontsize="small", color=color, parse_math=False)
         ax.tick_params(labelsize="x-small")
     figure.supxlabel("Predicted", fontsize="small")
@@ -122,12 +121,16 @@ def _shift_curves(shift: Json) -> Picture:
 
 
 def _run_pictures(run: RunFacts) -> Iterator[Picture]:
-    figure, (upper, lower) = stacked(1.8, 2.4)
-    run_plots.plot_strength(run.history, ax=upper).set_xlabel("")
-    run_plots.plot_validation_errors(run.history, ax=lower)
-    yield Picture.of(
-        "strength", "The strength in each epoch, and the validation calibration errors after it.", figure
-    )
+    if run.history[-1]["strength"] is not None:
+        figure, (upper, lower) = stacked(1.8, 2.4)
+        run_plots.plot_strength(run.history, ax=upper).set_xlabel("")
+        run_plots.plot_validation_errors(run.history, ax=lower)
+        caption = "The strength in each epoch, and the validation calibration errors after it."
+        yield Picture.of("strength", caption, figure)
+    elif len(run.history) > 1:
+        figure, (ax,) = stacked(3.2)
+        run_plots.plot_validation_errors(run.history, ax=ax)
+        yield Picture.of("strength", "The validation calibration errors after each epoch.", figure)
     if run.shift and "by_severity" in run.shift:
         yield _shift_curves(run.shift)
     if run.learned_epochs is not None:
@@ -142,10 +145,7 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 
 def all_pictures(results: Analysis) -> Iterator[Picture]:
     """Yields every plot that applies to these results."""
-    diagrams = {picture.name: picture for picture in _DIAGRAMS[results.task](results)}
-    yield from diagrams.values()
-    if "reliability_scaled" not in diagrams and results.fit(usual_scaling(results, results.run is not None)):
-        yield diagrams["reliability_calibrated"]._replace(name="reliability_scaled")  # It is the calibrator.
+    yield from _DIAGRAMS[results.task](results)
     yield from decision_pictures(results)
     if results.segments:
         yield _segment_diagrams(results.segments)

@@ -22,7 +22,14 @@ def _diagram(probs: ArrayLike, labels: ArrayLike, **options: Any) -> Diagram:
 
 
 def plot_reliability(
-    probs: ArrayLike, labels: ArrayLike, *, ax: Axes | None = None, num_bins: int = 15, **options: Any
+    probs: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ax: Axes | None = None,
+    label: str | None = None,
+    color: str | None = None,
+    num_bins: int = 15,
+    **options: Any,
 ) -> Axes:
     """Plots a reliability diagram: the accuracy of each confidence bin against its mean confidence.
 
@@ -33,17 +40,28 @@ def plot_reliability(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       ax: the matplotlib axes to draw on. By default, a new figure is created.
+      label: its name in the legend, to tell it from another plot on the same axes.
+      color: a matplotlib colour. By default, one that the axes do not have yet.
       num_bins: the number of equal-width confidence bins.
       **options: the keywords shared by `adacal_jax.metrics`, such as `from_logits`, `mask` or `weights`.
 
     Returns:
       The axes that were drawn on.
     """
-    return drawing.draw_reliability(_diagram(probs, labels, num_bins=num_bins, **options), num_bins, ax)
+    return drawing.draw_reliability(
+        _diagram(probs, labels, num_bins=num_bins, **options), num_bins, ax, label, color
+    )
 
 
 def plot_confidence_histogram(
-    probs: ArrayLike, labels: ArrayLike, *, ax: Axes | None = None, num_bins: int = 15, **options: Any
+    probs: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ax: Axes | None = None,
+    label: str | None = None,
+    color: str | None = None,
+    num_bins: int = 15,
+    **options: Any,
 ) -> Axes:
     """Plots the fraction of examples in each confidence bin.
 
@@ -51,17 +69,27 @@ def plot_confidence_histogram(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       ax: the matplotlib axes to draw on. By default, a new figure is created.
+      label: its name in the legend, to tell it from another plot on the same axes.
+      color: a matplotlib colour. By default, one that the axes do not have yet.
       num_bins: the number of equal-width confidence bins.
       **options: the keywords shared by `adacal_jax.metrics`, such as `from_logits`, `mask` or `weights`.
 
     Returns:
       The axes that were drawn on.
     """
-    return drawing.draw_shares(_diagram(probs, labels, num_bins=num_bins, **options), num_bins, ax)
+    return drawing.draw_shares(
+        _diagram(probs, labels, num_bins=num_bins, **options), num_bins, ax, label, color
+    )
 
 
 def plot_risk_coverage(
-    probs: ArrayLike, labels: ArrayLike, *, ax: Axes | None = None, **options: Any
+    probs: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ax: Axes | None = None,
+    label: str | None = None,
+    color: str | None = None,
+    **options: Any,
 ) -> Axes:
     """Plots the risk-coverage curve of selective prediction.
 
@@ -72,6 +100,8 @@ def plot_risk_coverage(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       ax: the matplotlib axes to draw on. By default, a new figure is created.
+      label: its name in the legend, to tell it from another plot on the same axes.
+      color: a matplotlib colour. By default, one that the axes do not have yet.
       **options: the keywords shared by `adacal_jax.metrics`, such as `from_logits`, `mask` or `weights`.
 
     Returns:
@@ -80,7 +110,7 @@ def plot_risk_coverage(
     curve = jax.device_get(measure(confidence_curve, prepare(probs, labels, **options)))
     filled = curve.hits + curve.misses > 0
     return drawing.draw_risk_coverage(
-        *risk_coverage(ThresholdCounts(*(x[filled].astype(np.float64) for x in curve))), ax
+        *risk_coverage(ThresholdCounts(*(x[filled].astype(np.float64) for x in curve))), ax, label, color
     )
 
 
@@ -89,6 +119,8 @@ def plot_binary_reliability(
     outcomes: ArrayLike,
     *,
     ax: Axes | None = None,
+    label: str | None = None,
+    color: str | None = None,
     num_bins: int = 15,
     mask: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -102,6 +134,8 @@ def plot_binary_reliability(
       scores: `[...]` predicted probabilities of the positive class.
       outcomes: `[...]` 1 for positives and 0 for negatives.
       ax: the matplotlib axes to draw on. By default, a new figure is created.
+      label: its name in the legend, to tell it from another plot on the same axes.
+      color: a matplotlib colour. By default, one that the axes do not have yet.
       num_bins: the number of equal-mass bins.
       mask: `[...]` 1 for the examples to include and 0 for those to ignore.
       weights: `[...]` non-negative sample weights.
@@ -112,4 +146,4 @@ def plot_binary_reliability(
     bins = _diagram(
         scores, outcomes, num_bins=num_bins, mask=mask, weights=weights, binary=True, equal_mass=True
     )
-    return drawing.draw_rates(bins, drawing.shared_range([bins]), ax)
+    return drawing.draw_rates(bins, drawing.shared_range([bins]), ax, label, color)

@@ -40,7 +40,7 @@ class Section(NamedTuple):
         table = MetricTable(
             self.headings[1:], {row.cells[0]: list(map(Cell, row.cells[1:])) for row in self.rows}
         )
-        return "\n".join([*aligned(self.title, table), textwrap.fill(self.text, 110)])
+        return "\n".join([*aligned(self.title, table), "", textwrap.fill(self.text, 110)])
 
 
 def optional(show: Callable[[float], str], value: float | None) -> str:
@@ -78,6 +78,7 @@ def _segments(results: Results) -> Section:
             percent(segment.predicted),
             percent(segment.observed),
             *ratios,
+            *map(percent, segment.decisions.values()),
         ]
         return Row(cells, "miscalibrated" if segment.is_still_flagged else "")
 
@@ -88,16 +89,18 @@ def _segments(results: Results) -> Section:
     ]
     rows, note = shortened(counted_rows, "segments")
     text = (
-        "A ratio is predicted over observed, and is 1 for a calibrated model. A segment is flagged if its "
+        "A ratio is predicted over observed, and is 1 for a calibrated model. A segment is marked if its "
         f"miscalibration{_when(results)} is significant at the 5% level, with a Bonferroni correction over "
         "all segments."
     )
     axis_names = VIEWS[results.task].axes
+    first = next(segment for rows in results.segments.values() for segment in rows.values())
+    decisions = [{"positive": "Flagged"}.get(name, name.capitalize()) for name in first.decisions]
     return Section(
         "segments",
         "Segments",
         text + note,
-        ["Segment", "Rows", *axis_names, "Ratio before", "Ratio after"],
+        ["Segment", "Rows", *axis_names, "Ratio before", "Ratio after", *decisions],
         rows,
     )
 
@@ -123,7 +126,7 @@ def _comparison(results: Results, comparison: Comparison) -> Section:
     )
 
 
-def _abstention(abstention: AbstentionResult) -> str:
+def abstention_text(abstention: AbstentionResult) -> str:
     limit = f"{100 * abstention.max_error:g}%"
     if abstention.threshold is None:
         return f"No confidence threshold can be shown to keep the error rate under {limit}."
@@ -151,7 +154,7 @@ def _guarantees(guarantees: Guarantees, has_rule: bool) -> Section:
         )
         if sets
     ]
-    text = "" if has_rule else _abstention(guarantees.abstention)
+    text = "" if has_rule else abstention_text(guarantees.abstention)
     if rows:
         text += (
             f" The sets below contain the true class with probability at least {100 * guarantees.target:g}%."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from adacal_jax.metrics.offline.resampling import Floor
 from adacal_jax.reporting.analysis.binary import BinaryMetrics, Estimate
 from adacal_jax.reporting.analysis.verdict import percent
-from adacal_jax.reporting.results import Results, Variant
+from adacal_jax.reporting.results import Results
 
 NAMES = {
     "accuracy": "Accuracy",
@@ -51,17 +51,16 @@ class MetricTable(NamedTuple):
 
 
 def decimal(value: float) -> str:
-    return f"{value:.4f}"
+    return f"{value:z.4f}"
 
 
-def per_thousand(value: float) -> str:
-    """Formats a share, or a mean cost, as an amount per 1,000 cases. A small amount keeps two digits."""
-    amount = round(1000 * value, 8) + 0.0
-    return f"{amount:,.0f}" if abs(amount) >= 10 else f"{amount:.2g}"
+def counted(value: float, cases: int | None) -> str:
+    """Formats a share of the cases as their count, or as a percentage if they are weighted."""
+    return percent(value) if cases is None else f"{round(value * cases):,}"
 
 
 def _ratio(value: float) -> str:
-    return f"{value:.2f}" if value == 0 or 0.005 <= abs(value) < 1e4 else f"{value:.2g}"
+    return f"{value:z.2f}" if value == 0 or 0.005 <= abs(value) < 1e4 else f"{value:.2g}"
 
 
 def _cell(
@@ -86,34 +85,18 @@ def changes_anything(results: Results) -> bool:
     return fit is not None and (fit.method != "identity" or bool(fit.segment_columns))
 
 
-def _nll(variant: Variant) -> float:
-    return (
-        variant.binary.nll if variant.binary else variant.top_label.values["nll"] if variant.top_label else 0
-    )
-
-
-def shown_variants(results: Results, scaling: str) -> dict[str, str]:
-    """Returns the heading of each variant to show: raw, after `scaling`, and calibrated.
-
-    `scaling` is left out where it repeats the calibrator.
-    """
-    headings = {"raw": "As predicted"}
-    fit, calibrator = results.fit(scaling), results.fit("calibrated")
-    temperature = fit.parameters.get("temperature") if fit else None
-    if fit:
-        headings[scaling] = (
-            "After Platt scaling" if temperature is None else f"At temperature {temperature:.3f}"
-        )
+def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
+    """Returns the heading of each variant to show: before and after. A run also shows its temperature."""
+    headings, fit, calibrator = {"raw": "As predicted"}, results.fit("temperature"), results.fit("calibrated")
+    nll = {name: x.top_label.values.get("nll") for name, x in results.variants.items() if x.top_label}
+    repeats = math.isclose(nll.get("temperature") or 0, nll.get("calibrated") or 0, rel_tol=1e-5)
+    temperature = fit.parameters["temperature"] if fit else 1
+    if (is_run or calibrator is None) and not repeats and abs(temperature - 1) >= 5e-4:
+        headings["temperature"] = f"At temperature {temperature:.3f}"
     if calibrator is None or not changes_anything(results):
         return headings
     parts = [] if calibrator.method == "identity" else [calibrator.method.replace("_", ", ")]
     parts += [f"by {column}" for column in calibrator.segment_columns]
-    if fit and (
-        parts == [scaling]
-        or math.isclose(_nll(results.variants[scaling]), _nll(results.variants["calibrated"]), rel_tol=1e-5)
-    ):
-        del headings[scaling]
-        parts = [f"temperature {temperature:.3f}"] if temperature and parts == [scaling] else parts
     return headings | {"calibrated": f"Calibrated ({', '.join(parts)})"}
 
 
@@ -126,10 +109,10 @@ def _table(columns: dict[str, dict[str, Cell]], base_rate: dict[str, str] | None
     )
 
 
-def top_label_table(results: Results) -> MetricTable:
+def top_label_table(results: Results, is_run: bool) -> MetricTable:
     """Builds the table of top-label metrics, with a column for each shown variant and the base rate."""
     columns = {}
-    for variant, heading in shown_variants(results, "temperature").items():
+    for variant, heading in shown_variants(results, is_run).items():
         if metrics := results.variants[variant].top_label:
             columns[heading] = {
                 title: _cell(
@@ -167,9 +150,9 @@ def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
     }
 
 
-def binary_table(results: Results, scaling: str) -> MetricTable:
-    """Builds the table of positive-class metrics. `scaling` names the plain scaling method to show."""
-    headings = shown_variants(results, scaling)
+def binary_table(results: Results, is_run: bool) -> MetricTable:
+    """Builds the table of positive-class metrics."""
+    headings = shown_variants(results, is_run)
     shown = {title: metrics for name, title in headings.items() if (metrics := results.variants[name].binary)}
     columns = {title: _binary_column(metrics) for title, metrics in shown.items()}
     if (base := results.base_rate) is None:
@@ -194,4 +177,4 @@ def aligned(corner: str, table: MetricTable) -> list[str]:
         for name, cells in table.rows.items()
     ]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    return [*("   ".join(map(str.ljust, row, widths)).rstrip() for row in grid), ""]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in grid]

@@ -10,14 +10,15 @@ from scipy import optimize, special
 
 from adacal_jax._io import file_names
 from adacal_jax._io.threads import on_one_thread
-from adacal_jax.metrics.log_space import probabilities
 from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import compute_metrics
+from adacal_jax.reporting.analysis.calibration import Fits
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.sweeps.layout import Column, finished
 from adacal_jax.runs.sweeps.records import Record
+from adacal_jax.training.predictor import ensemble_logits
 
 METRICS = {"accuracy": "Accuracy (%)", "nll": "NLL", "ece": "ECE (%)"}
 _SMALLEST_P = 1e-6
@@ -61,20 +62,25 @@ def with_predictions(workdir: Path, records: Sequence[Record]) -> list[Record]:
 
 @on_one_thread
 def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
-    """Scores the mean of the seeds' probabilities as a new record. Returns None with under two runs."""
+    """Averages the seeds' probabilities, then fits a temperature. Returns None with under two runs."""
     if len(members := with_predictions(workdir, records)) < 2:
         return None
-    member_rows = [tested_rows(workdir, member) for member in members]
-    rows = member_rows[0].with_values(np.mean([probabilities(member.values) for member in member_rows], 0))
-    scored = compute_metrics(
-        score_rows(rows, False, members[0].setup["num_bins"]), Resampler(len(rows), rows.groups)
+    runs = [read_run_predictions(workdir / member.folder) for member in members]
+    test, val = (
+        parts[0].with_values(np.asarray(ensemble_logits([x.values for x in parts]))).normalised()
+        for parts in ([getattr(run, split) for run in runs] for split in ("test", "val"))
     )
-    metrics = (
-        scored.values | {"classwise_floor": floor.mean}
-        if (floor := scored.floors.get("classwise_ece"))
-        else scored.values
-    )
-    return dataclasses.replace(members[0], folder="", steered=False, figures=metrics, members=len(members))
+    scaling, _ = Fits(dataclasses.replace(runs[0], test=test, val=val), "identity").temperature()
+    temperature = scaling.parameters["temperature"]
+    is_scaled = members[0].figures["nll"] == members[0].figures["scaled_nll"]
+    figures: dict[str, float] = {}
+    for prefix, divisor in (("", temperature if is_scaled else 1), ("scaled_", temperature)):
+        scores = score_rows(test.with_values(test.values / divisor), True, members[0].setup["num_bins"])
+        metrics = compute_metrics(scores, Resampler(len(test), test.groups))
+        floor = metrics.floors.get("classwise_ece")
+        values = metrics.values | ({"classwise_floor": floor.mean} if floor else {})
+        figures |= {prefix + name: value for name, value in values.items()}
+    return dataclasses.replace(members[0], folder="", steered=False, figures=figures, members=len(members))
 
 
 def _bootstrap_metrics(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
@@ -115,10 +121,12 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifferenc
 
 
 @on_one_thread
-def differences(workdir: Path, column: Column) -> dict[tuple[str, str], dict[str, SeedDifference]]:
+def differences(
+    workdir: Path, column: Column, named: str | None = None
+) -> dict[tuple[str, str], dict[str, SeedDifference]]:
     """Compares each method with the baselines, paired by seed and by test row.
 
-    The baselines are `standard`, `temperature_scaling` and `averaged`, or else the column's first row.
+    The baseline is `named`. By default they are `_BASELINES`, or else the column's first row.
 
     Returns:
       The difference in each of `METRICS`, keyed by (method's row, baseline's row).
@@ -146,7 +154,8 @@ def differences(workdir: Path, column: Column) -> dict[tuple[str, str], dict[str
         )
         return paired_difference(np.array(by_seed), by_draw)
 
-    baselines = [row for row in _BASELINES if row in runs] or list(runs)[:1]
+    baselines = [row for row in ((named,) if named else _BASELINES) if row in runs]
+    baselines = baselines if baselines or named else list(runs)[:1]
     compared = {}
     for index, baseline in enumerate(baselines):
         for row in runs:

@@ -16,7 +16,7 @@ from adacal_jax._io.console import say
 from adacal_jax._io.files import make_folder, write_json
 from adacal_jax.data import sources
 from adacal_jax.data.dataset import Splits
-from adacal_jax.errors import UserError
+from adacal_jax.errors import UserError, unknown
 from adacal_jax.methods import Method, get
 from adacal_jax.runs import metadata
 from adacal_jax.runs.config import Config
@@ -26,7 +26,7 @@ from adacal_jax.runs.folder import refuse_foreign_files
 from adacal_jax.runs.identity import as_dict, describe_method, folder_name
 from adacal_jax.runs.records import FORMAT_VERSION, Failure
 from adacal_jax.runs.shift import wants_shift
-from adacal_jax.runs.sweeps.report import refuse_foreign_tables, write_sweep_report
+from adacal_jax.runs.sweeps.report import sweep_folder, write_sweep_report
 from adacal_jax.runs.train_run import RUNS_FOLDER, train_on
 
 
@@ -113,7 +113,9 @@ def _attempt(
         refuse_foreign_files(folder)
         done = metadata.status(folder) == "done"
         try:
-            if not done or wants_shift(config):
+            if (
+                not done or wants_shift(config) or isinstance(config.method, Method)
+            ):  # It may have been edited.
                 say(f"{label} {folder.name}")
                 train_on(
                     dataclasses.replace(config, workdir=str(folder)), splits(config.dataset), claimed=True
@@ -149,6 +151,7 @@ def run_sweep(
     seeds: Sequence[int] | None = None,
     strengths: Sequence[float] | None = None,
     learning_rates: Sequence[float] | None = None,
+    baseline: str | None = None,
     dry_run: bool = False,
     tables_only: bool = False,
 ) -> Sweep:
@@ -164,6 +167,7 @@ def run_sweep(
       seeds: the seeds.
       strengths: the strengths to try for each fixed-strength method. Other methods ignore this axis.
       learning_rates: the peak learning rates.
+      baseline: the row that the others are compared with. Default: standard, and the fair baselines.
       dry_run: only list the runs.
       tables_only: train nothing, and report on the runs that are already in the folder.
 
@@ -195,13 +199,15 @@ def run_sweep(
         raise UserError(f"{workdir} is the folder of a single run. Choose another workdir for a sweep.")
 
     runs = {workdir / folder_name(run): run for run in _configs(base, list(axes.values()), strengths)}
+    named = {get(run.method).name for run in runs.values()} | {"temperature_scaling"}
+    if baseline and not workdir.exists() and not any(baseline.startswith(name) for name in named):
+        raise unknown("baseline", baseline, sorted(named))
     folders = metadata.run_folders(workdir) if tables_only else list(runs)
     if dry_run:
         return Sweep(workdir, {folder: metadata.status(folder) for folder in folders})
     failed = {}
-    refuse_foreign_tables(workdir)
+    sweep_folder(workdir).check()
     if not tables_only:
-        make_folder(workdir, "workdir")
         # Read the data with the same options as the existing runs, so that new runs are comparable.
         options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
         splits = functools.lru_cache(1)(
@@ -211,7 +217,7 @@ def run_sweep(
             with contextlib.suppress(BusyError):
                 if not _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:"):
                     failed[folder] = "failed"
-    tables = write_sweep_report(workdir)
+    tables = write_sweep_report(workdir, baseline)
     return Sweep(
         workdir,
         {folder: metadata.status(folder) for folder in folders} | failed,

@@ -1,37 +1,24 @@
 """Writing a sweep's tables, plots and HTML report, using only its run folders."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from adacal_jax._io import file_names
 from adacal_jax._io.claim import claim
-from adacal_jax._io.files import atomic, refuse_to_replace, write_text
-from adacal_jax.reporting.rendering.ownership import is_our_page
+from adacal_jax._io.outputs import OutputFolder
+from adacal_jax.errors import unknown
 from adacal_jax.reporting.rendering.page import Picture, render
 from adacal_jax.runs import metadata
 from adacal_jax.runs.sweeps import figures
 from adacal_jax.runs.sweeps.across_seeds import ensemble
-from adacal_jax.runs.sweeps.layout import Column, arrange
+from adacal_jax.runs.sweeps.layout import Column, arrange, row_order
 from adacal_jax.runs.sweeps.records import read_record, records_to_csv
 from adacal_jax.runs.sweeps.table import SweepTable
 from adacal_jax.runs.sweeps.tables import all_tables, difference_table, is_thesis
 
-_OUR_FILES = re.compile(
-    r"(main(_\d+)?|table_5_\d|scaling|shift|grid|differences)\.(md|csv|tex)|figure_\d_\d_column\d+\.png"
-)
 
-
-def refuse_foreign_tables(workdir: Path) -> None:
-    """Raises `UserError` if the report would overwrite files that a sweep did not write.
-
-    A sweep writes `runs.csv` first, so that file marks the others as the sweep's.
-    """
-    runs, page = workdir / "runs.csv", workdir / file_names.REPORT
-    if not (runs.is_file() and runs.read_bytes().startswith(b"method,variant,seed,status,")):
-        refuse_to_replace([runs, page, workdir / "tables"], "workdir")
-    elif not is_our_page(page):
-        refuse_to_replace([page], "workdir")
+def sweep_folder(workdir: Path) -> OutputFolder:
+    return OutputFolder(workdir, "sweep", "workdir")
 
 
 def _with_ensembles(columns: dict[str, Column], workdir: Path) -> dict[str, Column]:
@@ -56,32 +43,29 @@ def _titled_markdown(table: SweepTable) -> str:
     return f"{table.title}\n\n{table.markdown()}"
 
 
-def _write_files(output: Path, tables: list[SweepTable], pictures: list[Picture]) -> None:
-    contents = {f"{picture.name}.png": picture.png for picture in pictures}
+def _table_files(tables: list[SweepTable], pictures: list[Picture]) -> dict[str, str | bytes]:
+    files: dict[str, str | bytes] = {f"tables/{picture.name}.png": picture.png for picture in pictures}
     for table in tables:
         texts = {"md": _titled_markdown(table), "csv": table.csv(), "tex": table.latex()}
-        contents |= {f"{table.name}.{ending}": text.encode() for ending, text in texts.items()}
-    output.mkdir(exist_ok=True)
-    for path in output.iterdir():
-        if _OUR_FILES.fullmatch(path.name) and path.name not in contents:  # Left over from removed runs.
-            path.unlink()
-    for name, content in contents.items():
-        with atomic(output / name) as file:
-            file.write(content)
+        files |= {f"tables/{table.name}.{ending}": text for ending, text in texts.items()}
+    return files
 
 
-def write_sweep_report(workdir: Path) -> dict[str, str]:
+def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, str]:
     """Writes `report.html`, `runs.csv` and `tables/`, and returns each table as Markdown, by name."""
     metadata.run_folders(workdir)
     with claim(workdir, ".tables", wait=True):  # So the last writer sees every finished run.
         folders = metadata.run_folders(workdir)
         records = list(map(read_record, folders))
-        write_text(workdir / "runs.csv", records_to_csv(records))
         columns = arrange(records)
-        tables = [*all_tables(_with_ensembles(columns, workdir)), difference_table(columns, workdir)]
+        if baseline and baseline not in (rows := row_order(columns)):
+            raise unknown("baseline", baseline, rows)
+        tables = [
+            *all_tables(_with_ensembles(columns, workdir)),
+            difference_table(columns, workdir, baseline),
+        ]
         tables = [table for table in tables if table.rows]
         pictures = list(_pictures(columns, workdir))
-        _write_files(workdir / "tables", tables, pictures)
         page = render(
             "sweep.html",
             title=f"Results of {workdir.resolve().name}",
@@ -95,5 +79,6 @@ def write_sweep_report(workdir: Path) -> dict[str, str]:
             setups={title: next(iter(column.values()))[0].setup for title, column in columns.items()},
             has_thesis=any(map(is_thesis, columns.values())),
         )
-        write_text(workdir / file_names.REPORT, page)
+        files = {file_names.RUNS: records_to_csv(records), file_names.REPORT: page}
+        sweep_folder(workdir).replace(_table_files(tables, pictures) | files)
     return {table.name: _titled_markdown(table) for table in tables}

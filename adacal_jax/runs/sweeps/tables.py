@@ -79,12 +79,12 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
     )
 
 
-def difference_table(columns: dict[str, Column], workdir: Path) -> SweepTable:
+def difference_table(columns: dict[str, Column], workdir: Path, named: str | None = None) -> SweepTable:
     """Tabulates each method's difference from the baselines, with 95% confidence intervals."""
     rows = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
-        for (row, baseline), by_metric in across_seeds.differences(workdir, column).items():
+        for (row, baseline), by_metric in across_seeds.differences(workdir, column, named).items():
             rows[f"{prefix}{row} \N{MINUS SIGN} {baseline}"] = [
                 Change.of(by_metric[metric], metric) for metric in across_seeds.METRICS
             ]
@@ -116,7 +116,7 @@ def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
         rows = {
             row: [cell(records, metric)._replace(thesis=None) for metric in _MAIN_METRICS]
             for row, records in column.items()
-            if not records[0].members and not (has_standard and row == "temperature_scaling")
+            if not (has_standard and records[0].method == "temperature_scaling")
         }
         note = (
             f"TS is temperature scaling, fitted on validation. The best mean is bold. {fairness_note(column)}"

@@ -15,7 +15,7 @@ from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.priors import NewPriors
-from adacal_jax.posthoc.reference import Reference, sampled_rows, tracked_scores
+from adacal_jax.posthoc.reference import sampled_rows, tracked_scores
 from adacal_jax.serving.monitor.performance import events
 from adacal_jax.serving.monitor.reading import Baseline
 from adacal_jax.serving.monitor.rows import NewRows
@@ -23,7 +23,6 @@ from adacal_jax.serving.monitor.rows import NewRows
 MIN_PSI = 0.1
 _MIN_PRIOR_CHANGE, _MIN_PRIOR_RATIO = 0.05, 1.5  # The share of rows that change class, or a rate's factor.
 _MIN_ERROR, _MIN_RELATIVE_ERROR = 0.02, 0.25  # Of calibration: absolute, or relative to the rarer outcome.
-_MIN_MIXTURE_PSI = 0.02
 _MAX_TESTED_VALUES = 2_000_000
 
 
@@ -48,7 +47,7 @@ def _change(histogram: Histogram, bins: np.ndarray, rows: NewRows) -> Change:
 def drift(
     rows: NewRows, calibrator: Calibrator, baseline: Baseline, priors: NewPriors, level: float
 ) -> list[Drift]:
-    """Tests the scores, the predicted classes, a run's input columns and the class priors."""
+    """Tests the scores, the predicted classes, the input columns and the class priors."""
     reference, scores = baseline.reference, tracked_scores(rows.probs, calibrator.positive)
     changes = {
         name: _change(histogram, histogram.bins(column), rows)
@@ -58,7 +57,11 @@ def drift(
     }
     if reference.top_classes is not None:
         changes["predicted classes"] = _change(reference.top_classes, rows.probs[:, 0].argmax(1), rows)
-    changes |= {f"input {name!r}": _change(x, rows.inputs[name], rows) for name, x in baseline.inputs.items()}
+    changes |= {
+        f"input {name!r}": _change(x.histogram, rows.inputs[name], rows)
+        for name, x in baseline.inputs.items()
+        if x.histogram
+    }
     level /= len(changes) + len(priors.priors)
     found = [Drift(name, *x, x.size >= MIN_PSI and x.p_value <= level) for name, x in changes.items()]
     for name, old, new, p_value in zip(
@@ -70,19 +73,6 @@ def drift(
         )
         found.append(Drift(name, moved, float(p_value), bool(is_large and p_value <= level)))
     return found
-
-
-def contradicts_label_shift(
-    rows: NewRows, reference: Reference, positive: int, priors: np.ndarray, level: float
-) -> bool:
-    """Whether the scores are not a mixture of each class's reference scores, in the estimated shares."""
-    for label, scores in enumerate(tracked_scores(rows.probs, positive).T):
-        mixture = priors[label] @ np.array(reference.scores_by_class[label])
-        histogram = Histogram(reference.scores[label].edges, tuple(mixture), reference.rows)
-        change = _change(histogram, histogram.bins(scores), rows)
-        if change.size >= _MIN_MIXTURE_PSI and change.p_value <= level / len(priors):
-            return True
-    return False
 
 
 class CalibrationTest(NamedTuple):

@@ -21,8 +21,15 @@ class MonitorFlags(InputFlags):
         None, "The true labels, empty where not yet known. Default: the column that had them when fitting."
     )
     label_columns: list[str] | None = setting(None, "For multi-label scores: a 0/1 column for each label.")
-    weight_column: str | None = setting(None, "The column of sample weights.")
-    group_column: str | None = setting(None, "The column of group IDs. Rows in a group are not independent.")
+    labels: str | None = setting(
+        None, "A table of labels that came later, to join to --input by --id_column."
+    )
+    id_column: str | None = setting(None, "The column of row IDs, in both --input and --labels.")
+    feature_columns: list[str] | None = setting(
+        None, "The input columns to watch for drift. Default: all that --reference has too.", accumulates=True
+    )
+    weight_column: str | None = setting(None, "The column of sample weights. Default: as when fitting.")
+    group_column: str | None = setting(None, "The column of group IDs. Default: as when fitting.")
     fail_if: list[str] | None = setting(
         None,
         "Exit with status 3 if one of these holds in any period, e.g. 'drift>0,estimated.accuracy<80%'. "

@@ -38,21 +38,28 @@ class _Ratio(NamedTuple):
 
 def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
     count = rows.probs.shape[-1]
-    is_right, every = np.eye(count + 1, count), np.ones((count + 1, count))
-    ratios = {"accuracy": _Ratio(is_right, every, rows.probs.argmax(-1).astype(np.int32))}
+
+    def tables(decisions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Only the decisions that occur get a row, so that memory does not grow with classes squared."""
+        actions = np.flatnonzero(np.bincount(decisions.ravel()))
+        return actions, np.searchsorted(actions, decisions), np.ones((len(actions), count), np.float32)
+
+    actions, index, every = tables(rows.probs.argmax(-1))
+    ratios = {"accuracy": _Ratio(every * (actions[:, None] == np.arange(count)), every, index)}
     if rule is None or rows.decisions is None:
         return ratios
-    is_decided = every * (np.arange(count + 1) < count)[:, None]
-    tables = {"referred": (every - is_decided, every), "error": (is_decided - is_right, is_decided)}
+    actions, index, every = tables(rows.decisions)
+    is_decided = every * (actions < count)[:, None]
+    ratios["referred"] = _Ratio(every - is_decided, every, index)
+    ratios["error"] = _Ratio(is_decided * (actions[:, None] != np.arange(count)), is_decided, index)
     if count == 2:
-        is_called = every * (np.arange(3) == rule.positive)[:, None]
+        is_called = every * (actions == rule.positive)[:, None]
         is_positive = every * (np.arange(2) == rule.positive)
-        tables["precision"] = (is_called * is_positive, is_called)
-        tables["recall"] = (is_called * is_positive, is_positive * is_decided)
-    ratios |= {name: _Ratio(*pair, rows.decisions) for name, pair in tables.items()}
+        ratios["precision"] = _Ratio(is_called * is_positive, is_called, index)
+        ratios["recall"] = _Ratio(is_called * is_positive, is_positive * is_decided, index)
     if rule.costs is not None:
         costs = np.vstack([rule.costs.T, np.full(count, rule.referral or 0)])
-        ratios["cost"] = _Ratio(costs, every, rows.decisions, (float(costs.min()), float(costs.max())))
+        ratios["cost"] = _Ratio(costs[actions], every, index, (float(costs.min()), float(costs.max())))
     return ratios
 
 

@@ -6,21 +6,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adacal_jax._io.cells import canonical, is_gap, is_number, number
+from adacal_jax._io.cells import category, is_gap, is_number, number
 from adacal_jax._io.tables.column import DATE, Column
-from adacal_jax._io.tables.table import is_text, texts
+from adacal_jax._io.tables.table import has_utc_offset, listed, texts
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.labels import Labels
 
 MAX_PERIODS = 1000
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:end]: k for k, name in enumerate(_MONTHS.split(), 1) for end in (3, 4, None)}
+_YEAR = r"(19|20)\d\d"
 _TIME_OF_DAY = r"^\s*(\d+[-/.]\d+[-/.]\d+)[T ]\d{1,2}:\d\d.*$"
 
 
 def without_time_of_day(cells: pa.Array) -> pa.Array:
     """Cuts timestamps down to their date, in the time zone that they were written in."""
-    if pa.types.is_timestamp(cells.type):
+    if pa.types.is_timestamp(cells.type) and not has_utc_offset(cells):
         return cells.cast(pa.date32())
-    return pc.replace_substring_regex(texts(cells), _TIME_OF_DAY, r"\1") if is_text(cells) else cells
+    return pc.replace_substring_regex(texts(cells), _TIME_OF_DAY, r"\1")
 
 
 def _calendar_periods(times: Labels, period: str | None) -> np.ndarray:
@@ -40,8 +43,51 @@ def _is_unreadable_date(cell: str) -> bool:
     return bool(has_day_and_year) or 35_000 < number(cell) < 60_000
 
 
+def _time_key(name: str) -> tuple[list[str], list[int]] | None:
+    """Splits a name such as "Mar 2024" or "2024-W8" into its words, and its numbers with the year first.
+
+    Returns None if the name does not say when it is, as with "Mar", "3/5/24" or "032024".
+    """
+    parts = re.findall(r"[^\W\d_]+|\d+", name.casefold())
+    numbers = [str(_MONTH_NUMBERS.get(x, x)) for x in parts if x.isdecimal() or x in _MONTH_NUMBERS]
+    words = [x for x in parts if not x.isdecimal() and x not in _MONTH_NUMBERS]
+    if len(numbers) == 2 and not re.fullmatch(_YEAR, numbers[0]):
+        numbers.reverse()
+    is_counter = len(numbers) == 1 and numbers[0] in parts and not re.fullmatch(rf"\d\d?{_YEAR}", numbers[0])
+    return (
+        (words, list(map(int, numbers))) if is_counter or (numbers and re.match(_YEAR, numbers[0])) else None
+    )
+
+
+def _wraps_around(counters: list[int], codes: np.ndarray) -> bool:
+    """Whether numbers such as weeks, in their order of appearance, may have started again with a new year."""
+    steps, last = np.diff(counters), max(counters)
+    is_in_blocks = np.count_nonzero(np.diff(codes)) == len(steps)
+    if last > 53 or (is_in_blocks and (steps > 0).all()):
+        return False
+    spans_new_year = min(counters) == 1 and last in (4, 12, 52, 53) and len(counters) < last
+    return spans_new_year or (is_in_blocks and not (steps < 0).all())
+
+
+def _in_time_order(names: list[str], times: Labels) -> list[str]:
+    """Sorts the names of periods, and raises if their order would be a guess."""
+    keys = {name: key for name in names if (key := _time_key(name))}
+    if len(names) == 1:
+        return names
+    if len(keys) == len(names) and len({(*words, len(numbers)) for words, numbers in keys.values()}) == 1:
+        ordered = sorted(names, key=keys.__getitem__)
+        counters = [numbers[0] for _, numbers in keys.values() if len(numbers) == 1]
+        are_decimals = all(map(is_number, names)) and ordered != sorted(names, key=number)
+        if not are_decimals and not (counters and _wraps_around(counters, times.codes)):
+            return ordered
+    raise UserError(
+        f"{times.place(0)}: the order in time of {listed(names, 4)} is unclear. Write the periods with their "
+        "year first, as in 2024-01-31, 2024-01, 2024-W05 or 2024-Q1, or number them 1, 2, 3."
+    )
+
+
 def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
-    """Returns the periods' names in order, and each row's period."""
+    """Returns the periods' names in order of time, and each row's period."""
     times.refuse(is_gap, "is not a time. Fill it in, or delete the row.")
     if period or any(DATE.fullmatch(cell.strip()) for cell in times.names):
         cells = _calendar_periods(times, period).tolist()
@@ -49,12 +95,8 @@ def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
         times.refuse(
             _is_unreadable_date, "looks like a date, but not one that can be read. Write it as 2024-01-31."
         )
-        cells = list(map(canonical, times.names))
-    names = list(dict.fromkeys(cells))
-    if all(map(is_number, names)):
-        names.sort(key=number)
-    elif all(name[:4].isdecimal() for name in names):  # Other names, such as Jan and Feb, keep their order.
-        names.sort()
+        cells = list(map(category, times.names))
+    names = _in_time_order(list(dict.fromkeys(cells)), times)
     refuse_too_many(len(names), "Choose a longer --period, and write dates as 2024-01-31.")
     positions = {name: k for k, name in enumerate(names)}
     return names, np.array([positions[cell] for cell in cells], np.int16)[times.codes]

@@ -21,7 +21,7 @@ class NewRows:
       labels: `[N, L]` class indices, and `UNLABELLED` where they are not known.
       weights: `[N]` sample weights, all positive.
       groups: `[N]` group IDs.
-      inputs: by a run's input column, each row's bin in the histogram of that column.
+      inputs: by input column, each row's bin in the histogram of that column.
     """
 
     probs: np.ndarray

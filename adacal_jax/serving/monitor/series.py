@@ -7,7 +7,8 @@ import numpy as np
 from adacal_jax._io.files import Json, jsonable
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.posthoc import Calibrator
-from adacal_jax.posthoc.priors import new_priors, reweighted
+from adacal_jax.posthoc.priors import contradicts_label_shift, new_priors, reweighted
+from adacal_jax.posthoc.reference import tracked_scores
 from adacal_jax.serving.monitor import alarms, performance
 from adacal_jax.serving.monitor.reading import Baseline, NewData
 from adacal_jax.serving.monitor.rows import NewRows
@@ -83,7 +84,9 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
     reference, rule, positive = baseline.reference, calibrator.rule, calibrator.positive
     priors = new_priors(reference, rows.probs, rows.weights, rows.groups)
     changes = alarms.drift(rows, calibrator, baseline, priors, level)
-    is_contradicted = alarms.contradicts_label_shift(rows, reference, positive, priors.priors, level)
+    is_contradicted = contradicts_label_shift(
+        reference, tracked_scores(rows.probs, positive), priors.priors, rows.weights, rows.effective, level
+    )
     under_label_shift = {}
     if not is_contradicted and any(change.alarm for change in changes[-len(priors.priors) :]):
         truth = reweighted(rows.probs, reference, priors.priors)

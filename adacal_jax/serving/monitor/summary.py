@@ -2,12 +2,14 @@
 
 import shlex
 
+import numpy as np
+
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.reporting.analysis.verdict import percent
 from adacal_jax.reporting.rendering.summary import Finding, Instruction
 from adacal_jax.serving.monitor.flags import MonitorFlags
 from adacal_jax.serving.monitor.reading import Baseline, NewData
-from adacal_jax.serving.monitor.series import Period
+from adacal_jax.serving.monitor.series import Period, by_class
 
 TITLES = {
     "accuracy": "Accuracy of the most probable class",
@@ -30,11 +32,11 @@ def formatted(metric: str, value: float) -> str:
     return f"{value:.3g}" if metric == "cost" else f"{value:.3f}" if metric == "auroc" else percent(value)
 
 
-def _which(chosen: list[Period], periods: list[Period]) -> str:
+def _which(chosen: list[Period], periods: list[Period], noun: str = "periods") -> str:
     if len(periods) == 1:
-        return "these rows"
+        return "these rows" if periods[0].name.startswith("rows ") else periods[0].name
     names = ", ".join(period.name for period in chosen[-4:])
-    return f"{len(chosen)} of {len(periods)} periods ({'most recently ' if len(chosen) > 4 else ''}{names})"
+    return f"{len(chosen)} of {len(periods)} {noun} ({'most recently ' if len(chosen) > 4 else ''}{names})"
 
 
 def _drift(periods: list[Period], baseline: Baseline) -> Finding:
@@ -42,8 +44,9 @@ def _drift(periods: list[Period], baseline: Baseline) -> Finding:
         watched = "scores, input columns" if baseline.inputs else "scores"
         text = f"The {watched} and class priors show no change that is both significant and large."
         return Finding("Drift", "No drift detected", text)
-    names = list(dict.fromkeys(name for period in reversed(drifted) for name in period.drifted))
-    text = f"What moved: {', '.join(names[:8])}{', and more' if len(names) > 8 else ''}."
+    alarms = [change for period in drifted for change in period.changes if change.alarm]
+    names = list(dict.fromkeys(change.name for change in sorted(alarms, key=lambda change: -change.size)))
+    text = f"What moved, most first: {', '.join(names[:8])}{', and more' if len(names) > 8 else ''}."
     return Finding("Drift", f"Drift in {_which(drifted, periods)}", text, True)
 
 
@@ -108,21 +111,23 @@ def _labels(periods: list[Period]) -> Finding:
             "another, the observed metrics are biased."
         )
     if wrong := [period for period in labelled if period.miscalibrated]:
-        return Finding("Labels", f"Miscalibrated in {_which(wrong, periods)}", text, True)
+        return Finding(
+            "Labels", f"Miscalibrated in {_which(wrong, labelled, 'labelled periods')}", text, True
+        )
     return Finding("Labels", "No miscalibration detected", text)
 
 
-def findings(
-    periods: list[Period], calibrator: Calibrator, baseline: Baseline, old: dict[str, float]
-) -> list[Finding]:
-    """Summarises the series. `old` has the reference's priors by class."""
-    latest = periods[-1]
+def findings(periods: list[Period], calibrator: Calibrator, baseline: Baseline) -> list[Finding]:
+    """Summarises the series."""
+    latest, old = periods[-1], by_class(np.array(baseline.reference.priors), calibrator)
     return [_drift(periods, baseline), _labels(periods), _estimates(latest), _priors(latest, calibrator, old)]
 
 
 def _rule_flags(calibrator: Calibrator) -> list[str]:
     if (rule := calibrator.rule) is None:
         return []
+    if rule.kind == "f1":
+        return ["--maximize=f1"]
     if rule.costs is None:
         return [f"--{rule.kind}={rule.target:g}", f"--certainty={rule.certainty:g}"]
     referral = [] if rule.referral is None else [f"--cost_referral={rule.referral:g}"]
@@ -140,20 +145,20 @@ def _refit_command(request: MonitorFlags, calibrator: Calibrator, data: NewData)
         "score_column" if len(columns) == 1 else "class_columns": ",".join(columns) if is_table else None,
         "label_columns" if calibrator.multilabel else "label_column": is_table
         and ",".join(data.label_columns),
-        "positive_label": len(columns) == 1 and calibrator.class_names[calibrator.positive],
+        "positive_label": calibrator.class_names[calibrator.positive]
+        if len(calibrator.class_names) == 2 and not calibrator.multilabel
+        else None,
         "ignore_label": not calibrator.multilabel and "nan",
-        "segment_columns": ",".join(cut.column for cut in calibrator.cuts),
-        **{
-            x: getattr(request, x)
-            for x in ("weight_column", "group_column", "encoding", "delimiter", "sheet")
-        },
+        "calibrate_by": ",".join(cut.column for cut in calibrator.cuts),
+        **data.sampling_columns,
+        **{x: getattr(request, x) for x in ("encoding", "delimiter", "sheet")},
     }
     flags = [f"--{name}={value}" for name, value in values.items() if value]
     flags += (
         ["--from_logits"] * from_logits + ["--multilabel"] * calibrator.multilabel + _rule_flags(calibrator)
     )
     flags = [f"--predictions={request.input}", *flags, "--output=refitted"]
-    return f"python -m adacal_jax.evaluate {shlex.join(flags)}"
+    return f"adacal evaluate {shlex.join(flags)}"
 
 
 def advice(
@@ -164,6 +169,8 @@ def advice(
     if labelled and labelled[-1].miscalibrated:
         start = next((k + 1 for k in reversed(range(len(labelled))) if not labelled[k].miscalibrated), 0)
         rows = "these rows" if labelled[start] is periods[0] else f"the rows from {labelled[start].name} on"
+        if request.input is None or request.labels:  # No one file has the rows with their labels.
+            return Instruction(f"Fit the calibrator again, on {rows} with their labels.")
         if request.workdir:
             text = f"Train again on {rows}, or recalibrate: write the run's predictions, and evaluate them."
             files = [f"--workdir={request.workdir}", f"--input={request.input}", "--output=scored.csv"]
@@ -171,7 +178,7 @@ def advice(
             reading = [f"--class_columns={','.join(scores)}", f"--label_column={data.label_columns[0]}"]
             return Instruction(
                 text,
-                f"python -m adacal_jax.predict {shlex.join(files)} && python -m adacal_jax.evaluate "
+                f"adacal predict {shlex.join(files)} && adacal evaluate "
                 f"--predictions=scored.csv {shlex.join([*reading, *_rule_flags(calibrator)])} "
                 "--ignore_label=nan --output=refitted",
             )

@@ -1,4 +1,4 @@
-"""The `adacal` recipe in an ordinary Linen loop. The lines marked `# +` are all that it adds."""
+"""The `averaged_mix` recipe in an ordinary Linen loop. The lines marked `# +` are all that it adds."""
 
 import flax.linen as nn
 import jax

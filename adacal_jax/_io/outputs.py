@@ -1,0 +1,128 @@
+"""The overwrite guard: an output is replaced whole or not at all, and never an input or a user's file."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from adacal_jax._io import file_names
+from adacal_jax._io.claim import claim
+from adacal_jax._io.files import make_folder, remove_partials, staged, utf8
+from adacal_jax.errors import UserError
+
+_MANIFEST = ".adacal_files"  # The SHA-256 of each file that we wrote, one a line.
+_PICTURES = """reliability reliability_scaled reliability_calibrated risk_coverage thresholds segments shift
+strength learned_epochs"""
+_REPORT_FILES = (
+    file_names.RESULTS,
+    file_names.CALIBRATOR,
+    file_names.REPORT,
+    *(f"{name}.png" for name in _PICTURES.split()),
+)
+_TABLES = ("main", "main_[0-9]*", "table_5_[0-9]", "scaling", "shift", "grid", "differences")
+_SWEEP_FILES = (
+    file_names.RUNS,
+    file_names.REPORT,
+    "tables/figure_[0-9]_[0-9]_column*.png",
+    *(f"tables/{name}.{ending}" for name in _TABLES for ending in ("md", "csv", "tex")),
+)
+# For each kind of folder: the file that marks it, some text in that file, and the files that get replaced.
+_KINDS = {
+    "run": (file_names.CONFIG, b'"format_version"', _REPORT_FILES),
+    "sweep": (file_names.RUNS, b"method,variant,seed,status,", _SWEEP_FILES),
+    "monitor": (file_names.MONITOR, b'"adacal_jax monitor"', (file_names.MONITOR, file_names.REPORT)),
+    "report": (file_names.RESULTS, b'"test_scaled"', _REPORT_FILES),
+}
+
+
+def content_of(path: Path) -> bytes:
+    """Returns a file's bytes. Empty for anything else, such as a folder or a missing file."""
+    return path.read_bytes() if path.is_file() else b""
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def kind_of(folder: Path) -> str | None:
+    """Returns "run", "sweep", "monitor" or "report" for a folder that we wrote, and otherwise None."""
+    kinds = (kind for kind, (name, mark, _) in _KINDS.items() if mark in content_of(folder / name))
+    return next(kinds, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputFolder:
+    """A folder whose files belong together. `kind` is a result of `kind_of`, and `flag` names the folder."""
+
+    path: Path
+    kind: str
+    flag: str
+
+    def _present(self) -> dict[Path, str]:
+        """Returns the digest of each file that has one of our names."""
+        paths = (path for pattern in _KINDS[self.kind][2] for path in self.path.glob(pattern))
+        blocking = [path for path in self.path.glob("tables") if self.kind == "sweep" and not path.is_dir()]
+        return {path: digest(content_of(path)) for path in (*paths, *blocking)}
+
+    def check(self) -> None:
+        """Creates the folder, and raises if writing to it would replace anything but its own old files."""
+        make_folder(self.path, self.flag)
+        if (kind := kind_of(self.path)) not in (None, self.kind):
+            raise UserError(
+                f"{self.path} is a {kind} folder, whose report would be lost. Choose another {self.flag}."
+            )
+        if kind and not (self.path / _MANIFEST).exists():  # From a release that kept no list.
+            return
+        ours = content_of(self.path / _MANIFEST).decode().split()
+        for path, found in self._present().items():
+            if found not in ours:
+                raise UserError(f"{path} is not ours, and would be lost. Choose another {self.flag}.")
+
+    def replace(self, files: Mapping[str, str | bytes]) -> None:
+        """Replaces the folder's files. None is touched until all of the new ones are on the disk."""
+        new = {self.path / name: utf8(x) if isinstance(x, str) else x for name, x in files.items()}
+        make_folder(self.path, self.flag)
+        with claim(self.path, ".output", wait=True):
+            self.check()
+            old = self._present()
+            if (calibrator := self.path / file_names.CALIBRATOR) in old.keys() - new.keys():
+                raise UserError(
+                    f"This report has no calibrator, so {calibrator} would be lost. "
+                    f"Choose another {self.flag}."
+                )
+            new[self.path / _MANIFEST] = "\n".join([*old.values(), *map(digest, new.values())]).encode()
+            with contextlib.ExitStack() as renames:  # They happen as it ends, the manifest's first.
+                for path, content in new.items():
+                    path.parent.mkdir(exist_ok=True)
+                    remove_partials(path.parent, path.name)
+                    with renames.enter_context(staged(path)).open("wb") as file:
+                        file.write(content)
+                        file.flush()
+                        os.fsync(file.fileno())
+            for path in old.keys() - new.keys():
+                path.unlink()
+
+
+def check_output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: bool) -> None:
+    """Creates the file's folder. Raises if it is an input or a run's file, or exists without `overwrite`."""
+    for source in filter(Path.exists, inputs):
+        is_part = source.is_dir() and source.resolve() in path.resolve().parents
+        if is_part and path.suffix.lower() == ".parquet" or (path.exists() and path.samefile(source)):
+            raise UserError(f"{flag} would overwrite the input {source}. Choose another name.")
+    if path.resolve().name in file_names.ALL and kind_of(path.resolve().parent) == "run":
+        raise UserError(f"{flag} would overwrite {path}, which is part of a run. Choose another name.")
+    if os.path.lexists(path) and not overwrite:
+        raise UserError(f"{path} exists. Choose another {flag}, or pass --overwrite.")
+    make_folder(path.parent, flag)
+
+
+@contextlib.contextmanager
+def output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: bool) -> Iterator[None]:
+    """Locks and checks one output file, and removes what a killed writer left of it."""
+    make_folder(path.parent, flag)
+    with claim(path.parent, f".{path.name}"):
+        check_output_file(path, flag, inputs, overwrite)
+        remove_partials(path.parent, path.name)
+        yield

@@ -1,0 +1,28 @@
+"""The threshold that gives the best F1."""
+
+import numpy as np
+
+from adacal_jax._io.thresholds import printable_threshold
+
+_PRIOR_POSITIVES = 1000  # With this many positives, outcomes count as much as probabilities.
+
+
+def f1_threshold(probs: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float:
+    """Returns the threshold on `[N]` calibrated probabilities that maximises F1.
+
+    With few positives, the best threshold for the observed outcomes follows noise. So each outcome is shrunk
+    towards its probability, which favours the threshold of the best expected F1.
+    """
+    trust = is_positive.sum() / (is_positive.sum() + _PRIOR_POSITIVES)
+    expected = probs.clip(1e-12, 1 - 1e-12)
+    # If the mean probability is clearly wrong, as after class weights, scale the odds to the observed rate.
+    is_off = abs(weights @ (is_positive - expected)) > 3 * np.sqrt(weights**2 @ expected)
+    for _ in range(50 if is_off else 0):
+        odds = expected / (1 - expected) * (weights @ is_positive + 0.5) / (weights @ expected + 0.5)
+        expected = (odds / (1 + odds)).clip(1e-12, 1 - 1e-12)
+    targets = trust * is_positive + (1 - trust) * expected
+    negated, ranks = np.unique(-probs, return_inverse=True)
+    hits = np.bincount(ranks, weights * targets).cumsum()
+    called = np.bincount(ranks, weights).cumsum()
+    best = float(-negated[np.argmax(hits / (called + hits[-1]))])
+    return printable_threshold(best, probs) if best > 0 else 0.5

@@ -1,0 +1,27 @@
+"""Matching names, such as a table's columns, to classes, however each is spelled."""
+
+import collections
+from collections.abc import Sequence
+
+from adacal_jax._io.cells import canonical
+from adacal_jax._io.tables import names
+from adacal_jax.predictions.labels import case_folder
+
+
+def class_positions(given: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
+    """Returns the position in `given` of each class, or None unless all are there."""
+    fold = case_folder([canonical(name) for name in class_names])
+    positions = {fold(canonical(name)): k for k, name in enumerate(given)}
+    found = [positions.get(fold(canonical(name)), -1) for name in class_names]
+    return None if -1 in found else found
+
+
+def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
+    """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
+    sets: dict[str | None, list[str]] = collections.defaultdict(lambda: [""] * len(header))
+    sets[None] = list(header)
+    for column, name in enumerate(header):
+        if prefix := names.prefix(name):
+            sets[prefix][column] = names.subject(name)
+    complete = [found for given in sets.values() if (found := class_positions(given, class_names))]
+    return complete[0] if len(complete) == 1 else None

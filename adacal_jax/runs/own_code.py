@@ -1,0 +1,67 @@
+"""Identifying a user's own method and backbone by what they compute, so that an edit is noticed."""
+
+import hashlib
+import re
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adacal_jax.data.images.augment import standardize
+from adacal_jax.methods import Batch, Method, Plan
+from adacal_jax.training.setup import Setup
+from adacal_jax.training.state import Weights
+
+
+def _fingerprint(function: Callable, *arguments: object) -> str:
+    """Hashes a function's jaxpr with its constants. It depends on JAX's version, but not on the devices."""
+    traced = jax.make_jaxpr(function)(*arguments)
+    digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+|at \S+:\d+", "", str(traced.jaxpr)).encode())
+    for constant in traced.consts:
+        if not jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
+            digest.update(np.asarray(constant).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dict[str, str]:
+    """Returns a fingerprint of each part that the user wrote, by its name in a message."""
+    size, classes, key = setup.settings.batch_size, setup.model.num_classes, jax.random.key(0)
+    inputs = jax.ShapeDtypeStruct((size, *setup.splits.input_type.shape), setup.splits.input_type.dtype)
+    labels, logits = np.zeros(size, np.int32), np.zeros((size, classes), np.float32)
+    features = np.zeros((size, len(setup.weights.params["head"]["kernel"])), np.float32)
+
+    def backbone(weights: Weights, x: jax.Array, key: jax.Array) -> list:
+        variables = {"params": weights.params, "batch_stats": weights.batch_stats}
+        x = standardize(x, weights.statistics)
+        return [
+            setup.model.apply(variables, x, train=train, rngs={"dropout": key}, mutable=["batch_stats"])
+            for train in (False, True)[: 1 if setup.settings.freeze else 2]
+        ]
+
+    found = {"backbone": _fingerprint(backbone, setup.weights, inputs, key)} if has_own_backbone else {}
+    if method is None:
+        return found
+    regularizer, first = method.regularizer, method.regularizer.init(None, classes)
+
+    def hooks(weights: Weights, x: jax.Array, key: jax.Array, strength: jax.Array) -> tuple:
+        targets, hidden = jnp.asarray(labels), jnp.asarray(features)
+        strength = regularizer.for_examples(strength, targets)
+        batch = Batch(
+            hidden if setup.settings.freeze else standardize(x, weights.statistics),
+            targets[None],
+            jnp.ones((1, size)),
+        )
+        return (
+            regularizer.on_batch(key, batch, strength),
+            regularizer.on_hidden(key, batch.inputs.astype(jnp.float32), strength),
+            regularizer.on_features(key, hidden, strength),
+            regularizer.loss(jnp.asarray(logits), targets, strength),
+        )
+
+    def steering(strength: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
+        signal, controller = method.control(Plan(tuple(setup.rates.mean(1).tolist()), setup.rates.shape[1]))
+        return controller.update(signal(logits, labels), controller.init(strength), strength)
+
+    found["method's regulariser"] = _fingerprint(hooks, setup.weights, inputs, key, first)
+    return found | {"method's steering": _fingerprint(steering, first, logits, labels)}

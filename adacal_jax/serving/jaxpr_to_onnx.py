@@ -1,0 +1,287 @@
+"""Translates a JAX function to ONNX, one primitive at a time, so that no network is written twice.
+
+To support another primitive, add it to `_PAIRS` or `_FORMULAS`, or write an `_op_` method.
+bfloat16 runs as float32.
+"""
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from adacal_jax.errors import UserError
+from adacal_jax.posthoc.export.onnx_model import Builder, TensorProto, helper
+
+# Each primitive that is one ONNX operator, as PRIMITIVE:OPERATOR.
+_PAIRS = """add:Add add_any:Add sub:Sub mul:Mul div:Div max:Max min:Min pow:Pow neg:Neg abs:Abs sign:Sign
+exp:Exp log:Log tanh:Tanh sin:Sin cos:Cos erf:Erf logistic:Sigmoid sqrt:Sqrt floor:Floor ceil:Ceil eq:Equal
+lt:Less le:LessOrEqual gt:Greater ge:GreaterOrEqual and:And or:Or not:Not copy:Identity name:Identity
+stop_gradient:Identity sharding_constraint:Identity device_put:Identity"""
+_SAME = dict(pair.split(":") for pair in _PAIRS.split())
+# Primitives that are short formulas of others.
+_FORMULAS: dict[str, Callable] = {
+    "square": lambda x, **_: x * x,
+    "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
+    "erfc": lambda x: 1 - jax.lax.erf(x),
+    "log1p": lambda x, **_: jnp.log(1 + x),
+    "expm1": lambda x, **_: jnp.exp(x) - 1,
+    "ne": lambda x, y: ~(x == y),  # noqa: SIM201
+    "is_finite": lambda x: abs(x) < np.inf,
+    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
+    "integer_pow": lambda x, y: math.prod([x if y > 0 else 1 / x] * abs(y)),
+    "stack": lambda *xs, axis: jax.lax.concatenate([jnp.expand_dims(x, axis) for x in xs], axis),
+    "unstack": lambda x, axis: [jax.lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])],
+    "reduce_and": lambda x, axes, **_: x.astype(np.int32).min(axes) > 0,
+    "reduce_or": lambda x, axes, **_: x.astype(np.int32).max(axes) > 0,
+}
+_REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
+_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+_ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
+
+
+def _dtype(dtype: Any) -> np.dtype:
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
+
+
+def _unsupported(what: str) -> UserError:
+    return UserError(
+        f"The network uses the JAX operation {what}, which has no ONNX translation. Export to .jax."
+    )
+
+
+class NetworkBuilder(Builder):
+    """A value is the name of an ONNX tensor, or an array if it does not depend on the inputs.
+
+    The method `_op_NAME` translates a primitive. It takes its equation, its operands and its parameters.
+    """
+
+    def add_function(self, function: Callable, inputs: jax.ShapeDtypeStruct) -> list[str]:
+        """Adds the input `inputs`, and the operators of `function`. Returns the names of its results."""
+        shape = [size if isinstance(size, int) else str(size) for size in inputs.shape]
+        kind = helper.np_dtype_to_tensor_dtype(inputs.dtype)
+        self.inputs.append(helper.make_tensor_value_info("inputs", kind, shape))
+        self._sizes = {
+            size: self.add("Shape", "inputs", start=axis, end=axis + 1)
+            for axis, size in enumerate(shape)
+            if isinstance(size, str)
+        }
+        return list(map(self._name, self._call(jax.make_jaxpr(function)(inputs), ["inputs"])))
+
+    def _name(self, value: Any) -> str:
+        return value if isinstance(value, str) else self.constant(np.asarray(value, _dtype(value.dtype)))
+
+    def _integers(self, values: Sequence[Any]) -> str:
+        """Returns an int64 vector of sizes, each an integer or an expression such as `2*rows`."""
+
+        def evaluate(node: ast.expr) -> str:
+            if isinstance(node, ast.Name):
+                return self._sizes[node.id]
+            if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+                return self.add(_ARITHMETIC[type(node.op)], evaluate(node.left), evaluate(node.right))
+            return self.constant(np.array([ast.literal_eval(node)], np.int64))
+
+        if not any(map(jax.export.is_symbolic_dim, values)):
+            return self.constant(np.array(values, np.int64))
+        trees = (ast.parse(str(size).replace("^", "**"), mode="eval").body for size in values)
+        return self.add("Concat", *map(evaluate, trees), axis=0)
+
+    def _call(self, function: Any, operands: Sequence[Any]) -> list[Any]:
+        jaxpr = getattr(function, "jaxpr", function)
+        given = [*getattr(function, "consts", ()), *operands]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+
+        def read(variable: Any) -> Any:
+            return (
+                np.asarray(variable.val, variable.aval.dtype)  # type: ignore[attr-defined]
+                if isinstance(variable, core.Literal)
+                else values[variable]
+            )
+
+        for equation in jaxpr.eqns:
+            results = self._translate(equation, list(map(read, equation.invars)))
+            values.update(
+                zip(equation.outvars, results if isinstance(results, list) else [results], strict=True)
+            )
+        return list(map(read, jaxpr.outvars))
+
+    def _translate(self, equation: Any, operands: list[Any]) -> Any:
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS:
+            return self._call(params.get("jaxpr") or params["call_jaxpr"], operands)
+        sizes = [size for variable in equation.outvars for size in variable.aval.shape]
+        is_constant = not any(isinstance(x, str) for x in operands) and name != "dim_as_value"
+        if is_constant and not any(map(jax.export.is_symbolic_dim, sizes)):
+            return equation.primitive.bind(*operands, **params)
+        if name in _FORMULAS:
+            shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+            return self._call(jax.make_jaxpr(functools.partial(_FORMULAS[name], **params))(*shapes), operands)
+        names = list(map(self._name, operands))
+        if name in _SAME:
+            return self.add(_SAME[name], *names)
+        if name in _REDUCTIONS:
+            return self.add(
+                _REDUCTIONS[name], *names, self._integers(params["axes"]), keepdims=0, noop_with_empty_axes=1
+            )
+        if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+            return self.add("Reshape", *names, self._integers(sizes))
+        if (method := getattr(self, f"_op_{name}", None)) is None:
+            raise _unsupported(name)
+        return method(equation, *names, **params)
+
+    def _op_dim_as_value(self, equation: Any, dim: Any) -> str:
+        return self._op_convert_element_type(equation, self.add("Squeeze", self._integers([dim])))
+
+    def _op_convert_element_type(self, equation: Any, x: str, **_: Any) -> str:
+        return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(_dtype(equation.outvars[0].aval.dtype)))
+
+    def _op_select_n(self, equation: Any, which: str, if_false: str, if_true: str, *more: str) -> str:
+        if more or equation.invars[0].aval.dtype != bool:
+            raise _unsupported("select_n")
+        return self.add("Where", which, if_true, if_false)
+
+    def _op_broadcast_in_dim(
+        self, equation: Any, x: str, shape: tuple, broadcast_dimensions: tuple, **_: Any
+    ) -> str:
+        sizes = dict(zip(broadcast_dimensions, equation.invars[0].aval.shape, strict=True))
+        kept = [sizes.get(axis, 1) for axis in range(len(shape))]
+        x = self.add("Reshape", x, self._integers(kept))
+        return x if tuple(kept) == tuple(shape) else self.add("Expand", x, self._integers(shape))
+
+    def _op_iota(self, equation: Any, shape: tuple, dimension: int, **_: Any) -> str:
+        end = self.add("Squeeze", self._integers([shape[dimension]]))
+        steps = self.add("Range", self.constant(np.int64(0)), end, self.constant(np.int64(1)))
+        steps = self.add(
+            "Reshape", steps, self._integers([-1 if k == dimension else 1 for k in range(len(shape))])
+        )
+        return self._op_convert_element_type(equation, self.add("Expand", steps, self._integers(shape)))
+
+    def _op_transpose(self, equation: Any, x: str, permutation: Sequence[int]) -> str:
+        return self.add("Transpose", x, perm=list(map(int, permutation)))
+
+    def _op_concatenate(self, equation: Any, *parts: str, dimension: int) -> str:
+        return self.add("Concat", *parts, axis=dimension)
+
+    def _op_split(self, equation: Any, x: str, sizes: tuple, axis: int) -> list[str]:
+        ends = np.cumsum([0, *sizes]).tolist()
+        bounds = zip(ends, ends[1:], strict=False)
+        return [self.add("Slice", x, *(self._integers([k]) for k in (*pair, axis))) for pair in bounds]
+
+    def _op_slice(
+        self, equation: Any, x: str, start_indices: tuple, limit_indices: tuple, strides: Any
+    ) -> str:
+        axes = range(len(start_indices))
+        return self.add(
+            "Slice", x, *map(self._integers, (start_indices, limit_indices, axes, strides or [1] * len(axes)))
+        )
+
+    def _op_dynamic_slice(self, equation: Any, x: str, *starts: str, slice_sizes: tuple) -> str:
+        one, sizes = self._integers([1]), self._integers(slice_sizes)
+        start = self.add(
+            "Cast",
+            self.add("Concat", *(self.add("Reshape", k, one) for k in starts), axis=0),
+            to=TensorProto.INT64,
+        )
+        last = self.add("Sub", self.add("Shape", x), sizes)
+        start = self.add("Min", self.add("Max", start, self._integers([0])), last)
+        return self.add("Slice", x, start, self.add("Add", start, sizes))
+
+    def _op_rev(self, equation: Any, x: str, dimensions: tuple) -> str:
+        backwards, before_start = [-1] * len(dimensions), [-(2**62)] * len(dimensions)
+        return self.add("Slice", x, *map(self._integers, (backwards, before_start, dimensions, backwards)))
+
+    def _op_pad(self, equation: Any, x: str, value: str, padding_config: tuple) -> str:
+        low, high, interior = zip(*padding_config, strict=True)
+        if any(interior):
+            raise _unsupported("pad, with interior padding")
+        return self.add("Pad", x, self._integers([*low, *high]), value)
+
+    def _op_gather(
+        self, equation: Any, x: str, indices: str, dimension_numbers: Any, slice_sizes: tuple, **_: Any
+    ) -> str:
+        """Covers taking whole slices along one axis, as an embedding does, and taking one block."""
+        shape, index_shape = (variable.aval.shape for variable in equation.invars)
+        axes, result = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
+        if len(index_shape) == 1:
+            start, sizes = (
+                self.add("Cast", indices, to=TensorProto.INT64),
+                self._integers([slice_sizes[k] for k in axes]),
+            )
+            x = self.add("Slice", x, start, self.add("Add", start, sizes), self._integers(axes))
+            whole = self._integers([0] * len(shape))
+            x = self.add("Slice", x, whole, self._integers(slice_sizes))
+            return self.add("Reshape", x, self._integers(result))
+        axis = axes[0]
+        taken = (*shape[:axis], *index_shape[:-1], *shape[axis + 1 :])
+        offsets = (*range(axis), *range(axis + len(index_shape) - 1, len(taken)))
+        if len(axes) > 1 or result != taken or dimension_numbers.offset_dims != offsets:
+            raise _unsupported("gather, in this form")
+        return self.add(
+            "Gather", x, self.add("Reshape", indices, self._integers(index_shape[:-1])), axis=axis
+        )
+
+    def _op_dot_general(self, equation: Any, x: str, y: str, dimension_numbers: tuple, **_: Any) -> str:
+        """Arranges both operands as stacks of matrices, since MatMul is faster than Einsum."""
+        matrices = []
+        for side, (value, summed, batch) in enumerate(zip((x, y), *dimension_numbers, strict=True)):
+            shape = equation.invars[side].aval.shape
+            free = [axis for axis in range(len(shape)) if axis not in (*summed, *batch)]
+            groups = [*([axis] for axis in batch), *((summed, free) if side else (free, summed))]
+            value = self._op_transpose(equation, value, [axis for group in groups for axis in group])
+            sizes = [math.prod(shape[axis] for axis in group) for group in groups]
+            matrices.append(
+                self.add("Reshape", self._op_convert_element_type(equation, value), self._integers(sizes))
+            )
+        return self.add(
+            "Reshape", self.add("MatMul", *matrices), self._integers(equation.outvars[0].aval.shape)
+        )
+
+    def _op_conv_general_dilated(
+        self, equation: Any, x: str, kernel: str, dimension_numbers: Any, **params: Any
+    ) -> str:
+        if max(params["lhs_dilation"]) > 1 or params["batch_group_count"] > 1:
+            raise _unsupported("conv_transpose")
+        maps = self.add(
+            "Conv",
+            self._op_transpose(equation, x, dimension_numbers.lhs_spec),
+            self._op_transpose(equation, kernel, dimension_numbers.rhs_spec),
+            strides=params["window_strides"],
+            pads=[int(pair[side]) for side in (0, 1) for pair in params["padding"]],
+            dilations=params["rhs_dilation"],
+            group=params["feature_group_count"],
+        )
+        return self._op_transpose(equation, maps, np.argsort(dimension_numbers.out_spec).tolist())
+
+    def _pooled(self, equation: Any, operator: str, x: str, **attributes: Any) -> str:
+        """Pools channels-last maps."""
+        params = equation.params
+        window, strides = params["window_dimensions"], params["window_strides"]
+        if (
+            max(
+                window[0],
+                window[-1],
+                strides[0],
+                strides[-1],
+                *params["base_dilation"],
+                *params["window_dilation"],
+            )
+            > 1
+        ):
+            raise _unsupported(f"{equation.primitive.name}, except on channels-last maps")
+        order = [0, len(window) - 1, *range(1, len(window) - 1)]
+        pads = [int(pair[side]) for side in (0, 1) for pair in params["padding"][1:-1]]
+        x = self._op_transpose(equation, x, order)
+        x = self.add(operator, x, kernel_shape=window[1:-1], strides=strides[1:-1], pads=pads, **attributes)
+        return self._op_transpose(equation, x, np.argsort(order).tolist())
+
+    def _op_reduce_window_max(self, equation: Any, x: str, **_: Any) -> str:
+        return self._pooled(equation, "MaxPool", x)
+
+    def _op_reduce_window_sum(self, equation: Any, x: str, window_dimensions: tuple, **_: Any) -> str:
+        mean = self._pooled(equation, "AveragePool", x, count_include_pad=1)
+        return self.add("Mul", mean, self.constant(np.float32(math.prod(window_dimensions))))
