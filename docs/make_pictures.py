@@ -1,10 +1,9 @@
 """Draws the manual's pictures.
 
     python docs/make_pictures.py calibration
-    python docs/make_pictures.py steering STANDARD_RUN ADACAL_RUN
-    python docs/make_pictures.py full_size
+    python docs/make_pictures.py steering
 
-report.png is a screenshot of the report that the README's first command writes.
+report.png is a screenshot of the report that the README's `adacal evaluate` writes.
 """
 
 import json
@@ -15,9 +14,8 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-import adacal_jax
 from adacal_jax import metrics, posthoc, reporting
-from adacal_jax.reporting.rendering.drawing import GREY, PERCENT, styled
+from adacal_jax.reporting.rendering.drawing import PERCENT, styled
 
 HERE = Path(__file__).parent
 
@@ -48,44 +46,20 @@ def calibration() -> Figure:
     return figure
 
 
-def steering(*folders: str) -> Figure:
-    runs = [adacal_jax.load(folder) for folder in folders]
-    figure = Figure(figsize=(10, 3.3), layout="constrained")
-    *diagrams, last = figure.subplots(1, 3)
-    for ax, run in zip(diagrams, runs, strict=True):
-        saved, method = np.load(run.workdir / "predictions.npz"), run.description["config"]["method"]
-        reporting.plot_reliability(saved["logits"], saved["labels"], from_logits=True, ax=ax)
-        ax.set_title(f"{method}: ECE {run.test['ece']:.1%} (floor {run.test['noise_floor']:.1%})", size=11)
-    reporting.plot_strength(runs[1].history, ax=last).set_title("Its share of mixing", size=11)
-    return figure
-
-
-def full_size() -> Figure:
-    """Validation metrics and the steered strength by epoch, for each history in full_size/."""
-    figure = Figure(figsize=(10, 5.6), layout="constrained")
-    labels = ("Validation accuracy", "Validation NLL", "Confidence − accuracy", "Strength")
-    accuracy, nll, gap, strength = (
-        styled(ax, "Epoch", label) for ax, label in zip(figure.subplots(2, 2).flat, labels, strict=True)
-    )
-    for path in sorted(HERE.glob("full_size/*.jsonl")):
-        history = [json.loads(line) for line in path.read_text().splitlines()]
-        epochs, val = [record["epoch"] for record in history], [record["val"] for record in history]
-        curves = {
-            accuracy: [scores["accuracy"] for scores in val],
-            nll: [scores["nll"] for scores in val],
-            gap: [scores["overconfidence_error"] - scores["underconfidence_error"] for scores in val],
-            strength: [record["strength"] for record in history],
-        }
-        for ax, values in curves.items():
-            ax.plot(epochs, values, ".-", ms=4, label=path.stem)
-    gap.axhline(0, color=GREY, linestyle="--", linewidth=1)
-    for ax in (accuracy, gap):
-        ax.yaxis.set_major_formatter(PERCENT)
-    accuracy.legend(frameon=False)
+def steering() -> Figure:
+    """The strength by share of the run, for each history in steering/."""
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    ax = styled(figure.subplots(), "Share of the run", "Strength of augmentation")
+    for path in sorted(HERE.glob("steering/*.jsonl")):
+        strengths = [json.loads(line)["strength"] for line in path.read_text().splitlines()]
+        shares = np.arange(1, len(strengths) + 1) / len(strengths)
+        ax.plot(shares, strengths, ".-", ms=4, label=path.stem.replace("_", " "))
+    ax.xaxis.set_major_formatter(PERCENT)
+    ax.legend(frameon=False)
     return figure
 
 
 if __name__ == "__main__":
-    name, *arguments = sys.argv[1:]
-    figure = {"calibration": calibration, "steering": steering, "full_size": full_size}[name](*arguments)
+    (name,) = sys.argv[1:]
+    figure = {"calibration": calibration, "steering": steering}[name]()
     figure.savefig(HERE / f"{name}.png", dpi=110)

@@ -26,10 +26,7 @@ HEADINGS = {
     "scaled_nll": "NLL after TS",
     "final_strength": "Final strength",
 } | {name: f"{words[0].upper()}{words[1:]} (%)" for name, words in SHIFT_METRICS.items()}
-BRIEF = ("accuracy", "nll", "ece")
-MAIN = ("accuracy", "nll", "scaled_nll", "ece", "scaled_ece")
-RECIPE = (*MAIN, "final_strength")
-THESIS = ("accuracy", "ece", "confidence_balance", "scaled_ece", "scaled_nll", "final_strength")
+RECIPE = ("accuracy", "scaled_nll", "scaled_ece", "final_strength")
 
 FULL_SIZE = {"dataset": "cifar100", "width": 64}
 CIFAR = {"dataset": "cifar100", "width": 16}
@@ -59,67 +56,35 @@ def is_recipe(row: str) -> bool:
 
 
 def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
-    cifar, embedded = column(records, CIFAR), column(records, EMBEDDED)
-    others = {
-        "15 epochs": EMBEDDED | {"epochs": 15},
-        "crop_flip": EMBEDDED | {"augment": "crop_flip"},
-        "Diamonds": {"dataset": "diamonds.csv"},
+    cifar, long = column(records, CIFAR), column(records, FULL_SIZE | {"epochs": 30})
+    full_size = {f"{row}, 30 epochs": long[row] for row in ("standard", "adaptive_ls")}
+    full_size |= {
+        f"{row}, 10 epochs": runs for row, runs in column(records, FULL_SIZE | {"epochs": 10}).items()
     }
 
-    def against_scaling(setups: dict[str, dict]) -> Column:
-        rows = ("temperature_scaling", "adacal")
-        return {f"{name}: {row}": column(records, own)[row] for name, own in setups.items() for row in rows}
-
     def with_parts(found: Column) -> Column:
-        return {row: runs for row, runs in found.items() if row == "standard" or is_recipe(row)}
+        rows = ("standard", "averaged_mix")
+        return {row: runs for row, runs in found.items() if row in rows or row.startswith("adacal")}
 
     shifted = {row: runs for row, runs in cifar.items() if any("shift_ece" in r.figures for r in runs)}
     del shifted["temperature_scaling"]
-    full_size = {
-        row: runs for row, runs in column(records, FULL_SIZE).items() if row != "temperature_scaling"
-    }
     return {
-        "headline": table({row: cifar[row] for row in ("standard", "averaged", "adacal")}, MAIN),
-        "full size": table(full_size, (*MAIN, "confidence_balance", "final_strength")),
+        "headline": table(full_size, ("accuracy", "scaled_nll", "ece", "scaled_ece")),
         "adacal cifar": table(with_parts(cifar), RECIPE),
-        "adacal embedded": table(with_parts(embedded), RECIPE),
-        "adacal elsewhere": table(against_scaling(others), BRIEF),
+        "adacal embedded": table(with_parts(column(records, EMBEDDED)), RECIPE),
+        "adacal table": table(with_parts(column(records, {"dataset": "diamonds.csv"})), RECIPE),
         "shift": table(shifted, list(SHIFT_METRICS)),
     }
 
 
-def thesis_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
-    tables = {"embedded grid": grid_table({"": column(records, EMBEDDED)})}
-    for name, setup in {"cifar": CIFAR, "embedded": EMBEDDED, "short": EMBEDDED | {"epochs": 15}}.items():
-        found = column(records, setup)
-        rows = {row: found[row] for row in found if row != "temperature_scaling" and not is_recipe(row)}
-        tables[name] = table(rows, THESIS)
-    return tables
-
-
-def own_data_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
-    by_optimizer = {}
-    for optimizer, usual in (("sgd", "step"), ("adamw", "cosine")):
-        for schedule in ("step", "cosine", "constant"):
-            setup = {
-                "optimizer": None if optimizer == "sgd" else optimizer,
-                "schedule": None if schedule == usual else schedule,
-            }
-            found = column(records, EMBEDDED | setup)
-            by_optimizer |= {f"{optimizer}, {schedule}: {row}": found[row] for row in ("standard", "auto")}
-    files = {
-        title: column(records, {"dataset": "cifar100_files", "model": model})["auto"]
-        for title, model in (("Pretrained", "resnet18.a1_in1k"), ("From scratch", "small_cnn"))
-    }
-    return {
-        "optimizers": table(by_optimizer, ("accuracy", "ece", "final_strength")),
-        "files": table(files, BRIEF),
-    }
+def grid_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
+    rows = {row: runs for row, runs in column(records, EMBEDDED).items() if not is_recipe(row)}
+    return {"embedded grid": grid_table({"": rows})}
 
 
 def with_tables(page: str, csv_text: str) -> str:
     records = records_from_csv(csv_text)
-    tables = recipe_tables(records) | thesis_tables(records) | own_data_tables(records)
+    tables = recipe_tables(records) | grid_tables(records)
     block = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
     return block.sub(lambda found: f"{found[1]}\n{tables[found[2]].markdown()}\n{found[3]}", page)
 
