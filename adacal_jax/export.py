@@ -51,7 +51,9 @@ def main(argv: Sequence[str]) -> int:
         from adacal_jax.serving.export import export_model
 
         export_model(output, deployment.model, deployment.calibrator, overwrite=True)
-        print(f"Wrote {output}. It takes 'inputs', as run.inputs(x) gives them.")
+        has_tokenizer = deployment.model.input_type.name == "text" and output.suffix.lower() == ".onnx"
+        beside = ", and tokenizer.json beside it" if has_tokenizer else ""
+        print(f"Wrote {output}{beside}. It takes 'inputs', as run.inputs(x) gives them.")
         return 0
     columns = [request.score_column] if request.score_column else request.class_columns or []
     summary = deployment.calibrator.export(

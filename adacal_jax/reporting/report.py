@@ -54,7 +54,8 @@ class Report:
 
         variants = self._analysis.variants
         columns = {"before": variants["raw"], "after": variants.get("calibrated", variants["raw"])}
-        return pd.DataFrame({title: gate.variant_metrics(x) for title, x in columns.items()}, dtype=float)
+        table = pd.DataFrame({title: gate.variant_metrics(x) for title, x in columns.items()}, dtype=float)
+        return table.drop(["count", "positives", "rate_p_value", "squared_error"], errors="ignore")
 
     def save(self, output: str | os.PathLike) -> Json:
         """Writes `report.html`, its plots, `results.json` and, if there is one, `calibrator.json`.

@@ -171,7 +171,8 @@ def _with_rule(
 
 def _decision_masks(rule: Rule, decided: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     masks = {"positive": decided == rule.positive} if rule.num_classes == 2 else {}
-    return masks | {"referred": decided == REFER, "wrong": (decided != labels) & (decided != REFER)}
+    masks |= {"referred": decided == REFER} if (decided == REFER).any() else {}
+    return masks | {"wrong": (decided != labels) & (decided != REFER)}
 
 
 def _to_save(

@@ -73,7 +73,8 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
     is_from_costs = rule.kind == "costs"
     return Decision(
         kind=rule.kind,
-        text=rule_in_words(rule, task.class_names, raw.predictions.label_column),
+        text=rule_in_words(rule, task.class_names, raw.predictions.label_column)
+        + ("" if rows.unfamiliar is None else " Unfamiliar inputs are always referred."),
         threshold=threshold,
         label_thresholds=label_thresholds,
         target=rule.target,

@@ -48,7 +48,7 @@ def _after(results: Results) -> list[Finding]:
         return []
     if verdict.kind == "undetected":
         return [Finding("After calibration", verdict.headline, "")]
-    text = f"{verdict.headline}. {verdict.text}"
+    text = verdict.text if verdict.kind == "segments" else f"{verdict.headline}. {verdict.text}"
     return [Finding("After calibration", "Still measurably miscalibrated", text, True)]
 
 

@@ -42,7 +42,7 @@ def _which(chosen: list[Period], periods: list[Period], noun: str = "periods") -
 def _drift(periods: list[Period], baseline: Baseline) -> Finding:
     if not (drifted := [period for period in periods if period.drifted]):
         watched = "scores, input columns" if baseline.inputs else "scores"
-        text = f"The {watched} and class priors show no change that is both significant and large."
+        text = f"The {watched} and estimated priors show no change that is both significant and large."
         return Finding("Drift", "No drift detected", text)
     alarms = [change for period in drifted for change in period.changes if change.alarm]
     names = list(dict.fromkeys(change.name for change in sorted(alarms, key=lambda change: -change.size)))
