@@ -6,11 +6,14 @@ index examples. Rates and errors are fractions, not percentages. The metrics sha
 - `mask`: 1 for the examples to include and 0 for those to ignore. A masked row may hold anything, even NaN.
 - `from_logits`: `probs` holds logits. This is never inferred from the values.
 - `top_label`: only the top-1 prediction is known. `probs` is then its confidence, of shape `[...]`,
-  and `labels` is 1 where the prediction was correct and 0 elsewhere.
+  and `labels` is 1 where the prediction was correct and 0 elsewhere. Not for `nll`, `brier` or
+  `classwise_ece`.
 - `weights`: sample weights with the shape of `labels`: how much of the population each example represents.
 - `binary`: `probs` is P(positive), or with `from_logits` its log-odds, of shape `[...]`, and `labels` is
   0 or 1. Calibration errors then compare P(positive) with the observed rate of positives, and
   "overconfident" means that P(positive) is too high.
+- `multilabel`: `probs` and `labels` are `[..., L]`, with a binary score for each label. The result is the
+  mean over the labels, so this is only for the metrics that return one number.
 - `ignore_label`: examples with this label are ignored.
 - `axis`: the class axis of `probs`.
 

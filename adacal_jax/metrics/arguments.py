@@ -1,7 +1,7 @@
 """Converts a metric's arguments to `Inputs`. Shapes and dtypes are checked here, and values later."""
 
 import numbers
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,19 @@ from adacal_jax.metrics.inputs import LARGEST_INT, Inputs, is_true, row_toleranc
 Array = jax.Array | np.ndarray
 
 MIN_ROWS_TO_GUESS = 20
+
+
+class Options(TypedDict, total=False):
+    """The keywords that all metrics share. The package's docstring explains them."""
+
+    mask: ArrayLike | None
+    from_logits: bool
+    top_label: bool
+    weights: ArrayLike | None
+    binary: bool
+    multilabel: bool
+    ignore_label: int | None
+    axis: int
 
 
 def detach_tensor(value: Any) -> object:

@@ -1,11 +1,13 @@
 """Classwise ECE, which measures the calibration of every class's probability, not only the largest."""
 
+from typing import Unpack
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import positive_int, prepare
+from adacal_jax.metrics.arguments import Options, positive_int, prepare
 from adacal_jax.metrics.bins import equal_width_index
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
@@ -94,16 +96,7 @@ def _classwise_ece(inputs: Inputs, top: TopPredictions, *, num_bins: int) -> jax
 
 
 def classwise_ece(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 100,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
+    probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 100, **options: Unpack[Options]
 ) -> jax.Array:
     """Classwise expected calibration error: the mean over all K classes of each class's ECE.
 
@@ -115,15 +108,10 @@ def classwise_ece(
       probs: `[..., K]` class probabilities, or `[...]` with `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `binary`.
       num_bins: the number of equal-width probability bins per class, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis)
+    inputs = prepare(probs, labels, **options)
     return measure(_classwise_ece, inputs, num_bins=positive_int(num_bins, "num_bins"))

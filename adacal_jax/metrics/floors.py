@@ -1,13 +1,13 @@
 """Noise floors: the null distribution of a calibration error for a perfectly calibrated model."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import prepare
+from adacal_jax.metrics.arguments import Options, prepare
 from adacal_jax.metrics.bins import BINNED, BinSums, bin_edges, outcome_weights_by_bin, sum_by_bin
 from adacal_jax.metrics.classwise import as_probabilities, class_hits, class_mass, classwise_error
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
@@ -144,13 +144,7 @@ def noise_floor(
     num_bins: int | None = None,
     num_draws: int = 1000,
     groups: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
+    **options: Unpack[Options],
 ) -> NoiseFloor:
     """Estimates the calibration error that a perfectly calibrated model would show from sampling noise.
 
@@ -170,17 +164,11 @@ def noise_floor(
       num_bins: the number of bins. The default is 15, or 100 for `classwise_ece`.
       num_draws: the number of calibrated data sets to simulate.
       groups: `[...]` group ids or names, for examples that are not independent, such as one patient's scans.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A `NoiseFloor` of scalars: the mean and percentiles of the null distribution, and the p-value.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-    options = resampling_options(metric, FLOOR_METRICS, inputs, num_bins, num_draws)
-    return measure(_floor, inputs, key, encode_groups(groups, inputs), **options)
+    inputs = prepare(probs, labels, **options)
+    static = resampling_options(metric, FLOOR_METRICS, num_bins, num_draws)
+    return measure(_floor, inputs, key, encode_groups(groups, inputs), **static)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from adacal_jax.errors import UserError
 from adacal_jax.metrics.zero_copy import InPlace
 
 T = TypeVar("T")
@@ -115,6 +116,8 @@ class Inputs:
     @property
     def pieces(self) -> list[jax.Array]:
         """`rows`, split into consecutive pieces that can be read without copying. See `zero_copy`."""
+        if self.form == "top_label":
+            raise UserError("This metric needs every class's probability, so it cannot use top_label=True.")
         if isinstance(self.values, InPlace):
             return self.values.pieces
         return [jnp.reshape(self.values, (-1, self.values.shape[-1]))]

@@ -1,13 +1,13 @@
 """Bootstrap confidence intervals, which resample examples or whole groups of examples."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import prepare
+from adacal_jax.metrics.arguments import Options, prepare
 from adacal_jax.metrics.bins import BINNED, bin_edges, sum_by_bin
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
@@ -84,13 +84,7 @@ def bootstrap_interval(
     num_bins: int | None = None,
     num_draws: int = 1000,
     groups: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
+    **options: Unpack[Options],
 ) -> Interval:
     """Computes a metric and a 95% bootstrap confidence interval for it.
 
@@ -107,17 +101,11 @@ def bootstrap_interval(
       num_bins: the number of bins for a binned metric. The default is 15.
       num_draws: the number of bootstrap resamples.
       groups: `[...]` group ids or names, for examples that are not independent. Whole groups are resampled.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       An `Interval` of scalars: the metric's value and the two bounds.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-    options = resampling_options(metric, INTERVAL_METRICS, inputs, num_bins, num_draws)
-    return measure(_interval, inputs, key, encode_groups(groups, inputs), **options)
+    inputs = prepare(probs, labels, **options)
+    static = resampling_options(metric, INTERVAL_METRICS, num_bins, num_draws)
+    return measure(_interval, inputs, key, encode_groups(groups, inputs), **static)

@@ -35,6 +35,8 @@ def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple
     def mean_over_labels(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
         """Skips a label whose metric is undefined, such as AUROC without positives."""
         results, _ = jax.vmap(guarded, in_axes=(-1, None))(inputs, args)
+        if isinstance(results, tuple):
+            raise UserError("multilabel needs a metric of one number. Pass one column, with binary=True.")
         top = inputs.top()
         return top.guard(jax.tree.map(jnp.nanmean, results)), top.invalid.any() | ~top.mask.any()
 

@@ -1,12 +1,12 @@
 """Ranking metrics. They complement calibration, since a calibrated model may still discriminate poorly."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import prepare
+from adacal_jax.metrics.arguments import Options, prepare
 from adacal_jax.metrics.inputs import EitherArray, Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 from adacal_jax.metrics.scores import is_correct
@@ -143,18 +143,7 @@ def average_precision(
     )
 
 
-def aurc(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-) -> jax.Array:
+def aurc(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
     """Area under the risk-coverage curve, which measures how well confidence supports abstention.
 
     This is the mean, over the examples, of the error rate among all predictions that are at least as
@@ -163,17 +152,9 @@ def aurc(
     Args:
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return measure(
-        _aurc, prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-    )
+    return measure(_aurc, prepare(probs, labels, **options))

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax.errors import UserError, unknown
+from adacal_jax.errors import unknown
 from adacal_jax.metrics.arguments import Array, detach_tensor, per_example_array, positive_int
 from adacal_jax.metrics.inputs import Inputs
-from adacal_jax.metrics.scores import NEED_ALL_CLASSES
 
 
 def encode_groups(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
@@ -25,14 +24,10 @@ def encode_groups(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
     return per_example_array(numbers, "groups", inputs.labels)
 
 
-def resampling_options(
-    metric: str, valid: Iterable[str], inputs: Inputs, num_bins: int | None, draws: int
-) -> dict:
-    """Checks that `metric` is in `valid` and suits the input, and returns static options for `measure`."""
+def resampling_options(metric: str, valid: Iterable[str], num_bins: int | None, draws: int) -> dict:
+    """Checks that `metric` is in `valid`, and returns static options for `measure`."""
     if metric not in valid:
         raise unknown("metric", metric, valid)
-    if inputs.form == "top_label" and metric in NEED_ALL_CLASSES:
-        raise UserError(f"{metric} needs every class's probability, so it cannot use top_label=True.")
     if num_bins is None:
         num_bins = 100 if metric == "classwise_ece" else 15
     return {

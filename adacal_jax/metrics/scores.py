@@ -1,12 +1,13 @@
 """Metrics that are the mean of a per-example score: accuracy, NLL and the Brier scores."""
 
 from collections.abc import Callable
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import prepare
+from adacal_jax.metrics.arguments import Options, prepare
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
 
@@ -42,26 +43,13 @@ SCORES: dict[str, Callable[[Inputs, TopPredictions], jax.Array]] = {
     "nll": _nll,
     "brier": _brier,
 }
-NEED_ALL_CLASSES = ("nll", "brier", "classwise_ece")
 
 
 def _mean_score(inputs: Inputs, top: TopPredictions, *, name: str) -> jax.Array:
     return top.mean(SCORES[name](inputs, top))
 
 
-def accuracy(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
-) -> jax.Array:
+def accuracy(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
     """Top-1 accuracy: the fraction of examples whose most probable class is the label.
 
     A tie goes to the lowest class index. With `binary`, a probability above 0.5 predicts the positive class.
@@ -69,36 +57,15 @@ def accuracy(
     Args:
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Higher is better.
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return measure(_mean_score, inputs, name="accuracy")
+    return measure(_mean_score, prepare(probs, labels, **options), name="accuracy")
 
 
-def nll(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
-) -> jax.Array:
+def nll(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
     """Negative log-likelihood: the mean of `-log p`, where p is the probability of the true class.
 
     From logits it is computed without clipping. Probabilities are clipped below at 1e-12.
@@ -106,33 +73,15 @@ def nll(
     Args:
       probs: `[..., K]` class probabilities, or `[...]` with `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `binary`.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A non-negative scalar, in nats. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis, multilabel)
-    return measure(_mean_score, inputs, name="nll")
+    return measure(_mean_score, prepare(probs, labels, **options), name="nll")
 
 
-def brier(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
-) -> jax.Array:
+def brier(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
     """Brier score: the mean squared distance between the probabilities and the one-hot label.
 
     This is the mean over examples of `sum_k (p_k - [y = k])^2`, or of `(p - y)^2` with `binary`.
@@ -140,13 +89,7 @@ def brier(
     Args:
       probs: `[..., K]` class probabilities, or `[...]` with `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `binary`.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 2], or in [0, 1] with `binary`. Lower is better.
@@ -154,22 +97,10 @@ def brier(
     >>> print(f"{brier([[0.7, 0.2, 0.1]], [1]):.2f}")
     1.14
     """
-    inputs = prepare(probs, labels, mask, from_logits, False, weights, binary, ignore_label, axis, multilabel)
-    return measure(_mean_score, inputs, name="brier")
+    return measure(_mean_score, prepare(probs, labels, **options), name="brier")
 
 
-def top_label_brier(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-) -> jax.Array:
+def top_label_brier(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
     """Brier score of the top-1 prediction: the mean of `(confidence - correct)^2`.
 
     With `binary`, it equals `brier`.
@@ -177,16 +108,9 @@ def top_label_brier(
     Args:
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-    return measure(_mean_score, inputs, name="top_label_brier")
+    return measure(_mean_score, prepare(probs, labels, **options), name="top_label_brier")

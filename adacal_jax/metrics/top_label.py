@@ -1,9 +1,11 @@
 """Calibration metrics for the top-1 prediction, or for a binary classifier's score."""
 
+from typing import Unpack
+
 import jax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import positive_int, prepare
+from adacal_jax.metrics.arguments import Options, positive_int, prepare
 from adacal_jax.metrics.bins import BINNED, BinSums, Reliability, bin_edges
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
@@ -27,20 +29,7 @@ def _reliability(_: Inputs, top: TopPredictions, *, num_bins: int, equal_mass: b
     return Reliability.of(top, bin_edges(top, num_bins, equal_mass))
 
 
-def ece(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 15,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
-) -> jax.Array:
+def ece(probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]) -> jax.Array:
     """Expected calibration error: the mean absolute gap between confidence and accuracy.
 
     `sum_m |B_m| / N * |acc(B_m) - conf(B_m)|` (equation 2.11), where `B_m` holds the examples whose top-1
@@ -52,14 +41,7 @@ def ece(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of equal-width confidence bins, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
@@ -67,25 +49,11 @@ def ece(
     >>> print(f"{ece([[0.95, 0.05], [1.0, 0.0]], [0, 1]):.3f}")
     0.475
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return _binned("ece", num_bins, inputs)
+    return _binned("ece", num_bins, prepare(probs, labels, **options))
 
 
 def overconfidence_error(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 15,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
+    probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]
 ) -> jax.Array:
     """The part of ECE that comes from bins whose confidence exceeds their accuracy.
 
@@ -96,37 +64,16 @@ def overconfidence_error(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of equal-width confidence bins, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return _binned("overconfidence_error", num_bins, inputs)
+    return _binned("overconfidence_error", num_bins, prepare(probs, labels, **options))
 
 
 def underconfidence_error(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 15,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
+    probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]
 ) -> jax.Array:
     """The part of ECE that comes from bins whose accuracy exceeds their confidence.
 
@@ -137,36 +84,16 @@ def underconfidence_error(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of equal-width confidence bins, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return _binned("underconfidence_error", num_bins, inputs)
+    return _binned("underconfidence_error", num_bins, prepare(probs, labels, **options))
 
 
 def confidence_balance(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 15,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
+    probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]
 ) -> jax.Array:
     """How evenly ECE is split between overconfidence and underconfidence.
 
@@ -177,36 +104,16 @@ def confidence_balance(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of equal-width confidence bins, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. It is 0 if all the error is in one direction, and 1 if the two parts are equal or
       both 0.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-    return _binned("confidence_balance", num_bins, inputs)
+    return _binned("confidence_balance", num_bins, prepare(probs, labels, **options))
 
 
-def mce(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 15,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
-) -> jax.Array:
+def mce(probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]) -> jax.Array:
     """Maximum calibration error: the largest absolute gap between confidence and accuracy in any bin.
 
     `max_m |acc(B_m) - conf(B_m)|`, over the non-empty bins.
@@ -215,37 +122,16 @@ def mce(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of equal-width confidence bins, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return _binned("mce", num_bins, inputs)
+    return _binned("mce", num_bins, prepare(probs, labels, **options))
 
 
 def equal_mass_ece(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 15,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
+    probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]
 ) -> jax.Array:
     """Expected calibration error on equal-mass bins, which hold equal numbers of examples.
 
@@ -256,37 +142,16 @@ def equal_mass_ece(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of equal-mass confidence bins, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return _binned("equal_mass_ece", num_bins, inputs)
+    return _binned("equal_mass_ece", num_bins, prepare(probs, labels, **options))
 
 
 def debiased_ece(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    num_bins: int = 15,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
+    probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]
 ) -> jax.Array:
     """Debiased L2 calibration error on equal-mass bins (Kumar et al., 2019).
 
@@ -298,37 +163,15 @@ def debiased_ece(
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of equal-mass confidence bins, M.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return _binned("debiased_ece", num_bins, inputs)
+    return _binned("debiased_ece", num_bins, prepare(probs, labels, **options))
 
 
-def smooth_ece(
-    probs: ArrayLike,
-    labels: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
-    multilabel: bool = False,
-) -> jax.Array:
+def smooth_ece(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
     """SmoothECE: a calibration error that uses kernel smoothing, not bins (Błasiok and Nakkiran, 2023).
 
     The residuals `confidence - correct` are smoothed over confidence with a Gaussian kernel that is reflected
@@ -338,22 +181,12 @@ def smooth_ece(
     Args:
       probs: `[..., K]` class probabilities, or `[...]` with `top_label` or `binary`.
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
-      multilabel: whether the scores and labels are `[..., L]`. The result is then the mean over labels.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(
-        probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis, multilabel
-    )
-    return measure(_smooth, inputs)
+    return measure(_smooth, prepare(probs, labels, **options))
 
 
 def reliability(
@@ -362,13 +195,7 @@ def reliability(
     *,
     num_bins: int = 15,
     equal_mass: bool = False,
-    mask: ArrayLike | None = None,
-    from_logits: bool = False,
-    top_label: bool = False,
-    weights: ArrayLike | None = None,
-    binary: bool = False,
-    ignore_label: int | None = None,
-    axis: int = -1,
+    **options: Unpack[Options],
 ) -> Reliability:
     """Computes the per-bin statistics for plotting a reliability diagram.
 
@@ -377,17 +204,11 @@ def reliability(
       labels: `[...]` integer class labels, or 0 or 1 with `top_label` or `binary`.
       num_bins: the number of confidence bins, M.
       equal_mass: whether the bins hold equal numbers of examples instead of having equal widths.
-      mask: `[...]` 1 for the examples to include and 0 for those to ignore.
-      from_logits: whether `probs` holds logits (log-odds with `binary`) instead of probabilities.
-      top_label: whether `probs` holds top-1 confidences and `labels` marks the correct predictions.
-      weights: `[...]` non-negative sample weights.
-      binary: whether `probs` holds P(positive) of a binary classifier.
-      ignore_label: a label whose examples are ignored, such as -100 for padding.
-      axis: the class axis of `probs`.
+      **options: the keywords that all metrics share, such as `mask` and `from_logits`.
 
     Returns:
       A `Reliability` with the bin edges, and each bin's count, mean confidence, accuracy and 95% confidence
       interval for the accuracy.
     """
-    inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+    inputs = prepare(probs, labels, **options)
     return measure(_reliability, inputs, num_bins=positive_int(num_bins, "num_bins"), equal_mass=equal_mass)

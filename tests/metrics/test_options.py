@@ -106,3 +106,21 @@ def test_losses_take_narrow_labels_masked_classes_and_half_precision():
         value, gradient = jax.value_and_grad(loss)(logits, 0, strength)
         assert value == approx(loss(logits[:2], 0, strength)) and gradient[2] == 0
     assert losses.mixup(jax.random.key(0), jnp.ones((4, 2), jnp.bfloat16), 0.2)[0].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("metric", [metrics.nll, metrics.brier, metrics.classwise_ece])
+def test_a_metric_of_all_classes_refuses_top_1_confidences(metric):
+    with pytest.raises(ValueError, match="needs every class's probability"):
+        metric([0.9, 0.6], [1, 0], top_label=True)
+
+
+@pytest.mark.parametrize(
+    "metric", [metrics.aurc, metrics.classwise_ece, metrics.confidence_balance, metrics.top_label_brier]
+)
+def test_multilabel_is_the_mean_over_the_labels(metric):
+    rng = np.random.default_rng(0)
+    scores, labels = rng.random((200, 3)), rng.random((200, 3)) < 0.4
+    by_label = [metric(scores[:, k], labels[:, k], binary=True) for k in range(3)]
+    assert metric(scores, labels, multilabel=True) == pytest.approx(np.mean(by_label), abs=1e-6)
+    with pytest.raises(ValueError, match="a metric of one number"):
+        metrics.reliability(scores, labels, multilabel=True)
