@@ -12,7 +12,8 @@ from jax import lax
 from adacal_jax.metrics.inputs import EitherArray, TopPredictions, weights_as_counts
 from adacal_jax.metrics.noise import outcome_weights, wilson_interval
 
-BLOCK = 256  # Rows per partial sum. One long float32 sum would accumulate rounding error.
+# Rows per partial sum. One long float32 sum would accumulate rounding error, and XLA unrolls a short one.
+_BLOCK = 32
 _ZERO_ERROR = 1e-6  # A calibration error below this is float32 rounding, and is treated as 0.
 
 
@@ -60,11 +61,11 @@ def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tu
     """
 
     def blocks(x: jax.Array, fill: int) -> jax.Array:
-        """Pads and reshapes to `[blocks, 1, BLOCK]`.
+        """Pads and reshapes to `[blocks, 1, _BLOCK]`.
 
         The bins broadcast along the middle axis, so each block is read once for all bins.
         """
-        return jnp.pad(x, (0, -x.size % BLOCK), constant_values=fill).reshape(-1, 1, BLOCK)
+        return jnp.pad(x, (0, -x.size % _BLOCK), constant_values=fill).reshape(-1, 1, _BLOCK)
 
     confidence = blocks(jnp.where(top.mask, top.confidence, 2), 2)
     low, high = edges[:-1].at[0].set(-1), edges[1:]
