@@ -5,6 +5,7 @@
 The contenders live in a process each, for their peak memory, and take turns epoch by epoch. All get the
 same allocator settings. Images are random, of CIFAR-100's shape, with a validation image for nine trained on.
 `finetune` reads JPEG files from a folder at 224 pixels, and downloads the pretrained network.
+`recipe` also scales each epoch to CIFAR-100's 45,000 images, and by the epochs of a run that passed 66%.
 """
 
 import argparse
@@ -26,10 +27,11 @@ from PIL import Image
 from adacal_jax._cli.process import disable_cpu_async_dispatch, keep_freed_memory
 
 PRETRAINED = "timm/resnet18.a1_in1k"
+EPOCHS_TO_66 = {"adacal": 10, "torch.adacal": 10, "standard": 30, "torch": 30}  # From docs/results.csv.
 
 
 class Contender(NamedTuple):
-    name: str  # One of our methods, "torch" or "torch.compile".
+    name: str  # One of our methods, "torch", "torch.compile" or "torch.adacal".
     model: str
     steps: int
     batch: int = 128
@@ -107,10 +109,17 @@ def serve(pipe: Connection, contender: Contender, precision: str) -> None:
             data = write_photos(Path(folder, "photos"), sizes)
         if contender.name.startswith("torch"):
             import torch_peer
+            import torch_recipe
 
             epochs = torch_peer.fine_tuning_epochs if contender.model == PRETRAINED else torch_peer.epochs
+            epochs = torch_recipe.epochs if contender.name == "torch.adacal" else epochs
             epoch = epochs(
-                contender.model, data, contender.batch, precision, contender.name != "torch", Path(folder)
+                contender.model,
+                data,
+                contender.batch,
+                precision,
+                contender.name == "torch.compile",
+                Path(folder),
             )
         else:
             epoch = our_epochs(contender, data, precision, Path(folder))
@@ -124,7 +133,8 @@ def serve(pipe: Connection, contender: Contender, precision: str) -> None:
     )
 
 
-def race(contenders: list[Contender], rounds: int, precision: str) -> None:
+def race(contenders: list[Contender], rounds: int, precision: str) -> dict[str, float]:
+    """Prints the result, and returns each contender's images per second."""
     context, pipes = multiprocessing.get_context("spawn"), []
     for contender in contenders:
         ours, theirs = context.Pipe()
@@ -141,21 +151,24 @@ def race(contenders: list[Contender], rounds: int, precision: str) -> None:
     for turn in range(rounds + 1):
         for pipe, found in list(zip(pipes, times, strict=True))[:: -1 if turn % 2 else 1]:
             found.append(ask(pipe, True))
+    speeds = {}
     for contender, pipe, (first, *rest) in zip(contenders, pipes, times, strict=True):
         median = statistics.median(rest)
+        speeds[contender.name] = contender.steps * contender.batch / median
         ratios = sorted(mine / base for mine, base in zip(rest, times[0][1:], strict=True))
         print(
             f"{contender.model} width {contender.width}, {contender.steps} steps of {contender.batch}, "
-            f"{contender.name}: {contender.steps * contender.batch / median:.1f} images/s; time "
+            f"{contender.name}: {speeds[contender.name]:.1f} images/s; time "
             f"{statistics.median(ratios):.3f} of the first's ({ratios[0]:.2f} to {ratios[-1]:.2f}); first "
             f"epoch {first - median:+.0f} s; peak host memory {ask(pipe, False):.1f} GB",
             flush=True,
         )
+    return speeds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--races", default="vgg11,resnet50,finetune,adaptive,adacal,scaling")
+    parser.add_argument("--races", default="vgg11,resnet50,finetune,adaptive,recipe,scaling")
     parser.add_argument("--peers", default="torch,torch.compile")
     parser.add_argument(
         "--scale", type=int, default=1, help="Multiplies the steps. Use 20 or so on an accelerator."
@@ -169,13 +182,21 @@ def main() -> None:
         "vgg11": ([Contender(name, "vgg11", 18 * scale) for name in names], 1),
         "resnet50": ([Contender(name, "resnet50", 6 * scale, batch=64) for name in names], 1),
         "finetune": ([Contender(name, PRETRAINED, 6 * scale, batch=32) for name in names], 1),
-        "adacal": ([Contender(name, "vgg11", 117 * scale, width=16) for name in ("standard", "adacal")], 1),
+        "recipe": (
+            [Contender(name, "vgg11", 18 * scale, batch=512) for name in ("adacal", "torch.adacal")]
+            + [Contender(name, "vgg11", 72 * scale) for name in ("standard", "torch")],
+            1,
+        ),
         "tiny": ([Contender("adaptive_ls", "vgg11", 2, width=4)], 1),
         "adaptive": ([Contender(name, "vgg11", 18 * scale, width=16) for name in ("ls", "adaptive_ls")], 10),
         "scaling": ([Contender("adaptive_ls", "vgg11", steps * scale, width=16) for steps in (18, 180)], 1),
     }
     for name in args.races.split(","):
-        race(races[name][0], races[name][1] * args.rounds, args.precision)
+        speeds = race(races[name][0], races[name][1] * args.rounds, args.precision)
+        if name == "recipe":
+            for contender, epochs in EPOCHS_TO_66.items():
+                minutes = epochs * 45_000 / speeds[contender] / 60
+                print(f"{contender}: {epochs} epochs would take {minutes:.0f} min")
 
 
 if __name__ == "__main__":
