@@ -35,11 +35,20 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
     return jax.export.export(jax.jit(probabilities), platforms=("cpu", "cuda", "tpu"))(inputs).serialize()
 
 
+def _repadded(ids: jax.Array, pad_id: int) -> jax.Array:
+    """Turns a tokenizer's own padding, at the end of each row, into ours. It would be read as words."""
+    positions = jnp.arange(ids.shape[1])[None]
+    last = jnp.where((ids == pad_id) | (ids == PADDING), 0, positions).max(1, keepdims=True)
+    return jnp.where(positions > last, PADDING, ids)
+
+
 def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
     """The network is translated from its jaxpr. The calibrator and the rule follow it, in float64."""
     from adacal_jax.serving.jaxpr_to_onnx import NetworkBuilder
 
     def network(inputs: jax.Array) -> tuple[jax.Array, ...]:
+        if isinstance(model.input_type, Text):
+            inputs = _repadded(inputs, model.input_type.pad_id)
         logits, features = model.function("tpu")(jax.tree.map(jnp.asarray, model.members), inputs)
         return (logits,) if model.familiarity is None else (logits, model.familiarity.is_unfamiliar(features))
 

@@ -13,6 +13,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import tiny
+import tokenizers
 from PIL import Image
 from pytest import approx
 from scipy import special
@@ -105,7 +106,10 @@ def test_a_text_run_gives_one_answer_and_never_opens_a_text_as_a_path(tmp_path, 
     tickets = pd.DataFrame(tiny.tickets(600)).rename(columns={"team": "label"})
     tickets[400:].to_csv("test.csv", index=False)
     settings = {"text_column": "message", "test_data": "test.csv", "max_error": 0.25, "unfamiliar_rate": 0.2}
-    config = Config(pretrained=str(tiny.text_encoder(tmp_path)), progress=False, report=False, **settings)
+    encoder = tiny.text_encoder(tmp_path)
+    words = encoder / "tokenizer.json"
+    words.write_text(words.read_text().replace(f'"{tiny.WORDS[-1]}"', '"[PAD]"'))
+    config = Config(pretrained=str(encoder), progress=False, report=False, **settings)
     run = adacal_jax.train(config, tickets[:400])
     decided = run.decide(tickets[400:])
     predict.main([f"--workdir={run.workdir}", "--input=test.csv", "--output=o.parquet"])
@@ -118,7 +122,11 @@ def test_a_text_run_gives_one_answer_and_never_opens_a_text_as_a_path(tmp_path, 
     with pytest.warns(UserWarning, match="encoder does not know"):
         assert len(run.decide("test.csv")) == 1
     assert_onnx_matches(run, list(tickets.message[400:430]), tmp_path / "model.onnx")
-    assert (tmp_path / "tokenizer.json").exists()
+    tokenizer, texts = tokenizers.Tokenizer.from_file("tokenizer.json"), list(tickets.message[400:430])
+    tokenizer.enable_padding(pad_id=tokenizer.token_to_id("[PAD]"))
+    ids = np.array([encoding.ids for encoding in tokenizer.encode_batch(texts)], np.int32)
+    found = onnxruntime.InferenceSession("model.onnx").run(["probabilities"], {"inputs": ids})[0]
+    assert (ids == tokenizer.token_to_id("[PAD]")).any() and found == approx(run.predict(texts), abs=1e-4)
     with pytest.raises(UserError, match="not as .pt"):
         run.export("model.pt")
 

@@ -93,6 +93,12 @@ class Text(InputType):
         model = json.loads(self.tokenizer)["model"]
         return model.get("unk_id", self._tokenizer.token_to_id(model.get("unk_token") or ""))
 
+    @property
+    def pad_id(self) -> int:
+        """The ID that other libraries pad with, or `PADDING` if the vocabulary has none."""
+        ids = map(self._tokenizer.token_to_id, ("[PAD]", "<pad>"))
+        return next((found for found in ids if found is not None), PADDING)
+
     def truncating_tokenizer(self) -> str:
         """Returns a `tokenizer.json` that truncates texts as this run does."""
         return self._tokenizer.to_str()
