@@ -13,9 +13,8 @@ def printable_threshold(threshold: float, scores: np.ndarray) -> float:
     """
     if not 0 < threshold < math.inf:
         return threshold
-    slack = 2e-7 * min(threshold, 1 - threshold) + 1e-15 * (
-        threshold > 1e-6
-    )  # Scores this close count as equal.
+    # Scores this close count as equal.
+    slack = 2e-7 * min(threshold, 1 - threshold) + 1e-15 * (threshold > 1e-6)
     next_lower = scores.max(where=scores < threshold - slack, initial=0)
     lowest = threshold - (threshold - next_lower) / 4
     highest = max(threshold - slack, (lowest + threshold) / 2)

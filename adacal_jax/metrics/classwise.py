@@ -28,8 +28,10 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
     usable = top.mask & ~top.invalid
 
     def block_mass(first: jax.Array) -> jax.Array:
-        start = jnp.minimum(first, count - size)  # The last block overlaps the one before it.
-        keep = lax.dynamic_slice_in_dim(usable, start, size) & (start + jnp.arange(size) >= first)
+        """Returns the flat `[K * M]` sums of the block of rows that begins at the row `first`."""
+        start = jnp.minimum(first, count - size)  # The last block starts early, so that it has the same size.
+        is_new = start + jnp.arange(size) >= first  # False for the rows that the block before has counted.
+        keep = lax.dynamic_slice_in_dim(usable, start, size) & is_new
         probs = jnp.where(keep[:, None], inputs.probabilities(lax.dynamic_slice_in_dim(rows, start, size)), 0)
         mass = (
             probs

@@ -74,14 +74,17 @@ def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, 
     params: dict = {}
     for index in range(encoder["depth"]):
         prefix = f"encoder.layer.{index}"
-        block = params[f"block{index}"] = {
-            ours: tensors.layer(*(f"{prefix}.{name}" for name in theirs.split()))
-            for ours, theirs in _BLOCKS[card.architecture].items()
-        }
-        for number, name in enumerate(("attention_scale", "mlp_scale") if encoder["layer_scale"] else (), 1):
-            block[name] = tensors.pop(f"{prefix}.layer_scale{number}.lambda1")  # type: ignore[assignment]
+        block: dict = {}
+        for ours, theirs in _BLOCKS[card.architecture].items():
+            joined = [f"{prefix}.{name}" for name in theirs.split()]
+            block[ours] = tensors.layer(*joined)
+        params[f"block{index}"] = block
+        if encoder["layer_scale"]:
+            block["attention_scale"] = tensors.pop(f"{prefix}.layer_scale1.lambda1")
+            block["mlp_scale"] = tensors.pop(f"{prefix}.layer_scale2.lambda1")
     variables: dict = {"params": params}
     if card.reads_text:
+        # RoBERTa never uses its first positions. Every token is in segment 0, so that is added here, once.
         positions = tensors.pop("embeddings.position_embeddings.weight")[-encoder["positions"] :]
         first_segment = tensors.pop("embeddings.token_type_embeddings.weight", np.zeros(1, np.float32))[0]
         params |= {"positions": positions + first_segment, "norm": tensors.layer("embeddings.LayerNorm")}

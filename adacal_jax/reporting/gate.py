@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from adacal_jax._io.cells import number
 from adacal_jax.errors import UserError
+from adacal_jax.reporting.analysis.binary import Estimate
 from adacal_jax.reporting.analysis.segments import flagged
 from adacal_jax.reporting.results import Results, Variant
 
@@ -52,14 +53,13 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
 
 
 def variant_metrics(variant: Variant) -> dict[str, float | None]:
-    """Returns a variant's metrics by name. For a binary task they are those of the positive class."""
-    if variant.binary is None:
-        values = variant.top_label.values if variant.top_label else {}
-        return {name: value for name, value in values.items() if name != "noise_floor"}
-    metrics = {
-        name: getattr(x, "value", x) for name, x in vars(variant.binary).items() if name != "noise_floor"
-    }
-    return metrics | {"ece": variant.binary.equal_mass_ece.value, "brier": variant.binary.squared_error}
+    """Returns the metrics that a condition can name. The noise floor is not one, as no model controls it."""
+    if (binary := variant.binary) is None:
+        metrics = dict(variant.top_label.values if variant.top_label else {})
+    else:  # The positive class's metrics, without their intervals. `ece` is the one that the report shows.
+        metrics = {name: x.value if isinstance(x, Estimate) else x for name, x in vars(binary).items()}
+        metrics |= {"ece": binary.equal_mass_ece.value, "brier": binary.squared_error}
+    return {name: value for name, value in metrics.items() if name != "noise_floor"}
 
 
 def report_metrics(results: Results) -> dict[str, float | None]:

@@ -39,9 +39,7 @@ def _options(config: Config, overrides: Json, is_resized: bool) -> DataOptions:
         return options
     card = read_card(config.pretrained)
     options = options._replace(**{"bicubic": True, **card.options.get("images", {})})
-    if (
-        not is_resized or card.reads_text
-    ):  # Arrays keep their size in memory, and the network resizes each batch.
+    if not is_resized or card.reads_text:  # Arrays keep their size, and the network resizes each batch.
         return options._replace(image_size=None)
     size = config.image_size or card.image_size
     # At another size than the checkpoint's own, its crop would discard pixels that small images cannot spare.

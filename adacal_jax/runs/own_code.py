@@ -32,11 +32,13 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
     features = np.zeros((size, len(setup.weights.params["head"]["kernel"])), np.float32)
 
     def backbone(weights: Weights, x: jax.Array, key: jax.Array) -> list:
+        """Runs every mode that the run uses, since an edit such as dropout shows only in training."""
+        modes = [False] if setup.settings.freeze else [False, True]
         variables = {"params": weights.params, "batch_stats": weights.batch_stats}
         x = standardize(x, weights.statistics)
         return [
             setup.model.apply(variables, x, train=train, rngs={"dropout": key}, mutable=["batch_stats"])
-            for train in (False, True)[: 1 if setup.settings.freeze else 2]
+            for train in modes
         ]
 
     found = {"backbone": _fingerprint(backbone, setup.weights, inputs, key)} if has_own_backbone else {}

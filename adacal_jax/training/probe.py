@@ -120,9 +120,8 @@ def fit_probe(
     centred = features - mean
     variances, rotation = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(features))
     total = max(variances.sum(), 1e-30)
-    rotation = (rotation / np.sqrt(total)).astype(
-        np.float32
-    )  # Uncorrelated features are easy to precondition.
+    # Uncorrelated features are easy to precondition.
+    rotation = (rotation / np.sqrt(total)).astype(np.float32)
     design = np.column_stack([centred @ rotation, np.ones(len(features), np.float32)])
     curvatures = np.append(variances.clip(0) / total, 1) * 0.25 / num_classes
     counts, folds = row_weights(np.zeros((len(labels), 1)), labels, weights), stratified_folds(labels, groups)
@@ -131,16 +130,19 @@ def fit_probe(
     on_device = jnp.asarray(design), jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
 
     def scored(penalty: float, kernels: np.ndarray) -> tuple[float, Probe]:
+        """Returns the out-of-fold NLL after a temperature, and the head. `kernels` has each fit's weights."""
         logits = np.empty((len(labels), num_classes), np.float32)
         for fold in range(FOLDS):
             logits[folds == fold] = design[folds == fold] @ kernels[fold]
-        logs = np.asarray(to_logs(logits.astype(np.float64), True))
+        logs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
         temperature = float(fit_temperature(Sample(logs, labels, counts))["temperature"])
-        nll = float(shares[-1] @ losses(logs / temperature, labels))
+        nll = float(shares[FOLDS] @ losses(logs / temperature, labels))
         progress(f"Penalty {penalty:.3g}: cross-validated NLL {nll:.4f}")
-        kernel = rotation @ kernels[-1, :-1] / temperature
-        head = {"kernel": kernel, "bias": kernels[-1, -1] / temperature - mean @ kernel}
-        train_loss = float(shares[-1] @ losses(design @ kernels[-1], labels))
+        on_all_rows = kernels[FOLDS]
+        slopes, intercept = on_all_rows[:-1], on_all_rows[-1]
+        kernel = rotation @ slopes / temperature  # Undoes the rotation, as the bias undoes the centring.
+        head = {"kernel": kernel, "bias": intercept / temperature - mean @ kernel}
+        train_loss = float(shares[FOLDS] @ losses(design @ on_all_rows, labels))
         return nll, Probe(head, logits / temperature, penalty, train_loss)
 
     def fitted(start: int) -> dict[int, tuple[float, Probe]]:

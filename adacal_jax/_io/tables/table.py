@@ -168,18 +168,16 @@ def texts(column: pa.Array) -> pa.Array:
     is_bytes = (
         pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
     )
-    if getattr(kind, "extension_name", "") == "pandas.period":
+    if getattr(kind, "extension_name", "") == "pandas.period":  # Only pandas can spell it, as "2024-01".
         return pa.array(kind.to_pandas_dtype().__from_arrow__(column).astype(str), pa.string()).fill_null("")
-    if (
-        pa.types.is_nested(kind)
-        or is_bytes
-        or has_utc_offset(column)
-        or isinstance(kind, pa.BaseExtensionType)
-    ):
+    is_extension = isinstance(kind, pa.BaseExtensionType)
+    if pa.types.is_nested(kind) or is_bytes or is_extension or has_utc_offset(column):
+        # Arrow cannot cast these to text.
         strings = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
     else:
         strings = column.cast(pa.string())
-    if pa.types.is_float64(kind) and (pc.max(pc.abs(column)).as_py() or 0) >= 1e10:  # Arrow writes 1.2e+10.
+    if pa.types.is_float64(kind) and (pc.max(pc.abs(column)).as_py() or 0) >= 1e10:
+        # Arrow would write an ID as 1.2e+10. Below 1e16, a whole number prints in full as an integer.
         is_whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 1e16))
         strings = pc.if_else(is_whole, column.cast(pa.int64(), safe=False).cast(pa.string()), strings)
     return pc.fill_null(strings, "") if strings.null_count else strings

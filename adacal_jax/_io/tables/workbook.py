@@ -35,10 +35,7 @@ def _typed_column(cells: Sequence[object]) -> pa.Array:
     kinds = {type(value) for value in values} - {type(None)}
     if kinds <= {int, float} and all(_cell_text(value).lstrip("-").isdecimal() for value in values if value):
         return pa.array(values, pa.float64()).cast(pa.int64(), safe=False)
-    if datetime.datetime in kinds and kinds <= {
-        datetime.date,
-        datetime.datetime,
-    }:  # Midnight reads as a date.
+    if kinds - {datetime.date} == {datetime.datetime}:  # Midnight reads as a date.
         column = pa.array([value and str(value) for value in values]).cast(pa.timestamp("us"))
         seconds = column.cast(pa.timestamp("s"), safe=False)
         return seconds if seconds.cast(column.type) == column else column

@@ -55,7 +55,8 @@ class _Plan:
         """Returns a term's text, and appends the variables that it reads to `read`."""
         operands = []
         for operand in term.operands:
-            if operand.reads_table or (operand.operands and self._uses[operand] > 1):
+            is_shared_formula = bool(operand.operands) and self._uses[operand] > 1
+            if operand.reads_table or is_shared_formula:  # Only the first step can see the table.
                 read.append(self._variable(operand))
                 operands.append(read[-1].name)
             else:

@@ -113,9 +113,8 @@ def _attempt(
         refuse_foreign_files(folder)
         done = metadata.status(folder) == "done"
         try:
-            if (
-                not done or wants_shift(config) or isinstance(config.method, Method)
-            ):  # It may have been edited.
+            may_be_edited = isinstance(config.method, Method)
+            if not done or wants_shift(config) or may_be_edited:
                 say(f"{label} {folder.name}")
                 train_on(
                     dataclasses.replace(config, workdir=str(folder)), splits(config.dataset), claimed=True
