@@ -1,9 +1,13 @@
 """Locking a folder, so that only one process works in it at a time.
 
-The lock is a lease that its holder renews, because not every file system shares file locks between hosts.
+A file lock keeps out this host's other processes, even while its holder is suspended. Not every file system
+shares such locks between hosts, so the holder also renews a lease in the folder.
 """
 
 import contextlib
+import hashlib
+import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,14 +38,19 @@ def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
     """
     marker = folder / f"{name}.lease"
     lease = filelock.SoftFileLease(marker, lease_duration=LAPSE_SECONDS, heartbeat_interval=BEAT_SECONDS)
+    key = hashlib.sha256(os.fsencode(folder.resolve() / marker.name)).hexdigest()[:16]
+    on_this_host = filelock.FileLock(Path(tempfile.gettempdir(), f"adacal_jax-{key}.lock"), mode=0o666)
     first_heartbeat = _last_heartbeat(marker)
 
     def is_renewed() -> bool:
         return not wait and _last_heartbeat(marker) not in (first_heartbeat, None)
 
-    try:
-        held = lease.acquire(-1 if wait else 2 * LAPSE_SECONDS, cancel_check=is_renewed)
-    except filelock.Timeout:
-        raise BusyError(f"Another process is working in {folder}. Wait for it, or write elsewhere.") from None
-    with held:
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(on_this_host.acquire(-1 if wait else 0))
+            held.enter_context(lease.acquire(-1 if wait else 2 * LAPSE_SECONDS, cancel_check=is_renewed))
+        except filelock.Timeout:
+            raise BusyError(
+                f"Another process is working in {folder}. Wait for it, or write elsewhere."
+            ) from None
         yield

@@ -12,7 +12,7 @@ def quick_beats(monkeypatch):
     monkeypatch.setattr(claim, "LAPSE_SECONDS", 1.0)
 
 
-def test_a_claim_holds_while_it_beats(tmp_path):
+def test_a_claim_holds_while_it_beats(tmp_path, tmp_path_factory, monkeypatch):
     held, done = threading.Event(), threading.Event()
 
     def hold():
@@ -22,6 +22,7 @@ def test_a_claim_holds_while_it_beats(tmp_path):
 
     (holder := threading.Thread(target=hold)).start()
     held.wait()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("other_host")))
     try:
         with pytest.raises(claim.BusyError), claim.claim(tmp_path):
             pass
