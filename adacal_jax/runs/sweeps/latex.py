@@ -9,6 +9,7 @@ from adacal_jax._io.escaping import latex_text
 _MAX_COLUMNS, _MAX_LINES = 5, 44
 _NAME_WIDTH = 0.22  # The method's share of the line, if the table has the most columns.
 _LINE_CHARACTERS = 82  # Of an article's line, in a small font.
+_HEADING_CHARACTERS = 11  # Of a line in the narrowest column.
 
 
 class Text(NamedTuple):
@@ -66,11 +67,12 @@ def latex_tables(name: str, caption: str, headings: Sequence[str], rows: Mapping
     width = math.ceil(len(headings) / math.ceil(len(headings) / _MAX_COLUMNS))
     name_characters = _LINE_CHARACTERS * (_NAME_WIDTH if width > 3 else 0.39)
     pages: list[list[str]] = [[]]
-    used = 0
+    heading_lines = math.ceil(max(map(len, headings)) / _HEADING_CHARACTERS)
+    used = heading_lines
     for row, cells in rows.items():
         height = max(math.ceil(len(row) / name_characters), 1 + any(" (" in cell.text for cell in cells))
-        if used + height > _MAX_LINES:
-            pages, used = [*pages, []], 0
+        if pages[-1] and used + height > _MAX_LINES:
+            pages, used = [*pages, []], heading_lines
         pages[-1].append(row)
         used += height
     tables: list[str] = []
