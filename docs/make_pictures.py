@@ -48,14 +48,14 @@ def calibration() -> Figure:
 
 def steering() -> Figure:
     """The strength by share of the run, for each history in steering/."""
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
     ax = styled(figure.subplots(), "Share of the run", "Strength of augmentation")
     for path in sorted(HERE.glob("steering/*.jsonl")):
         strengths = [json.loads(line)["strength"] for line in path.read_text().splitlines()]
         shares = np.arange(1, len(strengths) + 1) / len(strengths)
         ax.plot(shares, strengths, ".-", ms=4, label=path.stem.replace("_", " "))
     ax.xaxis.set_major_formatter(PERCENT)
-    ax.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
     return figure
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from adacal_jax.runs.sweeps.layout import Column, arrange, row_order
 from adacal_jax.runs.sweeps.records import Record, records_from_csv, records_to_csv
 from adacal_jax.runs.sweeps.table import SweepTable, cell
-from adacal_jax.runs.sweeps.tables import SHIFT_METRICS, grid_table
+from adacal_jax.runs.sweeps.tables import SHIFT_METRICS
 
 HERE = Path(__file__).parent
 PAGES = (HERE / "results.md", HERE.parent / "README.md")
@@ -21,21 +21,40 @@ HEADINGS = {
     "accuracy": "Accuracy (%)",
     "nll": "NLL",
     "ece": "ECE (%)",
-    "confidence_balance": "Balance (%)",
     "scaled_ece": "ECE after TS (%)",
     "scaled_nll": "NLL after TS",
-    "final_strength": "Final strength",
 } | {name: f"{words[0].upper()}{words[1:]} (%)" for name, words in SHIFT_METRICS.items()}
-RECIPE = ("accuracy", "scaled_nll", "scaled_ece", "final_strength")
+RECIPE = ("accuracy", "scaled_nll", "scaled_ece")
 
 FULL_SIZE = {"dataset": "cifar100", "width": 64}
-CIFAR = {"dataset": "cifar100", "width": 16}
+CIFAR = {"dataset": "cifar100", "width": 16, "train_size": 15_000}
+FEW_IMAGES = CIFAR | {"train_size": 3072}
 EMBEDDED = {
     "dataset": "fashion_mnist_mini",
     "epochs": 30,
     "augment": "none",
     "optimizer": None,
     "schedule": None,
+}
+STEERING = {
+    "Embedded": EMBEDDED,
+    "Fashion-MNIST, 500 images, 100 epochs": {"dataset": "fashion_mnist", "train_size": 500},
+    "CIFAR-100, 3,072 images, 100 epochs": FEW_IMAGES | {"epochs": 100},
+    "CIFAR": CIFAR,
+    "Full size, 10 epochs": FULL_SIZE | {"epochs": 10},
+}
+STRENGTHS = {
+    "Steered": "adacal",
+    "Strength 0": "adacal_fixed",
+    "0.5": "adacal_fixed (strength 0.5)",
+    "1.5": "adacal_fixed (strength 1.5)",
+}
+PARTS = {
+    "SGD, at strength 0": "adacal_fixed (flip_tta False, optimizer sgd)",
+    "With Muon": "adacal_fixed (flip_tta False)",
+    "And the mirror image: the fair baseline": "adacal_fixed",
+    "And steering: adacal": "adacal",
+    "And three members": "adacal (members 3)",
 }
 
 
@@ -51,10 +70,6 @@ def table(rows: Column, metrics: Sequence[str]) -> SweepTable:
     return SweepTable("", "", [HEADINGS[metric] for metric in metrics], cells)
 
 
-def is_recipe(row: str) -> bool:
-    return row == "mix" or row.startswith(("adacal", "averaged"))
-
-
 def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     cifar, long = column(records, CIFAR), column(records, FULL_SIZE | {"epochs": 30})
     full_size = {f"{row}, 30 epochs": long[row] for row in ("standard", "adaptive_ls")}
@@ -62,31 +77,44 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
         f"{row}, 10 epochs": runs for row, runs in column(records, FULL_SIZE | {"epochs": 10}).items()
     }
 
-    def with_parts(found: Column) -> Column:
-        rows = ("standard", "averaged_mix")
-        return {row: runs for row, runs in found.items() if row in rows or row.startswith("adacal")}
+    def with_baselines(found: Column) -> Column:
+        rows = ("standard", "adacal", "adacal_fixed", "averaged_mix")
+        return {row: runs for row, runs in found.items() if row in rows}
 
     shifted = {row: runs for row, runs in cifar.items() if any("shift_ece" in r.figures for r in runs)}
     del shifted["temperature_scaling"]
     return {
         "headline": table(full_size, ("accuracy", "scaled_nll", "ece", "scaled_ece")),
-        "adacal cifar": table(with_parts(cifar), RECIPE),
-        "adacal embedded": table(with_parts(column(records, EMBEDDED)), RECIPE),
-        "adacal table": table(with_parts(column(records, {"dataset": "diamonds.csv"})), RECIPE),
+        "adacal cifar": table(with_baselines(cifar), RECIPE),
+        "adacal embedded": table(with_baselines(column(records, EMBEDDED)), RECIPE),
+        "adacal table": table(with_baselines(column(records, {"dataset": "diamonds.csv"})), RECIPE),
+        "fine-tuning": table(column(records, {"model": "resnet18.a1_in1k", "train_size": 1500}), RECIPE),
         "shift": table(shifted, list(SHIFT_METRICS)),
     }
 
 
-def grid_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
-    rows = {row: runs for row, runs in column(records, EMBEDDED).items() if not is_recipe(row)}
-    return {"embedded grid": grid_table({"": rows})}
+def parts_table(records: Sequence[Record]) -> SweepTable:
+    rows = column(records, FEW_IMAGES | {"epochs": 30})
+    return table({title: rows[row] for title, row in PARTS.items()}, RECIPE)
+
+
+def steering_table(records: Sequence[Record]) -> str:
+    """Each cell is the accuracy and NLL of seed 0, or empty if that strength was not run."""
+    lines = [["Setting", *STRENGTHS]]
+    for title, setup in STEERING.items():
+        rows = column([run for run in records if run.seed == 0], setup)
+        found = (rows[row][0].figures if row in rows else None for row in STRENGTHS.values())
+        lines.append([title, *(f"{100 * x['accuracy']:.2f}, {x['nll']:.3f}" if x else "" for x in found)])
+    head, *body = (f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join([head, "|---" * len(lines[0]) + "|", *body, ""])
 
 
 def with_tables(page: str, csv_text: str) -> str:
     records = records_from_csv(csv_text)
-    tables = recipe_tables(records) | grid_tables(records)
+    tables = recipe_tables(records) | {"parts": parts_table(records)}
+    texts = {name: found.markdown() for name, found in tables.items()} | {"steering": steering_table(records)}
     block = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-    return block.sub(lambda found: f"{found[1]}\n{tables[found[2]].markdown()}\n{found[3]}", page)
+    return block.sub(lambda found: f"{found[1]}\n{texts[found[2]]}\n{found[3]}", page)
 
 
 if __name__ == "__main__":
