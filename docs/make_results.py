@@ -87,7 +87,6 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
         "headline": table(full_size, ("accuracy", "scaled_nll", "ece", "scaled_ece")),
         "adacal cifar": table(with_baselines(cifar), RECIPE),
         "adacal embedded": table(with_baselines(column(records, EMBEDDED)), RECIPE),
-        "adacal table": table(with_baselines(column(records, {"dataset": "diamonds.csv"})), RECIPE),
         "fine-tuning": table(column(records, {"model": "resnet18.a1_in1k", "train_size": 1500}), RECIPE),
         "shift": table(shifted, list(SHIFT_METRICS)),
     }
