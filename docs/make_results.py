@@ -12,7 +12,7 @@ from pathlib import Path
 
 from adacal_jax.runs.sweeps.layout import Column, arrange, row_order
 from adacal_jax.runs.sweeps.records import Record, records_from_csv, records_to_csv
-from adacal_jax.runs.sweeps.table import SweepTable, cell
+from adacal_jax.runs.sweeps.table import SweepTable, cell, markdown_table
 from adacal_jax.runs.sweeps.tables import SHIFT_METRICS
 
 HERE = Path(__file__).parent
@@ -83,18 +83,19 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
 
     shifted = {row: runs for row, runs in cifar.items() if any("shift_ece" in r.figures for r in runs)}
     del shifted["temperature_scaling"]
+    parts = column(records, FEW_IMAGES | {"epochs": 30})
     return {
         "headline": table(full_size, ("accuracy", "scaled_nll", "ece", "scaled_ece")),
         "adacal cifar": table(with_baselines(cifar), RECIPE),
         "adacal embedded": table(with_baselines(column(records, EMBEDDED)), RECIPE),
+        "parts": table({title: parts[row] for title, row in PARTS.items()}, RECIPE),
         "fine-tuning": table(column(records, {"model": "resnet18.a1_in1k", "train_size": 1500}), RECIPE),
         "shift": table(shifted, list(SHIFT_METRICS)),
     }
 
 
-def parts_table(records: Sequence[Record]) -> SweepTable:
-    rows = column(records, FEW_IMAGES | {"epochs": 30})
-    return table({title: rows[row] for title, row in PARTS.items()}, RECIPE)
+def accuracy_and_nll(runs: Sequence[Record]) -> str:
+    return ", ".join(cell(runs, metric).text(usual_seeds=1) for metric in ("accuracy", "nll"))
 
 
 def steering_table(records: Sequence[Record]) -> str:
@@ -102,16 +103,15 @@ def steering_table(records: Sequence[Record]) -> str:
     lines = [["Setting", *STRENGTHS]]
     for title, setup in STEERING.items():
         rows = column([run for run in records if run.seed == 0], setup)
-        found = (rows[row][0].figures if row in rows else None for row in STRENGTHS.values())
-        lines.append([title, *(f"{100 * x['accuracy']:.2f}, {x['nll']:.3f}" if x else "" for x in found)])
-    head, *body = (f"| {' | '.join(line)} |" for line in lines)
-    return "\n".join([head, "|---" * len(lines[0]) + "|", *body, ""])
+        cells = [accuracy_and_nll(rows[row]) if row in rows else "" for row in STRENGTHS.values()]
+        lines.append([title, *cells])
+    return markdown_table(lines)
 
 
 def with_tables(page: str, csv_text: str) -> str:
     records = records_from_csv(csv_text)
-    tables = recipe_tables(records) | {"parts": parts_table(records)}
-    texts = {name: found.markdown() for name, found in tables.items()} | {"steering": steering_table(records)}
+    texts = {name: found.markdown() for name, found in recipe_tables(records).items()}
+    texts["steering"] = steering_table(records)
     block = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
     return block.sub(lambda found: f"{found[1]}\n{texts[found[2]]}\n{found[3]}", page)
 

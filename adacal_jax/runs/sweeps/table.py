@@ -95,6 +95,12 @@ class Change(NamedTuple):
         return f"{value} ± {self.margin:.{self.digits}f} ({p_value}{seeds})"
 
 
+def markdown_table(lines: Sequence[Sequence[str]]) -> str:
+    """Lays out cells that are escaped already. The first line holds the headings."""
+    head, *body = (f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join([head, "|---" * len(lines[0]) + "|", *body, ""])
+
+
 class SweepTable(NamedTuple):
     """A table with a row for each method.
 
@@ -155,8 +161,7 @@ class SweepTable(NamedTuple):
 
         lines = [["Method", *map(markdown_text, self.headings)]]
         lines += [[markdown_text(row), *map(formatted, cells)] for row, cells in self.texts().items()]
-        head, *body = (f"| {' | '.join(line)} |" for line in lines)
-        return "\n".join([head, "|---" * len(lines[0]) + "|", *body, "", markdown_text(self.details)]) + "\n"
+        return f"{markdown_table(lines)}\n{markdown_text(self.details)}\n"
 
     def latex(self) -> str:
         return latex_tables(self.name, f"{self.title}. {self.details}", self.headings, self.texts())
