@@ -65,7 +65,7 @@ def our_epochs(contender: Contender, data: dict, precision: str, folder: Path) -
         dataset = None
     else:
         config = Config(dataset="cifar100", model=contender.model, width=contender.width, **shared)
-        images, labels = data["val"]
+        images, labels = data["val"]  # Inverted for the test split, since copies of it are dropped.
         dataset = Dataset(**data, test=(255 - images, labels), class_names=[str(k) for k in range(100)])
     config, devices = resolve(config), Devices.of(jax.devices()[:1])
     network = network_for(vars(config), devices.platform)
