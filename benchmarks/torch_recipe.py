@@ -58,12 +58,14 @@ def mixed(images: torch.Tensor, strength: float) -> tuple[torch.Tensor, torch.Te
 
 
 def orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
-    """Five Newton-Schulz steps, for a matrix that is no taller than it is wide."""
+    """Five Newton-Schulz steps, on the Gram matrix as in ours, for a matrix no taller than it is wide."""
     x = matrix / (matrix.norm() + 1e-8)
+    identity = torch.eye(len(x), device=x.device)
+    gram, product = x @ x.T, identity
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+        factor = 3.4445 * identity + torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        gram, product = factor @ gram @ factor, factor @ product
+    return product @ x
 
 
 def log_temperature(logits: torch.Tensor, labels: torch.Tensor) -> float:

@@ -11,6 +11,7 @@ from optax import contrib
 _MOMENTUM = 0.9
 _ADAM_RATE = 0.004
 _IMAGE_CHANNELS = 4
+_NEWTON_SCHULZ_STEPS = 5
 
 
 def _is_hidden_kernel(path: tuple, weights: jax.Array) -> bool:
@@ -23,6 +24,45 @@ def _is_hidden_kernel(path: tuple, weights: jax.Array) -> bool:
 def _as_matrix(kernel: jax.Array) -> contrib.MuonDimensionNumbers:
     """Takes a `[k, k, C, D]` kernel as a `[k * k * C, D]` matrix."""
     return contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), kernel.ndim - 1)
+
+
+def _orthogonalize(direction: jax.Array, coefficients: jax.Array) -> jax.Array:
+    """Muon's Newton-Schulz iteration on a kernel of unit norm, computed on its small Gram matrix.
+
+    A step is X ← X (a + bG + cG²), where G = XᵀX. Collecting those factors multiplies the tall X twice
+    instead of ten times, which saves a fifth of a full VGG11's train step on a CPU.
+    """
+    a, b, c = coefficients.astype(jnp.float32)
+    matrix = direction.reshape(-1, direction.shape[-1]).astype(jnp.float32)
+    is_wide = matrix.shape[0] < matrix.shape[1]
+    tall = matrix.T if is_wide else matrix
+    identity = jnp.eye(tall.shape[1], dtype=tall.dtype)
+
+    def step(_: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        gram, product = carry
+        factor = a * identity + b * gram + c * gram @ gram
+        return factor @ gram @ factor, product @ factor
+
+    # With less than float32, rounding gives G negative eigenvalues that are large enough to diverge.
+    with jax.default_matmul_precision("highest"):
+        _, product = jax.lax.fori_loop(0, _NEWTON_SCHULZ_STEPS, step, (tall.T @ tall, identity))
+        result = tall @ product
+    return (result.T if is_wide else result).reshape(direction.shape).astype(direction.dtype)
+
+
+def scale_by_muon() -> optax.GradientTransformation:
+    """Computes `optax.contrib.scale_by_muon`, with its momentum and state, and a cheaper iteration."""
+    normalized_momentum = contrib.scale_by_muon(
+        beta=_MOMENTUM, ns_steps=0, weight_dimension_numbers=lambda kernels: jax.tree.map(_as_matrix, kernels)
+    )
+
+    def update(
+        grads: ArrayTree, state: contrib.MuonState, params: ArrayTree | None = None
+    ) -> tuple[ArrayTree, contrib.MuonState]:
+        directions, state = normalized_momentum.update(grads, state, params)
+        return jax.tree.map(lambda direction: _orthogonalize(direction, state.ns_coeffs), directions), state
+
+    return optax.GradientTransformation(normalized_momentum.init, update)
 
 
 class SphereState(NamedTuple):
@@ -60,9 +100,6 @@ def muon(schedule: optax.Schedule, peak: float, weight_decay: float) -> optax.Gr
       peak: the schedule's peak. Adam's peak is 0.004, or this if it is lower.
       weight_decay: decoupled, on the matrices that Adam trains.
     """
-    orthogonalized = contrib.scale_by_muon(
-        beta=_MOMENTUM, weight_dimension_numbers=lambda kernels: jax.tree.map(_as_matrix, kernels)
-    )
     adam = optax.adamw(
         lambda step: schedule(step) * min(_ADAM_RATE / peak, 1),
         b2=0.99,
@@ -70,7 +107,7 @@ def muon(schedule: optax.Schedule, peak: float, weight_decay: float) -> optax.Gr
         mask=lambda params: jax.tree.map(lambda weights: weights.ndim > 1, params),
     )
     return optax.partition(
-        {"muon": optax.chain(orthogonalized, _on_sphere(schedule)), "adam": adam},
+        {"muon": optax.chain(scale_by_muon(), _on_sphere(schedule)), "adam": adam},
         lambda params: jax.tree.map_with_path(
             lambda *leaf: "muon" if _is_hidden_kernel(*leaf) else "adam", params
         ),

@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import oracle
 import pytest
 import tiny
@@ -14,6 +15,7 @@ from adacal_jax import Config, controller, mixing
 from adacal_jax.data.text.encoder import Text
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.defaults import resolve, training_settings
+from adacal_jax.training.muon import scale_by_muon
 from adacal_jax.training.optimizer import build_optimizer
 from adacal_jax.training.schedule import learning_rates
 
@@ -49,6 +51,23 @@ def test_muon_takes_a_relative_orthogonal_step_and_keeps_the_norm():
     np.testing.assert_allclose(kernel + found, moved * radius / np.linalg.norm(moved), atol=1e-4)
     for adam in (lambda x: x["head"]["kernel"], lambda x: x["backbone"]["first"]["kernel"]):
         np.testing.assert_allclose(adam(updates), -0.004 * np.sign(adam(grads)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "columns", "rank"), [(72, 16, 16), (8, 40, 8), (576, 128, 1), (9, 9, 0)])
+def test_the_gram_iteration_gives_optaxs_directions(rows, columns, rank):
+    rng = np.random.default_rng(0)
+    grad = jax.numpy.asarray(rng.normal(size=(rows, rank)) @ rng.normal(size=(rank, columns)), "float32")
+    matrix = optax.contrib.MuonDimensionNumbers()
+    ours, theirs = scale_by_muon(), optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=matrix)
+    found, expected = (muon.update(grad, muon.init(grad))[0] for muon in (ours, theirs))
+    assert np.linalg.norm(found - expected) <= 2e-3 * np.linalg.norm(expected)
+
+
+def test_the_gram_iteration_does_not_diverge_on_bfloat16_weights():
+    rng, muon = np.random.default_rng(0), scale_by_muon()
+    grad = jax.numpy.asarray(np.outer(rng.normal(size=72), rng.normal(size=16)), "bfloat16")
+    found = muon.update(grad, muon.init(grad))[0]
+    assert found.dtype == grad.dtype and 0.5 < np.linalg.norm(np.float32(found), 2) < 1.3
 
 
 def test_muon_trains_a_kernel_that_starts_at_zero():
