@@ -11,6 +11,7 @@ from adacal_jax.models.cpu.pooling import affine_pool as affine_pool
 
 _WINOGRAD_SIZE = 8  # On larger maps the dense transforms cost more than they save.
 _WINOGRAD_CHANNELS = 64  # Likewise with fewer channels, except on maps up to 4×4, where XLA's conv is slow.
+_WINOGRAD_VALUES = 2**21  # Likewise in larger batches, whose transforms are far from fitting in the cache.
 _TILED_CHANNELS = 64  # With fewer channels, copying a larger map into tiles costs more than it saves.
 _IMAGE_CHANNELS = 3  # Up to this many channels, the input is treated as a raw image.
 _NARROW_CHANNELS = 16  # Up to this many channels, XLA's convolution runs at half its usual speed.
@@ -42,6 +43,7 @@ def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     longest = max(maps.shape[1:3])
     channels = maps.shape[3]
     maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd needs the precision.
+    is_small = longest <= _WINOGRAD_SIZE and maps.size <= _WINOGRAD_VALUES
     if kernel.shape[0] == 1:
         maps = maps[:, ::stride, ::stride]
         result = (maps.reshape(-1, channels) @ kernel[0, 0]).reshape(*maps.shape[:3], -1)
@@ -49,7 +51,7 @@ def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
         result = direct.stem_conv(maps, kernel)
     elif kernel.shape[0] != 3:
         result = portable.conv(maps, kernel, stride)
-    elif longest <= 4 or (stride == 1 and longest <= _WINOGRAD_SIZE and channels >= _WINOGRAD_CHANNELS):
+    elif longest <= 4 or (stride == 1 and is_small and channels >= _WINOGRAD_CHANNELS):
         result = winograd.small_conv(maps, kernel)[:, ::stride, ::stride]
     elif stride == 1 and channels >= _TILED_CHANNELS:
         result = winograd.tiled_conv(maps, kernel)
