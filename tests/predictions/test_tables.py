@@ -471,3 +471,11 @@ def test_too_many_rows_are_refused_as_they_are_counted(tmp_path):
     )
     with pytest.raises(ValueError, match="too large"):
         read_file(tmp_path / "t.csv.gz", ReadOptions())
+
+
+def test_a_column_of_logits_that_no_label_names_is_questioned(read):
+    rows = [f"{'ab'[i % 2]},{i % 5},{i % 3},{i % 7}\n" for i in range(90)]
+    header = "label,logit_a,logit_b,logit_c\n"
+    with pytest.raises(ValueError, match="no row's label is the class of column 'logit_c'"):
+        read(header + "".join(rows))
+    assert len(read(header + "".join(rows[:89])).test.labels) == 89  # So few rows may lack a class by chance.
