@@ -56,20 +56,27 @@ def _layers(names: list[str]) -> dict[str, tuple[str, str]]:
     return layers
 
 
+def _layers_of(architecture: str) -> set[str]:
+    """Returns our names for all the layers that an architecture can have."""
+    depths, bottleneck = _ARCHITECTURES[architecture]
+    parts = ["conv0", "conv1", "conv2", "shortcut"] if bottleneck else ["conv0", "conv1", "shortcut"]
+    blocks = [f"block{stage}_{place}" for stage, depth in enumerate(depths) for place in range(depth)]
+    return {"stem"} | {f"{block}_{part}" for block in blocks for part in parts}
+
+
 def _convert_weights(card: Card, tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
+    """Turns timm's tensors into Flax variables, and refuses any that our ResNet has no place for."""
     params, batch_stats, layers = {}, {}, _layers(list(tensors))
-    used = {f"{conv}.weight" for conv, _ in layers.values()}
-    used |= {
-        name for name in tensors if name.rpartition(".")[0] in {"fc", *(norm for _, norm in layers.values())}
-    }
+    kernels = {f"{conv}.weight" for conv, _ in layers.values()}
+    norms_and_head = {norm for _, norm in layers.values()} | {"fc"}
+    used = kernels | {name for name in tensors if name.rpartition(".")[0] in norms_and_head}
     if unused := sorted(tensors.keys() - used):
         raise UserError(
             f"This checkpoint is not a plain ResNet: it also has the tensors {listed(unused, 3)}."
         )
-    depths, bottleneck = _ARCHITECTURES[card.architecture]
+    expected = _layers_of(card.architecture)
     for name, (conv, norm) in layers.items():
-        match = re.fullmatch(r"block(\d)_(\d+)_(?:conv(\d)|shortcut)", name)
-        if match and (int(match[2]) >= depths[int(match[1])] or int(match[3] or 0) >= 2 + bottleneck):
+        if name not in expected:
             raise UserError(f"This checkpoint has the layer {name}, which a {card.architecture} lacks.")
         kernel = np.ascontiguousarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0))
         params[name] = {"kernel": kernel, "scale": tensors[f"{norm}.weight"], "bias": tensors[f"{norm}.bias"]}

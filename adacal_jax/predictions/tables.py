@@ -136,24 +136,25 @@ class _Interpreter:
             reading = dataclasses.replace(reading, positive_label=subject)
         return assemble(self.title, self.contents.values, truth, self.logits, self.place, (), reading)
 
+    def class_names(self, truth: Labels) -> Sequence[str]:
+        """Names the columns' classes as the labels do: by the whole header, or `cat` for `prob_cat`."""
+        labels = {name.casefold() for name in truth.names}
+        without_prefix = [names.subject(header) for header in self.headers]
+        for spelling in (self.headers, without_prefix):
+            if any(canonical(name).casefold() in labels for name in spelling):
+                return spelling
+        return names.class_names(self.headers)
+
     def classes(self) -> Predictions:
         """Builds the predictions from per-class columns."""
         truth, values = self.truth(), self.contents.values
-        spellings = (self.headers, list(map(names.subject, self.headers)))
-        labels = {name.casefold() for name in truth.names}
-        named = (
-            spelling for spelling in spellings if labels & {canonical(name).casefold() for name in spelling}
-        )
-        class_names = next(named, names.class_names(self.headers))
+        class_names = self.class_names(truth)
         predictions = assemble(self.title, values, truth, self.logits, self.place, class_names, self.reading)
         refuse_doubtful_order(predictions, truth, self.reading)
-        unused = np.setdiff1d(np.arange(values.shape[1]), predictions.test.labels)
-        if (
-            self.logits
-            and not self.reading.class_columns
-            and len(unused) == 1
-            and len(values) >= 30 * values.shape[1] > 60
-        ):
+        num_rows, num_classes = values.shape
+        unused = np.setdiff1d(np.arange(num_classes), predictions.test.labels)
+        should_have_every_class = num_classes > 2 and num_rows >= 30 * num_classes
+        if self.logits and not self.reading.class_columns and len(unused) == 1 and should_have_every_class:
             raise UserError(  # Logits need not sum to 1, so only the labels can reveal a stray column.
                 f"{self.table.name}: no row's label is the class of column {self.headers[unused[0]]!r}. "
                 "Leave it out with "

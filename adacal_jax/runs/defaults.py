@@ -46,16 +46,18 @@ def _default_method(config: Config) -> str:
 
 def _method_settings(config: Config, method: Method, epochs: int) -> Json:
     """Returns the method's settings with defaults filled in, and None for those that it does not use."""
-    combined = method.regularizer.default is None  # Each combined method keeps its own adapt_rate.
+    # A combination such as ls+mixup has no single strength: each part has its own, and its own adapt_rate.
+    has_one_strength = method.regularizer.default is not None
     with_defaults = {
         "strength": _or(config.strength, method.regularizer.default),
-        "adapt_rate": _or(config.adapt_rate, None if combined else method.regularizer.adapt_rate),
+        "adapt_rate": _or(config.adapt_rate, method.regularizer.adapt_rate if has_one_strength else None),
         "adapt_start": _or(config.adapt_start, scaled_epoch(_THESIS_ADAPT_START, epochs)),
         "class_signal": _or(config.class_signal, "predicted"),
     }
     settings = {name: value if name in method.settings else None for name, value in with_defaults.items()}
+    is_named_fully = has_one_strength and not isinstance(config.method, Method)
     return settings | {
-        "method": config.method if combined or isinstance(config.method, Method) else method.name,
+        "method": method.name if is_named_fully else config.method,
         "top_r": _or(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
         "members": None if config.members == 1 else config.members,

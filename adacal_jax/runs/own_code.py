@@ -25,7 +25,7 @@ def _fingerprint(function: Callable, *arguments: object) -> str:
 
 
 def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dict[str, str]:
-    """Returns a fingerprint of each part that the user wrote, by its name in a message."""
+    """Traces the user's backbone and method on dummy inputs, and returns `{part's name: fingerprint}`."""
     size, classes, key = setup.settings.batch_size, setup.model.num_classes, jax.random.key(0)
     inputs = jax.ShapeDtypeStruct((size, *setup.splits.input_type.shape), setup.splits.input_type.dtype)
     labels, logits = np.zeros(size, np.int32), np.zeros((size, classes), np.float32)
@@ -44,26 +44,30 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
     found = {"backbone": _fingerprint(backbone, setup.weights, inputs, key)} if has_own_backbone else {}
     if method is None:
         return found
-    regularizer, first = method.regularizer, method.regularizer.init(None, classes)
+    regularizer = method.regularizer
+    initial_strength = regularizer.init(None, classes)
 
     def hooks(weights: Weights, x: jax.Array, key: jax.Array, strength: jax.Array) -> tuple:
-        targets, hidden = jnp.asarray(labels), jnp.asarray(features)
+        """Calls each of the regulariser's hooks once."""
+        targets, head_inputs = jnp.asarray(labels), jnp.asarray(features)
         strength = regularizer.for_examples(strength, targets)
         batch = Batch(
-            hidden if setup.settings.freeze else standardize(x, weights.statistics),
+            head_inputs if setup.settings.freeze else standardize(x, weights.statistics),
             targets[None],
             jnp.ones((1, size)),
         )
         return (
             regularizer.on_batch(key, batch, strength),
             regularizer.on_hidden(key, batch.inputs.astype(jnp.float32), strength),
-            regularizer.on_features(key, hidden, strength),
+            regularizer.on_features(key, head_inputs, strength),
             regularizer.loss(jnp.asarray(logits), targets, strength),
         )
 
     def steering(strength: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
-        signal, controller = method.control(Plan(tuple(setup.rates.mean(1).tolist()), setup.rates.shape[1]))
+        """Updates the strength once, as after an epoch."""
+        plan = Plan(learning_rates=tuple(setup.rates.mean(1).tolist()), steps_per_epoch=setup.rates.shape[1])
+        signal, controller = method.control(plan)
         return controller.update(signal(logits, labels), controller.init(strength), strength)
 
-    found["method's regulariser"] = _fingerprint(hooks, setup.weights, inputs, key, first)
-    return found | {"method's steering": _fingerprint(steering, first, logits, labels)}
+    found["method's regulariser"] = _fingerprint(hooks, setup.weights, inputs, key, initial_strength)
+    return found | {"method's steering": _fingerprint(steering, initial_strength, logits, labels)}

@@ -205,22 +205,22 @@ class NetworkBuilder(Builder):
     def _op_gather(
         self, equation: Any, x: str, indices: str, dimension_numbers: Any, slice_sizes: tuple, **_: Any
     ) -> str:
-        """Covers taking whole slices along one axis, as an embedding does, and taking one block."""
+        """Covers two forms: one block at a computed start, and whole slices along one axis (embeddings)."""
         shape, index_shape = (variable.aval.shape for variable in equation.invars)
-        axes, result = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
-        if len(index_shape) == 1:
-            start, sizes = (
-                self.add("Cast", indices, to=TensorProto.INT64),
-                self._integers([slice_sizes[k] for k in axes]),
-            )
-            x = self.add("Slice", x, start, self.add("Add", start, sizes), self._integers(axes))
-            whole = self._integers([0] * len(shape))
-            x = self.add("Slice", x, whole, self._integers(slice_sizes))
-            return self.add("Reshape", x, self._integers(result))
+        axes, result_shape = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
+        is_one_block = len(index_shape) == 1
+        if is_one_block:
+            start = self.add("Cast", indices, to=TensorProto.INT64)
+            end = self.add("Add", start, self._integers([slice_sizes[k] for k in axes]))
+            x = self.add("Slice", x, start, end, self._integers(axes))
+            # On the axes that have no index, the block starts at 0.
+            x = self.add("Slice", x, self._integers([0] * len(shape)), self._integers(slice_sizes))
+            return self.add("Reshape", x, self._integers(result_shape))
+        # ONNX's Gather replaces `axis` by the indices' axes, and keeps the others whole and in place.
         axis = axes[0]
-        taken = (*shape[:axis], *index_shape[:-1], *shape[axis + 1 :])
-        offsets = (*range(axis), *range(axis + len(index_shape) - 1, len(taken)))
-        if len(axes) > 1 or result != taken or dimension_numbers.offset_dims != offsets:
+        onnx_shape = (*shape[:axis], *index_shape[:-1], *shape[axis + 1 :])
+        kept_axes = (*range(axis), *range(axis + len(index_shape) - 1, len(onnx_shape)))
+        if len(axes) > 1 or result_shape != onnx_shape or dimension_numbers.offset_dims != kept_axes:
             raise _unsupported("gather, in this form")
         return self.add(
             "Gather", x, self.add("Reshape", indices, self._integers(index_shape[:-1])), axis=axis

@@ -53,11 +53,14 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
     after = [(0, 0), (0, 1), (0, 1), (0, 0)]
     argmax, grad = lax.optimization_barrier((jnp.pad(argmax, after), jnp.pad(grad, after)))
     terms = []
-    for i, j in np.ndindex(2, 2):
+    for i, j in np.ndindex(2, 2):  # The window i below and j to the right of each block's own.
+        # A block is rows and columns 1 and 2 of its own window, and so -1 (outside) and 0 of the next.
         rows, columns = np.array([[1], [2]]) - 2 * i, np.array([1, 2]) - 2 * j
-        indices = np.where((rows >= 0) & (columns >= 0), 3 * rows + columns, -1).astype(np.int8)
+        is_inside = (rows >= 0) & (columns >= 0)
+        positions = np.where(is_inside, 3 * rows + columns, -1).astype(np.int8)  # As `argmax` numbers them.
+        # The axes are [batch, block's row, row in it, block's column, column in it, channel].
         window = np.s_[:, i : i + down, None, j : j + across, None]
-        terms.append(jnp.where(argmax[window] == indices.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
+        terms.append(jnp.where(argmax[window] == positions.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
     return (functools.reduce(jnp.add, terms).reshape(batch, 2 * down, 2 * across, channels),)
 
 
