@@ -72,7 +72,7 @@ def table(rows: Column, metrics: Sequence[str]) -> SweepTable:
 
 def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     cifar, long = column(records, CIFAR), column(records, FULL_SIZE | {"epochs": 30})
-    full_size = {f"{row}, 30 epochs": long[row] for row in ("standard", "adaptive_ls")}
+    full_size = {f"{row}, 30 epochs": long[row] for row in ("standard", "adaptive_ls", "adacal")}
     full_size |= {
         f"{row}, 10 epochs": runs for row, runs in column(records, FULL_SIZE | {"epochs": 10}).items()
     }
