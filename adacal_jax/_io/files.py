@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import math
 import os
@@ -12,6 +13,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
 
 from adacal_jax.errors import UserError
 
@@ -115,17 +118,24 @@ def make_folder(path: Path, flag: str) -> None:
 
 
 def from_jsonable(kind: Any, value: Any) -> Any:
-    """Inverts `jsonable`, for a type `kind` built of dataclasses, containers and optionals.
+    """Inverts `jsonable`, for a type `kind` built of records, containers, arrays and optionals.
 
-    A missing field is read as None, and None in place of a float as NaN.
+    A missing field takes its default, or else is read as None. None in place of a float is read as NaN.
     """
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else from_jsonable(arguments[0], value)
-    if dataclasses.is_dataclass(kind):
-        return kind(**{f.name: from_jsonable(f.type, value.get(f.name)) for f in dataclasses.fields(kind)})  # type: ignore[operator]
-    if origin is dict:
-        return {key: from_jsonable(arguments[1], item) for key, item in (value or {}).items()}
-    if origin in (list, tuple):
-        return origin(from_jsonable(arguments[0], item) for item in value or ())
+    container, item_types = typing.get_origin(kind), typing.get_args(kind)
+    if container is types.UnionType:  # Always of the form `X | None`.
+        return None if value is None else from_jsonable(item_types[0], value)
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
+        fields = {
+            name: from_jsonable(field.annotation, value.get(name))
+            for name, field in inspect.signature(kind).parameters.items()
+            if name in value or field.default is field.empty
+        }
+        return kind(**fields)
+    if container is dict:
+        return {key: from_jsonable(item_types[1], item) for key, item in (value or {}).items()}
+    if container in (list, tuple):
+        return container(from_jsonable(item_types[0], item) for item in value or ())
+    if kind is np.ndarray:
+        return np.array(value, np.float64)
     return math.nan if kind is float and value is None else value

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.files import Json
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
@@ -129,15 +128,6 @@ class Rule:
         """Expands probabilities of the positive class to `[..., 2]`."""
         pair = [1 - scores, scores] if self.positive else [scores, 1 - scores]
         return scores.__array_namespace__().stack(pair, axis=-1)
-
-
-def rule_from_json(saved: Json) -> Rule:
-    """Inverts `jsonable(rule)`, which writes an infinite threshold as null."""
-    rule = dataclasses.replace(Rule(**saved), warnings=tuple(saved["warnings"]))
-    if rule.kind == "costs":
-        return dataclasses.replace(rule, costs=np.array(saved["costs"], np.float64))
-    threshold = np.array(saved["threshold"], np.float64)
-    return dataclasses.replace(rule, threshold=np.where(np.isnan(threshold), np.inf, threshold))
 
 
 def joined_warnings(warnings: Sequence[str]) -> str:

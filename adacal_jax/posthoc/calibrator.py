@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.files import from_jsonable, jsonable, local_path, write_text
 from adacal_jax._io.tables.table import TableReader, listed
-from adacal_jax.decisions.rule import Rule, rule_from_json
+from adacal_jax.decisions.rule import Rule
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
@@ -302,8 +302,7 @@ def _read_checked_json(path: Path) -> dict:
         raise UserError(
             f"{path} is damaged or was edited: its checksum is wrong. Restore it, or fit it again."
         )
-    content = {"multilabel": False, "rule": None} | content  # Format 1 has neither.
-    if content["method"] not in maps_for(bool(content["multilabel"])):
+    if content["method"] not in maps_for(content.get("multilabel", False)):
         raise UserError(f"{path} uses {content['method']}, from a newer release. Upgrade adacal_jax.")
     return content
 
@@ -317,28 +316,9 @@ def load(path: str | os.PathLike) -> Calibrator:
     Returns:
       The saved `Calibrator`.
     """
-    content = _read_checked_json(local_path(path, "The calibrator's path"))
-    return Calibrator(
-        method=content["method"],
-        parameters={name: np.array(value, np.float64) for name, value in content["parameters"].items()},
-        class_names=tuple(content["class_names"]),
-        from_logits=content["from_logits"],
-        candidates=tuple(map(tuple, content["candidates"])),
-        limits=Limits(**content["limits"]),
-        cuts=tuple(
-            Cut(
-                c["column"],
-                tuple(c["names"]),
-                c["edges"] and tuple(c["edges"]),
-                tuple(c.get("spellings", ())),
-            )
-            for c in content["cuts"]
-        ),
-        corrections=tuple(np.array(table, np.float64) for table in content["corrections"]),
-        columns=tuple(content["columns"]),
-        positive=content["positive"],
-        multilabel=content["multilabel"],
-        rule=rule_from_json(content["rule"]) if content["rule"] else None,
-        input_width=content.get("input_width"),
-        reference=from_jsonable(Reference | None, content.get("reference")),
-    )
+    calibrator = from_jsonable(Calibrator, _read_checked_json(local_path(path, "The calibrator's path")))
+    if calibrator.rule is None or calibrator.rule.kind == "costs":
+        return calibrator
+    threshold = np.array(calibrator.rule.threshold, np.float64)
+    threshold[np.isnan(threshold)] = np.inf  # JSON holds an infinite threshold as null.
+    return dataclasses.replace(calibrator, rule=dataclasses.replace(calibrator.rule, threshold=threshold))
