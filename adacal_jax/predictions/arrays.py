@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from adacal_jax._io.arrays import Stored, stored_array, stored_arrays
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.arguments import as_array, detach_tensor
+from adacal_jax.metrics.arguments import detach_tensor
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note
-from adacal_jax.predictions.checked import check_multilabel_shapes, checked_weights, without_one_hot
+from adacal_jax.predictions.checked import as_rows, checked_weights
 from adacal_jax.predictions.label_flags import ignored_rows, renamed
 from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.multilabel import assemble_multilabel
@@ -68,7 +68,6 @@ def _from_multilabel_arrays(
     def place(row: int, column: int | None) -> str:
         return f"{name}, row {row}, column {column} (from 0)"
 
-    check_multilabel_shapes(name, values, labels)
     predictions = assemble_multilabel(
         name, values, labels, reading.from_logits, (place, place), names, reading
     )
@@ -98,47 +97,27 @@ def from_arrays(
       names: the class names that the source itself provides, if any.
       columns: other per-row arrays, which `reading` may name as sample weights, groups or segments.
     """
-    values = np.asarray(as_array(values, f"The predictions of {name}"))
-    labels = np.asarray(detach_tensor(labels))
-    if values.dtype != np.float64:
-        values = values.astype(np.float32, copy=False)
+    values, labels = as_rows(name, values, labels, reading.from_logits, reading.multilabel)
     if reading.multilabel:
         return _from_multilabel_arrays(name, values, labels, reading, names, columns or {})
-    labels = without_one_hot(values, labels, reading.from_logits)
-    if values.ndim > 2 and labels.shape == values.shape[:-1]:
-        values, labels = values.reshape(-1, values.shape[-1]), labels.ravel()
-    if (
-        values.ndim not in (1, 2)
-        or labels.shape not in (values.shape[:1], (*values.shape[:1], 1))
-        or not values.size
-    ):
-        raise UserError(
-            f"{name} has predictions of shape {values.shape} and labels of shape {labels.shape}. "
-            "They must be [N, K] (or "
-            "[N] for a binary score) and [N], with N above 0 and the classes last."
-        )
-    values, labels = values.reshape(len(values), -1), labels.ravel()
-    kept = ~ignored_rows(_labels(name, labels, np.arange(len(labels)), reading), reading)
-    rows = np.flatnonzero(kept)
+    is_kept = ~ignored_rows(_labels(name, labels, np.arange(len(labels)), reading), reading)
+    row_numbers = np.flatnonzero(is_kept)
 
     def place(row: int, column: int | None) -> str:
-        return f"{name}, row {rows[row]}" + ("" if column is None else f", column {column}") + " (from 0)"
+        return (
+            f"{name}, row {row_numbers[row]}" + ("" if column is None else f", column {column}") + " (from 0)"
+        )
 
-    truth = _labels(name, labels[kept], rows, reading)
-    predictions = assemble(
-        name, values if kept.all() else values[kept], truth, reading.from_logits, place, names, reading
-    )
+    truth = _labels(name, labels[is_kept], row_numbers, reading)
+    kept_values = values if is_kept.all() else values[is_kept]  # Indexing would copy a large array.
+    predictions = assemble(name, kept_values, truth, reading.from_logits, place, names, reading)
     form = "logits" if reading.from_logits else "probabilities"
-    description = (
-        f"{form} of {values.shape[1]:,} classes"
-        if values.shape[1] > 1
-        else f"{form} of {predictions.class_names[1]!r}"
-    )
+    subject = repr(predictions.class_names[1]) if predictions.is_score else f"{values.shape[1]:,} classes"
     return dataclasses.replace(
         predictions,
-        test=_with_extra_columns(name, predictions.test, kept, columns or {}, reading),
-        notes=(*ignored_note(len(kept) - len(rows), reading), *predictions.notes),
-        reading=f"{description}; {len(rows):,} rows",
+        test=_with_extra_columns(name, predictions.test, is_kept, columns or {}, reading),
+        notes=(*ignored_note(len(labels) - len(row_numbers), reading), *predictions.notes),
+        reading=f"{form} of {subject}; {len(row_numbers):,} rows",
     )
 
 

@@ -1,4 +1,4 @@
-"""Validating the arrays that a Python caller passes to `calibrate` and similar functions."""
+"""Validating arrays of predictions and labels, for reports and for `calibrate` and similar functions."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from adacal_jax.metrics.arguments import (
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.tasks import MultiLabel, Task, numbered_classes, task_for
-from adacal_jax.predictions.values import valid_rows
+from adacal_jax.predictions.values import refuse_invalid, valid_rows
 
 
 def checked_form(values: ArrayLike, from_logits: bool) -> Array:
@@ -52,7 +52,7 @@ def column_names(probs: object) -> tuple[str, ...]:
     return columns if all(isinstance(name, str) for name in columns) else ()
 
 
-def without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
+def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
     """Converts one-hot labels to class indices. Their cells would otherwise be taken for binary outcomes."""
     if (
         values.shape != labels.shape
@@ -74,12 +74,34 @@ def without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -
     return labels
 
 
-def check_multilabel_shapes(source: str, values: np.ndarray, labels: np.ndarray) -> None:
-    if values.ndim != 2 or values.shape != labels.shape or values.shape[1] < 2:
+def as_rows(
+    source: str, probs: ArrayLike, labels: ArrayLike, from_logits: bool, multilabel: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Checks that the shapes of predictions and labels agree, and flattens their leading axes.
+
+    Returns:
+      Float `[N, K]` values or `[N, 1]` binary scores, and `[N]` labels. With `multilabel`, both are `[N, L]`.
+    """
+    values = np.asarray(as_array(probs, f"The predictions of {source}"))
+    if values.dtype != np.float32:
+        is_narrow = values.dtype.kind == "f" and values.itemsize < 4
+        values = values.astype(np.float32 if is_narrow else np.float64, copy=False)
+    targets = np.asarray(detach_tensor(labels))
+    shapes = f"In {source}, the predictions have shape {values.shape} and the labels {targets.shape}."
+    if not values.size:
+        raise UserError(f"{shapes} There is nothing to use: the arrays are empty.")
+    if multilabel:
+        if values.ndim != 2 or values.shape != targets.shape or values.shape[1] < 2:
+            raise UserError(f"{shapes} Multi-label ones must both be [N, L], with two labels or more.")
+        return values, targets
+    targets = _without_one_hot(values, targets, from_logits)
+    if targets.shape == (*values.shape[:1], 1) and values.ndim <= 2:  # A column of labels.
+        targets = targets[:, 0]
+    if targets.shape not in (values.shape, values.shape[:-1]):
         raise UserError(
-            f"Multi-label scores and labels must both be [N, L], with two labels or more, but {source} has "
-            f"shape {values.shape} and its labels {labels.shape}."
+            f"{shapes} They must be [N, K] (or [N] for a binary score) and [N], with the classes last."
         )
+    return values.reshape(targets.size, -1), targets.ravel()
 
 
 def checked_rows(
@@ -96,40 +118,25 @@ def checked_rows(
     Returns:
       The task, and the rows. Their values are `[N, K]`, or `[N, 1]` if `probs` holds binary scores.
     """
-    values, targets = np.asarray(as_array(probs, "probs")), np.asarray(detach_tensor(labels))
-    if not multilabel:
-        targets = without_one_hot(values, targets, from_logits)
-    if multilabel:
-        check_multilabel_shapes("probs", values, targets)
-    elif values.shape in (targets.shape, (*targets.shape, 1)):
-        values = values.reshape(-1, 1)
-    elif values.shape[:-1] == targets.shape:
+    values, targets = as_rows("the arguments", probs, labels, from_logits, multilabel)
+    if values.shape[1] > 1 and not multilabel:
         values = np.asarray(checked_form(values, from_logits))
-    else:
-        raise UserError(
-            f"probs has shape {values.shape} and labels {targets.shape}: give [N, K] or [N], and [N]."
-        )
-    if not values.size:
-        raise UserError("There is nothing to fit on: the arrays are empty.")
-    count = max(values.shape[-1], 2)
-    names = tuple(map(str, class_names)) or numbered_classes(count)
-    truth = Labels.of_array(
-        targets.ravel(), lambda row: f"The label of row {row // count if multilabel else row}"
-    )
-    if len(class_names) and not set(truth.names) <= set(numbered_classes(count)):
-        truth = truth._replace(positional=False)  # Such as the labels 1 to 5, for the classes "1" to "5".
-    if len(set(names)) != count:
-        raise UserError(f"There are {len(set(names))} distinct class_names for {count} classes.")
+    refuse_invalid(values, from_logits, multilabel)
+
+    num_classes = max(values.shape[1], 2)
+    names = tuple(map(str, class_names)) or numbered_classes(num_classes)
+    if len(set(names)) != num_classes:
+        raise UserError(f"There are {len(set(names))} distinct class_names for {num_classes} classes.")
     task = MultiLabel(names) if multilabel else task_for(names)
-    values = task.check_values(
-        values if values.dtype == np.float32 else values.astype(np.float64), from_logits
-    )
-    indices = task.encode_labels(
-        truth, "" if len(class_names) or truth.positional else "Name the classes with class_names."
-    )
+
+    labels_per_row = num_classes if multilabel else 1
+    truth = Labels.of_array(targets.ravel(), lambda cell: f"The label of row {cell // labels_per_row}")
+    if len(class_names) and not set(truth.names) <= set(numbered_classes(num_classes)):
+        truth = truth._replace(positional=False)  # Such as the labels 1 to 5, for the classes "1" to "5".
+    advice = "" if len(class_names) or truth.positional else "Name the classes with class_names."
     return task, Rows(
-        values if from_logits else values.clip(0, 1),
-        indices.astype(np.int64),
-        None if weights is None else checked_weights(weights, len(values)),
-        None if groups is None else per_row(groups, "groups", len(values)),
+        values=values if from_logits else values.clip(0, 1),
+        labels=task.encode_labels(truth, advice).astype(np.int64),
+        weights=None if weights is None else checked_weights(weights, len(values)),
+        groups=None if groups is None else per_row(groups, "groups", len(values)),
     )

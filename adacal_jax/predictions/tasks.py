@@ -14,7 +14,6 @@ from adacal_jax.metrics.log_space import binary_nll, probabilities, to_logs
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.predictions import values as checks
 from adacal_jax.predictions.labels import Labels, case_folder, usual_pair
 
 
@@ -39,14 +38,6 @@ class Task:
     @property
     def can_be_calibrated(self) -> bool:
         return bool(self.scalings)
-
-    def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
-        """Validates `[..., K]` values from Python, and returns them as `[N, K]`."""
-        if values.shape[-1:] != (len(self.class_names),):
-            raise UserError(f"Expected {len(self.class_names)} classes, but probs has shape {values.shape}.")
-        values = values.reshape(-1, values.shape[-1])
-        checks.refuse_invalid(values, from_logits)
-        return values
 
     def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
         """Returns `[N]` class indices, and raises for a label that is not a class.
@@ -105,13 +96,6 @@ class Binary(Task):
     name: ClassVar[str] = "binary"
     scalings: ClassVar[tuple[str, ...]] = ("platt", "temperature")
 
-    def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
-        """Also takes `[N]` or `[..., 1]` scores of the positive class, and returns those as `[N, 1]`."""
-        if values.ndim > 1 and values.shape[-1] != 1:
-            return super().check_values(values, from_logits)
-        checks.refuse_invalid(values.reshape(-1, 1), from_logits)
-        return values.reshape(-1, 1)
-
     def log_odds(self, rows: Rows, from_logits: bool) -> np.ndarray:
         """Returns the positive class's `[N]` log-odds, which are infinite for a probability of 0 or 1."""
         values = rows.values[:, [1 - self.positive, self.positive]].astype(np.float64, copy=False)
@@ -159,11 +143,6 @@ class MultiLabel(Task):
     @property
     def can_be_calibrated(self) -> bool:
         return True
-
-    def check_values(self, values: np.ndarray, from_logits: bool) -> np.ndarray:
-        values = values.reshape(-1, len(self.class_names))
-        checks.refuse_invalid(values, from_logits, multilabel=True)
-        return values
 
     def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
         """Returns `[N, L]` zeros and ones, from the labels of all cells in row-major order."""

@@ -11,6 +11,8 @@ from adacal_jax.metrics.inputs import NEGATIVE_SLACK, EitherArray, row_tolerance
 Place = Callable[[int, int | None], str]  # Maps a row and a column of the values to their place in a file.
 
 _MAX_ROUNDING = 0.1
+_UNUSABLE_LOGIT = "is not a usable logit. Replace it with a finite one."
+_PASS_FROM_LOGITS = "pass --from_logits (from_logits=True)"
 
 
 def in_unit_range(values: EitherArray, num_columns: int = 1) -> EitherArray:
@@ -21,11 +23,15 @@ def in_unit_range(values: EitherArray, num_columns: int = 1) -> EitherArray:
 
 def _sums_to_one(values: EitherArray) -> EitherArray:
     """Returns which rows sum to 1, up to float error, or up to their rounding to two or three decimals."""
-    xp, columns, error = values.__array_namespace__(), values.shape[-1], abs(values.sum(-1) - 1)
+    xp, columns = values.__array_namespace__(), values.shape[-1]
+    error = abs(values.sum(-1) - 1)
     is_close = error <= row_tolerance(columns)
-    for scale in () if isinstance(is_close, np.ndarray) and is_close.all() else (100, 1000):
+    if isinstance(is_close, np.ndarray) and is_close.all():  # A shortcut, which traced values cannot take.
+        return is_close
+    for scale in (100, 1000):
         is_rounded = abs(values * scale - xp.floor(values * scale + 0.5)).max(-1) < 1e-3
-        is_close = is_close | (is_rounded & (error < min(columns / 2 / scale, _MAX_ROUNDING) + 1e-6))
+        largest_error = min(columns / 2 / scale, _MAX_ROUNDING)  # Half a last digit in each column.
+        is_close = is_close | (is_rounded & (error < largest_error + 1e-6))
     return is_close
 
 
@@ -38,73 +44,80 @@ def valid_rows(values: EitherArray, from_logits: bool) -> EitherArray:
     return in_range if columns == 1 else in_range & _sums_to_one(values)
 
 
-def refuse_invalid(values: np.ndarray, from_logits: bool, multilabel: bool = False) -> None:
-    """Raises for the first row of a Python caller's array that `valid_rows` rejects."""
-    valid = (
-        valid_rows(values[..., None], from_logits).all(-1) if multilabel else valid_rows(values, from_logits)
-    )
-    if not valid.all():
-        wanted = "finite logits" if from_logits else "probabilities; for logits pass from_logits=True"
-        raise UserError(f"Row {valid.argmin()} is {values[valid.argmin()][:5]}, which is not {wanted}.")
-
-
-def _refuse(wrong: np.ndarray, values: np.ndarray, place: Place, why: str) -> None:
-    if wrong.any():
-        row, column = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
+def _refuse(is_wrong: np.ndarray, values: np.ndarray, place: Place, why: str) -> None:
+    """Raises for the first of the `[N, K]` values that the mask `is_wrong` marks."""
+    if is_wrong.any():
+        row, column = map(int, np.unravel_index(is_wrong.argmax(), is_wrong.shape))
         raise UserError(f"{place(row, column)}: {values[row, column]:g} {why}")
 
 
-def checked_values(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
-    """Validates a file's `[N, K]` or `[N, 1]` values, and rescales rounded rows. Returns them with notes."""
+def _place_in_array(row: int, column: int | None) -> str:
+    return f"Row {row}" if column is None else f"Row {row}, column {column}"
+
+
+def refuse_invalid(
+    values: np.ndarray, from_logits: bool, multilabel: bool = False, place: Place = _place_in_array
+) -> None:
+    """Raises unless `valid_rows` accepts all `[N, K]` values, and says what is wrong and where."""
+    rows = values.reshape(-1, 1) if multilabel else values  # A multi-label score is a row of its own.
+    is_valid = valid_rows(rows, from_logits)
+    if is_valid.all():
+        return
     _refuse(np.isnan(values), values, place, "is not a number. Fill it in, or delete the row.")
-    is_per_class = values.shape[1] > 1
-    if logits:
-        too_large = (values if is_per_class else np.abs(values)) > np.finfo(np.float32).max
-        _refuse(too_large, values, place, "is not a usable logit. Replace it with a finite one.")
+    if from_logits:
+        _refuse(np.isposinf(values), values, place, _UNUSABLE_LOGIT)
         _refuse(
-            values.max(1, keepdims=True) == -np.inf,
+            ~is_valid.reshape(len(values), -1),
             values,
             place,
             "is this row's largest logit: one must be finite.",
         )
-        if looks_like_probabilities(values):
-            raise UserError(
-                f"{place(0, None)}: this row and all others are probabilities, but were given as logits. "
-                "Drop --from_logits, and do not name the columns `logit`. In an .npz file, use `probs`."
-            )
-        if not is_per_class and len(values) >= MIN_ROWS_TO_GUESS and values.min() >= 0 and values.max() <= 1:
-            return values, [
-                "Warning: the scores are read as log-odds, but all lie between 0 and 1, "
-                "as probabilities do. If they are probabilities, every metric here is wrong: "
-                "drop --from_logits."
-            ]
-        return values, []
-
-    advice = "If the values are percentages, write them with a % sign; if logits, pass --from_logits."
-    _refuse(~in_unit_range(values, values.shape[1]), values, place, f"is not a probability. {advice}")
-    sums = values.sum(1, dtype=np.float64)
-    tolerance = row_tolerance(values.shape[1]) - 1e-5  # The margin covers a later sum in float32.
-    if not is_per_class or np.abs(sums - 1).max() < tolerance:
-        return values.clip(0, 1), []
-    if (wrong := ~_sums_to_one(values)).any():
-        raise UserError(
-            f"{place(int(wrong.argmax()), None)}: the probabilities sum to {sums[wrong][0]:.4g}, not 1. If "
-            "they are logits, pass --from_logits; else check that there is one column for each class "
-            "(--class_columns). If a row can have several labels, pass --multilabel."
-        )
-    note = f"Rounding left rows up to {np.abs(sums - 1).max():.2g} from summing to 1, so they were rescaled."
-    return values.clip(0, 1) / sums[:, None], [note]
-
-
-def checked_cells(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
-    """Like `checked_values`, for `[N, L]` multi-label scores."""
-    cells, notes = checked_values(
-        values.reshape(-1, 1), logits, lambda cell, _: place(*divmod(cell, values.shape[1]))
+    advice = f"If the values are percentages, write them with a % sign; if logits, {_PASS_FROM_LOGITS}."
+    _refuse(~in_unit_range(values, rows.shape[1]), values, place, f"is not a probability. {advice}")
+    row = int(is_valid.argmin())
+    raise UserError(
+        f"{place(row, None)}: the probabilities sum to {values[row].sum():.4g}, not 1. If they are logits, "
+        f"{_PASS_FROM_LOGITS}; else check that there is one column for each class (--class_columns). "
+        "If a row can have several labels, pass --multilabel."
     )
-    return cells.reshape(values.shape), notes
+
+
+def checked_values(
+    values: np.ndarray, logits: bool, place: Place, multilabel: bool = False
+) -> tuple[np.ndarray, list[str]]:
+    """Validates a report's `[N, K]` or `[N, 1]` values. Returns them, rescaled if rounded, and notes."""
+    refuse_invalid(values, logits, multilabel, place)
+    is_per_class = values.shape[1] > 1 and not multilabel
+    if not logits:
+        sums = values.sum(1, dtype=np.float64)
+        worst_error = np.abs(sums - 1).max()
+        tolerance = row_tolerance(values.shape[1]) - 1e-5  # The margin covers a later sum in float32.
+        if not is_per_class or worst_error < tolerance:
+            return values.clip(0, 1), []
+        note = f"Rounding left rows up to {worst_error:.2g} from summing to 1, so they were rescaled."
+        return values.clip(0, 1) / sums[:, None], [note]
+    sizes = values if is_per_class else np.abs(values)  # A very negative logit only masks its class.
+    _refuse(sizes > np.finfo(np.float32).max, values, place, _UNUSABLE_LOGIT)
+    if is_per_class and looks_like_probabilities(values):
+        raise UserError(
+            f"{place(0, None)}: this row and all others are probabilities, but were given as logits. "
+            "Drop --from_logits, and do not name the columns `logit`. In an .npz file, use `probs`."
+        )
+    if not is_per_class and values.size >= MIN_ROWS_TO_GUESS and values.min() >= 0 and values.max() <= 1:
+        return values, [
+            "Warning: the scores are read as log-odds, but all lie between 0 and 1, "
+            "as probabilities do. If they are probabilities, every metric here is wrong: "
+            "drop --from_logits."
+        ]
+    return values, []
 
 
 def two_columns(scores: np.ndarray, logits: bool) -> np.ndarray:
     """Expands `[N, 1]` binary scores to `[N, 2]`, with the positive class second."""
     scores = scores.astype(np.float64)
     return np.hstack([np.zeros_like(scores) if logits else 1 - scores, scores])
+
+
+def checked_cells(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
+    """Like `checked_values`, for `[N, L]` multi-label scores."""
+    return checked_values(values, logits, place, multilabel=True)

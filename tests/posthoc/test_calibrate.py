@@ -220,7 +220,7 @@ def test_a_damaged_file_is_refused_and_a_reformatted_one_is_not(tmp_path, damage
         (lambda: posthoc.calibrate(PROBS, LABELS, weights=-np.ones(600)), "0 or more"),
         (lambda: posthoc.calibrate(PROBS, LABELS, groups=[1, 2]), "2 values"),
         (lambda: posthoc.calibrate(PROBS, LABELS, "identity").predict(PROBS[:, :3]), "for 4 classes"),
-        (lambda: posthoc.calibrate(BENT, OUTCOMES, "platt").predict([np.nan]), "not probabilities"),
+        (lambda: posthoc.calibrate(BENT, OUTCOMES, "platt").predict([np.nan]), "nan is not a number"),
     ],
 )
 def test_mistakes_are_named(call, cause):
