@@ -1,13 +1,13 @@
 """The rows that a calibrator is fitted on."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 
 from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
 from adacal_jax.metrics.log_space import Limits, blocks, to_logs
 from adacal_jax.metrics.noise import effective_size
+from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.temperature import MASKED_LOGIT
 
 FOLDS = 5
@@ -17,11 +17,11 @@ _CELLS_PER_UNIT = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sample:
-    """The data that a calibrator is fitted on.
+class Sample(Rows):
+    """`Rows` in the form that a calibrator is fitted on.
 
     Attributes:
-      logs: finite `[N, 1]` log-odds or `[N, K]` log-probabilities; for multi-label, `[N, L]` log-odds.
+      values: finite `[N, 1]` log-odds or `[N, K]` log-probabilities; for multi-label, `[N, L]` log-odds.
       labels: `[N]` class indices, or `[N, L]` zeros and ones.
       weights: sample weights, `[N]`, scaled by `weights_as_counts` so that they act as row counts.
       groups: group indices from 0, `[N]`, or None if the rows are independent.
@@ -29,15 +29,13 @@ class Sample:
       merged_size: if rows were merged, the `effective` size of the original ones.
     """
 
-    logs: np.ndarray
-    labels: np.ndarray
-    weights: np.ndarray
-    groups: np.ndarray | None = None
-    segments: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    weights: np.ndarray = dataclasses.field()  # Required, unlike in `Rows`.
     merged_size: float | None = None
 
-    def __len__(self) -> int:
-        return len(self.labels)
+    @property
+    def logs(self) -> np.ndarray:
+        """The values, by the name that the calibrators' formulas use."""
+        return self.values
 
     @property
     def is_binary(self) -> bool:
@@ -56,12 +54,6 @@ class Sample:
     def effective(self) -> float:
         """How many equally weighted rows these are worth as evidence."""
         return self.merged_size or effective_size(self.weights)
-
-    def take(self, rows: np.ndarray) -> "Sample":
-        """Returns the rows at the given indices."""
-        groups = None if self.groups is None else self.groups[rows]
-        segments = {name: column[rows] for name, column in self.segments.items()}
-        return Sample(self.logs[rows], self.labels[rows], self.weights[rows], groups, segments)
 
     def thinned(self, most_values: int) -> "Sample":
         """Returns a fixed-seed subsample of the rows if `logs` has more than `most_values` entries."""

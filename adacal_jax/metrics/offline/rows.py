@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
@@ -35,10 +36,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray) -> "Rows":
+    def take(self, rows: np.ndarray) -> Self:
         """Returns the selected rows of every column."""
-        columns = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return Rows(**columns, segments={name: column[rows] for name, column in self.segments.items()})
+        columns: dict = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return type(self)(**columns, segments={name: column[rows] for name, column in self.segments.items()})
 
     def normalised(self) -> "Rows":
         """Drops rows of weight 0, rescales the weights by `weights_as_counts`, and numbers groups from 0."""
