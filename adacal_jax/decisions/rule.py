@@ -82,9 +82,9 @@ class Rule:
         is_missing = xp.isnan(values).any(-1)
         if self.kind == "costs":
             classes, cost = self._cheapest(values)
-            return classes, is_missing if self.referral is None else is_missing | (
-                cost > self.referral + abs(self.referral) * _TIE
-            )
+            if self.referral is None:
+                return classes, is_missing
+            return classes, is_missing | (cost > self.referral + abs(self.referral) * _TIE)
         assert self.threshold is not None
         threshold = xp.broadcast_to(self.threshold, is_missing.shape)
         if self.kind == "max_error":
@@ -102,7 +102,9 @@ class Rule:
             expected = values @ self.costs
         least = expected.min(-1, keepdims=True)
         is_tied = values.__array_namespace__().where(expected <= least + abs(least) * _TIE, 1, 0)
-        return 1 - is_tied[..., ::-1].argmax(-1) if self.positive == 0 else is_tied.argmax(-1), least[..., 0]
+        # `argmax` takes the first tie, so the order is reversed if the negative class is second.
+        cheapest = 1 - is_tied[..., ::-1].argmax(-1) if self.positive == 0 else is_tied.argmax(-1)
+        return cheapest, least[..., 0]
 
     def _class_probabilities(self, probs: ArrayLike) -> Array:
         """Validates `probs`, and expands each binary score to the probabilities of both classes."""
@@ -132,6 +134,6 @@ class Rule:
 
 def joined_warnings(warnings: Sequence[str]) -> str:
     """Returns a rule's `warnings` as one text. With several, it gives the first, and lists their labels."""
-    labels = list(dict.fromkeys(text.partition(": ")[0] for text in warnings))
+    labels = list(dict.fromkeys(text.partition(": ")[0] for text in warnings))  # "label: reason".
     others = f" In all, {len(labels)} labels have no guarantee: {listed(labels)}." if len(labels) > 1 else ""
     return warnings[0] + others

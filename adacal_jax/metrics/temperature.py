@@ -22,6 +22,7 @@ def temperature_derivatives(
       inverse: 1 / T.
     """
     xp = logits.__array_namespace__()
+    # The derivatives are the logits' mean under the softmax, less the target, and their variance.
     weights = xp.exp(inverse * logits)
     total, weighted = weights.sum(1), weights * logits
     mean = weighted.sum(1) / total
@@ -39,6 +40,7 @@ def solve_temperature(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, j
         return top.weighted(temperature_derivatives(logits, target, jnp.exp(-log_t))[0]).sum()
 
     def halve(_: int, bracket: jax.Array) -> jax.Array:
+        """Moves the lower or the upper end of the `[2]` bracket on log T to its middle."""
         middle = bracket.mean()
         return bracket.at[jnp.where(slope(middle) > 0, 0, 1)].set(middle)
 
@@ -47,6 +49,7 @@ def solve_temperature(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, j
     below_max = slope(jnp.log(bounds[1])) < 0
     root = jnp.exp(lax.fori_loop(0, 26, halve, jnp.log(bounds)).mean())
     converged = above_min & below_max
+    # Outside the bounds, return the nearer one. If the NLL is flat, return 1.
     return jnp.select([converged, above_min, below_max], [root, bounds[1], bounds[0]], 1.0), converged
 
 

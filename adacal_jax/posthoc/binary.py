@@ -42,6 +42,7 @@ def classes_overlap(scores: EitherArray, positive: EitherArray, negative: Either
     xp = scores.__array_namespace__()
 
     def reaches(one: EitherArray, other: EitherArray) -> EitherArray:
+        """Whether the highest score in the mask `one` is above the lowest in the mask `other`."""
         return xp.where(one, scores, -xp.inf).max() > xp.where(other, scores, xp.inf).min()
 
     return reaches(positive, negative) & reaches(negative, positive)
@@ -49,16 +50,16 @@ def classes_overlap(scores: EitherArray, positive: EitherArray, negative: Either
 
 def _newton(design: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, bool]:
     """Newton's method with step halving. Returns the coefficients, and whether they converged."""
-    fit = np.zeros(design.shape[1])
-    loss = logistic_loss(fit, design, targets, weights)
+    coefficients = np.zeros(design.shape[1])
+    loss = logistic_loss(coefficients, design, targets, weights)
     for _ in range(40):
-        step = newton_step(fit, design, targets, weights)
+        step = newton_step(coefficients, design, targets, weights)
         if np.abs(step).max() < 1e-6:
-            return fit - step, loss > 1e-9
-        while (new_loss := logistic_loss(fit - step, design, targets, weights)) > loss + 1e-14:
+            return coefficients - step, loss > 1e-9  # A loss of 0 means separable classes.
+        while (new_loss := logistic_loss(coefficients - step, design, targets, weights)) > loss + 1e-14:
             step /= 2
-        fit, loss = fit - step, new_loss
-    return fit, False
+        coefficients, loss = coefficients - step, new_loss
+    return coefficients, False
 
 
 def logistic_regression(features: np.ndarray, sample: Sample, smooth: bool = False) -> Regression:
@@ -70,21 +71,18 @@ def logistic_regression(features: np.ndarray, sample: Sample, smooth: bool = Fal
     weights = sample.weights / sample.total
     mean = weights @ features
     std = np.sqrt(weights @ (features - mean) ** 2)
-    std = np.where(std > 1e-9, std, np.inf)
-    design = np.column_stack([(features - mean) / std, np.ones(len(sample))])
-    positives = sample.weights @ sample.labels
+    std = np.where(std > 1e-9, std, np.inf)  # A constant feature gets a slope of 0.
+    design = np.column_stack([(features - mean) / std, np.ones(len(sample))])  # The intercept is last.
     has_weight, is_positive = sample.weights > 0, sample.labels == 1
-    overlap = classes_overlap(sample.logs[:, 0], has_weight & is_positive, has_weight & ~is_positive)
-    fit, converged = (
-        _newton(design, sample.labels, weights) if overlap and not smooth else (np.zeros(0), False)
-    )
+    converged = False
+    if not smooth and classes_overlap(sample.logs[:, 0], has_weight & is_positive, has_weight & ~is_positive):
+        coefficients, converged = _newton(design, sample.labels, weights)
     if not converged:
-        smoothed = np.where(
-            sample.labels, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2)
-        )
-        fit, _ = _newton(design, smoothed, weights)
-    slopes = fit[:-1] / std
-    return Regression(slopes, np.asarray(fit[-1] - slopes @ mean), converged)
+        positives = sample.weights @ sample.labels
+        targets = np.where(is_positive, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2))
+        coefficients, _ = _newton(design, targets, weights)
+    slopes = coefficients[:-1] / std  # Undo the standardisation.
+    return Regression(slopes, np.asarray(coefficients[-1] - slopes @ mean), converged)
 
 
 def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
@@ -93,7 +91,7 @@ def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
     The rate counts `prior` more rows of each class, which keeps the shift finite if a class is absent.
     """
     positives = (sample.weights @ sample.labels + prior) * sample.total / (sample.total + 2 * prior)
-    bound = np.abs(odds).max() + 40
+    bound = np.abs(odds).max() + 40  # A shift this large makes every probability 0 or 1.
     return optimize.brentq(
         lambda shift: sample.weights @ special.expit(odds[:, 0] + shift) - positives,
         -bound,
@@ -119,16 +117,16 @@ def fit_beta(sample: Sample) -> Parameters:
     A negative slope would make the map non-monotonic, so that feature is dropped and the rest is refitted.
     """
     features = np.hstack([-softplus(-sample.logs), softplus(sample.logs)])
-    kept = np.ones(2)
-    while (fit := logistic_regression(features * kept, sample)).slopes.min() < 0:
-        kept[fit.slopes.argmin()] = 0
+    is_used = np.ones(2)
+    while (fit := logistic_regression(features * is_used, sample)).slopes.min() < 0:
+        is_used[fit.slopes.argmin()] = 0
     return {"slopes": fit.slopes, "intercept": fit.intercept}
 
 
 def beta(parameters: Parameters, odds: Array) -> Array:
     """Applies beta calibration to log-odds: `a * log(p) - b * log(1 - p) + intercept`."""
-    low, high = parameters["slopes"]
-    return high * softplus(odds) - low * softplus(-odds) + parameters["intercept"]
+    a, b = parameters["slopes"]
+    return b * softplus(odds) - a * softplus(-odds) + parameters["intercept"]
 
 
 def fit_quadratic(sample: Sample) -> Parameters:
@@ -149,12 +147,12 @@ def fit_isotonic(sample: Sample) -> Parameters:
     sample = sample.take(np.flatnonzero(sample.weights))
     odds, score_index = np.unique(sample.logs[:, 0], return_inverse=True)
     weights = np.bincount(score_index, sample.weights)
-    fit = optimize.isotonic_regression(
-        np.bincount(score_index, sample.weights * sample.labels) / weights, weights=weights
-    )
-    ends = np.unique([fit.blocks[:-1], fit.blocks[1:] - 1])
+    observed_rates = np.bincount(score_index, sample.weights * sample.labels) / weights
+    fit = optimize.isotonic_regression(observed_rates, weights=weights)
+    ends = np.unique([fit.blocks[:-1], fit.blocks[1:] - 1])  # The first and last score of each level step.
     margin = 0.5 / (sample.total + 1)
     rates = fit.x[ends].clip(margin, 1 - margin)
+    # A further, level knot ensures that there are two to interpolate between.
     return {"knots": np.append(odds[ends], odds[-1] + 1), "rates": np.append(rates, rates[-1])}
 
 
@@ -166,6 +164,7 @@ def isotonic(parameters: Parameters, odds: Array) -> Array:
     odds = xp.clip(odds, knots[0], knots[-1])
     upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)
     left, right = xp.take(knots, upper - 1), xp.take(knots, upper)
+    # This is (p - p_left) / (p_right - p_left), where each p is the sigmoid of the log-odds.
     fraction = xp.exp(softplus(-right) - softplus(-odds)) * xp.expm1(left - odds)
     fraction = fraction / xp.minimum(xp.expm1(left - right), -1e-30)
     low, high = xp.take(rates, upper - 1), xp.take(rates, upper)

@@ -103,14 +103,16 @@ class Calibrator:
                 "columns, in the DataFrame or as segments, or pass segments={} to go without the corrections."
             )
         columns = named_columns(segments)
-        if len(self.cuts) == 1 and list(columns) == ["segment"]:
+        if not columns:
+            return {}
+        if len(self.cuts) == 1 and list(columns) == ["segment"]:  # An unnamed array is for the only cut.
             columns = {self.cuts[0].column: columns["segment"]}
-        for cut in self.cuts if columns else ():
+        for cut in self.cuts:
             if cut.column not in columns or columns[cut.column].size != rows:
                 raise UserError(
                     f"segments needs a column {cut.column!r} with a value for each of the {rows} rows."
                 )
-        return {cut.column: cut.numbers(columns[cut.column]) for cut in self.cuts if columns}
+        return {cut.column: cut.numbers(columns[cut.column]) for cut in self.cuts}
 
     def predict(
         self, probs: ArrayLike, segments: Segments | None = None, *, from_logits: bool | None = None
@@ -128,10 +130,9 @@ class Calibrator:
           Calibrated probabilities in the shape of `probs`: float64 for NumPy arrays, float32 for JAX arrays.
         """
         if header := column_names(probs):
-            table, frame = (
-                TableReader("The DataFrame", list(header), [], lambda _: iter(())),
-                cast(Any, probs),
-            )
+            frame = cast(Any, probs)
+            # A table without rows, to match the columns as a file's are matched.
+            table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
             if segments is None and all(table.find(cut.column) for cut in self.cuts):
                 segments = {cut.column: frame[header[table.find(cut.column)[0]]] for cut in self.cuts}
             # Columns of other names are taken in their order, unless some are those that it was fitted on.
@@ -170,21 +171,23 @@ class Calibrator:
         Returns:
           Probabilities in the shape of `values`, with NaN for an invalid row.
         """
-        xp, is_score = values.__array_namespace__(), values.shape[-1] == 1
-        sign = -1 if is_score and self.positive == 0 else 1
+        xp = values.__array_namespace__()
+        is_score = values.shape[-1] == 1
+        sign = -1 if is_score and self.positive == 0 else 1  # The maps take the log-odds of class 1.
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
         if self.method != "identity" or numbers:
             logs = self.limits.applied(logs, from_logits)
+            # A multi-label map takes `[N, L]`.
             logs = self.mapped(logs[..., 0], {})[..., None] if self.multilabel else self.mapped(logs, numbers)
         probs = probabilities(sign * logs if is_score else as_logits(logs))
         return xp.where(valid_rows(values, from_logits)[..., None], probs, xp.nan)
 
     def distributions(self, probs: np.ndarray) -> np.ndarray:
         """Reshapes `predict`'s output to `[N, L, K]`: one distribution per row, or one per label of a row."""
-        count = len(self.class_names)
-        if not self.multilabel and probs.ndim > 1 and probs.shape[-1] == count:
-            return probs.reshape(-1, 1, count)
-        scores = probs.reshape(-1, count if self.multilabel else 1)
+        num_classes = len(self.class_names)
+        if not self.multilabel and probs.ndim > 1 and probs.shape[-1] == num_classes:
+            return probs.reshape(-1, 1, num_classes)
+        scores = probs.reshape(-1, num_classes if self.multilabel else 1)
         return np.stack([1 - scores, scores] if self.positive else [scores, 1 - scores], -1)
 
     def output_columns(self, width: int) -> list[str]:
@@ -288,6 +291,7 @@ def _checksum(content: dict) -> str:
 
 
 def _read_checked_json(path: Path) -> dict:
+    """Reads a `calibrator.json`, and raises if it is missing, damaged, edited or from a newer release."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:

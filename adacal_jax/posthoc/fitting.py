@@ -24,6 +24,28 @@ from adacal_jax.predictions.checked import checked_rows, column_names, per_row
 from adacal_jax.predictions.tasks import MultiLabel, Task
 
 
+def _is_multiclass(sample: Sample) -> bool:
+    return not (sample.is_multilabel or sample.is_binary)
+
+
+def _why_untrusted(method: str, sample: Sample, class_names: Sequence[str]) -> str | None:
+    """Returns a warning if a class seems to be filtered out, or if a named method has too little evidence."""
+    if method == "identity":
+        return None
+    if _is_multiclass(sample) and len(filtered := filtered_classes(sample)):
+        outcome = "The model is left as it is" if method == "auto" else f"The {method} calibrator may do harm"
+        return (
+            f"{outcome}: no row is of class {listed([class_names[k] for k in filtered], 5)}, "
+            "although the model often predicts it, so those rows were probably filtered out."
+        )
+    if method != "auto" and (events := rarer_events(sample)) < FEW_EVENTS:
+        return (
+            f"The {method} calibrator was fitted as asked, but may do harm: it rests on only "
+            f"{events:.0f} {'errors' if _is_multiclass(sample) else 'rows of the rarer outcome'}."
+        )
+    return None
+
+
 class Fitter:
     """Fits calibrators on validated rows: on all of them, or with one fold held out.
 
@@ -34,52 +56,43 @@ class Fitter:
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
         multilabel = isinstance(task, MultiLabel)
         logs, self.limits = finite_logs(rows.values, from_logits, multilabel=multilabel)
-        self.cuts = (
-            () if multilabel else tuple(Cut.of(name, column) for name, column in rows.segments.items())
-        )
-        numbers = {cut.column: np.asarray(cut.numbers(rows.segments[cut.column])) for cut in self.cuts}
+        segments = {} if multilabel else rows.segments
+        self.cuts = tuple(Cut.of(name, column) for name, column in segments.items())
         groups = None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
-        self.sample = Sample(logs, rows.labels, row_weights(logs, rows.labels, rows.weights), groups, numbers)
-        self.folds = fold_numbers(len(rows), groups)
+        self.sample = Sample(
+            values=logs,
+            labels=rows.labels,
+            weights=row_weights(logs, rows.labels, rows.weights),
+            groups=groups,
+            segments={cut.column: np.asarray(cut.numbers(segments[cut.column])) for cut in self.cuts},
+        )
         if not self.sample.total:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
-        self._names = candidates(method, self.sample.is_binary, multilabel)
-        self._validation: CrossValidation | None = None
-        self.warning = None
-        is_multiclass = not (multilabel or self.sample.is_binary)
-        if is_multiclass and method != "identity" and len(filtered := filtered_classes(self.sample)):
-            outcome = (
-                "The model is left as it is" if method == "auto" else f"The {method} calibrator may do harm"
-            )
-            self.warning = (
-                f"{outcome}: no row is of class {listed([task.class_names[k] for k in filtered], 5)}, "
-                "although the model often predicts it, so those rows were probably filtered out."
-            )
-            if method == "auto":
-                self._names, self.cuts = ["identity"], ()
-        elif method == "auto":
-            if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
-                self._names.remove("identity")
-            if is_multiclass and len(absent_classes(self.sample)):  # Per-class parameters would drop it.
-                self._names = [name for name in self._names if MAPS[name].keeps_order]
-            self._validation = CrossValidation(self.sample, self.folds, self._names)
-        elif method != "identity" and (events := rarer_events(self.sample)) < FEW_EVENTS:
-            self.warning = (
-                f"The {method} calibrator was fitted as asked, but may do harm: it rests on only "
-                f"{events:.0f} {'errors' if is_multiclass else 'rows of the rarer outcome'}."
-            )
+        self.folds = fold_numbers(len(rows), groups)
         self._rows = rows
         self._condensed: dict[int | None, Sample] = {}
         self._template = Calibrator(
-            "identity",
-            {},
-            task.class_names,
-            from_logits,
+            method="identity",
+            parameters={},
+            class_names=task.class_names,
+            from_logits=from_logits,
             limits=self.limits,
             positive=task.positive,
             multilabel=multilabel,
             input_width=rows.values.shape[1],
         )
+        self._names = candidates(method, self.sample.is_binary, multilabel)
+        self._validation: CrossValidation | None = None
+        self.warning = _why_untrusted(method, self.sample, task.class_names)
+        if method == "auto" and self.warning:  # Leave the model as it is.
+            self._names, self.cuts = ["identity"], ()
+        elif method == "auto":
+            if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
+                self._names.remove("identity")
+            if _is_multiclass(self.sample) and len(absent_classes(self.sample)):
+                # Per-class parameters would learn never to predict an absent class.
+                self._names = [name for name in self._names if MAPS[name].keeps_order]
+            self._validation = CrossValidation(self.sample, self.folds, self._names)
 
     def rows(self, without: int | None = None) -> Sample:
         """Returns all rows, except those in the fold `without` if one is given."""
@@ -108,10 +121,11 @@ class Fitter:
             parameters=parameters,
             candidates=tuple(choice.scores.items()),
         )
-        for cut in self.cuts:
+        for cut in self.cuts:  # Each column's correction is fitted on top of the earlier ones.
             sample = self.rows(without)
             logs = np.asarray(calibrator.mapped(sample.logs, dict(sample.segments)))
-            if (table := fit_correction(logs, sample, sample.segments[cut.column], len(cut.names))).any():
+            table = fit_correction(logs, sample, sample.segments[cut.column], len(cut.names))
+            if table.any():
                 calibrator = dataclasses.replace(
                     calibrator, cuts=(*calibrator.cuts, cut), corrections=(*calibrator.corrections, table)
                 )
@@ -120,31 +134,33 @@ class Fitter:
 
 def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
     """Returns the calibrator with a summary of its probabilities on these validated rows."""
-    if not isinstance(kept := sampled_rows(len(rows), most_rows(rows.values.shape[1])), slice):
-        rows = rows.take(kept)
+    sampled = sampled_rows(len(rows), most_rows(rows.values.shape[1]))
+    if isinstance(sampled, np.ndarray):  # Otherwise it is a slice of all the rows.
+        rows = rows.take(sampled)
     values = rows.values[..., None] if calibrator.multilabel else rows.values
-    numbers = {cut.column: cut.numbers(rows.segments[cut.column]) for cut in calibrator.cuts}
-    parts = [
+    segment_indices = {cut.column: cut.numbers(rows.segments[cut.column]) for cut in calibrator.cuts}
+    calibrated_blocks = [
         calibrator.calibrated(
             values[block].astype(np.float64),
-            {k: x[block] for k, x in numbers.items()},
+            {name: indices[block] for name, indices in segment_indices.items()},
             calibrator.from_logits,
         )
         for block in blocks(values)
     ]
-    probs = calibrator.distributions(np.concatenate(parts))
+    probs = calibrator.distributions(np.concatenate(calibrated_blocks))
     reference = Reference.of(probs, calibrator.positive, rows.weights, rows.groups)
     return dataclasses.replace(calibrator, reference=reference)
 
 
 def _has_zero_true_class_prob(values: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> bool:
     """Returns whether any row's true class has probability 0, which makes the uncalibrated NLL infinite."""
-    if labels.ndim == 2:
-        return bool((values == 1 - labels)[weights > 0].any())
-    true_prob = (
-        abs(1 - labels - values[:, 0]) if values.shape[1] == 1 else values[np.arange(len(labels)), labels]
-    )
-    return bool((true_prob[weights > 0] == 0).any())
+    if labels.ndim == 2:  # Multi-label: a score of 0 for a present label, or of 1 for an absent one.
+        is_impossible = values == 1 - labels
+    elif values.shape[1] == 1:
+        is_impossible = values[:, 0] == 1 - labels
+    else:
+        is_impossible = values[np.arange(len(labels)), labels] == 0
+    return bool(is_impossible[weights > 0].any())
 
 
 @on_one_thread

@@ -23,17 +23,17 @@ _TEMPERATURES: MutableMapping[Sample, dict[float, tuple[float, bool]]] = weakref
 
 
 def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[float, float]:
-    """Sums `temperature_derivatives` over the sample, with labels smoothed by `smoothing`."""
+    """Returns the first and second derivative of the summed NLL with respect to `inverse`, which is 1 / T."""
     slope = curvature = 0.0
     for rows in blocks(sample.logs):
         logs = np.asarray(as_logits(sample.logs[rows]))
         logs = logs - logs.max(1, keepdims=True)
-        target = np.take_along_axis(logs, sample.labels[rows, None], 1)[:, 0]
-        if smoothing:
-            target = target + smoothing * (logs.mean(1, where=~is_masked(logs)) - target)
-        first, second = temperature_derivatives(logs, target, inverse)
-        slope += sample.weights[rows] @ first
-        curvature += sample.weights[rows] @ second
+        true_logit = np.take_along_axis(logs, sample.labels[rows, None], 1)[:, 0]
+        if smoothing:  # Label smoothing moves the target towards the mean of the unmasked classes.
+            true_logit = true_logit + smoothing * (logs.mean(1, where=~is_masked(logs)) - true_logit)
+        row_slopes, row_curvatures = temperature_derivatives(logs, true_logit, inverse)
+        slope += sample.weights[rows] @ row_slopes
+        curvature += sample.weights[rows] @ row_curvatures
     return slope, curvature
 
 
@@ -43,13 +43,15 @@ def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, boo
     The NLL is convex in 1 / T, so this uses Newton's method with bisection as a fallback. `smoothing` is a
     label smoothing factor.
     """
-    if smoothing not in (known := _TEMPERATURES.setdefault(sample, {})):
-        known[smoothing] = _newton_temperature(sample, smoothing)
-    return known[smoothing]
+    if smoothing not in (cache := _TEMPERATURES.setdefault(sample, {})):
+        cache[smoothing] = _newton_temperature(sample, smoothing)
+    return cache[smoothing]
 
 
 def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
-    low, high = bounds = (1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0])
+    """Searches for 1 / T by Newton steps. A step that leaves the bracket gives way to bisection."""
+    lowest, highest = 1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0]
+    low, high = lowest, highest  # The bracket that holds the optimum.
     subsample = sample.thinned(_WARM_START_VALUES)
     inverse = 1.0 if subsample is sample else 1 / best_temperature(subsample, smoothing)[0]
     for _ in range(60):
@@ -58,24 +60,24 @@ def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
             return 1 / inverse, False
         low, high = (low, inverse) if slope > 0 else (inverse, high)
         step = slope / max(curvature, 1e-300)
-        if abs(step) < 3e-4 * inverse and bounds[0] < inverse - step < bounds[1]:
-            return 1 / float(inverse - step), True
-        if high < low * 1.00001:
+        proposed = float(inverse - step)
+        if abs(step) < 3e-4 * inverse and lowest < proposed < highest:
+            return 1 / proposed, True
+        if high < low * 1.00001:  # The bracket has closed on a bound.
             break
-        inverse = float(inverse - step) if low < inverse - step < high else math.sqrt(low * high)
+        inverse = proposed if low < proposed < high else math.sqrt(low * high)
     return 1 / inverse, False
 
 
 def fit_temperature(sample: Sample) -> Parameters:
     """Fits temperature scaling.
 
-    If every prediction is correct the optimum is T = 0, so it then refits with label smoothing of 1 / (n +
-    1).
+    If every prediction is correct the optimum is T = 0. It then refits with label smoothing of 1 / (N + 1).
     """
-    fitted, converged = best_temperature(sample)
-    if not converged and fitted <= 1:
-        fitted, _ = best_temperature(sample, smoothing=1 / (sample.total + 1))
-    return {"temperature": np.asarray(fitted)}
+    best, converged = best_temperature(sample)
+    if not converged and best <= 1:
+        best, _ = best_temperature(sample, smoothing=1 / (sample.total + 1))
+    return {"temperature": np.asarray(best)}
 
 
 def temperature(parameters: Parameters, logs: Array) -> Array:
@@ -95,7 +97,7 @@ def minimise(
     Returns:
       The fitted parameters.
     """
-    unit = np.maximum(curvature, 1e-12).astype(np.float64) ** -0.5
+    unit = np.maximum(curvature, 1e-12).astype(np.float64) ** -0.5  # In this unit, each curvature is 1.
 
     def preconditioned(flat: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = objective(flat.reshape(unit.shape) * unit)
@@ -115,10 +117,10 @@ def loss_and_gradient(
     at_label = np.arange(len(labels)), labels
     logits -= logits.max(1, keepdims=True)
     true_logit = logits[at_label]
-    total = np.exp(logits, out=logits).sum(1)
-    logits *= (weights / total).astype(logits.dtype)[:, None]
-    logits[at_label] -= weights
-    return weights @ (np.log(total) - true_logit), logits
+    exp_sum = np.exp(logits, out=logits).sum(1)
+    logits *= (weights / exp_sum).astype(logits.dtype)[:, None]
+    logits[at_label] -= weights  # The array now holds `weight * (softmax - one_hot)`.
+    return weights @ (np.log(exp_sum) - true_logit), logits
 
 
 def _weighted_variance(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -143,6 +145,7 @@ def _diagonal_loss(
 
 
 def _log_probabilities(logs: Array) -> Array:
+    """Expands `[N, 1]` log-odds to `[N, 2]` log-probabilities. `[N, K]` ones stay as they are."""
     return log_softmax(as_logits(logs)) if logs.shape[-1] == 1 else logs
 
 
@@ -161,9 +164,10 @@ def fit_vector(sample: Sample) -> Parameters:
     inverse = 1 / float(fit_temperature(sample)["temperature"])
 
     def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
+        """Returns the penalised NLL and its gradient. `offsets` is `[log(scale * T), bias]`."""
         scale = inverse * np.exp(offsets[0])
         loss, gradient = _diagonal_loss(logs, sample, scale, offsets[1])
-        gradient[0] *= scale
+        gradient[0] *= scale  # The chain rule, from the scale to its log.
         return loss + _VECTOR_L2 / 2 * (offsets**2).sum(), gradient + _VECTOR_L2 * offsets
 
     variance = _weighted_variance(inverse * logs, sample.weights)
@@ -175,9 +179,8 @@ def fit_vector(sample: Sample) -> Parameters:
 def scale_classes(log_probs: EitherArray, scale: EitherArray, bias: EitherArray) -> EitherArray:
     """Vector scaling: `scale * log_probs + bias`, with `[K]` parameters and `[..., K]` log-probabilities."""
     shape = (1,) * (log_probs.ndim - 1) + (-1,)
-    return log_probs * scale.astype(log_probs.dtype).reshape(shape) + bias.astype(log_probs.dtype).reshape(
-        shape
-    )
+    scale, bias = scale.astype(log_probs.dtype), bias.astype(log_probs.dtype)
+    return log_probs * scale.reshape(shape) + bias.reshape(shape)
 
 
 def vector(parameters: Parameters, logs: Array) -> Array:
@@ -197,8 +200,10 @@ def fit_matrix(sample: Sample) -> Parameters:
     sample = sample.thinned(_MAX_VALUES)
     base = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
     logs = np.asarray(_mixed(base, sample.logs))
-    classes, variance = logs.shape[1], _weighted_variance(logs, sample.weights)
+    classes = logs.shape[1]
+    variance = _weighted_variance(logs, sample.weights)
     is_full = classes <= _MAX_FULL_MATRIX_CLASSES
+    # Each group of parameters (diagonal, off-diagonal, bias) has an L2 penalty equal to the group's size.
     if is_full:
         curvature = np.vstack([(logs**2).T @ variance, variance.sum(0)])
         penalty = np.vstack(

@@ -57,10 +57,10 @@ class Sample(Rows):
 
     def thinned(self, most_values: int) -> "Sample":
         """Returns a fixed-seed subsample of the rows if `logs` has more than `most_values` entries."""
-        size = max(most_values // self.logs.shape[1], 10 * FOLDS)
-        if len(self) <= size:
+        num_rows = max(most_values // self.logs.shape[1], 10 * FOLDS)
+        if len(self) <= num_rows:
             return self
-        return self.take(np.sort(np.random.RandomState(0).permutation(len(self))[:size]))
+        return self.take(np.sort(np.random.RandomState(0).permutation(len(self))[:num_rows]))
 
     def condensed(self) -> "Sample":
         """Shrinks a large binary sample, by merging rows with the same label and nearly equal scores.
@@ -70,12 +70,14 @@ class Sample(Rows):
         if not self.is_binary or len(self) <= _MAX_UNMERGED_SCORES:
             return self
         odds = self.logs[:, 0]
-        cells = np.floor(np.arcsinh(odds) * _CELLS_PER_UNIT).astype(np.int64)
+        cells = np.floor(np.arcsinh(odds) * _CELLS_PER_UNIT).astype(np.int64)  # Wider for extreme scores.
         cells -= cells.min()
-        weights = np.bincount(2 * cells + self.labels, self.weights)
-        filled = np.flatnonzero(weights)
-        sums, totals = (np.bincount(cells, x)[filled // 2] for x in (self.weights * odds, self.weights))
-        return Sample((sums / totals)[:, None], filled % 2, weights[filled], merged_size=self.effective)
+        weight_by_pair = np.bincount(2 * cells + self.labels, self.weights)  # By (cell, label).
+        pairs = np.flatnonzero(weight_by_pair)
+        pair_cells, pair_labels = np.divmod(pairs, 2)
+        odds_sums = np.bincount(cells, self.weights * odds)[pair_cells]
+        mean_odds = odds_sums / np.bincount(cells, self.weights)[pair_cells]
+        return Sample(mean_odds[:, None], pair_labels, weight_by_pair[pairs], merged_size=self.effective)
 
 
 def finite_logs(
@@ -96,15 +98,16 @@ def finite_logs(
         cells, limits = finite_logs(values.reshape(-1, 1), from_logits, limits)
         return cells.reshape(values.shape), limits
     width = 1 if values.shape[1] <= 2 else values.shape[1]
-    logs = np.empty(
-        (len(values), width), np.float32 if width > 1 and values.size > _MAX_FLOAT64_VALUES else float
-    )
+    is_large = width > 1 and values.size > _MAX_FLOAT64_VALUES
+    logs = np.empty((len(values), width), np.float32 if is_large else np.float64)
     for rows in blocks(values):
         logs[rows] = to_logs(values[rows].astype(np.promote_types(values.dtype, logs.dtype)), from_logits)
     limits = Limits.of(logs, from_logits) if limits is None else limits
     for rows in blocks(logs):
         logs[rows] = limits.applied(logs[rows], from_logits)
-    return (logs if width == 1 else np.maximum(logs, MASKED_LOGIT, out=logs)), limits
+    if width > 1:
+        np.maximum(logs, MASKED_LOGIT, out=logs)  # A masked class's -inf becomes finite.
+    return logs, limits
 
 
 def is_masked(logs: EitherArray) -> EitherArray:

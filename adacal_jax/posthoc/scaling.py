@@ -1,4 +1,8 @@
-"""Temperature, Platt and vector scaling, with fits that run under `jit`."""
+"""Temperature, Platt and vector scaling, with fits that run under `jit`.
+
+They share their formulas with the NumPy fits of `calibrate`, but cannot call those: with large arrays and
+one CPU core, `jax.pure_callback` hangs.
+"""
 
 import dataclasses
 
@@ -153,26 +157,27 @@ def fit_temperature(
 
 
 def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
+    """Fits a logistic regression on the standardised log-odds, by 30 Newton steps."""
     odds = jnp.where(top.mask, log_odds.ravel(), 0)
     mean = top.mean(odds)
     std = jnp.maximum(jnp.sqrt(top.mean((odds - mean) ** 2)), 1e-6)
     design = jnp.stack([(odds - mean) / std, jnp.ones_like(odds)], 1)
     data = design, top.correct.astype(jnp.float32), top.mask / top.count.astype(jnp.float32)
 
-    def improve(_: int, fit: jax.Array) -> jax.Array:
-        """Takes the longest fraction of the Newton step that does not raise the loss."""
-        trials = fit[None] - 0.25 ** jnp.arange(6)[:, None] * jnp.nan_to_num(newton_step(fit, *data))[None]
-        is_better = jax.vmap(lambda x: logistic_loss(x, *data))(trials) <= logistic_loss(fit, *data) * (
-            1 + 1e-6
-        )
-        return jnp.where(is_better.any(), trials[is_better.argmax()], fit)
+    def improve(_: int, coefficients: jax.Array) -> jax.Array:
+        """Takes the longest of 1, 1/4, 1/16, ... of the Newton step that does not raise the loss."""
+        step = jnp.nan_to_num(newton_step(coefficients, *data))
+        trials = coefficients[None] - 0.25 ** jnp.arange(6)[:, None] * step[None]
+        trial_losses = jax.vmap(lambda trial: logistic_loss(trial, *data))(trials)
+        is_better = trial_losses <= logistic_loss(coefficients, *data) * (1 + 1e-6)
+        return jnp.where(is_better.any(), trials[is_better.argmax()], coefficients)
 
     with jax.default_matmul_precision("highest"):
-        fit = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
-        converged = jnp.abs(newton_step(fit, *data)).max() < 1e-3
+        coefficients = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
+        converged = jnp.abs(newton_step(coefficients, *data)).max() < 1e-3
     converged &= classes_overlap(odds, top.correct, top.mask & ~top.correct)
-    slope = fit[0] / std
-    return Platt(slope, fit[1] - slope * mean, converged, from_logits)
+    slope = coefficients[0] / std  # Undo the standardisation.
+    return Platt(slope, coefficients[1] - slope * mean, converged, from_logits)
 
 
 def fit_platt(
@@ -190,6 +195,7 @@ def fit_platt(
       The fitted `Platt`.
     """
     scores = as_array(val_scores, "val_scores")
+    # These probabilities only serve to validate the input. The fit reads the exact log-odds.
     checked = (
         jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
     )
@@ -204,6 +210,7 @@ def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Arr
 
 
 def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> VectorScaling:
+    """Minimises the penalised NLL by L-BFGS. `offsets` is `[2, K]`: `log(scale * T)`, then the bias."""
     logits, usable = usable_logits(inputs, top)
     log_probs = jax.nn.log_softmax(logits)
     inverse = 1 / _fit_temperature(inputs, top).temperature
@@ -218,14 +225,18 @@ def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> Ve
     solver = optax.lbfgs()
 
     def step(carry: tuple) -> tuple:
-        offsets, state, count, _ = carry
+        offsets, state, steps, _ = carry
         value, grad = optax.value_and_grad_from_state(loss)(offsets, state=state)
         update, state = solver.update(grad, state, offsets, value=value, grad=grad, value_fn=loss)
-        return offsets + update, state, count + 1, jnp.abs(grad).max()
+        return offsets + update, state, steps + 1, jnp.abs(grad).max()
+
+    def is_unfinished(carry: tuple) -> jax.Array:
+        _, _, steps, largest_gradient = carry
+        return (steps < 200) & (largest_gradient > 1e-4)
 
     start = jnp.zeros((2, logits.shape[1]), jnp.float32)
     carry = (start, solver.init(start), 0, jnp.float32(jnp.inf))
-    offsets = lax.while_loop(lambda c: (c[2] < 200) & (c[3] > 1e-4), step, carry)[0]
+    offsets, *_ = lax.while_loop(is_unfinished, step, carry)
     converged = jnp.abs(jax.grad(loss)(offsets)).max() < 1e-3
     return VectorScaling(inverse * jnp.exp(offsets[0]), offsets[1], converged, inputs.form == "logits")
 
