@@ -40,7 +40,8 @@ def local_path(path: str | os.PathLike, flag: str) -> Path:
 def remove_partials(folder: Path, name: str = "") -> None:
     """Removes the temporary files that a killed `atomic` left in `folder`: all, or those for one `name`."""
     for path in folder.iterdir():
-        if (match := _PARTIAL.fullmatch(path.name)) and (not name or match[1] == f"{name}."):
+        match = _PARTIAL.fullmatch(path.name)  # Such as ".results.json.1a2b3c4d.partial".
+        if match and (not name or match[1] == f"{name}."):
             path.unlink(missing_ok=True)
 
 

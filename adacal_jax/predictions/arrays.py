@@ -24,6 +24,8 @@ from adacal_jax.predictions.validation import with_validation
 
 
 def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOptions) -> Labels:
+    """Applies `--rename_labels`. `rows` holds the row numbers that error messages give."""
+
     def place(row: int) -> str:
         return f"{name}, label of row {rows[row]} (from 0)"
 
@@ -31,9 +33,12 @@ def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOption
 
 
 def _with_extra_columns(
-    name: str, rows: Rows, kept: np.ndarray, columns: Mapping[str, ArrayLike], reading: ReadOptions
+    name: str, rows: Rows, is_kept: np.ndarray, columns: Mapping[str, ArrayLike], reading: ReadOptions
 ) -> Rows:
-    """Returns `rows` with the sample weights, groups and segments that `reading` names in `columns`."""
+    """Returns `rows` with the sample weights, groups and segments that `reading` names in `columns`.
+
+    The columns cover all rows of the input, and the mask `is_kept` selects those that are in `rows`.
+    """
 
     def column(key: str) -> np.ndarray:
         if key not in columns:
@@ -41,9 +46,9 @@ def _with_extra_columns(
                 f"{name} has no array {key!r}, only {listed(list(columns)) or 'predictions and labels'}."
             )
         array = np.asarray(detach_tensor(columns[key])).ravel()
-        if len(array) != len(kept):
-            raise UserError(f"{name} has {len(kept)} rows, but {key!r} has {len(array)} values.")
-        return (array.astype(str) if array.dtype.kind in "OS" else array)[kept]
+        if len(array) != len(is_kept):
+            raise UserError(f"{name} has {len(is_kept)} rows, but {key!r} has {len(array)} values.")
+        return (array.astype(str) if array.dtype.kind in "OS" else array)[is_kept]
 
     weights = None
     if reading.weight_column:
@@ -122,6 +127,7 @@ def from_arrays(
 
 
 def _read(name: str, array: Stored) -> np.ndarray:
+    """Loads an array, unless its header shows that it is too large."""
     rows = math.prod(array.shape[:-1] if len(array.shape) > 1 else array.shape)
     check_size(name, rows, max(math.prod(array.shape), array.nbytes / 8))
     return array.read()
@@ -149,14 +155,17 @@ def values_key(path: Path, stored: Mapping[str, Stored], from_logits: bool) -> s
 def read_npz(path: Path, reading: ReadOptions) -> Predictions:
     """Reads predictions from an `.npz` file, with validation data if it has `val_` arrays."""
     stored = stored_arrays(path)
-    kind = values_key(path, stored, reading.from_logits)
-    holds = f"{path} holds {', '.join(stored)}."
+    values_name = values_key(path, stored, reading.from_logits)
+    contents = f"{path} holds {', '.join(stored)}."
     if "labels" not in stored:
-        raise UserError(f"{holds} It needs `labels` too.")
-    unnamed = {"weights", "weight", "sample_weight"} & stored.keys() - set(reading.ignore_columns or ())
-    if unnamed and not reading.weight_column:
+        raise UserError(f"{contents} It needs `labels` too.")
+    possible_weights = ({"weights", "weight", "sample_weight"} & stored.keys()) - set(
+        reading.ignore_columns or ()
+    )
+    if possible_weights and not reading.weight_column:
         raise UserError(
-            f"{holds} Name {min(unnamed)!r} with --weight_column (sample weights) or with --ignore_columns."
+            f"{contents} Name {min(possible_weights)!r} with --weight_column (sample weights) "
+            "or with --ignore_columns."
         )
     names = (
         _read(path.name, stored["class_names"]).astype(str).ravel().tolist()
@@ -164,17 +173,26 @@ def read_npz(path: Path, reading: ReadOptions) -> Predictions:
         else []
     )
     extra_keys = reading.beside
-    reading = dataclasses.replace(reading, from_logits=kind == "logits")
+    reading = dataclasses.replace(reading, from_logits=values_name == "logits")
 
     def read(prefix: str, name: str) -> Predictions:
-        if missing := [prefix + key for key in (kind, "labels", *extra_keys) if prefix + key not in stored]:
-            raise UserError(f"{holds} It needs `{missing[0]}` too.")
-        values, labels, *others = (_read(name, stored[prefix + key]) for key in (kind, "labels", *extra_keys))
-        return from_arrays(name, values, labels, reading, names, dict(zip(extra_keys, others, strict=True)))
+        """Reads the split whose keys start with `prefix`: "" for test, or "val_"."""
+        if missing := [
+            prefix + key for key in (values_name, "labels", *extra_keys) if prefix + key not in stored
+        ]:
+            raise UserError(f"{contents} It needs `{missing[0]}` too.")
+        values, labels, *extra_columns = (
+            _read(name, stored[prefix + key]) for key in (values_name, "labels", *extra_keys)
+        )
+        return from_arrays(
+            name, values, labels, reading, names, dict(zip(extra_keys, extra_columns, strict=True))
+        )
 
     test = read("", path.name)
     if unused := [
-        key for key in stored if key.removeprefix("val_") not in (kind, "labels", "class_names", *extra_keys)
+        key
+        for key in stored
+        if key.removeprefix("val_") not in (values_name, "labels", "class_names", *extra_keys)
     ]:
         test = dataclasses.replace(test, reading=f"{test.reading}; not used: {listed(unused)}")
     if not {"val_logits", "val_probs", "val_labels"} & stored.keys():

@@ -23,7 +23,8 @@ def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOp
     flag_names = reading.class_names
     if flag_names and list(source_names) != flag_names and sorted(source_names) == sorted(flag_names):
         raise UserError(f"{source} already names these classes, in another order. Drop --class_names.")
-    names = list(flag_names or source_names or (str(k + (reading.first_label or 0)) for k in range(count)))
+    first_label = reading.first_label or 0
+    names = list(flag_names or source_names or map(str, range(first_label, first_label + count)))
     if len(names) != count or len(set(names)) < count:
         raise UserError(
             f"There are {len(set(names))} distinct class names for the {count} classes of {source}."
@@ -69,7 +70,8 @@ def assemble(
     task: Task
     if is_score := values.shape[1] == 1:
         task = binary_task(labels, reading.positive_label)
-        values, indices = two_columns(values, logits), task.encode_labels(labels._replace(positional=False))
+        values = two_columns(values, logits)
+        indices = task.encode_labels(labels._replace(positional=False))
         task = _named_binary(task, reading.class_names) if reading.class_names else task
     else:
         names = _names(source, names, values.shape[1], reading)
@@ -88,31 +90,41 @@ def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:
     )
 
 
-def refuse_doubtful_order(found: Predictions, labels: Labels, reading: ReadOptions) -> None:
+def _seems_swapped(predictions: Predictions, reading: ReadOptions) -> bool:
+    """Whether, of two classes, the second one's score falls where it is the true class."""
+    values, is_second_class = predictions.test.values, predictions.test.labels == 1
+    margin = (values[:, 1] - values[:, 0]).clip(-50, 50)  # Logits may be infinite.
+    if is_second_class.all() or not is_second_class.any() or not margin.std():
+        return False
+    z_score = np.corrcoef(margin, is_second_class)[0, 1] * len(margin) ** 0.5
+    # Naming the first class as positive hints that label 1 means that class, so it takes clear evidence.
+    is_first_named = reading.positive_label is not None and predictions.task.positive == 0
+    return z_score < (2 if is_first_named else 0)
+
+
+def _seems_permuted(predictions: Predictions) -> bool:
+    """Whether another one-to-one match of labels and classes would be 20 points more accurate."""
+    truth, predicted = predictions.test.labels, predictions.test.values.argmax(1)
+    num_classes = len(predictions.class_names)
+    pairs, counts = np.unique(np.stack([truth, predicted]), axis=1, return_counts=True)
+    pair_labels, pair_predictions = pairs[:, counts.argsort()]
+    usual_prediction = np.zeros(num_classes, np.int64)
+    usual_prediction[pair_labels] = pair_predictions  # Each label's commonest pair is assigned last.
+    is_one_to_one = len(set(usual_prediction[np.unique(truth)])) == len(np.unique(truth))
+    is_better = np.mean(usual_prediction[truth] == predicted) > np.mean(truth == predicted) + 0.2
+    return is_one_to_one and len(truth) >= 10 * num_classes and bool(is_better)
+
+
+def refuse_doubtful_order(predictions: Predictions, labels: Labels, reading: ReadOptions) -> None:
     """Raises if numeric labels are read as column positions, but the predictions suggest another order."""
-    names = {canonical(name).casefold() for name in found.class_names}
-    by_name = {name.casefold() for name in labels.names} <= names
-    if by_name or labels.positional or reading.class_columns or reading.class_names:
+    class_names = {canonical(name).casefold() for name in predictions.class_names}
+    are_names = {name.casefold() for name in labels.names} <= class_names
+    if are_names or labels.positional or reading.class_columns or reading.class_names:
         return
-    values, truth = found.test.values, found.test.labels
-    if isinstance(found.task, Binary):
-        margin = (values[:, 1] - values[:, 0]).clip(-50, 50)
-        is_second_class = truth == 1
-        if not 0 < is_second_class.sum() < len(is_second_class) or not margin.std():
-            return
-        z_score = np.corrcoef(margin, is_second_class)[0, 1] * len(margin) ** 0.5
-        doubtful = z_score < (2 if reading.positive_label is not None and found.task.positive == 0 else 0)
-    else:
-        pairs, counts = np.unique(np.stack([truth, values.argmax(1)]), axis=1, return_counts=True)
-        modal = np.zeros(values.shape[1], np.int64)
-        modal[pairs[0, counts.argsort()]] = pairs[1, counts.argsort()]  # Each label's commonest prediction.
-        remapped_accuracy = np.mean(modal[truth] == values.argmax(1))
-        accuracy = np.mean(truth == values.argmax(1))
-        is_one_to_one = len(set(modal[np.unique(truth)])) == len(np.unique(truth))
-        doubtful = is_one_to_one and len(truth) >= 10 * values.shape[1] and remapped_accuracy > accuracy + 0.2
-    if doubtful:
+    is_binary = isinstance(predictions.task, Binary)
+    if _seems_swapped(predictions, reading) if is_binary else _seems_permuted(predictions):
         raise UserError(
-            f"{found.name}: the labels are numbers, but the predictions suggest that they do not index "
-            f"the classes in the order {listed(found.class_names, 5)}. "
+            f"{predictions.name}: the labels are numbers, but the predictions suggest that they do not index "
+            f"the classes in the order {listed(predictions.class_names, 5)}. "
             "List the columns in the order of their labels with --class_columns."
         )

@@ -46,17 +46,18 @@ class Task:
           labels: class indices if `labels.positional`, else class names in any usual spelling.
           cure: advice to append to the error.
         """
-        count = len(self.class_names)
-        names = [str(k) for k in range(count)] if labels.positional else list(self.class_names)
+        num_classes = len(self.class_names)
+        names = [str(k) for k in range(num_classes)] if labels.positional else list(self.class_names)
         fold = case_folder([canonical(name) for name in names])
-        index = {fold(canonical(name)): k for k, name in enumerate(names)}
-        exact = {name: k for k, name in enumerate(names)}
+        by_any_spelling = {fold(canonical(name)): k for k, name in enumerate(names)}
+        by_exact_name = {name: k for k, name in enumerate(names)}
 
         def position(label: str) -> int:
-            return exact.get(label, index.get(fold(canonical(label)), -1))
+            """Returns the label's class index, or -1 if it has none."""
+            return by_exact_name.get(label, by_any_spelling.get(fold(canonical(label)), -1))
 
-        expected = f"from 0 to {count - 1}" if labels.positional else listed(names, 5)
-        cure = cure or f"The {count} classes are {expected}."
+        expected = f"from 0 to {num_classes - 1}" if labels.positional else listed(names, 5)
+        cure = cure or f"The {num_classes} classes are {expected}."
         labels.refuse(lambda label: position(label) < 0, f"is not a class. {cure}")
         return labels.encode(position)
 
@@ -161,11 +162,10 @@ class MultiLabel(Task):
 
     def events(self, rows: Rows) -> Rows:
         """Returns one event per cell. The cells of a row are correlated, so they share a group."""
-        of_cell = np.arange(len(rows)).repeat(len(self.class_names))
-        cells = dataclasses.replace(
-            rows, values=np.empty(len(rows)), labels=np.empty(len(rows)), ids=None
-        ).take(of_cell)
-        groups = of_cell if cells.groups is None else cells.groups
+        row_of_cell = np.arange(len(rows)).repeat(len(self.class_names))
+        unused = np.empty(len(rows))  # Keeps `take` from repeating the wide arrays, which are replaced below.
+        cells = dataclasses.replace(rows, values=unused, labels=unused, ids=None).take(row_of_cell)
+        groups = row_of_cell if cells.groups is None else cells.groups
         return dataclasses.replace(
             cells, values=rows.values.ravel(), labels=rows.labels.ravel(), groups=groups
         )
@@ -197,7 +197,8 @@ def task_with_positive(source: str, names: Sequence[str], positive_label: str | 
     keys = [canonical(name).casefold() for name in names]
     if positive_label is None:
         pair = usual_pair(names)
-        task = task_for(names, keys.index(pair[1]) if pair and pair[1] in keys else 1)
+        positive = keys.index(pair[1]) if pair and pair[1] in keys else 1  # `pair` is (negative, positive).
+        task = task_for(names, positive)
         return dataclasses.replace(task, is_positive_known=bool(pair))
     wanted = canonical(positive_label).casefold()
     if len(names) > 2 or wanted not in keys:
