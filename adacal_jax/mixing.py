@@ -16,18 +16,19 @@ _SHIFT = 1 / 16  # Of an image's side.
 
 
 def _per_example(values: jax.Array, inputs: jax.Array) -> jax.Array:
+    """Appends axes of length 1 to per-example `values`, so that they broadcast against `inputs`."""
     return values.reshape(values.shape + (1,) * (inputs.ndim - values.ndim))
 
 
 def _boxes(key: jax.Array, areas: jax.Array, height: int, width: int) -> jax.Array:
     """Returns `[B, H, W]` masks of random boxes inside the image, covering about the fractions `areas`."""
-    inside = []
+    in_range_by_axis = []
     for length, axis_key in zip((height, width), jax.random.split(key), strict=True):
         side = jnp.round(jnp.sqrt(areas) * length)[:, None]
         start = jnp.floor(jax.random.uniform(axis_key, side.shape) * (length - side + 1))
         positions = jnp.arange(length)[None]
-        inside.append((positions >= start) & (positions < start + side))
-    return inside[0][:, :, None] & inside[1][:, None, :]
+        in_range_by_axis.append((positions >= start) & (positions < start + side))
+    return in_range_by_axis[0][:, :, None] & in_range_by_axis[1][:, None, :]
 
 
 def _blend(
@@ -112,13 +113,14 @@ def _unit_range(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _trivial_augment(key: jax.Array, images: jax.Array, chance: jax.Array) -> jax.Array:
     """Shifts every image, and with probability `chance` applies one random operation at a random level."""
     coin_key, choice_key, level_key, shift_key = jax.random.split(key, 4)
-    count, operations = len(images), len(photo_ops.Levels._fields)
-    is_changed = jax.random.uniform(coin_key, (count,)) < chance
-    level = is_changed * jax.random.uniform(level_key, (count,), minval=-1)
-    chosen = jax.random.randint(choice_key, (count,), 0, operations)
-    levels = photo_ops.Levels(*(jnp.where(chosen == k, level, 0) for k in range(operations)))
-    reach = round(_SHIFT * min(images.shape[1:3]))
-    shifts = jax.random.randint(shift_key, (count, 2), -reach, reach + 1)
+    batch_size, num_operations = len(images), len(photo_ops.Levels._fields)
+    is_changed = jax.random.uniform(coin_key, (batch_size,)) < chance
+    level = is_changed * jax.random.uniform(level_key, (batch_size,), minval=-1)
+    operation = jax.random.randint(choice_key, (batch_size,), 0, num_operations)
+    # Every operation runs on every image, at level 0 unless it is the chosen one.
+    levels = photo_ops.Levels(*(jnp.where(operation == k, level, 0) for k in range(num_operations)))
+    max_shift = round(_SHIFT * min(images.shape[1:3]))
+    shifts = jax.random.randint(shift_key, (batch_size, 2), -max_shift, max_shift + 1)
     pixels, black, span = _unit_range(images)
     pixels = jax.vmap(photo_ops.warped)(jax.vmap(photo_ops.recoloured)(pixels, levels), levels, shifts)
     return (black + span * pixels).reshape(images.shape)
@@ -152,21 +154,20 @@ def _chain(key: jax.Array, image: jax.Array) -> jax.Array:
     """Applies a random subset of AugMix's operations to an image in [0, 1]. Geometric ones share a warp."""
     chosen_key, level_key = jax.random.split(key)
     levels = jax.random.uniform(level_key, (8,), minval=-1) * jax.random.bernoulli(chosen_key, 0.25, (8,))
-    angle, shear_x, shear_y, right, down, posterize, solarize, stretch = levels
+    angle, shear_x, shear_y, right, down, posterize, solarize, autocontrast = levels  # 0 changes nothing.
+
+    # The source pixel of each output pixel: up to 0.16 radians of rotation, 0.09 of shear and 10% of shift.
     height, width, channels = image.shape
     y = jnp.arange(height)[:, None] - (height - 1) / 2
     x = jnp.arange(width)[None] - (width - 1) / 2
     cos, sin = jnp.cos(0.16 * angle), jnp.sin(0.16 * angle)
-    rows = jnp.round(cos * y + (sin + 0.09 * shear_y) * x + (0.1 * down + 0.5) * height - 0.5).clip(
-        0, height - 1
-    )
-    columns = jnp.round(cos * x - (sin + 0.09 * shear_x) * y + (0.1 * right + 0.5) * width - 0.5).clip(
-        0, width - 1
-    )
-    low = image.min((0, 1), keepdims=True)
-    high = image.max((0, 1), keepdims=True)
-    image = image.reshape(-1, channels)[(rows * width + columns).astype(jnp.int32)]
-    image = jnp.where(stretch != 0, (image - low) / jnp.maximum(high - low, 1e-3), image)
+    rows = jnp.round(cos * y + (sin + 0.09 * shear_y) * x + (0.1 * down + 0.5) * height - 0.5)
+    columns = jnp.round(cos * x - (sin + 0.09 * shear_x) * y + (0.1 * right + 0.5) * width - 0.5)
+    source = (rows.clip(0, height - 1) * width + columns.clip(0, width - 1)).astype(jnp.int32)
+    low, high = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
+    image = image.reshape(-1, channels)[source]
+
+    image = jnp.where(autocontrast != 0, (image - low) / jnp.maximum(high - low, 1e-3), image)
     shades = jnp.where(jnp.abs(posterize) > 0.8, 8, 16)
     image = jnp.where(posterize != 0, jnp.floor(image * (shades - 1e-3)) / shades, image)
     return jnp.where(image > 1.001 - 0.3 * jnp.abs(solarize), 1 - image, image)
@@ -190,6 +191,7 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
     """
     chain_key, weight_key, share_key = jax.random.split(key, 3)
     normalized, _, span = _unit_range(images)
+    # Exponential draws, once normalised, are Dirichlet(1, 1, 1) weights for the chains.
     weights = jax.random.exponential(weight_key, (_CHAINS, len(images), 1, 1, 1)) + 1e-9
     chains = [
         jax.vmap(_chain)(keys, normalized) for keys in jax.random.split(chain_key, (_CHAINS, len(images)))
@@ -197,6 +199,7 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
     blend = sum(
         weight * chain for weight, chain in zip(weights / weights.sum(0, keepdims=True), chains, strict=True)
     )
+    # A uniform draw to the power 1 / share - 1 has the mean `share`.
     blend_weight = jax.random.uniform(share_key, images.shape[:1]) ** (
         1 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
     )

@@ -33,7 +33,7 @@ def recoloured(image: jax.Array, levels: Levels) -> jax.Array:
     padded = jnp.pad(image, [(1, 1), (1, 1), (0, 0)], "edge")
     blurred = (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:] + 2 * image) / 6
     low, high = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
-    image = (
+    image = (  # Each term moves the image away from a black, grey, flat or blurred version of itself.
         image
         + levels.brightness * image
         + levels.colour * (image - image.mean(2, keepdims=True))
@@ -57,6 +57,7 @@ def warped(image: jax.Array, levels: Levels, shift: jax.Array) -> jax.Array:
     height, width, channels = image.shape
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
     y, x = jnp.arange(height)[:, None] - middle_y, jnp.arange(width)[None] - middle_x
+    # For each output pixel, find its source pixel. `y` and `x` are measured from the centre.
     angle = np.radians(135) * levels.rotate
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     rows = cos * y + (sin + levels.shear_y) * x + levels.translate_y * height / 2 + shift[0] + middle_y

@@ -112,6 +112,8 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
     steered = [part for part in parts if part.steering is not None]
 
     def chain_hooks(hook: str) -> Callable:
+        """Returns a hook that applies each part's hook of that name in turn."""
+
         def apply(key: jax.Array, value: Batch | jax.Array, strength: dict) -> Batch | jax.Array:
             for part, part_key in zip(parts, jax.random.split(key, len(parts)), strict=True):
                 value = getattr(part.regularizer, hook)(part_key, value, strength[part.name])
@@ -127,6 +129,7 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         return {part.name: part.regularizer.init(None, num_classes) for part in parts if part.has_strength}
 
     def build(_: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
+        """Builds a signal and a controller whose values are dicts, keyed by the steered parts' names."""
         sharing = [part.name for part in steered if part.steering and part.steering.closes_gap]
         controls = {
             part.name: part.control(plan._replace(share=1 / len(sharing)) if part.name in sharing else plan)
@@ -134,17 +137,18 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         }
 
         def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
-            updated = {n: rule.update(signal[n], state[n], strength[n]) for n, (_, rule) in controls.items()}
-            return strength | {n: pair[0] for n, pair in updated.items()}, {
-                n: pair[1] for n, pair in updated.items()
-            }
+            new_strength, new_state = dict(strength), {}
+            for part, (_, rule) in controls.items():
+                new_strength[part], new_state[part] = rule.update(signal[part], state[part], strength[part])
+            return new_strength, new_state
 
-        return (
-            lambda logits, labels: {n: signal(logits, labels) for n, (signal, _) in controls.items()},
-            Controller(
-                lambda strength: {n: rule.init(strength[n]) for n, (_, rule) in controls.items()}, update
-            ),
-        )
+        def signals(logits: jax.Array, labels: jax.Array) -> dict:
+            return {part: signal(logits, labels) for part, (signal, _) in controls.items()}
+
+        def init(strength: dict) -> dict:
+            return {part: rule.init(strength[part]) for part, (_, rule) in controls.items()}
+
+        return signals, Controller(init, update)
 
     settings = tuple(sorted({setting for part in steered for setting in part.settings} - {"strength"}))
     regularizer = _CombinedRegularizer(

@@ -65,6 +65,7 @@ class Steering:
 
 
 def _class_signal(plan: Plan) -> Signal:
+    """Returns the signal of each class's confidence gap, scaled by this controller's share."""
     settings = {"signal": plan.class_signal, "top_r": plan.top_r, "threshold": plan.threshold}
     options: dict = {name: value for name, value in settings.items() if value is not None}
 
@@ -76,12 +77,14 @@ def _class_signal(plan: Plan) -> Signal:
 
 
 def _mean_signal(plan: Plan) -> Signal:
+    """Returns the signal of mean confidence minus accuracy, scaled by this controller's share."""
     return lambda logits, labels: (
         plan.share * controller.confidence_gap(logits, labels, from_logits=True, weights=plan.weights)
     )
 
 
 def _thesis(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
+    """Pairs the confidence gap, overall or per class, with the update of equation 4.4."""
     rate = regularizer.adapt_rate if plan.adapt_rate is None else plan.adapt_rate
     rule = controller.adaptive(rate, plan.adapt_start or 1, regularizer.bounds)
     if regularizer.per_class:

@@ -55,6 +55,7 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
         "class_signal": _or(config.class_signal, "predicted"),
     }
     settings = {name: value if name in method.settings else None for name, value in with_defaults.items()}
+    # In "ls@0.1" the number has moved to `strength`, so the plain name is left.
     is_named_fully = has_one_strength and not isinstance(config.method, Method)
     return settings | {
         "method": method.name if is_named_fully else config.method,
@@ -65,6 +66,7 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
 
 
 def _model_settings(config: Config, method: Method, default: str, own_model: bool) -> Json:
+    """Returns the built-in model's name and width, or None for both if the run uses no built-in model."""
     if own_model or config.pretrained is not None or (method.probe and not config.model):
         return {"model": None, "width": None}
     model = _or(config.model, default)
@@ -75,12 +77,13 @@ def _method_choices(config: Config, input_type: type[InputType]) -> Json:
     """Returns what the method chooses for the settings that `config` leaves unset."""
     method = methods.get(config.method or "")
     optimizer = method.optimizer if input_type is Images else "sgd"  # On tables, Muon loses to SGD.
-    schedule = OPTIMIZERS[config.optimizer or optimizer].schedule
-    if method.optimizer != "sgd":
+    if method.optimizer != "sgd":  # A recipe keeps its schedule, whichever optimiser runs it.
         schedule = OPTIMIZERS[method.optimizer].schedule
     elif method.averaged:
         schedule = "constant"
-    warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}
+    else:
+        schedule = OPTIMIZERS[config.optimizer or optimizer].schedule
+    warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}  # In epochs. Other schedules get one.
     return {
         "optimizer": optimizer,
         "schedule": schedule,
@@ -122,7 +125,7 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
 
     choices = _method_choices(config, input_type)
     optimizer = OPTIMIZERS[config.optimizer or choices["optimizer"]]
-    if optimizer.learning_rate is not None:
+    if optimizer.learning_rate is not None:  # Muon's depend on the data, and wait for `training_settings`.
         rate: float | None = optimizer.learning_rate
         if fine_tuning and not config.freeze and config.optimizer == "adamw":
             rate = fine_tuning.learning_rate
@@ -143,8 +146,10 @@ def _muon_batch_size(examples: int) -> int:
 def _learning_rate(optimizer: str, steps: int) -> float:
     """Returns the default learning rate of Muon, or of AdamW when fine-tuning. A shorter run needs more."""
     if optimizer == "muon":
-        return float(f"{min(2.5 / math.sqrt(steps), 0.15):.2g}")
-    return float(f"{1e-3 * min(max(math.sqrt(_AMPLE_STEPS / steps), 1), 3):.2g}")
+        rate = min(2.5 / math.sqrt(steps), 0.15)
+    else:
+        rate = 1e-3 * min(max(math.sqrt(_AMPLE_STEPS / steps), 1), 3)
+    return float(f"{rate:.2g}")  # Two significant digits.
 
 
 def training_settings(
@@ -154,7 +159,8 @@ def training_settings(
     method, fine_tuning = methods.get(config.method), _fine_tuning(config)
     choices = _method_choices(config, input_type)
     chosen = {name: _or(getattr(config, name), choice) for name, choice in choices.items()}
-    name, batch_size = chosen["optimizer"], config.batch_size or _muon_batch_size(examples)
+    name = chosen["optimizer"]
+    batch_size = config.batch_size or _muon_batch_size(examples)  # `resolve` has set it for the others.
     steps = max(config.epochs * (examples // batch_size), 1)
     return TrainingSettings(
         method=method,

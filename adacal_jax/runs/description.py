@@ -36,6 +36,7 @@ def _describe_data(splits: Splits, weights: Weights) -> DataRecord:
 
 
 def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:
+    """Records the network's name and size, and fingerprints of its shapes and of any given weights."""
     name, backbone = network.name, network.backbone
     shapes = [
         (jax.tree_util.keystr(path, simple=True, separator="/"), leaf.shape)
@@ -62,27 +63,22 @@ def describe_run(
     setup: Setup,
 ) -> Description:
     """Returns the content of `config.json`."""
-    splits, weights, devices, optimizer = (
-        setup.splits,
-        setup.weights,
-        setup.devices,
-        setup.optimizer_signature,
-    )
+    mesh = setup.devices.mesh
     versions = {"adacal_jax": adacal_jax.__version__, "python": platform.python_version()}
     description = Description(
         format_version=FORMAT_VERSION,
         config=as_dict(config),
         method=method,
         flip_tta=setup.settings.flip_tta,
-        data=_describe_data(splits, weights),
-        model=_describe_model(network, weights.params),
+        data=_describe_data(setup.splits, setup.weights),
+        model=_describe_model(network, setup.weights.params),
         versions=versions | {package: importlib.metadata.version(package) for package in _PACKAGES},
         devices={
-            "count": devices.mesh.size,
-            "kind": devices.mesh.devices[0].device_kind,
+            "count": mesh.size,
+            "kind": mesh.devices[0].device_kind,
             "processes": jax.process_count(),
         },
     )
-    if optimizer is not None:
-        description["optimizer"] = optimizer
+    if setup.optimizer_signature is not None:
+        description["optimizer"] = setup.optimizer_signature
     return description

@@ -47,6 +47,7 @@ def setup(settings: Json, own: Sequence[str] = ()) -> Json:
     """
     values = identity(settings | dict.fromkeys(own))
     shared = {f.name: values[f.name] for f in _FIELDS if f.metadata["role"] is None}
+    # Only the files' names count, so that a moved dataset stays in its column.
     shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
     shared["test_data"] = shared["test_data"] and Path(shared["test_data"]).name
     return {name: value for name, value in shared.items() if value is not None}
@@ -55,19 +56,23 @@ def setup(settings: Json, own: Sequence[str] = ()) -> Json:
 def describe_method(config: ResolvedConfig) -> MethodRecord:
     """Records what sets the method's row in a sweep's tables apart.
 
+    `variant` holds the settings that the row's label shows, and `own` names those that `setup` ignores.
     Muon is part of a recipe, so it makes another row, where another optimiser makes another column.
     """
-    method, unset = methods.get(config.method), dict.fromkeys(METHOD_SETTINGS)
-    settings, defaults = as_dict(config), as_dict(resolve(dataclasses.replace(config, **unset)))  # type: ignore[arg-type]
+    method, settings = methods.get(config.method), as_dict(config)
+    defaults = as_dict(resolve(dataclasses.replace(config, **dict.fromkeys(METHOD_SETTINGS))))  # type: ignore[arg-type]
     variant = {name: settings[name] for name in METHOD_SETTINGS if settings[name] != defaults[name]}
-    own = []
-    if config.optimizer == "muon" or (config.optimizer == "sgd" and config.pretrained is None):
+    own, is_from_scratch = [], config.pretrained is None
+    # `resolve` clears the method's own optimiser, so one that is still set departs from the recipe.
+    if config.optimizer == "muon" or (config.optimizer == "sgd" and is_from_scratch):
         variant["optimizer"] = config.optimizer
         own.append("optimizer")
-    numbers = ("batch_size", "learning_rate", "weight_decay")
-    if config.optimizer == "muon" or (config.pretrained is None and None in map(settings.get, numbers)):
-        own += [name for name in numbers if settings[name] is None]
-        variant |= {name: settings[name] for name in numbers if settings[name] == _DEFAULTS[name]}
+    tuned = ("batch_size", "learning_rate", "weight_decay")
+    left_to_muon = [name for name in tuned if settings[name] is None]
+    if config.optimizer == "muon" or (is_from_scratch and left_to_muon):
+        own += left_to_muon
+        # A value that equals SGD's default would not show in the setup, so the row shows it.
+        variant |= {name: settings[name] for name in tuned if settings[name] == _DEFAULTS[name]}
     return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant, own=own)
 
 
@@ -109,9 +114,8 @@ def differences(stored: Description, requested: Description) -> list[str]:
         changes.append(
             f"the model differs ({stored['model']['name']} there, {requested['model']['name']} here)"
         )
-    if records_initial_weights(stored) and stored["model"].get("weights") != requested["model"].get(
-        "weights"
-    ):
+    has_same_weights = stored["model"].get("weights") == requested["model"].get("weights")
+    if records_initial_weights(stored) and not has_same_weights:
         changes.append("the initial weights differ")
     if all(stored["versions"].get(name) == requested["versions"][name] for name in _TRACED_BY):
         code, new_code = stored.get("own_code", {}), requested.get("own_code", {})

@@ -50,6 +50,7 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
     data["read_options"] = options | {"group_copies": False}
     if version == 3:
         return data
+    # Formats 1 and 2 name no input type, so it is inferred from their preprocessing and shape.
     preprocessing = data.get("preprocessing", {})
     if "images" in preprocessing:
         images = dict(preprocessing["images"])
@@ -96,16 +97,18 @@ def upgrade_checkpoint(
       arrays: the stored checkpoint.
       initial: the same run's state before its first step, which supplies the key and the names.
     """
-    if any(name not in initial and renamed_method(name) in initial for name in arrays):  # A combined method.
+    # A combined method keys its strengths by its parts' names, one of which may be the old `adacal`.
+    if any(name not in initial and renamed_method(name) in initial for name in arrays):
         history = renamed_method(arrays["history"].tobytes().decode()).encode()
         arrays = {renamed_method(name): x for name, x in arrays.items()} | {
             "history": np.frombuffer(history, np.uint8)
         }
-    if "state:key" in arrays:
+    if "state:key" in arrays:  # Format 2 or later.
         return arrays
     added = {"state:key": initial["state:key"]}
     for name in initial:
         if name.startswith("state:opt_state:"):
+            # SGD's optax state holds a momentum ("trace") for each parameter, and a count of steps.
             _, is_momentum, parameter = name.partition(":trace:")
             added[name] = arrays[f"state:momentum:{parameter}" if is_momentum else "state:step"]
     return arrays | added

@@ -26,10 +26,10 @@ def _fingerprint(function: Callable, *arguments: object) -> str:
 
 def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dict[str, str]:
     """Traces the user's backbone and method on dummy inputs, and returns `{part's name: fingerprint}`."""
-    size, classes, key = setup.settings.batch_size, setup.model.num_classes, jax.random.key(0)
-    inputs = jax.ShapeDtypeStruct((size, *setup.splits.input_type.shape), setup.splits.input_type.dtype)
-    labels, logits = np.zeros(size, np.int32), np.zeros((size, classes), np.float32)
-    features = np.zeros((size, len(setup.weights.params["head"]["kernel"])), np.float32)
+    batch_size, classes, key = setup.settings.batch_size, setup.model.num_classes, jax.random.key(0)
+    inputs = jax.ShapeDtypeStruct((batch_size, *setup.splits.input_type.shape), setup.splits.input_type.dtype)
+    labels, logits = np.zeros(batch_size, np.int32), np.zeros((batch_size, classes), np.float32)
+    features = np.zeros((batch_size, len(setup.weights.params["head"]["kernel"])), np.float32)
 
     def backbone(weights: Weights, x: jax.Array, key: jax.Array) -> list:
         """Runs every mode that the run uses, since an edit such as dropout shows only in training."""
@@ -41,9 +41,11 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
             for train in modes
         ]
 
-    found = {"backbone": _fingerprint(backbone, setup.weights, inputs, key)} if has_own_backbone else {}
+    fingerprints = (
+        {"backbone": _fingerprint(backbone, setup.weights, inputs, key)} if has_own_backbone else {}
+    )
     if method is None:
-        return found
+        return fingerprints
     regularizer = method.regularizer
     initial_strength = regularizer.init(None, classes)
 
@@ -54,7 +56,7 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
         batch = Batch(
             head_inputs if setup.settings.freeze else standardize(x, weights.statistics),
             targets[None],
-            jnp.ones((1, size)),
+            jnp.ones((1, batch_size)),
         )
         return (
             regularizer.on_batch(key, batch, strength),
@@ -69,5 +71,5 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
         signal, controller = method.control(plan)
         return controller.update(signal(logits, labels), controller.init(strength), strength)
 
-    found["method's regulariser"] = _fingerprint(hooks, setup.weights, inputs, key, initial_strength)
-    return found | {"method's steering": _fingerprint(steering, initial_strength, logits, labels)}
+    fingerprints["method's regulariser"] = _fingerprint(hooks, setup.weights, inputs, key, initial_strength)
+    return fingerprints | {"method's steering": _fingerprint(steering, initial_strength, logits, labels)}

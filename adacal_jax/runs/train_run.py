@@ -88,10 +88,8 @@ def train(
         make_folder(Path(config.workdir or RUNS_FOLDER).expanduser(), "workdir")
     if config.workdir is not None:
         folder = Path(config.workdir).expanduser()
-        config = dataclasses.replace(
-            config,
-            method=LeadProcess.elect(progress_in(folder)).call(_method_in, folder, config) or config.method,
-        )
+        stored = LeadProcess.elect(progress_in(folder)).call(_method_in, folder, config)
+        config = dataclasses.replace(config, method=stored or config.method)
     if config.method is None and optimizer is not None:  # A linear probe takes no optimiser.
         config = dataclasses.replace(config, method="adacal")
     return train_on(config, _splits_for(config, dataset, user_objects), user_objects)
@@ -140,6 +138,7 @@ def _splits_for(config: Config, dataset: object, given: UserObjects) -> Splits:
             hashes = _fingerprints(splits, given)
             options = stored_read_options(_default_workdir(config, type(splits.input_type), hashes, given))
     if jax.process_count() > 1:
+        # Only one host may have the folder, so it sends its options to the others.
         options = LeadProcess.elect(bool(options)).call(dict, options)
     return load_splits(config, dataset, options)
 
@@ -172,8 +171,8 @@ def train_on(
     check_shift(config, splits)
     task = task_with_positive(config.dataset, splits.class_names, config.positive_label)
     rule = decision_flags(config).requested_rule(task, splits.repeated_id)  # Fails before training.
-    for line in splits.summary if config.progress else ():
-        say(line)
+    if config.progress and splits.summary:
+        say("\n".join(splits.summary))
     if requested.method is None and config.progress:
         say(f"Method: {config.method}, the default for {_DEFAULT_FOR[str(config.method)]}.")
     warn_about_run(requested, config, splits)
@@ -190,9 +189,8 @@ def train_on(
     setup = set_up_member(0)
     if config.workdir is None:
         hashes = _fingerprints(splits, given)
-        hashes += (
-            [network.weights_fingerprint] if network.weights_fingerprint and config.pretrained is None else []
-        )
+        if network.weights_fingerprint and config.pretrained is None:
+            hashes.append(network.weights_fingerprint)
         hashes += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
         config = dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *hashes))))
     path = Path(str(config.workdir)).expanduser().absolute()
@@ -202,7 +200,8 @@ def train_on(
 
     lead = LeadProcess.elect(progress_in(path))
     with RunFolder(path, config, description) as folder:
-        if not lead.call(folder.open, claimed):
+        is_finished = lead.call(folder.open, claimed)
+        if not is_finished:
             lead.call(folder.save_files, splits.input_type.files)
             if config.freeze:
                 lead.call(folder.save_frozen, setup.weights)
@@ -218,7 +217,7 @@ def train_on(
         else:
             if config.progress and lead.is_current:
                 say(f"The run in {config.workdir} is finished already.")
-            if rule is not None or config.positive_label:
+            if rule is not None or config.positive_label:  # These change the report, but not the training.
                 lead.call(
                     lambda: folder.report(
                         read_run_predictions(path, config.positive_label), stored_facts(path)
@@ -233,22 +232,22 @@ def train_on(
 
 def _predictions(fits: list[FittedModel], splits: Splits, description: Description) -> Predictions:
     """Wraps the fitted model's test and validation logits as `Predictions`."""
-    test, val = splits.test.notes, fits[0].val.notes
+    test_notes, val_notes = splits.test.notes, fits[0].val.notes
     test_logits = np.asarray(ensemble_logits([fitted.test_logits for fitted in fits]))
     val_logits = np.asarray(ensemble_logits([fitted.val_logits for fitted in fits]))
     unfamiliar = fits[0].familiarity.is_unfamiliar(fits[0].test_features)
     return run_predictions(
         description,
         Rows(
-            test_logits,
-            splits.test.y,
-            test.weights,
-            test.groups,
-            dict(test.segments),
-            test.ids,
+            values=test_logits,
+            labels=splits.test.y,
+            weights=test_notes.weights,
+            groups=test_notes.groups,
+            segments=dict(test_notes.segments),
+            ids=test_notes.ids,
             unfamiliar=unfamiliar,
         ),
-        Rows(val_logits, fits[0].val.y, val.weights, val.groups, ids=val.ids),
+        Rows(val_logits, fits[0].val.y, val_notes.weights, val_notes.groups, ids=val_notes.ids),
     )
 
 

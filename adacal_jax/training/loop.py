@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -53,10 +54,10 @@ class Trainer:
         self.dispatcher = Dispatcher(step, devices)
 
         lengths = splits.input_type.lengths(splits.train.x)
+        # An accelerator runs many steps per call, if the batches are in memory and have one shape.
         is_queued = devices.platform != "cpu" and isinstance(splits.train.x, np.ndarray) and lengths is None
-        chunk = min(
-            settings.steps_per_dispatch or (_ACCELERATOR_STEPS if is_queued else 1), setup.rates.shape[1]
-        )
+        steps_per_dispatch = settings.steps_per_dispatch or (_ACCELERATOR_STEPS if is_queued else 1)
+        chunk = min(steps_per_dispatch, setup.rates.shape[1])  # At most an epoch.
         order = Order(
             seed_keys(settings.seed).order, len(splits.train.y), settings.batch_size, chunk, lengths
         )
@@ -72,9 +73,11 @@ class Trainer:
         self._jitted_mean = devices.jit(averaging.mean_of)
 
     def first_snapshot(self) -> Snapshot:
+        """Returns the state before the first step, with an empty history."""
         setup, settings = self._setup, self._setup.settings
         strength = settings.method.regularizer.init(settings.strength, setup.model.num_classes)
-        controller, key = self._controller.init(strength), seed_keys(settings.seed).steps
+        controller = self._controller.init(strength)
+        key = seed_keys(settings.seed).steps
         state = first_state(
             setup.weights, key, setup.optimizer, strength, controller, settings.optimizer.average
         )
@@ -82,13 +85,12 @@ class Trainer:
         return Snapshot(state, [], last_wrong)
 
     def _statistics_of_batch(self, weights: Weights, stacked: jax.Array, index: jax.Array) -> ArrayTree:
+        """Returns batch norm's statistics on batch `index` of `stacked`, which is `[steps, B, ...]`."""
+
         def forward(batch_stats: ArrayTree, inputs: jax.Array) -> ArrayTree:
-            variables, rngs = (
-                {"params": weights.params, "batch_stats": batch_stats},
-                {"dropout": jax.random.key(0)},
-            )
+            variables = {"params": weights.params, "batch_stats": batch_stats}
             _, mutated = self._setup.model.apply(
-                variables, inputs, train=True, rngs=rngs, mutable=["batch_stats"]
+                variables, inputs, train=True, rngs={"dropout": jax.random.key(0)}, mutable=["batch_stats"]
             )
             return mutated["batch_stats"]
 
@@ -103,13 +105,14 @@ class Trainer:
         batches = (
             (chunk.batches.inputs, k) for chunk in self.batches.epoch(epoch) for k in range(chunk.steps)
         )
-        needed = itertools.islice(batches, -(-_STATISTICS_EXAMPLES // self._setup.settings.batch_size))
+        needed = itertools.islice(batches, math.ceil(_STATISTICS_EXAMPLES / self._setup.settings.batch_size))
         batch_stats = self._jitted_mean([self._jitted_statistics(weights, *batch) for batch in needed])
         return dataclasses.replace(state, average=state.average._replace(batch_stats=batch_stats))
 
     def _end_epoch_on_batches(
         self, state: TrainState, logits: list[jax.Array], order: jax.Array
     ) -> tuple[TrainState, EpochInfo]:
+        """Joins the validation batches' logits, puts them in the rows' `order`, and ends the epoch."""
         return self._end_epoch(state, Validation.of(jnp.concatenate(logits)[order], self._setup.splits.val))
 
     def epochs(

@@ -60,6 +60,7 @@ def seed_keys(seed: int) -> Keys:
 
 
 def _initial_weights(model: Classifier, network: Network, splits: Splits, key: jax.Array) -> Weights:
+    """Initialises the model, then loads any given backbone weights, with their input statistics."""
     statistics = splits.statistics
     if network.card is not None and isinstance(splits.input_type, Images):
         white = splits.input_type.white_level(splits.train.x)
@@ -68,15 +69,20 @@ def _initial_weights(model: Classifier, network: Network, splits: Splits, key: j
         }
     if network.variables is not None:
         statistics = network.variables.get("statistics", statistics)  # type: ignore[assignment]
-    x = splits.train.x[:2]
-    weights = first_weights(model, key, x.loaded() if isinstance(x, Streamed) else x, statistics)
+    example_batch = splits.train.x[:2]
+    weights = first_weights(
+        model,
+        key,
+        example_batch.loaded() if isinstance(example_batch, Streamed) else example_batch,
+        statistics,
+    )
     if network.variables is None:
         return weights
     collections = {"params": weights.params, "batch_stats": weights.batch_stats}
-    for name, fresh in collections.items():
-        if "backbone" in fresh:
-            backbone = load_variables(fresh["backbone"], network.variables.get(name, {}), name)
-            collections[name] = {**fresh, "backbone": backbone}
+    for name, initialised in collections.items():
+        if "backbone" in initialised:
+            backbone = load_variables(initialised["backbone"], network.variables.get(name, {}), name)
+            collections[name] = {**initialised, "backbone": backbone}
     return weights._replace(**collections)
 
 
@@ -90,8 +96,8 @@ def set_up(
     """Initialises the model and builds the optimiser. `own_optimizer` replaces the one in `settings`."""
     model = Classifier(network.backbone, len(splits.class_names))
     weights = _initial_weights(model, network, splits, seed_keys(settings.seed).weights)
-    chosen, steps = settings.optimizer, len(splits.train.y) // settings.batch_size
-    steps = 1 if settings.method.probe else steps
+    chosen = settings.optimizer
+    steps = 1 if settings.method.probe else len(splits.train.y) // settings.batch_size  # In an epoch.
     if own_optimizer is None:
         rates = learning_rates(
             chosen.schedule, chosen.learning_rate, settings.epochs, steps, chosen.warmup_epochs
