@@ -8,6 +8,7 @@ import numpy as np
 
 from adacal_jax._io.arrays import is_array_file, mapped_array, stored_arrays
 from adacal_jax._io.memory import check_fits
+from adacal_jax.data.images.streamed import in_batches
 from adacal_jax.data.input_type import (
     BLOCK_BYTES,
     EncodeOptions,
@@ -33,8 +34,7 @@ class Array(InputType):
         x = source if (path := existing_path(source)) is None else _read_array(path)
         if not isinstance(x, np.memmap) or not x.size or not x.ndim:
             return InputBlocks([], iter([([], self._checked(x, options.statistics))]))
-        size = max(1, BLOCK_BYTES // x[0].nbytes)
-        blocks = (np.array(x[start : start + size]) for start in range(0, len(x), size))
+        blocks = map(np.array, in_batches(x, max(1, BLOCK_BYTES // x[0].nbytes)))
         return InputBlocks([], (([], self._checked(block, options.statistics)) for block in blocks))
 
     def _reshaped(self, x: np.ndarray) -> np.ndarray:

@@ -126,8 +126,7 @@ def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
 
 def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
     """Loads the CIFAR dataset `spec` from `root`, downloading it (from `mirror`, if given) when missing."""
-    on_disk = _find_cifar(spec, root)
-    if on_disk is None:
+    if (on_disk := _find_cifar(spec, root)) is None:
         download([spec.remote], root, mirror)
     layout, source = on_disk or (spec.binary, root / spec.remote.name)
     members = formats.read_members(source, (*layout.train, layout.test, layout.names))
@@ -179,8 +178,7 @@ def _find_fashion(root: Path) -> list[Path] | None:
 
 def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
     """Loads Fashion-MNIST from `root`, downloading it (from `mirror`, if given) when missing."""
-    paths = _find_fashion(root)
-    if paths is None:
+    if (paths := _find_fashion(root)) is None:
         download(FASHION, root / "fashion-mnist", mirror)
         paths = [root / "fashion-mnist" / file.name for file in FASHION]
     return Dataset(

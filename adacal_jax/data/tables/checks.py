@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -50,11 +50,6 @@ def warn_of_quantity_target(name: str, classes: Sequence[str]) -> None:
             )
 
 
-def _by_column(table: Table, x: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields the encoded features of each of the table's columns."""
-    yield from np.split(x, np.cumsum([feature.width for feature in table.features])[:-1], axis=1)
-
-
 def warn_of_leaks(table: Table, splits: Splits) -> None:
     """Warns of a column that alone predicts the label.
 
@@ -66,7 +61,8 @@ def warn_of_leaks(table: Table, splits: Splits) -> None:
     changes_by_chance = len(labels) * (1 - np.square(np.bincount(labels) / len(labels)).sum())
     if changes_by_chance < _MIN_ROWS:
         return
-    for feature, values in zip(table.features, _by_column(table, x), strict=True):
+    boundaries = np.cumsum([feature.width for feature in table.features])[:-1]
+    for feature, values in zip(table.features, np.split(x, boundaries, axis=1), strict=True):
         changes = np.count_nonzero(np.diff(labels[np.lexsort(values.T[::-1])]))
         if changes - len(splits.class_names) < 0.05 * changes_by_chance:
             warnings.warn(

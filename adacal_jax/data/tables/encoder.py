@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -17,7 +17,6 @@ from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax._io.tables.typed import is_frame
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType, existing_path
-from adacal_jax.data.tables.column_types import fit_features
 from adacal_jax.data.tables.features import FEATURE_TYPES, Feature
 from adacal_jax.data.tables.unusual import UnusualValues
 from adacal_jax.errors import UserError
@@ -39,14 +38,6 @@ class Table(InputType):
     name: ClassVar[str] = "table"
 
     features: Sequence[Feature] = ()
-
-    @classmethod
-    def fit(
-        cls, contents: Contents, columns: Sequence[int], categorical: Collection[int], infer_types: bool
-    ) -> Self:
-        """Fits the encoding on the training rows. The arguments are those of `fit_features`."""
-        features = fit_features(contents, columns, categorical, infer_types)
-        return cls((sum(feature.width for feature in features),), "float32", features)
 
     @property
     def preprocessing(self) -> Json:

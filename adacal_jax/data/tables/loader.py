@@ -17,6 +17,7 @@ from adacal_jax.data.dataset import Annotated, Annotations, Splits
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import carved, finished
 from adacal_jax.data.tables import checks as table_checks
+from adacal_jax.data.tables.column_types import fit_features
 from adacal_jax.data.tables.encoder import Table
 from adacal_jax.data.tables.unusual import UnusualValues
 from adacal_jax.data.text.encoder import Text
@@ -24,11 +25,6 @@ from adacal_jax.data.text.loader import text_splits
 from adacal_jax.errors import UserError
 
 _MAX_ROWS, _MAX_CELLS = 10_000_000, 200_000_000
-
-
-def _named(table: TableReader, pattern: str) -> list[int]:
-    """Returns the indices of the columns whose normalised name matches `pattern`."""
-    return [column for column, name in enumerate(table.header) if re.fullmatch(pattern, key(name))]
 
 
 def label_column(header: list[str], requested: str | None, source: object) -> int:
@@ -89,7 +85,10 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
         contents = contents._replace(cells={index: texts(cells) for index, cells in contents.cells.items()})
     elif options.label_column is None:
         table_checks.refuse_doubtful_target(contents, label)
-    unique = (contents.categories(column) for column in _named(table, names.IDENTIFIER))
+    id_columns = [
+        column for column, name in enumerate(table.header) if re.fullmatch(names.IDENTIFIER, key(name))
+    ]
+    unique = map(contents.categories, id_columns)
     ids = next((cells for cells in unique if len(set(cells)) == len(cells)), contents.lines).astype(str)
     labels = class_labels(contents, label)
     return _LabelledTable(contents, label, labels, annotations(contents, options)._replace(ids=ids))
@@ -103,7 +102,8 @@ def _fitted(rows: Contents, label: int, options: DataOptions) -> Table:
     categorical = {
         table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
     }
-    return Table.fit(rows, columns, categorical, options.infer_types)
+    features = fit_features(rows, columns, categorical, options.infer_types)
+    return Table(shape=(sum(feature.width for feature in features),), dtype="float32", features=features)
 
 
 def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], options: DataOptions) -> Splits:
