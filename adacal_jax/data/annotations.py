@@ -9,10 +9,13 @@ from adacal_jax.data.options import DataOptions
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.labels import Labels
 
+_MAX_UNQUESTIONED_CLASSES = 20
+
 
 def annotations(contents: Contents, options: DataOptions) -> Annotations:
     """Reads each row's weight, group and segments from the columns that `options` names."""
-    table, weights, groups = contents.table, None, None
+    table = contents.table
+    weights = groups = None
     if options.weight_column:
         weights = contents.weights(table.column(options.weight_column, "weight_column"))
     if options.group_column:
@@ -26,22 +29,26 @@ def annotations(contents: Contents, options: DataOptions) -> Annotations:
     }
     for name in options.listed("segment_columns"):
         column = table.column(name, "segment_columns")
-        values = contents.segments(column, column in categorical)
+        values = contents.segments(column, is_categorical=column in categorical)
         segments[name] = values.astype(str) if values.dtype == object else values
     return Annotations(weights, groups, segments)
 
 
 def class_labels(contents: Contents, column: int) -> np.ndarray:
     """Returns each row's class name, with one spelling per class."""
-    labels = Labels(*contents.names(column), lambda row: contents.place(row, column)).normalised()
+    raw_names, raw_codes = contents.names(column)
+    labels = Labels(raw_names, raw_codes, place=lambda row: contents.place(row, column)).normalised()
     labels.refuse_missing()
     names, codes = labels.names, labels.codes
-    if len(set(names)) > max(20, len(codes) / 2) or (
-        len(set(names)) > 20 and any(number(name) % 1 > 0 for name in names)
+    num_classes = len(set(names))
+    # Many values that are mostly unique, or include fractions, are IDs or measurements rather than classes.
+    if num_classes > _MAX_UNQUESTIONED_CLASSES and (
+        num_classes > len(codes) / 2 or any(number(name) % 1 > 0 for name in names)
     ):
         raise UserError(
-            f"{contents.table.name}: {contents.table.header[column]!r} has {len(set(names)):,} values, "
+            f"{contents.table.name}: {contents.table.header[column]!r} has {num_classes:,} values, "
             "too many to be classes. Choose another --label_column."
         )
+    # Names that differ only in case are one class. Reversed, so that the first spelling wins.
     spelling = {name.casefold(): name for name in reversed(names)}
     return np.array([spelling[name.casefold()] for name in names])[codes]

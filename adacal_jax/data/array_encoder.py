@@ -31,26 +31,34 @@ class Array(InputType):
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Validates an array or an array file, and returns it in blocks. See `InputType.encode`."""
-        x = source if (path := existing_path(source)) is None else _read_array(path)
+        path = existing_path(source)
+        x = source if path is None else _read_array(path)
+        # An array has no columns that identify its rows, hence the empty lists.
         if not isinstance(x, np.memmap) or not x.size or not x.ndim:
-            return InputBlocks([], iter([([], self._checked(x, options.statistics))]))
+            return InputBlocks(header=[], blocks=iter([([], self._checked(x, options.statistics))]))
+        # Copy a memory-mapped file into memory one block at a time.
         blocks = map(np.array, in_batches(x, max(1, BLOCK_BYTES // x[0].nbytes)))
-        return InputBlocks([], (([], self._checked(block, options.statistics)) for block in blocks))
+        return InputBlocks(
+            header=[], blocks=(([], self._checked(block, options.statistics)) for block in blocks)
+        )
 
     def _reshaped(self, x: np.ndarray) -> np.ndarray:
+        """A hook for subclasses to adapt a batch's shape before it is checked."""
         return x
 
     def _checked(self, block: object, statistics: Statistics) -> np.ndarray:
         """Casts a block of inputs, and raises if its shape or scale differs from the training inputs'."""
-        x = self._reshaped(as_inputs(block, "given"))
+        x = self._reshaped(as_inputs(block, name="given"))
         if x.shape[1:] != self.shape:
             raise UserError(
                 f"This run takes a batch of inputs of shape {self.shape}, but x has shape {x.shape}."
             )
+        # Fractional pixels that are negative, or all at most 1, have been standardised or divided by 255.
         if self.dtype == "uint8" and x.dtype.kind == "f" and (x.min() < 0 or x.max() <= 1) and (x % 1).any():
             raise UserError(
                 "This run was trained on pixels from 0 to 255, but x looks rescaled. Pass raw pixels."
             )
+        # Only for images and the like, whose values all share one scale.
         if statistics and (len(self.shape) > 1 or x.dtype == np.uint8):
             mean, deviation = statistics["mean"].mean(), statistics["std"].max()
             if abs(x.mean() - mean) > _MAX_DEVIATIONS * deviation:
@@ -63,6 +71,7 @@ class Array(InputType):
 
 
 def _read_array(path: Path) -> np.ndarray:
+    """Memory-maps an `.npy` file, or reads the inputs of an `.npz` file: x, X, images or its only array."""
     if not is_array_file(path):
         raise UserError(f"This run was trained on arrays, so it takes an .npy or .npz file, and not {path}.")
     if path.suffix.lower() == ".npy":
@@ -91,13 +100,18 @@ def as_inputs(x: object, name: str) -> np.ndarray:
         raise UserError(
             f"The {name} inputs have shape {x.shape}; they must be [examples, ...] and not empty."
         )
-    check_fits(x.size * min(x.itemsize, 4), f"The {name} inputs {x.shape}", "Use fewer or smaller examples.")
+    nbytes = x.size * min(x.itemsize, 4)  # 64-bit values are cast to 32 bits below.
+    check_fits(nbytes, f"The {name} inputs {x.shape}", "Use fewer or smaller examples.")
     if x.dtype == np.uint8:
         return x
-    if x.dtype.kind in "biu" and max(-int(x.min()), int(x.max())) < 2**31:
+    if x.dtype.kind in "biu" and max(-int(x.min()), int(x.max())) < 2**31:  # Integers that fit in int32.
         return x.astype(np.int32, copy=False)
     x = x.astype(np.float32, copy=False)
-    finite = np.concatenate([np.isfinite(chunk).reshape(len(chunk), -1).all(1) for chunk in chunks(x)])
-    if not finite.all():
-        raise UserError(f"Example {finite.argmin()} of the {name} inputs holds NaN or infinity. Fill it in.")
+    is_finite_example = np.concatenate(
+        [np.isfinite(chunk).reshape(len(chunk), -1).all(1) for chunk in chunks(x)]
+    )
+    if not is_finite_example.all():
+        raise UserError(
+            f"Example {is_finite_example.argmin()} of the {name} inputs holds NaN or infinity. Fill it in."
+        )
     return x

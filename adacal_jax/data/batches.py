@@ -42,25 +42,24 @@ class Order(NamedTuple):
     lengths: np.ndarray | None = None  # Of padded inputs, which are then batched with others of like length.
 
     def chunks(self, epoch: int) -> Iterator[tuple[np.ndarray, int]]:
-        """Yields each chunk's example indices `[steps_per_chunk, batch_size]` and its unpadded length."""
+        """Yields each chunk's example indices `[steps_per_chunk, batch_size]` and its unpadded steps."""
         steps = self.examples // self.batch_size
-        order = jax.device_get(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
-        rows = order[: steps * self.batch_size].reshape(steps, -1)
+        shuffled = jax.device_get(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
+        batches = shuffled[: steps * self.batch_size].reshape(steps, -1)
         if self.lengths is not None:
-            rows = grouped_batches(rows, self.lengths)
-        for first in range(0, steps, self.steps_per_chunk):
-            padded = rows.take(np.arange(first, first + self.steps_per_chunk), axis=0, mode="clip")
-            yield padded, min(self.steps_per_chunk, steps - first)
+            batches = grouped_batches(batches, self.lengths)
+        for start in range(0, steps, self.steps_per_chunk):
+            # "clip" pads the last chunk by repeating its last batch.
+            padded = batches.take(np.arange(start, start + self.steps_per_chunk), axis=0, mode="clip")
+            yield padded, min(self.steps_per_chunk, steps - start)
 
 
 def _weights(split: Split) -> np.ndarray:
     """Returns the example weights normalised to mean 1, or ones if the split has none."""
     weights = split.notes.weights
-    return (
-        np.ones(len(split.y), np.float32)
-        if weights is None
-        else (weights / weights.mean()).astype(np.float32)
-    )
+    if weights is None:
+        return np.ones(len(split.y), np.float32)
+    return (weights / weights.mean()).astype(np.float32)
 
 
 class InMemory:
@@ -68,6 +67,7 @@ class InMemory:
 
     def __init__(self, split: Split, order: Order, devices: Devices):
         def gather(examples: Examples, rows: jax.Array, length: int | None) -> Examples:
+            """Picks the batches `rows` `[steps, B]`, and trims padded inputs to `length`, if given."""
             batches = jax.tree.map(lambda column: column[rows], examples)
             return batches._replace(inputs=batches.inputs[:, :, :length])
 
@@ -92,20 +92,25 @@ class FromDisk:
         self._weights = _weights(split)
         self._order = order
         self._sharding = devices.sharded_chunks
+        # Find the positions within a batch that go to this host's devices.
         shards = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
-        self._local_rows = np.sort(np.concatenate([np.arange(order.batch_size)[shard] for shard in shards]))
+        self._local_positions = np.sort(
+            np.concatenate([np.arange(order.batch_size)[shard] for shard in shards])
+        )
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
         """Yields the chunks of one epoch, sharded across the devices."""
-        chunks = [(rows[:, self._local_rows], steps) for rows, steps in self._order.chunks(epoch)]
-        decoded = self._images[np.concatenate([rows.ravel() for rows, _ in chunks])].batches(
-            chunks[0][0].size
-        )
-        for (rows, steps), images in zip(chunks, decoded, strict=True):
-            local = images.reshape(*rows.shape, *images.shape[1:]), self._labels[rows], self._weights[rows]
-            yield Chunk(
-                Examples(*(jax.make_array_from_process_local_data(self._sharding, x) for x in local)), steps
+        chunks = [(rows[:, self._local_positions], steps) for rows, steps in self._order.chunks(epoch)]
+        epoch_rows = np.concatenate([rows.ravel() for rows, _ in chunks])
+        images_per_chunk = self._order.steps_per_chunk * len(self._local_positions)
+        decoded = self._images[epoch_rows].batches(images_per_chunk)
+        for (rows, steps), flat_images in zip(chunks, decoded, strict=True):
+            images = flat_images.reshape(*rows.shape, *flat_images.shape[1:])
+            inputs, labels, weights = (
+                jax.make_array_from_process_local_data(self._sharding, local)
+                for local in (images, self._labels[rows], self._weights[rows])
             )
+            yield Chunk(Examples(inputs, labels, weights), steps)
 
 
 def batch_source(split: Split, order: Order, devices: Devices) -> BatchSource:

@@ -16,50 +16,61 @@ from adacal_jax.errors import UserError
 _FEWEST_DISTINCT = 10
 
 
-def _grouped(split: Split, firsts: np.ndarray, name: str) -> Split:
-    """Makes one group of each set of copies, together with any groups that its rows were in."""
-    copies = np.unique(firsts, return_inverse=True)[1]
+def _grouped(split: Split, first_copy: np.ndarray, split_name: str) -> Split:
+    """Makes one group of each set of copies, together with any groups that its rows were in.
+
+    `first_copy` is `[N]`, and equal for rows that are copies. The groups are named like "train7", so that no
+    two splits share one.
+    """
+    _, group_ids = np.unique(first_copy, return_inverse=True)
     if split.notes.groups is not None:
-        given = np.unique(split.notes.groups, return_inverse=True)[1] + len(copies)
-        links = sparse.coo_array((np.ones(len(copies)), (copies, given)), (2 * len(copies),) * 2)
-        copies = connected_components(links, directed=False)[1][copies]
-    return split._replace(notes=split.notes._replace(groups=np.char.add(name, copies.astype(str))))
+        # In a graph, nodes below N are sets of copies, and nodes from N up are the user's groups. Each row
+        # links one of each, and each connected component becomes one group.
+        num_rows = len(group_ids)
+        user_nodes = num_rows + np.unique(split.notes.groups, return_inverse=True)[1]
+        links = sparse.coo_array(
+            (np.ones(num_rows), (group_ids, user_nodes)), shape=(2 * num_rows, 2 * num_rows)
+        )
+        _, components = connected_components(links, directed=False)
+        group_ids = components[group_ids]
+    return split._replace(notes=split.notes._replace(groups=np.char.add(split_name, group_ids.astype(str))))
 
 
 def with_copies_together(
-    parts: dict[str, Split], encoded: Mapping[str, Inputs], is_table: bool
+    splits: dict[str, Split], encoded: Mapping[str, Inputs], is_table: bool
 ) -> dict[str, Split]:
     """Groups the copies within each split, and leaves out the rows that have a copy in a later split.
 
     Args:
-      parts: the splits that the user gave.
+      splits: the splits that the user gave.
       encoded: each one's inputs as the network would see them.
       is_table: whether those are `[N, D]` features, which may repeat by chance.
     """
-    names: list[str] = [name for name in ("train", "val", "test") if name in parts]
+    names: list[str] = [name for name in ("train", "val", "test") if name in splits]
+    # For each row of the concatenated splits, find the index of the first row that equals it.
     if is_table:
-        firsts = table_copies(np.concatenate([encoded[name] for name in names]))
+        first_copy = table_copies(np.concatenate([encoded[name] for name in names]))
     else:
-        batches = (batch for name in names for batch in in_batches(encoded[name], 64))
-        firsts = first_copies(itertools.chain.from_iterable(batches))
-    if not (count := count_copies(firsts)):
-        return parts
-    grouped, start, notes = {}, 0, [f"{count:,} inputs are copies of others, and share a split with them."]
+        batches = (batch for name in names for batch in in_batches(encoded[name], size=64))
+        first_copy = first_copies(itertools.chain.from_iterable(batches))
+    if not (num_copies := count_copies(first_copy)):
+        return splits
+    messages = [f"{num_copies:,} inputs are copies of others, and share a split with them."]
+    grouped = {}
+    remaining = first_copy
     for name in names:
-        own, start = firsts[start : start + len(parts[name].y)], start + len(parts[name].y)
-        kept = np.flatnonzero(~np.isin(own, firsts[start:]))
-        if name == "train" and (distinct := len(np.unique(own[kept]))) < _FEWEST_DISTINCT:
+        split = splits[name]
+        in_split, remaining = np.split(remaining, [len(split.y)])
+        kept_rows = np.flatnonzero(~np.isin(in_split, remaining))
+        if name == "train" and (num_distinct := len(np.unique(in_split[kept_rows]))) < _FEWEST_DISTINCT:
             raise UserError(
-                f"The training data has only {distinct} distinct inputs that no other split has too. "
+                f"The training data has only {num_distinct} distinct inputs that no other split has too. "
                 "Copies would make the metrics too good."
             )
-        if len(kept) < len(own):
-            notes.append(
-                f"{len(own) - len(kept):,} {name} rows were left out, as a later split has them too."
-            )
-        if len(kept):
-            grouped[name] = _grouped(
-                parts[name].take(kept) if len(kept) < len(own) else parts[name], own[kept], name
-            )
-    warnings.warn(" ".join(notes), stacklevel=2)
+        if num_dropped := len(in_split) - len(kept_rows):
+            messages.append(f"{num_dropped:,} {name} rows were left out, as a later split has them too.")
+            split = split.take(kept_rows)
+        if len(kept_rows):
+            grouped[name] = _grouped(split, in_split[kept_rows], name)
+    warnings.warn(" ".join(messages), stacklevel=2)
     return grouped

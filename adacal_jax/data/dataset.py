@@ -52,9 +52,11 @@ class Annotations(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Annotations":
         """Returns the annotations of the rows with these indices."""
-        weights, groups, ids = (None if x is None else x[rows] for x in (self.weights, self.groups, self.ids))
         return Annotations(
-            weights, groups, {name: column[rows] for name, column in self.segments.items()}, ids
+            weights=None if self.weights is None else self.weights[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            segments={name: column[rows] for name, column in self.segments.items()},
+            ids=None if self.ids is None else self.ids[rows],
         )
 
 
@@ -108,27 +110,30 @@ class Splits:
 
 
 def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:
+    """Validates a user's `(inputs, labels)`. `name` is the split's name in messages, such as "training"."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise UserError(f"The {name} split must be a pair (inputs, labels).")
-    x = pair[0] if isinstance(pair[0], Streamed) else as_inputs(pair[0], name)
-    y = np.asarray(pair[1])
+    inputs, raw_labels = pair
+    x = inputs if isinstance(inputs, Streamed) else as_inputs(inputs, name)
+    y = np.asarray(raw_labels)
     if y.shape not in ((len(x),), (len(x), 1)):
         raise UserError(
             f"The {name} split has {len(x)} inputs, so it needs {len(x)} labels, not shape {y.shape}."
         )
     labels = Labels.of_array(y.ravel(), lambda row: f"Label {row} of the {name} split")
-    if y.dtype.kind == "O":
+    if y.dtype.kind == "O":  # Python objects, among which None and NaN can occur.
         labels.refuse(lambda label: label in ("", "nan", "<NA>"), "is missing. Fill it in, or drop the row.")
-    if labels.positional:
+    if labels.positional:  # Numbers, which must be class indices.
         labels.refuse(lambda label: not label.isdecimal(), "is not a whole number from 0.")
     return x, labels
 
 
-def _class_names(declared: Sequence[str] | None, seen: list[Labels]) -> tuple[str, ...]:
-    present = {name for labels in seen for name in labels.names}
+def _class_names(declared: Sequence[str] | None, split_labels: list[Labels]) -> tuple[str, ...]:
+    """Returns the `declared` names, else the sorted labels if they are names, else "0", "1" and so on."""
+    present = {name for labels in split_labels for name in labels.names}
     if declared is not None:
         names = tuple(map(str, declared))
-    elif not all(labels.positional for labels in seen):
+    elif not all(labels.positional for labels in split_labels):
         names = tuple(sorted(present))
     elif absent := [name for name in numbered_classes(len(present)) if name not in present]:
         raise UserError(
@@ -144,18 +149,21 @@ def _class_names(declared: Sequence[str] | None, seen: list[Labels]) -> tuple[st
 
 def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]:
     """Validates the dataset's splits. Returns them by name with labels as indices, and the class names."""
-    present = [name for name in _TITLES if name == "train" or getattr(dataset, name) is not None]
-    raw = {name: _read_split(getattr(dataset, name), _TITLES[name]) for name in present}
+    split_names = [name for name in _TITLES if name == "train" or getattr(dataset, name) is not None]
+    raw = {name: _read_split(getattr(dataset, name), _TITLES[name]) for name in split_names}
     # The test labels must not influence anything, not even the number of classes.
     classes = _class_names(
         dataset.class_names, [labels for name, (_, labels) in raw.items() if name != "test"]
     )
-    notes = dataset.annotations if isinstance(dataset, Annotated) else {}
-    task, shape, splits = task_for(classes), raw["train"][0].shape[1:], {}
+    annotations = dataset.annotations if isinstance(dataset, Annotated) else {}
+    task = task_for(classes)
+    train_inputs, _ = raw["train"]
+    splits = {}
     for name, (x, labels) in raw.items():
-        if x.shape[1:] != shape:
+        if x.shape[1:] != train_inputs.shape[1:]:
             raise UserError(
-                f"The {_TITLES[name]} inputs have shape {x.shape[1:]}, but the training inputs {shape}."
+                f"The {_TITLES[name]} inputs have shape {x.shape[1:]}, "
+                f"but the training inputs {train_inputs.shape[1:]}."
             )
-        splits[name] = Split(x, task.encode_labels(labels), notes.get(name, Annotations()))
+        splits[name] = Split(x, task.encode_labels(labels), annotations.get(name, Annotations()))
     return splits, classes

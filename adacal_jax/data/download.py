@@ -53,6 +53,8 @@ def _open(url: str) -> IO[bytes]:
 
 
 def _fetch(file: Remote, url: str, path: Path) -> None:
+    """Downloads `file` from `url`, with a progress bar. `path` is written only if the checksum matches."""
+
     def failure(reason: object) -> UserError:
         return UserError(f"Could not download {url} ({reason}). Download it manually and put it at {path}.")
 

@@ -17,7 +17,9 @@ import numpy as np
 from adacal_jax.errors import UserError
 
 _PIXELS = 3 * 32 * 32
-_RECONSTRUCT: Any = np.empty(0).__reduce__()[0]
+_GZIP_MAGIC = b"\x1f\x8b"
+_IDX_UINT8 = 8
+_RECONSTRUCT: Any = np.empty(0).__reduce__()[0]  # The private function that unpickles an array.
 _ALLOWED_GLOBALS = {
     ("numpy", "ndarray"): np.ndarray,
     ("numpy", "dtype"): np.dtype,
@@ -70,6 +72,7 @@ def read_members(source: Path, names: Sequence[str]) -> dict[str, bytes]:
 
 
 def _images(rows: np.ndarray) -> np.ndarray:
+    """Turns CIFAR's flat, channels-first rows `[N, 3072]` into images `[N, 32, 32, 3]`."""
     return rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
 
 
@@ -102,11 +105,13 @@ def idx(path: Path) -> np.ndarray:
     """Reads a uint8 array from an IDX file (MNIST's format), which may be gzipped."""
     data = path.read_bytes()
     try:
-        data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
-        zero, kind, rank = struct.unpack_from(">HBB", data)
-        shape = struct.unpack_from(f">{rank}I", data, 4)
+        data = gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data
+        # The header is two zero bytes, a byte each for the type and rank, and then 4 bytes per dimension.
+        zero, type_code, rank = struct.unpack_from(">HBB", data)
+        shape = struct.unpack_from(f">{rank}I", data, offset=4)
     except (EOFError, zlib.error, gzip.BadGzipFile, struct.error) as error:
         raise damaged(path, error) from error
-    if (zero, kind) != (0, 8) or len(data) != 4 + 4 * rank + math.prod(shape):
+    header_bytes = 4 + 4 * rank
+    if zero != 0 or type_code != _IDX_UINT8 or len(data) != header_bytes + math.prod(shape):
         raise damaged(path, "its size is not what its header says")
-    return np.frombuffer(data, np.uint8, offset=4 + 4 * rank).reshape(shape)
+    return np.frombuffer(data, np.uint8, offset=header_bytes).reshape(shape)

@@ -113,9 +113,9 @@ def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
         for folder in (root / layout.folder, *sorted(root.glob(f"cifar-*/{layout.folder}"))):
             if folder.is_dir() and not (folder / layout.folder).is_dir():
                 return layout, folder
-        if root.resolve().name == layout.folder or all(
-            (root / n).is_file() for n in (*layout.train, layout.test)
-        ):
+        # `root` may itself be the unpacked folder.
+        data_files = (root / name for name in (*layout.train, layout.test))
+        if root.resolve().name == layout.folder or all(path.is_file() for path in data_files):
             return layout, root
     for layout in (spec.binary, spec.python):
         for archive in (layout.archive, f"{layout.folder}.tar.gz"):
@@ -130,35 +130,43 @@ def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
         download([spec.remote], root, mirror)
     layout, source = on_disk or (spec.binary, root / spec.remote.name)
     members = formats.read_members(source, (*layout.train, layout.test, layout.names))
-    fine = spec.num_classes == 100
+    is_cifar100 = spec.num_classes == 100  # It has a coarse and a fine label, of which the fine one is used.
 
-    def read(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def read(name: str, expected_count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Parses the data file `name` into images and labels, and removes it from `members`."""
         if name not in members:
             raise UserError(f"{source} lacks {name}. Replace it, or delete it to download it again.")
         if layout is spec.binary:
-            x, y = formats.cifar_binary(members.pop(name), source / name, 2 if fine else 1)
+            x, y = formats.cifar_binary(members.pop(name), source / name, label_bytes=2 if is_cifar100 else 1)
         else:
-            x, y = formats.cifar_python(members.pop(name), source / name, "fine_labels" if fine else "labels")
-        if len(y) != count:
-            raise formats.damaged(source / name, f"it holds {len(y):,} images, not {count:,}")
+            x, y = formats.cifar_python(
+                members.pop(name), source / name, label_key="fine_labels" if is_cifar100 else "labels"
+            )
+        if len(y) != expected_count:
+            raise formats.damaged(source / name, f"it holds {len(y):,} images, not {expected_count:,}")
         return x, y
 
-    parts = [read(name, spec.train_count // len(layout.train)) for name in layout.train]
-    names = [str(k) for k in range(spec.num_classes)]
+    train_batches = [read(name, spec.train_count // len(layout.train)) for name in layout.train]
+    class_names = [str(label) for label in range(spec.num_classes)]  # If the file of names is missing.
     if layout.names in members:
         if layout is spec.binary:
-            texts = members[layout.names].split()
+            raw_names = members[layout.names].split()
         else:
             meta = formats.unpickle(members[layout.names], source / layout.names)
-            texts = meta.get("fine_label_names" if fine else "label_names", [])
-        if len(texts) != spec.num_classes:
-            raise formats.damaged(source / layout.names, f"it lists {len(texts)} class names")
-        names = [text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts]
-    x, y = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    return Dataset((x, y), read(layout.test, spec.test_count), class_names=names, name=spec.name)
+            raw_names = meta.get("fine_label_names" if is_cifar100 else "label_names", [])
+        if len(raw_names) != spec.num_classes:
+            raise formats.damaged(source / layout.names, f"it lists {len(raw_names)} class names")
+        class_names = [raw.decode(errors="replace") if isinstance(raw, bytes) else raw for raw in raw_names]
+    return Dataset(
+        train=(np.concatenate([x for x, _ in train_batches]), np.concatenate([y for _, y in train_batches])),
+        test=read(layout.test, spec.test_count),
+        class_names=class_names,
+        name=spec.name,
+    )
 
 
 def _fashion_split(images: Path, labels: Path) -> Split:
+    """Reads a pair of IDX files into images `[N, H, W, 1]` and labels `[N]`."""
     x, y = formats.idx(images), formats.idx(labels)
     if x.ndim != 3 or y.shape != x.shape[:1]:
         raise formats.damaged(labels, f"it does not match {images.name}")
@@ -166,6 +174,7 @@ def _fashion_split(images: Path, labels: Path) -> Split:
 
 
 def _find_fashion(root: Path) -> list[Path] | None:
+    """Returns the paths of the `FASHION` files under `root`, gzipped or not, or None if any is missing."""
     # Try our layout (also Keras's), then torchvision's. `root` itself comes last, because it could hold
     # MNIST, whose files have the same names.
     for folder in (root / "fashion-mnist", root / "FashionMNIST" / "raw", root / "raw", root):
@@ -181,12 +190,12 @@ def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
     if (paths := _find_fashion(root)) is None:
         download(FASHION, root / "fashion-mnist", mirror)
         paths = [root / "fashion-mnist" / file.name for file in FASHION]
+    train_images, train_labels, test_images, test_labels = paths
     return Dataset(
-        _fashion_split(*paths[:2]).pair,
-        _fashion_split(*paths[2:]).pair,
-        None,
-        FASHION_CLASSES,
-        "fashion_mnist",
+        train=_fashion_split(train_images, train_labels).pair,
+        test=_fashion_split(test_images, test_labels).pair,
+        class_names=FASHION_CLASSES,
+        name="fashion_mnist",
     )
 
 
@@ -195,7 +204,10 @@ def load_fashion_mini() -> Dataset:
 
     The split is stratified: 3,000 for training, 2,000 for validation and 5,000 for testing.
     """
-    whole = _fashion_split(*(Path(__file__).parent / "embedded" / file.name for file in FASHION[2:]))
-    test, rest = map(whole.take, stratified(whole.y, 5000))
-    val, train = map(rest.take, stratified(rest.y, 2000))
-    return Dataset(train.pair, test.pair, val.pair, FASHION_CLASSES, "fashion_mnist_mini")
+    test_images, test_labels = (Path(__file__).parent / "embedded" / file.name for file in FASHION[2:])
+    whole = _fashion_split(test_images, test_labels)
+    test, train_and_val = map(whole.take, stratified(whole.y, size=5000))
+    val, train = map(train_and_val.take, stratified(train_and_val.y, size=2000))
+    return Dataset(
+        train=train.pair, test=test.pair, val=val.pair, class_names=FASHION_CLASSES, name="fashion_mnist_mini"
+    )

@@ -26,6 +26,7 @@ class DataOptions(NamedTuple):
     follow_links: bool = True  # Read images in symlinked folders.
     infer_types: bool = True  # See `tables.column_types.fit_features`.
     group_copies: bool = True  # Off for the named datasets, whose splits are the published ones.
+    # The rest are fields of `ImageOptions`.
     bicubic: bool = False
     draft: bool = True
     high_byte: bool = False
@@ -37,7 +38,7 @@ class DataOptions(NamedTuple):
     @property
     def images(self) -> ImageOptions:
         """The options that control image decoding."""
-        return ImageOptions(*(getattr(self, name) for name in ImageOptions._fields))
+        return ImageOptions(**{name: getattr(self, name) for name in ImageOptions._fields})
 
     def listed(self, name: str) -> list[str]:
         """Splits the comma-separated option `name` into column names."""

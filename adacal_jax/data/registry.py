@@ -35,7 +35,7 @@ def save_input_type(input_type: InputType) -> Json:
 
 def load_input_type(record: Json, folder: Path) -> InputType:
     """The inverse of `save_input_type`."""
-    kind = INPUT_TYPES[record["input_type"]]
-    return kind.restore(
+    input_class = INPUT_TYPES[record["input_type"]]
+    return input_class.restore(
         tuple(record["input_shape"]), record["input_dtype"], record.get("preprocessing", {}), folder
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from adacal_jax._io.arrays import Stored, is_array_file, stored_arrays
 from adacal_jax._io.files import local_path
@@ -22,6 +23,7 @@ from adacal_jax.data.tfds_source import load_tfds
 from adacal_jax.errors import UserError, unknown
 
 NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
+_KEY_FORMS = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
 
 
 def is_path(dataset: str) -> bool:
@@ -32,8 +34,10 @@ def is_path(dataset: str) -> bool:
 def is_table(dataset: str) -> bool:
     """Returns whether `dataset` is a table. A file with an unknown extension is taken for delimited text."""
     path = Path(dataset).expanduser()
-    if not is_path(dataset) or path.is_dir():
-        return is_path(dataset) and is_parquet_folder(path)
+    if not is_path(dataset):
+        return False
+    if path.is_dir():
+        return is_parquet_folder(path)
     return ending(path) in FORMATS or (path.is_file() and not is_array_file(path))
 
 
@@ -47,7 +51,7 @@ def is_image_files(dataset: str) -> bool:
 def check_exists(dataset: str) -> None:
     """Raises `UserError` unless `dataset` is a known name, `tfds:NAME`, or an existing supported path."""
     path = Path(dataset).expanduser()
-    if not is_path(dataset) or (dataset and path.is_dir()):
+    if not is_path(dataset) or (dataset and path.is_dir()):  # Path("") would be the current folder.
         return
     if path.suffix.lower() != ".npz" and not is_table(dataset):
         raise unknown(
@@ -59,11 +63,24 @@ def check_exists(dataset: str) -> None:
         raise UserError(f"There is no file {dataset}.")
 
 
-def _keys(stored: dict[str, Stored], *splits: str) -> tuple[str, str] | None:
-    """Returns the `.npz` keys of a split's inputs and labels, in any common spelling, or None."""
-    forms = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
-    pairs = ((x.format(split).strip("_"), y.format(split).strip("_")) for split in splits for x, y in forms)
-    return next(((x, y) for x, y in pairs if x in stored and y in stored), None)
+class _Keys(NamedTuple):
+    """The names of one split's two arrays in an `.npz` file."""
+
+    inputs: str
+    labels: str
+
+
+def _keys(stored: dict[str, Stored], *split_names: str) -> _Keys | None:
+    """Returns the `.npz` keys of a split, under the first of `split_names` that has both, or None.
+
+    "train" finds x_train and y_train, or another common spelling. "" finds plain x and y.
+    """
+    for split in split_names:
+        for inputs_form, labels_form in _KEY_FORMS:
+            keys = _Keys(inputs_form.format(split).strip("_"), labels_form.format(split).strip("_"))
+            if keys.inputs in stored and keys.labels in stored:
+                return keys
+    return None
 
 
 def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
@@ -73,23 +90,23 @@ def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
     path = Path(dataset).expanduser()
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
     keys = _keys(stored, "train", "")
-    return Images if keys is None else type_of_arrays(stored[keys[0]].shape[1:])
+    # Without stored arrays, it is a named dataset, a TFDS dataset or a folder, all of which are images.
+    return Images if keys is None else type_of_arrays(stored[keys.inputs].shape[1:])
 
 
 def _load_npz(path: Path) -> Dataset:
+    """Reads a dataset from an `.npz` file, whose test split, validation split and names are optional."""
     stored = stored_arrays(path)
     split_keys = {
         "train": _keys(stored, "train", ""),
         "test": _keys(stored, "test"),
         "val": _keys(stored, "val", "valid", "validation"),
     }
-    used = {key for pair in split_keys.values() if pair for key in pair}
-    stray = [
-        key for key in stored if key not in used and any(s in key.lower().split("_") for s in ("val", "test"))
-    ]
-    if split_keys["train"] is None or any(
-        not split_keys["test" if "test" in key.lower() else "val"] for key in stray
-    ):
+    used = {key for keys in split_keys.values() if keys for key in keys}
+    # An array such as x_test without its y_test is an error, unless that split was found under other keys.
+    unpaired = [key for key in stored if key not in used and {"val", "test"} & set(key.lower().split("_"))]
+    required_splits = {"train", *("test" if "test" in key.lower() else "val" for key in unpaired)}
+    if any(split_keys[split] is None for split in required_splits):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "
             "may have the pairs x_test, y_test and x_val, y_val, and class_names."
@@ -98,12 +115,19 @@ def _load_npz(path: Path) -> Dataset:
     check_fits(
         sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples."
     )
-    train, test, val = (
-        pair and (stored[pair[0]].read(), stored[pair[1]].read()) for pair in split_keys.values()
+    pairs = {
+        split: (stored[keys.inputs].read(), stored[keys.labels].read())
+        for split, keys in split_keys.items()
+        if keys is not None
+    }
+    class_names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
+    return Dataset(
+        train=pairs["train"],
+        test=pairs.get("test"),
+        val=pairs.get("val"),
+        class_names=class_names,
+        name=path.stem,
     )
-    names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
-    assert train is not None
-    return Dataset(train, test, val, names, path.stem)
 
 
 def with_test_arrays(dataset: Dataset, path: Path) -> Dataset:
@@ -113,7 +137,7 @@ def with_test_arrays(dataset: Dataset, path: Path) -> Dataset:
         raise UserError(
             f"The dataset is arrays, so test_data must be an .npz file with x and y, unlike {path}."
         )
-    return dataclasses.replace(dataset, test=(stored[keys[0]].read(), stored[keys[1]].read()))
+    return dataclasses.replace(dataset, test=(stored[keys.inputs].read(), stored[keys.labels].read()))
 
 
 def data_root(data_dir: str | None) -> Path:

@@ -27,73 +27,85 @@ def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
       The sorted indices of the sampled rows, and those of the remaining rows.
     """
     shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))  # Stable across NumPy versions.
-    rows = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    _, firsts, counts = np.unique(labels[rows], return_index=True, return_counts=True)
-    place_in_class = (np.arange(len(rows)) - np.repeat(firsts, counts) + 0.5) / np.repeat(counts, counts)
-    rows = rows[np.argsort(place_in_class, kind="stable")]
+    rows = shuffled[np.argsort(labels[shuffled], kind="stable")]  # By class, and random within each.
+    _, class_starts, counts = np.unique(labels[rows], return_index=True, return_counts=True)
+    rank_in_class = np.arange(len(rows)) - np.repeat(class_starts, counts)
+    quantile_in_class = (rank_in_class + 0.5) / np.repeat(counts, counts)
+    # Sorting by quantile interleaves the classes, so that any prefix has them in proportion.
+    rows = rows[np.argsort(quantile_in_class, kind="stable")]
     return np.sort(rows[:size]), np.sort(rows[size:])
 
 
-def _whole_groups(labels: np.ndarray, groups: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _stratified_by_group(labels: np.ndarray, groups: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Samples about `size` rows like `stratified`, but keeps each group whole.
 
     Each group is assigned to the rarest class in it. At least one of each class's groups is left for
     training.
     """
-    groups = np.unique(groups, return_inverse=True)[1]
-    rarity = np.argsort(np.argsort(np.bincount(labels), kind="stable"))
-    strata = np.full(groups.max() + 1, len(rarity))
-    sizes = np.bincount(groups)
-    np.minimum.at(strata, groups, rarity[labels])
-    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(sizes))
-    drawn = np.zeros(len(sizes), bool)
+    _, group_ids = np.unique(groups, return_inverse=True)
+    group_sizes = np.bincount(group_ids)
+    class_rank = np.argsort(np.argsort(np.bincount(labels), kind="stable"))  # 0 for the rarest class.
+    # A group's stratum is the lowest class rank among its rows.
+    strata = np.full(len(group_sizes), len(class_rank))
+    np.minimum.at(strata, group_ids, class_rank[labels])
+    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(group_sizes))
+    is_drawn = np.zeros(len(group_sizes), bool)
     for stratum in np.unique(strata):
         members = shuffled[strata[shuffled] == stratum]
-        target_rows = sizes[members].sum() * size / len(labels)
-        count = np.abs(sizes[members].cumsum() - target_rows).argmin() + 1
-        drawn[members[: min(count, len(members) - 1)]] = True
-    if not drawn.any():
+        # Draw as many of its groups as come closest to its share of the rows.
+        target_rows = group_sizes[members].sum() * size / len(labels)
+        num_groups = np.abs(group_sizes[members].cumsum() - target_rows).argmin() + 1
+        is_drawn[members[: min(num_groups, len(members) - 1)]] = True
+    if not is_drawn.any():
         raise UserError(
-            f"There are too few groups ({len(sizes)}) to set some aside for validation and test. "
+            f"There are too few groups ({len(group_sizes)}) to set some aside for validation and test. "
             "For a column with few values, such as site or channel, use --segment_columns instead."
         )
-    return np.flatnonzero(drawn[groups]), np.flatnonzero(~drawn[groups])
+    return np.flatnonzero(is_drawn[group_ids]), np.flatnonzero(~is_drawn[group_ids])
 
 
-def _carve(split: Split, share: float) -> tuple[Split, Split]:
+def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
     """Holds out the fraction `share` of a split. Returns the held-out part and the rest."""
     size = max(1, round(share * len(split.y)))
     groups = split.notes.groups
-    drawn, rest = stratified(split.y, size) if groups is None else _whole_groups(split.y, groups, size)
-    if not len(rest):
+    held_out_rows, other_rows = (
+        stratified(split.y, size) if groups is None else _stratified_by_group(split.y, groups, size)
+    )
+    if not len(other_rows):
         raise UserError("There are too few examples to set validation and test data aside.")
-    return split.take(drawn), split.take(rest)
+    return split.take(held_out_rows), split.take(other_rows)
 
 
 def capped(split: Split, size: int | None) -> Split:
     """Returns a stratified subset of at most `size` examples."""
-    return split if size is None or size >= len(split.y) else split.take(stratified(split.y, size)[0])
+    if size is None or size >= len(split.y):
+        return split
+    sampled_rows, _ = stratified(split.y, size)
+    return split.take(sampled_rows)
 
 
-def _val_share(count: int, options: DataOptions) -> float:
+def _val_share(num_rows: int, options: DataOptions) -> float:
+    """Returns the fraction of `num_rows` to validate on: `val_size`, or enough for `STEERABLE_ROWS` rows."""
     if options.val_size is not None:
         return options.val_size
-    return float(np.clip(STEERABLE_ROWS / count, VAL_SHARE, options.largest_val_share))
+    return float(np.clip(STEERABLE_ROWS / num_rows, VAL_SHARE, options.largest_val_share))
 
 
 def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
     """Raises if any group appears in more than one split."""
-    seen: dict[str, str] = {}
+    split_of_group: dict[str, str] = {}
     for name, split in parts.items():
-        for group in () if split.notes.groups is None else np.unique(split.notes.groups).tolist():
-            if seen.setdefault(group, name) != name:
+        if split.notes.groups is None:
+            continue
+        for group in np.unique(split.notes.groups).tolist():
+            if split_of_group.setdefault(group, name) != name:
                 raise UserError(
-                    f"The group {group!r} is in both {seen[group]} and {name}. Move it into one, "
+                    f"The group {group!r} is in both {split_of_group[group]} and {name}. Move it into one, "
                     "or let the run split the data."
                 )
 
 
-def carved(
+def train_val_test(
     dataset: Dataset,
     options: DataOptions,
     features: dict[str, np.ndarray] | None = None,
@@ -118,9 +130,9 @@ def carved(
             parts, encoded, is_table=len(encoded["train"].shape) == 2 and not is_text
         )
     if "test" not in parts:
-        parts["test"], parts["train"] = _carve(parts["train"], TEST_SHARE)
+        parts["test"], parts["train"] = _hold_out(parts["train"], TEST_SHARE)
     if "val" not in parts:
-        parts["val"], parts["train"] = _carve(parts["train"], _val_share(len(parts["train"].y), options))
+        parts["val"], parts["train"] = _hold_out(parts["train"], _val_share(len(parts["train"].y), options))
     elif options.val_size is not None:
         warnings.warn("val_size is ignored, since the data has a validation split of its own.", stacklevel=2)
     if options.train_size is not None and options.train_size > len(parts["train"].y):
@@ -139,15 +151,19 @@ class _Moments:
         self._chunks: list[tuple[int, np.ndarray, np.ndarray]] = []
 
     def add(self, x: np.ndarray) -> None:
+        """Records the count, means and variances of one chunk of examples, in float64."""
         columns = np.ascontiguousarray(x.reshape(-1, 1 if x.ndim == 3 else x.shape[-1]).T, np.float64)
         self._chunks.append((columns.shape[1], columns.mean(1), columns.var(1)))
 
     def statistics(self) -> dict[str, np.ndarray]:
+        """Pools the chunks into the `mean` and `std` of each channel or feature."""
         counts, means, variances = map(np.array, zip(*self._chunks, strict=True))
-        mean = np.average(means, 0, counts)
-        std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
+        mean = np.average(means, axis=0, weights=counts)
+        # The law of total variance: within the chunks, plus between them.
+        std = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))
         return {
             "mean": np.asarray(mean, np.float32),
+            # A column that is constant, up to rounding, is left unscaled.
             "std": np.where(std > 1e-12 * np.abs(mean), std, 1).astype(np.float32),
         }
 
@@ -162,23 +178,31 @@ def finished(
     digest = hashlib.sha256(repr((len(classes), standardize)).encode())
     moments = _Moments()
     for name, split in parts.items():
-        for array in (split.x, split.y, *(() if split.notes.weights is None else (split.notes.weights,))):
+        arrays = [array for array in (split.x, split.y, split.notes.weights) if array is not None]
+        for array in arrays:
             digest.update(f"{array.dtype}{array.shape}".encode())
-            for chunk in array.batches() if isinstance(array, Streamed) else chunks(array):
+            array_chunks = array.batches() if isinstance(array, Streamed) else chunks(array)
+            for chunk in array_chunks:
                 digest.update(np.ascontiguousarray(chunk).data)
                 if standardize and name == "train" and array is split.x:
                     moments.add(chunk)
-    statistics = moments.statistics() if standardize else {}
     return Splits(
-        parts["train"], parts["val"], parts["test"], classes, statistics, digest.hexdigest()[:16], input_type
+        train=parts["train"],
+        val=parts["val"],
+        test=parts["test"],
+        class_names=classes,
+        statistics=moments.statistics() if standardize else {},
+        fingerprint=digest.hexdigest()[:16],
+        input_type=input_type,
     )
 
 
 def split_dataset(dataset: Dataset, options: DataOptions = DataOptions()) -> Splits:
     """Checks a dataset and splits it."""
-    parts, classes = carved(dataset, options)
+    parts, classes = train_val_test(dataset, options)
     input_type = dataset.input_type if isinstance(dataset, Annotated) else None
     if input_type is None:
         x = parts["train"].x
-        input_type = type_of_arrays(x.shape[1:])(x.shape[1:], str(x.dtype))
-    return finished(parts, classes, input_type, bool(dataset.standardize))
+        input_class = type_of_arrays(x.shape[1:])
+        input_type = input_class(shape=x.shape[1:], dtype=str(x.dtype))
+    return finished(parts, classes, input_type, standardize=bool(dataset.standardize))

@@ -21,8 +21,9 @@ from adacal_jax.errors import UserError, one_line
 def _builder(tfds: Any, name: str, root: Path) -> Any:
     """Returns a builder whose data is on disk, downloading it only if it has not been prepared already."""
     folder = root.joinpath(*name.replace(":", "/").split("/"))
-    prepared = [path.parent for pattern in ("", "*/") for path in folder.glob(f"{pattern}dataset_info.json")]
-    prepared = [path for path in prepared if tfds.core.Version.is_valid(path.name)]
+    # A prepared copy is in a folder named after its version, which `name` may or may not include.
+    info_files = [*folder.glob("dataset_info.json"), *folder.glob("*/dataset_info.json")]
+    prepared = [file.parent for file in info_files if tfds.core.Version.is_valid(file.parent.name)]
     if prepared:
         return tfds.builder_from_directory(max(prepared, key=lambda path: tfds.core.Version(path.name)))
     make_folder(root, "data_dir")
@@ -30,6 +31,29 @@ def _builder(tfds: Any, name: str, root: Path) -> Any:
         builder = tfds.builder(name, data_dir=root, file_format="array_record")
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     return builder
+
+
+def _streamed(
+    records: Any, image_key: str, image_format: ImageFormat, read_lock: threading.Lock, where: str
+) -> Streamed:
+    """Returns the images of one split's undecoded `records`. `where` names the split in messages."""
+
+    def decode(row: int) -> np.ndarray:
+        try:
+            with read_lock:  # Threads decode in parallel, but read one at a time.
+                image_bytes = records[row][image_key]
+            with Image.open(io.BytesIO(image_bytes)) as image:
+                # As arrays, bilevel, palette and CMYK images would not be grey levels or RGB.
+                pixels = np.asarray(
+                    image.convert("L" if image_format.grey else "RGB")
+                    if image.mode in ("1", "P", "CMYK")
+                    else image
+                )
+            return image_format.to_array(Image.fromarray(pixels))
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(f"Record {row} of {where} is not a readable image ({error}).") from error
+
+    return Streamed(decode, np.arange(len(records)), image_format.shape, image_format.dtype)
 
 
 def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
@@ -49,55 +73,40 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         raise UserError(f"TFDS could not open {name!r} in {root}: {why}") from error
     features = builder.info.features
     image_key, label_key = builder.info.supervised_keys or ("image", "label")
-    kinds = {image_key: tfds.features.Image, label_key: tfds.features.ClassLabel}
+    required_types = {image_key: tfds.features.Image, label_key: tfds.features.ClassLabel}
     if "train" not in sources or not all(
-        key in features and isinstance(features[key], k) for key, k in kinds.items()
+        key in features and isinstance(features[key], feature_type)
+        for key, feature_type in required_types.items()
     ):
         raise UserError(
             f"tfds:{name} needs a train split, an image and a class label. It has {sorted(features.keys())}."
         )
 
     height, width, channels = features[image_key].shape
+    # The height and width are None if the images vary in size.
     size = common_size([(width, height)] if height and width else [], options.images)
     split_names = [split for split in ("train", "validation", "test") if split in sources]
     # Competitions hide their test labels as -1.
     split_names = [split for split in split_names if split != "test" or sources[split][0][label_key] >= 0]
-    image_format = ImageFormat(size, channels == 1, None, options.bicubic, draft=False, high_byte=True)
+    image_format = ImageFormat(size, grey=channels == 1, bicubic=options.bicubic, draft=False, high_byte=True)
 
-    def streamed(split: str) -> Streamed:
-        def decode(row: int) -> np.ndarray:
-            try:
-                with read_lock:
-                    record = encoded[split][row][image_key]
-                with Image.open(io.BytesIO(record)) as image:
-                    pixels = np.asarray(
-                        image.convert("L" if image_format.grey else "RGB")
-                        if image.mode in ("1", "P", "CMYK")
-                        else image
-                    )
-                return image_format.to_array(Image.fromarray(pixels))
-            except (OSError, ValueError, RuntimeError) as error:
-                raise UserError(
-                    f"Record {row} of the {split} split of tfds:{name} is not a readable image ({error})."
-                ) from error
-
-        return Streamed(decode, np.arange(len(encoded[split])), image_format.shape, image_format.dtype)
-
-    encoded = builder.as_data_source(decoders={image_key: tfds.decode.SkipDecoding()})
+    records = builder.as_data_source(decoders={image_key: tfds.decode.SkipDecoding()})
     read_lock = threading.Lock()
-    images = loaded_if_small({split: streamed(split) for split in split_names}, options.stream)
-    pairs = {
-        split: (
-            images[split],
-            np.array([encoded[split][row][label_key] for row in range(len(images[split]))]),
+    streamed = {
+        split: _streamed(
+            records[split], image_key, image_format, read_lock, f"the {split} split of tfds:{name}"
         )
         for split in split_names
     }
+    pairs = {
+        split: (images, np.array([records[split][row][label_key] for row in range(len(images))]))
+        for split, images in loaded_if_small(streamed, options.stream).items()
+    }
     return Annotated(
-        pairs["train"],
-        pairs.get("test"),
-        pairs.get("validation"),
-        features[label_key].names,
-        f"tfds:{name}",
+        train=pairs["train"],
+        test=pairs.get("test"),
+        val=pairs.get("validation"),
+        class_names=features[label_key].names,
+        name=f"tfds:{name}",
         input_type=Images.of_files(image_format),
     )

@@ -13,8 +13,8 @@ _PAD = 4
 
 def flip(key: jax.Array, images: jax.Array) -> jax.Array:
     """Flips each image horizontally with probability 0.5."""
-    chosen = jax.random.bernoulli(key, shape=(len(images),) + (1,) * (images.ndim - 1))
-    return jnp.where(chosen, images[:, :, ::-1], images)
+    is_flipped = jax.random.bernoulli(key, shape=(len(images),) + (1,) * (images.ndim - 1))
+    return jnp.where(is_flipped, images[:, :, ::-1], images)
 
 
 def _shifted(images: jax.Array, offsets: jax.Array, axis: int) -> jax.Array:
@@ -59,10 +59,9 @@ def standardize(x: jax.Array, statistics: dict) -> jax.Array:
     if not statistics:
         return x
     if "embeddings" in statistics:
-        embedded = jnp.pad(
-            jnp.asarray(statistics["embeddings"])[x], ((0, 0), (0, 0), (0, 1)), constant_values=1
-        )
-        return (embedded * (x >= 0)[..., None]).reshape(x.shape[0], -1)
+        embedded = jnp.asarray(statistics["embeddings"])[x]
+        with_ones = jnp.pad(embedded, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+        return (with_ones * (x >= 0)[..., None]).reshape(x.shape[0], -1)
     if x.ndim == 3 and statistics["mean"].size == 3:  # Greyscale input to a network pretrained on RGB.
         x = x[..., None]
     mean, std = (lax.broadcast_to_rank(statistics[name], x.ndim) for name in ("mean", "std"))

@@ -19,26 +19,32 @@ def _normal(x: np.ndarray, rng: Random) -> np.ndarray:
 
 
 def _impulse_noise(x: np.ndarray, fraction: float, rng: Random) -> np.ndarray:
+    """Salt-and-pepper noise: sets `fraction` of the values to 1 or 0, half each."""
     draws = rng.random(x.shape, np.float32)
     return np.where(draws < fraction, draws < fraction / 2, x)
 
 
 def _separable(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.ndarray:
-    """Applies a linear map along the height, and then along the width."""
+    """Applies the `[length, length]` matrix `matrix_for(length)` along the height, and then the width."""
     down, across = (matrix_for(length).astype(np.float32) for length in x.shape[1:3])
+    # Each product moves its axis to the end: NHWC to NWCH to NCHW.
     return np.tensordot(np.tensordot(x, down, (1, 1)), across, (1, 1)).transpose(0, 2, 3, 1)
 
 
 def _gaussian_blur(x: np.ndarray, sigma: float, rng: Random) -> np.ndarray:
+    # Filtering the identity gives the filter's matrix.
     return _separable(
         x, lambda length: ndimage.gaussian_filter1d(np.eye(length), sigma, axis=0, mode="nearest")
     )
 
 
 def _zoom_blur(x: np.ndarray, max_zoom: float, rng: Random) -> np.ndarray:
+    """Averages the image zoomed about its centre by 1.00, 1.01 and so on, up to but not `max_zoom`."""
+
     def zoomed(zoom: float) -> np.ndarray:
         def matrix(length: int) -> np.ndarray:
             positions = np.arange(length) - (length - 1) / 2
+            # Linear interpolation: the output pixel at p reads the input at p / zoom.
             return np.maximum(1 - np.abs(positions[:, None] / zoom - positions[None]), 0)
 
         return _separable(x, matrix)
@@ -59,7 +65,10 @@ def _contrast(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
 
 
 def _pixelate(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
+    """Shrinks the image by `scale` with a box filter, and enlarges it again."""
+
     def matrix(length: int) -> np.ndarray:
+        # Resizing the identity along one axis gives the resize's matrix.
         small = Image.fromarray(np.eye(length, dtype=np.float32)).resize(
             (length, max(1, int(length * scale))), Image.Resampling.BOX
         )
@@ -69,6 +78,8 @@ def _pixelate(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
 
 
 def _jpeg(x: np.ndarray, quality: float, rng: Random) -> np.ndarray:
+    """Encodes each image as a JPEG of this `quality`, and decodes it again."""
+
     def compressed(pixels: np.ndarray) -> np.ndarray:
         file = io.BytesIO()
         Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(
@@ -114,6 +125,8 @@ def corrupted(images: np.ndarray, white: float, name: str, severity: int, rng: R
       The corrupted images, with the shape, dtype and pixel range of `images`.
     """
     corruption = CORRUPTIONS[name]
-    unit = (images.reshape(*images.shape[:3], -1) / np.float32(white)).astype(np.float32)
-    noisy = white * corruption.apply(unit.clip(0, 1), corruption.severities[severity - 1], rng).clip(0, 1)
+    in_unit_range = (images.reshape(*images.shape[:3], -1) / np.float32(white)).astype(np.float32)
+    noisy = white * corruption.apply(in_unit_range.clip(0, 1), corruption.severities[severity - 1], rng).clip(
+        0, 1
+    )
     return (noisy if images.dtype.kind == "f" else np.round(noisy)).astype(images.dtype).reshape(images.shape)

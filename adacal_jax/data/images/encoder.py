@@ -52,7 +52,9 @@ class Images(Array):
     @classmethod
     def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
         saved = preprocessing.get("images")
-        return cls(shape, dtype, ImageFormat(**saved | {"size": tuple(saved["size"])}) if saved else None)
+        if not saved:
+            return cls(shape, dtype)
+        return cls(shape, dtype, ImageFormat(**saved)._replace(size=tuple(saved["size"])))  # JSON has lists.
 
     def white_level(self, x: Inputs) -> float:
         """Returns the pixel value of white in the training images `x`: 1 or 255."""
@@ -67,33 +69,38 @@ class Images(Array):
         return 1.0 if pixels.max() <= 1 else 255.0
 
     def as_batch(self, x: object) -> object:
-        """Also lists the images of an array of another size, so that each is resized."""
+        """Returns a single image as a batch of one, and a batch of another size as a list, to be resized."""
         if isinstance(x, bytes | Image.Image):
             return [x]
-        if not isinstance(x, np.ndarray) or x.shape[1:] in (self.shape, self.shape[:2]):
+        trained_shapes = (self.shape, self.shape[:2])  # With and without the channel axis.
+        if not isinstance(x, np.ndarray) or x.shape[1:] in trained_shapes:
             return x
-        if x.shape in (self.shape, self.shape[:2]) and x.dtype != np.uint8:
+        if x.shape in trained_shapes and x.dtype != np.uint8:
             return x[None]
-        return [x] if x.ndim == 2 or (x.ndim == 3 and x.shape[2] <= 4) else list(x)
+        is_single_image = x.ndim == 2 or (x.ndim == 3 and x.shape[2] <= 4)  # At most RGBA's four channels.
+        return [x] if is_single_image else list(x)
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Encodes arrays, a file, a folder, or a list of files, bytes or PIL images."""
         if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
-            return self._decoded([os.path.expanduser(path) for path in source], list(map(os.fspath, source)))
+            return self._decoded(
+                [os.path.expanduser(path) for path in source], names=list(map(os.fspath, source))
+            )
         if isinstance(source, list | tuple) and any(map(self._needs_decoding, source)):
-            return self._decoded(source, list(map(str, range(len(source)))))
+            return self._decoded(source, names=list(map(str, range(len(source)))))
         path = existing_path(source)
         if path is None or is_array_file(path):
             return super().encode(source, options)
         if path.is_dir():
             if not (paths := image_files(path)):
                 raise UserError(f"{path} holds no images.")
-            return self._decoded(paths, [os.path.relpath(file, path) for file in paths])
+            return self._decoded(paths, names=[os.path.relpath(file, path) for file in paths])
         if ending(path) in FORMATS:
             raise UserError(f"This run was not trained on a table, so it cannot read {path}. Give it images.")
-        return self._decoded([str(path)], [path.name])
+        return self._decoded([str(path)], names=[path.name])
 
     def _needs_decoding(self, image: object) -> bool:
+        """Whether one item of a list must go through PIL: bytes, a PIL image, or pixels to resize."""
         is_other_size = (
             isinstance(image, np.ndarray) and image.shape != self.shape and image.dtype == np.uint8
         )
@@ -104,21 +111,24 @@ class Images(Array):
         is_greyscale = self.channels == 1 and x.shape[1:] in (self.shape[:2], (*self.shape[:2], 1))
         return x.reshape(len(x), *self.shape) if is_greyscale else x
 
-    def _decoded(self, paths: Sequence[object], names: Sequence[str]) -> InputBlocks:
+    def _decoded(self, sources: Sequence[object], names: Sequence[str]) -> InputBlocks:
+        """Decodes paths, bytes, pixel arrays or PIL images in blocks. `names` fill the column "file"."""
         file_format = self.file_format
-        if file_format is None:
+        if file_format is None:  # The run was trained on arrays, so decode to match those.
             if self.dtype != "uint8" or self.channels not in (1, 3):
                 raise UserError(
                     f"This run was not trained on images of 8 bits. It takes {self.dtype} of shape "
                     f"{self.shape}."
                 )
-            size = self.shape[1], self.shape[0]
-            file_format = ImageFormat(size, self.channels == 1, draft=False, high_byte=True)
-        images = file_format.of_files(paths)
-        count = max(1, BLOCK_BYTES // images.image_bytes)
-        batches = zip(range(0, len(paths), count), images.batches(count), strict=True)
-        blocks = (([pa.array(names[start : start + count])], self._reshaped(x)) for start, x in batches)
-        return InputBlocks(["file"], blocks)
+            height, width = self.shape[:2]
+            file_format = ImageFormat(
+                size=(width, height), grey=self.channels == 1, draft=False, high_byte=True
+            )
+        images = file_format.of_files(sources)
+        block_size = max(1, BLOCK_BYTES // images.image_bytes)
+        batches = zip(range(0, len(sources), block_size), images.batches(block_size), strict=True)
+        blocks = (([pa.array(names[start : start + block_size])], self._reshaped(x)) for start, x in batches)
+        return InputBlocks(header=["file"], blocks=blocks)
 
 
 def is_system_file(name: str) -> bool:
@@ -126,15 +136,18 @@ def is_system_file(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
-def image_files(folder: Path, follow_links: bool = True, within: frozenset[Path] = frozenset()) -> list[str]:
+def image_files(
+    folder: Path, follow_links: bool = True, ancestors: frozenset[Path] = frozenset()
+) -> list[str]:
     """Lists the images at any depth, sorted by path. A link back to an enclosing folder is not followed."""
     paths = []
-    within = within | {folder.resolve(), *folder.absolute().parents}
+    ancestors = ancestors | {folder.resolve(), *folder.absolute().parents}
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if is_system_file(entry.name):
             continue
         if not entry.is_dir():
-            paths += [] if entry.name.lower().endswith(_NOT_IMAGES) else [entry.path]
-        elif not entry.is_symlink() or (follow_links and Path(entry.path).resolve() not in within):
-            paths += image_files(Path(entry.path), follow_links, within)
+            if not entry.name.lower().endswith(_NOT_IMAGES):
+                paths.append(entry.path)
+        elif not entry.is_symlink() or (follow_links and Path(entry.path).resolve() not in ancestors):
+            paths += image_files(Path(entry.path), follow_links, ancestors)
     return paths

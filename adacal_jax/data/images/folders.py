@@ -3,6 +3,7 @@
 import os
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,18 +48,25 @@ def _by_class(root: Path, options: DataOptions) -> dict[str, str]:
 def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
     """Returns each split's folder, or `root` as the training split if it has no split folders."""
     folders = {path.name.lower(): path for path in _subfolders(root)}
-    roots = {split: folders[n] for split, names in _SPLIT_FOLDERS.items() for n in names if n in folders}
+    roots = {
+        split: folders[name] for split, names in _SPLIT_FOLDERS.items() for name in names if name in folders
+    }
     # A folder named "train" may be a class (next to "bus", say) rather than a split.
     if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
-        inner = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
-        if len(set(inner)) == 1 and len(inner[0]) > 1 and any("train" in name for name in folders):
+        subfolder_names = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
+        # Folders that all hold the same subfolders, one with a name like "train_set", are misnamed splits.
+        if (
+            len(set(subfolder_names)) == 1
+            and len(subfolder_names[0]) > 1
+            and any("train" in name for name in folders)
+        ):
             raise UserError(
                 f"The subfolders of {root} look like splits, not classes. Name them train, val and test."
             )
         return {"train": root}
-    if others := sorted(path.name for path in folders.values() if path not in roots.values()):
+    if unread := sorted(path.name for path in folders.values() if path not in roots.values()):
         warnings.warn(
-            f"Of {root}, only train, val and test are read, and not {', '.join(others)}.", stacklevel=2
+            f"Of {root}, only train, val and test are read, and not {', '.join(unread)}.", stacklevel=2
         )
     return roots
 
@@ -66,14 +74,16 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
 def _check_absent_images(
     path: Path, contents: Contents, rows: dict[str, int], label_column: str | None
 ) -> None:
-    """Warns of rows whose image is not under the table's folder, and raises if a whole class is absent."""
-    on_disk = image_files(path.parent)
-    spellings = {
+    """Warns of rows whose image is not under the table's folder, and raises if a whole class is absent.
+
+    `path` and `contents` are the metadata table, and `rows` maps each image that it lists to its row.
+    """
+    on_disk = {  # Each image in every way that the table may spell it.
         name
-        for file in on_disk
+        for file in image_files(path.parent)
         for name in (file, os.path.basename(file), os.path.relpath(file, path.parent))
     }
-    if not (absent := [name for name in rows if name not in spellings]):
+    if not (absent := [name for name in rows if name not in on_disk]):
         return
     finding = (
         f"{path} lists {len(absent):,} of {len(rows):,} images that do not exist, such as {absent[0]!r}."
@@ -81,7 +91,8 @@ def _check_absent_images(
     classes = [os.path.dirname(name) for name in rows]
     if label_column:
         classes = class_labels(contents, contents.table.column(label_column, "label_column")).tolist()
-    if lost := set(classes) - {label for name, label in zip(rows, classes, strict=True) if name in spellings}:
+    classes_on_disk = {label for name, label in zip(rows, classes, strict=True) if name in on_disk}
+    if lost := set(classes) - classes_on_disk:
         raise UserError(
             f"{finding} No image of {listed(sorted(lost))} is left. Restore them, or delete their rows."
         )
@@ -91,21 +102,21 @@ def _check_absent_images(
 def _metadata(path: Path, files: list[str], label_column: str | None) -> Contents:
     """Returns the metadata row of each file, matched by path relative to the table, or else by file name."""
     table = open_table(path, Dialect())
-    if not (named := [column for name in _FILE_COLUMNS for column in table.find(name)]):
+    if not (file_columns := [column for name in _FILE_COLUMNS for column in table.find(name)]):
         raise table.fail("It needs a column file_name, with each image's path.")
-    contents = Contents.read(table, [], range(len(table.header)))
-    rows: dict[str, int] = {}
-    for row, cell in enumerate(texts(contents.cells[named[0]]).to_pylist()):
+    contents = Contents.read(table, numeric=[], others=range(len(table.header)))
+    row_of_name: dict[str, int] = {}
+    for row, cell in enumerate(texts(contents.cells[file_columns[0]]).to_pylist()):
         name = os.path.normpath(cell.strip().replace("\\", "/"))
-        if rows.setdefault(name, row) != row:
+        if row_of_name.setdefault(name, row) != row:
             raise UserError(
-                f"{contents.place(row, named[0])}: {name!r} appears in more than one row. "
+                f"{contents.place(row, file_columns[0])}: {name!r} appears in more than one row. "
                 f"Give each image's path relative to {path.parent}."
             )
-    file_rows = [
-        rows.get(os.path.relpath(file, path.parent), rows.get(os.path.basename(file), rows.get(file)))
-        for file in files
-    ]
+    file_rows: list[int | None] = []
+    for file in files:
+        spellings = (os.path.relpath(file, path.parent), os.path.basename(file), file)
+        file_rows.append(next((row_of_name[name] for name in spellings if name in row_of_name), None))
     if None in file_rows:
         raise UserError(
             f"{path} has no row for {files[file_rows.index(None)]}. Add one, or move the image away."
@@ -114,32 +125,40 @@ def _metadata(path: Path, files: list[str], label_column: str | None) -> Content
         raise UserError(
             f"Several images match the same row of {path}. Give each image's path relative to {path.parent}."
         )
-    _check_absent_images(path, contents, rows, label_column)
+    _check_absent_images(path, contents, row_of_name, label_column)
     return contents.take(np.array(file_rows))
 
 
-def _labelled(root: Path, folder: Path, options: DataOptions) -> tuple[list[str], np.ndarray, Annotations]:
-    """Returns the image paths, labels and annotations of the split in `folder`."""
-    classes = {} if options.label_column else _by_class(folder, options)
-    files = list(classes) or image_files(folder)
-    labels = np.array(list(classes.values()))
-    table = next((path for path in (folder / METADATA, root / METADATA) if path.is_file()), None)
+class _LabelledFiles(NamedTuple):
+    files: list[str]
+    labels: np.ndarray
+    notes: Annotations
+
+
+def _labelled(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
+    """Lists and labels the images of the split in `folder`. Their IDs are their paths relative to `root`."""
+    # The labels come from the subfolders' names, unless a column of the metadata is named for them.
+    class_of_file = {} if options.label_column else _by_class(folder, options)
+    files = list(class_of_file) or image_files(folder)
+    labels = np.array(list(class_of_file.values()))
+    metadata_path = next((path for path in (folder / METADATA, root / METADATA) if path.is_file()), None)
     notes = Annotations()
     if options.names_columns:
-        if table is None:
+        if metadata_path is None:
             raise UserError(f"Columns were named, but {folder} has no {METADATA} to read them from.")
-        contents = _metadata(table, files, options.label_column)
+        contents = _metadata(metadata_path, files, options.label_column)
         notes = annotations(contents, options)
         if options.label_column:
             labels = class_labels(contents, contents.table.column(options.label_column, "label_column"))
-    elif table is not None:
-        columns = listed(open_table(table, Dialect()).header)
+    elif metadata_path is not None:
+        columns = listed(open_table(metadata_path, Dialect()).header)
         warnings.warn(
-            f"{table} is not used. If one of {columns} says which images belong together, "
+            f"{metadata_path} is not used. If one of {columns} says which images belong together, "
             "pass --group_column.",
             stacklevel=2,
         )
-    return files, labels, notes._replace(ids=np.array([os.path.relpath(file, root) for file in files]))
+    ids = np.array([os.path.relpath(file, root) for file in files])
+    return _LabelledFiles(files, labels, notes._replace(ids=ids))
 
 
 def load_folder(root: Path, options: DataOptions) -> Annotated:
@@ -148,25 +167,26 @@ def load_folder(root: Path, options: DataOptions) -> Annotated:
         split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()
     }
     if options.test_data:
-        if not (test := Path(options.test_data).expanduser()).is_dir():
+        if not (test_folder := Path(options.test_data).expanduser()).is_dir():
             raise UserError(
-                f"The dataset is a folder of images, so test_data must be one too, unlike {test}."
+                f"The dataset is a folder of images, so test_data must be one too, unlike {test_folder}."
             )
-        labelled["test"] = _labelled(root if test.is_relative_to(root) else test, test, options)
-        if {os.path.realpath(x) for x in labelled["test"][0]} & {
-            os.path.realpath(x) for x in labelled["train"][0]
-        }:
-            raise UserError(f"The images of {test} are also training images. Move them out of {root}.")
-    image_format = fit_format(labelled["train"][0], options.images)
+        labelled["test"] = _labelled(
+            root if test_folder.is_relative_to(root) else test_folder, test_folder, options
+        )
+        train_files = set(map(os.path.realpath, labelled["train"].files))
+        if any(os.path.realpath(file) in train_files for file in labelled["test"].files):
+            raise UserError(f"The images of {test_folder} are also training images. Move them out of {root}.")
+    image_format = fit_format(labelled["train"].files, options.images)
     images = loaded_if_small(
-        {split: image_format.of_files(files) for split, (files, _, _) in labelled.items()}, options.stream
+        {name: image_format.of_files(split.files) for name, split in labelled.items()}, options.stream
     )
-    pairs = {split: (images[split], labels) for split, (_, labels, _) in labelled.items()}
+    pairs = {name: (images[name], split.labels) for name, split in labelled.items()}
     return Annotated(
-        pairs["train"],
-        pairs.get("test"),
-        pairs.get("val"),
+        train=pairs["train"],
+        test=pairs.get("test"),
+        val=pairs.get("val"),
         name=root.resolve().name,
-        annotations={split: notes for split, (_, _, notes) in labelled.items()},
+        annotations={name: split.notes for name, split in labelled.items()},
         input_type=Images.of_files(image_format),
     )

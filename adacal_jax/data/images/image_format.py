@@ -16,10 +16,11 @@ from adacal_jax.errors import UserError
 _MIXED_SIZE = 64
 _LARGEST_SIDE, _REDUCED_SIDE = 512, 224
 _DEPTHS = (8, 10, 12, 14, 16)
+_QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap the width and the height.
 
 
 def _is_16_bit(image: Image.Image) -> bool:
-    return image.mode.startswith("I")
+    return image.mode.startswith("I")  # PIL's integer modes: "I", "I;16" and the like.
 
 
 class ImageOptions(NamedTuple):
@@ -73,12 +74,13 @@ class ImageFormat(NamedTuple):
         return np.dtype(np.uint8 if self.bits is None else np.float32)
 
     def _from_16_bit(self, image: Image.Image) -> Image.Image:
+        """Rescales a 16-bit image to the range 0 to 255: as floats, or as bytes with `high_byte`."""
         levels = np.asarray(image)
         if self.high_byte:
             return Image.fromarray((levels.clip(0, 65535) >> 8).astype(np.uint8))
         if self.bits is None:
             raise ValueError("it has 16 bits per pixel, and the training images have 8")
-        if levels.max() >= 4 << self.bits:
+        if levels.max() >= 4 * 2**self.bits:  # Up to four times the training range is let through.
             raise ValueError(f"its values reach {levels.max()}, and the training images use {self.bits} bits")
         return Image.fromarray(np.float32(levels * (255 / (2**self.bits - 1))))
 
@@ -87,36 +89,41 @@ class ImageFormat(NamedTuple):
         if image.mode == "F":
             raise ValueError("its pixels are floats, whose range is unknown; save them in an .npz")
         if self.draft:
-            image.draft(None, (2 * max(self.size),) * 2)
+            min_side = 2 * max(self.size)  # A JPEG is decoded at a reduced size, but no smaller than this.
+            image.draft(mode=None, size=(min_side, min_side))
         ImageOps.exif_transpose(image, in_place=True)
         if _is_16_bit(image):
             image = self._from_16_bit(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        if image.mode not in ("F", mode := "L" if self.grey else "RGB"):
+        mode = "L" if self.grey else "RGB"
+        if image.mode not in ("F", mode):  # "F" is a rescaled 16-bit image, which converting would round.
             image = image.convert(mode)
-        return np.broadcast_to(np.atleast_3d(np.asarray(self._resized(image))), self.shape).astype(self.dtype)
+        pixels = np.atleast_3d(np.asarray(self._resized(image)))
+        return np.broadcast_to(pixels, self.shape).astype(self.dtype)  # Repeats "F"'s one channel for RGB.
 
     def _resized(self, image: Image.Image) -> Image.Image:
+        """Returns the image at `size`: centre-cropped to that aspect ratio, unless `stretch` is set."""
         method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
         if self.short_side:
             width, height = (side * self.short_side // min(image.size) for side in image.size)
-            left, top = (width - self.size[0]) // 2, (height - self.size[1]) // 2
+            crop_width, crop_height = self.size
+            left, top = (width - crop_width) // 2, (height - crop_height) // 2
             return image.resize((width, height), method).crop(
-                (left, top, left + self.size[0], top + self.size[1])
+                (left, top, left + crop_width, top + crop_height)
             )
         if image.size == tuple(self.size):
             return image
         return image.resize(self.size, method) if self.stretch else ImageOps.fit(image, self.size, method)
 
-    def of_files(self, paths: Sequence[Any]) -> Streamed:
-        """Returns images as an array-like that decodes them on demand. `_opened` lists their forms."""
+    def of_files(self, sources: Sequence[Any]) -> Streamed:
+        """Returns an array-like that decodes paths, bytes, pixel arrays or PIL images on demand."""
 
         def decode(row: int) -> np.ndarray:
-            with _opened(paths[row]) as image:
+            with _opened(sources[row]) as image:
                 return self.to_array(image)
 
-        return Streamed(decode, np.arange(len(paths)), self.shape, self.dtype)
+        return Streamed(decode, np.arange(len(sources)), self.shape, self.dtype)
 
 
 @contextlib.contextmanager
@@ -145,12 +152,14 @@ def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tu
     if options.image_size is not None:
         return options.image_size, options.image_size
     if len(sizes) != 1:
-        side = min(_MIXED_SIZE, max(map(min, sizes), default=_MIXED_SIZE))
+        longest_short_side = max(map(min, sizes), default=_MIXED_SIZE)
+        side = min(_MIXED_SIZE, longest_short_side)
         size = side, side
     else:
         ((width, height),) = sizes
         if not options.shrink_large or width * height <= _LARGEST_SIDE**2:
             return width, height
+        # Shrink the longer side to `_REDUCED_SIDE`, and keep the aspect ratio.
         size = (
             max(1, width * _REDUCED_SIDE // max(width, height)),
             max(1, height * _REDUCED_SIDE // max(width, height)),
@@ -163,27 +172,28 @@ def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tu
 
 def fit_format(paths: Sequence[str], options: ImageOptions) -> ImageFormat:
     """Chooses the size, channels and bit depth from the training images at `paths`."""
-    sizes, grey, brightest = set(), True, None
+    sizes = set()
+    all_grey = True
+    brightest = None  # The highest level in any 16-bit image.
     for path in paths:
         with _opened(path) as image:
-            has_exif = options.upright_size and (image.format != "PNG" or "exif" in image.info)
-            is_rotated = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            # Asking a PNG for EXIF data that its header lacks would decode the whole image.
+            read_exif = options.upright_size and (image.format != "PNG" or "exif" in image.info)
+            is_rotated = read_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             sizes.add((image.height, image.width) if is_rotated else image.size)
-            grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
+            all_grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"  # A palette may be colour.
             if _is_16_bit(image) and not options.high_byte:
                 brightest = max(brightest or 0, int(np.asarray(image).max()))
-    bits = (
-        None
-        if brightest is None
-        else next((depth for depth in _DEPTHS if brightest < 2**depth), brightest.bit_length())
-    )
+    bits = None
+    if brightest is not None:  # Take the smallest usual depth that holds it.
+        bits = next((depth for depth in _DEPTHS if brightest < 2**depth), brightest.bit_length())
     return ImageFormat(
-        common_size(sizes, options),
-        grey,
-        bits,
-        options.bicubic,
-        options.draft,
-        options.high_byte,
-        options.stretch,
-        options.short_side,
+        size=common_size(sizes, options),
+        grey=all_grey,
+        bits=bits,
+        bicubic=options.bicubic,
+        draft=options.draft,
+        high_byte=options.high_byte,
+        stretch=options.stretch,
+        short_side=options.short_side,
     )

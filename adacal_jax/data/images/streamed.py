@@ -51,21 +51,23 @@ class Streamed:
         """Yields batches of `size` images in order. Threads prefetch a bounded number of images."""
         import grain
 
-        ahead = int(np.clip(_PREFETCH_BYTES / self.image_bytes, 8, 512))
+        num_prefetched = int(np.clip(_PREFETCH_BYTES / self.image_bytes, 8, 512))
         options = grain.ReadOptions(
-            num_threads=min(os.cpu_count() or 1, 16, ahead), prefetch_buffer_size=ahead
+            num_threads=min(os.cpu_count() or 1, 16, num_prefetched), prefetch_buffer_size=num_prefetched
         )
         images = grain.MapDataset.source(self.rows.tolist()).map(self.decode).to_iter_dataset(options)
-        return iter(images.batch(size or ahead // 2))
+        return iter(images.batch(size or num_prefetched // 2))
 
     def loaded(self) -> np.ndarray:
         """Decodes all images into one array. Raises if it would not fit in memory."""
         height, width, channels = self.image_shape
         what = f"{len(self):,} images of {width}×{height}×{channels}"
         check_fits(len(self) * self.image_bytes, what, "Pass --stream, or a smaller --image_size.")
-        images, start = np.empty(self.shape, self.dtype), 0
+        images = np.empty(self.shape, self.dtype)
+        start = 0
         for batch in self.batches():
-            images[start : start + len(batch)], start = batch, start + len(batch)
+            images[start : start + len(batch)] = batch
+            start += len(batch)
         return images
 
 

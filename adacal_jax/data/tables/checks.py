@@ -18,21 +18,26 @@ _OUTCOMES = (
     "|converted|purchased|approved|readmitted|diagnosis|result|response|status)"
 )
 _MAX_NUMBERED_CLASSES = 12
-_MIN_ROWS, _MAX_ROWS = 30, 100_000
+_MIN_LABEL_CHANGES = 30  # With fewer expected by chance, a leak cannot be told from luck.
+_MAX_ROWS = 100_000
 
 
-def refuse_doubtful_target(contents: Contents, label: int) -> None:
+def _is_binary(contents: Contents, column: int) -> bool:
+    cells, _ = distinct(contents.cells[column])
+    return sum(not is_gap(cell) for cell in cells) == 2
+
+
+def refuse_doubtful_target(contents: Contents, label_index: int) -> None:
     """Raises if the target was guessed from a name such as `class`, and another column is as likely."""
     header = contents.table.header
-    if not re.fullmatch(_ORDINARY_WORDS, key(header[label])):
+    if not re.fullmatch(_ORDINARY_WORDS, key(header[label_index])):
         return
     rivals = [name for name in header if re.fullmatch(_OUTCOMES, key(name))]
-    if not rivals and 0 < label < len(header) - 1:  # A target is usually the first or the last column.
-        ends = (0, len(header) - 1)
-        rivals = [header[k] for k in ends if sum(not is_gap(x) for x in distinct(contents.cells[k])[0]) == 2]
+    if not rivals and 0 < label_index < len(header) - 1:  # A target is usually the first or the last column.
+        rivals = [header[column] for column in (0, len(header) - 1) if _is_binary(contents, column)]
     if rivals:
         raise contents.table.fail(
-            f"Choose the one to predict, {listed([header[label], *rivals])}, with --label_column."
+            f"Choose the one to predict, {listed([header[label_index], *rivals])}, with --label_column."
         )
 
 
@@ -43,8 +48,7 @@ def warn_of_quantity_target(name: str, classes: Sequence[str]) -> None:
         if values[0] not in (0, 1) or (np.diff(values) != 1).any():
             warnings.warn(
                 f"The target {name!r} looks like a quantity: it has {len(classes)} values from {values[0]:g} "
-                "to "
-                f"{values[-1]:g}. Each is treated as a class of its own. If that is wrong, set "
+                f"to {values[-1]:g}. Each is treated as a class of its own. If that is wrong, set "
                 "--label_column.",
                 stacklevel=2,
             )
@@ -58,16 +62,18 @@ def warn_of_leaks(table: Table, splits: Splits) -> None:
     """
     rows = np.random.default_rng(0).permutation(len(splits.train.y))[:_MAX_ROWS]  # Shuffled, to break ties.
     x, labels = np.asarray(splits.train.x)[rows], splits.train.y[rows]
+    # In a random order, neighbours differ with probability 1 - sum(p**2), the Gini impurity.
     changes_by_chance = len(labels) * (1 - np.square(np.bincount(labels) / len(labels)).sum())
-    if changes_by_chance < _MIN_ROWS:
+    if changes_by_chance < _MIN_LABEL_CHANGES:
         return
     boundaries = np.cumsum([feature.width for feature in table.features])[:-1]
     for feature, values in zip(table.features, np.split(x, boundaries, axis=1), strict=True):
-        changes = np.count_nonzero(np.diff(labels[np.lexsort(values.T[::-1])]))
+        order = np.lexsort(values.T[::-1])  # By the column's first feature, then its second, and so on.
+        changes = np.count_nonzero(np.diff(labels[order]))
+        # Even a perfect predictor has about one change per class.
         if changes - len(splits.class_names) < 0.05 * changes_by_chance:
             warnings.warn(
                 f"The column {feature.column!r} alone predicts the label almost perfectly. If it would not "
-                "be "
-                "known at prediction time, it is a leak: leave it out with --ignore_columns.",
+                "be known at prediction time, it is a leak: leave it out with --ignore_columns.",
                 stacklevel=2,
             )

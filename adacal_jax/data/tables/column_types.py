@@ -21,11 +21,12 @@ _MAX_AMOUNT_CATEGORIES = 20  # Up to this many distinct amounts are treated as c
 _AMOUNT = re.compile(r"-?[$€£¥]?\s?-?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[$€£¥]?")
 _MIN_CATEGORY_ROWS = 3  # A category needs this many rows to get a one-hot feature.
 _MIN_COUNTER_ROWS = 30
+_MOST_CELLS = 0.8  # The share of distinct cells that must be amounts, or dates, for the column to be so.
 
 
 def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
     """Raises if cells look like formatted amounts ("$1,200"), which would be dropped as free text."""
-    if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells):
+    if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= _MOST_CELLS * len(cells):
         example = next((cell for cell in cells if not is_number(cell)), cells[0])
         raise UserError(
             f"{source}, column {name!r} seems to hold amounts, such as {example!r}. Save them "
@@ -38,14 +39,17 @@ def _is_row_counter(name: str, column: Column, lines: np.ndarray) -> bool:
     values = numbers(column.cells)
     if column.has_dates or len(values) < _MIN_COUNTER_ROWS or (values % 1 != 0).any():
         return False
+    # `lines` are the rows' line numbers in the file, whose range a counter's would about match.
     is_consecutive = np.ptp(values) <= 2 * np.ptp(lines)
     return len(np.unique(values)) == len(values) and bool(is_consecutive or re.search("[a-z]I[dD]$", name))
 
 
-def _fit_date(name: str, column: Column, known: list[str]) -> DateFeature | None:
-    if not known or not (
-        column.has_dates or sum(bool(DATE.fullmatch(cell)) for cell in known) >= 0.8 * len(known)
-    ):
+def _fit_date(name: str, column: Column, non_missing: list[str]) -> DateFeature | None:
+    """Returns None unless the column is typed as dates, or most of its `non_missing` cells are dates."""
+    num_dates = (
+        len(non_missing) if column.has_dates else sum(bool(DATE.fullmatch(cell)) for cell in non_missing)
+    )
+    if not non_missing or num_dates < _MOST_CELLS * len(non_missing):
         return None
     try:
         return DateFeature.fit(name, column)
@@ -57,45 +61,50 @@ def _fit_date(name: str, column: Column, known: list[str]) -> DateFeature | None
 def _fit_category(
     name: str, column: Column, merge_missing_words: bool, min_coverage: float
 ) -> CategoryFeature | None:
-    """Keeps the most common categories. Returns None if they cover under `min_coverage` of the rows."""
+    """Keeps the most common categories. Returns None if they cover under `min_coverage` of the rows.
+
+    With `merge_missing_words`, cells such as "NA" and "?" count as missing, not as categories of their own.
+    """
     cells, codes = distinct(column.cells)
-    categories = [
+    spellings = [
         category(None if merge_missing_words and is_gap(cell) else cell).casefold() for cell in cells
     ]
-    values, merged = np.unique(np.array(categories, object), return_inverse=True)
-    counts = np.bincount(merged[codes])
-    common = [
-        k for k in np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES] if counts[k] >= _MIN_CATEGORY_ROWS
-    ]
-    if not common or counts[common].sum() < min_coverage * len(codes):
+    categories, category_of_cell = np.unique(np.array(spellings, object), return_inverse=True)
+    counts = np.bincount(category_of_cell[codes])
+    most_frequent = np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]
+    common = most_frequent[counts[most_frequent] >= _MIN_CATEGORY_ROWS]
+    if not len(common) or counts[common].sum() < min_coverage * len(codes):
         return None
-    return CategoryFeature(column=name, categories=values[common].tolist())
+    return CategoryFeature(column=name, categories=categories[common].tolist())
 
 
 def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_types: bool) -> Feature | None:
     """Fits one column's encoding. Returns None for IDs, free text and constant columns."""
     name, column = contents.table.header[index], contents.column(index)
     if is_categorical:
-        return _fit_category(name, column, False, 0)
-    cells = distinct(column.cells)[0]
-    known = [cell.strip() for cell in cells if not is_gap(cell)]
+        return _fit_category(name, column, merge_missing_words=False, min_coverage=0)
+    distinct_cells, _ = distinct(column.cells)
+    non_missing = [cell.strip() for cell in distinct_cells if not is_gap(cell)]
     is_named_as_id = re.fullmatch(f"{names.ROW_NUMBER}|{names.IDENTIFIER}", key(name))
-    if len(cells) < 2 or (is_named_as_id and len(cells) > 0.9 * len(contents.lines)):
+    # Constant, or an ID that is nearly unique.
+    if len(distinct_cells) < 2 or (is_named_as_id and len(distinct_cells) > 0.9 * len(contents.lines)):
         return None
     if infer_types and _is_row_counter(name, column, contents.lines):
         return None
-    if infer_types and (date := _fit_date(name, column, known)):
+    if infer_types and (date := _fit_date(name, column, non_missing)):
         return date
+    # Numbers in a column that is named like an ID, or stored as categories, are codes and not quantities.
     is_code = re.fullmatch(names.IDENTIFIER, key(name)) or pa.types.is_dictionary(column.cells.type)
-    if not is_code and holds_quantity(known):
+    if not is_code and holds_quantity(non_missing):
         return NumberFeature.fit(name, column)
     if (
         not is_code
-        and len(known) > _MAX_AMOUNT_CATEGORIES
-        and not any(re.fullmatch(r"0\d+", x) for x in known)
+        and len(non_missing) > _MAX_AMOUNT_CATEGORIES
+        # A leading zero, as in 007, marks codes.
+        and not any(re.fullmatch(r"0\d+", cell) for cell in non_missing)
     ):
-        _refuse_amounts(contents.table.name, name, known)
-    return _fit_category(name, column, not infer_types, 0.2)
+        _refuse_amounts(contents.table.name, name, non_missing)
+    return _fit_category(name, column, merge_missing_words=not infer_types, min_coverage=0.2)
 
 
 def fit_features(
@@ -114,10 +123,11 @@ def fit_features(
         if (feature := fit_feature(contents, index, index in categorical, infer_types)) is None:
             unused.append(contents.table.header[index])
             continue
-        unusual = feature.encode(contents.column(index)).unusual
-        shares = {kind: float(rows.mean()) for kind, rows in unusual.items()}
+        # Record what is usual in training, to compare new rows with.
+        masks = feature.encode(contents.column(index)).unusual
+        shares = {kind: float(mask.mean()) for kind, mask in masks.items()}
         values = feature.tracked_values(contents.column(index))
-        histogram = None if values is None else feature.histogram_of(values, None, len(values))
+        histogram = None if values is None else feature.histogram_of(values, weights=None, rows=len(values))
         features.append(dataclasses.replace(feature, usual_shares=shares, histogram=histogram))
     if unused:
         warnings.warn(

@@ -45,44 +45,56 @@ class Table(InputType):
 
     @classmethod
     def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
-        saved = [
-            feature | {"histogram": from_jsonable(Histogram | None, feature.get("histogram"))}
-            for feature in preprocessing["features"]
-        ]
-        return cls(shape, dtype, [FEATURE_TYPES[feature.pop("type")](**feature) for feature in saved])
+        features = []
+        for saved in preprocessing["features"]:
+            fields = saved | {"histogram": from_jsonable(Histogram | None, saved.get("histogram"))}
+            feature_class = FEATURE_TYPES[fields.pop("type")]
+            features.append(feature_class(**fields))
+        return cls(shape, dtype, features)
 
     @property
     def columns(self) -> Sequence[Feature]:
         return self.features
 
     def describe(self) -> str:
-        """Lists the feature columns by type."""
+        """Lists the feature columns by type, such as `number: 'age', 'fare'; category: 'sex'`."""
         by_type = {kind: [f.column for f in self.features if f.kind == kind] for kind in FEATURE_TYPES}
-        return "; ".join(f"{kind}: {listed(columns, 40)}" for kind, columns in by_type.items() if columns)
+        return "; ".join(
+            f"{kind}: {listed(columns, most=40)}" for kind, columns in by_type.items() if columns
+        )
 
     def transform(self, contents: Contents, unusual: UnusualValues | None = None) -> np.ndarray:
-        """Encodes rows as `[N, D]`. Columns are matched by name, so order and extra columns do not matter."""
-        parts = []
+        """Encodes rows as `[N, D]`. Columns are matched by name, so order and extra columns do not matter.
+
+        If `unusual` is given, the values that are unlike the training data are counted in it.
+        """
+        encoded_columns = []
         for feature in self.features:
             index = contents.table.column(feature.column, "The run")
             contents.table.refuse_unreadable([index])
             encoded = feature.encode(contents.column(index))
-            parts.append(encoded.x.astype(np.float32, copy=False))
+            encoded_columns.append(encoded.x.astype(np.float32, copy=False))
             if unusual is not None:
                 unusual.add(feature.column, contents.column(index), encoded.unusual)
-        return np.hstack(parts)
+        return np.hstack(encoded_columns)
 
     def column_codes(self, contents: Contents) -> np.ndarray:
         """Returns `[N, columns]` numbers, which are equal where two rows' cells are encoded alike."""
-        columns = (contents.column(contents.table.column(x.column, "The run")) for x in self.features)
-        encoded = (feature.encode(column).x for feature, column in zip(self.features, columns, strict=True))
-        return np.column_stack([(x * np.random.default_rng(0).random(x.shape[1])).sum(1) for x in encoded])
+        codes = []
+        for feature in self.features:
+            x = feature.encode(contents.column(contents.table.column(feature.column, "The run"))).x
+            # A fixed random projection reduces the column's features to one number, like a hash.
+            codes.append((x * np.random.default_rng(0).random(x.shape[1])).sum(1))
+        return np.column_stack(codes)
 
     def as_batch(self, x: object) -> object:
-        is_row = isinstance(x, dict) and all(np.ndim(cell) == 0 for cell in x.values())
-        return {name: [cell] for name, cell in x.items()} if isinstance(x, dict) and is_row else x
+        """Turns a single row, a dict of scalars, into a dict of columns of length one."""
+        if isinstance(x, dict) and all(np.ndim(cell) == 0 for cell in x.values()):
+            return {name: [cell] for name, cell in x.items()}
+        return x
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
+        """Encodes a DataFrame or a table file. Rows that it has encoded before pass through."""
         path = existing_path(source)
         if isinstance(source, EncodedRows):
             return Array(self.shape, self.dtype).encode(source, options)
@@ -96,12 +108,15 @@ class Table(InputType):
         return InputBlocks(table.header, self._blocks(table, options.allow_unusual))
 
     def _blocks(self, table: TableReader, allow_unusual: bool) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
-        """Yields every row. The comparison with the training rows comes after the last block."""
-        unusual, total = UnusualValues(self.features), 0
+        """Yields each block's own columns and its features. Reports unusual values after the last block."""
+        unusual = UnusualValues(self.features)
+        num_rows = 0
         for lines, columns in table.all_rows():
-            contents = Contents(table, lines, np.zeros((len(lines), 0)), dict(enumerate(columns)))
+            contents = Contents(
+                table, lines, values=np.zeros((len(lines), 0)), cells=dict(enumerate(columns))
+            )
             yield columns, self.transform(contents, unusual).view(EncodedRows)
-            total += len(lines)
+            num_rows += len(lines)
         for note in table.notes:
             warnings.warn(f"{table.name}: {note}", stacklevel=2)
-        unusual.report(table.name, total, allow_unusual)
+        unusual.report(table.name, num_rows, allow_unusual)

@@ -58,6 +58,7 @@ class Feature(abc.ABC):
         return None
 
     def histogram_of(self, values: np.ndarray, weights: np.ndarray | None, rows: float) -> Histogram:
+        """Bins `[N]` `tracked_values`. `rows` is their effective sample size."""
         return Histogram.of(values, weights, rows)
 
 
@@ -85,16 +86,17 @@ class NumberFeature(Feature):
     @classmethod
     def fit(cls, name: str, column: Column) -> Self:
         values = column.numbers()
-        first, low, centre, high, last = np.nanquantile(values, [0.01, 0.16, 0.5, 0.84, 0.99]).tolist()
-        margin = last - first or float(np.nanmax(values) - np.nanmin(values))
+        p01, p16, median, p84, p99 = np.nanquantile(values, [0.01, 0.16, 0.5, 0.84, 0.99]).tolist()
+        margin = (p99 - p01) or float(np.nanmax(values) - np.nanmin(values))
         return cls(
             column=name,
-            centre=centre,
-            spread=(high - low) / 2 or float(np.nanstd(values)) or 1.0,
+            centre=median,
+            # For normal data, p16 and p84 are one standard deviation from the median. Ties can make it 0.
+            spread=(p84 - p16) / 2 or float(np.nanstd(values)) or 1.0,
             has_gaps=bool(np.isnan(values).any()),
             # A positive quantity in a larger unit crowds towards 0, so it needs a bound above 0.
-            low=max(first - margin, first / 4) if first > 0 else first - margin,
-            high=last + margin,
+            low=max(p01 - margin, p01 / 4) if p01 > 0 else p01 - margin,
+            high=p99 + margin,
             has_percent_signs=column.contains("%"),
         )
 
@@ -110,6 +112,7 @@ class NumberFeature(Feature):
             why = "has a % sign, but the training values had none. Write it as they were written."
             column.refuse(column.where(lambda cell: "%" in cell), why)
         values = column.numbers()
+        # About the z-score within 3 spreads of the centre, and logarithmic beyond. NaN becomes 0.
         scaled = np.nan_to_num(3 * np.arcsinh((values - self.centre) / self.spread / 3))
         x = np.column_stack([scaled, np.isnan(values)] if self.has_gaps else [scaled])
         return Encoded(x, {"missing": np.isnan(values), "far": (values < self.low) | (values > self.high)})
@@ -128,6 +131,7 @@ class CategoryFeature(Feature):
         return len(self.categories)
 
     def _positions(self, cells: list[str]) -> np.ndarray:
+        """Returns each cell's index in `categories`, or `width` if it is none of them."""
         return np.array(list(map(CategoryIndex(self.categories).find, cells)))
 
     def tracked_values(self, column: Column) -> np.ndarray:
@@ -135,33 +139,39 @@ class CategoryFeature(Feature):
         return self._positions(cells)[codes]
 
     def histogram_of(self, values: np.ndarray, weights: np.ndarray | None, rows: float) -> Histogram:
-        return Histogram.of(values, weights, rows, self.width + 1)
+        return Histogram.of(values, weights, rows, categories=self.width + 1)  # One more for unseen values.
 
     def encode(self, column: Column) -> Encoded:
-        cells, codes = distinct(column.cells)
+        cells, codes = distinct(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
         positions = self._positions(cells)
-        names = np.array([*self.categories, MISSING_CATEGORY], object)[positions]
-        is_missing = np.array([is_gap(cell) for cell in cells]) & (names == MISSING_CATEGORY)
+        # A word such as "NA" is missing, unless it matched a category of its own.
+        matched = np.array([*self.categories, MISSING_CATEGORY], object)[positions]
+        is_missing = np.array([is_gap(cell) for cell in cells]) & (matched == MISSING_CATEGORY)
         is_unseen = (positions == self.width) & ~is_missing
+        # One-hot rows, and a last row of zeros for any other value.
         x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]
         return Encoded(x, {"missing": is_missing[codes], "unseen": is_unseen[codes]})
 
 
 def _calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns the season, the day of the month, the time of day and the weekday as features."""
+    """Returns `[N]` features by name, for times in seconds since 1970.
+
+    They are the sine and cosine of the position in the year, month and day, such as "year_sin", and the
+    one-hot weekday, from "weekday_0" to "weekday_6".
+    """
     days = (seconds // _DAY).astype(np.int64).astype("datetime64[D]")
     phases = {
         "year": (days - days.astype("datetime64[Y]")).astype(np.int64) / 365.25,
         "month": (days - days.astype("datetime64[M]")).astype(np.int64) / 31,
         "day": seconds % _DAY / _DAY,
     }
-    parts = {
+    cyclical = {
         f"{name}_{wave.__name__}": wave(2 * np.pi * phase)
         for name, phase in phases.items()
         for wave in (np.sin, np.cos)
     }
-    weekday = (days.astype(np.int64) + 3) % 7  # Monday is 0.
-    return parts | {f"weekday_{day}": 1.0 * (weekday == day) for day in range(7)}
+    weekday = (days.astype(np.int64) + 3) % 7  # Monday is 0, and 1 January 1970 was a Thursday.
+    return cyclical | {f"weekday_{day}": (weekday == day).astype(float) for day in range(7)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -205,8 +215,9 @@ class DateFeature(Feature):
 
     def encode(self, column: Column) -> Encoded:
         seconds = column.seconds(self.day_first)
-        is_missing, span = np.isnan(seconds), max(self.end - self.start, 1)
-        trend = 3 * ((seconds - self.start) / span).clip(0, 1) - 1.5
+        is_missing = np.isnan(seconds)
+        span = max(self.end - self.start, 1)
+        trend = 3 * ((seconds - self.start) / span).clip(0, 1) - 1.5  # From -1.5 to 1.5 over the period.
         calendar = _calendar(np.nan_to_num(seconds))
         x = np.where(
             is_missing[:, None], 0, np.column_stack([trend, *(calendar[part] for part in self.parts)])
@@ -214,7 +225,7 @@ class DateFeature(Feature):
         margin = max(span, 10 * _YEAR)  # New rows are usually later than the training period.
         is_far = (seconds < self.start - margin) | (seconds > self.end + margin)
         unusual = {"missing": is_missing, "far": is_far}
-        if "day_sin" in self.parts or "day_cos" in self.parts:
+        if "day_sin" in self.parts or "day_cos" in self.parts:  # The time of day varied in training.
             unusual["no_time"] = ~is_missing & ~column.matches(r"\d:\d\d")
             if self.has_zone is not None:
                 unusual["zone"] = ~is_missing & ~unusual["no_time"] & (column.matches(_ZONE) != self.has_zone)
@@ -222,5 +233,5 @@ class DateFeature(Feature):
 
 
 FEATURE_TYPES: dict[str, type[Feature]] = {
-    kind.kind: kind for kind in (NumberFeature, CategoryFeature, DateFeature)
+    feature_class.kind: feature_class for feature_class in (NumberFeature, CategoryFeature, DateFeature)
 }

@@ -15,7 +15,7 @@ from adacal_jax._io.tables.table import TableReader, listed, texts
 from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Annotations, Splits
 from adacal_jax.data.options import DataOptions
-from adacal_jax.data.splitting import carved, finished
+from adacal_jax.data.splitting import finished, train_val_test
 from adacal_jax.data.tables import checks as table_checks
 from adacal_jax.data.tables.column_types import fit_features
 from adacal_jax.data.tables.encoder import Table
@@ -39,31 +39,22 @@ def label_column(header: list[str], requested: str | None, source: object) -> in
       The column's index.
     """
     matches = [column for column, name in enumerate(header) if name == requested]
-    matches = matches or [
-        i
-        for i, name in enumerate(header)
-        if re.fullmatch(re.escape(key(requested)) if requested else names.TRUTH, key(name))
-    ]
+    if not matches:  # Ignore case and punctuation.
+        pattern = re.escape(key(requested)) if requested else names.TRUTH
+        matches = [column for column, name in enumerate(header) if re.fullmatch(pattern, key(name))]
     if len(matches) != 1:
-        lacking = f", and {requested!r} is there {len(matches)} times" if requested else ""
+        detail = f", and {requested!r} is there {len(matches)} times" if requested else ""
         raise UserError(
-            f"{source} has the columns {listed(header)}{lacking}. "
-            "Name the one to predict with --label_column."
+            f"{source} has the columns {listed(header)}{detail}. Name the one to predict with --label_column."
         )
     return matches[0]
 
 
-def _check_size(name: str, rows: float, values: float) -> None:
-    if rows > _MAX_ROWS or values > _MAX_CELLS:
-        raise UserError(
-            f"{name} is too large to train on: the limit is {_MAX_ROWS:,} rows and {_MAX_CELLS:,} cells. "
-            "Use a sample of its rows."
-        )
-
-
 class _LabelledTable(NamedTuple):
+    """A table in memory, with the index of its label column, and each row's class name and annotations."""
+
     contents: Contents
-    label: int
+    label_index: int
     labels: np.ndarray
     notes: Annotations
 
@@ -73,31 +64,48 @@ class _LabelledTable(NamedTuple):
         return np.arange(len(self.labels))[:, None], self.labels
 
 
+def _row_ids(contents: Contents) -> np.ndarray:
+    """Returns the first column that is named like an ID and has no repeats, or else the line numbers."""
+    for column, name in enumerate(contents.table.header):
+        if re.fullmatch(names.IDENTIFIER, key(name)):
+            ids = contents.categories(column)
+            if len(set(ids)) == len(ids):
+                return ids.astype(str)
+    return contents.lines.astype(str)
+
+
 def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
-    label = label_column(table.header, options.label_column, table.name)
+    """Loads every column of a table, and parses its labels and annotations."""
+    num_columns = len(table.header)
+
+    def check_size(name: str, num_rows: float, num_numeric_values: float) -> None:
+        if num_rows > _MAX_ROWS or num_rows * num_columns > _MAX_CELLS:
+            raise UserError(
+                f"{name} is too large to train on: the limit is {_MAX_ROWS:,} rows and {_MAX_CELLS:,} cells. "
+                "Use a sample of its rows."
+            )
+
+    label_index = label_column(table.header, options.label_column, table.name)
     ignored = {column for name in options.listed("ignore_columns") for column in table.find(name)}
-    table.refuse_unreadable(set(range(len(table.header))) - ignored)
-    table.unreadable, width = {}, len(table.header)
-    contents = Contents.read(
-        table, [], range(width), lambda name, rows, _: _check_size(name, rows, rows * width)
-    )
+    table.refuse_unreadable(set(range(num_columns)) - ignored)
+    table.unreadable = {}  # Only ignored columns are left in it, and `Contents.read` would refuse them.
+    contents = Contents.read(table, numeric=[], others=range(num_columns), check_size=check_size)
     if not options.infer_types:
         contents = contents._replace(cells={index: texts(cells) for index, cells in contents.cells.items()})
     elif options.label_column is None:
-        table_checks.refuse_doubtful_target(contents, label)
-    id_columns = [
-        column for column, name in enumerate(table.header) if re.fullmatch(names.IDENTIFIER, key(name))
-    ]
-    unique = map(contents.categories, id_columns)
-    ids = next((cells for cells in unique if len(set(cells)) == len(cells)), contents.lines).astype(str)
-    labels = class_labels(contents, label)
-    return _LabelledTable(contents, label, labels, annotations(contents, options)._replace(ids=ids))
+        table_checks.refuse_doubtful_target(contents, label_index)
+    ids = _row_ids(contents)
+    labels = class_labels(contents, label_index)
+    return _LabelledTable(
+        contents, label_index, labels, notes=annotations(contents, options)._replace(ids=ids)
+    )
 
 
-def _fitted(rows: Contents, label: int, options: DataOptions) -> Table:
+def _fit_encoder(rows: Contents, label_index: int, options: DataOptions) -> Table:
+    """Fits an encoding of every column but the label, the groups, the weights and those ignored."""
     table = rows.table
-    left_out = (options.group_column, options.weight_column, *options.listed("ignore_columns"))
-    excluded = {label, *(table.column(name, "ignore_columns") for name in left_out if name)}
+    excluded_names = (options.group_column, options.weight_column, *options.listed("ignore_columns"))
+    excluded = {label_index, *(table.column(name, "ignore_columns") for name in excluded_names if name)}
     columns = [column for column in range(len(table.header)) if column not in excluded]
     categorical = {
         table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
@@ -107,16 +115,24 @@ def _fitted(rows: Contents, label: int, options: DataOptions) -> Table:
 
 
 def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], options: DataOptions) -> Splits:
-    main, features = tables["train"], None
+    """Splits the rows, fits the encoding on the training split, and encodes every split with it.
+
+    `dataset`'s inputs are row numbers into `tables`, which has "train" and, if the user gave one, "test".
+    """
+    main = tables["train"]
+    codes = None
     if options.group_copies:
         with warnings.catch_warnings(action="ignore"):  # This encoding only finds the copies.
-            trial = _fitted(main.contents, main.label, options)
-        features = {name: trial.column_codes(x.contents) for name, x in tables.items()}
-    parts, classes = carved(dataset, options, features)
-    rows = {name: tables.get(name, main).contents.take(np.asarray(x.x)[:, 0]) for name, x in parts.items()}
-    table, input_type = main.contents.table, _fitted(rows["train"], main.label, options)
-    size = 4 * input_type.shape[0] * sum(len(split.y) for split in parts.values())
-    check_fits(size, f"The features of {table.name}", "Use fewer rows, or --ignore_columns.")
+            trial = _fit_encoder(main.contents, main.label_index, options)
+        codes = {name: trial.column_codes(table.contents) for name, table in tables.items()}
+    parts, classes = train_val_test(dataset, options, features=codes)
+    # A split without a table of its own was held out from the main one.
+    rows = {
+        name: tables.get(name, main).contents.take(np.asarray(split.x)[:, 0]) for name, split in parts.items()
+    }
+    input_type = _fit_encoder(rows["train"], main.label_index, options)
+    nbytes = 4 * input_type.shape[0] * sum(len(split.y) for split in parts.values())  # As float32.
+    check_fits(nbytes, f"The features of {main.contents.table.name}", "Use fewer rows, or --ignore_columns.")
     unusual = UnusualValues(input_type.features)
     parts = {
         name: split._replace(x=input_type.transform(rows[name], unusual if name == "test" else None))
@@ -127,6 +143,20 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
     splits = finished(parts, classes, input_type, standardize=False)
     table_checks.warn_of_leaks(input_type, splits)
     return dataclasses.replace(splits, summary=(f"Features by type: {input_type.describe()}.",))
+
+
+def _repeated_id(table: _LabelledTable, options: DataOptions) -> str | None:
+    """Returns the name of an ID column that has repeats and no declared role: probably the rows' groups."""
+    declared = {
+        key(name)
+        for option in ("ignore_columns", "categorical_columns", "segment_columns")
+        for name in options.listed(option)
+    }
+    return table.contents.repeated_id(
+        column
+        for column, name in enumerate(table.contents.table.header)
+        if names.is_identifier(name) and key(name) not in declared and column != table.label_index
+    )
 
 
 def table_splits(
@@ -140,39 +170,36 @@ def table_splits(
       test: the user's own test rows.
       text: the input type, if the input is the table's `text_column`.
     """
-    tables = {"train": (main := _read(table, options))}
+    main = _read(table, options)
+    target = table.header[main.label_index]
+    tables = {"train": main}
     if test is not None:
-        tables["test"] = _read(test, options._replace(label_column=table.header[main.label]))
+        tables["test"] = _read(test, options._replace(label_column=target))
+    # Numbers come first, by value, and then other names, alphabetically.
     classes = sorted(
         set(main.labels.tolist()), key=lambda name: (number(name) if is_number(name) else np.inf, name)
     )
     dataset = Annotated(
-        main.pair,
-        tables["test"].pair if test else None,
+        train=main.pair,
+        test=tables["test"].pair if test else None,
         class_names=classes,
-        annotations={name: x.notes for name, x in tables.items()},
+        annotations={name: labelled.notes for name, labelled in tables.items()},
     )
-    target = table.header[main.label]
     if text is None:
         splits = _feature_splits(dataset, tables, options)
-    elif table.column(text.column, "text_column") == main.label:
+    elif table.column(text.column, "text_column") == main.label_index:
         raise UserError(f"The column {target!r} cannot be both the text and the label.")
     else:
-        contents = {name: x.contents for name, x in tables.items()}
-        cells = {name: x.cells[x.table.column(text.column, "text_column")] for name, x in contents.items()}
+        cells = {
+            name: labelled.contents.cells[labelled.contents.table.column(text.column, "text_column")]
+            for name, labelled in tables.items()
+        }
         splits = text_splits(dataset, cells, options, text)
         splits = dataclasses.replace(splits, summary=(f"The only input is {text.column!r}.", *splits.summary))
     table_checks.warn_of_quantity_target(target, splits.class_names)
-    line = f"Target: {target!r}, with the {len(classes):,} classes {listed(classes)}."
-    explained = {
-        key(name)
-        for role in ("ignore", "categorical", "segment")
-        for name in options.listed(f"{role}_columns")
-    }
-    ids = [
-        k
-        for k, name in enumerate(table.header)
-        if names.is_identifier(name) and key(name) not in explained and k != main.label
-    ]
-    repeated_id = None if options.group_column else main.contents.repeated_id(ids)
-    return dataclasses.replace(splits, summary=(line, *splits.summary, *table.notes), repeated_id=repeated_id)
+    target_line = f"Target: {target!r}, with the {len(classes):,} classes {listed(classes)}."
+    return dataclasses.replace(
+        splits,
+        summary=(target_line, *splits.summary, *table.notes),
+        repeated_id=None if options.group_column else _repeated_id(main, options),
+    )

@@ -33,30 +33,37 @@ class UnusualValues:
         self._examples: dict[tuple[str, str], str] = {}
 
     def add(self, name: str, column: Column, masks: dict[str, np.ndarray]) -> None:
-        for kind, rows in masks.items():
-            self._counts[name, kind] += int(rows.sum())
-            if kind != "missing" and rows.any() and (name, kind) not in self._examples:
-                cell = texts(column.cells.slice(int(rows.argmax()), 1))[0].as_py()
+        """Counts one block of the column `name`, given its `Encoded.unusual`, and keeps a first example."""
+        for kind, mask in masks.items():
+            self._counts[name, kind] += int(mask.sum())
+            if kind != "missing" and mask.any() and (name, kind) not in self._examples:
+                first_row = int(mask.argmax())
+                cell = texts(column.cells.slice(first_row, 1))[0].as_py()
                 self._examples[name, kind] = f", such as {cell[:40]!r}"
 
-    def report(self, source: str, total: int, allow: bool) -> None:
+    def report(self, source: str, num_rows: int, allow: bool) -> None:
         """Warns of each kind of unusual value. Unless `allow`, raises if most of a column is unusual."""
         findings: dict[str, list[str]] = collections.defaultdict(list)
-        counts, usual_shares = collections.Counter[str](), collections.defaultdict[str, float](float)
+        # By column, summed over the kinds that are reported.
+        counts: dict[str, int] = collections.defaultdict(int)
+        usual_shares: dict[str, float] = collections.defaultdict(float)
         for (name, kind), count in self._counts.items():
             usual = self._usual_shares[name].get(kind, 0.0)
-            if count and (usual < _RARE or special.bdtrc(count - 1, total, usual) < _LEVEL):
-                trained = f" ({usual:.0%} were in training)" if usual >= _RARE else ""
+            # A one-sided binomial test: bdtrc(count - 1, n, p) is P(X >= count).
+            if count and (usual < _RARE or special.bdtrc(count - 1, num_rows, usual) < _LEVEL):
+                in_training = f" ({usual:.0%} were in training)" if usual >= _RARE else ""
                 example = self._examples.get((name, kind), "")
-                findings[name].append(f"{count:,} of {total:,} values are {_WORDS[kind]}{example}{trained}")
+                findings[name].append(
+                    f"{count:,} of {num_rows:,} values are {_WORDS[kind]}{example}{in_training}"
+                )
                 counts[name] += count
                 usual_shares[name] += usual
-        lines = {name: f"{source}, column {name!r}: {'; '.join(texts)}." for name, texts in findings.items()}
+        lines = {
+            name: f"{source}, column {name!r}: {'; '.join(phrases)}." for name, phrases in findings.items()
+        }
         for name, line in lines.items():
-            is_most = (
-                counts[name] >= _MIN_ROWS_TO_STOP and counts[name] > total * (1 + usual_shares[name]) / 2
-            )
-            if is_most and not allow:
+            most_rows = num_rows * (1 + usual_shares[name]) / 2  # Halfway from the usual share to all rows.
+            if not allow and counts[name] >= _MIN_ROWS_TO_STOP and counts[name] > most_rows:
                 raise UserError(
                     f"{line} Check its units and spelling. To predict anyway, pass --allow_unusual "
                     "(allow_unusual=True in Python)."

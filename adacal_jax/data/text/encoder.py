@@ -39,9 +39,8 @@ def is_text(x: object) -> bool:
     """Returns whether `x` is a sequence of strings, some of which may be missing."""
     if isinstance(x, str) or is_frame(x) or not hasattr(x, "__iter__") or getattr(x, "ndim", 1) != 1:
         return False
-    return isinstance(
-        next((cell for cell in x if cell is not None and not isinstance(cell, float)), None), str
-    )
+    non_missing = (cell for cell in x if cell is not None and not isinstance(cell, float))  # NaN is a float.
+    return isinstance(next(non_missing, None), str)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,6 +89,7 @@ class Text(InputType):
 
     @functools.cached_property
     def _unknown_id(self) -> int | None:
+        """The unknown token's ID, if any. Unigram models store the ID, and others the token."""
         model = json.loads(self.tokenizer)["model"]
         return model.get("unk_id", self._tokenizer.token_to_id(model.get("unk_token") or ""))
 
@@ -97,7 +97,7 @@ class Text(InputType):
     def pad_id(self) -> int:
         """The ID that other libraries pad with, or `PADDING` if the vocabulary has none."""
         ids = map(self._tokenizer.token_to_id, ("[PAD]", "<pad>"))
-        return next((found for found in ids if found is not None), PADDING)
+        return next((token_id for token_id in ids if token_id is not None), PADDING)
 
     def truncating_tokenizer(self) -> str:
         """Returns a `tokenizer.json` that truncates texts as this run does."""
@@ -106,28 +106,31 @@ class Text(InputType):
     def tokens(self, cells: pa.Array) -> Tokens:
         """Tokenises a column. A missing cell is an empty text."""
         check_fits(4 * len(cells) * self.shape[0], f"The tokens of {len(cells):,} texts", "Use fewer rows.")
-        ids, truncated, empty = np.full((len(cells), *self.shape), PADDING, np.int32), 0, 0
+        ids = np.full((len(cells), *self.shape), PADDING, np.int32)
+        truncated = empty = 0
         for start in range(0, len(cells), _BLOCK_ROWS):
             block = [text.strip() for text in texts(cells[start : start + _BLOCK_ROWS]).to_pylist()]
             empty += block.count("")
             for row, encoding in enumerate(self._tokenizer.encode_batch(block), start):
                 ids[row, : len(encoding)] = encoding.ids
-                truncated += bool(encoding.overflowing)
-        markers = self._tokenizer.num_special_tokens_to_add(False)
-        is_unknown = 2 * (ids == self._unknown_id).sum(1) > np.maximum(self.lengths(ids) - markers, 0)
-        return Tokens(ids, truncated, empty, int(is_unknown.sum()))
+                truncated += 1 if encoding.overflowing else 0
+        num_special = self._tokenizer.num_special_tokens_to_add(is_pair=False)  # Such as [CLS] and [SEP].
+        num_tokens = np.maximum(self.lengths(ids) - num_special, 0)
+        is_mostly_unknown = (ids == self._unknown_id).sum(1) > num_tokens / 2
+        return Tokens(ids, truncated, empty, unknown=int(is_mostly_unknown.sum()))
 
-    def describe(self, parts: Sequence[Tokens], rows: int) -> str:
-        """Says how many of the texts were truncated, and how many are empty."""
-        truncated, empty = sum(x.truncated for x in parts), sum(x.empty for x in parts)
+    def describe(self, blocks: Sequence[Tokens], num_texts: int) -> str:
+        """Says how many of the texts in `blocks` were truncated, are empty, or are mostly unknown tokens."""
+        truncated = sum(block.truncated for block in blocks)
+        empty = sum(block.empty for block in blocks)
         ending = f", and {empty:,} are empty" if empty else ""
-        text = f"{truncated:,} of {rows:,} texts were truncated to {self.shape[0]} tokens{ending}."
-        if unknown := sum(x.unknown for x in parts):
-            text += (
+        message = f"{truncated:,} of {num_texts:,} texts were truncated to {self.shape[0]} tokens{ending}."
+        if unknown := sum(block.unknown for block in blocks):
+            message += (
                 f" {unknown:,} are mostly tokens that the encoder does not know. For other languages, try "
                 "--pretrained=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
             )
-        return text
+        return message
 
     def as_batch(self, x: object) -> object:
         """A string is a text, and is never opened as a file."""
@@ -136,9 +139,10 @@ class Text(InputType):
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Encodes strings, a table or a DataFrame. See `InputType.encode`."""
         if isinstance(source, np.ndarray) and source.dtype == np.int32 and source.shape[1:] == self.shape:
-            return InputBlocks([], iter([([], source)]))
+            return InputBlocks(header=[], blocks=iter([([], source)]))  # Token IDs already.
         if is_text(source):
-            return InputBlocks([], self._blocks(iter([([], to_column(list(source)))]), None))  # type: ignore[call-overload]
+            cells = to_column(list(source))  # type: ignore[call-overload]
+            return InputBlocks(header=[], blocks=self._blocks(iter([([], cells)]), table=None))
         is_file = isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source))
         if not is_file and not is_frame(source):
             raise UserError(
@@ -148,20 +152,22 @@ class Text(InputType):
         table = open_source(source, options.dialect)
         column = table.column(self.column, "The run")
         table.refuse_unreadable([column])
-        blocks = ((x.columns, x.columns[column]) for x in table.all_rows())
+        blocks = ((block.columns, block.columns[column]) for block in table.all_rows())
         return InputBlocks(table.header, self._blocks(blocks, table))
 
     def _blocks(
         self, blocks: Iterator[tuple[list[pa.Array], pa.Array]], table: TableReader | None
     ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
-        counts, rows = [], 0
+        """Tokenises blocks of (a table's own columns, texts). Warns of lost words after the last block."""
+        counts, num_texts = [], 0
         for columns, cells in blocks:
             for start in range(0, len(cells), _BLOCK_ROWS):
                 tokens = self.tokens(cells[start : start + _BLOCK_ROWS])
                 yield [column[start : start + _BLOCK_ROWS] for column in columns], tokens.ids
-                counts.append(tokens._replace(ids=np.empty(0)))
-            rows += len(cells)
-        for note in table.notes if table else ():
-            warnings.warn(note, stacklevel=2)
-        if any(x.truncated or x.empty or x.unknown for x in counts):
-            warnings.warn(self.describe(counts, rows), stacklevel=2)
+                counts.append(tokens._replace(ids=np.empty(0)))  # Drop the IDs, to save memory.
+            num_texts += len(cells)
+        if table:
+            for note in table.notes:
+                warnings.warn(note, stacklevel=2)
+        if any(count.truncated or count.empty or count.unknown for count in counts):
+            warnings.warn(self.describe(counts, num_texts), stacklevel=2)

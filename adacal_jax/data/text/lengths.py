@@ -11,32 +11,34 @@ _BATCH_TOKENS = 2048
 _SORTED_BATCHES = 16
 
 
-def _padded(length: int, choices: np.ndarray) -> int:
-    return int(choices[np.searchsorted(choices, length)])
+def _round_up(length: int, sorted_lengths: np.ndarray) -> int:
+    return int(sorted_lengths[np.searchsorted(sorted_lengths, length)])
 
 
 def training_length(lengths: np.ndarray) -> int:
     """Returns the length to pad a training batch with these lengths to."""
-    return _padded(lengths.max(), _TRAINING_LENGTHS)
+    return _round_up(lengths.max(), _TRAINING_LENGTHS)
 
 
 def grouped_batches(batches: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Regroups `[steps, B]` shuffled rows, so that a batch's lengths are alike but batches stay random."""
     rows = batches.ravel()
+    # Sort by length only within each window of `_SORTED_BATCHES` batches.
     window = np.arange(len(rows)) // (_SORTED_BATCHES * batches.shape[1])
     grouped = rows[np.lexsort((lengths[rows], window))].reshape(batches.shape)
-    return grouped[np.argsort(batches[:, 0])]  # The first rows are a random order.
+    # Shuffle the batches. The first column of `batches` is random already, so it needs no key.
+    return grouped[np.argsort(batches[:, 0])]
 
 
-def inference_batches(lengths: np.ndarray, multiple: int) -> Iterator[tuple[np.ndarray, int, int]]:
+def inference_batches(lengths: np.ndarray, num_devices: int) -> Iterator[tuple[np.ndarray, int, int]]:
     """Yields each batch's rows, longest first, with its padded size and length.
 
-    A batch has about `_BATCH_TOKENS` tokens for each of `multiple` devices, and less if there are few rows.
+    A batch has about `_BATCH_TOKENS` tokens for each device, and less if there are few rows.
     """
-    order = np.argsort(-lengths, kind="stable")
-    few = 1 << (len(order) - 1).bit_length()
-    while len(order):
-        length = _padded(lengths[order[0]], _INFERENCE_LENGTHS)
-        size = multiple * max(1, min(few, _BATCH_TOKENS // length))
-        yield order[:size], size, length
-        order = order[size:]
+    remaining = np.argsort(-lengths, kind="stable")
+    max_rows = 1 << (len(remaining) - 1).bit_length()  # The number of rows, rounded up to a power of 2.
+    while len(remaining):
+        length = _round_up(lengths[remaining[0]], _INFERENCE_LENGTHS)
+        batch_size = num_devices * max(1, min(max_rows, _BATCH_TOKENS // length))
+        yield remaining[:batch_size], batch_size, length
+        remaining = remaining[batch_size:]

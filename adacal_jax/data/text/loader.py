@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from adacal_jax.data.dataset import Dataset, Splits
 from adacal_jax.data.options import DataOptions
-from adacal_jax.data.splitting import carved, finished
+from adacal_jax.data.splitting import finished, train_val_test
 from adacal_jax.data.text.encoder import Text
 from adacal_jax.errors import UserError
 
@@ -14,9 +14,12 @@ from adacal_jax.errors import UserError
 def text_splits(dataset: Dataset, cells: dict[str, pa.Array], options: DataOptions, text: Text) -> Splits:
     """Tokenises and splits a dataset. `cells` has the texts of its splits, in place of their inputs."""
     tokens = {name: text.tokens(column) for name, column in cells.items()}
-    summary = text.describe(list(tokens.values()), sum(map(len, cells.values())))
-    if 2 * tokens["train"].unknown > len(cells["train"]):
+    summary = text.describe(list(tokens.values()), num_texts=sum(map(len, cells.values())))
+    if tokens["train"].unknown > len(cells["train"]) / 2:
         raise UserError(f"The encoder cannot read most of the texts. {summary}")
-    pairs: dict = {name: (x.ids, getattr(dataset, name)[1]) for name, x in tokens.items()}
-    parts, classes = carved(dataclasses.replace(dataset, **pairs), options, is_text=True)
+    tokenised_pairs: dict = {}
+    for name, split_tokens in tokens.items():
+        _, labels = getattr(dataset, name)
+        tokenised_pairs[name] = (split_tokens.ids, labels)
+    parts, classes = train_val_test(dataclasses.replace(dataset, **tokenised_pairs), options, is_text=True)
     return dataclasses.replace(finished(parts, classes, text, standardize=False), summary=(summary,))
