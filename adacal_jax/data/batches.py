@@ -1,7 +1,7 @@
 """Training batches. They are grouped into chunks, so that one call to the device can run several steps."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -25,11 +25,6 @@ class Chunk(NamedTuple):
 
     batches: Examples
     steps: int
-
-
-class BatchSource(Protocol):
-    def epoch(self, epoch: int) -> Iterator[Chunk]:
-        """Yields the chunks of one epoch. They depend only on the seed and the epoch number."""
 
 
 class Order(NamedTuple):
@@ -63,7 +58,7 @@ def _weights(split: Split) -> np.ndarray:
 
 
 class InMemory:
-    """A `BatchSource` that replicates the whole split on every device, and gathers batches there."""
+    """A source of batches that replicates the whole split on every device, and gathers batches there."""
 
     def __init__(self, split: Split, order: Order, devices: Devices):
         def gather(examples: Examples, rows: jax.Array, length: int | None) -> Examples:
@@ -77,14 +72,14 @@ class InMemory:
         self._gather = jax.jit(gather, static_argnums=2, out_shardings=devices.sharded_chunks)
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
-        """Yields the chunks of one epoch, sharded across the devices."""
+        """Yields one epoch's chunks, sharded across the devices. They depend only on the seed and `epoch`."""
         for rows, steps in self._order.chunks(epoch):
             length = None if self._order.lengths is None else training_length(self._order.lengths[rows])
             yield Chunk(self._gather(self._examples, rows, length), steps)
 
 
 class FromDisk:
-    """A `BatchSource` that streams `InMemory`'s batches from disk. Each host decodes only its own shards."""
+    """Streams the same batches as `InMemory` from disk. Each host decodes only its own shards."""
 
     def __init__(self, images: Streamed, split: Split, order: Order, devices: Devices):
         self._images = images
@@ -99,7 +94,7 @@ class FromDisk:
         )
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
-        """Yields the chunks of one epoch, sharded across the devices."""
+        """Yields one epoch's chunks, sharded across the devices. They depend only on the seed and `epoch`."""
         chunks = [(rows[:, self._local_positions], steps) for rows, steps in self._order.chunks(epoch)]
         epoch_rows = np.concatenate([rows.ravel() for rows, _ in chunks])
         images_per_chunk = self._order.steps_per_chunk * len(self._local_positions)
@@ -113,7 +108,7 @@ class FromDisk:
             yield Chunk(Examples(inputs, labels, weights), steps)
 
 
-def batch_source(split: Split, order: Order, devices: Devices) -> BatchSource:
+def batch_source(split: Split, order: Order, devices: Devices) -> InMemory | FromDisk:
     """Returns `FromDisk` if the split's images are streamed, and otherwise `InMemory`."""
     return (
         FromDisk(split.x, split, order, devices)

@@ -204,8 +204,8 @@ def load_fashion_mini() -> Dataset:
 
     The split is stratified: 3,000 for training, 2,000 for validation and 5,000 for testing.
     """
-    test_images, test_labels = (Path(__file__).parent / "embedded" / file.name for file in FASHION[2:])
-    whole = _fashion_split(test_images, test_labels)
+    folder = Path(__file__).parent / "embedded"
+    whole = _fashion_split(images=folder / FASHION[2].name, labels=folder / FASHION[3].name)
     test, train_and_val = map(whole.take, stratified(whole.y, size=5000))
     val, train = map(train_and_val.take, stratified(train_and_val.y, size=2000))
     return Dataset(

@@ -144,28 +144,23 @@ def train_val_test(
     return {name: capped(parts[name], size) for name, size in sizes.items()}, classes
 
 
-class _Moments:
-    """Accumulates per-channel or per-feature mean and standard deviation. `[N, H, W]` has one channel."""
+def _moments(x: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
+    """Returns the count, means and variances of each channel or feature. `[N, H, W]` has one channel."""
+    columns = np.ascontiguousarray(x.reshape(-1, 1 if x.ndim == 3 else x.shape[-1]).T, np.float64)
+    return columns.shape[1], columns.mean(1), columns.var(1)
 
-    def __init__(self) -> None:
-        self._chunks: list[tuple[int, np.ndarray, np.ndarray]] = []
 
-    def add(self, x: np.ndarray) -> None:
-        """Records the count, means and variances of one chunk of examples, in float64."""
-        columns = np.ascontiguousarray(x.reshape(-1, 1 if x.ndim == 3 else x.shape[-1]).T, np.float64)
-        self._chunks.append((columns.shape[1], columns.mean(1), columns.var(1)))
-
-    def statistics(self) -> dict[str, np.ndarray]:
-        """Pools the chunks into the `mean` and `std` of each channel or feature."""
-        counts, means, variances = map(np.array, zip(*self._chunks, strict=True))
-        mean = np.average(means, axis=0, weights=counts)
-        # The law of total variance: within the chunks, plus between them.
-        std = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))
-        return {
-            "mean": np.asarray(mean, np.float32),
-            # A column that is constant, up to rounding, is left unscaled.
-            "std": np.where(std > 1e-12 * np.abs(mean), std, 1).astype(np.float32),
-        }
+def _pooled_statistics(moments: list[tuple[int, np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Pools the `_moments` of several chunks into the `mean` and `std` of each channel or feature."""
+    counts, means, variances = map(np.array, zip(*moments, strict=True))
+    mean = np.average(means, axis=0, weights=counts)
+    # The law of total variance: within the chunks, plus between them.
+    std = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))
+    return {
+        "mean": np.asarray(mean, np.float32),
+        # A column that is constant, up to rounding, is left unscaled.
+        "std": np.where(std > 1e-12 * np.abs(mean), std, 1).astype(np.float32),
+    }
 
 
 def finished(
@@ -176,7 +171,7 @@ def finished(
     The pass decodes every image, so an unreadable one is reported before training starts.
     """
     digest = hashlib.sha256(repr((len(classes), standardize)).encode())
-    moments = _Moments()
+    moments = []
     for name, split in parts.items():
         arrays = [array for array in (split.x, split.y, split.notes.weights) if array is not None]
         for array in arrays:
@@ -185,13 +180,13 @@ def finished(
             for chunk in array_chunks:
                 digest.update(np.ascontiguousarray(chunk).data)
                 if standardize and name == "train" and array is split.x:
-                    moments.add(chunk)
+                    moments.append(_moments(chunk))
     return Splits(
         train=parts["train"],
         val=parts["val"],
         test=parts["test"],
         class_names=classes,
-        statistics=moments.statistics() if standardize else {},
+        statistics=_pooled_statistics(moments) if standardize else {},
         fingerprint=digest.hexdigest()[:16],
         input_type=input_type,
     )

@@ -52,9 +52,8 @@ class Images(Array):
     @classmethod
     def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
         saved = preprocessing.get("images")
-        if not saved:
-            return cls(shape, dtype)
-        return cls(shape, dtype, ImageFormat(**saved)._replace(size=tuple(saved["size"])))  # JSON has lists.
+        # JSON stored the size as a list.
+        return cls(shape, dtype, ImageFormat(**saved)._replace(size=tuple(saved["size"])) if saved else None)
 
     def white_level(self, x: Inputs) -> float:
         """Returns the pixel value of white in the training images `x`: 1 or 255."""

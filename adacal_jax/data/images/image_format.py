@@ -152,8 +152,8 @@ def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tu
     if options.image_size is not None:
         return options.image_size, options.image_size
     if len(sizes) != 1:
-        longest_short_side = max(map(min, sizes), default=_MIXED_SIZE)
-        side = min(_MIXED_SIZE, longest_short_side)
+        # A square, no larger than the largest that can be cropped from one of the images.
+        side = min(_MIXED_SIZE, max(map(min, sizes), default=_MIXED_SIZE))
         size = side, side
     else:
         ((width, height),) = sizes

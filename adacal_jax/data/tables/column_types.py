@@ -46,10 +46,8 @@ def _is_row_counter(name: str, column: Column, lines: np.ndarray) -> bool:
 
 def _fit_date(name: str, column: Column, non_missing: list[str]) -> DateFeature | None:
     """Returns None unless the column is typed as dates, or most of its `non_missing` cells are dates."""
-    num_dates = (
-        len(non_missing) if column.has_dates else sum(bool(DATE.fullmatch(cell)) for cell in non_missing)
-    )
-    if not non_missing or num_dates < _MOST_CELLS * len(non_missing):
+    is_date = (bool(DATE.fullmatch(cell)) for cell in non_missing)
+    if not non_missing or not (column.has_dates or sum(is_date) >= _MOST_CELLS * len(non_missing)):
         return None
     try:
         return DateFeature.fit(name, column)

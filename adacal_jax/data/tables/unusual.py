@@ -37,8 +37,7 @@ class UnusualValues:
         for kind, mask in masks.items():
             self._counts[name, kind] += int(mask.sum())
             if kind != "missing" and mask.any() and (name, kind) not in self._examples:
-                first_row = int(mask.argmax())
-                cell = texts(column.cells.slice(first_row, 1))[0].as_py()
+                cell = texts(column.cells.slice(int(mask.argmax()), length=1))[0].as_py()
                 self._examples[name, kind] = f", such as {cell[:40]!r}"
 
     def report(self, source: str, num_rows: int, allow: bool) -> None:
