@@ -27,17 +27,17 @@ def _class_order(path: Path, what: str, names: Sequence[str], task: Task) -> lis
     return order
 
 
-def _rows_are_decisions(path: Path, header: Sequence[str], count: int) -> bool:
-    """Reads the orientation from the corner cell, whose first term names the rows."""
-    corner = key(header[0]) if len(header) > count else ""
-    decided, true = (
-        re.search(pattern, corner) for pattern in ("pred|deci|action|call", "actual|tru|real|obs")
-    )
-    if decided and true and not re.search(r"[\\/|]|\bvs\b|\brows?\b", header[0], re.IGNORECASE):
+def _rows_are_decisions(path: Path, header: Sequence[str], num_classes: int) -> bool:
+    """Reads the orientation from the corner cell, whose first term names the rows: "predicted / true"."""
+    corner = key(header[0]) if len(header) > num_classes else ""
+    decision_word = re.search("pred|deci|action|call", corner)
+    truth_word = re.search("actual|tru|real|obs", corner)
+    # With both terms, only a slash, a bar, "vs" or "rows" shows that their order has a meaning.
+    if decision_word and truth_word and not re.search(r"[\\/|]|\bvs\b|\brows?\b", header[0], re.IGNORECASE):
         raise UserError(
             f"{path}: {header[0]!r} does not say what the rows are. Write true or predicted there."
         )
-    return decided is not None and (true is None or decided.start() < true.start())
+    return decision_word is not None and (truth_word is None or decision_word.start() < truth_word.start())
 
 
 def read_costs(path: Path, task: Task) -> np.ndarray:
@@ -46,28 +46,29 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     The file may name the decisions in a header, and the true classes in a first column. Without names, its
     order is that of the classes. If its corner cell says "predicted", its rows are decisions instead.
     """
-    table, count = open_table(path, Dialect()), len(task.class_names)
-    contents = Contents.read(table, [], range(len(table.header)))
+    table = open_table(path, Dialect())
+    num_classes = len(task.class_names)
+    contents = Contents.read(table, numeric=[], others=range(len(table.header)))
     lines, columns = contents.lines, list(map(texts, contents.cells.values()))
     while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():  # A trailing separator.
         del columns[-1], table.header[-1]
     every_cell = pa.concat_arrays([pa.array(table.header, pa.string()), *columns])
     Column(every_cell, lambda _: str(path), table.delimiter).refuse_unclear_marks()
     cells = np.column_stack(list(map(numbers, columns)))
-    if cells.shape == (count - 1, count) and all(math.isfinite(number(x)) for x in table.header):
+    if cells.shape == (num_classes - 1, num_classes) and all(math.isfinite(number(x)) for x in table.header):
+        # The file has no names, so what was read as its header is the first row of costs.
         if task.positive == 0:
             raise UserError(
                 f"{path} does not say which class comes first. Add the header {listed(task.class_names)}."
             )
-        row_order = column_order = list(range(count))
+        row_order = column_order = list(range(num_classes))
         cells, lines = np.vstack([[number(x) for x in table.header], cells]), np.append(1, lines)
-    elif cells.shape in ((count, count), (count, count + 1)):
-        skipped = cells.shape[1] - count
-        row_order = _class_order(path, "columns", table.header[skipped:], task)
-        column_order = [k + skipped for k in row_order]
-        if skipped:
-            names = columns[0].to_pylist()
-            row_order = _class_order(path, "rows", names, task)
+    elif cells.shape in ((num_classes, num_classes), (num_classes, num_classes + 1)):
+        name_columns = cells.shape[1] - num_classes  # 1 if a first column names the rows, else 0.
+        row_order = _class_order(path, "columns", table.header[name_columns:], task)
+        column_order = [k + name_columns for k in row_order]
+        if name_columns:
+            row_order = _class_order(path, "rows", columns[0].to_pylist(), task)
     else:
         raise UserError(
             f"{path} needs a row of costs for each true class and a column for each decision: "
@@ -75,6 +76,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
             "first."
         )
     matrix = cells[np.ix_(row_order, column_order)]
-    for row, column in np.argwhere(~np.isfinite(matrix))[:1]:
+    if not np.isfinite(matrix).all():
+        row, column = np.argwhere(~np.isfinite(matrix))[0]
         raise UserError(f"{table.place(lines[row_order[row]], column_order[column])} must be a number.")
-    return matrix.T if _rows_are_decisions(path, table.header, count) else matrix
+    return matrix.T if _rows_are_decisions(path, table.header, num_classes) else matrix

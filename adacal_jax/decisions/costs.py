@@ -37,16 +37,18 @@ def from_costs(
       The `Rule`.
     """
     pair = (false_negative, false_positive)
-    if pair.count(None) != (0 if matrix is None else 2):
+    if pair.count(None) != (0 if matrix is None else 2):  # Both without a matrix, and neither with one.
         raise UserError("Give either a matrix of costs, or both false_negative and false_positive.")
     if matrix is None:
         if not all(cost is not None and cost > 0 for cost in pair):
             raise UserError(
-                f"false_negative and false_positive must be above 0, not {pair[0]} and {pair[1]}."
+                "false_negative and false_positive must be above 0, "
+                f"not {false_negative} and {false_positive}."
             )
         matrix = np.array([[0, false_positive], [false_negative, 0]])
     costs = np.array(as_array(matrix, "The matrix of costs"), np.float64)
-    if costs.ndim != 2 or not 2 <= len(costs) == costs.shape[1] or (multilabel and len(costs) != 2):
+    is_square = costs.ndim == 2 and costs.shape[0] == costs.shape[1]
+    if not is_square or len(costs) < 2 or (multilabel and len(costs) != 2):
         raise UserError(
             f"The costs must have a row and a column for each class, but their shape is {costs.shape}."
         )
@@ -57,7 +59,11 @@ def from_costs(
             "In these costs no mistake costs more than the right decision. If they are gains, negate them."
         )
     return Rule(
-        "costs", len(costs), costs, None if referral is None else float(referral), multilabel=multilabel
+        kind="costs",
+        num_classes=len(costs),
+        costs=costs,
+        referral=None if referral is None else float(referral),
+        multilabel=multilabel,
     )
 
 
@@ -71,9 +77,12 @@ def binary_cutoffs(rule: Rule) -> tuple[float, float]:
     (true_negative, false_positive), (false_negative, true_positive) = rule.costs[np.ix_(order, order)]
 
     def crossing(at_zero: float, at_one: float) -> float:
-        """Returns where a linear function of P(positive) rises above 0, within [0, 1]."""
-        return 0.0 if at_zero > 0 else 1.0 if at_one <= 0 else float(at_zero / (at_zero - at_one))
+        """Returns the P(positive) in [0, 1] at which a line with these end values rises above 0."""
+        if at_zero > 0:
+            return 0.0
+        return 1.0 if at_one <= 0 else float(at_zero / (at_zero - at_one))
 
+    # Each action's expected cost is linear in P(positive). A cutoff is where two actions cost the same.
     middle = crossing(true_negative - false_positive, false_negative - true_positive)
     if rule.referral is None:
         return middle, middle

@@ -36,22 +36,26 @@ def _running(steps: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
 def _group_moments(
     counts_from: np.ndarray, errs_from: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int
 ) -> list[np.ndarray]:
-    """Returns sums over the groups at each step: of E², E W, W² and [E > 0].
+    """Returns sums over the groups at each of `count` steps: of E², E W, W² and [E > 0].
 
-    E is the weight of a group's errors, and W that of all its counted rows.
+    E is the weight of a group's errors, and W that of all its counted rows. The arguments are those of
+    `error_counts`, and a step is a threshold.
     """
+    # A cell is one group at a step where its E or W changes. Cells are sorted by group, then by step.
     keys = np.concatenate([groups * (count + 1) + steps for steps in (counts_from, errs_from)])
-    cells, cell_of = np.unique(keys, return_inverse=True)  # A cell is one group at one step.
+    cells, cell_of_key = np.unique(keys, return_inverse=True)
     group, step = np.divmod(cells, count + 1)
-    first = np.searchsorted(group, group)
-    after = []
-    for half in np.split(cell_of, 2):
-        cumulative = np.append(0, np.bincount(half, weights, len(cells)).cumsum())
-        after.append(cumulative[1:] - cumulative[first])
-    size, errors = after
-    is_first = first == np.arange(len(cells))
-    moments = (errors**2, errors * size, size**2, 1.0 * (errors > 0))
-    return [_running(step, x - np.where(is_first, 0, np.roll(x, 1)), count) for x in moments]
+    group_start = np.searchsorted(group, group)  # For each cell, the first cell of its group.
+
+    def total_in_group(cell_of_row: np.ndarray) -> np.ndarray:
+        cumulative = np.append(0, np.bincount(cell_of_row, weights, len(cells)).cumsum())
+        return cumulative[1:] - cumulative[group_start]
+
+    counted, errors = map(total_in_group, np.split(cell_of_key, 2))  # W and E, up to and including each cell.
+    moments = (errors**2, errors * counted, counted**2, (errors > 0).astype(float))
+    # Each cell adds to the sum its change from the group's previous cell.
+    is_first = group_start == np.arange(len(cells))
+    return [_running(step, moment - np.where(is_first, 0, np.roll(moment, 1)), count) for moment in moments]
 
 
 def error_counts(
@@ -75,29 +79,36 @@ def error_counts(
     weight, errors = (_running(steps, weights, count) for steps in (counts_from, errs_from))
     squares, error_squares = (_running(steps, weights**2, count) for steps in (counts_from, errs_from))
     rate = np.clip(_ratio(errors, weight), 0, 1)
-    kish = _ratio(weight**2, squares)
+    kish_rows = _ratio(weight**2, squares)  # Kish's effective sample size.
 
     # Errors may be heavier than other rows, as with downsampled negatives. A strict threshold may show none,
     # so their weight is at least that of all errors.
     error_weight = _ratio(error_squares, errors)
     error_weight = np.maximum(error_weight, error_weight[-1])
     correct_weight = _ratio(squares - error_squares, weight - errors)
-    at_limit = _ratio(weight, (1 - limit) * error_weight + limit * correct_weight)
-    rows = np.where(at_limit > 0, np.minimum(kish, at_limit), kish)
+    # The effective sample size if the error rate were `limit`, given those two typical weights.
+    rows_at_limit = _ratio(weight, (1 - limit) * error_weight + limit * correct_weight)
+    rows = np.where(rows_at_limit > 0, np.minimum(kish_rows, rows_at_limit), kish_rows)
     if groups is None:
-        return ErrorCounts(weight, rate, rows, rows)
+        return ErrorCounts(weight, rate, effective_rows=rows, planned_rows=rows)
 
-    ee, ew, ww, groups_with_errors = _group_moments(counts_from, errs_from, weights, groups, count)
-    clustered = ee - 2 * rate * ew + rate**2 * ww
-    independent = error_squares * (1 - 2 * rate) + rate**2 * squares
+    sum_ee, sum_ew, sum_ww, groups_with_errors = _group_moments(
+        counts_from, errs_from, weights, groups, count
+    )
+    # The variance of the weight of errors, from squared residuals: each group's E - rate * W, or each row's.
+    clustered_variance = sum_ee - 2 * rate * sum_ew + rate**2 * sum_ww
+    independent_variance = error_squares * (1 - 2 * rate) + rate**2 * squares
     # The correlation within groups is estimated where errors are most plentiful. The margin allows for its
     # uncertainty: with no errors at all, each group counts as one row.
     step = np.argmax(weight * rate * (1 - rate))
-    estimate = _ratio(clustered - independent, rate * (1 - rate) * (ww - squares))[step]
-    correlation = min(max(estimate, 0) + 1 / (1 + groups_with_errors[step]), 1)
-    modelled = 1 + correlation * np.maximum(_ratio(ww, squares) - 1, 0)
-    design_effect = np.maximum(modelled, _ratio(clustered, independent))
-    return ErrorCounts(weight, rate, rows / design_effect, rows / modelled)
+    observed_correlation = _ratio(
+        clustered_variance - independent_variance, rate * (1 - rate) * (sum_ww - squares)
+    )[step]
+    correlation = min(max(observed_correlation, 0) + 1 / (1 + groups_with_errors[step]), 1)
+    # Kish's design effect, 1 + correlation * (group size - 1), or the observed one if that is larger.
+    modelled_effect = 1 + correlation * np.maximum(_ratio(sum_ww, squares) - 1, 0)
+    design_effect = np.maximum(modelled_effect, _ratio(clustered_variance, independent_variance))
+    return ErrorCounts(weight, rate, effective_rows=rows / design_effect, planned_rows=rows / modelled_effect)
 
 
 class Rate(NamedTuple):
@@ -115,11 +126,20 @@ def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0
     """
     if not counted.any():
         return None
-    rows, events = Rows(events, events, rows.weights, rows.groups).take(counted), events[counted]
-    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    starts = np.zeros(len(rows), np.intp)
-    counts = error_counts(starts, 1 - events.astype(np.intp), weights, rows.groups, 1, events.mean())
-    share, size = float(counts.rate[0]), counts.effective_rows[0]
-    low = special.betaincinv(size * share, size * (1 - share) + 1, tail) if share else 0
-    high = special.betaincinv(size * share + 1, size * (1 - share), 1 - tail) if share < 1 else 1
+    events = events[counted]
+    counts = error_counts(  # At a single threshold, where every row counts and the events are the errors.
+        counts_from=np.zeros(len(events), np.intp),
+        errs_from=1 - events.astype(np.intp),
+        weights=np.ones(len(events)) if rows.weights is None else rows.weights[counted],
+        groups=None if rows.groups is None else rows.groups[counted],
+        count=1,
+        limit=events.mean(),
+    )
+    share, effective_rows = float(counts.rate[0]), counts.effective_rows[0]
+    low = special.betaincinv(effective_rows * share, effective_rows * (1 - share) + 1, tail) if share else 0
+    high = (
+        special.betaincinv(effective_rows * share + 1, effective_rows * (1 - share), 1 - tail)
+        if share < 1
+        else 1
+    )
     return Rate(share, float(low), float(high))

@@ -13,16 +13,17 @@ def f1_threshold(probs: np.ndarray, is_positive: np.ndarray, weights: np.ndarray
     With few positives, the best threshold for the observed outcomes follows noise. So each outcome is shrunk
     towards its probability, which favours the threshold of the best expected F1.
     """
-    trust = is_positive.sum() / (is_positive.sum() + _PRIOR_POSITIVES)
+    outcome_share = is_positive.sum() / (is_positive.sum() + _PRIOR_POSITIVES)
     expected = probs.clip(1e-12, 1 - 1e-12)
     # If the mean probability is clearly wrong, as after class weights, scale the odds to the observed rate.
-    is_off = abs(weights @ (is_positive - expected)) > 3 * np.sqrt(weights**2 @ expected)
-    for _ in range(50 if is_off else 0):
-        odds = expected / (1 - expected) * (weights @ is_positive + 0.5) / (weights @ expected + 0.5)
-        expected = (odds / (1 + odds)).clip(1e-12, 1 - 1e-12)
-    targets = trust * is_positive + (1 - trust) * expected
-    negated, ranks = np.unique(-probs, return_inverse=True)
-    hits = np.bincount(ranks, weights * targets).cumsum()
-    called = np.bincount(ranks, weights).cumsum()
-    best = float(-negated[np.argmax(hits / (called + hits[-1]))])
+    if abs(weights @ (is_positive - expected)) > 3 * np.sqrt(weights**2 @ expected):  # 3 standard errors.
+        for _ in range(50):  # Fixed-point iteration.
+            odds = expected / (1 - expected) * (weights @ is_positive + 0.5) / (weights @ expected + 0.5)
+            expected = (odds / (1 + odds)).clip(1e-12, 1 - 1e-12)
+    soft_labels = outcome_share * is_positive + (1 - outcome_share) * expected
+    negated_thresholds, ranks = np.unique(-probs, return_inverse=True)  # Highest threshold first.
+    true_positives = np.bincount(ranks, weights * soft_labels).cumsum()
+    predicted_positives = np.bincount(ranks, weights).cumsum()
+    # F1 = 2 * true positives / (predicted positives + all positives).
+    best = float(-negated_thresholds[np.argmax(true_positives / (predicted_positives + true_positives[-1]))])
     return printable_threshold(best, probs) if best > 0 else 0.5

@@ -34,13 +34,13 @@ def target_in_words(kind: str, target: float) -> str:
 def unfitted(task: Task, kind: str, target: float | str, certainty: float) -> Rule:
     """Validates a target, and returns a rule that holds it but has no threshold yet."""
     multilabel = isinstance(task, MultiLabel)
-    count = 2 if multilabel else len(task.class_names)
-    if count > 2 and kind != "max_error":
+    num_classes = 2 if multilabel else len(task.class_names)
+    if num_classes > 2 and kind != "max_error":
         raise UserError(
-            f"{kind} is for two classes or for multi-label scores, but there are {count} classes. "
+            f"{kind} is for two classes or for multi-label scores, but there are {num_classes} classes. "
             "Use max_error or a matrix of costs."
         )
-    rule = Rule("f1", count, positive=task.positive, multilabel=multilabel)
+    rule = Rule(kind="f1", num_classes=num_classes, positive=task.positive, multilabel=multilabel)
     if kind == "maximize":
         if target != "f1":
             raise unknown("metric to maximize", target, ["f1"])
@@ -55,13 +55,13 @@ def _search(rule: Rule, probs: np.ndarray, labels: np.ndarray, rows: Rows) -> Se
     probs = np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     if rule.kind == "f1":
-        return Search(
-            f1_threshold(probs[:, rule.positive], labels == rule.positive, weights), None, math.nan, 1
-        )
+        threshold = f1_threshold(probs[:, rule.positive], labels == rule.positive, weights)
+        return Search(threshold, estimate=None, lowest_rate=math.nan, growth=1)
     assert rule.target is not None and rule.certainty is not None
     if rule.kind == "max_error":
         correct = probs.argmax(1) == labels
         return selective_threshold(probs.max(1), correct, weights, rows.groups, rule.target, rule.certainty)
+    # Precision is 1 - the error rate of the rows that are called positive, so the same search serves.
     find = selective_threshold if rule.kind == "min_precision" else recall_threshold
     scores, is_positive = probs[:, rule.positive], labels == rule.positive
     return find(scores, is_positive, weights, rows.groups, 1 - rule.target, rule.certainty)
@@ -74,7 +74,7 @@ def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
     if math.isnan(search.lowest_rate):
         reason = "there are no positives"
     elif math.isfinite(search.growth):
-        needed = max(int(float(f"{count * search.growth:.2g}")), count + 1)
+        needed = max(int(float(f"{count * search.growth:.2g}")), count + 1)  # To 2 significant digits.
         reason = f"{count:,} {units} are too few, and it would take about {needed:,}"
     elif rule.kind == "max_error":
         reason = f"even the most confident predictions are {search.lowest_rate:.1%} wrong"
@@ -91,12 +91,12 @@ def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
 
 def _threshold(rule: Rule, searches: Sequence[Search], rows: Rows) -> tuple[float, str | None]:
     """Returns the strictest of the searches' thresholds, and a warning if any search found none."""
-    is_recall = rule.kind == "min_recall"
+    is_recall = rule.kind == "min_recall"  # For recall alone, a lower threshold is the safer one.
     for search in searches:
-        if search.threshold is None:
-            return 0.0 if is_recall else math.inf, _why_not(rule, search, rows)
-    found = [search.threshold for search in searches if search.threshold is not None]
-    return min(found) if is_recall else max(found), None
+        if search.threshold is None:  # Every case reaches a threshold of 0, and none an infinite one.
+            return (0.0 if is_recall else math.inf), _why_not(rule, search, rows)
+    thresholds = [search.threshold for search in searches if search.threshold is not None]
+    return (min(thresholds) if is_recall else max(thresholds)), None
 
 
 def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], names: Sequence[str]) -> Rule:
@@ -110,39 +110,51 @@ def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], name
     """
     versions = versions[:1] if rule.kind == "f1" else versions  # It promises nothing, so needs no margin.
     if not rule.multilabel:
-        threshold, warning = _threshold(rule, [_search(rule, x, rows.labels, rows) for x in versions], rows)
+        threshold, warning = _threshold(
+            rule, [_search(rule, probs, rows.labels, rows) for probs in versions], rows
+        )
         return dataclasses.replace(
             rule, threshold=np.array(threshold), warnings=(warning,) if warning else ()
         )
-    found = [
-        _threshold(rule, [_search(rule, x[:, [k]], rows.labels[:, k], rows) for x in versions], rows)
-        for k in range(len(names))
+    per_label = [
+        _threshold(
+            rule, [_search(rule, probs[:, [label]], rows.labels[:, label], rows) for probs in versions], rows
+        )
+        for label in range(len(names))
     ]
     return dataclasses.replace(
         rule,
-        threshold=np.array([threshold for threshold, _ in found]),
-        warnings=tuple(f"{name}: {text}" for name, (_, text) in zip(names, found, strict=True) if text),
+        threshold=np.array([threshold for threshold, _ in per_label]),
+        warnings=tuple(f"{name}: {text}" for name, (_, text) in zip(names, per_label, strict=True) if text),
     )
 
 
 def with_refutations(rule: Rule, rows: Rows, decided: np.ndarray, names: Sequence[str]) -> Rule:
-    """Adds a warning for each guarantee that the decisions on held-out rows miss significantly."""
+    """Adds a warning for each guarantee that the decisions on held-out rows miss significantly.
+
+    `decided` is the result of `rule.decide` for `rows`, and `names` are the class or label names.
+    """
     if rule.target is None:
         return rule
-    decided, labels = decided.reshape(len(rows), -1), rows.labels.reshape(len(rows), -1)
-    limit, found = rule.target if rule.kind == "max_error" else 1 - rule.target, []
-    for name, said, true in zip(names, decided.T, labels.T, strict=False):
-        counted = {"min_precision": said == rule.positive, "min_recall": true == rule.positive}.get(rule.kind)
-        counted = said != REFER if counted is None else counted & (said != REFER)
-        errors = rate_of(said != true, counted, rows, _REFUTATION_LEVEL / decided.shape[1])
-        if errors and errors.low > limit:
-            observed = errors.value if rule.kind == "max_error" else 1 - errors.value
+    decided, labels = decided.reshape(len(rows), -1), rows.labels.reshape(len(rows), -1)  # `[N, L]`
+    error_limit = rule.target if rule.kind == "max_error" else 1 - rule.target
+    refutations = []
+    for name, decision, truth in zip(names, decided.T, labels.T, strict=False):
+        counted = decision != REFER
+        if rule.kind == "min_precision":
+            counted = counted & (decision == rule.positive)
+        elif rule.kind == "min_recall":
+            counted = counted & (truth == rule.positive)
+        # The labels share the level (Bonferroni).
+        error_rate = rate_of(decision != truth, counted, rows, tail=_REFUTATION_LEVEL / decided.shape[1])
+        if error_rate and error_rate.low > error_limit:
+            observed = error_rate.value if rule.kind == "max_error" else 1 - error_rate.value
             text = (
                 f"The test rows refute the guarantee of {target_in_words(rule.kind, rule.target)}: they show "
                 f"{observed:.1%}. Fit the rule on rows that are like them."
             )
-            found.append(f"{name}: {text}" if rule.multilabel else text)
-    return dataclasses.replace(rule, warnings=tuple(dict.fromkeys([*found, *rule.warnings])))
+            refutations.append(f"{name}: {text}" if rule.multilabel else text)
+    return dataclasses.replace(rule, warnings=tuple(dict.fromkeys([*refutations, *rule.warnings])))
 
 
 def fit(
@@ -195,12 +207,15 @@ def fit(
         "min_recall": min_recall,
         "maximize": maximize,
     }
-    given = [(kind, target) for kind, target in targets.items() if target is not None]
-    if len(given) != 1:
+    requested = [(kind, target) for kind, target in targets.items() if target is not None]
+    if len(requested) != 1:
         raise UserError("Give exactly one of max_error, min_precision, min_recall and maximize.")
-    task, rows = checked_rows(probs, labels, False, weights, groups, class_names, multilabel)
+    task, rows = checked_rows(
+        probs, labels, weights=weights, groups=groups, class_names=class_names, multilabel=multilabel
+    )
     rows = rows.normalised()
-    rule = unfitted(task, *given[0], certainty)
+    kind, target = requested[0]
+    rule = unfitted(task, kind, target, certainty)
     rule = with_thresholds(rule, rows, [rows.values.astype(np.float64)], task.class_names)
     if rule.warnings:
         warnings.warn(joined_warnings(rule.warnings), stacklevel=2)

@@ -37,7 +37,7 @@ class DecisionFlags:
             checked(field, getattr(self, field.name))
         if (self.cost_false_negative is None) != (self.cost_false_positive is None):
             raise UserError("Give both --cost_false_negative and --cost_false_positive.")
-        if len(given := self._given()) > 1:
+        if len(given := self._rule_flags_given()) > 1:
             raise UserError(f"--{given[0]} and --{given[1]} ask for different decision rules. Choose one.")
         if self.cost_referral is not None and self.costs is None and self.cost_false_negative is None:
             raise UserError(
@@ -47,9 +47,9 @@ class DecisionFlags:
 
     @property
     def asks_for_rule(self) -> bool:
-        return bool(self._given())
+        return bool(self._rule_flags_given())
 
-    def _given(self) -> list[str]:
+    def _rule_flags_given(self) -> list[str]:
         return [
             name for name in ("cost_false_negative", "costs", *_TARGETS) if getattr(self, name) is not None
         ]
@@ -61,9 +61,9 @@ class DecisionFlags:
           task: the classes.
           repeated_id: the name of an ID column with repeats, which a guarantee must know the meaning of.
         """
-        if not self._given():
+        if not self.asks_for_rule:
             return None
-        (flag,) = self._given()
+        (flag,) = self._rule_flags_given()  # `__post_init__` allows only one.
         questions = []
         if isinstance(task, Binary) and not task.is_positive_known and flag not in ("costs", "max_error"):
             classes = " or ".join(map(repr, task.class_names))
@@ -82,10 +82,11 @@ class DecisionFlags:
         if flag in _TARGETS:
             return unfitted(task, flag, getattr(self, flag), self.certainty)
         multilabel = isinstance(task, MultiLabel)
-        rule = from_costs(self._matrix(task), referral=self.cost_referral, multilabel=multilabel)
+        rule = from_costs(self._cost_matrix(task), referral=self.cost_referral, multilabel=multilabel)
         return dataclasses.replace(rule, positive=task.positive)
 
-    def _matrix(self, task: Task) -> np.ndarray:
+    def _cost_matrix(self, task: Task) -> np.ndarray:
+        """Returns `[K, K]` costs, by true class and decision, from `--costs` or the two binary costs."""
         multilabel = isinstance(task, MultiLabel)
         if self.costs is not None:
             from adacal_jax.decisions.cost_table import read_costs  # Imported late: it loads pyarrow.
@@ -101,4 +102,4 @@ class DecisionFlags:
                 "Give a table of costs with --costs."
             )
         matrix = np.array([[0, self.cost_false_positive], [self.cost_false_negative, 0]])
-        return matrix if task.positive else matrix[::-1, ::-1]
+        return matrix if task.positive == 1 else matrix[::-1, ::-1]

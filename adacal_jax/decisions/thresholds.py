@@ -15,7 +15,7 @@ from adacal_jax._io.thresholds import printable_threshold
 from adacal_jax.decisions.error_counts import ErrorCounts, error_counts
 
 _GRID = 100
-_GROWTH = np.geomspace(1.05, 10_000, 200)
+_GROWTH = np.geomspace(1.05, 10_000, 200)  # The multiples of the data to try, if no threshold passes.
 
 
 class Search(NamedTuple):
@@ -37,6 +37,7 @@ class Search(NamedTuple):
 def _p_values(rows: np.ndarray, rate: np.ndarray, limit: float) -> np.ndarray:
     """Returns the binomial chance of so few errors if their true rate were `limit`."""
     correct = rows * (1 - rate)
+    # The binomial CDF, as an incomplete beta function, since effective counts are not whole numbers.
     return np.where(correct > 0, special.betaincc(rows * rate + 1, np.maximum(correct, 1e-9), limit), 1.0)
 
 
@@ -47,7 +48,7 @@ def _candidates(scores: np.ndarray) -> np.ndarray:
     return scores[np.unique(ranks) - 1]
 
 
-def _search(
+def _test_in_sequence(
     thresholds: np.ndarray,
     counts: ErrorCounts,
     start: int,
@@ -55,18 +56,24 @@ def _search(
     limit: float,
     certainty: float,
 ) -> Search:
+    """Tests `thresholds`, which run from strict to loose, from index `start` up to the first that fails.
+
+    One passes if its `counts` show an error rate of at most `limit`, with this `certainty`. The rows'
+    `scores` serve only to round the result.
+    """
     passed = _p_values(counts.effective_rows, counts.rate, limit)[start:] <= 1 - certainty
-    run = len(passed) if passed.all() else int(passed.argmin())
-    within = np.flatnonzero(counts.rate <= limit)
-    estimate = printable_threshold(float(thresholds[within[-1]]), scores) if len(within) else None
-    if run:
-        threshold = printable_threshold(float(thresholds[start + run - 1]), scores)
-        return Search(threshold, estimate, float(counts.rate[start]), 1.0)
-    passes = _p_values(_GROWTH[:, None] * counts.effective_rows, counts.rate, limit) <= 1 - certainty
+    num_passed = len(passed) if passed.all() else int(passed.argmin())
+    within_limit = np.flatnonzero(counts.rate <= limit)
+    estimate = printable_threshold(float(thresholds[within_limit[-1]]), scores) if len(within_limit) else None
+    if num_passed:
+        threshold = printable_threshold(float(thresholds[start + num_passed - 1]), scores)
+        return Search(threshold, estimate, lowest_rate=float(counts.rate[start]), growth=1.0)
+    # None passed. Repeat the tests as if there were more rows with the same error rates.
+    would_pass = _p_values(_GROWTH[:, None] * counts.effective_rows, counts.rate, limit) <= 1 - certainty
     # A rate observed in a handful of rows says little about what more rows would show.
-    enough = np.any(passes[:, counts.weight >= counts.weight[start] / 4], axis=1)
-    growth = float(_GROWTH[enough.argmax()]) if enough.any() else math.inf
-    return Search(None, estimate, float(counts.rate[start]), growth)
+    is_enough = np.any(would_pass[:, counts.weight >= counts.weight[start] / 4], axis=1)
+    growth = float(_GROWTH[is_enough.argmax()]) if is_enough.any() else math.inf
+    return Search(threshold=None, estimate=estimate, lowest_rate=float(counts.rate[start]), growth=growth)
 
 
 def selective_threshold(
@@ -91,14 +98,16 @@ def selective_threshold(
     """
     thresholds = np.unique(_candidates(np.sort(scores)[::-1]))[::-1]
     count = len(thresholds)
-    steps = np.searchsorted(-thresholds, -scores)
-    counts = error_counts(steps, np.where(correct, count, steps), weights, groups, count, limit)
-    promised = np.clip(
-        np.bincount(steps, weights * (1 - scores), count).cumsum() / counts.weight, 0, 1 - 1e-9
+    counts_from = np.searchsorted(-thresholds, -scores)  # The first threshold that each row reaches.
+    errs_from = np.where(correct, count, counts_from)  # `count` means never.
+    counts = error_counts(counts_from, errs_from, weights, groups, count, limit)
+    expected_rate = np.clip(
+        np.bincount(counts_from, weights * (1 - scores), count).cumsum() / counts.weight, 0, 1 - 1e-9
     )
     rows = counts.planned_rows
-    start = int(special.betaincinv(rows * promised + 1, rows * (1 - promised), certainty).argmin())
-    return _search(thresholds, counts, start, scores, limit, certainty)
+    # Start at the lowest Clopper-Pearson upper bound on that error rate.
+    start = int(special.betaincinv(rows * expected_rate + 1, rows * (1 - expected_rate), certainty).argmin())
+    return _test_in_sequence(thresholds, counts, start, scores, limit, certainty)
 
 
 def recall_threshold(
@@ -111,16 +120,19 @@ def recall_threshold(
 ) -> Search:
     """Finds a threshold below which at most a share `limit` of the positives fall."""
     if not is_positive.any():
-        return Search(None, None, math.nan, math.inf)
+        return Search(threshold=None, estimate=None, lowest_rate=math.nan, growth=math.inf)
     positives = scores[is_positive]
     thresholds = np.unique(positives)
-    counts = error_counts(
-        np.zeros(len(positives), np.intp),
-        np.searchsorted(thresholds, positives, side="right"),
-        weights[is_positive],
-        None if groups is None else groups[is_positive],
-        len(thresholds),
-        limit,
+    counts = error_counts(  # Every positive counts, and is an error at the thresholds above its score.
+        counts_from=np.zeros(len(positives), np.intp),
+        errs_from=np.searchsorted(thresholds, positives, side="right"),
+        weights=weights[is_positive],
+        groups=None if groups is None else groups[is_positive],
+        count=len(thresholds),
+        limit=limit,
     )
-    near = counts.rate <= limit  # No other threshold can pass.
-    return _search(thresholds[near], ErrorCounts(*(x[near] for x in counts)), 0, scores, limit, certainty)
+    within_limit = counts.rate <= limit  # No other threshold can pass.
+    counts = ErrorCounts(*(field[within_limit] for field in counts))
+    return _test_in_sequence(
+        thresholds[within_limit], counts, start=0, scores=scores, limit=limit, certainty=certainty
+    )

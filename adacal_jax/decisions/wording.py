@@ -17,7 +17,7 @@ def rule_in_words(rule: Rule, class_names: Sequence[str], label_column: str | No
     return _cost_text(rule, action) if rule.kind == "costs" else _threshold_text(rule, action)
 
 
-def _cutoff(probability: float) -> str:
+def _as_percent(probability: float) -> str:
     return f"{100 * probability:.4g}%"
 
 
@@ -28,15 +28,16 @@ def _cost_text(rule: Rule, action: str) -> str:
         )
         return f"Choose the class of least expected cost{referral}."
     low, high = binary_cutoffs(rule)
-    referral = f", and refer the cases from {_cutoff(low)} to {_cutoff(high)}" if low < high else ""
-    return f"{action} if its calibrated probability is above {_cutoff(high)}{referral}."
+    referral = f", and refer the cases from {_as_percent(low)} to {_as_percent(high)}" if low < high else ""
+    return f"{action} if its calibrated probability is above {_as_percent(high)}{referral}."
 
 
 def _threshold_text(rule: Rule, action: str) -> str:
+    """Describes a threshold rule and its guarantee. `action` is a phrase such as "Decide 'spam'"."""
     assert rule.threshold is not None
     if rule.multilabel:
         text = "Each label has its own threshold."
-    elif rule.warnings and not 0 < rule.threshold < math.inf:
+    elif rule.warnings and not 0 < rule.threshold < math.inf:  # No threshold could be guaranteed.
         return f"{action} for every case." if rule.kind == "min_recall" else "Refer every case."
     elif rule.kind == "max_error":
         threshold = float(rule.threshold)
@@ -47,7 +48,8 @@ def _threshold_text(rule: Rule, action: str) -> str:
         text = f"{action} if its calibrated probability is at least {float(rule.threshold)!r}."
     if rule.target is None or rule.certainty is None:
         return f"{text} That gives the best F1."
-    if not (guaranteed := rule.threshold.size - len(rule.warnings)) > 0:
+    guaranteed = rule.threshold.size - len(rule.warnings)  # Each warning is a guarantee that does not hold.
+    if guaranteed <= 0:
         return text
     scope = " among the decided cases" if rule.kind == "max_error" else ""
     scope += f" for each of {guaranteed} of the {rule.threshold.size} labels" if rule.multilabel else ""
