@@ -35,44 +35,48 @@ class Drift(NamedTuple):
     alarm: bool
 
 
-def _subjects(calibrator: Calibrator, what: str) -> list[str]:
+def _test_names(calibrator: Calibrator, what: str) -> list[str]:
     return [f"{what} of {name!r}" for name in calibrator.class_names] if calibrator.multilabel else [what]
 
 
-def _change(histogram: Histogram, bins: np.ndarray, rows: NewRows) -> Change:
-    new_shares = histogram.shares_of(bins, rows.weights)
-    return compare_shares(np.array(histogram.shares), histogram.rows, new_shares, rows.effective)
+def _change(reference: Histogram, new_bins: np.ndarray, rows: NewRows) -> Change:
+    """Compares the reference's histogram with the new rows, given the bin of each."""
+    new_shares = reference.shares_of(new_bins, rows.weights)
+    return compare_shares(np.array(reference.shares), reference.rows, new_shares, rows.effective)
 
 
 def drift(
     rows: NewRows, calibrator: Calibrator, baseline: Baseline, priors: NewPriors, level: float
 ) -> list[Drift]:
-    """Tests the scores, the predicted classes, the input columns and the class priors."""
+    """Tests the scores, the predicted classes, the input columns and, last, the class priors."""
     reference, scores = baseline.reference, tracked_scores(rows.probs, calibrator.positive)
     changes = {
         name: _change(histogram, histogram.bins(column), rows)
         for name, histogram, column in zip(
-            _subjects(calibrator, "scores"), reference.scores, scores.T, strict=True
+            _test_names(calibrator, "scores"), reference.scores, scores.T, strict=True
         )
     }
     if reference.top_classes is not None:
         changes["predicted classes"] = _change(reference.top_classes, rows.probs[:, 0].argmax(1), rows)
     changes |= {
-        f"input {name!r}": _change(x.histogram, rows.inputs[name], rows)
-        for name, x in baseline.inputs.items()
-        if x.histogram
+        f"input {name!r}": _change(feature.histogram, rows.inputs[name], rows)
+        for name, feature in baseline.inputs.items()
+        if feature.histogram
     }
-    level /= len(changes) + len(priors.priors)
-    found = [Drift(name, *x, x.size >= MIN_PSI and x.p_value <= level) for name, x in changes.items()]
+    level /= len(changes) + len(priors.priors)  # Bonferroni.
+    drifts = [
+        Drift(name, psi, p_value, alarm=psi >= MIN_PSI and p_value <= level)
+        for name, (psi, p_value) in changes.items()
+    ]
     for name, old, new, p_value in zip(
-        _subjects(calibrator, "class priors"), reference.priors, *priors, strict=True
+        _test_names(calibrator, "class priors"), reference.priors, priors.priors, priors.p_values, strict=True
     ):
-        moved = float(np.abs(new - old).sum() / 2)
-        is_large = moved >= _MIN_PRIOR_CHANGE or (
+        total_variation = float(np.abs(new - old).sum() / 2)
+        is_large = total_variation >= _MIN_PRIOR_CHANGE or (
             len(old) == 2 and np.abs(np.log(new / old)).max() >= math.log(_MIN_PRIOR_RATIO)
         )
-        found.append(Drift(name, moved, float(p_value), bool(is_large and p_value <= level)))
-    return found
+        drifts.append(Drift(name, total_variation, float(p_value), alarm=bool(is_large and p_value <= level)))
+    return drifts
 
 
 class CalibrationTest(NamedTuple):
@@ -81,32 +85,42 @@ class CalibrationTest(NamedTuple):
 
 
 def calibration(rows: NewRows, positive: int, reference_rows: float, level: float) -> CalibrationTest:
-    """Tests labelled rows: each score by Kuiper's statistic and, with many classes, each class's total."""
-    rows = rows.take(sampled_rows(len(rows), _MAX_TESTED_VALUES // rows.probs[0, :, 1:].size))
+    """Tests labelled rows: each score by Kuiper's statistic and, with many classes, each class's total.
+
+    `positive` is the positive class, and `reference_rows` the effective size of the reference.
+    """
+    _, num_labels, num_classes = rows.probs.shape
+    rows = rows.take(sampled_rows(len(rows), _MAX_TESTED_VALUES // (num_labels * (num_classes - 1))))
     assert rows.labels is not None
-    sampling = Rows(rows.probs, rows.labels, rows.weights, rows.groups).normalised()
-    inflation, (_, num_labels, num_classes) = math.sqrt(1 + rows.effective / reference_rows), rows.probs.shape
+    normalised = Rows(rows.probs, rows.labels, rows.weights, rows.groups).normalised()
+    # Noise in the reference rows widens every standard error by this factor.
+    inflation = math.sqrt(1 + rows.effective / reference_rows)
 
     def outcomes(probs: np.ndarray, hits: np.ndarray) -> Outcomes:
-        return Outcomes(probs.astype(np.float64), hits, 15, sampling.weights, sampling.groups)
+        return Outcomes(
+            probs.astype(np.float64), hits, num_bins=15, weights=normalised.weights, groups=normalised.groups
+        )
 
-    def tail(tested: Outcomes, distance: float) -> float:
-        return special.ndtr(-tested.standard_score(distance) / inflation)
+    def one_sided_p(tested: Outcomes, residual_sum: float) -> float:
+        return special.ndtr(-tested.standard_score(residual_sum) / inflation)
 
-    level /= num_labels + (num_classes > 2)
-    errors, alarm = [], False
+    level /= num_labels + 1 if num_classes > 2 else num_labels  # Bonferroni. The totals count as one test.
+    eces, alarm = [], False
     for scores, hits in zip(tracked_scores(rows.probs, positive).T, events(rows, positive).T, strict=True):
         tested = outcomes(scores, hits)
-        residuals = tested.equal_mass.sum(tested.residuals)
+        bin_residuals = tested.equal_mass.sum(tested.residuals)
         # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
-        shown = residuals if num_classes == 2 else tested.equal_width.sum(tested.residuals)
-        errors.append(np.abs(shown).sum() / tested.total)
-        distance, rate = float(np.ptp(np.append(0, residuals.cumsum()))), tested.mean(tested.probs)
-        is_large = distance / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
-        alarm |= bool(is_large and 8 * tail(tested, distance) <= level)  # The range of a Brownian motion.
+        ece_residuals = bin_residuals if num_classes == 2 else tested.equal_width.sum(tested.residuals)
+        eces.append(np.abs(ece_residuals).sum() / tested.total)
+        kuiper = float(np.ptp(np.append(0, bin_residuals.cumsum())))  # The range of the cumulative residuals.
+        rate = tested.mean(tested.probs)
+        is_large = kuiper / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
+        # The range of a Brownian motion has a tail of about 8 times the normal one.
+        alarm |= bool(is_large and 8 * one_sided_p(tested, kuiper) <= level)
     if num_classes > 2:
-        classes = [outcomes(rows.probs[:, 0, k], rows.labels[:, 0] == k) for k in range(num_classes)]
-        excess = np.array([abs(x.residuals.sum()) for x in classes])
-        if excess.sum() / 2 / classes[0].total >= _MIN_ERROR:
-            alarm |= bool(2 * num_classes * min(map(tail, classes, excess)) <= level)
-    return CalibrationTest(float(np.mean(errors)), alarm)
+        per_class = [outcomes(rows.probs[:, 0, k], rows.labels[:, 0] == k) for k in range(num_classes)]
+        count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
+        if count_errors.sum() / 2 / per_class[0].total >= _MIN_ERROR:  # The total variation distance.
+            # A two-sided test of each class, with Bonferroni's correction.
+            alarm |= bool(2 * num_classes * min(map(one_sided_p, per_class, count_errors)) <= level)
+    return CalibrationTest(ece=float(np.mean(eces)), miscalibrated=alarm)

@@ -28,27 +28,34 @@ def join_labels(
     Returns:
       Each of those columns for the predicted rows, empty where the label is unknown, and notes on the join.
     """
-    column = table.column(id_column, "--id_column")
-    contents = Contents.read(table, [], [column, *columns])
-    keys = tidy_ids(contents.cells[column])
+    id_index = table.column(id_column, "--id_column")
+    contents = Contents.read(table, numeric=[], others=[id_index, *columns])
+    label_ids = tidy_ids(contents.cells[id_index])
     labels = [pc.utf8_trim_whitespace(texts(contents.cells[k])) for k in columns]
-    first = pc.index_in(keys, keys)
-    differs = np.any([pc.not_equal(x, x.take(first)).to_numpy(zero_copy_only=False) for x in labels], 0)
-    conflicts = keys.filter(differs).unique()
-    is_usable = pc.invert(pc.is_in(ids, pa.concat_arrays([conflicts, pa.array([""])])))
-    rows = pc.if_else(is_usable, pc.index_in(ids, keys), None)
-    if rows.null_count == len(rows):
+    # An ID has conflicting labels if any of its rows differs from its first row.
+    first_with_id = pc.index_in(label_ids, label_ids)
+    differs = np.any(
+        [pc.not_equal(cells, cells.take(first_with_id)).to_numpy(zero_copy_only=False) for cells in labels],
+        axis=0,
+    )
+    conflicting_ids = label_ids.filter(differs).unique()
+    is_usable = pc.invert(pc.is_in(ids, pa.concat_arrays([conflicting_ids, pa.array([""])])))
+    # Each predicted row's position in the table, or null if its ID is empty, conflicting or not there.
+    label_rows = pc.if_else(is_usable, pc.index_in(ids, label_ids), None)
+    if label_rows.null_count == len(label_rows):
         raise UserError(
-            f"No ID in {table.name}, such as {listed(keys[:2].to_pylist())}, gives the label of an input "
-            f"row, such as {listed(ids[:2].to_pylist())}. Spell the IDs alike, and give each one label."
+            f"No ID in {table.name}, such as {listed(label_ids[:2].to_pylist())}, gives the label of an "
+            f"input row, such as {listed(ids[:2].to_pylist())}. Spell the IDs alike, and give each one "
+            "label."
         )
     counts = {
-        "input rows have no label there": rows.null_count,
-        "of its rows match no input row": len(keys) - pc.sum(pc.is_in(keys, ids)).as_py(),
-        "of its rows repeat an ID": len(keys) - len(keys.unique()),
-        "IDs have conflicting labels, so count as unlabelled": len(conflicts),
+        "input rows have no label there": label_rows.null_count,
+        "of its rows match no input row": len(label_ids) - pc.sum(pc.is_in(label_ids, ids)).as_py(),
+        "of its rows repeat an ID": len(label_ids) - len(label_ids.unique()),
+        "IDs have conflicting labels, so count as unlabelled": len(conflicting_ids),
         "input rows repeat an ID, and share its label": len(ids) - len(ids.unique()),
     }
-    found = "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
-    note = f"Joined {table.name} by {id_column!r}: {len(rows) - rows.null_count:,} rows matched{found}."
-    return [x.take(rows).fill_null("") for x in labels], [note]
+    oddities = "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
+    matched = len(label_rows) - label_rows.null_count
+    note = f"Joined {table.name} by {id_column!r}: {matched:,} rows matched{oddities}."
+    return [cells.take(label_rows).fill_null("") for cells in labels], [note]

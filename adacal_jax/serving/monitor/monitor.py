@@ -44,7 +44,10 @@ class Monitoring:
         """A row for each period, oldest first: what `drifted`, and the metrics that `--fail_if` can name."""
         import pandas as pd
 
-        rows = [{"period": x.name, "drifted": x.drifted, **x.gate_metrics()} for x in self._periods]
+        rows = [
+            {"period": period.name, "drifted": period.drifted, **period.gate_metrics()}
+            for period in self._periods
+        ]
         return pd.DataFrame(rows).set_index("period")
 
     def save(self, output: str | os.PathLike) -> None:
@@ -57,7 +60,11 @@ class Monitoring:
         content = {
             "kind": "adacal_jax monitor",
             "format_version": 1,
-            "reference": {"rows": reference.rows, "priors": self._old_priors, "accuracy": reference.accuracy},
+            "reference": {
+                "rows": reference.rows,
+                "priors": self._reference_priors,
+                "accuracy": reference.accuracy,
+            },
             "periods": [period.to_json() for period in self._periods],
             "advice": self._advice,
             "notes": self._notes,
@@ -66,15 +73,17 @@ class Monitoring:
         folder.replace({file_names.MONITOR: json_text(content), file_names.REPORT: self._page()})
 
     @property
-    def _old_priors(self) -> dict[str, float]:
+    def _reference_priors(self) -> dict[str, float]:
         return by_class(np.array(self._reference.priors), self._calibrator)
 
     def _page(self) -> str:
         from adacal_jax.reporting.rendering.page import render
         from adacal_jax.serving.monitor.plots import pictures  # Imported late, with matplotlib.
 
-        old = self._old_priors
-        shown = {name: old[name] for name in summary.moved_classes(self._periods, self._calibrator, old)}
+        priors = self._reference_priors
+        plotted_priors = {
+            name: priors[name] for name in summary.moved_classes(self._periods, self._calibrator, priors)
+        }
         return render(
             "monitor.html",
             title=self._title,
@@ -82,7 +91,7 @@ class Monitoring:
             advice=self._advice,
             notes=self._notes,
             periods=self._periods,
-            pictures=list(pictures(self._periods, shown, self._reference.accuracy)),
+            pictures=list(pictures(self._periods, plotted_priors, self._reference.accuracy)),
         )
 
     def _repr_html_(self) -> str:
@@ -91,41 +100,51 @@ class Monitoring:
         return in_notebook(self._page())
 
     def __repr__(self) -> str:
+        # The fourth finding, on the class priors, is only on the page.
         lines = (
-            textwrap.fill(str(x), 110, break_on_hyphens=False) for x in (*self._notes, *self._findings[:3])
+            textwrap.fill(str(paragraph), 110, break_on_hyphens=False)
+            for paragraph in (*self._notes, *self._findings[:3])
         )
         return "\n".join([*lines, f"{self._advice.text} {self._advice.code}".strip()])
 
 
 def failures(results: Monitoring, conditions: list[gate.Condition]) -> list[str]:
-    """Checks each condition in every period that has its metric. One that no period has raises."""
-    found, periods = [], results._periods
+    """Returns a line for each `--fail_if` condition and period in which it holds.
+
+    It checks the periods that have the condition's metric, or with the prefix `latest.` the last of them.
+    """
+    failed = []
     for condition in conditions:
-        name = condition.name.removeprefix("latest.")
-        known = [period for period in periods if name in period.gate_metrics()]
-        if not known:
-            names = dict.fromkeys(name for period in periods for name in period.gate_metrics())
-            raise UserError(f"--fail_if names {name!r}, which no period has. They have {', '.join(names)}.")
-        for period in known if name == condition.name else known[-1:]:
-            lines = gate.failures([condition._replace(name=name)], period.gate_metrics())
-            found += [f"{period.name}: {line}" for line in lines]
-    return found
+        metric = condition.name.removeprefix("latest.")
+        with_metric = [period for period in results._periods if metric in period.gate_metrics()]
+        if not with_metric:
+            names = dict.fromkeys(name for period in results._periods for name in period.gate_metrics())
+            raise UserError(f"--fail_if names {metric!r}, which no period has. They have {', '.join(names)}.")
+        checked = with_metric[-1:] if condition.name.startswith("latest.") else with_metric
+        for period in checked:
+            lines = gate.failures([condition._replace(name=metric)], period.gate_metrics())
+            failed += [f"{period.name}: {line}" for line in lines]
+    return failed
 
 
 def monitor(deployment: Deployment, request: MonitorFlags, sources: Sources) -> Monitoring:
     """Reads the rows, and computes the results of each period. It writes nothing."""
-    calibrator, (baseline, data) = deployment.calibrator, read_rows(deployment, request, sources)
-    periods, notes = series(data, calibrator, baseline), data.notes
+    calibrator = deployment.calibrator
+    baseline, data = read_rows(deployment, request, sources)
+    periods = series(data, calibrator, baseline)
     if deployment.model and deployment.model.input_type.columns and not baseline.inputs:
-        notes.append("The run has no usable summary of its input columns. To watch them, give --reference.")
+        data.notes.append(
+            "The run has no usable summary of its input columns. To watch them, give --reference."
+        )
+    subject = sources.input.name if isinstance(sources.input, Path) else "your predictions"
     return Monitoring(
-        f"Monitoring of {sources.input.name if isinstance(sources.input, Path) else 'your predictions'}",
-        calibrator,
-        baseline.reference,
-        periods,
-        summary.findings(periods, calibrator, baseline),
-        summary.advice(periods, calibrator, data, request),
-        notes,
+        _title=f"Monitoring of {subject}",
+        _calibrator=calibrator,
+        _reference=baseline.reference,
+        _periods=periods,
+        _findings=summary.findings(periods, calibrator, baseline),
+        _advice=summary.advice(periods, calibrator, data, request),
+        _notes=data.notes,
     )
 
 
@@ -135,5 +154,8 @@ def monitor_frame(
     """Implements `Calibrator.monitor`."""
     if refused := flags.keys() & {"calibrator", "workdir", "input", "output", "fail_if"}:
         raise UserError(f"{min(refused)} is only available in the monitor command.")
-    sources = (Path(x).expanduser() if isinstance(x, str) else x for x in (frame, reference, labels))
+    sources = (
+        Path(source).expanduser() if isinstance(source, str) else source
+        for source in (frame, reference, labels)
+    )
     return monitor(Deployment(calibrator), from_keywords(MonitorFlags, **flags), Sources(*sources))

@@ -15,7 +15,7 @@ from adacal_jax.metrics.ranking import ThresholdCounts
 from adacal_jax.posthoc.reference import sampled_rows, tracked_scores
 from adacal_jax.serving.monitor.rows import NewRows
 
-_Z = 1.96
+_Z = 1.96  # The normal quantile of a 95% interval.
 _MAX_RANKED = 2_000_000  # AUROC is computed on a sample of this many scores.
 
 
@@ -28,7 +28,13 @@ class Estimate(NamedTuple):
 
 
 class _Ratio(NamedTuple):
-    """A metric as the ratio of two sums over the cases. Each table is indexed by [decision, true class]."""
+    """A metric as the ratio of two sums over the cases.
+
+    Attributes:
+      numerator, denominator: `[D, K]` tables of what a case adds to each sum, by decision and true class.
+      decisions: `[N, L]` each case's row in the tables.
+      limits: the metric's lowest and highest possible values.
+    """
 
     numerator: np.ndarray
     denominator: np.ndarray
@@ -37,78 +43,109 @@ class _Ratio(NamedTuple):
 
 
 def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
-    count = rows.probs.shape[-1]
+    """Returns by name the accuracy of the top class, and the metrics of the rule if there is one."""
+    num_classes = rows.probs.shape[-1]
 
-    def tables(decisions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Only the decisions that occur get a row, so that memory does not grow with classes squared."""
+    def table_layout(decisions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the `[D]` decisions that occur, each case's index into them, and `[D, K]` ones.
+
+        Only those decisions get a row, so that memory does not grow with classes squared.
+        """
         actions = np.flatnonzero(np.bincount(decisions.ravel()))
-        return actions, np.searchsorted(actions, decisions), np.ones((len(actions), count), np.float32)
+        return actions, np.searchsorted(actions, decisions), np.ones((len(actions), num_classes), np.float32)
 
-    actions, index, every = tables(rows.probs.argmax(-1))
-    ratios = {"accuracy": _Ratio(every * (actions[:, None] == np.arange(count)), every, index)}
+    actions, table_rows, ones = table_layout(rows.probs.argmax(-1))
+    ratios = {"accuracy": _Ratio(ones * (actions[:, None] == np.arange(num_classes)), ones, table_rows)}
     if rule is None or rows.decisions is None:
         return ratios
-    actions, index, every = tables(rows.decisions)
-    is_decided = every * (actions < count)[:, None]
-    ratios["referred"] = _Ratio(every - is_decided, every, index)
-    ratios["error"] = _Ratio(is_decided * (actions[:, None] != np.arange(count)), is_decided, index)
-    if count == 2:
-        is_called = every * (actions == rule.positive)[:, None]
-        is_positive = every * (np.arange(2) == rule.positive)
-        ratios["precision"] = _Ratio(is_called * is_positive, is_called, index)
-        ratios["recall"] = _Ratio(is_called * is_positive, is_positive * is_decided, index)
+    actions, table_rows, ones = table_layout(rows.decisions)
+    is_decided = ones * (actions < num_classes)[:, None]  # The action `num_classes` is "refer".
+    ratios["referred"] = _Ratio(ones - is_decided, ones, table_rows)
+    ratios["error"] = _Ratio(
+        is_decided * (actions[:, None] != np.arange(num_classes)), is_decided, table_rows
+    )
+    if num_classes == 2:
+        is_called_positive = ones * (actions == rule.positive)[:, None]
+        is_positive = ones * (np.arange(2) == rule.positive)
+        ratios["precision"] = _Ratio(is_called_positive * is_positive, is_called_positive, table_rows)
+        ratios["recall"] = _Ratio(is_called_positive * is_positive, is_positive * is_decided, table_rows)
     if rule.costs is not None:
-        costs = np.vstack([rule.costs.T, np.full(count, rule.referral or 0)])
-        ratios["cost"] = _Ratio(costs[actions], every, index, (float(costs.min()), float(costs.max())))
+        costs = np.vstack([rule.costs.T, np.full(num_classes, rule.referral or 0)])  # By action and class.
+        ratios["cost"] = _Ratio(
+            costs[actions], ones, table_rows, limits=(float(costs.min()), float(costs.max()))
+        )
     return ratios
 
 
 def _expected(table: np.ndarray, decisions: np.ndarray, probs: np.ndarray) -> np.ndarray:
-    """Returns `[N, L]`: each case's expected entry of `table`."""
+    """Returns `[N, L]`: each case's entry `table[decision, true class]`, averaged over its `probs`."""
     table = table.astype(np.float32)
-    return np.concatenate([np.einsum("nlk,nlk->nl", table[decisions[x]], probs[x]) for x in blocks(probs)])
+    return np.concatenate(
+        [np.einsum("nlk,nlk->nl", table[decisions[block]], probs[block]) for block in blocks(probs)]
+    )
 
 
-def _mean(values: np.ndarray, rows: NewRows) -> float:
+def _weighted_mean(values: np.ndarray, rows: NewRows) -> float:
     return float(np.average(values.mean(1, dtype=np.float64), weights=rows.weights))
 
 
-def _with_interval(value: float, variance: float, rows: float, limits: tuple[float, float]) -> Estimate:
-    margin = _Z * math.sqrt(variance / rows)
+def _with_interval(
+    value: float, variance: float, effective_rows: float, limits: tuple[float, float]
+) -> Estimate:
+    margin = _Z * math.sqrt(variance / effective_rows)
     return Estimate(value, max(value - margin, limits[0]), min(value + margin, limits[1]))
 
 
-def _estimated_ratio(ratio: _Ratio, rows: NewRows, effective: float) -> Estimate | None:
+def _estimated_ratio(ratio: _Ratio, rows: NewRows, effective_rows: float) -> Estimate | None:
+    """Estimates a metric as if the labels were drawn from `rows.probs`. None if its denominator is 0."""
+
     def expected(table: np.ndarray) -> np.ndarray:
         return _expected(table, ratio.decisions, rows.probs)
 
-    if not (total := _mean(expected(ratio.denominator), rows)):
+    if not (denominator := _weighted_mean(expected(ratio.denominator), rows)):
         return None
-    value = _mean(expected(ratio.numerator), rows) / total
-    influence = (ratio.numerator - value * ratio.denominator) / total
+    value = _weighted_mean(expected(ratio.numerator), rows) / denominator
+    # The delta method: the variance of the ratio is that of each case's first-order influence on it.
+    influence = (ratio.numerator - value * ratio.denominator) / denominator
     deviations = np.sqrt(np.maximum(expected(influence**2) - expected(influence) ** 2, 0))
     # A row's labels may be correlated, so their standard deviations add.
-    return _with_interval(value, _mean(deviations.mean(1, keepdims=True) ** 2, rows), effective, ratio.limits)
+    variance = _weighted_mean(deviations.mean(1, keepdims=True) ** 2, rows)
+    return _with_interval(value, variance, effective_rows, ratio.limits)
 
 
 def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the rows to rank, their distinct scores from the highest, and each case's rank and weight."""
+    """Ranks the scores for AUROC. A case is one label of one row, and they are pooled.
+
+    Returns:
+      The rows, sampled if there are too many; their distinct scores, highest first; each case's index into
+      those; and each case's weight.
+    """
     rows = rows.take(sampled_rows(len(rows), _MAX_RANKED // rows.probs.shape[1]))
-    negated, ranks = np.unique(-tracked_scores(rows.probs, positive).ravel(), return_inverse=True)
+    negated_scores, ranks = np.unique(-tracked_scores(rows.probs, positive).ravel(), return_inverse=True)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    return rows, -negated.astype(np.float64), ranks, weights.repeat(rows.probs.shape[1]) / rows.probs.shape[1]
+    return (
+        rows,
+        -negated_scores.astype(np.float64),
+        ranks,
+        weights.repeat(rows.probs.shape[1]) / rows.probs.shape[1],
+    )
 
 
-def _estimated_auroc(rows: NewRows, positive: int, effective: float) -> Estimate | None:
+def _estimated_auroc(rows: NewRows, positive: int, effective_rows: float) -> Estimate | None:
+    """Estimates AUROC by counting a case of score p as p of a hit and 1 - p of a miss."""
     _, scores, ranks, weights = _ranked(rows, positive)
     shares = np.bincount(ranks, weights / weights.sum())
     hits, misses = shares * scores, shares * (1 - scores)
     if not hits.any() or not misses.any():
         return None
     value = float(ThresholdCounts(hits, misses).auroc())
-    hits_above, misses_above = ((x.cumsum() - x / 2) / x.sum() for x in (hits, misses))
+    # The shares of all hits and of all misses that rank above each score. Ties count half.
+    hits_above, misses_above = ((mass.cumsum() - mass / 2) / mass.sum() for mass in (hits, misses))
+    # The delta method: how AUROC moves if a miss at each score becomes a hit, which has variance p (1 - p).
     influence = (1 - misses_above - value) / hits.sum() - (hits_above - value) / misses.sum()
-    return _with_interval(value, float((hits * (1 - scores)) @ influence**2), effective, (0.0, 1.0))
+    return _with_interval(
+        value, float((hits * (1 - scores)) @ influence**2), effective_rows, limits=(0.0, 1.0)
+    )
 
 
 def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_rows: float) -> dict[str, Estimate]:
@@ -116,7 +153,7 @@ def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_rows: f
 
     The intervals allow for chance in these rows' labels, and in the labels that the calibrator was fitted on.
     """
-    effective = 1 / (1 / rows.effective + 1 / reference_rows)
+    effective = 1 / (1 / rows.effective + 1 / reference_rows)  # The variances of the two samples add.
     metrics = {name: _estimated_ratio(ratio, rows, effective) for name, ratio in _ratios(rows, rule).items()}
     metrics["auroc"] = _estimated_auroc(rows, positive, effective)
     return {name: estimate for name, estimate in metrics.items() if estimate is not None}
@@ -124,26 +161,31 @@ def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_rows: f
 
 def expected_given(truth: np.ndarray, rows: NewRows, rule: Rule | None) -> dict[str, float]:
     """Returns the metrics of the rows' decisions if the `[N, L, K]` probabilities `truth` are right."""
+    # The decisions stay those of `rows.probs`. The intervals are not used, so any sample size will do.
     believed = dataclasses.replace(rows, probs=truth)
-    metrics = {name: _estimated_ratio(ratio, believed, 1) for name, ratio in _ratios(rows, rule).items()}
+    metrics = {
+        name: _estimated_ratio(ratio, believed, effective_rows=1)
+        for name, ratio in _ratios(rows, rule).items()
+    }
     return {name: estimate.value for name, estimate in metrics.items() if estimate is not None}
 
 
 def events(rows: NewRows, positive: int) -> np.ndarray:
-    """Returns `[N, L]`: whether what `tracked_scores` gives the probability of happened."""
+    """Returns `[N, L]`: whether each label is positive or, with more than two classes, the top class."""
     return np.asarray(rows.labels) == (positive if rows.probs.shape[-1] == 2 else rows.probs.argmax(-1))
 
 
 def observed(rows: NewRows, rule: Rule | None, positive: int) -> dict[str, float]:
-    """Computes the same metrics from labelled rows. One that is undefined on them is left out."""
+    """Computes the metrics of `estimated` from labelled rows. One that is undefined on them is left out."""
     metrics = {}
     for name, ratio in _ratios(rows, rule).items():
-        part, whole = (_mean(table[ratio.decisions, rows.labels], rows) for table in ratio[:2])
-        if whole:
-            metrics[name] = part / whole
+        numerator = _weighted_mean(ratio.numerator[ratio.decisions, rows.labels], rows)
+        denominator = _weighted_mean(ratio.denominator[ratio.decisions, rows.labels], rows)
+        if denominator:
+            metrics[name] = numerator / denominator
     rows, _, ranks, weights = _ranked(rows, positive)
-    if (hits := events(rows, positive).ravel()).any() and not hits.all():
-        metrics["auroc"] = float(
-            ThresholdCounts(*(np.bincount(ranks, weights * x) for x in (hits, ~hits))).auroc()
-        )
+    is_hit = events(rows, positive).ravel()
+    if is_hit.any() and not is_hit.all():
+        hits, misses = np.bincount(ranks, weights * is_hit), np.bincount(ranks, weights * ~is_hit)
+        metrics["auroc"] = float(ThresholdCounts(hits, misses).auroc())
     return metrics

@@ -14,6 +14,7 @@ from adacal_jax.predictions.labels import Labels
 
 MAX_PERIODS = 1000
 _MONTHS = "january february march april may june july august september october november december"
+# By name, in full or cut short: "sep", "sept" and "september" give 9.
 _MONTH_NUMBERS = {name[:end]: k for k, name in enumerate(_MONTHS.split(), 1) for end in (3, 4, None)}
 _YEAR = r"(19|20)\d\d"
 _TIME_OF_DAY = r"^\s*(\d+[-/.]\d+[-/.]\d+)[T ]\d{1,2}:\d\d.*$"
@@ -28,10 +29,10 @@ def without_time_of_day(cells: pa.Array) -> pa.Array:
 
 def _calendar_periods(times: Labels, period: str | None) -> np.ndarray:
     """Returns the name of the day, week or month of each distinct date. A week is named by its Monday."""
-    dates = Column(pa.array(times.names), lambda code: times.place(int((times.codes == code).argmax())))
-    days = (dates.seconds() // 86_400).astype(np.int64)
+    dates = Column(pa.array(times.names), place=lambda code: times.place(int((times.codes == code).argmax())))
+    days = (dates.seconds() // 86_400).astype(np.int64)  # Since 1970-01-01.
     if period == "week":
-        days -= (days + 3) % 7
+        days -= (days + 3) % 7  # Day 0 was a Thursday, 3 days after a Monday.
     months = days.astype("datetime64[D]").astype("datetime64[M]")
     by_month = period == "month" or (period is None and months.min() < months.max())
     return (months if by_month else days.astype("datetime64[D]")).astype(str)
@@ -48,25 +49,33 @@ def _time_key(name: str) -> tuple[list[str], list[int]] | None:
 
     Returns None if the name does not say when it is, as with "Mar", "3/5/24" or "032024".
     """
-    parts = re.findall(r"[^\W\d_]+|\d+", name.casefold())
-    numbers = [str(_MONTH_NUMBERS.get(x, x)) for x in parts if x.isdecimal() or x in _MONTH_NUMBERS]
-    words = [x for x in parts if not x.isdecimal() and x not in _MONTH_NUMBERS]
+    tokens = re.findall(r"[^\W\d_]+|\d+", name.casefold())
+    numbers = [
+        str(_MONTH_NUMBERS.get(token, token))
+        for token in tokens
+        if token.isdecimal() or token in _MONTH_NUMBERS
+    ]
+    words = [token for token in tokens if not token.isdecimal() and token not in _MONTH_NUMBERS]
     if len(numbers) == 2 and not re.fullmatch(_YEAR, numbers[0]):
         numbers.reverse()
-    is_counter = len(numbers) == 1 and numbers[0] in parts and not re.fullmatch(rf"\d\d?{_YEAR}", numbers[0])
-    return (
-        (words, list(map(int, numbers))) if is_counter or (numbers and re.match(_YEAR, numbers[0])) else None
-    )
+    # A counter is a single number in digits, as in "week 8", unless it is a month and a year run together.
+    is_counter = len(numbers) == 1 and numbers[0] in tokens and not re.fullmatch(rf"\d\d?{_YEAR}", numbers[0])
+    starts_with_year = numbers and re.match(_YEAR, numbers[0])
+    return (words, list(map(int, numbers))) if is_counter or starts_with_year else None
 
 
 def _wraps_around(counters: list[int], codes: np.ndarray) -> bool:
-    """Whether numbers such as weeks, in their order of appearance, may have started again with a new year."""
-    steps, last = np.diff(counters), max(counters)
-    is_in_blocks = np.count_nonzero(np.diff(codes)) == len(steps)
-    if last > 53 or (is_in_blocks and (steps > 0).all()):
+    """Whether period numbers, such as weeks, may have started again with a new year, as in 51, 52, 1, 2.
+
+    `counters` are the distinct numbers in order of appearance. `codes` says which period each row is in.
+    """
+    steps, highest = np.diff(counters), max(counters)
+    is_in_blocks = np.count_nonzero(np.diff(codes)) == len(steps)  # Each period's rows are consecutive.
+    if highest > 53 or (is_in_blocks and (steps > 0).all()):  # Too high for a week, or simply rising.
         return False
-    spans_new_year = min(counters) == 1 and last in (4, 12, 52, 53) and len(counters) < last
-    return spans_new_year or (is_in_blocks and not (steps < 0).all())
+    # The year's first and last quarter, month or week are both there, with a gap in between.
+    spans_new_year = min(counters) == 1 and highest in (4, 12, 52, 53) and len(counters) < highest
+    return spans_new_year or (is_in_blocks and not (steps < 0).all())  # Newest first is a clear order too.
 
 
 def _in_time_order(names: list[str], times: Labels) -> list[str]:
@@ -74,9 +83,11 @@ def _in_time_order(names: list[str], times: Labels) -> list[str]:
     keys = {name: key for name in names if (key := _time_key(name))}
     if len(names) == 1:
         return names
-    if len(keys) == len(names) and len({(*words, len(numbers)) for words, numbers in keys.values()}) == 1:
+    formats = {(*words, len(numbers)) for words, numbers in keys.values()}
+    if len(keys) == len(names) and len(formats) == 1:  # Every name says when it is, and in the same way.
         ordered = sorted(names, key=keys.__getitem__)
         counters = [numbers[0] for _, numbers in keys.values() if len(numbers) == 1]
+        # 2024.9 and 2024.10 sort one way as year and month, and the other way as decimals.
         are_decimals = all(map(is_number, names)) and ordered != sorted(names, key=number)
         if not are_decimals and not (counters and _wraps_around(counters, times.codes)):
             return ordered
@@ -89,27 +100,28 @@ def _in_time_order(names: list[str], times: Labels) -> list[str]:
 def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
     """Returns the periods' names in order of time, and each row's period."""
     times.refuse(is_gap, "is not a time. Fill it in, or delete the row.")
-    if period or any(DATE.fullmatch(cell.strip()) for cell in times.names):
-        cells = _calendar_periods(times, period).tolist()
+    # Name the period of each distinct time. `times.codes` then maps those to the rows.
+    if period or any(DATE.fullmatch(text.strip()) for text in times.names):
+        period_of_time = _calendar_periods(times, period).tolist()
     else:
         times.refuse(
             _is_unreadable_date, "looks like a date, but not one that can be read. Write it as 2024-01-31."
         )
-        cells = list(map(category, times.names))
-    names = _in_time_order(list(dict.fromkeys(cells)), times)
-    refuse_too_many(len(names), "Choose a longer --period, and write dates as 2024-01-31.")
+        period_of_time = list(map(category, times.names))
+    names = _in_time_order(list(dict.fromkeys(period_of_time)), times)
+    _refuse_too_many(len(names), "Choose a longer --period, and write dates as 2024-01-31.")
     positions = {name: k for k, name in enumerate(names)}
-    return names, np.array([positions[cell] for cell in cells], np.int16)[times.codes]
+    return names, np.array([positions[text] for text in period_of_time], np.int16)[times.codes]
 
 
-def by_count(rows: int, size: int) -> tuple[list[str], np.ndarray]:
-    """Like `by_time`, for periods of `size` consecutive rows."""
-    starts = range(0, rows, size)
-    refuse_too_many(len(starts), "Choose a larger --period_rows.")
-    names = [f"rows {start + 1:,} to {min(start + size, rows):,}" for start in starts]
-    return names, np.arange(len(starts), dtype=np.int16).repeat(min(size, rows))[:rows]
+def by_count(num_rows: int, period_rows: int) -> tuple[list[str], np.ndarray]:
+    """Like `by_time`, for periods of `period_rows` consecutive rows."""
+    starts = range(0, num_rows, period_rows)
+    _refuse_too_many(len(starts), "Choose a larger --period_rows.")
+    names = [f"rows {start + 1:,} to {min(start + period_rows, num_rows):,}" for start in starts]
+    return names, np.arange(len(starts), dtype=np.int16).repeat(min(period_rows, num_rows))[:num_rows]
 
 
-def refuse_too_many(count: int, cure: str) -> None:
+def _refuse_too_many(count: int, cure: str) -> None:
     if count > MAX_PERIODS:
         raise UserError(f"There are {count:,} periods, and the limit is {MAX_PERIODS:,}. {cure}")

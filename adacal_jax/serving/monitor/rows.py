@@ -36,9 +36,9 @@ class NewRows:
 
     def take(self, rows: np.ndarray | slice) -> "NewRows":
         """Returns the rows that a slice or a mask selects."""
-        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():  # Saves a copy.
             return self
-        columns = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        columns = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return NewRows(**columns, inputs={name: bins[rows] for name, bins in self.inputs.items()})
 
     @functools.cached_property
@@ -54,6 +54,7 @@ class NewRows:
 
     def labelled(self) -> "NewRows | None":
         """Returns the rows that have all their labels, or None if there are none."""
-        if self.labels is None or not (is_known := (self.labels != UNLABELLED).all(1)).any():
+        if self.labels is None:
             return None
-        return self.take(is_known)
+        is_known = (self.labels != UNLABELLED).all(1)
+        return self.take(is_known) if is_known.any() else None

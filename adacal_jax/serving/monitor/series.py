@@ -55,8 +55,9 @@ class Period:
             "rows": self.rows,
             "drift": bool(self.drifted),
             "changes": self.changes,
-            "estimated": {name: x.value for name, x in self.estimated.items()} | {"priors": self.priors},
-            "intervals": {name: [x.low, x.high] for name, x in self.estimated.items()},
+            "estimated": {name: estimate.value for name, estimate in self.estimated.items()}
+            | {"priors": self.priors},
+            "intervals": {name: [estimate.low, estimate.high] for name, estimate in self.estimated.items()},
             "mean_probabilities": self.mean_probabilities,
             "contradicts_label_shift": self.contradicts_label_shift,
             "under_label_shift": self.under_label_shift,
@@ -69,47 +70,54 @@ class Period:
     def gate_metrics(self) -> dict[str, float | None]:
         """Returns what `--fail_if` can name."""
         metrics: dict[str, float | None] = {"rows": self.rows, "drift": int(bool(self.drifted))}
-        metrics |= {f"estimated.{name}": x.value for name, x in self.estimated.items()}
-        metrics |= {f"observed.{name}": x for name, x in self.observed.items()}
+        metrics |= {f"estimated.{name}": estimate.value for name, estimate in self.estimated.items()}
+        metrics |= {f"observed.{name}": value for name, value in self.observed.items()}
         return metrics | ({"miscalibrated": int(self.miscalibrated)} if self.labelled_rows else {})
 
 
 def by_class(shares: np.ndarray, calibrator: Calibrator) -> dict[str, float]:
-    """Names `[L, K]` shares by class, or for multi-label scores by label."""
+    """Turns `[L, K]` shares into each class's share by name, or for multi-label scores each label's rate."""
     values = shares[:, 1] if calibrator.multilabel else shares[0]
     return dict(zip(calibrator.class_names, values.tolist(), strict=True))
 
 
 def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline, level: float) -> Period:
+    """Runs one period's tests at the significance `level`, and computes its metrics."""
     reference, rule, positive = baseline.reference, calibrator.rule, calibrator.positive
-    priors = new_priors(reference, rows.probs, rows.weights, rows.groups)
-    changes = alarms.drift(rows, calibrator, baseline, priors, level)
+    shift = new_priors(reference, rows.probs, rows.weights, rows.groups)
+    changes = alarms.drift(rows, calibrator, baseline, shift, level)
     is_contradicted = contradicts_label_shift(
-        reference, tracked_scores(rows.probs, positive), priors.priors, rows.weights, rows.effective, level
+        reference, tracked_scores(rows.probs, positive), shift.priors, rows.weights, rows.effective, level
     )
     under_label_shift = {}
-    if not is_contradicted and any(change.alarm for change in changes[-len(priors.priors) :]):
-        truth = reweighted(rows.probs, reference, priors.priors)
-        under_label_shift = performance.expected_given(truth, rows, rule)
+    prior_changes = changes[-len(shift.priors) :]  # `alarms.drift` lists them last.
+    if not is_contradicted and any(change.alarm for change in prior_changes):
+        shifted_probs = reweighted(rows.probs, reference, shift.priors)
+        under_label_shift = performance.expected_given(shifted_probs, rows, rule)
     period = Period(
         name=name,
         rows=len(rows),
         changes=changes,
         estimated=performance.estimated(rows, rule, positive, reference.rows),
         mean_probabilities=by_class(rows.mean_probabilities(), calibrator),
-        priors=by_class(priors.priors, calibrator),
+        priors=by_class(shift.priors, calibrator),
         contradicts_label_shift=is_contradicted,
         under_label_shift=under_label_shift,
     )
     if (labelled := rows.labelled()) is None or labelled.labels is None:
         return period
     test = alarms.calibration(labelled, positive, reference.rows, level)
-    counts = np.array([np.bincount(x, labelled.weights, rows.probs.shape[-1]) for x in labelled.labels.T])
+    class_counts = np.array(
+        [
+            np.bincount(column, labelled.weights, minlength=rows.probs.shape[-1])
+            for column in labelled.labels.T
+        ]
+    )
     return dataclasses.replace(
         period,
         labelled_rows=len(labelled),
         observed=performance.observed(labelled, rule, positive) | {"ece": test.ece},
-        observed_priors=by_class(counts / counts.sum(1, keepdims=True), calibrator),
+        observed_priors=by_class(class_counts / class_counts.sum(1, keepdims=True), calibrator),
         miscalibrated=test.miscalibrated,
     )
 
@@ -117,9 +125,10 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
 @on_one_thread
 def series(data: NewData, calibrator: Calibrator, baseline: Baseline) -> list[Period]:
     """Computes the results of every period that has rows."""
-    filled = np.flatnonzero(np.bincount(data.periods)).tolist()
-    level = LEVEL / len(filled) / (1 if data.rows.labels is None else 2)
+    non_empty = np.flatnonzero(np.bincount(data.periods)).tolist()
+    # Bonferroni: the level is split among the periods, and with labels between drift and calibration.
+    level = LEVEL / len(non_empty) / (1 if data.rows.labels is None else 2)
     return [
-        _period(data.period_names[k], data.rows.take(data.periods == k), calibrator, baseline, level)
-        for k in filled
+        _period(data.period_names[index], data.rows.take(data.periods == index), calibrator, baseline, level)
+        for index in non_empty
     ]

@@ -1,5 +1,6 @@
 """What a series means, in plain words, and what to do about it."""
 
+import itertools
 import shlex
 
 import numpy as np
@@ -28,18 +29,21 @@ _IN_SUMMARY = {
 }
 
 
-def formatted(metric: str, value: float) -> str:
-    return f"{value:.3g}" if metric == "cost" else f"{value:.3f}" if metric == "auroc" else percent(value)
+def _formatted(metric: str, value: float) -> str:
+    if metric == "cost":
+        return f"{value:.3g}"
+    return f"{value:.3f}" if metric == "auroc" else percent(value)
 
 
-def _which(chosen: list[Period], periods: list[Period], noun: str = "periods") -> str:
+def _which_periods(chosen: list[Period], periods: list[Period], noun: str = "periods") -> str:
+    """Returns a phrase for the `chosen` periods, such as "2 of 6 periods (2024-01, 2024-03)"."""
     if len(periods) == 1:
         return "these rows" if periods[0].name.startswith("rows ") else periods[0].name
     names = ", ".join(period.name for period in chosen[-4:])
     return f"{len(chosen)} of {len(periods)} {noun} ({'most recently ' if len(chosen) > 4 else ''}{names})"
 
 
-def _drift(periods: list[Period], baseline: Baseline) -> Finding:
+def _drift_finding(periods: list[Period], baseline: Baseline) -> Finding:
     if not (drifted := [period for period in periods if period.drifted]):
         watched = "scores, input columns" if baseline.inputs else "scores"
         text = f"The {watched} and estimated priors show no change that is both significant and large."
@@ -47,83 +51,96 @@ def _drift(periods: list[Period], baseline: Baseline) -> Finding:
     alarms = [change for period in drifted for change in period.changes if change.alarm]
     names = list(dict.fromkeys(change.name for change in sorted(alarms, key=lambda change: -change.size)))
     text = f"What moved, most first: {', '.join(names[:8])}{', and more' if len(names) > 8 else ''}."
-    return Finding("Drift", f"Drift in {_which(drifted, periods)}", text, True)
+    return Finding("Drift", f"Drift in {_which_periods(drifted, periods)}", text, is_problem=True)
 
 
-def _listed(values: dict[str, str]) -> str:
+def _as_clause(values: dict[str, str]) -> str:
     """Joins the formatted metrics that the summary shows into one clause."""
     return "; ".join(f"{words} is {values[name]}" for name, words in _IN_SUMMARY.items() if name in values)
 
 
-def _estimates(latest: Period) -> Finding:
-    if_calibrated = _listed(
+def _estimates_finding(latest: Period) -> Finding:
+    if_calibrated = _as_clause(
         {
-            name: f"{formatted(name, x.value)} ({formatted(name, x.low)} to {formatted(name, x.high)})"
-            for name, x in latest.estimated.items()
+            name: f"{_formatted(name, value)} ({_formatted(name, low)} to {_formatted(name, high)})"
+            for name, (value, low, high) in latest.estimated.items()
         }
     )
     text = f"If a score still means the same probability, {if_calibrated}. "
     if latest.miscalibrated:
         text += "The labels contradict that assumption, so trust the observed metrics instead."
     elif latest.under_label_shift and not latest.labelled_rows:
-        if_shifted = _listed({name: formatted(name, x) for name, x in latest.under_label_shift.items()})
+        if_shifted = _as_clause(
+            {name: _formatted(name, value) for name, value in latest.under_label_shift.items()}
+        )
         text = (
             "The scores suggest new class priors, so there are two estimates. "
             f"If only the priors changed, {if_shifted}. {text}Only labels can tell which holds."
         )
     else:
         text += "Only labels can test that assumption."
-    return Finding(f"Estimated without labels, for {latest.name}", "", text)
+    return Finding(f"Estimated without labels, for {latest.name}", headline="", text=text)
 
 
-def moved_classes(periods: list[Period], calibrator: Calibrator, old: dict[str, float]) -> list[str]:
+def moved_classes(periods: list[Period], calibrator: Calibrator, old_priors: dict[str, float]) -> list[str]:
     """Returns the positive class, or else the three classes or labels whose priors moved most."""
-    if len(old) == 2 and not calibrator.multilabel:
+    if len(old_priors) == 2 and not calibrator.multilabel:
         return [calibrator.class_names[calibrator.positive]]
-    return sorted(old, key=lambda name: -max(abs(x.priors[name] - old[name]) for x in periods))[:3]
+    return sorted(
+        old_priors, key=lambda name: -max(abs(period.priors[name] - old_priors[name]) for period in periods)
+    )[:3]
 
 
-def _priors(latest: Period, calibrator: Calibrator, old: dict[str, float]) -> Finding:
+def _priors_finding(latest: Period, calibrator: Calibrator, old_priors: dict[str, float]) -> Finding:
     shares = "; ".join(
-        f"{name!r} is {percent(latest.priors[name])}, against {percent(old[name])} in the reference"
-        for name in moved_classes([latest], calibrator, old)
+        f"{name!r} is {percent(latest.priors[name])}, against {percent(old_priors[name])} in the reference"
+        for name in moved_classes([latest], calibrator, old_priors)
     )
     check = "The scores are consistent with that, which does not prove it."
     if latest.contradicts_label_shift:
         check = "The scores contradict that, so do not rely on these shares."
     text = f"{shares}. This assumes that each class's scores are distributed as before (label shift). {check}"
-    return Finding(f"Estimated class priors, for {latest.name}", "", text)
+    return Finding(f"Estimated class priors, for {latest.name}", headline="", text=text)
 
 
-def _labels(periods: list[Period]) -> Finding:
+def _labels_finding(periods: list[Period]) -> Finding:
     if not (labelled := [period for period in periods if period.labelled_rows]):
         text = (
             "Without labels, a change in outcomes that leaves the scores as they were cannot be seen. "
             "When labels arrive, even for some rows, add them and name them with --label_column."
         )
         return Finding("Labels", "None yet", text)
-    last, known = labelled[-1], sum(period.labelled_rows for period in periods)
+    last, labelled_rows = labelled[-1], sum(period.labelled_rows for period in periods)
     accuracy, ece = (percent(last.observed[name]) for name in ("accuracy", "ece"))
     text = f"In {last.name}, accuracy is {accuracy} and ECE {ece}."
-    if known < (total := sum(period.rows for period in periods)):
+    if labelled_rows < (total_rows := sum(period.rows for period in periods)):
         text += (
-            f" Only {known:,} of {total:,} rows have a label. If one outcome becomes known sooner than "
-            "another, the observed metrics are biased."
+            f" Only {labelled_rows:,} of {total_rows:,} rows have a label. If one outcome becomes known "
+            "sooner than another, the observed metrics are biased."
         )
-    if wrong := [period for period in labelled if period.miscalibrated]:
+    if miscalibrated := [period for period in labelled if period.miscalibrated]:
         return Finding(
-            "Labels", f"Miscalibrated in {_which(wrong, labelled, 'labelled periods')}", text, True
+            "Labels",
+            f"Miscalibrated in {_which_periods(miscalibrated, labelled, 'labelled periods')}",
+            text,
+            is_problem=True,
         )
     return Finding("Labels", "No miscalibration detected", text)
 
 
 def findings(periods: list[Period], calibrator: Calibrator, baseline: Baseline) -> list[Finding]:
-    """Summarises the series."""
-    latest, old = periods[-1], by_class(np.array(baseline.reference.priors), calibrator)
-    return [_drift(periods, baseline), _labels(periods), _estimates(latest), _priors(latest, calibrator, old)]
+    """Returns the summary's paragraphs: on drift, the labels, and the latest estimates and priors."""
+    latest, old_priors = periods[-1], by_class(np.array(baseline.reference.priors), calibrator)
+    return [
+        _drift_finding(periods, baseline),
+        _labels_finding(periods),
+        _estimates_finding(latest),
+        _priors_finding(latest, calibrator, old_priors),
+    ]
 
 
 def _rule_flags(calibrator: Calibrator) -> list[str]:
+    """Returns the flags of `evaluate` that ask for the calibrator's decision rule again."""
     if (rule := calibrator.rule) is None:
         return []
     if rule.kind == "f1":
@@ -131,34 +148,53 @@ def _rule_flags(calibrator: Calibrator) -> list[str]:
     if rule.costs is None:
         return [f"--{rule.kind}={rule.target:g}", f"--certainty={rule.certainty:g}"]
     referral = [] if rule.referral is None else [f"--cost_referral={rule.referral:g}"]
-    if rule.num_classes > 2 or rule.costs.diagonal().any():
+    if rule.num_classes > 2 or rule.costs.diagonal().any():  # The two cost flags cannot express these.
         return ["--costs=COSTS.csv", *referral]
+    # The diagonal is 0, so a true class's row sums to the cost of its one mistake.
     missed, false_alarm = rule.costs[rule.positive].sum(), rule.costs[1 - rule.positive].sum()
     return [f"--cost_false_negative={missed:g}", f"--cost_false_positive={false_alarm:g}", *referral]
 
 
 def _refit_command(request: MonitorFlags, calibrator: Calibrator, data: NewData) -> str:
+    """Returns the `adacal evaluate` command that fits a calibrator like this one on the monitored file."""
     columns = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
     from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
-    is_table = not str(request.input).lower().endswith(".npz")
-    values = {
-        "score_column" if len(columns) == 1 else "class_columns": ",".join(columns) if is_table else None,
-        "label_columns" if calibrator.multilabel else "label_column": is_table
-        and ",".join(data.label_columns),
-        "positive_label": calibrator.class_names[calibrator.positive]
-        if len(calibrator.class_names) == 2 and not calibrator.multilabel
-        else None,
-        "ignore_label": not calibrator.multilabel and "nan",
+    values: dict[str, str | None] = {}  # By flag. Those that are empty are left out.
+    if not str(request.input).lower().endswith(".npz"):
+        values["score_column" if len(columns) == 1 else "class_columns"] = ",".join(columns)
+        values["label_columns" if calibrator.multilabel else "label_column"] = ",".join(data.label_columns)
+    if not calibrator.multilabel:
+        is_binary = len(calibrator.class_names) == 2
+        values["positive_label"] = calibrator.class_names[calibrator.positive] if is_binary else None
+        values["ignore_label"] = "nan"  # Skips the rows that have no label yet.
+    values |= {
         "calibrate_by": ",".join(cut.column for cut in calibrator.cuts),
         **data.sampling_columns,
-        **{x: getattr(request, x) for x in ("encoding", "delimiter", "sheet")},
+        **{flag: getattr(request, flag) for flag in ("encoding", "delimiter", "sheet")},
     }
-    flags = [f"--{name}={value}" for name, value in values.items() if value]
-    flags += (
-        ["--from_logits"] * from_logits + ["--multilabel"] * calibrator.multilabel + _rule_flags(calibrator)
-    )
-    flags = [f"--predictions={request.input}", *flags, "--output=refitted"]
+    flags = [
+        f"--predictions={request.input}",
+        *(f"--{flag}={value}" for flag, value in values.items() if value),
+        *(["--from_logits"] if from_logits else []),
+        *(["--multilabel"] if calibrator.multilabel else []),
+        *_rule_flags(calibrator),
+        "--output=refitted",
+    ]
     return f"adacal evaluate {shlex.join(flags)}"
+
+
+def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator, data: NewData) -> str:
+    """Returns the commands that write a run's predictions for the monitored file, and calibrate those."""
+    predict_flags = [f"--workdir={request.workdir}", f"--input={request.input}", "--output=scored.csv"]
+    evaluate_flags = [
+        "--predictions=scored.csv",
+        f"--class_columns={','.join(calibrator.output_columns(len(calibrator.class_names)))}",
+        f"--label_column={data.label_columns[0]}",
+        *_rule_flags(calibrator),
+        "--ignore_label=nan",
+        "--output=refitted",
+    ]
+    return f"adacal predict {shlex.join(predict_flags)} && adacal evaluate {shlex.join(evaluate_flags)}"
 
 
 def advice(
@@ -167,23 +203,18 @@ def advice(
     """Says whether to refit, and gives the command."""
     latest, labelled = periods[-1], [period for period in periods if period.labelled_rows]
     if labelled and labelled[-1].miscalibrated:
-        start = next((k + 1 for k in reversed(range(len(labelled))) if not labelled[k].miscalibrated), 0)
-        rows = "these rows" if labelled[start] is periods[0] else f"the rows from {labelled[start].name} on"
+        # The first period of the unbroken run of miscalibrated ones at the end.
+        since = list(itertools.takewhile(lambda period: period.miscalibrated, reversed(labelled)))[-1]
+        rows = "these rows" if since is periods[0] else f"the rows from {since.name} on"
         if request.input is None or request.labels:  # No one file has the rows with their labels.
             return Instruction(f"Fit the calibrator again, on {rows} with their labels.")
         if request.workdir:
             text = f"Train again on {rows}, or recalibrate: write the run's predictions, and evaluate them."
-            files = [f"--workdir={request.workdir}", f"--input={request.input}", "--output=scored.csv"]
-            scores = calibrator.output_columns(len(calibrator.class_names))
-            reading = [f"--class_columns={','.join(scores)}", f"--label_column={data.label_columns[0]}"]
-            return Instruction(
-                text,
-                f"adacal predict {shlex.join(files)} && adacal evaluate "
-                f"--predictions=scored.csv {shlex.join([*reading, *_rule_flags(calibrator)])} "
-                "--ignore_label=nan --output=refitted",
-            )
-        cut = "" if labelled[start] is periods[0] else " (remove the earlier rows from the file first)"
-        return Instruction(f"Refit the calibrator on {rows}{cut}:", _refit_command(request, calibrator, data))
+            return Instruction(text, _recalibrate_run_command(request, calibrator, data))
+        hint = "" if since is periods[0] else " (remove the earlier rows from the file first)"
+        return Instruction(
+            f"Refit the calibrator on {rows}{hint}:", _refit_command(request, calibrator, data)
+        )
     if not latest.drifted:
         return Instruction("Nothing in the latest period calls for a refit.")
     if latest.labelled_rows:
