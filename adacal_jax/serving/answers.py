@@ -30,7 +30,7 @@ class Answer(NamedTuple):
         if calibrator.rule is not None:
             classes, refer = map(np.asarray, calibrator.rule.choose(self.probs, self.unfamiliar))
             names = np.array(calibrator.class_names, object)
-            if calibrator.multilabel:
+            if calibrator.multilabel:  # A row's decision lists its labels, as in "cat|dog".
                 assigned = np.array(["|".join(names[row == 1]) for row in classes], object)
                 columns |= {"decision": assigned, "refer": refer.any(1)}
             else:

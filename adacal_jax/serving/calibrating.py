@@ -9,7 +9,7 @@ import numpy as np
 
 from adacal_jax._io.arrays import Stored, mapped_array, stored_arrays
 from adacal_jax._io.tables import names
-from adacal_jax._io.tables.contents import Contents, not_a_number
+from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_source
 from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, to_column
 from adacal_jax._io.tables.typed import is_frame, with_lists_expanded
@@ -33,29 +33,30 @@ class _Applier:
 
     def __init__(self, calibrator: Calibrator, from_logits: bool, is_assumed: bool):
         self._calibrator, self._from_logits = calibrator, from_logits
-        self._in_doubt = from_logits and is_assumed
-        self._unseen: collections.Counter[str] = collections.Counter()
+        self._might_be_probs = from_logits and is_assumed
+        self._unseen_counts: collections.Counter[str] = collections.Counter()
         self._notes: list[str] = []
 
     def apply(self, values: np.ndarray, segments: dict[str, np.ndarray], place: Place) -> np.ndarray:
         """Returns the calibrated probabilities of `[N, K]` values or `[N, 1]` binary scores."""
-        if self._in_doubt and values.min() >= 0 and values.max() <= 1:
+        if self._might_be_probs and values.min() >= 0 and values.max() <= 1:
             raise UserError(
                 "The calibrator was fitted on logits, but these values all lie between 0 and 1. If they are "
                 "probabilities pass --nofrom_logits, and if logits, --from_logits."
             )
-        self._in_doubt = False
+        self._might_be_probs = False  # Only the first block is questioned.
         check = checked_cells if self._calibrator.multilabel else checked_values
         values, notes = check(values, self._from_logits, place)
-        self._notes = self._notes or notes
+        self._notes = self._notes or notes  # Those of the first block that has any.
         for cut in self._calibrator.cuts:
-            self._unseen[cut.column] += int((cut.numbers(segments[cut.column]) == len(cut.names)).sum())
+            is_unseen = cut.numbers(segments[cut.column]) == len(cut.names)
+            self._unseen_counts[cut.column] += int(is_unseen.sum())
         return np.asarray(self._calibrator.predict(values, segments, from_logits=self._from_logits))
 
     def notes(self) -> list[str]:
         unseen = [
             f"Warning: {count:,} rows have an unseen value of {column!r}, so got no segment correction."
-            for column, count in self._unseen.items()
+            for column, count in self._unseen_counts.items()
             if count
         ]
         return [*self._notes, *unseen]
@@ -68,102 +69,127 @@ def _segment_column(table: TableReader, name: str) -> int:
 
 
 def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, skip_blank: bool) -> Answers:
+    """Calibrates the score columns of a table. With `skip_blank`, blank rows are left out."""
+    # A column of lists, such as `probs`, stands for the fitted columns `probs_0`, `probs_1` and so on.
     table = with_lists_expanded(table, lambda name: f"{name}_0" in calibrator.columns)
-    columns = value_columns(
+    score_columns = value_columns(
         table, calibrator, [request.score_column] if request.score_column else request.class_columns or ()
     )
-    segments = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
-    table.refuse_unreadable([*columns, *segments.values()])
-    headers = [table.header[column] for column in columns]
-    from_logits = holds_logits(headers, calibrator) if request.from_logits is None else request.from_logits
-    is_explicit = request.from_logits is not None or names.says_logits(headers)
-    applier = _Applier(calibrator, from_logits, not is_explicit and tuple(headers) != calibrator.columns)
+    segment_columns = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
+    table.refuse_unreadable([*score_columns, *segment_columns.values()])
+    score_names = [table.header[column] for column in score_columns]
+    from_logits = (
+        holds_logits(score_names, calibrator) if request.from_logits is None else request.from_logits
+    )
+    is_explicit = request.from_logits is not None or names.says_logits(score_names)
+    applier = _Applier(
+        calibrator, from_logits, is_assumed=not is_explicit and tuple(score_names) != calibrator.columns
+    )
 
     def answer(block: Block) -> Answer:
-        values = np.column_stack([numbers(block.columns[column]) for column in columns])
-        if (gaps := np.isnan(values)).any():
-            row, column = divmod(int(gaps.argmax()), len(columns))
-            raise not_a_number(table, block.lines[row], columns[column])
-        contents = Contents(table, block.lines, values, dict(enumerate(block.columns)))
+        values = np.column_stack([numbers(block.columns[column]) for column in score_columns])
+        contents = Contents(table, block.lines, values, cells=dict(enumerate(block.columns)))
+        contents.refuse_gaps(score_columns)
         block_segments = {
-            cut.column: contents.categories(segments[cut.column])
+            cut.column: contents.categories(segment_columns[cut.column])
             if cut.edges is None
-            else contents.column(segments[cut.column]).numbers()
+            else contents.column(segment_columns[cut.column]).numbers()
             for cut in calibrator.cuts
         }
         probs = applier.apply(
             values,
             block_segments,
-            lambda row, k: table.place(block.lines[row], None if k is None else columns[k]),
+            place=lambda row, k: contents.place(row, None if k is None else score_columns[k]),
         )
         return Answer(block.columns, probs, block.lines)
 
-    reading = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(headers)}"
+    reading = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(score_names)}"
     blocks = map(answer, table.blocks() if skip_blank else table.all_rows())
-    return Answers(table.header, headers, blocks, lambda: [reading, *table.notes, *applier.notes()])
+    return Answers(
+        table.header,
+        scores=score_names,
+        blocks=blocks,
+        notes=lambda: [reading, *table.notes, *applier.notes()],
+    )
 
 
-def _other_arrays(stored: dict[str, Stored], rows: int, calibrator: Calibrator) -> dict[str, np.ndarray]:
-    """Returns an .npz file's columns, such as its labels and dates."""
-    columns = {name: x.read() for name, x in stored.items() if x.shape == (rows,) and name != "class_names"}
+def _other_arrays(stored: dict[str, Stored], num_rows: int, calibrator: Calibrator) -> dict[str, np.ndarray]:
+    """Returns an .npz file's per-row arrays, such as dates. Multi-label `labels` give a column per label."""
+    columns = {
+        name: array.read()
+        for name, array in stored.items()
+        if array.shape == (num_rows,) and name != "class_names"
+    }
     if (
         calibrator.multilabel
         and "labels" in stored
-        and stored["labels"].shape == (rows, len(calibrator.class_names))
+        and stored["labels"].shape == (num_rows, len(calibrator.class_names))
     ):
-        tags = (f"label_{name}" for name in calibrator.class_names)
-        columns |= dict(zip(tags, stored["labels"].read().T, strict=True))
+        label_names = (f"label_{name}" for name in calibrator.class_names)
+        columns |= dict(zip(label_names, stored["labels"].read().T, strict=True))
     return columns
 
 
+def _class_order(
+    path: Path, values: np.ndarray, stored: dict[str, Stored], calibrator: Calibrator
+) -> list[int] | slice:
+    """Checks that `values` fit the calibrator's classes. Returns the index that orders their columns."""
+    num_classes = len(calibrator.class_names)
+    # Two classes may also come as one score per row.
+    row_shapes = [(num_classes,), (), (1,)] if num_classes == 2 else [(num_classes,)]
+    if values.dtype.kind not in "fiu" or not values.size or values.shape[1:] not in row_shapes:
+        raise UserError(
+            f"The calibrator is for {num_classes} classes, but {path} holds {values.dtype} of shape "
+            f"{values.shape}."
+        )
+    if "class_names" not in stored or values.shape[1:] != (num_classes,):
+        return slice(None)
+    file_classes = stored["class_names"].read().astype(str).tolist()
+    if (order := class_positions(file_classes, calibrator.class_names)) is None:
+        raise UserError(
+            f"{path} is for the classes {listed(file_classes)}, and the calibrator for "
+            f"{listed(calibrator.class_names)}."
+        )
+    return order
+
+
 def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_arrays: bool) -> Answers:
-    stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
-    from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
+    """Calibrates an .npy or .npz file. With `other_arrays`, its other per-row arrays become columns."""
     if path.suffix.lower() == ".npz":
+        stored = stored_arrays(path)
         key = values_key(path, stored, bool(request.from_logits))
         values, from_logits = stored[key].read(), key == "logits"
     else:
-        values = mapped_array(path)
-    count, order = len(calibrator.class_names), None
-    if (
-        values.dtype.kind not in "fiu"
-        or not values.size
-        or values.shape[1:] not in ([(count,), (), (1,)] if count == 2 else [(count,)])
-    ):
-        raise UserError(
-            f"The calibrator is for {count} classes, but {path} holds {values.dtype} of shape {values.shape}."
-        )
-    if "class_names" in stored and values.shape[1:] == (count,):
-        file_classes = stored["class_names"].read().astype(str).tolist()
-        if (order := class_positions(file_classes, calibrator.class_names)) is None:
-            raise UserError(
-                f"{path} is for the classes {listed(file_classes)}, and the calibrator for "
-                f"{listed(calibrator.class_names)}."
-            )
+        stored, values = {}, mapped_array(path)
+        from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
+    class_order = _class_order(path, values, stored, calibrator)
     if missing := [cut.column for cut in calibrator.cuts if cut.column not in stored]:
         raise UserError(
             f"The calibrator needs the segment column {missing[0]!r}, which {path} lacks. "
             "Give a table or an .npz file that has it."
         )
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
-    others = _other_arrays(stored, len(values), calibrator) if other_arrays else {}
+    other_columns = _other_arrays(stored, len(values), calibrator) if other_arrays else {}
     values = values.reshape(len(values), -1)
-    applier = _Applier(calibrator, from_logits, request.from_logits is None and not stored)
+    # An .npz file says by its key whether it holds logits. An .npy file cannot.
+    applier = _Applier(calibrator, from_logits, is_assumed=request.from_logits is None and not stored)
 
     def place(start: int, row: int, column: object) -> str:
         return f"{path}, row {start + row} (from 0)"
 
     def answers() -> Iterator[Answer]:
-        size = max(1, _BLOCK_VALUES // values.shape[1])
-        for start in range(0, len(values), size):
-            rows = slice(start, start + size)
+        block_rows = max(1, _BLOCK_VALUES // values.shape[1])
+        for start in range(0, len(values), block_rows):
+            rows = slice(start, start + block_rows)
             block_segments = {name: column[rows] for name, column in segments.items()}
-            block = np.array(values[rows][:, order or slice(None)], np.float64)
-            columns = [to_column(column[rows]) for column in others.values()]
+            block = np.array(values[rows][:, class_order], np.float64)
+            columns = [to_column(column[rows]) for column in other_columns.values()]
             yield Answer(columns, applier.apply(block, block_segments, functools.partial(place, start)))
 
     reading = f"Read as {'logits' if from_logits else 'probabilities'}."
-    return Answers(list(others), [], answers(), lambda: [reading, *applier.notes()])
+    return Answers(
+        header=list(other_columns), scores=[], blocks=answers(), notes=lambda: [reading, *applier.notes()]
+    )
 
 
 def calibrated(source: object, calibrator: Calibrator, request: InputFlags, other_arrays: bool) -> Answers:
@@ -171,6 +197,13 @@ def calibrated(source: object, calibrator: Calibrator, request: InputFlags, othe
     if isinstance(source, Path) and source.suffix.lower() in (".npy", ".npz"):
         return _on_arrays(source, calibrator, request, other_arrays)
     if isinstance(source, Path) or is_frame(source):
-        return _on_table(open_source(source, request.dialect), calibrator, request, isinstance(source, Path))
+        return _on_table(
+            open_source(source, request.dialect), calibrator, request, skip_blank=isinstance(source, Path)
+        )
     probs = np.asarray(calibrator.predict(source, from_logits=request.from_logits))  # type: ignore[arg-type]
-    return Answers([], [], iter([Answer([], probs.reshape(len(probs), -1))]), list)
+    return Answers(
+        header=[],
+        scores=[],
+        blocks=iter([Answer(columns=[], probs=probs.reshape(len(probs), -1))]),
+        notes=list,
+    )

@@ -41,15 +41,21 @@ class Deployment:
             source = self.model.input_type.as_batch(source)
         answers = self.answers(source, from_keywords(InputFlags, **flags), allow_unusual)
         blocks = [answer.added_columns(self.calibrator) for answer in answers.blocks]
-        for note in filter(lambda note: note.startswith("Warning: "), answers.notes()):
-            warnings.warn(note.removeprefix("Warning: "), stacklevel=3)
+        for note in answers.notes():
+            if note.startswith("Warning: "):
+                warnings.warn(note.removeprefix("Warning: "), stacklevel=3)
         index = source.index if isinstance(source, pd.DataFrame | pd.Series) else None
-        return pd.DataFrame({name: np.concatenate([x[name] for x in blocks]) for name in blocks[0]}, index)
+        return pd.DataFrame(
+            {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}, index
+        )
 
     def fitted_column(self, role: str, header: list[str]) -> str | None:
-        """Returns the `label_column`, `weight_column` or `group_column` of the fit, if `header` has it."""
-        name = getattr(self.calibrator.reference, role, None)
-        return next((title for title in header if name and key(title) == key(name)), None)
+        """Returns the name in `header` of the column that had this role in the fit, or None if it has none.
+
+        `role` is "label_column", "weight_column" or "group_column".
+        """
+        fitted_name = getattr(self.calibrator.reference, role, None)
+        return next((title for title in header if fitted_name and key(title) == key(fitted_name)), None)
 
     def answers(
         self, source: object, request: InputFlags, allow_unusual: bool = False, other_arrays: bool = False
@@ -62,13 +68,14 @@ class Deployment:
             raise UserError(
                 "--score_column, --class_columns and --from_logits are for --calibrator, not for --workdir."
             )
-        header, inputs = model.encode(source, request.dialect, allow_unusual)
-        familiarity, counts = model.familiarity, collections.Counter[str]()
+        header, input_blocks = model.encode(source, request.dialect, allow_unusual)
+        familiarity = model.familiarity
+        counts = collections.Counter[str]()  # Filled as the blocks are read, for `notes`.
 
-        def answer(columns: list[pa.Array], x: np.ndarray) -> Answer:
-            logits, features = model.outputs(x)
+        def answer(columns: list[pa.Array], inputs: np.ndarray) -> Answer:
+            logits, features = model.outputs(inputs)
             unfamiliar = None if familiarity is None else familiarity.is_unfamiliar(features)
-            counts.update(rows=len(x), unfamiliar=0 if unfamiliar is None else int(unfamiliar.sum()))
+            counts.update(rows=len(inputs), unfamiliar=0 if unfamiliar is None else int(unfamiliar.sum()))
             return Answer(columns, np.asarray(calibrator.predict(logits)), unfamiliar=unfamiliar)
 
         def notes() -> list[str]:
@@ -80,4 +87,4 @@ class Deployment:
                 )
             return lines
 
-        return Answers(header, [], itertools.starmap(answer, inputs), notes)
+        return Answers(header, scores=[], blocks=itertools.starmap(answer, input_blocks), notes=notes)

@@ -19,14 +19,17 @@ from adacal_jax.posthoc.export.formula import traced_outputs
 from adacal_jax.posthoc.export.graph import Node, Output
 from adacal_jax.serving.model import ServedModel
 
-_NAME = "adacal_jax_probabilities"
+_NAME = "adacal_jax_probabilities"  # Every export contains it, which is how one is recognised.
+_PLATFORM = "tpu"  # Any but "cpu", whose networks use convolutions that are tuned for a CPU.
 _OTHER_FORMATS = """.pt .pth .ckpt .safetensors .h5 .keras .pb .tflite .ort .mlmodel .mlpackage .engine .trt
 .pkl .pickle .joblib .npz .npy .json .sql .csv .zip"""
 
 
 def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
+    """Returns a serialised `jax.export` function from a batch of any size to calibrated probabilities."""
+
     def probabilities(inputs: jax.Array) -> jax.Array:
-        logits, _ = model.function("tpu")(jax.tree.map(jnp.asarray, model.members), inputs)
+        logits, _ = model.function(_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
         return jnp.asarray(calibrator.predict(logits))
 
     probabilities.__name__ = _NAME
@@ -36,20 +39,20 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
 
 
 def _repadded(ids: jax.Array, pad_id: int) -> jax.Array:
-    """Turns a tokenizer's own padding, at the end of each row, into ours. It would be read as words."""
+    """Replaces the tokenizer's trailing `pad_id`s, which the network would read as words, with `PADDING`."""
     positions = jnp.arange(ids.shape[1])[None]
-    last = jnp.where((ids == pad_id) | (ids == PADDING), 0, positions).max(1, keepdims=True)
-    return jnp.where(positions > last, PADDING, ids)
+    last_token = jnp.where((ids == pad_id) | (ids == PADDING), 0, positions).max(1, keepdims=True)
+    return jnp.where(positions > last_token, PADDING, ids)
 
 
 def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
-    """The network is translated from its jaxpr. The calibrator and the rule follow it, in float64."""
+    """Returns an ONNX model: the network, from its jaxpr, and then the calibrator and rule in float64."""
     from adacal_jax.serving.jaxpr_to_onnx import NetworkBuilder
 
     def network(inputs: jax.Array) -> tuple[jax.Array, ...]:
         if isinstance(model.input_type, Text):
             inputs = _repadded(inputs, model.input_type.pad_id)
-        logits, features = model.function("tpu")(jax.tree.map(jnp.asarray, model.members), inputs)
+        logits, features = model.function(_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
         return (logits,) if model.familiarity is None else (logits, model.familiarity.is_unfamiliar(features))
 
     input_type, builder = model.input_type, NetworkBuilder()
@@ -58,13 +61,16 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
     if isinstance(input_type, Text):
         shape = jax.export.symbolic_shape("rows, tokens", constraints=[f"tokens <= {input_type.shape[0]}"])
         preprocessing |= {"max_tokens": input_type.shape[0], "padding": PADDING}
+    # `unfamiliar` holds one value, or none if the run has no familiarity check.
     logits, *unfamiliar = builder.add_function(network, jax.ShapeDtypeStruct(shape, input_type.dtype))
     outputs = traced_outputs(calibrator, calibrator.class_names)
     for output, value in zip(outputs, builder.add_formula(outputs, logits), strict=True):
-        is_widened = output.name == "refer" and unfamiliar
-        builder.add_output(output, builder.add("Or", value, *unfamiliar) if is_widened else value)
-    for value in unfamiliar:
-        builder.add_output(Output("unfamiliar", (), Node("constant", (), (1,), np.zeros(1)), "bool"), value)
+        if output.name == "refer" and unfamiliar:  # An unfamiliar input is referred too.
+            value = builder.add("Or", value, unfamiliar[0])
+        builder.add_output(output, value)
+    if unfamiliar:
+        one_per_row = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))  # Only its shape is read.
+        builder.add_output(Output("unfamiliar", columns=(), node=one_per_row, kind="bool"), unfamiliar[0])
     return builder.serialized(
         written_by=_NAME,
         class_names=json.dumps(calibrator.class_names),
@@ -78,12 +84,23 @@ def export_model(path: Path, model: ServedModel, calibrator: Calibrator, overwri
         raise UserError(f"A run is exported as .onnx, or as .jax for jax.export, and not as {path.suffix}.")
     if os.path.lexists(path) and not overwrite and _NAME.encode() not in content_of(path):
         raise UserError(f"{path} is not an exported run, and would be lost. Choose another name.")
-    is_onnx, tokenizer = path.suffix.lower() == ".onnx", path.with_name("tokenizer.json")
-    text = model.input_type.truncating_tokenizer() if is_onnx and isinstance(model.input_type, Text) else None
-    if text and os.path.lexists(tokenizer) and not path.exists() and content_of(tokenizer) != text.encode():
-        raise UserError(f"{tokenizer} is another model's, and would be lost. Export into another folder.")
+    is_onnx = path.suffix.lower() == ".onnx"
+    # The ONNX model of a text run takes token IDs, so its tokenizer is written beside it.
+    tokenizer_path = path.with_name("tokenizer.json")
+    tokenizer_json = (
+        model.input_type.truncating_tokenizer() if is_onnx and isinstance(model.input_type, Text) else None
+    )
+    if (  # If `path` exists, the tokenizer beside it is taken to belong to the export being replaced.
+        tokenizer_json
+        and os.path.lexists(tokenizer_path)
+        and not path.exists()
+        and content_of(tokenizer_path) != tokenizer_json.encode()
+    ):
+        raise UserError(
+            f"{tokenizer_path} is another model's, and would be lost. Export into another folder."
+        )
     make_folder(path.parent, "path")
     with atomic(path) as file:
-        file.write((_onnx_model if is_onnx else _jax_model)(model, calibrator))
-        if text:
-            write_text(tokenizer, text)
+        file.write(_onnx_model(model, calibrator) if is_onnx else _jax_model(model, calibrator))
+        if tokenizer_json:
+            write_text(tokenizer_path, tokenizer_json)

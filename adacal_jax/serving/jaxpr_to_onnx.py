@@ -24,7 +24,7 @@ _PAIRS = """add:Add add_any:Add sub:Sub mul:Mul div:Div max:Max min:Min pow:Pow 
 exp:Exp log:Log tanh:Tanh sin:Sin cos:Cos erf:Erf logistic:Sigmoid sqrt:Sqrt floor:Floor ceil:Ceil eq:Equal
 lt:Less le:LessOrEqual gt:Greater ge:GreaterOrEqual and:And or:Or not:Not copy:Identity name:Identity
 stop_gradient:Identity sharding_constraint:Identity device_put:Identity"""
-_SAME = dict(pair.split(":") for pair in _PAIRS.split())
+_OPERATORS = dict(pair.split(":") for pair in _PAIRS.split())
 # Primitives that are short formulas of others.
 _FORMULAS: dict[str, Callable] = {
     "square": lambda x, **_: x * x,
@@ -42,12 +42,18 @@ _FORMULAS: dict[str, Callable] = {
     "reduce_or": lambda x, axes, **_: x.astype(np.int32).max(axes) > 0,
 }
 _REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
+# Primitives that only wrap another jaxpr, which is inlined.
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 
 
-def _dtype(dtype: Any) -> np.dtype:
+def _onnx_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
+
+
+def _onnx_pads(padding: Sequence[tuple[int, int]]) -> list[int]:
+    """Reorders JAX's `[(low0, high0), (low1, high1)]` to ONNX's `[low0, low1, high0, high1]`."""
+    return [int(low) for low, _ in padding] + [int(high) for _, high in padding]
 
 
 def _unsupported(what: str) -> UserError:
@@ -65,37 +71,40 @@ class NetworkBuilder(Builder):
     def add_function(self, function: Callable, inputs: jax.ShapeDtypeStruct) -> list[str]:
         """Adds the input `inputs`, and the operators of `function`. Returns the names of its results."""
         shape = [size if isinstance(size, int) else str(size) for size in inputs.shape]
-        kind = helper.np_dtype_to_tensor_dtype(inputs.dtype)
-        self.inputs.append(helper.make_tensor_value_info("inputs", kind, shape))
-        self._sizes = {
+        element_type = helper.np_dtype_to_tensor_dtype(inputs.dtype)
+        self.inputs.append(helper.make_tensor_value_info("inputs", element_type, shape))
+        self._symbolic_sizes = {  # Each size such as "rows" is read from the input at run time.
             size: self.add("Shape", "inputs", start=axis, end=axis + 1)
             for axis, size in enumerate(shape)
             if isinstance(size, str)
         }
-        return list(map(self._name, self._call(jax.make_jaxpr(function)(inputs), ["inputs"])))
+        return list(map(self._tensor, self._translate_jaxpr(jax.make_jaxpr(function)(inputs), ["inputs"])))
 
-    def _name(self, value: Any) -> str:
-        return value if isinstance(value, str) else self.constant(np.asarray(value, _dtype(value.dtype)))
+    def _tensor(self, value: Any) -> str:
+        """Returns the name of the ONNX tensor for a value. An array is first added as a constant."""
+        return value if isinstance(value, str) else self.constant(np.asarray(value, _onnx_dtype(value.dtype)))
 
-    def _integers(self, values: Sequence[Any]) -> str:
+    def _int_vector(self, values: Sequence[Any]) -> str:
         """Returns an int64 vector of sizes, each an integer or an expression such as `2*rows`."""
 
-        def evaluate(node: ast.expr) -> str:
+        def evaluate(node: ast.expr) -> str:  # Adds the operators that compute one size.
             if isinstance(node, ast.Name):
-                return self._sizes[node.id]
+                return self._symbolic_sizes[node.id]
             if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
                 return self.add(_ARITHMETIC[type(node.op)], evaluate(node.left), evaluate(node.right))
             return self.constant(np.array([ast.literal_eval(node)], np.int64))
 
         if not any(map(jax.export.is_symbolic_dim, values)):
             return self.constant(np.array(values, np.int64))
+        # JAX prints a symbolic size as Python, apart from ^ for a power.
         trees = (ast.parse(str(size).replace("^", "**"), mode="eval").body for size in values)
         return self.add("Concat", *map(evaluate, trees), axis=0)
 
-    def _call(self, function: Any, operands: Sequence[Any]) -> list[Any]:
+    def _translate_jaxpr(self, function: Any, operands: Sequence[Any]) -> list[Any]:
+        """Translates each equation of a jaxpr, closed or not, applied to `operands`. Returns its results."""
         jaxpr = getattr(function, "jaxpr", function)
-        given = [*getattr(function, "consts", ()), *operands]
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+        arguments = [*getattr(function, "consts", ()), *operands]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
         def read(variable: Any) -> Any:
             return (
@@ -112,34 +121,48 @@ class NetworkBuilder(Builder):
         return list(map(read, jaxpr.outvars))
 
     def _translate(self, equation: Any, operands: list[Any]) -> Any:
-        name, params = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self._call(params.get("jaxpr") or params["call_jaxpr"], operands)
-        sizes = [size for variable in equation.outvars for size in variable.aval.shape]
-        is_constant = not any(isinstance(x, str) for x in operands) and name != "dim_as_value"
-        if is_constant and not any(map(jax.export.is_symbolic_dim, sizes)):
+        """Adds the operators for one equation. Returns its value, or a list if it has several results."""
+        primitive, params = equation.primitive.name, equation.params
+        if primitive in _CALLS:
+            return self._translate_jaxpr(params.get("jaxpr") or params["call_jaxpr"], operands)
+        output_sizes = [size for variable in equation.outvars for size in variable.aval.shape]
+        # What depends on neither the inputs nor their sizes is computed here, once (constant folding).
+        is_constant = (
+            not any(isinstance(operand, str) for operand in operands) and primitive != "dim_as_value"
+        )
+        if is_constant and not any(map(jax.export.is_symbolic_dim, output_sizes)):
             return equation.primitive.bind(*operands, **params)
-        if name in _FORMULAS:
-            shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
-            return self._call(jax.make_jaxpr(functools.partial(_FORMULAS[name], **params))(*shapes), operands)
-        names = list(map(self._name, operands))
-        if name in _SAME:
-            return self.add(_SAME[name], *names)
-        if name in _REDUCTIONS:
-            return self.add(
-                _REDUCTIONS[name], *names, self._integers(params["axes"]), keepdims=0, noop_with_empty_axes=1
+        if primitive in _FORMULAS:  # Trace the formula, and translate that instead.
+            shapes = [
+                jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars
+            ]
+            return self._translate_jaxpr(
+                jax.make_jaxpr(functools.partial(_FORMULAS[primitive], **params))(*shapes), operands
             )
-        if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
-            return self.add("Reshape", *names, self._integers(sizes))
-        if (method := getattr(self, f"_op_{name}", None)) is None:
-            raise _unsupported(name)
-        return method(equation, *names, **params)
+        tensors = list(map(self._tensor, operands))
+        if primitive in _OPERATORS:
+            return self.add(_OPERATORS[primitive], *tensors)
+        if primitive in _REDUCTIONS:
+            return self.add(
+                _REDUCTIONS[primitive],
+                *tensors,
+                self._int_vector(params["axes"]),
+                keepdims=0,
+                noop_with_empty_axes=1,
+            )
+        if primitive == "squeeze" or (primitive == "reshape" and params["dimensions"] is None):
+            return self.add("Reshape", *tensors, self._int_vector(output_sizes))
+        if (method := getattr(self, f"_op_{primitive}", None)) is None:
+            raise _unsupported(primitive)
+        return method(equation, *tensors, **params)
 
     def _op_dim_as_value(self, equation: Any, dim: Any) -> str:
-        return self._op_convert_element_type(equation, self.add("Squeeze", self._integers([dim])))
+        return self._op_convert_element_type(equation, self.add("Squeeze", self._int_vector([dim])))
 
     def _op_convert_element_type(self, equation: Any, x: str, **_: Any) -> str:
-        return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(_dtype(equation.outvars[0].aval.dtype)))
+        return self.add(
+            "Cast", x, to=helper.np_dtype_to_tensor_dtype(_onnx_dtype(equation.outvars[0].aval.dtype))
+        )
 
     def _op_select_n(self, equation: Any, which: str, if_false: str, if_true: str, *more: str) -> str:
         if more or equation.invars[0].aval.dtype != bool:
@@ -149,18 +172,20 @@ class NetworkBuilder(Builder):
     def _op_broadcast_in_dim(
         self, equation: Any, x: str, shape: tuple, broadcast_dimensions: tuple, **_: Any
     ) -> str:
+        # ONNX's Expand broadcasts as NumPy does, so first give each new axis a size of 1.
         sizes = dict(zip(broadcast_dimensions, equation.invars[0].aval.shape, strict=True))
-        kept = [sizes.get(axis, 1) for axis in range(len(shape))]
-        x = self.add("Reshape", x, self._integers(kept))
-        return x if tuple(kept) == tuple(shape) else self.add("Expand", x, self._integers(shape))
+        aligned_shape = [sizes.get(axis, 1) for axis in range(len(shape))]
+        x = self.add("Reshape", x, self._int_vector(aligned_shape))
+        return x if tuple(aligned_shape) == tuple(shape) else self.add("Expand", x, self._int_vector(shape))
 
     def _op_iota(self, equation: Any, shape: tuple, dimension: int, **_: Any) -> str:
-        end = self.add("Squeeze", self._integers([shape[dimension]]))
+        # Count 0, 1, 2, ... along `dimension`, and broadcast that over the other axes.
+        end = self.add("Squeeze", self._int_vector([shape[dimension]]))
         steps = self.add("Range", self.constant(np.int64(0)), end, self.constant(np.int64(1)))
         steps = self.add(
-            "Reshape", steps, self._integers([-1 if k == dimension else 1 for k in range(len(shape))])
+            "Reshape", steps, self._int_vector([-1 if k == dimension else 1 for k in range(len(shape))])
         )
-        return self._op_convert_element_type(equation, self.add("Expand", steps, self._integers(shape)))
+        return self._op_convert_element_type(equation, self.add("Expand", steps, self._int_vector(shape)))
 
     def _op_transpose(self, equation: Any, x: str, permutation: Sequence[int]) -> str:
         return self.add("Transpose", x, perm=list(map(int, permutation)))
@@ -169,38 +194,44 @@ class NetworkBuilder(Builder):
         return self.add("Concat", *parts, axis=dimension)
 
     def _op_split(self, equation: Any, x: str, sizes: tuple, axis: int) -> list[str]:
-        ends = np.cumsum([0, *sizes]).tolist()
-        bounds = zip(ends, ends[1:], strict=False)
-        return [self.add("Slice", x, *(self._integers([k]) for k in (*pair, axis))) for pair in bounds]
+        bounds = np.cumsum([0, *sizes]).tolist()
+        return [
+            self.add("Slice", x, self._int_vector([start]), self._int_vector([end]), self._int_vector([axis]))
+            for start, end in zip(bounds[:-1], bounds[1:], strict=True)
+        ]
 
     def _op_slice(
         self, equation: Any, x: str, start_indices: tuple, limit_indices: tuple, strides: Any
     ) -> str:
         axes = range(len(start_indices))
         return self.add(
-            "Slice", x, *map(self._integers, (start_indices, limit_indices, axes, strides or [1] * len(axes)))
+            "Slice",
+            x,
+            *map(self._int_vector, (start_indices, limit_indices, axes, strides or [1] * len(axes))),
         )
 
     def _op_dynamic_slice(self, equation: Any, x: str, *starts: str, slice_sizes: tuple) -> str:
-        one, sizes = self._integers([1]), self._integers(slice_sizes)
+        one_element, sizes = self._int_vector([1]), self._int_vector(slice_sizes)
         start = self.add(
             "Cast",
-            self.add("Concat", *(self.add("Reshape", k, one) for k in starts), axis=0),
+            self.add("Concat", *(self.add("Reshape", index, one_element) for index in starts), axis=0),
             to=TensorProto.INT64,
         )
-        last = self.add("Sub", self.add("Shape", x), sizes)
-        start = self.add("Min", self.add("Max", start, self._integers([0])), last)
+        # As in JAX, the start is clamped so that the whole slice lies within `x`.
+        max_start = self.add("Sub", self.add("Shape", x), sizes)
+        start = self.add("Min", self.add("Max", start, self._int_vector([0])), max_start)
         return self.add("Slice", x, start, self.add("Add", start, sizes))
 
     def _op_rev(self, equation: Any, x: str, dimensions: tuple) -> str:
+        # Like x[::-1] on each axis. Slice takes starts, ends, axes and steps, and clamps the ends.
         backwards, before_start = [-1] * len(dimensions), [-(2**62)] * len(dimensions)
-        return self.add("Slice", x, *map(self._integers, (backwards, before_start, dimensions, backwards)))
+        return self.add("Slice", x, *map(self._int_vector, (backwards, before_start, dimensions, backwards)))
 
     def _op_pad(self, equation: Any, x: str, value: str, padding_config: tuple) -> str:
         low, high, interior = zip(*padding_config, strict=True)
         if any(interior):
             raise _unsupported("pad, with interior padding")
-        return self.add("Pad", x, self._integers([*low, *high]), value)
+        return self.add("Pad", x, self._int_vector([*low, *high]), value)
 
     def _op_gather(
         self, equation: Any, x: str, indices: str, dimension_numbers: Any, slice_sizes: tuple, **_: Any
@@ -208,14 +239,13 @@ class NetworkBuilder(Builder):
         """Covers two forms: one block at a computed start, and whole slices along one axis (embeddings)."""
         shape, index_shape = (variable.aval.shape for variable in equation.invars)
         axes, result_shape = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
-        is_one_block = len(index_shape) == 1
-        if is_one_block:
+        if len(index_shape) == 1:  # One block: `indices` is a single start, with an entry for each of `axes`.
             start = self.add("Cast", indices, to=TensorProto.INT64)
-            end = self.add("Add", start, self._integers([slice_sizes[k] for k in axes]))
-            x = self.add("Slice", x, start, end, self._integers(axes))
+            end = self.add("Add", start, self._int_vector([slice_sizes[k] for k in axes]))
+            x = self.add("Slice", x, start, end, self._int_vector(axes))
             # On the axes that have no index, the block starts at 0.
-            x = self.add("Slice", x, self._integers([0] * len(shape)), self._integers(slice_sizes))
-            return self.add("Reshape", x, self._integers(result_shape))
+            x = self.add("Slice", x, self._int_vector([0] * len(shape)), self._int_vector(slice_sizes))
+            return self.add("Reshape", x, self._int_vector(result_shape))
         # ONNX's Gather replaces `axis` by the indices' axes, and keeps the others whole and in place.
         axis = axes[0]
         onnx_shape = (*shape[:axis], *index_shape[:-1], *shape[axis + 1 :])
@@ -223,23 +253,25 @@ class NetworkBuilder(Builder):
         if len(axes) > 1 or result_shape != onnx_shape or dimension_numbers.offset_dims != kept_axes:
             raise _unsupported("gather, in this form")
         return self.add(
-            "Gather", x, self.add("Reshape", indices, self._integers(index_shape[:-1])), axis=axis
+            "Gather", x, self.add("Reshape", indices, self._int_vector(index_shape[:-1])), axis=axis
         )
 
     def _op_dot_general(self, equation: Any, x: str, y: str, dimension_numbers: tuple, **_: Any) -> str:
         """Arranges both operands as stacks of matrices, since MatMul is faster than Einsum."""
         matrices = []
-        for side, (value, summed, batch) in enumerate(zip((x, y), *dimension_numbers, strict=True)):
+        for side, (value, contracted, batch) in enumerate(zip((x, y), *dimension_numbers, strict=True)):
             shape = equation.invars[side].aval.shape
-            free = [axis for axis in range(len(shape)) if axis not in (*summed, *batch)]
-            groups = [*([axis] for axis in batch), *((summed, free) if side else (free, summed))]
-            value = self._op_transpose(equation, value, [axis for group in groups for axis in group])
-            sizes = [math.prod(shape[axis] for axis in group) for group in groups]
+            free = [axis for axis in range(len(shape)) if axis not in (*contracted, *batch)]
+            # Each group becomes one axis: x is [*batch, free, contracted], and y [*batch, contracted, free].
+            axis_groups = [[axis] for axis in batch]
+            axis_groups += [free, contracted] if side == 0 else [contracted, free]
+            value = self._op_transpose(equation, value, [axis for group in axis_groups for axis in group])
+            sizes = [math.prod(shape[axis] for axis in group) for group in axis_groups]
             matrices.append(
-                self.add("Reshape", self._op_convert_element_type(equation, value), self._integers(sizes))
+                self.add("Reshape", self._op_convert_element_type(equation, value), self._int_vector(sizes))
             )
         return self.add(
-            "Reshape", self.add("MatMul", *matrices), self._integers(equation.outvars[0].aval.shape)
+            "Reshape", self.add("MatMul", *matrices), self._int_vector(equation.outvars[0].aval.shape)
         )
 
     def _op_conv_general_dilated(
@@ -247,42 +279,35 @@ class NetworkBuilder(Builder):
     ) -> str:
         if max(params["lhs_dilation"]) > 1 or params["batch_group_count"] > 1:
             raise _unsupported("conv_transpose")
-        maps = self.add(
+        # ONNX has one layout, channels first, so the operands are transposed to it and the result back.
+        feature_maps = self.add(
             "Conv",
             self._op_transpose(equation, x, dimension_numbers.lhs_spec),
             self._op_transpose(equation, kernel, dimension_numbers.rhs_spec),
             strides=params["window_strides"],
-            pads=[int(pair[side]) for side in (0, 1) for pair in params["padding"]],
+            pads=_onnx_pads(params["padding"]),
             dilations=params["rhs_dilation"],
             group=params["feature_group_count"],
         )
-        return self._op_transpose(equation, maps, np.argsort(dimension_numbers.out_spec).tolist())
+        return self._op_transpose(equation, feature_maps, np.argsort(dimension_numbers.out_spec).tolist())
 
     def _pooled(self, equation: Any, operator: str, x: str, **attributes: Any) -> str:
-        """Pools channels-last maps."""
+        """Pools channels-last feature maps with the ONNX `operator`, which needs the channels first."""
         params = equation.params
         window, strides = params["window_dimensions"], params["window_strides"]
-        if (
-            max(
-                window[0],
-                window[-1],
-                strides[0],
-                strides[-1],
-                *params["base_dilation"],
-                *params["window_dilation"],
-            )
-            > 1
-        ):
+        pools_batch_or_channels = max(window[0], window[-1], strides[0], strides[-1]) > 1
+        if pools_batch_or_channels or max(*params["base_dilation"], *params["window_dilation"]) > 1:
             raise _unsupported(f"{equation.primitive.name}, except on channels-last maps")
-        order = [0, len(window) - 1, *range(1, len(window) - 1)]
-        pads = [int(pair[side]) for side in (0, 1) for pair in params["padding"][1:-1]]
-        x = self._op_transpose(equation, x, order)
+        channels_first = [0, len(window) - 1, *range(1, len(window) - 1)]
+        pads = _onnx_pads(params["padding"][1:-1])
+        x = self._op_transpose(equation, x, channels_first)
         x = self.add(operator, x, kernel_shape=window[1:-1], strides=strides[1:-1], pads=pads, **attributes)
-        return self._op_transpose(equation, x, np.argsort(order).tolist())
+        return self._op_transpose(equation, x, np.argsort(channels_first).tolist())
 
     def _op_reduce_window_max(self, equation: Any, x: str, **_: Any) -> str:
         return self._pooled(equation, "MaxPool", x)
 
     def _op_reduce_window_sum(self, equation: Any, x: str, window_dimensions: tuple, **_: Any) -> str:
+        # ONNX has no sum pooling, so multiply the mean by the window's size.
         mean = self._pooled(equation, "AveragePool", x, count_include_pad=1)
         return self.add("Mul", mean, self.constant(np.float32(math.prod(window_dimensions))))

@@ -55,24 +55,32 @@ class ServedModel:
 
     def outputs_of(self, source: object, dialect: Dialect = Dialect()) -> Outputs:
         """Encodes `source`, however unusual its values are, and runs the network on it."""
-        parts = [self.outputs(inputs) for _, inputs in self.encode(source, dialect, True).blocks]
-        return Outputs(*map(np.concatenate, zip(*parts, strict=True)))
+        blocks = [
+            self.outputs(inputs) for _, inputs in self.encode(source, dialect, allow_unusual=True).blocks
+        ]
+        return Outputs(
+            logits=np.concatenate([block.logits for block in blocks]),
+            features=np.concatenate([block.features for block in blocks]),
+        )
 
     def ids(self, source: object) -> list[str]:
         """Returns each row's file name or ID column, or else its position."""
         header, blocks = self.encode(source, allow_unusual=True)
-        column = next((i for i, name in enumerate(header) if re.fullmatch(IDENTIFIER, key(name))), None)
-        if column is None:
+        id_column = next((i for i, name in enumerate(header) if re.fullmatch(IDENTIFIER, key(name))), None)
+        if id_column is None:
             return [str(row) for row in range(sum(len(inputs) for _, inputs in blocks))]
-        return [cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()]
+        return [cell for columns, _ in blocks for cell in texts(columns[id_column]).to_pylist()]
 
     def function(self, platform: str) -> Callable[[list[Weights], jax.Array], Outputs]:
-        """Returns the pure function from `members` and a batch to their logits, and the first's features."""
+        """Returns the pure function `(members, inputs) -> Outputs`, built for a JAX platform.
+
+        Its logits are the ensemble's, and its features are the first member's.
+        """
         model = self.build(platform)
 
         def network(members: list[Weights], inputs: jax.Array) -> Outputs:
             outputs = [forward(model, weights, inputs, self.flip_tta) for weights in members]
-            return Outputs(ensemble_logits([x.logits for x in outputs]), outputs[0].features)
+            return Outputs(ensemble_logits([output.logits for output in outputs]), outputs[0].features)
 
         return network
 

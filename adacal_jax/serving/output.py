@@ -13,44 +13,52 @@ from adacal_jax.posthoc import Calibrator
 from adacal_jax.serving.answers import Answer, Answers
 
 
+def _write_npy(path: Path, blocks: Iterator[Answer], width: int) -> int:
+    """Streams the blocks' `[N, width]` probabilities to an .npy file. Returns the number of rows."""
+    with atomic(path) as file:
+
+        def write_header(num_rows: int) -> None:
+            shape = (num_rows,) if width == 1 else (num_rows, width)
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": "<f8", "fortran_order": False, "shape": shape}
+            )
+
+        num_rows = 0
+        write_header(num_rows)
+        for answer in blocks:
+            num_rows += len(answer.probs)
+            file.write(answer.probs.astype("<f8").tobytes())
+        file.seek(0)
+        write_header(num_rows)  # NumPy pads the header, so it can be rewritten with the final count.
+    return num_rows
+
+
 def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
     """Streams the answers to `path`, and returns a line that says what was written.
 
     If the calibrator has a decision rule, a table also gets the columns `decision` and `refer`. An `.npy`
     file gets only the probabilities.
     """
-    given, count, first = answers.header, 0, next(answers.blocks)
-    added, width = list(first.added_columns(calibrator)), first.probs.shape[1]
-
-    def counted() -> Iterator[Answer]:
-        nonlocal count
-        for answer in itertools.chain([first], answers.blocks):
-            count += len(answer.probs)
-            yield answer
-
+    first_block = next(answers.blocks)  # It shows which columns will be added.
+    added_names, width = list(first_block.added_columns(calibrator)), first_block.probs.shape[1]
+    blocks = itertools.chain([first_block], answers.blocks)
     if path.suffix.lower() == ".npy":
-        with atomic(path) as file:
-
-            def write_header() -> None:  # NumPy pads the header, so it can be rewritten with the final count.
-                shape = (count,) if width == 1 else (count, width)
-                np.lib.format.write_array_header_1_0(
-                    file, {"descr": "<f8", "fortran_order": False, "shape": shape}
-                )
-
-            write_header()
-            for answer in counted():
-                file.write(answer.probs.astype("<f8").tobytes())
-            file.seek(0)
-            write_header()
+        num_rows = _write_npy(path, blocks, width)
         hint = "" if calibrator.rule is None else " For the decisions too, write a table such as .csv."
-        return f"Wrote {count:,} rows to {path}.{hint}"
-    header = joined_header(given, added)
-    blocks = ([*x.columns, *map(pa.array, x.added_columns(calibrator).values())] for x in counted())
-    write_table(path, header, blocks)
+        return f"Wrote {num_rows:,} rows to {path}.{hint}"
+    block_sizes = []
+
+    def output_columns(answer: Answer) -> list[pa.Array]:
+        block_sizes.append(len(answer.probs))
+        return [*answer.columns, *map(pa.array, answer.added_columns(calibrator).values())]
+
+    header = joined_header(answers.header, added_names)
+    write_table(path, header, map(output_columns, blocks))
     renamed = (
         " The input's own columns of those names now start with input_."
-        if header[: len(given)] != list(given)
+        if header[: len(answers.header)] != list(answers.header)
         else ""
     )
-    listing = ", ".join([added[0] + (" and so on" if width > 1 else ""), *added[width:]])
-    return f"Wrote {count:,} rows to {path}, with {listing}.{renamed}"
+    # Of the `width` probability columns, only the first is named.
+    listing = ", ".join([added_names[0] + (" and so on" if width > 1 else ""), *added_names[width:]])
+    return f"Wrote {sum(block_sizes):,} rows to {path}, with {listing}.{renamed}"

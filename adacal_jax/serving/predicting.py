@@ -10,6 +10,7 @@ from adacal_jax._io.tables.table import numbers
 from adacal_jax._io.tables.writing import WRITTEN, is_writable
 from adacal_jax.decisions.rule import joined_warnings
 from adacal_jax.errors import UserError
+from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.priors import checked_priors, reweighted
 from adacal_jax.posthoc.reference import Reference, most_rows
 from adacal_jax.predictions.checked import checked_weights
@@ -25,24 +26,28 @@ NO_REFERENCE = (
 
 
 def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the `[N, L, K]` probabilities and `[N]` weights of a sample of a file's rows."""
+    """Returns `[N, L, K]` probabilities and `[N]` weights for a sample of the file that `flag` names."""
     answers = deployment.answers(request.path(flag), request, request.allow_unusual, other_arrays=True)
     weight_column = deployment.fitted_column("weight_column", answers.header)
-    rng, rate, parts = np.random.default_rng(0), 1.0, []
+    rng = np.random.default_rng(0)
+    keep_rate = 1.0
+    sampled = []  # Each block holds the probabilities, and the weight in a last column.
     for answer in answers.blocks:
         weights = np.ones(len(answer.probs))
         if weight_column:
             weights = numbers(answer.columns[answers.header.index(weight_column)])
-        parts.append(np.column_stack([answer.probs, weights])[rng.random(len(weights)) < rate])
-        if sum(map(len, parts)) > most_rows(answer.probs.shape[1]):
-            rate, parts = rate / 2, [part[rng.random(len(part)) < 0.5] for part in parts]
-    rows = np.concatenate(parts)
+        sampled.append(np.column_stack([answer.probs, weights])[rng.random(len(weights)) < keep_rate])
+        if sum(map(len, sampled)) > most_rows(answer.probs.shape[1]):
+            # The length of the file is not known, so a sample that has grown too large is thinned by half.
+            keep_rate /= 2
+            sampled = [block[rng.random(len(block)) < 0.5] for block in sampled]
+    rows = np.concatenate(sampled)
     return deployment.calibrator.distributions(rows[:, :-1]), checked_weights(rows[:, -1], len(rows))
 
 
-def _priors_note(deployment: Deployment, old: np.ndarray, new: np.ndarray) -> str:
-    calibrator = deployment.calibrator
-    old, new = (x[:, 1] if calibrator.multilabel else x[0] for x in (old, new))
+def _priors_note(calibrator: Calibrator, old_priors: np.ndarray, new_priors: np.ndarray) -> str:
+    """Says how the `[L, K]` priors changed: the positive class's, or else the five that moved most."""
+    old, new = (priors[:, 1] if calibrator.multilabel else priors[0] for priors in (old_priors, new_priors))
     shown = [calibrator.positive] if len(old) == 2 else np.argsort(-np.abs(new - old))[:5].tolist()
     changes = ", ".join(f"{calibrator.class_names[k]!r} from {old[k]:.2%} to {new[k]:.2%}" for k in shown)
     return (
@@ -52,6 +57,7 @@ def _priors_note(deployment: Deployment, old: np.ndarray, new: np.ndarray) -> st
 
 
 def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Answers) -> Answers:
+    """Corrects the answers for label shift, to `--base_rate` or to priors estimated from `--input`."""
     calibrator, reference = deployment.calibrator, deployment.calibrator.reference
     if calibrator.rule is not None and calibrator.rule.kind != "costs":
         raise UserError(
@@ -60,7 +66,7 @@ def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Ans
         )
     if request.reference:
         probs, weights = _sample(deployment, request, "reference")
-        reference = Reference.of(probs, calibrator.positive, weights, None)
+        reference = Reference.of(probs, calibrator.positive, weights, groups=None)
     if reference is None:
         raise UserError(NO_REFERENCE)
     if request.base_rate is None:
@@ -76,11 +82,12 @@ def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Ans
 
     def corrected(answer: Answer) -> Answer:
         probs = reweighted(calibrator.distributions(answer.probs), reference, priors)
+        # Back from `[N, L, K]` to the answer's own shape.
         is_score = calibrator.multilabel or answer.probs.shape[1] == 1
         return answer._replace(probs=probs[..., calibrator.positive] if is_score else probs[:, 0])
 
-    notes = [_priors_note(deployment, np.array(reference.priors), priors)]
-    return answers._replace(blocks=map(corrected, answers.blocks), notes=lambda: [*answers.notes(), *notes])
+    note = _priors_note(calibrator, np.array(reference.priors), priors)
+    return answers._replace(blocks=map(corrected, answers.blocks), notes=lambda: [*answers.notes(), note])
 
 
 def predict(deployment: Deployment, request: PredictFlags) -> list[str]:
@@ -89,7 +96,7 @@ def predict(deployment: Deployment, request: PredictFlags) -> list[str]:
         deployment = dataclasses.replace(
             deployment, calibrator=dataclasses.replace(deployment.calibrator, rule=None)
         )
-    source, output, rule = request.path("input"), request.path("output"), deployment.calibrator.rule
+    source, output = request.path("input"), request.path("output")
     if not is_writable(output) and output.suffix.lower() != ".npy":
         raise UserError(f"--output must end in {', '.join(WRITTEN)} or .npy, and {output} does not.")
     inputs = [request.path(flag) for flag in ("input", "calibrator", "reference") if getattr(request, flag)]
@@ -100,8 +107,6 @@ def predict(deployment: Deployment, request: PredictFlags) -> list[str]:
         elif request.reference:
             raise UserError("--reference is only used with --adapt_priors or --base_rate.")
         written = write_answers(output, answers, deployment.calibrator)
-    return [
-        *answers.notes(),
-        *([f"Warning: {joined_warnings(rule.warnings)}"] if rule and rule.warnings else []),
-        written,
-    ]
+    rule = deployment.calibrator.rule
+    rule_warnings = [f"Warning: {joined_warnings(rule.warnings)}"] if rule and rule.warnings else []
+    return [*answers.notes(), *rule_warnings, written]
