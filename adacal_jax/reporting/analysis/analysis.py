@@ -20,7 +20,6 @@ from adacal_jax.posthoc.table import METHODS
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import MultiLabel
 from adacal_jax.reporting.analysis import advice, comparison
-from adacal_jax.reporting.analysis.advice import segment_advice
 from adacal_jax.reporting.analysis.calibration import Fits, Scaling, can_be_fitted
 from adacal_jax.reporting.analysis.classes import base_rate
 from adacal_jax.reporting.analysis.decision import decided_by, decision, default_confusion
@@ -223,9 +222,11 @@ def analyse(
         variants.add_saved(saved)
         rule = saved.rule
     elif (scaled := predictions.scaled) is not None:
-        scaling = Scaling({"temperature": scaled.temperature}, scaled.converged)
-        rows = scaled.rows.normalised()
-        variants.add_temperature(scaling, dataclasses.replace(predictions, test=rows), scaled.fitted_on)
+        variants.add_temperature(
+            Scaling({"temperature": scaled.temperature}, scaled.converged),
+            dataclasses.replace(predictions, test=scaled.rows.normalised()),
+            scaled.fitted_on,
+        )
     elif can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto", options.calibrate_by or ())
         if "temperature" in predictions.task.scalings:
@@ -269,7 +270,7 @@ def analyse(
     if run and rule is not None and predictions.test.unfamiliar is None:
         notes.append("This run is from an older release, so the counts leave out its unfamiliar inputs.")
     if fits and not run and not isinstance(predictions.task, MultiLabel):
-        notes += segment_advice(segments, options.calibrate_by or ())
+        notes += advice.segment_advice(segments, options.calibrate_by or ())
     compared = None
     if baseline is not None:
         scored_baseline = variants.score(baseline, "the baseline")

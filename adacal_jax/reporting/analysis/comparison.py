@@ -103,12 +103,6 @@ def _row_scores(scored: ScoredPredictions) -> dict[str, np.ndarray]:
     return {"accuracy": 1.0 * scored.is_correct, **scored.losses}
 
 
-def _bootstrap_ece(scored: ScoredPredictions, resampler: Resampler) -> tuple[float, float, np.ndarray]:
-    """Returns the ECE that the report shows, its noise floor, and its value in each bootstrap replicate."""
-    ece, floor = scored.ece
-    return ece, floor.mean, np.abs(resampler.gaps(scored.outcomes, scored.bins)).sum(1)
-
-
 def differences(
     model: ScoredPredictions, baseline: ScoredPredictions, resampler: Resampler
 ) -> dict[str, Difference]:
@@ -125,14 +119,13 @@ def differences(
                 / top.total
             )
             by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
-    (value, floor, replicates) = _bootstrap_ece(model, resampler)
-    (baseline_value, baseline_floor, baseline_replicates) = _bootstrap_ece(baseline, resampler)
-    by_metric["ece"] = _difference(
-        "ece",
-        value,
-        baseline_value,
-        Z95 * float((replicates - baseline_replicates).std()) + abs(floor - baseline_floor),
-    )
+    ece, floor = model.ece
+    baseline_ece, baseline_floor = baseline.ece
+    # Each model's ECE in each bootstrap draw. The resampler draws the same rows for both.
+    draws = np.abs(resampler.gaps(model.outcomes, model.bins)).sum(1)
+    baseline_draws = np.abs(resampler.gaps(baseline.outcomes, baseline.bins)).sum(1)
+    margin = Z95 * float((draws - baseline_draws).std()) + abs(floor.mean - baseline_floor.mean)
+    by_metric["ece"] = _difference("ece", ece, baseline_ece, margin)
     binary, baseline_binary = model.binary, baseline.binary
     if binary and baseline_binary and binary.auroc and baseline_binary.auroc:
         assert model.auroc_terms is not None and baseline.auroc_terms is not None

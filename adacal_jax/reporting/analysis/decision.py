@@ -70,7 +70,6 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
         threshold = float(rule.threshold)
     default = default_confusion(raw, rule)
     assert default is not None
-    is_from_costs = rule.kind == "costs"
     return Decision(
         kind=rule.kind,
         text=rule_in_words(rule, task.class_names, raw.predictions.label_column)
@@ -83,7 +82,7 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
         costs=None if rule.costs is None else rule.costs.tolist(),
         referral=rule.referral,
         warnings=list(rule.warnings),
-        held_out=held_out or is_from_costs,
+        held_out=held_out or rule.kind == "costs",  # A rule from costs is not fitted on any rows.
         outcome=confusion(task, rows, decided, rule),
         default=default,
     )

@@ -44,8 +44,7 @@ class ScoredPredictions:
         metrics = compute_metrics(self.rows, resampler)
         if self.predictions.scaled is not None or len(self.predictions.class_names) >= _MIN_VOCABULARY:
             metrics.values["perplexity"] = float(np.exp(metrics.values["nll"]))
-            low, high = np.exp(metrics.intervals["nll"]).tolist()
-            metrics.intervals["perplexity"] = low, high
+            metrics.intervals["perplexity"] = tuple(np.exp(metrics.intervals["nll"]).tolist())
         return metrics
 
     @functools.cached_property

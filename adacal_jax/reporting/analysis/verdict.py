@@ -7,10 +7,9 @@ from scipy import special
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.reporting.analysis.binary import BinaryMetrics
-from adacal_jax.reporting.analysis.classes import ClassRow
+from adacal_jax.reporting.analysis.classes import LEVEL, ClassRow
 from adacal_jax.reporting.analysis.segments import SegmentTable, flagged
 
-LEVEL = 0.05
 _BINARY_LEVEL = LEVEL / 3  # Bonferroni correction for the binary verdict's three tests.
 _SECONDARY_LEVEL = 0.005  # Stricter, so that the secondary tests add few false alarms.
 _MIN_UNITS = 5
@@ -75,9 +74,8 @@ def top_label_verdict(metrics: MetricSet) -> Verdict:
         headline = kind.capitalize()
         accuracy = values["accuracy"]
         detail = f"Mean confidence is {percent(accuracy + over - under)}, and accuracy {percent(accuracy)}."
-    error, floor = percent(values["ece"]), percent(values["noise_floor"])
-    text = f"ECE is {error}, against a noise floor of {floor}. {detail}"
-    return Verdict(kind, headline, text)
+    text = f"ECE is {percent(values['ece'])}, against a noise floor of {percent(values['noise_floor'])}."
+    return Verdict(kind, headline, f"{text} {detail}")
 
 
 def beyond_top_label(metrics: MetricSet, classes: list[ClassRow]) -> str:
