@@ -10,11 +10,13 @@ from adacal_jax._io.cells import key
 from adacal_jax.metrics.offline.resampling import Floor
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import maps_for
+from adacal_jax.reporting.analysis.calibration import is_identity
 from adacal_jax.reporting.analysis.comparison import Difference
 from adacal_jax.reporting.analysis.scored import ScoredPredictions
 from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import beside_floor
 
+# What the calibrator does, by `Difference.better`. The "baseline" is the uncalibrated model.
 _EFFECTS = {
     "model": "helps",
     "baseline": "makes the predictions worse on these rows",
@@ -34,6 +36,7 @@ def scaling_outcome(name: str, before: tuple[float, Floor], after: tuple[float, 
     """Says whether scaling lowered ECE by more than chance. `before` and `after` are (ECE, noise floor)."""
     ece_before, floor = before
     ece_after, floor_after = after
+    # By chance alone, ECE varies by about the gap between the floor's mean and its 95th percentile.
     helped = ece_before - ece_after > floor.high - floor.mean
     outcome = "helped" if helped else "gave no significant improvement"
     if ece_after >= ece_before:
@@ -46,45 +49,48 @@ def calibrator_outcome(
     calibrator: Calibrator, before: ScoredPredictions, after: ScoredPredictions, nll: Difference | None
 ) -> Effect:
     """Describes the calibrator's effect. `nll` is the paired difference, `after` minus `before`."""
-    if calibrator.method == "identity" and not calibrator.cuts:
+    if is_identity(calibrator):
         reason = (
             "no calibrator significantly lowered its NLL"
             if calibrator.candidates
             else "no calibrator was tried"
         )
-        return Effect(False, f"Leave the model as it is: {reason}.")
-    name = maps_for(calibrator.multilabel)[calibrator.method].title
-    if calibrator.cuts:
+        return Effect(helped=False, text=f"Leave the model as it is: {reason}.")
+    method = maps_for(calibrator.multilabel)[calibrator.method]
+    name = method.title
+    if calibrator.cuts:  # It also corrects the segments of these columns.
         correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
         name = f"A {correction}" if calibrator.method == "identity" else f"{name} with a {correction}"
+    better = nll.better if nll else None
+    outcome = _EFFECTS[better]
+    if better is None and not calibrator.candidates:  # Only `auto` has candidates, so the user chose it.
+        outcome = "is applied as asked, but its gain is within noise"
     ece_before, _ = before.ece
     ece_after, floor = after.ece
-    outcome = _EFFECTS[nll.better if nll else None]
-    if not (nll and nll.better) and not calibrator.candidates:
-        outcome = "is applied as asked, but its gain is within noise"
-    losses = f"NLL goes from {nll.baseline:.4f} to {nll.model:.4f}, and " if nll else ""
-    text = f"{name} {outcome}: {losses}ECE from {ece_before:.2%} to {beside_floor(ece_after, floor.mean)}."
-    changed = after.rows.top.mean(np.asarray(before.rows.predicted != after.rows.predicted))
-    if after.binary is None and changed:
-        accuracies = (scored.top_label.values["accuracy"] for scored in (before, after))
-        text += " It changes the top class in {:.1%} of the rows, and accuracy from {:.2%} to {:.2%}.".format(
-            changed, *accuracies
+    nll_text = f"NLL goes from {nll.baseline:.4f} to {nll.model:.4f}, and " if nll else ""
+    text = f"{name} {outcome}: {nll_text}ECE from {ece_before:.2%} to {beside_floor(ece_after, floor.mean)}."
+
+    # Add the side effects.
+    share_changed = after.rows.top.mean(np.asarray(before.rows.predicted != after.rows.predicted))
+    if after.binary is None and share_changed:
+        text += (
+            f" It changes the top class in {share_changed:.1%} of the rows, and accuracy from "
+            f"{before.top_label.values['accuracy']:.2%} to {after.top_label.values['accuracy']:.2%}."
         )
     if nll and nll.difference < 0 and ece_after > ece_before:
         text += " ECE rises although NLL falls: NLL also measures errors that ECE does not capture."
-    if after.binary is not None and (
-        calibrator.cuts or not maps_for(calibrator.multilabel)[calibrator.method].keeps_order
-    ):
+    if after.binary is not None and (calibrator.cuts or not method.keeps_order):
         text += " It can change the ranking of the scores."
-    return Effect(nll is not None and nll.better == "model", text)
+    return Effect(helped=better == "model", text=text)
 
 
 def segment_advice(segments: SegmentTable, corrected: Sequence[str]) -> list[str]:
-    """Suggests `--calibrate_by` for the columns whose segments are still miscalibrated."""
+    """Suggests `--calibrate_by` for the columns with miscalibrated segments, other than the `corrected`."""
     columns = [
         name
-        for name, rows in segments.items()
-        if key(name) not in map(key, corrected) and any(x.is_still_flagged for x in rows.values())
+        for name, by_value in segments.items()
+        if key(name) not in map(key, corrected)
+        and any(segment.is_still_flagged for segment in by_value.values())
     ]
     flag = shlex.quote(f"--calibrate_by={','.join(columns)}")
     text = f"{flag} would correct the miscalibrated segments. Use it only if decisions may depend on them."

@@ -20,14 +20,14 @@ from adacal_jax.posthoc.table import METHODS
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import MultiLabel
 from adacal_jax.reporting.analysis import advice, comparison
-from adacal_jax.reporting.analysis.calibration import Fits, Scaling, can_be_fitted
-from adacal_jax.reporting.analysis.classes import base_rate
+from adacal_jax.reporting.analysis.calibration import Fits, Scaling, can_be_fitted, is_identity
+from adacal_jax.reporting.analysis.classes import BaseRate, base_rate
 from adacal_jax.reporting.analysis.decision import decided_by, decision, default_confusion
 from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, guarantees
 from adacal_jax.reporting.analysis.limits import binary_limits, limits
 from adacal_jax.reporting.analysis.scored import ScoredPredictions, score
-from adacal_jax.reporting.analysis.segments import segment_table
-from adacal_jax.reporting.analysis.verdict import overall_verdict, too_few_units, with_segments
+from adacal_jax.reporting.analysis.segments import SegmentTable, segment_table
+from adacal_jax.reporting.analysis.verdict import Verdict, overall_verdict, too_few_units, with_segments
 from adacal_jax.reporting.results import SAVED, Analysis, Fit, RunFacts, Variant
 
 _LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
@@ -55,6 +55,7 @@ class Options(DecisionFlags):
         for field in dataclasses.fields(Options):
             if field.name != "calibrate_by":
                 checked(field, getattr(self, field.name))
+        # A value without a file suffix is taken for a misspelt method, not for a path.
         if self.scores_saved_calibrator and not Path(str(self.calibrator)).suffix:
             raise unknown("calibrator", self.calibrator, (*METHODS, "or the path of a calibrator.json"))
 
@@ -64,7 +65,15 @@ class Options(DecisionFlags):
 
 
 class _Variants:
-    """Scores the raw predictions, then each rescaled version of them."""
+    """Scores the raw predictions, then each rescaled version (variant) of them.
+
+    Attributes:
+      events: the rows to score. For multi-label data, one for each cell.
+      resampler: the bootstrap, shared so that comparisons between variants are paired.
+      scored: each variant's predictions and metrics, by its name.
+      fits: the scaling or calibrator behind each variant other than "raw".
+      notes: warnings about those fits, for the report.
+    """
 
     def __init__(self, predictions: Predictions, num_bins: int, announce: Callable[[str], None]):
         self._num_bins, self._announce = num_bins, announce
@@ -75,14 +84,19 @@ class _Variants:
         self.fits: dict[str, Fit] = {}
         self.notes: list[str] = []
 
-    def score(self, predictions: Predictions, what: str) -> ScoredPredictions:
-        self._announce(f"Scoring {what}")
+    def score(self, predictions: Predictions, description: str) -> ScoredPredictions:
+        self._announce(f"Scoring {description}")
         return score(predictions, self._num_bins, self.resampler)
 
-    def add_temperature(self, scaling: Scaling, predictions: Predictions, fitted_on: str) -> None:
-        scored = self.scored["temperature"] = self.score(predictions, "the temperature-scaled predictions")
-        errors = ((x.top_label.values["ece"], x.top_label.floors["ece"]) for x in (self.raw, scored))
-        effect = advice.scaling_outcome("Temperature scaling", *errors)
+    def add_temperature(self, scaling: Scaling, scaled: Predictions, fitted_on: str) -> None:
+        """Adds the "temperature" variant, given the fitted `scaling` and the `scaled` predictions."""
+        scored = self.scored["temperature"] = self.score(scaled, "the temperature-scaled predictions")
+        # Temperature scaling is judged by top-label ECE, even for a binary task.
+        effect = advice.scaling_outcome(
+            "Temperature scaling",
+            before=(self.raw.top_label.values["ece"], self.raw.top_label.floors["ece"]),
+            after=(scored.top_label.values["ece"], scored.top_label.floors["ece"]),
+        )
         self.fits["temperature"] = Fit("temperature", fitted_on, **vars(effect), **vars(scaling))
         if not scaling.converged:
             self.notes.append(
@@ -90,7 +104,8 @@ class _Variants:
                 "Do not rely on the metrics after temperature scaling."
             )
 
-    def add_platt(self, fits: Fits) -> None:
+    def _add_platt(self, fits: Fits) -> None:
+        """Fits Platt scaling and adds the "platt" variant, or a note if the fit does not converge."""
         scaling, predictions = fits.platt()
         if not scaling.converged:
             self.notes.append(
@@ -101,11 +116,17 @@ class _Variants:
         effect = advice.scaling_outcome("Platt scaling", self.raw.ece, scored.ece)
         self.fits["platt"] = Fit("platt", fits.fitted_on, **vars(effect), **vars(scaling))
 
-    def add_calibrated(self, fits: Fits) -> Calibrator:
-        """Adds the "calibrated" variant, and returns the calibrator to save."""
+    def add_fitted(self, fits: Fits) -> Calibrator:
+        """Fits and adds the task's scalings and the "calibrated" variant. Returns the calibrator to save."""
+        scalings = self.raw.predictions.task.scalings
+        if "temperature" in scalings:
+            scaling, scaled = fits.temperature()
+            self.add_temperature(scaling, scaled, fits.fitted_on)
         self._announce("Choosing and fitting a calibrator")
-        calibrator, predictions = fits.calibrator()
-        self._add_calibrated(calibrator, predictions, fits.fitted_on, fits.warning)
+        calibrator, calibrated = fits.calibrator()
+        self._add_calibrated(calibrator, calibrated, fits.fitted_on, fits.warning)
+        if "platt" in scalings:
+            self._add_platt(fits)
         return calibrator
 
     def add_saved(self, calibrator: Calibrator) -> None:
@@ -115,18 +136,19 @@ class _Variants:
             calibrator.predict(raw.test.values, raw.test.segments, from_logits=raw.from_logits)
         )
         predictions = dataclasses.replace(raw, test=raw.test.with_values(probs), from_logits=False)
-        self._add_calibrated(calibrator, predictions, SAVED, None)
+        self._add_calibrated(calibrator, predictions, fitted_on=SAVED, warning=None)
 
     def _add_calibrated(
         self, calibrator: Calibrator, predictions: Predictions | None, fitted_on: str, warning: str | None
     ) -> None:
+        """Adds the calibrator's output, `predictions`. None means that it equals the raw predictions."""
         scored = self.raw if predictions is None else self.score(predictions, "the calibrated predictions")
-        nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
+        nll_change = comparison.differences(scored, self.raw, self.resampler).get("nll")
         self.scored["calibrated"] = scored
-        effect = advice.calibrator_outcome(calibrator, self.raw, scored, nll)
-        if fitted_on == SAVED and calibrator.method == "identity" and not calibrator.cuts:
+        effect = advice.calibrator_outcome(calibrator, self.raw, scored, nll_change)
+        if fitted_on == SAVED and is_identity(calibrator):
             effect = advice.Effect(
-                False, "The saved calibrator leaves the model's probabilities as they are."
+                helped=False, text="The saved calibrator leaves the model's probabilities as they are."
             )
         elif warning:
             self.notes.append(f"Warning: {warning}")
@@ -161,16 +183,19 @@ def _with_rule(
     With too few rows to fit a calibrator, the rule is saved with the identity.
     """
     if fits is None or calibrator is None:
-        fits = Fits(dataclasses.replace(predictions, val=predictions.test), "identity")
-        calibrator = fits.calibrator()[0]
-    if rule.kind != "costs":
+        # The test rows stand in for validation rows, as there are too few to cross-fit on.
+        fits = Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
+        calibrator, _ = fits.calibrator()
+    if rule.kind != "costs":  # A rule from costs has no threshold to fit.
         rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
     return dataclasses.replace(calibrator, rule=rule)
 
 
 def _decision_masks(rule: Rule, decided: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns `[N]` masks of the cases that the rule called "positive", "referred" or got "wrong"."""
     masks = {"positive": decided == rule.positive} if rule.num_classes == 2 else {}
-    masks |= {"referred": decided == REFER} if (decided == REFER).any() else {}
+    if (decided == REFER).any():
+        masks["referred"] = decided == REFER
     return masks | {"wrong": (decided != labels) & (decided != REFER)}
 
 
@@ -179,9 +204,36 @@ def _to_save(
 ) -> Calibrator:
     """Adds the rule, and the names of the columns that `monitor` should look for in new rows."""
     assert calibrator.reference is not None
+    # The options of `evaluate` name these columns. Those of a training run have no such fields.
     columns = {name: getattr(options, name, None) for name in ("weight_column", "group_column")}
     reference = dataclasses.replace(calibrator.reference, label_column=predictions.label_column, **columns)  # type: ignore[arg-type]
     return dataclasses.replace(calibrator, rule=rule, reference=reference)
+
+
+def _verdict(
+    tested: ScoredPredictions,
+    calibrated: ScoredPredictions | None,
+    segments: SegmentTable,
+    base: BaseRate | None,
+) -> Verdict:
+    """Judges the `tested` predictions: overall, by segment, and against the base rate."""
+    # A model counts as informative if its NLL beats the base rate's, before or after calibration.
+    best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
+    why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
+    return too_few_units(tested.outcomes) or overall_verdict(tested.verdict(), segments, why_uninformative)
+
+
+def _run_notes(run: RunFacts, verdict: Verdict, rule: Rule | None, predictions: Predictions) -> list[str]:
+    """Returns the notes that only apply to the report on a training run."""
+    notes = []
+    if run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
+        notes.append(
+            "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
+            "or use the calibrator."
+        )
+    if rule is not None and predictions.test.unfamiliar is None:
+        notes.append("This run is from an older release, so the counts leave out its unfamiliar inputs.")
+    return notes
 
 
 @on_one_thread
@@ -210,13 +262,15 @@ def analyse(
     predictions = _normalised(predictions)
     is_large = progress and predictions.test.values.size >= _LARGE_INPUT
     variants = _Variants(
-        predictions, options.num_bins, lambda stage: say(f"{stage}...") if is_large else None
+        predictions, options.num_bins, announce=lambda stage: say(f"{stage}...") if is_large else None
     )
     rule = options.requested_rule(predictions.task, predictions.repeated_id)
     if options.calibrate_by and (run or isinstance(predictions.task, MultiLabel)):
         raise UserError("The calibrator of a run or of multi-label scores takes no --calibrate_by.")
     if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
         rule = run.rule
+
+    # Calibrate: with the saved calibrator, with a temperature fitted while reading, or with new fits.
     calibrator = fits = None
     if saved is not None:
         variants.add_saved(saved)
@@ -229,60 +283,61 @@ def analyse(
         )
     elif can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto", options.calibrate_by or ())
-        if "temperature" in predictions.task.scalings:
-            variants.add_temperature(*fits.temperature(), fits.fitted_on)
-        calibrator = variants.add_calibrated(fits)
-        if "platt" in predictions.task.scalings:
-            variants.add_platt(fits)
+        calibrator = variants.add_fitted(fits)
     tested_name = "temperature" if run and run.is_scaled and calibrator else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
+    shipped = calibrated or variants.raw  # What `predict` would write.
 
-    shipped, masks, decided_rule = calibrated or variants.raw, {}, None
-    is_held_out = predictions.val is not None or saved is not None
+    # Fit the decision rule, and apply it to the test rows.
+    decision_masks, rule_results = {}, None
+    is_held_out = predictions.val is not None or saved is not None  # Nothing is fitted on the test rows.
     if rule is not None:
         if saved is None:
             calibrator = _with_rule(rule, predictions, fits, calibrator)
             rule = calibrator.rule or rule
         decided = decided_by(rule, shipped)
-        rule = (
-            with_refutations(rule, predictions.test, decided, predictions.class_names)
-            if is_held_out
-            else rule
-        )
-        decided_rule = decision(rule, decided, variants.raw, is_held_out)
-        masks = _decision_masks(rule, decided.ravel(), variants.events.labels)
+        if is_held_out:
+            rule = with_refutations(rule, predictions.test, decided, predictions.class_names)
+        rule_results = decision(rule, decided, variants.raw, is_held_out)
+        decision_masks = _decision_masks(rule, decided.ravel(), variants.events.labels)
     if calibrator is not None:
         calibrator = _to_save(calibrator, rule, predictions, options)
 
+    # Judge the calibration, and collect the notes.
     base = base_rate(predictions)
     segments = segment_table(
-        variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None, masks
+        variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None, decision_masks
     )
-    best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
-    why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
-    verdict = too_few_units(tested.outcomes) or overall_verdict(tested.verdict(), segments, why_uninformative)
-    notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
-    if run and run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
-        notes.append(
-            "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
-            "or use the calibrator."
+    verdict = _verdict(tested, calibrated, segments, base)
+    calibrated_verdict = None
+    if calibrated is not None:
+        calibrated_verdict = too_few_units(calibrated.outcomes) or with_segments(
+            calibrated.verdict(), segments, calibrated=True
         )
-    if run and rule is not None and predictions.test.unfamiliar is None:
-        notes.append("This run is from an older release, so the counts leave out its unfamiliar inputs.")
-    if fits and not run and not isinstance(predictions.task, MultiLabel):
+    notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
+    if run:
+        notes += _run_notes(run, verdict, rule, predictions)
+    elif fits and not isinstance(predictions.task, MultiLabel):
         notes += advice.segment_advice(segments, options.calibrate_by or ())
     compared = None
     if baseline is not None:
         scored_baseline = variants.score(baseline, "the baseline")
         compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
 
-    is_cross_fitted = not is_held_out and (
-        shipped is not variants.raw or (calibrator is not None and calibrator.method != "identity")
-    )
-    calibrated_verdict = None
-    if calibrated is not None:
-        calibrated_verdict = too_few_units(calibrated.outcomes) or with_segments(
-            calibrated.verdict(), segments, calibrated=True
+    # Fit conformal sets. Rows that share an ID are not independent, so they get no guarantee.
+    conformal = None
+    if not saved and not predictions.repeated_id:
+        # Whether the folds' calibrators, or the one fitted on all the test rows, change the predictions.
+        is_cross_fitted = not is_held_out and (
+            shipped is not variants.raw or (calibrator is not None and calibrator.method != "identity")
+        )
+        conformal = guarantees(
+            shipped,
+            is_calibrated=calibrated is not None,
+            saved_probabilities=fits.probabilities if fits and is_cross_fitted else None,
+            coverage=options.coverage,
+            max_error=options.max_error or DEFAULT_MAX_ERROR,
+            certainty=options.certainty,
         )
     return Analysis(
         task=predictions.task.name,
@@ -290,8 +345,8 @@ def analyse(
         num_bins=options.num_bins,
         reading=predictions.reading,
         variants={
-            name: Variant(x.top_label, x.binary, variants.fits.get(name))
-            for name, x in variants.scored.items()
+            name: Variant(scored.top_label, scored.binary, variants.fits.get(name))
+            for name, scored in variants.scored.items()
         },
         tested=tested_name,
         verdict=verdict,
@@ -302,19 +357,10 @@ def analyse(
         calibrated_verdict=calibrated_verdict,
         calibrated_classes=calibrated.classes if calibrated else [],
         confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
-        decision=decided_rule,
-        guarantees=None
-        if saved or predictions.repeated_id
-        else guarantees(
-            shipped,
-            calibrated is not None,
-            fits.probabilities if fits and is_cross_fitted else None,
-            options.coverage,
-            options.max_error or DEFAULT_MAX_ERROR,
-            options.certainty,
-        ),
+        decision=rule_results,
+        guarantees=conformal,
         notes=notes,
-        strength=run and run.history[-1]["strength"],
+        strength=run.history[-1]["strength"] if run else None,
         shift=run.shift if run else None,
         scored=variants.scored,
         calibrator=calibrator,

@@ -79,40 +79,50 @@ class PositiveClass(NamedTuple):
 
 
 def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
-    """Returns a logistic regression's standard errors, by the sandwich estimator with weights or groups."""
+    """Returns a logistic regression's standard errors, by the sandwich estimator with weights or groups.
+
+    `design` is its `[N, P]` design matrix, and `log_odds` its `[N]` fitted values. The result is `[P]`.
+    """
     fitted = special.expit(log_odds)
+    # The inverse Fisher information, with a tiny ridge in case it is 0.
     information = design.T @ (design * outcomes.weighted(fitted * (1 - fitted))[:, None])
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
     if outcomes.is_iid:
         return np.sqrt(np.diag(covariance))
-    leverage = (design @ covariance).T
-    variances = np.array(
-        [(outcomes.by_unit(x * outcomes.weighted(fitted - outcomes.hits)) ** 2).sum() for x in leverage]
-    )
-    if outcomes.groups is not None:
+    influences = (design @ covariance).T  # `[P, N]`: how far each row's residual moves each coefficient.
+    residuals = outcomes.weighted(fitted - outcomes.hits)
+    variances = np.array([(outcomes.by_unit(influence * residuals) ** 2).sum() for influence in influences])
+    if outcomes.groups is not None:  # A few large groups can make the sandwich estimate far too small.
         deviations = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
-        variances = np.maximum(variances, [outcomes.correlated_variance(x * deviations) for x in leverage])
-    # With few effective units the variance is itself uncertain, so Student's t replaces the normal.
-    return (
-        np.sqrt(variances) * special.stdtrit(max(outcomes.effective_units - 2, 1), 0.99) / special.ndtri(0.99)
-    )
+        variances = np.maximum(
+            variances, [outcomes.correlated_variance(influence * deviations) for influence in influences]
+        )
+    # With few effective units the variance is itself uncertain, so Student's t replaces the normal: the
+    # errors grow by the ratio of their 99% quantiles.
+    degrees_of_freedom = max(outcomes.effective_units - 2, 1)
+    return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, 0.99) / special.ndtri(0.99)
 
 
 def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:
     """Fits calibration-in-the-large: the log-odds shift that makes the mean score the observed rate."""
     shift = fit_shift(sample.logs, sample)
-    return Normal.of(shift, _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)[0])
+    (error,) = _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)
+    return Normal.of(shift, error)
 
 
 def _slope(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | None:
-    """Fits the calibration slope. Returns None if the fit fails or the scores are constant."""
+    """Fits the calibration slope: that of a logistic regression of the outcomes on the `[N]` log-odds.
+
+    `sample` holds the same rows, condensed for fitting. Returns None if the fit fails or the scores
+    are constant.
+    """
     fit = logistic_regression(sample.logs, sample)
     if not fit.converged or not log_odds.std() > 1e-9:
         return None
     slope, intercept = float(fit.slopes[0]), float(fit.intercept)
     design = np.column_stack([log_odds - log_odds.mean(), np.ones(len(log_odds))])
-    estimate = Normal.of(slope, _standard_errors(design, slope * log_odds + intercept, outcomes)[0])
-    return Slope(**vars(estimate), joint_intercept=intercept)
+    slope_error, _ = _standard_errors(design, slope * log_odds + intercept, outcomes)
+    return Slope(**vars(Normal.of(slope, slope_error)), joint_intercept=intercept)
 
 
 def _rate_p_value(outcomes: Outcomes) -> float:
@@ -121,11 +131,12 @@ def _rate_p_value(outcomes: Outcomes) -> float:
     Independent, unweighted rows get a binomial test. It is conservative, because a binomial has more variance
     than a sum of Bernoulli variables with unequal probabilities of the same mean.
     """
-    if not outcomes.is_iid:
+    if not outcomes.is_iid:  # A z-test on the sum of the residuals.
         return float(special.erfc(outcomes.standard_score(outcomes.residuals.sum()) / math.sqrt(2)))
     hits = int(outcomes.hits.sum())
     count = len(outcomes)
     mean = outcomes.probs.mean()
+    # Twice the smaller tail. `bdtr` is the binomial CDF; the upper tail of hits is the lower tail of misses.
     return float(min(1, 2 * special.bdtr(hits, count, mean), 2 * special.bdtr(count - hits, count, 1 - mean)))
 
 
@@ -133,10 +144,13 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
     """Returns AUROC with DeLong's standard error, average precision, and each row's term of that error."""
     curve, positions = outcomes.curve(log_odds)
     area = float(curve.auroc())
-    (hits, misses) = (np.asarray(x / x.sum()) for x in curve)
-    as_hit = (1 - misses.cumsum() + misses / 2 - area) / curve.hits.sum()
-    as_miss = (hits.cumsum() - hits / 2 - area) / curve.misses.sum()
-    terms = outcomes.weighted(np.where(outcomes.hits, as_hit[positions], as_miss[positions]))
+    # The shares of the positives and of the negatives at each distinct score, from the highest score down.
+    hits, misses = np.asarray(curve.hits / curve.hits.sum()), np.asarray(curve.misses / curve.misses.sum())
+    # DeLong's components: the share of the other class that a row is ranked correctly against, with ties as
+    # half, minus the AUROC, over the size of its own class.
+    hit_terms = (1 - misses.cumsum() + misses / 2 - area) / curve.hits.sum()
+    miss_terms = (hits.cumsum() - hits / 2 - area) / curve.misses.sum()
+    terms = outcomes.weighted(np.where(outcomes.hits, hit_terms[positions], miss_terms[positions]))
     auroc = Normal.of(area, float(np.linalg.norm(outcomes.by_unit(terms))))
     return (
         dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),
@@ -150,41 +164,43 @@ def positive_class_metrics(
 ) -> PositiveClass:
     """Computes the metrics of P(positive), given the task's `outcomes` for these rows."""
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
-    log_odds = finite_logs(exact_log_odds[:, None], True)[0][:, 0]
+    # A probability of 0 or 1 has infinite log-odds, and the fits need finite ones.
+    finite_column, _ = finite_logs(exact_log_odds[:, None], from_logits=True)
+    log_odds = finite_column[:, 0]
     nll = binary_nll(exact_log_odds, outcomes.hits, from_logits)
     losses = {"nll": nll, "squared_error": (probs - outcomes.hits) ** 2}
 
     positives, mean = int(outcomes.hits.sum()), outcomes.mean(probs)
     rate = Estimate(outcomes.mean(outcomes.hits), *rate_interval(outcomes, resampler))
-    slope = intercept = auroc = precision = terms = None
-    if 0 < positives < len(rows):
+    slope = intercept = auroc = average_precision = auroc_terms = None
+    if 0 < positives < len(rows):  # These metrics need both classes.
         sample = Sample(
-            log_odds[:, None], outcomes.hits.astype(np.intp), outcomes.weighted(np.ones(len(rows)))
+            values=finite_column,
+            labels=outcomes.hits.astype(np.intp),
+            weights=outcomes.weighted(np.ones(len(rows))),
         ).condensed()
         slope = _slope(log_odds, outcomes, sample)
         intercept = _intercept(log_odds, outcomes, sample)
-        auroc, precision, terms = _ranking(log_odds, outcomes)
+        auroc, average_precision, auroc_terms = _ranking(log_odds, outcomes)
     bins = outcomes.equal_mass
-    ece = Estimate(
-        float(outcomes.sums(bins).ece()), *binned_intervals(outcomes, bins, resampler, "ece")["ece"]
-    )
+    ece_low, ece_high = binned_intervals(outcomes, bins, resampler, "ece")["ece"]
     metrics = BinaryMetrics(
         count=len(rows),
         positives=positives,
         accuracy=outcomes.mean((exact_log_odds > 0) == outcomes.hits),
         observed_rate=rate,
         mean_prediction=mean,
-        predicted_over_observed=Estimate(mean / rate.value, mean / rate.high, mean / rate.low)
+        predicted_over_observed=Estimate(mean / rate.value, low=mean / rate.high, high=mean / rate.low)
         if positives
         else None,
         rate_p_value=_rate_p_value(outcomes),
         slope=slope,
         intercept=intercept,
-        equal_mass_ece=ece,
+        equal_mass_ece=Estimate(float(outcomes.sums(bins).ece()), low=ece_low, high=ece_high),
         noise_floor=NullDraws(outcomes, resampler).floor("equal_mass_ece"),
         nll=outcomes.mean(nll),
         squared_error=outcomes.mean(losses["squared_error"]),
         auroc=auroc,
-        average_precision=precision,
+        average_precision=average_precision,
     )
-    return PositiveClass(metrics, losses, terms)
+    return PositiveClass(metrics, losses, auroc_terms)

@@ -34,51 +34,70 @@ class Scaling:
 def can_be_fitted(predictions: Predictions) -> bool:
     """Returns whether the task allows calibration, with validation data or enough rows to cross-fit."""
     test = predictions.test
-    enough = len(test) >= FEWEST_ROWS and (test.groups is None or test.groups.max() + 1 >= FOLDS)
-    return predictions.task.can_be_calibrated and (predictions.val is not None or enough)
+    # A group stays in one fold, so there must be a group for each fold.
+    can_cross_fit = len(test) >= FEWEST_ROWS and (test.groups is None or test.groups.max() + 1 >= FOLDS)
+    return predictions.task.can_be_calibrated and (predictions.val is not None or can_cross_fit)
+
+
+def is_identity(calibrator: Calibrator) -> bool:
+    """Returns whether a calibrator has neither an overall map nor corrections for segments."""
+    return calibrator.method == "identity" and not calibrator.cuts
 
 
 class Fits:
-    """Fits calibrators on the validation rows or, without any, by five-fold cross-fitting on test rows."""
+    """Fits calibrators on the validation rows or, without any, by five-fold cross-fitting on test rows.
+
+    Attributes:
+      rows: the fitting rows, with only the segment columns that `calibrate_by` names.
+      warning: why the calibrator should not be trusted, or None.
+      fitted_on: "validation" or "cross-fitted".
+    """
 
     def __init__(self, predictions: Predictions, method: str, calibrate_by: Sequence[str] = ()):
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
-        wanted = set(map(key, calibrate_by))
+        corrected_keys = set(map(key, calibrate_by))
         rows = dataclasses.replace(
-            rows, segments={x: y for x, y in rows.segments.items() if key(x) in wanted}
+            rows,
+            segments={name: column for name, column in rows.segments.items() if key(name) in corrected_keys},
         )
         self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
         self.rows, self.warning = rows, self._fitter.warning
         self._fit = functools.cache(self._fitter.fit)
+        # There is one fit for each entry. None holds out no fold: it fits on all the validation rows.
         self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
-        self._logs = self._fitter.sample.logs
+        # The test rows in log space. When cross-fitting, they are the fitting rows too.
+        self._test_logs = self._fitter.sample.logs
         if predictions.val is not None:
-            self._logs = finite_logs(
+            self._test_logs, _ = finite_logs(
                 predictions.test.values,
                 predictions.from_logits,
                 self._fitter.limits,
-                self._fitter.sample.is_multilabel,
-            )[0]
+                multilabel=self._fitter.sample.is_multilabel,
+            )
 
-    def _by_fold(self, fit: Callable[[int | None], T]) -> list[T]:
-        return in_parallel(fit, self._held_out_folds, self._logs.size)
+    def _by_fold(self, function: Callable[[int | None], T]) -> list[T]:
+        return in_parallel(function, self._held_out_folds, self._test_logs.size)
 
     def _applied(
         self, fits: list[T], apply: Callable[[T, np.ndarray, np.ndarray], np.ndarray]
     ) -> Predictions:
-        """Applies each fit to its held-out test rows, and returns all the test rows as logits."""
-        logs = np.empty_like(self._logs)
-        by_fold = dict(zip(self._held_out_folds, fits, strict=True))
+        """Applies each fit to its held-out test rows, and returns all the test rows as logits.
 
-        def fill(fold: int | None) -> None:
-            rows = np.arange(len(logs)) if fold is None else np.flatnonzero(self._fitter.folds == fold)
-            logs[rows] = apply(by_fold[fold], self._logs[rows], rows)
+        `fits` has one fit for each held-out fold. `apply(fit, logs, row_indices)` calibrates those rows.
+        """
+        calibrated = np.empty_like(self._test_logs)
+        fit_of_fold = dict(zip(self._held_out_folds, fits, strict=True))
 
-        self._by_fold(fill)
-        original, logits = self._predictions, np.asarray(as_logits(logs))
-        if original.from_logits and logs.shape[1] > 1:
+        def calibrate_fold(fold: int | None) -> None:
+            rows = np.arange(len(calibrated)) if fold is None else np.flatnonzero(self._fitter.folds == fold)
+            calibrated[rows] = apply(fit_of_fold[fold], self._test_logs[rows], rows)
+
+        self._by_fold(calibrate_fold)
+        original, logits = self._predictions, np.asarray(as_logits(calibrated))
+        # Masked classes were made finite for fitting, so mask them again. One column is a binary log-odds.
+        if original.from_logits and calibrated.shape[1] > 1:
             logits[np.isneginf(original.test.values)] = -np.inf
         return dataclasses.replace(
             original, test=original.test.with_values(logits), from_logits=True, val=None
@@ -87,9 +106,12 @@ class Fits:
     def temperature(self) -> tuple[Scaling, Predictions]:
         """Fits temperature scaling. Returns the fit and the scaled test predictions."""
         fits = self._by_fold(lambda fold: best_temperature(self._fitter.condensed(fold)))
-        median = float(np.median([temperature for temperature, _ in fits]))
-        scaling = Scaling({"temperature": median}, all(converged for _, converged in fits))
-        return scaling, self._applied(fits, lambda fit, logs, _: logs / fit[0])
+        temperatures = [temperature for temperature, _ in fits]
+        scaling = Scaling(
+            parameters={"temperature": float(np.median(temperatures))},
+            converged=all(converged for _, converged in fits),
+        )
+        return scaling, self._applied(temperatures, lambda temperature, logs, _: logs / temperature)
 
     def platt(self) -> tuple[Scaling, Predictions]:
         """Fits Platt scaling. Returns the fit and the scaled test predictions."""
@@ -99,9 +121,10 @@ class Fits:
         slope, intercept = np.median([(fit.slopes[0], fit.intercept) for fit in fits], axis=0).tolist()
         parameters = {
             "slope": slope,
+            # The fit is on the log-odds of class 1. If class 0 is the positive one, the sign flips.
             "intercept": intercept if self._predictions.task.positive else -intercept,
         }
-        scaling = Scaling(parameters, all(fit.converged for fit in fits))
+        scaling = Scaling(parameters, converged=all(fit.converged for fit in fits))
         return scaling, self._applied(fits, lambda fit, logs, _: fit.slopes[0] * logs + fit.intercept)
 
     def calibrator(self) -> tuple[Calibrator, Predictions | None]:
@@ -113,10 +136,10 @@ class Fits:
         """
         original = self._predictions
         fits = [self._fit(fold) for fold in self._held_out_folds]
-        final = dataclasses.replace(
+        final = dataclasses.replace(  # `_fit(None)` holds out no fold.
             self._fit(None), columns=original.columns, input_width=original.input_width
         )
-        if all(fit.method == "identity" and not fit.cuts for fit in fits):
+        if all(is_identity(fit) for fit in fits):
             return final, None
         segment_ids = {
             cut.column: np.asarray(cut.numbers(original.test.segments[cut.column]))
@@ -129,7 +152,10 @@ class Fits:
         return final, self._applied(fits, apply)
 
     def probabilities(self, rows: np.ndarray, without: int | None = None) -> np.ndarray:
-        """Calibrates some fitting rows: with the saved calibrator, or with the one fitted without a fold."""
+        """Returns the calibrated probabilities of the fitting rows at the indices `rows`.
+
+        They come from the saved calibrator or, if `without` is a fold, from the one fitted without that fold.
+        """
         segments = {name: column[rows] for name, column in self.rows.segments.items()}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # These values were checked when they were read.
@@ -142,10 +168,11 @@ class Fits:
         which has seen these labels. The second has not seen them, but comes from slightly different fits.
         """
         saved = self.probabilities(np.arange(len(self.rows)))
-        if self._fit(None).method == "identity" and not self._fit(None).cuts:
+        if is_identity(self._fit(None)):  # The saved calibrator has learnt nothing from the labels.
             return [saved]
         out_of_fold = saved.copy()
         for fold in np.unique(self._fitter.folds).tolist():
-            if not (is_held_out := self._fitter.folds == fold).all():
-                out_of_fold[is_held_out] = self.probabilities(np.flatnonzero(is_held_out), fold)
+            in_fold = self._fitter.folds == fold
+            if not in_fold.all():  # Otherwise no row would be left to fit on.
+                out_of_fold[in_fold] = self.probabilities(np.flatnonzero(in_fold), without=fold)
         return [saved, out_of_fold]

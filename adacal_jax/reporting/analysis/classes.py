@@ -9,7 +9,7 @@ from adacal_jax.metrics.offline.outcomes import bennett_exponent
 from adacal_jax.metrics.offline.row_scores import RowScores
 from adacal_jax.predictions.predictions import Predictions
 
-LEVEL = 0.05
+LEVEL = 0.05  # The significance level.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +37,22 @@ def base_rate(predictions: Predictions) -> BaseRate | None:
     frequencies = np.bincount(labels, predictions.test.weights).astype(np.float64)
     frequencies /= frequencies.sum()
     return BaseRate(
-        float(frequencies.max()), float(special.entr(frequencies).sum()), float(1 - frequencies @ frequencies)
+        accuracy=float(frequencies.max()),
+        nll=float(special.entr(frequencies).sum()),  # The entropy of the frequencies.
+        brier=float(1 - frequencies @ frequencies),  # Their Gini impurity.
     )
 
 
 def _jumps(scored: RowScores, labels: np.ndarray, num_classes: int) -> np.ndarray:
-    """Returns how much one independent unit (a weighted row, or a group) adds to each class's count."""
+    """Returns `[K]`: how much one independent unit (a weighted row, or a group) adds to each class's count.
+
+    This is the size of one term in Bennett's inequality. It is 1 for unweighted, independent rows.
+    """
     top = scored.top
     weights = top.weighted(np.ones(len(top)))
     units = np.arange(len(top)) if top.groups is None else top.groups
-    unit_weights = top.by_unit(weights)[units]
+    unit_weights = top.by_unit(weights)[units]  # For each row, the total weight of its unit.
+    # Its weighted mean over the rows of each class. A class without rows gets 0.
     per_class = np.bincount(labels, weights * unit_weights, num_classes) / np.maximum(
         np.bincount(labels, weights, num_classes), 1e-300
     )
@@ -63,23 +69,27 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
     top, num_classes = scored.top, len(predictions.class_names)
-    observed, correct = (np.bincount(labels, x, num_classes) for x in (top.weights, top.weighted(top.hits)))
+    observed = np.bincount(labels, top.weights, num_classes)
+    correct = np.bincount(labels, top.weighted(top.hits), num_classes)
+    # `excess` is each class's summed probability minus its observed count. Top-1 confidences do not give it.
     excess, flagged = np.full(num_classes, np.nan), np.zeros(num_classes, bool)
     if scored.cells is not None and scored.spread is not None:
         excess = np.asarray(scored.cells.excess.sum(1))
         jumps = _jumps(scored, labels, num_classes)
-        flagged = bennett_exponent(excess, np.maximum(scored.spread, 1e-12) * jumps, jumps) > np.log(
-            2 * num_classes / LEVEL
-        )
+        variances = np.maximum(scored.spread, 1e-12) * jumps
+        # The two-sided bound on the p-value, 2 exp(-exponent), is below LEVEL / num_classes.
+        flagged = bennett_exponent(excess, variances, jumps) > np.log(2 * num_classes / LEVEL)
     counts = np.bincount(labels, minlength=num_classes)
     directions = np.where(excess > 0, "too often", "too rarely")
     return [
         ClassRow(
-            name,
-            int(counts[k]),
-            correct[k] / observed[k] if counts[k] else None,
-            1 + excess[k] / observed[k] if counts[k] and scored.cells is not None else None,
-            str(directions[k]) if flagged[k] else None,
+            name=name,
+            count=int(counts[k]),
+            recall=correct[k] / observed[k] if counts[k] else None,
+            predicted_over_observed=1 + excess[k] / observed[k]
+            if counts[k] and scored.cells is not None
+            else None,
+            flag=str(directions[k]) if flagged[k] else None,
         )
         for k, name in enumerate(predictions.class_names)
     ]

@@ -47,12 +47,9 @@ class Comparison:
 
 def _true_class_names(predictions: Predictions) -> np.ndarray | None:
     """Returns each test row's true class name, canonical and case-folded, or None if it is unknown."""
-    numbers = predictions.task.true_classes(predictions.test)
-    return (
-        None
-        if numbers is None
-        else np.array([canonical(name).casefold() for name in predictions.class_names])[numbers]
-    )
+    if (labels := predictions.task.true_classes(predictions.test)) is None:
+        return None
+    return np.array([canonical(name).casefold() for name in predictions.class_names])[labels]
 
 
 def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
@@ -69,19 +66,21 @@ def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
         raise UserError(
             f"The baseline {baseline.name} must have the same classes and form as {predictions.name}."
         )
-    for what, one, other in (
+    for what, of_model, of_baseline in (
         ("true labels", _true_class_names(predictions), _true_class_names(baseline)),
         ("IDs", model_rows.ids, baseline_rows.ids),
     ):
-        if one is not None and other is not None and (differs := one != other).any():
-            row = int(differs.argmax())
+        if of_model is not None and of_baseline is not None and (of_model != of_baseline).any():
+            row = int((of_model != of_baseline).argmax())
             raise UserError(
                 f"The {what} of {baseline.name} and {predictions.name} differ, first in data row {row + 1}: "
-                f"{str(other[row])!r} and {str(one[row])!r}. {hint}"
+                f"{str(of_baseline[row])!r} and {str(of_model[row])!r}. {hint}"
             )
     if model_rows.labels.ndim == 2 and not np.array_equal(model_rows.labels, baseline_rows.labels):
         raise UserError(f"The true labels of {baseline.name} and {predictions.name} differ. {hint}")
     task = baseline.task
+    # Give the baseline the model's positive class. The rows match, so they disagree on that class exactly if
+    # the first row is positive for only one of them.
     if isinstance(task, Binary) and (baseline_rows.labels[0] == task.positive) != (
         model_rows.labels[0] == predictions.task.positive
     ):
@@ -93,10 +92,13 @@ def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
 
 
 def _difference(name: str, model: float, baseline: float, margin: float) -> Difference:
+    """Compares two values of the metric `name`. `margin` is the half-width of the difference's interval."""
     change = model - baseline
-    gain = -change if name in _LOWER_IS_BETTER else change
-    better = None if not abs(change) > margin + 1e-9 else "model" if gain > 0 else "baseline"
-    return Difference(model, baseline, change, change - margin, change + margin, better)
+    better = None
+    if abs(change) > margin + 1e-9:  # The tolerance keeps rounding errors from counting as significant.
+        gain = -change if name in _LOWER_IS_BETTER else change
+        better = "model" if gain > 0 else "baseline"
+    return Difference(model, baseline, change, low=change - margin, high=change + margin, better=better)
 
 
 def _row_scores(scored: ScoredPredictions) -> dict[str, np.ndarray]:
@@ -110,15 +112,16 @@ def differences(
 
     ECE's interval is widened by the difference between the two noise floors, which biases the comparison.
     """
-    top, by_metric, baseline_scores = model.rows.top, {}, _row_scores(baseline)
+    top = model.rows.top  # For its weights and groups, which both models share.
+    baseline_scores, by_metric = _row_scores(baseline), {}
     for name, scores in _row_scores(model).items():
         value, baseline_value = top.mean(scores), top.mean(baseline_scores[name])
         if np.isfinite(value) and np.isfinite(baseline_value):
-            terms = (
-                top.by_unit(top.weighted(scores - baseline_scores[name] - (value - baseline_value)))
-                / top.total
-            )
+            # The standard error of the mean difference, clustered by group, is the norm of these terms.
+            centred = scores - baseline_scores[name] - (value - baseline_value)
+            terms = top.by_unit(top.weighted(centred)) / top.total
             by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
+
     ece, floor = model.ece
     baseline_ece, baseline_floor = baseline.ece
     # Each model's ECE in each bootstrap draw. The resampler draws the same rows for both.
@@ -126,8 +129,9 @@ def differences(
     baseline_draws = np.abs(resampler.gaps(baseline.outcomes, baseline.bins)).sum(1)
     margin = Z95 * float((draws - baseline_draws).std()) + abs(floor.mean - baseline_floor.mean)
     by_metric["ece"] = _difference("ece", ece, baseline_ece, margin)
+
     binary, baseline_binary = model.binary, baseline.binary
-    if binary and baseline_binary and binary.auroc and baseline_binary.auroc:
+    if binary and baseline_binary and binary.auroc and baseline_binary.auroc:  # DeLong's paired test.
         assert model.auroc_terms is not None and baseline.auroc_terms is not None
         margin = Z95 * float(np.linalg.norm(top.by_unit(model.auroc_terms - baseline.auroc_terms)))
         by_metric["auroc"] = _difference("auroc", binary.auroc.value, baseline_binary.auroc.value, margin)
@@ -142,20 +146,20 @@ def compare(
     NLL decides, since it rewards both ranking and calibration. If NLL is unavailable, accuracy decides.
     """
     by_metric = differences(model, baseline, resampler)
-    decisive = "nll" if "nll" in by_metric else "accuracy"
-    deciding, title = by_metric[decisive], _TITLES.get(decisive, decisive)
+    deciding_metric = "nll" if "nll" in by_metric else "accuracy"
+    deciding, title = by_metric[deciding_metric], _TITLES.get(deciding_metric, deciding_metric)
     opening = {
         "model": f"This model is better than {name}",
         "baseline": f"The baseline, {name}, is better than this model",
         None: f"Neither this model nor {name} is significantly better",
     }[deciding.better]
     text = f"{opening}: {title} is {deciding.model:.4f}, against the baseline's {deciding.baseline:.4f}."
-    for side, who in (("model", "This model"), ("baseline", "The baseline")):
+    for side, subject in (("model", "This model"), ("baseline", "The baseline")):
         wins = [
-            _TITLES.get(key, key.replace("_", " "))
-            for key, row in by_metric.items()
-            if row.better == side and key != decisive
+            _TITLES.get(metric, metric.replace("_", " "))
+            for metric, difference in by_metric.items()
+            if difference.better == side and metric != deciding_metric
         ]
         if wins:
-            text += f" {who} {'also ' if side == deciding.better else ''}wins in {', '.join(wins)}."
+            text += f" {subject} {'also ' if side == deciding.better else ''}wins in {', '.join(wins)}."
     return Comparison(name, by_metric, deciding.better, text)

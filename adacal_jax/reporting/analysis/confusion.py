@@ -59,28 +59,35 @@ class Confusion:
 
     @property
     def macro_f1(self) -> float:
-        return float(np.mean([x.f1 or 0 for x in self.rates]))
+        return float(np.mean([rates.f1 or 0 for rates in self.rates]))
 
 
 def _rates(
-    names: Sequence[str], hits: np.ndarray, true: np.ndarray, called: np.ndarray, total: np.ndarray
+    names: Sequence[str], correct: np.ndarray, actual: np.ndarray, predicted: np.ndarray, total: np.ndarray
 ) -> list[ClassRates]:
-    def ratio(part: float, whole: float) -> float | None:
-        return float(np.clip(part / whole, 0, 1)) if whole > 1e-12 else None
+    """Returns each class's one-vs-rest rates, from `[K]` shares of the cases.
+
+    `actual` cases are of the class, `predicted` ones were decided as it, and `correct` ones are both. `total`
+    is all the cases that were not referred.
+    """
+
+    def ratio(numerator: float, denominator: float) -> float | None:
+        return float(np.clip(numerator / denominator, 0, 1)) if denominator > 1e-12 else None
 
     return [
         ClassRates(
-            name,
-            ratio(hit, actual),
-            ratio(n - actual - said + hit, n - actual),
-            ratio(hit, said),
-            ratio(2 * hit, actual + said),
+            name=name,
+            sensitivity=ratio(correct[k], actual[k]),
+            specificity=ratio(total[k] - actual[k] - predicted[k] + correct[k], total[k] - actual[k]),
+            precision=ratio(correct[k], predicted[k]),
+            f1=ratio(2 * correct[k], actual[k] + predicted[k]),
         )
-        for name, hit, actual, said, n in zip(names, hits, true, called, total, strict=True)
+        for k, name in enumerate(names)
     ]
 
 
 def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[str, list[float]]:
+    """Returns `Confusion.intervals`, without rates that are undefined. `positive` is None unless binary."""
     is_right, is_decided = decided == events.labels, decided != REFER
     rates = {"error": rate_of(~is_right, is_decided, events)}
     if positive is not None:
@@ -93,46 +100,61 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     """Tallies `decided`, which holds class indices and -1 for "refer". `rule` gives the costs, if any."""
     multilabel = isinstance(task, MultiLabel)
     names = _PRESENCE if multilabel else task.class_names
-    count, labels = len(names), rows.labels.astype(np.intp).ravel()
+    num_classes, labels = len(names), rows.labels.astype(np.intp).ravel()
     row_shares = (
         np.full(len(rows), 1 / len(rows)) if rows.weights is None else rows.weights / rows.weights.sum()
     )
+    # Each case's share of the total weight. A multi-label row divides its share evenly among its labels.
     shares = row_shares.repeat(len(labels) // len(rows)) * len(rows) / len(labels)
-    is_referred = decided.ravel() == REFER
-    actions = np.where(is_referred, count, decided.ravel())
+    # An action is a column of the confusion matrix: a class, or one more column for "refer".
+    refer_action = num_classes
+    is_decided = decided != REFER
+    actions = np.where(is_decided.ravel(), decided.ravel(), refer_action)
     if multilabel:
-        is_decided = decided != REFER
-        sums = (
-            row_shares @ (is_decided & x)
-            for x in ((decided == 1) & (rows.labels == 1), rows.labels == 1, decided == 1, True)
+        rates = _rates(
+            task.class_names,
+            correct=row_shares @ (is_decided & ((decided == 1) & (rows.labels == 1))),
+            actual=row_shares @ (is_decided & (rows.labels == 1)),
+            predicted=row_shares @ (is_decided & (decided == 1)),
+            total=row_shares @ is_decided,
         )
-        rates = _rates(task.class_names, *sums)
     else:
-        kept = shares * ~is_referred
-        true, called = np.bincount(labels, kept, count), np.bincount(actions, kept, count + 1)[:count]
-        hits = np.bincount(labels, kept * (labels == actions), count)
-        rates = _rates(names, hits, true, called, np.full(count, kept.sum()))
+        decided_shares = shares * is_decided.ravel()
+        rates = _rates(
+            names,
+            correct=np.bincount(labels, decided_shares * (labels == actions), num_classes),
+            actual=np.bincount(labels, decided_shares, num_classes),
+            predicted=np.bincount(actions, decided_shares, num_classes + 1)[:num_classes],
+            total=np.full(num_classes, decided_shares.sum()),
+        )
 
-    keys, cell_of = np.unique(labels * (count + 1) + actions, return_inverse=True)
-    cell_shares = np.bincount(cell_of, shares)
-    true_class, action = np.divmod(keys, count + 1)
+    # The non-zero cells of the matrix, each numbered by its row-major position.
+    positions, cell_of_case = np.unique(labels * (num_classes + 1) + actions, return_inverse=True)
+    cell_shares = np.bincount(cell_of_case, shares)
+    true_class, action = np.divmod(positions, num_classes + 1)
+    is_mistake = (action != true_class) & (action != refer_action)
     # Mistakes come first, so that with many classes the correct cells do not crowd them out.
-    order = np.lexsort((-cell_shares, (action == true_class) | (action == count)))[:_MAX_CELLS]
+    order = np.lexsort((-cell_shares, ~is_mistake))[:_MAX_CELLS]
     cells = [
-        ConfusionCell(names[true_class[k]], (*names, None)[action[k]], float(cell_shares[k])) for k in order
+        ConfusionCell(
+            true=names[true_class[k]],
+            decided=None if action[k] == refer_action else names[action[k]],
+            share=float(cell_shares[k]),
+        )
+        for k in order
     ]
     cost = None
     if rule is not None and rule.costs is not None:
-        costs = np.column_stack([rule.costs, np.full(count, rule.referral or 0)])
+        costs = np.column_stack([rule.costs, np.full(num_classes, rule.referral or 0)])
         cost = float(cell_shares @ costs[true_class, action])
     return Confusion(
-        list(names),
-        cells,
-        rates,
-        referred=float(cell_shares[action == count].sum()),
-        wrong=float(cell_shares[(action != true_class) & (action != count)].sum()),
-        positive=float(cell_shares[action == task.positive].sum()) if count == 2 else None,
+        names=list(names),
+        cells=cells,
+        rates=rates,
+        referred=float(cell_shares[action == refer_action].sum()),
+        wrong=float(cell_shares[is_mistake].sum()),
+        positive=float(cell_shares[action == task.positive].sum()) if num_classes == 2 else None,
         cost=cost,
         cases=len(labels) if rows.weights is None else None,
-        intervals=_intervals(task.events(rows), decided.ravel(), task.positive if count == 2 else None),
+        intervals=_intervals(task.events(rows), decided.ravel(), task.positive if num_classes == 2 else None),
     )

@@ -58,14 +58,21 @@ def decided_by(rule: Rule, scored: ScoredPredictions) -> np.ndarray:
 
 
 def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: bool) -> Decision:
-    """Tallies a rule's decisions on the test rows, beside those of the uncalibrated model."""
+    """Tallies a rule's decisions on the test rows, beside those of the uncalibrated model, `raw`.
+
+    `decided` is from `decided_by`. `held_out` says whether the rule was fitted on other rows than these.
+    """
     task, rows = raw.predictions.task, raw.predictions.test
     threshold, label_thresholds = None, {}
-    if rule.threshold is None:
-        threshold = binary_cutoffs(rule)[1] if rule.num_classes == 2 else None
+    # An infinite threshold is reported as None.
+    if rule.threshold is None:  # A rule from costs. With two classes, they imply a threshold.
+        if rule.num_classes == 2:
+            _, threshold = binary_cutoffs(rule)
     elif rule.multilabel:
-        values = (x if math.isfinite(x) else None for x in rule.threshold.tolist())
-        label_thresholds = dict(zip(task.class_names, values, strict=True))
+        label_thresholds = {
+            name: value if math.isfinite(value) else None
+            for name, value in zip(task.class_names, rule.threshold.tolist(), strict=True)
+        }
     elif math.isfinite(rule.threshold):
         threshold = float(rule.threshold)
     default = default_confusion(raw, rule)

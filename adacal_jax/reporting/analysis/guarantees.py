@@ -11,11 +11,12 @@ from adacal_jax._io.thresholds import printable_threshold
 from adacal_jax.decisions.thresholds import selective_threshold
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.reporting.analysis.scored import ScoredPredictions
 
 DEFAULT_MAX_ERROR = 0.05
 _MIN_ROWS = 100
-_MAX_VALUES = 10_000_000
+_MAX_VALUES = 10_000_000  # For prediction sets, each half is subsampled to at most this many probabilities.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,39 +59,58 @@ class Guarantees:
 def _halves(count: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Splits the row indices into two random halves, keeping each group together."""
     units = np.arange(count) if groups is None else groups
+    # The units (rows, or groups) that draw an even number form the first half.
     is_first = (np.random.RandomState(1).permutation(units.max() + 1) % 2 == 0)[units]
     return np.flatnonzero(is_first), np.flatnonzero(~is_first)
 
 
+def _subsample(predictions: Predictions, indices: np.ndarray) -> tuple[np.ndarray, Rows]:
+    """Returns as many of `indices` as `_MAX_VALUES` allows, and those test rows as probabilities."""
+    test = predictions.test
+    if len(indices) > (max_rows := _MAX_VALUES // test.values.shape[1]):
+        indices = np.random.RandomState(1).permutation(indices)[:max_rows]
+    rows = Rows(test.values, test.labels, test.weights).take(indices)
+    return indices, rows.with_values(predictions.task.probabilities(rows, predictions.from_logits))
+
+
 def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
     """Returns the least probability with which a class is in the set: `[K]`, or `[1]` for all classes."""
-    own = rows.values[np.arange(len(rows)), rows.labels].astype(np.float64)
+    true_class_probs = rows.values[np.arange(len(rows)), rows.labels].astype(np.float64)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    members = (
+    subsets = (
         conformal.class_members(rows.labels, rows.values.shape[1]) if per_class else [np.arange(len(rows))]
     )
-    least = (max(-conformal.conformal_quantile(-own[k], weights[k], coverage), 0) for k in members)
-    return np.array([printable_threshold(x, own[k]) for x, k in zip(least, members, strict=True)])
+    thresholds = []
+    for subset in subsets:
+        # The conformal score is minus the probability. With too few rows its quantile is infinite, which
+        # gives a threshold of 0.
+        quantile = conformal.conformal_quantile(-true_class_probs[subset], weights[subset], coverage)
+        thresholds.append(printable_threshold(max(-quantile, 0), true_class_probs[subset]))
+    return np.array(thresholds)
 
 
-def _sets(thresholds: np.ndarray, held_out: Rows) -> SetResult:
-    members, labels = held_out.values >= thresholds, held_out.labels
+def _sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: bool) -> SetResult:
+    """Fits prediction sets that reach `coverage` on every version of the fitting half, and measures them."""
+    thresholds = np.min([_thresholds(version, coverage, per_class) for version in versions], axis=0)
+    in_set, labels = held_out.values >= thresholds, held_out.labels
     weights = np.ones(len(labels)) if held_out.weights is None else held_out.weights
-    covered, sizes = members[np.arange(len(labels)), labels], members.sum(1)
-    common = np.bincount(labels) >= 20
-    by_class = np.bincount(labels, weights * covered)[common] / np.bincount(labels, weights)[common]
+    covered, sizes = in_set[np.arange(len(labels)), labels], in_set.sum(1)
+    is_common = np.bincount(labels) >= 20  # A class with fewer rows gives too noisy a coverage.
+    class_coverage = (
+        np.bincount(labels, weights * covered)[is_common] / np.bincount(labels, weights)[is_common]
+    )
     return SetResult(
-        float(np.average(covered, weights=weights)),
-        float(np.average(sizes, weights=weights)),
-        float(by_class.min()) if common.any() else None,
-        thresholds.tolist(),
-        float(np.average(sizes == 0, weights=weights)),
+        coverage=float(np.average(covered, weights=weights)),
+        size=float(np.average(sizes, weights=weights)),
+        lowest_class_coverage=float(class_coverage.min()) if is_common.any() else None,
+        least_probability=thresholds.tolist(),
+        empty=float(np.average(sizes == 0, weights=weights)),
     )
 
 
 def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, coverage: float) -> list[str]:
     """Says where the sets are of little use, and what would help."""
-    notes, classes = [], len(per_class.least_probability)
+    notes, num_classes = [], len(per_class.least_probability)
     if overall.empty > 0.01 and accuracy > coverage:
         notes.append(
             f"{overall.empty:.0%} of the sets are empty, because the top class alone is right more often "
@@ -101,13 +121,14 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
             f"With one threshold, one class is covered only {overall.lowest_class_coverage:.0%} of the time. "
             "Per-class thresholds cover every class."
         )
-    if always := per_class.least_probability.count(0):
-        needed = 2 * math.ceil(coverage / (1 - coverage) - 1e-9)
+    if in_every_set := per_class.least_probability.count(0):
+        # A conformal quantile needs coverage / (1 - coverage) rows, and only half of the rows fit it.
+        rows_needed = 2 * math.ceil(coverage / (1 - coverage) - 1e-9)
         notes.append(
-            f"With per-class thresholds, {always} of the {classes} classes are in every set, since they have "
-            f"too few rows. That takes about {needed} rows of each class."
+            f"With per-class thresholds, {in_every_set} of the {num_classes} classes are in every set, since "
+            f"they have too few rows. That takes about {rows_needed} rows of each class."
         )
-    if classes > 2 and overall.size > classes / 2:
+    if num_classes > 2 and overall.size > num_classes / 2:
         notes.append(
             "The sets hold over half of the classes. A lower --coverage or a better model would shrink them."
         )
@@ -119,22 +140,34 @@ def _abstention(
 ) -> AbstentionResult:
     """Finds the strictest threshold over the versions of the fitting half, and measures it on the other."""
     searches = [
-        selective_threshold(x.probs, x.hits, x.weighted(np.ones(len(x))), x.groups, max_error, certainty)
-        for x in versions
+        selective_threshold(
+            version.probs,
+            version.hits,
+            version.weighted(np.ones(len(version))),
+            version.groups,
+            max_error,
+            certainty,
+        )
+        for version in versions
     ]
+    # A search that found no threshold counts as infinity, at which no row is answered.
     threshold = max(math.inf if search.threshold is None else search.threshold for search in searches)
-    kept = held_out.probs >= threshold
-    answered = held_out.mean(kept)
-    error = held_out.mean(kept & ~held_out.hits) / answered if answered else None
+    is_answered = held_out.probs >= threshold
+    answered = held_out.mean(is_answered)
+    error = held_out.mean(is_answered & ~held_out.hits) / answered if answered else None
     return AbstentionResult(
-        max_error, certainty, threshold if threshold < math.inf else None, answered, error
+        max_error=max_error,
+        certainty=certainty,
+        threshold=threshold if threshold < math.inf else None,
+        answered=answered,
+        error=error,
     )
 
 
 def guarantees(
     scored: ScoredPredictions,
     is_calibrated: bool,
-    saved: Callable[[np.ndarray], np.ndarray] | None,
+    saved_probabilities: Callable[[np.ndarray], np.ndarray] | None,
     coverage: float,
     max_error: float,
     certainty: float,
@@ -144,8 +177,8 @@ def guarantees(
     Args:
       scored: the predictions whose test rows are split.
       is_calibrated: whether they are a calibrator's output, for the report to say so.
-      saved: if they are cross-fitted, a function from row indices to the saved calibrator's probabilities.
-        Each threshold must then hold for those too.
+      saved_probabilities: if they are cross-fitted, a function from row indices to the saved calibrator's
+        probabilities. Each threshold must then hold for those too.
       coverage: the target coverage of the prediction sets.
       max_error: the maximum error rate among the rows that are answered.
       certainty: the confidence level of that bound.
@@ -153,40 +186,35 @@ def guarantees(
     Returns:
       The thresholds and their held-out metrics, or None for multi-label data or under 100 rows.
     """
-    predictions, top = scored.predictions, scored.rows.top
-    rows, task = predictions.test, predictions.task
-    halves = _halves(len(rows), rows.groups)
-    if rows.labels.ndim == 2 or min(map(len, halves)) < _MIN_ROWS / 2:
+    rows, top = scored.predictions.test, scored.rows.top
+    fitting_half, held_out_half = _halves(len(rows), rows.groups)
+    if rows.labels.ndim == 2 or min(len(fitting_half), len(held_out_half)) < _MIN_ROWS / 2:
         return None
     overall = per_class = None
-    warnings, tops = [], [top.take(halves[0])]
-    if task.can_be_calibrated:
-        max_rows = _MAX_VALUES // rows.values.shape[1]
-        samples = [
-            np.random.RandomState(1).permutation(x)[:max_rows] if len(x) > max_rows else x for x in halves
-        ]
-        parts = map(Rows(rows.values, rows.labels, rows.weights).take, samples)
-        fitting, held_out = (x.with_values(task.probabilities(x, predictions.from_logits)) for x in parts)
+    warnings = []
+    # A threshold must hold for each version of the fitting half: as scored, and from the saved calibrator.
+    top_versions = [top.take(fitting_half)]
+    if scored.predictions.task.can_be_calibrated:  # Prediction sets need every class's probability.
+        fitting_indices, fitting = _subsample(scored.predictions, fitting_half)
+        _, held_out = _subsample(scored.predictions, held_out_half)
         versions = [fitting]
-        if saved is not None:
-            probs = saved(samples[0])
+        if saved_probabilities is not None:
+            probs = saved_probabilities(fitting_indices)
             versions.append(fitting.with_values(probs))
-            tops.append(
+            top_versions.append(
                 dataclasses.replace(
-                    top.take(samples[0]), probs=probs.max(1), hits=probs.argmax(1) == fitting.labels
+                    top.take(fitting_indices), probs=probs.max(1), hits=probs.argmax(1) == fitting.labels
                 )
             )
-        overall, per_class = (
-            _sets(np.min([_thresholds(x, coverage, each) for x in versions], 0), held_out)
-            for each in (False, True)
-        )
-        warnings = _set_warnings(overall, per_class, top.mean(top.hits), coverage)
+        overall = _sets(versions, held_out, coverage, per_class=False)
+        per_class = _sets(versions, held_out, coverage, per_class=True)
+        warnings = _set_warnings(overall, per_class, accuracy=top.mean(top.hits), coverage=coverage)
     return Guarantees(
-        "calibrated" if is_calibrated else "as predicted",
-        top.is_iid and saved is None,
-        coverage,
-        overall,
-        per_class,
-        _abstention(tops, top.take(halves[1]), max_error, certainty),
-        warnings,
+        probabilities="calibrated" if is_calibrated else "as predicted",
+        exact=top.is_iid and saved_probabilities is None,
+        target=coverage,
+        overall=overall,
+        per_class=per_class,
+        abstention=_abstention(top_versions, top.take(held_out_half), max_error, certainty),
+        warnings=warnings,
     )

@@ -14,13 +14,14 @@ _ENOUGH_GROUPS = 30
 
 
 def _probability_notes(predictions: Predictions) -> list[str]:
+    """Returns notes on true classes that got a probability of 0, and on too few rows to fit on."""
     rows, notes = predictions.test, []
-    if rows.labels.ndim == 2:
-        true_class_values = (
-            np.ones(1) if predictions.from_logits else abs(1 - rows.labels - rows.values).min(1)
-        )
-    else:
+    if rows.labels.ndim == 1:
         true_class_values = rows.values[np.arange(len(rows)), rows.labels]
+    elif predictions.from_logits:  # Multi-label logits get no note.
+        true_class_values = np.empty(0)
+    else:  # Multi-label: each row's lowest probability of a true outcome, which is p for 1 and 1 - p for 0.
+        true_class_values = abs(1 - rows.labels - rows.values).min(1)
     if predictions.from_logits and (count := np.isneginf(true_class_values).sum()):
         notes.append(f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf.")
     if not predictions.from_logits and (count := (true_class_values == 0).sum()):
@@ -31,10 +32,10 @@ def _probability_notes(predictions: Predictions) -> list[str]:
             "Slopes and calibrator fits replace it with half of the smallest other score."
         )
     if not can_be_fitted(predictions):
-        groups = "" if rows.groups is None else f" in {FOLDS} groups"
+        in_groups = "" if rows.groups is None else f" in {FOLDS} groups"
         notes.append(
             "Scaling cannot be computed: it needs validation data, "
-            f"or {FEWEST_ROWS} rows{groups} to cross-fit on."
+            f"or {FEWEST_ROWS} rows{in_groups} to cross-fit on."
         )
     if predictions.val is not None and len(predictions.val) < _ENOUGH_VALIDATION:
         notes.append(
@@ -71,14 +72,15 @@ def limits(predictions: Predictions) -> list[str]:
             f"{effective_size(rows.weights):,.0f}."
         )
     for name, column in rows.segments.items():
+        # A column that was cut into ranges, although it holds only whole numbers and NaN.
         if Cut.of(name, column).edges and not np.nan_to_num(column % 1).any():
             notes.append(
                 f"{name!r} was cut into quintiles. If its numbers are codes, name it in "
                 "--categorical_columns."
             )
-    if rows.groups is not None and (count := rows.groups.max() + 1) < _ENOUGH_GROUPS:
+    if rows.groups is not None and (num_groups := rows.groups.max() + 1) < _ENOUGH_GROUPS:
         notes.append(
-            f"There are only {count} groups, so noise floors and confidence intervals are rough. "
+            f"There are only {num_groups} groups, so noise floors and confidence intervals are rough. "
             "If they are sites or channels, pass them as segments instead of groups."
         )
     return notes

@@ -17,21 +17,31 @@ from adacal_jax.reporting.analysis.verdict import Verdict, beside_floor
 def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampler) -> MetricSet:
     """Averages each metric over the labels.
 
-    AUROC and average precision skip a label with only one outcome.
+    `cells` scores all the `N * L` cells, which `resampler` resamples, and `labels` holds each label's `[N]`
+    outcomes. AUROC and average precision skip a label with only one outcome.
     """
-    top, by_row = cells.top, Resampler(len(labels[0]), labels[0].groups)
-    observed, simulated = zip(*(NullDraws(label, by_row).simulate("ece") for label in labels), strict=True)
-    floor = Floor.of(float(np.mean(observed)), np.mean(simulated, 0), float(np.mean(observed)))
-    scores = {"accuracy": 1.0 * ((top.probs > 0.5) == top.hits), **cells.losses}
-    values = {"count": len(labels[0]), "ece": float(np.mean(observed)), "noise_floor": floor.mean}
-    values |= {name: top.mean(x) for name, x in scores.items()}
+    num_rows = len(labels[0])
+    row_resampler = Resampler(num_rows, labels[0].groups)
+    # Each label's ECE, `[L]`, and its simulated values under perfect calibration, `[L, draws]`.
+    observed, simulated = zip(
+        *(NullDraws(label, row_resampler).simulate("ece") for label in labels), strict=True
+    )
+    ece = float(np.mean(observed))
+    floor = Floor.of(ece, np.mean(simulated, axis=0), terms=ece)
+
+    outcomes = cells.top
+    cell_scores = {"accuracy": 1.0 * ((outcomes.probs > 0.5) == outcomes.hits), **cells.losses}
+    values = {"count": num_rows, "ece": ece, "noise_floor": floor.mean}
+    values |= {name: outcomes.mean(scores) for name, scores in cell_scores.items()}
     curves = [label.curve(label.probs)[0] for label in labels if 0 < label.hits.sum() < len(label)]
     values["auroc"] = float(np.mean([curve.auroc() for curve in curves])) if curves else math.nan
     values["average_precision"] = (
         float(np.mean([curve.average_precision() for curve in curves])) if curves else math.nan
     )
     return MetricSet(
-        values, {name: mean_interval(top, x, resampler) for name, x in scores.items()}, {"ece": floor}
+        values=values,
+        intervals={name: mean_interval(outcomes, scores, resampler) for name, scores in cell_scores.items()},
+        floors={"ece": floor},
     )
 
 
@@ -43,24 +53,31 @@ def label_table(names: Sequence[str], labels: Sequence[Outcomes]) -> list[ClassR
         flag = None
         if kuiper_p_value(label) * len(labels) <= LEVEL:
             flag = "too often" if predicted > observed else "too rarely"
-        recall = label.mean(label.hits & (label.probs > 0.5)) / observed if observed else None
         rows.append(
-            ClassRow(name, int(label.hits.sum()), recall, predicted / observed if observed else None, flag)
+            ClassRow(
+                name=name,
+                count=int(label.hits.sum()),
+                recall=label.mean(label.hits & (label.probs > 0.5)) / observed if observed else None,
+                predicted_over_observed=predicted / observed if observed else None,
+                flag=flag,
+            )
         )
     return rows
 
 
 def multilabel_verdict(metrics: MetricSet, labels: list[ClassRow]) -> Verdict:
-    ece = f"Mean ECE over the labels is {beside_floor(metrics.values['ece'], metrics.values['noise_floor'])}."
+    ece_sentence = (
+        f"Mean ECE over the labels is {beside_floor(metrics.values['ece'], metrics.values['noise_floor'])}."
+    )
     if not (flags := [label.flag for label in labels if label.flag]):
         return Verdict(
             "undetected",
             "No miscalibration detected",
-            f"{ece} No single label is significantly miscalibrated.",
+            f"{ece_sentence} No single label is significantly miscalibrated.",
         )
     return Verdict(
         "labels",
         f"Miscalibrated in {len(flags)} of {len(labels)} labels",
-        f"{ece} Of those labels, {flags.count('too often')} get too much probability overall, and "
-        f"{flags.count('too rarely')} too little.",
+        f"{ece_sentence} Of those labels, {flags.count('too often')} get too much probability overall, "
+        f"and {flags.count('too rarely')} too little.",
     )

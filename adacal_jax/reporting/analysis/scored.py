@@ -25,6 +25,7 @@ class ScoredPredictions:
       rows: the per-row scores.
       outcomes: the events on which calibration is judged.
       top_label: the top-label metrics.
+      losses: the `[N]` values of each loss, by its name, for paired comparisons.
       binary: the metrics of the positive class, for a binary task.
       auroc_terms: each row's contribution to the AUROC's sampling error, for a binary task.
     """
@@ -38,10 +39,13 @@ class ScoredPredictions:
         self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.rows)
         self.top_label = self._metrics(resampler)
         top = self.rows.top
+        # Data with only top-1 confidences has no NLL or class-summed Brier score.
         self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
+        """Computes the top-label metrics, with perplexity if the predictions may be a language model's."""
         metrics = compute_metrics(self.rows, resampler)
+        # `scaled` is set for logits that were so large that they were read in blocks.
         if self.predictions.scaled is not None or len(self.predictions.class_names) >= _MIN_VOCABULARY:
             metrics.values["perplexity"] = float(np.exp(metrics.values["nll"]))
             metrics.intervals["perplexity"] = tuple(np.exp(metrics.intervals["nll"]).tolist())
@@ -75,9 +79,9 @@ class ScoredPredictions:
 
     def verdict(self) -> Verdict:
         """Returns the top-label verdict, with any per-class miscalibration added to its text."""
-        main = verdict.top_label_verdict(self.top_label)
+        top_label = verdict.top_label_verdict(self.top_label)
         return dataclasses.replace(
-            main, text=main.text + verdict.beyond_top_label(self.top_label, self.classes)
+            top_label, text=top_label.text + verdict.beyond_top_label(self.top_label, self.classes)
         )
 
     def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
@@ -89,7 +93,9 @@ class ScoredPredictions:
         )
         if predicted is not None and np.ptp(predicted) == 0:
             return f"It predicts the same class for every row. {accuracies}"
-        is_within_noise = self.top_label.intervals["accuracy"][0] <= base.accuracy + 1e-9
+        accuracy_low, _ = self.top_label.intervals["accuracy"]
+        is_within_noise = accuracy_low <= base.accuracy + 1e-9
+        # The gain must also be small: at most 2 points of accuracy, and 1% of the NLL.
         if is_within_noise and values["accuracy"] <= base.accuracy + 0.02 and best_nll >= 0.99 * base.nll:
             return accuracies
         return None
@@ -124,6 +130,7 @@ class ScoredBinary(ScoredPredictions):
         AUROC decides instead of accuracy, since a useful model of a rare event may never predict over 50%.
         """
         auroc = self.binary.auroc
+        # Chance lies within the confidence interval, and the estimate itself is close to chance.
         if auroc is not None and auroc.low <= 0.5 <= auroc.high and auroc.value < 0.6:
             return f"Its scores do not separate the classes: AUROC is {auroc.value:.2f}, and chance is 0.50."
         return None
@@ -133,17 +140,24 @@ class ScoredMultiLabel(ScoredPredictions):
     """Calibration is judged label by label. `top_label` holds the metrics' means over the labels."""
 
     @functools.cached_property
-    def _labels(self) -> list[Outcomes]:
+    def _per_label(self) -> list[Outcomes]:
+        """The `[N]` outcomes of each label, from `outcomes`, which holds the `[N, L]` cells flattened."""
         rows, cells = self.predictions.test, self.outcomes
-        columns = zip(*(x.reshape(len(rows), -1).T for x in (cells.probs, cells.hits)), strict=True)
-        return [Outcomes(probs, hits, cells.num_bins, rows.weights, rows.groups) for probs, hits in columns]
+        probs_by_label, hits_by_label = (
+            cells.probs.reshape(len(rows), -1).T,
+            cells.hits.reshape(len(rows), -1).T,
+        )
+        return [
+            Outcomes(probs, hits, cells.num_bins, rows.weights, rows.groups)
+            for probs, hits in zip(probs_by_label, hits_by_label, strict=True)
+        ]
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
-        return multilabel.label_means(self.rows, self._labels, resampler)
+        return multilabel.label_means(self.rows, self._per_label, resampler)
 
     @functools.cached_property
     def classes(self) -> list[ClassRow]:
-        return multilabel.label_table(self.predictions.class_names, self._labels)
+        return multilabel.label_table(self.predictions.class_names, self._per_label)
 
     @property
     def is_correct(self) -> np.ndarray:
@@ -161,9 +175,12 @@ class ScoredMultiLabel(ScoredPredictions):
     @property
     def bins(self) -> Binning:
         """A set of equal-width bins for each label, so that ECE over all cells is the mean over labels."""
-        count, num_bins = len(self._labels), self.outcomes.num_bins
-        index = self.outcomes.equal_width.index + num_bins * (np.arange(len(self.outcomes)) % count)
-        return Binning(np.arange(count * num_bins + 1), index)
+        num_labels, num_bins = len(self._per_label), self.outcomes.num_bins
+        label_of_cell = np.arange(len(self.outcomes)) % num_labels
+        return Binning(
+            edges=np.arange(num_labels * num_bins + 1),  # Placeholders: only their number matters.
+            index=self.outcomes.equal_width.index + num_bins * label_of_cell,
+        )
 
     def verdict(self) -> Verdict:
         return multilabel.multilabel_verdict(self.top_label, self.classes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from scipy import special
@@ -11,7 +11,7 @@ from adacal_jax.metrics.offline.outcomes import Diagram, Outcomes
 from adacal_jax.posthoc.segments import Cut
 
 LEVEL = 0.05
-_BINS = 5
+_BINS = 5  # For a segment's ECE and reliability diagram.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,13 +54,14 @@ def kuiper_p_value(outcomes: Outcomes) -> float:
 
     The statistic is the range of the cumulative sum of residuals, in order of score.
     """
-    ranks = np.unique(outcomes.probs, return_inverse=True)[1]
-    path = np.append(np.bincount(ranks, outcomes.residuals).cumsum(), 0)
-    statistic = outcomes.standard_score(np.ptp(path))
-    terms = np.arange(1, 60)
-    if statistic < 0.3:
+    _, ranks = np.unique(outcomes.probs, return_inverse=True)  # Tied scores make one step.
+    cumulative = np.append(np.bincount(ranks, outcomes.residuals).cumsum(), 0)  # With its starting point, 0.
+    statistic = outcomes.standard_score(np.ptp(cumulative))
+    if statistic < 0.3:  # The p-value rounds to 1 here, and the series converges slowly.
         return 1.0
-    return float(min(1, 8 * ((-1.0) ** (terms - 1) * terms * special.ndtr(-terms * statistic)).sum()))
+    # The chance that the range of a Brownian motion on [0, 1] exceeds x: 8 sum_k (-1)^(k - 1) k Phi(-k x).
+    k = np.arange(1, 60)
+    return float(min(1, 8 * ((-1.0) ** (k - 1) * k * special.ndtr(-k * statistic)).sum()))
 
 
 def segment_table(
@@ -82,42 +83,48 @@ def segment_table(
     Returns:
       The segments, by column name and then by value.
     """
-    members = {}
+    members = {}  # Each segment's row indices, by column name and then by value.
     for name, column in columns.items():
         cut = Cut.of(name, column)
         segment_ids = np.asarray(cut.numbers(column))
-        parts = np.split(np.argsort(segment_ids, kind="stable"), np.bincount(segment_ids).cumsum()[:-1])
-        members[name] = {value: rows for value, rows in zip(cut.names, parts, strict=False) if len(rows)}
+        rows_by_id = np.split(np.argsort(segment_ids, kind="stable"), np.bincount(segment_ids).cumsum()[:-1])
+        members[name] = {value: rows for value, rows in zip(cut.names, rows_by_id, strict=False) if len(rows)}
     num_tests = sum(map(len, members.values()))
 
     def segment(rows: np.ndarray) -> Segment:
-        subset = dataclasses.replace(outcomes.take(rows), num_bins=_BINS)
-        predicted = subset.mean(subset.probs)
-        observed = subset.mean(subset.hits)
-        p_value = kuiper_p_value(subset)
-        after = None if calibrated is None else dataclasses.replace(calibrated.take(rows), num_bins=_BINS)
-        p_after = None if after is None else kuiper_p_value(after)
-        shown = subset if after is None else after
-        predicted_after, observed_after = shown.mean(shown.probs), shown.mean(shown.hits)
+        """Measures and tests the segment that has these row indices, before and after calibration."""
+        before = dataclasses.replace(outcomes.take(rows), num_bins=_BINS)
+        predicted, observed = before.mean(before.probs), before.mean(before.hits)
+        p_value = kuiper_p_value(before)
+        after = predicted_after = observed_after = p_after = None
+        if calibrated is not None:
+            after = dataclasses.replace(calibrated.take(rows), num_bins=_BINS)
+            predicted_after, observed_after = after.mean(after.probs), after.mean(after.hits)
+            p_after = kuiper_p_value(after)
+        shown = before if after is None else after
         return Segment(
             count=len(rows),
-            share=subset.total / outcomes.total,
+            share=before.total / outcomes.total,
             predicted=predicted,
             observed=observed,
             predicted_over_observed=predicted / observed if observed else None,
-            calibrated_over_observed=predicted_after / observed_after if after and observed_after else None,
-            equal_mass_ece=float(subset.sums(subset.equal_mass).ece()),
+            calibrated_over_observed=predicted_after / observed_after
+            if predicted_after is not None and observed_after
+            else None,
+            equal_mass_ece=float(before.sums(before.equal_mass).ece()),
             p_value=p_value,
             flagged=p_value * num_tests <= LEVEL,
-            calibrated_predicted=None if after is None else predicted_after,
-            calibrated_observed=None if after is None else observed_after,
+            calibrated_predicted=predicted_after,
+            calibrated_observed=observed_after,
             calibrated_p_value=p_after,
             calibrated_flagged=None if p_after is None else p_after * num_tests <= LEVEL,
-            decisions={name: subset.mean(mask[rows]) for name, mask in (decisions or {}).items()},
+            decisions={name: before.mean(mask[rows]) for name, mask in (decisions or {}).items()},
             diagram=shown.diagram(shown.equal_mass),
         )
 
-    return {name: {value: segment(rows) for value, rows in parts.items()} for name, parts in members.items()}
+    return {
+        name: {value: segment(rows) for value, rows in by_value.items()} for name, by_value in members.items()
+    }
 
 
 class FlaggedSegment(NamedTuple):
@@ -128,12 +135,20 @@ class FlaggedSegment(NamedTuple):
 
 
 def flagged(segments: SegmentTable, calibrated: bool = False) -> list[FlaggedSegment]:
-    """Returns the segments that are flagged before or after calibration, smallest p-value first."""
+    """Returns the segments flagged after calibration if `calibrated`, else before, by rising p-value."""
     entries = []
-    for column, rows in segments.items():
-        for value, x in rows.items():
-            before = (x.p_value, f"{column} {value}", x.predicted, x.observed)
-            after = (x.calibrated_p_value, f"{column} {value}", x.calibrated_predicted, x.calibrated_observed)
-            if x.calibrated_flagged if calibrated else x.flagged:
-                entries.append(FlaggedSegment._make(after if calibrated else before))
+    for column, by_value in segments.items():
+        for value, segment in by_value.items():
+            name = f"{column} {value}"
+            if calibrated and segment.calibrated_flagged:  # Then the three fields below are set.
+                entries.append(
+                    FlaggedSegment(
+                        p_value=cast(float, segment.calibrated_p_value),
+                        name=name,
+                        predicted=cast(float, segment.calibrated_predicted),
+                        observed=cast(float, segment.calibrated_observed),
+                    )
+                )
+            elif not calibrated and segment.flagged:
+                entries.append(FlaggedSegment(segment.p_value, name, segment.predicted, segment.observed))
     return sorted(entries)

@@ -17,7 +17,9 @@ def shifted_metrics(rows: Rows, temperature: float, num_bins: int) -> Json:
     rows = rows.normalised()
     metrics: Json = {"count": len(rows)}
     for prefix, divisor in (("", 1), ("scaled_", temperature)):
-        scored = score_rows(rows.with_values(rows.values / np.float32(divisor)), True, num_bins)
+        scored = score_rows(
+            rows.with_values(rows.values / np.float32(divisor)), from_logits=True, num_bins=num_bins
+        )
         top = scored.top
         metrics |= {
             "accuracy": top.mean(top.hits),
@@ -29,7 +31,10 @@ def shifted_metrics(rows: Rows, temperature: float, num_bins: int) -> Json:
 
 
 def by_severity(corruptions: dict[str, list[Json]]) -> list[Json]:
-    """Returns, for each severity, the mean of each metric over the corruptions."""
+    """Returns, for each severity, the mean of each metric over the corruptions.
+
+    `corruptions` maps each corruption's name to a list of its metrics, one entry for each severity.
+    """
     return [
         {name: float(np.mean([metrics[name] for metrics in at_severity])) for name in at_severity[0]}
         for at_severity in zip(*corruptions.values(), strict=True)
@@ -37,15 +42,17 @@ def by_severity(corruptions: dict[str, list[Json]]) -> list[Json]:
 
 
 def _uncertainty(logits: np.ndarray) -> np.ndarray:
-    """Returns `1 - confidence`, without rounding small values to 0."""
-    others = np.sort(log_softmax(as_logits(logits.astype(np.float64))), axis=1)[:, :-1]
-    return np.exp(others).sum(1)
+    """Returns `1 - confidence` as the sum of the other classes' probabilities, so it does not round to 0."""
+    other_log_probs = np.sort(log_softmax(as_logits(logits.astype(np.float64))), axis=1)[:, :-1]
+    return np.exp(other_log_probs).sum(1)
 
 
 def detection_auroc(usual: np.ndarray, unusual: np.ndarray) -> float:
     """Returns the chance that an unusual input scores higher than a usual one."""
     scores = np.concatenate([usual, unusual])
-    return float(Outcomes(scores, np.arange(len(scores)) >= len(usual), 1).curve(scores)[0].auroc())
+    is_unusual = np.arange(len(scores)) >= len(usual)
+    curve, _ = Outcomes(scores, hits=is_unusual, num_bins=1).curve(scores)  # AUROC uses no bins.
+    return float(curve.auroc())
 
 
 def ood_metrics(test_logits: np.ndarray, ood_logits: np.ndarray, temperature: float) -> Json:

@@ -12,7 +12,7 @@ from adacal_jax.reporting.analysis.segments import SegmentTable, flagged
 
 _BINARY_LEVEL = LEVEL / 3  # Bonferroni correction for the binary verdict's three tests.
 _SECONDARY_LEVEL = 0.005  # Stricter, so that the secondary tests add few false alarms.
-_MIN_UNITS = 5
+_MIN_UNITS = 5  # The smallest effective sample size that gets a verdict.
 _MINOR_PART = 0.1  # "both" needs the smaller part of ECE to exceed this share of the larger.
 
 
@@ -34,6 +34,7 @@ def beside_floor(error: float, floor: float) -> str:
 
 
 def _undetected(count: float, ece: float, floor: float, upper_bound: float) -> Verdict:
+    """Returns the verdict for an ECE within noise. `upper_bound` is the top of its confidence interval."""
     return Verdict(
         "undetected",
         "No miscalibration detected",
@@ -44,9 +45,9 @@ def _undetected(count: float, ece: float, floor: float, upper_bound: float) -> V
 
 
 def _hidden_in_bins(metrics: MetricSet) -> Verdict:
-    equal_width, equal_mass = (
-        beside_floor(metrics.values[name], metrics.floors[name].mean) for name in ("ece", "equal_mass_ece")
-    )
+    """Returns the verdict for when equal-mass ECE is significant, but the usual, equal-width ECE is not."""
+    equal_width = beside_floor(metrics.values["ece"], metrics.floors["ece"].mean)
+    equal_mass = beside_floor(metrics.values["equal_mass_ece"], metrics.floors["equal_mass_ece"].mean)
     return Verdict(
         "uneven",
         "Miscalibrated in some confidence ranges",
@@ -61,18 +62,20 @@ def top_label_verdict(metrics: MetricSet) -> Verdict:
     if floors["ece"].p_value > LEVEL:
         if floors["equal_mass_ece"].p_value <= _SECONDARY_LEVEL:
             return _hidden_in_bins(metrics)
-        return _undetected(values["count"], values["ece"], values["noise_floor"], metrics.intervals["ece"][1])
+        return _undetected(
+            values["count"], values["ece"], values["noise_floor"], upper_bound=metrics.intervals["ece"][1]
+        )
     over, under = values["overconfidence_error"], values["underconfidence_error"]
     lesser = "underconfidence_error" if over > under else "overconfidence_error"
     # The smaller part of ECE counts if it is significant by itself, or nearly as large as the other.
-    balance = values["confidence_balance"]
+    balance = values["confidence_balance"]  # The smaller part divided by the larger.
     if balance > 0.67 or (floors[lesser].p_value <= LEVEL and balance > _MINOR_PART):
         kind, headline = "both", "Both over- and underconfident"
         detail = f"Overconfidence contributes {percent(over)}, and underconfidence {percent(under)}."
     else:
         kind = "overconfident" if over > under else "underconfident"
         headline = kind.capitalize()
-        accuracy = values["accuracy"]
+        accuracy = values["accuracy"]  # Mean confidence exceeds it by `over - under`.
         detail = f"Mean confidence is {percent(accuracy + over - under)}, and accuracy {percent(accuracy)}."
     text = f"ECE is {percent(values['ece'])}, against a noise floor of {percent(values['noise_floor'])}."
     return Verdict(kind, headline, f"{text} {detail}")
@@ -95,6 +98,7 @@ def beyond_top_label(metrics: MetricSet, classes: list[ClassRow]) -> str:
 
 
 def _times(ratio: float) -> str:
+    """Words a ratio above 1 to go before "too often": 1.2 gives "20%", 2.1 "twice", and 3 "3.0 times"."""
     if 1.7 <= ratio <= 2.4:
         return "twice"
     if ratio < 1.5:
@@ -104,9 +108,10 @@ def _times(ratio: float) -> str:
 
 def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
     """Returns a phrase for each significant miscalibration, keyed by its kind of verdict."""
-    findings, ratio, slope = {}, metrics.predicted_over_observed, metrics.slope
+    findings = {}
+    ratio, slope = metrics.predicted_over_observed, metrics.slope
     if metrics.rate_p_value <= _BINARY_LEVEL:
-        if ratio is None:
+        if ratio is None:  # No row is positive.
             findings["too_often"] = "predicts the positive class too often"
         elif ratio.value > 1:
             findings["too_often"] = f"predicts the positive class about {_times(ratio.value)} too often"
@@ -114,6 +119,7 @@ def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
             findings["too_rarely"] = (
                 f"predicts the positive class too rarely, at {ratio.value:.0%} of its true rate"
             )
+    # A two-sided z-test of whether the slope is 1. `ndtri` is the normal quantile function.
     if slope and abs(slope.value - 1) > -special.ndtri(_BINARY_LEVEL / 2) * slope.error:
         if slope.value > 1:
             findings["too_flat"] = "gives scores that are too close together"
@@ -128,20 +134,20 @@ def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
 
 def binary_verdict(metrics: BinaryMetrics) -> Verdict:
     """Judges P(positive) by three tests: its mean, its calibration slope and its equal-mass ECE."""
-    error, floor = metrics.equal_mass_ece, metrics.noise_floor.mean
+    ece, floor = metrics.equal_mass_ece, metrics.noise_floor.mean
     if not (findings := _binary_findings(metrics)):
-        return _undetected(metrics.count, error.value, floor, error.high)
+        return _undetected(metrics.count, ece.value, floor, upper_bound=ece.high)
     return Verdict(
-        next(iter(findings)),
-        f"The model {', and '.join(findings.values())}",
-        f"The mean predicted probability is {percent(metrics.mean_prediction)}, "
+        kind=next(iter(findings)),
+        headline=f"The model {', and '.join(findings.values())}",
+        text=f"The mean predicted probability is {percent(metrics.mean_prediction)}, "
         f"and the observed rate of positives is {percent(metrics.observed_rate.value)}. "
-        f"The positive class's ECE is {percent(error.value)}, against a noise floor of {percent(floor)}.",
+        f"The positive class's ECE is {percent(ece.value)}, against a noise floor of {percent(floor)}.",
     )
 
 
 def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = False) -> Verdict:
-    """Adds the segments that are flagged before or after calibration."""
+    """Adds the flagged segments to a verdict: those after calibration if `calibrated`, else before."""
     if not (failing := flagged(segments, calibrated)):
         return verdict
     total = sum(map(len, segments.values()))
@@ -149,7 +155,8 @@ def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = F
     if verdict.kind != "undetected" and len(failing) > max(total / 2, 2):  # The overall bias explains them.
         return dataclasses.replace(verdict, text=f"{verdict.text} It shows in {count}.")
     listed = "; ".join(
-        f"{x.name} (predicted {percent(x.predicted)}, observed {percent(x.observed)})" for x in failing[:4]
+        f"{segment.name} (predicted {percent(segment.predicted)}, observed {percent(segment.observed)})"
+        for segment in failing[:4]
     )
     text = f"Miscalibration is significant in {count}: {listed}{'; and more' if len(failing) > 4 else ''}."
     if verdict.kind == "undetected":
