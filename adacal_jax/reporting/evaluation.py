@@ -60,13 +60,18 @@ def analyze(
     """
     if labels is not None and (val_probs is None) != (val_labels is None):
         raise UserError("Give both val_probs and val_labels, or neither.")
-    if refused := flags.keys() & {*INPUTS, "output", "fail_if"}:
-        raise UserError(f"{min(refused)} is only available in the evaluate command.")
+    if command_only := flags.keys() & {*INPUTS, "output", "fail_if"}:
+        raise UserError(f"{min(command_only)} is only available in the evaluate command.")
+    # Segments, weights and groups become named columns, and flags point to them as they would in a table.
     columns: Json = named_columns(segments)
-    flags |= {"segment_columns": list(columns)} if columns else {}
-    for flag, key, column in (("weight_column", "weights", weights), ("group_column", "groups", groups)):
-        if column is not None:
-            flags[flag], columns[key] = key, column
+    if columns:
+        flags["segment_columns"] = list(columns)
+    if weights is not None:
+        columns["weights"] = weights
+        flags["weight_column"] = "weights"
+    if groups is not None:
+        columns["groups"] = groups
+        flags["group_column"] = "groups"
     if columns and val_probs is not None:
         raise UserError(
             "The validation rows need weights, groups and segments too. Give both as DataFrames, "

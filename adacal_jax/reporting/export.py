@@ -27,9 +27,10 @@ def check_export(path: Path, output: Path, request: EvaluateFlags) -> None:
     """Raises unless `path` is new, or the report in `output` wrote it, or `--overwrite` allows it."""
     if path.suffix.lower() not in (".csv", ".npy", ".npz"):
         raise UserError(f"--export must name a .csv, .npy or .npz file, not {path}.")
-    is_ours = path.is_file() and _digest(path).encode() in content_of(output / file_names.RESULTS)
-    inputs = filter(None, map(request.path, (*INPUTS, "costs", "calibrator")))
-    check_output_file(path, "--export", inputs, is_ours or request.overwrite)
+    # `results.json` records the hash of the file that its report exported.
+    is_from_report = path.is_file() and _digest(path).encode() in content_of(output / file_names.RESULTS)
+    input_paths = filter(None, map(request.path, (*INPUTS, "costs", "calibrator")))
+    check_output_file(path, "--export", input_paths, is_from_report or request.overwrite)
 
 
 def export(path: Path, predictions: Predictions, calibrator: Calibrator | None) -> Json:
@@ -40,20 +41,24 @@ def export(path: Path, predictions: Predictions, calibrator: Calibrator | None) 
         )
     rows, names = predictions.test, predictions.class_names
     probs = np.asarray(calibrator.predict(rows.values, rows.segments, from_logits=predictions.from_logits))
-    weights = {} if rows.weights is None else {"weights": rows.weights}
+    weight_column = {} if rows.weights is None else {"weights": rows.weights}
     if path.suffix.lower() == ".csv":
-        if rows.labels.ndim == 2:
-            labels = {f"label_{name}": column for name, column in zip(names, rows.labels.T, strict=True)}
+        if rows.labels.ndim == 2:  # Multi-label: a column of zeros and ones for each label.
+            label_columns = {
+                f"label_{name}": column for name, column in zip(names, rows.labels.T, strict=True)
+            }
         else:
-            labels = {"label": np.array(names, object)[rows.labels]}
-        columns = [*labels.values(), *probs.T, *weights.values()]
-        header = [*labels, *(f"p_{name}" for name in names), *weights]
-        write_table(path, header, ([pa.array(column[part]) for column in columns] for part in blocks(probs)))
+            label_columns = {"label": np.array(names, object)[rows.labels]}
+        columns = [*label_columns.values(), *probs.T, *weight_column.values()]
+        header = [*label_columns, *(f"p_{name}" for name in names), *weight_column]
+        write_table(
+            path, header, ([pa.array(column[block]) for column in columns] for block in blocks(probs))
+        )
     else:
         with atomic(path) as file:
             if path.suffix.lower() == ".npy":
                 np.save(file, probs)
             else:
-                np.savez(file, probs=probs, labels=rows.labels, class_names=np.array(names), **weights)  # type: ignore[arg-type]
+                np.savez(file, probs=probs, labels=rows.labels, class_names=np.array(names), **weight_column)  # type: ignore[arg-type]
     text = f"Wrote the calibrated probabilities of {len(rows):,} rows to {path}."
     return {"method": calibrator.method, "sha256": _digest(path), "text": text}

@@ -14,6 +14,7 @@ from adacal_jax.reporting.results import Results, Variant
 
 FAILED_STATUS = 3
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+# A metric whose name ends in one of these is a fraction, so a limit above 1 is a mistake.
 _FRACTION_SUFFIXES = (
     "ece",
     "accuracy",
@@ -38,17 +39,17 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
     """Parses conditions such as "ece>0.02" or "accuracy<90%". Raises `UserError` for a malformed one."""
     conditions = []
     for text in texts:
-        match = re.fullmatch(r"\s*([\w.]+)\s*(>=|<=|>|<)(.+)", text)
-        if not match or not math.isfinite(limit := number(match[3])):
+        match = re.fullmatch(r"\s*(?P<name>[\w.]+)\s*(?P<sign>>=|<=|>|<)(?P<limit>.+)", text)
+        if not match or not math.isfinite(limit := number(match["limit"])):
             raise UserError(
                 f"--fail_if has {text!r}. Write a metric, < or >, and a number, in quotes: "
                 "--fail_if='ece>0.02'."
             )
-        if match[1].lower().endswith(_FRACTION_SUFFIXES) and abs(limit) > 1:
+        if match["name"].lower().endswith(_FRACTION_SUFFIXES) and abs(limit) > 1:
             raise UserError(
                 f"--fail_if has {text!r}, but that metric is a fraction. For a percentage write {limit:g}%."
             )
-        conditions.append(Condition(match[1].lower(), match[2], limit))
+        conditions.append(Condition(match["name"].lower(), match["sign"], limit))
     return conditions
 
 
@@ -57,20 +58,28 @@ def variant_metrics(variant: Variant) -> dict[str, float | None]:
     if (binary := variant.binary) is None:
         metrics = dict(variant.top_label.values if variant.top_label else {})
     else:  # The positive class's metrics, without their intervals. `ece` is the one that the report shows.
-        metrics = {name: x.value if isinstance(x, Estimate) else x for name, x in vars(binary).items()}
+        metrics = {
+            name: metric.value if isinstance(metric, Estimate) else metric
+            for name, metric in vars(binary).items()
+        }
         metrics |= {"ece": binary.equal_mass_ece.value, "brier": binary.squared_error}
     return {name: value for name, value in metrics.items() if name != "noise_floor"}
 
 
 def report_metrics(results: Results) -> dict[str, float | None]:
-    """Returns a report's metrics by name. With a saved calibrator, a plain name is about its output."""
+    """Returns a report's metrics by the names that `--fail_if` uses, such as "ece" or "calibrated.ece".
+
+    A name without a prefix is about the tested variant or, with a saved calibrator, about its output. A
+    metric that is NaN becomes None.
+    """
     is_saved = results.scores_saved_calibrator
     metrics = variant_metrics(results.variants["calibrated" if is_saved else results.tested])
     if is_saved:
-        metrics |= {f"raw.{name}": x for name, x in variant_metrics(results.variants["raw"]).items()}
+        metrics |= {f"raw.{name}": value for name, value in variant_metrics(results.variants["raw"]).items()}
     if "calibrated" in results.variants:
         metrics |= {
-            f"calibrated.{name}": x for name, x in variant_metrics(results.variants["calibrated"]).items()
+            f"calibrated.{name}": value
+            for name, value in variant_metrics(results.variants["calibrated"]).items()
         }
     if results.segments:
         metrics["flagged_segments"] = len(flagged(results.segments, calibrated=is_saved))
@@ -85,10 +94,11 @@ def report_metrics(results: Results) -> dict[str, float | None]:
             metrics["decision.macro_f1"] = results.decision.outcome.macro_f1
         if results.decision.guaranteed is not None:
             metrics["decision.guaranteed"] = int(results.decision.guaranteed)
-    for name, change in results.comparison.differences.items() if results.comparison else ():
-        key = f"difference.{name}"
-        metrics |= {key: change.difference, f"{key}.low": change.low, f"{key}.high": change.high}
-    return {name: None if x is None or math.isnan(x) else x for name, x in metrics.items()}
+    if results.comparison:
+        for name, change in results.comparison.differences.items():
+            key = f"difference.{name}"
+            metrics |= {key: change.difference, f"{key}.low": change.low, f"{key}.high": change.high}
+    return {name: None if value is None or math.isnan(value) else value for name, value in metrics.items()}
 
 
 def failures(conditions: Sequence[Condition], metrics: Mapping[str, float | None]) -> list[str]:
@@ -96,11 +106,11 @@ def failures(conditions: Sequence[Condition], metrics: Mapping[str, float | None
     messages = []
     for name, sign, limit in conditions:
         if (value := metrics.get(name)) is None:
-            known = ", ".join(
-                key for key, x in metrics.items() if x is not None and not key.startswith("calibrated.")
+            available = ", ".join(
+                key for key in metrics if metrics[key] is not None and not key.startswith("calibrated.")
             )
             raise UserError(
-                f"--fail_if names {name!r}, which this report does not have. It has {known}, "
+                f"--fail_if names {name!r}, which this report does not have. It has {available}, "
                 "and calibrated.NAME if a calibrator was fitted."
             )
         if _OPERATORS[sign](value, limit):

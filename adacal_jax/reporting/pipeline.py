@@ -43,10 +43,11 @@ class Source(NamedTuple):
         return open_frame(self.data, self.name).header if self.labels is None and is_frame(self.data) else []
 
     def read(self, reading: ReadOptions, read_run: RunReader | None) -> Predictions:
+        """Reads and validates the path, the arrays or the DataFrame. `read_run` reads a run folder."""
         if isinstance(self.data, Path):
             return read_file(self.data, reading, self.labels, self.name, read_run)
         if self.labels is not None:
-            return from_arrays(self.name, self.data, self.labels, reading, (), self.columns)
+            return from_arrays(self.name, self.data, self.labels, reading, columns=self.columns)
         if not is_frame(self.data) or self.columns:
             raise UserError(
                 f"Give {self.name} as arrays with their labels, "
@@ -88,11 +89,12 @@ def build_report(
         raise UserError(
             "--export needs every class's probability, and this table has top-1 confidences only."
         )
-    other = None
+    baseline_predictions = None
     if baseline.data is not None:
-        other = baseline.read(request.for_baseline(baseline.header(request)), read_run)
-        other = (
-            dataclasses.replace(other, name=str(baseline.data)) if other.name == predictions.name else other
-        )
-    analysis = analyse(predictions, request, other, run, isinstance(test.data, Path), saved)
+        baseline_predictions = baseline.read(request.for_baseline(baseline.header(request)), read_run)
+        if baseline_predictions.name == predictions.name:  # The full path tells two such files apart.
+            baseline_predictions = dataclasses.replace(baseline_predictions, name=str(baseline.data))
+    analysis = analyse(
+        predictions, request, baseline_predictions, run, progress=isinstance(test.data, Path), saved=saved
+    )
     return Report(analysis, predictions, request)

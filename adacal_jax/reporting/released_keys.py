@@ -6,7 +6,9 @@ Both functions work on `Results` in JSON's own types.
 from adacal_jax._io.files import Json
 
 FORMAT_VERSION = 1
+# The released key of each field of `MetricSet`.
 _METRIC_KEYS = {"test": "values", "intervals": "intervals", "floors": "floors"}
+# For each variant, the released key of its `Fit`.
 _FIT_KEYS = {"temperature": "scaling", "platt": "platt", "calibrated": "calibrator"}
 _SAME_KEYS = (
     "task",
@@ -28,20 +30,25 @@ _SAME_KEYS = (
 
 
 def _suffixes(tested: str) -> tuple[dict[str, str], dict[str, str]]:
-    """Maps each suffix to its variant, for the top-label keys and for the `binary` keys."""
+    """Returns two maps from suffix to variant: for the top-label keys, and for the `binary` keys.
+
+    `tested` is the variant that the verdict is about, whose keys have no suffix.
+    """
     shared = {"": tested, "_calibrated": "calibrated"} | ({} if tested == "raw" else {"_unscaled": "raw"})
     return shared | {"_scaled": "temperature"}, shared | {"_scaled": "platt", "_tempered": "temperature"}
 
 
 def to_released_keys(results: Json) -> Json:
+    """Returns the content of `results.json`, in which the nested `variants` become flat keys."""
     variants = results["variants"]
     saved = {"format_version": FORMAT_VERSION, **{key: results[key] for key in _SAME_KEYS}}
+    # These keys are always present, and null if nothing was fitted.
     saved |= dict.fromkeys(("temperature", "calibrator", "test_scaled", "test_calibrated"))
-    top_label, binary = _suffixes(results["tested"])
-    for suffix, name in top_label.items():
+    top_label_suffixes, binary_suffixes = _suffixes(results["tested"])
+    for suffix, name in top_label_suffixes.items():
         if name in variants:
-            saved |= {key + suffix: variants[name]["top_label"][part] for key, part in _METRIC_KEYS.items()}
-    for suffix, name in binary.items():
+            saved |= {key + suffix: variants[name]["top_label"][field] for key, field in _METRIC_KEYS.items()}
+    for suffix, name in binary_suffixes.items():
         if name in variants and variants[name]["binary"]:
             saved |= {
                 f"binary{suffix}": variants[name]["binary"],
@@ -49,36 +56,45 @@ def to_released_keys(results: Json) -> Json:
             }
     for name in _FIT_KEYS.keys() & variants.keys():
         fit = variants[name]["fit"]
-        own = ("method", "candidates", "segment_columns") if name == "calibrated" else ("converged",)
-        saved[_FIT_KEYS[name]] = {key: fit[key] for key in (*own, "fitted_on", "helped", "text")}
-        (saved if name == "temperature" else saved[_FIT_KEYS[name]]).update(fit["parameters"])
+        fields = ("method", "candidates", "segment_columns") if name == "calibrated" else ("converged",)
+        saved[_FIT_KEYS[name]] = {key: fit[key] for key in (*fields, "fitted_on", "helped", "text")}
+        if name == "temperature":  # The temperature itself is a top-level key.
+            saved.update(fit["parameters"])
+        else:
+            saved[_FIT_KEYS[name]].update(fit["parameters"])
     return saved | {"conformal": results["guarantees"]}
 
 
 def from_released_keys(saved: Json) -> Json:
+    """The inverse of `to_released_keys`: gathers the flat keys of `results.json` into `variants`."""
     tested = "temperature" if "test_unscaled" in saved else "raw"
-    top_label, binary = _suffixes(tested)
+    top_label_suffixes, binary_suffixes = _suffixes(tested)
     variants: Json = {}
-    for suffix, name in top_label.items():
+    for suffix, name in top_label_suffixes.items():
         if saved.get(f"test{suffix}"):
             variants[name] = {
-                "top_label": {part: saved.get(key + suffix) for key, part in _METRIC_KEYS.items()}
+                "top_label": {field: saved.get(key + suffix) for key, field in _METRIC_KEYS.items()}
             }
-    for suffix, name in binary.items():
+    for suffix, name in binary_suffixes.items():
         if saved.get(f"binary{suffix}"):
             variants.setdefault(name, {})["binary"] = saved[f"binary{suffix}"]
-    for name, key in _FIT_KEYS.items():
-        if name in variants and (fit := saved.get(key)):
+    for name, fit_key in _FIT_KEYS.items():
+        if name in variants and (fit := saved.get(fit_key)):
             parameters = {key: fit[key] for key in ("slope", "intercept") if key in fit}
-            parameters |= {"temperature": saved["temperature"]} if name == "temperature" else {}
+            if name == "temperature":
+                parameters["temperature"] = saved["temperature"]
             variants[name]["fit"] = {"method": name, "converged": True, "parameters": parameters} | fit
-    task = "binary" if "binary" in saved else "multiclass" if "nll" in saved["test"] else "top_label"
-    return (
-        {"task": task}
-        | saved
-        | {
-            "variants": variants,
-            "tested": tested,
-            "guarantees": saved.get("conformal"),
-        }
-    )
+    # The task is inferred for a file that does not record it.
+    if "binary" in saved:
+        task = "binary"
+    elif "nll" in saved["test"]:
+        task = "multiclass"
+    else:
+        task = "top_label"
+    return {
+        "task": task,
+        **saved,
+        "variants": variants,
+        "tested": tested,
+        "guarantees": saved.get("conformal"),
+    }

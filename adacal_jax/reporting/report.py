@@ -54,7 +54,10 @@ class Report:
 
         variants = self._analysis.variants
         columns = {"before": variants["raw"], "after": variants.get("calibrated", variants["raw"])}
-        table = pd.DataFrame({title: gate.variant_metrics(x) for title, x in columns.items()}, dtype=float)
+        table = pd.DataFrame(
+            {title: gate.variant_metrics(variant) for title, variant in columns.items()}, dtype=float
+        )
+        # The first three do not measure quality, and "squared_error" repeats "brier".
         return table.drop(["count", "positives", "rate_p_value", "squared_error"], errors="ignore")
 
     def save(self, output: str | os.PathLike) -> Json:
@@ -68,8 +71,9 @@ class Report:
         Returns:
           The content of `results.json`.
         """
-        folder, exported = output_folder(output, self._request), {}
+        folder = output_folder(output, self._request)
         drawn = drawn_files(self._analysis) if self._request.report else {}
+        exported = {}  # The entry that `--export` adds to `results.json`.
         if (path := self._request.path("export")) is not None:
             exported["export"] = export(path, self._predictions, self._analysis.applied)
         folder.replace(self._analysis.files(**exported) | drawn)
@@ -89,4 +93,5 @@ class Report:
     def _repr_html_(self) -> str:
         from adacal_jax.reporting.rendering.page import in_notebook
 
-        return in_notebook(page_and_pictures(self._analysis)[0])
+        page, _ = page_and_pictures(self._analysis)
+        return in_notebook(page)

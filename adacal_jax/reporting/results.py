@@ -126,7 +126,8 @@ class Results:
     def to_json(self) -> Json:
         """Returns the content of `results.json`."""
         return to_released_keys(
-            {f.name: jsonable(getattr(self, f.name)) for f in dataclasses.fields(Results)}
+            # Only the fields of `Results`, without the row-level data that `Analysis` adds.
+            {field.name: jsonable(getattr(self, field.name)) for field in dataclasses.fields(Results)}
         )
 
     @staticmethod
@@ -156,6 +157,9 @@ class Analysis(Results):
         return self.scored.get("calibrated", self.scored["raw"])
 
     def files(self, **more_results: object) -> dict[str, str | bytes]:
-        """Returns the content of `results.json` and of any `calibrator.json`, by their file names."""
+        """Returns the content of `results.json` and of any `calibrator.json`, by their file names.
+
+        `more_results` are further entries for `results.json`.
+        """
         calibrator = {} if self.calibrator is None else {file_names.CALIBRATOR: self.calibrator.to_json()}
         return {file_names.RESULTS: json_text(self.to_json() | more_results), **calibrator}

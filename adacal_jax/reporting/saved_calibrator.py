@@ -28,52 +28,68 @@ def saved_calibrator(request: EvaluateFlags, has_validation: bool) -> Calibrator
     return load(path)
 
 
-def with_calibrator_defaults(
-    request: EvaluateFlags, calibrator: Calibrator, header: Sequence[str]
-) -> EvaluateFlags:
-    """Fills in the flags that read a file as the calibrator's own was read. `header` is empty for arrays."""
-    names, columns, present = calibrator.class_names, calibrator.columns, set(map(key, header))
-    named = set(map(key, request.segment_columns or ()))
-    cuts = [cut for cut in calibrator.cuts if key(cut.column) not in named]
-    codes = [cut.column for cut in calibrator.cuts if cut.edges is None and header]
-    defaults: dict = {
-        "multilabel": request.multilabel or calibrator.multilabel,
-        "segment_columns": [*(request.segment_columns or ()), *(cut.column for cut in cuts)] or None,
-        "categorical_columns": [*(request.categorical_columns or ()), *codes] or None,
-    }
-    for flag in ("label_column", "weight_column", "group_column"):
-        name = getattr(calibrator.reference, flag, None)
-        is_given = getattr(request, flag) or (flag == "label_column" and request.label_columns)
-        if name and key(name) in present - set(map(key, request.ignore_columns or ())) and not is_given:
-            defaults[flag] = name
-    is_named = request.score_column or request.class_columns or request.confidence_column
-    if columns and set(map(key, columns)) <= present and not is_named:
+def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys: set[str]) -> dict:
+    """Returns the flags that say where the scores are and what they mean, as in the calibrator's own file."""
+    names, columns = calibrator.class_names, calibrator.columns
+    defaults: dict = {}
+    user_named_columns = request.score_column or request.class_columns or request.confidence_column
+    if columns and set(map(key, columns)) <= header_keys and not user_named_columns:
         defaults["from_logits"] = request.from_logits or calibrator.from_logits
         if len(columns) == 1:
             defaults["score_column"] = columns[0]
         elif not calibrator.multilabel:
             defaults |= {"class_columns": list(columns), "class_names": request.class_names or list(names)}
-    is_score = "score_column" in defaults or request.score_column
-    if is_score and len(names) == 2 and request.positive_label is None:
+    is_single_score = "score_column" in defaults or request.score_column
+    if is_single_score and len(names) == 2 and request.positive_label is None:
         positive = names[calibrator.positive]
+        # The flag is not needed for the second of a usual pair, such as "yes" of ("no", "yes").
         if usual_pair(names)[1:] != (canonical(positive).casefold(),):
             defaults["positive_label"] = positive
-    return dataclasses.replace(request, **defaults)
+    return defaults
+
+
+def with_calibrator_defaults(
+    request: EvaluateFlags, calibrator: Calibrator, header: Sequence[str]
+) -> EvaluateFlags:
+    """Fills in unset flags, so that a file is read in the same way as the one the calibrator was fitted on.
+
+    `header` holds the file's column names, and is empty for arrays.
+    """
+    header_keys = set(map(key, header))
+    # The calibrator needs each segment column that it corrects for. A cut without edges is categorical.
+    segment_keys = set(map(key, request.segment_columns or ()))
+    missing_segments = [cut.column for cut in calibrator.cuts if key(cut.column) not in segment_keys]
+    categorical = [cut.column for cut in calibrator.cuts if cut.edges is None] if header else []
+    defaults: dict = {
+        "multilabel": request.multilabel or calibrator.multilabel,
+        "segment_columns": [*(request.segment_columns or ()), *missing_segments] or None,
+        "categorical_columns": [*(request.categorical_columns or ()), *categorical] or None,
+    }
+    usable_keys = header_keys - set(map(key, request.ignore_columns or ()))
+    for flag in ("label_column", "weight_column", "group_column"):
+        column = getattr(calibrator.reference, flag, None)
+        is_set = getattr(request, flag) or (flag == "label_column" and request.label_columns)
+        if column and key(column) in usable_keys and not is_set:
+            defaults[flag] = column
+    return dataclasses.replace(request, **defaults, **_score_defaults(request, calibrator, header_keys))
 
 
 def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
     """Returns the file's column for each of the calibrator's classes."""
-    names, wanted = predictions.class_names, calibrator.class_names
-    if isinstance(predictions.task, MultiLabel) == calibrator.multilabel and len(names) == len(wanted):
-        if order := class_positions(names, wanted):
+    names, saved_names = predictions.class_names, calibrator.class_names
+    if isinstance(predictions.task, MultiLabel) == calibrator.multilabel and len(names) == len(saved_names):
+        if order := class_positions(names, saved_names):
             return order
-        if predictions.is_score and (usual_pair(names) or wanted == numbered_classes(2)):
+        # A single score, held in column 1, is taken to be that of the calibrator's positive class.
+        if predictions.is_score and (usual_pair(names) or saved_names == numbered_classes(2)):
             return [0, 1] if calibrator.positive else [1, 0]
-        if numbered_classes(len(names)) in (names, wanted):
+        # If the classes of either are only numbered, they are matched by position.
+        if numbered_classes(len(names)) in (names, saved_names):
             return list(range(len(names)))
     raise UserError(
-        f"The calibrator is for the {'labels' if calibrator.multilabel else 'classes'} {listed(wanted)}, but "
-        f"{predictions.name} has {listed(names)}. If only the names differ, give them with --class_names."
+        f"The calibrator is for the {'labels' if calibrator.multilabel else 'classes'} "
+        f"{listed(saved_names)}, but {predictions.name} has {listed(names)}. "
+        "If only the names differ, give them with --class_names."
     )
 
 
@@ -82,11 +98,13 @@ def matched(predictions: Predictions, calibrator: Calibrator) -> Predictions:
     if not predictions.task.can_be_calibrated:
         raise UserError(f"{predictions.name} holds top-1 confidences only. A calibrator needs every class.")
     order, rows = _class_order(predictions, calibrator), predictions.test
+    # `argsort` inverts the order: it maps each of the file's class indices to the calibrator's.
     labels = rows.labels[:, order] if calibrator.multilabel else np.argsort(order)[rows.labels]
     spellings = {key(cut.column): cut.column for cut in calibrator.cuts}
     segments = {spellings.get(key(name), name): column for name, column in rows.segments.items()}
     return dataclasses.replace(
         predictions,
+        # The same kind of task, with the classes of the calibrator.
         task=type(predictions.task)(calibrator.class_names, calibrator.positive),
         test=dataclasses.replace(rows, values=rows.values[:, order], labels=labels, segments=segments),
         val=None,

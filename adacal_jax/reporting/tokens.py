@@ -19,9 +19,11 @@ from adacal_jax.predictions.reading import MAX_ROWS, MAX_VALUES, ReadOptions
 from adacal_jax.predictions.tasks import Tokens
 from adacal_jax.predictions.values import checked_values
 
-_BLOCK_VALUES, _MAPPED_VALUES, _SAMPLE_VALUES = 1 << 18, 1 << 24, 10_000_000
+_BLOCK_VALUES = 1 << 18  # The number of logits that are processed at once.
+_BLOCKS_PER_MAPPING = 64  # Mapping the file again after this many blocks frees the pages read so far.
+_SAMPLE_VALUES = 10_000_000  # The number of logits for the first guess at the temperature.
 _LAST_STEP = 0.05  # After a relative Newton step this small, the temperature is right to about 0.1%.
-_MIN_SEQUENCES = 30
+_MIN_SEQUENCES = 30  # With fewer sequences than this, they are not used as groups.
 
 
 def is_too_large(path: Path, val: Path | None = None) -> bool:
@@ -32,6 +34,7 @@ def is_too_large(path: Path, val: Path | None = None) -> bool:
         return True
     shape = stored_array(path).shape
     return (
+        # Only multi-class logits qualify, and the limit on rows still applies.
         len(shape) > 1
         and shape[-1] > 2
         and math.prod(shape) > MAX_VALUES
@@ -43,7 +46,9 @@ class _Logits:
     """A file of `[..., K]` logits with its labels.
 
     Attributes:
+      num_rows: the number of rows in the file, with the ignored ones.
       kept: the indices of the rows that `--ignore_label` leaves.
+      labels: the class index of each kept row.
       groups: for `[sequences, tokens, K]`, each kept row's sequence.
     """
 
@@ -58,86 +63,114 @@ class _Logits:
             )
         if values.ndim > 2 and not values.flags.c_contiguous:
             raise UserError(f"{path} is in Fortran order. Save it with np.ascontiguousarray.")
-        self.path, self.classes, self.total = path, values.shape[-1], labels.size
+        self.path = path
+        self.num_classes, self.num_rows = values.shape[-1], labels.size
         self.kept = np.flatnonzero(
             ~ignored_rows(Labels.of_array(labels.ravel(), lambda _: str(labels_path)), reading)
         )
         self.labels = labels.ravel()[self.kept].astype(np.int64) - (reading.first_label or 0)
-        if (wrong := (self.labels < 0) | (self.labels >= self.classes)).any():
-            row = self.kept[wrong.argmax()]
+        is_invalid = (self.labels < 0) | (self.labels >= self.num_classes)
+        if is_invalid.any():
+            row = self.kept[is_invalid.argmax()]
             raise UserError(
                 f"{labels_path}, row {row} (from 0): {labels.ravel()[row]} is not one of the "
-                f"{self.classes:,} classes. For padding, pass --ignore_label."
+                f"{self.num_classes:,} classes. For padding, pass --ignore_label."
             )
         has_sequences = labels.ndim == 2 and len(labels) >= _MIN_SEQUENCES
         self.groups = self.kept // labels.shape[-1] if has_sequences else None
 
     def _shifted(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Returns float32 logits with a maximum of 0, and raises for a row that has no finite maximum."""
+        """Returns a block's logits in float32, each row shifted to a maximum of 0.
+
+        `rows` holds the block's positions in `kept`. Raises for a row that has no finite maximum.
+        """
         logits = values.astype(np.float32)
         largest = logits.max(1, keepdims=True)
-        if not np.isfinite(largest).all() or not rows[0]:
-            checked_values(logits, True, lambda row, _: f"{self.path}, row {self.kept[rows[row]]} (from 0)")
+        # The first block always gets the full check, which also catches probabilities given as logits.
+        if not np.isfinite(largest).all() or rows[0] == 0:
+            checked_values(
+                logits, logits=True, place=lambda row, _: f"{self.path}, row {self.kept[rows[row]]} (from 0)"
+            )
         logits -= largest
         return np.maximum(logits, MASKED_LOGIT, out=logits)
 
     def blocks(self, rows: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields positions in `kept`, and those rows' logits."""
+        """Yields `rows` (positions in `kept`, by default all) in blocks, each with its shifted logits."""
         rows = np.arange(len(self.kept)) if rows is None else rows
-        size = max(1, _BLOCK_VALUES // self.classes)
-        for number, start in enumerate(range(0, len(rows), size)):
-            if number % (_MAPPED_VALUES // _BLOCK_VALUES) == 0:  # Frees the pages read so far.
-                values = mapped_array(self.path).reshape(-1, self.classes)
-            block = rows[start : start + size]
+        rows_per_block = max(1, _BLOCK_VALUES // self.num_classes)
+        for block_number, start in enumerate(range(0, len(rows), rows_per_block)):
+            if block_number % _BLOCKS_PER_MAPPING == 0:
+                values = mapped_array(self.path).reshape(-1, self.num_classes)
+            block = rows[start : start + rows_per_block]
             yield block, self._shifted(np.asarray(values[self.kept[block]]), block)
 
     def first_guess(self) -> float:
-        """Returns 1 / T, fitted on a sample of the rows."""
-        rows = np.sort(
-            np.random.RandomState(0).permutation(len(self.kept))[: max(1, _SAMPLE_VALUES // self.classes)]
-        )
-        logits, labels = np.concatenate([x for _, x in self.blocks(rows)]), self.labels[rows]
+        """Returns 1 / T, fitted on a random sample of the rows."""
+        sample_size = max(1, _SAMPLE_VALUES // self.num_classes)
+        rows = np.sort(np.random.RandomState(0).permutation(len(self.kept))[:sample_size])
+        logits, labels = np.concatenate([block for _, block in self.blocks(rows)]), self.labels[rows]
+        # A row whose true class is masked has an infinite NLL at any temperature, so it gets a weight of 0.
         usable = ~is_masked(logits[np.arange(len(rows)), labels])
-        return 1 / best_temperature(Sample(logits, labels, 1.0 * usable))[0]
+        temperature, _ = best_temperature(Sample(logits, labels, weights=usable.astype(float)))
+        return 1 / temperature
 
     def derivatives(self, inverse: float) -> np.ndarray:
         """Returns `[2, N]`: each row's first and second derivative of the NLL with respect to 1 / T."""
-        parts = []
+        by_block = []
         for rows, logits in self.blocks():
-            target = logits[np.arange(len(rows)), self.labels[rows]]
-            parts.append(np.array(temperature_derivatives(logits, target, inverse)) * ~is_masked(target))
-        return np.concatenate(parts, 1).astype(np.float64)
+            true_logit = logits[np.arange(len(rows)), self.labels[rows]]
+            # Both are 0 for a row whose true class is masked.
+            by_block.append(
+                np.array(temperature_derivatives(logits, true_logit, inverse)) * ~is_masked(true_logit)
+            )
+        return np.concatenate(by_block, axis=1).astype(np.float64)
 
     def scored(self, inverses: np.ndarray) -> tuple[Rows, Rows]:
-        """Returns the rows of `Tokens` as predicted, and with each row's logits multiplied by its 1 / T."""
-        values, predicted = np.empty((2, len(self.kept), 2)), np.empty(len(self.kept), np.int64)
+        """Scores every row as predicted, and with its logits multiplied by its entry of `inverses` (1 / T).
+
+        Returns:
+          Both versions as rows of the `Tokens` task: `[N, 2]` values of confidence and NLL, and labels that
+          are 1 for a correct prediction.
+        """
+        raw, scaled = np.empty((2, len(self.kept), 2))
+        predicted = np.empty(len(self.kept), np.int64)
         for rows, logits in self.blocks():
             predicted[rows] = logits.argmax(1)
-            for variant, scaled in enumerate((logits, logits * inverses[rows, None].astype(np.float32))):
-                target = scaled[np.arange(len(rows)), self.labels[rows]]
-                total = np.exp(scaled).sum(1).astype(np.float64)
-                nll = np.where(
-                    is_masked(logits[np.arange(len(rows)), self.labels[rows]]), np.inf, np.log(total) - target
-                )
-                values[variant, rows] = np.column_stack([1 / total, nll])
+            at_label = np.arange(len(rows)), self.labels[rows]
+            for result, version in (
+                (raw, logits),
+                (scaled, logits * inverses[rows, None].astype(np.float32)),
+            ):
+                # The largest logit is 0, so the top probability is 1 over the softmax's denominator.
+                denominator = np.exp(version).sum(1).astype(np.float64)
+                nll = np.where(is_masked(logits[at_label]), np.inf, np.log(denominator) - version[at_label])
+                result[rows] = np.column_stack([1 / denominator, nll])
         is_correct = predicted == self.labels
+        # Suspect an off-by-one if the next rows' labels give an accuracy over 5%, and over twice as high.
         if np.mean(predicted[:-1] == self.labels[1:]) > max(0.05, 2 * is_correct.mean()):
             raise UserError(
                 f"Each row of {self.path} predicts the next row's label better than its own. A language "
                 "model's logits at position t are for token t + 1: save logits[:, :-1] and labels[:, 1:]."
             )
-        raw, scaled_rows = (Rows(x, 1 * is_correct, groups=self.groups) for x in values)
-        return raw, scaled_rows
+        return (
+            Rows(raw, labels=is_correct.astype(int), groups=self.groups),
+            Rows(scaled, labels=is_correct.astype(int), groups=self.groups),
+        )
 
 
 def _fitted_inverses(logits: _Logits, subsets: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Fits 1 / T on each of the `[S, N]` subsets of rows by Newton's method, with one pass a step.
+    """Fits 1 / T by Newton's method on each subset of rows, given as `[S, N]` masks. A step is one pass.
 
     The subsets overlap, so their optima are close, and they share the point at which a step starts.
+
+    Returns:
+      The `[S]` values of 1 / T, and whether the fit converged within the bounds.
     """
-    inverse, (low, high) = logits.first_guess(), TEMPERATURE_BOUNDS
+    low, high = TEMPERATURE_BOUNDS  # They are reciprocals, so they bound 1 / T too.
+    inverse = logits.first_guess()
     for _ in range(10):
         slopes, curvatures = logits.derivatives(inverse) @ subsets.T
+        # A Newton step, which may at most halve or double 1 / T.
         inverses = np.clip(inverse - slopes / np.maximum(curvatures, 1e-300), inverse / 2, 2 * inverse)
         if abs(inverses.mean() / inverse - 1) < _LAST_STEP or not low < inverses.mean() < high:
             break
@@ -160,23 +193,30 @@ def read_tokens(
     test = _Logits(path, labels, reading)
     if val is None:
         folds = fold_numbers(len(test.kept), test.groups)
-        inverses, converged = _fitted_inverses(test, folds != np.arange(FOLDS)[:, None])
-    elif val.suffix.lower() != ".npy" or not val.is_file() or val.samefile(path):
-        raise UserError(f"The validation data must be another .npy file like {path}, and {val} is not.")
-    elif (fitting := _Logits(val, val_labels, reading)).classes != test.classes:
-        raise UserError(f"{val} has {fitting.classes:,} classes, and {path} has {test.classes:,}.")
+        # `[FOLDS, N]` masks: each fit uses the rows outside one fold.
+        inverses, converged = _fitted_inverses(test, subsets=folds != np.arange(FOLDS)[:, None])
     else:
-        folds = np.zeros(len(test.kept), int)
-        inverses, converged = _fitted_inverses(fitting, np.ones((1, len(fitting.kept))))
+        if val.suffix.lower() != ".npy" or not val.is_file() or val.samefile(path):
+            raise UserError(f"The validation data must be another .npy file like {path}, and {val} is not.")
+        fitting = _Logits(val, val_labels, reading)
+        if fitting.num_classes != test.num_classes:
+            raise UserError(
+                f"{val} has {fitting.num_classes:,} classes, and {path} has {test.num_classes:,}."
+            )
+        folds = np.zeros(len(test.kept), int)  # One fit, on all the validation rows, serves every test row.
+        inverses, converged = _fitted_inverses(fitting, subsets=np.ones((1, len(fitting.kept))))
     raw, scaled = test.scored(inverses[folds])
-    groups = "" if test.groups is None else "; groups: the sequences"
+    groups_text = "" if test.groups is None else "; groups: the sequences"
     return Predictions(
-        path.name,
-        Tokens(()),
-        raw,
-        notes=ignored_note(test.total - len(test.kept), reading),
-        reading=f"logits of {test.classes:,} classes, in blocks; {len(raw):,} rows{groups}",
+        name=path.name,
+        task=Tokens(class_names=()),
+        test=raw,
+        notes=ignored_note(test.num_rows - len(test.kept), reading),
+        reading=f"logits of {test.num_classes:,} classes, in blocks; {len(raw):,} rows{groups_text}",
         scaled=Scaled(
-            scaled, float(np.median(1 / inverses)), converged, "validation" if val else "cross-fitted"
+            rows=scaled,
+            temperature=float(np.median(1 / inverses)),
+            converged=converged,
+            fitted_on="validation" if val else "cross-fitted",
         ),
     )
