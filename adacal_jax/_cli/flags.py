@@ -1,7 +1,6 @@
 """Command-line flags, generated from the fields of dataclasses."""
 
 import dataclasses
-import functools
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -26,6 +25,7 @@ def _help(parser: flags.FlagValues, usage: str, sections: Mapping[str, str]) -> 
     for title, names in sections.items():
         lines.append(f"\n{title}:")
         for flag in (parser[name] for name in names.split() if name not in listed):
+            # Not `if not flag.default`: a default of 0 or "" is shown.
             default = "" if flag.default is None or flag.default is False else f" Default: {flag.default}."
             text = f"  --{'[no]' if flag.boolean else ''}{flag.name}: {flag.help}{default}"
             lines.append(textwrap.fill(text, 100, subsequent_indent=" " * 6, break_on_hyphens=False))
@@ -33,8 +33,37 @@ def _help(parser: flags.FlagValues, usage: str, sections: Mapping[str, str]) -> 
     return "\n".join([*lines, "\nIn every command:\n  --flagfile: Read flags from this file."])
 
 
+def _define_flag(parser: flags.FlagValues, field: dataclasses.Field, is_list: bool) -> None:
+    """Adds the flag of a dataclass field to `parser`. With `is_list`, it takes comma-separated values."""
+    define, help_text = _DEFINERS[value_type(field)], field.metadata["help"]
+    if field.metadata.get("choices"):
+        help_text += f" One of {', '.join(field.metadata['choices'])}."
+    if is_list:
+        define, help_text = flags.DEFINE_list, f"{help_text} Takes a comma-separated list."
+    if field.metadata["accumulates"]:
+        define, help_text = flags.DEFINE_multi_string, f"{help_text} May be repeated."
+    # absl's list parser takes its default as text.
+    default = str(field.default) if is_list and field.default is not None else field.default
+    define(field.name, default, help_text, flag_values=parser)
+
+
+def _flag_value(field: dataclasses.Field, parsed: Any, is_list: bool) -> object:
+    """Converts what absl parsed for a flag to the type of its field or, with `is_list`, to a list of them."""
+    field_type = value_type(field)
+    if field.metadata["accumulates"]:
+        # The repeats are joined by commas. An empty one clears what came before it, such as a flag file's.
+        joined = ""
+        for repeat in parsed:
+            joined = f"{joined},{repeat}" if joined and repeat else repeat
+        return joined if field_type is str else flags.ListParser().parse(joined)
+    try:
+        return [field_type(item) for item in parsed] if is_list else parsed
+    except ValueError as error:
+        raise UserError(f"--{field.name} takes a list of {field_type.__name__} values: {error}.") from None
+
+
 def parse(
-    argv: Sequence[str], usage: str, sections: Mapping[str, str], *kinds: type, lists: Collection[str] = ()
+    argv: Sequence[str], usage: str, sections: Mapping[str, str], *classes: type, lists: Collection[str] = ()
 ) -> list[dict[str, Any]]:
     """Parses the command line against the fields of the given dataclasses. On `--help`, prints and exits.
 
@@ -42,7 +71,7 @@ def parse(
       argv: the arguments, without the program name.
       usage: the text that `--help` prints above the flags.
       sections: the titles of `--help`, each with the names of its flags, separated by spaces.
-      *kinds: dataclasses whose fields were declared with `setting`.
+      *classes: dataclasses whose fields were declared with `setting`.
       lists: the names of fields that accept several comma-separated values.
 
     Returns:
@@ -50,41 +79,25 @@ def parse(
     """
     parser = flags.FlagValues()
     parser.set_gnu_getopt(True)
-    types = {field.name: value_type(field) for kind in kinds for field in dataclasses.fields(kind)}
-    accumulating = set()
-    for field in (field for kind in kinds for field in dataclasses.fields(kind)):
-        define, text = _DEFINERS[types[field.name]], field.metadata["help"]
-        if field.metadata.get("choices"):
-            text += f" One of {', '.join(field.metadata['choices'])}."
-        if field.name in lists:
-            define, text = flags.DEFINE_list, f"{text} Takes a comma-separated list."
-        if field.metadata["accumulates"]:
-            define, text = flags.DEFINE_multi_string, f"{text} May be repeated."
-            accumulating.add(field.name)
-        default = str(field.default) if field.name in lists and field.default is not None else field.default
-        define(field.name, default, text, flag_values=parser)
+    for cls in classes:
+        for field in dataclasses.fields(cls):
+            _define_flag(parser, field, is_list=field.name in lists)
     if {"-h", "--help", "--helpfull"} & set(argv):
         print(_help(parser, usage, sections))
         raise SystemExit(0)
     try:
-        positional = parser(["", *argv])[1:]
+        positional = parser(["", *argv])[1:]  # absl expects, and returns, a program name first.
     except flags.Error as error:
         raise UserError(f"{error} (--help lists the flags).") from None
     if positional:
         raise UserError(
             f"Unexpected argument {positional[0]!r}. Write flags as --name=value; --help lists them."
         )
-
-    def value(name: str) -> object:
-        parsed: Any = parser[name].value
-        if name in accumulating:  # An empty value clears what came before it, such as a flag file's.
-            text = functools.reduce(lambda text, part: f"{text},{part}" if text and part else part, parsed)
-            return text if types[name] is str else flags.ListParser().parse(text)
-        try:
-            return [types[name](item) for item in parsed] if name in lists else parsed
-        except ValueError as error:
-            raise UserError(f"--{name} takes a list of {types[name].__name__} values: {error}.") from None
-
     return [
-        {f.name: value(f.name) for f in dataclasses.fields(kind) if parser[f.name].present} for kind in kinds
+        {
+            field.name: _flag_value(field, parser[field.name].value, is_list=field.name in lists)
+            for field in dataclasses.fields(cls)
+            if parser[field.name].present
+        }
+        for cls in classes
     ]

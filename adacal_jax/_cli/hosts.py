@@ -11,7 +11,7 @@ from adacal_jax.errors import UserError
 
 
 def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0]
+    host, _, _port = address.rpartition(":")
     return host in ("localhost", "[::1]") or host.startswith("127.")
 
 
@@ -35,12 +35,12 @@ class Hosts:
                 raise UserError(
                     "Give all of --coordinator, --num_processes and --process_id (0 to num_processes - 1)."
                 )
-            options = {"cluster_detection_method": "deactivate"}
+            options = {"cluster_detection_method": "deactivate"}  # Do not look for a cluster.
             # Other coordinators listen on all interfaces: a host's name may not resolve to its own address.
             if _is_loopback(self.coordinator):
                 options["coordinator_bind_address"] = self.coordinator
         elif not self.distributed:
-            return True
+            return True  # A single host is process 0.
         sigterm_handler = signal.getsignal(signal.SIGTERM)
         try:
             jax.distributed.initialize(*manual_flags, **options)

@@ -21,11 +21,11 @@ from adacal_jax.errors import UserError
 
 def keep_freed_memory() -> None:
     """Stops glibc from returning freed memory to the OS, which would cause page faults on every step."""
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # The numbers of these options in <malloc.h>.
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(trim_threshold, -1)  # Never trim the heap.
-        mallopt(mmap_max, 0)
-        mallopt(arena_max, 1)
+        mallopt(mmap_max, 0)  # Put large blocks on the heap too: freeing a mapped one returns it.
+        mallopt(arena_max, 1)  # All threads share that one heap.
 
 
 def disable_cpu_async_dispatch() -> None:
@@ -47,16 +47,17 @@ def _stop_on_signals(afterwards: str) -> None:
     file writes are atomic.
     """
 
-    def stop(number: int, _: object) -> None:
-        for name in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(name, signal.SIG_DFL)  # A second signal kills the process immediately.
-        line = f"Stopped by {signal.Signals(number).name}. {afterwards}".strip()
+    def stop(signal_number: int, _: object) -> None:
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop_signal, signal.SIG_DFL)  # A second signal kills the process immediately.
+        line = f"Stopped by {signal.Signals(signal_number).name}. {afterwards}".strip()
         with contextlib.suppress(OSError):
+            # File descriptor 2 is stderr. On a terminal, start a new line after the echoed "^C".
             os.write(2, (("\n" if os.isatty(2) else "") + line + "\n").encode())
-        os._exit(128 + number)
+        os._exit(128 + signal_number)  # The shell's exit status for death by a signal.
 
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, stop)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, stop)
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
@@ -95,7 +96,8 @@ def run(command: Callable[[Sequence[str]], int], afterwards: str = "") -> None:
     for logger in (absl_logging.get_absl_logger(), logging.getLogger("asyncio")):
         logger.addFilter(_is_not_orbax)
     sys.unraisablehook = _report_unraisable
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA logs only errors.
+    # A warning is one line, without its source. Characters that the terminal cannot encode are escaped.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
