@@ -14,11 +14,8 @@ class SmallCNN(Backbone):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = self.as_maps(x)
         for i in range(3):
-            x = nn.relu(
-                ConvNorm(self.forms, self.width << i, pool=True, name=f"conv{i}")(
-                    Hidden()(x) if i else x, train
-                )
-            )
+            layer = ConvNorm(self.forms, features=self.width * 2**i, pool=True, name=f"conv{i}")
+            x = nn.relu(layer(Hidden()(x) if i > 0 else x, train))
         return x.reshape(x.shape[0], -1)
 
 
@@ -38,10 +35,13 @@ class VGG11(Backbone):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = self.as_maps(x)
-        for i, multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
-            pool = i in (0, 1, 3, 5, 7)
+        for i, width_multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
+            pool = i in (0, 1, 3, 5, 7)  # The last layers of VGG's five stages.
             scale = self.feature_scale if i == 7 else 1.0
-            layer = ConvNorm(self.forms, self.width * multiple, pool=pool, first_scale=scale, name=f"conv{i}")
+            layer = ConvNorm(
+                self.forms, self.width * width_multiple, pool=pool, first_scale=scale, name=f"conv{i}"
+            )
+            # A regulariser's hook goes at the start of each of the last three stages.
             x = nn.relu(layer(Hidden()(x) if i in (2, 4, 6) else x, train))
         return x.mean((1, 2), dtype=jnp.float32)
 
@@ -56,10 +56,12 @@ class ResNet(Backbone):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = self._stem(self.as_maps(x), train)
         for stage, depth in enumerate(self.depths):
-            x = Hidden()(x) if stage else x
+            x = Hidden()(x) if stage > 0 else x
             for i in range(depth):
+                # Each stage after the first doubles the channels, and its first block halves the resolution.
+                stride = 2 if stage > 0 and i == 0 else 1
                 x = self._block(
-                    x, train, self.width << stage, 2 if stage and not i else 1, f"block{stage}_{i}"
+                    x, train, width=self.width * 2**stage, stride=stride, name=f"block{stage}_{i}"
                 )
         return x.mean((1, 2), dtype=jnp.float32)
 
@@ -69,15 +71,19 @@ class ResNet(Backbone):
 
     @nn.nowrap
     def _block(self, x: jax.Array, train: bool, width: int, stride: int, name: str) -> jax.Array:
-        layers = [(width, 3, stride), (width, 3, 1)]
+        """A residual block: two 3×3 convolutions, or a bottleneck of 1×1, 3×3 and 1×1."""
+        layers = [(width, 3, stride), (width, 3, 1)]  # Output channels, kernel size and stride.
         if self.bottleneck:
             layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-        y = x
-        for i, layer in enumerate(layers):
-            y = ConvNorm(self.forms, *layer, name=f"{name}_conv{i}")(nn.relu(y) if i else y, train)
-        if stride > 1 or x.shape != y.shape:
-            x = ConvNorm(self.forms, y.shape[-1], 1, stride, name=f"{name}_shortcut")(x, train)
-        return nn.relu(x + y)
+        branch = x
+        for i, (features, kernel_size, layer_stride) in enumerate(layers):
+            layer = ConvNorm(self.forms, features, kernel_size, layer_stride, name=f"{name}_conv{i}")
+            branch = layer(nn.relu(branch) if i > 0 else branch, train)
+        if stride > 1 or x.shape != branch.shape:  # Project the shortcut to the branch's shape.
+            x = ConvNorm(self.forms, branch.shape[-1], size=1, stride=stride, name=f"{name}_shortcut")(
+                x, train
+            )
+        return nn.relu(x + branch)
 
 
 class ImageNetResNet(ResNet):
@@ -89,7 +95,8 @@ class ImageNetResNet(ResNet):
     def _stem(self, x: jax.Array, train: bool) -> jax.Array:
         if x.shape[1:3] != (self.image_size,) * 2:
             x = jax.image.resize(x, (x.shape[0], self.image_size, self.image_size, x.shape[3]), "bilinear")
-        return nn.relu(ConvNorm(self.forms, self.width, 7, 2, pool=True, window=3, name="stem")(x, train))
+        stem = ConvNorm(self.forms, self.width, size=7, stride=2, pool=True, window=3, name="stem")
+        return nn.relu(stem(x, train))
 
 
 class Features(nn.Module):
@@ -106,5 +113,5 @@ class MLP(Backbone):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = x.reshape(x.shape[0], -1)
         for i in range(2):
-            x = nn.relu(dense(Hidden()(x) if i else x, self.width, f"dense{i}", self.dtype))
+            x = nn.relu(dense(Hidden()(x) if i > 0 else x, self.width, f"dense{i}", self.dtype))
         return x

@@ -31,7 +31,7 @@ class Classifier(nn.Module):
     ) -> jax.Array:
         features = self.backbone(x, train=train).reshape(x.shape[0], -1).astype(jnp.float32)
         # Without "highest", a float32 product runs in bfloat16 on a TPU and in TF32 on a GPU.
-        return dense(on_features(features), self.num_classes, "head", jnp.float32, "highest")
+        return dense(on_features(features), self.num_classes, "head", jnp.float32, precision="highest")
 
 
 def build_backbone(name: str, width: int, precision: str, platform: str) -> Backbone:

@@ -7,20 +7,29 @@ import jax
 import numpy as np
 from flax import nnx
 
-_COLLECTIONS = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
 
-
-def _named(state: nnx.State) -> dict[str, np.ndarray]:
+def _flatten(state: nnx.State) -> dict[str, np.ndarray]:
     """Flattens an NNX state into a dict from dotted path to array."""
     return {
+        # A path's last key is only the variable's `value` attribute.
         jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
     }
 
 
-def _filled(state: nnx.State, arrays: dict[str, jax.Array]) -> nnx.State:
-    """The inverse of `_named`: returns `state` with its leaves taken from `arrays`."""
-    return jax.tree.unflatten(jax.tree.structure(state), [arrays[name] for name in _named(state)])
+def _unflatten(state: nnx.State, arrays: dict[str, jax.Array]) -> nnx.State:
+    """The inverse of `_flatten`: returns `state` with its leaves taken from `arrays`."""
+    return jax.tree.unflatten(jax.tree.structure(state), [arrays[name] for name in _flatten(state)])
+
+
+def _scalar_settings(module: nnx.Module) -> list[tuple[str, object]]:
+    """Returns a module's public numbers and strings by name, except those that `train()` and `eval()` set."""
+    mode_flags = ("deterministic", "use_running_average")
+    return sorted(
+        (name, value)
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and not name.startswith("_") and name not in mode_flags
+    )
 
 
 class SplitModule:
@@ -38,26 +47,18 @@ class SplitModule:
         self.graph, *states = nnx.split(nnx.clone(module), nnx.Param, nnx.BatchStat, nnx.RngState, ...)
         self.params, self.batch_stats, self.rngs, self.others = states
         self.takes_train = "train" in inspect.signature(module.__call__).parameters  # type: ignore[operator]
-        modes = ("deterministic", "use_running_average")
+        self.title = type(module).__name__
         settings = [
-            (
-                path,
-                type(part).__name__,
-                sorted(
-                    (k, v)
-                    for k, v in vars(part).items()
-                    if isinstance(v, int | float | str) and k[0] != "_" and k not in modes
-                ),
-            )
-            for path, part in nnx.iter_graph(module)
-            if isinstance(part, nnx.Module)
+            (path, type(node).__name__, _scalar_settings(node))
+            for path, node in nnx.iter_graph(module)
+            if isinstance(node, nnx.Module)
         ]
-        self.title, self.settings = type(module).__name__, repr(settings)
+        self.settings = repr(settings)
 
     @property
     def variables(self) -> dict[str, dict[str, np.ndarray]]:
         """The module's arrays as Linen variables, `{collection: {name: array}}`, omitting empty ones."""
-        collections = {name: _named(getattr(self, name)) for name in _COLLECTIONS}
+        collections = {"params": _flatten(self.params), "batch_stats": _flatten(self.batch_stats)}
         return {name: arrays for name, arrays in collections.items() if arrays}
 
 
@@ -69,32 +70,34 @@ class FromNNX(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         split = self.split
+        # Declare each of the NNX module's arrays as a Linen variable, initialised to that array.
         params = {
-            name: self.variable("params", name, lambda x=x: x).value
-            for name, x in _named(split.params).items()
+            name: self.variable("params", name, lambda initial=initial: initial).value
+            for name, initial in _flatten(split.params).items()
         }
         stats = {
-            name: self.variable("batch_stats", name, lambda x=x: x)
-            for name, x in _named(split.batch_stats).items()
+            name: self.variable("batch_stats", name, lambda initial=initial: initial)
+            for name, initial in _flatten(split.batch_stats).items()
         }
 
         def reseeded(leaf: jax.Array) -> jax.Array:
+            """In training, replaces a stored key with one from Linen, so that dropout differs by step."""
             is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
             return jax.random.split(self.make_rng("dropout"), leaf.shape) if is_key and train else leaf
 
-        states = (
-            _filled(split.params, params),
-            _filled(split.batch_stats, {name: x.value for name, x in stats.items()}),
-        )
         module = nnx.merge(
-            split.graph, *states, jax.tree.map(reseeded, split.rngs), jax.tree.map(lambda x: x, split.others)
+            split.graph,
+            _unflatten(split.params, params),
+            _unflatten(split.batch_stats, {name: variable.value for name, variable in stats.items()}),
+            jax.tree.map(reseeded, split.rngs),
+            jax.tree.map(lambda leaf: leaf, split.others),  # A copy, so that the call cannot change `split`.
         )
         if train:
             module.train()
         else:
             module.eval()
         features = module(x, train=train) if split.takes_train else module(x)
-        if train and not self.is_initializing():
-            for name, value in _named(nnx.state(module, nnx.BatchStat)).items():
+        if train and not self.is_initializing():  # Hand the updated batch statistics back to Linen.
+            for name, value in _flatten(nnx.state(module, nnx.BatchStat)).items():
                 stats[name].value = value
         return features

@@ -20,10 +20,15 @@ def checkpoint_file(source: str, name: str) -> Path | None:
 
 @functools.cache
 def _downloaded(source: str, name: str) -> Path | None:
+    """Fetches the file `name` of the hub's model `source`, which is "owner/model" or "owner/model@revision".
+
+    Returns its path in the cache, or None if the model has no such file and it is not `CONFIG`.
+    """
     if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", source)):
         raise UserError(
             f"pretrained is {source!r}, which is neither a folder nor a name such as timm/resnet18.a1_in1k."
         )
+    repo_id, revision = match.groups()
     import huggingface_hub
     from huggingface_hub import errors
 
@@ -35,7 +40,7 @@ def _downloaded(source: str, name: str) -> Path | None:
         errors.EntryNotFoundError: "the model has no such file",
     }
     try:
-        return Path(huggingface_hub.hf_hub_download(match[1], name, revision=match[2]))
+        return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision))
     except Exception as error:  # The hub's errors share no class with those of its HTTP library.
         is_offline = isinstance(error, errors.LocalEntryNotFoundError)
         response = getattr(error.__cause__, "response", None)  # A mirror may answer with a plain 404.
@@ -44,11 +49,13 @@ def _downloaded(source: str, name: str) -> Path | None:
         )
         if name != CONFIG and (  # Offline, the cache remembers which files do not exist.
             is_absent
-            or (is_offline and huggingface_hub.try_to_load_from_cache(match[1], name, revision=match[2]))
+            or (is_offline and huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
         ):
             return None
-        why = next((text for kind, text in causes.items() if isinstance(error, kind)), one_line(error))
+        cause = next(
+            (text for error_class, text in causes.items() if isinstance(error, error_class)), one_line(error)
+        )
         raise UserError(
             f"{source} is not a local folder, and its {name} could not be downloaded from the Hugging Face "
-            f"hub: {why}."
+            f"hub: {cause}."
         ) from error

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from adacal_jax.models import cpu, portable
 
-KERNEL_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+KERNEL_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # Uniform in ±1 / sqrt(fan-in).
 _MOMENTUM = 0.9
 _EPSILON = 1e-5
 
@@ -22,7 +22,7 @@ def dense(
     x: jax.Array, features: int, name: str, dtype: DTypeLike, precision: str | None = None
 ) -> jax.Array:
     """Applies a new `nn.Dense` layer with PyTorch's initialisation to `x`. Call it in a compact module."""
-    bound = x.shape[-1] ** -0.5
+    bound = x.shape[-1] ** -0.5  # The bias is uniform in ±1 / sqrt(fan-in), like the kernel.
 
     def bias_init(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -bound, bound)
@@ -65,11 +65,15 @@ class ConvNorm(nn.Module):
         x = self.forms.conv(x, kernel.astype(x.dtype), self.stride)
         mean, var = running_mean.value, running_var.value
         if train and not self.is_initializing():
-            x32, count = x.astype(jnp.float32), x.size // self.features
+            x32 = x.astype(jnp.float32)
+            count = x.size // self.features  # The values in each channel.
             mean = x32.mean((0, 1, 2))
+            # E[x²] - E[x]² can round below 0.
             var = jnp.maximum((x32 * x32).mean((0, 1, 2)) - mean * mean, 0)
             running_mean.value += (1 - _MOMENTUM) * (mean - running_mean.value)
+            # As in PyTorch, the running variance is the unbiased one (Bessel's correction).
             running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
+        # Batch norm, folded into one scale and one shift for each channel.
         scale = scale * lax.rsqrt(var + _EPSILON)
         if self.pool and min(x.shape[1:3]) >= 2:
             return self.forms.affine_pool(x, scale, bias - mean * scale, self.window)

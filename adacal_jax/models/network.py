@@ -37,9 +37,11 @@ class Network(NamedTuple):
 
     @property
     def weights_fingerprint(self) -> str | None:
+        """A short hash of the initial weights and the pixel normalisation. None without initial weights."""
         if self.variables is None:
             return None
-        digest = hashlib.sha256(repr(self.card and (self.card.mean, self.card.std)).encode())
+        normalisation = (self.card.mean, self.card.std) if self.card else None
+        digest = hashlib.sha256(repr(normalisation).encode())
         for leaf in jax.tree.leaves(self.variables):
             digest.update(np.ascontiguousarray(leaf).view(np.uint8).data)
         return digest.hexdigest()[:16]
@@ -58,64 +60,68 @@ def own_network(model: object, variables: Variables | None = None) -> Network:
         split = SplitModule(model)
         return Network(
             FromNNX(split),
-            f"{split.title}(nnx {hashlib.sha256(split.settings.encode()).hexdigest()[:8]})",
-            split.variables,
+            name=f"{split.title}(nnx {hashlib.sha256(split.settings.encode()).hexdigest()[:8]})",
+            variables=split.variables,
         )
     if not isinstance(model, nn.Module):
         raise UserError(
             "model must be an instance of a Flax module, Linen or NNX. Put a name in Config(model=...)."
         )
-    if model.scope is not None:
-        model, bound = model.unbind()
-        variables = bound if variables is None else variables
+    if model.scope is not None:  # It is bound to its variables.
+        model, bound_variables = model.unbind()
+        variables = bound_variables if variables is None else variables
     if variables is not None and not (isinstance(variables, Mapping) and "params" in variables):
         raise UserError(
             'variables must be the backbone\'s own, as its init returns them: {"params": ..., '
             '"batch_stats": ...}.'
         )
-    return Network(model, outline(model), variables)
+    return Network(model, name=outline(model), variables=variables)
 
 
 def built_network(settings: Json, card: Card | None, platform: str) -> Network:
     """Builds the backbone that a run's settings name, without weights."""
     if card is None and settings["model"] is None:  # A linear probe of the inputs themselves.
-        return Network(Features(), "linear")
+        return Network(Features(), name="linear")
     if card is None:
         return Network(
             build_backbone(settings["model"], settings["width"], settings["precision"], platform),
-            settings["model"],
+            name=settings["model"],
         )
-    size = settings.get("image_size") or card.image_size
+    image_size = settings.get("image_size") or card.image_size
     return Network(
-        build_pretrained(card, size, settings["precision"], platform),
-        card.architecture,
+        build_pretrained(card, image_size, settings["precision"], platform),
+        name=card.architecture,
         card=card,
     )
 
 
 def network_for(settings: Json, platform: str, variables: Variables | None = None) -> Network:
-    """Like `built_network`, with the pretrained weights or else with `variables`."""
+    """Builds the backbone that a run's settings name, with pretrained weights or else `variables`."""
     if (source := settings["pretrained"]) is None:
-        return built_network(settings, None, platform)._replace(variables=variables)
+        return built_network(settings, card=None, platform=platform)._replace(variables=variables)
     return built_network(settings, read_card(source), platform)._replace(variables=read_variables(source))
 
 
 def load_variables(fresh: ArrayTree, given: ArrayTree, collection: str) -> ArrayTree:
-    """Returns a tree like `fresh` filled from `given`, which must hold every array in the same shape."""
+    """Returns a tree with the structure and dtypes of `fresh`, and the values of `given`.
 
-    def named(tree: ArrayTree) -> dict[str, np.ndarray]:
+    `given` must hold each of its arrays, in the same shape. `collection`, such as "params", is for the error.
+    """
+
+    def by_path(tree: ArrayTree) -> dict[str, np.ndarray]:
         return {
             jax.tree_util.keystr(path, simple=True, separator="/"): leaf
             for path, leaf in jax.tree.leaves_with_path(tree)
         }
 
-    wanted, supplied = named(fresh), named(given)
-    for name, leaf in wanted.items():
-        if name not in supplied or np.shape(supplied[name]) != leaf.shape:
-            has = f"have shape {np.shape(supplied[name])}" if name in supplied else "lack it"
+    wanted_arrays, given_arrays = by_path(fresh), by_path(given)
+    for name, leaf in wanted_arrays.items():
+        if name not in given_arrays or np.shape(given_arrays[name]) != leaf.shape:
+            problem = f"have shape {np.shape(given_arrays[name])}" if name in given_arrays else "lack it"
             raise UserError(
-                f"The backbone has {collection}/{name} of shape {leaf.shape}, but the variables {has}."
+                f"The backbone has {collection}/{name} of shape {leaf.shape}, but the variables {problem}."
             )
     return jax.tree.unflatten(
-        jax.tree.structure(fresh), [np.asarray(supplied[name], leaf.dtype) for name, leaf in wanted.items()]
+        jax.tree.structure(fresh),
+        [np.asarray(given_arrays[name], leaf.dtype) for name, leaf in wanted_arrays.items()],
     )

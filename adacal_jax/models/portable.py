@@ -20,4 +20,5 @@ def affine(maps: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
 
 def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int = 2) -> jax.Array:
     """Applies `affine`, then a max-pool of stride 2 whose `window` is 2 (unpadded) or 3 (padded by 1)."""
-    return nn.max_pool(affine(maps, scale, shift), (window, window), (2, 2), [(window - 2,) * 2] * 2)
+    pad = window - 2
+    return nn.max_pool(affine(maps, scale, shift), (window, window), strides=(2, 2), padding=[(pad, pad)] * 2)

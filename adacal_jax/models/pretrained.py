@@ -22,6 +22,7 @@ FAMILIES = (TIMM_RESNET, VISION_TRANSFORMERS, TEXT_TRANSFORMERS)
 
 
 def _read_json(source: str, name: str) -> Any:
+    """Returns the parsed content of a checkpoint's JSON file, or None if it has no such file."""
     path = checkpoint_file(source, name)
     try:
         return None if path is None else json.loads(path.read_bytes())
@@ -36,16 +37,17 @@ def family_of(architecture: str) -> Family:
 def read_card(source: str) -> Card:
     """Reads the architecture and preprocessing of a checkpoint, given its hub name or folder."""
     config = _read_json(source, CONFIG)
-    names = [config.get(family.key) if isinstance(config, dict) else None for family in FAMILIES]
-    for family, name in zip(FAMILIES, names, strict=True):
-        if name in family.architectures:
+    # Each family looks for the architecture's name under its own key.
+    architectures = [config.get(family.key) if isinstance(config, dict) else None for family in FAMILIES]
+    for family, architecture in zip(FAMILIES, architectures, strict=True):
+        if architecture in family.architectures:
             try:
                 return family.read_card(config, functools.partial(_read_json, source))
             except (KeyError, TypeError) as error:
                 raise UserError(f"The settings of {source} are incomplete: {error!r}.") from error
     supported = "; ".join(f"{family.publisher} {', '.join(family.architectures)}" for family in FAMILIES)
-    name = next(filter(None, names), "model of an unknown kind")
-    raise UserError(f"{source} is a {name}. The supported networks are {supported}.")
+    architecture = next(filter(None, architectures), "model of an unknown kind")
+    raise UserError(f"{source} is a {architecture}. The supported networks are {supported}.")
 
 
 def read_tokenizer(source: str) -> str:
@@ -62,12 +64,13 @@ def _weight_files(source: str) -> list[Path]:
     """Returns the checkpoint's one file of weights, or its shards."""
     paths = [checkpoint_file(source, WEIGHTS)]
     if paths[0] is None and (index := _read_json(source, f"{WEIGHTS}.index.json")):
+        # The index maps each tensor to the file of its shard.
         paths = [
             checkpoint_file(source, Path(name).name) for name in sorted(set(index["weight_map"].values()))
         ]
     if None in paths:
         raise UserError(f"{source} has no {WEIGHTS}, or lacks one of its shards. Pickles are never loaded.")
-    return list(filter(None, paths))
+    return [path for path in paths if path is not None]  # All of them: this narrows the type.
 
 
 def build_pretrained(card: Card, image_size: int, precision: str, platform: str) -> nn.Module:
@@ -82,7 +85,9 @@ def read_variables(source: str) -> dict[str, ArrayTree]:
 
     try:
         shards = map(safetensors.numpy.load_file, _weight_files(source))
-        tensors = {name: x.astype(np.float32, copy=False) for shard in shards for name, x in shard.items()}
+        tensors = {
+            name: tensor.astype(np.float32, copy=False) for shard in shards for name, tensor in shard.items()
+        }
         card = read_card(source)
         return family_of(card.architecture).convert_weights(card, tensors)
     except (safetensors.SafetensorError, KeyError) as error:

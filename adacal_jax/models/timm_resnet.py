@@ -22,13 +22,19 @@ _ARCHITECTURES = {
 
 
 def _read_card(config: Json, read: ReadJson) -> Card:
-    inputs = config["pretrained_cfg"]
+    preprocessing = config["pretrained_cfg"]
+    # These three only affect the head or timm's own training.
     if changes := config.get("model_args", {}).keys() - {"num_classes", "drop_rate", "drop_path_rate"}:
         raise UserError(
             f"This checkpoint changes its architecture with model_args ({listed(sorted(changes))}), which is "
             "not supported."
         )
-    return Card(config["architecture"], inputs["input_size"][-1], tuple(inputs["mean"]), tuple(inputs["std"]))
+    return Card(
+        architecture=config["architecture"],
+        image_size=preprocessing["input_size"][-1],  # Of [channels, height, width].
+        mean=tuple(preprocessing["mean"]),
+        std=tuple(preprocessing["std"]),
+    )
 
 
 def _build(card: Card, image_size: int, precision: str, platform: str) -> ImageNetResNet:
@@ -42,48 +48,63 @@ def _build(card: Card, image_size: int, precision: str, platform: str) -> ImageN
     )
 
 
-def _layers(names: list[str]) -> dict[str, tuple[str, str]]:
-    """Maps each of our layer names to timm's names for its convolution and its batch norm."""
+def _timm_names(tensor_names: list[str]) -> dict[str, tuple[str, str]]:
+    """Maps each of our layer names to timm's names for its convolution and its batch norm.
+
+    The tensor "layer1.0.conv2.weight" gives "block0_0_conv1": ("layer1.0.conv2", "layer1.0.bn2").
+    timm counts stages and convolutions from 1, and we from 0.
+    """
     layers = {"stem": ("conv1", "bn1")}
-    for name in names:
+    for name in tensor_names:
         if match := re.fullmatch(r"(layer(\d)\.(\d+))\.(?:conv(\d)|downsample\.0)\.weight", name):
-            block, stage, place, number = match.groups()
-            ours = f"block{int(stage) - 1}_{place}"
-            if number:
-                layers[f"{ours}_conv{int(number) - 1}"] = f"{block}.conv{number}", f"{block}.bn{number}"
+            timm_block, stage, block_index, conv_number = match.groups()
+            our_block = f"block{int(stage) - 1}_{block_index}"
+            if conv_number:
+                layers[f"{our_block}_conv{int(conv_number) - 1}"] = (
+                    f"{timm_block}.conv{conv_number}",
+                    f"{timm_block}.bn{conv_number}",
+                )
             else:
-                layers[f"{ours}_shortcut"] = f"{block}.downsample.0", f"{block}.downsample.1"
+                layers[f"{our_block}_shortcut"] = f"{timm_block}.downsample.0", f"{timm_block}.downsample.1"
     return layers
 
 
-def _layers_of(architecture: str) -> set[str]:
+def _possible_layers(architecture: str) -> set[str]:
     """Returns our names for all the layers that an architecture can have."""
     depths, bottleneck = _ARCHITECTURES[architecture]
-    parts = ["conv0", "conv1", "conv2", "shortcut"] if bottleneck else ["conv0", "conv1", "shortcut"]
-    blocks = [f"block{stage}_{place}" for stage, depth in enumerate(depths) for place in range(depth)]
-    return {"stem"} | {f"{block}_{part}" for block in blocks for part in parts}
+    layers = ["conv0", "conv1", "conv2", "shortcut"] if bottleneck else ["conv0", "conv1", "shortcut"]
+    blocks = [f"block{stage}_{i}" for stage, depth in enumerate(depths) for i in range(depth)]
+    return {"stem"} | {f"{block}_{layer}" for block in blocks for layer in layers}
 
 
 def _convert_weights(card: Card, tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
     """Turns timm's tensors into Flax variables, and refuses any that our ResNet has no place for."""
-    params, batch_stats, layers = {}, {}, _layers(list(tensors))
+    layers = _timm_names(list(tensors))
     kernels = {f"{conv}.weight" for conv, _ in layers.values()}
     norms_and_head = {norm for _, norm in layers.values()} | {"fc"}
+    # All tensors of those layers count, such as "bn1.running_mean" and "fc.bias".
     used = kernels | {name for name in tensors if name.rpartition(".")[0] in norms_and_head}
     if unused := sorted(tensors.keys() - used):
         raise UserError(
             f"This checkpoint is not a plain ResNet: it also has the tensors {listed(unused, 3)}."
         )
-    expected = _layers_of(card.architecture)
+    expected = _possible_layers(card.architecture)
+    params, batch_stats = {}, {}
     for name, (conv, norm) in layers.items():
         if name not in expected:
             raise UserError(f"This checkpoint has the layer {name}, which a {card.architecture} lacks.")
-        kernel = np.ascontiguousarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0))
+        kernel = np.ascontiguousarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0))  # OIHW to HWIO.
         params[name] = {"kernel": kernel, "scale": tensors[f"{norm}.weight"], "bias": tensors[f"{norm}.bias"]}
         batch_stats[name] = {"mean": tensors[f"{norm}.running_mean"], "var": tensors[f"{norm}.running_var"]}
     return {"params": params, "batch_stats": batch_stats}
 
 
 TIMM_RESNET = Family(
-    "timm's", "architecture", tuple(_ARCHITECTURES), _read_card, _build, _convert_weights, FineTuning()
+    publisher="timm's",
+    key="architecture",
+    architectures=tuple(_ARCHITECTURES),
+    read_card=_read_card,
+    build=_build,
+    convert_weights=_convert_weights,
+    defaults=FineTuning(),
 )

@@ -48,50 +48,56 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array | None, train: bool) -> jax.Array:
-        encoder, (batch, length, width) = self.encoder, x.shape
+        """Transforms tokens `[B, L, width]`. `mask` `[B, L]` is 0 for padding, and None for images."""
+        encoder = self.encoder
+        batch, length, width = x.shape
+        is_pre_norm = encoder.patch_size > 0  # Only image models have patches.
 
         def dense(name: str, features: int, x: jax.Array) -> jax.Array:
             return nn.Dense(features, dtype=self.dtype, name=name)(x)
 
         def attention(x: jax.Array) -> jax.Array:
             projected = dense("query_key_value", 3 * width, x).reshape(batch, length, 3, encoder.heads, -1)
-            query, key, value = projected.transpose(2, 0, 3, 1, 4)
+            query, key, value = projected.transpose(2, 0, 3, 1, 4)  # Each is [B, heads, L, head width].
+            # Scaled dot-product attention, with the softmax in float32.
             scores = jnp.einsum("bhqd,bhkd->bhqk", query * query.shape[-1] ** -0.5, key).astype(jnp.float32)
             if mask is not None:
-                scores += jnp.log(mask)[:, None, None]
+                scores += jnp.log(mask)[:, None, None]  # Weights each key by its mask: padding gets -inf.
             attended = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores).astype(x.dtype), value)
             return dense("attention_output", width, attended.transpose(0, 2, 1, 3).reshape(-1, width))
 
         def mlp(x: jax.Array) -> jax.Array:
             return dense("mlp_output", width, _gelu(dense("mlp_input", encoder.mlp_width, x)))
 
-        x = x.reshape(-1, width)
+        x = x.reshape(-1, width)  # One row for each token.
         for name, branch in (("attention", attention), ("mlp", mlp)):
             norm = nn.LayerNorm(encoder.epsilon, self.dtype, use_fast_variance=False, name=f"{name}_norm")
-            update = branch(norm(x) if encoder.patch_size else x)
+            update = branch(norm(x) if is_pre_norm else x)
             if encoder.layer_scale:
                 update *= self.param(f"{name}_scale", nn.initializers.ones, (width,)).astype(self.dtype)[None]
             x += nn.Dropout(encoder.dropout, deterministic=not train)(update)
-            x = x if encoder.patch_size else norm(x)
+            x = x if is_pre_norm else norm(x)
         return x.reshape(batch, length, width)
 
 
 def bicubic_matrix(old: int, new: int) -> np.ndarray:
     """Returns the `[new, old]` weights of PyTorch's bicubic interpolation. JAX's has another kernel."""
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
-    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
-    distance, a = np.abs(taps - centres[:, None]), -0.75
+    centres = (np.arange(new) + 0.5) * old / new - 0.5  # Of the new pixels, in the old pixels' coordinates.
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)  # The four old pixels around each.
+    distance = np.abs(taps - centres[:, None])
+    a = -0.75  # Keys' cubic convolution kernel, with PyTorch's parameter.
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
     weights = np.where(distance <= 1, near, far)
-    return np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1).astype(int)]).astype(np.float32)
+    one_hot_taps = np.eye(old)[taps.clip(0, old - 1).astype(int)]  # Taps beyond the edge repeat its pixel.
+    return np.einsum("nt,nto->no", weights, one_hot_taps).astype(np.float32)
 
 
 class Transformer(nn.Module):
     """Maps a batch to pooled features.
 
     Images are `[B, H, W, 3]`, and are resized to `image_size`. Texts are `[B, L * (width + 1)]`: each token's
-    word embedding, and then its weight, which is 0 for padding (see `data.augment.standardize`).
+    word embedding, and then its weight, which is 0 for padding (see `data.images.augment.standardize`).
     """
 
     encoder: Encoder
@@ -103,46 +109,46 @@ class Transformer(nn.Module):
         encoder = self.encoder
         positions = self.param("positions", nn.initializers.zeros, (encoder.positions, encoder.width))
         norm = nn.LayerNorm(encoder.epsilon, self.dtype, use_fast_variance=False, name="norm")
-        if encoder.patch_size:
+        if encoder.patch_size:  # Images have no padding. Their `norm` comes after the blocks.
             x, mask = self._patches(x, positions).astype(self.dtype), None
         else:
             x = x.reshape(x.shape[0], -1, encoder.width + 1)
             mask = x[..., -1]  # After mixup it is a fraction, where only one of the two texts has a token.
-            x = norm(x[..., :-1] / jnp.maximum(mask, 1e-9)[..., None] + positions[None, : x.shape[1]])
+            embeddings = x[..., :-1] / jnp.maximum(mask, 1e-9)[..., None]  # Undoes that fraction.
+            x = norm(embeddings + positions[None, : x.shape[1]])
         for layer in range(encoder.depth):
-            x = Block(encoder, self.dtype, name=f"block{layer}")(Hidden()(x) if layer else x, mask, train)
+            x = Block(encoder, self.dtype, name=f"block{layer}")(Hidden()(x) if layer > 0 else x, mask, train)
         return self._pooled((norm(x) if encoder.patch_size else x).astype(jnp.float32), mask)
 
     @nn.nowrap
     def _patches(self, images: jax.Array, positions: jax.Array) -> jax.Array:
         """Returns the class token and the embedded patches, with position embeddings for this image size."""
-        batch, size, patch, width = (
-            images.shape[0],
-            self.image_size,
-            self.encoder.patch_size,
-            self.encoder.width,
-        )
-        if images.shape[1:3] != (size, size):
-            images = jax.image.resize(images, (batch, size, size, 3), "bicubic")
-        side, trained_side = size // patch, round((len(positions) - 1) ** 0.5)
-        patches = images[:, : side * patch, : side * patch].reshape(batch, side, patch, side, patch * 3)
+        batch, width = images.shape[0], self.encoder.width
+        image_size, patch_size = self.image_size, self.encoder.patch_size
+        if images.shape[1:3] != (image_size, image_size):
+            images = jax.image.resize(images, (batch, image_size, image_size, 3), "bicubic")
+        # Cut the image into a grid of `side` by `side` flattened patches. Leftover pixels are dropped.
+        side = image_size // patch_size
+        cropped = images[:, : side * patch_size, : side * patch_size]
+        patches = cropped.reshape(batch, side, patch_size, side, patch_size * 3)
         patches = patches.transpose(0, 1, 3, 2, 4).reshape(batch, side * side, -1)
-        resize, grid = (
-            bicubic_matrix(trained_side, side),
-            positions[1:].reshape(trained_side, trained_side, width),
-        )
-        grid = jnp.einsum("ya,xb,abd->yxd", resize, resize, grid, precision="highest")
+        # Position 0 is the class token's. The others form the grid of pretraining, which is resized to ours.
+        trained_side = round((len(positions) - 1) ** 0.5)
+        resize = bicubic_matrix(trained_side, side)
+        trained_grid = positions[1:].reshape(trained_side, trained_side, width)
+        grid = jnp.einsum("ya,xb,abd->yxd", resize, resize, trained_grid, precision="highest")
         tokens = nn.Dense(width, dtype=self.dtype, name="patches")(patches) + grid.reshape(1, -1, width)
-        first = self.param("class_token", nn.initializers.zeros, (width,)) + positions[0]
-        return jnp.concatenate([jnp.broadcast_to(first, (batch, 1, width)), tokens], 1)
+        class_token = self.param("class_token", nn.initializers.zeros, (width,)) + positions[0]
+        return jnp.concatenate([jnp.broadcast_to(class_token, (batch, 1, width)), tokens], 1)
 
     @nn.nowrap
     def _pooled(self, tokens: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Reduces tokens `[B, L, width]` to one feature vector per example, as `encoder.pooling` says."""
         if self.encoder.pooling == "first":
             features = tokens[:, 0]
-        elif mask is None:
+        elif mask is None:  # "first_and_mean", for images.
             features = jnp.concatenate([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
-        else:
+        else:  # "mean", over a text's tokens without the padding.
             features = (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdims=True)
         if self.encoder.unit_length:
             features /= jnp.linalg.norm(features, axis=1, keepdims=True)

@@ -9,6 +9,7 @@ from adacal_jax.models.transformer import Encoder, Transformer
 from adacal_jax.models.transformer_weights import convert_weights
 
 _MAX_TOKENS = 512
+_BILINEAR, _BICUBIC = 2, 3  # PIL's resampling filters.
 # Settings for which only one value is implemented. It is also their default.
 _FIXED = {
     "hidden_act": "gelu",
@@ -43,6 +44,7 @@ def _not_implemented(what: str) -> UserError:
 
 
 def _checked(settings: Json) -> Json:
+    """Returns `settings`, or raises if any of them differs from the only supported value, in `_FIXED`."""
     for name, value in _FIXED.items():
         if settings.get(name, value) != value:
             raise _not_implemented(f"{name}={settings[name]!r}")
@@ -50,7 +52,10 @@ def _checked(settings: Json) -> Json:
 
 
 def _encoder(config: Json, positions: int, pooling: str) -> Encoder:
-    config = _checked(config) | {ours: config[x] for ours, x in _DISTILBERT_NAMES.items() if x in config}
+    """Reads an encoder's shape from `config.json`, after translating DistilBERT's keys to BERT's."""
+    config = _checked(config) | {
+        bert_key: config[key] for bert_key, key in _DISTILBERT_NAMES.items() if key in config
+    }
     width = config["hidden_size"]
     return Encoder(
         width=width,
@@ -65,6 +70,7 @@ def _encoder(config: Json, positions: int, pooling: str) -> Encoder:
 
 
 def _side(size: int | Json) -> int:
+    """Returns a square's side: 224 for 224, `{"height": 224, "width": 224}` or `{"shortest_edge": 224}`."""
     if isinstance(size, int):
         return size
     if len(sides := {side for side in size.values() if side}) != 1:
@@ -73,58 +79,71 @@ def _side(size: int | Json) -> int:
 
 
 def _image_card(config: Json, read: ReadJson) -> Card:
+    """Reads a ViT's or DINOv2's architecture from `config`, and its preprocessing from its own file."""
     if (processor := read("preprocessor_config.json")) is None:
         raise UserError(
             "This checkpoint has no preprocessor_config.json, which says how to prepare its images."
         )
-    is_dino, patch = config["model_type"] == "dinov2", config["patch_size"]
+    is_dino, patch_size = config["model_type"] == "dinov2", config["patch_size"]
     encoder = _encoder(
-        config, 1 + (config["image_size"] // patch) ** 2, "first_and_mean" if is_dino else "first"
+        config,
+        positions=1 + (config["image_size"] // patch_size) ** 2,  # The class token, and the patches.
+        pooling="first_and_mean" if is_dino else "first",
     )
-    if (resample := _checked(processor).get("resample", 2)) not in (2, 3):  # PIL's bilinear and bicubic.
+    if (resample := _checked(processor).get("resample", _BILINEAR)) not in (_BILINEAR, _BICUBIC):
         raise _not_implemented(f"resample={resample}")
+    # Two recipes are supported: resize the short side and crop the centre, or stretch to a square.
     size, is_cropped = processor["size"], processor.get("do_center_crop", False)
-    keeps_shape = isinstance(size, dict) and bool(size.get("shortest_edge"))
-    if is_cropped != keeps_shape:
+    keeps_aspect_ratio = isinstance(size, dict) and bool(size.get("shortest_edge"))
+    if is_cropped != keeps_aspect_ratio:
         raise _not_implemented(f"size={size} with do_center_crop={is_cropped}")
     options = {
-        "encoder": encoder._replace(patch_size=patch, layer_scale=is_dino)._asdict(),
-        "images": {"bicubic": resample == 3, "stretch": not is_cropped},
+        "encoder": encoder._replace(patch_size=patch_size, layer_scale=is_dino)._asdict(),
+        "images": {"bicubic": resample == _BICUBIC, "stretch": not is_cropped},
         "short_side": _side(size) if is_cropped else None,
     }
-    side = _side(processor["crop_size"] if is_cropped else size)
     return Card(
-        config["model_type"], side, tuple(processor["image_mean"]), tuple(processor["image_std"]), options
+        architecture=config["model_type"],
+        image_size=_side(processor["crop_size"] if is_cropped else size),
+        mean=tuple(processor["image_mean"]),
+        std=tuple(processor["image_std"]),
+        options=options,
     )
 
 
 def _pooling(read: ReadJson) -> tuple[str, bool]:
     """Returns a sentence-transformers model's pooling, and whether it normalises. Others take the mean."""
+    # From each module's class name, such as "Pooling", to its folder.
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json") or ()}
-    if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise _not_implemented(f"a {min(others)} module")
+    if unsupported := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise _not_implemented(f"a {min(unsupported)} module")
     if "Pooling" not in modules:
         return "mean", "Normalize" in modules
     _checked(read("config_sentence_transformers.json") or {})
     settings = read(f"{modules['Pooling']}/config.json") or {}
-    modes = [name.removeprefix("pooling_mode_") for name, x in settings.items() if "mode_" in name and x]
+    # The mode is given by name, or by flags such as `pooling_mode_mean_tokens: true`.
+    modes = [
+        name.removeprefix("pooling_mode_") for name, is_on in settings.items() if "mode_" in name and is_on
+    ]
     mode = str(settings.get("pooling_mode", "+".join(modes)))
-    if mode not in (known := {"mean_tokens": "mean", "mean": "mean", "cls_token": "first", "cls": "first"}):
+    our_names = {"mean_tokens": "mean", "mean": "mean", "cls_token": "first", "cls": "first"}
+    if mode not in our_names:
         raise _not_implemented(f"the pooling {mode!r}")
-    return known[mode], "Normalize" in modules
+    return our_names[mode], "Normalize" in modules
 
 
 def _text_card(config: Json, read: ReadJson) -> Card:
+    """Reads a text model's architecture, its pooling, and the most tokens that it takes."""
     # RoBERTa's positions start after its padding token.
-    unused = config["pad_token_id"] + 1 if config["model_type"].endswith("roberta") else 0
+    unused_positions = config["pad_token_id"] + 1 if config["model_type"].endswith("roberta") else 0
     pooling, unit_length = _pooling(read)
-    encoder = _encoder(config, config["max_position_embeddings"] - unused, pooling)._replace(
-        unit_length=unit_length
-    )
-    stated = _checked(read("sentence_bert_config.json") or {}).get("max_seq_length")
-    stated = stated or (read("tokenizer_config.json") or {}).get("model_max_length", _MAX_TOKENS)
-    options = {"encoder": encoder._asdict(), "max_tokens": int(min(stated, encoder.positions))}
-    return Card(config["model_type"], 0, (), (), options)
+    positions = config["max_position_embeddings"] - unused_positions
+    encoder = _encoder(config, positions, pooling)._replace(unit_length=unit_length)
+    # A limit from sentence-transformers overrides the tokenizer's.
+    max_tokens = _checked(read("sentence_bert_config.json") or {}).get("max_seq_length")
+    max_tokens = max_tokens or (read("tokenizer_config.json") or {}).get("model_max_length", _MAX_TOKENS)
+    options = {"encoder": encoder._asdict(), "max_tokens": int(min(max_tokens, positions))}
+    return Card(architecture=config["model_type"], image_size=0, mean=(), std=(), options=options)
 
 
 def _build(card: Card, image_size: int, precision: str, platform: str) -> Transformer:
@@ -135,13 +154,13 @@ def _build(card: Card, image_size: int, precision: str, platform: str) -> Transf
 
 
 VISION_TRANSFORMERS = Family(
-    "transformers'",
-    "model_type",
-    ("dinov2", "vit"),
-    _image_card,
-    _build,
-    convert_weights,
-    FineTuning(epochs=5, learning_rate=2e-5, from_probe=True),
+    publisher="transformers'",
+    key="model_type",
+    architectures=("dinov2", "vit"),
+    read_card=_image_card,
+    build=_build,
+    convert_weights=convert_weights,
+    defaults=FineTuning(epochs=5, learning_rate=2e-5, from_probe=True),
 )
 TEXT_TRANSFORMERS = VISION_TRANSFORMERS._replace(
     architectures=("bert", "distilbert", "roberta", "xlm-roberta"),

@@ -39,6 +39,7 @@ _BLOCKS = {
     "dinov2": _VIT
     | {"attention_norm": "norm1", "mlp_norm": "norm2", "mlp_input": "mlp.fc1", "mlp_output": "mlp.fc2"},
 }
+# Regular expressions that drop the model's prefix, and give older and DistilBERT names BERT's spelling.
 _RENAMES = {
     r"^(bert|roberta|distilbert|vit|dinov2)\.": "",
     r"^transformer\.": "encoder.",
@@ -54,17 +55,18 @@ class _Tensors(dict[str, np.ndarray]):
         for name, tensor in tensors.items():
             for pattern, replacement in _RENAMES.items():
                 name = re.sub(pattern, replacement, name)
+            # Leave out task heads, the token for masked pretraining, and buffers of indices.
             if re.match(r"(embeddings|encoder|layernorm)\.(?!mask_token|position_ids|token_type_ids)", name):
                 self[name] = tensor
 
     def layer(self, *names: str) -> dict[str, np.ndarray]:
-        """Returns a layer norm, or one dense layer that joins the outputs of the named ones."""
-        weight, bias = (
-            np.concatenate([self.pop(f"{name}.{part}") for name in names]) for part in ("weight", "bias")
-        )
-        if weight.ndim == 1:
+        """Removes the named layers, and returns the parameters of one Flax layer that joins their outputs."""
+        weight = np.concatenate([self.pop(f"{name}.weight") for name in names])
+        bias = np.concatenate([self.pop(f"{name}.bias") for name in names])
+        if weight.ndim == 1:  # A layer norm.
             return {"scale": weight, "bias": bias}
-        kernel = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T  # A convolution's channels go last.
+        # PyTorch's [out, in] becomes [in, out], and a convolution's [out, in, H, W] [H * W * in, out].
+        kernel = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
         return {"kernel": np.ascontiguousarray(kernel), "bias": bias}
 
 
@@ -75,9 +77,9 @@ def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, 
     for index in range(encoder["depth"]):
         prefix = f"encoder.layer.{index}"
         block: dict = {}
-        for ours, theirs in _BLOCKS[card.architecture].items():
-            joined = [f"{prefix}.{name}" for name in theirs.split()]
-            block[ours] = tensors.layer(*joined)
+        for our_name, their_names in _BLOCKS[card.architecture].items():
+            full_names = [f"{prefix}.{name}" for name in their_names.split()]
+            block[our_name] = tensors.layer(*full_names)
         params[f"block{index}"] = block
         if encoder["layer_scale"]:
             block["attention_scale"] = tensors.pop(f"{prefix}.layer_scale1.lambda1")
@@ -96,6 +98,6 @@ def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, 
             "patches": tensors.layer("embeddings.patch_embeddings.projection"),
             "norm": tensors.layer("layernorm"),
         }
-    if tensors:
+    if tensors:  # Every tensor that was used has been removed.
         raise UserError(f"This is not a plain {card.architecture}: it also has {listed(sorted(tensors), 3)}.")
     return variables

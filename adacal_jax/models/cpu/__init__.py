@@ -28,7 +28,7 @@ def compiler_options() -> dict[str, str | int]:
     """Returns the entries of `_OPTIONS` that the installed XLA supports, to pass to `jax.jit`."""
 
     def is_supported(name: str) -> bool:
-        try:
+        try:  # Compile a trivial function with only this option.
             jax.jit(jnp.negative).lower(1.0).compile({name: _OPTIONS[name]})  # type: ignore[dict-item]
         except jax.errors.JaxRuntimeError:
             return False
@@ -40,18 +40,18 @@ def compiler_options() -> dict[str, str | int]:
 def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Computes `portable.conv` in float32, with the fastest CPU implementation for these shapes."""
     dtype = maps.dtype
-    longest = max(maps.shape[1:3])
+    longest_side = max(maps.shape[1:3])
     channels = maps.shape[3]
     maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd needs the precision.
-    is_small = longest <= _WINOGRAD_SIZE and maps.size <= _WINOGRAD_VALUES
-    if kernel.shape[0] == 1:
+    is_small_map = longest_side <= _WINOGRAD_SIZE and maps.size <= _WINOGRAD_VALUES
+    if kernel.shape[0] == 1:  # A 1×1 convolution is a matmul over the channels.
         maps = maps[:, ::stride, ::stride]
         result = (maps.reshape(-1, channels) @ kernel[0, 0]).reshape(*maps.shape[:3], -1)
     elif kernel.shape[0] == 7 and stride == 2 and channels <= _IMAGE_CHANNELS:
         result = direct.stem_conv(maps, kernel)
-    elif kernel.shape[0] != 3:
+    elif kernel.shape[0] != 3:  # All the remaining special cases are 3×3.
         result = portable.conv(maps, kernel, stride)
-    elif longest <= 4 or (stride == 1 and is_small and channels >= _WINOGRAD_CHANNELS):
+    elif longest_side <= 4 or (stride == 1 and is_small_map and channels >= _WINOGRAD_CHANNELS):
         result = winograd.small_conv(maps, kernel)[:, ::stride, ::stride]
     elif stride == 1 and channels >= _TILED_CHANNELS:
         result = winograd.tiled_conv(maps, kernel)

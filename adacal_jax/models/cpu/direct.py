@@ -16,7 +16,9 @@ _LAYOUT = ("NHWC", "HWIO", "NHWC")
 def first_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution for an input layer with few channels, as one fused sum of shifted copies."""
     _, height, width, channels = maps.shape
+    # The barriers stop XLA from fusing the sum with the padding before it, or with the operations after it.
     padded = lax.optimization_barrier(jnp.pad(maps, [(0, 0), (1, 1), (1, 1), (0, 0)]))
+    # Each term is one shifted channel [N, H, W, 1] times its weights [1, 1, 1, output channels].
     terms = [
         padded[:, row : row + height, column : column + width, channel, None]
         * kernel[None, None, None, row, column, channel]
@@ -25,7 +27,7 @@ def first_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     return lax.optimization_barrier(functools.reduce(jnp.add, terms))
 
 
-first_conv.defvjp(
+first_conv.defvjp(  # The gradient is that of the standard convolution.
     lambda maps, kernel: (first_conv(maps, kernel), (maps, kernel)),
     lambda saved, grad: jax.vjp(functools.partial(portable.conv, stride=1), *saved)[1](grad),
 )
@@ -34,14 +36,23 @@ first_conv.defvjp(
 @jax.custom_vjp
 def paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution that computes two adjacent columns at once, by doubling the output channels."""
-    both = jnp.concatenate([jnp.pad(kernel, [(0, 0), (i, 1 - i), (0, 0), (0, 0)]) for i in (0, 1)], -1)
-    pairs = lax.conv_general_dilated(maps, both, (1, 2), [(1, 1), (1, 1)], dimension_numbers=_LAYOUT)
-    return pairs.reshape(*maps.shape[:3], -1)
+    # The kernel, padded to 3×4 on the right for even columns and on the left for odd ones.
+    shifted = [jnp.pad(kernel, [(0, 0), (shift, 1 - shift), (0, 0), (0, 0)]) for shift in (0, 1)]
+    pairs = lax.conv_general_dilated(
+        maps,
+        jnp.concatenate(shifted, -1),
+        window_strides=(1, 2),
+        padding=[(1, 1), (1, 1)],
+        dimension_numbers=_LAYOUT,
+    )
+    return pairs.reshape(*maps.shape[:3], -1)  # From [N, H, W / 2, 2 * D] to [N, H, W, D].
 
 
 def _paired_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     maps, kernel = saved
-    (kernel_grad,) = jax.vjp(functools.partial(portable.conv, maps, stride=1), kernel)[1](grad)
+    _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=1), kernel)
+    (kernel_grad,) = kernel_vjp(grad)
+    # The input's gradient convolves `grad` with the flipped kernel, its input and output channels swapped.
     return paired_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_grad
 
 
@@ -58,7 +69,9 @@ def _space_to_depth(maps: jax.Array) -> jax.Array:
 def stem_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 7×7 stride-2 convolution of an image, computed as a 4×4 stride-1 convolution on 16 channels."""
     _, height, width, channels = maps.shape
+    # Pad to even sides, an 8×8 kernel and 4 channels, so that each 2×2 block becomes 16 channels.
     maps = jnp.pad(maps, [(0, 0), (3, 3 + height % 2), (3, 3 + width % 2), (0, 4 - channels)])
+    # With its output channels first, the kernel is a batch of images, and is rearranged like `maps`.
     filters = jnp.pad(jnp.moveaxis(kernel, 3, 0), [(0, 0), (0, 1), (0, 1), (0, 4 - channels)])
     kernel = jnp.moveaxis(_space_to_depth(filters), 0, 3)
     return lax.conv_general_dilated(_space_to_depth(maps), kernel, (1, 1), "VALID", dimension_numbers=_LAYOUT)
@@ -67,7 +80,7 @@ def stem_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 @jax.custom_vjp
 def strided_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 stride-2 convolution with a custom gradient. Autodiff's would spend 3/4 of its work on zeros."""
-    return portable.conv(maps, kernel, 2)
+    return portable.conv(maps, kernel, stride=2)
 
 
 def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -76,14 +89,17 @@ def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tu
     Even positions only touch the kernel's middle tap, and odd positions only its two outer taps.
     """
     maps, kernel = saved
-    (kernel_grad,) = jax.vjp(functools.partial(portable.conv, maps, stride=2), kernel)[1](grad)
-    taps = np.s_[1:2], np.s_[::-2]
+    _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=2), kernel)
+    (kernel_grad,) = kernel_vjp(grad)
+    taps = np.s_[1:2], np.s_[::-2]  # By parity: tap 1 for even (0), and taps 2 and 0 for odd (1).
 
-    def grad_for_parity(row: int, column: int) -> jax.Array:
-        part = kernel[taps[row], taps[column]].swapaxes(2, 3)
-        padding = [(0, row), (0, column)]
-        return lax.conv_general_dilated(grad, part, (1, 1), padding, dimension_numbers=_LAYOUT)
+    def grad_for_parity(row_parity: int, column_parity: int) -> jax.Array:
+        # The taps that touch these positions, with input and output channels swapped.
+        sub_kernel = kernel[taps[row_parity], taps[column_parity]].swapaxes(2, 3)
+        padding = [(0, row_parity), (0, column_parity)]
+        return lax.conv_general_dilated(grad, sub_kernel, (1, 1), padding, dimension_numbers=_LAYOUT)
 
+    # Interleave the four results, and drop the last row or column if the input's size is odd.
     rows = [jnp.concatenate([grad_for_parity(row, 0), grad_for_parity(row, 1)], -1) for row in (0, 1)]
     maps_grad = jnp.stack(rows, 2).reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1)
     return maps_grad[:, : maps.shape[1], : maps.shape[2]], kernel_grad

@@ -11,15 +11,21 @@ from adacal_jax.models import portable
 
 
 def _pool_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the maximum of each 2×2 window, and its first position there (0 to 3, row by row)."""
     windows = maps.reshape(len(maps), maps.shape[1] // 2, 2, maps.shape[2] // 2, 2, -1)
-    a, b, c, d = (windows[:, :, row, :, column] for row in (0, 1) for column in (0, 1))
-    best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
-    return best, jnp.where(a == best, 0, jnp.where(b == best, 1, jnp.where(c == best, 2, 3))).astype(jnp.int8)
+    corners = [windows[:, :, row, :, column] for row, column in np.ndindex(2, 2)]
+    best = jnp.maximum(jnp.maximum(corners[0], corners[1]), jnp.maximum(corners[2], corners[3]))
+    argmax = jnp.where(
+        corners[0] == best, 0, jnp.where(corners[1] == best, 1, jnp.where(corners[2] == best, 2, 3))
+    )
+    return best, argmax.astype(jnp.int8)
 
 
 def _pool_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
+    """Routes each 2×2 window's gradient to its argmax. The other three positions get 0."""
     # Without the barrier, XLA recomputes the argmax and `grad` for each of the window's four positions.
     argmax, grad = lax.optimization_barrier((argmax, grad))
+    # The axes are [batch, window's row, row in it, window's column, column in it, channel].
     corner = np.arange(4, dtype=np.int8).reshape(1, 1, 2, 1, 2, 1)
     spread = jnp.where(argmax[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
     return (spread.reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1),)
@@ -27,19 +33,24 @@ def _pool_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
 
 @jax.custom_vjp
 def _pool(maps: jax.Array) -> jax.Array:
-    return _pool_forward(maps)[0]
+    return _pool_forward(maps)[0]  # The maxima, without their positions.
 
 
 _pool.defvjp(_pool_forward, _pool_backward)
 
 
 def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the maximum of each 3×3 window of stride 2, and its position there (0 to 8, row by row)."""
     height, width = maps.shape[1:3]
+    # The sides are even, so no window reaches past the bottom or the right edge.
     padded = jnp.pad(maps, [(0, 0), (1, 0), (1, 0), (0, 0)], constant_values=-jnp.inf)
-    candidates = [padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i, j in np.ndindex(3, 3)]
+    candidates = [
+        padded[:, row : row + height - 1 : 2, column : column + width - 1 : 2]
+        for row, column in np.ndindex(3, 3)
+    ]
     best = functools.reduce(jnp.maximum, candidates)
     argmax = jnp.zeros(best.shape, jnp.int8)
-    for index in reversed(range(9)):
+    for index in reversed(range(9)):  # In reverse, so that the first of tied positions wins.
         argmax = jnp.where(candidates[index] == best, index, argmax)
     return best, argmax
 
@@ -49,9 +60,11 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
 
     A 2×2 block of the input lies inside one window, and partly in the next windows below and to the right.
     """
-    batch, down, across, channels = grad.shape
-    after = [(0, 0), (0, 1), (0, 1), (0, 0)]
-    argmax, grad = lax.optimization_barrier((jnp.pad(argmax, after), jnp.pad(grad, after)))
+    batch, out_height, out_width, channels = grad.shape
+    bottom_and_right = [(0, 0), (0, 1), (0, 1), (0, 0)]
+    argmax, grad = lax.optimization_barrier(
+        (jnp.pad(argmax, bottom_and_right), jnp.pad(grad, bottom_and_right))
+    )
     terms = []
     for i, j in np.ndindex(2, 2):  # The window i below and j to the right of each block's own.
         # A block is rows and columns 1 and 2 of its own window, and so -1 (outside) and 0 of the next.
@@ -59,14 +72,14 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
         is_inside = (rows >= 0) & (columns >= 0)
         positions = np.where(is_inside, 3 * rows + columns, -1).astype(np.int8)  # As `argmax` numbers them.
         # The axes are [batch, block's row, row in it, block's column, column in it, channel].
-        window = np.s_[:, i : i + down, None, j : j + across, None]
+        window = np.s_[:, i : i + out_height, None, j : j + out_width, None]
         terms.append(jnp.where(argmax[window] == positions.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
-    return (functools.reduce(jnp.add, terms).reshape(batch, 2 * down, 2 * across, channels),)
+    return (functools.reduce(jnp.add, terms).reshape(batch, 2 * out_height, 2 * out_width, channels),)
 
 
 @jax.custom_vjp
 def _overlapping_pool(maps: jax.Array) -> jax.Array:
-    return _overlapping_forward(maps)[0]
+    return _overlapping_forward(maps)[0]  # The maxima, without their positions.
 
 
 _overlapping_pool.defvjp(_overlapping_forward, _overlapping_backward)
@@ -75,12 +88,12 @@ _overlapping_pool.defvjp(_overlapping_forward, _overlapping_backward)
 def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int = 2) -> jax.Array:
     """Computes `portable.affine_pool`, but pools first, so that batch norm runs on a quarter of the values.
 
-    So does its gradient. Channels with a negative scale are negated before pooling, so the result is the
-    same.
+    A negative scale turns a minimum into the maximum, so those channels are negated before pooling, and their
+    scale with them.
     """
     height, width = maps.shape[1:3]
     sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)
-    if window == 2:
+    if window == 2:  # An odd last row or column is in no window.
         pooled = _pool(maps[:, : height // 2 * 2, : width // 2 * 2] * sign[None, None, None])
     else:
         to_even = [(0, 0), (0, height % 2), (0, width % 2), (0, 0)]

@@ -1,56 +1,66 @@
 """Winograd 3×3 convolutions: matmuls with as few as 1/4 of the multiplications (Lavin and Gray, 2016)."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
+_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # The interpolation points. Infinity is always one more.
 
 
 def _tile_transforms(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns Winograd's input, filter and output transforms for `span` outputs of a 3-tap filter."""
+    """Returns Winograd's input, filter and output transforms for `span` outputs of a 3-tap filter.
 
-    def evaluate(terms: int) -> np.ndarray:
+    Their shapes are `[P, P]`, `[P, 3]` and `[span, P]`, with `P = span + 2` points (the Toom-Cook method).
+    """
+
+    def evaluation_matrix(num_coefficients: int) -> np.ndarray:
         """Returns the matrix that evaluates a polynomial at the interpolation points and at infinity."""
-        return np.vstack([np.vander(_POINTS[: span + 1], terms, increasing=True), np.eye(terms)[-1:]])
+        # At infinity, the value is the leading coefficient.
+        return np.vstack(
+            [np.vander(_POINTS[: span + 1], num_coefficients, increasing=True), np.eye(num_coefficients)[-1:]]
+        )
 
-    return np.linalg.inv(evaluate(span + 2)).T, evaluate(3), evaluate(span).T
+    return np.linalg.inv(evaluation_matrix(span + 2)).T, evaluation_matrix(3), evaluation_matrix(span).T
 
 
-def _transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Builds Winograd's transforms for a 3-tap filter along one axis, including zero padding and tiling.
 
-    Returns `(into, taps, out)`: the transforms of the input `[point, tile, length]`, the filter `[point, 3]`
-    and the output `[length, point, tile]`. Convolving x with w gives `out @ ((taps @ w) * (into @ x))`.
+    Returns the transforms of the input `[point, tile, length]`, the filter `[point, 3]` and the output
+    `[length, point, tile]`. Convolving x with w gives `for_output @ ((for_filter @ w) * (for_input @ x))`.
     """
-    if length == 1:
+    if length == 1:  # Only the middle tap sees anything but padding.
         return np.ones((1, 1, 1)), np.array([[0.0, 1, 0]]), np.ones((1, 1, 1))
     if length == 2:  # A 2×2 Toeplitz product needs three multiplications.
-        into = np.array([[1, 1], [0, 1], [1, 0]])
-        taps = np.array([[0, 1, 0], [0, -1, 1], [1, -1, 0]])
-        out = np.array([[1, 1, 0], [1, 0, 1]])
-        return into[:, None], taps, out[:, :, None]
-    span = min(length, 4)
-    points, tiles = span + 2, -(-length // span)
-    into, taps, out = _tile_transforms(span)
-    inputs = np.zeros((points, tiles, tiles * span + 2))
-    outputs = np.zeros((tiles * span, points, tiles))
-    for tile, first in enumerate(range(0, length, span)):
-        inputs[:, tile, first : first + points] = into
-        outputs[first : first + span, :, tile] = out
-    return inputs[:, :, 1 : length + 1], taps, outputs[:length]
+        for_input = np.array([[1, 1], [0, 1], [1, 0]])
+        for_filter = np.array([[0, 1, 0], [0, -1, 1], [1, -1, 0]])
+        for_output = np.array([[1, 1, 0], [1, 0, 1]])
+        return for_input[:, None], for_filter, for_output[:, :, None]
+    span = min(length, 4)  # The outputs in each tile.
+    num_points, num_tiles = span + 2, math.ceil(length / span)
+    for_tile_input, for_filter, for_tile_output = _tile_transforms(span)
+    for_input = np.zeros((num_points, num_tiles, num_tiles * span + 2))
+    for_output = np.zeros((num_tiles * span, num_points, num_tiles))
+    for tile, start in enumerate(range(0, length, span)):
+        for_input[:, tile, start : start + num_points] = for_tile_input
+        for_output[start : start + span, :, tile] = for_tile_output
+    # Drop the positions of the zero padding, and the last tile's outputs beyond the end.
+    return for_input[:, :, 1 : length + 1], for_filter, for_output[:length]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mix(matrix: np.ndarray, x: jax.Array) -> jax.Array:
+def _transform(matrix: np.ndarray, x: jax.Array) -> jax.Array:
     """`matrix @ x` along the first axis. Autodiff's own gradient would transpose all of `x` twice."""
     return jnp.tensordot(matrix.astype(np.float32), x, 1)
 
 
-_mix.defvjp(lambda matrix, x: (_mix(matrix, x), None), lambda matrix, _, grad: (_mix(matrix.T, grad),))
+_transform.defvjp(
+    lambda matrix, x: (_transform(matrix, x), None), lambda matrix, _, grad: (_transform(matrix.T, grad),)
+)
 
 
 @jax.custom_vjp
@@ -61,8 +71,9 @@ def _products(tiles: jax.Array, filters: jax.Array) -> jax.Array:
 
 def _products_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     tiles, filters = saved
-    rows = lax.dot_general(grad, filters, (((3,), (2,)), ((0,), (0,))))
-    return rows, lax.dot_general(tiles, grad, (((1, 2), (1, 2)), ((0,), (0,))))
+    tiles_grad = lax.dot_general(grad, filters, (((3,), (2,)), ((0,), (0,))))  # ptnd,pcd->ptnc
+    filters_grad = lax.dot_general(tiles, grad, (((1, 2), (1, 2)), ((0,), (0,))))  # ptnc,ptnd->pcd
+    return tiles_grad, filters_grad
 
 
 _products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filters)), _products_backward)
@@ -71,31 +82,42 @@ _products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filt
 def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution that transforms a whole map with one dense matrix. It pays off up to 8×8."""
     batch, height, width, channels = maps.shape
-    (into_h, taps_h, out_h) = _transforms(height)
-    (into_w, taps_w, out_w) = _transforms(width)
-    into = np.einsum("ath,bsw->abtshw", into_h, into_w).reshape(-1, height * width)
-    out = np.einsum("hat,wbs->hwabts", out_h, out_w).reshape(height * width, -1)
-    taps = np.kron(taps_h, taps_w)
+    input_h, filter_h, output_h = _axis_transforms(height)
+    input_w, filter_w, output_w = _axis_transforms(width)
+    # The 2-D transforms are outer products of the two axes': a and b are points, and t and s are tiles.
+    for_input = np.einsum("ath,bsw->abtshw", input_h, input_w).reshape(-1, height * width)
+    for_output = np.einsum("hat,wbs->hwabts", output_h, output_w).reshape(height * width, -1)
+    for_filter = np.kron(filter_h, filter_w)
     # Positions go first, and the batch keeps an axis of its own, so that it can be sharded.
-    tiles = _mix(into, maps.reshape(batch, -1, channels).swapaxes(0, 1)).reshape(
-        len(taps), -1, batch, channels
-    )
-    products = _products(tiles, _mix(taps, kernel.reshape(9, channels, -1)))
-    return _mix(out, products.reshape(len(into), batch, -1)).swapaxes(0, 1).reshape(batch, height, width, -1)
+    pixels = maps.reshape(batch, -1, channels).swapaxes(0, 1)
+    tiles = _transform(for_input, pixels).reshape(len(for_filter), -1, batch, channels)
+    products = _products(tiles, _transform(for_filter, kernel.reshape(9, channels, -1)))
+    outputs = _transform(for_output, products.reshape(len(for_input), batch, -1))
+    return outputs.swapaxes(0, 1).reshape(batch, height, width, -1)
 
 
-_INTO, _TAPS, _OUT = (np.kron(matrix, matrix) for matrix in _tile_transforms(4))
+# The 2-D transforms of a 6×6 tile [36, 36], a 3×3 filter [36, 9] and a tile's 4×4 outputs [16, 36].
+_FOR_INPUT, _FOR_FILTER, _FOR_OUTPUT = (np.kron(matrix, matrix) for matrix in _tile_transforms(4))
 
 
 def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """Returns the convolution, and what its gradient needs: the transformed tiles and the kernel."""
     batch, height, width, channels = maps.shape
-    down, across = -(-height // 4), -(-width // 4)
-    padded = jnp.pad(maps, [(0, 0), (1, 4 * down + 1 - height), (1, 4 * across + 1 - width), (0, 0)])
-    patches = [padded[:, i::4, j::4][:, :down, :across] for i, j in np.ndindex(6, 6)]
-    tiles = _mix(_INTO, jnp.stack(patches).reshape(36, batch, -1, channels))
-    outputs = _mix(_OUT, _products(tiles, _mix(_TAPS, kernel.reshape(9, channels, -1))))
-    outputs = outputs.reshape(4, 4, batch, down, across, -1).transpose(2, 3, 0, 4, 1, 5)
-    return outputs.reshape(batch, 4 * down, 4 * across, -1)[:, :height, :width], (tiles, kernel)
+    tiles_down, tiles_across = math.ceil(height / 4), math.ceil(width / 4)
+    padded = jnp.pad(
+        maps, [(0, 0), (1, 4 * tiles_down + 1 - height), (1, 4 * tiles_across + 1 - width), (0, 0)]
+    )
+    # The 6×6 tiles start every 4 pixels. Each of these 36 arrays holds one position of all the tiles.
+    patches = [
+        padded[:, row::4, column::4][:, :tiles_down, :tiles_across] for row, column in np.ndindex(6, 6)
+    ]
+    tiles = _transform(_FOR_INPUT, jnp.stack(patches).reshape(36, batch, -1, channels))
+    outputs = _transform(
+        _FOR_OUTPUT, _products(tiles, _transform(_FOR_FILTER, kernel.reshape(9, channels, -1)))
+    )
+    # To [batch, tile's row, row in it, tile's column, column in it, channel].
+    outputs = outputs.reshape(4, 4, batch, tiles_down, tiles_across, -1).transpose(2, 3, 0, 4, 1, 5)
+    return outputs.reshape(batch, 4 * tiles_down, 4 * tiles_across, -1)[:, :height, :width], (tiles, kernel)
 
 
 @jax.custom_vjp
@@ -108,11 +130,16 @@ def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tupl
     """Computes the input's gradient as another convolution. Autodiff would sum 36 overlapping patches."""
     tiles, kernel = saved
     batch, height, width, channels = grad.shape
+    # For the kernel's gradient, go back through the steps of `_tiled_forward`.
     padded = jnp.pad(grad, [(0, 0), (0, -height % 4), (0, -width % 4), (0, 0)])
-    by_place = padded.reshape(batch, -(-height // 4), 4, -1, 4, channels).transpose(2, 4, 0, 1, 3, 5)
-    by_point = _mix(_OUT.T, by_place.reshape(16, batch, -1, channels))
-    by_filter = lax.dot_general(tiles, by_point, (((1, 2), (1, 2)), ((0,), (0,))))
-    return tiled_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3)), _mix(_TAPS.T, by_filter).reshape(kernel.shape)
+    # To [row in the tile, column in the tile, batch, tile's row, tile's column, channel].
+    outputs_grad = padded.reshape(batch, math.ceil(height / 4), 4, -1, 4, channels).transpose(
+        2, 4, 0, 1, 3, 5
+    )
+    products_grad = _transform(_FOR_OUTPUT.T, outputs_grad.reshape(16, batch, -1, channels))
+    filters_grad = lax.dot_general(tiles, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))  # pntc,pntd->pcd
+    maps_grad = tiled_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3))  # Flipped, with its channels swapped.
+    return maps_grad, _transform(_FOR_FILTER.T, filters_grad).reshape(kernel.shape)
 
 
 tiled_conv.defvjp(_tiled_forward, _tiled_backward)
