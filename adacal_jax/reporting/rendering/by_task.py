@@ -37,14 +37,14 @@ class View(NamedTuple):
     lists_classes: bool = True
 
 
-def _top_label_quality(results: Results) -> str:
+def _describe_accuracy(results: Results) -> str:
     metrics, base = results.variants["raw"].top_label, results.base_rate
     assert metrics is not None
     text = f"Its top class is right in {percent(metrics.values['accuracy'])} of cases."
     return f"{text} Always predicting the most common class gets {percent(base.accuracy)}." if base else text
 
 
-def _binary_quality(results: Results) -> str:
+def _describe_binary_ranking(results: Results) -> str:
     metrics = results.variants["raw"].binary
     assert metrics is not None
     rate = percent(metrics.observed_rate.value)
@@ -56,11 +56,11 @@ def _binary_quality(results: Results) -> str:
     )
 
 
-def _multilabel_quality(results: Results) -> str:
+def _describe_multilabel_ranking(results: Results) -> str:
     metrics = results.variants["raw"].top_label
     assert metrics is not None
     text = f"It scores {len(results.classes):,} labels."
-    if not (auroc := metrics.values["auroc"]) >= 0:
+    if not (auroc := metrics.values["auroc"]) >= 0:  # It is NaN, where AUROC is undefined.
         return text
     return f"{text} On average it ranks a row with a label above one without {auroc:.1%} of the time (AUROC)."
 
@@ -82,22 +82,22 @@ _AT_50 = "a threshold of 50%"
 VIEWS = {
     "binary": View(
         _binary_tables,
-        _binary_quality,
-        ("Predicted", "Observed"),
-        ("Accuracy at 50%", "ECE", "NLL"),
-        _AT_50,
+        _describe_binary_ranking,
+        axes=("Predicted", "Observed"),
+        headline_metrics=("Accuracy at 50%", "ECE", "NLL"),
+        default_rule=_AT_50,
         lists_classes=False,
     ),
     "multilabel": View(
         _multilabel_tables,
-        _multilabel_quality,
+        _describe_multilabel_ranking,
         axes=("Predicted", "Observed"),
         headline_metrics=("Average precision", "ECE", "NLL"),
         default_rule=_AT_50,
         cases="pairs of a row and a label",
     ),
-    "multiclass": View(_top_label_tables, _top_label_quality),
-    "top_label": View(_top_label_tables, _top_label_quality),
+    "multiclass": View(_top_label_tables, _describe_accuracy),
+    "top_label": View(_top_label_tables, _describe_accuracy),
 }
 
 

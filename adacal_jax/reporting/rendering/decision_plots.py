@@ -16,51 +16,65 @@ from adacal_jax.reporting.results import Analysis
 _RARE = 0.02  # With fewer positives, or a lower threshold, the axis of thresholds is logarithmic.
 
 
-def _by_threshold(
-    outcomes: Outcomes, marked: float | None, ylabel: str
-) -> tuple[Axes, np.ndarray, np.ndarray, np.ndarray]:
-    """Returns axes, thresholds, and the shares of all cases that are true and false positives at each."""
-    lowest = min(x for x in (outcomes.mean(outcomes.hits), marked, 1) if x)
+def _threshold_axes(outcomes: Outcomes, rule_threshold: float | None, ylabel: str) -> tuple[Axes, np.ndarray]:
+    """Returns new axes with a line at `rule_threshold`, if any, and the thresholds to plot a curve at."""
+    # The lower of the positive rate and the rule's threshold, ignoring 0 and None.
+    lowest = min(outcomes.mean(outcomes.hits) or 1, rule_threshold or 1, 1)
     _, (ax,) = stacked(4.2)
     drawing.styled(ax, "Threshold on the calibrated probability", ylabel)
     thresholds = np.linspace(0.002, 0.998, 250)
-    if lowest < _RARE:
+    if lowest < _RARE:  # Evenly spaced in log-odds, up to 99.3%.
         thresholds = special.expit(np.linspace(special.logit(lowest / 10), 5, 250))
         ax.set_xscale("log")
     ax.xaxis.set_major_formatter(drawing.PERCENT)
+    if rule_threshold:
+        ax.axvline(rule_threshold, color=drawing.RED, linewidth=1, label="The rule")
+    return ax, thresholds
+
+
+def _true_and_false_positives(outcomes: Outcomes, thresholds: np.ndarray) -> list[np.ndarray]:
+    """Returns the weighted shares of all cases that are true positives, and false ones, at each threshold."""
     bins = Binning.of(outcomes.probs, np.concatenate([[0], thresholds, [1]]))
-    true, false = (
-        bins.sum(outcomes.weighted(1.0 * side))[::-1].cumsum()[::-1][1:] / outcomes.total
-        for side in (outcomes.hits, ~outcomes.hits)
+    weights_by_bin = [bins.sum(outcomes.weighted(1.0 * rows)) for rows in (outcomes.hits, ~outcomes.hits)]
+    # Sum from the top bin down. The lowest bin is above no threshold.
+    return [weights[::-1].cumsum()[::-1][1:] / outcomes.total for weights in weights_by_bin]
+
+
+def _plot_cost(outcomes: Outcomes, costs: np.ndarray, rule_threshold: float | None) -> tuple[Axes, str]:
+    """Returns a plot of the cost by threshold, and a caption. `costs` is [true, decided], negative first."""
+    ax, thresholds = _threshold_axes(outcomes, rule_threshold, "Cost per 1,000")
+    true_positives, false_positives = _true_and_false_positives(outcomes, thresholds)
+    positive_rate = outcomes.mean(outcomes.hits)
+    confusion = np.array(
+        [
+            [1 - positive_rate - false_positives, false_positives],
+            [positive_rate - true_positives, true_positives],
+        ]
     )
-    if marked:
-        ax.axvline(marked, color=drawing.RED, linewidth=1, label="The rule")
-    return ax, thresholds, true, false
-
-
-def _cost(outcomes: Outcomes, costs: np.ndarray, marked: float | None) -> tuple[Axes, str]:
-    """Plots the cost by threshold. `costs` is 2 by 2, with the negative class first."""
-    ax, thresholds, true, false = _by_threshold(outcomes, marked, "Cost per 1,000")
-    rate = outcomes.mean(outcomes.hits)
-    shares = np.array([[1 - rate - false, false], [rate - true, true]])
-    ax.plot(thresholds, 1000 * np.tensordot(costs, shares), color=drawing.BLUE, label="Observed cost")
+    ax.plot(thresholds, 1000 * np.tensordot(costs, confusion), color=drawing.BLUE, label="Observed cost")
     return ax, "The cost if every case above a threshold is called positive, and none is referred."
 
 
-def _net_benefit(outcomes: Outcomes, marked: float | None) -> tuple[Axes, str]:
-    ax, thresholds, true, false = _by_threshold(outcomes, marked, "Net benefit per 1,000")
-    rate, odds = outcomes.mean(outcomes.hits), thresholds / (1 - thresholds)
-    ax.plot(thresholds, 1000 * (true - false * odds), color=drawing.BLUE, label="The model")
+def _plot_net_benefit(outcomes: Outcomes, rule_threshold: float | None) -> tuple[Axes, str]:
+    """Returns a plot of the net benefit by threshold (a decision curve), and its caption."""
+    ax, thresholds = _threshold_axes(outcomes, rule_threshold, "Net benefit per 1,000")
+    true_positives, false_positives = _true_and_false_positives(outcomes, thresholds)
+    positive_rate = outcomes.mean(outcomes.hits)
+    odds = thresholds / (1 - thresholds)
+    ax.plot(
+        thresholds, 1000 * (true_positives - false_positives * odds), color=drawing.BLUE, label="The model"
+    )
     ax.plot(
         thresholds,
-        1000 * (rate - (1 - rate) * odds),
+        1000 * (positive_rate - (1 - positive_rate) * odds),
         "--",
         color=drawing.GREY,
         linewidth=1,
         label="All positive",
     )
     ax.axhline(0, color=drawing.GREY, linewidth=1, label="None positive")
-    ax.set_ylim(-100 * max(rate, 1e-6), 1300 * max(rate, 1e-6))
+    # From -10% to 130% of a perfect model's net benefit, which is the positive rate.
+    ax.set_ylim(-100 * max(positive_rate, 1e-6), 1300 * max(positive_rate, 1e-6))
     return ax, (
         "Net benefit: true positives, minus false positives weighted by the threshold's odds. "
         "The model is useful where it is above both grey lines."
@@ -68,26 +82,32 @@ def _net_benefit(outcomes: Outcomes, marked: float | None) -> tuple[Axes, str]:
 
 
 def _threshold_picture(analysis: Analysis) -> Picture:
+    """Plots the cost by threshold if costs were given, and otherwise the net benefit."""
     scored, decision = analysis.shipped, analysis.decision
+    # A rule that refers cases, or limits the error by confidence, is not one threshold on P(positive).
     has_one_threshold = decision and decision.kind != "max_error" and not decision.outcome.referred
-    marked = decision.threshold if decision and has_one_threshold else None
+    rule_threshold = decision.threshold if decision and has_one_threshold else None
     if decision and decision.costs:
+        # If class 0 is the positive one, reverse both axes to put the negative class first.
         step = 1 if scored.predictions.task.positive else -1
-        ax, caption = _cost(scored.outcomes, np.array(decision.costs)[::step, ::step], marked)
+        ax, caption = _plot_cost(scored.outcomes, np.array(decision.costs)[::step, ::step], rule_threshold)
     else:
-        ax, caption = _net_benefit(scored.outcomes, marked)
+        ax, caption = _plot_net_benefit(scored.outcomes, rule_threshold)
     ax.legend(frameon=False, fontsize="small")
     assert isinstance(ax.figure, Figure)
     return Picture.of("thresholds", caption, ax.figure)
 
 
-def _risk_coverage(analysis: Analysis) -> Picture:
+def _risk_coverage_picture(analysis: Analysis) -> Picture:
+    """Plots the risk-coverage curve. With a `max_error` rule, it marks the limit and where the rule is."""
     figure, (ax,) = stacked(4.2)
-    top, decision = analysis.shipped.rows.top, analysis.decision
-    drawing.draw_risk_coverage(*risk_coverage(top.curve(top.rounded)[0]), ax)
+    top_label, decision = analysis.shipped.rows.top, analysis.decision
+    counts, _ = top_label.curve(top_label.rounded)
+    coverage, risk = risk_coverage(counts)
+    drawing.draw_risk_coverage(coverage, risk, ax)
     if decision and decision.kind == "max_error" and decision.target:
         ax.axhline(decision.target, color=drawing.GREY, linestyle="--", linewidth=1, label="The limit")
-        if (answered := 1 - decision.outcome.referred) > 1e-9:
+        if (answered := 1 - decision.outcome.referred) > 1e-9:  # Not 0, allowing for rounding.
             ax.plot(
                 answered,
                 decision.outcome.wrong / answered,
@@ -96,7 +116,7 @@ def _risk_coverage(analysis: Analysis) -> Picture:
                 label="The rule",
                 clip_on=False,
             )
-        ax.set_ylim(top=max(ax.get_ylim()[1], 1.15 * decision.target))
+        ax.set_ylim(top=max(ax.get_ylim()[1], 1.15 * decision.target))  # Keep the limit in view.
         ax.legend(frameon=False, fontsize="small")
     return Picture.of(
         "risk_coverage", "The error rate if only the most confident cases are answered.", figure
@@ -107,4 +127,4 @@ def decision_pictures(analysis: Analysis) -> Iterator[Picture]:
     if analysis.task in ("binary", "multilabel"):
         yield _threshold_picture(analysis)
     if analysis.task != "multilabel":
-        yield _risk_coverage(analysis)
+        yield _risk_coverage_picture(analysis)

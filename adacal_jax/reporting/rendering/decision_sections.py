@@ -1,6 +1,6 @@
 """The page's tables on decisions: the rule beside the default, the confusion matrix, and per-class rates."""
 
-from adacal_jax.reporting.analysis.confusion import ClassRates, Confusion
+from adacal_jax.reporting.analysis.confusion import Confusion, ConfusionCell
 from adacal_jax.reporting.analysis.decision import Decision
 from adacal_jax.reporting.rendering.by_task import VIEWS
 from adacal_jax.reporting.rendering.sections import Row, Section, optional, shortened
@@ -8,36 +8,38 @@ from adacal_jax.reporting.rendering.tables import Cell, MetricTable, counted
 from adacal_jax.reporting.results import Results
 
 _MAX_MATRIX = 12  # With more classes, the most frequent mistakes are listed instead.
-_RATES = ["Sensitivity", "Specificity", "Precision", "F1"]
 
 
-def _rate_cells(rates: ClassRates) -> list[str]:
-    return [
-        optional("{:.1%}".format, x)
-        for x in (rates.sensitivity, rates.specificity, rates.precision, rates.f1)
-    ]
+def _mistakes(confusion: Confusion) -> list[ConfusionCell]:
+    """Returns the cells of wrong decisions, largest first. A referral, which is None, is not wrong."""
+    return [cell for cell in confusion.cells if cell.decided not in (None, cell.true)]
 
 
 def _outcome_cells(outcome: Confusion, results: Results, refers: bool) -> dict[str, Cell]:
-    def wrong(true_is_positive: bool) -> float:
-        positive = results.positive_label or "present"
-        mistakes = (x for x in outcome.cells if x.decided not in (None, x.true))
-        return sum(x.share for x in mistakes if (x.true == positive) == true_is_positive)
-
-    shares = {"Wrong": outcome.wrong}
-    if outcome.positive is not None:
-        shares = {"Flagged": outcome.positive, "Missed": wrong(True), "False alarms": wrong(False)}
-    shares |= {"Referred": outcome.referred} if refers else {}
+    """Returns one row of the decision table, by column heading. `refers` is whether the rule refers cases."""
+    if outcome.positive is None:  # There are more than two classes.
+        shares = {"Wrong": outcome.wrong}
+        rate_names = ["error"]
+    else:
+        positive = results.positive_label or "present"  # A multi-label case is "absent" or "present".
+        shares = {
+            "Flagged": outcome.positive,
+            "Missed": sum(cell.share for cell in _mistakes(outcome) if cell.true == positive),
+            "False alarms": sum(cell.share for cell in _mistakes(outcome) if cell.true != positive),
+        }
+        rate_names = ["recall", "precision", "error"] if refers else ["recall", "precision"]
+    if refers:
+        shares["Referred"] = outcome.referred
     cells = {title: Cell(counted(share, outcome.cases)) for title, share in shares.items()}
-    rates = ("recall", "precision") if outcome.positive is not None else ()
-    for name in (*rates, "error") if refers or not rates else rates:
-        value, *ends = [f"{x:.1%}" for x in outcome.intervals.get(name, ())] or ["n/a"]
-        cells[name.capitalize()] = Cell(value, " to ".join(ends))
+    for name in rate_names:
+        # Each is [value, low, high], or is missing if the rate is undefined.
+        value, *interval = [f"{rate:.1%}" for rate in outcome.intervals.get(name, ())] or ["n/a"]
+        cells[name.capitalize()] = Cell(value, " to ".join(interval))
     if results.task == "multilabel":
         cells["Macro-F1"] = Cell(f"{outcome.macro_f1:.3f}")
     if outcome.cost is not None and outcome.cases is not None:
         cells["Cost"] = Cell(f"{outcome.cost * outcome.cases:,.10g}")
-    elif outcome.cost is not None:
+    elif outcome.cost is not None:  # Weighted cases have no count.
         cells["Cost per case"] = Cell(f"{outcome.cost:.4g}")
     return cells
 
@@ -46,51 +48,63 @@ def decision_table(results: Results) -> MetricTable | None:
     """Returns what the model does today, beside what it would do with the rule. None without a rule."""
     if (decision := results.decision) is None:
         return None
-    today, with_rule = (
-        _outcome_cells(x, results, decision.outcome.referred > 0)
-        for x in (decision.default, decision.outcome)
-    )
+    refers = decision.outcome.referred > 0
+    today = _outcome_cells(decision.default, results, refers)
+    with_rule = _outcome_cells(decision.outcome, results, refers)
     rows = {f"Today ({VIEWS[results.task].default_rule})": today, "With the rule": with_rule}
     return MetricTable(list(today), {title: list(cells.values()) for title, cells in rows.items()})
 
 
-def _matrix(confusion: Confusion, text: str) -> Section:
+def _confusion_section(confusion: Confusion, text: str) -> Section:
+    """Builds the confusion matrix or, with many classes, a list of the ten most frequent mistakes."""
     if len(confusion.names) > _MAX_MATRIX:
-        mistakes = [x for x in confusion.cells if x.decided not in (None, x.true)][:10]
-        rows = [Row([x.true, str(x.decided), counted(x.share, confusion.cases)]) for x in mistakes]
+        rows = [
+            Row([cell.true, str(cell.decided), counted(cell.share, confusion.cases)])
+            for cell in _mistakes(confusion)[:10]
+        ]
         return Section(
-            "confusion", "Most frequent mistakes", text, ["True class", "Decided as", "Cases"], rows
+            name="confusion",
+            title="Most frequent mistakes",
+            text=text,
+            headings=["True class", "Decided as", "Cases"],
+            rows=rows,
         )
     shares = {(cell.true, cell.decided): cell.share for cell in confusion.cells}
     prefix = "Decided " if len(confusion.names) == 2 else ""
-    columns: dict[str | None, str] = {name: prefix + name for name in confusion.names}
-    columns |= {None: "Referred"} if confusion.referred else {}
+    # Each decision's heading. The decision None is a referral.
+    headings: dict[str | None, str] = {name: prefix + name for name in confusion.names}
+    headings |= {None: "Referred"} if confusion.referred else {}
     rows = [
-        Row([name, *(counted(shares.get((name, column), 0), confusion.cases) for column in columns)])
-        for name in confusion.names
+        Row([true, *(counted(shares.get((true, decided), 0), confusion.cases) for decided in headings)])
+        for true in confusion.names
     ]
     return Section(
-        "confusion",
-        "Confusion matrix",
-        f"{text} Columns are decisions.",
-        ["True class", *columns.values()],
-        rows,
+        name="confusion",
+        title="Confusion matrix",
+        text=f"{text} Columns are decisions.",
+        headings=["True class", *headings.values()],
+        rows=rows,
     )
 
 
-def _rates(confusion: Confusion, decision: Decision | None) -> Section:
+def _class_rates_section(confusion: Confusion, decision: Decision | None) -> Section:
+    """Builds the table of each class's rates. A multi-label rule adds each label's threshold."""
     thresholds = decision.label_thresholds if decision else {}
     counted_rows = []
-    for x in confusion.rates:
-        threshold = [optional(repr, thresholds[x.name])] if thresholds else []
-        counted_rows.append((0, Row([x.name, *_rate_cells(x), *threshold])))
+    for rates in confusion.rates:
+        values = (rates.sensitivity, rates.specificity, rates.precision, rates.f1)
+        cells = [rates.name, *(optional("{:.1%}".format, value) for value in values)]
+        if thresholds:
+            cells.append(optional(repr, thresholds[rates.name]))
+        counted_rows.append((0, Row(cells)))  # With equal counts, `shortened` keeps the classes' order.
     rows, note = shortened(counted_rows, "classes")
     among = ", among the cases that were decided" if confusion.referred else ""
     text = f"Each class against the rest{among}.{note}"
+    headings = ["Class", "Sensitivity", "Specificity", "Precision", "F1"]
     if decision and thresholds:
         text = " ".join([text, *decision.warnings[:20]])
-    headings = ["Class", *_RATES, *(["Threshold"] if thresholds else [])]
-    return Section("rates", "Results by class", text, headings, rows, len(rows) > _MAX_MATRIX)
+        headings.append("Threshold")
+    return Section("rates", "Results by class", text, headings, rows, folded=len(rows) > _MAX_MATRIX)
 
 
 def decision_sections(results: Results) -> list[Section]:
@@ -98,8 +112,10 @@ def decision_sections(results: Results) -> list[Section]:
     decision, view = results.decision, VIEWS[results.task]
     if (confusion := decision.outcome if decision else results.confusion) is None:
         return []
-    by = "The rule's decisions" if decision else f"Decisions by {view.default_rule}"
-    after = ", after calibration" if results.calibrated_verdict else ""
+    subject = "The rule's decisions" if decision else f"Decisions by {view.default_rule}"
+    when = ", after calibration" if results.calibrated_verdict else ""
     unit = "as weighted shares of all" if confusion.cases is None else "in numbers of"
-    matrix = _matrix(confusion, f"{by}{after}, {unit} {view.cases}.")
-    return [matrix] if results.positive_label and decision else [matrix, _rates(confusion, decision)]
+    matrix = _confusion_section(confusion, f"{subject}{when}, {unit} {view.cases}.")
+    if results.positive_label and decision:  # `decision_table` already shows a binary rule's rates.
+        return [matrix]
+    return [matrix, _class_rates_section(confusion, decision)]

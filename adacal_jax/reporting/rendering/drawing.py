@@ -20,7 +20,7 @@ def styled(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     if ax is None:
         import matplotlib.pyplot as plt  # Imported late: pyplot picks a backend and keeps global state.
 
-        ax = plt.subplots(figsize=(4.5, 4), layout="constrained")[1]
+        _, ax = plt.subplots(figsize=(4.5, 4), layout="constrained")
     ax.set(xlabel=xlabel, ylabel=ylabel, axisbelow=True)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.25)
@@ -37,13 +37,15 @@ def in_percent(ax: Axes) -> Axes:
 
 
 def _draw_diagonal(ax: Axes, limits: tuple[float, float]) -> None:
-    if not any(line.get_label() == _DIAGONAL for line in ax.lines):
+    if not any(line.get_label() == _DIAGONAL for line in ax.lines):  # Plots that share axes draw it once.
         ax.plot(limits, limits, "--", color=GREY, linewidth=1, label=_DIAGONAL)
 
 
 def next_color(ax: Axes) -> str:
     """Returns the first of our colours that no line or bar on `ax` has yet."""
-    used = [to_hex(line.get_color()) for line in ax.lines] + [to_hex(x.get_facecolor()) for x in ax.patches]
+    used = [to_hex(line.get_color()) for line in ax.lines] + [
+        to_hex(bar.get_facecolor()) for bar in ax.patches
+    ]
     return next((color for color in (BLUE, RED, "#2f855a", "#b7791f", "#6b46c1") if color not in used), GREY)
 
 
@@ -55,21 +57,37 @@ def draw_reliability(
     color = color or next_color(ax)
     if label is None:  # Bars would hide another model's points.
         ax.bar(
-            bins.left, bins.observed, 1 / num_bins, align="edge", color=color, alpha=0.25, edgecolor="white"
+            bins.left,
+            bins.observed,
+            width=1 / num_bins,
+            align="edge",
+            color=color,
+            alpha=0.25,
+            edgecolor="white",
         )
     _draw_diagonal(ax, (0, 1))
+    # How far each confidence interval reaches below and above its point.
     errors = np.maximum([bins.observed - bins.low, bins.high - bins.observed], 0)
     ax.errorbar(
-        bins.predicted, bins.observed, errors, fmt="o", color=color, ms=3.5, lw=1, label=label or _OBSERVED
+        bins.predicted,
+        bins.observed,
+        yerr=errors,
+        fmt="o",
+        color=color,
+        ms=3.5,
+        lw=1,
+        label=label or _OBSERVED,
     )
     ax.set(xlim=(0, 1.01), ylim=(0, 1.01))
     return _with_legend(ax)
 
 
 def _with_legend(ax: Axes) -> Axes:
-    if ax.get_legend_handles_labels()[0]:
+    """Adds a legend if anything has a label, formats the ticks as percentages, and returns `ax`."""
+    handles, _ = ax.get_legend_handles_labels()
+    if handles:
         for text in ax.legend(loc="upper left", frameon=False, fontsize="small").get_texts():
-            text.set_parse_math(False)
+            text.set_parse_math(False)  # A "$" in a name is not LaTeX.
     return in_percent(ax)
 
 
@@ -82,7 +100,7 @@ def draw_shares(
     ax.bar(
         bins.left,
         bins.share,
-        1 / num_bins,
+        width=1 / num_bins,
         align="edge",
         color=color,
         alpha=0.6,
@@ -107,11 +125,11 @@ def draw_risk_coverage(
         coverage,
         risk,
         color=color or next_color(ax),
-        marker="o" if len(risk) < 30 else None,
+        marker="o" if len(risk) < 30 else None,  # Mark the points only if there are few.
         ms=3,
         label=label,
     )
-    ax.autoscale(axis="y")
+    ax.autoscale(axis="y")  # An earlier curve on these axes has fixed the limits.
     ax.set(xlim=(0, 1.01), ylim=(0, None))
     return _with_legend(ax)
 
@@ -122,8 +140,10 @@ def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
     if np.median(predicted) >= _RARE:
         return 0.0, 1.0
     points = np.concatenate([predicted, *(bins.observed for bins in diagrams)])
+    # Leave a margin around the non-zero points, and span at most seven decades.
     high = min(1.0, 1.5 * max(predicted.max(), *(bins.high.max() for bins in diagrams)))
-    return max(points[points > 0].min(initial=high) / 3, high * 1e-7), high
+    low = max(points[points > 0].min(initial=high) / 3, high * 1e-7)
+    return low, high
 
 
 def draw_rates(
@@ -136,21 +156,37 @@ def draw_rates(
 ) -> Axes:
     """Draws the observed rate against the predicted probability, on log axes if `limits` start above 0."""
     ax = styled(ax, "Predicted probability", "Observed rate")
-    color, (low, high) = color or next_color(ax), limits
+    color = color or next_color(ax)
+    low, high = limits
     if ax.lines:  # Keep an earlier diagram in view, on its scale.
-        low = min(low or bins.predicted.min(), ax.get_xlim()[0]) if ax.get_xscale() == "log" else 0
-        high = max(high, ax.get_xlim()[1])
+        earlier_low, earlier_high = ax.get_xlim()
+        low = min(low or bins.predicted.min(), earlier_low) if ax.get_xscale() == "log" else 0
+        high = max(high, earlier_high)
     if low > 0:
         ax.set(xscale="log", yscale="log")
     is_zero = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so draw these at its limit.
-    x = np.maximum(bins.predicted, low)
-    y = np.maximum(bins.observed, low)
-    _draw_diagonal(ax, (low / 1e6, 1))
-    ax.vlines(x, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
-    ax.plot(x[~is_zero], y[~is_zero], "o", color=color, ms=3.5, clip_on=False, label=label or _OBSERVED)
+    predicted = np.maximum(bins.predicted, low)
+    observed = np.maximum(bins.observed, low)
+    _draw_diagonal(ax, (low / 1e6, 1))  # It is drawn once, so leave room for a later, lower limit.
+    ax.vlines(predicted, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
+    ax.plot(
+        predicted[~is_zero],
+        observed[~is_zero],
+        "o",
+        color=color,
+        ms=3.5,
+        clip_on=False,
+        label=label or _OBSERVED,
+    )
     if is_zero.any():
         ax.plot(
-            x[is_zero], y[is_zero], "v", color=color, ms=5, clip_on=False, label="No positives in the bin"
+            predicted[is_zero],
+            observed[is_zero],
+            "v",
+            color=color,
+            ms=5,
+            clip_on=False,
+            label="No positives in the bin",
         )
     ax.set(xlim=(low, high), ylim=(low, high))
     return _with_legend(ax) if legend else in_percent(ax)

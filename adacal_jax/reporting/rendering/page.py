@@ -36,9 +36,8 @@ class Picture(NamedTuple):
 def stacked(*heights: float) -> tuple[Figure, Sequence[Axes]]:
     """Returns a phone-width figure and its stacked axes, which share an x axis. `heights` are in inches."""
     figure = Figure(figsize=(4.6, sum(heights)), layout="constrained")
-    return figure, list(
-        figure.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-    )
+    grid = figure.subplots(nrows=len(heights), squeeze=False, sharex=True, height_ratios=heights)
+    return figure, list(grid[:, 0])
 
 
 def render(template: str, **context: object) -> str:

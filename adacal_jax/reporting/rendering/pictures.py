@@ -1,5 +1,6 @@
 """The plots of a report. To add one, yield it from `all_pictures` and list it in `_io.outputs`."""
 
+import math
 import textwrap
 from collections.abc import Iterator
 
@@ -16,41 +17,46 @@ from adacal_jax.reporting.rendering.tables import shown_variants
 from adacal_jax.reporting.results import Analysis, RunFacts
 
 _MAX_SEGMENTS = 12
-
-
 _DIAGRAM_FILES = {"raw": "reliability", "calibrated": "reliability_calibrated"}
 
 
 def _diagrams(analysis: Analysis) -> list[tuple[str, str, Diagram]]:
     """Returns the file name, title and bins of each reliability diagram."""
     diagrams = []
-    for name, heading in shown_variants(analysis, analysis.run is not None).items():
-        scored = analysis.scored[name]
+    for variant, heading in shown_variants(analysis, is_run=analysis.run is not None).items():
+        scored = analysis.scored[variant]
         ece, floor = scored.ece
+        # Of a heading such as "Calibrated (platt)", the title keeps only "Calibrated".
         title = f"{heading.partition(' (')[0]}: ECE {beside_floor(ece, floor.mean)}"
-        diagrams.append((_DIAGRAM_FILES.get(name, "reliability_scaled"), title, scored.diagram()))
+        diagrams.append((_DIAGRAM_FILES.get(variant, "reliability_scaled"), title, scored.diagram()))
     return diagrams
 
 
 def _top_label_diagrams(analysis: Analysis) -> Iterator[Picture]:
+    """Yields a reliability diagram for each variant, above a histogram of its confidences."""
     diagrams = _diagrams(analysis)
-    tallest = max(bins.share.max() for _, _, bins in diagrams)
-    for name, title, bins in diagrams:
+    largest_share = max(bins.share.max() for _, _, bins in diagrams)  # The histograms share one scale.
+    for file_name, title, bins in diagrams:
         figure, (upper, lower) = stacked(3.4, 1.1)
         drawing.draw_reliability(bins, analysis.num_bins, upper).set_xlabel("")
-        drawing.draw_shares(bins, analysis.num_bins, lower).set_ylim(0, 1.05 * tallest)
+        drawing.draw_shares(bins, analysis.num_bins, lower).set_ylim(0, 1.05 * largest_share)
         upper.set_title(title, fontsize="medium")
-        yield Picture.of(name, "Reliability diagram. Below the diagonal, confidence is too high.", figure)
+        yield Picture.of(
+            file_name, "Reliability diagram. Below the diagonal, confidence is too high.", figure
+        )
 
 
 def _binary_diagrams(analysis: Analysis) -> Iterator[Picture]:
+    """Yields a plot of observed against predicted rates for each variant, all with the same axis limits."""
     diagrams = _diagrams(analysis)
     limits = drawing.shared_range([bins for _, _, bins in diagrams])
-    for name, title, bins in diagrams:
+    for file_name, title, bins in diagrams:
         figure, (ax,) = stacked(4.2)
         drawing.draw_rates(bins, limits, ax).set_title(title, fontsize="medium")
         yield Picture.of(
-            name, "Each point holds an equal share of rows. Below the diagonal, scores are too high.", figure
+            file_name,
+            "Each point holds an equal share of rows. Below the diagonal, scores are too high.",
+            figure,
         )
 
 
@@ -63,23 +69,24 @@ _DIAGRAMS = {
 
 
 def _segment_diagrams(segments: SegmentTable) -> Picture:
+    """Draws a grid of small reliability diagrams, one for each segment, four to a row."""
     panels = [
-        (f"{column}: {value}", row, row.diagram)
-        for column, rows in segments.items()
-        for value, row in rows.items()
-        if row.diagram
+        (f"{column}: {value}", segment, segment.diagram)
+        for column, by_value in segments.items()
+        for value, segment in by_value.items()
+        if segment.diagram
     ]
-    if len(panels) > _MAX_SEGMENTS:
-        panels = sorted(panels, key=lambda item: (not item[1].is_still_flagged, -item[1].count))[
-            :_MAX_SEGMENTS
-        ]
-    num_columns, num_rows = min(4, len(panels)), -(-len(panels) // 4)
+    if len(panels) > _MAX_SEGMENTS:  # Keep the flagged segments first, and then the largest.
+        panels.sort(key=lambda panel: (not panel[1].is_still_flagged, -panel[1].count))
+        panels = panels[:_MAX_SEGMENTS]
+    num_columns, num_rows = min(4, len(panels)), math.ceil(len(panels) / 4)
     figure = Figure(figsize=(0.6 + 2.1 * num_columns, 0.4 + 2.1 * num_rows), layout="constrained")
     limits = drawing.shared_range([bins for _, _, bins in panels])
-    for index, (title, row, bins) in enumerate(panels, 1):
-        color = drawing.RED if row.is_still_flagged else drawing.BLUE
+    for index, (title, segment, bins) in enumerate(panels, 1):
+        color = drawing.RED if segment.is_still_flagged else drawing.BLUE
         ax = figure.add_subplot(num_rows, num_columns, index)
         drawing.draw_rates(bins, limits, ax, color=color, legend=False).set(xlabel="", ylabel="")
+        # A long title is cut to about two lines.
         ax.set_title(textwrap.fill(title[:56], 28), fontsize="small", color=color, parse_math=False)
         ax.tick_params(labelsize="x-small")
     figure.supxlabel("Predicted", fontsize="small")
@@ -92,36 +99,36 @@ def _segment_diagrams(segments: SegmentTable) -> Picture:
 
 
 def _shift_curves(shift: Json) -> Picture:
+    """Plots accuracy and ECE against the severity of corruption, from a run's `shift` results."""
     figure = Figure(figsize=(7, 3), layout="constrained")
-    levels = [shift["clean"], *shift["by_severity"]]
-    left, right = (
-        drawing.styled(ax, "Severity (0 is clean)", name)
-        for ax, name in zip(figure.subplots(1, 2), ("Accuracy", "ECE"), strict=True)
-    )
-    for severities in shift["corruptions"].values():
-        for ax, name in ((left, "accuracy"), (right, "ece")):
+    mean_by_severity = [shift["clean"], *shift["by_severity"]]
+    accuracy_ax = drawing.styled(figure.add_subplot(1, 2, 1), "Severity (0 is clean)", "Accuracy")
+    ece_ax = drawing.styled(figure.add_subplot(1, 2, 2), "Severity (0 is clean)", "ECE")
+    for by_severity in shift["corruptions"].values():
+        for ax, name in ((accuracy_ax, "accuracy"), (ece_ax, "ece")):
             ax.plot(
-                [metrics[name] for metrics in (shift["clean"], *severities)],
+                [metrics[name] for metrics in (shift["clean"], *by_severity)],
                 color=drawing.GREY,
                 alpha=0.3,
                 linewidth=0.8,
             )
-    left.plot([metrics["accuracy"] for metrics in levels], "o-", color=drawing.BLUE, ms=4)
+    accuracy_ax.plot([metrics["accuracy"] for metrics in mean_by_severity], "o-", color=drawing.BLUE, ms=4)
     for name, label, color, style in (
         ("ece", "As predicted", drawing.BLUE, "o-"),
         ("scaled_ece", "Temperature-scaled", drawing.RED, "o-"),
         ("noise_floor", "Noise floor", drawing.GREY, "--"),
     ):
-        right.plot([metrics[name] for metrics in levels], style, color=color, ms=4, label=label)
-    right.legend(frameon=False, fontsize="small")
-    for ax in (left, right):
+        ece_ax.plot([metrics[name] for metrics in mean_by_severity], style, color=color, ms=4, label=label)
+    ece_ax.legend(frameon=False, fontsize="small")
+    for ax in (accuracy_ax, ece_ax):
         ax.set_ylim(bottom=0)
         ax.yaxis.set_major_formatter(drawing.PERCENT)
     return Picture.of("shift", "Means over the corruptions. Each thin line is one corruption.", figure)
 
 
 def _run_pictures(run: RunFacts) -> Iterator[Picture]:
-    if run.history[-1]["strength"] is not None:
+    """Yields a training run's plots: its history and, where they were measured, shift and learned epochs."""
+    if run.history[-1]["strength"] is not None:  # The method has a regularisation strength.
         figure, (upper, lower) = stacked(1.8, 2.4)
         run_plots.plot_strength(run.history, ax=upper).set_xlabel("")
         run_plots.plot_validation_errors(run.history, ax=lower)
@@ -130,6 +137,7 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
     elif len(run.history) > 1:
         figure, (ax,) = stacked(3.2)
         run_plots.plot_validation_errors(run.history, ax=ax)
+        # The page shows the plot named "strength" under "Training".
         yield Picture.of("strength", "The validation calibration errors after each epoch.", figure)
     if run.shift and "by_severity" in run.shift:
         yield _shift_curves(run.shift)

@@ -17,8 +17,19 @@ from adacal_jax.reporting.rendering import drawing
 
 
 def _diagram(probs: ArrayLike, labels: ArrayLike, **options: Any) -> Diagram:
-    edges, count, *statistics = map(np.asarray, metrics.reliability(probs, labels, **options))
-    return Diagram(*(x[count > 0] for x in (edges[:-1], count / count.sum(), *statistics)))
+    """Computes `metrics.reliability`, and returns its non-empty bins as NumPy arrays."""
+    edges, count, confidence, accuracy, low, high = map(
+        np.asarray, metrics.reliability(probs, labels, **options)
+    )
+    filled = count > 0
+    return Diagram(
+        left=edges[:-1][filled],
+        share=(count / count.sum())[filled],
+        predicted=confidence[filled],
+        observed=accuracy[filled],
+        low=low[filled],
+        high=high[filled],
+    )
 
 
 def plot_reliability(
@@ -108,10 +119,13 @@ def plot_risk_coverage(
       The axes that were drawn on.
     """
     curve = jax.device_get(measure(confidence_curve, prepare(probs, labels, **options)))
-    filled = curve.hits + curve.misses > 0
-    return drawing.draw_risk_coverage(
-        *risk_coverage(ThresholdCounts(*(x[filled].astype(np.float64) for x in curve))), ax, label, color
+    filled = curve.hits + curve.misses > 0  # Some thresholds have no examples.
+    coverage, risk = risk_coverage(
+        ThresholdCounts(
+            hits=curve.hits[filled].astype(np.float64), misses=curve.misses[filled].astype(np.float64)
+        )
     )
+    return drawing.draw_risk_coverage(coverage, risk, ax, label, color)
 
 
 def plot_binary_reliability(

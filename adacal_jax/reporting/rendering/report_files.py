@@ -14,7 +14,9 @@ def page_and_pictures(results: Analysis) -> tuple[str, dict[str, bytes]]:
     from adacal_jax.reporting.rendering.pictures import all_pictures
 
     pictures = {picture.name: picture for picture in all_pictures(results)}
-    is_run, predictions = results.run is not None, results.scored["raw"].predictions
+    is_run = results.run is not None
+    predictions = results.scored["raw"].predictions
+    # The title names the column of scores, if there is only one.
     column = f"{predictions.columns[0]} in " if len(predictions.columns) == 1 else ""
     page = render(
         "report.html",

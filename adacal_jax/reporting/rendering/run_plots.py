@@ -14,7 +14,7 @@ from adacal_jax.training.state import Epoch
 History = Sequence[Epoch]
 
 
-def _by_epoch(ax: Axes | None, ylabel: str, xlabel: str = "Epoch") -> Axes:
+def _epoch_axes(ax: Axes | None, ylabel: str, xlabel: str = "Epoch") -> Axes:
     ax = styled(ax, xlabel, ylabel)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return ax
@@ -32,15 +32,14 @@ def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
     Returns:
       The axes that were drawn on.
     """
-    ax = _by_epoch(ax, "Strength")
+    ax = _epoch_axes(ax, "Strength")
     epochs = [record["epoch"] for record in history]
-    logged = [strength_components(record["strength"]) for record in history]
-    for name in logged[0]:
-        values = np.array([components[name] for components in logged])
-        is_vector = values.shape[1] > 1
-        (line,) = ax.plot(
-            epochs, values.mean(1), ".-", ms=4, label=f"{name} mean and range".strip() if is_vector else name
-        )
+    components_by_epoch = [strength_components(record["strength"]) for record in history]
+    for name in components_by_epoch[0]:
+        values = np.array([components[name] for components in components_by_epoch])  # [epochs, values]
+        is_vector = values.shape[1] > 1  # One value for each class or bin.
+        label = f"{name} mean and range".strip() if is_vector else name  # A bare strength is named "".
+        (line,) = ax.plot(epochs, values.mean(1), ".-", ms=4, label=label)
         if is_vector:
             ax.fill_between(
                 epochs, values.min(1), values.max(1), color=line.get_color(), alpha=0.2, linewidth=0
@@ -48,9 +47,9 @@ def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
     if not ax.lines:
         ax.text(0.5, 0.5, "This method has no strength", ha="center", color=GREY, transform=ax.transAxes)
         ax.set_yticks([])
-    elif ax.get_legend_handles_labels()[0]:
+    elif ax.get_legend_handles_labels()[0]:  # Some line has a label.
         for text in ax.legend(frameon=False, fontsize="small").get_texts():
-            text.set_parse_math(False)
+            text.set_parse_math(False)  # A "$" in a name is not LaTeX.
     return ax
 
 
@@ -64,7 +63,7 @@ def plot_validation_errors(history: History, *, ax: Axes | None = None) -> Axes:
     Returns:
       The axes that were drawn on.
     """
-    ax = _by_epoch(ax, "Validation calibration error")
+    ax = _epoch_axes(ax, "Validation calibration error")
     epochs = [record["epoch"] for record in history]
     for name, label, color, style in (
         ("overconfidence_error", "Overconfidence", RED, ".-"),
@@ -90,11 +89,13 @@ def plot_learned_epochs(learned_epochs: ArrayLike, epochs: int, *, ax: Axes | No
     Returns:
       The axes that were drawn on.
     """
-    ax = _by_epoch(ax, "Training examples", "Learned epoch")
+    ax = _epoch_axes(ax, "Training examples", "Learned epoch")
     learned = np.asarray(learned_epochs)
+    # Index 0 holds the examples that were never learned.
     shares = np.bincount(np.maximum(learned, 0), minlength=epochs + 1) / len(learned)
     ax.bar(np.arange(1, epochs + 1), shares[1:], color=BLUE)
-    ax.bar(epochs + 1 + epochs // 15, shares[0], max(0.8, epochs / 40), color=RED, label="Never")
+    # Their bar stands apart on the right. Its gap and its width grow with the axis, to stay visible.
+    ax.bar(epochs + 1 + epochs // 15, shares[0], width=max(0.8, epochs / 40), color=RED, label="Never")
     ax.yaxis.set_major_formatter(PERCENT)
     ax.legend(frameon=False, fontsize="small")
     return ax

@@ -38,91 +38,94 @@ class Section(NamedTuple):
     def as_text(self) -> str:
         """Formats the section for the console."""
         table = MetricTable(
-            self.headings[1:], {row.cells[0]: list(map(Cell, row.cells[1:])) for row in self.rows}
+            headings=self.headings[1:],  # The first column holds the rows' titles.
+            rows={row.cells[0]: list(map(Cell, row.cells[1:])) for row in self.rows},
         )
         return "\n".join([*aligned(self.title, table), "", textwrap.fill(self.text, 110)])
 
 
-def optional(show: Callable[[float], str], value: float | None) -> str:
-    return "n/a" if value is None else show(value)
+def optional(format_value: Callable[[float], str], value: float | None) -> str:
+    return "n/a" if value is None else format_value(value)
 
 
-def shortened(rows: list[tuple[int, Row]], what: str) -> tuple[list[Row], str]:
+def shortened(counted_rows: list[tuple[int, Row]], plural_noun: str) -> tuple[list[Row], str]:
     """Sorts (count, row) pairs with flagged rows first, and truncates a long table to the largest counts.
 
-    Returns the rows to show, and a note on the truncation or "".
+    Returns the rows to show, and a note on the truncation (which calls them `plural_noun`) or "".
     """
-    if len(rows) <= _MAX_ROWS:
-        return [row for _, row in sorted(rows, key=lambda item: not item[1].flag)], ""
-    ordered = [row for _, row in sorted(rows, key=lambda item: (not item[1].flag, -item[0]))]
-    return (
-        ordered[:_MAX_ROWS],
-        f" These are {_MAX_ROWS} of the {len(rows):,} {what}: flagged ones first, then the largest. "
-        "results.json lists them all.",
+    is_too_long = len(counted_rows) > _MAX_ROWS
+    if is_too_long:
+        counted_rows = sorted(counted_rows, key=lambda count_and_row: -count_and_row[0])
+    # The sort is stable, so the flagged rows and the others each keep their order.
+    rows = sorted((row for _, row in counted_rows), key=lambda row: not row.flag)
+    note = (
+        f" These are {_MAX_ROWS} of the {len(rows):,} {plural_noun}: flagged ones first, then the largest. "
+        "results.json lists them all."
     )
+    return rows[:_MAX_ROWS], note if is_too_long else ""
 
 
-def _when(results: Results) -> str:
+def _after_calibration_if_any(results: Results) -> str:
     return " after calibration" if results.calibrated_verdict else ""
 
 
-def _segments(results: Results) -> Section:
+def _segments_section(results: Results) -> Section:
     def row(name: str, segment: Segment) -> Row:
-        ratios = (
-            optional("{:.2f}".format, ratio)
-            for ratio in (segment.predicted_over_observed, segment.calibrated_over_observed)
-        )
         cells = [
             name,
             f"{segment.count:,}",
             percent(segment.predicted),
             percent(segment.observed),
-            *ratios,
+            optional("{:.2f}".format, segment.predicted_over_observed),
+            optional("{:.2f}".format, segment.calibrated_over_observed),
             *map(percent, segment.decisions.values()),
         ]
-        return Row(cells, "miscalibrated" if segment.is_still_flagged else "")
+        return Row(cells, flag="miscalibrated" if segment.is_still_flagged else "")
 
     counted_rows = [
-        (x.count, row(f"{column}: {value}", x))
-        for column, rows in results.segments.items()
-        for value, x in rows.items()
+        (segment.count, row(f"{column}: {value}", segment))
+        for column, by_value in results.segments.items()
+        for value, segment in by_value.items()
     ]
     rows, note = shortened(counted_rows, "segments")
     text = (
         "A ratio is predicted over observed, and is 1 for a calibrated model. A segment is marked if its "
-        f"miscalibration{_when(results)} is significant at the 5% level, with a Bonferroni correction over "
-        "all segments."
+        f"miscalibration{_after_calibration_if_any(results)} is significant at the 5% level, "
+        "with a Bonferroni correction over all segments."
     )
     axis_names = VIEWS[results.task].axes
-    first = next(segment for rows in results.segments.values() for segment in rows.values())
-    decisions = [{"positive": "Flagged"}.get(name, name.capitalize()) for name in first.decisions]
+    # Every segment has the same kinds of decision, so any one of them gives the headings.
+    any_segment = next(segment for by_value in results.segments.values() for segment in by_value.values())
+    decision_headings = [
+        "Flagged" if name == "positive" else name.capitalize() for name in any_segment.decisions
+    ]
     return Section(
-        "segments",
-        "Segments",
-        text + note,
-        ["Segment", "Rows", *axis_names, "Ratio before", "Ratio after", *decisions],
-        rows,
+        name="segments",
+        title="Segments",
+        text=text + note,
+        headings=["Segment", "Rows", *axis_names, "Ratio before", "Ratio after", *decision_headings],
+        rows=rows,
     )
 
 
-def _comparison(results: Results, comparison: Comparison) -> Section:
-    names = NAMES | {"squared_error": "Mean squared error"}
+def _comparison_section(results: Results, comparison: Comparison) -> Section:
+    titles = NAMES | {"squared_error": "Mean squared error"}
     rows = []
     for name, metric in comparison.differences.items():
-        show = percent if name in ("accuracy", "ece") else decimal
-        change = f"{show(metric.difference)} [{show(metric.low)} to {show(metric.high)}]"
+        fmt = percent if name in ("accuracy", "ece") else decimal
+        difference = f"{fmt(metric.difference)} [{fmt(metric.low)} to {fmt(metric.high)}]"
         better = {"model": "This model", "baseline": "The baseline", None: "Not significant"}[metric.better]
-        rows.append(Row([names[name], show(metric.model), show(metric.baseline), change, better]))
+        rows.append(Row([titles[name], fmt(metric.model), fmt(metric.baseline), difference, better]))
     text = "Both models as predicted, on the same rows."
     if results.tested == "temperature":
         text = "This model temperature-scaled and the baseline as predicted, on the same rows."
     text += " Brackets are paired 95% confidence intervals."
     return Section(
-        "comparison",
-        "Comparison with the baseline",
-        text,
-        ["", "This model", "Baseline", "Difference", "Better"],
-        rows,
+        name="comparison",
+        title="Comparison with the baseline",
+        text=text,
+        headings=["", "This model", "Baseline", "Difference", "Better"],
+        rows=rows,
     )
 
 
@@ -138,20 +141,14 @@ def abstention_text(abstention: AbstentionResult) -> str:
     )
 
 
-def _guarantees(guarantees: Guarantees, has_rule: bool) -> Section:
+def _guarantees_section(guarantees: Guarantees, has_rule: bool) -> Section:
+    """Builds the section on conformal prediction sets. Without a decision rule, it also covers abstention."""
+    sets_by_title = {"One threshold": guarantees.overall, "Per-class thresholds": guarantees.per_class}
     rows = [
         Row(
-            [
-                title,
-                percent(sets.coverage),
-                optional(percent, sets.lowest_class_coverage),
-                f"{sets.size:.2f}",
-            ]
+            [title, percent(sets.coverage), optional(percent, sets.lowest_class_coverage), f"{sets.size:.2f}"]
         )
-        for sets, title in (
-            (guarantees.overall, "One threshold"),
-            (guarantees.per_class, "Per-class thresholds"),
-        )
+        for title, sets in sets_by_title.items()
         if sets
     ]
     text = "" if has_rule else abstention_text(guarantees.abstention)
@@ -165,62 +162,49 @@ def _guarantees(guarantees: Guarantees, has_rule: bool) -> Section:
         "were fitted on half of the rows and measured on the rest, "
         "and are valid for new rows from the same distribution."
     )
-    text += (
-        ""
-        if guarantees.exact
-        else " With weights, groups or a cross-validated calibrator, that is approximate."
+    if not guarantees.exact:
+        text += " With weights, groups or a cross-validated calibrator, that is approximate."
+    return Section(
+        name="guarantees",
+        title="Conformal prediction sets" if has_rule else "Abstention and conformal prediction sets",
+        text=" ".join([text, *guarantees.warnings]).strip(),
+        headings=["Sets", "Coverage", "Worst-class coverage", "Mean size"],
+        rows=rows,
+        folded=True,
     )
-    text = " ".join([text, *guarantees.warnings])
-    headings = ["Sets", "Coverage", "Worst-class coverage", "Mean size"]
-    title = "Conformal prediction sets" if has_rule else "Abstention and conformal prediction sets"
-    return Section("guarantees", title, text.strip(), headings, rows, folded=True)
 
 
-def _classes(results: Results) -> Section:
+def _classes_section(results: Results) -> Section:
     def row(before: ClassRow, after: ClassRow) -> Row:
-        ratios = (optional("{:.2f}".format, x.predicted_over_observed) for x in (before, after))
-        return Row(
-            [before.name, f"{before.count:,}", optional("{:.1%}".format, after.recall), *ratios],
-            after.flag or "",
-        )
+        cells = [
+            before.name,
+            f"{before.count:,}",
+            optional("{:.1%}".format, after.recall),
+            optional("{:.2f}".format, before.predicted_over_observed),
+            optional("{:.2f}".format, after.predicted_over_observed),
+        ]
+        return Row(cells, flag=after.flag or "")
 
+    # Each class before and after calibration. Without a calibrator, the two are the same.
     pairs = zip(results.classes, results.calibrated_classes or results.classes, strict=True)
     rows, note = shortened([(before.count, row(before, after)) for before, after in pairs], "classes")
     text = (
         "A ratio is a class's summed probability over its count, and needs every class's probability. "
-        f"A class is flagged if its miscalibration{_when(results)} is significant at the 5% level, "
-        "with a Bonferroni correction over all classes."
+        f"A class is flagged if its miscalibration{_after_calibration_if_any(results)} is significant "
+        "at the 5% level, with a Bonferroni correction over all classes."
     )
-    headings = ["Class", "Count", "Recall", "Ratio before", "Ratio after"]
     return Section(
-        "classes",
-        "Calibration by class",
-        text + note,
-        headings,
-        rows,
+        name="classes",
+        title="Calibration by class",
+        text=text + note,
+        headings=["Class", "Count", "Recall", "Ratio before", "Ratio after"],
+        rows=rows,
         folded=not any(row.flag for row in rows),
     )
 
 
-def shift_section(shift: Json, task: str) -> Section:
-    """Builds the section on distribution shift from a run's `shift` results."""
-    sets = {"The clean test split": shift["clean"]}
-    sets |= {
-        f"Corrupted, severity {level}": metrics
-        for level, metrics in enumerate(shift.get("by_severity", ()), 1)
-    }
-    rows = [
-        Row(
-            [
-                name,
-                percent(x["accuracy"]),
-                decimal(x["nll"]),
-                beside_floor(x["ece"], x["noise_floor"]),
-                percent(x["scaled_ece"]),
-            ]
-        )
-        for name, x in (*sets.items(), *shift.get("test_sets", {}).items())
-    ]
+def _shift_text(shift: Json) -> str:
+    """Says where the corruptions came from, and how well each out-of-distribution set is detected."""
     text = "The temperature was fitted on clean validation data."
     if "source" in shift:
         source = (
@@ -240,30 +224,51 @@ def shift_section(shift: Json, task: str) -> Section:
                 f"{metrics['unfamiliar']:.1%} of that set and "
                 f"{metrics['test_unfamiliar']:.1%} of the test split."
             )
+    return text
+
+
+def shift_section(shift: Json, task: str) -> Section:
+    """Builds the section on distribution shift from a run's `shift` results."""
+    named_metrics = [("The clean test split", shift["clean"])]
+    for severity, metrics in enumerate(shift.get("by_severity", ()), start=1):
+        named_metrics.append((f"Corrupted, severity {severity}", metrics))
+    named_metrics += shift.get("test_sets", {}).items()
+    rows = [
+        Row(
+            [
+                name,
+                percent(metrics["accuracy"]),
+                decimal(metrics["nll"]),
+                beside_floor(metrics["ece"], metrics["noise_floor"]),
+                percent(metrics["scaled_ece"]),
+            ]
+        )
+        for name, metrics in named_metrics
+    ]
     return Section(
-        "shift",
-        "Distribution shift",
-        text,
-        [
+        name="shift",
+        title="Distribution shift",
+        text=_shift_text(shift),
+        headings=[
             "Data",
             "Accuracy",
             "NLL",
             "Top-label ECE" if task == "binary" else "ECE",
             "After temperature scaling",
         ],
-        rows,
+        rows=rows,
     )
 
 
 def all_sections(results: Results) -> list[Section]:
     """Returns the sections that these results have content for, in the page's order."""
-    sections = [_segments(results)] if results.segments else []
+    sections = [_segments_section(results)] if results.segments else []
     if results.comparison:
-        sections.append(_comparison(results, results.comparison))
+        sections.append(_comparison_section(results, results.comparison))
     if results.shift:
         sections.append(shift_section(results.shift, results.task))
     if results.classes and VIEWS[results.task].lists_classes:
-        sections.append(_classes(results))
+        sections.append(_classes_section(results))
     if results.guarantees:
-        sections.append(_guarantees(results.guarantees, results.decision is not None))
+        sections.append(_guarantees_section(results.guarantees, has_rule=results.decision is not None))
     return sections

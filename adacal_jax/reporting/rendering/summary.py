@@ -42,44 +42,56 @@ def _with_fitting_note(fit: Fit) -> str:
     return f"{fit.text} These metrics use five-fold cross-validation, including the choice of calibrator."
 
 
-def _after(results: Results) -> list[Finding]:
+def _findings_after_calibration(results: Results) -> list[Finding]:
+    """Returns the finding on what calibration achieved, or none if the calibrator changes nothing."""
     verdict = results.calibrated_verdict
     if verdict is None or not changes_anything(results):
         return []
-    if verdict.kind == "undetected":
-        return [Finding("After calibration", verdict.headline, "")]
+    if verdict.kind == "undetected":  # No miscalibration is left.
+        return [Finding("After calibration", verdict.headline, text="")]
+    # The text of a verdict on segments already says what its headline does.
     text = verdict.text if verdict.kind == "segments" else f"{verdict.headline}. {verdict.text}"
-    return [Finding("After calibration", "Still measurably miscalibrated", text, True)]
+    return [Finding("After calibration", "Still measurably miscalibrated", text, is_problem=True)]
 
 
-def _decision(decision: Decision) -> Finding:
-    if decision.guaranteed is not False:
-        return Finding("Decision rule", "", decision.text)
+def _decision_finding(decision: Decision) -> Finding:
+    if decision.guaranteed is not False:  # None means that the rule has no target to guarantee.
+        return Finding("Decision rule", headline="", text=decision.text)
     headline = f"The target cannot be guaranteed{' for every label' if decision.label_thresholds else ''}"
-    return Finding("Decision rule", headline, f"{joined_warnings(decision.warnings)} {decision.text}", True)
+    return Finding(
+        "Decision rule", headline, f"{joined_warnings(decision.warnings)} {decision.text}", is_problem=True
+    )
 
 
 def findings(results: Results) -> list[Finding]:
     """Says whether the model is calibrated, before and after, and what the rule is."""
-    verdict, is_final = results.verdict, not changes_anything(results)
+    verdict = results.verdict
+    is_final = not changes_anything(results)  # No calibrator changes these probabilities.
     topic = "Probabilities" if is_final else "Before calibration"
-    summary = [Finding(topic, verdict.headline, verdict.text, is_final and verdict.kind != "undetected")]
-    summary += _after(results)
+    is_problem = is_final and verdict.kind != "undetected"
+    summary = [
+        Finding(topic, verdict.headline, verdict.text, is_problem),
+        *_findings_after_calibration(results),
+    ]
     if results.decision:
-        summary.append(_decision(results.decision))
+        summary.append(_decision_finding(results.decision))
     elif results.task == "top_label" and results.guarantees:
-        summary.append(Finding("Abstention", "", abstention_text(results.guarantees.abstention)))
+        summary.append(
+            Finding("Abstention", headline="", text=abstention_text(results.guarantees.abstention))
+        )
     return summary
 
 
 def details(results: Results) -> list[Finding]:
     """Says how good the model is, what the calibrator does, and how a baseline compares."""
-    paragraphs = [Finding("Model", "", VIEWS[results.task].quality(results))]
+    paragraphs = [Finding("Model", headline="", text=VIEWS[results.task].quality(results))]
     if fit := results.fit("calibrated") or results.fit("temperature"):
-        is_idle = fit.method == "identity" and not fit.segment_columns
-        paragraphs.append(Finding("Calibrator", "", fit.text if is_idle else _with_fitting_note(fit)))
+        changes_nothing = fit.method == "identity" and not fit.segment_columns
+        paragraphs.append(
+            Finding("Calibrator", headline="", text=fit.text if changes_nothing else _with_fitting_note(fit))
+        )
     if results.comparison:
-        paragraphs.append(Finding("Baseline", "", results.comparison.text))
+        paragraphs.append(Finding("Baseline", headline="", text=results.comparison.text))
     return paragraphs
 
 
@@ -88,11 +100,23 @@ def instructions(results: Results, is_run: bool, output: Path | None = Path()) -
     if is_run:
         return [Instruction("To use it in Python:", "adacal_jax.load(FOLDER).decide(x)")]
     if results.scores_saved_calibrator or not (results.decision or changes_anything(results)):
-        return []
+        return []  # There is no new calibrator or rule to apply.
     if output is None:
         return [Instruction("To apply it:", "report.calibrator.decide(frame)")]
     flag = shlex.quote(f"--calibrator={output / file_names.CALIBRATOR}")
     return [Instruction("To apply it:", f"adacal predict {flag} --input=NEW --output=OUT.csv")]
+
+
+def _headline_table(results: Results, is_run: bool) -> MetricTable:
+    """Returns the main table's headline metrics, transposed to a row per variant, without the base rate."""
+    _title, table = metric_tables(results, is_run)[0]
+    metric_names = [name for name in VIEWS[results.task].headline_metrics if name in table.rows]
+    by_variant = {
+        variant: [table.rows[name][column] for name in metric_names]
+        for column, variant in enumerate(table.headings)
+        if variant != "Base rate"
+    }
+    return MetricTable(headings=metric_names, rows=by_variant)
 
 
 def console_text(results: Results, is_run: bool = False, output: Path | None = Path()) -> str:
@@ -103,14 +127,7 @@ def console_text(results: Results, is_run: bool = False, output: Path | None = P
         lines.append(f"{finding.topic}: {finding.headline}." if is_brief else str(finding))
     lines += [results.comparison.text] if results.comparison else []
     lines = [textwrap.fill(line, 110, break_on_hyphens=False) for line in (*lines, *results.notes)]
-    table = metric_tables(results, is_run)[0][1]
-    names = [name for name in VIEWS[results.task].headline_metrics if name in table.rows]
-    by_variant = {
-        heading: [table.rows[name][k] for name in names]
-        for k, heading in enumerate(table.headings)
-        if heading != "Base rate"
-    }
-    lines += ["", *aligned(f"{results.count:,} test rows", MetricTable(names, by_variant))]
+    lines += ["", *aligned(f"{results.count:,} test rows", _headline_table(results, is_run))]
     if outcomes := decision_table(results):
         lines += ["", *aligned("Decisions", outcomes)]
     steps = [] if is_run else instructions(results, is_run, output)

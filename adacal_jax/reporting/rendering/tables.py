@@ -51,7 +51,7 @@ class MetricTable(NamedTuple):
 
 
 def decimal(value: float) -> str:
-    return f"{value:z.4f}"
+    return f"{value:z.4f}"  # "z" turns -0.0000 into 0.0000.
 
 
 def counted(value: float, cases: int | None) -> str:
@@ -60,22 +60,24 @@ def counted(value: float, cases: int | None) -> str:
 
 
 def _ratio(value: float) -> str:
+    """Formats with two decimals, or with two significant digits if that would show 0.00 or a huge number."""
     return f"{value:z.2f}" if value == 0 or 0.005 <= abs(value) < 1e4 else f"{value:.2g}"
 
 
 def _cell(
-    show: Callable[[float], str],
+    format_value: Callable[[float], str],
     value: float | None,
     interval: Sequence[float] = (),
     floor: Floor | None = None,
 ) -> Cell:
+    """Formats a metric's value, with its confidence interval `(low, high)` and noise floor if it has them."""
     if value is None or not math.isfinite(value):
         return Cell("n/a")
-    span = " to ".join(show(end) if math.isfinite(end) else "∞" for end in interval)
-    return (
-        Cell(show(value), span, show(floor.mean), f"{floor.p_value:.3f}")
-        if floor
-        else Cell(show(value), span)
+    interval_text = " to ".join(format_value(end) if math.isfinite(end) else "∞" for end in interval)
+    if floor is None:
+        return Cell(format_value(value), interval_text)
+    return Cell(
+        format_value(value), interval_text, floor=format_value(floor.mean), p_value=f"{floor.p_value:.3f}"
     )
 
 
@@ -87,25 +89,34 @@ def changes_anything(results: Results) -> bool:
 
 def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     """Returns the heading of each variant to show: before and after. A run also shows its temperature."""
-    headings, fit, calibrator = {"raw": "As predicted"}, results.fit("temperature"), results.fit("calibrated")
-    nll = {name: x.top_label.values.get("nll") for name, x in results.variants.items() if x.top_label}
-    repeats = math.isclose(nll.get("temperature") or 0, nll.get("calibrated") or 0, rel_tol=1e-5)
-    temperature = fit.parameters["temperature"] if fit else 1
-    if (is_run or calibrator is None) and not repeats and abs(temperature - 1) >= 5e-4:
+    headings = {"raw": "As predicted"}
+    scaling, calibrator = results.fit("temperature"), results.fit("calibrated")
+    temperature = scaling.parameters["temperature"] if scaling else 1
+    nll = {
+        name: variant.top_label.values.get("nll")
+        for name, variant in results.variants.items()
+        if variant.top_label
+    }
+    # Temperature scaling is left out if it repeats another column: the calibrated one, or at 1.000 the raw.
+    same_as_calibrated = math.isclose(nll.get("temperature") or 0, nll.get("calibrated") or 0, rel_tol=1e-5)
+    if (is_run or calibrator is None) and not same_as_calibrated and abs(temperature - 1) >= 5e-4:
         headings["temperature"] = f"At temperature {temperature:.3f}"
     if calibrator is None or not changes_anything(results):
         return headings
-    parts = [] if calibrator.method == "identity" else [calibrator.method.replace("_", ", ")]
-    parts += [f"by {column}" for column in calibrator.segment_columns]
-    return headings | {"calibrated": f"Calibrated ({', '.join(parts)})"}
+    # For example, "Calibrated (platt, by region)".
+    steps = [] if calibrator.method == "identity" else [calibrator.method.replace("_", ", ")]
+    steps += [f"by {column}" for column in calibrator.segment_columns]
+    return headings | {"calibrated": f"Calibrated ({', '.join(steps)})"}
 
 
 def _table(columns: dict[str, dict[str, Cell]], base_rate: dict[str, str] | None) -> MetricTable:
-    titles = next(iter(columns.values()))
+    """Turns `{heading: {metric's title: cell}}` into a table. `base_rate`, by title, is a last column."""
+    titles = next(iter(columns.values())).keys()  # Every column has the same ones.
     if base_rate:
         columns = columns | {"Base rate": {title: Cell(base_rate.get(title, "")) for title in titles}}
     return MetricTable(
-        list(columns), {title: [column[title] for column in columns.values()] for title in titles}
+        headings=list(columns),
+        rows={title: [column[title] for column in columns.values()] for title in titles},
     )
 
 
@@ -125,26 +136,37 @@ def top_label_table(results: Results, is_run: bool) -> MetricTable:
                 if name in metrics.values
             }
     if (base := results.base_rate) is None:
-        return _table(columns, None)
+        return _table(columns, base_rate=None)
     return _table(
-        columns, {"Accuracy": percent(base.accuracy), "NLL": decimal(base.nll), "Brier": decimal(base.brier)}
+        columns,
+        base_rate={
+            "Accuracy": percent(base.accuracy),
+            "NLL": decimal(base.nll),
+            "Brier": decimal(base.brier),
+        },
     )
 
 
 def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
-    def estimate(show: Callable[[float], str], x: Estimate | None, floor: Floor | None = None) -> Cell:
-        return _cell(show, x.value, (x.low, x.high), floor) if x else Cell("n/a")
+    def with_interval(
+        format_value: Callable[[float], str], estimate: Estimate | None, floor: Floor | None = None
+    ) -> Cell:
+        return (
+            _cell(format_value, estimate.value, (estimate.low, estimate.high), floor)
+            if estimate
+            else Cell("n/a")
+        )
 
     return {
-        "Observed rate": estimate(percent, metrics.observed_rate),
+        "Observed rate": with_interval(percent, metrics.observed_rate),
         "Mean prediction": _cell(percent, metrics.mean_prediction),
-        "Predicted / observed": estimate(_ratio, metrics.predicted_over_observed),
-        "Calibration slope": estimate(_ratio, metrics.slope),
-        "Calibration intercept": estimate(_ratio, metrics.intercept),
-        "ECE": estimate(percent, metrics.equal_mass_ece, metrics.noise_floor),
+        "Predicted / observed": with_interval(_ratio, metrics.predicted_over_observed),
+        "Calibration slope": with_interval(_ratio, metrics.slope),
+        "Calibration intercept": with_interval(_ratio, metrics.intercept),
+        "ECE": with_interval(percent, metrics.equal_mass_ece, metrics.noise_floor),
         "NLL": _cell(decimal, metrics.nll),
         "Mean squared error": _cell(decimal, metrics.squared_error),
-        "AUROC": estimate("{:.3f}".format, metrics.auroc),
+        "AUROC": with_interval("{:.3f}".format, metrics.auroc),
         "Average precision": _cell("{:.3f}".format, metrics.average_precision),
         "Accuracy at 50%": _cell(percent, metrics.accuracy),
     }
@@ -153,17 +175,22 @@ def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
 def binary_table(results: Results, is_run: bool) -> MetricTable:
     """Builds the table of positive-class metrics."""
     headings = shown_variants(results, is_run)
-    shown = {title: metrics for name, title in headings.items() if (metrics := results.variants[name].binary)}
-    columns = {title: _binary_column(metrics) for title, metrics in shown.items()}
+    metrics_by_heading = {
+        heading: metrics
+        for variant, heading in headings.items()
+        if (metrics := results.variants[variant].binary)
+    }
+    columns = {heading: _binary_column(metrics) for heading, metrics in metrics_by_heading.items()}
     if (base := results.base_rate) is None:
-        return _table(columns, None)
+        return _table(columns, base_rate=None)
+    positive_rate = next(iter(metrics_by_heading.values())).observed_rate.value  # The same in every variant.
     return _table(
         columns,
-        {
+        base_rate={
             "NLL": decimal(base.nll),
-            "Mean squared error": decimal(base.brier / 2),
+            "Mean squared error": decimal(base.brier / 2),  # The Brier score sums over both classes.
             "AUROC": "0.500",
-            "Average precision": f"{next(iter(shown.values())).observed_rate.value:.3f}",
+            "Average precision": f"{positive_rate:.3f}",  # That of a constant score.
             "Accuracy at 50%": percent(base.accuracy),
         },
     )
@@ -173,7 +200,7 @@ def aligned(corner: str, table: MetricTable) -> list[str]:
     """Formats a table as lines of aligned text, with `corner` in the top-left cell."""
     grid = [[corner, *table.headings]]
     grid += [
-        [name, *(c.value + (f" (floor {c.floor})" if c.floor else "") for c in cells)]
+        [name, *(cell.value + (f" (floor {cell.floor})" if cell.floor else "") for cell in cells)]
         for name, cells in table.rows.items()
     ]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
