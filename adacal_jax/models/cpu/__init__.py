@@ -40,10 +40,9 @@ def compiler_options() -> dict[str, str | int]:
 def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Computes `portable.conv` in float32, with the fastest CPU implementation for these shapes."""
     dtype = maps.dtype
-    longest_side = max(maps.shape[1:3])
-    channels = maps.shape[3]
+    _, height, width, channels = maps.shape
     maps, kernel = maps.astype(jnp.float32), kernel.astype(jnp.float32)  # Winograd needs the precision.
-    is_small_map = longest_side <= _WINOGRAD_SIZE and maps.size <= _WINOGRAD_VALUES
+    is_small_map = max(height, width) <= _WINOGRAD_SIZE and maps.size <= _WINOGRAD_VALUES
     if kernel.shape[0] == 1:  # A 1×1 convolution is a matmul over the channels.
         maps = maps[:, ::stride, ::stride]
         result = (maps.reshape(-1, channels) @ kernel[0, 0]).reshape(*maps.shape[:3], -1)
@@ -51,13 +50,13 @@ def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
         result = direct.stem_conv(maps, kernel)
     elif kernel.shape[0] != 3:  # All the remaining special cases are 3×3.
         result = portable.conv(maps, kernel, stride)
-    elif longest_side <= 4 or (stride == 1 and is_small_map and channels >= _WINOGRAD_CHANNELS):
+    elif max(height, width) <= 4 or (stride == 1 and is_small_map and channels >= _WINOGRAD_CHANNELS):
         result = winograd.small_conv(maps, kernel)[:, ::stride, ::stride]
     elif stride == 1 and channels >= _TILED_CHANNELS:
         result = winograd.tiled_conv(maps, kernel)
     elif stride == 1 and channels <= _IMAGE_CHANNELS:
         result = direct.first_conv(maps, kernel)
-    elif stride == 1 and channels <= _NARROW_CHANNELS and maps.shape[2] % 2 == 0:
+    elif stride == 1 and channels <= _NARROW_CHANNELS and width % 2 == 0:
         result = direct.paired_conv(maps, kernel)
     elif stride == 2:
         result = direct.strided_conv(maps, kernel)

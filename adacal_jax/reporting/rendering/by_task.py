@@ -67,7 +67,11 @@ def _describe_multilabel_ranking(results: Results) -> str:
 
 def _top_label_tables(results: Results, is_run: bool) -> Tables:
     table = top_label_table(results, is_run)
-    return [("Metrics", table.part(slice(MAIN_ROWS))), ("More metrics", table.part(slice(MAIN_ROWS, None)))]
+    rows = list(table.rows.items())
+    return [
+        ("Metrics", MetricTable(table.headings, dict(rows[:MAIN_ROWS]))),
+        ("More metrics", MetricTable(table.headings, dict(rows[MAIN_ROWS:]))),
+    ]
 
 
 def _multilabel_tables(results: Results, is_run: bool) -> Tables:

@@ -93,7 +93,6 @@ def _segments_section(results: Results) -> Section:
         f"miscalibration{_after_calibration_if_any(results)} is significant at the 5% level, "
         "with a Bonferroni correction over all segments."
     )
-    axis_names = VIEWS[results.task].axes
     # Every segment has the same kinds of decision, so any one of them gives the headings.
     any_segment = next(segment for by_value in results.segments.values() for segment in by_value.values())
     decision_headings = [
@@ -103,7 +102,14 @@ def _segments_section(results: Results) -> Section:
         name="segments",
         title="Segments",
         text=text + note,
-        headings=["Segment", "Rows", *axis_names, "Ratio before", "Ratio after", *decision_headings],
+        headings=[
+            "Segment",
+            "Rows",
+            *VIEWS[results.task].axes,
+            "Ratio before",
+            "Ratio after",
+            *decision_headings,
+        ],
         rows=rows,
     )
 

@@ -45,10 +45,6 @@ class MetricTable(NamedTuple):
     headings: list[str]
     rows: dict[str, list[Cell]]
 
-    def part(self, rows: slice) -> "MetricTable":
-        """Returns a table with only this slice of the rows."""
-        return MetricTable(self.headings, dict(list(self.rows.items())[rows]))
-
 
 def decimal(value: float) -> str:
     return f"{value:z.4f}"  # "z" turns -0.0000 into 0.0000.
