@@ -15,28 +15,33 @@ T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
 
 
-def _name(path: tuple) -> str:
+def _array_name(path: tuple) -> str:
     return "state:" + jax.tree_util.keystr(path, simple=True, separator=":")
+
+
+def with_prefix(arrays: Arrays, prefix: str) -> Arrays:
+    """Selects the arrays whose names start with `prefix`, and removes it from their names."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def flatten(state: object) -> Arrays:
     """Returns a pytree's leaves, keyed by path, such as `state:params:head:bias`."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    return {_array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
 def unflatten(template: T, arrays: Arrays) -> T:
     """Returns a tree like `template`, filled from a checkpoint's arrays."""
 
-    def fill(path: tuple, leaf: np.ndarray) -> np.ndarray:
-        stored = arrays.get(_name(path))
+    def stored_leaf(path: tuple, leaf: np.ndarray) -> np.ndarray:
+        stored = arrays.get(_array_name(path))
         if stored is None or stored.shape != leaf.shape:
             raise UserError(
-                f"The checkpoint is of another model or method: it has no {_name(path)} of shape "
+                f"The checkpoint is of another model or method: it has no {_array_name(path)} of shape "
                 f"{leaf.shape}."
             )
         return stored
 
-    return jax.tree.map_with_path(fill, template)
+    return jax.tree.map_with_path(stored_leaf, template)
 
 
 def snapshot_to_arrays(snapshot: Snapshot) -> Arrays:
@@ -53,5 +58,5 @@ def unpack_history(arrays: Arrays) -> list[Epoch]:
 
 def snapshot_from_arrays(arrays: Arrays, initial: Snapshot) -> Snapshot:
     """Restores a checkpoint of any format. `initial` is the same run's snapshot before its first step."""
-    state = unflatten(initial.state, upgrade_checkpoint(arrays, flatten(initial.state)))
-    return Snapshot(state, unpack_history(arrays), arrays.get("last_wrong"))
+    state = unflatten(initial.state, upgrade_checkpoint(arrays, initial=flatten(initial.state)))
+    return Snapshot(state, history=unpack_history(arrays), last_wrong=arrays.get("last_wrong"))

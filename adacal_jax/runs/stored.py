@@ -14,7 +14,7 @@ from adacal_jax.errors import UserError
 from adacal_jax.models import Classifier
 from adacal_jax.reporting.results import RunFacts
 from adacal_jax.runs import metadata
-from adacal_jax.runs.checkpoint_arrays import Arrays, unflatten, unpack_history
+from adacal_jax.runs.checkpoint_arrays import Arrays, unflatten, unpack_history, with_prefix
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.identity import identity
 from adacal_jax.runs.migrations import stored_method
@@ -23,8 +23,11 @@ from adacal_jax.training import frozen
 from adacal_jax.training.familiarity import Familiarity
 from adacal_jax.training.state import Epoch, Weights
 
+_STATISTICS = "state:statistics:"  # Starts the names of the inputs' mean and std in a checkpoint.
+
 
 def _last_checkpoint(folder: Path, description: Description, needed_for: str) -> Arrays:
+    """Reads the last epoch's checkpoint. `needed_for` completes the error message if it cannot be read."""
     arrays = Checkpoints(folder / file_names.CHECKPOINTS).read(description["config"]["epochs"])
     if arrays is None:
         raise UserError(
@@ -39,40 +42,36 @@ def stored_history(folder: Path, description: Description) -> list[Epoch]:
     """Reads the history from `history.jsonl`, or from the last checkpoint if that file is damaged."""
     history = metadata.read_history(folder, description["config"]["epochs"])
     return history or unpack_history(
-        _last_checkpoint(folder, description, f"its damaged {file_names.HISTORY}")
+        _last_checkpoint(folder, description, needed_for=f"its damaged {file_names.HISTORY}")
     )
 
 
-def _statistics(arrays: Arrays) -> dict[str, np.ndarray]:
-    prefix = "state:statistics:"
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-
 def _network_weights(arrays: Arrays, description: Description, model: Classifier) -> Weights:
-    data, statistics, key = description["data"], _statistics(arrays), jax.random.key(0)
+    """Arranges flat `arrays` as the model's weights. Its `init` is traced only for the tree and shapes."""
+    data, key = description["data"], jax.random.key(0)
+    statistics = with_prefix(arrays, _STATISTICS)
     shapes = jax.eval_shape(
         lambda x: model.init({"params": key, "dropout": key}, standardize(x, statistics), train=False),
-        jax.ShapeDtypeStruct((2, *data["input_shape"]), data["input_dtype"]),
+        jax.ShapeDtypeStruct((2, *data["input_shape"]), data["input_dtype"]),  # A dummy batch.
     )
     return unflatten(Weights(shapes["params"], shapes.get("batch_stats", {}), statistics), arrays)
 
 
 def stored_weights(folder: Path, description: Description, model: Classifier, member: int) -> Weights:
     """Reads the weights that a member was validated and tested with: the averaged ones, if it has them."""
-    arrays = _last_checkpoint(file_names.member_folder(folder, member), description, "predictions")
-    arrays |= {
-        name.replace(":average:", ":", 1): array
-        for name, array in arrays.items()
-        if name.startswith("state:average:")
-    }
+    arrays = _last_checkpoint(file_names.member_folder(folder, member), description, needed_for="predictions")
+    # The averaged weights, such as `state:average:params:...`, overwrite the plain `state:params:...`.
+    arrays |= {f"state:{name}": array for name, array in with_prefix(arrays, "state:average:").items()}
     if not description["config"].get("freeze"):
         return _network_weights(arrays, description, model)
+    # A frozen run's checkpoint holds only the head. The backbone has a file of its own.
     if not (path := folder / file_names.FROZEN).is_file():
         raise UserError(f"{path} is missing, and holds this run's frozen backbone. Restore it from a copy.")
     backbone = {name: stored.read() for name, stored in stored_arrays(path).items()}
     head = {name: arrays[f"state:params:head:{name}"] for name in ("kernel", "bias")}
     return frozen.with_head(
-        _network_weights(backbone, description, model), Weights({"head": head}, {}, _statistics(arrays))
+        frozen=_network_weights(backbone, description, model),
+        trained=Weights(params={"head": head}, batch_stats={}, statistics=with_prefix(arrays, _STATISTICS)),
     )
 
 
@@ -80,6 +79,7 @@ def stored_familiarity(folder: Path) -> Familiarity | None:
     """Reads the sample of training features, or returns None for a run of an older release."""
     if not (path := folder / file_names.FAMILIAR).is_file():
         return None
+    # `[()]` turns a 0-d array into a scalar, and leaves other arrays as they are.
     fields: Json = {name: stored.read()[()] for name, stored in stored_arrays(path).items()}
     return Familiarity(**fields)
 
@@ -87,28 +87,28 @@ def stored_familiarity(folder: Path) -> Familiarity | None:
 def run_facts(description: Description, history: list[Epoch], learned_epochs: np.ndarray | None) -> RunFacts:
     """Collects the settings and training history that a run's report shows."""
     settings = identity(description["config"]) | {"method": stored_method(description)}
-    settings |= {
+    settings |= {  # Of a path, the report shows only the last part.
         name: Path(settings[name]).name for name in ("dataset", "test_data", "pretrained") if settings[name]
     }
     return RunFacts(
         settings,
-        description["method"]["scaled"],
-        description["method"]["steered"],
-        history,
-        learned_epochs,
+        is_scaled=description["method"]["scaled"],
+        is_steered=description["method"]["steered"],
+        history=history,
+        learned_epochs=learned_epochs,
     )
 
 
 def stored_facts(folder: Path) -> RunFacts:
     """Reads what a run's report shows besides its predictions: settings, history and shift metrics."""
     description = metadata.read_description(folder)
-    learned = folder / file_names.LEARNED_EPOCHS
+    learned_path = folder / file_names.LEARNED_EPOCHS
     if not (folder / file_names.PREDICTIONS).is_file():
         raise metadata.unfinished(folder)
     facts = run_facts(
         description,
         stored_history(folder, description),
-        stored_array(learned).read() if learned.exists() else None,
+        learned_epochs=stored_array(learned_path).read() if learned_path.exists() else None,
     )
     if (folder / file_names.RESULTS).exists():
         results = metadata.read_results(folder)
