@@ -49,8 +49,9 @@ class SeedDifference(NamedTuple):
 def tested_rows(workdir: Path, record: Record) -> Rows:
     """Returns a run's test logits, temperature-scaled if the record's metrics are."""
     rows = read_run_predictions(workdir / record.folder).test.normalised()
-    is_scaled = record.figures["nll"] == record.figures["scaled_nll"]
-    return rows.with_values(rows.values / np.float32(record.figures["temperature"] if is_scaled else 1))
+    return rows.with_values(
+        rows.values / np.float32(record.figures["temperature"] if record.is_scaled else 1)
+    )
 
 
 def with_predictions(workdir: Path, records: Sequence[Record]) -> list[Record]:
@@ -62,30 +63,38 @@ def with_predictions(workdir: Path, records: Sequence[Record]) -> list[Record]:
 
 @on_one_thread
 def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
-    """Averages the seeds' probabilities, then fits a temperature. Returns None with under two runs."""
+    """Returns the record of the ensemble of one method's seeds, or None with under two runs.
+
+    The seeds' probabilities are averaged, and then a temperature is fitted.
+    """
     if len(members := with_predictions(workdir, records)) < 2:
         return None
     runs = [read_run_predictions(workdir / member.folder) for member in members]
-    test, val = (
-        parts[0].with_values(np.asarray(ensemble_logits([x.values for x in parts]))).normalised()
-        for parts in ([getattr(run, split) for run in runs] for split in ("test", "val"))
-    )
-    scaling, _ = Fits(dataclasses.replace(runs[0], test=test, val=val), "identity").temperature()
+
+    def ensembled(split: str) -> Rows:
+        by_member = [getattr(run, split) for run in runs]
+        logits = ensemble_logits([rows.values for rows in by_member])
+        return by_member[0].with_values(np.asarray(logits)).normalised()
+
+    test, val = ensembled("test"), ensembled("val")
+    scaling, _ = Fits(dataclasses.replace(runs[0], test=test, val=val), method="identity").temperature()
     temperature = scaling.parameters["temperature"]
-    is_scaled = members[0].figures["nll"] == members[0].figures["scaled_nll"]
     figures: dict[str, float] = {}
-    for prefix, divisor in (("", temperature if is_scaled else 1), ("scaled_", temperature)):
-        scores = score_rows(test.with_values(test.values / divisor), True, members[0].setup["num_bins"])
+    # As for a single run: the metrics as the method reports them, and then after temperature scaling.
+    for prefix, divisor in (("", temperature if members[0].is_scaled else 1), ("scaled_", temperature)):
+        scores = score_rows(
+            test.with_values(test.values / divisor), from_logits=True, num_bins=members[0].setup["num_bins"]
+        )
         metrics = compute_metrics(scores, Resampler(len(test), test.groups))
-        floor = metrics.floors.get("classwise_ece")
-        values = metrics.values | ({"classwise_floor": floor.mean} if floor else {})
-        figures |= {prefix + name: value for name, value in values.items()}
+        figures |= {prefix + name: value for name, value in metrics.values.items()}
+        if floor := metrics.floors.get("classwise_ece"):
+            figures[f"{prefix}classwise_floor"] = floor.mean
     return dataclasses.replace(members[0], folder="", steered=False, figures=figures, members=len(members))
 
 
 def _bootstrap_metrics(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
     """Returns each of `METRICS` on every bootstrap resample of the test rows."""
-    top = scored.top
+    top = scored.top  # Each row's top-label confidence, and whether it was right.
     return {
         "accuracy": resampler.means(top, top.hits),
         "nll": resampler.means(top, scored.losses["nll"]),
@@ -103,21 +112,23 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifferenc
       by_seed: the difference for each seed, on the whole test set.
       by_draw: the difference for each bootstrap resample of the test rows, averaged over seeds.
     """
-    count, over_rows = len(by_seed), by_draw.var()
-    if count < 2:
-        return SeedDifference(float(by_seed.mean()), None, count)
-    mean, over_seeds = float(by_seed.mean()), by_seed.var(ddof=1) / count
+    seeds, mean = len(by_seed), float(by_seed.mean())
+    if seeds < 2:
+        return SeedDifference(mean, margin=None, seeds=seeds)
+    # The variance of the mean difference, from each source.
+    seed_variance, row_variance = by_seed.var(ddof=1) / seeds, by_draw.var()
 
-    def margin(log_level: float) -> float:
-        tail = np.exp(log_level) / 2
-        return float(
-            np.sqrt(special.stdtrit(count - 1, tail) ** 2 * over_seeds + special.ndtri(tail) ** 2 * over_rows)
-        )
+    def margin(log_alpha: float) -> float:
+        """Returns the interval's half-width at the two-sided significance level `exp(log_alpha)`."""
+        tail = np.exp(log_alpha) / 2
+        t_quantile, normal_quantile = special.stdtrit(seeds - 1, tail), special.ndtri(tail)
+        return float(np.sqrt(t_quantile**2 * seed_variance + normal_quantile**2 * row_variance))
 
+    # The p-value is the level at which the interval just reaches zero, and is at least `_SMALLEST_P`.
     log_p = np.log(_SMALLEST_P) if mean else 0.0
     if margin(log_p) > abs(mean) > 0:
-        log_p = optimize.brentq(lambda x: margin(x) - abs(mean), log_p, 0)
-    return SeedDifference(mean, margin(np.log(0.05)), count, float(np.exp(log_p)))
+        log_p = optimize.brentq(lambda log_alpha: margin(log_alpha) - abs(mean), log_p, 0)
+    return SeedDifference(mean, margin=margin(np.log(0.05)), seeds=seeds, p_value=float(np.exp(log_p)))
 
 
 @on_one_thread
@@ -131,37 +142,41 @@ def differences(
     Returns:
       The difference in each of `METRICS`, keyed by (method's row, baseline's row).
     """
-    runs = {
-        row: {r.seed: r for r in usable}
+    runs = {  # By table row, then by seed.
+        row: {record.seed: record for record in usable}
         for row, records in column.items()
         if (usable := with_predictions(workdir, records))
     }
     if len(runs) < 2:
         return {}
-    resampler, resampled = None, {}
-    for row, seeds in runs.items():
-        for seed, record in seeds.items():
-            rows = tested_rows(workdir, record)
-            resampler = resampler or Resampler(len(rows), rows.groups)
+    resampler = None  # All runs share one, so that they are scored on the same resamples.
+    resampled = {}
+    for row, runs_by_seed in runs.items():
+        for seed, record in runs_by_seed.items():
+            test = tested_rows(workdir, record)
+            resampler = resampler or Resampler(len(test), test.groups)
             resampled[row, seed] = _bootstrap_metrics(
-                score_rows(rows, True, record.setup["num_bins"]), resampler
+                score_rows(test, from_logits=True, num_bins=record.setup["num_bins"]), resampler
             )
 
     def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> SeedDifference:
         by_seed = [runs[row][seed].figures[metric] - runs[baseline][seed].figures[metric] for seed in seeds]
         by_draw = np.mean(
-            [resampled[row, seed][metric] - resampled[baseline, seed][metric] for seed in seeds], 0
+            [resampled[row, seed][metric] - resampled[baseline, seed][metric] for seed in seeds], axis=0
         )
         return paired_difference(np.array(by_seed), by_draw)
 
-    baselines = [row for row in ((named,) if named else _BASELINES) if row in runs]
-    baselines = baselines if baselines or named else list(runs)[:1]
+    if named:
+        baselines = [named] if named in runs else []
+    else:
+        baselines = [row for row in _BASELINES if row in runs] or [next(iter(runs))]
     compared = {}
     for index, baseline in enumerate(baselines):
         for row in runs:
-            shared = sorted(runs[row].keys() & runs[baseline].keys())
-            if shared and row not in baselines[: index + 1]:
+            shared_seeds = sorted(runs[row].keys() & runs[baseline].keys())
+            # Skip this baseline itself, and earlier ones: those pairs were compared the other way round.
+            if shared_seeds and row not in baselines[: index + 1]:
                 compared[row, baseline] = {
-                    metric: difference(row, baseline, metric, shared) for metric in METRICS
+                    metric: difference(row, baseline, metric, shared_seeds) for metric in METRICS
                 }
     return compared

@@ -1,5 +1,6 @@
 """Plots of a sweep's runs, after Figures 5.1 and 1.2 of the thesis."""
 
+import math
 import textwrap
 from pathlib import Path
 
@@ -18,17 +19,16 @@ _MAX_DIAGRAMS = 32
 
 def reliability_grid(column: Column, workdir: Path) -> Figure | None:
     """Plots one reliability diagram per method, from its lowest seed. Returns None if there are no runs."""
-    runs = [done[0] for records in column.values() if (done := with_predictions(workdir, records))][
-        :_MAX_DIAGRAMS
-    ]
+    runs = [done[0] for records in column.values() if (done := with_predictions(workdir, records))]
+    runs = runs[:_MAX_DIAGRAMS]
     if not runs:
         return None
-    ncols, nrows = min(_MAX_COLUMNS, len(runs)), -(-len(runs) // _MAX_COLUMNS)
+    ncols, nrows = min(_MAX_COLUMNS, len(runs)), math.ceil(len(runs) / _MAX_COLUMNS)
     figure = Figure(figsize=(2.7 * ncols, 2.8 * nrows), layout="constrained")
     for index, run in enumerate(runs, 1):
         rows = tested_rows(workdir, run)
         ax = figure.add_subplot(nrows, ncols, index)
-        top = score_rows(rows, True, run.setup["num_bins"]).top
+        top = score_rows(rows, from_logits=True, num_bins=run.setup["num_bins"]).top
         drawing.draw_reliability(top.diagram(top.equal_width), top.num_bins, ax)
         ax.legend().remove()
         ece_text = f"ECE {beside_floor(run.figures['ece'], run.figures['noise_floor'])}"
@@ -42,8 +42,8 @@ def smoothing_curve(column: Column) -> Figure | None:
 
     Vertical lines mark the adaptive methods' final factors. Returns None without a grid of `ls` runs.
     """
-    points = grid(column, "ls")
-    if not points:
+    runs_by_strength = grid(column, "ls")
+    if not runs_by_strength:
         return None
     figure = Figure(figsize=(6, 3.8), layout="constrained")
     ax = drawing.styled(figure.add_subplot(), "Smoothing factor", "Error on test")
@@ -52,8 +52,8 @@ def smoothing_curve(column: Column) -> Figure | None:
         ("underconfidence_error", "Underconfidence", drawing.BLUE, "o-"),
         ("noise_floor", "Noise floor of their sum", drawing.GREY, "--"),
     ):
-        means = [np.mean([run.figures[metric] for run in runs]) for runs in points.values()]
-        ax.plot(list(points), means, style, color=color, ms=4, label=label)
+        means = [np.mean([run.figures[metric] for run in runs]) for runs in runs_by_strength.values()]
+        ax.plot(list(runs_by_strength), means, style, color=color, ms=4, label=label)
     for method, color in (("adaptive_ls", "black"), ("auto_ls", "#2f855a")):
         if runs := finished(column.get(method, [])):
             final = np.mean([run.figures["final_strength"] for run in runs])

@@ -52,7 +52,7 @@ class Sweep:
         return [folder for folder, status in self.runs.items() if status == "failed"]
 
     def __repr__(self) -> str:
-        lines = [
+        lines = [  # A dry run has no summary, and lists every run. Otherwise only those that are not done.
             f"{status:<11}{folder}"
             for folder, status in self.runs.items()
             if status != "done" or not self.summary
@@ -64,31 +64,34 @@ class Sweep:
         return "\n".join([*self.main_tables, *lines])
 
 
-def _is_fixed(method: str | Method | None) -> bool:
+def _has_fixed_strength(method: str | Method | None) -> bool:
     return method is not None and get(method).steering is None and "strength" in get(method).settings
 
 
 def _configs(
-    base: Config, axes: Sequence[Sequence], strengths: Sequence[float] | None
+    base: Config, axes: dict[str, Sequence], strengths: Sequence[float] | None
 ) -> Iterator[ResolvedConfig]:
-    """Yields the resolved config of each point of the grid."""
-    for dataset, model, rate, seed, method in itertools.product(*axes):
+    """Yields the resolved config of each point of the grid. `axes` has the values of each swept setting."""
+    for dataset, model, learning_rate, seed, method in itertools.product(
+        axes["dataset"], axes["model"], axes["learning_rate"], axes["seed"], axes["method"]
+    ):
         sources.check_exists(dataset)
         method = "standard" if method == "temperature_scaling" else method  # Same training run.
-        for strength in strengths if strengths and _is_fixed(method) else [base.strength]:
+        method_strengths = strengths if strengths and _has_fixed_strength(method) else [base.strength]
+        for strength in method_strengths:
             config = dataclasses.replace(
                 base,
                 dataset=dataset,
                 model=model,
                 method=method,
-                learning_rate=rate,
+                learning_rate=learning_rate,
                 seed=seed,
                 strength=strength,
             )
             yield resolve(config, sources.input_type_of(dataset, config.text_column))
 
 
-def _job() -> str | None:
+def _slurm_job_id() -> str | None:
     return os.environ.get("SLURM_ARRAY_JOB_ID")
 
 
@@ -99,46 +102,87 @@ def _failed_in_this_sweep(folder: Path, started: float) -> bool:
     """
     if (failure := metadata.read_failure(folder)) is None:
         return False
-    return failure["time"] >= started or (_job() is not None and failure["job"] == _job())
+    return failure["time"] >= started or (_slurm_job_id() is not None and failure["job"] == _slurm_job_id())
 
 
 def _attempt(
-    config: ResolvedConfig, folder: Path, splits: Callable[[str], Splits], started: float, label: str
+    config: ResolvedConfig, folder: Path, splits_of: Callable[[str], Splits], started: float, label: str
 ) -> bool:
-    """Trains one run unless it is done. Returns False if it fails, or if a finished run's data changed."""
+    """Trains one run unless it is done. Returns False if it fails, or if a finished run's data changed.
+
+    Args:
+      config: the run's settings.
+      folder: the run's folder. Raises `BusyError` if another process has locked it.
+      splits_of: loads a dataset by name.
+      started: the `time.time()` at which the sweep began.
+      label: starts the line that announces the run, such as "Run 2 of 6:".
+    """
     make_folder(folder, "workdir")
     with claim(folder):
         if _failed_in_this_sweep(folder, started):
             return False
         refuse_foreign_files(folder)
-        done = metadata.status(folder) == "done"
+        is_done = metadata.status(folder) == "done"
         try:
-            may_be_edited = isinstance(config.method, Method)
-            if not done or wants_shift(config) or may_be_edited:
+            # On a finished run, `train_on` adds shift metrics, and checks that a user's method is unchanged.
+            if not is_done or wants_shift(config) or isinstance(config.method, Method):
                 say(f"{label} {folder.name}")
                 train_on(
-                    dataclasses.replace(config, workdir=str(folder)), splits(config.dataset), claimed=True
+                    dataclasses.replace(config, workdir=str(folder)), splits_of(config.dataset), claimed=True
                 )
             elif sources.is_path(config.dataset):
-                stored = metadata.read_description(folder)["data"]["fingerprint"]
-                if stored != splits(config.dataset).fingerprint:
+                stored_fingerprint = metadata.read_description(folder)["data"]["fingerprint"]
+                if stored_fingerprint != splits_of(config.dataset).fingerprint:
                     raise UserError(f"{config.dataset} has changed since this run. Choose another workdir.")
         except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
             message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             say(f"Failed: {folder.name}: {message.splitlines()[0]}")
-            if not done:  # A finished run keeps its results.
+            if not is_done:  # A finished run keeps its results.
                 failure = Failure(
                     error=message,
                     traceback=traceback.format_exc(),
                     format_version=FORMAT_VERSION,
                     time=time.time(),
-                    job=_job(),
+                    job=_slurm_job_id(),
                     config=as_dict(config),
                     method=describe_method(config),
                 )
                 write_json(folder / file_names.FAILURE, failure)
             return False
     return True
+
+
+def _train_missing(
+    base: Config, workdir: Path, runs: dict[Path, ResolvedConfig], started: float
+) -> list[Path]:
+    """Attempts each run that no other process has locked. Returns the folders of those that failed."""
+    # Read the data with the same options as the existing runs, so that new runs are comparable.
+    read_options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
+    splits_of = functools.lru_cache(maxsize=1)(  # The runs are ordered by dataset, so each is loaded once.
+        lambda name: load_splits(dataclasses.replace(base, dataset=name), read_options=read_options)
+    )
+    failed = []
+    for number, (folder, run) in enumerate(runs.items(), 1):
+        with contextlib.suppress(BusyError):
+            if not _attempt(run, folder, splits_of, started, label=f"Run {number} of {len(runs)}:"):
+                failed.append(folder)
+    return failed
+
+
+def _check_grid(axes: dict[str, Sequence], strengths: Sequence[float] | None) -> None:
+    """Raises `UserError` for an empty axis, strengths that no method takes, or two methods of one name."""
+    for name, axis in axes.items():
+        if isinstance(axis, str) or not len(axis):
+            raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
+    if strengths and not any(map(_has_fixed_strength, axes["method"])):
+        raise UserError(
+            "A grid of strengths needs a method of fixed strength, such as ls. "
+            "To set an adaptive method's initial strength, write adaptive_ls@0.1."
+        )
+    # Keyed by `id`, so that the same object may be listed twice.
+    custom_names = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
+    if len(set(custom_names.values())) < len(custom_names):
+        raise UserError(f"Give each of your methods a unique name, not {', '.join(custom_names.values())}.")
 
 
 def run_sweep(
@@ -183,43 +227,24 @@ def run_sweep(
         "method": methods,
     }
     axes = {name: [getattr(base, name)] if axis is None else axis for name, axis in requested.items()}
-    for name, axis in axes.items():
-        if isinstance(axis, str) or not len(axis):
-            raise UserError(f"The {name}s must be a list of at least one, not {axis!r}.")
-    if strengths and not any(map(_is_fixed, axes["method"])):
-        raise UserError(
-            "A grid of strengths needs a method of fixed strength, such as ls. "
-            "To set an adaptive method's initial strength, write adaptive_ls@0.1."
-        )
-    custom_names = {id(method): method.name for method in axes["method"] if isinstance(method, Method)}
-    if len(set(custom_names.values())) < len(custom_names):
-        raise UserError(f"Give each of your methods a unique name, not {', '.join(custom_names.values())}.")
+    _check_grid(axes, strengths)
     if (workdir / file_names.CONFIG).exists():
         raise UserError(f"{workdir} is the folder of a single run. Choose another workdir for a sweep.")
 
-    runs = {workdir / folder_name(run): run for run in _configs(base, list(axes.values()), strengths)}
-    named = {get(run.method).name for run in runs.values()} | {"temperature_scaling"}
-    if baseline and not workdir.exists() and not any(baseline.startswith(name) for name in named):
-        raise unknown("baseline", baseline, sorted(named))
+    runs = {workdir / folder_name(run): run for run in _configs(base, axes, strengths)}
+    # Catch a mistyped baseline before training. A folder that exists may hold runs of other methods too.
+    method_names = {get(run.method).name for run in runs.values()} | {"temperature_scaling"}
+    if baseline and not workdir.exists() and not any(baseline.startswith(name) for name in method_names):
+        raise unknown("baseline", baseline, sorted(method_names))
     folders = metadata.run_folders(workdir) if tables_only else list(runs)
     if dry_run:
         return Sweep(workdir, {folder: metadata.status(folder) for folder in folders})
-    failed = {}
     sweep_folder(workdir).check()
-    if not tables_only:
-        # Read the data with the same options as the existing runs, so that new runs are comparable.
-        options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
-        splits = functools.lru_cache(1)(
-            lambda name: load_splits(dataclasses.replace(base, dataset=name), read_options=options)
-        )
-        for number, (folder, run) in enumerate(runs.items(), 1):
-            with contextlib.suppress(BusyError):
-                if not _attempt(run, folder, splits, started, f"Run {number} of {len(runs)}:"):
-                    failed[folder] = "failed"
+    failed = [] if tables_only else _train_missing(base, workdir, runs, started)
     tables = write_sweep_report(workdir, baseline)
     return Sweep(
         workdir,
-        {folder: metadata.status(folder) for folder in folders} | failed,
-        summary=tables["table_5_2"],
+        runs={folder: metadata.status(folder) for folder in folders} | dict.fromkeys(failed, "failed"),
+        summary=tables["table_5_2"],  # ECE.
         main_tables=tuple(text for name, text in tables.items() if name.startswith("main")),
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from adacal_jax._io.escaping import latex_text
 
-_MAX_COLUMNS, _MAX_LINES = 5, 44
+_FEW_COLUMNS, _MAX_COLUMNS, _MAX_LINES = 3, 5, 44
 _NAME_WIDTH = 0.22  # The method's share of the line, if the table has the most columns.
 _LINE_CHARACTERS = 82  # Of an article's line, in a small font.
 _HEADING_CHARACTERS = 11  # Of a line in the narrowest column.
@@ -26,18 +26,23 @@ def _breakable(text: str) -> str:
 
 
 def _cell(cell: Text) -> str:
+    """Typesets a cell such as "1.2 ± 0.3 (n=2, thesis 4)". The part in brackets is small, and never bold."""
     value, bracket, details = cell.text.partition(" (")
     value = latex_text(value).replace(r" $\pm$ ", r"$\pm$").replace("-", "$-$")
     value = rf"\textbf{{{value}}}" if cell.is_bold else value
-    return value + (
-        rf" {{\scriptsize\mbox{{({latex_text(details)}}}}}".replace(", ", r",} \mbox{") if bracket else ""
-    )
+    if not bracket:
+        return value
+    # Each detail gets an \mbox of its own, so that a line breaks only after a comma.
+    boxed = latex_text(details).replace(", ", r",} \mbox{")
+    return value + r" {\scriptsize\mbox{(" + boxed + "}}"
 
 
 def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str, Sequence[Text]]) -> str:
-    share = (1 - _NAME_WIDTH) / _MAX_COLUMNS * (1 if len(headings) > 3 else 1.3)
-    widths = [min(1 - share * len(headings), 0.45), *[share] * len(headings)]
-    columns = "".join(rf"p{{\dimexpr{width:.3f}\linewidth-2\tabcolsep}}" for width in widths)
+    """Returns one `table` environment. `rows` maps each method's name to its cells."""
+    # Widths are shares of the line. A table of few columns has wider ones, and the names take the rest.
+    cell_width = (1 - _NAME_WIDTH) / _MAX_COLUMNS * (1 if len(headings) > _FEW_COLUMNS else 1.3)
+    widths = [min(1 - cell_width * len(headings), 0.45)] + [cell_width] * len(headings)
+    column_spec = "".join(rf"p{{\dimexpr{width:.3f}\linewidth-2\tabcolsep}}" for width in widths)
 
     def line(name: str, cells: list[str]) -> str:
         return (
@@ -50,7 +55,7 @@ def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str,
         r"\centering\footnotesize\setlength{\tabcolsep}{1.5pt}",
         rf"\caption{{{_breakable(caption)}}}",
         rf"\label{{tab:{label}}}\smallskip",
-        rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
+        rf"\begin{{tabular}}{{@{{}}{column_spec}@{{}}}}",
         r"\toprule",
         line("Method", list(map(_breakable, headings))),
         r"\midrule",
@@ -62,24 +67,32 @@ def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str,
     return "\n".join(lines) + "\n"
 
 
+def _pages(headings: Sequence[str], rows: Mapping[str, Sequence[Text]], num_columns: int) -> list[list[str]]:
+    """Divides the rows' names into pages, by estimating how many lines each row wraps to."""
+    name_characters = _LINE_CHARACTERS * (_NAME_WIDTH if num_columns > _FEW_COLUMNS else 0.39)
+    heading_lines = math.ceil(max(map(len, headings)) / _HEADING_CHARACTERS)
+    pages: list[list[str]] = [[]]
+    lines_used = heading_lines
+    for row, cells in rows.items():
+        cell_lines = 2 if any(" (" in cell.text for cell in cells) else 1  # Details take a second line.
+        row_lines = max(math.ceil(len(row) / name_characters), cell_lines)
+        if pages[-1] and lines_used + row_lines > _MAX_LINES:
+            pages.append([])
+            lines_used = heading_lines
+        pages[-1].append(row)
+        lines_used += row_lines
+    return pages
+
+
 def latex_tables(name: str, caption: str, headings: Sequence[str], rows: Mapping[str, Sequence[Text]]) -> str:
     """Returns a table labelled `tab:NAME`, continued in others if it is too wide or too long."""
-    width = math.ceil(len(headings) / math.ceil(len(headings) / _MAX_COLUMNS))
-    name_characters = _LINE_CHARACTERS * (_NAME_WIDTH if width > 3 else 0.39)
-    pages: list[list[str]] = [[]]
-    heading_lines = math.ceil(max(map(len, headings)) / _HEADING_CHARACTERS)
-    used = heading_lines
-    for row, cells in rows.items():
-        height = max(math.ceil(len(row) / name_characters), 1 + any(" (" in cell.text for cell in cells))
-        if pages[-1] and used + height > _MAX_LINES:
-            pages, used = [*pages, []], heading_lines
-        pages[-1].append(row)
-        used += height
+    # Spread the columns evenly over as few tables as possible: 6 become 3 and 3, not 5 and 1.
+    num_columns = math.ceil(len(headings) / math.ceil(len(headings) / _MAX_COLUMNS))
     tables: list[str] = []
-    for page in pages:
-        for start in range(0, len(headings), width):
-            columns = slice(start, start + width)
+    for page in _pages(headings, rows, num_columns):
+        for start in range(0, len(headings), num_columns):
+            columns = slice(start, start + num_columns)
             label = f"{name}-{len(tables) + 1}" if tables else name
-            text = f"{caption} (Continued.)" if tables else caption
-            tables.append(_table(label, text, headings[columns], {row: rows[row][columns] for row in page}))
+            title = f"{caption} (Continued.)" if tables else caption
+            tables.append(_table(label, title, headings[columns], {row: rows[row][columns] for row in page}))
     return "% Needs \\usepackage{booktabs}.\n" + "\n".join(tables)

@@ -5,6 +5,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
+from adacal_jax._io.files import Json
 from adacal_jax.methods import METHODS
 from adacal_jax.runs.sweeps.records import Record
 
@@ -15,8 +16,11 @@ _ZERO_IS_STANDARD = ("ls", "mixup", "dropout")
 
 
 def _as_temperature_scaling(record: Record) -> Record:
+    """Returns a `standard` run as a `temperature_scaling` run: its scaled metrics replace the plain ones."""
     scaled = {
-        name.removeprefix("scaled_"): x for name, x in record.figures.items() if name.startswith("scaled_")
+        name.removeprefix("scaled_"): value
+        for name, value in record.figures.items()
+        if name.startswith("scaled_")
     }
     return dataclasses.replace(record, method="temperature_scaling", figures=record.figures | scaled)
 
@@ -35,45 +39,56 @@ def _sort_key(record: Record) -> tuple:
     )
 
 
+def _group(records: Sequence[Record]) -> dict[tuple[str, str], list[Record]]:
+    """Groups runs by (setup as JSON, fingerprint). Copies of a run count once, preferably a finished one."""
+    groups: dict[tuple[str, str], dict[tuple[str, int], Record]] = collections.defaultdict(dict)
+    # A run that failed early has no fingerprint. It comes last, and joins the first group of its setup.
+    for record in sorted(records, key=lambda run: (not run.fingerprint, run.status != "done")):
+        setup_json = json.dumps(record.setup, sort_keys=True)
+        same_setup = (fingerprint for group_setup, fingerprint in groups if group_setup == setup_json)
+        fingerprint = record.fingerprint or next(same_setup, "")
+        groups[setup_json, fingerprint].setdefault((record.row, record.seed), record)
+    return {key: list(runs.values()) for key, runs in groups.items()}
+
+
+def _title(setup: Json, fingerprint: str, all_setups: list[Json]) -> str:
+    """Returns a column's title, such as "cifar10 vgg11 (epochs 30)". `all_setups` includes its own."""
+    dataset, model = setup["dataset"], setup["model"]
+    similar = [other for other in all_setups if (other["dataset"], other["model"]) == (dataset, model)]
+    details = [
+        f"{name} {value}"
+        for name, value in setup.items()
+        if any(other.get(name) != value for other in similar)
+    ]
+    if similar.count(setup) > 1:  # Another column differs only in its fingerprint.
+        details.append(f"fingerprint {fingerprint}")
+    return f"{dataset} {model} ({', '.join(details)})" if details else f"{dataset} {model}"
+
+
 def arrange(records: Sequence[Record]) -> dict[str, Column]:
     """Groups runs into table columns, and returns the columns by title.
 
     A title names the dataset and model, plus any settings that distinguish it from other columns with that
     dataset and model. Each `standard` run also supplies a `temperature_scaling` row.
     """
-    records = [*records, *(_as_temperature_scaling(r) for r in records if r.method == "standard")]
-    groups: dict[tuple[str, str], dict[tuple[str, int], Record]] = collections.defaultdict(dict)
-    for record in sorted(records, key=lambda r: (not r.fingerprint, r.status != "done")):
-        setup = json.dumps(record.setup, sort_keys=True)
-        known = (fingerprint for other, fingerprint in groups if other == setup)
-        fingerprint = record.fingerprint or next(known, "")
-        groups[setup, fingerprint].setdefault((record.row, record.seed), record)  # A copied run counts once.
-
-    setups = {key: json.loads(key[0]) for key in groups}
+    scaled = [_as_temperature_scaling(record) for record in records if record.method == "standard"]
+    groups = _group([*records, *scaled])
+    setups = {(setup_json, fingerprint): json.loads(setup_json) for setup_json, fingerprint in groups}
     columns = {}
-    for key, setup in sorted(
-        setups.items(), key=lambda item: (item[1]["dataset"], item[1]["model"] != "vgg11", item[0])
-    ):
-        similar = [
-            s for s in setups.values() if (s["dataset"], s["model"]) == (setup["dataset"], setup["model"])
-        ]
-        details = [
-            f"{name} {value}" for name, value in setup.items() if any(s.get(name) != value for s in similar)
-        ]
-        if similar.count(setup) > 1:
-            details.append(f"fingerprint {key[1]}")
+    # By dataset, and then with vgg11 first, as in the thesis.
+    for key in sorted(groups, key=lambda key: (setups[key]["dataset"], setups[key]["model"] != "vgg11", key)):
+        _, fingerprint = key
         column: Column = {}
-        for record in sorted(groups[key].values(), key=_sort_key):
+        for record in sorted(groups[key], key=_sort_key):
             column.setdefault(record.row, []).append(record)
-        title = f"{setup['dataset']} {setup['model']}"
-        columns[f"{title} ({', '.join(details)})" if details else title] = column
+        columns[_title(setups[key], fingerprint, list(setups.values()))] = column
     return columns
 
 
 def row_order(columns: dict[str, Column]) -> list[str]:
     """Returns the row labels of all columns, in display order."""
-    firsts = [records[0] for column in columns.values() for records in column.values()]
-    return list(dict.fromkeys(record.row for record in sorted(firsts, key=_sort_key)))
+    first_runs = [records[0] for column in columns.values() for records in column.values()]
+    return list(dict.fromkeys(record.row for record in sorted(first_runs, key=_sort_key)))
 
 
 def finished(records: Sequence[Record]) -> list[Record]:
@@ -86,14 +101,13 @@ def grid(column: Column, method: str) -> dict[float, list[Record]]:
 
     For `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
     """
-    rows = [done for records in column.values() if (done := finished(records)) and done[0].method == method]
-    points = {
-        r[0].figures["first_strength"]: r
-        for r in rows
-        if not r[0].steered and not r[0].members and "first_strength" in r[0].figures
-    }
-    if len(points) < 2:
+    runs_by_strength = {}
+    for runs in filter(None, map(finished, column.values())):
+        run = runs[0]  # A row's runs differ only by seed.
+        if run.method == method and not run.steered and not run.members and "first_strength" in run.figures:
+            runs_by_strength[run.figures["first_strength"]] = runs
+    if len(runs_by_strength) < 2:
         return {}
     if method in _ZERO_IS_STANDARD and (standard := finished(column.get("standard", []))):
-        points.setdefault(0.0, standard)
-    return dict(sorted(points.items()))
+        runs_by_strength.setdefault(0.0, standard)
+    return dict(sorted(runs_by_strength.items()))

@@ -64,74 +64,84 @@ class Record:
     @property
     def row(self) -> str:
         """The label of the run's table row: the method, with its non-default settings and ensemble size."""
-        parts = [f"{name} {value}" for name, value in self.variant.items()]
-        details = ", ".join([*parts, f"ensemble of {self.members}"] if self.members else parts)
-        return f"{self.method} ({details})" if details else self.method
+        details = [f"{name} {value}" for name, value in self.variant.items()]
+        if self.members:
+            details.append(f"ensemble of {self.members}")
+        return f"{self.method} ({', '.join(details)})" if details else self.method
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether a finished run's plain metrics are the temperature-scaled ones."""
+        return self.figures["nll"] == self.figures["scaled_nll"]
 
 
 def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
     """Reads a finished run's metrics, named as in `FIGURES`. Unavailable ones are omitted."""
-    saved = metadata.read_results(folder)
-    results = Results.from_json(saved)
-    val = stored_history(folder, description)[-1]["val"]
-    by_name = {"temperature": saved["temperature"], "val_ece": val["ece"], "val_floor": val["noise_floor"]}
+    results_json = metadata.read_results(folder)
+    results = Results.from_json(results_json)
+    val = stored_history(folder, description)[-1]["val"]  # The last epoch's validation metrics.
+    figures = {
+        "temperature": results_json["temperature"],
+        "val_ece": val["ece"],
+        "val_floor": val["noise_floor"],
+    }
+    # The metrics as the method reports them, and then after temperature scaling.
     for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
         metrics = results.variants[variant].top_label
         assert metrics is not None
         floor = metrics.floors.get("classwise_ece")
         values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
-        by_name |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
-    by_name |= {
+        figures |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
+    figures |= {
         "first_strength": description["config"]["strength"],
         "final_strength": mean_strength(results.strength),
     }
     if by_severity := (results.shift or {}).get("by_severity"):
-        by_name |= {
-            f"shift_{name}": statistics.fmean(at[name] for at in by_severity) for name in _SHIFT_METRICS
+        figures |= {
+            f"shift_{name}": statistics.fmean(severity[name] for severity in by_severity)
+            for name in _SHIFT_METRICS
         }
-    return {name: value for name, value in by_name.items() if value is not None}
+    return {name: value for name, value in figures.items() if value is not None}
 
 
-def _signature(description: Description) -> str:
-    """Returns a short string that identifies a user's own optimiser, or "" for a built-in one."""
-    return "_".join(f"{size:.2g}" for size in description.get("optimizer", [])[:3])
+def _fingerprint(description: Description) -> str:
+    """Returns a short string that identifies a run's data, model, initial weights and any own optimiser."""
+    model = description["model"]
+    parts = (
+        description["data"]["fingerprint"][:8],
+        model["fingerprint"][:8],
+        model.get("init"),
+        model.get("weights", "")[:8],
+        "_".join(f"{update_size:.2g}" for update_size in description.get("optimizer", [])[:3]),
+    )
+    return "-".join(part for part in parts if part)
 
 
 def read_record(folder: Path) -> Record:
     """Summarises the run in `folder`. Only a finished run has metrics."""
-    status, fingerprint, metrics = metadata.status(folder), "", {}
-    described: Description | Failure | None = metadata.read_failure(folder)
-    if described is None or (folder / file_names.CONFIG).exists():
-        described = description = metadata.read_description(folder)
-        model = description["model"]
-        fingerprint = "-".join(
-            filter(
-                None,
-                (
-                    description["data"]["fingerprint"][:8],
-                    model["fingerprint"][:8],
-                    model.get("init"),
-                    model.get("weights", "")[:8],
-                    _signature(description),
-                ),
-            )
-        )
-        metrics = _read_metrics(folder, description) if status == "done" else {}
-    config, method = described["config"], described["method"]
+    status = metadata.status(folder)
+    fingerprint, figures = "", {}
+    # A run that failed before it wrote config.json has its settings only in failure.json.
+    settings: Description | Failure | None = metadata.read_failure(folder)
+    if settings is None or (folder / file_names.CONFIG).exists():
+        settings = description = metadata.read_description(folder)
+        fingerprint = _fingerprint(description)
+        figures = _read_metrics(folder, description) if status == "done" else {}
+    config, method = settings["config"], settings["method"]
     return Record(
-        folder.name,
-        setup(config, method.get("own", ())),
-        fingerprint,
-        stored_method(described),
-        method["variant"],
-        method["steered"],
-        config["seed"],
-        status,
-        metrics,
+        folder=folder.name,
+        setup=setup(config, method.get("own", ())),
+        fingerprint=fingerprint,
+        method=stored_method(settings),
+        variant=method["variant"],
+        steered=method["steered"],
+        seed=config["seed"],
+        status=status,
+        figures=figures,
     )
 
 
-def _cell(value: object) -> object:
+def _csv_cell(value: object) -> object:
     if isinstance(value, str):
         return csv_text(value)
     return f"{value:.6g}" if isinstance(value, float) else value
@@ -140,7 +150,7 @@ def _cell(value: object) -> object:
 def to_csv(rows: Iterable[Iterable[object]]) -> str:
     """Formats rows as CSV, with text escaped for spreadsheets and floats to six significant digits."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
     return text.getvalue()
 
 
@@ -149,17 +159,17 @@ def records_to_csv(records: Sequence[Record]) -> str:
     header = ["method", "variant", "seed", "status", *FIGURES, "steered", "fingerprint", "setup", "folder"]
     rows = [
         [
-            r.method,
-            json.dumps(r.variant),
-            r.seed,
-            r.status,
-            *map(r.figures.get, FIGURES),
-            int(r.steered),
-            r.fingerprint,
-            json.dumps(r.setup),
-            r.folder,
+            record.method,
+            json.dumps(record.variant),
+            record.seed,
+            record.status,
+            *map(record.figures.get, FIGURES),
+            int(record.steered),
+            record.fingerprint,
+            json.dumps(record.setup),
+            record.folder,
         ]
-        for r in records
+        for record in records
     ]
     return to_csv([header, *rows])
 
@@ -168,15 +178,15 @@ def records_from_csv(text: str) -> list[Record]:
     """Parses the output of `records_to_csv`."""
     return [
         Record(
-            row["folder"],
-            json.loads(row["setup"]),
-            row["fingerprint"],
-            row["method"],
-            json.loads(row["variant"]),
-            row["steered"] == "1",
-            int(row["seed"]),
-            row["status"],
-            {name: float(row[name]) for name in FIGURES if row.get(name)},
+            folder=row["folder"],
+            setup=json.loads(row["setup"]),
+            fingerprint=row["fingerprint"],
+            method=row["method"],
+            variant=json.loads(row["variant"]),
+            steered=row["steered"] == "1",
+            seed=int(row["seed"]),
+            status=row["status"],
+            figures={name: float(row[name]) for name in FIGURES if row.get(name)},
         )
         for row in csv.DictReader(io.StringIO(text))
     ]

@@ -18,25 +18,31 @@ from adacal_jax.runs.sweeps.tables import all_tables, difference_table, is_thesi
 
 
 def sweep_folder(workdir: Path) -> OutputFolder:
+    """Returns the files of a sweep's report and tables, which are replaced together."""
     return OutputFolder(workdir, "sweep", "workdir")
 
 
 def _with_ensembles(columns: dict[str, Column], workdir: Path) -> dict[str, Column]:
-    def ensembles(column: Column) -> Column:
+    """Adds to each column a row for the ensemble of each method that has two or more seeds."""
+
+    def ensemble_rows(column: Column) -> Column:
         return {record.row: [record] for records in column.values() if (record := ensemble(workdir, records))}
 
-    return {title: column | ensembles(column) for title, column in columns.items()}
+    return {title: column | ensemble_rows(column) for title, column in columns.items()}
 
 
 def _pictures(columns: dict[str, Column], workdir: Path) -> Iterator[Picture]:
-    for number, (title, column) in enumerate(columns.items(), 1):
-        for name, caption, figure in (
+    """Yields each column's plots. Their names, and captions under its protocol, have the thesis's numbers."""
+    for column_number, (title, column) in enumerate(columns.items(), 1):
+        for figure_number, caption, figure in (
             ("5_1", "Reliability on test, lowest seed", figures.reliability_grid(column, workdir)),
             ("1_2", "The smoothing factor, means over seeds", figures.smoothing_curve(column)),
         ):
             if figure is not None:
-                numbered = f"Figure {name.replace('_', '.')}: " if is_thesis(column) else ""
-                yield Picture.of(f"figure_{name}_column{number}", f"{numbered}{caption}. {title}.", figure)
+                prefix = f"Figure {figure_number.replace('_', '.')}: " if is_thesis(column) else ""
+                yield Picture.of(
+                    f"figure_{figure_number}_column{column_number}", f"{prefix}{caption}. {title}.", figure
+                )
 
 
 def _titled_markdown(table: SweepTable) -> str:
@@ -47,13 +53,13 @@ def _table_files(tables: list[SweepTable], pictures: list[Picture]) -> dict[str,
     files: dict[str, str | bytes] = {f"tables/{picture.name}.png": picture.png for picture in pictures}
     for table in tables:
         texts = {"md": _titled_markdown(table), "csv": table.csv(), "tex": table.latex()}
-        files |= {f"tables/{table.name}.{ending}": text for ending, text in texts.items()}
+        files |= {f"tables/{table.name}.{extension}": text for extension, text in texts.items()}
     return files
 
 
 def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, str]:
     """Writes `report.html`, `runs.csv` and `tables/`, and returns each table as Markdown, by name."""
-    metadata.run_folders(workdir)
+    metadata.run_folders(workdir)  # Raises if there are no runs, before the lock is taken.
     with claim(workdir, ".tables", wait=True):  # So the last writer sees every finished run.
         folders = metadata.run_folders(workdir)
         records = list(map(read_record, folders))
@@ -76,6 +82,7 @@ def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, 
                 for folder in folders
                 if (failure := metadata.read_failure(folder))
             },
+            # Any run of a column has the column's setup.
             setups={title: next(iter(column.values()))[0].setup for title, column in columns.items()},
             has_thesis=any(map(is_thesis, columns.values())),
         )

@@ -34,32 +34,34 @@ class SweepCell(NamedTuple):
     digits: int
 
     def text(self, usual_seeds: int) -> str:
-        """Formats the cell. It gives its number of seeds only if that differs from the caption's."""
+        """Formats the cell, as in "1.25 ± 0.10 (1 failed, n=2)". n is left out if it is `usual_seeds`."""
         counts = ((self.failed, "failed"), (self.unfinished, "unfinished"))
         details = [f"{count} {word}" for count, word in counts if count]
         if self.mean is None:
             return ", ".join(details)
-        details += [] if self.seeds == usual_seeds else [f"n={self.seeds}"]
-        details += [] if self.thesis is None else [f"thesis {self.thesis:g}"]
+        if self.seeds != usual_seeds:
+            details.append(f"n={self.seeds}")
+        if self.thesis is not None:
+            details.append(f"thesis {self.thesis:g}")
         spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
         return f"{self.mean:.{self.digits}f}{spread}" + (f" ({', '.join(details)})" if details else "")
 
 
 def cell(records: Sequence[Record], metric: str) -> SweepCell:
     """Aggregates `metric` over runs, in the table's unit, with its noise floor and the thesis's value."""
-    done = [r for r in records if metric in r.figures]
-    unit = 1 if metric.removeprefix("shift_") in _NOT_PERCENT else 100
-    values, statuses = [unit * r.figures[metric] for r in done], [r.status for r in records]
-    floors = [unit * r.figures[_FLOORS[metric]] for r in done if _FLOORS.get(metric) in r.figures]
+    scored = [run for run in records if metric in run.figures]
+    unit, digits = (1, 3) if metric.removeprefix("shift_") in _NOT_PERCENT else (100, 2)
+    values = [unit * run.figures[metric] for run in scored]
+    floors = [unit * run.figures[_FLOORS[metric]] for run in scored if _FLOORS.get(metric) in run.figures]
     return SweepCell(
-        statistics.fmean(values) if values else None,
-        statistics.stdev(values) if len(values) > 1 else None,
-        len(values),
-        statistics.fmean(floors) if floors else None,
-        thesis_figure(metric, done[0].row, done[0].setup) if done else None,
-        statuses.count("failed"),
-        statuses.count("unfinished"),
-        3 if unit == 1 else 2,
+        mean=statistics.fmean(values) if values else None,
+        deviation=statistics.stdev(values) if len(values) > 1 else None,
+        seeds=len(values),
+        floor=statistics.fmean(floors) if floors else None,
+        thesis=thesis_figure(metric, scored[0].row, scored[0].setup) if scored else None,
+        failed=sum(run.status == "failed" for run in records),
+        unfinished=sum(run.status == "unfinished" for run in records),
+        digits=digits,
     )
 
 
@@ -78,15 +80,16 @@ class Change(NamedTuple):
         """Converts a difference in `metric` to the table's unit, which is percent for most metrics."""
         unit, digits = (1, 3) if metric in _NOT_PERCENT else (100, 2)
         return cls(
-            unit * difference.mean,
-            difference.margin and unit * difference.margin,
-            difference.seeds,
-            difference.is_significant,
-            digits,
-            difference.p_value,
+            difference=unit * difference.mean,
+            margin=None if difference.margin is None else unit * difference.margin,
+            seeds=difference.seeds,
+            real=difference.is_significant,
+            digits=digits,
+            p_value=difference.p_value,
         )
 
     def text(self, usual_seeds: int) -> str:
+        """Formats the cell, as in "+0.25 ± 0.10 (p = 0.012, n=2)". n is left out if it is `usual_seeds`."""
         value = f"{self.difference:+.{self.digits}f}"
         if self.margin is None or self.p_value is None:
             return f"{value} (one seed, no test)"
@@ -118,42 +121,47 @@ class SweepTable(NamedTuple):
     best: Sequence[Callable] = ()
 
     @property
-    def _cells(self) -> list[SweepCell | Change]:
+    def _filled_cells(self) -> list[SweepCell | Change]:
         return [cell for cells in self.rows.values() for cell in cells if cell.seeds]
 
     @property
     def _usual_seeds(self) -> int:
-        return statistics.mode([cell.seeds for cell in self._cells] or [0])
+        """The most common number of seeds in a cell, which the caption states."""
+        return statistics.mode([cell.seeds for cell in self._filled_cells] or [0])
 
     def _is_bold(self, cell: SweepCell | Change, column: int) -> bool:
+        """Whether the cell is a significant difference, or the best of several means in its column."""
         if isinstance(cell, Change):
             return cell.real
-        means = [x[column][0] for x in self.rows.values() if x[column][0] is not None]
+        rivals = [cells[column] for cells in self.rows.values()]
+        means = [rival.mean for rival in rivals if isinstance(rival, SweepCell) and rival.mean is not None]
         return bool(self.best) and len(means) > 1 and cell.mean == self.best[column](means)
 
     def texts(self) -> dict[str, list[Text]]:
         """Returns each row's formatted cells."""
         seeds = self._usual_seeds
         return {
-            row: [Text(cell.text(seeds), self._is_bold(cell, k)) for k, cell in enumerate(cells)]
+            row: [Text(cell.text(seeds), self._is_bold(cell, column)) for column, cell in enumerate(cells)]
             for row, cells in self.rows.items()
         }
 
     @property
     def details(self) -> str:
         """The part of the caption that gives the seeds and the noise floor."""
-        cells, seeds = self._cells, self._usual_seeds
-        spread = (
-            "95% confidence interval" if any(isinstance(x, Change) for x in cells) else "standard deviation"
-        )
+        cells, seeds = self._filled_cells, self._usual_seeds
+        if not cells:
+            return self.note
+        has_changes = any(isinstance(cell, Change) for cell in cells)
+        spread = "95% confidence interval" if has_changes else "standard deviation"
         text = f"Mean ± {spread} over {seeds} seeds" if seeds > 1 else "One seed"
         text += (
             "." if all(cell.seeds == seeds for cell in cells) else ", unless a cell gives its own number n."
         )
-        if floors := [x.floor for x in cells if isinstance(x, SweepCell) and x.floor is not None]:
-            span = " to ".join(dict.fromkeys(f"{floor:.2f}" for floor in (min(floors), max(floors))))
+        if floors := [cell.floor for cell in cells if isinstance(cell, SweepCell) and cell.floor is not None]:
+            lowest, highest = f"{min(floors):.2f}", f"{max(floors):.2f}"
+            span = lowest if lowest == highest else f"{lowest} to {highest}"
             text += f" The noise floor of ECE is {span}."
-        return f"{text} {self.note}".strip() if cells else self.note
+        return f"{text} {self.note}".strip()
 
     def markdown(self) -> str:
         def formatted(cell: Text) -> str:
@@ -168,11 +176,12 @@ class SweepTable(NamedTuple):
 
     def csv(self) -> str:
         """Returns CSV with one line per table cell, and one column for each of the cell's numbers."""
-        fields = [name for name in next(iter(self.rows.values()))[0]._fields if name != "digits"]
+        first_cell = next(iter(self.rows.values()))[0]  # A table's cells are all of one type.
+        fields = [name for name in first_cell._fields if name != "digits"]
         lines = [
-            [row, h, *(getattr(c, name) for name in fields)]
+            [row, heading, *(getattr(cell, name) for name in fields)]
             for row, cells in self.rows.items()
-            for h, c in zip(self.headings, cells, strict=True)
-            if c.text(0)
+            for heading, cell in zip(self.headings, cells, strict=True)
+            if cell.text(usual_seeds=0)  # Skips empty cells.
         ]
         return to_csv([["method", "column", *fields], *lines])

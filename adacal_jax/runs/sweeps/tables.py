@@ -1,5 +1,6 @@
 """A sweep's tables. Files are numbered as in the thesis, and so are captions if runs follow its protocol."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,17 +37,13 @@ def table(
       metrics: maps each metric to the text that it adds to a column's heading.
       rows: the row labels, in order.
     """
-    headings = [": ".join(filter(None, (column, words))) for column in columns for words in metrics.values()]
-    cells = {
-        row: [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
-        for row in rows
-    }
-    return SweepTable(
-        name,
-        title,
-        headings,
-        {row: row_cells for row, row_cells in cells.items() if any(x.text(0) for x in row_cells)},
-    )
+    headings = [f"{setup}: {words}" if words else setup for setup in columns for words in metrics.values()]
+    filled_rows = {}
+    for row in rows:
+        cells = [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
+        if any(entry.text(usual_seeds=0) for entry in cells):
+            filled_rows[row] = cells
+    return SweepTable(name, title, headings, filled_rows)
 
 
 def grid_table(columns: dict[str, Column]) -> SweepTable:
@@ -60,27 +57,28 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
     rows: dict[str, list[SweepCell]] = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
-        for method in dict.fromkeys(records[0].method for records in column.values()):
-            if points := grid(column, method):
+        for method in dict.fromkeys(records[0].method for records in column.values()):  # Each once, in order.
+            if runs_by_strength := grid(column, method):
                 best = min(
-                    points.values(), key=lambda runs: statistics.fmean(r.figures["val_ece"] for r in runs)
+                    runs_by_strength.values(),
+                    key=lambda runs: statistics.fmean(run.figures["val_ece"] for run in runs),
                 )
                 adaptive_rows = (f"adaptive_{method}", f"auto_{method}")
-                compared = {f"best of {len(points)} for {method}: {best[0].row}": best}
+                compared = {f"best of {len(runs_by_strength)} for {method}: {best[0].row}": best}
                 compared |= {row: column[row] for row in adaptive_rows if finished(column.get(row, []))}
                 rows |= {
                     prefix + row: [cell(runs, metric) for metric in metrics] for row, runs in compared.items()
                 }
     return SweepTable(
-        "grid",
-        "Fixed strengths: the winner on validation, beside the adaptive runs (%)",
-        list(metrics.values()),
-        rows,
+        name="grid",
+        title="Fixed strengths: the winner on validation, beside the adaptive runs (%)",
+        headings=list(metrics.values()),
+        rows=rows,
     )
 
 
 def difference_table(columns: dict[str, Column], workdir: Path, named: str | None = None) -> SweepTable:
-    """Tabulates each method's difference from the baselines, with 95% confidence intervals."""
+    """Tabulates each method's difference from the baselines, or from the row `named`, with 95% intervals."""
     rows = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
@@ -93,19 +91,24 @@ def difference_table(columns: dict[str, Column], workdir: Path, named: str | Non
         "the number of comparisons."
     )
     return SweepTable(
-        "differences", "Differences from the baselines", list(across_seeds.METRICS.values()), rows, note
+        name="differences",
+        title="Differences from the baselines",
+        headings=list(across_seeds.METRICS.values()),
+        rows=rows,
+        note=note,
     )
 
 
 def fairness_note(column: Column) -> str:
-    """Names the fair baseline of each recipe that brings more than its steering."""
-    ran = {records[0].method for records in column.values()}
-    notes = [
-        f"Besides its steering, {method} brings {extras}. Its fair baseline is {baseline}"
-        + ("." if baseline in ran else ", which this sweep has not run.")
-        for method, (extras, baseline) in _RECIPES.items()
-        if method in ran and len(ran) > 1
-    ]
+    """Returns a caption's sentences on each method that changes more than its steering, and its baseline."""
+    methods_run = {records[0].method for records in column.values()}
+    notes = []
+    for method, (extras, baseline) in _RECIPES.items():
+        if method in methods_run and len(methods_run) > 1:
+            ending = "." if baseline in methods_run else ", which this sweep has not run."
+            notes.append(
+                f"Besides its steering, {method} brings {extras}. Its fair baseline is {baseline}{ending}"
+            )
     return " ".join(notes)
 
 
@@ -122,12 +125,12 @@ def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
             f"TS is temperature scaling, fitted on validation. The best mean is bold. {fairness_note(column)}"
         )
         yield SweepTable(
-            "main" if number == 1 else f"main_{number}",
-            f"Test results for {title}",
-            list(_MAIN_METRICS.values()),
-            rows,
-            note.strip(),
-            [max if metric == "accuracy" else min for metric in _MAIN_METRICS],
+            name="main" if number == 1 else f"main_{number}",
+            title=f"Test results for {title}",
+            headings=list(_MAIN_METRICS.values()),
+            rows=rows,
+            note=note.strip(),
+            best=[max if metric == "accuracy" else min for metric in _MAIN_METRICS],
         )
 
 
@@ -141,17 +144,16 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     yield from main_tables(columns)
     rows = row_order(columns)
     first_runs = [records[0] for column in columns.values() for records in column.values()]
-    single = [row for row in rows if any(first.row == row and not first.members for first in first_runs)]
-    steered = [row for row in rows if any(first.row == row and first.steered for first in first_runs)]
-    by_class = [row for row in single if row in _CLASS_ROWS or row.startswith("class_")]
-    by_class = by_class if any(row.startswith("class_") for row in by_class) else []
-    unscaled = [row for row in single if row != "temperature_scaling"]
-    shifted = [
-        row
-        for row in unscaled
-        if any("shift_ece" in r.figures for c in columns.values() for r in c.get(row, []))
-    ]
-    for name, title, metrics, shown in (
+    runs = [run for column in columns.values() for run in itertools.chain(*column.values())]
+    # The subsets of the rows that some tables show.
+    no_ensembles = [row for row in rows if any(run.row == row and not run.members for run in first_runs)]
+    steered = [row for row in rows if any(run.row == row and run.steered for run in first_runs)]
+    by_class = [row for row in no_ensembles if row in _CLASS_ROWS or row.startswith("class_")]
+    if not any(row.startswith("class_") for row in by_class):  # There is no per-class method to compare.
+        by_class = []
+    unscaled = [row for row in no_ensembles if row != "temperature_scaling"]
+    shifted = [row for row in unscaled if any(run.row == row and "shift_ece" in run.figures for run in runs)]
+    for name, title, metrics, shown_rows in (
         ("table_5_1", "Accuracy (%)", {"accuracy": ""}, rows),
         ("table_5_2", "ECE (%)", {"ece": ""}, rows),
         ("table_5_3", "Confidence balance (%)", {"confidence_balance": ""}, rows),
@@ -181,7 +183,7 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     ):
         if name.startswith("table_") and all(map(is_thesis, columns.values())):
             title = f"Table 5.{name[-1]}: {title}"
-        if (built := table(name, title, columns, metrics, shown)).rows:
+        if (built := table(name, title, columns, metrics, shown_rows)).rows:
             yield built
     if (built := grid_table(columns)).rows:
         yield built

@@ -86,25 +86,18 @@ def follows_thesis(run_setup: Json) -> bool:
     """Returns whether a setup is the thesis's protocol: the defaults for CIFAR, in either precision."""
     if (run_setup["dataset"], run_setup["model"]) not in _COLUMNS:
         return False
-    return run_setup == setup(
-        as_dict(
-            resolve(
-                Config(
-                    method="standard",
-                    dataset=run_setup["dataset"],
-                    model=run_setup["model"],
-                    precision=run_setup["precision"],
-                )
-            )
-        )
+    protocol = Config(
+        method="standard",
+        dataset=run_setup["dataset"],
+        model=run_setup["model"],
+        precision=run_setup["precision"],
     )
+    return run_setup == setup(as_dict(resolve(protocol)))
 
 
 def thesis_figure(metric: str, method: str, run_setup: Json) -> float | None:
     """Returns the value that the thesis reports, or None if it has none or used a different setup."""
-    row = _REPORTED.get(metric, {}).get(method)
-    return (
-        row[_COLUMNS.index((run_setup["dataset"], run_setup["model"]))]
-        if row and follows_thesis(run_setup)
-        else None
-    )
+    by_column = _REPORTED.get(metric, {}).get(method)
+    if by_column is None or not follows_thesis(run_setup):
+        return None
+    return by_column[_COLUMNS.index((run_setup["dataset"], run_setup["model"]))]
