@@ -32,23 +32,28 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
     ):
         super().__init__()
         self._config, self._setup, self._folder, self._lead = config, setup, folder, lead
-        self._member, self._next_line = member, 0.0
+        self._member = member  # The network's index in its ensemble, or 0.
+        self._next_line_time = 0.0
         self._log = EpochLog(file_names.member_folder(folder.path, member), config)
 
     def on_start(self, initial: Snapshot) -> Snapshot:
         """Returns the snapshot to train from: the last checkpoint, or `initial` if there is none."""
         self.enter_context(self._log)
-        arrays = self._lead.call(self._log.resume)
-        self._latest = initial if arrays is None else snapshot_from_arrays(arrays, initial)
-        self._lead.call(self._log.log, self._latest.history)
-        config, mesh, done = self._config, self._setup.devices.mesh, len(self._latest.history)
+        checkpoint = self._lead.call(self._log.resume)
+        self._latest = initial if checkpoint is None else snapshot_from_arrays(checkpoint, initial)
+        self._lead.call(self._log.log, self._latest.history)  # Drops epochs logged after the checkpoint.
+        config, mesh = self._config, self._setup.devices.mesh
+        epochs_done = len(self._latest.history)
         is_shown = config.progress and self._lead.is_current
         if is_shown:
-            start = f"Resuming after epoch {done}" if done else "Training"
-            start += f" member {self._member + 1} of {config.members}" if config.members else ""
+            action = f"Resuming after epoch {epochs_done}" if epochs_done else "Training"
+            member = f" member {self._member + 1} of {config.members}" if config.members else ""
             host = f" on {socket.gethostname()}" if jax.process_count() > 1 else ""
-            say(f"{start} on {mesh.size} × {mesh.devices[0].device_kind}, in {config.workdir}{host}")
-        self._progress = Progress(config.epochs, self._setup.rates.shape[1], done, is_shown)
+            say(f"{action}{member} on {mesh.size} × {mesh.devices[0].device_kind}, in {config.workdir}{host}")
+        self._progress = Progress(
+            config.epochs, steps_per_epoch=self._setup.rates.shape[1], epochs_done=epochs_done, shown=is_shown
+        )
+        # `ExitStack` calls these two when the `with` block ends.
         self.callback(self._progress.close)
         self.push(self._keep_last_epoch)
         return self._latest
@@ -69,18 +74,18 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
 
     def on_progress(self, text: str) -> None:
         """Prints the line, unless another was printed in the last few seconds."""
-        if self._config.progress and self._lead.is_current and time.monotonic() > self._next_line:
+        if self._config.progress and self._lead.is_current and time.monotonic() > self._next_line_time:
             say(text)
-            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._next_line_time = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def features(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """Reads the block from the folder, or else computes and saves it."""
+        """Returns the block of frozen features `name`: from the folder, or else computed and saved there."""
         if (features := self._lead.call(self._folder.read_features, name)) is None:
             features = compute()
             self._lead.call(self._folder.save_features, name, features)
         return features
 
-    def _keep_last_epoch(self, _: object, error: BaseException | None, __: object) -> None:
+    def _keep_last_epoch(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         """Checkpoints the last finished epoch on a `UserError`, such as an image damaged mid-run."""
         if isinstance(error, UserError) and self._lead.is_current:
             self._log.keep(self._latest)

@@ -31,18 +31,18 @@ _READ_ERRORS = (
 
 
 def _checksum(arrays: Arrays) -> int:
-    value = 0
+    crc = 0  # One running CRC-32, over each array's name and raw bytes.
     for name in sorted(arrays):
-        value = zlib.crc32(name.encode(), value)
-        value = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, value)
-    return value
+        crc = zlib.crc32(name.encode(), crc)
+        crc = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, crc)
+    return crc
 
 
 def _single_process_options() -> ocp.options.MultiprocessingOptions:
     """Returns Orbax options that let this process save and restore without waiting for other hosts."""
-    me = jax.process_index()
+    this_process = jax.process_index()
     return ocp.options.MultiprocessingOptions(
-        primary_host=me, active_processes={me}, barrier_sync_key_prefix="adacal"
+        primary_host=this_process, active_processes={this_process}, barrier_sync_key_prefix="adacal"
     )
 
 
@@ -71,6 +71,7 @@ class Checkpoints:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
 
     def _restore(self, epoch: int) -> Arrays:
+        """Reads an epoch's arrays. Raises if they cannot be read, or do not match their checksum."""
         path = checkpoint_item(self.folder / str(epoch))
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_single_process_options())
         restored = ocp.Checkpointer(handler, multiprocessing_options=_single_process_options()).restore(path)
@@ -87,9 +88,9 @@ class Checkpoints:
             except MemoryError:
                 raise
             except Exception as error:  # Orbax and TensorStore have no common error for a damaged folder.
-                code = _find_errno(_READ_ERRORS, error)
-        if code is not None:
-            raise OSError(code, os.strerror(code), str(self.folder / str(epoch)))
+                io_errno = _find_errno(_READ_ERRORS, error)
+        if io_errno is not None:  # The storage failed, so the checkpoint itself may be intact.
+            raise OSError(io_errno, os.strerror(io_errno), str(self.folder / str(epoch)))
         return None
 
     def resume(self) -> Arrays | None:
@@ -101,10 +102,10 @@ class Checkpoints:
         for epoch in reversed(epochs):
             if (arrays := self.read(epoch)) is not None:
                 for damaged in epochs[epochs.index(epoch) + 1 :]:
-                    aside = self.folder / f"damaged-{damaged}-{uuid.uuid4().hex[:8]}.kept"
-                    (self.folder / str(damaged)).rename(aside)
+                    moved_to = self.folder / f"damaged-{damaged}-{uuid.uuid4().hex[:8]}.kept"
+                    (self.folder / str(damaged)).rename(moved_to)
                     say(
-                        f"The checkpoint of epoch {damaged} is damaged, and was moved to {aside}. "
+                        f"The checkpoint of epoch {damaged} is damaged, and was moved to {moved_to}. "
                         f"Resuming from epoch {epoch}."
                     )
                 return arrays
@@ -121,13 +122,14 @@ class Checkpoints:
         try:
             yield
         except Exception as error:
-            self._manager = None
+            self._manager = None  # The next `save` makes a new one.
             code = _find_errno(_WRITE_ERRORS, error)
-            why = os.strerror(code) if code else (str(error) or repr(error)).splitlines()[0][:200]
+            first_line = (str(error) or repr(error)).splitlines()[0][:200]
+            reason = os.strerror(code) if code else first_line
             if _find_errno((errno.EMFILE,), error):  # gcsfuse's error for renaming a folder.
                 code = errno.EMFILE
-                why = f"{os.strerror(code)} (on a gcsfuse mount, remount with --rename-dir-limit=10000)"
-            raise OSError(code or errno.EIO, why, str(self.folder)) from error
+                reason = f"{os.strerror(code)} (on a gcsfuse mount, remount with --rename-dir-limit=10000)"
+            raise OSError(code or errno.EIO, reason, str(self.folder)) from error
 
     def save(self, epoch: int, arrays: Arrays) -> None:
         """Starts saving `arrays`, with a checksum, as the checkpoint of `epoch`."""

@@ -45,12 +45,14 @@ def check_given(config: Config, user_objects: UserObjects) -> None:
             "optimizer must be an optax transformation, such as optax.adam(1e-3). "
             "Put a name in Config(optimizer=...)."
         )
-    unused = ("optimizer", "learning_rate", "schedule", "warmup_epochs", "weight_decay")
-    if changed := [name for name in unused if getattr(config, name) != getattr(Config, name)]:
-        warnings.warn(f"Your own optimizer takes the place of {', '.join(changed)}.", stacklevel=3)
+    optimizer_settings = ("optimizer", "learning_rate", "schedule", "warmup_epochs", "weight_decay")
+    # `Config`'s class attributes are the defaults.
+    if ignored := [name for name in optimizer_settings if getattr(config, name) != getattr(Config, name)]:
+        warnings.warn(f"Your own optimizer takes the place of {', '.join(ignored)}.", stacklevel=3)
 
 
 def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -> None:
+    """Raises `UserError` if the linear probe cannot be fitted with these settings, or on so few rows."""
     has_backbone = config.pretrained or config.model or objects.network
     if isinstance(splits.input_type, Images) and not has_backbone:
         raise UserError(
@@ -62,11 +64,30 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         raise UserError(
             "linear_probe has no randomness, so its members would all be the same. Leave members out."
         )
-    parts = [splits.train] if config.train_size else [splits.train, splits.val]
-    groups = [split.notes.groups for split in parts if split.notes.groups is not None]
-    if (units := len(np.unique(np.concatenate(groups))) if groups else sum(len(x.y) for x in parts)) < FOLDS:
+    fitted_on = [splits.train] if config.train_size else [splits.train, splits.val]
+    groups = [split.notes.groups for split in fitted_on if split.notes.groups is not None]
+    # A group stays in one fold, so it counts once.
+    count = len(np.unique(np.concatenate(groups))) if groups else sum(len(split.y) for split in fitted_on)
+    if count < FOLDS:
         raise UserError(
-            f"linear_probe cross-validates over {FOLDS} folds, but has only {units} rows or groups."
+            f"linear_probe cross-validates over {FOLDS} folds, but has only {count} rows or groups."
+        )
+
+
+def _check_images(config: ResolvedConfig, splits: Splits, setting: str) -> None:
+    """Raises `UserError` unless the inputs are usable images. `setting` names what needs them."""
+    shape = splits.train.x.shape
+    if not isinstance(splits.input_type, Images):
+        raise UserError(
+            f"{setting} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use "
+            "model=mlp, augment=none."
+        )
+    channels = splits.input_type.channels
+    if shape[1] in (1, 3) and channels > 4:  # The height looks like channels, and the channels do not.
+        raise UserError(f"Images of shape {shape} seem to have channels first. Pass x.transpose(0, 2, 3, 1).")
+    if config.pretrained is not None and channels not in (1, 3):
+        raise UserError(
+            f"A pretrained network takes grey or colour images, and these have {channels} channels."
         )
 
 
@@ -74,12 +95,12 @@ def check_run(
     config: ResolvedConfig, settings: TrainingSettings, splits: Splits, objects: UserObjects, devices: Devices
 ) -> None:
     """Raises `UserError` if the settings conflict with the data, the devices or each other."""
-    shape = splits.train.x.shape
-    method, is_text = methods.get(config.method), isinstance(splits.input_type, Text)
+    method = methods.get(config.method)
+    is_text = isinstance(splits.input_type, Text)
     if len(splits.train.y) < settings.batch_size and not method.probe:
         raise UserError(
-            f"The training set has {shape[0]} examples, fewer than one batch. Lower batch_size from "
-            f"{settings.batch_size}."
+            f"The training set has {splits.train.x.shape[0]} examples, fewer than one batch. "
+            f"Lower batch_size from {settings.batch_size}."
         )
     if settings.batch_size % devices.mesh.size:
         raise UserError(
@@ -101,32 +122,20 @@ def check_run(
         f"method={method.name}": method.regularizer.needs_images,
         "pretrained": config.pretrained is not None and not is_text,
     }
-    if setting := next((name for name, needs in needs_images.items() if needs), None):
-        if not isinstance(splits.input_type, Images):
-            raise UserError(
-                f"{setting} needs images [N, H, W, C], but the inputs have shape {shape}. For tables use "
-                "model=mlp, augment=none."
-            )
-        channels = splits.input_type.channels
-        if shape[1] in (1, 3) and channels > 4:
-            raise UserError(
-                f"Images of shape {shape} seem to have channels first. Pass x.transpose(0, 2, 3, 1)."
-            )
-        if config.pretrained is not None and channels not in (1, 3):
-            raise UserError(
-                f"A pretrained network takes grey or colour images, and these have {channels} channels."
-            )
-    if (
-        config.freeze
-        and (config.model or objects.network)
-        and config.pretrained is None
-        and objects.variables is None
-        and not (objects.network and objects.network.variables)
-    ):
+    image_setting = next((name for name, needs in needs_images.items() if needs), None)
+    if image_setting:
+        _check_images(config, splits, image_setting)
+    has_weights = (
+        config.pretrained is not None
+        or objects.variables is not None
+        or (objects.network and objects.network.variables)
+    )
+    if config.freeze and (config.model or objects.network) and not has_weights:
         raise UserError("freeze needs a backbone with weights: give pretrained, or variables.")
     if config.freeze and (config.augment != "none" or method.regularizer.needs_images):
         raise UserError(
-            f"With freeze the features are computed once, so {setting} has no effect. Remove one of the two."
+            f"With freeze the features are computed once, so {image_setting} has no effect. "
+            "Remove one of the two."
         )
     if objects.network is not None and config.precision != "float32":
         raise UserError("precision applies to the built-in models. Set the dtype inside your own backbone.")
@@ -140,10 +149,11 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
       config: the same config, resolved.
       splits: the run's data.
     """
-    method, val_rows = methods.get(config.method), len(splits.val.y)
+    method = methods.get(config.method)
     for name in (*METHOD_SETTINGS, "model", "width"):
-        is_ignored = getattr(requested, name) is not None and getattr(config, name) is None
-        if is_ignored and name not in ("members", "flip_tta"):
+        # Resolving clears a setting that has no effect. It also clears these two if they are the default.
+        is_cleared = getattr(requested, name) is not None and getattr(config, name) is None
+        if is_cleared and name not in ("members", "flip_tta"):
             warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
     if method.probe and requested.epochs not in (None, 1):
         warnings.warn(
@@ -155,8 +165,10 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
             f"The strength will not adapt: training is too short for adapt_start={config.adapt_start}.",
             stacklevel=4,
         )
-    per_class = _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
-    if method.steering is not None and val_rows < (needed := max(method.steering.min_rows, per_class)):
+    val_rows = len(splits.val.y)
+    rows_for_class_signal = _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
+    needed = 0 if method.steering is None else max(method.steering.min_rows, rows_for_class_signal)
+    if val_rows < needed:
         warnings.warn(
             f"The validation set is too small to steer by: with {val_rows} examples the strength will follow "
             f"noise. Use at least {needed}, with more data or a larger val_size.",

@@ -32,14 +32,15 @@ def stored_read_options(folder: Path) -> Json:
     return upgrade_data(metadata.read_description(folder)).get("read_options", {})
 
 
-def _options(config: Config, overrides: Json, is_resized: bool) -> DataOptions:
-    shared = {name: getattr(config, name) for name in DataOptions._fields if hasattr(config, name)}
-    options = DataOptions(**shared, **overrides)
+def _data_options(config: Config, overrides: Json, is_image_files: bool) -> DataOptions:
+    """Returns the config's data settings, plus `overrides` and a pretrained model's image preprocessing."""
+    from_config = {name: getattr(config, name) for name in DataOptions._fields if hasattr(config, name)}
+    options = DataOptions(**from_config, **overrides)
     if config.pretrained is None:
         return options
     card = read_card(config.pretrained)
-    options = options._replace(**{"bicubic": True, **card.options.get("images", {})})
-    if not is_resized or card.reads_text:  # Arrays keep their size, and the network resizes each batch.
+    options = options._replace(**{"bicubic": True, **card.options.get("images", {})})  # The card wins.
+    if not is_image_files or card.reads_text:  # Arrays keep their size, and the network resizes each batch.
         return options._replace(image_size=None)
     size = config.image_size or card.image_size
     # At another size than the checkpoint's own, its crop would discard pixels that small images cannot spare.
@@ -48,24 +49,41 @@ def _options(config: Config, overrides: Json, is_resized: bool) -> DataOptions:
 
 
 def _text_type(config: Config) -> Text:
+    """Returns the input type for texts, with the pretrained model's tokenizer and its limit on tokens."""
     source = str(config.pretrained or Text.default_pretrained)
     if not (card := read_card(source)).reads_text:
         raise UserError(f"The inputs are texts, but {source} is a model of images.")
-    return Text((card.options["max_tokens"],), "int32", read_tokenizer(source), config.text_column or "text")
+    return Text(
+        shape=(card.options["max_tokens"],),
+        dtype="int32",
+        tokenizer=read_tokenizer(source),
+        column=config.text_column or "text",
+    )
 
 
 def _table_splits(config: Config, frame: object, options: DataOptions) -> Splits:
+    """Splits the DataFrame `frame` or, if that is None, the table file that the config names."""
     dialect = Dialect(config.encoding, config.delimiter, config.quoted, config.sheet)
     path = Path(config.dataset).expanduser()
     table = open_table(path, dialect) if frame is None else open_frame(frame, "The DataFrame")
-    test = None
+    test_table = None
     if config.test_data:
         if not sources.is_table(config.test_data):
             raise UserError(
                 f"The dataset is a table, so test_data must be one too, unlike {config.test_data}."
             )
-        test = open_table(Path(config.test_data).expanduser(), dialect._replace(sheet=None))
-    return table_splits(table, options, test, _text_type(config) if config.text_column else None)
+        test_table = open_table(Path(config.test_data).expanduser(), dialect._replace(sheet=None))
+    return table_splits(table, options, test_table, _text_type(config) if config.text_column else None)
+
+
+def _dataset_splits(config: Config, dataset: Dataset, options: DataOptions) -> Splits:
+    """Splits a `Dataset`, and tokenises it if its inputs are texts."""
+    is_pair = isinstance(dataset.train, tuple | list) and len(dataset.train) == 2
+    if not (is_pair and is_text(dataset.train[0])):
+        return split_dataset(dataset, options)
+    pairs = {name: pair for name in ("train", "val", "test") if (pair := getattr(dataset, name)) is not None}
+    text_columns = {name: to_column(list(texts)) for name, (texts, _) in pairs.items()}
+    return text_splits(dataset, text_columns, options, _text_type(config))
 
 
 def load_splits(config: Config, dataset: object = None, read_options: Json | None = None) -> Splits:
@@ -77,38 +95,35 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
       read_options: overrides of `DataOptions`, from `stored_read_options`.
     """
     read_options = read_options or {}
-    options = _options(config, read_options, dataset is None and sources.is_image_files(config.dataset))
+    is_from_config = dataset is None
+    options = _data_options(
+        config, read_options, is_image_files=is_from_config and sources.is_image_files(config.dataset)
+    )
     if config.test_data is not None:
         if not (test_path := Path(config.test_data).expanduser()).exists():
             raise UserError(f"test_data names {test_path}, which does not exist.")
-        if dataset is None and test_path.resolve() == Path(config.dataset).expanduser().resolve():
+        if is_from_config and test_path.resolve() == Path(config.dataset).expanduser().resolve():
             raise UserError("test_data must not be the training data.")
-    if is_frame(dataset) or (dataset is None and sources.is_table(config.dataset)):
+    if is_frame(dataset) or (is_from_config and sources.is_table(config.dataset)):
         return dataclasses.replace(_table_splits(config, dataset, options), read_options=read_options)
     if config.text_column:
         raise UserError(f"text_column is for a table, and {config.dataset} is not one.")
-    if options.names_columns and not (dataset is None and Path(config.dataset).expanduser().is_dir()):
+    if options.names_columns and not (is_from_config and Path(config.dataset).expanduser().is_dir()):
         raise UserError(
             "Columns can be named only for a table, or for an image folder that has a metadata.csv."
         )
     if dataset is None:
         dataset = sources.load_dataset(config.dataset, options)
-        options = options if sources.is_path(config.dataset) else options._replace(group_copies=False)
+        if not sources.is_path(config.dataset):  # A named dataset keeps its published splits.
+            options = options._replace(group_copies=False)
     elif not isinstance(dataset, Dataset):
         raise UserError(
             "dataset must be an adacal_jax.Dataset(train=(x, y), ...) or a DataFrame. "
             "Put a name in Config(dataset=...)."
         )
+    # Plain arrays get their `test_data` here. An image folder's loader has read it already.
     if config.test_data is not None and not isinstance(dataset, Annotated):
         dataset = sources.with_test_arrays(dataset, test_path)
     elif config.test_data is not None and config.dataset.startswith("tfds:"):
         raise UserError("test_data cannot replace the test split of a tfds: set. Use test_sets.")
-    if isinstance(dataset.train, tuple | list) and len(dataset.train) == 2 and is_text(dataset.train[0]):
-        pairs = {
-            name: pair for name in ("train", "val", "test") if (pair := getattr(dataset, name)) is not None
-        }
-        cells = {name: to_column(list(x)) for name, (x, _) in pairs.items()}
-        splits = text_splits(dataset, cells, options, _text_type(config))
-    else:
-        splits = split_dataset(dataset, options)
-    return dataclasses.replace(splits, read_options=read_options)
+    return dataclasses.replace(_dataset_splits(config, dataset, options), read_options=read_options)

@@ -34,7 +34,7 @@ class EpochLog(contextlib.ExitStack):
     def resume(self) -> Arrays | None:
         """Returns the arrays of the newest readable checkpoint, or None if there are no checkpoints."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self.callback(self._checkpoints.close)
+        self.callback(self._checkpoints.close)  # `ExitStack` calls it when this log is closed.
         return self._checkpoints.resume()
 
     def log(self, history: list[Epoch]) -> None:
@@ -43,9 +43,8 @@ class EpochLog(contextlib.ExitStack):
         write_text(self.path / file_names.HISTORY, "".join(lines))
         if self._config.tensorboard:
             if self._log_scalars is None:
-                from adacal_jax.runs.tensorboard_log import (
-                    ScalarLog,  # tensorboardX imports PyTorch, if installed.
-                )
+                # Imported late, because tensorboardX imports PyTorch if that is installed.
+                from adacal_jax.runs.tensorboard_log import ScalarLog
 
                 scalars = ScalarLog(self.path / file_names.TENSORBOARD)
                 self.callback(scalars.close)
@@ -54,19 +53,18 @@ class EpochLog(contextlib.ExitStack):
 
     def save(self, snapshot: Snapshot) -> None:
         """Logs the epoch, and saves a checkpoint if `CHECKPOINT_BUDGET` allows or the last one is too old."""
-        epoch = len(snapshot.history)
-        epochs = self._config.epochs
-        stride = math.ceil(
-            epochs * sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state)) / CHECKPOINT_BUDGET
-        )
-        overdue = time.monotonic() - self._last_saved >= 60 * self._config.checkpoint_minutes
-        if (epochs - epoch) % stride == 0 or overdue:
+        epoch, epochs = len(snapshot.history), self._config.epochs
+        checkpoint_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state))
+        epochs_between_saves = math.ceil(epochs * checkpoint_bytes / CHECKPOINT_BUDGET)
+        is_overdue = time.monotonic() - self._last_saved >= 60 * self._config.checkpoint_minutes
+        # Counted back from the last epoch, so that it is always saved.
+        if (epochs - epoch) % epochs_between_saves == 0 or is_overdue:
             self._checkpoints.save(epoch, snapshot_to_arrays(snapshot))
             self._last_saved = time.monotonic()
         self.log(snapshot.history)
 
     def keep(self, snapshot: Snapshot) -> None:
         """Saves a checkpoint of the snapshot's epoch, unless one exists."""
-        self._checkpoints.close()
+        self._checkpoints.close()  # Waits for a save that is under way, which may be this epoch's.
         if snapshot.history and len(snapshot.history) not in self._checkpoints.epochs():
             self._checkpoints.save(len(snapshot.history), snapshot_to_arrays(snapshot))

@@ -42,16 +42,19 @@ from adacal_jax.training.state import Snapshot, Weights
 def progress_in(path: Path) -> int:
     """Scores how much of the run this host's folder holds, to elect the furthest host as the lead."""
     file_count = sum((path / name).exists() for name in (file_names.CONFIG, file_names.RESULTS))
-    members = (path, *(path / file_names.MEMBERS).glob("*/"))
-    return file_count + sum(max(Checkpoints(x / file_names.CHECKPOINTS).epochs(), default=0) for x in members)
+    networks = (path, *(path / file_names.MEMBERS).glob("*/"))  # The run's own, then an ensemble's others.
+    saved_epochs = (Checkpoints(folder / file_names.CHECKPOINTS).epochs() for folder in networks)
+    return file_count + sum(max(epochs, default=0) for epochs in saved_epochs)
 
 
 def refuse_foreign_files(path: Path) -> None:
     """Raises `UserError` if a run in `path` would overwrite files that adacal_jax did not write."""
-    taken = [] if (path / file_names.CONFIG).exists() else list(file_names.ALL)
-    taken += [file_names.FAILURE] if metadata.read_failure(path) is None else []
-    if others := [name for name in taken if os.path.lexists(path / name)]:
-        raise UserError(f"{path / others[0]} is not a run's, and would be lost. Choose another workdir.")
+    # Our file names count as ours only beside a config.json, and failure.json only if a sweep wrote it.
+    must_be_absent = [] if (path / file_names.CONFIG).exists() else list(file_names.ALL)
+    if metadata.read_failure(path) is None:
+        must_be_absent.append(file_names.FAILURE)
+    if foreign := [name for name in must_be_absent if os.path.lexists(path / name)]:
+        raise UserError(f"{path / foreign[0]} is not a run's, and would be lost. Choose another workdir.")
     if not (path / file_names.RESULTS).exists():
         report_folder(path).check()
 
@@ -86,6 +89,7 @@ class RunFolder(contextlib.ExitStack):
             write_json(self.path / file_names.CONFIG, self._description)
         elif changes := differences(metadata.read_description(self.path), self._description):
             raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another workdir.")
+        # Clear what an interrupted or failed attempt left.
         remove_partials(self.path)
         (self.path / file_names.FAILURE).unlink(missing_ok=True)
         return all((self.path / name).exists() for name in (file_names.RESULTS, file_names.PREDICTIONS))
@@ -111,7 +115,7 @@ class RunFolder(contextlib.ExitStack):
             np.save(file, features)
 
     def finish(self, predictions: Predictions, snapshot: Snapshot, familiarity: Familiarity) -> None:
-        """Saves the predictions, then reports on them."""
+        """Saves a trained run's outputs and their report, then deletes the cached backbone features."""
         with atomic(self.path / file_names.FAMILIAR) as file:
             np.savez(file, **dataclasses.asdict(familiarity))
         save_run_predictions(self.path / file_names.PREDICTIONS, predictions)
@@ -129,7 +133,8 @@ class RunFolder(contextlib.ExitStack):
         results = analyse(predictions, options, run=facts)
         files = results.files()
         try:
-            files |= drawn_files(results) if self._config.report else {}
+            if self._config.report:
+                files |= drawn_files(results)
         except Exception as error:
             warnings.warn(
                 f"The run is finished, but its report could not be drawn ({error}). "

@@ -37,29 +37,30 @@ _NEEDED_RESULTS = (
 )
 
 
-def _missing(content: object, record: type) -> list[str]:
-    """Lists the required keys of a `TypedDict`, nested ones included, that `content` lacks."""
+def _missing_keys(content: object, schema: type) -> list[str]:
+    """Lists the keys that the `TypedDict` `schema` requires and `content` lacks, such as "data.sizes"."""
     entries = content if isinstance(content, dict) else {}
-    missing = sorted(record.__required_keys__ - entries.keys())  # type: ignore[attr-defined]
-    for key, kind in record.__annotations__.items():
-        if key in entries and typing.is_typeddict(kind):
-            missing += [f"{key}.{inner}" for inner in _missing(entries[key], kind)]
+    missing = sorted(schema.__required_keys__ - entries.keys())  # type: ignore[attr-defined]
+    for key, value_type in schema.__annotations__.items():
+        if key in entries and typing.is_typeddict(value_type):
+            missing += [f"{key}.{nested_key}" for nested_key in _missing_keys(entries[key], value_type)]
     return missing
 
 
-def _require(path: Path, missing: list[str]) -> None:
+def _raise_if_missing(path: Path, missing: list[str]) -> None:
     if missing:
         raise UserError(f"{path} is damaged: it lacks {missing[0]!r}. Restore it from a copy.")
 
 
-def _read_versioned(path: Path, newest: int) -> Json:
+def _read_versioned(path: Path, newest_version: int) -> Json:
+    """Reads a JSON object, whose `format_version` must be at most `newest_version`."""
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged: {error}.") from error
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         raise UserError(f"{path} was not written by adacal_jax: it has no format_version.")
-    if content["format_version"] > newest:
+    if content["format_version"] > newest_version:
         raise UserError(
             f"{path} has format {content['format_version']}, from a newer release. Upgrade adacal_jax."
         )
@@ -71,8 +72,8 @@ def read_description(folder: Path) -> Description:
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} is not a run folder: it has no {CONFIG}.")
     content = _read_versioned(folder / CONFIG, FORMAT_VERSION)
-    _require(folder / CONFIG, _missing(content, Description))
-    _require(
+    _raise_if_missing(folder / CONFIG, _missing_keys(content, Description))
+    _raise_if_missing(
         folder / CONFIG, [f"config.{name}" for name in _NEEDED_SETTINGS if name not in content["config"]]
     )
     return typing.cast(Description, content)
@@ -88,7 +89,7 @@ def read_results(folder: Path) -> Json:
     if not (folder / RESULTS).is_file():
         raise unfinished(folder)
     content = _read_versioned(folder / RESULTS, results.FORMAT_VERSION)
-    _require(folder / RESULTS, [key for key in _NEEDED_RESULTS if key not in content])
+    _raise_if_missing(folder / RESULTS, [key for key in _NEEDED_RESULTS if key not in content])
     return content
 
 
@@ -98,7 +99,7 @@ def read_history(folder: Path, epochs: int) -> list[Epoch] | None:
         history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines() if line.strip()]
     except (ValueError, FileNotFoundError):
         return None
-    if any(_missing(record, Epoch) for record in history):
+    if any(_missing_keys(record, Epoch) for record in history):
         return None
     return history if [record["epoch"] for record in history] == list(range(1, epochs + 1)) else None
 
@@ -109,7 +110,7 @@ def read_failure(folder: Path) -> Failure | None:
         content = json.loads((folder / FAILURE).read_bytes())
     except (ValueError, FileNotFoundError):
         return None
-    return None if _missing(content, Failure) else content
+    return None if _missing_keys(content, Failure) else content
 
 
 def status(folder: Path) -> str:
@@ -123,9 +124,9 @@ def status(folder: Path) -> str:
 
 def run_folders(parent: Path) -> list[Path]:
     """Lists the run folders directly inside `parent`, finished or not. Raises if there are none."""
-    entries = [
+    folders = [
         folder for folder in sorted(parent.glob("*/")) if is_run_folder(folder) or read_failure(folder)
     ]
-    if not entries:
+    if not folders:
         raise UserError(f"There are no run folders in {parent}.")
-    return entries
+    return folders

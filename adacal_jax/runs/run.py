@@ -87,13 +87,11 @@ class Run:
         return posthoc.calibrate(val.values, val.labels, from_logits=True, class_names=self.class_names)
 
     def __repr__(self) -> str:
-        report = self.workdir / file_names.REPORT
+        page = self.workdir / file_names.REPORT
+        report = page if page.exists() else self.workdir / file_names.RESULTS
         results = Results.from_json(self.results)
         shift = f"\n\n{shift_section(results.shift, results.task).as_text()}" if results.shift else ""
-        return (
-            f"{console_text(results, is_run=True)}{shift}\nReport: "
-            f"{report if report.exists() else self.workdir / file_names.RESULTS}"
-        )
+        return f"{console_text(results, is_run=True)}{shift}\nReport: {report}"
 
     def inputs(self, x: object, *, allow_unusual: bool = False) -> np.ndarray:
         """Encodes new data as the training data was encoded.
@@ -107,7 +105,7 @@ class Run:
           The `[N, ...]` array that the network and its export take.
         """
         blocks = [block for _, block in self.rows(x, allow_unusual=allow_unusual).blocks]
-        return np.concatenate(blocks).view(type(blocks[0]))
+        return np.concatenate(blocks).view(type(blocks[0]))  # Concatenating drops an ndarray subclass.
 
     def ids(self, x: object) -> list[str]:
         """Returns an identifier for each row of `x`, in the order of `predict`'s output.
@@ -157,7 +155,7 @@ class Run:
             raise UserError(
                 "Pass scaled=True for the temperature, or calibrated=True for the calibrator, not both."
             )
-        if calibrated or (calibrated is None and scaled is None):
+        if calibrated or (calibrated is None and scaled is None):  # The calibrator is the default.
             answers = self._deployment.answers(x, InputFlags(), allow_unusual)
             return np.concatenate([answer.probs for answer in answers.blocks], dtype=np.float32)
         logits = self.logits(x, allow_unusual=allow_unusual)
@@ -238,37 +236,36 @@ class Run:
 
 def served_model(run: Run) -> ServedModel:
     """Loads a run's network, weights and input type."""
-    config, record = run.description["config"], run.description["model"]
-    if (
-        run._network is None
-        and config["model"] is None
-        and "card" not in record
-        and record["name"] != "linear"
-    ):
-        raise UserError(f"This run used your own backbone: load(workdir, model={record['name']}).")
+    config, model_record = run.description["config"], run.description["model"]
+    is_built_in = config["model"] is not None or "card" in model_record or model_record["name"] == "linear"
+    if run._network is None and not is_built_in:
+        raise UserError(f"This run used your own backbone: load(workdir, model={model_record['name']}).")
 
     def build(platform: str) -> Classifier:
-        card = Card(**record["card"]) if "card" in record else None
+        card = Card(**model_record["card"]) if "card" in model_record else None  # Only if pretrained.
         network = run._network or built_network(config, card, platform)
         return Classifier(network.backbone, len(run.class_names))
 
     members = [
-        stored_weights(run.workdir, run.description, build("cpu"), k)
-        for k in range(config.get("members") or 1)
+        stored_weights(run.workdir, run.description, build("cpu"), member)
+        for member in range(config.get("members") or 1)
     ]
-    input_type = load_input_type(upgrade_data(run.description), run.workdir)
     return ServedModel(
-        input_type,
-        build,
-        members,
-        config["batch_size"],
-        run.description.get("flip_tta", False),
-        stored_familiarity(run.workdir),
+        input_type=load_input_type(upgrade_data(run.description), run.workdir),
+        build=build,
+        members=members,
+        batch_size=config["batch_size"],
+        flip_tta=run.description.get("flip_tta", False),
+        familiarity=stored_familiarity(run.workdir),
     )
 
 
 def deployment(run: Run) -> Deployment:
-    """Returns a run's network and calibrator. An older run's reference comes from its validation split."""
+    """Returns a run's network and calibrator, ready to predict and to monitor.
+
+    The calibrator's `reference` is what new data is compared with. If an older run stored none, it is
+    computed from the validation split.
+    """
     calibrator, config = run.calibrator, run.description["config"]
     if calibrator.reference is None and (val := read_run_predictions(run.workdir).val) is not None:
         calibrator = with_reference(calibrator, val)

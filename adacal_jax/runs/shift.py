@@ -44,26 +44,30 @@ def wants_shift(config: Config) -> bool:
     return bool(config.shift or config.test_sets or config.ood)
 
 
-def _paths(listed: str | None, flag: str) -> dict[str, Path]:
+def _named_paths(listed: str | None, flag: str) -> dict[str, Path]:
     """Parses a comma-separated list of `[NAME=]PATH` into existing paths by name."""
     paths: dict[str, Path] = {}
     for item in filter(None, map(str.strip, (listed or "").split(","))):
-        name, _, text = item.rpartition("=")
-        if not (path := local_path(text, flag)).exists():
+        name, _, path_text = item.rpartition("=")
+        if not (path := local_path(path_text, flag)).exists():
             raise UserError(f"{flag} names {path}, which does not exist.")
-        if paths.setdefault(name or path.stem, path) != path:
-            raise UserError(f"Two paths in {flag} are named {name or path.stem!r}. Write NAME=PATH.")
+        name = name or path.stem
+        if paths.setdefault(name, path) != path:  # Another path has taken the name.
+            raise UserError(f"Two paths in {flag} are named {name!r}. Write NAME=PATH.")
     return paths
 
 
 def check_shift(config: Config, splits: Splits) -> None:
     """Raises before training if a listed path is missing, or if the inputs cannot be corrupted."""
-    _paths(config.test_sets, "test_sets"), _paths(config.ood, "ood")
+    # These are called only for the errors that they raise.
+    _named_paths(config.test_sets, "test_sets")
+    _named_paths(config.ood, "ood")
     if config.shift:
         _white_level(splits)
 
 
 def _white_level(splits: Splits) -> float:
+    """Returns the pixel value of white, such as 255. Raises unless the inputs are grey or colour images."""
     images = splits.input_type
     if not isinstance(images, Images) or images.channels not in (1, 3):
         raise UserError(
@@ -72,28 +76,29 @@ def _white_level(splits: Splits) -> float:
     return images.white_level(splits.train.x)
 
 
-def _generated(run: Run, splits: Splits) -> CorruptedRows:
+def _generated_corruptions(run: Run, splits: Splits) -> CorruptedRows:
     """Corrupts the test images with fixed seeds, and yields the logits for each corruption and severity."""
     test, white = splits.test, _white_level(splits)
-    size = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))
-    for number, name in enumerate(CORRUPTIONS):
+    block_rows = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))
+    for corruption_index, name in enumerate(CORRUPTIONS):
         for severity in shift.SEVERITIES:
-            rng = np.random.default_rng([number, severity])
+            rng = np.random.default_rng([corruption_index, severity])
             logits = [
-                run.network_logits(corrupted(x, white, name, severity, rng)) for x in in_batches(test.x, size)
+                run.network_logits(corrupted(images, white, name, severity, rng))
+                for images in in_batches(test.x, block_rows)
             ]
             yield name, severity, Rows(np.concatenate(logits), test.y, test.notes.weights, test.notes.groups)
 
 
-def _published(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
+def _published_corruptions(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
     """Yields the logits on the published CIFAR-C files in `folder`.
 
     Each file holds the test images at severity 1, then at severity 2, and so on.
     """
     labels = np.asarray(mapped_array(folder / "labels.npy")).astype(np.int32)
-    count = len(labels) // len(shift.SEVERITIES)
-    rows = stratified(labels[:count], len(splits.test.y))[0]
-    if not np.array_equal(labels[rows], splits.test.y):
+    per_severity = len(labels) // len(shift.SEVERITIES)
+    test_rows, _ = stratified(labels[:per_severity], len(splits.test.y))  # The run may test on a subset.
+    if not np.array_equal(labels[test_rows], splits.test.y):
         raise UserError(f"The labels of {folder} are not those of this run's test split.")
     for path in sorted(
         path for path in folder.glob("*.npy") if path.stem not in ("labels", *_VALIDATION_CORRUPTIONS)
@@ -101,22 +106,27 @@ def _published(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
         if len(images := mapped_array(path)) != len(labels):
             raise UserError(f"{path} has {len(images):,} images, and labels.npy {len(labels):,} labels.")
         for severity in shift.SEVERITIES:
-            yield (
-                path.stem,
-                severity,
-                Rows(run.logits(np.array(images[(severity - 1) * count + rows])), splits.test.y),
-            )
+            logits = run.logits(np.array(images[(severity - 1) * per_severity + test_rows]))
+            yield path.stem, severity, Rows(logits, splits.test.y)
 
 
-def _corruptions(run: Run, splits: Splits, config: Config, stored: Json) -> Json:
-    """Returns the metrics under corruption, or an empty dict if `stored` has them from the same source."""
+def _corruption_metrics(run: Run, splits: Splits, config: Config, stored: Json) -> Json:
+    """Returns the metrics under corruption, or an empty dict if the results `stored` are up to date.
+
+    The images are the published CIFAR-C files if those are on disk, and are generated otherwise.
+    """
     folder = sources.data_root(config.data_dir) / _PUBLISHED.get(config.dataset, "")
     is_published = config.dataset in _PUBLISHED and (folder / "labels.npy").is_file()
-    source, metrics = folder.name if is_published else "made anew", {}  # type: ignore[var-annotated]
-    has_extras = is_published and not stored.get("corruptions", {}).keys().isdisjoint(_VALIDATION_CORRUPTIONS)
-    if stored.get("source") == source and not has_extras:
+    source = folder.name if is_published else "made anew"
+    # Stored CIFAR-C results that include the tuning corruptions are not the benchmark's.
+    is_stale = is_published and any(name in _VALIDATION_CORRUPTIONS for name in stored.get("corruptions", {}))
+    if stored.get("source") == source and not is_stale:
         return {}
-    for name, severity, rows in _published(run, folder, splits) if is_published else _generated(run, splits):
+    corruptions = (
+        _published_corruptions(run, folder, splits) if is_published else _generated_corruptions(run, splits)
+    )
+    metrics: dict[str, list[Json]] = {}  # By corruption, with an entry for each severity.
+    for name, severity, rows in corruptions:
         if config.progress and severity == 1:
             say(f"Scoring under {name}")
         metrics.setdefault(name, []).append(shift.shifted_metrics(rows, run.temperature, config.num_bins))
@@ -124,7 +134,7 @@ def _corruptions(run: Run, splits: Splits, config: Config, stored: Json) -> Json
 
 
 def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
-    """Reads a test set's labels: subfolder names, a table's label column, or an .npz file's `y`."""
+    """Returns a test set's class indices, from subfolder names, a label column, or an .npz file's `y`."""
     if path.suffix.lower() == ".npz":
         stored = stored_arrays(path)
         if not (keys := [key for key in ("y", "labels") if key in stored]):
@@ -133,35 +143,41 @@ def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
     else:
         header, blocks = run.rows(path, dialect, allow_unusual=True)
         is_images = path.is_dir() and not is_parquet_folder(path)
+        # An image folder's first column is each file's relative path, whose top folder is its class.
         column = 0 if is_images else label_column(header, run.description["config"].get("label_column"), path)
         cells = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
-        cells = np.array([Path(cell).parts[0] for cell in cells]) if is_images else cells
+        if is_images:
+            cells = np.array([Path(cell).parts[0] for cell in cells])
     labels = Labels.of_array(cells, lambda row: f"The test set {path}, label {row}")
+    # Integers from 0 to K - 1 are class indices. Any other labels are class names.
     is_indices = cells.dtype.kind in "iu" and np.isin(cells, range(len(run.class_names))).all()
     return task_for(run.class_names).encode_labels(labels._replace(positional=bool(is_indices)))
 
 
-def _test_set(run: Run, path: Path, dialect: Dialect, num_bins: int) -> Json:
+def _test_set_metrics(run: Run, path: Path, dialect: Dialect, num_bins: int) -> Json:
     logits, labels = run._model.outputs_of(path, dialect).logits, _true_labels(run, path, dialect)
     if len(logits) != len(labels):
         raise UserError(f"{path} has {len(logits):,} inputs and {len(labels):,} labels.")
     return shift.shifted_metrics(Rows(logits, labels), run.temperature, num_bins)
 
 
-def _ood(run: Run, path: Path, dialect: Dialect, splits: Splits, test_logits: np.ndarray) -> Json:
+def _ood_metrics(run: Run, path: Path, dialect: Dialect, splits: Splits, test_logits: np.ndarray) -> Json:
+    """Scores how well the run tells the out-of-distribution inputs at `path` from its own test split."""
     model = run._model
-    logits, features = model.outputs_of(path, dialect)
-    metrics = shift.ood_metrics(test_logits, logits, run.temperature)
-    if (familiarity := model.familiarity) is None:
+    ood_logits, ood_features = model.outputs_of(path, dialect)
+    metrics = shift.ood_metrics(test_logits, ood_logits, run.temperature)
+    if (familiarity := model.familiarity) is None:  # A run of an older release.
         return metrics
-    size = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // int(np.prod(splits.test.x.shape[1:])))
-    test = np.concatenate([model.outputs(x).features for x in in_batches(splits.test.x, size)])
+    block_rows = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // int(np.prod(splits.test.x.shape[1:])))
+    test_features = np.concatenate(
+        [model.outputs(block).features for block in in_batches(splits.test.x, block_rows)]
+    )
     return metrics | {
         "unfamiliarity_auroc": shift.detection_auroc(
-            familiarity.distances(test), familiarity.distances(features)
+            familiarity.distances(test_features), familiarity.distances(ood_features)
         ),
-        "unfamiliar": float(familiarity.is_unfamiliar(features).mean()),
-        "test_unfamiliar": float(familiarity.is_unfamiliar(test).mean()),
+        "unfamiliar": float(familiarity.is_unfamiliar(ood_features).mean()),
+        "test_unfamiliar": float(familiarity.is_unfamiliar(test_features).mean()),
     }
 
 
@@ -171,19 +187,18 @@ def add_shift(run: Run, splits: Splits, config: Config) -> None:
     The other results are unchanged. The report is rendered again if anything is new.
     """
     shift_results = dict(run.results.get("shift") or {})
-    predictions, dialect = (
-        read_run_predictions(run.workdir),
-        Dialect(config.encoding, config.delimiter, config.quoted),
-    )
+    predictions = read_run_predictions(run.workdir)
+    dialect = Dialect(config.encoding, config.delimiter, config.quoted)
     if config.shift:
-        shift_results |= _corruptions(run, splits, config, shift_results)
+        shift_results |= _corruption_metrics(run, splits, config, stored=shift_results)
     shift_results["clean"] = shift.shifted_metrics(predictions.test, run.temperature, config.num_bins)
-    for name, path in _paths(config.test_sets, "test_sets").items():
+    # `|` makes new dicts, so that `run.results` stays as it was for the comparison below.
+    for name, path in _named_paths(config.test_sets, "test_sets").items():
         shift_results["test_sets"] = shift_results.get("test_sets", {}) | {
-            name: _test_set(run, path, dialect, config.num_bins)
+            name: _test_set_metrics(run, path, dialect, config.num_bins)
         }
-    for name, path in _paths(config.ood, "ood").items():
-        metrics = _ood(run, path, dialect, splits, predictions.test.values)
+    for name, path in _named_paths(config.ood, "ood").items():
+        metrics = _ood_metrics(run, path, dialect, splits, test_logits=predictions.test.values)
         shift_results["ood"] = shift_results.get("ood", {}) | {name: metrics}
     if jsonable(shift_results) == run.results.get("shift"):
         return

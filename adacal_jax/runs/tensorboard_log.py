@@ -14,6 +14,7 @@ from adacal_jax.training.state import Epoch
 
 
 def _scalars(record: Epoch) -> dict[str, float]:
+    """Returns an epoch's numbers by TensorBoard tag, such as `val/ece`. Strengths are averaged."""
     scalars = {"train_loss": record["train_loss"], "seconds": record["seconds"]}
     scalars |= {f"val/{name}": value for name, value in record["val"].items() if name != "count"}
     for name, values in strength_components(record["strength"]).items():
@@ -28,21 +29,22 @@ class ScalarLog:
         folder.mkdir(exist_ok=True)
         # Avoid tensorboardX's writers: on a full disk SummaryWriter hangs, and EventsWriter leaks its file.
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{time.time_ns()}"
-        self._writer, self._written = RecordWriter(str(folder / name)), 0
-        self._write(file_version="brain.Event:2")
+        self._writer = RecordWriter(str(folder / name))
+        self._epochs_written = 0
+        self._write_event(file_version="brain.Event:2")  # The header of an event file.
         # START makes TensorBoard discard earlier files' events, which may go beyond the checkpoint.
-        self._write(step=0, session_log=SessionLog(status=SessionLog.START))
+        self._write_event(step=0, session_log=SessionLog(status=SessionLog.START))
 
-    def _write(self, **fields: object) -> None:
+    def _write_event(self, **fields: object) -> None:
         self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def catch_up(self, history: list[Epoch]) -> None:
         """Writes the epochs of `history` that have not been written yet."""
-        for record in history[self._written :]:
+        for record in history[self._epochs_written :]:
             values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(record).items()]
-            self._write(step=record["epoch"], summary=Summary(value=values))
+            self._write_event(step=record["epoch"], summary=Summary(value=values))
         self._writer.flush()
-        self._written = len(history)
+        self._epochs_written = len(history)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # A failed flush has already raised in `catch_up`.
