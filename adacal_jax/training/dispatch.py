@@ -23,11 +23,13 @@ class Dispatcher:
 
     def __init__(self, train_step: TrainStep, devices: Devices):
         def run_chunk(carry: Carry, batches: Examples, steps: jax.Array) -> Carry:
+            # `batches` are stacked on the first axis. Any after the first `steps` are padding.
             def run_step(index: int | jax.Array, carry: Carry) -> Carry:
-                state, info = train_step(carry[0], jax.tree.map(lambda stacked: stacked[index], batches))
-                return state, carry[1] + info.loss
+                state, loss_sum = carry
+                state, info = train_step(state, jax.tree.map(lambda stacked: stacked[index], batches))
+                return state, loss_sum + info.loss
 
-            if len(batches.labels) == 1:  # A CPU runs the step much slower inside a loop.
+            if len(batches.labels) == 1:  # A chunk of one batch. A CPU runs the step much slower in a loop.
                 return run_step(0, carry)
             return lax.fori_loop(0, steps, run_step, carry)
 
@@ -39,16 +41,16 @@ class Dispatcher:
 
         `on_steps` is called with each chunk's number of steps, as soon as that chunk is queued.
         """
-        carry = (state, self._devices.put(np.zeros((), np.float32)))
-        count = 0
+        loss_sum = self._devices.put(np.zeros((), np.float32))
+        steps_done = 0
         release_freed_memory()
         for batches, steps in chunks:
-            carry = self.run_chunk(carry, batches, np.int32(steps))
+            state, loss_sum = self.run_chunk((state, loss_sum), batches, np.int32(steps))
             if self._devices.platform == "cpu":  # Each queued step would allocate its own scratch buffer.
-                jax.block_until_ready(carry)
-            if count < _SETTLING_STEPS:
+                jax.block_until_ready((state, loss_sum))
+            if steps_done < _SETTLING_STEPS:
                 release_freed_memory()
-            count += steps
+            steps_done += steps
             on_steps(steps)
         release_freed_memory()
-        return carry[0], carry[1] / count
+        return state, loss_sum / steps_done

@@ -33,8 +33,9 @@ class Validation(NamedTuple):
     @classmethod
     def of(cls, logits: jax.Array, split: Split) -> "Validation":
         groups = split.notes.groups
-        numbered = None if groups is None else np.unique(groups, return_inverse=True)[1]
-        return cls(logits, split.y, split.notes.weights, numbered)
+        if groups is not None:
+            _, groups = np.unique(groups, return_inverse=True)  # Numbers the group IDs from 0.
+        return cls(logits, labels=split.y, weights=split.notes.weights, groups=groups)
 
 
 class EpochInfo(NamedTuple):
@@ -48,15 +49,15 @@ def epoch_metrics(validation: Validation, num_bins: int) -> dict[str, jax.Array]
     """Computes the metrics that a run logs. They are NaN if a logit is."""
     logits, labels, weights, groups = validation
     inputs = prepare(logits, labels, from_logits=True, weights=weights)
-    top = inputs.top().with_counts()
-    sums = BinSums.of(top, equal_width_edges(num_bins))
-    draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)
+    top = inputs.top().with_counts()  # Each row's top-label confidence, and whether it was right.
+    bin_sums = BinSums.of(top, equal_width_edges(num_bins))
+    draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)  # A draw simulates every row once.
     floor = metrics.noise_floor(
         jax.random.key(0), logits, labels, num_bins=num_bins, num_draws=draws, from_logits=True,
         weights=weights, groups=groups,
     )  # fmt: skip
     values = {name: top.mean(score(inputs, top)) for name, score in SCORES.items()}
-    values |= {name: metric.read(sums) for name, metric in BINNED.items() if not metric.equal_mass}
+    values |= {name: metric.read(bin_sums) for name, metric in BINNED.items() if not metric.equal_mass}
     return top.guard({"count": top.count, **values, "noise_floor": floor.mean})
 
 
@@ -66,13 +67,15 @@ def make_end_epoch(
     """Returns a pure function `(state, validation) -> (state, info)`, not yet jitted."""
 
     def end_epoch(state: TrainState, validation: Validation) -> tuple[TrainState, EpochInfo]:
+        # `before` and `after` are both (strength, the controller's state).
         before = (state.strength, state.controller)
         measured = signal(validation.logits, jnp.asarray(validation.labels))
         after = tuple(controller.update(measured, state.controller, state.strength))
         if jax.tree.map(jnp.shape, after) != jax.tree.map(jnp.shape, before):
             raise UserError("The method's controller changed the shape of its strength or state.")
-        strength, memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
-        info = EpochInfo(state.strength, epoch_metrics(validation, num_bins))
-        return dataclasses.replace(state, strength=strength, controller=memory), info
+        # Keep the dtypes too, so that the train step is not compiled again.
+        strength, controller_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
+        info = EpochInfo(strength=state.strength, metrics=epoch_metrics(validation, num_bins))
+        return dataclasses.replace(state, strength=strength, controller=controller_state), info
 
     return end_epoch

@@ -28,12 +28,12 @@ class Familiarity:
     rate: float
 
     @functools.cached_property
-    def _stored(self) -> np.ndarray:
-        return _unit(self.directions.astype(np.float32)).T
+    def _unit_directions(self) -> np.ndarray:
+        return _unit_rows(self.directions.astype(np.float32)).T  # `[D, M]`.
 
     def similarities(self, features: EitherArray) -> EitherArray:
         """Returns the `[N, M]` cosine similarities to the stored examples. It can be traced."""
-        return _unit(features) @ self._stored
+        return _unit_rows(features) @ self._unit_directions
 
     def distances(
         self, features: np.ndarray, groups: tuple[np.ndarray, np.ndarray] | None = None
@@ -49,21 +49,22 @@ class Familiarity:
             rows = slice(start, start + _BLOCK_ROWS)
             similarities = self.similarities(features[rows])
             if groups is not None:
-                similarities[groups[0][rows, None] == groups[1]] = -1
+                row_groups, stored_groups = groups
+                similarities[row_groups[rows, None] == stored_groups] = -1  # The lowest possible cosine.
             distances.append(1 - similarities.max(1))
         return np.concatenate(distances)
 
     def is_unfamiliar(self, features: EitherArray) -> EitherArray:
         """Flags the rows beyond the threshold. It can be traced."""
-        is_traced = not isinstance(features, np.ndarray)
-        distances = (
-            1 - self.similarities(features).max(1) if is_traced else self.distances(np.asarray(features))
-        )
+        if isinstance(features, np.ndarray):  # In blocks, to limit memory.
+            distances = self.distances(np.asarray(features))
+        else:
+            distances = 1 - self.similarities(features).max(1)
         return distances > self.threshold + 1e-5  # The margin is for rounding.
 
 
-def _unit(vectors: EitherArray) -> EitherArray:
-    xp = vectors.__array_namespace__()
+def _unit_rows(vectors: EitherArray) -> EitherArray:
+    xp = vectors.__array_namespace__()  # NumPy or jax.numpy.
     return vectors / xp.maximum(xp.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
 
 
@@ -73,11 +74,14 @@ def fit_familiarity(
     """Stores training features, and sets the threshold that a share `rate` of held-out features exceed.
 
     The threshold is the conformal quantile. With too few held-out rows for `rate`, it is their maximum.
+    `stored` is `[M, D]` and `held_out` `[N, D]`. `groups` has the group IDs of `held_out`, then of `stored`.
     """
-    largest = np.maximum(np.abs(stored).max(1, keepdims=True), 1e-30)
-    unfitted = Familiarity(np.rint(127 * stored / largest).astype(np.int8), math.inf, rate)
-    ordered = np.sort(unfitted.distances(held_out, groups))
-    above = max(math.floor(rate * (len(ordered) + 1)), 1)
+    row_max = np.maximum(np.abs(stored).max(1, keepdims=True), 1e-30)
+    quantised = np.rint(127 * stored / row_max).astype(np.int8)  # A cosine ignores each row's scale.
+    unfitted = Familiarity(quantised, threshold=math.inf, rate=rate)
+    distances = np.sort(unfitted.distances(held_out, groups))
+    # A new familiar input exceeds the k-th largest of N distances with probability k / (N + 1).
+    rank_from_top = max(math.floor(rate * (len(distances) + 1)), 1)
     return dataclasses.replace(
-        unfitted, threshold=float(ordered[-above]), rate=max(rate, 1 / (len(ordered) + 1))
+        unfitted, threshold=float(distances[-rank_from_top]), rate=max(rate, 1 / (len(distances) + 1))
     )

@@ -21,35 +21,42 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
     Returns:
       The fitted model. With `freeze`, its weights are the frozen backbone's and the trained head's.
     """
-    callbacks, trained = callbacks or Callbacks(), setup
+    callbacks = callbacks or Callbacks()
     if setup.settings.method.probe:
         return probing.fit_linear_probe(setup, callbacks)
+    trainable = setup  # With `freeze`, only the head, with the backbone's features as its inputs.
     if setup.settings.freeze:
         extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
         head, weights, features = frozen.head_on_features(setup.model, setup.weights, setup.splits, extractor)
-        trained = setup._replace(model=head, weights=weights, splits=features)
-    trainer = Trainer(trained)
+        trainable = setup._replace(model=head, weights=weights, splits=features)
+
+    trainer = Trainer(trainable)
     snapshot = callbacks.on_start(trainer.first_snapshot())
-    if setup.settings.from_probe and not snapshot.history:
+    if setup.settings.from_probe and not snapshot.history:  # A resumed run has its head already.
         snapshot = snapshot._replace(state=probing.with_probed_head(setup, snapshot.state, callbacks))
     for snapshot in trainer.epochs(snapshot, callbacks.on_steps):  # noqa: B020
         callbacks.on_epoch(snapshot)
     snapshot = snapshot._replace(state=to_host(snapshot.state))
-    weights, splits = snapshot.state.weights, setup.splits
-    on_devices = setup.devices.put(weights)
-    stored, held_out = capped(trained.splits.train, MAX_STORED).x, capped(trained.splits.val, MAX_HELD_OUT).x
-    test = trained.splits.test.x
+    weights, splits = snapshot.state.weights, trainable.splits
+    device_weights = setup.devices.put(weights)
+
+    # Flagging unfamiliar inputs takes features of each split. With `freeze`, the splits hold them already.
+    train_x, val_x = capped(splits.train, MAX_STORED).x, capped(splits.val, MAX_HELD_OUT).x
+    test_x = splits.test.x
     if not setup.settings.freeze:
+        # Plain `Callbacks` bypass the folder's cache, whose features are those of the initial weights.
         extractor = frozen.FrozenFeatures(setup, weights, Callbacks())
-        stored, held_out = extractor.of(stored, "train"), extractor.of(held_out, "val")
-        test = extractor.of(test, "test")
+        train_x, val_x = extractor.of(train_x, "train"), extractor.of(val_x, "val")
+        test_x = extractor.of(test_x, "test")
     return FittedModel(
-        setup.model,
-        frozen.with_head(setup.weights, weights) if setup.settings.freeze else weights,
-        snapshot,
-        splits.val,
-        trainer.predictor(on_devices, trained.splits.val.x),
-        trainer.predictor(on_devices, trained.splits.test.x),
-        np.asarray(test),
-        fit_familiarity(np.asarray(stored), np.asarray(held_out), setup.settings.unfamiliar_rate),
+        model=setup.model,
+        weights=frozen.with_head(setup.weights, weights) if setup.settings.freeze else weights,
+        snapshot=snapshot,
+        val=setup.splits.val,
+        val_logits=trainer.predictor(device_weights, splits.val.x),
+        test_logits=trainer.predictor(device_weights, splits.test.x),
+        test_features=np.asarray(test_x),
+        familiarity=fit_familiarity(
+            stored=np.asarray(train_x), held_out=np.asarray(val_x), rate=setup.settings.unfamiliar_rate
+        ),
     )

@@ -27,13 +27,14 @@ class FrozenFeatures:
         self._weights, self._callbacks = setup.devices.put(weights), callbacks
 
     def of(self, x: Inputs, name: str) -> np.ndarray:
-        """Returns the `[N, D]` features of the split `name`."""
-        size, blocks = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // math.prod(x.shape[1:])), []
-        for start in range(0, len(x), size):
-            compute = functools.partial(self._predictor, self._weights, x[start : start + size])
-            blocks.append(self._callbacks.features(f"{name}_{start}_{size}", compute))
+        """Returns the `[N, D]` features of `x`. `name` is their split's, for the cache and progress."""
+        block_rows = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // math.prod(x.shape[1:]))
+        blocks = []
+        for start in range(0, len(x), block_rows):
+            compute = functools.partial(self._predictor, self._weights, x[start : start + block_rows])
+            blocks.append(self._callbacks.features(f"{name}_{start}_{block_rows}", compute))
             self._callbacks.on_progress(
-                f"Features of {min(start + size, len(x)):,} of {len(x):,} {name} rows"
+                f"Features of {min(start + block_rows, len(x)):,} of {len(x):,} {name} rows"
             )
         return np.concatenate(blocks)
 
@@ -42,24 +43,28 @@ def head_on_features(
     model: Classifier, weights: Weights, splits: Splits, extractor: FrozenFeatures
 ) -> tuple[Classifier, Weights, Splits]:
     """Computes the features of every split. Returns the head as a model, its weights, and those features."""
-    parts = {name: getattr(splits, name) for name in ("train", "val", "test")}
-    parts = {name: split._replace(x=extractor.of(split.x, name)) for name, split in parts.items()}
-    features = dataclasses.replace(
-        finished(parts, splits.class_names, Array(parts["train"].x.shape[1:], "float32"), standardize=True),
+    by_name = {name: getattr(splits, name) for name in ("train", "val", "test")}
+    by_name = {name: split._replace(x=extractor.of(split.x, name)) for name, split in by_name.items()}
+    train_features = by_name["train"].x
+    feature_splits = dataclasses.replace(
+        finished(by_name, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True),
         fingerprint=splits.fingerprint,
     )
     # All features share one scale, so that a rarely active feature is not amplified.
-    features.statistics["std"][:] = np.sqrt(np.mean(parts["train"].x.var(0))) or 1
+    feature_splits.statistics["std"][:] = np.sqrt(np.mean(train_features.var(0))) or 1
     return (
         Classifier(Features(), model.num_classes),
-        Weights({"head": weights.params["head"]}, {}, features.statistics),
-        features,
+        Weights(
+            params={"head": weights.params["head"]}, batch_stats={}, statistics=feature_splits.statistics
+        ),
+        feature_splits,
     )
 
 
 def with_head(frozen: Weights, trained: Weights) -> Weights:
     """Puts a trained head on the frozen network, folding the features' standardisation into the head."""
     head, statistics = trained.params["head"], trained.statistics
+    # ((x - mean) / std) @ W + b = x @ (W / std) + (b - mean @ (W / std))
     kernel = head["kernel"] / statistics["std"][:, None]
     bias = head["bias"] - statistics["mean"] @ kernel
     return frozen._replace(params={**frozen.params, "head": {"kernel": kernel, "bias": bias}})

@@ -1,5 +1,6 @@
 """Multi-process runs. Only the lead process accesses the run folder, so no shared disk is needed."""
 
+import math
 import pickle
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -38,7 +39,7 @@ class LeadProcess(NamedTuple):
         """Calls `function` only on the lead, and broadcasts its result, `UserError` or `OSError` to all."""
         if jax.process_count() == 1:
             return function(*arguments)
-        message = b""
+        message = b""  # On the lead, the pickled pair (result, error).
         if self.is_current:
             try:
                 message = pickle.dumps((function(*arguments), None))
@@ -50,7 +51,12 @@ class LeadProcess(NamedTuple):
         return result
 
     def _broadcast(self, message: bytes) -> bytes:
-        size = int(multihost_utils.broadcast_one_to_all(np.int32(-(-len(message) // 4)), self.is_current))
+        """Returns the lead's `message` on every process, padded with zeros, which unpickling ignores."""
+        # Every process must pass an array of the same shape, so the length, in 4-byte words, goes first.
+        num_words = np.int32(math.ceil(len(message) / 4))
+        lead_words = int(multihost_utils.broadcast_one_to_all(num_words, is_source=self.is_current))
         # Pad to a power of two, because each new size triggers a compilation.
-        words = np.frombuffer(message.ljust(4 << size.bit_length(), b"\0"), np.uint32)
-        return np.asarray(multihost_utils.broadcast_one_to_all(words, self.is_current), np.uint32).tobytes()
+        words = np.frombuffer(message.ljust(4 * 2 ** lead_words.bit_length(), b"\0"), np.uint32)
+        return np.asarray(
+            multihost_utils.broadcast_one_to_all(words, is_source=self.is_current), np.uint32
+        ).tobytes()

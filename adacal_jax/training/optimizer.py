@@ -25,7 +25,7 @@ def _adamw(schedule: optax.Schedule, peak: float, weight_decay: float) -> list[o
         optax.adamw(
             schedule,
             weight_decay=weight_decay,
-            mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params),
+            mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
         )
     ]
 
@@ -43,9 +43,11 @@ class Optimizer(NamedTuple):
 
 
 OPTIMIZERS = {
-    "sgd": Optimizer(_sgd, 0.1, 5e-4, "step"),
-    "adamw": Optimizer(_adamw, 1e-3, 0.05, "cosine"),
-    "muon": Optimizer(lambda *settings: [muon(*settings)], None, 0.0, "linear"),
+    "sgd": Optimizer(_sgd, learning_rate=0.1, weight_decay=5e-4, schedule="step"),
+    "adamw": Optimizer(_adamw, learning_rate=1e-3, weight_decay=0.05, schedule="cosine"),
+    "muon": Optimizer(
+        lambda *settings: [muon(*settings)], learning_rate=None, weight_decay=0.0, schedule="linear"
+    ),
 }
 
 
@@ -97,8 +99,9 @@ def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: in
     ones = jax.tree.map(lambda leaf: jnp.ones((1,) * leaf.ndim, jnp.float32), params)
 
     @jax.jit
-    def step_sizes(gradients: jax.Array, value: jax.Array) -> jax.Array:
-        dummy_params = jax.tree.map(lambda one: value * one, ones)
+    def update_sizes(gradients: jax.Array, param_value: jax.Array) -> jax.Array:
+        """Returns the mean absolute update for each scalar of `gradients`, with the parameters held fixed."""
+        dummy_params = jax.tree.map(lambda one: param_value * one, ones)
 
         def step(state: optax.OptState, gradient: jax.Array) -> tuple[optax.OptState, jax.Array]:
             updates, state = optimizer.update(
@@ -106,16 +109,20 @@ def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: in
             )
             return state, jnp.stack([jnp.abs(update).sum() for update in jax.tree.leaves(updates)]).mean()
 
-        return jax.lax.scan(step, optimizer.init(dummy_params), gradients)[1]
+        return jax.lax.scan(step, optimizer.init(dummy_params), gradients)[1]  # The outputs, not the state.
 
-    count = epochs * steps
-    steady = np.asarray(step_sizes(np.full(count, 1e-2, np.float32), np.float32(1e-3)), np.float64)
-    erratic = np.resize(np.array([1e-3, -0.1, 10, 1e-5, 1, -100, 0], np.float32), count)
-    runs = (
-        steady,
-        *(np.asarray(step_sizes(erratic * size, np.float32(1)), np.float64) for size in (1, 1e-6)),
-    )
+    total_steps = epochs * steps
+    steady = np.asarray(update_sizes(np.full(total_steps, 1e-2, np.float32), np.float32(1e-3)), np.float64)
+    # Gradients that vary in sign and size bring out settings such as momentum, clipping and epsilon.
+    erratic_gradients = np.resize(np.array([1e-3, -0.1, 10, 1e-5, 1, -100, 0], np.float32), total_steps)
+    erratic = [
+        np.asarray(update_sizes(erratic_gradients * scale, np.float32(1)), np.float64) for scale in (1, 1e-6)
+    ]
     return Probe(
-        steady.reshape(epochs, steps),
-        [float(part.mean()) for run in runs for part in np.array_split(run, min(3, count))],
+        rates=steady.reshape(epochs, steps),
+        signature=[  # The mean update in each third of each trial.
+            float(third.mean())
+            for trial in (steady, *erratic)
+            for third in np.array_split(trial, min(3, total_steps))
+        ],
     )

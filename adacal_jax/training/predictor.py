@@ -29,25 +29,28 @@ class Outputs(NamedTuple):
 def forward(model: Classifier, weights: Weights, inputs: jax.Array, flip_tta: bool = False) -> Outputs:
     """Runs the network on raw inputs. `flip_tta` averages the logits of each image and its mirror image."""
     if flip_tta:
-        pairs = jnp.stack([inputs, inputs[:, :, ::-1]], 1).reshape(-1, *inputs.shape[1:])
-        both = Outputs(*(x.reshape(-1, 2, x.shape[1]) for x in forward(model, weights, pairs)))
-        return Outputs(both.logits.mean(1), both.features[:, 0])
-    seen = []
+        # One batch of 2N images, each followed by its mirror image. The features are the original's.
+        interleaved = jnp.stack([inputs, inputs[:, :, ::-1]], axis=1).reshape(-1, *inputs.shape[1:])
+        paired = jax.tree.map(
+            lambda output: output.reshape(-1, 2, output.shape[1]), forward(model, weights, interleaved)
+        )
+        return Outputs(logits=paired.logits.mean(1), features=paired.features[:, 0])
+    captured = []  # The model returns only logits, so a hook captures the features.
 
-    def keep(features: jax.Array) -> jax.Array:
-        seen.append(features)
+    def capture(features: jax.Array) -> jax.Array:
+        captured.append(features)
         return features
 
     variables = {"params": weights.params, "batch_stats": weights.batch_stats}
-    logits = model.apply(variables, standardize(inputs, weights.statistics), train=False, on_features=keep)
-    return Outputs(logits, seen[0])
+    logits = model.apply(variables, standardize(inputs, weights.statistics), train=False, on_features=capture)
+    return Outputs(logits, features=captured[0])
 
 
 def ensemble_logits(members: Sequence[Any]) -> Any:
     """Returns the log of the members' mean probabilities. A single member's logits stay as they are."""
     if len(members) == 1:
         return members[0]
-    return jax.nn.logsumexp(jax.nn.log_softmax(jnp.stack(members)), 0) - math.log(len(members))
+    return jax.nn.logsumexp(jax.nn.log_softmax(jnp.stack(members)), axis=0) - math.log(len(members))
 
 
 class Batch(NamedTuple):
@@ -63,9 +66,11 @@ class Predictor:
     def __init__(self, function: Callable, devices: Devices, batch_size: int, input_type: InputType):
         self.on_batch = devices.jit(function)
         self._devices, self._input_type = devices, input_type
-        self._size = min(-(-batch_size // devices.mesh.size), _MAX_BATCH) * devices.mesh.size
+        rows_per_device = min(math.ceil(batch_size / devices.mesh.size), _MAX_BATCH)
+        self._batch_size = rows_per_device * devices.mesh.size
 
     def _padded(self, batch: np.ndarray, size: int) -> jax.Array:
+        """Pads `batch` to `size` rows by repeating its last row, and shards it across the devices."""
         return self._devices.put(batch[np.minimum(np.arange(size), len(batch) - 1)], sliced=True)
 
     def batches(self, x: Inputs) -> Iterator[Batch]:
@@ -74,21 +79,27 @@ class Predictor:
             for rows, size, length in inference_batches(lengths, self._devices.mesh.size):
                 yield Batch(rows, self._padded(np.asarray(x)[rows, :length], size))
             return
-        size = self._size if len(x) > 1 else self._devices.mesh.size
+        size = self._batch_size if len(x) > 1 else self._devices.mesh.size
         for start, batch in zip(range(0, len(x), size), in_batches(x, size), strict=True):
             yield Batch(start + np.arange(len(batch)), self._padded(batch, size))
 
     def queued(self, weights: object, batches: Iterable[Batch]) -> tuple[list, np.ndarray]:
-        """Returns each batch's result, still on the devices, and each row's index in their concatenation."""
-        results, rows, places, start = [], [], [], 0
+        """Queues the function on every batch, without waiting for the devices.
+
+        Returns:
+          Each batch's result, and indices `order`: `concatenate(results)[order]` drops the padding, and puts
+          the rows in their original order.
+        """
+        results, rows, positions = [], [], []
+        offset = 0  # Where the batch starts in the concatenated results, padding included.
         for batch in batches:
             results.append(self.on_batch(weights, batch.inputs))
             rows.append(batch.rows)
-            places.append(start + np.arange(len(batch.rows)))
-            start += len(batch.inputs)
-        return results, np.concatenate(places)[np.argsort(np.concatenate(rows))]
+            positions.append(offset + np.arange(len(batch.rows)))
+            offset += len(batch.inputs)
+        return results, np.concatenate(positions)[np.argsort(np.concatenate(rows))]
 
     def __call__(self, weights: object, x: Inputs) -> Any:
         """Returns the function's result for all rows, as NumPy arrays."""
         results, order = self.queued(weights, self.batches(x))
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[order], *to_host(results))
+        return jax.tree.map(lambda *by_batch: np.concatenate(by_batch)[order], *to_host(results))

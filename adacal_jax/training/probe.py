@@ -18,7 +18,7 @@ from adacal_jax.posthoc.sample import FOLDS, Sample, row_weights
 
 # A penalty is on half the squared weights, beside the summed NLL, for features of mean squared length 1.
 _PENALTIES = 0.064 * 4.0 ** np.arange(-6, 12)
-_FIRST, _AT_ONCE = 6, 3
+_FIRST, _AT_ONCE = 6, 3  # The index of the first penalty to try, and how many are fitted together.
 _BIAS_PENALTY = 0.01  # Keeps the bias of a class that a fold lacks finite.
 _TOLERANCE, _MAX_ITERATIONS = 5e-5, 1000
 
@@ -32,12 +32,17 @@ class Probe(NamedTuple):
     train_loss: float
 
 
-class _Problem(NamedTuple):
-    """One fit. `shares` are the rows' weights, and `unit` scales each parameter to a curvature of about 1."""
+class _Candidate(NamedTuple):
+    nll: float  # Out-of-fold, after a temperature.
+    probe: Probe
 
-    shares: jax.Array
-    penalties: jax.Array
-    unit: jax.Array
+
+class _Problem(NamedTuple):
+    """One fit: one penalty, on one fold's training rows or on all the rows."""
+
+    shares: jax.Array  # `[N]` row weights that sum to 1. Held-out rows have 0.
+    penalties: jax.Array  # `[D]` the L2 penalty on each row of the kernel.
+    unit: jax.Array  # `[D]` a preconditioner. The kernel is `params * unit`, for a curvature of about 1.
 
 
 class _Search(NamedTuple):
@@ -52,50 +57,65 @@ class _Search(NamedTuple):
 
 
 def _step(x: jax.Array, targets: jax.Array, problem: _Problem, search: _Search) -> _Search:
+    """Tries one L-BFGS step, on features `x` `[N, D]` and one-hot `targets` `[N, K]`."""
     params = search.params - search.step * search.direction
     kernel = params * problem.unit[:, None]
     log_probs = jax.nn.log_softmax(jnp.matmul(x, kernel, precision="highest"))
-    penalised = problem.penalties[:, None] * kernel
-    loss = (penalised * kernel).sum() / 2 - (problem.shares * (targets * log_probs).sum(1)).sum()
+    # The loss is the L2 penalty plus the weighted NLL. Its gradient is written out: x.T @ (p - y) + penalty.
+    penalty_gradient = problem.penalties[:, None] * kernel
+    loss = (penalty_gradient * kernel).sum() / 2 - (problem.shares * (targets * log_probs).sum(1)).sum()
     residuals = (jnp.exp(log_probs) - targets) * problem.shares[:, None]
-    gradient = (jnp.matmul(x.T, residuals, precision="highest") + penalised) * problem.unit[:, None]
+    gradient = (jnp.matmul(x.T, residuals, precision="highest") + penalty_gradient) * problem.unit[:, None]
     direction, memory = optax.scale_by_lbfgs().update(gradient, search.memory, params)
-    moved = _Search(params, loss, (gradient * direction).sum(), direction, jnp.ones_like(loss), memory)
-    stayed = search._replace(step=search.step / 4)
-    return jax.tree.map(lambda new, old: jnp.where(loss < search.loss, new, old), moved, stayed)
+    accepted = _Search(
+        params=params,
+        loss=loss,
+        decrement=(gradient * direction).sum(),
+        direction=direction,
+        step=jnp.ones_like(loss),
+        memory=memory,
+    )
+    rejected = search._replace(step=search.step / 4)
+    return jax.tree.map(lambda new, old: jnp.where(loss < search.loss, new, old), accepted, rejected)
 
 
-_steps = jax.jit(jax.vmap(_step, in_axes=(None, None, 0, 0)), donate_argnums=3)
+_step_all_fits = jax.jit(jax.vmap(_step, in_axes=(None, None, 0, 0)), donate_argnums=3)
 
 
 @jax.jit
 @jax.vmap
-def _start(params: jax.Array) -> _Search:
+def _first_search(params: jax.Array) -> _Search:
+    # With no direction and an infinite loss, the first step only evaluates `params`, and is accepted.
     infinity = jnp.array(jnp.inf, jnp.float32)
     return _Search(
-        params, infinity, infinity, 0 * params, jnp.ones((), jnp.float32), optax.scale_by_lbfgs().init(params)
+        params=params,
+        loss=infinity,
+        decrement=infinity,
+        direction=0 * params,
+        step=jnp.ones((), jnp.float32),
+        memory=optax.scale_by_lbfgs().init(params),
     )
 
 
 def _solve(x: jax.Array, targets: jax.Array, problems: _Problem) -> np.ndarray:
     """Returns the `[fits, D, K]` kernels that minimise the stacked problems."""
-    search = _start(np.zeros((*problems.unit.shape, targets.shape[1]), np.float32))
+    search = _first_search(np.zeros((*problems.unit.shape, targets.shape[1]), np.float32))
     for _ in range(_MAX_ITERATIONS):
-        search = _steps(x, targets, problems, search)
-        if (
-            np.asarray(search.decrement) * np.asarray(search.step) < _TOLERANCE * np.asarray(search.loss)
-        ).all():
+        search = _step_all_fits(x, targets, problems, search)
+        expected_fall = np.asarray(search.decrement) * np.asarray(search.step)
+        if (expected_fall < _TOLERANCE * np.asarray(search.loss)).all():
             break
     return np.asarray(search.params) * np.asarray(problems.unit)[..., None]
 
 
 def stratified_folds(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """Deals each class's rows out to the folds in turn. A group is dealt whole, by its first row's class."""
-    units = np.arange(len(labels)) if groups is None else groups
-    _, first_rows, unit_of_row = np.unique(units, return_index=True, return_inverse=True)
+    """Returns each row's fold, with classes spread evenly. A group stays whole, as its first row's class."""
+    groups = np.arange(len(labels)) if groups is None else groups
+    _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
+    # Sort the groups by class, at random within a class, and deal them out to the folds in turn.
     shuffled = np.random.RandomState(0).permutation(len(first_rows))
-    order = shuffled[np.argsort(labels[first_rows][shuffled], kind="stable")]
-    return (np.argsort(order) % FOLDS)[unit_of_row]
+    by_class = shuffled[np.argsort(labels[first_rows][shuffled], kind="stable")]
+    return (np.argsort(by_class) % FOLDS)[group_of_row]  # `argsort` gives each group's place in that order.
 
 
 def fit_probe(
@@ -118,56 +138,69 @@ def fit_probe(
     """
     mean = features.mean(0)
     centred = features - mean
+    # Rotate to the principal components, as uncorrelated features are easy to precondition, and scale them
+    # to a mean squared length of 1. A last column of ones carries the bias.
     variances, rotation = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(features))
-    total = max(variances.sum(), 1e-30)
-    # Uncorrelated features are easy to precondition.
-    rotation = (rotation / np.sqrt(total)).astype(np.float32)
+    total_variance = max(variances.sum(), 1e-30)
+    rotation = (rotation / np.sqrt(total_variance)).astype(np.float32)
     design = np.column_stack([centred @ rotation, np.ones(len(features), np.float32)])
-    curvatures = np.append(variances.clip(0) / total, 1) * 0.25 / num_classes
-    counts, folds = row_weights(np.zeros((len(labels), 1)), labels, weights), stratified_folds(labels, groups)
-    shares = counts * (folds != np.arange(FOLDS + 1)[:, None])  # The last fit has every row.
+    # A rough diagonal of the NLL's Hessian, in proportion to each column's mean square.
+    curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
+    counts = row_weights(np.zeros((len(labels), 1)), labels, weights)  # Dummy logits: no class is masked.
+    folds = stratified_folds(labels, groups)
+    # `[FOLDS + 1, N]` each fit's row weights. Fit k holds out fold k, and the last fit has every row.
+    shares = counts * (folds != np.arange(FOLDS + 1)[:, None])
     shares /= np.maximum(shares.sum(1, keepdims=True), 1e-30)
-    on_device = jnp.asarray(design), jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
+    device_design, one_hot = jnp.asarray(design), jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
 
-    def scored(penalty: float, kernels: np.ndarray) -> tuple[float, Probe]:
-        """Returns the out-of-fold NLL after a temperature, and the head. `kernels` has each fit's weights."""
+    def score_penalty(penalty: float, kernels: np.ndarray) -> _Candidate:
+        """Scores a penalty out of fold, and builds its head. `kernels` has each fit's weights."""
         logits = np.empty((len(labels), num_classes), np.float32)
         for fold in range(FOLDS):
             logits[folds == fold] = design[folds == fold] @ kernels[fold]
-        logs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
-        temperature = float(fit_temperature(Sample(logs, labels, counts))["temperature"])
-        nll = float(shares[FOLDS] @ losses(logs / temperature, labels))
+        log_probs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
+        temperature = float(fit_temperature(Sample(log_probs, labels, counts))["temperature"])
+        nll = float(shares[FOLDS] @ losses(log_probs / temperature, labels))
         progress(f"Penalty {penalty:.3g}: cross-validated NLL {nll:.4f}")
         on_all_rows = kernels[FOLDS]
         slopes, intercept = on_all_rows[:-1], on_all_rows[-1]
         kernel = rotation @ slopes / temperature  # Undoes the rotation, as the bias undoes the centring.
         head = {"kernel": kernel, "bias": intercept / temperature - mean @ kernel}
         train_loss = float(shares[FOLDS] @ losses(design @ on_all_rows, labels))
-        return nll, Probe(head, logits / temperature, penalty, train_loss)
+        return _Candidate(nll, Probe(head, logits / temperature, penalty, train_loss))
 
-    def fitted(start: int) -> dict[int, tuple[float, Probe]]:
+    def try_penalties(start: int) -> dict[int, _Candidate]:
+        """Fits `_AT_ONCE` penalties from `_PENALTIES[start]` on. Returns their results by index."""
         tried = _PENALTIES[start : start + _AT_ONCE]
+        # A row for each (penalty, fit), and a column for each of `design`'s. The last is the bias.
         penalties = np.column_stack([np.outer(tried, np.ones(len(mean))), np.full(_AT_ONCE, _BIAS_PENALTY)])
-        penalties = penalties.repeat(FOLDS + 1, 0) / counts.sum()
-        arrays = np.tile(shares, (_AT_ONCE, 1)), penalties, (curvatures + penalties) ** -0.5
-        kernels = _solve(*on_device, _Problem(*(jnp.asarray(x, jnp.float32) for x in arrays)))
-        return {start + k: scored(tried[k], x) for k, x in enumerate(np.split(kernels, _AT_ONCE))}
+        penalties = penalties.repeat(FOLDS + 1, axis=0) / counts.sum()
+        problems = _Problem(
+            shares=jnp.asarray(np.tile(shares, (_AT_ONCE, 1)), jnp.float32),
+            penalties=jnp.asarray(penalties, jnp.float32),
+            unit=jnp.asarray((curvatures + penalties) ** -0.5, jnp.float32),
+        )
+        kernels = np.split(_solve(device_design, one_hot, problems), _AT_ONCE)
+        return {start + offset: score_penalty(tried[offset], kernels[offset]) for offset in range(_AT_ONCE)}
 
-    results = fitted(_FIRST)
-    while (side := _open_side([results[k][0] for k in sorted(results)])) != 0:
-        start = max(results) + 1 if side > 0 else min(results) - _AT_ONCE
+    # Extend the range of penalties for as long as the best may lie beyond one end.
+    candidates = try_penalties(_FIRST)
+    while side := _side_to_extend([candidates[index].nll for index in sorted(candidates)]):
+        start = max(candidates) + 1 if side > 0 else min(candidates) - _AT_ONCE
         if not 0 <= start < len(_PENALTIES):
             break
-        results |= fitted(start)
-    return min(results.values(), key=lambda result: result[0])[1]
+        candidates |= try_penalties(start)
+    return min(candidates.values(), key=lambda candidate: candidate.nll).probe
 
 
-def _open_side(scores: list[float]) -> int:
+def _side_to_extend(nlls: list[float]) -> int:
     """Returns -1 or 1 if a penalty below or above those tried may well be better, and otherwise 0.
 
-    That is so if the best is at that end, and a parabola through the last three scores keeps falling.
+    That is so if the best NLL is at that end, and the next is predicted to be over 0.1% lower.
+    `nlls` are in order of penalty.
     """
-    for side, (last, middle, first) in ((-1, scores[:3]), (1, scores[::-1][:3])):
-        if last == min(scores) and 3 * last - 3 * middle + first < last - 1e-3 * last:
+    for side, (outer, middle, inner) in ((-1, nlls[:3]), (1, nlls[::-1][:3])):
+        predicted = 3 * outer - 3 * middle + inner  # The parabola through the three, one step further out.
+        if outer == min(nlls) and predicted < outer - 1e-3 * outer:
             return side
     return 0

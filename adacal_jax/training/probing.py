@@ -13,16 +13,21 @@ from adacal_jax.data.splitting import stratified
 from adacal_jax.training import frozen
 from adacal_jax.training.callbacks import Callbacks
 from adacal_jax.training.end_epoch import Validation, epoch_metrics
-from adacal_jax.training.familiarity import MAX_HELD_OUT, MAX_STORED, fit_familiarity
+from adacal_jax.training.familiarity import MAX_HELD_OUT, MAX_STORED, Familiarity, fit_familiarity
 from adacal_jax.training.probe import Probe, fit_probe
 from adacal_jax.training.setup import FittedModel, Setup
 from adacal_jax.training.state import Epoch, Snapshot, TrainState, Weights, first_state
 
 
 def _probe(setup: Setup, rows: Split, callbacks: Callbacks) -> Probe:
-    features, notes = np.asarray(rows.x), rows.notes
+    """Fits the probe on `rows`, whose `x` are the backbone's features."""
     return fit_probe(
-        features, rows.y, setup.model.num_classes, notes.weights, notes.groups, callbacks.on_progress
+        features=np.asarray(rows.x),
+        labels=rows.y,
+        num_classes=setup.model.num_classes,
+        weights=rows.notes.weights,
+        groups=rows.notes.groups,
+        progress=callbacks.on_progress,
     )
 
 
@@ -32,26 +37,43 @@ def with_probed_head(setup: Setup, state: TrainState, callbacks: Callbacks) -> T
     features = frozen.FrozenFeatures(setup, setup.weights, callbacks).of(train.x, "train")
     params = {**state.params, "head": _probe(setup, train._replace(x=features), callbacks).head}
     return dataclasses.replace(
-        state, params=params, average=state.average and state.average._replace(params=params)
+        state, params=params, average=state.average._replace(params=params) if state.average else None
     )
 
 
-def _joined(splits: list[Split]) -> Split:
-    def column(name: str) -> np.ndarray | None:
-        parts = [getattr(split.notes, name) for split in splits]
-        return None if parts[0] is None else np.concatenate(parts)
+def _concatenated(splits: list[Split]) -> Split:
+    def annotation(name: str) -> np.ndarray | None:
+        by_split = [getattr(split.notes, name) for split in splits]
+        return None if by_split[0] is None else np.concatenate(by_split)
 
-    x, y = (np.concatenate(parts) for parts in zip(*(split.pair for split in splits), strict=True))
-    return Split(x, y, Annotations(column("weights"), column("groups"), ids=column("ids")))
+    return Split(
+        x=np.concatenate([np.asarray(split.x) for split in splits]),
+        y=np.concatenate([split.y for split in splits]),
+        notes=Annotations(weights=annotation("weights"), groups=annotation("groups"), ids=annotation("ids")),
+    )
 
 
 def _head_state(head: dict[str, np.ndarray]) -> TrainState:
-    """Returns the state of a frozen run with this head, which takes its features as they are."""
+    """Returns the state of a frozen run with this head. Mean 0 and std 1 leave its features as they are."""
     width = len(head["kernel"])
-    weights = Weights(
-        {"head": head}, {}, {"mean": np.zeros(width, np.float32), "std": np.ones(width, np.float32)}
+    statistics = {"mean": np.zeros(width, np.float32), "std": np.ones(width, np.float32)}
+    weights = Weights(params={"head": head}, batch_stats={}, statistics=statistics)
+    # The rest are placeholders, since this state is never trained.
+    return first_state(weights, jax.random.key(0), optax.identity(), strength=np.float32(0), controller=())
+
+
+def _leave_one_out_familiarity(rows: Split, rate: float) -> Familiarity:
+    """Fits the flag for unfamiliar inputs on one set of features, which serves as stored and held-out rows.
+
+    The backbone did not learn from them, so it is enough not to compare a row with itself or its group.
+    """
+    features = np.asarray(rows.x)
+    groups = np.arange(len(rows.y)) if rows.notes.groups is None else rows.notes.groups
+    stored, _ = stratified(rows.y, MAX_STORED)
+    held_out = np.random.RandomState(1).permutation(len(rows.y))[:MAX_HELD_OUT]
+    return fit_familiarity(
+        features[stored], features[held_out], rate, groups=(groups[held_out], groups[stored])
     )
-    return first_state(weights, jax.random.key(0), optax.identity(), np.float32(0), ())
 
 
 def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
@@ -59,11 +81,13 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
 
     With `train_size` it uses the training rows alone, since that is how many were asked for.
     """
-    started, settings, splits = time.monotonic(), setup.settings, setup.splits
-    is_saved = callbacks.on_start(Snapshot(_head_state(setup.weights.params["head"]), [])).history
+    started = time.monotonic()
+    settings, splits = setup.settings, setup.splits
+    # A checkpoint lacks the out-of-fold logits, so a resumed run fits again. It only skips saving the epoch.
+    resumed = callbacks.on_start(Snapshot(_head_state(setup.weights.params["head"]), history=[]))
     extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
-    parts = {"train": splits.train} | ({} if settings.train_size else {"val": splits.val})
-    rows = _joined([split._replace(x=extractor.of(split.x, name)) for name, split in parts.items()])
+    fitted_on = {"train": splits.train} if settings.train_size else {"train": splits.train, "val": splits.val}
+    rows = _concatenated([split._replace(x=extractor.of(split.x, name)) for name, split in fitted_on.items()])
     test_features = extractor.of(splits.test.x, "test")
     probe = _probe(setup, rows, callbacks)
     score = jax.jit(lambda logits: epoch_metrics(Validation.of(logits, rows), settings.num_bins))
@@ -74,24 +98,16 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
         val=score(probe.held_out_logits),
         seconds=time.monotonic() - started,
     )
-    snapshot = Snapshot(_head_state(probe.head), [jsonable(record)])
-    if not is_saved:
+    snapshot = Snapshot(_head_state(probe.head), history=[jsonable(record)])
+    if not resumed.history:
         callbacks.on_epoch(snapshot)
-    # The features did not learn from these rows, so each can be held out from the others.
-    features, units = (
-        np.asarray(rows.x),
-        np.arange(len(rows.y)) if rows.notes.groups is None else rows.notes.groups,
-    )
-    stored = stratified(rows.y, MAX_STORED)[0]
-    scored = np.random.RandomState(1).permutation(len(rows.y))[:MAX_HELD_OUT]
-    groups = units[scored], units[stored]
     return FittedModel(
-        setup.model,
-        frozen.with_head(setup.weights, snapshot.state.weights),
-        snapshot,
-        rows,
-        probe.held_out_logits,
-        test_features @ probe.head["kernel"] + probe.head["bias"],
-        test_features,
-        fit_familiarity(features[stored], features[scored], settings.unfamiliar_rate, groups),
+        model=setup.model,
+        weights=frozen.with_head(setup.weights, snapshot.state.weights),
+        snapshot=snapshot,
+        val=rows,
+        val_logits=probe.held_out_logits,
+        test_logits=test_features @ probe.head["kernel"] + probe.head["bias"],
+        test_features=test_features,
+        familiarity=_leave_one_out_familiarity(rows, settings.unfamiliar_rate),
     )

@@ -23,7 +23,7 @@ class Progress:
     def __init__(self, epochs: int, steps_per_epoch: int, epochs_done: int, shown: bool):
         self._epochs = epochs
         self._shown = shown
-        self._last_line = time.monotonic()
+        self._last_line_time = time.monotonic()
         self._in_terminal = shown and sys.stderr.isatty()
         self._bar = tqdm(  # Even when hidden, the bar provides the estimate of the time left.
             total=epochs * steps_per_epoch,
@@ -41,8 +41,8 @@ class Progress:
         if self._bar.n == self._bar.initial:
             self._bar.unpause()  # The first step compiles, so its time is left out of the estimate.
         self._bar.update(count)
-        if not self._in_terminal and time.monotonic() - self._last_line > _QUIET_SECONDS:
-            self._line([f"step {self._bar.n:,}/{self._bar.total:,}"])
+        if not self._in_terminal and time.monotonic() - self._last_line_time > _QUIET_SECONDS:
+            self._print_line([f"step {self._bar.n:,}/{self._bar.total:,}"])
 
     def epoch(self, record: Epoch) -> None:
         """Prints the validation metrics, strength and training loss of a finished epoch."""
@@ -53,10 +53,11 @@ class Progress:
         ]
         if record["strength"] is not None:
             parts.append(f"strength {describe_strength(record['strength'])}")
-        self._line([*parts, f"val accuracy {val['accuracy']:.1%}", f"loss {record['train_loss']:.3f}"])
+        self._print_line([*parts, f"val accuracy {val['accuracy']:.1%}", f"loss {record['train_loss']:.3f}"])
 
-    def _line(self, parts: list[str]) -> None:
-        self._last_line = time.monotonic()
+    def _print_line(self, parts: list[str]) -> None:
+        """Prints `parts` as one line. With no bar on show, it adds the time left once a step has run."""
+        self._last_line_time = time.monotonic()
         if not self._in_terminal and self._bar.n > self._bar.initial:
             parts.append(
                 tqdm.format_meter(**self._bar.format_dict | {"bar_format": "{remaining} left", "ncols": None})

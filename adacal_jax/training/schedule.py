@@ -10,12 +10,14 @@ _THESIS_DROPS = (75, 115)
 
 def scaled_epoch(thesis_epoch: int, epochs: int) -> int:
     """Maps an epoch of the thesis's 150-epoch run to a run of `epochs`, rounded half up and at least 1."""
+    # floor(thesis_epoch * epochs / 150 + 1/2), in exact integer arithmetic.
     return max(1, (2 * thesis_epoch * epochs + _THESIS_EPOCHS) // (2 * _THESIS_EPOCHS))
 
 
 def _step(time: np.ndarray, epochs: int) -> np.ndarray:
     """Step decay: divides the learning rate by 10 twice, as in section 5.1 of the thesis."""
-    return 0.1 ** np.sum([time >= scaled_epoch(drop, epochs) for drop in _THESIS_DROPS], axis=0)
+    drops_so_far = np.sum([time >= scaled_epoch(drop, epochs) for drop in _THESIS_DROPS], axis=0)
+    return 0.1**drops_so_far
 
 
 # Each maps (elapsed time in epochs, total epochs) to a fraction of the peak learning rate.

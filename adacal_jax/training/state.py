@@ -47,7 +47,8 @@ class TrainState:
     @property
     def weights(self) -> Weights:
         """The weights that are validated and served: the moving average, if there is one."""
-        return Weights(*(self.average or (self.params, self.batch_stats)), self.statistics)
+        source = self if self.average is None else self.average
+        return Weights(source.params, source.batch_stats, self.statistics)
 
 
 class Epoch(TypedDict):
@@ -90,8 +91,10 @@ def first_weights(
     # It runs once. Fully optimised, its random draws take a CPU up to ten times as long to compile.
     options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
     variables = jax.jit(init, compiler_options=options)(key, inputs, statistics)
-    if extra := variables.keys() - {"params", "batch_stats", "intermediates"}:
-        raise UserError(f"A backbone may keep params and batch_stats, but this one has {sorted(extra)}.")
+    if unsupported := variables.keys() - {"params", "batch_stats", "intermediates"}:
+        raise UserError(
+            f"A backbone may keep params and batch_stats, but this one has {sorted(unsupported)}."
+        )
     return Weights(variables["params"], variables.get("batch_stats", {}), statistics)
 
 
@@ -111,6 +114,8 @@ def first_state(
         strength=strength,
         controller=controller,
         average=Average(weights.params, weights.batch_stats) if averaged else None,
-        **weights._asdict(),
+        params=weights.params,
+        batch_stats=weights.batch_stats,
+        statistics=weights.statistics,
     )
     return jax.tree.map(lambda leaf: np.array(leaf, jnp.result_type(leaf)), state)

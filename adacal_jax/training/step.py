@@ -52,12 +52,15 @@ def make_train_step(
         augment_key, batch_key, features_key, dropout_key = jax.random.split(key, 4)
         strength = regularizer.for_examples(state.strength, examples.labels)
         inputs = standardize(augment(augment_key, examples.inputs), state.statistics)
-        batch = Batch(inputs, examples.labels[None], examples.weights[None])
+        # Labels and weights are `[J, B]`. Each example starts with J = 1 label, and mixing adds more.
+        batch = Batch(inputs, labels=examples.labels[None], weights=examples.weights[None])
         batch = regularizer.on_batch(batch_key, batch, strength)
 
         def objective(params: ArrayTree) -> tuple[jax.Array, ArrayTree]:
+            """Returns the batch's mean loss, and batch norm's updated statistics."""
+            hidden_key = jax.random.fold_in(features_key, 1)
             with at_hidden_layers(
-                jax.random.fold_in(features_key, 1), lambda key, x: regularizer.on_hidden(key, x, strength)
+                hidden_key, lambda key, hidden: regularizer.on_hidden(key, hidden, strength)
             ):
                 logits, mutated = model.apply(
                     {"params": params, "batch_stats": state.batch_stats},
@@ -73,9 +76,9 @@ def make_train_step(
         (loss, batch_stats), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         params = optax.apply_updates(state.params, updates)
-        average = state.average and state.average._replace(
-            params=averaging.update(state.average.params, params, state.step)
-        )
+        average = state.average
+        if average is not None:
+            average = average._replace(params=averaging.update(average.params, params, state.step))
         state = dataclasses.replace(
             state,
             step=state.step + 1,
