@@ -256,13 +256,6 @@ class _Finder:
             raise self.table.fail("Name the one with the true labels with --label_column.")
         return self.classes(truth, classes) if classes else self.score(truth, prediction, numeric)
 
-    def find(self) -> Columns:
-        truth, twins = self.truth()
-        roles = self.predictions(truth)
-        if len(truth) > 1 and (roles.kind is not Kind.CLASSES or len(truth) != len(roles.values)):
-            raise self.table.fail("--label_columns needs as many --class_columns, in the same order.")
-        return self.with_other_roles(dataclasses.replace(roles, twins=twins))
-
     def with_other_roles(self, roles: Columns) -> Columns:
         unused = _without(self.free, roles.used)
         weights = [] if self.reading.weight_column else self.named(names.WEIGHT, unused)
@@ -278,7 +271,12 @@ class _Finder:
 
 def find_columns(table: TableReader, reading: ReadOptions) -> Columns:
     """Returns the role of each column, from the user's flags or else inferred. Raises if it is ambiguous."""
-    return _Finder(table, reading).find()
+    finder = _Finder(table, reading)
+    truth, twins = finder.truth()
+    roles = finder.predictions(truth)
+    if len(truth) > 1 and (roles.kind is not Kind.CLASSES or len(truth) != len(roles.values)):
+        raise table.fail("--label_columns needs as many --class_columns, in the same order.")
+    return finder.with_other_roles(dataclasses.replace(roles, twins=twins))
 
 
 def with_other_roles(table: TableReader, reading: ReadOptions, roles: Columns) -> Columns:

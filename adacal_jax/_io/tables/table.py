@@ -204,11 +204,3 @@ def distinct(column: pa.Array) -> tuple[list[str], np.ndarray]:
     """Returns a column's distinct strings in order of first appearance, and each row's index into them."""
     encoded = texts(column).dictionary_encode()
     return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
-
-
-def first_rows(name: str, block: Block | None) -> list[list[str]]:
-    """Returns the first `SAMPLE_ROWS` rows of `block` as text, and raises if there are none."""
-    if block is None or not len(block.lines):
-        raise UserError(f"{name} has no rows of data under a header.")
-    columns = [texts(column[:SAMPLE_ROWS]).to_pylist() for column in block.columns]
-    return [list(row) for row in zip(*columns, strict=True)]

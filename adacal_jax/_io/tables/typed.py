@@ -12,14 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adacal_jax._io.file_names import is_run_folder
-from adacal_jax._io.tables.table import (
-    SAMPLE_ROWS,
-    Block,
-    Dialect,
-    TableReader,
-    first_rows,
-    to_column,
-)
+from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader, texts, to_column
 from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
 from adacal_jax.errors import UserError
 
@@ -28,10 +21,15 @@ _MAX_BLOCK_BYTES = 1_000_000_000
 
 
 def _table(
-    name: str, header: list[str], read: Callable[[bool], Iterator[Block]], rows: float = 0
+    name: str, header: list[str], read: Callable[[bool], Iterator[Block]], num_rows: float = 0
 ) -> TableReader:
-    """Builds a `TableReader`, taking its sample rows from the first block."""
-    return TableReader(name, header, first_rows(name, next(read(False), None)), read, rows)
+    """Builds a `TableReader`, taking its sample rows from the first block. Raises if there are no rows."""
+    first_block = next(read(False), None)
+    if first_block is None or not len(first_block.lines):
+        raise UserError(f"{name} has no rows of data under a header.")
+    columns = [texts(column[:SAMPLE_ROWS]).to_pylist() for column in first_block.columns]
+    sample = [list(row) for row in zip(*columns, strict=True)]
+    return TableReader(name=name, header=header, sample=sample, read=read, estimate=num_rows)
 
 
 def _block_rows(width: int) -> int:
