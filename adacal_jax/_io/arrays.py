@@ -28,6 +28,7 @@ class Stored(NamedTuple):
 
 @contextlib.contextmanager
 def _open(path: Path, member: str | None) -> Iterator[IO[bytes]]:
+    """Opens an `.npy` file, or the entry `member` of an `.npz` file. A parsing error becomes a UserError."""
     try:
         if member is None:
             with path.open("rb") as file:
@@ -42,10 +43,10 @@ def _open(path: Path, member: str | None) -> Iterator[IO[bytes]]:
 def stored_array(path: Path, member: str | None = None) -> Stored:
     """Reads only the header of an `.npy` file, or of the entry `member` of an `.npz` file."""
     with _open(path, member) as file:
-        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (
-            np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
-        )(file)
+        if np.lib.format.read_magic(file) == (1, 0):  # The version of the file format.
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
 
     def read() -> np.ndarray:
         if dtype.hasobject:
@@ -62,8 +63,8 @@ def stored_array(path: Path, member: str | None = None) -> Stored:
 def mapped_array(path: Path) -> np.ndarray:
     """Returns an `.npy` file's array, memory-mapped and read-only."""
     if (stored := stored_array(path)).dtype.hasobject:
-        return stored.read()
-    with _open(path, None):
+        return stored.read()  # Raises the error about pickled objects.
+    with _open(path, member=None):  # Only for its message about a damaged file.
         return np.load(path, mmap_mode="r", allow_pickle=False)
 
 

@@ -12,12 +12,13 @@ from adacal_jax._io.cells import MISSING, canonical, category, is_gap, number
 
 MISSING_CATEGORY = category(None)
 _BOOLEAN_WORDS = {"yes": 1, "y": 1, "t": 1, "true": 1, "1": 1, "no": 0, "n": 0, "f": 0, "false": 0, "0": 0}
+_FITS_FLOAT32 = 1e30  # Safely below the largest float32.
 
 
 def _value(name: str) -> Hashable:
     """Returns what a name stands for: 007, 7 and 7.0 are one number, true is 1, and dates are instants."""
-    if (text := canonical(name)).isdecimal() and len(text) < 100:
-        return int(text)
+    if (text := canonical(name)).isdecimal() and len(text) < 100:  # `int` refuses very long text.
+        return int(text)  # Exact, whereas a float would merge long IDs.
     if not math.isnan(value := number(name)):
         return value
     with contextlib.suppress(ValueError):
@@ -26,9 +27,10 @@ def _value(name: str) -> Hashable:
 
 
 def _as_float32(name: str) -> Hashable:
-    """A fraction that was stored as float32, such as 0.1, has other digits as float64."""
+    """Returns a fraction rounded to float32, so that 0.1 matches 0.10000000149. Other names are unchanged."""
     value = number(name)
-    return np.float32(value) if abs(value) < 1e30 and value % 1 else name
+    is_fraction = abs(value) < _FITS_FLOAT32 and value % 1 != 0  # False for NaN, which text gives.
+    return np.float32(value) if is_fraction else name
 
 
 class CategoryIndex:
@@ -39,15 +41,18 @@ class CategoryIndex:
 
     def __init__(self, names: Sequence[str]):
         self._names = list(names)
-        keys: list[Callable[[str], Hashable]] = [str, str.casefold, _value, _as_float32]
+        # From the strictest match to the loosest.
+        normalisers: list[Callable[[str], Hashable]] = [str, str.casefold, _value, _as_float32]
+        # In a column of booleans, "yes", "T" and 1 are one category.
         if {name.casefold() for name in names} <= {*_BOOLEAN_WORDS, MISSING_CATEGORY}:
-            keys.append(lambda name: _BOOLEAN_WORDS.get(name.casefold(), name))
-        self._lookups = []
-        for key in keys:
+            normalisers.append(lambda name: _BOOLEAN_WORDS.get(name.casefold(), name))
+        self._lookups = []  # Each normaliser, with a map from normalised name to category position.
+        for normalise in normalisers:
             positions = collections.defaultdict(list)
             for position, name in enumerate(names):
-                positions[key(name)].append(position)
-            self._lookups.append((key, {value: at[0] for value, at in positions.items() if len(at) == 1}))
+                positions[normalise(name)].append(position)
+            unambiguous = {key: matches[0] for key, matches in positions.items() if len(matches) == 1}
+            self._lookups.append((normalise, unambiguous))
 
     def find(self, cell: str) -> int:
         """Returns the position of a cell's category, or the number of categories if it is unseen.
@@ -55,20 +60,25 @@ class CategoryIndex:
         A word for a missing value, such as NA, matches the missing category unless it is a category itself.
         """
         name = category(cell)
-        for key, positions in self._lookups:
-            if (position := positions.get(key(name))) is not None:
+        for normalise, positions in self._lookups:
+            if (position := positions.get(normalise(name))) is not None:
                 return position
-        return self.find("") if name != MISSING_CATEGORY and is_gap(cell) else len(self._names)
+        if name != MISSING_CATEGORY and is_gap(cell):
+            return self.find("")  # An empty cell stands for the missing category.
+        return len(self._names)
 
     def spellings(self, seen: Sequence[str] = ()) -> dict[str, int]:
-        """Returns the result of `find` for the cells `seen`, and for each category's usual spellings."""
+        """Maps each likely spelling of a category to its position, for exports that cannot call `find`.
+
+        The spellings are the cells `seen`, and the usual ways to print each category's number or date.
+        """
         cells = [*self._names, *seen, *MISSING, "?", "-", *_BOOLEAN_WORDS]
         for value in map(_value, self._names):
-            if isinstance(value, int | float) and abs(value) < 1e30:
-                single = np.float32(value)
-                cells += [str(value), str(single), repr(float(single)), f"{single:.15g}"]
+            if isinstance(value, int | float) and abs(value) < _FITS_FLOAT32:
+                as_float32 = np.float32(value)
+                cells += [str(value), str(as_float32), repr(float(as_float32)), f"{as_float32:.15g}"]
                 cells += [f"{value:.{decimals}f}" for decimals in range(1, 5)]
             elif isinstance(value, datetime.datetime):
                 cells += [str(value), value.isoformat(), str(value.date())]
-        cased = (change(cell) for cell in cells for change in (str, str.lower, str.upper, str.title))
-        return {cell: position for cell in cased if (position := self.find(cell)) < len(self._names)}
+        in_every_case = (recase(cell) for cell in cells for recase in (str, str.lower, str.upper, str.title))
+        return {cell: position for cell in in_every_case if (position := self.find(cell)) < len(self._names)}

@@ -35,16 +35,17 @@ def is_gap(cell: str) -> bool:
 
 def tidy(cell: object) -> str:
     """Returns a cell as NFC text, without extra whitespace or a spreadsheet's formula-escaping apostrophe."""
-    text = " ".join((cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).split())
-    return re.sub(r"^'(?=[=+\-@])", "", unicodedata.normalize("NFC", text))
+    text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    return re.sub(r"^'(?=[=+\-@])", "", text)  # Undoes `escaping.csv_text`.
 
 
 def canonical(label: object) -> str:
     """Returns a label's canonical spelling: 3, 3.0 and "3,0" become "3", and TRUE becomes "1"."""
     text = tidy(label)
     if text.casefold() in ("false", "true"):
-        return str(int(text.casefold() == "true"))
-    if text.isdecimal():
+        return "1" if text.casefold() == "true" else "0"
+    if text.isdecimal():  # Not by way of a float, which would round a long ID.
         return text.lstrip("0") or "0"
     value = number(text)
     if not math.isfinite(value) or text.endswith("%"):
@@ -62,7 +63,7 @@ def category(cell: object) -> str:
         return "(missing)"
     if text.casefold() in ("false", "true"):
         return text.casefold()
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)  # "3.0" and "3,00" become "3".
 
 
 def key(name: str) -> str:

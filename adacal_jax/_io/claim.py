@@ -36,19 +36,23 @@ def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
 
     If a live process holds the lock, raises `BusyError`, or with `wait` blocks until it is released.
     """
-    marker = folder / f"{name}.lease"
-    lease = filelock.SoftFileLease(marker, lease_duration=LAPSE_SECONDS, heartbeat_interval=BEAT_SECONDS)
-    key = hashlib.sha256(os.fsencode(folder.resolve() / marker.name)).hexdigest()[:16]
-    on_this_host = filelock.FileLock(Path(tempfile.gettempdir(), f"adacal_jax-{key}.lock"), mode=0o666)
-    first_heartbeat = _last_heartbeat(marker)
+    lease_file = folder / f"{name}.lease"
+    lease = filelock.SoftFileLease(lease_file, lease_duration=LAPSE_SECONDS, heartbeat_interval=BEAT_SECONDS)
+    lock_id = hashlib.sha256(os.fsencode(folder.resolve() / lease_file.name)).hexdigest()[:16]
+    host_lock = filelock.FileLock(Path(tempfile.gettempdir(), f"adacal_jax-{lock_id}.lock"), mode=0o666)
+    first_heartbeat = _last_heartbeat(lease_file)
 
     def is_renewed() -> bool:
-        return not wait and _last_heartbeat(marker) not in (first_heartbeat, None)
+        """Whether to stop waiting for the lease, because a new heartbeat shows that its holder is alive."""
+        return not wait and _last_heartbeat(lease_file) not in (first_heartbeat, None)
 
     with contextlib.ExitStack() as held:
         try:
-            held.enter_context(on_this_host.acquire(-1 if wait else 0))
-            held.enter_context(lease.acquire(-1 if wait else 2 * LAPSE_SECONDS, cancel_check=is_renewed))
+            # A timeout of -1 waits for ever. Even without `wait`, a dead holder's lease gets time to lapse.
+            held.enter_context(host_lock.acquire(timeout=-1 if wait else 0))
+            held.enter_context(
+                lease.acquire(timeout=-1 if wait else 2 * LAPSE_SECONDS, cancel_check=is_renewed)
+            )
         except filelock.Timeout:
             raise BusyError(
                 f"Another process is working in {folder}. Wait for it, or write elsewhere."

@@ -25,6 +25,7 @@ def csv_text(text: str) -> str:
 def markdown_text(text: str) -> str:
     """Escapes Markdown and HTML syntax, and collapses the text to one line."""
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;")
+    # Puts a backslash before each special character. An underscore inside a word is not special.
     return re.sub(r"[\\`*|\[\]~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 

@@ -38,6 +38,7 @@ ALL = (
 
 
 def is_run_folder(folder: Path) -> bool:
+    # Other programs write a config.json too. Ours has this key.
     return (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()
 
 

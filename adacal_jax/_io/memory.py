@@ -14,14 +14,18 @@ def _limit() -> float:
     """Returns the usable memory in bytes: physical RAM, or the tightest cgroup limit (Docker, Slurm)."""
     try:
         limit = float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    except (AttributeError, ValueError):
+    except (AttributeError, ValueError):  # The platform does not tell, as on Windows.
         return float("inf")
-    groups = Path("/proc/self/cgroup")
-    for line in groups.read_text().splitlines() if groups.exists() else []:
-        _, kind, group = line.split(":", 2)
-        root, name = ("memory", "memory.limit_in_bytes") if kind == "memory" else ("", "memory.max")
-        for folder in (Path(group), *Path(group).parents):
-            file = Path("/sys/fs/cgroup", root, folder.relative_to("/"), name)
+    cgroups = Path("/proc/self/cgroup")
+    if not cgroups.exists():
+        return limit
+    for line in cgroups.read_text().splitlines():
+        _, controller, cgroup = line.split(":", 2)
+        # Where cgroup v1 keeps the limit, or else where v2 does.
+        mount, name = ("memory", "memory.limit_in_bytes") if controller == "memory" else ("", "memory.max")
+        for folder in (Path(cgroup), *Path(cgroup).parents):  # A parent's limit applies too.
+            file = Path("/sys/fs/cgroup", mount, folder.relative_to("/"), name)
+            # The file says "max" if there is no limit.
             if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
                 limit = min(limit, int(text))
     return limit

@@ -48,23 +48,30 @@ def digest(content: bytes) -> str:
 
 def kind_of(folder: Path) -> str | None:
     """Returns "run", "sweep", "monitor" or "report" for a folder that we wrote, and otherwise None."""
-    kinds = (kind for kind, (name, mark, _) in _KINDS.items() if mark in content_of(folder / name))
-    return next(kinds, None)
+    for kind, (marker_file, marker_text, _) in _KINDS.items():
+        if marker_text in content_of(folder / marker_file):
+            return kind
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
 class OutputFolder:
-    """A folder whose files belong together. `kind` is a result of `kind_of`, and `flag` names the folder."""
+    """A folder whose files are replaced together.
+
+    `kind` is a result of `kind_of`. `flag` is the command-line flag that named the folder, for messages.
+    """
 
     path: Path
     kind: str
     flag: str
 
-    def _present(self) -> dict[Path, str]:
-        """Returns the digest of each file that has one of our names."""
-        paths = (path for pattern in _KINDS[self.kind][2] for path in self.path.glob(pattern))
-        blocking = [path for path in self.path.glob("tables") if self.kind == "sweep" and not path.is_dir()]
-        return {path: digest(content_of(path)) for path in (*paths, *blocking)}
+    def _existing_digests(self) -> dict[Path, str]:
+        """Returns the digest of each existing file that a write to this kind of folder would replace."""
+        _, _, patterns = _KINDS[self.kind]
+        paths = [path for pattern in patterns for path in self.path.glob(pattern)]
+        if self.kind == "sweep":  # A file called "tables" would be in the way of that subfolder.
+            paths += [path for path in self.path.glob("tables") if not path.is_dir()]
+        return {path: digest(content_of(path)) for path in paths}
 
     def check(self) -> None:
         """Creates the folder, and raises if writing to it would replace anything but its own old files."""
@@ -73,43 +80,50 @@ class OutputFolder:
             raise UserError(
                 f"{self.path} is a {kind} folder, whose report would be lost. Choose another {self.flag}."
             )
-        if kind and not (self.path / _MANIFEST).exists():  # From a release that kept no list.
+        if kind and not (self.path / _MANIFEST).exists():  # From a release that kept no manifest.
             return
-        ours = content_of(self.path / _MANIFEST).decode().split()
-        for path, found in self._present().items():
-            if found not in ours:
+        our_digests = content_of(self.path / _MANIFEST).decode().split()
+        for path, file_digest in self._existing_digests().items():
+            if file_digest not in our_digests:
                 raise UserError(f"{path} is not ours, and would be lost. Choose another {self.flag}.")
 
     def replace(self, files: Mapping[str, str | bytes]) -> None:
         """Replaces the folder's files. None is touched until all of the new ones are on the disk."""
-        new = {self.path / name: utf8(x) if isinstance(x, str) else x for name, x in files.items()}
+        new_files = {
+            self.path / name: utf8(data) if isinstance(data, str) else data for name, data in files.items()
+        }
         make_folder(self.path, self.flag)
-        with claim(self.path, ".output", wait=True):
+        with claim(self.path, name=".output", wait=True):
             self.check()
-            old = self._present()
-            if (calibrator := self.path / file_names.CALIBRATOR) in old.keys() - new.keys():
+            old_digests = self._existing_digests()
+            if (calibrator := self.path / file_names.CALIBRATOR) in old_digests.keys() - new_files.keys():
                 raise UserError(
                     f"This report has no calibrator, so {calibrator} would be lost. "
                     f"Choose another {self.flag}."
                 )
-            new[self.path / _MANIFEST] = "\n".join([*old.values(), *map(digest, new.values())]).encode()
-            with contextlib.ExitStack() as renames:  # They happen as it ends, the manifest's first.
-                for path, content in new.items():
+            # With both sets of digests, every file still counts as ours if the renames are interrupted.
+            digests = [*old_digests.values(), *map(digest, new_files.values())]
+            new_files[self.path / _MANIFEST] = "\n".join(digests).encode()
+            # The staged files are renamed as the stack closes, in reverse order, so the manifest is first.
+            with contextlib.ExitStack() as renames:
+                for path, content in new_files.items():
                     path.parent.mkdir(exist_ok=True)
                     remove_partials(path.parent, path.name)
                     with renames.enter_context(staged(path)).open("wb") as file:
                         file.write(content)
                         file.flush()
                         os.fsync(file.fileno())
-            for path in old.keys() - new.keys():
+            for path in old_digests.keys() - new_files.keys():
                 path.unlink()
 
 
 def check_output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: bool) -> None:
     """Creates the file's folder. Raises if it is an input or a run's file, or exists without `overwrite`."""
     for source in filter(Path.exists, inputs):
-        is_part = source.is_dir() and source.resolve() in path.resolve().parents
-        if is_part and path.suffix.lower() == ".parquet" or (path.exists() and path.samefile(source)):
+        is_inside_source = source.is_dir() and source.resolve() in path.resolve().parents
+        # A Parquet file in an input folder would be read as one of that table's parts.
+        is_parquet_part = is_inside_source and path.suffix.lower() == ".parquet"
+        if is_parquet_part or (path.exists() and path.samefile(source)):
             raise UserError(f"{flag} would overwrite the input {source}. Choose another name.")
     if path.resolve().name in file_names.ALL and kind_of(path.resolve().parent) == "run":
         raise UserError(f"{flag} would overwrite {path}, which is part of a run. Choose another name.")
@@ -122,7 +136,7 @@ def check_output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: 
 def output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: bool) -> Iterator[None]:
     """Locks and checks one output file, and removes what a killed writer left of it."""
     make_folder(path.parent, flag)
-    with claim(path.parent, f".{path.name}"):
+    with claim(path.parent, name=f".{path.name}"):
         check_output_file(path, flag, inputs, overwrite)
         remove_partials(path.parent, path.name)
         yield

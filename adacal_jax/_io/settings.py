@@ -62,8 +62,9 @@ def value_type(field: dataclasses.Field) -> type:
 def checked(field: dataclasses.Field, value: Any) -> object:
     """Validates `value` against the field's rules, and returns it converted to the field's type."""
     kind, rules, name = value_type(field), field.metadata, field.name
-    if type(value) is type(field.default) and value == field.default:  # Also a copy of the default.
+    if type(value) is type(field.default) and value == field.default:  # The default, even None, is valid.
         return value
+    # A bool is an `Integral` to Python, but is not accepted as a number.
     if not isinstance(value, _ACCEPTED[kind]) or (isinstance(value, bool) and kind is not bool):
         raise UserError(f"{name} must be of type {kind.__name__}, not {value!r}.")
     value = kind(value)
@@ -100,5 +101,6 @@ def from_keywords(flags: type[T], **keywords: Any) -> T:
     for field in dataclasses.fields(flags):  # type: ignore[arg-type]
         value = keywords.get(field.name)
         if value is not None and value_type(field) == list[str]:
-            keywords[field.name] = list(map(str, [value] if np.ndim(value) == 0 else value))
+            items = [value] if np.ndim(value) == 0 else value
+            keywords[field.name] = list(map(str, items))
     return flags(**keywords)

@@ -27,7 +27,10 @@ def on_one_thread(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def in_parallel(function: Callable[[Item], T], items: Iterable[Item], values: int) -> list[T]:
-    """Maps a NumPy function over `items`, on two threads if each call works on at least 200,000 `values`."""
+    """Maps a NumPy function over `items`, on two threads if the calls are large.
+
+    `values` is the number of array elements that each call works on.
+    """
     if values < 200_000:
         return list(map(function, items))
     with concurrent.futures.ThreadPoolExecutor(2) as pool:

@@ -13,13 +13,15 @@ def printable_threshold(threshold: float, scores: np.ndarray) -> float:
     """
     if not 0 < threshold < math.inf:
         return threshold
-    # Scores this close count as equal.
+    # Scores this close to the threshold count as equal to it. The first term covers float32's relative
+    # rounding error. The second covers float64's error in `1 - p`, and is left out for tiny thresholds.
     slack = 2e-7 * min(threshold, 1 - threshold) + 1e-15 * (threshold > 1e-6)
     next_lower = scores.max(where=scores < threshold - slack, initial=0)
+    # The result lies in [lowest, highest], in the top quarter of the gap down to the next lower score.
     lowest = threshold - (threshold - next_lower) / 4
     highest = max(threshold - slack, (lowest + threshold) / 2)
-    for digits in range(1, 18):
-        rounded = float(decimal.Context(digits, decimal.ROUND_FLOOR).create_decimal(highest))
+    for digits in range(1, 18):  # The fewest significant digits that will do. A float64 needs at most 17.
+        rounded = float(decimal.Context(prec=digits, rounding=decimal.ROUND_FLOOR).create_decimal(highest))
         if rounded >= lowest:
             break
     return rounded
