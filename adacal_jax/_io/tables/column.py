@@ -16,9 +16,11 @@ from adacal_jax._io.cells import canonical, is_gap, number
 from adacal_jax._io.tables.table import distinct, is_text, numbers, texts
 from adacal_jax.errors import UserError
 
-_TIME = r"([T ]\d{1,2}:\d\d.*)?"
+_TIME = r"(?P<time>[T ]\d{1,2}:\d\d.*)?"
 DATE = re.compile(rf"(\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}){_TIME}")
-_YEAR_LAST = re.compile(rf"(\d\d?)([-/.])(\d\d?)[-/.](\d{{4}}){_TIME}")
+_YEAR_LAST = re.compile(
+    rf"(?P<first>\d\d?)(?P<separator>[-/.])(?P<second>\d\d?)[-/.](?P<year>\d{{4}}){_TIME}"
+)
 _YEAR_FIRST = re.compile(rf"(\d{{4}})[-/](\d\d?)[-/](\d\d?){_TIME}")
 
 
@@ -36,10 +38,11 @@ class Column(NamedTuple):
     delimiter: str = ""
 
     def refuse(self, wrong: np.ndarray, why: str) -> None:
-        """Raises for the first row in the `[N]` mask `wrong`."""
+        """Raises for the first row in the `[N]` mask `wrong`. The message quotes the cell, and then `why`."""
         if wrong.any():
             row = int(wrong.argmax())
-            raise UserError(f"{self.place(row)}: {texts(self.cells[row : row + 1])[0].as_py()[:40]!r} {why}")
+            cell = texts(self.cells[row : row + 1])[0].as_py()
+            raise UserError(f"{self.place(row)}: {cell[:40]!r} {why}")
 
     def where(self, test: Callable[[str], object]) -> np.ndarray:
         """Returns the `[N]` mask of the cells whose text passes `test`."""
@@ -61,6 +64,7 @@ class Column(NamedTuple):
         values = numbers(self.cells)
         if not np.isfinite(values).all():
             cells, codes = distinct(self.cells)
+            # The words "true" and "false" count as 1 and 0.
             booleans = np.array(
                 [number(canonical(cell)) if cell.strip().isalpha() else np.nan for cell in cells]
             )
@@ -71,19 +75,22 @@ class Column(NamedTuple):
         return values
 
     def refuse_unclear_marks(self) -> None:
-        """Raises for an ambiguous number such as 1,234, unless another cell shows a decimal comma."""
+        """Raises for a number such as 1,234, unless another cell shows that its mark is a decimal mark."""
         marks = ",." if self.delimiter == ";" else ","
         if not self.contains(f"[{marks}]"):
             return
         cells = [cell.strip() for cell in distinct(self.cells)[0]]
-        grouped = {
+        # One to three digits, a mark and exactly three digits: the mark may separate thousands.
+        ambiguous = {
             cell
             for cell in cells
             if re.fullmatch(rf"[+\-\N{{MINUS SIGN}}]?[1-9]\d{{0,2}}[{marks}]\d{{3}}", cell)
         }
-        decimal = {mark for cell in cells if cell not in grouped for mark in marks if mark in cell}
+        other_text = "".join(cell for cell in cells if cell not in ambiguous)
+        decimal_marks = {mark for mark in marks if mark in other_text}  # Such as the comma of 0,5.
         self.refuse(
-            self.where(lambda cell: cell.strip() in grouped and cell.strip()[-4] not in decimal),
+            # An ambiguous cell's mark is its fourth character from the end.
+            self.where(lambda cell: cell.strip() in ambiguous and cell.strip()[-4] not in decimal_marks),
             "may hold a decimal mark or a thousands separator. "
             "Save the column without separators, or with another number of decimals.",
         )
@@ -97,10 +104,14 @@ class Column(NamedTuple):
         """Whether dates that end in their year start with the day. None if the cells do not show it."""
         if self.has_dates:
             return None
-        dates = list(filter(None, (_YEAR_LAST.fullmatch(cell.strip()) for cell in distinct(self.cells)[0])))
-        if any(int(date[1]) > 12 or date[2] == "." for date in dates):
+        cells, _ = distinct(self.cells)
+        dates = [date for cell in cells if (date := _YEAR_LAST.fullmatch(cell.strip()))]
+        # A number above 12 cannot be the month. Dates with dots, as in 01.02.2024, start with the day.
+        if any(int(date["first"]) > 12 or date["separator"] == "." for date in dates):
             return True
-        return False if any(int(date[3]) > 12 for date in dates) else None
+        if any(int(date["second"]) > 12 for date in dates):
+            return False
+        return None
 
     def seconds(self, day_first: bool | None = None) -> np.ndarray:
         """Returns `[N]` seconds since 1970 (UTC if there is a time zone), with NaN for missing cells.
@@ -110,36 +121,43 @@ class Column(NamedTuple):
         """
         if self.has_dates:
             return _seconds(self.cells)
-        if (shown := self.day_first()) is not None:
-            day_first = shown
-        cure = "Write dates as 2024-01-31."
+        if (day_first_in_cells := self.day_first()) is not None:
+            day_first = day_first_in_cells
+        advice = "Write dates as 2024-01-31."
         if day_first is None:
             self.refuse(
                 self.where(lambda cell: _YEAR_LAST.fullmatch(cell.strip())),
-                f"may be day-first or month-first. {cure}",
+                f"may be day-first or month-first. {advice}",
             )
         cells, codes = distinct(self.cells)
         iso = [None if is_gap(cell) else _iso(cell.strip(), bool(day_first)) for cell in cells]
-        if (seconds := _parsed(iso)) is None:  # A cell is invalid, or only some cells have a time zone.
-            singles = [_parsed([text]) for text in iso]
-            self.refuse(np.array([x is None for x in singles])[codes], f"is not a date. {cure}")
-            seconds = np.concatenate([x for x in singles if x is not None])
+        if (
+            seconds := _parse_seconds(iso)
+        ) is None:  # A cell is invalid, or only some cells have a time zone.
+            one_by_one = [_parse_seconds([text]) for text in iso]
+            self.refuse(
+                np.array([parsed is None for parsed in one_by_one])[codes], f"is not a date. {advice}"
+            )
+            seconds = np.concatenate([parsed for parsed in one_by_one if parsed is not None])
         return seconds[codes]
 
 
 def _iso(cell: str, day_first: bool) -> str:
     """Respells a date in ISO 8601, which Arrow parses. Any other text is returned as it is."""
     if match := _YEAR_LAST.fullmatch(cell):
-        day, month = (match[1], match[3]) if day_first else (match[3], match[1])
-        year, time = match[4], match[5]
+        day, month = match.group("first", "second") if day_first else match.group("second", "first")
+        year, time = match.group("year", "time")
     elif match := _YEAR_FIRST.fullmatch(cell):
         year, month, day, time = match.groups()
     else:
         return cell
+    # The month, the day and the hour each need two digits.
     return f"{year}-{month:0>2}-{day:0>2}" + re.sub(r"^.(\d):", r" 0\1:", time or "")
 
 
-def _parsed(dates: list[str | None]) -> np.ndarray | None:
+def _parse_seconds(dates: list[str | None]) -> np.ndarray | None:
+    """Returns ISO dates as seconds since 1970, or None if Arrow cannot parse them all as one type."""
+    # The type must match the text: a zone for times with an offset, and "ns" for over six decimals.
     for unit, zone in (("us", None), ("us", "UTC"), ("ns", None), ("ns", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
             return _seconds(pa.array(dates, pa.string()).cast(pa.timestamp(unit, zone)))
@@ -147,4 +165,5 @@ def _parsed(dates: list[str | None]) -> np.ndarray | None:
 
 
 def _seconds(dates: pa.Array) -> np.ndarray:
+    # Seconds since 1970, to the millisecond, with NaN for a missing date.
     return numbers(dates.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())) / 1000

@@ -52,23 +52,30 @@ class Contents(NamedTuple):
           check_size: takes the table's name and its numbers of rows and values, and raises if they are too
             large. It is called on an estimate before reading, and again after each block.
         """
-        check_size(table.name, table.estimate / 1.5, table.estimate * len(numeric) / 1.5)  # Fail early.
-        lines, values, count = [], [], 0
+        # Fail early, but only if the rough estimate is well over the limit.
+        check_size(table.name, table.estimate / 1.5, table.estimate * len(numeric) / 1.5)
+        lines, values, num_rows = [], [], 0
         other_parts: dict[int, list[pa.Array]] = {column: [] for column in others if column is not None}
         table.refuse_unreadable([*numeric, *other_parts])
         for block in table.blocks():
-            count += len(block.lines)
-            check_size(table.name, count, count * len(numeric))
+            num_rows += len(block.lines)
+            check_size(table.name, num_rows, num_rows * len(numeric))
             lines.append(block.lines)
+            # `column_stack` needs a column. Without any, the line numbers stand in, and are cut off below.
             values.append(
                 np.column_stack([numbers(block.columns[column]) for column in numeric] or [block.lines])
             )
             for column, parts in other_parts.items():
                 parts.append(block.columns[column])
-        if not count:
+        if not num_rows:
             raise UserError(f"{table.name} has no rows of data under a header.")
         joined = {column: _joined(parts) for column, parts in other_parts.items()}
-        return cls(table, np.concatenate(lines), np.concatenate(values)[:, : len(numeric)], joined)
+        return cls(
+            table=table,
+            lines=np.concatenate(lines),
+            values=np.concatenate(values)[:, : len(numeric)],
+            cells=joined,
+        )
 
     def take(self, kept: np.ndarray) -> "Contents":
         """Returns the rows with the indices `kept`."""
@@ -96,7 +103,10 @@ class Contents(NamedTuple):
         return weights
 
     def names(self, column: int) -> tuple[list[str], np.ndarray]:
-        """Returns `distinct` of a column of labels, groups or segments, and raises for an overlong cell."""
+        """Returns the distinct cells of a column of labels, groups or segments, and each row's index in them.
+
+        Raises for a cell so long that an array of every row's name would be huge.
+        """
         cells, codes = distinct(self.cells[column])
         limit = max(_ORDINARY_NAME_LENGTH, _MAX_NAME_CHARACTERS // len(codes))
         if max(map(len, cells)) > limit:
@@ -113,19 +123,20 @@ class Contents(NamedTuple):
         """Returns a column as `[N]` integer group IDs, and raises if any is missing."""
         cells, codes = self.names(column)
         names = list(map(category, cells))
-        if category(None) in names:
+        if category(None) in names:  # The name of an empty cell.
             row = int((codes == names.index(category(None))).argmax())
             raise UserError(
                 f"{self.place(row, column)}: the group is missing. Fill it in, or delete the row."
             )
-        return np.unique(names, return_inverse=True)[1][codes]
+        _, group_ids = np.unique(names, return_inverse=True)  # Cells such as 7 and 7.0 share a name.
+        return group_ids[codes]
 
     def repeated_id(self, columns: Iterable[int]) -> str | None:
         """Returns the name of the first of these ID columns in which some rows, not all, share a value."""
         for column in columns:
             cells, codes = distinct(self.cells[column])
-            counts = np.bincount(codes)[[not is_gap(cell) for cell in cells]]
-            if len(counts) > 1 and counts.max() > 1:
+            rows_per_id = np.bincount(codes)[[not is_gap(cell) for cell in cells]]  # Without missing IDs.
+            if len(rows_per_id) > 1 and rows_per_id.max() > 1:
                 return self.table.header[column]
         return None
 
@@ -135,9 +146,9 @@ class Contents(NamedTuple):
         Numbers are codes if `is_categorical`, if they are stored as categories, or if some are like 007.
         """
         cells, codes = self.names(column)
-        known = [cell.strip() for cell in cells if not is_gap(cell)]
+        non_missing = [cell.strip() for cell in cells if not is_gap(cell)]
         is_categorical |= pa.types.is_dictionary(self.cells[column].type)
-        if not is_categorical and len(known) > MAX_NUMERIC_CODES and holds_quantity(known):
+        if not is_categorical and len(non_missing) > MAX_NUMERIC_CODES and holds_quantity(non_missing):
             return self.column(column).numbers()
         return np.array(cells, object)[codes]
 
@@ -160,6 +171,7 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
 def not_a_number(table: TableReader, line: int, column: int) -> UserError:
     """Returns the error for a non-numeric cell. Re-reads the cell, since its text was not kept."""
     block = next(block for block in table.read(False) if len(block.lines) and block.lines[-1] >= line)
-    cell = texts(block.columns[column])[int(np.searchsorted(block.lines, line))].as_py().strip()
-    what = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
-    return UserError(f"{table.place(line, column)}: {what}. Fill it in, or delete the row.")
+    row = int(np.searchsorted(block.lines, line))
+    cell = texts(block.columns[column])[row].as_py().strip()
+    problem = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
+    return UserError(f"{table.place(line, column)}: {problem}. Fill it in, or delete the row.")

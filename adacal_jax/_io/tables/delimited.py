@@ -4,8 +4,10 @@ import collections
 import csv
 import io
 import itertools
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +15,22 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adacal_jax._io.cells import is_number
-from adacal_jax._io.tables.header import column_names, filled, find_header
+from adacal_jax._io.tables.header import column_names, filled, find_header, mostly_numeric
 from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader
 from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
 from adacal_jax.errors import UserError
 
 _DELIMITERS = "\t;|,"  # A comma may be a decimal mark, so the others come first.
-_NO_DELIMITER = "\x1f"
+_NO_DELIMITER = "\x1f"  # A control character that text does not hold, so that Arrow splits nothing.
 _QUOTE_HINT = "Close it, or pass --noquoted if quotes in this file are plain text."
+
+
+class _Record(NamedTuple):
+    """One row of the file. It spans several lines if a quoted cell holds a line break."""
+
+    first_line: int
+    last_line: int
+    cells: list[str]
 
 
 def _split(text: str, delimiter: str, quoted: bool) -> Iterator[list[str]]:
@@ -33,9 +43,9 @@ def _head(path: Path, encoding: str) -> tuple[str, float]:
     """Returns the file's first complete lines, and the ratio of the file's size to theirs."""
     with reading(path, encoding), open_text(path, encoding) as file:
         head = file.read(HEAD_BYTES)
-    if len(head) < HEAD_BYTES:
+    if len(head) < HEAD_BYTES:  # This is the whole file.
         return head, 1
-    head = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
+    head = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]  # Drop the incomplete last line.
     if len(head) < HEAD_BYTES / 2:
         raise UserError(
             f"{path} has a line of millions of characters, so it is not a table with one row per line."
@@ -43,61 +53,80 @@ def _head(path: Path, encoding: str) -> tuple[str, float]:
     return head, path.stat().st_size / len(head.encode(encoding))
 
 
-def _delimiter(head: str) -> str:
-    """Guesses the delimiter: the one that splits the most lines to a common width, then the most numbers."""
+def _guess_delimiter(head: str) -> str:
+    """Returns the delimiter that splits the most lines of `head` to a common width."""
     lines = [line[:100_000] for line in head.splitlines()[:60] if line.strip()]
 
     def score(delimiter: str) -> tuple[int, int]:
-        rows = [cells for line in lines for cells in _split(line, delimiter, True) if len(cells) > 1]
-        if 2 * len(rows) <= len(lines):
+        """Counts the lines of about the commonest width and, to break ties, the numbers in the last one."""
+        rows = [cells for line in lines for cells in _split(line, delimiter, quoted=True) if len(cells) > 1]
+        if 2 * len(rows) <= len(lines):  # It must split most lines.
             return 0, 0
-        width = collections.Counter(map(len, rows)).most_common(1)[0][0]
-        fitting = [cells for cells in rows if abs(len(cells) - width) <= 1]
-        return len(fitting), sum(map(is_number, fitting[-1]))
+        width = statistics.mode(map(len, rows))
+        regular_rows = [cells for cells in rows if abs(len(cells) - width) <= 1]
+        return len(regular_rows), sum(map(is_number, regular_rows[-1]))
 
     best = max(_DELIMITERS, key=score)
-    if score(best)[0]:
+    if score(best) != (0, 0):
         return best
-    fitting, numbers = score(" ")  # Sentences have spaces too, but not as many each, and nor has a lone name.
-    if numbers and fitting >= 0.8 * len(lines) - 1 and " " in lines[0].strip():
+    # Sentences hold spaces too. So a space must split the first line, and give regular rows with numbers.
+    num_regular_rows, num_numbers = score(" ")
+    if num_numbers and num_regular_rows >= 0.8 * len(lines) - 1 and " " in lines[0].strip():
         return " "
     # Multi-line cells defeat the line-by-line scoring, so count delimiters in the first record instead.
-    records = itertools.islice(_split(head[:100_000], ",", True), 1)
-    return max("," + _DELIMITERS, key=",".join(next(records, [])).count)
+    first_record = ",".join(next(_split(head[:100_000], ",", quoted=True), []))
+    return max("," + _DELIMITERS, key=first_record.count)  # The comma wins a tie.
 
 
 class _Reader:
-    """Reads rows with Arrow. Ragged rows, which Arrow rejects, are padded to the header's width or raise."""
+    """Reads rows with Arrow. Ragged rows, which Arrow rejects, are padded to the header's width or raise.
 
-    def __init__(self, path: Path, dialect: Dialect, width: int, skip: int, head: str, numeric: list[int]):
+    Args:
+      path: the file.
+      dialect: its options, with the encoding and the delimiter filled in.
+      width: the number of columns.
+      header_end: the line on which the header ends, counting from 1.
+      head: the text of the file's first lines.
+      numeric_columns: the indices of the columns that mostly hold numbers.
+    """
+
+    def __init__(
+        self, path: Path, dialect: Dialect, width: int, header_end: int, head: str, numeric_columns: list[int]
+    ):
         self._path = path
         self._dialect = dialect
         self._width = width
-        self._skip = skip
-        self._numeric = numeric
+        self._header_end = header_end
+        self._numeric_columns = numeric_columns
         self._delimiter = str(dialect.delimiter)
-        self._is_spaced = self._delimiter == " " or (
-            dialect.quoted
-            and f'{self._delimiter} "' in "".join(head[:10_000].splitlines()[skip - 1 : skip + 1])
+        # Arrow cannot skip the spaces in `a   b` or `a, "b"`. So it is told not to split such a file, and
+        # every row takes the path of the ragged ones, which Python's `csv` splits.
+        header_and_first_row = "".join(head[:10_000].splitlines()[header_end - 1 : header_end + 1])
+        self._splits_in_python = self._delimiter == " " or (
+            dialect.quoted and f'{self._delimiter} "' in header_and_first_row
         )
+        # Arrow reads 2 MiB at a time, or 64 lines of average length if that is more.
         self._block_size = max(1 << 21, 64 * len(head) // (head.count("\n") + head.count("\r") + 1))
 
     def _batches(self, ragged: collections.deque, skip_empty_lines: bool) -> Iterator[pa.RecordBatch]:
+        """Yields the rows of the right width, as text, and appends the other rows to `ragged`."""
+
         def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-            ragged.append((row.number, row.text))
+            ragged.append(row)
             return "skip"
 
         names = list(map(str, range(self._width)))
-        encoding = str(self._dialect.encoding).removesuffix("-sig")
+        encoding = str(self._dialect.encoding).removesuffix("-sig")  # Arrow skips a byte-order mark itself.
         yield from pyarrow.csv.open_csv(
             pa.transcoding_input_stream(pa.input_stream(self._path), encoding, "utf-8"),
             pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=self._block_size, skip_rows=self._skip, column_names=names
+                use_threads=False, block_size=self._block_size, skip_rows=self._header_end, column_names=names
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=_NO_DELIMITER if self._is_spaced else self._delimiter,
-                quote_char='"' if self._dialect.quoted and not self._is_spaced else False,
+                delimiter=_NO_DELIMITER if self._splits_in_python else self._delimiter,
+                quote_char='"' if self._dialect.quoted and not self._splits_in_python else False,
                 newlines_in_values=self._dialect.quoted,
+                # With a single column, an empty line is a row whose cell is missing.
                 ignore_empty_lines=skip_empty_lines and self._width > 1,
                 invalid_row_handler=set_aside,
             ),
@@ -109,93 +138,121 @@ class _Reader:
         if filled(cells[self._width :]):
             raise UserError(
                 f"{self._path}, row {line} has {len(cells)} cells, but the header has {self._width}. "
-                "Quote any cell "
-                f"that holds {self._delimiter!r}, or name another --delimiter."
+                f"Quote any cell that holds {self._delimiter!r}, or name another --delimiter."
             )
         return (cells + [""] * self._width)[: self._width]
 
     def check_quotes(self, line: int, cell: str) -> None:
         """Raises if a multi-line cell contains what look like table rows, a sign of an unclosed quote."""
-        rows = [inner.split(self._delimiter) for inner in cell.splitlines()[1:]]
-        alike = [x for x in rows if len(x) >= self._width and all(is_number(x[i]) for i in self._numeric)]
-        # Without a column of numbers to go by, a line of a message may look like a row by chance.
-        if alike and (self._numeric or (self._width > 1 and len(alike) >= max(3, 0.9 * len(rows)))):
+        later_lines = [text.split(self._delimiter) for text in cell.splitlines()[1:]]
+        num_like_rows = sum(
+            len(cells) >= self._width and all(is_number(cells[i]) for i in self._numeric_columns)
+            for cells in later_lines
+        )
+        if self._numeric_columns:
+            swallows_rows = num_like_rows > 0
+        else:  # Without numbers to go by, a line of a message may look like a row by chance.
+            swallows_rows = self._width > 1 and num_like_rows >= max(3, 0.9 * len(later_lines))
+        if swallows_rows:
             raise UserError(
                 f"{self._path}, row {line}: a quote opens here and swallows later rows. {_QUOTE_HINT}"
             )
 
-    def _joined(self, first: int, columns: list[pa.Array], ragged: list[tuple[int, str]], lag: int) -> Block:
-        """Merges the ragged rows back into a batch, in file order. The result is numbered by record.
+    def _with_ragged_rows(
+        self,
+        first_record: int,
+        columns: list[pa.Array],
+        ragged: list[pyarrow.csv.InvalidRow],
+        earlier_breaks: int,
+    ) -> Block:
+        """Merges ragged rows back into a batch's `columns`, in file order. The result is numbered by record.
 
-        `first` is the batch's first record number. `lag` is the number of line breaks inside earlier cells,
-        by which line numbers exceed record numbers.
+        `first_record` is the batch's first record number. `earlier_breaks` counts the line breaks inside
+        earlier cells, by which line numbers exceed record numbers.
         """
-        numbers = np.arange(first, first + len(columns[0]) + len(ragged))
+        records = np.arange(first_record, first_record + len(columns[0]) + len(ragged))
         if not ragged:
-            return Block(numbers, columns)
-        rows = [
-            self.fitted(number + lag, next(_split(text, self._delimiter, self._dialect.quoted), []))
-            for number, text in ragged
+            return Block(records, columns)
+        fitted_rows = [
+            self.fitted(
+                row.number + earlier_breaks, next(_split(row.text, self._delimiter, self._dialect.quoted), [])
+            )
+            for row in ragged
         ]
-        places = [number for number, _ in ragged]
-        order = np.argsort(np.concatenate([np.setdiff1d(numbers, places), places]))
-        added = (pa.array(cells, pa.string()) for cells in zip(*rows, strict=True))
+        # Append the ragged rows to each column, and then sort the rows by record number.
+        ragged_columns = (pa.array(cells, pa.string()) for cells in zip(*fitted_rows, strict=True))
+        ragged_records = [row.number for row in ragged]
+        order = np.argsort(np.concatenate([np.setdiff1d(records, ragged_records), ragged_records]))
         return Block(
-            numbers, [pa.concat_arrays(pair).take(order) for pair in zip(columns, added, strict=True)]
+            records,
+            [pa.concat_arrays(pair).take(order) for pair in zip(columns, ragged_columns, strict=True)],
         )
 
-    def _inner_lines(self, block: Block, lag: int) -> np.ndarray:
-        """Returns the number of line breaks inside each row's cells, and checks those cells' quotes."""
-        breaks = np.zeros(len(block.lines), np.int64)
-        multiline = [c for c in block.columns if (data := c.buffers()[2]) and b"\n" in data.to_pybytes()]
-        for column in multiline:
-            breaks += np.from_dlpack(pc.count_substring(column, "\n")).astype(np.int64)
-        lines = block.lines + lag + breaks.cumsum() - breaks
-        for row in np.flatnonzero(breaks).tolist():
-            for column in multiline:
+    def _line_numbers(self, block: Block, earlier_breaks: int) -> tuple[np.ndarray, int]:
+        """Returns the line on which each row starts, and the number of line breaks inside the block's cells.
+
+        `block` is numbered by record, and `earlier_breaks` counts the line breaks inside earlier blocks'
+        cells. Raises if a multi-line cell seems to come from an unclosed quote.
+        """
+        # Arrow's third buffer holds all of a column's text, so one search tells whether any cell has a break.
+        multiline_columns = [
+            column for column in block.columns if (text := column.buffers()[2]) and b"\n" in text.to_pybytes()
+        ]
+        breaks_in_row = np.zeros(len(block.lines), np.int64)
+        for column in multiline_columns:
+            breaks_in_row += np.from_dlpack(pc.count_substring(column, "\n")).astype(np.int64)
+        lines = block.lines + earlier_breaks + breaks_in_row.cumsum() - breaks_in_row
+        for row in np.flatnonzero(breaks_in_row).tolist():
+            for column in multiline_columns:
                 self.check_quotes(lines[row], column[row].as_py())
-        return breaks
+        return lines, int(breaks_in_row.sum())
 
     def read(self, skip_empty_lines: bool) -> Iterator[Block]:
-        ragged: collections.deque[tuple[int, str]] = collections.deque()
-        record = self._skip + 1
-        lag = 0
+        """Yields the rows under the header in blocks, numbered by line."""
+        ragged: collections.deque[pyarrow.csv.InvalidRow] = collections.deque()
+        next_record = self._header_end + 1
+        earlier_breaks = 0  # The line breaks inside the cells read so far.
         empty_columns = [pa.nulls(0, pa.string())] * self._width
         try:
             with reading(self._path, self._dialect.encoding):
+                # The final None is an empty batch, for any ragged rows at the end of the file.
                 for batch in itertools.chain(self._batches(ragged, skip_empty_lines), [None]):
                     columns = empty_columns if batch is None else batch.columns
-                    batch_ragged: list[tuple[int, str]] = []
-                    while ragged and ragged[0][0] <= record + len(columns[0]) + len(batch_ragged):
+                    # Take the ragged rows that lie within this batch, or directly after it.
+                    batch_ragged: list[pyarrow.csv.InvalidRow] = []
+                    while ragged and ragged[0].number <= next_record + len(columns[0]) + len(batch_ragged):
                         batch_ragged.append(ragged.popleft())
-                    block = self._joined(record, columns, batch_ragged, lag)
-                    breaks = self._inner_lines(block, lag)
-                    spaces = [
-                        number for number, text in batch_ragged if skip_empty_lines and not text.strip()
+                    by_record = self._with_ragged_rows(next_record, columns, batch_ragged, earlier_breaks)
+                    lines, num_breaks = self._line_numbers(by_record, earlier_breaks)
+                    # Arrow skips empty lines, but sets a line of spaces aside as ragged.
+                    blank_records = [
+                        row.number for row in batch_ragged if skip_empty_lines and not row.text.strip()
                     ]
-                    numbered = Block(block.lines + lag + breaks.cumsum() - breaks, block.columns)
-                    yield numbered.filter(~np.isin(block.lines, spaces))
-                    record, lag = record + len(block.lines), lag + int(breaks.sum())
+                    yield Block(lines, by_record.columns).filter(~np.isin(by_record.lines, blank_records))
+                    next_record += len(lines)
+                    earlier_breaks += num_breaks
         except (pa.ArrowInvalid, csv.Error) as error:
             if "UTF8" in str(error):
                 raise UserError(
                     f"{self._path} is not UTF-8 throughout. Name its encoding with --encoding."
                 ) from error
             raise UserError(
-                f"{self._path}, from row {record + lag} on: a row is far too long, "
+                f"{self._path}, from row {next_record + earlier_breaks} on: a row is far too long, "
                 f"as when a quote is left open. {_QUOTE_HINT}"
             ) from error
 
 
-def _first_records(path: Path, head: str, dialect: Dialect) -> list[tuple[int, int, list[str]]]:
-    """Returns `(first line, last line, cells)` for each of the first non-blank records."""
+def _first_records(path: Path, head: str, dialect: Dialect) -> list[_Record]:
+    """Returns the first non-blank records of `head`: a header and `SAMPLE_ROWS`, or fewer if very wide."""
     reader = _split(head, str(dialect.delimiter), dialect.quoted)
     records, line, cells_seen = [], 1, 0
     try:
         for cells in reader:
+            last_line = reader.line_num  # type: ignore[attr-defined]
             if filled(cells):
-                records.append((line, reader.line_num, cells))  # type: ignore[attr-defined]
-            line, cells_seen = reader.line_num + 1, cells_seen + len(cells)  # type: ignore[attr-defined]
+                records.append(_Record(first_line=line, last_line=last_line, cells=cells))
+            line = last_line + 1
+            cells_seen += len(cells)
             if len(records) > SAMPLE_ROWS or (cells_seen > 100_000 and len(records) > 20):
                 break
     except csv.Error as error:
@@ -209,27 +266,42 @@ def open_delimited(path: Path, dialect: Dialect) -> TableReader:
     """Opens a delimited text file, detecting its header, and its encoding and delimiter unless given."""
     encoding = encoding_of(path, dialect.encoding)
     head, size_ratio = _head(path, encoding)
-    delimiter = {"\\t": "\t", "tab": "\t"}.get(dialect.delimiter or "", dialect.delimiter) or _delimiter(head)
+    delimiter = dialect.delimiter or _guess_delimiter(head)
+    if delimiter in ("\\t", "tab"):
+        delimiter = "\t"
     if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
         raise UserError(f"--delimiter must be one character, or 'tab', not {delimiter!r}.")
     dialect = dialect._replace(encoding=encoding, delimiter=delimiter)
+
     records = _first_records(path, head, dialect)
-    start = find_header(str(path), [cells for _, _, cells in records])
-    header, body = column_names(records[start][2]), records[start + 1 :]
-    if delimiter == " " and records[start][2][0] == "#":
-        del header[0]
-    if all(len(cells) == len(header) + 1 and cells[-1].strip() for _, _, cells in body):
+    header_index = find_header(str(path), [record.cells for record in records])
+    header_record, *body = records[header_index:]
+    header = column_names(header_record.cells)
+    if delimiter == " " and header_record.cells[0] == "#":
+        del header[0]  # np.savetxt starts its header with "# ", which is not a column.
+    if all(len(record.cells) == len(header) + 1 and record.cells[-1].strip() for record in body):
         header.insert(0, "")  # R leaves its column of row names out of the header.
-    numeric = [
-        i
-        for i in range(len(header))
-        if 2 * sum(is_number(c[i]) for _, _, c in body[:20] if i < len(c)) > len(body[:20])
-    ]
-    reader = _Reader(path, dialect, len(header), records[start][1], head, numeric)
-    for line, _, cells in body:
-        for cell in cells:
-            reader.check_quotes(line, cell)
-    sample = [reader.fitted(line, cells) for line, _, cells in body]
+
+    reader = _Reader(
+        path,
+        dialect,
+        width=len(header),
+        header_end=header_record.last_line,
+        head=head,
+        numeric_columns=[
+            i for i in mostly_numeric([record.cells for record in body[:20]]) if i < len(header)
+        ],
+    )
+    for record in body:
+        for cell in record.cells:
+            reader.check_quotes(record.first_line, cell)
     return TableReader(
-        str(path), header, sample, reader.read, head.count("\n") * size_ratio, start, delimiter, encoding
+        name=str(path),
+        header=header,
+        sample=[reader.fitted(record.first_line, record.cells) for record in body],
+        read=reader.read,
+        estimate=head.count("\n") * size_ratio,
+        skipped=header_index,
+        delimiter=delimiter,
+        encoding=encoding,
     )

@@ -1,8 +1,8 @@
 """Finding a table's header row, which may come after title lines."""
 
 import collections
-import math
 import re
+import statistics
 from collections.abc import Sequence
 
 from adacal_jax._io.cells import is_missing, is_number, key, number, tidy
@@ -19,12 +19,18 @@ def filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def mostly_numeric(rows: Sequence[Sequence[str]]) -> list[int]:
+    """Returns the indices of the columns that hold a number in more than half of the rows."""
+    counts = collections.Counter(i for cells in rows for i, cell in enumerate(cells) if is_number(cell))
+    return [i for i, count in counts.items() if 2 * count > len(rows)]
+
+
 def _is_word(cell: str) -> bool:
     return not is_number(cell) and not is_missing(cell)
 
 
 def _is_fraction(cell: str) -> bool:
-    return not (math.isnan(value := number(cell)) or value.is_integer())
+    return is_number(cell) and not number(cell).is_integer()
 
 
 def find_header(name: str, rows: list[list[str]]) -> int:
@@ -35,8 +41,9 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     """
     if len(rows) < 2:
         raise UserError(f"{name} has no rows of data under a header.")
-    body = rows[len(rows) // 2 :][-20:]
-    width = collections.Counter(map(filled, body)).most_common(1)[0][0]
+    body = rows[len(rows) // 2 :][-20:]  # Late rows, which are taken to be data.
+    width = statistics.mode(map(filled, body))
+    # A header may leave one column unnamed, but a lone cell above a wider table is a title.
     full_rows = [
         i
         for i, cells in enumerate(rows[:-1][:_MAX_TITLE_LINES])
@@ -44,34 +51,35 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     ]
     if not full_rows:
         raise UserError(f"{name} has no header. Add a first row that names the columns, such as label,p0,p1.")
-    number_counts = collections.Counter(
-        i for cells in body for i, cell in enumerate(cells) if is_number(cell)
-    )
-    numeric = [i for i, count in number_counts.items() if 2 * count > len(body)]
-    seen = {(i, cell) for cells in body for i, cell in enumerate(cells) if cell.strip()}
+    numeric_columns = mostly_numeric(body)
+    body_cells = {(i, cell) for cells in body for i, cell in enumerate(cells) if cell.strip()}
 
     def is_data(cells: list[str]) -> bool:
-        return any(is_number(cells[i]) for i in numeric if i < len(cells))
+        return any(is_number(cells[i]) for i in numeric_columns if i < len(cells))
 
     def is_header(index: int) -> bool:
-        cells, above = rows[index], sum(map(is_data, rows[:index]))
+        cells = rows[index]
+        data_rows_above = sum(map(is_data, rows[:index]))
         return (
             not is_data(cells)
-            and any(_is_word(cells[i]) for i in numeric if i < len(cells))
-            and cells not in rows[:index]
-            and (len(rows) == 2 or not seen & set(enumerate(cells)))
-            and above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1)
+            and any(_is_word(cells[i]) for i in numeric_columns if i < len(cells))
+            and cells not in rows[:index]  # It is not a repeat of the header.
+            and (
+                len(rows) == 2 or body_cells.isdisjoint(enumerate(cells))
+            )  # No cell recurs in its column's data.
+            # Title lines may hold numbers, but there are few of them, and no more than the rows below.
+            and data_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1)
         )
 
     def has_usual_name(index: int) -> bool:
         return any(re.fullmatch(_USUAL_NAMES, key(cell)) for cell in rows[index])
 
-    start = max(
+    header_index = max(
         filter(is_header, full_rows), key=lambda index: (has_usual_name(index), index), default=full_rows[0]
     )
-    if any(map(_is_fraction, rows[start])):
+    if any(map(_is_fraction, rows[header_index])):  # A column may be called 3, but 0.25 is data.
         raise UserError(f"{name} has no header. Add a first row that names the columns, such as label,p0,p1.")
-    return start
+    return header_index
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

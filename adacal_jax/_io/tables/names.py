@@ -22,31 +22,32 @@ ROW_NUMBER = r"|unnamed_\d+|(row_?)?index|index_level_0|idx|level_0|row|no|nr|n|
 IDENTIFIER = "(.*_)?id(_.*)?|file(_?name)?|path|image|sample"
 
 _CLASS_PREFIX = re.compile(
-    r"\.?(?:y_)?(p|pr|(?:pred(?:ict(?:ed|ion)?)?_)?(?:probs?|proba|probability|scores?)|pred|logits?|class)"
-    r"(?:_|[\W_]+|(?=\d))(.+)",
+    r"\.?(?:y_)?(?P<prefix>p|pr|(?:pred(?:ict(?:ed|ion)?)?_)?(?:probs?|proba|probability|scores?)"
+    r"|pred|logits?|class)(?:_|[\W_]+|(?=\d))(?P<subject>.+)",
     re.IGNORECASE,
 )
 
 
 def prefix(name: str) -> str | None:
     """Returns the prefix of a per-class column name (`prob` for `prob_cat`), or None if it has none."""
-    return match[1].casefold() if (match := _CLASS_PREFIX.fullmatch(name)) else None
+    return match["prefix"].casefold() if (match := _CLASS_PREFIX.fullmatch(name)) else None
 
 
 def subject(name: str) -> str:
     """Returns the class in a column name (`cat` for `prob_cat` or `P(cat)`), or else the whole name."""
     if not (match := _CLASS_PREFIX.fullmatch(name)):
         return name
-    return match[2][:-1] if name[match.start(2) - 1] + name[-1] in ("()", "[]") else match[2]
+    is_bracketed = name[match.start("subject") - 1] + name[-1] in ("()", "[]")
+    return match["subject"][:-1] if is_bracketed else match["subject"]
 
 
 def class_names(names: Sequence[str]) -> tuple[str, ...]:
     """Returns class names by stripping the columns' prefixes: `prob_cat` gives cat, and `c3` gives 3."""
     if all(map(prefix, names)):
         names = list(map(subject, names))
-    shared = os.path.commonprefix(names).rstrip("0123456789")
-    rest = tuple(name[len(shared) :] for name in names)
-    return rest if all(text.isdecimal() for text in rest) else tuple(names)
+    stem = os.path.commonprefix(names).rstrip("0123456789")  # Of c10 and c11 it is "c", not "c1".
+    suffixes = tuple(name[len(stem) :] for name in names)
+    return suffixes if all(text.isdecimal() for text in suffixes) else tuple(names)
 
 
 def says_logits(names: Sequence[str]) -> bool:

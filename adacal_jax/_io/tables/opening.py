@@ -29,7 +29,8 @@ FORMATS: dict[str, Callable[[Path, Dialect], TableReader]] = {
 
 def ending(path: Path) -> str:
     """Returns the lower-case extension, ignoring compression: `.csv` for `scores.CSV.gz`."""
-    return (path.with_suffix("") if path.suffix in COMPRESSED + _PARQUET_CODECS else path).suffix.lower()
+    uncompressed = path.with_suffix("") if path.suffix in COMPRESSED + _PARQUET_CODECS else path
+    return uncompressed.suffix.lower()
 
 
 def open_table(path: Path, dialect: Dialect) -> TableReader:

@@ -74,7 +74,7 @@ class TableReader:
     def blocks(self) -> Iterator[Block]:
         """Yields the non-blank rows in blocks, and counts the blank ones in `self.blank`."""
         self.blank = 0
-        for block in self.read(False):
+        for block in self.read(False):  # Empty lines are not skipped, so that they are counted.
             if (empty := block.empty_rows()).any():
                 self.blank += int(empty.sum())
                 block = block.filter(~empty)
@@ -86,10 +86,10 @@ class TableReader:
 
         Only the empty rows at the end of a text file are skipped, since spreadsheets pad their exports.
         """
-        padding: list[Block] = []
-        for block in self.read(True):
+        padding: list[Block] = []  # Empty rows, held back until a later row shows that they are not the end.
+        for block in self.read(True):  # An empty line, unlike a line of empty cells, is not a row.
             is_padding = np.zeros(len(block.lines), bool)
-            if self.delimiter:
+            if self.delimiter:  # In a text file, mark the run of empty rows that ends the block.
                 is_padding = np.logical_and.accumulate(block.empty_rows()[::-1])[::-1]
             if not is_padding.all():
                 yield from padding
@@ -101,8 +101,8 @@ class TableReader:
 
     def refuse_unreadable(self, columns: Iterable[int]) -> None:
         """Raises if one of these columns has cells whose value the file does not hold."""
-        for column in sorted(self.unreadable.keys() & set(columns)):
-            raise UserError(self.unreadable[column])
+        if unreadable := self.unreadable.keys() & set(columns):
+            raise UserError(self.unreadable[min(unreadable)])
 
     @property
     def notes(self) -> list[str]:
@@ -145,8 +145,9 @@ def to_column(values: Iterable[object]) -> pa.Array:
         column = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
         column = pa.array([None if value is None else str(value) for value in values])
+    # Categories of a pandas-only type, such as `pd.cut`'s intervals, become categories of text.
     if pa.types.is_dictionary(column.type) and isinstance(column.type.value_type, pa.BaseExtensionType):
-        return pa.array([str(value) for value in values]).dictionary_encode()  # Such as `pd.cut`'s intervals.
+        return pa.array([str(value) for value in values]).dictionary_encode()
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
@@ -194,9 +195,9 @@ def numbers(column: pa.Array) -> np.ndarray:
     """Converts a column to float64, with NaN where a cell is not a number."""
     try:
         floats = column.cast(pa.float64(), safe=False)
-    except pa.ArrowException:
-        names, codes = distinct(column)
-        return np.array([number(name) for name in names])[codes]
+    except pa.ArrowException:  # Some cell is like "1,5", "20%" or "n/a", so parse each distinct one here.
+        cells, codes = distinct(column)
+        return np.array([number(cell) for cell in cells])[codes]
     return np.from_dlpack(pc.fill_null(floats, np.nan) if floats.null_count else floats)
 
 

@@ -32,7 +32,7 @@ def _table(
     return TableReader(name=name, header=header, sample=sample, read=read, estimate=num_rows)
 
 
-def _block_rows(width: int) -> int:
+def _rows_per_block(width: int) -> int:
     return max(SAMPLE_ROWS, _BLOCK_CELLS // max(width, 1))
 
 
@@ -44,17 +44,30 @@ def is_parquet_folder(path: Path) -> bool:
     return next(files, "").endswith(".parquet") and not is_run_folder(path)
 
 
-def _decoded(path: Path, name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Expands text that was read as a dictionary, unless a repeated long cell would exhaust memory."""
-    if column.type == kind:
+def _decoded(path: Path, field: pa.Field, column: pa.Array) -> pa.Array:
+    """Decodes dictionary-encoded text to its declared type. Raises if that would be huge."""
+    if column.type == field.type:
         return column
-    if (pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0) > _MAX_BLOCK_BYTES:
-        longest = pc.max(pc.binary_length(column.dictionary)).as_py()
+    entry_bytes = pc.binary_length(column.dictionary)
+    decoded_bytes = pc.sum(entry_bytes.take(column.indices)).as_py() or 0
+    if decoded_bytes > _MAX_BLOCK_BYTES:
+        longest = pc.max(entry_bytes).as_py()
         raise UserError(
-            f"{path}, column {name!r} has too much text to read, with cells of up to {longest:,} bytes. "
-            "Save the table without that column."
+            f"{path}, column {field.name!r} has too much text to read, "
+            f"with cells of up to {longest:,} bytes. Save the table without that column."
         )
-    return column.dictionary_decode().cast(kind)
+    return column.dictionary_decode().cast(field.type)
+
+
+def _parquet_blocks(
+    path: Path, schema: pa.Schema, iter_batches: Callable[..., Iterator[pa.RecordBatch]]
+) -> Iterator[Block]:
+    """Yields Arrow's non-empty batches as blocks, whose rows count from 1."""
+    line = 1
+    for batch in filter(len, iter_batches(batch_size=_rows_per_block(len(schema)), use_threads=False)):
+        columns = [_decoded(path, field, column) for field, column in zip(schema, batch.columns, strict=True)]
+        yield Block(np.arange(line, line + len(batch)), columns)
+        line += len(batch)
 
 
 def open_parquet(path: Path, dialect: Dialect) -> TableReader:
@@ -62,35 +75,35 @@ def open_parquet(path: Path, dialect: Dialect) -> TableReader:
     import pandas.core.arrays.arrow.extension_types  # noqa: F401  It tells Arrow what a pandas Period is.
     import pyarrow.parquet
 
-    def read(_: bool) -> Iterator[Block]:
-        line = 1
-        for batch in filter(len, batches(batch_size=_block_rows(len(schema)), use_threads=False)):
-            columns = [_decoded(path, f.name, x, f.type) for f, x in zip(schema, batch.columns, strict=True)]
-            yield Block(np.arange(line, line + len(batch)), columns)
-            line += len(batch)
-
     try:
         with reading(path):
             if path.is_dir():
                 import pyarrow.dataset
 
-                parts = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
-                schema, batches, count = parts.schema, parts.to_batches, parts.count_rows()
+                dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
+                schema, iter_batches, num_rows = dataset.schema, dataset.to_batches, dataset.count_rows()
             else:
                 schema = pyarrow.parquet.read_schema(path)
-                text = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+                # Text stays dictionary-encoded, so that `_decoded` can check its size before expanding it.
+                text_columns = [
+                    field.name for field in schema if field.type in (pa.string(), pa.large_string())
+                ]
                 file = pyarrow.parquet.ParquetFile(
-                    path, read_dictionary=text, buffer_size=1 << 20, pre_buffer=False
+                    path, read_dictionary=text_columns, buffer_size=1 << 20, pre_buffer=False
                 )
-                batches, count = file.iter_batches, file.metadata.num_rows
-            return _table(str(path), schema.names, read, count)
+                iter_batches, num_rows = file.iter_batches, file.metadata.num_rows
+            return _table(
+                str(path), schema.names, lambda _: _parquet_blocks(path, schema, iter_batches), num_rows
+            )
     except pa.ArrowInvalid as error:
         raise UserError(f"{path} is damaged, or is not a Parquet file: {error}") from error
 
 
 def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict]]:
+    """Yields the line number and the parsed object of each non-blank line of a JSON Lines file."""
     with reading(path, encoding), open_text(path, encoding) as file:
-        for line, text in enumerate(iter(lambda: file.readline(HEAD_BYTES), ""), 1):
+        # The cap on a line's length keeps a file without line breaks from being read whole.
+        for line, text in enumerate(iter(lambda: file.readline(HEAD_BYTES), ""), start=1):
             if not text.strip():
                 continue
             try:
@@ -103,12 +116,14 @@ def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict]]:
 
 
 def open_json_lines(path: Path, dialect: Dialect) -> TableReader:
+    """Opens a JSON Lines file. Its columns are the keys of all rows, in order of first appearance."""
     encoding = encoding_of(path, dialect.encoding)
     header = list(dict.fromkeys(name for _, record in _records(path, encoding) for name in record))
 
     def read(_: bool) -> Iterator[Block]:
         records = _records(path, encoding)
-        while chunk := list(itertools.islice(records, _block_rows(5 * len(header)))):
+        # The cells are held as Python objects here, and a block has a fifth as many as usual.
+        while chunk := list(itertools.islice(records, _rows_per_block(5 * len(header)))):
             columns = [to_column([record.get(name) for _, record in chunk]) for name in header]
             yield Block(np.array([line for line, _ in chunk]), columns)
 
@@ -122,46 +137,57 @@ def is_frame(source: object) -> bool:
 
 def open_frame(frame: Any, name: str) -> TableReader:
     """Opens a pandas or Polars DataFrame, an Arrow table, or a dict of columns. Rows count from 0."""
-    if isinstance(frame, dict) or hasattr(frame, "iloc"):
+    if isinstance(frame, dict) or hasattr(frame, "iloc"):  # A dict, or pandas.
         header = [str(key) for key, _ in frame.items()]
         columns = [to_column(cells) for _, cells in frame.items()]
-        if getattr(getattr(frame, "index", None), "name", None) not in (None, *header):
-            header, columns = [str(frame.index.name), *header], [to_column(frame.index), *columns]  # type: ignore[union-attr]
+        index: Any = getattr(frame, "index", None)
+        if getattr(index, "name", None) not in (None, *header):  # A named index becomes the first column.
+            header.insert(0, str(index.name))
+            columns.insert(0, to_column(index))
     else:
         arrow_table = frame.to_arrow() if hasattr(frame, "to_arrow") else frame
         header = arrow_table.column_names
         columns = [column.combine_chunks() for column in arrow_table.columns]
     if len({len(column) for column in columns}) != 1:
         raise UserError(f"The columns of {name} must all have the same length.")
-    return _table(name, header, lambda _: iter([Block(np.arange(len(columns[0])), columns)]), len(columns[0]))
+    num_rows = len(columns[0])
+    return _table(name, header, lambda _: iter([Block(np.arange(num_rows), columns)]), num_rows)
 
 
 def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> TableReader:
-    """Replaces each wanted column of numeric lists, such as `probs`, with `probs_0`, `probs_1` and so on."""
+    """Replaces each list column whose name is `wanted`, such as `probs`, with `probs_0`, `probs_1`, ..."""
+    # The sample is text, in which a list starts with "[". The first block tells which of these are lists.
     candidates = [
-        k for k, name in enumerate(table.header) if table.sample[0][k].startswith("[") and wanted(name)
+        i for i, name in enumerate(table.header) if table.sample[0][i].startswith("[") and wanted(name)
     ]
-    first = next(table.read(False)).columns if candidates else []
-    widths = {k: len(first[k][0]) for k in candidates if hasattr(first[k], "value_lengths")}
-    if not widths:
+    first_block = next(table.read(False)).columns if candidates else []
+    # By column index, the length of the first row's list. Only Arrow's list arrays have `value_lengths`.
+    list_lengths = {i: len(first_block[i][0]) for i in candidates if hasattr(first_block[i], "value_lengths")}
+    if not list_lengths:
         return table
 
-    def expanded(block: Block, k: int) -> list[pa.Array]:
-        if k not in widths:
-            return [block.columns[k]]
-        wrong = np.asarray(pc.fill_null(block.columns[k].value_lengths(), 0)) != widths[k]
-        if wrong.any():
+    def expanded(block: Block, index: int) -> list[pa.Array]:
+        """Returns the columns that take the place of the block's column `index`."""
+        column = block.columns[index]
+        if index not in list_lengths:
+            return [column]
+        has_other_length = np.asarray(pc.fill_null(column.value_lengths(), 0)) != list_lengths[index]
+        if has_other_length.any():
             raise UserError(
-                f"{table.place(block.lines[wrong.argmax()], k)}: the list does not have {widths[k]} values."
+                f"{table.place(block.lines[has_other_length.argmax()], index)}: "
+                f"the list does not have {list_lengths[index]} values."
             )
-        return [pc.list_element(block.columns[k], position) for position in range(widths[k])]
+        return [pc.list_element(column, position) for position in range(list_lengths[index])]
 
     def read(skip_empty_lines: bool) -> Iterator[Block]:
         for block in table.read(skip_empty_lines):
-            yield Block(block.lines, [x for k in range(len(table.header)) for x in expanded(block, k)])
+            yield Block(
+                block.lines, [column for i in range(len(table.header)) for column in expanded(block, i)]
+            )
 
-    titles = (
-        [f"{name}_{i}" for i in range(widths[k])] if k in widths else [name]
-        for k, name in enumerate(table.header)
-    )
-    return _table(table.name, list(itertools.chain(*titles)), read, table.estimate)
+    header = []
+    for i, name in enumerate(table.header):
+        header += (
+            [f"{name}_{position}" for position in range(list_lengths[i])] if i in list_lengths else [name]
+        )
+    return _table(table.name, header, read, table.estimate)

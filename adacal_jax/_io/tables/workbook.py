@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -17,6 +18,7 @@ from adacal_jax.errors import UserError
 
 _MAX_UNPACKED_BYTES = 500_000_000
 # The reader gives an empty cell for these. #N/A is not among them, since it does mean a missing value.
+# Both capture the column's letters, the row, and the error, which is empty for an uncomputed formula.
 _ERROR_CELL = re.compile(
     rb'<c r="([A-Z]+)(\d+)"[^>]* t="e"[^>]*>(?:<f[^>]*/>|<f[^>]*>[^<]*</f>)?<v>(#(?!N/A)[^<]*)'
 )
@@ -26,20 +28,24 @@ _UNCOMPUTED_CELL = re.compile(
 
 
 def _cell_text(cell: object) -> str:
+    # A workbook stores numbers as floats, so 3 arrives as 3.0. From 1e16 on, a float has lost digits.
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16 else str(cell)
 
 
 def _typed_column(cells: Sequence[object]) -> pa.Array:
     """Returns the cells in their own type if they share one, else as text."""
     values = [None if cell == "" else cell for cell in cells]
-    kinds = {type(value) for value in values} - {type(None)}
-    if kinds <= {int, float} and all(_cell_text(value).lstrip("-").isdecimal() for value in values if value):
+    types = {type(value) for value in values} - {type(None)}
+    # Whole numbers become integers.
+    if types <= {int, float} and all(_cell_text(value).lstrip("-").isdecimal() for value in values if value):
         return pa.array(values, pa.float64()).cast(pa.int64(), safe=False)
-    if kinds - {datetime.date} == {datetime.datetime}:  # Midnight reads as a date.
-        column = pa.array([value and str(value) for value in values]).cast(pa.timestamp("us"))
-        seconds = column.cast(pa.timestamp("s"), safe=False)
-        return seconds if seconds.cast(column.type) == column else column
-    if kinds <= {int, float} or kinds in ({bool}, {datetime.date}):
+    if types - {datetime.date} == {datetime.datetime}:  # Times, of which those at midnight arrive as dates.
+        column = pa.array([None if value is None else str(value) for value in values]).cast(
+            pa.timestamp("us")
+        )
+        in_seconds = column.cast(pa.timestamp("s"), safe=False)
+        return in_seconds if in_seconds.cast(column.type) == column else column  # Seconds, if that is exact.
+    if types <= {int, float} or types in ({bool}, {datetime.date}):
         return to_column(values)
     return pa.array(list(map(_cell_text, cells)))
 
@@ -55,62 +61,93 @@ def _refuse_oversized(path: Path) -> None:
             )
 
 
-def _valueless_cells(path: Path, sheet: str) -> Iterator[tuple[int, int, str]]:
-    """Yields the row, the column (from 0) and the problem of each .xlsx cell whose formula has no value."""
+def _sheet_xml(path: Path, sheet_name: str) -> bytes:
+    """Returns the XML of one sheet of an .xlsx file."""
+    with zipfile.ZipFile(path) as archive:
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+        # The sheet's `r:id` attribute names a link, whose target is the sheet's file in the archive.
+        sheet = next(sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == sheet_name)
+        link_id = next(value for name, value in sheet.attrib.items() if name.endswith("}id"))
+        target = next(link.attrib["Target"] for link in links if link.get("Id") == link_id)
+        return archive.read(target[1:] if target.startswith("/") else f"xl/{target}")
+
+
+def _valueless_cells(path: Path, sheet_name: str) -> Iterator[tuple[int, int, str]]:
+    """Yields the row (from 1), column (from 0) and problem of each .xlsx cell whose formula has no value."""
     if path.suffix.lower() not in (".xlsx", ".xlsm") or not zipfile.is_zipfile(path):
         return
-    with zipfile.ZipFile(path) as archive:
-        book, links = (
-            ElementTree.fromstring(archive.read(f"xl/{name}"))
-            for name in ("workbook.xml", "_rels/workbook.xml.rels")
-        )
-        attributes = next(x for x in book.iterfind(".//{*}sheet") if x.get("name") == sheet).attrib
-        link = next(value for name, value in attributes.items() if name.endswith("}id"))
-        target = next(x.attrib["Target"] for x in links if x.get("Id") == link)
-        content = archive.read(target[1:] if target.startswith("/") else f"xl/{target}")
-    for match in itertools.chain(_ERROR_CELL.finditer(content), _UNCOMPUTED_CELL.finditer(content)):
-        column = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(match[1][::-1])) - 1
-        problem = f"holds the error {match[3].decode()}. Fix its formula"
-        if not match[3]:
+    xml = _sheet_xml(path, sheet_name)
+    for match in itertools.chain(_ERROR_CELL.finditer(xml), _UNCOMPUTED_CELL.finditer(xml)):
+        letters, row, error = match.groups()
+        # The letters are digits in base 26: column A is 0, Z is 25, and AA is 26.
+        column = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(letters[::-1])) - 1
+        if error:
+            problem = f"holds the error {error.decode()}. Fix its formula"
+        else:
             problem = "is a formula that was never computed. Open and save the file in a spreadsheet program"
-        yield int(match[2]), column, problem
+        yield int(row), column, problem
 
 
-def open_workbook(path: Path, dialect: Dialect) -> TableReader:
-    """Opens one sheet of a workbook: `dialect.sheet`, or else the only sheet that holds a table."""
+def _open_sheet(path: Path, wanted_name: str | None) -> Any:
+    """Returns the `CalamineSheet` called `wanted_name`, or if that is None the only one with a table."""
     import python_calamine
 
-    _refuse_oversized(path)
     try:
         book = python_calamine.CalamineWorkbook.from_path(path)
         sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
     except python_calamine.CalamineError as error:
         raise UserError(f"{path} is damaged, or is not a workbook: {error}") from error
-    used = [name for name, sheet in sheets.items() if sheet.height > 1]
-    used = [name for name in used if sheets[name].width > 1] or used  # One-column sheets are likely notes.
-    if dialect.sheet not in sheets and (dialect.sheet is not None or len(used) > 1):
+    with_rows = [name for name, sheet in sheets.items() if sheet.height > 1]
+    # One-column sheets are likely notes, so they count only if there is no other.
+    tables = [name for name in with_rows if sheets[name].width > 1] or with_rows
+    if wanted_name not in sheets and (wanted_name is not None or len(tables) > 1):
         raise UserError(f"{path} has the sheets {listed(list(sheets))}. Name one with --sheet.")
-    sheet = sheets[dialect.sheet or (used + list(sheets))[0]]
-    rows, (top, left) = sheet.to_python(), sheet.start or (0, 0)
-    as_text = (list(map(_cell_text, cells)) for cells in rows)
-    head = list(itertools.islice((k for k, cells in enumerate(as_text) if filled(cells)), SAMPLE_ROWS))
-    skipped = find_header(str(path), [list(map(_cell_text, rows[k])) for k in head])
-    start = head[skipped] + 1
+    return sheets[wanted_name or (tables or list(sheets))[0]]
+
+
+def _fill_merged_cells(sheet: Any, rows: list[list], data_start: int) -> None:
+    """Copies each merged cell's value over its whole range, in place, from `rows[data_start]` on."""
+    top, left = sheet.start or (0, 0)  # Where `rows` begin in the sheet.
     for (first_row, first_column), (last_row, last_column) in sheet.merged_cell_ranges or ():
         columns = range(max(first_column - left, 0), min(last_column - left + 1, sheet.width))
-        if first_row - top >= start and columns:  # A merged cell of the data fills its range.
+        if first_row - top >= data_start and columns:
             for cells, column in itertools.product(rows[first_row - top : last_row - top + 1], columns):
                 cells[column] = rows[first_row - top][columns[0]]
+
+
+def open_workbook(path: Path, dialect: Dialect) -> TableReader:
+    """Opens one sheet of a workbook: `dialect.sheet`, or else the only sheet that holds a table."""
+    _refuse_oversized(path)
+    sheet = _open_sheet(path, dialect.sheet)
+    rows = sheet.to_python()
+    top, left = sheet.start or (0, 0)  # `rows` leave out the empty margin above and to the left.
+
+    def row_text(index: int) -> list[str]:
+        return list(map(_cell_text, rows[index]))
+
+    non_blank = (i for i in range(len(rows)) if filled(row_text(i)))
+    head = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Indices into `rows`.
+    num_titles = find_header(str(path), list(map(row_text, head)))
+    data_start = head[num_titles] + 1
+    _fill_merged_cells(sheet, rows, data_start)
     block = Block(
-        top + 1 + np.arange(start, len(rows)), [_typed_column(x) for x in zip(*rows[start:], strict=True)]
+        lines=top + 1 + np.arange(data_start, len(rows)),
+        columns=[_typed_column(cells) for cells in zip(*rows[data_start:], strict=True)],
     )
-    header = column_names(list(map(_cell_text, rows[start - 1])))
-    sample = [list(map(_cell_text, rows[k])) for k in head[skipped + 1 :]]
-    table = TableReader(str(path), header, sample, lambda _: iter([block]), len(rows), skipped)
-    for line, column, problem in _valueless_cells(path, sheet.name):
-        if line > top + start and 0 <= column - left < len(header) and column - left not in table.unreadable:
-            table.unreadable[column - left] = (
-                f"{table.place(line, column - left)} {problem}, or leave the column out with "
-                "--ignore_columns."
+    table = TableReader(
+        name=str(path),
+        header=column_names(row_text(data_start - 1)),
+        sample=list(map(row_text, head[num_titles + 1 :])),
+        read=lambda _: iter([block]),
+        estimate=len(rows),
+        skipped=num_titles,
+    )
+    # Keep each column's first problem, which is raised only if that column is used.
+    for line, sheet_column, problem in _valueless_cells(path, sheet.name):
+        column = sheet_column - left
+        if line > top + data_start and 0 <= column < len(table.header) and column not in table.unreadable:
+            table.unreadable[column] = (
+                f"{table.place(line, column)} {problem}, or leave the column out with --ignore_columns."
             )
     return table

@@ -22,18 +22,21 @@ WRITTEN = (".csv", ".tsv", ".jsonl", ".parquet", ".csv.gz", ".tsv.gz", ".jsonl.g
 Blocks = Iterable[list[pa.Array]]
 
 
-def _cells(column: pa.Array) -> list[str]:
+def _escaped_cells(column: pa.Array) -> list[str]:
+    """Returns a column's cells as text that a spreadsheet will not evaluate as a formula."""
     column = texts(column)
     cells = column.to_pylist()
-    risky = pc.any(pc.match_substring_regex(column, r"^\s*[=+\-@]")).as_py()
-    return list(map(csv_text, cells)) if risky else cells
+    may_hold_formula = pc.any(pc.match_substring_regex(column, r"^\s*[=+\-@]")).as_py()
+    return list(map(csv_text, cells)) if may_hold_formula else cells
 
 
 def _delimited(header: Sequence[str], blocks: Blocks, delimiter: str) -> Iterable[str]:
-    rows = (zip(*map(_cells, columns), strict=True) for columns in blocks)
-    for block_rows in itertools.chain([[map(csv_text, header)]], rows):
+    """Yields CSV or TSV text in chunks: the header, and then each block."""
+    header_rows = [map(csv_text, header)]
+    rows_by_block = (zip(*map(_escaped_cells, columns), strict=True) for columns in blocks)
+    for rows in itertools.chain([header_rows], rows_by_block):
         text = io.StringIO()
-        csv.writer(text, delimiter=delimiter).writerows(block_rows)
+        csv.writer(text, delimiter=delimiter).writerows(rows)
         yield text.getvalue()
 
 
@@ -43,15 +46,15 @@ def _json_lines(header: Sequence[str], blocks: Blocks) -> Iterable[str]:
         yield "".join(json.dumps(jsonable(row), default=str, ensure_ascii=False) + "\n" for row in rows)
 
 
-def _parquet(file: IO[bytes], header: Sequence[str], blocks: Blocks) -> None:
+def _write_parquet(file: IO[bytes], header: Sequence[str], blocks: Blocks) -> None:
     import pyarrow.parquet
 
     tables = (pa.table(columns, names=header) for columns in blocks)
-    first = next(tables)
-    with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
-        for table in itertools.chain([first], tables):
+    first_table = next(tables)  # Its column types become the file's.
+    with pyarrow.parquet.ParquetWriter(file, first_table.schema) as writer:
+        for table in itertools.chain([first_table], tables):
             try:
-                writer.write_table(table.cast(first.schema))
+                writer.write_table(table.cast(first_table.schema))
             except pa.ArrowException as error:
                 raise UserError(
                     f"A column changes its type, which Parquet cannot hold ({error}). Write CSV."
@@ -70,21 +73,28 @@ def write_table(path: Path, header: Sequence[str], blocks: Blocks) -> None:
     """
     with atomic(path) as file:
         if ending(path) == ".parquet":
-            _parquet(file, header, blocks)
+            _write_parquet(file, header, blocks)
             return
-        is_json = ending(path) == ".jsonl"
-        delimiter = "\t" if ending(path) == ".tsv" else ","
-        for text in _json_lines(header, blocks) if is_json else _delimited(header, blocks, delimiter):
-            file.write(gzip.compress(text.encode(), 6) if path.suffix == ".gz" else text.encode())
+        if ending(path) == ".jsonl":
+            chunks = _json_lines(header, blocks)
+        else:
+            chunks = _delimited(header, blocks, delimiter="\t" if ending(path) == ".tsv" else ",")
+        for chunk in map(str.encode, chunks):
+            # Gzip streams that are joined end to end read back as one.
+            file.write(gzip.compress(chunk, compresslevel=6) if path.suffix == ".gz" else chunk)
 
 
 def joined_header(given: Sequence[str], added: Sequence[str], fold: Callable[[str], str] = str) -> list[str]:
-    """Returns `given` and then `added`. A given name that clashes, after `fold`, is prefixed `input_`."""
-    new, taken = set(map(fold, added)), set(map(fold, [*given, *added]))
+    """Returns the input's column names `given`, followed by the output's names `added`.
 
-    def renamed(name: str) -> str:
-        while fold(name) in taken:
+    An input name that clashes is prefixed: ["id", "p"] and ["p"] give ["id", "input_p", "p"].
+    Names are compared after `fold`, such as `str.casefold`.
+    """
+    added_names, all_names = set(map(fold, added)), set(map(fold, [*given, *added]))
+
+    def unused_name(name: str) -> str:
+        while fold(name) in all_names:
             name = f"input_{name}"
         return name
 
-    return [*(renamed(name) if fold(name) in new else name for name in given), *added]
+    return [*(unused_name(name) if fold(name) in added_names else name for name in given), *added]
