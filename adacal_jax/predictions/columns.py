@@ -31,14 +31,14 @@ class Columns:
 
     kind: Kind
     truth: list[int]  # Several for one-hot labels.
-    values: list[int]
+    values: list[int]  # The per-class values, or the one score or confidence.
     prediction: int | None = None
     twins: Sequence[int] = ()  # Other label-like columns that equal `truth` in the first rows.
     weight: int | None = None
     group: int | None = None
     segments: Sequence[int] = ()
     identifiers: Sequence[int] = ()
-    maybe_weights: Sequence[int] = ()
+    maybe_weights: Sequence[int] = ()  # Unused columns that are named like sample weights.
 
     @property
     def used(self) -> set[int | None]:
@@ -68,18 +68,18 @@ class _Finder:
 
     def __init__(self, table: TableReader, reading: ReadOptions):
         self.table, self.reading, self.header = table, reading, table.header
-        self.numbers = np.array([[number(cell) for cell in row] for row in table.sample])
+        # `[rows, columns]`, with NaN where a cell is not a number.
+        self.sample_numbers = np.array([[number(cell) for cell in row] for row in table.sample])
         self.keys = list(map(key, self.header))
-        flags = [field.name for field in dataclasses.fields(ReadOptions) if "_column" in field.name]
-        taken = {column for flag in flags for column in self.given(flag)}
+        column_flags = [field.name for field in dataclasses.fields(ReadOptions) if "_column" in field.name]
+        taken = {column for flag in column_flags for column in self.from_flag(flag)}
         self.free = [i for i in range(len(self.header)) if i not in taken]
 
-    def given(self, flag: str) -> list[int]:
+    def from_flag(self, flag: str) -> list[int]:
         """Returns the columns that the user named with `--<flag>`."""
         value = getattr(self.reading, flag) or []
-        return [
-            self.table.column(name, f"--{flag}") for name in ([value] if isinstance(value, str) else value)
-        ]
+        column_names = [value] if isinstance(value, str) else value
+        return [self.table.column(name, f"--{flag}") for name in column_names]
 
     def listed(self, columns: Sequence[int]) -> str:
         return listed([self.header[i] for i in columns])
@@ -88,57 +88,61 @@ class _Finder:
         """Returns the columns in `among` whose normalised name matches `pattern`."""
         return [i for i in among if re.fullmatch(pattern, self.keys[i])]
 
-    def cells(self, column: int) -> list[str]:
+    def sample_cells(self, column: int) -> list[str]:
         """Returns a column's sample cells in canonical, case-folded spelling."""
         return [canonical(row[column]).casefold() for row in self.table.sample]
 
     def is_fractional(self, column: int) -> bool:
-        values = self.numbers[:, column]
+        values = self.sample_numbers[:, column]
         return bool(np.isinf(values).any() or (values[np.isfinite(values)] % 1).any())
 
-    def whole(self, columns: Sequence[int]) -> list[int]:
+    def without_fractions(self, columns: Sequence[int]) -> list[int]:
         """Returns those of `columns` that have no fractional or infinite value in the sample."""
         return [i for i in columns if not self.is_fractional(i)]
 
     def is_numeric(self, column: int) -> bool:
-        return not np.isnan(self.numbers[:, column]).all() or all(
+        """Whether a column's sample holds at least one number, or only missing cells."""
+        return not np.isnan(self.sample_numbers[:, column]).all() or all(
             is_missing(row[column]) for row in self.table.sample
         )
 
     def sum_to_one(self, columns: Sequence[int]) -> bool:
-        return math.isclose(np.median(np.nansum(self.numbers[:, columns], axis=1)), 1, abs_tol=0.05)
+        """Whether these columns sum to about 1 in the median row of the sample."""
+        return math.isclose(np.median(np.nansum(self.sample_numbers[:, columns], axis=1)), 1, abs_tol=0.05)
 
     def choose(self, flag: str, candidates: list[int]) -> int | None:
         """Returns the column that `flag` names, else the only candidate or None, and marks it as taken."""
-        chosen = self.given(flag) or candidates
+        chosen = self.from_flag(flag) or candidates
         if len(chosen) > 1:
             raise self.table.fail(f"Choose between {self.listed(chosen)} with --{flag}.")
-        self.free = [i for i in self.free if i not in chosen]
+        self.free = _without(self.free, chosen)
         return chosen[0] if chosen else None
 
-    def truth(self) -> tuple[list[int], list[int]]:
+    def find_label_columns(self) -> tuple[list[int], list[int]]:
         """Returns the label column (or one-hot columns), and other candidates that seem to duplicate it."""
-        if from_flags := self.given("label_columns") or self.given("label_column"):
+        if from_flags := self.from_flag("label_columns") or self.from_flag("label_column"):
             return from_flags, []
         candidates = self.named(names.TRUTH, self.free)
-        candidates = self.whole(candidates) or candidates
-        twins = [i for i in candidates[1:] if self.cells(i) == self.cells(candidates[0])]
-        self.free = [i for i in self.free if i not in twins]
-        label = self.choose("label_column", [i for i in candidates if i not in twins])
-        return [] if label is None else [label], twins
+        candidates = self.without_fractions(candidates) or candidates  # Labels are seldom fractions.
+        twins = [i for i in candidates[1:] if self.sample_cells(i) == self.sample_cells(candidates[0])]
+        self.free = _without(self.free, twins)
+        label = self.choose("label_column", _without(candidates, twins))
+        truth = [] if label is None else [label]
+        return truth, twins
 
-    def classes(self, truth: list[int], columns: list[int]) -> Columns:
+    def per_class_roles(self, truth: list[int], columns: list[int]) -> Columns:
         """Validates `columns` as one column per class, and returns the roles."""
         headers = [self.header[i] for i in columns]
         if len(set(headers)) < len(headers) or len(headers) < 2:
             raise self.table.fail("There must be one column per class, each with a distinct name.")
+        # Logits need not sum to 1, so only its name gives away a stray column such as `logit_max`.
         unnumbered = [
             i for i, name in zip(columns, names.class_names(headers), strict=True) if not name.isdecimal()
         ]
         if (
             names.says_logits(headers)
             and not self.reading.class_columns
-            and 0 < 2 * len(unnumbered) < len(headers)
+            and 0 < len(unnumbered) < len(headers) / 2
         ):
             raise self.table.fail(
                 f"{self.listed(unnumbered)} is not numbered like the rest. "
@@ -146,40 +150,38 @@ class _Finder:
             )
         if len(truth) == 1:
             self.refuse_one_hot(truth[0], columns)
-        return Columns(Kind.CLASSES, truth, columns)
+        return Columns(Kind.CLASSES, truth=truth, values=columns)
 
-    def refuse_one_hot(self, label: int, columns: list[int]) -> None:
+    def refuse_one_hot(self, label: int, class_columns: list[int]) -> None:
         """Raises if the `label` column seems to be just one column of a one-hot encoding."""
-        indicators = [
-            i for i in _without([label, *self.free], columns) if np.isin(self.numbers[:, i], (0, 1)).all()
+        sample = self.sample_numbers
+        zero_one_columns = [
+            i for i in _without([label, *self.free], class_columns) if np.isin(sample[:, i], (0, 1)).all()
         ]
-        rest = [
-            i
-            for i in indicators[1:]
-            if self.numbers[:, i].any() and not self.numbers[:, i] @ self.numbers[:, label]
+        if label not in zero_one_columns or len(sample) < MIN_ROWS_TO_GUESS:
+            return
+        # The encoding's other columns are 1 in some rows, but never where `label` is.
+        siblings = [
+            i for i in zero_one_columns[1:] if sample[:, i].any() and sample[:, i] @ sample[:, label] == 0
         ]
-        if (
-            label in indicators
-            and len(self.numbers) >= MIN_ROWS_TO_GUESS
-            and (self.numbers[:, [label, *rest]].sum(1) == 1).all()
-            and rest
-        ):
+        if siblings and (sample[:, [label, *siblings]].sum(1) == 1).all():
             raise self.table.fail(
-                f"{self.listed(sorted([label, *rest]))} look like one-hot labels. "
+                f"{self.listed(sorted([label, *siblings]))} look like one-hot labels. "
                 "List them in the order of the classes "
                 "with --label_columns, or leave the others out with --ignore_columns."
             )
 
-    def class_set(self, truth: list[int], numeric: list[int]) -> list[int]:
-        """Returns the per-class columns, or [] if there is no clear set.
-
-        They are recognised by names that match the labels, by a shared prefix, or by summing to 1.
-        """
-        labels = set(self.cells(truth[0])) if truth else set()
-        by_label = [i for i in numeric if canonical(self.header[i]).casefold() in labels]
-        if len(by_label) > 1 and np.allclose(self.numbers[:, by_label].sum(1), 1, atol=1e-6):
-            others = _without(numeric, by_label)
-            return by_label if not self.sum_to_one(numeric) or not others else numeric
+    def find_class_columns(self, truth: list[int], numeric: list[int]) -> list[int]:
+        """Returns which of the `numeric` columns hold per-class values, or [] if there is no clear set."""
+        # 1. Columns that are named after the labels, and sum to 1.
+        labels = set(self.sample_cells(truth[0])) if truth else set()
+        named_after_labels = [i for i in numeric if canonical(self.header[i]).casefold() in labels]
+        if len(named_after_labels) > 1 and np.allclose(
+            self.sample_numbers[:, named_after_labels].sum(1), 1, atol=1e-6
+        ):
+            # If all of `numeric` sum to 1 as well, the others are classes that the sample's labels lack.
+            return numeric if self.sum_to_one(numeric) else named_after_labels
+        # 2. Columns that share a prefix, such as `prob_`. Our own output renames a rival set to `input_p_*`.
         prefixes = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
         if len(set(prefixes.values())) > 1 or (len(prefixes) > 1 and self.named("input_p_.*", numeric)):
             raise self.table.fail(
@@ -187,36 +189,43 @@ class _Finder:
             )
         if len(prefixes) > 1:
             return list(prefixes)
-        unweighted = _without(numeric, _without(self.named(names.WEIGHT, numeric), by_label))
-        for candidates in (unweighted, numeric, [i for i in numeric if self.is_fractional(i)]):
+        # 3. Columns that sum to 1. One that is named like a weight is left out first, unless it is a label.
+        weights = _without(self.named(names.WEIGHT, numeric), named_after_labels)
+        non_weights = _without(numeric, weights)
+        for candidates in (non_weights, numeric, [i for i in numeric if self.is_fractional(i)]):
             if len(candidates) > 1 and self.sum_to_one(candidates):
                 return candidates
-        if self.reading.from_logits and len(unweighted) > 1:
-            if 0 < len(stray := self.whole(unweighted)) < len(unweighted):
+        # 4. Logits have no fixed sum, so all of the columns are taken.
+        if self.reading.from_logits and len(non_weights) > 1:
+            stray = self.without_fractions(non_weights)
+            if 0 < len(stray) < len(non_weights):
                 raise self.table.fail(
                     f"{self.listed(stray)} holds whole numbers, unlike logits. "
                     "Name a binary score with --score_column, "
                     "or use --ignore_columns or --class_columns."
                 )
-            return unweighted
+            return non_weights
         return []
 
-    def top_label(self, truth: list[int], prediction: int | None, confidence: int) -> Columns | None:
+    def top_label_roles(self, truth: list[int], prediction: int | None, confidence: int) -> Columns | None:
         """Returns the roles for top-1 data, or None if there are neither labels nor a `correct` column."""
-        correct = self.whole(self.named(names.CORRECT, self.free))
+        correct = self.without_fractions(self.named(names.CORRECT, self.free))
         if truth and prediction is None and not correct and self.reading.confidence_column:
-            prediction = self.choose("prediction_column", self.whole(self.named(names.TRUTH, self.free)))
+            # A second column with a label-like name, such as `class`, then holds the predicted labels.
+            prediction = self.choose(
+                "prediction_column", self.without_fractions(self.named(names.TRUTH, self.free))
+            )
         if truth and prediction is not None:
-            return Columns(Kind.TOP_LABEL, truth, [confidence], prediction)
+            return Columns(Kind.TOP_LABEL, truth=truth, values=[confidence], prediction=prediction)
         if correct:
-            return Columns(Kind.TOP_LABEL, correct[:1], [confidence])
+            return Columns(Kind.TOP_LABEL, truth=correct[:1], values=[confidence])
         if truth:
             raise self.table.fail(
                 "Name the predicted labels with --prediction_column, or a binary score with --score_column."
             )
         return None
 
-    def score(self, truth: list[int], prediction: int | None, numeric: list[int]) -> Columns:
+    def score_roles(self, truth: list[int], prediction: int | None, numeric: list[int]) -> Columns:
         """Returns the roles for a table with a single score column, and raises if it is ambiguous."""
         numeric = _without(numeric, self.named(names.WEIGHT, numeric))
         scores = numeric if len(numeric) == 1 else self.named(names.SCORE, numeric)
@@ -226,54 +235,61 @@ class _Finder:
                 "one column per class with --class_columns. "
                 "Probabilities sum to 1; for logits add --from_logits."
             )
-        if prediction is None and np.nanmin(self.numbers[:, scores[0]], initial=1) >= 0.5:
+        if prediction is None and np.nanmin(self.sample_numbers[:, scores[0]], initial=1) >= 0.5:
             # A score that is never below 0.5 may be a confidence, so look for a column of predicted labels.
-            labels = set(self.cells(truth[0]))
-            alike = (i for i in self.free if i not in scores and set(self.cells(i)) == labels)
-            prediction = next(alike, None) if len(self.numbers) >= MIN_ROWS_TO_GUESS else None
-        return Columns(Kind.SCORE if prediction is None else Kind.UNSETTLED, truth, scores, prediction)
+            labels = set(self.sample_cells(truth[0]))
+            with_same_labels = (
+                i for i in self.free if i not in scores and set(self.sample_cells(i)) == labels
+            )
+            prediction = (
+                next(with_same_labels, None) if len(self.sample_numbers) >= MIN_ROWS_TO_GUESS else None
+            )
+        kind = Kind.SCORE if prediction is None else Kind.UNSETTLED
+        return Columns(kind, truth=truth, values=scores, prediction=prediction)
 
-    def predictions(self, truth: list[int]) -> Columns:
+    def prediction_roles(self, truth: list[int]) -> Columns:
         """Finds the columns that hold the predictions: per-class values, a confidence or a binary score."""
         reading = self.reading
         if truth and reading.class_columns:
-            return self.classes(truth, self.given("class_columns"))
+            return self.per_class_roles(truth, self.from_flag("class_columns"))
         if truth and reading.score_column:
-            return Columns(Kind.SCORE, truth, self.given("score_column"))
-        prediction = self.choose("prediction_column", self.whole(self.named(names.PREDICTION, self.free)))
+            return Columns(Kind.SCORE, truth=truth, values=self.from_flag("score_column"))
+        prediction = self.choose(
+            "prediction_column", self.without_fractions(self.named(names.PREDICTION, self.free))
+        )
         confidence = self.choose("confidence_column", self.named(names.CONFIDENCE, self.free))
         non_value_names = f"{names.ROW_NUMBER}|{names.IDENTIFIER}|{names.CORRECT}|{names.TRUTH}"
-        others = self.whole(self.named(non_value_names, self.free))
-        numeric = [i for i in _without(self.free, others) if self.is_numeric(i)]
-        classes = [] if reading.confidence_column else self.class_set(truth, numeric)
-        if (
-            confidence is not None
-            and not (classes and truth)
-            and (roles := self.top_label(truth, prediction, confidence))
-        ):
+        non_values = self.without_fractions(self.named(non_value_names, self.free))
+        numeric = [i for i in _without(self.free, non_values) if self.is_numeric(i)]
+        class_columns = [] if reading.confidence_column else self.find_class_columns(truth, numeric)
+        # Per-class columns are preferred to a confidence, and that to a single score.
+        if truth and class_columns:
+            return self.per_class_roles(truth, class_columns)
+        if confidence is not None and (roles := self.top_label_roles(truth, prediction, confidence)):
             return roles
         if not truth:
             raise self.table.fail("Name the one with the true labels with --label_column.")
-        return self.classes(truth, classes) if classes else self.score(truth, prediction, numeric)
+        return self.score_roles(truth, prediction, numeric)
 
     def with_other_roles(self, roles: Columns) -> Columns:
+        # Weights, groups and segments are never guessed: only a flag names them.
         unused = _without(self.free, roles.used)
-        weights = [] if self.reading.weight_column else self.named(names.WEIGHT, unused)
+        named_like_weights = [] if self.reading.weight_column else self.named(names.WEIGHT, unused)
         return dataclasses.replace(
             roles,
-            weight=self.choose("weight_column", []),
-            group=self.choose("group_column", []),
-            segments=self.given("segment_columns"),
+            weight=self.choose("weight_column", candidates=[]),
+            group=self.choose("group_column", candidates=[]),
+            segments=self.from_flag("segment_columns"),
             identifiers=[i for i in unused if names.is_identifier(self.header[i])],
-            maybe_weights=[i for i in weights if self.is_numeric(i)],
+            maybe_weights=[i for i in named_like_weights if self.is_numeric(i)],
         )
 
 
 def find_columns(table: TableReader, reading: ReadOptions) -> Columns:
     """Returns the role of each column, from the user's flags or else inferred. Raises if it is ambiguous."""
     finder = _Finder(table, reading)
-    truth, twins = finder.truth()
-    roles = finder.predictions(truth)
+    truth, twins = finder.find_label_columns()
+    roles = finder.prediction_roles(truth)
     if len(truth) > 1 and (roles.kind is not Kind.CLASSES or len(truth) != len(roles.values)):
         raise table.fail("--label_columns needs as many --class_columns, in the same order.")
     return finder.with_other_roles(dataclasses.replace(roles, twins=twins))

@@ -30,7 +30,10 @@ def ignored_rows(labels: Labels, reading: ReadOptions) -> np.ndarray:
 
 
 def _counting_order(names: list[str]) -> Sequence[int]:
-    """Returns the column indices in the order of their numeric labels."""
+    """Returns the indices of the class `names` in the order in which numeric labels count them.
+
+    Both ["yes", "no"] and ["5", "3"] give [1, 0]. Other names keep their order.
+    """
     if pair := usual_pair(names):
         return sorted(range(len(names)), key=lambda k: pair.index(names[k].casefold()))
     if all(map(is_whole, names)):
@@ -48,44 +51,50 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
       first_label: the label of the first class, if the user gave one.
     """
     names = [canonical(name) for name in task.class_names]
-    count, first = len(names), first_label or 0
+    num_classes = len(names)
+    first = first_label or 0
     numbered = all(map(is_whole, labels.names))
-    positional = labels.positional and numbered and all(0 <= int(name) < count for name in labels.names)
-    if first_label is not None or positional or (numbered and not set(labels.names) <= set(names)):
-        order = range(count) if labels.positional else _counting_order(names)
+    are_indices = (
+        labels.positional and numbered and all(0 <= int(name) < num_classes for name in labels.names)
+    )
+    if first_label is not None or are_indices or (numbered and not set(labels.names) <= set(names)):
+        # The labels number the classes, so call each class by its number. `argsort` turns order into ranks.
+        order = range(num_classes) if labels.positional else _counting_order(names)
         names = [str(first + rank) for rank in np.argsort(order)]
         advice = (
-            f"Labels run from {first} to {first + count - 1}; if yours count from 1, pass --first_label=1."
+            f"Labels run from {first} to {first + num_classes - 1}; "
+            "if yours count from 1, pass --first_label=1."
         )
     else:
         advice = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
     indices = task_for(names).encode_labels(
         labels._replace(positional=False), f"{advice} For padding, pass --ignore_label."
     )
-    if first_label is None and numbered and count > 2:
-        # With the first or the last class absent, counting from 0 and from 1 both fit.
-        advice = "Pass --first_label=1 if labels count from 1, else --first_label=0."
-        for absent, shift in ((0, 1), (count - 1, -1)):
-            if absent not in indices and (shift == 1) == ("0" in names):
-                refuse_shifted(labels, indices, predicted, shift, advice)
+    if first_label is None and numbered and num_classes > 2:
+        # If the classes count from 0 and no row has the first, the labels may count from 1. If the classes
+        # count from 1 and no row has the last, the labels may count from 0.
+        telltale_class, shift = (0, 1) if "0" in names else (num_classes - 1, -1)
+        if telltale_class not in indices:
+            advice = "Pass --first_label=1 if labels count from 1, else --first_label=0."
+            refuse_shifted(labels, indices, predicted, shift, advice)
     return indices
 
 
 def refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, shift: int, cure: str) -> None:
-    """Raises if the labels match the predictions much better when shifted by one."""
-    shifted = true == predicted + shift
-    if shifted.mean() > max(0.25, 2 * np.mean(true == predicted)):
+    """Raises if `true` equals `predicted + shift` far more often than `predicted`. `shift` is 1 or -1."""
+    matches_if_shifted = true == predicted + shift
+    if matches_if_shifted.mean() > max(0.25, 2 * np.mean(true == predicted)):
         raise UserError(
-            f"{labels.place(int(shifted.argmax()))}: the label is one {'above' if shift > 0 else 'below'} "
-            f"the prediction, as in many rows. {cure}"
+            f"{labels.place(int(matches_if_shifted.argmax()))}: the label is one "
+            f"{'above' if shift > 0 else 'below'} the prediction, as in many rows. {cure}"
         )
 
 
 def binary_task(labels: Labels, positive_label: str | None) -> Binary:
     """Works out the negative and the positive class of a single score from its labels."""
-    spelling = {name.casefold(): name for name in reversed(labels.names)}
-    commonest = np.argsort(-np.bincount(labels.codes), kind="stable")
-    present = list(dict.fromkeys(labels.names[code].casefold() for code in commonest))
+    spelling = {name.casefold(): name for name in reversed(labels.names)}  # The first spelling wins.
+    commonest_first = np.argsort(-np.bincount(labels.codes), kind="stable")
+    present = list(dict.fromkeys(labels.names[code].casefold() for code in commonest_first))
     if len(present) > 2:  # The stray label is the one outside a usual pair, or else the rarest.
         present = next(([*pair] for pair in USUAL_PAIRS if set(pair) <= set(present)), present)
     labels.refuse(
@@ -93,14 +102,16 @@ def binary_task(labels: Labels, positive_label: str | None) -> Binary:
         "is a third label, but a single score implies two classes. Leave ties or padding out with "
         "--ignore_label; for more classes give one column per class, or predicted labels and confidences.",
     )
-    usual = usual_pair(present)
+    usual = usual_pair(present)  # (negative, positive), or empty.
     if positive_label is None and not usual:
         raise UserError(
             f"{labels.place(0)}: the labels are {' and '.join(present)}. Name the positive class with "
             "--positive_label."
         )
     positive = usual[1] if positive_label is None else canonical(positive_label).casefold()
-    others = [name for name in (usual if positive in usual else present) if name != positive]
+    # A usual pair names the negative class even if no row has it.
+    both_classes = usual if positive in usual else present
+    others = [name for name in both_classes if name != positive]
     if len(others) > 1:
         raise UserError(
             f"--positive_label is {positive_label!r}, but the labels are {' and '.join(present)}."

@@ -31,35 +31,34 @@ class Labels(NamedTuple):
     def of_array(cls, labels: np.ndarray, place: Callable[[int], str]) -> "Labels":
         """Reads a 1-D array of class indices or class names."""
         if labels.dtype.kind == "O" and not any(isinstance(label, str | None) for label in labels):
-            labels = np.array(labels.tolist())
-        if labels.dtype.kind in "biuf":
+            labels = np.array(labels.tolist())  # Numbers in an object array get a numeric dtype.
+        if labels.dtype.kind in "biuf":  # Booleans, integers or floats.
             present, codes = np.unique(labels, return_inverse=True)
             return cls(list(map(canonical, present.tolist())), codes, place, positional=True)
-        cells = (
-            ["" if label is None else label for label in labels.tolist()]
-            if labels.dtype.kind == "O"
-            else labels
-        )
-        return cls(*distinct(to_column(np.asarray(cells).astype(str).tolist())), place)
+        if labels.dtype.kind == "O":
+            labels = np.asarray(["" if label is None else label for label in labels.tolist()])
+        names, codes = distinct(to_column(np.asarray(labels).astype(str).tolist()))
+        return cls(names, codes, place)
 
     def normalised(self, renamed: Mapping[str, str] | None = None) -> "Labels":
         """Gives each label one spelling, then applies `renamed`, whose keys are case-folded labels."""
         names = map(canonical, self.names)
         return self._replace(names=[(renamed or {}).get(name.casefold(), name) for name in names])
 
-    def _missing(self) -> Sequence[str]:
+    def _words_for_missing(self) -> Sequence[str]:
+        # "NA" or "None" may be a class, unless it stands among numbers.
         return MISSING if any(map(is_number, self.names)) else CERTAINLY_MISSING
 
     def among(self, wanted: Sequence[str]) -> np.ndarray:
         """Returns which rows have one of the `wanted` labels. "nan" stands for every missing label."""
         keys = {canonical(label).casefold() for label in wanted}
         if "nan" in keys:
-            keys.update(self._missing())
+            keys.update(self._words_for_missing())
         return np.array([name.casefold() in keys for name in self.names])[self.codes]
 
     def refuse_missing(self, cure: str = "delete the row") -> None:
         """Raises if any label is missing. `cure` is the advice that ends the error message."""
-        missing = self._missing()
+        missing = self._words_for_missing()
         why = f"is a missing label. Fill it in, or {cure}."
         self.refuse(lambda name: name.casefold() in missing, why)
 
@@ -67,7 +66,8 @@ class Labels(NamedTuple):
         """Raises for the first label for which `wrong` is true, naming a row that has it."""
         for code, name in enumerate(self.names):
             if wrong(name):
-                raise UserError(f"{self.place(int((self.codes == code).argmax()))}: {name[:40]!r} {why}")
+                first_row = int((self.codes == code).argmax())
+                raise UserError(f"{self.place(first_row)}: {name[:40]!r} {why}")
 
     def encode(self, index: Callable[[str], int]) -> np.ndarray:
         """Maps each row's label through `index`, and returns int32 `[N]`."""

@@ -11,17 +11,22 @@ from adacal_jax.predictions.labels import case_folder
 def class_positions(given: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
     """Returns the position in `given` of each class, or None unless all are there."""
     fold = case_folder([canonical(name) for name in class_names])
-    positions = {fold(canonical(name)): k for k, name in enumerate(given)}
-    found = [positions.get(fold(canonical(name)), -1) for name in class_names]
-    return None if -1 in found else found
+    position_of = {fold(canonical(name)): k for k, name in enumerate(given)}
+    positions = [position_of.get(fold(canonical(name)), -1) for name in class_names]
+    return None if -1 in positions else positions
 
 
 def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
     """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
-    sets: dict[str | None, list[str]] = collections.defaultdict(lambda: [""] * len(header))
-    sets[None] = list(header)
+    # For each prefix, the header without that prefix, and "" for other columns. None holds the plain header.
+    names_by_prefix: dict[str | None, list[str]] = collections.defaultdict(lambda: [""] * len(header))
+    names_by_prefix[None] = list(header)
     for column, name in enumerate(header):
         if prefix := names.prefix(name):
-            sets[prefix][column] = names.subject(name)
-    complete = [found for given in sets.values() if (found := class_positions(given, class_names))]
+            names_by_prefix[prefix][column] = names.subject(name)
+    complete = [
+        positions
+        for candidate_names in names_by_prefix.values()
+        if (positions := class_positions(candidate_names, class_names))
+    ]
     return complete[0] if len(complete) == 1 else None

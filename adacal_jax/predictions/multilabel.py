@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from adacal_jax._io.cells import canonical, is_number
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.predictions.labels import Labels, usual_pair
+from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, usual_pair
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tasks import MultiLabel, numbered_classes
@@ -22,20 +23,29 @@ _MARKS = r"[\s_.:/|-]+"  # Not + or #, which tell c++ from c#.
 _SEPARATOR = rf"(?:{_MARKS}|[(\[]|(?<=[a-z])(?=\d))"
 
 
+class _Candidates(NamedTuple):
+    """The indices of the columns that may hold one tag's score, and its label."""
+
+    scores: list[int]
+    labels: list[int]
+
+
 def _tag(name: str, affix: str) -> str | None:
     """Returns the `cat` of `score_cat` or `cat_score`, or None if the name lacks the affix."""
     match = re.fullmatch(rf"{affix}{_SEPARATOR}(.+)|(.+?){_MARKS}{affix}", name, re.IGNORECASE)
-    return match and (match[1] or match[2])
+    return (match[1] or match[2]) if match else None
 
 
 def _label_columns(tag: str, header: Sequence[str]) -> list[int]:
     """Returns the columns named as a tag's label. Separators are ignored only if none matches with them."""
     tags = [_tag(name, _LABEL) or name for name in header]
     exact = [k for k, name in enumerate(tags) if name.casefold() == tag.casefold()]
-    return exact or [k for k, name in enumerate(tags) if _spaced(name) == _spaced(tag)]
+    return exact or [
+        k for k, name in enumerate(tags) if _with_plain_separators(name) == _with_plain_separators(tag)
+    ]
 
 
-def _spaced(name: str) -> str:
+def _with_plain_separators(name: str) -> str:
     return re.sub(r"[\s_.-]+", " ", name.casefold()).strip()
 
 
@@ -45,37 +55,44 @@ def label_column_of(tag: str, header: Sequence[str]) -> str | None:
     return header[matches[0]] if len(matches) == 1 else None
 
 
-def tag_columns(table: TableReader, ignored: Collection[int] = ()) -> dict[str, tuple[list[int], list[int]]]:
-    """Returns each tag's candidates for its score column and for its label column, paired by name."""
-    scores: dict[str, list[int]] = collections.defaultdict(list)
-    label_names, hard = [""] * len(table.header), set()
+def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dict[str, _Candidates]:
+    """Returns each tag's possible score and label columns, paired by name, without the `ignored` ones."""
+    score_columns: dict[str, list[int]] = collections.defaultdict(list)  # By tag.
+    label_header = [""] * len(table.header)  # The header, with "" for columns that cannot be labels.
+    binary_columns = set()  # Those that hold only 0 and 1, no and yes, or the like.
     for column, name in enumerate(table.header):
         cells = [row[column] for row in table.sample if row[column].strip()]
         tag = _tag(name, _SCORE)
-        hard |= {column} if cells and usual_pair(cells) else set()
-        if tag is None and column in hard:
-            label_names[column] = name
+        if cells and usual_pair(cells):
+            binary_columns.add(column)
+        if tag is None and column in binary_columns:
+            label_header[column] = name
         elif tag is not None or (cells and all(map(is_number, cells))):
-            scores[tag or name].append(column)
-    pairs = {}
-    for tag, columns in scores.items():
-        labels, kept = _label_columns(tag, label_names), [k for k in columns if k not in ignored]
-        is_tag = labels or any(_tag(table.header[k], _SCORE) for k in columns)
-        kept_labels = [k for k in labels if k not in ignored]
-        if is_tag and kept and (kept_labels or not labels):
+            score_columns[tag or name].append(column)
+    candidates = {}
+    for tag, all_scores in score_columns.items():
+        all_labels = _label_columns(tag, label_header)
+        scores = [k for k in all_scores if k not in ignored]
+        labels = [k for k in all_labels if k not in ignored]
+        # A numeric column such as `age` is no tag: it has no label column, and no affix such as `score_`.
+        is_tag = all_labels or any(_tag(table.header[k], _SCORE) for k in all_scores)
+        is_ignored = not scores or (all_labels and not labels)
+        if is_tag and not is_ignored:
             # A column of 0/1 predictions gives way to one of probabilities.
-            pairs[tag] = [k for k in kept if k not in hard] or kept, kept_labels
-    return pairs
+            probabilities = [k for k in scores if k not in binary_columns]
+            candidates[tag] = _Candidates(scores=probabilities or scores, labels=labels)
+    return candidates
+
+
+def _is_positive(cell: str) -> bool:
+    return any(canonical(cell).casefold() == positive for _, positive in USUAL_PAIRS)
 
 
 def looks_multilabel(table: TableReader) -> bool:
     """Whether the table has a score and a label column for several tags, and its labels are not one-hot."""
-    labels = [found[0] for _, found in tag_columns(table).values() if found]
-    positives = [
-        sum(usual_pair([row[k]])[1:] == (canonical(row[k]).casefold(),) for k in labels)
-        for row in table.sample
-    ]
-    return len(labels) > 1 and set(positives) != {1}
+    label_columns = [tag.labels[0] for tag in _candidates_by_tag(table).values() if tag.labels]
+    positives_per_row = {sum(_is_positive(row[k]) for k in label_columns) for row in table.sample}
+    return len(label_columns) > 1 and positives_per_row != {1}
 
 
 def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[str], list[int], list[int]]:
@@ -87,19 +104,26 @@ def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[str], list
             raise table.fail("--label_columns needs as many --class_columns, in the same order.")
         return [_tag(table.header[k], _SCORE) or table.header[k] for k in scores], scores, labels
     ignored = {table.column(name, "--ignore_columns") for name in reading.ignore_columns or ()}
-    pairs = tag_columns(table, ignored)
-    for rivals in (columns for pair in pairs.values() for columns in pair if len(columns) > 1):
-        raise table.fail(
-            f"Of {listed([table.header[k] for k in rivals])}, leave all but one out with --ignore_columns."
-        )
-    unpaired = [table.header[score] for (score,), labels in pairs.values() if not labels]
-    if unpaired or len(pairs) < 2 or reading.class_columns or reading.label_columns:
+    by_tag = _candidates_by_tag(table, ignored)
+    for tag in by_tag.values():
+        rivals = tag.scores if len(tag.scores) > 1 else tag.labels
+        if len(rivals) > 1:
+            raise table.fail(
+                f"Of {listed([table.header[k] for k in rivals])}, "
+                "leave all but one out with --ignore_columns."
+            )
+    unpaired = [table.header[tag.scores[0]] for tag in by_tag.values() if not tag.labels]
+    if unpaired or len(by_tag) < 2 or reading.class_columns or reading.label_columns:
         raise table.fail(
             (f"No label column matches {listed(unpaired)}. " if unpaired else "")
             + "--multilabel needs a pair of columns for each tag, such as score_cat and label_cat. "
             "Otherwise list them, in the same order, with both --class_columns and --label_columns."
         )
-    return list(pairs), [x[0] for x, _ in pairs.values()], [x[0] for _, x in pairs.values()]
+    return (
+        list(by_tag),
+        [tag.scores[0] for tag in by_tag.values()],
+        [tag.labels[0] for tag in by_tag.values()],
+    )
 
 
 def assemble_multilabel(
@@ -122,14 +146,16 @@ def assemble_multilabel(
             "--ignore_label, --rename_labels, --positive_label and --first_label do not apply to "
             "--multilabel."
         )
-    count = values.shape[1]
-    task = MultiLabel(tuple(reading.class_names or names) or numbered_classes(count))
-    if len(set(task.class_names)) != count:
+    num_tags = values.shape[1]
+    task = MultiLabel(tuple(reading.class_names or names) or numbered_classes(num_tags))
+    if len(set(task.class_names)) != num_tags:
         raise UserError(
-            f"There are {len(set(task.class_names))} distinct names for the {count} labels of {source}."
+            f"There are {len(set(task.class_names))} distinct names for the {num_tags} labels of {source}."
         )
-    values, notes = checked_cells(values, logits, places[0])
+    score_place, label_place = places
+    values, notes = checked_cells(values, logits, score_place)
+    # The labels are read as one long column, in which `divmod` recovers a cell's row and tag.
     indicators = task.encode_labels(
-        Labels.of_array(labels.ravel(), lambda cell: places[1](*divmod(cell, count)))
+        Labels.of_array(labels.ravel(), lambda cell: label_place(*divmod(cell, num_tags)))
     )
-    return Predictions(source, task, Rows(values, indicators), logits, notes=tuple(notes))
+    return Predictions(source, task, test=Rows(values, indicators), from_logits=logits, notes=tuple(notes))

@@ -23,7 +23,7 @@ class FileFormat:
 
     @property
     def dialect(self) -> Dialect:
-        return Dialect(self.encoding, self.delimiter, self.quoted, self.sheet)
+        return Dialect(encoding=self.encoding, delimiter=self.delimiter, quoted=self.quoted, sheet=self.sheet)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

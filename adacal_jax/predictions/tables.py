@@ -26,6 +26,7 @@ from adacal_jax.predictions.values import checked_values
 
 
 def _refuse_unnamed_weights(contents: Contents, columns: Columns) -> None:
+    """Raises if an unused column is named like sample weights, unless it is constant and so harmless."""
     for column in columns.maybe_weights:
         if len(np.unique(numbers(contents.cells[column]))) > 1:
             raise contents.table.fail(
@@ -40,27 +41,35 @@ class _Interpreter:
 
     def __init__(self, table: TableReader, title: str, reading: ReadOptions):
         self.table, self.title, self.reading = table, title, reading
-        self.columns = roles = find_columns(table, reading)
-        self.headers = [table.header[i] for i in roles.values]
-        self.logits = reading.from_logits or names.says_logits(self.headers)
-        self.contents = Contents.read(table, roles.values, [*roles.truth, *roles.others], check_size)
+        self.columns = find_columns(table, reading)
+        self.value_names = [table.header[i] for i in self.columns.values]
+        self.from_logits = reading.from_logits or names.says_logits(self.value_names)
+        self.contents = Contents.read(
+            table,
+            numeric=self.columns.values,
+            others=[*self.columns.truth, *self.columns.others],
+            check_size=check_size,
+        )
         ignored = ignored_rows(self.truth(), reading)
         if ignored.any():
             self.contents = self.contents.take(np.flatnonzero(~ignored))
         self.notes = (*table.notes, *ignored_note(ignored.sum(), reading))
-        self.contents.refuse_gaps(roles.values)
+        self.contents.refuse_gaps(self.columns.values)
 
     def place(self, row: int, column: int | None) -> str:
+        # `column` counts the value columns only, not those of the whole table.
         return self.contents.place(row, None if column is None else self.columns.values[column])
 
     def labels(self, column: int) -> Labels:
-        labels = Labels(*distinct(self.contents.cells[column]), lambda row: self.contents.place(row, column))
+        label_names, codes = distinct(self.contents.cells[column])
+        labels = Labels(label_names, codes, place=lambda row: self.contents.place(row, column))
         return renamed(labels, self.reading)
 
     def truth(self) -> Labels:
         """Returns the true labels, decoding one-hot columns if there are several."""
         if len(self.columns.truth) == 1:
             return self.labels(self.columns.truth[0])
+        # Any cell other than 0 or 1 counts as 2, so that its row fails the check below.
         one_hot = np.column_stack(
             [
                 self.labels(column).encode(lambda name: {"0": 0, "1": 1}.get(name, 2))
@@ -85,99 +94,119 @@ class _Interpreter:
                 raise self.table.fail(f"Choose between {listed(rivals)} with --label_column.")
         _refuse_unnamed_weights(self.contents, self.columns)
 
-    def settle(self) -> None:
-        """Decides whether a single score next to predicted labels is P(positive) or a top-1 confidence."""
+    def settle_score_or_confidence(self) -> None:
+        """Decides whether a single score next to predicted labels is P(positive) or a top-1 confidence.
+
+        Sets `self.columns.kind`, and the positive label if the predictions show it. Raises if it is unclear.
+        """
         assert self.columns.prediction is not None
         scores = self.contents.values[:, 0]
         predicted = self.labels(self.columns.prediction)
+        # With more than two classes, it cannot be a binary score.
         if len({name.casefold() for name in self.truth().names}) > 2 and len(predicted.names) > 2:
             self.columns = dataclasses.replace(self.columns, kind=Kind.TOP_LABEL)
             return
-        if scores.min() >= 0.5 and not self.logits:
+        if scores.min() >= 0.5 and not self.from_logits:  # Only a score below 0.5 rules out a confidence.
             raise self.table.fail(
-                f"If {self.headers[0]!r} is the confidence in the predicted label, "
+                f"If {self.value_names[0]!r} is the confidence in the predicted label, "
                 "name it with --confidence_column; if it "
                 "is the probability of the positive class, with --score_column."
             )
-        highest = predicted.codes == predicted.codes[scores.argmax()]
-        if not highest.all() and self.reading.positive_label is None:
-            favoured = predicted.names[predicted.codes[scores.argmax()]]
-            pair = usual_pair(predicted.names)
-            if scores[highest].min() < scores[~highest].max():
+        # The label predicted at the highest score is the one that the score is for.
+        favoured_code = predicted.codes[scores.argmax()]
+        predicts_favoured = predicted.codes == favoured_code
+        if not predicts_favoured.all() and self.reading.positive_label is None:
+            favoured = predicted.names[favoured_code]
+            pair = usual_pair(predicted.names)  # (negative, positive), or empty.
+            # No threshold on the score gives these predictions.
+            if scores[predicts_favoured].min() < scores[~predicts_favoured].max():
                 raise self.table.fail(
-                    f"The predicted labels do not follow {self.headers[0]!r}. "
+                    f"The predicted labels do not follow {self.value_names[0]!r}. "
                     "If it is the probability of the positive "
                     "class, name it with --score_column; if it is a confidence, with --confidence_column."
                 )
             if pair and favoured.casefold() == pair[0]:
                 raise self.table.fail(
-                    f"{self.headers[0]!r} seems to score the negative class. "
+                    f"{self.value_names[0]!r} seems to score the negative class. "
                     f"Say so with --positive_label={favoured}."
                 )
             self.reading = dataclasses.replace(self.reading, positive_label=None if pair else favoured)
         self.columns = dataclasses.replace(self.columns, kind=Kind.SCORE, prediction=None)
 
-    def score(self) -> Predictions:
+    def from_score(self) -> Predictions:
         """Builds the predictions from a binary score column."""
         truth = self.truth()
-        subject = canonical(names.subject(self.headers[0])).casefold()
-        reading, pair = self.reading, usual_pair([subject])
-        if reading.positive_label is None and pair and subject == pair[0]:
+        reading = self.reading
+        scored_class = canonical(names.subject(self.value_names[0])).casefold()  # "p_spam" gives "spam".
+        pair = usual_pair([scored_class])  # (negative, positive), or empty.
+        if reading.positive_label is None and pair and scored_class == pair[0]:
             raise UserError(
-                f"{self.table.name}: column {self.headers[0]!r} seems to score the negative class. "
+                f"{self.table.name}: column {self.value_names[0]!r} seems to score the negative class. "
                 "Say which label it is "
                 "the probability of with --positive_label."
             )
         if (
             reading.positive_label is None
-            and subject in map(str.casefold, truth.names)
+            and scored_class in map(str.casefold, truth.names)
             and not usual_pair(truth.names)
         ):
-            reading = dataclasses.replace(reading, positive_label=subject)
-        return assemble(self.title, self.contents.values, truth, self.logits, self.place, (), reading)
+            reading = dataclasses.replace(reading, positive_label=scored_class)
+        return assemble(
+            self.title, self.contents.values, truth, self.from_logits, self.place, names=(), reading=reading
+        )
 
     def class_names(self, truth: Labels) -> Sequence[str]:
         """Names the columns' classes as the labels do: by the whole header, or `cat` for `prob_cat`."""
         labels = {name.casefold() for name in truth.names}
-        without_prefix = [names.subject(header) for header in self.headers]
-        for spelling in (self.headers, without_prefix):
+        without_prefix = [names.subject(header) for header in self.value_names]
+        for spelling in (self.value_names, without_prefix):
             if any(canonical(name).casefold() in labels for name in spelling):
                 return spelling
-        return names.class_names(self.headers)
+        return names.class_names(self.value_names)
 
-    def classes(self) -> Predictions:
+    def from_class_columns(self) -> Predictions:
         """Builds the predictions from per-class columns."""
-        truth, values = self.truth(), self.contents.values
+        truth = self.truth()
+        values = self.contents.values
         class_names = self.class_names(truth)
-        predictions = assemble(self.title, values, truth, self.logits, self.place, class_names, self.reading)
+        predictions = assemble(
+            self.title, values, truth, self.from_logits, self.place, class_names, self.reading
+        )
         refuse_doubtful_order(predictions, truth, self.reading)
         num_rows, num_classes = values.shape
-        unused = np.setdiff1d(np.arange(num_classes), predictions.test.labels)
+        absent_classes = np.setdiff1d(np.arange(num_classes), predictions.test.labels)
         should_have_every_class = num_classes > 2 and num_rows >= 30 * num_classes
-        if self.logits and not self.reading.class_columns and len(unused) == 1 and should_have_every_class:
+        if (
+            self.from_logits
+            and not self.reading.class_columns
+            and len(absent_classes) == 1
+            and should_have_every_class
+        ):
             raise UserError(  # Logits need not sum to 1, so only the labels can reveal a stray column.
-                f"{self.table.name}: no row's label is the class of column {self.headers[unused[0]]!r}. "
-                "Leave it out with "
+                f"{self.table.name}: no row's label is the class of column "
+                f"{self.value_names[absent_classes[0]]!r}. Leave it out with "
                 "--ignore_columns, or if it is a class, list all with --class_columns."
             )
         return predictions
 
-    def top_label(self) -> Predictions:
+    def from_confidence(self) -> Predictions:
         """Builds the predictions from a top-1 confidence column."""
         if self.reading.from_logits or self.reading.positive_label is not None:
             raise UserError(
                 f"{self.table.name} holds top-1 confidences only, "
                 "so --from_logits and --positive_label do not apply."
             )
-        confidence = checked_values(self.contents.values, False, self.place)[0][:, 0]
+        values, _ = checked_values(self.contents.values, logits=False, place=self.place)
+        confidence = values[:, 0]
         truth = self.truth()
         truth.refuse_missing(IGNORE_MISSING)
-        if self.columns.prediction is None:
-            correct = binary_task(truth, None).encode_labels(truth)
-            return Predictions(self.title, TopLabel(()), Rows(confidence, correct))
+        if self.columns.prediction is None:  # Then `truth` says whether each prediction was correct.
+            correct = binary_task(truth, positive_label=None).encode_labels(truth)
+            return Predictions(self.title, TopLabel(class_names=()), Rows(confidence, correct))
         predicted = self.labels(self.columns.prediction)
         predicted.refuse_missing(IGNORE_MISSING)
         correct, true_classes, class_names = compare(truth, predicted, self.reading)
+        # The limit is 0.5, with a margin for rounding.
         if len(class_names) == 2 and confidence.min() < 0.495 and not self.reading.confidence_column:
             raise UserError(
                 f"{self.place(int(confidence.argmin()), 0)}: with two classes, a top-1 confidence cannot be "
@@ -191,10 +220,13 @@ class _Interpreter:
     def predictions(self) -> Predictions:
         self.refuse_rivals()
         if self.columns.kind is Kind.UNSETTLED:
-            self.settle()
-        predictions = {Kind.SCORE: self.score, Kind.CLASSES: self.classes, Kind.TOP_LABEL: self.top_label}[
-            self.columns.kind
-        ]()
+            self.settle_score_or_confidence()
+        builders = {
+            Kind.SCORE: self.from_score,
+            Kind.CLASSES: self.from_class_columns,
+            Kind.TOP_LABEL: self.from_confidence,
+        }
+        predictions = builders[self.columns.kind]()
         return _with_other_columns(predictions, self.contents, self.columns, self.reading, self.notes)
 
 
@@ -212,6 +244,7 @@ def _with_other_columns(
             table.header[column]: contents.segments(column, column in categorical)
             for column in columns.segments
         },
+        # From the first ID column, if there is one.
         ids=next(
             (texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in columns.identifiers), None
         ),
@@ -228,16 +261,18 @@ def _with_other_columns(
 
 
 def _from_multilabel_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
-    tags, scores, truth = find_tags(table, reading)
-    columns = with_other_roles(table, reading, Columns(Kind.CLASSES, truth, scores))
-    contents = Contents.read(table, scores, [*truth, *columns.others], check_size)
-    contents.refuse_gaps(scores)
+    tags, score_columns, label_columns = find_tags(table, reading)
+    columns = with_other_roles(
+        table, reading, Columns(Kind.CLASSES, truth=label_columns, values=score_columns)
+    )
+    contents = Contents.read(table, score_columns, [*label_columns, *columns.others], check_size)
+    contents.refuse_gaps(score_columns)
     _refuse_unnamed_weights(contents, columns)
-    labels = np.column_stack([texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in truth])
-    logits = reading.from_logits or names.says_logits([table.header[k] for k in scores])
-    places = (
-        lambda row, k: contents.place(row, scores[k or 0]),
-        lambda row, k: contents.place(row, truth[k]),
+    labels = np.column_stack([texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in label_columns])
+    logits = reading.from_logits or names.says_logits([table.header[k] for k in score_columns])
+    places = (  # Where a tag's score and its label are in the file. For a whole row, the tag is None.
+        lambda row, tag: contents.place(row, score_columns[tag or 0]),
+        lambda row, tag: contents.place(row, label_columns[tag]),
     )
     predictions = assemble_multilabel(title, contents.values, labels, logits, places, tags, reading)
     return _with_other_columns(predictions, contents, columns, reading, table.notes)
@@ -246,23 +281,22 @@ def _from_multilabel_table(table: TableReader, title: str, reading: ReadOptions)
 def _description(table: TableReader, columns: Columns, predictions: Predictions) -> str:
     """Returns one line that says which column was read in which role."""
     if columns.kind is Kind.SCORE:
-        values = f"{'log-odds of ' if predictions.from_logits else 'P'}({predictions.class_names[1]!r})"
+        values_role = f"{'log-odds of ' if predictions.from_logits else 'P'}({predictions.class_names[1]!r})"
     elif columns.kind is Kind.CLASSES:
-        values = "logits" if predictions.from_logits else "probabilities"
+        values_role = "logits" if predictions.from_logits else "probabilities"
     else:
-        values = "confidence"
+        values_role = "confidence"
+    truth_role = "correct" if columns.kind is Kind.TOP_LABEL and columns.prediction is None else "truth"
     roles: dict[str, Sequence[int | None] | None] = {
-        "correct"
-        if columns.kind is Kind.TOP_LABEL and columns.prediction is None
-        else "truth": columns.truth,
+        truth_role: columns.truth,
         "predicted": [columns.prediction],
-        values: columns.values,
+        values_role: columns.values,
         "weights": [columns.weight],
         "groups": [columns.group],
         "segments": columns.segments,
     }
     parts = [
-        f"{role}: {listed([table.header[i] for i in indices if i is not None], 5)}"
+        f"{role}: {listed([table.header[i] for i in indices if i is not None], most=5)}"
         for role, indices in roles.items()
         if indices and None not in indices
     ]
@@ -275,13 +309,14 @@ def _description(table: TableReader, columns: Columns, predictions: Predictions)
 
 def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
     """Reads `Predictions` named `title` from a table, inferring the column roles that `reading` omits."""
-    lists = f"{names.SCORE}|{names.PREDICTION}|probabilities"
-    table = with_lists_expanded(table, lambda name: re.fullmatch(lists, key(name)))
+    list_column_names = f"{names.SCORE}|{names.PREDICTION}|probabilities"
+    table = with_lists_expanded(table, lambda name: re.fullmatch(list_column_names, key(name)))
     if reading.multilabel:
         return _from_multilabel_table(table, title, reading)
     try:
         return _Interpreter(table, title, reading).predictions()
     except UserError as error:
+        # A multi-label table fails in some way as a single-label one, and the missing flag is the real cause.
         if reading.score_column or not looks_multilabel(table):
             raise
         raise table.fail(

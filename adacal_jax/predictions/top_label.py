@@ -26,6 +26,7 @@ _PADDING = (
     "null",
 )
 _RENAME = "Say which labels are the same with --rename_labels=OLD=NEW,..."
+_PADDING_NUMBERS = (99, 255, 999, 9999, 65535)
 _UNMATCHED_SHARE = 0.02
 
 
@@ -36,13 +37,15 @@ def _is_numbered(labels: Labels) -> bool:
 def _refuse_padding(true: Labels, predicted: Labels) -> None:
     """Raises for a true label that is never predicted and looks like padding, such as -100, 255 or "pad"."""
     predicted_names = {name.casefold() for name in predicted.names}
-    highest = max((int(name) for name in predicted.names if is_whole(name)), default=np.inf)
+    highest_predicted = max((int(name) for name in predicted.names if is_whole(name)), default=np.inf)
 
     def is_padding(name: str) -> bool:
+        # In a usual pair such as -1 and 1, both labels are classes.
         if name.casefold() in predicted_names or usual_pair([*true.names, *predicted.names]):
             return False
         if is_whole(name):
-            return int(name) < 0 or (int(name) in (99, 255, 999, 9999, 65535) and int(name) > 1.5 * highest)
+            # 99 may be a class too, unless it is far above every predicted label.
+            return int(name) < 0 or (int(name) in _PADDING_NUMBERS and int(name) > 1.5 * highest_predicted)
         return name.casefold() in _PADDING
 
     why = (
@@ -54,43 +57,54 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
 
 def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
     """Replaces numeric labels with their names from `--class_names`."""
-    first = reading.first_label or 0
-    names = list(map(canonical, reading.class_names or ()))
-    if not names or not _is_numbered(labels) or set(labels.names) <= set(names):
+    first_label = reading.first_label or 0
+    class_names = list(map(canonical, reading.class_names or ()))
+    if not class_names or not _is_numbered(labels) or set(labels.names) <= set(class_names):
         return labels
     labels.refuse(
-        lambda name: not 0 <= int(name) - first < len(names), "is not the number of one of --class_names."
+        lambda name: not 0 <= int(name) - first_label < len(class_names),
+        "is not the number of one of --class_names.",
     )
-    return labels._replace(names=[names[int(name) - first] for name in labels.names])
+    return labels._replace(names=[class_names[int(name) - first_label] for name in labels.names])
 
 
 def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
     """Rewrites the true and predicted labels so that both use the same spelling and numbering."""
-    pair, other = usual_pair(true.names), usual_pair(predicted.names)
+    # Translate one usual pair into another, such as 0/1 into no/yes. But 0/1 and -1/1 are both numbers, and
+    # are compared as such.
+    true_pair, predicted_pair = usual_pair(true.names), usual_pair(predicted.names)
     if (
-        pair
-        and other
+        true_pair
+        and predicted_pair
         and not usual_pair([*true.names, *predicted.names])
-        and {pair[0], other[0]} != {"0", "-1"}
+        and {true_pair[0], predicted_pair[0]} != {"0", "-1"}
     ):
-        predicted = predicted._replace(names=[pair[other.index(name.casefold())] for name in predicted.names])
+        predicted = predicted._replace(
+            names=[true_pair[predicted_pair.index(name.casefold())] for name in predicted.names]
+        )
     if _is_numbered(true) and _is_numbered(predicted):
-        truth, guess = (column.encode(int) for column in (true, predicted))
+        true_numbers, predicted_numbers = true.encode(int), predicted.encode(int)
         # The predicted labels may count from 0, as argmax does, while the true labels do not.
-        if reading.first_label is not None and guess.min() < reading.first_label:
+        if reading.first_label is not None and predicted_numbers.min() < reading.first_label:
             predicted = predicted._replace(
                 names=[str(int(name) + reading.first_label) for name in predicted.names]
             )
-        elif truth.min() > guess.min():
+        elif true_numbers.min() > predicted_numbers.min():
             refuse_shifted(
                 true,
-                truth,
-                guess,
-                1,
-                f"If only the true labels count from 1, pass --first_label=1. {_RENAME}",
+                true_numbers,
+                predicted_numbers,
+                shift=1,
+                cure=f"If only the true labels count from 1, pass --first_label=1. {_RENAME}",
             )
-        elif truth.min() < guess.min():
-            refuse_shifted(true, truth, guess, -1, "Count both columns from the same number.")
+        elif true_numbers.min() < predicted_numbers.min():
+            refuse_shifted(
+                true,
+                true_numbers,
+                predicted_numbers,
+                shift=-1,
+                cure="Count both columns from the same number.",
+            )
     true = _by_name(true, reading)
     predicted = _by_name(predicted, reading)
     if _is_numbered(true) != _is_numbered(predicted):
@@ -98,28 +112,32 @@ def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) ->
             "is not a class number like those of the other column. "
             "Give the numbers' names with --class_names."
         )
-        (predicted if _is_numbered(true) else true).refuse(lambda name: not is_whole(name), why)
+        unnumbered = predicted if _is_numbered(true) else true
+        unnumbered.refuse(lambda name: not is_whole(name), why)
     return true, predicted
 
 
-def _refuse_unmatched(true: Labels, truth: np.ndarray, guess: np.ndarray, names: tuple[str, ...]) -> None:
+def _refuse_unmatched(
+    true: Labels, true_classes: np.ndarray, predicted_classes: np.ndarray, names: tuple[str, ...]
+) -> None:
     """Raises if the two columns seem to spell one class differently.
 
     The sign is a true label that is never predicted, whose rows mostly get a prediction that is never true.
+    `true_classes` and `predicted_classes` are `[N]` indices into `names`.
     """
-    never_predicted = ~np.isin(truth, guess)
-    never_true = ~np.isin(guess, truth)
-    both = never_predicted & never_true
-    if both.all() or (
-        both.sum() >= max(5, _UNMATCHED_SHARE * len(both))
-        and 2 * both.sum() > never_predicted.sum()
-        and len(names) < len(both) / 5
+    never_predicted = ~np.isin(true_classes, predicted_classes)
+    never_true = ~np.isin(predicted_classes, true_classes)
+    unmatched = never_predicted & never_true
+    if unmatched.all() or (
+        unmatched.sum() >= max(5, _UNMATCHED_SHARE * len(unmatched))
+        and 2 * unmatched.sum() > never_predicted.sum()
+        and len(names) < len(unmatched) / 5  # With few rows per class, such rows arise by chance.
     ):
-        row = int(both.argmax())
+        row = int(unmatched.argmax())
         raise UserError(
-            f"{true.place(row)}: {listed([names[k] for k in np.unique(truth[both])], 4)} is never "
-            "predicted, and "
-            f"{listed([names[k] for k in np.unique(guess[both])], 4)} never true. "
+            f"{true.place(row)}: {listed([names[k] for k in np.unique(true_classes[unmatched])], 4)} "
+            "is never predicted, and "
+            f"{listed([names[k] for k in np.unique(predicted_classes[unmatched])], 4)} never true. "
             f"{_RENAME} If they do differ, list "
             "every class in --class_names."
         )
@@ -136,12 +154,14 @@ def compare(
     if not reading.class_names:
         _refuse_padding(true, predicted)
     true, predicted = _in_one_vocabulary(true, predicted, reading)
+    # Case is ignored, unless it tells two classes apart. The true labels' spelling wins.
     fold = case_folder(reading.class_names or sorted(set(true.names) & set(predicted.names)))
     spelling = {fold(name): name for name in (*predicted.names, *true.names)}
     ordered = sorted(spelling, key=lambda name: (int(name) if is_whole(name) else 0, name))
-    index = {name: k for k, name in enumerate(ordered)}
+    class_index = {name: k for k, name in enumerate(ordered)}
     names = tuple(spelling[name] for name in ordered)
-    truth, guess = (column.encode(lambda name: index[fold(name)]) for column in (true, predicted))
+    true_classes = true.encode(lambda name: class_index[fold(name)])
+    predicted_classes = predicted.encode(lambda name: class_index[fold(name)])
     if not reading.class_names:
-        _refuse_unmatched(true, truth, guess, names)
-    return (truth == guess).astype(np.int32), truth, names
+        _refuse_unmatched(true, true_classes, predicted_classes, names)
+    return (true_classes == predicted_classes).astype(np.int32), true_classes, names

@@ -20,6 +20,7 @@ def with_validation(test: Predictions, val: Predictions) -> Predictions:
             f"{val.name} must match {test.name}: the same classes in the same order, "
             "and both logits or both probabilities."
         )
+    # A `Predictions` keeps its rows in `.test`, even if it was read as validation data.
     if np.array_equal(test.test.labels, val.test.labels) and np.array_equal(
         test.test.values, val.test.values
     ):
