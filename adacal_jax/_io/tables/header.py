@@ -64,9 +64,8 @@ def find_header(name: str, rows: list[list[str]]) -> int:
             not is_data(cells)
             and any(_is_word(cells[i]) for i in numeric_columns if i < len(cells))
             and cells not in rows[:index]  # It is not a repeat of the header.
-            and (
-                len(rows) == 2 or body_cells.isdisjoint(enumerate(cells))
-            )  # No cell recurs in its column's data.
+            # None of its cells recurs in that column's data.
+            and (len(rows) == 2 or body_cells.isdisjoint(enumerate(cells)))
             # Title lines may hold numbers, but there are few of them, and no more than the rows below.
             and data_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1)
         )
