@@ -134,26 +134,22 @@ def fit(
     if score not in _SCORES:
         raise unknown("score", score, _SCORES)
     _, rows = checked_rows(probs, labels, weights=weights)
-    values, targets, sample_weights = rows.values, rows.labels, rows.weights
-    row_weights = np.ones(len(targets)) if sample_weights is None else sample_weights
-    classes = max(values.shape[1], 2)
-    true_scores = np.concatenate(
-        [
-            np.take_along_axis(_SCORES[score](_all_classes(values[r])), targets[r, None], 1)[:, 0]
-            for r in blocks(values)
+    row_weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    num_classes = max(rows.values.shape[1], 2)  # One column holds a binary score.
+
+    def true_class_scores(block: slice) -> np.ndarray:
+        scores = _SCORES[score](_all_classes(rows.values[block]))
+        return np.take_along_axis(scores, rows.labels[block, None], axis=1)[:, 0]
+
+    true_scores = np.concatenate([true_class_scores(block) for block in blocks(rows.values)])
+    if per_class:
+        thresholds = [
+            conformal_quantile(true_scores[members], row_weights[members], coverage)
+            for members in class_members(rows.labels, num_classes)
         ]
-    )
-    if not per_class:
-        return PredictionSets(
-            np.full(classes, conformal_quantile(true_scores, row_weights, coverage), np.float32), score
-        )
-    class_rows = class_members(targets, classes)
-    return PredictionSets(
-        np.array(
-            [conformal_quantile(true_scores[r], row_weights[r], coverage) for r in class_rows], np.float32
-        ),
-        score,
-    )
+    else:
+        thresholds = [conformal_quantile(true_scores, row_weights, coverage)] * num_classes
+    return PredictionSets(np.array(thresholds, np.float32), score)
 
 
 class Abstention(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax import averaging
-from adacal_jax.controller.lag_model import LINEAR, Scale, uptake_by_epoch
+from adacal_jax.controller.lag_model import LINEAR, Scale, at_epoch, uptake_by_epoch
 from adacal_jax.controller.protocol import Controller, as_arrays, check_bounds
 
 _MIN_INFLUENCE = 0.5  # Limits the overshoot to `shortfall / _MIN_INFLUENCE`, when few epochs are left.
@@ -108,9 +108,6 @@ def forecast(
     transitions, influence = _lag_dynamics(uptake, 1 - ema_decay.prod(1) if averaged else np.ones(epochs))
     extrapolation = _forecast_weights(epochs, memory, trend)
 
-    def row(table: np.ndarray, index: jax.Array) -> jax.Array:
-        return jnp.asarray(table, jnp.float32)[jnp.minimum(index, len(table) - 1)]
-
     def init(strength: ArrayLike) -> ForecastState:
         natural = scale.to_natural(jnp.asarray(strength, jnp.float32))
         return ForecastState(
@@ -124,13 +121,13 @@ def forecast(
     ) -> tuple[jax.Array, ForecastState]:
         gap, strength = as_arrays(signal, strength)
         before = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
-        absorbed = jnp.tensordot(row(transitions, state.epoch), before, 1, precision="highest")
+        absorbed = jnp.tensordot(at_epoch(transitions, state.epoch), before, 1, precision="highest")
         epoch = state.epoch + 1
         needed = jnp.asarray(state.needed)
         estimate = jnp.where(jnp.isfinite(gap), absorbed[1] + gap, needed[state.epoch - 1])
         needed = needed.at[jnp.minimum(state.epoch, epochs - 1)].set(estimate)
-        target = jnp.tensordot(row(extrapolation, state.epoch), needed, 1, precision="highest")
-        (weights_coef, ema_coef, strength_coef) = row(influence, epoch)
+        target = jnp.tensordot(at_epoch(extrapolation, state.epoch), needed, 1, precision="highest")
+        (weights_coef, ema_coef, strength_coef) = at_epoch(influence, epoch)
         shortfall = weights_coef * (target - absorbed[0]) + ema_coef * (target - absorbed[1])
         proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))
         proposed = jnp.where(

@@ -65,6 +65,11 @@ def uptake_by_epoch(
     return np.maximum(-np.expm1(-rates / rates.max() * steps_per_epoch / lag_steps), 1e-6)
 
 
+def at_epoch(table: np.ndarray, epoch: jax.Array) -> jax.Array:
+    """Returns `table[epoch]` as float32, or the last entry if `epoch` is past the end. Works under `jit`."""
+    return jnp.asarray(table, jnp.float32)[jnp.minimum(epoch, len(table) - 1)]
+
+
 def auto(
     learning_rates: Sequence[float] | np.ndarray,
     steps_per_epoch: int,
@@ -115,9 +120,6 @@ def auto(
     gains = late_gain + (early_gain - late_gain) * relative_rates
     overshoot = np.minimum(late_gain * (1 / uptake - 1), boost)
     start = max(1, round(len(rates) / 5))
-
-    def at_epoch(table: np.ndarray, index: jax.Array) -> jax.Array:
-        return jnp.asarray(table, jnp.float32)[jnp.minimum(index, len(table) - 1)]
 
     def init(strength: ArrayLike) -> AutoState:
         natural = scale.to_natural(jnp.asarray(strength, jnp.float32))

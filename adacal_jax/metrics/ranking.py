@@ -57,17 +57,17 @@ def _curve(scores: jax.Array, hits: jax.Array, top: TopPredictions) -> Threshold
     )
 
 
-def _raw_scores(inputs: Inputs, top: TopPredictions) -> jax.Array:
-    """Returns the scores without a sigmoid, which would saturate and create ties among large log-odds."""
-    return jnp.where(top.mask, jnp.ravel(inputs.values).astype(jnp.float32), 0)
+def _score_curve(inputs: Inputs, top: TopPredictions) -> ThresholdCounts:
+    """Counts positives and negatives at each raw score. A sigmoid would create ties among large log-odds."""
+    return _curve(jnp.where(top.mask, jnp.ravel(inputs.values).astype(jnp.float32), 0), top.correct, top)
 
 
 def _auroc(inputs: Inputs, top: TopPredictions) -> jax.Array:
-    return _curve(_raw_scores(inputs, top), top.correct, top).auroc()
+    return _score_curve(inputs, top).auroc()
 
 
 def _average_precision(inputs: Inputs, top: TopPredictions) -> jax.Array:
-    return _curve(_raw_scores(inputs, top), top.correct, top).average_precision()
+    return _score_curve(inputs, top).average_precision()
 
 
 def confidence_curve(inputs: Inputs, top: TopPredictions) -> ThresholdCounts:

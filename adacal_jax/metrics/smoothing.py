@@ -60,8 +60,3 @@ def smooth_ece_from_grid(
 
     unsmoothed = abs(grid).sum(-1)  # An upper bound on the error at any bandwidth.
     return error(repeat(0, halvings, halve, (0 * unsmoothed, unsmoothed))[1])
-
-
-def smooth_error(top: TopPredictions) -> jax.Array:
-    """Returns the SmoothECE of the predictions `top`."""
-    return smooth_ece_from_grid(residuals_on_grid(top, top.weighted(top.confidence - top.correct)))

@@ -9,7 +9,7 @@ from adacal_jax.metrics.arguments import Options, positive_int, prepare
 from adacal_jax.metrics.bins import BINNED, BinSums, Reliability, bin_edges
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
-from adacal_jax.metrics.smoothing import smooth_error
+from adacal_jax.metrics.smoothing import residuals_on_grid, smooth_ece_from_grid
 
 
 def _binned_error(_: Inputs, top: TopPredictions, *, name: str, num_bins: int) -> jax.Array:
@@ -21,8 +21,8 @@ def _binned(name: str, num_bins: int, inputs: Inputs) -> jax.Array:
     return measure(_binned_error, inputs, name=name, num_bins=positive_int(num_bins, "num_bins"))
 
 
-def _smooth(_: Inputs, top: TopPredictions) -> jax.Array:
-    return smooth_error(top)
+def _smooth_ece(_: Inputs, top: TopPredictions) -> jax.Array:
+    return smooth_ece_from_grid(residuals_on_grid(top, top.weighted(top.confidence - top.correct)))
 
 
 def _reliability(_: Inputs, top: TopPredictions, *, num_bins: int, equal_mass: bool) -> Reliability:
@@ -186,7 +186,7 @@ def smooth_ece(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return measure(_smooth, prepare(probs, labels, **options))
+    return measure(_smooth_ece, prepare(probs, labels, **options))
 
 
 def reliability(

@@ -91,21 +91,30 @@ def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
 
 
 def _point_estimates(scored: RowScores) -> dict[str, float]:
+    """Returns each metric's value by name, without intervals or noise floors."""
     top = scored.top
-    values = {"count": len(top), "accuracy": top.mean(top.hits)}
-    values |= {name: top.mean(scores) for name, scores in _per_row_losses(scored).items()}
-    sums = {False: top.sums(top.equal_width), True: top.sums(top.equal_mass)}
-    return values | {name: float(row.read(sums[row.equal_mass])) for name, row in BINNED.items()}
+    width_sums, mass_sums = top.sums(top.equal_width), top.sums(top.equal_mass)
+    curve, _ = top.curve(top.rounded)
+    return {
+        "count": len(top),
+        "accuracy": top.mean(top.hits),
+        **{name: top.mean(losses) for name, losses in _per_row_losses(scored).items()},
+        **{
+            name: float(metric.read(mass_sums if metric.equal_mass else width_sums))
+            for name, metric in BINNED.items()
+        },
+        "aurc": float(curve.aurc()),
+        "smooth_ece": float(smooth_error(top.probs, top.residuals / top.total)),
+    }
 
 
 def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     """Computes a report's metrics, with confidence intervals and noise floors for those that have them."""
-    top, null = scored.top, NullDraws(scored.top, resampler)
-    curve, _ = top.curve(top.rounded)
-    values = _point_estimates(scored) | {"aurc": float(curve.aurc())}
-    values["smooth_ece"] = float(smooth_error(top.probs, top.residuals / top.total))
-    floors = {name: null.floor(name) for name in BINNED if name != "confidence_balance"}
-    floors["smooth_ece"], values["noise_floor"] = null.smooth_floor(), floors["ece"].mean
+    top = scored.top
+    null_draws = NullDraws(top, resampler)
+    floors = {name: null_draws.floor(name) for name in BINNED if name != "confidence_balance"}
+    floors["smooth_ece"] = null_draws.smooth_floor()
+    values = _point_estimates(scored) | {"noise_floor": floors["ece"].mean}
     if scored.cells is not None:
         values["classwise_ece"] = float(np.abs(scored.cells.excess).sum(1).mean() / top.total)
         if top.is_iid:
