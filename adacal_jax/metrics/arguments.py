@@ -47,15 +47,16 @@ def as_array(value: object, name: str) -> Array:
         return value
     try:
         array = np.asarray(detach_tensor(value))
-    except jax.errors.TracerArrayConversionError:
+    except jax.errors.TracerArrayConversionError:  # Such as a list of tracers.
         return jnp.asarray(value)
+    # Bool, int, unsigned or float. NumPy does not count bfloat16 as a float, but JAX does.
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise UserError(f"{name} must hold real numbers, not {array.dtype}.")
-    if array.dtype.kind in "iu" and array.dtype.itemsize > 4 and array.size:
+    if array.dtype.kind in "iu" and array.dtype.itemsize > 4 and array.size:  # 64-bit integers.
         if max(-int(array.min()), int(array.max())) > LARGEST_INT:
             return array.astype(np.float32)  # int32 would overflow, perhaps into a valid label.
         return array.astype(np.int32)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)  # JAX needs the native byte order.
 
 
 def subtract_row_max(logits: Array) -> Array:
@@ -69,7 +70,12 @@ def subtract_row_max(logits: Array) -> Array:
     return logits - np.where(np.isfinite(largest), largest, 0)
 
 
-def _check_classes(values: Array, labels: Array) -> None:
+def _with_classes_last(values: Array, labels: Array, axis: int) -> Array:
+    """Moves the class `axis` to the end, and checks that the result is `[..., K]` for `[...]` labels."""
+    if axis != -1:
+        if not -values.ndim <= axis < values.ndim:
+            raise UserError(f"axis is {axis}, but probs has shape {values.shape}.")
+        values = values.__array_namespace__().moveaxis(values, axis, -1)
     if values.ndim == 0 or values.shape == labels.shape or values.shape[-1] < 2:
         raise UserError(
             f"probs has shape {values.shape} and labels {labels.shape}, but expected probs [..., K] with "
@@ -78,11 +84,22 @@ def _check_classes(values: Array, labels: Array) -> None:
             "For several labels per example, pass multilabel=True."
         )
     if labels.shape != values.shape[:-1]:
+        # An axis could hold the classes if removing it leaves the labels' shape.
         axes = [i for i in range(values.ndim) if values.shape[:i] + values.shape[i + 1 :] == labels.shape]
         hint = f" If the classes are on axis {axes[0]}, pass axis={axes[0]}." if axes else ""
         raise UserError(
             f"labels has shape {labels.shape}; expected {values.shape[:-1]} for probs {values.shape}.{hint}"
         )
+    return values
+
+
+def _one_score_per_label(values: Array, labels: Array, binary: bool) -> Array:
+    """Returns `values` with the labels' shape, or raises. A binary `[..., 1]` column loses its last axis."""
+    if binary and values.shape == (*labels.shape, 1):
+        values = values[..., 0]
+    if labels.shape != values.shape:
+        raise UserError(f"labels has shape {labels.shape}, but must match the scores' shape {values.shape}.")
+    return values
 
 
 def per_example_array(value: object, name: str, labels: Array) -> Array | None:
@@ -96,7 +113,7 @@ def per_example_array(value: object, name: str, labels: Array) -> Array | None:
 
 
 def _for_each_label(value: ArrayLike | None, name: str, labels: Array) -> Array | None:
-    """Broadcasts a per-example mask or weights over the label axis."""
+    """Broadcasts a `[...]` mask or weights to multilabel `[..., L]`. Other shapes are returned unchanged."""
     if value is None:
         return None
     array = as_array(value, name)
@@ -124,39 +141,40 @@ def prepare(
     """
     binary = binary or multilabel
     if top_label and (from_logits or binary):
-        option = "multilabel" if multilabel else "binary" if binary else "from_logits"
+        options = {"multilabel": multilabel, "binary": binary, "from_logits": from_logits}
+        option = next(name for name, is_set in options.items() if is_set)
         raise UserError(f"{option} cannot be combined with top_label, which expects top-1 confidences.")
     values = as_array(probs, "probs")
     targets = as_array(labels, "labels")
-    if top_label or binary:
-        form = "top_label" if top_label else "log_odds" if from_logits else "scores"
-        if binary and values.shape == (*targets.shape, 1):
-            values = values[..., 0]
-        if targets.shape != values.shape:
-            raise UserError(
-                f"labels has shape {targets.shape}, but must match the scores' shape {values.shape}."
-            )
+    if top_label:
+        form = "top_label"
+        values = _one_score_per_label(values, targets, binary=False)
+    elif binary:
+        form = "log_odds" if from_logits else "scores"
+        values = _one_score_per_label(values, targets, binary=True)
     else:
         form = "logits" if from_logits else "probs"
-        if axis != -1:
-            if not -values.ndim <= axis < values.ndim:
-                raise UserError(f"axis is {axis}, but probs has shape {values.shape}.")
-            values = values.__array_namespace__().moveaxis(values, axis, -1)
-        _check_classes(values, targets)
+        values = _with_classes_last(values, targets, axis)
         values = subtract_row_max(values) if from_logits else values
     if multilabel:
         if values.ndim < 2 or axis not in (-1, values.ndim - 1):
             raise UserError(
                 f"multilabel needs [..., L] scores with the labels last, not shape {values.shape}."
             )
-        mask, weights = (
-            _for_each_label(x, name, targets) for x, name in ((mask, "mask"), (weights, "weights"))
-        )
+        mask = _for_each_label(mask, "mask", targets)
+        weights = _for_each_label(weights, "weights", targets)
     included = per_example_array(mask, "mask", targets)
     if ignore_label is not None:
         labelled = targets.astype(np.float32) != ignore_label  # A narrow integer dtype could overflow.
         included = labelled if included is None else included * labelled
-    return Inputs(values, targets, included, form, per_example_array(weights, "weights", targets), multilabel)
+    return Inputs(
+        values,
+        labels=targets,
+        mask=included,
+        form=form,
+        weights=per_example_array(weights, "weights", targets),
+        multilabel=multilabel,
+    )
 
 
 def positive_int(value: int, name: str) -> int:
@@ -175,7 +193,8 @@ def looks_like_probabilities(values: Array) -> bool:
     return (
         not isinstance(values, jax.core.Tracer)
         and values.ndim > 1
-        and values.size >= MIN_ROWS_TO_GUESS * values.shape[-1] > MIN_ROWS_TO_GUESS
+        and values.shape[-1] > 1
+        and values.size >= MIN_ROWS_TO_GUESS * values.shape[-1]
         and is_true(values.min() >= 0)
         and is_true(abs(values.sum(-1, dtype=np.float32) - 1).max() < row_tolerance(values.shape[-1]))
     )

@@ -25,21 +25,25 @@ def equal_width_edges(num_bins: int) -> jax.Array:
 def equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
     """Returns the `[M - 1]` cumulative counts at which equal-mass bins end, for `total` sorted examples.
 
-    The last bin is omitted, since it ends at `total`.
+    The first bins take one extra example each, and the last bin, which ends at `total`, is omitted. So 11
+    examples in 3 bins give `[4, 8]`.
     """
-    bins = np.arange(1, num_bins, dtype=np.int32)
-    return bins * (total // num_bins) + total.__array_namespace__().minimum(bins, total % num_bins)
+    bins_so_far = np.arange(1, num_bins, dtype=np.int32)
+    return bins_so_far * (total // num_bins) + total.__array_namespace__().minimum(
+        bins_so_far, total % num_bins
+    )
 
 
 def equal_mass_edges(top: TopPredictions, num_bins: int) -> jax.Array:
     """Returns the `[M + 1]` edges of bins with equal counts. Any remainder goes to the first bins."""
-    confidence = jnp.where(top.mask, top.confidence, 2.0)
+    confidence = jnp.where(top.mask, top.confidence, 2.0)  # Above 1, so masked rows sort last.
     if top.weights is None:
         ordered = jnp.sort(confidence)
         ends = equal_mass_ends(top.count, num_bins)
     else:
         ordered, counts = lax.sort_key_val(confidence, weights_as_counts(top.weights))
         cumulative = counts.cumsum()
+        # The number of sorted rows that it takes to reach the cumulative weight at which each bin ends.
         ends = 1 + jnp.searchsorted(cumulative, equal_mass_ends(cumulative[-1], num_bins))
         ends = jnp.minimum(ends, top.count)
     return jnp.concatenate([jnp.zeros(1, jnp.float32), ordered[ends - 1], jnp.ones(1, jnp.float32)])
@@ -50,8 +54,9 @@ def equal_width_index(values: jax.Array, num_bins: int) -> jax.Array:
 
     It finds the nearest edge, then checks which side of that edge the value is on.
     """
-    nearest = jnp.clip((values * num_bins + 0.5).astype(jnp.int32), 0, num_bins)
-    return jnp.clip(nearest - (values <= equal_width_edges(num_bins)[nearest]), 0, num_bins - 1)
+    nearest_edge = jnp.clip((values * num_bins + 0.5).astype(jnp.int32), 0, num_bins)
+    # Edge m starts bin m. A value at or below that edge is in bin m - 1.
+    return jnp.clip(nearest_edge - (values <= equal_width_edges(num_bins)[nearest_edge]), 0, num_bins - 1)
 
 
 def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
@@ -60,24 +65,25 @@ def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tu
     Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out.
     """
 
-    def blocks(x: jax.Array, fill: int) -> jax.Array:
+    def blocks(column: jax.Array, fill: int) -> jax.Array:
         """Pads and reshapes to `[blocks, 1, _BLOCK]`.
 
         The bins broadcast along the middle axis, so each block is read once for all bins.
         """
-        return jnp.pad(x, (0, -x.size % _BLOCK), constant_values=fill).reshape(-1, 1, _BLOCK)
+        return jnp.pad(column, (0, -column.size % _BLOCK), constant_values=fill).reshape(-1, 1, _BLOCK)
 
-    confidence = blocks(jnp.where(top.mask, top.confidence, 2), 2)
-    low, high = edges[:-1].at[0].set(-1), edges[1:]
+    confidence = blocks(jnp.where(top.mask, top.confidence, 2), fill=2)  # 2 is outside every bin.
+    low, high = edges[:-1].at[0].set(-1), edges[1:]  # The -1 lets the first bin include 0.
     inside = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])
     # Use a masked sum, because a matrix product with one-hot bins would run in bfloat16 on a TPU.
-    partial = lax.reduce(
-        tuple(jnp.where(inside, blocks(lax.stop_gradient(column), 0), 0) for column in columns),
-        tuple(np.zeros((), column.dtype) for column in columns),
-        lambda a, b: tuple(map(jnp.add, a, b)),
-        (2,),
+    # One reduction over the rows of each block sums all the columns, and gives `[blocks, M]` for each.
+    block_sums = lax.reduce(
+        tuple(jnp.where(inside, blocks(lax.stop_gradient(column), fill=0), 0) for column in columns),
+        init_values=tuple(np.zeros((), column.dtype) for column in columns),
+        computation=lambda a, b: tuple(map(jnp.add, a, b)),
+        dimensions=(2,),
     )
-    return tuple(x.sum(0) for x in partial)
+    return tuple(sums.sum(0) for sums in block_sums)
 
 
 class BinSums(NamedTuple):
@@ -99,17 +105,22 @@ class BinSums(NamedTuple):
     @classmethod
     def of(cls, top: TopPredictions, edges: jax.Array) -> "BinSums":
         """Returns the sums of the predictions `top` over the bins with the given edges."""
-        hits = top.correct.astype(jnp.int32)
-        return cls(
-            *sum_by_bin(top, edges, *map(top.weighted, (jnp.ones_like(hits), hits, top.confidence - hits)))
+        correct = top.correct.astype(jnp.int32)
+        size, hits, excess = sum_by_bin(
+            top,
+            edges,
+            top.weighted(jnp.ones_like(correct)),
+            top.weighted(correct),
+            top.weighted(top.confidence - correct),
         )
+        return cls(size, hits, excess)
 
     @property
     def _xp(self) -> ModuleType:
         return self.excess.__array_namespace__()
 
-    def _per_example(self, sums: jax.Array) -> jax.Array:
-        return sums / self._xp.where(self.size > 0, self.size, 1)
+    def _bin_means(self, sums: jax.Array) -> jax.Array:
+        return sums / self._xp.where(self.size > 0, self.size, 1)  # An empty bin gives 0.
 
     def ece(self) -> jax.Array:
         """Returns the expected calibration error (equation 2.11)."""
@@ -135,16 +146,16 @@ class BinSums(NamedTuple):
 
     def mce(self) -> jax.Array:
         """Returns the largest absolute gap `|conf(B) - acc(B)|` of any bin (see equation 2.10)."""
-        return abs(self._per_example(self.excess)).max(-1)
+        return abs(self._bin_means(self.excess)).max(-1)
 
     def debiased_ece(self) -> jax.Array:
         """Returns the root mean squared gap, after subtracting each bin's sampling variance."""
         xp = self._xp
-        gaps = self._per_example(self.excess)
-        accuracy = self._per_example(self.hits)
-        squares = gaps**2 - accuracy * (1 - accuracy) / xp.maximum(self.size - 1, 1)
-        total = xp.where(self.size > 1, self.size * squares, 0).sum(-1) / self.size.sum(-1)
-        return xp.sqrt(xp.maximum(total, 0))
+        gaps = self._bin_means(self.excess)
+        accuracy = self._bin_means(self.hits)
+        debiased_squares = gaps**2 - accuracy * (1 - accuracy) / xp.maximum(self.size - 1, 1)
+        mean_square = xp.where(self.size > 1, self.size * debiased_squares, 0).sum(-1) / self.size.sum(-1)
+        return xp.sqrt(xp.maximum(mean_square, 0))
 
 
 class BinnedMetric(NamedTuple):
@@ -202,17 +213,25 @@ class Reliability(NamedTuple):
           The statistics of the M bins.
         """
         correct = top.correct.astype(jnp.int32)
-        columns = map(top.weighted, (jnp.ones_like(correct), correct, top.confidence))
-        size, hits, confidence = sum_by_bin(top, edges, *columns)
-        accuracy, sample_size = hits / size, size
+        size, hits, confidence_sum = sum_by_bin(
+            top,
+            edges,
+            top.weighted(jnp.ones_like(correct)),
+            top.weighted(correct),
+            top.weighted(top.confidence),
+        )
+        accuracy = hits / size
+        sample_size = size
         if top.weights is not None:  # Effective sample size: the unweighted count with the same variance.
             hit_weight, miss_weight = outcome_weights_by_bin(top, edges)
             sample_size = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
-        return cls(edges, size, confidence / size, accuracy, *wilson_interval(accuracy, sample_size))
+        low, high = wilson_interval(accuracy, sample_size)
+        return cls(edges, count=size, confidence=confidence_sum / size, accuracy=accuracy, low=low, high=high)
 
 
 def outcome_weights_by_bin(top: TopPredictions, edges: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns each bin's typical weight of a correct and of a wrong prediction. See `outcome_weights`."""
     weights = top.weighted(top.mask.astype(jnp.float32))
     hits, misses = weights * top.correct, weights * ~top.correct
+    # The per-bin sums of w and of w^2 over the hits, and then over the misses.
     return outcome_weights(*sum_by_bin(top, edges, hits, hits * weights, misses, misses * weights))

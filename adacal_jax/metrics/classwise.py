@@ -22,47 +22,54 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
     rounding error does not accumulate.
     """
     rows = inputs.rows
-    count, num_classes = rows.shape
-    size = min(_BLOCK, count)
-    offsets = jnp.arange(num_classes, dtype=jnp.int32)[None] * num_bins
+    num_rows, num_classes = rows.shape
+    block_size = min(_BLOCK, num_rows)
+    class_offsets = jnp.arange(num_classes, dtype=jnp.int32)[None] * num_bins  # Into a flat `[K * M]`.
     usable = top.mask & ~top.invalid
 
-    def block_mass(first: jax.Array) -> jax.Array:
-        """Returns the flat `[K * M]` sums of the block of rows that begins at the row `first`."""
-        start = jnp.minimum(first, count - size)  # The last block starts early, so that it has the same size.
-        is_new = start + jnp.arange(size) >= first  # False for the rows that the block before has counted.
-        keep = lax.dynamic_slice_in_dim(usable, start, size) & is_new
-        probs = jnp.where(keep[:, None], inputs.probabilities(lax.dynamic_slice_in_dim(rows, start, size)), 0)
+    def block_mass(first_row: jax.Array) -> jax.Array:
+        """Returns the flat `[K * M]` sums of the block of rows that begins at `first_row`."""
+        # The last block starts early to have the same size, and skips the rows that were counted before.
+        start = jnp.minimum(first_row, num_rows - block_size)
+        is_new = start + jnp.arange(block_size) >= first_row
+        keep = lax.dynamic_slice_in_dim(usable, start, block_size) & is_new
+        probs = jnp.where(
+            keep[:, None], inputs.probabilities(lax.dynamic_slice_in_dim(rows, start, block_size)), 0
+        )
         mass = (
             probs
             if top.weights is None
-            else probs * lax.dynamic_slice_in_dim(top.weights, start, size)[:, None]
+            else probs * lax.dynamic_slice_in_dim(top.weights, start, block_size)[:, None]
         )
-        cells = (equal_width_index(probs, num_bins) + offsets).ravel()
+        cells = (equal_width_index(probs, num_bins) + class_offsets).ravel()
         return (
             jnp.zeros(num_classes * num_bins, jnp.float32)
             .at[cells]
             .add(mass.ravel(), mode="promise_in_bounds")
         )
 
-    def add(carry: tuple[jax.Array, jax.Array], first: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:
-        total, compensation = carry
-        term = block_mass(first) - compensation
+    def kahan_step(
+        carry: tuple[jax.Array, jax.Array], first_row: jax.Array
+    ) -> tuple[tuple[jax.Array, jax.Array], None]:
+        total, compensation = carry  # The compensation is the rounding error of the last addition.
+        term = block_mass(first_row) - compensation
         new_total = total + term
         return (new_total, (new_total - total) - term), None
 
     total = block_mass(jnp.int32(0))
-    if count > size:
-        (total, _), _ = lax.scan(add, (total, jnp.zeros_like(total)), jnp.arange(size, count, size))
+    if num_rows > block_size:
+        (total, _), _ = lax.scan(
+            kahan_step, (total, jnp.zeros_like(total)), jnp.arange(block_size, num_rows, block_size)
+        )
     return total.reshape(num_classes, num_bins)
 
 
 def class_hits(probs: jax.Array, labels: jax.Array, top: TopPredictions, num_bins: int) -> jax.Array:
     """Returns the `[K, M]` weighted counts of examples, by true class and by the bin of its probability."""
     true_prob = jnp.take_along_axis(probs, labels[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
-    counts = top.weighted((top.mask & ~top.invalid).astype(jnp.int32))
-    hits = jnp.zeros((probs.shape[1], num_bins), counts.dtype)
-    return hits.at[labels, equal_width_index(true_prob, num_bins)].add(counts)
+    row_weights = top.weighted((top.mask & ~top.invalid).astype(jnp.int32))
+    hits = jnp.zeros((probs.shape[1], num_bins), row_weights.dtype)
+    return hits.at[labels, equal_width_index(true_prob, num_bins)].add(row_weights)
 
 
 def as_probabilities(inputs: Inputs, top: TopPredictions) -> Inputs:
@@ -72,9 +79,11 @@ def as_probabilities(inputs: Inputs, top: TopPredictions) -> Inputs:
     probability in different bins.
     """
     if inputs.is_binary:
-        return Inputs(jnp.stack([1 - top.confidence, top.confidence], 1), inputs.targets, None, "probs")
+        return Inputs(
+            jnp.stack([1 - top.confidence, top.confidence], 1), inputs.targets, mask=None, form="probs"
+        )
     if inputs.form == "logits":
-        return Inputs(inputs.probabilities(inputs.rows), inputs.targets, None, "probs")
+        return Inputs(inputs.probabilities(inputs.rows), inputs.targets, mask=None, form="probs")
     return inputs
 
 

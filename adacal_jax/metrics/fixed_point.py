@@ -8,9 +8,9 @@ which lets `psum` add the totals of 32,768 devices without overflow.
 import jax
 import jax.numpy as jnp
 
-_BITS = 16
+_BITS = 16  # Per digit.
 _DIGITS = 8
-_FRACTION = 4
+_FRACTION = 4  # The number of fractional digits, and so the index of the units digit.
 LARGEST = 2.0**62
 
 
@@ -24,7 +24,7 @@ def carry(digits: jax.Array) -> jax.Array:
     result, overflow = [], jnp.zeros_like(digits[0])
     for digit in digits[:-1]:
         digit = digit + overflow
-        result.append(digit & (2**_BITS - 1))
+        result.append(digit & (2**_BITS - 1))  # Keep the low 16 bits, and carry the others.
         overflow = digit >> _BITS
     return jnp.stack([*result, digits[-1] + overflow])
 
@@ -33,11 +33,13 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
     """Returns `total + value`, where `value` is an int32, or a finite float32 below `LARGEST`."""
     if jnp.issubdtype(value.dtype, jnp.integer):
         value = value.astype(jnp.int32)
+        # The low 16 bits go to the units digit, and the high bits to the next.
         return carry(total.at[_FRACTION].add(value & (2**_BITS - 1)).at[_FRACTION + 1].add(value >> _BITS))
+    # Peel off the float's digits, most significant first. The last digit rounds whatever is left.
     digits = []
     for place in reversed(range(_DIGITS)):
         unit = 2.0 ** (_BITS * (place - _FRACTION))
-        digit = jnp.trunc(value / unit) if place else jnp.round(value / unit)
+        digit = jnp.trunc(value / unit) if place > 0 else jnp.round(value / unit)
         value = value - digit * unit
         digits.append(digit.astype(jnp.int32))
     return carry(total + jnp.stack(digits[::-1]))
@@ -45,6 +47,7 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
 
 def to_float(total: jax.Array) -> jax.Array:
     """Returns the total, rounded to float32."""
+    # Only the highest digit is signed. Convert the magnitude, since a negative total's digits would cancel.
     sign = jnp.where(total[-1] < 0, -1, 1).astype(jnp.int32)
     digits = carry(total * sign[None]).astype(jnp.float32)
     return sign * sum(digits[place] * 2.0 ** (_BITS * (place - _FRACTION)) for place in range(_DIGITS))

@@ -47,28 +47,32 @@ def _classwise_errors(
     probs, labels = inputs.probabilities(inputs.rows), inputs.targets
     class_weight = jnp.ones(probs.shape[1], jnp.float32)
     if top.weights is not None:
-        sums, counts = (
-            (0 * class_weight).at[labels].add(x) for x in (top.weights, top.mask.astype(jnp.float32))
-        )
-        class_weight = jnp.where(counts > 0, sums / counts, top.total / top.count)
-    cumulative = jnp.cumsum(probs / class_weight[None], axis=1)
+        weight_sums = jnp.zeros_like(class_weight).at[labels].add(top.weights)
+        counts = jnp.zeros_like(class_weight).at[labels].add(top.mask.astype(jnp.float32))
+        # Each class's mean weight. A class with no examples gets the overall mean.
+        class_weight = jnp.where(counts > 0, weight_sums / counts, top.total / top.count)
+    cumulative_probs = jnp.cumsum(probs / class_weight[None], axis=1)
     mass = class_mass(inputs, top, num_bins)
 
-    def error(drawn: jax.Array) -> jax.Array:
+    def error_with_labels(drawn_labels: jax.Array) -> jax.Array:
         if top.weights is None:
-            return classwise_error(mass - class_hits(probs, drawn, top, num_bins), top.count)
-        sampled = top._replace(
-            weights=jnp.where(top.mask, top.weights * class_weight[drawn] / class_weight[labels], 0)
+            return classwise_error(mass - class_hits(probs, drawn_labels, top, num_bins), top.count)
+        # A row whose label changes swaps its old class's mean weight for that of its new class.
+        reweighted = top._replace(
+            weights=jnp.where(top.mask, top.weights * class_weight[drawn_labels] / class_weight[labels], 0)
         )
-        excess = class_mass(inputs, sampled, num_bins) - class_hits(probs, drawn, sampled, num_bins)
-        return classwise_error(excess, sampled.total)
+        excess = class_mass(inputs, reweighted, num_bins) - class_hits(
+            probs, drawn_labels, reweighted, num_bins
+        )
+        return classwise_error(excess, reweighted.total)
 
     def redraw(key: jax.Array) -> jax.Array:
+        # Inverse-CDF sampling. `1 - uniform` is never 0, so a class of probability 0 is never drawn.
         uniform = jax.random.uniform(key, top.mask.shape)
-        point = (1 - (uniform if groups is None else uniform[groups])) * cumulative[:, -1]
-        return error(jax.vmap(jnp.searchsorted)(cumulative, point))
+        point = (1 - (uniform if groups is None else uniform[groups])) * cumulative_probs[:, -1]
+        return error_with_labels(jax.vmap(jnp.searchsorted)(cumulative_probs, point))
 
-    return error(labels), lax.map(redraw, keys)
+    return error_with_labels(labels), lax.map(redraw, keys)
 
 
 def _null_residuals(top: TopPredictions, edges: jax.Array) -> jax.Array:
@@ -76,31 +80,32 @@ def _null_residuals(top: TopPredictions, edges: jax.Array) -> jax.Array:
     p = top.confidence
     residuals = top.weighted(top.confidence - top.correct)
     spread = top.weighted(p * (1 - p))
-    sums = sum_by_bin(top, edges, spread * (1 - p), spread * p, residuals**2)
-    return (
-        residuals
-        * null_residual_scale(*outcome_weights_by_bin(top, edges), *sums)[jnp.searchsorted(edges[1:-1], p)]
-    )
+    hit_spread, miss_spread, squares = sum_by_bin(top, edges, spread * (1 - p), spread * p, residuals**2)
+    hit_weight, miss_weight = outcome_weights_by_bin(top, edges)
+    scale_by_bin = null_residual_scale(hit_weight, miss_weight, hit_spread, miss_spread, squares)
+    return residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], p)]
 
 
 def _top_label_errors(
     top: TopPredictions, keys: jax.Array, groups: jax.Array | None, name: str, num_bins: int
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the observed top-label error, and one draw from its null distribution per key."""
-    edges = bin_edges(top, num_bins, name not in BINNED or BINNED[name].equal_mass)
+    # SmoothECE has no bins of its own. It gets equal-mass bins, which only `_null_residuals` uses.
+    edges = bin_edges(top, num_bins, equal_mass=name == "smooth_ece" or BINNED[name].equal_mass)
     sums = BinSums.of(top, edges)
 
-    def error(residuals: jax.Array) -> jax.Array:
+    def error_with_residuals(residuals: jax.Array) -> jax.Array:
         if name == "smooth_ece":
             return smooth_ece_from_grid(residuals_on_grid(top, residuals))
         (excess,) = sum_by_bin(top, edges, residuals)
+        # A bin's summed confidence, `hits + excess`, stays fixed, so the new excess implies the new hits.
         hits = jnp.clip(sums.hits + sums.excess - excess, 0, sums.size)
         return BINNED[name].read(BinSums(sums.size, hits, excess))
 
     if top.weights is None and groups is None:
 
         def redraw(key: jax.Array) -> jax.Array:
-            return error(top.confidence - jax.random.bernoulli(key, top.confidence))
+            return error_with_residuals(top.confidence - jax.random.bernoulli(key, top.confidence))
 
     else:
         # Wild bootstrap. Redrawing outcomes would pair them with weights that depend on the observed
@@ -108,10 +113,10 @@ def _top_label_errors(
         residuals = _null_residuals(top, edges)
 
         def redraw(key: jax.Array) -> jax.Array:
-            factors = jax.random.normal(key, residuals.shape)
-            return error(residuals * (factors if groups is None else factors[groups]))
+            multipliers = jax.random.normal(key, residuals.shape)
+            return error_with_residuals(residuals * (multipliers if groups is None else multipliers[groups]))
 
-    return error(top.weighted(top.confidence - top.correct)), lax.map(redraw, keys)
+    return error_with_residuals(top.weighted(top.confidence - top.correct)), lax.map(redraw, keys)
 
 
 def _floor(
@@ -124,15 +129,17 @@ def _floor(
     num_bins: int,
     num_draws: int,
 ) -> NoiseFloor:
-    keys, top = jax.random.split(key, num_draws), top.with_counts()
+    """Implements `noise_floor` for the metric `name`."""
+    keys = jax.random.split(key, num_draws)
+    top = top.with_counts()
     groups = None if groups is None else groups.ravel()
-    scale = top.mean(jnp.abs(top.confidence - top.correct))
+    term_size = top.mean(jnp.abs(top.confidence - top.correct))  # Scales the tolerance for ties.
     if name == "classwise_ece":
-        classes = 2 if inputs.is_binary else inputs.rows.shape[1]
-        return NoiseFloor(
-            *summarise_null(*_classwise_errors(inputs, top, keys, groups, num_bins), scale / classes)
-        )
-    return NoiseFloor(*summarise_null(*_top_label_errors(top, keys, groups, name, num_bins), scale))
+        observed, simulated = _classwise_errors(inputs, top, keys, groups, num_bins)
+        num_classes = 2 if inputs.is_binary else inputs.rows.shape[1]
+        return NoiseFloor(*summarise_null(observed, simulated, term_size / num_classes))
+    observed, simulated = _top_label_errors(top, keys, groups, name, num_bins)
+    return NoiseFloor(*summarise_null(observed, simulated, term_size))
 
 
 def noise_floor(

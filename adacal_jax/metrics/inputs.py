@@ -35,9 +35,10 @@ def weights_as_counts(weights: T) -> T:
     Integer weights are returned unchanged, and mean repeated rows. Other weights are scaled to sum to Kish's
     effective sample size, `sum(w)^2 / sum(w^2)`.
     """
-    xp, raw = weights.__array_namespace__(), weights  # type: ignore[attr-defined]
-    relative = raw / xp.max(raw)
-    return xp.where(xp.all(xp.round(raw) == raw), raw, relative * (relative.sum() / (relative**2).sum()))
+    xp = weights.__array_namespace__()  # type: ignore[attr-defined]
+    are_integers = xp.all(xp.round(weights) == weights)
+    relative = weights / xp.max(weights)  # At most 1, so that the squares cannot overflow.
+    return xp.where(are_integers, weights, relative * (relative.sum() / (relative**2).sum()))
 
 
 class TopPredictions(NamedTuple):
@@ -81,9 +82,12 @@ class TopPredictions(NamedTuple):
 
     def guard(self, result: T) -> T:
         """Returns the pytree `result`, with NaN in its float leaves if the input is invalid or all masked."""
-        ok = ~self.invalid.any() & self.mask.any()
+        is_valid = ~self.invalid.any() & self.mask.any()
         return jax.tree.map(
-            lambda x: jnp.where(ok, x, jnp.nan) if jnp.issubdtype(x.dtype, jnp.floating) else x, result
+            lambda leaf: (
+                jnp.where(is_valid, leaf, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+            ),
+            result,
         )
 
 
@@ -133,7 +137,7 @@ class Inputs:
         labels = jnp.ravel(self.labels)
         if jnp.issubdtype(labels.dtype, jnp.floating):
             labels = jnp.where(labels == jnp.round(labels), labels, -1)
-        if labels.dtype.itemsize > 4:
+        if labels.dtype.itemsize > 4:  # The cast could wrap a 64-bit label round to a valid one.
             labels = jnp.where((labels >= 0) & (labels <= LARGEST_INT), labels, LARGEST_INT)
         return labels.astype(jnp.int32)
 
@@ -153,30 +157,29 @@ class Inputs:
         mask = jnp.ones_like(valid) if self.mask is None else jnp.ravel(self.mask) != 0
         invalid = mask & ~valid
         if self.mask is not None:
-            invalid |= mask & (jnp.ravel(self.mask) != 1)
+            invalid |= mask & (jnp.ravel(self.mask) != 1)  # A mask may hold only 0 and 1.
         weights = None
         if self.weights is not None:
             weights = jnp.ravel(self.weights).astype(jnp.float32)
-            usable = (weights >= 0) & jnp.isfinite(weights)
-            invalid |= mask & ~usable
+            valid_weight = (weights >= 0) & jnp.isfinite(weights)
+            invalid |= mask & ~valid_weight
             mask &= weights != 0
-            weights = jnp.where(mask & usable, weights, 0)
+            weights = jnp.where(mask & valid_weight, weights, 0)
         confidence = jnp.where(mask & valid, jnp.clip(confidence, 0, 1), 0)
-        return TopPredictions(confidence, correct & mask, mask, invalid, weights)
+        return TopPredictions(confidence, correct=correct & mask, mask=mask, invalid=invalid, weights=weights)
 
 
 def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
-    pieces = inputs.pieces
-    if len(pieces) == 1:
-        return _read_piece(inputs)
-    labels = jnp.split(inputs.targets, [len(pieces[0])])
-    results = [
-        _read_piece(Inputs(piece, part, None, "probs")) for piece, part in zip(pieces, labels, strict=True)
-    ]
-    return tuple(map(jnp.concatenate, zip(*results, strict=True)))
+    """Returns each row's confidence, correctness and validity, without joining `inputs.pieces` first."""
+    if not isinstance(inputs.values, InPlace):
+        return _read_piece(inputs.rows, inputs.targets)
+    first_row, other_rows = inputs.pieces
+    first_label, other_labels = jnp.split(inputs.targets, [1])
+    results = zip(_read_piece(first_row, first_label), _read_piece(other_rows, other_labels), strict=True)
+    return tuple(jnp.concatenate(pair) for pair in results)
 
 
-def _read_piece(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _read_piece(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's confidence, correctness and validity, in a single pass over the probabilities.
 
     One reduction computes the maximum, the tie-break, the range check and the row sum. Non-negative floats
@@ -185,33 +188,39 @@ def _read_piece(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     later classes. The tag of the maximum then says whether the prediction is correct, with ties going to the
     lowest class as in `argmax`.
     """
-    probs, labels = inputs.rows.astype(jnp.float32), inputs.targets
+    probs = probs.astype(jnp.float32)
     num_classes = probs.shape[1]
     tolerance = row_tolerance(num_classes)
     classes, true_class = jnp.arange(num_classes, dtype=jnp.int32)[None], labels[:, None]
     tags = (classes <= true_class).astype(jnp.uint32) + (classes < true_class)
     packed = (lax.bitcast_convert_type(jnp.where(probs > 0, probs, 0), jnp.uint32) << 2) + tags
     in_range = (probs >= -NEGATIVE_SLACK) & (probs <= 1 + tolerance)
-    best, total = lax.reduce(
+    # `_OUT_OF_RANGE` is the largest uint32, so one bad entry becomes its row's maximum.
+    row_max, row_sum = lax.reduce(
         (jnp.where(in_range, packed, _OUT_OF_RANGE), lax.stop_gradient(probs)),
-        (np.uint32(0), np.float32(0)),
-        lambda a, b: (jnp.maximum(a[0], b[0]), a[1] + b[1]),
-        (1,),
+        init_values=(np.uint32(0), np.float32(0)),
+        computation=lambda a, b: (jnp.maximum(a[0], b[0]), a[1] + b[1]),
+        dimensions=(1,),
     )
     valid = (
-        (best != _OUT_OF_RANGE) & (jnp.abs(total - 1) <= tolerance) & (labels >= 0) & (labels < num_classes)
+        (row_max != _OUT_OF_RANGE)
+        & (jnp.abs(row_sum - 1) <= tolerance)
+        & (labels >= 0)
+        & (labels < num_classes)
     )
-    return lax.bitcast_convert_type(best >> 2, jnp.float32), best & 3 == 1, valid
+    confidence = lax.bitcast_convert_type(row_max >> 2, jnp.float32)
+    return confidence, (row_max & 0b11) == 1, valid  # Correct if the maximum has the label's tag.
 
 
 def _read_logits(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     logits, labels = inputs.rows.astype(jnp.float32), inputs.targets
-    confidence = 1 / jnp.exp(logits - logits.max(1, keepdims=True)).sum(1)
+    confidence = 1 / jnp.exp(logits - logits.max(1, keepdims=True)).sum(1)  # The softmax's largest entry.
     valid = jnp.isfinite(confidence) & (labels >= 0) & (labels < logits.shape[1])
     return confidence, logits.argmax(1) == labels, valid
 
 
 def _read_top_label(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns each row's confidence, correctness and validity, from one score and a 0/1 label per row."""
     confidence = jnp.ravel(inputs.values).astype(jnp.float32)
     correct = inputs.targets
     in_range = (confidence >= -NEGATIVE_SLACK) & (confidence <= 1 + NEGATIVE_SLACK)
@@ -223,6 +232,7 @@ def _read_log_odds(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     return _read_top_label(dataclasses.replace(inputs, values=scores))
 
 
+# For each `Inputs.form`, the function that returns `[N]` arrays (confidence, correct, valid).
 _READERS = {
     "probs": _read_probs,
     "logits": _read_logits,

@@ -41,16 +41,19 @@ def _interval(
     num_bins: int,
     num_draws: int,
 ) -> Interval:
-    # A resampling unit is a row or a group. Shapes are static, so only the first `count` draws are used.
-    units = jnp.arange(top.mask.size) if groups is None else groups.ravel()
+    """Implements `bootstrap_interval` for the metric `name`, by resampling units: rows, or whole groups."""
+    unit_of_row = jnp.arange(top.mask.size) if groups is None else groups.ravel()
     unit_weights = (
-        jnp.zeros(units.size, jnp.float32).at[units].add(top.weighted(top.mask.astype(jnp.float32)))
+        jnp.zeros(unit_of_row.size, jnp.float32)
+        .at[unit_of_row]
+        .add(top.weighted(top.mask.astype(jnp.float32)))
     )
     nonempty_first = jnp.argsort(unit_weights == 0, stable=True)
-    count = (unit_weights > 0).sum()
-    is_drawn = (jnp.arange(units.size) < count).astype(jnp.float32)
-    effective_size = 1 / jnp.square(unit_weights / top.total).sum()
-    edges = bin_edges(top, num_bins, name in BINNED and BINNED[name].equal_mass)
+    num_units = (unit_weights > 0).sum()
+    # Shapes are static, so a resample makes N picks, of which only the first `num_units` are used.
+    pick_is_used = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
+    effective_size = 1 / jnp.square(unit_weights / top.total).sum()  # Kish's formula.
+    edges = bin_edges(top, num_bins, equal_mass=name in BINNED and BINNED[name].equal_mass)
     scores = SCORES[name](inputs, top) if name in SCORES else None
 
     def statistic(repeats: jax.Array) -> jax.Array:
@@ -58,21 +61,23 @@ def _interval(
         sample = top._replace(weights=top.weighted(repeats * top.mask), mask=top.mask & (repeats > 0))
         if scores is not None:
             return sample.mean(scores)
-        return sum_by_bin(top, edges, sample.weighted(top.confidence - top.correct))[0] / sample.total
+        (excess,) = sum_by_bin(top, edges, sample.weighted(top.confidence - top.correct))
+        return excess / sample.total
 
     def resample(key: jax.Array) -> jax.Array:
-        picked = nonempty_first[jax.random.randint(key, units.shape, 0, count)]
-        return statistic(jnp.zeros_like(is_drawn).at[picked].add(is_drawn)[units])
+        picked = nonempty_first[jax.random.randint(key, unit_of_row.shape, 0, num_units)]
+        times_picked = jnp.zeros_like(pick_is_used).at[picked].add(pick_is_used)
+        return statistic(times_picked[unit_of_row])
 
-    value = statistic(jnp.ones_like(is_drawn))
+    observed = statistic(jnp.ones_like(pick_is_used))
     if name == "accuracy" and groups is None and top.weights is None:
-        return Interval(value, *wilson_interval(value, count))
+        return Interval(observed, *wilson_interval(observed, num_units))
     replicates = lax.map(resample, jax.random.split(key, num_draws))
     if name == "accuracy":
-        return Interval(value, *proportion_interval(value, replicates, effective_size))
+        return Interval(observed, *proportion_interval(observed, replicates, effective_size))
     if name in SCORES:
-        return Interval(value, *jnp.quantile(replicates, jnp.array([0.025, 0.975]), method="nearest"))
-    return Interval(*bias_corrected_interval(name, value, replicates, effective_size))
+        return Interval(observed, *jnp.quantile(replicates, jnp.array([0.025, 0.975]), method="nearest"))
+    return Interval(*bias_corrected_interval(name, observed, replicates, effective_size))
 
 
 def bootstrap_interval(

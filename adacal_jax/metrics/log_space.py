@@ -20,13 +20,13 @@ _MAX_PROBABILITY_FLOOR = 0.05
 
 def blocks(values: np.ndarray) -> Iterator[slice]:
     """Returns slices that split the rows into blocks small enough for the CPU cache."""
-    size = max(1, _BLOCK_VALUES // math.prod(values.shape[1:]))
-    return (slice(start, start + size) for start in range(0, len(values), size))
+    rows_per_block = max(1, _BLOCK_VALUES // math.prod(values.shape[1:]))
+    return (slice(start, start + rows_per_block) for start in range(0, len(values), rows_per_block))
 
 
 def softplus(x: Array) -> Array:
     xp = x.__array_namespace__()
-    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
+    return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))  # log(1 + exp(x)), without overflow.
 
 
 def log_softmax(logits: Array) -> Array:
@@ -39,25 +39,29 @@ def probabilities(logs: Array) -> Array:
     """Returns the sigmoid of `[N, 1]` log-odds, or the softmax of `[N, K]` logits, in the same shape."""
     xp = logs.__array_namespace__()
     if logs.shape[-1] == 1:
-        return xp.exp(-softplus(-logs))
-    weights = xp.exp(logs - logs.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+        return xp.exp(-softplus(-logs))  # The sigmoid, without overflow.
+    exponentials = xp.exp(logs - logs.max(-1, keepdims=True))
+    return exponentials / exponentials.sum(-1, keepdims=True)
 
 
 def as_logits(logs: Array) -> Array:
     """Expands `[N, 1]` log-odds to `[N, 2]` logits. Returns `[N, K]` input unchanged."""
     xp = logs.__array_namespace__()
+    # Log-odds z become the logits [0, z], shifted so that the larger of the two is 0.
     return xp.concat([xp.minimum(-logs, 0), xp.minimum(logs, 0)], axis=-1) if logs.shape[-1] == 1 else logs
 
 
 def losses(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns each row's negative log-likelihood, `[N]`, from log-odds or logits."""
+    # For log-odds z, the NLL is softplus(z) if the label is 0, and softplus(-z) if it is 1.
     if labels.ndim == 2:  # Multi-label log-odds: the sum over the labels.
         return np.asarray(softplus(logs * (1 - 2 * labels))).sum(1)
     if logs.shape[1] == 1:
         return np.asarray(softplus(logs[:, 0] * (1 - 2 * labels)))
-    parts = [np.take_along_axis(log_softmax(logs[rows]), labels[rows, None], 1) for rows in blocks(logs)]
-    return -np.concatenate(parts)[:, 0].astype(np.float64)
+    true_log_probs = [
+        np.take_along_axis(log_softmax(logs[block]), labels[block, None], 1) for block in blocks(logs)
+    ]
+    return -np.concatenate(true_log_probs)[:, 0].astype(np.float64)
 
 
 def to_logs(values: Array, from_logits: bool) -> Array:
@@ -71,8 +75,10 @@ def to_logs(values: Array, from_logits: bool) -> Array:
             if values.shape[-1] == 1:
                 return xp.log(values) - xp.log1p(-values)
             values = xp.log(values)
-    if values.shape[-1] <= 2:
-        return values if values.shape[-1] == 1 else values[..., 1:] - values[..., :1]
+    if values.shape[-1] == 1:  # Already log-odds.
+        return values
+    if values.shape[-1] <= 2:  # Two classes become the log-odds of class 1.
+        return values[..., 1:] - values[..., :1]
     return log_softmax(values)
 
 
@@ -90,16 +96,17 @@ class Limits(NamedTuple):
     def of(cls, logs: np.ndarray, from_logits: bool) -> "Limits":
         """Derives the bounds from the output of `to_logs`."""
 
-        def below(side: np.ndarray) -> float | None:
-            if side.min() > -np.inf:
+        def lower_bound(values: np.ndarray) -> float | None:
+            """Returns a stand-in for -inf, at least log 2 below every finite value, or None if not needed."""
+            if values.min() > -np.inf:
                 return None
-            nearest = float(side.min(where=np.isfinite(side), initial=np.inf))
-            return min(nearest - math.log(2), math.log(_MAX_PROBABILITY_FLOOR))
+            smallest_finite = float(values.min(where=np.isfinite(values), initial=np.inf))
+            return min(smallest_finite - math.log(2), math.log(_MAX_PROBABILITY_FLOOR))
 
         if logs.shape[1] > 1:
-            return cls(None if from_logits else below(logs))  # A logit of -inf masks its class.
-        negated_high = below(-logs)
-        return cls(below(logs), None if negated_high is None else -negated_high)
+            return cls(low=None if from_logits else lower_bound(logs))  # A logit of -inf masks its class.
+        negated_high = lower_bound(-logs)  # Log-odds are symmetric, so the upper bound is found the same way.
+        return cls(low=lower_bound(logs), high=None if negated_high is None else -negated_high)
 
     def applied(self, logs: Array, from_logits: bool) -> Array:
         """Clips `logs` to the bounds and replaces any remaining infinity, except a masked class's logit."""

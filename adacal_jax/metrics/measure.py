@@ -28,19 +28,24 @@ def auto_sharded(function: Callable[..., T], *args: object) -> T:
 
 @functools.partial(jax.jit, static_argnames=("core", "options"))
 def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple) -> tuple[T, jax.Array]:
-    def guarded(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
+    """The jitted part of `measure`. Returns the result, and whether the input is invalid or all masked.
+
+    `options` holds `(name, value)` pairs, because a static argument must be hashable.
+    """
+
+    def run_core(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
         top = inputs.top()
         return top.guard(core(inputs, top, *args, **dict(options))), top.invalid.any() | ~top.mask.any()
 
     def mean_over_labels(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
-        """Skips a label whose metric is undefined, such as AUROC without positives."""
-        results, _ = jax.vmap(guarded, in_axes=(-1, None))(inputs, args)
-        if isinstance(results, tuple):
+        """Averages the metric over the labels, skipping those where it is NaN (AUROC with no positives)."""
+        per_label, _ = jax.vmap(run_core, in_axes=(-1, None))(inputs, args)
+        if isinstance(per_label, tuple):
             raise UserError("multilabel needs a metric of one number. Pass one column, with binary=True.")
         top = inputs.top()
-        return top.guard(jax.tree.map(jnp.nanmean, results)), top.invalid.any() | ~top.mask.any()
+        return top.guard(jax.tree.map(jnp.nanmean, per_label)), top.invalid.any() | ~top.mask.any()
 
-    return auto_sharded(mean_over_labels if inputs.multilabel else guarded, inputs, args)
+    return auto_sharded(mean_over_labels if inputs.multilabel else run_core, inputs, args)
 
 
 def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: object) -> T:
@@ -53,6 +58,7 @@ def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: ob
     """
     if inputs.labels.size == 0:
         raise UserError("There are no examples to measure: the arrays are empty.")
+    # `in_place` avoids copying a large NumPy array. `explain` needs the original.
     staged = dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
     result, invalid = _guarded(core, staged, args, tuple(options.items()))
     if is_true(invalid):
@@ -62,6 +68,7 @@ def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: ob
 
 def explain(inputs: Inputs) -> str:
     """Returns an error message that says what is wrong with the first invalid row."""
+    # An array that is sharded across several hosts cannot be fetched to find the row.
     if not all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(inputs)):
         return "The input has NaN, a label out of range, rows that are not probabilities, or no unmasked row."
     inputs = jax.device_get(inputs)

@@ -10,7 +10,7 @@ import numpy as np
 
 A = TypeVar("A", jax.Array, np.ndarray)
 
-Z95 = 1.959963984540054
+Z95 = 1.959963984540054  # The standard normal's 97.5th percentile.
 _MIN_EVENTS = 10
 # The metrics that are a sum of per-bin gaps, and whether each includes (positive gaps, negative gaps).
 GAP_SIGNS = {
@@ -31,31 +31,34 @@ def wilson_interval(share: A, count: A) -> tuple[A, A]:
     xp = share.__array_namespace__()
     centre = (share * count + Z95**2 / 2) / (count + Z95**2)
     half_width = Z95 * xp.sqrt(xp.maximum(share * (1 - share), 0) * count + Z95**2 / 4) / (count + Z95**2)
+    # The clips keep `share` inside the interval despite rounding.
     return xp.clip(centre - half_width, 0, share), xp.clip(centre + half_width, share, 1)
 
 
-def proportion_interval(share: A, redrawn: A, effective: A) -> tuple[A, A]:
+def proportion_interval(share: A, resampled: A, num_units: A) -> tuple[A, A]:
     """Computes a 95% Wilson interval for a proportion of weighted or grouped examples.
 
     It uses the effective sample size at which the binomial variance equals the bootstrap variance.
 
     Args:
       share: the observed proportion.
-      redrawn: `[draws]` the proportion in each bootstrap resample.
-      effective: the number of independent units. It caps the sample size if the rarer outcome has so few
+      resampled: `[draws]` the proportion in each bootstrap resample.
+      num_units: the number of independent units. It caps the sample size if the rarer outcome has so few
         events that the resamples cannot show how they cluster.
 
     Returns:
       The lower and upper bounds.
     """
-    xp, variance = share.__array_namespace__(), redrawn.var(0)
+    xp = share.__array_namespace__()
+    variance = resampled.var(0)
     varies = (variance > 1e-14) & (share > 0) & (share < 1)
-    count = xp.where(varies, share * (1 - share) / xp.where(varies, variance, 1), effective)
-    has_few_events = count * xp.minimum(share, 1 - share) < _MIN_EVENTS
-    return wilson_interval(share, xp.where(has_few_events, xp.minimum(count, effective), count))
+    # Solve `variance = share * (1 - share) / n` for n. The inner `where` avoids dividing by 0.
+    sample_size = xp.where(varies, share * (1 - share) / xp.where(varies, variance, 1), num_units)
+    has_few_events = sample_size * xp.minimum(share, 1 - share) < _MIN_EVENTS
+    return wilson_interval(share, xp.where(has_few_events, xp.minimum(sample_size, num_units), sample_size))
 
 
-def summarise_null(observed: A, simulated: A, terms: A) -> tuple[A, A, A, A]:
+def summarise_null(observed: A, simulated: A, term_size: A) -> tuple[A, A, A, A]:
     """Compares an observed error with draws from its null distribution.
 
     A draw that ties with the observed error counts towards the p-value. Ties are detected with a tolerance,
@@ -64,15 +67,16 @@ def summarise_null(observed: A, simulated: A, terms: A) -> tuple[A, A, A, A]:
     Args:
       observed: the observed error.
       simulated: `[draws]` errors simulated under the null hypothesis.
-      terms: the mean magnitude of the terms that were summed to get the error. It scales the tolerance,
+      term_size: the mean magnitude of the terms that were summed to get the error. It scales the tolerance,
         because rounding error grows with the terms even when they cancel.
 
     Returns:
       The mean, 5th percentile and 95th percentile of the draws, and the one-sided p-value.
     """
     xp = simulated.__array_namespace__()
-    num_as_large = (simulated >= observed * (1 - 1e-4) - 4e-6 * terms).sum()
+    num_as_large = (simulated >= observed * (1 - 1e-4) - 4e-6 * term_size).sum()
     low, high = xp.quantile(simulated, xp.asarray([0.05, 0.95]))
+    # The usual Monte Carlo p-value, which counts the observed error as one more draw.
     return simulated.mean(), low, high, (1 + num_as_large) / (1 + simulated.size)
 
 
@@ -95,9 +99,13 @@ def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tupl
     xp = hits.__array_namespace__()
     overall = (hit_squares.sum() + miss_squares.sum()) / (hits.sum() + misses.sum())
 
-    def typical(sums: A, squares: A) -> A:
-        pooled = xp.where(sums.sum() > 0, squares.sum() / (sums.sum() + (sums.sum() == 0)), overall)
-        return (squares + pooled**2) / (sums + pooled)
+    def typical(weight_sums: A, square_sums: A) -> A:
+        # This outcome's typical weight over all bins. If it never occurs, use that of both outcomes.
+        occurs = weight_sums.sum() > 0
+        pooled = xp.where(occurs, square_sums.sum() / xp.where(occurs, weight_sums.sum(), 1), overall)
+        return (square_sums + pooled**2) / (
+            weight_sums + pooled
+        )  # Adds one example of weight `pooled` to each bin.
 
     return typical(hits, hit_squares), typical(misses, miss_squares)
 
@@ -119,10 +127,11 @@ def null_residual_scale(hit_weight: A, miss_weight: A, hit_spread: A, miss_sprea
     Returns:
       `[M]` square roots of the expected sum divided by the observed sum.
     """
-    return ((hit_weight * hit_spread + miss_weight * miss_spread) / (squares + (squares == 0))) ** 0.5
+    expected_squares = hit_weight * hit_spread + miss_weight * miss_spread
+    return (expected_squares / (squares + (squares == 0))) ** 0.5  # Divide by 1 where the sum is 0.
 
 
-def bias_corrected_interval(name: str, gaps: A, redrawn: A, count: A) -> tuple[A, A, A]:
+def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) -> tuple[A, A, A]:
     """Computes a binned calibration error and its bias-corrected 95% bootstrap confidence interval.
 
     The error is a sum of absolute per-bin gaps, and sampling noise inflates each of them. A plain percentile
@@ -131,34 +140,36 @@ def bias_corrected_interval(name: str, gaps: A, redrawn: A, count: A) -> tuple[A
     Args:
       name: the metric, a key of `GAP_SIGNS`.
       gaps: `[M]` signed gaps, each multiplied by its bin's fraction of the examples.
-      redrawn: `[draws, M]` the same gaps in each bootstrap resample.
-      count: the effective sample size.
+      resampled: `[draws, M]` the same gaps in each bootstrap resample.
+      sample_size: the effective sample size.
 
     Returns:
       The error, and the lower and upper bounds.
     """
-    xp, (positive, negative) = gaps.__array_namespace__(), GAP_SIGNS[name]
+    xp = gaps.__array_namespace__()
+    positive_weight, negative_weight = GAP_SIGNS[name]  # 1 if the metric counts gaps of that sign, else 0.
 
-    def error(gaps: A) -> A:
-        return (positive * xp.maximum(gaps, 0) + negative * xp.maximum(-gaps, 0)).sum(-1)
+    def calibration_error(gaps: A) -> A:
+        return (positive_weight * xp.maximum(gaps, 0) + negative_weight * xp.maximum(-gaps, 0)).sum(-1)
 
-    value, noise = error(gaps), redrawn - gaps[None]
+    value = calibration_error(gaps)
+    noise = resampled - gaps[None]
     gap_std = noise.std(0)
     # Both bounds are widened for errors too rare to appear in this sample (Wilson's bound for 0 events).
-    unseen = Z95**2 / (count + Z95**2)
+    unseen_margin = Z95**2 / (sample_size + Z95**2)
 
     # Lower bound: shrink the gaps towards 0 until, with bootstrap noise added, their error reaches the
     # observed value only 2.5% of the time.
-    shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]
-    candidates = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
-    upper_quantiles = xp.quantile(error(candidates[:, None] + noise[None]), 0.975, axis=1)
-    low = xp.where(upper_quantiles <= value, error(candidates), 0).max()
+    shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]  # 0 to 6 standard deviations, by 0.1.
+    shrunk_gaps = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
+    upper_quantiles = xp.quantile(calibration_error(shrunk_gaps[:, None] + noise[None]), 0.975, axis=1)
+    low = xp.where(upper_quantiles <= value, calibration_error(shrunk_gaps), 0).max()
 
     # Upper bound: the bias is upwards, so no correction is needed. Use the standard error of the sum,
     # with each gap's sign held fixed.
-    slopes = xp.where(gaps < 0, -negative, positive)
+    slopes = xp.where(gaps < 0, -negative_weight, positive_weight)
     standard_error = (noise * slopes[None]).sum(1).std()
-    if positive != negative:
+    if positive_weight != negative_weight:  # If no gap has a one-sided error's sign, all slopes are 0.
         standard_error = xp.maximum(standard_error, gap_std.max())
-    high = value + xp.hypot(Z95 * standard_error, unseen)
-    return value, xp.maximum(value - xp.hypot(value - low, unseen), 0), xp.minimum(high, 1)
+    high = value + xp.hypot(Z95 * standard_error, unseen_margin)
+    return value, xp.maximum(value - xp.hypot(value - low, unseen_margin), 0), xp.minimum(high, 1)

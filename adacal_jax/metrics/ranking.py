@@ -25,15 +25,17 @@ class ThresholdCounts(NamedTuple):
     hits: EitherArray
     misses: EitherArray
 
-    def _cumulative_rate(self, part: jax.Array) -> jax.Array:
-        """Returns `part` as a fraction of all the examples at or above each threshold."""
-        kept = (self.hits + self.misses).cumsum(-1)
-        return part.cumsum(-1) / (kept + (kept == 0))
+    def _cumulative_rate(self, counts: jax.Array) -> jax.Array:
+        """Returns the share of `counts` (hits or misses) among the examples at or above each threshold."""
+        total_above = (self.hits + self.misses).cumsum(-1)
+        return counts.cumsum(-1) / (total_above + (total_above == 0))  # With no examples yet, divide by 1.
 
     def auroc(self) -> jax.Array:
         """Returns the area under the ROC curve."""
-        hits, misses = (x / x.sum(-1, keepdims=True) for x in self)
-        return (misses * (hits.cumsum(-1) - hits / 2)).sum(-1)
+        hit_shares = self.hits / self.hits.sum(-1, keepdims=True)
+        miss_shares = self.misses / self.misses.sum(-1, keepdims=True)
+        # For each miss, the share of the hits that score higher. A tie counts as one half.
+        return (miss_shares * (hit_shares.cumsum(-1) - hit_shares / 2)).sum(-1)
 
     def average_precision(self) -> jax.Array:
         """Returns the mean over the hits of the precision at their threshold."""
@@ -46,14 +48,18 @@ class ThresholdCounts(NamedTuple):
 
 
 def _curve(scores: jax.Array, hits: jax.Array, top: TopPredictions) -> ThresholdCounts:
+    """Sums the weights of the hits and of the misses at each distinct score, highest first.
+
+    Shapes are static, so both results are `[N]`, and end in zeros if some scores tie.
+    """
     weights = top.weighted(top.mask.astype(jnp.float32))
     order = jnp.argsort(-scores)
     ordered = scores[order]
-    threshold = jnp.concatenate(
-        [jnp.zeros(1, jnp.int32), (ordered[1:] != ordered[:-1]).cumsum(dtype=jnp.int32)]
-    )
+    # Each sorted row's rank among the distinct scores: tied rows share one.
+    ranks = jnp.concatenate([jnp.zeros(1, jnp.int32), (ordered[1:] != ordered[:-1]).cumsum(dtype=jnp.int32)])
     return ThresholdCounts(
-        *(jnp.zeros_like(weights).at[threshold].add((weights * x)[order]) for x in (hits, ~hits))
+        hits=jnp.zeros_like(weights).at[ranks].add((weights * hits)[order]),
+        misses=jnp.zeros_like(weights).at[ranks].add((weights * ~hits)[order]),
     )
 
 
@@ -108,8 +114,19 @@ def auroc(
     >>> print(auroc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]))
     0.75
     """
+    # The scores are read as log-odds, so that any real number is valid.
     return measure(
-        _auroc, prepare(scores, labels, mask, True, False, weights, True, ignore_label, multilabel=multilabel)
+        _auroc,
+        prepare(
+            scores,
+            labels,
+            mask,
+            from_logits=True,
+            binary=True,
+            weights=weights,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+        ),
     )
 
 
@@ -137,9 +154,19 @@ def average_precision(
     Returns:
       A scalar in [0, 1], or NaN if there are no positive examples. Higher is better.
     """
+    # The scores are read as log-odds, so that any real number is valid.
     return measure(
         _average_precision,
-        prepare(scores, labels, mask, True, False, weights, True, ignore_label, multilabel=multilabel),
+        prepare(
+            scores,
+            labels,
+            mask,
+            from_logits=True,
+            binary=True,
+            weights=weights,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+        ),
     )
 
 

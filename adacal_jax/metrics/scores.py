@@ -16,11 +16,14 @@ PROBABILITY_FLOOR = 1e-12
 
 def is_correct(inputs: Inputs, top: TopPredictions) -> jax.Array:
     """Returns whether each prediction is correct. A binary score above 0.5 predicts the positive class."""
-    return (top.confidence > 0.5) == top.correct if inputs.is_binary else top.correct
+    if inputs.is_binary:  # Here `top.correct` says whether the label is positive.
+        return (top.confidence > 0.5) == top.correct
+    return top.correct
 
 
 def _nll(inputs: Inputs, top: TopPredictions) -> jax.Array:
-    if inputs.form == "log_odds":
+    """Returns each example's `-log p(label)`, `[N]`. Probabilities are floored, but logits are not."""
+    if inputs.form == "log_odds":  # For log-odds z: softplus(-z) for a positive, softplus(z) for a negative.
         return jax.nn.softplus(jnp.where(top.correct, -1, 1) * jnp.ravel(inputs.values).astype(jnp.float32))
     if inputs.form == "scores":
         log_probs = jnp.where(top.correct, jnp.log(top.confidence), jnp.log1p(-top.confidence))
@@ -37,6 +40,7 @@ def _brier(inputs: Inputs, top: TopPredictions) -> jax.Array:
     return jnp.square(probs - jax.nn.one_hot(inputs.targets, probs.shape[1], dtype=jnp.float32)).sum(1)
 
 
+# For each metric, the function that returns the `[N]` per-example scores whose mean it is.
 SCORES: dict[str, Callable[[Inputs, TopPredictions], jax.Array]] = {
     "accuracy": lambda inputs, top: is_correct(inputs, top).astype(jnp.float32),
     "top_label_brier": lambda _, top: jnp.square(top.confidence - top.correct),

@@ -9,7 +9,7 @@ from jax import lax
 from adacal_jax.metrics.inputs import EitherArray, TopPredictions
 
 CELLS = 2048
-_BLOCK = 4096
+_BLOCK = 4096  # Rows per partial sum. One long float32 sum would accumulate rounding error.
 
 
 def residuals_on_grid(top: TopPredictions, residual: jax.Array) -> jax.Array:
@@ -19,11 +19,12 @@ def residuals_on_grid(top: TopPredictions, residual: jax.Array) -> jax.Array:
     """
     position = top.confidence * CELLS
     left = jnp.minimum(position.astype(jnp.int32), CELLS - 1)
-    share = position - left
-    block = jnp.arange(left.size) // _BLOCK
-    grid = jnp.zeros((-(-left.size // _BLOCK), CELLS + 1), jnp.float32)
-    grid = grid.at[block, left].add(residual * (1 - share)).at[block, left + 1].add(residual * share)
-    return grid.sum(0) / top.total
+    right_share = position - left
+    block = jnp.arange(left.size) // _BLOCK  # Each block of rows is summed on a grid of its own.
+    grids = jnp.zeros(((left.size + _BLOCK - 1) // _BLOCK, CELLS + 1), jnp.float32)
+    grids = grids.at[block, left].add(residual * (1 - right_share))
+    grids = grids.at[block, left + 1].add(residual * right_share)
+    return grids.sum(0) / top.total
 
 
 def smooth_ece_from_grid(
@@ -48,15 +49,16 @@ def smooth_ece_from_grid(
     spectrum = xp.fft.rfft(circle)
     frequency = xp.broadcast_to(xp.pi * xp.arange(grid.shape[-1], dtype=grid.dtype), grid.shape)
 
-    def error(bandwidth: jax.Array) -> jax.Array:
-        kernel = xp.exp(-0.5 * (bandwidth[..., None] * frequency) ** 2)
-        return abs(xp.fft.irfft(spectrum * kernel)).sum(-1) / 2
+    def smoothed_error(bandwidth: jax.Array) -> jax.Array:
+        kernel = xp.exp(-0.5 * (bandwidth[..., None] * frequency) ** 2)  # A Gaussian's Fourier transform.
+        return abs(xp.fft.irfft(spectrum * kernel)).sum(-1) / 2  # The circle holds the grid twice.
 
     def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bracket
         middle = (low + high) / 2
-        above = error(middle) > middle
-        return xp.where(above, middle, low), xp.where(above, high, middle)
+        too_narrow = smoothed_error(middle) > middle
+        return xp.where(too_narrow, middle, low), xp.where(too_narrow, high, middle)
 
     unsmoothed = abs(grid).sum(-1)  # An upper bound on the error at any bandwidth.
-    return error(repeat(0, halvings, halve, (0 * unsmoothed, unsmoothed))[1])
+    _, bandwidth = repeat(0, halvings, halve, (0 * unsmoothed, unsmoothed))
+    return smoothed_error(bandwidth)

@@ -103,10 +103,12 @@ class CalibrationState:
         """
         top_label = self.num_classes is None and not binary
         inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
-        if self.num_classes is not None and self.num_classes != (
-            batch_classes := 2 if binary else inputs.values.shape[-1]
-        ):
-            raise UserError(f"This state expects {self.num_classes} classes; the batch has {batch_classes}.")
+        if self.num_classes is not None:
+            batch_classes = 2 if binary else inputs.values.shape[-1]
+            if batch_classes != self.num_classes:
+                raise UserError(
+                    f"This state expects {self.num_classes} classes; the batch has {batch_classes}."
+                )
         if inputs.labels.size == 0:
             return self
         totals, invalid = _update(self.totals, inputs)
@@ -174,30 +176,37 @@ def _update(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax
 
 
 def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
+    """Returns the fixed-point `totals` plus this batch's sums, and whether the batch has an invalid row."""
     top = inputs.top()
-    batch = BinSums.of(top, equal_width_edges(totals["size"].shape[1]))._asdict()
-    batch |= {"rows": top.count, "invalid": top.invalid.sum()}
+    batch_sums = BinSums.of(top, equal_width_edges(num_bins=totals["size"].shape[-1]))._asdict()
+    batch_sums |= {"rows": top.count, "invalid": top.invalid.sum()}
     for name in sorted(SCORES.keys() & totals.keys()):
-        batch[name] = top.weighted(jnp.where(top.mask & ~top.invalid, SCORES[name](inputs, top), 0)).sum()
-    if "nll" in totals:
-        infinite = batch["nll"] >= fixed_point.LARGEST
-        batch |= {"infinite_nll": infinite.astype(jnp.int32), "nll": jnp.where(infinite, 0, batch["nll"])}
+        batch_sums[name] = top.weighted(
+            jnp.where(top.mask & ~top.invalid, SCORES[name](inputs, top), 0)
+        ).sum()
+    if "nll" in totals:  # Fixed point cannot hold infinity, so such batches are counted separately.
+        infinite = batch_sums["nll"] >= fixed_point.LARGEST
+        batch_sums |= {
+            "infinite_nll": infinite.astype(jnp.int32),
+            "nll": jnp.where(infinite, 0, batch_sums["nll"]),
+        }
     if "classwise" in totals:
-        batch["classwise"] = class_excess(inputs, top, totals["classwise"].shape[2])
-    return jax.tree.map(fixed_point.add, totals, batch), top.invalid.any()
+        batch_sums["classwise"] = class_excess(inputs, top, num_bins=totals["classwise"].shape[-1])
+    return jax.tree.map(fixed_point.add, totals, batch_sums), top.invalid.any()
 
 
 @jax.jit
 def _compute(exact_totals: dict[str, jax.Array]) -> tuple[dict[str, jax.Array], jax.Array]:
+    """Returns the metrics by name, and whether an invalid row was added. If so, or if empty, they are NaN."""
     totals = jax.tree.map(fixed_point.to_float, exact_totals)
-    sums = BinSums(*(totals[name] for name in BinSums._fields))
-    count = sums.size.sum()
+    sums = BinSums(size=totals["size"], hits=totals["hits"], excess=totals["excess"])
+    total_weight = sums.size.sum()
     results = {name: metric.read(sums) for name, metric in BINNED.items() if not metric.equal_mass}
-    results |= {name: totals[name] / count for name in SCORES if name in totals}
+    results |= {name: totals[name] / total_weight for name in SCORES if name in totals}
     if "nll" in totals:
         results["nll"] = jnp.where(totals["infinite_nll"] > 0, jnp.inf, results["nll"])
     if "classwise" in totals:
-        results["classwise_ece"] = classwise_error(totals["classwise"], count)
+        results["classwise_ece"] = classwise_error(totals["classwise"], total_weight)
     invalid = totals["invalid"] > 0
-    results = jax.tree.map(lambda x: jnp.where(invalid | (count == 0), jnp.nan, x), results)
+    results = jax.tree.map(lambda value: jnp.where(invalid | (total_weight == 0), jnp.nan, value), results)
     return {"count": totals["rows"], **results}, invalid

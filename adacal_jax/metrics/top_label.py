@@ -13,7 +13,8 @@ from adacal_jax.metrics.smoothing import residuals_on_grid, smooth_ece_from_grid
 
 
 def _binned_error(_: Inputs, top: TopPredictions, *, name: str, num_bins: int) -> jax.Array:
-    metric, top = BINNED[name], top.with_counts()
+    metric = BINNED[name]
+    top = top.with_counts()  # The debiased error reads a bin's weight as its number of examples.
     return metric.read(BinSums.of(top, bin_edges(top, num_bins, metric.equal_mass)))
 
 

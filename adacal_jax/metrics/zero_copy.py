@@ -41,10 +41,12 @@ def in_place(values: object) -> object:
     """Returns `values` as an `InPlace` if that avoids a large copy, and otherwise unchanged."""
     if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.nbytes < _MIN_BYTES:
         return values
-    offset, remainder = divmod(-values.ctypes.data % _ALIGNMENT, values.itemsize)
-    if remainder or not offset or not values.flags.c_contiguous or jax.default_backend() != "cpu":
+    bytes_to_boundary = -values.ctypes.data % _ALIGNMENT
+    offset, stray_bytes = divmod(bytes_to_boundary, values.itemsize)
+    # With stray bytes no element starts on a boundary. With an offset of 0 the array is aligned already.
+    if stray_bytes or offset == 0 or not values.flags.c_contiguous or jax.default_backend() != "cpu":
         return values
     rows = values.reshape(-1, values.shape[-1])
     if len(rows) == 1 or rows.shape[1] < _MIN_CLASSES:
         return values
-    return InPlace(rows[:1], rows.ravel()[offset:], rows.shape[1] - offset)
+    return InPlace(head=rows[:1], flat=rows.ravel()[offset:], skip=rows.shape[1] - offset)
