@@ -25,22 +25,28 @@ class Histogram:
 
     @classmethod
     def of(cls, values: np.ndarray, weights: np.ndarray | None, rows: float, categories: int = 0) -> Self:
-        """Bins `[N]` numbers by their deciles. With `categories`, each index below that has a bin."""
-        edges = np.arange(categories - 1) + 0.5
-        if not categories and len(known := values[np.isfinite(values)]):
-            deciles = np.unique(np.quantile(known, np.arange(1, _BINS) / _BINS, method="lower"))
+        """Returns the histogram of `[N]` values, whose effective number of rows is `rows`.
+
+        Numbers are binned at their deciles. If `categories` is given, the values are the indices of that many
+        categories, and each gets its own bin.
+        """
+        edges = np.arange(categories - 1) + 0.5  # Between the indices. Empty if there are no categories.
+        finite = np.isfinite(values)
+        if not categories and finite.any():
+            deciles = np.unique(np.quantile(values[finite], np.arange(1, _BINS) / _BINS, method="lower"))
             edges = deciles + 1e-6 * np.abs(deciles)  # A tied value stays in its bin after rounding.
-        empty = cls(tuple(edges.tolist()), (), rows)
-        return dataclasses.replace(empty, shares=tuple(empty.shares_of(empty.bins(values), weights).tolist()))
+        edges_only = cls(edges=tuple(edges.tolist()), shares=(), rows=rows)
+        shares = edges_only.shares_of(edges_only.bins(values), weights)
+        return dataclasses.replace(edges_only, shares=tuple(shares.tolist()))
 
     def bins(self, values: np.ndarray) -> np.ndarray:
-        """Returns the bin of each of `[N]` values."""
+        """Returns the bin of each of `[N]` values, in the smallest dtype that fits. NaN gets the last bin."""
         index = np.where(np.isnan(values), len(self.edges) + 1, np.searchsorted(self.edges, values))
         return index.astype(np.min_scalar_type(len(self.edges) + 1))
 
     def shares_of(self, bins: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """Returns the share of the rows in each bin, given each row's bin."""
-        totals = np.bincount(bins, weights, len(self.edges) + 2)
+        totals = np.bincount(bins, weights, minlength=len(self.edges) + 2)  # The last bin is for NaN.
         return totals / totals.sum()
 
 
@@ -58,13 +64,19 @@ def compare_shares(old: np.ndarray, old_rows: float, new: np.ndarray, new_rows: 
     an exact binomial test of each bin with a Bonferroni correction, which stays valid for rare bins.
     """
     used = (old > 0) | (new > 0)
-    before, after = old[used] * old_rows, new[used] * new_rows
-    chance = new_rows / (old_rows + new_rows)
-    tails = np.minimum(
-        special.betainc(after + 1e-300, before + 1, chance),
-        special.betainc(before + 1e-300, after + 1, 1 - chance),
+    old_counts, new_counts = old[used] * old_rows, new[used] * new_rows
+    # With no change, a bin's new count is binomial given its total, with this probability.
+    new_fraction = new_rows / (old_rows + new_rows)
+    # `betainc(a, b + 1, p)` is P(at least a successes in a + b trials). It needs a > 0, hence the 1e-300.
+    tail_probs = np.minimum(
+        special.betainc(new_counts + 1e-300, old_counts + 1, new_fraction),
+        special.betainc(old_counts + 1e-300, new_counts + 1, 1 - new_fraction),
     )
-    pooled = (before + after) / (old_rows + new_rows)  # One row's worth of it keeps empty bins finite.
-    old, new = (before + pooled) / (old_rows + 1), (after + pooled) / (new_rows + 1)
-    psi = (new - old) @ np.log(new / old) - (len(old) - 1) * (1 / old_rows + 1 / new_rows)
-    return Change(max(float(psi), 0.0), min(float(2 * len(old) * tails.min()), 1.0))
+    p_value = 2 * len(tail_probs) * tail_probs.min()  # Two-sided, and corrected for the number of bins.
+
+    # Add one row to each sample, spread like the pooled rows, so that an empty bin has a finite logarithm.
+    pooled = (old_counts + new_counts) / (old_rows + new_rows)
+    old, new = (old_counts + pooled) / (old_rows + 1), (new_counts + pooled) / (new_rows + 1)
+    psi_from_noise = (len(old) - 1) * (1 / old_rows + 1 / new_rows)
+    psi = (new - old) @ np.log(new / old) - psi_from_noise
+    return Change(size=max(float(psi), 0.0), p_value=min(float(p_value), 1.0))

@@ -101,12 +101,14 @@ class Outcomes:
 
     @functools.cached_property
     def equal_mass(self) -> Binning:
+        """Bins that hold equal shares of the weight. Each inner edge is the last probability of its bin."""
         if self.weights is None:
             ordered = np.sort(self.rounded)
             ends = equal_mass_ends(np.asarray(len(self)), self.num_bins)
         else:
             order = np.argsort(self.rounded)
             ordered, cumulative = self.rounded[order], self.weights[order].cumsum()
+            # The number of sorted rows that it takes to reach the cumulative weight at which each bin ends.
             ends = np.minimum(
                 1 + np.searchsorted(cumulative, equal_mass_ends(cumulative[-1], self.num_bins)), len(self)
             )
@@ -114,19 +116,28 @@ class Outcomes:
 
     def sums(self, bins: Binning) -> BinSums:
         """Returns each bin's total weight, weighted hits and summed residuals."""
-        return BinSums(bins.sum(self.weights), bins.sum(self.weighted(self.hits)), bins.sum(self.residuals))
+        return BinSums(
+            size=bins.sum(self.weights),
+            hits=bins.sum(self.weighted(self.hits)),
+            excess=bins.sum(self.residuals),
+        )
 
     def typical_weights(self, bins: Binning) -> tuple[np.ndarray, np.ndarray]:
         """Returns the typical sample weight of a hit and of a miss in each bin."""
         hits, misses = self.weighted(1.0 * self.hits), self.weighted(1.0 - self.hits)
-        return outcome_weights(*map(bins.sum, (hits, hits**2, misses, misses**2)))
+        return outcome_weights(bins.sum(hits), bins.sum(hits**2), bins.sum(misses), bins.sum(misses**2))
 
     def null_residuals(self) -> np.ndarray:
         """Returns the residuals, rescaled in each bin to the variance expected under perfect calibration."""
         bins = self.equal_mass
         variances = self.weighted(self.probs * (1 - self.probs))
-        sums = map(bins.sum, (variances * (1 - self.probs), variances * self.probs, self.residuals**2))
-        return self.residuals * null_residual_scale(*self.typical_weights(bins), *sums)[bins.index]
+        scale_by_bin = null_residual_scale(
+            *self.typical_weights(bins),
+            hit_spread=bins.sum(variances * (1 - self.probs)),
+            miss_spread=bins.sum(variances * self.probs),
+            squares=bins.sum(self.residuals**2),
+        )
+        return self.residuals * scale_by_bin[bins.index]
 
     @functools.cached_property
     def effective_units(self) -> float:
@@ -135,14 +146,19 @@ class Outcomes:
 
     @functools.cached_property
     def correlation(self) -> float:
-        """The correlation of residuals within a group. Every group informs it, not only the largest ones."""
+        """The intraclass correlation of the residuals, in [0, 1]: how alike the rows of one group are.
+
+        Each group's sums are divided by its size, so that the largest groups do not dominate the estimate.
+        """
         if self.pooled_correlation is not None or self.groups is None:
             return self.pooled_correlation or 0.0
         centred = self.probs - self.hits - np.mean(self.probs - self.hits)
-        sizes, squares = np.bincount(self.groups), self.by_unit(centred**2)
-        products = ((self.by_unit(centred) ** 2 - squares) / np.maximum(sizes, 1)).sum()
-        pairs = (squares * (sizes - 1) / np.maximum(sizes, 1)).sum()
-        return float(np.clip(products / pairs, 0, 1)) if pairs > 0 else 0.0
+        group_sizes, squares = np.bincount(self.groups), self.by_unit(centred**2)
+        # The sum of r_i r_j over a group's pairs of different rows is sum(r)^2 - sum(r^2).
+        pair_products = ((self.by_unit(centred) ** 2 - squares) / np.maximum(group_sizes, 1)).sum()
+        # If the group's residuals were all equal, that would be (size - 1) sum(r^2).
+        max_pair_products = (squares * (group_sizes - 1) / np.maximum(group_sizes, 1)).sum()
+        return float(np.clip(pair_products / max_pair_products, 0, 1)) if max_pair_products > 0 else 0.0
 
     def correlated_variance(self, deviations: np.ndarray) -> float:
         """Returns the variance of a sum of per-row terms with these signed standard deviations.
@@ -151,60 +167,74 @@ class Outcomes:
         when a few large groups happen to have small residuals.
         """
         independent = float(deviations @ deviations)
-        return independent + self.correlation * (float((self.by_unit(deviations) ** 2).sum()) - independent)
+        fully_correlated = float((self.by_unit(deviations) ** 2).sum())
+        return independent + self.correlation * (fully_correlated - independent)
 
     def design_effect(self) -> float:
-        """The factor by which dependence within groups raises the variance of a sum of residuals."""
+        """The factor by which dependence within groups raises the variance of a sum of residuals.
+
+        It is the larger of two estimates, and at least 1. One is measured from the groups' summed residuals,
+        and the other is modelled from `correlation`.
+        """
         if self.groups is None or not self.residuals.any():
             return 1.0
         centred = self.residuals - self.weighted(np.full(len(self), self.residuals.sum() / self.total))
-        variance_ratio = (self.by_unit(centred) ** 2).sum() / max(centred @ centred, 1e-300)
-        sizes = np.bincount(self.groups)
-        if min(np.count_nonzero(self.by_unit(1.0 * side)) for side in (self.hits, ~self.hits)) < 10:
-            return float(sizes @ sizes / len(self))  # Too few groups to estimate it: assume the worst case.
+        measured = (self.by_unit(centred) ** 2).sum() / max(centred @ centred, 1e-300)
+        group_sizes = np.bincount(self.groups)
+        groups_with_hits = np.count_nonzero(self.by_unit(1.0 * self.hits))
+        groups_with_misses = np.count_nonzero(self.by_unit(1.0 * ~self.hits))
+        if min(groups_with_hits, groups_with_misses) < 10:  # Too few to estimate: assume a correlation of 1.
+            return float(group_sizes @ group_sizes / len(self))
         deviations = self.weighted(np.sqrt(self.probs * (1 - self.probs)))
         modelled = self.correlated_variance(deviations) / max(deviations @ deviations, 1e-300)
-        return max(1.0, float(variance_ratio), float(modelled))
+        return max(1.0, float(measured), float(modelled))
 
     def standard_score(self, distance: float) -> float:
         """Converts `distance`, a sum of residuals, to a z-score under perfect calibration.
 
         It uses the square root of the Poisson deviance, to allow for the heavy tail of rare outcomes.
         """
-        single_bin = Binning(np.array([0, 1]), np.zeros(len(self), np.intp))
-        (hit,), (miss,) = self.typical_weights(single_bin)
+        single_bin = Binning(edges=np.array([0, 1]), index=np.zeros(len(self), np.intp))
+        (hit_weight,), (miss_weight,) = self.typical_weights(single_bin)
         p = self.probs
-        variances = self.weighted(self.probs * (1 - self.probs))
-        variance = max(variances @ ((1 - p) * hit + p * miss), 1e-12)
-        jump = max(variances @ (((1 - p) * hit) ** 2 + (p * miss) ** 2) / variance, min(hit, miss) / 2)
-        effect = self.design_effect()
-        return float(np.sqrt(2 * bennett_exponent(distance, variance * effect, jump * effect)))
+        row_variances = self.weighted(p * (1 - p))
+        # The variance of the sum, if each row is a hit with probability p and has its outcome's weight.
+        variance = max(row_variances @ ((1 - p) * hit_weight + p * miss_weight), 1e-12)
+        third_absolute_moment = row_variances @ (((1 - p) * hit_weight) ** 2 + (p * miss_weight) ** 2)
+        jump = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)  # A term's size.
+        design_effect = self.design_effect()
+        return float(np.sqrt(2 * bennett_exponent(distance, variance * design_effect, jump * design_effect)))
 
     def diagram(self, bins: Binning) -> "Diagram":
         """Computes the reliability diagram, with Wilson intervals at each bin's effective sample size."""
         sums = self.sums(bins)
         filled = np.asarray(sums.size > 0)
-        size, hits, excess = (np.asarray(x)[filled] for x in sums)
-        hit_weight, miss_weight = (x[filled] for x in self.typical_weights(bins))
+        size, hits, excess = sums.size[filled], sums.hits[filled], sums.excess[filled]
+        hit_weight, miss_weight = self.typical_weights(bins)
         observed = (hits / size).clip(0, 1)
-        effective_n = size / ((1 - observed) * hit_weight + observed * miss_weight) / self.design_effect()
-        predicted = (hits + excess) / size
+        # Effective sample size: the number of independent, unweighted rows with the same variance.
+        typical_weight = (1 - observed) * hit_weight[filled] + observed * miss_weight[filled]
+        low, high = wilson_interval(observed, size / typical_weight / self.design_effect())
         return Diagram(
-            bins.edges[:-1][filled],
-            size / size.sum(),
-            predicted,
-            observed,
-            *wilson_interval(observed, effective_n),
+            left=bins.edges[:-1][filled],
+            share=size / size.sum(),
+            predicted=(hits + excess) / size,
+            observed=observed,
+            low=low,
+            high=high,
         )
 
     def curve(self, scores: np.ndarray) -> tuple[ThresholdCounts, np.ndarray]:
         """Returns the hits and misses at each distinct score, highest first, and each row's index in them."""
         order = np.argsort(-scores)
-        ordered, ranks = scores[order], np.zeros(len(self), np.intp)
-        ranks[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()
-        return ThresholdCounts(
-            *(np.bincount(ranks, self.weighted(side)) for side in (self.hits, ~self.hits))
-        ), ranks
+        ordered = scores[order]
+        ranks = np.zeros(len(self), np.intp)
+        ranks[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()  # The rank rises where the score changes.
+        counts = ThresholdCounts(
+            hits=np.bincount(ranks, self.weighted(self.hits)),
+            misses=np.bincount(ranks, self.weighted(~self.hits)),
+        )
+        return counts, ranks
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -238,5 +268,6 @@ def bennett_exponent(
       variance: the variance of the sum.
       jump: an upper bound on the size of one term.
     """
+    # In units of `jump`, h is half the deviance of a Poisson count that lies `excess` above its `mean`.
     mean, excess = variance / np.square(jump), np.abs(distance) / jump
     return np.maximum((mean + excess) * np.log1p(excess / mean) - excess, 0)

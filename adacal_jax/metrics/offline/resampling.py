@@ -30,8 +30,12 @@ class Floor:
 
     @classmethod
     def of(cls, observed: float, simulated: np.ndarray, terms: float) -> "Floor":
-        """Summarises a metric's `simulated` values and tests `observed` against them (`summarise_null`)."""
-        return cls(*map(float, summarise_null(np.asarray(observed), simulated, np.asarray(terms))))
+        """Summarises a metric's `[draws]` simulated values, and tests `observed` against them.
+
+        `terms` is the mean magnitude of the terms that the metric sums. It scales the tolerance for ties.
+        """
+        mean, low, high, p_value = summarise_null(np.asarray(observed), simulated, np.asarray(terms))
+        return cls(float(mean), float(low), float(high), float(p_value))
 
 
 class Resampler:
@@ -42,26 +46,27 @@ class Resampler:
 
     def __init__(self, count: int, groups: np.ndarray | None):
         self._rng = np.random.default_rng(0)
-        self._units = np.arange(count) if groups is None else groups
-        units = int(self._units.max()) + 1
-        self._size = min(units, _BUCKETS)
-        self._buckets = (self._rng.permutation(units) % self._size)[self._units]
+        # A unit is a group, or a row if there are no groups. The units are dealt at random into buckets.
+        self._unit_of_row = np.arange(count) if groups is None else groups
+        num_units = int(self._unit_of_row.max()) + 1
+        self._num_buckets = min(num_units, _BUCKETS)
+        self._bucket_of_row = (self._rng.permutation(num_units) % self._num_buckets)[self._unit_of_row]
 
     @functools.cached_property
     def _draw_counts(self) -> np.ndarray:
         """`[draws, buckets]`: how often each bucket is drawn."""
-        picked = self._rng.integers(self._size, size=(DRAWS, self._size))
-        picked += self._size * np.arange(DRAWS)[:, None]
+        picked = self._rng.integers(self._num_buckets, size=(DRAWS, self._num_buckets))
+        # Give each draw its own range of indices, so that one `bincount` counts them all.
+        picked += self._num_buckets * np.arange(DRAWS)[:, None]
         return np.bincount(picked.ravel(), minlength=picked.size).reshape(picked.shape).astype(np.float64)
 
-    def _by_bucket(self, values: np.ndarray | None, bins: Binning) -> np.ndarray:
-        return np.bincount(self._buckets * len(bins) + bins.index, values, self._size * len(bins)).reshape(
-            self._size, -1
-        )
+    def _sum_by_bucket_and_bin(self, values: np.ndarray, bins: Binning) -> np.ndarray:
+        flat_index = self._bucket_of_row * len(bins) + bins.index  # Into the result, `[buckets, bins]`.
+        return np.bincount(flat_index, values, minlength=self._num_buckets * len(bins)).reshape(-1, len(bins))
 
     def sums(self, values: np.ndarray | None) -> np.ndarray:
         """Returns the sum of `values` in each bootstrap draw, or the row count if `values` is None."""
-        return self._draw_counts @ np.bincount(self._buckets, values, self._size)
+        return self._draw_counts @ np.bincount(self._bucket_of_row, values, minlength=self._num_buckets)
 
     def means(self, outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
         """Returns the weighted mean of `values` in each bootstrap draw, `[draws]`."""
@@ -71,20 +76,24 @@ class Resampler:
         """Returns bootstrap calibration gaps, `[draws, bins]`, each weighted by its share of the data."""
         return (
             self._draw_counts
-            @ self._by_bucket(outcomes.residuals, bins)
+            @ self._sum_by_bucket_and_bin(outcomes.residuals, bins)
             / self.sums(outcomes.weights)[:, None]
         )
 
     @functools.cached_property
     def _multipliers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's random sign `[N]`, which a group shares, and `[draws, buckets]` normal draws.
+
+        The units in a bucket get the same normal draw. The signs keep their multipliers uncorrelated.
+        """
         rng = np.random.default_rng(1)
-        signs = rng.choice([-1.0, 1.0], self._units.max() + 1)[self._units]
-        return signs, rng.standard_normal((DRAWS, self._size))
+        signs = rng.choice([-1.0, 1.0], self._unit_of_row.max() + 1)[self._unit_of_row]
+        return signs, rng.standard_normal((DRAWS, self._num_buckets))
 
     def multiplied(self, values: np.ndarray, bins: Binning) -> np.ndarray:
         """Returns `[draws, bins]` multiplier-bootstrap sums: each group's values times a normal draw."""
-        signs, factors = self._multipliers
-        return factors @ self._by_bucket(signs * values, bins)
+        signs, normal_draws = self._multipliers
+        return normal_draws @ self._sum_by_bucket_and_bin(signs * values, bins)
 
 
 def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
@@ -92,13 +101,13 @@ def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
 
     A cell is a bin narrow enough to treat its rows as having one probability, so its hits are binomial.
     """
-    size = np.asarray(sums.size, np.int64)
-    expected_hits = np.asarray(sums.hits + sums.excess)
-    mean_probs = (expected_hits / np.maximum(size, 1)).clip(0, 1)
-    return (
-        expected_hits
-        - np.random.default_rng(0).binomial(size[:, None], mean_probs[:, None], (len(size), draws)).T
+    row_counts = np.asarray(sums.size, np.int64)
+    expected_hits = np.asarray(sums.hits + sums.excess)  # The sum of the predicted probabilities.
+    mean_probs = (expected_hits / np.maximum(row_counts, 1)).clip(0, 1)
+    drawn_hits = np.random.default_rng(0).binomial(
+        row_counts[:, None], mean_probs[:, None], (len(row_counts), draws)
     )
+    return expected_hits - drawn_hits.T
 
 
 def _repeat(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
@@ -109,12 +118,12 @@ def _repeat(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
 
 
 def smooth_error(
-    chances: np.ndarray, residuals: np.ndarray, cells: int = CELLS, halvings: int = 20
+    probs: np.ndarray, residuals: np.ndarray, cells: int = CELLS, halvings: int = 20
 ) -> np.ndarray:
     """Computes SmoothECE for one or more sets of residuals.
 
     Args:
-      chances: the predicted probabilities, `[N]`.
+      probs: the predicted probabilities, `[N]`.
       residuals: weighted residuals divided by the total weight, `[..., N]`.
       cells: the number of grid cells on [0, 1].
       halvings: the number of bisection steps in the search for the bandwidth.
@@ -122,12 +131,15 @@ def smooth_error(
     Returns:
       The SmoothECE of each set, `[...]`.
     """
-    position = chances * cells
+    position = probs * cells
     left = np.minimum(position.astype(np.intp), cells - 1)
-    frac = position - left
+    right_share = position - left
 
-    def on_grid(row: np.ndarray) -> np.ndarray:
-        return np.bincount(left, row * (1 - frac), cells + 1) + np.bincount(left + 1, row * frac, cells + 1)
+    def on_grid(residual_set: np.ndarray) -> np.ndarray:
+        # Each residual is split linearly between the grid points on either side of its probability.
+        return np.bincount(left, residual_set * (1 - right_share), cells + 1) + np.bincount(
+            left + 1, residual_set * right_share, cells + 1
+        )
 
     return np.asarray(smooth_ece_from_grid(np.apply_along_axis(on_grid, -1, residuals), _repeat, halvings))
 
@@ -141,19 +153,20 @@ class NullDraws:
 
     def __init__(self, outcomes: Outcomes, resampler: Resampler):
         self._outcomes = outcomes
-        self._grid = 256 if len(outcomes) < 100_000 else 512
-        steps = np.linspace(0, 1, self._grid + 1, dtype=np.float32)
-        edges = np.unique(np.concatenate([steps, outcomes.equal_width.edges, outcomes.equal_mass.edges]))
+        self._grid_cells = 256 if len(outcomes) < 100_000 else 512
+        # The cells are those of an even grid, split further at the edges of both kinds of bin.
+        grid = np.linspace(0, 1, self._grid_cells + 1, dtype=np.float32)
+        edges = np.unique(np.concatenate([grid, outcomes.equal_width.edges, outcomes.equal_mass.edges]))
         # The first edge is repeated, so that probabilities of exactly 0 get their own cell.
         cells = Binning.of(outcomes.rounded, np.concatenate([edges[:1], edges]))
         sums = outcomes.sums(cells)
         filled = np.asarray(sums.size > 0)
         self._upper_edges = cells.edges[1:][filled]
-        self._sums = BinSums(*(x[filled] for x in sums))
+        self._sums = BinSums(sums.size[filled], sums.hits[filled], sums.excess[filled])
         if outcomes.is_iid:
-            self._excess = redrawn_excess(self._sums, DRAWS)
+            self._null_excess = redrawn_excess(self._sums, DRAWS)  # `[draws, cells]`
         else:  # Simulated labels would ignore label-dependent weights and correlation within groups.
-            self._excess = resampler.multiplied(outcomes.null_residuals(), cells)[:, filled]
+            self._null_excess = resampler.multiplied(outcomes.null_residuals(), cells)[:, filled]
         self._mean_abs_residual = float(np.abs(outcomes.residuals).sum() / outcomes.total)
 
     def floor(self, name: str) -> Floor:
@@ -164,15 +177,18 @@ class NullDraws:
         """Returns the observed value of the binned metric `name`, and its `[draws]` simulated values."""
         metric = BINNED[name]
         bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
-        merging = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._upper_edges)]
-        sums = BinSums(*(x @ merging for x in self._sums))
-        excess = self._excess @ merging
+        # A one-hot `[cells, bins]` matrix, which adds up the cells of each bin.
+        cell_to_bin = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._upper_edges)]
+        sums = BinSums(*(cell_sums @ cell_to_bin for cell_sums in self._sums))
+        excess = self._null_excess @ cell_to_bin
+        # A bin's summed probability, `hits + excess`, stays fixed, so the simulated excess implies the hits.
         hits = np.clip(sums.hits + sums.excess - excess, 0, sums.size)
         return float(metric.read(sums)), np.asarray(metric.read(BinSums(sums.size, hits, excess)))
 
     def smooth_floor(self) -> Floor:
         """Returns the noise floor of SmoothECE."""
         mean_probs = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
-        residuals = np.vstack([self._sums.excess, self._excess[:FEW_DRAWS]]) / self._outcomes.total
-        errors = smooth_error(mean_probs, residuals, self._grid, halvings=10)
-        return Floor.of(errors[0], errors[1:], self._mean_abs_residual)
+        # The observed residuals go first, so that they are smoothed in the same way as the simulated ones.
+        residuals = np.vstack([self._sums.excess, self._null_excess[:FEW_DRAWS]]) / self._outcomes.total
+        errors = smooth_error(mean_probs, residuals, cells=self._grid_cells, halvings=10)
+        return Floor.of(observed=errors[0], simulated=errors[1:], terms=self._mean_abs_residual)

@@ -34,12 +34,14 @@ class RowScores:
 
 
 def _class_bin(probs: np.ndarray) -> np.ndarray:
+    """Returns the bin `(lo, hi]` of each probability. It is `bins.equal_width_index` in NumPy."""
     probs = probs.astype(np.float32)
-    nearest = np.minimum((probs * CLASS_BINS + 0.5).astype(np.intp), CLASS_BINS)
-    return np.clip(nearest - (probs <= _EDGES[nearest]), 0, CLASS_BINS - 1)
+    nearest_edge = np.minimum((probs * CLASS_BINS + 0.5).astype(np.intp), CLASS_BINS)
+    # Edge m starts bin m. A value at or below that edge is in bin m - 1.
+    return np.clip(nearest_edge - (probs <= _EDGES[nearest_edge]), 0, CLASS_BINS - 1)
 
 
-def _probabilities(
+def _probs_and_nll(
     values: np.ndarray, labels: np.ndarray, from_logits: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the probabilities and each row's NLL.
@@ -50,6 +52,7 @@ def _probabilities(
     at_label = np.arange(len(labels)), labels
     if not from_logits:
         return values, -np.log(np.maximum(values[at_label], PROBABILITY_FLOOR), dtype=np.float64)
+    # A softmax in place: `probs` holds the shifted logits, then their exponentials, then the probabilities.
     probs = values - values.max(1, keepdims=True)
     true_logit = probs[at_label]
     total = np.exp(probs, out=probs).sum(1)
@@ -57,38 +60,56 @@ def _probabilities(
     return probs, np.log(total, dtype=np.float64) - true_logit
 
 
+def _sum_by_cell(
+    cells: np.ndarray, values: np.ndarray, num_classes: int, class_totals: np.ndarray | float | None = None
+) -> np.ndarray:
+    """Sums `values` into `[K, CLASS_BINS]`, given the cell `class * CLASS_BINS + bin` of each.
+
+    With `class_totals`, the values of the first bin may be left out: it gets what remains of each total.
+    """
+    sums = np.bincount(cells, values, num_classes * CLASS_BINS).reshape(num_classes, -1).astype(np.float64)
+    if class_totals is not None:
+        sums[:, 0] = np.maximum(class_totals - sums[:, 1:].sum(1), 0)
+    return sums
+
+
 def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     """Scores `[N, K]` predictions in one pass, a block of rows at a time."""
-    count, classes = rows.values.shape
-    weights = np.ones(count) if rows.weights is None else rows.weights
-    confidence, true_prob, nll, squares = np.empty((4, count))
-    mass, spread, block_entries = np.zeros(classes), np.zeros(classes), []
+    num_rows, num_classes = rows.values.shape
+    weights = np.ones(num_rows) if rows.weights is None else rows.weights
+    confidence, true_prob, nll, sum_of_squares = np.empty((4, num_rows))
+    class_mass, spread = np.zeros((2, num_classes))  # Each class's weighted sums of p and of p (1 - p).
+    block_entries = []  # For each block: the cell, weight and weight * p of every p above the first bin.
     for block in blocks(rows.values):
         labels, block_weights = rows.labels[block], weights[block]
-        probs, nll[block] = _probabilities(rows.values[block], labels, from_logits)
+        probs, nll[block] = _probs_and_nll(rows.values[block], labels, from_logits)
         confidence[block] = probs.max(1)
         true_prob[block] = probs[np.arange(len(labels)), labels]
         squared = probs**2
-        squares[block] = squared.sum(1)
-        mass += block_weights.astype(probs.dtype) @ probs
+        sum_of_squares[block] = squared.sum(1)
+        class_mass += block_weights.astype(probs.dtype) @ probs
         spread += block_weights.astype(probs.dtype) @ (probs - squared)
-        row, column = np.nonzero(probs > _EDGES[1])  # With many classes nearly all are in the first bin.
-        large = probs[row, column]
+        # With many classes nearly all probabilities are in the first bin, so only the others are listed.
+        row, column = np.nonzero(probs > _EDGES[1])
+        large_probs = probs[row, column]
         block_entries.append(
-            (column * CLASS_BINS + _class_bin(large), block_weights[row], block_weights[row] * large)
+            (
+                column * CLASS_BINS + _class_bin(large_probs),
+                block_weights[row],
+                block_weights[row] * large_probs,
+            )
         )
-    cells, sizes, masses = map(np.concatenate, zip(*block_entries, strict=True))
+    entry_cells, entry_weights, entry_masses = map(np.concatenate, zip(*block_entries, strict=True))
 
-    def by_cell(
-        cells: np.ndarray, values: np.ndarray, totals: np.ndarray | float | None = None
-    ) -> np.ndarray:
-        sums = np.bincount(cells, values, classes * CLASS_BINS).reshape(classes, -1).astype(np.float64)
-        if totals is not None:
-            sums[:, 0] = np.maximum(totals - sums[:, 1:].sum(1), 0)
-        return sums
-
-    hits = by_cell(rows.labels.astype(np.intp) * CLASS_BINS + _class_bin(true_prob), weights)
-    sums = BinSums(by_cell(cells, sizes, weights.sum()), hits, by_cell(cells, masses, mass) - hits)
+    hits = _sum_by_cell(
+        rows.labels.astype(np.intp) * CLASS_BINS + _class_bin(true_prob), weights, num_classes
+    )
+    cell_sums = BinSums(
+        size=_sum_by_cell(entry_cells, entry_weights, num_classes, class_totals=weights.sum()),
+        hits=hits,
+        excess=_sum_by_cell(entry_cells, entry_masses, num_classes, class_totals=class_mass) - hits,
+    )
     predicted = rows.values.argmax(1)
     top = Outcomes(confidence.clip(0, 1), predicted == rows.labels, num_bins, rows.weights, rows.groups)
-    return RowScores(top, predicted, {"nll": nll, "brier": squares - 2 * true_prob + 1}, sums, spread)
+    brier = sum_of_squares - 2 * true_prob + 1  # sum((p - one_hot)^2), expanded.
+    return RowScores(top, predicted, losses={"nll": nll, "brier": brier}, cells=cell_sums, spread=spread)

@@ -35,17 +35,18 @@ class MetricSet:
 
 def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
     """Returns a 95% confidence interval for the hit rate: Wilson's for i.i.d. rows, else bootstrap-based."""
-    rate = np.asarray(min(outcomes.mean(outcomes.hits), 1.0))
-    count = np.asarray(outcomes.effective_units)
+    rate = np.asarray(min(outcomes.mean(outcomes.hits), 1.0))  # A weighted mean can round to just above 1.
+    sample_size = np.asarray(outcomes.effective_units)
     if outcomes.is_iid:
-        low, high = wilson_interval(rate, count)
+        low, high = wilson_interval(rate, sample_size)
     else:
-        low, high = proportion_interval(rate, resampler.means(outcomes, outcomes.hits), count)
+        low, high = proportion_interval(rate, resampler.means(outcomes, outcomes.hits), sample_size)
     return float(low), float(high)
 
 
 def mean_interval(outcomes: Outcomes, scores: np.ndarray, resampler: Resampler) -> Span:
     """Returns a 95% percentile bootstrap interval for the mean of per-row `scores`."""
+    # One score that is not finite, such as an infinite NLL, makes both bounds infinite.
     resampled = resampler.means(outcomes, scores) if np.isfinite(scores).all() else np.full(1, np.inf)
     low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
     return low, high
@@ -53,21 +54,22 @@ def mean_interval(outcomes: Outcomes, scores: np.ndarray, resampler: Resampler) 
 
 def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *names: str) -> dict[str, Span]:
     """Returns a bias-corrected bootstrap confidence interval for each binned metric in `names`."""
-    gaps, resampled = bins.sum(outcomes.residuals) / outcomes.total, resampler.gaps(outcomes, bins)
-    count = np.asarray(outcomes.effective_units)
-    filled = bins.sum(None) > 0
+    gaps = bins.sum(outcomes.residuals) / outcomes.total
+    resampled = resampler.gaps(outcomes, bins)
+    sample_size = np.asarray(outcomes.effective_units)
+    filled = bins.sum(values=None) > 0  # The bins that hold any rows.
     estimates = {
-        name: bias_corrected_interval(name, gaps[filled], resampled[:, filled], count) for name in names
+        name: bias_corrected_interval(name, gaps[filled], resampled[:, filled], sample_size) for name in names
     }
     return {name: (float(low), float(high)) for name, (_, low, high) in estimates.items()}
 
 
 def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
     """Returns the coverage (fraction of rows kept) and risk (their error rate) at up to 2,000 thresholds."""
-    kept = np.cumsum(curve.hits + curve.misses)
+    covered = np.cumsum(curve.hits + curve.misses)
     wrong = np.cumsum(curve.misses)
-    shown = np.unique(np.linspace(0, len(kept) - 1, _MAX_CURVE_POINTS).astype(int))
-    return kept[shown] / kept[-1], wrong[shown] / kept[shown]
+    plotted = np.unique(np.linspace(0, len(covered) - 1, _MAX_CURVE_POINTS).astype(int))
+    return covered[plotted] / covered[-1], wrong[plotted] / covered[plotted]
 
 
 def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Floor:
@@ -76,14 +78,18 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
     Cells are simulated independently. In real data each row has exactly one label, which makes the variance
     of their sum K / (K - 1) times larger, so the simulated spread is widened to match.
     """
-    classes, filled = len(cells.size), np.asarray(cells.size > 0)
-    draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))
-    errors = np.abs(redrawn_excess(BinSums(*(x[filled] for x in cells)), draws)) / (classes * outcomes.total)
-    totals = errors.sum(1)
+    num_classes = len(cells.size)
+    filled = np.asarray(cells.size > 0)
+    filled_cells = BinSums(cells.size[filled], cells.hits[filled], cells.excess[filled])
+    draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))  # More cells, fewer draws.
+    cell_errors = np.abs(redrawn_excess(filled_cells, draws)) / (num_classes * outcomes.total)
+    simulated = cell_errors.sum(1)
     if draws < FEW_DRAWS:  # A sum over this many cells is approximately normal.
-        totals = np.random.default_rng(0).normal(totals.mean(), errors.var(0, ddof=1).sum() ** 0.5, FEW_DRAWS)
-    widened = totals.mean() + (totals - totals.mean()) * (classes / (classes - 1)) ** 0.5
-    return Floor.of(observed, widened, 1 / classes)
+        simulated = np.random.default_rng(0).normal(
+            simulated.mean(), cell_errors.var(0, ddof=1).sum() ** 0.5, FEW_DRAWS
+        )
+    widened = simulated.mean() + (simulated - simulated.mean()) * (num_classes / (num_classes - 1)) ** 0.5
+    return Floor.of(observed, widened, terms=1 / num_classes)
 
 
 def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
@@ -121,9 +127,11 @@ def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
             floors["classwise_ece"] = _classwise_floor(scored.cells, values["classwise_ece"], top)
 
     intervals = binned_intervals(
-        top, top.equal_width, resampler, *(n for n in GAP_SIGNS if not BINNED[n].equal_mass)
+        top, top.equal_width, resampler, *(name for name in GAP_SIGNS if not BINNED[name].equal_mass)
     )
     intervals |= binned_intervals(top, top.equal_mass, resampler, "equal_mass_ece")
     intervals["accuracy"] = rate_interval(top, resampler)
-    intervals |= {name: mean_interval(top, x, resampler) for name, x in _per_row_losses(scored).items()}
+    intervals |= {
+        name: mean_interval(top, losses, resampler) for name, losses in _per_row_losses(scored).items()
+    }
     return MetricSet(values, intervals, floors)
