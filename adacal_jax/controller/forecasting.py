@@ -35,11 +35,15 @@ def _lag_dynamics(uptake: np.ndarray, ema_rate: np.ndarray) -> tuple[np.ndarray,
     """
     transitions = np.array(
         [
-            [[1 - u, 0, u], [r * (1 - u), 1 - r, r * u], [0, 0, 1]]
+            [
+                [1 - u, 0, u],  # The weights move the fraction u of the way to the strength.
+                [r * (1 - u), 1 - r, r * u],  # The EMA moves the fraction r of the way to the new weights.
+                [0, 0, 1],  # The strength is held constant.
+            ]
             for u, r in zip(uptake, ema_rate, strict=True)
         ]
     )
-    influence = [np.array([0.0, 1, 0])]
+    influence = [np.array([0.0, 1, 0])]  # After the last epoch only the EMA counts. Work back from there.
     for transition in transitions[::-1]:
         influence.append(influence[-1] @ transition)
     return transitions[:, :2], np.array(influence[::-1])
@@ -51,15 +55,16 @@ def _forecast_weights(epochs: int, memory: float, trend: float) -> np.ndarray:
     Each row is a weighted least-squares line in log(epoch). The weights fall linearly to 0 over `memory`, and
     the slope is multiplied by `trend` beyond epoch e.
     """
-    times = np.log(np.arange(1, epochs + 1))
-    table = np.zeros((epochs, epochs))
+    log_epochs = np.log(np.arange(1, epochs + 1))
+    coefficients = np.zeros((epochs, epochs))
     for now in range(epochs):
-        weights = np.maximum(1 - (times[now] - times[: now + 1]) / memory, 0)
+        weights = np.maximum(1 - (log_epochs[now] - log_epochs[: now + 1]) / memory, 0)
         weights /= weights.sum()
-        offsets = times[: now + 1] - weights @ times[: now + 1]
-        horizon = offsets[now] + trend * (times[-1] - times[now])
-        table[now, : now + 1] = weights * (1 + horizon * offsets / max(weights @ offsets**2, 1e-9))
-    return table
+        offsets = log_epochs[: now + 1] - weights @ log_epochs[: now + 1]  # From their weighted mean.
+        horizon = offsets[now] + trend * (log_epochs[-1] - log_epochs[now])  # The offset to forecast at.
+        # The line's value there, `mean + slope * horizon`, as a coefficient for each value so far.
+        coefficients[now, : now + 1] = weights * (1 + horizon * offsets / max(weights @ offsets**2, 1e-9))
+    return coefficients
 
 
 def forecast(
@@ -104,38 +109,47 @@ def forecast(
     check_bounds(bounds)
     uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)
     epochs = len(uptake)
-    ema_decay = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
-    transitions, influence = _lag_dynamics(uptake, 1 - ema_decay.prod(1) if averaged else np.ones(epochs))
+    step_decays = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
+    ema_rate = 1 - step_decays.prod(1) if averaged else np.ones(epochs)  # At rate 1 the EMA is the weights.
+    transitions, influence = _lag_dynamics(uptake, ema_rate)
     extrapolation = _forecast_weights(epochs, memory, trend)
 
     def init(strength: ArrayLike) -> ForecastState:
         natural = scale.to_natural(jnp.asarray(strength, jnp.float32))
         return ForecastState(
-            jnp.zeros((), jnp.int32),
-            jnp.stack([natural] * 2),
-            jnp.zeros((epochs, *natural.shape), jnp.float32),
+            epoch=jnp.zeros((), jnp.int32),
+            absorbed=jnp.stack([natural, natural]),
+            needed=jnp.zeros((epochs, *natural.shape), jnp.float32),
         )
 
     def update(
         signal: ArrayLike, state: ForecastState, strength: ArrayLike
     ) -> tuple[jax.Array, ForecastState]:
         gap, strength = as_arrays(signal, strength)
+
+        # Advance the effective strengths of the weights and of their EMA by one epoch.
         before = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
         absorbed = jnp.tensordot(at_epoch(transitions, state.epoch), before, 1, precision="highest")
+        weights_absorbed, ema_absorbed = absorbed
         epoch = state.epoch + 1
+
+        # Record the strength that would have made this gap 0 (with no gap, repeat the last estimate), and
+        # extrapolate the record to the last epoch.
         needed = jnp.asarray(state.needed)
-        estimate = jnp.where(jnp.isfinite(gap), absorbed[1] + gap, needed[state.epoch - 1])
+        estimate = jnp.where(jnp.isfinite(gap), ema_absorbed + gap, needed[state.epoch - 1])
         needed = needed.at[jnp.minimum(state.epoch, epochs - 1)].set(estimate)
         target = jnp.tensordot(at_epoch(extrapolation, state.epoch), needed, 1, precision="highest")
-        (weights_coef, ema_coef, strength_coef) = at_epoch(influence, epoch)
-        shortfall = weights_coef * (target - absorbed[0]) + ema_coef * (target - absorbed[1])
+
+        # Holding the strength at `target` would leave the final EMA `shortfall` below it, so overshoot.
+        weights_coef, ema_coef, strength_coef = at_epoch(influence, epoch)
+        shortfall = weights_coef * (target - weights_absorbed) + ema_coef * (target - ema_absorbed)
         proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))
-        proposed = jnp.where(
-            epoch < patience * epochs, jnp.where(gap > 0, jnp.maximum(proposed, strength), strength), proposed
-        )
+
+        # Early in the run the strength may only rise, and for the first fifth it does not change.
+        rise_only = jnp.where(gap > 0, jnp.maximum(proposed, strength), strength)
+        proposed = jnp.where(epoch < patience * epochs, rise_only, proposed)
         active = jnp.isfinite(gap) & (epoch >= epochs / 5)
-        return jnp.where(active, jnp.clip(proposed, *bounds), strength), ForecastState(
-            epoch, absorbed, needed
-        )
+        new_strength = jnp.where(active, jnp.clip(proposed, *bounds), strength)
+        return new_strength, ForecastState(epoch, absorbed, needed)
 
     return Controller(init, update)

@@ -118,17 +118,20 @@ def auto(
     rates = np.asarray(learning_rates)
     relative_rates = rates / rates.max()
     gains = late_gain + (early_gain - late_gain) * relative_rates
+    # An overshoot of `1 / uptake - 1` would bring `absorbed` to `needed` in one epoch. This one is damped.
     overshoot = np.minimum(late_gain * (1 / uptake - 1), boost)
-    start = max(1, round(len(rates) / 5))
+    first_active_epoch = max(1, round(len(rates) / 5))
 
     def init(strength: ArrayLike) -> AutoState:
         natural = scale.to_natural(jnp.asarray(strength, jnp.float32))
-        return AutoState(jnp.zeros((), jnp.int32), natural, natural)
+        return AutoState(epoch=jnp.zeros((), jnp.int32), absorbed=natural, needed=natural)
 
     def update(
         signal: ArrayLike | ClassGaps, state: AutoState, strength: ArrayLike
     ) -> tuple[jax.Array, AutoState]:
         gap, strength = as_arrays(signal.gap if isinstance(signal, ClassGaps) else signal, strength)
+        # The three equations in `auto`'s docstring. `state.epoch` indexes the epoch that has just ended, and
+        # `epoch` the one that the new strength is for.
         absorbed = state.absorbed + at_epoch(uptake, state.epoch) * (
             scale.to_natural(strength) - state.absorbed
         )
@@ -136,7 +139,7 @@ def auto(
         if isinstance(signal, ClassGaps):
             estimate = _shrink_to_mean(estimate, signal.support, half_trust)
         epoch = state.epoch + 1
-        active = (epoch >= start) & jnp.isfinite(estimate)
+        active = (epoch >= first_active_epoch) & jnp.isfinite(estimate)
         needed = jnp.where(
             active, state.needed + at_epoch(gains, state.epoch) * (estimate - state.needed), state.needed
         )
@@ -147,7 +150,10 @@ def auto(
 
 
 def _shrink_to_mean(estimates: jax.Array, support: jax.Array, half_trust: float) -> jax.Array:
-    """Shrinks per-class estimates towards their support-weighted mean, fully where the support is 0."""
+    """Shrinks `[K]` per-class estimates towards their mean, weighted by each class's number of examples.
+
+    A class keeps `support / (support + half_trust)` of its distance from the mean. NaN becomes the mean.
+    """
     known = jnp.isfinite(estimates)
     support = jnp.where(known, support, 0)
     estimates = jnp.where(known, estimates, 0)

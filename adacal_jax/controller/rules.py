@@ -68,10 +68,12 @@ def adafocal(bounds: tuple[float, float] = (-2.0, 20.0), switch: float = 0.2) ->
         gap, gamma = as_arrays(bins.confidence - bins.accuracy, strength["gamma"])
         sign = jnp.where(gamma >= 0, 1.0, -1.0)
         updated = gamma * jnp.exp(sign * gap)
+        # A gamma that nears 0 changes sign, which switches between focal and inverse focal loss.
         updated = jnp.clip(jnp.where(jnp.abs(updated) < switch, -sign * switch, updated), *bounds)
-        edges = jnp.where(jnp.isfinite(bins.edges), bins.edges, strength["edges"])
-        return {"gamma": jnp.where(jnp.isfinite(gap), updated, gamma), "edges": edges}, AdaptiveState(
-            state.epoch + 1
-        )
+        new_strength = {  # Where the signal is NaN, as in an empty bin, the old value stays.
+            "gamma": jnp.where(jnp.isfinite(gap), updated, gamma),
+            "edges": jnp.where(jnp.isfinite(bins.edges), bins.edges, strength["edges"]),
+        }
+        return new_strength, AdaptiveState(state.epoch + 1)
 
     return Controller(init_epoch_count, update)

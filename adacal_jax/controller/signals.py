@@ -37,28 +37,29 @@ def _mean_gap(_: Inputs, top: TopPredictions) -> jax.Array:
 def _class_gaps(
     inputs: Inputs, top: TopPredictions, *, signal: str, top_r: int, threshold: float
 ) -> ClassGaps:
+    """Implements `class_gaps`, which describes the signals. "predicted" arrives with `top_r=1`."""
     top = top.with_counts()
     weights = top.weighted(top.mask.astype(jnp.float32))
     probs = jnp.where(top.mask[:, None], inputs.probabilities(inputs.rows), 0)
     classes = jnp.arange(probs.shape[1])
-    truth = (inputs.targets[:, None] == classes[None]) & top.mask[:, None]
+    one_hot = (inputs.targets[:, None] == classes[None]) & top.mask[:, None]
     if signal == "classwise":
         # Overconfident means too extreme: too high in a bin above 0.5, or too low in a bin below 0.5.
-        side = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
-        excess = (class_excess(inputs, top, _CLASSWISE_BINS) * side[None]).sum(1)
-        support = (weights[:, None] * (truth + probs)).sum(0) / 2
-        return ClassGaps(jnp.where(truth.any(0), excess / (2 * support), jnp.nan), support)
+        bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
+        excess = (class_excess(inputs, top, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
+        support = (weights[:, None] * (one_hot + probs)).sum(0) / 2
+        return ClassGaps(jnp.where(one_hot.any(0), excess / (2 * support), jnp.nan), support)
     if signal == "threshold":
         chosen = probs > threshold
     else:
-        ranked = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(top_r, classes.size))[1]
-        chosen = (ranked[:, :, None] == classes[None, None]).any(1)
+        _, top_classes = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(top_r, classes.size))
+        chosen = (top_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`
 
-    def one_class(p: jax.Array, is_label: jax.Array, selected: jax.Array) -> ClassGaps:
+    def gap_of_class(class_probs: jax.Array, is_label: jax.Array, selected: jax.Array) -> ClassGaps:
         support = (weights * selected).sum()
-        return ClassGaps((weights * selected * (p - is_label)).sum() / support, support)
+        return ClassGaps(gap=(weights * selected * (class_probs - is_label)).sum() / support, support=support)
 
-    return jax.vmap(one_class, in_axes=1)(probs, truth, chosen & top.mask[:, None])
+    return jax.vmap(gap_of_class, in_axes=1)(probs, one_hot, chosen & top.mask[:, None])
 
 
 def class_gaps(
@@ -100,7 +101,7 @@ def class_gaps(
         raise unknown("class signal", signal, CLASS_SIGNALS)
     if not 0 <= threshold < 1:
         raise UserError(f"threshold must be in [0, 1), not {threshold}.")
-    rank = positive_int(top_r, "top_r") if signal == "top_r" else 1
+    rank = positive_int(top_r, "top_r") if signal == "top_r" else 1  # "predicted" is the top 1.
     inputs = prepare(probs, labels, mask, from_logits, weights=weights)
     return measure(_class_gaps, inputs, signal=signal, top_r=rank, threshold=threshold)
 
@@ -149,5 +150,7 @@ def log_temperature(
     Returns:
       A scalar: 0 if the logits need no scaling, and positive if they are too large.
     """
-    temperature, _ = measure(solve_temperature, prepare(logits, labels, mask, True, weights=weights))
+    temperature, _ = measure(
+        solve_temperature, prepare(logits, labels, mask, from_logits=True, weights=weights)
+    )
     return jnp.log(temperature)
