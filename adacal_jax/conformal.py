@@ -27,9 +27,9 @@ __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
 def _uniform(probs: Array) -> Array:
     """Hashes each row to a number in [0, 1), so that its prediction set does not depend on the batch."""
     bits = probs.view(np.uint32).sum(-1, keepdims=True, dtype=np.uint32)
-    for _ in range(2):
+    for _ in range(2):  # An xorshift-multiply hash, which mixes the bits.
         bits = (bits ^ (bits >> 16)) * np.uint32(0x45D9F3B)
-    return (bits >> 8).astype(np.float32) / 2**24
+    return (bits >> 8).astype(np.float32) / 2**24  # The top 24 bits, which float32 holds exactly.
 
 
 def _aps(probs: Array) -> Array:
@@ -37,6 +37,7 @@ def _aps(probs: Array) -> Array:
     xp = probs.__array_namespace__()
     order = xp.argsort(-probs, axis=-1, stable=True)
     cumulative = xp.take_along_axis(probs, order, axis=-1).cumsum(-1)
+    # `argsort(order)` undoes the sort, which puts the sums back in class order.
     return xp.take_along_axis(cumulative, xp.argsort(order, axis=-1), axis=-1) - _uniform(probs) * probs
 
 
@@ -80,7 +81,7 @@ class PredictionSets:
                 f"These sets are for {len(self.thresholds)} classes, but probs has shape {values.shape}."
             )
         if not isinstance(values, jax.core.Tracer):
-            refuse_invalid(np.asarray(values, np.float32), False)
+            refuse_invalid(np.asarray(values, np.float32), from_logits=False)
         return _SCORES[self.score](_all_classes(values)) <= self.thresholds[None]
 
 
@@ -91,12 +92,14 @@ def conformal_quantile(scores: np.ndarray, weights: np.ndarray, coverage: float)
     """
     order = np.argsort(scores)
     cumulative = weights[order].cumsum()
-    index = np.searchsorted(cumulative, (weights.sum() + weights.max(initial=0)) * coverage * (1 - 1e-12))
+    # The 1e-12 stops rounding error from pushing a whole-number rank up to the next score.
+    target_weight = (weights.sum() + weights.max(initial=0)) * coverage * (1 - 1e-12)
+    index = np.searchsorted(cumulative, target_weight)
     return scores[order[index]] if index < len(scores) and weights.any() else math.inf
 
 
 def class_members(labels: np.ndarray, num_classes: int) -> list[np.ndarray]:
-    """Returns the row indices of each class."""
+    """Returns the row indices of each class: the rows sorted by label, and split where each class ends."""
     return np.split(np.argsort(labels), np.bincount(labels, minlength=num_classes).cumsum()[:-1])
 
 
@@ -198,8 +201,14 @@ def abstention(
     values = np.hstack([1 - values, values]) if values.shape[1] == 1 else values
     confidence, correct = values.max(1), values.argmax(1) == rows.labels
     row_weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    threshold = selective_threshold(confidence, correct, row_weights, None, max_error, certainty).threshold
+    threshold = selective_threshold(
+        confidence, correct, row_weights, groups=None, limit=max_error, certainty=certainty
+    ).threshold
     if threshold is None:
-        return Abstention(math.inf, 0.0, math.nan)
-    kept = row_weights * (confidence >= threshold)
-    return Abstention(threshold, float(kept.sum() / row_weights.sum()), float(kept @ ~correct / kept.sum()))
+        return Abstention(threshold=math.inf, answered=0.0, error=math.nan)
+    answered_weights = row_weights * (confidence >= threshold)
+    return Abstention(
+        threshold,
+        answered=float(answered_weights.sum() / row_weights.sum()),
+        error=float(answered_weights @ ~correct / answered_weights.sum()),
+    )

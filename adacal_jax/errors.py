@@ -14,5 +14,8 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> UserError:
 
 
 def one_line(error: BaseException) -> str:
-    """Returns the start of another library's error message on one line. Its cause is often past line 1."""
+    """Returns another library's error message as one line of at most 600 characters.
+
+    The lines are joined, not cut after the first, because the cause is often on a later one.
+    """
     return textwrap.shorten(str(error) or repr(error), 600, placeholder=" ...")

@@ -71,8 +71,8 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     log_probs = jax.nn.log_softmax(_float32(logits))
     labels = _widen_labels(labels)
     chex.assert_shape(labels, log_probs.shape[:-1])
-    picked = jnp.take_along_axis(log_probs, labels[..., None], axis=-1, mode="clip")[..., 0]
-    return jnp.where((labels >= 0) & (labels < log_probs.shape[-1]), -picked, jnp.nan)
+    true_log_prob = jnp.take_along_axis(log_probs, labels[..., None], axis=-1, mode="clip")[..., 0]
+    return jnp.where((labels >= 0) & (labels < log_probs.shape[-1]), -true_log_prob, jnp.nan)
 
 
 def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.05) -> jax.Array:
@@ -89,7 +89,8 @@ def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.0
     Returns:
       The loss of each example, float32 `[...]`.
     """
-    logits, loss = _float32(logits), cross_entropy(logits, labels)
+    logits = _float32(logits)
+    loss = cross_entropy(logits, labels)
     true_logit = jnp.take_along_axis(logits, _widen_labels(labels)[..., None], axis=-1, mode="clip")[..., 0]
     alpha = _per_example(alpha, loss)
     # Cross-entropy against a uniform target = hard-label cross-entropy + true logit - mean logit.
@@ -108,6 +109,7 @@ def focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 3.0) -> jax.A
       The loss of each example, float32 `[...]`.
     """
     loss = cross_entropy(logits, labels)
+    # p = exp(-loss), so `-expm1(-loss)` is 1 - p, and stays accurate when p is near 1.
     return jnp.maximum(-jnp.expm1(-loss), _TINY) ** _per_example(gamma, loss) * loss
 
 
@@ -123,7 +125,7 @@ def inverse_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 2.0) 
       The loss of each example, float32 `[...]`.
     """
     loss = cross_entropy(logits, labels)
-    return (1 + jnp.exp(-loss)) ** _per_example(gamma, loss) * loss
+    return (1 + jnp.exp(-loss)) ** _per_example(gamma, loss) * loss  # p = exp(-loss).
 
 
 def signed_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 1.0) -> jax.Array:
@@ -139,8 +141,10 @@ def signed_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 1.0) -
     Returns:
       The loss of each example, float32 `[...]`.
     """
-    size = jnp.abs(gamma)
-    return jnp.where(_float32(gamma) >= 0, focal(logits, labels, size), inverse_focal(logits, labels, size))
+    exponent = jnp.abs(gamma)
+    return jnp.where(
+        _float32(gamma) >= 0, focal(logits, labels, exponent), inverse_focal(logits, labels, exponent)
+    )
 
 
 def flsd(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -153,7 +157,8 @@ def flsd(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     Returns:
       The loss of each example, float32 `[...]`.
     """
-    return focal(logits, labels, jnp.where(jnp.exp(-cross_entropy(logits, labels)) < 0.2, 5.0, 3.0))
+    true_prob = jnp.exp(-cross_entropy(logits, labels))
+    return focal(logits, labels, gamma=jnp.where(true_prob < 0.2, 5.0, 3.0))
 
 
 def dual_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 5.0) -> jax.Array:
@@ -171,6 +176,7 @@ def dual_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 5.0) -> 
     """
     loss = cross_entropy(logits, labels)
     log_probs = jax.nn.log_softmax(_float32(logits))
+    # log p is `-loss`, so `runner_up` is q, and `-expm1(-loss)` is 1 - p.
     runner_up = jnp.where(log_probs < -loss[..., None], jnp.exp(log_probs), 0).max(-1)
     return jnp.maximum(runner_up - jnp.expm1(-loss), _TINY) ** _per_example(gamma, loss) * loss
 
@@ -191,7 +197,8 @@ def adafocal(logits: ArrayLike, labels: ArrayLike, gammas: ArrayLike, edges: Arr
     """
     gammas, edges = _float32(gammas), _float32(edges)
     chex.assert_shape(edges, (gammas.size + 1,))
-    bins = jnp.searchsorted(edges[1:-1], jnp.exp(-cross_entropy(logits, labels)), method="compare_all")
+    true_prob = jnp.exp(-cross_entropy(logits, labels))
+    bins = jnp.searchsorted(edges[1:-1], true_prob, method="compare_all")
     return signed_focal(logits, labels, gammas[bins])
 
 
@@ -206,7 +213,8 @@ def logit_l1(logits: ArrayLike, labels: ArrayLike, weight: ArrayLike = 0.05) -> 
     Returns:
       The loss of each example, float32 `[...]`.
     """
-    logits, loss = _float32(logits), cross_entropy(logits, labels)
+    logits = _float32(logits)
+    loss = cross_entropy(logits, labels)
     return loss + _per_example(weight, loss) * _mean_over_unmasked(jnp.abs(logits), logits)
 
 
@@ -222,9 +230,10 @@ def mbls(logits: ArrayLike, labels: ArrayLike, margin: ArrayLike = 10.0, weight:
     Returns:
       The loss of each example, float32 `[...]`.
     """
-    logits, loss = _float32(logits), cross_entropy(logits, labels)
-    limit = logits.max(-1) - _per_example(margin, loss)
-    return loss + weight * _mean_over_unmasked(jax.nn.relu(limit[..., None] - logits), logits)
+    logits = _float32(logits)
+    loss = cross_entropy(logits, labels)
+    penalised_below = logits.max(-1) - _per_example(margin, loss)
+    return loss + weight * _mean_over_unmasked(jax.nn.relu(penalised_below[..., None] - logits), logits)
 
 
 def _along_batch(values: jax.Array, like: jax.Array) -> jax.Array:
@@ -253,7 +262,7 @@ def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Ar
     """
     epsilon = _float32(epsilon)
     lam_key, partner_key = jax.random.split(key)
-    concentration = jnp.maximum(epsilon, 1e-8)
+    concentration = jnp.maximum(epsilon, 1e-8)  # Beta needs a positive parameter.
     lam = jax.random.beta(lam_key, concentration, concentration, dtype=jnp.float32)
     if epsilon.ndim:
         lam = jnp.maximum(lam, 1 - lam)
@@ -261,7 +270,9 @@ def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Ar
     partners = jax.random.permutation(partner_key, len(inputs))
     input_weight = _along_batch(lam, inputs)
     mixed = input_weight * inputs + (1 - input_weight) * inputs[partners]
-    return mixed.astype(inputs.dtype) if jnp.issubdtype(inputs.dtype, jnp.floating) else mixed, partners, lam
+    if jnp.issubdtype(inputs.dtype, jnp.floating):  # A blend of integers stays a float.
+        mixed = mixed.astype(inputs.dtype)
+    return mixed, partners, lam
 
 
 def dropout(key: jax.Array, features: jax.Array, rate: ArrayLike) -> jax.Array:
