@@ -118,18 +118,13 @@ class Inputs:
         return self.form in ("scores", "log_odds")
 
     @property
-    def pieces(self) -> list[jax.Array]:
-        """`rows`, split into consecutive pieces that can be read without copying. See `zero_copy`."""
+    def rows(self) -> jax.Array:
+        """The values as `[N, K]`, in their original dtype."""
         if self.form == "top_label":
             raise UserError("This metric needs every class's probability, so it cannot use top_label=True.")
         if isinstance(self.values, InPlace):
-            return self.values.pieces
-        return [jnp.reshape(self.values, (-1, self.values.shape[-1]))]
-
-    @property
-    def rows(self) -> jax.Array:
-        """The values as `[N, K]`, in their original dtype."""
-        return jnp.concatenate(self.pieces)
+            return jnp.concatenate(self.values.pieces)
+        return jnp.asarray(self.values.reshape(-1, self.values.shape[-1]))
 
     @property
     def targets(self) -> jax.Array:
@@ -170,10 +165,10 @@ class Inputs:
 
 
 def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
-    """Returns each row's confidence, correctness and validity, without joining `inputs.pieces` first."""
+    """Returns each row's confidence, correctness and validity. An `InPlace` array is read without a copy."""
     if not isinstance(inputs.values, InPlace):
         return _read_piece(inputs.rows, inputs.targets)
-    first_row, other_rows = inputs.pieces
+    first_row, other_rows = inputs.values.pieces
     first_label, other_labels = jnp.split(inputs.targets, [1])
     results = zip(_read_piece(first_row, first_label), _read_piece(other_rows, other_labels), strict=True)
     return tuple(jnp.concatenate(pair) for pair in results)
