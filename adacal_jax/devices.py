@@ -95,10 +95,10 @@ def warn_of_idle_accelerator(devices: Devices) -> None:
     has_gpu = glob.glob("/dev/nvidia[0-9]*") or os.environ.get("SLURM_JOB_GPUS")
     has_tpu = glob.glob("/dev/accel[0-9]*") or os.environ.get("TPU_ACCELERATOR_TYPE")
     if has_gpu or has_tpu:
-        kind, extra = ("GPU", "cuda12") if has_gpu else ("TPU", "tpu")
+        kind, pip_extra = ("GPU", "cuda12") if has_gpu else ("TPU", "tpu")
         warnings.warn(
             f"This machine has a {kind}, but training runs on the CPU. "
-            f'Run `pip install "jax[{extra}]"`, or set '
+            f'Run `pip install "jax[{pip_extra}]"`, or set '
             "JAX_PLATFORMS=cpu to train on the CPU without this warning.",
             stacklevel=2,
         )

@@ -103,9 +103,8 @@ def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tupl
         # This outcome's typical weight over all bins. If it never occurs, use that of both outcomes.
         occurs = weight_sums.sum() > 0
         pooled = xp.where(occurs, square_sums.sum() / xp.where(occurs, weight_sums.sum(), 1), overall)
-        return (square_sums + pooled**2) / (
-            weight_sums + pooled
-        )  # Adds one example of weight `pooled` to each bin.
+        # Adds one example of weight `pooled` to each bin.
+        return (square_sums + pooled**2) / (weight_sums + pooled)
 
     return typical(hits, hit_squares), typical(misses, miss_squares)
 
