@@ -9,7 +9,7 @@ from adacal_jax._io.categories import CategoryIndex
 from adacal_jax._io.files import atomic, write_text
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import listed
-from adacal_jax.decisions.rule import joined_warnings
+from adacal_jax.decisions.rule import Rule, joined_warnings
 from adacal_jax.decisions.wording import rule_in_words
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc.columns import in_class_order
@@ -38,40 +38,57 @@ def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence
 
 
 def _segment_numbers(cut: Cut) -> Any:
-    name = f"input_{cut.column}" if cut.column in _ONNX_NAMES else cut.column
+    """Returns the node of each row's segment index, which reads the cut's column as an input of the graph."""
+    name = f"input_{cut.column}" if cut.column in _ONNX_NAMES else cut.column  # ONNX names must be unique.
     if cut.edges is not None:
-        return cut.range_numbers(Node("numbers", (), (1,), Source(name, [cut.column])))  # type: ignore[arg-type]
+        values: Any = Node("numbers", inputs=(), shape=(1,), data=Source(name, [cut.column]))
+        return cut.range_numbers(values)
     codes = CategoryIndex(cut.names).spellings(cut.spellings)
-    return Node("category", (), (1,), Source(name, [cut.column], codes, len(cut.names)))
+    return Node(
+        "category", inputs=(), shape=(1,), data=Source(name, [cut.column], codes, unseen=len(cut.names))
+    )
+
+
+def _decision_outputs(calibrator: "Calibrator", rule: Rule, probs: Any) -> list[Output]:
+    """Traces the outputs `decision` and `refer` from `[N]` or `[N, K]` calibrated probabilities."""
+    class_names = calibrator.class_names
+    is_score = probs.ndim == 1
+    classes: Any
+    refer: Any
+    classes, refer = rule.applied(rule.both_classes(probs) if is_score or calibrator.multilabel else probs)
+    if calibrator.multilabel:
+        assigned = (classes > 0) & ~xp.isnan(probs)
+        decision = Output("decision", ["decision"], assigned, kind="names", names=class_names)
+        refer = refer.any(-1)
+    else:
+        # An invalid row gets an index that names no class.
+        classes = xp.where(xp.isnan(probs if is_score else probs[:, 0]), len(class_names), classes)
+        decision = Output("decision", ["decision"], classes, kind="name", names=class_names)
+    return [decision, Output("refer", ["refer"], refer, kind="bool")]
 
 
 def traced_outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:
     """Traces the probabilities and decisions. An invalid row gets NaN or NULL, and is referred."""
-    class_names, rule, is_score = calibrator.class_names, calibrator.rule, len(columns) == 1
-    scores = Node("numbers", (), (1,) if is_score else (1, len(columns)), Source("scores", columns))
-    values = xp.where(scores <= HUGE, xp.maximum(scores, -HUGE), HUGE)  # NaN and NULL become invalid, too.
-    is_cellwise = is_score or calibrator.multilabel
+    is_score = len(columns) == 1
+    shape = (1,) if is_score else (1, len(columns))
+    scores = Node("numbers", inputs=(), shape=shape, data=Source("scores", columns))
+    # NaN and NULL fail the comparison and become HUGE, the graph's infinity, which is an invalid score.
+    values = xp.where(scores <= HUGE, xp.maximum(scores, -HUGE), HUGE)
     segments = {cut.column: _segment_numbers(cut) for cut in calibrator.cuts}
-    probs: Any = calibrator.calibrated(
-        values[..., None] if is_cellwise else values, segments, calibrator.from_logits
-    )
-    probs = probs[..., 0] if is_cellwise else probs
-    outputs = [Output("probabilities", calibrator.output_columns(len(columns)), probs)]
-    if rule is None:
-        return outputs
-    classes: Any
-    refer: Any
-    classes, refer = rule.applied(rule.both_classes(probs) if is_cellwise else probs)
-    if calibrator.multilabel:
-        assigned = (classes > 0) & ~xp.isnan(probs)
-        decision, refer = Output("decision", ["decision"], assigned, "names", class_names), refer.any(-1)
+    if is_score or calibrator.multilabel:  # Each cell is a binary score, which needs a last axis of length 1.
+        probs: Any = calibrator.calibrated(values[..., None], segments, calibrator.from_logits)[..., 0]
     else:
-        classes = xp.where(xp.isnan(probs if is_score else probs[:, 0]), len(class_names), classes)
-        decision = Output("decision", ["decision"], classes, "name", class_names)
-    return [*outputs, decision, Output("refer", ["refer"], refer, "bool")]
+        probs = calibrator.calibrated(values, segments, calibrator.from_logits)
+    outputs = [Output("probabilities", calibrator.output_columns(len(columns)), probs)]
+    return (
+        outputs
+        if calibrator.rule is None
+        else outputs + _decision_outputs(calibrator, calibrator.rule, probs)
+    )
 
 
 def _inputs_in_words(calibrator: "Calibrator", columns: Sequence[str]) -> str:
+    """Says what the inputs hold, such as "(the probability of 'fraud'), and the segments 'channel'"."""
     form = "logits" if calibrator.from_logits else "probabilities"
     if len(columns) == 1:
         positive = calibrator.class_names[calibrator.positive]
@@ -81,21 +98,24 @@ def _inputs_in_words(calibrator: "Calibrator", columns: Sequence[str]) -> str:
 
 
 def _header(calibrator: "Calibrator", table: str, columns: Sequence[str], added: Sequence[str]) -> list[str]:
-    """Returns the sentences that say what a query does."""
-    method, rule = maps_for(calibrator.multilabel)[calibrator.method].title, calibrator.rule
+    """Returns the sentences that say what a query does. It reads `columns`, and adds those in `added`."""
+    rule = calibrator.rule
     lines = [
         f"From the table {table!r} it reads {listed(columns)} {_inputs_in_words(calibrator, columns)}. "
         f"It adds {listed(added)}.",
-        f"Calibrator: {method}. A row whose scores are missing or invalid gets NULL.",
+        f"Calibrator: {maps_for(calibrator.multilabel)[calibrator.method].title}. "
+        "A row whose scores are missing or invalid gets NULL.",
     ]
     if rule is not None:
         label_column = calibrator.reference.label_column if calibrator.reference else None
         lines.append(f"Rule: {rule_in_words(rule, calibrator.class_names, label_column)}")
         if rule.multilabel and rule.threshold is not None:
             lines += [
-                f"{x!r}: {y!r}" for x, y in zip(calibrator.class_names, rule.threshold.tolist(), strict=True)
+                f"{label!r}: {threshold!r}"
+                for label, threshold in zip(calibrator.class_names, rule.threshold.tolist(), strict=True)
             ]
-        lines += [joined_warnings(rule.warnings)] if rule.warnings else []
+        if rule.warnings:
+            lines.append(joined_warnings(rule.warnings))
     return lines
 
 
@@ -105,7 +125,8 @@ def to_sql(
     """Returns the query of `Calibrator.to_sql`, and a sentence on what it reads and adds."""
     from adacal_jax.posthoc.export.sql_query import sql_query
 
-    if len(columns := _score_columns(calibrator, columns)) > MAX_SQL_CLASSES:
+    columns = _score_columns(calibrator, columns)
+    if len(columns) > MAX_SQL_CLASSES:
         raise UserError(
             f"SQL export is limited to {MAX_SQL_CLASSES} classes, not {len(columns)}. Export to .onnx."
         )
@@ -115,7 +136,8 @@ def to_sql(
     if dialect == "spark" and not keep_columns:
         header.append("`* EXCEPT` needs Spark 4. For Spark 3, export it with keep_columns.")
     # Wrapping also replaces any line break in a user's name, which would end the comment.
-    return "".join(f"-- {line}\n" for text in header for line in textwrap.wrap(text, 107)) + query, header[0]
+    comment = "".join(f"-- {line}\n" for text in header for line in textwrap.wrap(text, 107))
+    return comment + query, header[0]
 
 
 def export(
@@ -126,8 +148,8 @@ def export(
     columns: Sequence[str],
     keep_columns: Sequence[str],
 ) -> str:
-    """Implements `Calibrator.export`."""
-    scores = _score_columns(calibrator, columns)
+    """Implements `Calibrator.export`: writes SQL or ONNX by the suffix, and returns a summary of the file."""
+    score_columns = _score_columns(calibrator, columns)
     if path.suffix.lower() == ".sql":
         query, summary = to_sql(calibrator, dialect, table, columns, keep_columns)
         write_text(path, query)
@@ -136,12 +158,12 @@ def export(
         raise UserError(f"The file to export to must end in .sql or .onnx, and {path} does not.")
     from adacal_jax.posthoc.export.onnx_model import Builder
 
-    builder, outputs = Builder(), traced_outputs(calibrator, scores)
+    builder, outputs = Builder(), traced_outputs(calibrator, score_columns)
     for output, value in zip(outputs, builder.add_formula(outputs), strict=True):
         builder.add_output(output, value)
     with atomic(path) as file:
         file.write(builder.serialized())
-    shape = "[N]" if len(scores) == 1 else f"[N, {len(scores)}]"
-    results = listed([output.name for output in outputs])
-    takes = f"'scores' {shape} {_inputs_in_words(calibrator, scores)}"
-    return f"Wrote {path}. It takes {takes}. It returns {results}."
+    shape = "[N]" if len(score_columns) == 1 else f"[N, {len(score_columns)}]"
+    output_names = listed([output.name for output in outputs])
+    takes = f"'scores' {shape} {_inputs_in_words(calibrator, score_columns)}"
+    return f"Wrote {path}. It takes {takes}. It returns {output_names}."

@@ -40,32 +40,40 @@ _NEUTRAL = {"add": 0, "multiply": 1, "minimum": math.inf}
 
 
 def _elementwise(op: str, *operands: Any) -> Any:
+    """Records the operation `op` as a node. If no operand is a node, it just computes the result."""
     if not any(isinstance(x, Node) for x in operands):
         return _ELEMENTWISE[op](*operands)
-    for node, other in (operands, operands[::-1]) if op in _NEUTRAL else ():
-        if isinstance(other, int | float) and other == _NEUTRAL[op]:
-            return node
+    if op in _NEUTRAL:  # Leave out what changes nothing, such as `x + 0` or `1 * x`.
+        for node, other in (operands, operands[::-1]):
+            if isinstance(other, int | float) and other == _NEUTRAL[op]:
+                return node
     inputs = tuple(x if isinstance(x, Node) else _constant(x) for x in operands)
-    return Node(op, inputs, np.broadcast_shapes(*(x.shape for x in inputs)))
+    return Node(op, inputs, shape=np.broadcast_shapes(*(x.shape for x in inputs)))
 
 
 def _constant(value: object) -> "Node":
     array = np.asarray(value)
+    # Infinity is clipped to a finite number, which SQL can spell.
     array = array if array.dtype == bool else array.astype(np.float64).clip(-1e300, 1e300)
-    return Node("constant", (), array.shape, array)
+    return Node("constant", inputs=(), shape=array.shape, data=array)
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[..., "Node"]:
+    """Returns a `Node` method such as `__sub__` or, with the operands `swapped`, `__rsub__`."""
     return lambda *operands: _elementwise(op, *(operands[::-1] if swapped else operands))
 
 
 def _rearranged(nodes: Sequence["Node"], arrange: Callable[[list[np.ndarray]], np.ndarray]) -> "Node":
-    """Records indexing, stacking or reshaping, by applying `arrange` to the positions of the values."""
+    """Records indexing, stacking or reshaping, by applying `arrange` to the positions of the values.
+
+    The values of all `nodes` are numbered in turn. `arrange` gets those numbers, as one array in each node's
+    shape, so its result says which value goes where.
+    """
     starts = np.cumsum([0, *(math.prod(node.shape) for node in nodes)])
     positions = arrange(
         [np.arange(starts[i], starts[i + 1]).reshape(node.shape) for i, node in enumerate(nodes)]
     )
-    return Node("gather", tuple(nodes), positions.shape, positions)
+    return Node("gather", tuple(nodes), shape=positions.shape, data=positions)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -108,11 +116,16 @@ class Node:
         return _rearranged([self], lambda positions: positions[0][index])
 
     def __matmul__(self, matrix: np.ndarray) -> "Node":
-        return Node("matmul", (self,), (*self.shape[:-1], matrix.shape[1]), np.asarray(matrix, np.float64))
+        return Node(
+            "matmul",
+            inputs=(self,),
+            shape=(*self.shape[:-1], matrix.shape[1]),
+            data=np.asarray(matrix, np.float64),
+        )
 
     def _reduced(self, op: str, axis: int, keepdims: bool) -> "Node":
         assert axis == -1, "Only the last axis can be reduced."
-        node = Node(op, (self,), self.shape[:-1])
+        node = Node(op, inputs=(self,), shape=self.shape[:-1])
         return node[..., None] if keepdims else node
 
     def sum(self, axis: int, keepdims: bool = False) -> "Node":
@@ -129,6 +142,7 @@ class Node:
 
     def argmax(self, axis: int) -> "Node":
         count = self.shape[-1]
+        # The lowest index that holds the maximum, so a tie goes to the first, as in NumPy.
         return where(self >= self.max(axis, keepdims=True), np.arange(count), count - 1).min(axis)
 
 
@@ -136,15 +150,20 @@ where, maximum, minimum = (functools.partial(_elementwise, op) for op in ("where
 
 
 def _exp(x: Any) -> Any:
+    # SQL engines raise on underflow.
     return where(x < _UNDERFLOW, 0, _elementwise("exp", x))
 
 
 def _log(x: Any) -> Any:
+    # SQL engines raise on log(0), and have no portable -inf.
     return where(x > 0, _elementwise("log", x), -HUGE)
 
 
 def _take(table: np.ndarray, index: Node, axis: int = 0) -> Node:
-    return Node("take", (index,), (*index.shape, *table.shape[1:]), np.asarray(table, np.float64))
+    # Records `table[index]`. Only axis 0 is supported: `axis` is there to match the array API.
+    return Node(
+        "take", inputs=(index,), shape=(*index.shape, *table.shape[1:]), data=np.asarray(table, np.float64)
+    )
 
 
 # The part of the array API that the calibrators and the decision rules use.
@@ -162,7 +181,7 @@ xp = types.SimpleNamespace(
     log=_log,
     take=_take,
     log1p=lambda x: _log(1 + x),
-    expm1=lambda x: where(abs(x) < 1e-5, x * (1 + x / 2), _exp(x) - 1),
+    expm1=lambda x: where(abs(x) < 1e-5, x * (1 + x / 2), _exp(x) - 1),  # A Taylor series near 0.
     clip=lambda x, low, high: minimum(maximum(x, low), high),
     sign=lambda x: where(x < 0, -1, where(x > 0, 1, 0)),
     isnan=functools.partial(_elementwise, "isnan"),

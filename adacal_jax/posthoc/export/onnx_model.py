@@ -55,17 +55,31 @@ class Builder:
         return self.constants[-1].name
 
     def add(self, operator: str, *inputs: str, name: str = "", domain: str = "", **attributes: object) -> str:
+        """Adds one ONNX operator, such as "Add", on the named inputs. Its result may be given a `name`."""
         name = name or f"_value{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, inputs, [name], None, None, domain, None, **attributes))
+        self.nodes.append(
+            helper.make_node(
+                operator,
+                inputs,
+                outputs=[name],
+                name=None,
+                doc_string=None,
+                domain=domain,
+                overload=None,
+                **attributes,
+            )
+        )
         return name
 
     def take(self, table: np.ndarray, index: str) -> str:
         return self.add("Gather", self.constant(table), self.add("Cast", index, to=TensorProto.INT64))
 
     def source(self, node: Node) -> str:
-        source, is_text = node.data, node.op == "category"
-        kind = TensorProto.STRING if is_text else TensorProto.DOUBLE
-        self.inputs.append(helper.make_tensor_value_info(source.name, kind, ["rows", *node.shape[1:]]))
+        """Declares a "numbers" or "category" node as an input of the model. Texts become their codes."""
+        source = node.data
+        is_text = node.op == "category"
+        dtype = TensorProto.STRING if is_text else TensorProto.DOUBLE
+        self.inputs.append(helper.make_tensor_value_info(source.name, dtype, ["rows", *node.shape[1:]]))
         if not is_text:
             return source.name
         codes = self.add(
@@ -89,17 +103,23 @@ class Builder:
         if node.op == "take":
             return self.take(node.data, inputs[0])
         if node.op in _REDUCTIONS:
-            return self.add(_REDUCTIONS[node.op], inputs[0], self.constant([len(node.shape)]), keepdims=0)
-        if node.op != "gather":
+            # The input has one axis more than the result, so `node.ndim` is its last.
+            return self.add(_REDUCTIONS[node.op], inputs[0], self.constant([node.ndim]), keepdims=0)
+        if node.op in _OPERATORS:
             return self.add(_OPERATORS[node.op], *inputs)
-        rows = [
+        # A "gather": flatten each input to `[rows, values]`, join them, and pick positions in each row.
+        flattened = [
             self.add("Reshape", name, self.constant([-1, math.prod(operand.shape)]))
             for name, operand in zip(inputs, node.inputs, strict=True)
         ]
-        return self.add("Gather", self.add("Concat", *rows, axis=1), self.constant(node.data[0]), axis=1)
+        return self.add("Gather", self.add("Concat", *flattened, axis=1), self.constant(node.data[0]), axis=1)
 
     def add_formula(self, outputs: Sequence[Output], scores: str | None = None) -> list[str]:
-        """Adds the operators that compute `outputs`. It reads the value `scores`, or else a new input."""
+        """Adds the operators that compute `outputs`, and returns the names of their results.
+
+        `scores` names a value of the model to read the scores from, such as a network's logits. By default,
+        they are a new input.
+        """
         names: dict[Node, str] = {}
         for node in in_order(outputs):
             if scores and node.op == "numbers":
@@ -109,15 +129,16 @@ class Builder:
         return [names[output.node] for output in outputs]
 
     def add_output(self, output: Output, value: str) -> None:
+        """Makes the named `value` an output of the model. A class index becomes the class's name."""
         if output.kind == "name":
-            value = self.take(np.array([*output.names, ""], object), value)
+            value = self.take(np.array([*output.names, ""], object), value)  # "" is for an invalid row.
         self.add("Identity", value, name=output.name)
         shape: list[str | int] = ["rows", *output.node.shape[1:]]
         self.outputs.append(helper.make_tensor_value_info(output.name, _OUTPUT_TYPES[output.kind], shape))
 
     def serialized(self, **metadata: str) -> bytes:
         """Returns the model, which takes any number of rows."""
-        inputs = sorted(self.inputs, key=lambda value: value.name != "scores")
+        inputs = sorted(self.inputs, key=lambda value: value.name != "scores")  # The scores come first.
         model = helper.make_model(
             helper.make_graph(self.nodes, "classifier", inputs, self.outputs, self.constants),
             producer_name="adacal_jax",

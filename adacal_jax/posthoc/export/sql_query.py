@@ -39,125 +39,154 @@ class _Plan:
         self._uses: collections.Counter[Term] = collections.Counter()
         self._variables: dict[Term, _Variable] = {}
         self.last_use: dict[str, int] = {}
-        for term in (term for terms in outputs for term in terms):
-            self._count(term)
+        for terms in outputs:
+            for term in terms:
+                self._count_uses(term)
         self.results = [[self._variable(term).name for term in terms] for terms in outputs]
-        count = 1 + max(variable.step for variable in self._variables.values())
-        self.steps = [[v for v in self._variables.values() if v.step == step] for step in range(count)]
-        self.last_use |= {name: count for names in self.results for name in names}
+        num_steps = 1 + max(variable.step for variable in self._variables.values())
+        self.steps = [[v for v in self._variables.values() if v.step == step] for step in range(num_steps)]
+        # The results are read after the last step.
+        self.last_use |= {name: num_steps for names in self.results for name in names}
 
-    def _count(self, term: Term) -> None:
+    def _count_uses(self, term: Term) -> None:
         self._uses[term] += 1
-        for operand in term.operands if self._uses[term] == 1 else ():
-            self._count(operand)
+        if self._uses[term] == 1:  # A shared term is computed once, so it uses its operands once.
+            for operand in term.operands:
+                self._count_uses(operand)
 
-    def _sql(self, term: Term, read: list[_Variable]) -> str:
-        """Returns a term's text, and appends the variables that it reads to `read`."""
+    def _sql(self, term: Term, dependencies: list[_Variable]) -> str:
+        """Returns a term's SQL, in which an operand is either written out or read from its variable.
+
+        Those variables are appended to `dependencies`.
+        """
         operands = []
         for operand in term.operands:
             is_shared_formula = bool(operand.operands) and self._uses[operand] > 1
             if operand.reads_table or is_shared_formula:  # Only the first step can see the table.
-                read.append(self._variable(operand))
-                operands.append(read[-1].name)
+                dependencies.append(self._variable(operand))
+                operands.append(dependencies[-1].name)
             else:
-                operands.append(self._sql(operand, read))
+                operands.append(self._sql(operand, dependencies))
         return term.template.format(*operands) if operands else term.template
 
     def _variable(self, term: Term) -> _Variable:
+        """Returns the term's variable. A new one goes in the first step after all those that it reads."""
         if term not in self._variables:
-            read: list[_Variable] = []
-            sql = self._sql(term, read)
-            step = 1 + max((variable.step for variable in read), default=-1)
-            self.last_use |= {v.name: max(step, self.last_use.get(v.name, 0)) for v in read}
+            dependencies: list[_Variable] = []
+            sql = self._sql(term, dependencies)
+            step = 1 + max((variable.step for variable in dependencies), default=-1)
+            self.last_use |= {v.name: max(step, self.last_use.get(v.name, 0)) for v in dependencies}
             self._variables[term] = _Variable(f"_cal{len(self._variables) + 1}", sql, step)
         return self._variables[term]
 
     def definitions(self, step: int) -> list[str]:
         return [f"{variable.sql} AS {variable.name}" for variable in self.steps[step]]
 
-    def names(self, before: int | None = None) -> list[str]:
-        return [variable.name for variables in self.steps[:before] for variable in variables]
+    def names(self, before_step: int | None = None) -> list[str]:
+        return [variable.name for variables in self.steps[:before_step] for variable in variables]
 
 
 def _added_columns(outputs: Sequence[Output], plan: _Plan, read: Callable[[str], str] = str) -> list[str]:
     """Returns the select list of the outputs. `read` maps a variable's name to an expression for it."""
-    values = []
+    select_list = []
     for output, variables in zip(outputs, plan.results, strict=True):
         cells = list(map(read, variables))
-        if output.kind == "name":
+        if output.kind == "name":  # A class index becomes its name.
             cases = " ".join(f"WHEN {k} THEN {text(name)}" for k, name in enumerate(output.names))
             cells = [f"CASE {cells[0]} {cases} END"]
-        elif output.kind == "names":
+        elif (
+            output.kind == "names"
+        ):  # The labels that apply are joined as "a|b". SUBSTRING drops the first bar.
             pairs = zip(cells, output.names, strict=True)
             parts = (f"CASE WHEN {cell} THEN {text('|' + name)} ELSE '' END" for cell, name in pairs)
             cells = [f"SUBSTRING({' || '.join(parts)}, 2)"]
-        values += [f"{x} AS {identifier(name)}" for x, name in zip(cells, output.columns, strict=True)]
-    return values
+        select_list += [
+            f"{expression} AS {identifier(name)}"
+            for expression, name in zip(cells, output.columns, strict=True)
+        ]
+    return select_list
 
 
 def _chained_query(
-    outputs: Sequence[Output], plan: _Plan, table: str, kept: str | None, renamed: dict[str, str]
+    outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str, renamed: dict[str, str]
 ) -> str:
-    """For engines that can leave columns out of `*`: each step is a common table expression."""
+    """For engines that can leave columns out of `*`: each step is a common table expression.
+
+    `table_columns` is the select list of the table's own columns. If it is empty, the query returns them all,
+    and `renamed` maps those that clash with an output to their new names.
+    """
+    # Step k reads `sources[k]`, and is named `sources[k + 1]`.
     sources = [f"{table} AS {SOURCE}", *(f"_cal_step{step}" for step in range(len(plan.steps)))]
     steps = ", ".join(
         f"{sources[step + 1]} AS (SELECT *, {', '.join(plan.definitions(step))} FROM {sources[step]})"
         for step in range(len(plan.steps))
     )
-    if kept is None:
-        kept = f"* EXCEPT ({', '.join([*map(identifier, renamed), *plan.names()])})"
-        kept += "".join(f", {SOURCE}.{identifier(old)} AS {identifier(new)}" for old, new in renamed.items())
+    if not table_columns:
+        table_columns = f"* EXCEPT ({', '.join([*map(identifier, renamed), *plan.names()])})"
+        table_columns += "".join(
+            f", {SOURCE}.{identifier(old)} AS {identifier(new)}" for old, new in renamed.items()
+        )
     added = ", ".join(_added_columns(outputs, plan))
-    return f"WITH {steps} SELECT {kept}, {added} FROM {sources[-1]} AS {SOURCE}"
+    return f"WITH {steps} SELECT {table_columns}, {added} FROM {sources[-1]} AS {SOURCE}"
 
 
-def _subquery(plan: _Plan, results: str) -> str:
-    """Returns a correlated subquery that selects `results` for one row of the table."""
+def _subquery(plan: _Plan, select_list: str) -> str:
+    """Returns a correlated subquery that runs the steps for one row of the table, and then `select_list`."""
     steps = []
     for step in range(len(plan.steps)):
-        live = [name for name in plan.names(step) if plan.last_use[name] > step]
-        columns = ", ".join([*live, *plan.definitions(step)])
+        still_needed = [name for name in plan.names(before_step=step) if plan.last_use[name] > step]
+        columns = ", ".join([*still_needed, *plan.definitions(step)])
         source = f"FROM _cal_step{step - 1}" if step else ""
         # OFFSET stops the planner from inlining the step.
         steps.append(f"_cal_step{step} AS (SELECT {columns} {source} LIMIT 1 OFFSET 0)")
-    return f"(WITH {', '.join(steps)} SELECT {results} FROM _cal_step{len(steps) - 1})"
+    return f"(WITH {', '.join(steps)} SELECT {select_list} FROM _cal_step{len(steps) - 1})"
 
 
-def _postgres_query(outputs: Sequence[Output], plan: _Plan, table: str, kept: str) -> str:
+def _postgres_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
+    """Selects `table_columns` and the outputs. A lateral join keeps the steps' variables out of `table.*`."""
     added = ", ".join(_added_columns(outputs, plan))
-    return f"SELECT {kept}, {added} FROM {table} AS {SOURCE}, LATERAL {_subquery(plan, '*')} AS _cal_results"
+    subquery = _subquery(plan, "*")
+    return f"SELECT {table_columns}, {added} FROM {table} AS {SOURCE}, LATERAL {subquery} AS _cal_results"
 
 
-def _sqlite_query(outputs: Sequence[Output], plan: _Plan, table: str, kept: str) -> str:
+def _sqlite_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
     """SQLite has no lateral join, so the subquery hands its results over as a JSON array."""
     results = [name for names in plan.results for name in names]
-    arrays = ", ".join(f"JSON_ARRAY({', '.join(results[k : k + 100])})" for k in range(0, len(results), 100))
+    chunk = 100  # A function takes at most 127 arguments, so the results go in an array of arrays.
+    arrays = ", ".join(
+        f"JSON_ARRAY({', '.join(results[k : k + chunk])})" for k in range(0, len(results), chunk)
+    )
 
-    def read(name: str) -> str:  # A function takes at most 127 arguments, hence the nested arrays.
-        return "JSON_EXTRACT_SCALAR(_cal_results.value, '$[{}][{}]')".format(
-            *divmod(results.index(name), 100)
-        )
+    def read_from_json(name: str) -> str:
+        array, position = divmod(results.index(name), chunk)
+        return f"JSON_EXTRACT_SCALAR(_cal_results.value, '$[{array}][{position}]')"
 
-    added = ", ".join(_added_columns(outputs, plan, read))
+    added = ", ".join(_added_columns(outputs, plan, read_from_json))
+    # JSON_EACH makes a row of each element of the outermost array, which therefore has just one.
     subquery = _subquery(plan, f"JSON_ARRAY(JSON_ARRAY({arrays}))")
-    return f"SELECT {kept}, {added} FROM {table} AS {SOURCE}, JSON_EACH({subquery}) AS _cal_results"
+    return f"SELECT {table_columns}, {added} FROM {table} AS {SOURCE}, JSON_EACH({subquery}) AS _cal_results"
 
 
 def _translated(query: str, dialect: str) -> str:
-    """Translates the query, and formats it with one column a line."""
+    """Translates the query from sqlglot's own dialect, and formats it with one column a line."""
     tree = sqlglot.parse_one(query)
-    if dialect == "sqlite":  # It has neither function, and sqlglot before version 30 mistranslates both.
+    if dialect == "sqlite":  # It lacks GREATEST and LEAST, and sqlglot before version 30 mistranslates them.
+        # Reversed, so that a nested call is replaced before the call around it.
         for call in reversed(list(tree.find_all(exp.Greatest, exp.Least))):
             name = "MAX" if isinstance(call, exp.Greatest) else "MIN"
             call.replace(exp.Anonymous(this=name, expressions=[call.this, *call.expressions]))
-    if dialect == "snowflake":  # It keeps plain names in upper case, which a quoted name would have to match.
+    if dialect == "snowflake":
+        # It stores plain names in upper case, which a quoted name would have to match. So they lose their
+        # quotes, except keywords, which need them and are put in upper case.
         for word in tree.find_all(exp.Identifier):
             if word.quoted and re.fullmatch(r"[A-Za-z_]\w*", word.name, re.ASCII):
                 is_keyword = word.name.upper() in sqlglot.Dialect[dialect].tokenizer_class.KEYWORDS
                 word.set("this", word.name.upper() if is_keyword else word.name)
                 word.set("quoted", is_keyword)
+    # Turn each column's expression into verbatim text, which the pretty-printer does not break up.
     for column in list(tree.find_all(exp.Alias)):
-        if "\n" not in (line := column.this.sql(dialect)):  # Indenting would change a text with a line break.
+        line = column.this.sql(dialect)
+        if "\n" not in line:  # Indenting would change a text with a line break.
             column.set("this", exp.var(line))
     return tree.sql(dialect, pretty=True) + "\n"
 
@@ -195,15 +224,22 @@ def sql_query(
         raise unknown("SQL dialect", dialect, DIALECTS)
     outputs = [output._replace(columns=_valid_names(output.columns, dialect)) for output in outputs]
     added = [name for output in outputs for name in output.columns]
-    titles = dict(zip(keep or inputs, joined_header(keep or inputs, added, str.casefold), strict=False))
-    renamed = {old: new for old, new in titles.items() if old != new}
-    kept = ", ".join(f"{SOURCE}.{identifier(name)} AS {identifier(titles[name])}" for name in keep)
+    known_columns = keep or inputs  # The table's other columns are not known here.
+    # `joined_header` gives them names that do not clash, followed by `added`, which `zip` drops.
+    returned_as = dict(zip(known_columns, joined_header(known_columns, added, str.casefold), strict=False))
+    renamed = {old: new for old, new in returned_as.items() if old != new}
+    table_columns = ", ".join(
+        f"{SOURCE}.{identifier(name)} AS {identifier(returned_as[name])}" for name in keep
+    )
     plan = _Plan(output_terms(outputs, dialect))
     table = ".".join(map(identifier, table.split(".")))
     if dialect in _WITHOUT_EXCEPT:
         if renamed and not keep:
-            outputs = [x._replace(columns=[f"calibrated_{name}" for name in x.columns]) for x in outputs]
-        query = _WITHOUT_EXCEPT[dialect](outputs, plan, table, kept or f"{SOURCE}.*")
+            outputs = [
+                output._replace(columns=[f"calibrated_{name}" for name in output.columns])
+                for output in outputs
+            ]
+        query = _WITHOUT_EXCEPT[dialect](outputs, plan, table, table_columns or f"{SOURCE}.*")
     else:
-        query = _chained_query(outputs, plan, table, kept or None, renamed)
+        query = _chained_query(outputs, plan, table, table_columns, renamed)
     return _translated(query, dialect), [name for output in outputs for name in output.columns]

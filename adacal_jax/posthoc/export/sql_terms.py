@@ -1,9 +1,9 @@
 """Expands a graph of arrays into scalar SQL expressions, in sqlglot's own dialect."""
 
-import collections
 import dataclasses
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -69,12 +69,16 @@ def _literal(value: float | bool) -> str:
 def _number_column(name: str, dialect: str) -> str:
     cell = f"{SOURCE}.{identifier(name)}"
     value = f"CAST({cell} AS DOUBLE)"
-    # SQLite casts any text to a number, and an empty cell to 0.
+    # SQLite casts any text to a number, and an empty cell to 0. A cell that differs from its cast gets NULL.
     return f"CASE WHEN {cell} = {value} THEN {value} END" if dialect == "sqlite" else value
 
 
 def _category_column(source: Source) -> str:
-    """Matches a cell ignoring its case and outer spaces. Beyond ASCII, where engines differ, exactly."""
+    """Returns SQL for the code of a cell's category.
+
+    A cell is matched ignoring its case and outer spaces. Engines fold case differently beyond ASCII, so such
+    spellings are first matched exactly.
+    """
 
     def lookup(cell: str, codes: dict[str, int], otherwise: object) -> str:
         cases = " ".join(f"WHEN {text(spelling)} THEN {code}" for spelling, code in codes.items())
@@ -82,50 +86,58 @@ def _category_column(source: Source) -> str:
 
     cell = f"COALESCE(CAST({SOURCE}.{identifier(source.columns[0])} AS TEXT), '')"
     exact = {spelling: code for spelling, code in source.codes.items() if not spelling.isascii()}
-    lowered = {x.lower().strip(" "): code for x, code in source.codes.items()}
-    return lookup(cell, exact, lookup(f"LOWER(TRIM({cell}))", lowered, source.unseen))
+    lowered = {spelling.lower().strip(" "): code for spelling, code in source.codes.items()}
+    return lookup(cell, exact, otherwise=lookup(f"LOWER(TRIM({cell}))", lowered, otherwise=source.unseen))
 
 
 class _Expander:
     """Turns each node into an object array of terms. Equal terms are one object."""
 
     def __init__(self, dialect: str):
-        self._dialect, self._term = dialect, functools.cache(Term)
+        self._dialect = dialect
+        self._term = functools.cache(Term)  # The same arguments give the same object.
 
-    def _each(self, template: str, *operands: np.ndarray) -> np.ndarray:
-        return np.frompyfunc(lambda *terms: self._term(template, terms), len(operands), 1)(*operands)
+    def _elementwise(self, template: str, *operands: np.ndarray) -> np.ndarray:
+        """Fills in `template` for each element of the arrays of terms, which are broadcast together."""
+        return np.frompyfunc(lambda *terms: self._term(template, terms), nin=len(operands), nout=1)(*operands)
 
     def _constants(self, values: np.ndarray) -> np.ndarray:
         terms = [self._term(_literal(value)) for value in values.ravel().tolist()]
         return np.array(terms).reshape(values.shape)
 
     def _reduce(self, op: str, terms: Sequence[Term]) -> Term:
+        """Returns the "sum", "max" or "min" of the terms, such as `(a + b + c)` or `GREATEST(a, b, c)`."""
         if len(terms) == 1:
             return terms[0]
         if len(terms) > _TERMS_PER_SUM:
             starts = range(0, len(terms), _TERMS_PER_SUM)
             return self._reduce(op, [self._reduce(op, terms[k : k + _TERMS_PER_SUM]) for k in starts])
         function, separator = {"sum": ("", " + "), "max": ("GREATEST", ", "), "min": ("LEAST", ", ")}[op]
-        return self._term(f"{function}({separator.join(['{}'] * len(terms))})", tuple(terms))
+        placeholders = separator.join(["{}"] * len(terms))
+        return self._term(f"{function}({placeholders})", tuple(terms))
 
-    def _reduced(self, op: str, values: np.ndarray) -> np.ndarray:
+    def _reduce_last_axis(self, op: str, values: np.ndarray) -> np.ndarray:
         return np.array([self._reduce(op, row) for row in values.reshape(-1, values.shape[-1])])
 
     def _taken(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
+        """Returns the terms of `table[index]`: a CASE for each column, whose commonest value is the ELSE."""
         columns = []
         for column in table.reshape(len(table), -1).T.tolist():
-            usual = collections.Counter(column).most_common(1)[0][0]
-            cases = " ".join(f"WHEN {k} THEN {_literal(x)}" for k, x in enumerate(column) if x != usual)
-            value = f"CASE {{}} {cases} ELSE {_literal(usual)} END" if cases else _literal(usual)
-            columns.append(self._each(f"CAST({value} AS DOUBLE)", index))
+            commonest = statistics.mode(column)
+            cases = " ".join(
+                f"WHEN {row} THEN {_literal(entry)}" for row, entry in enumerate(column) if entry != commonest
+            )
+            template = f"CASE {{}} {cases} ELSE {_literal(commonest)} END" if cases else _literal(commonest)
+            columns.append(self._elementwise(f"CAST({template} AS DOUBLE)", index))
         return np.stack(columns, -1)
 
     def expand(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
+        """Returns the terms of a node's values, given those of its inputs. The caller reshapes them."""
         if node.op == "numbers":
             cells = (_number_column(name, self._dialect) for name in node.data.columns)
-            return np.array([self._term(cell, (), True) for cell in cells])
+            return np.array([self._term(cell, reads_table=True) for cell in cells])
         if node.op == "category":
-            return np.array([self._term(_category_column(node.data), (), True)])
+            return np.array([self._term(_category_column(node.data), reads_table=True)])
         if node.op == "constant":
             return self._constants(node.data)
         if node.op == "gather":
@@ -134,12 +146,12 @@ class _Expander:
             return self._taken(node.data, operands[0])
         if node.op == "matmul":
             weights = self._constants(node.data.T)
-            return self._reduced(
-                "sum", self._each(_TEMPLATES["multiply"], operands[0][..., None, :], weights)
+            return self._reduce_last_axis(
+                "sum", self._elementwise(_TEMPLATES["multiply"], operands[0][..., None, :], weights)
             )
         if node.op in ("sum", "max", "min"):
-            return self._reduced(node.op, operands[0])
-        return self._each(_TEMPLATES[node.op], *operands)
+            return self._reduce_last_axis(node.op, operands[0])
+        return self._elementwise(_TEMPLATES[node.op], *operands)
 
 
 def output_terms(outputs: Sequence[Output], dialect: str) -> list[list[Term]]:
