@@ -18,9 +18,9 @@ from adacal_jax.posthoc.table import MAPS, auto_fits, maps_for
 # These are shrunk by their own evidence, so the choice among them needs no cross-validation.
 _SHRUNK = ("identity", "temperature", "platt")
 _PLATT_MARGIN = 1.0  # The nats by which Platt scaling must beat a temperature.
-# A more flexible candidate must beat a simpler one by this many standard errors. It must also make the
-# held-out labels more likely, in total, by these nats: than the identity does, or any simpler binary map.
-_MARGIN, _OVER_IDENTITY, _OVER_BINARY = 0.5, 5.0, 3.5
+_STANDARD_ERRORS = 0.5  # A more flexible candidate must beat a simpler one by this many.
+# It must also gain this much total held-out log-likelihood over the identity, or over any simpler binary map.
+_NATS_OVER_IDENTITY, _NATS_OVER_BINARY = 5.0, 3.5
 _MAX_VALUES, _MAX_ROWS = 3_000_000, 300_000
 
 
@@ -30,13 +30,13 @@ class Choice(NamedTuple):
 
 
 def _row_scores(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Returns `[3, N]` NLL, confidence and correctness. For binary scores, only the `[1, N]` NLL."""
+    """Returns `[3, N]` NLL, confidence and correctness. For binary or multi-label scores, `[1, N]` NLL."""
     nll = losses(logs, labels)
     if logs.shape[1] == 1 or labels.ndim == 2:
         return nll[None].astype(np.float32)
-    predicted = logs.argmax(1)
-    lead = logs.max(1) - logs[np.arange(len(labels)), labels]
-    return np.array([nll, np.exp(np.minimum(lead - nll, 0)), predicted == labels], np.float32)
+    top_minus_true = logs.max(1) - logs[np.arange(len(labels)), labels]
+    confidence = np.exp(np.minimum(top_minus_true - nll, 0))  # The top probability, without another softmax.
+    return np.array([nll, confidence, logs.argmax(1) == labels], np.float32)
 
 
 class CrossValidation:
@@ -47,59 +47,89 @@ class CrossValidation:
     """
 
     def __init__(self, sample: Sample, folds: np.ndarray, names: Sequence[str]):
-        part = Sample(sample.logs, sample.labels, sample.weights, sample.groups, {"": folds}).thinned(
-            min(_MAX_VALUES, _MAX_ROWS * sample.logs.shape[1])
+        """Takes each row's fold, `[N]`, and the names of the candidate methods from the simplest up."""
+        # The folds pose as a segment column, so that they are subsampled with the rows.
+        with_folds = Sample(
+            sample.logs, sample.labels, sample.weights, sample.groups, segments={"fold": folds}
         )
-        self._sample, self._folds, self._names = part, part.segments[""], names
-        self._parts = [part.take(np.flatnonzero(self._folds == fold)) for fold in range(FOLDS)]
-        self._scores: dict[frozenset[int], dict[int, np.ndarray]] = {}
+        self._sample = with_folds.thinned(min(_MAX_VALUES, _MAX_ROWS * sample.logs.shape[1]))
+        self._folds = self._sample.segments["fold"]
+        self._names = names
+        self._fold_samples = [self._sample.take(np.flatnonzero(self._folds == fold)) for fold in range(FOLDS)]
+        self._scores: dict[frozenset[int], dict[int, np.ndarray]] = {}  # `_held_out`, by its argument.
 
     def _held_out(self, left_out: frozenset[int]) -> dict[int, np.ndarray]:
         """Fits without `left_out`. Returns `_row_scores` on each of those folds, `[candidates, 3, rows]`."""
         train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
         fits, maps = auto_fits(self._names, train), maps_for(train.is_multilabel)
 
-        def scored(part: Sample) -> np.ndarray:
-            outputs = (np.asarray(maps[name].apply(fit, part.logs)) for name, fit in fits.items())
-            return np.stack([_row_scores(logs, part.labels) for logs in outputs])
+        def scored(test: Sample) -> np.ndarray:
+            outputs = (np.asarray(maps[name].apply(fit, test.logs)) for name, fit in fits.items())
+            return np.stack([_row_scores(logs, test.labels) for logs in outputs])
 
-        return {k: scored(self._parts[k]) for k in left_out if len(self._parts[k])}
+        return {fold: scored(self._fold_samples[fold]) for fold in left_out if len(self._fold_samples[fold])}
 
     def _is_calibrated(self, scores: np.ndarray, rows: np.ndarray) -> bool:
-        """Whether a candidate's held-out top-label ECE is within its noise floor."""
+        """Whether the top-label ECE is within its noise floor, given a method's `_row_scores` on `rows`."""
+        _, confidence, correctness = scores
         held_out = Rows(
-            scores[1],
-            scores[2] == 1,
-            self._sample.weights[rows],
-            None if self._sample.groups is None else self._sample.groups[rows],
+            values=confidence,
+            labels=correctness == 1,
+            weights=self._sample.weights[rows],
+            groups=None if self._sample.groups is None else self._sample.groups[rows],
         ).normalised()
         outcomes = Outcomes(
-            held_out.values.astype(np.float64), held_out.labels, 15, held_out.weights, held_out.groups
+            probs=held_out.values.astype(np.float64),
+            hits=held_out.labels,
+            num_bins=15,
+            weights=held_out.weights,
+            groups=held_out.groups,
         )
         return NullDraws(outcomes, Resampler(len(outcomes), outcomes.groups)).floor("ece").p_value > 0.05
 
     def _eligible(self, without: int | None) -> list[int]:
-        """Returns the places of the best shrunk candidate, and of all the others."""
+        """Returns the indices of the candidates that compete: the best of `_SHRUNK`, and all the others.
+
+        The best of `_SHRUNK` is found by its training NLL on all the folds except `without`.
+        """
         if self._sample.is_multilabel:
             return list(range(len(self._names)))
-        whole = self._sample.take(np.flatnonzero(self._folds != without))
-        rows = whole.condensed()
-        fits = auto_fits([name for name in self._names if name in _SHRUNK], rows)
-        totals = {
-            name: rows.effective
-            / rows.total
-            * rows.weights
-            @ losses(np.asarray(MAPS[name].apply(fit, rows.logs)), rows.labels)
+        unmerged = self._sample.take(np.flatnonzero(self._folds != without))
+        train = unmerged.condensed()
+        fits = auto_fits([name for name in self._names if name in _SHRUNK], train)
+        counts = train.effective / train.total * train.weights  # They sum to the effective sample size.
+        total_nll = {
+            name: counts @ losses(np.asarray(MAPS[name].apply(fit, train.logs)), train.labels)
             for name, fit in fits.items()
         }
-        simplest = min(totals, key=lambda name: round(totals[name], 6) + _PLATT_MARGIN * (name == "platt"))
+        # Rounding makes a fit that was shrunk to nothing tie with the simpler method, which comes first.
+        best_shrunk = min(
+            total_nll, key=lambda name: round(total_nll[name], 6) + (_PLATT_MARGIN if name == "platt" else 0)
+        )
         # A handful of positives can be separated by chance, which a flexible map would take for a pattern.
-        only_shrunk = rows.is_binary and rarer_events(whole) < FEW_EVENTS
-        return [
-            k
-            for k, name in enumerate(self._names)
-            if name == simplest or not (only_shrunk or name in _SHRUNK)
-        ]
+        if train.is_binary and rarer_events(unmerged) < FEW_EVENTS:
+            return [self._names.index(best_shrunk)]
+        return [index for index, name in enumerate(self._names) if name == best_shrunk or name not in _SHRUNK]
+
+    def _within_noise(self, name: str, excess_nll: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> bool:
+        """Whether the candidate `name` trails the best by too little to be ruled out.
+
+        Args:
+          name: the candidate.
+          excess_nll: its held-out NLL minus the best candidate's, on each of `rows`.
+          weights: those rows' weights, which sum to 1.
+          rows: indices into the sample.
+        """
+        groups = None if self._sample.groups is None else self._sample.groups[rows]
+        mean_excess = excess_nll @ weights
+        variance_inflation = design_effect(excess_nll, weights, groups)
+        standard_error = np.sqrt(variance_inflation) * np.linalg.norm(weights * (excess_nll - mean_excess))
+        total_excess = mean_excess * effective_size(weights) / variance_inflation
+        return (
+            mean_excess <= _STANDARD_ERRORS * standard_error
+            or (name == "identity" and total_excess < _NATS_OVER_IDENTITY)
+            or (self._sample.is_binary and total_excess < _NATS_OVER_BINARY)
+        )
 
     def choose(self, without: int | None = None) -> Choice:
         """Selects the simplest candidate whose NLL is not worse than the best by more than sampling noise.
@@ -113,31 +143,31 @@ class CrossValidation:
           The method and all candidates' NLLs. With under two non-empty folds, the simplest and no NLLs.
         """
         excluded = frozenset(() if without is None else (without,))
-        folds = [k for k in range(FOLDS) if k != without and self._parts[k].total > 0]
+        folds = [fold for fold in range(FOLDS) if fold != without and self._fold_samples[fold].total > 0]
         if len(folds) < 2:
-            return Choice(self._names[0], {})
-        missing = [left_out for fold in folds if (left_out := excluded | {fold}) not in self._scores]
+            return Choice(method=self._names[0], scores={})
+        uncached = [excluded | {fold} for fold in folds if excluded | {fold} not in self._scores]
         self._scores.update(
-            zip(missing, in_parallel(self._held_out, missing, self._sample.logs.size), strict=True)
+            zip(uncached, in_parallel(self._held_out, uncached, self._sample.logs.size), strict=True)
         )
+        # The out-of-fold `_row_scores`, `[candidates, 3 or 1, rows]`.
         scores = np.concatenate([self._scores[excluded | {fold}][fold] for fold in folds], axis=-1)
-        row_losses = scores[:, 0]
         rows = np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds])
         weights = self._sample.weights[rows] / self._sample.weights[rows].sum()
-        means, eligible = row_losses @ weights, self._eligible(without)
-        best = min(eligible, key=lambda place: means[place])
+        row_nll = scores[:, 0]
+        mean_nll = row_nll @ weights
 
-        def within_noise(place: int) -> bool:
-            gains, groups = row_losses[place] - row_losses[best], self._sample.groups
-            excess = gains @ weights
-            inflation = design_effect(gains, weights, None if groups is None else groups[rows])
-            error = np.sqrt(inflation) * np.linalg.norm(weights * (gains - excess))
-            least = (
-                _OVER_IDENTITY if self._names[place] == "identity" else _OVER_BINARY * self._sample.is_binary
-            )
-            return excess <= _MARGIN * error or excess * effective_size(weights) / inflation < least
-
-        tied = [place for place in eligible if within_noise(place)]
-        if len(tied) > 1 and self._names[tied[0]] != "identity" and scores.shape[1] > 1:
-            tied[0] = next((place for place in tied if self._is_calibrated(scores[place], rows)), tied[0])
-        return Choice(self._names[tied[0]], dict(zip(self._names, means.tolist(), strict=True)))
+        eligible = self._eligible(without)
+        best = min(eligible, key=lambda index: mean_nll[index])
+        tied = [
+            index
+            for index in eligible
+            if self._within_noise(self._names[index], row_nll[index] - row_nll[best], weights, rows)
+        ]
+        chosen = tied[0]  # The simplest.
+        is_multiclass = scores.shape[1] > 1
+        if is_multiclass and len(tied) > 1 and self._names[chosen] != "identity":
+            chosen = next((index for index in tied if self._is_calibrated(scores[index], rows)), chosen)
+        return Choice(
+            method=self._names[chosen], scores=dict(zip(self._names, mean_nll.tolist(), strict=True))
+        )

@@ -14,22 +14,28 @@ if TYPE_CHECKING:
 
 def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str]:
     """Returns the columns that the user listed, reordered by class if they are named after the classes."""
-    classes, subjects = calibrator.class_names, list(map(names.subject, columns))
+    classes = calibrator.class_names
+    column_classes = [names.subject(column) for column in columns]  # "p_cat" gives "cat".
     is_score = len(columns) == 1 and len(classes) == 2 and not calibrator.multilabel
-    if not is_score and not len(set(columns)) == len(columns) == len(classes):
+    is_one_per_class = len(set(columns)) == len(columns) == len(classes)
+    if not (is_score or is_one_per_class):
         raise UserError(
             f"The calibrator is for {len(classes)} classes, but the columns are {listed(columns)}."
         )
-    if is_score and class_positions(subjects, [classes[1 - calibrator.positive]]):
+    if is_score and class_positions(column_classes, [classes[1 - calibrator.positive]]):
         raise UserError(
             f"The calibrator takes the score of {classes[calibrator.positive]!r}, but "
             f"{columns[0]!r} is named for the other class. Name the right column, or rename it."
         )
-    return [columns[k] for k in class_positions(subjects, classes) or range(len(columns))]
+    order = class_positions(column_classes, classes)
+    return [columns[position] for position in order] if order else list(columns)
 
 
 def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | None:
-    """Returns the columns that the calibrator was fitted on, or those named after its classes, or `score`."""
+    """Returns the indices of the calibrator's input columns in the table, or None if it cannot tell.
+
+    It prefers the columns that it was fitted on, then those named after its classes, then one named `score`.
+    """
     columns = by_class_name(table.header, calibrator.class_names)
     if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
         columns = [table.find(name)[0] for name in calibrator.columns]
@@ -37,9 +43,10 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
         takes_score = len(calibrator.class_names) == 2 and not calibrator.columns
         return table.find("score") if takes_score and len(table.find("score")) == 1 else None
     # Logits need not sum to 1, so the values alone would not reveal a missing class.
+    # Refuse a table that also has `logit_fox`, when the classes' columns are `logit_cat` and `logit_dog`.
     prefixes = {names.prefix(table.header[column]) for column in columns}
-    alike = [name for name in table.header if names.prefix(name) in prefixes]
-    if len(prefixes) == 1 and None not in prefixes and len(alike) > len(columns) > 1:
+    same_prefix = [name for name in table.header if names.prefix(name) in prefixes]
+    if len(prefixes) == 1 and None not in prefixes and len(same_prefix) > len(columns) > 1:
         raise table.fail(
             f"They seem to be for more classes than the calibrator's {listed(calibrator.class_names)}. "
             "If they are not, name its columns with --class_columns."
@@ -48,17 +55,20 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
 
 
 def value_columns(table: TableReader, calibrator: "Calibrator", named: Sequence[str] = ()) -> list[int]:
-    """Returns the columns to calibrate, `named` or else found: one per class in order, or a binary score."""
+    """Returns the indices of the columns to calibrate: one per class in order, or one binary score.
+
+    They are those that the user `named`, or else the `known_columns`. It raises if there are neither.
+    """
     flag = "--score_column" if len(named) == 1 else "--class_columns"
     if named:
         headers = [table.header[table.column(name, flag)] for name in named]
         return [table.header.index(name) for name in in_class_order(headers, calibrator)]
     if columns := known_columns(table, calibrator):
         return columns
-    fitted = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
+    fitted_on = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
     flags = "--score_column or --class_columns" if len(calibrator.class_names) == 2 else "--class_columns"
     raise table.fail(
-        f"The calibrator is for the classes {listed(calibrator.class_names)}{fitted}. "
+        f"The calibrator is for the classes {listed(calibrator.class_names)}{fitted_on}. "
         f"If these are that model's predictions under other names, give them with {flags}."
     )
 

@@ -1,5 +1,7 @@
 """Per-segment corrections to a calibrator, shrunk towards zero where data is scarce (empirical Bayes)."""
 
+import dataclasses
+
 import numpy as np
 from scipy import sparse, special
 
@@ -10,6 +12,7 @@ from adacal_jax.posthoc.sample import Sample, is_masked
 
 _SIGNIFICANCE_LEVEL = 0.05
 _MAX_VALUES = 2_000_000
+_LOG_SCALE, _BIASES = slice(0, 1), slice(1, None)  # The columns of a table of corrections.
 
 
 def corrected(table: Array, numbers: Array, logs: Array) -> Array:
@@ -25,41 +28,71 @@ def corrected(table: Array, numbers: Array, logs: Array) -> Array:
     """
     xp = logs.__array_namespace__()
     row_parameters = xp.take(xp.asarray(table, dtype=logs.dtype), numbers, axis=0)
-    return logs * xp.exp(row_parameters[:, :1]) + row_parameters[:, 1:]
+    return logs * xp.exp(row_parameters[:, _LOG_SCALE]) + row_parameters[:, _BIASES]
 
 
-def _group_sum_matrix(numbers: np.ndarray, weights: np.ndarray, size: int) -> sparse.csc_array:
-    """Returns a sparse `[size, N]` matrix that computes the weighted sum of the rows with each index."""
-    return sparse.csc_array((weights, numbers, np.arange(len(numbers) + 1)), shape=(size, len(numbers)))
+def _group_sum_matrix(row_groups: np.ndarray, weights: np.ndarray, num_groups: int) -> sparse.csc_array:
+    """Returns a sparse `[num_groups, N]` matrix M, such that `M @ x` is each group's weighted sum of x."""
+    # In CSC form (data, indices, indptr): column i has one entry, `weights[i]`, in row `row_groups[i]`.
+    return sparse.csc_array(
+        (weights, row_groups, np.arange(len(row_groups) + 1)), shape=(num_groups, len(row_groups))
+    )
 
 
 def _row_gradients(logs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each row's NLL gradient and Hessian diagonal with respect to the log-scale and the biases."""
-    fitted = np.asarray(probabilities(logs))
-    truth = labels[:, None] if logs.shape[1] == 1 else labels[:, None] == np.arange(logs.shape[1])
+    """Returns each row's NLL gradient and Hessian diagonal, at a correction of zero.
+
+    Both are `[N, 1 + K]` for `[N, K]` logs: the log-scale first, and then the biases.
+    """
+    probs = np.asarray(probabilities(logs))
+    one_hot = labels[:, None] if logs.shape[1] == 1 else labels[:, None] == np.arange(logs.shape[1])
     logs = np.where(is_masked(logs), 0, logs)
-    mean = (fitted * logs).sum(1)
-    gradient = np.column_stack([((fitted - truth) * logs).sum(1), fitted - truth])
-    return gradient, np.column_stack([(fitted * logs**2).sum(1) - mean**2, fitted * (1 - fitted)])
+    mean_log = (probs * logs).sum(1)
+    gradient = np.column_stack([((probs - one_hot) * logs).sum(1), probs - one_hot])
+    # The Fisher information: the variance under `probs` of the logs, and of each class's indicator.
+    return gradient, np.column_stack([(probs * logs**2).sum(1) - mean_log**2, probs * (1 - probs)])
 
 
-def _precision(gradient: np.ndarray, curvature: np.ndarray, noise: float, copies: int) -> float:
-    """Estimates the prior's precision from the segments' gradients, by the method of moments.
+def _prior_precision(gradient: np.ndarray, curvature: np.ndarray, noise: float, redundancy: int) -> float:
+    """Estimates the precision (1 / variance) of the corrections' Gaussian prior, by the method of moments.
 
-    Returns infinity, meaning no correction, if a chi-squared test cannot tell the gradients from noise.
-    `noise` is a gradient's variance divided by its curvature: 1 for i.i.d. rows, but not with weights or
-    groups. `copies` divides the test's statistic and degrees of freedom, to allow for correlation.
+    Args:
+      gradient: each segment's summed NLL gradient, `[segments, parameters]`.
+      curvature: its Hessian diagonal, in the same shape.
+      noise: a gradient's variance over its curvature: 1 for i.i.d. rows, but not with weights or groups.
+      redundancy: divides the test's statistic and degrees of freedom, to allow for correlated parameters.
+
+    Returns:
+      Infinity, meaning no correction, if a chi-squared test cannot tell the gradients from noise.
     """
     informative = curvature > noise
-    statistic = (gradient[informative] ** 2 / curvature[informative]).sum() / noise
-    count = informative.sum()
-    if (
-        not count
-        or special.chdtrc(count / copies, statistic / copies) > _SIGNIFICANCE_LEVEL / 2
-        or statistic <= count
-    ):
+    chi_squared = (gradient[informative] ** 2 / curvature[informative]).sum() / noise
+    degrees = informative.sum()  # Of freedom, which is also the statistic's mean under noise alone.
+    if chi_squared <= degrees:
         return np.inf
-    return curvature[informative].sum() / (statistic - count)
+    # The log-scale and the biases are tested separately, so each test gets half the level (Bonferroni).
+    if special.chdtrc(degrees / redundancy, chi_squared / redundancy) > _SIGNIFICANCE_LEVEL / 2:
+        return np.inf
+    return curvature[informative].sum() / (chi_squared - degrees)
+
+
+def _prior_precisions(sample: Sample, by_segment: sparse.csc_array) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each parameter's prior precision, `[1 + K]`, and the NLL's curvature, `[segments, 1 + K]`.
+
+    The log-scale has one prior, and the biases share another. `by_segment` is a `_group_sum_matrix`.
+    """
+    row_gradients, row_curvatures = _row_gradients(sample.logs, sample.labels)
+    # The sampling variance of the summed gradient comes from the independent units: groups, or else rows.
+    units = np.arange(len(sample)) if sample.groups is None else sample.groups
+    variance = ((_group_sum_matrix(units, sample.weights, units.max() + 1) @ row_gradients) ** 2).sum(0)
+    gradient, curvature = by_segment @ row_gradients, by_segment @ row_curvatures
+    precision = np.empty(gradient.shape[1])
+    for columns in (_LOG_SCALE, _BIASES):
+        noise = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
+        # The per-class bias gradients are correlated, so halve their degrees of freedom.
+        redundancy = 2 if columns == _BIASES and not sample.is_binary else 1
+        precision[columns] = _prior_precision(gradient[:, columns], curvature[:, columns], noise, redundancy)
+    return precision, curvature
 
 
 def fit_correction(logs: np.ndarray, sample: Sample, numbers: np.ndarray, size: int) -> np.ndarray:
@@ -74,32 +107,22 @@ def fit_correction(logs: np.ndarray, sample: Sample, numbers: np.ndarray, size: 
     Returns:
       A table for `corrected` with `size + 1` rows. The last row is zeros, for unseen segments.
     """
-    part = Sample(logs, sample.labels, sample.weights, sample.groups, {"": numbers}).thinned(_MAX_VALUES)
-    logs, numbers = part.logs.astype(np.float64), part.segments[""]
-    logs = logs if part.is_binary else np.asarray(log_softmax(logs))
-    by_segment = _group_sum_matrix(numbers, part.weights, size + 1)
-    gradients, curvatures = _row_gradients(logs, part.labels)
-    units = np.arange(len(part)) if part.groups is None else part.groups
-    variance = ((_group_sum_matrix(units, part.weights, units.max() + 1) @ gradients) ** 2).sum(0)
-    gradient, curvature = by_segment @ gradients, by_segment @ curvatures
-    precision = np.empty(gradient.shape[1])
-    for columns in (slice(0, 1), slice(1, None)):
-        noise = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
-        # The per-class bias gradients are correlated, so halve their degrees of freedom.
-        copies = 2 if columns.start and logs.shape[1] > 1 else 1
-        precision[columns] = _precision(gradient[:, columns], curvature[:, columns], noise, copies)
-    free = np.isfinite(precision)
-    if not free.any():
-        return np.zeros_like(gradient)
-    precision = np.where(free, precision, 0)
+    sample = dataclasses.replace(sample, values=logs, segments={"numbers": numbers}).thinned(_MAX_VALUES)
+    logs, numbers = sample.logs.astype(np.float64), sample.segments["numbers"]
+    logs = logs if sample.is_binary else np.asarray(log_softmax(logs))
+    by_segment = _group_sum_matrix(numbers, sample.weights, size + 1)
+    precision, curvature = _prior_precisions(dataclasses.replace(sample, values=logs), by_segment)
+    is_free = np.isfinite(precision)  # The other parameters get no gradient, so they stay at zero.
+    if not is_free.any():
+        return np.zeros_like(curvature)
+    precision = np.where(is_free, precision, 0)
 
-    def objective(table: np.ndarray) -> tuple[float, np.ndarray]:
+    def penalised_nll_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
         corrected_logs = np.asarray(corrected(table, numbers, logs))
-        by_row, _ = _row_gradients(corrected_logs, part.labels)
-        by_row[:, 0] -= (by_row[:, 1:] * table[numbers, 1:]).sum(1)  # The bias is not scaled.
-        penalty = (precision * table**2).sum() / 2
-        return part.weights @ losses(corrected_logs, part.labels) + penalty, free * (
-            by_segment @ by_row + precision * table
-        )
+        row_gradients, _ = _row_gradients(corrected_logs, sample.labels)
+        # That log-scale gradient is for scaling all of `corrected_logs`, but the biases are not scaled.
+        row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[numbers, _BIASES]).sum(1)
+        loss = sample.weights @ losses(corrected_logs, sample.labels) + (precision * table**2).sum() / 2
+        return loss, is_free * (by_segment @ row_gradients + precision * table)
 
-    return minimise(objective, curvature + precision + 1e-6)
+    return minimise(penalised_nll_and_gradient, curvature + precision + 1e-6)

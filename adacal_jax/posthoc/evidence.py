@@ -12,39 +12,46 @@ from adacal_jax.posthoc.sample import Sample
 
 # The log-likelihood gain, in nats, below which a correction is nothing. Chance seldom gives as much.
 _CHANCE_GAIN = 4.0
-_CHANCE_USUAL_GAIN, _USUAL_IMBALANCE = 2.2, 0.25
+# The lower bar where the rarer class gets too much probability, and how clear that must be for it to apply.
+_RESAMPLED_CHANCE_GAIN, _RESAMPLED_MIN_SHIFT = 2.2, 0.25
 _LEAST_SLOPE = 0.001  # It keeps the order of the rows, even if the scores say nothing.
 _FEW_GROUPS = 3
 FEW_EVENTS = 10
 
 
 def design_effect(gains: np.ndarray, weights: np.ndarray, groups: np.ndarray | None) -> float:
-    """Returns how many rows are worth one independent row, as evidence for their mean gain.
+    """Returns how many rows are worth one independent row, as evidence for the mean of `[N]` gains.
 
-    A few groups cannot show how their rows depend on each other, so each then counts as little over one row.
+    This is the factor by which dependence within groups inflates the variance of that mean.
     """
     if groups is None:
         return 1.0
-    terms = weights * (gains - np.average(gains, weights=weights))
-    observed = (np.bincount(groups, terms) ** 2).sum() / max(terms @ terms, 1e-300)
-    count = effective_size(np.bincount(groups, weights))
-    size = effective_size(weights) / count
-    return max(observed, 1) + (size - 1) * min(1, _FEW_GROUPS / count)
+    residuals = weights * (gains - np.average(gains, weights=weights))
+    # The cluster-robust variance, over the variance for independent rows.
+    observed = (np.bincount(groups, residuals) ** 2).sum() / max(residuals @ residuals, 1e-300)
+    num_groups = effective_size(np.bincount(groups, weights))
+    rows_per_group = effective_size(weights) / num_groups
+    # A few groups cannot show how their rows depend on each other, so each counts as little over one row.
+    return max(observed, 1) + (rows_per_group - 1) * min(1, _FEW_GROUPS / num_groups)
 
 
-def _trust(sample: Sample, before: np.ndarray, after: np.ndarray, chance: float = _CHANCE_GAIN) -> float:
-    """Returns how much of the step from the logs `before` to `after` to take, from 0 to 1."""
+def _trust(sample: Sample, before: np.ndarray, after: np.ndarray, chance_gain: float = _CHANCE_GAIN) -> float:
+    """Returns how much of the step from the logs `before` to `after` to take, from 0 to 1.
+
+    It is 0 until the step gains `chance_gain` nats of log-likelihood in total, and then rises quickly.
+    """
     gains = losses(before, sample.labels) - losses(after, sample.labels)
-    rows = sample.effective / design_effect(gains, sample.weights, sample.groups)
-    evidence = rows * (sample.weights @ gains) / sample.total
-    return 1 - (chance / evidence) ** 3 if evidence > chance else 0.0
+    independent_rows = sample.effective / design_effect(gains, sample.weights, sample.groups)
+    total_gain = independent_rows * (sample.weights @ gains) / sample.total
+    return 1 - (chance_gain / total_gain) ** 3 if total_gain > chance_gain else 0.0
 
 
 def shrunk_temperature(sample: Sample) -> Parameters:
     """Fits a temperature, and shrinks its inverse towards 1."""
     inverse = 1 / float(multiclass.fit_temperature(sample)["temperature"])
-    part = sample.thinned(1_000_000)
-    trust = _trust(part, part.logs, inverse * part.logs, _CHANCE_GAIN * len(part) / len(sample))
+    subset = sample.thinned(1_000_000)
+    # A subset shows only its share of the gain, so the bar is lowered in proportion.
+    trust = _trust(subset, subset.logs, inverse * subset.logs, _CHANCE_GAIN * len(subset) / len(sample))
     return {"temperature": np.asarray(1 / (1 + trust * (inverse - 1)))}
 
 
@@ -55,18 +62,31 @@ def shrunk_platt(sample: Sample) -> Parameters:
     much probability for the rarer class needs less evidence, since class weights and resampling cause it.
     """
     odds = sample.logs
-    slope = max(binary.logistic_regression(odds, sample, smooth=True).slopes[0], _LEAST_SLOPE)
-    shift, intercept = (binary.fit_shift(x, sample, prior=0.5) for x in (odds, slope * odds))
-    is_usual = shift * (sample.weights @ sample.labels / sample.total - 0.5) > _USUAL_IMBALANCE
-    shift_trust = _trust(sample, odds, odds + shift, _CHANCE_USUAL_GAIN if is_usual else _CHANCE_GAIN)
-    slope = 1 + (slope - 1) * _trust(sample, odds + shift, slope * odds + intercept)
+    # The evidence for a shift alone.
+    shift = binary.fit_shift(odds, sample, prior=0.5)
+    positive_rate = sample.weights @ sample.labels / sample.total
+    # The product is positive if the shift takes probability from the rarer class.
+    looks_resampled = shift * (positive_rate - 0.5) > _RESAMPLED_MIN_SHIFT
+    shift_trust = _trust(
+        sample, odds, odds + shift, _RESAMPLED_CHANCE_GAIN if looks_resampled else _CHANCE_GAIN
+    )
+
+    # Shrink the slope by what it adds to that shift, and refit the intercept.
+    full_slope = max(binary.logistic_regression(odds, sample, smooth=True).slopes[0], _LEAST_SLOPE)
+    full_intercept = binary.fit_shift(full_slope * odds, sample, prior=0.5)
+    slope = 1 + (full_slope - 1) * _trust(sample, odds + shift, full_slope * odds + full_intercept)
     intercept = binary.fit_shift(slope * odds, sample, prior=0.5)
+
+    # Shrink the whole map, by the stronger evidence: for the shift, or for both parameters at a higher bar.
     trust = max(shift_trust, _trust(sample, odds, slope * odds + intercept, _CHANCE_GAIN + 1))
     return {"slope": np.asarray(1 + trust * (slope - 1)), "intercept": np.asarray(trust * intercept)}
 
 
 def rising_quadratic(sample: Sample) -> Parameters:
-    """Fits quadratic scaling, and holds it level where it would fall."""
+    """Fits quadratic scaling, and holds it level where it would fall.
+
+    `binary.quadratic` clamps its input to "range", so this cuts the range to the parabola's rising side.
+    """
     fit = binary.fit_quadratic(sample)
     (linear, square), (low, high) = fit["slopes"], fit["range"]
     vertex = np.clip(-linear / (2 * square or 1e-300), low, high)
@@ -75,29 +95,31 @@ def rising_quadratic(sample: Sample) -> Parameters:
 
 def rarer_events(sample: Sample) -> float:
     """Returns the effective count of the rarer class of two, or of the errors among more classes."""
-    if sample.is_multilabel:
+    if sample.is_multilabel:  # The cells of all labels are pooled.
         return min(sample.labels.sum(), (1 - sample.labels).sum())
-    is_event = sample.labels == 1 if sample.is_binary else sample.logs.argmax(1) != sample.labels
-    return min(
-        effective_size(sample.weights[is_event]),
-        effective_size(sample.weights[~is_event]) if sample.is_binary else math.inf,
-    )
+    if sample.is_binary:
+        return min(
+            effective_size(sample.weights[sample.labels == 1]),
+            effective_size(sample.weights[sample.labels != 1]),
+        )
+    return effective_size(sample.weights[sample.logs.argmax(1) != sample.labels])
 
 
 def absent_classes(sample: Sample) -> np.ndarray:
     """Returns the indices of the classes that no row of positive weight belongs to."""
-    return np.flatnonzero(np.bincount(sample.labels, sample.weights, max(sample.logs.shape[1], 2)) == 0)
+    return np.flatnonzero(
+        np.bincount(sample.labels, sample.weights, minlength=max(sample.logs.shape[1], 2)) == 0
+    )
 
 
 def filtered_classes(sample: Sample) -> np.ndarray:
-    """Returns the absent classes that the temperature-scaled model expects too often for that to be
-    chance.
-    """
+    """Returns the classes that have no row, although the model expects too many for that to be chance."""
     if not len(absent := absent_classes(sample)):
         return absent
     temperature, _ = multiclass.best_temperature(sample)
-    shares = sum(
+    class_mass = sum(
         sample.weights[rows] @ probabilities(sample.logs[rows] / temperature) for rows in blocks(sample.logs)
     )
-    expected = np.asarray(shares)[absent] / sample.total * effective_size(sample.weights)
-    return absent[expected > math.log(100 * sample.logs.shape[1])]  # Poisson, at 1% over all classes.
+    expected_rows = np.asarray(class_mass)[absent] / sample.total * effective_size(sample.weights)
+    # A Poisson count is 0 with probability exp(-expected_rows). Require that to be under 1% / K.
+    return absent[expected_rows > math.log(100 * sample.logs.shape[1])]

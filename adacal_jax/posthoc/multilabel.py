@@ -17,27 +17,36 @@ _MAX_VALUES = 5_000_000
 
 
 def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
-    """Fits a logistic regression on `[N, L, D]` features for each label, by Newton's method on all at
-    once.
+    """Fits a logistic regression for each label on `[N, L, D]` features, shrunk towards the labels' mean.
+
+    Returns `[D, L]` slopes and `[L]` intercepts. Newton's method runs on all the labels at once.
     """
-    _, num_labels, width = features.shape
-    cells = Sample(sample.logs.reshape(-1, 1), sample.labels.ravel(), sample.weights.repeat(num_labels))
-    pooled = logistic_regression(features.reshape(-1, width), cells)
+    _, num_labels, num_features = features.shape
+    # Every label starts from one regression on all the (row, label) cells.
+    cells = Sample(
+        values=sample.logs.reshape(-1, 1),
+        labels=sample.labels.ravel(),
+        weights=sample.weights.repeat(num_labels),
+    )
+    pooled = logistic_regression(features.reshape(-1, num_features), cells)
+    # With a column of ones for the intercept, `design` is `[L, N, D + 1]` and `coefficients` `[L, D + 1]`.
     design = np.concatenate([features, np.ones((*sample.labels.shape, 1))], 2).transpose(1, 0, 2).copy()
-    penalty = 2 * np.array([_SLOPE_PENALTY] * width + [_INTERCEPT_PENALTY])
-    fits = np.tile(np.append(pooled.slopes, pooled.intercept), (num_labels, 1))
+    penalty = 2 * np.array([_SLOPE_PENALTY] * num_features + [_INTERCEPT_PENALTY])
+    coefficients = np.tile(np.append(pooled.slopes, pooled.intercept), (num_labels, 1))
     for _ in range(100):
-        fitted = special.expit((design @ fits[..., None])[..., 0])
-        gradient = ((sample.weights * (fitted - sample.labels.T))[:, None] @ design)[:, 0]
-        curvature = (design * (sample.weights * fitted * (1 - fitted))[..., None]).transpose(0, 2, 1) @ design
+        probs = special.expit((design @ coefficients[..., None])[..., 0])
+        gradient = ((sample.weights * (probs - sample.labels.T))[:, None] @ design)[:, 0]
+        hessian = (design * (sample.weights * probs * (1 - probs))[..., None]).transpose(0, 2, 1) @ design
         steps = np.linalg.solve(
-            curvature + np.diag(penalty), (gradient + penalty * (fits - fits.mean(0)))[..., None]
+            hessian + np.diag(penalty),
+            (gradient + penalty * (coefficients - coefficients.mean(0)))[..., None],
         )
-        shifts = np.abs(design @ steps).mean((1, 2))
-        fits -= steps[..., 0] / np.maximum(shifts, 1)[:, None]  # The log-odds move by at most 1 on average.
-        if shifts.max() < 1e-3:
+        odds_change = np.abs(design @ steps).mean((1, 2))
+        # Damp the step, so that a label's log-odds move by at most 1 on average.
+        coefficients -= steps[..., 0] / np.maximum(odds_change, 1)[:, None]
+        if odds_change.max() < 1e-3:
             break
-    return {"slopes": fits[:, :-1].T, "intercepts": fits[:, -1]}
+    return {"slopes": coefficients[:, :-1].T, "intercepts": coefficients[:, -1]}
 
 
 def fit_platt(sample: Sample) -> Parameters:
@@ -51,9 +60,11 @@ def platt(parameters: Parameters, odds: Array) -> Array:
 
 def fit_beta(sample: Sample) -> Parameters:
     sample = sample.thinned(_MAX_VALUES)
+    # Beta calibration is a logistic regression on log(p) and -log(1 - p).
     return _shrunk_fits(np.stack([-softplus(-sample.logs), softplus(sample.logs)], 2), sample)
 
 
 def beta(parameters: Parameters, odds: Array) -> Array:
-    low, high = parameters["slopes"][:, None]
-    return high * softplus(odds) - low * softplus(-odds) + parameters["intercepts"][None]
+    """Applies each label's `a * log(p) - b * log(1 - p) + intercept` to `[N, L]` log-odds."""
+    a, b = parameters["slopes"][:, None]
+    return b * softplus(odds) - a * softplus(-odds) + parameters["intercepts"][None]

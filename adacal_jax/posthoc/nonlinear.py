@@ -20,29 +20,32 @@ _WIDTHS = (*np.diff(KNOTS).tolist(), math.inf)
 _PENALTIES = np.array([0.01, 5, 5, 5, 5, 5, 5, 2, 2])  # Of each weight's square, beside the summed NLL.
 # With many classes, the fit merges the classes whose gaps share a cell. The first cell is the top class's.
 _CELL_EDGES = np.array([0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 9, 10, 12, 14, 18])
-_CELL_OF_HALF_UNIT = np.searchsorted(_CELL_EDGES, np.arange(38) / 2)
+_CELL_OF_HALF_UNIT = np.searchsorted(_CELL_EDGES, np.arange(38) / 2)  # For the gaps 0, 0.5, ..., 18.5.
+_NUM_CELLS = len(_CELL_EDGES) + 1
 _MAX_FITTED_VALUES = 250_000
 _MIN_ERRORS = 5  # With fewer wrong rows, the fit would only drive the probabilities towards 0 and 1.
 
 
 def _gaps_and_entropy(logits: EitherArray) -> tuple[EitherArray, EitherArray]:
-    """Returns the `[N, K]` gaps below the top class, and the `[N, 2]` entropy terms."""
-    xp, logs = logits.__array_namespace__(), log_softmax(logits)
-    logs = xp.maximum(logs, -1e9)
+    """Returns the `[N, K]` gaps below the top class, and `[N, 2]` log(h + 0.001) and normalised entropy h."""
+    xp = logits.__array_namespace__()
+    logs = xp.maximum(log_softmax(logits), -1e9)  # Finite, so that p log(p) is 0 where p is 0.
     entropy = xp.maximum(-(xp.exp(logs) * logs).sum(-1), 0) / math.log(logs.shape[-1])
     return logs.max(-1, keepdims=True) - logs, xp.stack([xp.log(entropy + 0.001), entropy], axis=-1)
 
 
 def bend(weights: EitherArray, logits: EitherArray) -> EitherArray:
-    """Applies the stage with `[9]` weights to `[N, K]` logits, in NumPy or JAX."""
+    """Applies the stage (see the module's docstring) to `[N, K]` logits, in NumPy or JAX.
+
+    Of the `[9]` weights, the first 7 give the slopes between the knots, and the last 2 the entropy's scale.
+    """
     xp = logits.__array_namespace__()
     weights = xp.asarray(weights, dtype=logits.dtype)
     gaps, entropy = _gaps_and_entropy(logits)
     slopes = xp.exp(xp.cumsum(weights[:7]))
-    bent = sum(slopes[k] * xp.clip(gaps - KNOTS[k], 0, _WIDTHS[k]) for k in range(len(KNOTS)))
-    return xp.where(
-        is_masked(logits), logits, -bent * xp.exp((entropy * weights[None, 7:]).sum(-1, keepdims=True))
-    )
+    bent_gaps = sum(slopes[k] * xp.clip(gaps - KNOTS[k], 0, _WIDTHS[k]) for k in range(len(KNOTS)))
+    scale = xp.exp((entropy * weights[None, 7:]).sum(-1, keepdims=True))
+    return xp.where(is_masked(logits), logits, -bent_gaps * scale)
 
 
 class _Design(NamedTuple):
@@ -51,57 +54,79 @@ class _Design(NamedTuple):
     pieces: np.ndarray
     log_counts: np.ndarray | float  # `[N, C]`: the log of how many classes each column stands for.
     label_pieces: np.ndarray  # `[N, 7]`, for the true class.
-    entropy: np.ndarray
-    weights: np.ndarray
+    entropy: np.ndarray  # `[N, 2]`, from `_gaps_and_entropy`.
+    row_weights: np.ndarray
+
+
+def _merged_gaps(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bins each row's `[N, K]` gaps into cells. Returns each cell's mean gap and log count, `[N, cells]`."""
+    cells = _CELL_OF_HALF_UNIT[np.minimum(np.ceil(2 * gaps), len(_CELL_OF_HALF_UNIT) - 1).astype(np.intp)]
+    # Give each row its own range of cell numbers, so that one `bincount` serves all the rows.
+    cells = (cells + _NUM_CELLS * np.arange(len(gaps))[:, None]).ravel()
+    counts = np.bincount(cells, minlength=len(gaps) * _NUM_CELLS).reshape(-1, _NUM_CELLS)
+    sums = np.bincount(cells, gaps.ravel(), minlength=counts.size).reshape(counts.shape)
+    return sums / np.maximum(counts, 1), np.log(np.maximum(counts, 1e-300))
 
 
 def _design(logits: np.ndarray, sample: Sample) -> _Design:
+    """Computes what the fit needs of `[N, K]` logits, and which does not depend on the nine weights."""
     gaps, entropy = _gaps_and_entropy(logits)
     gaps = np.minimum(gaps, 1e4)
     label_gaps = gaps[np.arange(len(gaps)), sample.labels]
     log_counts: np.ndarray | float = 0.0
-    if gaps.shape[1] > (width := len(_CELL_EDGES) + 1):
-        cells = _CELL_OF_HALF_UNIT[np.minimum(np.ceil(2 * gaps), len(_CELL_OF_HALF_UNIT) - 1).astype(np.intp)]
-        cells = (cells + width * np.arange(len(gaps))[:, None]).ravel()
-        counts, sums = (
-            np.bincount(cells, x, len(gaps) * width).reshape(-1, width) for x in (None, gaps.ravel())
-        )
-        gaps, log_counts = sums / np.maximum(counts, 1), np.log(np.maximum(counts, 1e-300))
+    if gaps.shape[1] > _NUM_CELLS:
+        gaps, log_counts = _merged_gaps(gaps)
 
-    def pieces(values: np.ndarray) -> np.ndarray:
+    def split_at_knots(values: np.ndarray) -> np.ndarray:  # A gap of 3 gives [1, 1, 1, 0, 0, 0, 0].
         return np.clip(values[..., None].astype(np.float64) - KNOTS, 0, _WIDTHS)
 
-    return _Design(pieces(gaps), log_counts, pieces(label_gaps), entropy.astype(np.float64), sample.weights)
+    return _Design(
+        pieces=split_at_knots(gaps),
+        log_counts=log_counts,
+        label_pieces=split_at_knots(label_gaps),
+        entropy=entropy.astype(np.float64),
+        row_weights=sample.weights,
+    )
 
 
 def _loss_and_probabilities(weights: np.ndarray, design: _Design) -> tuple[float, np.ndarray]:
+    """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities."""
     slopes, scale = np.exp(weights[:7].cumsum()), np.exp(design.entropy @ weights[7:])
-    terms = np.exp(design.log_counts - scale[:, None] * (design.pieces @ slopes))
-    total = terms.sum(1)  # At least 1, from the top class.
+    exp_logits = np.exp(design.log_counts - scale[:, None] * (design.pieces @ slopes))
+    total = exp_logits.sum(1)  # At least 1, from the top class.
     nll = np.log(total) + scale * (design.label_pieces @ slopes)
-    return float(design.weights @ nll + _PENALTIES @ weights**2), terms / total[:, None]
+    return float(design.row_weights @ nll + _PENALTIES @ weights**2), exp_logits / total[:, None]
 
 
 def _scoring_step(weights: np.ndarray, probs: np.ndarray, design: _Design) -> tuple[np.ndarray, float]:
-    """Returns the Fisher scoring step, and twice the fall in the loss that it promises."""
+    """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it promises.
+
+    This is Newton's method with the Fisher information as the Hessian. `probs` are those at `weights`.
+    """
     slopes, scale = np.exp(weights[:7].cumsum()), np.exp(design.entropy @ weights[7:])
-    # A negated logit is `scale * pieces @ slopes`. This `[N, 7, 9]` maps its pieces to its gradient.
+    # A negated logit is `scale * pieces @ slopes`. The `[N, 7, 9]` Jacobian maps its pieces to its gradient.
+    # The block for the 7 slope weights is triangular, as a log-slope is a cumulative sum of them.
     by_slope = np.broadcast_to(np.tril(np.ones((7, 7))), (len(scale), 7, 7))
     by_entropy = np.broadcast_to(design.entropy[:, None], (len(scale), 7, 2))
     jacobian = np.concatenate([by_slope, by_entropy], 2) * (scale[:, None] * slopes)[..., None]
-    weighted = (design.pieces * probs[..., None]).transpose(0, 2, 1)
-    mean = weighted.sum(2)
-    covariance = weighted @ design.pieces - mean[:, :, None] * mean[:, None]
-    rows = (jacobian * design.weights[:, None, None]).reshape(-1, 9).T
-    gradient = rows @ (design.label_pieces - mean).ravel() + 2 * _PENALTIES * weights
-    step = np.linalg.solve(rows @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES), gradient)
+    # The `[N, 7]` mean and `[N, 7, 7]` covariance of each row's pieces, under its probabilities.
+    weighted_pieces = (design.pieces * probs[..., None]).transpose(0, 2, 1)
+    mean = weighted_pieces.sum(2)
+    covariance = weighted_pieces @ design.pieces - mean[:, :, None] * mean[:, None]
+    # As `[9, N * 7]`, so that one product sums over the rows and the pieces.
+    weighted_jacobian = (jacobian * design.row_weights[:, None, None]).reshape(-1, 9).T
+    gradient = weighted_jacobian @ (design.label_pieces - mean).ravel() + 2 * _PENALTIES * weights
+    fisher = weighted_jacobian @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
+    step = np.linalg.solve(fisher, gradient)
     return step, float(step @ gradient)
 
 
 def stage_sample(sample: Sample) -> Sample:
     """Returns the rows to fit the stage on. Its nine weights need no more than some thousands."""
     classes = sample.logs.shape[1]
-    return sample.thinned(_MAX_FITTED_VALUES * classes // min(max(classes, 10), len(_CELL_EDGES) + 1))
+    # The fit has at most `_NUM_CELLS` values a row. Counting at least 10 caps the rows for few classes.
+    values_per_row = min(max(classes, 10), _NUM_CELLS)
+    return sample.thinned(_MAX_FITTED_VALUES * classes // values_per_row)
 
 
 def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
@@ -111,16 +136,16 @@ def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
     design, weights = _design(logits, sample), np.zeros(9)
     loss, probs = _loss_and_probabilities(weights, design)
     for _ in range(30):
-        step, promised = _scoring_step(weights, probs, design)
-        if promised < 0.02:
+        step, promised_fall = _scoring_step(weights, probs, design)
+        if promised_fall < 0.02:
             break
-        step /= max(1, np.abs(step).max())
-        for _ in range(20):
-            lower, probs = _loss_and_probabilities(weights - step, design)
-            if lower < loss:
+        step /= max(1, np.abs(step).max())  # No weight moves by more than 1.
+        for _ in range(20):  # Backtracking line search.
+            new_loss, probs = _loss_and_probabilities(weights - step, design)
+            if new_loss < loss:
                 break
             step /= 2
-        else:
+        else:  # No fraction of the step lowers the loss.
             break
-        weights, loss = weights - step, lower
+        weights, loss = weights - step, new_loss
     return weights

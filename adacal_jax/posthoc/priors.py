@@ -13,7 +13,7 @@ from adacal_jax.posthoc.reference import Reference, effective_rows, most_rows, s
 from adacal_jax.posthoc.segments import Segments
 from adacal_jax.predictions.checked import checked_weights
 
-_MIN_MIXTURE_PSI = 0.02
+_MIN_MIXTURE_PSI = 0.02  # A smaller population stability index is ignored, even if it is significant.
 
 
 class NewPriors(NamedTuple):
@@ -23,24 +23,30 @@ class NewPriors(NamedTuple):
     p_values: np.ndarray
 
 
-def _most_likely(probs: np.ndarray, old: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """Returns the maximum-likelihood priors, and the log-likelihood that they gain per row.
+def _most_likely(probs: np.ndarray, old_priors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Returns the maximum-likelihood priors of `[N, K]` probabilities, and their mean log-likelihood gain.
 
     This is the fixed point of the EM algorithm of Saerens et al. (2002), which L-BFGS reaches much sooner.
-    The parameters are the ratios of new to old priors, scaled to similar curvature.
+    The row `weights` must sum to 1.
     """
-    unit = old**-0.5
+    # The parameters are the ratios of new to old priors, divided by `scale` to give them similar curvature.
+    scale = old_priors**-0.5
+    unchanged = 1 / scale
 
-    def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:
-        ratios = scaled * unit
+    def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        ratios = parameters * scale
         likelihoods = np.maximum(probs @ ratios, 1e-300)
-        gradient = old - (weights / likelihoods) @ probs
-        return old @ ratios - weights @ np.log(likelihoods), gradient * unit
+        gradient = old_priors - (weights / likelihoods) @ probs
+        # The first term is the sum of the new priors. As a Lagrange term, it makes that 1 at the minimum.
+        return old_priors @ ratios - weights @ np.log(likelihoods), gradient * scale
 
-    bounds = optimize.Bounds(1e-6 / unit, np.inf)
-    fit = optimize.minimize(loss, 1 / unit, jac=True, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-7})
-    priors = fit.x * unit * old
-    return priors / priors.sum(), max(loss(1 / unit)[0] - fit.fun, 0.0)
+    bounds = optimize.Bounds(1e-6 / scale, np.inf)
+    fit = optimize.minimize(
+        loss_and_gradient, unchanged, jac=True, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-7}
+    )
+    priors = fit.x * scale * old_priors
+    unchanged_loss, _ = loss_and_gradient(unchanged)
+    return priors / priors.sum(), max(unchanged_loss - fit.fun, 0.0)
 
 
 def new_priors(
@@ -54,17 +60,22 @@ def new_priors(
     The estimate is shrunk towards the reference's priors (James-Stein), so that it costs little where nothing
     has changed. The test allows for sampling noise in the reference rows too.
     """
-    kept = sampled_rows(len(probs), most_rows(probs[0].size))
-    probs, weights, groups = probs[kept], *(None if x is None else x[kept] for x in (weights, groups))
+    subset = sampled_rows(len(probs), most_rows(probs[0].size))
+    probs = probs[subset]
+    weights = None if weights is None else weights[subset]
+    groups = None if groups is None else groups[subset]
+    # The effective size of a two-sample comparison, in which the variances of both samples add.
     rows = 1 / (1 / effective_rows(len(probs), weights, groups) + 1 / reference.rows)
-    shares = np.full(len(probs), 1 / len(probs)) if weights is None else weights / weights.sum()
-    estimates, p_values, freedom = [], [], probs.shape[-1] - 1
-    for label, old in enumerate(np.array(reference.priors)):
-        priors, gain = _most_likely(probs[:, label].astype(np.float64), old, shares)
-        statistic = 2 * rows * gain
-        estimates.append(old + (priors - old) * (1 - freedom / max(statistic, freedom)))
-        p_values.append(special.chdtrc(freedom, statistic))
-    return NewPriors(np.array(estimates), np.array(p_values))
+    row_shares = np.full(len(probs), 1 / len(probs)) if weights is None else weights / weights.sum()
+    degrees_of_freedom = probs.shape[-1] - 1
+    estimates, p_values = [], []
+    for label, old_priors in enumerate(np.array(reference.priors)):
+        priors, gain = _most_likely(probs[:, label].astype(np.float64), old_priors, row_shares)
+        chi_squared = 2 * rows * gain  # The likelihood-ratio statistic.
+        shrinkage = degrees_of_freedom / max(chi_squared, degrees_of_freedom)
+        estimates.append(old_priors + (priors - old_priors) * (1 - shrinkage))
+        p_values.append(special.chdtrc(degrees_of_freedom, chi_squared))
+    return NewPriors(priors=np.array(estimates), p_values=np.array(p_values))
 
 
 def contradicts_label_shift(
@@ -75,15 +86,21 @@ def contradicts_label_shift(
     rows: float,
     level: float,
 ) -> bool:
-    """Whether `[N, L]` tracked scores are not a mixture of each class's reference scores, in these shares."""
+    """Whether the new scores differ from those that a change of class priors alone would give.
+
+    Args:
+      reference: holds each class's distribution of scores.
+      scores: the new rows' `tracked_scores`, `[N, L]`.
+      priors: their estimated class priors, `[L, K]`.
+      weights: their sample weights, `[N]`.
+      rows: their effective number.
+      level: the significance level, for the L tests together.
+    """
     for label, column in enumerate(scores.T):
-        histogram, mixture = (
-            reference.scores[label],
-            priors[label] @ np.array(reference.scores_by_class[label]),
-        )
-        change = compare_shares(
-            mixture, reference.rows, histogram.shares_of(histogram.bins(column), weights), rows
-        )
+        histogram = reference.scores[label]
+        expected = priors[label] @ np.array(reference.scores_by_class[label])
+        observed = histogram.shares_of(histogram.bins(column), weights)
+        change = compare_shares(expected, reference.rows, observed, rows)
         if change.size >= _MIN_MIXTURE_PSI and change.p_value <= level / len(priors):
             return True
     return False
@@ -93,8 +110,11 @@ def checked_priors(
     reference: Reference, probs: np.ndarray, positive: int, weights: np.ndarray | None
 ) -> np.ndarray:
     """Returns the `[L, K]` new priors, and raises if the scores show that more than those changed."""
-    priors, rows = new_priors(reference, probs, weights).priors, effective_rows(len(probs), weights, None)
-    if contradicts_label_shift(reference, tracked_scores(probs, positive), priors, weights, rows, 0.001):
+    priors = new_priors(reference, probs, weights).priors
+    rows = effective_rows(len(probs), weights, groups=None)
+    if contradicts_label_shift(
+        reference, tracked_scores(probs, positive), priors, weights, rows, level=0.001
+    ):
         raise UserError(
             "These scores are not the old classes in new shares, so the priors cannot be estimated. "
             "Were the rows selected by their score? If you know the rate, give --base_rate. Otherwise "
@@ -136,4 +156,5 @@ def estimate_priors(
         raise UserError("There are no rows to estimate the priors from.")
     row_weights = None if weights is None else checked_weights(weights, len(probs))
     priors = checked_priors(calibrator.reference, probs, calibrator.positive, row_weights)
+    # Each label of a multi-label calibrator has the priors (absent, present). Otherwise L is 1.
     return priors[:, 1] if calibrator.multilabel else priors[0]

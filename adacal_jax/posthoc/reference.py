@@ -17,7 +17,7 @@ def most_rows(width: int) -> int:
 
 
 def sampled_rows(count: int, most: int) -> np.ndarray | slice:
-    """Selects all of `count` rows, or a fixed-seed sample of `most`."""
+    """Returns an index that selects all `count` rows or, if they are over `most`, a fixed-seed sample."""
     if count <= most:
         return slice(None)
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
@@ -26,7 +26,8 @@ def sampled_rows(count: int, most: int) -> np.ndarray | slice:
 def effective_rows(count: int, weights: np.ndarray | None, groups: np.ndarray | None) -> float:
     """Kish's effective sample size. A group counts as one row, which is the cautious assumption."""
     if groups is not None:
-        weights = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
+        _, group_numbers = np.unique(groups, return_inverse=True)
+        weights = np.bincount(group_numbers, weights)  # Each group's total weight.
     return float(count if weights is None else effective_size(weights))
 
 
@@ -65,21 +66,26 @@ class Reference:
         cls, probs: np.ndarray, positive: int, weights: np.ndarray | None, groups: np.ndarray | None
     ) -> Self:
         """Summarises `[N, L, K]` calibrated probabilities, with optional `[N]` weights and groups."""
-        rows, count = effective_rows(len(probs), weights, groups), probs.shape[-1]
+        rows = effective_rows(len(probs), weights, groups)
+        num_classes = probs.shape[-1]
         weights = np.ones(len(probs)) if weights is None else weights.astype(np.float64)
-        histograms, by_class = [], []
+        histograms, scores_by_class = [], []
         for label, scores in enumerate(tracked_scores(probs, positive).T):
-            histograms.append(histogram := Histogram.of(scores, weights, rows))
-            in_bin = np.eye(len(histogram.shares))[histogram.bins(scores)] * weights[:, None]
+            histogram = Histogram.of(scores, weights, rows)
+            histograms.append(histogram)
+            in_bin = np.eye(len(histogram.shares))[histogram.bins(scores)] * weights[:, None]  # `[N, B]`
+            # No labels are used: a row counts towards each class by its probability. This is `[K, B]`.
             mass = probs[:, label].T @ in_bin
             shares = mass / np.maximum(mass.sum(1, keepdims=True), 1e-300)
-            by_class.append(tuple(map(tuple, shares.round(6).tolist())))
-        priors = np.tensordot(weights / weights.sum(), probs, 1)
+            scores_by_class.append(tuple(map(tuple, shares.round(6).tolist())))
+        priors = np.tensordot(weights / weights.sum(), probs, axes=1)  # The weighted mean over the rows.
         return cls(
             rows=rows,
             priors=tuple(map(tuple, np.maximum(priors, 1e-12).tolist())),
             scores=tuple(histograms),
-            scores_by_class=tuple(by_class),
-            top_classes=Histogram.of(probs[:, 0].argmax(1), weights, rows, count) if count > 2 else None,
+            scores_by_class=tuple(scores_by_class),
+            top_classes=Histogram.of(probs[:, 0].argmax(1), weights, rows, categories=num_classes)
+            if num_classes > 2
+            else None,
             accuracy=float(np.average(probs.max(-1).mean(1), weights=weights)),
         )

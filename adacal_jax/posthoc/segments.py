@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax._io.categories import CategoryIndex
+from adacal_jax._io.categories import MISSING_CATEGORY, CategoryIndex
 from adacal_jax._io.cells import MAX_INTEGER_CODES, MAX_NUMERIC_CODES, category, number
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import to_column
@@ -25,11 +25,13 @@ def named_columns(segments: Segments | None) -> dict[str, Array]:
     """Returns the columns of a mapping or DataFrame by name. A single array is named "segment"."""
     if segments is None:
         return {}
+    # A DataFrame lists its names in `columns`, and a mapping by iteration.
     if isinstance(segments, Mapping) or hasattr(segments, "columns"):
         columns = {str(name): segments[name] for name in getattr(segments, "columns", segments)}  # type: ignore[index, union-attr]
     else:
         columns = {"segment": segments}
     return {
+        # A column that is traced under `jit` cannot become a NumPy array.
         name: column if isinstance(column, jax.core.Tracer) else np.asarray(detach_tensor(column))  # type: ignore[misc]
         for name, column in columns.items()
     }
@@ -37,14 +39,26 @@ def named_columns(segments: Segments | None) -> dict[str, Array]:
 
 def _distinct(column: np.ndarray) -> tuple[list[str], np.ndarray]:
     """Returns the text of each distinct value, and each row's index into that list."""
-    seen: dict[str, int] = {}
+    code_of: dict[str, int] = {}
     cells = (str(cell) if cell is not None else "" for cell in column.ravel().tolist())
-    codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in cells), np.int64)
-    return list(seen), codes
+    # A new text gets the next free code.
+    codes = np.fromiter((code_of.setdefault(cell, len(code_of)) for cell in cells), np.int64)
+    return list(code_of), codes
 
 
 def _is_quantity(values: np.ndarray) -> bool:
-    return len(np.unique(values)) > (MAX_NUMERIC_CODES if (values % 1).any() else MAX_INTEGER_CODES)
+    """Whether numbers take too many distinct values to be the codes of categories."""
+    has_fractions = (values % 1).any()
+    return len(np.unique(values)) > (MAX_NUMERIC_CODES if has_fractions else MAX_INTEGER_CODES)
+
+
+def _range_names(edges: np.ndarray) -> tuple[str, ...]:
+    """Names the segments that edges make: [1, 5] gives "up to 1", "1 to 5", "over 5" and "(missing)"."""
+    # The fewest significant digits, from 4, that tell the edges apart.
+    digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(edges))
+    labels = [f"{edge:.0f}" if edge.is_integer() else f"{edge:.{digits}g}" for edge in edges.tolist()]
+    middle = [f"{low} to {high}" for low, high in zip(labels, labels[1:], strict=False)]
+    return (f"up to {labels[0]}", *middle, f"over {labels[-1]}", MISSING_CATEGORY)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,29 +81,22 @@ class Cut:
     @classmethod
     def of(cls, name: str, column: np.ndarray) -> "Cut":
         """Splits a float column with many distinct values into quintiles. Any other is categorical."""
-        if column.dtype.kind == "f" and _is_quantity(known := column[np.isfinite(column)]):
-            edges = np.unique(np.quantile(known, np.arange(1, _QUANTILES) / _QUANTILES, method="lower"))
-            digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(edges))
-            edge_labels = [
-                f"{edge:.0f}" if edge.is_integer() else f"{edge:.{digits}g}" for edge in edges.tolist()
-            ]
-            middle = [f"{low} to {high}" for low, high in zip(edge_labels, edge_labels[1:], strict=False)]
-            return cls(
-                name,
-                (f"up to {edge_labels[0]}", *middle, f"over {edge_labels[-1]}", category(None)),
-                tuple(edges.tolist()),
-            )
-        # Letter case is ignored, and the first spelling is kept.
-        cells = _distinct(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)[0]
-        spellings = {name.casefold(): name for name in map(category, reversed(cells))}
-        names = sorted(spellings.values(), key=lambda text: (np.nan_to_num(number(text)), text))
+        if column.dtype.kind == "f" and _is_quantity(finite := column[np.isfinite(column)]):
+            edges = np.unique(np.quantile(finite, np.arange(1, _QUANTILES) / _QUANTILES, method="lower"))
+            return cls(column=name, names=_range_names(edges), edges=tuple(edges.tolist()))
+        # Dates in nanoseconds would be spelled as integers.
+        cells, _ = _distinct(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)
+        # Letter case is ignored. Going backwards, the first spelling is the one that remains.
+        first_spellings = {text.casefold(): text for text in map(category, reversed(cells))}
+        # Numbers sort by value. Other texts count as 0, and sort alphabetically.
+        names = sorted(first_spellings.values(), key=lambda text: (np.nan_to_num(number(text)), text))
         if len(names) > _MAX_SEGMENTS:
             raise UserError(
                 f"The segment column {name!r} has {len(names):,} values, "
                 f"and the limit is {_MAX_SEGMENTS:,}. "
                 "If its rows depend on each other, as a patient's do, it is a column of groups."
             )
-        return cls(name, tuple(names), spellings=tuple(sorted(set(cells) - set(names))))
+        return cls(column=name, names=tuple(names), spellings=tuple(sorted(set(cells) - set(names))))
 
     def numbers(self, column: Array) -> Array:
         """Returns each row's index into `names`, or `len(names)` for an unseen category."""
@@ -97,12 +104,14 @@ class Cut:
             return self._traced_numbers(column.ravel())
         if self.edges is None:
             column = np.asarray(column)
-            if column.dtype.kind == "M" and not self.names[0].isdecimal():  # Format 2 may hold nanoseconds.
+            # Spell dates as `of` does, unless a saved calibrator (format 2) names them in nanoseconds.
+            if column.dtype.kind == "M" and not self.names[0].isdecimal():
                 column = column.astype("datetime64[us]")
-            index, (categories, codes) = CategoryIndex(self.names), _distinct(column)
-            return np.array([index.find(name) for name in categories], np.int64)[codes]
+            index = CategoryIndex(self.names)
+            cells, codes = _distinct(column)  # Each distinct cell is looked up once.
+            return np.array([index.find(cell) for cell in cells], np.int64)[codes]
         values = np.asarray(column).ravel()
-        if values.dtype.kind not in "iuf":
+        if values.dtype.kind not in "iuf":  # Parse the cells as numbers. The lambda locates a bad one.
             values = Column(
                 to_column(values), lambda row: f"The segment column {self.column!r}, row {row}"
             ).numbers()
@@ -115,10 +124,10 @@ class Cut:
         return xp.where(values <= 1e38, xp.searchsorted(xp.asarray(self.edges), values), len(self.names) - 1)
 
     def _traced_numbers(self, values: jax.Array) -> Array:
+        """`numbers` under `jit`, where the `[N]` values are numeric, so only numeric categories can match."""
         if self.edges is not None:
             return self.range_numbers(values)
-        known = np.array([number(name) for name in self.names])
-        matches = (values[:, None] == np.nan_to_num(known).astype(values.dtype)[None]) & ~np.isnan(known)[
-            None
-        ]
+        categories = np.array([number(name) for name in self.names])  # NaN for a name that is no number.
+        is_equal = values[:, None] == np.nan_to_num(categories).astype(values.dtype)[None]
+        matches = is_equal & ~np.isnan(categories)[None]
         return jnp.where(matches.any(1), matches.argmax(1), len(self.names))

@@ -34,14 +34,18 @@ class Map(NamedTuple):
 
 
 def _fit_stage(base: str, parameters: Parameters, sample: Sample) -> Parameters:
+    """Returns the fitted `parameters` of the linear method `base`, plus those of a nonlinear stage on top."""
     sample = nonlinear.stage_sample(sample)
     logits = np.asarray(as_logits(MAPS[base].apply(parameters, sample.logs)))
     return parameters | {"bend": nonlinear.fit_bend(logits, sample)}
 
 
 def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
+    """Returns the method that applies the linear method `base`, and then the nonlinear stage."""
+
     def apply(parameters: Parameters, logs: Array) -> Array:
         logits = nonlinear.bend(parameters["bend"], as_logits(MAPS[base].apply(parameters, logs)))
+        # For binary scores, the two logits turn back into log-odds.
         return logits[..., 1:] - logits[..., :1] if logs.shape[-1] == 1 else logits
 
     def fit(sample: Sample) -> Parameters:
@@ -54,26 +58,36 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
     """Applies a binary method to each class against the rest, and normalises, as scikit-learn does."""
 
     def class_odds(logs: Array, k: int) -> Array:
-        xp, own = logs.__array_namespace__(), log_softmax(as_logits(logs))[..., k : k + 1]
-        return own - xp.log(xp.maximum(-xp.expm1(own), 1e-15))
+        """Returns the `[N, 1]` log-odds of class k against the rest: log(p) - log(1 - p)."""
+        xp = logs.__array_namespace__()
+        log_prob = log_softmax(as_logits(logs))[..., k : k + 1]
+        return log_prob - xp.log(xp.maximum(-xp.expm1(log_prob), 1e-15))
 
     def fit(sample: Sample) -> Parameters:
-        logs, classes = sample.logs.astype(np.float64), range(max(sample.logs.shape[1], 2))
-        parts = (
-            Sample(np.asarray(class_odds(logs, k)), 1 * (sample.labels == k), sample.weights) for k in classes
-        )
-        return {f"{name}_{k}": x for k, part in enumerate(parts) for name, x in fit_binary(part).items()}
+        logs = sample.logs.astype(np.float64)
+        parameters: Parameters = {}
+        for k in range(max(logs.shape[1], 2)):  # One column of log-odds is two classes.
+            against_rest = Sample(
+                logs=np.asarray(class_odds(logs, k)),
+                labels=(sample.labels == k).astype(int),
+                weights=sample.weights,
+            )
+            parameters |= {f"{name}_{k}": value for name, value in fit_binary(against_rest).items()}
+        return parameters
 
     def apply(parameters: Parameters, logs: Array) -> Array:
-        columns = []
+        log_probs = []  # Not normalised: the softmax that follows does that.
         for k in range(max(logs.shape[-1], 2)):
-            own = {name.rpartition("_")[0]: x for name, x in parameters.items() if name.endswith(f"_{k}")}
-            columns.append(-softplus(-apply_binary(own, class_odds(logs, k))))
-        return (
-            columns[1] - columns[0]
-            if logs.shape[-1] == 1
-            else logs.__array_namespace__().concat(columns, axis=-1)
-        )
+            # Class 2's "slope" is stored as "slope_2".
+            class_parameters = {
+                name.removesuffix(f"_{k}"): value
+                for name, value in parameters.items()
+                if name.endswith(f"_{k}")
+            }
+            log_probs.append(-softplus(-apply_binary(class_parameters, class_odds(logs, k))))  # Log-sigmoid.
+        if logs.shape[-1] == 1:
+            return log_probs[1] - log_probs[0]
+        return logs.__array_namespace__().concat(log_probs, axis=-1)
 
     return Map(f"One-vs-rest {title}", fit, apply, keeps_order=False)
 
@@ -134,7 +148,7 @@ def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> lis
     if method not in MAPS:
         raise unknown("calibrator", method, METHODS)
     if MAPS[method].binary_only and not is_binary:
-        others = ", ".join(candidates("auto", False))
+        others = ", ".join(candidates("auto", is_binary=False))
         raise UserError(f"The {method} calibrator is for two classes. For more, choose from: auto, {others}.")
     return [method]
 
@@ -144,6 +158,7 @@ def auto_fits(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
     fits: dict[str, Parameters] = {}
     for name in names:
         method = maps_for(sample.is_multilabel)[name]
+        # A base with an `auto_fit` was shrunk, but the stage starts from the plain fit.
         if method.base in fits and not MAPS[method.base].auto_fit:
             fits[name] = _fit_stage(method.base, fits[method.base], sample)
         else:
