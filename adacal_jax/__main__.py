@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-_COMMANDS = {
+_COMMANDS = {  # Each command's module, and its line of help.
     "train": ("main", "Train a calibrated classifier on images, text or a table"),
     "evaluate": ("evaluate", "Check any model's saved predictions, and fit a calibrator and a decision rule"),
     "predict": ("predict", "Add calibrated probabilities and decisions to new rows"),
@@ -25,13 +25,14 @@ adacal COMMAND --help lists a command's flags."""
 def run() -> None:
     """Runs the command that the first argument names, or says which there are."""
     usage = _USAGE.format(commands="\n".join(f"  {name:<10}{text}" for name, (_, text) in _COMMANDS.items()))
-    name = sys.argv.pop(1) if len(sys.argv) > 1 else "help"
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "help"  # Popped, so the command sees only its flags.
     if name in ("help", "--help", "-h"):
         print(usage)
     elif name not in _COMMANDS:
         sys.exit(f"Error: {name!r} is not a command.\n\n{usage}")
     else:
-        importlib.import_module(f"adacal_jax.{_COMMANDS[name][0]}").run()
+        module, _ = _COMMANDS[name]
+        importlib.import_module(f"adacal_jax.{module}").run()
 
 
 if __name__ == "__main__":

@@ -36,23 +36,25 @@ def main(argv: Sequence[str]) -> int:
 
     request = EvaluateFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, EvaluateFlags)[0])
     conditions = gate.parse_conditions(request.fail_if or ())
-    source, labels, val, val_labels, baseline = map(request.path, INPUTS)
-    if source is None:
+    predictions, labels, val_predictions, val_labels, baseline = map(request.path, INPUTS)
+    if predictions is None:
         raise UserError("Say what to evaluate: --predictions=FILE_OR_RUN_FOLDER.")
-    if os.path.lexists(request.output):  # Fail before the analysis.
+    if os.path.lexists(request.output):  # If it cannot be written to, fail before the analysis.
         output_folder(request.output, request)
-    run = None
-    if file_names.is_run_folder(source):
+    run_facts = None
+    if file_names.is_run_folder(predictions):
         from adacal_jax.runs.stored import stored_facts
 
-        run = stored_facts(source)
+        run_facts = stored_facts(predictions)
+    # A .npy file holds only scores, so it shares the test rows' labels.
+    baseline_labels = labels if str(baseline).lower().endswith(".npy") else None
     report = build_report(
         request,
-        test=Source(source, labels, "--labels"),
-        val=Source(val, val_labels, "--val_labels"),
-        baseline=Source(baseline, labels if str(baseline).lower().endswith(".npy") else None, "--labels"),
+        test=Source(predictions, labels, name="--labels"),
+        val=Source(val_predictions, val_labels, name="--val_labels"),
+        baseline=Source(baseline, baseline_labels, name="--labels"),
         read_run=read_run_predictions,
-        run=run,
+        run=run_facts,
     )
     saved = report.save(request.output)
     print(report.summary(request.output))

@@ -41,21 +41,19 @@ def main(argv: Sequence[str]) -> int:
     request = ExportFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, ExportFlags)[0])
     if request.output is None:
         raise UserError("Give --output=FILE.sql or FILE.onnx, with --calibrator or --workdir.")
-    deployment, output = (
-        open_deployment(request.calibrator, request.workdir),
-        local_path(request.output, "--output"),
-    )
+    deployment = open_deployment(request.calibrator, request.workdir)
+    output = local_path(request.output, "--output")
     inputs = [local_path(str(request.calibrator or request.workdir), "--calibrator")]
     check_output_file(output, "--output", inputs, request.overwrite)
-    if deployment.model is not None:
+    if deployment.model is not None:  # A run, which is exported with its network.
         from adacal_jax.serving.export import export_model
 
-        export_model(output, deployment.model, deployment.calibrator, overwrite=True)
+        export_model(output, deployment.model, deployment.calibrator, overwrite=True)  # Checked above.
         has_tokenizer = deployment.model.input_type.name == "text" and output.suffix.lower() == ".onnx"
-        beside = ", and tokenizer.json beside it" if has_tokenizer else ""
-        print(f"Wrote {output}{beside}. It takes 'inputs', as run.inputs(x) gives them.")
+        tokenizer_note = ", and tokenizer.json beside it" if has_tokenizer else ""
+        print(f"Wrote {output}{tokenizer_note}. It takes 'inputs', as run.inputs(x) gives them.")
         return 0
-    columns = [request.score_column] if request.score_column else request.class_columns or []
+    columns = [request.score_column] if request.score_column else (request.class_columns or [])
     summary = deployment.calibrator.export(
         output,
         dialect=request.dialect,

@@ -22,14 +22,14 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax._cli.hosts import Hosts
     from adacal_jax.runs import Config, train  # Slow, so only once Ctrl-C is being handled.
 
-    settings, hosts = flags.parse(argv, __doc__, _HELP_SECTIONS, Config, Hosts)
+    settings, host_settings = flags.parse(argv, __doc__, _HELP_SECTIONS, Config, Hosts)
     config = Config(**settings)
-    is_lead = Hosts(**hosts).connect()
+    is_lead_host = Hosts(**host_settings).connect()
     run = train(config)
-    if is_lead:
+    if is_lead_host:
         print(f"\n{run}")
-        flag = shlex.quote(f"--workdir={run.workdir}")
-        print(f"To predict: adacal predict {flag} --input=NEW --output=OUT.csv")
+        workdir_flag = shlex.quote(f"--workdir={run.workdir}")
+        print(f"To predict: adacal predict {workdir_flag} --input=NEW --output=OUT.csv")
     return 0
 
 

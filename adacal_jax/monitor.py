@@ -27,10 +27,12 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax.serving.monitor.reading import Sources
 
     request = MonitorFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, MonitorFlags)[0])
-    conditions, output = parse_conditions(request.fail_if or ()), request.path("output")
-    reference, labels = (request.path(x) if getattr(request, x) else None for x in ("reference", "labels"))
+    conditions = parse_conditions(request.fail_if or ())
+    output = request.path("output")
+    reference = request.path("reference") if request.reference else None
+    labels = request.path("labels") if request.labels else None
     deployment = open_deployment(request.calibrator, request.workdir)
-    if output.exists():  # Fail before the analysis.
+    if output.exists():  # If it cannot be written to, fail before the analysis.
         OutputFolder(output, "monitor", "--output").check()
     results = monitor(deployment, request, Sources(request.path("input"), reference, labels))
     results.save(output)

@@ -34,21 +34,21 @@ Features = Any  # Whatever the wrapped classifier takes: an array, a sparse matr
 
 
 def _for_fold(estimator: BaseEstimator, X: Features, train: np.ndarray) -> Features:
-    """Returns `X` for a classifier fitted on the rows `train`. A precomputed kernel keeps their columns."""
+    """Returns `X` as a classifier that is fitted on the rows `train` takes it.
+
+    That is `X` itself, except for a precomputed kernel, which keeps only the columns of those rows.
+    """
     return _safe_indexing(X, train, axis=1) if get_tags(estimator).input_tags.pairwise else X
 
 
 def _fitted(
     estimator: BaseEstimator, X: Features, y: np.ndarray, rows: np.ndarray, params: dict
 ) -> BaseEstimator:
-    """Fits a clone on some rows. A parameter with a value for each row is cut down to them too."""
+    """Fits a clone on `rows`. Any of its fit `params` that has a value per row is indexed by them too."""
 
     def is_per_row(value: Any) -> bool:
-        return (
-            (len(value),) == y.shape
-            if isinstance(value, list)
-            else getattr(value, "shape", ())[:1] == y.shape
-        )
+        shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+        return shape[:1] == (len(y),)
 
     params = {
         name: _safe_indexing(value, rows) if is_per_row(value) else value for name, value in params.items()
@@ -57,17 +57,19 @@ def _fitted(
 
 
 def _copies(X: Features) -> np.ndarray | None:
-    """Returns a group for each row that its copies share, or None if there are no copies."""
-    if sparse.issparse(X):
-        rows = X.tocsr()
-        parts = (slice(*ends) for ends in itertools.pairwise(rows.indptr))
-        firsts = first_copies(np.append(rows.indices[part], rows.data[part]) for part in parts)
-    elif (cells := np.asarray(X)).dtype.kind in "biuf":
-        firsts = table_copies(cells.reshape(len(cells), -1))
+    """Returns `[N]` group IDs that duplicate rows share, or None if there are no duplicates."""
+    if sparse.issparse(X):  # A row is identified by the columns and the values of its stored entries.
+        csr = X.tocsr()
+        spans = (slice(start, end) for start, end in itertools.pairwise(csr.indptr))
+        groups = first_copies(np.append(csr.indices[span], csr.data[span]) for span in spans)
+    elif (cells := np.asarray(X)).dtype.kind in "biuf":  # Booleans or numbers.
+        groups = table_copies(cells.reshape(len(cells), -1))
     else:
-        codes = np.column_stack([pd.factorize(x.astype(str))[0] for x in cells.reshape(len(cells), -1).T])
-        firsts = first_copies(codes) if cells.ndim == 1 else table_copies(codes)
-    return firsts if count_copies(firsts) else None
+        columns = cells.reshape(len(cells), -1).T
+        codes = np.column_stack([pd.factorize(column.astype(str))[0] for column in columns])
+        # A repeated text is always a copy, whereas rows of a table can repeat by chance.
+        groups = first_copies(codes) if cells.ndim == 1 else table_copies(codes)
+    return groups if count_copies(groups) else None
 
 
 def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.ndarray:
@@ -78,7 +80,7 @@ def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.nd
     )
     if np.array_equal(estimator.classes_, classes):
         return scores
-    if scores.ndim == 1:
+    if scores.ndim == 1:  # The training fold had two classes, so there is one margin.
         scores = np.column_stack([-scores, scores])
     # A class that a training fold lacked gets the lowest score.
     lowest = np.zeros((len(scores), 1)) if has_probabilities else scores.min(1, keepdims=True)
@@ -168,9 +170,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_classification_targets(y)
         X, y, groups = indexable(X, y, groups)
         self._check_parameters(estimator)
+        # Each fitted classifier's training rows. They are stored only for an ensemble on a precomputed
+        # kernel.
         self._training_rows: list[np.ndarray] = []
         if sample_weight is not None:
-            if np.ndim(sample_weight := np.asarray(sample_weight)) != 1 or not sample_weight.any():
+            sample_weight = np.asarray(sample_weight)
+            if sample_weight.ndim != 1 or not sample_weight.any():
                 raise UserError("sample_weight must have one weight for each row, and not all of them zero.")
             sample_weight = checked_weights(sample_weight, len(y))
         if isinstance(estimator, FrozenEstimator):
@@ -180,10 +185,15 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             self.classes_ = np.unique(y)
             params = self._fit_params(fit_params, sample_weight, groups)
             rows, scores, groups = self._out_of_fold(X, y, groups, params)
-        if groups is None and len(np.unique(rows)) < len(rows):  # Overlapping test folds repeat rows.
+        # Overlapping test folds repeat rows. A row's repeats are not independent, so they form a group.
+        if groups is None and len(np.unique(rows)) < len(rows):
             groups = np.arange(len(y))
-        weights, groups = (None if x is None else np.asarray(x)[rows] for x in (sample_weight, groups))
-        self.calibrator_ = self._calibrator(scores, y[rows], weights, groups)
+        self.calibrator_ = self._fit_calibrator(
+            scores,
+            y[rows],
+            weights=None if sample_weight is None else sample_weight[rows],
+            groups=None if groups is None else np.asarray(groups)[rows],
+        )
         for name in ("n_features_in_", "feature_names_in_"):
             if hasattr(self.estimators_[0], name):
                 setattr(self, name, getattr(self.estimators_[0], name))
@@ -196,23 +206,24 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             raise UserError(
                 "For a classifier that is already fitted, pass FrozenEstimator(classifier), not cv."
             )
-        if not hasattr(estimator, "predict_proba"):
-            if not hasattr(estimator, "decision_function"):
-                raise UserError(
-                    f"{type(estimator).__name__} has neither predict_proba nor decision_function."
-                )
-            if any(
-                k.endswith("decision_function_shape") and v == "ovo"
-                for k, v in estimator.get_params().items()
-            ):
-                raise UserError("Calibration needs one score per class: set decision_function_shape='ovr'.")
+        if hasattr(estimator, "predict_proba"):
+            return
+        if not hasattr(estimator, "decision_function"):
+            raise UserError(f"{type(estimator).__name__} has neither predict_proba nor decision_function.")
+        # In a pipeline, the parameter's name starts with its step's.
+        if any(
+            name.endswith("decision_function_shape") and value == "ovo"
+            for name, value in estimator.get_params().items()
+        ):
+            raise UserError("Calibration needs one score per class: set decision_function_shape='ovr'.")
 
     def _fit_params(self, params: dict, weights: np.ndarray | None, groups: Any) -> dict:
-        """Returns the arguments for the classifier's own `fit`."""
+        """Returns the arguments for the classifier's `fit`: `params`, and the weights and groups it takes."""
         if get_config()["enable_metadata_routing"]:
             return dict(
                 process_routing(self, "fit", sample_weight=weights, groups=groups, **params).estimator.fit
             )
+        # A search such as `GridSearchCV` takes `groups` among its `**params`, so its signature does not tell.
         is_search = {"estimator", "cv", "refit"} <= self._classifier().get_params(deep=False).keys()
         if groups is not None and (is_search or has_fit_parameter(self._classifier(), "groups")):
             params = params | {"groups": groups}
@@ -228,41 +239,50 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             )
         return params
 
+    def _splits(self, X: Features, y: np.ndarray, groups: Any) -> tuple[list[tuple[np.ndarray, ...]], Any]:
+        """Returns each fold's (train, test) rows, and the groups: those given, or else of duplicates."""
+        splitter = check_cv(self.cv, y, classifier=True)
+        cv_is_number = splitter is not self.cv and hasattr(splitter, "n_splits")  # Not a splitter or a list.
+        if cv_is_number:
+            # Duplicate rows share a fold, provided that there are at least four distinct rows per fold.
+            if groups is None and (copies := _copies(X)) is not None:
+                groups = copies if len(np.unique(copies)) >= 4 * splitter.n_splits else None
+            splitter = splitter if groups is None else StratifiedGroupKFold(splitter.n_splits)
+        return [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)], groups
+
     def _out_of_fold(
         self, X: Features, y: np.ndarray, groups: Any, params: dict
     ) -> tuple[np.ndarray, np.ndarray, Any]:
         """Fits `estimators_`. Returns the held-out rows of all the folds, their scores, and the groups."""
         if len(self.classes_) < 2:
             raise UserError("Calibration needs at least two classes, but y has only one class.")
-        splitter = check_cv(self.cv, y, classifier=True)
-        if splitter is not self.cv and hasattr(splitter, "n_splits"):
-            if groups is None and (copies := _copies(X)) is not None:
-                groups = copies if len(np.unique(copies)) >= 4 * splitter.n_splits else None
-            splitter = splitter if groups is None else StratifiedGroupKFold(splitter.n_splits)
-        splits = [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)]
+        splits, groups = self._splits(X, y, groups)
+        # Without an ensemble, one last classifier is fitted on all the rows. Only it is kept.
         training_rows = [train for train, _ in splits] + ([] if self.ensemble else [np.arange(len(y))])
-        fits = Parallel(self.n_jobs)(
+        classifiers = Parallel(self.n_jobs)(
             delayed(_fitted)(self._classifier(), X, y, rows, params) for rows in training_rows
         )
-        self.estimators_ = fits if self.ensemble else fits[-1:]
-        self._training_rows = training_rows if self.ensemble and get_tags(fits[0]).input_tags.pairwise else []
+        self.estimators_ = classifiers if self.ensemble else classifiers[-1:]
+        if self.ensemble and get_tags(classifiers[0]).input_tags.pairwise:
+            self._training_rows = training_rows
         scores = [
-            _scores(fit, _for_fold(fit, _safe_indexing(X, test), train), self.classes_)
-            for fit, (train, test) in zip(fits, splits, strict=False)
+            _scores(classifier, _for_fold(classifier, _safe_indexing(X, test), train), self.classes_)
+            for classifier, (train, test) in zip(classifiers, splits, strict=False)
         ]
         return np.concatenate([test for _, test in splits]), np.concatenate(scores), groups
 
-    def _calibrator(
+    def _fit_calibrator(
         self, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None
     ) -> posthoc.Calibrator:
-        positions = {name: k for k, name in enumerate(self.classes_.tolist())}
-        if unknown := set(y.tolist()) - positions.keys():
+        """Fits a calibrator on held-out `_scores`, whose labels `y` are values of `classes_`."""
+        class_index = {name: index for index, name in enumerate(self.classes_.tolist())}
+        if unknown := set(y.tolist()) - class_index.keys():
             raise UserError(f"y has the label {unknown.pop()!r}, which the frozen classifier does not know.")
-        labels = np.array([positions[name] for name in y.tolist()])
-        method = {"sigmoid": "platt"}.get(self.method, self.method)
-        if len(positions) > 2 and self.method in ("sigmoid", "isotonic"):
+        labels = np.array([class_index[name] for name in y.tolist()])
+        method = "platt" if self.method == "sigmoid" else self.method
+        if len(class_index) > 2 and self.method in ("sigmoid", "isotonic"):
             method = f"{method}_ovr"
-        are_margins, names = not hasattr(self.estimators_[0], "predict_proba"), list(map(str, positions))
+        are_margins = not hasattr(self.estimators_[0], "predict_proba")
         fit = functools.partial(
             posthoc.calibrate,
             scores,
@@ -270,26 +290,29 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             from_logits=are_margins,
             weights=weights,
             groups=groups,
-            class_names=names,
+            class_names=list(map(str, class_index)),
         )
         calibrator = fit(method=method)
         # Some scores should not be left as they are: margins, whose scale is arbitrary, and probabilities
         # of 0, as from votes.
-        is_left = method == "auto" and calibrator.method == "identity"
-        return fit(method="temperature") if is_left and (are_margins or not scores.all()) else calibrator
+        if method == "auto" and calibrator.method == "identity" and (are_margins or (scores == 0).any()):
+            return fit(method="temperature")
+        return calibrator
 
     def predict_proba(self, X: Features) -> np.ndarray:
         """Returns `[N, K]` calibrated probabilities, in the order of `classes_`."""
         check_is_fitted(self)
-        members = (
+        # `train` is None unless `X` is a precomputed kernel and there is an ensemble.
+        member_probs = (
             self.calibrator_.predict(
-                _scores(fit, X if rows is None else _for_fold(fit, X, rows), self.classes_)
+                _scores(classifier, X if train is None else _for_fold(classifier, X, train), self.classes_)
             )
-            for fit, rows in itertools.zip_longest(self.estimators_, self._training_rows)
+            for classifier, train in itertools.zip_longest(self.estimators_, self._training_rows)
         )
-        return self.calibrator_.distributions(np.asarray(sum(members)) / len(self.estimators_))[:, 0]
+        mean_probs = np.asarray(sum(member_probs)) / len(self.estimators_)
+        return self.calibrator_.distributions(mean_probs)[:, 0]  # This expands a binary score to two columns.
 
     def predict(self, X: Features) -> np.ndarray:
         """Returns the class of highest calibrated probability for each row."""
-        top_classes = self.predict_proba(X).argmax(1)
+        top_classes = self.predict_proba(X).argmax(1)  # First, as it raises NotFittedError.
         return self.classes_[top_classes]

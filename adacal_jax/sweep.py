@@ -15,7 +15,7 @@ _HELP_SECTIONS = {
     **sections.TRAINING,
 }
 
-_AXES = {
+_AXES = {  # The flags that take a list, each with its argument of `run_sweep`.
     "dataset": "datasets",
     "model": "models",
     "method": "methods",
@@ -37,6 +37,7 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax.runs import Config, run_sweep  # Slow, so only once Ctrl-C is being handled.
 
     settings, modes = flags.parse(argv, __doc__, _HELP_SECTIONS, Config, _Modes, lists=_AXES)
+    # The lists are taken out of `settings`, which leaves what all the runs share.
     axes = {plural: settings.pop(name) for name, plural in _AXES.items() if name in settings}
     sweep = run_sweep(Config(**settings), **axes, **modes)
     print(sweep)
