@@ -1,7 +1,7 @@
 """The table of calibrators. A new one is a pair of functions and a row here."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,10 @@ from adacal_jax.posthoc import binary, evidence, multiclass, multilabel, nonline
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample
 
-
-class Fit(Protocol):
-    def __call__(self, sample: Sample, /) -> Parameters:
-        """Returns the fitted parameters as named NumPy arrays: the only state that a method saves."""
-
-
-class Apply(Protocol):
-    def __call__(self, parameters: Parameters, logs: Array, /) -> Array:
-        """Returns calibrated log-odds `[N, 1]` or logits `[N, K]`. Accepts NumPy and JAX arrays."""
+# Returns the fitted parameters as named NumPy arrays: the only state that a method saves.
+Fit = Callable[[Sample], Parameters]
+# Maps parameters and logs to calibrated log-odds `[N, 1]` or logits `[N, K]`. Accepts NumPy and JAX arrays.
+Apply = Callable[[Parameters, Array], Array]
 
 
 class Map(NamedTuple):
@@ -68,7 +63,7 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
         parameters: Parameters = {}
         for k in range(max(logs.shape[1], 2)):  # One column of log-odds is two classes.
             against_rest = Sample(
-                logs=np.asarray(class_odds(logs, k)),
+                values=np.asarray(class_odds(logs, k)),
                 labels=(sample.labels == k).astype(int),
                 weights=sample.weights,
             )
