@@ -17,6 +17,7 @@ from adacal_jax._io.tables import workbook
 from adacal_jax._io.tables.opening import open_table
 from adacal_jax._io.tables.table import Dialect
 from adacal_jax._io.tables.typed import open_frame
+from adacal_jax._io.tables.writing import write_table
 from adacal_jax.data.tables import loader as tabular
 from adacal_jax.predictions import columns
 from adacal_jax.predictions.files import read_file
@@ -141,3 +142,10 @@ def test_a_line_of_spaces_is_not_a_row_but_a_line_of_empty_cells_is(tmp_path):
     (tmp_path / "rows.csv").write_text("a,b\n1,2\n   \n,\n3,4\n")
     blocks = open_table(tmp_path / "rows.csv", Dialect()).all_rows()
     assert [cell for block in blocks for cell in block.columns[0].to_pylist()] == ["1", "", "3"]
+
+
+@pytest.mark.parametrize(("name", "start"), [("T.JSONL.GZ", b'{"p": 0.5'), ("T.TSV.GZ", b"p\tq")])
+def test_an_upper_case_extension_names_the_same_format(tmp_path, name, start):
+    write_table(tmp_path / name, ["p", "q"], [[pa.array([0.5, 0.25]), pa.array(["a", "b"])]])
+    assert gzip.decompress((tmp_path / name).read_bytes()).startswith(start)
+    assert open_table(tmp_path / name, Dialect()).sample == [["0.5", "a"], ["0.25", "b"]]

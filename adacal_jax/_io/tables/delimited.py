@@ -17,7 +17,7 @@ import pyarrow.csv
 from adacal_jax._io.cells import is_number
 from adacal_jax._io.tables.header import column_names, filled, find_header, mostly_numeric
 from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader
-from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
+from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_bytes, open_text, reading
 from adacal_jax.errors import UserError
 
 _DELIMITERS = "\t;|,"  # A comma may be a decimal mark, so the others come first.
@@ -118,7 +118,7 @@ class _Reader:
         names = list(map(str, range(self._width)))
         encoding = str(self._dialect.encoding).removesuffix("-sig")  # Arrow skips a byte-order mark itself.
         yield from pyarrow.csv.open_csv(
-            pa.transcoding_input_stream(pa.input_stream(self._path), encoding, "utf-8"),
+            pa.transcoding_input_stream(open_bytes(self._path), encoding, "utf-8"),
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=self._block_size, skip_rows=self._header_end, column_names=names
             ),

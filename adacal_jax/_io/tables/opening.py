@@ -6,10 +6,10 @@ from pathlib import Path
 from adacal_jax._io.tables import typed
 from adacal_jax._io.tables.delimited import open_delimited
 from adacal_jax._io.tables.table import Dialect, TableReader
+from adacal_jax._io.tables.text import COMPRESSED
 from adacal_jax._io.tables.workbook import open_workbook
 from adacal_jax.errors import UserError
 
-COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
 _PARQUET_CODECS = (".gzip", ".snappy", ".zstd", ".brotli")  # These name the compression inside the file.
 FORMATS: dict[str, Callable[[Path, Dialect], TableReader]] = {
     ".csv": open_delimited,
@@ -29,7 +29,7 @@ FORMATS: dict[str, Callable[[Path, Dialect], TableReader]] = {
 
 def ending(path: Path) -> str:
     """Returns the lower-case extension, ignoring compression: `.csv` for `scores.CSV.gz`."""
-    uncompressed = path.with_suffix("") if path.suffix in COMPRESSED + _PARQUET_CODECS else path
+    uncompressed = path.with_suffix("") if path.suffix.lower() in (*COMPRESSED, *_PARQUET_CODECS) else path
     return uncompressed.suffix.lower()
 
 

@@ -13,6 +13,7 @@ from bs4 import UnicodeDammit
 from adacal_jax.errors import UserError
 
 HEAD_BYTES = 1 << 22
+COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 # One code page only: a table has too few words to tell café in Windows-1252 from cafй in 1251.
 _CODE_PAGE = "cp1252"
 
@@ -30,10 +31,15 @@ def reading(path: Path, encoding: str | None = None) -> Iterator[None]:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
+def open_bytes(path: Path) -> pa.NativeFile:
+    """Opens a file, and decompresses it if its extension, in any letter case, says so."""
+    return pa.input_stream(path, COMPRESSED.get(path.suffix.lower()))
+
+
 def encoding_of(path: Path, given: str | None) -> str:
     """Returns the codec name for `given`, or detects the file's encoding if `given` is None."""
     if given is None:
-        with reading(path), pa.input_stream(path) as stream:
+        with reading(path), open_bytes(path) as stream:
             head = stream.read(HEAD_BYTES)
         while len(head) > HEAD_BYTES / 2 and head[-1] >= 0x80:  # Do not end inside a character.
             head = head[:-4]
@@ -52,4 +58,4 @@ def encoding_of(path: Path, given: str | None) -> str:
 
 
 def open_text(path: Path, encoding: str) -> io.TextIOWrapper:
-    return io.TextIOWrapper(pa.input_stream(path), encoding=encoding, newline="")
+    return io.TextIOWrapper(open_bytes(path), encoding=encoding, newline="")

@@ -81,7 +81,7 @@ def write_table(path: Path, header: Sequence[str], blocks: Blocks) -> None:
             chunks = _delimited(header, blocks, delimiter="\t" if ending(path) == ".tsv" else ",")
         for chunk in map(str.encode, chunks):
             # Gzip streams that are joined end to end read back as one.
-            file.write(gzip.compress(chunk, compresslevel=6) if path.suffix == ".gz" else chunk)
+            file.write(gzip.compress(chunk, compresslevel=6) if path.suffix.lower() == ".gz" else chunk)
 
 
 def joined_header(given: Sequence[str], added: Sequence[str], fold: Callable[[str], str] = str) -> list[str]:
