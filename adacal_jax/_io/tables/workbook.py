@@ -95,7 +95,10 @@ def _open_sheet(path: Path, wanted_name: str | None) -> Any:
 
     try:
         book = python_calamine.CalamineWorkbook.from_path(path)
-        sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+        has_merges = path.suffix.lower() != ".ods"  # The reader cannot list that format's merged cells.
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=has_merges) for name in book.sheet_names
+        }
     except python_calamine.CalamineError as error:
         raise UserError(f"{path} is damaged, or is not a workbook: {error}") from error
     with_rows = [name for name, sheet in sheets.items() if sheet.height > 1]
