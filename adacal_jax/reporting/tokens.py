@@ -172,10 +172,12 @@ def _fitted_inverses(logits: _Logits, subsets: np.ndarray) -> tuple[np.ndarray, 
         slopes, curvatures = logits.derivatives(inverse) @ subsets.T
         # A Newton step, which may at most halve or double 1 / T.
         inverses = np.clip(inverse - slopes / np.maximum(curvatures, 1e-300), inverse / 2, 2 * inverse)
-        if abs(inverses.mean() / inverse - 1) < _LAST_STEP or not low < inverses.mean() < high:
+        if not low < inverses.mean() < high:
             break
+        if abs(inverses.mean() / inverse - 1) < _LAST_STEP:
+            return inverses, True
         inverse = float(inverses.mean())
-    return inverses, bool(abs(inverses.mean() / inverse - 1) < _LAST_STEP and low < inverses.mean() < high)
+    return inverses, False
 
 
 def read_tokens(

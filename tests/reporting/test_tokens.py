@@ -65,3 +65,15 @@ def test_what_is_wrong_is_named(save, evaluate, monkeypatch, change, flags, mess
     source, labels = save("test", 0, (40, 100), change)
     with pytest.raises(UserError, match=message):
         evaluate(source, f"--labels={labels}", *flags)
+
+
+def test_a_temperature_fit_that_oscillates_has_not_converged():
+    class Oscillating:
+        def first_guess(self):
+            return 1.0
+
+        def derivatives(self, inverse):
+            return np.array([[-1 if inverse < 1.5 else 1], [1e-6]])
+
+    _, converged = tokens._fitted_inverses(Oscillating(), np.ones((1, 1)))
+    assert not converged
