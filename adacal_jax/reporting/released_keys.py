@@ -54,7 +54,7 @@ def to_released_keys(results: Json) -> Json:
                 f"binary{suffix}": variants[name]["binary"],
                 "positive_label": results["positive_label"],
             }
-    for name in _FIT_KEYS.keys() & variants.keys():
+    for name in [name for name in _FIT_KEYS if name in variants]:
         fit = variants[name]["fit"]
         fields = ("method", "candidates", "segment_columns") if name == "calibrated" else ("converged",)
         saved[_FIT_KEYS[name]] = {key: fit[key] for key in (*fields, "fitted_on", "helped", "text")}
