@@ -133,9 +133,9 @@ def check_run(
     if config.freeze and (config.model or objects.network) and not has_weights:
         raise UserError("freeze needs a backbone with weights: give pretrained, or variables.")
     if config.freeze and (config.augment != "none" or method.regularizer.needs_images):
+        setting = f"method={method.name}" if config.augment == "none" else f"augment={config.augment}"
         raise UserError(
-            f"With freeze the features are computed once, so {image_setting} has no effect. "
-            "Remove one of the two."
+            f"With freeze the features are computed once, so {setting} has no effect. Remove one of the two."
         )
     if objects.network is not None and config.precision != "float32":
         raise UserError("precision applies to the built-in models. Set the dtype inside your own backbone.")
