@@ -15,7 +15,7 @@ from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, usual_pair
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tasks import MultiLabel, numbered_classes
-from adacal_jax.predictions.values import Place, checked_cells
+from adacal_jax.predictions.values import Place, checked_values
 
 _SCORE = "(?:y_)?(?:p|pr|probs?|proba|probability|scores?|pred|predicted|prediction|logits?|conf|confidence)"
 _LABEL = "(?:y_)?(?:y|labels?|true|truth|target|actual|gold|gt)"
@@ -153,7 +153,7 @@ def assemble_multilabel(
             f"There are {len(set(task.class_names))} distinct names for the {num_tags} labels of {source}."
         )
     score_place, label_place = places
-    values, notes = checked_cells(values, logits, score_place)
+    values, notes = checked_values(values, logits, score_place, multilabel=True)
     # The labels are read as one long column, in which `divmod` recovers a cell's row and tag.
     indicators = task.encode_labels(
         Labels.of_array(labels.ravel(), lambda cell: label_place(*divmod(cell, num_tags)))

@@ -116,8 +116,3 @@ def two_columns(scores: np.ndarray, logits: bool) -> np.ndarray:
     """Expands `[N, 1]` binary scores to `[N, 2]`, with the positive class second."""
     scores = scores.astype(np.float64)
     return np.hstack([np.zeros_like(scores) if logits else 1 - scores, scores])
-
-
-def checked_cells(values: np.ndarray, logits: bool, place: Place) -> tuple[np.ndarray, list[str]]:
-    """Like `checked_values`, for `[N, L]` multi-label scores."""
-    return checked_values(values, logits, place, multilabel=True)

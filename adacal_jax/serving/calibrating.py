@@ -18,7 +18,7 @@ from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.columns import holds_logits, value_columns
 from adacal_jax.predictions.arrays import values_key
 from adacal_jax.predictions.matching import class_positions
-from adacal_jax.predictions.values import Place, checked_cells, checked_values
+from adacal_jax.predictions.values import Place, checked_values
 from adacal_jax.serving.answers import Answer, Answers
 from adacal_jax.serving.flags import InputFlags
 
@@ -45,8 +45,7 @@ class _Applier:
                 "probabilities pass --nofrom_logits, and if logits, --from_logits."
             )
         self._might_be_probs = False  # Only the first block is questioned.
-        check = checked_cells if self._calibrator.multilabel else checked_values
-        values, notes = check(values, self._from_logits, place)
+        values, notes = checked_values(values, self._from_logits, place, self._calibrator.multilabel)
         self._notes = self._notes or notes  # Those of the first block that has any.
         for cut in self._calibrator.cuts:
             is_unseen = cut.numbers(segments[cut.column]) == len(cut.names)
