@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from adacal_jax.data.images.image_format import ImageOptions
-
 
 class DataOptions(NamedTuple):
     """The data settings of `Config`, then those that only an older run or a pretrained model changes."""
@@ -26,19 +24,14 @@ class DataOptions(NamedTuple):
     follow_links: bool = True  # Read images in symlinked folders.
     infer_types: bool = True  # See `tables.column_types.fit_features`.
     group_copies: bool = True  # Off for the named datasets, whose splits are the published ones.
-    # The rest are fields of `ImageOptions`.
+    # The rest say how to decode images. `ImageFormat` explains those without a comment.
     bicubic: bool = False
     draft: bool = True
     high_byte: bool = False
-    shrink_large: bool = True
-    upright_size: bool = True
+    shrink_large: bool = True  # Without `image_size`, resize images of over 512×512 pixels to 224 a side.
+    upright_size: bool = True  # Measure an image after its EXIF rotation.
     stretch: bool = False
     short_side: int | None = None
-
-    @property
-    def images(self) -> ImageOptions:
-        """The options that control image decoding."""
-        return ImageOptions(**{name: getattr(self, name) for name in ImageOptions._fields})
 
     def listed(self, name: str) -> list[str]:
         """Splits the comma-separated option `name` into column names."""

@@ -84,7 +84,7 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
 
     height, width, channels = features[image_key].shape
     # The height and width are None if the images vary in size.
-    size = common_size([(width, height)] if height and width else [], options.images)
+    size = common_size([(width, height)] if height and width else [], options)
     split_names = [split for split in ("train", "validation", "test") if split in sources]
     # Competitions hide their test labels as -1.
     split_names = [split for split in split_names if split != "test" or sources[split][0][label_key] >= 0]

@@ -19,7 +19,7 @@ class Card(NamedTuple):
       image_size: the side of its images, or 0 for a text model.
       mean, std: the normalisation of pixels from 0 to 1.
       options: whatever else the family needs. The data loaders read `images` and `short_side` (fields of
-        `ImageOptions`), and `max_tokens`.
+        `DataOptions`), and `max_tokens`.
     """
 
     architecture: str

@@ -177,7 +177,7 @@ def load_folder(root: Path, options: DataOptions) -> Annotated:
         train_files = set(map(os.path.realpath, labelled["train"].files))
         if any(os.path.realpath(file) in train_files for file in labelled["test"].files):
             raise UserError(f"The images of {test_folder} are also training images. Move them out of {root}.")
-    image_format = fit_format(labelled["train"].files, options.images)
+    image_format = fit_format(labelled["train"].files, options)
     images = loaded_if_small(
         {name: image_format.of_files(split.files) for name, split in labelled.items()}, options.stream
     )

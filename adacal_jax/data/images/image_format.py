@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from adacal_jax.data.images.streamed import Streamed
+from adacal_jax.data.options import DataOptions
 from adacal_jax.errors import UserError
 
 _MIXED_SIZE = 64
@@ -21,25 +22,6 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap the width and t
 
 def _is_16_bit(image: Image.Image) -> bool:
     return image.mode.startswith("I")  # PIL's integer modes: "I", "I;16" and the like.
-
-
-class ImageOptions(NamedTuple):
-    """The settings that `fit_format` follows. See also `ImageFormat`.
-
-    Attributes:
-      image_size: resize to this height and width.
-      shrink_large: without `image_size`, resize images of over 512×512 pixels to at most 224 a side.
-      upright_size: measure an image after its EXIF rotation.
-    """
-
-    image_size: int | None = None
-    bicubic: bool = False
-    draft: bool = True
-    high_byte: bool = False
-    shrink_large: bool = True
-    upright_size: bool = True
-    stretch: bool = False
-    short_side: int | None = None
 
 
 class ImageFormat(NamedTuple):
@@ -144,7 +126,7 @@ def _opened(source: str | Path | bytes | np.ndarray | Image.Image) -> Iterator[I
         raise UserError(f"{name} is not a readable image ({error}). Replace or remove it.") from error
 
 
-def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tuple[int, int]:
+def common_size(sizes: Collection[tuple[int, int]], options: DataOptions) -> tuple[int, int]:
     """Chooses the target size: `image_size`, else the size that the images share, else at most 64×64.
 
     `sizes` is empty if the images vary in size and have not been measured.
@@ -170,7 +152,7 @@ def common_size(sizes: Collection[tuple[int, int]], options: ImageOptions) -> tu
     return size
 
 
-def fit_format(paths: Sequence[str], options: ImageOptions) -> ImageFormat:
+def fit_format(paths: Sequence[str], options: DataOptions) -> ImageFormat:
     """Chooses the size, channels and bit depth from the training images at `paths`."""
     sizes = set()
     all_grey = True
