@@ -109,7 +109,6 @@ class FromDisk:
 
 
 def batch_source(split: Split, order: Order, devices: Devices) -> InMemory | FromDisk:
-    """Returns `FromDisk` if the split's images are streamed, and otherwise `InMemory`."""
     return (
         FromDisk(split.x, split, order, devices)
         if isinstance(split.x, Streamed)

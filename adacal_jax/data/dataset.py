@@ -51,7 +51,6 @@ class Annotations(NamedTuple):
     ids: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Annotations":
-        """Returns the annotations of the rows with these indices."""
         return Annotations(
             weights=None if self.weights is None else self.weights[rows],
             groups=None if self.groups is None else self.groups[rows],

@@ -26,7 +26,6 @@ class Remote(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The file name, which is the last part of the URL."""
         return self.url.rpartition("/")[2]
 
 

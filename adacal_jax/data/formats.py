@@ -30,7 +30,6 @@ _ALLOWED_GLOBALS = {
 
 
 def damaged(path: Path, why: object) -> UserError:
-    """Returns the error to raise for a corrupt data file, with `why` as the reason."""
     return UserError(f"{path} is truncated or damaged: {why}. Replace it, or delete it to download it again.")
 
 

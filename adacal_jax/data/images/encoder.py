@@ -38,7 +38,6 @@ class Images(Array):
 
     @classmethod
     def of_files(cls, file_format: ImageFormat) -> Self:
-        """Returns the input type of image files that are decoded with `file_format`."""
         return cls(file_format.shape, file_format.dtype.name, file_format)
 
     @property
