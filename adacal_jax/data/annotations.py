@@ -30,18 +30,21 @@ def annotations(contents: Contents, options: DataOptions) -> Annotations:
     for name in options.listed("segment_columns"):
         column = table.column(name, "segment_columns")
         values = contents.segments(column, is_categorical=column in categorical)
+        # A quantity comes as floats, and anything else as an object array of strings.
         segments[name] = values.astype(str) if values.dtype == object else values
     return Annotations(weights, groups, segments)
 
 
 def class_labels(contents: Contents, column: int) -> np.ndarray:
     """Returns each row's class name, with one spelling per class."""
+    # The column's distinct cells, and each row's index into them.
     raw_names, raw_codes = contents.names(column)
     labels = Labels(raw_names, raw_codes, place=lambda row: contents.place(row, column)).normalised()
     labels.refuse_missing()
     names, codes = labels.names, labels.codes
     num_classes = len(set(names))
     # Many values that are mostly unique, or include fractions, are IDs or measurements rather than classes.
+    # `number` is NaN for text, so text never counts as a fraction.
     if num_classes > _MAX_UNQUESTIONED_CLASSES and (
         num_classes > len(codes) / 2 or any(number(name) % 1 > 0 for name in names)
     ):

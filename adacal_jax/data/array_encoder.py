@@ -33,8 +33,9 @@ class Array(InputType):
         """Validates an array or an array file, and returns it in blocks. See `InputType.encode`."""
         path = existing_path(source)
         x = source if path is None else _read_array(path)
-        # An array has no columns that identify its rows, hence the empty lists.
-        if not isinstance(x, np.memmap) or not x.size or not x.ndim:
+        # A block is a pair (columns that identify the rows, inputs). An array has no such columns.
+        # An empty or 0-d file cannot be cut into blocks, so it goes whole to `_checked`, which rejects it.
+        if not isinstance(x, np.memmap) or x.size == 0 or x.ndim == 0:
             return InputBlocks(header=[], blocks=iter([([], self._checked(x, options.statistics))]))
         # Copy a memory-mapped file into memory one block at a time.
         blocks = map(np.array, in_batches(x, max(1, BLOCK_BYTES // x[0].nbytes)))
@@ -47,7 +48,11 @@ class Array(InputType):
         return x
 
     def _checked(self, block: object, statistics: Statistics) -> np.ndarray:
-        """Casts a block of inputs, and raises if its shape or scale differs from the training inputs'."""
+        """Casts a block of inputs, and raises if its shape or scale differs from the training inputs'.
+
+        `self.shape` and `self.dtype` are those of one training example. `statistics` has the training `mean`
+        and `std` of each channel or feature, or is empty.
+        """
         x = self._reshaped(as_inputs(block, name="given"))
         if x.shape[1:] != self.shape:
             raise UserError(
@@ -58,7 +63,7 @@ class Array(InputType):
             raise UserError(
                 "This run was trained on pixels from 0 to 255, but x looks rescaled. Pass raw pixels."
             )
-        # Only for images and the like, whose values all share one scale.
+        # Compare the overall mean only for images and the like, whose values all share one scale.
         if statistics and (len(self.shape) > 1 or x.dtype == np.uint8):
             mean, deviation = statistics["mean"].mean(), statistics["std"].max()
             if abs(x.mean() - mean) > _MAX_DEVIATIONS * deviation:
@@ -94,7 +99,7 @@ def as_inputs(x: object, name: str) -> np.ndarray:
         x = np.asarray(x)
     except ValueError as error:
         raise UserError(f"The {name} inputs are not all of one shape: {error}") from error
-    if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":
+    if x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16":  # Boolean, integer or float.
         raise UserError(f"The {name} inputs must be numbers, not {x.dtype}.")
     if x.ndim < 2 or x.size == 0:
         raise UserError(
@@ -111,7 +116,6 @@ def as_inputs(x: object, name: str) -> np.ndarray:
         [np.isfinite(chunk).reshape(len(chunk), -1).all(1) for chunk in chunks(x)]
     )
     if not is_finite_example.all():
-        raise UserError(
-            f"Example {is_finite_example.argmin()} of the {name} inputs holds NaN or infinity. Fill it in."
-        )
+        first_bad = np.flatnonzero(~is_finite_example)[0]
+        raise UserError(f"Example {first_bad} of the {name} inputs holds NaN or infinity. Fill it in.")
     return x

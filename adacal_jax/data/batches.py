@@ -31,17 +31,21 @@ class Order(NamedTuple):
     """Shuffles the examples into batches. The last, partial batch is dropped, and differs in every epoch."""
 
     key: jax.Array
-    examples: int
+    examples: int  # How many there are.
     batch_size: int
     steps_per_chunk: int
     lengths: np.ndarray | None = None  # Of padded inputs, which are then batched with others of like length.
 
     def chunks(self, epoch: int) -> Iterator[tuple[np.ndarray, int]]:
-        """Yields each chunk's example indices `[steps_per_chunk, batch_size]` and its unpadded steps."""
+        """Yields a pair for each chunk of the epoch's batches.
+
+        They are the example indices `[steps_per_chunk, batch_size]`, and how many of those batches are real
+        rather than padding.
+        """
         steps = self.examples // self.batch_size
         shuffled = jax.device_get(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
         batches = shuffled[: steps * self.batch_size].reshape(steps, -1)
-        if self.lengths is not None:
+        if self.lengths is not None:  # Batch texts of like length together, so that they need less padding.
             batches = grouped_batches(batches, self.lengths)
         for start in range(0, steps, self.steps_per_chunk):
             # "clip" pads the last chunk by repeating its last batch.
@@ -69,11 +73,13 @@ class InMemory:
         devices.check_fits(np.asarray(split.x).nbytes)
         self._order = order
         self._examples = Examples(*devices.put((split.x, split.y, _weights(split))))
+        # `length` is static, because it sets the shape of the result.
         self._gather = jax.jit(gather, static_argnums=2, out_shardings=devices.sharded_chunks)
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
         """Yields one epoch's chunks, sharded across the devices. They depend only on the seed and `epoch`."""
         for rows, steps in self._order.chunks(epoch):
+            # Only texts have lengths. A chunk is trimmed to its longest text's length, rounded up.
             length = None if self._order.lengths is None else training_length(self._order.lengths[rows])
             yield Chunk(self._gather(self._examples, rows, length), steps)
 
@@ -87,7 +93,7 @@ class FromDisk:
         self._weights = _weights(split)
         self._order = order
         self._sharding = devices.sharded_chunks
-        # Find the positions within a batch that go to this host's devices.
+        # Find the positions within a batch that go to this host's devices. Each shard is one device's slice.
         shards = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
         self._local_positions = np.sort(
             np.concatenate([np.arange(order.batch_size)[shard] for shard in shards])
@@ -95,7 +101,9 @@ class FromDisk:
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
         """Yields one epoch's chunks, sharded across the devices. They depend only on the seed and `epoch`."""
+        # Each chunk's example indices `[steps_per_chunk, this host's part of B]`, and its real steps.
         chunks = [(rows[:, self._local_positions], steps) for rows, steps in self._order.chunks(epoch)]
+        # Decode the whole epoch as one stream, which yields the images of one chunk at a time.
         epoch_rows = np.concatenate([rows.ravel() for rows, _ in chunks])
         images_per_chunk = self._order.steps_per_chunk * len(self._local_positions)
         decoded = self._images[epoch_rows].batches(images_per_chunk)

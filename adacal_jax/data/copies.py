@@ -27,9 +27,9 @@ def _grouped(split: Split, first_copy: np.ndarray, split_name: str) -> Split:
         # In a graph, nodes below N are sets of copies, and nodes from N up are the user's groups. Each row
         # links one of each, and each connected component becomes one group.
         num_rows = len(group_ids)
-        user_nodes = num_rows + np.unique(split.notes.groups, return_inverse=True)[1]
+        _, user_group_ids = np.unique(split.notes.groups, return_inverse=True)
         links = sparse.coo_array(
-            (np.ones(num_rows), (group_ids, user_nodes)), shape=(2 * num_rows, 2 * num_rows)
+            (np.ones(num_rows), (group_ids, num_rows + user_group_ids)), shape=(2 * num_rows, 2 * num_rows)
         )
         _, components = connected_components(links, directed=False)
         group_ids = components[group_ids]
@@ -45,6 +45,9 @@ def with_copies_together(
       splits: the splits that the user gave.
       encoded: each one's inputs as the network would see them.
       is_table: whether those are `[N, D]` features, which may repeat by chance.
+
+    Returns:
+      The splits by name, with each set of copies as one group. A split that lost all its rows is absent.
     """
     names: list[str] = [name for name in ("train", "val", "test") if name in splits]
     # For each row of the concatenated splits, find the index of the first row that equals it.
@@ -53,15 +56,16 @@ def with_copies_together(
     else:
         batches = (batch for name in names for batch in in_batches(encoded[name], size=64))
         first_copy = first_copies(itertools.chain.from_iterable(batches))
-    if not (num_copies := count_copies(first_copy)):
+    if (num_copies := count_copies(first_copy)) == 0:
         return splits
     messages = [f"{num_copies:,} inputs are copies of others, and share a split with them."]
     grouped = {}
-    remaining = first_copy
+    in_later_splits = first_copy
     for name in names:
         split = splits[name]
-        in_split, remaining = np.split(remaining, [len(split.y)])
-        kept_rows = np.flatnonzero(~np.isin(in_split, remaining))
+        # Cut this split's part of `first_copy` off the front. Rows with equal values in it are copies.
+        in_split, in_later_splits = np.split(in_later_splits, [len(split.y)])
+        kept_rows = np.flatnonzero(~np.isin(in_split, in_later_splits))
         if name == "train" and (num_distinct := len(np.unique(in_split[kept_rows]))) < _FEWEST_DISTINCT:
             raise UserError(
                 f"The training data has only {num_distinct} distinct inputs that no other split has too. "

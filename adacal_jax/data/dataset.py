@@ -129,6 +129,7 @@ def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:
 
 def _class_names(declared: Sequence[str] | None, split_labels: list[Labels]) -> tuple[str, ...]:
     """Returns the `declared` names, else the sorted labels if they are names, else "0", "1" and so on."""
+    # `labels.names` are the distinct labels as text. `labels.positional` means that they were numbers.
     present = {name for labels in split_labels for name in labels.names}
     if declared is not None:
         names = tuple(map(str, declared))
@@ -148,7 +149,9 @@ def _class_names(declared: Sequence[str] | None, split_labels: list[Labels]) -> 
 
 def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]:
     """Validates the dataset's splits. Returns them by name with labels as indices, and the class names."""
+    # `_TITLES` maps "train", "val" and "test" to their names in messages.
     split_names = [name for name in _TITLES if name == "train" or getattr(dataset, name) is not None]
+    # Each split's (inputs, labels), with the labels not yet mapped to class indices.
     raw = {name: _read_split(getattr(dataset, name), _TITLES[name]) for name in split_names}
     # The test labels must not influence anything, not even the number of classes.
     classes = _class_names(

@@ -111,12 +111,14 @@ def _find_cifar(spec: Cifar, root: Path) -> tuple[Layout, Path] | None:
     for layout in (spec.binary, spec.python):
         # Keras 3 unpacks into a further folder, named after the archive.
         for folder in (root / layout.folder, *sorted(root.glob(f"cifar-*/{layout.folder}"))):
+            # Skip a folder that only wraps another of the same name.
             if folder.is_dir() and not (folder / layout.folder).is_dir():
                 return layout, folder
         # `root` may itself be the unpacked folder.
         data_files = (root / name for name in (*layout.train, layout.test))
         if root.resolve().name == layout.folder or all(path.is_file() for path in data_files):
             return layout, root
+    # Nothing is unpacked, so look for an archive, under its official name or its folder's.
     for layout in (spec.binary, spec.python):
         for archive in (layout.archive, f"{layout.folder}.tar.gz"):
             if (root / archive).is_file():
@@ -128,7 +130,7 @@ def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
     """Loads the CIFAR dataset `spec` from `root`, downloading it (from `mirror`, if given) when missing."""
     if (on_disk := _find_cifar(spec, root)) is None:
         download([spec.remote], root, mirror)
-    layout, source = on_disk or (spec.binary, root / spec.remote.name)
+    layout, source = on_disk or (spec.binary, root / spec.remote.name)  # The download is the binary archive.
     members = formats.read_members(source, (*layout.train, layout.test, layout.names))
     is_cifar100 = spec.num_classes == 100  # It has a coarse and a fine label, of which the fine one is used.
 
@@ -205,7 +207,8 @@ def load_fashion_mini() -> Dataset:
     The split is stratified: 3,000 for training, 2,000 for validation and 5,000 for testing.
     """
     folder = Path(__file__).parent / "embedded"
-    whole = _fashion_split(images=folder / FASHION[2].name, labels=folder / FASHION[3].name)
+    whole = _fashion_split(folder / "t10k-images-idx3-ubyte.gz", folder / "t10k-labels-idx1-ubyte.gz")
+    # `stratified` returns the indices of `size` sampled rows, and then those of the rest.
     test, train_and_val = map(whole.take, stratified(whole.y, size=5000))
     val, train = map(train_and_val.take, stratified(train_and_val.y, size=2000))
     return Dataset(

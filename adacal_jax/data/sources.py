@@ -89,7 +89,7 @@ def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
         return Text if text_column else Table
     path = Path(dataset).expanduser()
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
-    keys = _keys(stored, "train", "")
+    keys = _keys(stored, "train", "")  # The names x_train and y_train, or else plain x and y.
     # Without stored arrays, it is a named dataset, a TFDS dataset or a folder, all of which are images.
     return Images if keys is None else type_of_arrays(stored[keys.inputs].shape[1:])
 
@@ -97,6 +97,7 @@ def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
 def _load_npz(path: Path) -> Dataset:
     """Reads a dataset from an `.npz` file, whose test split, validation split and names are optional."""
     stored = stored_arrays(path)
+    # Each split's pair of array names, such as x_train and y_train, or None. "" finds plain x and y.
     split_keys = {
         "train": _keys(stored, "train", ""),
         "test": _keys(stored, "test"),
@@ -111,7 +112,8 @@ def _load_npz(path: Path) -> Dataset:
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "
             "may have the pairs x_test, y_test and x_val, y_val, and class_names."
         )
-    used |= {"class_names"} & stored.keys()
+    if "class_names" in stored:
+        used.add("class_names")
     check_fits(
         sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples."
     )
@@ -133,7 +135,7 @@ def _load_npz(path: Path) -> Dataset:
 def with_test_arrays(dataset: Dataset, path: Path) -> Dataset:
     """Returns a dataset of arrays with the test split of an .npz file."""
     stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
-    if (keys := _keys(stored, "", "test")) is None:
+    if (keys := _keys(stored, "", "test")) is None:  # Plain x and y, or else x_test and y_test.
         raise UserError(
             f"The dataset is arrays, so test_data must be an .npz file with x and y, unlike {path}."
         )

@@ -29,6 +29,7 @@ def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))  # Stable across NumPy versions.
     rows = shuffled[np.argsort(labels[shuffled], kind="stable")]  # By class, and random within each.
     _, class_starts, counts = np.unique(labels[rows], return_index=True, return_counts=True)
+    # Classes of 3 and 2 rows give the ranks 0, 1, 2, 0, 1, and the quantiles 1/6, 3/6, 5/6, 1/4, 3/4.
     rank_in_class = np.arange(len(rows)) - np.repeat(class_starts, counts)
     quantile_in_class = (rank_in_class + 0.5) / np.repeat(counts, counts)
     # Sorting by quantile interleaves the classes, so that any prefix has them in proportion.
@@ -37,22 +38,25 @@ def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _stratified_by_group(labels: np.ndarray, groups: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Samples about `size` rows like `stratified`, but keeps each group whole.
+    """Draws a deterministic stratified sample of about `size` rows, and keeps each group whole.
 
-    Each group is assigned to the rarest class in it. At least one of each class's groups is left for
-    training.
+    A group's stratum is the rarest class in it. At least one group of each stratum is left for training.
+
+    Returns:
+      The sorted indices of the sampled rows, and those of the remaining rows.
     """
     _, group_ids = np.unique(groups, return_inverse=True)
     group_sizes = np.bincount(group_ids)
-    class_rank = np.argsort(np.argsort(np.bincount(labels), kind="stable"))  # 0 for the rarest class.
-    # A group's stratum is the lowest class rank among its rows.
+    # Each class's rank by its number of rows: 0 for the rarest, 1 for the next, and so on.
+    class_rank = np.argsort(np.argsort(np.bincount(labels), kind="stable"))
+    # For each group, the lowest class rank among its rows. The initial value is above every rank.
     strata = np.full(len(group_sizes), len(class_rank))
     np.minimum.at(strata, group_ids, class_rank[labels])
     shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(group_sizes))
     is_drawn = np.zeros(len(group_sizes), bool)
     for stratum in np.unique(strata):
-        members = shuffled[strata[shuffled] == stratum]
-        # Draw as many of its groups as come closest to its share of the rows.
+        members = shuffled[strata[shuffled] == stratum]  # The stratum's groups, in random order.
+        # Draw its first `num_groups` groups, whose total size comes closest to its share of the sample.
         target_rows = group_sizes[members].sum() * size / len(labels)
         num_groups = np.abs(group_sizes[members].cumsum() - target_rows).argmin() + 1
         is_drawn[members[: min(num_groups, len(members) - 1)]] = True
@@ -98,6 +102,7 @@ def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
         if split.notes.groups is None:
             continue
         for group in np.unique(split.notes.groups).tolist():
+            # `setdefault` returns the split in which the group was first seen.
             if split_of_group.setdefault(group, name) != name:
                 raise UserError(
                     f"The group {group!r} is in both {split_of_group[group]} and {name}. Move it into one, "
@@ -116,7 +121,8 @@ def train_val_test(
     Args:
       dataset: the data.
       options: how to split it.
-      features: if its inputs are only a table's row numbers, each split's features, to find copies by.
+      features: each split's `[N, D]` features, in which to look for duplicate rows. They are needed for a
+        table, whose inputs in `dataset` are only row numbers.
       is_text: whether its inputs are token IDs.
 
     Returns:
@@ -125,6 +131,7 @@ def train_val_test(
     parts, classes = checked_splits(dataset)
     _refuse_straddling_groups(parts)
     if options.group_copies:
+        # Keep duplicate inputs in one split, so that none is scored on its own copy.
         encoded = {name: features[name] if features else split.x for name, split in parts.items()}
         parts = with_copies_together(
             parts, encoded, is_table=len(encoded["train"].shape) == 2 and not is_text
@@ -151,8 +158,8 @@ def _moments(x: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
 
 
 def _pooled_statistics(moments: list[tuple[int, np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Pools the `_moments` of several chunks into the `mean` and `std` of each channel or feature."""
-    counts, means, variances = map(np.array, zip(*moments, strict=True))
+    """Pools each chunk's (count, means, variances) into the `mean` and `std` of each channel or feature."""
+    counts, means, variances = map(np.array, zip(*moments, strict=True))  # One row for each chunk.
     mean = np.average(means, axis=0, weights=counts)
     # The law of total variance: within the chunks, plus between them.
     std = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=counts))

@@ -20,7 +20,7 @@ from adacal_jax.errors import UserError, one_line
 
 def _builder(tfds: Any, name: str, root: Path) -> Any:
     """Returns a builder whose data is on disk, downloading it only if it has not been prepared already."""
-    folder = root.joinpath(*name.replace(":", "/").split("/"))
+    folder = root.joinpath(*name.replace(":", "/").split("/"))  # NAME/CONFIG:VERSION as nested folders.
     # A prepared copy is in a folder named after its version, which `name` may or may not include.
     info_files = [*folder.glob("dataset_info.json"), *folder.glob("*/dataset_info.json")]
     prepared = [file.parent for file in info_files if tfds.core.Version.is_valid(file.parent.name)]
@@ -49,6 +49,7 @@ def _streamed(
                     if image.mode in ("1", "P", "CMYK")
                     else image
                 )
+            # An image made from the bare pixels has none of the file's metadata, such as EXIF rotation.
             return image_format.to_array(Image.fromarray(pixels))
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(f"Record {row} of {where} is not a readable image ({error}).") from error
@@ -83,13 +84,14 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         )
 
     height, width, channels = features[image_key].shape
-    # The height and width are None if the images vary in size.
+    # The height and width are None if the images vary in size, which `common_size` is told by an empty list.
     size = common_size([(width, height)] if height and width else [], options)
     split_names = [split for split in ("train", "validation", "test") if split in sources]
-    # Competitions hide their test labels as -1.
+    # Competitions hide their test labels as -1, so drop a test split whose first label is negative.
     split_names = [split for split in split_names if split != "test" or sources[split][0][label_key] >= 0]
     image_format = ImageFormat(size, grey=channels == 1, bicubic=options.bicubic, draft=False, high_byte=True)
 
+    # Open the splits again, with each image as its encoded bytes, so that reading a label decodes nothing.
     records = builder.as_data_source(decoders={image_key: tfds.decode.SkipDecoding()})
     read_lock = threading.Lock()
     streamed = {

@@ -20,11 +20,12 @@ def flip(key: jax.Array, images: jax.Array) -> jax.Array:
 def _shifted(images: jax.Array, offsets: jax.Array, axis: int) -> jax.Array:
     """Pads `axis` with zeros, and crops each image back to its size, starting at that image's offset.
 
-    It selects among static slices instead of gathering, because gathers are slow on TPUs.
+    `offsets` is `[B]`, from 0 to `2 * _PAD`. This selects among static slices instead of gathering, because
+    gathers are slow on TPUs.
     """
     padding = [(_PAD, _PAD) if other == axis else (0, 0) for other in range(images.ndim)]
     padded = jnp.pad(images, padding)
-    offsets = offsets.reshape(-1, *[1] * (images.ndim - 1))
+    offsets = offsets.reshape(-1, *[1] * (images.ndim - 1))  # `[B, 1, ...]`, to broadcast over each image.
     for offset in range(2 * _PAD + 1):
         window = lax.slice_in_dim(padded, offset, offset + images.shape[axis], axis=axis)
         images = jnp.where(offsets == offset, window, images)

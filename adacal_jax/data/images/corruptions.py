@@ -21,18 +21,19 @@ def _normal(x: np.ndarray, rng: Random) -> np.ndarray:
 def _impulse_noise(x: np.ndarray, fraction: float, rng: Random) -> np.ndarray:
     """Salt-and-pepper noise: sets `fraction` of the values to 1 or 0, half each."""
     draws = rng.random(x.shape, np.float32)
+    # A draw below `fraction / 2` gives True, which is 1, and the other draws below `fraction` give 0.
     return np.where(draws < fraction, draws < fraction / 2, x)
 
 
 def _separable(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.ndarray:
     """Applies the `[length, length]` matrix `matrix_for(length)` along the height, and then the width."""
     down, across = (matrix_for(length).astype(np.float32) for length in x.shape[1:3])
-    # Each product moves its axis to the end: NHWC to NWCH to NCHW.
-    return np.tensordot(np.tensordot(x, down, (1, 1)), across, (1, 1)).transpose(0, 2, 3, 1)
+    # A matrix is `[output pixel, input pixel]`. Each product moves its axis to the end: NHWC, NWCH, NCHW.
+    return np.tensordot(np.tensordot(x, down, axes=(1, 1)), across, axes=(1, 1)).transpose(0, 2, 3, 1)
 
 
 def _gaussian_blur(x: np.ndarray, sigma: float, rng: Random) -> np.ndarray:
-    # Filtering the identity gives the filter's matrix.
+    # Filtering the identity gives the 1-D filter's matrix, which is applied along the height and the width.
     return _separable(
         x, lambda length: ndimage.gaussian_filter1d(np.eye(length), sigma, axis=0, mode="nearest")
     )
@@ -43,11 +44,11 @@ def _zoom_blur(x: np.ndarray, max_zoom: float, rng: Random) -> np.ndarray:
 
     def zoomed(zoom: float) -> np.ndarray:
         def matrix(length: int) -> np.ndarray:
-            positions = np.arange(length) - (length - 1) / 2
-            # Linear interpolation: the output pixel at p reads the input at p / zoom.
+            positions = np.arange(length) - (length - 1) / 2  # From the centre.
+            # Linear interpolation weights `[output, input]`: the output at p reads the input at p / zoom.
             return np.maximum(1 - np.abs(positions[:, None] / zoom - positions[None]), 0)
 
-        return _separable(x, matrix)
+        return _separable(x, matrix)  # Along the height, and then the width.
 
     zooms = np.arange(100, round(100 * max_zoom)) / 100
     return sum(map(zoomed, zooms), np.zeros_like(x)) / len(zooms)
@@ -56,6 +57,7 @@ def _zoom_blur(x: np.ndarray, max_zoom: float, rng: Random) -> np.ndarray:
 def _brightness(x: np.ndarray, added: float, rng: Random) -> np.ndarray:
     """Adds to HSV's value (the largest channel). At fixed hue and saturation, that scales all channels."""
     value = x.max(-1, keepdims=True)
+    # A black pixel has no hue to keep, so it turns grey.
     return np.where(value > 0, x / np.maximum(value, 1e-9), 1) * np.minimum(value + added, 1)
 
 
@@ -74,7 +76,7 @@ def _pixelate(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
         )
         return np.asarray(small.resize((length, length), Image.Resampling.BOX))
 
-    return _separable(x, matrix)
+    return _separable(x, matrix)  # Along the height, and then the width.
 
 
 def _jpeg(x: np.ndarray, quality: float, rng: Random) -> np.ndarray:
@@ -125,8 +127,8 @@ def corrupted(images: np.ndarray, white: float, name: str, severity: int, rng: R
       The corrupted images, with the shape, dtype and pixel range of `images`.
     """
     corruption = CORRUPTIONS[name]
+    parameter = corruption.severities[severity - 1]
+    # The reshape gives `[N, H, W]` images a channel axis.
     in_unit_range = (images.reshape(*images.shape[:3], -1) / np.float32(white)).astype(np.float32)
-    noisy = white * corruption.apply(in_unit_range.clip(0, 1), corruption.severities[severity - 1], rng).clip(
-        0, 1
-    )
+    noisy = white * corruption.apply(in_unit_range.clip(0, 1), parameter, rng).clip(0, 1)
     return (noisy if images.dtype.kind == "f" else np.round(noisy)).astype(images.dtype).reshape(images.shape)

@@ -73,6 +73,7 @@ class Images(Array):
         trained_shapes = (self.shape, self.shape[:2])  # With and without the channel axis.
         if not isinstance(x, np.ndarray) or x.shape[1:] in trained_shapes:
             return x
+        # Only uint8 pixels can go through PIL to be resized, so another single image just gains an axis.
         if x.shape in trained_shapes and x.dtype != np.uint8:
             return x[None]
         is_single_image = x.ndim == 2 or (x.ndim == 3 and x.shape[2] <= 4)  # At most RGBA's four channels.
@@ -125,6 +126,7 @@ class Images(Array):
         images = file_format.of_files(sources)
         block_size = max(1, BLOCK_BYTES // images.image_bytes)
         batches = zip(range(0, len(sources), block_size), images.batches(block_size), strict=True)
+        # A block is a pair: the columns that identify its images (only "file"), and their pixels.
         blocks = (([pa.array(names[start : start + block_size])], self._reshaped(x)) for start, x in batches)
         return InputBlocks(header=["file"], blocks=blocks)
 
@@ -137,7 +139,10 @@ def is_system_file(name: str) -> bool:
 def image_files(
     folder: Path, follow_links: bool = True, ancestors: frozenset[Path] = frozenset()
 ) -> list[str]:
-    """Lists the images at any depth, sorted by path. A link back to an enclosing folder is not followed."""
+    """Lists the images at any depth, sorted by path. Any file counts that is not a text or system file.
+
+    The recursion passes the enclosing folders as `ancestors`, so that a link back to one is not followed.
+    """
     paths = []
     ancestors = ancestors | {folder.resolve(), *folder.absolute().parents}
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):

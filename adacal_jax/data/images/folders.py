@@ -51,7 +51,8 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
     roots = {
         split: folders[name] for split, names in _SPLIT_FOLDERS.items() for name in names if name in folders
     }
-    # A folder named "train" may be a class (next to "bus", say) rather than a split.
+    # A folder named "train" may be a class (next to "bus", say). It is a split only if it has class
+    # subfolders, or the labels come from a metadata column.
     if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
         subfolder_names = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
         # Folders that all hold the same subfolders, one with a name like "train_set", are misnamed splits.
@@ -88,7 +89,7 @@ def _check_absent_images(
     finding = (
         f"{path} lists {len(absent):,} of {len(rows):,} images that do not exist, such as {absent[0]!r}."
     )
-    classes = [os.path.dirname(name) for name in rows]
+    classes = [os.path.dirname(name) for name in rows]  # Without a label column, the folder is the class.
     if label_column:
         classes = class_labels(contents, contents.table.column(label_column, "label_column")).tolist()
     classes_on_disk = {label for name, label in zip(rows, classes, strict=True) if name in on_disk}
@@ -108,7 +109,7 @@ def _metadata(path: Path, files: list[str], label_column: str | None) -> Content
     row_of_name: dict[str, int] = {}
     for row, cell in enumerate(texts(contents.cells[file_columns[0]]).to_pylist()):
         name = os.path.normpath(cell.strip().replace("\\", "/"))
-        if row_of_name.setdefault(name, row) != row:
+        if row_of_name.setdefault(name, row) != row:  # An earlier row has this name.
             raise UserError(
                 f"{contents.place(row, file_columns[0])}: {name!r} appears in more than one row. "
                 f"Give each image's path relative to {path.parent}."
@@ -137,13 +138,14 @@ class _LabelledFiles(NamedTuple):
 
 def _labelled(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
     """Lists and labels the images of the split in `folder`. Their IDs are their paths relative to `root`."""
-    # The labels come from the subfolders' names, unless a column of the metadata is named for them.
+    # The labels are the subfolders' names. With a `label_column`, `class_of_file` is empty instead: every
+    # image in the folder is used, and `labels` is replaced from the metadata table below.
     class_of_file = {} if options.label_column else _by_class(folder, options)
     files = list(class_of_file) or image_files(folder)
     labels = np.array(list(class_of_file.values()))
     metadata_path = next((path for path in (folder / METADATA, root / METADATA) if path.is_file()), None)
     notes = Annotations()
-    if options.names_columns:
+    if options.names_columns:  # Some option, such as `group_column`, refers to a metadata column.
         if metadata_path is None:
             raise UserError(f"Columns were named, but {folder} has no {METADATA} to read them from.")
         contents = _metadata(metadata_path, files, options.label_column)
@@ -171,9 +173,9 @@ def load_folder(root: Path, options: DataOptions) -> Annotated:
             raise UserError(
                 f"The dataset is a folder of images, so test_data must be one too, unlike {test_folder}."
             )
-        labelled["test"] = _labelled(
-            root if test_folder.is_relative_to(root) else test_folder, test_folder, options
-        )
+        # A test folder inside `root` can use its metadata table, and has IDs that are relative to it.
+        test_root = root if test_folder.is_relative_to(root) else test_folder
+        labelled["test"] = _labelled(test_root, test_folder, options)
         train_files = set(map(os.path.realpath, labelled["train"].files))
         if any(os.path.realpath(file) in train_files for file in labelled["test"].files):
             raise UserError(f"The images of {test_folder} are also training images. Move them out of {root}.")

@@ -113,6 +113,7 @@ def _opened(source: str | Path | bytes | np.ndarray | Image.Image) -> Iterator[I
     """Opens a file, a file's bytes, 8-bit pixels, or a copy of a PIL image."""
     try:
         if isinstance(source, np.ndarray):
+            # `shape[2:]` is the channel axis: absent, grey, RGB or RGBA.
             if source.dtype != np.uint8 or source.shape[2:] not in ((), (1,), (3,), (4,)) or source.ndim < 2:
                 raise ValueError(f"it is {source.dtype} {source.shape}, and not uint8 [H, W] or [H, W, C]")
             yield Image.fromarray(source.squeeze(2) if source.shape[2:] == (1,) else source)
@@ -129,12 +130,13 @@ def _opened(source: str | Path | bytes | np.ndarray | Image.Image) -> Iterator[I
 def common_size(sizes: Collection[tuple[int, int]], options: DataOptions) -> tuple[int, int]:
     """Chooses the target size: `image_size`, else the size that the images share, else at most 64×64.
 
-    `sizes` is empty if the images vary in size and have not been measured.
+    A shared size of over 512×512 pixels is shrunk, if `shrink_large` is set. `sizes` holds the distinct
+    (width, height) pairs. It is empty if the images vary in size and have not been measured.
     """
     if options.image_size is not None:
         return options.image_size, options.image_size
     if len(sizes) != 1:
-        # A square, no larger than the largest that can be cropped from one of the images.
+        # A square, whose side is no more than the longest of the images' shorter sides.
         side = min(_MIXED_SIZE, max(map(min, sizes), default=_MIXED_SIZE))
         size = side, side
     else:
@@ -163,7 +165,8 @@ def fit_format(paths: Sequence[str], options: DataOptions) -> ImageFormat:
             read_exif = options.upright_size and (image.format != "PNG" or "exif" in image.info)
             is_rotated = read_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             sizes.add((image.height, image.width) if is_rotated else image.size)
-            all_grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"  # A palette may be colour.
+            # PIL's greyscale modes have the base mode "L". "P" is a palette, which may be in colour.
+            all_grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
             if _is_16_bit(image) and not options.high_byte:
                 brightest = max(brightest or 0, int(np.asarray(image).max()))
     bits = None

@@ -48,7 +48,10 @@ class Streamed:
         return math.prod(self.image_shape) * self.dtype.itemsize
 
     def batches(self, size: int | None = None) -> Iterator[np.ndarray]:
-        """Yields batches of `size` images in order. Threads prefetch a bounded number of images."""
+        """Yields batches of `size` images in order. By default, a batch is half of the prefetch buffer.
+
+        Threads decode about `_PREFETCH_BYTES` of images ahead: at least 8 images, and at most 512.
+        """
         import grain
 
         num_prefetched = int(np.clip(_PREFETCH_BYTES / self.image_bytes, 8, 512))

@@ -12,8 +12,8 @@ from adacal_jax._io.tables.table import distinct, listed
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.tables.encoder import Table
 
-_ORDINARY_WORDS = "class|y|true|actual|observed|obs|gt"  # Names of a target that a feature can have too.
-_OUTCOMES = (
+_AMBIGUOUS_TARGET_NAMES = "class|y|true|actual|observed|obs|gt"  # A feature can be named so too.
+_OUTCOME_NAMES = (
     "(is_|has_)?(surviv(ed|al)|died|dead|alive|churn(ed)?|exited|attrition|default(ed)?|fraud|spam|click(ed)?"
     "|converted|purchased|approved|readmitted|diagnosis|result|response|status)"
 )
@@ -30,9 +30,10 @@ def _is_binary(contents: Contents, column: int) -> bool:
 def refuse_doubtful_target(contents: Contents, label_index: int) -> None:
     """Raises if the target was guessed from a name such as `class`, and another column is as likely."""
     header = contents.table.header
-    if not re.fullmatch(_ORDINARY_WORDS, key(header[label_index])):
+    if not re.fullmatch(_AMBIGUOUS_TARGET_NAMES, key(header[label_index])):
         return
-    rivals = [name for name in header if re.fullmatch(_OUTCOMES, key(name))]
+    # The other likely targets: columns named like "survived" or "churn", else a two-valued outer column.
+    rivals = [name for name in header if re.fullmatch(_OUTCOME_NAMES, key(name))]
     if not rivals and 0 < label_index < len(header) - 1:  # A target is usually the first or the last column.
         rivals = [header[column] for column in (0, len(header) - 1) if _is_binary(contents, column)]
     if rivals:
@@ -66,6 +67,7 @@ def warn_of_leaks(table: Table, splits: Splits) -> None:
     changes_by_chance = len(labels) * (1 - np.square(np.bincount(labels) / len(labels)).sum())
     if changes_by_chance < _MIN_LABEL_CHANGES:
         return
+    # A table column is encoded as `feature.width` adjacent columns of `x`. Split `x` into those blocks.
     boundaries = np.cumsum([feature.width for feature in table.features])[:-1]
     for feature, values in zip(table.features, np.split(x, boundaries, axis=1), strict=True):
         order = np.lexsort(values.T[::-1])  # By the column's first feature, then its second, and so on.

@@ -21,12 +21,12 @@ _MAX_AMOUNT_CATEGORIES = 20  # Up to this many distinct amounts are treated as c
 _AMOUNT = re.compile(r"-?[$€£¥]?\s?-?\d+([,.'\s]\d{3})*([.,]\d+)?\s?[$€£¥]?")
 _MIN_CATEGORY_ROWS = 3  # A category needs this many rows to get a one-hot feature.
 _MIN_COUNTER_ROWS = 30
-_MOST_CELLS = 0.8  # The share of distinct cells that must be amounts, or dates, for the column to be so.
+_MIN_MATCH_SHARE = 0.8  # A column holds amounts, or dates, if this share of its distinct cells does.
 
 
 def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
     """Raises if cells look like formatted amounts ("$1,200"), which would be dropped as free text."""
-    if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= _MOST_CELLS * len(cells):
+    if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= _MIN_MATCH_SHARE * len(cells):
         example = next((cell for cell in cells if not is_number(cell)), cells[0])
         raise UserError(
             f"{source}, column {name!r} seems to hold amounts, such as {example!r}. Save them "
@@ -36,7 +36,7 @@ def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
 
 def _is_row_counter(name: str, column: Column, lines: np.ndarray) -> bool:
     """Whether all values are distinct whole numbers, and are nearly consecutive or named like PassengerId."""
-    values = numbers(column.cells)
+    values = numbers(column.cells)  # NaN for text or a missing cell, which is not a whole number below.
     if column.has_dates or len(values) < _MIN_COUNTER_ROWS or (values % 1 != 0).any():
         return False
     # `lines` are the rows' line numbers in the file, whose range a counter's would about match.
@@ -47,7 +47,7 @@ def _is_row_counter(name: str, column: Column, lines: np.ndarray) -> bool:
 def _fit_date(name: str, column: Column, non_missing: list[str]) -> DateFeature | None:
     """Returns None unless the column is typed as dates, or most of its `non_missing` cells are dates."""
     is_date = (bool(DATE.fullmatch(cell)) for cell in non_missing)
-    if not non_missing or not (column.has_dates or sum(is_date) >= _MOST_CELLS * len(non_missing)):
+    if not non_missing or not (column.has_dates or sum(is_date) >= _MIN_MATCH_SHARE * len(non_missing)):
         return None
     try:
         return DateFeature.fit(name, column)
@@ -63,12 +63,13 @@ def _fit_category(
 
     With `merge_missing_words`, cells such as "NA" and "?" count as missing, not as categories of their own.
     """
-    cells, codes = distinct(column.cells)
+    cells, codes = distinct(column.cells)  # The distinct cells, and each row's index into them.
+    # Normalise each cell, so that "Red" and "red " are one category. `category(None)` is the missing one.
     spellings = [
         category(None if merge_missing_words and is_gap(cell) else cell).casefold() for cell in cells
     ]
     categories, category_of_cell = np.unique(np.array(spellings, object), return_inverse=True)
-    counts = np.bincount(category_of_cell[codes])
+    counts = np.bincount(category_of_cell[codes])  # The number of rows in each category.
     most_frequent = np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]
     common = most_frequent[counts[most_frequent] >= _MIN_CATEGORY_ROWS]
     if not len(common) or counts[common].sum() < min_coverage * len(codes):
@@ -77,7 +78,11 @@ def _fit_category(
 
 
 def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_types: bool) -> Feature | None:
-    """Fits one column's encoding. Returns None for IDs, free text and constant columns."""
+    """Fits the encoding of the column `index`. Returns None for IDs, free text and constant columns.
+
+    `is_categorical` means that the user declared it so. `infer_types` detects dates and row counters, and
+    keeps a category such as "NA" apart from missing cells.
+    """
     name, column = contents.table.header[index], contents.column(index)
     if is_categorical:
         return _fit_category(name, column, merge_missing_words=False, min_coverage=0)
@@ -102,6 +107,7 @@ def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_type
         and not any(re.fullmatch(r"0\d+", cell) for cell in non_missing)
     ):
         _refuse_amounts(contents.table.name, name, non_missing)
+    # If the common categories cover under a fifth of the rows, it is free text, and this returns None.
     return _fit_category(name, column, merge_missing_words=not infer_types, min_coverage=0.2)
 
 
@@ -121,9 +127,11 @@ def fit_features(
         if (feature := fit_feature(contents, index, index in categorical, infer_types)) is None:
             unused.append(contents.table.header[index])
             continue
-        # Record what is usual in training, to compare new rows with.
+        # Record two things to compare new rows with. First, the share of training rows with each kind of
+        # unusual value, such as "missing" or "unseen".
         masks = feature.encode(contents.column(index)).unusual
         shares = {kind: float(mask.mean()) for kind, mask in masks.items()}
+        # Second, a histogram for drift monitoring. Dates have none.
         values = feature.tracked_values(contents.column(index))
         histogram = None if values is None else feature.histogram_of(values, weights=None, rows=len(values))
         features.append(dataclasses.replace(feature, usual_shares=shares, histogram=histogram))

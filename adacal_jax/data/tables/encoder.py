@@ -70,9 +70,10 @@ class Table(InputType):
         """
         encoded_columns = []
         for feature in self.features:
+            # If the column is absent, the error starts "The run names ...".
             index = contents.table.column(feature.column, "The run")
             contents.table.refuse_unreadable([index])
-            encoded = feature.encode(contents.column(index))
+            encoded = feature.encode(contents.column(index))  # Its `x` is `[N, feature.width]`.
             encoded_columns.append(encoded.x.astype(np.float32, copy=False))
             if unusual is not None:
                 unusual.add(feature.column, contents.column(index), encoded.unusual)
@@ -112,6 +113,7 @@ class Table(InputType):
         unusual = UnusualValues(self.features)
         num_rows = 0
         for lines, columns in table.all_rows():
+            # Every column goes in `cells`, unparsed. `values`, for columns parsed as numbers, stays empty.
             contents = Contents(
                 table, lines, values=np.zeros((len(lines), 0)), cells=dict(enumerate(columns))
             )

@@ -18,7 +18,7 @@ from adacal_jax.metrics.offline.histograms import Histogram
 
 _DAY = 86_400
 _YEAR = 365.2425 * _DAY
-_ZONE = r":\d\d(\.\d+)? ?(Z|[+-]\d\d(:?\d\d)?)\s*$"
+_TIME_ZONE = r":\d\d(\.\d+)? ?(Z|[+-]\d\d(:?\d\d)?)\s*$"
 
 
 class Encoded(NamedTuple):
@@ -87,6 +87,7 @@ class NumberFeature(Feature):
     def fit(cls, name: str, column: Column) -> Self:
         values = column.numbers()
         p01, p16, median, p84, p99 = np.nanquantile(values, [0.01, 0.16, 0.5, 0.84, 0.99]).tolist()
+        # New values count as far once they are `margin` beyond p01 or p99. If those tie, it is the range.
         margin = (p99 - p01) or float(np.nanmax(values) - np.nanmin(values))
         return cls(
             column=name,
@@ -94,7 +95,7 @@ class NumberFeature(Feature):
             # For normal data, p16 and p84 are one standard deviation from the median. Ties can make it 0.
             spread=(p84 - p16) / 2 or float(np.nanstd(values)) or 1.0,
             has_gaps=bool(np.isnan(values).any()),
-            # A positive quantity in a larger unit crowds towards 0, so it needs a bound above 0.
+            # Keep the bound above 0 for a positive quantity, to catch a larger unit, such as km for m.
             low=max(p01 - margin, p01 / 4) if p01 > 0 else p01 - margin,
             high=p99 + margin,
             has_percent_signs=column.contains("%"),
@@ -115,7 +116,9 @@ class NumberFeature(Feature):
         # About the z-score within 3 spreads of the centre, and logarithmic beyond. NaN becomes 0.
         scaled = np.nan_to_num(3 * np.arcsinh((values - self.centre) / self.spread / 3))
         x = np.column_stack([scaled, np.isnan(values)] if self.has_gaps else [scaled])
-        return Encoded(x, {"missing": np.isnan(values), "far": (values < self.low) | (values > self.high)})
+        return Encoded(
+            x, unusual={"missing": np.isnan(values), "far": (values < self.low) | (values > self.high)}
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,14 +146,15 @@ class CategoryFeature(Feature):
 
     def encode(self, column: Column) -> Encoded:
         cells, codes = distinct(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
-        positions = self._positions(cells)
-        # A word such as "NA" is missing, unless it matched a category of its own.
+        positions = self._positions(cells)  # Each one's index in `categories`, or `width` if it has none.
+        # The name of each cell's category, with `MISSING_CATEGORY` for a cell that has none.
         matched = np.array([*self.categories, MISSING_CATEGORY], object)[positions]
+        # A word such as "NA" is missing, unless it matched a category of its own.
         is_missing = np.array([is_gap(cell) for cell in cells]) & (matched == MISSING_CATEGORY)
         is_unseen = (positions == self.width) & ~is_missing
-        # One-hot rows, and a last row of zeros for any other value.
+        # Look each row up in a table of one-hot vectors, whose extra last row is zeros, for no category.
         x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]
-        return Encoded(x, {"missing": is_missing[codes], "unseen": is_unseen[codes]})
+        return Encoded(x, unusual={"missing": is_missing[codes], "unseen": is_unseen[codes]})
 
 
 def _calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
@@ -206,7 +210,7 @@ class DateFeature(Feature):
             parts=[part for part, values in _calendar(known).items() if np.ptp(values) > 1e-6],
             has_gaps=len(known) < len(seconds),
             day_first=column.day_first(),
-            has_zone=bool(column.matches(_ZONE).any()),
+            has_zone=bool(column.matches(_TIME_ZONE).any()),
         )
 
     @property
@@ -218,17 +222,21 @@ class DateFeature(Feature):
         is_missing = np.isnan(seconds)
         span = max(self.end - self.start, 1)
         trend = 3 * ((seconds - self.start) / span).clip(0, 1) - 1.5  # From -1.5 to 1.5 over the period.
-        calendar = _calendar(np.nan_to_num(seconds))
+        calendar = _calendar(np.nan_to_num(seconds))  # `[N]` features by name. Missing rows are zeroed next.
         x = np.where(
             is_missing[:, None], 0, np.column_stack([trend, *(calendar[part] for part in self.parts)])
         )
         margin = max(span, 10 * _YEAR)  # New rows are usually later than the training period.
         is_far = (seconds < self.start - margin) | (seconds > self.end + margin)
+        # Masks of the rows that are unlike the training data, by kind.
         unusual = {"missing": is_missing, "far": is_far}
         if "day_sin" in self.parts or "day_cos" in self.parts:  # The time of day varied in training.
             unusual["no_time"] = ~is_missing & ~column.matches(r"\d:\d\d")
             if self.has_zone is not None:
-                unusual["zone"] = ~is_missing & ~unusual["no_time"] & (column.matches(_ZONE) != self.has_zone)
+                # Times that have a time zone where training had none, or the reverse.
+                unusual["zone"] = (
+                    ~is_missing & ~unusual["no_time"] & (column.matches(_TIME_ZONE) != self.has_zone)
+                )
         return Encoded(np.column_stack([x, is_missing]) if self.has_gaps else x, unusual)
 
 

@@ -78,6 +78,7 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
     """Loads every column of a table, and parses its labels and annotations."""
     num_columns = len(table.header)
 
+    # `Contents.read` calls this as it reads. Only the number of rows matters here.
     def check_size(name: str, num_rows: float, num_numeric_values: float) -> None:
         if num_rows > _MAX_ROWS or num_rows * num_columns > _MAX_CELLS:
             raise UserError(
@@ -90,9 +91,9 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
     table.refuse_unreadable(set(range(num_columns)) - ignored)
     table.unreadable = {}  # Only ignored columns are left in it, and `Contents.read` would refuse them.
     contents = Contents.read(table, numeric=[], others=range(num_columns), check_size=check_size)
-    if not options.infer_types:
+    if not options.infer_types:  # As older runs were read: every cell as text, whatever its stored type.
         contents = contents._replace(cells={index: texts(cells) for index, cells in contents.cells.items()})
-    elif options.label_column is None:
+    elif options.label_column is None:  # The label column was guessed from its name.
         table_checks.refuse_doubtful_target(contents, label_index)
     ids = _row_ids(contents)
     labels = class_labels(contents, label_index)
@@ -117,12 +118,14 @@ def _fit_encoder(rows: Contents, label_index: int, options: DataOptions) -> Tabl
 def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], options: DataOptions) -> Splits:
     """Splits the rows, fits the encoding on the training split, and encodes every split with it.
 
-    `dataset`'s inputs are row numbers into `tables`, which has "train" and, if the user gave one, "test".
+    `tables` has "train" and, if the user gave one, "test". `dataset`'s inputs are `[N, 1]` row numbers into
+    those tables.
     """
     main = tables["train"]
     codes = None
     if options.group_copies:
-        with warnings.catch_warnings(action="ignore"):  # This encoding only finds the copies.
+        # Rows that encode alike must share a split. To find them, fit a throwaway encoding on all the rows.
+        with warnings.catch_warnings(action="ignore"):
             trial = _fit_encoder(main.contents, main.label_index, options)
         codes = {name: trial.column_codes(table.contents) for name, table in tables.items()}
     parts, classes = train_val_test(dataset, options, features=codes)
@@ -133,6 +136,7 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
     input_type = _fit_encoder(rows["train"], main.label_index, options)
     nbytes = 4 * input_type.shape[0] * sum(len(split.y) for split in parts.values())  # As float32.
     check_fits(nbytes, f"The features of {main.contents.table.name}", "Use fewer rows, or --ignore_columns.")
+    # Count the test values that are unlike the training rows, to warn of them if the user gave a test set.
     unusual = UnusualValues(input_type.features)
     parts = {
         name: split._replace(x=input_type.transform(rows[name], unusual if name == "test" else None))
@@ -179,6 +183,7 @@ def table_splits(
     classes = sorted(
         set(main.labels.tolist()), key=lambda name: (number(name) if is_number(name) else np.inf, name)
     )
+    # Each `pair` is (row numbers, labels). The row numbers stand in for the inputs until those are encoded.
     dataset = Annotated(
         train=main.pair,
         test=tables["test"].pair if test else None,

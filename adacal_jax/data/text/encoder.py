@@ -104,7 +104,12 @@ class Text(InputType):
         return self._tokenizer.to_str()
 
     def tokens(self, cells: pa.Array) -> Tokens:
-        """Tokenises a column. A missing cell is an empty text."""
+        """Tokenises a column. A missing cell is an empty text.
+
+        Returns:
+          The padded `[N, L]` int32 IDs, and the numbers of texts that were truncated, are empty, or are
+          mostly unknown tokens.
+        """
         check_fits(4 * len(cells) * self.shape[0], f"The tokens of {len(cells):,} texts", "Use fewer rows.")
         ids = np.full((len(cells), *self.shape), PADDING, np.int32)
         truncated = empty = 0
@@ -138,6 +143,7 @@ class Text(InputType):
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
         """Encodes strings, a table or a DataFrame. See `InputType.encode`."""
+        # A block is a pair (a table's own columns, texts or token IDs). Without a table, the first is [].
         if isinstance(source, np.ndarray) and source.dtype == np.int32 and source.shape[1:] == self.shape:
             return InputBlocks(header=[], blocks=iter([([], source)]))  # Token IDs already.
         if is_text(source):
@@ -158,13 +164,16 @@ class Text(InputType):
     def _blocks(
         self, blocks: Iterator[tuple[list[pa.Array], pa.Array]], table: TableReader | None
     ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
-        """Tokenises blocks of (a table's own columns, texts). Warns of lost words after the last block."""
+        """Turns blocks of (a table's own columns, texts) into blocks of (those columns, token IDs).
+
+        After the last block, it warns of texts that were truncated, are empty, or are mostly unknown tokens.
+        """
         counts, num_texts = [], 0
         for columns, cells in blocks:
             for start in range(0, len(cells), _BLOCK_ROWS):
                 tokens = self.tokens(cells[start : start + _BLOCK_ROWS])
                 yield [column[start : start + _BLOCK_ROWS] for column in columns], tokens.ids
-                counts.append(tokens._replace(ids=np.empty(0)))  # Drop the IDs, to save memory.
+                counts.append(tokens._replace(ids=np.empty(0)))  # Keep only the counts, to save memory.
             num_texts += len(cells)
         if table:
             for note in table.notes:

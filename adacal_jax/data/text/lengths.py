@@ -21,19 +21,23 @@ def training_length(lengths: np.ndarray) -> int:
 
 
 def grouped_batches(batches: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Regroups `[steps, B]` shuffled rows, so that a batch's lengths are alike but batches stay random."""
+    """Regroups `[steps, B]` shuffled row indices into random batches of rows with similar `lengths`."""
     rows = batches.ravel()
     # Sort by length only within each window of `_SORTED_BATCHES` batches.
     window = np.arange(len(rows)) // (_SORTED_BATCHES * batches.shape[1])
-    grouped = rows[np.lexsort((lengths[rows], window))].reshape(batches.shape)
-    # Shuffle the batches. The first column of `batches` is random already, so it needs no key.
+    by_window_then_length = np.lexsort((lengths[rows], window))
+    grouped = rows[by_window_then_length].reshape(batches.shape)
+    # Shuffle the batches. The first column of `batches` is random, so its argsort is a random permutation.
     return grouped[np.argsort(batches[:, 0])]
 
 
 def inference_batches(lengths: np.ndarray, num_devices: int) -> Iterator[tuple[np.ndarray, int, int]]:
-    """Yields each batch's rows, longest first, with its padded size and length.
+    """Batches rows by their `lengths`, longest first.
 
     A batch has about `_BATCH_TOKENS` tokens for each device, and less if there are few rows.
+
+    Yields:
+      A batch's row indices, the number of rows to pad it to, and the length to pad each row to.
     """
     remaining = np.argsort(-lengths, kind="stable")
     max_rows = 1 << (len(remaining) - 1).bit_length()  # The number of rows, rounded up to a power of 2.

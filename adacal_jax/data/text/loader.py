@@ -12,9 +12,10 @@ from adacal_jax.errors import UserError
 
 
 def text_splits(dataset: Dataset, cells: dict[str, pa.Array], options: DataOptions, text: Text) -> Splits:
-    """Tokenises and splits a dataset. `cells` has the texts of its splits, in place of their inputs."""
+    """Tokenises and splits a dataset. Its labels come from `dataset`, and each split's texts from `cells`."""
     tokens = {name: text.tokens(column) for name, column in cells.items()}
     summary = text.describe(list(tokens.values()), num_texts=sum(map(len, cells.values())))
+    # `unknown` counts the texts that are mostly tokens outside the vocabulary.
     if tokens["train"].unknown > len(cells["train"]) / 2:
         raise UserError(f"The encoder cannot read most of the texts. {summary}")
     tokenised_pairs: dict = {}
