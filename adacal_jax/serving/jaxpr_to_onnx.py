@@ -299,9 +299,15 @@ class NetworkBuilder(Builder):
         if pools_batch_or_channels or max(*params["base_dilation"], *params["window_dilation"]) > 1:
             raise _unsupported(f"{equation.primitive.name}, except on channels-last maps")
         channels_first = [0, len(window) - 1, *range(1, len(window) - 1)]
-        pads = _onnx_pads(params["padding"][1:-1])
         x = self._op_transpose(equation, x, channels_first)
-        x = self.add(operator, x, kernel_shape=window[1:-1], strides=strides[1:-1], pads=pads, **attributes)
+        x = self.add(
+            operator,
+            x,
+            kernel_shape=window[1:-1],
+            strides=strides[1:-1],
+            pads=_onnx_pads(params["padding"][1:-1]),
+            **attributes,
+        )
         return self._op_transpose(equation, x, np.argsort(channels_first).tolist())
 
     def _op_reduce_window_max(self, equation: Any, x: str, **_: Any) -> str:

@@ -49,7 +49,6 @@ class ServedModel:
         return self.outputs(inputs).logits
 
     def outputs(self, inputs: np.ndarray) -> Outputs:
-        """Runs the network on encoded inputs."""
         predictor, members = self._on_devices
         return predictor(members, np.asarray(inputs))
 

@@ -56,14 +56,13 @@ class Monitoring:
         Args:
           output: the folder to write into.
         """
-        reference = self._reference
         content = {
             "kind": "adacal_jax monitor",
             "format_version": 1,
             "reference": {
-                "rows": reference.rows,
+                "rows": self._reference.rows,
                 "priors": self._reference_priors,
-                "accuracy": reference.accuracy,
+                "accuracy": self._reference.accuracy,
             },
             "periods": [period.to_json() for period in self._periods],
             "advice": self._advice,

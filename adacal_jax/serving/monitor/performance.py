@@ -77,14 +77,6 @@ def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
     return ratios
 
 
-def _expected(table: np.ndarray, decisions: np.ndarray, probs: np.ndarray) -> np.ndarray:
-    """Returns `[N, L]`: each case's entry `table[decision, true class]`, averaged over its `probs`."""
-    table = table.astype(np.float32)
-    return np.concatenate(
-        [np.einsum("nlk,nlk->nl", table[decisions[block]], probs[block]) for block in blocks(probs)]
-    )
-
-
 def _weighted_mean(values: np.ndarray, rows: NewRows) -> float:
     return float(np.average(values.mean(1, dtype=np.float64), weights=rows.weights))
 
@@ -100,7 +92,14 @@ def _estimated_ratio(ratio: _Ratio, rows: NewRows, effective_rows: float) -> Est
     """Estimates a metric as if the labels were drawn from `rows.probs`. None if its denominator is 0."""
 
     def expected(table: np.ndarray) -> np.ndarray:
-        return _expected(table, ratio.decisions, rows.probs)
+        """Returns `[N, L]`: each case's `table[decision, true class]`, averaged over its probabilities."""
+        table = table.astype(np.float32)
+        return np.concatenate(
+            [
+                np.einsum("nlk,nlk->nl", table[ratio.decisions[block]], rows.probs[block])
+                for block in blocks(rows.probs)
+            ]
+        )
 
     if not (denominator := _weighted_mean(expected(ratio.denominator), rows)):
         return None

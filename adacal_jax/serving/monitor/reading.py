@@ -397,5 +397,11 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         for role, titles in columns_read.items()
         if any(titles)
     ]
-    sampling_columns = {"weight_column": file.weight_column, "group_column": file.group_column}
-    return baseline, NewData(rows, period_names, period_of_row, label_names, sampling_columns, notes)
+    return baseline, NewData(
+        rows,
+        period_names,
+        periods=period_of_row,
+        label_columns=label_names,
+        sampling_columns={"weight_column": file.weight_column, "group_column": file.group_column},
+        notes=notes,
+    )
