@@ -28,6 +28,7 @@ class Answer(NamedTuple):
         """Returns the probabilities by name; then, where they apply, `decision`, `refer` and `unfamiliar`."""
         columns = dict(zip(calibrator.output_columns(self.probs.shape[1]), self.probs.T, strict=True))
         if calibrator.rule is not None:
+            # Class indices and a mask, each `[N]`. If multi-label they are `[N, L]`, and class 1 is present.
             classes, refer = map(np.asarray, calibrator.rule.choose(self.probs, self.unfamiliar))
             names = np.array(calibrator.class_names, object)
             if calibrator.multilabel:  # A row's decision lists its labels, as in "cat|dog".

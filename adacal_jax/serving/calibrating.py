@@ -38,7 +38,10 @@ class _Applier:
         self._notes: list[str] = []
 
     def apply(self, values: np.ndarray, segments: dict[str, np.ndarray], place: Place) -> np.ndarray:
-        """Returns the calibrated probabilities of `[N, K]` values or `[N, 1]` binary scores."""
+        """Returns the calibrated probabilities of `[N, K]` values or `[N, 1]` binary scores.
+
+        `segments` has the `[N]` values of each segment column, and `place` locates a bad value for an error.
+        """
         if self._might_be_probs and values.min() >= 0 and values.max() <= 1:
             raise UserError(
                 "The calibrator was fitted on logits, but these values all lie between 0 and 1. If they are "
@@ -47,7 +50,8 @@ class _Applier:
         self._might_be_probs = False  # Only the first block is questioned.
         values, notes = checked_values(values, self._from_logits, place, self._calibrator.multilabel)
         self._notes = self._notes or notes  # Those of the first block that has any.
-        for cut in self._calibrator.cuts:
+        for cut in self._calibrator.cuts:  # A cut divides one column into segments.
+            # `numbers` gives each row's index into `names`, or one past the end for an unseen category.
             is_unseen = cut.numbers(segments[cut.column]) == len(cut.names)
             self._unseen_counts[cut.column] += int(is_unseen.sum())
         return np.asarray(self._calibrator.predict(values, segments, from_logits=self._from_logits))
@@ -80,6 +84,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     from_logits = (
         holds_logits(score_names, calibrator) if request.from_logits is None else request.from_logits
     )
+    # Logits are only assumed if no flag or column name says so, and these are not the fitted columns.
     is_explicit = request.from_logits is not None or names.says_logits(score_names)
     applier = _Applier(
         calibrator, from_logits, is_assumed=not is_explicit and tuple(score_names) != calibrator.columns
@@ -89,7 +94,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
         values = np.column_stack([numbers(block.columns[column]) for column in score_columns])
         contents = Contents(table, block.lines, values, cells=dict(enumerate(block.columns)))
         contents.refuse_gaps(score_columns)
-        block_segments = {
+        block_segments = {  # A segment column is categorical, unless it is cut into ranges at `edges`.
             cut.column: contents.categories(segment_columns[cut.column])
             if cut.edges is None
             else contents.column(segment_columns[cut.column]).numbers()
@@ -98,6 +103,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
         probs = applier.apply(
             values,
             block_segments,
+            # Locates a bad value in the table. `k` is its column in `values`, or None for the whole row.
             place=lambda row, k: contents.place(row, None if k is None else score_columns[k]),
         )
         return Answer(block.columns, probs, block.lines)
@@ -142,7 +148,7 @@ def _class_order(
             f"{values.shape}."
         )
     if "class_names" not in stored or values.shape[1:] != (num_classes,):
-        return slice(None)
+        return slice(None)  # There is nothing to match by name, so keep the order.
     file_classes = stored["class_names"].read().astype(str).tolist()
     if (order := class_positions(file_classes, calibrator.class_names)) is None:
         raise UserError(
@@ -156,7 +162,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
     """Calibrates an .npy or .npz file. With `other_arrays`, its other per-row arrays become columns."""
     if path.suffix.lower() == ".npz":
         stored = stored_arrays(path)
-        key = values_key(path, stored, bool(request.from_logits))
+        key = values_key(path, stored, bool(request.from_logits))  # The name of the array of predictions.
         values, from_logits = stored[key].read(), key == "logits"
     else:
         stored, values = {}, mapped_array(path)
@@ -169,8 +175,8 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
         )
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
     other_columns = _other_arrays(stored, len(values), calibrator) if other_arrays else {}
-    values = values.reshape(len(values), -1)
-    # An .npz file says by its key whether it holds logits. An .npy file cannot.
+    values = values.reshape(len(values), -1)  # `[N]` binary scores become `[N, 1]`.
+    # An .npz file says by its key whether it holds logits. An .npy file, with nothing `stored`, cannot.
     applier = _Applier(calibrator, from_logits, is_assumed=request.from_logits is None and not stored)
 
     def place(start: int, row: int, column: object) -> str:
@@ -183,7 +189,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
             block_segments = {name: column[rows] for name, column in segments.items()}
             block = np.array(values[rows][:, class_order], np.float64)
             columns = [to_column(column[rows]) for column in other_columns.values()]
-            yield Answer(columns, applier.apply(block, block_segments, functools.partial(place, start)))
+            yield Answer(columns, applier.apply(block, block_segments, place=functools.partial(place, start)))
 
     reading = f"Read as {'logits' if from_logits else 'probabilities'}."
     return Answers(
@@ -196,6 +202,7 @@ def calibrated(source: object, calibrator: Calibrator, request: InputFlags, othe
     if isinstance(source, Path) and source.suffix.lower() in (".npy", ".npz"):
         return _on_arrays(source, calibrator, request, other_arrays)
     if isinstance(source, Path) or is_frame(source):
+        # A DataFrame's blank rows are not skipped, so that the answers line up with its index.
         return _on_table(
             open_source(source, request.dialect), calibrator, request, skip_blank=isinstance(source, Path)
         )
@@ -204,5 +211,5 @@ def calibrated(source: object, calibrator: Calibrator, request: InputFlags, othe
         header=[],
         scores=[],
         blocks=iter([Answer(columns=[], probs=probs.reshape(len(probs), -1))]),
-        notes=list,
+        notes=list,  # A function that returns no notes.
     )

@@ -40,6 +40,7 @@ class Deployment:
         if self.model is not None:
             source = self.model.input_type.as_batch(source)
         answers = self.answers(source, from_keywords(InputFlags, **flags), allow_unusual)
+        # A dict of columns for each block of rows.
         blocks = [answer.added_columns(self.calibrator) for answer in answers.blocks]
         for note in answers.notes():
             if note.startswith("Warning: "):
@@ -60,7 +61,11 @@ class Deployment:
     def answers(
         self, source: object, request: InputFlags, allow_unusual: bool = False, other_arrays: bool = False
     ) -> Answers:
-        """Computes the calibrated probabilities of a file's rows, or of data in memory, a block at a time."""
+        """Computes the calibrated probabilities of a file's rows, or of data in memory, a block at a time.
+
+        `allow_unusual` accepts a run's inputs even if they are far from its training data. `other_arrays`
+        returns an .npz file's other per-row arrays, such as dates, as columns.
+        """
         model, calibrator = self.model, self.calibrator
         if model is None:
             return calibrated(source, calibrator, request, other_arrays)

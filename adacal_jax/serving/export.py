@@ -32,7 +32,7 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
         logits, _ = model.function(_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
         return jnp.asarray(calibrator.predict(logits))
 
-    probabilities.__name__ = _NAME
+    probabilities.__name__ = _NAME  # The file stores this name, which marks it as an export.
     shape = (*jax.export.symbolic_shape("batch"), *model.input_type.shape)
     inputs = jax.ShapeDtypeStruct(shape, model.input_type.dtype)
     return jax.export.export(jax.jit(probabilities), platforms=("cpu", "cuda", "tpu"))(inputs).serialize()
@@ -41,6 +41,7 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
 def _repadded(ids: jax.Array, pad_id: int) -> jax.Array:
     """Replaces the tokenizer's trailing `pad_id`s, which the network would read as words, with `PADDING`."""
     positions = jnp.arange(ids.shape[1])[None]
+    # `[N, 1]` the position of each row's last token that is not padding.
     last_token = jnp.where((ids == pad_id) | (ids == PADDING), 0, positions).max(1, keepdims=True)
     return jnp.where(positions > last_token, PADDING, ids)
 
@@ -63,6 +64,8 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
         preprocessing |= {"max_tokens": input_type.shape[0], "padding": PADDING}
     # `unfamiliar` holds one value, or none if the run has no familiarity check.
     logits, *unfamiliar = builder.add_function(network, jax.ShapeDtypeStruct(shape, input_type.dtype))
+    # The calibrator's and the rule's outputs. `add_formula` computes them from the logits, and returns the
+    # name of the ONNX tensor for each.
     outputs = traced_outputs(calibrator, calibrator.class_names)
     for output, value in zip(outputs, builder.add_formula(outputs, logits), strict=True):
         if output.name == "refer" and unfamiliar:  # An unfamiliar input is referred too.
@@ -82,6 +85,7 @@ def export_model(path: Path, model: ServedModel, calibrator: Calibrator, overwri
     """Writes the format that the ending names. Without `overwrite`, it replaces only an export."""
     if path.suffix.lower() in _OTHER_FORMATS.split():
         raise UserError(f"A run is exported as .onnx, or as .jax for jax.export, and not as {path.suffix}.")
+    # Every export contains `_NAME`.
     if os.path.lexists(path) and not overwrite and _NAME.encode() not in content_of(path):
         raise UserError(f"{path} is not an exported run, and would be lost. Choose another name.")
     is_onnx = path.suffix.lower() == ".onnx"

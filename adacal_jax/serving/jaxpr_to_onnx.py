@@ -63,7 +63,11 @@ def _unsupported(what: str) -> UserError:
 
 
 class NetworkBuilder(Builder):
-    """A value is the name of an ONNX tensor, or an array if it does not depend on the inputs.
+    """Builds an ONNX graph from the equations of a jaxpr.
+
+    A value is the name of an ONNX tensor (a `str`), or an array if it does not depend on the inputs.
+    `add(operator, *inputs, **attributes)` adds a node, and returns the name of its result. `constant` does so
+    for an array, and `_int_vector` for a list of sizes, which may be symbolic.
 
     The method `_op_NAME` translates a primitive. It takes its equation, its operands and its parameters.
     """
@@ -102,6 +106,7 @@ class NetworkBuilder(Builder):
 
     def _translate_jaxpr(self, function: Any, operands: Sequence[Any]) -> list[Any]:
         """Translates each equation of a jaxpr, closed or not, applied to `operands`. Returns its results."""
+        # A closed jaxpr wraps a plain one, and carries the values of its constants.
         jaxpr = getattr(function, "jaxpr", function)
         arguments = [*getattr(function, "consts", ()), *operands]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
@@ -127,6 +132,7 @@ class NetworkBuilder(Builder):
             return self._translate_jaxpr(params.get("jaxpr") or params["call_jaxpr"], operands)
         output_sizes = [size for variable in equation.outvars for size in variable.aval.shape]
         # What depends on neither the inputs nor their sizes is computed here, once (constant folding).
+        # `dim_as_value` has no operands, but reads a size of the input.
         is_constant = (
             not any(isinstance(operand, str) for operand in operands) and primitive != "dim_as_value"
         )
@@ -204,6 +210,7 @@ class NetworkBuilder(Builder):
         self, equation: Any, x: str, start_indices: tuple, limit_indices: tuple, strides: Any
     ) -> str:
         axes = range(len(start_indices))
+        # Slice takes vectors of starts, ends, axes and steps. JAX's `strides` is None if all are 1.
         return self.add(
             "Slice",
             x,
@@ -212,11 +219,9 @@ class NetworkBuilder(Builder):
 
     def _op_dynamic_slice(self, equation: Any, x: str, *starts: str, slice_sizes: tuple) -> str:
         one_element, sizes = self._int_vector([1]), self._int_vector(slice_sizes)
-        start = self.add(
-            "Cast",
-            self.add("Concat", *(self.add("Reshape", index, one_element) for index in starts), axis=0),
-            to=TensorProto.INT64,
-        )
+        # JAX has a scalar start for each axis, and ONNX one int64 vector of them all.
+        start_vectors = [self.add("Reshape", index, one_element) for index in starts]
+        start = self.add("Cast", self.add("Concat", *start_vectors, axis=0), to=TensorProto.INT64)
         # As in JAX, the start is clamped so that the whole slice lies within `x`.
         max_start = self.add("Sub", self.add("Shape", x), sizes)
         start = self.add("Min", self.add("Max", start, self._int_vector([0])), max_start)
@@ -238,8 +243,9 @@ class NetworkBuilder(Builder):
     ) -> str:
         """Covers two forms: one block at a computed start, and whole slices along one axis (embeddings)."""
         shape, index_shape = (variable.aval.shape for variable in equation.invars)
+        # `axes` are the axes of `x` that are indexed. The last axis of `indices` has an entry for each.
         axes, result_shape = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
-        if len(index_shape) == 1:  # One block: `indices` is a single start, with an entry for each of `axes`.
+        if len(index_shape) == 1:  # One block: `indices` is its start.
             start = self.add("Cast", indices, to=TensorProto.INT64)
             end = self.add("Add", start, self._int_vector([slice_sizes[k] for k in axes]))
             x = self.add("Slice", x, start, end, self._int_vector(axes))
@@ -250,6 +256,7 @@ class NetworkBuilder(Builder):
         axis = axes[0]
         onnx_shape = (*shape[:axis], *index_shape[:-1], *shape[axis + 1 :])
         kept_axes = (*range(axis), *range(axis + len(index_shape) - 1, len(onnx_shape)))
+        # JAX's result must be laid out the same way. `offset_dims` is where it puts the axes that are kept.
         if len(axes) > 1 or result_shape != onnx_shape or dimension_numbers.offset_dims != kept_axes:
             raise _unsupported("gather, in this form")
         return self.add(
@@ -259,6 +266,7 @@ class NetworkBuilder(Builder):
     def _op_dot_general(self, equation: Any, x: str, y: str, dimension_numbers: tuple, **_: Any) -> str:
         """Arranges both operands as stacks of matrices, since MatMul is faster than Einsum."""
         matrices = []
+        # `dimension_numbers` is ((x contracted axes, y contracted axes), (x batch axes, y batch axes)).
         for side, (value, contracted, batch) in enumerate(zip((x, y), *dimension_numbers, strict=True)):
             shape = equation.invars[side].aval.shape
             free = [axis for axis in range(len(shape)) if axis not in (*contracted, *batch)]
@@ -289,11 +297,13 @@ class NetworkBuilder(Builder):
             dilations=params["rhs_dilation"],
             group=params["feature_group_count"],
         )
+        # Each `_spec` is the permutation to that layout, and `argsort` inverts a permutation.
         return self._op_transpose(equation, feature_maps, np.argsort(dimension_numbers.out_spec).tolist())
 
     def _pooled(self, equation: Any, operator: str, x: str, **attributes: Any) -> str:
         """Pools channels-last feature maps with the ONNX `operator`, which needs the channels first."""
         params = equation.params
+        # Each has an entry per axis: (batch, *spatial, channels).
         window, strides = params["window_dimensions"], params["window_strides"]
         pools_batch_or_channels = max(window[0], window[-1], strides[0], strides[-1]) > 1
         if pools_batch_or_channels or max(*params["base_dilation"], *params["window_dilation"]) > 1:
@@ -308,7 +318,7 @@ class NetworkBuilder(Builder):
             pads=_onnx_pads(params["padding"][1:-1]),
             **attributes,
         )
-        return self._op_transpose(equation, x, np.argsort(channels_first).tolist())
+        return self._op_transpose(equation, x, np.argsort(channels_first).tolist())  # The inverse order.
 
     def _op_reduce_window_max(self, equation: Any, x: str, **_: Any) -> str:
         return self._pooled(equation, "MaxPool", x)

@@ -65,6 +65,7 @@ class ServedModel:
     def ids(self, source: object) -> list[str]:
         """Returns each row's file name or ID column, or else its position."""
         header, blocks = self.encode(source, allow_unusual=True)
+        # The first column that is named like an ID or a file name.
         id_column = next((i for i, name in enumerate(header) if re.fullmatch(IDENTIFIER, key(name))), None)
         if id_column is None:
             return [str(row) for row in range(sum(len(inputs) for _, inputs in blocks))]

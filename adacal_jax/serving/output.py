@@ -46,12 +46,13 @@ def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
         num_rows = _write_npy(path, blocks, width)
         hint = "" if calibrator.rule is None else " For the decisions too, write a table such as .csv."
         return f"Wrote {num_rows:,} rows to {path}.{hint}"
-    block_sizes = []
+    block_sizes = []  # Filled as the blocks are written, to count the rows.
 
     def output_columns(answer: Answer) -> list[pa.Array]:
         block_sizes.append(len(answer.probs))
         return [*answer.columns, *map(pa.array, answer.added_columns(calibrator).values())]
 
+    # An input column whose name clashes with an added one is renamed.
     header = joined_header(answers.header, added_names)
     write_table(path, header, map(output_columns, blocks))
     renamed = (

@@ -26,11 +26,14 @@ NO_REFERENCE = (
 
 
 def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns `[N, L, K]` probabilities and `[N]` weights for a sample of the file that `flag` names."""
+    """Returns `[N, L, K]` probabilities and `[N]` weights for a sample of the file that `flag` names.
+
+    K is the number of classes. L is 1, or for multi-label scores the number of labels.
+    """
     answers = deployment.answers(request.path(flag), request, request.allow_unusual, other_arrays=True)
     weight_column = deployment.fitted_column("weight_column", answers.header)
     rng = np.random.default_rng(0)
-    keep_rate = 1.0
+    keep_rate = 1.0  # Every row so far has had this chance to be in the sample.
     sampled = []  # Each block holds the probabilities, and the weight in a last column.
     for answer in answers.blocks:
         weights = np.ones(len(answer.probs))
@@ -47,6 +50,8 @@ def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[n
 
 def _priors_note(calibrator: Calibrator, old_priors: np.ndarray, new_priors: np.ndarray) -> str:
     """Says how the `[L, K]` priors changed: the positive class's, or else the five that moved most."""
+    # One share per name in `class_names`. Multi-label priors have a row (absent, present) for each label,
+    # and others a single row.
     old, new = (priors[:, 1] if calibrator.multilabel else priors[0] for priors in (old_priors, new_priors))
     shown = [calibrator.positive] if len(old) == 2 else np.argsort(-np.abs(new - old))[:5].tolist()
     changes = ", ".join(f"{calibrator.class_names[k]!r} from {old[k]:.2%} to {new[k]:.2%}" for k in shown)
@@ -78,11 +83,13 @@ def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Ans
         raise UserError("--base_rate is for two classes. For more, use --adapt_priors.")
     else:
         check_share(request.base_rate, "--base_rate")
+        # The rate of the positive class, expanded to the `[1, 2]` priors of both classes.
         priors = calibrator.distributions(np.array([request.base_rate]))[0]
 
     def corrected(answer: Answer) -> Answer:
+        # `[N, L, K]`: a distribution for each of L labels, where L is 1 unless the scores are multi-label.
         probs = reweighted(calibrator.distributions(answer.probs), reference, priors)
-        # Back from `[N, L, K]` to the answer's own shape.
+        # Back to the answer's own shape: `[N, L]` scores of the positive class, or `[N, K]`.
         is_score = calibrator.multilabel or answer.probs.shape[1] == 1
         return answer._replace(probs=probs[..., calibrator.positive] if is_score else probs[:, 0])
 

@@ -2,6 +2,8 @@
 
 Every test allows for sampling noise in the reference rows too, which does not average out over the periods.
 Each function splits its `level` among its tests (Bonferroni).
+
+Probabilities are `[N, L, K]`: rows, labels and classes. L is 1 unless they are multi-label, and then K is 2.
 """
 
 import math
@@ -49,8 +51,9 @@ def drift(
     rows: NewRows, calibrator: Calibrator, baseline: Baseline, priors: NewPriors, level: float
 ) -> list[Drift]:
     """Tests the scores, the predicted classes, the input columns and, last, the class priors."""
+    # `scores` is `[N, L]`: the positive class's probability or, with more than two classes, the confidence.
     reference, scores = baseline.reference, tracked_scores(rows.probs, calibrator.positive)
-    changes = {
+    changes = {  # By name, a PSI (population stability index) and its p-value.
         name: _change(histogram, histogram.bins(column), rows)
         for name, histogram, column in zip(
             _test_names(calibrator, "scores"), reference.scores, scores.T, strict=True
@@ -63,7 +66,7 @@ def drift(
         for name, feature in baseline.inputs.items()
         if feature.histogram
     }
-    level /= len(changes) + len(priors.priors)  # Bonferroni.
+    level /= len(changes) + len(priors.priors)  # Bonferroni. The priors have one test for each of L labels.
     drifts = [
         Drift(name, psi, p_value, alarm=psi >= MIN_PSI and p_value <= level)
         for name, (psi, p_value) in changes.items()
@@ -72,6 +75,7 @@ def drift(
         _test_names(calibrator, "class priors"), reference.priors, priors.priors, priors.p_values, strict=True
     ):
         total_variation = float(np.abs(new - old).sum() / 2)
+        # With two classes, a large factor in either rate counts too, so that a rare class's change is seen.
         is_large = total_variation >= _MIN_PRIOR_CHANGE or (
             len(old) == 2 and np.abs(np.log(new / old)).max() >= math.log(_MIN_PRIOR_RATIO)
         )
@@ -90,6 +94,7 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
     `positive` is the positive class, and `reference_rows` the effective size of the reference.
     """
     _, num_labels, num_classes = rows.probs.shape
+    # A large period is sampled, to at most `_MAX_TESTED_VALUES` probabilities.
     rows = rows.take(sampled_rows(len(rows), _MAX_TESTED_VALUES // (num_labels * (num_classes - 1))))
     assert rows.labels is not None
     normalised = Rows(rows.probs, rows.labels, rows.weights, rows.groups).normalised()
@@ -101,19 +106,21 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
             probs.astype(np.float64), hits, num_bins=15, weights=normalised.weights, groups=normalised.groups
         )
 
-    def one_sided_p(tested: Outcomes, residual_sum: float) -> float:
+    def one_sided_p(tested: Outcomes, residual_sum: float) -> float:  # The normal tail beyond its z-score.
         return special.ndtr(-tested.standard_score(residual_sum) / inflation)
 
     level /= num_labels + 1 if num_classes > 2 else num_labels  # Bonferroni. The totals count as one test.
     eces, alarm = [], False
+    # For each label: the `[N]` probabilities of the positive class or the top class, and whether it occurred.
     for scores, hits in zip(tracked_scores(rows.probs, positive).T, events(rows, positive).T, strict=True):
         tested = outcomes(scores, hits)
-        bin_residuals = tested.equal_mass.sum(tested.residuals)
+        bin_residuals = tested.equal_mass.sum(tested.residuals)  # Each bin's sum of probability - outcome.
         # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
         ece_residuals = bin_residuals if num_classes == 2 else tested.equal_width.sum(tested.residuals)
         eces.append(np.abs(ece_residuals).sum() / tested.total)
         kuiper = float(np.ptp(np.append(0, bin_residuals.cumsum())))  # The range of the cumulative residuals.
         rate = tested.mean(tested.probs)
+        # The error must reach an absolute size, or a share of the rate of the rarer outcome.
         is_large = kuiper / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
         # The range of a Brownian motion has a tail of about 8 times the normal one.
         alarm |= bool(is_large and 8 * one_sided_p(tested, kuiper) <= level)

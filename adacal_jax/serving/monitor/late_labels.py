@@ -33,7 +33,7 @@ def join_labels(
     label_ids = tidy_ids(contents.cells[id_index])
     labels = [pc.utf8_trim_whitespace(texts(contents.cells[k])) for k in columns]
     # An ID has conflicting labels if any of its rows differs from its first row.
-    first_with_id = pc.index_in(label_ids, label_ids)
+    first_with_id = pc.index_in(label_ids, label_ids)  # For each row, the first row that has its ID.
     differs = np.any(
         [pc.not_equal(cells, cells.take(first_with_id)).to_numpy(zero_copy_only=False) for cells in labels],
         axis=0,

@@ -131,6 +131,7 @@ def monitor(deployment: Deployment, request: MonitorFlags, sources: Sources) -> 
     calibrator = deployment.calibrator
     baseline, data = read_rows(deployment, request, sources)
     periods = series(data, calibrator, baseline)
+    # A network with input columns, none of which is being watched for drift.
     if deployment.model and deployment.model.input_type.columns and not baseline.inputs:
         data.notes.append(
             "The run has no usable summary of its input columns. To watch them, give --reference."

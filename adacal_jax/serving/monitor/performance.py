@@ -1,6 +1,9 @@
 """A period's metrics: estimated from the calibrated probabilities alone, and observed from its labels.
 
 The estimates sum the probabilities into an expected confusion matrix, as NannyML's CBPE does.
+
+`rows.probs` is `[N, L, K]`: rows, labels and classes. L is 1 unless the scores are multi-label, and then K
+is 2. A case is one label of one row.
 """
 
 import dataclasses
@@ -43,7 +46,11 @@ class _Ratio(NamedTuple):
 
 
 def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
-    """Returns by name the accuracy of the top class, and the metrics of the rule if there is one."""
+    """Returns by name the accuracy of the top class, and the metrics of the rule if there is one.
+
+    Each is a ratio of two sums over the cases. Its two `[D, K]` tables say what a case adds to the numerator
+    and to the denominator, with a row for each decision and a column for each true class.
+    """
     num_classes = rows.probs.shape[-1]
 
     def table_layout(decisions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -51,7 +58,7 @@ def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
 
         Only those decisions get a row, so that memory does not grow with classes squared.
         """
-        actions = np.flatnonzero(np.bincount(decisions.ravel()))
+        actions = np.flatnonzero(np.bincount(decisions.ravel()))  # The distinct decisions, sorted.
         return actions, np.searchsorted(actions, decisions), np.ones((len(actions), num_classes), np.float32)
 
     actions, table_rows, ones = table_layout(rows.probs.argmax(-1))
@@ -70,7 +77,8 @@ def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
         ratios["precision"] = _Ratio(is_called_positive * is_positive, is_called_positive, table_rows)
         ratios["recall"] = _Ratio(is_called_positive * is_positive, is_positive * is_decided, table_rows)
     if rule.costs is not None:
-        costs = np.vstack([rule.costs.T, np.full(num_classes, rule.referral or 0)])  # By action and class.
+        # `[K + 1, K]` by decision and true class. The last row is for "refer".
+        costs = np.vstack([rule.costs.T, np.full(num_classes, rule.referral or 0)])
         ratios["cost"] = _Ratio(
             costs[actions], ones, table_rows, limits=(float(costs.min()), float(costs.max()))
         )
@@ -106,34 +114,33 @@ def _estimated_ratio(ratio: _Ratio, rows: NewRows, effective_rows: float) -> Est
     value = _weighted_mean(expected(ratio.numerator), rows) / denominator
     # The delta method: the variance of the ratio is that of each case's first-order influence on it.
     influence = (ratio.numerator - value * ratio.denominator) / denominator
-    deviations = np.sqrt(np.maximum(expected(influence**2) - expected(influence) ** 2, 0))
+    case_std = np.sqrt(np.maximum(expected(influence**2) - expected(influence) ** 2, 0))  # `[N, L]`
     # A row's labels may be correlated, so their standard deviations add.
-    variance = _weighted_mean(deviations.mean(1, keepdims=True) ** 2, rows)
+    variance = _weighted_mean(case_std.mean(1, keepdims=True) ** 2, rows)
     return _with_interval(value, variance, effective_rows, ratio.limits)
 
 
 def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarray, np.ndarray]:
-    """Ranks the scores for AUROC. A case is one label of one row, and they are pooled.
+    """Ranks the scores of all cases together, for AUROC.
 
     Returns:
       The rows, sampled if there are too many; their distinct scores, highest first; each case's index into
       those; and each case's weight.
     """
-    rows = rows.take(sampled_rows(len(rows), _MAX_RANKED // rows.probs.shape[1]))
+    num_labels = rows.probs.shape[1]
+    rows = rows.take(sampled_rows(len(rows), _MAX_RANKED // num_labels))
+    # A score is the positive class's probability, or else the confidence. Negation sorts the highest first.
     negated_scores, ranks = np.unique(-tracked_scores(rows.probs, positive).ravel(), return_inverse=True)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    return (
-        rows,
-        -negated_scores.astype(np.float64),
-        ranks,
-        weights.repeat(rows.probs.shape[1]) / rows.probs.shape[1],
-    )
+    case_weights = weights.repeat(num_labels) / num_labels  # A row's labels share its weight.
+    return rows, -negated_scores.astype(np.float64), ranks, case_weights
 
 
 def _estimated_auroc(rows: NewRows, positive: int, effective_rows: float) -> Estimate | None:
     """Estimates AUROC by counting a case of score p as p of a hit and 1 - p of a miss."""
+    # The distinct scores, highest first, and each case's index into them and weight.
     _, scores, ranks, weights = _ranked(rows, positive)
-    shares = np.bincount(ranks, weights / weights.sum())
+    shares = np.bincount(ranks, weights / weights.sum())  # The share of the cases at each score.
     hits, misses = shares * scores, shares * (1 - scores)
     if not hits.any() or not misses.any():
         return None
@@ -143,7 +150,10 @@ def _estimated_auroc(rows: NewRows, positive: int, effective_rows: float) -> Est
     # The delta method: how AUROC moves if a miss at each score becomes a hit, which has variance p (1 - p).
     influence = (1 - misses_above - value) / hits.sum() - (hits_above - value) / misses.sum()
     return _with_interval(
-        value, float((hits * (1 - scores)) @ influence**2), effective_rows, limits=(0.0, 1.0)
+        value,
+        variance=float((hits * (1 - scores)) @ influence**2),
+        effective_rows=effective_rows,
+        limits=(0.0, 1.0),
     )
 
 
@@ -170,7 +180,7 @@ def expected_given(truth: np.ndarray, rows: NewRows, rule: Rule | None) -> dict[
 
 
 def events(rows: NewRows, positive: int) -> np.ndarray:
-    """Returns `[N, L]`: whether each label is positive or, with more than two classes, the top class."""
+    """Returns `[N, L]`: whether the true class is the positive one or, of over two, the most probable."""
     return np.asarray(rows.labels) == (positive if rows.probs.shape[-1] == 2 else rows.probs.argmax(-1))
 
 
@@ -178,13 +188,16 @@ def observed(rows: NewRows, rule: Rule | None, positive: int) -> dict[str, float
     """Computes the metrics of `estimated` from labelled rows. One that is undefined on them is left out."""
     metrics = {}
     for name, ratio in _ratios(rows, rule).items():
+        # Each table says what a case adds to the sum, by its decision and its true class.
         numerator = _weighted_mean(ratio.numerator[ratio.decisions, rows.labels], rows)
         denominator = _weighted_mean(ratio.denominator[ratio.decisions, rows.labels], rows)
         if denominator:
             metrics[name] = numerator / denominator
+    # The rows may be sampled. Each case gets its weight, and its index among the distinct scores.
     rows, _, ranks, weights = _ranked(rows, positive)
     is_hit = events(rows, positive).ravel()
     if is_hit.any() and not is_hit.all():
+        # The weight of the hits and of the misses at each distinct score, highest first.
         hits, misses = np.bincount(ranks, weights * is_hit), np.bincount(ranks, weights * ~is_hit)
         metrics["auroc"] = float(ThresholdCounts(hits, misses).auroc())
     return metrics

@@ -29,17 +29,21 @@ def without_time_of_day(cells: pa.Array) -> pa.Array:
 
 def _calendar_periods(times: Labels, period: str | None) -> np.ndarray:
     """Returns the name of the day, week or month of each distinct date. A week is named by its Monday."""
+    # `times.names` are the distinct dates, and `times.codes` index them. An error names the first row that
+    # has the bad date.
     dates = Column(pa.array(times.names), place=lambda code: times.place(int((times.codes == code).argmax())))
     days = (dates.seconds() // 86_400).astype(np.int64)  # Since 1970-01-01.
     if period == "week":
         days -= (days + 3) % 7  # Day 0 was a Thursday, 3 days after a Monday.
     months = days.astype("datetime64[D]").astype("datetime64[M]")
+    # The default is months, or days if all dates lie within one month.
     by_month = period == "month" or (period is None and months.min() < months.max())
     return (months if by_month else days.astype("datetime64[D]")).astype(str)
 
 
 def _is_unreadable_date(cell: str) -> bool:
     """Whether a cell is like "19 Feb 2024", or a spreadsheet's serial number for a day from 1995 to 2064."""
+    # Three letters in a row (a month), and one or two digits (a day) before four digits (a year).
     has_day_and_year = re.search(r"[^\W\d]{3}", cell) and re.fullmatch(r"\D*\d\d?\D+\d{4}\b.*", cell)
     return bool(has_day_and_year) or 35_000 < number(cell) < 60_000
 
@@ -49,15 +53,15 @@ def _time_key(name: str) -> tuple[list[str], list[int]] | None:
 
     Returns None if the name does not say when it is, as with "Mar", "3/5/24" or "032024".
     """
-    tokens = re.findall(r"[^\W\d_]+|\d+", name.casefold())
-    numbers = [
+    tokens = re.findall(r"[^\W\d_]+|\d+", name.casefold())  # Runs of letters, and runs of digits.
+    numbers = [  # As text. A month's name becomes its number.
         str(_MONTH_NUMBERS.get(token, token))
         for token in tokens
         if token.isdecimal() or token in _MONTH_NUMBERS
     ]
     words = [token for token in tokens if not token.isdecimal() and token not in _MONTH_NUMBERS]
     if len(numbers) == 2 and not re.fullmatch(_YEAR, numbers[0]):
-        numbers.reverse()
+        numbers.reverse()  # "Mar 2024" becomes 2024, 3.
     # A counter is a single number in digits, as in "week 8", unless it is a month and a year run together.
     is_counter = len(numbers) == 1 and numbers[0] in tokens and not re.fullmatch(rf"\d\d?{_YEAR}", numbers[0])
     starts_with_year = numbers and re.match(_YEAR, numbers[0])
@@ -75,17 +79,20 @@ def _wraps_around(counters: list[int], codes: np.ndarray) -> bool:
         return False
     # The year's first and last quarter, month or week are both there, with a gap in between.
     spans_new_year = min(counters) == 1 and highest in (4, 12, 52, 53) and len(counters) < highest
-    return spans_new_year or (is_in_blocks and not (steps < 0).all())  # Newest first is a clear order too.
+    # Consecutive periods that both rise and fall may have wrapped. If they only fall, the newest is first.
+    return spans_new_year or (is_in_blocks and not (steps < 0).all())
 
 
 def _in_time_order(names: list[str], times: Labels) -> list[str]:
     """Sorts the names of periods, and raises if their order would be a guess."""
+    # For each name that says when it is, its (words, numbers): "2024-W8" gives (["w"], [2024, 8]).
     keys = {name: key for name in names if (key := _time_key(name))}
     if len(names) == 1:
         return names
     formats = {(*words, len(numbers)) for words, numbers in keys.values()}
     if len(keys) == len(names) and len(formats) == 1:  # Every name says when it is, and in the same way.
         ordered = sorted(names, key=keys.__getitem__)
+        # Numbers without a year, as in "week 8", which may have started again in a new year.
         counters = [numbers[0] for _, numbers in keys.values() if len(numbers) == 1]
         # 2024.9 and 2024.10 sort one way as year and month, and the other way as decimals.
         are_decimals = all(map(is_number, names)) and ordered != sorted(names, key=number)
@@ -98,7 +105,7 @@ def _in_time_order(names: list[str], times: Labels) -> list[str]:
 
 
 def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
-    """Returns the periods' names in order of time, and each row's period."""
+    """Returns the periods' names in order of time, and each row's index into them."""
     times.refuse(is_gap, "is not a time. Fill it in, or delete the row.")
     # Name the period of each distinct time. `times.codes` then maps those to the rows.
     if period or any(DATE.fullmatch(text.strip()) for text in times.names):
@@ -115,10 +122,11 @@ def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
 
 
 def by_count(num_rows: int, period_rows: int) -> tuple[list[str], np.ndarray]:
-    """Like `by_time`, for periods of `period_rows` consecutive rows."""
+    """Returns the names of periods of `period_rows` consecutive rows, and each row's index into them."""
     starts = range(0, num_rows, period_rows)
     _refuse_too_many(len(starts), "Choose a larger --period_rows.")
     names = [f"rows {start + 1:,} to {min(start + period_rows, num_rows):,}" for start in starts]
+    # Such as 0, 0, 1, 1, 2. The `min` keeps a huge `period_rows` from making a huge array.
     return names, np.arange(len(starts), dtype=np.int16).repeat(min(period_rows, num_rows))[:num_rows]
 
 

@@ -68,7 +68,7 @@ def _metric_plot(periods: list[Period], metric: str, reference: float | None) ->
 
 
 def _drift_plot(periods: list[Period]) -> Picture:
-    psi_series = {  # Every period has the same tests, in the same order.
+    psi_series = {  # Each test's PSI by period. Every period has the same tests, in the same order.
         change.name: [period.changes[k].size for period in periods]
         for k, change in enumerate(periods[0].changes)
         if not change.name.startswith("class priors")
@@ -100,6 +100,7 @@ def _class_share_plot(periods: list[Period], class_name: str, reference_share: f
         color=BLUE,
         label="Mean probability",
     )
+    # NaN leaves a gap.
     priors = [np.nan if period.contradicts_label_shift else period.priors[class_name] for period in periods]
     ax.plot(priors, "x", color=RED, label="If only the priors changed")
     if any(period.labelled_rows for period in periods):

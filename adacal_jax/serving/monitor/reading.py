@@ -105,19 +105,22 @@ class _File:
             raise UserError(
                 f"{self.table.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
             )
+        # Rows that come from no table are numbered from 1.
         lines = np.arange(start, self._num_rows) + 1 if answer.lines is None else answer.lines
         self.parts["lines"].append(lines.astype(np.int32))
         self.parts["probs"].append(self.calibrator.distributions(answer.probs).astype(np.float32))
         if (rule := self.calibrator.rule) is not None:
             classes, refer = rule.choose(answer.probs, answer.unfamiliar)
-            decided = np.where(refer, rule.num_classes, classes).reshape(len(lines), -1)  # K is "refer".
+            # A column per label, or one if not multi-label. `num_classes` stands for "refer".
+            decided = np.where(refer, rule.num_classes, classes).reshape(len(lines), -1)
             self.parts["decisions"].append(decided.astype(np.int32))
         return Contents(self.table, lines, values=answer.probs, cells=dict(enumerate(answer.columns)))
 
     def add_text(self, column: int, cells: pa.Array) -> None:
         """Keeps a block of a text column as integer codes, which mean the same in every block."""
         code_of = self._text_codes[column]
-        block_texts, block_codes = distinct(cells)
+        block_texts, block_codes = distinct(cells)  # The distinct texts, and each row's index into them.
+        # A text that no earlier block had gets the next free code.
         codes = np.array([code_of.setdefault(text, len(code_of)) for text in block_texts], np.int32)
         self.parts[column].append(codes[block_codes])
 
@@ -157,7 +160,7 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
     if fitted := deployment.fitted_column("label_column", table.header):
         return table.find(fitted)
     features = deployment.model.input_type.columns if deployment.model else ()
-    model_columns = {
+    model_columns = {  # What the calibrator or the network reads cannot be the label.
         *calibrator.columns,
         *(feature.column for feature in features),
         *(cut.column for cut in calibrator.cuts),
@@ -176,15 +179,16 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
 
 def _binary_classes(texts: list[str], calibrator: Calibrator) -> tuple[str, ...]:
     """Returns how classes 0 and 1 are spelled in a column whose distinct labels are `texts`."""
-    pair = usual_pair(texts)  # Such as ("no", "yes"), or empty.
-    if calibrator.multilabel:
+    pair = usual_pair(texts)  # The (negative, positive) pair that they belong to, as ("no", "yes"), or empty.
+    if calibrator.multilabel:  # A multi-label column may use any usual pair but (-1, 1).
         return pair if pair and pair[0] != "-1" else ("0", "1")
     fitted = [name.casefold() for name in calibrator.class_names]
     fitted_pair = usual_pair(fitted)
     if pair and fitted_pair and not set(map(str.casefold, texts)) <= set(fitted):
-        return pair if fitted[1] == fitted_pair[1] else pair[::-1]  # Such as true, where it had yes.
+        # Another usual pair than the fit's, such as 0/1 for no/yes. Put it in the order of the fit's classes.
+        return pair if fitted[1] == fitted_pair[1] else pair[::-1]
     if pair == ("0", "1") and calibrator.positive == 1 and not set(texts) <= set(fitted):
-        return pair  # Its classes were named by --class_names.
+        return pair  # The labels are class indices, and the fit's names came from --class_names.
     return calibrator.class_names
 
 
@@ -196,10 +200,11 @@ def _encoded_labels(cells: Labels, calibrator: Calibrator, probs: np.ndarray) ->
     if not len(known):
         return encoded
     # Drop the spellings of missing labels, and renumber the others from 0.
+    # `cells.names` are the distinct spellings, and `cells.codes` is each row's index into them.
     present = np.bincount(cells.codes[known], minlength=len(cells.names)) > 0
     texts = [name for name, is_present in zip(cells.names, present, strict=True) if is_present]
-    codes = (present.cumsum(dtype=np.int32) - 1)[cells.codes[known]]
-    labels = Labels(texts, codes, place=lambda row: cells.place(known[row]))
+    new_code = present.cumsum(dtype=np.int32) - 1  # Each spelling's index into `texts`, if it is there.
+    labels = Labels(texts, new_code[cells.codes[known]], place=lambda row: cells.place(known[row]))
     if calibrator.multilabel or len(calibrator.class_names) <= 2:
         encoded[known] = Binary(_binary_classes(texts, calibrator)).encode_labels(labels)
     else:
@@ -210,7 +215,7 @@ def _encoded_labels(cells: Labels, calibrator: Calibrator, probs: np.ndarray) ->
 
 def _group_indices(cells: Labels) -> np.ndarray:
     cells.refuse(lambda name: category(name) == category(None), "is a missing group. Fill it in.")
-    # Spellings of the same category are one group.
+    # Spellings of one category, such as 3 and 3.0, are one group. `codes` is each row's index into `names`.
     _, group_of_name = np.unique(list(map(category, cells.names)), return_inverse=True)
     return group_of_name.astype(np.int32)[cells.codes]
 
@@ -240,6 +245,7 @@ def _reference_features(
         and len(new_file.table.find(name)) == 1
         and not re.fullmatch(_NOT_INPUTS, key(name))
     ]
+    # An .npy or .npz file has no input columns to watch by default.
     if not wanted or (isinstance(source, Path) and is_array_file(source) and not request.feature_columns):
         return []
     table = open_source(source, request.dialect)
@@ -279,10 +285,9 @@ def _baseline(
     file = _File(deployment, source, request)
     if request.feature_columns or (deployment.model is None):
         features = _reference_features(new_file, file, source, request, reserved)
-    weight_index, group_index = (
-        file.optional_column(file.weight_column),
-        file.optional_column(file.group_column),
-    )
+    weight_index = file.optional_column(file.weight_column)
+    group_index = file.optional_column(file.group_column)
+    # `file.parts` collects one array per block under each key, and `add` fills in "probs".
     for contents in map(file.add, file.answers.blocks):
         for feature in features:
             if (values := _tracked_values(feature, contents)) is not None:
@@ -296,7 +301,7 @@ def _baseline(
         weights=None if weight_index is None else file.pop_joined("weights"),
         groups=None if group_index is None else _group_indices(file.text_column(group_index)),
     )
-    inputs = {
+    inputs = {  # The watched features, each with the histogram of its reference values.
         feature.column: dataclasses.replace(
             feature,
             histogram=feature.histogram_of(
@@ -306,6 +311,7 @@ def _baseline(
         for feature in features
         if (feature.column, "input") in file.parts
     }
+    # A sample is enough to summarise the scores of a large reference.
     rows = rows.take(sampled_rows(len(rows), most_rows(rows.probs[0].size)))
     return Baseline(Reference.of(rows.probs, calibrator.positive, rows.weights, rows.groups), inputs)
 
@@ -319,6 +325,7 @@ def _read_blocks(
     """
     ids = []
     for contents in map(file.add, file.answers.blocks):
+        # The columns that are kept as text.
         for column in {*label_columns, columns["time"], columns["group"]} - {None}:
             assert column is not None
             cells = contents.cells[column]
@@ -335,7 +342,7 @@ def _read_blocks(
 
 
 def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -> tuple[Baseline, NewData]:
-    """Reads the reference and the new rows. New rows of weight 0 are left out."""
+    """Returns a summary of the reference, and the new rows. New rows of weight 0 are left out."""
     if (sources.labels is None) != (request.id_column is None):
         raise UserError("Give --labels and --id_column together.")
     calibrator = deployment.calibrator
@@ -353,6 +360,7 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
     label_table = file.table if sources.labels is None else open_source(sources.labels)
     label_columns = _label_columns(label_table, deployment, request)
     label_names = [label_table.header[column] for column in label_columns]
+    # Columns with another role, which are not watched for drift.
     reserved = {*name_by_role.values(), *label_names, getattr(calibrator.reference, "label_column", None)}
     baseline = _baseline(deployment, request, sources.reference, file, reserved)
     ids = _read_blocks(file, baseline, columns, label_columns if sources.labels is None else ())
@@ -368,6 +376,7 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         cells_by_label = [Labels(*distinct(cells), place=lambda _: label_table.name) for cells in joined]
         notes += join_notes
     probs = file.pop_joined("probs")
+    # `probs` is `[N, L, K]`. It only helps to read multi-class labels, and for those L is 1.
     labels = [_encoded_labels(cells, calibrator, probs[:, 0]) for cells in cells_by_label]
     rows = NewRows(
         probs,

@@ -16,7 +16,7 @@ class NewRows:
     """Calibrated predictions, with whatever else is known about their rows.
 
     Attributes:
-      probs: `[N, L, K]` probabilities, as from `Calibrator.distributions`.
+      probs: `[N, L, K]` probabilities, by row, label and class. L is 1 unless they are multi-label.
       decisions: `[N, L]` the rule's decisions, with K for "refer".
       labels: `[N, L]` class indices, and `UNLABELLED` where they are not known.
       weights: `[N]` sample weights, all positive.
@@ -35,7 +35,7 @@ class NewRows:
         return len(self.probs)
 
     def take(self, rows: np.ndarray | slice) -> "NewRows":
-        """Returns the rows that a slice or a mask selects."""
+        """Returns the rows that a slice, a mask or an array of indices selects."""
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():  # Saves a copy.
             return self
         columns = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}

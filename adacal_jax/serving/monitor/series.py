@@ -84,13 +84,14 @@ def by_class(shares: np.ndarray, calibrator: Calibrator) -> dict[str, float]:
 def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline, level: float) -> Period:
     """Runs one period's tests at the significance `level`, and computes its metrics."""
     reference, rule, positive = baseline.reference, calibrator.rule, calibrator.positive
+    # `shift.priors` is `[L, K]`: the estimated class shares, with L = 1 unless the scores are multi-label.
     shift = new_priors(reference, rows.probs, rows.weights, rows.groups)
     changes = alarms.drift(rows, calibrator, baseline, shift, level)
     is_contradicted = contradicts_label_shift(
         reference, tracked_scores(rows.probs, positive), shift.priors, rows.weights, rows.effective, level
     )
     under_label_shift = {}
-    prior_changes = changes[-len(shift.priors) :]  # `alarms.drift` lists them last.
+    prior_changes = changes[-len(shift.priors) :]  # The last L tests are those of the priors.
     if not is_contradicted and any(change.alarm for change in prior_changes):
         shifted_probs = reweighted(rows.probs, reference, shift.priors)
         under_label_shift = performance.expected_given(shifted_probs, rows, rule)
@@ -107,7 +108,7 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
     if (labelled := rows.labelled()) is None or labelled.labels is None:
         return period
     test = alarms.calibration(labelled, positive, reference.rows, level)
-    class_counts = np.array(
+    class_counts = np.array(  # `[L, K]` the weight of the rows of each true class.
         [
             np.bincount(column, labelled.weights, minlength=rows.probs.shape[-1])
             for column in labelled.labels.T
@@ -125,7 +126,7 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
 @on_one_thread
 def series(data: NewData, calibrator: Calibrator, baseline: Baseline) -> list[Period]:
     """Computes the results of every period that has rows."""
-    non_empty = np.flatnonzero(np.bincount(data.periods)).tolist()
+    non_empty = np.flatnonzero(np.bincount(data.periods)).tolist()  # The period indices that occur.
     # Bonferroni: the level is split among the periods, and with labels between drift and calibration.
     level = LEVEL / len(non_empty) / (1 if data.rows.labels is None else 2)
     return [

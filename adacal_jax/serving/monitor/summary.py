@@ -37,7 +37,7 @@ def _formatted(metric: str, value: float) -> str:
 
 def _which_periods(chosen: list[Period], periods: list[Period], noun: str = "periods") -> str:
     """Returns a phrase for the `chosen` periods, such as "2 of 6 periods (2024-01, 2024-03)"."""
-    if len(periods) == 1:
+    if len(periods) == 1:  # Without a time column, its name is like "rows 1 to 500".
         return "these rows" if periods[0].name.startswith("rows ") else periods[0].name
     names = ", ".join(period.name for period in chosen[-4:])
     return f"{len(chosen)} of {len(periods)} {noun} ({'most recently ' if len(chosen) > 4 else ''}{names})"
@@ -49,6 +49,7 @@ def _drift_finding(periods: list[Period], baseline: Baseline) -> Finding:
         text = f"The {watched} and estimated priors show no change that is both significant and large."
         return Finding("Drift", "No drift detected", text)
     alarms = [change for period in drifted for change in period.changes if change.alarm]
+    # Each name once, in the order of its largest change.
     names = list(dict.fromkeys(change.name for change in sorted(alarms, key=lambda change: -change.size)))
     text = f"What moved, most first: {', '.join(names[:8])}{', and more' if len(names) > 8 else ''}."
     return Finding("Drift", f"Drift in {_which_periods(drifted, periods)}", text, is_problem=True)
@@ -145,7 +146,7 @@ def _rule_flags(calibrator: Calibrator) -> list[str]:
         return []
     if rule.kind == "f1":
         return ["--maximize=f1"]
-    if rule.costs is None:
+    if rule.costs is None:  # A guarantee, whose kind is also its flag, such as "max_error".
         return [f"--{rule.kind}={rule.target:g}", f"--certainty={rule.certainty:g}"]
     referral = [] if rule.referral is None else [f"--cost_referral={rule.referral:g}"]
     if rule.num_classes > 2 or rule.costs.diagonal().any():  # The two cost flags cannot express these.
@@ -160,7 +161,7 @@ def _refit_command(request: MonitorFlags, calibrator: Calibrator, data: NewData)
     columns = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
     from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
     values: dict[str, str | None] = {}  # By flag. Those that are empty are left out.
-    if not str(request.input).lower().endswith(".npz"):
+    if not str(request.input).lower().endswith(".npz"):  # An .npz file has no columns to name.
         values["score_column" if len(columns) == 1 else "class_columns"] = ",".join(columns)
         values["label_columns" if calibrator.multilabel else "label_column"] = ",".join(data.label_columns)
     if not calibrator.multilabel:
@@ -169,7 +170,7 @@ def _refit_command(request: MonitorFlags, calibrator: Calibrator, data: NewData)
         values["ignore_label"] = "nan"  # Skips the rows that have no label yet.
     values |= {
         "calibrate_by": ",".join(cut.column for cut in calibrator.cuts),
-        **data.sampling_columns,
+        **data.sampling_columns,  # "weight_column" and "group_column".
         **{flag: getattr(request, flag) for flag in ("encoding", "delimiter", "sheet")},
     }
     flags = [
