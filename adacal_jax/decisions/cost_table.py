@@ -29,6 +29,7 @@ def _class_order(path: Path, what: str, names: Sequence[str], task: Task) -> lis
 
 def _rows_are_decisions(path: Path, header: Sequence[str], num_classes: int) -> bool:
     """Reads the orientation from the corner cell, whose first term names the rows: "predicted / true"."""
+    # There is a corner cell only if the header has one more cell than there are classes.
     corner = key(header[0]) if len(header) > num_classes else ""
     decision_word = re.search("pred|deci|action|call", corner)
     truth_word = re.search("actual|tru|real|obs", corner)
@@ -49,15 +50,17 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     table = open_table(path, Dialect())
     num_classes = len(task.class_names)
     contents = Contents.read(table, numeric=[], others=range(len(table.header)))
+    # Each row's line number in the file, and each column as text.
     lines, columns = contents.lines, list(map(texts, contents.cells.values()))
     while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():  # A trailing separator.
         del columns[-1], table.header[-1]
+    # Refuse a number such as 1,234 that can be read two ways. The header is included, as it may hold costs.
     every_cell = pa.concat_arrays([pa.array(table.header, pa.string()), *columns])
     Column(every_cell, lambda _: str(path), table.delimiter).refuse_unclear_marks()
     cells = np.column_stack(list(map(numbers, columns)))
     if cells.shape == (num_classes - 1, num_classes) and all(math.isfinite(number(x)) for x in table.header):
         # The file has no names, so what was read as its header is the first row of costs.
-        if task.positive == 0:
+        if task.positive == 0:  # The class order is then (positive, negative), which a writer may not expect.
             raise UserError(
                 f"{path} does not say which class comes first. Add the header {listed(task.class_names)}."
             )
@@ -65,6 +68,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
         cells, lines = np.vstack([[number(x) for x in table.header], cells]), np.append(1, lines)
     elif cells.shape in ((num_classes, num_classes), (num_classes, num_classes + 1)):
         name_columns = cells.shape[1] - num_classes  # 1 if a first column names the rows, else 0.
+        # Rows without names of their own are taken to be in the order of the header.
         row_order = _class_order(path, "columns", table.header[name_columns:], task)
         column_order = [k + name_columns for k in row_order]
         if name_columns:

@@ -68,11 +68,13 @@ def from_costs(
 
 
 def binary_cutoffs(rule: Rule) -> tuple[float, float]:
-    """Returns the P(positive) up to which a two-class cost rule says negative, and above which positive.
+    """Returns the `(low, high)` cutoffs on P(positive) of a two-class cost rule.
 
-    It refers the cases in between. The two are equal if it never refers.
+    It says negative up to `low` and positive above `high`, and refers the cases in between. The two are equal
+    if it never refers.
     """
     assert rule.costs is not None
+    # The costs by true class (row) and decision (column), with the negative class first.
     order = [1 - rule.positive, rule.positive]
     (true_negative, false_positive), (false_negative, true_positive) = rule.costs[np.ix_(order, order)]
 
@@ -82,11 +84,14 @@ def binary_cutoffs(rule: Rule) -> tuple[float, float]:
             return 0.0
         return 1.0 if at_one <= 0 else float(at_zero / (at_zero - at_one))
 
-    # Each action's expected cost is linear in P(positive). A cutoff is where two actions cost the same.
+    # Each action's expected cost is linear in P(positive), and so is the difference between two actions.
+    # `middle` is where saying negative starts to cost more than saying positive.
     middle = crossing(true_negative - false_positive, false_negative - true_positive)
     if rule.referral is None:
         return middle, middle
     return (
+        # Where saying negative starts to cost more than referring.
         min(middle, crossing(true_negative - rule.referral, false_negative - rule.referral)),
+        # Where referring starts to cost more than saying positive.
         max(middle, crossing(rule.referral - false_positive, rule.referral - true_positive)),
     )

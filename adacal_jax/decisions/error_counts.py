@@ -29,31 +29,35 @@ def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
 
 
 def _running(steps: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    """Returns, for each of `count` steps, the sum of the values that have entered by then."""
+    """Returns `[count]` running totals: entry t is the sum of the `values` whose step is at most t."""
     return np.bincount(steps, values, count + 1)[:count].cumsum()
 
 
 def _group_moments(
     counts_from: np.ndarray, errs_from: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int
 ) -> list[np.ndarray]:
-    """Returns sums over the groups at each of `count` steps: of E², E W, W² and [E > 0].
+    """Returns four `[count]` arrays: at each step, the sums over the groups of E², E W, W² and [E > 0].
 
-    E is the weight of a group's errors, and W that of all its counted rows. The arguments are those of
-    `error_counts`, and a step is a threshold.
+    A step is a threshold's index. At a step, W is the weight of a group's rows that count, and E that of its
+    errors. Row i counts from step `counts_from[i]` on, and is an error from `errs_from[i]` on. A step of
+    `count` means never.
     """
-    # A cell is one group at a step where its E or W changes. Cells are sorted by group, then by step.
+    # To avoid a `[groups, steps]` table, keep only its cells where E or W changes. Each (group, step) is
+    # packed into one integer, so that the cells are sorted by group, then by step. `keys` is `[2 N]`: where
+    # each row starts to count, and then where each becomes an error.
     keys = np.concatenate([groups * (count + 1) + steps for steps in (counts_from, errs_from)])
     cells, cell_of_key = np.unique(keys, return_inverse=True)
     group, step = np.divmod(cells, count + 1)
     group_start = np.searchsorted(group, group)  # For each cell, the first cell of its group.
 
     def total_in_group(cell_of_row: np.ndarray) -> np.ndarray:
+        # A running total of the weight over all cells, less its value before the cell's group began.
         cumulative = np.append(0, np.bincount(cell_of_row, weights, len(cells)).cumsum())
         return cumulative[1:] - cumulative[group_start]
 
     counted, errors = map(total_in_group, np.split(cell_of_key, 2))  # W and E, up to and including each cell.
     moments = (errors**2, errors * counted, counted**2, (errors > 0).astype(float))
-    # Each cell adds to the sum its change from the group's previous cell.
+    # From its step on, a cell adds its change from the group's previous cell, which `roll` lines up with it.
     is_first = group_start == np.arange(len(cells))
     return [_running(step, moment - np.where(is_first, 0, np.roll(moment, 1)), count) for moment in moments]
 
@@ -76,13 +80,15 @@ def error_counts(
       count: the number of thresholds.
       limit: the error rate that will be tested.
     """
+    # At each threshold, the total weight of the counted rows and of the errors. Then the same for weight².
     weight, errors = (_running(steps, weights, count) for steps in (counts_from, errs_from))
     squares, error_squares = (_running(steps, weights**2, count) for steps in (counts_from, errs_from))
     rate = np.clip(_ratio(errors, weight), 0, 1)
     kish_rows = _ratio(weight**2, squares)  # Kish's effective sample size.
 
-    # Errors may be heavier than other rows, as with downsampled negatives. A strict threshold may show none,
-    # so their weight is at least that of all errors.
+    # The typical weight, sum(w²) / sum(w), of an error and of a correct row. They may differ, as with
+    # downsampled negatives. A strict threshold may show no errors, so their typical weight is taken to be at
+    # least that at the last threshold, which has them all.
     error_weight = _ratio(error_squares, errors)
     error_weight = np.maximum(error_weight, error_weight[-1])
     correct_weight = _ratio(squares - error_squares, weight - errors)
@@ -92,18 +98,20 @@ def error_counts(
     if groups is None:
         return ErrorCounts(weight, rate, effective_rows=rows, planned_rows=rows)
 
+    # Sums over the groups of E², E W and W², where E is the weight of a group's errors and W of its rows.
     sum_ee, sum_ew, sum_ww, groups_with_errors = _group_moments(
         counts_from, errs_from, weights, groups, count
     )
     # The variance of the weight of errors, from squared residuals: each group's E - rate * W, or each row's.
     clustered_variance = sum_ee - 2 * rate * sum_ew + rate**2 * sum_ww
     independent_variance = error_squares * (1 - 2 * rate) + rate**2 * squares
-    # The correlation within groups is estimated where errors are most plentiful. The margin allows for its
-    # uncertainty: with no errors at all, each group counts as one row.
+    # The correlation within groups is estimated at the threshold where the errors vary most. It is the excess
+    # variance, as a share of what perfectly correlated rows would add.
     step = np.argmax(weight * rate * (1 - rate))
     observed_correlation = _ratio(
         clustered_variance - independent_variance, rate * (1 - rate) * (sum_ww - squares)
     )[step]
+    # Add a margin for its uncertainty. With no errors at all it is 1, so each group counts as one row.
     correlation = min(max(observed_correlation, 0) + 1 / (1 + groups_with_errors[step]), 1)
     # Kish's design effect, 1 + correlation * (group size - 1), or the observed one if that is larger.
     modelled_effect = 1 + correlation * np.maximum(_ratio(sum_ww, squares) - 1, 0)
@@ -129,11 +137,11 @@ def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0
     events = events[counted]
     counts = error_counts(  # At a single threshold, where every row counts and the events are the errors.
         counts_from=np.zeros(len(events), np.intp),
-        errs_from=1 - events.astype(np.intp),
+        errs_from=1 - events.astype(np.intp),  # An event is an error from threshold 0 on. 1 means never.
         weights=np.ones(len(events)) if rows.weights is None else rows.weights[counted],
         groups=None if rows.groups is None else rows.groups[counted],
         count=1,
-        limit=events.mean(),
+        limit=events.mean(),  # The error rate at which the effective number of rows is computed.
     )
     share, effective_rows = float(counts.rate[0]), counts.effective_rows[0]
     low = special.betaincinv(effective_rows * share, effective_rows * (1 - share) + 1, tail) if share else 0

@@ -32,7 +32,10 @@ def target_in_words(kind: str, target: float) -> str:
 
 
 def unfitted(task: Task, kind: str, target: float | str, certainty: float) -> Rule:
-    """Validates a target, and returns a rule that holds it but has no threshold yet."""
+    """Validates a target, and returns a rule that holds it but has no threshold yet.
+
+    `kind` is "max_error", "min_precision" or "min_recall" with a share as `target`, or "maximize" with "f1".
+    """
     multilabel = isinstance(task, MultiLabel)
     num_classes = 2 if multilabel else len(task.class_names)
     if num_classes > 2 and kind != "max_error":
@@ -56,6 +59,7 @@ def _search(rule: Rule, probs: np.ndarray, labels: np.ndarray, rows: Rows) -> Se
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     if rule.kind == "f1":
         threshold = f1_threshold(probs[:, rule.positive], labels == rule.positive, weights)
+        # The other fields explain a guarantee that failed, and F1 has no guarantee.
         return Search(threshold, estimate=None, lowest_rate=math.nan, growth=1)
     assert rule.target is not None and rule.certainty is not None
     if rule.kind == "max_error":
@@ -64,16 +68,16 @@ def _search(rule: Rule, probs: np.ndarray, labels: np.ndarray, rows: Rows) -> Se
     # Precision is 1 - the error rate of the rows that are called positive, so the same search serves.
     find = selective_threshold if rule.kind == "min_precision" else recall_threshold
     scores, is_positive = probs[:, rule.positive], labels == rule.positive
-    return find(scores, is_positive, weights, rows.groups, 1 - rule.target, rule.certainty)
+    return find(scores, is_positive, weights, rows.groups, limit=1 - rule.target, certainty=rule.certainty)
 
 
 def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
     """Says why no threshold passed, how much data it would take, and what the best estimate is."""
     assert rule.target is not None and rule.certainty is not None
     count, units = (len(rows), "rows") if rows.groups is None else (int(rows.groups.max()) + 1, "groups")
-    if math.isnan(search.lowest_rate):
+    if math.isnan(search.lowest_rate):  # No error rate could be computed.
         reason = "there are no positives"
-    elif math.isfinite(search.growth):
+    elif math.isfinite(search.growth):  # It would pass with `growth` times as much data.
         needed = max(int(float(f"{count * search.growth:.2g}")), count + 1)  # To 2 significant digits.
         reason = f"{count:,} {units} are too few, and it would take about {needed:,}"
     elif rule.kind == "max_error":
@@ -89,8 +93,14 @@ def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
     )
 
 
-def _threshold(rule: Rule, searches: Sequence[Search], rows: Rows) -> tuple[float, str | None]:
-    """Returns the strictest of the searches' thresholds, and a warning if any search found none."""
+def _threshold(
+    rule: Rule, versions: Sequence[np.ndarray], labels: np.ndarray, rows: Rows
+) -> tuple[float, str | None]:
+    """Searches each version of the rows' probabilities for a threshold.
+
+    Returns the strictest one and None or, if any search finds none, the safest threshold and a warning.
+    """
+    searches = [_search(rule, probs, labels, rows) for probs in versions]
     is_recall = rule.kind == "min_recall"  # For recall alone, a lower threshold is the safer one.
     for search in searches:
         if search.threshold is None:  # Every case reaches a threshold of 0, and none an infinite one.
@@ -108,18 +118,14 @@ def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], name
       versions: one or more sets of probabilities for those rows. A threshold is the strictest of theirs.
       names: the class or label names.
     """
-    versions = versions[:1] if rule.kind == "f1" else versions  # It promises nothing, so needs no margin.
+    versions = versions[:1] if rule.kind == "f1" else versions  # F1 has no guarantee, so one version will do.
     if not rule.multilabel:
-        threshold, warning = _threshold(
-            rule, [_search(rule, probs, rows.labels, rows) for probs in versions], rows
-        )
+        threshold, warning = _threshold(rule, versions, rows.labels, rows)
         return dataclasses.replace(
             rule, threshold=np.array(threshold), warnings=(warning,) if warning else ()
         )
-    per_label = [
-        _threshold(
-            rule, [_search(rule, probs[:, [label]], rows.labels[:, label], rows) for probs in versions], rows
-        )
+    per_label = [  # For each label, its threshold and its warning or None.
+        _threshold(rule, [probs[:, [label]] for probs in versions], rows.labels[:, label], rows)
         for label in range(len(names))
     ]
     return dataclasses.replace(
@@ -136,16 +142,18 @@ def with_refutations(rule: Rule, rows: Rows, decided: np.ndarray, names: Sequenc
     """
     if rule.target is None:
         return rule
-    decided, labels = decided.reshape(len(rows), -1), rows.labels.reshape(len(rows), -1)  # `[N, L]`
+    # A column for each label, or a single column if the rule is not multi-label.
+    decided, labels = decided.reshape(len(rows), -1), rows.labels.reshape(len(rows), -1)
     error_limit = rule.target if rule.kind == "max_error" else 1 - rule.target
     refutations = []
+    # With a single column there are more `names` than columns, and `name` is not used.
     for name, decision, truth in zip(names, decided.T, labels.T, strict=False):
-        counted = decision != REFER
+        counted = decision != REFER  # The rows that the guarantee is about.
         if rule.kind == "min_precision":
             counted = counted & (decision == rule.positive)
         elif rule.kind == "min_recall":
             counted = counted & (truth == rule.positive)
-        # The labels share the level (Bonferroni).
+        # The error rate with its confidence interval. The labels share the significance level (Bonferroni).
         error_rate = rate_of(decision != truth, counted, rows, tail=_REFUTATION_LEVEL / decided.shape[1])
         if error_rate and error_rate.low > error_limit:
             observed = error_rate.value if rule.kind == "max_error" else 1 - error_rate.value

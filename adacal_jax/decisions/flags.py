@@ -65,6 +65,7 @@ class DecisionFlags:
             return None
         (flag,) = self._rule_flags_given()  # `__post_init__` allows only one.
         questions = []
+        # Every rule but these two depends on which class is the positive one.
         if isinstance(task, Binary) and not task.is_positive_known and flag not in ("costs", "max_error"):
             classes = " or ".join(map(repr, task.class_names))
             questions.append(f"Say which class --{flag} is about, {classes}, with --positive_label.")
@@ -76,7 +77,7 @@ class DecisionFlags:
         if questions:
             raise UserError(" ".join(questions))
         if not task.can_be_calibrated:
-            if flag == "max_error":  # The report's abstention threshold serves it.
+            if flag == "max_error":  # It needs no rule: the report gives a threshold on the confidence.
                 return None
             raise UserError(f"--{flag} needs the probability of every class, and not only the top one's.")
         if flag in _TARGETS:
@@ -102,4 +103,5 @@ class DecisionFlags:
                 "Give a table of costs with --costs."
             )
         matrix = np.array([[0, self.cost_false_positive], [self.cost_false_negative, 0]])
+        # That has the negative class first. Reverse both axes if the positive class is class 0.
         return matrix if task.positive == 1 else matrix[::-1, ::-1]

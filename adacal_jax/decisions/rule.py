@@ -84,6 +84,7 @@ class Rule:
             classes, cost = self._cheapest(values)
             if self.referral is None:
                 return classes, is_missing
+            # `_TIE` is a relative tolerance: a case that costs the same as a referral is decided.
             return classes, is_missing | (cost > self.referral + abs(self.referral) * _TIE)
         assert self.threshold is not None
         threshold = xp.broadcast_to(self.threshold, is_missing.shape)
@@ -92,25 +93,29 @@ class Rule:
         classes = xp.where(values[..., self.positive] >= threshold, self.positive, 1 - self.positive)
         if self.multilabel:  # One label without a threshold is never assigned. It must not refer every row.
             return classes, is_missing
+        # An infinite threshold means that no guarantee was possible: refer, and suggest the top class.
         has_no_threshold = xp.isinf(threshold)
         return xp.where(has_no_threshold, values.argmax(-1), classes), is_missing | has_no_threshold
 
     def _cheapest(self, values: Array) -> tuple[Array, Array]:
-        """Returns the class of least expected cost, and that cost. A binary tie is negative."""
+        """Returns the class of least expected cost, and that cost. A tie of two classes goes to negative."""
         assert self.costs is not None
         with jax.default_matmul_precision("highest"):
             expected = values @ self.costs
         least = expected.min(-1, keepdims=True)
+        # 1 for each class whose cost is the least, up to the relative tolerance `_TIE`.
         is_tied = values.__array_namespace__().where(expected <= least + abs(least) * _TIE, 1, 0)
-        # `argmax` takes the first tie, so the order is reversed if the negative class is second.
+        # `argmax` takes the first 1. If class 0 of two is the positive one, search from the end instead.
         cheapest = 1 - is_tied[..., ::-1].argmax(-1) if self.positive == 0 else is_tied.argmax(-1)
         return cheapest, least[..., 0]
 
     def _class_probabilities(self, probs: ArrayLike) -> Array:
         """Validates `probs`, and expands each binary score to the probabilities of both classes."""
         values = as_array(probs, "probs")
+        # Use JAX and float32 if the input or the rule holds a JAX array, and otherwise NumPy and float64.
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self)))
         values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64, copy=False)
+        # Whether each value is the positive class's probability alone, and not one of a row of K.
         is_score = self.multilabel or (self.num_classes == 2 and (values.ndim < 2 or values.shape[-1] == 1))
         if not is_score and values.shape[-1:] != (self.num_classes,):
             raise UserError(
@@ -120,10 +125,13 @@ class Rule:
             raise UserError(
                 f"This rule is for {len(self.threshold)} labels, but probs has shape {values.shape}."
             )
-        if not isinstance(values, jax.core.Tracer):
-            refuse_invalid(np.asarray(values).reshape(-1, 1 if is_score else self.num_classes), False)
+        if not isinstance(values, jax.core.Tracer):  # Under `jit` there are no values to check.
+            refuse_invalid(
+                np.asarray(values).reshape(-1, 1 if is_score else self.num_classes), from_logits=False
+            )
         if not is_score:
             return values
+        # A binary score of shape `[..., 1]` loses its last axis first.
         return self.both_classes(values[..., 0] if values.ndim > 1 and not self.multilabel else values)
 
     def both_classes(self, scores: Array) -> Array:

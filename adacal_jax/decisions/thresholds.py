@@ -62,15 +62,17 @@ def _test_in_sequence(
     `scores` serve only to round the result.
     """
     passed = _p_values(counts.effective_rows, counts.rate, limit)[start:] <= 1 - certainty
-    num_passed = len(passed) if passed.all() else int(passed.argmin())
+    num_passed = len(passed) if passed.all() else int(passed.argmin())  # `argmin` finds the first failure.
+    # The estimate, with no guarantee, is the loosest threshold whose observed rate is within the limit.
     within_limit = np.flatnonzero(counts.rate <= limit)
     estimate = printable_threshold(float(thresholds[within_limit[-1]]), scores) if len(within_limit) else None
     if num_passed:
         threshold = printable_threshold(float(thresholds[start + num_passed - 1]), scores)
         return Search(threshold, estimate, lowest_rate=float(counts.rate[start]), growth=1.0)
-    # None passed. Repeat the tests as if there were more rows with the same error rates.
+    # None passed. Repeat the tests as if there were more rows with the same error rates. `would_pass` has a
+    # row for each of the rising multiples `_GROWTH` of the data, and a column for each threshold.
     would_pass = _p_values(_GROWTH[:, None] * counts.effective_rows, counts.rate, limit) <= 1 - certainty
-    # A rate observed in a handful of rows says little about what more rows would show.
+    # A rate in a handful of rows says little, so a threshold needs a quarter of the weight at `start`.
     is_enough = np.any(would_pass[:, counts.weight >= counts.weight[start] / 4], axis=1)
     growth = float(_GROWTH[is_enough.argmax()]) if is_enough.any() else math.inf
     return Search(threshold=None, estimate=estimate, lowest_rate=float(counts.rate[start]), growth=growth)
@@ -96,15 +98,18 @@ def selective_threshold(
       limit: the highest acceptable error rate.
       certainty: the confidence level of the guarantee.
     """
+    # Up to 200 distinct scores, from highest (strict) to lowest (loose).
     thresholds = np.unique(_candidates(np.sort(scores)[::-1]))[::-1]
     count = len(thresholds)
-    counts_from = np.searchsorted(-thresholds, -scores)  # The first threshold that each row reaches.
-    errs_from = np.where(correct, count, counts_from)  # `count` means never.
+    # The index of the first threshold that each row reaches. `searchsorted` needs them in rising order.
+    counts_from = np.searchsorted(-thresholds, -scores)
+    errs_from = np.where(correct, count, counts_from)  # From which it is an error. `count` means never.
     counts = error_counts(counts_from, errs_from, weights, groups, count, limit)
+    # At each threshold, the mean of 1 - score over the rows that reach it: their error rate if calibrated.
     expected_rate = np.clip(
         np.bincount(counts_from, weights * (1 - scores), count).cumsum() / counts.weight, 0, 1 - 1e-9
     )
-    rows = counts.planned_rows
+    rows = counts.planned_rows  # The effective sample size at each threshold.
     # Start at the lowest Clopper-Pearson upper bound on that error rate.
     start = int(special.betaincinv(rows * expected_rate + 1, rows * (1 - expected_rate), certainty).argmin())
     return _test_in_sequence(thresholds, counts, start, scores, limit, certainty)
@@ -122,7 +127,7 @@ def recall_threshold(
     if not is_positive.any():
         return Search(threshold=None, estimate=None, lowest_rate=math.nan, growth=math.inf)
     positives = scores[is_positive]
-    thresholds = np.unique(positives)
+    thresholds = np.unique(positives)  # In rising order: for recall, the lowest is the safest.
     counts = error_counts(  # Every positive counts, and is an error at the thresholds above its score.
         counts_from=np.zeros(len(positives), np.intp),
         errs_from=np.searchsorted(thresholds, positives, side="right"),

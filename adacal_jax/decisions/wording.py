@@ -12,6 +12,7 @@ from adacal_jax.predictions.labels import usual_pair
 def rule_in_words(rule: Rule, class_names: Sequence[str], label_column: str | None) -> str:
     """Says what the rule does. A class such as 1 or yes gets the name of the label column."""
     name = class_names[rule.positive]
+    # `usual_pair` is non-empty for a generic name, such as 0, 1, yes or no.
     action = f"Decide {label_column} = {name}" if label_column and usual_pair([name]) else f"Decide {name!r}"
     action = "Assign a label" if rule.multilabel else action
     return _cost_text(rule, action) if rule.kind == "costs" else _threshold_text(rule, action)
@@ -27,7 +28,7 @@ def _cost_text(rule: Rule, action: str) -> str:
             f", and refer a case if that exceeds {rule.referral:g}" if rule.referral is not None else ""
         )
         return f"Choose the class of least expected cost{referral}."
-    low, high = binary_cutoffs(rule)
+    low, high = binary_cutoffs(rule)  # Negative up to `low`, positive above `high`, and referred in between.
     referral = f", and refer the cases from {_as_percent(low)} to {_as_percent(high)}" if low < high else ""
     return f"{action} if its calibrated probability is above {_as_percent(high)}{referral}."
 
@@ -46,9 +47,10 @@ def _threshold_text(rule: Rule, action: str) -> str:
         )
     else:
         text = f"{action} if its calibrated probability is at least {float(rule.threshold)!r}."
-    if rule.target is None or rule.certainty is None:
+    if rule.target is None or rule.certainty is None:  # Only an F1 rule has no target.
         return f"{text} That gives the best F1."
-    guaranteed = rule.threshold.size - len(rule.warnings)  # Each warning is a guarantee that does not hold.
+    # There is one threshold, or one per label. Each warning is about one whose guarantee does not hold.
+    guaranteed = rule.threshold.size - len(rule.warnings)
     if guaranteed <= 0:
         return text
     scope = " among the decided cases" if rule.kind == "max_error" else ""
