@@ -38,7 +38,6 @@ class Normal(Estimate):
 
     @classmethod
     def of(cls, value: float, error: float) -> "Normal":
-        """Builds the 95% confidence interval from a value and its standard error."""
         return cls(value, value - Z95 * error, value + Z95 * error, error)
 
 

@@ -11,7 +11,6 @@ from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.tasks import MultiLabel, Task
 
 _MAX_CELLS = 200
-_PRESENCE = ("absent", "present")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +98,7 @@ def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[
 def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) -> Confusion:
     """Tallies `decided`, which holds class indices and -1 for "refer". `rule` gives the costs, if any."""
     multilabel = isinstance(task, MultiLabel)
-    names = _PRESENCE if multilabel else task.class_names
+    names = ("absent", "present") if multilabel else task.class_names
     num_classes, labels = len(names), rows.labels.astype(np.intp).ravel()
     row_shares = (
         np.full(len(rows), 1 / len(rows)) if rows.weights is None else rows.weights / rows.weights.sum()

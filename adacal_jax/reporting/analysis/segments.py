@@ -9,8 +9,8 @@ from scipy import special
 
 from adacal_jax.metrics.offline.outcomes import Diagram, Outcomes
 from adacal_jax.posthoc.segments import Cut
+from adacal_jax.reporting.analysis.classes import LEVEL
 
-LEVEL = 0.05
 _BINS = 5  # For a segment's ECE and reliability diagram.
 
 

@@ -13,7 +13,6 @@ from adacal_jax.reporting.analysis.segments import SegmentTable, flagged
 _BINARY_LEVEL = LEVEL / 3  # Bonferroni correction for the binary verdict's three tests.
 _SECONDARY_LEVEL = 0.005  # Stricter, so that the secondary tests add few false alarms.
 _MIN_UNITS = 5  # The smallest effective sample size that gets a verdict.
-_MINOR_PART = 0.1  # "both" needs the smaller part of ECE to exceed this share of the larger.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +66,10 @@ def top_label_verdict(metrics: MetricSet) -> Verdict:
         )
     over, under = values["overconfidence_error"], values["underconfidence_error"]
     lesser = "underconfidence_error" if over > under else "overconfidence_error"
-    # The smaller part of ECE counts if it is significant by itself, or nearly as large as the other.
+    # ECE is `over + under`. The smaller part counts too if it is nearly as large as the other, or if it is
+    # significant by itself and over a tenth of the other.
     balance = values["confidence_balance"]  # The smaller part divided by the larger.
-    if balance > 0.67 or (floors[lesser].p_value <= LEVEL and balance > _MINOR_PART):
+    if balance > 0.67 or (floors[lesser].p_value <= LEVEL and balance > 0.1):
         kind, headline = "both", "Both over- and underconfident"
         detail = f"Overconfidence contributes {percent(over)}, and underconfidence {percent(under)}."
     else:

@@ -60,14 +60,6 @@ def _binary_diagrams(analysis: Analysis) -> Iterator[Picture]:
         )
 
 
-_DIAGRAMS = {
-    "multilabel": _binary_diagrams,
-    "binary": _binary_diagrams,
-    "multiclass": _top_label_diagrams,
-    "top_label": _top_label_diagrams,
-}
-
-
 def _segment_diagrams(segments: SegmentTable) -> Picture:
     """Draws a grid of small reliability diagrams, one for each segment, four to a row."""
     panels = [
@@ -153,7 +145,11 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 
 def all_pictures(results: Analysis) -> Iterator[Picture]:
     """Yields every plot that applies to these results."""
-    yield from _DIAGRAMS[results.task](results)
+    yield from (
+        _binary_diagrams(results)
+        if results.task in ("binary", "multilabel")
+        else _top_label_diagrams(results)
+    )
     yield from decision_pictures(results)
     if results.segments:
         yield _segment_diagrams(results.segments)

@@ -169,11 +169,10 @@ def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
 
 
 def binary_table(results: Results, is_run: bool) -> MetricTable:
-    """Builds the table of positive-class metrics."""
-    headings = shown_variants(results, is_run)
+    """Builds the table of positive-class metrics, with a column for each shown variant and the base rate."""
     metrics_by_heading = {
         heading: metrics
-        for variant, heading in headings.items()
+        for variant, heading in shown_variants(results, is_run).items()
         if (metrics := results.variants[variant].binary)
     }
     columns = {heading: _binary_column(metrics) for heading, metrics in metrics_by_heading.items()}
