@@ -58,9 +58,10 @@ def analyze(
     Returns:
       The `Report`.
     """
+    # Only arrays need `val_labels`: a DataFrame holds its own labels.
     if labels is not None and (val_probs is None) != (val_labels is None):
         raise UserError("Give both val_probs and val_labels, or neither.")
-    if command_only := flags.keys() & {*INPUTS, "output", "fail_if"}:
+    if command_only := flags.keys() & {*INPUTS, "output", "fail_if"}:  # `INPUTS` name the input files.
         raise UserError(f"{min(command_only)} is only available in the evaluate command.")
     # Segments, weights and groups become named columns, and flags point to them as they would in a table.
     columns: Json = named_columns(segments)

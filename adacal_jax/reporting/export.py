@@ -24,17 +24,23 @@ def _digest(path: Path) -> str:
 
 
 def check_export(path: Path, output: Path, request: EvaluateFlags) -> None:
-    """Raises unless `path` is new, or the report in `output` wrote it, or `--overwrite` allows it."""
+    """Raises unless `path` is new, or the report in `output` wrote it, or `--overwrite` allows it.
+
+    It also raises if `path` is one of the files that the flags name as inputs.
+    """
     if path.suffix.lower() not in (".csv", ".npy", ".npz"):
         raise UserError(f"--export must name a .csv, .npy or .npz file, not {path}.")
     # `results.json` records the hash of the file that its report exported.
     is_from_report = path.is_file() and _digest(path).encode() in content_of(output / file_names.RESULTS)
-    input_paths = filter(None, map(request.path, (*INPUTS, "costs", "calibrator")))
+    input_paths = (file for flag in (*INPUTS, "costs", "calibrator") if (file := request.path(flag)))
     check_output_file(path, "--export", input_paths, is_from_report or request.overwrite)
 
 
 def export(path: Path, predictions: Predictions, calibrator: Calibrator | None) -> Json:
-    """Writes what `predict` would for the test rows, as `[N, K]`. Returns the entry for `results.json`."""
+    """Writes the test rows' `[N, K]` calibrated probabilities to a .csv, .npy or .npz file.
+
+    A .csv or .npz file also gets their labels and any weights. Returns the entry for `results.json`.
+    """
     if calibrator is None:
         raise UserError(
             f"There is nothing to export: a calibrator needs {FEWEST_ROWS} rows, or validation data."
@@ -51,6 +57,7 @@ def export(path: Path, predictions: Predictions, calibrator: Calibrator | None) 
             label_columns = {"label": np.array(names, object)[rows.labels]}
         columns = [*label_columns.values(), *probs.T, *weight_column.values()]
         header = [*label_columns, *(f"p_{name}" for name in names), *weight_column]
+        # The table is written in blocks: each `block` is a slice of the rows.
         write_table(
             path, header, ([pa.array(column[block]) for column in columns] for block in blocks(probs))
         )

@@ -35,7 +35,7 @@ class EvaluateFlags(Options, ReadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # A column to correct for is a segment column too. Names that differ only in spelling count once.
+        # Add `calibrate_by` to the segment columns, without repeats: `key` ignores case and punctuation.
         by_key = {key(name): name for name in (*(self.segment_columns or ()), *(self.calibrate_by or ()))}
         object.__setattr__(self, "segment_columns", list(by_key.values()) or None)
 

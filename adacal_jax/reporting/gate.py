@@ -40,6 +40,7 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
     conditions = []
     for text in texts:
         match = re.fullmatch(r"\s*(?P<name>[\w.]+)\s*(?P<sign>>=|<=|>|<)(?P<limit>.+)", text)
+        # `number` reads "90%" as 0.9, and gives NaN for anything that is not a number.
         if not match or not math.isfinite(limit := number(match["limit"])):
             raise UserError(
                 f"--fail_if has {text!r}. Write a metric, < or >, and a number, in quotes: "
@@ -54,14 +55,18 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
 
 
 def variant_metrics(variant: Variant) -> dict[str, float | None]:
-    """Returns the metrics that a condition can name. The noise floor is not one, as no model controls it."""
+    """Returns, for one version of the predictions (such as raw), the metrics that a condition can name.
+
+    The noise floor is left out, as no model controls it.
+    """
     if (binary := variant.binary) is None:
         metrics = dict(variant.top_label.values if variant.top_label else {})
-    else:  # The positive class's metrics, without their intervals. `ece` is the one that the report shows.
+    else:  # A binary task: the positive class's metrics. Of a value with an interval, only the value is kept.
         metrics = {
             name: metric.value if isinstance(metric, Estimate) else metric
             for name, metric in vars(binary).items()
         }
+        # Two of them also get the names that the other tasks use.
         metrics |= {"ece": binary.equal_mass_ece.value, "brier": binary.squared_error}
     return {name: value for name, value in metrics.items() if name != "noise_floor"}
 
@@ -69,10 +74,11 @@ def variant_metrics(variant: Variant) -> dict[str, float | None]:
 def report_metrics(results: Results) -> dict[str, float | None]:
     """Returns a report's metrics by the names that `--fail_if` uses, such as "ece" or "calibrated.ece".
 
-    A name without a prefix is about the tested variant or, with a saved calibrator, about its output. A
-    metric that is NaN becomes None.
+    A name without a prefix is about the model's own predictions. If a saved calibrator was scored, it is
+    about that calibrator's output, and the model's own get the prefix "raw.". A NaN metric becomes None.
     """
     is_saved = results.scores_saved_calibrator
+    # `tested` is "raw", or "temperature" for a run whose method is temperature scaling.
     metrics = variant_metrics(results.variants["calibrated" if is_saved else results.tested])
     if is_saved:
         metrics |= {f"raw.{name}": value for name, value in variant_metrics(results.variants["raw"]).items()}
@@ -83,7 +89,7 @@ def report_metrics(results: Results) -> dict[str, float | None]:
         }
     if results.segments:
         metrics["flagged_segments"] = len(flagged(results.segments, calibrated=is_saved))
-        if results.calibrated_verdict:
+        if results.calibrated_verdict:  # There are calibrated predictions.
             metrics["calibrated.flagged_segments"] = len(flagged(results.segments, calibrated=True))
     if results.decision:
         metrics |= {
@@ -107,7 +113,9 @@ def failures(conditions: Sequence[Condition], metrics: Mapping[str, float | None
     for name, sign, limit in conditions:
         if (value := metrics.get(name)) is None:
             available = ", ".join(
-                key for key in metrics if metrics[key] is not None and not key.startswith("calibrated.")
+                key
+                for key, metric in metrics.items()
+                if metric is not None and not key.startswith("calibrated.")
             )
             raise UserError(
                 f"--fail_if names {name!r}, which this report does not have. It has {available}, "

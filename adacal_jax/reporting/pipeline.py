@@ -17,7 +17,11 @@ from adacal_jax.reporting.analysis.analysis import analyse
 from adacal_jax.reporting.flags import EvaluateFlags
 from adacal_jax.reporting.report import Report
 from adacal_jax.reporting.results import RunFacts
-from adacal_jax.reporting.saved_calibrator import matched, saved_calibrator, with_calibrator_defaults
+from adacal_jax.reporting.saved_calibrator import (
+    in_calibrator_order,
+    saved_calibrator,
+    with_calibrator_defaults,
+)
 from adacal_jax.reporting.tokens import is_too_large, read_tokens
 
 
@@ -46,7 +50,7 @@ class Source(NamedTuple):
         """Reads and validates the path, the arrays or the DataFrame. `read_run` reads a run folder."""
         if isinstance(self.data, Path):
             return read_file(self.data, reading, self.labels, self.name, read_run)
-        if self.labels is not None:
+        if self.labels is not None:  # In memory, only arrays come with separate labels.
             return from_arrays(self.name, self.data, self.labels, reading, columns=self.columns)
         if not is_frame(self.data) or self.columns:
             raise UserError(
@@ -76,13 +80,15 @@ def build_report(
     """
     if val.data is None and val.labels is not None:
         raise UserError("The validation labels need validation predictions too.")
-    if saved := saved_calibrator(request, val.data is not None):
+    # `--calibrator` may name a saved file to score, in place of a method to fit.
+    if saved := saved_calibrator(request, has_validation=val.data is not None):
         request = with_calibrator_defaults(request, saved, test.header(request))
     if isinstance(test.data, Path) and is_too_large(test.data, val.data):
+        # Logits that do not fit in memory, such as a language model's, are scored in blocks.
         predictions = read_tokens(test.data, test.labels, val.data, val.labels, request)
     else:
         predictions = test.read(request, read_run)
-        predictions = matched(predictions, saved) if saved else predictions
+        predictions = in_calibrator_order(predictions, saved) if saved else predictions
         if val.data is not None:
             predictions = with_validation(predictions, val.read(request, read_run))
     if request.export and not predictions.task.can_be_calibrated:
@@ -91,6 +97,7 @@ def build_report(
         )
     baseline_predictions = None
     if baseline.data is not None:
+        # `for_baseline` ignores its columns of weights, groups and segments: the test rows supply those.
         baseline_predictions = baseline.read(request.for_baseline(baseline.header(request)), read_run)
         if baseline_predictions.name == predictions.name:  # The full path tells two such files apart.
             baseline_predictions = dataclasses.replace(baseline_predictions, name=str(baseline.data))

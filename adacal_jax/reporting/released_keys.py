@@ -1,6 +1,7 @@
-"""The released keys of `results.json`, which name a variant by a suffix: `test_scaled`, `binary_calibrated`.
+"""Converts between `Results`, as a dict of JSON types, and the flat keys of the released `results.json`.
 
-Both functions work on `Results` in JSON's own types.
+A variant is a version of the predictions: "raw", "temperature", "platt" or "calibrated". `Results` nests
+them under `variants`, and the file names them by a suffix, as in `test_scaled` or `binary_calibrated`.
 """
 
 from adacal_jax._io.files import Json
@@ -34,7 +35,9 @@ def _suffixes(tested: str) -> tuple[dict[str, str], dict[str, str]]:
 
     `tested` is the variant that the verdict is about, whose keys have no suffix.
     """
-    shared = {"": tested, "_calibrated": "calibrated"} | ({} if tested == "raw" else {"_unscaled": "raw"})
+    shared = {"": tested, "_calibrated": "calibrated"}
+    if tested != "raw":
+        shared["_unscaled"] = "raw"
     return shared | {"_scaled": "temperature"}, shared | {"_scaled": "platt", "_tempered": "temperature"}
 
 
@@ -45,6 +48,7 @@ def to_released_keys(results: Json) -> Json:
     # These keys are always present, and null if nothing was fitted.
     saved |= dict.fromkeys(("temperature", "calibrator", "test_scaled", "test_calibrated"))
     top_label_suffixes, binary_suffixes = _suffixes(results["tested"])
+    # For example, `variants["calibrated"]["top_label"]["values"]` becomes the key "test_calibrated".
     for suffix, name in top_label_suffixes.items():
         if name in variants:
             saved |= {key + suffix: variants[name]["top_label"][field] for key, field in _METRIC_KEYS.items()}
@@ -54,6 +58,7 @@ def to_released_keys(results: Json) -> Json:
                 f"binary{suffix}": variants[name]["binary"],
                 "positive_label": results["positive_label"],
             }
+    # Each variant's fit gets a key of its own: "scaling", "platt" or "calibrator".
     for name in [name for name in _FIT_KEYS if name in variants]:
         fit = variants[name]["fit"]
         fields = ("method", "candidates", "segment_columns") if name == "calibrated" else ("converged",)
@@ -67,9 +72,11 @@ def to_released_keys(results: Json) -> Json:
 
 def from_released_keys(saved: Json) -> Json:
     """The inverse of `to_released_keys`: gathers the flat keys of `results.json` into `variants`."""
+    # The keys without a suffix hold the raw predictions, unless those are under "_unscaled".
     tested = "temperature" if "test_unscaled" in saved else "raw"
     top_label_suffixes, binary_suffixes = _suffixes(tested)
     variants: Json = {}
+    # For example, the key "test_calibrated" becomes `variants["calibrated"]["top_label"]["values"]`.
     for suffix, name in top_label_suffixes.items():
         if saved.get(f"test{suffix}"):
             variants[name] = {
@@ -83,8 +90,9 @@ def from_released_keys(saved: Json) -> Json:
             parameters = {key: fit[key] for key in ("slope", "intercept") if key in fit}
             if name == "temperature":
                 parameters["temperature"] = saved["temperature"]
+            # "method" and "converged" are defaults, for a saved fit that lacks them.
             variants[name]["fit"] = {"method": name, "converged": True, "parameters": parameters} | fit
-    # The task is inferred for a file that does not record it.
+    # Infer the task. If the file records one, `**saved` below overrides this.
     if "binary" in saved:
         task = "binary"
     elif "nll" in saved["test"]:

@@ -52,7 +52,7 @@ class Report:
         """The held-out metrics, one a row, in the columns `before` and `after` calibration."""
         import pandas as pd
 
-        variants = self._analysis.variants
+        variants = self._analysis.variants  # Without a calibrator, it has no "calibrated" entry.
         columns = {"before": variants["raw"], "after": variants.get("calibrated", variants["raw"])}
         table = pd.DataFrame(
             {title: gate.variant_metrics(variant) for title, variant in columns.items()}, dtype=float
@@ -72,10 +72,10 @@ class Report:
           The content of `results.json`.
         """
         folder = output_folder(output, self._request)
-        drawn = drawn_files(self._analysis) if self._request.report else {}
+        drawn = drawn_files(self._analysis) if self._request.report else {}  # The page and its plots.
         exported = {}  # The entry that `--export` adds to `results.json`.
         if (path := self._request.path("export")) is not None:
-            exported["export"] = export(path, self._predictions, self._analysis.applied)
+            exported["export"] = export(path, self._predictions, calibrator=self._analysis.applied)
         folder.replace(self._analysis.files(**exported) | drawn)
         return self.results | jsonable(exported)
 
@@ -85,7 +85,9 @@ class Report:
         Args:
           output: the folder that it was saved in, for the command that applies the calibrator.
         """
-        return console_text(self._analysis, self._analysis.run is not None, Path(output) if output else None)
+        return console_text(
+            self._analysis, is_run=self._analysis.run is not None, output=Path(output) if output else None
+        )
 
     def __repr__(self) -> str:
         return self.summary()

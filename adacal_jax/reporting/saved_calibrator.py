@@ -29,8 +29,11 @@ def saved_calibrator(request: EvaluateFlags, has_validation: bool) -> Calibrator
 
 
 def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys: set[str]) -> dict:
-    """Returns the flags that say where the scores are and what they mean, as in the calibrator's own file."""
-    names, columns = calibrator.class_names, calibrator.columns
+    """Returns the flags that say where the scores are and what they mean, as in the calibrator's own file.
+
+    `header_keys` holds the new file's column names, after `key` has normalised their case and punctuation.
+    """
+    names, columns = calibrator.class_names, calibrator.columns  # The score columns that it was fitted on.
     defaults: dict = {}
     user_named_columns = request.score_column or request.class_columns or request.confidence_column
     if columns and set(map(key, columns)) <= header_keys and not user_named_columns:
@@ -42,7 +45,8 @@ def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys:
     is_single_score = "score_column" in defaults or request.score_column
     if is_single_score and len(names) == 2 and request.positive_label is None:
         positive = names[calibrator.positive]
-        # The flag is not needed for the second of a usual pair, such as "yes" of ("no", "yes").
+        # `usual_pair` gives a well-known (negative, positive) pair of names, such as ("no", "yes"), or ().
+        # Its second name is positive by default, so only another positive class needs the flag.
         if usual_pair(names)[1:] != (canonical(positive).casefold(),):
             defaults["positive_label"] = positive
     return defaults
@@ -55,8 +59,9 @@ def with_calibrator_defaults(
 
     `header` holds the file's column names, and is empty for arrays.
     """
-    header_keys = set(map(key, header))
-    # The calibrator needs each segment column that it corrects for. A cut without edges is categorical.
+    header_keys = set(map(key, header))  # `key` normalises a name's case and punctuation.
+    # The calibrator needs each segment column that it corrects for. It has one cut for each, whose `edges`
+    # divide numbers into ranges, or are None for categories.
     segment_keys = set(map(key, request.segment_columns or ()))
     missing_segments = [cut.column for cut in calibrator.cuts if key(cut.column) not in segment_keys]
     categorical = [cut.column for cut in calibrator.cuts if cut.edges is None] if header else []
@@ -65,6 +70,7 @@ def with_calibrator_defaults(
         "segment_columns": [*(request.segment_columns or ()), *missing_segments] or None,
         "categorical_columns": [*(request.categorical_columns or ()), *categorical] or None,
     }
+    # `reference` records the names of these columns in the calibrator's own file. Reuse those that are here.
     usable_keys = header_keys - set(map(key, request.ignore_columns or ()))
     for flag in ("label_column", "weight_column", "group_column"):
         column = getattr(calibrator.reference, flag, None)
@@ -77,14 +83,16 @@ def with_calibrator_defaults(
 def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
     """Returns the file's column for each of the calibrator's classes."""
     names, saved_names = predictions.class_names, calibrator.class_names
-    if isinstance(predictions.task, MultiLabel) == calibrator.multilabel and len(names) == len(saved_names):
-        if order := class_positions(names, saved_names):
+    is_same_kind = isinstance(predictions.task, MultiLabel) == calibrator.multilabel
+    if is_same_kind and len(names) == len(saved_names):
+        if order := class_positions(names, saved_names):  # None unless all the names match.
             return order
-        # A single score, held in column 1, is taken to be that of the calibrator's positive class.
+        # A single score is held in column 1 of two. It is taken for the calibrator's positive class if the
+        # file's classes have well-known names, such as "no" and "yes", or the calibrator's are "0" and "1".
         if predictions.is_score and (usual_pair(names) or saved_names == numbered_classes(2)):
-            return [0, 1] if calibrator.positive else [1, 0]
+            return [0, 1] if calibrator.positive == 1 else [1, 0]
         # If the classes of either are only numbered, they are matched by position.
-        if numbered_classes(len(names)) in (names, saved_names):
+        if numbered_classes(len(names)) in (names, saved_names):  # ("0", "1", ...)
             return list(range(len(names)))
     raise UserError(
         f"The calibrator is for the {'labels' if calibrator.multilabel else 'classes'} "
@@ -93,19 +101,21 @@ def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
     )
 
 
-def matched(predictions: Predictions, calibrator: Calibrator) -> Predictions:
+def in_calibrator_order(predictions: Predictions, calibrator: Calibrator) -> Predictions:
     """Returns the predictions with the calibrator's classes, in its order, and its names for the segments."""
     if not predictions.task.can_be_calibrated:
         raise UserError(f"{predictions.name} holds top-1 confidences only. A calibrator needs every class.")
     order, rows = _class_order(predictions, calibrator), predictions.test
-    # `argsort` inverts the order: it maps each of the file's class indices to the calibrator's.
+    # `order[k]` is the file's column for the calibrator's class k. `argsort(order)` is the inverse map, from
+    # the file's class indices to the calibrator's.
     labels = rows.labels[:, order] if calibrator.multilabel else np.argsort(order)[rows.labels]
+    # The calibrator has a cut for each segment column. `key` ignores a name's case and punctuation.
     spellings = {key(cut.column): cut.column for cut in calibrator.cuts}
     segments = {spellings.get(key(name), name): column for name, column in rows.segments.items()}
     return dataclasses.replace(
         predictions,
         # The same kind of task, with the classes of the calibrator.
-        task=type(predictions.task)(calibrator.class_names, calibrator.positive),
+        task=type(predictions.task)(class_names=calibrator.class_names, positive=calibrator.positive),
         test=dataclasses.replace(rows, values=rows.values[:, order], labels=labels, segments=segments),
         val=None,
     )

@@ -66,7 +66,8 @@ class _Logits:
         self.path = path
         self.num_classes, self.num_rows = values.shape[-1], labels.size
         self.kept = np.flatnonzero(
-            ~ignored_rows(Labels.of_array(labels.ravel(), lambda _: str(labels_path)), reading)
+            # `place` says where a row is, for error messages.
+            ~ignored_rows(Labels.of_array(labels.ravel(), place=lambda _: str(labels_path)), reading)
         )
         self.labels = labels.ravel()[self.kept].astype(np.int64) - (reading.first_label or 0)
         is_invalid = (self.labels < 0) | (self.labels >= self.num_classes)
@@ -77,6 +78,7 @@ class _Logits:
                 f"{self.num_classes:,} classes. For padding, pass --ignore_label."
             )
         has_sequences = labels.ndim == 2 and len(labels) >= _MIN_SEQUENCES
+        # A flat row index, divided by the length of a sequence, is the index of its sequence.
         self.groups = self.kept // labels.shape[-1] if has_sequences else None
 
     def _shifted(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -92,13 +94,18 @@ class _Logits:
                 logits, logits=True, place=lambda row, _: f"{self.path}, row {self.kept[rows[row]]} (from 0)"
             )
         logits -= largest
-        return np.maximum(logits, MASKED_LOGIT, out=logits)
+        return np.maximum(logits, MASKED_LOGIT, out=logits)  # The -inf of a masked class becomes finite.
 
     def blocks(self, rows: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields `rows` (positions in `kept`, by default all) in blocks, each with its shifted logits."""
+        """Reads `rows`, which are positions in `kept` (by default all), a block at a time.
+
+        Yields:
+          The block's `[B]` positions, and its `[B, K]` float32 logits, minus each row's maximum.
+        """
         rows = np.arange(len(self.kept)) if rows is None else rows
         rows_per_block = max(1, _BLOCK_VALUES // self.num_classes)
         for block_number, start in enumerate(range(0, len(rows), rows_per_block)):
+            # A memory map holds on to the pages that were read. Replacing it now and then frees them.
             if block_number % _BLOCKS_PER_MAPPING == 0:
                 values = mapped_array(self.path).reshape(-1, self.num_classes)
             block = rows[start : start + rows_per_block]
@@ -108,31 +115,32 @@ class _Logits:
         """Returns 1 / T, fitted on a random sample of the rows."""
         sample_size = max(1, _SAMPLE_VALUES // self.num_classes)
         rows = np.sort(np.random.RandomState(0).permutation(len(self.kept))[:sample_size])
-        logits, labels = np.concatenate([block for _, block in self.blocks(rows)]), self.labels[rows]
-        # A row whose true class is masked has an infinite NLL at any temperature, so it gets a weight of 0.
+        logits = np.concatenate([block_logits for _rows, block_logits in self.blocks(rows)])
+        labels = self.labels[rows]
+        # If the true class is masked (its logit was -inf), NLL is infinite at any temperature: give weight 0.
         usable = ~is_masked(logits[np.arange(len(rows)), labels])
         temperature, _ = best_temperature(Sample(logits, labels, weights=usable.astype(float)))
         return 1 / temperature
 
     def derivatives(self, inverse: float) -> np.ndarray:
-        """Returns `[2, N]`: each row's first and second derivative of the NLL with respect to 1 / T."""
+        """Returns `[2, N]`: each row's first and second derivative of NLL by 1 / T, at 1 / T = `inverse`."""
         by_block = []
         for rows, logits in self.blocks():
             true_logit = logits[np.arange(len(rows)), self.labels[rows]]
-            # Both are 0 for a row whose true class is masked.
+            # Both are set to 0 for a row whose true class is masked, that is, had a logit of -inf.
             by_block.append(
                 np.array(temperature_derivatives(logits, true_logit, inverse)) * ~is_masked(true_logit)
             )
         return np.concatenate(by_block, axis=1).astype(np.float64)
 
     def scored(self, inverses: np.ndarray) -> tuple[Rows, Rows]:
-        """Scores every row as predicted, and with its logits multiplied by its entry of `inverses` (1 / T).
+        """Scores every row before and after temperature scaling. `inverses` holds each row's 1 / T, `[N]`.
 
         Returns:
-          Both versions as rows of the `Tokens` task: `[N, 2]` values of confidence and NLL, and labels that
-          are 1 for a correct prediction.
+          The raw rows and the scaled rows. Each has `[N, 2]` values, the top-1 confidence and the NLL, and
+          labels that are 1 for a correct prediction.
         """
-        raw, scaled = np.empty((2, len(self.kept), 2))
+        raw, scaled = np.empty((2, len(self.kept), 2))  # Two arrays of `[N, 2]`.
         predicted = np.empty(len(self.kept), np.int64)
         for rows, logits in self.blocks():
             predicted[rows] = logits.argmax(1)
@@ -141,8 +149,9 @@ class _Logits:
                 (raw, logits),
                 (scaled, logits * inverses[rows, None].astype(np.float32)),
             ):
-                # The largest logit is 0, so the top probability is 1 over the softmax's denominator.
+                # `blocks` makes each row's largest logit 0, so the top probability is 1 / denominator.
                 denominator = np.exp(version).sum(1).astype(np.float64)
+                # A masked logit stands for -inf.
                 nll = np.where(is_masked(logits[at_label]), np.inf, np.log(denominator) - version[at_label])
                 result[rows] = np.column_stack([1 / denominator, nll])
         is_correct = predicted == self.labels
@@ -159,9 +168,10 @@ class _Logits:
 
 
 def _fitted_inverses(logits: _Logits, subsets: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Fits 1 / T by Newton's method on each subset of rows, given as `[S, N]` masks. A step is one pass.
+    """Fits 1 / T by Newton's method on each subset of rows, given as `[S, N]` masks.
 
-    The subsets overlap, so their optima are close, and they share the point at which a step starts.
+    Each step reads the whole file. The subsets overlap, so their optima are close, and one pass serves them
+    all: each takes its step from the same point, the mean of their last values.
 
     Returns:
       The `[S]` values of 1 / T, and whether the fit converged within the bounds.
@@ -169,6 +179,7 @@ def _fitted_inverses(logits: _Logits, subsets: np.ndarray) -> tuple[np.ndarray, 
     low, high = TEMPERATURE_BOUNDS  # They are reciprocals, so they bound 1 / T too.
     inverse = logits.first_guess()
     for _ in range(10):
+        # Sum the rows' `[2, N]` first and second derivatives of the NLL over each subset, to `[2, S]`.
         slopes, curvatures = logits.derivatives(inverse) @ subsets.T
         # A Newton step, which may at most halve or double 1 / T.
         inverses = np.clip(inverse - slopes / np.maximum(curvatures, 1e-300), inverse / 2, 2 * inverse)
@@ -187,6 +198,7 @@ def read_tokens(
 
     The temperature is fitted on `val` if it is given, and otherwise by five-fold cross-fitting.
     """
+    # `beside` lists the columns of weights, groups and segments.
     if not reading.from_logits or reading.multilabel or reading.beside:
         raise UserError(
             f"{path} is too large for memory: it has over {MAX_VALUES:,} values. It can be read in blocks "
@@ -207,7 +219,7 @@ def read_tokens(
             )
         folds = np.zeros(len(test.kept), int)  # One fit, on all the validation rows, serves every test row.
         inverses, converged = _fitted_inverses(fitting, subsets=np.ones((1, len(fitting.kept))))
-    raw, scaled = test.scored(inverses[folds])
+    raw, scaled = test.scored(inverses[folds])  # Each row gets the 1 / T that was fitted for its fold.
     groups_text = "" if test.groups is None else "; groups: the sequences"
     return Predictions(
         name=path.name,

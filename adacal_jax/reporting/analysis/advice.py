@@ -52,7 +52,7 @@ def calibrator_outcome(
     if is_identity(calibrator):
         reason = (
             "no calibrator significantly lowered its NLL"
-            if calibrator.candidates
+            if calibrator.candidates  # The methods that were compared.
             else "no calibrator was tried"
         )
         return Effect(helped=False, text=f"Leave the model as it is: {reason}.")
@@ -61,6 +61,7 @@ def calibrator_outcome(
     if calibrator.cuts:  # It also corrects the segments of these columns.
         correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
         name = f"A {correction}" if calibrator.method == "identity" else f"{name} with a {correction}"
+    # In `nll`, "model" is the calibrated version and "baseline" the raw one. None is no significant change.
     better = nll.better if nll else None
     outcome = _EFFECTS[better]
     if better is None and not calibrator.candidates:  # Only `auto` has candidates, so the user chose it.
@@ -85,7 +86,10 @@ def calibrator_outcome(
 
 
 def segment_advice(segments: SegmentTable, corrected: Sequence[str]) -> list[str]:
-    """Suggests `--calibrate_by` for the columns with miscalibrated segments, other than the `corrected`."""
+    """Suggests `--calibrate_by` for the columns that have a miscalibrated segment. Returns one note or none.
+
+    The `corrected` columns are left out. `key` matches their names whatever their case and punctuation.
+    """
     columns = [
         name
         for name, by_value in segments.items()

@@ -53,9 +53,9 @@ class Options(DecisionFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         for field in dataclasses.fields(Options):
-            if field.name != "calibrate_by":
+            if field.name != "calibrate_by":  # It is a list, and `checked` validates single values.
                 checked(field, getattr(self, field.name))
-        # A value without a file suffix is taken for a misspelt method, not for a path.
+        # A `calibrator` that is not a method's name is a path or, without a file suffix, a misspelt method.
         if self.scores_saved_calibrator and not Path(str(self.calibrator)).suffix:
             raise unknown("calibrator", self.calibrator, (*METHODS, "or the path of a calibrator.json"))
 
@@ -97,7 +97,14 @@ class _Variants:
             before=(self.raw.top_label.values["ece"], self.raw.top_label.floors["ece"]),
             after=(scored.top_label.values["ece"], scored.top_label.floors["ece"]),
         )
-        self.fits["temperature"] = Fit("temperature", fitted_on, **vars(effect), **vars(scaling))
+        self.fits["temperature"] = Fit(
+            method="temperature",
+            fitted_on=fitted_on,
+            helped=effect.helped,
+            text=effect.text,
+            converged=scaling.converged,
+            parameters=scaling.parameters,
+        )
         if not scaling.converged:
             self.notes.append(
                 "The temperature fit found no optimum between 0.01 and 100. "
@@ -113,11 +120,21 @@ class _Variants:
             )
             return
         scored = self.scored["platt"] = self.score(predictions, "the Platt-scaled predictions")
-        effect = advice.scaling_outcome("Platt scaling", self.raw.ece, scored.ece)
-        self.fits["platt"] = Fit("platt", fits.fitted_on, **vars(effect), **vars(scaling))
+        effect = advice.scaling_outcome("Platt scaling", before=self.raw.ece, after=scored.ece)
+        self.fits["platt"] = Fit(
+            method="platt",
+            fitted_on=fits.fitted_on,
+            helped=effect.helped,
+            text=effect.text,
+            converged=scaling.converged,
+            parameters=scaling.parameters,
+        )
 
     def add_fitted(self, fits: Fits) -> Calibrator:
-        """Fits and adds the task's scalings and the "calibrated" variant. Returns the calibrator to save."""
+        """Fits and adds the "calibrated" variant, and "temperature" and "platt" if the task compares them.
+
+        Returns the calibrator to save.
+        """
         scalings = self.raw.predictions.task.scalings
         if "temperature" in scalings:
             scaling, scaled = fits.temperature()
@@ -141,7 +158,10 @@ class _Variants:
     def _add_calibrated(
         self, calibrator: Calibrator, predictions: Predictions | None, fitted_on: str, warning: str | None
     ) -> None:
-        """Adds the calibrator's output, `predictions`. None means that it equals the raw predictions."""
+        """Adds the calibrator's output, `predictions`. None means that it equals the raw predictions.
+
+        `fitted_on` is "validation", "cross-fitted", or `SAVED` for a calibrator that was loaded from a file.
+        """
         scored = self.raw if predictions is None else self.score(predictions, "the calibrated predictions")
         nll_change = comparison.differences(scored, self.raw, self.resampler).get("nll")
         self.scored["calibrated"] = scored
@@ -153,22 +173,21 @@ class _Variants:
         elif warning:
             self.notes.append(f"Warning: {warning}")
         self.fits["calibrated"] = Fit(
-            calibrator.method,
-            fitted_on,
-            **vars(effect),
+            method=calibrator.method,
+            fitted_on=fitted_on,
+            helped=effect.helped,
+            text=effect.text,
             candidates=dict(calibrator.candidates),
             segment_columns=[cut.column for cut in calibrator.cuts],
         )
 
 
 def _normalised(predictions: Predictions) -> Predictions:
-    """Drops the rows of weight 0, and normalises the weights and groups for the metrics."""
+    """Drops the rows of weight 0, rescales the other weights, and numbers the groups from 0."""
     weights, notes = predictions.test.weights, predictions.notes
-    if any(
-        rows is not None and rows.weights is not None and not rows.weights.any()
-        for rows in (predictions.test, predictions.val)
-    ):
-        raise UserError(f"Every row of {predictions.name} has weight 0.")
+    for rows in (predictions.test, predictions.val):
+        if rows is not None and rows.weights is not None and not rows.weights.any():
+            raise UserError(f"Every row of {predictions.name} has weight 0.")
     if weights is not None and not weights.all():
         notes += (f"{np.sum(weights == 0):,} rows of weight 0 were left out.",)
     val = None if predictions.val is None else predictions.val.normalised()
@@ -180,13 +199,15 @@ def _with_rule(
 ) -> Calibrator:
     """Fits the rule's thresholds, and returns the calibrator to save with it.
 
-    With too few rows to fit a calibrator, the rule is saved with the identity.
+    `fits` and `calibrator` are None if there were too few rows to fit one. The rule is then saved with a
+    calibrator that leaves the probabilities as they are.
     """
     if fits is None or calibrator is None:
         # The test rows stand in for validation rows, as there are too few to cross-fit on.
         fits = Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
         calibrator, _ = fits.calibrator()
     if rule.kind != "costs":  # A rule from costs has no threshold to fit.
+        # A threshold must hold for the rows' probabilities both from the saved calibrator and out of fold.
         rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
     return dataclasses.replace(calibrator, rule=rule)
 
@@ -202,7 +223,10 @@ def _decision_masks(rule: Rule, decided: np.ndarray, labels: np.ndarray) -> dict
 def _to_save(
     calibrator: Calibrator, rule: Rule | None, predictions: Predictions, options: Options
 ) -> Calibrator:
-    """Adds the rule, and the names of the columns that `monitor` should look for in new rows."""
+    """Returns the calibrator with the rule, and with the names of its label, weight and group columns.
+
+    The names go in `reference`, its summary of the fitting rows, for `monitor` to look for in new rows.
+    """
     assert calibrator.reference is not None
     # The options of `evaluate` name these columns. Those of a training run have no such fields.
     columns = {name: getattr(options, name, None) for name in ("weight_column", "group_column")}
@@ -216,21 +240,27 @@ def _verdict(
     segments: SegmentTable,
     base: BaseRate | None,
 ) -> Verdict:
-    """Judges the `tested` predictions: overall, by segment, and against the base rate."""
+    """Judges the `tested` predictions: overall, by segment, and against predicting the class frequencies.
+
+    `base` holds the scores of the latter, and `calibrated` is the calibrator's output, if there is one.
+    """
     # A model counts as informative if its NLL beats the base rate's, before or after calibration.
     best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
+    # A base rate accuracy of 1 means that all rows are of one class, so no model could beat it.
     why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
+    # If there are too few independent rows to judge by, the verdict says only that.
     return too_few_units(tested.outcomes) or overall_verdict(tested.verdict(), segments, why_uninformative)
 
 
 def _run_notes(run: RunFacts, verdict: Verdict, rule: Rule | None, predictions: Predictions) -> list[str]:
-    """Returns the notes that only apply to the report on a training run."""
     notes = []
+    # A steered method adapts its regularisation strength during training.
     if run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
         notes.append(
             "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
             "or use the calibrator."
         )
+    # A rule refers inputs that are unlike the training data. Older runs did not record which those are.
     if rule is not None and predictions.test.unfamiliar is None:
         notes.append("This run is from an older release, so the counts leave out its unfamiliar inputs.")
     return notes
@@ -267,6 +297,7 @@ def analyse(
     rule = options.requested_rule(predictions.task, predictions.repeated_id)
     if options.calibrate_by and (run or isinstance(predictions.task, MultiLabel)):
         raise UserError("The calibrator of a run or of multi-label scores takes no --calibrate_by.")
+    # If no flag asks for a rule, use the run's saved one, provided that it has the same positive class.
     if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
         rule = run.rule
 
@@ -284,6 +315,7 @@ def analyse(
     elif can_be_fitted(predictions):
         fits = Fits(predictions, options.calibrator or "auto", options.calibrate_by or ())
         calibrator = variants.add_fitted(fits)
+    # The verdict is about the model's own output, which for some runs' methods is temperature-scaled.
     tested_name = "temperature" if run and run.is_scaled and calibrator else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
     shipped = calibrated or variants.raw  # What `predict` would write.
@@ -296,7 +328,7 @@ def analyse(
             calibrator = _with_rule(rule, predictions, fits, calibrator)
             rule = calibrator.rule or rule
         decided = decided_by(rule, shipped)
-        if is_held_out:
+        if is_held_out:  # Add a warning to the rule if these rows refute its guarantee.
             rule = with_refutations(rule, predictions.test, decided, predictions.class_names)
         rule_results = decision(rule, decided, variants.raw, is_held_out)
         decision_masks = _decision_masks(rule, decided.ravel(), variants.events.labels)

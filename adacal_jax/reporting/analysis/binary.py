@@ -86,18 +86,21 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     # The inverse Fisher information, with a tiny ridge in case it is 0.
     information = design.T @ (design * outcomes.weighted(fitted * (1 - fitted))[:, None])
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
-    if outcomes.is_iid:
+    if outcomes.is_iid:  # No weights and no groups.
         return np.sqrt(np.diag(covariance))
     influences = (design @ covariance).T  # `[P, N]`: how far each row's residual moves each coefficient.
     residuals = outcomes.weighted(fitted - outcomes.hits)
+    # `by_unit` sums within each group, or leaves the rows as they are if there are no groups.
     variances = np.array([(outcomes.by_unit(influence * residuals) ** 2).sum() for influence in influences])
-    if outcomes.groups is not None:  # A few large groups can make the sandwich estimate far too small.
+    # A few large groups can make that estimate far too small. Its lower bound is the variance that follows
+    # from each row's Bernoulli standard deviation and the correlation within groups.
+    if outcomes.groups is not None:
         deviations = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
         variances = np.maximum(
             variances, [outcomes.correlated_variance(influence * deviations) for influence in influences]
         )
-    # With few effective units the variance is itself uncertain, so Student's t replaces the normal: the
-    # errors grow by the ratio of their 99% quantiles.
+    # With a small effective sample size the variance is itself uncertain, so Student's t replaces the normal:
+    # the errors grow by the ratio of their 99% quantiles, `stdtrit` over `ndtri`.
     degrees_of_freedom = max(outcomes.effective_units - 2, 1)
     return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, 0.99) / special.ndtri(0.99)
 
@@ -112,13 +115,14 @@ def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Norm
 def _slope(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | None:
     """Fits the calibration slope: that of a logistic regression of the outcomes on the `[N]` log-odds.
 
-    `sample` holds the same rows, condensed for fitting. Returns None if the fit fails or the scores
-    are constant.
+    `sample` holds the same rows, with near-equal ones merged for a faster fit, and `sample.logs` is their
+    log-odds. Returns None if the fit fails or the scores are constant.
     """
     fit = logistic_regression(sample.logs, sample)
     if not fit.converged or not log_odds.std() > 1e-9:
         return None
     slope, intercept = float(fit.slopes[0]), float(fit.intercept)
+    # Centring the log-odds does not change the slope's standard error.
     design = np.column_stack([log_odds - log_odds.mean(), np.ones(len(log_odds))])
     slope_error, _ = _standard_errors(design, slope * log_odds + intercept, outcomes)
     return Slope(**vars(Normal.of(slope, slope_error)), joint_intercept=intercept)
@@ -130,7 +134,7 @@ def _rate_p_value(outcomes: Outcomes) -> float:
     Independent, unweighted rows get a binomial test. It is conservative, because a binomial has more variance
     than a sum of Bernoulli variables with unequal probabilities of the same mean.
     """
-    if not outcomes.is_iid:  # A z-test on the sum of the residuals.
+    if not outcomes.is_iid:  # A z-test on the sum of the residuals. erfc(z / sqrt(2)) is both normal tails.
         return float(special.erfc(outcomes.standard_score(outcomes.residuals.sum()) / math.sqrt(2)))
     hits = int(outcomes.hits.sum())
     count = len(outcomes)
@@ -140,17 +144,24 @@ def _rate_p_value(outcomes: Outcomes) -> float:
 
 
 def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, np.ndarray]:
-    """Returns AUROC with DeLong's standard error, average precision, and each row's term of that error."""
+    """Measures how well the `[N]` log-odds rank the positives (hits) above the negatives (misses).
+
+    Returns:
+      AUROC with DeLong's standard error, the average precision, and `[N]` terms: each row's contribution to
+      AUROC's sampling error.
+    """
+    # The weighted counts at each distinct score, from the highest down, and each row's index into them.
     curve, positions = outcomes.curve(log_odds)
     area = float(curve.auroc())
-    # The shares of the positives and of the negatives at each distinct score, from the highest score down.
+    # The shares of the positives and of the negatives at each distinct score.
     hits, misses = np.asarray(curve.hits / curve.hits.sum()), np.asarray(curve.misses / curve.misses.sum())
     # DeLong's components: the share of the other class that a row is ranked correctly against, with ties as
     # half, minus the AUROC, over the size of its own class.
     hit_terms = (1 - misses.cumsum() + misses / 2 - area) / curve.hits.sum()
     miss_terms = (hits.cumsum() - hits / 2 - area) / curve.misses.sum()
     terms = outcomes.weighted(np.where(outcomes.hits, hit_terms[positions], miss_terms[positions]))
-    auroc = Normal.of(area, float(np.linalg.norm(outcomes.by_unit(terms))))
+    # The terms of a group are summed first, as its rows are not independent.
+    auroc = Normal.of(area, error=float(np.linalg.norm(outcomes.by_unit(terms))))
     return (
         dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),
         float(curve.average_precision()),
@@ -161,7 +172,10 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
 def positive_class_metrics(
     task: Binary, rows: Rows, from_logits: bool, outcomes: Outcomes, resampler: Resampler
 ) -> PositiveClass:
-    """Computes the metrics of P(positive), given the task's `outcomes` for these rows."""
+    """Computes the metrics of P(positive).
+
+    In `outcomes`, `probs` is each row's P(positive), and `hits` is whether the row is positive.
+    """
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
     # A probability of 0 or 1 has infinite log-odds, and the fits need finite ones.
     finite_column, _ = finite_logs(exact_log_odds[:, None], from_logits=True)
@@ -177,7 +191,7 @@ def positive_class_metrics(
             values=finite_column,
             labels=outcomes.hits.astype(np.intp),
             weights=outcomes.weighted(np.ones(len(rows))),
-        ).condensed()
+        ).condensed()  # In a large sample, near-equal rows are merged, for faster fits.
         slope = _slope(log_odds, outcomes, sample)
         intercept = _intercept(log_odds, outcomes, sample)
         auroc, average_precision, auroc_terms = _ranking(log_odds, outcomes)

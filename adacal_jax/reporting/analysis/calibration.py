@@ -56,7 +56,7 @@ class Fits:
     def __init__(self, predictions: Predictions, method: str, calibrate_by: Sequence[str] = ()):
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
-        corrected_keys = set(map(key, calibrate_by))
+        corrected_keys = set(map(key, calibrate_by))  # `key` ignores a name's case and punctuation.
         rows = dataclasses.replace(
             rows,
             segments={name: column for name, column in rows.segments.items() if key(name) in corrected_keys},
@@ -67,13 +67,13 @@ class Fits:
         # There is one fit for each entry. None holds out no fold: it fits on all the validation rows.
         self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
-        # The test rows in log space. When cross-fitting, they are the fitting rows too.
+        # The test rows as finite log-probabilities or log-odds. When cross-fitting, the fitter has them.
         self._test_logs = self._fitter.sample.logs
         if predictions.val is not None:
             self._test_logs, _ = finite_logs(
                 predictions.test.values,
                 predictions.from_logits,
-                self._fitter.limits,
+                limits=self._fitter.limits,  # What replaces a probability of 0 or 1, as in the fitting rows.
                 multilabel=self._fitter.sample.is_multilabel,
             )
 
@@ -85,7 +85,8 @@ class Fits:
     ) -> Predictions:
         """Applies each fit to its held-out test rows, and returns all the test rows as logits.
 
-        `fits` has one fit for each held-out fold. `apply(fit, logs, row_indices)` calibrates those rows.
+        `fits` has one fit for each held-out fold. With validation data there is one fit, whose fold is None,
+        for all the test rows. `apply(fit, logs, row_indices)` calibrates rows, given in log space.
         """
         calibrated = np.empty_like(self._test_logs)
         fit_of_fold = dict(zip(self._held_out_folds, fits, strict=True))
@@ -94,9 +95,10 @@ class Fits:
             rows = np.arange(len(calibrated)) if fold is None else np.flatnonzero(self._fitter.folds == fold)
             calibrated[rows] = apply(fit_of_fold[fold], self._test_logs[rows], rows)
 
-        self._by_fold(calibrate_fold)
+        self._by_fold(calibrate_fold)  # Fills `calibrated`.
         original, logits = self._predictions, np.asarray(as_logits(calibrated))
-        # Masked classes were made finite for fitting, so mask them again. One column is a binary log-odds.
+        # Restore the logits of -inf, which were made finite for fitting. A single column holds the log-odds
+        # of a binary task, which stay finite.
         if original.from_logits and calibrated.shape[1] > 1:
             logits[np.isneginf(original.test.values)] = -np.inf
         return dataclasses.replace(
@@ -105,6 +107,7 @@ class Fits:
 
     def temperature(self) -> tuple[Scaling, Predictions]:
         """Fits temperature scaling. Returns the fit and the scaled test predictions."""
+        # A (temperature, converged) pair for each held-out fold. `condensed(fold)` is the rows outside it.
         fits = self._by_fold(lambda fold: best_temperature(self._fitter.condensed(fold)))
         temperatures = [temperature for temperature, _ in fits]
         scaling = Scaling(
@@ -115,6 +118,7 @@ class Fits:
 
     def platt(self) -> tuple[Scaling, Predictions]:
         """Fits Platt scaling. Returns the fit and the scaled test predictions."""
+        # One fit for each held-out fold. `condensed(fold)` is the rows outside it, and `logs` their log-odds.
         fits = [
             logistic_regression(rows.logs, rows) for rows in map(self._fitter.condensed, self._held_out_folds)
         ]
@@ -122,7 +126,7 @@ class Fits:
         parameters = {
             "slope": slope,
             # The fit is on the log-odds of class 1. If class 0 is the positive one, the sign flips.
-            "intercept": intercept if self._predictions.task.positive else -intercept,
+            "intercept": intercept if self._predictions.task.positive == 1 else -intercept,
         }
         scaling = Scaling(parameters, converged=all(fit.converged for fit in fits))
         return scaling, self._applied(fits, lambda fit, logs, _: fit.slopes[0] * logs + fit.intercept)
@@ -141,6 +145,7 @@ class Fits:
         )
         if all(is_identity(fit) for fit in fits):
             return final, None
+        # Each test row's segment index, by column. A cut is the rule that divides a column into segments.
         segment_ids = {
             cut.column: np.asarray(cut.numbers(original.test.segments[cut.column]))
             for cut in self._fitter.cuts
@@ -168,7 +173,8 @@ class Fits:
         which has seen these labels. The second has not seen them, but comes from slightly different fits.
         """
         saved = self.probabilities(np.arange(len(self.rows)))
-        if is_identity(self._fit(None)):  # The saved calibrator has learnt nothing from the labels.
+        # `_fit(None)` is the saved calibrator. As the identity, it has learnt nothing from the labels.
+        if is_identity(self._fit(None)):
             return [saved]
         out_of_fold = saved.copy()
         for fold in np.unique(self._fitter.folds).tolist():

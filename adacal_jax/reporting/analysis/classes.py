@@ -48,15 +48,15 @@ def _jumps(scored: RowScores, labels: np.ndarray, num_classes: int) -> np.ndarra
 
     This is the size of one term in Bennett's inequality. It is 1 for unweighted, independent rows.
     """
-    top = scored.top
+    top = scored.top  # Only its weights and groups are used.
     weights = top.weighted(np.ones(len(top)))
     units = np.arange(len(top)) if top.groups is None else top.groups
     unit_weights = top.by_unit(weights)[units]  # For each row, the total weight of its unit.
-    # Its weighted mean over the rows of each class. A class without rows gets 0.
+    # The weighted mean of `unit_weights` over the rows of each class. A class without rows gets 0.
     per_class = np.bincount(labels, weights * unit_weights, num_classes) / np.maximum(
         np.bincount(labels, weights, num_classes), 1e-300
     )
-    return np.maximum(per_class, top.mean(unit_weights))
+    return np.maximum(per_class, top.mean(unit_weights))  # At least the mean over all the rows.
 
 
 def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
@@ -69,14 +69,16 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
     top, num_classes = scored.top, len(predictions.class_names)
+    # Each class's weighted number of rows, and of those whose top class is correct.
     observed = np.bincount(labels, top.weights, num_classes)
     correct = np.bincount(labels, top.weighted(top.hits), num_classes)
     # `excess` is each class's summed probability minus its observed count. Top-1 confidences do not give it.
     excess, flagged = np.full(num_classes, np.nan), np.zeros(num_classes, bool)
     if scored.cells is not None and scored.spread is not None:
-        excess = np.asarray(scored.cells.excess.sum(1))
+        excess = np.asarray(scored.cells.excess.sum(1))  # From `[K, probability bins]`.
+        # What one weighted row, or one group, adds to each class's count. Without either, it is 1.
         jumps = _jumps(scored, labels, num_classes)
-        variances = np.maximum(scored.spread, 1e-12) * jumps
+        variances = np.maximum(scored.spread, 1e-12) * jumps  # `spread` is each class's sum of p (1 - p).
         # The two-sided bound on the p-value, 2 exp(-exponent), is below LEVEL / num_classes.
         flagged = bennett_exponent(excess, variances, jumps) > np.log(2 * num_classes / LEVEL)
     counts = np.bincount(labels, minlength=num_classes)

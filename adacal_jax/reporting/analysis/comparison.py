@@ -76,15 +76,16 @@ def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
                 f"The {what} of {baseline.name} and {predictions.name} differ, first in data row {row + 1}: "
                 f"{str(of_baseline[row])!r} and {str(of_model[row])!r}. {hint}"
             )
+    # Multi-label rows have no single true class, so the loop skipped their `[N, L]` labels.
     if model_rows.labels.ndim == 2 and not np.array_equal(model_rows.labels, baseline_rows.labels):
         raise UserError(f"The true labels of {baseline.name} and {predictions.name} differ. {hint}")
     task = baseline.task
     # Give the baseline the model's positive class. The rows match, so they disagree on that class exactly if
     # the first row is positive for only one of them.
-    if isinstance(task, Binary) and (baseline_rows.labels[0] == task.positive) != (
-        model_rows.labels[0] == predictions.task.positive
-    ):
-        task = dataclasses.replace(task, positive=1 - task.positive)
+    if isinstance(task, Binary):
+        is_positive_for_model = model_rows.labels[0] == predictions.task.positive
+        if (baseline_rows.labels[0] == task.positive) != is_positive_for_model:
+            task = dataclasses.replace(task, positive=1 - task.positive)
     rows = dataclasses.replace(
         baseline_rows, weights=model_rows.weights, groups=model_rows.groups, segments={}
     )
@@ -114,17 +115,18 @@ def differences(
     """
     top = model.rows.top  # For its weights and groups, which both models share.
     baseline_scores, by_metric = _row_scores(baseline), {}
-    for name, scores in _row_scores(model).items():
+    for name, scores in _row_scores(model).items():  # Accuracy and each loss, as `[N]` values.
         value, baseline_value = top.mean(scores), top.mean(baseline_scores[name])
         if np.isfinite(value) and np.isfinite(baseline_value):
-            # The standard error of the mean difference, clustered by group, is the norm of these terms.
+            # The standard error of the weighted mean difference is the norm of these terms. `by_unit` sums
+            # them within each group, if there are groups.
             centred = scores - baseline_scores[name] - (value - baseline_value)
             terms = top.by_unit(top.weighted(centred)) / top.total
             by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
 
     ece, floor = model.ece
     baseline_ece, baseline_floor = baseline.ece
-    # Each model's ECE in each bootstrap draw. The resampler draws the same rows for both.
+    # Each model's ECE in each bootstrap draw, from `[draws, bins]` gaps. Both get the same resampled rows.
     draws = np.abs(resampler.gaps(model.outcomes, model.bins)).sum(1)
     baseline_draws = np.abs(resampler.gaps(baseline.outcomes, baseline.bins)).sum(1)
     margin = Z95 * float((draws - baseline_draws).std()) + abs(floor.mean - baseline_floor.mean)
@@ -132,6 +134,7 @@ def differences(
 
     binary, baseline_binary = model.binary, baseline.binary
     if binary and baseline_binary and binary.auroc and baseline_binary.auroc:  # DeLong's paired test.
+        # `auroc_terms` holds each row's contribution to the sampling error of AUROC.
         assert model.auroc_terms is not None and baseline.auroc_terms is not None
         margin = Z95 * float(np.linalg.norm(top.by_unit(model.auroc_terms - baseline.auroc_terms)))
         by_metric["auroc"] = _difference("auroc", binary.auroc.value, baseline_binary.auroc.value, margin)

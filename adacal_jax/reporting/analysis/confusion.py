@@ -37,7 +37,7 @@ class Confusion:
 
     Attributes:
       names: the classes of the confusion matrix. For multi-label data, "absent" and "present".
-      cells: its 200 largest non-zero cells.
+      cells: up to 200 of its non-zero cells: the mistakes, then the others, each from the largest down.
       rates: the rates of each class or label.
       positive: the share decided as positive, if there are two classes.
       cost: the mean cost of a case, if costs were given.
@@ -86,8 +86,12 @@ def _rates(
 
 
 def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[str, list[float]]:
-    """Returns `Confusion.intervals`, without rates that are undefined. `positive` is None unless binary."""
+    """Returns `[value, low, high]` for the "error" and, given a `positive` class, "recall" and "precision".
+
+    `decided` holds a class index or `REFER` for each of the `events`. An undefined rate is left out.
+    """
     is_right, is_decided = decided == events.labels, decided != REFER
+    # `rate_of(a, b, ...)` is the share of the rows in `b` that are also in `a`, with its 95% interval.
     rates = {"error": rate_of(~is_right, is_decided, events)}
     if positive is not None:
         rates["recall"] = rate_of(is_right, is_decided & (events.labels == positive), events)
@@ -96,7 +100,11 @@ def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[
 
 
 def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) -> Confusion:
-    """Tallies `decided`, which holds class indices and -1 for "refer". `rule` gives the costs, if any."""
+    """Tallies `decided` against the rows' labels. `rule` gives the costs, if any.
+
+    `decided` holds class indices, and `REFER` for a case that goes to a person. It is `[N]`, or `[N, L]` for
+    multi-label data, where each label of each row is a case.
+    """
     multilabel = isinstance(task, MultiLabel)
     names = ("absent", "present") if multilabel else task.class_names
     num_classes, labels = len(names), rows.labels.astype(np.intp).ravel()
@@ -109,7 +117,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     refer_action = num_classes
     is_decided = decided != REFER
     actions = np.where(is_decided.ravel(), decided.ravel(), refer_action)
-    if multilabel:
+    if multilabel:  # `row_shares @ mask` is each label's share of the rows in an `[N, L]` mask.
         rates = _rates(
             task.class_names,
             correct=row_shares @ (is_decided & ((decided == 1) & (rows.labels == 1))),
@@ -117,7 +125,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
             predicted=row_shares @ (is_decided & (decided == 1)),
             total=row_shares @ is_decided,
         )
-    else:
+    else:  # `bincount(classes, shares)` sums the shares by class.
         decided_shares = shares * is_decided.ravel()
         rates = _rates(
             names,
@@ -127,12 +135,14 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
             total=np.full(num_classes, decided_shares.sum()),
         )
 
-    # The non-zero cells of the matrix, each numbered by its row-major position.
+    # Sum the shares in each non-zero cell of the `[K, K + 1]` matrix, without building all of it. A cell is
+    # numbered by its row-major position, which `divmod` turns back into its row and column.
     positions, cell_of_case = np.unique(labels * (num_classes + 1) + actions, return_inverse=True)
     cell_shares = np.bincount(cell_of_case, shares)
     true_class, action = np.divmod(positions, num_classes + 1)
     is_mistake = (action != true_class) & (action != refer_action)
-    # Mistakes come first, so that with many classes the correct cells do not crowd them out.
+    # Sort the mistakes first, and then by falling share (`lexsort` starts with its last key). With many
+    # classes, the correct cells would otherwise crowd the mistakes out.
     order = np.lexsort((-cell_shares, ~is_mistake))[:_MAX_CELLS]
     cells = [
         ConfusionCell(
@@ -144,6 +154,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     ]
     cost = None
     if rule is not None and rule.costs is not None:
+        # `[true class, action]`, with the cost of a referral as the last column.
         costs = np.column_stack([rule.costs, np.full(num_classes, rule.referral or 0)])
         cost = float(cell_shares @ costs[true_class, action])
     return Confusion(

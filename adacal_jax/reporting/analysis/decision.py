@@ -53,6 +53,7 @@ def decided_by(rule: Rule, scored: ScoredPredictions) -> np.ndarray:
     """Returns the decision that `predict` would make for each test row, with `REFER` for a referral."""
     predictions = scored.predictions
     probs = predictions.task.probabilities(predictions.test, predictions.from_logits)
+    # A run marks the inputs that are unlike its training data as `unfamiliar`. They are always referred.
     classes, refer = rule.choose(probs, predictions.test.unfamiliar)
     return np.where(refer, REFER, classes)
 
@@ -60,14 +61,15 @@ def decided_by(rule: Rule, scored: ScoredPredictions) -> np.ndarray:
 def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: bool) -> Decision:
     """Tallies a rule's decisions on the test rows, beside those of the uncalibrated model, `raw`.
 
-    `decided` is from `decided_by`. `held_out` says whether the rule was fitted on other rows than these.
+    `decided` holds the rule's class indices, and `REFER` for the cases that go to a person. `held_out` says
+    whether the rule was fitted on other rows than these.
     """
     task, rows = raw.predictions.task, raw.predictions.test
     threshold, label_thresholds = None, {}
     # An infinite threshold is reported as None.
     if rule.threshold is None:  # A rule from costs. With two classes, they imply a threshold.
         if rule.num_classes == 2:
-            _, threshold = binary_cutoffs(rule)
+            _negative_up_to, threshold = binary_cutoffs(rule)
     elif rule.multilabel:
         label_thresholds = {
             name: value if math.isfinite(value) else None
@@ -75,7 +77,7 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
         }
     elif math.isfinite(rule.threshold):
         threshold = float(rule.threshold)
-    default = default_confusion(raw, rule)
+    default = default_confusion(raw, rule)  # Decisions by the top class. The rule only supplies the costs.
     assert default is not None
     return Decision(
         kind=rule.kind,
@@ -85,6 +87,7 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
         label_thresholds=label_thresholds,
         target=rule.target,
         certainty=rule.certainty,
+        # A rule has a warning for each guarantee that could not be given, or that the test rows refute.
         guaranteed=None if rule.target is None else not rule.warnings,
         costs=None if rule.costs is None else rule.costs.tolist(),
         referral=rule.referral,

@@ -58,14 +58,17 @@ class Guarantees:
 
 def _halves(count: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Splits the row indices into two random halves, keeping each group together."""
-    units = np.arange(count) if groups is None else groups
-    # The units (rows, or groups) that draw an even number form the first half.
+    units = np.arange(count) if groups is None else groups  # Each row's group index, or else its own.
+    # Each unit draws a different number. The rows of the units that draw an even one form the first half.
     is_first = (np.random.RandomState(1).permutation(units.max() + 1) % 2 == 0)[units]
     return np.flatnonzero(is_first), np.flatnonzero(~is_first)
 
 
 def _subsample(predictions: Predictions, indices: np.ndarray) -> tuple[np.ndarray, Rows]:
-    """Returns as many of `indices` as `_MAX_VALUES` allows, and those test rows as probabilities."""
+    """Selects the test rows at `indices`, or a random subset if they hold over `_MAX_VALUES` probabilities.
+
+    Returns the indices that were kept, and those rows with probabilities as their values.
+    """
     test = predictions.test
     if len(indices) > (max_rows := _MAX_VALUES // test.values.shape[1]):
         indices = np.random.RandomState(1).permutation(indices)[:max_rows]
@@ -74,10 +77,13 @@ def _subsample(predictions: Predictions, indices: np.ndarray) -> tuple[np.ndarra
 
 
 def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
-    """Returns the least probability with which a class is in the set: `[K]`, or `[1]` for all classes."""
+    """Fits the least probability with which a class is in a prediction set, given `[N, K]` probabilities.
+
+    Returns `[K]` thresholds if `per_class`, and otherwise one for all the classes, `[1]`.
+    """
     true_class_probs = rows.values[np.arange(len(rows)), rows.labels].astype(np.float64)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    subsets = (
+    subsets = (  # The row indices that each threshold is fitted on.
         conformal.class_members(rows.labels, rows.values.shape[1]) if per_class else [np.arange(len(rows))]
     )
     thresholds = []
@@ -85,18 +91,24 @@ def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
         # The conformal score is minus the probability. With too few rows its quantile is infinite, which
         # gives a threshold of 0.
         quantile = conformal.conformal_quantile(-true_class_probs[subset], weights[subset], coverage)
+        # It is rounded down to a short decimal that selects the same rows.
         thresholds.append(printable_threshold(max(-quantile, 0), true_class_probs[subset]))
     return np.array(thresholds)
 
 
 def _sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: bool) -> SetResult:
-    """Fits prediction sets that reach `coverage` on every version of the fitting half, and measures them."""
+    """Fits conformal prediction sets that reach `coverage`, and measures them on the `held_out` rows.
+
+    `versions` holds the rows to fit on, once for each calibrator whose `[N, K]` probabilities the sets must
+    be valid for.
+    """
+    # The lowest threshold gives the largest sets, which reach `coverage` in every version.
     thresholds = np.min([_thresholds(version, coverage, per_class) for version in versions], axis=0)
     in_set, labels = held_out.values >= thresholds, held_out.labels
     weights = np.ones(len(labels)) if held_out.weights is None else held_out.weights
     covered, sizes = in_set[np.arange(len(labels)), labels], in_set.sum(1)
     is_common = np.bincount(labels) >= 20  # A class with fewer rows gives too noisy a coverage.
-    class_coverage = (
+    class_coverage = (  # The weighted mean of `covered` in each common class.
         np.bincount(labels, weights * covered)[is_common] / np.bincount(labels, weights)[is_common]
     )
     return SetResult(
@@ -109,7 +121,10 @@ def _sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: 
 
 
 def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, coverage: float) -> list[str]:
-    """Says where the sets are of little use, and what would help."""
+    """Says where the prediction sets are of little use, and what would help.
+
+    `overall` is the result with one threshold for all classes, and `per_class` with a threshold for each.
+    """
     notes, num_classes = [], len(per_class.least_probability)
     if overall.empty > 0.01 and accuracy > coverage:
         notes.append(
@@ -121,8 +136,9 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
             f"With one threshold, one class is covered only {overall.lowest_class_coverage:.0%} of the time. "
             "Per-class thresholds cover every class."
         )
-    if in_every_set := per_class.least_probability.count(0):
+    if in_every_set := per_class.least_probability.count(0):  # The number of classes whose threshold is 0.
         # A conformal quantile needs coverage / (1 - coverage) rows, and only half of the rows fit it.
+        # The 1e-9 keeps a rounding error from adding a row.
         rows_needed = 2 * math.ceil(coverage / (1 - coverage) - 1e-9)
         notes.append(
             f"With per-class thresholds, {in_every_set} of the {num_classes} classes are in every set, since "
@@ -138,15 +154,19 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
 def _abstention(
     versions: Sequence[Outcomes], held_out: Outcomes, max_error: float, certainty: float
 ) -> AbstentionResult:
-    """Finds the strictest threshold over the versions of the fitting half, and measures it on the other."""
+    """Fits the confidence below which to abstain, to keep under `max_error`, and measures it on `held_out`.
+
+    `versions` holds the rows to fit on, once for each calibrator that the bound must be valid for, so the
+    highest of their thresholds is used. In each, `probs` are top-1 confidences and `hits` the correct ones.
+    """
     searches = [
         selective_threshold(
-            version.probs,
-            version.hits,
-            version.weighted(np.ones(len(version))),
-            version.groups,
-            max_error,
-            certainty,
+            scores=version.probs,
+            correct=version.hits,
+            weights=version.weighted(np.ones(len(version))),
+            groups=version.groups,
+            limit=max_error,
+            certainty=certainty,
         )
         for version in versions
     ]
@@ -186,6 +206,7 @@ def guarantees(
     Returns:
       The thresholds and their held-out metrics, or None for multi-label data or under 100 rows.
     """
+    # In `top`, `probs` are the top-1 confidences, and `hits` whether that class is correct.
     rows, top = scored.predictions.test, scored.rows.top
     fitting_half, held_out_half = _halves(len(rows), rows.groups)
     if rows.labels.ndim == 2 or min(len(fitting_half), len(held_out_half)) < _MIN_ROWS / 2:

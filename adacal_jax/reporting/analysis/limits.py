@@ -16,7 +16,7 @@ _ENOUGH_GROUPS = 30
 def _probability_notes(predictions: Predictions) -> list[str]:
     """Returns notes on true classes that got a probability of 0, and on too few rows to fit on."""
     rows, notes = predictions.test, []
-    if rows.labels.ndim == 1:
+    if rows.labels.ndim == 1:  # One class for each row. The values are `[N, K]` probabilities or logits.
         true_class_values = rows.values[np.arange(len(rows)), rows.labels]
     elif predictions.from_logits:  # Multi-label logits get no note.
         true_class_values = np.empty(0)
@@ -47,7 +47,7 @@ def _probability_notes(predictions: Predictions) -> list[str]:
 def limits(predictions: Predictions) -> list[str]:
     """Returns a note for each metric or fit that this data makes unavailable or unreliable."""
     rows = predictions.test
-    if predictions.scaled is not None:
+    if predictions.scaled is not None:  # Only logits that were too large for memory have it.
         notes = ["Logits this large get a temperature, but no per-class metrics and no saved calibrator."]
     elif not predictions.task.can_be_calibrated:
         notes = [
@@ -72,12 +72,13 @@ def limits(predictions: Predictions) -> list[str]:
             f"{effective_size(rows.weights):,.0f}."
         )
     for name, column in rows.segments.items():
-        # A column that was cut into ranges, although it holds only whole numbers and NaN.
+        # A column that was cut into ranges (so it has `edges`), although it holds only whole numbers and NaN.
         if Cut.of(name, column).edges and not np.nan_to_num(column % 1).any():
             notes.append(
                 f"{name!r} was cut into quintiles. If its numbers are codes, name it in "
                 "--categorical_columns."
             )
+    # The groups are numbered from 0.
     if rows.groups is not None and (num_groups := rows.groups.max() + 1) < _ENOUGH_GROUPS:
         notes.append(
             f"There are only {num_groups} groups, so noise floors and confidence intervals are rough. "

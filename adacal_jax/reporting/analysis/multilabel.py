@@ -27,12 +27,14 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
         *(NullDraws(label, row_resampler).simulate("ece") for label in labels), strict=True
     )
     ece = float(np.mean(observed))
-    floor = Floor.of(ece, np.mean(simulated, axis=0), terms=ece)
+    # The noise floor of the mean ECE. `terms` only scales the tolerance for ties.
+    floor = Floor.of(observed=ece, simulated=np.mean(simulated, axis=0), terms=ece)
 
-    outcomes = cells.top
+    outcomes = cells.top  # Each cell's probability, and in `hits` whether its label is present.
     cell_scores = {"accuracy": 1.0 * ((outcomes.probs > 0.5) == outcomes.hits), **cells.losses}
     values = {"count": num_rows, "ece": ece, "noise_floor": floor.mean}
     values |= {name: outcomes.mean(scores) for name, scores in cell_scores.items()}
+    # Each label's counts of positives and negatives at every threshold.
     curves = [label.curve(label.probs)[0] for label in labels if 0 < label.hits.sum() < len(label)]
     values["auroc"] = float(np.mean([curve.auroc() for curve in curves])) if curves else math.nan
     values["average_precision"] = (
@@ -46,7 +48,10 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
 
 
 def label_table(names: Sequence[str], labels: Sequence[Outcomes]) -> list[ClassRow]:
-    """Returns a row per label, flagged by Kuiper's test with a Bonferroni correction over the labels."""
+    """Returns a row per label, flagged by Kuiper's test with a Bonferroni correction over the labels.
+
+    Each of `labels` has the label's `[N]` probabilities, `probs`, and whether it is present, `hits`.
+    """
     rows = []
     for name, label in zip(names, labels, strict=True):
         predicted, observed = label.mean(label.probs), label.mean(label.hits)
@@ -69,6 +74,7 @@ def multilabel_verdict(metrics: MetricSet, labels: list[ClassRow]) -> Verdict:
     ece_sentence = (
         f"Mean ECE over the labels is {beside_floor(metrics.values['ece'], metrics.values['noise_floor'])}."
     )
+    # A label's flag is "too often" or "too rarely" if it is miscalibrated, and otherwise None.
     if not (flags := [label.flag for label in labels if label.flag]):
         return Verdict(
             "undetected",

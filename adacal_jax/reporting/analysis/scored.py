@@ -38,8 +38,8 @@ class ScoredPredictions:
         self.rows = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
         self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.rows)
         self.top_label = self._metrics(resampler)
-        top = self.rows.top
-        # Data with only top-1 confidences has no NLL or class-summed Brier score.
+        top = self.rows.top  # `probs` are the top-1 confidences, and `hits` whether that class is correct.
+        # Data with only top-1 confidences has no NLL or class-summed Brier score, so its `losses` are empty.
         self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
@@ -85,15 +85,19 @@ class ScoredPredictions:
         )
 
     def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
-        """Explains why the model is no better than the class frequencies, or returns None if it is better."""
+        """Explains why the model is no better than predicting the class frequencies. None if it is better.
+
+        `base` holds the scores of doing that. `best_nll` is the lower of the model's NLLs before and after
+        calibration.
+        """
         values, predicted = self.top_label.values, self.rows.predicted
         accuracies = (
             f"Accuracy is {verdict.percent(values['accuracy'])}, and always predicting the most common class "
             f"gives {verdict.percent(base.accuracy)}."
         )
-        if predicted is not None and np.ptp(predicted) == 0:
+        if predicted is not None and predicted.min() == predicted.max():
             return f"It predicts the same class for every row. {accuracies}"
-        accuracy_low, _ = self.top_label.intervals["accuracy"]
+        accuracy_low, _ = self.top_label.intervals["accuracy"]  # Its 95% confidence interval.
         is_within_noise = accuracy_low <= base.accuracy + 1e-9
         # The gain must also be small: at most 2 points of accuracy, and 1% of the NLL.
         if is_within_noise and values["accuracy"] <= base.accuracy + 0.02 and best_nll >= 0.99 * base.nll:
@@ -176,6 +180,7 @@ class ScoredMultiLabel(ScoredPredictions):
     def bins(self) -> Binning:
         """A set of equal-width bins for each label, so that ECE over all cells is the mean over labels."""
         num_labels, num_bins = len(self._per_label), self.outcomes.num_bins
+        # `outcomes` holds the `[N, L]` cells flattened. Bin b of label l gets the index `l * num_bins + b`.
         label_of_cell = np.arange(len(self.outcomes)) % num_labels
         return Binning(
             edges=np.arange(num_labels * num_bins + 1),  # Placeholders: only their number matters.

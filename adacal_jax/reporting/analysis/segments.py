@@ -54,9 +54,10 @@ def kuiper_p_value(outcomes: Outcomes) -> float:
 
     The statistic is the range of the cumulative sum of residuals, in order of score.
     """
-    _, ranks = np.unique(outcomes.probs, return_inverse=True)  # Tied scores make one step.
+    # Sum the residuals (probability minus outcome) at each distinct score, so that ties make one step.
+    _, ranks = np.unique(outcomes.probs, return_inverse=True)
     cumulative = np.append(np.bincount(ranks, outcomes.residuals).cumsum(), 0)  # With its starting point, 0.
-    statistic = outcomes.standard_score(np.ptp(cumulative))
+    statistic = outcomes.standard_score(np.ptp(cumulative))  # Its maximum minus its minimum, as a z-score.
     if statistic < 0.3:  # The p-value rounds to 1 here, and the series converges slowly.
         return 1.0
     # The chance that the range of a Brownian motion on [0, 1] exceeds x: 8 sum_k (-1)^(k - 1) k Phi(-k x).
@@ -78,15 +79,16 @@ def segment_table(
       columns: the `[N]` columns that define the segments, by name.
       outcomes: the predicted probabilities and observed outcomes to test.
       calibrated: the same after calibration, if there is a calibrator.
-      decisions: `[N]` masks of what a rule did, by the keys of `Segment.decisions`.
+      decisions: `[N]` masks of the cases that a decision rule called "positive", "referred" or got "wrong".
 
     Returns:
       The segments, by column name and then by value.
     """
     members = {}  # Each segment's row indices, by column name and then by value.
     for name, column in columns.items():
-        cut = Cut.of(name, column)
-        segment_ids = np.asarray(cut.numbers(column))
+        cut = Cut.of(name, column)  # Divides the column into categories or quintiles.
+        segment_ids = np.asarray(cut.numbers(column))  # Each row's index into `cut.names`.
+        # Sort the row indices by segment, and split them where each segment ends.
         rows_by_id = np.split(np.argsort(segment_ids, kind="stable"), np.bincount(segment_ids).cumsum()[:-1])
         members[name] = {value: rows for value, rows in zip(cut.names, rows_by_id, strict=False) if len(rows)}
     num_tests = sum(map(len, members.values()))

@@ -20,11 +20,12 @@ def shifted_metrics(rows: Rows, temperature: float, num_bins: int) -> Json:
         scored = score_rows(
             rows.with_values(rows.values / np.float32(divisor)), from_logits=True, num_bins=num_bins
         )
-        top = scored.top
+        top = scored.top  # Each row's top-1 confidence, and in `hits` whether that class is correct.
         metrics |= {
-            "accuracy": top.mean(top.hits),
+            "accuracy": top.mean(top.hits),  # It has no prefix, as a temperature does not change it.
             f"{prefix}ece": float(top.sums(top.equal_width).ece()),
             f"{prefix}nll": top.mean(scored.losses["nll"]),
+            # The mean ECE that a perfectly calibrated model would score by chance.
             f"{prefix}noise_floor": NullDraws(top, Resampler(len(rows), rows.groups)).floor("ece").mean,
         }
     return metrics
@@ -48,7 +49,7 @@ def _uncertainty(logits: np.ndarray) -> np.ndarray:
 
 
 def detection_auroc(usual: np.ndarray, unusual: np.ndarray) -> float:
-    """Returns the chance that an unusual input scores higher than a usual one."""
+    """Returns the chance that an unusual input scores higher than a usual one, given the scores of each."""
     scores = np.concatenate([usual, unusual])
     is_unusual = np.arange(len(scores)) >= len(usual)
     curve, _ = Outcomes(scores, hits=is_unusual, num_bins=1).curve(scores)  # AUROC uses no bins.
@@ -68,6 +69,7 @@ def ood_metrics(test_logits: np.ndarray, ood_logits: np.ndarray, temperature: fl
     """
     metrics: Json = {"count": len(ood_logits)}
     for prefix, divisor in (("", 1), ("scaled_", temperature)):
+        # Each input's `1 - confidence`.
         usual, unusual = _uncertainty(test_logits / divisor), _uncertainty(ood_logits / divisor)
         metrics |= {
             f"{prefix}auroc": detection_auroc(usual, unusual),

@@ -56,9 +56,12 @@ def _hidden_in_bins(metrics: MetricSet) -> Verdict:
 
 
 def top_label_verdict(metrics: MetricSet) -> Verdict:
-    """Tests top-label ECE against its noise floor, and says in which direction the model is miscalibrated."""
+    """Tests top-label ECE against its noise floor, and says in which direction the model is miscalibrated.
+
+    A metric's noise floor is what a perfectly calibrated model would score by chance.
+    """
     values, floors = metrics.values, metrics.floors
-    if floors["ece"].p_value > LEVEL:
+    if floors["ece"].p_value > LEVEL:  # ECE is not significant, but equal-mass ECE may be.
         if floors["equal_mass_ece"].p_value <= _SECONDARY_LEVEL:
             return _hidden_in_bins(metrics)
         return _undetected(
@@ -88,6 +91,7 @@ def beyond_top_label(metrics: MetricSet, classes: list[ClassRow]) -> str:
             f" Apart from the top label, {count} of the {len(classes)} classes get too much or too little "
             "probability overall."
         )
+    # Mention classwise ECE only if it is significant and top-label ECE is not.
     floor = metrics.floors.get("classwise_ece")
     if floor and floor.p_value <= _SECONDARY_LEVEL and metrics.floors["ece"].p_value > LEVEL:
         error = beside_floor(metrics.values["classwise_ece"], floor.mean)
@@ -110,7 +114,7 @@ def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
     """Returns a phrase for each significant miscalibration, keyed by its kind of verdict."""
     findings = {}
     ratio, slope = metrics.predicted_over_observed, metrics.slope
-    if metrics.rate_p_value <= _BINARY_LEVEL:
+    if metrics.rate_p_value <= _BINARY_LEVEL:  # The mean prediction differs from the observed rate.
         if ratio is None:  # No row is positive.
             findings["too_often"] = "predicts the positive class too often"
         elif ratio.value > 1:
@@ -123,11 +127,11 @@ def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
     if slope and abs(slope.value - 1) > -special.ndtri(_BINARY_LEVEL / 2) * slope.error:
         if slope.value > 1:
             findings["too_flat"] = "gives scores that are too close together"
-        elif slope.high < 0:
+        elif slope.high < 0:  # Its whole confidence interval is negative.
             findings["too_extreme"] = "gives higher scores to negatives"
         else:
             findings["too_extreme"] = "gives scores that are too extreme"
-    if not findings and metrics.noise_floor.p_value <= _BINARY_LEVEL:
+    if not findings and metrics.noise_floor.p_value <= _BINARY_LEVEL:  # Equal-mass ECE is significant.
         findings["uneven"] = "is miscalibrated in some score ranges"
     return findings
 
@@ -135,6 +139,7 @@ def _binary_findings(metrics: BinaryMetrics) -> dict[str, str]:
 def binary_verdict(metrics: BinaryMetrics) -> Verdict:
     """Judges P(positive) by three tests: its mean, its calibration slope and its equal-mass ECE."""
     ece, floor = metrics.equal_mass_ece, metrics.noise_floor.mean
+    # `findings` has a phrase for each significant test, keyed by its kind of verdict.
     if not (findings := _binary_findings(metrics)):
         return _undetected(metrics.count, ece.value, floor, upper_bound=ece.high)
     return Verdict(
@@ -147,12 +152,16 @@ def binary_verdict(metrics: BinaryMetrics) -> Verdict:
 
 
 def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = False) -> Verdict:
-    """Adds the flagged segments to a verdict: those after calibration if `calibrated`, else before."""
+    """Adds the miscalibrated segments to a verdict: those after calibration if `calibrated`, else before.
+
+    `segments` is by column and then by value. The kind "undetected" means no miscalibration overall.
+    """
     if not (failing := flagged(segments, calibrated)):
         return verdict
     total = sum(map(len, segments.values()))
     count = f"{len(failing)} of {total} segments"
-    if verdict.kind != "undetected" and len(failing) > max(total / 2, 2):  # The overall bias explains them.
+    # If most segments fail (and over two), the overall miscalibration explains them, so they are not listed.
+    if verdict.kind != "undetected" and len(failing) > max(total / 2, 2):
         return dataclasses.replace(verdict, text=f"{verdict.text} It shows in {count}.")
     listed = "; ".join(
         f"{segment.name} (predicted {percent(segment.predicted)}, observed {percent(segment.observed)})"
@@ -168,6 +177,7 @@ def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = F
 
 def too_few_units(outcomes: Outcomes) -> Verdict | None:
     """Returns a verdict that says so if a few heavy rows or large groups leave nothing to judge by."""
+    # `effective_units` is Kish's effective sample size, with each group as one unit.
     if outcomes.is_iid or outcomes.effective_units >= _MIN_UNITS:
         return None
     cause = "weights" if outcomes.groups is None else "groups"
@@ -185,6 +195,6 @@ def overall_verdict(verdict: Verdict, segments: SegmentTable, why_uninformative:
     if why_uninformative is None:
         return verdict
     text = f"{why_uninformative} {verdict.text}"
-    if verdict.kind == "undetected":
+    if verdict.kind == "undetected":  # No miscalibration was found, so this replaces the headline.
         return Verdict("base_rate", "No better than the base rate", text)
     return Verdict(verdict.kind, f"No better than the base rate. {verdict.headline}", text)

@@ -60,14 +60,14 @@ def _describe_multilabel_ranking(results: Results) -> str:
     metrics = results.variants["raw"].top_label
     assert metrics is not None
     text = f"It scores {len(results.classes):,} labels."
-    if not (auroc := metrics.values["auroc"]) >= 0:  # It is NaN, where AUROC is undefined.
+    if not (auroc := metrics.values["auroc"]) >= 0:  # An undefined AUROC is NaN, which fails any comparison.
         return text
     return f"{text} On average it ranks a row with a label above one without {auroc:.1%} of the time (AUROC)."
 
 
 def _top_label_tables(results: Results, is_run: bool) -> Tables:
     table = top_label_table(results, is_run)
-    rows = list(table.rows.items())
+    rows = list(table.rows.items())  # The most important metrics come first.
     return [
         ("Metrics", MetricTable(table.headings, dict(rows[:MAIN_ROWS]))),
         ("More metrics", MetricTable(table.headings, dict(rows[MAIN_ROWS:]))),

@@ -23,7 +23,7 @@ def _threshold_axes(outcomes: Outcomes, rule_threshold: float | None, ylabel: st
     _, (ax,) = stacked(4.2)
     drawing.styled(ax, "Threshold on the calibrated probability", ylabel)
     thresholds = np.linspace(0.002, 0.998, 250)
-    if lowest < _RARE:  # Evenly spaced in log-odds, up to 99.3%.
+    if lowest < _RARE:  # Evenly spaced in log-odds, from a tenth of `lowest` up to expit(5), which is 99.3%.
         thresholds = special.expit(np.linspace(special.logit(lowest / 10), 5, 250))
         ax.set_xscale("log")
     ax.xaxis.set_major_formatter(drawing.PERCENT)
@@ -33,10 +33,13 @@ def _threshold_axes(outcomes: Outcomes, rule_threshold: float | None, ylabel: st
 
 
 def _true_and_false_positives(outcomes: Outcomes, thresholds: np.ndarray) -> list[np.ndarray]:
-    """Returns the weighted shares of all cases that are true positives, and false ones, at each threshold."""
-    bins = Binning.of(outcomes.probs, np.concatenate([[0], thresholds, [1]]))
+    """Returns the true positives and the false positives at each of `[T]` rising thresholds.
+
+    Both are `[T]` weighted shares of all the cases. `outcomes.hits` marks the positive cases.
+    """
+    bins = Binning.of(outcomes.probs, edges=np.concatenate([[0], thresholds, [1]]))
     weights_by_bin = [bins.sum(outcomes.weighted(1.0 * rows)) for rows in (outcomes.hits, ~outcomes.hits)]
-    # Sum from the top bin down. The lowest bin is above no threshold.
+    # The cases above threshold t are in bins t + 1 and up, so sum from the top bin down and drop bin 0.
     return [weights[::-1].cumsum()[::-1][1:] / outcomes.total for weights in weights_by_bin]
 
 
@@ -45,12 +48,13 @@ def _plot_cost(outcomes: Outcomes, costs: np.ndarray, rule_threshold: float | No
     ax, thresholds = _threshold_axes(outcomes, rule_threshold, "Cost per 1,000")
     true_positives, false_positives = _true_and_false_positives(outcomes, thresholds)
     positive_rate = outcomes.mean(outcomes.hits)
-    confusion = np.array(
+    confusion = np.array(  # `[true, decided, threshold]`, as shares of all the cases.
         [
             [1 - positive_rate - false_positives, false_positives],
             [positive_rate - true_positives, true_positives],
         ]
     )
+    # `tensordot` sums cost times share over the four cells, which leaves the mean cost at each threshold.
     ax.plot(thresholds, 1000 * np.tensordot(costs, confusion), color=drawing.BLUE, label="Observed cost")
     return ax, "The cost if every case above a threshold is called positive, and none is referred."
 
@@ -83,13 +87,13 @@ def _plot_net_benefit(outcomes: Outcomes, rule_threshold: float | None) -> tuple
 
 def _threshold_picture(analysis: Analysis) -> Picture:
     """Plots the cost by threshold if costs were given, and otherwise the net benefit."""
-    scored, decision = analysis.shipped, analysis.decision
+    scored, decision = analysis.shipped, analysis.decision  # `shipped` is after any calibration.
     # A rule that refers cases, or limits the error by confidence, is not one threshold on P(positive).
     has_one_threshold = decision and decision.kind != "max_error" and not decision.outcome.referred
     rule_threshold = decision.threshold if decision and has_one_threshold else None
     if decision and decision.costs:
         # If class 0 is the positive one, reverse both axes to put the negative class first.
-        step = 1 if scored.predictions.task.positive else -1
+        step = 1 if scored.predictions.task.positive == 1 else -1
         ax, caption = _plot_cost(scored.outcomes, np.array(decision.costs)[::step, ::step], rule_threshold)
     else:
         ax, caption = _plot_net_benefit(scored.outcomes, rule_threshold)
@@ -101,8 +105,9 @@ def _threshold_picture(analysis: Analysis) -> Picture:
 def _risk_coverage_picture(analysis: Analysis) -> Picture:
     """Plots the risk-coverage curve. With a `max_error` rule, it marks the limit and where the rule is."""
     figure, (ax,) = stacked(4.2)
+    # Each row's top-1 confidence after any calibration, and whether that class is correct.
     top_label, decision = analysis.shipped.rows.top, analysis.decision
-    counts, _ = top_label.curve(top_label.rounded)
+    counts, _ = top_label.curve(top_label.rounded)  # Correct and wrong rows at each float32 confidence.
     coverage, risk = risk_coverage(counts)
     drawing.draw_risk_coverage(coverage, risk, ax)
     if decision and decision.kind == "max_error" and decision.target:

@@ -30,9 +30,10 @@ def _outcome_cells(outcome: Confusion, results: Results, refers: bool) -> dict[s
         rate_names = ["recall", "precision", "error"] if refers else ["recall", "precision"]
     if refers:
         shares["Referred"] = outcome.referred
+    # `counted` formats a share as a count, or as a percentage if the cases are weighted (`cases` is None).
     cells = {title: Cell(counted(share, outcome.cases)) for title, share in shares.items()}
     for name in rate_names:
-        # Each is [value, low, high], or is missing if the rate is undefined.
+        # An entry of `intervals` is [value, low, high]. An undefined rate has none, and shows as "n/a".
         value, *interval = [f"{rate:.1%}" for rate in outcome.intervals.get(name, ())] or ["n/a"]
         cells[name.capitalize()] = Cell(value, " to ".join(interval))
     if results.task == "multilabel":
@@ -96,7 +97,8 @@ def _class_rates_section(confusion: Confusion, decision: Decision | None) -> Sec
         cells = [rates.name, *(optional("{:.1%}".format, value) for value in values)]
         if thresholds:
             cells.append(optional(repr, thresholds[rates.name]))
-        counted_rows.append((0, Row(cells)))  # With equal counts, `shortened` keeps the classes' order.
+        # `shortened` cuts a long table to the rows with the largest counts. With all 0, it keeps the first.
+        counted_rows.append((0, Row(cells)))
     rows, note = shortened(counted_rows, "classes")
     among = ", among the cases that were decided" if confusion.referred else ""
     text = f"Each class against the rest{among}.{note}"
@@ -116,6 +118,7 @@ def decision_sections(results: Results) -> list[Section]:
     when = ", after calibration" if results.calibrated_verdict else ""
     unit = "as weighted shares of all" if confusion.cases is None else "in numbers of"
     matrix = _confusion_section(confusion, f"{subject}{when}, {unit} {view.cases}.")
-    if results.positive_label and decision:  # `decision_table` already shows a binary rule's rates.
+    # Only a binary task has a positive label. The page shows its rule's rates in another table.
+    if results.positive_label and decision:
         return [matrix]
     return [matrix, _class_rates_section(confusion, decision)]

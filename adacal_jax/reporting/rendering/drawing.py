@@ -55,7 +55,7 @@ def draw_reliability(
     """Draws a top-label reliability diagram from equal-width bins, and returns the axes."""
     ax = styled(ax, "Confidence", "Accuracy")
     color = color or next_color(ax)
-    if label is None:  # Bars would hide another model's points.
+    if label is None:  # A labelled plot may share its axes, and bars would hide the other model's points.
         ax.bar(
             bins.left,
             bins.observed,
@@ -137,10 +137,11 @@ def draw_risk_coverage(
 def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
     """Returns axis limits that fit all the diagrams. For rare positives they start above 0, for log axes."""
     predicted = np.concatenate([bins.predicted for bins in diagrams])
-    if np.median(predicted) >= _RARE:
+    if np.median(predicted) >= _RARE:  # Positives are not rare.
         return 0.0, 1.0
     points = np.concatenate([predicted, *(bins.observed for bins in diagrams)])
-    # Leave a margin around the non-zero points, and span at most seven decades.
+    # Leave a margin above the confidence intervals, whose tops are `bins.high`, and below the lowest non-zero
+    # point. Span at most seven decades.
     high = min(1.0, 1.5 * max(predicted.max(), *(bins.high.max() for bins in diagrams)))
     low = max(points[points > 0].min(initial=high) / 3, high * 1e-7)
     return low, high
@@ -160,6 +161,7 @@ def draw_rates(
     low, high = limits
     if ax.lines:  # Keep an earlier diagram in view, on its scale.
         earlier_low, earlier_high = ax.get_xlim()
+        # A log axis cannot start at 0, so the lowest prediction then stands in for `low`.
         low = min(low or bins.predicted.min(), earlier_low) if ax.get_xscale() == "log" else 0
         high = max(high, earlier_high)
     if low > 0:
@@ -168,6 +170,7 @@ def draw_rates(
     predicted = np.maximum(bins.predicted, low)
     observed = np.maximum(bins.observed, low)
     _draw_diagonal(ax, (low / 1e6, 1))  # It is drawn once, so leave room for a later, lower limit.
+    # Each bin's confidence interval.
     ax.vlines(predicted, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
     ax.plot(
         predicted[~is_zero],

@@ -21,7 +21,7 @@ _DIAGRAM_FILES = {"raw": "reliability", "calibrated": "reliability_calibrated"}
 
 
 def _diagrams(analysis: Analysis) -> list[tuple[str, str, Diagram]]:
-    """Returns the file name, title and bins of each reliability diagram."""
+    """Returns (file name, title, bins) for each reliability diagram, before and after calibration."""
     diagrams = []
     for variant, heading in shown_variants(analysis, is_run=analysis.run is not None).items():
         scored = analysis.scored[variant]
@@ -33,8 +33,8 @@ def _diagrams(analysis: Analysis) -> list[tuple[str, str, Diagram]]:
 
 
 def _top_label_diagrams(analysis: Analysis) -> Iterator[Picture]:
-    """Yields a reliability diagram for each variant, above a histogram of its confidences."""
-    diagrams = _diagrams(analysis)
+    """Yields reliability diagrams, before and after calibration, each above a histogram of confidences."""
+    diagrams = _diagrams(analysis)  # (file name, title, bins)
     largest_share = max(bins.share.max() for _, _, bins in diagrams)  # The histograms share one scale.
     for file_name, title, bins in diagrams:
         figure, (upper, lower) = stacked(3.4, 1.1)
@@ -47,8 +47,8 @@ def _top_label_diagrams(analysis: Analysis) -> Iterator[Picture]:
 
 
 def _binary_diagrams(analysis: Analysis) -> Iterator[Picture]:
-    """Yields a plot of observed against predicted rates for each variant, all with the same axis limits."""
-    diagrams = _diagrams(analysis)
+    """Yields plots of observed against predicted rates, before and after calibration, on the same scale."""
+    diagrams = _diagrams(analysis)  # (file name, title, bins)
     limits = drawing.shared_range([bins for _, _, bins in diagrams])
     for file_name, title, bins in diagrams:
         figure, (ax,) = stacked(4.2)
@@ -62,13 +62,13 @@ def _binary_diagrams(analysis: Analysis) -> Iterator[Picture]:
 
 def _segment_diagrams(segments: SegmentTable) -> Picture:
     """Draws a grid of small reliability diagrams, one for each segment, four to a row."""
-    panels = [
+    panels = [  # (title, segment, bins)
         (f"{column}: {value}", segment, segment.diagram)
         for column, by_value in segments.items()
         for value, segment in by_value.items()
         if segment.diagram
     ]
-    if len(panels) > _MAX_SEGMENTS:  # Keep the flagged segments first, and then the largest.
+    if len(panels) > _MAX_SEGMENTS:  # Keep the miscalibrated segments first, and then the largest.
         panels.sort(key=lambda panel: (not panel[1].is_still_flagged, -panel[1].count))
         panels = panels[:_MAX_SEGMENTS]
     num_columns, num_rows = min(4, len(panels)), math.ceil(len(panels) / 4)
@@ -91,7 +91,10 @@ def _segment_diagrams(segments: SegmentTable) -> Picture:
 
 
 def _shift_curves(shift: Json) -> Picture:
-    """Plots accuracy and ECE against the severity of corruption, from a run's `shift` results."""
+    """Plots accuracy and ECE against the severity of corruption, from a run's `shift` results.
+
+    `shift["corruptions"]` has each corruption's metrics at severities 1 to 5, and "by_severity" their means.
+    """
     figure = Figure(figsize=(7, 3), layout="constrained")
     mean_by_severity = [shift["clean"], *shift["by_severity"]]
     accuracy_ax = drawing.styled(figure.add_subplot(1, 2, 1), "Severity (0 is clean)", "Accuracy")
@@ -144,7 +147,6 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 
 
 def all_pictures(results: Analysis) -> Iterator[Picture]:
-    """Yields every plot that applies to these results."""
     yield from (
         _binary_diagrams(results)
         if results.task in ("binary", "multilabel")

@@ -118,6 +118,7 @@ def plot_risk_coverage(
     Returns:
       The axes that were drawn on.
     """
+    # The counts of correct (`hits`) and wrong (`misses`) predictions at each confidence, highest first.
     curve = jax.device_get(measure(confidence_curve, prepare(probs, labels, **options)))
     filled = curve.hits + curve.misses > 0  # Some thresholds have no examples.
     coverage, risk = risk_coverage(

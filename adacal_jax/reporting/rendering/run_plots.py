@@ -34,6 +34,7 @@ def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
     """
     ax = _epoch_axes(ax, "Strength")
     epochs = [record["epoch"] for record in history]
+    # A strength may have several named components. Each is a 1-D array.
     components_by_epoch = [strength_components(record["strength"]) for record in history]
     for name in components_by_epoch[0]:
         values = np.array([components[name] for components in components_by_epoch])  # [epochs, values]
@@ -91,7 +92,7 @@ def plot_learned_epochs(learned_epochs: ArrayLike, epochs: int, *, ax: Axes | No
     """
     ax = _epoch_axes(ax, "Training examples", "Learned epoch")
     learned = np.asarray(learned_epochs)
-    # Index 0 holds the examples that were never learned.
+    # The share of the examples learned in each epoch. Those never learned (-1) are counted at index 0.
     shares = np.bincount(np.maximum(learned, 0), minlength=epochs + 1) / len(learned)
     ax.bar(np.arange(1, epochs + 1), shares[1:], color=BLUE)
     # Their bar stands apart on the right. Its gap and its width grow with the axis, to stay visible.

@@ -41,7 +41,7 @@ class Section(NamedTuple):
             headings=self.headings[1:],  # The first column holds the rows' titles.
             rows={row.cells[0]: list(map(Cell, row.cells[1:])) for row in self.rows},
         )
-        return "\n".join([*aligned(self.title, table), "", textwrap.fill(self.text, 110)])
+        return "\n".join([*aligned(corner=self.title, table=table), "", textwrap.fill(self.text, 110)])
 
 
 def optional(format_value: Callable[[float], str], value: float | None) -> str:
@@ -78,7 +78,7 @@ def _segments_section(results: Results) -> Section:
             percent(segment.observed),
             optional("{:.2f}".format, segment.predicted_over_observed),
             optional("{:.2f}".format, segment.calibrated_over_observed),
-            *map(percent, segment.decisions.values()),
+            *map(percent, segment.decisions.values()),  # With a rule, the share of each kind of decision.
         ]
         return Row(cells, flag="miscalibrated" if segment.is_still_flagged else "")
 
@@ -87,7 +87,7 @@ def _segments_section(results: Results) -> Section:
         for column, by_value in results.segments.items()
         for value, segment in by_value.items()
     ]
-    rows, note = shortened(counted_rows, "segments")
+    rows, note = shortened(counted_rows, "segments")  # A long table keeps its flagged and its largest rows.
     text = (
         "A ratio is predicted over observed, and is 1 for a calibrated model. A segment is marked if its "
         f"miscalibration{_after_calibration_if_any(results)} is significant at the 5% level, "
@@ -105,7 +105,7 @@ def _segments_section(results: Results) -> Section:
         headings=[
             "Segment",
             "Rows",
-            *VIEWS[results.task].axes,
+            *VIEWS[results.task].axes,  # "Confidence" and "Accuracy", or "Predicted" and "Observed".
             "Ratio before",
             "Ratio after",
             *decision_headings,
@@ -193,6 +193,7 @@ def _classes_section(results: Results) -> Section:
 
     # Each class before and after calibration. Without a calibrator, the two are the same.
     pairs = zip(results.classes, results.calibrated_classes or results.classes, strict=True)
+    # A long table keeps its flagged and its largest classes.
     rows, note = shortened([(before.count, row(before, after)) for before, after in pairs], "classes")
     text = (
         "A ratio is a class's summed probability over its count, and needs every class's probability. "
@@ -215,7 +216,7 @@ def _shift_text(shift: Json) -> str:
     if "source" in shift:
         source = (
             "regenerated with CIFAR-C's parameters"
-            if shift["source"] == "made anew"
+            if shift["source"] == "made anew"  # Otherwise it is the name of the published data's folder.
             else f"from the published {shift['source']}"
         )
         text += f" Each severity is the mean over {len(shift['corruptions'])} corruptions, {source}."
@@ -238,7 +239,7 @@ def shift_section(shift: Json, task: str) -> Section:
     named_metrics = [("The clean test split", shift["clean"])]
     for severity, metrics in enumerate(shift.get("by_severity", ()), start=1):
         named_metrics.append((f"Corrupted, severity {severity}", metrics))
-    named_metrics += shift.get("test_sets", {}).items()
+    named_metrics += shift.get("test_sets", {}).items()  # Any further test sets, by name.
     rows = [
         Row(
             [

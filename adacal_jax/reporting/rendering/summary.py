@@ -68,14 +68,14 @@ def findings(results: Results) -> list[Finding]:
     verdict = results.verdict
     is_final = not changes_anything(results)  # No calibrator changes these probabilities.
     topic = "Probabilities" if is_final else "Before calibration"
-    is_problem = is_final and verdict.kind != "undetected"
+    is_problem = is_final and verdict.kind != "undetected"  # That kind means no miscalibration was found.
     summary = [
         Finding(topic, verdict.headline, verdict.text, is_problem),
         *_findings_after_calibration(results),
     ]
     if results.decision:
         summary.append(_decision_finding(results.decision))
-    elif results.task == "top_label" and results.guarantees:
+    elif results.task == "top_label" and results.guarantees:  # Top-1 confidences get no decision rule.
         summary.append(
             Finding("Abstention", headline="", text=abstention_text(results.guarantees.abstention))
         )
@@ -85,6 +85,7 @@ def findings(results: Results) -> list[Finding]:
 def details(results: Results) -> list[Finding]:
     """Says how good the model is, what the calibrator does, and how a baseline compares."""
     paragraphs = [Finding("Model", headline="", text=VIEWS[results.task].quality(results))]
+    # Logits that are too large for memory get only a temperature, and no calibrator.
     if fit := results.fit("calibrated") or results.fit("temperature"):
         changes_nothing = fit.method == "identity" and not fit.segment_columns
         paragraphs.append(
@@ -108,8 +109,8 @@ def instructions(results: Results, is_run: bool, output: Path | None = Path()) -
 
 
 def _headline_table(results: Results, is_run: bool) -> MetricTable:
-    """Returns the main table's headline metrics, transposed to a row per variant, without the base rate."""
-    _title, table = metric_tables(results, is_run)[0]
+    """Returns the console's table: the headline metrics as columns, before and after calibration as rows."""
+    _title, table = metric_tables(results, is_run)[0]  # The page's main table, with a row for each metric.
     metric_names = [name for name in VIEWS[results.task].headline_metrics if name in table.rows]
     by_variant = {
         variant: [table.rows[name][column] for name in metric_names]
@@ -123,12 +124,13 @@ def console_text(results: Results, is_run: bool = False, output: Path | None = P
     """Formats the summary for the console. What needs action comes first, and the page has the rest."""
     lines = [f"Read as: {results.reading}"] if results.reading else []
     for finding in sorted(findings(results), key=lambda finding: not finding.is_problem):
+        # A problem is printed in full. Any other finding is cut to its headline, if it has one.
         is_brief = finding.headline and not finding.is_problem
         lines.append(f"{finding.topic}: {finding.headline}." if is_brief else str(finding))
     lines += [results.comparison.text] if results.comparison else []
     lines = [textwrap.fill(line, 110, break_on_hyphens=False) for line in (*lines, *results.notes)]
-    lines += ["", *aligned(f"{results.count:,} test rows", _headline_table(results, is_run))]
+    lines += ["", *aligned(corner=f"{results.count:,} test rows", table=_headline_table(results, is_run))]
     if outcomes := decision_table(results):
-        lines += ["", *aligned("Decisions", outcomes)]
+        lines += ["", *aligned(corner="Decisions", table=outcomes)]
     steps = [] if is_run else instructions(results, is_run, output)
     return "\n".join([*lines, "", *(f"{text} {code}" for text, code in steps)]).rstrip("\n")

@@ -84,7 +84,11 @@ def changes_anything(results: Results) -> bool:
 
 
 def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
-    """Returns the heading of each variant to show: before and after. A run also shows its temperature."""
+    """Returns a column heading for each version of the predictions to show, by the version's name.
+
+    "raw" is always shown, and "calibrated" if the calibrator changes anything. "temperature" is shown for a
+    training run, or if there is no calibrator.
+    """
     headings = {"raw": "As predicted"}
     scaling, calibrator = results.fit("temperature"), results.fit("calibrated")
     temperature = scaling.parameters["temperature"] if scaling else 1
@@ -93,20 +97,24 @@ def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
         for name, variant in results.variants.items()
         if variant.top_label
     }
-    # Temperature scaling is left out if it repeats another column: the calibrated one, or at 1.000 the raw.
+    # Temperature scaling is left out if it repeats another column: the calibrated one, as judged by NLL, or
+    # the raw one, if the temperature rounds to 1.000.
     same_as_calibrated = math.isclose(nll.get("temperature") or 0, nll.get("calibrated") or 0, rel_tol=1e-5)
     if (is_run or calibrator is None) and not same_as_calibrated and abs(temperature - 1) >= 5e-4:
         headings["temperature"] = f"At temperature {temperature:.3f}"
     if calibrator is None or not changes_anything(results):
         return headings
-    # For example, "Calibrated (platt, by region)".
+    # For example, "Calibrated (platt, by region)". An underscore in the method's name becomes a comma.
     steps = [] if calibrator.method == "identity" else [calibrator.method.replace("_", ", ")]
     steps += [f"by {column}" for column in calibrator.segment_columns]
     return headings | {"calibrated": f"Calibrated ({', '.join(steps)})"}
 
 
 def _table(columns: dict[str, dict[str, Cell]], base_rate: dict[str, str] | None) -> MetricTable:
-    """Turns `{heading: {metric's title: cell}}` into a table. `base_rate`, by title, is a last column."""
+    """Turns `{heading: {metric's title: cell}}` into a table.
+
+    `base_rate` adds a last column: the scores, by title, of a model that predicts the class frequencies.
+    """
     titles = next(iter(columns.values())).keys()  # Every column has the same ones.
     if base_rate:
         columns = columns | {"Base rate": {title: Cell(base_rate.get(title, "")) for title in titles}}
@@ -124,9 +132,9 @@ def top_label_table(results: Results, is_run: bool) -> MetricTable:
             columns[heading] = {
                 title: _cell(
                     decimal if name in _NOT_PERCENT else percent,
-                    metrics.values[name],
-                    metrics.intervals.get(name, ()),
-                    metrics.floors.get(name),
+                    value=metrics.values[name],
+                    interval=metrics.intervals.get(name, ()),
+                    floor=metrics.floors.get(name),
                 )
                 for name, title in NAMES.items()
                 if name in metrics.values
