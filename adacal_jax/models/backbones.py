@@ -1,4 +1,9 @@
-"""The built-in backbones. Each is called as `backbone(x, train=...)` and returns features."""
+"""The built-in backbones. Each is called as `backbone(x, train=...)` and returns features.
+
+`Hidden()` is an identity layer that marks where a regulariser, such as dropout, may change the activations.
+`ConvNorm` is a convolution, batch norm and an optional max-pool. `self.forms` selects their implementation
+for the platform, and `self.as_maps` casts images to `[N, H, W, C]` in the activations' dtype.
+"""
 
 import flax.linen as nn
 import jax
@@ -37,7 +42,7 @@ class VGG11(Backbone):
         x = self.as_maps(x)
         for i, width_multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
             pool = i in (0, 1, 3, 5, 7)  # The last layers of VGG's five stages.
-            scale = self.feature_scale if i == 7 else 1.0
+            scale = self.feature_scale if i == 7 else 1.0  # The initial scale of the batch norm.
             layer = ConvNorm(
                 self.forms, self.width * width_multiple, pool=pool, first_scale=scale, name=f"conv{i}"
             )

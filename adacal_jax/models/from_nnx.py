@@ -44,6 +44,7 @@ class SplitModule:
     """
 
     def __init__(self, module: nnx.Module):
+        # The filter `...` takes all the remaining variables.
         self.graph, *states = nnx.split(nnx.clone(module), nnx.Param, nnx.BatchStat, nnx.RngState, ...)
         self.params, self.batch_stats, self.rngs, self.others = states
         self.takes_train = "train" in inspect.signature(module.__call__).parameters  # type: ignore[operator]
@@ -63,7 +64,11 @@ class SplitModule:
 
 
 class FromNNX(nn.Module):
-    """Runs an NNX module in training or evaluation mode, and also passes `train=` if it accepts that."""
+    """Runs an NNX module in training or evaluation mode, and also passes `train=` if it accepts that.
+
+    `split` holds the module's graph and its initial state. `_flatten` turns a state into `{name: array}`, and
+    `_unflatten` puts such arrays back into a state's structure.
+    """
 
     split: SplitModule
 

@@ -11,7 +11,8 @@ CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json
 
 def checkpoint_file(source: str, name: str) -> Path | None:
     """Returns the local path of a checkpoint's file, or None if it has none. Only `CONFIG` must exist."""
-    if not (folder := Path(source).expanduser()).is_dir():
+    folder = Path(source).expanduser()
+    if not folder.is_dir():  # Then `source` is a model's name on the hub.
         return _downloaded(source, name)
     if name == CONFIG and not (folder / name).is_file():
         raise UserError(f"{folder} has no {CONFIG}, so it is not a model's folder.")
@@ -47,7 +48,8 @@ def _downloaded(source: str, name: str) -> Path | None:
         is_absent = getattr(response, "status_code", None) == 404 or (
             isinstance(error, errors.EntryNotFoundError) and not is_offline
         )
-        if name != CONFIG and (  # Offline, the cache remembers which files do not exist.
+        # Offline, `try_to_load_from_cache` returns a truthy marker if an earlier request found no such file.
+        if name != CONFIG and (
             is_absent
             or (is_offline and huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
         ):

@@ -56,7 +56,9 @@ class ConvNorm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         shape = (self.features,)
-        kernel = self.param("kernel", KERNEL_INIT, (self.size, self.size, x.shape[-1], *shape), jnp.float32)
+        kernel = self.param(
+            "kernel", KERNEL_INIT, (self.size, self.size, x.shape[-1], self.features), jnp.float32
+        )
         scale = self.param("scale", nn.initializers.constant(self.first_scale), shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
@@ -77,7 +79,7 @@ class ConvNorm(nn.Module):
         scale = scale * lax.rsqrt(var + _EPSILON)
         if self.pool and min(x.shape[1:3]) >= 2:
             return self.forms.affine_pool(x, scale, bias - mean * scale, self.window)
-        return portable.affine(x, scale, bias - mean * scale)
+        return portable.affine(x, scale, bias - mean * scale)  # `x * scale + shift`, without the pool.
 
 
 class Hidden(nn.Module):
@@ -96,6 +98,7 @@ def at_hidden_layers(
     """
     layer_index = itertools.count()
 
+    # Flax calls this in place of every method of every module.
     def intercept(call: Callable, args: tuple, kwargs: dict, context: nn.module.InterceptorContext) -> object:
         result = call(*args, **kwargs)
         is_hidden = isinstance(context.module, Hidden) and context.method_name == "__call__"

@@ -49,7 +49,7 @@ class Network(NamedTuple):
 
 def own_network(model: object, variables: Variables | None = None) -> Network:
     """Wraps a user's Flax module. An NNX module or a bound Linen module keeps the weights that it has."""
-    nnx = sys.modules.get("flax.nnx")  # Whoever has an NNX module has imported NNX. Nobody else needs it.
+    nnx = sys.modules.get("flax.nnx")  # Avoids importing NNX: if `model` is an NNX module, it is loaded.
     if nnx is not None and isinstance(model, nnx.Module):
         from adacal_jax.models.from_nnx import FromNNX, SplitModule
 
@@ -60,6 +60,7 @@ def own_network(model: object, variables: Variables | None = None) -> Network:
         split = SplitModule(model)
         return Network(
             FromNNX(split),
+            # The class name, and a hash of the hyperparameters of the module and its submodules.
             name=f"{split.title}(nnx {hashlib.sha256(split.settings.encode()).hexdigest()[:8]})",
             variables=split.variables,
         )
@@ -75,11 +76,12 @@ def own_network(model: object, variables: Variables | None = None) -> Network:
             'variables must be the backbone\'s own, as its init returns them: {"params": ..., '
             '"batch_stats": ...}.'
         )
+    # `outline` is the class and its fields as text.
     return Network(model, name=outline(model), variables=variables)
 
 
 def built_network(settings: Json, card: Card | None, platform: str) -> Network:
-    """Builds the backbone that a run's settings name, without weights."""
+    """Builds the backbone that a run's settings name, without weights. `card` describes a pretrained one."""
     if card is None and settings["model"] is None:  # A linear probe of the inputs themselves.
         return Network(Features(), name="linear")
     if card is None:

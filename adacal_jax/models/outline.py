@@ -16,7 +16,8 @@ def outline(value: object) -> str:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         skipped = ("parent", "name") if isinstance(value, nn.Module) else ()  # Flax adds these two.
         fields = [field for field in dataclasses.fields(value) if field.name not in skipped]
-        if type(value).__module__.startswith("flax."):  # Flax's layers gain fields between releases.
+        # Flax's layers gain fields between releases, so those that have their default are left out.
+        if type(value).__module__.startswith("flax."):
             fields = [field for field in fields if getattr(value, field.name) is not field.default]
         settings = ", ".join(f"{field.name}={outline(getattr(value, field.name))}" for field in fields)
         return f"{type(value).__name__}({settings})"

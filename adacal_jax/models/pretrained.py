@@ -46,7 +46,7 @@ def read_card(source: str) -> Card:
             except (KeyError, TypeError) as error:
                 raise UserError(f"The settings of {source} are incomplete: {error!r}.") from error
     supported = "; ".join(f"{family.publisher} {', '.join(family.architectures)}" for family in FAMILIES)
-    architecture = next(filter(None, architectures), "model of an unknown kind")
+    architecture = next((name for name in architectures if name), "model of an unknown kind")
     raise UserError(f"{source} is a {architecture}. The supported networks are {supported}.")
 
 

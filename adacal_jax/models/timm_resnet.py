@@ -23,7 +23,7 @@ _ARCHITECTURES = {
 
 def _read_card(config: Json, read: ReadJson) -> Card:
     preprocessing = config["pretrained_cfg"]
-    # These three only affect the head or timm's own training.
+    # Any `model_args` are refused but these three, which only affect the head or timm's own training.
     if changes := config.get("model_args", {}).keys() - {"num_classes", "drop_rate", "drop_path_rate"}:
         raise UserError(
             f"This checkpoint changes its architecture with model_args ({listed(sorted(changes))}), which is "
@@ -59,7 +59,7 @@ def _timm_names(tensor_names: list[str]) -> dict[str, tuple[str, str]]:
         if match := re.fullmatch(r"(layer(\d)\.(\d+))\.(?:conv(\d)|downsample\.0)\.weight", name):
             timm_block, stage, block_index, conv_number = match.groups()
             our_block = f"block{int(stage) - 1}_{block_index}"
-            if conv_number:
+            if conv_number:  # It is None for "downsample", the shortcut's projection.
                 layers[f"{our_block}_conv{int(conv_number) - 1}"] = (
                     f"{timm_block}.conv{conv_number}",
                     f"{timm_block}.bn{conv_number}",
@@ -79,10 +79,10 @@ def _possible_layers(architecture: str) -> set[str]:
 
 def _convert_weights(card: Card, tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
     """Turns timm's tensors into Flax variables, and refuses any that our ResNet has no place for."""
-    layers = _timm_names(list(tensors))
+    layers = _timm_names(list(tensors))  # {our layer's name: (timm's convolution, timm's batch norm)}
     kernels = {f"{conv}.weight" for conv, _ in layers.values()}
     norms_and_head = {norm for _, norm in layers.values()} | {"fc"}
-    # All tensors of those layers count, such as "bn1.running_mean" and "fc.bias".
+    # Every tensor of a batch norm or of the head is accepted, such as "bn1.running_mean" and "fc.bias".
     used = kernels | {name for name in tensors if name.rpartition(".")[0] in norms_and_head}
     if unused := sorted(tensors.keys() - used):
         raise UserError(

@@ -57,6 +57,7 @@ class Block(nn.Module):
             return nn.Dense(features, dtype=self.dtype, name=name)(x)
 
         def attention(x: jax.Array) -> jax.Array:
+            # `x` has a row for each token, `[B * L, width]`, and so has the result.
             projected = dense("query_key_value", 3 * width, x).reshape(batch, length, 3, encoder.heads, -1)
             query, key, value = projected.transpose(2, 0, 3, 1, 4)  # Each is [B, heads, L, head width].
             # Scaled dot-product attention, with the softmax in float32.
@@ -90,6 +91,7 @@ def bicubic_matrix(old: int, new: int) -> np.ndarray:
     far = a * (((distance - 5) * distance + 8) * distance - 4)
     weights = np.where(distance <= 1, near, far)
     one_hot_taps = np.eye(old)[taps.clip(0, old - 1).astype(int)]  # Taps beyond the edge repeat its pixel.
+    # `[new, 4]` weights and `[new, 4, old]` one-hot taps: add each weight to the column of its old pixel.
     return np.einsum("nt,nto->no", weights, one_hot_taps).astype(np.float32)
 
 
@@ -113,10 +115,13 @@ class Transformer(nn.Module):
             x, mask = self._patches(x, positions).astype(self.dtype), None
         else:
             x = x.reshape(x.shape[0], -1, encoder.width + 1)
-            mask = x[..., -1]  # After mixup it is a fraction, where only one of the two texts has a token.
-            embeddings = x[..., :-1] / jnp.maximum(mask, 1e-9)[..., None]  # Undoes that fraction.
+            # Mixup may blend a token with padding, which shrinks its embedding and its mask by one factor.
+            # Dividing by the mask restores the embedding.
+            mask = x[..., -1]
+            embeddings = x[..., :-1] / jnp.maximum(mask, 1e-9)[..., None]
             x = norm(embeddings + positions[None, : x.shape[1]])
         for layer in range(encoder.depth):
+            # `Hidden` is an identity layer, at which a regulariser may change the activations.
             x = Block(encoder, self.dtype, name=f"block{layer}")(Hidden()(x) if layer > 0 else x, mask, train)
         return self._pooled((norm(x) if encoder.patch_size else x).astype(jnp.float32), mask)
 
@@ -130,11 +135,12 @@ class Transformer(nn.Module):
         # Cut the image into a grid of `side` by `side` flattened patches. Leftover pixels are dropped.
         side = image_size // patch_size
         cropped = images[:, : side * patch_size, : side * patch_size]
+        # The axes are [batch, patch's row, row in it, patch's column, that row's pixels and channels].
         patches = cropped.reshape(batch, side, patch_size, side, patch_size * 3)
         patches = patches.transpose(0, 1, 3, 2, 4).reshape(batch, side * side, -1)
         # Position 0 is the class token's. The others form the grid of pretraining, which is resized to ours.
         trained_side = round((len(positions) - 1) ** 0.5)
-        resize = bicubic_matrix(trained_side, side)
+        resize = bicubic_matrix(trained_side, side)  # `[side, trained_side]`, for the rows and the columns.
         trained_grid = positions[1:].reshape(trained_side, trained_side, width)
         grid = jnp.einsum("ya,xb,abd->yxd", resize, resize, trained_grid, precision="highest")
         tokens = nn.Dense(width, dtype=self.dtype, name="patches")(patches) + grid.reshape(1, -1, width)

@@ -43,7 +43,7 @@ def _not_implemented(what: str) -> UserError:
     return UserError(f"This checkpoint has {what}, which is not supported.")
 
 
-def _checked(settings: Json) -> Json:
+def _require_supported(settings: Json) -> Json:
     """Returns `settings`, or raises if any of them differs from the only supported value, in `_FIXED`."""
     for name, value in _FIXED.items():
         if settings.get(name, value) != value:
@@ -53,7 +53,7 @@ def _checked(settings: Json) -> Json:
 
 def _encoder(config: Json, positions: int, pooling: str) -> Encoder:
     """Reads an encoder's shape from `config.json`, after translating DistilBERT's keys to BERT's."""
-    config = _checked(config) | {
+    config = _require_supported(config) | {
         bert_key: config[key] for bert_key, key in _DISTILBERT_NAMES.items() if key in config
     }
     width = config["hidden_size"]
@@ -73,7 +73,8 @@ def _side(size: int | Json) -> int:
     """Returns a square's side: 224 for 224, `{"height": 224, "width": 224}` or `{"shortest_edge": 224}`."""
     if isinstance(size, int):
         return size
-    if len(sides := {side for side in size.values() if side}) != 1:
+    sides = {side for side in size.values() if side}  # An unused entry may be null.
+    if len(sides) != 1:
         raise _not_implemented(f"the image size {size}")
     return sides.pop()
 
@@ -90,7 +91,8 @@ def _image_card(config: Json, read: ReadJson) -> Card:
         positions=1 + (config["image_size"] // patch_size) ** 2,  # The class token, and the patches.
         pooling="first_and_mean" if is_dino else "first",
     )
-    if (resample := _checked(processor).get("resample", _BILINEAR)) not in (_BILINEAR, _BICUBIC):
+    resample = _require_supported(processor).get("resample", _BILINEAR)
+    if resample not in (_BILINEAR, _BICUBIC):
         raise _not_implemented(f"resample={resample}")
     # Two recipes are supported: resize the short side and crop the centre, or stretch to a square.
     size, is_cropped = processor["size"], processor.get("do_center_crop", False)
@@ -112,14 +114,18 @@ def _image_card(config: Json, read: ReadJson) -> Card:
 
 
 def _pooling(read: ReadJson) -> tuple[str, bool]:
-    """Returns a sentence-transformers model's pooling, and whether it normalises. Others take the mean."""
+    """Returns the pooling ("mean" or "first"), and whether the pooled features are L2-normalised.
+
+    Only a sentence-transformers model states these, in `modules.json`. Any other model takes the mean.
+    `read(name)` returns the content of a checkpoint's JSON file, or None if it has no such file.
+    """
     # From each module's class name, such as "Pooling", to its folder.
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json") or ()}
     if unsupported := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise _not_implemented(f"a {min(unsupported)} module")
     if "Pooling" not in modules:
         return "mean", "Normalize" in modules
-    _checked(read("config_sentence_transformers.json") or {})
+    _require_supported(read("config_sentence_transformers.json") or {})
     settings = read(f"{modules['Pooling']}/config.json") or {}
     # The mode is given by name, or by flags such as `pooling_mode_mean_tokens: true`.
     modes = [
@@ -134,13 +140,13 @@ def _pooling(read: ReadJson) -> tuple[str, bool]:
 
 def _text_card(config: Json, read: ReadJson) -> Card:
     """Reads a text model's architecture, its pooling, and the most tokens that it takes."""
-    # RoBERTa's positions start after its padding token.
+    # RoBERTa numbers positions from `pad_token_id + 1`, so the embeddings before that are never used.
     unused_positions = config["pad_token_id"] + 1 if config["model_type"].endswith("roberta") else 0
     pooling, unit_length = _pooling(read)
     positions = config["max_position_embeddings"] - unused_positions
     encoder = _encoder(config, positions, pooling)._replace(unit_length=unit_length)
     # A limit from sentence-transformers overrides the tokenizer's.
-    max_tokens = _checked(read("sentence_bert_config.json") or {}).get("max_seq_length")
+    max_tokens = _require_supported(read("sentence_bert_config.json") or {}).get("max_seq_length")
     max_tokens = max_tokens or (read("tokenizer_config.json") or {}).get("model_max_length", _MAX_TOKENS)
     options = {"encoder": encoder._asdict(), "max_tokens": int(min(max_tokens, positions))}
     return Card(architecture=config["model_type"], image_size=0, mean=(), std=(), options=options)

@@ -55,7 +55,8 @@ class _Tensors(dict[str, np.ndarray]):
         for name, tensor in tensors.items():
             for pattern, replacement in _RENAMES.items():
                 name = re.sub(pattern, replacement, name)
-            # Leave out task heads, the token for masked pretraining, and buffers of indices.
+            # Keep the encoder's three groups of tensors, but not the token for masked pretraining or the
+            # buffers of indices. Task heads have other prefixes.
             if re.match(r"(embeddings|encoder|layernorm)\.(?!mask_token|position_ids|token_type_ids)", name):
                 self[name] = tensor
 
@@ -65,19 +66,22 @@ class _Tensors(dict[str, np.ndarray]):
         bias = np.concatenate([self.pop(f"{name}.bias") for name in names])
         if weight.ndim == 1:  # A layer norm.
             return {"scale": weight, "bias": bias}
-        # PyTorch's [out, in] becomes [in, out], and a convolution's [out, in, H, W] [H * W * in, out].
+        # A dense layer's [out, in] becomes [in, out].
+        # The patch convolution's [out, in, H, W] becomes [H * W * in, out].
         kernel = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
         return {"kernel": np.ascontiguousarray(kernel), "bias": bias}
 
 
 def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
     """Returns `params`, and for text the word embeddings in `statistics`, where they are not trained."""
+    # `tensors.layer(*names)` pops those layers, and returns their parameters joined into one Flax layer's.
     tensors, encoder = _Tensors(checkpoint), card.options["encoder"]
     params: dict = {}
     for index in range(encoder["depth"]):
         prefix = f"encoder.layer.{index}"
         block: dict = {}
         for our_name, their_names in _BLOCKS[card.architecture].items():
+            # "query_key_value" has three names, separated by spaces. The others have one.
             full_names = [f"{prefix}.{name}" for name in their_names.split()]
             block[our_name] = tensors.layer(*full_names)
         params[f"block{index}"] = block
@@ -86,8 +90,9 @@ def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, 
             block["mlp_scale"] = tensors.pop(f"{prefix}.layer_scale2.lambda1")
     variables: dict = {"params": params}
     if card.reads_text:
-        # RoBERTa never uses its first positions. Every token is in segment 0, so that is added here, once.
+        # RoBERTa never uses its first position embeddings, so only the last are kept.
         positions = tensors.pop("embeddings.position_embeddings.weight")[-encoder["positions"] :]
+        # Every token is in segment 0, so its embedding is folded into the positions. DistilBERT has none.
         first_segment = tensors.pop("embeddings.token_type_embeddings.weight", np.zeros(1, np.float32))[0]
         params |= {"positions": positions + first_segment, "norm": tensors.layer("embeddings.LayerNorm")}
         variables["statistics"] = {"embeddings": tensors.pop("embeddings.word_embeddings.weight")}

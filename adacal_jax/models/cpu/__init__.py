@@ -51,6 +51,7 @@ def conv(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     elif kernel.shape[0] != 3:  # All the remaining special cases are 3×3.
         result = portable.conv(maps, kernel, stride)
     elif max(height, width) <= 4 or (stride == 1 and is_small_map and channels >= _WINOGRAD_CHANNELS):
+        # XLA's convolution is slow up to 4×4. There a stride is applied by subsampling the result.
         result = winograd.small_conv(maps, kernel)[:, ::stride, ::stride]
     elif stride == 1 and channels >= _TILED_CHANNELS:
         result = winograd.tiled_conv(maps, kernel)

@@ -36,7 +36,8 @@ first_conv.defvjp(  # The gradient is that of the standard convolution.
 @jax.custom_vjp
 def paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution that computes two adjacent columns at once, by doubling the output channels."""
-    # The kernel, padded to 3×4 on the right for even columns and on the left for odd ones.
+    # Two adjacent outputs read four input columns. So the kernel is padded with zeros to 3×4: on the right
+    # for the even output, and on the left for the odd one.
     shifted = [jnp.pad(kernel, [(0, 0), (shift, 1 - shift), (0, 0), (0, 0)]) for shift in (0, 1)]
     pairs = lax.conv_general_dilated(
         maps,
@@ -49,6 +50,7 @@ def paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _paired_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the gradients of `paired_conv`, a 3×3 convolution, for its `maps` and its `kernel`."""
     maps, kernel = saved
     _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=1), kernel)
     (kernel_grad,) = kernel_vjp(grad)
@@ -69,7 +71,8 @@ def _space_to_depth(maps: jax.Array) -> jax.Array:
 def stem_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 7×7 stride-2 convolution of an image, computed as a 4×4 stride-1 convolution on 16 channels."""
     _, height, width, channels = maps.shape
-    # Pad to even sides, an 8×8 kernel and 4 channels, so that each 2×2 block becomes 16 channels.
+    # `_space_to_depth` turns each 2×2 block of pixels into one pixel with four times the channels. For that,
+    # pad the image (beyond the convolution's 3) to even sides, the kernel to 8×8, and both to 4 channels.
     maps = jnp.pad(maps, [(0, 0), (3, 3 + height % 2), (3, 3 + width % 2), (0, 4 - channels)])
     # With its output channels first, the kernel is a batch of images, and is rearranged like `maps`.
     filters = jnp.pad(jnp.moveaxis(kernel, 3, 0), [(0, 0), (0, 1), (0, 1), (0, 4 - channels)])
@@ -84,9 +87,10 @@ def strided_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Computes the input's gradient separately for even and odd rows and columns.
+    """Returns the gradients of a 3×3 stride-2 convolution, for its `maps` and its `kernel`.
 
-    Even positions only touch the kernel's middle tap, and odd positions only its two outer taps.
+    That of `maps` is computed separately for even and odd rows and columns. Along each axis, even positions
+    only touch the kernel's middle tap, and odd positions only its two outer taps.
     """
     maps, kernel = saved
     _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=2), kernel)
@@ -99,10 +103,10 @@ def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tu
         padding = [(0, row_parity), (0, column_parity)]
         return lax.conv_general_dilated(grad, sub_kernel, (1, 1), padding, dimension_numbers=_LAYOUT)
 
-    # Interleave the four results, and drop the last row or column if the input's size is odd.
+    # Interleave the four results: stacked, they are [N, H / 2, row parity, W / 2, column parity * C].
     rows = [jnp.concatenate([grad_for_parity(row, 0), grad_for_parity(row, 1)], -1) for row in (0, 1)]
     maps_grad = jnp.stack(rows, 2).reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1)
-    return maps_grad[:, : maps.shape[1], : maps.shape[2]], kernel_grad
+    return maps_grad[:, : maps.shape[1], : maps.shape[2]], kernel_grad  # Cropped, if a side is odd.
 
 
 strided_conv.defvjp(lambda maps, kernel: (strided_conv(maps, kernel), (maps, kernel)), _strided_backward)

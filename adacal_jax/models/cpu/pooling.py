@@ -12,6 +12,7 @@ from adacal_jax.models import portable
 
 def _pool_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the maximum of each 2×2 window, and its first position there (0 to 3, row by row)."""
+    # The axes are [batch, window's row, row in it, window's column, column in it, channel].
     windows = maps.reshape(len(maps), maps.shape[1] // 2, 2, maps.shape[2] // 2, 2, -1)
     corners = [windows[:, :, row, :, column] for row, column in np.ndindex(2, 2)]
     best = jnp.maximum(jnp.maximum(corners[0], corners[1]), jnp.maximum(corners[2], corners[3]))
@@ -44,6 +45,7 @@ def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
     height, width = maps.shape[1:3]
     # The sides are even, so no window reaches past the bottom or the right edge.
     padded = jnp.pad(maps, [(0, 0), (1, 0), (1, 0), (0, 0)], constant_values=-jnp.inf)
+    # Each of these nine arrays holds one position of all the windows.
     candidates = [
         padded[:, row : row + height - 1 : 2, column : column + width - 1 : 2]
         for row, column in np.ndindex(3, 3)
@@ -58,19 +60,22 @@ def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     """Routes each window's gradient to its argmax, for 3×3 windows of stride 2.
 
-    A 2×2 block of the input lies inside one window, and partly in the next windows below and to the right.
+    `argmax` numbers a window's positions 0 to 8, row by row. Windows overlap, so the input's gradient is
+    built in 2×2 blocks. A block lies inside one window, and partly in the next ones below and to the right.
     """
     batch, out_height, out_width, channels = grad.shape
-    bottom_and_right = [(0, 0), (0, 1), (0, 1), (0, 0)]
+    bottom_and_right = [(0, 0), (0, 1), (0, 1), (0, 0)]  # Gives the last blocks next windows, of gradient 0.
+    # The barrier makes XLA compute these two once, instead of fusing them into each use.
     argmax, grad = lax.optimization_barrier(
         (jnp.pad(argmax, bottom_and_right), jnp.pad(grad, bottom_and_right))
     )
     terms = []
     for i, j in np.ndindex(2, 2):  # The window i below and j to the right of each block's own.
-        # A block is rows and columns 1 and 2 of its own window, and so -1 (outside) and 0 of the next.
+        # Find the block's positions in that window, or -1 where it is outside. A block is rows and columns
+        # 1 and 2 of its own window, and so -1 and 0 of the next.
         rows, columns = np.array([[1], [2]]) - 2 * i, np.array([1, 2]) - 2 * j
         is_inside = (rows >= 0) & (columns >= 0)
-        positions = np.where(is_inside, 3 * rows + columns, -1).astype(np.int8)  # As `argmax` numbers them.
+        positions = np.where(is_inside, 3 * rows + columns, -1).astype(np.int8)  # `[2, 2]`.
         # The axes are [batch, block's row, row in it, block's column, column in it, channel].
         window = np.s_[:, i : i + out_height, None, j : j + out_width, None]
         terms.append(jnp.where(argmax[window] == positions.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
@@ -95,7 +100,7 @@ def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int
     sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)
     if window == 2:  # An odd last row or column is in no window.
         pooled = _pool(maps[:, : height // 2 * 2, : width // 2 * 2] * sign[None, None, None])
-    else:
+    else:  # The 3×3 pool needs even sides. Padding of -inf is never a window's maximum.
         to_even = [(0, 0), (0, height % 2), (0, width % 2), (0, 0)]
         pooled = _overlapping_pool(jnp.pad(maps * sign[None, None, None], to_even, constant_values=-jnp.inf))
     return portable.affine(pooled, scale * sign, shift)

@@ -1,4 +1,9 @@
-"""Winograd 3×3 convolutions: matmuls with as few as 1/4 of the multiplications (Lavin and Gray, 2016)."""
+"""Winograd 3×3 convolutions: matmuls with as few as 1/4 of the multiplications (Lavin and Gray, 2016).
+
+The map is cut into overlapping tiles. Each tile and the filter are transformed linearly to their values at
+some interpolation points, where a convolution is a product. An output transform maps the products back.
+`_transform(matrix, x)` is `matrix @ x` along the first axis, and `_products` multiplies at each point.
+"""
 
 import functools
 import math
@@ -24,6 +29,8 @@ def _tile_transforms(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             [np.vander(_POINTS[: span + 1], num_coefficients, increasing=True), np.eye(num_coefficients)[-1:]]
         )
 
+    # Multiplying polynomials is: evaluate both, multiply, interpolate (the inverse). Filtering is the
+    # transpose of that, so interpolation becomes the input transform, and one evaluation the output's.
     return np.linalg.inv(evaluation_matrix(span + 2)).T, evaluation_matrix(3), evaluation_matrix(span).T
 
 
@@ -35,7 +42,9 @@ def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """
     if length == 1:  # Only the middle tap sees anything but padding.
         return np.ones((1, 1, 1)), np.array([[0.0, 1, 0]]), np.ones((1, 1, 1))
-    if length == 2:  # A 2×2 Toeplitz product needs three multiplications.
+    if length == 2:
+        # Three products suffice: m0 = w1 (x0 + x1), m1 = (w2 - w1) x1 and m2 = (w0 - w1) x0.
+        # The outputs are m0 + m1 and m0 + m2.
         for_input = np.array([[1, 1], [0, 1], [1, 0]])
         for_filter = np.array([[0, 1, 0], [0, -1, 1], [1, -1, 0]])
         for_output = np.array([[1, 1, 0], [1, 0, 1]])
@@ -43,6 +52,7 @@ def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     span = min(length, 4)  # The outputs in each tile.
     num_points, num_tiles = span + 2, math.ceil(length / span)
     for_tile_input, for_filter, for_tile_output = _tile_transforms(span)
+    # Place a copy of the tile's transforms at each tile's offset along the padded axis.
     for_input = np.zeros((num_points, num_tiles, num_tiles * span + 2))
     for_output = np.zeros((num_tiles * span, num_points, num_tiles))
     for tile, start in enumerate(range(0, length, span)):
@@ -82,6 +92,7 @@ _products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filt
 def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     """A 3×3 convolution that transforms a whole map with one dense matrix. It pays off up to 8×8."""
     batch, height, width, channels = maps.shape
+    # For each axis: input [point, tile, position], filter [point, 3] and output [position, point, tile].
     input_h, filter_h, output_h = _axis_transforms(height)
     input_w, filter_w, output_w = _axis_transforms(width)
     # The 2-D transforms are outer products of the two axes': a and b are points, and t and s are tiles.
@@ -89,7 +100,8 @@ def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     for_output = np.einsum("hat,wbs->hwabts", output_h, output_w).reshape(height * width, -1)
     for_filter = np.kron(filter_h, filter_w)
     # Positions go first, and the batch keeps an axis of its own, so that it can be sharded.
-    pixels = maps.reshape(batch, -1, channels).swapaxes(0, 1)
+    pixels = maps.reshape(batch, -1, channels).swapaxes(0, 1)  # [H * W, N, C]
+    # `tiles` is [points, tiles, N, C], and `products` is [points, tiles, N, output channels].
     tiles = _transform(for_input, pixels).reshape(len(for_filter), -1, batch, channels)
     products = _products(tiles, _transform(for_filter, kernel.reshape(9, channels, -1)))
     outputs = _transform(for_output, products.reshape(len(for_input), batch, -1))
@@ -104,6 +116,7 @@ def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple
     """Returns the convolution, and what its gradient needs: the transformed tiles and the kernel."""
     batch, height, width, channels = maps.shape
     tiles_down, tiles_across = math.ceil(height / 4), math.ceil(width / 4)
+    # One pixel of zeros on every side, and more at the bottom and right to fill whole tiles of 4×4 outputs.
     padded = jnp.pad(
         maps, [(0, 0), (1, 4 * tiles_down + 1 - height), (1, 4 * tiles_across + 1 - width), (0, 0)]
     )
@@ -111,6 +124,7 @@ def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple
     patches = [
         padded[:, row::4, column::4][:, :tiles_down, :tiles_across] for row, column in np.ndindex(6, 6)
     ]
+    # `tiles` is [36 points, N, tiles, C], and `outputs` is [16 positions, N, tiles, output channels].
     tiles = _transform(_FOR_INPUT, jnp.stack(patches).reshape(36, batch, -1, channels))
     outputs = _transform(
         _FOR_OUTPUT, _products(tiles, _transform(_FOR_FILTER, kernel.reshape(9, channels, -1)))
@@ -127,10 +141,14 @@ def tiled_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Computes the input's gradient as another convolution. Autodiff would sum 36 overlapping patches."""
-    tiles, kernel = saved
+    """Returns the gradients of `tiled_conv` (6×6 tiles of 4×4 outputs), for its `maps` and its `kernel`.
+
+    That of `maps` is computed as another convolution, where autodiff would sum 36 overlapping patches.
+    """
+    tiles, kernel = saved  # `tiles` is the transformed input, [36 points, N, tiles, C].
     batch, height, width, channels = grad.shape
-    # For the kernel's gradient, go back through the steps of `_tiled_forward`.
+    # For the kernel's gradient, pad `grad` to whole tiles, and go back through the output transform, the
+    # products and the filter transform.
     padded = jnp.pad(grad, [(0, 0), (0, -height % 4), (0, -width % 4), (0, 0)])
     # To [row in the tile, column in the tile, batch, tile's row, tile's column, channel].
     outputs_grad = padded.reshape(batch, math.ceil(height / 4), 4, -1, 4, channels).transpose(
