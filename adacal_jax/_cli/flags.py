@@ -20,7 +20,7 @@ _DEFINERS: dict[object, Callable] = {
 
 
 def _help(parser: flags.FlagValues, usage: str, sections: Mapping[str, str]) -> str:
-    """Lists the flags by section, each in the first section that names it."""
+    """Returns the text of `--help`. `sections` maps titles to flag names, and a flag is listed only once."""
     lines, listed = [usage.rstrip()], set()
     for title, names in sections.items():
         lines.append(f"\n{title}:")
@@ -50,12 +50,12 @@ def _define_flag(parser: flags.FlagValues, field: dataclasses.Field, is_list: bo
 def _flag_value(field: dataclasses.Field, parsed: Any, is_list: bool) -> object:
     """Converts what absl parsed for a flag to the type of its field or, with `is_list`, to a list of them."""
     field_type = value_type(field)
-    if field.metadata["accumulates"]:
-        # The repeats are joined by commas. An empty one clears what came before it, such as a flag file's.
+    if field.metadata["accumulates"]:  # The flag may be repeated, and `parsed` has a string for each time.
+        # They are joined by commas. An empty one clears what came before it, such as a flag file's value.
         joined = ""
         for repeat in parsed:
             joined = f"{joined},{repeat}" if joined and repeat else repeat
-        return joined if field_type is str else flags.ListParser().parse(joined)
+        return joined if field_type is str else flags.ListParser().parse(joined)  # A list splits at commas.
     try:
         return [field_type(item) for item in parsed] if is_list else parsed
     except ValueError as error:

@@ -36,7 +36,8 @@ class Hosts:
                     "Give all of --coordinator, --num_processes and --process_id (0 to num_processes - 1)."
                 )
             options = {"cluster_detection_method": "deactivate"}  # Do not look for a cluster.
-            # Other coordinators listen on all interfaces: a host's name may not resolve to its own address.
+            # A coordinator on localhost listens only there. Any other keeps JAX's default of all interfaces,
+            # because a host's name may not resolve to its own address.
             if _is_loopback(self.coordinator):
                 options["coordinator_bind_address"] = self.coordinator
         elif not self.distributed:
