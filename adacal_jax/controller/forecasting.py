@@ -1,4 +1,9 @@
-"""The controller of the `adacal` method, which aims for a calibrated EMA model at the end of the run."""
+"""The controller of `averaged_mix`, which aims for a calibrated EMA model at the end of the run.
+
+The strength is the regulariser's hyperparameter, and the gap is mean confidence minus accuracy. The weights
+lag behind a change in strength. Their effective strength (`absorbed`) is the one that they reflect so far.
+On the "natural" scale, adding x to the strength lowers the gap by about x, so the two can be added.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,8 +57,9 @@ def _lag_dynamics(uptake: np.ndarray, ema_rate: np.ndarray) -> tuple[np.ndarray,
 def _forecast_weights(epochs: int, memory: float, trend: float) -> np.ndarray:
     """Returns an `[epochs, epochs]` matrix whose row e extrapolates the first e + 1 values to the last epoch.
 
-    Each row is a weighted least-squares line in log(epoch). The weights fall linearly to 0 over `memory`, and
-    the slope is multiplied by `trend` beyond epoch e.
+    `matrix[e] @ values` fits a weighted least-squares line in log(epoch), and evaluates it at the last epoch.
+    A value's weight falls linearly with its age in log(epoch), to 0 at `memory`. Beyond epoch e, the slope is
+    multiplied by `trend`.
     """
     log_epochs = np.log(np.arange(1, epochs + 1))
     coefficients = np.zeros((epochs, epochs))
@@ -62,7 +68,8 @@ def _forecast_weights(epochs: int, memory: float, trend: float) -> np.ndarray:
         weights /= weights.sum()
         offsets = log_epochs[: now + 1] - weights @ log_epochs[: now + 1]  # From their weighted mean.
         horizon = offsets[now] + trend * (log_epochs[-1] - log_epochs[now])  # The offset to forecast at.
-        # The line's value there, `mean + slope * horizon`, as a coefficient for each value so far.
+        # The line's value there is `mean + slope * horizon`, with `mean = weights @ values` and
+        # `slope = (weights * offsets) @ values / (weights @ offsets**2)`. Collect each value's coefficient.
         coefficients[now, : now + 1] = weights * (1 + horizon * offsets / max(weights @ offsets**2, 1e-9))
     return coefficients
 
@@ -109,6 +116,7 @@ def forecast(
     check_bounds(bounds)
     uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)
     epochs = len(uptake)
+    # The EMA's decay at each step, `[epochs, steps]`. Their product is its decay over a whole epoch.
     step_decays = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
     ema_rate = 1 - step_decays.prod(1) if averaged else np.ones(epochs)  # At rate 1 the EMA is the weights.
     transitions, influence = _lag_dynamics(uptake, ema_rate)
@@ -127,20 +135,22 @@ def forecast(
     ) -> tuple[jax.Array, ForecastState]:
         gap, strength = as_arrays(signal, strength)
 
-        # Advance the effective strengths of the weights and of their EMA by one epoch.
+        # Advance the effective strengths by one epoch: a `[2, 3]` matrix maps (weights', EMA's, the strength
+        # in use) to the new (weights', EMA's). `at_epoch(table, e)` is `table[e]`, or the last row.
         before = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
         absorbed = jnp.tensordot(at_epoch(transitions, state.epoch), before, 1, precision="highest")
         weights_absorbed, ema_absorbed = absorbed
         epoch = state.epoch + 1
 
-        # Record the strength that would have made this gap 0 (with no gap, repeat the last estimate), and
+        # Record the strength that would have made this gap 0 (if it is NaN, the last estimate), and
         # extrapolate the record to the last epoch.
         needed = jnp.asarray(state.needed)
         estimate = jnp.where(jnp.isfinite(gap), ema_absorbed + gap, needed[state.epoch - 1])
         needed = needed.at[jnp.minimum(state.epoch, epochs - 1)].set(estimate)
         target = jnp.tensordot(at_epoch(extrapolation, state.epoch), needed, 1, precision="highest")
 
-        # Holding the strength at `target` would leave the final EMA `shortfall` below it, so overshoot.
+        # The EMA's final effective strength is a weighted mean of the weights', its own and the strength.
+        # Holding the strength at `target` would leave it `shortfall` too low, so overshoot to make that up.
         weights_coef, ema_coef, strength_coef = at_epoch(influence, epoch)
         shortfall = weights_coef * (target - weights_absorbed) + ema_coef * (target - ema_absorbed)
         proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))

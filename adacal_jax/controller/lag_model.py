@@ -1,4 +1,9 @@
-"""The `auto` controller, which models the weights as following the strength with a first-order lag."""
+"""The `auto` controller, which models the weights as following the strength with a first-order lag.
+
+The strength is the regulariser's hyperparameter, and the gap is mean confidence minus accuracy. `absorbed` is
+the strength that the weights reflect so far, and `needed` is the estimated one at which the gap would be 0.
+Both are on the "natural" scale, on which adding x to the strength lowers the gap by about x.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -114,7 +119,7 @@ def auto(
       A `Controller`.
     """
     check_bounds(bounds)
-    uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)
+    uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)  # `[epochs]`, in (0, 1].
     rates = np.asarray(learning_rates)
     relative_rates = rates / rates.max()
     gains = late_gain + (early_gain - late_gain) * relative_rates
@@ -130,19 +135,21 @@ def auto(
         signal: ArrayLike | ClassGaps, state: AutoState, strength: ArrayLike
     ) -> tuple[jax.Array, AutoState]:
         gap, strength = as_arrays(signal.gap if isinstance(signal, ClassGaps) else signal, strength)
-        # The three equations in `auto`'s docstring. `state.epoch` indexes the epoch that has just ended, and
-        # `epoch` the one that the new strength is for.
+        # The weights have moved the fraction `uptake` of the way to the strength. `state.epoch` indexes the
+        # epoch that has just ended, and `epoch` the one that the new strength is for.
         absorbed = state.absorbed + at_epoch(uptake, state.epoch) * (
             scale.to_natural(strength) - state.absorbed
         )
-        estimate = absorbed + gap
+        estimate = absorbed + gap  # The strength that would have made this epoch's gap 0.
         if isinstance(signal, ClassGaps):
             estimate = _shrink_to_mean(estimate, signal.support, half_trust)
         epoch = state.epoch + 1
         active = (epoch >= first_active_epoch) & jnp.isfinite(estimate)
+        # `needed` is a moving average of the estimates.
         needed = jnp.where(
             active, state.needed + at_epoch(gains, state.epoch) * (estimate - state.needed), state.needed
         )
+        # Aim beyond `needed`, so that the lagging weights reach it sooner.
         proposed = scale.from_natural(needed + at_epoch(overshoot, epoch) * (needed - absorbed))
         return jnp.where(active, jnp.clip(proposed, *bounds), strength), AutoState(epoch, absorbed, needed)
 

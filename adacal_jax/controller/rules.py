@@ -67,7 +67,7 @@ def adafocal(bounds: tuple[float, float] = (-2.0, 20.0), switch: float = 0.2) ->
     def update(bins: Reliability, state: AdaptiveState, strength: dict) -> tuple[dict, AdaptiveState]:
         gap, gamma = as_arrays(bins.confidence - bins.accuracy, strength["gamma"])
         sign = jnp.where(gamma >= 0, 1.0, -1.0)
-        updated = gamma * jnp.exp(sign * gap)
+        updated = gamma * jnp.exp(sign * gap)  # For either sign, overconfidence (gap > 0) raises gamma.
         # A gamma that nears 0 changes sign, which switches between focal and inverse focal loss.
         updated = jnp.clip(jnp.where(jnp.abs(updated) < switch, -sign * switch, updated), *bounds)
         new_strength = {  # Where the signal is NaN, as in an empty bin, the old value stays.

@@ -37,23 +37,29 @@ def _mean_gap(_: Inputs, top: TopPredictions) -> jax.Array:
 def _class_gaps(
     inputs: Inputs, top: TopPredictions, *, signal: str, top_r: int, threshold: float
 ) -> ClassGaps:
-    """Implements `class_gaps`, which describes the signals. "predicted" arrives with `top_r=1`."""
-    top = top.with_counts()
-    weights = top.weighted(top.mask.astype(jnp.float32))
+    """Returns each class's mean of `probability - is_label`, over the examples that `signal` selects for it.
+
+    "threshold" selects by probability, "top_r" and "predicted" (which has `top_r=1`) by rank, and "classwise"
+    takes every example. `top` supplies the mask and the sample weights.
+    """
+    top = top.with_counts()  # Rescales the sample weights, so that their sum counts examples.
+    weights = top.weighted(top.mask.astype(jnp.float32))  # `[N]`, and 0 for a masked example.
     probs = jnp.where(top.mask[:, None], inputs.probabilities(inputs.rows), 0)
     classes = jnp.arange(probs.shape[1])
     one_hot = (inputs.targets[:, None] == classes[None]) & top.mask[:, None]
     if signal == "classwise":
         # Overconfident means too extreme: too high in a bin above 0.5, or too low in a bin below 0.5.
         bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
+        # `class_excess` is `[K, bins]`: the sum of `probability - is_label` over the examples in each bin.
         excess = (class_excess(inputs, top, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
+        # The mean of each class's label count and its total probability.
         support = (weights[:, None] * (one_hot + probs)).sum(0) / 2
         return ClassGaps(jnp.where(one_hot.any(0), excess / (2 * support), jnp.nan), support)
     if signal == "threshold":
         chosen = probs > threshold
     else:
         _, top_classes = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(top_r, classes.size))
-        chosen = (top_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`
+        chosen = (top_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`: is k in the top r?
 
     def gap_of_class(class_probs: jax.Array, is_label: jax.Array, selected: jax.Array) -> ClassGaps:
         support = (weights * selected).sum()

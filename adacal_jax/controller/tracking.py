@@ -8,7 +8,7 @@ from adacal_jax.controller.protocol import Controller, as_arrays, check_bounds
 from adacal_jax.controller.rules import AdaptiveState, init_epoch_count
 
 _FIRST_TARGET, _LAST_TARGET = -0.25, 0.17  # Of the log-temperature, at the start and the end of a run.
-_WAIT = 0.15  # The share of the run before the first update.
+_START_PROGRESS = 0.15  # The share of the run before the first update.
 _RATE_PER_RUN, _MAX_RATE = 30.0, 3.0
 
 
@@ -36,9 +36,10 @@ def track_temperature(epochs: int, bounds: tuple[float, float] = (0.0, 1.5)) -> 
     ) -> tuple[jax.Array, AdaptiveState]:
         log_t, strength = as_arrays(log_t, strength)
         epoch = state.epoch + 1
-        done = epoch / epochs
-        target = _FIRST_TARGET + (_LAST_TARGET - _FIRST_TARGET) * done
+        progress = epoch / epochs
+        target = _FIRST_TARGET + (_LAST_TARGET - _FIRST_TARGET) * progress
         updated = jnp.clip(strength + rate * (log_t - target), *bounds)
-        return jnp.where((done >= _WAIT) & jnp.isfinite(log_t), updated, strength), AdaptiveState(epoch)
+        is_active = (progress >= _START_PROGRESS) & jnp.isfinite(log_t)
+        return jnp.where(is_active, updated, strength), AdaptiveState(epoch)
 
     return Controller(init_epoch_count, update)
