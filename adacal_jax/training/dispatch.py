@@ -48,7 +48,7 @@ class Dispatcher:
             state, loss_sum = self.run_chunk((state, loss_sum), batches, np.int32(steps))
             if self._devices.platform == "cpu":  # Each queued step would allocate its own scratch buffer.
                 jax.block_until_ready((state, loss_sum))
-            if steps_done < _SETTLING_STEPS:
+            if steps_done < _SETTLING_STEPS:  # glibc cannot reuse the scratch buffers of these first steps.
                 release_freed_memory()
             steps_done += steps
             on_steps(steps)

@@ -51,13 +51,17 @@ def epoch_metrics(validation: Validation, num_bins: int) -> dict[str, jax.Array]
     inputs = prepare(logits, labels, from_logits=True, weights=weights)
     top = inputs.top().with_counts()  # Each row's top-label confidence, and whether it was right.
     bin_sums = BinSums.of(top, equal_width_edges(num_bins))
-    draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)  # A draw simulates every row once.
+    # The noise floor is the ECE that a perfectly calibrated model would show on this many rows. Each draw
+    # simulates every row once, so a larger split gets fewer draws.
+    draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)
     floor = metrics.noise_floor(
         jax.random.key(0), logits, labels, num_bins=num_bins, num_draws=draws, from_logits=True,
         weights=weights, groups=groups,
     )  # fmt: skip
+    # Means of per-row scores (accuracy, NLL, ...), then the metrics of equal-width bins (ECE, MCE, ...).
     values = {name: top.mean(score(inputs, top)) for name, score in SCORES.items()}
     values |= {name: metric.read(bin_sums) for name, metric in BINNED.items() if not metric.equal_mass}
+    # `guard` makes the values NaN if any input is invalid.
     return top.guard({"count": top.count, **values, "noise_floor": floor.mean})
 
 

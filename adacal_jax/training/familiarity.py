@@ -60,7 +60,7 @@ class Familiarity:
             distances = self.distances(np.asarray(features))
         else:
             distances = 1 - self.similarities(features).max(1)
-        return distances > self.threshold + 1e-5  # The margin is for rounding.
+        return distances > self.threshold + 1e-5  # Rounding alone must not flag a row.
 
 
 def _unit_rows(vectors: EitherArray) -> EitherArray:
@@ -80,7 +80,8 @@ def fit_familiarity(
     quantised = np.rint(127 * stored / row_max).astype(np.int8)  # A cosine ignores each row's scale.
     unfitted = Familiarity(quantised, threshold=math.inf, rate=rate)
     distances = np.sort(unfitted.distances(held_out, groups))
-    # A new familiar input exceeds the k-th largest of N distances with probability k / (N + 1).
+    # A new familiar input exceeds the k-th largest of N distances with probability k / (N + 1). So the
+    # lowest rate that N rows can give is 1 / (N + 1).
     rank_from_top = max(math.floor(rate * (len(distances) + 1)), 1)
     return dataclasses.replace(
         unfitted, threshold=float(distances[-rank_from_top]), rate=max(rate, 1 / (len(distances) + 1))

@@ -32,7 +32,8 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
 
     trainer = Trainer(trainable)
     snapshot = callbacks.on_start(trainer.first_snapshot())
-    if setup.settings.from_probe and not snapshot.history:  # A resumed run has its head already.
+    # Fine-tuning may start from a linear probe's head. A resumed run, which has a history, has one already.
+    if setup.settings.from_probe and not snapshot.history:
         snapshot = snapshot._replace(state=probing.with_probed_head(setup, snapshot.state, callbacks))
     for snapshot in trainer.epochs(snapshot, callbacks.on_steps):  # noqa: B020
         callbacks.on_epoch(snapshot)
@@ -40,7 +41,8 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
     weights, splits = snapshot.state.weights, trainable.splits
     device_weights = setup.devices.put(weights)
 
-    # Flagging unfamiliar inputs takes features of each split. With `freeze`, the splits hold them already.
+    # Unfamiliar inputs are flagged by their features, so compute those of the test split and of samples of
+    # the other two. With `freeze`, the splits hold features already.
     train_x, val_x = capped(splits.train, MAX_STORED).x, capped(splits.val, MAX_HELD_OUT).x
     test_x = splits.test.x
     if not setup.settings.freeze:

@@ -28,10 +28,12 @@ class FrozenFeatures:
 
     def of(self, x: Inputs, name: str) -> np.ndarray:
         """Returns the `[N, D]` features of `x`. `name` is their split's, for the cache and progress."""
+        # A block is the unit of caching: about `_BLOCK_VALUES` input values, but never very few rows.
         block_rows = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // math.prod(x.shape[1:]))
         blocks = []
         for start in range(0, len(x), block_rows):
             compute = functools.partial(self._predictor, self._weights, x[start : start + block_rows])
+            # `features` returns the block that is cached under this name, or else calls `compute`.
             blocks.append(self._callbacks.features(f"{name}_{start}_{block_rows}", compute))
             self._callbacks.on_progress(
                 f"Features of {min(start + block_rows, len(x)):,} of {len(x):,} {name} rows"
@@ -46,11 +48,12 @@ def head_on_features(
     by_name = {name: getattr(splits, name) for name in ("train", "val", "test")}
     by_name = {name: split._replace(x=extractor.of(split.x, name)) for name, split in by_name.items()}
     train_features = by_name["train"].x
+    # `finished` builds `Splits` with the features' mean and std. The fingerprint stays the raw data's.
     feature_splits = dataclasses.replace(
         finished(by_name, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True),
         fingerprint=splits.fingerprint,
     )
-    # All features share one scale, so that a rarely active feature is not amplified.
+    # All features share one std (1 if they are all constant), so that a rarely active one is not amplified.
     feature_splits.statistics["std"][:] = np.sqrt(np.mean(train_features.var(0))) or 1
     return (
         Classifier(Features(), model.num_classes),

@@ -55,7 +55,7 @@ class LeadProcess(NamedTuple):
         # Every process must pass an array of the same shape, so the length, in 4-byte words, goes first.
         num_words = np.int32(math.ceil(len(message) / 4))
         lead_words = int(multihost_utils.broadcast_one_to_all(num_words, is_source=self.is_current))
-        # Pad to a power of two, because each new size triggers a compilation.
+        # Pad to the next power of two words, because each new size triggers a compilation.
         words = np.frombuffer(message.ljust(4 * 2 ** lead_words.bit_length(), b"\0"), np.uint32)
         return np.asarray(
             multihost_utils.broadcast_one_to_all(words, is_source=self.is_current), np.uint32

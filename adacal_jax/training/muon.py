@@ -18,7 +18,7 @@ def _is_hidden_kernel(path: tuple, weights: jax.Array) -> bool:
     """Whether these are a backbone's dense or convolution kernel, other than one that reads the image."""
     name = jax.tree_util.keystr(path, simple=True, separator="/")
     is_kernel = name.startswith("backbone/") and name.endswith("kernel") and weights.ndim >= 2
-    return is_kernel and weights.shape[-2] > _IMAGE_CHANNELS
+    return is_kernel and weights.shape[-2] > _IMAGE_CHANNELS  # Axis -2 is the input channels.
 
 
 def _as_matrix(kernel: jax.Array) -> contrib.MuonDimensionNumbers:
@@ -29,8 +29,9 @@ def _as_matrix(kernel: jax.Array) -> contrib.MuonDimensionNumbers:
 def _orthogonalize(direction: jax.Array, coefficients: jax.Array) -> jax.Array:
     """Muon's Newton-Schulz iteration on a kernel of unit norm, computed on its small Gram matrix.
 
-    A step is X ← X (a + bG + cG²), where G = XᵀX. Collecting those factors multiplies the tall X twice
-    instead of ten times, which saves a fifth of a full VGG11's train step on a CPU.
+    A step is X ← X F, where F = a + bG + cG² and G = XᵀX. The next G is F G F, so the loop needs only G and
+    the product of the F's. That multiplies the tall X twice instead of ten times, which saves a fifth of a
+    full VGG11's train step on a CPU.
     """
     a, b, c = coefficients.astype(jnp.float32)
     matrix = direction.reshape(-1, direction.shape[-1]).astype(jnp.float32)
@@ -52,6 +53,7 @@ def _orthogonalize(direction: jax.Array, coefficients: jax.Array) -> jax.Array:
 
 def scale_by_muon() -> optax.GradientTransformation:
     """Computes `optax.contrib.scale_by_muon`, with its momentum and state, and a cheaper iteration."""
+    # With no Newton-Schulz steps, optax returns the momentum scaled to unit norm.
     normalized_momentum = contrib.scale_by_muon(
         beta=_MOMENTUM, ns_steps=0, weight_dimension_numbers=lambda kernels: jax.tree.map(_as_matrix, kernels)
     )
@@ -82,9 +84,11 @@ def _on_sphere(schedule: optax.Schedule) -> optax.GradientTransformation:
 
     def update(directions: ArrayTree, state: SphereState, params: ArrayTree) -> tuple[ArrayTree, SphereState]:
         def change(direction: jax.Array, kernel: jax.Array, first_norm: jax.Array) -> jax.Array:
+            # The norm to keep. If the kernel started at zero, it is LeCun's: sqrt(output channels).
             radius = jnp.where(first_norm > 0, first_norm, kernel.shape[-1] ** 0.5)
             moved = kernel - schedule(state.step) * radius * direction / (jnp.linalg.norm(direction) + 1e-12)
             factor = radius / (jnp.linalg.norm(moved) + 1e-12)
+            # A kernel that started at zero is only ever scaled down. optax adds the result to `kernel`.
             return moved * jnp.where(first_norm > 0, factor, jnp.minimum(factor, 1)) - kernel
 
         return jax.tree.map(change, directions, params, state.norms), state._replace(step=state.step + 1)
@@ -109,6 +113,6 @@ def muon(schedule: optax.Schedule, peak: float, weight_decay: float) -> optax.Gr
     return optax.partition(
         {"muon": optax.chain(scale_by_muon(), _on_sphere(schedule)), "adam": adam},
         lambda params: jax.tree.map_with_path(
-            lambda *leaf: "muon" if _is_hidden_kernel(*leaf) else "adam", params
+            lambda path, weights: "muon" if _is_hidden_kernel(path, weights) else "adam", params
         ),
     )

@@ -94,8 +94,10 @@ def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: in
       steps: the number of optimiser steps per epoch.
 
     Returns:
-      A `Probe`.
+      A `Probe`: the update sizes as `rates` `[epochs, steps]`, and a `signature` that identifies the
+      optimiser and its hyperparameters.
     """
+    # The dummy parameters have one element each.
     ones = jax.tree.map(lambda leaf: jnp.ones((1,) * leaf.ndim, jnp.float32), params)
 
     @jax.jit
@@ -112,8 +114,10 @@ def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: in
         return jax.lax.scan(step, optimizer.init(dummy_params), gradients)[1]  # The outputs, not the state.
 
     total_steps = epochs * steps
+    # Under a constant gradient, the size of the updates follows the learning-rate schedule.
     steady = np.asarray(update_sizes(np.full(total_steps, 1e-2, np.float32), np.float32(1e-3)), np.float64)
     # Gradients that vary in sign and size bring out settings such as momentum, clipping and epsilon.
+    # `resize` repeats the pattern, and it is tried at two scales.
     erratic_gradients = np.resize(np.array([1e-3, -0.1, 10, 1e-5, 1, -100, 0], np.float32), total_steps)
     erratic = [
         np.asarray(update_sizes(erratic_gradients * scale, np.float32(1)), np.float64) for scale in (1, 1e-6)

@@ -74,11 +74,12 @@ class Predictor:
         return self._devices.put(batch[np.minimum(np.arange(size), len(batch) - 1)], sliced=True)
 
     def batches(self, x: Inputs) -> Iterator[Batch]:
-        """Yields padded batches. Texts are batched by length, and a single row is not padded to a batch."""
-        if (lengths := self._input_type.lengths(x)) is not None:
+        """Yields each batch's row indices in `x`, and its inputs, padded and on the devices."""
+        if (lengths := self._input_type.lengths(x)) is not None:  # Texts are batched by their length.
             for rows, size, length in inference_batches(lengths, self._devices.mesh.size):
                 yield Batch(rows, self._padded(np.asarray(x)[rows, :length], size))
             return
+        # A single row is padded only to one row for each device, not to a whole batch.
         size = self._batch_size if len(x) > 1 else self._devices.mesh.size
         for start, batch in zip(range(0, len(x), size), in_batches(x, size), strict=True):
             yield Batch(start + np.arange(len(batch)), self._padded(batch, size))
@@ -97,6 +98,7 @@ class Predictor:
             rows.append(batch.rows)
             positions.append(offset + np.arange(len(batch.rows)))
             offset += len(batch.inputs)
+        # Sort the real rows' positions in the results by their original row index.
         return results, np.concatenate(positions)[np.argsort(np.concatenate(rows))]
 
     def __call__(self, weights: object, x: Inputs) -> Any:

@@ -1,7 +1,9 @@
 """The linear probe: L2-regularised logistic regression on frozen features, fitted to convergence.
 
 The penalty is chosen by cross-validation. All the folds and several penalties are fitted together under
-`vmap`, so that an iteration is two large matrix products.
+`vmap`, so that an iteration is two large matrix products. Each such fit has its own `shares`, which are row
+weights that sum to 1, and are 0 on its held-out rows. L-BFGS works on `params = kernel / unit`, where `unit`
+is a diagonal preconditioner.
 """
 
 from collections.abc import Callable
@@ -57,7 +59,10 @@ class _Search(NamedTuple):
 
 
 def _step(x: jax.Array, targets: jax.Array, problem: _Problem, search: _Search) -> _Search:
-    """Tries one L-BFGS step, on features `x` `[N, D]` and one-hot `targets` `[N, K]`."""
+    """Tries one L-BFGS step, on features `x` `[N, D]` and one-hot `targets` `[N, K]`.
+
+    If it lowers the loss, returns the search at the new point. If not, the old one with a shorter step.
+    """
     params = search.params - search.step * search.direction
     kernel = params * problem.unit[:, None]
     log_probs = jax.nn.log_softmax(jnp.matmul(x, kernel, precision="highest"))
@@ -70,7 +75,7 @@ def _step(x: jax.Array, targets: jax.Array, problem: _Problem, search: _Search) 
     accepted = _Search(
         params=params,
         loss=loss,
-        decrement=(gradient * direction).sum(),
+        decrement=(gradient * direction).sum(),  # The fall in the loss that the next full step promises.
         direction=direction,
         step=jnp.ones_like(loss),
         memory=memory,
@@ -98,10 +103,11 @@ def _first_search(params: jax.Array) -> _Search:
 
 
 def _solve(x: jax.Array, targets: jax.Array, problems: _Problem) -> np.ndarray:
-    """Returns the `[fits, D, K]` kernels that minimise the stacked problems."""
+    """Returns the `[fits, D, K]` kernels that minimise the stacked problems, by L-BFGS from zero."""
     search = _first_search(np.zeros((*problems.unit.shape, targets.shape[1]), np.float32))
     for _ in range(_MAX_ITERATIONS):
         search = _step_all_fits(x, targets, problems, search)
+        # Stop once no fit's next step promises, to first order, a noticeable fall in its loss.
         expected_fall = np.asarray(search.decrement) * np.asarray(search.step)
         if (expected_fall < _TOLERANCE * np.asarray(search.loss)).all():
             break
@@ -115,7 +121,8 @@ def stratified_folds(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarra
     # Sort the groups by class, at random within a class, and deal them out to the folds in turn.
     shuffled = np.random.RandomState(0).permutation(len(first_rows))
     by_class = shuffled[np.argsort(labels[first_rows][shuffled], kind="stable")]
-    return (np.argsort(by_class) % FOLDS)[group_of_row]  # `argsort` gives each group's place in that order.
+    place_of_group = np.argsort(by_class)  # The inverse permutation.
+    return (place_of_group % FOLDS)[group_of_row]
 
 
 def fit_probe(
@@ -144,9 +151,11 @@ def fit_probe(
     total_variance = max(variances.sum(), 1e-30)
     rotation = (rotation / np.sqrt(total_variance)).astype(np.float32)
     design = np.column_stack([centred @ rotation, np.ones(len(features), np.float32)])
-    # A rough diagonal of the NLL's Hessian, in proportion to each column's mean square.
+    # A rough diagonal of the NLL's Hessian, for preconditioning: each column's mean square, times a guess of
+    # 0.25 / K for p (1 - p).
     curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
-    counts = row_weights(np.zeros((len(labels), 1)), labels, weights)  # Dummy logits: no class is masked.
+    # The sample weights, scaled to count examples. The zeros are dummy logits, which exclude no row.
+    counts = row_weights(np.zeros((len(labels), 1)), labels, weights)
     folds = stratified_folds(labels, groups)
     # `[FOLDS + 1, N]` each fit's row weights. Fit k holds out fold k, and the last fit has every row.
     shares = counts * (folds != np.arange(FOLDS + 1)[:, None])
@@ -154,7 +163,11 @@ def fit_probe(
     device_design, one_hot = jnp.asarray(design), jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
 
     def score_penalty(penalty: float, kernels: np.ndarray) -> _Candidate:
-        """Scores a penalty out of fold, and builds its head. `kernels` has each fit's weights."""
+        """Returns a penalty's out-of-fold NLL, with its head for the original features.
+
+        `kernels` is `[FOLDS + 1, D + 1, K]`: the fit without each fold, then the fit on all the rows, whose
+        row weights are `shares[FOLDS]`. A kernel's last row is the bias.
+        """
         logits = np.empty((len(labels), num_classes), np.float32)
         for fold in range(FOLDS):
             logits[folds == fold] = design[folds == fold] @ kernels[fold]
@@ -164,16 +177,20 @@ def fit_probe(
         progress(f"Penalty {penalty:.3g}: cross-validated NLL {nll:.4f}")
         on_all_rows = kernels[FOLDS]
         slopes, intercept = on_all_rows[:-1], on_all_rows[-1]
-        kernel = rotation @ slopes / temperature  # Undoes the rotation, as the bias undoes the centring.
+        # The fit saw `(features - mean) @ rotation`. Fold that and the temperature into the head.
+        kernel = rotation @ slopes / temperature
         head = {"kernel": kernel, "bias": intercept / temperature - mean @ kernel}
         train_loss = float(shares[FOLDS] @ losses(design @ on_all_rows, labels))
-        return _Candidate(nll, Probe(head, logits / temperature, penalty, train_loss))
+        return _Candidate(
+            nll, Probe(head, held_out_logits=logits / temperature, penalty=penalty, train_loss=train_loss)
+        )
 
     def try_penalties(start: int) -> dict[int, _Candidate]:
         """Fits `_AT_ONCE` penalties from `_PENALTIES[start]` on. Returns their results by index."""
         tried = _PENALTIES[start : start + _AT_ONCE]
-        # A row for each (penalty, fit), and a column for each of `design`'s. The last is the bias.
+        # `[_AT_ONCE, D + 1]`: each penalty repeated for every feature, and then the bias's.
         penalties = np.column_stack([np.outer(tried, np.ones(len(mean))), np.full(_AT_ONCE, _BIAS_PENALTY)])
+        # Each penalty has `FOLDS + 1` fits. Their NLL is a mean, not a sum, so the penalty is divided too.
         penalties = penalties.repeat(FOLDS + 1, axis=0) / counts.sum()
         problems = _Problem(
             shares=jnp.asarray(np.tile(shares, (_AT_ONCE, 1)), jnp.float32),
@@ -183,7 +200,7 @@ def fit_probe(
         kernels = np.split(_solve(device_design, one_hot, problems), _AT_ONCE)
         return {start + offset: score_penalty(tried[offset], kernels[offset]) for offset in range(_AT_ONCE)}
 
-    # Extend the range of penalties for as long as the best may lie beyond one end.
+    # Extend the range of penalties for as long as the best may lie below it (side -1) or above it (side 1).
     candidates = try_penalties(_FIRST)
     while side := _side_to_extend([candidates[index].nll for index in sorted(candidates)]):
         start = max(candidates) + 1 if side > 0 else min(candidates) - _AT_ONCE
@@ -199,6 +216,7 @@ def _side_to_extend(nlls: list[float]) -> int:
     That is so if the best NLL is at that end, and the next is predicted to be over 0.1% lower.
     `nlls` are in order of penalty.
     """
+    # At each end, take the three last NLLs from the outside in.
     for side, (outer, middle, inner) in ((-1, nlls[:3]), (1, nlls[::-1][:3])):
         predicted = 3 * outer - 3 * middle + inner  # The parabola through the three, one step further out.
         if outer == min(nlls) and predicted < outer - 1e-3 * outer:

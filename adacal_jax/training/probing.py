@@ -36,7 +36,7 @@ def with_probed_head(setup: Setup, state: TrainState, callbacks: Callbacks) -> T
     train = setup.splits.train
     features = frozen.FrozenFeatures(setup, setup.weights, callbacks).of(train.x, "train")
     params = {**state.params, "head": _probe(setup, train._replace(x=features), callbacks).head}
-    return dataclasses.replace(
+    return dataclasses.replace(  # If there is an EMA of the weights, it starts from the new head too.
         state, params=params, average=state.average._replace(params=params) if state.average else None
     )
 
@@ -69,6 +69,7 @@ def _leave_one_out_familiarity(rows: Split, rate: float) -> Familiarity:
     """
     features = np.asarray(rows.x)
     groups = np.arange(len(rows.y)) if rows.notes.groups is None else rows.notes.groups
+    # Two samples of row indices, which may overlap: those to store, and those that set the threshold.
     stored, _ = stratified(rows.y, MAX_STORED)
     held_out = np.random.RandomState(1).permutation(len(rows.y))[:MAX_HELD_OUT]
     return fit_familiarity(
@@ -83,7 +84,8 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
     """
     started = time.monotonic()
     settings, splits = setup.settings, setup.splits
-    # A checkpoint lacks the out-of-fold logits, so a resumed run fits again. It only skips saving the epoch.
+    # `on_start` returns the checkpoint, if there is one. That lacks the out-of-fold logits, so a resumed run
+    # fits again, and only skips saving the epoch.
     resumed = callbacks.on_start(Snapshot(_head_state(setup.weights.params["head"]), history=[]))
     extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
     fitted_on = {"train": splits.train} if settings.train_size else {"train": splits.train, "val": splits.val}

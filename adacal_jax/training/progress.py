@@ -38,8 +38,8 @@ class Progress:
 
     def steps(self, count: int) -> None:
         """Advances the progress by `count` optimiser steps."""
-        if self._bar.n == self._bar.initial:
-            self._bar.unpause()  # The first step compiles, so its time is left out of the estimate.
+        if self._bar.n == self._bar.initial:  # The first call.
+            self._bar.unpause()  # Restarts tqdm's clock, to leave compilation out of the estimate.
         self._bar.update(count)
         if not self._in_terminal and time.monotonic() - self._last_line_time > _QUIET_SECONDS:
             self._print_line([f"step {self._bar.n:,}/{self._bar.total:,}"])

@@ -39,7 +39,7 @@ class Setup(NamedTuple):
     optimizer_signature: list[float] | None = None
 
     def predictor(self, output: str) -> Predictor:
-        """Returns a predictor of one field of `Outputs`."""
+        """Returns a batched predictor of `output`, which is "logits" or "features"."""
 
         def function(weights: Weights, inputs: jax.Array) -> jax.Array:
             flip_tta = self.settings.flip_tta and output == "logits"
@@ -63,11 +63,12 @@ def _initial_weights(model: Classifier, network: Network, splits: Splits, key: j
     """Initialises the model, then loads any given backbone weights, with their input statistics."""
     statistics = splits.statistics
     if network.card is not None and isinstance(splits.input_type, Images):
-        white = splits.input_type.white_level(splits.train.x)
+        # A pretrained network brings its own mean and std, for pixels from 0 to 1. Scale them to the data's.
+        white = splits.input_type.white_level(splits.train.x)  # 1 or 255.
         statistics = {
             name: white * np.array(getattr(network.card, name), np.float32) for name in ("mean", "std")
         }
-    if network.variables is not None:
+    if network.variables is not None:  # A text model's word embeddings are stored as its statistics.
         statistics = network.variables.get("statistics", statistics)  # type: ignore[assignment]
     example_batch = splits.train.x[:2]
     weights = first_weights(
@@ -97,13 +98,15 @@ def set_up(
     model = Classifier(network.backbone, len(splits.class_names))
     weights = _initial_weights(model, network, splits, seed_keys(settings.seed).weights)
     chosen = settings.optimizer
-    steps = 1 if settings.method.probe else len(splits.train.y) // settings.batch_size  # In an epoch.
+    # The steps in an epoch. A linear probe takes no optimiser steps, so its 1 is a placeholder.
+    steps = 1 if settings.method.probe else len(splits.train.y) // settings.batch_size
     if own_optimizer is None:
         rates = learning_rates(
             chosen.schedule, chosen.learning_rate, settings.epochs, steps, chosen.warmup_epochs
         )
         optimizer = build_optimizer(chosen.name, rates, chosen.weight_decay, chosen.clip_norm)
         return Setup(settings, splits, devices, model, weights, optimizer, rates)
+    # optax hides an optimiser's learning rates, so `probe` measures them, on the parameters that are trained.
     params = {"head": weights.params["head"]} if settings.freeze else weights.params
     rates, signature = probe(own_optimizer, params, settings.epochs, steps)
     optimizer = clipped([own_optimizer], chosen.clip_norm)

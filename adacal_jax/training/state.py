@@ -77,6 +77,7 @@ class Snapshot(NamedTuple):
         """Returns the epoch from which each training example stayed correctly classified, or -1 for never."""
         if self.last_wrong is None:
             return None
+        # "Never" means that it was still wrong after the latest epoch.
         return np.where(self.last_wrong == len(self.history), -1, self.last_wrong + 1)
 
 
@@ -106,7 +107,7 @@ def first_state(
     controller: ArrayTree,
     averaged: bool = False,
 ) -> TrainState:
-    """Returns the state before the first step, as typed NumPy arrays so that the step traces once."""
+    """Returns the state before the first step, as NumPy arrays."""
     state = TrainState(
         step=jnp.zeros((), jnp.int32),
         key=jax.random.key_data(key),
@@ -118,4 +119,5 @@ def first_state(
         batch_stats=weights.batch_stats,
         statistics=weights.statistics,
     )
+    # A Python scalar is weakly typed in JAX, and would make the train step compile a second time.
     return jax.tree.map(lambda leaf: np.array(leaf, jnp.result_type(leaf)), state)

@@ -50,6 +50,7 @@ def make_train_step(
     def train_step(state: TrainState, examples: Examples) -> tuple[TrainState, StepInfo]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
         augment_key, batch_key, features_key, dropout_key = jax.random.split(key, 4)
+        # A per-class strength is indexed by label, and any other is unchanged.
         strength = regularizer.for_examples(state.strength, examples.labels)
         inputs = standardize(augment(augment_key, examples.inputs), state.statistics)
         # Labels and weights are `[J, B]`. Each example starts with J = 1 label, and mixing adds more.
@@ -59,6 +60,7 @@ def make_train_step(
         def objective(params: ArrayTree) -> tuple[jax.Array, ArrayTree]:
             """Returns the batch's mean loss, and batch norm's updated statistics."""
             hidden_key = jax.random.fold_in(features_key, 1)
+            # In this context, the backbone's hidden activations pass through `regularizer.on_hidden`.
             with at_hidden_layers(
                 hidden_key, lambda key, hidden: regularizer.on_hidden(key, hidden, strength)
             ):
@@ -70,6 +72,7 @@ def make_train_step(
                     rngs={"dropout": dropout_key},
                     mutable=["batch_stats"],
                 )
+            # `[J, B]`: a loss for each of the J labels that mixing has given an example.
             losses = jnp.stack([regularizer.loss(logits, target, strength) for target in batch.labels])
             return (batch.weights * losses).sum(0).mean(), mutated["batch_stats"]
 
