@@ -49,16 +49,18 @@ def of_one_batch(forward: Callable[[ArrayTree, T], ArrayTree], batch_stats: Arra
     """Returns the batch-norm statistics of one batch alone, without knowing the layers' momentum m.
 
     A forward pass turns a running statistic into `m * old + (1 - m) * new`. Two passes, one from `old = 0`
-    and one from `old = 1`, determine both m and `new`. The arguments are those of `batch_statistics`.
+    and one from `old = 1`, determine both m and `new`. `forward(batch_stats, batch)` runs such a pass, and
+    returns the updated statistics.
     """
     zeros, ones = jax.tree.map(jnp.zeros_like, batch_stats), jax.tree.map(jnp.ones_like, batch_stats)
 
     def batch_statistic(original: jax.Array, from_zero: jax.Array, from_one: jax.Array) -> jax.Array:
         if not jnp.issubdtype(original.dtype, jnp.floating):
             return original
-        # `from_zero` is `(1 - m) * new`, and `from_one` is m more. So this is 1 - m, read at the element of
-        # smallest magnitude, where the rounding error is lowest. It is 0 if `forward` leaves the leaf alone.
-        step_size = 1 - (from_one - from_zero).ravel()[jnp.abs(from_zero).argmin()]
+        # `from_zero` is `(1 - m) * new` and `from_one` is `m + (1 - m) * new`, so they differ by m. Read it
+        # at the element of smallest magnitude, where the rounding error is lowest.
+        momentum = (from_one - from_zero).ravel()[jnp.abs(from_zero).argmin()]
+        step_size = 1 - momentum  # It is 0 if `forward` does not update this statistic, which is then kept.
         return jnp.where(step_size > 1e-6, from_zero / jnp.maximum(step_size, 1e-6), original)
 
     return jax.tree.map(batch_statistic, batch_stats, forward(zeros, batch), forward(ones, batch))

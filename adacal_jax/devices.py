@@ -62,6 +62,7 @@ class Devices:
         def put_leaf(leaf: np.ndarray) -> jax.Array:
             array = np.asarray(leaf)
             sharding = self.sliced if sliced else self.whole
+            # JAX asks the callback for the slice that each local device holds.
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
         return jax.tree.map(put_leaf, tree)

@@ -176,7 +176,7 @@ def dual_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 5.0) -> 
     """
     loss = cross_entropy(logits, labels)
     log_probs = jax.nn.log_softmax(_float32(logits))
-    # log p is `-loss`, so `runner_up` is q, and `-expm1(-loss)` is 1 - p.
+    # log p is `-loss`, so `runner_up` is q. `expm1(-loss)` is p - 1, so the base below is 1 - p + q.
     runner_up = jnp.where(log_probs < -loss[..., None], jnp.exp(log_probs), 0).max(-1)
     return jnp.maximum(runner_up - jnp.expm1(-loss), _TINY) ** _per_example(gamma, loss) * loss
 
@@ -198,6 +198,7 @@ def adafocal(logits: ArrayLike, labels: ArrayLike, gammas: ArrayLike, edges: Arr
     gammas, edges = _float32(gammas), _float32(edges)
     chex.assert_shape(edges, (gammas.size + 1,))
     true_prob = jnp.exp(-cross_entropy(logits, labels))
+    # Counting the inner edges below p gives its bin, from 0 to M - 1.
     bins = jnp.searchsorted(edges[1:-1], true_prob, method="compare_all")
     return signed_focal(logits, labels, gammas[bins])
 
@@ -264,7 +265,7 @@ def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Ar
     lam_key, partner_key = jax.random.split(key)
     concentration = jnp.maximum(epsilon, 1e-8)  # Beta needs a positive parameter.
     lam = jax.random.beta(lam_key, concentration, concentration, dtype=jnp.float32)
-    if epsilon.ndim:
+    if epsilon.ndim > 0:  # One for each example.
         lam = jnp.maximum(lam, 1 - lam)
     lam = jnp.where(epsilon <= 0, 1, lam)
     partners = jax.random.permutation(partner_key, len(inputs))
