@@ -31,7 +31,6 @@ class Devices:
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> "Devices":
-        """Builds the mesh over `devices`."""
         return cls(Mesh(np.array(devices), ("batch",)), devices[0].platform)
 
     @property

@@ -36,7 +36,6 @@ class Controller(NamedTuple):
 
 
 def check_bounds(bounds: tuple[float, float]) -> None:
-    """Raises `UserError` unless `bounds` is `(low, high)` with `low <= high`."""
     if not bounds[0] <= bounds[1]:
         raise UserError(f"bounds must be (low, high), not {bounds}.")
 

@@ -51,7 +51,6 @@ def read_card(source: str) -> Card:
 
 
 def read_tokenizer(source: str) -> str:
-    """Returns the content of a text model's `tokenizer.json`."""
     if (tokenizer := _read_json(source, TOKENIZER)) is None:
         raise UserError(
             f"{source} has no {TOKENIZER}. Save the model and its AutoTokenizer into a folder with "
@@ -80,7 +79,6 @@ def build_pretrained(card: Card, image_size: int, precision: str, platform: str)
 
 def read_variables(source: str) -> dict[str, ArrayTree]:
     """Returns the backbone's `params` and `batch_stats`, without the checkpoint's classification head."""
-    import safetensors
     import safetensors.numpy
 
     try:
@@ -97,7 +95,6 @@ def read_variables(source: str) -> dict[str, ArrayTree]:
 
 
 def default_settings(source: str) -> FineTuning:
-    """Returns the fine-tuning defaults of a checkpoint's family."""
     if source.startswith("timm/"):  # Known without a download, so that a sweep can list its runs offline.
         return TIMM_RESNET.defaults
     return family_of(read_card(source).architecture).defaults

@@ -32,7 +32,6 @@ class LeadProcess(NamedTuple):
 
     @property
     def is_current(self) -> bool:
-        """Whether the current process is the lead."""
         return jax.process_index() == self.process
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:

@@ -66,5 +66,4 @@ class Progress:
             say(", ".join(parts))
 
     def close(self) -> None:
-        """Removes the progress bar."""
         self._bar.close()
