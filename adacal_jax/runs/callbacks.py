@@ -59,7 +59,6 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
         return self._latest
 
     def on_steps(self, count: int) -> None:
-        """Advances the progress display by `count` steps."""
         self._progress.steps(count)
 
     def on_epoch(self, snapshot: Snapshot) -> None:

@@ -52,7 +52,6 @@ def snapshot_to_arrays(snapshot: Snapshot) -> Arrays:
 
 
 def unpack_history(arrays: Arrays) -> list[Epoch]:
-    """Decodes the per-epoch history from a checkpoint's arrays."""
     return json.loads(arrays["history"].tobytes())
 
 

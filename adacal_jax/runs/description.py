@@ -37,20 +37,19 @@ def _describe_data(splits: Splits, weights: Weights) -> DataRecord:
 
 def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:
     """Records the network's name and size, and fingerprints of its shapes and of any given weights."""
-    name, backbone = network.name, network.backbone
     shapes = [
         (jax.tree_util.keystr(path, simple=True, separator="/"), leaf.shape)
         for path, leaf in jax.tree.leaves_with_path(params)
     ]
     record = ModelRecord(
-        fingerprint=hashlib.sha256(repr((name, shapes)).encode()).hexdigest()[:16],
-        name=name,
+        fingerprint=hashlib.sha256(repr((network.name, shapes)).encode()).hexdigest()[:16],
+        name=network.name,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(params)),
     )
     if (fingerprint := network.weights_fingerprint) is not None:
         record["weights"] = fingerprint
-    elif isinstance(backbone, VGG11) and backbone.feature_scale != 1:
-        record["init"] = f"scale{backbone.feature_scale:g}"
+    elif isinstance(network.backbone, VGG11) and network.backbone.feature_scale != 1:
+        record["init"] = f"scale{network.backbone.feature_scale:g}"
     if network.card is not None:
         record["card"] = network.card._asdict()
     return record

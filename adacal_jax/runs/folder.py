@@ -122,8 +122,7 @@ class RunFolder(contextlib.ExitStack):
         if (learned_epochs := snapshot.learned_epochs()) is not None:
             with atomic(self.path / file_names.LEARNED_EPOCHS) as file:
                 np.save(file, learned_epochs)
-        facts = run_facts(self._description, snapshot.history, learned_epochs)
-        self.report(predictions, facts)
+        self.report(predictions, run_facts(self._description, snapshot.history, learned_epochs))
         if self._config.freeze or self._config.pretrained:
             shutil.rmtree(self.path / file_names.FEATURES, ignore_errors=True)
 

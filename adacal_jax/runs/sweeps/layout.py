@@ -92,7 +92,6 @@ def row_order(columns: dict[str, Column]) -> list[str]:
 
 
 def finished(records: Sequence[Record]) -> list[Record]:
-    """Returns the records whose status is "done"."""
     return [record for record in records if record.status == "done"]
 
 

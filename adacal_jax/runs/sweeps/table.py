@@ -138,7 +138,6 @@ class SweepTable(NamedTuple):
         return bool(self.best) and len(means) > 1 and cell.mean == self.best[column](means)
 
     def texts(self) -> dict[str, list[Text]]:
-        """Returns each row's formatted cells."""
         seeds = self._usual_seeds
         return {
             row: [Text(cell.text(seeds), self._is_bold(cell, column)) for column, cell in enumerate(cells)]

@@ -86,16 +86,13 @@ def difference_table(columns: dict[str, Column], workdir: Path, named: str | Non
             rows[f"{prefix}{row} \N{MINUS SIGN} {baseline}"] = [
                 Change.of(by_metric[metric], metric) for metric in across_seeds.METRICS
             ]
-    note = (
-        "Differences are paired by seed and by test row. Bold is significant at 5%, with no correction for "
-        "the number of comparisons."
-    )
     return SweepTable(
         name="differences",
         title="Differences from the baselines",
         headings=list(across_seeds.METRICS.values()),
         rows=rows,
-        note=note,
+        note="Differences are paired by seed and by test row. "
+        "Bold is significant at 5%, with no correction for the number of comparisons.",
     )
 
 
