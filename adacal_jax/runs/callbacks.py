@@ -25,7 +25,10 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 class FolderCallbacks(Callbacks, contextlib.ExitStack):
-    """Resumes from the folder's last checkpoint, saves each epoch, and shows progress. Use it with `with`."""
+    """Resumes from the folder's last checkpoint, saves each epoch, and shows progress. Use it with `with`.
+
+    `self._lead.call` runs a function on the host that owns the folder, and gives every host its result.
+    """
 
     def __init__(
         self, config: ResolvedConfig, setup: Setup, folder: RunFolder, lead: LeadProcess, member: int
@@ -51,7 +54,10 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
             host = f" on {socket.gethostname()}" if jax.process_count() > 1 else ""
             say(f"{action}{member} on {mesh.size} × {mesh.devices[0].device_kind}, in {config.workdir}{host}")
         self._progress = Progress(
-            config.epochs, steps_per_epoch=self._setup.rates.shape[1], epochs_done=epochs_done, shown=is_shown
+            config.epochs,
+            steps_per_epoch=self._setup.rates.shape[1],  # The learning rates are `[epochs, steps]`.
+            epochs_done=epochs_done,
+            shown=is_shown,
         )
         # `ExitStack` calls these two when the `with` block ends.
         self.callback(self._progress.close)

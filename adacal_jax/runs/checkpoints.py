@@ -101,7 +101,7 @@ class Checkpoints:
         epochs = self.epochs()
         for epoch in reversed(epochs):
             if (arrays := self.read(epoch)) is not None:
-                for damaged in epochs[epochs.index(epoch) + 1 :]:
+                for damaged in epochs[epochs.index(epoch) + 1 :]:  # The later ones, which could not be read.
                     moved_to = self.folder / f"damaged-{damaged}-{uuid.uuid4().hex[:8]}.kept"
                     (self.folder / str(damaged)).rename(moved_to)
                     say(

@@ -64,6 +64,7 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         raise UserError(
             "linear_probe has no randomness, so its members would all be the same. Leave members out."
         )
+    # The probe is fitted on the validation rows too, unless `train_size` has fixed the number of rows.
     fitted_on = [splits.train] if config.train_size else [splits.train, splits.val]
     groups = [split.notes.groups for split in fitted_on if split.notes.groups is not None]
     # A group stays in one fold, so it counts once.
@@ -116,6 +117,7 @@ def check_run(
         raise UserError(
             "flip_tta is for networks that train on mirror images. Add --augment=flip, or leave it out."
         )
+    # By setting, as an error would name it, whether its value works only on images.
     needs_images = {
         f"augment={config.augment}": config.augment != "none",
         f"model={config.model}": config.model not in (None, "mlp"),
@@ -151,7 +153,7 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
     """
     method = methods.get(config.method)
     for name in (*METHOD_SETTINGS, "model", "width"):
-        # Resolving clears a setting that has no effect. It also clears these two if they are the default.
+        # Resolving clears a setting that has no effect, but also `members` and `flip_tta` at their defaults.
         is_cleared = getattr(requested, name) is not None and getattr(config, name) is None
         if is_cleared and name not in ("members", "flip_tta"):
             warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
@@ -166,6 +168,7 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
             stacklevel=4,
         )
     val_rows = len(splits.val.y)
+    # Adapting the strength (steering) needs enough rows, and more if each class has its own strength.
     rows_for_class_signal = _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
     needed = 0 if method.steering is None else max(method.steering.min_rows, rows_for_class_signal)
     if val_rows < needed:

@@ -39,11 +39,13 @@ def _data_options(config: Config, overrides: Json, is_image_files: bool) -> Data
     if config.pretrained is None:
         return options
     card = read_card(config.pretrained)
-    options = options._replace(**{"bicubic": True, **card.options.get("images", {})})  # The card wins.
+    # Resize bicubically, unless the pretrained model's own image options say otherwise.
+    options = options._replace(**{"bicubic": True, **card.options.get("images", {})})
     if not is_image_files or card.reads_text:  # Arrays keep their size, and the network resizes each batch.
         return options._replace(image_size=None)
     size = config.image_size or card.image_size
-    # At another size than the checkpoint's own, its crop would discard pixels that small images cannot spare.
+    # With `short_side`, images are resized to it and then centre-cropped. That is kept only at the model's
+    # own image size: at another, the crop would discard pixels that small images cannot spare.
     short_side = card.options.get("short_side") if size == card.image_size else None
     return options._replace(image_size=size, short_side=short_side)
 
@@ -114,14 +116,16 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
         )
     if dataset is None:
         dataset = sources.load_dataset(config.dataset, options)
-        if not sources.is_path(config.dataset):  # A named dataset keeps its published splits.
+        if not sources.is_path(config.dataset):
+            # A named dataset keeps its published splits, so duplicate rows are not kept together.
             options = options._replace(group_copies=False)
     elif not isinstance(dataset, Dataset):
         raise UserError(
             "dataset must be an adacal_jax.Dataset(train=(x, y), ...) or a DataFrame. "
             "Put a name in Config(dataset=...)."
         )
-    # Plain arrays get their `test_data` here. An image folder's loader has read it already.
+    # Plain arrays get their `test_data` here. An `Annotated` dataset was read from files: an image folder,
+    # whose loader has read `test_data` already, or a tfds: set.
     if config.test_data is not None and not isinstance(dataset, Annotated):
         dataset = sources.with_test_arrays(dataset, test_path)
     elif config.test_data is not None and config.dataset.startswith("tfds:"):

@@ -39,7 +39,7 @@ def _fine_tuning(config: Config) -> FineTuning | None:
 
 
 def _default_method(config: Config) -> str:
-    """A linear probe suits a pretrained model, unless another setting asks for its weights to be trained."""
+    """Returns adacal, or linear_probe for a pretrained model if no setting implies training by epochs."""
     wants_training = config.freeze is False or config.augment or config.members or config.learned_epochs
     return "linear_probe" if config.pretrained is not None and not wants_training else "adacal"
 
@@ -55,10 +55,10 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
         "class_signal": _or(config.class_signal, "predicted"),
     }
     settings = {name: value if name in method.settings else None for name, value in with_defaults.items()}
-    # In "ls@0.1" the number has moved to `strength`, so the plain name is left.
-    is_named_fully = has_one_strength and not isinstance(config.method, Method)
+    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination or a `Method` stays as it is.
+    use_plain_name = has_one_strength and not isinstance(config.method, Method)
     return settings | {
-        "method": method.name if is_named_fully else config.method,
+        "method": method.name if use_plain_name else config.method,
         "top_r": _or(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
         "members": None if config.members == 1 else config.members,
@@ -67,17 +67,18 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
 
 def _model_settings(config: Config, method: Method, default: str, own_model: bool) -> Json:
     """Returns the built-in model's name and width, or None for both if the run uses no built-in model."""
-    if own_model or config.pretrained is not None or (method.probe and not config.model):
+    is_probe_of_inputs = method.probe and not config.model  # A linear probe needs no backbone.
+    if own_model or config.pretrained is not None or is_probe_of_inputs:
         return {"model": None, "width": None}
     model = _or(config.model, default)
     return {"model": model, "width": _or(config.width, 16 if model == "small_cnn" else 64)}
 
 
 def _method_choices(config: Config, input_type: type[InputType]) -> Json:
-    """Returns what the method chooses for the settings that `config` leaves unset."""
-    method = methods.get(config.method or "")
+    """Returns the method's defaults for the optimiser, schedule, warm-up, weight averaging and flip TTA."""
+    method = methods.get(config.method or "")  # It is set by now: `or ""` is for the type checker.
     optimizer = method.optimizer if input_type is Images else "sgd"  # On tables, Muon loses to SGD.
-    if method.optimizer != "sgd":  # A recipe keeps its schedule, whichever optimiser runs it.
+    if method.optimizer != "sgd":  # The method keeps its own optimiser's schedule, even if another is used.
         schedule = OPTIMIZERS[method.optimizer].schedule
     elif method.averaged:
         schedule = "constant"
@@ -105,49 +106,52 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
       own_model: whether the user passed their own backbone.
     """
     if config.dataset in ("cifar10", "cifar100"):
-        model, epochs, augment = "vgg11", 150, "crop_flip"
+        default_model, default_epochs, default_augment = "vgg11", 150, "crop_flip"
     else:
-        model, epochs, augment = input_type.default_model, 30, "none"
+        default_model, default_epochs, default_augment = input_type.default_model, 30, "none"
     config = dataclasses.replace(config, pretrained=config.pretrained or input_type.default_pretrained)
     config = dataclasses.replace(config, method=config.method or _default_method(config))
     method, fine_tuning = methods.get(config.method or ""), _fine_tuning(config)
     if method.probe:
         config = dataclasses.replace(config, freeze=True, epochs=1)
-    if fine_tuning:
-        epochs, augment = fine_tuning.epochs, fine_tuning.augment
+    if fine_tuning:  # The defaults of the pretrained model's family, or None without a pretrained model.
+        default_epochs, default_augment = fine_tuning.epochs, fine_tuning.augment
         config = dataclasses.replace(config, optimizer=config.optimizer or fine_tuning.optimizer)
     if config.freeze:
-        epochs, augment = 30, "none"
-    epochs = _or(config.epochs, epochs)
-    config = dataclasses.replace(config, epochs=epochs, augment=_or(config.augment, augment))
+        default_epochs, default_augment = 30, "none"
+    epochs = _or(config.epochs, default_epochs)
+    config = dataclasses.replace(config, epochs=epochs, augment=_or(config.augment, default_augment))
     settings: Json = vars(config) | {"freeze": config.freeze or None}
-    settings |= _model_settings(config, method, model, own_model) | _method_settings(config, method, epochs)
+    settings |= _model_settings(config, method, default_model, own_model)
+    settings |= _method_settings(config, method, epochs)
 
     choices = _method_choices(config, input_type)
     optimizer = OPTIMIZERS[config.optimizer or choices["optimizer"]]
-    if optimizer.learning_rate is not None:  # Muon's depend on the data, and wait for `training_settings`.
+    # Muon has no fixed defaults. They depend on the size of the data, so `training_settings` fills them in.
+    if optimizer.learning_rate is not None:
         rate: float | None = optimizer.learning_rate
         if fine_tuning and not config.freeze and config.optimizer == "adamw":
-            rate = fine_tuning.learning_rate
+            rate = fine_tuning.learning_rate  # If None, it too is left for `training_settings`.
         settings["learning_rate"] = _or(config.learning_rate, rate)
         settings["weight_decay"] = _or(config.weight_decay, optimizer.weight_decay)
         settings["batch_size"] = _or(config.batch_size, fine_tuning.batch_size if fine_tuning else 128)
     for name, choice in choices.items():
+        # When fine-tuning, the optimiser stays set, because its default is then not the method's.
         if settings[name] == choice and not (name == "optimizer" and fine_tuning):
             settings[name] = None
     return ResolvedConfig(**settings)
 
 
 def _muon_batch_size(examples: int) -> int:
-    """Returns the power of two nearest to 2 sqrt(N). Muon's step is dear, so large data gets few of them."""
+    """Returns the power of two nearest to 2 sqrt(N), from 32 to 512. Large batches save costly Muon steps."""
     return min(max(2 ** round(math.log2(2 * math.sqrt(examples))), 32), 512)
 
 
 def _learning_rate(optimizer: str, steps: int) -> float:
-    """Returns the default learning rate of Muon, or of AdamW when fine-tuning. A shorter run needs more."""
+    """Returns the default learning rate of Muon, or AdamW when fine-tuning. It is higher for fewer steps."""
     if optimizer == "muon":
         rate = min(2.5 / math.sqrt(steps), 0.15)
-    else:
+    else:  # 1e-3 for a long run, and up to three times that for a short one.
         rate = 1e-3 * min(max(math.sqrt(_AMPLE_STEPS / steps), 1), 3)
     return float(f"{rate:.2g}")  # Two significant digits.
 
@@ -159,18 +163,18 @@ def training_settings(
     method, fine_tuning = methods.get(config.method), _fine_tuning(config)
     choices = _method_choices(config, input_type)
     chosen = {name: _or(getattr(config, name), choice) for name, choice in choices.items()}
-    name = chosen["optimizer"]
-    batch_size = config.batch_size or _muon_batch_size(examples)  # `resolve` has set it for the others.
+    optimizer_name = chosen["optimizer"]
+    batch_size = config.batch_size or _muon_batch_size(examples)  # Only Muon's is still unset.
     steps = max(config.epochs * (examples // batch_size), 1)
     return TrainingSettings(
         method=method,
         optimizer=OptimizerSettings(
-            name=name,
+            name=optimizer_name,
             schedule=chosen["schedule"],
             warmup_epochs=chosen["warmup_epochs"],
             average=chosen["average"],
-            learning_rate=config.learning_rate or _learning_rate(name, steps),
-            weight_decay=_or(config.weight_decay, OPTIMIZERS[name].weight_decay),
+            learning_rate=config.learning_rate or _learning_rate(optimizer_name, steps),
+            weight_decay=_or(config.weight_decay, OPTIMIZERS[optimizer_name].weight_decay),
             clip_norm=config.clip_norm,
         ),
         epochs=config.epochs,

@@ -26,7 +26,7 @@ def _describe_data(splits: Splits, weights: Weights) -> DataRecord:
     record = {
         "fingerprint": splits.fingerprint,
         "sizes": {"train": len(splits.train.y), "val": len(splits.val.y), "test": len(splits.test.y)},
-        "standardized": bool(weights.statistics),
+        "standardized": bool(weights.statistics),  # They are empty if the inputs are used as they are.
         "class_names": list(splits.class_names),
         **save_input_type(splits.input_type),
     }
@@ -49,6 +49,7 @@ def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:
     if (fingerprint := network.weights_fingerprint) is not None:
         record["weights"] = fingerprint
     elif isinstance(network.backbone, VGG11) and network.backbone.feature_scale != 1:
+        # A wide VGG11's last batch norm starts at this scale, where PyTorch's default is 1.
         record["init"] = f"scale{network.backbone.feature_scale:g}"
     if network.card is not None:
         record["card"] = network.card._asdict()

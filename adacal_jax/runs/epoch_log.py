@@ -55,6 +55,7 @@ class EpochLog(contextlib.ExitStack):
         """Logs the epoch, and saves a checkpoint if `CHECKPOINT_BUDGET` allows or the last one is too old."""
         epoch, epochs = len(snapshot.history), self._config.epochs
         checkpoint_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state))
+        # The shortest interval at which all of the run's checkpoints together fit the budget of bytes.
         epochs_between_saves = math.ceil(epochs * checkpoint_bytes / CHECKPOINT_BUDGET)
         is_overdue = time.monotonic() - self._last_saved >= 60 * self._config.checkpoint_minutes
         # Counted back from the last epoch, so that it is always saved.

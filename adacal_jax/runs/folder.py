@@ -40,7 +40,10 @@ from adacal_jax.training.state import Snapshot, Weights
 
 
 def progress_in(path: Path) -> int:
-    """Scores how much of the run this host's folder holds, to elect the furthest host as the lead."""
+    """Scores how much of the run this host's folder holds. The host with the most will write the run.
+
+    config.json and results.json count 1 each, and each network counts its last checkpointed epoch.
+    """
     file_count = sum((path / name).exists() for name in (file_names.CONFIG, file_names.RESULTS))
     networks = (path, *(path / file_names.MEMBERS).glob("*/"))  # The run's own, then an ensemble's others.
     saved_epochs = (Checkpoints(folder / file_names.CHECKPOINTS).epochs() for folder in networks)
@@ -55,7 +58,7 @@ def refuse_foreign_files(path: Path) -> None:
         must_be_absent.append(file_names.FAILURE)
     if foreign := [name for name in must_be_absent if os.path.lexists(path / name)]:
         raise UserError(f"{path / foreign[0]} is not a run's, and would be lost. Choose another workdir.")
-    if not (path / file_names.RESULTS).exists():
+    if not (path / file_names.RESULTS).exists():  # A report is still to be written, so check its files too.
         report_folder(path).check()
 
 

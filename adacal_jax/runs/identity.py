@@ -46,6 +46,7 @@ def setup(settings: Json, own: Sequence[str] = ()) -> Json:
     The settings in `own` belong to the method, and so count as unset.
     """
     values = identity(settings | dict.fromkeys(own))
+    # A field has a role if it belongs to the method, repeats a run, or cannot change the result.
     shared = {f.name: values[f.name] for f in _FIELDS if f.metadata["role"] is None}
     # Only the files' names count, so that a moved dataset stays in its column.
     shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
@@ -54,44 +55,48 @@ def setup(settings: Json, own: Sequence[str] = ()) -> Json:
 
 
 def describe_method(config: ResolvedConfig) -> MethodRecord:
-    """Records what sets the method's row in a sweep's tables apart.
+    """Records which settings count as part of the method, and so decide a run's row in a sweep's tables.
 
-    `variant` holds the settings that the row's label shows, and `own` names those that `setup` ignores.
-    Muon is part of a recipe, so it makes another row, where another optimiser makes another column.
+    Those tables have a row for each method, and a column for each choice of the other settings. `variant`
+    holds the non-default settings that the row's label shows. `own` names the optimiser settings that
+    columns ignore. Choosing between Muon and SGD makes another row, whereas AdamW makes another column.
     """
     method, settings = methods.get(config.method), as_dict(config)
+    # The same config, with the method's settings reset to their defaults.
     defaults = as_dict(resolve(dataclasses.replace(config, **dict.fromkeys(METHOD_SETTINGS))))  # type: ignore[arg-type]
     variant = {name: settings[name] for name in METHOD_SETTINGS if settings[name] != defaults[name]}
     own, is_from_scratch = [], config.pretrained is None
-    # `resolve` clears the method's own optimiser, so one that is still set departs from the recipe.
+    # From scratch, `resolve` clears the method's default optimiser, so one that is still set differs from it.
     if config.optimizer == "muon" or (config.optimizer == "sgd" and is_from_scratch):
         variant["optimizer"] = config.optimizer
         own.append("optimizer")
-    tuned = ("batch_size", "learning_rate", "weight_decay")
-    left_to_muon = [name for name in tuned if settings[name] is None]
+    hyperparameters = ("batch_size", "learning_rate", "weight_decay")
+    # From scratch, these are still unset only if the optimiser is Muon, whose defaults depend on the data.
+    left_to_muon = [name for name in hyperparameters if settings[name] is None]
     if config.optimizer == "muon" or (is_from_scratch and left_to_muon):
         own += left_to_muon
-        # A value that equals SGD's default would not show in the setup, so the row shows it.
-        variant |= {name: settings[name] for name in tuned if settings[name] == _DEFAULTS[name]}
+        # A value that equals SGD's default would not set the column apart, so the row's label shows it.
+        variant |= {name: settings[name] for name in hyperparameters if settings[name] == _DEFAULTS[name]}
     return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant, own=own)
 
 
-def folder_name(config: ResolvedConfig, *extra: str) -> str:
+def folder_name(config: ResolvedConfig, *fingerprints: str) -> str:
     """Returns a readable folder name that is unique to the config.
 
     Args:
       config: the run's settings.
-      *extra: fingerprints of data or models passed from Python, which are added to the name's hash.
+      *fingerprints: those of data or models passed from Python, which are added to the name's hash.
     """
     settings, dataset = identity(as_dict(config)), config.dataset
-    if sources.is_path(dataset) and not extra:
+    if sources.is_path(dataset) and not fingerprints:
         path = Path(dataset).expanduser().resolve()
         settings["dataset"], dataset = str(path), path.stem
     defaults = identity({})
     changed = {name: value for name, value in settings.items() if value != defaults[name]}
-    if "muon" in (config.optimizer, methods.get(config.method).optimizer):  # Unlike an earlier `adacal`.
+    # This entry sets the name apart from that of an earlier release's `adacal`, which did not use Muon.
+    if "muon" in (config.optimizer, methods.get(config.method).optimizer):
         changed["recipe"] = [config.batch_size, config.learning_rate, config.weight_decay]
-    digest = hashlib.sha256(json.dumps([changed, *extra], sort_keys=True).encode()).hexdigest()[:8]
+    digest = hashlib.sha256(json.dumps([changed, *fingerprints], sort_keys=True).encode()).hexdigest()[:8]
     words = (dataset, model_title(settings), settings["method"], f"seed{config.seed}", digest)
     return "-".join(re.sub(r"[^\w+.]", "_", word, flags=re.ASCII)[:48] for word in words)
 
@@ -117,11 +122,13 @@ def differences(stored: Description, requested: Description) -> list[str]:
     has_same_weights = stored["model"].get("weights") == requested["model"].get("weights")
     if records_initial_weights(stored) and not has_same_weights:
         changes.append("the initial weights differ")
+    # A user's own code is fingerprinted by its jaxpr, which is comparable only between equal versions.
     if all(stored["versions"].get(name) == requested["versions"][name] for name in _TRACED_BY):
         code, new_code = stored.get("own_code", {}), requested.get("own_code", {})
         changes += [
             f"the {part} computes something else" for part in code if code[part] != new_code.get(part)
         ]
+    # A user's own optimiser is identified by the sizes of its updates on synthetic gradients.
     stored_signature, signature = stored.get("optimizer", []), requested.get("optimizer", [])
     if len(stored_signature) != len(signature) or not all(
         math.isclose(a, b, rel_tol=1e-3) for a, b in zip(stored_signature, signature, strict=True)

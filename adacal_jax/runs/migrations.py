@@ -21,9 +21,16 @@ FORMAT_1_READ_OPTIONS: Json = {
 
 
 def _upgrade_feature(feature: Json) -> Json:
-    """Format 2 has no statistics for the checks on new rows, so they get lenient stand-ins."""
+    """Converts the record of one column of a table from format 2 to the current format.
+
+    New rows are checked against `usual_shares`, the fractions of training rows that were missing, unseen or
+    far (outside `low` to `high`). Format 2 stored none of these, so they get lenient guesses.
+    """
     if (categories := feature["categories"]) is not None:
-        shares = {"missing": 0.5 * ("(missing)" in categories), "unseen": 0.5 * (len(categories) == 100)}
+        shares = {
+            "missing": 0.5 if "(missing)" in categories else 0.0,
+            "unseen": 0.5 if len(categories) == 100 else 0.0,  # Only the commonest 100 are kept.
+        }
         return {
             "type": "category",
             "column": feature["column"],
@@ -35,8 +42,8 @@ def _upgrade_feature(feature: Json) -> Json:
         "type": "number",
         "low": centre - 10 * spread,
         "high": centre + 10 * spread,
-        "has_percent_signs": abs(centre) + spread <= 1.5,
-        "usual_shares": {"missing": 0.5 * feature["has_gaps"], "far": 0.02},
+        "has_percent_signs": abs(centre) + spread <= 1.5,  # It looks like fractions, so allow "45%".
+        "usual_shares": {"missing": 0.5 if feature["has_gaps"] else 0.0, "far": 0.02},
     }
 
 
@@ -45,9 +52,10 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
     data, version = dict(description["data"]), description["format_version"]
     if version >= 4:
         return data
+    # Format 1 is the first release. A later run has this flag if it read its data in that way.
     is_first_release = version == 1 or data.pop("first_release", False)
     options = FORMAT_1_READ_OPTIONS if is_first_release else data.get("read_options", {})
-    data["read_options"] = options | {"group_copies": False}
+    data["read_options"] = options | {"group_copies": False}  # Duplicate rows could be in different splits.
     if version == 3:
         return data
     # Formats 1 and 2 name no input type, so it is inferred from their preprocessing and shape.
@@ -55,8 +63,9 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
     if "images" in preprocessing:
         images = dict(preprocessing["images"])
         is_format_1 = images.pop("first_release")
+        # That one flag has since become two options for decoding images.
         data["preprocessing"] = {"images": images | {"draft": not is_format_1, "high_byte": is_format_1}}
-    if "features" in preprocessing:
+    if "features" in preprocessing:  # One for each column of a table.
         return data | {
             "input_type": "table",
             "preprocessing": {"features": list(map(_upgrade_feature, preprocessing["features"]))},
@@ -97,7 +106,8 @@ def upgrade_checkpoint(
       arrays: the stored checkpoint.
       initial: the same run's state before its first step, which supplies the key and the names.
     """
-    # A combined method keys its strengths by its parts' names, one of which may be the old `adacal`.
+    # A combined method keys its strengths by its parts' names, one of which may have been renamed since.
+    # Those names are in the arrays' keys, and in the history, which is JSON text stored as bytes.
     if any(name not in initial and renamed_method(name) in initial for name in arrays):
         history = renamed_method(arrays["history"].tobytes().decode()).encode()
         arrays = {renamed_method(name): x for name, x in arrays.items()} | {

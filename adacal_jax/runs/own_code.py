@@ -17,9 +17,10 @@ from adacal_jax.training.state import Weights
 def _fingerprint(function: Callable, *arguments: object) -> str:
     """Hashes a function's jaxpr with its constants. It depends on JAX's version, but not on the devices."""
     traced = jax.make_jaxpr(function)(*arguments)
+    # Memory addresses and source locations are left out, since they change when the computation does not.
     digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+|at \S+:\d+", "", str(traced.jaxpr)).encode())
     for constant in traced.consts:
-        if not jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
+        if not jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):  # A key has no NumPy form.
             digest.update(np.asarray(constant).tobytes())
     return digest.hexdigest()[:16]
 
@@ -29,6 +30,7 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
     batch_size, classes, key = setup.settings.batch_size, setup.model.num_classes, jax.random.key(0)
     inputs = jax.ShapeDtypeStruct((batch_size, *setup.splits.input_type.shape), setup.splits.input_type.dtype)
     labels, logits = np.zeros(batch_size, np.int32), np.zeros((batch_size, classes), np.float32)
+    # `[B, D]`, since the head's kernel is `[D, K]`.
     features = np.zeros((batch_size, len(setup.weights.params["head"]["kernel"])), np.float32)
 
     def backbone(weights: Weights, x: jax.Array, key: jax.Array) -> list:
@@ -47,16 +49,16 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
     if method is None:
         return fingerprints
     regularizer = method.regularizer
-    initial_strength = regularizer.init(None, classes)
+    initial_strength = regularizer.init(None, classes)  # None asks for its default.
 
     def hooks(weights: Weights, x: jax.Array, key: jax.Array, strength: jax.Array) -> tuple:
         """Calls each of the regulariser's hooks once."""
         targets, head_inputs = jnp.asarray(labels), jnp.asarray(features)
         strength = regularizer.for_examples(strength, targets)
         batch = Batch(
-            head_inputs if setup.settings.freeze else standardize(x, weights.statistics),
-            targets[None],
-            jnp.ones((1, batch_size)),
+            inputs=head_inputs if setup.settings.freeze else standardize(x, weights.statistics),
+            labels=targets[None],  # `[1, B]`: one label for each example, as before any mixing.
+            weights=jnp.ones((1, batch_size)),
         )
         return (
             regularizer.on_batch(key, batch, strength),
@@ -67,6 +69,7 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
 
     def steering(strength: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
         """Updates the strength once, as after an epoch."""
+        # `setup.rates` holds the learning rates, `[epochs, steps]`.
         plan = Plan(learning_rates=tuple(setup.rates.mean(1).tolist()), steps_per_epoch=setup.rates.shape[1])
         signal, controller = method.control(plan)
         return controller.update(signal(logits, labels), controller.init(strength), strength)

@@ -237,15 +237,17 @@ class Run:
 def served_model(run: Run) -> ServedModel:
     """Loads a run's network, weights and input type."""
     config, model_record = run.description["config"], run.description["model"]
+    # A built-in model, a pretrained one (which has a card), or a linear probe with no backbone.
     is_built_in = config["model"] is not None or "card" in model_record or model_record["name"] == "linear"
     if run._network is None and not is_built_in:
         raise UserError(f"This run used your own backbone: load(workdir, model={model_record['name']}).")
 
     def build(platform: str) -> Classifier:
-        card = Card(**model_record["card"]) if "card" in model_record else None  # Only if pretrained.
+        card = Card(**model_record["card"]) if "card" in model_record else None
         network = run._network or built_network(config, card, platform)
         return Classifier(network.backbone, len(run.class_names))
 
+    # The CPU's classifier only gives the names and shapes of the weights to read.
     members = [
         stored_weights(run.workdir, run.description, build("cpu"), member)
         for member in range(config.get("members") or 1)
@@ -270,6 +272,7 @@ def deployment(run: Run) -> Deployment:
     if calibrator.reference is None and (val := read_run_predictions(run.workdir).val) is not None:
         calibrator = with_reference(calibrator, val)
     assert calibrator.reference is not None
+    # Record in the reference which columns of a table hold the labels, weights and groups.
     columns: Json = {name: config.get(name) for name in ("label_column", "weight_column", "group_column")}
     reference = dataclasses.replace(calibrator.reference, **columns)
     return Deployment(dataclasses.replace(calibrator, reference=reference), run._model)

@@ -22,7 +22,7 @@ _SEGMENT = "segment:"
 def run_predictions(
     description: Description, test: Rows, val: Rows, positive_label: str | None = None
 ) -> Predictions:
-    """Wraps a run's logits as `Predictions`."""
+    """Wraps a run's logits as `Predictions`. `positive_label` overrides the config's positive class."""
     config, class_names = description["config"], description["data"]["class_names"]
     title = f"{stored_method(description)} on {Path(config['dataset']).name}"
     task = task_with_positive(title, class_names, positive_label or config.get("positive_label"))
@@ -59,6 +59,7 @@ def read_run_predictions(folder: Path, positive_label: str | None = None) -> Pre
     arrays = {name: stored.read() for name, stored in stored_arrays(folder / file_names.PREDICTIONS).items()}
 
     def split_rows(prefix: str) -> Rows:
+        # The test split has no prefix. It gets the `val_` arrays too, but nothing below looks them up.
         split = with_prefix(arrays, prefix)
         if missing := {"logits", "labels"} - split.keys():
             raise UserError(f"{folder / file_names.PREDICTIONS} is damaged: it lacks {prefix}{min(missing)}.")

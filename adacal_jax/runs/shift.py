@@ -77,9 +77,9 @@ def _white_level(splits: Splits) -> float:
 
 
 def _generated_corruptions(run: Run, splits: Splits) -> CorruptedRows:
-    """Corrupts the test images with fixed seeds, and yields the logits for each corruption and severity."""
+    """Corrupts the test images with fixed seeds. Yields (corruption, severity, logits with their labels)."""
     test, white = splits.test, _white_level(splits)
-    block_rows = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))
+    block_rows = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))  # Images corrupted at a time.
     for corruption_index, name in enumerate(CORRUPTIONS):
         for severity in shift.SEVERITIES:
             rng = np.random.default_rng([corruption_index, severity])
@@ -91,18 +91,18 @@ def _generated_corruptions(run: Run, splits: Splits) -> CorruptedRows:
 
 
 def _published_corruptions(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
-    """Yields the logits on the published CIFAR-C files in `folder`.
+    """Yields (corruption, severity, logits with their labels) for the published CIFAR-C files in `folder`.
 
     Each file holds the test images at severity 1, then at severity 2, and so on.
     """
     labels = np.asarray(mapped_array(folder / "labels.npy")).astype(np.int32)
     per_severity = len(labels) // len(shift.SEVERITIES)
-    test_rows, _ = stratified(labels[:per_severity], len(splits.test.y))  # The run may test on a subset.
+    # The run may test on a subset. `stratified` is deterministic, so it picks the same row indices again.
+    test_rows, _ = stratified(labels[:per_severity], size=len(splits.test.y))
     if not np.array_equal(labels[test_rows], splits.test.y):
         raise UserError(f"The labels of {folder} are not those of this run's test split.")
-    for path in sorted(
-        path for path in folder.glob("*.npy") if path.stem not in ("labels", *_VALIDATION_CORRUPTIONS)
-    ):
+    skipped = ("labels", *_VALIDATION_CORRUPTIONS)  # The benchmark leaves out its corruptions for tuning.
+    for path in sorted(path for path in folder.glob("*.npy") if path.stem not in skipped):
         if len(images := mapped_array(path)) != len(labels):
             raise UserError(f"{path} has {len(images):,} images, and labels.npy {len(labels):,} labels.")
         for severity in shift.SEVERITIES:
@@ -141,6 +141,7 @@ def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
             raise UserError(f"{path} needs its labels in y, to be a test set.")
         cells = stored[keys[0]].read().ravel()
     else:
+        # Each block is a pair: some rows' raw columns, and their encoded inputs, which are not needed here.
         header, blocks = run.rows(path, dialect, allow_unusual=True)
         is_images = path.is_dir() and not is_parquet_folder(path)
         # An image folder's first column is each file's relative path, whose top folder is its class.
@@ -148,7 +149,7 @@ def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
         cells = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
         if is_images:
             cells = np.array([Path(cell).parts[0] for cell in cells])
-    labels = Labels.of_array(cells, lambda row: f"The test set {path}, label {row}")
+    labels = Labels.of_array(cells, place=lambda row: f"The test set {path}, label {row}")
     # Integers from 0 to K - 1 are class indices. Any other labels are class names.
     is_indices = cells.dtype.kind in "iu" and np.isin(cells, range(len(run.class_names))).all()
     return task_for(run.class_names).encode_labels(labels._replace(positional=bool(is_indices)))
@@ -166,7 +167,8 @@ def _ood_metrics(run: Run, path: Path, dialect: Dialect, splits: Splits, test_lo
     model = run._model
     ood_logits, ood_features = model.outputs_of(path, dialect)
     metrics = shift.ood_metrics(test_logits, ood_logits, run.temperature)
-    if (familiarity := model.familiarity) is None:  # A run of an older release.
+    # A second detector, by the distance to the training set's features. Runs of older releases lack it.
+    if (familiarity := model.familiarity) is None:
         return metrics
     block_rows = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // int(np.prod(splits.test.x.shape[1:])))
     test_features = np.concatenate(
@@ -176,6 +178,7 @@ def _ood_metrics(run: Run, path: Path, dialect: Dialect, splits: Splits, test_lo
         "unfamiliarity_auroc": shift.detection_auroc(
             familiarity.distances(test_features), familiarity.distances(ood_features)
         ),
+        # The shares of the out-of-distribution inputs, and of the test inputs, that it flags.
         "unfamiliar": float(familiarity.is_unfamiliar(ood_features).mean()),
         "test_unfamiliar": float(familiarity.is_unfamiliar(test_features).mean()),
     }

@@ -17,6 +17,8 @@ def _scalars(record: Epoch) -> dict[str, float]:
     """Returns an epoch's numbers by TensorBoard tag, such as `val/ece`. Strengths are averaged."""
     scalars = {"train_loss": record["train_loss"], "seconds": record["seconds"]}
     scalars |= {f"val/{name}": value for name, value in record["val"].items() if name != "count"}
+    # A combined method has a strength for each part. Nested names are joined by spaces, and a lone
+    # strength is named "". Each has one value, or one for each class or bin.
     for name, values in strength_components(record["strength"]).items():
         scalars["/".join(["strength", *name.split()])] = float(values.mean())
     return scalars

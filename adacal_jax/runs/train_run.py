@@ -74,7 +74,10 @@ def train(
     """
     config = config or Config()
     user_objects = UserObjects(
-        None if model is None else own_network(model, variables), optimizer, variables, dataset is not None
+        network=None if model is None else own_network(model, variables),
+        optimizer=optimizer,
+        variables=variables,
+        own_data=dataset is not None,
     )
     check_given(config, user_objects)
     if dataset is None:
@@ -88,78 +91,92 @@ def train(
         make_folder(Path(config.workdir or RUNS_FOLDER).expanduser(), "workdir")
     if config.workdir is not None:
         folder = Path(config.workdir).expanduser()
-        stored = LeadProcess.elect(progress_in(folder)).call(_method_in, folder, config)
-        config = dataclasses.replace(config, method=stored or config.method)
+        # Look up the method of any run that is there, on the host whose disk holds the most of that run.
+        resumed_method = LeadProcess.elect(progress_in(folder)).call(_method_in, folder, config)
+        config = dataclasses.replace(config, method=resumed_method or config.method)
     if config.method is None and optimizer is not None:  # A linear probe takes no optimiser.
         config = dataclasses.replace(config, method="adacal")
     return train_on(config, _splits_for(config, dataset, user_objects), user_objects)
 
 
 def _method_in(folder: Path, config: Config) -> str | None:
-    """Returns the method of the run in `folder`, if the config names none, or names it as it was stored."""
+    """Returns the method with which to resume the run in `folder`, or None to keep the config's.
+
+    If the config names no method, it is the run's. If the config uses the name that an earlier release
+    stored, and that method has been renamed since, it is the new name.
+    """
     if not file_names.is_run_folder(folder) or isinstance(config.method, Method):
         return None
     description = metadata.read_description(folder)
-    stored, current = description["config"]["method"], stored_method(description)
-    if stored != current and config.method and config.method.replace(" ", "").startswith(stored):
+    old_name, new_name = description["config"]["method"], stored_method(description)
+    # The config's name may have spaces, or end in a strength such as "@0.1".
+    if old_name != new_name and config.method and config.method.replace(" ", "").startswith(old_name):
         say(
-            f"{folder} holds an earlier release's {stored}, and keeps that recipe. It is now named {current}."
+            f"{folder} holds an earlier release's {old_name}, and keeps that recipe. "
+            f"It is now named {new_name}."
         )
         return renamed_method(config.method)
-    return current if config.method is None else None
+    return new_name if config.method is None else None
 
 
 def _default_workdir(
-    config: Config, input_type: type[InputType], extra: list[str], given: UserObjects
+    config: Config, input_type: type[InputType], fingerprints: list[str], user_objects: UserObjects
 ) -> Path:
-    return Path(RUNS_FOLDER, folder_name(resolve(config, input_type, given.network is not None), *extra))
+    resolved = resolve(config, input_type, own_model=user_objects.network is not None)
+    return Path(RUNS_FOLDER, folder_name(resolved, *fingerprints))
 
 
-def _fingerprints(splits: Splits, given: UserObjects) -> list[str]:
+def _fingerprints(splits: Splits, user_objects: UserObjects) -> list[str]:
     """Returns fingerprints of the data and model passed from Python, for the default folder name."""
-    if not given.own_data and given.network is None:
+    if not user_objects.own_data and user_objects.network is None:
         return []
-    return [splits.fingerprint, "None" if given.network is None else given.network.name]
+    return [splits.fingerprint, "None" if user_objects.network is None else user_objects.network.name]
 
 
-def _splits_for(config: Config, dataset: object, given: UserObjects) -> Splits:
-    """Loads the splits. If the run's folder exists already, they are read with that run's options."""
+def _splits_for(config: Config, dataset: object, user_objects: UserObjects) -> Splits:
+    """Loads the splits. If the run's folder exists already, the data is read as that run read it.
+
+    `options` override `DataOptions` to reproduce an earlier release's data. Most runs have none.
+    """
     options = {}
     if config.workdir is not None:
         options = stored_read_options(Path(config.workdir).expanduser())
-    elif not given.own_data and given.network is None:
-        options = stored_read_options(
-            _default_workdir(config, sources.input_type_of(config.dataset, config.text_column), [], given)
-        )
-    else:  # The folder's name depends on the data, so load the data with the options of a candidate folder.
+    elif not user_objects.own_data and user_objects.network is None:
+        input_type = sources.input_type_of(config.dataset, config.text_column)
+        options = stored_read_options(_default_workdir(config, input_type, [], user_objects))
+    else:
+        # The folder's name holds the data's fingerprint, which depends on the options. So try those of the
+        # first folder of this seed that has any, and see whether the resulting name is that of a run.
         candidates = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
         if candidate := next(filter(None, candidates), None):
             splits = load_splits(config, dataset, candidate)
-            hashes = _fingerprints(splits, given)
-            options = stored_read_options(_default_workdir(config, type(splits.input_type), hashes, given))
+            fingerprints = _fingerprints(splits, user_objects)
+            options = stored_read_options(
+                _default_workdir(config, type(splits.input_type), fingerprints, user_objects)
+            )
     if jax.process_count() > 1:
-        # Only one host may have the folder, so it sends its options to the others.
+        # Perhaps only one host has the folder. `call` broadcasts that host's `dict(options)` to the others.
         options = LeadProcess.elect(bool(options)).call(dict, options)
     return load_splits(config, dataset, options)
 
 
 def train_on(
-    requested: Config, splits: Splits, given: UserObjects = UserObjects(), claimed: bool = False
+    requested: Config, splits: Splits, user_objects: UserObjects = UserObjects(), claimed: bool = False
 ) -> Run:
     """Does the work of `train`, on data that is already loaded and split.
 
     Args:
       requested: the settings, whose defaults are resolved here.
       splits: the data.
-      given: the network, optimiser and initial weights passed from Python, if any.
+      user_objects: the network, optimiser and initial weights passed from Python, if any.
       claimed: whether the caller holds the folder's lock already.
 
     Returns:
       The finished run.
     """
-    config = resolve(requested, type(splits.input_type), given.network is not None)
+    config = resolve(requested, type(splits.input_type), own_model=user_objects.network is not None)
     settings = training_settings(config, len(splits.train.y), type(splits.input_type))
-    method_record = describe_method(config)
+    method_record = describe_method(config)  # It must see which of the next three settings were left unset.
     config = dataclasses.replace(
         config,
         batch_size=settings.batch_size,
@@ -167,7 +184,7 @@ def train_on(
         weight_decay=settings.optimizer.weight_decay,
     )
     devices = Devices.of(jax.devices())
-    check_run(config, settings, splits, given, devices)
+    check_run(config, settings, splits, user_objects, devices)
     check_shift(config, splits)
     task = task_with_positive(config.dataset, splits.class_names, config.positive_label)
     rule = decision_flags(config).requested_rule(task, splits.repeated_id)  # Fails before training.
@@ -179,25 +196,30 @@ def train_on(
     warn_of_idle_accelerator(devices)
     if config.compile_cache is not None:
         _use_compile_cache(Path(config.compile_cache).expanduser())
-    network = given.network or network_for(as_dict(config), devices.platform, given.variables)
+    network = user_objects.network or network_for(as_dict(config), devices.platform, user_objects.variables)
     members = config.members or 1
 
     def set_up_member(member: int) -> Setup:
         seed = (config.seed * members + member) % 2**32  # So no two ensembles of a sweep share a member.
-        return set_up(dataclasses.replace(settings, seed=seed), splits, network, devices, given.optimizer)
+        return set_up(
+            dataclasses.replace(settings, seed=seed), splits, network, devices, user_objects.optimizer
+        )
 
     setup = set_up_member(0)
-    if config.workdir is None:
-        hashes = _fingerprints(splits, given)
+    if config.workdir is None:  # Name the folder after the settings and whatever was passed from Python.
+        fingerprints = _fingerprints(splits, user_objects)
         if network.weights_fingerprint and config.pretrained is None:
-            hashes.append(network.weights_fingerprint)
-        hashes += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
-        config = dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *hashes))))
+            fingerprints.append(network.weights_fingerprint)
+        fingerprints += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
+        config = dataclasses.replace(
+            config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *fingerprints)))
+        )
     path = Path(str(config.workdir)).expanduser().absolute()
     description = describe_run(config, method_record, network, setup)
     own_method = requested.method if isinstance(requested.method, Method) else None
-    description["own_code"] = own_code(setup, own_method, given.network is not None)
+    description["own_code"] = own_code(setup, own_method, has_own_backbone=user_objects.network is not None)
 
+    # One host owns the folder. `lead.call` runs a function there, and gives its result to every host.
     lead = LeadProcess.elect(progress_in(path))
     with RunFolder(path, config, description) as folder:
         is_finished = lead.call(folder.open, claimed)
@@ -207,7 +229,7 @@ def train_on(
                 lead.call(folder.save_frozen, setup.weights)
             fits = []
             for member in range(members):
-                setup = set_up_member(member) if member else setup
+                setup = set_up_member(member) if member else setup  # Member 0 was set up above.
                 with FolderCallbacks(config, setup, folder, lead, member) as callbacks:
                     fits.append(fit(setup, callbacks))
                     callbacks.finish()
@@ -225,20 +247,26 @@ def train_on(
                 )
         if wants_shift(config):
             lead.call(
-                lambda: add_shift(dataclasses.replace(open_run(path), _network=given.network), splits, config)
+                lambda: add_shift(
+                    dataclasses.replace(open_run(path), _network=user_objects.network), splits, config
+                )
             )
-    return dataclasses.replace(lead.call(open_run, path), _network=given.network)
+    return dataclasses.replace(lead.call(open_run, path), _network=user_objects.network)
 
 
 def _predictions(fits: list[FittedModel], splits: Splits, description: Description) -> Predictions:
-    """Wraps the fitted model's test and validation logits as `Predictions`."""
+    """Wraps the test and validation logits as `Predictions`.
+
+    `fits` has one network, or each member of an ensemble. Their probabilities are averaged, and the first
+    supplies the validation labels and the flags for unfamiliar inputs. A split's `notes` are per-row data.
+    """
     test_notes, val_notes = splits.test.notes, fits[0].val.notes
     test_logits = np.asarray(ensemble_logits([fitted.test_logits for fitted in fits]))
     val_logits = np.asarray(ensemble_logits([fitted.val_logits for fitted in fits]))
     unfamiliar = fits[0].familiarity.is_unfamiliar(fits[0].test_features)
     return run_predictions(
         description,
-        Rows(
+        test=Rows(
             values=test_logits,
             labels=splits.test.y,
             weights=test_notes.weights,
@@ -247,7 +275,7 @@ def _predictions(fits: list[FittedModel], splits: Splits, description: Descripti
             ids=test_notes.ids,
             unfamiliar=unfamiliar,
         ),
-        Rows(val_logits, fits[0].val.y, val_notes.weights, val_notes.groups, ids=val_notes.ids),
+        val=Rows(val_logits, fits[0].val.y, val_notes.weights, val_notes.groups, ids=val_notes.ids),
     )
 
 
