@@ -1,4 +1,8 @@
-"""Analyses of a sweep's saved predictions: ensembles over seeds, and paired comparisons of methods."""
+"""Analyses of a sweep's saved predictions: ensembles over seeds, and paired comparisons of methods.
+
+A `Column` holds the runs that share a dataset, a model and other settings (a setup). It maps the label of
+each row, a method, to a `Record` for each of its seeds.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -48,7 +52,7 @@ class SeedDifference(NamedTuple):
 
 def tested_rows(workdir: Path, record: Record) -> Rows:
     """Returns a run's test logits, temperature-scaled if the record's metrics are."""
-    rows = read_run_predictions(workdir / record.folder).test.normalised()
+    rows = read_run_predictions(workdir / record.folder).test.normalised()  # Drops rows of weight 0.
     return rows.with_values(
         rows.values / np.float32(record.figures["temperature"] if record.is_scaled else 1)
     )
@@ -77,6 +81,7 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
         return by_member[0].with_values(np.asarray(logits)).normalised()
 
     test, val = ensembled("test"), ensembled("val")
+    # Fit a temperature on the validation rows. "identity" is because no other calibrator is wanted.
     scaling, _ = Fits(dataclasses.replace(runs[0], test=test, val=val), method="identity").temperature()
     temperature = scaling.parameters["temperature"]
     figures: dict[str, float] = {}
@@ -93,11 +98,12 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
 
 
 def _bootstrap_metrics(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
-    """Returns each of `METRICS` on every bootstrap resample of the test rows."""
+    """Returns each of `METRICS` on every bootstrap resample of the test rows, as a `[draws]` array."""
     top = scored.top  # Each row's top-label confidence, and whether it was right.
     return {
         "accuracy": resampler.means(top, top.hits),
         "nll": resampler.means(top, scored.losses["nll"]),
+        # The gaps are `[draws, bins]`, and are already weighted by the share of the rows in each bin.
         "ece": np.abs(resampler.gaps(top, top.equal_width)).sum(1),
     }
 
@@ -121,12 +127,13 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifferenc
     def margin(log_alpha: float) -> float:
         """Returns the interval's half-width at the two-sided significance level `exp(log_alpha)`."""
         tail = np.exp(log_alpha) / 2
+        # The inverse CDFs of Student's t and of the normal. Both are negative here, but are squared.
         t_quantile, normal_quantile = special.stdtrit(seeds - 1, tail), special.ndtri(tail)
         return float(np.sqrt(t_quantile**2 * seed_variance + normal_quantile**2 * row_variance))
 
     # The p-value is the level at which the interval just reaches zero, and is at least `_SMALLEST_P`.
-    log_p = np.log(_SMALLEST_P) if mean else 0.0
-    if margin(log_p) > abs(mean) > 0:
+    log_p = np.log(_SMALLEST_P) if mean else 0.0  # With no difference at all, p is 1.
+    if margin(log_p) > abs(mean) > 0:  # Then p is between `_SMALLEST_P` and 1.
         log_p = optimize.brentq(lambda log_alpha: margin(log_alpha) - abs(mean), log_p, 0)
     return SeedDifference(mean, margin=margin(np.log(0.05)), seeds=seeds, p_value=float(np.exp(log_p)))
 
@@ -137,7 +144,8 @@ def differences(
 ) -> dict[tuple[str, str], dict[str, SeedDifference]]:
     """Compares each method with the baselines, paired by seed and by test row.
 
-    The baseline is `named`. By default they are `_BASELINES`, or else the column's first row.
+    The baseline is the table row `named`, if given. Otherwise the baselines are those of `_BASELINES` that
+    were run, or else the column's first row.
 
     Returns:
       The difference in each of `METRICS`, keyed by (method's row, baseline's row).
@@ -150,7 +158,7 @@ def differences(
     if len(runs) < 2:
         return {}
     resampler = None  # All runs share one, so that they are scored on the same resamples.
-    resampled = {}
+    resampled = {}  # By (table row, seed), then by metric: its value on each bootstrap resample.
     for row, runs_by_seed in runs.items():
         for seed, record in runs_by_seed.items():
             test = tested_rows(workdir, record)

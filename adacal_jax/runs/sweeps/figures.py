@@ -1,4 +1,8 @@
-"""Plots of a sweep's runs, after Figures 5.1 and 1.2 of the thesis."""
+"""Plots of a sweep's runs, after Figures 5.1 and 1.2 of the thesis.
+
+A `Column` holds the runs that share a dataset, a model and other settings (a setup). It maps the label of
+each row, a method, to a `Record` for each of its seeds.
+"""
 
 import math
 import textwrap
@@ -19,6 +23,7 @@ _MAX_DIAGRAMS = 32
 
 def reliability_grid(column: Column, workdir: Path) -> Figure | None:
     """Plots one reliability diagram per method, from its lowest seed. Returns None if there are no runs."""
+    # A row's runs are sorted by seed, so this is the lowest that has saved predictions.
     runs = [done[0] for records in column.values() if (done := with_predictions(workdir, records))]
     runs = runs[:_MAX_DIAGRAMS]
     if not runs:
@@ -28,8 +33,8 @@ def reliability_grid(column: Column, workdir: Path) -> Figure | None:
     for index, run in enumerate(runs, 1):
         rows = tested_rows(workdir, run)
         ax = figure.add_subplot(nrows, ncols, index)
-        top = score_rows(rows, from_logits=True, num_bins=run.setup["num_bins"]).top
-        drawing.draw_reliability(top.diagram(top.equal_width), top.num_bins, ax)
+        top_label = score_rows(rows, from_logits=True, num_bins=run.setup["num_bins"]).top
+        drawing.draw_reliability(top_label.diagram(top_label.equal_width), top_label.num_bins, ax)
         ax.legend().remove()
         ece_text = f"ECE {beside_floor(run.figures['ece'], run.figures['noise_floor'])}"
         ax.set_title(f"{textwrap.fill(run.row, 34)}\n{ece_text}", fontsize="small", parse_math=False)

@@ -76,7 +76,8 @@ def _configs(
         axes["dataset"], axes["model"], axes["learning_rate"], axes["seed"], axes["method"]
     ):
         sources.check_exists(dataset)
-        method = "standard" if method == "temperature_scaling" else method  # Same training run.
+        # Temperature scaling trains as standard does, so the tables derive its row from that run.
+        method = "standard" if method == "temperature_scaling" else method
         method_strengths = strengths if strengths and _has_fixed_strength(method) else [base.strength]
         for strength in method_strengths:
             config = dataclasses.replace(
@@ -156,11 +157,13 @@ def _train_missing(
     base: Config, workdir: Path, runs: dict[Path, ResolvedConfig], started: float
 ) -> list[Path]:
     """Attempts each run that no other process has locked. Returns the folders of those that failed."""
-    # Read the data with the same options as the existing runs, so that new runs are comparable.
+    # Read the data as the first existing run with options of its own did, so that new runs are comparable.
     read_options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
-    splits_of = functools.lru_cache(maxsize=1)(  # The runs are ordered by dataset, so each is loaded once.
-        lambda name: load_splits(dataclasses.replace(base, dataset=name), read_options=read_options)
-    )
+
+    @functools.lru_cache(maxsize=1)  # The runs are ordered by dataset, so each is loaded once.
+    def splits_of(dataset: str) -> Splits:
+        return load_splits(dataclasses.replace(base, dataset=dataset), read_options=read_options)
+
     failed = []
     for number, (folder, run) in enumerate(runs.items(), 1):
         with contextlib.suppress(BusyError):

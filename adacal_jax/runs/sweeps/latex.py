@@ -27,7 +27,7 @@ def _breakable(text: str) -> str:
 
 def _cell(cell: Text) -> str:
     """Typesets a cell such as "1.2 ± 0.3 (n=2, thesis 4)". The part in brackets is small, and never bold."""
-    value, bracket, details = cell.text.partition(" (")
+    value, bracket, details = cell.text.partition(" (")  # `details` keeps the closing bracket.
     value = latex_text(value).replace(r" $\pm$ ", r"$\pm$").replace("-", "$-$")
     value = rf"\textbf{{{value}}}" if cell.is_bold else value
     if not bracket:
@@ -39,7 +39,8 @@ def _cell(cell: Text) -> str:
 
 def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str, Sequence[Text]]) -> str:
     """Returns one `table` environment. `rows` maps each method's name to its cells."""
-    # Widths are shares of the line. A table of few columns has wider ones, and the names take the rest.
+    # Widths are shares of the line. A table of few columns has them 1.3 times as wide. The first column, of
+    # names, takes the rest, up to 0.45.
     cell_width = (1 - _NAME_WIDTH) / _MAX_COLUMNS * (1 if len(headings) > _FEW_COLUMNS else 1.3)
     widths = [min(1 - cell_width * len(headings), 0.45)] + [cell_width] * len(headings)
     column_spec = "".join(rf"p{{\dimexpr{width:.3f}\linewidth-2\tabcolsep}}" for width in widths)
@@ -69,6 +70,7 @@ def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str,
 
 def _pages(headings: Sequence[str], rows: Mapping[str, Sequence[Text]], num_columns: int) -> list[list[str]]:
     """Divides the rows' names into pages, by estimating how many lines each row wraps to."""
+    # How much of a name fits on a line. Beside three wide columns, the names get 0.39 of the width.
     name_characters = _LINE_CHARACTERS * (_NAME_WIDTH if num_columns > _FEW_COLUMNS else 0.39)
     heading_lines = math.ceil(max(map(len, headings)) / _HEADING_CHARACTERS)
     pages: list[list[str]] = [[]]

@@ -1,4 +1,8 @@
-"""Arranging runs into columns (setups) and rows (methods). The runs in a cell differ only by seed."""
+"""Arranging runs into columns (setups) and rows (methods). The runs in a cell differ only by seed.
+
+A setup is a dict of the dataset, the model and the other settings that are not the method's. A fingerprint
+identifies the content of the data and the model. A `Column` maps each row's label to its runs.
+"""
 
 import collections
 import dataclasses
@@ -41,6 +45,7 @@ def _sort_key(record: Record) -> tuple:
 
 def _group(records: Sequence[Record]) -> dict[tuple[str, str], list[Record]]:
     """Groups runs by (setup as JSON, fingerprint). Copies of a run count once, preferably a finished one."""
+    # Within a group, runs are keyed by (row, seed), and the first of each is kept.
     groups: dict[tuple[str, str], dict[tuple[str, int], Record]] = collections.defaultdict(dict)
     # A run that failed early has no fingerprint. It comes last, and joins the first group of its setup.
     for record in sorted(records, key=lambda run: (not run.fingerprint, run.status != "done")):
@@ -101,8 +106,9 @@ def grid(column: Column, method: str) -> dict[float, list[Record]]:
     For `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
     """
     runs_by_strength = {}
-    for runs in filter(None, map(finished, column.values())):
+    for runs in filter(None, map(finished, column.values())):  # The finished runs of each row that has any.
         run = runs[0]  # A row's runs differ only by seed.
+        # Neither an adaptive run nor an ensemble of seeds, and the method must have a strength.
         if run.method == method and not run.steered and not run.members and "first_strength" in run.figures:
             runs_by_strength[run.figures["first_strength"]] = runs
     if len(runs_by_strength) < 2:

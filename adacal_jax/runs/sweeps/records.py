@@ -85,11 +85,11 @@ def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
         "val_ece": val["ece"],
         "val_floor": val["noise_floor"],
     }
-    # The metrics as the method reports them, and then after temperature scaling.
+    # The metrics as the method reports them (`tested` is "raw" or "temperature"), and then after scaling.
     for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
         metrics = results.variants[variant].top_label
         assert metrics is not None
-        floor = metrics.floors.get("classwise_ece")
+        floor = metrics.floors.get("classwise_ece")  # What sampling noise alone would score.
         values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
         figures |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
     figures |= {
@@ -112,6 +112,7 @@ def _fingerprint(description: Description) -> str:
         model["fingerprint"][:8],
         model.get("init"),
         model.get("weights", "")[:8],
+        # The first three numbers of its signature: the mean update in each third of the run.
         "_".join(f"{update_size:.2g}" for update_size in description.get("optimizer", [])[:3]),
     )
     return "-".join(part for part in parts if part)
@@ -130,7 +131,7 @@ def read_record(folder: Path) -> Record:
     config, method = settings["config"], settings["method"]
     return Record(
         folder=folder.name,
-        setup=setup(config, method.get("own", ())),
+        setup=setup(config, own=method.get("own", ())),  # Without the settings that belong to the method.
         fingerprint=fingerprint,
         method=stored_method(settings),
         variant=method["variant"],

@@ -1,4 +1,8 @@
-"""Writing a sweep's tables, plots and HTML report, using only its run folders."""
+"""Writing a sweep's tables, plots and HTML report, using only its run folders.
+
+A `Column` holds the runs that share a dataset, a model and other settings (a setup). It maps the label of
+each row, a method, to a `Record` for each of its seeds.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +36,10 @@ def _with_ensembles(columns: dict[str, Column], workdir: Path) -> dict[str, Colu
 
 
 def _pictures(columns: dict[str, Column], workdir: Path) -> Iterator[Picture]:
-    """Yields each column's plots. Their names, and captions under its protocol, have the thesis's numbers."""
+    """Yields each column's plots.
+
+    Files are numbered as the thesis's figures are. So are captions, if the runs follow the thesis's protocol.
+    """
     for column_number, (title, column) in enumerate(columns.items(), 1):
         for figure_number, caption, figure in (
             ("5_1", "Reliability on test, lowest seed", figures.reliability_grid(column, workdir)),

@@ -48,10 +48,11 @@ class SweepCell(NamedTuple):
 
 
 def cell(records: Sequence[Record], metric: str) -> SweepCell:
-    """Aggregates `metric` over runs, in the table's unit, with its noise floor and the thesis's value."""
+    """Aggregates `metric` over runs, with its noise floor and the thesis's value. Most are in percent."""
     scored = [run for run in records if metric in run.figures]
     unit, digits = (1, 3) if metric.removeprefix("shift_") in _NOT_PERCENT else (100, 2)
     values = [unit * run.figures[metric] for run in scored]
+    # For a kind of ECE, `_FLOORS` names the figure that is its noise floor. Other metrics have none.
     floors = [unit * run.figures[_FLOORS[metric]] for run in scored if _FLOORS.get(metric) in run.figures]
     return SweepCell(
         mean=statistics.fmean(values) if values else None,

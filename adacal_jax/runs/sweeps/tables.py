@@ -1,4 +1,8 @@
-"""A sweep's tables. Files are numbered as in the thesis, and so are captions if runs follow its protocol."""
+"""A sweep's tables. Files are numbered as in the thesis, and so are captions if runs follow its protocol.
+
+A `Column` holds the runs that share a dataset, a model and other settings (a setup). It maps the label of
+each row, a method, to a `Record` for each of its seeds.
+"""
 
 import itertools
 import statistics
@@ -41,13 +45,16 @@ def table(
     filled_rows = {}
     for row in rows:
         cells = [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
-        if any(entry.text(usual_seeds=0) for entry in cells):
+        if any(entry.text(usual_seeds=0) for entry in cells):  # A cell with nothing to show has no text.
             filled_rows[row] = cells
     return SweepTable(name, title, headings, filled_rows)
 
 
 def grid_table(columns: dict[str, Column]) -> SweepTable:
-    """Compares each grid's best fixed strength, by mean validation ECE, with the adaptive methods."""
+    """Compares each method that was run at several fixed strengths with its adaptive versions.
+
+    The table shows the fixed strength with the lowest validation ECE, averaged over seeds.
+    """
     metrics = {
         "final_strength": "Strength",
         "val_ece": "Validation ECE",
@@ -97,7 +104,10 @@ def difference_table(columns: dict[str, Column], workdir: Path, named: str | Non
 
 
 def fairness_note(column: Column) -> str:
-    """Returns a caption's sentences on each method that changes more than its steering, and its baseline."""
+    """Returns a caption's sentences on the methods that do more than adapt a strength (steering).
+
+    For each, it says what else the method changes, and which baseline has those changes too.
+    """
     methods_run = {records[0].method for records in column.values()}
     notes = []
     for method, (extras, baseline) in _RECIPES.items():
@@ -112,8 +122,9 @@ def fairness_note(column: Column) -> str:
 def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     """Yields, for each setup, the table of accuracy, NLL and ECE before and after temperature scaling."""
     for number, (title, column) in enumerate(columns.items(), 1):
-        has_standard = "standard" in column  # Its scaled columns are then the row of temperature_scaling.
-        rows = {
+        # Standard's columns "after TS" already show temperature_scaling, which then needs no row.
+        has_standard = "standard" in column
+        rows = {  # These tables do not quote the thesis's values.
             row: [cell(records, metric)._replace(thesis=None) for metric in _MAIN_METRICS]
             for row, records in column.items()
             if not (has_standard and records[0].method == "temperature_scaling")
@@ -133,6 +144,7 @@ def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
 
 def is_thesis(column: Column) -> bool:
     """Returns whether the column's runs follow the thesis's protocol."""
+    # Any run will do, since they share the setup.
     return follows_thesis(next(iter(column.values()))[0].setup)
 
 
@@ -140,9 +152,10 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     """Yields the non-empty tables that need only the records, and not the saved predictions."""
     yield from main_tables(columns)
     rows = row_order(columns)
-    first_runs = [records[0] for column in columns.values() for records in column.values()]
+    first_runs = [records[0] for column in columns.values() for records in column.values()]  # One per cell.
     runs = [run for column in columns.values() for run in itertools.chain(*column.values())]
-    # The subsets of the rows that some tables show.
+    # The subsets of the rows that some tables show. Only an ensemble of seeds has `members`, and a steered
+    # method adapts its strength.
     no_ensembles = [row for row in rows if any(run.row == row and not run.members for run in first_runs)]
     steered = [row for row in rows if any(run.row == row and run.steered for run in first_runs)]
     by_class = [row for row in no_ensembles if row in _CLASS_ROWS or row.startswith("class_")]
