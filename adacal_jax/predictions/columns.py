@@ -249,10 +249,9 @@ class _Finder:
 
     def prediction_roles(self, truth: list[int]) -> Columns:
         """Finds the columns that hold the predictions: per-class values, a confidence or a binary score."""
-        reading = self.reading
-        if truth and reading.class_columns:
+        if truth and self.reading.class_columns:
             return self.per_class_roles(truth, self.from_flag("class_columns"))
-        if truth and reading.score_column:
+        if truth and self.reading.score_column:
             return Columns(Kind.SCORE, truth=truth, values=self.from_flag("score_column"))
         prediction = self.choose(
             "prediction_column", self.without_fractions(self.named(names.PREDICTION, self.free))
@@ -261,7 +260,7 @@ class _Finder:
         non_value_names = f"{names.ROW_NUMBER}|{names.IDENTIFIER}|{names.CORRECT}|{names.TRUTH}"
         non_values = self.without_fractions(self.named(non_value_names, self.free))
         numeric = [i for i in _without(self.free, non_values) if self.is_numeric(i)]
-        class_columns = [] if reading.confidence_column else self.find_class_columns(truth, numeric)
+        class_columns = [] if self.reading.confidence_column else self.find_class_columns(truth, numeric)
         # Per-class columns are preferred to a confidence, and that to a single score.
         if truth and class_columns:
             return self.per_class_roles(truth, class_columns)

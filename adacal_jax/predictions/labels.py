@@ -59,8 +59,7 @@ class Labels(NamedTuple):
     def refuse_missing(self, cure: str = "delete the row") -> None:
         """Raises if any label is missing. `cure` is the advice that ends the error message."""
         missing = self._words_for_missing()
-        why = f"is a missing label. Fill it in, or {cure}."
-        self.refuse(lambda name: name.casefold() in missing, why)
+        self.refuse(lambda name: name.casefold() in missing, f"is a missing label. Fill it in, or {cure}.")
 
     def refuse(self, wrong: Callable[[str], bool], why: str) -> None:
         """Raises for the first label for which `wrong` is true, naming a row that has it."""
@@ -75,7 +74,6 @@ class Labels(NamedTuple):
 
 
 def is_whole(name: str) -> bool:
-    """Returns whether `name` spells an integer."""
     return name.removeprefix("-").isdecimal()
 
 

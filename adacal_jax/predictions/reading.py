@@ -78,14 +78,13 @@ class ReadOptions(FileFormat):
         Its sample weights, groups and segments are ignored: they come from the other model's file.
         """
         unwanted = {key(name) for name in (*self.beside, *(self.ignore_columns or ()))}
-        ignored = [name for name in present if key(name) in unwanted]
         return dataclasses.replace(
             self,
             weight_column=None,
             group_column=None,
             segment_columns=None,
             categorical_columns=None,
-            ignore_columns=ignored,
+            ignore_columns=[name for name in present if key(name) in unwanted],
         )
 
 

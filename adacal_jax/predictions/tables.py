@@ -134,7 +134,6 @@ class _Interpreter:
         self.columns = dataclasses.replace(self.columns, kind=Kind.SCORE, prediction=None)
 
     def from_score(self) -> Predictions:
-        """Builds the predictions from a binary score column."""
         truth = self.truth()
         reading = self.reading
         scored_class = canonical(names.subject(self.value_names[0])).casefold()  # "p_spam" gives "spam".
@@ -165,7 +164,6 @@ class _Interpreter:
         return names.class_names(self.value_names)
 
     def from_class_columns(self) -> Predictions:
-        """Builds the predictions from per-class columns."""
         truth = self.truth()
         values = self.contents.values
         class_names = self.class_names(truth)

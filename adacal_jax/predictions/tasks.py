@@ -198,8 +198,7 @@ def task_with_positive(source: str, names: Sequence[str], positive_label: str | 
     if positive_label is None:
         pair = usual_pair(names)
         positive = keys.index(pair[1]) if pair and pair[1] in keys else 1  # `pair` is (negative, positive).
-        task = task_for(names, positive)
-        return dataclasses.replace(task, is_positive_known=bool(pair))
+        return dataclasses.replace(task_for(names, positive), is_positive_known=bool(pair))
     wanted = canonical(positive_label).casefold()
     if len(names) > 2 or wanted not in keys:
         raise UserError(f"--positive_label must be one of two classes, but {source} has {listed(names, 5)}.")

@@ -48,11 +48,11 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
             return int(name) < 0 or (int(name) in _PADDING_NUMBERS and int(name) > 1.5 * highest_predicted)
         return name.casefold() in _PADDING
 
-    why = (
+    true.refuse(
+        is_padding,
         "is never predicted, and looks like padding. Leave it out with --ignore_label, "
-        "or list it in --class_names."
+        "or list it in --class_names.",
     )
-    true.refuse(is_padding, why)
 
 
 def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
@@ -108,12 +108,12 @@ def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) ->
     true = _by_name(true, reading)
     predicted = _by_name(predicted, reading)
     if _is_numbered(true) != _is_numbered(predicted):
-        why = (
-            "is not a class number like those of the other column. "
-            "Give the numbers' names with --class_names."
-        )
         unnumbered = predicted if _is_numbered(true) else true
-        unnumbered.refuse(lambda name: not is_whole(name), why)
+        unnumbered.refuse(
+            lambda name: not is_whole(name),
+            "is not a class number like those of the other column. "
+            "Give the numbers' names with --class_names.",
+        )
     return true, predicted
 
 

@@ -69,12 +69,11 @@ class Contents(NamedTuple):
                 parts.append(block.columns[column])
         if not num_rows:
             raise UserError(f"{table.name} has no rows of data under a header.")
-        joined = {column: _joined(parts) for column, parts in other_parts.items()}
         return cls(
             table=table,
             lines=np.concatenate(lines),
             values=np.concatenate(values)[:, : len(numeric)],
-            cells=joined,
+            cells={column: _joined(parts) for column, parts in other_parts.items()},
         )
 
     def take(self, kept: np.ndarray) -> "Contents":

@@ -82,6 +82,5 @@ def find_header(name: str, rows: list[list[str]]) -> int:
 
 
 def column_names(cells: Sequence[str]) -> list[str]:
-    """Returns the header's cells as tidied column names."""
     first, *rest = map(tidy, cells)
     return [first.lstrip("#").strip(), *rest]  # np.savetxt writes its header as a comment.

@@ -62,7 +62,6 @@ def _write_parquet(file: IO[bytes], header: Sequence[str], blocks: Blocks) -> No
 
 
 def is_writable(path: Path) -> bool:
-    """Returns whether `write_table` supports the extension of `path`."""
     return path.name.lower().endswith(WRITTEN)
 
 
