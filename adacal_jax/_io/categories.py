@@ -22,7 +22,7 @@ def _value(name: str) -> Hashable:
     if not math.isnan(value := number(name)):
         return value
     with contextlib.suppress(ValueError):
-        return datetime.datetime.fromisoformat(name.upper())
+        return datetime.datetime.fromisoformat(name.upper())  # It takes "Z" for UTC, but not "z".
     return name.casefold()
 
 
@@ -72,8 +72,9 @@ class CategoryIndex:
 
         The spellings are the cells `seen`, and the usual ways to print each category's number or date.
         """
+        # List candidates generously, and keep those that `find` matches. "?" and "-" mean a missing value.
         cells = [*self._names, *seen, *MISSING, "?", "-", *_BOOLEAN_WORDS]
-        for value in map(_value, self._names):
+        for value in map(_value, self._names):  # Each name, parsed as a number or a date if it is one.
             if isinstance(value, int | float) and abs(value) < _FITS_FLOAT32:
                 as_float32 = np.float32(value)
                 cells += [str(value), str(as_float32), repr(float(as_float32)), f"{as_float32:.15g}"]
@@ -81,4 +82,5 @@ class CategoryIndex:
             elif isinstance(value, datetime.datetime):
                 cells += [str(value), value.isoformat(), str(value.date())]
         in_every_case = (recase(cell) for cell in cells for recase in (str, str.lower, str.upper, str.title))
+        # `find` gives the number of categories for a cell that matches none.
         return {cell: position for cell in in_every_case if (position := self.find(cell)) < len(self._names)}

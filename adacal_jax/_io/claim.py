@@ -38,6 +38,7 @@ def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
     """
     lease_file = folder / f"{name}.lease"
     lease = filelock.SoftFileLease(lease_file, lease_duration=LAPSE_SECONDS, heartbeat_interval=BEAT_SECONDS)
+    # This host's lock is a temporary file that any user may open, named by a hash of the lease's path.
     lock_id = hashlib.sha256(os.fsencode(folder.resolve() / lease_file.name)).hexdigest()[:16]
     host_lock = filelock.FileLock(Path(tempfile.gettempdir(), f"adacal_jax-{lock_id}.lock"), mode=0o666)
     first_heartbeat = _last_heartbeat(lease_file)

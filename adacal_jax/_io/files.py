@@ -40,7 +40,8 @@ def local_path(path: str | os.PathLike, flag: str) -> Path:
 def remove_partials(folder: Path, name: str = "") -> None:
     """Removes the temporary files that a killed `atomic` left in `folder`: all, or those for one `name`."""
     for path in folder.iterdir():
-        match = _PARTIAL.fullmatch(path.name)  # Such as ".results.json.1a2b3c4d.partial".
+        # Of a temporary file such as ".results.json.1a2b3c4d.partial", `match[1]` is "results.json.".
+        match = _PARTIAL.fullmatch(path.name)
         if match and (not name or match[1] == f"{name}."):
             path.unlink(missing_ok=True)
 
@@ -52,7 +53,7 @@ def staged(path: Path) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(path)
-    except OSError as error:
+    except OSError as error:  # Name `path` in the message, and not the temporary file.
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
@@ -79,13 +80,13 @@ def write_text(path: Path, text: str) -> None:
 
 def jsonable(value: Any) -> Any:
     """Converts `value` recursively to JSON-serialisable types. NaN and infinities become None."""
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value):  # A field opts out with `metadata={"saved": False}`.
         value = {
             f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.metadata.get("saved", True)
         }
-    if hasattr(value, "_asdict"):
+    if hasattr(value, "_asdict"):  # A NamedTuple.
         value = value._asdict()
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist"):  # A NumPy or JAX array or scalar.
         value = value.tolist()
     if isinstance(value, dict):
         return {str(key): jsonable(item) for key, item in value.items()}
@@ -123,14 +124,15 @@ def from_jsonable(kind: Any, value: Any) -> Any:
 
     A missing field takes its default, or else is read as None. None in place of a float is read as NaN.
     """
+    # For example, `dict[str, float]` gives `dict` and `(str, float)`.
     container, item_types = typing.get_origin(kind), typing.get_args(kind)
     if container is types.UnionType:  # Always of the form `X | None`.
         return None if value is None else from_jsonable(item_types[0], value)
-    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):  # A dataclass or a NamedTuple.
         fields = {
             name: from_jsonable(field.annotation, value.get(name))
             for name, field in inspect.signature(kind).parameters.items()
-            if name in value or field.default is field.empty
+            if name in value or field.default is field.empty  # It was saved, or it has no default.
         }
         return kind(**fields)
     if container is dict:

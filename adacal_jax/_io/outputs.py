@@ -82,6 +82,7 @@ class OutputFolder:
             )
         if kind and not (self.path / _MANIFEST).exists():  # From a release that kept no manifest.
             return
+        # The manifest lists the SHA-256 of each file that we wrote, so an edited file is not ours either.
         our_digests = content_of(self.path / _MANIFEST).decode().split()
         for path, file_digest in self._existing_digests().items():
             if file_digest not in our_digests:
@@ -95,13 +96,15 @@ class OutputFolder:
         make_folder(self.path, self.flag)
         with claim(self.path, name=".output", wait=True):
             self.check()
-            old_digests = self._existing_digests()
-            if (calibrator := self.path / file_names.CALIBRATOR) in old_digests.keys() - new_files.keys():
+            old_digests = self._existing_digests()  # By path, for our files that are already there.
+            stale_files = old_digests.keys() - new_files.keys()
+            if (calibrator := self.path / file_names.CALIBRATOR) in stale_files:
                 raise UserError(
                     f"This report has no calibrator, so {calibrator} would be lost. "
                     f"Choose another {self.flag}."
                 )
-            # With both sets of digests, every file still counts as ours if the renames are interrupted.
+            # The manifest lists the digests of the files that are ours to replace. With the old ones too,
+            # every file still counts as ours if the renames are interrupted.
             digests = [*old_digests.values(), *map(digest, new_files.values())]
             new_files[self.path / _MANIFEST] = "\n".join(digests).encode()
             # The staged files are renamed as the stack closes, in reverse order, so the manifest is first.
@@ -113,7 +116,7 @@ class OutputFolder:
                         file.write(content)
                         file.flush()
                         os.fsync(file.fileno())
-            for path in old_digests.keys() - new_files.keys():
+            for path in stale_files:
                 path.unlink()
 
 

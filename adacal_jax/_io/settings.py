@@ -101,6 +101,6 @@ def from_keywords(flags: type[T], **keywords: Any) -> T:
     for field in dataclasses.fields(flags):  # type: ignore[arg-type]
         value = keywords.get(field.name)
         if value is not None and value_type(field) == list[str]:
-            items = [value] if np.ndim(value) == 0 else value
+            items = [value] if np.ndim(value) == 0 else value  # A lone string or number has no dimensions.
             keywords[field.name] = list(map(str, items))
     return flags(**keywords)

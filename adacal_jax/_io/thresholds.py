@@ -18,9 +18,11 @@ def printable_threshold(threshold: float, scores: np.ndarray) -> float:
     slack = 2e-7 * min(threshold, 1 - threshold) + 1e-15 * (threshold > 1e-6)
     next_lower = scores.max(where=scores < threshold - slack, initial=0)
     # The result lies in [lowest, highest], in the top quarter of the gap down to the next lower score.
+    # It keeps `slack` away from the threshold, or half of that quarter if the gap is too narrow for this.
     lowest = threshold - (threshold - next_lower) / 4
     highest = max(threshold - slack, (lowest + threshold) / 2)
-    for digits in range(1, 18):  # The fewest significant digits that will do. A float64 needs at most 17.
+    # Round `highest` down to the fewest significant digits that will do. A float64 needs at most 17.
+    for digits in range(1, 18):
         rounded = float(decimal.Context(prec=digits, rounding=decimal.ROUND_FLOOR).create_decimal(highest))
         if rounded >= lowest:
             break

@@ -1,6 +1,7 @@
 """Reading a column as numbers or dates.
 
-Typed cells are cast, and text is parsed only if it is unambiguous.
+Typed cells are cast, and text is parsed only if it is unambiguous. Each distinct cell is parsed once:
+`cells, codes = distinct(column)` gives the distinct texts, and each row's index into them.
 """
 
 import contextlib
@@ -62,7 +63,7 @@ class Column(NamedTuple):
         if self.has_dates:
             self.refuse(~self.where(is_gap), "is a date, but this column should hold numbers.")
         values = numbers(self.cells)
-        if not np.isfinite(values).all():
+        if not np.isfinite(values).all():  # A NaN is a missing cell, a boolean word or a mistake.
             cells, codes = distinct(self.cells)
             # The words "true" and "false" count as 1 and 0.
             booleans = np.array(
@@ -76,7 +77,7 @@ class Column(NamedTuple):
 
     def refuse_unclear_marks(self) -> None:
         """Raises for a number such as 1,234, unless another cell shows that its mark is a decimal mark."""
-        marks = ",." if self.delimiter == ";" else ","
+        marks = ",." if self.delimiter == ";" else ","  # In a file with ";", 1.234 may mean 1234 too.
         if not self.contains(f"[{marks}]"):
             return
         cells = [cell.strip() for cell in distinct(self.cells)[0]]
@@ -131,10 +132,9 @@ class Column(NamedTuple):
             )
         cells, codes = distinct(self.cells)
         iso = [None if is_gap(cell) else _iso(cell.strip(), bool(day_first)) for cell in cells]
-        if (
-            seconds := _parse_seconds(iso)
-        ) is None:  # A cell is invalid, or only some cells have a time zone.
-            one_by_one = [_parse_seconds([text]) for text in iso]
+        seconds = _parse_seconds(iso)
+        if seconds is None:  # A cell is invalid, or only some cells have a time zone.
+            one_by_one = [_parse_seconds([text]) for text in iso]  # Each is an array of one value, or None.
             self.refuse(
                 np.array([parsed is None for parsed in one_by_one])[codes], f"is not a date. {advice}"
             )
@@ -151,7 +151,7 @@ def _iso(cell: str, day_first: bool) -> str:
         year, month, day, time = match.groups()
     else:
         return cell
-    # The month, the day and the hour each need two digits.
+    # The month, the day and the hour each need two digits: the time "T9:30" or " 9:30" becomes " 09:30".
     return f"{year}-{month:0>2}-{day:0>2}" + re.sub(r"^.(\d):", r" 0\1:", time or "")
 
 

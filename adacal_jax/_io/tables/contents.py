@@ -1,4 +1,7 @@
-"""Loading a table's selected columns, and parsing its sample weights, groups and segments."""
+"""Loading a table's selected columns, and parsing its sample weights, groups and segments.
+
+Throughout, `cells, codes` are a column's distinct cells as text, and each row's index into them.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -7,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from adacal_jax._io.categories import MISSING_CATEGORY
 from adacal_jax._io.cells import MAX_NUMERIC_CODES, category, is_gap, is_number
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import TableReader, distinct, numbers, texts
@@ -52,7 +56,7 @@ class Contents(NamedTuple):
           check_size: takes the table's name and its numbers of rows and values, and raises if they are too
             large. It is called on an estimate before reading, and again after each block.
         """
-        # Fail early, but only if the rough estimate is well over the limit.
+        # Fail early, but only if the rough estimate of the number of rows is over 1.5 times the limit.
         check_size(table.name, table.estimate / 1.5, table.estimate * len(numeric) / 1.5)
         lines, values, num_rows = [], [], 0
         other_parts: dict[int, list[pa.Array]] = {column: [] for column in others if column is not None}
@@ -88,7 +92,7 @@ class Contents(NamedTuple):
     def refuse_gaps(self, numeric: Sequence[int]) -> None:
         """Raises for the first value that is empty or not a number. `numeric` is as passed to `read`."""
         if (gaps := np.isnan(self.values)).any():
-            row, column = divmod(int(gaps.argmax()), len(numeric))
+            row, column = map(int, np.unravel_index(gaps.argmax(), gaps.shape))  # The first True.
             raise not_a_number(self.table, self.lines[row], numeric[column])
 
     def column(self, column: int) -> Column:
@@ -107,6 +111,7 @@ class Contents(NamedTuple):
         Raises for a cell so long that an array of every row's name would be huge.
         """
         cells, codes = distinct(self.cells[column])
+        # NumPy pads every row of a text array to the longest, so the more rows, the lower the limit.
         limit = max(_ORDINARY_NAME_LENGTH, _MAX_NAME_CHARACTERS // len(codes))
         if max(map(len, cells)) > limit:
             too_long = self.column(column).where(lambda cell: len(cell) > limit)
@@ -122,8 +127,8 @@ class Contents(NamedTuple):
         """Returns a column as `[N]` integer group IDs, and raises if any is missing."""
         cells, codes = self.names(column)
         names = list(map(category, cells))
-        if category(None) in names:  # The name of an empty cell.
-            row = int((codes == names.index(category(None))).argmax())
+        if MISSING_CATEGORY in names:
+            row = int((codes == names.index(MISSING_CATEGORY)).argmax())  # The first row without a group.
             raise UserError(
                 f"{self.place(row, column)}: the group is missing. Fill it in, or delete the row."
             )
@@ -134,7 +139,8 @@ class Contents(NamedTuple):
         """Returns the name of the first of these ID columns in which some rows, not all, share a value."""
         for column in columns:
             cells, codes = distinct(self.cells[column])
-            rows_per_id = np.bincount(codes)[[not is_gap(cell) for cell in cells]]  # Without missing IDs.
+            is_id = [not is_gap(cell) for cell in cells]  # An empty cell or "NA" is no ID.
+            rows_per_id = np.bincount(codes)[is_id]
             if len(rows_per_id) > 1 and rows_per_id.max() > 1:
                 return self.table.header[column]
         return None
@@ -142,7 +148,8 @@ class Contents(NamedTuple):
     def segments(self, column: int, is_categorical: bool = False) -> np.ndarray:
         """Returns a column as `[N]` floats if it holds a quantity, else as the text of its cells.
 
-        Numbers are codes if `is_categorical`, if they are stored as categories, or if some are like 007.
+        Numbers stay text if `is_categorical`, if they are stored as categories, if few are distinct, or if
+        some have leading zeros, like 007.
         """
         cells, codes = self.names(column)
         non_missing = [cell.strip() for cell in cells if not is_gap(cell)]
@@ -169,6 +176,7 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
 
 def not_a_number(table: TableReader, line: int, column: int) -> UserError:
     """Returns the error for a non-numeric cell. Re-reads the cell, since its text was not kept."""
+    # Find the block of rows that reaches `line`, and then the row in it. False keeps the empty lines.
     block = next(block for block in table.read(False) if len(block.lines) and block.lines[-1] >= line)
     row = int(np.searchsorted(block.lines, line))
     cell = texts(block.columns[column])[row].as_py().strip()

@@ -81,6 +81,9 @@ def _guess_delimiter(head: str) -> str:
 class _Reader:
     """Reads rows with Arrow. Ragged rows, which Arrow rejects, are padded to the header's width or raise.
 
+    A ragged row has more or fewer cells than the header. Arrow gives its `text`, and its record `number`.
+    Record numbers count the file's rows from 1. They fall behind line numbers after a multi-line cell.
+
     Args:
       path: the file.
       dialect: its options, with the encoding and the delimiter filled in.
@@ -101,6 +104,7 @@ class _Reader:
         self._delimiter = str(dialect.delimiter)
         # Arrow cannot skip the spaces in `a   b` or `a, "b"`. So it is told not to split such a file, and
         # every row takes the path of the ragged ones, which Python's `csv` splits.
+        # The spaces are looked for in the header's last line, and in the line below it.
         header_and_first_row = "".join(head[:10_000].splitlines()[header_end - 1 : header_end + 1])
         self._splits_in_python = self._delimiter == " " or (
             dialect.quoted and f'{self._delimiter} "' in header_and_first_row
@@ -144,6 +148,7 @@ class _Reader:
 
     def check_quotes(self, line: int, cell: str) -> None:
         """Raises if a multi-line cell contains what look like table rows, a sign of an unclosed quote."""
+        # A line looks like a row if it has enough cells, with a number in every numeric column.
         later_lines = [text.split(self._delimiter) for text in cell.splitlines()[1:]]
         num_like_rows = sum(
             len(cells) >= self._width and all(is_number(cells[i]) for i in self._numeric_columns)
@@ -173,7 +178,7 @@ class _Reader:
         records = np.arange(first_record, first_record + len(columns[0]) + len(ragged))
         if not ragged:
             return Block(records, columns)
-        fitted_rows = [
+        fitted_rows = [  # Each ragged row's text, split into cells and padded to the header's width.
             self.fitted(
                 row.number + earlier_breaks, next(_split(row.text, self._delimiter, self._dialect.quoted), [])
             )
@@ -182,7 +187,8 @@ class _Reader:
         # Append the ragged rows to each column, and then sort the rows by record number.
         ragged_columns = (pa.array(cells, pa.string()) for cells in zip(*fitted_rows, strict=True))
         ragged_records = [row.number for row in ragged]
-        order = np.argsort(np.concatenate([np.setdiff1d(records, ragged_records), ragged_records]))
+        regular_records = np.setdiff1d(records, ragged_records)
+        order = np.argsort(np.concatenate([regular_records, ragged_records]))
         return Block(
             records,
             [pa.concat_arrays(pair).take(order) for pair in zip(columns, ragged_columns, strict=True)],
@@ -201,7 +207,8 @@ class _Reader:
         breaks_in_row = np.zeros(len(block.lines), np.int64)
         for column in multiline_columns:
             breaks_in_row += np.from_dlpack(pc.count_substring(column, "\n")).astype(np.int64)
-        lines = block.lines + earlier_breaks + breaks_in_row.cumsum() - breaks_in_row
+        breaks_above_row = earlier_breaks + breaks_in_row.cumsum() - breaks_in_row
+        lines = block.lines + breaks_above_row
         for row in np.flatnonzero(breaks_in_row).tolist():
             for column in multiline_columns:
                 self.check_quotes(lines[row], column[row].as_py())
@@ -218,7 +225,8 @@ class _Reader:
                 # The final None is an empty batch, for any ragged rows at the end of the file.
                 for batch in itertools.chain(self._batches(ragged, skip_empty_lines), [None]):
                     columns = empty_columns if batch is None else batch.columns
-                    # Take the ragged rows that lie within this batch, or directly after it.
+                    # Take the ragged rows that lie within this batch, or directly after it. The batch starts
+                    # at `next_record`, and each row that is taken makes it one record longer.
                     batch_ragged: list[pyarrow.csv.InvalidRow] = []
                     while ragged and ragged[0].number <= next_record + len(columns[0]) + len(batch_ragged):
                         batch_ragged.append(ragged.popleft())
@@ -228,6 +236,7 @@ class _Reader:
                     blank_records = [
                         row.number for row in batch_ragged if skip_empty_lines and not row.text.strip()
                     ]
+                    # `by_record.lines` holds record numbers, as `blank_records` does.
                     yield Block(lines, by_record.columns).filter(~np.isin(by_record.lines, blank_records))
                     next_record += len(lines)
                     earlier_breaks += num_breaks
@@ -265,7 +274,7 @@ def _first_records(path: Path, head: str, dialect: Dialect) -> list[_Record]:
 def open_delimited(path: Path, dialect: Dialect) -> TableReader:
     """Opens a delimited text file, detecting its header, and its encoding and delimiter unless given."""
     encoding = encoding_of(path, dialect.encoding)
-    head, size_ratio = _head(path, encoding)
+    head, size_ratio = _head(path, encoding)  # The first lines, and how many times larger the file is.
     delimiter = dialect.delimiter or _guess_delimiter(head)
     if delimiter in ("\\t", "tab"):
         delimiter = "\t"

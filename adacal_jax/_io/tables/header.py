@@ -41,8 +41,8 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     """
     if len(rows) < 2:
         raise UserError(f"{name} has no rows of data under a header.")
-    body = rows[len(rows) // 2 :][-20:]  # Late rows, which are taken to be data.
-    width = statistics.mode(map(filled, body))
+    body = rows[len(rows) // 2 :][-20:]  # The last 20 rows of the second half, which are taken to be data.
+    width = statistics.mode(map(filled, body))  # The usual number of non-blank cells in a row.
     # A header may leave one column unnamed, but a lone cell above a wider table is a title.
     full_rows = [
         i
@@ -73,7 +73,7 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     def has_usual_name(index: int) -> bool:
         return any(re.fullmatch(_USUAL_NAMES, key(cell)) for cell in rows[index])
 
-    header_index = max(
+    header_index = max(  # With no candidate, it is the first row that is wide enough.
         filter(is_header, full_rows), key=lambda index: (has_usual_name(index), index), default=full_rows[0]
     )
     if any(map(_is_fraction, rows[header_index])):  # A column may be called 3, but 0.25 is data.

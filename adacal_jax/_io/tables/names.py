@@ -37,6 +37,7 @@ def subject(name: str) -> str:
     """Returns the class in a column name (`cat` for `prob_cat` or `P(cat)`), or else the whole name."""
     if not (match := _CLASS_PREFIX.fullmatch(name)):
         return name
+    # In `P(cat)` the pattern skips the opening bracket and captures "cat)", so the closing one must go.
     is_bracketed = name[match.start("subject") - 1] + name[-1] in ("()", "[]")
     return match["subject"][:-1] if is_bracketed else match["subject"]
 

@@ -74,7 +74,7 @@ class TableReader:
     def blocks(self) -> Iterator[Block]:
         """Yields the non-blank rows in blocks, and counts the blank ones in `self.blank`."""
         self.blank = 0
-        for block in self.read(False):  # Empty lines are not skipped, so that they are counted.
+        for block in self.read(False):  # False keeps the empty lines, so that they are counted.
             if (empty := block.empty_rows()).any():
                 self.blank += int(empty.sum())
                 block = block.filter(~empty)
@@ -87,9 +87,9 @@ class TableReader:
         Only the empty rows at the end of a text file are skipped, since spreadsheets pad their exports.
         """
         padding: list[Block] = []  # Empty rows, held back until a later row shows that they are not the end.
-        for block in self.read(True):  # An empty line, unlike a line of empty cells, is not a row.
+        for block in self.read(True):  # True skips empty lines. A line of empty cells is still a row.
             is_padding = np.zeros(len(block.lines), bool)
-            if self.delimiter:  # In a text file, mark the run of empty rows that ends the block.
+            if self.delimiter:  # In a text file, mark each row from which the rest of the block is empty.
                 is_padding = np.logical_and.accumulate(block.empty_rows()[::-1])[::-1]
             if not is_padding.all():
                 yield from padding

@@ -26,7 +26,7 @@ def reading(path: Path, encoding: str | None = None) -> Iterator[None]:
     except UnicodeError as error:
         raise UserError(f"{path} is not {encoding} text. Name its encoding with --encoding.") from error
     except OSError as error:
-        if error.errno:
+        if error.errno:  # A real error of the system. Arrow's decompression errors have no `errno`.
             raise
         raise UserError(f"{path} is damaged: {error}") from error
 
@@ -41,12 +41,16 @@ def encoding_of(path: Path, given: str | None) -> str:
     if given is None:
         with reading(path), open_bytes(path) as stream:
             head = stream.read(HEAD_BYTES)
-        while len(head) > HEAD_BYTES / 2 and head[-1] >= 0x80:  # Do not end inside a character.
+        # If the file was cut off, go back to an ASCII byte, so as not to end inside a UTF-8 character.
+        # Steps of four bytes keep the units of UTF-16 and UTF-32 whole.
+        while len(head) > HEAD_BYTES / 2 and head[-1] >= 0x80:
             head = head[:-4]
         unicode = json.detect_encoding(head)  # UTF-8, -16 or -32, by a BOM or by the zero bytes.
-        text = UnicodeDammit(head, user_encodings=[unicode, _CODE_PAGE])
-        given = unicode if str(text.original_encoding or "utf").startswith("utf") else text.original_encoding
-        if head and (text.contains_replacement_characters or given not in (unicode, _CODE_PAGE)):
+        # Try that encoding, then Windows-1252. A file that needs any other guess is taken to be binary.
+        decoded = UnicodeDammit(head, user_encodings=[unicode, _CODE_PAGE])
+        is_unicode = not decoded.original_encoding or decoded.original_encoding.startswith("utf")
+        given = unicode if is_unicode else decoded.original_encoding
+        if head and (decoded.contains_replacement_characters or given not in (unicode, _CODE_PAGE)):
             raise UserError(
                 f"{path} is not text, and its extension is not a known format. Save it as CSV or .npz."
             )
@@ -54,7 +58,7 @@ def encoding_of(path: Path, given: str | None) -> str:
         name = codecs.lookup(str(given)).name
     except LookupError:
         raise UserError(f"--encoding names {given!r}, which is not an encoding.") from None
-    return "utf-8-sig" if name in ("ascii", "utf-8") else name
+    return "utf-8-sig" if name in ("ascii", "utf-8") else name  # "-sig" skips a BOM, if there is one.
 
 
 def open_text(path: Path, encoding: str) -> io.TextIOWrapper:

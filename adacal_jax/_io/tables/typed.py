@@ -24,7 +24,7 @@ def _table(
     name: str, header: list[str], read: Callable[[bool], Iterator[Block]], num_rows: float = 0
 ) -> TableReader:
     """Builds a `TableReader`, taking its sample rows from the first block. Raises if there are no rows."""
-    first_block = next(read(False), None)
+    first_block = next(read(False), None)  # The argument, to skip empty lines, matters only to CSV.
     if first_block is None or not len(first_block.lines):
         raise UserError(f"{name} has no rows of data under a header.")
     columns = [texts(column[:SAMPLE_ROWS]).to_pylist() for column in first_block.columns]
@@ -48,6 +48,7 @@ def _decoded(path: Path, field: pa.Field, column: pa.Array) -> pa.Array:
     """Decodes dictionary-encoded text to its declared type. Raises if that would be huge."""
     if column.type == field.type:
         return column
+    # `dictionary` holds the distinct texts, and `indices` says which of them each row has.
     entry_bytes = pc.binary_length(column.dictionary)
     decoded_bytes = pc.sum(entry_bytes.take(column.indices)).as_py() or 0
     if decoded_bytes > _MAX_BLOCK_BYTES:
@@ -122,7 +123,8 @@ def open_json_lines(path: Path, dialect: Dialect) -> TableReader:
 
     def read(_: bool) -> Iterator[Block]:
         records = _records(path, encoding)
-        # The cells are held as Python objects here, and a block has a fifth as many as usual.
+        # Python objects take more memory than Arrow's cells, so each cell counts five times towards a block.
+        # A chunk is a list of (line number, record).
         while chunk := list(itertools.islice(records, _rows_per_block(5 * len(header)))):
             columns = [to_column([record.get(name) for _, record in chunk]) for name in header]
             yield Block(np.array([line for line, _ in chunk]), columns)
@@ -151,7 +153,8 @@ def open_frame(frame: Any, name: str) -> TableReader:
     if len({len(column) for column in columns}) != 1:
         raise UserError(f"The columns of {name} must all have the same length.")
     num_rows = len(columns[0])
-    return _table(name, header, lambda _: iter([Block(np.arange(num_rows), columns)]), num_rows)
+    whole_table = Block(lines=np.arange(num_rows), columns=columns)
+    return _table(name, header, read=lambda _: iter([whole_table]), num_rows=num_rows)
 
 
 def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> TableReader:
@@ -160,9 +163,9 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
     candidates = [
         i for i, name in enumerate(table.header) if table.sample[0][i].startswith("[") and wanted(name)
     ]
-    first_block = next(table.read(False)).columns if candidates else []
+    columns = next(table.read(False)).columns if candidates else []  # Those of the first block of rows.
     # By column index, the length of the first row's list. Only Arrow's list arrays have `value_lengths`.
-    list_lengths = {i: len(first_block[i][0]) for i in candidates if hasattr(first_block[i], "value_lengths")}
+    list_lengths = {i: len(columns[i][0]) for i in candidates if hasattr(columns[i], "value_lengths")}
     if not list_lengths:
         return table
 

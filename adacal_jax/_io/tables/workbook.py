@@ -36,7 +36,7 @@ def _typed_column(cells: Sequence[object]) -> pa.Array:
     """Returns the cells in their own type if they share one, else as text."""
     values = [None if cell == "" else cell for cell in cells]
     types = {type(value) for value in values} - {type(None)}
-    # Whole numbers become integers.
+    # A workbook stores 3 as 3.0, which `_cell_text` prints as "3". A column of such numbers becomes integers.
     if types <= {int, float} and all(_cell_text(value).lstrip("-").isdecimal() for value in values if value):
         return pa.array(values, pa.float64()).cast(pa.int64(), safe=False)
     if types - {datetime.date} == {datetime.datetime}:  # Times, of which those at midnight arrive as dates.
@@ -104,15 +104,18 @@ def _open_sheet(path: Path, wanted_name: str | None) -> Any:
     with_rows = [name for name, sheet in sheets.items() if sheet.height > 1]
     # One-column sheets are likely notes, so they count only if there is no other.
     tables = [name for name in with_rows if sheets[name].width > 1] or with_rows
-    if wanted_name not in sheets and (wanted_name is not None or len(tables) > 1):
+    is_unknown = wanted_name is not None and wanted_name not in sheets
+    if is_unknown or (wanted_name is None and len(tables) > 1):
         raise UserError(f"{path} has the sheets {listed(list(sheets))}. Name one with --sheet.")
-    return sheets[wanted_name or (tables or list(sheets))[0]]
+    return sheets[wanted_name or (tables or list(sheets))[0]]  # If none has a table, the first sheet.
 
 
 def _fill_merged_cells(sheet: Any, rows: list[list], data_start: int) -> None:
     """Copies each merged cell's value over its whole range, in place, from `rows[data_start]` on."""
     top, left = sheet.start or (0, 0)  # Where `rows` begin in the sheet.
     for (first_row, first_column), (last_row, last_column) in sheet.merged_cell_ranges or ():
+        # The range includes its ends, and is in the sheet's coordinates. Make it relative to `rows`, and
+        # clip it to their width. The value is in its top left cell.
         columns = range(max(first_column - left, 0), min(last_column - left + 1, sheet.width))
         if first_row - top >= data_start and columns:
             for cells, column in itertools.product(rows[first_row - top : last_row - top + 1], columns):
@@ -131,11 +134,11 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
 
     non_blank = (i for i in range(len(rows)) if filled(row_text(i)))
     head = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Indices into `rows`.
-    num_titles = find_header(str(path), list(map(row_text, head)))
+    num_titles = find_header(str(path), list(map(row_text, head)))  # The non-blank rows above the header.
     data_start = head[num_titles] + 1
     _fill_merged_cells(sheet, rows, data_start)
     block = Block(
-        lines=top + 1 + np.arange(data_start, len(rows)),
+        lines=top + 1 + np.arange(data_start, len(rows)),  # The sheet's own row numbers, from 1.
         columns=[_typed_column(cells) for cells in zip(*rows[data_start:], strict=True)],
     )
     table = TableReader(

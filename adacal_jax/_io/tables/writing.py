@@ -33,6 +33,7 @@ def _escaped_cells(column: pa.Array) -> list[str]:
 def _delimited(header: Sequence[str], blocks: Blocks, delimiter: str) -> Iterable[str]:
     """Yields CSV or TSV text in chunks: the header, and then each block."""
     header_rows = [map(csv_text, header)]
+    # A block is a list of columns, which `zip` turns into rows.
     rows_by_block = (zip(*map(_escaped_cells, columns), strict=True) for columns in blocks)
     for rows in itertools.chain([header_rows], rows_by_block):
         text = io.StringIO()
