@@ -48,6 +48,7 @@ def _with_extra_columns(
         array = np.asarray(detach_tensor(columns[key])).ravel()
         if len(array) != len(is_kept):
             raise UserError(f"{name} has {len(is_kept)} rows, but {key!r} has {len(array)} values.")
+        # Python objects ("O") and bytes ("S") become text.
         return (array.astype(str) if array.dtype.kind in "OS" else array)[is_kept]
 
     weights = None
@@ -73,13 +74,16 @@ def _from_multilabel_arrays(
     def place(row: int, column: int | None) -> str:
         return f"{name}, row {row}, column {column} (from 0)"
 
+    # `[N, L]` scores and labels have the same layout, so one function locates both for error messages.
     predictions = assemble_multilabel(
-        name, values, labels, reading.from_logits, (place, place), names, reading
+        name, values, labels, reading.from_logits, places=(place, place), names=names, reading=reading
     )
     form = "log-odds" if reading.from_logits else "probabilities"
     return dataclasses.replace(
         predictions,
-        test=_with_extra_columns(name, predictions.test, np.ones(len(values), bool), columns, reading),
+        test=_with_extra_columns(
+            name, predictions.test, is_kept=np.ones(len(values), bool), columns=columns, reading=reading
+        ),
         reading=f"{form} of {values.shape[1]:,} labels; {len(values):,} rows",
     )
 
@@ -117,6 +121,7 @@ def from_arrays(
     kept_values = values if is_kept.all() else values[is_kept]  # Indexing would copy a large array.
     predictions = assemble(name, kept_values, truth, reading.from_logits, place, names, reading)
     form = "logits" if reading.from_logits else "probabilities"
+    # A binary score is for the second class.
     subject = repr(predictions.class_names[1]) if predictions.is_score else f"{values.shape[1]:,} classes"
     return dataclasses.replace(
         predictions,
@@ -128,8 +133,9 @@ def from_arrays(
 
 def _read(name: str, array: Stored) -> np.ndarray:
     """Loads an array, unless its header shows that it is too large."""
-    rows = math.prod(array.shape[:-1] if len(array.shape) > 1 else array.shape)
-    check_size(name, rows, max(math.prod(array.shape), array.nbytes / 8))
+    rows = math.prod(array.shape[:-1] if len(array.shape) > 1 else array.shape)  # Classes come last.
+    # Items wider than a float64, such as long text, count as one value for every 8 bytes.
+    check_size(name, rows, values=max(math.prod(array.shape), array.nbytes / 8))
     return array.read()
 
 
@@ -155,7 +161,7 @@ def values_key(path: Path, stored: Mapping[str, Stored], from_logits: bool) -> s
 def read_npz(path: Path, reading: ReadOptions) -> Predictions:
     """Reads predictions from an `.npz` file, with validation data if it has `val_` arrays."""
     stored = stored_arrays(path)
-    values_name = values_key(path, stored, reading.from_logits)
+    values_name = values_key(path, stored, reading.from_logits)  # "logits" or "probs".
     contents = f"{path} holds {', '.join(stored)}."
     if "labels" not in stored:
         raise UserError(f"{contents} It needs `labels` too.")
@@ -172,7 +178,7 @@ def read_npz(path: Path, reading: ReadOptions) -> Predictions:
         if "class_names" in stored
         else []
     )
-    extra_keys = reading.beside
+    extra_keys = reading.beside  # The names of the arrays of sample weights, groups and segments.
     reading = dataclasses.replace(reading, from_logits=values_name == "logits")
 
     def read(prefix: str, name: str) -> Predictions:

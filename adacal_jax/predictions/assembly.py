@@ -71,12 +71,13 @@ def assemble(
     if is_score := values.shape[1] == 1:
         task = binary_task(labels, reading.positive_label)
         values = two_columns(values, logits)
+        # The classes are named after the labels, so match even numbers, such as -1 and 1, by name.
         indices = task.encode_labels(labels._replace(positional=False))
         task = _named_binary(task, reading.class_names) if reading.class_names else task
     else:
         names = _names(source, names, values.shape[1], reading)
         task = task_with_positive(source, names, reading.positive_label)
-        indices = class_indices(labels, task, values.argmax(1), reading.first_label)
+        indices = class_indices(labels, task, predicted=values.argmax(1), first_label=reading.first_label)
         values = np.asarray(subtract_row_max(values)) if logits else values
     return Predictions(source, task, Rows(values, indices), logits, notes=tuple(notes), is_score=is_score)
 
@@ -96,8 +97,10 @@ def _seems_swapped(predictions: Predictions, reading: ReadOptions) -> bool:
     margin = (values[:, 1] - values[:, 0]).clip(-50, 50)  # Logits may be infinite.
     if is_second_class.all() or not is_second_class.any() or not margin.std():
         return False
+    # The correlation over its standard error, which is 1 / sqrt(N) for unrelated variables.
     z_score = np.corrcoef(margin, is_second_class)[0, 1] * len(margin) ** 0.5
-    # Naming the first class as positive hints that label 1 means that class, so it takes clear evidence.
+    # If the user named the first class as positive, label 1 may well mean that class. The order then
+    # counts as swapped unless the correlation is clearly positive.
     is_first_named = reading.positive_label is not None and predictions.task.positive == 0
     return z_score < (2 if is_first_named else 0)
 
@@ -106,11 +109,14 @@ def _seems_permuted(predictions: Predictions) -> bool:
     """Whether another one-to-one match of labels and classes would be 20 points more accurate."""
     truth, predicted = predictions.test.labels, predictions.test.values.argmax(1)
     num_classes = len(predictions.class_names)
+    # The non-zero cells of the confusion matrix: `[2, P]` (label, prediction) pairs, and their `[P]` counts.
     pairs, counts = np.unique(np.stack([truth, predicted]), axis=1, return_counts=True)
-    pair_labels, pair_predictions = pairs[:, counts.argsort()]
+    pair_labels, pair_predictions = pairs[:, counts.argsort()]  # From the rarest pair to the commonest.
+    # `usual_prediction[k]` is the class predicted most often for label k, as later pairs overwrite earlier.
     usual_prediction = np.zeros(num_classes, np.int64)
-    usual_prediction[pair_labels] = pair_predictions  # Each label's commonest pair is assigned last.
-    is_one_to_one = len(set(usual_prediction[np.unique(truth)])) == len(np.unique(truth))
+    usual_prediction[pair_labels] = pair_predictions
+    present_labels = np.unique(truth)
+    is_one_to_one = len(set(usual_prediction[present_labels])) == len(present_labels)
     is_better = np.mean(usual_prediction[truth] == predicted) > np.mean(truth == predicted) + 0.2
     return is_one_to_one and len(truth) >= 10 * num_classes and bool(is_better)
 
@@ -119,6 +125,7 @@ def refuse_doubtful_order(predictions: Predictions, labels: Labels, reading: Rea
     """Raises if numeric labels are read as column positions, but the predictions suggest another order."""
     class_names = {canonical(name).casefold() for name in predictions.class_names}
     are_names = {name.casefold() for name in labels.names} <= class_names
+    # The order is in no doubt if labels name the classes, are known to be indices, or a flag lists them.
     if are_names or labels.positional or reading.class_columns or reading.class_names:
         return
     is_binary = isinstance(predictions.task, Binary)

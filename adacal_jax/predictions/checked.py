@@ -59,11 +59,13 @@ def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) 
         values.shape != labels.shape
         or values.ndim < 2
         or values.shape[-1] < 2
-        or labels.dtype.kind not in "biuf"
+        or labels.dtype.kind not in "biuf"  # Not booleans or numbers.
     ):
         return labels
     is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
-    are_distributions = not from_logits and valid_rows(values.reshape(-1, values.shape[-1]), False).all()
+    are_distributions = (
+        not from_logits and valid_rows(values.reshape(-1, values.shape[-1]), from_logits=False).all()
+    )
     if is_one_hot and (from_logits or are_distributions):
         return labels.argmax(-1)
     if values.ndim == 2 or is_one_hot or are_distributions:
@@ -72,7 +74,7 @@ def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) 
             "labels. If a row can have several labels, pass --multilabel (multilabel=True). Otherwise give "
             "class indices as labels, or flatten both to treat every cell as one binary score."
         )
-    return labels
+    return labels  # Three or more axes, such as a stack of masks, with a binary score in every cell.
 
 
 def as_rows(
@@ -85,7 +87,7 @@ def as_rows(
     """
     values = np.asarray(as_array(probs, f"The predictions of {source}"))
     if values.dtype != np.float32:
-        is_narrow = values.dtype.kind == "f" and values.itemsize < 4
+        is_narrow = values.dtype.kind == "f" and values.itemsize < 4  # float16.
         values = values.astype(np.float32 if is_narrow else np.float64, copy=False)
     targets = np.asarray(detach_tensor(labels))
     shapes = f"In {source}, the predictions have shape {values.shape} and the labels {targets.shape}."
@@ -96,7 +98,7 @@ def as_rows(
             raise UserError(f"{shapes} Multi-label ones must both be [N, L], with two labels or more.")
         return values, targets
     targets = _without_one_hot(values, targets, from_logits)
-    if targets.shape == (*values.shape[:1], 1) and values.ndim <= 2:  # A column of labels.
+    if targets.shape == (*values.shape[:1], 1) and values.ndim <= 2:  # `[N, 1]` labels become `[N]`.
         targets = targets[:, 0]
     if targets.shape not in (values.shape, values.shape[:-1]):
         raise UserError(
@@ -124,7 +126,7 @@ def checked_rows(
         values = np.asarray(checked_form(values, from_logits))
     refuse_invalid(values, from_logits, multilabel)
 
-    num_classes = max(values.shape[1], 2)
+    num_classes = max(values.shape[1], 2)  # One column is a binary score.
     names = tuple(map(str, class_names)) or numbered_classes(num_classes)
     if len(set(names)) != num_classes:
         raise UserError(f"There are {len(set(names))} distinct class_names for {num_classes} classes.")
@@ -132,8 +134,10 @@ def checked_rows(
 
     labels_per_row = num_classes if multilabel else 1
     truth = Labels.of_array(targets.ravel(), lambda cell: f"The label of row {cell // labels_per_row}")
+    # Numeric labels are `positional`: class indices. If they are not all in 0 to K - 1, match them to
+    # `class_names` instead, such as the labels 1 to 5 for the classes "1" to "5".
     if len(class_names) and not set(truth.names) <= set(numbered_classes(num_classes)):
-        truth = truth._replace(positional=False)  # Such as the labels 1 to 5, for the classes "1" to "5".
+        truth = truth._replace(positional=False)
     advice = "" if len(class_names) or truth.positional else "Name the classes with class_names."
     return task, Rows(
         values=values if from_logits else values.clip(0, 1),

@@ -64,7 +64,12 @@ def _without(columns: Sequence[int], excluded: Iterable[int | None]) -> list[int
 
 
 class _Finder:
-    """Assigns roles to columns. `free` lists the columns that no flag or earlier choice has taken."""
+    """Assigns roles to columns, which are given by their indices. The sample is the table's first rows.
+
+    `free` lists the columns that no flag or earlier choice has taken. An argument `truth` lists the columns
+    of true labels: one, several if they are one-hot, or none if none was found. `named(names.X, columns)`
+    keeps the columns with a usual name for the role X, such as "label" or "y_true" for `names.TRUTH`.
+    """
 
     def __init__(self, table: TableReader, reading: ReadOptions):
         self.table, self.reading, self.header = table, reading, table.header
@@ -162,7 +167,9 @@ class _Finder:
             return
         # The encoding's other columns are 1 in some rows, but never where `label` is.
         siblings = [
-            i for i in zero_one_columns[1:] if sample[:, i].any() and sample[:, i] @ sample[:, label] == 0
+            i
+            for i in _without(zero_one_columns, [label])
+            if sample[:, i].any() and not sample[sample[:, label] == 1, i].any()
         ]
         if siblings and (sample[:, [label, *siblings]].sum(1) == 1).all():
             raise self.table.fail(
@@ -181,7 +188,8 @@ class _Finder:
         ):
             # If all of `numeric` sum to 1 as well, the others are classes that the sample's labels lack.
             return numeric if self.sum_to_one(numeric) else named_after_labels
-        # 2. Columns that share a prefix, such as `prob_`. Our own output renames a rival set to `input_p_*`.
+        # 2. Columns that share a prefix, such as `prob_`. Two prefixes are ambiguous. So is a file that we
+        # wrote, with our `p_*` next to the input's own, which we renamed to `input_p_*`.
         prefixes = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
         if len(set(prefixes.values())) > 1 or (len(prefixes) > 1 and self.named("input_p_.*", numeric)):
             raise self.table.fail(
@@ -209,7 +217,7 @@ class _Finder:
 
     def top_label_roles(self, truth: list[int], prediction: int | None, confidence: int) -> Columns | None:
         """Returns the roles for top-1 data, or None if there are neither labels nor a `correct` column."""
-        correct = self.without_fractions(self.named(names.CORRECT, self.free))
+        correct = self.without_fractions(self.named(names.CORRECT, self.free))  # Such as `is_correct`.
         if truth and prediction is None and not correct and self.reading.confidence_column:
             # A second column with a label-like name, such as `class`, then holds the predicted labels.
             prediction = self.choose(
@@ -217,7 +225,7 @@ class _Finder:
             )
         if truth and prediction is not None:
             return Columns(Kind.TOP_LABEL, truth=truth, values=[confidence], prediction=prediction)
-        if correct:
+        if correct:  # Whether each prediction was correct then stands in for the true labels.
             return Columns(Kind.TOP_LABEL, truth=correct[:1], values=[confidence])
         if truth:
             raise self.table.fail(
@@ -244,6 +252,7 @@ class _Finder:
             prediction = (
                 next(with_same_labels, None) if len(self.sample_numbers) >= MIN_ROWS_TO_GUESS else None
             )
+        # Next to predicted labels, it may be a binary score or a confidence. The whole table settles that.
         kind = Kind.SCORE if prediction is None else Kind.UNSETTLED
         return Columns(kind, truth=truth, values=scores, prediction=prediction)
 
@@ -257,6 +266,7 @@ class _Finder:
             "prediction_column", self.without_fractions(self.named(names.PREDICTION, self.free))
         )
         confidence = self.choose("confidence_column", self.named(names.CONFIDENCE, self.free))
+        # A column named like a row number, an ID or a label holds no scores, unless it has fractions.
         non_value_names = f"{names.ROW_NUMBER}|{names.IDENTIFIER}|{names.CORRECT}|{names.TRUTH}"
         non_values = self.without_fractions(self.named(non_value_names, self.free))
         numeric = [i for i in _without(self.free, non_values) if self.is_numeric(i)]
@@ -287,7 +297,7 @@ class _Finder:
 def find_columns(table: TableReader, reading: ReadOptions) -> Columns:
     """Returns the role of each column, from the user's flags or else inferred. Raises if it is ambiguous."""
     finder = _Finder(table, reading)
-    truth, twins = finder.find_label_columns()
+    truth, twins = finder.find_label_columns()  # The label columns, and any that seem to duplicate them.
     roles = finder.prediction_roles(truth)
     if len(truth) > 1 and (roles.kind is not Kind.CLASSES or len(truth) != len(roles.values)):
         raise table.fail("--label_columns needs as many --class_columns, in the same order.")

@@ -16,7 +16,7 @@ IGNORE_MISSING = "leave such rows out with --ignore_label=nan"
 
 def renamed(labels: Labels, reading: ReadOptions) -> Labels:
     """Normalises the labels' spelling, and applies `--rename_labels`."""
-    pairs = [pair.rpartition("=") for pair in reading.rename_labels or ()]
+    pairs = [pair.rpartition("=") for pair in reading.rename_labels or ()]  # Each is (old, "=", new).
     if not all(old and new for old, _, new in pairs):
         raise UserError("Write --rename_labels as OLD=NEW,OLD=NEW.")
     return labels.normalised({canonical(old).casefold(): canonical(new) for old, _, new in pairs})
@@ -34,7 +34,7 @@ def _counting_order(names: list[str]) -> Sequence[int]:
 
     Both ["yes", "no"] and ["5", "3"] give [1, 0]. Other names keep their order.
     """
-    if pair := usual_pair(names):
+    if pair := usual_pair(names):  # (negative, positive), such as ("no", "yes"), or empty.
         return sorted(range(len(names)), key=lambda k: pair.index(names[k].casefold()))
     if all(map(is_whole, names)):
         return sorted(range(len(names)), key=lambda k: int(names[k]))
@@ -54,11 +54,13 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
     num_classes = len(names)
     first = first_label or 0
     numbered = all(map(is_whole, labels.names))
+    # `labels.names` are the distinct labels. `positional` ones came from a numeric or a one-hot array.
     are_indices = (
         labels.positional and numbered and all(0 <= int(name) < num_classes for name in labels.names)
     )
     if first_label is not None or are_indices or (numbered and not set(labels.names) <= set(names)):
-        # The labels number the classes, so call each class by its number. `argsort` turns order into ranks.
+        # The labels number the classes, so call each class by its number: its place in `order`, counted from
+        # `first`. The classes ["yes", "no"] have the order [1, 0], and are renamed ["1", "0"].
         order = range(num_classes) if labels.positional else _counting_order(names)
         names = [str(first + rank) for rank in np.argsort(order)]
         advice = (
@@ -67,7 +69,7 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
         )
     else:
         advice = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
-    indices = task_for(names).encode_labels(
+    indices = task_for(names).encode_labels(  # Looks each label up in `names`.
         labels._replace(positional=False), f"{advice} For padding, pass --ignore_label."
     )
     if first_label is None and numbered and num_classes > 2:
@@ -92,10 +94,13 @@ def refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, shif
 
 def binary_task(labels: Labels, positive_label: str | None) -> Binary:
     """Works out the negative and the positive class of a single score from its labels."""
+    # `labels.names` are the distinct labels, and `labels.codes` each row's index into them.
     spelling = {name.casefold(): name for name in reversed(labels.names)}  # The first spelling wins.
     commonest_first = np.argsort(-np.bincount(labels.codes), kind="stable")
+    # The case-folded labels without repeats, the commonest first.
     present = list(dict.fromkeys(labels.names[code].casefold() for code in commonest_first))
-    if len(present) > 2:  # The stray label is the one outside a usual pair, or else the rarest.
+    # A third label is refused. Blame the one outside a usual pair, such as no and yes, or else the rarest.
+    if len(present) > 2:
         present = next(([*pair] for pair in USUAL_PAIRS if set(pair) <= set(present)), present)
     labels.refuse(
         lambda name: name.casefold() not in present[:2],

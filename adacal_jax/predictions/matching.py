@@ -10,7 +10,7 @@ from adacal_jax.predictions.labels import case_folder
 
 def class_positions(given: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
     """Returns the position in `given` of each class, or None unless all are there."""
-    fold = case_folder([canonical(name) for name in class_names])
+    fold = case_folder([canonical(name) for name in class_names])  # Ignores case, unless classes need it.
     position_of = {fold(canonical(name)): k for k, name in enumerate(given)}
     positions = [position_of.get(fold(canonical(name)), -1) for name in class_names]
     return None if -1 in positions else positions
@@ -19,6 +19,7 @@ def class_positions(given: Sequence[str], class_names: Sequence[str]) -> list[in
 def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
     """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
     # For each prefix, the header without that prefix, and "" for other columns. None holds the plain header.
+    # So ["id", "p_cat", "p_dog"] gives {None: ["id", "p_cat", "p_dog"], "p": ["", "cat", "dog"]}.
     names_by_prefix: dict[str | None, list[str]] = collections.defaultdict(lambda: [""] * len(header))
     names_by_prefix[None] = list(header)
     for column, name in enumerate(header):

@@ -33,12 +33,12 @@ class _Candidates(NamedTuple):
 def _tag(name: str, affix: str) -> str | None:
     """Returns the `cat` of `score_cat` or `cat_score`, or None if the name lacks the affix."""
     match = re.fullmatch(rf"{affix}{_SEPARATOR}(.+)|(.+?){_MARKS}{affix}", name, re.IGNORECASE)
-    return (match[1] or match[2]) if match else None
+    return (match[1] or match[2]) if match else None  # The text after the affix, or else before it.
 
 
 def _label_columns(tag: str, header: Sequence[str]) -> list[int]:
     """Returns the columns named as a tag's label. Separators are ignored only if none matches with them."""
-    tags = [_tag(name, _LABEL) or name for name in header]
+    tags = [_tag(name, _LABEL) or name for name in header]  # Both `label_cat` and `cat` give "cat".
     exact = [k for k, name in enumerate(tags) if name.casefold() == tag.casefold()]
     return exact or [
         k for k, name in enumerate(tags) if _with_plain_separators(name) == _with_plain_separators(tag)
@@ -62,7 +62,7 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
     binary_columns = set()  # Those that hold only 0 and 1, no and yes, or the like.
     for column, name in enumerate(table.header):
         cells = [row[column] for row in table.sample if row[column].strip()]
-        tag = _tag(name, _SCORE)
+        tag = _tag(name, _SCORE)  # "cat" for `score_cat`, and None for a name without such an affix.
         if cells and usual_pair(cells):
             binary_columns.add(column)
         if tag is None and column in binary_columns:
@@ -76,6 +76,7 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
         labels = [k for k in all_labels if k not in ignored]
         # A numeric column such as `age` is no tag: it has no label column, and no affix such as `score_`.
         is_tag = all_labels or any(_tag(table.header[k], _SCORE) for k in all_scores)
+        # A tag is left out if all of its score columns, or all of its label columns, are ignored.
         is_ignored = not scores or (all_labels and not labels)
         if is_tag and not is_ignored:
             # A column of 0/1 predictions gives way to one of probabilities.
@@ -104,9 +105,9 @@ def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[str], list
             raise table.fail("--label_columns needs as many --class_columns, in the same order.")
         return [_tag(table.header[k], _SCORE) or table.header[k] for k in scores], scores, labels
     ignored = {table.column(name, "--ignore_columns") for name in reading.ignore_columns or ()}
-    by_tag = _candidates_by_tag(table, ignored)
+    by_tag = _candidates_by_tag(table, ignored)  # Each tag's possible columns of `scores` and of `labels`.
     for tag in by_tag.values():
-        rivals = tag.scores if len(tag.scores) > 1 else tag.labels
+        rivals = tag.scores if len(tag.scores) > 1 else tag.labels  # There must be at most one of each.
         if len(rivals) > 1:
             raise table.fail(
                 f"Of {listed([table.header[k] for k in rivals])}, "

@@ -37,7 +37,12 @@ def _refuse_unnamed_weights(contents: Contents, columns: Columns) -> None:
 
 
 class _Interpreter:
-    """Reads a whole table, checks the inferred column roles against all rows, and builds `Predictions`."""
+    """Reads a whole table, checks the inferred column roles against all rows, and builds `Predictions`.
+
+    `columns` holds the column indices by role, and `reading` the user's flags. `contents.values` are the
+    `[N, K]` scores, from the columns called `value_names`. A `Labels` holds a column's distinct labels as
+    `names`, and each row's index into them as `codes`.
+    """
 
     def __init__(self, table: TableReader, title: str, reading: ReadOptions):
         self.table, self.title, self.reading = table, title, reading
@@ -87,7 +92,7 @@ class _Interpreter:
     def refuse_rivals(self) -> None:
         """Raises if an unused column may be the labels or sample weights, and would change the metrics."""
         truth = self.truth()
-        for column in self.columns.twins:
+        for column in self.columns.twins:  # Those that equal the label column in the table's first rows.
             twin = self.labels(column)
             if (np.array(twin.names)[twin.codes] != np.array(truth.names)[truth.codes]).any():
                 rivals = [self.table.header[i] for i in (*self.columns.truth, column)]
@@ -117,7 +122,7 @@ class _Interpreter:
         predicts_favoured = predicted.codes == favoured_code
         if not predicts_favoured.all() and self.reading.positive_label is None:
             favoured = predicted.names[favoured_code]
-            pair = usual_pair(predicted.names)  # (negative, positive), or empty.
+            pair = usual_pair(predicted.names)  # (negative, positive), such as ("no", "yes"), or empty.
             # No threshold on the score gives these predictions.
             if scores[predicts_favoured].min() < scores[~predicts_favoured].max():
                 raise self.table.fail(
@@ -130,6 +135,7 @@ class _Interpreter:
                     f"{self.value_names[0]!r} seems to score the negative class. "
                     f"Say so with --positive_label={favoured}."
                 )
+            # A pair such as no and yes already says which label is positive.
             self.reading = dataclasses.replace(self.reading, positive_label=None if pair else favoured)
         self.columns = dataclasses.replace(self.columns, kind=Kind.SCORE, prediction=None)
 
@@ -137,13 +143,14 @@ class _Interpreter:
         truth = self.truth()
         reading = self.reading
         scored_class = canonical(names.subject(self.value_names[0])).casefold()  # "p_spam" gives "spam".
-        pair = usual_pair([scored_class])  # (negative, positive), or empty.
+        pair = usual_pair([scored_class])  # (negative, positive), such as ("no", "yes"), or empty.
         if reading.positive_label is None and pair and scored_class == pair[0]:
             raise UserError(
                 f"{self.table.name}: column {self.value_names[0]!r} seems to score the negative class. "
                 "Say which label it is "
                 "the probability of with --positive_label."
             )
+        # If the column is named after a label, that is the positive one, unless the labels are such a pair.
         if (
             reading.positive_label is None
             and scored_class in map(str.casefold, truth.names)
@@ -161,7 +168,7 @@ class _Interpreter:
         for spelling in (self.value_names, without_prefix):
             if any(canonical(name).casefold() in labels for name in spelling):
                 return spelling
-        return names.class_names(self.value_names)
+        return names.class_names(self.value_names)  # No header matches a label, so just strip the prefixes.
 
     def from_class_columns(self) -> Predictions:
         truth = self.truth()
@@ -194,7 +201,7 @@ class _Interpreter:
                 f"{self.table.name} holds top-1 confidences only, "
                 "so --from_logits and --positive_label do not apply."
             )
-        values, _ = checked_values(self.contents.values, logits=False, place=self.place)
+        values, _notes = checked_values(self.contents.values, logits=False, place=self.place)
         confidence = values[:, 0]
         truth = self.truth()
         truth.refuse_missing(IGNORE_MISSING)
@@ -242,9 +249,10 @@ def _with_other_columns(
             table.header[column]: contents.segments(column, column in categorical)
             for column in columns.segments
         },
-        # From the first ID column, if there is one.
-        ids=next(
-            (texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in columns.identifiers), None
+        ids=(
+            texts(contents.cells[columns.identifiers[0]]).to_numpy(zero_copy_only=False)
+            if columns.identifiers
+            else None
         ),
     )
     return dataclasses.replace(
@@ -268,7 +276,9 @@ def _from_multilabel_table(table: TableReader, title: str, reading: ReadOptions)
     _refuse_unnamed_weights(contents, columns)
     labels = np.column_stack([texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in label_columns])
     logits = reading.from_logits or names.says_logits([table.header[k] for k in score_columns])
-    places = (  # Where a tag's score and its label are in the file. For a whole row, the tag is None.
+    # For error messages: where the score, and the label, of a row and tag index are in the file.
+    # An error about a whole row has the tag None, and points to the first score column.
+    places = (
         lambda row, tag: contents.place(row, score_columns[tag or 0]),
         lambda row, tag: contents.place(row, label_columns[tag]),
     )
@@ -296,7 +306,7 @@ def _description(table: TableReader, columns: Columns, predictions: Predictions)
     parts = [
         f"{role}: {listed([table.header[i] for i in indices if i is not None], most=5)}"
         for role, indices in roles.items()
-        if indices and None not in indices
+        if indices and None not in indices  # A role without a column is [] or [None].
     ]
     parts.append(f"{len(predictions.test):,} rows")
     used = columns.used
@@ -308,6 +318,7 @@ def _description(table: TableReader, columns: Columns, predictions: Predictions)
 def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
     """Reads `Predictions` named `title` from a table, inferring the column roles that `reading` omits."""
     list_column_names = f"{names.SCORE}|{names.PREDICTION}|probabilities"
+    # A column of lists, such as `probs`, becomes `probs_0`, `probs_1` and so on.
     table = with_lists_expanded(table, lambda name: re.fullmatch(list_column_names, key(name)))
     if reading.multilabel:
         return _from_multilabel_table(table, title, reading)

@@ -49,6 +49,7 @@ class Task:
         num_classes = len(self.class_names)
         names = [str(k) for k in range(num_classes)] if labels.positional else list(self.class_names)
         fold = case_folder([canonical(name) for name in names])
+        # Labels match loosely: "3.0" is "3", and case is ignored unless it tells two classes apart.
         by_any_spelling = {fold(canonical(name)): k for k, name in enumerate(names)}
         by_exact_name = {name: k for k, name in enumerate(names)}
 
@@ -100,7 +101,7 @@ class Binary(Task):
     def log_odds(self, rows: Rows, from_logits: bool) -> np.ndarray:
         """Returns the positive class's `[N]` log-odds, which are infinite for a probability of 0 or 1."""
         values = rows.values[:, [1 - self.positive, self.positive]].astype(np.float64, copy=False)
-        return np.asarray(to_logs(values, from_logits))[:, 0]
+        return np.asarray(to_logs(values, from_logits))[:, 0]  # Two columns give `[N, 1]` log-odds.
 
     def outcomes(self, rows: Rows, from_logits: bool, scores: RowScores) -> Outcomes:
         if from_logits:
@@ -148,7 +149,7 @@ class MultiLabel(Task):
     def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
         """Returns `[N, L]` zeros and ones, from the labels of all cells in row-major order."""
         labels = labels.normalised()
-        pair = usual_pair(labels.names) or ("0", "1")
+        pair = usual_pair(labels.names) or ("0", "1")  # (negative, positive), such as ("no", "yes").
         labels.refuse(
             lambda name: name.casefold() not in pair, "is not 0 or 1, as a multi-label cell must be."
         )
@@ -174,10 +175,11 @@ class MultiLabel(Task):
         return None
 
     def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
-        cells = self.events(rows)
+        cells = self.events(rows)  # Flattened, so that values and labels are `[N * L]`.
         outcomes = Outcomes(
             self.probabilities(cells, from_logits), cells.labels == 1, num_bins, cells.weights, cells.groups
         )
+        # `to_logs` turns a single column of binary scores into a single column of log-odds.
         log_odds = np.asarray(to_logs(cells.values[:, None].astype(np.float64), from_logits))[:, 0]
         nll = binary_nll(log_odds, outcomes.hits, from_logits)
         return RowScores(outcomes, losses={"nll": nll, "brier": (outcomes.probs - outcomes.hits) ** 2})
@@ -196,8 +198,8 @@ def task_with_positive(source: str, names: Sequence[str], positive_label: str | 
     """Like `task_for`. The positive class is `positive_label`, or else one with a name such as "yes"."""
     keys = [canonical(name).casefold() for name in names]
     if positive_label is None:
-        pair = usual_pair(names)
-        positive = keys.index(pair[1]) if pair and pair[1] in keys else 1  # `pair` is (negative, positive).
+        pair = usual_pair(names)  # (negative, positive), such as ("no", "yes"), or empty.
+        positive = keys.index(pair[1]) if pair and pair[1] in keys else 1
         return dataclasses.replace(task_for(names, positive), is_positive_known=bool(pair))
     wanted = canonical(positive_label).casefold()
     if len(names) > 2 or wanted not in keys:

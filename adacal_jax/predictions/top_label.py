@@ -1,4 +1,8 @@
-"""Comparing a column of true labels with one of predicted labels."""
+"""Comparing a column of true labels with one of predicted labels.
+
+Each is a `Labels`, whose `names` are the distinct labels, so replacing `names` relabels every row.
+`usual_pair` gives the (negative, positive) pair that holds some labels, such as ("no", "yes"), or else ().
+"""
 
 import numpy as np
 
@@ -59,6 +63,7 @@ def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
     """Replaces numeric labels with their names from `--class_names`."""
     first_label = reading.first_label or 0
     class_names = list(map(canonical, reading.class_names or ()))
+    # Numbers that are class names themselves stay as they are.
     if not class_names or not _is_numbered(labels) or set(labels.names) <= set(class_names):
         return labels
     labels.refuse(
@@ -76,7 +81,7 @@ def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) ->
     if (
         true_pair
         and predicted_pair
-        and not usual_pair([*true.names, *predicted.names])
+        and not usual_pair([*true.names, *predicted.names])  # No one pair holds both columns.
         and {true_pair[0], predicted_pair[0]} != {"0", "-1"}
     ):
         predicted = predicted._replace(
@@ -127,10 +132,10 @@ def _refuse_unmatched(
     """
     never_predicted = ~np.isin(true_classes, predicted_classes)
     never_true = ~np.isin(predicted_classes, true_classes)
-    unmatched = never_predicted & never_true
+    unmatched = never_predicted & never_true  # All three are `[N]` masks of rows.
     if unmatched.all() or (
-        unmatched.sum() >= max(5, _UNMATCHED_SHARE * len(unmatched))
-        and 2 * unmatched.sum() > never_predicted.sum()
+        unmatched.sum() >= max(5, _UNMATCHED_SHARE * len(unmatched))  # More than a few stray rows.
+        and unmatched.sum() > never_predicted.sum() / 2
         and len(names) < len(unmatched) / 5  # With few rows per class, such rows arise by chance.
     ):
         row = int(unmatched.argmax())
@@ -157,6 +162,7 @@ def compare(
     # Case is ignored, unless it tells two classes apart. The true labels' spelling wins.
     fold = case_folder(reading.class_names or sorted(set(true.names) & set(predicted.names)))
     spelling = {fold(name): name for name in (*predicted.names, *true.names)}
+    # Whole numbers are sorted by value, and text alphabetically.
     ordered = sorted(spelling, key=lambda name: (int(name) if is_whole(name) else 0, name))
     class_index = {name: k for k, name in enumerate(ordered)}
     names = tuple(spelling[name] for name in ordered)

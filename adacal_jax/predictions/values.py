@@ -28,7 +28,8 @@ def _sums_to_one(values: EitherArray) -> EitherArray:
     is_close = error <= row_tolerance(columns)
     if isinstance(is_close, np.ndarray) and is_close.all():  # A shortcut, which traced values cannot take.
         return is_close
-    for scale in (100, 1000):
+    for scale in (100, 1000):  # Two decimals, and three.
+        # A row was rounded to that many decimals if all of its values become whole numbers when scaled.
         is_rounded = abs(values * scale - xp.floor(values * scale + 0.5)).max(-1) < 1e-3
         largest_error = min(columns / 2 / scale, _MAX_ROUNDING)  # Half a last digit in each column.
         is_close = is_close | (is_rounded & (error < largest_error + 1e-6))
@@ -37,7 +38,7 @@ def _sums_to_one(values: EitherArray) -> EitherArray:
 
 def valid_rows(values: EitherArray, from_logits: bool) -> EitherArray:
     """Returns which rows of `[N, K]` values or `[N, 1]` scores are valid. It works under `jit`."""
-    if from_logits:
+    if from_logits:  # A finite maximum rules out NaN and +inf, but allows -inf for a masked class.
         return values.__array_namespace__().isfinite(values.max(-1))
     columns = values.shape[-1]
     in_range = in_unit_range(values.min(-1), columns) & in_unit_range(values.max(-1), columns)
@@ -63,6 +64,7 @@ def refuse_invalid(
     is_valid = valid_rows(rows, from_logits)
     if is_valid.all():
         return
+    # Find the cause. `_refuse` raises for the first value that its mask marks, if there is one.
     _refuse(np.isnan(values), values, place, "is not a number. Fill it in, or delete the row.")
     if from_logits:
         _refuse(np.isposinf(values), values, place, _UNUSABLE_LOGIT)
@@ -74,7 +76,7 @@ def refuse_invalid(
         )
     advice = f"If the values are percentages, write them with a % sign; if logits, {_PASS_FROM_LOGITS}."
     _refuse(~in_unit_range(values, rows.shape[1]), values, place, f"is not a probability. {advice}")
-    row = int(is_valid.argmin())
+    row = int(is_valid.argmin())  # The first invalid row. Its values are in range, so its sum is wrong.
     raise UserError(
         f"{place(row, None)}: the probabilities sum to {values[row].sum():.4g}, not 1. If they are logits, "
         f"{_PASS_FROM_LOGITS}; else check that there is one column for each class (--class_columns). "
@@ -85,7 +87,11 @@ def refuse_invalid(
 def checked_values(
     values: np.ndarray, logits: bool, place: Place, multilabel: bool = False
 ) -> tuple[np.ndarray, list[str]]:
-    """Validates a report's `[N, K]` or `[N, 1]` values. Returns them, rescaled if rounded, and notes."""
+    """Validates a report's `[N, K]` probabilities or logits, or `[N, 1]` binary scores.
+
+    Returns:
+      The values, rescaled if rounding kept their rows from summing to 1, and notes for the user.
+    """
     refuse_invalid(values, logits, multilabel, place)
     is_per_class = values.shape[1] > 1 and not multilabel
     if not logits:
@@ -96,7 +102,8 @@ def checked_values(
             return values.clip(0, 1), []
         note = f"Rounding left rows up to {worst_error:.2g} from summing to 1, so they were rescaled."
         return values.clip(0, 1) / sums[:, None], [note]
-    sizes = values if is_per_class else np.abs(values)  # A very negative logit only masks its class.
+    # Logits must fit in float32, except that a very negative per-class logit only masks its class.
+    sizes = values if is_per_class else np.abs(values)
     _refuse(sizes > np.finfo(np.float32).max, values, place, _UNUSABLE_LOGIT)
     if is_per_class and looks_like_probabilities(values):
         raise UserError(
