@@ -9,7 +9,6 @@ class UserError(ValueError):
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> UserError:
-    """Returns the error for an unknown name, listing the valid choices."""
     return UserError(f"Unknown {kind} {name!r}. Choose from: {', '.join(valid)}.")
 
 

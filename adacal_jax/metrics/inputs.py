@@ -65,15 +65,12 @@ class TopPredictions(NamedTuple):
 
     @property
     def total(self) -> jax.Array:
-        """The sum of the weights, or `count` if there are no weights."""
         return self.count if self.weights is None else self.weights.sum()
 
     def weighted(self, values: jax.Array) -> jax.Array:
-        """Returns `[N]` values multiplied by the sample weights, if there are any."""
         return values if self.weights is None else self.weights * values
 
     def with_counts(self) -> "TopPredictions":
-        """Returns these predictions with their weights rescaled by `weights_as_counts`."""
         return self if self.weights is None else self._replace(weights=weights_as_counts(self.weights))
 
     def mean(self, values: jax.Array) -> jax.Array:

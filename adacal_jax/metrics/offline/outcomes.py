@@ -23,7 +23,6 @@ class Binning:
 
     @classmethod
     def of(cls, values: np.ndarray, edges: np.ndarray) -> "Binning":
-        """Assigns each value to a bin between `edges`."""
         return cls(edges, np.searchsorted(edges[1:-1], values))
 
     def __len__(self) -> int:
@@ -64,15 +63,12 @@ class Outcomes:
 
     @functools.cached_property
     def total(self) -> float:
-        """The sum of the weights, or the number of rows if there are none."""
         return len(self) if self.weights is None else float(self.weights.sum())
 
     def weighted(self, values: np.ndarray) -> np.ndarray:
-        """Multiplies per-row `values` by the sample weights, if there are any."""
         return values if self.weights is None else self.weights * values
 
     def mean(self, values: np.ndarray) -> float:
-        """Returns the weighted mean of per-row `values`."""
         return float(self.weighted(values).sum(dtype=np.float64) / self.total)
 
     def by_unit(self, values: np.ndarray) -> np.ndarray:

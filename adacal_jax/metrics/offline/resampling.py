@@ -170,7 +170,6 @@ class NullDraws:
         self._mean_abs_residual = float(np.abs(outcomes.residuals).sum() / outcomes.total)
 
     def floor(self, name: str) -> Floor:
-        """Returns the noise floor of the binned metric `name`."""
         return Floor.of(*self.simulate(name), self._mean_abs_residual)
 
     def simulate(self, name: str) -> tuple[float, np.ndarray]:
