@@ -52,7 +52,8 @@ def as_array(value: object, name: str) -> Array:
     # Bool, int, unsigned or float. NumPy does not count bfloat16 as a float, but JAX does.
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise UserError(f"{name} must hold real numbers, not {array.dtype}.")
-    if array.dtype.kind in "iu" and array.dtype.itemsize > 4 and array.size:  # 64-bit integers.
+    # 64-bit integers are narrowed here, because JAX would narrow them without checking their range.
+    if array.dtype.kind in "iu" and array.dtype.itemsize > 4 and array.size:
         if max(-int(array.min()), int(array.max())) > LARGEST_INT:
             return array.astype(np.float32)  # int32 would overflow, perhaps into a valid label.
         return array.astype(np.int32)
@@ -139,7 +140,7 @@ def prepare(
     Only shapes, dtypes and options are checked, so this also works on tracers. `ignore_label` is merged into
     the mask. The package docstring describes the arguments.
     """
-    binary = binary or multilabel
+    binary = binary or multilabel  # Each of several labels has a binary score.
     if top_label and (from_logits or binary):
         options = {"multilabel": multilabel, "binary": binary, "from_logits": from_logits}
         option = next(name for name, is_set in options.items() if is_set)
@@ -155,7 +156,7 @@ def prepare(
     else:
         form = "logits" if from_logits else "probs"
         values = _with_classes_last(values, targets, axis)
-        values = subtract_row_max(values) if from_logits else values
+        values = subtract_row_max(values) if from_logits else values  # Keeps precision in float32.
     if multilabel:
         if values.ndim < 2 or axis not in (-1, values.ndim - 1):
             raise UserError(
@@ -166,6 +167,7 @@ def prepare(
     included = per_example_array(mask, "mask", targets)
     if ignore_label is not None:
         labelled = targets.astype(np.float32) != ignore_label  # A narrow integer dtype could overflow.
+        # A product keeps a mask value other than 0 or 1, so that it is still reported as invalid later.
         included = labelled if included is None else included * labelled
     return Inputs(
         values,
@@ -190,6 +192,7 @@ def looks_like_probabilities(values: Array) -> bool:
     This detects probabilities that were passed as logits. A few hand-written rows of logits could look like
     probabilities by coincidence, hence the minimum. The result is False for a tracer.
     """
+    # Under `jit` even a concrete JAX array's minimum is a tracer, for which `is_true` returns False.
     return (
         not isinstance(values, jax.core.Tracer)
         and values.ndim > 1

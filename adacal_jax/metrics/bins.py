@@ -29,9 +29,8 @@ def equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
     examples in 3 bins give `[4, 8]`.
     """
     bins_so_far = np.arange(1, num_bins, dtype=np.int32)
-    return bins_so_far * (total // num_bins) + total.__array_namespace__().minimum(
-        bins_so_far, total % num_bins
-    )
+    extras_so_far = total.__array_namespace__().minimum(bins_so_far, total % num_bins)
+    return bins_so_far * (total // num_bins) + extras_so_far
 
 
 def equal_mass_edges(top: TopPredictions, num_bins: int) -> jax.Array:
@@ -39,13 +38,14 @@ def equal_mass_edges(top: TopPredictions, num_bins: int) -> jax.Array:
     confidence = jnp.where(top.mask, top.confidence, 2.0)  # Above 1, so masked rows sort last.
     if top.weights is None:
         ordered = jnp.sort(confidence)
-        ends = equal_mass_ends(top.count, num_bins)
+        ends = equal_mass_ends(top.count, num_bins)  # `[M - 1]` numbers of rows up to each inner edge.
     else:
         ordered, counts = lax.sort_key_val(confidence, weights_as_counts(top.weights))
         cumulative = counts.cumsum()
         # The number of sorted rows that it takes to reach the cumulative weight at which each bin ends.
         ends = 1 + jnp.searchsorted(cumulative, equal_mass_ends(cumulative[-1], num_bins))
-        ends = jnp.minimum(ends, top.count)
+        ends = jnp.minimum(ends, top.count)  # Stop before the masked rows.
+    # The outer edges are 0 and 1. Each inner edge is the largest confidence in the bin that it ends.
     return jnp.concatenate([jnp.zeros(1, jnp.float32), ordered[ends - 1], jnp.ones(1, jnp.float32)])
 
 
@@ -74,13 +74,14 @@ def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tu
 
     confidence = blocks(jnp.where(top.mask, top.confidence, 2), fill=2)  # 2 is outside every bin.
     low, high = edges[:-1].at[0].set(-1), edges[1:]  # The -1 lets the first bin include 0.
+    # `[blocks, M, _BLOCK]`: whether each row is in each bin.
     inside = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])
     # Use a masked sum, because a matrix product with one-hot bins would run in bfloat16 on a TPU.
     # One reduction over the rows of each block sums all the columns, and gives `[blocks, M]` for each.
     block_sums = lax.reduce(
         tuple(jnp.where(inside, blocks(lax.stop_gradient(column), fill=0), 0) for column in columns),
         init_values=tuple(np.zeros((), column.dtype) for column in columns),
-        computation=lambda a, b: tuple(map(jnp.add, a, b)),
+        computation=lambda a, b: tuple(map(jnp.add, a, b)),  # `a` and `b` hold one value for each column.
         dimensions=(2,),
     )
     return tuple(sums.sum(0) for sums in block_sums)
@@ -154,6 +155,7 @@ class BinSums(NamedTuple):
         gaps = self._bin_means(self.excess)
         accuracy = self._bin_means(self.hits)
         debiased_squares = gaps**2 - accuracy * (1 - accuracy) / xp.maximum(self.size - 1, 1)
+        # A bin of one example has no estimate of its variance, and contributes 0.
         mean_square = xp.where(self.size > 1, self.size * debiased_squares, 0).sum(-1) / self.size.sum(-1)
         return xp.sqrt(xp.maximum(mean_square, 0))
 
@@ -223,6 +225,7 @@ class Reliability(NamedTuple):
         accuracy = hits / size
         sample_size = size
         if top.weights is not None:  # Effective sample size: the unweighted count with the same variance.
+            # Each bin's typical sample weight of a correct prediction, and of a wrong one.
             hit_weight, miss_weight = outcome_weights_by_bin(top, edges)
             sample_size = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
         low, high = wilson_interval(accuracy, sample_size)
@@ -230,8 +233,11 @@ class Reliability(NamedTuple):
 
 
 def outcome_weights_by_bin(top: TopPredictions, edges: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns each bin's typical weight of a correct and of a wrong prediction. See `outcome_weights`."""
-    weights = top.weighted(top.mask.astype(jnp.float32))
+    """Returns the `[M]` typical sample weights of a hit (a correct prediction), and those of a miss.
+
+    A bin's typical weight is a smoothed `sum(w^2) / sum(w)`, over its hits or over its misses.
+    """
+    weights = top.weighted(top.mask.astype(jnp.float32))  # Each row's weight w, or 0 if it is masked.
     hits, misses = weights * top.correct, weights * ~top.correct
     # The per-bin sums of w and of w^2 over the hits, and then over the misses.
     return outcome_weights(*sum_by_bin(top, edges, hits, hits * weights, misses, misses * weights))

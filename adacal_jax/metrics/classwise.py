@@ -24,7 +24,8 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
     rows = inputs.rows
     num_rows, num_classes = rows.shape
     block_size = min(_BLOCK, num_rows)
-    class_offsets = jnp.arange(num_classes, dtype=jnp.int32)[None] * num_bins  # Into a flat `[K * M]`.
+    # The sums are kept flat: that of class k and bin m is at index `k * M + m`.
+    class_offsets = jnp.arange(num_classes, dtype=jnp.int32)[None] * num_bins
     usable = top.mask & ~top.invalid
 
     def block_mass(first_row: jax.Array) -> jax.Array:
@@ -41,12 +42,10 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
             if top.weights is None
             else probs * lax.dynamic_slice_in_dim(top.weights, start, block_size)[:, None]
         )
-        cells = (equal_width_index(probs, num_bins) + class_offsets).ravel()
-        return (
-            jnp.zeros(num_classes * num_bins, jnp.float32)
-            .at[cells]
-            .add(mass.ravel(), mode="promise_in_bounds")
-        )
+        # Each probability is added at the flat index of its class and bin.
+        flat_index = (equal_width_index(probs, num_bins) + class_offsets).ravel()
+        sums = jnp.zeros(num_classes * num_bins, jnp.float32)
+        return sums.at[flat_index].add(mass.ravel(), mode="promise_in_bounds")
 
     def kahan_step(
         carry: tuple[jax.Array, jax.Array], first_row: jax.Array
@@ -57,7 +56,7 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
         return (new_total, (new_total - total) - term), None
 
     total = block_mass(jnp.int32(0))
-    if num_rows > block_size:
+    if num_rows > block_size:  # Add the other blocks, by scanning over the row at which each begins.
         (total, _), _ = lax.scan(
             kahan_step, (total, jnp.zeros_like(total)), jnp.arange(block_size, num_rows, block_size)
         )
@@ -78,7 +77,7 @@ def as_probabilities(inputs: Inputs, top: TopPredictions) -> Inputs:
     The softmax is computed once and shared. Two computations of it could round differently, and put the same
     probability in different bins.
     """
-    if inputs.is_binary:
+    if inputs.is_binary:  # `top.confidence` is then P(positive).
         return Inputs(
             jnp.stack([1 - top.confidence, top.confidence], 1), inputs.targets, mask=None, form="probs"
         )

@@ -38,7 +38,7 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
     # Peel off the float's digits, most significant first. The last digit rounds whatever is left.
     digits = []
     for place in reversed(range(_DIGITS)):
-        unit = 2.0 ** (_BITS * (place - _FRACTION))
+        unit = 2.0 ** (_BITS * (place - _FRACTION))  # What a 1 in this place is worth.
         digit = jnp.trunc(value / unit) if place > 0 else jnp.round(value / unit)
         value = value - digit * unit
         digits.append(digit.astype(jnp.int32))
@@ -50,6 +50,7 @@ def to_float(total: jax.Array) -> jax.Array:
     # Only the highest digit is signed. Convert the magnitude, since a negative total's digits would cancel.
     sign = jnp.where(total[-1] < 0, -1, 1).astype(jnp.int32)
     digits = carry(total * sign[None]).astype(jnp.float32)
+    # Each digit times its place value. The units digit is at index `_FRACTION`.
     return sign * sum(digits[place] * 2.0 ** (_BITS * (place - _FRACTION)) for place in range(_DIGITS))
 
 

@@ -41,7 +41,8 @@ def _classwise_errors(
 
     Labels are redrawn from the model's probabilities. With weights, each class is treated as down-sampled by
     a factor of its mean weight, and labels are drawn as they would appear after that down-sampling. The rows
-    of a group share one uniform random number, which is the strongest dependence they could have.
+    of a group share one uniform random number, which is the strongest dependence they could have. `groups`
+    holds each row's group index, below N.
     """
     inputs = as_probabilities(inputs, top)
     probs, labels = inputs.probabilities(inputs.rows), inputs.targets
@@ -52,23 +53,24 @@ def _classwise_errors(
         # Each class's mean weight. A class with no examples gets the overall mean.
         class_weight = jnp.where(counts > 0, weight_sums / counts, top.total / top.count)
     cumulative_probs = jnp.cumsum(probs / class_weight[None], axis=1)
-    mass = class_mass(inputs, top, num_bins)
+    mass = class_mass(inputs, top, num_bins)  # `[K, M]` summed probabilities, by class and bin.
 
     def error_with_labels(drawn_labels: jax.Array) -> jax.Array:
+        # The error compares each class's summed probability in a bin with its count of labels (hits) there.
         if top.weights is None:
             return classwise_error(mass - class_hits(probs, drawn_labels, top, num_bins), top.count)
         # A row whose label changes swaps its old class's mean weight for that of its new class.
         reweighted = top._replace(
             weights=jnp.where(top.mask, top.weights * class_weight[drawn_labels] / class_weight[labels], 0)
         )
-        excess = class_mass(inputs, reweighted, num_bins) - class_hits(
-            probs, drawn_labels, reweighted, num_bins
-        )
-        return classwise_error(excess, reweighted.total)
+        reweighted_mass = class_mass(inputs, reweighted, num_bins)
+        hits = class_hits(probs, drawn_labels, reweighted, num_bins)
+        return classwise_error(reweighted_mass - hits, reweighted.total)
 
     def redraw(key: jax.Array) -> jax.Array:
         # Inverse-CDF sampling. `1 - uniform` is never 0, so a class of probability 0 is never drawn.
         uniform = jax.random.uniform(key, top.mask.shape)
+        # With weights a row's cumulative probabilities do not end at 1, so scale the draw to where they do.
         point = (1 - (uniform if groups is None else uniform[groups])) * cumulative_probs[:, -1]
         return error_with_labels(jax.vmap(jnp.searchsorted)(cumulative_probs, point))
 
@@ -76,20 +78,27 @@ def _classwise_errors(
 
 
 def _null_residuals(top: TopPredictions, edges: jax.Array) -> jax.Array:
-    """Returns the weighted residuals, rescaled per bin to the variance that a calibrated model's have."""
+    """Returns the `[N]` weighted residuals, rescaled per bin to their variance under perfect calibration."""
     p = top.confidence
     residuals = top.weighted(top.confidence - top.correct)
-    spread = top.weighted(p * (1 - p))
-    hit_spread, miss_spread, squares = sum_by_bin(top, edges, spread * (1 - p), spread * p, residuals**2)
-    hit_weight, miss_weight = outcome_weights_by_bin(top, edges)
+    variances = top.weighted(p * (1 - p))
+    # A row is correct (a hit) with probability p, and then has the squared residual (1 - p)^2. Otherwise it
+    # is a miss, with p^2. So the two "spreads" are the hits' and the misses' parts of the expected squares.
+    hit_spread, miss_spread, squares = sum_by_bin(
+        top, edges, variances * (1 - p), variances * p, residuals**2
+    )
+    hit_weight, miss_weight = outcome_weights_by_bin(top, edges)  # Their typical sample weights in each bin.
     scale_by_bin = null_residual_scale(hit_weight, miss_weight, hit_spread, miss_spread, squares)
-    return residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], p)]
+    return residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], p)]  # The scale of each row's bin.
 
 
 def _top_label_errors(
     top: TopPredictions, keys: jax.Array, groups: jax.Array | None, name: str, num_bins: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the observed top-label error, and one draw from its null distribution per key."""
+    """Returns the observed value of the metric `name`, and one draw from its null distribution per key.
+
+    A row's residual is its weighted `confidence - correct`. `groups` holds each row's group index, below N.
+    """
     # SmoothECE has no bins of its own. It gets equal-mass bins, which only `_null_residuals` uses.
     edges = bin_edges(top, num_bins, equal_mass=name == "smooth_ece" or BINNED[name].equal_mass)
     sums = BinSums.of(top, edges)
@@ -97,7 +106,7 @@ def _top_label_errors(
     def error_with_residuals(residuals: jax.Array) -> jax.Array:
         if name == "smooth_ece":
             return smooth_ece_from_grid(residuals_on_grid(top, residuals))
-        (excess,) = sum_by_bin(top, edges, residuals)
+        (excess,) = sum_by_bin(top, edges, residuals)  # Each bin's summed confidence, less its hits.
         # A bin's summed confidence, `hits + excess`, stays fixed, so the new excess implies the new hits.
         hits = jnp.clip(sums.hits + sums.excess - excess, 0, sums.size)
         return BINNED[name].read(BinSums(sums.size, hits, excess))
@@ -113,7 +122,7 @@ def _top_label_errors(
         residuals = _null_residuals(top, edges)
 
         def redraw(key: jax.Array) -> jax.Array:
-            multipliers = jax.random.normal(key, residuals.shape)
+            multipliers = jax.random.normal(key, residuals.shape)  # The rows of a group share one.
             return error_with_residuals(residuals * (multipliers if groups is None else multipliers[groups]))
 
     return error_with_residuals(top.weighted(top.confidence - top.correct)), lax.map(redraw, keys)
@@ -131,15 +140,17 @@ def _floor(
 ) -> NoiseFloor:
     """Implements `noise_floor` for the metric `name`."""
     keys = jax.random.split(key, num_draws)
-    top = top.with_counts()
+    top = top.with_counts()  # Rescales the weights, so that their sums can be read as numbers of examples.
     groups = None if groups is None else groups.ravel()
-    term_size = top.mean(jnp.abs(top.confidence - top.correct))  # Scales the tolerance for ties.
+    # A draw within rounding error of the observed value is a tie. That error grows with the residuals' size.
+    mean_abs_residual = top.mean(jnp.abs(top.confidence - top.correct))
     if name == "classwise_ece":
         observed, simulated = _classwise_errors(inputs, top, keys, groups, num_bins)
         num_classes = 2 if inputs.is_binary else inputs.rows.shape[1]
-        return NoiseFloor(*summarise_null(observed, simulated, term_size / num_classes))
+        # Classwise ECE is a mean over the classes, so its terms are smaller by that factor.
+        return NoiseFloor(*summarise_null(observed, simulated, term_size=mean_abs_residual / num_classes))
     observed, simulated = _top_label_errors(top, keys, groups, name, num_bins)
-    return NoiseFloor(*summarise_null(observed, simulated, term_size))
+    return NoiseFloor(*summarise_null(observed, simulated, term_size=mean_abs_residual))
 
 
 def noise_floor(
@@ -177,5 +188,5 @@ def noise_floor(
       A `NoiseFloor` of scalars: the mean and percentiles of the null distribution, and the p-value.
     """
     inputs = prepare(probs, labels, **options)
-    static = resampling_options(metric, FLOOR_METRICS, num_bins, num_draws)
-    return measure(_floor, inputs, key, encode_groups(groups, inputs), **static)
+    static_options = resampling_options(metric, FLOOR_METRICS, num_bins, num_draws)
+    return measure(_floor, inputs, key, encode_groups(groups, inputs), **static_options)

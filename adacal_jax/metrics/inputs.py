@@ -119,7 +119,7 @@ class Inputs:
         """The values as `[N, K]`, in their original dtype."""
         if self.form == "top_label":
             raise UserError("This metric needs every class's probability, so it cannot use top_label=True.")
-        if isinstance(self.values, InPlace):
+        if isinstance(self.values, InPlace):  # A large NumPy array, split into its first row and the rest.
             return jnp.concatenate(self.values.pieces)
         return jnp.asarray(self.values.reshape(-1, self.values.shape[-1]))
 
@@ -162,7 +162,11 @@ class Inputs:
 
 
 def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
-    """Returns each row's confidence, correctness and validity. An `InPlace` array is read without a copy."""
+    """Returns three `[N]` arrays: each row's confidence, correctness and validity.
+
+    An `InPlace` array is a large NumPy array, split into its first row and the rest so that JAX need not copy
+    it. Joining the two pieces would copy it, so each is read alone and their results are joined.
+    """
     if not isinstance(inputs.values, InPlace):
         return _read_piece(inputs.rows, inputs.targets)
     first_row, other_rows = inputs.values.pieces
@@ -184,7 +188,8 @@ def _read_piece(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Arr
     num_classes = probs.shape[1]
     tolerance = row_tolerance(num_classes)
     classes, true_class = jnp.arange(num_classes, dtype=jnp.int32)[None], labels[:, None]
-    tags = (classes <= true_class).astype(jnp.uint32) + (classes < true_class)
+    tags = (classes <= true_class).astype(jnp.uint32) + (classes < true_class)  # 2, ..., 2, 1, 0, ..., 0
+    # Each probability's bits, followed by its tag. One that has rounded to just below 0 counts as 0.
     packed = (lax.bitcast_convert_type(jnp.where(probs > 0, probs, 0), jnp.uint32) << 2) + tags
     in_range = (probs >= -NEGATIVE_SLACK) & (probs <= 1 + tolerance)
     # `_OUT_OF_RANGE` is the largest uint32, so one bad entry becomes its row's maximum.
@@ -200,11 +205,12 @@ def _read_piece(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Arr
         & (labels >= 0)
         & (labels < num_classes)
     )
-    confidence = lax.bitcast_convert_type(row_max >> 2, jnp.float32)
+    confidence = lax.bitcast_convert_type(row_max >> 2, jnp.float32)  # Drops the tag.
     return confidence, (row_max & 0b11) == 1, valid  # Correct if the maximum has the label's tag.
 
 
 def _read_logits(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns three `[N]` arrays: each row's confidence, correctness and validity."""
     logits, labels = inputs.rows.astype(jnp.float32), inputs.targets
     confidence = 1 / jnp.exp(logits - logits.max(1, keepdims=True)).sum(1)  # The softmax's largest entry.
     valid = jnp.isfinite(confidence) & (labels >= 0) & (labels < logits.shape[1])
@@ -214,9 +220,9 @@ def _read_logits(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _read_top_label(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's confidence, correctness and validity, from one score and a 0/1 label per row."""
     confidence = jnp.ravel(inputs.values).astype(jnp.float32)
-    correct = inputs.targets
-    in_range = (confidence >= -NEGATIVE_SLACK) & (confidence <= 1 + NEGATIVE_SLACK)
-    return confidence, correct == 1, in_range & ((correct == 0) | (correct == 1))
+    labels = inputs.targets
+    in_range = (confidence >= -NEGATIVE_SLACK) & (confidence <= 1 + NEGATIVE_SLACK)  # Allows for rounding.
+    return confidence, labels == 1, in_range & ((labels == 0) | (labels == 1))
 
 
 def _read_log_odds(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:

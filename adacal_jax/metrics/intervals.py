@@ -43,21 +43,26 @@ def _interval(
 ) -> Interval:
     """Implements `bootstrap_interval` for the metric `name`, by resampling units: rows, or whole groups."""
     unit_of_row = jnp.arange(top.mask.size) if groups is None else groups.ravel()
+    # Each unit's total weight. There is room for N units, so those that are unused or fully masked have 0.
     unit_weights = (
         jnp.zeros(unit_of_row.size, jnp.float32)
         .at[unit_of_row]
         .add(top.weighted(top.mask.astype(jnp.float32)))
     )
-    nonempty_first = jnp.argsort(unit_weights == 0, stable=True)
+    nonempty_first = jnp.argsort(unit_weights == 0, stable=True)  # Unit indices, with the empty units last.
     num_units = (unit_weights > 0).sum()
     # Shapes are static, so a resample makes N picks, of which only the first `num_units` are used.
     pick_is_used = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
     effective_size = 1 / jnp.square(unit_weights / top.total).sum()  # Kish's formula.
     edges = bin_edges(top, num_bins, equal_mass=name in BINNED and BINNED[name].equal_mass)
+    # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores. The other metrics are binned.
     scores = SCORES[name](inputs, top) if name in SCORES else None
 
     def statistic(repeats: jax.Array) -> jax.Array:
-        """Returns the mean score or the weighted per-bin gaps, with row i repeated `repeats[i]` times."""
+        """Returns the statistic of a resample in which row i is repeated `repeats[i]` times.
+
+        That is the mean of `scores`, or without them each bin's `confidence - accuracy` times its share.
+        """
         sample = top._replace(weights=top.weighted(repeats * top.mask), mask=top.mask & (repeats > 0))
         if scores is not None:
             return sample.mean(scores)
@@ -65,11 +70,12 @@ def _interval(
         return excess / sample.total
 
     def resample(key: jax.Array) -> jax.Array:
+        # Pick non-empty units with replacement, and repeat each row as often as its unit was picked.
         picked = nonempty_first[jax.random.randint(key, unit_of_row.shape, 0, num_units)]
         times_picked = jnp.zeros_like(pick_is_used).at[picked].add(pick_is_used)
         return statistic(times_picked[unit_of_row])
 
-    observed = statistic(jnp.ones_like(pick_is_used))
+    observed = statistic(jnp.ones_like(pick_is_used))  # Every row once.
     if name == "accuracy" and groups is None and top.weights is None:
         return Interval(observed, *wilson_interval(observed, num_units))
     replicates = lax.map(resample, jax.random.split(key, num_draws))
@@ -77,6 +83,7 @@ def _interval(
         return Interval(observed, *proportion_interval(observed, replicates, effective_size))
     if name in SCORES:
         return Interval(observed, *jnp.quantile(replicates, jnp.array([0.025, 0.975]), method="nearest"))
+    # `observed` holds the per-bin gaps here, so this returns the metric's value as well as its bounds.
     return Interval(*bias_corrected_interval(name, observed, replicates, effective_size))
 
 
@@ -112,5 +119,5 @@ def bootstrap_interval(
       An `Interval` of scalars: the metric's value and the two bounds.
     """
     inputs = prepare(probs, labels, **options)
-    static = resampling_options(metric, INTERVAL_METRICS, num_bins, num_draws)
-    return measure(_interval, inputs, key, encode_groups(groups, inputs), **static)
+    static_options = resampling_options(metric, INTERVAL_METRICS, num_bins, num_draws)
+    return measure(_interval, inputs, key, encode_groups(groups, inputs), **static_options)

@@ -94,28 +94,34 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, logs: np.ndarray, from_logits: bool) -> "Limits":
-        """Derives the bounds from the output of `to_logs`."""
+        """Derives the bounds from `[N, 1]` log-odds or `[N, K]` log-probabilities, which may be infinite."""
 
         def lower_bound(values: np.ndarray) -> float | None:
-            """Returns a stand-in for -inf, at least log 2 below every finite value, or None if not needed."""
+            """Returns a finite stand-in for -inf, or None if `values` has no -inf.
+
+            It is the log of half the smallest positive probability (or odds), and at most log 0.05.
+            """
             if values.min() > -np.inf:
                 return None
             smallest_finite = float(values.min(where=np.isfinite(values), initial=np.inf))
             return min(smallest_finite - math.log(2), math.log(_MAX_PROBABILITY_FLOOR))
 
-        if logs.shape[1] > 1:
+        if logs.shape[1] > 1:  # Log-probabilities are at most 0, so they need no upper bound.
             return cls(low=None if from_logits else lower_bound(logs))  # A logit of -inf masks its class.
         negated_high = lower_bound(-logs)  # Log-odds are symmetric, so the upper bound is found the same way.
         return cls(low=lower_bound(logs), high=None if negated_high is None else -negated_high)
 
     def applied(self, logs: Array, from_logits: bool) -> Array:
-        """Clips `logs` to the bounds and replaces any remaining infinity, except a masked class's logit."""
+        """Clips `logs` to the bounds, and makes any remaining infinity finite.
+
+        The exception is a -inf among `[N, K]` values that came from logits. It stays, to rule its class out.
+        """
         xp = logs.__array_namespace__()
         if self.low is not None:
             logs = xp.maximum(logs, self.low)
         if self.high is not None:
             logs = xp.minimum(logs, self.high)
-        if logs.shape[-1] == 1:
+        if logs.shape[-1] == 1:  # Infinite log-odds become ±37, beyond which a float64 probability is 1.
             return xp.where(xp.isinf(logs), xp.sign(logs) * _SATURATED_LOG_ODDS, logs)
         return logs if from_logits else xp.where(xp.isinf(logs), math.log(PROBABILITY_FLOOR), logs)
 

@@ -17,7 +17,11 @@ T = TypeVar("T")
 
 
 def auto_sharded(function: Callable[..., T], *args: object) -> T:
-    """Returns `function(*args)`, and lets XLA partition it even if the mesh has explicit axes."""
+    """Returns `function(*args)`, and leaves its partitioning across devices to XLA.
+
+    On a mesh with explicit axes, JAX otherwise requires each operation's output sharding to be unambiguous.
+    If an argument is on such a mesh, those axes are automatic during the call, and the result is replicated.
+    """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
@@ -30,7 +34,8 @@ def auto_sharded(function: Callable[..., T], *args: object) -> T:
 def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple) -> tuple[T, jax.Array]:
     """The jitted part of `measure`. Returns the result, and whether the input is invalid or all masked.
 
-    `options` holds `(name, value)` pairs, because a static argument must be hashable.
+    The result is that of the metric `core`, which `top.guard` turns to NaN in both of those cases. `options`
+    holds `(name, value)` pairs, because a static argument must be hashable.
     """
 
     def run_core(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
@@ -38,8 +43,11 @@ def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple
         return top.guard(core(inputs, top, *args, **dict(options))), top.invalid.any() | ~top.mask.any()
 
     def mean_over_labels(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
-        """Averages the metric over the labels, skipping those where it is NaN (AUROC with no positives)."""
-        per_label, _ = jax.vmap(run_core, in_axes=(-1, None))(inputs, args)
+        """Returns the metric's mean over the labels, and whether the input is invalid or all masked.
+
+        Labels whose metric is NaN, such as an AUROC with no positives, are skipped.
+        """
+        per_label, _ = jax.vmap(run_core, in_axes=(-1, None))(inputs, args)  # The labels are the last axis.
         if isinstance(per_label, tuple):
             raise UserError("multilabel needs a metric of one number. Pass one column, with binary=True.")
         top = inputs.top()
@@ -58,10 +66,11 @@ def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: ob
     """
     if inputs.labels.size == 0:
         raise UserError("There are no examples to measure: the arrays are empty.")
-    # `in_place` avoids copying a large NumPy array. `explain` needs the original.
+    # `in_place` wraps a large NumPy array so that JAX does not copy it. Only class probabilities are read
+    # in that way. `explain` needs the original array.
     staged = dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
     result, invalid = _guarded(core, staged, args, tuple(options.items()))
-    if is_true(invalid):
+    if is_true(invalid):  # Always False under a JAX transformation.
         raise UserError(explain(inputs))
     return result
 
@@ -75,6 +84,7 @@ def explain(inputs: Inputs) -> str:
     invalid = np.asarray(inputs.top().invalid)
     if not invalid.any():
         return "There are no examples to measure: every row is masked, ignored or has weight 0."
+    # `invalid` is flat. Find the first invalid row's position in the shape that the caller passed.
     index = tuple(int(i) for i in np.unravel_index(invalid.argmax(), inputs.labels.shape))
     where = f"Row {index[0] if len(index) == 1 else index} ({invalid.sum()} of {invalid.size} are invalid)"
     row = np.asarray(inputs.values[index], np.float64)

@@ -51,7 +51,7 @@ def proportion_interval(share: A, resampled: A, num_units: A) -> tuple[A, A]:
     """
     xp = share.__array_namespace__()
     variance = resampled.var(0)
-    varies = (variance > 1e-14) & (share > 0) & (share < 1)
+    varies = (variance > 1e-14) & (share > 0) & (share < 1)  # A smaller variance is only rounding error.
     # Solve `variance = share * (1 - share) / n` for n. The inner `where` avoids dividing by 0.
     sample_size = xp.where(varies, share * (1 - share) / xp.where(varies, variance, 1), num_units)
     has_few_events = sample_size * xp.minimum(share, 1 - share) < _MIN_EVENTS
@@ -74,6 +74,7 @@ def summarise_null(observed: A, simulated: A, term_size: A) -> tuple[A, A, A, A]
       The mean, 5th percentile and 95th percentile of the draws, and the one-sided p-value.
     """
     xp = simulated.__array_namespace__()
+    # The tolerance has a part that is relative to the observed error, and a part relative to the terms.
     num_as_large = (simulated >= observed * (1 - 1e-4) - 4e-6 * term_size).sum()
     low, high = xp.quantile(simulated, xp.asarray([0.05, 0.95]))
     # The usual Monte Carlo p-value, which counts the observed error as one more draw.
@@ -160,15 +161,20 @@ def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) ->
     # Lower bound: shrink the gaps towards 0 until, with bootstrap noise added, their error reaches the
     # observed value only 2.5% of the time.
     shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]  # 0 to 6 standard deviations, by 0.1.
-    shrunk_gaps = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
+    shrunk_gaps = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)  # `[61, M]` candidates.
+    # Every candidate gets every draw's noise, `[61, draws, M]`. The quantile is over the draws.
     upper_quantiles = xp.quantile(calibration_error(shrunk_gaps[:, None] + noise[None]), 0.975, axis=1)
+    # The bound is the largest error among the candidates that pass, or 0 if none does.
     low = xp.where(upper_quantiles <= value, calibration_error(shrunk_gaps), 0).max()
 
     # Upper bound: the bias is upwards, so no correction is needed. Use the standard error of the sum,
     # with each gap's sign held fixed.
-    slopes = xp.where(gaps < 0, -negative_weight, positive_weight)
+    slopes = xp.where(gaps < 0, -negative_weight, positive_weight)  # The error's derivative by each gap.
     standard_error = (noise * slopes[None]).sum(1).std()
-    if positive_weight != negative_weight:  # If no gap has a one-sided error's sign, all slopes are 0.
+    # A metric that counts only one sign has a standard error of 0 if no gap has that sign, so set a minimum.
+    if positive_weight != negative_weight:
         standard_error = xp.maximum(standard_error, gap_std.max())
+
+    # On both sides, the distance from the value is combined with `unseen_margin` as a root sum of squares.
     high = value + xp.hypot(Z95 * standard_error, unseen_margin)
     return value, xp.maximum(value - xp.hypot(value - low, unseen_margin), 0), xp.minimum(high, 1)

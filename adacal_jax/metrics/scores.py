@@ -23,9 +23,10 @@ def is_correct(inputs: Inputs, top: TopPredictions) -> jax.Array:
 
 def _nll(inputs: Inputs, top: TopPredictions) -> jax.Array:
     """Returns each example's `-log p(label)`, `[N]`. Probabilities are floored, but logits are not."""
+    # In the two binary forms, `top.confidence` is P(positive), and `top.correct` is true for a positive.
     if inputs.form == "log_odds":  # For log-odds z: softplus(-z) for a positive, softplus(z) for a negative.
         return jax.nn.softplus(jnp.where(top.correct, -1, 1) * jnp.ravel(inputs.values).astype(jnp.float32))
-    if inputs.form == "scores":
+    if inputs.form == "scores":  # Binary probabilities.
         log_probs = jnp.where(top.correct, jnp.log(top.confidence), jnp.log1p(-top.confidence))
         return -jnp.maximum(log_probs, jnp.log(PROBABILITY_FLOOR))
     if inputs.form == "logits":
@@ -34,7 +35,7 @@ def _nll(inputs: Inputs, top: TopPredictions) -> jax.Array:
 
 
 def _brier(inputs: Inputs, top: TopPredictions) -> jax.Array:
-    if inputs.is_binary:
+    if inputs.is_binary:  # `top.confidence` is then P(positive), and `top.correct` is the label.
         return jnp.square(top.confidence - top.correct)
     probs = inputs.probabilities(inputs.rows)
     return jnp.square(probs - jax.nn.one_hot(inputs.targets, probs.shape[1], dtype=jnp.float32)).sum(1)

@@ -45,8 +45,10 @@ def smooth_ece_from_grid(
     """
     xp = grid.__array_namespace__()
     # A kernel reflected at 0 and 1 is a circular convolution over the grid joined to its mirror image.
+    # The end points are their own mirror images, so `[a, b, c, d]` becomes `[2a, b, c, 2d, c, b]`.
     circle = xp.concat([2 * grid[..., :1], grid[..., 1:-1], 2 * grid[..., -1:], grid[..., -2:0:-1]], axis=-1)
     spectrum = xp.fft.rfft(circle)
+    # The circle has length 2, so the angular frequency of its k-th Fourier coefficient is pi * k.
     frequency = xp.broadcast_to(xp.pi * xp.arange(grid.shape[-1], dtype=grid.dtype), grid.shape)
 
     def smoothed_error(bandwidth: jax.Array) -> jax.Array:

@@ -56,10 +56,12 @@ class CalibrationState:
         Returns:
           A state whose totals are all zero.
         """
+        # Per-bin sums (size, hits and excess confidence), and then scalar sums over all the rows.
         totals = {name: fixed_point.zeros(positive_int(num_bins, "num_bins")) for name in BinSums._fields}
         totals |= {name: fixed_point.zeros() for name in ("rows", "invalid", "accuracy", "top_label_brier")}
         if num_classes is not None:
             num_classes = positive_int(num_classes, "num_classes")
+            # "infinite_nll" counts the batches whose NLL is too large for fixed point.
             totals |= {name: fixed_point.zeros() for name in ("nll", "infinite_nll", "brier")}
         if classwise:
             if num_classes is None:
@@ -112,7 +114,7 @@ class CalibrationState:
         if inputs.labels.size == 0:
             return self
         totals, invalid = _update(self.totals, inputs)
-        if is_true(invalid):
+        if is_true(invalid):  # Always False under a JAX transformation.
             raise UserError(explain(inputs))
         return CalibrationState(totals, self.num_classes)
 
@@ -153,7 +155,7 @@ class CalibrationState:
           examples: an exact int, or a float32 under a JAX transformation.
         """
         results, invalid = _compute(self.totals)
-        if is_true(invalid):
+        if is_true(invalid):  # Always False under a JAX transformation.
             raise UserError(
                 f"{fixed_point.to_int(self.totals['invalid'])} invalid rows were added under jit: NaN, "
                 "a label out of range, or logits passed as probabilities. Run update outside jit to debug."
@@ -178,12 +180,12 @@ def _update(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax
 def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
     """Returns the fixed-point `totals` plus this batch's sums, and whether the batch has an invalid row."""
     top = inputs.top()
+    # `batch_sums` gets the same keys as `totals`. The last axis of a binned total gives its number of bins.
     batch_sums = BinSums.of(top, equal_width_edges(num_bins=totals["size"].shape[-1]))._asdict()
     batch_sums |= {"rows": top.count, "invalid": top.invalid.sum()}
-    for name in sorted(SCORES.keys() & totals.keys()):
-        batch_sums[name] = top.weighted(
-            jnp.where(top.mask & ~top.invalid, SCORES[name](inputs, top), 0)
-        ).sum()
+    for name in sorted(SCORES.keys() & totals.keys()):  # Those of accuracy, NLL and Brier that are tracked.
+        row_scores = jnp.where(top.mask & ~top.invalid, SCORES[name](inputs, top), 0)
+        batch_sums[name] = top.weighted(row_scores).sum()
     if "nll" in totals:  # Fixed point cannot hold infinity, so such batches are counted separately.
         infinite = batch_sums["nll"] >= fixed_point.LARGEST
         batch_sums |= {
@@ -201,9 +203,10 @@ def _compute(exact_totals: dict[str, jax.Array]) -> tuple[dict[str, jax.Array], 
     totals = jax.tree.map(fixed_point.to_float, exact_totals)
     sums = BinSums(size=totals["size"], hits=totals["hits"], excess=totals["excess"])
     total_weight = sums.size.sum()
+    # Equal-mass bins depend on all the rows at once, so a stream has only the equal-width metrics.
     results = {name: metric.read(sums) for name, metric in BINNED.items() if not metric.equal_mass}
     results |= {name: totals[name] / total_weight for name in SCORES if name in totals}
-    if "nll" in totals:
+    if "nll" in totals:  # Fixed point cannot hold infinity, so batches of infinite NLL were only counted.
         results["nll"] = jnp.where(totals["infinite_nll"] > 0, jnp.inf, results["nll"])
     if "classwise" in totals:
         results["classwise_ece"] = classwise_error(totals["classwise"], total_weight)

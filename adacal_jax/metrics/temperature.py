@@ -26,27 +26,31 @@ def temperature_derivatives(
     weights = xp.exp(inverse * logits)
     total, weighted = weights.sum(1), weights * logits
     mean = weighted.sum(1) / total
-    return mean - target, xp.einsum("nk,nk->n", weighted, logits) / total - mean**2
+    variance = xp.einsum("nk,nk->n", weighted, logits) / total - mean**2
+    return mean - target, variance
 
 
 def solve_temperature(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
     """Returns the best temperature, by bisection under `jit`, and whether it is inside the bounds."""
-    logits, _ = usable_logits(inputs, top)
-    logits = jnp.maximum(logits - logits.max(1, keepdims=True), MASKED_LOGIT)
-    target = inputs.at_label(logits)
+    logits, _ = usable_logits(inputs, top)  # The logits of unusable rows are 0, and add nothing to the slope.
+    logits = jnp.maximum(logits - logits.max(1, keepdims=True), MASKED_LOGIT)  # Makes -inf finite.
+    true_logit = inputs.at_label(logits)
 
     def slope(log_t: jax.Array) -> jax.Array:
         """d NLL / d (1 / T). The NLL is convex in 1 / T, so this falls as T rises."""
-        return top.weighted(temperature_derivatives(logits, target, jnp.exp(-log_t))[0]).sum()
+        row_slopes, _ = temperature_derivatives(logits, true_logit, inverse=jnp.exp(-log_t))
+        return top.weighted(row_slopes).sum()
 
     def halve(_: int, bracket: jax.Array) -> jax.Array:
-        """Moves the lower or the upper end of the `[2]` bracket on log T to its middle."""
+        """Halves the bracket `[low, high]` on log T. A positive slope means that the best T is higher."""
         middle = bracket.mean()
         return bracket.at[jnp.where(slope(middle) > 0, 0, 1)].set(middle)
 
     bounds = jnp.array(TEMPERATURE_BOUNDS, jnp.float32)
+    # Whether the best temperature is above the lower bound, and whether it is below the upper one.
     above_min = slope(jnp.log(bounds[0])) > 0
     below_max = slope(jnp.log(bounds[1])) < 0
+    # 26 halvings narrow the bracket to float32's precision.
     root = jnp.exp(lax.fori_loop(0, 26, halve, jnp.log(bounds)).mean())
     converged = above_min & below_max
     # Outside the bounds, return the nearer one. If the NLL is flat, return 1.
@@ -54,7 +58,10 @@ def solve_temperature(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, j
 
 
 def usable_logits(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
-    """Returns logits and a mask of the rows to fit on. No scaling can fix a true class at -inf."""
+    """Returns `[N, K]` logits, and an `[N]` mask of the rows to fit on. The other rows' logits are 0.
+
+    A row is left out if it is masked, or if its true class has a logit of -inf, which no scaling can fix.
+    """
     logits = inputs.rows.astype(jnp.float32)
     if inputs.form != "logits":
         logits = jnp.log(jnp.maximum(logits, PROBABILITY_FLOOR))

@@ -49,4 +49,5 @@ def in_place(values: object) -> object:
     rows = values.reshape(-1, values.shape[-1])
     if len(rows) == 1 or rows.shape[1] < _MIN_CLASSES:
         return values
+    # The boundary is `offset` elements into the first row. `skip` passes over what is left of that row.
     return InPlace(head=rows[:1], flat=rows.ravel()[offset:], skip=rows.shape[1] - offset)

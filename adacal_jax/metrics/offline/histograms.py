@@ -34,7 +34,9 @@ class Histogram:
         finite = np.isfinite(values)
         if not categories and finite.any():
             deciles = np.unique(np.quantile(values[finite], np.arange(1, _BINS) / _BINS, method="lower"))
-            edges = deciles + 1e-6 * np.abs(deciles)  # A tied value stays in its bin after rounding.
+            # Each decile is a value in the data. Put the edge just above it, so that rounding cannot move
+            # that value into the next bin.
+            edges = deciles + 1e-6 * np.abs(deciles)
         edges_only = cls(edges=tuple(edges.tolist()), shares=(), rows=rows)
         shares = edges_only.shares_of(edges_only.bins(values), weights)
         return dataclasses.replace(edges_only, shares=tuple(shares.tolist()))
@@ -58,7 +60,7 @@ class Change(NamedTuple):
 
 
 def compare_shares(old: np.ndarray, old_rows: float, new: np.ndarray, new_rows: float) -> Change:
-    """Compares two samples' shares of the same bins.
+    """Compares two samples' shares of the same bins, given each sample's effective number of rows.
 
     The size is the population stability index (PSI), less what sampling noise alone would give. The test is
     an exact binomial test of each bin with a Bonferroni correction, which stays valid for rare bins.
@@ -68,6 +70,7 @@ def compare_shares(old: np.ndarray, old_rows: float, new: np.ndarray, new_rows: 
     # With no change, a bin's new count is binomial given its total, with this probability.
     new_fraction = new_rows / (old_rows + new_rows)
     # `betainc(a, b + 1, p)` is P(at least a successes in a + b trials). It needs a > 0, hence the 1e-300.
+    # Each bin gets its smaller tail: that of so many new rows, or that of so many old ones.
     tail_probs = np.minimum(
         special.betainc(new_counts + 1e-300, old_counts + 1, new_fraction),
         special.betainc(old_counts + 1e-300, new_counts + 1, 1 - new_fraction),
@@ -77,6 +80,6 @@ def compare_shares(old: np.ndarray, old_rows: float, new: np.ndarray, new_rows: 
     # Add one row to each sample, spread like the pooled rows, so that an empty bin has a finite logarithm.
     pooled = (old_counts + new_counts) / (old_rows + new_rows)
     old, new = (old_counts + pooled) / (old_rows + 1), (new_counts + pooled) / (new_rows + 1)
-    psi_from_noise = (len(old) - 1) * (1 / old_rows + 1 / new_rows)
+    psi_from_noise = (len(old) - 1) * (1 / old_rows + 1 / new_rows)  # The expected PSI with no change.
     psi = (new - old) @ np.log(new / old) - psi_from_noise
     return Change(size=max(float(psi), 0.0), p_value=min(float(p_value), 1.0))

@@ -79,7 +79,14 @@ class Outcomes:
         """Returns the selected rows, with their groups renumbered from 0."""
         weights = None if self.weights is None else self.weights[rows]
         groups = None if self.groups is None else np.unique(self.groups[rows], return_inverse=True)[1]
-        return Outcomes(self.probs[rows], self.hits[rows], self.num_bins, weights, groups, self.correlation)
+        return Outcomes(
+            self.probs[rows],
+            self.hits[rows],
+            self.num_bins,
+            weights,
+            groups,
+            pooled_correlation=self.correlation,
+        )
 
     @functools.cached_property
     def residuals(self) -> np.ndarray:
@@ -100,6 +107,7 @@ class Outcomes:
         """Bins that hold equal shares of the weight. Each inner edge is the last probability of its bin."""
         if self.weights is None:
             ordered = np.sort(self.rounded)
+            # The number of sorted rows up to the end of each bin but the last.
             ends = equal_mass_ends(np.asarray(len(self)), self.num_bins)
         else:
             order = np.argsort(self.rounded)
@@ -119,7 +127,7 @@ class Outcomes:
         )
 
     def typical_weights(self, bins: Binning) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the typical sample weight of a hit and of a miss in each bin."""
+        """Returns each bin's typical weight, a smoothed `sum(w^2) / sum(w)`, of a hit and of a miss."""
         hits, misses = self.weighted(1.0 * self.hits), self.weighted(1.0 - self.hits)
         return outcome_weights(bins.sum(hits), bins.sum(hits**2), bins.sum(misses), bins.sum(misses**2))
 
@@ -127,8 +135,10 @@ class Outcomes:
         """Returns the residuals, rescaled in each bin to the variance expected under perfect calibration."""
         bins = self.equal_mass
         variances = self.weighted(self.probs * (1 - self.probs))
+        # A hit has probability p and squared residual (1 - p)^2, and a miss has 1 - p and p^2. So the two
+        # "spreads" are the hits' and the misses' parts of the expected squares.
         scale_by_bin = null_residual_scale(
-            *self.typical_weights(bins),
+            *self.typical_weights(bins),  # Of a hit, and of a miss.
             hit_spread=bins.sum(variances * (1 - self.probs)),
             miss_spread=bins.sum(variances * self.probs),
             squares=bins.sum(self.residuals**2),
@@ -149,7 +159,7 @@ class Outcomes:
         if self.pooled_correlation is not None or self.groups is None:
             return self.pooled_correlation or 0.0
         centred = self.probs - self.hits - np.mean(self.probs - self.hits)
-        group_sizes, squares = np.bincount(self.groups), self.by_unit(centred**2)
+        group_sizes, squares = np.bincount(self.groups), self.by_unit(centred**2)  # `by_unit` sums by group.
         # The sum of r_i r_j over a group's pairs of different rows is sum(r)^2 - sum(r^2).
         pair_products = ((self.by_unit(centred) ** 2 - squares) / np.maximum(group_sizes, 1)).sum()
         # If the group's residuals were all equal, that would be (size - 1) sum(r^2).
@@ -159,8 +169,8 @@ class Outcomes:
     def correlated_variance(self, deviations: np.ndarray) -> float:
         """Returns the variance of a sum of per-row terms with these signed standard deviations.
 
-        It assumes `correlation` within every group. A variance from the groups' own sums is far too small
-        when a few large groups happen to have small residuals.
+        It assumes that any two rows of a group have the correlation `self.correlation`. A variance from the
+        groups' own sums is far too small when a few large groups happen to have small residuals.
         """
         independent = float(deviations @ deviations)
         fully_correlated = float((self.by_unit(deviations) ** 2).sum())
@@ -170,17 +180,20 @@ class Outcomes:
         """The factor by which dependence within groups raises the variance of a sum of residuals.
 
         It is the larger of two estimates, and at least 1. One is measured from the groups' summed residuals,
-        and the other is modelled from `correlation`.
+        and the other is modelled from the intraclass correlation. Both are ratios of the variance with groups
+        to the variance of independent rows.
         """
         if self.groups is None or not self.residuals.any():
             return 1.0
+        # The residuals are weighted, so each row subtracts its weight times the mean residual.
         centred = self.residuals - self.weighted(np.full(len(self), self.residuals.sum() / self.total))
+        # `by_unit` sums within each group. The 1e-300 avoids dividing by 0.
         measured = (self.by_unit(centred) ** 2).sum() / max(centred @ centred, 1e-300)
         group_sizes = np.bincount(self.groups)
         groups_with_hits = np.count_nonzero(self.by_unit(1.0 * self.hits))
         groups_with_misses = np.count_nonzero(self.by_unit(1.0 * ~self.hits))
         if min(groups_with_hits, groups_with_misses) < 10:  # Too few to estimate: assume a correlation of 1.
-            return float(group_sizes @ group_sizes / len(self))
+            return float(group_sizes @ group_sizes / len(self))  # The mean size of a row's group.
         deviations = self.weighted(np.sqrt(self.probs * (1 - self.probs)))
         modelled = self.correlated_variance(deviations) / max(deviations @ deviations, 1e-300)
         return max(1.0, float(measured), float(modelled))
@@ -188,18 +201,22 @@ class Outcomes:
     def standard_score(self, distance: float) -> float:
         """Converts `distance`, a sum of residuals, to a z-score under perfect calibration.
 
-        It uses the square root of the Poisson deviance, to allow for the heavy tail of rare outcomes.
+        The result is never negative. `|distance| / sqrt(variance)` would overstate the evidence when one
+        outcome is rare, since the sum then has a heavy tail. So this returns the z whose normal tail bound,
+        `exp(-z^2 / 2)`, equals Bennett's bound, which also depends on the size of one term.
         """
         single_bin = Binning(edges=np.array([0, 1]), index=np.zeros(len(self), np.intp))
-        (hit_weight,), (miss_weight,) = self.typical_weights(single_bin)
+        (hit_weight,), (miss_weight,) = self.typical_weights(single_bin)  # Over all the rows.
         p = self.probs
         row_variances = self.weighted(p * (1 - p))
         # The variance of the sum, if each row is a hit with probability p and has its outcome's weight.
         variance = max(row_variances @ ((1 - p) * hit_weight + p * miss_weight), 1e-12)
         third_absolute_moment = row_variances @ (((1 - p) * hit_weight) ** 2 + (p * miss_weight) ** 2)
-        jump = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)  # A term's size.
-        design_effect = self.design_effect()
-        return float(np.sqrt(2 * bennett_exponent(distance, variance * design_effect, jump * design_effect)))
+        # The mean size of a term, weighted by its square, and at least half of the smaller typical weight.
+        term_size = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)
+        design_effect = self.design_effect()  # How much dependence within groups raises the variance.
+        exponent = bennett_exponent(distance, variance * design_effect, jump=term_size * design_effect)
+        return float(np.sqrt(2 * exponent))
 
     def diagram(self, bins: Binning) -> "Diagram":
         """Computes the reliability diagram, with Wilson intervals at each bin's effective sample size."""
@@ -214,18 +231,22 @@ class Outcomes:
         return Diagram(
             left=bins.edges[:-1][filled],
             share=size / size.sum(),
-            predicted=(hits + excess) / size,
+            predicted=(hits + excess) / size,  # `excess` is the summed probability less the hits.
             observed=observed,
             low=low,
             high=high,
         )
 
     def curve(self, scores: np.ndarray) -> tuple[ThresholdCounts, np.ndarray]:
-        """Returns the hits and misses at each distinct score, highest first, and each row's index in them."""
+        """Returns the summed weights of the hits and misses at each distinct score, and each row's rank.
+
+        Both are ordered from the highest score, which has rank 0. Tied rows share a rank.
+        """
         order = np.argsort(-scores)
         ordered = scores[order]
         ranks = np.zeros(len(self), np.intp)
-        ranks[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()  # The rank rises where the score changes.
+        # In sorted order the rank rises by 1 wherever the score changes. The first row keeps its 0.
+        ranks[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()
         counts = ThresholdCounts(
             hits=np.bincount(ranks, self.weighted(self.hits)),
             misses=np.bincount(ranks, self.weighted(~self.hits)),

@@ -73,7 +73,8 @@ class Resampler:
         return self.sums(outcomes.weighted(values)) / self.sums(outcomes.weights)
 
     def gaps(self, outcomes: Outcomes, bins: Binning) -> np.ndarray:
-        """Returns bootstrap calibration gaps, `[draws, bins]`, each weighted by its share of the data."""
+        """Returns `[draws, bins]`: each bin's mean `probability - outcome`, times its share of the draw."""
+        # `[draws, buckets] @ [buckets, bins]` sums the residuals, and each draw is divided by its weight.
         return (
             self._draw_counts
             @ self._sum_by_bucket_and_bin(outcomes.residuals, bins)
@@ -84,7 +85,8 @@ class Resampler:
     def _multipliers(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's random sign `[N]`, which a group shares, and `[draws, buckets]` normal draws.
 
-        The units in a bucket get the same normal draw. The signs keep their multipliers uncorrelated.
+        A row's multiplier in the multiplier bootstrap is its sign times its bucket's normal draw. Without the
+        signs, the independent rows or groups (units) that share a bucket would have correlated multipliers.
         """
         rng = np.random.default_rng(1)
         signs = rng.choice([-1.0, 1.0], self._unit_of_row.max() + 1)[self._unit_of_row]
@@ -100,6 +102,7 @@ def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
     """Simulates each cell's summed residuals under perfect calibration, `[draws, cells]`.
 
     A cell is a bin narrow enough to treat its rows as having one probability, so its hits are binomial.
+    `sums` holds each cell's number of rows, its hits, and its excess: the sum of `probability - outcome`.
     """
     row_counts = np.asarray(sums.size, np.int64)
     expected_hits = np.asarray(sums.hits + sums.excess)  # The sum of the predicted probabilities.
@@ -141,7 +144,9 @@ def smooth_error(
             left + 1, residual_set * right_share, cells + 1
         )
 
-    return np.asarray(smooth_ece_from_grid(np.apply_along_axis(on_grid, -1, residuals), _repeat, halvings))
+    return np.asarray(
+        smooth_ece_from_grid(np.apply_along_axis(on_grid, -1, residuals), repeat=_repeat, halvings=halvings)
+    )
 
 
 class NullDraws:
@@ -163,9 +168,12 @@ class NullDraws:
         filled = np.asarray(sums.size > 0)
         self._upper_edges = cells.edges[1:][filled]
         self._sums = BinSums(sums.size[filled], sums.hits[filled], sums.excess[filled])
+        # `_null_excess` is `[draws, cells]`: the simulated sum of the residuals in each non-empty cell.
         if outcomes.is_iid:
-            self._null_excess = redrawn_excess(self._sums, DRAWS)  # `[draws, cells]`
-        else:  # Simulated labels would ignore label-dependent weights and correlation within groups.
+            self._null_excess = redrawn_excess(self._sums, DRAWS)
+        else:
+            # Redrawn labels would ignore label-dependent weights and correlation within groups. So multiply
+            # the residuals, rescaled to a calibrated model's variance, by normal draws (a wild bootstrap).
             self._null_excess = resampler.multiplied(outcomes.null_residuals(), cells)[:, filled]
         self._mean_abs_residual = float(np.abs(outcomes.residuals).sum() / outcomes.total)
 
@@ -176,16 +184,18 @@ class NullDraws:
         """Returns the observed value of the binned metric `name`, and its `[draws]` simulated values."""
         metric = BINNED[name]
         bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
-        # A one-hot `[cells, bins]` matrix, which adds up the cells of each bin.
+        # A one-hot `[cells, bins]` matrix, which adds up the cells of each bin. A cell lies wholly in one
+        # bin, so its upper edge tells which.
         cell_to_bin = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._upper_edges)]
         sums = BinSums(*(cell_sums @ cell_to_bin for cell_sums in self._sums))
-        excess = self._null_excess @ cell_to_bin
+        excess = self._null_excess @ cell_to_bin  # `[draws, bins]` simulated sums of `probability - outcome`.
         # A bin's summed probability, `hits + excess`, stays fixed, so the simulated excess implies the hits.
         hits = np.clip(sums.hits + sums.excess - excess, 0, sums.size)
         return float(metric.read(sums)), np.asarray(metric.read(BinSums(sums.size, hits, excess)))
 
     def smooth_floor(self) -> Floor:
         """Returns the noise floor of SmoothECE."""
+        # Each cell acts as one row at its mean probability. Its excess is its sum of `probability - outcome`.
         mean_probs = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
         # The observed residuals go first, so that they are smoothed in the same way as the simulated ones.
         residuals = np.vstack([self._sums.excess, self._null_excess[:FEW_DRAWS]]) / self._outcomes.total

@@ -49,10 +49,11 @@ def _probs_and_nll(
     With few classes the array is made column-major, in which layout NumPy reduces it much faster.
     """
     values = np.asfortranarray(values, np.float64) if values.shape[1] < 32 else values
-    at_label = np.arange(len(labels)), labels
+    at_label = np.arange(len(labels)), labels  # Indexes each row's true class.
     if not from_logits:
         return values, -np.log(np.maximum(values[at_label], PROBABILITY_FLOOR), dtype=np.float64)
-    # A softmax in place: `probs` holds the shifted logits, then their exponentials, then the probabilities.
+    # A softmax in place: `probs` holds the logits less each row's maximum, then their exponentials, and
+    # then the probabilities.
     probs = values - values.max(1, keepdims=True)
     true_logit = probs[at_label]
     total = np.exp(probs, out=probs).sum(1)
@@ -65,7 +66,8 @@ def _sum_by_cell(
 ) -> np.ndarray:
     """Sums `values` into `[K, CLASS_BINS]`, given the cell `class * CLASS_BINS + bin` of each.
 
-    With `class_totals`, the values of the first bin may be left out: it gets what remains of each total.
+    `class_totals` is each class's sum over all its bins. If it is given, the caller may leave out the values
+    of the first bin, which is set to the total less the other bins.
     """
     sums = np.bincount(cells, values, num_classes * CLASS_BINS).reshape(num_classes, -1).astype(np.float64)
     if class_totals is not None:
@@ -74,7 +76,11 @@ def _sum_by_cell(
 
 
 def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
-    """Scores `[N, K]` predictions in one pass, a block of rows at a time."""
+    """Scores `[N, K]` predictions in one pass, a block of rows at a time.
+
+    Classwise ECE needs sums for each pair of a class and a probability bin. Such a pair is a cell, and has
+    the flat index `class * CLASS_BINS + bin`.
+    """
     num_rows, num_classes = rows.values.shape
     weights = np.ones(num_rows) if rows.weights is None else rows.weights
     confidence, true_prob, nll, sum_of_squares = np.empty((4, num_rows))
@@ -90,6 +96,7 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
         class_mass += block_weights.astype(probs.dtype) @ probs
         spread += block_weights.astype(probs.dtype) @ (probs - squared)
         # With many classes nearly all probabilities are in the first bin, so only the others are listed.
+        # `_sum_by_cell` recovers the first bin's sums from the class totals.
         row, column = np.nonzero(probs > _EDGES[1])
         large_probs = probs[row, column]
         block_entries.append(
@@ -99,8 +106,10 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
                 block_weights[row] * large_probs,
             )
         )
+    # Join each of the three arrays across the blocks.
     entry_cells, entry_weights, entry_masses = map(np.concatenate, zip(*block_entries, strict=True))
 
+    # Each row is a hit in one cell: that of its true class and that class's probability.
     hits = _sum_by_cell(
         rows.labels.astype(np.intp) * CLASS_BINS + _class_bin(true_prob), weights, num_classes
     )

@@ -54,8 +54,9 @@ def mean_interval(outcomes: Outcomes, scores: np.ndarray, resampler: Resampler) 
 
 def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *names: str) -> dict[str, Span]:
     """Returns a bias-corrected bootstrap confidence interval for each binned metric in `names`."""
+    # Each bin's mean `probability - outcome`, times its share of the weight.
     gaps = bins.sum(outcomes.residuals) / outcomes.total
-    resampled = resampler.gaps(outcomes, bins)
+    resampled = resampler.gaps(outcomes, bins)  # The same in each bootstrap draw, `[draws, bins]`.
     sample_size = np.asarray(outcomes.effective_units)
     filled = bins.sum(values=None) > 0  # The bins that hold any rows.
     estimates = {
@@ -66,7 +67,7 @@ def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *n
 
 def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
     """Returns the coverage (fraction of rows kept) and risk (their error rate) at up to 2,000 thresholds."""
-    covered = np.cumsum(curve.hits + curve.misses)
+    covered = np.cumsum(curve.hits + curve.misses)  # The thresholds run from the highest confidence down.
     wrong = np.cumsum(curve.misses)
     plotted = np.unique(np.linspace(0, len(covered) - 1, _MAX_CURVE_POINTS).astype(int))
     return covered[plotted] / covered[-1], wrong[plotted] / covered[plotted]
@@ -75,21 +76,23 @@ def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
 def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Floor:
     """Simulates the noise floor of classwise ECE.
 
-    Cells are simulated independently. In real data each row has exactly one label, which makes the variance
-    of their sum K / (K - 1) times larger, so the simulated spread is widened to match.
+    `cells` holds `[K, bins]` sums, one for each class and probability bin. The cells are simulated
+    independently. In real data each row has exactly one label, which makes the variance of their sum
+    K / (K - 1) times larger, so the simulated spread is widened to match.
     """
     num_classes = len(cells.size)
     filled = np.asarray(cells.size > 0)
     filled_cells = BinSums(cells.size[filled], cells.hits[filled], cells.excess[filled])
     draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))  # More cells, fewer draws.
+    # `[draws, cells]`: each cell's term of classwise ECE, with its labels redrawn from its probability.
     cell_errors = np.abs(redrawn_excess(filled_cells, draws)) / (num_classes * outcomes.total)
     simulated = cell_errors.sum(1)
-    if draws < FEW_DRAWS:  # A sum over this many cells is approximately normal.
+    if draws < FEW_DRAWS:  # A sum over this many cells is about normal, so draw from a fitted normal instead.
         simulated = np.random.default_rng(0).normal(
             simulated.mean(), cell_errors.var(0, ddof=1).sum() ** 0.5, FEW_DRAWS
         )
     widened = simulated.mean() + (simulated - simulated.mean()) * (num_classes / (num_classes - 1)) ** 0.5
-    return Floor.of(observed, widened, terms=1 / num_classes)
+    return Floor.of(observed, widened, terms=1 / num_classes)  # `terms` scales the tolerance for ties.
 
 
 def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
@@ -100,7 +103,7 @@ def _point_estimates(scored: RowScores) -> dict[str, float]:
     """Returns each metric's value by name, without intervals or noise floors."""
     top = scored.top
     width_sums, mass_sums = top.sums(top.equal_width), top.sums(top.equal_mass)
-    curve, _ = top.curve(top.rounded)
+    curve, _ = top.curve(top.rounded)  # Hits and misses at each distinct float32 confidence.
     return {
         "count": len(top),
         "accuracy": top.mean(top.hits),
@@ -121,11 +124,12 @@ def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     floors = {name: null_draws.floor(name) for name in BINNED if name != "confidence_balance"}
     floors["smooth_ece"] = null_draws.smooth_floor()
     values = _point_estimates(scored) | {"noise_floor": floors["ece"].mean}
-    if scored.cells is not None:
+    if scored.cells is not None:  # `[K, bins]` sums by class and probability bin. Top-1-only data has none.
         values["classwise_ece"] = float(np.abs(scored.cells.excess).sum(1).mean() / top.total)
-        if top.is_iid:
+        if top.is_iid:  # This floor draws binomial counts, which needs independent, unweighted rows.
             floors["classwise_ece"] = _classwise_floor(scored.cells, values["classwise_ece"], top)
 
+    # ECE and its over- and underconfidence parts share the equal-width bins.
     intervals = binned_intervals(
         top, top.equal_width, resampler, *(name for name in GAP_SIGNS if not BINNED[name].equal_mass)
     )
