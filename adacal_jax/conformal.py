@@ -25,7 +25,10 @@ __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
 
 
 def _uniform(probs: Array) -> Array:
-    """Hashes each row to a number in [0, 1), so that its prediction set does not depend on the batch."""
+    """Hashes each row of float32 `[N, K]` probabilities to a number in [0, 1), `[N, 1]`.
+
+    It stands in for a uniform random draw, so that a row's prediction set does not depend on the batch.
+    """
     bits = probs.view(np.uint32).sum(-1, keepdims=True, dtype=np.uint32)
     for _ in range(2):  # An xorshift-multiply hash, which mixes the bits.
         bits = (bits ^ (bits >> 16)) * np.uint32(0x45D9F3B)
@@ -33,7 +36,11 @@ def _uniform(probs: Array) -> Array:
 
 
 def _aps(probs: Array) -> Array:
-    """Returns APS scores: the cumulative probability down to each class, minus a random part of its own."""
+    """Returns the `[N, K]` nonconformity scores of adaptive prediction sets (APS).
+
+    A class's score is the sum of the probabilities from the top class down to it, less a random part of its
+    own probability.
+    """
     xp = probs.__array_namespace__()
     order = xp.argsort(-probs, axis=-1, stable=True)
     cumulative = xp.take_along_axis(probs, order, axis=-1).cumsum(-1)
@@ -76,6 +83,7 @@ class PredictionSets:
         """
         values = as_array(probs, "probs")
         values = values[:, None] if values.ndim == 1 else values
+        # A single column is a binary score, and so stands for two classes.
         if values.ndim != 2 or max(values.shape[1], 2) != len(self.thresholds):
             raise UserError(
                 f"These sets are for {len(self.thresholds)} classes, but probs has shape {values.shape}."
@@ -93,6 +101,7 @@ def conformal_quantile(scores: np.ndarray, weights: np.ndarray, coverage: float)
     order = np.argsort(scores)
     cumulative = weights[order].cumsum()
     # The 1e-12 stops rounding error from pushing a whole-number rank up to the next score.
+    # With weights of 1, the first factor is n + 1.
     target_weight = (weights.sum() + weights.max(initial=0)) * coverage * (1 - 1e-12)
     index = np.searchsorted(cumulative, target_weight)
     return scores[order[index]] if index < len(scores) and weights.any() else math.inf
