@@ -18,7 +18,6 @@ _HELP_SECTIONS = {
 
 
 def main(argv: Sequence[str]) -> int:
-    """Trains the run that the flags describe, prints its summary, and returns the exit status."""
     from adacal_jax._cli.hosts import Hosts
     from adacal_jax.runs import Config, train  # Slow, so only once Ctrl-C is being handled.
 

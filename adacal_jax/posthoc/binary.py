@@ -107,7 +107,6 @@ def fit_platt(sample: Sample) -> Parameters:
 
 
 def platt(parameters: Parameters, odds: Array) -> Array:
-    """Applies Platt scaling to log-odds: `slope * odds + intercept`."""
     return parameters["slope"] * odds + parameters["intercept"]
 
 

@@ -81,7 +81,6 @@ def fit_temperature(sample: Sample) -> Parameters:
 
 
 def temperature(parameters: Parameters, logs: Array) -> Array:
-    """Applies temperature scaling: `logs / T`."""
     return logs / parameters["temperature"].astype(logs.dtype)
 
 

@@ -47,7 +47,6 @@ class Sample(Rows):
 
     @property
     def total(self) -> float:
-        """The sum of the weights."""
         return float(self.weights.sum())
 
     @property
