@@ -31,9 +31,10 @@ def newton_step(
     coefficients: EitherArray, design: EitherArray, targets: EitherArray, weights: EitherArray
 ) -> EitherArray:
     """Returns the `[D]` Newton step of `logistic_loss`, to subtract from the coefficients."""
-    fitted = probabilities((design @ coefficients)[:, None])[:, 0]
+    fitted = probabilities((design @ coefficients)[:, None])[:, 0]  # The sigmoid, `[N]`.
     hessian = design.T @ (design * (weights * fitted * (1 - fitted))[:, None])
     gradient = design.T @ (weights * (fitted - targets))
+    # Solve `hessian @ step = gradient`. Least squares copes with the singular Hessian of a constant feature.
     return design.__array_namespace__().linalg.lstsq(hessian, gradient, rcond=1e-13)[0]
 
 
@@ -79,6 +80,7 @@ def logistic_regression(features: np.ndarray, sample: Sample, smooth: bool = Fal
         coefficients, converged = _newton(design, sample.labels, weights)
     if not converged:
         positives = sample.weights @ sample.labels
+        # Platt's targets for P positives and Q negatives: (P + 1) / (P + 2) for 1, and 1 / (Q + 2) for 0.
         targets = np.where(is_positive, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2))
         coefficients, _ = _newton(design, targets, weights)
     slopes = coefficients[:-1] / std  # Undo the standardisation.
@@ -90,6 +92,7 @@ def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
 
     The rate counts `prior` more rows of each class, which keeps the shift finite if a class is absent.
     """
+    # That rate, times the total weight. The root below makes the expected number of positives equal to it.
     positives = (sample.weights @ sample.labels + prior) * sample.total / (sample.total + 2 * prior)
     bound = np.abs(odds).max() + 40  # A shift this large makes every probability 0 or 1.
     return optimize.brentq(
@@ -116,7 +119,7 @@ def fit_beta(sample: Sample) -> Parameters:
     A negative slope would make the map non-monotonic, so that feature is dropped and the rest is refitted.
     """
     features = np.hstack([-softplus(-sample.logs), softplus(sample.logs)])
-    is_used = np.ones(2)
+    is_used = np.ones(2)  # A feature is dropped by zeroing it, which gives it a slope of 0.
     while (fit := logistic_regression(features * is_used, sample)).slopes.min() < 0:
         is_used[fit.slopes.argmin()] = 0
     return {"slopes": fit.slopes, "intercept": fit.intercept}
@@ -144,14 +147,17 @@ def quadratic(parameters: Parameters, odds: Array) -> Array:
 def fit_isotonic(sample: Sample) -> Parameters:
     """Fits isotonic regression. Returns log-odds `knots` and their positive `rates`, kept off 0 and 1."""
     sample = sample.take(np.flatnonzero(sample.weights))
+    # Pool the rows that have the same score. `odds` is sorted.
     odds, score_index = np.unique(sample.logs[:, 0], return_inverse=True)
     weights = np.bincount(score_index, sample.weights)
     observed_rates = np.bincount(score_index, sample.weights * sample.labels) / weights
     fit = optimize.isotonic_regression(observed_rates, weights=weights)
-    ends = np.unique([fit.blocks[:-1], fit.blocks[1:] - 1])  # The first and last score of each level step.
+    # The fit is a staircase, and `blocks` holds the index at which each step starts, then `len(odds)`.
+    # The first and last score of each step are enough to describe it.
+    ends = np.unique([fit.blocks[:-1], fit.blocks[1:] - 1])
     margin = 0.5 / (sample.total + 1)
     rates = fit.x[ends].clip(margin, 1 - margin)
-    # A further, level knot ensures that there are two to interpolate between.
+    # One more knot, at the last rate, ensures that there are two to interpolate between.
     return {"knots": np.append(odds[ends], odds[-1] + 1), "rates": np.append(rates, rates[-1])}
 
 
@@ -161,9 +167,10 @@ def isotonic(parameters: Parameters, odds: Array) -> Array:
     knots = xp.asarray(parameters["knots"])
     rates = xp.asarray(parameters["rates"])
     odds = xp.clip(odds, knots[0], knots[-1])
-    upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)
+    upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)  # The index of the knot on the right.
     left, right = xp.take(knots, upper - 1), xp.take(knots, upper)
-    # This is (p - p_left) / (p_right - p_left), where each p is the sigmoid of the log-odds.
+    # The fraction is (p - p_left) / (p_right - p_left), where each p is the sigmoid of the log-odds. It is
+    # computed as (p / p_right) * expm1(left - odds) / expm1(left - right), with the divisor kept from 0.
     fraction = xp.exp(softplus(-right) - softplus(-odds)) * xp.expm1(left - odds)
     fraction = fraction / xp.minimum(xp.expm1(left - right), -1e-30)
     low, high = xp.take(rates, upper - 1), xp.take(rates, upper)

@@ -61,6 +61,7 @@ class Calibrator:
     from_logits: bool = dataclasses.field(metadata=_STATIC)
     candidates: tuple[tuple[str, float], ...] = dataclasses.field(default=(), metadata=_STATIC)
     limits: Limits = dataclasses.field(default=Limits(), metadata=_STATIC)
+    # For each column that it corrects by, how that column is divided into segments.
     cuts: tuple[Cut, ...] = dataclasses.field(default=(), metadata=_STATIC)
     corrections: tuple[np.ndarray, ...] = ()  # One table of per-segment corrections for each cut.
     # The prediction columns of the table that it was fitted on.
@@ -90,13 +91,17 @@ class Calibrator:
         logs = maps_for(self.multilabel)[self.method].apply(self.parameters, logs)
         for cut, table in zip(self.cuts, self.corrections, strict=True):
             if cut.column in numbers:
+                # A correction takes log-odds or log-probabilities, so logits are normalised first.
                 logs = corrected(
                     table, numbers[cut.column], logs if logs.shape[1] == 1 else log_softmax(logs)
                 )
         return logs
 
     def _segment_numbers(self, segments: Segments | None, rows: int) -> dict[str, Array]:
-        """Validates `segments`, and returns each row's segment index by column name."""
+        """Validates `segments`, and returns each row's segment index, `[rows]`, by column name.
+
+        `self.cuts` has one entry for each column that this calibrator corrects by.
+        """
         if segments is None and self.cuts:
             raise UserError(
                 f"This calibrator corrects by {listed([cut.column for cut in self.cuts])}. Give those "
@@ -105,7 +110,8 @@ class Calibrator:
         columns = named_columns(segments)
         if not columns:
             return {}
-        if len(self.cuts) == 1 and list(columns) == ["segment"]:  # An unnamed array is for the only cut.
+        # A bare array comes back under the name "segment". It stands for the only column, if there is one.
+        if len(self.cuts) == 1 and list(columns) == ["segment"]:
             columns = {self.cuts[0].column: columns["segment"]}
         for cut in self.cuts:
             if cut.column not in columns or columns[cut.column].size != rows:
@@ -129,13 +135,14 @@ class Calibrator:
         Returns:
           Calibrated probabilities in the shape of `probs`: float64 for NumPy arrays, float32 for JAX arrays.
         """
-        if header := column_names(probs):
+        if header := column_names(probs):  # A DataFrame: pick its columns of segments and scores by name.
             frame = cast(Any, probs)
             # A table without rows, to match the columns as a file's are matched.
             table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
             if segments is None and all(table.find(cut.column) for cut in self.cuts):
                 segments = {cut.column: frame[header[table.find(cut.column)[0]]] for cut in self.cuts}
-            # Columns of other names are taken in their order, unless some are those that it was fitted on.
+            # If no name is recognised, all the columns are taken in their order. If the only match is with
+            # some of the columns that it was fitted on, `value_columns` raises.
             if known_columns(table, self) or (len(header) > 1 and set(header) & set(self.columns)):
                 headers = [header[k] for k in value_columns(table, self)]
                 probs = frame[headers if len(headers) > 1 else headers[0]]
@@ -152,9 +159,10 @@ class Calibrator:
         else:
             values = checked_form(inputs, from_logits).reshape(-1, num_classes)
         segment_indices = self._segment_numbers(segments, values.shape[0])
-        width = num_classes if self.multilabel else values.shape[1]
-        if not isinstance(values, jax.core.Tracer):
+        width = num_classes if self.multilabel else values.shape[1]  # The scores in one input row.
+        if not isinstance(values, jax.core.Tracer):  # Under `jit`, an invalid row gives NaN instead.
             refuse_invalid(np.asarray(values, np.float64).reshape(-1, width), from_logits, self.multilabel)
+        # Compute with JAX if the input or any of the calibrator's own arrays is a JAX array.
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self, segment_indices)))
         values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64)
         shaped = values.reshape(-1, width, 1) if self.multilabel else values
@@ -175,9 +183,9 @@ class Calibrator:
         is_score = values.shape[-1] == 1
         sign = -1 if is_score and self.positive == 0 else 1  # The maps take the log-odds of class 1.
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
-        if self.method != "identity" or numbers:
-            logs = self.limits.applied(logs, from_logits)
-            # A multi-label map takes `[N, L]`.
+        if self.method != "identity" or numbers:  # There is a map or a segment correction to apply.
+            logs = self.limits.applied(logs, from_logits)  # Probabilities of 0 and 1 gave infinite logs.
+            # A multi-label map takes `[N, L]`, so the last axis is dropped and then restored.
             logs = self.mapped(logs[..., 0], {})[..., None] if self.multilabel else self.mapped(logs, numbers)
         probs = probabilities(sign * logs if is_score else as_logits(logs))
         return xp.where(valid_rows(values, from_logits)[..., None], probs, xp.nan)
@@ -187,6 +195,7 @@ class Calibrator:
         num_classes = len(self.class_names)
         if not self.multilabel and probs.ndim > 1 and probs.shape[-1] == num_classes:
             return probs.reshape(-1, 1, num_classes)
+        # Otherwise each value is the probability of class `positive` (0 or 1), which expands to K = 2.
         scores = probs.reshape(-1, num_classes if self.multilabel else 1)
         return np.stack([1 - scores, scores] if self.positive else [scores, 1 - scores], -1)
 
@@ -302,6 +311,7 @@ def _read_checked_json(path: Path) -> dict:
         raise UserError(f"{path} is not a calibrator. evaluate writes one as calibrator.json.")
     if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, from a newer release. Upgrade adacal_jax.")
+    # The checksum covers the other fields, so it is removed before it is recomputed.
     if content.pop("checksum", None) != _checksum(content):
         raise UserError(
             f"{path} is damaged or was edited: its checksum is wrong. Restore it, or fit it again."
@@ -321,8 +331,8 @@ def load(path: str | os.PathLike) -> Calibrator:
       The saved `Calibrator`.
     """
     calibrator = from_jsonable(Calibrator, _read_checked_json(local_path(path, "The calibrator's path")))
-    if calibrator.rule is None or calibrator.rule.kind == "costs":
+    if calibrator.rule is None or calibrator.rule.kind == "costs":  # There is no threshold.
         return calibrator
     threshold = np.array(calibrator.rule.threshold, np.float64)
-    threshold[np.isnan(threshold)] = np.inf  # JSON holds an infinite threshold as null.
+    threshold[np.isnan(threshold)] = np.inf  # JSON holds an infinite threshold as null, which became NaN.
     return dataclasses.replace(calibrator, rule=dataclasses.replace(calibrator.rule, threshold=threshold))

@@ -35,7 +35,8 @@ def _row_scores(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     if logs.shape[1] == 1 or labels.ndim == 2:
         return nll[None].astype(np.float32)
     top_minus_true = logs.max(1) - logs[np.arange(len(labels)), labels]
-    confidence = np.exp(np.minimum(top_minus_true - nll, 0))  # The top probability, without another softmax.
+    # The top probability, without another softmax: log(p_top) = log(p_true) + top_minus_true.
+    confidence = np.exp(np.minimum(top_minus_true - nll, 0))
     return np.array([nll, confidence, logs.argmax(1) == labels], np.float32)
 
 
@@ -52,14 +53,19 @@ class CrossValidation:
         with_folds = Sample(
             sample.logs, sample.labels, sample.weights, sample.groups, segments={"fold": folds}
         )
-        self._sample = with_folds.thinned(min(_MAX_VALUES, _MAX_ROWS * sample.logs.shape[1]))
+        self._sample = with_folds.thinned(most_values=min(_MAX_VALUES, _MAX_ROWS * sample.logs.shape[1]))
         self._folds = self._sample.segments["fold"]
         self._names = names
         self._fold_samples = [self._sample.take(np.flatnonzero(self._folds == fold)) for fold in range(FOLDS)]
-        self._scores: dict[frozenset[int], dict[int, np.ndarray]] = {}  # `_held_out`, by its argument.
+        # The cache: by the set of folds left out of a fit, then by one of those folds, the scores on it.
+        self._scores: dict[frozenset[int], dict[int, np.ndarray]] = {}
 
     def _held_out(self, left_out: frozenset[int]) -> dict[int, np.ndarray]:
-        """Fits without `left_out`. Returns `_row_scores` on each of those folds, `[candidates, 3, rows]`."""
+        """Fits every candidate without the folds `left_out`, and scores it on each of them that has rows.
+
+        Returns:
+          By fold, `[candidates, 3 or 1, rows]`: the NLL and, if multi-class, the confidence and correctness.
+        """
         train = self._sample.take(np.flatnonzero(~np.isin(self._folds, list(left_out)))).condensed()
         fits, maps = auto_fits(self._names, train), maps_for(train.is_multilabel)
 
@@ -70,7 +76,12 @@ class CrossValidation:
         return {fold: scored(self._fold_samples[fold]) for fold in left_out if len(self._fold_samples[fold])}
 
     def _is_calibrated(self, scores: np.ndarray, rows: np.ndarray) -> bool:
-        """Whether the top-label ECE is within its noise floor, given a method's `_row_scores` on `rows`."""
+        """Whether a candidate's top-label ECE is no higher than a calibrated model's would be by chance.
+
+        Args:
+          scores: its `[3, len(rows)]` held-out NLL, confidence and correctness.
+          rows: indices into the sample.
+        """
         _, confidence, correctness = scores
         held_out = Rows(
             values=confidence,
@@ -85,17 +96,19 @@ class CrossValidation:
             weights=held_out.weights,
             groups=held_out.groups,
         )
+        # The p-value compares the ECE with those of outcomes simulated from the confidences themselves.
         return NullDraws(outcomes, Resampler(len(outcomes), outcomes.groups)).floor("ece").p_value > 0.05
 
     def _eligible(self, without: int | None) -> list[int]:
-        """Returns the indices of the candidates that compete: the best of `_SHRUNK`, and all the others.
+        """Returns the indices of the candidates that compete in the cross-validation.
 
-        The best of `_SHRUNK` is found by its training NLL on all the folds except `without`.
+        Of the three in `_SHRUNK` (identity, temperature and Platt), only one competes: that with the lowest
+        training NLL on all the folds except `without`. All the more flexible candidates do.
         """
         if self._sample.is_multilabel:
             return list(range(len(self._names)))
         unmerged = self._sample.take(np.flatnonzero(self._folds != without))
-        train = unmerged.condensed()
+        train = unmerged.condensed()  # For speed, near-equal binary scores are merged.
         fits = auto_fits([name for name in self._names if name in _SHRUNK], train)
         counts = train.effective / train.total * train.weights  # They sum to the effective sample size.
         total_nll = {
@@ -122,8 +135,9 @@ class CrossValidation:
         """
         groups = None if self._sample.groups is None else self._sample.groups[rows]
         mean_excess = excess_nll @ weights
-        variance_inflation = design_effect(excess_nll, weights, groups)
+        variance_inflation = design_effect(excess_nll, weights, groups)  # 1 for independent rows.
         standard_error = np.sqrt(variance_inflation) * np.linalg.norm(weights * (excess_nll - mean_excess))
+        # In nats, summed over the equivalent number of independent rows.
         total_excess = mean_excess * effective_size(weights) / variance_inflation
         return (
             mean_excess <= _STANDARD_ERRORS * standard_error
@@ -146,18 +160,19 @@ class CrossValidation:
         folds = [fold for fold in range(FOLDS) if fold != without and self._fold_samples[fold].total > 0]
         if len(folds) < 2:
             return Choice(method=self._names[0], scores={})
+        # Each fold is scored by a fit that leaves out that fold and `without`. That set is the cache's key.
         uncached = [excluded | {fold} for fold in folds if excluded | {fold} not in self._scores]
         self._scores.update(
             zip(uncached, in_parallel(self._held_out, uncached, self._sample.logs.size), strict=True)
         )
-        # The out-of-fold `_row_scores`, `[candidates, 3 or 1, rows]`.
+        # Out of fold, `[candidates, 3 or 1, rows]`: the NLL and, if multi-class, confidence and correctness.
         scores = np.concatenate([self._scores[excluded | {fold}][fold] for fold in folds], axis=-1)
-        rows = np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds])
+        rows = np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds])  # In that order.
         weights = self._sample.weights[rows] / self._sample.weights[rows].sum()
         row_nll = scores[:, 0]
         mean_nll = row_nll @ weights
 
-        eligible = self._eligible(without)
+        eligible = self._eligible(without)  # Indices of candidates, from the simplest up.
         best = min(eligible, key=lambda index: mean_nll[index])
         tied = [
             index

@@ -22,12 +22,13 @@ def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str
         raise UserError(
             f"The calibrator is for {len(classes)} classes, but the columns are {listed(columns)}."
         )
+    # Refuse a single score whose column is named after the negative class.
     if is_score and class_positions(column_classes, [classes[1 - calibrator.positive]]):
         raise UserError(
             f"The calibrator takes the score of {classes[calibrator.positive]!r}, but "
             f"{columns[0]!r} is named for the other class. Name the right column, or rename it."
         )
-    order = class_positions(column_classes, classes)
+    order = class_positions(column_classes, classes)  # Each class's column, or None unless all have one.
     return [columns[position] for position in order] if order else list(columns)
 
 
@@ -36,7 +37,7 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
 
     It prefers the columns that it was fitted on, then those named after its classes, then one named `score`.
     """
-    columns = by_class_name(table.header, calibrator.class_names)
+    columns = by_class_name(table.header, calibrator.class_names)  # None unless every class has a column.
     if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
         columns = [table.find(name)[0] for name in calibrator.columns]
     if columns is None:
@@ -44,7 +45,7 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
         return table.find("score") if takes_score and len(table.find("score")) == 1 else None
     # Logits need not sum to 1, so the values alone would not reveal a missing class.
     # Refuse a table that also has `logit_fox`, when the classes' columns are `logit_cat` and `logit_dog`.
-    prefixes = {names.prefix(table.header[column]) for column in columns}
+    prefixes = {names.prefix(table.header[column]) for column in columns}  # None for a name without one.
     same_prefix = [name for name in table.header if names.prefix(name) in prefixes]
     if len(prefixes) == 1 and None not in prefixes and len(same_prefix) > len(columns) > 1:
         raise table.fail(

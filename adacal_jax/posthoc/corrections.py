@@ -46,7 +46,7 @@ def _row_gradients(logs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np
     """
     probs = np.asarray(probabilities(logs))
     one_hot = labels[:, None] if logs.shape[1] == 1 else labels[:, None] == np.arange(logs.shape[1])
-    logs = np.where(is_masked(logs), 0, logs)
+    logs = np.where(is_masked(logs), 0, logs)  # A masked class (a logit of -inf) contributes nothing.
     mean_log = (probs * logs).sum(1)
     gradient = np.column_stack([((probs - one_hot) * logs).sum(1), probs - one_hot])
     # The Fisher information: the variance under `probs` of the logs, and of each class's indicator.
@@ -65,29 +65,36 @@ def _prior_precision(gradient: np.ndarray, curvature: np.ndarray, noise: float, 
     Returns:
       Infinity, meaning no correction, if a chi-squared test cannot tell the gradients from noise.
     """
+    # Leave out the (segment, parameter) pairs that have too little data to test.
     informative = curvature > noise
     chi_squared = (gradient[informative] ** 2 / curvature[informative]).sum() / noise
     degrees = informative.sum()  # Of freedom, which is also the statistic's mean under noise alone.
     if chi_squared <= degrees:
         return np.inf
     # The log-scale and the biases are tested separately, so each test gets half the level (Bonferroni).
-    if special.chdtrc(degrees / redundancy, chi_squared / redundancy) > _SIGNIFICANCE_LEVEL / 2:
+    p_value = special.chdtrc(degrees / redundancy, chi_squared / redundancy)
+    if p_value > _SIGNIFICANCE_LEVEL / 2:
         return np.inf
+    # Real differences add `prior_variance * sum(curvature) / noise` to the statistic's mean. So this is
+    # `noise / prior_variance`: the prior counts for more where the summed NLL is noisier.
     return curvature[informative].sum() / (chi_squared - degrees)
 
 
 def _prior_precisions(sample: Sample, by_segment: sparse.csc_array) -> tuple[np.ndarray, np.ndarray]:
     """Returns each parameter's prior precision, `[1 + K]`, and the NLL's curvature, `[segments, 1 + K]`.
 
-    The log-scale has one prior, and the biases share another. `by_segment` is a `_group_sum_matrix`.
+    The parameters are a log-scale, which has one prior, and then K biases, which share another.
+    `by_segment @ x` is each segment's weighted sum of the rows of x.
     """
     row_gradients, row_curvatures = _row_gradients(sample.logs, sample.labels)
     # The sampling variance of the summed gradient comes from the independent units: groups, or else rows.
     units = np.arange(len(sample)) if sample.groups is None else sample.groups
-    variance = ((_group_sum_matrix(units, sample.weights, units.max() + 1) @ row_gradients) ** 2).sum(0)
+    by_unit = _group_sum_matrix(units, sample.weights, num_groups=units.max() + 1)
+    variance = ((by_unit @ row_gradients) ** 2).sum(0)
     gradient, curvature = by_segment @ row_gradients, by_segment @ row_curvatures
     precision = np.empty(gradient.shape[1])
     for columns in (_LOG_SCALE, _BIASES):
+        # This ratio is about 1 for independent, unweighted rows.
         noise = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
         # The per-class bias gradients are correlated, so halve their degrees of freedom.
         redundancy = 2 if columns == _BIASES and not sample.is_binary else 1
@@ -107,6 +114,7 @@ def fit_correction(logs: np.ndarray, sample: Sample, numbers: np.ndarray, size: 
     Returns:
       A table for `corrected` with `size + 1` rows. The last row is zeros, for unseen segments.
     """
+    # Subsample a large input. `logs` and `numbers` go into the sample, so that they keep the same rows.
     sample = dataclasses.replace(sample, values=logs, segments={"numbers": numbers}).thinned(_MAX_VALUES)
     logs, numbers = sample.logs.astype(np.float64), sample.segments["numbers"]
     logs = logs if sample.is_binary else np.asarray(log_softmax(logs))
@@ -119,10 +127,10 @@ def fit_correction(logs: np.ndarray, sample: Sample, numbers: np.ndarray, size: 
 
     def penalised_nll_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
         corrected_logs = np.asarray(corrected(table, numbers, logs))
-        row_gradients, _ = _row_gradients(corrected_logs, sample.labels)
-        # That log-scale gradient is for scaling all of `corrected_logs`, but the biases are not scaled.
+        row_gradients, _ = _row_gradients(corrected_logs, sample.labels)  # `[N, 1 + K]`, log-scale first.
+        # Column 0 assumes that the scale multiplies all of `corrected_logs`. Take out the biases' share.
         row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[numbers, _BIASES]).sum(1)
         loss = sample.weights @ losses(corrected_logs, sample.labels) + (precision * table**2).sum() / 2
         return loss, is_free * (by_segment @ row_gradients + precision * table)
 
-    return minimise(penalised_nll_and_gradient, curvature + precision + 1e-6)
+    return minimise(penalised_nll_and_gradient, curvature=curvature + precision + 1e-6)

@@ -31,7 +31,8 @@ def design_effect(gains: np.ndarray, weights: np.ndarray, groups: np.ndarray | N
     observed = (np.bincount(groups, residuals) ** 2).sum() / max(residuals @ residuals, 1e-300)
     num_groups = effective_size(np.bincount(groups, weights))
     rows_per_group = effective_size(weights) / num_groups
-    # A few groups cannot show how their rows depend on each other, so each counts as little over one row.
+    # With few groups `observed` is unreliable, so add a margin. Up to `_FEW_GROUPS` it is enough to make
+    # each group count as one row at most, and with more groups it fades.
     return max(observed, 1) + (rows_per_group - 1) * min(1, _FEW_GROUPS / num_groups)
 
 
@@ -47,11 +48,17 @@ def _trust(sample: Sample, before: np.ndarray, after: np.ndarray, chance_gain: f
 
 
 def shrunk_temperature(sample: Sample) -> Parameters:
-    """Fits a temperature, and shrinks its inverse towards 1."""
+    """Fits a temperature, and shrinks its inverse towards 1 unless it clearly improves the likelihood."""
     inverse = 1 / float(multiclass.fit_temperature(sample)["temperature"])
-    subset = sample.thinned(1_000_000)
-    # A subset shows only its share of the gain, so the bar is lowered in proportion.
-    trust = _trust(subset, subset.logs, inverse * subset.logs, _CHANCE_GAIN * len(subset) / len(sample))
+    subset = sample.thinned(most_values=1_000_000)
+    # The fraction of the change to keep. A subset shows only its share of the gain in log-likelihood, so the
+    # gain that is put down to chance is lowered in proportion.
+    trust = _trust(
+        subset,
+        before=subset.logs,
+        after=inverse * subset.logs,
+        chance_gain=_CHANCE_GAIN * len(subset) / len(sample),
+    )
     return {"temperature": np.asarray(1 / (1 + trust * (inverse - 1)))}
 
 
@@ -60,6 +67,7 @@ def shrunk_platt(sample: Sample) -> Parameters:
 
     A few positives can show that the base rate is wrong, but not the slope, so each is weighed apart. Too
     much probability for the rarer class needs less evidence, since class weights and resampling cause it.
+    `_trust` is the fraction of a change to keep, from 0 to 1: none unless it gains over `chance_gain` nats.
     """
     odds = sample.logs
     # The evidence for a shift alone.
@@ -68,17 +76,22 @@ def shrunk_platt(sample: Sample) -> Parameters:
     # The product is positive if the shift takes probability from the rarer class.
     looks_resampled = shift * (positive_rate - 0.5) > _RESAMPLED_MIN_SHIFT
     shift_trust = _trust(
-        sample, odds, odds + shift, _RESAMPLED_CHANCE_GAIN if looks_resampled else _CHANCE_GAIN
+        sample,
+        before=odds,
+        after=odds + shift,
+        chance_gain=_RESAMPLED_CHANCE_GAIN if looks_resampled else _CHANCE_GAIN,
     )
 
     # Shrink the slope by what it adds to that shift, and refit the intercept.
     full_slope = max(binary.logistic_regression(odds, sample, smooth=True).slopes[0], _LEAST_SLOPE)
     full_intercept = binary.fit_shift(full_slope * odds, sample, prior=0.5)
-    slope = 1 + (full_slope - 1) * _trust(sample, odds + shift, full_slope * odds + full_intercept)
+    slope_trust = _trust(sample, before=odds + shift, after=full_slope * odds + full_intercept)
+    slope = 1 + (full_slope - 1) * slope_trust
     intercept = binary.fit_shift(slope * odds, sample, prior=0.5)
 
     # Shrink the whole map, by the stronger evidence: for the shift, or for both parameters at a higher bar.
-    trust = max(shift_trust, _trust(sample, odds, slope * odds + intercept, _CHANCE_GAIN + 1))
+    joint_trust = _trust(sample, before=odds, after=slope * odds + intercept, chance_gain=_CHANCE_GAIN + 1)
+    trust = max(shift_trust, joint_trust)
     return {"slope": np.asarray(1 + trust * (slope - 1)), "intercept": np.asarray(trust * intercept)}
 
 
@@ -89,7 +102,8 @@ def rising_quadratic(sample: Sample) -> Parameters:
     """
     fit = binary.fit_quadratic(sample)
     (linear, square), (low, high) = fit["slopes"], fit["range"]
-    vertex = np.clip(-linear / (2 * square or 1e-300), low, high)
+    vertex = np.clip(-linear / (2 * square or 1e-300), low, high)  # `or` avoids a division by 0.
+    # A parabola rises before its vertex if it opens downwards, and after it otherwise.
     return fit | {"range": np.array([low, vertex] if square < 0 else [vertex, high])}
 
 
@@ -117,6 +131,7 @@ def filtered_classes(sample: Sample) -> np.ndarray:
     if not len(absent := absent_classes(sample)):
         return absent
     temperature, _ = multiclass.best_temperature(sample)
+    # Each class's expected total weight under the temperature-scaled model, summed in blocks of rows.
     class_mass = sum(
         sample.weights[rows] @ probabilities(sample.logs[rows] / temperature) for rows in blocks(sample.logs)
     )

@@ -57,6 +57,7 @@ class Fitter:
         multilabel = isinstance(task, MultiLabel)
         logs, self.limits = finite_logs(rows.values, from_logits, multilabel=multilabel)
         segments = {} if multilabel else rows.segments
+        # How each segment column is divided: into its categories, or into ranges of numbers.
         self.cuts = tuple(Cut.of(name, column) for name, column in segments.items())
         groups = None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
         self.sample = Sample(
@@ -70,7 +71,8 @@ class Fitter:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
         self.folds = fold_numbers(len(rows), groups)
         self._rows = rows
-        self._condensed: dict[int | None, Sample] = {}
+        self._condensed: dict[int | None, Sample] = {}  # The cache of `condensed`, by held-out fold.
+        # What all the fits share. `fit` fills in the method and its parameters.
         self._template = Calibrator(
             method="identity",
             parameters={},
@@ -88,7 +90,7 @@ class Fitter:
             self._names, self.cuts = ["identity"], ()
         elif method == "auto":
             if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
-                self._names.remove("identity")
+                self._names.remove("identity")  # Its NLL is infinite.
             if _is_multiclass(self.sample) and len(absent_classes(self.sample)):
                 # Per-class parameters would learn never to predict an absent class.
                 self._names = [name for name in self._names if MAPS[name].keeps_order]
@@ -109,12 +111,12 @@ class Fitter:
     def fit(self, without: int | None = None) -> Calibrator:
         """Selects and fits a calibrator. Neither step uses the labels of the held-out fold `without`."""
         sample = self.condensed(without)
-        if self._validation is None:
+        if self._validation is None:  # There is only one candidate.
             choice = Choice(self._names[0], {})
             parameters = maps_for(sample.is_multilabel)[choice.method].fit(sample)
         else:
             choice = self._validation.choose(without)
-            parameters = auto_fits([choice.method], sample)[choice.method]
+            parameters = auto_fits([choice.method], sample)[choice.method]  # Shrunk, if the method can be.
         calibrator = dataclasses.replace(
             self._template,
             method=choice.method,
@@ -125,10 +127,11 @@ class Fitter:
             sample = self.rows(without)
             logs = np.asarray(calibrator.mapped(sample.logs, dict(sample.segments)))
             table = fit_correction(logs, sample, sample.segments[cut.column], len(cut.names))
-            if table.any():
+            if table.any():  # It is all zeros unless the segments differ significantly.
                 calibrator = dataclasses.replace(
                     calibrator, cuts=(*calibrator.cuts, cut), corrections=(*calibrator.corrections, table)
                 )
+        # Only the fit on all the rows keeps a summary of them, for monitoring.
         return calibrator if without is not None else with_reference(calibrator, self._rows)
 
 
@@ -137,7 +140,7 @@ def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
     sampled = sampled_rows(len(rows), most_rows(rows.values.shape[1]))
     if isinstance(sampled, np.ndarray):  # Otherwise it is a slice of all the rows.
         rows = rows.take(sampled)
-    values = rows.values[..., None] if calibrator.multilabel else rows.values
+    values = rows.values[..., None] if calibrator.multilabel else rows.values  # Multi-label: `[N, L, 1]`.
     segment_indices = {cut.column: cut.numbers(rows.segments[cut.column]) for cut in calibrator.cuts}
     calibrated_blocks = [
         calibrator.calibrated(
@@ -147,7 +150,7 @@ def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
         )
         for block in blocks(values)
     ]
-    probs = calibrator.distributions(np.concatenate(calibrated_blocks))
+    probs = calibrator.distributions(np.concatenate(calibrated_blocks))  # `[N, labels or 1, classes]`
     reference = Reference.of(probs, calibrator.positive, rows.weights, rows.groups)
     return dataclasses.replace(calibrator, reference=reference)
 

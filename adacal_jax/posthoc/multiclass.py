@@ -40,8 +40,7 @@ def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[floa
 def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, bool]:
     """Returns the temperature that minimises the NLL, and whether it is inside `TEMPERATURE_BOUNDS`.
 
-    The NLL is convex in 1 / T, so this uses Newton's method with bisection as a fallback. `smoothing` is a
-    label smoothing factor.
+    `smoothing` is a label smoothing factor. The result is cached for each sample and factor.
     """
     if smoothing not in (cache := _TEMPERATURES.setdefault(sample, {})):
         cache[smoothing] = _newton_temperature(sample, smoothing)
@@ -49,9 +48,14 @@ def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, boo
 
 
 def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
-    """Searches for 1 / T by Newton steps. A step that leaves the bracket gives way to bisection."""
+    """Returns the temperature that minimises the NLL, and whether it is inside `TEMPERATURE_BOUNDS`.
+
+    The NLL is convex in 1 / T, so this searches for that by Newton steps. A step that leaves the bracket
+    gives way to bisection in log space.
+    """
     lowest, highest = 1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0]
     low, high = lowest, highest  # The bracket that holds the optimum.
+    # A large sample starts from the optimum of a subsample. A small one is its own subsample.
     subsample = sample.thinned(_WARM_START_VALUES)
     inverse = 1.0 if subsample is sample else 1 / best_temperature(subsample, smoothing)[0]
     for _ in range(60):
@@ -139,7 +143,8 @@ def _diagonal_loss(
             logs[rows] * scale + bias, sample.labels[rows], sample.weights[rows]
         )
         total += loss
-        gradient += np.einsum("nk,nk->k", logit_grad, logs[rows]), logit_grad.sum(0)
+        gradient[0] += np.einsum("nk,nk->k", logit_grad, logs[rows])
+        gradient[1] += logit_grad.sum(0)
     return total, gradient
 
 
@@ -169,6 +174,7 @@ def fit_vector(sample: Sample) -> Parameters:
         gradient[0] *= scale  # The chain rule, from the scale to its log.
         return loss + _VECTOR_L2 / 2 * (offsets**2).sum(), gradient + _VECTOR_L2 * offsets
 
+    # To precondition the search: the Hessian's diagonal at the start, `[2, K]` like `offsets`.
     variance = _weighted_variance(inverse * logs, sample.weights)
     curvature = np.stack([inverse**2 * np.einsum("nk,nk,nk->k", variance, logs, logs), variance.sum(0)])
     offsets = minimise(objective, curvature + _VECTOR_L2)
@@ -183,7 +189,6 @@ def scale_classes(log_probs: EitherArray, scale: EitherArray, bias: EitherArray)
 
 
 def vector(parameters: Parameters, logs: Array) -> Array:
-    """Applies vector scaling to log-odds `[N, 1]` or log-probabilities `[N, K]`."""
     return _in_form_of(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
 
 
@@ -195,7 +200,11 @@ def _mixed(parameters: Parameters, logs: Array) -> Array:
 
 
 def fit_matrix(sample: Sample) -> Parameters:
-    """Fits structured matrix scaling (Berta et al., 2025). Above 128 classes the matrix is diagonal."""
+    """Fits structured matrix scaling (Berta et al., 2025): `logs + logs @ matrix + bias`.
+
+    `logs` are the log-probabilities after temperature scaling and a slight mix with the uniform distribution.
+    Above 128 classes the matrix is diagonal, and is stored as `[1, K]`.
+    """
     sample = sample.thinned(_MAX_VALUES)
     base = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
     logs = np.asarray(_mixed(base, sample.logs))
@@ -203,6 +212,7 @@ def fit_matrix(sample: Sample) -> Parameters:
     variance = _weighted_variance(logs, sample.weights)
     is_full = classes <= _MAX_FULL_MATRIX_CLASSES
     # Each group of parameters (diagonal, off-diagonal, bias) has an L2 penalty equal to the group's size.
+    # `curvature` is the NLL's Hessian diagonal. Both arrays hold the matrix's rows, and then the bias.
     if is_full:
         curvature = np.vstack([(logs**2).T @ variance, variance.sum(0)])
         penalty = np.vstack(
@@ -227,13 +237,14 @@ def fit_matrix(sample: Sample) -> Parameters:
 
 
 def matrix(parameters: Parameters, logs: Array) -> Array:
-    """Applies matrix scaling, `x + x @ matrix + bias`, where x is the output of `_mixed`."""
+    """Applies matrix scaling, `x + x @ matrix + bias`, to tempered and smoothed log-probabilities x."""
     xp, mixed = logs.__array_namespace__(), _mixed(parameters, logs)
     offsets = parameters["matrix"].astype(logs.dtype)
     bias = parameters["bias"].astype(logs.dtype)
-    if len(offsets) == 1:
+    if len(offsets) == 1:  # A diagonal matrix, stored as `[1, K]`.
         added = mixed * offsets
     else:  # By default, a GPU or TPU would multiply in reduced precision.
         added = mixed @ offsets if xp is np else xp.matmul(mixed, offsets, precision="highest")
     logits = mixed + added + bias[None]
+    # Two classes go back to log-odds. With more, a masked class (a logit of -inf) stays masked.
     return _in_form_of(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)

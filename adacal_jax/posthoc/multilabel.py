@@ -31,9 +31,12 @@ def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
     pooled = logistic_regression(features.reshape(-1, num_features), cells)
     # With a column of ones for the intercept, `design` is `[L, N, D + 1]` and `coefficients` `[L, D + 1]`.
     design = np.concatenate([features, np.ones((*sample.labels.shape, 1))], 2).transpose(1, 0, 2).copy()
+    # The second derivative of the penalty on each coefficient's squared distance from the labels' mean.
     penalty = 2 * np.array([_SLOPE_PENALTY] * num_features + [_INTERCEPT_PENALTY])
     coefficients = np.tile(np.append(pooled.slopes, pooled.intercept), (num_labels, 1))
     for _ in range(100):
+        # Batched over the labels: `probs` is `[L, N]`, `gradient` `[L, D + 1]`, `hessian` `[L, D + 1, D + 1]`
+        # and `steps` `[L, D + 1, 1]`.
         probs = special.expit((design @ coefficients[..., None])[..., 0])
         gradient = ((sample.weights * (probs - sample.labels.T))[:, None] @ design)[:, 0]
         hessian = (design * (sample.weights * probs * (1 - probs))[..., None]).transpose(0, 2, 1) @ design
@@ -66,5 +69,5 @@ def fit_beta(sample: Sample) -> Parameters:
 
 def beta(parameters: Parameters, odds: Array) -> Array:
     """Applies each label's `a * log(p) - b * log(1 - p) + intercept` to `[N, L]` log-odds."""
-    a, b = parameters["slopes"][:, None]
+    a, b = parameters["slopes"][:, None]  # Each is `[1, L]`.
     return b * softplus(odds) - a * softplus(-odds) + parameters["intercepts"][None]

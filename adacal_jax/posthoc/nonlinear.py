@@ -59,7 +59,8 @@ class _Design(NamedTuple):
 
 
 def _merged_gaps(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bins each row's `[N, K]` gaps into cells. Returns each cell's mean gap and log count, `[N, cells]`."""
+    """Bins each row of `[N, K]` gaps. Returns each cell's mean gap and log count, `[N, C]`."""
+    # Every cell edge is a multiple of 0.5, so a gap's cell can be looked up by its number of half units.
     cells = _CELL_OF_HALF_UNIT[np.minimum(np.ceil(2 * gaps), len(_CELL_OF_HALF_UNIT) - 1).astype(np.intp)]
     # Give each row its own range of cell numbers, so that one `bincount` serves all the rows.
     cells = (cells + _NUM_CELLS * np.arange(len(gaps))[:, None]).ravel()
@@ -73,8 +74,8 @@ def _design(logits: np.ndarray, sample: Sample) -> _Design:
     gaps, entropy = _gaps_and_entropy(logits)
     gaps = np.minimum(gaps, 1e4)
     label_gaps = gaps[np.arange(len(gaps)), sample.labels]
-    log_counts: np.ndarray | float = 0.0
-    if gaps.shape[1] > _NUM_CELLS:
+    log_counts: np.ndarray | float = 0.0  # The log of how many classes each column of `gaps` stands for.
+    if gaps.shape[1] > _NUM_CELLS:  # With many classes, those with similar gaps share a column.
         gaps, log_counts = _merged_gaps(gaps)
 
     def split_at_knots(values: np.ndarray) -> np.ndarray:  # A gap of 3 gives [1, 1, 1, 0, 0, 0, 0].
@@ -90,7 +91,11 @@ def _design(logits: np.ndarray, sample: Sample) -> _Design:
 
 
 def _loss_and_probabilities(weights: np.ndarray, design: _Design) -> tuple[float, np.ndarray]:
-    """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities."""
+    """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities.
+
+    `design.pieces` holds the gaps split at the knots, so `pieces @ slopes` is g(d). Each of its C columns
+    stands for `exp(log_counts)` classes. `label_pieces` is the same for the true class.
+    """
     slopes, scale = np.exp(weights[:7].cumsum()), np.exp(design.entropy @ weights[7:])
     exp_logits = np.exp(design.log_counts - scale[:, None] * (design.pieces @ slopes))
     total = exp_logits.sum(1)  # At least 1, from the top class.
@@ -102,6 +107,7 @@ def _scoring_step(weights: np.ndarray, probs: np.ndarray, design: _Design) -> tu
     """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it promises.
 
     This is Newton's method with the Fisher information as the Hessian. `probs` are those at `weights`.
+    `design.pieces` is `[N, C, 7]`: each class's gap, split at the knots. `label_pieces` is the true class's.
     """
     slopes, scale = np.exp(weights[:7].cumsum()), np.exp(design.entropy @ weights[7:])
     # A negated logit is `scale * pieces @ slopes`. The `[N, 7, 9]` Jacobian maps its pieces to its gradient.
@@ -124,8 +130,10 @@ def _scoring_step(weights: np.ndarray, probs: np.ndarray, design: _Design) -> tu
 def stage_sample(sample: Sample) -> Sample:
     """Returns the rows to fit the stage on. Its nine weights need no more than some thousands."""
     classes = sample.logs.shape[1]
-    # The fit has at most `_NUM_CELLS` values a row. Counting at least 10 caps the rows for few classes.
+    # The fit merges a row's classes into at most `_NUM_CELLS` values. Counting at least 10 caps the rows when
+    # there are few classes.
     values_per_row = min(max(classes, 10), _NUM_CELLS)
+    # This keeps `_MAX_FITTED_VALUES / values_per_row` rows, as `thinned` counts `classes` values a row.
     return sample.thinned(_MAX_FITTED_VALUES * classes // values_per_row)
 
 

@@ -55,12 +55,12 @@ def new_priors(
     weights: np.ndarray | None = None,
     groups: np.ndarray | None = None,
 ) -> NewPriors:
-    """Estimates the priors of `[N, L, K]` calibrated probabilities.
+    """Estimates the class priors of `[N, L, K]` calibrated probabilities. L is 1 unless they are multi-label.
 
     The estimate is shrunk towards the reference's priors (James-Stein), so that it costs little where nothing
     has changed. The test allows for sampling noise in the reference rows too.
     """
-    subset = sampled_rows(len(probs), most_rows(probs[0].size))
+    subset = sampled_rows(len(probs), most_rows(width=probs[0].size))  # All, unless there are very many.
     probs = probs[subset]
     weights = None if weights is None else weights[subset]
     groups = None if groups is None else groups[subset]
@@ -72,7 +72,7 @@ def new_priors(
     for label, old_priors in enumerate(np.array(reference.priors)):
         priors, gain = _most_likely(probs[:, label].astype(np.float64), old_priors, row_shares)
         chi_squared = 2 * rows * gain  # The likelihood-ratio statistic.
-        shrinkage = degrees_of_freedom / max(chi_squared, degrees_of_freedom)
+        shrinkage = degrees_of_freedom / max(chi_squared, degrees_of_freedom)  # 1 keeps the old priors.
         estimates.append(old_priors + (priors - old_priors) * (1 - shrinkage))
         p_values.append(special.chdtrc(degrees_of_freedom, chi_squared))
     return NewPriors(priors=np.array(estimates), p_values=np.array(p_values))
@@ -90,7 +90,8 @@ def contradicts_label_shift(
 
     Args:
       reference: holds each class's distribution of scores.
-      scores: the new rows' `tracked_scores`, `[N, L]`.
+      scores: `[N, L]`, the new rows' probability of the positive class, or else their confidence. L is 1
+        unless they are multi-label.
       priors: their estimated class priors, `[L, K]`.
       weights: their sample weights, `[N]`.
       rows: their effective number.
@@ -98,9 +99,11 @@ def contradicts_label_shift(
     """
     for label, column in enumerate(scores.T):
         histogram = reference.scores[label]
+        # The share of each bin, if the classes' `[K, bins]` old histograms are mixed by the new priors.
         expected = priors[label] @ np.array(reference.scores_by_class[label])
         observed = histogram.shares_of(histogram.bins(column), weights)
         change = compare_shares(expected, reference.rows, observed, rows)
+        # `size` is the population stability index. Dividing the level is a Bonferroni correction.
         if change.size >= _MIN_MIXTURE_PSI and change.p_value <= level / len(priors):
             return True
     return False
@@ -109,7 +112,7 @@ def contradicts_label_shift(
 def checked_priors(
     reference: Reference, probs: np.ndarray, positive: int, weights: np.ndarray | None
 ) -> np.ndarray:
-    """Returns the `[L, K]` new priors, and raises if the scores show that more than those changed."""
+    """Returns the `[L, K]` priors of `[N, L, K]` probabilities. Raises if label shift cannot explain them."""
     priors = new_priors(reference, probs, weights).priors
     rows = effective_rows(len(probs), weights, groups=None)
     if contradicts_label_shift(

@@ -73,7 +73,8 @@ class Reference:
         for label, scores in enumerate(tracked_scores(probs, positive).T):
             histogram = Histogram.of(scores, weights, rows)
             histograms.append(histogram)
-            in_bin = np.eye(len(histogram.shares))[histogram.bins(scores)] * weights[:, None]  # `[N, B]`
+            # `[N, B]` for B bins: a row's weight in the column of its bin, and 0 in the others.
+            in_bin = np.eye(len(histogram.shares))[histogram.bins(scores)] * weights[:, None]
             # No labels are used: a row counts towards each class by its probability. This is `[K, B]`.
             mass = probs[:, label].T @ in_bin
             shares = mass / np.maximum(mass.sum(1, keepdims=True), 1e-300)
@@ -84,6 +85,7 @@ class Reference:
             priors=tuple(map(tuple, np.maximum(priors, 1e-12).tolist())),
             scores=tuple(histograms),
             scores_by_class=tuple(scores_by_class),
+            # With more than two classes, L is 1.
             top_classes=Histogram.of(probs[:, 0].argmax(1), weights, rows, categories=num_classes)
             if num_classes > 2
             else None,

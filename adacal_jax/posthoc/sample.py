@@ -56,7 +56,7 @@ class Sample(Rows):
 
     def thinned(self, most_values: int) -> "Sample":
         """Returns a fixed-seed subsample of the rows if `logs` has more than `most_values` entries."""
-        num_rows = max(most_values // self.logs.shape[1], 10 * FOLDS)
+        num_rows = max(most_values // self.logs.shape[1], 10 * FOLDS)  # At least about 10 rows a fold.
         if len(self) <= num_rows:
             return self
         return self.take(np.sort(np.random.RandomState(0).permutation(len(self))[:num_rows]))
@@ -69,11 +69,14 @@ class Sample(Rows):
         if not self.is_binary or len(self) <= _MAX_UNMERGED_SCORES:
             return self
         odds = self.logs[:, 0]
-        cells = np.floor(np.arcsinh(odds) * _CELLS_PER_UNIT).astype(np.int64)  # Wider for extreme scores.
+        # Bin the log-odds into narrow cells, numbered from 0. `arcsinh` makes them wider for extreme scores.
+        cells = np.floor(np.arcsinh(odds) * _CELLS_PER_UNIT).astype(np.int64)
         cells -= cells.min()
-        weight_by_pair = np.bincount(2 * cells + self.labels, self.weights)  # By (cell, label).
+        # Each (cell, label) pair that has any weight becomes one row. A pair's number is 2 * cell + label.
+        weight_by_pair = np.bincount(2 * cells + self.labels, self.weights)
         pairs = np.flatnonzero(weight_by_pair)
         pair_cells, pair_labels = np.divmod(pairs, 2)
+        # Its score is the weighted mean of the whole cell, over both labels.
         odds_sums = np.bincount(cells, self.weights * odds)[pair_cells]
         mean_odds = odds_sums / np.bincount(cells, self.weights)[pair_cells]
         return Sample(mean_odds[:, None], pair_labels, weight_by_pair[pairs], merged_size=self.effective)
@@ -96,7 +99,7 @@ def finite_logs(
     if multilabel:
         cells, limits = finite_logs(values.reshape(-1, 1), from_logits, limits)
         return cells.reshape(values.shape), limits
-    width = 1 if values.shape[1] <= 2 else values.shape[1]
+    width = 1 if values.shape[1] <= 2 else values.shape[1]  # Two classes become one log-odds.
     is_large = width > 1 and values.size > _MAX_FLOAT64_VALUES
     logs = np.empty((len(values), width), np.float32 if is_large else np.float64)
     for rows in blocks(values):
@@ -126,4 +129,4 @@ def fold_numbers(count: int, groups: np.ndarray | None) -> np.ndarray:
     if groups is None:
         return np.random.RandomState(0).permutation(count) % FOLDS
     groups = np.unique(groups, return_inverse=True)[1]
-    return fold_numbers(groups.max() + 1, None)[groups]
+    return fold_numbers(groups.max() + 1, groups=None)[groups]  # Each row gets the fold of its group.

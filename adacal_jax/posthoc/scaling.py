@@ -37,10 +37,11 @@ def as_log_odds(scores: ArrayLike, from_logits: bool) -> jax.Array:
     """Returns the float32 log-odds of binary scores. Probabilities of 0 and 1 are clipped to stay finite."""
     if isinstance(scores, np.ndarray) and scores.dtype == np.float64 and not from_logits:
         near_one = (scores > 0.5) & (scores < 1)  # For these, float32 would lose most digits of 1 - p.
-        complement = np.where(near_one, 1 - scores, 0.5)
+        complement = np.where(near_one, 1 - scores, 0.5)  # The 0.5 is a placeholder that is safe in a log.
         exact = np.float32(np.log1p(-complement) - np.log(complement))
         return jnp.where(near_one, exact, as_log_odds(scores.astype(np.float32), False))
     scores = jnp.asarray(scores, jnp.float32)
+    # log(p) - log(1 - p), where 1 - 2 ** -24 is the largest float32 below 1.
     return scores if from_logits else as_logits(scores, False) - jnp.log1p(-jnp.minimum(scores, 1 - 2.0**-24))
 
 
@@ -157,20 +158,24 @@ def fit_temperature(
 
 
 def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
-    """Fits a logistic regression on the standardised log-odds, by 30 Newton steps."""
+    """Fits a logistic regression on the standardised log-odds, by 30 Newton steps.
+
+    `top.correct` is true for a positive label, and `top.mask` for a row that is included.
+    """
     odds = jnp.where(top.mask, log_odds.ravel(), 0)
     mean = top.mean(odds)
     std = jnp.maximum(jnp.sqrt(top.mean((odds - mean) ** 2)), 1e-6)
     design = jnp.stack([(odds - mean) / std, jnp.ones_like(odds)], 1)
+    # The features, the targets, and row weights that sum to 1.
     data = design, top.correct.astype(jnp.float32), top.mask / top.count.astype(jnp.float32)
 
     def improve(_: int, coefficients: jax.Array) -> jax.Array:
         """Takes the longest of 1, 1/4, 1/16, ... of the Newton step that does not raise the loss."""
         step = jnp.nan_to_num(newton_step(coefficients, *data))
-        trials = coefficients[None] - 0.25 ** jnp.arange(6)[:, None] * step[None]
+        trials = coefficients[None] - 0.25 ** jnp.arange(6)[:, None] * step[None]  # `[6, 2]`
         trial_losses = jax.vmap(lambda trial: logistic_loss(trial, *data))(trials)
         is_better = trial_losses <= logistic_loss(coefficients, *data) * (1 + 1e-6)
-        return jnp.where(is_better.any(), trials[is_better.argmax()], coefficients)
+        return jnp.where(is_better.any(), trials[is_better.argmax()], coefficients)  # The first such trial.
 
     with jax.default_matmul_precision("highest"):
         coefficients = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
@@ -199,7 +204,9 @@ def fit_platt(
     checked = (
         jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
     )
+    # `top_label` takes one probability and one 0/1 outcome per row, which is also what a binary score has.
     inputs = prepare(checked, val_labels, mask, top_label=True)
+    # `measure` runs the fit under `jit`, and raises on invalid input.
     return measure(_fit_platt, inputs, as_log_odds(scores, from_logits), from_logits=from_logits)
 
 
@@ -211,7 +218,7 @@ def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Arr
 
 def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> VectorScaling:
     """Minimises the penalised NLL by L-BFGS. `offsets` is `[2, K]`: `log(scale * T)`, then the bias."""
-    logits, usable = usable_logits(inputs, top)
+    logits, usable = usable_logits(inputs, top)  # A usable row is unmasked, and its true logit is finite.
     log_probs = jax.nn.log_softmax(logits)
     inverse = 1 / _fit_temperature(inputs, top).temperature
 
@@ -235,7 +242,7 @@ def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> Ve
         return (steps < 200) & (largest_gradient > 1e-4)
 
     start = jnp.zeros((2, logits.shape[1]), jnp.float32)
-    carry = (start, solver.init(start), 0, jnp.float32(jnp.inf))
+    carry = (start, solver.init(start), 0, jnp.float32(jnp.inf))  # Offsets, state, steps, largest gradient.
     offsets, *_ = lax.while_loop(is_unfinished, step, carry)
     converged = jnp.abs(jax.grad(loss)(offsets)).max() < 1e-3
     return VectorScaling(inverse * jnp.exp(offsets[0]), offsets[1], converged, inputs.form == "logits")

@@ -108,7 +108,8 @@ class Cut:
             if column.dtype.kind == "M" and not self.names[0].isdecimal():
                 column = column.astype("datetime64[us]")
             index = CategoryIndex(self.names)
-            cells, codes = _distinct(column)  # Each distinct cell is looked up once.
+            # Look each distinct cell up once. `codes` is each row's index into `cells`.
+            cells, codes = _distinct(column)
             return np.array([index.find(cell) for cell in cells], np.int64)[codes]
         values = np.asarray(column).ravel()
         if values.dtype.kind not in "iuf":  # Parse the cells as numbers. The lambda locates a bad one.
@@ -120,7 +121,8 @@ class Cut:
     def range_numbers(self, values: Array) -> Array:
         """Returns the index of each number's range, and the last index for NaN."""
         xp = values.__array_namespace__()
-        # Not `isnan`, which in SQL tests for NULL. There, NaN is above every number.
+        # NaN fails the comparison, also in SQL, where it is above every number. There, `isnan` would find
+        # only NULL.
         return xp.where(values <= 1e38, xp.searchsorted(xp.asarray(self.edges), values), len(self.names) - 1)
 
     def _traced_numbers(self, values: jax.Array) -> Array:
@@ -128,6 +130,7 @@ class Cut:
         if self.edges is not None:
             return self.range_numbers(values)
         categories = np.array([number(name) for name in self.names])  # NaN for a name that is no number.
+        # `[N, categories]`. A row gets the index of its first match, or `len(names)` if it has none.
         is_equal = values[:, None] == np.nan_to_num(categories).astype(values.dtype)[None]
         matches = is_equal & ~np.isnan(categories)[None]
         return jnp.where(matches.any(1), matches.argmax(1), len(self.names))

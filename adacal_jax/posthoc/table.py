@@ -136,7 +136,8 @@ def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> lis
         if method not in ("auto", *MULTILABEL_MAPS):
             raise unknown("multi-label calibrator", method, ("auto", *MULTILABEL_MAPS))
         return list(MULTILABEL_MAPS) if method == "auto" else [method]
-    if method == "auto":  # For two classes, the multi-class methods add nothing to the binary ones.
+    if method == "auto":
+        # For two classes, vector, matrix and the nonlinear methods (those with a `base`) add nothing.
         if is_binary:
             return [name for name in _AUTO if name not in ("vector", "matrix") and not MAPS[name].base]
         return [name for name in _AUTO if not MAPS[name].binary_only]
@@ -153,7 +154,8 @@ def auto_fits(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
     fits: dict[str, Parameters] = {}
     for name in names:
         method = maps_for(sample.is_multilabel)[name]
-        # A base with an `auto_fit` was shrunk, but the stage starts from the plain fit.
+        # `base` names a nonlinear method's linear stage, and `auto_fit` is a method's more cautious fit. A
+        # cautious fit of the base cannot be reused, as the nonlinear stage starts from the plain one.
         if method.base in fits and not MAPS[method.base].auto_fit:
             fits[name] = _fit_stage(method.base, fits[method.base], sample)
         else:

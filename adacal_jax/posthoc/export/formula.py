@@ -32,6 +32,7 @@ def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence
         return in_class_order(columns, calibrator)
     if calibrator.columns:
         return calibrator.columns
+    # Two classes have one score, unless it was fitted on a column for each.
     if len(calibrator.class_names) == 2 and not calibrator.multilabel and calibrator.input_width != 2:
         return ["score"]
     return [f"{'logit' if calibrator.from_logits else 'prob'}_{name}" for name in calibrator.class_names]
@@ -40,10 +41,10 @@ def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence
 def _segment_numbers(cut: Cut) -> Any:
     """Returns the node of each row's segment index, which reads the cut's column as an input of the graph."""
     name = f"input_{cut.column}" if cut.column in _ONNX_NAMES else cut.column  # ONNX names must be unique.
-    if cut.edges is not None:
+    if cut.edges is not None:  # The segments are ranges of numbers.
         values: Any = Node("numbers", inputs=(), shape=(1,), data=Source(name, [cut.column]))
         return cut.range_numbers(values)
-    codes = CategoryIndex(cut.names).spellings(cut.spellings)
+    codes = CategoryIndex(cut.names).spellings(cut.spellings)  # The segment index of each likely spelling.
     return Node(
         "category", inputs=(), shape=(1,), data=Source(name, [cut.column], codes, unseen=len(cut.names))
     )
@@ -55,9 +56,10 @@ def _decision_outputs(calibrator: "Calibrator", rule: Rule, probs: Any) -> list[
     is_score = probs.ndim == 1
     classes: Any
     refer: Any
+    # The rule takes a distribution in the last axis, so each binary score is expanded to two classes.
     classes, refer = rule.applied(rule.both_classes(probs) if is_score or calibrator.multilabel else probs)
     if calibrator.multilabel:
-        assigned = (classes > 0) & ~xp.isnan(probs)
+        assigned = (classes > 0) & ~xp.isnan(probs)  # `[N, labels]`: class 1 means that the label applies.
         decision = Output("decision", ["decision"], assigned, kind="names", names=class_names)
         refer = refer.any(-1)
     else:
@@ -70,7 +72,7 @@ def _decision_outputs(calibrator: "Calibrator", rule: Rule, probs: Any) -> list[
 def traced_outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:
     """Traces the probabilities and decisions. An invalid row gets NaN or NULL, and is referred."""
     is_score = len(columns) == 1
-    shape = (1,) if is_score else (1, len(columns))
+    shape = (1,) if is_score else (1, len(columns))  # One row stands for all of them.
     scores = Node("numbers", inputs=(), shape=shape, data=Source("scores", columns))
     # NaN and NULL fail the comparison and become HUGE, the graph's infinity, which is an invalid score.
     values = xp.where(scores <= HUGE, xp.maximum(scores, -HUGE), HUGE)
@@ -109,7 +111,7 @@ def _header(calibrator: "Calibrator", table: str, columns: Sequence[str], added:
     if rule is not None:
         label_column = calibrator.reference.label_column if calibrator.reference else None
         lines.append(f"Rule: {rule_in_words(rule, calibrator.class_names, label_column)}")
-        if rule.multilabel and rule.threshold is not None:
+        if rule.multilabel and rule.threshold is not None:  # List each label's threshold.
             lines += [
                 f"{label!r}: {threshold!r}"
                 for label, threshold in zip(calibrator.class_names, rule.threshold.tolist(), strict=True)
@@ -137,7 +139,7 @@ def to_sql(
         header.append("`* EXCEPT` needs Spark 4. For Spark 3, export it with keep_columns.")
     # Wrapping also replaces any line break in a user's name, which would end the comment.
     comment = "".join(f"-- {line}\n" for text in header for line in textwrap.wrap(text, 107))
-    return comment + query, header[0]
+    return comment + query, header[0]  # The header's first line says what it reads and adds.
 
 
 def export(

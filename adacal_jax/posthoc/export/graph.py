@@ -44,7 +44,7 @@ def _elementwise(op: str, *operands: Any) -> Any:
     if not any(isinstance(x, Node) for x in operands):
         return _ELEMENTWISE[op](*operands)
     if op in _NEUTRAL:  # Leave out what changes nothing, such as `x + 0` or `1 * x`.
-        for node, other in (operands, operands[::-1]):
+        for node, other in (operands, operands[::-1]):  # Both orders of the two operands.
             if isinstance(other, int | float) and other == _NEUTRAL[op]:
                 return node
     inputs = tuple(x if isinstance(x, Node) else _constant(x) for x in operands)
@@ -67,7 +67,8 @@ def _rearranged(nodes: Sequence["Node"], arrange: Callable[[list[np.ndarray]], n
     """Records indexing, stacking or reshaping, by applying `arrange` to the positions of the values.
 
     The values of all `nodes` are numbered in turn. `arrange` gets those numbers, as one array in each node's
-    shape, so its result says which value goes where.
+    shape, so its result says which value goes where. For two nodes of shape `(1, 2)` it gets `[[0, 1]]` and
+    `[[2, 3]]`, and concatenating them gives `[[0, 1, 2, 3]]`.
     """
     starts = np.cumsum([0, *(math.prod(node.shape) for node in nodes)])
     positions = arrange(

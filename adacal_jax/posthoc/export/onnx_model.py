@@ -58,6 +58,7 @@ class Builder:
         """Adds one ONNX operator, such as "Add", on the named inputs. Its result may be given a `name`."""
         name = name or f"_value{len(self.nodes)}"
         self.nodes.append(
+            # The None defaults are spelled out, so that mypy does not match `attributes` to them.
             helper.make_node(
                 operator,
                 inputs,
@@ -93,7 +94,11 @@ class Builder:
         return self.add("Cast", codes, to=TensorProto.DOUBLE)
 
     def emit(self, node: Node, inputs: list[str]) -> str:
-        """Adds the operators that compute `node` from the named inputs, and returns the result's name."""
+        """Adds the operators that compute `node` from the named inputs, and returns the result's name.
+
+        `node.data` is a constant's value, the matrix of "matmul", the table of "take", or the positions of
+        "gather".
+        """
         if node.op in ("numbers", "category"):
             return self.source(node)
         if node.op == "constant":
@@ -112,6 +117,7 @@ class Builder:
             self.add("Reshape", name, self.constant([-1, math.prod(operand.shape)]))
             for name, operand in zip(inputs, node.inputs, strict=True)
         ]
+        # The positions were traced on a single row, and `[0]` drops that axis.
         return self.add("Gather", self.add("Concat", *flattened, axis=1), self.constant(node.data[0]), axis=1)
 
     def add_formula(self, outputs: Sequence[Output], scores: str | None = None) -> list[str]:
@@ -122,7 +128,7 @@ class Builder:
         """
         names: dict[Node, str] = {}
         for node in in_order(outputs):
-            if scores and node.op == "numbers":
+            if scores and node.op == "numbers":  # The graph's numeric input.
                 names[node] = self.add("Cast", scores, to=TensorProto.DOUBLE)
             else:
                 names[node] = self.emit(node, [names[operand] for operand in node.inputs])

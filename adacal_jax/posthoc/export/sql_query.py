@@ -75,6 +75,7 @@ class _Plan:
             dependencies: list[_Variable] = []
             sql = self._sql(term, dependencies)
             step = 1 + max((variable.step for variable in dependencies), default=-1)
+            # The variables that it reads must last at least until this step.
             self.last_use |= {v.name: max(step, self.last_use.get(v.name, 0)) for v in dependencies}
             self._variables[term] = _Variable(f"_cal{len(self._variables) + 1}", sql, step)
         return self._variables[term]
@@ -87,16 +88,18 @@ class _Plan:
 
 
 def _added_columns(outputs: Sequence[Output], plan: _Plan, read: Callable[[str], str] = str) -> list[str]:
-    """Returns the select list of the outputs. `read` maps a variable's name to an expression for it."""
+    """Returns the select list of the outputs: one `expression AS name` for each of their columns.
+
+    `plan.results` names each output's variables, and `read` maps such a name to an expression for it.
+    """
     select_list = []
     for output, variables in zip(outputs, plan.results, strict=True):
         cells = list(map(read, variables))
         if output.kind == "name":  # A class index becomes its name.
             cases = " ".join(f"WHEN {k} THEN {text(name)}" for k, name in enumerate(output.names))
             cells = [f"CASE {cells[0]} {cases} END"]
-        elif (
-            output.kind == "names"
-        ):  # The labels that apply are joined as "a|b". SUBSTRING drops the first bar.
+        elif output.kind == "names":
+            # One flag per label. Those that apply are joined as "a|b", and SUBSTRING drops the first bar.
             pairs = zip(cells, output.names, strict=True)
             parts = (f"CASE WHEN {cell} THEN {text('|' + name)} ELSE '' END" for cell, name in pairs)
             cells = [f"SUBSTRING({' || '.join(parts)}, 2)"]
@@ -134,6 +137,7 @@ def _subquery(plan: _Plan, select_list: str) -> str:
     """Returns a correlated subquery that runs the steps for one row of the table, and then `select_list`."""
     steps = []
     for step in range(len(plan.steps)):
+        # A step passes on only those earlier variables that a later step, or the result, reads.
         still_needed = [name for name in plan.names(before_step=step) if plan.last_use[name] > step]
         columns = ", ".join([*still_needed, *plan.definitions(step)])
         source = f"FROM _cal_step{step - 1}" if step else ""
@@ -193,9 +197,10 @@ def _translated(query: str, dialect: str) -> str:
 
 def _valid_names(names: Sequence[str], dialect: str) -> list[str]:
     """Respells column names that the dialect forbids or would cut. If two then clash, all get a number."""
-    if dialect == "bigquery":
+    if dialect == "bigquery":  # It allows 300 characters, which leaves room for a prefix or a number.
         names = [re.sub(r"\W", "_", name)[:280] for name in names]
-    if dialect == "postgres":  # It keeps 63 bytes, and a prefix or a number may be added.
+    if dialect == "postgres":
+        # It keeps 63 bytes. The prefix "calibrated_" may take 11, and a name that is cut may need a number.
         names = [
             name if len(name.encode()) < 52 else name.encode()[:46].decode(errors="ignore") for name in names
         ]
@@ -225,7 +230,7 @@ def sql_query(
     outputs = [output._replace(columns=_valid_names(output.columns, dialect)) for output in outputs]
     added = [name for output in outputs for name in output.columns]
     known_columns = keep or inputs  # The table's other columns are not known here.
-    # `joined_header` gives them names that do not clash, followed by `added`, which `zip` drops.
+    # `joined_header` lists them, renamed where they clash with `added`, and then `added`, which `zip` drops.
     returned_as = dict(zip(known_columns, joined_header(known_columns, added, str.casefold), strict=False))
     renamed = {old: new for old, new in returned_as.items() if old != new}
     table_columns = ", ".join(
@@ -233,7 +238,7 @@ def sql_query(
     )
     plan = _Plan(output_terms(outputs, dialect))
     table = ".".join(map(identifier, table.split(".")))
-    if dialect in _WITHOUT_EXCEPT:
+    if dialect in _WITHOUT_EXCEPT:  # These lack `SELECT * EXCEPT`, so they cannot rename a column of `*`.
         if renamed and not keep:
             outputs = [
                 output._replace(columns=[f"calibrated_{name}" for name in output.columns])

@@ -63,7 +63,7 @@ def _literal(value: float | bool) -> str:
         return "NULL"
     digits = repr(float(value)).removesuffix(".0")
     digits += "" if "e" in digits else "e0"
-    return f"({digits})" if digits.startswith("-") else digits
+    return f"({digits})" if digits.startswith("-") else digits  # Negating it must not give "--", a comment.
 
 
 def _number_column(name: str, dialect: str) -> str:
@@ -109,7 +109,7 @@ class _Expander:
         """Returns the "sum", "max" or "min" of the terms, such as `(a + b + c)` or `GREATEST(a, b, c)`."""
         if len(terms) == 1:
             return terms[0]
-        if len(terms) > _TERMS_PER_SUM:
+        if len(terms) > _TERMS_PER_SUM:  # Engines limit an expression's depth, so reduce in chunks.
             starts = range(0, len(terms), _TERMS_PER_SUM)
             return self._reduce(op, [self._reduce(op, terms[k : k + _TERMS_PER_SUM]) for k in starts])
         function, separator = {"sum": ("", " + "), "max": ("GREATEST", ", "), "min": ("LEAST", ", ")}[op]
@@ -132,7 +132,10 @@ class _Expander:
         return np.stack(columns, -1)
 
     def expand(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
-        """Returns the terms of a node's values, given those of its inputs. The caller reshapes them."""
+        """Returns the terms of a node's values, given those of its inputs. The caller reshapes them.
+
+        "numbers" and "category" nodes read the table's columns. `node.data` is the operation's fixed part.
+        """
         if node.op == "numbers":
             cells = (_number_column(name, self._dialect) for name in node.data.columns)
             return np.array([self._term(cell, reads_table=True) for cell in cells])
@@ -140,11 +143,11 @@ class _Expander:
             return np.array([self._term(_category_column(node.data), reads_table=True)])
         if node.op == "constant":
             return self._constants(node.data)
-        if node.op == "gather":
+        if node.op == "gather":  # `data` holds positions in the flattened, concatenated inputs.
             return np.concatenate([terms.ravel() for terms in operands])[node.data]
         if node.op == "take":
             return self._taken(node.data, operands[0])
-        if node.op == "matmul":
+        if node.op == "matmul":  # `[..., 1, in]` times `[out, in]`, summed over `in`.
             weights = self._constants(node.data.T)
             return self._reduce_last_axis(
                 "sum", self._elementwise(_TEMPLATES["multiply"], operands[0][..., None, :], weights)
