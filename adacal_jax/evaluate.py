@@ -36,12 +36,13 @@ def main(argv: Sequence[str]) -> int:
 
     request = EvaluateFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, EvaluateFlags)[0])
     conditions = gate.parse_conditions(request.fail_if or ())
+    # `INPUTS` names these five flags, in this order. One that was not given is None.
     predictions, labels, val_predictions, val_labels, baseline = map(request.path, INPUTS)
     if predictions is None:
         raise UserError("Say what to evaluate: --predictions=FILE_OR_RUN_FOLDER.")
     if os.path.lexists(request.output):  # If it cannot be written to, fail before the analysis.
         output_folder(request.output, request)
-    run_facts = None
+    run_facts = None  # What a training run's folder records about the run.
     if file_names.is_run_folder(predictions):
         from adacal_jax.runs.stored import stored_facts
 

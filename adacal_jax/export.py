@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
         raise UserError("Give --output=FILE.sql or FILE.onnx, with --calibrator or --workdir.")
     deployment = open_deployment(request.calibrator, request.workdir)
     output = local_path(request.output, "--output")
-    inputs = [local_path(str(request.calibrator or request.workdir), "--calibrator")]
+    inputs = [local_path(str(request.calibrator or request.workdir), "--calibrator")]  # Not to overwrite.
     check_output_file(output, "--output", inputs, request.overwrite)
     if deployment.model is not None:  # A run, which is exported with its network.
         from adacal_jax.serving.export import export_model

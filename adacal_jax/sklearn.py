@@ -34,7 +34,7 @@ Features = Any  # Whatever the wrapped classifier takes: an array, a sparse matr
 
 
 def _for_fold(estimator: BaseEstimator, X: Features, train: np.ndarray) -> Features:
-    """Returns `X` as a classifier that is fitted on the rows `train` takes it.
+    """Returns the input `X` for a classifier whose training rows are `train`.
 
     That is `X` itself, except for a precomputed kernel, which keeps only the columns of those rows.
     """
@@ -64,7 +64,7 @@ def _copies(X: Features) -> np.ndarray | None:
         groups = first_copies(np.append(csr.indices[span], csr.data[span]) for span in spans)
     elif (cells := np.asarray(X)).dtype.kind in "biuf":  # Booleans or numbers.
         groups = table_copies(cells.reshape(len(cells), -1))
-    else:
+    else:  # Texts or mixed types: number each column's distinct values.
         columns = cells.reshape(len(cells), -1).T
         codes = np.column_stack([pd.factorize(column.astype(str))[0] for column in columns])
         # A repeated text is always a copy, whereas rows of a table can repeat by chance.
@@ -85,6 +85,7 @@ def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.nd
     # A class that a training fold lacked gets the lowest score.
     lowest = np.zeros((len(scores), 1)) if has_probabilities else scores.min(1, keepdims=True)
     filled = lowest.repeat(len(classes), 1)
+    # The classes that it knows keep their scores, in their columns of `classes`.
     filled[:, [classes.tolist().index(name) for name in estimator.classes_]] = scores
     return filled
 
@@ -170,8 +171,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_classification_targets(y)
         X, y, groups = indexable(X, y, groups)
         self._check_parameters(estimator)
-        # Each fitted classifier's training rows. They are stored only for an ensemble on a precomputed
-        # kernel.
+        # Each classifier's training rows. This stays empty, except for an ensemble on a precomputed kernel.
         self._training_rows: list[np.ndarray] = []
         if sample_weight is not None:
             sample_weight = np.asarray(sample_weight)
@@ -184,6 +184,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         else:
             self.classes_ = np.unique(y)
             params = self._fit_params(fit_params, sample_weight, groups)
+            # `rows` says which row of `X` each held-out score is for. Duplicate rows may become groups.
             rows, scores, groups = self._out_of_fold(X, y, groups, params)
         # Overlapping test folds repeat rows. A row's repeats are not independent, so they form a group.
         if groups is None and len(np.unique(rows)) < len(rows):
@@ -242,7 +243,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def _splits(self, X: Features, y: np.ndarray, groups: Any) -> tuple[list[tuple[np.ndarray, ...]], Any]:
         """Returns each fold's (train, test) rows, and the groups: those given, or else of duplicates."""
         splitter = check_cv(self.cv, y, classifier=True)
-        cv_is_number = splitter is not self.cv and hasattr(splitter, "n_splits")  # Not a splitter or a list.
+        # `check_cv` returns a splitter unchanged, and wraps a list of splits in an object without `n_splits`.
+        cv_is_number = splitter is not self.cv and hasattr(splitter, "n_splits")
         if cv_is_number:
             # Duplicate rows share a fold, provided that there are at least four distinct rows per fold.
             if groups is None and (copies := _copies(X)) is not None:
@@ -253,7 +255,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def _out_of_fold(
         self, X: Features, y: np.ndarray, groups: Any, params: dict
     ) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Fits `estimators_`. Returns the held-out rows of all the folds, their scores, and the groups."""
+        """Fits a classifier on each training fold, and sets `estimators_`.
+
+        Returns:
+          The indices of all the folds' held-out rows; those rows' scores; and `groups`, which if it was None
+          may now group duplicate rows.
+        """
         if len(self.classes_) < 2:
             raise UserError("Calibration needs at least two classes, but y has only one class.")
         splits, groups = self._splits(X, y, groups)
@@ -264,7 +271,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         )
         self.estimators_ = classifiers if self.ensemble else classifiers[-1:]
         if self.ensemble and get_tags(classifiers[0]).input_tags.pairwise:
-            self._training_rows = training_rows
+            self._training_rows = training_rows  # To pick each classifier's columns of a precomputed kernel.
+        # The classifier that is fitted on all the rows has no split, so `zip` leaves it out.
         scores = [
             _scores(classifier, _for_fold(classifier, _safe_indexing(X, test), train), self.classes_)
             for classifier, (train, test) in zip(classifiers, splits, strict=False)
@@ -274,14 +282,14 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def _fit_calibrator(
         self, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None
     ) -> posthoc.Calibrator:
-        """Fits a calibrator on held-out `_scores`, whose labels `y` are values of `classes_`."""
+        """Fits a calibrator on held-out probabilities or margins. The labels `y` are values of `classes_`."""
         class_index = {name: index for index, name in enumerate(self.classes_.tolist())}
         if unknown := set(y.tolist()) - class_index.keys():
             raise UserError(f"y has the label {unknown.pop()!r}, which the frozen classifier does not know.")
         labels = np.array([class_index[name] for name in y.tolist()])
         method = "platt" if self.method == "sigmoid" else self.method
         if len(class_index) > 2 and self.method in ("sigmoid", "isotonic"):
-            method = f"{method}_ovr"
+            method = f"{method}_ovr"  # One-vs-rest.
         are_margins = not hasattr(self.estimators_[0], "predict_proba")
         fit = functools.partial(
             posthoc.calibrate,
@@ -302,15 +310,18 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def predict_proba(self, X: Features) -> np.ndarray:
         """Returns `[N, K]` calibrated probabilities, in the order of `classes_`."""
         check_is_fitted(self)
-        # `train` is None unless `X` is a precomputed kernel and there is an ensemble.
-        member_probs = (
-            self.calibrator_.predict(
-                _scores(classifier, X if train is None else _for_fold(classifier, X, train), self.classes_)
-            )
-            for classifier, train in itertools.zip_longest(self.estimators_, self._training_rows)
-        )
-        mean_probs = np.asarray(sum(member_probs)) / len(self.estimators_)
-        return self.calibrator_.distributions(mean_probs)[:, 0]  # This expands a binary score to two columns.
+
+        def member_probs(member: int) -> np.ndarray:
+            classifier = self.estimators_[member]
+            # Training rows are stored only for an ensemble on a precomputed kernel, where each member takes
+            # the columns of its own.
+            features = _for_fold(classifier, X, self._training_rows[member]) if self._training_rows else X
+            return np.asarray(self.calibrator_.predict(_scores(classifier, features, self.classes_)))
+
+        members = range(len(self.estimators_))
+        mean_probs = np.asarray(sum(map(member_probs, members))) / len(members)
+        # Two classes' margins give `[N]` probabilities. `distributions` makes any shape `[N, 1, K]`.
+        return self.calibrator_.distributions(mean_probs).squeeze(axis=1)
 
     def predict(self, X: Features) -> np.ndarray:
         """Returns the class of highest calibrated probability for each row."""

@@ -37,7 +37,8 @@ def main(argv: Sequence[str]) -> int:
     from adacal_jax.runs import Config, run_sweep  # Slow, so only once Ctrl-C is being handled.
 
     settings, modes = flags.parse(argv, __doc__, _HELP_SECTIONS, Config, _Modes, lists=_AXES)
-    # The lists are taken out of `settings`, which leaves what all the runs share.
+    # The flags that take a list become `run_sweep`'s arguments: --seed=0,1 gives `seeds=[0, 1]`. Popping them
+    # leaves the settings that all the runs share.
     axes = {plural: settings.pop(name) for name, plural in _AXES.items() if name in settings}
     sweep = run_sweep(Config(**settings), **axes, **modes)
     print(sweep)
