@@ -104,8 +104,7 @@ def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
 
 
 def fit_platt(sample: Sample) -> Parameters:
-    """Fits Platt scaling: a logistic regression on the log-odds."""
-    fit = logistic_regression(sample.logs, sample)
+    fit = logistic_regression(sample.logs, sample)  # The only feature is the log-odds.
     return {"slope": np.asarray(fit.slopes[0]), "intercept": fit.intercept}
 
 
@@ -132,10 +131,12 @@ def beta(parameters: Parameters, odds: Array) -> Array:
 
 
 def fit_quadratic(sample: Sample) -> Parameters:
-    """Fits a logistic regression on the log-odds and their square, and records the range of the inputs."""
     fit = logistic_regression(np.hstack([sample.logs, sample.logs**2]), sample)
-    fitted_range = np.array([sample.logs.min(), sample.logs.max()])
-    return {"slopes": fit.slopes, "intercept": fit.intercept, "range": fitted_range}
+    return {
+        "slopes": fit.slopes,
+        "intercept": fit.intercept,
+        "range": np.array([sample.logs.min(), sample.logs.max()]),
+    }
 
 
 def quadratic(parameters: Parameters, odds: Array) -> Array:

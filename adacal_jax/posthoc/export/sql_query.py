@@ -149,8 +149,10 @@ def _subquery(plan: _Plan, select_list: str) -> str:
 def _postgres_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
     """Selects `table_columns` and the outputs. A lateral join keeps the steps' variables out of `table.*`."""
     added = ", ".join(_added_columns(outputs, plan))
-    subquery = _subquery(plan, "*")
-    return f"SELECT {table_columns}, {added} FROM {table} AS {SOURCE}, LATERAL {subquery} AS _cal_results"
+    return (
+        f"SELECT {table_columns}, {added} FROM {table} AS {SOURCE}, "
+        f"LATERAL {_subquery(plan, '*')} AS _cal_results"
+    )
 
 
 def _sqlite_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
