@@ -103,16 +103,21 @@ def finished(records: Sequence[Record]) -> list[Record]:
 def grid(column: Column, method: str) -> dict[float, list[Record]]:
     """Returns a fixed-strength method's finished runs by strength, or `{}` with under two strengths.
 
-    For `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
+    The runs differ only in strength. If other settings, such as `members`, vary too, it is the largest such
+    set. For plain `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
     """
-    runs_by_strength = {}
+    grids: dict[frozenset, dict[float, list[Record]]] = collections.defaultdict(dict)
     for runs in filter(None, map(finished, column.values())):  # The finished runs of each row that has any.
         run = runs[0]  # A row's runs differ only by seed.
         # Neither an adaptive run nor an ensemble of seeds, and the method must have a strength.
         if run.method == method and not run.steered and not run.members and "first_strength" in run.figures:
-            runs_by_strength[run.figures["first_strength"]] = runs
+            other_settings = frozenset(item for item in run.variant.items() if item[0] != "strength")
+            grids[other_settings][run.figures["first_strength"]] = runs
+    other_settings = max(grids, key=lambda settings: len(grids[settings]), default=frozenset())
+    runs_by_strength = grids[other_settings]
     if len(runs_by_strength) < 2:
         return {}
-    if method in _ZERO_IS_STANDARD and (standard := finished(column.get("standard", []))):
+    standard = finished(column.get("standard", []))
+    if method in _ZERO_IS_STANDARD and standard and not other_settings:
         runs_by_strength.setdefault(0.0, standard)
     return dict(sorted(runs_by_strength.items()))
