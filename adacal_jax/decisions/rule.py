@@ -74,7 +74,9 @@ class Rule:
           The class indices, and a bool array of the same shape that is true for "refer to a person".
         """
         classes, refer = self.applied(self._class_probabilities(probs))
-        return classes, refer if unfamiliar is None else refer | unfamiliar
+        if unfamiliar is None:
+            return classes, refer
+        return classes, refer | (unfamiliar[:, None] if self.multilabel else unfamiliar)
 
     def applied(self, values: Array) -> tuple[Array, Array]:
         """The formula of `choose` for `[..., K]` probabilities, without its argument checks."""

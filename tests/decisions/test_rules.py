@@ -150,3 +150,9 @@ def test_each_label_gets_its_own_threshold_which_is_saved(tmp_path):
 def test_abstention_uses_the_same_test():
     sample = oracle.sample(0, 2000, 4, sharpen=2)
     assert conformal.abstention(*sample, 0.2).threshold == decisions.fit(*sample, max_error=0.2).threshold
+
+
+def test_an_unfamiliar_multilabel_row_is_referred_for_all_its_labels():
+    rule = decisions.from_costs(false_negative=1, false_positive=1, multilabel=True)
+    _, refer = rule.choose(np.full((2, 2), 0.9), np.array([True, False]))
+    assert refer.tolist() == [[True, True], [False, False]]
