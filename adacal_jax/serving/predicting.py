@@ -53,7 +53,8 @@ def _priors_note(calibrator: Calibrator, old_priors: np.ndarray, new_priors: np.
     # One share per name in `class_names`. Multi-label priors have a row (absent, present) for each label,
     # and others a single row.
     old, new = (priors[:, 1] if calibrator.multilabel else priors[0] for priors in (old_priors, new_priors))
-    shown = [calibrator.positive] if len(old) == 2 else np.argsort(-np.abs(new - old))[:5].tolist()
+    is_binary = len(old) == 2 and not calibrator.multilabel
+    shown = [calibrator.positive] if is_binary else np.argsort(-np.abs(new - old))[:5].tolist()
     changes = ", ".join(f"{calibrator.class_names[k]!r} from {old[k]:.2%} to {new[k]:.2%}" for k in shown)
     return (
         f"Corrected for new class priors: {changes}{', ...' if len(old) > 5 else ''}. "
