@@ -34,12 +34,16 @@ def _boxes(key: jax.Array, areas: jax.Array, height: int, width: int) -> jax.Arr
 def _blend(
     key: jax.Array, inputs: jax.Array, partner_weight: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Blends each input with a random partner, whose weight is per example `[B]` or per pixel `[B, H, W]`."""
+    """Blends each input with a random partner, whose weight is per example `[B]` or per pixel `[B, H, W]`.
+
+    Returns the blended inputs, the partners' `[B]` indices, and the `[B]` weights of the inputs' own labels.
+    """
     partners = jax.random.permutation(key, len(inputs))
     weight = _per_example(partner_weight, inputs)
     mixed = (1 - weight) * inputs + weight * inputs[partners]
     mixed = mixed.astype(inputs.dtype) if jnp.issubdtype(inputs.dtype, jnp.floating) else mixed
-    return mixed, partners, 1 - partner_weight.reshape(len(inputs), -1).mean(1)
+    own_share = 1 - partner_weight.reshape(len(inputs), -1).mean(1)  # The mean is over any pixels.
+    return mixed, partners, own_share
 
 
 def cutmix(key: jax.Array, images: jax.Array, epsilon: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
