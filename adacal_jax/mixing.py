@@ -13,6 +13,8 @@ __all__ = ["augmix", "cutmix", "mix", "trivial_mix"]
 
 _CHAINS = 3
 _SHIFT = 1 / 16  # Of an image's side.
+_MIN_ALIGNMENT = 0.05
+_ALIGNED_SHIFT_CHANCE = 0.3
 
 
 def _per_example(values: jax.Array, inputs: jax.Array) -> jax.Array:
@@ -114,8 +116,33 @@ def _unit_range(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return (pixels - black) / jnp.maximum(span, 1e-6), black, span
 
 
+def _alignment(pixels: jax.Array, distance: int) -> jax.Array:
+    """Returns the share of the edges in `[B, H, W, C]` images that all have in the same place.
+
+    An edge is the difference between two pixels `distance` apart on a diagonal. The share is about 0 for
+    photos, whose mean image is smooth, and higher for centred objects on a plain background.
+    """
+    edges = pixels[:, distance:, distance:] - pixels[:, :-distance, :-distance]
+    share_in_mean = jnp.mean(edges.mean(0) ** 2) / jnp.maximum(jnp.mean(edges**2), 1e-12)
+    # The mean of B unrelated images keeps 1 / B of their edges by chance.
+    return (len(pixels) * share_in_mean - 1) / max(len(pixels) - 1, 1)
+
+
+def _shifts(key: jax.Array, pixels: jax.Array) -> jax.Array:
+    """Draws each image's shift down and across, `[B, 2]`.
+
+    Most aligned images stay in place, since their position is a cue that will hold at test time.
+    """
+    max_shift = round(_SHIFT * min(pixels.shape[1:3]))
+    shifts = jax.random.randint(key, (len(pixels), 2), -max_shift, max_shift + 1)
+    if max_shift == 0:
+        return shifts
+    chance = jnp.where(_alignment(pixels, max_shift) > _MIN_ALIGNMENT, _ALIGNED_SHIFT_CHANCE, 1.0)
+    return jnp.where(jax.random.uniform(jax.random.fold_in(key, 1), (len(pixels), 1)) < chance, shifts, 0)
+
+
 def _trivial_augment(key: jax.Array, images: jax.Array, chance: jax.Array) -> jax.Array:
-    """Shifts every image, and with probability `chance` applies one random operation at a random level."""
+    """Shifts the images, and with probability `chance` applies one random operation at a random level."""
     coin_key, choice_key, level_key, shift_key = jax.random.split(key, 4)
     batch_size, num_operations = len(images), len(photo_ops.Levels._fields)
     is_changed = jax.random.uniform(coin_key, (batch_size,)) < chance
@@ -123,9 +150,8 @@ def _trivial_augment(key: jax.Array, images: jax.Array, chance: jax.Array) -> ja
     operation = jax.random.randint(choice_key, (batch_size,), 0, num_operations)
     # Every operation runs on every image, at level 0 unless it is the chosen one.
     levels = photo_ops.Levels(*(jnp.where(operation == k, level, 0) for k in range(num_operations)))
-    max_shift = round(_SHIFT * min(images.shape[1:3]))
-    shifts = jax.random.randint(shift_key, (batch_size, 2), -max_shift, max_shift + 1)
     pixels, black, span = _unit_range(images)
+    shifts = _shifts(shift_key, pixels)
     pixels = jax.vmap(photo_ops.warped)(jax.vmap(photo_ops.recoloured)(pixels, levels), levels, shifts)
     return (black + span * pixels).reshape(images.shape)
 
@@ -135,9 +161,10 @@ def trivial_mix(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Augments a batch with one strength, which runs from a small shift to TrivialAugment with mixing.
 
-    Every image is shifted by up to a sixteenth of its side, with mirrored edges. With probability
-    `min(strength, 1)` it gets one TrivialAugment operation. With probability `strength - 0.5` it is then
-    mixed with a partner, by mixup or CutMix. No image is flipped. Tabular inputs get only the mixup.
+    Every image is shifted by up to a sixteenth of its side, with mirrored edges. If the batch's images are
+    aligned, as centred objects on a plain background are, only 30% are shifted. With probability
+    `min(strength, 1)` an image gets one TrivialAugment operation. With probability `strength - 0.5` it is
+    then mixed with a partner, by mixup or CutMix. No image is flipped. Tabular inputs get only the mixup.
 
     Args:
       key: a PRNG key.

@@ -95,6 +95,15 @@ def test_strength_zero_only_shifts_with_mirrored_edges(shape):
     assert (lam == 1).all() and len(shifts) > 4
 
 
+@pytest.mark.parametrize(("shared", "chance"), [(0, 1.0), (0.1, 1.0), (1, 0.3)])
+def test_images_that_share_a_pattern_are_shifted_less_often(shared, chance):
+    rng = np.random.default_rng(0)
+    images = np.float32(rng.random((1000, 16, 16)) + shared * rng.random((16, 16)))
+    found, _, _ = mixing.trivial_mix(KEY, images, 0.0)
+    is_shifted = np.abs(found - images).max((1, 2)) > 1e-4
+    assert is_shifted.mean() == approx(chance * 8 / 9, abs=0.04)  # One of the nine shifts is no shift.
+
+
 @pytest.mark.parametrize(("strength", "changed", "mixed"), [(0.4, 0.4, 0), (1.0, 1, 0.5), (1.5, 1, 1)])
 def test_the_strength_sets_how_many_images_are_changed_and_mixed(strength, changed, mixed):
     images = np.float32(np.random.default_rng(0).random((1000, 7, 7, 3)))  # Too small to be shifted.
