@@ -60,7 +60,7 @@ def _search(rule: Rule, probs: np.ndarray, labels: np.ndarray, rows: Rows) -> Se
     if rule.kind == "f1":
         threshold = f1_threshold(probs[:, rule.positive], labels == rule.positive, weights)
         # The other fields explain a guarantee that failed, and F1 has no guarantee.
-        return Search(threshold, estimate=None, lowest_rate=math.nan, growth=1)
+        return Search(threshold, estimate=None, starting_rate=math.nan, growth=1)
     assert rule.target is not None and rule.certainty is not None
     if rule.kind == "max_error":
         correct = probs.argmax(1) == labels
@@ -75,15 +75,15 @@ def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
     """Says why no threshold passed, how much data it would take, and what the best estimate is."""
     assert rule.target is not None and rule.certainty is not None
     count, units = (len(rows), "rows") if rows.groups is None else (int(rows.groups.max()) + 1, "groups")
-    if math.isnan(search.lowest_rate):  # No error rate could be computed.
+    if math.isnan(search.starting_rate):  # No error rate could be computed.
         reason = "there are no positives"
     elif math.isfinite(search.growth):  # It would pass with `growth` times as much data.
         needed = max(int(float(f"{count * search.growth:.2g}")), count + 1)  # To 2 significant digits.
         reason = f"{count:,} {units} are too few, and it would take about {needed:,}"
     elif rule.kind == "max_error":
-        reason = f"even the most confident predictions are {search.lowest_rate:.1%} wrong"
+        reason = f"even the most confident predictions are {search.starting_rate:.1%} wrong"
     else:
-        reason = f"even the highest scores have a precision of {1 - search.lowest_rate:.1%}"
+        reason = f"even the highest scores have a precision of {1 - search.starting_rate:.1%}"
     estimate = "No threshold reaches it in these rows."
     if search.estimate is not None:
         estimate = f"The best estimate, with no guarantee, is a threshold of {search.estimate!r}."

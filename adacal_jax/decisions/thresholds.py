@@ -24,13 +24,13 @@ class Search(NamedTuple):
     Attributes:
       threshold: the loosest threshold that passed, or None.
       estimate: the loosest threshold whose observed error rate is within the limit, or None.
-      lowest_rate: the observed error rate where the test began.
+      starting_rate: the observed error rate where the test began.
       growth: if none passed, about how many times the data it would take. Infinite if more would not help.
     """
 
     threshold: float | None
     estimate: float | None
-    lowest_rate: float
+    starting_rate: float
     growth: float
 
 
@@ -46,6 +46,17 @@ def _candidates(scores: np.ndarray) -> np.ndarray:
     count = len(scores)
     ranks = np.concatenate([np.linspace(1, count, _GRID), np.geomspace(1, count, _GRID)]).round().astype(int)
     return scores[np.unique(ranks) - 1]
+
+
+def _growth_needed(counts: ErrorCounts, start: int, limit: float, certainty: float) -> float:
+    """Returns how many times the data it would take for some threshold to pass, at today's error rates."""
+    # A rate in a handful of rows says little, so a threshold needs a quarter of the weight at `start`.
+    is_eligible = counts.weight >= counts.weight[start] / 4
+    rows, rate = counts.effective_rows[is_eligible], counts.rate[is_eligible]
+    for growth in _GROWTH.tolist():
+        if (_p_values(growth * rows, rate, limit) <= 1 - certainty).any():
+            return growth
+    return math.inf
 
 
 def _test_in_sequence(
@@ -66,16 +77,9 @@ def _test_in_sequence(
     # The estimate, with no guarantee, is the loosest threshold whose observed rate is within the limit.
     within_limit = np.flatnonzero(counts.rate <= limit)
     estimate = printable_threshold(float(thresholds[within_limit[-1]]), scores) if len(within_limit) else None
-    if num_passed:
-        threshold = printable_threshold(float(thresholds[start + num_passed - 1]), scores)
-        return Search(threshold, estimate, lowest_rate=float(counts.rate[start]), growth=1.0)
-    # None passed. Repeat the tests as if there were more rows with the same error rates. `would_pass` has a
-    # row for each of the rising multiples `_GROWTH` of the data, and a column for each threshold.
-    would_pass = _p_values(_GROWTH[:, None] * counts.effective_rows, counts.rate, limit) <= 1 - certainty
-    # A rate in a handful of rows says little, so a threshold needs a quarter of the weight at `start`.
-    is_enough = np.any(would_pass[:, counts.weight >= counts.weight[start] / 4], axis=1)
-    growth = float(_GROWTH[is_enough.argmax()]) if is_enough.any() else math.inf
-    return Search(threshold=None, estimate=estimate, lowest_rate=float(counts.rate[start]), growth=growth)
+    threshold = printable_threshold(float(thresholds[start + num_passed - 1]), scores) if num_passed else None
+    growth = 1.0 if num_passed else _growth_needed(counts, start, limit, certainty)
+    return Search(threshold, estimate, starting_rate=float(counts.rate[start]), growth=growth)
 
 
 def selective_threshold(
@@ -125,7 +129,7 @@ def recall_threshold(
 ) -> Search:
     """Finds a threshold below which at most a share `limit` of the positives fall."""
     if not is_positive.any():
-        return Search(threshold=None, estimate=None, lowest_rate=math.nan, growth=math.inf)
+        return Search(threshold=None, estimate=None, starting_rate=math.nan, growth=math.inf)
     positives = scores[is_positive]
     thresholds = np.unique(positives)  # In rising order: for recall, the lowest is the safest.
     counts = error_counts(  # Every positive counts, and is an error at the thresholds above its score.

@@ -30,7 +30,7 @@ class ResolvedConfig(Config):
     augment: str
 
 
-def _or(value: T | None, default: T) -> T:
+def _or_default(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
@@ -49,18 +49,20 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
     # A combination such as ls+mixup has no single strength: each part has its own, and its own adapt_rate.
     has_one_strength = method.regularizer.default is not None
     with_defaults = {
-        "strength": _or(config.strength, method.regularizer.default),
-        "adapt_rate": _or(config.adapt_rate, method.regularizer.adapt_rate if has_one_strength else None),
-        "adapt_start": _or(config.adapt_start, scaled_epoch(_THESIS_ADAPT_START, epochs)),
-        "class_signal": _or(config.class_signal, "predicted"),
+        "strength": _or_default(config.strength, method.regularizer.default),
+        "adapt_rate": _or_default(
+            config.adapt_rate, method.regularizer.adapt_rate if has_one_strength else None
+        ),
+        "adapt_start": _or_default(config.adapt_start, scaled_epoch(_THESIS_ADAPT_START, epochs)),
+        "class_signal": _or_default(config.class_signal, "predicted"),
     }
     settings = {name: value if name in method.settings else None for name, value in with_defaults.items()}
     # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination or a `Method` stays as it is.
     use_plain_name = has_one_strength and not isinstance(config.method, Method)
     return settings | {
         "method": method.name if use_plain_name else config.method,
-        "top_r": _or(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
-        "threshold": _or(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
+        "top_r": _or_default(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
+        "threshold": _or_default(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
         "members": None if config.members == 1 else config.members,
     }
 
@@ -70,25 +72,25 @@ def _model_settings(config: Config, method: Method, default: str, own_model: boo
     is_probe_of_inputs = method.probe and not config.model  # A linear probe needs no backbone.
     if own_model or config.pretrained is not None or is_probe_of_inputs:
         return {"model": None, "width": None}
-    model = _or(config.model, default)
-    return {"model": model, "width": _or(config.width, 16 if model == "small_cnn" else 64)}
+    model = _or_default(config.model, default)
+    return {"model": model, "width": _or_default(config.width, 16 if model == "small_cnn" else 64)}
 
 
 def _method_choices(config: Config, input_type: type[InputType]) -> Json:
     """Returns the method's defaults for the optimiser, schedule, warm-up, weight averaging and flip TTA."""
     method = methods.get(config.method or "")  # It is set by now: `or ""` is for the type checker.
-    optimizer = method.optimizer if input_type is Images else "sgd"  # On tables, Muon loses to SGD.
-    if method.optimizer != "sgd":  # The method keeps its own optimiser's schedule, even if another is used.
+    default_optimizer = method.optimizer if input_type is Images else "sgd"  # On tables, Muon loses to SGD.
+    if method.optimizer != "sgd":  # `adacal` keeps Muon's schedule, even where another optimiser runs.
         schedule = OPTIMIZERS[method.optimizer].schedule
     elif method.averaged:
         schedule = "constant"
     else:
-        schedule = OPTIMIZERS[config.optimizer or optimizer].schedule
+        schedule = OPTIMIZERS[config.optimizer or default_optimizer].schedule
     warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}  # In epochs. Other schedules get one.
     return {
-        "optimizer": optimizer,
+        "optimizer": default_optimizer,
         "schedule": schedule,
-        "warmup_epochs": warmups.get(_or(config.schedule, schedule), 1.0),
+        "warmup_epochs": warmups.get(_or_default(config.schedule, schedule), 1.0),
         "average": method.averaged,
         "flip_tta": method.flip_tta and config.augment != "none",
     }
@@ -119,8 +121,8 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
         config = dataclasses.replace(config, optimizer=config.optimizer or fine_tuning.optimizer)
     if config.freeze:
         default_epochs, default_augment = 30, "none"
-    epochs = _or(config.epochs, default_epochs)
-    config = dataclasses.replace(config, epochs=epochs, augment=_or(config.augment, default_augment))
+    epochs = _or_default(config.epochs, default_epochs)
+    config = dataclasses.replace(config, epochs=epochs, augment=_or_default(config.augment, default_augment))
     settings: Json = vars(config) | {"freeze": config.freeze or None}
     settings |= _model_settings(config, method, default_model, own_model)
     settings |= _method_settings(config, method, epochs)
@@ -132,9 +134,11 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
         rate: float | None = optimizer.learning_rate
         if fine_tuning and not config.freeze and config.optimizer == "adamw":
             rate = fine_tuning.learning_rate  # If None, it too is left for `training_settings`.
-        settings["learning_rate"] = _or(config.learning_rate, rate)
-        settings["weight_decay"] = _or(config.weight_decay, optimizer.weight_decay)
-        settings["batch_size"] = _or(config.batch_size, fine_tuning.batch_size if fine_tuning else 128)
+        settings["learning_rate"] = _or_default(config.learning_rate, rate)
+        settings["weight_decay"] = _or_default(config.weight_decay, optimizer.weight_decay)
+        settings["batch_size"] = _or_default(
+            config.batch_size, fine_tuning.batch_size if fine_tuning else 128
+        )
     for name, choice in choices.items():
         # When fine-tuning, the optimiser stays set, because its default is then not the method's.
         if settings[name] == choice and not (name == "optimizer" and fine_tuning):
@@ -162,7 +166,7 @@ def training_settings(
     """Returns what `training.fit` needs, for a training split of `examples` rows."""
     method, fine_tuning = methods.get(config.method), _fine_tuning(config)
     choices = _method_choices(config, input_type)
-    chosen = {name: _or(getattr(config, name), choice) for name, choice in choices.items()}
+    chosen = {name: _or_default(getattr(config, name), choice) for name, choice in choices.items()}
     optimizer_name = chosen["optimizer"]
     batch_size = config.batch_size or _muon_batch_size(examples)  # Only Muon's is still unset.
     steps = max(config.epochs * (examples // batch_size), 1)
@@ -174,7 +178,7 @@ def training_settings(
             warmup_epochs=chosen["warmup_epochs"],
             average=chosen["average"],
             learning_rate=config.learning_rate or _learning_rate(optimizer_name, steps),
-            weight_decay=_or(config.weight_decay, OPTIMIZERS[optimizer_name].weight_decay),
+            weight_decay=_or_default(config.weight_decay, OPTIMIZERS[optimizer_name].weight_decay),
             clip_norm=config.clip_norm,
         ),
         epochs=config.epochs,

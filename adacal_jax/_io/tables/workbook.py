@@ -111,15 +111,14 @@ def _open_sheet(path: Path, wanted_name: str | None) -> Any:
 
 
 def _fill_merged_cells(sheet: Any, rows: list[list], data_start: int) -> None:
-    """Copies each merged cell's value over its whole range, in place, from `rows[data_start]` on."""
-    top, left = sheet.start or (0, 0)  # Where `rows` begin in the sheet.
-    for (first_row, first_column), (last_row, last_column) in sheet.merged_cell_ranges or ():
-        # The range includes its ends, and is in the sheet's coordinates. Make it relative to `rows`, and
-        # clip it to their width. The value is in its top left cell.
-        columns = range(max(first_column - left, 0), min(last_column - left + 1, sheet.width))
-        if first_row - top >= data_start and columns:
-            for cells, column in itertools.product(rows[first_row - top : last_row - top + 1], columns):
-                cells[column] = rows[first_row - top][columns[0]]
+    """Copies each merged cell's value over its range, in place. Ranges that begin above the data are left."""
+    origin = np.array(sheet.start or (0, 0))  # Where `rows` begin in the sheet.
+    for corners in sheet.merged_cell_ranges or ():
+        (top, left), (bottom, right) = corners - origin  # Inclusive indices into `rows`.
+        columns = range(max(left, 0), min(right + 1, sheet.width))
+        if top >= data_start:
+            for cells, column in itertools.product(rows[top : bottom + 1], columns):
+                cells[column] = rows[top][columns[0]]  # Only the top left cell holds the value.
 
 
 def open_workbook(path: Path, dialect: Dialect) -> TableReader:
