@@ -94,16 +94,21 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
     }
 
 
-def accuracy_and_nll(runs: Sequence[Record]) -> str:
-    return ", ".join(cell(runs, metric).text(usual_seeds=1) for metric in ("accuracy", "nll"))
+def accuracy_and_nll(runs: Sequence[Record], seeds: set[int]) -> str:
+    chosen = [run for run in runs if run.seed in seeds]
+    cells = (cell(chosen, metric)._replace(deviation=None) for metric in ("accuracy", "nll"))
+    return ", ".join(x.text(usual_seeds=len(seeds)) for x in cells)
 
 
 def steering_table(records: Sequence[Record]) -> str:
-    """Each cell is the accuracy and NLL of seed 0, or empty if that strength was not run."""
+    """Each cell is the mean accuracy and NLL over the seeds that its whole row has, or empty if not run."""
     lines = [["Setting", *STRENGTHS]]
     for title, setup in STEERING.items():
-        rows = column([run for run in records if run.seed == 0], setup)
-        cells = [accuracy_and_nll(rows[row]) if row in rows else "" for row in STRENGTHS.values()]
+        rows = column(records, setup)
+        seeds = set.intersection(
+            *({run.seed for run in rows[row]} for row in STRENGTHS.values() if row in rows)
+        )
+        cells = [accuracy_and_nll(rows[row], seeds) if row in rows else "" for row in STRENGTHS.values()]
         lines.append([title, *cells])
     return markdown_table(lines)
 
