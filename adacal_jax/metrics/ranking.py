@@ -1,5 +1,6 @@
 """Ranking metrics. They complement calibration, since a calibrated model may still discriminate poorly."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 import jax
@@ -86,6 +87,29 @@ def _aurc(inputs: Inputs, top: TopPredictions) -> jax.Array:
     return confidence_curve(inputs, top).aurc()
 
 
+def _measure_ranking(
+    metric: Callable[[Inputs, TopPredictions], jax.Array],
+    scores: ArrayLike,
+    labels: ArrayLike,
+    mask: ArrayLike | None,
+    weights: ArrayLike | None,
+    ignore_label: int | None,
+    multilabel: bool,
+) -> jax.Array:
+    """Runs a metric of binary scores. They are read as log-odds, so that any real number is valid."""
+    inputs = prepare(
+        scores,
+        labels,
+        mask,
+        from_logits=True,
+        binary=True,
+        weights=weights,
+        ignore_label=ignore_label,
+        multilabel=multilabel,
+    )
+    return measure(metric, inputs)
+
+
 def auroc(
     scores: ArrayLike,
     labels: ArrayLike,
@@ -114,20 +138,7 @@ def auroc(
     >>> print(auroc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]))
     0.75
     """
-    # The scores are read as log-odds, so that any real number is valid.
-    return measure(
-        _auroc,
-        prepare(
-            scores,
-            labels,
-            mask,
-            from_logits=True,
-            binary=True,
-            weights=weights,
-            ignore_label=ignore_label,
-            multilabel=multilabel,
-        ),
-    )
+    return _measure_ranking(_auroc, scores, labels, mask, weights, ignore_label, multilabel)
 
 
 def average_precision(
@@ -154,20 +165,7 @@ def average_precision(
     Returns:
       A scalar in [0, 1], or NaN if there are no positive examples. Higher is better.
     """
-    # The scores are read as log-odds, so that any real number is valid.
-    return measure(
-        _average_precision,
-        prepare(
-            scores,
-            labels,
-            mask,
-            from_logits=True,
-            binary=True,
-            weights=weights,
-            ignore_label=ignore_label,
-            multilabel=multilabel,
-        ),
-    )
+    return _measure_ranking(_average_precision, scores, labels, mask, weights, ignore_label, multilabel)
 
 
 def aurc(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
