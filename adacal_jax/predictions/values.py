@@ -94,11 +94,13 @@ def checked_values(
     """
     refuse_invalid(values, logits, multilabel, place)
     is_per_class = values.shape[1] > 1 and not multilabel
+    if not logits and not is_per_class:
+        return values.clip(0, 1), []
     if not logits:
         sums = values.sum(1, dtype=np.float64)
         worst_error = np.abs(sums - 1).max()
         tolerance = row_tolerance(values.shape[1]) - 1e-5  # The margin covers a later sum in float32.
-        if not is_per_class or worst_error < tolerance:
+        if worst_error < tolerance:
             return values.clip(0, 1), []
         note = f"Rounding left rows up to {worst_error:.2g} from summing to 1, so they were rescaled."
         return values.clip(0, 1) / sums[:, None], [note]
