@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import io
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +15,15 @@ HEAD_BYTES = 1 << 22
 COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 # One code page only: a table has too few words to tell café in Windows-1252 from cafй in 1251.
 _CODE_PAGE = "cp1252"
+# By detected encoding, the codec that reads it and skips its BOM. An empty file's encoding is None.
+_DETECTED = {
+    None: "utf-8",
+    "utf-8": "utf-8",
+    "utf-16le": "utf-16",
+    "utf-16be": "utf-16",
+    "utf-32le": "utf-32",
+    "utf-32be": "utf-32",
+}
 
 
 @contextlib.contextmanager
@@ -45,15 +53,13 @@ def encoding_of(path: Path, given: str | None) -> str:
         # Steps of four bytes keep the units of UTF-16 and UTF-32 whole.
         while len(head) > HEAD_BYTES / 2 and head[-1] >= 0x80:
             head = head[:-4]
-        unicode = json.detect_encoding(head)  # UTF-8, -16 or -32, by a BOM or by the zero bytes.
-        # Try that encoding, then Windows-1252. A file that needs any other guess is taken to be binary.
-        decoded = UnicodeDammit(head, user_encodings=[unicode, _CODE_PAGE])
-        is_unicode = not decoded.original_encoding or decoded.original_encoding.startswith("utf")
-        given = unicode if is_unicode else decoded.original_encoding
-        if head and (decoded.contains_replacement_characters or given not in (unicode, _CODE_PAGE)):
+        decoded = UnicodeDammit(head, user_encodings=["utf-8", _CODE_PAGE])  # A BOM overrules these two.
+        if "\0" in (decoded.unicode_markup or "")[:100]:  # No header holds a zero byte.
             raise UserError(
-                f"{path} is not text, and its extension is not a known format. Save it as CSV or .npz."
+                f"{path} is not text, and its extension is not a known format. Save it as CSV or .npz. "
+                "If it is UTF-16 without a BOM, pass --encoding=utf-16-le."
             )
+        given = _DETECTED.get(decoded.original_encoding, _CODE_PAGE)
     try:
         name = codecs.lookup(str(given)).name
     except LookupError:
