@@ -1,6 +1,6 @@
 """The `adacal` command, which is also `python -m adacal_jax`."""
 
-import importlib
+import runpy
 import sys
 
 _COMMANDS = {  # Each command's module, and its line of help.
@@ -32,7 +32,7 @@ def run() -> None:
         sys.exit(f"Error: {name!r} is not a command.\n\n{usage}")
     else:
         module, _ = _COMMANDS[name]
-        importlib.import_module(f"adacal_jax.{module}").run()
+        runpy.run_module(f"adacal_jax.{module}", run_name="__main__")  # As `python -m` would.
 
 
 if __name__ == "__main__":

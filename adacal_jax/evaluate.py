@@ -68,9 +68,5 @@ def main(argv: Sequence[str]) -> int:
     return gate.FAILED_STATUS if failures else 0
 
 
-def run() -> None:
-    process.run(main)
-
-
 if __name__ == "__main__":
-    run()
+    process.run(main)

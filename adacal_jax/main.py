@@ -32,9 +32,5 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def run() -> None:
-    process.run(main, afterwards="The same command resumes the run.")
-
-
 if __name__ == "__main__":
-    run()
+    process.run(main, afterwards="The same command resumes the run.")

@@ -41,9 +41,5 @@ def main(argv: Sequence[str]) -> int:
     return FAILED_STATUS if failed else 0
 
 
-def run() -> None:
-    process.run(main)
-
-
 if __name__ == "__main__":
-    run()
+    process.run(main)

@@ -26,9 +26,5 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def run() -> None:
-    process.run(main)
-
-
 if __name__ == "__main__":
-    run()
+    process.run(main)

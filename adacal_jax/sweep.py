@@ -45,9 +45,5 @@ def main(argv: Sequence[str]) -> int:
     return 1 if sweep.failed and not modes.get("dry_run") else 0
 
 
-def run() -> None:
-    process.run(main, afterwards="The same command resumes the sweep.")
-
-
 if __name__ == "__main__":
-    run()
+    process.run(main, afterwards="The same command resumes the sweep.")

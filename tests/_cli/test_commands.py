@@ -1,4 +1,3 @@
-import importlib
 import re
 import sys
 
@@ -28,7 +27,7 @@ def test_an_unknown_command_is_named(monkeypatch):
 
 @pytest.mark.parametrize("command", MODULES)
 def test_help_opens_with_an_example_and_lists_every_flag_once(command, monkeypatch, capsys):
-    importlib.import_module(f"adacal_jax.{MODULES[command]}")
+    monkeypatch.delitem(sys.modules, f"adacal_jax.{MODULES[command]}", raising=False)  # As in a new process.
     parsers, real = [], flags._help
     monkeypatch.setattr(flags, "_help", lambda parser, *rest: parsers.append(parser) or real(parser, *rest))
     with pytest.raises(SystemExit):
