@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,22 +27,17 @@ class Stored(NamedTuple):
 
 
 @contextlib.contextmanager
-def _open(path: Path, member: str | None) -> Iterator[IO[bytes]]:
-    """Opens an `.npy` file, or the entry `member` of an `.npz` file. A parsing error becomes a UserError."""
+def _parsing(path: Path | zipfile.Path) -> Iterator[None]:
+    """Turns an error in parsing a file into a `UserError` that names it."""
     try:
-        if member is None:
-            with path.open("rb") as file:
-                yield file
-        else:
-            with zipfile.ZipFile(path) as archive, archive.open(member) as packed:
-                yield packed
+        yield
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError, RuntimeError) as error:
         raise UserError(f"{path} is damaged, or is not a NumPy file: {error}") from error
 
 
-def stored_array(path: Path, member: str | None = None) -> Stored:
-    """Reads only the header of an `.npy` file, or of the entry `member` of an `.npz` file."""
-    with _open(path, member) as file:
+def stored_array(path: Path | zipfile.Path) -> Stored:
+    """Reads only the header of an `.npy` file, which may be inside an `.npz` file."""
+    with _parsing(path), path.open("rb") as file:
         if np.lib.format.read_magic(file) == (1, 0):  # The version of the file format.
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         else:
@@ -51,10 +46,10 @@ def stored_array(path: Path, member: str | None = None) -> Stored:
     def read() -> np.ndarray:
         if dtype.hasobject:
             raise UserError(
-                f"{path}{f' ({member})' if member else ''} holds pickled objects, which are never loaded. "
+                f"{path} holds pickled objects, which are never loaded. "
                 "Save numbers, or text with .astype(str)."
             )
-        with _open(path, member) as file:
+        with _parsing(path), path.open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
     return Stored(shape, dtype, read)
@@ -64,18 +59,16 @@ def mapped_array(path: Path) -> np.ndarray:
     """Returns an `.npy` file's array, memory-mapped and read-only."""
     if (stored := stored_array(path)).dtype.hasobject:
         return stored.read()  # Raises the error about pickled objects.
-    with _open(path, member=None):  # Only for its message about a damaged file.
+    with _parsing(path):
         return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
 def stored_arrays(path: Path) -> dict[str, Stored]:
     """Returns the arrays of an `.npz` file by name, without loading their data."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if name.endswith(".npy")]
-    except zipfile.BadZipFile as error:
-        raise UserError(f"{path} is damaged, or is not an .npz file: {error}") from error
-    return {name.removesuffix(".npy"): stored_array(path, name) for name in members}
+    with _parsing(path):
+        archive = zipfile.ZipFile(path)  # It stays open for as long as one of its arrays may be read.
+    members = [name for name in archive.namelist() if name.endswith(".npy")]
+    return {name.removesuffix(".npy"): stored_array(zipfile.Path(archive, name)) for name in members}
 
 
 def is_array_file(path: Path) -> bool:
