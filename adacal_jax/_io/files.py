@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import glob
 import inspect
 import json
 import math
 import os
 import re
+import tempfile
 import types
 import typing
 import uuid
@@ -21,7 +23,6 @@ from adacal_jax.errors import UserError
 Json = dict[str, Any]
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # One slash, as `Path` collapses "//" to "/".
-_PARTIAL = re.compile(r"\.(.*\.)?[0-9a-f]{8}\.partial")
 
 
 def local_path(path: str | os.PathLike, flag: str) -> Path:
@@ -39,33 +40,25 @@ def local_path(path: str | os.PathLike, flag: str) -> Path:
 
 def remove_partials(folder: Path, name: str = "") -> None:
     """Removes the temporary files that a killed `atomic` left in `folder`: all, or those for one `name`."""
-    for path in folder.iterdir():
-        # Of a temporary file such as ".results.json.1a2b3c4d.partial", `match[1]` is "results.json.".
-        match = _PARTIAL.fullmatch(path.name)
-        if match and (not name or match[1] == f"{name}."):
-            path.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which replaces `path` if the `with` block ends without an error."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    except OSError as error:  # Name `path` in the message, and not the temporary file.
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    stem = glob.escape(name) or "*"
+    for path in folder.glob(f".{stem}.{'[0-9a-f]' * 8}.partial"):  # Such as ".results.json.1a2b3c4d.partial".
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """Opens a temporary binary file, which replaces `path` if the `with` block ends without an error."""
-    with staged(path) as partial, partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:  # Name `path` in the message, and not the temporary file.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def utf8(text: str) -> bytes:
@@ -110,11 +103,8 @@ def make_folder(path: Path, flag: str) -> None:
     """Creates a folder and checks that it is writable, so that a long job fails early and not on saving."""
     try:
         path.mkdir(parents=True, exist_ok=True)
-        probe = path / f".{uuid.uuid4().hex[:8]}.partial"
-        try:
-            probe.write_bytes(b"\n")
-        finally:
-            probe.unlink(missing_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path, prefix=".", buffering=0) as probe:
+            probe.write(b"\n")
     except OSError as error:
         raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another {flag}.") from error
 

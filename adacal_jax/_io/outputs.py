@@ -9,7 +9,7 @@ from pathlib import Path
 
 from adacal_jax._io import file_names
 from adacal_jax._io.claim import claim
-from adacal_jax._io.files import make_folder, remove_partials, staged, utf8
+from adacal_jax._io.files import atomic, make_folder, remove_partials, utf8
 from adacal_jax.errors import UserError
 
 _MANIFEST = ".adacal_files"  # The SHA-256 of each file that we wrote, one a line.
@@ -107,15 +107,15 @@ class OutputFolder:
             # every file still counts as ours if the renames are interrupted.
             digests = [*old_digests.values(), *map(digest, new_files.values())]
             new_files[self.path / _MANIFEST] = "\n".join(digests).encode()
-            # The staged files are renamed as the stack closes, in reverse order, so the manifest is first.
+            # The files are renamed as the stack closes, in reverse order, so the manifest is first.
             with contextlib.ExitStack() as renames:
                 for path, content in new_files.items():
                     path.parent.mkdir(exist_ok=True)
                     remove_partials(path.parent, path.name)
-                    with renames.enter_context(staged(path)).open("wb") as file:
-                        file.write(content)
-                        file.flush()
-                        os.fsync(file.fileno())
+                    file = renames.enter_context(atomic(path))
+                    file.write(content)
+                    file.flush()  # Here, so that a full disk is found before the first rename.
+                    os.fsync(file.fileno())
             for path in stale_files:
                 path.unlink()
 
