@@ -3,7 +3,7 @@
 import collections
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from adacal_jax._io.cells import is_missing, is_number, key, number, tidy
 from adacal_jax._io.tables import names
@@ -25,12 +25,28 @@ def mostly_numeric(rows: Sequence[Sequence[str]]) -> list[int]:
     return [i for i, count in counts.items() if 2 * count > len(rows)]
 
 
-def _is_word(cell: str) -> bool:
-    return not is_number(cell) and not is_missing(cell)
-
-
 def _is_fraction(cell: str) -> bool:
     return is_number(cell) and not number(cell).is_integer()
+
+
+def _header_like(rows: list[list[str]], body: list[list[str]]) -> Iterator[int]:
+    """Yields the index of each early row that has words above the numeric columns of the data rows `body`."""
+    numeric_columns = mostly_numeric(body)
+    body_cells = {(i, cell) for cells in body for i, cell in enumerate(cells) if cell.strip()}
+    data_rows_above = 0
+    for index, cells in enumerate(rows[:_MAX_TITLE_LINES]):
+        above_numbers = [cells[i] for i in numeric_columns if i < len(cells)]
+        if any(map(is_number, above_numbers)):
+            data_rows_above += 1
+        elif (
+            not all(map(is_missing, above_numbers))
+            and cells not in rows[:index]  # It is not a repeat of the header.
+            # None of its cells recurs in that column's data.
+            and (len(rows) == 2 or body_cells.isdisjoint(enumerate(cells)))
+            # Title lines may hold numbers, but there are few of them, and no more than the rows below.
+            and data_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1)
+        ):
+            yield index
 
 
 def find_header(name: str, rows: list[list[str]]) -> int:
@@ -49,36 +65,14 @@ def find_header(name: str, rows: list[list[str]]) -> int:
         for i, cells in enumerate(rows[:-1][:_MAX_TITLE_LINES])
         if filled(cells) >= max(min(2, width), width - 1)
     ]
-    if not full_rows:
+    candidates = [i for i in _header_like(rows, body) if i in full_rows]
+    with_usual_name = [
+        i for i in candidates if any(re.fullmatch(_USUAL_NAMES, key(cell)) for cell in rows[i])
+    ]
+    best = with_usual_name or candidates or full_rows[:1]  # With no candidate, the first that is wide enough.
+    if not best or any(map(_is_fraction, rows[best[-1]])):  # A column may be called 3, but 0.25 is data.
         raise UserError(f"{name} has no header. Add a first row that names the columns, such as label,p0,p1.")
-    numeric_columns = mostly_numeric(body)
-    body_cells = {(i, cell) for cells in body for i, cell in enumerate(cells) if cell.strip()}
-
-    def is_data(cells: list[str]) -> bool:
-        return any(is_number(cells[i]) for i in numeric_columns if i < len(cells))
-
-    def is_header(index: int) -> bool:
-        cells = rows[index]
-        data_rows_above = sum(map(is_data, rows[:index]))
-        return (
-            not is_data(cells)
-            and any(_is_word(cells[i]) for i in numeric_columns if i < len(cells))
-            and cells not in rows[:index]  # It is not a repeat of the header.
-            # None of its cells recurs in that column's data.
-            and (len(rows) == 2 or body_cells.isdisjoint(enumerate(cells)))
-            # Title lines may hold numbers, but there are few of them, and no more than the rows below.
-            and data_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1)
-        )
-
-    def has_usual_name(index: int) -> bool:
-        return any(re.fullmatch(_USUAL_NAMES, key(cell)) for cell in rows[index])
-
-    header_index = max(  # With no candidate, it is the first row that is wide enough.
-        filter(is_header, full_rows), key=lambda index: (has_usual_name(index), index), default=full_rows[0]
-    )
-    if any(map(_is_fraction, rows[header_index])):  # A column may be called 3, but 0.25 is data.
-        raise UserError(f"{name} has no header. Add a first row that names the columns, such as label,p0,p1.")
-    return header_index
+    return best[-1]
 
 
 def column_names(cells: Sequence[str]) -> list[str]:
