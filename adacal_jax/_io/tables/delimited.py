@@ -3,7 +3,6 @@
 import collections
 import csv
 import io
-import itertools
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -112,8 +111,11 @@ class _Reader:
         # Arrow reads 2 MiB at a time, or 64 lines of average length if that is more.
         self._block_size = max(1 << 21, 64 * len(head) // (head.count("\n") + head.count("\r") + 1))
 
-    def _batches(self, ragged: collections.deque, skip_empty_lines: bool) -> Iterator[pa.RecordBatch]:
-        """Yields the rows of the right width, as text, and appends the other rows to `ragged`."""
+    def _batches(
+        self, skip_empty_lines: bool
+    ) -> Iterator[tuple[list[pa.Array], list[pyarrow.csv.InvalidRow]]]:
+        """Yields each batch's regular rows as columns of text, and the ragged rows that lie among them."""
+        ragged: collections.deque[pyarrow.csv.InvalidRow] = collections.deque()
 
         def set_aside(row: pyarrow.csv.InvalidRow) -> str:
             ragged.append(row)
@@ -121,7 +123,7 @@ class _Reader:
 
         names = list(map(str, range(self._width)))
         encoding = str(self._dialect.encoding).removesuffix("-sig")  # Arrow skips a byte-order mark itself.
-        yield from pyarrow.csv.open_csv(
+        batches = pyarrow.csv.open_csv(
             pa.transcoding_input_stream(open_bytes(self._path), encoding, "utf-8"),
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=self._block_size, skip_rows=self._header_end, column_names=names
@@ -136,6 +138,16 @@ class _Reader:
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
+        next_record = self._header_end + 1
+        for batch in batches:
+            next_record += len(batch)
+            # Arrow parses ahead, so `ragged` may hold rows of later batches too.
+            batch_ragged = []
+            while ragged and ragged[0].number <= next_record:
+                batch_ragged.append(ragged.popleft())
+                next_record += 1
+            yield batch.columns, batch_ragged
+        yield [pa.nulls(0, pa.string())] * self._width, list(ragged)  # Ragged rows at the end of the file.
 
     def fitted(self, line: int, cells: list[str]) -> list[str]:
         """Pads or trims `cells` to the header's width, and raises if that would drop a non-empty cell."""
@@ -216,25 +228,16 @@ class _Reader:
 
     def read(self, skip_empty_lines: bool) -> Iterator[Block]:
         """Yields the rows under the header in blocks, numbered by line."""
-        ragged: collections.deque[pyarrow.csv.InvalidRow] = collections.deque()
         next_record = self._header_end + 1
         earlier_breaks = 0  # The line breaks inside the cells read so far.
-        empty_columns = [pa.nulls(0, pa.string())] * self._width
         try:
             with reading(self._path, self._dialect.encoding):
-                # The final None is an empty batch, for any ragged rows at the end of the file.
-                for batch in itertools.chain(self._batches(ragged, skip_empty_lines), [None]):
-                    columns = empty_columns if batch is None else batch.columns
-                    # Take the ragged rows that lie within this batch, or directly after it. The batch starts
-                    # at `next_record`, and each row that is taken makes it one record longer.
-                    batch_ragged: list[pyarrow.csv.InvalidRow] = []
-                    while ragged and ragged[0].number <= next_record + len(columns[0]) + len(batch_ragged):
-                        batch_ragged.append(ragged.popleft())
-                    by_record = self._with_ragged_rows(next_record, columns, batch_ragged, earlier_breaks)
+                for columns, ragged in self._batches(skip_empty_lines):
+                    by_record = self._with_ragged_rows(next_record, columns, ragged, earlier_breaks)
                     lines, num_breaks = self._line_numbers(by_record, earlier_breaks)
                     # Arrow skips empty lines, but sets a line of spaces aside as ragged.
                     blank_records = [
-                        row.number for row in batch_ragged if skip_empty_lines and not row.text.strip()
+                        row.number for row in ragged if skip_empty_lines and not row.text.strip()
                     ]
                     # `by_record.lines` holds record numbers, as `blank_records` does.
                     yield Block(lines, by_record.columns).filter(~np.isin(by_record.lines, blank_records))
