@@ -78,23 +78,17 @@ class Column(NamedTuple):
     def refuse_unclear_marks(self) -> None:
         """Raises for a number such as 1,234, unless another cell shows that its mark is a decimal mark."""
         marks = ",." if self.delimiter == ";" else ","  # In a file with ";", 1.234 may mean 1234 too.
-        if not self.contains(f"[{marks}]"):
-            return
-        cells = [cell.strip() for cell in distinct(self.cells)[0]]
-        # One to three digits, a mark and exactly three digits: the mark may separate thousands.
-        ambiguous = {
-            cell
-            for cell in cells
-            if re.fullmatch(rf"[+\-\N{{MINUS SIGN}}]?[1-9]\d{{0,2}}[{marks}]\d{{3}}", cell)
-        }
-        other_text = "".join(cell for cell in cells if cell not in ambiguous)
-        decimal_marks = {mark for mark in marks if mark in other_text}  # Such as the comma of 0,5.
-        self.refuse(
-            # An ambiguous cell's mark is its fourth character from the end.
-            self.where(lambda cell: cell.strip() in ambiguous and cell.strip()[-4] not in decimal_marks),
-            "may hold a decimal mark or a thousands separator. "
-            "Save the column without separators, or with another number of decimals.",
-        )
+        for mark in marks:
+            if self.contains(f"[{mark}]"):
+                # One to three digits, the mark and exactly three digits: it may separate thousands.
+                pattern = re.compile(rf"\s*[+\-\N{{MINUS SIGN}}]?[1-9]\d{{0,2}}[{mark}]\d{{3}}\s*")
+                is_unclear = self.where(pattern.fullmatch)
+                if is_unclear[self.matches(f"[{mark}]")].all():  # No cell with the mark is like 0,5.
+                    self.refuse(
+                        is_unclear,
+                        "may hold a decimal mark or a thousands separator. "
+                        "Save the column without separators, or with another number of decimals.",
+                    )
 
     @property
     def has_dates(self) -> bool:
@@ -132,14 +126,9 @@ class Column(NamedTuple):
             )
         cells, codes = distinct(self.cells)
         iso = [None if is_gap(cell) else _iso(cell.strip(), bool(day_first)) for cell in cells]
-        seconds = _parse_seconds(iso)
-        if seconds is None:  # A cell is invalid, or only some cells have a time zone.
-            one_by_one = [_parse_seconds([text]) for text in iso]  # Each is an array of one value, or None.
-            self.refuse(
-                np.array([parsed is None for parsed in one_by_one])[codes], f"is not a date. {advice}"
-            )
-            seconds = np.concatenate([parsed for parsed in one_by_one if parsed is not None])
-        return seconds[codes]
+        seconds = _parse_seconds(iso)[codes]
+        self.refuse(np.isinf(seconds), f"is not a date. {advice}")
+        return seconds
 
 
 def _iso(cell: str, day_first: bool) -> str:
@@ -155,13 +144,16 @@ def _iso(cell: str, day_first: bool) -> str:
     return f"{year}-{month:0>2}-{day:0>2}" + re.sub(r"^.(\d):", r" 0\1:", time or "")
 
 
-def _parse_seconds(dates: list[str | None]) -> np.ndarray | None:
-    """Returns ISO dates as seconds since 1970, or None if Arrow cannot parse them all as one type."""
+def _parse_seconds(dates: list[str | None]) -> np.ndarray:
+    """Returns ISO dates as seconds since 1970, with NaN for None, and infinity for text that is no date."""
     # The type must match the text: a zone for times with an offset, and "ns" for over six decimals.
     for unit, zone in (("us", None), ("us", "UTC"), ("ns", None), ("ns", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
             return _seconds(pa.array(dates, pa.string()).cast(pa.timestamp(unit, zone)))
-    return None
+    if len(dates) == 1:
+        return np.array([np.inf])
+    # One is invalid, or only some have a time zone.
+    return np.concatenate([_parse_seconds([date]) for date in dates])
 
 
 def _seconds(dates: pa.Array) -> np.ndarray:
