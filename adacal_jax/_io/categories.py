@@ -48,10 +48,9 @@ class CategoryIndex:
             normalisers.append(lambda name: _BOOLEAN_WORDS.get(name.casefold(), name))
         self._lookups = []  # Each normaliser, with a map from normalised name to category position.
         for normalise in normalisers:
-            positions = collections.defaultdict(list)
-            for position, name in enumerate(names):
-                positions[normalise(name)].append(position)
-            unambiguous = {key: matches[0] for key, matches in positions.items() if len(matches) == 1}
+            keys = list(map(normalise, names))
+            counts = collections.Counter(keys)
+            unambiguous = {key: position for position, key in enumerate(keys) if counts[key] == 1}
             self._lookups.append((normalise, unambiguous))
 
     def find(self, cell: str) -> int:

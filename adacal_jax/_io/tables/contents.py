@@ -20,10 +20,6 @@ _ORDINARY_NAME_LENGTH = 100
 _MAX_NAME_CHARACTERS = 200_000_000  # NumPy pads every row of a text array to the longest.
 
 
-def _no_size_limit(name: str, rows: float, values: float) -> None:
-    pass
-
-
 class Contents(NamedTuple):
     """The selected columns of a table, in memory.
 
@@ -45,7 +41,7 @@ class Contents(NamedTuple):
         table: TableReader,
         numeric: Sequence[int],
         others: Iterable[int | None],
-        check_size: Callable[[str, float, float], None] = _no_size_limit,
+        check_size: Callable[[str, float, float], None] = lambda name, rows, values: None,
     ) -> "Contents":
         """Reads the given columns of every non-blank row.
 
@@ -65,10 +61,8 @@ class Contents(NamedTuple):
             num_rows += len(block.lines)
             check_size(table.name, num_rows, num_rows * len(numeric))
             lines.append(block.lines)
-            # `column_stack` needs a column. Without any, the line numbers stand in, and are cut off below.
-            values.append(
-                np.column_stack([numbers(block.columns[column]) for column in numeric] or [block.lines])
-            )
+            parsed = [numbers(block.columns[column]) for column in numeric]
+            values.append(np.column_stack(parsed) if parsed else np.empty((len(block.lines), 0)))
             for column, parts in other_parts.items():
                 parts.append(block.columns[column])
         if not num_rows:
@@ -76,7 +70,7 @@ class Contents(NamedTuple):
         return cls(
             table=table,
             lines=np.concatenate(lines),
-            values=np.concatenate(values)[:, : len(numeric)],
+            values=np.concatenate(values),
             cells={column: _joined(parts) for column, parts in other_parts.items()},
         )
 
@@ -113,9 +107,8 @@ class Contents(NamedTuple):
         cells, codes = distinct(self.cells[column])
         # NumPy pads every row of a text array to the longest, so the more rows, the lower the limit.
         limit = max(_ORDINARY_NAME_LENGTH, _MAX_NAME_CHARACTERS // len(codes))
-        if max(map(len, cells)) > limit:
-            too_long = self.column(column).where(lambda cell: len(cell) > limit)
-            self.column(column).refuse(too_long, f"is over {limit:,} characters long, too long for a name.")
+        too_long = np.array([len(cell) > limit for cell in cells])[codes]
+        self.column(column).refuse(too_long, f"is over {limit:,} characters long, too long for a name.")
         return cells, codes
 
     def categories(self, column: int) -> np.ndarray:

@@ -75,11 +75,10 @@ class TableReader:
         """Yields the non-blank rows in blocks, and counts the blank ones in `self.blank`."""
         self.blank = 0
         for block in self.read(False):  # False keeps the empty lines, so that they are counted.
-            if (empty := block.empty_rows()).any():
-                self.blank += int(empty.sum())
-                block = block.filter(~empty)
-            if len(block.lines):
-                yield block
+            empty = block.empty_rows()
+            self.blank += int(empty.sum())
+            if not empty.all():
+                yield block.filter(~empty)
 
     def all_rows(self) -> Iterator[Block]:
         """Like `blocks`, but keeps a row whose every cell is missing, so that it gets a prediction too.
@@ -89,8 +88,9 @@ class TableReader:
         padding: list[Block] = []  # Empty rows, held back until a later row shows that they are not the end.
         for block in self.read(True):  # True skips empty lines. A line of empty cells is still a row.
             is_padding = np.zeros(len(block.lines), bool)
-            if self.delimiter:  # In a text file, mark each row from which the rest of the block is empty.
-                is_padding = np.logical_and.accumulate(block.empty_rows()[::-1])[::-1]
+            if self.delimiter:  # It is a text file.
+                last_filled_line = block.lines[~block.empty_rows()].max(initial=0)
+                is_padding = block.lines > last_filled_line
             if not is_padding.all():
                 yield from padding
                 yield block.filter(~is_padding)

@@ -38,8 +38,6 @@ def _rows_per_block(width: int) -> int:
 
 def is_parquet_folder(path: Path) -> bool:
     """Whether `path` is a folder of Parquet parts, as Spark writes. Its first data file decides."""
-    if not path.is_dir():
-        return False
     files = (name for _, _, names in os.walk(path) for name in names if not name.startswith((".", "_")))
     return next(files, "").endswith(".parquet") and not is_run_folder(path)
 
