@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -86,9 +87,9 @@ def as_rows(
       Float `[N, K]` values or `[N, 1]` binary scores, and `[N]` labels. With `multilabel`, both are `[N, L]`.
     """
     values = np.asarray(as_array(probs, f"The predictions of {source}"))
-    if values.dtype != np.float32:
-        is_narrow = values.dtype.kind == "f" and values.itemsize < 4  # float16.
-        values = values.astype(np.float32 if is_narrow else np.float64, copy=False)
+    # NumPy does not count bfloat16 as a float, but JAX does.
+    fits_float32 = jnp.issubdtype(values.dtype, jnp.floating) and values.itemsize <= 4
+    values = values.astype(np.float32 if fits_float32 else np.float64, copy=False)
     targets = np.asarray(detach_tensor(labels))
     shapes = f"In {source}, the predictions have shape {values.shape} and the labels {targets.shape}."
     if not values.size:

@@ -2,12 +2,14 @@ import gzip
 import pickle
 import zipfile
 
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pandas as pd
 import pytest
 import tiny
 
+from adacal_jax.predictions.arrays import from_arrays
 from adacal_jax.predictions.files import read_file
 from adacal_jax.predictions.reading import ReadOptions
 
@@ -483,3 +485,12 @@ def test_a_column_of_logits_that_no_label_names_is_questioned(read):
     with pytest.raises(ValueError, match="no row's label is the class of column 'logit_c'"):
         read(header + "".join(rows))
     assert len(read(header + "".join(rows[:89])).test.labels) == 89  # So few rows may lack a class by chance.
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_narrow_floats_are_held_exactly_as_float32(array, dtype, from_logits):
+    values = array(np.log(THREE) if from_logits else THREE, dtype)
+    held = from_arrays("model", values, TRUTH, ReadOptions(from_logits=from_logits)).test.values
+    np.testing.assert_array_equal(held, np.asarray(values, np.float32), strict=True)
