@@ -9,6 +9,7 @@ from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import subtract_row_max
 from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.checked import checked_names
 from adacal_jax.predictions.label_flags import IGNORE_MISSING, binary_task, class_indices
 from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.matching import class_positions
@@ -18,18 +19,13 @@ from adacal_jax.predictions.tasks import Binary, Task, task_with_positive
 from adacal_jax.predictions.values import Place, checked_values, two_columns
 
 
-def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> list[str]:
+def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> tuple[str, ...]:
     """Returns the class names: from `--class_names`, else from the source, else numbers."""
     flag_names = reading.class_names
     if flag_names and list(source_names) != flag_names and sorted(source_names) == sorted(flag_names):
         raise UserError(f"{source} already names these classes, in another order. Drop --class_names.")
     first_label = reading.first_label or 0
-    names = list(flag_names or source_names or map(str, range(first_label, first_label + count)))
-    if len(names) != count or len(set(names)) < count:
-        raise UserError(
-            f"There are {len(set(names))} distinct class names for the {count} classes of {source}."
-        )
-    return names
+    return checked_names(source, flag_names or source_names or range(first_label, first_label + count), count)
 
 
 def _named_binary(task: Task, names: Sequence[str]) -> Task:

@@ -1,11 +1,12 @@
 """Validating arrays of predictions and labels, for reports and for `calibrate` and similar functions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import (
     Array,
@@ -52,6 +53,17 @@ def column_names(probs: object) -> tuple[str, ...]:
     """Returns the column names of a DataFrame of predictions. Empty for an array, or for numbered columns."""
     columns = tuple(getattr(probs, "columns", ()))
     return columns if all(isinstance(name, str) for name in columns) else ()
+
+
+def checked_names(source: str, names: Iterable[object], count: int) -> tuple[str, ...]:
+    """Returns the class names as text, or numbers if there are none. Raises unless each class has its own."""
+    texts = tuple(map(str, names)) or numbered_classes(count)
+    if len(texts) != count or len(set(texts)) != count:
+        raise UserError(
+            f"Each of the {count} classes of {source} needs a distinct name, "
+            f"but there are {len(texts)} class_names: {listed(texts)}."
+        )
+    return texts
 
 
 def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
@@ -128,9 +140,7 @@ def checked_rows(
     refuse_invalid(values, from_logits, multilabel)
 
     num_classes = max(values.shape[1], 2)  # One column is a binary score.
-    names = tuple(map(str, class_names)) or numbered_classes(num_classes)
-    if len(set(names)) != num_classes:
-        raise UserError(f"There are {len(set(names))} distinct class_names for {num_classes} classes.")
+    names = checked_names("the arguments", class_names, num_classes)
     task = MultiLabel(names) if multilabel else task_for(names)
 
     labels_per_row = num_classes if multilabel else 1

@@ -11,10 +11,11 @@ from adacal_jax._io.cells import canonical, is_number
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
+from adacal_jax.predictions.checked import checked_names
 from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, usual_pair
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.predictions.tasks import MultiLabel, numbered_classes
+from adacal_jax.predictions.tasks import MultiLabel
 from adacal_jax.predictions.values import Place, checked_values
 
 _SCORE = "(?:y_)?(?:p|pr|probs?|proba|probability|scores?|pred|predicted|prediction|logits?|conf|confidence)"
@@ -148,11 +149,7 @@ def assemble_multilabel(
             "--multilabel."
         )
     num_tags = values.shape[1]
-    task = MultiLabel(tuple(reading.class_names or names) or numbered_classes(num_tags))
-    if len(set(task.class_names)) != num_tags:
-        raise UserError(
-            f"There are {len(set(task.class_names))} distinct names for the {num_tags} labels of {source}."
-        )
+    task = MultiLabel(checked_names(source, reading.class_names or names, num_tags))
     score_place, label_place = places
     values, notes = checked_values(values, logits, score_place, multilabel=True)
     # The labels are read as one long column, in which `divmod` recovers a cell's row and tag.

@@ -10,6 +10,7 @@ import pytest
 import tiny
 
 from adacal_jax.predictions.arrays import from_arrays
+from adacal_jax.predictions.checked import checked_rows
 from adacal_jax.predictions.files import read_file
 from adacal_jax.predictions.reading import ReadOptions
 
@@ -494,3 +495,13 @@ def test_narrow_floats_are_held_exactly_as_float32(array, dtype, from_logits):
     values = array(np.log(THREE) if from_logits else THREE, dtype)
     held = from_arrays("model", values, TRUTH, ReadOptions(from_logits=from_logits)).test.values
     np.testing.assert_array_equal(held, np.asarray(values, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+@pytest.mark.parametrize("names", [["a", "b", "a"], ["a", "a"], ["a", "b", "c"]])
+def test_each_class_needs_one_name_of_its_own(names, multilabel):
+    probs, labels = [[0.9, 0.1]] * 3, [[1, 0]] * 3
+    with pytest.raises(ValueError, match="2 classes .* distinct name"):
+        checked_rows(probs, labels, class_names=names, multilabel=multilabel)
+    with pytest.raises(ValueError, match="2 classes .* distinct name"):
+        from_arrays("model", probs, labels, ReadOptions(class_names=names, multilabel=multilabel))
