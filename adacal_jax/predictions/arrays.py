@@ -11,25 +11,24 @@ from jax.typing import ArrayLike
 from adacal_jax._io.arrays import Stored, stored_array, stored_arrays
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.arguments import detach_tensor
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note
-from adacal_jax.predictions.checked import as_rows, checked_weights
+from adacal_jax.predictions.checked import as_rows, checked_weights, per_row
 from adacal_jax.predictions.label_flags import ignored_rows, renamed
 from adacal_jax.predictions.labels import Labels
-from adacal_jax.predictions.multilabel import assemble_multilabel
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.validation import with_validation
 
 
 def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOptions) -> Labels:
-    """Applies `--rename_labels`. `rows` holds the row numbers that error messages give."""
+    """Reads `[N]` labels, or `[N, L]` as one long column. Error messages give the row numbers `rows`."""
 
-    def place(row: int) -> str:
-        return f"{name}, label of row {rows[row]} (from 0)"
+    def place(cell: int) -> str:
+        row, *column = np.unravel_index(cell, labels.shape)  # `[N]` labels have no column.
+        return f"{name}, label of row {rows[row]}" + (f", column {column[0]}" if column else "") + " (from 0)"
 
-    return renamed(Labels.of_array(labels, place), reading)
+    return renamed(Labels.of_array(labels.ravel(), place), reading)
 
 
 def _with_extra_columns(
@@ -45,46 +44,18 @@ def _with_extra_columns(
             raise UserError(
                 f"{name} has no array {key!r}, only {listed(list(columns)) or 'predictions and labels'}."
             )
-        array = np.asarray(detach_tensor(columns[key])).ravel()
-        if len(array) != len(is_kept):
-            raise UserError(f"{name} has {len(is_kept)} rows, but {key!r} has {len(array)} values.")
-        # Python objects ("O") and bytes ("S") become text.
-        return (array.astype(str) if array.dtype.kind in "OS" else array)[is_kept]
+        array = per_row(columns[key], f"{key!r} of {name}", len(is_kept))[is_kept]
+        return array.astype(str) if array.dtype.kind == "S" else array  # Bytes become text.
 
-    weights = None
-    if reading.weight_column:
-        weights = checked_weights(column(reading.weight_column), len(rows))
-    groups = column(reading.group_column) if reading.group_column else None
     categorical = reading.categorical_columns or ()
-    segments = {
-        key: column(key).astype(str) if key in categorical else column(key)
-        for key in reading.segment_columns or ()
-    }
-    return Rows(rows.values, rows.labels, weights, groups, segments)
-
-
-def _from_multilabel_arrays(
-    name: str,
-    values: np.ndarray,
-    labels: np.ndarray,
-    reading: ReadOptions,
-    names: Sequence[str],
-    columns: Mapping[str, ArrayLike],
-) -> Predictions:
-    def place(row: int, column: int | None) -> str:
-        return f"{name}, row {row}, column {column} (from 0)"
-
-    # `[N, L]` scores and labels have the same layout, so one function locates both for error messages.
-    predictions = assemble_multilabel(
-        name, values, labels, reading.from_logits, places=(place, place), names=names, reading=reading
-    )
-    form = "log-odds" if reading.from_logits else "probabilities"
     return dataclasses.replace(
-        predictions,
-        test=_with_extra_columns(
-            name, predictions.test, is_kept=np.ones(len(values), bool), columns=columns, reading=reading
-        ),
-        reading=f"{form} of {values.shape[1]:,} labels; {len(values):,} rows",
+        rows,
+        weights=checked_weights(column(reading.weight_column), len(rows)) if reading.weight_column else None,
+        groups=column(reading.group_column) if reading.group_column else None,
+        segments={
+            key: column(key).astype(str) if key in categorical else column(key)
+            for key in reading.segment_columns or ()
+        },
     )
 
 
@@ -107,9 +78,10 @@ def from_arrays(
       columns: other per-row arrays, which `reading` may name as sample weights, groups or segments.
     """
     values, labels = as_rows(name, values, labels, reading.from_logits, reading.multilabel)
-    if reading.multilabel:
-        return _from_multilabel_arrays(name, values, labels, reading, names, columns or {})
-    is_kept = ~ignored_rows(_labels(name, labels, np.arange(len(labels)), reading), reading)
+    is_kept = np.ones(len(labels), bool)
+    if reading.ignore_label and not reading.multilabel:  # `assemble` refuses the two together.
+        is_kept = ~ignored_rows(_labels(name, labels, np.arange(len(labels)), reading), reading)
+        values, labels = values[is_kept], labels[is_kept]
     row_numbers = np.flatnonzero(is_kept)
 
     def place(row: int, column: int | None) -> str:
@@ -117,16 +89,17 @@ def from_arrays(
             f"{name}, row {row_numbers[row]}" + ("" if column is None else f", column {column}") + " (from 0)"
         )
 
-    truth = _labels(name, labels[is_kept], row_numbers, reading)
-    kept_values = values if is_kept.all() else values[is_kept]  # Indexing would copy a large array.
-    predictions = assemble(name, kept_values, truth, reading.from_logits, place, names, reading)
-    form = "logits" if reading.from_logits else "probabilities"
+    truth = _labels(name, labels, row_numbers, reading)
+    predictions = assemble(name, values, truth, reading.from_logits, place, names, reading)
+    logits_word = "log-odds" if reading.multilabel else "logits"
+    form = logits_word if reading.from_logits else "probabilities"
+    width = f"{values.shape[1]:,} {'labels' if reading.multilabel else 'classes'}"
     # A binary score is for the second class.
-    subject = repr(predictions.class_names[1]) if predictions.is_score else f"{values.shape[1]:,} classes"
+    subject = repr(predictions.class_names[1]) if predictions.is_score else width
     return dataclasses.replace(
         predictions,
         test=_with_extra_columns(name, predictions.test, is_kept, columns or {}, reading),
-        notes=(*ignored_note(len(labels) - len(row_numbers), reading), *predictions.notes),
+        notes=(*ignored_note(len(is_kept) - len(row_numbers), reading), *predictions.notes),
         reading=f"{form} of {subject}; {len(row_numbers):,} rows",
     )
 

@@ -15,7 +15,7 @@ from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.predictions.tasks import Binary, Task, task_with_positive
+from adacal_jax.predictions.tasks import Binary, MultiLabel, Task, task_with_positive
 from adacal_jax.predictions.values import Place, checked_values, two_columns
 
 
@@ -41,6 +41,21 @@ def _named_binary(task: Task, names: Sequence[str]) -> Task:
     )
 
 
+def _multilabel_task(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> Task:
+    """Returns the task of `count` tags, and raises for a flag that is about a row's single label."""
+    if (
+        reading.ignore_label
+        or reading.rename_labels
+        or reading.positive_label
+        or reading.first_label is not None
+    ):
+        raise UserError(
+            "--ignore_label, --rename_labels, --positive_label and --first_label do not apply to "
+            "--multilabel."
+        )
+    return MultiLabel(_names(source, source_names, count, reading))
+
+
 def assemble(
     source: str,
     values: np.ndarray,
@@ -54,17 +69,21 @@ def assemble(
 
     Args:
       source: the name of the data, for titles and messages.
-      values: `[N, K]` per-class values, or `[N, 1]` binary scores, which are expanded to two columns.
-      labels: the true labels.
+      values: `[N, K]` values per class or tag, or `[N, 1]` binary scores, which become two columns.
+      labels: the true labels. Multi-label ones are those of all cells, in row-major order.
       logits: whether `values` are logits rather than probabilities.
       place: maps a row and column of `values` to its location, for error messages.
       names: the class names that the source provides, if any.
       reading: the user's options on how to read the data.
     """
-    labels.refuse_missing(IGNORE_MISSING)
-    values, notes = checked_values(values, logits, place)
-    task: Task
-    if is_score := values.shape[1] == 1:
+    if not reading.multilabel:
+        labels.refuse_missing(IGNORE_MISSING)
+    values, notes = checked_values(values, logits, place, reading.multilabel)
+    is_score = values.shape[1] == 1 and not reading.multilabel
+    if reading.multilabel:
+        task = _multilabel_task(source, names, values.shape[1], reading)
+        indices = task.encode_labels(labels)
+    elif is_score:
         task = binary_task(labels, reading.positive_label)
         values = two_columns(values, logits)
         # The classes are named after the labels, so match even numbers, such as -1 and 1, by name.

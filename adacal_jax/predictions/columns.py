@@ -1,10 +1,10 @@
 """Inferring the role of each column of a table, from its header and first rows."""
 
 import dataclasses
-import enum
 import math
 import re
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -12,53 +12,38 @@ from adacal_jax._io.cells import canonical, is_missing, key, number
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.metrics.arguments import MIN_ROWS_TO_GUESS
+from adacal_jax.predictions.multilabel import find_tags
 from adacal_jax.predictions.reading import ReadOptions
-
-
-class Kind(enum.Enum):
-    CLASSES = "one column per class"
-    SCORE = "a binary score"
-    TOP_LABEL = "a confidence"
-    UNSETTLED = "a binary score or a confidence, to be decided from the predicted labels"
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """Column indices by role.
+    """Column indices by role. A role without a column is empty.
 
-    For top-1 data without a `prediction` column, `truth` holds whether each prediction was correct.
+    `kind` says what the `values` are: one column per class, one per tag of multi-label data, a binary score
+    or a top-1 confidence. A "score" next to a `prediction` column may still turn out to be a confidence.
+    For a "confidence" without a `prediction` column, `truth` holds whether each prediction was correct.
     """
 
-    kind: Kind
-    truth: list[int]  # Several for one-hot labels.
-    values: list[int]  # The per-class values, or the one score or confidence.
-    prediction: int | None = None
+    kind: Literal["classes", "tags", "score", "confidence"]
+    truth: list[int]  # Several for one-hot labels, or for tags.
+    values: list[int]
+    prediction: Sequence[int] = ()  # At most one, as for `weight` and `group`.
     twins: Sequence[int] = ()  # Other label-like columns that equal `truth` in the first rows.
-    weight: int | None = None
-    group: int | None = None
+    weight: Sequence[int] = ()
+    group: Sequence[int] = ()
     segments: Sequence[int] = ()
     identifiers: Sequence[int] = ()
     maybe_weights: Sequence[int] = ()  # Unused columns that are named like sample weights.
 
     @property
-    def used(self) -> set[int | None]:
-        return {*self.truth, *self.values, self.prediction, self.weight, self.group, *self.segments}
-
-    @property
-    def others(self) -> list[int | None]:
-        """The columns to read besides the values and the true labels."""
-        return [
-            self.prediction,
-            self.weight,
-            self.group,
-            *self.identifiers,
-            *self.twins,
-            *self.segments,
-            *self.maybe_weights,
-        ]
+    def besides_values(self) -> list[int]:
+        """The columns to read besides the values."""
+        used = [*self.truth, *self.prediction, *self.weight, *self.group, *self.segments]
+        return [*used, *self.identifiers, *self.twins, *self.maybe_weights]
 
 
-def _without(columns: Sequence[int], excluded: Iterable[int | None]) -> list[int]:
+def _without(columns: Sequence[int], excluded: Iterable[int]) -> list[int]:
     unwanted = set(excluded)
     return [column for column in columns if column not in unwanted]
 
@@ -115,13 +100,13 @@ class _Finder:
         """Whether these columns sum to about 1 in the median row of the sample."""
         return math.isclose(np.median(np.nansum(self.sample_numbers[:, columns], axis=1)), 1, abs_tol=0.05)
 
-    def choose(self, flag: str, candidates: list[int]) -> int | None:
-        """Returns the column that `flag` names, else the only candidate or None, and marks it as taken."""
+    def choose(self, flag: str, candidates: list[int]) -> list[int]:
+        """Returns the column that `flag` names, else the only candidate if any, and marks it as taken."""
         chosen = self.from_flag(flag) or candidates
         if len(chosen) > 1:
             raise self.table.fail(f"Choose between {self.listed(chosen)} with --{flag}.")
         self.free = _without(self.free, chosen)
-        return chosen[0] if chosen else None
+        return chosen
 
     def find_label_columns(self) -> tuple[list[int], list[int]]:
         """Returns the label column (or one-hot columns), and other candidates that seem to duplicate it."""
@@ -131,9 +116,7 @@ class _Finder:
         candidates = self.without_fractions(candidates) or candidates  # Labels are seldom fractions.
         twins = [i for i in candidates[1:] if self.sample_cells(i) == self.sample_cells(candidates[0])]
         self.free = _without(self.free, twins)
-        label = self.choose("label_column", _without(candidates, twins))
-        truth = [] if label is None else [label]
-        return truth, twins
+        return self.choose("label_column", _without(candidates, twins)), twins
 
     def per_class_roles(self, truth: list[int], columns: list[int]) -> Columns:
         """Validates `columns` as one column per class, and returns the roles."""
@@ -155,7 +138,7 @@ class _Finder:
             )
         if len(truth) == 1:
             self.refuse_one_hot(truth[0], columns)
-        return Columns(Kind.CLASSES, truth=truth, values=columns)
+        return Columns("classes", truth=truth, values=columns)
 
     def refuse_one_hot(self, label: int, class_columns: list[int]) -> None:
         """Raises if the `label` column seems to be just one column of a one-hot encoding."""
@@ -215,25 +198,27 @@ class _Finder:
             return non_weights
         return []
 
-    def top_label_roles(self, truth: list[int], prediction: int | None, confidence: int) -> Columns | None:
+    def top_label_roles(
+        self, truth: list[int], prediction: list[int], confidence: list[int]
+    ) -> Columns | None:
         """Returns the roles for top-1 data, or None if there are neither labels nor a `correct` column."""
         correct = self.without_fractions(self.named(names.CORRECT, self.free))  # Such as `is_correct`.
-        if truth and prediction is None and not correct and self.reading.confidence_column:
+        if truth and not prediction and not correct and self.reading.confidence_column:
             # A second column with a label-like name, such as `class`, then holds the predicted labels.
             prediction = self.choose(
                 "prediction_column", self.without_fractions(self.named(names.TRUTH, self.free))
             )
-        if truth and prediction is not None:
-            return Columns(Kind.TOP_LABEL, truth=truth, values=[confidence], prediction=prediction)
+        if truth and prediction:
+            return Columns("confidence", truth=truth, values=confidence, prediction=prediction)
         if correct:  # Whether each prediction was correct then stands in for the true labels.
-            return Columns(Kind.TOP_LABEL, truth=correct[:1], values=[confidence])
+            return Columns("confidence", truth=correct[:1], values=confidence)
         if truth:
             raise self.table.fail(
                 "Name the predicted labels with --prediction_column, or a binary score with --score_column."
             )
         return None
 
-    def score_roles(self, truth: list[int], prediction: int | None, numeric: list[int]) -> Columns:
+    def score_roles(self, truth: list[int], prediction: list[int], numeric: list[int]) -> Columns:
         """Returns the roles for a table with a single score column, and raises if it is ambiguous."""
         numeric = _without(numeric, self.named(names.WEIGHT, numeric))
         scores = numeric if len(numeric) == 1 else self.named(names.SCORE, numeric)
@@ -243,25 +228,19 @@ class _Finder:
                 "one column per class with --class_columns. "
                 "Probabilities sum to 1; for logits add --from_logits."
             )
-        if prediction is None and np.nanmin(self.sample_numbers[:, scores[0]], initial=1) >= 0.5:
-            # A score that is never below 0.5 may be a confidence, so look for a column of predicted labels.
+        # A score that is never below 0.5 may be a confidence, so look for a column of predicted labels.
+        sample = self.sample_numbers[:, scores[0]]
+        if not prediction and len(sample) >= MIN_ROWS_TO_GUESS and np.nanmin(sample, initial=1) >= 0.5:
             labels = set(self.sample_cells(truth[0]))
-            with_same_labels = (
-                i for i in self.free if i not in scores and set(self.sample_cells(i)) == labels
-            )
-            prediction = (
-                next(with_same_labels, None) if len(self.sample_numbers) >= MIN_ROWS_TO_GUESS else None
-            )
-        # Next to predicted labels, it may be a binary score or a confidence. The whole table settles that.
-        kind = Kind.SCORE if prediction is None else Kind.UNSETTLED
-        return Columns(kind, truth=truth, values=scores, prediction=prediction)
+            prediction = [i for i in _without(self.free, scores) if set(self.sample_cells(i)) == labels]
+        return Columns("score", truth=truth, values=scores, prediction=prediction[:1])
 
     def prediction_roles(self, truth: list[int]) -> Columns:
         """Finds the columns that hold the predictions: per-class values, a confidence or a binary score."""
         if truth and self.reading.class_columns:
             return self.per_class_roles(truth, self.from_flag("class_columns"))
         if truth and self.reading.score_column:
-            return Columns(Kind.SCORE, truth=truth, values=self.from_flag("score_column"))
+            return Columns("score", truth=truth, values=self.from_flag("score_column"))
         prediction = self.choose(
             "prediction_column", self.without_fractions(self.named(names.PREDICTION, self.free))
         )
@@ -274,18 +253,24 @@ class _Finder:
         # Per-class columns are preferred to a confidence, and that to a single score.
         if truth and class_columns:
             return self.per_class_roles(truth, class_columns)
-        if confidence is not None and (roles := self.top_label_roles(truth, prediction, confidence)):
+        if confidence and (roles := self.top_label_roles(truth, prediction, confidence)):
             return roles
         if not truth:
             raise self.table.fail("Name the one with the true labels with --label_column.")
         return self.score_roles(truth, prediction, numeric)
 
+    def find_tag_columns(self) -> tuple[list[int], list[int]]:
+        """Returns the score columns and the label columns of the tags: from the flags, or else by name."""
+        scores, labels = self.from_flag("class_columns"), self.from_flag("label_columns")
+        return (scores, labels) if scores and labels else find_tags(self.table, self.reading)
+
     def with_other_roles(self, roles: Columns) -> Columns:
-        # Weights, groups and segments are never guessed: only a flag names them.
-        unused = _without(self.free, roles.used)
+        """Adds the columns of weights, groups, segments and IDs to those of the values and labels."""
+        unused = _without(self.free, [*roles.truth, *roles.values, *roles.prediction])
         named_like_weights = [] if self.reading.weight_column else self.named(names.WEIGHT, unused)
         return dataclasses.replace(
             roles,
+            # Weights, groups and segments are never guessed: only a flag names them.
             weight=self.choose("weight_column", candidates=[]),
             group=self.choose("group_column", candidates=[]),
             segments=self.from_flag("segment_columns"),
@@ -297,13 +282,13 @@ class _Finder:
 def find_columns(table: TableReader, reading: ReadOptions) -> Columns:
     """Returns the role of each column, from the user's flags or else inferred. Raises if it is ambiguous."""
     finder = _Finder(table, reading)
-    truth, twins = finder.find_label_columns()  # The label columns, and any that seem to duplicate them.
-    roles = finder.prediction_roles(truth)
-    if len(truth) > 1 and (roles.kind is not Kind.CLASSES or len(truth) != len(roles.values)):
+    if reading.multilabel:
+        scores, truth = finder.find_tag_columns()
+        roles = Columns("tags", truth=truth, values=scores)
+    else:
+        truth, twins = finder.find_label_columns()  # The label columns, and any that seem to duplicate them.
+        roles = dataclasses.replace(finder.prediction_roles(truth), twins=twins)
+    # Tags and one-hot labels have a label column for each column of values.
+    if (reading.multilabel or len(truth) > 1) and len(truth) != len(roles.values):
         raise table.fail("--label_columns needs as many --class_columns, in the same order.")
-    return finder.with_other_roles(dataclasses.replace(roles, twins=twins))
-
-
-def with_other_roles(table: TableReader, reading: ReadOptions, roles: Columns) -> Columns:
-    """Adds the columns of weights, groups, segments and IDs to those of the values and labels."""
-    return _Finder(table, reading).with_other_roles(roles)
+    return finder.with_other_roles(roles)

@@ -1,22 +1,14 @@
-"""Multi-label predictions: a score and a 0/1 label for each tag."""
+"""Finding the columns of a multi-label table: a score and a 0/1 label for each tag."""
 
 import collections
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from adacal_jax._io.cells import canonical, is_number
 from adacal_jax._io.tables.table import TableReader, listed
-from adacal_jax.errors import UserError
-from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.predictions.checked import checked_names
-from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, usual_pair
-from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.predictions.labels import USUAL_PAIRS, usual_pair
 from adacal_jax.predictions.reading import ReadOptions
-from adacal_jax.predictions.tasks import MultiLabel
-from adacal_jax.predictions.values import Place, checked_values
 
 _SCORE = "(?:y_)?(?:p|pr|probs?|proba|probability|scores?|pred|predicted|prediction|logits?|conf|confidence)"
 _LABEL = "(?:y_)?(?:y|labels?|true|truth|target|actual|gold|gt)"
@@ -35,6 +27,11 @@ def _tag(name: str, affix: str) -> str | None:
     """Returns the `cat` of `score_cat` or `cat_score`, or None if the name lacks the affix."""
     match = re.fullmatch(rf"{affix}{_SEPARATOR}(.+)|(.+?){_MARKS}{affix}", name, re.IGNORECASE)
     return (match[1] or match[2]) if match else None  # The text after the affix, or else before it.
+
+
+def tag_of(score_column: str) -> str:
+    """Returns the tag that a column of scores is for: `cat` for `score_cat`, or else its whole name."""
+    return _tag(score_column, _SCORE) or score_column
 
 
 def _label_columns(tag: str, header: Sequence[str]) -> list[int]:
@@ -97,14 +94,8 @@ def looks_multilabel(table: TableReader) -> bool:
     return len(label_columns) > 1 and positives_per_row != {1}
 
 
-def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[str], list[int], list[int]]:
-    """Returns the tags, their score columns and their label columns: from the flags, or else by name."""
-    if reading.class_columns and reading.label_columns:
-        scores = [table.column(name, "--class_columns") for name in reading.class_columns]
-        labels = [table.column(name, "--label_columns") for name in reading.label_columns]
-        if len(scores) != len(labels):
-            raise table.fail("--label_columns needs as many --class_columns, in the same order.")
-        return [_tag(table.header[k], _SCORE) or table.header[k] for k in scores], scores, labels
+def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[int], list[int]]:
+    """Returns the tags' score columns and their label columns, which it pairs by name."""
     ignored = {table.column(name, "--ignore_columns") for name in reading.ignore_columns or ()}
     by_tag = _candidates_by_tag(table, ignored)  # Each tag's possible columns of `scores` and of `labels`.
     for tag in by_tag.values():
@@ -122,38 +113,6 @@ def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[str], list
             "Otherwise list them, in the same order, with both --class_columns and --label_columns."
         )
     return (
-        list(by_tag),
         [tag.scores[0] for tag in by_tag.values()],
         [tag.labels[0] for tag in by_tag.values()],
     )
-
-
-def assemble_multilabel(
-    source: str,
-    values: np.ndarray,
-    labels: np.ndarray,
-    logits: bool,
-    places: tuple[Place, Callable[[int, int], str]],
-    names: Sequence[str],
-    reading: ReadOptions,
-) -> Predictions:
-    """Validates `[N, L]` scores and labels. `places` locate a score and a label in the file."""
-    if (
-        reading.ignore_label
-        or reading.rename_labels
-        or reading.positive_label
-        or reading.first_label is not None
-    ):
-        raise UserError(
-            "--ignore_label, --rename_labels, --positive_label and --first_label do not apply to "
-            "--multilabel."
-        )
-    num_tags = values.shape[1]
-    task = MultiLabel(checked_names(source, reading.class_names or names, num_tags))
-    score_place, label_place = places
-    values, notes = checked_values(values, logits, score_place, multilabel=True)
-    # The labels are read as one long column, in which `divmod` recovers a cell's row and tag.
-    indicators = task.encode_labels(
-        Labels.of_array(labels.ravel(), lambda cell: label_place(*divmod(cell, num_tags)))
-    )
-    return Predictions(source, task, test=Rows(values, indicators), from_logits=logits, notes=tuple(notes))

@@ -14,26 +14,15 @@ from adacal_jax._io.tables.typed import with_lists_expanded
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note, refuse_doubtful_order
-from adacal_jax.predictions.columns import Columns, Kind, find_columns, with_other_roles
+from adacal_jax.predictions.columns import Columns, find_columns
 from adacal_jax.predictions.label_flags import IGNORE_MISSING, binary_task, ignored_rows, renamed
-from adacal_jax.predictions.labels import Labels, usual_pair
-from adacal_jax.predictions.multilabel import assemble_multilabel, find_tags, looks_multilabel
+from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, usual_pair
+from adacal_jax.predictions.multilabel import looks_multilabel, tag_of
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.tasks import TopLabel
 from adacal_jax.predictions.top_label import compare
 from adacal_jax.predictions.values import checked_values
-
-
-def _refuse_unnamed_weights(contents: Contents, columns: Columns) -> None:
-    """Raises if an unused column is named like sample weights, unless it is constant and so harmless."""
-    for column in columns.maybe_weights:
-        if len(np.unique(numbers(contents.cells[column]))) > 1:
-            raise contents.table.fail(
-                f"If {contents.table.header[column]!r} holds sample weights, "
-                "name it with --weight_column; "
-                "if not, with --ignore_columns."
-            )
 
 
 class _Interpreter:
@@ -49,31 +38,38 @@ class _Interpreter:
         self.columns = find_columns(table, reading)
         self.value_names = [table.header[i] for i in self.columns.values]
         self.from_logits = reading.from_logits or names.says_logits(self.value_names)
-        self.contents = Contents.read(
-            table,
-            numeric=self.columns.values,
-            others=[*self.columns.truth, *self.columns.others],
-            check_size=check_size,
-        )
-        ignored = ignored_rows(self.truth(), reading)
-        if ignored.any():
-            self.contents = self.contents.take(np.flatnonzero(~ignored))
-        self.notes = (*table.notes, *ignored_note(ignored.sum(), reading))
+        self.contents = Contents.read(table, self.columns.values, self.columns.besides_values, check_size)
+        num_rows = len(self.contents.lines)
+        if reading.ignore_label and not reading.multilabel:  # `assemble` refuses the two together.
+            self.contents = self.contents.take(np.flatnonzero(~ignored_rows(self.read_truth(), reading)))
+        self.truth = self.read_truth()
+        self.notes = (*table.notes, *ignored_note(num_rows - len(self.contents.lines), reading))
         self.contents.refuse_gaps(self.columns.values)
 
     def place(self, row: int, column: int | None) -> str:
         # `column` counts the value columns only, not those of the whole table.
         return self.contents.place(row, None if column is None else self.columns.values[column])
 
+    def cell_texts(self, column: int) -> np.ndarray:
+        return texts(self.contents.cells[column]).to_numpy(zero_copy_only=False)
+
     def labels(self, column: int) -> Labels:
         label_names, codes = distinct(self.contents.cells[column])
         labels = Labels(label_names, codes, place=lambda row: self.contents.place(row, column))
         return renamed(labels, self.reading)
 
-    def truth(self) -> Labels:
-        """Returns the true labels, decoding one-hot columns if there are several."""
-        if len(self.columns.truth) == 1:
-            return self.labels(self.columns.truth[0])
+    def read_truth(self) -> Labels:
+        """Returns the true labels, from a column per tag, a single column, or one-hot columns."""
+        columns = self.columns.truth
+        if self.columns.kind == "tags":
+            # All cells are read as one long column, row by row.
+            cells = np.column_stack([self.cell_texts(column) for column in columns]).ravel()
+            return Labels.of_array(
+                cells, lambda cell: self.contents.place(cell // len(columns), columns[cell % len(columns)])
+            )
+        return self.labels(columns[0]) if len(columns) == 1 else self.one_hot_labels()
+
+    def one_hot_labels(self) -> Labels:
         # Any cell other than 0 or 1 counts as 2, so that its row fails the check below.
         one_hot = np.column_stack(
             [
@@ -91,79 +87,91 @@ class _Interpreter:
 
     def refuse_rivals(self) -> None:
         """Raises if an unused column may be the labels or sample weights, and would change the metrics."""
-        truth = self.truth()
         for column in self.columns.twins:  # Those that equal the label column in the table's first rows.
             twin = self.labels(column)
-            if (np.array(twin.names)[twin.codes] != np.array(truth.names)[truth.codes]).any():
+            if (np.array(twin.names)[twin.codes] != np.array(self.truth.names)[self.truth.codes]).any():
                 rivals = [self.table.header[i] for i in (*self.columns.truth, column)]
                 raise self.table.fail(f"Choose between {listed(rivals)} with --label_column.")
-        _refuse_unnamed_weights(self.contents, self.columns)
+        for column in self.columns.maybe_weights:
+            if len(np.unique(numbers(self.contents.cells[column]))) > 1:  # A constant weight is harmless.
+                raise self.table.fail(
+                    f"If {self.table.header[column]!r} holds sample weights, name it with --weight_column; "
+                    "if not, with --ignore_columns."
+                )
 
     def settle_score_or_confidence(self) -> None:
         """Decides whether a single score next to predicted labels is P(positive) or a top-1 confidence.
 
         Sets `self.columns.kind`, and the positive label if the predictions show it. Raises if it is unclear.
         """
-        assert self.columns.prediction is not None
-        scores = self.contents.values[:, 0]
-        predicted = self.labels(self.columns.prediction)
+        predicted = self.labels(self.columns.prediction[0])
         # With more than two classes, it cannot be a binary score.
-        if len({name.casefold() for name in self.truth().names}) > 2 and len(predicted.names) > 2:
-            self.columns = dataclasses.replace(self.columns, kind=Kind.TOP_LABEL)
+        if len({name.casefold() for name in self.truth.names}) > 2 and len(predicted.names) > 2:
+            self.columns = dataclasses.replace(self.columns, kind="confidence")
             return
-        if scores.min() >= 0.5 and not self.from_logits:  # Only a score below 0.5 rules out a confidence.
+        if self.contents.values.min() >= 0.5 and not self.from_logits:  # A lower one rules out a confidence.
             raise self.table.fail(
-                f"If {self.value_names[0]!r} is the confidence in the predicted label, "
-                "name it with --confidence_column; if it "
-                "is the probability of the positive class, with --score_column."
+                f"If {self.value_names[0]!r} is the confidence in the predicted label, name it with "
+                "--confidence_column; if it is the probability of the positive class, with --score_column."
             )
-        # The label predicted at the highest score is the one that the score is for.
+        self.columns = dataclasses.replace(self.columns, prediction=())
+        if self.reading.positive_label is None and len(predicted.names) > 1:
+            self.reading = dataclasses.replace(self.reading, positive_label=self.favoured_label(predicted))
+
+    def favoured_label(self, predicted: Labels) -> str | None:
+        """Returns the label that is predicted at high scores, and raises if that contradicts the table.
+
+        None for a usual pair such as no and yes, which already says which label is positive.
+        """
+        scores = self.contents.values[:, 0]
         favoured_code = predicted.codes[scores.argmax()]
         predicts_favoured = predicted.codes == favoured_code
-        if not predicts_favoured.all() and self.reading.positive_label is None:
-            favoured = predicted.names[favoured_code]
-            pair = usual_pair(predicted.names)  # (negative, positive), such as ("no", "yes"), or empty.
-            # No threshold on the score gives these predictions.
-            if scores[predicts_favoured].min() < scores[~predicts_favoured].max():
-                raise self.table.fail(
-                    f"The predicted labels do not follow {self.value_names[0]!r}. "
-                    "If it is the probability of the positive "
-                    "class, name it with --score_column; if it is a confidence, with --confidence_column."
-                )
-            if pair and favoured.casefold() == pair[0]:
-                raise self.table.fail(
-                    f"{self.value_names[0]!r} seems to score the negative class. "
-                    f"Say so with --positive_label={favoured}."
-                )
-            # A pair such as no and yes already says which label is positive.
-            self.reading = dataclasses.replace(self.reading, positive_label=None if pair else favoured)
-        self.columns = dataclasses.replace(self.columns, kind=Kind.SCORE, prediction=None)
-
-    def from_score(self) -> Predictions:
-        truth = self.truth()
-        reading = self.reading
-        scored_class = canonical(names.subject(self.value_names[0])).casefold()  # "p_spam" gives "spam".
-        pair = usual_pair([scored_class])  # (negative, positive), such as ("no", "yes"), or empty.
-        if reading.positive_label is None and pair and scored_class == pair[0]:
-            raise UserError(
-                f"{self.table.name}: column {self.value_names[0]!r} seems to score the negative class. "
-                "Say which label it is "
-                "the probability of with --positive_label."
+        if scores[predicts_favoured].min() < scores[~predicts_favoured].max():  # No threshold gives these.
+            raise self.table.fail(
+                f"The predicted labels do not follow {self.value_names[0]!r}. If it is the probability of "
+                "the positive class, name it with --score_column; if it is a confidence, with "
+                "--confidence_column."
             )
-        # If the column is named after a label, that is the positive one, unless the labels are such a pair.
-        if (
-            reading.positive_label is None
-            and scored_class in map(str.casefold, truth.names)
-            and not usual_pair(truth.names)
-        ):
-            reading = dataclasses.replace(reading, positive_label=scored_class)
+        favoured = predicted.names[favoured_code]
+        pair = usual_pair(predicted.names)  # (negative, positive), such as ("no", "yes"), or empty.
+        if pair and favoured.casefold() == pair[0]:
+            raise self.table.fail(
+                f"{self.value_names[0]!r} seems to score the negative class. "
+                f"Say so with --positive_label={favoured}."
+            )
+        return None if pair else favoured
+
+    def assembled(self, class_names: Sequence[str]) -> Predictions:
         return assemble(
-            self.title, self.contents.values, truth, self.from_logits, self.place, names=(), reading=reading
+            self.title,
+            self.contents.values,
+            self.truth,
+            self.from_logits,
+            self.place,
+            class_names,
+            self.reading,
         )
 
-    def class_names(self, truth: Labels) -> Sequence[str]:
+    def from_tags(self) -> Predictions:
+        return self.assembled([tag_of(name) for name in self.value_names])
+
+    def from_score(self) -> Predictions:
+        """Builds the predictions from a binary score, whose column's name may say which label is positive."""
+        if self.reading.positive_label is None:
+            scored_class = canonical(names.subject(self.value_names[0])).casefold()  # "p_spam" gives "spam".
+            if scored_class in (negative for negative, _ in USUAL_PAIRS):
+                raise UserError(
+                    f"{self.table.name}: column {self.value_names[0]!r} seems to score the negative class. "
+                    "Say which label it is the probability of with --positive_label."
+                )
+            # A usual pair of labels, such as no and yes, already says which is positive.
+            if scored_class in map(str.casefold, self.truth.names) and not usual_pair(self.truth.names):
+                self.reading = dataclasses.replace(self.reading, positive_label=scored_class)
+        return self.assembled(class_names=())
+
+    def class_names(self) -> Sequence[str]:
         """Names the columns' classes as the labels do: by the whole header, or `cat` for `prob_cat`."""
-        labels = {name.casefold() for name in truth.names}
+        labels = {name.casefold() for name in self.truth.names}
         without_prefix = [names.subject(header) for header in self.value_names]
         for spelling in (self.value_names, without_prefix):
             if any(canonical(name).casefold() in labels for name in spelling):
@@ -171,14 +179,9 @@ class _Interpreter:
         return names.class_names(self.value_names)  # No header matches a label, so just strip the prefixes.
 
     def from_class_columns(self) -> Predictions:
-        truth = self.truth()
-        values = self.contents.values
-        class_names = self.class_names(truth)
-        predictions = assemble(
-            self.title, values, truth, self.from_logits, self.place, class_names, self.reading
-        )
-        refuse_doubtful_order(predictions, truth, self.reading)
-        num_rows, num_classes = values.shape
+        predictions = self.assembled(self.class_names())
+        refuse_doubtful_order(predictions, self.truth, self.reading)
+        num_rows, num_classes = self.contents.values.shape
         absent_classes = np.setdiff1d(np.arange(num_classes), predictions.test.labels)
         should_have_every_class = num_classes > 2 and num_rows >= 30 * num_classes
         if (
@@ -203,14 +206,13 @@ class _Interpreter:
             )
         values, _notes = checked_values(self.contents.values, logits=False, place=self.place)
         confidence = values[:, 0]
-        truth = self.truth()
-        truth.refuse_missing(IGNORE_MISSING)
-        if self.columns.prediction is None:  # Then `truth` says whether each prediction was correct.
-            correct = binary_task(truth, positive_label=None).encode_labels(truth)
+        self.truth.refuse_missing(IGNORE_MISSING)
+        if not self.columns.prediction:  # Then `truth` says whether each prediction was correct.
+            correct = binary_task(self.truth, positive_label=None).encode_labels(self.truth)
             return Predictions(self.title, TopLabel(class_names=()), Rows(confidence, correct))
-        predicted = self.labels(self.columns.prediction)
+        predicted = self.labels(self.columns.prediction[0])
         predicted.refuse_missing(IGNORE_MISSING)
-        correct, true_classes, class_names = compare(truth, predicted, self.reading)
+        correct, true_classes, class_names = compare(self.truth, predicted, self.reading)
         # The limit is 0.5, with a margin for rounding.
         if len(class_names) == 2 and confidence.min() < 0.495 and not self.reading.confidence_column:
             raise UserError(
@@ -222,95 +224,69 @@ class _Interpreter:
             self.title, TopLabel(class_names), Rows(confidence, correct, true_classes=true_classes)
         )
 
+    def with_other_columns(self, rows: Rows) -> Rows:
+        """Adds the rows' weights, groups, segments and IDs."""
+        columns, contents = self.columns, self.contents
+        categorical = {
+            self.table.column(name, "--categorical_columns")
+            for name in self.reading.categorical_columns or ()
+        }
+        return dataclasses.replace(
+            rows,
+            weights=contents.weights(columns.weight[0]) if columns.weight else None,
+            groups=contents.groups(columns.group[0]) if columns.group else None,
+            segments={self.table.header[i]: contents.segments(i, i in categorical) for i in columns.segments},
+            ids=self.cell_texts(columns.identifiers[0]) if columns.identifiers else None,
+        )
+
     def predictions(self) -> Predictions:
+        """Builds the predictions, with an account of how the table was read."""
         self.refuse_rivals()
-        if self.columns.kind is Kind.UNSETTLED:
+        if self.columns.kind == "score" and self.columns.prediction:
             self.settle_score_or_confidence()
         builders = {
-            Kind.SCORE: self.from_score,
-            Kind.CLASSES: self.from_class_columns,
-            Kind.TOP_LABEL: self.from_confidence,
+            "classes": self.from_class_columns,
+            "tags": self.from_tags,
+            "score": self.from_score,
+            "confidence": self.from_confidence,
         }
         predictions = builders[self.columns.kind]()
-        return _with_other_columns(predictions, self.contents, self.columns, self.reading, self.notes)
+        return dataclasses.replace(
+            predictions,
+            test=self.with_other_columns(predictions.test),
+            notes=(*self.notes, *predictions.notes),
+            reading=_description(self.table.header, self.columns, predictions),
+            columns=tuple(self.value_names),
+            repeated_id=None if self.columns.group else self.contents.repeated_id(self.columns.identifiers),
+            label_column=self.table.header[self.columns.truth[0]] if len(self.columns.truth) == 1 else None,
+        )
 
 
-def _with_other_columns(
-    predictions: Predictions, contents: Contents, columns: Columns, reading: ReadOptions, notes: Sequence[str]
-) -> Predictions:
-    """Adds the rows' weights, groups, segments and IDs, and the account of how the table was read."""
-    table = contents.table
-    categorical = {table.column(name, "--categorical_columns") for name in reading.categorical_columns or ()}
-    rows = dataclasses.replace(
-        predictions.test,
-        weights=None if columns.weight is None else contents.weights(columns.weight),
-        groups=None if columns.group is None else contents.groups(columns.group),
-        segments={
-            table.header[column]: contents.segments(column, column in categorical)
-            for column in columns.segments
-        },
-        ids=(
-            texts(contents.cells[columns.identifiers[0]]).to_numpy(zero_copy_only=False)
-            if columns.identifiers
-            else None
-        ),
-    )
-    return dataclasses.replace(
-        predictions,
-        test=rows,
-        notes=(*notes, *predictions.notes),
-        reading=_description(table, columns, predictions),
-        columns=tuple(table.header[k] for k in columns.values),
-        repeated_id=contents.repeated_id(columns.identifiers) if columns.group is None else None,
-        label_column=table.header[columns.truth[0]] if len(columns.truth) == 1 else None,
-    )
-
-
-def _from_multilabel_table(table: TableReader, title: str, reading: ReadOptions) -> Predictions:
-    tags, score_columns, label_columns = find_tags(table, reading)
-    columns = with_other_roles(
-        table, reading, Columns(Kind.CLASSES, truth=label_columns, values=score_columns)
-    )
-    contents = Contents.read(table, score_columns, [*label_columns, *columns.others], check_size)
-    contents.refuse_gaps(score_columns)
-    _refuse_unnamed_weights(contents, columns)
-    labels = np.column_stack([texts(contents.cells[k]).to_numpy(zero_copy_only=False) for k in label_columns])
-    logits = reading.from_logits or names.says_logits([table.header[k] for k in score_columns])
-    # For error messages: where the score, and the label, of a row and tag index are in the file.
-    # An error about a whole row has the tag None, and points to the first score column.
-    places = (
-        lambda row, tag: contents.place(row, score_columns[tag or 0]),
-        lambda row, tag: contents.place(row, label_columns[tag]),
-    )
-    predictions = assemble_multilabel(title, contents.values, labels, logits, places, tags, reading)
-    return _with_other_columns(predictions, contents, columns, reading, table.notes)
-
-
-def _description(table: TableReader, columns: Columns, predictions: Predictions) -> str:
+def _description(header: Sequence[str], columns: Columns, predictions: Predictions) -> str:
     """Returns one line that says which column was read in which role."""
-    if columns.kind is Kind.SCORE:
+    if columns.kind == "score":
         values_role = f"{'log-odds of ' if predictions.from_logits else 'P'}({predictions.class_names[1]!r})"
-    elif columns.kind is Kind.CLASSES:
-        values_role = "logits" if predictions.from_logits else "probabilities"
-    else:
+    elif columns.kind == "confidence":
         values_role = "confidence"
-    truth_role = "correct" if columns.kind is Kind.TOP_LABEL and columns.prediction is None else "truth"
-    roles: dict[str, Sequence[int | None] | None] = {
+    else:
+        values_role = "logits" if predictions.from_logits else "probabilities"
+    truth_role = "correct" if columns.kind == "confidence" and not columns.prediction else "truth"
+    roles = {
         truth_role: columns.truth,
-        "predicted": [columns.prediction],
+        "predicted": columns.prediction,
         values_role: columns.values,
-        "weights": [columns.weight],
-        "groups": [columns.group],
+        "weights": columns.weight,
+        "groups": columns.group,
         "segments": columns.segments,
     }
     parts = [
-        f"{role}: {listed([table.header[i] for i in indices if i is not None], most=5)}"
+        f"{role}: {listed([header[i] for i in indices], most=5)}"
         for role, indices in roles.items()
-        if indices and None not in indices  # A role without a column is [] or [None].
+        if indices
     ]
     parts.append(f"{len(predictions.test):,} rows")
-    used = columns.used
-    if unused := [name for i, name in enumerate(table.header) if i not in used and name]:
+    used = {i for indices in roles.values() for i in indices}
+    if unused := [name for i, name in enumerate(header) if i not in used and name]:
         parts.append(f"not used: {listed(unused)}")
     return "; ".join(parts)
 
@@ -320,13 +296,11 @@ def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predicti
     list_column_names = f"{names.SCORE}|{names.PREDICTION}|probabilities"
     # A column of lists, such as `probs`, becomes `probs_0`, `probs_1` and so on.
     table = with_lists_expanded(table, lambda name: re.fullmatch(list_column_names, key(name)))
-    if reading.multilabel:
-        return _from_multilabel_table(table, title, reading)
     try:
         return _Interpreter(table, title, reading).predictions()
     except UserError as error:
         # A multi-label table fails in some way as a single-label one, and the missing flag is the real cause.
-        if reading.score_column or not looks_multilabel(table):
+        if reading.multilabel or reading.score_column or not looks_multilabel(table):
             raise
         raise table.fail(
             "They look like a score and a label for each tag. If so, pass --multilabel."

@@ -505,3 +505,30 @@ def test_each_class_needs_one_name_of_its_own(names, multilabel):
         checked_rows(probs, labels, class_names=names, multilabel=multilabel)
     with pytest.raises(ValueError, match="2 classes .* distinct name"):
         from_arrays("model", probs, labels, ReadOptions(class_names=names, multilabel=multilabel))
+
+
+TAGGED = "id,score_cat,label_cat,score_dog,label_dog\n1,0.9,1,0.8,1\n2,0.2,0,0.3,0\n3,0.6,1,0.1,0\n"
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"class_columns": ["score_cat", "score_dog"], "label_columns": ["label_cat", "label_dog"]}]
+)
+def test_tags_are_paired_by_name_or_by_flags(read, flags):
+    found = read(TAGGED, multilabel=True, **flags)
+    assert found.class_names == ("cat", "dog")
+    assert found.test.values.tolist() == [[0.9, 0.8], [0.2, 0.3], [0.6, 0.1]]
+    assert found.test.labels.tolist() == [[1, 1], [0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"ignore_label": ["0"]}, "do not apply"),
+        ({"class_names": ["dog", "cat"]}, "another order"),
+        ({"class_columns": ["score_cat", "score_dog"], "label_columns": ["label_cat"]}, "as many"),
+        ({"class_columns": ["score_cat", "score_dog"], "label_columns": ["label_cat", "id"]}, "row 3.*'id'"),
+    ],
+)
+def test_what_is_wrong_with_tags_is_named(read, flags, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(TAGGED, multilabel=True, **flags)
