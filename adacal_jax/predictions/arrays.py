@@ -136,8 +136,6 @@ def read_npz(path: Path, reading: ReadOptions) -> Predictions:
     stored = stored_arrays(path)
     values_name = values_key(path, stored, reading.from_logits)  # "logits" or "probs".
     contents = f"{path} holds {', '.join(stored)}."
-    if "labels" not in stored:
-        raise UserError(f"{contents} It needs `labels` too.")
     possible_weights = ({"weights", "weight", "sample_weight"} & stored.keys()) - set(
         reading.ignore_columns or ()
     )
@@ -151,28 +149,18 @@ def read_npz(path: Path, reading: ReadOptions) -> Predictions:
         if "class_names" in stored
         else []
     )
-    extra_keys = reading.beside  # The names of the arrays of sample weights, groups and segments.
+    keys = (values_name, "labels", *reading.beside)  # `beside` names the weights, groups and segments.
     reading = dataclasses.replace(reading, from_logits=values_name == "logits")
 
     def read(prefix: str, name: str) -> Predictions:
         """Reads the split whose keys start with `prefix`: "" for test, or "val_"."""
-        if missing := [
-            prefix + key for key in (values_name, "labels", *extra_keys) if prefix + key not in stored
-        ]:
+        if missing := [prefix + key for key in keys if prefix + key not in stored]:
             raise UserError(f"{contents} It needs `{missing[0]}` too.")
-        values, labels, *extra_columns = (
-            _read(name, stored[prefix + key]) for key in (values_name, "labels", *extra_keys)
-        )
-        return from_arrays(
-            name, values, labels, reading, names, dict(zip(extra_keys, extra_columns, strict=True))
-        )
+        arrays = {key: _read(name, stored[prefix + key]) for key in keys}
+        return from_arrays(name, arrays[values_name], arrays["labels"], reading, names, columns=arrays)
 
     test = read("", path.name)
-    if unused := [
-        key
-        for key in stored
-        if key.removeprefix("val_") not in (values_name, "labels", "class_names", *extra_keys)
-    ]:
+    if unused := [key for key in stored if key.removeprefix("val_") not in (*keys, "class_names")]:
         test = dataclasses.replace(test, reading=f"{test.reading}; not used: {listed(unused)}")
     if not {"val_logits", "val_probs", "val_labels"} & stored.keys():
         return test
