@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import sparse
 
 from adacal_jax._io.cells import canonical
 from adacal_jax._io.tables.table import listed
@@ -123,17 +124,12 @@ def _seems_swapped(predictions: Predictions, reading: ReadOptions) -> bool:
 def _seems_permuted(predictions: Predictions) -> bool:
     """Whether another one-to-one match of labels and classes would be 20 points more accurate."""
     truth, predicted = predictions.test.labels, predictions.test.values.argmax(1)
-    num_classes = len(predictions.class_names)
-    # The non-zero cells of the confusion matrix: `[2, P]` (label, prediction) pairs, and their `[P]` counts.
-    pairs, counts = np.unique(np.stack([truth, predicted]), axis=1, return_counts=True)
-    pair_labels, pair_predictions = pairs[:, counts.argsort()]  # From the rarest pair to the commonest.
-    # `usual_prediction[k]` is the class predicted most often for label k, as later pairs overwrite earlier.
-    usual_prediction = np.zeros(num_classes, np.int64)
-    usual_prediction[pair_labels] = pair_predictions
+    confusion = sparse.csr_array((np.ones(len(truth)), (truth, predicted)))  # Repeated cells are summed.
+    usual_prediction = np.ravel(confusion.argmax(axis=1))  # The class predicted most often for each label.
     present_labels = np.unique(truth)
     is_one_to_one = len(set(usual_prediction[present_labels])) == len(present_labels)
     is_better = np.mean(usual_prediction[truth] == predicted) > np.mean(truth == predicted) + 0.2
-    return is_one_to_one and len(truth) >= 10 * num_classes and bool(is_better)
+    return is_one_to_one and len(truth) >= 10 * len(predictions.class_names) and bool(is_better)
 
 
 def refuse_doubtful_order(predictions: Predictions, labels: Labels, reading: ReadOptions) -> None:

@@ -1,6 +1,5 @@
 """Matching names, such as a table's columns, to classes, however each is spelled."""
 
-import collections
 from collections.abc import Sequence
 
 from adacal_jax._io.cells import canonical
@@ -18,16 +17,10 @@ def class_positions(given: Sequence[str], class_names: Sequence[str]) -> list[in
 
 def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
     """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
-    # For each prefix, the header without that prefix, and "" for other columns. None holds the plain header.
-    # So ["id", "p_cat", "p_dog"] gives {None: ["id", "p_cat", "p_dog"], "p": ["", "cat", "dog"]}.
-    names_by_prefix: dict[str | None, list[str]] = collections.defaultdict(lambda: [""] * len(header))
-    names_by_prefix[None] = list(header)
-    for column, name in enumerate(header):
-        if prefix := names.prefix(name):
-            names_by_prefix[prefix][column] = names.subject(name)
-    complete = [
-        positions
-        for candidate_names in names_by_prefix.values()
-        if (positions := class_positions(candidate_names, class_names))
-    ]
+    # The plain header, and for each prefix the header without that prefix, with "" for other columns.
+    # So ["id", "p_cat", "p_dog"] gives itself and ["", "cat", "dog"].
+    spellings = [header]
+    for prefix in {names.prefix(name) for name in header} - {None}:
+        spellings.append([names.subject(name) if names.prefix(name) == prefix else "" for name in header])
+    complete = [positions for spelling in spellings if (positions := class_positions(spelling, class_names))]
     return complete[0] if len(complete) == 1 else None

@@ -30,14 +30,11 @@ class Task:
 
     name: ClassVar[str]
     scalings: ClassVar[tuple[str, ...]] = ("temperature",)
+    can_be_calibrated: ClassVar[bool] = True
 
     class_names: tuple[str, ...]
     positive: int = 1
     is_positive_known: bool = dataclasses.field(default=True, compare=False)
-
-    @property
-    def can_be_calibrated(self) -> bool:
-        return bool(self.scalings)
 
     def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
         """Returns `[N]` class indices, and raises for a label that is not a class.
@@ -117,6 +114,7 @@ class TopLabel(Task):
 
     name: ClassVar[str] = "top_label"
     scalings: ClassVar[tuple[str, ...]] = ()
+    can_be_calibrated: ClassVar[bool] = False
 
     def true_classes(self, rows: Rows) -> np.ndarray | None:
         return rows.true_classes
@@ -141,10 +139,6 @@ class MultiLabel(Task):
 
     name: ClassVar[str] = "multilabel"
     scalings: ClassVar[tuple[str, ...]] = ()
-
-    @property
-    def can_be_calibrated(self) -> bool:
-        return True
 
     def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
         """Returns `[N, L]` zeros and ones, from the labels of all cells in row-major order."""
