@@ -53,22 +53,18 @@ def unfitted(task: Task, kind: str, target: float | str, certainty: float) -> Ru
     return dataclasses.replace(rule, kind=kind, target=float(target), certainty=float(certainty))
 
 
-def _search(rule: Rule, probs: np.ndarray, labels: np.ndarray, rows: Rows) -> Search:
-    """Searches for the threshold of `[N, K]` probabilities, or of `[N, 1]` scores of class 1."""
-    probs = np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs
-    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    if rule.kind == "f1":
-        threshold = f1_threshold(probs[:, rule.positive], labels == rule.positive, weights)
-        # The other fields explain a guarantee that failed, and F1 has no guarantee.
-        return Search(threshold, estimate=None, starting_rate=math.nan, growth=1)
+def _search(
+    rule: Rule, probs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray | None
+) -> Search:
+    """Searches `[N, K]` probabilities for a threshold that guarantees the rule's target."""
     assert rule.target is not None and rule.certainty is not None
     if rule.kind == "max_error":
         correct = probs.argmax(1) == labels
-        return selective_threshold(probs.max(1), correct, weights, rows.groups, rule.target, rule.certainty)
+        return selective_threshold(probs.max(1), correct, weights, groups, rule.target, rule.certainty)
     # Precision is 1 - the error rate of the rows that are called positive, so the same search serves.
     find = selective_threshold if rule.kind == "min_precision" else recall_threshold
     scores, is_positive = probs[:, rule.positive], labels == rule.positive
-    return find(scores, is_positive, weights, rows.groups, limit=1 - rule.target, certainty=rule.certainty)
+    return find(scores, is_positive, weights, groups, limit=1 - rule.target, certainty=rule.certainty)
 
 
 def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
@@ -96,16 +92,21 @@ def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
 def _threshold(
     rule: Rule, versions: Sequence[np.ndarray], labels: np.ndarray, rows: Rows
 ) -> tuple[float, str | None]:
-    """Searches each version of the rows' probabilities for a threshold.
+    """Searches each version of the rows' `[N, K]` probabilities, or `[N, 1]` scores, for a threshold.
 
     Returns the strictest one and None or, if any search finds none, the safest threshold and a warning.
     """
-    searches = [_search(rule, probs, labels, rows) for probs in versions]
+    versions = [np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs for probs in versions]
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    if rule.kind == "f1":  # F1 has no guarantee, so one version will do.
+        return f1_threshold(versions[0][:, rule.positive], labels == rule.positive, weights), None
     is_recall = rule.kind == "min_recall"  # For recall alone, a lower threshold is the safer one.
-    for search in searches:
+    thresholds = []
+    for probs in versions:
+        search = _search(rule, probs, labels, weights, rows.groups)
         if search.threshold is None:  # Every case reaches a threshold of 0, and none an infinite one.
             return (0.0 if is_recall else math.inf), _why_not(rule, search, rows)
-    thresholds = [search.threshold for search in searches if search.threshold is not None]
+        thresholds.append(search.threshold)
     return (min(thresholds) if is_recall else max(thresholds)), None
 
 
@@ -118,7 +119,6 @@ def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], name
       versions: one or more sets of probabilities for those rows. A threshold is the strictest of theirs.
       names: the class or label names.
     """
-    versions = versions[:1] if rule.kind == "f1" else versions  # F1 has no guarantee, so one version will do.
     if not rule.multilabel:
         threshold, warning = _threshold(rule, versions, rows.labels, rows)
         return dataclasses.replace(
