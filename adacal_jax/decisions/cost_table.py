@@ -41,6 +41,32 @@ def _rows_are_decisions(path: Path, header: Sequence[str], num_classes: int) -> 
     return decision_word is not None and (truth_word is None or decision_word.start() < truth_word.start())
 
 
+def _positions(
+    path: Path, header: Sequence[str], first_column: Sequence[str], task: Task
+) -> tuple[Sequence[int], Sequence[int]]:
+    """Returns the row and the column of each class in a table of costs, whose header counts as row 0."""
+    num_classes = len(task.class_names)
+    shape = (len(first_column), len(header))  # Without the header.
+    if shape == (num_classes - 1, num_classes) and all(math.isfinite(number(cell)) for cell in header):
+        # The file has no names, so what was read as its header is the first row of costs.
+        if task.positive == 0:  # The class order is then (positive, negative), which a writer may not expect.
+            raise UserError(
+                f"{path} does not say which class comes first. Add the header {listed(task.class_names)}."
+            )
+        return range(num_classes), range(num_classes)
+    if shape == (num_classes, num_classes):  # Rows without names are taken to be in the order of the header.
+        columns = _class_order(path, "columns", header, task)
+        return [k + 1 for k in columns], columns
+    if shape == (num_classes, num_classes + 1):  # The first column names the rows.
+        columns = [k + 1 for k in _class_order(path, "columns", header[1:], task)]
+        return [k + 1 for k in _class_order(path, "rows", first_column, task)], columns
+    raise UserError(
+        f"{path} needs a row of costs for each true class and a column for each decision: "
+        f"{listed(task.class_names)}. It has {len(header)} columns, and {len(first_column)} rows under its "
+        "first."
+    )
+
+
 def read_costs(path: Path, task: Task) -> np.ndarray:
     """Returns `[K, K]` costs in the order of the task's classes. Rows are true classes.
 
@@ -48,39 +74,18 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     order is that of the classes. If its corner cell says "predicted", its rows are decisions instead.
     """
     table = open_table(path, Dialect())
-    num_classes = len(task.class_names)
     contents = Contents.read(table, numeric=[], others=range(len(table.header)))
-    # Each row's line number in the file, and each column as text.
-    lines, columns = contents.lines, list(map(texts, contents.cells.values()))
+    columns = list(map(texts, contents.cells.values()))
     while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():  # A trailing separator.
         del columns[-1], table.header[-1]
     # Refuse a number such as 1,234 that can be read two ways. The header is included, as it may hold costs.
     every_cell = pa.concat_arrays([pa.array(table.header, pa.string()), *columns])
     Column(every_cell, lambda _: str(path), table.delimiter).refuse_unclear_marks()
-    cells = np.column_stack(list(map(numbers, columns)))
-    if cells.shape == (num_classes - 1, num_classes) and all(math.isfinite(number(x)) for x in table.header):
-        # The file has no names, so what was read as its header is the first row of costs.
-        if task.positive == 0:  # The class order is then (positive, negative), which a writer may not expect.
-            raise UserError(
-                f"{path} does not say which class comes first. Add the header {listed(task.class_names)}."
-            )
-        row_order = column_order = list(range(num_classes))
-        cells, lines = np.vstack([[number(x) for x in table.header], cells]), np.append(1, lines)
-    elif cells.shape in ((num_classes, num_classes), (num_classes, num_classes + 1)):
-        name_columns = cells.shape[1] - num_classes  # 1 if a first column names the rows, else 0.
-        # Rows without names of their own are taken to be in the order of the header.
-        row_order = _class_order(path, "columns", table.header[name_columns:], task)
-        column_order = [k + name_columns for k in row_order]
-        if name_columns:
-            row_order = _class_order(path, "rows", columns[0].to_pylist(), task)
-    else:
-        raise UserError(
-            f"{path} needs a row of costs for each true class and a column for each decision: "
-            f"{listed(task.class_names)}. It has {cells.shape[1]} columns, and {len(cells)} rows under its "
-            "first."
-        )
+    row_order, column_order = _positions(path, table.header, columns[0].to_pylist(), task)
+    cells = np.vstack([list(map(number, table.header)), np.column_stack(list(map(numbers, columns)))])
+    lines = [1, *contents.lines]  # Each row's line number in the file.
     matrix = cells[np.ix_(row_order, column_order)]
     if not np.isfinite(matrix).all():
         row, column = np.argwhere(~np.isfinite(matrix))[0]
         raise UserError(f"{table.place(lines[row_order[row]], column_order[column])} must be a number.")
-    return matrix.T if _rows_are_decisions(path, table.header, num_classes) else matrix
+    return matrix.T if _rows_are_decisions(path, table.header, len(matrix)) else matrix

@@ -92,10 +92,9 @@ def refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, shif
         )
 
 
-def binary_task(labels: Labels, positive_label: str | None) -> Binary:
-    """Works out the negative and the positive class of a single score from its labels."""
+def _two_labels(labels: Labels) -> list[str]:
+    """Returns the one or two case-folded labels of a single score, and raises if there is a third."""
     # `labels.names` are the distinct labels, and `labels.codes` each row's index into them.
-    spelling = {name.casefold(): name for name in reversed(labels.names)}  # The first spelling wins.
     commonest_first = np.argsort(-np.bincount(labels.codes), kind="stable")
     # The case-folded labels without repeats, the commonest first.
     present = list(dict.fromkeys(labels.names[code].casefold() for code in commonest_first))
@@ -107,6 +106,12 @@ def binary_task(labels: Labels, positive_label: str | None) -> Binary:
         "is a third label, but a single score implies two classes. Leave ties or padding out with "
         "--ignore_label; for more classes give one column per class, or predicted labels and confidences.",
     )
+    return present
+
+
+def binary_task(labels: Labels, positive_label: str | None) -> Binary:
+    """Works out the negative and the positive class of a single score from its labels."""
+    present = _two_labels(labels)
     usual = usual_pair(present)  # (negative, positive), or empty.
     if positive_label is None and not usual:
         raise UserError(
@@ -122,4 +127,5 @@ def binary_task(labels: Labels, positive_label: str | None) -> Binary:
             f"--positive_label is {positive_label!r}, but the labels are {' and '.join(present)}."
         )
     negative = others[0] if others else "other"
+    spelling = {name.casefold(): name for name in reversed(labels.names)}  # The first spelling wins.
     return Binary((spelling.get(negative, negative), spelling.get(positive, positive)))

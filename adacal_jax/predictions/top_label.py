@@ -73,6 +73,22 @@ def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
     return labels._replace(names=[class_names[int(name) - first_label] for name in labels.names])
 
 
+def _counted_alike(true: Labels, predicted: Labels, first_label: int | None) -> Labels:
+    """Returns numeric predicted labels, counted from `first_label`. Raises if they seem to be off by one."""
+    true_numbers, predicted_numbers = true.encode(int), predicted.encode(int)
+    # The predicted labels may count from 0, as argmax does, while the true labels do not.
+    if first_label is not None and predicted_numbers.min() < first_label:
+        return predicted._replace(names=[str(int(name) + first_label) for name in predicted.names])
+    if true_numbers.min() > predicted_numbers.min():
+        cure = f"If only the true labels count from 1, pass --first_label=1. {_RENAME}"
+        refuse_shifted(true, true_numbers, predicted_numbers, shift=1, cure=cure)
+    elif true_numbers.min() < predicted_numbers.min():
+        refuse_shifted(
+            true, true_numbers, predicted_numbers, shift=-1, cure="Count both columns from the same number."
+        )
+    return predicted
+
+
 def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
     """Rewrites the true and predicted labels so that both use the same spelling and numbering."""
     # Translate one usual pair into another, such as 0/1 into no/yes. But 0/1 and -1/1 are both numbers, and
@@ -88,28 +104,7 @@ def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) ->
             names=[true_pair[predicted_pair.index(name.casefold())] for name in predicted.names]
         )
     if _is_numbered(true) and _is_numbered(predicted):
-        true_numbers, predicted_numbers = true.encode(int), predicted.encode(int)
-        # The predicted labels may count from 0, as argmax does, while the true labels do not.
-        if reading.first_label is not None and predicted_numbers.min() < reading.first_label:
-            predicted = predicted._replace(
-                names=[str(int(name) + reading.first_label) for name in predicted.names]
-            )
-        elif true_numbers.min() > predicted_numbers.min():
-            refuse_shifted(
-                true,
-                true_numbers,
-                predicted_numbers,
-                shift=1,
-                cure=f"If only the true labels count from 1, pass --first_label=1. {_RENAME}",
-            )
-        elif true_numbers.min() < predicted_numbers.min():
-            refuse_shifted(
-                true,
-                true_numbers,
-                predicted_numbers,
-                shift=-1,
-                cure="Count both columns from the same number.",
-            )
+        predicted = _counted_alike(true, predicted, reading.first_label)
     true = _by_name(true, reading)
     predicted = _by_name(predicted, reading)
     if _is_numbered(true) != _is_numbered(predicted):

@@ -94,16 +94,19 @@ def checked_values(
     """
     refuse_invalid(values, logits, multilabel, place)
     is_per_class = values.shape[1] > 1 and not multilabel
-    if not logits and not is_per_class:
-        return values.clip(0, 1), []
-    if not logits:
+    if logits:
+        return values, _logit_notes(values, is_per_class, place)
+    if is_per_class:
         sums = values.sum(1, dtype=np.float64)
         worst_error = np.abs(sums - 1).max()
-        tolerance = row_tolerance(values.shape[1]) - 1e-5  # The margin covers a later sum in float32.
-        if worst_error < tolerance:
-            return values.clip(0, 1), []
-        note = f"Rounding left rows up to {worst_error:.2g} from summing to 1, so they were rescaled."
-        return values.clip(0, 1) / sums[:, None], [note]
+        if worst_error >= row_tolerance(values.shape[1]) - 1e-5:  # The margin covers a later sum in float32.
+            note = f"Rounding left rows up to {worst_error:.2g} from summing to 1, so they were rescaled."
+            return values.clip(0, 1) / sums[:, None], [note]
+    return values.clip(0, 1), []
+
+
+def _logit_notes(values: np.ndarray, is_per_class: bool, place: Place) -> list[str]:
+    """Raises for logits that are too large or are probabilities. Returns a warning if they may be."""
     # Logits must fit in float32, except that a very negative per-class logit only masks its class.
     sizes = values if is_per_class else np.abs(values)
     _refuse(sizes > np.finfo(np.float32).max, values, place, _UNUSABLE_LOGIT)
@@ -113,12 +116,12 @@ def checked_values(
             "Drop --from_logits, and do not name the columns `logit`. In an .npz file, use `probs`."
         )
     if not is_per_class and values.size >= MIN_ROWS_TO_GUESS and values.min() >= 0 and values.max() <= 1:
-        return values, [
+        return [
             "Warning: the scores are read as log-odds, but all lie between 0 and 1, "
             "as probabilities do. If they are probabilities, every metric here is wrong: "
             "drop --from_logits."
         ]
-    return values, []
+    return []
 
 
 def two_columns(scores: np.ndarray, logits: bool) -> np.ndarray:
