@@ -19,7 +19,7 @@ from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import blocks
 from adacal_jax.predictions.checked import checked_rows
-from adacal_jax.predictions.values import refuse_invalid
+from adacal_jax.predictions.values import all_classes, refuse_invalid
 
 __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
 
@@ -50,12 +50,6 @@ def _aps(probs: Array) -> Array:
 
 # LAC's score is 1 - p. Without the 1, which changes no set, float32 keeps small probabilities apart.
 _SCORES: dict[str, Callable[[Array], Array]] = {"lac": lambda probs: -probs, "aps": _aps}
-
-
-def _all_classes(probs: Array) -> Array:
-    """Casts to float32, and expands `[N, 1]` binary scores to `[N, 2]` probabilities."""
-    probs = probs.astype(np.float32)
-    return probs.__array_namespace__().concat([1 - probs, probs], axis=-1) if probs.shape[-1] == 1 else probs
 
 
 @jax.tree_util.register_dataclass
@@ -90,7 +84,7 @@ class PredictionSets:
             )
         if not isinstance(values, jax.core.Tracer):
             refuse_invalid(np.asarray(values, np.float32), from_logits=False)
-        return _SCORES[self.score](_all_classes(values)) <= self.thresholds[None]
+        return _SCORES[self.score](all_classes(values.astype(np.float32))) <= self.thresholds[None]
 
 
 def conformal_quantile(scores: np.ndarray, weights: np.ndarray, coverage: float) -> float:
@@ -150,7 +144,7 @@ def fit(
     num_classes = max(rows.values.shape[1], 2)  # One column holds a binary score.
 
     def true_class_scores(block: slice) -> np.ndarray:
-        scores = _SCORES[score](_all_classes(rows.values[block]))
+        scores = _SCORES[score](all_classes(rows.values[block].astype(np.float32)))
         return np.take_along_axis(scores, rows.labels[block, None], axis=1)[:, 0]
 
     true_scores = np.concatenate([true_class_scores(block) for block in blocks(rows.values)])
@@ -206,8 +200,7 @@ def abstention(
     check_share(certainty, "certainty")
     _, rows = checked_rows(probs, labels, weights=weights)
     rows = rows.normalised()
-    values = rows.values.astype(np.float64)
-    values = np.hstack([1 - values, values]) if values.shape[1] == 1 else values
+    values = all_classes(rows.values.astype(np.float64))
     confidence, correct = values.max(1), values.argmax(1) == rows.labels
     row_weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     threshold = selective_threshold(

@@ -17,6 +17,7 @@ from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.checked import checked_rows
 from adacal_jax.predictions.tasks import MultiLabel, Task
+from adacal_jax.predictions.values import all_classes
 
 _REFUTATION_LEVEL = 0.025
 _TARGETS = {
@@ -96,14 +97,15 @@ def _threshold(
 
     Returns the strictest one and None or, if any search finds none, the safest threshold and a warning.
     """
-    versions = [np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs for probs in versions]
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     if rule.kind == "f1":  # F1 has no guarantee, so one version will do.
-        return f1_threshold(versions[0][:, rule.positive], labels == rule.positive, weights), None
+        return f1_threshold(
+            all_classes(versions[0])[:, rule.positive], labels == rule.positive, weights
+        ), None
     is_recall = rule.kind == "min_recall"  # For recall alone, a lower threshold is the safer one.
     thresholds = []
     for probs in versions:
-        search = _search(rule, probs, labels, weights, rows.groups)
+        search = _search(rule, all_classes(probs), labels, weights, rows.groups)
         if search.threshold is None:  # Every case reaches a threshold of 0, and none an infinite one.
             return (0.0 if is_recall else math.inf), _why_not(rule, search, rows)
         thresholds.append(search.threshold)

@@ -17,7 +17,7 @@ from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tasks import Binary, MultiLabel, Task, task_with_positive
-from adacal_jax.predictions.values import Place, checked_values, two_columns
+from adacal_jax.predictions.values import Place, all_classes, checked_values
 
 
 def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ def assemble(
         indices = task.encode_labels(labels)
     elif is_score:
         task = binary_task(labels, reading.positive_label)
-        values = two_columns(values, logits)
+        values = all_classes(values.astype(np.float64), logits)
         # The classes are named after the labels, so match even numbers, such as -1 and 1, by name.
         indices = task.encode_labels(labels._replace(positional=False))
         task = _named_binary(task, reading.class_names) if reading.class_names else task

@@ -124,7 +124,9 @@ def _logit_notes(values: np.ndarray, is_per_class: bool, place: Place) -> list[s
     return []
 
 
-def two_columns(scores: np.ndarray, logits: bool) -> np.ndarray:
-    """Expands `[N, 1]` binary scores to `[N, 2]`, with the positive class second."""
-    scores = scores.astype(np.float64)
-    return np.hstack([np.zeros_like(scores) if logits else 1 - scores, scores])
+def all_classes(values: EitherArray, logits: bool = False) -> EitherArray:
+    """Expands `[N, 1]` binary scores to `[N, 2]`, with the positive class second. `[N, K]` values stay."""
+    if values.shape[1] > 1:
+        return values
+    xp = values.__array_namespace__()
+    return xp.concat([xp.zeros_like(values) if logits else 1 - values, values], axis=1)
