@@ -60,6 +60,10 @@ class _Finder:
         self.table, self.reading, self.header = table, reading, table.header
         # `[rows, columns]`, with NaN where a cell is not a number.
         self.sample_numbers = np.array([[number(cell) for cell in row] for row in table.sample])
+        # By column: whether the sample has a fractional or an infinite value.
+        self.is_fractional = (
+            np.isinf(self.sample_numbers) | (np.floor(self.sample_numbers) < self.sample_numbers)
+        ).any(0)
         self.keys = list(map(key, self.header))
         column_flags = [field.name for field in dataclasses.fields(ReadOptions) if "_column" in field.name]
         taken = {column for flag in column_flags for column in self.from_flag(flag)}
@@ -82,13 +86,9 @@ class _Finder:
         """Returns a column's sample cells in canonical, case-folded spelling."""
         return [canonical(row[column]).casefold() for row in self.table.sample]
 
-    def is_fractional(self, column: int) -> bool:
-        values = self.sample_numbers[:, column]
-        return bool(np.isinf(values).any() or (values[np.isfinite(values)] % 1).any())
-
     def without_fractions(self, columns: Sequence[int]) -> list[int]:
         """Returns those of `columns` that have no fractional or infinite value in the sample."""
-        return [i for i in columns if not self.is_fractional(i)]
+        return [i for i in columns if not self.is_fractional[i]]
 
     def is_numeric(self, column: int) -> bool:
         """Whether a column's sample holds at least one number, or only missing cells."""
@@ -183,7 +183,7 @@ class _Finder:
         # 3. Columns that sum to 1. One that is named like a weight is left out first, unless it is a label.
         weights = _without(self.named(names.WEIGHT, numeric), named_after_labels)
         non_weights = _without(numeric, weights)
-        for candidates in (non_weights, numeric, [i for i in numeric if self.is_fractional(i)]):
+        for candidates in (non_weights, numeric, [i for i in numeric if self.is_fractional[i]]):
             if len(candidates) > 1 and self.sum_to_one(candidates):
                 return candidates
         # 4. Logits have no fixed sum, so all of the columns are taken.

@@ -49,15 +49,14 @@ class Task:
         # Labels match loosely: "3.0" is "3", and case is ignored unless it tells two classes apart.
         by_any_spelling = {fold(canonical(name)): k for k, name in enumerate(names)}
         by_exact_name = {name: k for k, name in enumerate(names)}
-
-        def position(label: str) -> int:
-            """Returns the label's class index, or -1 if it has none."""
-            return by_exact_name.get(label, by_any_spelling.get(fold(canonical(label)), -1))
-
+        positions = {  # Each label's class index, or -1 if it has none.
+            label: by_exact_name.get(label, by_any_spelling.get(fold(canonical(label)), -1))
+            for label in labels.names
+        }
         expected = f"from 0 to {num_classes - 1}" if labels.positional else listed(names, 5)
         cure = cure or f"The {num_classes} classes are {expected}."
-        labels.refuse(lambda label: position(label) < 0, f"is not a class. {cure}")
-        return labels.encode(position)
+        labels.refuse(lambda label: positions[label] < 0, f"is not a class. {cure}")
+        return labels.encode(lambda label: positions[label])
 
     def probabilities(self, rows: Rows, from_logits: bool) -> np.ndarray:
         """Returns the rows' values as float64 probabilities of the same shape."""
