@@ -79,13 +79,12 @@ def _counted_alike(true: Labels, predicted: Labels, first_label: int | None) -> 
     # The predicted labels may count from 0, as argmax does, while the true labels do not.
     if first_label is not None and predicted_numbers.min() < first_label:
         return predicted._replace(names=[str(int(name) + first_label) for name in predicted.names])
-    if true_numbers.min() > predicted_numbers.min():
-        cure = f"If only the true labels count from 1, pass --first_label=1. {_RENAME}"
-        refuse_shifted(true, true_numbers, predicted_numbers, shift=1, cure=cure)
-    elif true_numbers.min() < predicted_numbers.min():
-        refuse_shifted(
-            true, true_numbers, predicted_numbers, shift=-1, cure="Count both columns from the same number."
+    if shift := int(np.sign(true_numbers.min() - predicted_numbers.min())):
+        cure = (
+            "Count both columns from the same number. If only the true labels count from 1, pass "
+            f"--first_label=1. {_RENAME}"
         )
+        refuse_shifted(true, true_numbers, predicted_numbers, shift, cure)
     return predicted
 
 
