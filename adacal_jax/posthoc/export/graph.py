@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -225,18 +225,3 @@ class Output(NamedTuple):
     node: Node
     kind: str = "number"
     names: Sequence[str] = ()
-
-
-def in_order(outputs: Sequence[Output]) -> Iterator[Node]:
-    """Yields each node that the outputs need once, after its inputs."""
-    seen: set[Node] = set()
-
-    def visit(node: Node) -> Iterator[Node]:
-        if node not in seen:
-            seen.add(node)
-            for operand in node.inputs:
-                yield from visit(operand)
-            yield node
-
-    for output in outputs:
-        yield from visit(output.node)

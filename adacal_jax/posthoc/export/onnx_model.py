@@ -1,12 +1,13 @@
 """Writes a graph as an ONNX model of standard operators, in float64."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from adacal_jax._io.extras import needs_extra
-from adacal_jax.posthoc.export.graph import Node, Output, in_order
+from adacal_jax.posthoc.export.graph import Node, Output
 
 with needs_extra("onnx", "onnx"):
     import onnx
@@ -126,13 +127,14 @@ class Builder:
         `scores` names a value of the model to read the scores from, such as a network's logits. By default,
         they are a new input.
         """
-        names: dict[Node, str] = {}
-        for node in in_order(outputs):
+
+        @functools.cache  # A node that several others read is added once.
+        def add_node(node: Node) -> str:
             if scores and node.op == "numbers":  # The graph's numeric input.
-                names[node] = self.add("Cast", scores, to=TensorProto.DOUBLE)
-            else:
-                names[node] = self.emit(node, [names[operand] for operand in node.inputs])
-        return [names[output.node] for output in outputs]
+                return self.add("Cast", scores, to=TensorProto.DOUBLE)
+            return self.emit(node, list(map(add_node, node.inputs)))
+
+        return [add_node(output.node) for output in outputs]
 
     def add_output(self, output: Output, value: str) -> None:
         """Makes the named `value` an output of the model. A class index becomes the class's name."""

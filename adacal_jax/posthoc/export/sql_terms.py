@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from adacal_jax._io.extras import needs_extra
-from adacal_jax.posthoc.export.graph import Node, Output, Source, in_order
+from adacal_jax.posthoc.export.graph import Node, Output, Source
 
 with needs_extra("sql", "sqlglot"):
     from sqlglot import exp
@@ -160,7 +160,9 @@ class _Expander:
 def output_terms(outputs: Sequence[Output], dialect: str) -> list[list[Term]]:
     """Returns the terms of each output's values."""
     expander = _Expander(dialect)
-    terms: dict[Node, np.ndarray] = {}
-    for node in in_order(outputs):
-        terms[node] = expander.expand(node, [terms[operand] for operand in node.inputs]).reshape(node.shape)
-    return [terms[output.node].ravel().tolist() for output in outputs]
+
+    @functools.cache  # A node that several others read is expanded once.
+    def terms(node: Node) -> np.ndarray:
+        return expander.expand(node, list(map(terms, node.inputs))).reshape(node.shape)
+
+    return [terms(output.node).ravel().tolist() for output in outputs]
