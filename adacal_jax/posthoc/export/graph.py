@@ -124,19 +124,14 @@ class Node:
             data=np.asarray(matrix, np.float64),
         )
 
-    def _reduced(self, op: str, axis: int, keepdims: bool) -> "Node":
+    def _reduced(self, op: str, axis: int, keepdims: bool = False) -> "Node":
         assert axis == -1, "Only the last axis can be reduced."
         node = Node(op, inputs=(self,), shape=self.shape[:-1])
         return node[..., None] if keepdims else node
 
-    def sum(self, axis: int, keepdims: bool = False) -> "Node":
-        return self._reduced("sum", axis, keepdims)
-
-    def max(self, axis: int, keepdims: bool = False) -> "Node":
-        return self._reduced("max", axis, keepdims)
-
-    def min(self, axis: int, keepdims: bool = False) -> "Node":
-        return self._reduced("min", axis, keepdims)
+    sum = functools.partialmethod(_reduced, "sum")
+    max = functools.partialmethod(_reduced, "max")
+    min = functools.partialmethod(_reduced, "min")
 
     def any(self, axis: int) -> "Node":
         return where(self, 1, 0).max(axis) > 0
