@@ -6,7 +6,7 @@ column in a chain of steps. The dialects differ in how they chain the steps and 
 
 import collections
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from adacal_jax._io.extras import needs_extra
@@ -39,20 +39,18 @@ class _Plan:
         self._uses: collections.Counter[Term] = collections.Counter()
         self._variables: dict[Term, _Variable] = {}
         self.last_use: dict[str, int] = {}
-        for terms in outputs:
-            for term in terms:
-                self._count_uses(term)
+        self._count_uses([term for terms in outputs for term in terms])
         self.results = [[self._variable(term).name for term in terms] for terms in outputs]
         num_steps = 1 + max(variable.step for variable in self._variables.values())
         self.steps = [[v for v in self._variables.values() if v.step == step] for step in range(num_steps)]
         # The results are read after the last step.
         self.last_use |= {name: num_steps for names in self.results for name in names}
 
-    def _count_uses(self, term: Term) -> None:
-        self._uses[term] += 1
-        if self._uses[term] == 1:  # A shared term is computed once, so it uses its operands once.
-            for operand in term.operands:
-                self._count_uses(operand)
+    def _count_uses(self, terms: Sequence[Term]) -> None:
+        for term in terms:
+            self._uses[term] += 1
+            if self._uses[term] == 1:  # A shared term is computed once, so it uses its operands once.
+                self._count_uses(term.operands)
 
     def _sql(self, term: Term, dependencies: list[_Variable]) -> str:
         """Returns a term's SQL, in which an operand is either written out or read from its variable.
@@ -87,14 +85,10 @@ class _Plan:
         return [variable.name for variables in self.steps[:before_step] for variable in variables]
 
 
-def _added_columns(outputs: Sequence[Output], plan: _Plan, read: Callable[[str], str] = str) -> list[str]:
-    """Returns the select list of the outputs: one `expression AS name` for each of their columns.
-
-    `plan.results` names each output's variables, and `read` maps such a name to an expression for it.
-    """
+def _added_columns(outputs: Sequence[Output], values: list[list[str]]) -> str:
+    """Returns the select list of the outputs, given the SQL of each output's `values`."""
     select_list = []
-    for output, variables in zip(outputs, plan.results, strict=True):
-        cells = list(map(read, variables))
+    for output, cells in zip(outputs, values, strict=True):
         if output.kind == "name":  # A class index becomes its name.
             cases = " ".join(f"WHEN {k} THEN {text(name)}" for k, name in enumerate(output.names))
             cells = [f"CASE {cells[0]} {cases} END"]
@@ -107,7 +101,7 @@ def _added_columns(outputs: Sequence[Output], plan: _Plan, read: Callable[[str],
             f"{expression} AS {identifier(name)}"
             for expression, name in zip(cells, output.columns, strict=True)
         ]
-    return select_list
+    return ", ".join(select_list)
 
 
 def _chained_query(
@@ -129,7 +123,7 @@ def _chained_query(
         table_columns += "".join(
             f", {SOURCE}.{identifier(old)} AS {identifier(new)}" for old, new in renamed.items()
         )
-    added = ", ".join(_added_columns(outputs, plan))
+    added = _added_columns(outputs, plan.results)
     return f"WITH {steps} SELECT {table_columns}, {added} FROM {sources[-1]} AS {SOURCE}"
 
 
@@ -148,26 +142,21 @@ def _subquery(plan: _Plan, select_list: str) -> str:
 
 def _postgres_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
     """Selects `table_columns` and the outputs. A lateral join keeps the steps' variables out of `table.*`."""
-    added = ", ".join(_added_columns(outputs, plan))
     return (
-        f"SELECT {table_columns}, {added} FROM {table} AS {SOURCE}, "
+        f"SELECT {table_columns}, {_added_columns(outputs, plan.results)} FROM {table} AS {SOURCE}, "
         f"LATERAL {_subquery(plan, '*')} AS _cal_results"
     )
 
 
 def _sqlite_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
     """SQLite has no lateral join, so the subquery hands its results over as a JSON array."""
-    results = [name for names in plan.results for name in names]
-    chunk = 100  # A function takes at most 127 arguments, so the results go in an array of arrays.
-    arrays = ", ".join(
-        f"JSON_ARRAY({', '.join(results[k : k + chunk])})" for k in range(0, len(results), chunk)
-    )
-
-    def read_from_json(name: str) -> str:
-        array, position = divmod(results.index(name), chunk)
-        return f"JSON_EXTRACT_SCALAR(_cal_results.value, '$[{array}][{position}]')"
-
-    added = ", ".join(_added_columns(outputs, plan, read_from_json))
+    # One inner array for each output. `MAX_SQL_CLASSES` keeps it within a function's 127 arguments.
+    arrays = ", ".join(f"JSON_ARRAY({', '.join(names)})" for names in plan.results)
+    values = [
+        [f"JSON_EXTRACT_SCALAR(_cal_results.value, '$[{array}][{k}]')" for k in range(len(names))]
+        for array, names in enumerate(plan.results)
+    ]
+    added = _added_columns(outputs, values)
     # JSON_EACH makes a row of each element of the outermost array, which therefore has just one.
     subquery = _subquery(plan, f"JSON_ARRAY(JSON_ARRAY({arrays}))")
     return f"SELECT {table_columns}, {added} FROM {table} AS {SOURCE}, JSON_EACH({subquery}) AS _cal_results"
