@@ -13,7 +13,7 @@ from adacal_jax.errors import UserError
 from adacal_jax.metrics.log_space import blocks
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.calibrator import Calibrator
-from adacal_jax.posthoc.choice import Choice, CrossValidation
+from adacal_jax.posthoc.choice import CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
 from adacal_jax.posthoc.evidence import FEW_EVENTS, absent_classes, filtered_classes, rarer_events
 from adacal_jax.posthoc.reference import Reference, most_rows, sampled_rows
@@ -24,15 +24,11 @@ from adacal_jax.predictions.checked import checked_rows, column_names, per_row
 from adacal_jax.predictions.tasks import MultiLabel, Task
 
 
-def _is_multiclass(sample: Sample) -> bool:
-    return not (sample.is_multilabel or sample.is_binary)
-
-
 def _why_untrusted(method: str, sample: Sample, class_names: Sequence[str]) -> str | None:
     """Returns a warning if a class seems to be filtered out, or if a named method has too little evidence."""
     if method == "identity":
         return None
-    if _is_multiclass(sample) and len(filtered := filtered_classes(sample)):
+    if sample.is_multiclass and len(filtered := filtered_classes(sample)):
         outcome = "The model is left as it is" if method == "auto" else f"The {method} calibrator may do harm"
         return (
             f"{outcome}: no row is of class {listed([class_names[k] for k in filtered], 5)}, "
@@ -41,7 +37,7 @@ def _why_untrusted(method: str, sample: Sample, class_names: Sequence[str]) -> s
     if method != "auto" and (events := rarer_events(sample)) < FEW_EVENTS:
         return (
             f"The {method} calibrator was fitted as asked, but may do harm: it rests on only "
-            f"{events:.0f} {'errors' if _is_multiclass(sample) else 'rows of the rarer outcome'}."
+            f"{events:.0f} {'errors' if sample.is_multiclass else 'rows of the rarer outcome'}."
         )
     return None
 
@@ -91,7 +87,7 @@ class Fitter:
         elif method == "auto":
             if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
                 self._names.remove("identity")  # Its NLL is infinite.
-            if _is_multiclass(self.sample) and len(absent_classes(self.sample)):
+            if self.sample.is_multiclass and len(absent_classes(self.sample)):
                 # Per-class parameters would learn never to predict an absent class.
                 self._names = [name for name in self._names if MAPS[name].keeps_order]
             self._validation = CrossValidation(self.sample, self.folds, self._names)
@@ -111,17 +107,14 @@ class Fitter:
     def fit(self, without: int | None = None) -> Calibrator:
         """Selects and fits a calibrator. Neither step uses the labels of the held-out fold `without`."""
         sample = self.condensed(without)
-        if self._validation is None:  # There is only one candidate.
-            choice = Choice(self._names[0], {})
-            parameters = maps_for(sample.is_multilabel)[choice.method].fit(sample)
-        else:
-            choice = self._validation.choose(without)
-            parameters = auto_fits([choice.method], sample)[choice.method]  # Shrunk, if the method can be.
+        if self._validation is not None:
+            method, nlls = self._validation.choose(without)
+            parameters = auto_fits([method], sample)[method]  # Shrunk, if the method can be.
+        else:  # There is only one candidate.
+            method, nlls = self._names[0], {}
+            parameters = maps_for(sample.is_multilabel)[method].fit(sample)
         calibrator = dataclasses.replace(
-            self._template,
-            method=choice.method,
-            parameters=parameters,
-            candidates=tuple(choice.scores.items()),
+            self._template, method=method, parameters=parameters, candidates=tuple(nlls.items())
         )
         for cut in self.cuts:  # Each column's correction is fitted on top of the earlier ones.
             sample = self.rows(without)

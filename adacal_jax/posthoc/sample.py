@@ -46,6 +46,10 @@ class Sample(Rows):
         return self.labels.ndim == 2
 
     @property
+    def is_multiclass(self) -> bool:
+        return not (self.is_multilabel or self.is_binary)
+
+    @property
     def total(self) -> float:
         return float(self.weights.sum())
 
