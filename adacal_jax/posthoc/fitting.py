@@ -42,6 +42,25 @@ def _why_untrusted(method: str, sample: Sample, class_names: Sequence[str]) -> s
     return None
 
 
+def _has_zero_true_class_prob(probs: np.ndarray, sample: Sample) -> bool:
+    """Returns whether any row's true class has probability 0, which makes the uncalibrated NLL infinite."""
+    if probs.size == sample.labels.size:  # Binary scores: 0 for a positive, or 1 for a negative.
+        is_impossible = probs == 1 - sample.labels.reshape(probs.shape)
+    else:
+        is_impossible = probs[np.arange(len(sample)), sample.labels] == 0
+    return bool(is_impossible[sample.weights > 0].any())
+
+
+def _safe_candidates(names: list[str], sample: Sample, probs: np.ndarray | None) -> list[str]:
+    """Leaves out the methods that `auto` must not choose. `probs` is None if the model gave logits."""
+    if probs is not None and _has_zero_true_class_prob(probs, sample):
+        names = [name for name in names if name != "identity"]  # Its NLL is infinite.
+    if sample.is_multiclass and len(absent_classes(sample)):
+        # Per-class parameters would learn never to predict an absent class.
+        names = [name for name in names if MAPS[name].keeps_order]
+    return names
+
+
 class Fitter:
     """Fits calibrators on validated rows: on all of them, or with one fold held out.
 
@@ -85,12 +104,8 @@ class Fitter:
         if method == "auto" and self.warning:  # Leave the model as it is.
             self._names, self.cuts = ["identity"], ()
         elif method == "auto":
-            if not from_logits and _has_zero_true_class_prob(rows.values, rows.labels, self.sample.weights):
-                self._names.remove("identity")  # Its NLL is infinite.
-            if self.sample.is_multiclass and len(absent_classes(self.sample)):
-                # Per-class parameters would learn never to predict an absent class.
-                self._names = [name for name in self._names if MAPS[name].keeps_order]
-            self._validation = CrossValidation(self.sample, self.folds, self._names)
+            names = _safe_candidates(self._names, self.sample, None if from_logits else rows.values)
+            self._validation = CrossValidation(self.sample, self.folds, names)
 
     def rows(self, without: int | None = None) -> Sample:
         """Returns all rows, except those in the fold `without` if one is given."""
@@ -146,17 +161,6 @@ def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
     probs = calibrator.distributions(np.concatenate(calibrated_blocks))  # `[N, labels or 1, classes]`
     reference = Reference.of(probs, calibrator.positive, rows.weights, rows.groups)
     return dataclasses.replace(calibrator, reference=reference)
-
-
-def _has_zero_true_class_prob(values: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> bool:
-    """Returns whether any row's true class has probability 0, which makes the uncalibrated NLL infinite."""
-    if labels.ndim == 2:  # Multi-label: a score of 0 for a present label, or of 1 for an absent one.
-        is_impossible = values == 1 - labels
-    elif values.shape[1] == 1:
-        is_impossible = values[:, 0] == 1 - labels
-    else:
-        is_impossible = values[np.arange(len(labels)), labels] == 0
-    return bool(is_impossible[weights > 0].any())
 
 
 @on_one_thread
