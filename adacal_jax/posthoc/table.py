@@ -114,10 +114,9 @@ MAPS = {
     "matrix": Map("Matrix scaling", multiclass.fit_matrix, multiclass.matrix, keeps_order=False),
     "vector_nonlinear": _with_stage("vector", "Vector scaling", keeps_order=False),
     "matrix_nonlinear": _with_stage("matrix", "Matrix scaling", keeps_order=False),
+    "platt_ovr": _one_vs_rest("Platt scaling", binary.fit_platt, binary.platt),
+    "isotonic_ovr": _one_vs_rest("isotonic regression", binary.fit_isotonic, binary.isotonic),
 }
-_AUTO = tuple(MAPS)
-MAPS["platt_ovr"] = _one_vs_rest("Platt scaling", binary.fit_platt, binary.platt)
-MAPS["isotonic_ovr"] = _one_vs_rest("isotonic regression", binary.fit_isotonic, binary.isotonic)
 MULTILABEL_MAPS = {
     "identity": MAPS["identity"],
     "platt": Map("Per-label Platt scaling", multilabel.fit_platt, multilabel.platt),
@@ -132,18 +131,17 @@ def maps_for(is_multilabel: bool) -> dict[str, Map]:
 
 def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> list[str]:
     """Returns the names of the methods to try: several for "auto", and otherwise just `method`."""
-    if is_multilabel:
-        if method not in ("auto", *MULTILABEL_MAPS):
-            raise unknown("multi-label calibrator", method, ("auto", *MULTILABEL_MAPS))
-        return list(MULTILABEL_MAPS) if method == "auto" else [method]
+    maps = maps_for(is_multilabel)
     if method == "auto":
+        # One-vs-rest is only fitted on request.
+        names = [name for name in maps if not name.endswith("_ovr")]
         # For two classes, vector, matrix and the nonlinear methods (those with a `base`) add nothing.
         if is_binary:
-            return [name for name in _AUTO if name not in ("vector", "matrix") and not MAPS[name].base]
-        return [name for name in _AUTO if not MAPS[name].binary_only]
-    if method not in MAPS:
-        raise unknown("calibrator", method, METHODS)
-    if MAPS[method].binary_only and not is_binary:
+            return [name for name in names if name not in ("vector", "matrix") and not maps[name].base]
+        return [name for name in names if not maps[name].binary_only]
+    if method not in maps:
+        raise unknown("multi-label calibrator" if is_multilabel else "calibrator", method, ("auto", *maps))
+    if maps[method].binary_only and not is_binary:
         others = ", ".join(candidates("auto", is_binary=False))
         raise UserError(f"The {method} calibrator is for two classes. For more, choose from: auto, {others}.")
     return [method]
