@@ -153,7 +153,7 @@ def _log_probabilities(logs: Array) -> Array:
     return log_softmax(as_logits(logs)) if logs.shape[-1] == 1 else logs
 
 
-def _in_form_of(logits: Array, logs: Array) -> Array:
+def in_form_of(logits: Array, logs: Array) -> Array:
     """Converts two-class `logits` back to log-odds if `logs` holds log-odds."""
     return logits[..., 1:] - logits[..., :1] if logs.shape[-1] == 1 else logits
 
@@ -189,7 +189,7 @@ def scale_classes(log_probs: EitherArray, scale: EitherArray, bias: EitherArray)
 
 
 def vector(parameters: Parameters, logs: Array) -> Array:
-    return _in_form_of(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
+    return in_form_of(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
 
 
 def _mixed(parameters: Parameters, logs: Array) -> Array:
@@ -247,4 +247,4 @@ def matrix(parameters: Parameters, logs: Array) -> Array:
         added = mixed @ offsets if xp is np else xp.matmul(mixed, offsets, precision="highest")
     logits = mixed + added + bias[None]
     # Two classes go back to log-odds. With more, a masked class (a logit of -inf) stays masked.
-    return _in_form_of(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)
+    return in_form_of(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)

@@ -40,8 +40,7 @@ def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
 
     def apply(parameters: Parameters, logs: Array) -> Array:
         logits = nonlinear.bend(parameters["bend"], as_logits(MAPS[base].apply(parameters, logs)))
-        # For binary scores, the two logits turn back into log-odds.
-        return logits[..., 1:] - logits[..., :1] if logs.shape[-1] == 1 else logits
+        return multiclass.in_form_of(logits, logs)
 
     def fit(sample: Sample) -> Parameters:
         return _fit_stage(base, MAPS[base].fit(sample), sample)
@@ -80,9 +79,7 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
                 if name.endswith(f"_{k}")
             }
             log_probs.append(-softplus(-apply_binary(class_parameters, class_odds(logs, k))))  # Log-sigmoid.
-        if logs.shape[-1] == 1:
-            return log_probs[1] - log_probs[0]
-        return logs.__array_namespace__().concat(log_probs, axis=-1)
+        return multiclass.in_form_of(logs.__array_namespace__().concat(log_probs, axis=-1), logs)
 
     return Map(f"One-vs-rest {title}", fit, apply, keeps_order=False)
 
