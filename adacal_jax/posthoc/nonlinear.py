@@ -7,7 +7,6 @@ classes.
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -48,16 +47,6 @@ def bend(weights: EitherArray, logits: EitherArray) -> EitherArray:
     return xp.where(is_masked(logits), logits, -bent_gaps * scale)
 
 
-class _Design(NamedTuple):
-    """The rows of a fit. `pieces` is `[N, C, 7]`: how much of each gap lies between each pair of knots."""
-
-    pieces: np.ndarray
-    log_counts: np.ndarray | float  # `[N, C]`: the log of how many classes each column stands for.
-    label_pieces: np.ndarray  # `[N, 7]`, for the true class.
-    entropy: np.ndarray  # `[N, 2]`, from `_gaps_and_entropy`.
-    row_weights: np.ndarray
-
-
 def _merged_gaps(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Bins each row of `[N, K]` gaps. Returns each cell's mean gap and log count, `[N, C]`."""
     # Every cell edge is a multiple of 0.5, so a gap's cell can be looked up by its number of half units.
@@ -69,62 +58,63 @@ def _merged_gaps(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return sums / np.maximum(counts, 1), np.log(np.maximum(counts, 1e-300))
 
 
-def _design(logits: np.ndarray, sample: Sample) -> _Design:
-    """Computes what the fit needs of `[N, K]` logits, and which does not depend on the nine weights."""
-    gaps, entropy = _gaps_and_entropy(logits)
-    gaps = np.minimum(gaps, 1e4)
-    label_gaps = gaps[np.arange(len(gaps)), sample.labels]
-    log_counts: np.ndarray | float = 0.0  # The log of how many classes each column of `gaps` stands for.
-    if gaps.shape[1] > _NUM_CELLS:  # With many classes, those with similar gaps share a column.
-        gaps, log_counts = _merged_gaps(gaps)
+class _Likelihood:
+    """The penalised NLL of the stage on some rows, as a function of its `[9]` weights.
 
-    def split_at_knots(values: np.ndarray) -> np.ndarray:  # A gap of 3 gives [1, 1, 1, 0, 0, 0, 0].
-        return np.clip(values[..., None].astype(np.float64) - KNOTS, 0, _WIDTHS)
-
-    return _Design(
-        pieces=split_at_knots(gaps),
-        log_counts=log_counts,
-        label_pieces=split_at_knots(label_gaps),
-        entropy=entropy.astype(np.float64),
-        row_weights=sample.weights,
-    )
-
-
-def _loss_and_probabilities(weights: np.ndarray, design: _Design) -> tuple[float, np.ndarray]:
-    """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities.
-
-    `design.pieces` holds the gaps split at the knots, so `pieces @ slopes` is g(d). Each of its C columns
-    stands for `exp(log_counts)` classes. `label_pieces` is the same for the true class.
+    Attributes:
+      pieces: `[N, C, 7]`, how much of each gap lies between each pair of knots. So `pieces @ slopes` is g(d).
+        A gap of 3 gives [1, 1, 1, 0, 0, 0, 0].
+      log_counts: `[N, C]`, the log of how many classes each of those C columns stands for.
+      label_pieces: `[N, 7]`, the pieces of the true class.
+      entropy: `[N, 2]`, from `_gaps_and_entropy`.
     """
-    slopes, scale = np.exp(weights[:7].cumsum()), np.exp(design.entropy @ weights[7:])
-    exp_logits = np.exp(design.log_counts - scale[:, None] * (design.pieces @ slopes))
-    total = exp_logits.sum(1)  # At least 1, from the top class.
-    nll = np.log(total) + scale * (design.label_pieces @ slopes)
-    return float(design.row_weights @ nll + _PENALTIES @ weights**2), exp_logits / total[:, None]
 
+    def __init__(self, logits: np.ndarray, sample: Sample):
+        gaps, entropy = _gaps_and_entropy(logits)
+        gaps = np.minimum(gaps, 1e4)
+        label_gaps = gaps[np.arange(len(gaps)), sample.labels]
+        self.log_counts: np.ndarray | float = 0.0
+        if gaps.shape[1] > _NUM_CELLS:  # With many classes, those with similar gaps share a column.
+            gaps, self.log_counts = _merged_gaps(gaps)
+        self.pieces = np.clip(gaps[..., None].astype(np.float64) - KNOTS, 0, _WIDTHS)
+        self.label_pieces = np.clip(label_gaps[:, None].astype(np.float64) - KNOTS, 0, _WIDTHS)
+        self.entropy = entropy.astype(np.float64)
+        self.row_weights = sample.weights
 
-def _scoring_step(weights: np.ndarray, probs: np.ndarray, design: _Design) -> tuple[np.ndarray, float]:
-    """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it promises.
+    def loss_and_probabilities(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities.
 
-    This is Newton's method with the Fisher information as the Hessian. `probs` are those at `weights`.
-    `design.pieces` is `[N, C, 7]`: each class's gap, split at the knots. `label_pieces` is the true class's.
-    """
-    slopes, scale = np.exp(weights[:7].cumsum()), np.exp(design.entropy @ weights[7:])
-    # A negated logit is `scale * pieces @ slopes`. The `[N, 7, 9]` Jacobian maps its pieces to its gradient.
-    # The block for the 7 slope weights is triangular, as a log-slope is a cumulative sum of them.
-    by_slope = np.broadcast_to(np.tril(np.ones((7, 7))), (len(scale), 7, 7))
-    by_entropy = np.broadcast_to(design.entropy[:, None], (len(scale), 7, 2))
-    jacobian = np.concatenate([by_slope, by_entropy], 2) * (scale[:, None] * slopes)[..., None]
-    # The `[N, 7]` mean and `[N, 7, 7]` covariance of each row's pieces, under its probabilities.
-    weighted_pieces = (design.pieces * probs[..., None]).transpose(0, 2, 1)
-    mean = weighted_pieces.sum(2)
-    covariance = weighted_pieces @ design.pieces - mean[:, :, None] * mean[:, None]
-    # As `[9, N * 7]`, so that one product sums over the rows and the pieces.
-    weighted_jacobian = (jacobian * design.row_weights[:, None, None]).reshape(-1, 9).T
-    gradient = weighted_jacobian @ (design.label_pieces - mean).ravel() + 2 * _PENALTIES * weights
-    fisher = weighted_jacobian @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
-    step = np.linalg.solve(fisher, gradient)
-    return step, float(step @ gradient)
+        `pieces` holds the gaps split at the knots, so `pieces @ slopes` is g(d). Each of its C columns
+        stands for `exp(log_counts)` classes. `label_pieces` is the same for the true class.
+        """
+        slopes, scale = np.exp(weights[:7].cumsum()), np.exp(self.entropy @ weights[7:])
+        exp_logits = np.exp(self.log_counts - scale[:, None] * (self.pieces @ slopes))
+        total = exp_logits.sum(1)  # At least 1, from the top class.
+        nll = np.log(total) + scale * (self.label_pieces @ slopes)
+        return float(self.row_weights @ nll + _PENALTIES @ weights**2), exp_logits / total[:, None]
+
+    def scoring_step(self, weights: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, float]:
+        """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it promises.
+
+        This is Newton's method with the Fisher information as the Hessian. `probs` are those at `weights`.
+        `pieces` is `[N, C, 7]`: each class's gap, split at the knots. `label_pieces` is the true class's.
+        """
+        slopes, scale = np.exp(weights[:7].cumsum()), np.exp(self.entropy @ weights[7:])
+        # A negated logit is `scale * pieces @ slopes`. The `[N, 7, 9]` Jacobian maps its pieces to its
+        # gradient. The block for the 7 slope weights is triangular, as a log-slope is their cumulative sum.
+        by_slope = np.broadcast_to(np.tril(np.ones((7, 7))), (len(scale), 7, 7))
+        by_entropy = np.broadcast_to(self.entropy[:, None], (len(scale), 7, 2))
+        jacobian = np.concatenate([by_slope, by_entropy], 2) * (scale[:, None] * slopes)[..., None]
+        # The `[N, 7]` mean and `[N, 7, 7]` covariance of each row's pieces, under its probabilities.
+        weighted_pieces = (self.pieces * probs[..., None]).transpose(0, 2, 1)
+        mean = weighted_pieces.sum(2)
+        covariance = weighted_pieces @ self.pieces - mean[:, :, None] * mean[:, None]
+        # As `[9, N * 7]`, so that one product sums over the rows and the pieces.
+        weighted_jacobian = (jacobian * self.row_weights[:, None, None]).reshape(-1, 9).T
+        gradient = weighted_jacobian @ (self.label_pieces - mean).ravel() + 2 * _PENALTIES * weights
+        fisher = weighted_jacobian @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
+        step = np.linalg.solve(fisher, gradient)
+        return step, float(step @ gradient)
 
 
 def stage_sample(sample: Sample) -> Sample:
@@ -141,15 +131,15 @@ def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
     """Fits the `[9]` weights by penalised maximum likelihood, given the linear stage's `[N, K]` logits."""
     if np.count_nonzero(sample.weights * (logits.argmax(1) != sample.labels)) < _MIN_ERRORS:
         return np.zeros(9)
-    design, weights = _design(logits, sample), np.zeros(9)
-    loss, probs = _loss_and_probabilities(weights, design)
+    likelihood, weights = _Likelihood(logits, sample), np.zeros(9)
+    loss, probs = likelihood.loss_and_probabilities(weights)
     for _ in range(30):
-        step, promised_fall = _scoring_step(weights, probs, design)
+        step, promised_fall = likelihood.scoring_step(weights, probs)
         if promised_fall < 0.02:
             break
         step /= max(1, np.abs(step).max())  # No weight moves by more than 1.
         for _ in range(20):  # Backtracking line search.
-            new_loss, probs = _loss_and_probabilities(weights - step, design)
+            new_loss, probs = likelihood.loss_and_probabilities(weights - step)
             if new_loss < loss:
                 break
             step /= 2
