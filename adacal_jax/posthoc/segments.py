@@ -1,7 +1,8 @@
 """Dividing rows into segments (subpopulations), by a rule that can be reapplied to new rows."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -37,13 +38,8 @@ def named_columns(segments: Segments | None) -> dict[str, Array]:
     }
 
 
-def _distinct(column: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """Returns the text of each distinct value, and each row's index into that list."""
-    code_of: dict[str, int] = {}
-    cells = (str(cell) if cell is not None else "" for cell in column.ravel().tolist())
-    # A new text gets the next free code.
-    codes = np.fromiter((code_of.setdefault(cell, len(code_of)) for cell in cells), np.int64)
-    return list(code_of), codes
+def _texts(column: np.ndarray) -> Iterator[str]:
+    return (str(cell) if cell is not None else "" for cell in column.ravel().tolist())
 
 
 def _is_quantity(values: np.ndarray) -> bool:
@@ -85,7 +81,8 @@ class Cut:
             edges = np.unique(np.quantile(finite, np.arange(1, _QUANTILES) / _QUANTILES, method="lower"))
             return cls(column=name, names=_range_names(edges), edges=tuple(edges.tolist()))
         # Dates in nanoseconds would be spelled as integers.
-        cells, _ = _distinct(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)
+        texts = _texts(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)
+        cells = list(dict.fromkeys(texts))  # The distinct ones, in order.
         # Letter case is ignored. Going backwards, the first spelling is the one that remains.
         first_spellings = {text.casefold(): text for text in map(category, reversed(cells))}
         # Numbers sort by value. Other texts count as 0, and sort alphabetically.
@@ -107,10 +104,8 @@ class Cut:
             # Spell dates as `of` does, unless a saved calibrator (format 2) names them in nanoseconds.
             if column.dtype.kind == "M" and not self.names[0].isdecimal():
                 column = column.astype("datetime64[us]")
-            index = CategoryIndex(self.names)
-            # Look each distinct cell up once. `codes` is each row's index into `cells`.
-            cells, codes = _distinct(column)
-            return np.array([index.find(cell) for cell in cells], np.int64)[codes]
+            find = functools.cache(CategoryIndex(self.names).find)  # Each distinct cell is looked up once.
+            return np.fromiter(map(find, _texts(column)), np.int64)
         values = np.asarray(column).ravel()
         if values.dtype.kind not in "iuf":  # Parse the cells as numbers. The lambda locates a bad one.
             values = Column(
