@@ -69,11 +69,9 @@ def _prior_precision(gradient: np.ndarray, curvature: np.ndarray, noise: float, 
     informative = curvature > noise
     chi_squared = (gradient[informative] ** 2 / curvature[informative]).sum() / noise
     degrees = informative.sum()  # Of freedom, which is also the statistic's mean under noise alone.
-    if chi_squared <= degrees:
-        return np.inf
     # The log-scale and the biases are tested separately, so each test gets half the level (Bonferroni).
     p_value = special.chdtrc(degrees / redundancy, chi_squared / redundancy)
-    if p_value > _SIGNIFICANCE_LEVEL / 2:
+    if degrees == 0 or p_value > _SIGNIFICANCE_LEVEL / 2:
         return np.inf
     # Real differences add `prior_variance * sum(curvature) / noise` to the statistic's mean. So this is
     # `noise / prior_variance`: the prior counts for more where the summed NLL is noisier.
