@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +120,23 @@ class Calibrator:
                 )
         return {cut.column: cut.numbers(columns[cut.column]) for cut in self.cuts}
 
+    def _frame_arguments(
+        self, frame: Any, segments: Segments | None, from_logits: bool | None
+    ) -> tuple[ArrayLike, Segments | None, bool | None]:
+        """Picks a DataFrame's score columns by name, and fills in `segments` and `from_logits` if None."""
+        header = column_names(frame)
+        # A table without rows, to match the columns as a file's are matched.
+        table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
+        if segments is None and all(table.find(cut.column) for cut in self.cuts):
+            segments = {cut.column: frame[header[table.find(cut.column)[0]]] for cut in self.cuts}
+        # If no name is recognised, all the columns are taken in their order. If the only match is with
+        # some of the columns that it was fitted on, `value_columns` raises.
+        if known_columns(table, self) or (len(header) > 1 and set(header) & set(self.columns)):
+            names = [header[k] for k in value_columns(table, self)]
+            frame = frame[names if len(names) > 1 else names[0]]
+            from_logits = holds_logits(names, self) if from_logits is None else from_logits
+        return frame, segments, from_logits
+
     def predict(
         self, probs: ArrayLike, segments: Segments | None = None, *, from_logits: bool | None = None
     ) -> Array:
@@ -135,18 +152,8 @@ class Calibrator:
         Returns:
           Calibrated probabilities in the shape of `probs`: float64 for NumPy arrays, float32 for JAX arrays.
         """
-        if header := column_names(probs):  # A DataFrame: pick its columns of segments and scores by name.
-            frame = cast(Any, probs)
-            # A table without rows, to match the columns as a file's are matched.
-            table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
-            if segments is None and all(table.find(cut.column) for cut in self.cuts):
-                segments = {cut.column: frame[header[table.find(cut.column)[0]]] for cut in self.cuts}
-            # If no name is recognised, all the columns are taken in their order. If the only match is with
-            # some of the columns that it was fitted on, `value_columns` raises.
-            if known_columns(table, self) or (len(header) > 1 and set(header) & set(self.columns)):
-                headers = [header[k] for k in value_columns(table, self)]
-                probs = frame[headers if len(headers) > 1 else headers[0]]
-                from_logits = holds_logits(headers, self) if from_logits is None else from_logits
+        if column_names(probs):  # A DataFrame.
+            probs, segments, from_logits = self._frame_arguments(probs, segments, from_logits)
         from_logits = self.from_logits if from_logits is None else from_logits
         inputs, num_classes = as_array(probs, "probs"), len(self.class_names)
         is_score = not self.multilabel and num_classes == 2 and (inputs.ndim < 2 or inputs.shape[-1] == 1)
