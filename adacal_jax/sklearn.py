@@ -310,18 +310,14 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def predict_proba(self, X: Features) -> np.ndarray:
         """Returns `[N, K]` calibrated probabilities, in the order of `classes_`."""
         check_is_fitted(self)
-
-        def member_probs(member: int) -> np.ndarray:
-            classifier = self.estimators_[member]
+        total: Any = 0
+        for member, classifier in enumerate(self.estimators_):
             # Training rows are stored only for an ensemble on a precomputed kernel, where each member takes
             # the columns of its own.
             features = _for_fold(classifier, X, self._training_rows[member]) if self._training_rows else X
-            return np.asarray(self.calibrator_.predict(_scores(classifier, features, self.classes_)))
-
-        members = range(len(self.estimators_))
-        mean_probs = np.asarray(sum(map(member_probs, members))) / len(members)
+            total += np.asarray(self.calibrator_.predict(_scores(classifier, features, self.classes_)))
         # Two classes' margins give `[N]` probabilities. `distributions` makes any shape `[N, 1, K]`.
-        return self.calibrator_.distributions(mean_probs).squeeze(axis=1)
+        return self.calibrator_.distributions(total / len(self.estimators_)).squeeze(axis=1)
 
     def predict(self, X: Features) -> np.ndarray:
         """Returns the class of highest calibrated probability for each row."""
