@@ -56,8 +56,8 @@ class Fit:
 
     method: str
     fitted_on: str
-    helped: bool
-    text: str
+    helped: bool = False
+    text: str = ""
     converged: bool = True
     parameters: dict[str, float] = dataclasses.field(default_factory=dict)
     candidates: dict[str, float] = dataclasses.field(default_factory=dict)

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from adacal_jax._io.cells import key
-from adacal_jax.metrics.offline.resampling import Floor
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import maps_for
-from adacal_jax.reporting.analysis.calibration import is_identity
 from adacal_jax.reporting.analysis.comparison import Difference
 from adacal_jax.reporting.analysis.scored import ScoredPredictions
 from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import beside_floor
+from adacal_jax.reporting.results import SAVED, Fit
 
 # What the calibrator does, by `Difference.better`. The "baseline" is the uncalibrated model.
 _EFFECTS = {
@@ -24,38 +23,34 @@ _EFFECTS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Effect:
-    """Whether a scaling or calibrator helped significantly, and a sentence that describes its effect."""
-
-    helped: bool
-    text: str
-
-
-def scaling_outcome(name: str, before: tuple[float, Floor], after: tuple[float, Floor]) -> Effect:
-    """Says whether scaling lowered ECE by more than chance. `before` and `after` are (ECE, noise floor)."""
-    ece_before, floor = before
-    ece_after, floor_after = after
+def with_scaling_effect(fit: Fit, before: ScoredPredictions, after: ScoredPredictions) -> Fit:
+    """Adds to a temperature or Platt fit whether it lowered ECE by more than chance, also as a sentence."""
+    # Temperature scaling is judged by top-label ECE, even for a binary task.
+    ece_before, floor = before.top_label_ece if fit.method == "temperature" else before.ece
+    ece_after, floor_after = after.top_label_ece if fit.method == "temperature" else after.ece
     # By chance alone, ECE varies by about the gap between the floor's mean and its 95th percentile.
     helped = ece_before - ece_after > floor.high - floor.mean
     outcome = "helped" if helped else "gave no significant improvement"
     if ece_after >= ece_before:
         outcome = "did not help"
     change = f"from {beside_floor(ece_before, floor.mean)} to {beside_floor(ece_after, floor_after.mean)}"
-    return Effect(helped, f"{name} {outcome}: ECE went {change}.")
+    text = f"{fit.method.capitalize()} scaling {outcome}: ECE went {change}."
+    return dataclasses.replace(fit, helped=helped, text=text)
 
 
-def calibrator_outcome(
+def identity_text(calibrator: Calibrator, fitted_on: str) -> str:
+    """Says why a calibrator changes nothing."""
+    if fitted_on == SAVED:
+        return "The saved calibrator leaves the model's probabilities as they are."
+    if calibrator.candidates:  # The methods that were compared.
+        return "Leave the model as it is: no calibrator significantly lowered its NLL."
+    return "Leave the model as it is: no calibrator was tried."
+
+
+def calibrator_text(
     calibrator: Calibrator, before: ScoredPredictions, after: ScoredPredictions, nll: Difference | None
-) -> Effect:
+) -> str:
     """Describes the calibrator's effect. `nll` is the paired difference, `after` minus `before`."""
-    if is_identity(calibrator):
-        reason = (
-            "no calibrator significantly lowered its NLL"
-            if calibrator.candidates  # The methods that were compared.
-            else "no calibrator was tried"
-        )
-        return Effect(helped=False, text=f"Leave the model as it is: {reason}.")
     method = maps_for(calibrator.multilabel)[calibrator.method]
     name = method.title
     if calibrator.cuts:  # It also corrects the segments of these columns.
@@ -82,7 +77,7 @@ def calibrator_outcome(
         text += " ECE rises although NLL falls: NLL also measures errors that ECE does not capture."
     if after.binary is not None and (calibrator.cuts or not method.keeps_order):
         text += " It can change the ranking of the scores."
-    return Effect(helped=better == "model", text=text)
+    return text
 
 
 def segment_advice(segments: SegmentTable, corrected: Sequence[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +19,10 @@ from adacal_jax.posthoc.table import METHODS
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import MultiLabel
 from adacal_jax.reporting.analysis import advice, comparison
-from adacal_jax.reporting.analysis.calibration import Fits, Scaling, can_be_fitted, is_identity
+from adacal_jax.reporting.analysis.calibration import Fits, can_be_fitted, is_identity
 from adacal_jax.reporting.analysis.classes import BaseRate, base_rate
 from adacal_jax.reporting.analysis.decision import decided_by, decision, default_confusion
-from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, guarantees
+from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, Guarantees, guarantees
 from adacal_jax.reporting.analysis.limits import binary_limits, limits
 from adacal_jax.reporting.analysis.scored import ScoredPredictions, score
 from adacal_jax.reporting.analysis.segments import SegmentTable, segment_table
@@ -31,6 +30,11 @@ from adacal_jax.reporting.analysis.verdict import Verdict, overall_verdict, too_
 from adacal_jax.reporting.results import SAVED, Analysis, Fit, RunFacts, Variant
 
 _LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
+_NOT_CONVERGED = {
+    "temperature": "The temperature fit found no optimum between 0.01 and 100. "
+    "Do not rely on the metrics after temperature scaling.",
+    "platt": "Platt scaling cannot be computed: its fit has no finite optimum on these rows.",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,8 +79,9 @@ class _Variants:
       notes: warnings about those fits, for the report.
     """
 
-    def __init__(self, predictions: Predictions, num_bins: int, announce: Callable[[str], None]):
-        self._num_bins, self._announce = num_bins, announce
+    def __init__(self, predictions: Predictions, num_bins: int, progress: bool):
+        self._num_bins = num_bins
+        self._announces = progress and predictions.test.values.size >= _LARGE_INPUT
         self.events = predictions.task.events(predictions.test)
         self.resampler = Resampler(len(self.events), self.events.groups)
         self.raw = self.score(predictions, "the predictions")
@@ -85,98 +90,62 @@ class _Variants:
         self.notes: list[str] = []
 
     def score(self, predictions: Predictions, description: str) -> ScoredPredictions:
-        self._announce(f"Scoring {description}")
+        if self._announces:
+            say(f"Scoring {description}...")
         return score(predictions, self._num_bins, self.resampler)
 
-    def add_temperature(self, scaling: Scaling, scaled: Predictions, fitted_on: str) -> None:
-        """Adds the "temperature" variant, given the fitted `scaling` and the `scaled` predictions."""
-        scored = self.scored["temperature"] = self.score(scaled, "the temperature-scaled predictions")
-        # Temperature scaling is judged by top-label ECE, even for a binary task.
-        effect = advice.scaling_outcome(
-            "Temperature scaling",
-            before=(self.raw.top_label.values["ece"], self.raw.top_label.floors["ece"]),
-            after=(scored.top_label.values["ece"], scored.top_label.floors["ece"]),
-        )
-        self.fits["temperature"] = Fit(
-            method="temperature",
-            fitted_on=fitted_on,
-            helped=effect.helped,
-            text=effect.text,
-            converged=scaling.converged,
-            parameters=scaling.parameters,
-        )
-        if not scaling.converged:
-            self.notes.append(
-                "The temperature fit found no optimum between 0.01 and 100. "
-                "Do not rely on the metrics after temperature scaling."
-            )
-
-    def _add_platt(self, fits: Fits) -> None:
-        """Fits Platt scaling and adds the "platt" variant, or a note if the fit does not converge."""
-        scaling, predictions = fits.platt()
-        if not scaling.converged:
-            self.notes.append(
-                "Platt scaling cannot be computed: its fit has no finite optimum on these rows."
-            )
-            return
-        scored = self.scored["platt"] = self.score(predictions, "the Platt-scaled predictions")
-        effect = advice.scaling_outcome("Platt scaling", before=self.raw.ece, after=scored.ece)
-        self.fits["platt"] = Fit(
-            method="platt",
-            fitted_on=fits.fitted_on,
-            helped=effect.helped,
-            text=effect.text,
-            converged=scaling.converged,
-            parameters=scaling.parameters,
-        )
-
-    def add_fitted(self, fits: Fits) -> Calibrator:
-        """Fits and adds the "calibrated" variant, and "temperature" and "platt" if the task compares them.
-
-        Returns the calibrator to save.
-        """
-        scalings = self.raw.predictions.task.scalings
-        if "temperature" in scalings:
-            scaling, scaled = fits.temperature()
-            self.add_temperature(scaling, scaled, fits.fitted_on)
-        self._announce("Choosing and fitting a calibrator")
-        calibrator, calibrated = fits.calibrator()
-        self._add_calibrated(calibrator, calibrated, fits.fitted_on, fits.warning)
-        if "platt" in scalings:
-            self._add_platt(fits)
-        return calibrator
-
-    def add_saved(self, calibrator: Calibrator) -> None:
-        """Adds the "calibrated" variant, from the probabilities that `predict` would write."""
+    def calibrate(self, options: Options, saved: Calibrator | None) -> Fits | None:
+        """Adds each variant that the data allows. Returns the new fits, or None if nothing was fitted."""
         raw = self.raw.predictions
-        probs = np.asarray(
-            calibrator.predict(raw.test.values, raw.test.segments, from_logits=raw.from_logits)
-        )
-        predictions = dataclasses.replace(raw, test=raw.test.with_values(probs), from_logits=False)
-        self._add_calibrated(calibrator, predictions, fitted_on=SAVED, warning=None)
+        if saved is not None:  # Score the probabilities that `predict` would write.
+            probs = np.asarray(saved.predict(raw.test.values, raw.test.segments, from_logits=raw.from_logits))
+            output = dataclasses.replace(raw, test=raw.test.with_values(probs), from_logits=False)
+            self._add_calibrated(output, saved, fitted_on=SAVED)
+        elif (scaled := raw.scaled) is not None:  # A temperature was fitted while reading.
+            fit = Fit(
+                method="temperature",
+                fitted_on=scaled.fitted_on,
+                converged=scaled.converged,
+                parameters={"temperature": scaled.temperature},
+            )
+            self._add_scaling(fit, dataclasses.replace(raw, test=scaled.rows.normalised()))
+        elif can_be_fitted(raw):
+            fits = Fits(raw, options.calibrator or "auto", options.calibrate_by or ())
+            if "temperature" in raw.task.scalings:
+                self._add_scaling(*fits.temperature())
+            if self._announces:
+                say("Choosing and fitting a calibrator...")
+            self._add_calibrated(fits.calibrated(), fits.calibrator, fits.fitted_on)
+            if fits.warning:
+                self.notes.append(f"Warning: {fits.warning}")
+            if "platt" in raw.task.scalings:
+                self._add_scaling(*fits.platt())
+            return fits
+        return None
 
-    def _add_calibrated(
-        self, calibrator: Calibrator, predictions: Predictions | None, fitted_on: str, warning: str | None
-    ) -> None:
-        """Adds the calibrator's output, `predictions`. None means that it equals the raw predictions.
+    def _add_scaling(self, fit: Fit, scaled: Predictions) -> None:
+        """Adds the "temperature" or "platt" variant. A Platt fit that did not converge gets only a note."""
+        if not fit.converged:
+            self.notes.append(_NOT_CONVERGED[fit.method])
+        if fit.converged or fit.method == "temperature":
+            self.scored[fit.method] = self.score(scaled, f"the {fit.method}-scaled predictions")
+            self.fits[fit.method] = advice.with_scaling_effect(fit, self.raw, self.scored[fit.method])
+
+    def _add_calibrated(self, output: Predictions | None, calibrator: Calibrator, fitted_on: str) -> None:
+        """Adds the calibrator's `output`. None means that it equals the raw predictions.
 
         `fitted_on` is "validation", "cross-fitted", or `SAVED` for a calibrator that was loaded from a file.
         """
-        scored = self.raw if predictions is None else self.score(predictions, "the calibrated predictions")
-        nll_change = comparison.differences(scored, self.raw, self.resampler).get("nll")
+        scored = self.raw if output is None else self.score(output, "the calibrated predictions")
         self.scored["calibrated"] = scored
-        effect = advice.calibrator_outcome(calibrator, self.raw, scored, nll_change)
-        if fitted_on == SAVED and is_identity(calibrator):
-            effect = advice.Effect(
-                helped=False, text="The saved calibrator leaves the model's probabilities as they are."
-            )
-        elif warning:
-            self.notes.append(f"Warning: {warning}")
+        nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
         self.fits["calibrated"] = Fit(
             method=calibrator.method,
             fitted_on=fitted_on,
-            helped=effect.helped,
-            text=effect.text,
+            helped=not is_identity(calibrator) and nll is not None and nll.better == "model",
+            text=advice.identity_text(calibrator, fitted_on)
+            if is_identity(calibrator)
+            else advice.calibrator_text(calibrator, self.raw, scored, nll),
             candidates=dict(calibrator.candidates),
             segment_columns=[cut.column for cut in calibrator.cuts],
         )
@@ -194,22 +163,12 @@ def _normalised(predictions: Predictions) -> Predictions:
     return dataclasses.replace(predictions, test=predictions.test.normalised(), val=val, notes=notes)
 
 
-def _with_rule(
-    rule: Rule, predictions: Predictions, fits: Fits | None, calibrator: Calibrator | None
-) -> Calibrator:
-    """Fits the rule's thresholds, and returns the calibrator to save with it.
-
-    `fits` and `calibrator` are None if there were too few rows to fit one. The rule is then saved with a
-    calibrator that leaves the probabilities as they are.
-    """
-    if fits is None or calibrator is None:
-        # The test rows stand in for validation rows, as there are too few to cross-fit on.
-        fits = Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
-        calibrator, _ = fits.calibrator()
-    if rule.kind != "costs":  # A rule from costs has no threshold to fit.
-        # A threshold must hold for the rows' probabilities both from the saved calibrator and out of fold.
-        rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
-    return dataclasses.replace(calibrator, rule=rule)
+def _rule_to_fit(predictions: Predictions, options: Options, run: RunFacts | None) -> Rule | None:
+    """Returns the rule that the flags ask for, or else the run's, if it has the same positive class."""
+    rule = options.requested_rule(predictions.task, predictions.repeated_id)
+    if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
+        return run.rule
+    return rule
 
 
 def _decision_masks(rule: Rule, decided: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
@@ -252,6 +211,27 @@ def _verdict(
     return too_few_units(tested.outcomes) or overall_verdict(tested.verdict(), segments, why_uninformative)
 
 
+def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Guarantees | None:
+    """Fits conformal sets and an abstention threshold, on the calibrated predictions if there are any."""
+    if variants.raw.predictions.repeated_id:  # Rows that share an ID are not independent: no guarantee.
+        return None
+    scored = variants.scored.get("calibrated", variants.raw)
+    # Whether the folds' calibrators, or the one fitted on all the test rows, change the predictions.
+    is_cross_fitted = (
+        fits is not None
+        and fits.fitted_on == "cross-fitted"
+        and (scored is not variants.raw or fits.calibrator.method != "identity")
+    )
+    return guarantees(
+        scored,
+        is_calibrated="calibrated" in variants.scored,
+        saved_probabilities=fits.probabilities if fits and is_cross_fitted else None,
+        coverage=options.coverage,
+        max_error=options.max_error or DEFAULT_MAX_ERROR,
+        certainty=options.certainty,
+    )
+
+
 def _run_notes(run: RunFacts, verdict: Verdict, rule: Rule | None, predictions: Predictions) -> list[str]:
     notes = []
     # A steered method adapts its regularisation strength during training.
@@ -290,50 +270,33 @@ def analyse(
     """
     baseline = None if baseline is None else _normalised(comparison.aligned(baseline, predictions))
     predictions = _normalised(predictions)
-    is_large = progress and predictions.test.values.size >= _LARGE_INPUT
-    variants = _Variants(
-        predictions, options.num_bins, announce=lambda stage: say(f"{stage}...") if is_large else None
-    )
-    rule = options.requested_rule(predictions.task, predictions.repeated_id)
+    variants = _Variants(predictions, options.num_bins, progress)
+    rule = saved.rule if saved else _rule_to_fit(predictions, options, run)
     if options.calibrate_by and (run or isinstance(predictions.task, MultiLabel)):
         raise UserError("The calibrator of a run or of multi-label scores takes no --calibrate_by.")
-    # If no flag asks for a rule, use the run's saved one, provided that it has the same positive class.
-    if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
-        rule = run.rule
 
-    # Calibrate: with the saved calibrator, with a temperature fitted while reading, or with new fits.
-    calibrator = fits = None
-    if saved is not None:
-        variants.add_saved(saved)
-        rule = saved.rule
-    elif (scaled := predictions.scaled) is not None:
-        variants.add_temperature(
-            Scaling({"temperature": scaled.temperature}, scaled.converged),
-            dataclasses.replace(predictions, test=scaled.rows.normalised()),
-            scaled.fitted_on,
-        )
-    elif can_be_fitted(predictions):
-        fits = Fits(predictions, options.calibrator or "auto", options.calibrate_by or ())
-        calibrator = variants.add_fitted(fits)
+    fits = variants.calibrate(options, saved)
     # The verdict is about the model's own output, which for some runs' methods is temperature-scaled.
-    tested_name = "temperature" if run and run.is_scaled and calibrator else "raw"
+    tested_name = "temperature" if run and run.is_scaled and fits else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
     shipped = calibrated or variants.raw  # What `predict` would write.
 
     # Fit the decision rule, and apply it to the test rows.
+    if rule is not None and saved is None:
+        # With too few rows to cross-fit on, the test rows stand in for validation rows, and the rule is saved
+        # with a calibrator that leaves the probabilities as they are.
+        fits = fits or Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
+        if rule.kind != "costs":  # A rule from costs has no threshold to fit.
+            rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
     decision_masks, rule_results = {}, None
-    is_held_out = predictions.val is not None or saved is not None  # Nothing is fitted on the test rows.
     if rule is not None:
-        if saved is None:
-            calibrator = _with_rule(rule, predictions, fits, calibrator)
-            rule = calibrator.rule or rule
         decided = decided_by(rule, shipped)
+        is_held_out = predictions.val is not None or saved is not None  # Nothing is fitted on the test rows.
         if is_held_out:  # Add a warning to the rule if these rows refute its guarantee.
             rule = with_refutations(rule, predictions.test, decided, predictions.class_names)
         rule_results = decision(rule, decided, variants.raw, is_held_out)
         decision_masks = _decision_masks(rule, decided.ravel(), variants.events.labels)
-    if calibrator is not None:
-        calibrator = _to_save(calibrator, rule, predictions, options)
+    calibrator = _to_save(fits.calibrator, rule, predictions, options) if fits else None
 
     # Judge the calibration, and collect the notes.
     base = base_rate(predictions)
@@ -349,28 +312,13 @@ def analyse(
     notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
     if run:
         notes += _run_notes(run, verdict, rule, predictions)
-    elif fits and not isinstance(predictions.task, MultiLabel):
+    elif calibrated and not saved and not isinstance(predictions.task, MultiLabel):
         notes += advice.segment_advice(segments, options.calibrate_by or ())
     compared = None
     if baseline is not None:
         scored_baseline = variants.score(baseline, "the baseline")
         compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
 
-    # Fit conformal sets. Rows that share an ID are not independent, so they get no guarantee.
-    conformal = None
-    if not saved and not predictions.repeated_id:
-        # Whether the folds' calibrators, or the one fitted on all the test rows, change the predictions.
-        is_cross_fitted = not is_held_out and (
-            shipped is not variants.raw or (calibrator is not None and calibrator.method != "identity")
-        )
-        conformal = guarantees(
-            shipped,
-            is_calibrated=calibrated is not None,
-            saved_probabilities=fits.probabilities if fits and is_cross_fitted else None,
-            coverage=options.coverage,
-            max_error=options.max_error or DEFAULT_MAX_ERROR,
-            certainty=options.certainty,
-        )
     return Analysis(
         task=predictions.task.name,
         positive_label=predictions.class_names[predictions.task.positive] if tested.binary else None,
@@ -390,7 +338,7 @@ def analyse(
         calibrated_classes=calibrated.classes if calibrated else [],
         confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
         decision=rule_results,
-        guarantees=conformal,
+        guarantees=None if saved else _guarantees(variants, fits, options),
         notes=notes,
         strength=run.history[-1]["strength"] if run else None,
         shift=run.shift if run else None,

@@ -17,18 +17,11 @@ from adacal_jax.posthoc.fitting import Fitter
 from adacal_jax.posthoc.multiclass import best_temperature
 from adacal_jax.posthoc.sample import FOLDS, finite_logs
 from adacal_jax.predictions.predictions import Predictions
+from adacal_jax.reporting.results import Fit
 
 T = TypeVar("T")
 
 FEWEST_ROWS = 50
-
-
-@dataclasses.dataclass(frozen=True)
-class Scaling:
-    """A temperature or Platt fit. When cross-fitted, the parameters are the medians over the folds."""
-
-    parameters: dict[str, float]
-    converged: bool
 
 
 def can_be_fitted(predictions: Predictions) -> bool:
@@ -105,56 +98,60 @@ class Fits:
             original, test=original.test.with_values(logits), from_logits=True, val=None
         )
 
-    def temperature(self) -> tuple[Scaling, Predictions]:
+    def temperature(self) -> tuple[Fit, Predictions]:
         """Fits temperature scaling. Returns the fit and the scaled test predictions."""
         # A (temperature, converged) pair for each held-out fold. `condensed(fold)` is the rows outside it.
         fits = self._by_fold(lambda fold: best_temperature(self._fitter.condensed(fold)))
         temperatures = [temperature for temperature, _ in fits]
-        scaling = Scaling(
+        scaling = Fit(
+            method="temperature",
+            fitted_on=self.fitted_on,
             parameters={"temperature": float(np.median(temperatures))},
             converged=all(converged for _, converged in fits),
         )
         return scaling, self._applied(temperatures, lambda temperature, logs, _: logs / temperature)
 
-    def platt(self) -> tuple[Scaling, Predictions]:
+    def platt(self) -> tuple[Fit, Predictions]:
         """Fits Platt scaling. Returns the fit and the scaled test predictions."""
         # One fit for each held-out fold. `condensed(fold)` is the rows outside it, and `logs` their log-odds.
         fits = [
             logistic_regression(rows.logs, rows) for rows in map(self._fitter.condensed, self._held_out_folds)
         ]
         slope, intercept = np.median([(fit.slopes[0], fit.intercept) for fit in fits], axis=0).tolist()
-        parameters = {
-            "slope": slope,
-            # The fit is on the log-odds of class 1. If class 0 is the positive one, the sign flips.
-            "intercept": intercept if self._predictions.task.positive == 1 else -intercept,
-        }
-        scaling = Scaling(parameters, converged=all(fit.converged for fit in fits))
+        scaling = Fit(
+            method="platt",
+            fitted_on=self.fitted_on,
+            parameters={
+                "slope": slope,
+                # The fit is on the log-odds of class 1. If class 0 is the positive one, the sign flips.
+                "intercept": intercept if self._predictions.task.positive == 1 else -intercept,
+            },
+            converged=all(fit.converged for fit in fits),
+        )
         return scaling, self._applied(fits, lambda fit, logs, _: fit.slopes[0] * logs + fit.intercept)
 
-    def calibrator(self) -> tuple[Calibrator, Predictions | None]:
-        """Chooses and fits the calibrator.
-
-        Returns:
-          The calibrator to save, fitted on all the fitting rows, and the calibrated test predictions. The
-          latter are None if every fit is the identity.
-        """
-        original = self._predictions
-        fits = [self._fit(fold) for fold in self._held_out_folds]
-        final = dataclasses.replace(  # `_fit(None)` holds out no fold.
-            self._fit(None), columns=original.columns, input_width=original.input_width
+    @property
+    def calibrator(self) -> Calibrator:
+        """The calibrator to save, chosen and fitted on all the fitting rows."""
+        return dataclasses.replace(  # `_fit(None)` holds out no fold.
+            self._fit(None), columns=self._predictions.columns, input_width=self._predictions.input_width
         )
+
+    def calibrated(self) -> Predictions | None:
+        """Returns the calibrated test predictions, or None if every fold's calibrator is the identity."""
+        fits = [self._fit(fold) for fold in self._held_out_folds]
         if all(is_identity(fit) for fit in fits):
-            return final, None
+            return None
         # Each test row's segment index, by column. A cut is the rule that divides a column into segments.
         segment_ids = {
-            cut.column: np.asarray(cut.numbers(original.test.segments[cut.column]))
+            cut.column: np.asarray(cut.numbers(self._predictions.test.segments[cut.column]))
             for cut in self._fitter.cuts
         }
 
         def apply(fit: Calibrator, logs: np.ndarray, rows: np.ndarray) -> np.ndarray:
             return np.asarray(fit.mapped(logs, {name: column[rows] for name, column in segment_ids.items()}))
 
-        return final, self._applied(fits, apply)
+        return self._applied(fits, apply)
 
     def probabilities(self, rows: np.ndarray, without: int | None = None) -> np.ndarray:
         """Returns the calibrated probabilities of the fitting rows at the indices `rows`.

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from adacal_jax.metrics.offline.outcomes import Binning, Diagram, Outcomes
-from adacal_jax.metrics.offline.resampling import Floor, Resampler
+from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.metrics.offline.summary import MetricSet, compute_metrics
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import Binary
@@ -25,6 +25,8 @@ class ScoredPredictions:
       rows: the per-row scores.
       outcomes: the events on which calibration is judged.
       top_label: the top-label metrics.
+      top_label_ece: their ECE, and its noise floor.
+      ece: the ECE that the report shows, and its noise floor.
       losses: the `[N]` values of each loss, by its name, for paired comparisons.
       binary: the metrics of the positive class, for a binary task.
       auroc_terms: each row's contribution to the AUROC's sampling error, for a binary task.
@@ -38,6 +40,8 @@ class ScoredPredictions:
         self.rows = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
         self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.rows)
         self.top_label = self._metrics(resampler)
+        self.top_label_ece = self.top_label.values["ece"], self.top_label.floors["ece"]
+        self.ece = self.top_label_ece
         top = self.rows.top  # `probs` are the top-1 confidences, and `hits` whether that class is correct.
         # Data with only top-1 confidences has no NLL or class-summed Brier score, so its `losses` are empty.
         self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
@@ -71,11 +75,6 @@ class ScoredPredictions:
     def bins(self) -> Binning:
         """The bins of the ECE that the report shows."""
         return self.outcomes.equal_width
-
-    @property
-    def ece(self) -> tuple[float, Floor]:
-        """The ECE that the report shows, and its noise floor."""
-        return self.top_label.values["ece"], self.top_label.floors["ece"]
 
     def verdict(self) -> Verdict:
         """Returns the top-label verdict, with any per-class miscalibration added to its text."""
@@ -116,14 +115,11 @@ class ScoredBinary(ScoredPredictions):
         self.binary, self.losses, self.auroc_terms = positive_class_metrics(
             predictions.task, predictions.test, predictions.from_logits, self.outcomes, resampler
         )
+        self.ece = self.binary.equal_mass_ece.value, self.binary.noise_floor
 
     @property
     def bins(self) -> Binning:
         return self.outcomes.equal_mass
-
-    @property
-    def ece(self) -> tuple[float, Floor]:
-        return self.binary.equal_mass_ece.value, self.binary.noise_floor
 
     def verdict(self) -> Verdict:
         return verdict.binary_verdict(self.binary)
