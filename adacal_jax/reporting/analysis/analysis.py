@@ -26,7 +26,7 @@ from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, Guarante
 from adacal_jax.reporting.analysis.limits import binary_limits, limits
 from adacal_jax.reporting.analysis.scored import ScoredPredictions, score
 from adacal_jax.reporting.analysis.segments import SegmentTable, segment_table
-from adacal_jax.reporting.analysis.verdict import Verdict, overall_verdict, too_few_units, with_segments
+from adacal_jax.reporting.analysis.verdict import Verdict, overall_verdict
 from adacal_jax.reporting.results import SAVED, Analysis, Fit, RunFacts, Variant
 
 _LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
@@ -207,8 +207,7 @@ def _verdict(
     best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
     # A base rate accuracy of 1 means that all rows are of one class, so no model could beat it.
     why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
-    # If there are too few independent rows to judge by, the verdict says only that.
-    return too_few_units(tested.outcomes) or overall_verdict(tested.verdict(), segments, why_uninformative)
+    return overall_verdict(tested.verdict(), tested.outcomes, segments, why_uninformative=why_uninformative)
 
 
 def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Guarantees | None:
@@ -304,11 +303,6 @@ def analyse(
         variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None, decision_masks
     )
     verdict = _verdict(tested, calibrated, segments, base)
-    calibrated_verdict = None
-    if calibrated is not None:
-        calibrated_verdict = too_few_units(calibrated.outcomes) or with_segments(
-            calibrated.verdict(), segments, calibrated=True
-        )
     notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
     if run:
         notes += _run_notes(run, verdict, rule, predictions)
@@ -334,7 +328,11 @@ def analyse(
         classes=tested.classes,
         segments=segments,
         comparison=compared,
-        calibrated_verdict=calibrated_verdict,
+        calibrated_verdict=overall_verdict(
+            calibrated.verdict(), calibrated.outcomes, segments, calibrated=True
+        )
+        if calibrated
+        else None,
         calibrated_classes=calibrated.classes if calibrated else [],
         confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
         decision=rule_results,

@@ -151,7 +151,7 @@ def binary_verdict(metrics: BinaryMetrics) -> Verdict:
     )
 
 
-def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = False) -> Verdict:
+def _with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool) -> Verdict:
     """Adds the miscalibrated segments to a verdict: those after calibration if `calibrated`, else before.
 
     `segments` is by column and then by value. The kind "undetected" means no miscalibration overall.
@@ -175,23 +175,28 @@ def with_segments(verdict: Verdict, segments: SegmentTable, calibrated: bool = F
     return dataclasses.replace(verdict, text=f"{verdict.text} {text}")
 
 
-def too_few_units(outcomes: Outcomes) -> Verdict | None:
-    """Returns a verdict that says so if a few heavy rows or large groups leave nothing to judge by."""
+def overall_verdict(
+    verdict: Verdict,
+    outcomes: Outcomes,
+    segments: SegmentTable,
+    calibrated: bool = False,
+    why_uninformative: str | None = None,
+) -> Verdict:
+    """Adds the flagged segments, and any reason why the model is no better than the base rate.
+
+    If a few heavy rows or large groups leave too few independent `outcomes` to judge by, it says only that.
+    """
     # `effective_units` is Kish's effective sample size, with each group as one unit.
-    if outcomes.is_iid or outcomes.effective_units >= _MIN_UNITS:
-        return None
-    cause = "weights" if outcomes.groups is None else "groups"
-    return Verdict(
-        "undetected",
-        "Too little evidence to judge calibration",
-        f"Because of their {cause}, the {len(outcomes):,} rows count as only {outcomes.effective_units:.1f} "
-        "independent rows, so the metrics describe little more than those.",
-    )
-
-
-def overall_verdict(verdict: Verdict, segments: SegmentTable, why_uninformative: str | None) -> Verdict:
-    """Adds the flagged segments, and any reason why the model is no better than the base rate."""
-    verdict = with_segments(verdict, segments)
+    if not outcomes.is_iid and outcomes.effective_units < _MIN_UNITS:
+        cause = "weights" if outcomes.groups is None else "groups"
+        return Verdict(
+            "undetected",
+            "Too little evidence to judge calibration",
+            f"Because of their {cause}, the {len(outcomes):,} rows count as only "
+            f"{outcomes.effective_units:.1f} independent rows, so the metrics describe little more than "
+            "those.",
+        )
+    verdict = _with_segments(verdict, segments, calibrated)
     if why_uninformative is None:
         return verdict
     text = f"{why_uninformative} {verdict.text}"
