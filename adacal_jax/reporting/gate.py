@@ -60,7 +60,7 @@ def variant_metrics(variant: Variant) -> dict[str, float | None]:
     The noise floor is left out, as no model controls it.
     """
     if (binary := variant.binary) is None:
-        metrics = dict(variant.top_label.values if variant.top_label else {})
+        metrics = variant.top_label.values
     else:  # A binary task: the positive class's metrics. Of a value with an interval, only the value is kept.
         metrics = {
             name: metric.value if isinstance(metric, Estimate) else metric

@@ -71,7 +71,7 @@ def to_released_keys(results: Json) -> Json:
 
 
 def from_released_keys(saved: Json) -> Json:
-    """The inverse of `to_released_keys`: gathers the flat keys of `results.json` into `variants`."""
+    """Gathers the flat keys of `results.json` into `variants`, apart from "platt", which nothing reads."""
     # The keys without a suffix hold the raw predictions, unless those are under "_unscaled".
     tested = "temperature" if "test_unscaled" in saved else "raw"
     top_label_suffixes, binary_suffixes = _suffixes(tested)
@@ -83,15 +83,13 @@ def from_released_keys(saved: Json) -> Json:
                 "top_label": {field: saved.get(key + suffix) for key, field in _METRIC_KEYS.items()}
             }
     for suffix, name in binary_suffixes.items():
-        if saved.get(f"binary{suffix}"):
-            variants.setdefault(name, {})["binary"] = saved[f"binary{suffix}"]
+        if name in variants and saved.get(f"binary{suffix}"):
+            variants[name]["binary"] = saved[f"binary{suffix}"]
     for name, fit_key in _FIT_KEYS.items():
         if name in variants and (fit := saved.get(fit_key)):
-            parameters = {key: fit[key] for key in ("slope", "intercept") if key in fit}
-            if name == "temperature":
-                parameters["temperature"] = saved["temperature"]
-            # "method" and "converged" are defaults, for a saved fit that lacks them.
-            variants[name]["fit"] = {"method": name, "converged": True, "parameters": parameters} | fit
+            parameters = {"temperature": saved["temperature"]} if name == "temperature" else {}
+            # "method" is a default, for a saved fit that lacks it.
+            variants[name]["fit"] = {"method": name, "parameters": parameters} | fit
     # Infer the task. If the file records one, `**saved` below overrides this.
     if "binary" in saved:
         task = "binary"

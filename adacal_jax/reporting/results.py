@@ -68,7 +68,7 @@ class Fit:
 class Variant:
     """The test metrics of one version of the predictions. `binary` is set for a binary task."""
 
-    top_label: MetricSet | None
+    top_label: MetricSet
     binary: BinaryMetrics | None = None
     fit: Fit | None = None
 
@@ -112,8 +112,7 @@ class Results:
     @property
     def count(self) -> int:
         """The number of test rows."""
-        metrics = self.variants["raw"].top_label
-        return int(metrics.values["count"]) if metrics else 0
+        return int(self.variants["raw"].top_label.values["count"])
 
     def fit(self, variant: str) -> Fit | None:
         """Returns the scaling or calibrator behind `variant`, or None if there is none."""
@@ -122,13 +121,6 @@ class Results:
     @property
     def scores_saved_calibrator(self) -> bool:
         return (fit := self.fit("calibrated")) is not None and fit.fitted_on == SAVED
-
-    def to_json(self) -> Json:
-        """Returns the content of `results.json`."""
-        return to_released_keys(
-            # Only the fields of `Results`, without the row-level data that `Analysis` adds.
-            {field.name: jsonable(getattr(self, field.name)) for field in dataclasses.fields(Results)}
-        )
 
     @staticmethod
     def from_json(saved: Json) -> "Results":
@@ -155,6 +147,13 @@ class Analysis(Results):
     def shipped(self) -> ScoredPredictions:
         """The predictions that `predict` writes: the calibrated ones, if there is a calibrator."""
         return self.scored.get("calibrated", self.scored["raw"])
+
+    def to_json(self) -> Json:
+        """Returns the content of `results.json`."""
+        return to_released_keys(
+            # Only the fields of `Results`, without the row-level data that `Analysis` adds.
+            {field.name: jsonable(getattr(self, field.name)) for field in dataclasses.fields(Results)}
+        )
 
     def files(self, **more_results: object) -> dict[str, str | bytes]:
         """Returns the content of `results.json` and of any `calibrator.json`, by their file names.

@@ -39,7 +39,6 @@ class View(NamedTuple):
 
 def _describe_accuracy(results: Results) -> str:
     metrics, base = results.variants["raw"].top_label, results.base_rate
-    assert metrics is not None
     text = f"Its top class is right in {percent(metrics.values['accuracy'])} of cases."
     return f"{text} Always predicting the most common class gets {percent(base.accuracy)}." if base else text
 
@@ -57,10 +56,9 @@ def _describe_binary_ranking(results: Results) -> str:
 
 
 def _describe_multilabel_ranking(results: Results) -> str:
-    metrics = results.variants["raw"].top_label
-    assert metrics is not None
+    auroc = results.variants["raw"].top_label.values["auroc"]
     text = f"It scores {len(results.classes):,} labels."
-    if not (auroc := metrics.values["auroc"]) >= 0:  # An undefined AUROC is NaN, which fails any comparison.
+    if not auroc >= 0:  # An undefined AUROC is NaN, which fails any comparison.
         return text
     return f"{text} On average it ranks a row with a label above one without {auroc:.1%} of the time (AUROC)."
 

@@ -92,11 +92,7 @@ def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     headings = {"raw": "As predicted"}
     scaling, calibrator = results.fit("temperature"), results.fit("calibrated")
     temperature = scaling.parameters["temperature"] if scaling else 1
-    nll = {
-        name: variant.top_label.values.get("nll")
-        for name, variant in results.variants.items()
-        if variant.top_label
-    }
+    nll = {name: variant.top_label.values.get("nll") for name, variant in results.variants.items()}
     # Temperature scaling is left out if it repeats another column: the calibrated one, as judged by NLL, or
     # the raw one, if the temperature rounds to 1.000.
     same_as_calibrated = math.isclose(nll.get("temperature") or 0, nll.get("calibrated") or 0, rel_tol=1e-5)
