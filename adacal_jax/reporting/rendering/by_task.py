@@ -4,23 +4,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from adacal_jax.reporting.analysis.verdict import percent
-from adacal_jax.reporting.rendering.tables import (
-    MAIN_ROWS,
-    MetricTable,
-    binary_table,
-    top_label_table,
-)
+from adacal_jax.reporting.rendering.tables import MetricTable, metric_table
 from adacal_jax.reporting.results import Results
-
-Tables = list[tuple[str, MetricTable]]
 
 
 class View(NamedTuple):
     """A task's part of the report.
 
     Attributes:
-      tables: returns the titled tables of metrics, main one first. Its second argument is `is_run`.
+      title: the title of the main table of metrics.
       quality: says in plain words how good the model is, calibration apart.
+      main_rows: the number of metrics in the main table. Any others go in a collapsed one.
       axes: the names of the predicted and the observed quantity, for the table of segments.
       headline_metrics: the rows of the main table that the console prints.
       default_rule: what decides if no rule is asked for.
@@ -28,8 +22,9 @@ class View(NamedTuple):
       lists_classes: whether the page has a table of classes.
     """
 
-    tables: Callable[[Results, bool], Tables]
+    title: str
     quality: Callable[[Results], str]
+    main_rows: int = 7
     axes: tuple[str, str] = ("Confidence", "Accuracy")
     headline_metrics: tuple[str, ...] = ("Accuracy", "ECE", "NLL", "Perplexity")
     default_rule: str = "the top class"
@@ -63,46 +58,33 @@ def _describe_multilabel_ranking(results: Results) -> str:
     return f"{text} On average it ranks a row with a label above one without {auroc:.1%} of the time (AUROC)."
 
 
-def _top_label_tables(results: Results, is_run: bool) -> Tables:
-    table = top_label_table(results, is_run)
-    rows = list(table.rows.items())  # The most important metrics come first.
-    return [
-        ("Metrics", MetricTable(table.headings, dict(rows[:MAIN_ROWS]))),
-        ("More metrics", MetricTable(table.headings, dict(rows[MAIN_ROWS:]))),
-    ]
-
-
-def _multilabel_tables(results: Results, is_run: bool) -> Tables:
-    return [("Means over the labels", top_label_table(results, is_run))]
-
-
-def _binary_tables(results: Results, is_run: bool) -> Tables:
-    return [("The positive class", binary_table(results, is_run))]
-
-
 _AT_50 = "a threshold of 50%"
 VIEWS = {
     "binary": View(
-        _binary_tables,
+        "The positive class",
         _describe_binary_ranking,
+        main_rows=11,
         axes=("Predicted", "Observed"),
         headline_metrics=("Accuracy at 50%", "ECE", "NLL"),
         default_rule=_AT_50,
         lists_classes=False,
     ),
     "multilabel": View(
-        _multilabel_tables,
+        "Means over the labels",
         _describe_multilabel_ranking,
         axes=("Predicted", "Observed"),
         headline_metrics=("Average precision", "ECE", "NLL"),
         default_rule=_AT_50,
         cases="pairs of a row and a label",
     ),
-    "multiclass": View(_top_label_tables, _describe_accuracy),
-    "top_label": View(_top_label_tables, _describe_accuracy),
+    "multiclass": View("Metrics", _describe_accuracy),
+    "top_label": View("Metrics", _describe_accuracy),
 }
 
 
-def metric_tables(results: Results, is_run: bool) -> Tables:
+def metric_tables(results: Results, is_run: bool) -> list[tuple[str, MetricTable]]:
     """Returns the task's tables of metrics with their titles, main one first."""
-    return VIEWS[results.task].tables(results, is_run)
+    view, table = VIEWS[results.task], metric_table(results, is_run)
+    rows = list(table.rows.items())  # The most important metrics come first.
+    parts = {view.title: rows[: view.main_rows], "More metrics": rows[view.main_rows :]}
+    return [(title, MetricTable(table.headings, dict(part))) for title, part in parts.items() if part]

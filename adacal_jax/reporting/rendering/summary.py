@@ -8,10 +8,10 @@ from typing import NamedTuple
 from adacal_jax._io import file_names
 from adacal_jax.decisions.rule import joined_warnings
 from adacal_jax.reporting.analysis.decision import Decision
-from adacal_jax.reporting.rendering.by_task import VIEWS, metric_tables
+from adacal_jax.reporting.rendering.by_task import VIEWS
 from adacal_jax.reporting.rendering.decision_sections import decision_table
 from adacal_jax.reporting.rendering.sections import abstention_text
-from adacal_jax.reporting.rendering.tables import MetricTable, aligned, changes_anything
+from adacal_jax.reporting.rendering.tables import MetricTable, aligned, changes_anything, metric_table
 from adacal_jax.reporting.results import SAVED, Fit, Results
 
 
@@ -110,7 +110,7 @@ def instructions(results: Results, is_run: bool, output: Path | None = Path()) -
 
 def _headline_table(results: Results, is_run: bool) -> MetricTable:
     """Returns the console's table: the headline metrics as columns, before and after calibration as rows."""
-    _title, table = metric_tables(results, is_run)[0]  # The page's main table, with a row for each metric.
+    table = metric_table(results, is_run)  # The page's table, with a row for each metric.
     metric_names = [name for name in VIEWS[results.task].headline_metrics if name in table.rows]
     by_variant = {
         variant: [table.rows[name][column] for name in metric_names]

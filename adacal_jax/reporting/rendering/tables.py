@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from adacal_jax.metrics.offline.resampling import Floor
+from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.reporting.analysis.binary import BinaryMetrics, Estimate
+from adacal_jax.reporting.analysis.classes import BaseRate
 from adacal_jax.reporting.analysis.verdict import percent
 from adacal_jax.reporting.results import Results
 
@@ -28,7 +30,6 @@ NAMES = {
     "classwise_ece": "Classwise ECE",
     "top_label_brier": "Top-label Brier",
 }
-MAIN_ROWS = 7  # The other top-label metrics go in a collapsed table.
 _NOT_PERCENT = ("nll", "perplexity", "brier", "top_label_brier", "auroc", "average_precision")
 
 
@@ -106,45 +107,17 @@ def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     return headings | {"calibrated": f"Calibrated ({', '.join(steps)})"}
 
 
-def _table(columns: dict[str, dict[str, Cell]], base_rate: dict[str, str] | None) -> MetricTable:
-    """Turns `{heading: {metric's title: cell}}` into a table.
-
-    `base_rate` adds a last column: the scores, by title, of a model that predicts the class frequencies.
-    """
-    titles = next(iter(columns.values())).keys()  # Every column has the same ones.
-    if base_rate:
-        columns = columns | {"Base rate": {title: Cell(base_rate.get(title, "")) for title in titles}}
-    return MetricTable(
-        headings=list(columns),
-        rows={title: [column[title] for column in columns.values()] for title in titles},
-    )
-
-
-def top_label_table(results: Results, is_run: bool) -> MetricTable:
-    """Builds the table of top-label metrics, with a column for each shown variant and the base rate."""
-    columns = {}
-    for variant, heading in shown_variants(results, is_run).items():
-        if metrics := results.variants[variant].top_label:
-            columns[heading] = {
-                title: _cell(
-                    decimal if name in _NOT_PERCENT else percent,
-                    value=metrics.values[name],
-                    interval=metrics.intervals.get(name, ()),
-                    floor=metrics.floors.get(name),
-                )
-                for name, title in NAMES.items()
-                if name in metrics.values
-            }
-    if (base := results.base_rate) is None:
-        return _table(columns, base_rate=None)
-    return _table(
-        columns,
-        base_rate={
-            "Accuracy": percent(base.accuracy),
-            "NLL": decimal(base.nll),
-            "Brier": decimal(base.brier),
-        },
-    )
+def _top_label_column(metrics: MetricSet) -> dict[str, Cell]:
+    return {
+        title: _cell(
+            decimal if name in _NOT_PERCENT else percent,
+            value=metrics.values[name],
+            interval=metrics.intervals.get(name, ()),
+            floor=metrics.floors.get(name),
+        )
+        for name, title in NAMES.items()
+        if name in metrics.values
+    }
 
 
 def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
@@ -172,26 +145,38 @@ def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
     }
 
 
-def binary_table(results: Results, is_run: bool) -> MetricTable:
-    """Builds the table of positive-class metrics, with a column for each shown variant and the base rate."""
-    metrics_by_heading = {
-        heading: metrics
-        for variant, heading in shown_variants(results, is_run).items()
-        if (metrics := results.variants[variant].binary)
+def _base_rate_scores(base: BaseRate, binary: BinaryMetrics | None) -> dict[str, str]:
+    """Formats the scores of a model that predicts the class frequencies, by the metric's title."""
+    if binary is None:
+        return {"Accuracy": percent(base.accuracy), "NLL": decimal(base.nll), "Brier": decimal(base.brier)}
+    return {
+        "NLL": decimal(base.nll),
+        "Mean squared error": decimal(base.brier / 2),  # The Brier score sums over both classes.
+        "AUROC": "0.500",
+        "Average precision": f"{binary.observed_rate.value:.3f}",  # That of a constant score.
+        "Accuracy at 50%": percent(base.accuracy),
     }
-    columns = {heading: _binary_column(metrics) for heading, metrics in metrics_by_heading.items()}
-    if (base := results.base_rate) is None:
-        return _table(columns, base_rate=None)
-    positive_rate = next(iter(metrics_by_heading.values())).observed_rate.value  # The same in every variant.
-    return _table(
-        columns,
-        base_rate={
-            "NLL": decimal(base.nll),
-            "Mean squared error": decimal(base.brier / 2),  # The Brier score sums over both classes.
-            "AUROC": "0.500",
-            "Average precision": f"{positive_rate:.3f}",  # That of a constant score.
-            "Accuracy at 50%": percent(base.accuracy),
-        },
+
+
+def metric_table(results: Results, is_run: bool) -> MetricTable:
+    """Builds the table of metrics, with a column for each shown variant and one for the base rate.
+
+    They are the positive class's for a binary task, and otherwise the top label's.
+    """
+    columns = {}  # The cells, by heading and then by the metric's title.
+    for name, heading in shown_variants(results, is_run).items():
+        variant = results.variants[name]
+        if results.task != "binary":
+            columns[heading] = _top_label_column(variant.top_label)
+        elif variant.binary:  # Older releases did not save them for every variant.
+            columns[heading] = _binary_column(variant.binary)
+    titles = next(iter(columns.values())).keys()  # Every column has the same ones.
+    if results.base_rate:
+        scores = _base_rate_scores(results.base_rate, results.variants[results.tested].binary)
+        columns["Base rate"] = {title: Cell(scores.get(title, "")) for title in titles}
+    return MetricTable(
+        headings=list(columns),
+        rows={title: [column[title] for column in columns.values()] for title in titles},
     )
 
 
