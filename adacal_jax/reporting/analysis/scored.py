@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from adacal_jax.metrics.offline.outcomes import Binning, Diagram, Outcomes
+from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.metrics.offline.summary import MetricSet, compute_metrics
 from adacal_jax.predictions.predictions import Predictions
@@ -67,9 +67,6 @@ class ScoredPredictions:
     def predicted(self) -> np.ndarray | None:
         """Each row's top class, or None if the data does not say."""
         return self.rows.predicted
-
-    def diagram(self) -> Diagram:
-        return self.outcomes.diagram(self.bins)
 
     @property
     def bins(self) -> Binning:
@@ -167,10 +164,6 @@ class ScoredMultiLabel(ScoredPredictions):
     def predicted(self) -> np.ndarray:
         """`[N, L]`: 1 where a label's probability is above 50%, and otherwise 0."""
         return (self.outcomes.probs > 0.5).astype(np.intp).reshape(self.predictions.test.labels.shape)
-
-    def diagram(self) -> Diagram:
-        """Pools the cells of all labels."""
-        return self.outcomes.diagram(self.outcomes.equal_mass)
 
     @property
     def bins(self) -> Binning:

@@ -1,10 +1,7 @@
 """Plots for choosing a threshold: cost or net benefit by threshold, and error against the share answered."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from scipy import special
 
 from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
@@ -16,12 +13,9 @@ from adacal_jax.reporting.results import Analysis
 _RARE = 0.02  # With fewer positives, or a lower threshold, the axis of thresholds is logarithmic.
 
 
-def _threshold_axes(outcomes: Outcomes, rule_threshold: float | None, ylabel: str) -> tuple[Axes, np.ndarray]:
-    """Returns new axes with a line at `rule_threshold`, if any, and the thresholds to plot a curve at."""
-    # The lower of the positive rate and the rule's threshold, ignoring 0 and None.
-    lowest = min(outcomes.mean(outcomes.hits) or 1, rule_threshold or 1, 1)
-    _, (ax,) = stacked(4.2)
-    drawing.styled(ax, "Threshold on the calibrated probability", ylabel)
+def _thresholds(ax: Axes, positive_rate: float, rule_threshold: float | None) -> np.ndarray:
+    """Sets up the x axis, with a line at any `rule_threshold`, and returns the thresholds to plot at."""
+    lowest = min(positive_rate or 1, rule_threshold or 1, 1)  # Ignoring 0 and None.
     thresholds = np.linspace(0.002, 0.998, 250)
     if lowest < _RARE:  # Evenly spaced in log-odds, from a tenth of `lowest` up to expit(5), which is 99.3%.
         thresholds = special.expit(np.linspace(special.logit(lowest / 10), 5, 250))
@@ -29,41 +23,61 @@ def _threshold_axes(outcomes: Outcomes, rule_threshold: float | None, ylabel: st
     ax.xaxis.set_major_formatter(drawing.PERCENT)
     if rule_threshold:
         ax.axvline(rule_threshold, color=drawing.RED, linewidth=1, label="The rule")
-    return ax, thresholds
+    return thresholds
 
 
-def _true_and_false_positives(outcomes: Outcomes, thresholds: np.ndarray) -> list[np.ndarray]:
-    """Returns the true positives and the false positives at each of `[T]` rising thresholds.
-
-    Both are `[T]` weighted shares of all the cases. `outcomes.hits` marks the positive cases.
-    """
+def _share_above(outcomes: Outcomes, is_counted: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """Returns the weighted share of all cases that are counted and above each of `[T]` rising thresholds."""
     bins = Binning.of(outcomes.probs, edges=np.concatenate([[0], thresholds, [1]]))
-    weights_by_bin = [bins.sum(outcomes.weighted(1.0 * rows)) for rows in (outcomes.hits, ~outcomes.hits)]
+    weights = bins.sum(outcomes.weighted(1.0 * is_counted))
     # The cases above threshold t are in bins t + 1 and up, so sum from the top bin down and drop bin 0.
-    return [weights[::-1].cumsum()[::-1][1:] / outcomes.total for weights in weights_by_bin]
+    return weights[::-1].cumsum()[::-1][1:] / outcomes.total
 
 
-def _plot_cost(outcomes: Outcomes, costs: np.ndarray, rule_threshold: float | None) -> tuple[Axes, str]:
-    """Returns a plot of the cost by threshold, and a caption. `costs` is [true, decided], negative first."""
-    ax, thresholds = _threshold_axes(outcomes, rule_threshold, "Cost per 1,000")
-    true_positives, false_positives = _true_and_false_positives(outcomes, thresholds)
+def threshold_picture(analysis: Analysis) -> Picture:
+    """Plots the cost by threshold if costs were given, and otherwise the net benefit (a decision curve)."""
+    # `shipped` is after any calibration, and `hits` marks the positive cases.
+    outcomes, decision = analysis.shipped.outcomes, analysis.decision
+    # A rule that refers cases, or limits the error by confidence, is not one threshold on P(positive).
+    has_one_threshold = decision and decision.kind != "max_error" and not decision.outcome.referred
     positive_rate = outcomes.mean(outcomes.hits)
-    confusion = np.array(  # `[true, decided, threshold]`, as shares of all the cases.
-        [
+    figure, (ax,) = stacked(4.2)
+    thresholds = _thresholds(
+        ax, positive_rate, decision.threshold if decision and has_one_threshold else None
+    )
+    true_positives = _share_above(outcomes, outcomes.hits, thresholds)
+    false_positives = _share_above(outcomes, ~outcomes.hits, thresholds)
+    if decision and decision.costs:
+        costs = np.array(decision.costs)  # `[true, decided]`
+        if analysis.shipped.predictions.task.positive == 0:  # Put the negative class first.
+            costs = np.flip(costs)
+        confusion = [  # `[true, decided, threshold]`, as shares of all the cases.
             [1 - positive_rate - false_positives, false_positives],
             [positive_rate - true_positives, true_positives],
         ]
-    )
-    # `tensordot` sums cost times share over the four cells, which leaves the mean cost at each threshold.
-    ax.plot(thresholds, 1000 * np.tensordot(costs, confusion), color=drawing.BLUE, label="Observed cost")
-    return ax, "The cost if every case above a threshold is called positive, and none is referred."
+        # `tensordot` sums cost times share over the four cells, which leaves the mean cost at each threshold.
+        ax.plot(thresholds, 1000 * np.tensordot(costs, confusion), color=drawing.BLUE, label="Observed cost")
+        ylabel = "Cost per 1,000"
+        caption = "The cost if every case above a threshold is called positive, and none is referred."
+    else:
+        _draw_net_benefit(ax, thresholds, true_positives, false_positives, positive_rate)
+        ylabel = "Net benefit per 1,000"
+        caption = (
+            "Net benefit: true positives, minus false positives weighted by the threshold's odds. "
+            "The model is useful where it is above both grey lines."
+        )
+    drawing.add_legend(drawing.styled(ax, "Threshold on the calibrated probability", ylabel))
+    return Picture.of("thresholds", caption, figure)
 
 
-def _plot_net_benefit(outcomes: Outcomes, rule_threshold: float | None) -> tuple[Axes, str]:
-    """Returns a plot of the net benefit by threshold (a decision curve), and its caption."""
-    ax, thresholds = _threshold_axes(outcomes, rule_threshold, "Net benefit per 1,000")
-    true_positives, false_positives = _true_and_false_positives(outcomes, thresholds)
-    positive_rate = outcomes.mean(outcomes.hits)
+def _draw_net_benefit(
+    ax: Axes,
+    thresholds: np.ndarray,
+    true_positives: np.ndarray,
+    false_positives: np.ndarray,
+    positive_rate: float,
+) -> None:
+    """Draws the net benefit of the model, and of calling all or none positive, from shares of all cases."""
     odds = thresholds / (1 - thresholds)
     ax.plot(
         thresholds, 1000 * (true_positives - false_positives * odds), color=drawing.BLUE, label="The model"
@@ -79,30 +93,9 @@ def _plot_net_benefit(outcomes: Outcomes, rule_threshold: float | None) -> tuple
     ax.axhline(0, color=drawing.GREY, linewidth=1, label="None positive")
     # From -10% to 130% of a perfect model's net benefit, which is the positive rate.
     ax.set_ylim(-100 * max(positive_rate, 1e-6), 1300 * max(positive_rate, 1e-6))
-    return ax, (
-        "Net benefit: true positives, minus false positives weighted by the threshold's odds. "
-        "The model is useful where it is above both grey lines."
-    )
 
 
-def _threshold_picture(analysis: Analysis) -> Picture:
-    """Plots the cost by threshold if costs were given, and otherwise the net benefit."""
-    scored, decision = analysis.shipped, analysis.decision  # `shipped` is after any calibration.
-    # A rule that refers cases, or limits the error by confidence, is not one threshold on P(positive).
-    has_one_threshold = decision and decision.kind != "max_error" and not decision.outcome.referred
-    rule_threshold = decision.threshold if decision and has_one_threshold else None
-    if decision and decision.costs:
-        # If class 0 is the positive one, reverse both axes to put the negative class first.
-        step = 1 if scored.predictions.task.positive == 1 else -1
-        ax, caption = _plot_cost(scored.outcomes, np.array(decision.costs)[::step, ::step], rule_threshold)
-    else:
-        ax, caption = _plot_net_benefit(scored.outcomes, rule_threshold)
-    ax.legend(frameon=False, fontsize="small")
-    assert isinstance(ax.figure, Figure)
-    return Picture.of("thresholds", caption, ax.figure)
-
-
-def _risk_coverage_picture(analysis: Analysis) -> Picture:
+def risk_coverage_picture(analysis: Analysis) -> Picture:
     """Plots the risk-coverage curve. With a `max_error` rule, it marks the limit and where the rule is."""
     figure, (ax,) = stacked(4.2)
     # Each row's top-1 confidence after any calibration, and whether that class is correct.
@@ -122,14 +115,7 @@ def _risk_coverage_picture(analysis: Analysis) -> Picture:
                 clip_on=False,
             )
         ax.set_ylim(top=max(ax.get_ylim()[1], 1.15 * decision.target))  # Keep the limit in view.
-        ax.legend(frameon=False, fontsize="small")
+        drawing.add_legend(ax)
     return Picture.of(
         "risk_coverage", "The error rate if only the most confident cases are answered.", figure
     )
-
-
-def decision_pictures(analysis: Analysis) -> Iterator[Picture]:
-    if analysis.task in ("binary", "multilabel"):
-        yield _threshold_picture(analysis)
-    if analysis.task != "multilabel":
-        yield _risk_coverage_picture(analysis)

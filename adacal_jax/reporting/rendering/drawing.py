@@ -1,11 +1,12 @@
 """Draws precomputed bins and curves on matplotlib axes."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
-from matplotlib.ticker import FuncFormatter, NullFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, NullLocator
 
 from adacal_jax.metrics.offline.outcomes import Diagram
 
@@ -27,11 +28,20 @@ def styled(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def in_percent(ax: Axes) -> Axes:
-    """Formats the ticks of both axes as percentages, and returns `ax`."""
+def add_legend(ax: Axes, loc: Literal["best", "upper left"] = "best") -> None:
+    """Adds a legend if anything has a label."""
+    handles, _ = ax.get_legend_handles_labels()
+    if handles:
+        for text in ax.legend(loc=loc, frameon=False, fontsize="small").get_texts():
+            text.set_parse_math(False)  # A "$" in a name is not LaTeX.
+
+
+def _finished(ax: Axes, legend: bool = True) -> Axes:
+    """Adds any legend, formats the ticks of both axes as percentages, and returns `ax`."""
+    if legend:
+        add_legend(ax, "upper left")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter(PERCENT)
-        axis.set_minor_formatter(NullFormatter())
         axis.set_minor_locator(NullLocator())
     return ax
 
@@ -79,16 +89,7 @@ def draw_reliability(
         label=label or _OBSERVED,
     )
     ax.set(xlim=(0, 1.01), ylim=(0, 1.01))
-    return _with_legend(ax)
-
-
-def _with_legend(ax: Axes) -> Axes:
-    """Adds a legend if anything has a label, formats the ticks as percentages, and returns `ax`."""
-    handles, _ = ax.get_legend_handles_labels()
-    if handles:
-        for text in ax.legend(loc="upper left", frameon=False, fontsize="small").get_texts():
-            text.set_parse_math(False)  # A "$" in a name is not LaTeX.
-    return in_percent(ax)
+    return _finished(ax)
 
 
 def draw_shares(
@@ -108,7 +109,7 @@ def draw_shares(
         label=label,
     )
     ax.set_xlim(0, 1.01)
-    return _with_legend(ax)
+    return _finished(ax)
 
 
 def draw_risk_coverage(
@@ -131,7 +132,7 @@ def draw_risk_coverage(
     )
     ax.autoscale(axis="y")  # An earlier curve on these axes has fixed the limits.
     ax.set(xlim=(0, 1.01), ylim=(0, None))
-    return _with_legend(ax)
+    return _finished(ax)
 
 
 def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
@@ -192,4 +193,4 @@ def draw_rates(
             label="No positives in the bin",
         )
     ax.set(xlim=(low, high), ylim=(low, high))
-    return _with_legend(ax) if legend else in_percent(ax)
+    return _finished(ax, legend)

@@ -7,57 +7,53 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from adacal_jax._io.files import Json
-from adacal_jax.metrics.offline.outcomes import Diagram
 from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import beside_floor
 from adacal_jax.reporting.rendering import drawing, run_plots
-from adacal_jax.reporting.rendering.decision_plots import decision_pictures
+from adacal_jax.reporting.rendering.decision_plots import risk_coverage_picture, threshold_picture
 from adacal_jax.reporting.rendering.page import Picture, stacked
 from adacal_jax.reporting.rendering.tables import shown_variants
 from adacal_jax.reporting.results import Analysis, RunFacts
 
 _MAX_SEGMENTS = 12
 _DIAGRAM_FILES = {"raw": "reliability", "calibrated": "reliability_calibrated"}
+_SHIFT_LINES = {  # The mean lines in each plot of shift, as (metric, label, colour, style).
+    "accuracy": [("accuracy", "", drawing.BLUE, "o-")],
+    "ece": [
+        ("ece", "As predicted", drawing.BLUE, "o-"),
+        ("scaled_ece", "Temperature-scaled", drawing.RED, "o-"),
+        ("noise_floor", "Noise floor", drawing.GREY, "--"),
+    ],
+}
 
 
-def _diagrams(analysis: Analysis) -> list[tuple[str, str, Diagram]]:
-    """Returns (file name, title, bins) for each reliability diagram, before and after calibration."""
-    diagrams = []
-    for variant, heading in shown_variants(analysis, is_run=analysis.run is not None).items():
-        scored = analysis.scored[variant]
-        ece, floor = scored.ece
+def _reliability_diagrams(analysis: Analysis, is_top_label: bool) -> Iterator[Picture]:
+    """Yields the reliability diagrams before and after calibration, on the same scale.
+
+    That of the top label has equal-width bins, and a histogram of confidences below it. Otherwise the bins
+    are of equal mass, and pool the cells of all labels.
+    """
+    headings = shown_variants(analysis, is_run=analysis.run is not None)
+    diagrams = {}
+    for variant in headings:
+        outcomes = analysis.scored[variant].outcomes
+        diagrams[variant] = outcomes.diagram(outcomes.equal_width if is_top_label else outcomes.equal_mass)
+    for variant, bins in diagrams.items():
+        if is_top_label:
+            figure, (ax, histogram) = stacked(3.4, 1.1)
+            largest_share = max(diagram.share.max() for diagram in diagrams.values())
+            drawing.draw_reliability(bins, analysis.num_bins, ax).set_xlabel("")
+            drawing.draw_shares(bins, analysis.num_bins, histogram).set_ylim(0, 1.05 * largest_share)
+            caption = "Reliability diagram. Below the diagonal, confidence is too high."
+        else:
+            figure, (ax,) = stacked(4.2)
+            drawing.draw_rates(bins, drawing.shared_range(list(diagrams.values())), ax)
+            caption = "Each point holds an equal share of rows. Below the diagonal, scores are too high."
+        ece, floor = analysis.scored[variant].ece
         # Of a heading such as "Calibrated (platt)", the title keeps only "Calibrated".
-        title = f"{heading.partition(' (')[0]}: ECE {beside_floor(ece, floor.mean)}"
-        diagrams.append((_DIAGRAM_FILES.get(variant, "reliability_scaled"), title, scored.diagram()))
-    return diagrams
-
-
-def _top_label_diagrams(analysis: Analysis) -> Iterator[Picture]:
-    """Yields reliability diagrams, before and after calibration, each above a histogram of confidences."""
-    diagrams = _diagrams(analysis)  # (file name, title, bins)
-    largest_share = max(bins.share.max() for _, _, bins in diagrams)  # The histograms share one scale.
-    for file_name, title, bins in diagrams:
-        figure, (upper, lower) = stacked(3.4, 1.1)
-        drawing.draw_reliability(bins, analysis.num_bins, upper).set_xlabel("")
-        drawing.draw_shares(bins, analysis.num_bins, lower).set_ylim(0, 1.05 * largest_share)
-        upper.set_title(title, fontsize="medium")
-        yield Picture.of(
-            file_name, "Reliability diagram. Below the diagonal, confidence is too high.", figure
-        )
-
-
-def _binary_diagrams(analysis: Analysis) -> Iterator[Picture]:
-    """Yields plots of observed against predicted rates, before and after calibration, on the same scale."""
-    diagrams = _diagrams(analysis)  # (file name, title, bins)
-    limits = drawing.shared_range([bins for _, _, bins in diagrams])
-    for file_name, title, bins in diagrams:
-        figure, (ax,) = stacked(4.2)
-        drawing.draw_rates(bins, limits, ax).set_title(title, fontsize="medium")
-        yield Picture.of(
-            file_name,
-            "Each point holds an equal share of rows. Below the diagonal, scores are too high.",
-            figure,
-        )
+        title = f"{headings[variant].partition(' (')[0]}: ECE {beside_floor(ece, floor.mean)}"
+        ax.set_title(title, fontsize="medium")
+        yield Picture.of(_DIAGRAM_FILES.get(variant, "reliability_scaled"), caption, figure)
 
 
 def _segment_diagrams(segments: SegmentTable) -> Picture:
@@ -97,27 +93,16 @@ def _shift_curves(shift: Json) -> Picture:
     """
     figure = Figure(figsize=(7, 3), layout="constrained")
     mean_by_severity = [shift["clean"], *shift["by_severity"]]
-    accuracy_ax = drawing.styled(figure.add_subplot(1, 2, 1), "Severity (0 is clean)", "Accuracy")
-    ece_ax = drawing.styled(figure.add_subplot(1, 2, 2), "Severity (0 is clean)", "ECE")
-    for by_severity in shift["corruptions"].values():
-        for ax, name in ((accuracy_ax, "accuracy"), (ece_ax, "ece")):
-            ax.plot(
-                [metrics[name] for metrics in (shift["clean"], *by_severity)],
-                color=drawing.GREY,
-                alpha=0.3,
-                linewidth=0.8,
-            )
-    accuracy_ax.plot([metrics["accuracy"] for metrics in mean_by_severity], "o-", color=drawing.BLUE, ms=4)
-    for name, label, color, style in (
-        ("ece", "As predicted", drawing.BLUE, "o-"),
-        ("scaled_ece", "Temperature-scaled", drawing.RED, "o-"),
-        ("noise_floor", "Noise floor", drawing.GREY, "--"),
-    ):
-        ece_ax.plot([metrics[name] for metrics in mean_by_severity], style, color=color, ms=4, label=label)
-    ece_ax.legend(frameon=False, fontsize="small")
-    for ax in (accuracy_ax, ece_ax):
+    for ax, name, title in zip(figure.subplots(1, 2), ("accuracy", "ece"), ("Accuracy", "ECE"), strict=True):
+        drawing.styled(ax, "Severity (0 is clean)", title)
+        for by_severity in shift["corruptions"].values():
+            values = [metrics[name] for metrics in (shift["clean"], *by_severity)]
+            ax.plot(values, color=drawing.GREY, alpha=0.3, linewidth=0.8)
+        for key, label, color, style in _SHIFT_LINES[name]:
+            ax.plot([metrics[key] for metrics in mean_by_severity], style, color=color, ms=4, label=label)
         ax.set_ylim(bottom=0)
         ax.yaxis.set_major_formatter(drawing.PERCENT)
+        drawing.add_legend(ax)
     return Picture.of("shift", "Means over the corruptions. Each thin line is one corruption.", figure)
 
 
@@ -147,12 +132,12 @@ def _run_pictures(run: RunFacts) -> Iterator[Picture]:
 
 
 def all_pictures(results: Analysis) -> Iterator[Picture]:
-    yield from (
-        _binary_diagrams(results)
-        if results.task in ("binary", "multilabel")
-        else _top_label_diagrams(results)
-    )
-    yield from decision_pictures(results)
+    is_top_label = results.task not in ("binary", "multilabel")
+    yield from _reliability_diagrams(results, is_top_label)
+    if not is_top_label:
+        yield threshold_picture(results)
+    if results.task != "multilabel":
+        yield risk_coverage_picture(results)
     if results.segments:
         yield _segment_diagrams(results.segments)
     if results.run is not None:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from adacal_jax.methods.strength import strength_components
-from adacal_jax.reporting.rendering.drawing import BLUE, GREY, PERCENT, RED, styled
+from adacal_jax.reporting.rendering.drawing import BLUE, GREY, PERCENT, RED, add_legend, styled
 from adacal_jax.training.state import Epoch
 
 History = Sequence[Epoch]
@@ -45,12 +45,7 @@ def plot_strength(history: History, *, ax: Axes | None = None) -> Axes:
             ax.fill_between(
                 epochs, values.min(1), values.max(1), color=line.get_color(), alpha=0.2, linewidth=0
             )
-    if not ax.lines:
-        ax.text(0.5, 0.5, "This method has no strength", ha="center", color=GREY, transform=ax.transAxes)
-        ax.set_yticks([])
-    elif ax.get_legend_handles_labels()[0]:  # Some line has a label.
-        for text in ax.legend(frameon=False, fontsize="small").get_texts():
-            text.set_parse_math(False)  # A "$" in a name is not LaTeX.
+    add_legend(ax)
     return ax
 
 
@@ -74,7 +69,7 @@ def plot_validation_errors(history: History, *, ax: Axes | None = None) -> Axes:
         ax.plot(epochs, [record["val"][name] for record in history], style, ms=4, color=color, label=label)
     ax.set_ylim(bottom=0)
     ax.yaxis.set_major_formatter(PERCENT)
-    ax.legend(frameon=False, fontsize="small")
+    add_legend(ax)
     return ax
 
 
@@ -98,5 +93,5 @@ def plot_learned_epochs(learned_epochs: ArrayLike, epochs: int, *, ax: Axes | No
     # Their bar stands apart on the right. Its gap and its width grow with the axis, to stay visible.
     ax.bar(epochs + 1 + epochs // 15, shares[0], width=max(0.8, epochs / 40), color=RED, label="Never")
     ax.yaxis.set_major_formatter(PERCENT)
-    ax.legend(frameon=False, fontsize="small")
+    add_legend(ax)
     return ax
