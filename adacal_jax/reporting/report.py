@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from adacal_jax._io import file_names
 from adacal_jax._io.files import Json, jsonable, local_path
 from adacal_jax._io.outputs import OutputFolder
 from adacal_jax.posthoc import Calibrator
@@ -12,7 +13,7 @@ from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.reporting import gate
 from adacal_jax.reporting.export import check_export, export
 from adacal_jax.reporting.flags import EvaluateFlags
-from adacal_jax.reporting.rendering.report_files import drawn_files, page_and_pictures
+from adacal_jax.reporting.rendering.report_files import drawn_files
 from adacal_jax.reporting.rendering.summary import console_text
 from adacal_jax.reporting.results import Analysis
 
@@ -95,5 +96,4 @@ class Report:
     def _repr_html_(self) -> str:
         from adacal_jax.reporting.rendering.page import in_notebook
 
-        page, _ = page_and_pictures(self._analysis)
-        return in_notebook(page)
+        return in_notebook(str(drawn_files(self._analysis)[file_names.REPORT]))

@@ -7,8 +7,8 @@ from adacal_jax.reporting.rendering.decision_sections import decision_sections, 
 from adacal_jax.reporting.results import Analysis
 
 
-def page_and_pictures(results: Analysis) -> tuple[str, dict[str, bytes]]:
-    """Returns the HTML of `report.html`, and its plots by their file names."""
+def drawn_files(results: Analysis) -> dict[str, str | bytes]:
+    """Returns the content of `report.html` and of its plots, by their file names."""
     # Imported late, so that a process that draws nothing does not wait for matplotlib.
     from adacal_jax.reporting.rendering.page import render
     from adacal_jax.reporting.rendering.pictures import all_pictures
@@ -32,10 +32,4 @@ def page_and_pictures(results: Analysis) -> tuple[str, dict[str, bytes]]:
         pictures=pictures,
         settings=results.run.settings if results.run else {},
     )
-    return page, {f"{name}.png": picture.png for name, picture in pictures.items()}
-
-
-def drawn_files(results: Analysis) -> dict[str, str | bytes]:
-    """Returns the content of `report.html` and of its plots, by their file names."""
-    page, pictures = page_and_pictures(results)
-    return {file_names.REPORT: page, **pictures}
+    return {file_names.REPORT: page, **{f"{name}.png": picture.png for name, picture in pictures.items()}}
