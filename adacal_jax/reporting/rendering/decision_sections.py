@@ -91,15 +91,14 @@ def _confusion_section(confusion: Confusion, text: str) -> Section:
 def _class_rates_section(confusion: Confusion, decision: Decision | None) -> Section:
     """Builds the table of each class's rates. A multi-label rule adds each label's threshold."""
     thresholds = decision.label_thresholds if decision else {}
-    counted_rows = []
+    all_rows = []
     for rates in confusion.rates:
         values = (rates.sensitivity, rates.specificity, rates.precision, rates.f1)
         cells = [rates.name, *(optional("{:.1%}".format, value) for value in values)]
         if thresholds:
             cells.append(optional(repr, thresholds[rates.name]))
-        # `shortened` cuts a long table to the rows with the largest counts. With all 0, it keeps the first.
-        counted_rows.append((0, Row(cells)))
-    rows, note = shortened(counted_rows, "classes")
+        all_rows.append(Row(cells))
+    rows, note = shortened(all_rows, "classes")
     among = ", among the cases that were decided" if confusion.referred else ""
     text = f"Each class against the rest{among}.{note}"
     headings = ["Class", "Sensitivity", "Specificity", "Precision", "F1"]

@@ -20,6 +20,7 @@ _MAX_ROWS = 100
 class Row(NamedTuple):
     cells: list[str]
     flag: str = ""
+    size: int = 0  # A long table keeps its largest rows.
 
 
 class Section(NamedTuple):
@@ -48,21 +49,18 @@ def optional(format_value: Callable[[float], str], value: float | None) -> str:
     return "n/a" if value is None else format_value(value)
 
 
-def shortened(counted_rows: list[tuple[int, Row]], plural_noun: str) -> tuple[list[Row], str]:
-    """Sorts (count, row) pairs with flagged rows first, and truncates a long table to the largest counts.
+def shortened(rows: list[Row], plural_noun: str) -> tuple[list[Row], str]:
+    """Puts the flagged rows first, and truncates a long table to those and the largest.
 
     Returns the rows to show, and a note on the truncation (which calls them `plural_noun`) or "".
     """
-    is_too_long = len(counted_rows) > _MAX_ROWS
-    if is_too_long:
-        counted_rows = sorted(counted_rows, key=lambda count_and_row: -count_and_row[0])
-    # The sort is stable, so the flagged rows and the others each keep their order.
-    rows = sorted((row for _, row in counted_rows), key=lambda row: not row.flag)
+    if len(rows) <= _MAX_ROWS:
+        return sorted(rows, key=lambda row: not row.flag), ""
     note = (
         f" These are {_MAX_ROWS} of the {len(rows):,} {plural_noun}: flagged ones first, then the largest. "
         "results.json lists them all."
     )
-    return rows[:_MAX_ROWS], note if is_too_long else ""
+    return sorted(rows, key=lambda row: (not row.flag, -row.size))[:_MAX_ROWS], note
 
 
 def _after_calibration_if_any(results: Results) -> str:
@@ -80,14 +78,14 @@ def _segments_section(results: Results) -> Section:
             optional("{:.2f}".format, segment.calibrated_over_observed),
             *map(percent, segment.decisions.values()),  # With a rule, the share of each kind of decision.
         ]
-        return Row(cells, flag="miscalibrated" if segment.is_still_flagged else "")
+        return Row(cells, flag="miscalibrated" if segment.is_still_flagged else "", size=segment.count)
 
-    counted_rows = [
-        (segment.count, row(f"{column}: {value}", segment))
+    all_rows = [
+        row(f"{column}: {value}", segment)
         for column, by_value in results.segments.items()
         for value, segment in by_value.items()
     ]
-    rows, note = shortened(counted_rows, "segments")  # A long table keeps its flagged and its largest rows.
+    rows, note = shortened(all_rows, "segments")  # A long table keeps its flagged and its largest rows.
     text = (
         "A ratio is predicted over observed, and is 1 for a calibrated model. A segment is marked if its "
         f"miscalibration{_after_calibration_if_any(results)} is significant at the 5% level, "
@@ -189,12 +187,12 @@ def _classes_section(results: Results) -> Section:
             optional("{:.2f}".format, before.predicted_over_observed),
             optional("{:.2f}".format, after.predicted_over_observed),
         ]
-        return Row(cells, flag=after.flag or "")
+        return Row(cells, flag=after.flag or "", size=before.count)
 
     # Each class before and after calibration. Without a calibrator, the two are the same.
     pairs = zip(results.classes, results.calibrated_classes or results.classes, strict=True)
     # A long table keeps its flagged and its largest classes.
-    rows, note = shortened([(before.count, row(before, after)) for before, after in pairs], "classes")
+    rows, note = shortened([row(before, after) for before, after in pairs], "classes")
     text = (
         "A ratio is a class's summed probability over its count, and needs every class's probability. "
         f"A class is flagged if its miscalibration{_after_calibration_if_any(results)} is significant "
