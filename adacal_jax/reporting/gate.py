@@ -79,14 +79,14 @@ def report_metrics(results: Results) -> dict[str, float | None]:
     """
     is_saved = results.scores_saved_calibrator
     # `tested` is "raw", or "temperature" for a run whose method is temperature scaling.
-    metrics = variant_metrics(results.variants["calibrated" if is_saved else results.tested])
-    if is_saved:
-        metrics |= {f"raw.{name}": value for name, value in variant_metrics(results.variants["raw"]).items()}
+    variant_by_prefix = {"": "calibrated", "raw.": "raw"} if is_saved else {"": results.tested}
     if "calibrated" in results.variants:
-        metrics |= {
-            f"calibrated.{name}": value
-            for name, value in variant_metrics(results.variants["calibrated"]).items()
-        }
+        variant_by_prefix["calibrated."] = "calibrated"
+    metrics = {
+        prefix + name: value
+        for prefix, variant in variant_by_prefix.items()
+        for name, value in variant_metrics(results.variants[variant]).items()
+    }
     if results.segments:
         metrics["flagged_segments"] = len(flagged(results.segments, calibrated=is_saved))
         if results.calibrated_verdict:  # There are calibrated predictions.

@@ -43,7 +43,7 @@ def binary(scores, labels, **beside):
     rows = predictions(scores, labels, **beside).test.normalised()
     task = task_for("01")
     outcomes = task.outcomes(rows, False, task.score(rows, False, 15))
-    return positive_class_metrics(task, rows, False, outcomes, Resampler(len(rows), rows.groups)).metrics
+    return positive_class_metrics(task, rows, False, outcomes, Resampler(len(rows), rows.groups))[0]
 
 
 @pytest.mark.parametrize("classes", [3, 40])

@@ -5,7 +5,6 @@ Top-label ECE misleads when positives are rare: overpredicting them shows up as 
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -67,14 +66,6 @@ class BinaryMetrics:
     squared_error: float
     auroc: Normal | None
     average_precision: float | None
-
-
-class PositiveClass(NamedTuple):
-    """The metrics of the positive class, and the per-row terms that a paired comparison needs."""
-
-    metrics: BinaryMetrics
-    losses: dict[str, np.ndarray]
-    auroc_terms: np.ndarray | None
 
 
 def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
@@ -171,10 +162,13 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
 
 def positive_class_metrics(
     task: Binary, rows: Rows, from_logits: bool, outcomes: Outcomes, resampler: Resampler
-) -> PositiveClass:
+) -> tuple[BinaryMetrics, dict[str, np.ndarray], np.ndarray | None]:
     """Computes the metrics of P(positive).
 
     In `outcomes`, `probs` is each row's P(positive), and `hits` is whether the row is positive.
+
+    Returns:
+      The metrics and, for a paired comparison, each loss's `[N]` values and any `[N]` terms of AUROC.
     """
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
     # A probability of 0 or 1 has infinite log-odds, and the fits need finite ones.
@@ -216,4 +210,4 @@ def positive_class_metrics(
         auroc=auroc,
         average_precision=average_precision,
     )
-    return PositiveClass(metrics, losses, auroc_terms)
+    return metrics, losses, auroc_terms
