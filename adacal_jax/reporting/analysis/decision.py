@@ -43,10 +43,11 @@ class Decision:
     default: Confusion
 
 
-def default_confusion(scored: ScoredPredictions, rule: Rule | None = None) -> Confusion | None:
-    """Tallies the top class, or a threshold of 50%. Returns None if the predicted classes are unknown."""
+def default_confusion(scored: ScoredPredictions, rule: Rule | None = None) -> Confusion:
+    """Tallies the top class, or a threshold of 50%. `rule` only supplies the costs."""
     predictions, decided = scored.predictions, scored.predicted
-    return None if decided is None else confusion(predictions.task, predictions.test, decided, rule)
+    assert decided is not None
+    return confusion(predictions.task, predictions.test, decided, rule)
 
 
 def decided_by(rule: Rule, scored: ScoredPredictions) -> np.ndarray:
@@ -77,8 +78,6 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
         }
     elif math.isfinite(rule.threshold):
         threshold = float(rule.threshold)
-    default = default_confusion(raw, rule)  # Decisions by the top class. The rule only supplies the costs.
-    assert default is not None
     return Decision(
         kind=rule.kind,
         text=rule_in_words(rule, task.class_names, raw.predictions.label_column)
@@ -94,5 +93,5 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
         warnings=list(rule.warnings),
         held_out=held_out or rule.kind == "costs",  # A rule from costs is not fitted on any rows.
         outcome=confusion(task, rows, decided, rule),
-        default=default,
+        default=default_confusion(raw, rule),
     )

@@ -12,7 +12,13 @@ from adacal_jax.reporting.rendering.by_task import VIEWS
 from adacal_jax.reporting.rendering.decision_sections import decision_table
 from adacal_jax.reporting.rendering.sections import abstention_text
 from adacal_jax.reporting.rendering.tables import MetricTable, aligned, changes_anything, metric_table
-from adacal_jax.reporting.results import SAVED, Fit, Results
+from adacal_jax.reporting.results import SAVED, Results
+
+_FITTING_NOTES = {  # By `Fit.fitted_on`.
+    SAVED: "This is the saved calibrator: nothing was fitted on these rows.",
+    "validation": "It was fitted on the validation data.",
+    "cross-fitted": "These metrics use five-fold cross-validation, including the choice of calibrator.",
+}
 
 
 class Finding(NamedTuple):
@@ -32,14 +38,6 @@ class Finding(NamedTuple):
 class Instruction(NamedTuple):
     text: str
     code: str = ""
-
-
-def _with_fitting_note(fit: Fit) -> str:
-    if fit.fitted_on == SAVED:
-        return f"{fit.text} This is the saved calibrator: nothing was fitted on these rows."
-    if fit.fitted_on == "validation":
-        return f"{fit.text} It was fitted on the validation data."
-    return f"{fit.text} These metrics use five-fold cross-validation, including the choice of calibrator."
 
 
 def _findings_after_calibration(results: Results) -> list[Finding]:
@@ -88,9 +86,8 @@ def details(results: Results) -> list[Finding]:
     # Logits that are too large for memory get only a temperature, and no calibrator.
     if fit := results.fit("calibrated") or results.fit("temperature"):
         changes_nothing = fit.method == "identity" and not fit.segment_columns
-        paragraphs.append(
-            Finding("Calibrator", headline="", text=fit.text if changes_nothing else _with_fitting_note(fit))
-        )
+        text = fit.text if changes_nothing else f"{fit.text} {_FITTING_NOTES[fit.fitted_on]}"
+        paragraphs.append(Finding("Calibrator", headline="", text=text))
     if results.comparison:
         paragraphs.append(Finding("Baseline", headline="", text=results.comparison.text))
     return paragraphs
