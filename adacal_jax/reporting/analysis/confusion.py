@@ -85,6 +85,34 @@ def _rates(
     ]
 
 
+def _class_rates(
+    names: Sequence[str], labels: np.ndarray, decided: np.ndarray, shares: np.ndarray
+) -> list[ClassRates]:
+    """Returns each class's rates, from `[N]` true and decided classes and each row's share of the weight."""
+    is_decided = decided != REFER
+    return _rates(  # `bincount(classes, shares)` sums the shares by class.
+        names,
+        correct=np.bincount(labels, shares * (labels == decided), len(names)),
+        actual=np.bincount(labels, shares * is_decided, len(names)),
+        predicted=np.bincount(decided[is_decided], shares[is_decided], len(names)),
+        total=np.full(len(names), (shares * is_decided).sum()),
+    )
+
+
+def _label_rates(
+    names: Sequence[str], is_present: np.ndarray, decided: np.ndarray, row_shares: np.ndarray
+) -> list[ClassRates]:
+    """Returns each label's rates, from `[N, L]` truths and decisions and each row's share of the weight."""
+    is_decided = decided != REFER
+    return _rates(  # `row_shares @ mask` is each label's share of the rows in an `[N, L]` mask.
+        names,
+        correct=row_shares @ ((decided == 1) & is_present),
+        actual=row_shares @ (is_decided & is_present),
+        predicted=row_shares @ (decided == 1),
+        total=row_shares @ is_decided,
+    )
+
+
 def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[str, list[float]]:
     """Returns `[value, low, high]` for the "error" and, given a `positive` class, "recall" and "precision".
 
@@ -115,26 +143,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     shares = row_shares.repeat(len(labels) // len(rows)) * len(rows) / len(labels)
     # An action is a column of the confusion matrix: a class, or one more column for "refer".
     refer_action = num_classes
-    is_decided = decided != REFER
-    actions = np.where(is_decided.ravel(), decided.ravel(), refer_action)
-    if multilabel:  # `row_shares @ mask` is each label's share of the rows in an `[N, L]` mask.
-        rates = _rates(
-            task.class_names,
-            correct=row_shares @ (is_decided & ((decided == 1) & (rows.labels == 1))),
-            actual=row_shares @ (is_decided & (rows.labels == 1)),
-            predicted=row_shares @ (is_decided & (decided == 1)),
-            total=row_shares @ is_decided,
-        )
-    else:  # `bincount(classes, shares)` sums the shares by class.
-        decided_shares = shares * is_decided.ravel()
-        rates = _rates(
-            names,
-            correct=np.bincount(labels, decided_shares * (labels == actions), num_classes),
-            actual=np.bincount(labels, decided_shares, num_classes),
-            predicted=np.bincount(actions, decided_shares, num_classes + 1)[:num_classes],
-            total=np.full(num_classes, decided_shares.sum()),
-        )
-
+    actions = np.where(decided == REFER, refer_action, decided).ravel()
     # Sum the shares in each non-zero cell of the `[K, K + 1]` matrix, without building all of it. A cell is
     # numbered by its row-major position, which `divmod` turns back into its row and column.
     positions, cell_of_case = np.unique(labels * (num_classes + 1) + actions, return_inverse=True)
@@ -160,7 +169,9 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     return Confusion(
         names=list(names),
         cells=cells,
-        rates=rates,
+        rates=_label_rates(task.class_names, rows.labels == 1, decided, row_shares)
+        if multilabel
+        else _class_rates(names, labels, decided, shares),
         referred=float(cell_shares[action == refer_action].sum()),
         wrong=float(cell_shares[is_mistake].sum()),
         positive=float(cell_shares[action == task.positive].sum()) if num_classes == 2 else None,
