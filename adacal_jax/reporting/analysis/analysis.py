@@ -139,13 +139,15 @@ class _Variants:
         scored = self.raw if output is None else self.score(output, "the calibrated predictions")
         self.scored["calibrated"] = scored
         nll = comparison.differences(scored, self.raw, self.resampler).get("nll")
+        if is_identity(calibrator):
+            text = advice.identity_text(calibrator, fitted_on)
+        else:
+            text = advice.calibrator_text(calibrator, self.raw, scored, nll)
         self.fits["calibrated"] = Fit(
             method=calibrator.method,
             fitted_on=fitted_on,
             helped=not is_identity(calibrator) and nll is not None and nll.better == "model",
-            text=advice.identity_text(calibrator, fitted_on)
-            if is_identity(calibrator)
-            else advice.calibrator_text(calibrator, self.raw, scored, nll),
+            text=text,
             candidates=dict(calibrator.candidates),
             segment_columns=[cut.column for cut in calibrator.cuts],
         )
@@ -303,6 +305,11 @@ def analyse(
         variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None, decision_masks
     )
     verdict = _verdict(tested, calibrated, segments, base)
+    calibrated_verdict = None
+    if calibrated is not None:
+        calibrated_verdict = overall_verdict(
+            calibrated.verdict(), calibrated.outcomes, segments, calibrated=True
+        )
     notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
     if run:
         notes += _run_notes(run, verdict, rule, predictions)
@@ -328,11 +335,7 @@ def analyse(
         classes=tested.classes,
         segments=segments,
         comparison=compared,
-        calibrated_verdict=overall_verdict(
-            calibrated.verdict(), calibrated.outcomes, segments, calibrated=True
-        )
-        if calibrated
-        else None,
+        calibrated_verdict=calibrated_verdict,
         calibrated_classes=calibrated.classes if calibrated else [],
         confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
         decision=rule_results,

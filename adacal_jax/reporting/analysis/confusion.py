@@ -141,6 +141,11 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     )
     # Each case's share of the total weight. A multi-label row divides its share evenly among its labels.
     shares = row_shares.repeat(len(labels) // len(rows)) * len(rows) / len(labels)
+    if multilabel:
+        rates = _label_rates(task.class_names, rows.labels == 1, decided, row_shares)
+    else:
+        rates = _class_rates(names, labels, decided, shares)
+
     # An action is a column of the confusion matrix: a class, or one more column for "refer".
     refer_action = num_classes
     actions = np.where(decided == REFER, refer_action, decided).ravel()
@@ -169,9 +174,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     return Confusion(
         names=list(names),
         cells=cells,
-        rates=_label_rates(task.class_names, rows.labels == 1, decided, row_shares)
-        if multilabel
-        else _class_rates(names, labels, decided, shares),
+        rates=rates,
         referred=float(cell_shares[action == refer_action].sum()),
         wrong=float(cell_shares[is_mistake].sum()),
         positive=float(cell_shares[action == task.positive].sum()) if num_classes == 2 else None,
