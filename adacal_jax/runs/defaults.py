@@ -18,6 +18,7 @@ from adacal_jax.training.settings import OptimizerSettings, TrainingSettings
 
 T = TypeVar("T")
 
+_CIFAR = ("cifar10", "cifar100")
 _THESIS_ADAPT_START = 30
 _AMPLE_STEPS = 1000  # Fine-tuning for fewer steps raises the default learning rate.
 
@@ -44,21 +45,42 @@ def _default_method(config: Config) -> str:
     return "linear_probe" if config.pretrained is not None and not wants_training else "adacal"
 
 
-def _method_settings(config: Config, method: Method, epochs: int) -> Json:
-    """Returns the method's settings with defaults filled in, and None for those that it does not use."""
+def _protocol(config: Config, method: Method, fine_tuning: FineTuning | None) -> Json:
+    """Returns whether the backbone is frozen, the number of epochs, and the augmentation."""
+    freeze = config.freeze or method.probe
+    if fine_tuning and not freeze:
+        epochs, augment = fine_tuning.epochs, fine_tuning.augment
+    elif config.dataset in _CIFAR and not freeze:
+        epochs, augment = 150, "crop_flip"
+    else:
+        epochs, augment = 30, "none"
+    return {
+        "freeze": freeze or None,
+        "epochs": 1 if method.probe else _or_default(config.epochs, epochs),
+        "augment": _or_default(config.augment, augment),
+    }
+
+
+def method_defaults(method: Method, epochs: int) -> Json:
+    """Returns the defaults of a method's strength and steering, whether or not it uses each of them."""
     # A combination such as ls+mixup has no single strength: each part has its own, and its own adapt_rate.
     has_one_strength = method.regularizer.default is not None
-    with_defaults = {
-        "strength": _or_default(config.strength, method.regularizer.default),
-        "adapt_rate": _or_default(
-            config.adapt_rate, method.regularizer.adapt_rate if has_one_strength else None
-        ),
-        "adapt_start": _or_default(config.adapt_start, scaled_epoch(_THESIS_ADAPT_START, epochs)),
-        "class_signal": _or_default(config.class_signal, "predicted"),
+    return {
+        "strength": method.regularizer.default,
+        "adapt_rate": method.regularizer.adapt_rate if has_one_strength else None,
+        "adapt_start": scaled_epoch(_THESIS_ADAPT_START, epochs),
+        "class_signal": "predicted",
     }
-    settings = {name: value if name in method.settings else None for name, value in with_defaults.items()}
+
+
+def _method_settings(config: Config, method: Method, epochs: int) -> Json:
+    """Returns the method's settings with defaults filled in, and None for those that it does not use."""
+    settings = {
+        name: _or_default(getattr(config, name), default) if name in method.settings else None
+        for name, default in method_defaults(method, epochs).items()
+    }
     # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination or a `Method` stays as it is.
-    use_plain_name = has_one_strength and not isinstance(config.method, Method)
+    use_plain_name = method.regularizer.default is not None and not isinstance(config.method, Method)
     return settings | {
         "method": method.name if use_plain_name else config.method,
         "top_r": _or_default(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
@@ -67,18 +89,17 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
     }
 
 
-def _model_settings(config: Config, method: Method, default: str, own_model: bool) -> Json:
+def _model_settings(config: Config, method: Method, input_type: type[InputType], own_model: bool) -> Json:
     """Returns the built-in model's name and width, or None for both if the run uses no built-in model."""
     is_probe_of_inputs = method.probe and not config.model  # A linear probe needs no backbone.
     if own_model or config.pretrained is not None or is_probe_of_inputs:
         return {"model": None, "width": None}
-    model = _or_default(config.model, default)
+    model = _or_default(config.model, "vgg11" if config.dataset in _CIFAR else input_type.default_model)
     return {"model": model, "width": _or_default(config.width, 16 if model == "small_cnn" else 64)}
 
 
-def _method_choices(config: Config, input_type: type[InputType]) -> Json:
+def _method_choices(config: Config, method: Method, input_type: type[InputType]) -> Json:
     """Returns the method's defaults for the optimiser, schedule, warm-up, weight averaging and flip TTA."""
-    method = methods.get(config.method or "")  # It is set by now: `or ""` is for the type checker.
     default_optimizer = method.optimizer if input_type is Images else "sgd"  # On tables, Muon loses to SGD.
     if method.optimizer != "sgd":  # `adacal` keeps Muon's schedule, even where another optimiser runs.
         schedule = OPTIMIZERS[method.optimizer].schedule
@@ -96,6 +117,22 @@ def _method_choices(config: Config, input_type: type[InputType]) -> Json:
     }
 
 
+def _optimizer_settings(config: Config, optimizer_name: str, fine_tuning: FineTuning | None) -> Json:
+    """Returns the learning rate, weight decay and batch size, with the optimiser's defaults filled in."""
+    optimizer = OPTIMIZERS[optimizer_name]
+    rate = optimizer.learning_rate
+    # Muon has no fixed defaults. They depend on the size of the data, so `training_settings` fills them in.
+    if rate is None:
+        return {}
+    if fine_tuning and not config.freeze and optimizer_name == "adamw":
+        rate = fine_tuning.learning_rate  # If None, it too is left for `training_settings`.
+    return {
+        "learning_rate": _or_default(config.learning_rate, rate),
+        "weight_decay": _or_default(config.weight_decay, optimizer.weight_decay),
+        "batch_size": _or_default(config.batch_size, fine_tuning.batch_size if fine_tuning else 128),
+    }
+
+
 def resolve(config: Config, input_type: type[InputType] = Images, own_model: bool = False) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
 
@@ -107,38 +144,20 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
       input_type: the kind of inputs, which decides the default model.
       own_model: whether the user passed their own backbone.
     """
-    if config.dataset in ("cifar10", "cifar100"):
-        default_model, default_epochs, default_augment = "vgg11", 150, "crop_flip"
-    else:
-        default_model, default_epochs, default_augment = input_type.default_model, 30, "none"
     config = dataclasses.replace(config, pretrained=config.pretrained or input_type.default_pretrained)
-    config = dataclasses.replace(config, method=config.method or _default_method(config))
-    method, fine_tuning = methods.get(config.method or ""), _fine_tuning(config)
-    if method.probe:
-        config = dataclasses.replace(config, freeze=True, epochs=1)
+    name_or_method = config.method or _default_method(config)
+    method, fine_tuning = methods.get(name_or_method), _fine_tuning(config)
+    protocol = _protocol(config, method, fine_tuning)
+    config = dataclasses.replace(config, method=name_or_method, **protocol)
     if fine_tuning:  # The defaults of the pretrained model's family, or None without a pretrained model.
-        default_epochs, default_augment = fine_tuning.epochs, fine_tuning.augment
         config = dataclasses.replace(config, optimizer=config.optimizer or fine_tuning.optimizer)
-    if config.freeze:
-        default_epochs, default_augment = 30, "none"
-    epochs = _or_default(config.epochs, default_epochs)
-    config = dataclasses.replace(config, epochs=epochs, augment=_or_default(config.augment, default_augment))
-    settings: Json = vars(config) | {"freeze": config.freeze or None}
-    settings |= _model_settings(config, method, default_model, own_model)
-    settings |= _method_settings(config, method, epochs)
-
-    choices = _method_choices(config, input_type)
-    optimizer = OPTIMIZERS[config.optimizer or choices["optimizer"]]
-    # Muon has no fixed defaults. They depend on the size of the data, so `training_settings` fills them in.
-    if optimizer.learning_rate is not None:
-        rate: float | None = optimizer.learning_rate
-        if fine_tuning and not config.freeze and config.optimizer == "adamw":
-            rate = fine_tuning.learning_rate  # If None, it too is left for `training_settings`.
-        settings["learning_rate"] = _or_default(config.learning_rate, rate)
-        settings["weight_decay"] = _or_default(config.weight_decay, optimizer.weight_decay)
-        settings["batch_size"] = _or_default(
-            config.batch_size, fine_tuning.batch_size if fine_tuning else 128
-        )
+    choices = _method_choices(config, method, input_type)
+    settings = (
+        vars(config)
+        | _model_settings(config, method, input_type, own_model)
+        | _method_settings(config, method, protocol["epochs"])
+        | _optimizer_settings(config, config.optimizer or choices["optimizer"], fine_tuning)
+    )
     for name, choice in choices.items():
         # When fine-tuning, the optimiser stays set, because its default is then not the method's.
         if settings[name] == choice and not (name == "optimizer" and fine_tuning):
@@ -165,7 +184,7 @@ def training_settings(
 ) -> TrainingSettings:
     """Returns what `training.fit` needs, for a training split of `examples` rows."""
     method, fine_tuning = methods.get(config.method), _fine_tuning(config)
-    choices = _method_choices(config, input_type)
+    choices = _method_choices(config, method, input_type)
     chosen = {name: _or_default(getattr(config, name), choice) for name, choice in choices.items()}
     optimizer_name = chosen["optimizer"]
     batch_size = config.batch_size or _muon_batch_size(examples)  # Only Muon's is still unset.

@@ -12,7 +12,7 @@ from adacal_jax import methods
 from adacal_jax._io.files import Json
 from adacal_jax.data import sources
 from adacal_jax.runs.config import Config, Role
-from adacal_jax.runs.defaults import ResolvedConfig, resolve
+from adacal_jax.runs.defaults import ResolvedConfig, method_defaults
 from adacal_jax.runs.migrations import records_initial_weights, stored_method
 from adacal_jax.runs.records import Description, MethodRecord
 
@@ -62,9 +62,10 @@ def describe_method(config: ResolvedConfig) -> MethodRecord:
     columns ignore. Choosing between Muon and SGD makes another row, whereas AdamW makes another column.
     """
     method, settings = methods.get(config.method), as_dict(config)
-    # The same config, with the method's settings reset to their defaults.
-    defaults = as_dict(resolve(dataclasses.replace(config, **dict.fromkeys(METHOD_SETTINGS))))  # type: ignore[arg-type]
-    variant = {name: settings[name] for name in METHOD_SETTINGS if settings[name] != defaults[name]}
+    defaults = method_defaults(method, config.epochs)
+    variant = {
+        name: settings[name] for name in METHOD_SETTINGS if settings[name] not in (None, defaults.get(name))
+    }
     own, is_from_scratch = [], config.pretrained is None
     # From scratch, `resolve` clears the method's default optimiser, so one that is still set differs from it.
     if config.optimizer == "muon" or (config.optimizer == "sgd" and is_from_scratch):
