@@ -12,7 +12,6 @@ from adacal_jax._io import file_names
 from adacal_jax._io.console import say
 from adacal_jax.errors import UserError
 from adacal_jax.runs.checkpoint_arrays import snapshot_from_arrays
-from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.epoch_log import EpochLog
 from adacal_jax.runs.folder import RunFolder
 from adacal_jax.training.callbacks import Callbacks
@@ -30,14 +29,12 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
     `self._lead.call` runs a function on the host that owns the folder, and gives every host its result.
     """
 
-    def __init__(
-        self, config: ResolvedConfig, setup: Setup, folder: RunFolder, lead: LeadProcess, member: int
-    ):
+    def __init__(self, setup: Setup, folder: RunFolder, lead: LeadProcess, member: int):
         super().__init__()
-        self._config, self._setup, self._folder, self._lead = config, setup, folder, lead
+        self._config, self._setup, self._folder, self._lead = folder.config, setup, folder, lead
         self._member = member  # The network's index in its ensemble, or 0.
         self._next_line_time = 0.0
-        self._log = EpochLog(file_names.member_folder(folder.path, member), config)
+        self._log = EpochLog(file_names.member_folder(folder.path, member), folder.config)
 
     def on_start(self, initial: Snapshot) -> Snapshot:
         """Returns the snapshot to train from: the last checkpoint, or `initial` if there is none."""

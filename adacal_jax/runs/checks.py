@@ -15,7 +15,8 @@ from adacal_jax.errors import UserError
 from adacal_jax.models.network import Network, Variables
 from adacal_jax.models.pretrained import read_card
 from adacal_jax.posthoc.sample import FOLDS
-from adacal_jax.runs.config import Config
+from adacal_jax.predictions.tasks import task_with_positive
+from adacal_jax.runs.config import Config, decision_flags
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import METHOD_SETTINGS
 from adacal_jax.training.settings import TrainingSettings
@@ -141,6 +142,8 @@ def check_run(
         )
     if objects.network is not None and config.precision != "float32":
         raise UserError("precision applies to the built-in models. Set the dtype inside your own backbone.")
+    task = task_with_positive(config.dataset, splits.class_names, config.positive_label)
+    decision_flags(config).requested_rule(task, splits.repeated_id)  # Called only for its errors.
 
 
 def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) -> None:

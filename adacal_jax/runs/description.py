@@ -11,10 +11,12 @@ from chex import ArrayTree
 import adacal_jax
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.registry import save_input_type
+from adacal_jax.methods import Method
 from adacal_jax.models.backbones import VGG11
 from adacal_jax.models.network import Network
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import as_dict
+from adacal_jax.runs.own_code import backbone_fingerprint, method_fingerprints
 from adacal_jax.runs.records import FORMAT_VERSION, DataRecord, Description, MethodRecord, ModelRecord
 from adacal_jax.training.setup import Setup
 from adacal_jax.training.state import Weights
@@ -61,6 +63,7 @@ def describe_run(
     method: MethodRecord,
     network: Network,
     setup: Setup,
+    has_own_backbone: bool,
 ) -> Description:
     """Returns the content of `config.json`."""
     mesh = setup.devices.mesh
@@ -81,4 +84,7 @@ def describe_run(
     )
     if setup.optimizer_signature is not None:
         description["optimizer"] = setup.optimizer_signature
+    description["own_code"] = {"backbone": backbone_fingerprint(setup)} if has_own_backbone else {}
+    if isinstance(config.method, Method):
+        description["own_code"] |= method_fingerprints(setup)
     return description

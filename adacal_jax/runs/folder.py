@@ -27,16 +27,15 @@ from adacal_jax.reporting.analysis.analysis import Options, analyse
 from adacal_jax.reporting.rendering.report_files import drawn_files
 from adacal_jax.reporting.results import RunFacts
 from adacal_jax.runs import metadata
-from adacal_jax.runs.checkpoint_arrays import flatten
+from adacal_jax.runs.checkpoint_arrays import Arrays, flatten
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.config import decision_flags
 from adacal_jax.runs.defaults import ResolvedConfig
 from adacal_jax.runs.identity import differences
 from adacal_jax.runs.records import Description
-from adacal_jax.runs.saved_predictions import save_run_predictions
+from adacal_jax.runs.saved_predictions import prediction_arrays
 from adacal_jax.runs.stored import run_facts
-from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.state import Snapshot, Weights
+from adacal_jax.training.setup import FittedModel, Setup
 
 
 def progress_in(path: Path) -> int:
@@ -67,12 +66,18 @@ def report_folder(path: Path) -> OutputFolder:
     return OutputFolder(path, "run", "workdir")
 
 
+def _save_arrays(path: Path, arrays: Arrays) -> None:
+    with atomic(path) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
 class RunFolder(contextlib.ExitStack):
     """A run folder, locked from `open` to the end of the `with` block."""
 
-    def __init__(self, path: Path, config: ResolvedConfig, description: Description):
+    def __init__(self, config: ResolvedConfig, description: Description):
         super().__init__()
-        self.path, self._config, self._description = path, config, description
+        self.config, self.description = config, description
+        self.path = Path(str(config.workdir)).expanduser().absolute()
 
     def open(self, claimed: bool) -> bool:
         """Creates and locks the folder, and checks that it does not hold a different run.
@@ -89,23 +94,20 @@ class RunFolder(contextlib.ExitStack):
         refuse_foreign_files(self.path)
         if not (self.path / file_names.CONFIG).exists():
             report_folder(self.path).replace({})  # Starts the list of the files that we wrote.
-            write_json(self.path / file_names.CONFIG, self._description)
-        elif changes := differences(metadata.read_description(self.path), self._description):
+            write_json(self.path / file_names.CONFIG, self.description)
+        elif changes := differences(metadata.read_description(self.path), self.description):
             raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another workdir.")
         # Clear what an interrupted or failed attempt left.
         remove_partials(self.path)
         (self.path / file_names.FAILURE).unlink(missing_ok=True)
         return all((self.path / name).exists() for name in (file_names.RESULTS, file_names.PREDICTIONS))
 
-    def save_frozen(self, weights: Weights) -> None:
-        """Saves a frozen backbone once. Checkpoints then hold only the head."""
-        with atomic(self.path / file_names.FROZEN) as file:
-            np.savez(file, **flatten(jax.device_get(weights)))  # type: ignore[arg-type]
-
-    def save_files(self, files: dict[str, str]) -> None:
-        """Saves the files of the input type, such as a tokenizer."""
-        for name, text in files.items():
+    def start(self, setup: Setup) -> None:
+        """Saves what training leaves unchanged: the input type's files, and a frozen backbone."""
+        for name, text in setup.splits.input_type.files.items():  # Such as a tokenizer.
             write_text(self.path / name, text)
+        if self.config.freeze:  # Checkpoints then hold only the head.
+            _save_arrays(self.path / file_names.FROZEN, flatten(jax.device_get(setup.weights)))
 
     def read_features(self, name: str) -> np.ndarray | None:
         """Returns a block of frozen features that an interrupted run left, or None."""
@@ -117,25 +119,24 @@ class RunFolder(contextlib.ExitStack):
         with atomic(self.path / file_names.FEATURES / f"{name}.npy") as file:
             np.save(file, features)
 
-    def finish(self, predictions: Predictions, snapshot: Snapshot, familiarity: Familiarity) -> None:
+    def finish(self, predictions: Predictions, fitted: FittedModel) -> None:
         """Saves a trained run's outputs and their report, then deletes the cached backbone features."""
-        with atomic(self.path / file_names.FAMILIAR) as file:
-            np.savez(file, **dataclasses.asdict(familiarity))
-        save_run_predictions(self.path / file_names.PREDICTIONS, predictions)
-        if (learned_epochs := snapshot.learned_epochs()) is not None:
+        _save_arrays(self.path / file_names.FAMILIAR, dataclasses.asdict(fitted.familiarity))
+        _save_arrays(self.path / file_names.PREDICTIONS, prediction_arrays(predictions))
+        if (learned_epochs := fitted.snapshot.learned_epochs()) is not None:
             with atomic(self.path / file_names.LEARNED_EPOCHS) as file:
                 np.save(file, learned_epochs)
-        self.report(predictions, run_facts(self._description, snapshot.history, learned_epochs))
-        if self._config.freeze or self._config.pretrained:
+        self.report(predictions, run_facts(self.description, fitted.snapshot.history, learned_epochs))
+        if self.config.freeze or self.config.pretrained:
             shutil.rmtree(self.path / file_names.FEATURES, ignore_errors=True)
 
     def report(self, predictions: Predictions, facts: RunFacts) -> None:
         """Saves the calibrator, the results and the page. If the page cannot be drawn, it only warns."""
-        options = Options(num_bins=self._config.num_bins, **vars(decision_flags(self._config)))
+        options = Options(num_bins=self.config.num_bins, **vars(decision_flags(self.config)))
         results = analyse(predictions, options, run=facts)
         files = results.files()
         try:
-            if self._config.report:
+            if self.config.report:
                 files |= drawn_files(results)
         except Exception as error:
             warnings.warn(

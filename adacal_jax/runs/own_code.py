@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adacal_jax.data.images.augment import standardize
-from adacal_jax.methods import Batch, Method, Plan
+from adacal_jax.methods import Batch, Plan
 from adacal_jax.training.setup import Setup
 from adacal_jax.training.state import Weights
 
@@ -25,17 +25,16 @@ def _fingerprint(function: Callable, *arguments: object) -> str:
     return digest.hexdigest()[:16]
 
 
-def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dict[str, str]:
-    """Traces the user's backbone and method on dummy inputs, and returns `{part's name: fingerprint}`."""
-    batch_size, classes, key = setup.settings.batch_size, setup.model.num_classes, jax.random.key(0)
-    inputs = jax.ShapeDtypeStruct((batch_size, *setup.splits.input_type.shape), setup.splits.input_type.dtype)
-    labels, logits = np.zeros(batch_size, np.int32), np.zeros((batch_size, classes), np.float32)
-    # `[B, D]`, since the head's kernel is `[D, K]`.
-    features = np.zeros((batch_size, len(setup.weights.params["head"]["kernel"])), np.float32)
+def _dummy_inputs(setup: Setup) -> jax.ShapeDtypeStruct:
+    input_type = setup.splits.input_type
+    return jax.ShapeDtypeStruct((setup.settings.batch_size, *input_type.shape), input_type.dtype)
+
+
+def backbone_fingerprint(setup: Setup) -> str:
+    """Traces the backbone in each mode that the run uses, as an edit to dropout shows only in training."""
+    modes = [False] if setup.settings.freeze else [False, True]
 
     def backbone(weights: Weights, x: jax.Array, key: jax.Array) -> list:
-        """Runs every mode that the run uses, since an edit such as dropout shows only in training."""
-        modes = [False] if setup.settings.freeze else [False, True]
         variables = {"params": weights.params, "batch_stats": weights.batch_stats}
         x = standardize(x, weights.statistics)
         return [
@@ -43,12 +42,16 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
             for train in modes
         ]
 
-    fingerprints = (
-        {"backbone": _fingerprint(backbone, setup.weights, inputs, key)} if has_own_backbone else {}
-    )
-    if method is None:
-        return fingerprints
-    regularizer = method.regularizer
+    return _fingerprint(backbone, setup.weights, _dummy_inputs(setup), jax.random.key(0))
+
+
+def method_fingerprints(setup: Setup) -> dict[str, str]:
+    """Traces the method's regulariser and steering on dummies, and returns `{part's name: fingerprint}`."""
+    batch_size, classes = setup.settings.batch_size, setup.model.num_classes
+    labels, logits = np.zeros(batch_size, np.int32), np.zeros((batch_size, classes), np.float32)
+    # `[B, D]`, since the head's kernel is `[D, K]`.
+    features = np.zeros((batch_size, len(setup.weights.params["head"]["kernel"])), np.float32)
+    regularizer = setup.settings.method.regularizer
     initial_strength = regularizer.init(None, classes)  # None asks for its default.
 
     def hooks(weights: Weights, x: jax.Array, key: jax.Array, strength: jax.Array) -> tuple:
@@ -71,8 +74,12 @@ def own_code(setup: Setup, method: Method | None, has_own_backbone: bool) -> dic
         """Updates the strength once, as after an epoch."""
         # `setup.rates` holds the learning rates, `[epochs, steps]`.
         plan = Plan(learning_rates=tuple(setup.rates.mean(1).tolist()), steps_per_epoch=setup.rates.shape[1])
-        signal, controller = method.control(plan)
+        signal, controller = setup.settings.method.control(plan)
         return controller.update(signal(logits, labels), controller.init(strength), strength)
 
-    fingerprints["method's regulariser"] = _fingerprint(hooks, setup.weights, inputs, key, initial_strength)
-    return fingerprints | {"method's steering": _fingerprint(steering, initial_strength, logits, labels)}
+    return {
+        "method's regulariser": _fingerprint(
+            hooks, setup.weights, _dummy_inputs(setup), jax.random.key(0), initial_strength
+        ),
+        "method's steering": _fingerprint(steering, initial_strength, logits, labels),
+    }

@@ -278,10 +278,12 @@ def deployment(run: Run) -> Deployment:
     return Deployment(dataclasses.replace(calibrator, reference=reference), run._model)
 
 
-def open_run(folder: Path) -> Run:
+def open_run(folder: Path, own_backbone: Network | None = None) -> Run:
     """Reads the finished run in `folder`. Its weights are loaded on first use."""
     description = metadata.read_description(folder)
-    return Run(folder, description, metadata.read_results(folder), stored_history(folder, description))
+    return Run(
+        folder, description, metadata.read_results(folder), stored_history(folder, description), own_backbone
+    )
 
 
 def load(workdir: str | os.PathLike, model: "nn.Module | nnx.Module | None" = None) -> Run:
@@ -294,8 +296,8 @@ def load(workdir: str | os.PathLike, model: "nn.Module | nnx.Module | None" = No
     Returns:
       The run, with its metrics, history and `predict`.
     """
-    run = open_run(local_path(workdir, "workdir").absolute())
     network = None if model is None else own_network(model)
+    run = open_run(local_path(workdir, "workdir").absolute(), network)
     if network is not None and network.name != run.description["model"]["name"]:
         raise UserError(f"This run's model is {run.description['model']['name']}, not {network.name}.")
-    return dataclasses.replace(run, _network=network)
+    return run

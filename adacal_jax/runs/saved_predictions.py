@@ -6,7 +6,6 @@ import numpy as np
 
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_arrays
-from adacal_jax._io.files import atomic
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.predictions import Predictions
@@ -43,12 +42,10 @@ def _arrays(rows: Rows, prefix: str) -> dict[str, np.ndarray]:
     return {prefix + name: array for name, array in arrays.items() if array is not None}
 
 
-def save_run_predictions(path: Path, predictions: Predictions) -> None:
-    """Writes the test and validation rows to an `.npz` file. Validation keys start with `val_`."""
+def prediction_arrays(predictions: Predictions) -> dict[str, np.ndarray]:
+    """Returns the file's arrays, of the test and validation rows. Validation keys start with `val_`."""
     assert predictions.val is not None
-    arrays = _arrays(predictions.test, prefix="") | _arrays(predictions.val, prefix="val_")
-    with atomic(path) as file:
-        np.savez(file, **arrays)  # type: ignore[arg-type]
+    return _arrays(predictions.test, prefix="") | _arrays(predictions.val, prefix="val_")
 
 
 def read_run_predictions(folder: Path, positive_label: str | None = None) -> Predictions:

@@ -1,6 +1,8 @@
 """`train`: wraps `training.fit` with a run folder, so that a run is checkpointed, resumed and reported."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,27 +14,24 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from adacal_jax._io import file_names
 from adacal_jax._io.console import say
-from adacal_jax._io.files import make_folder
+from adacal_jax._io.files import Json, make_folder
 from adacal_jax.data import Dataset, sources
 from adacal_jax.data.dataset import Splits
-from adacal_jax.data.input_type import InputType
 from adacal_jax.devices import Devices, warn_of_idle_accelerator
 from adacal_jax.methods import Method
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.models.network import Variables, network_for, own_network
+from adacal_jax.models.network import Network, Variables, network_for, own_network
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.predictions.tasks import task_with_positive
 from adacal_jax.runs import metadata
 from adacal_jax.runs.callbacks import FolderCallbacks
 from adacal_jax.runs.checks import UserObjects, check_given, check_run, warn_about_run
 from adacal_jax.runs.config import Config, decision_flags
 from adacal_jax.runs.datasets import load_splits, stored_read_options
-from adacal_jax.runs.defaults import resolve, training_settings
+from adacal_jax.runs.defaults import ResolvedConfig, resolve, training_settings
 from adacal_jax.runs.description import describe_run
 from adacal_jax.runs.folder import RunFolder, progress_in
 from adacal_jax.runs.identity import as_dict, describe_method, folder_name
 from adacal_jax.runs.migrations import renamed_method, stored_method
-from adacal_jax.runs.own_code import own_code
 from adacal_jax.runs.records import Description
 from adacal_jax.runs.run import Run, open_run
 from adacal_jax.runs.saved_predictions import read_run_predictions, run_predictions
@@ -96,7 +95,10 @@ def train(
         config = dataclasses.replace(config, method=resumed_method or config.method)
     if config.method is None and optimizer is not None:  # A linear probe takes no optimiser.
         config = dataclasses.replace(config, method="adacal")
-    return train_on(config, _splits_for(config, dataset, user_objects), user_objects)
+    options = _read_options(config, dataset, user_objects)
+    # Perhaps only one host has the folder. `call` broadcasts that host's `dict(options)` to the others.
+    options = LeadProcess.elect(bool(options)).call(dict, options)
+    return train_on(config, load_splits(config, dataset, options), user_objects)
 
 
 def _method_in(folder: Path, config: Config) -> str | None:
@@ -119,13 +121,6 @@ def _method_in(folder: Path, config: Config) -> str | None:
     return new_name if config.method is None else None
 
 
-def _default_workdir(
-    config: Config, input_type: type[InputType], fingerprints: list[str], user_objects: UserObjects
-) -> Path:
-    resolved = resolve(config, input_type, own_model=user_objects.network is not None)
-    return Path(RUNS_FOLDER, folder_name(resolved, *fingerprints))
-
-
 def _fingerprints(splits: Splits, user_objects: UserObjects) -> list[str]:
     """Returns fingerprints of the data and model passed from Python, for the default folder name."""
     if not user_objects.own_data and user_objects.network is None:
@@ -133,31 +128,25 @@ def _fingerprints(splits: Splits, user_objects: UserObjects) -> list[str]:
     return [splits.fingerprint, "None" if user_objects.network is None else user_objects.network.name]
 
 
-def _splits_for(config: Config, dataset: object, user_objects: UserObjects) -> Splits:
-    """Loads the splits. If the run's folder exists already, the data is read as that run read it.
+def _read_options(config: Config, dataset: object, user_objects: UserObjects) -> Json:
+    """Returns the options with which the run's data was read, if the run's folder exists already.
 
-    `options` override `DataOptions` to reproduce an earlier release's data. Most runs have none.
+    They override `DataOptions` to reproduce an earlier release's data. Most runs have none.
     """
-    options = {}
     if config.workdir is not None:
-        options = stored_read_options(Path(config.workdir).expanduser())
-    elif not user_objects.own_data and user_objects.network is None:
-        input_type = sources.input_type_of(config.dataset, config.text_column)
-        options = stored_read_options(_default_workdir(config, input_type, [], user_objects))
+        return stored_read_options(Path(config.workdir).expanduser())
+    if not user_objects.own_data and user_objects.network is None:
+        input_type, fingerprints = sources.input_type_of(config.dataset, config.text_column), []
     else:
         # The folder's name holds the data's fingerprint, which depends on the options. So try those of the
         # first folder of this seed that has any, and see whether the resulting name is that of a run.
         candidates = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
-        if candidate := next(filter(None, candidates), None):
-            splits = load_splits(config, dataset, candidate)
-            fingerprints = _fingerprints(splits, user_objects)
-            options = stored_read_options(
-                _default_workdir(config, type(splits.input_type), fingerprints, user_objects)
-            )
-    if jax.process_count() > 1:
-        # Perhaps only one host has the folder. `call` broadcasts that host's `dict(options)` to the others.
-        options = LeadProcess.elect(bool(options)).call(dict, options)
-    return load_splits(config, dataset, options)
+        if not (candidate := next(filter(None, candidates), None)):
+            return {}
+        splits = load_splits(config, dataset, candidate)
+        input_type, fingerprints = type(splits.input_type), _fingerprints(splits, user_objects)
+    resolved = resolve(config, input_type, own_model=user_objects.network is not None)
+    return stored_read_options(Path(RUNS_FOLDER, folder_name(resolved, *fingerprints)))
 
 
 def train_on(
@@ -174,84 +163,92 @@ def train_on(
     Returns:
       The finished run.
     """
-    config = resolve(requested, type(splits.input_type), own_model=user_objects.network is not None)
+    has_own_backbone = user_objects.network is not None
+    config = resolve(requested, type(splits.input_type), has_own_backbone)
     settings = training_settings(config, len(splits.train.y), type(splits.input_type))
-    method_record = describe_method(config)  # It must see which of the next three settings were left unset.
-    config = dataclasses.replace(
-        config,
-        batch_size=settings.batch_size,
-        learning_rate=settings.optimizer.learning_rate,
-        weight_decay=settings.optimizer.weight_decay,
-    )
     devices = Devices.of(jax.devices())
     check_run(config, settings, splits, user_objects, devices)
     check_shift(config, splits)
-    task = task_with_positive(config.dataset, splits.class_names, config.positive_label)
-    rule = decision_flags(config).requested_rule(task, splits.repeated_id)  # Fails before training.
     if config.progress and splits.summary:
         say("\n".join(splits.summary))
-    if requested.method is None and config.progress:
+    if config.progress and requested.method is None:
         say(f"Method: {config.method}, the default for {_DEFAULT_FOR[str(config.method)]}.")
     warn_about_run(requested, config, splits)
     warn_of_idle_accelerator(devices)
     if config.compile_cache is not None:
         _use_compile_cache(Path(config.compile_cache).expanduser())
+
     network = user_objects.network or network_for(as_dict(config), devices.platform, user_objects.variables)
+    setups = (  # Each member is set up only when it is needed.
+        set_up(dataclasses.replace(settings, seed=seed), splits, network, devices, user_objects.optimizer)
+        for seed in _member_seeds(config)
+    )
+    first = next(setups)
+    stored_config = _as_stored(config, first, network, user_objects)
+    description = describe_run(stored_config, describe_method(config), network, first, has_own_backbone)
+    with RunFolder(stored_config, description) as folder:
+        return _complete(folder, itertools.chain([first], setups), splits, user_objects.network, claimed)
+
+
+def _member_seeds(config: Config) -> list[int]:
+    """Returns the seed of the network, or of each member. No two ensembles of a sweep share a member."""
     members = config.members or 1
+    return [(config.seed * members + member) % 2**32 for member in range(members)]
 
-    def set_up_member(member: int) -> Setup:
-        seed = (config.seed * members + member) % 2**32  # So no two ensembles of a sweep share a member.
-        return set_up(
-            dataclasses.replace(settings, seed=seed), splits, network, devices, user_objects.optimizer
-        )
 
-    setup = set_up_member(0)
-    if config.workdir is None:  # Name the folder after the settings and whatever was passed from Python.
-        fingerprints = _fingerprints(splits, user_objects)
-        if network.weights_fingerprint and config.pretrained is None:
-            fingerprints.append(network.weights_fingerprint)
-        fingerprints += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
-        config = dataclasses.replace(
-            config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *fingerprints)))
-        )
-    path = Path(str(config.workdir)).expanduser().absolute()
-    description = describe_run(config, method_record, network, setup)
-    own_method = requested.method if isinstance(requested.method, Method) else None
-    description["own_code"] = own_code(setup, own_method, has_own_backbone=user_objects.network is not None)
+def _as_stored(
+    config: ResolvedConfig, setup: Setup, network: Network, user_objects: UserObjects
+) -> ResolvedConfig:
+    """Fills in the settings that depend on the size of the data, and the default folder."""
+    config = dataclasses.replace(
+        config,
+        batch_size=setup.settings.batch_size,
+        learning_rate=setup.settings.optimizer.learning_rate,
+        weight_decay=setup.settings.optimizer.weight_decay,
+    )
+    if config.workdir is not None:
+        return config
+    # Name the folder after the settings and whatever was passed from Python.
+    fingerprints = _fingerprints(setup.splits, user_objects)
+    if config.pretrained is None and network.weights_fingerprint:
+        fingerprints.append(network.weights_fingerprint)
+    fingerprints += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
+    return dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *fingerprints))))
 
+
+def _complete(
+    folder: RunFolder, setups: Iterator[Setup], splits: Splits, own_backbone: Network | None, claimed: bool
+) -> Run:
+    """Opens the folder, and does whatever its run still lacks: training, a rule, or scores under shift."""
+    config, path = folder.config, folder.path
     # One host owns the folder. `lead.call` runs a function there, and gives its result to every host.
     lead = LeadProcess.elect(progress_in(path))
-    with RunFolder(path, config, description) as folder:
-        is_finished = lead.call(folder.open, claimed)
-        if not is_finished:
-            lead.call(folder.save_files, splits.input_type.files)
-            if config.freeze:
-                lead.call(folder.save_frozen, setup.weights)
-            fits = []
-            for member in range(members):
-                setup = set_up_member(member) if member else setup  # Member 0 was set up above.
-                with FolderCallbacks(config, setup, folder, lead, member) as callbacks:
-                    fits.append(fit(setup, callbacks))
-                    callbacks.finish()
+    is_finished = lead.call(folder.open, claimed)
+    if not is_finished:
+        fits = [_fit_member(setup, folder, lead, member) for member, setup in enumerate(setups)]
+        lead.call(folder.finish, _predictions(fits, splits, folder.description), fits[0])
+    else:
+        if config.progress and lead.is_current:
+            say(f"The run in {config.workdir} is finished already.")
+        # These change the report, but not the training.
+        if decision_flags(config).asks_for_rule or config.positive_label:
             lead.call(
-                folder.finish, _predictions(fits, splits, description), fits[0].snapshot, fits[0].familiarity
+                lambda: folder.report(read_run_predictions(path, config.positive_label), stored_facts(path))
             )
-        else:
-            if config.progress and lead.is_current:
-                say(f"The run in {config.workdir} is finished already.")
-            if rule is not None or config.positive_label:  # These change the report, but not the training.
-                lead.call(
-                    lambda: folder.report(
-                        read_run_predictions(path, config.positive_label), stored_facts(path)
-                    )
-                )
-        if wants_shift(config):
-            lead.call(
-                lambda: add_shift(
-                    dataclasses.replace(open_run(path), _network=user_objects.network), splits, config
-                )
-            )
-    return dataclasses.replace(lead.call(open_run, path), _network=user_objects.network)
+    if wants_shift(config):
+        lead.call(lambda: add_shift(open_run(path, own_backbone), splits, config))
+    # Each host adds its own copy of the backbone, which may not survive a broadcast.
+    return dataclasses.replace(lead.call(open_run, path), _network=own_backbone)
+
+
+def _fit_member(setup: Setup, folder: RunFolder, lead: LeadProcess, member: int) -> FittedModel:
+    """Trains or resumes one network. `member` is its index in the ensemble, or 0."""
+    if member == 0:
+        lead.call(folder.start, setup)
+    with FolderCallbacks(setup, folder, lead, member) as callbacks:
+        fitted = fit(setup, callbacks)
+        callbacks.finish()
+    return fitted
 
 
 def _predictions(fits: list[FittedModel], splits: Splits, description: Description) -> Predictions:
