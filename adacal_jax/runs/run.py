@@ -226,40 +226,38 @@ class Run:
         return self._model.logits(inputs)
 
     @functools.cached_property
-    def _model(self) -> ServedModel:
-        return served_model(self)
-
-    @functools.cached_property
     def _deployment(self) -> Deployment:
         return deployment(self)
 
+    @functools.cached_property
+    def _model(self) -> ServedModel:
+        """The run's network, weights and input type."""
+        config, model_record = self.description["config"], self.description["model"]
+        # A built-in model, a pretrained one (which has a card), or a linear probe with no backbone.
+        is_built_in = (
+            config["model"] is not None or "card" in model_record or model_record["name"] == "linear"
+        )
+        if self._network is None and not is_built_in:
+            raise UserError(f"This run used your own backbone: load(workdir, model={model_record['name']}).")
 
-def served_model(run: Run) -> ServedModel:
-    """Loads a run's network, weights and input type."""
-    config, model_record = run.description["config"], run.description["model"]
-    # A built-in model, a pretrained one (which has a card), or a linear probe with no backbone.
-    is_built_in = config["model"] is not None or "card" in model_record or model_record["name"] == "linear"
-    if run._network is None and not is_built_in:
-        raise UserError(f"This run used your own backbone: load(workdir, model={model_record['name']}).")
+        def build(platform: str) -> Classifier:
+            card = Card(**model_record["card"]) if "card" in model_record else None
+            network = self._network or built_network(config, card, platform)
+            return Classifier(network.backbone, len(self.class_names))
 
-    def build(platform: str) -> Classifier:
-        card = Card(**model_record["card"]) if "card" in model_record else None
-        network = run._network or built_network(config, card, platform)
-        return Classifier(network.backbone, len(run.class_names))
-
-    # The CPU's classifier only gives the names and shapes of the weights to read.
-    members = [
-        stored_weights(run.workdir, run.description, build("cpu"), member)
-        for member in range(config.get("members") or 1)
-    ]
-    return ServedModel(
-        input_type=load_input_type(upgrade_data(run.description), run.workdir),
-        build=build,
-        members=members,
-        batch_size=config["batch_size"],
-        flip_tta=run.description.get("flip_tta", False),
-        familiarity=stored_familiarity(run.workdir),
-    )
+        # The CPU's classifier only gives the names and shapes of the weights to read.
+        members = [
+            stored_weights(self.workdir, self.description, build("cpu"), member)
+            for member in range(config.get("members") or 1)
+        ]
+        return ServedModel(
+            input_type=load_input_type(upgrade_data(self.description), self.workdir),
+            build=build,
+            members=members,
+            batch_size=config["batch_size"],
+            flip_tta=self.description.get("flip_tta", False),
+            familiarity=stored_familiarity(self.workdir),
+        )
 
 
 def deployment(run: Run) -> Deployment:

@@ -14,7 +14,6 @@ from pytest import approx
 import adacal_jax
 from adacal_jax import Config, Dataset, predict
 from adacal_jax.errors import UserError
-from adacal_jax.runs.run import served_model
 from adacal_jax.training.predictor import Predictor
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation set is too small")
@@ -95,7 +94,7 @@ def test_fine_tuning_strings_starts_from_the_probe_and_changes_the_encoder(confi
     settings = Config(method=method, epochs=2, pretrained=config.pretrained, workdir=config.workdir, **QUIET)
     run = adacal_jax.train(settings, Dataset(train, test))
     assert run.description["config"]["learning_rate"] == 5e-5 and run.test["accuracy"] > 0.65
-    assert np.abs(served_model(run).members[0].params["backbone"]["block0"]["mlp_input"]["bias"]).max() > 1e-5
+    assert np.abs(run._model.members[0].params["backbone"]["block0"]["mlp_input"]["bias"]).max() > 1e-5
     assert run.logits(test[0]) == approx(np.load(run.workdir / "predictions.npz")["logits"], abs=1e-3)
 
 
@@ -107,7 +106,7 @@ def test_fine_tuning_a_published_network_trains_even_its_first_layer(hub, tmp_pa
         dataset=str(images), pretrained=hub, image_size=32, epochs=6, batch_size=16, method="standard"
     )
     run = adacal_jax.train(dataclasses.replace(settings, workdir=f"{tmp_path}/run", **QUIET))
-    before, after = read_variables(hub)["params"], served_model(run).members[0].params["backbone"]
+    before, after = read_variables(hub)["params"], run._model.members[0].params["backbone"]
     moved = jax.tree.map(lambda old, new: np.linalg.norm(new - old) / np.linalg.norm(old), before, after)
     assert 1e-4 < moved["stem"]["kernel"] < 0.5 and run.test["accuracy"] > 2 / 3
 
