@@ -12,6 +12,7 @@ from adacal_jax.data.images.encoder import Images
 from adacal_jax.data.text.encoder import Text
 from adacal_jax.devices import Devices
 from adacal_jax.errors import UserError
+from adacal_jax.methods import Method
 from adacal_jax.models.network import Network, Variables
 from adacal_jax.models.pretrained import read_card
 from adacal_jax.posthoc.sample import FOLDS
@@ -76,8 +77,18 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         )
 
 
-def _check_images(config: ResolvedConfig, splits: Splits, setting: str) -> None:
-    """Raises `UserError` unless the inputs are usable images. `setting` names what needs them."""
+def _check_images(config: ResolvedConfig, method: Method, splits: Splits) -> None:
+    """Raises `UserError` if a setting works only on images, and the inputs are not usable images."""
+    # By setting, as an error would name it, whether its value works only on images.
+    needs_images = {
+        f"augment={config.augment}": config.augment != "none",
+        f"model={config.model}": config.model not in (None, "mlp"),
+        f"method={method.name}": method.regularizer.needs_images,
+        "pretrained": config.pretrained is not None and not isinstance(splits.input_type, Text),
+    }
+    setting = next((name for name, needs in needs_images.items() if needs), None)
+    if setting is None:
+        return
     shape = splits.train.x.shape
     if not isinstance(splits.input_type, Images):
         raise UserError(
@@ -93,11 +104,27 @@ def _check_images(config: ResolvedConfig, splits: Splits, setting: str) -> None:
         )
 
 
+def _check_freeze(config: ResolvedConfig, method: Method, objects: UserObjects) -> None:
+    """Raises `UserError` if the frozen backbone has no weights, or if its inputs would have to vary."""
+    has_weights = (
+        config.pretrained is not None
+        or objects.variables is not None
+        or (objects.network and objects.network.variables)
+    )
+    if (config.model or objects.network) and not has_weights:
+        raise UserError("freeze needs a backbone with weights: give pretrained, or variables.")
+    if config.augment != "none" or method.regularizer.needs_images:
+        setting = f"method={method.name}" if config.augment == "none" else f"augment={config.augment}"
+        raise UserError(
+            f"With freeze the features are computed once, so {setting} has no effect. Remove one of the two."
+        )
+
+
 def check_run(
     config: ResolvedConfig, settings: TrainingSettings, splits: Splits, objects: UserObjects, devices: Devices
 ) -> None:
     """Raises `UserError` if the settings conflict with the data, the devices or each other."""
-    method = methods.get(config.method)
+    method = settings.method
     is_text = isinstance(splits.input_type, Text)
     if len(splits.train.y) < settings.batch_size and not method.probe:
         raise UserError(
@@ -118,28 +145,9 @@ def check_run(
         raise UserError(
             "flip_tta is for networks that train on mirror images. Add --augment=flip, or leave it out."
         )
-    # By setting, as an error would name it, whether its value works only on images.
-    needs_images = {
-        f"augment={config.augment}": config.augment != "none",
-        f"model={config.model}": config.model not in (None, "mlp"),
-        f"method={method.name}": method.regularizer.needs_images,
-        "pretrained": config.pretrained is not None and not is_text,
-    }
-    image_setting = next((name for name, needs in needs_images.items() if needs), None)
-    if image_setting:
-        _check_images(config, splits, image_setting)
-    has_weights = (
-        config.pretrained is not None
-        or objects.variables is not None
-        or (objects.network and objects.network.variables)
-    )
-    if config.freeze and (config.model or objects.network) and not has_weights:
-        raise UserError("freeze needs a backbone with weights: give pretrained, or variables.")
-    if config.freeze and (config.augment != "none" or method.regularizer.needs_images):
-        setting = f"method={method.name}" if config.augment == "none" else f"augment={config.augment}"
-        raise UserError(
-            f"With freeze the features are computed once, so {setting} has no effect. Remove one of the two."
-        )
+    _check_images(config, method, splits)
+    if config.freeze:
+        _check_freeze(config, method, objects)
     if objects.network is not None and config.precision != "float32":
         raise UserError("precision applies to the built-in models. Set the dtype inside your own backbone.")
     task = task_with_positive(config.dataset, splits.class_names, config.positive_label)
