@@ -131,18 +131,20 @@ def test_the_learning_rate_can_be_swept(tmp_path, capsys):
 def test_a_difference_by_chance_is_seldom_called_significant(over_seeds, over_rows):
     rng = np.random.default_rng(0)
     trials = (
-        paired_difference(rng.normal(rng.normal(0, over_rows), over_seeds, 3), rng.normal(0, over_rows, 200))
+        paired_difference(
+            rng.normal(rng.normal(0, over_rows), over_seeds, 3), rng.normal(0, over_rows, 200), "nll"
+        )
         for _ in range(1000)
     )
-    assert 0.002 < np.mean([found.is_significant for found in trials]) < 0.06
+    assert 0.002 < np.mean([found.real for found in trials]) < 0.06
 
 
 @pytest.mark.parametrize("over_rows", [0, 0.3, 1])
 def test_a_difference_is_no_more_significant_than_its_seeds_show(over_rows):
     by_seed = np.array([8.4, 10.8])
-    found = paired_difference(by_seed, np.random.default_rng(0).normal(0, over_rows, 200))
+    found = paired_difference(by_seed, np.random.default_rng(0).normal(0, over_rows, 200), "nll")
     expected = stats.ttest_1samp(by_seed, 0).pvalue
-    assert not found.is_significant and expected - 1e-6 < found.p_value < expected + 0.01
+    assert not found.real and expected - 1e-6 < found.p_value < expected + 0.01
 
 
 def test_the_main_table_marks_the_best_and_names_the_fair_baseline():

@@ -5,9 +5,8 @@ each row, a method, to a `Record` for each of its seeds.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
@@ -15,39 +14,19 @@ from scipy import optimize, special
 from adacal_jax._io import file_names
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.metrics.offline.resampling import Resampler
-from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
+from adacal_jax.metrics.offline.row_scores import score_rows
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import compute_metrics
 from adacal_jax.reporting.analysis.calibration import Fits
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.sweeps.layout import Column, finished
-from adacal_jax.runs.sweeps.records import Record
+from adacal_jax.runs.sweeps.records import Record, figures_of
+from adacal_jax.runs.sweeps.table import Change, unit_and_digits
 from adacal_jax.training.predictor import ensemble_logits
 
 METRICS = {"accuracy": "Accuracy (%)", "nll": "NLL", "ece": "ECE (%)"}
 _SMALLEST_P = 1e-6
 _BASELINES = ("standard", "temperature_scaling", "averaged", "adacal_fixed")
-
-
-class SeedDifference(NamedTuple):
-    """A method's metric minus the baseline's.
-
-    Attributes:
-      mean: the difference, averaged over seeds.
-      margin: the half-width of its 95% confidence interval, or None with one seed.
-      seeds: the number of seeds that both methods were run with.
-      p_value: two-sided, or None with one seed.
-    """
-
-    mean: float
-    margin: float | None
-    seeds: int
-    p_value: float | None = None
-
-    @property
-    def is_significant(self) -> bool:
-        """Whether the 95% confidence interval excludes zero."""
-        return self.margin is not None and abs(self.mean) > self.margin
 
 
 def tested_rows(workdir: Path, record: Record) -> Rows:
@@ -90,15 +69,13 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
         scores = score_rows(
             test.with_values(test.values / divisor), from_logits=True, num_bins=members[0].setup["num_bins"]
         )
-        metrics = compute_metrics(scores, Resampler(len(test), test.groups))
-        figures |= {prefix + name: value for name, value in metrics.values.items()}
-        if floor := metrics.floors.get("classwise_ece"):
-            figures[f"{prefix}classwise_floor"] = floor.mean
+        figures |= figures_of(compute_metrics(scores, Resampler(len(test), test.groups)), prefix)
     return dataclasses.replace(members[0], folder="", steered=False, figures=figures, members=len(members))
 
 
-def _bootstrap_metrics(scored: RowScores, resampler: Resampler) -> dict[str, np.ndarray]:
+def _bootstrap_metrics(test: Rows, num_bins: int, resampler: Resampler) -> dict[str, np.ndarray]:
     """Returns each of `METRICS` on every bootstrap resample of the test rows, as a `[draws]` array."""
+    scored = score_rows(test, from_logits=True, num_bins=num_bins)
     top = scored.top  # Each row's top-label confidence, and whether it was right.
     return {
         "accuracy": resampler.means(top, top.hits),
@@ -108,7 +85,7 @@ def _bootstrap_metrics(scored: RowScores, resampler: Resampler) -> dict[str, np.
     }
 
 
-def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifference:
+def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray, metric: str) -> Change:
     """Estimates a mean difference and its 95% confidence interval.
 
     The margins of a paired t-test over seeds and of a bootstrap over test rows are added in quadrature
@@ -117,10 +94,12 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifferenc
     Args:
       by_seed: the difference for each seed, on the whole test set.
       by_draw: the difference for each bootstrap resample of the test rows, averaged over seeds.
+      metric: the metric's name, which decides the unit of the result.
     """
     seeds, mean = len(by_seed), float(by_seed.mean())
+    unit, digits = unit_and_digits(metric)
     if seeds < 2:
-        return SeedDifference(mean, margin=None, seeds=seeds)
+        return Change(unit * mean, margin=None, seeds=seeds, real=False, digits=digits)
     # The variance of the mean difference, from each source.
     seed_variance, row_variance = by_seed.var(ddof=1) / seeds, by_draw.var()
 
@@ -135,17 +114,36 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray) -> SeedDifferenc
     log_p = np.log(_SMALLEST_P) if mean else 0.0  # With no difference at all, p is 1.
     if margin(log_p) > abs(mean) > 0:  # Then p is between `_SMALLEST_P` and 1.
         log_p = optimize.brentq(lambda log_alpha: margin(log_alpha) - abs(mean), log_p, 0)
-    return SeedDifference(mean, margin=margin(np.log(0.05)), seeds=seeds, p_value=float(np.exp(log_p)))
+    margin_95 = margin(np.log(0.05))
+    return Change(
+        difference=unit * mean,
+        margin=unit * margin_95,
+        seeds=seeds,
+        real=abs(mean) > margin_95,
+        digits=digits,
+        p_value=float(np.exp(log_p)),
+    )
+
+
+def _pairs(rows: list[str], named: str | None) -> Iterator[tuple[str, str]]:
+    """Yields each (row, baseline) to compare.
+
+    The baseline is the row `named`, if given. Otherwise the baselines are those of `_BASELINES` that were
+    run, or else the first row.
+    """
+    if named:
+        baselines = [named] if named in rows else []
+    else:
+        baselines = [row for row in _BASELINES if row in rows] or rows[:1]
+    for baseline in baselines:
+        # An earlier baseline stays out too, since that pair was compared the other way round.
+        rows = [row for row in rows if row != baseline]
+        yield from ((row, baseline) for row in rows)
 
 
 @on_one_thread
-def differences(
-    workdir: Path, column: Column, named: str | None = None
-) -> dict[tuple[str, str], dict[str, SeedDifference]]:
-    """Compares each method with the baselines, paired by seed and by test row.
-
-    The baseline is the table row `named`, if given. Otherwise the baselines are those of `_BASELINES` that
-    were run, or else the column's first row.
+def differences(workdir: Path, column: Column, named: str | None) -> dict[tuple[str, str], list[Change]]:
+    """Compares each method with the baselines, or with the row `named`, paired by seed and by test row.
 
     Returns:
       The difference in each of `METRICS`, keyed by (method's row, baseline's row).
@@ -163,28 +161,15 @@ def differences(
         for seed, record in runs_by_seed.items():
             test = tested_rows(workdir, record)
             resampler = resampler or Resampler(len(test), test.groups)
-            resampled[row, seed] = _bootstrap_metrics(
-                score_rows(test, from_logits=True, num_bins=record.setup["num_bins"]), resampler
-            )
+            resampled[row, seed] = _bootstrap_metrics(test, record.setup["num_bins"], resampler)
 
-    def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> SeedDifference:
+    def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> Change:
         by_seed = [runs[row][seed].figures[metric] - runs[baseline][seed].figures[metric] for seed in seeds]
-        by_draw = np.mean(
-            [resampled[row, seed][metric] - resampled[baseline, seed][metric] for seed in seeds], axis=0
-        )
-        return paired_difference(np.array(by_seed), by_draw)
+        by_draw = [resampled[row, seed][metric] - resampled[baseline, seed][metric] for seed in seeds]
+        return paired_difference(np.array(by_seed), np.mean(by_draw, axis=0), metric)
 
-    if named:
-        baselines = [named] if named in runs else []
-    else:
-        baselines = [row for row in _BASELINES if row in runs] or [next(iter(runs))]
     compared = {}
-    for index, baseline in enumerate(baselines):
-        for row in runs:
-            shared_seeds = sorted(runs[row].keys() & runs[baseline].keys())
-            # Skip this baseline itself, and earlier ones: those pairs were compared the other way round.
-            if shared_seeds and row not in baselines[: index + 1]:
-                compared[row, baseline] = {
-                    metric: difference(row, baseline, metric, shared_seeds) for metric in METRICS
-                }
+    for row, baseline in _pairs(list(runs), named):
+        if shared_seeds := sorted(runs[row].keys() & runs[baseline].keys()):
+            compared[row, baseline] = [difference(row, baseline, metric, shared_seeds) for metric in METRICS]
     return compared

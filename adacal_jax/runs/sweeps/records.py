@@ -13,6 +13,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.escaping import csv_text
 from adacal_jax._io.files import Json
 from adacal_jax.methods.strength import mean_strength
+from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.reporting.results import Results
 from adacal_jax.runs import metadata
 from adacal_jax.runs.identity import setup
@@ -75,6 +76,13 @@ class Record:
         return self.figures["nll"] == self.figures["scaled_nll"]
 
 
+def figures_of(metrics: MetricSet, prefix: str) -> dict[str, float]:
+    """Returns the metrics that the tables show, with `prefix` before their names. They are all finite."""
+    floor = metrics.floors.get("classwise_ece")  # What sampling noise alone would score.
+    values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
+    return {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
+
+
 def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
     """Reads a finished run's metrics, named as in `FIGURES`. Unavailable ones are omitted."""
     results_json = metadata.read_results(folder)
@@ -84,18 +92,14 @@ def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
         "temperature": results_json["temperature"],
         "val_ece": val["ece"],
         "val_floor": val["noise_floor"],
+        "first_strength": description["config"]["strength"],
+        "final_strength": mean_strength(results.strength),
     }
     # The metrics as the method reports them (`tested` is "raw" or "temperature"), and then after scaling.
     for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
         metrics = results.variants[variant].top_label
         assert metrics is not None
-        floor = metrics.floors.get("classwise_ece")  # What sampling noise alone would score.
-        values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
-        figures |= {prefix + name: values[name] for name in _METRICS if math.isfinite(values[name])}
-    figures |= {
-        "first_strength": description["config"]["strength"],
-        "final_strength": mean_strength(results.strength),
-    }
+        figures |= figures_of(metrics, prefix)
     if by_severity := (results.shift or {}).get("by_severity"):
         figures |= {
             f"shift_{name}": statistics.fmean(severity[name] for severity in by_severity)

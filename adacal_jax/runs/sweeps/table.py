@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from adacal_jax._io.escaping import markdown_text
-from adacal_jax.runs.sweeps.across_seeds import SeedDifference
 from adacal_jax.runs.sweeps.latex import Text, latex_tables
 from adacal_jax.runs.sweeps.records import Record, to_csv
 from adacal_jax.runs.sweeps.thesis import thesis_figure
@@ -19,6 +18,11 @@ _FLOORS = {
     "shift_scaled_ece": "shift_scaled_noise_floor",
 }
 _NOT_PERCENT = ("nll", "scaled_nll", "brier", "temperature", "first_strength", "final_strength")
+
+
+def unit_and_digits(metric: str) -> tuple[int, int]:
+    """Returns the factor that converts a metric to a table's unit, mostly percent, and its decimal places."""
+    return (1, 3) if metric in _NOT_PERCENT else (100, 2)
 
 
 class SweepCell(NamedTuple):
@@ -50,7 +54,7 @@ class SweepCell(NamedTuple):
 def cell(records: Sequence[Record], metric: str) -> SweepCell:
     """Aggregates `metric` over runs, with its noise floor and the thesis's value. Most are in percent."""
     scored = [run for run in records if metric in run.figures]
-    unit, digits = (1, 3) if metric.removeprefix("shift_") in _NOT_PERCENT else (100, 2)
+    unit, digits = unit_and_digits(metric)
     values = [unit * run.figures[metric] for run in scored]
     # For a kind of ECE, `_FLOORS` names the figure that is its noise floor. Other metrics have none.
     floors = [unit * run.figures[_FLOORS[metric]] for run in scored if _FLOORS.get(metric) in run.figures]
@@ -67,7 +71,14 @@ def cell(records: Sequence[Record], metric: str) -> SweepCell:
 
 
 class Change(NamedTuple):
-    """A `SeedDifference`, in the unit of its table."""
+    """A method's metric minus the baseline's, in the unit of its table.
+
+    Attributes:
+      difference: the difference, averaged over seeds.
+      margin: the half-width of its 95% confidence interval, or None with one seed.
+      seeds: the number of seeds that both methods were run with.
+      p_value: two-sided, or None with one seed.
+    """
 
     difference: float
     margin: float | None
@@ -75,19 +86,6 @@ class Change(NamedTuple):
     real: bool  # Whether it is significant at 5%.
     digits: int
     p_value: float | None = None
-
-    @classmethod
-    def of(cls, difference: SeedDifference, metric: str) -> "Change":
-        """Converts a difference in `metric` to the table's unit, which is percent for most metrics."""
-        unit, digits = (1, 3) if metric in _NOT_PERCENT else (100, 2)
-        return cls(
-            difference=unit * difference.mean,
-            margin=None if difference.margin is None else unit * difference.margin,
-            seeds=difference.seeds,
-            real=difference.is_significant,
-            digits=digits,
-            p_value=difference.p_value,
-        )
 
     def text(self, usual_seeds: int) -> str:
         """Formats the cell, as in "+0.25 ± 0.10 (p = 0.012, n=2)". n is left out if it is `usual_seeds`."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from adacal_jax.runs.sweeps import across_seeds
 from adacal_jax.runs.sweeps.layout import Column, finished, grid, row_order
-from adacal_jax.runs.sweeps.table import Change, SweepCell, SweepTable, cell
+from adacal_jax.runs.sweeps.table import SweepCell, SweepTable, cell
 from adacal_jax.runs.sweeps.thesis import follows_thesis
 
 _CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
@@ -89,10 +89,8 @@ def difference_table(columns: dict[str, Column], workdir: Path, named: str | Non
     rows = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
-        for (row, baseline), by_metric in across_seeds.differences(workdir, column, named).items():
-            rows[f"{prefix}{row} \N{MINUS SIGN} {baseline}"] = [
-                Change.of(by_metric[metric], metric) for metric in across_seeds.METRICS
-            ]
+        for (row, baseline), changes in across_seeds.differences(workdir, column, named).items():
+            rows[f"{prefix}{row} \N{MINUS SIGN} {baseline}"] = changes
     return SweepTable(
         name="differences",
         title="Differences from the baselines",
