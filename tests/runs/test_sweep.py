@@ -168,7 +168,7 @@ def test_every_table_of_the_published_results_fits_an_article(tmp_path):
         ["A", "B", "C"],
         {"class_adaptive_dropout \N{MINUS SIGN} temperature_scaling": changes},
     )
-    body = "\\clearpage\n".join(table.latex() for table in (differences, *all_tables(columns)))
+    body = "\\clearpage\n".join(table.latex() for table in (differences, *all_tables(columns)) if table.rows)
     (tmp_path / "paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
     )

@@ -66,7 +66,6 @@ def _table_files(tables: list[SweepTable], pictures: list[Picture]) -> dict[str,
 
 def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, str]:
     """Writes `report.html`, `runs.csv` and `tables/`, and returns each table as Markdown, by name."""
-    metadata.run_folders(workdir)  # Raises if there are no runs, before the lock is taken.
     with claim(workdir, ".tables", wait=True):  # So the last writer sees every finished run.
         folders = metadata.run_folders(workdir)
         records = list(map(read_record, folders))

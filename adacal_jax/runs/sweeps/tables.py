@@ -4,13 +4,13 @@ A `Column` holds the runs that share a dataset, a model and other settings (a se
 each row, a method, to a `Record` for each of its seeds.
 """
 
-import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from adacal_jax.runs.sweeps import across_seeds
 from adacal_jax.runs.sweeps.layout import Column, finished, grid, row_order
+from adacal_jax.runs.sweeps.records import Record
 from adacal_jax.runs.sweeps.table import SweepCell, SweepTable, cell
 from adacal_jax.runs.sweeps.thesis import follows_thesis
 
@@ -147,20 +147,22 @@ def is_thesis(column: Column) -> bool:
 
 
 def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
-    """Yields the non-empty tables that need only the records, and not the saved predictions."""
+    """Yields the tables that need only the records, and not the saved predictions. Some may have no rows."""
     yield from main_tables(columns)
     rows = row_order(columns)
-    first_runs = [records[0] for column in columns.values() for records in column.values()]  # One per cell.
-    runs = [run for column in columns.values() for run in itertools.chain(*column.values())]
+    runs = [run for column in columns.values() for records in column.values() for run in records]
+
+    def rows_with(condition: Callable[[Record], bool]) -> list[str]:
+        return [row for row in rows if any(run.row == row and condition(run) for run in runs)]
+
     # The subsets of the rows that some tables show. Only an ensemble of seeds has `members`, and a steered
     # method adapts its strength.
-    no_ensembles = [row for row in rows if any(run.row == row and not run.members for run in first_runs)]
-    steered = [row for row in rows if any(run.row == row and run.steered for run in first_runs)]
-    by_class = [row for row in no_ensembles if row in _CLASS_ROWS or row.startswith("class_")]
+    steered = rows_with(lambda run: run.steered)
+    unscaled = rows_with(lambda run: not run.members and run.row != "temperature_scaling")
+    shifted = rows_with(lambda run: run.row in unscaled and "shift_ece" in run.figures)
+    by_class = [row for row in unscaled if row in _CLASS_ROWS or row.startswith("class_")]
     if not any(row.startswith("class_") for row in by_class):  # There is no per-class method to compare.
         by_class = []
-    unscaled = [row for row in no_ensembles if row != "temperature_scaling"]
-    shifted = [row for row in unscaled if any(run.row == row and "shift_ece" in run.figures for run in runs)]
     for name, title, metrics, shown_rows in (
         ("table_5_1", "Accuracy (%)", {"accuracy": ""}, rows),
         ("table_5_2", "ECE (%)", {"ece": ""}, rows),
@@ -191,7 +193,5 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     ):
         if name.startswith("table_") and all(map(is_thesis, columns.values())):
             title = f"Table 5.{name[-1]}: {title}"
-        if (built := table(name, title, columns, metrics, shown_rows)).rows:
-            yield built
-    if (built := grid_table(columns)).rows:
-        yield built
+        yield table(name, title, columns, metrics, shown_rows)
+    yield grid_table(columns)
