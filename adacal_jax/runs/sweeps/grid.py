@@ -106,50 +106,48 @@ def _failed_in_this_sweep(folder: Path, started: float) -> bool:
     return failure["time"] >= started or (_slurm_job_id() is not None and failure["job"] == _slurm_job_id())
 
 
-def _attempt(
-    config: ResolvedConfig, folder: Path, splits_of: Callable[[str], Splits], started: float, label: str
-) -> bool:
+def _record_failure(config: ResolvedConfig, folder: Path, message: str) -> None:
+    """Writes `failure.json`, with the traceback of the exception that is being handled."""
+    failure = Failure(
+        error=message,
+        traceback=traceback.format_exc(),
+        format_version=FORMAT_VERSION,
+        time=time.time(),
+        job=_slurm_job_id(),
+        config=as_dict(config),
+        method=describe_method(config),
+    )
+    write_json(folder / file_names.FAILURE, failure)
+
+
+def _attempt(config: ResolvedConfig, folder: Path, splits_of: Callable[[str], Splits], label: str) -> bool:
     """Trains one run unless it is done. Returns False if it fails, or if a finished run's data changed.
 
     Args:
       config: the run's settings.
-      folder: the run's folder. Raises `BusyError` if another process has locked it.
+      folder: the run's folder, which the caller has locked.
       splits_of: loads a dataset by name.
-      started: the `time.time()` at which the sweep began.
       label: starts the line that announces the run, such as "Run 2 of 6:".
     """
-    make_folder(folder, "workdir")
-    with claim(folder):
-        if _failed_in_this_sweep(folder, started):
-            return False
-        refuse_foreign_files(folder)
-        is_done = metadata.status(folder) == "done"
-        try:
-            # On a finished run, `train_on` adds shift metrics, and checks that a user's method is unchanged.
-            if not is_done or wants_shift(config) or isinstance(config.method, Method):
-                say(f"{label} {folder.name}")
-                train_on(
-                    dataclasses.replace(config, workdir=str(folder)), splits_of(config.dataset), claimed=True
-                )
-            elif sources.is_path(config.dataset):
-                stored_fingerprint = metadata.read_description(folder)["data"]["fingerprint"]
-                if stored_fingerprint != splits_of(config.dataset).fingerprint:
-                    raise UserError(f"{config.dataset} has changed since this run. Choose another workdir.")
-        except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
-            message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            say(f"Failed: {folder.name}: {message.splitlines()[0]}")
-            if not is_done:  # A finished run keeps its results.
-                failure = Failure(
-                    error=message,
-                    traceback=traceback.format_exc(),
-                    format_version=FORMAT_VERSION,
-                    time=time.time(),
-                    job=_slurm_job_id(),
-                    config=as_dict(config),
-                    method=describe_method(config),
-                )
-                write_json(folder / file_names.FAILURE, failure)
-            return False
+    refuse_foreign_files(folder)
+    is_done = metadata.status(folder) == "done"
+    try:
+        # On a finished run, `train_on` adds shift metrics, and checks that a user's method is unchanged.
+        if not is_done or wants_shift(config) or isinstance(config.method, Method):
+            say(f"{label} {folder.name}")
+            train_on(
+                dataclasses.replace(config, workdir=str(folder)), splits_of(config.dataset), claimed=True
+            )
+        elif sources.is_path(config.dataset):
+            stored_fingerprint = metadata.read_description(folder)["data"]["fingerprint"]
+            if stored_fingerprint != splits_of(config.dataset).fingerprint:
+                raise UserError(f"{config.dataset} has changed since this run. Choose another workdir.")
+    except Exception as error:  # One run's failure, whatever it is, must not stop the rest.
+        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        say(f"Failed: {folder.name}: {message.splitlines()[0]}")
+        if not is_done:  # A finished run keeps its results.
+            _record_failure(config, folder, message)
+        return False
     return True
 
 
@@ -166,8 +164,10 @@ def _train_missing(
 
     failed = []
     for number, (folder, run) in enumerate(runs.items(), 1):
-        with contextlib.suppress(BusyError):
-            if not _attempt(run, folder, splits_of, started, label=f"Run {number} of {len(runs)}:"):
+        label = f"Run {number} of {len(runs)}:"
+        make_folder(folder, "workdir")
+        with contextlib.suppress(BusyError), claim(folder):
+            if _failed_in_this_sweep(folder, started) or not _attempt(run, folder, splits_of, label):
                 failed.append(folder)
     return failed
 
