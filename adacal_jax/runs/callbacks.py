@@ -1,6 +1,8 @@
 """The callbacks that connect `training.fit` to a run folder."""
 
 import contextlib
+import json
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -10,16 +12,20 @@ import numpy as np
 
 from adacal_jax._io import file_names
 from adacal_jax._io.console import say
+from adacal_jax._io.files import write_text
 from adacal_jax.errors import UserError
-from adacal_jax.runs.checkpoint_arrays import snapshot_from_arrays
-from adacal_jax.runs.epoch_log import EpochLog
+from adacal_jax.runs.checkpoint_arrays import Arrays, snapshot_from_arrays, snapshot_to_arrays
+from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.folder import RunFolder
 from adacal_jax.training.callbacks import Callbacks
 from adacal_jax.training.hosts import LeadProcess
 from adacal_jax.training.progress import Progress
 from adacal_jax.training.setup import Setup
-from adacal_jax.training.state import Snapshot
+from adacal_jax.training.state import Epoch, Snapshot
 
+# The bytes of checkpoints that a run aims to write in total. Deleted checkpoints count too, because
+# Google Drive and versioned buckets charge for them.
+CHECKPOINT_BUDGET = 1e9
 _SECONDS_BETWEEN_LINES = 5
 
 
@@ -27,6 +33,7 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
     """Resumes from the folder's last checkpoint, saves each epoch, and shows progress. Use it with `with`.
 
     `self._lead.call` runs a function on the host that owns the folder, and gives every host its result.
+    Only that host may run `_resume`, `_log` and `_save`.
     """
 
     def __init__(self, setup: Setup, folder: RunFolder, lead: LeadProcess, member: int):
@@ -34,14 +41,16 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
         self._config, self._setup, self._folder, self._lead = folder.config, setup, folder, lead
         self._member = member  # The network's index in its ensemble, or 0.
         self._next_line_time = 0.0
-        self._log = EpochLog(file_names.member_folder(folder.path, member), folder.config)
+        self._path = file_names.member_folder(folder.path, member)
+        self._checkpoints = Checkpoints(self._path / file_names.CHECKPOINTS)
+        self._log_scalars: Callable[[list[Epoch]], None] | None = None
+        self._last_saved = time.monotonic()
 
     def on_start(self, initial: Snapshot) -> Snapshot:
         """Returns the snapshot to train from: the last checkpoint, or `initial` if there is none."""
-        self.enter_context(self._log)
-        checkpoint = self._lead.call(self._log.resume)
+        checkpoint = self._lead.call(self._resume)
         self._latest = initial if checkpoint is None else snapshot_from_arrays(checkpoint, initial)
-        self._lead.call(self._log.log, self._latest.history)  # Drops epochs logged after the checkpoint.
+        self._lead.call(self._log, self._latest.history)  # Drops epochs logged after the checkpoint.
         config, mesh = self._config, self._setup.devices.mesh
         epochs_done = len(self._latest.history)
         is_shown = config.progress and self._lead.is_current
@@ -66,13 +75,13 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
 
     def on_epoch(self, snapshot: Snapshot) -> None:
         """Logs the finished epoch, saves a checkpoint if one is due, and shows progress."""
-        self._lead.call(self._log.save, snapshot)
+        self._lead.call(self._save, snapshot)
         self._progress.epoch(snapshot.history[-1])
         self._latest = snapshot
 
     def finish(self) -> None:
         """Waits for the last checkpoint. Every host hears if it could not be written."""
-        self._lead.call(self._log.close)
+        self._lead.call(self._checkpoints.close)
 
     def on_progress(self, text: str) -> None:
         """Prints the line, unless another was printed in the last few seconds."""
@@ -87,7 +96,43 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
             self._lead.call(self._folder.save_features, name, features)
         return features
 
+    def _resume(self) -> Arrays | None:
+        """Returns the arrays of the newest readable checkpoint, or None if there are no checkpoints."""
+        self._path.mkdir(parents=True, exist_ok=True)
+        self.callback(self._checkpoints.close)  # `ExitStack` calls it when the `with` block ends.
+        return self._checkpoints.resume()
+
+    def _log(self, history: list[Epoch]) -> None:
+        """Rewrites `history.jsonl`, and logs new epochs to TensorBoard if that is enabled."""
+        lines = [json.dumps(record, allow_nan=False) + "\n" for record in history]
+        write_text(self._path / file_names.HISTORY, "".join(lines))
+        if self._config.tensorboard:
+            if self._log_scalars is None:
+                # Imported late, because tensorboardX imports PyTorch if that is installed.
+                from adacal_jax.runs.tensorboard_log import ScalarLog
+
+                scalars = ScalarLog(self._path / file_names.TENSORBOARD)
+                self.callback(scalars.close)
+                self._log_scalars = scalars.catch_up
+            self._log_scalars(history)
+
+    def _save(self, snapshot: Snapshot) -> None:
+        """Logs the epoch, and saves a checkpoint if `CHECKPOINT_BUDGET` allows or the last one is too old."""
+        epoch, epochs = len(snapshot.history), self._config.epochs
+        checkpoint_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state))
+        # The shortest interval at which all of the run's checkpoints together fit the budget of bytes.
+        epochs_between_saves = math.ceil(epochs * checkpoint_bytes / CHECKPOINT_BUDGET)
+        is_overdue = time.monotonic() - self._last_saved >= 60 * self._config.checkpoint_minutes
+        # Counted back from the last epoch, so that it is always saved.
+        if (epochs - epoch) % epochs_between_saves == 0 or is_overdue:
+            self._checkpoints.save(epoch, snapshot_to_arrays(snapshot))
+            self._last_saved = time.monotonic()
+        self._log(snapshot.history)
+
     def _keep_last_epoch(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         """Checkpoints the last finished epoch on a `UserError`, such as an image damaged mid-run."""
         if isinstance(error, UserError) and self._lead.is_current:
-            self._log.keep(self._latest)
+            self._checkpoints.close()  # Waits for a save that is under way, which may be this epoch's.
+            epoch = len(self._latest.history)
+            if epoch > 0 and epoch not in self._checkpoints.epochs():
+                self._checkpoints.save(epoch, snapshot_to_arrays(self._latest))

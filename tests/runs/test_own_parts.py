@@ -13,7 +13,7 @@ from pytest import approx
 
 import adacal_jax
 from adacal_jax import predict
-from adacal_jax.runs import epoch_log
+from adacal_jax.runs import callbacks
 
 DATA = tiny.dataset((6,))
 X = DATA.test[0]
@@ -196,15 +196,15 @@ def test_streaming_gives_the_same_run_and_a_broken_image_costs_no_epoch(
         for path in sorted(images.rglob("*.png"))
         if str(path.relative_to(images)) in saved(in_memory, "val_ids")
     )
-    whole, log = victim.read_bytes(), epoch_log.EpochLog.log
+    whole, log = victim.read_bytes(), callbacks.FolderCallbacks._log
 
     def log_and_break(self, history):
         log(self, history)
         victim.write_bytes(whole[:60] if len(history) == 2 else whole)
 
     with monkeypatch.context() as patch:
-        patch.setattr(epoch_log, "CHECKPOINT_BUDGET", 100)
-        patch.setattr(epoch_log.EpochLog, "log", log_and_break)
+        patch.setattr(callbacks, "CHECKPOINT_BUDGET", 100)
+        patch.setattr(callbacks.FolderCallbacks, "_log", log_and_break)
         with pytest.raises(ValueError, match=f"{victim.name} is not a readable image"):
             train_folder(tmp_path, images, stream=True)
     victim.write_bytes(whole)

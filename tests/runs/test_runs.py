@@ -18,7 +18,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import adacal_jax
 from adacal_jax import Config
-from adacal_jax.runs import epoch_log, folder
+from adacal_jax.runs import callbacks, folder
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.tensorboard_log import ScalarLog
 
@@ -197,7 +197,7 @@ def test_a_read_error_destroys_nothing(run, copy, monkeypatch, failures):
 @pytest.mark.parametrize(("minutes", "epochs"), [(5, [4]), (0, [1, 2, 3, 4])])
 def test_a_large_model_is_saved_by_the_clock(tmp_path, monkeypatch, minutes, epochs):
     saved, save = [], Checkpoints.save
-    monkeypatch.setattr(epoch_log, "CHECKPOINT_BUDGET", 100)
+    monkeypatch.setattr(callbacks, "CHECKPOINT_BUDGET", 100)
     monkeypatch.setattr(
         Checkpoints, "save", lambda self, epoch, arrays: (saved.append(epoch), save(self, epoch, arrays))
     )
