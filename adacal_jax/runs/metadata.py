@@ -79,16 +79,18 @@ def read_description(folder: Path) -> Description:
     return typing.cast(Description, content)
 
 
-def unfinished(folder: Path) -> UserError:
-    """Returns the error to raise when a finished run is needed and `folder` holds an unfinished one."""
-    return UserError(f"The run in {folder} is not finished. Train with the same settings again to resume it.")
+def finished_file(folder: Path, name: str) -> Path:
+    """Returns the path of a file that only a finished run has. Raises `UserError` if it is missing."""
+    if not (folder / name).is_file():
+        raise UserError(
+            f"The run in {folder} is not finished. Train with the same settings again to resume it."
+        )
+    return folder / name
 
 
 def read_results(folder: Path) -> Json:
     """Reads `results.json`. Raises `UserError` if it is missing, damaged or from a newer release."""
-    if not (folder / RESULTS).is_file():
-        raise unfinished(folder)
-    content = _read_versioned(folder / RESULTS, results.FORMAT_VERSION)
+    content = _read_versioned(finished_file(folder, RESULTS), results.FORMAT_VERSION)
     _raise_if_missing(folder / RESULTS, [key for key in _NEEDED_RESULTS if key not in content])
     return content
 

@@ -51,15 +51,14 @@ def prediction_arrays(predictions: Predictions) -> dict[str, np.ndarray]:
 def read_run_predictions(folder: Path, positive_label: str | None = None) -> Predictions:
     """Reads a finished run's test and validation logits. `positive_label` names the positive class."""
     description = metadata.read_description(folder)
-    if not (folder / file_names.PREDICTIONS).is_file():
-        raise metadata.unfinished(folder)
-    arrays = {name: stored.read() for name, stored in stored_arrays(folder / file_names.PREDICTIONS).items()}
+    path = metadata.finished_file(folder, file_names.PREDICTIONS)
+    arrays = {name: stored.read() for name, stored in stored_arrays(path).items()}
 
     def split_rows(prefix: str) -> Rows:
         # The test split has no prefix. It gets the `val_` arrays too, but nothing below looks them up.
         split = with_prefix(arrays, prefix)
         if missing := {"logits", "labels"} - split.keys():
-            raise UserError(f"{folder / file_names.PREDICTIONS} is damaged: it lacks {prefix}{min(missing)}.")
+            raise UserError(f"{path} is damaged: it lacks {prefix}{min(missing)}.")
         return Rows(
             values=split["logits"],
             labels=split["labels"],

@@ -102,9 +102,8 @@ def run_facts(description: Description, history: list[Epoch], learned_epochs: np
 def stored_facts(folder: Path) -> RunFacts:
     """Reads what a run's report shows besides its predictions: settings, history and shift metrics."""
     description = metadata.read_description(folder)
+    metadata.finished_file(folder, file_names.PREDICTIONS)  # Called only for its error.
     learned_path = folder / file_names.LEARNED_EPOCHS
-    if not (folder / file_names.PREDICTIONS).is_file():
-        raise metadata.unfinished(folder)
     facts = run_facts(
         description,
         stored_history(folder, description),
