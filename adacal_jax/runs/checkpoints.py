@@ -15,7 +15,6 @@ import orbax.checkpoint as ocp
 from adacal_jax._io.console import say
 from adacal_jax.errors import UserError
 from adacal_jax.runs.checkpoint_arrays import Arrays
-from adacal_jax.runs.migrations import checkpoint_item
 
 _KEEP = 2
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -72,7 +71,8 @@ class Checkpoints:
 
     def _restore(self, epoch: int) -> Arrays:
         """Reads an epoch's arrays. Raises if they cannot be read, or do not match their checksum."""
-        path = checkpoint_item(self.folder / str(epoch))
+        item = self.folder / str(epoch) / "default"
+        path = item if item.is_dir() else item.parent  # Format 1 has no such subfolder.
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_single_process_options())
         restored = ocp.Checkpointer(handler, multiprocessing_options=_single_process_options()).restore(path)
         arrays = {name: np.asarray(leaf) for name, leaf in restored.items()}

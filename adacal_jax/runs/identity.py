@@ -13,7 +13,7 @@ from adacal_jax._io.files import Json
 from adacal_jax.data import sources
 from adacal_jax.runs.config import Config, Role
 from adacal_jax.runs.defaults import ResolvedConfig, method_defaults
-from adacal_jax.runs.migrations import records_initial_weights, stored_method
+from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description, MethodRecord
 
 _FIELDS = dataclasses.fields(Config)
@@ -121,7 +121,7 @@ def differences(stored: Description, requested: Description) -> list[str]:
             f"the model differs ({stored['model']['name']} there, {requested['model']['name']} here)"
         )
     has_same_weights = stored["model"].get("weights") == requested["model"].get("weights")
-    if records_initial_weights(stored) and not has_same_weights:
+    if stored["format_version"] > 1 and not has_same_weights:  # Format 1 recorded no initial weights.
         changes.append("the initial weights differ")
     # A user's own code is fingerprinted by its jaxpr, which is comparable only between equal versions.
     if all(stored["versions"].get(name) == requested["versions"][name] for name in _TRACED_BY):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,16 +82,6 @@ def stored_method(description: Mapping[str, Any]) -> str:
     """Returns today's name for the method that a run was trained with."""
     name = description["config"]["method"]
     return renamed_method(name) if description.get("format_version", 1) < 4 else name
-
-
-def records_initial_weights(description: Mapping[str, Any]) -> bool:
-    """Whether the run's format (2 or later) can record a fingerprint of the user's initial weights."""
-    return description["format_version"] > 1
-
-
-def checkpoint_item(epoch_folder: Path) -> Path:
-    """Returns the folder of a checkpoint's arrays. Format 1 has them directly in the epoch's folder."""
-    return epoch_folder / "default" if (epoch_folder / "default").is_dir() else epoch_folder
 
 
 def upgrade_checkpoint(

@@ -26,13 +26,9 @@ def sweep_folder(workdir: Path) -> OutputFolder:
     return OutputFolder(workdir, "sweep", "workdir")
 
 
-def _with_ensembles(columns: dict[str, Column], workdir: Path) -> dict[str, Column]:
-    """Adds to each column a row for the ensemble of each method that has two or more seeds."""
-
-    def ensemble_rows(column: Column) -> Column:
-        return {record.row: [record] for records in column.values() if (record := ensemble(workdir, records))}
-
-    return {title: column | ensemble_rows(column) for title, column in columns.items()}
+def _ensemble_rows(column: Column, workdir: Path) -> Column:
+    """Returns a row for the ensemble of each method that has two or more seeds."""
+    return {record.row: [record] for records in column.values() if (record := ensemble(workdir, records))}
 
 
 def _pictures(columns: dict[str, Column], workdir: Path) -> Iterator[Picture]:
@@ -72,10 +68,10 @@ def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, 
         columns = arrange(records)
         if baseline and baseline not in (rows := row_order(columns)):
             raise unknown("baseline", baseline, rows)
-        tables = [
-            *all_tables(_with_ensembles(columns, workdir)),
-            difference_table(columns, workdir, baseline),
-        ]
+        with_ensembles = {
+            title: column | _ensemble_rows(column, workdir) for title, column in columns.items()
+        }
+        tables = [*all_tables(with_ensembles), difference_table(columns, workdir, baseline)]
         tables = [table for table in tables if table.rows]
         pictures = list(_pictures(columns, workdir))
         page = render(
