@@ -185,6 +185,7 @@ def train_on(
     )
     first = next(setups)
     stored_config = _as_stored(config, first, network, user_objects)
+    # `describe_method` must see which settings were left unset, so it gets `config`.
     description = describe_run(stored_config, describe_method(config), network, first, has_own_backbone)
     with RunFolder(stored_config, description) as folder:
         return _complete(folder, itertools.chain([first], setups), splits, user_objects.network, claimed)
