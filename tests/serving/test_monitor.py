@@ -14,6 +14,7 @@ import adacal_jax
 from adacal_jax import Config, decisions, monitor, posthoc
 from adacal_jax import evaluate as evaluate_command
 from adacal_jax.errors import UserError
+from adacal_jax.serving.monitor.flags import MonitorFlags
 from adacal_jax.serving.monitor.reading import Baseline, NewData
 from adacal_jax.serving.monitor.rows import NewRows
 from adacal_jax.serving.monitor.series import series
@@ -134,7 +135,7 @@ def test_few_series_without_drift_raise_any_alarm(classes, reference_rows, group
         rows = NewRows(
             calibrator.distributions(calibrator.predict(logits)), labels=labels[:, None], groups=groups
         )
-        data = NewData(rows, list(map(str, range(12))), np.arange(6000) // 500, [], {}, [])
+        data = NewData(rows, list(map(str, range(12))), np.arange(6000) // 500, MonitorFlags(), [])
         alarms += any(
             x.drifted or x.miscalibrated for x in series(data, calibrator, Baseline(calibrator.reference, {}))
         )

@@ -5,8 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import TableReader, listed, texts
+from adacal_jax._io.tables.table import TableReader, distinct, listed, texts
 from adacal_jax.errors import UserError
+from adacal_jax.predictions.labels import Labels
 
 
 def tidy_ids(cells: pa.Array) -> pa.Array:
@@ -16,7 +17,7 @@ def tidy_ids(cells: pa.Array) -> pa.Array:
 
 def join_labels(
     ids: pa.Array, table: TableReader, id_column: str, columns: list[int]
-) -> tuple[list[pa.Array], list[str]]:
+) -> tuple[list[Labels], str]:
     """Looks up the labels of the rows with these IDs.
 
     Args:
@@ -26,8 +27,10 @@ def join_labels(
       columns: its columns of labels.
 
     Returns:
-      Each of those columns for the predicted rows, empty where the label is unknown, and notes on the join.
+      Each of those columns for the predicted rows, empty where the label is unknown, and a note on the join.
     """
+    if not columns:
+        raise table.fail("Name the labels with --label_column.")
     id_index = table.column(id_column, "--id_column")
     contents = Contents.read(table, numeric=[], others=[id_index, *columns])
     label_ids = tidy_ids(contents.cells[id_index])
@@ -58,4 +61,5 @@ def join_labels(
     oddities = "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
     matched = len(label_rows) - label_rows.null_count
     note = f"Joined {table.name} by {id_column!r}: {matched:,} rows matched{oddities}."
-    return [cells.take(label_rows).fill_null("") for cells in labels], [note]
+    joined = (cells.take(label_rows).fill_null("") for cells in labels)
+    return [Labels(*distinct(cells), place=lambda _: table.name) for cells in joined], note

@@ -143,7 +143,7 @@ def monitor(deployment: Deployment, request: MonitorFlags, sources: Sources) -> 
         _reference=baseline.reference,
         _periods=periods,
         _findings=summary.findings(periods, calibrator, baseline),
-        _advice=summary.advice(periods, calibrator, data, request),
+        _advice=summary.advice(periods, calibrator, data.request),
         _notes=data.notes,
     )
 

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from adacal_jax._io.cells import category, key
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_source
-from adacal_jax._io.tables.table import TableReader, distinct, listed
+from adacal_jax._io.tables.table import TableReader, listed, texts
 from adacal_jax.data.tables.column_types import fit_feature
 from adacal_jax.data.tables.features import Feature
 from adacal_jax.errors import UserError
@@ -27,7 +27,6 @@ from adacal_jax.predictions.labels import Labels, usual_pair
 from adacal_jax.predictions.multilabel import label_column_of
 from adacal_jax.predictions.reading import MAX_VALUES
 from adacal_jax.predictions.tasks import Binary, task_for
-from adacal_jax.serving.answers import Answer
 from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.monitor import periods
 from adacal_jax.serving.monitor.flags import MonitorFlags
@@ -64,75 +63,97 @@ class Baseline(NamedTuple):
 
 
 class NewData(NamedTuple):
-    """The rows of `--input`, the names of the periods, and each row's index into those."""
+    """The rows of `--input`, the names of the periods, and each row's index into those.
+
+    `request` has the flags, with `label_columns`, `weight_column` and `group_column` as they were found.
+    """
 
     rows: NewRows
     period_names: list[str]
     periods: np.ndarray
-    label_columns: list[str]
-    sampling_columns: dict[str, str | None]  # The names of its `weight_column` and `group_column`.
+    request: MonitorFlags
     notes: list[str]
 
 
-class _File:
-    """Calibrates a file's blocks, and collects the columns that are asked for in compact form.
+def _joined(blocks: dict[str, list[np.ndarray]]) -> dict:
+    """Concatenates each list of blocks, and frees it before the next."""
+    return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
 
-    `parts` holds a list of arrays, one per block, under "lines", "probs", "decisions" and "weights", under
-    the index of each text column, and under `(name, "input")` for each input column that is watched.
-    """
+
+class _File:
+    """The reference rows or the new rows. `read` calibrates them, and keeps them in compact form."""
 
     def __init__(self, deployment: Deployment, source: object, request: MonitorFlags):
-        self.calibrator = deployment.calibrator
+        self._calibrator = deployment.calibrator
         self.answers = deployment.answers(source, request, allow_unusual=True, other_arrays=True)
         name = str(source) if isinstance(source, Path) else "The DataFrame"
         # A table without rows, to look up columns by name and to word errors.
         self.table = TableReader(name, self.answers.header, sample=[], read=lambda _: iter(()))
-        self.weight_column, self.group_column = (
-            getattr(request, role) or deployment.fitted_column(role, self.table.header)
-            for role in ("weight_column", "group_column")
+        self.sampling_columns: dict = {  # Their names, or None.
+            flag: getattr(request, flag) or deployment.fitted_column(flag, self.table.header)
+            for flag in ("weight_column", "group_column")
+        }
+        # These get an array for each block: the IDs, the line numbers, and the cells of each text column.
+        self.ids: list[pa.Array] = []
+        self._lines: list[np.ndarray] = []
+        self._texts: dict[int, list[pa.Array]] = collections.defaultdict(list)
+
+    def read(
+        self, columns: Mapping[str, int], features: Collection[Feature], label_columns: Sequence[int] = ()
+    ) -> NewRows:
+        """Returns all the rows, without labels. Afterwards, `text_column` gives the labels and the times.
+
+        `columns` has column indices by flag, such as "weight_column". In the rows' `inputs`, a feature gives
+        its bins if it has a histogram, and otherwise its values. A type that is not watched gives nothing.
+        """
+        fields, inputs = collections.defaultdict(list), collections.defaultdict(list)  # Lists of blocks.
+        num_rows = 0
+        for answer in self.answers.blocks:
+            # Rows that come from no table are numbered from 1.
+            lines = num_rows + 1 + np.arange(len(answer.probs)) if answer.lines is None else answer.lines
+            num_rows += len(lines)
+            if num_rows * answer.probs.shape[1] > MAX_VALUES:
+                raise UserError(
+                    f"{self.table.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
+                )
+            contents = Contents(self.table, lines, values=answer.probs, cells=dict(enumerate(answer.columns)))
+            self._keep_texts(contents, columns, label_columns)
+            fields["probs"].append(self._calibrator.distributions(answer.probs).astype(np.float32))
+            if (rule := self._calibrator.rule) is not None:
+                classes, refer = rule.choose(answer.probs, answer.unfamiliar)
+                # A column per label, or one if not multi-label. `num_classes` stands for "refer".
+                decided = np.where(refer, rule.num_classes, classes).reshape(len(lines), -1)
+                fields["decisions"].append(decided.astype(np.int32))
+            if "weight_column" in columns:
+                fields["weights"].append(contents.weights(columns["weight_column"]))
+            for feature in features:
+                column = contents.column(self.table.column(feature.column, flag="The reference"))
+                if (values := feature.tracked_values(column)) is not None:
+                    inputs[feature.column].append(
+                        feature.histogram.bins(values) if feature.histogram else values
+                    )
+        groups = (
+            _group_indices(self.text_column(columns["group_column"])) if "group_column" in columns else None
         )
-        self.parts: dict[object, list[np.ndarray]] = collections.defaultdict(list)
-        self._text_codes: dict[int, dict[str, int]] = collections.defaultdict(dict)
-        self._num_rows = 0
+        return NewRows(**_joined(fields), groups=groups, inputs=_joined(inputs))
 
-    def optional_column(self, name: str | None) -> int | None:
-        return next(iter(self.table.find(name)), None) if name else None
-
-    def add(self, answer: Answer) -> Contents:
-        """Keeps a block's line numbers, probabilities and decisions, and returns its other columns."""
-        start, self._num_rows = self._num_rows, self._num_rows + len(answer.probs)
-        if self._num_rows * answer.probs.shape[1] > MAX_VALUES:
-            raise UserError(
-                f"{self.table.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
-            )
-        # Rows that come from no table are numbered from 1.
-        lines = np.arange(start, self._num_rows) + 1 if answer.lines is None else answer.lines
-        self.parts["lines"].append(lines.astype(np.int32))
-        self.parts["probs"].append(self.calibrator.distributions(answer.probs).astype(np.float32))
-        if (rule := self.calibrator.rule) is not None:
-            classes, refer = rule.choose(answer.probs, answer.unfamiliar)
-            # A column per label, or one if not multi-label. `num_classes` stands for "refer".
-            decided = np.where(refer, rule.num_classes, classes).reshape(len(lines), -1)
-            self.parts["decisions"].append(decided.astype(np.int32))
-        return Contents(self.table, lines, values=answer.probs, cells=dict(enumerate(answer.columns)))
-
-    def add_text(self, column: int, cells: pa.Array) -> None:
-        """Keeps a block of a text column as integer codes, which mean the same in every block."""
-        code_of = self._text_codes[column]
-        block_texts, block_codes = distinct(cells)  # The distinct texts, and each row's index into them.
-        # A text that no earlier block had gets the next free code.
-        codes = np.array([code_of.setdefault(text, len(code_of)) for text in block_texts], np.int32)
-        self.parts[column].append(codes[block_codes])
-
-    def pop_joined(self, part: object) -> np.ndarray:
-        return np.concatenate(self.parts.pop(part))
+    def _keep_texts(self, block: Contents, columns: Mapping[str, int], label_columns: Sequence[int]) -> None:
+        """Keeps a block's line numbers, labels, times, groups and IDs."""
+        self._lines.append(block.lines.astype(np.int32))
+        for column, cells in block.cells.items():
+            if column == columns.get("time_column"):
+                self._texts[column].append(texts(periods.without_time_of_day(cells)).dictionary_encode())
+            elif column == columns.get("group_column") or column in label_columns:
+                self._texts[column].append(texts(cells).dictionary_encode())
+        if "id_column" in columns:
+            self.ids.append(tidy_ids(block.cells[columns["id_column"]]))
 
     def text_column(self, column: int) -> Labels:
-        def place(row: int) -> str:
-            return self.table.place(np.concatenate(self.parts["lines"])[row], column)
-
+        cells = pa.concat_arrays(self._texts[column])  # This merges the blocks' dictionaries.
         return Labels(
-            names=list(self._text_codes[column]), codes=np.concatenate(self.parts[column]), place=place
+            names=cells.dictionary.to_pylist(),
+            codes=cells.indices.to_numpy(),
+            place=lambda row: self.table.place(np.concatenate(self._lines)[row], column),
         )
 
 
@@ -177,17 +198,17 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
     return candidates
 
 
-def _binary_classes(texts: list[str], calibrator: Calibrator) -> tuple[str, ...]:
-    """Returns how classes 0 and 1 are spelled in a column whose distinct labels are `texts`."""
-    pair = usual_pair(texts)  # The (negative, positive) pair that they belong to, as ("no", "yes"), or empty.
+def _binary_classes(spellings: list[str], calibrator: Calibrator) -> tuple[str, ...]:
+    """Returns how classes 0 and 1 are spelled in a column whose distinct labels are `spellings`."""
+    pair = usual_pair(spellings)  # Their (negative, positive) pair, such as ("no", "yes"), or empty.
     if calibrator.multilabel:  # A multi-label column may use any usual pair but (-1, 1).
         return pair if pair and pair[0] != "-1" else ("0", "1")
     fitted = [name.casefold() for name in calibrator.class_names]
     fitted_pair = usual_pair(fitted)
-    if pair and fitted_pair and not set(map(str.casefold, texts)) <= set(fitted):
+    if pair and fitted_pair and not set(map(str.casefold, spellings)) <= set(fitted):
         # Another usual pair than the fit's, such as 0/1 for no/yes. Put it in the order of the fit's classes.
         return pair if fitted[1] == fitted_pair[1] else pair[::-1]
-    if pair == ("0", "1") and calibrator.positive == 1 and not set(texts) <= set(fitted):
+    if pair == ("0", "1") and calibrator.positive == 1 and not set(spellings) <= set(fitted):
         return pair  # The labels are class indices, and the fit's names came from --class_names.
     return calibrator.class_names
 
@@ -199,14 +220,15 @@ def _encoded_labels(cells: Labels, calibrator: Calibrator, probs: np.ndarray) ->
     encoded = np.full(len(probs), UNLABELLED, np.int32)
     if not len(known):
         return encoded
-    # Drop the spellings of missing labels, and renumber the others from 0.
-    # `cells.names` are the distinct spellings, and `cells.codes` is each row's index into them.
-    present = np.bincount(cells.codes[known], minlength=len(cells.names)) > 0
-    texts = [name for name, is_present in zip(cells.names, present, strict=True) if is_present]
-    new_code = present.cumsum(dtype=np.int32) - 1  # Each spelling's index into `texts`, if it is there.
-    labels = Labels(texts, new_code[cells.codes[known]], place=lambda row: cells.place(known[row]))
+    # The labels of those rows alone. `cells.codes` is each row's index into the distinct `cells.names`.
+    used_codes = np.flatnonzero(np.bincount(cells.codes[known]))
+    labels = Labels(
+        names=[cells.names[code] for code in used_codes],
+        codes=np.searchsorted(used_codes, cells.codes[known]),
+        place=lambda row: cells.place(known[row]),
+    )
     if calibrator.multilabel or len(calibrator.class_names) <= 2:
-        encoded[known] = Binary(_binary_classes(texts, calibrator)).encode_labels(labels)
+        encoded[known] = Binary(_binary_classes(labels.names, calibrator)).encode_labels(labels)
     else:
         task = task_for(calibrator.class_names)
         encoded[known] = class_indices(labels, task, predicted=probs.argmax(1)[known], first_label=None)
@@ -218,13 +240,6 @@ def _group_indices(cells: Labels) -> np.ndarray:
     # Spellings of one category, such as 3 and 3.0, are one group. `codes` is each row's index into `names`.
     _, group_of_name = np.unique(list(map(category, cells.names)), return_inverse=True)
     return group_of_name.astype(np.int32)[cells.codes]
-
-
-def _tracked_values(feature: Feature, contents: Contents) -> np.ndarray | None:
-    """Returns a block's `[N]` values of an input column, or None if its type is not watched for drift."""
-    return feature.tracked_values(
-        contents.column(contents.table.column(feature.column, flag="The reference"))
-    )
 
 
 def _reference_features(
@@ -263,82 +278,46 @@ def _reference_features(
     return [feature for feature in features if feature is not None]  # None for IDs, free text and constants.
 
 
-def _baseline(
+def _saved_baseline(deployment: Deployment, request: MonitorFlags) -> Baseline:
+    """Returns the summary of the reference that was saved with the calibrator or the run."""
+    if (reference := deployment.calibrator.reference) is None:
+        raise UserError(NO_REFERENCE)
+    if request.feature_columns:
+        raise UserError("--feature_columns needs the rows to compare them with: --reference.")
+    # The histograms are unweighted, so they describe the population only if the training rows do.
+    usable = deployment.model.input_type.columns if deployment.model and not reference.weight_column else ()
+    return Baseline(reference, inputs={feature.column: feature for feature in usable if feature.histogram})
+
+
+def _read_baseline(
     deployment: Deployment, request: MonitorFlags, source: object, new_file: _File, reserved: set
 ) -> Baseline:
-    """Summarises the reference rows `source`, or returns what was saved if there are none.
-
-    `reserved` names the columns that are not inputs, such as the labels and the time.
-    """
-    calibrator = deployment.calibrator
-    features = list(deployment.model.input_type.columns if deployment.model else ())
-    if source is None:
-        if calibrator.reference is None:
-            raise UserError(NO_REFERENCE)
-        if request.feature_columns:
-            raise UserError("--feature_columns needs the rows to compare them with: --reference.")
-        # The histograms are unweighted, so they describe the population only if the training rows do.
-        usable = () if calibrator.reference.weight_column else features
-        return Baseline(
-            calibrator.reference, inputs={feature.column: feature for feature in usable if feature.histogram}
-        )
+    """Summarises the reference rows `source`. `reserved` names the columns that are not inputs."""
     file = _File(deployment, source, request)
-    if request.feature_columns or (deployment.model is None):
+    if request.feature_columns or deployment.model is None:
         features = _reference_features(new_file, file, source, request, reserved)
-    weight_index = file.optional_column(file.weight_column)
-    group_index = file.optional_column(file.group_column)
-    # `file.parts` collects one array per block under each key, and `add` fills in "probs".
-    for contents in map(file.add, file.answers.blocks):
-        for feature in features:
-            if (values := _tracked_values(feature, contents)) is not None:
-                file.parts[feature.column, "input"].append(values)
-        if weight_index is not None:
-            file.parts["weights"].append(contents.weights(weight_index))
-        if group_index is not None:
-            file.add_text(group_index, contents.cells[group_index])
-    rows = NewRows(
-        file.pop_joined("probs"),
-        weights=None if weight_index is None else file.pop_joined("weights"),
-        groups=None if group_index is None else _group_indices(file.text_column(group_index)),
-    )
+    else:  # The run's own, without the histograms of its training rows.
+        features = [
+            dataclasses.replace(feature, histogram=None) for feature in deployment.model.input_type.columns
+        ]
+    columns = {  # The reference need not have these.
+        flag: file.table.column(name, f"--{flag}")
+        for flag, name in file.sampling_columns.items()
+        if name and file.table.find(name)
+    }
+    rows = file.read(columns, features)
     inputs = {  # The watched features, each with the histogram of its reference values.
         feature.column: dataclasses.replace(
-            feature,
-            histogram=feature.histogram_of(
-                file.pop_joined((feature.column, "input")), rows.weights, rows.effective
-            ),
+            feature, histogram=feature.histogram_of(rows.inputs[feature.column], rows.weights, rows.effective)
         )
         for feature in features
-        if (feature.column, "input") in file.parts
+        if feature.column in rows.inputs
     }
     # A sample is enough to summarise the scores of a large reference.
     rows = rows.take(sampled_rows(len(rows), most_rows(rows.probs[0].size)))
-    return Baseline(Reference.of(rows.probs, calibrator.positive, rows.weights, rows.groups), inputs)
-
-
-def _read_blocks(
-    file: _File, baseline: Baseline, columns: Mapping[str, int | None], label_columns: Sequence[int]
-) -> list[pa.Array]:
-    """Collects every block of the new rows in `file.parts`. Returns each block's IDs, if there are any.
-
-    `columns` has the index of the "time", "weight", "group" and "id" column, or None if there is none.
-    """
-    ids = []
-    for contents in map(file.add, file.answers.blocks):
-        # The columns that are kept as text.
-        for column in {*label_columns, columns["time"], columns["group"]} - {None}:
-            assert column is not None
-            cells = contents.cells[column]
-            file.add_text(column, periods.without_time_of_day(cells) if column == columns["time"] else cells)
-        if columns["weight"] is not None:
-            file.parts["weights"].append(contents.weights(columns["weight"]))
-        if columns["id"] is not None:
-            ids.append(tidy_ids(contents.cells[columns["id"]]))
-        for name, feature in baseline.inputs.items():
-            assert feature.histogram is not None
-            values = np.asarray(_tracked_values(feature, contents))
-            file.parts[name, "input"].append(feature.histogram.bins(values))
-    return ids
+    return Baseline(
+        Reference.of(rows.probs, deployment.calibrator.positive, rows.weights, rows.groups), inputs
+    )
 
 
 def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -> tuple[Baseline, NewData]:
@@ -347,50 +326,42 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         raise UserError("Give --labels and --id_column together.")
     calibrator = deployment.calibrator
     file = _File(deployment, sources.input, request)
-    name_by_role = {
-        "time": request.time_column,
-        "weight": file.weight_column,
-        "group": file.group_column,
-        "id": request.id_column,
+    name_by_flag = {
+        "time_column": request.time_column,
+        **file.sampling_columns,
+        "id_column": request.id_column,
     }
-    columns = {
-        role: file.table.column(name, f"--{role}_column") if name else None
-        for role, name in name_by_role.items()
-    }
+    columns = {flag: file.table.column(name, f"--{flag}") for flag, name in name_by_flag.items() if name}
     label_table = file.table if sources.labels is None else open_source(sources.labels)
     label_columns = _label_columns(label_table, deployment, request)
     label_names = [label_table.header[column] for column in label_columns]
-    # Columns with another role, which are not watched for drift.
-    reserved = {*name_by_role.values(), *label_names, getattr(calibrator.reference, "label_column", None)}
-    baseline = _baseline(deployment, request, sources.reference, file, reserved)
-    ids = _read_blocks(file, baseline, columns, label_columns if sources.labels is None else ())
+
+    if sources.reference is None:
+        baseline = _saved_baseline(deployment, request)
+    else:
+        reserved = {*name_by_flag.values(), *label_names, getattr(calibrator.reference, "label_column", None)}
+        baseline = _read_baseline(deployment, request, sources.reference, file, reserved)
+    rows = file.read(columns, baseline.inputs.values(), label_columns if sources.labels is None else ())
     notes = file.answers.notes()
 
     # The labels are in the same file, or else joined from a table of their own.
     if request.id_column is None:
         cells_by_label = list(map(file.text_column, label_columns))
-    elif not label_columns:
-        raise label_table.fail("Name the labels with --label_column.")
     else:
-        joined, join_notes = join_labels(pa.concat_arrays(ids), label_table, request.id_column, label_columns)
-        cells_by_label = [Labels(*distinct(cells), place=lambda _: label_table.name) for cells in joined]
-        notes += join_notes
-    probs = file.pop_joined("probs")
+        cells_by_label, note = join_labels(
+            pa.concat_arrays(file.ids), label_table, request.id_column, label_columns
+        )
+        notes.append(note)
     # `probs` is `[N, L, K]`. It only helps to read multi-class labels, and for those L is 1.
-    labels = [_encoded_labels(cells, calibrator, probs[:, 0]) for cells in cells_by_label]
-    rows = NewRows(
-        probs,
-        decisions=file.pop_joined("decisions") if calibrator.rule else None,
-        labels=np.column_stack(labels) if labels else None,
-        weights=None if columns["weight"] is None else file.pop_joined("weights"),
-        groups=None if columns["group"] is None else _group_indices(file.text_column(columns["group"])),
-        inputs={name: file.pop_joined((name, "input")) for name in baseline.inputs},
-    )
+    labels = [_encoded_labels(cells, calibrator, rows.probs[:, 0]) for cells in cells_by_label]
+    rows = dataclasses.replace(rows, labels=np.column_stack(labels) if labels else None)
 
-    if columns["time"] is None:
-        period_names, period_of_row = periods.by_count(len(rows), request.period_rows or len(rows))
+    if "time_column" in columns:
+        period_names, period_of_row = periods.by_time(
+            file.text_column(columns["time_column"]), request.period
+        )
     else:
-        period_names, period_of_row = periods.by_time(file.text_column(columns["time"]), request.period)
+        period_names, period_of_row = periods.by_count(len(rows), request.period_rows or len(rows))
     if rows.weights is not None:
         if not rows.weights.any():
             raise UserError(f"Every row of {file.table.name} has weight 0.")
@@ -398,19 +369,9 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         rows, period_of_row = rows.take(has_weight), period_of_row[has_weight]
     columns_read: dict[str, list] = {
         "Labels": label_names,
-        "Weights": [file.weight_column],
+        "Weights": [name_by_flag["weight_column"]],
         "Input columns": list(baseline.inputs),
     }
-    notes += [
-        f"{role}: {listed(list(map(str, titles)), most=30)}"
-        for role, titles in columns_read.items()
-        if any(titles)
-    ]
-    return baseline, NewData(
-        rows,
-        period_names,
-        periods=period_of_row,
-        label_columns=label_names,
-        sampling_columns={"weight_column": file.weight_column, "group_column": file.group_column},
-        notes=notes,
-    )
+    notes += [f"{role}: {listed(titles, most=30)}" for role, titles in columns_read.items() if any(titles)]
+    as_found = dataclasses.replace(request, label_columns=label_names, **file.sampling_columns)
+    return baseline, NewData(rows, period_names, period_of_row, request=as_found, notes=notes)

@@ -9,7 +9,7 @@ from adacal_jax.posthoc import Calibrator
 from adacal_jax.reporting.analysis.verdict import percent
 from adacal_jax.reporting.rendering.summary import Finding, Instruction
 from adacal_jax.serving.monitor.flags import MonitorFlags
-from adacal_jax.serving.monitor.reading import Baseline, NewData
+from adacal_jax.serving.monitor.reading import Baseline
 from adacal_jax.serving.monitor.series import Period, by_class
 
 TITLES = {
@@ -156,22 +156,26 @@ def _rule_flags(calibrator: Calibrator) -> list[str]:
     return [f"--cost_false_negative={missed:g}", f"--cost_false_positive={false_alarm:g}", *referral]
 
 
-def _refit_command(request: MonitorFlags, calibrator: Calibrator, data: NewData) -> str:
+def _refit_command(request: MonitorFlags, calibrator: Calibrator) -> str:
     """Returns the `adacal evaluate` command that fits a calibrator like this one on the monitored file."""
     columns = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
     from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
     values: dict[str, str | None] = {}  # By flag. Those that are empty are left out.
     if not str(request.input).lower().endswith(".npz"):  # An .npz file has no columns to name.
         values["score_column" if len(columns) == 1 else "class_columns"] = ",".join(columns)
-        values["label_columns" if calibrator.multilabel else "label_column"] = ",".join(data.label_columns)
+        values["label_columns" if calibrator.multilabel else "label_column"] = ",".join(
+            request.label_columns or ()
+        )
     if not calibrator.multilabel:
         is_binary = len(calibrator.class_names) == 2
         values["positive_label"] = calibrator.class_names[calibrator.positive] if is_binary else None
         values["ignore_label"] = "nan"  # Skips the rows that have no label yet.
     values |= {
         "calibrate_by": ",".join(cut.column for cut in calibrator.cuts),
-        **data.sampling_columns,  # "weight_column" and "group_column".
-        **{flag: getattr(request, flag) for flag in ("encoding", "delimiter", "sheet")},
+        **{
+            flag: getattr(request, flag)
+            for flag in ("weight_column", "group_column", "encoding", "delimiter", "sheet")
+        },
     }
     flags = [
         f"--predictions={request.input}",
@@ -184,13 +188,13 @@ def _refit_command(request: MonitorFlags, calibrator: Calibrator, data: NewData)
     return f"adacal evaluate {shlex.join(flags)}"
 
 
-def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator, data: NewData) -> str:
+def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator) -> str:
     """Returns the commands that write a run's predictions for the monitored file, and calibrate those."""
     predict_flags = [f"--workdir={request.workdir}", f"--input={request.input}", "--output=scored.csv"]
     evaluate_flags = [
         "--predictions=scored.csv",
         f"--class_columns={','.join(calibrator.output_columns(len(calibrator.class_names)))}",
-        f"--label_column={data.label_columns[0]}",
+        f"--label_column={','.join(request.label_columns or ())}",
         *_rule_flags(calibrator),
         "--ignore_label=nan",
         "--output=refitted",
@@ -198,9 +202,7 @@ def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator, data
     return f"adacal predict {shlex.join(predict_flags)} && adacal evaluate {shlex.join(evaluate_flags)}"
 
 
-def advice(
-    periods: list[Period], calibrator: Calibrator, data: NewData, request: MonitorFlags
-) -> Instruction:
+def advice(periods: list[Period], calibrator: Calibrator, request: MonitorFlags) -> Instruction:
     """Says whether to refit, and gives the command."""
     latest, labelled = periods[-1], [period for period in periods if period.labelled_rows]
     if labelled and labelled[-1].miscalibrated:
@@ -211,11 +213,9 @@ def advice(
             return Instruction(f"Fit the calibrator again, on {rows} with their labels.")
         if request.workdir:
             text = f"Train again on {rows}, or recalibrate: write the run's predictions, and evaluate them."
-            return Instruction(text, _recalibrate_run_command(request, calibrator, data))
+            return Instruction(text, _recalibrate_run_command(request, calibrator))
         hint = "" if since is periods[0] else " (remove the earlier rows from the file first)"
-        return Instruction(
-            f"Refit the calibrator on {rows}{hint}:", _refit_command(request, calibrator, data)
-        )
+        return Instruction(f"Refit the calibrator on {rows}{hint}:", _refit_command(request, calibrator))
     if not latest.drifted:
         return Instruction("Nothing in the latest period calls for a refit.")
     if latest.labelled_rows:
