@@ -2,12 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from chex import ArrayTree
 
 from adacal_jax import metrics
 from adacal_jax.controller import Controller
@@ -22,32 +19,9 @@ from adacal_jax.training.state import TrainState
 _FLOOR_VALUES = 500_000  # The noise floor is simulated from about this many outcomes.
 
 
-class Validation(NamedTuple):
-    """The validation split's `[N, K]` logits, with its labels, sample weights and group indices."""
-
-    logits: jax.Array
-    labels: np.ndarray
-    weights: np.ndarray | None
-    groups: np.ndarray | None
-
-    @classmethod
-    def of(cls, logits: jax.Array, split: Split) -> "Validation":
-        groups = split.notes.groups
-        if groups is not None:
-            _, groups = np.unique(groups, return_inverse=True)  # Numbers the group IDs from 0.
-        return cls(logits, labels=split.y, weights=split.notes.weights, groups=groups)
-
-
-class EpochInfo(NamedTuple):
-    """The strength that the epoch trained with, and the validation metrics after it."""
-
-    strength: ArrayTree
-    metrics: dict[str, jax.Array]
-
-
-def epoch_metrics(validation: Validation, num_bins: int) -> dict[str, jax.Array]:
-    """Computes the metrics that a run logs. They are NaN if a logit is."""
-    logits, labels, weights, groups = validation
+def epoch_metrics(logits: jax.Array, split: Split, num_bins: int) -> dict[str, jax.Array]:
+    """Computes the metrics that a run logs, from the split's `[N, K]` logits. They are NaN if a logit is."""
+    labels, weights = split.y, split.notes.weights
     inputs = prepare(logits, labels, from_logits=True, weights=weights)
     top = inputs.top().with_counts()  # Each row's top-label confidence, and whether it was right.
     bin_sums = BinSums.of(top, equal_width_edges(num_bins))
@@ -56,7 +30,7 @@ def epoch_metrics(validation: Validation, num_bins: int) -> dict[str, jax.Array]
     draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)
     floor = metrics.noise_floor(
         jax.random.key(0), logits, labels, num_bins=num_bins, num_draws=draws, from_logits=True,
-        weights=weights, groups=groups,
+        weights=weights, groups=split.notes.groups,
     )  # fmt: skip
     # Means of per-row scores (accuracy, NLL, ...), then the metrics of equal-width bins (ECE, MCE, ...).
     values = {name: top.mean(score(inputs, top)) for name, score in SCORES.items()}
@@ -65,21 +39,22 @@ def epoch_metrics(validation: Validation, num_bins: int) -> dict[str, jax.Array]
     return top.guard({"count": top.count, **values, "noise_floor": floor.mean})
 
 
-def make_end_epoch(
-    signal: Signal, controller: Controller, num_bins: int
-) -> Callable[[TrainState, Validation], tuple[TrainState, EpochInfo]]:
-    """Returns a pure function `(state, validation) -> (state, info)`, not yet jitted."""
+def make_end_epoch(signal: Signal, controller: Controller, val: Split, num_bins: int) -> Callable:
+    """Returns a pure function, not yet jitted, that gives the steered state and the metrics of `val`."""
 
-    def end_epoch(state: TrainState, validation: Validation) -> tuple[TrainState, EpochInfo]:
+    def end_epoch(
+        state: TrainState, batch_logits: list[jax.Array], order: jax.Array
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        logits = jnp.concatenate(batch_logits)[order]  # `Predictor.queued` gives these two.
         # `before` and `after` are both (strength, the controller's state).
         before = (state.strength, state.controller)
-        measured = signal(validation.logits, jnp.asarray(validation.labels))
+        measured = signal(logits, jnp.asarray(val.y))
         after = tuple(controller.update(measured, state.controller, state.strength))
         if jax.tree.map(jnp.shape, after) != jax.tree.map(jnp.shape, before):
             raise UserError("The method's controller changed the shape of its strength or state.")
         # Keep the dtypes too, so that the train step is not compiled again.
         strength, controller_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
-        info = EpochInfo(strength=state.strength, metrics=epoch_metrics(validation, num_bins))
-        return dataclasses.replace(state, strength=strength, controller=controller_state), info
+        steered = dataclasses.replace(state, strength=strength, controller=controller_state)
+        return steered, epoch_metrics(logits, val, num_bins)
 
     return end_epoch

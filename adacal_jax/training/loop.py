@@ -18,7 +18,7 @@ from adacal_jax.data.images.augment import AUGMENTATIONS, standardize
 from adacal_jax.devices import to_host
 from adacal_jax.errors import UserError
 from adacal_jax.training.dispatch import Dispatcher
-from adacal_jax.training.end_epoch import EpochInfo, Validation, make_end_epoch
+from adacal_jax.training.end_epoch import make_end_epoch
 from adacal_jax.training.setup import Setup, seed_keys
 from adacal_jax.training.state import Average, Epoch, Snapshot, TrainState, Weights, first_state
 from adacal_jax.training.step import make_train_step
@@ -67,8 +67,7 @@ class Trainer:
         is_in_memory = isinstance(splits.val.x, np.ndarray)
         self._val_batches = list(self.predictor.batches(splits.val.x)) if is_in_memory else None
         signal, self._controller = settings.method.control(_plan(setup))
-        self._end_epoch = make_end_epoch(signal, self._controller, settings.num_bins)
-        self._jitted_end = devices.jit(self._end_epoch_on_batches)
+        self._end_epoch = devices.jit(make_end_epoch(signal, self._controller, splits.val, settings.num_bins))
         self._jitted_statistics = devices.jit(self._statistics_of_batch)
         self._jitted_mean = devices.jit(averaging.mean_of)
 
@@ -97,23 +96,22 @@ class Trainer:
         inputs = standardize(stacked[index], weights.statistics)
         return averaging.of_one_batch(forward, weights.batch_stats, inputs)
 
-    def _with_average_statistics(self, state: TrainState, epoch: int) -> TrainState:
-        """Recomputes batch norm's statistics for the averaged weights, which those of training do not fit."""
+    def _with_usable_average(self, state: TrainState, epoch: int) -> TrainState:
+        """Prepares the averaged weights, if there are any, to be validated and served after `epoch`."""
+        settings = self._setup.settings
+        if state.average and epoch == settings.epochs and settings.optimizer.schedule == "linear":
+            # The learning rate is now zero, so the weights have settled, and their average only lags.
+            return dataclasses.replace(state, average=Average(state.params, state.batch_stats))
         if state.average is None or not jax.tree.leaves(state.batch_stats):
             return state
+        # Batch norm's statistics from training do not fit the averaged weights, so recompute them.
         weights = state.weights._replace(batch_stats=state.batch_stats)
         batches = (
             (chunk.batches.inputs, k) for chunk in self.batches.epoch(epoch) for k in range(chunk.steps)
         )
-        needed = itertools.islice(batches, math.ceil(_STATISTICS_EXAMPLES / self._setup.settings.batch_size))
+        needed = itertools.islice(batches, math.ceil(_STATISTICS_EXAMPLES / settings.batch_size))
         batch_stats = self._jitted_mean([self._jitted_statistics(weights, *batch) for batch in needed])
         return dataclasses.replace(state, average=state.average._replace(batch_stats=batch_stats))
-
-    def _end_epoch_on_batches(
-        self, state: TrainState, logits: list[jax.Array], order: jax.Array
-    ) -> tuple[TrainState, EpochInfo]:
-        """Joins the validation batches' logits, puts them in the rows' `order`, and ends the epoch."""
-        return self._end_epoch(state, Validation.of(jnp.concatenate(logits)[order], self._setup.splits.val))
 
     def epochs(
         self, snapshot: Snapshot, on_steps: Callable[[int], None] = lambda steps: None
@@ -126,15 +124,12 @@ class Trainer:
             started = time.monotonic()
             # The steps reuse their state's memory, and a copy keeps the last snapshot valid.
             state, loss = self.dispatcher.run(copy(state), self.batches.epoch(epoch), on_steps)
-            if state.average and epoch == settings.epochs and settings.optimizer.schedule == "linear":
-                # The learning rate is now zero, so the weights have settled, and their average only lags.
-                state = dataclasses.replace(state, average=Average(state.params, state.batch_stats))
-            else:
-                state = self._with_average_statistics(state, epoch)
+            state = self._with_usable_average(state, epoch)
+            strength = state.strength if settings.method.has_strength else None  # Before it is steered.
             val_batches = self._val_batches or self.predictor.batches(splits.val.x)
-            state, info = self._jitted_end(state, *self.predictor.queued(state.weights, val_batches))
-            loss, info = to_host((loss, info))
-            if not np.isfinite([loss, info.metrics["nll"]]).all():
+            state, metrics = self._end_epoch(state, *self.predictor.queued(state.weights, val_batches))
+            loss, strength, metrics = to_host((loss, strength, metrics))
+            if not np.isfinite([loss, metrics["nll"]]).all():
                 raise UserError(
                     f"The loss became NaN or infinite in epoch {epoch}. Earlier checkpoints are kept. Lower "
                     "learning_rate, or set clip_norm."
@@ -144,9 +139,9 @@ class Trainer:
                 last_wrong = np.where(is_correct, last_wrong, epoch)
             record = Epoch(
                 epoch=epoch,
-                strength=info.strength if settings.method.has_strength else None,
+                strength=strength,
                 train_loss=float(loss),
-                val=info.metrics,
+                val=metrics,
                 seconds=time.monotonic() - started,
             )
             history = [*history, jsonable(record)]

@@ -12,7 +12,7 @@ from adacal_jax.data.dataset import Annotations, Split
 from adacal_jax.data.splitting import stratified
 from adacal_jax.training import frozen
 from adacal_jax.training.callbacks import Callbacks
-from adacal_jax.training.end_epoch import Validation, epoch_metrics
+from adacal_jax.training.end_epoch import epoch_metrics
 from adacal_jax.training.familiarity import MAX_HELD_OUT, MAX_STORED, Familiarity, fit_familiarity
 from adacal_jax.training.probe import Probe, fit_probe
 from adacal_jax.training.setup import FittedModel, Setup
@@ -92,7 +92,7 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
     rows = _concatenated([split._replace(x=extractor.of(split.x, name)) for name, split in fitted_on.items()])
     test_features = extractor.of(splits.test.x, "test")
     probe = _probe(setup, rows, callbacks)
-    score = jax.jit(lambda logits: epoch_metrics(Validation.of(logits, rows), settings.num_bins))
+    score = jax.jit(lambda logits: epoch_metrics(logits, rows, settings.num_bins))
     record = Epoch(
         epoch=1,
         strength=None,
