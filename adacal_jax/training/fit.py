@@ -17,20 +17,14 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
     Args:
       setup: the result of `set_up`.
       callbacks: hooks to resume, checkpoint and show progress.
-
-    Returns:
-      The fitted model. With `freeze`, its weights are the frozen backbone's and the trained head's.
     """
     callbacks = callbacks or Callbacks()
     if setup.settings.method.probe:
         return probing.fit_linear_probe(setup, callbacks)
-    trainable = setup  # With `freeze`, only the head, with the backbone's features as its inputs.
     if setup.settings.freeze:
-        extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
-        head, weights, features = frozen.head_on_features(setup.model, setup.weights, setup.splits, extractor)
-        trainable = setup._replace(model=head, weights=weights, splits=features)
+        setup = frozen.head_on_features(setup, callbacks)
 
-    trainer = Trainer(trainable)
+    trainer = Trainer(setup)
     snapshot = callbacks.on_start(trainer.first_snapshot())
     # Fine-tuning may start from a linear probe's head. A resumed run, which has a history, has one already.
     if setup.settings.from_probe and not snapshot.history:
@@ -38,7 +32,7 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
     for snapshot in trainer.epochs(snapshot, callbacks.on_steps):  # noqa: B020
         callbacks.on_epoch(snapshot)
     snapshot = snapshot._replace(state=to_host(snapshot.state))
-    weights, splits = snapshot.state.weights, trainable.splits
+    weights, splits = snapshot.state.weights, setup.splits
     device_weights = setup.devices.put(weights)
 
     # Unfamiliar inputs are flagged by their features, so compute those of the test split and of samples of
@@ -51,10 +45,8 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
         train_x, val_x = extractor.of(train_x, "train"), extractor.of(val_x, "val")
         test_x = extractor.of(test_x, "test")
     return FittedModel(
-        model=setup.model,
-        weights=frozen.with_head(setup.weights, weights) if setup.settings.freeze else weights,
         snapshot=snapshot,
-        val=setup.splits.val,
+        val=splits.val,
         val_logits=trainer.predictor(device_weights, splits.val.x),
         test_logits=trainer.predictor(device_weights, splits.test.x),
         test_features=np.asarray(test_x),

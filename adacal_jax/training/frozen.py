@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from adacal_jax.data.array_encoder import Array
-from adacal_jax.data.dataset import Splits
 from adacal_jax.data.images.streamed import Inputs
 from adacal_jax.data.splitting import finished
 from adacal_jax.models import Classifier
@@ -41,10 +40,9 @@ class FrozenFeatures:
         return np.concatenate(blocks)
 
 
-def head_on_features(
-    model: Classifier, weights: Weights, splits: Splits, extractor: FrozenFeatures
-) -> tuple[Classifier, Weights, Splits]:
-    """Computes the features of every split. Returns the head as a model, its weights, and those features."""
+def head_on_features(setup: Setup, callbacks: Callbacks) -> Setup:
+    """Returns a setup whose model is the head alone, and whose splits hold the backbone's features."""
+    splits, extractor = setup.splits, FrozenFeatures(setup, setup.weights, callbacks)
     by_name = {name: getattr(splits, name) for name in ("train", "val", "test")}
     by_name = {name: split._replace(x=extractor.of(split.x, name)) for name, split in by_name.items()}
     train_features = by_name["train"].x
@@ -55,12 +53,14 @@ def head_on_features(
     )
     # All features share one std (1 if they are all constant), so that a rarely active one is not amplified.
     feature_splits.statistics["std"][:] = np.sqrt(np.mean(train_features.var(0))) or 1
-    return (
-        Classifier(Features(), model.num_classes),
-        Weights(
-            params={"head": weights.params["head"]}, batch_stats={}, statistics=feature_splits.statistics
+    return setup._replace(
+        model=Classifier(Features(), setup.model.num_classes),
+        weights=Weights(
+            params={"head": setup.weights.params["head"]},
+            batch_stats={},
+            statistics=feature_splits.statistics,
         ),
-        feature_splits,
+        splits=feature_splits,
     )
 
 

@@ -104,8 +104,6 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
     if not resumed.history:
         callbacks.on_epoch(snapshot)
     return FittedModel(
-        model=setup.model,
-        weights=frozen.with_head(setup.weights, snapshot.state.weights),
         snapshot=snapshot,
         val=rows,
         val_logits=probe.held_out_logits,

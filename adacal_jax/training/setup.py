@@ -117,12 +117,11 @@ class FittedModel(NamedTuple):
     """The result of `fit`.
 
     Attributes:
+      snapshot: the last epoch's. With `freeze`, its state has only the head.
       val: the rows of `val_logits`. A linear probe has out-of-fold logits for all its rows.
       familiarity: what flags inputs unlike the training data.
     """
 
-    model: Classifier
-    weights: Weights
     snapshot: Snapshot
     val: Split
     val_logits: np.ndarray
