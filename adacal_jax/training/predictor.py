@@ -17,6 +17,7 @@ from adacal_jax.models import Classifier
 from adacal_jax.training.state import Weights
 
 _MAX_BATCH = 128  # For each device.
+Batch = tuple[np.ndarray, jax.Array]  # The indices of some rows, and their inputs on the devices.
 
 
 class Outputs(NamedTuple):
@@ -53,36 +54,30 @@ def ensemble_logits(members: Sequence[Any]) -> Any:
     return jax.nn.logsumexp(jax.nn.log_softmax(jnp.stack(members)), axis=0) - math.log(len(members))
 
 
-class Batch(NamedTuple):
-    """Inputs on the devices, and the rows that they came from. Any further inputs are padding."""
-
-    rows: np.ndarray
-    inputs: jax.Array
-
-
 class Predictor:
     """Applies `function(weights, inputs)` in batches of a few shapes, each of which is compiled once."""
 
     def __init__(self, function: Callable, devices: Devices, batch_size: int, input_type: InputType):
-        self.on_batch = devices.jit(function)
+        self._on_batch = devices.jit(function)
         self._devices, self._input_type = devices, input_type
         rows_per_device = min(math.ceil(batch_size / devices.mesh.size), _MAX_BATCH)
         self._batch_size = rows_per_device * devices.mesh.size
 
-    def _padded(self, batch: np.ndarray, size: int) -> jax.Array:
-        """Pads `batch` to `size` rows by repeating its last row, and shards it across the devices."""
-        return self._devices.put(batch[np.minimum(np.arange(size), len(batch) - 1)], sliced=True)
+    def _padded(self, rows: np.ndarray, inputs: np.ndarray, size: int) -> Batch:
+        """Pads a batch to `size` rows by repeating its last row, and shards it across the devices."""
+        picked = np.minimum(np.arange(size), len(rows) - 1)
+        return rows[picked], self._devices.put(inputs[picked], sliced=True)
 
     def batches(self, x: Inputs) -> Iterator[Batch]:
         """Yields each batch's row indices in `x`, and its inputs, padded and on the devices."""
         if (lengths := self._input_type.lengths(x)) is not None:  # Texts are batched by their length.
             for rows, size, length in inference_batches(lengths, self._devices.mesh.size):
-                yield Batch(rows, self._padded(np.asarray(x)[rows, :length], size))
+                yield self._padded(rows, np.asarray(x)[rows, :length], size)
             return
         # A single row is padded only to one row for each device, not to a whole batch.
         size = self._batch_size if len(x) > 1 else self._devices.mesh.size
         for start, batch in zip(range(0, len(x), size), in_batches(x, size), strict=True):
-            yield Batch(start + np.arange(len(batch)), self._padded(batch, size))
+            yield self._padded(start + np.arange(len(batch)), batch, size)
 
     def queued(self, weights: object, batches: Iterable[Batch]) -> tuple[list, np.ndarray]:
         """Queues the function on every batch, without waiting for the devices.
@@ -91,15 +86,12 @@ class Predictor:
           Each batch's result, and indices `order`: `concatenate(results)[order]` drops the padding, and puts
           the rows in their original order.
         """
-        results, rows, positions = [], [], []
-        offset = 0  # Where the batch starts in the concatenated results, padding included.
-        for batch in batches:
-            results.append(self.on_batch(weights, batch.inputs))
-            rows.append(batch.rows)
-            positions.append(offset + np.arange(len(batch.rows)))
-            offset += len(batch.inputs)
-        # Sort the real rows' positions in the results by their original row index.
-        return results, np.concatenate(positions)[np.argsort(np.concatenate(rows))]
+        results, rows = [], []
+        for batch_rows, inputs in batches:
+            results.append(self._on_batch(weights, inputs))
+            rows.append(batch_rows)
+        _, order = np.unique(np.concatenate(rows), return_index=True)  # Where each row first appears.
+        return results, order
 
     def __call__(self, weights: object, x: Inputs) -> Any:
         """Returns the function's result for all rows, as NumPy arrays."""
