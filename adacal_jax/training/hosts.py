@@ -26,8 +26,6 @@ class LeadProcess(NamedTuple):
         Process 0 would not do, because a TPU pod renumbers its hosts at each start. Every process must call
         this.
         """
-        if jax.process_count() == 1:
-            return cls(0)
         return cls(int(np.argmax(multihost_utils.process_allgather(np.int32(progress)))))
 
     @property

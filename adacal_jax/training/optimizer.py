@@ -71,20 +71,9 @@ def build_optimizer(
     return clipped(OPTIMIZERS[name].build(schedule, float(rates.max()), weight_decay), clip_norm)
 
 
-class Probe(NamedTuple):
-    """The measured behaviour of a user-supplied optimiser, whose hyperparameters optax does not expose.
-
-    Attributes:
-      rates: the size of each update under a constant gradient, `[epochs, steps]`. It stands in for the
-        learning rate.
-      signature: a fingerprint that differs between optimisers, and between their hyperparameters.
-    """
-
-    rates: np.ndarray
-    signature: list[float]
-
-
-def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: int, steps: int) -> Probe:
+def probe(
+    optimizer: optax.GradientTransformation, params: ArrayTree, epochs: int, steps: int
+) -> tuple[np.ndarray, list[float]]:
     """Runs an optimiser on dummy parameters and synthetic gradients, to measure its update sizes.
 
     Args:
@@ -94,8 +83,9 @@ def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: in
       steps: the number of optimiser steps per epoch.
 
     Returns:
-      A `Probe`: the update sizes as `rates` `[epochs, steps]`, and a `signature` that identifies the
-      optimiser and its hyperparameters.
+      The size of each update under a constant gradient, `[epochs, steps]`, which stands in for the learning
+      rate that optax does not expose; and a signature that differs between optimisers, and between their
+      hyperparameters.
     """
     # The dummy parameters have one element each.
     ones = jax.tree.map(lambda leaf: jnp.ones((1,) * leaf.ndim, jnp.float32), params)
@@ -122,11 +112,9 @@ def probe(optimizer: optax.GradientTransformation, params: ArrayTree, epochs: in
     erratic = [
         np.asarray(update_sizes(erratic_gradients * scale, np.float32(1)), np.float64) for scale in (1, 1e-6)
     ]
-    return Probe(
-        rates=steady.reshape(epochs, steps),
-        signature=[  # The mean update in each third of each trial.
-            float(third.mean())
-            for trial in (steady, *erratic)
-            for third in np.array_split(trial, min(3, total_steps))
-        ],
-    )
+    signature = [  # The mean update in each third of each trial.
+        float(third.mean())
+        for trial in (steady, *erratic)
+        for third in np.array_split(trial, min(3, total_steps))
+    ]
+    return steady.reshape(epochs, steps), signature

@@ -142,17 +142,15 @@ def test_sgd_is_nesterov_with_clipping_then_coupled_decay():
 
 def test_an_own_optimizer_shows_its_schedule_and_its_settings():
     params, schedule = {"w": np.zeros((3, 3)), "b": np.zeros(3)}, optax.cosine_decay_schedule(1e-3, 40)
-    found = probe(optax.adam(schedule), params, 4, 10)
-    assert found.rates.ravel() == approx(learning_rates("cosine", 1e-3, 4, 10).ravel(), abs=1e-6)
+    rates, signature = probe(optax.adam(schedule), params, 4, 10)
+    assert rates.ravel() == approx(learning_rates("cosine", 1e-3, 4, 10).ravel(), abs=1e-6)
     others = (
         optax.adam(1e-3),
         optax.adamw(schedule, weight_decay=0.1),
         optax.adam(schedule, b1=0.8),
         optax.lion(schedule),
     )
-    assert not any(
-        probe(other, params, 4, 10).signature == approx(found.signature, rel=1e-3) for other in others
-    )
+    assert not any(probe(other, params, 4, 10)[1] == approx(signature, rel=1e-3) for other in others)
 
 
 def test_an_epoch_donates_its_state_and_never_waits_for_an_accelerator(monkeypatch):
