@@ -30,13 +30,9 @@ class Probe(NamedTuple):
 
     head: dict[str, np.ndarray]
     held_out_logits: np.ndarray
+    held_out_nll: float
     penalty: float
     train_loss: float
-
-
-class _Candidate(NamedTuple):
-    nll: float  # Out-of-fold, after a temperature.
-    probe: Probe
 
 
 class _Problem(NamedTuple):
@@ -125,6 +121,79 @@ def stratified_folds(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarra
     return (place_of_group % FOLDS)[group_of_row]
 
 
+class _CrossValidation:
+    """Fits a penalty without each fold, and on all the rows. It takes the arguments of `fit_probe`."""
+
+    def __init__(
+        self,
+        features: np.ndarray,
+        labels: np.ndarray,
+        num_classes: int,
+        weights: np.ndarray | None,
+        groups: np.ndarray | None,
+    ):
+        self._labels, self._mean = labels, features.mean(0)
+        centred = features - self._mean
+        # Rotate to the principal components, as uncorrelated features are easy to precondition, and scale
+        # them to a mean squared length of 1. A last column of ones carries the bias.
+        variances, rotation = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(features))
+        total_variance = max(variances.sum(), 1e-30)
+        self._rotation = (rotation / np.sqrt(total_variance)).astype(np.float32)
+        self._design = np.column_stack([centred @ self._rotation, np.ones(len(features), np.float32)])
+        # A rough diagonal of the NLL's Hessian, for preconditioning: each column's mean square, times a guess
+        # of 0.25 / K for p (1 - p).
+        self._curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
+        # The sample weights, scaled to count examples. The zeros are dummy logits, which exclude no row.
+        self._counts = row_weights(np.zeros((len(labels), 1)), labels, weights)
+        self._folds = stratified_folds(labels, groups)
+        # `[FOLDS + 1, N]` each fit's row weights. Fit k holds out fold k, and the last fit has every row.
+        self._shares = self._counts * (self._folds != np.arange(FOLDS + 1)[:, None])
+        self._shares /= np.maximum(self._shares.sum(1, keepdims=True), 1e-30)
+        self._on_device = (
+            jnp.asarray(self._design),
+            jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels]),
+        )
+
+    def probes(self, tried: np.ndarray) -> list[Probe]:
+        """Fits the `[P]` penalties `tried` together, and returns the probe of each."""
+        # `[P, D + 1]`: each penalty repeated for every feature, and then the bias's.
+        penalties = np.column_stack(
+            [np.outer(tried, np.ones(len(self._mean))), np.full(len(tried), _BIAS_PENALTY)]
+        )
+        # Each penalty has `FOLDS + 1` fits. Their NLL is a mean, not a sum, so the penalty is divided too.
+        penalties = penalties.repeat(FOLDS + 1, axis=0) / self._counts.sum()
+        problems = _Problem(
+            shares=jnp.asarray(np.tile(self._shares, (len(tried), 1)), jnp.float32),
+            penalties=jnp.asarray(penalties, jnp.float32),
+            unit=jnp.asarray((self._curvatures + penalties) ** -0.5, jnp.float32),
+        )
+        kernels = np.split(_solve(*self._on_device, problems), len(tried))
+        return list(map(self._scored, tried, kernels))
+
+    def _scored(self, penalty: float, kernels: np.ndarray) -> Probe:
+        """Returns a penalty's head for the original features, with its out-of-fold logits and NLL.
+
+        `kernels` is `[FOLDS + 1, D + 1, K]`: the fit without each fold, then the fit on all the rows, whose
+        row weights are `shares[FOLDS]`. A kernel's last row is the bias.
+        """
+        labels, on_all_rows = self._labels, kernels[FOLDS]
+        logits = np.empty((len(labels), kernels.shape[-1]), np.float32)
+        for fold in range(FOLDS):
+            logits[self._folds == fold] = self._design[self._folds == fold] @ kernels[fold]
+        log_probs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
+        temperature = float(fit_temperature(Sample(log_probs, labels, self._counts))["temperature"])
+        slopes, intercept = on_all_rows[:-1], on_all_rows[-1]
+        # The fit saw `(features - mean) @ rotation`. Fold that and the temperature into the head.
+        kernel = self._rotation @ slopes / temperature
+        return Probe(
+            head={"kernel": kernel, "bias": intercept / temperature - self._mean @ kernel},
+            held_out_logits=logits / temperature,
+            held_out_nll=float(self._shares[FOLDS] @ losses(log_probs / temperature, labels)),
+            penalty=penalty,
+            train_loss=float(self._shares[FOLDS] @ losses(self._design @ on_all_rows, labels)),
+        )
+
+
 def fit_probe(
     features: np.ndarray,
     labels: np.ndarray,
@@ -143,71 +212,18 @@ def fit_probe(
       groups: `[N]` group IDs. A group stays in one fold.
       progress: called with a line on each penalty.
     """
-    mean = features.mean(0)
-    centred = features - mean
-    # Rotate to the principal components, as uncorrelated features are easy to precondition, and scale them
-    # to a mean squared length of 1. A last column of ones carries the bias.
-    variances, rotation = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(features))
-    total_variance = max(variances.sum(), 1e-30)
-    rotation = (rotation / np.sqrt(total_variance)).astype(np.float32)
-    design = np.column_stack([centred @ rotation, np.ones(len(features), np.float32)])
-    # A rough diagonal of the NLL's Hessian, for preconditioning: each column's mean square, times a guess of
-    # 0.25 / K for p (1 - p).
-    curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
-    # The sample weights, scaled to count examples. The zeros are dummy logits, which exclude no row.
-    counts = row_weights(np.zeros((len(labels), 1)), labels, weights)
-    folds = stratified_folds(labels, groups)
-    # `[FOLDS + 1, N]` each fit's row weights. Fit k holds out fold k, and the last fit has every row.
-    shares = counts * (folds != np.arange(FOLDS + 1)[:, None])
-    shares /= np.maximum(shares.sum(1, keepdims=True), 1e-30)
-    device_design, one_hot = jnp.asarray(design), jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
-
-    def score_penalty(penalty: float, kernels: np.ndarray) -> _Candidate:
-        """Returns a penalty's out-of-fold NLL, with its head for the original features.
-
-        `kernels` is `[FOLDS + 1, D + 1, K]`: the fit without each fold, then the fit on all the rows, whose
-        row weights are `shares[FOLDS]`. A kernel's last row is the bias.
-        """
-        logits = np.empty((len(labels), num_classes), np.float32)
-        for fold in range(FOLDS):
-            logits[folds == fold] = design[folds == fold] @ kernels[fold]
-        log_probs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
-        temperature = float(fit_temperature(Sample(log_probs, labels, counts))["temperature"])
-        nll = float(shares[FOLDS] @ losses(log_probs / temperature, labels))
-        progress(f"Penalty {penalty:.3g}: cross-validated NLL {nll:.4f}")
-        on_all_rows = kernels[FOLDS]
-        slopes, intercept = on_all_rows[:-1], on_all_rows[-1]
-        # The fit saw `(features - mean) @ rotation`. Fold that and the temperature into the head.
-        kernel = rotation @ slopes / temperature
-        head = {"kernel": kernel, "bias": intercept / temperature - mean @ kernel}
-        train_loss = float(shares[FOLDS] @ losses(design @ on_all_rows, labels))
-        return _Candidate(
-            nll, Probe(head, held_out_logits=logits / temperature, penalty=penalty, train_loss=train_loss)
-        )
-
-    def try_penalties(start: int) -> dict[int, _Candidate]:
-        """Fits `_AT_ONCE` penalties from `_PENALTIES[start]` on. Returns their results by index."""
-        tried = _PENALTIES[start : start + _AT_ONCE]
-        # `[_AT_ONCE, D + 1]`: each penalty repeated for every feature, and then the bias's.
-        penalties = np.column_stack([np.outer(tried, np.ones(len(mean))), np.full(_AT_ONCE, _BIAS_PENALTY)])
-        # Each penalty has `FOLDS + 1` fits. Their NLL is a mean, not a sum, so the penalty is divided too.
-        penalties = penalties.repeat(FOLDS + 1, axis=0) / counts.sum()
-        problems = _Problem(
-            shares=jnp.asarray(np.tile(shares, (_AT_ONCE, 1)), jnp.float32),
-            penalties=jnp.asarray(penalties, jnp.float32),
-            unit=jnp.asarray((curvatures + penalties) ** -0.5, jnp.float32),
-        )
-        kernels = np.split(_solve(device_design, one_hot, problems), _AT_ONCE)
-        return {start + offset: score_penalty(tried[offset], kernels[offset]) for offset in range(_AT_ONCE)}
-
-    # Extend the range of penalties for as long as the best may lie below it (side -1) or above it (side 1).
-    candidates = try_penalties(_FIRST)
-    while side := _side_to_extend([candidates[index].nll for index in sorted(candidates)]):
-        start = max(candidates) + 1 if side > 0 else min(candidates) - _AT_ONCE
-        if not 0 <= start < len(_PENALTIES):
+    cross_validation = _CrossValidation(features, labels, num_classes, weights, groups)
+    probes: dict[int, Probe] = {}  # By their index into `_PENALTIES`.
+    start = _FIRST
+    while 0 <= start < len(_PENALTIES):
+        for index, probe in enumerate(cross_validation.probes(_PENALTIES[start : start + _AT_ONCE]), start):
+            probes[index] = probe
+            progress(f"Penalty {probe.penalty:.3g}: cross-validated NLL {probe.held_out_nll:.4f}")
+        # Extend the range of penalties for as long as the best may lie below it (side -1) or above it (1).
+        if not (side := _side_to_extend([probes[index].held_out_nll for index in sorted(probes)])):
             break
-        candidates |= try_penalties(start)
-    return min(candidates.values(), key=lambda candidate: candidate.nll).probe
+        start = max(probes) + 1 if side > 0 else min(probes) - _AT_ONCE
+    return min(probes.values(), key=lambda probe: probe.held_out_nll)
 
 
 def _side_to_extend(nlls: list[float]) -> int:
