@@ -83,13 +83,23 @@ def drift(
     return drifts
 
 
-class CalibrationTest(NamedTuple):
-    ece: float
-    miscalibrated: bool
+def _one_sided_p(tested: Outcomes, residual_sum: float, inflation: float) -> float:
+    """Returns the normal tail beyond a sum of residuals, whose standard error is widened by `inflation`."""
+    return special.ndtr(-tested.standard_score(residual_sum) / inflation)
 
 
-def calibration(rows: NewRows, positive: int, reference_rows: float, level: float) -> CalibrationTest:
-    """Tests labelled rows: each score by Kuiper's statistic and, with many classes, each class's total.
+def _is_miscalibrated(tested: Outcomes, inflation: float, level: float) -> bool:
+    """Tests a score by Kuiper's statistic: the range of its cumulative residuals (probability - outcome)."""
+    kuiper = float(np.ptp(np.append(0, tested.equal_mass.sum(tested.residuals).cumsum())))
+    rate = tested.mean(tested.probs)
+    # The error must reach an absolute size, or a share of the rate of the rarer outcome.
+    is_large = kuiper / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
+    # The range of a Brownian motion has a tail of about 8 times the normal one.
+    return bool(is_large and 8 * _one_sided_p(tested, kuiper, inflation) <= level)
+
+
+def calibration(rows: NewRows, positive: int, reference_rows: float, level: float) -> tuple[float, bool]:
+    """Returns the ECE of labelled rows, and whether a score or, with many classes, a class's total is off.
 
     `positive` is the positive class, and `reference_rows` the effective size of the reference.
     """
@@ -106,28 +116,20 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
             probs.astype(np.float64), hits, num_bins=15, weights=normalised.weights, groups=normalised.groups
         )
 
-    def one_sided_p(tested: Outcomes, residual_sum: float) -> float:  # The normal tail beyond its z-score.
-        return special.ndtr(-tested.standard_score(residual_sum) / inflation)
-
     level /= num_labels + 1 if num_classes > 2 else num_labels  # Bonferroni. The totals count as one test.
     eces, alarm = [], False
     # For each label: the `[N]` probabilities of the positive class or the top class, and whether it occurred.
-    for scores, hits in zip(tracked_scores(rows.probs, positive).T, events(rows, positive).T, strict=True):
-        tested = outcomes(scores, hits)
-        bin_residuals = tested.equal_mass.sum(tested.residuals)  # Each bin's sum of probability - outcome.
+    for tested in map(outcomes, tracked_scores(rows.probs, positive).T, events(rows, positive).T):
         # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
-        ece_residuals = bin_residuals if num_classes == 2 else tested.equal_width.sum(tested.residuals)
-        eces.append(np.abs(ece_residuals).sum() / tested.total)
-        kuiper = float(np.ptp(np.append(0, bin_residuals.cumsum())))  # The range of the cumulative residuals.
-        rate = tested.mean(tested.probs)
-        # The error must reach an absolute size, or a share of the rate of the rarer outcome.
-        is_large = kuiper / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
-        # The range of a Brownian motion has a tail of about 8 times the normal one.
-        alarm |= bool(is_large and 8 * one_sided_p(tested, kuiper) <= level)
+        bins = tested.equal_mass if num_classes == 2 else tested.equal_width
+        eces.append(np.abs(bins.sum(tested.residuals)).sum() / tested.total)
+        alarm |= _is_miscalibrated(tested, inflation, level)
     if num_classes > 2:
         per_class = [outcomes(rows.probs[:, 0, k], rows.labels[:, 0] == k) for k in range(num_classes)]
         count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
         if count_errors.sum() / 2 / per_class[0].total >= _MIN_ERROR:  # The total variation distance.
-            # A two-sided test of each class, with Bonferroni's correction.
-            alarm |= bool(2 * num_classes * min(map(one_sided_p, per_class, count_errors)) <= level)
-    return CalibrationTest(ece=float(np.mean(eces)), miscalibrated=alarm)
+            p_values = map(_one_sided_p, per_class, count_errors, [inflation] * num_classes)
+            alarm |= bool(
+                2 * num_classes * min(p_values) <= level
+            )  # Two-sided, with Bonferroni's correction.
+    return float(np.mean(eces)), alarm

@@ -107,7 +107,7 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
     )
     if (labelled := rows.labelled()) is None or labelled.labels is None:
         return period
-    test = alarms.calibration(labelled, positive, reference.rows, level)
+    ece, miscalibrated = alarms.calibration(labelled, positive, reference.rows, level)
     class_counts = np.array(  # `[L, K]` the weight of the rows of each true class.
         [
             np.bincount(column, labelled.weights, minlength=rows.probs.shape[-1])
@@ -117,9 +117,9 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
     return dataclasses.replace(
         period,
         labelled_rows=len(labelled),
-        observed=performance.observed(labelled, rule, positive) | {"ece": test.ece},
+        observed=performance.observed(labelled, rule, positive) | {"ece": ece},
         observed_priors=by_class(class_counts / class_counts.sum(1, keepdims=True), calibrator),
-        miscalibrated=test.miscalibrated,
+        miscalibrated=miscalibrated,
     )
 
 
