@@ -34,6 +34,7 @@ class Monitoring:
     _title: str
     _calibrator: Calibrator
     _reference: Reference
+    _reference_priors: dict[str, float]
     _periods: list[Period]
     _findings: list[Finding]
     _advice: Instruction
@@ -71,18 +72,11 @@ class Monitoring:
         folder = OutputFolder(local_path(output, "--output"), "monitor", "--output")
         folder.replace({file_names.MONITOR: json_text(content), file_names.REPORT: self._page()})
 
-    @property
-    def _reference_priors(self) -> dict[str, float]:
-        return by_class(np.array(self._reference.priors), self._calibrator)
-
     def _page(self) -> str:
         from adacal_jax.reporting.rendering.page import render
         from adacal_jax.serving.monitor.plots import pictures  # Imported late, with matplotlib.
 
-        priors = self._reference_priors
-        plotted_priors = {
-            name: priors[name] for name in summary.moved_classes(self._periods, self._calibrator, priors)
-        }
+        plotted_priors = summary.moved_classes(self._periods, self._calibrator, self._reference_priors)
         return render(
             "monitor.html",
             title=self._title,
@@ -136,13 +130,15 @@ def monitor(deployment: Deployment, request: MonitorFlags, sources: Sources) -> 
         data.notes.append(
             "The run has no usable summary of its input columns. To watch them, give --reference."
         )
+    priors = by_class(np.array(baseline.reference.priors), calibrator)
     subject = sources.input.name if isinstance(sources.input, Path) else "your predictions"
     return Monitoring(
         _title=f"Monitoring of {subject}",
         _calibrator=calibrator,
         _reference=baseline.reference,
+        _reference_priors=priors,
         _periods=periods,
-        _findings=summary.findings(periods, calibrator, baseline),
+        _findings=summary.findings(periods, calibrator, priors, watches_inputs=bool(baseline.inputs)),
         _advice=summary.advice(periods, calibrator, data.request),
         _notes=data.notes,
     )

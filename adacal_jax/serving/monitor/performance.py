@@ -6,7 +6,6 @@ The estimates sum the probabilities into an expected confusion matrix, as NannyM
 is 2. A case is one label of one row.
 """
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -96,17 +95,16 @@ def _with_interval(
     return Estimate(value, max(value - margin, limits[0]), min(value + margin, limits[1]))
 
 
-def _estimated_ratio(ratio: _Ratio, rows: NewRows, effective_rows: float) -> Estimate | None:
-    """Estimates a metric as if the labels were drawn from `rows.probs`. None if its denominator is 0."""
+def _estimated_ratio(
+    ratio: _Ratio, rows: NewRows, truth: np.ndarray, effective_rows: float
+) -> Estimate | None:
+    """Estimates a metric as if the labels were drawn from the probabilities `truth`. None if undefined."""
 
     def expected(table: np.ndarray) -> np.ndarray:
         """Returns `[N, L]`: each case's `table[decision, true class]`, averaged over its probabilities."""
         table = table.astype(np.float32)
         return np.concatenate(
-            [
-                np.einsum("nlk,nlk->nl", table[ratio.decisions[block]], rows.probs[block])
-                for block in blocks(rows.probs)
-            ]
+            [np.einsum("nlk,nlk->nl", table[ratio.decisions[block]], truth[block]) for block in blocks(truth)]
         )
 
     if not (denominator := _weighted_mean(expected(ratio.denominator), rows)):
@@ -163,7 +161,10 @@ def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_rows: f
     The intervals allow for chance in these rows' labels, and in the labels that the calibrator was fitted on.
     """
     effective = 1 / (1 / rows.effective + 1 / reference_rows)  # The variances of the two samples add.
-    metrics = {name: _estimated_ratio(ratio, rows, effective) for name, ratio in _ratios(rows, rule).items()}
+    metrics = {
+        name: _estimated_ratio(ratio, rows, rows.probs, effective)
+        for name, ratio in _ratios(rows, rule).items()
+    }
     metrics["auroc"] = _estimated_auroc(rows, positive, effective)
     return {name: estimate for name, estimate in metrics.items() if estimate is not None}
 
@@ -171,9 +172,8 @@ def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_rows: f
 def expected_given(truth: np.ndarray, rows: NewRows, rule: Rule | None) -> dict[str, float]:
     """Returns the metrics of the rows' decisions if the `[N, L, K]` probabilities `truth` are right."""
     # The decisions stay those of `rows.probs`. The intervals are not used, so any sample size will do.
-    believed = dataclasses.replace(rows, probs=truth)
     metrics = {
-        name: _estimated_ratio(ratio, believed, effective_rows=1)
+        name: _estimated_ratio(ratio, rows, truth, effective_rows=1)
         for name, ratio in _ratios(rows, rule).items()
     }
     return {name: estimate.value for name, estimate in metrics.items() if estimate is not None}

@@ -38,6 +38,16 @@ def _with_legend(caption: str, figure: Figure) -> Picture:
     return Picture.of(name="", caption=caption, figure=figure)
 
 
+def _compare_with(ax: Axes, observed: list[float], shifted: list[float], reference: float | None) -> None:
+    """Marks each period's observed value and its value under label shift, with a gap for NaN."""
+    if not np.isnan(observed).all():
+        ax.plot(observed, "o", color="black", ms=3.5, label="Observed")
+    if not np.isnan(shifted).all():
+        ax.plot(shifted, "x", color=RED, label="If only the priors changed")
+    if reference is not None:
+        ax.axhline(reference, color=GREY, linestyle="--", linewidth=1, label="Reference")
+
+
 def _metric_plot(periods: list[Period], metric: str, reference: float | None) -> Picture:
     """Plots a metric's estimated and observed values by period, with a line at its `reference` value."""
     figure, ax = _axes(
@@ -50,19 +60,12 @@ def _metric_plot(periods: list[Period], metric: str, reference: float | None) ->
     value, low, high = np.array([period.estimated.get(metric, (np.nan,) * 3) for period in periods]).T
     ax.vlines(range(len(periods)), low, high, color=BLUE, alpha=0.25, linewidth=min(8, 200 / len(periods)))
     ax.plot(value, ".-", color=BLUE, label="Estimated, 95% interval")
-    if any(metric in period.observed for period in periods):
-        ax.plot(
-            [period.observed.get(metric, np.nan) for period in periods],
-            "o",
-            color="black",
-            ms=3.5,
-            label="Observed",
-        )
-    if any(metric in period.under_label_shift for period in periods):
-        shifted = [period.under_label_shift.get(metric, np.nan) for period in periods]
-        ax.plot(shifted, "x", color=RED, label="If only the priors changed")
-    if reference is not None:
-        ax.axhline(reference, color=GREY, linestyle="--", linewidth=1, label="Reference")
+    _compare_with(
+        ax,
+        observed=[period.observed.get(metric, np.nan) for period in periods],
+        shifted=[period.under_label_shift.get(metric, np.nan) for period in periods],
+        reference=reference,
+    )
     shading = " Shaded periods are miscalibrated." if any(period.miscalibrated for period in periods) else ""
     return _with_legend(f"{TITLES[metric]} by period.{shading}", figure)
 
@@ -100,13 +103,14 @@ def _class_share_plot(periods: list[Period], class_name: str, reference_share: f
         color=BLUE,
         label="Mean probability",
     )
-    # NaN leaves a gap.
-    priors = [np.nan if period.contradicts_label_shift else period.priors[class_name] for period in periods]
-    ax.plot(priors, "x", color=RED, label="If only the priors changed")
-    if any(period.labelled_rows for period in periods):
-        observed = [period.observed_priors.get(class_name, np.nan) for period in periods]
-        ax.plot(observed, "o", color="black", ms=3.5, label="Observed")
-    ax.axhline(reference_share, color=GREY, linestyle="--", linewidth=1, label="Reference")
+    _compare_with(
+        ax,
+        observed=[period.observed_priors.get(class_name, np.nan) for period in periods],
+        shifted=[
+            np.nan if period.contradicts_label_shift else period.priors[class_name] for period in periods
+        ],
+        reference=reference_share,
+    )
     return _with_legend(
         f"How common {class_name!r} is. No cross is drawn where the scores contradict label shift.", figure
     )

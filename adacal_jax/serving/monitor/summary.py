@@ -3,14 +3,11 @@
 import itertools
 import shlex
 
-import numpy as np
-
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.reporting.analysis.verdict import percent
 from adacal_jax.reporting.rendering.summary import Finding, Instruction
 from adacal_jax.serving.monitor.flags import MonitorFlags
-from adacal_jax.serving.monitor.reading import Baseline
-from adacal_jax.serving.monitor.series import Period, by_class
+from adacal_jax.serving.monitor.series import Period
 
 TITLES = {
     "accuracy": "Accuracy of the most probable class",
@@ -43,9 +40,9 @@ def _which_periods(chosen: list[Period], periods: list[Period], noun: str = "per
     return f"{len(chosen)} of {len(periods)} {noun} ({'most recently ' if len(chosen) > 4 else ''}{names})"
 
 
-def _drift_finding(periods: list[Period], baseline: Baseline) -> Finding:
+def _drift_finding(periods: list[Period], watches_inputs: bool) -> Finding:
     if not (drifted := [period for period in periods if period.drifted]):
-        watched = "scores, input columns" if baseline.inputs else "scores"
+        watched = "scores, input columns" if watches_inputs else "scores"
         text = f"The {watched} and estimated priors show no change that is both significant and large."
         return Finding("Drift", "No drift detected", text)
     alarms = [change for period in drifted for change in period.changes if change.alarm]
@@ -83,19 +80,24 @@ def _estimates_finding(latest: Period) -> Finding:
     return Finding(f"Estimated without labels, for {latest.name}", headline="", text=text)
 
 
-def moved_classes(periods: list[Period], calibrator: Calibrator, old_priors: dict[str, float]) -> list[str]:
-    """Returns the positive class, or else the three classes or labels whose priors moved most."""
+def moved_classes(
+    periods: list[Period], calibrator: Calibrator, old_priors: dict[str, float]
+) -> dict[str, float]:
+    """Returns the old prior of the positive class, or else of the three classes or labels that moved most."""
     if len(old_priors) == 2 and not calibrator.multilabel:
-        return [calibrator.class_names[calibrator.positive]]
-    return sorted(
-        old_priors, key=lambda name: -max(abs(period.priors[name] - old_priors[name]) for period in periods)
-    )[:3]
+        names = [calibrator.class_names[calibrator.positive]]
+    else:
+        names = sorted(
+            old_priors,
+            key=lambda name: -max(abs(period.priors[name] - old_priors[name]) for period in periods),
+        )
+    return {name: old_priors[name] for name in names[:3]}
 
 
 def _priors_finding(latest: Period, calibrator: Calibrator, old_priors: dict[str, float]) -> Finding:
     shares = "; ".join(
-        f"{name!r} is {percent(latest.priors[name])}, against {percent(old_priors[name])} in the reference"
-        for name in moved_classes([latest], calibrator, old_priors)
+        f"{name!r} is {percent(latest.priors[name])}, against {percent(old)} in the reference"
+        for name, old in moved_classes([latest], calibrator, old_priors).items()
     )
     check = "The scores are consistent with that, which does not prove it."
     if latest.contradicts_label_shift:
@@ -129,14 +131,15 @@ def _labels_finding(periods: list[Period]) -> Finding:
     return Finding("Labels", "No miscalibration detected", text)
 
 
-def findings(periods: list[Period], calibrator: Calibrator, baseline: Baseline) -> list[Finding]:
+def findings(
+    periods: list[Period], calibrator: Calibrator, old_priors: dict[str, float], watches_inputs: bool
+) -> list[Finding]:
     """Returns the summary's paragraphs: on drift, the labels, and the latest estimates and priors."""
-    latest, old_priors = periods[-1], by_class(np.array(baseline.reference.priors), calibrator)
     return [
-        _drift_finding(periods, baseline),
+        _drift_finding(periods, watches_inputs),
         _labels_finding(periods),
-        _estimates_finding(latest),
-        _priors_finding(latest, calibrator, old_priors),
+        _estimates_finding(periods[-1]),
+        _priors_finding(periods[-1], calibrator, old_priors),
     ]
 
 
