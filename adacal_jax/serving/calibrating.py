@@ -1,8 +1,6 @@
 """Applying a saved calibrator to new predictions, a block at a time."""
 
 import collections
-import functools
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -65,12 +63,6 @@ class _Applier:
         return [*self._notes, *unseen]
 
 
-def _segment_column(table: TableReader, name: str) -> int:
-    if len(matches := table.find(name)) != 1:
-        raise table.fail(f"The calibrator needs exactly one segment column named {name!r}.")
-    return matches[0]
-
-
 def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, skip_blank: bool) -> Answers:
     """Calibrates the score columns of a table. With `skip_blank`, blank rows are left out."""
     # A column of lists, such as `probs`, stands for the fitted columns `probs_0`, `probs_1` and so on.
@@ -78,7 +70,10 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     score_columns = value_columns(
         table, calibrator, [request.score_column] if request.score_column else request.class_columns or ()
     )
-    segment_columns = {cut.column: _segment_column(table, cut.column) for cut in calibrator.cuts}
+    segment_columns = {
+        cut.column: table.column(cut.column, flag="The calibrator's segment correction")
+        for cut in calibrator.cuts
+    }
     table.refuse_unreadable([*score_columns, *segment_columns.values()])
     score_names = [table.header[column] for column in score_columns]
     from_logits = (
@@ -179,21 +174,23 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
     # An .npz file says by its key whether it holds logits. An .npy file, with nothing `stored`, cannot.
     applier = _Applier(calibrator, from_logits, is_assumed=request.from_logits is None and not stored)
 
-    def place(start: int, row: int, column: object) -> str:
-        return f"{path}, row {start + row} (from 0)"
+    block_rows = max(1, _BLOCK_VALUES // values.shape[1])
 
-    def answers() -> Iterator[Answer]:
-        block_rows = max(1, _BLOCK_VALUES // values.shape[1])
-        for start in range(0, len(values), block_rows):
-            rows = slice(start, start + block_rows)
-            block_segments = {name: column[rows] for name, column in segments.items()}
-            block = np.array(values[rows][:, class_order], np.float64)
-            columns = [to_column(column[rows]) for column in other_columns.values()]
-            yield Answer(columns, applier.apply(block, block_segments, place=functools.partial(place, start)))
+    def answer(start: int) -> Answer:
+        rows = slice(start, start + block_rows)
+        probs = applier.apply(
+            values=np.array(values[rows][:, class_order], np.float64),
+            segments={name: column[rows] for name, column in segments.items()},
+            place=lambda row, _: f"{path}, row {start + row} (from 0)",
+        )
+        return Answer([to_column(column[rows]) for column in other_columns.values()], probs)
 
     reading = f"Read as {'logits' if from_logits else 'probabilities'}."
     return Answers(
-        header=list(other_columns), scores=[], blocks=answers(), notes=lambda: [reading, *applier.notes()]
+        header=list(other_columns),
+        scores=[],
+        blocks=map(answer, range(0, len(values), block_rows)),
+        notes=lambda: [reading, *applier.notes()],
     )
 
 

@@ -38,6 +38,9 @@ _FORMULAS: dict[str, Callable] = {
     "integer_pow": lambda x, y: math.prod([x if y > 0 else 1 / x] * abs(y)),
     "stack": lambda *xs, axis: jax.lax.concatenate([jnp.expand_dims(x, axis) for x in xs], axis),
     "unstack": lambda x, axis: [jax.lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])],
+    "split": lambda x, sizes, axis: [
+        jax.lax.slice_in_dim(x, sum(sizes[:k]), sum(sizes[: k + 1]), axis=axis) for k in range(len(sizes))
+    ],
     "reduce_and": lambda x, axes, **_: x.astype(np.int32).min(axes) > 0,
     "reduce_or": lambda x, axes, **_: x.astype(np.int32).max(axes) > 0,
 }
@@ -198,13 +201,6 @@ class NetworkBuilder(Builder):
 
     def _op_concatenate(self, equation: Any, *parts: str, dimension: int) -> str:
         return self.add("Concat", *parts, axis=dimension)
-
-    def _op_split(self, equation: Any, x: str, sizes: tuple, axis: int) -> list[str]:
-        bounds = np.cumsum([0, *sizes]).tolist()
-        return [
-            self.add("Slice", x, self._int_vector([start]), self._int_vector([end]), self._int_vector([axis]))
-            for start, end in zip(bounds[:-1], bounds[1:], strict=True)
-        ]
 
     def _op_slice(
         self, equation: Any, x: str, start_indices: tuple, limit_indices: tuple, strides: Any
