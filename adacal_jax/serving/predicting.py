@@ -62,6 +62,21 @@ def _priors_note(calibrator: Calibrator, old_priors: np.ndarray, new_priors: np.
     )
 
 
+def _new_priors(deployment: Deployment, request: PredictFlags, reference: Reference) -> np.ndarray:
+    """Returns the `[L, K]` priors that `--base_rate` gives, or else those estimated from `--input`."""
+    calibrator = deployment.calibrator
+    if request.base_rate is None:
+        probs, weights = _sample(deployment, request, "input")
+        return checked_priors(reference, probs, calibrator.positive, weights)
+    if request.adapt_priors:
+        raise UserError("Give --base_rate if the rate is known, or --adapt_priors to estimate it, not both.")
+    if calibrator.multilabel or len(calibrator.class_names) > 2:
+        raise UserError("--base_rate is for two classes. For more, use --adapt_priors.")
+    check_share(request.base_rate, "--base_rate")
+    # The rate of the positive class, expanded to the `[1, 2]` priors of both classes.
+    return calibrator.distributions(np.array([request.base_rate]))[0]
+
+
 def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Answers) -> Answers:
     """Corrects the answers for label shift, to `--base_rate` or to priors estimated from `--input`."""
     calibrator, reference = deployment.calibrator, deployment.calibrator.reference
@@ -75,17 +90,7 @@ def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Ans
         reference = Reference.of(probs, calibrator.positive, weights, groups=None)
     if reference is None:
         raise UserError(NO_REFERENCE)
-    if request.base_rate is None:
-        probs, weights = _sample(deployment, request, "input")
-        priors = checked_priors(reference, probs, calibrator.positive, weights)
-    elif request.adapt_priors:
-        raise UserError("Give --base_rate if the rate is known, or --adapt_priors to estimate it, not both.")
-    elif calibrator.multilabel or len(calibrator.class_names) > 2:
-        raise UserError("--base_rate is for two classes. For more, use --adapt_priors.")
-    else:
-        check_share(request.base_rate, "--base_rate")
-        # The rate of the positive class, expanded to the `[1, 2]` priors of both classes.
-        priors = calibrator.distributions(np.array([request.base_rate]))[0]
+    priors = _new_priors(deployment, request, reference)
 
     def corrected(answer: Answer) -> Answer:
         # `[N, L, K]`: a distribution for each of L labels, where L is 1 unless the scores are multi-label.
