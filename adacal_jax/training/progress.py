@@ -22,6 +22,8 @@ class Progress:
 
     def __init__(self, epochs: int, steps_per_epoch: int, epochs_done: int, shown: bool):
         self._epochs = epochs
+        self._first_epoch = epochs_done + 1
+        self._epoch_rate: float | None = None  # Steps a second in the latest epoch, with its validation.
         self._shown = shown
         self._last_line_time = time.monotonic()
         self._in_terminal = shown and sys.stderr.isatty()
@@ -46,6 +48,8 @@ class Progress:
 
     def epoch(self, record: Epoch) -> None:
         """Prints the validation metrics, strength and training loss of a finished epoch."""
+        if record["epoch"] > self._first_epoch:  # The first one's time includes compilation.
+            self._epoch_rate = self._bar.total / self._epochs / record["seconds"]
         val = record["val"]
         parts = [
             f"epoch {record['epoch']}/{self._epochs}",
@@ -59,9 +63,9 @@ class Progress:
         """Prints `parts` as one line. With no bar on show, it adds the time left once a step has run."""
         self._last_line_time = time.monotonic()
         if not self._in_terminal and self._bar.n > self._bar.initial:
-            parts.append(
-                tqdm.format_meter(**self._bar.format_dict | {"bar_format": "{remaining} left", "ncols": None})
-            )
+            rate = self._epoch_rate or self._bar.format_dict["rate"]
+            changes = {"rate": rate, "bar_format": "{remaining} left", "ncols": None}
+            parts.append(tqdm.format_meter(**self._bar.format_dict | changes))
         if self._shown:
             say(", ".join(parts))
 

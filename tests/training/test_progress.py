@@ -34,6 +34,14 @@ def test_the_time_left_leaves_out_compilation(capsys, monkeypatch):
     assert 160 <= 60 * minutes + seconds <= 180  # 180 steps of a second remain.
 
 
+def test_the_time_left_counts_validation_from_the_second_epoch(capsys):
+    with contextlib.closing(progress.Progress(12, 5, 4, True)) as bar:
+        for epoch, seconds in ((5, 600), (6, 30)):
+            bar.steps(5)
+            bar.epoch(RECORD | {"epoch": epoch, "seconds": seconds})
+    assert capsys.readouterr().err.endswith(", 03:00 left\n")  # Six epochs of 30 seconds remain.
+
+
 def test_a_fit_without_steps_has_no_time_left(capsys):
     with contextlib.closing(progress.Progress(12, 1, 4, True)) as bar:
         bar.epoch(RECORD | {"epoch": 5})
