@@ -14,6 +14,7 @@ import adacal_jax
 from adacal_jax import Config, decisions, monitor, posthoc
 from adacal_jax import evaluate as evaluate_command
 from adacal_jax.errors import UserError
+from adacal_jax.serving.monitor import summary
 from adacal_jax.serving.monitor.flags import MonitorFlags
 from adacal_jax.serving.monitor.reading import Baseline, NewData
 from adacal_jax.serving.monitor.rows import NewRows
@@ -99,6 +100,23 @@ def test_three_months_with_late_labels_and_the_command_that_refits(calibrator, w
     monkeypatch.chdir(tmp_path)
     assert evaluate_command.main([*shlex.split(results["advice"]["code"])[2:], "--noreport"]) == 0
     assert posthoc.load("refitted/calibrator.json").rule.costs == approx(calibrator.rule.costs)
+
+
+def test_a_runs_refit_keeps_its_positive_class_and_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scores, labels, weights = tiny.downsampled(0, 20_000)
+    names, probs = np.array(["cat", "dog"]), np.column_stack([1 - scores, scores])
+    rule = decisions.from_costs(false_negative=4, false_positive=1)
+    fitted = dataclasses.replace(posthoc.calibrate(probs, labels, "platt", class_names=names), rule=rule)
+    pd.DataFrame({"p_cat": 1 - scores, "p_dog": scores, "pet": names[labels], "w": weights}).to_csv(
+        "scored.csv", index=False
+    )
+    request = MonitorFlags(workdir="run", input="new.csv", label_columns=["pet"], weight_column="w")
+    _, evaluation = summary._recalibrate_run_command(request, fitted).split(" && ")
+    assert evaluate_command.main([*shlex.split(evaluation)[2:], "--noreport"]) == 0
+    refitted = posthoc.load("refitted/calibrator.json")
+    assert refitted.rule.costs == approx(rule.costs)
+    assert refitted.reference.priors[0][1] == approx(np.average(labels, weights=weights), abs=0.005)
 
 
 def test_a_change_that_leaves_the_scores_alone_needs_labels(calibrator, watch, tmp_path):

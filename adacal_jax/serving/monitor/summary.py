@@ -194,15 +194,15 @@ def _refit_command(request: MonitorFlags, calibrator: Calibrator) -> str:
 def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator) -> str:
     """Returns the commands that write a run's predictions for the monitored file, and calibrate those."""
     predict_flags = [f"--workdir={request.workdir}", f"--input={request.input}", "--output=scored.csv"]
-    evaluate_flags = [
-        "--predictions=scored.csv",
-        f"--class_columns={','.join(calibrator.output_columns(len(calibrator.class_names)))}",
-        f"--label_column={','.join(request.label_columns or ())}",
-        *_rule_flags(calibrator),
-        "--ignore_label=nan",
-        "--output=refitted",
-    ]
-    return f"adacal predict {shlex.join(predict_flags)} && adacal evaluate {shlex.join(evaluate_flags)}"
+    scored = MonitorFlags(
+        input="scored.csv",
+        class_columns=calibrator.output_columns(len(calibrator.class_names)),
+        from_logits=False,
+        label_columns=request.label_columns,
+        weight_column=request.weight_column,
+        group_column=request.group_column,
+    )
+    return f"adacal predict {shlex.join(predict_flags)} && {_refit_command(scored, calibrator)}"
 
 
 def advice(periods: list[Period], calibrator: Calibrator, request: MonitorFlags) -> Instruction:
