@@ -1,6 +1,7 @@
 """Images that stay on disk, and are decoded in parallel as they are needed."""
 
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -40,10 +41,6 @@ class Streamed:
         return len(self), *self.image_shape
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def image_bytes(self) -> int:
         return math.prod(self.image_shape) * self.dtype.itemsize
 
@@ -66,12 +63,8 @@ class Streamed:
         height, width, channels = self.image_shape
         what = f"{len(self):,} images of {width}×{height}×{channels}"
         check_fits(len(self) * self.image_bytes, what, "Pass --stream, or a smaller --image_size.")
-        images = np.empty(self.shape, self.dtype)
-        start = 0
-        for batch in self.batches():
-            images[start : start + len(batch)] = batch
-            start += len(batch)
-        return images
+        images = itertools.chain.from_iterable(self.batches())
+        return np.fromiter(images, np.dtype((self.dtype, self.image_shape)), count=len(self))
 
 
 Inputs = np.ndarray | Streamed
