@@ -53,10 +53,6 @@ def _open(url: str) -> IO[bytes]:
 
 def _fetch(file: Remote, url: str, path: Path) -> None:
     """Downloads `file` from `url`, with a progress bar. `path` is written only if the checksum matches."""
-
-    def failure(reason: object) -> UserError:
-        return UserError(f"Could not download {url} ({reason}). Download it manually and put it at {path}.")
-
     say(f"Downloading {url} ({file.size / 1e6:,.0f} MB)")
     digest = hashlib.sha256()
     with atomic(path) as target, tqdm(total=file.size, unit="B", unit_scale=True, mininterval=1) as bar:
@@ -66,9 +62,9 @@ def _fetch(file: Remote, url: str, path: Path) -> None:
                     target.write(block)
                     digest.update(block)
                     bar.update(len(block))
-        except TimeoutError as error:
-            raise failure(f"it stalled for {STALL_SECONDS:g} seconds") from error
+            if digest.hexdigest() != file.sha256:
+                raise OSError("its checksum is wrong")
         except (OSError, http.client.HTTPException) as error:
-            raise failure(error) from error
-        if digest.hexdigest() != file.sha256:
-            raise failure("its checksum is wrong")
+            raise UserError(
+                f"Could not download {url} ({error}). Download it manually and put it at {path}."
+            ) from error

@@ -301,7 +301,10 @@ def test_the_crop_has_no_gather():
 
 def test_a_stalled_download_ends_in_a_message(tmp_path, monkeypatch):
     monkeypatch.setattr(download, "STALL_SECONDS", 0.1)
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ValueError, match="stalled"):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(ValueError, match=r"Could not download .*timed out"),
+    ):
         official.load_cifar(SPEC, tmp_path, f"http://127.0.0.1:{silent.getsockname()[1]}")
 
 
