@@ -74,10 +74,6 @@ class Split(NamedTuple):
     y: np.ndarray
     notes: Annotations = Annotations()
 
-    @property
-    def pair(self) -> tuple[Inputs, np.ndarray]:
-        return self.x, self.y
-
     def take(self, rows: np.ndarray) -> "Split":
         """Returns the examples with these indices."""
         return Split(self.x[rows], self.y[rows], self.notes.take(rows))

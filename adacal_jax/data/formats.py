@@ -40,7 +40,7 @@ class _ArraysOnly(pickle.Unpickler):
         return _ALLOWED_GLOBALS[module, name]
 
 
-def unpickle(data: bytes, path: Path) -> dict[str, Any]:
+def _unpickle(data: bytes, path: Path) -> dict[str, Any]:
     """Loads one of CIFAR's pickled dicts with a restricted unpickler, so the file cannot run code."""
     try:
         entries = _ArraysOnly(io.BytesIO(data), encoding="bytes").load()
@@ -75,29 +75,41 @@ def _images(rows: np.ndarray) -> np.ndarray:
     return rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
 
 
-def cifar_binary(data: bytes, path: Path, label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Parses a file in CIFAR's binary format into uint8 images `[N, 32, 32, 3]` and labels `[N]`.
+def cifar_binary(data: bytes, path: Path, count: int, label_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Parses a file in CIFAR's binary format into uint8 images `[count, 32, 32, 3]` and labels `[count]`.
 
     Each record starts with `label_bytes` labels, of which the last is used: for CIFAR-100, the fine label.
     `path` is only for error messages.
     """
-    if len(data) % (label_bytes + _PIXELS):
-        raise damaged(path, f"its {len(data):,} bytes are not a whole number of images")
-    rows = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + _PIXELS)
+    if len(data) != count * (label_bytes + _PIXELS):
+        raise damaged(path, f"its {len(data):,} bytes are not the size of {count:,} images")
+    rows = np.frombuffer(data, np.uint8).reshape(count, -1)
     return _images(rows[:, label_bytes:]), rows[:, label_bytes - 1]
 
 
-def cifar_python(data: bytes, path: Path, label_key: str) -> tuple[np.ndarray, np.ndarray]:
-    """Parses a file in CIFAR's pickle format into uint8 images `[N, 32, 32, 3]` and labels `[N]`.
+def cifar_python(data: bytes, path: Path, count: int, label_key: str) -> tuple[np.ndarray, np.ndarray]:
+    """Parses a file in CIFAR's pickle format into uint8 images `[count, 32, 32, 3]` and labels `[count]`.
 
     `label_key` is the dict entry that holds the labels. `path` is only for error messages.
     """
-    entries = unpickle(data, path)
+    entries = _unpickle(data, path)
     rows = np.asarray(entries.get("data"))
     labels = np.asarray(entries.get(label_key))
-    if rows.dtype != np.uint8 or labels.ndim != 1 or rows.shape != (labels.size, _PIXELS):
-        raise damaged(path, f"it does not hold 'data' and '{label_key}' as CIFAR's files do")
+    if rows.dtype != np.uint8 or rows.shape != (count, _PIXELS) or labels.shape != (count,):
+        raise damaged(path, f"it does not hold the 'data' and '{label_key}' of {count:,} images")
     return _images(rows), labels
+
+
+def cifar_class_names(data: bytes, path: Path, count: int) -> list[str]:
+    """Parses the file of CIFAR's `count` class names: text, or a pickle. Of CIFAR-100's, the fine ones."""
+    if path.suffix == ".txt":
+        names = data.split()
+    else:
+        entries = _unpickle(data, path)
+        names = entries.get("fine_label_names", entries.get("label_names", []))
+    if len(names) != count:
+        raise damaged(path, f"it lists {len(names)} class names")
+    return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in names]
 
 
 def idx(path: Path) -> np.ndarray:

@@ -1,25 +1,31 @@
 """Loads CIFAR-10, CIFAR-100 and Fashion-MNIST from disk in any official layout, or downloads them."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from adacal_jax.data import formats
-from adacal_jax.data.dataset import Dataset, Split
+from adacal_jax.data.dataset import Dataset
 from adacal_jax.data.download import Remote, download
 from adacal_jax.data.splitting import stratified
 from adacal_jax.errors import UserError
 
 
 class Layout(NamedTuple):
-    """The file names in one official distribution of CIFAR. `names` is the file of class names."""
+    """The files of one official distribution of CIFAR.
+
+    `names` is the file of class names. `parse(content, path, count)` reads a file of `count` images.
+    """
 
     folder: str
     archive: str
     train: tuple[str, ...]
     test: str
     names: str
+    parse: Callable[[bytes, Path, int], tuple[np.ndarray, np.ndarray]]
 
 
 class Cifar(NamedTuple):
@@ -48,8 +54,16 @@ CIFAR = {
             tuple(f"{b}.bin" for b in _BATCHES),
             "test_batch.bin",
             "batches.meta.txt",
+            partial(formats.cifar_binary, label_bytes=1),
         ),
-        Layout("cifar-10-batches-py", "cifar-10-python.tar.gz", _BATCHES, "test_batch", "batches.meta"),
+        Layout(
+            "cifar-10-batches-py",
+            "cifar-10-python.tar.gz",
+            _BATCHES,
+            "test_batch",
+            "batches.meta",
+            partial(formats.cifar_python, label_key="labels"),
+        ),
         Remote(
             _TORONTO + "cifar-10-binary.tar.gz",
             170052171,
@@ -60,9 +74,21 @@ CIFAR = {
         "cifar100",
         100,
         Layout(
-            "cifar-100-binary", "cifar-100-binary.tar.gz", ("train.bin",), "test.bin", "fine_label_names.txt"
+            "cifar-100-binary",
+            "cifar-100-binary.tar.gz",
+            ("train.bin",),
+            "test.bin",
+            "fine_label_names.txt",
+            partial(formats.cifar_binary, label_bytes=2),
         ),
-        Layout("cifar-100-python", "cifar-100-python.tar.gz", ("train",), "test", "meta"),
+        Layout(
+            "cifar-100-python",
+            "cifar-100-python.tar.gz",
+            ("train",),
+            "test",
+            "meta",
+            partial(formats.cifar_python, label_key="fine_labels"),
+        ),
         Remote(
             _TORONTO + "cifar-100-binary.tar.gz",
             168513733,
@@ -132,33 +158,19 @@ def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
         download([spec.remote], root, mirror)
     layout, source = on_disk or (spec.binary, root / spec.remote.name)  # The download is the binary archive.
     members = formats.read_members(source, (*layout.train, layout.test, layout.names))
-    is_cifar100 = spec.num_classes == 100  # It has a coarse and a fine label, of which the fine one is used.
 
-    def read(name: str, expected_count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Parses the data file `name` into images and labels, and removes it from `members`."""
+    def read(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Parses the data file `name` into `count` images and labels, and removes it from `members`."""
         if name not in members:
             raise UserError(f"{source} lacks {name}. Replace it, or delete it to download it again.")
-        if layout is spec.binary:
-            x, y = formats.cifar_binary(members.pop(name), source / name, label_bytes=2 if is_cifar100 else 1)
-        else:
-            x, y = formats.cifar_python(
-                members.pop(name), source / name, label_key="fine_labels" if is_cifar100 else "labels"
-            )
-        if len(y) != expected_count:
-            raise formats.damaged(source / name, f"it holds {len(y):,} images, not {expected_count:,}")
-        return x, y
+        return layout.parse(members.pop(name), source / name, count)
 
     train_batches = [read(name, spec.train_count // len(layout.train)) for name in layout.train]
     class_names = [str(label) for label in range(spec.num_classes)]  # If the file of names is missing.
     if layout.names in members:
-        if layout is spec.binary:
-            raw_names = members[layout.names].split()
-        else:
-            meta = formats.unpickle(members[layout.names], source / layout.names)
-            raw_names = meta.get("fine_label_names" if is_cifar100 else "label_names", [])
-        if len(raw_names) != spec.num_classes:
-            raise formats.damaged(source / layout.names, f"it lists {len(raw_names)} class names")
-        class_names = [raw.decode(errors="replace") if isinstance(raw, bytes) else raw for raw in raw_names]
+        class_names = formats.cifar_class_names(
+            members[layout.names], source / layout.names, spec.num_classes
+        )
     return Dataset(
         train=(np.concatenate([x for x, _ in train_batches]), np.concatenate([y for _, y in train_batches])),
         test=read(layout.test, spec.test_count),
@@ -167,12 +179,12 @@ def load_cifar(spec: Cifar, root: Path, mirror: str | None = None) -> Dataset:
     )
 
 
-def _fashion_split(images: Path, labels: Path) -> Split:
+def _fashion_split(images: Path, labels: Path) -> tuple[np.ndarray, np.ndarray]:
     """Reads a pair of IDX files into images `[N, H, W, 1]` and labels `[N]`."""
     x, y = formats.idx(images), formats.idx(labels)
     if x.ndim != 3 or y.shape != x.shape[:1]:
         raise formats.damaged(labels, f"it does not match {images.name}")
-    return Split(x[..., None], y)
+    return x[..., None], y
 
 
 def _find_fashion(root: Path) -> list[Path] | None:
@@ -194,8 +206,8 @@ def load_fashion(root: Path, mirror: str | None = None) -> Dataset:
         paths = [root / "fashion-mnist" / file.name for file in FASHION]
     train_images, train_labels, test_images, test_labels = paths
     return Dataset(
-        train=_fashion_split(train_images, train_labels).pair,
-        test=_fashion_split(test_images, test_labels).pair,
+        train=_fashion_split(train_images, train_labels),
+        test=_fashion_split(test_images, test_labels),
         class_names=FASHION_CLASSES,
         name="fashion_mnist",
     )
@@ -207,10 +219,14 @@ def load_fashion_mini() -> Dataset:
     The split is stratified: 3,000 for training, 2,000 for validation and 5,000 for testing.
     """
     folder = Path(__file__).parent / "embedded"
-    whole = _fashion_split(folder / "t10k-images-idx3-ubyte.gz", folder / "t10k-labels-idx1-ubyte.gz")
+    x, y = _fashion_split(folder / "t10k-images-idx3-ubyte.gz", folder / "t10k-labels-idx1-ubyte.gz")
     # `stratified` returns the indices of `size` sampled rows, and then those of the rest.
-    test, train_and_val = map(whole.take, stratified(whole.y, size=5000))
-    val, train = map(train_and_val.take, stratified(train_and_val.y, size=2000))
+    test, rest = stratified(y, size=5000)
+    val, train = (rest[positions] for positions in stratified(y[rest], size=2000))
     return Dataset(
-        train=train.pair, test=test.pair, val=val.pair, class_names=FASHION_CLASSES, name="fashion_mnist_mini"
+        train=(x[train], y[train]),
+        test=(x[test], y[test]),
+        val=(x[val], y[val]),
+        class_names=FASHION_CLASSES,
+        name="fashion_mnist_mini",
     )
