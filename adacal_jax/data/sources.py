@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from adacal_jax._io.arrays import Stored, is_array_file, stored_arrays
 from adacal_jax._io.files import local_path
@@ -63,24 +62,18 @@ def check_exists(dataset: str) -> None:
         raise UserError(f"There is no file {dataset}.")
 
 
-class _Keys(NamedTuple):
-    """The names of one split's two arrays in an `.npz` file."""
+def _keys(stored: dict[str, Stored], *split_names: str) -> list[str]:
+    """Returns the `.npz` keys of a split's inputs and labels, under the first of `split_names` with both.
 
-    inputs: str
-    labels: str
-
-
-def _keys(stored: dict[str, Stored], *split_names: str) -> _Keys | None:
-    """Returns the `.npz` keys of a split, under the first of `split_names` that has both, or None.
-
-    "train" finds x_train and y_train, or another common spelling. "" finds plain x and y.
+    "train" finds x_train and y_train, or another common spelling. "" finds plain x and y. The list is empty
+    if there is no such pair.
     """
     for split in split_names:
-        for inputs_form, labels_form in _KEY_FORMS:
-            keys = _Keys(inputs_form.format(split).strip("_"), labels_form.format(split).strip("_"))
-            if keys.inputs in stored and keys.labels in stored:
+        for forms in _KEY_FORMS:
+            keys = [form.format(split).strip("_") for form in forms]
+            if all(key in stored for key in keys):
                 return keys
-    return None
+    return []
 
 
 def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
@@ -91,36 +84,32 @@ def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
     keys = _keys(stored, "train", "")  # The names x_train and y_train, or else plain x and y.
     # Without stored arrays, it is a named dataset, a TFDS dataset or a folder, all of which are images.
-    return Images if keys is None else type_of_arrays(stored[keys.inputs].shape[1:])
+    return type_of_arrays(stored[keys[0]].shape[1:]) if keys else Images
 
 
 def _load_npz(path: Path) -> Dataset:
     """Reads a dataset from an `.npz` file, whose test split, validation split and names are optional."""
     stored = stored_arrays(path)
-    # Each split's pair of array names, such as x_train and y_train, or None. "" finds plain x and y.
+    # Each split's pair of array names, such as x_train and y_train, if it has one. "" finds plain x and y.
     split_keys = {
         "train": _keys(stored, "train", ""),
         "test": _keys(stored, "test"),
         "val": _keys(stored, "val", "valid", "validation"),
     }
-    used = {key for keys in split_keys.values() if keys for key in keys}
+    used = {key for keys in split_keys.values() for key in keys} | (stored.keys() & {"class_names"})
     # An array such as x_test without its y_test is an error, unless that split was found under other keys.
     unpaired = [key for key in stored if key not in used and {"val", "test"} & set(key.lower().split("_"))]
     required_splits = {"train", *("test" if "test" in key.lower() else "val" for key in unpaired)}
-    if any(split_keys[split] is None for split in required_splits):
+    if not all(split_keys[split] for split in required_splits):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "
             "may have the pairs x_test, y_test and x_val, y_val, and class_names."
         )
-    if "class_names" in stored:
-        used.add("class_names")
     check_fits(
         sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples."
     )
-    pairs = {
-        split: (stored[keys.inputs].read(), stored[keys.labels].read())
-        for split, keys in split_keys.items()
-        if keys is not None
+    pairs: dict = {
+        split: tuple(stored[key].read() for key in keys) for split, keys in split_keys.items() if keys
     }
     class_names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
     return Dataset(
@@ -135,11 +124,12 @@ def _load_npz(path: Path) -> Dataset:
 def with_test_arrays(dataset: Dataset, path: Path) -> Dataset:
     """Returns a dataset of arrays with the test split of an .npz file."""
     stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
-    if (keys := _keys(stored, "", "test")) is None:  # Plain x and y, or else x_test and y_test.
+    if not (keys := _keys(stored, "", "test")):  # Plain x and y, or else x_test and y_test.
         raise UserError(
             f"The dataset is arrays, so test_data must be an .npz file with x and y, unlike {path}."
         )
-    return dataclasses.replace(dataset, test=(stored[keys.inputs].read(), stored[keys.labels].read()))
+    x, y = (stored[key].read() for key in keys)
+    return dataclasses.replace(dataset, test=(x, y))
 
 
 def data_root(data_dir: str | None) -> Path:
