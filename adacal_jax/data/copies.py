@@ -42,27 +42,25 @@ def with_copies_together(
     """Groups the copies within each split, and leaves out the rows that have a copy in a later split.
 
     Args:
-      splits: the splits that the user gave.
-      encoded: each one's inputs as the network would see them.
+      splits: the splits that the user gave, in the order train, val, test.
+      encoded: each one's inputs as the network would see them, in the same order.
       is_table: whether those are `[N, D]` features, which may repeat by chance.
 
     Returns:
       The splits by name, with each set of copies as one group. A split that lost all its rows is absent.
     """
-    names: list[str] = [name for name in ("train", "val", "test") if name in splits]
     # For each row of the concatenated splits, find the index of the first row that equals it.
     if is_table:
-        first_copy = table_copies(np.concatenate([encoded[name] for name in names]))
+        first_copy = table_copies(np.concatenate(list(encoded.values())))
     else:
-        batches = (batch for name in names for batch in in_batches(encoded[name], size=64))
+        batches = (batch for x in encoded.values() for batch in in_batches(x, size=64))
         first_copy = first_copies(itertools.chain.from_iterable(batches))
     if (num_copies := count_copies(first_copy)) == 0:
         return splits
     messages = [f"{num_copies:,} inputs are copies of others, and share a split with them."]
     grouped = {}
     in_later_splits = first_copy
-    for name in names:
-        split = splits[name]
+    for name, split in splits.items():
         # Cut this split's part of `first_copy` off the front. Rows with equal values in it are copies.
         in_split, in_later_splits = np.split(in_later_splits, [len(split.y)])
         kept_rows = np.flatnonzero(~np.isin(in_split, in_later_splits))

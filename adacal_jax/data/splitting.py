@@ -1,6 +1,7 @@
 """Deterministic train, validation and test splits, which are the same for every method and seed."""
 
 import hashlib
+import itertools
 import warnings
 
 import numpy as np
@@ -97,17 +98,13 @@ def _val_share(num_rows: int, options: DataOptions) -> float:
 
 def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
     """Raises if any group appears in more than one split."""
-    split_of_group: dict[str, str] = {}
-    for name, split in parts.items():
-        if split.notes.groups is None:
-            continue
-        for group in np.unique(split.notes.groups).tolist():
-            # `setdefault` returns the split in which the group was first seen.
-            if split_of_group.setdefault(group, name) != name:
-                raise UserError(
-                    f"The group {group!r} is in both {split_of_group[group]} and {name}. Move it into one, "
-                    "or let the run split the data."
-                )
+    groups = {name: split.notes.groups for name, split in parts.items() if split.notes.groups is not None}
+    for first, second in itertools.combinations(groups, 2):
+        if shared := np.intersect1d(groups[first], groups[second]).tolist():
+            raise UserError(
+                f"The group {shared[0]!r} is in both {first} and {second}. Move it into one, "
+                "or let the run split the data."
+            )
 
 
 def train_val_test(
