@@ -12,7 +12,6 @@ from PIL import Image
 
 from adacal_jax._io.arrays import is_array_file
 from adacal_jax._io.files import Json
-from adacal_jax._io.tables.opening import FORMATS, ending
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.images.image_format import ImageFormat
 from adacal_jax.data.images.streamed import Inputs
@@ -94,8 +93,6 @@ class Images(Array):
             if not (paths := image_files(path)):
                 raise UserError(f"{path} holds no images.")
             return self._decoded(paths, names=[os.path.relpath(file, path) for file in paths])
-        if ending(path) in FORMATS:
-            raise UserError(f"This run was not trained on a table, so it cannot read {path}. Give it images.")
         return self._decoded([str(path)], names=[path.name])
 
     def _needs_decoding(self, image: object) -> bool:

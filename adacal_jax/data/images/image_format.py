@@ -94,8 +94,6 @@ class ImageFormat(NamedTuple):
             return image.resize((width, height), method).crop(
                 (left, top, left + crop_width, top + crop_height)
             )
-        if image.size == tuple(self.size):
-            return image
         return image.resize(self.size, method) if self.stretch else ImageOps.fit(image, self.size, method)
 
     def of_files(self, sources: Sequence[Any]) -> Streamed:
