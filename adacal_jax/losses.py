@@ -237,8 +237,8 @@ def mbls(logits: ArrayLike, labels: ArrayLike, margin: ArrayLike = 10.0, weight:
     return loss + weight * _mean_over_unmasked(jax.nn.relu(penalised_below[..., None] - logits), logits)
 
 
-def _along_batch(values: jax.Array, like: jax.Array) -> jax.Array:
-    """Appends axes of size 1 to a scalar or `[B]` array, so that it broadcasts against `like` `[B, ...]`."""
+def along_batch(values: jax.Array, like: jax.Array) -> jax.Array:
+    """Appends axes of size 1 to `values`, such as `[B]`, so that they broadcast against `like` `[B, ...]`."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
@@ -269,7 +269,7 @@ def mixup(key: jax.Array, inputs: jax.Array, epsilon: ArrayLike) -> tuple[jax.Ar
         lam = jnp.maximum(lam, 1 - lam)
     lam = jnp.where(epsilon <= 0, 1, lam)
     partners = jax.random.permutation(partner_key, len(inputs))
-    input_weight = _along_batch(lam, inputs)
+    input_weight = along_batch(lam, inputs)
     mixed = input_weight * inputs + (1 - input_weight) * inputs[partners]
     if jnp.issubdtype(inputs.dtype, jnp.floating):  # A blend of integers stays a float.
         mixed = mixed.astype(inputs.dtype)
@@ -288,7 +288,7 @@ def dropout(key: jax.Array, features: jax.Array, rate: ArrayLike) -> jax.Array:
     Returns:
       The features after dropout, with the same shape and dtype.
     """
-    rate = _along_batch(_float32(rate), features)
+    rate = along_batch(_float32(rate), features)
     kept = jax.random.uniform(key, features.shape, jnp.float32) >= rate
     scale = jnp.where(kept, 1 / jnp.maximum(1 - rate, _TINY), 0)
     return features * jnp.where((rate >= 0) & (rate <= 1), scale, jnp.nan).astype(features.dtype)

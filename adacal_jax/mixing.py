@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from adacal_jax import photo_ops
+from adacal_jax import losses, photo_ops
 
 __all__ = ["augmix", "cutmix", "mix", "trivial_mix"]
 
@@ -15,11 +15,6 @@ _CHAINS = 3
 _SHIFT = 1 / 16  # Of an image's side.
 _MIN_ALIGNMENT = 0.05
 _ALIGNED_SHIFT_CHANCE = 0.3
-
-
-def _per_example(values: jax.Array, inputs: jax.Array) -> jax.Array:
-    """Appends axes of length 1 to per-example `values`, so that they broadcast against `inputs`."""
-    return values.reshape(values.shape + (1,) * (inputs.ndim - values.ndim))
 
 
 def _boxes(key: jax.Array, areas: jax.Array, height: int, width: int) -> jax.Array:
@@ -41,7 +36,7 @@ def _blend(
     Returns the blended inputs, the partners' `[B]` indices, and the `[B]` weights of the inputs' own labels.
     """
     partners = jax.random.permutation(key, len(inputs))
-    weight = _per_example(partner_weight, inputs)
+    weight = losses.along_batch(partner_weight, inputs)
     mixed = (1 - weight) * inputs + weight * inputs[partners]
     mixed = mixed.astype(inputs.dtype) if jnp.issubdtype(inputs.dtype, jnp.floating) else mixed
     own_share = 1 - partner_weight.reshape(len(inputs), -1).mean(1)  # The mean is over any pixels.
@@ -234,5 +229,5 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
     blend_weight = jax.random.uniform(share_key, images.shape[:1]) ** (
         1 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
     )
-    change = _per_example(blend_weight, normalized) * (blend - normalized) * span
+    change = losses.along_batch(blend_weight, normalized) * (blend - normalized) * span
     return images.astype(jnp.float32) + change.reshape(images.shape)
