@@ -54,13 +54,9 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
     # A folder named "train" may be a class (next to "bus", say). It is a split only if it has class
     # subfolders, or the labels come from a metadata column.
     if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
-        subfolder_names = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
         # Folders that all hold the same subfolders, one with a name like "train_set", are misnamed splits.
-        if (
-            len(set(subfolder_names)) == 1
-            and len(subfolder_names[0]) > 1
-            and any("train" in name for name in folders)
-        ):
+        listings = {tuple(path.name for path in _subfolders(folder)) for folder in folders.values()}
+        if len(listings) == 1 and len(listings.pop()) > 1 and any("train" in name for name in folders):
             raise UserError(
                 f"The subfolders of {root} look like splits, not classes. Name them train, val and test."
             )
@@ -72,27 +68,26 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
     return roots
 
 
-def _check_absent_images(
-    path: Path, contents: Contents, rows: dict[str, int], label_column: str | None
-) -> None:
+def _spellings(file: str, table_path: Path) -> tuple[str, str, str]:
+    """Returns the ways in which a metadata table may name an image, from the most to the least preferred."""
+    return os.path.relpath(file, table_path.parent), os.path.basename(file), file
+
+
+def _check_absent_images(path: Path, contents: Contents, names: list[str], label_column: str | None) -> None:
     """Warns of rows whose image is not under the table's folder, and raises if a whole class is absent.
 
-    `path` and `contents` are the metadata table, and `rows` maps each image that it lists to its row.
+    `path` and `contents` are the metadata table, and `names` has the image that each of its rows names.
     """
-    on_disk = {  # Each image in every way that the table may spell it.
-        name
-        for file in image_files(path.parent)
-        for name in (file, os.path.basename(file), os.path.relpath(file, path.parent))
-    }
-    if not (absent := [name for name in rows if name not in on_disk]):
+    on_disk = {name for file in image_files(path.parent) for name in _spellings(file, path)}
+    if not (absent := [name for name in names if name not in on_disk]):
         return
     finding = (
-        f"{path} lists {len(absent):,} of {len(rows):,} images that do not exist, such as {absent[0]!r}."
+        f"{path} lists {len(absent):,} of {len(names):,} images that do not exist, such as {absent[0]!r}."
     )
-    classes = [os.path.dirname(name) for name in rows]  # Without a label column, the folder is the class.
+    classes = [os.path.dirname(name) for name in names]  # Without a label column, the folder is the class.
     if label_column:
         classes = class_labels(contents, contents.table.column(label_column, "label_column")).tolist()
-    classes_on_disk = {label for name, label in zip(rows, classes, strict=True) if name in on_disk}
+    classes_on_disk = {label for name, label in zip(names, classes, strict=True) if name in on_disk}
     if lost := set(classes) - classes_on_disk:
         raise UserError(
             f"{finding} No image of {listed(sorted(lost))} is left. Restore them, or delete their rows."
@@ -114,19 +109,16 @@ def _metadata(path: Path, files: list[str], label_column: str | None) -> Content
                 f"{contents.place(row, file_columns[0])}: {name!r} appears in more than one row. "
                 f"Give each image's path relative to {path.parent}."
             )
-    file_rows: list[int | None] = []
+    file_rows = []
     for file in files:
-        spellings = (os.path.relpath(file, path.parent), os.path.basename(file), file)
-        file_rows.append(next((row_of_name[name] for name in spellings if name in row_of_name), None))
-    if None in file_rows:
-        raise UserError(
-            f"{path} has no row for {files[file_rows.index(None)]}. Add one, or move the image away."
-        )
+        if not (rows := [row_of_name[name] for name in _spellings(file, path) if name in row_of_name]):
+            raise UserError(f"{path} has no row for {file}. Add one, or move the image away.")
+        file_rows.append(rows[0])
     if len(set(file_rows)) < len(file_rows):
         raise UserError(
             f"Several images match the same row of {path}. Give each image's path relative to {path.parent}."
         )
-    _check_absent_images(path, contents, row_of_name, label_column)
+    _check_absent_images(path, contents, list(row_of_name), label_column)
     return contents.take(np.array(file_rows))
 
 
