@@ -25,7 +25,10 @@ _MIN_MATCH_SHARE = 0.8  # A column holds amounts, or dates, if this share of its
 
 
 def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
-    """Raises if cells look like formatted amounts ("$1,200"), which would be dropped as free text."""
+    """Raises if many distinct `cells` look like amounts ("$1,200"), which would be dropped as free text."""
+    # Few values can be categories, and a leading zero, as in 007, marks codes.
+    if len(cells) <= _MAX_AMOUNT_CATEGORIES or any(re.fullmatch(r"0\d+", cell) for cell in cells):
+        return
     if sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= _MIN_MATCH_SHARE * len(cells):
         example = next((cell for cell in cells if not is_number(cell)), cells[0])
         raise UserError(
@@ -100,12 +103,7 @@ def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_type
     is_code = re.fullmatch(names.IDENTIFIER, key(name)) or pa.types.is_dictionary(column.cells.type)
     if not is_code and holds_quantity(non_missing):
         return NumberFeature.fit(name, column)
-    if (
-        not is_code
-        and len(non_missing) > _MAX_AMOUNT_CATEGORIES
-        # A leading zero, as in 007, marks codes.
-        and not any(re.fullmatch(r"0\d+", cell) for cell in non_missing)
-    ):
+    if not is_code:
         _refuse_amounts(contents.table.name, name, non_missing)
     # If the common categories cover under a fifth of the rows, it is free text, and this returns None.
     return _fit_category(name, column, merge_missing_words=not infer_types, min_coverage=0.2)

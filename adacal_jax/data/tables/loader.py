@@ -58,11 +58,6 @@ class _LabelledTable(NamedTuple):
     labels: np.ndarray
     notes: Annotations
 
-    @property
-    def pair(self) -> tuple[np.ndarray, np.ndarray]:
-        """The row numbers as inputs, and the labels. They are split before anything is encoded."""
-        return np.arange(len(self.labels))[:, None], self.labels
-
 
 def _row_ids(contents: Contents) -> np.ndarray:
     """Returns the first column that is named like an ID and has no repeats, or else the line numbers."""
@@ -183,10 +178,11 @@ def table_splits(
     classes = sorted(
         set(main.labels.tolist()), key=lambda name: (number(name) if is_number(name) else np.inf, name)
     )
-    # Each `pair` is (row numbers, labels). The row numbers stand in for the inputs until those are encoded.
+    # `[N, 1]` row numbers stand in for the inputs, so that they are split before anything is encoded.
+    pairs = {name: (np.arange(len(rows.labels))[:, None], rows.labels) for name, rows in tables.items()}
     dataset = Annotated(
-        train=main.pair,
-        test=tables["test"].pair if test else None,
+        train=pairs["train"],
+        test=pairs.get("test"),
         class_names=classes,
         annotations={name: labelled.notes for name, labelled in tables.items()},
     )
