@@ -54,9 +54,13 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
     # A folder named "train" may be a class (next to "bus", say). It is a split only if it has class
     # subfolders, or the labels come from a metadata column.
     if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
+        subfolder_names = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
         # Folders that all hold the same subfolders, one with a name like "train_set", are misnamed splits.
-        listings = {tuple(path.name for path in _subfolders(folder)) for folder in folders.values()}
-        if len(listings) == 1 and len(listings.pop()) > 1 and any("train" in name for name in folders):
+        if (
+            len(set(subfolder_names)) == 1
+            and len(subfolder_names[0]) > 1
+            and any("train" in name for name in folders)
+        ):
             raise UserError(
                 f"The subfolders of {root} look like splits, not classes. Name them train, val and test."
             )
