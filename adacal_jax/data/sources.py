@@ -23,6 +23,7 @@ from adacal_jax.errors import UserError, unknown
 
 NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
 _KEY_FORMS = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
+_SPLIT_NAMES = {"train": ("train", ""), "test": ("test",), "val": ("val", "valid", "validation")}
 
 
 def is_path(dataset: str) -> bool:
@@ -62,18 +63,17 @@ def check_exists(dataset: str) -> None:
         raise UserError(f"There is no file {dataset}.")
 
 
-def _keys(stored: dict[str, Stored], *split_names: str) -> list[str]:
-    """Returns the `.npz` keys of a split's inputs and labels, under the first of `split_names` with both.
+def _find_pair(stored: dict[str, Stored], *split_names: str) -> tuple[Stored, Stored] | None:
+    """Returns a split's inputs and labels in an `.npz` file, under the first of `split_names` that has both.
 
-    "train" finds x_train and y_train, or another common spelling. "" finds plain x and y. The list is empty
-    if there is no such pair.
+    "train" finds x_train and y_train, or another common spelling. "" finds plain x and y.
     """
     for split in split_names:
         for forms in _KEY_FORMS:
-            keys = [form.format(split).strip("_") for form in forms]
-            if all(key in stored for key in keys):
-                return keys
-    return []
+            inputs_key, labels_key = (form.format(split).strip("_") for form in forms)
+            if inputs_key in stored and labels_key in stored:
+                return stored[inputs_key], stored[labels_key]
+    return None
 
 
 def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
@@ -82,41 +82,32 @@ def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
         return Text if text_column else Table
     path = Path(dataset).expanduser()
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
-    keys = _keys(stored, "train", "")  # The names x_train and y_train, or else plain x and y.
+    pair = _find_pair(stored, *_SPLIT_NAMES["train"])
     # Without stored arrays, it is a named dataset, a TFDS dataset or a folder, all of which are images.
-    return type_of_arrays(stored[keys[0]].shape[1:]) if keys else Images
+    return Images if pair is None else type_of_arrays(pair[0].shape[1:])
 
 
 def _load_npz(path: Path) -> Dataset:
     """Reads a dataset from an `.npz` file, whose test split, validation split and names are optional."""
     stored = stored_arrays(path)
-    # Each split's pair of array names, such as x_train and y_train, if it has one. "" finds plain x and y.
-    split_keys = {
-        "train": _keys(stored, "train", ""),
-        "test": _keys(stored, "test"),
-        "val": _keys(stored, "val", "valid", "validation"),
-    }
-    used = {key for keys in split_keys.values() for key in keys} | (stored.keys() & {"class_names"})
-    # An array such as x_test without its y_test is an error, unless that split was found under other keys.
-    unpaired = [key for key in stored if key not in used and {"val", "test"} & set(key.lower().split("_"))]
-    required_splits = {"train", *("test" if "test" in key.lower() else "val" for key in unpaired)}
-    if not all(split_keys[split] for split in required_splits):
+    pairs = {split: pair for split, names in _SPLIT_NAMES.items() if (pair := _find_pair(stored, *names))}
+    # A split that any key mentions must be complete: x_test without its y_test is an error.
+    held_out_keys = [key.lower() for key in stored if {"val", "test"} & set(key.lower().split("_"))]
+    required_splits = {"train", *("test" if "test" in key else "val" for key in held_out_keys)}
+    if not required_splits.issubset(pairs):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "
             "may have the pairs x_test, y_test and x_val, y_val, and class_names."
         )
-    check_fits(
-        sum(stored[key].nbytes for key in used), f"The arrays of {path}", "Use fewer or smaller examples."
-    )
-    pairs: dict = {
-        split: tuple(stored[key].read() for key in keys) for split, keys in split_keys.items() if keys
-    }
-    class_names = stored["class_names"].read().astype(str).tolist() if "class_names" in stored else None
+    class_names = stored.get("class_names")
+    nbytes = sum(x.nbytes + y.nbytes for x, y in pairs.values()) + (class_names.nbytes if class_names else 0)
+    check_fits(nbytes, f"The arrays of {path}", "Use fewer or smaller examples.")
+    arrays = {split: (x.read(), y.read()) for split, (x, y) in pairs.items()}
     return Dataset(
-        train=pairs["train"],
-        test=pairs.get("test"),
-        val=pairs.get("val"),
-        class_names=class_names,
+        train=arrays["train"],
+        test=arrays.get("test"),
+        val=arrays.get("val"),
+        class_names=class_names.read().astype(str).tolist() if class_names else None,
         name=path.stem,
     )
 
@@ -124,12 +115,12 @@ def _load_npz(path: Path) -> Dataset:
 def with_test_arrays(dataset: Dataset, path: Path) -> Dataset:
     """Returns a dataset of arrays with the test split of an .npz file."""
     stored = stored_arrays(path) if path.suffix.lower() == ".npz" else {}
-    if not (keys := _keys(stored, "", "test")):  # Plain x and y, or else x_test and y_test.
+    if (pair := _find_pair(stored, "", "test")) is None:  # Plain x and y, or else x_test and y_test.
         raise UserError(
             f"The dataset is arrays, so test_data must be an .npz file with x and y, unlike {path}."
         )
-    x, y = (stored[key].read() for key in keys)
-    return dataclasses.replace(dataset, test=(x, y))
+    x, y = pair
+    return dataclasses.replace(dataset, test=(x.read(), y.read()))
 
 
 def data_root(data_dir: str | None) -> Path:
