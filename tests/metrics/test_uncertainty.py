@@ -58,6 +58,31 @@ def test_other_floors_match_redrawn_labels(metric):
     assert metrics.noise_floor(KEY, probs, labels, metric=metric).mean == approx(expected, rel=0.1)
 
 
+def downsampled_classes(seed, sharpen=1):
+    """Three classes with a fifth of class 0's rows kept, and the weights that undo that."""
+    probs, labels = oracle.sample(seed, count=3000, classes=3, sharpen=sharpen)
+    kept = (labels > 0) | (np.random.default_rng([seed, 1]).random(3000) < 0.2)
+    return probs[kept][:2000], labels[kept][:2000], np.where(labels[kept][:2000], 1, 5)
+
+
+def test_the_weighted_classwise_floor_matches_fresh_downsampled_data():
+    def error(probs, labels, weights):
+        rows = np.repeat(np.arange(len(labels)), weights)
+        by_class = [oracle.width_bins(probs[rows, k], labels[rows] == k, 10) for k in range(3)]
+        return np.mean([size @ abs(mean - rate) / len(rows) for size, mean, rate in by_class])
+
+    def floor(probs, labels, weights):
+        return metrics.noise_floor(
+            KEY, probs, labels, metric="classwise_ece", num_bins=10, num_draws=300, weights=weights
+        )
+
+    errors = [error(*downsampled_classes(seed)) for seed in range(1, 201)]
+    calibrated = floor(*downsampled_classes(0))
+    assert calibrated.mean == approx(np.mean(errors), rel=0.06)
+    assert calibrated.high == approx(np.quantile(errors, 0.95), rel=0.1)
+    assert calibrated.p_value > 0.05 > floor(*downsampled_classes(0, sharpen=1.5)).p_value
+
+
 def test_masked_rows_take_no_part():
     probs, labels = oracle.sample(0)
     padded = np.concatenate([np.full_like(probs, np.nan), probs]), np.concatenate([labels - 99, labels])
