@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adacal_jax.metrics.inputs import EitherArray, TopPredictions, weights_as_counts
+from adacal_jax.metrics.inputs import EitherArray, TopPredictions
 from adacal_jax.metrics.noise import outcome_weights, wilson_interval
 
 # Rows per partial sum. One long float32 sum would accumulate rounding error, and XLA unrolls a short one.
@@ -17,12 +17,12 @@ _BLOCK = 32
 _ZERO_ERROR = 1e-6  # A calibration error below this is float32 rounding, and is treated as 0.
 
 
-def equal_width_edges(num_bins: int) -> jax.Array:
-    """Returns the `[M + 1]` edges m / M of M equal-width bins, rounded to float32."""
-    return jnp.asarray((np.arange(num_bins + 1) / num_bins).astype(np.float32))
+def equal_width_edges(num_bins: int, xp: ModuleType = jnp) -> EitherArray:
+    """Returns the `[M + 1]` edges m / M of M equal-width bins, rounded to float32, as an array of `xp`."""
+    return xp.asarray((np.arange(num_bins + 1) / num_bins).astype(np.float32))
 
 
-def equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
+def _equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
     """Returns the `[M - 1]` cumulative counts at which equal-mass bins end, for `total` sorted examples.
 
     The first bins take one extra example each, and the last bin, which ends at `total`, is omitted. So 11
@@ -33,30 +33,35 @@ def equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
     return bins_so_far * (total // num_bins) + extras_so_far
 
 
-def equal_mass_edges(top: TopPredictions, num_bins: int) -> jax.Array:
-    """Returns the `[M + 1]` edges of bins with equal counts. Any remainder goes to the first bins."""
-    confidence = jnp.where(top.mask, top.confidence, 2.0)  # Above 1, so masked rows sort last.
-    if top.weights is None:
-        ordered = jnp.sort(confidence)
-        ends = equal_mass_ends(top.count, num_bins)  # `[M - 1]` numbers of rows up to each inner edge.
+def equal_mass_edges(
+    values: EitherArray, weights: EitherArray | None, count: EitherArray, num_bins: int
+) -> EitherArray:
+    """Returns the `[M + 1]` edges of bins with equal counts. Any remainder goes to the first bins.
+
+    Only the `count` smallest of the `[N]` float32 values are binned. `weights` count repeated rows.
+    """
+    xp = values.__array_namespace__()
+    if weights is None:
+        ordered = xp.sort(values)
+        ends = _equal_mass_ends(count, num_bins)  # `[M - 1]` numbers of rows up to each inner edge.
     else:
-        ordered, counts = lax.sort_key_val(confidence, weights_as_counts(top.weights))
-        cumulative = counts.cumsum()
+        order = xp.argsort(values)
+        ordered, cumulative = values[order], weights[order].cumsum()
         # The number of sorted rows that it takes to reach the cumulative weight at which each bin ends.
-        ends = 1 + jnp.searchsorted(cumulative, equal_mass_ends(cumulative[-1], num_bins))
-        ends = jnp.minimum(ends, top.count)  # Stop before the masked rows.
-    # The outer edges are 0 and 1. Each inner edge is the largest confidence in the bin that it ends.
-    return jnp.concatenate([jnp.zeros(1, jnp.float32), ordered[ends - 1], jnp.ones(1, jnp.float32)])
+        ends = xp.minimum(1 + xp.searchsorted(cumulative, _equal_mass_ends(cumulative[-1], num_bins)), count)
+    # The outer edges are 0 and 1. Each inner edge is the largest value in the bin that it ends.
+    return xp.concatenate([xp.zeros(1, xp.float32), ordered[ends - 1], xp.ones(1, xp.float32)])
 
 
-def equal_width_index(values: jax.Array, num_bins: int) -> jax.Array:
-    """Returns the index of the equal-width bin `(lo, hi]` that holds each value.
+def equal_width_index(values: EitherArray, num_bins: int) -> EitherArray:
+    """Returns the index of the equal-width bin `(lo, hi]` that holds each float32 value.
 
     It finds the nearest edge, then checks which side of that edge the value is on.
     """
-    nearest_edge = jnp.clip((values * num_bins + 0.5).astype(jnp.int32), 0, num_bins)
+    xp = values.__array_namespace__()
+    nearest_edge = xp.clip((values * num_bins + 0.5).astype(xp.int32), 0, num_bins)
     # Edge m starts bin m. A value at or below that edge is in bin m - 1.
-    return jnp.clip(nearest_edge - (values <= equal_width_edges(num_bins)[nearest_edge]), 0, num_bins - 1)
+    return xp.clip(nearest_edge - (values <= equal_width_edges(num_bins, xp)[nearest_edge]), 0, num_bins - 1)
 
 
 def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
@@ -180,7 +185,10 @@ BINNED = {
 
 def bin_edges(top: TopPredictions, num_bins: int, equal_mass: bool) -> jax.Array:
     """Returns the `[M + 1]` edges of equal-mass or equal-width bins."""
-    return equal_mass_edges(top, num_bins) if equal_mass else equal_width_edges(num_bins)
+    if not equal_mass:
+        return equal_width_edges(num_bins)
+    confidence = jnp.where(top.mask, top.confidence, 2.0)  # Above 1, so masked rows sort last.
+    return equal_mass_edges(confidence, top.with_counts().weights, top.count, num_bins)
 
 
 class Reliability(NamedTuple):

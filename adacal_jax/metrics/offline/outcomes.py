@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from adacal_jax.metrics.bins import BinSums, equal_mass_ends
+from adacal_jax.metrics.bins import BinSums, equal_mass_edges, equal_width_edges
 from adacal_jax.metrics.noise import effective_size, null_residual_scale, outcome_weights, wilson_interval
 from adacal_jax.metrics.ranking import ThresholdCounts
 
@@ -100,23 +100,13 @@ class Outcomes:
 
     @functools.cached_property
     def equal_width(self) -> Binning:
-        return Binning.of(self.rounded, (np.arange(self.num_bins + 1) / self.num_bins).astype(np.float32))
+        return Binning.of(self.rounded, equal_width_edges(self.num_bins, np))
 
     @functools.cached_property
     def equal_mass(self) -> Binning:
         """Bins that hold equal shares of the weight. Each inner edge is the last probability of its bin."""
-        if self.weights is None:
-            ordered = np.sort(self.rounded)
-            # The number of sorted rows up to the end of each bin but the last.
-            ends = equal_mass_ends(np.asarray(len(self)), self.num_bins)
-        else:
-            order = np.argsort(self.rounded)
-            ordered, cumulative = self.rounded[order], self.weights[order].cumsum()
-            # The number of sorted rows that it takes to reach the cumulative weight at which each bin ends.
-            ends = np.minimum(
-                1 + np.searchsorted(cumulative, equal_mass_ends(cumulative[-1], self.num_bins)), len(self)
-            )
-        return Binning.of(self.rounded, np.concatenate([[0], ordered[ends - 1], [1]], dtype=np.float32))
+        edges = equal_mass_edges(self.rounded, self.weights, np.asarray(len(self)), self.num_bins)
+        return Binning.of(self.rounded, edges)
 
     def sums(self, bins: Binning) -> BinSums:
         """Returns each bin's total weight, weighted hits and summed residuals."""

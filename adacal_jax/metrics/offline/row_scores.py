@@ -4,14 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from adacal_jax.metrics.bins import BinSums
+from adacal_jax.metrics.bins import BinSums, equal_width_index
 from adacal_jax.metrics.log_space import blocks
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 
 CLASS_BINS = 100
-_EDGES = (np.arange(CLASS_BINS + 1) / CLASS_BINS).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,12 +32,9 @@ class RowScores:
     spread: np.ndarray | None = None
 
 
-def _class_bin(probs: np.ndarray) -> np.ndarray:
-    """Returns the bin `(lo, hi]` of each probability. It is `bins.equal_width_index` in NumPy."""
-    probs = probs.astype(np.float32)
-    nearest_edge = np.minimum((probs * CLASS_BINS + 0.5).astype(np.intp), CLASS_BINS)
-    # Edge m starts bin m. A value at or below that edge is in bin m - 1.
-    return np.clip(nearest_edge - (probs <= _EDGES[nearest_edge]), 0, CLASS_BINS - 1)
+def _cell_of(classes: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """Returns the flat index of each pair of a class and the bin of its probability."""
+    return classes.astype(np.intp) * CLASS_BINS + equal_width_index(probs.astype(np.float32), CLASS_BINS)
 
 
 def _probs_and_nll(
@@ -85,7 +81,7 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     weights = np.ones(num_rows) if rows.weights is None else rows.weights
     confidence, true_prob, nll, sum_of_squares = np.empty((4, num_rows))
     class_mass, spread = np.zeros((2, num_classes))  # Each class's weighted sums of p and of p (1 - p).
-    block_entries = []  # For each block: the cell, weight and weight * p of every p above the first bin.
+    block_entries = []  # For each block: the cell, weight and value of every p above the first bin.
     for block in blocks(rows.values):
         labels, block_weights = rows.labels[block], weights[block]
         probs, nll[block] = _probs_and_nll(rows.values[block], labels, from_logits)
@@ -97,26 +93,18 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
         spread += block_weights.astype(probs.dtype) @ (probs - squared)
         # With many classes nearly all probabilities are in the first bin, so only the others are listed.
         # `_sum_by_cell` recovers the first bin's sums from the class totals.
-        row, column = np.nonzero(probs > _EDGES[1])
+        row, column = np.nonzero(probs > np.float32(1 / CLASS_BINS))
         large_probs = probs[row, column]
-        block_entries.append(
-            (
-                column * CLASS_BINS + _class_bin(large_probs),
-                block_weights[row],
-                block_weights[row] * large_probs,
-            )
-        )
+        block_entries.append((_cell_of(column, large_probs), block_weights[row], large_probs))
     # Join each of the three arrays across the blocks.
-    entry_cells, entry_weights, entry_masses = map(np.concatenate, zip(*block_entries, strict=True))
+    entry_cells, entry_weights, entry_probs = map(np.concatenate, zip(*block_entries, strict=True))
 
     # Each row is a hit in one cell: that of its true class and that class's probability.
-    hits = _sum_by_cell(
-        rows.labels.astype(np.intp) * CLASS_BINS + _class_bin(true_prob), weights, num_classes
-    )
+    hits = _sum_by_cell(_cell_of(rows.labels, true_prob), weights, num_classes)
     cell_sums = BinSums(
         size=_sum_by_cell(entry_cells, entry_weights, num_classes, class_totals=weights.sum()),
         hits=hits,
-        excess=_sum_by_cell(entry_cells, entry_masses, num_classes, class_totals=class_mass) - hits,
+        excess=_sum_by_cell(entry_cells, entry_weights * entry_probs, num_classes, class_mass) - hits,
     )
     predicted = rows.values.argmax(1)
     top = Outcomes(confidence.clip(0, 1), predicted == rows.labels, num_bins, rows.weights, rows.groups)
