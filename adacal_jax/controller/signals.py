@@ -43,7 +43,7 @@ def _class_gaps(
     takes every example. `top` supplies the mask and the sample weights.
     """
     top = top.with_counts()  # Rescales the sample weights, so that their sum counts examples.
-    weights = top.weighted(top.mask.astype(jnp.float32))  # `[N]`, and 0 for a masked example.
+    weights = top.row_weights  # `[N]`, and 0 for a masked example.
     probs = jnp.where(top.mask[:, None], inputs.probabilities(inputs.rows), 0)
     classes = jnp.arange(probs.shape[1])
     one_hot = (inputs.targets[:, None] == classes[None]) & top.mask[:, None]

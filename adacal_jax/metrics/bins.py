@@ -1,6 +1,7 @@
 """Confidence bins, per-bin sums, and the calibration errors that are computed from those sums."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -234,18 +235,9 @@ class Reliability(NamedTuple):
         sample_size = size
         if top.weights is not None:  # Effective sample size: the unweighted count with the same variance.
             # Each bin's typical sample weight of a correct prediction, and of a wrong one.
-            hit_weight, miss_weight = outcome_weights_by_bin(top, edges)
+            hit_weight, miss_weight = outcome_weights(
+                partial(sum_by_bin, top, edges), top.correct, top.weights
+            )
             sample_size = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
         low, high = wilson_interval(accuracy, sample_size)
         return cls(edges, count=size, confidence=confidence_sum / size, accuracy=accuracy, low=low, high=high)
-
-
-def outcome_weights_by_bin(top: TopPredictions, edges: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the `[M]` typical sample weights of a hit (a correct prediction), and those of a miss.
-
-    A bin's typical weight is a smoothed `sum(w^2) / sum(w)`, over its hits or over its misses.
-    """
-    weights = top.weighted(top.mask.astype(jnp.float32))  # Each row's weight w, or 0 if it is masked.
-    hits, misses = weights * top.correct, weights * ~top.correct
-    # The per-bin sums of w and of w^2 over the hits, and then over the misses.
-    return outcome_weights(*sum_by_bin(top, edges, hits, hits * weights, misses, misses * weights))

@@ -1,5 +1,6 @@
 """Noise floors: the null distribution of a calibration error for a perfectly calibrated model."""
 
+from functools import partial
 from typing import NamedTuple, Unpack
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from adacal_jax.metrics.arguments import Options, prepare
-from adacal_jax.metrics.bins import BINNED, BinSums, bin_edges, outcome_weights_by_bin, sum_by_bin
+from adacal_jax.metrics.bins import BINNED, BinSums, bin_edges, sum_by_bin
 from adacal_jax.metrics.classwise import as_probabilities, class_hits, class_mass, classwise_error
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import measure
@@ -77,21 +78,6 @@ def _classwise_errors(
     return error_with_labels(labels), lax.map(redraw, keys)
 
 
-def _null_residuals(top: TopPredictions, edges: jax.Array) -> jax.Array:
-    """Returns the `[N]` weighted residuals, rescaled per bin to their variance under perfect calibration."""
-    p = top.confidence
-    residuals = top.weighted(top.confidence - top.correct)
-    variances = top.weighted(p * (1 - p))
-    # A row is correct (a hit) with probability p, and then has the squared residual (1 - p)^2. Otherwise it
-    # is a miss, with p^2. So the two "spreads" are the hits' and the misses' parts of the expected squares.
-    hit_spread, miss_spread, squares = sum_by_bin(
-        top, edges, variances * (1 - p), variances * p, residuals**2
-    )
-    hit_weight, miss_weight = outcome_weights_by_bin(top, edges)  # Their typical sample weights in each bin.
-    scale_by_bin = null_residual_scale(hit_weight, miss_weight, hit_spread, miss_spread, squares)
-    return residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], p)]  # The scale of each row's bin.
-
-
 def _top_label_errors(
     top: TopPredictions, keys: jax.Array, groups: jax.Array | None, name: str, num_bins: int
 ) -> tuple[jax.Array, jax.Array]:
@@ -99,9 +85,10 @@ def _top_label_errors(
 
     A row's residual is its weighted `confidence - correct`. `groups` holds each row's group index, below N.
     """
-    # SmoothECE has no bins of its own. It gets equal-mass bins, which only `_null_residuals` uses.
+    # SmoothECE has no bins of its own. It gets equal-mass bins, which only the wild bootstrap uses.
     edges = bin_edges(top, num_bins, equal_mass=name == "smooth_ece" or BINNED[name].equal_mass)
     sums = BinSums.of(top, edges)
+    observed_residuals = top.weighted(top.confidence - top.correct)
 
     def error_with_residuals(residuals: jax.Array) -> jax.Array:
         if name == "smooth_ece":
@@ -119,13 +106,16 @@ def _top_label_errors(
     else:
         # Wild bootstrap. Redrawing outcomes would pair them with weights that depend on the observed
         # labels, and would ignore the dependence within groups.
-        residuals = _null_residuals(top, edges)
+        scale_by_bin = null_residual_scale(
+            partial(sum_by_bin, top, edges), top.confidence, top.correct, top.row_weights
+        )
+        residuals = observed_residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], top.confidence)]
 
         def redraw(key: jax.Array) -> jax.Array:
             multipliers = jax.random.normal(key, residuals.shape)  # The rows of a group share one.
             return error_with_residuals(residuals * (multipliers if groups is None else multipliers[groups]))
 
-    return error_with_residuals(top.weighted(top.confidence - top.correct)), lax.map(redraw, keys)
+    return error_with_residuals(observed_residuals), lax.map(redraw, keys)
 
 
 def _floor(

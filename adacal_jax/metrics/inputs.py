@@ -67,6 +67,11 @@ class TopPredictions(NamedTuple):
     def total(self) -> jax.Array:
         return self.count if self.weights is None else self.weights.sum()
 
+    @property
+    def row_weights(self) -> jax.Array:
+        """Each example's weight: 1 if there are no sample weights, and 0 if it is masked."""
+        return self.weighted(self.mask.astype(jnp.float32))
+
     def weighted(self, values: jax.Array) -> jax.Array:
         return values if self.weights is None else self.weights * values
 

@@ -3,12 +3,15 @@
 These functions accept JAX arrays, from the metrics, and NumPy arrays, from the reports.
 """
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
 
 A = TypeVar("A", jax.Array, np.ndarray)
+# Sums each of its `[N]` arguments within M bins, and returns one `[M]` array for each.
+SumByBin = Callable[..., tuple[A, ...]]
 
 Z95 = 1.959963984540054  # The standard normal's 97.5th percentile.
 _MIN_EVENTS = 10
@@ -81,7 +84,7 @@ def summarise_null(observed: A, simulated: A, term_size: A) -> tuple[A, A, A, A]
     return simulated.mean(), low, high, (1 + num_as_large) / (1 + simulated.size)
 
 
-def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tuple[A, A]:
+def outcome_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tuple[A, A]:
     """Estimates each bin's typical sample weight of a hit (outcome 1) and of a miss (outcome 0).
 
     The typical weight is `sum(w^2) / sum(w)`: the mean weight over the population that the sample represents.
@@ -89,15 +92,16 @@ def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tupl
     hits, or no misses, still has an estimate.
 
     Args:
-      hits: `[M]` sums of the hits' weights.
-      hit_squares: `[M]` sums of the hits' squared weights.
-      misses: `[M]` sums of the misses' weights.
-      miss_squares: `[M]` sums of the misses' squared weights.
+      sum_by_bin: sums columns within the bins.
+      is_hit: `[N]` outcomes.
+      weights: `[N]` sample weights.
 
     Returns:
       The `[M]` typical weights of a hit, and those of a miss.
     """
-    xp = hits.__array_namespace__()
+    xp = weights.__array_namespace__()
+    if_hit, if_miss = weights * is_hit, weights * (1 - is_hit)
+    hits, hit_squares, misses, miss_squares = sum_by_bin(if_hit, if_hit**2, if_miss, if_miss**2)
     overall = (hit_squares.sum() + miss_squares.sum()) / (hits.sum() + misses.sum())
 
     def typical(weight_sums: A, square_sums: A) -> A:
@@ -110,7 +114,7 @@ def outcome_weights(hits: A, hit_squares: A, misses: A, miss_squares: A) -> tupl
     return typical(hits, hit_squares), typical(misses, miss_squares)
 
 
-def null_residual_scale(hit_weight: A, miss_weight: A, hit_spread: A, miss_spread: A, squares: A) -> A:
+def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) -> A:
     """Computes the per-bin factor that rescales residuals to their variance under perfect calibration.
 
     For weights w and confidences p, a calibrated model's expected sum of squared weighted residuals is
@@ -118,15 +122,19 @@ def null_residual_scale(hit_weight: A, miss_weight: A, hit_spread: A, miss_sprea
     small in a bin where the rarer outcome happens not to occur.
 
     Args:
-      hit_weight: `[M]` typical weight of a hit, from `outcome_weights`.
-      miss_weight: `[M]` typical weight of a miss.
-      hit_spread: `[M]` sums of `w p (1 - p)^2`.
-      miss_spread: `[M]` sums of `w p^2 (1 - p)`.
-      squares: `[M]` observed sums of squared weighted residuals.
+      sum_by_bin: sums columns within the bins.
+      p: `[N]` confidences.
+      is_hit: `[N]` outcomes.
+      weights: `[N]` sample weights.
 
     Returns:
       `[M]` square roots of the expected sum divided by the observed sum.
     """
+    residuals, variances = weights * (p - is_hit), weights * (p * (1 - p))
+    # A row is a hit with probability p, and then has the squared residual (1 - p)^2. Otherwise it is a miss,
+    # with p^2. So the two "spreads" are the hits' and the misses' parts of the expected squares.
+    hit_spread, miss_spread, squares = sum_by_bin(variances * (1 - p), variances * p, residuals**2)
+    hit_weight, miss_weight = outcome_weights(sum_by_bin, is_hit, weights)
     expected_squares = hit_weight * hit_spread + miss_weight * miss_spread
     return (expected_squares / (squares + (squares == 0))) ** 0.5  # Divide by 1 where the sum is 0.
 

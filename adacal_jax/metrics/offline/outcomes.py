@@ -32,6 +32,9 @@ class Binning:
         """Returns the sum of `values` in each bin, or the row counts if `values` is None."""
         return np.bincount(self.index, values, len(self))
 
+    def sum_each(self, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(map(self.sum, columns))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outcomes:
@@ -64,6 +67,10 @@ class Outcomes:
     @functools.cached_property
     def total(self) -> float:
         return len(self) if self.weights is None else float(self.weights.sum())
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        return self.weighted(np.ones(len(self)))
 
     def weighted(self, values: np.ndarray) -> np.ndarray:
         return values if self.weights is None else self.weights * values
@@ -116,29 +123,16 @@ class Outcomes:
             excess=bins.sum(self.residuals),
         )
 
-    def typical_weights(self, bins: Binning) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each bin's typical weight, a smoothed `sum(w^2) / sum(w)`, of a hit and of a miss."""
-        hits, misses = self.weighted(1.0 * self.hits), self.weighted(1.0 - self.hits)
-        return outcome_weights(bins.sum(hits), bins.sum(hits**2), bins.sum(misses), bins.sum(misses**2))
-
     def null_residuals(self) -> np.ndarray:
         """Returns the residuals, rescaled in each bin to the variance expected under perfect calibration."""
         bins = self.equal_mass
-        variances = self.weighted(self.probs * (1 - self.probs))
-        # A hit has probability p and squared residual (1 - p)^2, and a miss has 1 - p and p^2. So the two
-        # "spreads" are the hits' and the misses' parts of the expected squares.
-        scale_by_bin = null_residual_scale(
-            *self.typical_weights(bins),  # Of a hit, and of a miss.
-            hit_spread=bins.sum(variances * (1 - self.probs)),
-            miss_spread=bins.sum(variances * self.probs),
-            squares=bins.sum(self.residuals**2),
-        )
+        scale_by_bin = null_residual_scale(bins.sum_each, self.probs, self.hits, self.row_weights)
         return self.residuals * scale_by_bin[bins.index]
 
     @functools.cached_property
     def effective_units(self) -> float:
         """Kish's effective sample size, treating each group as one unit."""
-        return effective_size(self.by_unit(self.weighted(np.ones(len(self)))))
+        return effective_size(self.by_unit(self.row_weights))
 
     @functools.cached_property
     def correlation(self) -> float:
@@ -196,7 +190,8 @@ class Outcomes:
         `exp(-z^2 / 2)`, equals Bennett's bound, which also depends on the size of one term.
         """
         single_bin = Binning(edges=np.array([0, 1]), index=np.zeros(len(self), np.intp))
-        (hit_weight,), (miss_weight,) = self.typical_weights(single_bin)  # Over all the rows.
+        # The typical sample weights of a hit and of a miss, over all the rows.
+        (hit_weight,), (miss_weight,) = outcome_weights(single_bin.sum_each, self.hits, self.row_weights)
         p = self.probs
         row_variances = self.weighted(p * (1 - p))
         # The variance of the sum, if each row is a hit with probability p and has its outcome's weight.
@@ -213,7 +208,7 @@ class Outcomes:
         sums = self.sums(bins)
         filled = np.asarray(sums.size > 0)
         size, hits, excess = sums.size[filled], sums.hits[filled], sums.excess[filled]
-        hit_weight, miss_weight = self.typical_weights(bins)
+        hit_weight, miss_weight = outcome_weights(bins.sum_each, self.hits, self.row_weights)
         observed = (hits / size).clip(0, 1)
         # Effective sample size: the number of independent, unweighted rows with the same variance.
         typical_weight = (1 - observed) * hit_weight[filled] + observed * miss_weight[filled]
