@@ -53,28 +53,20 @@ def _curve(scores: jax.Array, hits: jax.Array, top: TopPredictions) -> Threshold
 
     Shapes are static, so both results are `[N]`, and end in zeros if some scores tie.
     """
-    weights = top.weighted(top.mask.astype(jnp.float32))
-    order = jnp.argsort(-scores)
-    ordered = scores[order]
-    # Each sorted row's rank among the distinct scores: tied rows share one.
-    ranks = jnp.concatenate([jnp.zeros(1, jnp.int32), (ordered[1:] != ordered[:-1]).cumsum(dtype=jnp.int32)])
+    # Each row's rank among the distinct scores: tied rows share one.
+    _, ranks = jnp.unique(-scores, return_inverse=True, size=scores.size)
     return ThresholdCounts(
-        hits=jnp.zeros_like(weights).at[ranks].add((weights * hits)[order]),
-        misses=jnp.zeros_like(weights).at[ranks].add((weights * ~hits)[order]),
+        hits=jnp.bincount(ranks, top.row_weights * hits, length=scores.size),
+        misses=jnp.bincount(ranks, top.row_weights * ~hits, length=scores.size),
     )
 
 
-def _score_curve(inputs: Inputs, top: TopPredictions) -> ThresholdCounts:
-    """Counts positives and negatives at each raw score. A sigmoid would create ties among large log-odds."""
-    return _curve(jnp.where(top.mask, jnp.ravel(inputs.values).astype(jnp.float32), 0), top.correct, top)
-
-
-def _auroc(inputs: Inputs, top: TopPredictions) -> jax.Array:
-    return _score_curve(inputs, top).auroc()
-
-
-def _average_precision(inputs: Inputs, top: TopPredictions) -> jax.Array:
-    return _score_curve(inputs, top).average_precision()
+def _read_score_curve(
+    inputs: Inputs, top: TopPredictions, *, read: Callable[[ThresholdCounts], jax.Array]
+) -> jax.Array:
+    """Applies `read` to the counts at each raw score. A sigmoid would create ties among large log-odds."""
+    scores = jnp.where(top.mask, jnp.ravel(inputs.values).astype(jnp.float32), 0)
+    return read(_curve(scores, top.correct, top))
 
 
 def confidence_curve(inputs: Inputs, top: TopPredictions) -> ThresholdCounts:
@@ -88,7 +80,7 @@ def _aurc(inputs: Inputs, top: TopPredictions) -> jax.Array:
 
 
 def _measure_ranking(
-    metric: Callable[[Inputs, TopPredictions], jax.Array],
+    read: Callable[[ThresholdCounts], jax.Array],
     scores: ArrayLike,
     labels: ArrayLike,
     mask: ArrayLike | None,
@@ -107,7 +99,7 @@ def _measure_ranking(
         ignore_label=ignore_label,
         multilabel=multilabel,
     )
-    return measure(metric, inputs)
+    return measure(_read_score_curve, inputs, read=read)
 
 
 def auroc(
@@ -138,7 +130,7 @@ def auroc(
     >>> print(auroc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]))
     0.75
     """
-    return _measure_ranking(_auroc, scores, labels, mask, weights, ignore_label, multilabel)
+    return _measure_ranking(ThresholdCounts.auroc, scores, labels, mask, weights, ignore_label, multilabel)
 
 
 def average_precision(
@@ -165,7 +157,9 @@ def average_precision(
     Returns:
       A scalar in [0, 1], or NaN if there are no positive examples. Higher is better.
     """
-    return _measure_ranking(_average_precision, scores, labels, mask, weights, ignore_label, multilabel)
+    return _measure_ranking(
+        ThresholdCounts.average_precision, scores, labels, mask, weights, ignore_label, multilabel
+    )
 
 
 def aurc(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:

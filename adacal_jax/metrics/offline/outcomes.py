@@ -227,11 +227,7 @@ class Outcomes:
 
         Both are ordered from the highest score, which has rank 0. Tied rows share a rank.
         """
-        order = np.argsort(-scores)
-        ordered = scores[order]
-        ranks = np.zeros(len(self), np.intp)
-        # In sorted order the rank rises by 1 wherever the score changes. The first row keeps its 0.
-        ranks[order[1:]] = (ordered[1:] != ordered[:-1]).cumsum()
+        _, ranks = np.unique(-scores, return_inverse=True)
         counts = ThresholdCounts(
             hits=np.bincount(ranks, self.weighted(self.hits)),
             misses=np.bincount(ranks, self.weighted(~self.hits)),

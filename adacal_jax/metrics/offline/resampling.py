@@ -56,9 +56,7 @@ class Resampler:
     def _draw_counts(self) -> np.ndarray:
         """`[draws, buckets]`: how often each bucket is drawn."""
         picked = self._rng.integers(self._num_buckets, size=(DRAWS, self._num_buckets))
-        # Give each draw its own range of indices, so that one `bincount` counts them all.
-        picked += self._num_buckets * np.arange(DRAWS)[:, None]
-        return np.bincount(picked.ravel(), minlength=picked.size).reshape(picked.shape).astype(np.float64)
+        return np.array([np.bincount(draw, minlength=self._num_buckets) for draw in picked], np.float64)
 
     def _sum_by_bucket_and_bin(self, values: np.ndarray, bins: Binning) -> np.ndarray:
         flat_index = self._bucket_of_row * len(bins) + bins.index  # Into the result, `[buckets, bins]`.
