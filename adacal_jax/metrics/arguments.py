@@ -94,6 +94,21 @@ def _with_classes_last(values: Array, labels: Array, axis: int) -> Array:
     return values
 
 
+def per_example_array(value: object, name: str, labels: Array, multilabel: bool = False) -> Array | None:
+    """Converts an optional per-example argument to an array, and checks that it has the labels' shape.
+
+    With `multilabel`, a `[...]` array is repeated for each label of `[..., L]`.
+    """
+    if value is None:
+        return None
+    array = as_array(value, name)
+    if multilabel and array.shape == labels.shape[:-1]:
+        return array.__array_namespace__().broadcast_to(array[..., None], labels.shape)
+    if array.shape != labels.shape:
+        raise UserError(f"{name} has shape {array.shape}, but labels has {labels.shape}.")
+    return array
+
+
 def _one_score_per_label(values: Array, labels: Array, binary: bool) -> Array:
     """Returns `values` with the labels' shape, or raises. A binary `[..., 1]` column loses its last axis."""
     if binary and values.shape == (*labels.shape, 1):
@@ -101,26 +116,6 @@ def _one_score_per_label(values: Array, labels: Array, binary: bool) -> Array:
     if labels.shape != values.shape:
         raise UserError(f"labels has shape {labels.shape}, but must match the scores' shape {values.shape}.")
     return values
-
-
-def per_example_array(value: object, name: str, labels: Array) -> Array | None:
-    """Converts an optional per-example argument to an array, and checks that it has the labels' shape."""
-    if value is None:
-        return None
-    array = as_array(value, name)
-    if array.shape != labels.shape:
-        raise UserError(f"{name} has shape {array.shape}, but labels has {labels.shape}.")
-    return array
-
-
-def _for_each_label(value: ArrayLike | None, name: str, labels: Array) -> Array | None:
-    """Broadcasts a `[...]` mask or weights to multilabel `[..., L]`. Other shapes are returned unchanged."""
-    if value is None:
-        return None
-    array = as_array(value, name)
-    if array.shape != labels.shape[:-1]:
-        return array
-    return array.__array_namespace__().broadcast_to(array[..., None], labels.shape)
 
 
 def prepare(
@@ -142,9 +137,10 @@ def prepare(
     """
     binary = binary or multilabel  # Each of several labels has a binary score.
     if top_label and (from_logits or binary):
-        options = {"multilabel": multilabel, "binary": binary, "from_logits": from_logits}
-        option = next(name for name, is_set in options.items() if is_set)
-        raise UserError(f"{option} cannot be combined with top_label, which expects top-1 confidences.")
+        raise UserError(
+            "top_label expects top-1 confidences. It cannot be combined with "
+            "from_logits, binary or multilabel."
+        )
     values = as_array(probs, "probs")
     targets = as_array(labels, "labels")
     if top_label:
@@ -157,14 +153,9 @@ def prepare(
         form = "logits" if from_logits else "probs"
         values = _with_classes_last(values, targets, axis)
         values = subtract_row_max(values) if from_logits else values  # Keeps precision in float32.
-    if multilabel:
-        if values.ndim < 2 or axis not in (-1, values.ndim - 1):
-            raise UserError(
-                f"multilabel needs [..., L] scores with the labels last, not shape {values.shape}."
-            )
-        mask = _for_each_label(mask, "mask", targets)
-        weights = _for_each_label(weights, "weights", targets)
-    included = per_example_array(mask, "mask", targets)
+    if multilabel and (values.ndim < 2 or axis not in (-1, values.ndim - 1)):
+        raise UserError(f"multilabel needs [..., L] scores with the labels last, not shape {values.shape}.")
+    included = per_example_array(mask, "mask", targets, multilabel)
     if ignore_label is not None:
         labelled = targets.astype(np.float32) != ignore_label  # A narrow integer dtype could overflow.
         # A product keeps a mask value other than 0 or 1, so that it is still reported as invalid later.
@@ -174,7 +165,7 @@ def prepare(
         labels=targets,
         mask=included,
         form=form,
-        weights=per_example_array(weights, "weights", targets),
+        weights=per_example_array(weights, "weights", targets, multilabel),
         multilabel=multilabel,
     )
 

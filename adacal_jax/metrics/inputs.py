@@ -224,15 +224,11 @@ def _read_logits(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 def _read_top_label(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's confidence, correctness and validity, from one score and a 0/1 label per row."""
-    confidence = jnp.ravel(inputs.values).astype(jnp.float32)
+    scores = jnp.ravel(inputs.values).astype(jnp.float32)
+    confidence = jax.nn.sigmoid(scores) if inputs.form == "log_odds" else scores
     labels = inputs.targets
     in_range = (confidence >= -NEGATIVE_SLACK) & (confidence <= 1 + NEGATIVE_SLACK)  # Allows for rounding.
     return confidence, labels == 1, in_range & ((labels == 0) | (labels == 1))
-
-
-def _read_log_odds(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
-    scores = jax.nn.sigmoid(jnp.asarray(inputs.values, jnp.float32))
-    return _read_top_label(dataclasses.replace(inputs, values=scores))
 
 
 # For each `Inputs.form`, the function that returns `[N]` arrays (confidence, correct, valid).
@@ -241,7 +237,7 @@ _READERS = {
     "logits": _read_logits,
     "top_label": _read_top_label,
     "scores": _read_top_label,
-    "log_odds": _read_log_odds,
+    "log_odds": _read_top_label,
 }
 
 
