@@ -133,14 +133,14 @@ def _floor(
     top = top.with_counts()  # Rescales the weights, so that their sums can be read as numbers of examples.
     groups = None if groups is None else groups.ravel()
     # A draw within rounding error of the observed value is a tie. That error grows with the residuals' size.
-    mean_abs_residual = top.mean(jnp.abs(top.confidence - top.correct))
+    term_size = top.mean(jnp.abs(top.confidence - top.correct))
     if name == "classwise_ece":
         observed, simulated = _classwise_errors(inputs, top, keys, groups, num_bins)
-        num_classes = 2 if inputs.is_binary else inputs.rows.shape[1]
         # Classwise ECE is a mean over the classes, so its terms are smaller by that factor.
-        return NoiseFloor(*summarise_null(observed, simulated, term_size=mean_abs_residual / num_classes))
-    observed, simulated = _top_label_errors(top, keys, groups, name, num_bins)
-    return NoiseFloor(*summarise_null(observed, simulated, term_size=mean_abs_residual))
+        term_size /= 2 if inputs.is_binary else inputs.rows.shape[1]
+    else:
+        observed, simulated = _top_label_errors(top, keys, groups, name, num_bins)
+    return NoiseFloor(*summarise_null(observed, simulated, term_size))
 
 
 def noise_floor(

@@ -1,5 +1,6 @@
 """Bootstrap confidence intervals, which resample examples or whole groups of examples."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 import jax
@@ -31,6 +32,29 @@ class Interval(NamedTuple):
     high: jax.Array
 
 
+def _bootstrap(
+    statistic: Callable[[jax.Array], jax.Array],
+    keys: jax.Array,
+    unit_of_row: jax.Array,
+    has_weight: jax.Array,
+) -> jax.Array:
+    """Returns `statistic(repeats)` for one resample per key, in which row i occurs `repeats[i]` times.
+
+    Units (rows, or whole groups) are picked with replacement, from those for which `has_weight` is true.
+    """
+    nonempty_first = jnp.argsort(~has_weight, stable=True)  # Unit indices, with the empty units last.
+    num_units = has_weight.sum()
+    # Shapes are static, so a resample makes N picks, of which only the first `num_units` are used.
+    pick_is_used = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
+
+    def resample(key: jax.Array) -> jax.Array:
+        picked = nonempty_first[jax.random.randint(key, unit_of_row.shape, 0, num_units)]
+        times_picked = jnp.zeros_like(pick_is_used).at[picked].add(pick_is_used)
+        return statistic(times_picked[unit_of_row])
+
+    return lax.map(resample, keys)
+
+
 def _interval(
     inputs: Inputs,
     top: TopPredictions,
@@ -44,15 +68,7 @@ def _interval(
     """Implements `bootstrap_interval` for the metric `name`, by resampling units: rows, or whole groups."""
     unit_of_row = jnp.arange(top.mask.size) if groups is None else groups.ravel()
     # Each unit's total weight. There is room for N units, so those that are unused or fully masked have 0.
-    unit_weights = (
-        jnp.zeros(unit_of_row.size, jnp.float32)
-        .at[unit_of_row]
-        .add(top.weighted(top.mask.astype(jnp.float32)))
-    )
-    nonempty_first = jnp.argsort(unit_weights == 0, stable=True)  # Unit indices, with the empty units last.
-    num_units = (unit_weights > 0).sum()
-    # Shapes are static, so a resample makes N picks, of which only the first `num_units` are used.
-    pick_is_used = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
+    unit_weights = jnp.bincount(unit_of_row, top.row_weights, length=unit_of_row.size)
     effective_size = 1 / jnp.square(unit_weights / top.total).sum()  # Kish's formula.
     edges = bin_edges(top, num_bins, equal_mass=name in BINNED and BINNED[name].equal_mass)
     # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores. The other metrics are binned.
@@ -69,16 +85,10 @@ def _interval(
         (excess,) = sum_by_bin(top, edges, sample.weighted(top.confidence - top.correct))
         return excess / sample.total
 
-    def resample(key: jax.Array) -> jax.Array:
-        # Pick non-empty units with replacement, and repeat each row as often as its unit was picked.
-        picked = nonempty_first[jax.random.randint(key, unit_of_row.shape, 0, num_units)]
-        times_picked = jnp.zeros_like(pick_is_used).at[picked].add(pick_is_used)
-        return statistic(times_picked[unit_of_row])
-
-    observed = statistic(jnp.ones_like(pick_is_used))  # Every row once.
+    observed = statistic(jnp.ones_like(unit_weights))  # Every row once.
     if name == "accuracy" and groups is None and top.weights is None:
-        return Interval(observed, *wilson_interval(observed, num_units))
-    replicates = lax.map(resample, jax.random.split(key, num_draws))
+        return Interval(observed, *wilson_interval(observed, top.count))
+    replicates = _bootstrap(statistic, jax.random.split(key, num_draws), unit_of_row, unit_weights > 0)
     if name == "accuracy":
         return Interval(observed, *proportion_interval(observed, replicates, effective_size))
     if name in SCORES:
