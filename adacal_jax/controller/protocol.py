@@ -1,6 +1,7 @@
 """The controller interface, and the argument checks that all controllers share."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +9,6 @@ from chex import ArrayTree
 from jax.typing import ArrayLike
 
 from adacal_jax.errors import UserError
-
-
-class InitFunction(Protocol):
-    def __call__(self, strength: ArrayTree, /) -> ArrayTree:
-        """Returns the controller's initial state, given the initial strength."""
-
-
-class UpdateFunction(Protocol):
-    def __call__(
-        self, signal: ArrayTree, state: ArrayTree, strength: ArrayTree, /
-    ) -> tuple[ArrayTree, ArrayTree]:
-        """Returns the next epoch's strength and the new state, given this epoch's validation signal."""
 
 
 class Controller(NamedTuple):
@@ -31,8 +20,8 @@ class Controller(NamedTuple):
         validation signal and the strength used in that epoch. It returns the strength for the next epoch.
     """
 
-    init: InitFunction
-    update: UpdateFunction
+    init: Callable[[ArrayTree], ArrayTree]
+    update: Callable[[ArrayTree, ArrayTree, ArrayTree], tuple[ArrayTree, ArrayTree]]
 
 
 def check_bounds(bounds: tuple[float, float]) -> None:

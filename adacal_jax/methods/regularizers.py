@@ -31,12 +31,8 @@ class Batch(NamedTuple):
     weights: jax.Array
 
 
-def _same_batch(key: jax.Array, batch: Batch, strength: ArrayTree) -> Batch:
-    return batch
-
-
-def _same_features(key: jax.Array, features: jax.Array, strength: ArrayTree) -> jax.Array:
-    return features
+def _unchanged(key: jax.Array, value: ArrayTree, strength: ArrayTree) -> ArrayTree:
+    return value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,15 +59,15 @@ class Regularizer:
     default: float | None = None
     bounds: tuple[float, float] = (0.0, math.inf)
     per_class: bool = False
-    on_batch: Callable[[jax.Array, Batch, ArrayTree], Batch] = _same_batch
-    on_features: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = _same_features
+    on_batch: Callable[[jax.Array, Batch, ArrayTree], Batch] = _unchanged
+    on_features: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = _unchanged
     loss: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = lambda z, y, strength: (
         losses.cross_entropy(z, y)
     )
     adapt_rate: float = 0.5
     scale: Scale = LINEAR
     expand: Callable[[float, int], ArrayTree] | None = None
-    on_hidden: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = _same_features
+    on_hidden: Callable[[jax.Array, jax.Array, ArrayTree], jax.Array] = _unchanged
     needs_images: bool = False
     shifts_images: bool = False
 
