@@ -90,26 +90,8 @@ class _CombinedRegularizer(Regularizer):
         return {p.name: p.regularizer.for_examples(strength.get(p.name), labels) for p in self.parts}
 
 
-def combine(parts: Sequence[Method], name: str | None = None) -> Method:
-    """Combines several methods into one, in which each keeps its own strength and controller.
-
-    The combined strength is a dict keyed by method name. The parts' hooks are applied in order. The loss is
-    cross-entropy, plus each part's loss minus cross-entropy. Parts whose steering has `closes_gap` each see
-    an equal fraction of the confidence gap, so that together they do not overcorrect.
-
-    Args:
-      parts: the methods to combine. Their regularisers must have different names.
-      name: the combined method's name. By default, the parts' names joined by `+`.
-
-    Returns:
-      A `Method`, which is `scaled` or `averaged` if any part is, and takes its parts' other defaults.
-    """
-    kinds = [part.regularizer.name for part in parts]
-    if len(set(kinds)) < len(kinds):
-        raise UserError(f"Combine different regularisers, not {' and '.join(kinds)}.")
-    if any(part.probe for part in parts):
-        raise UserError("linear_probe cannot be combined with another method.")
-    steered = [part for part in parts if part.steering is not None]
+def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
+    """Returns a regulariser that applies each part's hooks in turn, and adds up the losses' extra terms."""
 
     def chain_hooks(hook: str) -> Callable:
         """Returns a hook that applies each part's hook of that name in turn."""
@@ -127,6 +109,22 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
 
     def expand(_: float, num_classes: int) -> dict:
         return {part.name: part.regularizer.init(None, num_classes) for part in parts if part.has_strength}
+
+    return _CombinedRegularizer(
+        "+".join(part.regularizer.name for part in parts),
+        on_batch=chain_hooks("on_batch"),
+        on_features=chain_hooks("on_features"),
+        on_hidden=chain_hooks("on_hidden"),
+        needs_images=any(part.regularizer.needs_images for part in parts),
+        shifts_images=any(part.regularizer.shifts_images for part in parts),
+        loss=loss,
+        expand=expand,
+        parts=tuple(parts),
+    )
+
+
+def _combined_steering(steered: Sequence[Method]) -> Steering:
+    """Returns a `Steering` that runs the controller of each of these methods on its own strength."""
 
     def build(_: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
         """Builds a signal and a controller whose values are dicts, keyed by the steered parts' names."""
@@ -151,22 +149,35 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         return signals, Controller(init, update)
 
     settings = tuple(sorted({setting for part in steered for setting in part.settings} - {"strength"}))
-    regularizer = _CombinedRegularizer(
-        "+".join(kinds),
-        on_batch=chain_hooks("on_batch"),
-        on_features=chain_hooks("on_features"),
-        on_hidden=chain_hooks("on_hidden"),
-        needs_images=any(part.regularizer.needs_images for part in parts),
-        shifts_images=any(part.regularizer.shifts_images for part in parts),
-        loss=loss,
-        expand=expand,
-        parts=tuple(parts),
+    return Steering(
+        build, settings, min_rows=max(part.steering.min_rows for part in steered if part.steering)
     )
-    min_rows = max((part.steering.min_rows for part in parts if part.steering), default=0)
+
+
+def combine(parts: Sequence[Method], name: str | None = None) -> Method:
+    """Combines several methods into one, in which each keeps its own strength and controller.
+
+    The combined strength is a dict keyed by method name. The parts' hooks are applied in order. The loss is
+    cross-entropy, plus each part's loss minus cross-entropy. Parts whose steering has `closes_gap` each see
+    an equal fraction of the confidence gap, so that together they do not overcorrect.
+
+    Args:
+      parts: the methods to combine. Their regularisers must have different names.
+      name: the combined method's name. By default, the parts' names joined by `+`.
+
+    Returns:
+      A `Method`, which is `scaled` or `averaged` if any part is, and takes its parts' other defaults.
+    """
+    kinds = [part.regularizer.name for part in parts]
+    if len(set(kinds)) < len(kinds):
+        raise UserError(f"Combine different regularisers, not {' and '.join(kinds)}.")
+    if any(part.probe for part in parts):
+        raise UserError("linear_probe cannot be combined with another method.")
+    steered = [part for part in parts if part.steering is not None]
     return Method(
         name or "+".join(part.name for part in parts),
-        regularizer,
-        Steering(build, settings, min_rows=min_rows) if steered else None,
+        _combined_regularizer(parts),
+        _combined_steering(steered) if steered else None,
         scaled=any(part.scaled for part in parts),
         averaged=any(part.averaged for part in parts),
         optimizer=next((part.optimizer for part in parts if part.optimizer != "sgd"), "sgd"),
