@@ -1,7 +1,5 @@
 """The family of timm's ResNets."""
 
-import re
-
 import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
@@ -48,51 +46,40 @@ def _build(card: Card, image_size: int, precision: str, platform: str) -> ImageN
     )
 
 
-def _timm_names(tensor_names: list[str]) -> dict[str, tuple[str, str]]:
-    """Maps each of our layer names to timm's names for its convolution and its batch norm.
+def _timm_names(architecture: str) -> dict[str, tuple[str, str]]:
+    """Maps each layer that an architecture can have to timm's names for its convolution and its batch norm.
 
-    The tensor "layer1.0.conv2.weight" gives "block0_0_conv1": ("layer1.0.conv2", "layer1.0.bn2").
+    For example, "block0_0_conv1" maps to ("layer1.0.conv2", "layer1.0.bn2").
     timm counts stages and convolutions from 1, and we from 0.
     """
-    layers = {"stem": ("conv1", "bn1")}
-    for name in tensor_names:
-        if match := re.fullmatch(r"(layer(\d)\.(\d+))\.(?:conv(\d)|downsample\.0)\.weight", name):
-            timm_block, stage, block_index, conv_number = match.groups()
-            our_block = f"block{int(stage) - 1}_{block_index}"
-            if conv_number:  # It is None for "downsample", the shortcut's projection.
-                layers[f"{our_block}_conv{int(conv_number) - 1}"] = (
-                    f"{timm_block}.conv{conv_number}",
-                    f"{timm_block}.bn{conv_number}",
-                )
-            else:
-                layers[f"{our_block}_shortcut"] = f"{timm_block}.downsample.0", f"{timm_block}.downsample.1"
-    return layers
-
-
-def _possible_layers(architecture: str) -> set[str]:
-    """Returns our names for all the layers that an architecture can have."""
     depths, bottleneck = _ARCHITECTURES[architecture]
-    layers = ["conv0", "conv1", "conv2", "shortcut"] if bottleneck else ["conv0", "conv1", "shortcut"]
-    blocks = [f"block{stage}_{i}" for stage, depth in enumerate(depths) for i in range(depth)]
-    return {"stem"} | {f"{block}_{layer}" for block in blocks for layer in layers}
+    layers = {"stem": ("conv1", "bn1")}
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            ours, theirs = f"block{stage}_{block}", f"layer{stage + 1}.{block}"
+            layers[f"{ours}_shortcut"] = f"{theirs}.downsample.0", f"{theirs}.downsample.1"
+            for i in range(3 if bottleneck else 2):
+                layers[f"{ours}_conv{i}"] = f"{theirs}.conv{i + 1}", f"{theirs}.bn{i + 1}"
+    return layers
 
 
 def _convert_weights(card: Card, tensors: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
     """Turns timm's tensors into Flax variables, and refuses any that our ResNet has no place for."""
-    layers = _timm_names(list(tensors))  # {our layer's name: (timm's convolution, timm's batch norm)}
+    layers = {  # Those that the checkpoint has. Most blocks have no convolution on their shortcut.
+        name: (conv, norm)
+        for name, (conv, norm) in _timm_names(card.architecture).items()
+        if name == "stem" or f"{conv}.weight" in tensors
+    }
     kernels = {f"{conv}.weight" for conv, _ in layers.values()}
     norms_and_head = {norm for _, norm in layers.values()} | {"fc"}
     # Every tensor of a batch norm or of the head is accepted, such as "bn1.running_mean" and "fc.bias".
     used = kernels | {name for name in tensors if name.rpartition(".")[0] in norms_and_head}
     if unused := sorted(tensors.keys() - used):
         raise UserError(
-            f"This checkpoint is not a plain ResNet: it also has the tensors {listed(unused, 3)}."
+            f"This checkpoint is not a plain {card.architecture}: it also has the tensors {listed(unused, 3)}."
         )
-    expected = _possible_layers(card.architecture)
     params, batch_stats = {}, {}
     for name, (conv, norm) in layers.items():
-        if name not in expected:
-            raise UserError(f"This checkpoint has the layer {name}, which a {card.architecture} lacks.")
         kernel = np.ascontiguousarray(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0))  # OIHW to HWIO.
         params[name] = {"kernel": kernel, "scale": tensors[f"{norm}.weight"], "bias": tensors[f"{norm}.bias"]}
         batch_stats[name] = {"mean": tensors[f"{norm}.running_mean"], "var": tensors[f"{norm}.running_var"]}

@@ -85,7 +85,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
     [
         ({"model_args": {"output_stride": 8}}, {}, "model_args .*'output_stride'"),
         ({}, {"layer1.0.se.fc1.weight": np.zeros(1, "f")}, "also has the tensors 'layer1.0.se.fc1.weight'"),
-        ({}, layer("layer1.2.conv1", "layer1.2.bn1"), "block0_2_conv0, which a resnet18 lacks"),
+        ({}, layer("layer1.2.conv1", "layer1.2.bn1"), "plain resnet18: it also has the tensors 'layer1.2."),
     ],
 )
 def test_a_checkpoint_of_another_network_is_refused(tmp_path, config, tensors, cause):
