@@ -16,7 +16,7 @@ from adacal_jax.models import build_backbone
 from adacal_jax.models.backbones import Features
 from adacal_jax.models.family import Card
 from adacal_jax.models.outline import outline
-from adacal_jax.models.pretrained import build_pretrained, read_card, read_variables
+from adacal_jax.models.pretrained import family_of, read_card, read_variables
 
 Variables = Mapping[str, ArrayTree]
 
@@ -91,7 +91,7 @@ def built_network(settings: Json, card: Card | None, platform: str) -> Network:
         )
     image_size = settings.get("image_size") or card.image_size
     return Network(
-        build_pretrained(card, image_size, settings["precision"], platform),
+        family_of(card.architecture).build(card, image_size, settings["precision"], platform),
         name=card.architecture,
         card=card,
     )

@@ -8,7 +8,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import numpy as np
 from chex import ArrayTree
 
@@ -70,11 +69,6 @@ def _weight_files(source: str) -> list[Path]:
     if None in paths:
         raise UserError(f"{source} has no {WEIGHTS}, or lacks one of its shards. Pickles are never loaded.")
     return [path for path in paths if path is not None]  # All of them: this narrows the type.
-
-
-def build_pretrained(card: Card, image_size: int, precision: str, platform: str) -> nn.Module:
-    """Returns the backbone of a pretrained architecture, without weights."""
-    return family_of(card.architecture).build(card, image_size, precision, platform)
 
 
 def read_variables(source: str) -> dict[str, ArrayTree]:

@@ -9,7 +9,6 @@ from safetensors import numpy as safetensors
 
 from adacal_jax.models import pretrained
 from adacal_jax.models.hub import checkpoint_file
-from adacal_jax.models.pretrained import build_pretrained
 
 
 def layer(conv, norm):
@@ -54,7 +53,7 @@ def test_our_logits_are_pytorchs(hub, name, size):
     assert pretrained.read_card(source)[:4] == (name, 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     for platform in ("cpu", "tpu"):
         apply = jax.jit(
-            build_pretrained(pretrained.read_card(source), size, "float32", platform).apply,
+            pretrained.family_of(name).build(pretrained.read_card(source), size, "float32", platform).apply,
             static_argnames="train",
         )
         with jax.default_matmul_precision("highest"):
