@@ -76,7 +76,7 @@ def _convert_weights(card: Card, tensors: dict[str, np.ndarray]) -> dict[str, Ar
     used = kernels | {name for name in tensors if name.rpartition(".")[0] in norms_and_head}
     if unused := sorted(tensors.keys() - used):
         raise UserError(
-            f"This checkpoint is not a plain {card.architecture}: it also has the tensors {listed(unused, 3)}."
+            f"This is not a plain {card.architecture}: it also has the tensors {listed(unused, 3)}."
         )
     params, batch_stats = {}, {}
     for name, (conv, norm) in layers.items():
