@@ -81,7 +81,7 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     weights = np.ones(num_rows) if rows.weights is None else rows.weights
     confidence, true_prob, nll, sum_of_squares = np.empty((4, num_rows))
     class_mass, spread = np.zeros((2, num_classes))  # Each class's weighted sums of p and of p (1 - p).
-    block_entries = []  # For each block: the cell, weight and value of every p above the first bin.
+    block_entries = []  # For each block: the cell, weight and weight * p of every p above the first bin.
     for block in blocks(rows.values):
         labels, block_weights = rows.labels[block], weights[block]
         probs, nll[block] = _probs_and_nll(rows.values[block], labels, from_logits)
@@ -94,17 +94,17 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
         # With many classes nearly all probabilities are in the first bin, so only the others are listed.
         # `_sum_by_cell` recovers the first bin's sums from the class totals.
         row, column = np.nonzero(probs > np.float32(1 / CLASS_BINS))
-        large_probs = probs[row, column]
-        block_entries.append((_cell_of(column, large_probs), block_weights[row], large_probs))
+        large_probs, row_weights = probs[row, column], block_weights[row]
+        block_entries.append((_cell_of(column, large_probs), row_weights, row_weights * large_probs))
     # Join each of the three arrays across the blocks.
-    entry_cells, entry_weights, entry_probs = map(np.concatenate, zip(*block_entries, strict=True))
+    entry_cells, entry_weights, entry_masses = map(np.concatenate, zip(*block_entries, strict=True))
 
     # Each row is a hit in one cell: that of its true class and that class's probability.
     hits = _sum_by_cell(_cell_of(rows.labels, true_prob), weights, num_classes)
     cell_sums = BinSums(
         size=_sum_by_cell(entry_cells, entry_weights, num_classes, class_totals=weights.sum()),
         hits=hits,
-        excess=_sum_by_cell(entry_cells, entry_weights * entry_probs, num_classes, class_mass) - hits,
+        excess=_sum_by_cell(entry_cells, entry_masses, num_classes, class_totals=class_mass) - hits,
     )
     predicted = rows.values.argmax(1)
     top = Outcomes(confidence.clip(0, 1), predicted == rows.labels, num_bins, rows.weights, rows.groups)
