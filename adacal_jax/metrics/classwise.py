@@ -93,7 +93,7 @@ def classwise_error(excess: jax.Array, count: jax.Array) -> jax.Array:
     It sums `abs(excess)` (`[K, M]`) over the bins, divides by the total weight `count`, and averages over
     classes.
     """
-    return jax.vmap(lambda one_class: jnp.abs(one_class).sum() / count)(excess).mean()
+    return (jnp.abs(excess).sum(1) / count).mean()
 
 
 def _classwise_ece(inputs: Inputs, top: TopPredictions, *, num_bins: int) -> jax.Array:
