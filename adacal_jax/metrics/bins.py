@@ -35,21 +35,23 @@ def _equal_mass_ends(total: EitherArray, num_bins: int) -> EitherArray:
 
 
 def equal_mass_edges(
-    values: EitherArray, weights: EitherArray | None, count: EitherArray, num_bins: int
+    values: EitherArray, mask: EitherArray, weights: EitherArray | None, num_bins: int
 ) -> EitherArray:
     """Returns the `[M + 1]` edges of bins with equal counts. Any remainder goes to the first bins.
 
-    Only the `count` smallest of the `[N]` float32 values are binned. `weights` count repeated rows.
+    `values` are `[N]` float32 probabilities, and `weights` are as `weights_as_counts` scales them.
     """
     xp = values.__array_namespace__()
+    values = xp.where(mask, values, 2.0)  # Above 1, so masked rows sort last.
     if weights is None:
         ordered = xp.sort(values)
-        ends = _equal_mass_ends(count, num_bins)  # `[M - 1]` numbers of rows up to each inner edge.
+        ends = _equal_mass_ends(mask.sum(), num_bins)  # `[M - 1]` numbers of rows up to each inner edge.
     else:
         order = xp.argsort(values)
         ordered, cumulative = values[order], weights[order].cumsum()
         # The number of sorted rows that it takes to reach the cumulative weight at which each bin ends.
-        ends = xp.minimum(1 + xp.searchsorted(cumulative, _equal_mass_ends(cumulative[-1], num_bins)), count)
+        ends = 1 + xp.searchsorted(cumulative, _equal_mass_ends(cumulative[-1], num_bins))
+        ends = xp.minimum(ends, mask.sum())  # Stop before the masked rows.
     # The outer edges are 0 and 1. Each inner edge is the largest value in the bin that it ends.
     return xp.concatenate([xp.zeros(1, xp.float32), ordered[ends - 1], xp.ones(1, xp.float32)])
 
@@ -186,10 +188,9 @@ BINNED = {
 
 def bin_edges(top: TopPredictions, num_bins: int, equal_mass: bool) -> jax.Array:
     """Returns the `[M + 1]` edges of equal-mass or equal-width bins."""
-    if not equal_mass:
-        return equal_width_edges(num_bins)
-    confidence = jnp.where(top.mask, top.confidence, 2.0)  # Above 1, so masked rows sort last.
-    return equal_mass_edges(confidence, top.with_counts().weights, top.count, num_bins)
+    if equal_mass:
+        return equal_mass_edges(top.confidence, top.mask, top.with_counts().weights, num_bins)
+    return equal_width_edges(num_bins)
 
 
 class Reliability(NamedTuple):

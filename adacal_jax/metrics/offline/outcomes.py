@@ -112,8 +112,10 @@ class Outcomes:
     @functools.cached_property
     def equal_mass(self) -> Binning:
         """Bins that hold equal shares of the weight. Each inner edge is the last probability of its bin."""
-        edges = equal_mass_edges(self.rounded, self.weights, np.asarray(len(self)), self.num_bins)
-        return Binning.of(self.rounded, edges)
+        every_row = np.ones(len(self), bool)
+        return Binning.of(
+            self.rounded, equal_mass_edges(self.rounded, every_row, self.weights, self.num_bins)
+        )
 
     def sums(self, bins: Binning) -> BinSums:
         """Returns each bin's total weight, weighted hits and summed residuals."""

@@ -34,7 +34,7 @@ class RowScores:
 
 def _cell_of(classes: np.ndarray, probs: np.ndarray) -> np.ndarray:
     """Returns the flat index of each pair of a class and the bin of its probability."""
-    return classes.astype(np.intp) * CLASS_BINS + equal_width_index(probs.astype(np.float32), CLASS_BINS)
+    return np.asarray(classes, np.intp) * CLASS_BINS + equal_width_index(probs.astype(np.float32), CLASS_BINS)
 
 
 def _probs_and_nll(
