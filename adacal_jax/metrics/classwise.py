@@ -1,6 +1,5 @@
 """Classwise ECE, which measures the calibration of every class's probability, not only the largest."""
 
-import math
 from typing import Unpack
 
 import jax
@@ -26,7 +25,6 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
     num_rows, num_classes = rows.shape
     block_size = min(_BLOCK, num_rows)
     # The sums are kept flat: that of class k and bin m is at index `k * M + m`.
-    zeros = jnp.zeros(num_classes * num_bins, jnp.float32)
     class_offsets = jnp.arange(num_classes, dtype=jnp.int32)[None] * num_bins
     usable = top.mask & ~top.invalid
 
@@ -46,15 +44,23 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
         )
         # Each probability is added at the flat index of its class and bin.
         flat_index = (equal_width_index(probs, num_bins) + class_offsets).ravel()
-        return zeros.at[flat_index].add(mass.ravel(), mode="promise_in_bounds")
+        sums = jnp.zeros(num_classes * num_bins, jnp.float32)
+        return sums.at[flat_index].add(mass.ravel(), mode="promise_in_bounds")
 
-    def kahan_step(block: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def kahan_step(
+        carry: tuple[jax.Array, jax.Array], first_row: jax.Array
+    ) -> tuple[tuple[jax.Array, jax.Array], None]:
         total, compensation = carry  # The compensation is the rounding error of the last addition.
-        term = block_mass(first_row=block * block_size) - compensation
+        term = block_mass(first_row) - compensation
         new_total = total + term
-        return new_total, (new_total - total) - term
+        return (new_total, (new_total - total) - term), None
 
-    total, _ = lax.fori_loop(0, math.ceil(num_rows / block_size), kahan_step, (zeros, zeros))
+    # Under `shard_map` the carry must vary by device from the start, so it cannot start as zeros.
+    total = block_mass(jnp.int32(0))
+    if num_rows > block_size:  # Add the other blocks, by scanning over the row at which each begins.
+        (total, _), _ = lax.scan(
+            kahan_step, (total, jnp.zeros_like(total)), jnp.arange(block_size, num_rows, block_size)
+        )
     return total.reshape(num_classes, num_bins)
 
 

@@ -87,3 +87,14 @@ def test_mismatches_are_refused():
         EMPTY.update([[0.5, 0.5]], [0])
     with pytest.raises(ValueError, match="merged"):
         EMPTY.merge(CalibrationState.empty(7))
+
+
+def test_classwise_totals_work_inside_shard_map():
+    probs, labels = oracle.sample(0, count=1200)
+    mesh, spec = jax.make_mesh((1,), ("batch",)), jax.sharding.PartitionSpec
+    rows = jax.device_put((probs, labels), jax.NamedSharding(mesh, spec("batch")))
+    gather = jax.shard_map(
+        lambda p, y: EMPTY.update(p, y).psum("batch"), mesh=mesh, in_specs=spec("batch"), out_specs=spec()
+    )
+    found = jax.jit(gather)(*rows).compute()["classwise_ece"]
+    assert found == approx(oracle.figures(probs, labels)["classwise_ece"], abs=2e-6)
