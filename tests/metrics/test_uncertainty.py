@@ -76,11 +76,12 @@ def test_the_weighted_classwise_floor_matches_fresh_downsampled_data():
             KEY, probs, labels, metric="classwise_ece", num_bins=10, num_draws=300, weights=weights
         )
 
-    errors = [error(*downsampled_classes(seed)) for seed in range(1, 201)]
-    calibrated = floor(*downsampled_classes(0))
+    errors = np.array([error(*downsampled_classes(seed)) for seed in range(200)])
+    calibrated = floor(*downsampled_classes(1))
     assert calibrated.mean == approx(np.mean(errors), rel=0.06)
     assert calibrated.high == approx(np.quantile(errors, 0.95), rel=0.1)
-    assert calibrated.p_value > 0.05 > floor(*downsampled_classes(0, sharpen=1.5)).p_value
+    assert calibrated.p_value == approx(np.mean(errors >= errors[1]), abs=0.1)
+    assert floor(*downsampled_classes(1, sharpen=1.5)).p_value < 0.05
 
 
 def test_masked_rows_take_no_part():
