@@ -36,12 +36,17 @@ _ELEMENTWISE: dict[str, Callable] = {
     "not": operator.invert,
     "isnan": np.isnan,
 }
+_NEUTRAL = {"add": 0, "multiply": 1, "minimum": math.inf}
 
 
 def _elementwise(op: str, *operands: Any) -> Any:
     """Records the operation `op` as a node. If no operand is a node, it just computes the result."""
     if not any(isinstance(x, Node) for x in operands):
         return _ELEMENTWISE[op](*operands)
+    if op in _NEUTRAL:  # Leave out what changes nothing, such as `x + 0` or `1 * x`.
+        for node, other in (operands, operands[::-1]):  # Both orders of the two operands.
+            if isinstance(other, int | float) and other == _NEUTRAL[op]:
+                return node
     inputs = tuple(x if isinstance(x, Node) else _constant(x) for x in operands)
     return Node(op, inputs, shape=np.broadcast_shapes(*(x.shape for x in inputs)))
 
