@@ -84,7 +84,11 @@ def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
     pair = _find_pair(stored, *_SPLIT_NAMES["train"])
     # Without stored arrays, it is a named dataset, a TFDS dataset or a folder, all of which are images.
-    return Images if pair is None else type_of_arrays(pair[0].shape[1:])
+    if pair is None:
+        return Images
+    inputs, _ = pair
+    is_text = inputs.dtype.kind == "U" and len(inputs.shape) == 1
+    return Text if is_text else type_of_arrays(inputs.shape[1:])
 
 
 def _load_npz(path: Path) -> Dataset:

@@ -20,11 +20,12 @@ from PIL import Image
 
 from adacal_jax import Dataset
 from adacal_jax._io import memory
-from adacal_jax.data import download, official
+from adacal_jax.data import download, official, sources
 from adacal_jax.data.images import augment
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.sources import load_dataset
 from adacal_jax.data.splitting import split_dataset
+from adacal_jax.data.text.encoder import Text
 from adacal_jax.runs.migrations import FORMAT_1_READ_OPTIONS
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
@@ -346,3 +347,10 @@ def test_a_tfds_error_keeps_the_cause_from_its_later_lines(tmp_path, monkeypatch
     monkeypatch.setattr("tensorflow_datasets.builder", fail)
     with pytest.raises(ValueError, match="Did you mean"):
         load_dataset("tfds:mnsit", DataOptions(tmp_path))
+
+
+def test_a_sweep_can_tell_that_an_npz_file_holds_texts_before_it_picks_defaults(tmp_path):
+    np.savez(tmp_path / "texts.npz", x=np.array(["late parcel", "cannot sign in"]), y=[0, 1])
+    np.savez(tmp_path / "numbers.npz", x=np.zeros((2, 3)), y=[0, 1])
+    assert sources.input_type_of(str(tmp_path / "texts.npz"), text_column=None) is Text
+    assert sources.input_type_of(str(tmp_path / "numbers.npz"), text_column=None) is not Text
