@@ -111,8 +111,16 @@ def test_a_runs_refit_keeps_its_positive_class_and_weights(tmp_path, monkeypatch
     pd.DataFrame({"p_cat": 1 - scores, "p_dog": scores, "pet": names[labels], "w": weights}).to_csv(
         "scored.csv", index=False
     )
-    request = MonitorFlags(workdir="run", input="new.csv", label_columns=["pet"], weight_column="w")
-    _, evaluation = summary._recalibrate_run_command(request, fitted).split(" && ")
+    request = MonitorFlags(
+        workdir="run",
+        input="new.csv",
+        label_columns=["pet"],
+        weight_column="w",
+        encoding="utf-16",
+        quoted=False,
+    )
+    prediction, evaluation = summary._recalibrate_run_command(request, fitted).split(" && ")
+    assert {"--encoding=utf-16", "--noquoted"} <= set(shlex.split(prediction))
     assert evaluate_command.main([*shlex.split(evaluation)[2:], "--noreport"]) == 0
     refitted = posthoc.load("refitted/calibrator.json")
     assert refitted.rule.costs == approx(rule.costs)

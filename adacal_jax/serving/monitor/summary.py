@@ -159,6 +159,13 @@ def _rule_flags(calibrator: Calibrator) -> list[str]:
     return [f"--cost_false_negative={missed:g}", f"--cost_false_positive={false_alarm:g}", *referral]
 
 
+def _format_flags(request: MonitorFlags) -> list[str]:
+    """Returns the flags with which another command reads the monitored file in the same way."""
+    values = {"encoding": request.encoding, "delimiter": request.delimiter, "sheet": request.sheet}
+    flags = [f"--{flag}={value}" for flag, value in values.items() if value]
+    return flags if request.quoted else [*flags, "--noquoted"]
+
+
 def _refit_command(request: MonitorFlags, calibrator: Calibrator) -> str:
     """Returns the `adacal evaluate` command that fits a calibrator like this one on the monitored file."""
     columns = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
@@ -175,14 +182,13 @@ def _refit_command(request: MonitorFlags, calibrator: Calibrator) -> str:
         values["ignore_label"] = "nan"  # Skips the rows that have no label yet.
     values |= {
         "calibrate_by": ",".join(cut.column for cut in calibrator.cuts),
-        **{
-            flag: getattr(request, flag)
-            for flag in ("weight_column", "group_column", "encoding", "delimiter", "sheet")
-        },
+        "weight_column": request.weight_column,
+        "group_column": request.group_column,
     }
     flags = [
         f"--predictions={request.input}",
         *(f"--{flag}={value}" for flag, value in values.items() if value),
+        *_format_flags(request),
         *(["--from_logits"] if from_logits else []),
         *(["--multilabel"] if calibrator.multilabel else []),
         *_rule_flags(calibrator),
@@ -193,7 +199,12 @@ def _refit_command(request: MonitorFlags, calibrator: Calibrator) -> str:
 
 def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator) -> str:
     """Returns the commands that write a run's predictions for the monitored file, and calibrate those."""
-    predict_flags = [f"--workdir={request.workdir}", f"--input={request.input}", "--output=scored.csv"]
+    predict_flags = [
+        f"--workdir={request.workdir}",
+        f"--input={request.input}",
+        *_format_flags(request),
+        "--output=scored.csv",
+    ]
     scored = MonitorFlags(
         input="scored.csv",
         class_columns=calibrator.output_columns(len(calibrator.class_names)),
