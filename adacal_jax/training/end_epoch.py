@@ -42,19 +42,16 @@ def epoch_metrics(logits: jax.Array, split: Split, num_bins: int) -> dict[str, j
 def make_end_epoch(signal: Signal, controller: Controller, val: Split, num_bins: int) -> Callable:
     """Returns a pure function, not yet jitted, that gives the steered state and the metrics of `val`."""
 
-    def end_epoch(
-        state: TrainState, batch_logits: list[jax.Array], order: jax.Array
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
-        logits = jnp.concatenate(batch_logits)[order]  # `Predictor.queued` gives these two.
+    def end_epoch(state: TrainState, val_logits: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
         # `before` and `after` are both (strength, the controller's state).
         before = (state.strength, state.controller)
-        measured = signal(logits, jnp.asarray(val.y))
+        measured = signal(val_logits, jnp.asarray(val.y))
         after = tuple(controller.update(measured, state.controller, state.strength))
         if jax.tree.map(jnp.shape, after) != jax.tree.map(jnp.shape, before):
             raise UserError("The method's controller changed the shape of its strength or state.")
         # Keep the dtypes too, so that the train step is not compiled again.
         strength, controller_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
         steered = dataclasses.replace(state, strength=strength, controller=controller_state)
-        return steered, epoch_metrics(logits, val, num_bins)
+        return steered, epoch_metrics(val_logits, val, num_bins)
 
     return end_epoch

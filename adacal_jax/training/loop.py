@@ -67,7 +67,11 @@ class Trainer:
         is_in_memory = isinstance(splits.val.x, np.ndarray)
         self._val_batches = list(self.predictor.batches(splits.val.x)) if is_in_memory else None
         signal, self._controller = settings.method.control(_plan(setup))
-        self._end_epoch = devices.jit(make_end_epoch(signal, self._controller, splits.val, settings.num_bins))
+        end_epoch = make_end_epoch(signal, self._controller, splits.val, settings.num_bins)
+        # It gets the logits of each validation batch, and the `order` that sorts their rows.
+        self._end_epoch = devices.jit(
+            lambda state, logits, order: end_epoch(state, jnp.concatenate(logits)[order])
+        )
         self._jitted_statistics = devices.jit(self._statistics_of_batch)
         self._jitted_mean = devices.jit(averaging.mean_of)
 
