@@ -99,9 +99,8 @@ def _threshold(
     """
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     if rule.kind == "f1":  # F1 has no guarantee, so one version will do.
-        return f1_threshold(
-            all_classes(versions[0])[:, rule.positive], labels == rule.positive, weights
-        ), None
+        scores = all_classes(versions[0])[:, rule.positive]
+        return f1_threshold(scores, labels == rule.positive, weights), None
     is_recall = rule.kind == "min_recall"  # For recall alone, a lower threshold is the safer one.
     thresholds = []
     for probs in versions:

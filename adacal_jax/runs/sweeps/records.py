@@ -97,9 +97,7 @@ def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
     }
     # The metrics as the method reports them (`tested` is "raw" or "temperature"), and then after scaling.
     for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
-        metrics = results.variants[variant].top_label
-        assert metrics is not None
-        figures |= figures_of(metrics, prefix)
+        figures |= figures_of(results.variants[variant].top_label, prefix)
     if by_severity := (results.shift or {}).get("by_severity"):
         figures |= {
             f"shift_{name}": statistics.fmean(severity[name] for severity in by_severity)

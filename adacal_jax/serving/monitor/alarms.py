@@ -129,7 +129,6 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
         count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
         if count_errors.sum() / 2 / per_class[0].total >= _MIN_ERROR:  # The total variation distance.
             p_values = map(_one_sided_p, per_class, count_errors, [inflation] * num_classes)
-            alarm |= bool(
-                2 * num_classes * min(p_values) <= level
-            )  # Two-sided, with Bonferroni's correction.
+            # A two-sided test of each class, with Bonferroni's correction.
+            alarm |= bool(2 * num_classes * min(p_values) <= level)
     return float(np.mean(eces)), alarm
