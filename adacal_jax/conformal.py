@@ -140,7 +140,7 @@ def fit(
     if score not in _SCORES:
         raise unknown("score", score, _SCORES)
     _, rows = checked_rows(probs, labels, weights=weights)
-    row_weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    row_weights = rows.row_weights
     num_classes = max(rows.values.shape[1], 2)  # One column holds a binary score.
 
     def true_class_scores(block: slice) -> np.ndarray:
@@ -202,7 +202,7 @@ def abstention(
     rows = rows.normalised()
     values = all_classes(rows.values.astype(np.float64))
     confidence, correct = values.max(1), values.argmax(1) == rows.labels
-    row_weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    row_weights = rows.row_weights
     threshold = selective_threshold(
         confidence, correct, row_weights, groups=None, limit=max_error, certainty=certainty
     ).threshold

@@ -97,14 +97,13 @@ def _threshold(
 
     Returns the strictest one and None or, if any search finds none, the safest threshold and a warning.
     """
-    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     if rule.kind == "f1":  # F1 has no guarantee, so one version will do.
         scores = all_classes(versions[0])[:, rule.positive]
-        return f1_threshold(scores, labels == rule.positive, weights), None
+        return f1_threshold(scores, labels == rule.positive, rows.row_weights), None
     is_recall = rule.kind == "min_recall"  # For recall alone, a lower threshold is the safer one.
     thresholds = []
     for probs in versions:
-        search = _search(rule, all_classes(probs), labels, weights, rows.groups)
+        search = _search(rule, all_classes(probs), labels, rows.row_weights, rows.groups)
         if search.threshold is None:  # Every case reaches a threshold of 0, and none an infinite one.
             return (0.0 if is_recall else math.inf), _why_not(rule, search, rows)
         thresholds.append(search.threshold)

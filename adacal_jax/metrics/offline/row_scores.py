@@ -78,7 +78,7 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     the flat index `class * CLASS_BINS + bin`.
     """
     num_rows, num_classes = rows.values.shape
-    weights = np.ones(num_rows) if rows.weights is None else rows.weights
+    weights = rows.row_weights
     confidence, true_prob, nll, sum_of_squares = np.empty((4, num_rows))
     class_mass, spread = np.zeros((2, num_classes))  # Each class's weighted sums of p and of p (1 - p).
     block_entries = []  # For each block: the cell, weight and weight * p of every p above the first bin.

@@ -36,6 +36,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def row_weights(self) -> np.ndarray:
+        """`[N]` sample weights, which are all 1 if there are none."""
+        return np.ones(len(self)) if self.weights is None else self.weights
+
     def take(self, rows: np.ndarray) -> Self:
         """Returns the selected rows of every column."""
         columns: dict = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}

@@ -82,7 +82,7 @@ def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
     Returns `[K]` thresholds if `per_class`, and otherwise one for all the classes, `[1]`.
     """
     true_class_probs = rows.values[np.arange(len(rows)), rows.labels].astype(np.float64)
-    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    weights = rows.row_weights
     subsets = (  # The row indices that each threshold is fitted on.
         conformal.class_members(rows.labels, rows.values.shape[1]) if per_class else [np.arange(len(rows))]
     )
@@ -105,7 +105,7 @@ def _sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: 
     # The lowest threshold gives the largest sets, which reach `coverage` in every version.
     thresholds = np.min([_thresholds(version, coverage, per_class) for version in versions], axis=0)
     in_set, labels = held_out.values >= thresholds, held_out.labels
-    weights = np.ones(len(labels)) if held_out.weights is None else held_out.weights
+    weights = held_out.row_weights
     covered, sizes = in_set[np.arange(len(labels)), labels], in_set.sum(1)
     is_common = np.bincount(labels) >= 20  # A class with fewer rows gives too noisy a coverage.
     class_coverage = (  # The weighted mean of `covered` in each common class.
