@@ -65,5 +65,5 @@ def smoothing_curve(column: Column) -> Figure | None:
             ax.axvline(float(final), color=color, linestyle=":", label=f"{method} ended at {final:.3f}")
     ax.set_ylim(bottom=0)
     ax.yaxis.set_major_formatter(drawing.PERCENT)
-    ax.legend(frameon=False, fontsize="small")
+    drawing.add_legend(ax)
     return figure
