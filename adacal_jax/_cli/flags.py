@@ -48,14 +48,22 @@ def _define_flag(parser: flags.FlagValues, field: dataclasses.Field, is_list: bo
 
 
 def _flag_value(field: dataclasses.Field, parsed: Any, is_list: bool) -> object:
-    """Converts what absl parsed for a flag to the type of its field or, with `is_list`, to a list of them."""
+    """Converts what absl parsed for a flag to the type of its field or, with `is_list`, to a list of them.
+
+    `parsed` is one of three things:
+
+    - for a flag that may be repeated (it "accumulates"), one string per use: `--a=x --a=y,z` is ["x", "y,z"];
+    - with `is_list`, the strings between the commas: `--a=1,2` is ["1", "2"];
+    - otherwise a single value, which absl has already converted.
+    """
     field_type = value_type(field)
-    if field.metadata["accumulates"]:  # The flag may be repeated, and `parsed` has a string for each time.
-        # They are joined by commas. An empty one clears what came before it, such as a flag file's value.
-        joined = ""
-        for repeat in parsed:
-            joined = f"{joined},{repeat}" if joined and repeat else repeat
-        return joined if field_type is str else flags.ListParser().parse(joined)  # A list splits at commas.
+    if field.metadata["accumulates"]:
+        kept: list[str] = []
+        for text in parsed:
+            # An empty value clears those before it, such as a flag file's.
+            kept = [*kept, text] if text else []
+        # A `str` field gets "x,y,z", and a list field ["x", "y", "z"].
+        return ",".join(kept) if field_type is str else flags.ListParser().parse(",".join(kept))
     try:
         return [field_type(item) for item in parsed] if is_list else parsed
     except ValueError as error:
