@@ -15,6 +15,14 @@ _LATEX |= {
     "*": "{*}",
 }
 _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
+_MARKDOWN_SYNTAX = re.compile(
+    r"""
+    [\\`*|\[\]~$]
+    | (?<![^\W_]) _  # An underscore with no letter or digit before it. [^\W_] is a letter or a digit.
+    | _ (?![^\W_])   # An underscore with no letter or digit after it.
+    """,
+    re.VERBOSE,
+)
 
 
 def csv_text(text: str) -> str:
@@ -25,8 +33,8 @@ def csv_text(text: str) -> str:
 def markdown_text(text: str) -> str:
     """Escapes Markdown and HTML syntax, and collapses the text to one line."""
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;")
-    # Puts a backslash before each special character. An underscore inside a word is not special.
-    return re.sub(r"[\\`*|\[\]~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    # Put a backslash before each special character: _a* becomes \_a\*, but snake_case stays as it is.
+    return _MARKDOWN_SYNTAX.sub(lambda match: "\\" + match[0], text)
 
 
 def latex_text(text: str) -> str:

@@ -13,13 +13,14 @@ def printable_threshold(threshold: float, scores: np.ndarray) -> float:
     """
     if not 0 < threshold < math.inf:
         return threshold
-    # Scores this close to the threshold count as equal to it. The first term covers float32's relative
-    # rounding error. The second covers float64's error in `1 - p`, and is left out for tiny thresholds.
-    slack = 2e-7 * min(threshold, 1 - threshold) + 1e-15 * (threshold > 1e-6)
+    # Scores within `slack` of the threshold count as equal to it. 2e-7 covers float32's relative rounding
+    # error. 1e-15 covers float64's absolute error in `1 - p`, but would swamp a tiny threshold.
+    slack = 2e-7 * min(threshold, 1 - threshold) + (1e-15 if threshold > 1e-6 else 0)
     next_lower = scores.max(where=scores < threshold - slack, initial=0)
-    # The result lies in [lowest, highest], in the top quarter of the gap down to the next lower score.
-    # It keeps `slack` away from the threshold, or half of that quarter if the gap is too narrow for this.
+    # The result lies between `lowest` and `highest`, in the top quarter of the gap under the threshold:
+    #   next_lower ------------------ lowest ==== highest -- threshold
     lowest = threshold - (threshold - next_lower) / 4
+    # `highest` is `slack` below the threshold, but at most halfway down to `lowest`.
     highest = max(threshold - slack, (lowest + threshold) / 2)
     # Round `highest` down to the fewest significant digits that will do. A float64 needs at most 17.
     for digits in range(1, 18):

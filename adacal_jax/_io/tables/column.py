@@ -62,30 +62,32 @@ class Column(NamedTuple):
         """Returns `[N]` float64 values, with NaN for missing cells. Raises for any other cell."""
         if self.has_dates:
             self.refuse(~self.where(is_gap), "is a date, but this column should hold numbers.")
-        values = numbers(self.cells)
+        values = numbers(self.cells)  # `table.numbers`, which gives NaN for any cell that it cannot parse.
         if not np.isfinite(values).all():  # A NaN is a missing cell, a boolean word or a mistake.
             cells, codes = distinct(self.cells)
-            # The words "true" and "false" count as 1 and 0.
-            booleans = np.array(
-                [number(canonical(cell)) if cell.strip().isalpha() else np.nan for cell in cells]
-            )
-            values = np.where(np.isnan(values), booleans[codes], values)
+            # `canonical` respells the words "true" and "false" as "1" and "0", which `number` then parses.
+            word_values = [number(canonical(cell)) if cell.strip().isalpha() else np.nan for cell in cells]
+            values = np.where(np.isnan(values), np.array(word_values)[codes], values)
             why = "is not a finite number, unlike the rest of its column. Fix it, or empty the cell."
             self.refuse(~np.isfinite(values) & ~self.where(is_gap), why)
-        self.refuse_unclear_marks()
+        self.refuse_ambiguous_separators()  # Such as 1,234, which may be 1234 or 1.234.
         return values
 
-    def refuse_unclear_marks(self) -> None:
-        """Raises for a number such as 1,234, unless another cell shows that its mark is a decimal mark."""
-        marks = ",." if self.delimiter == ";" else ","  # In a file with ";", 1.234 may mean 1234 too.
-        for mark in marks:
-            if self.contains(f"[{mark}]"):
-                # One to three digits, the mark and exactly three digits: it may separate thousands.
-                pattern = re.compile(rf"\s*[+\-\N{{MINUS SIGN}}]?[1-9]\d{{0,2}}[{mark}]\d{{3}}\s*")
-                is_unclear = self.where(pattern.fullmatch)
-                if is_unclear[self.matches(f"[{mark}]")].all():  # No cell with the mark is like 0,5.
+    def refuse_ambiguous_separators(self) -> None:
+        """Raises for a number such as 1,234, which may be 1234 or 1.234.
+
+        It is accepted if another cell, such as 0,5, shows that the comma is a decimal separator.
+        """
+        separators = [",", "."] if self.delimiter == ";" else [","]  # With ";", 1.234 may mean 1234 too.
+        for separator in separators:
+            if self.contains(re.escape(separator)):  # The column is text, and some cell has the separator.
+                # An optional sign, one to three digits, the separator, and exactly three digits.
+                pattern = r"\s*[+\-\N{MINUS SIGN}]?[1-9]\d{0,2}" + re.escape(separator) + r"\d{3}\s*"
+                is_ambiguous = self.where(re.compile(pattern).fullmatch)  # `[N]`
+                has_separator = self.matches(re.escape(separator))  # `[N]`
+                if not (has_separator & ~is_ambiguous).any():  # No cell such as 0,5 settles it.
                     self.refuse(
-                        is_unclear,
+                        is_ambiguous,
                         "may hold a decimal mark or a thousands separator. "
                         "Save the column without separators, or with another number of decimals.",
                     )
@@ -96,8 +98,8 @@ class Column(NamedTuple):
         return pa.types.is_timestamp(self.cells.type) or pa.types.is_date(self.cells.type)
 
     def day_first(self) -> bool | None:
-        """Whether dates that end in their year start with the day. None if the cells do not show it."""
-        if self.has_dates:
+        """Whether text dates such as 01/02/2024 start with the day. None if the cells do not show it."""
+        if self.has_dates:  # The cells have a date type already, so there is no text to interpret.
             return None
         cells, _ = distinct(self.cells)
         dates = [date for cell in cells if (date := _YEAR_LAST.fullmatch(cell.strip()))]

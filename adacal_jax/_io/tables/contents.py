@@ -96,7 +96,7 @@ class Contents(NamedTuple):
         """Returns a column as `[N]` sample weights, and raises unless all are finite and non-negative."""
         weights = numbers(self.cells[column])
         self.column(column).refuse(~(np.isfinite(weights) & (weights >= 0)), "is not a weight of 0 or more.")
-        self.column(column).refuse_unclear_marks()
+        self.column(column).refuse_ambiguous_separators()  # Such as 1,234, which may be 1234 or 1.234.
         return weights
 
     def names(self, column: int) -> tuple[list[str], np.ndarray]:

@@ -19,7 +19,7 @@ from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader
 from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_bytes, open_text, reading
 from adacal_jax.errors import UserError
 
-_DELIMITERS = "\t;|,"  # A comma may be a decimal mark, so the others come first.
+_DELIMITERS = ("\t", ";", "|", ",")  # A comma may be a decimal mark, so the others come first.
 _NO_DELIMITER = "\x1f"  # A control character that text does not hold, so that Arrow splits nothing.
 _QUOTE_HINT = "Close it, or pass --noquoted if quotes in this file are plain text."
 
@@ -68,13 +68,15 @@ def _guess_delimiter(head: str) -> str:
     best = max(_DELIMITERS, key=score)
     if score(best) != (0, 0):
         return best
-    # Sentences hold spaces too. So a space must split the first line, and give regular rows with numbers.
+    # Try a space. Sentences hold spaces too, so it must also yield numbers, and split the first line.
     num_regular_rows, num_numbers = score(" ")
-    if num_numbers and num_regular_rows >= 0.8 * len(lines) - 1 and " " in lines[0].strip():
+    is_mostly_regular = num_regular_rows >= 0.8 * len(lines) - 1  # 80% of the lines, with one line to spare.
+    if is_mostly_regular and num_numbers > 0 and " " in lines[0].strip():
         return " "
-    # Multi-line cells defeat the line-by-line scoring, so count delimiters in the first record instead.
+    # Multi-line cells defeat the line-by-line scoring, so take the commonest delimiter in the first record.
+    # The CSV parser finds where that record ends, and joining its cells gives back its text, without quotes.
     first_record = ",".join(next(_split(head[:100_000], ",", quoted=True), []))
-    return max("," + _DELIMITERS, key=first_record.count)  # The comma wins a tie.
+    return max([",", *_DELIMITERS], key=first_record.count)  # The comma is first, so that it wins a tie.
 
 
 class _Reader:
@@ -101,15 +103,14 @@ class _Reader:
         self._header_end = header_end
         self._numeric_columns = numeric_columns
         self._delimiter = str(dialect.delimiter)
-        # Arrow cannot skip the spaces in `a   b` or `a, "b"`. So it is told not to split such a file, and
-        # every row takes the path of the ragged ones, which Python's `csv` splits.
-        # The spaces are looked for in the header's last line, and in the line below it.
-        header_and_first_row = "".join(head[:10_000].splitlines()[header_end - 1 : header_end + 1])
-        self._splits_in_python = self._delimiter == " " or (
-            dialect.quoted and f'{self._delimiter} "' in header_and_first_row
-        )
+        # Arrow cannot skip the spaces in `a   b` or `a, "b"`, so Python's `csv` splits such a file's rows.
+        header_index = header_end - 1  # Of the header's last line, counting from 0.
+        header_and_first_row = "".join(head[:10_000].splitlines()[header_index : header_index + 2])
+        has_space_before_quote = (self._delimiter + ' "') in header_and_first_row
+        self._splits_in_python = self._delimiter == " " or (dialect.quoted and has_space_before_quote)
         # Arrow reads 2 MiB at a time, or 64 lines of average length if that is more.
-        self._block_size = max(1 << 21, 64 * len(head) // (head.count("\n") + head.count("\r") + 1))
+        num_head_lines = head.count("\n") + head.count("\r") + 1
+        self._block_size = max(2 * 1024**2, 64 * len(head) // num_head_lines)
 
     def _batches(
         self, skip_empty_lines: bool
@@ -129,6 +130,7 @@ class _Reader:
                 use_threads=False, block_size=self._block_size, skip_rows=self._header_end, column_names=names
             ),
             pyarrow.csv.ParseOptions(
+                # With `_NO_DELIMITER` each line is one cell, so it is set aside as ragged for `csv` to split.
                 delimiter=_NO_DELIMITER if self._splits_in_python else self._delimiter,
                 quote_char='"' if self._dialect.quoted and not self._splits_in_python else False,
                 newlines_in_values=self._dialect.quoted,
@@ -138,14 +140,15 @@ class _Reader:
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-        next_record = self._header_end + 1
+        last_record = self._header_end  # The number of the last record accounted for.
         for batch in batches:
-            next_record += len(batch)
-            # Arrow parses ahead, so `ragged` may hold rows of later batches too.
+            last_record += len(batch)  # `batch` holds only the regular rows.
+            # Arrow parses ahead, so `ragged` may hold rows of later batches too. Take those that lie among
+            # this batch's rows or directly after them. Each one taken makes the batch one record longer.
             batch_ragged = []
-            while ragged and ragged[0].number <= next_record:
+            while ragged and ragged[0].number <= last_record + 1:
                 batch_ragged.append(ragged.popleft())
-                next_record += 1
+                last_record += 1
             yield batch.columns, batch_ragged
         yield [pa.nulls(0, pa.string())] * self._width, list(ragged)  # Ragged rows at the end of the file.
 
@@ -181,15 +184,15 @@ class _Reader:
         columns: list[pa.Array],
         ragged: list[pyarrow.csv.InvalidRow],
         earlier_breaks: int,
-    ) -> Block:
-        """Merges ragged rows back into a batch's `columns`, in file order. The result is numbered by record.
+    ) -> tuple[np.ndarray, list[pa.Array]]:
+        """Merges ragged rows back into a batch, in file order, and returns its record numbers and columns.
 
         `first_record` is the batch's first record number. `earlier_breaks` counts the line breaks inside
         earlier cells, by which line numbers exceed record numbers.
         """
         records = np.arange(first_record, first_record + len(columns[0]) + len(ragged))
         if not ragged:
-            return Block(records, columns)
+            return records, columns
         fitted_rows = [  # Each ragged row's text, split into cells and padded to the header's width.
             self.fitted(
                 row.number + earlier_breaks, next(_split(row.text, self._delimiter, self._dialect.quoted), [])
@@ -201,47 +204,53 @@ class _Reader:
         ragged_records = [row.number for row in ragged]
         regular_records = np.setdiff1d(records, ragged_records)
         order = np.argsort(np.concatenate([regular_records, ragged_records]))
-        return Block(
+        return (
             records,
             [pa.concat_arrays(pair).take(order) for pair in zip(columns, ragged_columns, strict=True)],
         )
 
-    def _line_numbers(self, block: Block, earlier_breaks: int) -> tuple[np.ndarray, int]:
+    def _line_numbers(
+        self, records: np.ndarray, columns: list[pa.Array], earlier_breaks: int
+    ) -> tuple[np.ndarray, int]:
         """Returns the line on which each row starts, and the number of line breaks inside the block's cells.
 
-        `block` is numbered by record, and `earlier_breaks` counts the line breaks inside earlier blocks'
-        cells. Raises if a multi-line cell seems to come from an unclosed quote.
+        `records` holds the rows' record numbers, and `earlier_breaks` counts the line breaks inside earlier
+        blocks' cells. Raises if a multi-line cell seems to come from an unclosed quote.
         """
         # Arrow's third buffer holds all of a column's text, so one search tells whether any cell has a break.
         multiline_columns = [
-            column for column in block.columns if (text := column.buffers()[2]) and b"\n" in text.to_pybytes()
+            column for column in columns if (text := column.buffers()[2]) and b"\n" in text.to_pybytes()
         ]
-        breaks_in_row = np.zeros(len(block.lines), np.int64)
+        breaks_in_row = np.zeros(len(records), np.int64)
         for column in multiline_columns:
             breaks_in_row += np.from_dlpack(pc.count_substring(column, "\n")).astype(np.int64)
         breaks_above_row = earlier_breaks + breaks_in_row.cumsum() - breaks_in_row
-        lines = block.lines + breaks_above_row
+        lines = records + breaks_above_row
         for row in np.flatnonzero(breaks_in_row).tolist():
             for column in multiline_columns:
                 self.check_quotes(lines[row], column[row].as_py())
         return lines, int(breaks_in_row.sum())
 
     def read(self, skip_empty_lines: bool) -> Iterator[Block]:
-        """Yields the rows under the header in blocks, numbered by line."""
+        """Yields the rows under the header in blocks, numbered by line.
+
+        Arrow numbers rows by record. A row's line is its record number plus the line breaks in cells above.
+        """
         next_record = self._header_end + 1
         earlier_breaks = 0  # The line breaks inside the cells read so far.
         try:
             with reading(self._path, self._dialect.encoding):
-                for columns, ragged in self._batches(skip_empty_lines):
-                    by_record = self._with_ragged_rows(next_record, columns, ragged, earlier_breaks)
-                    lines, num_breaks = self._line_numbers(by_record, earlier_breaks)
-                    # Arrow skips empty lines, but sets a line of spaces aside as ragged.
+                for regular_columns, ragged in self._batches(skip_empty_lines):
+                    records, columns = self._with_ragged_rows(
+                        next_record, regular_columns, ragged, earlier_breaks
+                    )
+                    lines, num_breaks = self._line_numbers(records, columns, earlier_breaks)
+                    # Arrow skips empty lines, but sets a line of spaces aside as ragged. Drop those here.
                     blank_records = [
                         row.number for row in ragged if skip_empty_lines and not row.text.strip()
                     ]
-                    # `by_record.lines` holds record numbers, as `blank_records` does.
-                    yield Block(lines, by_record.columns).filter(~np.isin(by_record.lines, blank_records))
-                    next_record += len(lines)
+                    yield Block(lines, columns).filter(~np.isin(records, blank_records))
+                    next_record += len(records)
                     earlier_breaks += num_breaks
         except (pa.ArrowInvalid, csv.Error) as error:
             if "UTF8" in str(error):

@@ -30,23 +30,23 @@ def _is_fraction(cell: str) -> bool:
 
 
 def _header_like(rows: list[list[str]], body: list[list[str]]) -> Iterator[int]:
-    """Yields the index of each early row that has words above the numeric columns of the data rows `body`."""
+    """Yields the index of each early row that could be the header: it has words above the numeric columns.
+
+    `rows` are the table's first rows, with any titles. `body` is a later part of them, taken to be data.
+    """
     numeric_columns = mostly_numeric(body)
     body_cells = {(i, cell) for cells in body for i, cell in enumerate(cells) if cell.strip()}
-    data_rows_above = 0
+    numeric_rows_above = 0
     for index, cells in enumerate(rows[:_MAX_TITLE_LINES]):
-        above_numbers = [cells[i] for i in numeric_columns if i < len(cells)]
-        if any(map(is_number, above_numbers)):
-            data_rows_above += 1
-        elif (
-            not all(map(is_missing, above_numbers))
-            and cells not in rows[:index]  # It is not a repeat of the header.
-            # None of its cells recurs in that column's data.
-            and (len(rows) == 2 or body_cells.isdisjoint(enumerate(cells)))
-            # Title lines may hold numbers, but there are few of them, and no more than the rows below.
-            and data_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1)
-        ):
-            yield index
+        in_numeric_columns = [cells[i] for i in numeric_columns if i < len(cells)]
+        if any(map(is_number, in_numeric_columns)):  # It is data, or a title line that holds a number.
+            numeric_rows_above += 1
+        elif not all(map(is_missing, in_numeric_columns)):  # It has words there.
+            # A header repeats no earlier row, and none of its cells recurs in that column's data.
+            is_unique = cells not in rows[:index] and body_cells.isdisjoint(enumerate(cells))
+            # Numeric rows above a header are titles, so they are few, and no more than the rows below it.
+            if is_unique and numeric_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1):
+                yield index
 
 
 def find_header(name: str, rows: list[list[str]]) -> int:
@@ -59,13 +59,12 @@ def find_header(name: str, rows: list[list[str]]) -> int:
         raise UserError(f"{name} has no rows of data under a header.")
     body = rows[len(rows) // 2 :][-20:]  # The last 20 rows of the second half, which are taken to be data.
     width = statistics.mode(map(filled, body))  # The usual number of non-blank cells in a row.
-    # A header may leave one column unnamed, but a lone cell above a wider table is a title.
-    full_rows = [
-        i
-        for i, cells in enumerate(rows[:-1][:_MAX_TITLE_LINES])
-        if filled(cells) >= max(min(2, width), width - 1)
-    ]
+    # A header may leave one column unnamed, but not one of only two, since a lone cell is a title.
+    min_filled = width - 1 if width > 2 else width
+    early_rows = rows[: min(_MAX_TITLE_LINES, len(rows) - 1)]  # Never the last: a header has data under it.
+    full_rows = [i for i, cells in enumerate(early_rows) if filled(cells) >= min_filled]
     candidates = [i for i in _header_like(rows, body) if i in full_rows]
+    # `key` normalises a name: "True Label" becomes "true_label".
     with_usual_name = [
         i for i in candidates if any(re.fullmatch(_USUAL_NAMES, key(cell)) for cell in rows[i])
     ]

@@ -37,15 +37,17 @@ def subject(name: str) -> str:
     """Returns the class in a column name (`cat` for `prob_cat` or `P(cat)`), or else the whole name."""
     if not (match := _CLASS_PREFIX.fullmatch(name)):
         return name
-    # In `P(cat)` the pattern skips the opening bracket and captures "cat)", so the closing one must go.
-    is_bracketed = name[match.start("subject") - 1] + name[-1] in ("()", "[]")
-    return match["subject"][:-1] if is_bracketed else match["subject"]
+    before, rest = name[: match.start("subject")], match["subject"]  # For `P(cat)`, "P(" and "cat)".
+    # If the class is in brackets, drop the closing one.
+    return rest[:-1] if (before[-1], rest[-1]) in [("(", ")"), ("[", "]")] else rest
 
 
 def class_names(names: Sequence[str]) -> tuple[str, ...]:
     """Returns class names by stripping the columns' prefixes: `prob_cat` gives cat, and `c3` gives 3."""
-    if all(map(prefix, names)):
-        names = list(map(subject, names))
+    # If every name has a known prefix, such as `prob_` or `logit_`, keep the part after it: its `subject`.
+    if all(prefix(name) for name in names):
+        names = [subject(name) for name in names]
+    # Then strip any other shared stem, but only if that leaves whole numbers.
     stem = os.path.commonprefix(names).rstrip("0123456789")  # Of c10 and c11 it is "c", not "c1".
     suffixes = tuple(name[len(stem) :] for name in names)
     return suffixes if all(text.isdecimal() for text in suffixes) else tuple(names)

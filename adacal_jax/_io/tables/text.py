@@ -49,10 +49,10 @@ def encoding_of(path: Path, given: str | None) -> str:
     if given is None:
         with reading(path), open_bytes(path) as stream:
             head = stream.read(HEAD_BYTES)
-        # If the file was cut off, go back to an ASCII byte, so as not to end inside a UTF-8 character.
-        # Steps of four bytes keep the units of UTF-16 and UTF-32 whole.
+        # `head` may stop in the middle of a UTF-8 character, so trim it until it ends in an ASCII byte.
+        # The length test spares a short file, which was read whole, and bounds the loop if no byte is ASCII.
         while len(head) > HEAD_BYTES / 2 and head[-1] >= 0x80:
-            head = head[:-4]
+            head = head[:-4]  # Steps of four bytes keep the units of UTF-16 and UTF-32 whole.
         decoded = UnicodeDammit(head, user_encodings=["utf-8", _CODE_PAGE])  # A BOM overrules these two.
         if "\0" in (decoded.unicode_markup or "")[:100]:  # No header holds a zero byte.
             raise UserError(

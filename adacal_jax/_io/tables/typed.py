@@ -157,13 +157,14 @@ def open_frame(frame: Any, name: str) -> TableReader:
 
 def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> TableReader:
     """Replaces each list column whose name is `wanted`, such as `probs`, with `probs_0`, `probs_1`, ..."""
-    # The sample is text, in which a list starts with "[". The first block tells which of these are lists.
+    # In the text of the first sample row, a list starts with "[". So may a string, hence only candidates.
     candidates = [
         i for i, name in enumerate(table.header) if table.sample[0][i].startswith("[") and wanted(name)
     ]
-    columns = next(table.read(False)).columns if candidates else []  # Those of the first block of rows.
-    # By column index, the length of the first row's list. Only Arrow's list arrays have `value_lengths`.
-    list_lengths = {i: len(columns[i][0]) for i in candidates if hasattr(columns[i], "value_lengths")}
+    # The first block's Arrow columns have the real types. `False` is `skip_empty_lines`.
+    columns = next(table.read(False)).columns if candidates else []
+    list_columns = {i: columns[i] for i in candidates if hasattr(columns[i], "value_lengths")}  # List arrays.
+    list_lengths = {i: len(column[0]) for i, column in list_columns.items()}  # The first row sets the length.
     if not list_lengths:
         return table
 

@@ -36,16 +36,18 @@ def _typed_column(cells: Sequence[object]) -> pa.Array:
     """Returns the cells in their own type if they share one, else as text."""
     values = [None if cell == "" else cell for cell in cells]
     types = {type(value) for value in values} - {type(None)}
-    # A workbook stores 3 as 3.0, which `_cell_text` prints as "3". A column of such numbers becomes integers.
-    if types <= {int, float} and all(_cell_text(value).lstrip("-").isdecimal() for value in values if value):
+    # A workbook stores 3 as 3.0, so whole numbers become integers. From 1e16 on, a float has lost digits.
+    floats = (value for value in values if isinstance(value, float))
+    if types <= {int, float} and all(value.is_integer() and abs(value) < 1e16 for value in floats):
         return pa.array(values, pa.float64()).cast(pa.int64(), safe=False)
-    if types - {datetime.date} == {datetime.datetime}:  # Times, of which those at midnight arrive as dates.
+    # Timestamps, of which those at midnight arrive as dates.
+    if types == {datetime.datetime} or types == {datetime.datetime, datetime.date}:
         column = pa.array([None if value is None else str(value) for value in values]).cast(
             pa.timestamp("us")
         )
         in_seconds = column.cast(pa.timestamp("s"), safe=False)
         return in_seconds if in_seconds.cast(column.type) == column else column  # Seconds, if that is exact.
-    if types <= {int, float} or types in ({bool}, {datetime.date}):
+    if types <= {int, float} or types == {bool} or types == {datetime.date}:
         return to_column(values)
     return pa.array(list(map(_cell_text, cells)))
 
@@ -132,18 +134,20 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
         return list(map(_cell_text, rows[index]))
 
     non_blank = (i for i in range(len(rows)) if filled(row_text(i)))
-    head = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Indices into `rows`.
-    num_titles = find_header(str(path), list(map(row_text, head)))  # The non-blank rows above the header.
-    data_start = head[num_titles] + 1
+    first_rows = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Like `data_start`, indices into `rows`.
+    num_titles = find_header(str(path), list(map(row_text, first_rows)))  # Non-blank rows above the header.
+    header_row, *sample_rows = first_rows[num_titles:]
+    data_start = header_row + 1
     _fill_merged_cells(sheet, rows, data_start)
+    first_data_line = top + data_start + 1  # A line is a row number as the sheet shows it, counting from 1.
     block = Block(
-        lines=top + 1 + np.arange(data_start, len(rows)),  # The sheet's own row numbers, from 1.
+        lines=first_data_line + np.arange(len(rows) - data_start),
         columns=[_typed_column(cells) for cells in zip(*rows[data_start:], strict=True)],
     )
     table = TableReader(
         name=str(path),
-        header=column_names(row_text(data_start - 1)),
-        sample=list(map(row_text, head[num_titles + 1 :])),
+        header=column_names(row_text(header_row)),
+        sample=list(map(row_text, sample_rows)),
         read=lambda _: iter([block]),
         estimate=len(rows),
         skipped=num_titles,
@@ -151,8 +155,9 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
     # Keep each column's first problem, which is raised only if that column is used.
     for line, sheet_column, problem in _valueless_cells(path, sheet.name):
         column = sheet_column - left
-        if line > top + data_start and 0 <= column < len(table.header) and column not in table.unreadable:
-            table.unreadable[column] = (
-                f"{table.place(line, column)} {problem}, or leave the column out with --ignore_columns."
+        if line >= first_data_line and 0 <= column < len(table.header):  # The cell is in the table's data.
+            table.unreadable.setdefault(
+                column,
+                f"{table.place(line, column)} {problem}, or leave the column out with --ignore_columns.",
             )
     return table
