@@ -27,28 +27,31 @@ class ForecastState(NamedTuple):
 
 
 def _lag_dynamics(uptake: np.ndarray, ema_rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Builds a linear model of how the effective strengths of the weights and the EMA follow the strength.
+    """Builds a linear model of how the weights and their EMA lag behind the strength.
+
+    Its state is three numbers, `[w, m, s]`: the effective strength w of the weights, the effective strength m
+    of their EMA, and the strength s in use.
 
     Args:
-      uptake: for each epoch, the fraction of a change in strength that the weights adapt to.
-      ema_rate: for each epoch, the fraction of the way that the EMA moves towards the weights.
+      uptake: for each epoch, the fraction of the way that w moves towards s.
+      ema_rate: for each epoch, the fraction of the way that m moves towards w.
 
     Returns:
-      `(transitions, influence)`. `transitions` `[epochs, 2, 3]` maps (weights, EMA, strength) before an epoch
-      to (weights, EMA) after it. Row e of `influence` `[epochs + 1, 3]` holds the coefficients of those
-      three, after e epochs, in the final EMA, if the strength is held constant from then on.
+      transitions: `[epochs, 2, 3]`. `transitions[e] @ [w, m, s]` is `[w, m]` one epoch later.
+      influence: `[epochs + 1, 3]`. For the state after e epochs, `influence[e] @ [w, m, s]` is m at the end
+        of the run, if s is held constant.
     """
     transitions = np.array(
         [
             [
-                [1 - u, 0, u],  # The weights move the fraction u of the way to the strength.
-                [r * (1 - u), 1 - r, r * u],  # The EMA moves the fraction r of the way to the new weights.
-                [0, 0, 1],  # The strength is held constant.
+                [1 - u, 0, u],  # w moves the fraction u of the way to s.
+                [r * (1 - u), 1 - r, r * u],  # m moves the fraction r of the way to the new w.
+                [0, 0, 1],  # s is held constant.
             ]
             for u, r in zip(uptake, ema_rate, strict=True)
         ]
     )
-    influence = [np.array([0.0, 1, 0])]  # After the last epoch only the EMA counts. Work back from there.
+    influence = [np.array([0.0, 1, 0])]  # After the last epoch, the final m is m itself. Work backwards.
     for transition in transitions[::-1]:
         influence.append(influence[-1] @ transition)
     return transitions[:, :2], np.array(influence[::-1])
@@ -114,11 +117,14 @@ def forecast(
       A `Controller`.
     """
     check_bounds(bounds)
+    # `[epochs]`: the fraction of a change in strength that the weights adapt to within each epoch.
     uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)
     epochs = len(uptake)
     # The EMA's decay at each step, `[epochs, steps]`. Their product is its decay over a whole epoch.
     step_decays = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
     ema_rate = 1 - step_decays.prod(1) if averaged else np.ones(epochs)  # At rate 1 the EMA is the weights.
+    # Both are linear maps of the three values (weights' effective strength, EMA's, strength in use).
+    # `transitions[e]` gives the first two an epoch later, and `influence[e]` the EMA's at the end of the run.
     transitions, influence = _lag_dynamics(uptake, ema_rate)
     extrapolation = _forecast_weights(epochs, memory, trend)
 
@@ -135,31 +141,32 @@ def forecast(
     ) -> tuple[jax.Array, ForecastState]:
         gap, strength = as_arrays(signal, strength)
 
-        # Advance the effective strengths by one epoch: a `[2, 3]` matrix maps (weights', EMA's, the strength
-        # in use) to the new (weights', EMA's). `at_epoch(table, e)` is `table[e]`, or the last row.
+        ended_epoch, next_epoch = state.epoch, state.epoch + 1  # Counting from 0.
+
+        # Advance the effective strengths over the epoch that has ended. `at_epoch(table, e)` is `table[e]`.
         before = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
-        absorbed = jnp.tensordot(at_epoch(transitions, state.epoch), before, 1, precision="highest")
+        absorbed = jnp.tensordot(at_epoch(transitions, ended_epoch), before, 1, precision="highest")
         weights_absorbed, ema_absorbed = absorbed
-        epoch = state.epoch + 1
 
-        # Record the strength that would have made this gap 0 (if it is NaN, the last estimate), and
-        # extrapolate the record to the last epoch.
+        # Record the strength that would have made this gap 0, and extrapolate the record to the last epoch.
+        # A NaN gap repeats the previous estimate. In epoch 0 that is `needed[-1]`, which is still 0.
         needed = jnp.asarray(state.needed)
-        estimate = jnp.where(jnp.isfinite(gap), ema_absorbed + gap, needed[state.epoch - 1])
-        needed = needed.at[jnp.minimum(state.epoch, epochs - 1)].set(estimate)
-        target = jnp.tensordot(at_epoch(extrapolation, state.epoch), needed, 1, precision="highest")
+        estimate = jnp.where(jnp.isfinite(gap), ema_absorbed + gap, needed[ended_epoch - 1])
+        needed = needed.at[jnp.minimum(ended_epoch, epochs - 1)].set(estimate)
+        target = jnp.tensordot(at_epoch(extrapolation, ended_epoch), needed, 1, precision="highest")
 
-        # The EMA's final effective strength is a weighted mean of the weights', its own and the strength.
-        # Holding the strength at `target` would leave it `shortfall` too low, so overshoot to make that up.
-        weights_coef, ema_coef, strength_coef = at_epoch(influence, epoch)
+        # If the strength is held at s from now on, the EMA's effective strength ends at
+        #   weights_coef * weights_absorbed + ema_coef * ema_absorbed + strength_coef * s.
+        # The coefficients sum to 1, so this equals `target` when s = target + shortfall / strength_coef.
+        weights_coef, ema_coef, strength_coef = at_epoch(influence, next_epoch)
         shortfall = weights_coef * (target - weights_absorbed) + ema_coef * (target - ema_absorbed)
         proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))
 
         # Early in the run the strength may only rise, and for the first fifth it does not change.
         rise_only = jnp.where(gap > 0, jnp.maximum(proposed, strength), strength)
-        proposed = jnp.where(epoch < patience * epochs, rise_only, proposed)
-        active = jnp.isfinite(gap) & (epoch >= epochs / 5)
+        proposed = jnp.where(next_epoch < patience * epochs, rise_only, proposed)
+        active = jnp.isfinite(gap) & (next_epoch >= epochs / 5)
         new_strength = jnp.where(active, jnp.clip(proposed, *bounds), strength)
-        return new_strength, ForecastState(epoch, absorbed, needed)
+        return new_strength, ForecastState(next_epoch, absorbed, needed)
 
     return Controller(init, update)

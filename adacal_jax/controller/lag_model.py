@@ -123,7 +123,8 @@ def auto(
     rates = np.asarray(learning_rates)
     relative_rates = rates / rates.max()
     gains = late_gain + (early_gain - late_gain) * relative_rates
-    # An overshoot of `1 / uptake - 1` would bring `absorbed` to `needed` in one epoch. This one is damped.
+    # An overshoot of `1 / uptake - 1` would bring `absorbed` to `needed` in one epoch. That is large only
+    # at low learning rates. `late_gain`, the gain at those rates, is also its damping factor.
     overshoot = np.minimum(late_gain * (1 / uptake - 1), boost)
     first_active_epoch = max(1, round(len(rates) / 5))
 
@@ -135,23 +136,28 @@ def auto(
         signal: ArrayLike | ClassGaps, state: AutoState, strength: ArrayLike
     ) -> tuple[jax.Array, AutoState]:
         gap, strength = as_arrays(signal.gap if isinstance(signal, ClassGaps) else signal, strength)
-        # The weights have moved the fraction `uptake` of the way to the strength. `state.epoch` indexes the
-        # epoch that has just ended, and `epoch` the one that the new strength is for.
-        absorbed = state.absorbed + at_epoch(uptake, state.epoch) * (
+        ended_epoch, next_epoch = state.epoch, state.epoch + 1  # Counting from 0.
+
+        # 1. The weights have moved the fraction `uptake` of the way to the strength.
+        absorbed = state.absorbed + at_epoch(uptake, ended_epoch) * (
             scale.to_natural(strength) - state.absorbed
         )
-        estimate = absorbed + gap  # The strength that would have made this epoch's gap 0.
-        if isinstance(signal, ClassGaps):
+
+        # 2. `needed` is a moving average of `estimate`, the strength that would have made this epoch's gap 0.
+        estimate = absorbed + gap
+        if isinstance(signal, ClassGaps):  # A class's support is its number of validation examples.
             estimate = _shrink_to_mean(estimate, signal.support, half_trust)
-        epoch = state.epoch + 1
-        active = (epoch >= first_active_epoch) & jnp.isfinite(estimate)
-        # `needed` is a moving average of the estimates.
+        active = (next_epoch >= first_active_epoch) & jnp.isfinite(estimate)
         needed = jnp.where(
-            active, state.needed + at_epoch(gains, state.epoch) * (estimate - state.needed), state.needed
+            active, state.needed + at_epoch(gains, ended_epoch) * (estimate - state.needed), state.needed
         )
-        # Aim beyond `needed`, so that the lagging weights reach it sooner.
-        proposed = scale.from_natural(needed + at_epoch(overshoot, epoch) * (needed - absorbed))
-        return jnp.where(active, jnp.clip(proposed, *bounds), strength), AutoState(epoch, absorbed, needed)
+
+        # 3. Aim beyond `needed` in the next epoch, so that the lagging weights reach it sooner.
+        proposed = scale.from_natural(needed + at_epoch(overshoot, next_epoch) * (needed - absorbed))
+        return (
+            jnp.where(active, jnp.clip(proposed, *bounds), strength),
+            AutoState(next_epoch, absorbed, needed),
+        )
 
     return Controller(init, update)
 

@@ -39,8 +39,9 @@ def _class_gaps(
 ) -> ClassGaps:
     """Returns each class's mean of `probability - is_label`, over the examples that `signal` selects for it.
 
-    "threshold" selects by probability, "top_r" and "predicted" (which has `top_r=1`) by rank, and "classwise"
-    takes every example. `top` supplies the mask and the sample weights.
+    "threshold" selects the examples that give the class a probability above `threshold`. "top_r" selects
+    those that rank it among their `top_r` best, as does "predicted" with `top_r=1`. "classwise" takes all.
+    `top`, the top-1 predictions, is unrelated to `top_r`: it supplies the mask and the sample weights.
     """
     top = top.with_counts()  # Rescales the sample weights, so that their sum counts examples.
     weights = top.row_weights  # `[N]`, and 0 for a masked example.
@@ -52,14 +53,16 @@ def _class_gaps(
         bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
         # `class_excess` is `[K, bins]`: the sum of `probability - is_label` over the examples in each bin.
         excess = (class_excess(inputs, top, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
-        # The mean of each class's label count and its total probability.
+        # The support is the mean of a class's label count and its total probability. `excess` cannot exceed
+        # the sum of the two, `2 * support`, so dividing by that puts the gap in [-1, 1].
         support = (weights[:, None] * (one_hot + probs)).sum(0) / 2
         return ClassGaps(jnp.where(one_hot.any(0), excess / (2 * support), jnp.nan), support)
     if signal == "threshold":
         chosen = probs > threshold
     else:
-        _, top_classes = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(top_r, classes.size))
-        chosen = (top_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`: is k in the top r?
+        # `inputs.rows` is the `[N, K]` logits or probabilities as given. Either ranks the classes.
+        _, best_classes = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(top_r, classes.size))  # `[N, r]`
+        chosen = (best_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`: is k among the r best?
 
     def gap_of_class(class_probs: jax.Array, is_label: jax.Array, selected: jax.Array) -> ClassGaps:
         support = (weights * selected).sum()

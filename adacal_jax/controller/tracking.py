@@ -1,4 +1,10 @@
-"""The controller of `adacal`, which lets a network overfit just as much as is best."""
+"""The controller of `adacal`, which lets a network overfit just as much as is best.
+
+The strength is the regulariser's hyperparameter, and raising it makes the network less confident. T is the
+temperature that calibrates the validation logits, so log T is negative for an underconfident network and
+positive for an overconfident one. The target for log T rises from negative to positive, to imitate the runs
+whose fixed strength did best.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +45,7 @@ def track_temperature(epochs: int, bounds: tuple[float, float] = (0.0, 1.5)) -> 
         progress = epoch / epochs
         target = _FIRST_TARGET + (_LAST_TARGET - _FIRST_TARGET) * progress
         updated = jnp.clip(strength + rate * (log_t - target), *bounds)
+        # The first 15% of the run is a warm-up that keeps the initial strength. A NaN signal is skipped too.
         is_active = (progress >= _START_PROGRESS) & jnp.isfinite(log_t)
         return jnp.where(is_active, updated, strength), AdaptiveState(epoch)
 
