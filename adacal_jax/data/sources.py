@@ -93,11 +93,13 @@ def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
 
 def _load_npz(path: Path) -> Dataset:
     """Reads a dataset from an `.npz` file, whose test split, validation split and names are optional."""
-    stored = stored_arrays(path)
+    stored = stored_arrays(path)  # By key, a lazy handle: it knows its `nbytes`, and `read()` loads it.
     pairs = {split: pair for split, names in _SPLIT_NAMES.items() if (pair := _find_pair(stored, *names))}
     # A split that any key mentions must be complete: x_test without its y_test is an error.
-    held_out_keys = [key.lower() for key in stored if {"val", "test"} & set(key.lower().split("_"))]
-    required_splits = {"train", *("test" if "test" in key else "val" for key in held_out_keys)}
+    held_out_keys = [
+        key for key in map(str.lower, stored) if "val" in key.split("_") or "test" in key.split("_")
+    ]
+    required_splits = {"train"} | {"test" if "test" in key else "val" for key in held_out_keys}
     if not required_splits.issubset(pairs):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "

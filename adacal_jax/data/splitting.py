@@ -48,19 +48,21 @@ def _stratified_by_group(labels: np.ndarray, groups: np.ndarray, size: int) -> t
     """
     _, group_ids = np.unique(groups, return_inverse=True)
     group_sizes = np.bincount(group_ids)
-    # Each class's rank by its number of rows: 0 for the rarest, 1 for the next, and so on.
+    # Rank the classes from the rarest: class sizes [50, 5, 20] give the ranks [2, 0, 1].
     class_rank = np.argsort(np.argsort(np.bincount(labels), kind="stable"))
-    # For each group, the lowest class rank among its rows. The initial value is above every rank.
-    strata = np.full(len(group_sizes), len(class_rank))
-    np.minimum.at(strata, group_ids, class_rank[labels])
-    shuffled = np.random.RandomState(_SPLIT_SEED).permutation(len(group_sizes))
+    # `stratum_of_group[g]` is the minimum of `class_rank` over group g's rows. It starts above every rank.
+    stratum_of_group = np.full(len(group_sizes), len(class_rank))
+    np.minimum.at(stratum_of_group, group_ids, class_rank[labels])
+    shuffled_groups = np.random.RandomState(_SPLIT_SEED).permutation(len(group_sizes))
     is_drawn = np.zeros(len(group_sizes), bool)
-    for stratum in np.unique(strata):
-        members = shuffled[strata[shuffled] == stratum]  # The stratum's groups, in random order.
-        # Draw its first `num_groups` groups, whose total size comes closest to its share of the sample.
+    for stratum in np.unique(stratum_of_group):
+        # The stratum's groups, in random order.
+        members = shuffled_groups[stratum_of_group[shuffled_groups] == stratum]
+        # Draw as many of them as bring the total size closest to the stratum's share of the sample.
         target_rows = group_sizes[members].sum() * size / len(labels)
-        num_groups = np.abs(group_sizes[members].cumsum() - target_rows).argmin() + 1
-        is_drawn[members[: min(num_groups, len(members) - 1)]] = True
+        num_drawn = np.abs(group_sizes[members].cumsum() - target_rows).argmin() + 1
+        is_drawn[members[:num_drawn]] = True
+        is_drawn[members[-1]] = False  # Always leave one group for training.
     if not is_drawn.any():
         raise UserError(
             f"There are too few groups ({len(group_sizes)}) to set some aside for validation and test. "

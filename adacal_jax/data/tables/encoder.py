@@ -112,13 +112,14 @@ class Table(InputType):
         """Yields each block's own columns and its features. Reports unusual values after the last block."""
         unusual = UnusualValues(self.features)
         num_rows = 0
-        for lines, columns in table.all_rows():
+        for line_numbers, columns in table.all_rows():
             # Every column goes in `cells`, unparsed. `values`, for columns parsed as numbers, stays empty.
             contents = Contents(
-                table, lines, values=np.zeros((len(lines), 0)), cells=dict(enumerate(columns))
+                table, line_numbers, values=np.zeros((len(line_numbers), 0)), cells=dict(enumerate(columns))
             )
+            # `EncodedRows` is a marker subclass of `ndarray`, by which `encode` knows not to encode it again.
             yield columns, self.transform(contents, unusual).view(EncodedRows)
-            num_rows += len(lines)
+            num_rows += len(line_numbers)
         for note in table.notes:
             warnings.warn(f"{table.name}: {note}", stacklevel=2)
         unusual.report(table.name, num_rows, allow_unusual)

@@ -147,10 +147,10 @@ class CategoryFeature(Feature):
     def encode(self, column: Column) -> Encoded:
         cells, codes = distinct(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
         positions = self._positions(cells)  # Each one's index in `categories`, or `width` if it has none.
-        # The name of each cell's category, with `MISSING_CATEGORY` for a cell that has none.
-        matched = np.array([*self.categories, MISSING_CATEGORY], object)[positions]
-        # A word such as "NA" is missing, unless it matched a category of its own.
-        is_missing = np.array([is_gap(cell) for cell in cells]) & (matched == MISSING_CATEGORY)
+        # A cell such as "" or "NA" is missing, unless it matched an ordinary category. `categories` may
+        # include `MISSING_CATEGORY`, which is not ordinary. Nor is position `width`, hence the last entry.
+        is_ordinary = np.array([name != MISSING_CATEGORY for name in self.categories] + [False])
+        is_missing = np.array([is_gap(cell) for cell in cells]) & ~is_ordinary[positions]
         is_unseen = (positions == self.width) & ~is_missing
         # Look each row up in a table of one-hot vectors, whose extra last row is zeros, for no category.
         x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]

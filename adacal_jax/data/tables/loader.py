@@ -117,31 +117,32 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
     those tables.
     """
     main = tables["train"]
-    codes = None
+    cell_hashes = None  # For each table, `[N, columns]` numbers that are equal where cells are encoded alike.
     if options.group_copies:
-        # Rows that encode alike must share a split. To find them, fit a throwaway encoding on all the rows.
+        # Duplicate rows must share a split. To find them, fit a throwaway encoder on all the rows.
         with warnings.catch_warnings(action="ignore"):
             trial = _fit_encoder(main.contents, main.label_index, options)
-        codes = {name: trial.column_codes(table.contents) for name, table in tables.items()}
-    parts, classes = train_val_test(dataset, options, features=codes)
-    # A split without a table of its own was held out from the main one.
-    rows = {
-        name: tables.get(name, main).contents.take(np.asarray(split.x)[:, 0]) for name, split in parts.items()
+        cell_hashes = {name: trial.column_codes(table.contents) for name, table in tables.items()}
+    numbered, classes = train_val_test(dataset, options, features=cell_hashes)  # Each `x` is row numbers.
+    # Look up each split's raw cells. A split without a table of its own was held out from the main one.
+    raw = {
+        name: tables.get(name, main).contents.take(np.asarray(split.x).ravel())
+        for name, split in numbered.items()
     }
-    input_type = _fit_encoder(rows["train"], main.label_index, options)
-    nbytes = 4 * input_type.shape[0] * sum(len(split.y) for split in parts.values())  # As float32.
+    encoder = _fit_encoder(raw["train"], main.label_index, options)
+    nbytes = 4 * encoder.shape[0] * sum(len(split.y) for split in numbered.values())  # As float32.
     check_fits(nbytes, f"The features of {main.contents.table.name}", "Use fewer rows, or --ignore_columns.")
     # Count the test values that are unlike the training rows, to warn of them if the user gave a test set.
-    unusual = UnusualValues(input_type.features)
-    parts = {
-        name: split._replace(x=input_type.transform(rows[name], unusual if name == "test" else None))
-        for name, split in parts.items()
+    unusual = UnusualValues(encoder.features)
+    encoded = {
+        name: split._replace(x=encoder.transform(raw[name], unusual if name == "test" else None))
+        for name, split in numbered.items()
     }
     if options.test_data:
-        unusual.report(rows["test"].table.name, len(parts["test"].y), allow=True)
-    splits = finished(parts, classes, input_type, standardize=False)
-    table_checks.warn_of_leaks(input_type, splits)
-    return dataclasses.replace(splits, summary=(f"Features by type: {input_type.describe()}.",))
+        unusual.report(raw["test"].table.name, len(encoded["test"].y), allow=True)
+    splits = finished(encoded, classes, encoder, standardize=False)
+    table_checks.warn_of_leaks(encoder, splits)
+    return dataclasses.replace(splits, summary=(f"Features by type: {encoder.describe()}.",))
 
 
 def _repeated_id(table: _LabelledTable, options: DataOptions) -> str | None:
