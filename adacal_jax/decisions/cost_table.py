@@ -44,20 +44,29 @@ def _rows_are_decisions(path: Path, header: Sequence[str], num_classes: int) -> 
 def _positions(
     path: Path, header: Sequence[str], first_column: Sequence[str], task: Task
 ) -> tuple[Sequence[int], Sequence[int]]:
-    """Returns the row and the column of each class in a table of costs, whose header counts as row 0."""
+    """Returns the row and the column of each class in a table of costs, whose header counts as row 0.
+
+    For the classes (a, b), the three layouts and their results are:
+
+        no names          a header          a header and row names
+        0 1               b a               . b a
+        5 0               0 5               a 1 0
+                          1 0               b 0 5
+        [0, 1], [0, 1]    [2, 1], [1, 0]    [1, 2], [2, 1]
+    """
     num_classes = len(task.class_names)
-    shape = (len(first_column), len(header))  # Without the header.
-    if shape == (num_classes - 1, num_classes) and all(math.isfinite(number(cell)) for cell in header):
+    shape = (1 + len(first_column), len(header))  # With the header, which `first_column` leaves out.
+    if shape == (num_classes, num_classes) and all(math.isfinite(number(cell)) for cell in header):
         # The file has no names, so what was read as its header is the first row of costs.
-        if task.positive == 0:  # The class order is then (positive, negative), which a writer may not expect.
+        if task.positive == 0:  # A binary task ordered (positive, negative), which a writer may not expect.
             raise UserError(
                 f"{path} does not say which class comes first. Add the header {listed(task.class_names)}."
             )
         return range(num_classes), range(num_classes)
-    if shape == (num_classes, num_classes):  # Rows without names are taken to be in the order of the header.
-        columns = _class_order(path, "columns", header, task)
-        return [k + 1 for k in columns], columns
-    if shape == (num_classes, num_classes + 1):  # The first column names the rows.
+    if shape == (num_classes + 1, num_classes):  # Only a header. The rows under it follow its order.
+        order = _class_order(path, "columns", header, task)
+        return [k + 1 for k in order], order
+    if shape == (num_classes + 1, num_classes + 1):  # The first column names the rows.
         columns = [k + 1 for k in _class_order(path, "columns", header[1:], task)]
         return [k + 1 for k in _class_order(path, "rows", first_column, task)], columns
     raise UserError(
@@ -80,12 +89,15 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
         del columns[-1], table.header[-1]
     # Refuse a number such as 1,234 that can be read two ways. The header is included, as it may hold costs.
     every_cell = pa.concat_arrays([pa.array(table.header, pa.string()), *columns])
-    Column(every_cell, lambda _: str(path), table.delimiter).refuse_unclear_marks()
-    row_order, column_order = _positions(path, table.header, columns[0].to_pylist(), task)
-    cells = np.vstack([list(map(number, table.header)), np.column_stack(list(map(numbers, columns)))])
-    lines = [1, *contents.lines]  # Each row's line number in the file.
-    matrix = cells[np.ix_(row_order, column_order)]
+    Column(  # An error names only the file, whichever cell is at fault.
+        every_cell, place=lambda _: str(path), delimiter=table.delimiter
+    ).refuse_ambiguous_separators()
+    # `grid` is the whole file as floats, header first. `number` parses one cell, and `numbers` a column.
+    grid = np.vstack([list(map(number, table.header)), np.column_stack(list(map(numbers, columns)))])
+    class_rows, class_columns = _positions(path, table.header, columns[0].to_pylist(), task)  # In `grid`.
+    matrix = grid[np.ix_(class_rows, class_columns)]
     if not np.isfinite(matrix).all():
         row, column = np.argwhere(~np.isfinite(matrix))[0]
-        raise UserError(f"{table.place(lines[row_order[row]], column_order[column])} must be a number.")
+        line = [1, *contents.lines][class_rows[row]]  # The header is line 1 of the file.
+        raise UserError(f"{table.place(line, class_columns[column])} must be a number.")
     return matrix.T if _rows_are_decisions(path, table.header, len(matrix)) else matrix

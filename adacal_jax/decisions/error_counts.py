@@ -28,38 +28,41 @@ def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return np.divide(numerator, denominator, out=np.zeros(len(numerator)), where=denominator > 0)
 
 
-def _running(steps: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    """Returns `[count]` running totals: entry t is the sum of the `values` whose step is at most t."""
-    return np.bincount(steps, values, count + 1)[:count].cumsum()
+def _cumsum_by_step(steps: np.ndarray, values: np.ndarray, num_steps: int) -> np.ndarray:
+    """Returns `[num_steps]` running totals: entry t is the sum of the `values` whose step is at most t."""
+    return np.bincount(steps, values, num_steps + 1)[:num_steps].cumsum()
 
 
 def _group_moments(
-    counts_from: np.ndarray, errs_from: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int
+    counts_from: np.ndarray, errs_from: np.ndarray, weights: np.ndarray, groups: np.ndarray, num_steps: int
 ) -> list[np.ndarray]:
-    """Returns four `[count]` arrays: at each step, the sums over the groups of E², E W, W² and [E > 0].
+    """Returns four `[num_steps]` arrays: at each step, the sums over the groups of E², E W, W² and [E > 0].
 
     A step is a threshold's index. At a step, W is the weight of a group's rows that count, and E that of its
     errors. Row i counts from step `counts_from[i]` on, and is an error from `errs_from[i]` on. A step of
-    `count` means never.
+    `num_steps` means never.
     """
-    # To avoid a `[groups, steps]` table, keep only its cells where E or W changes. Each (group, step) is
-    # packed into one integer, so that the cells are sorted by group, then by step. `keys` is `[2 N]`: where
-    # each row starts to count, and then where each becomes an error.
-    keys = np.concatenate([groups * (count + 1) + steps for steps in (counts_from, errs_from)])
-    cells, cell_of_key = np.unique(keys, return_inverse=True)
-    group, step = np.divmod(cells, count + 1)
-    group_start = np.searchsorted(group, group)  # For each cell, the first cell of its group.
+    # 1. A dense `[groups, num_steps + 1]` table would be too large, so list only its cells where W or E
+    # changes, by flat index. `np.unique` sorts them by group, and then by step.
+    flat_indices = np.concatenate([groups * (num_steps + 1) + steps for steps in (counts_from, errs_from)])
+    cells, inverse = np.unique(flat_indices, return_inverse=True)  # `inverse` is `[2 N]`: W's, then E's.
+    group, step = np.divmod(cells, num_steps + 1)
+    group_start = np.searchsorted(group, group)  # Each cell's group's first cell: [4, 4, 7] gives [0, 0, 2].
 
-    def total_in_group(cell_of_row: np.ndarray) -> np.ndarray:
-        # A running total of the weight over all cells, less its value before the cell's group began.
-        cumulative = np.append(0, np.bincount(cell_of_row, weights, len(cells)).cumsum())
-        return cumulative[1:] - cumulative[group_start]
+    # 2. W and E at each cell are cumulative sums of the rows' weights, which restart with each group.
+    def cumsum_in_group(cell_of_row: np.ndarray) -> np.ndarray:
+        cumulative = np.append(0, np.bincount(cell_of_row, weights, len(cells)).cumsum())  # Before each cell.
+        return cumulative[1:] - cumulative[group_start]  # Up to this cell, less all the earlier groups.
 
-    counted, errors = map(total_in_group, np.split(cell_of_key, 2))  # W and E, up to and including each cell.
-    moments = (errors**2, errors * counted, counted**2, (errors > 0).astype(float))
-    # From its step on, a cell adds its change from the group's previous cell, which `roll` lines up with it.
+    w, e = map(cumsum_in_group, np.split(inverse, 2))
+    moments = (e**2, e * w, w**2, (e > 0).astype(float))
+
+    # 3. At its step, a cell changes the sum over the groups by its difference from its group's previous cell.
     is_first = group_start == np.arange(len(cells))
-    return [_running(step, moment - np.where(is_first, 0, np.roll(moment, 1)), count) for moment in moments]
+    return [
+        _cumsum_by_step(step, np.where(is_first, moment, np.diff(moment, prepend=0)), num_steps)
+        for moment in moments
+    ]
 
 
 def error_counts(
@@ -79,44 +82,53 @@ def error_counts(
       groups: `[N]` group indices, or None if the rows are independent.
       count: the number of thresholds.
       limit: the error rate that will be tested.
+
+    Returns:
+      `[count]` arrays. `effective_rows` is the sample size, discounted for unequal weights and for groups.
+      `planned_rows` is the same, but leaves out how each threshold's own errors cluster in groups.
     """
     # At each threshold, the total weight of the counted rows and of the errors. Then the same for weight².
-    weight, errors = (_running(steps, weights, count) for steps in (counts_from, errs_from))
-    squares, error_squares = (_running(steps, weights**2, count) for steps in (counts_from, errs_from))
-    rate = np.clip(_ratio(errors, weight), 0, 1)
-    kish_rows = _ratio(weight**2, squares)  # Kish's effective sample size.
+    total, errors = (_cumsum_by_step(start, weights, count) for start in (counts_from, errs_from))
+    squares, error_squares = (_cumsum_by_step(start, weights**2, count) for start in (counts_from, errs_from))
+    rate = np.clip(_ratio(errors, total), 0, 1)
+    kish_rows = _ratio(total**2, squares)  # Kish's effective sample size.
 
     # The typical weight, sum(w²) / sum(w), of an error and of a correct row. They may differ, as with
     # downsampled negatives. A strict threshold may show no errors, so their typical weight is taken to be at
     # least that at the last threshold, which has them all.
     error_weight = _ratio(error_squares, errors)
     error_weight = np.maximum(error_weight, error_weight[-1])
-    correct_weight = _ratio(squares - error_squares, weight - errors)
-    # The effective sample size if the error rate were `limit`, given those two typical weights.
-    rows_at_limit = _ratio(weight, (1 - limit) * error_weight + limit * correct_weight)
+    correct_weight = _ratio(squares - error_squares, total - errors)
+    # At a true rate p = `limit`, an error's residual is 1 - p and a correct row's is -p, so Var(rate) is
+    #   p (1 - p) * ((1 - p) * error_weight + p * correct_weight) / total.
+    # Equating that to the binomial p (1 - p) / n gives the effective sample size n.
+    rows_at_limit = _ratio(total, (1 - limit) * error_weight + limit * correct_weight)
     rows = np.where(rows_at_limit > 0, np.minimum(kish_rows, rows_at_limit), kish_rows)
     if groups is None:
-        return ErrorCounts(weight, rate, effective_rows=rows, planned_rows=rows)
+        return ErrorCounts(weight=total, rate=rate, effective_rows=rows, planned_rows=rows)
 
     # Sums over the groups of E², E W and W², where E is the weight of a group's errors and W of its rows.
     sum_ee, sum_ew, sum_ww, groups_with_errors = _group_moments(
         counts_from, errs_from, weights, groups, count
     )
-    # The variance of the weight of errors, from squared residuals: each group's E - rate * W, or each row's.
+    # Two estimates of the variance of `errors`, each a sum of squared residuals, multiplied out:
+    # (E - rate * W)² over the groups, and (w * is_error - rate * w)² over the rows.
     clustered_variance = sum_ee - 2 * rate * sum_ew + rate**2 * sum_ww
     independent_variance = error_squares * (1 - 2 * rate) + rate**2 * squares
-    # The correlation within groups is estimated at the threshold where the errors vary most. It is the excess
-    # variance, as a share of what perfectly correlated rows would add.
-    step = np.argmax(weight * rate * (1 - rate))
+    # The correlation within groups is the excess variance, as a share of the excess at a correlation of 1.
+    # That is rate * (1 - rate) times the sum of w_i w_j over pairs in one group, which is `sum_ww - squares`.
+    noisiest = np.argmax(total * rate * (1 - rate))  # Estimate it at the threshold where errors vary most.
     observed_correlation = _ratio(
         clustered_variance - independent_variance, rate * (1 - rate) * (sum_ww - squares)
-    )[step]
+    )[noisiest]
     # Add a margin for its uncertainty. With no errors at all it is 1, so each group counts as one row.
-    correlation = min(max(observed_correlation, 0) + 1 / (1 + groups_with_errors[step]), 1)
+    correlation = min(max(observed_correlation, 0) + 1 / (1 + groups_with_errors[noisiest]), 1)
     # Kish's design effect, 1 + correlation * (group size - 1), or the observed one if that is larger.
     modelled_effect = 1 + correlation * np.maximum(_ratio(sum_ww, squares) - 1, 0)
     design_effect = np.maximum(modelled_effect, _ratio(clustered_variance, independent_variance))
-    return ErrorCounts(weight, rate, effective_rows=rows / design_effect, planned_rows=rows / modelled_effect)
+    return ErrorCounts(
+        weight=total, rate=rate, effective_rows=rows / design_effect, planned_rows=rows / modelled_effect
+    )
 
 
 class Rate(NamedTuple):
@@ -135,15 +147,17 @@ def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0
     if not counted.any():
         return None
     events = events[counted]
-    counts = error_counts(  # At a single threshold, where every row counts and the events are the errors.
-        counts_from=np.zeros(len(events), np.intp),
-        errs_from=1 - events.astype(np.intp),  # An event is an error from threshold 0 on. 1 means never.
+    # `error_counts` gives the rate and effective sample size at a series of thresholds. It takes the index of
+    # the threshold from which each row is included, or is an error. With only threshold 0, 1 means never.
+    summary = error_counts(
+        counts_from=np.zeros(len(events), np.intp),  # Every row is included.
+        errs_from=np.where(events, 0, 1),  # The events are the errors.
         weights=np.ones(len(events)) if rows.weights is None else rows.weights[counted],
         groups=None if rows.groups is None else rows.groups[counted],
-        count=1,
+        count=1,  # The number of thresholds.
         limit=events.mean(),  # The error rate at which the effective number of rows is computed.
     )
-    share, effective_rows = float(counts.rate[0]), counts.effective_rows[0]
+    share, effective_rows = float(summary.rate[0]), summary.effective_rows[0]
     low = special.betaincinv(effective_rows * share, effective_rows * (1 - share) + 1, tail) if share else 0
     high = (
         special.betaincinv(effective_rows * share + 1, effective_rows * (1 - share), 1 - tail)
