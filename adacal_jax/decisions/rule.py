@@ -107,9 +107,10 @@ class Rule:
         least = expected.min(-1, keepdims=True)
         # 1 for each class whose cost is the least, up to the relative tolerance `_TIE`.
         is_tied = values.__array_namespace__().where(expected <= least + abs(least) * _TIE, 1, 0)
-        # `argmax` takes the first 1. If class 0 of two is the positive one, search from the end instead.
-        cheapest = 1 - is_tied[..., ::-1].argmax(-1) if self.positive == 0 else is_tied.argmax(-1)
-        return cheapest, least[..., 0]
+        if self.positive == 0:  # Only in a rule for two classes. A tie must then go to class 1.
+            # `argmax` takes the first 1, so search in the order (1, 0), where position i is class 1 - i.
+            return 1 - is_tied[..., ::-1].argmax(-1), least[..., 0]
+        return is_tied.argmax(-1), least[..., 0]
 
     def _class_probabilities(self, probs: ArrayLike) -> Array:
         """Validates `probs`, and expands each binary score to the probabilities of both classes."""

@@ -34,11 +34,12 @@ class Search(NamedTuple):
     growth: float
 
 
-def _p_values(rows: np.ndarray, rate: np.ndarray, limit: float) -> np.ndarray:
-    """Returns the binomial chance of so few errors if their true rate were `limit`."""
-    correct = rows * (1 - rate)
-    # The binomial CDF, as an incomplete beta function, since effective counts are not whole numbers.
-    return np.where(correct > 0, special.betaincc(rows * rate + 1, np.maximum(correct, 1e-9), limit), 1.0)
+def _p_values(num_rows: np.ndarray, error_rate: np.ndarray, limit: float) -> np.ndarray:
+    """Returns the chance of at most the observed `error_rate` in `num_rows`, if the true rate is `limit`."""
+    num_errors, num_correct = num_rows * error_rate, num_rows * (1 - error_rate)
+    # This is `binom.cdf(num_errors, num_rows, limit)`, extended to counts that are not whole numbers.
+    binomial_cdf = special.betaincc(num_errors + 1, np.maximum(num_correct, 1e-9), limit)  # Needs both > 0.
+    return np.where(num_correct > 0, binomial_cdf, 1.0)  # If every row is an error, the chance is exactly 1.
 
 
 def _candidates(scores: np.ndarray) -> np.ndarray:
@@ -49,8 +50,12 @@ def _candidates(scores: np.ndarray) -> np.ndarray:
 
 
 def _growth_needed(counts: ErrorCounts, start: int, limit: float, certainty: float) -> float:
-    """Returns how many times the data it would take for some threshold to pass, at today's error rates."""
-    # A rate in a handful of rows says little, so a threshold needs a quarter of the weight at `start`.
+    """Returns how many times the data it would take for some threshold to pass, at today's error rates.
+
+    `counts` has one entry per threshold, and `start` is the index of the first threshold that was tested.
+    """
+    # `counts.weight` is the total weight of the rows that a threshold's error rate is measured on. A rate in
+    # a handful of rows says little, so skip thresholds with under a quarter of the first tested one's weight.
     is_eligible = counts.weight >= counts.weight[start] / 4
     rows, rate = counts.effective_rows[is_eligible], counts.rate[is_eligible]
     for growth in _GROWTH.tolist():
@@ -104,19 +109,24 @@ def selective_threshold(
     """
     # Up to 200 distinct scores, from highest (strict) to lowest (loose).
     thresholds = np.unique(_candidates(np.sort(scores)[::-1]))[::-1]
-    count = len(thresholds)
-    # The index of the first threshold that each row reaches. `searchsorted` needs them in rising order.
-    counts_from = np.searchsorted(-thresholds, -scores)
-    errs_from = np.where(correct, count, counts_from)  # From which it is an error. `count` means never.
-    counts = error_counts(counts_from, errs_from, weights, groups, count, limit)
-    # At each threshold, the mean of 1 - score over the rows that reach it: their error rate if calibrated.
-    expected_rate = np.clip(
-        np.bincount(counts_from, weights * (1 - scores), count).cumsum() / counts.weight, 0, 1 - 1e-9
+    num_thresholds = len(thresholds)
+    # Per row, the index of the first threshold that it reaches. Negating gives `searchsorted` a rising order.
+    first_accepted = np.searchsorted(-thresholds, -scores)
+    # A wrong row is an error as soon as it is accepted. A correct row never is: its index is past the end.
+    first_error = np.where(correct, num_thresholds, first_accepted)
+    counts = error_counts(first_accepted, first_error, weights, groups, num_thresholds, limit)
+
+    # If calibrated, a row is wrong with probability 1 - score. Sum that over each threshold's accepted rows.
+    expected_errors = np.bincount(first_accepted, weights * (1 - scores), minlength=num_thresholds).cumsum()
+    expected_rate = np.clip(expected_errors / counts.weight, 0, 1 - 1e-9)
+    sample_size = counts.planned_rows  # Per threshold: the accepted rows, discounted for weights and groups.
+    # Start at the lowest Clopper-Pearson upper bound on the expected error rate.
+    upper_bounds = special.betaincinv(
+        sample_size * expected_rate + 1, sample_size * (1 - expected_rate), certainty
     )
-    rows = counts.planned_rows  # The effective sample size at each threshold.
-    # Start at the lowest Clopper-Pearson upper bound on that error rate.
-    start = int(special.betaincinv(rows * expected_rate + 1, rows * (1 - expected_rate), certainty).argmin())
-    return _test_in_sequence(thresholds, counts, start, scores, limit, certainty)
+    return _test_in_sequence(
+        thresholds, counts, start=int(upper_bounds.argmin()), scores=scores, limit=limit, certainty=certainty
+    )
 
 
 def recall_threshold(
@@ -129,11 +139,14 @@ def recall_threshold(
 ) -> Search:
     """Finds a threshold below which at most a share `limit` of the positives fall."""
     if not is_positive.any():
+        # There is no miss rate to report (NaN), and no multiple of this data would be enough (infinity).
         return Search(threshold=None, estimate=None, starting_rate=math.nan, growth=math.inf)
     positives = scores[is_positive]
     thresholds = np.unique(positives)  # In rising order: for recall, the lowest is the safest.
-    counts = error_counts(  # Every positive counts, and is an error at the thresholds above its score.
-        counts_from=np.zeros(len(positives), np.intp),
+    # An error is a missed positive. The first two arguments hold a threshold index for each positive.
+    counts = error_counts(
+        counts_from=np.zeros(len(positives), np.intp),  # It is in the denominator from threshold 0 on.
+        # It is missed from the first threshold strictly above its score on, hence "right".
         errs_from=np.searchsorted(thresholds, positives, side="right"),
         weights=weights[is_positive],
         groups=None if groups is None else groups[is_positive],
