@@ -76,7 +76,11 @@ class Method:
           `controller.update`. Without `steering`, the controller leaves the strength unchanged.
         """
         if self.steering is None:
-            return lambda *_: None, Controller(lambda _: (), lambda _, state, strength: (strength, state))
+            keep_strength = Controller(
+                init=lambda strength: (),  # It has no state.
+                update=lambda signal, state, strength: (strength, state),
+            )
+            return (lambda *_: None), keep_strength  # The signal is always None.
         return self.steering.build(self.regularizer, plan)
 
 
@@ -91,7 +95,11 @@ class _CombinedRegularizer(Regularizer):
 
 
 def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
-    """Returns a regulariser that applies each part's hooks in turn, and adds up the losses' extra terms."""
+    """Returns a regulariser that applies each part's hooks in turn, and adds up the losses' extra terms.
+
+    The hooks and the loss get a dict of strengths by part name. It has every part, because
+    `_CombinedRegularizer.for_examples` fills in None for those that have no strength.
+    """
 
     def chain_hooks(hook: str) -> Callable:
         """Returns a hook that applies each part's hook of that name in turn."""
@@ -107,8 +115,13 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
         base = losses.cross_entropy(logits, labels)
         return base + sum(part.regularizer.loss(logits, labels, strength[part.name]) - base for part in parts)
 
-    def expand(_: float, num_classes: int) -> dict:
-        return {part.name: part.regularizer.init(None, num_classes) for part in parts if part.has_strength}
+    def initial_strengths(_shared_value: float, num_classes: int) -> dict:
+        # One value cannot suit every part, so each starts at its own default, which `value=None` selects.
+        return {
+            part.name: part.regularizer.init(value=None, num_classes=num_classes)
+            for part in parts
+            if part.has_strength
+        }
 
     return _CombinedRegularizer(
         "+".join(part.regularizer.name for part in parts),
@@ -118,7 +131,7 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
         needs_images=any(part.regularizer.needs_images for part in parts),
         shifts_images=any(part.regularizer.shifts_images for part in parts),
         loss=loss,
-        expand=expand,
+        expand=initial_strengths,
         parts=tuple(parts),
     )
 
@@ -128,26 +141,29 @@ def _combined_steering(steered: Sequence[Method]) -> Steering:
 
     def build(_: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
         """Builds a signal and a controller whose values are dicts, keyed by the steered parts' names."""
+        # These controllers each try to remove the whole gap between confidence and accuracy. Together they
+        # would overcorrect, so each is given an equal share of it.
         sharing = [part.name for part in steered if part.steering and part.steering.closes_gap]
-        controls = {
+        controls = {  # Each part's (signal function, controller).
             part.name: part.control(plan._replace(share=1 / len(sharing)) if part.name in sharing else plan)
             for part in steered
         }
 
         def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
             new_strength, new_state = dict(strength), {}
-            for part, (_, rule) in controls.items():
-                new_strength[part], new_state[part] = rule.update(signal[part], state[part], strength[part])
+            for name, (_, rule) in controls.items():
+                new_strength[name], new_state[name] = rule.update(signal[name], state[name], strength[name])
             return new_strength, new_state
 
-        def signals(logits: jax.Array, labels: jax.Array) -> dict:
-            return {part: signal(logits, labels) for part, (signal, _) in controls.items()}
+        def compute_signals(logits: jax.Array, labels: jax.Array) -> dict:
+            return {name: signal_fn(logits, labels) for name, (signal_fn, _) in controls.items()}
 
         def init(strength: dict) -> dict:
-            return {part: rule.init(strength[part]) for part, (_, rule) in controls.items()}
+            return {name: rule.init(strength[name]) for name, (_, rule) in controls.items()}
 
-        return signals, Controller(init, update)
+        return compute_signals, Controller(init, update)
 
+    # The parts' settings all apply, except "strength": a combination has no single strength to set.
     settings = tuple(sorted({setting for part in steered for setting in part.settings} - {"strength"}))
     return Steering(
         build, settings, min_rows=max(part.steering.min_rows for part in steered if part.steering)

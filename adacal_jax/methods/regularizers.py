@@ -104,13 +104,17 @@ class Regularizer:
 
 
 def _mixed(mixer: Callable, key: jax.Array, batch: Batch, strength: jax.Array) -> Batch:
-    """Mixes the inputs with `mixer`, and appends the partners' labels with weight `1 - lam`."""
+    """Mixes the inputs with `mixer`, and appends the partners' labels with weight `1 - lam`.
+
+    Each of the B examples has J weighted labels, so labels and weights go from `[J, B]` to `[2 J, B]`.
+    """
+    # Example i keeps a share `lam` of itself, and takes the rest from example `partners[i]`.
     inputs, partners, lam = mixer(key, batch.inputs, strength)
     lam = jnp.broadcast_to(lam, batch.weights.shape)
     return Batch(
-        inputs,
-        jnp.concatenate([batch.labels, batch.labels[:, partners]]),
-        jnp.concatenate([lam * batch.weights, (1 - lam) * batch.weights[:, partners]]),
+        inputs=inputs,
+        labels=jnp.concatenate([batch.labels, batch.labels[:, partners]]),
+        weights=jnp.concatenate([lam * batch.weights, (1 - lam) * batch.weights[:, partners]]),
     )
 
 

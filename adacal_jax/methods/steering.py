@@ -83,12 +83,13 @@ def _mean_signal(plan: Plan) -> Signal:
     )
 
 
-def _thesis(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
-    """Pairs the confidence gap, overall or per class, with the update of equation 4.4."""
+def _fixed_rate(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
+    """Steers by `strength += rate * (confidence - accuracy)`, overall or per class (thesis equation 4.4)."""
     rate = regularizer.adapt_rate if plan.adapt_rate is None else plan.adapt_rate
-    rule = controller.adaptive(rate, plan.adapt_start or 1, regularizer.bounds)
-    if regularizer.per_class:
-        return lambda logits, labels: _class_signal(plan)(logits, labels).gap, rule
+    # Epochs count from 1, so with no `adapt_start` the updates begin after the first epoch.
+    rule = controller.adaptive(rate, start=plan.adapt_start or 1, bounds=regularizer.bounds)
+    if regularizer.per_class:  # This controller takes only the `[K]` gaps of the per-class signal.
+        return (lambda logits, labels: _class_signal(plan)(logits, labels).gap), rule
     return _mean_signal(plan), rule
 
 
@@ -104,10 +105,13 @@ def _forecast(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]
 
 
 def _auto(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
-    if plan.averaged and not regularizer.per_class:  # `auto` does not model the EMA's lag.
+    """Steers by the confidence gap, overall or per class, with a controller that has no step size to tune."""
+    # An EMA of the weights lags behind training. `controller.forecast` allows for that and `controller.auto`
+    # does not, but only `controller.auto` takes the per-class signal.
+    if plan.averaged and not regularizer.per_class:
         return _forecast(regularizer, plan)
     rule = controller.auto(plan.learning_rates, plan.steps_per_epoch, regularizer.bounds, regularizer.scale)
-    return _class_signal(plan) if regularizer.per_class else _mean_signal(plan), rule
+    return (_class_signal(plan) if regularizer.per_class else _mean_signal(plan)), rule
 
 
 def _adafocal(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
@@ -122,7 +126,7 @@ def _temperature(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controll
     return signal, controller.track_temperature(len(plan.learning_rates), regularizer.bounds)
 
 
-THESIS = Steering(_thesis, ("adapt_rate", "adapt_start"))
+THESIS = Steering(_fixed_rate, ("adapt_rate", "adapt_start"))
 AUTO = Steering(_auto, closes_gap=True)
 FORECAST = Steering(_forecast, closes_gap=True)
 PER_BIN = Steering(_adafocal)
