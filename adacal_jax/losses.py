@@ -93,8 +93,10 @@ def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.0
     loss = cross_entropy(logits, labels)
     true_logit = jnp.take_along_axis(logits, _widen_labels(labels)[..., None], axis=-1, mode="clip")[..., 0]
     alpha = _per_example(alpha, loss)
+    mean_logit = _mean_over_unmasked(values=logits, logits=logits)  # Skips classes masked with -inf.
     # Cross-entropy against a uniform target = hard-label cross-entropy + true logit - mean logit.
-    return loss + jnp.where(alpha == 0, 0, alpha * (true_logit - _mean_over_unmasked(logits, logits)))
+    # The `where` avoids 0 * inf = NaN when alpha is 0 and the true class is masked.
+    return loss + jnp.where(alpha == 0, 0, alpha * (true_logit - mean_logit))
 
 
 def focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 3.0) -> jax.Array:
