@@ -74,20 +74,24 @@ def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tu
     """
 
     def blocks(column: jax.Array, fill: int) -> jax.Array:
-        """Pads and reshapes to `[blocks, 1, _BLOCK]`.
+        """Pads `[N]` with `fill` to whole blocks of rows, and reshapes it to `[blocks, 1, _BLOCK]`.
 
-        The bins broadcast along the middle axis, so each block is read once for all bins.
+        The middle axis is for the M bins to broadcast along, so each block is read once for all bins.
         """
+        # `-size % _BLOCK` is the distance to the next multiple: 70 rows in blocks of 32 need 26 more.
         return jnp.pad(column, (0, -column.size % _BLOCK), constant_values=fill).reshape(-1, 1, _BLOCK)
 
     confidence = blocks(jnp.where(top.mask, top.confidence, 2), fill=2)  # 2 is outside every bin.
     low, high = edges[:-1].at[0].set(-1), edges[1:]  # The -1 lets the first bin include 0.
     # `[blocks, M, _BLOCK]`: whether each row is in each bin.
     inside = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])
-    # Use a masked sum, because a matrix product with one-hot bins would run in bfloat16 on a TPU.
-    # One reduction over the rows of each block sums all the columns, and gives `[blocks, M]` for each.
+    # Each column as `[blocks, M, _BLOCK]`, 0 outside the bin. No gradient: metrics are not differentiated.
+    masked_columns = tuple(
+        jnp.where(inside, blocks(lax.stop_gradient(column), fill=0), 0) for column in columns
+    )
+    # This is `.sum(2)` of every column in one pass. A one-hot matrix product would run in bfloat16 on a TPU.
     block_sums = lax.reduce(
-        tuple(jnp.where(inside, blocks(lax.stop_gradient(column), fill=0), 0) for column in columns),
+        masked_columns,
         init_values=tuple(np.zeros((), column.dtype) for column in columns),
         computation=lambda a, b: tuple(map(jnp.add, a, b)),  # `a` and `b` hold one value for each column.
         dimensions=(2,),
@@ -189,6 +193,8 @@ BINNED = {
 def bin_edges(top: TopPredictions, num_bins: int, equal_mass: bool) -> jax.Array:
     """Returns the `[M + 1]` edges of equal-mass or equal-width bins."""
     if equal_mass:
+        # The bins are cut at whole numbers of examples, so `with_counts` rescales any fractional weights
+        # to sum to the effective sample size.
         return equal_mass_edges(top.confidence, top.mask, top.with_counts().weights, num_bins)
     return equal_width_edges(num_bins)
 
@@ -239,6 +245,9 @@ class Reliability(NamedTuple):
             hit_weight, miss_weight = outcome_weights(
                 partial(sum_by_bin, top, edges), top.correct, top.weights
             )
+            # With a = accuracy, a hit deviates from the mean by 1 - a, and a miss by a. So the variance is
+            #   (a * (1 - a)^2 * hit_weight + (1 - a) * a^2 * miss_weight) / size.
+            # Setting that equal to a * (1 - a) / sample_size gives:
             sample_size = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
         low, high = wilson_interval(accuracy, sample_size)
         return cls(edges, count=size, confidence=confidence_sum / size, accuracy=accuracy, low=low, high=high)

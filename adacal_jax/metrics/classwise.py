@@ -30,7 +30,8 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
 
     def block_mass(first_row: jax.Array) -> jax.Array:
         """Returns the flat `[K * M]` sums of the block of rows that begins at `first_row`."""
-        # The last block starts early to have the same size, and skips the rows that were counted before.
+        # All blocks must have one size, so the last may overlap the one before. With 10 rows in blocks of 4,
+        # `first_row` 8 reads rows 6 to 9, of which only 8 and 9 are new.
         start = jnp.minimum(first_row, num_rows - block_size)
         is_new = start + jnp.arange(block_size) >= first_row
         keep = lax.dynamic_slice_in_dim(usable, start, block_size) & is_new
@@ -55,11 +56,12 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
         new_total = total + term
         return (new_total, (new_total - total) - term), None
 
-    # Under `shard_map` the carry must vary by device from the start, so it cannot start as zeros.
+    # Start from the first block, not from `jnp.zeros`. Under `shard_map`, a scan's carry must be typed as
+    # per-device from the start. The block's sums are, and `zeros_like` inherits that from them.
     total = block_mass(jnp.int32(0))
     if num_rows > block_size:  # Add the other blocks, by scanning over the row at which each begins.
         (total, _), _ = lax.scan(
-            kahan_step, (total, jnp.zeros_like(total)), jnp.arange(block_size, num_rows, block_size)
+            kahan_step, init=(total, jnp.zeros_like(total)), xs=jnp.arange(block_size, num_rows, block_size)
         )
     return total.reshape(num_classes, num_bins)
 

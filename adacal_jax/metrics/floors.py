@@ -40,19 +40,22 @@ def _classwise_errors(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the observed classwise ECE, and one draw from its null distribution per key.
 
-    Labels are redrawn from the model's probabilities. With weights, each class is treated as down-sampled by
-    a factor of its mean weight, and labels are drawn as they would appear after that down-sampling. The rows
-    of a group share one uniform random number, which is the strongest dependence they could have. `groups`
-    holds each row's group index, below N.
+    Labels are redrawn from the model's probabilities. Weights are taken to undo down-sampling: a class of
+    mean weight 10 had 1 row in 10 kept, so its label is drawn a tenth as often.
+
+    `top` supplies the rows' mask and sample weights. `groups` holds each row's group index, below N. The rows
+    of a group share one uniform random number, which is the strongest dependence they could have.
     """
-    inputs = as_probabilities(inputs, top)
+    inputs = as_probabilities(inputs, top)  # Converts logits or binary scores.
+    # `inputs.rows` is now the `[N, K]` probabilities, so this only casts them to float32 and clips to [0, 1].
     probs, labels = inputs.probabilities(inputs.rows), inputs.targets
     class_weight = jnp.ones(probs.shape[1], jnp.float32)
     if top.weights is not None:
         weight_sums = jnp.zeros_like(class_weight).at[labels].add(top.weights)
         counts = jnp.zeros_like(class_weight).at[labels].add(top.mask.astype(jnp.float32))
-        # Each class's mean weight. A class with no examples gets the overall mean.
+        # Each class's mean weight. A class with no examples gets the total weight over the number of rows.
         class_weight = jnp.where(counts > 0, weight_sums / counts, top.total / top.count)
+    # Each row's unnormalised CDF over the labels, as they would appear after down-sampling.
     cumulative_probs = jnp.cumsum(probs / class_weight[None], axis=1)
     mass = class_mass(inputs, top, num_bins)  # `[K, M]` summed probabilities, by class and bin.
 
@@ -87,16 +90,17 @@ def _top_label_errors(
     """
     # SmoothECE has no bins of its own. It gets equal-mass bins, which only the wild bootstrap uses.
     edges = bin_edges(top, num_bins, equal_mass=name == "smooth_ece" or BINNED[name].equal_mass)
-    sums = BinSums.of(top, edges)
+    observed_sums = BinSums.of(top, edges)
     observed_residuals = top.weighted(top.confidence - top.correct)
 
     def error_with_residuals(residuals: jax.Array) -> jax.Array:
         if name == "smooth_ece":
             return smooth_ece_from_grid(residuals_on_grid(top, residuals))
-        (excess,) = sum_by_bin(top, edges, residuals)  # Each bin's summed confidence, less its hits.
-        # A bin's summed confidence, `hits + excess`, stays fixed, so the new excess implies the new hits.
-        hits = jnp.clip(sums.hits + sums.excess - excess, 0, sums.size)
-        return BINNED[name].read(BinSums(sums.size, hits, excess))
+        (residual_sums,) = sum_by_bin(top, edges, residuals)
+        # In each bin, residual sum = confidence sum - hits. The confidence sum is the same in every draw: the
+        # observed hits plus the observed residual sum, which `BinSums` calls `excess`.
+        hits = jnp.clip(observed_sums.hits + observed_sums.excess - residual_sums, 0, observed_sums.size)
+        return BINNED[name].read(BinSums(size=observed_sums.size, hits=hits, excess=residual_sums))
 
     if top.weights is None and groups is None:
 
@@ -106,9 +110,11 @@ def _top_label_errors(
     else:
         # Wild bootstrap. Redrawing outcomes would pair them with weights that depend on the observed
         # labels, and would ignore the dependence within groups.
+        # First scale each bin's residuals to the variance that a calibrated model would have there.
         scale_by_bin = null_residual_scale(
             partial(sum_by_bin, top, edges), top.confidence, top.correct, top.row_weights
         )
+        # A row's bin index is the number of inner edges below its confidence.
         residuals = observed_residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], top.confidence)]
 
         def redraw(key: jax.Array) -> jax.Array:
@@ -132,11 +138,12 @@ def _floor(
     keys = jax.random.split(key, num_draws)
     top = top.with_counts()  # Rescales the weights, so that their sums can be read as numbers of examples.
     groups = None if groups is None else groups.ravel()
-    # A draw within rounding error of the observed value is a tie. That error grows with the residuals' size.
+    # The mean size of the terms that the metric sums. For the p-value, `summarise_null` uses it to decide how
+    # close a simulated value must be to the observed one to count as equal.
     term_size = top.mean(jnp.abs(top.confidence - top.correct))
     if name == "classwise_ece":
         observed, simulated = _classwise_errors(inputs, top, keys, groups, num_bins)
-        # Classwise ECE is a mean over the classes, so its terms are smaller by that factor.
+        # Classwise ECE is a mean over the K classes, so its terms are K times smaller. `rows` is `[N, K]`.
         term_size /= 2 if inputs.is_binary else inputs.rows.shape[1]
     else:
         observed, simulated = _top_label_errors(top, keys, groups, name, num_bins)

@@ -124,7 +124,9 @@ class Inputs:
         """The values as `[N, K]`, in their original dtype."""
         if self.form == "top_label":
             raise UserError("This metric needs every class's probability, so it cannot use top_label=True.")
-        if isinstance(self.values, InPlace):  # A large NumPy array, split into its first row and the rest.
+        # A large NumPy array arrives as two pieces, its first row and the rest, so that the rest can start
+        # at an aligned address, where JAX reads it without a copy. Join them again.
+        if isinstance(self.values, InPlace):
             return jnp.concatenate(self.values.pieces)
         return jnp.asarray(self.values.reshape(-1, self.values.shape[-1]))
 
@@ -173,28 +175,34 @@ def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
     it. Joining the two pieces would copy it, so each is read alone and their results are joined.
     """
     if not isinstance(inputs.values, InPlace):
-        return _read_piece(inputs.rows, inputs.targets)
+        return _read_prob_rows(inputs.rows, inputs.targets)
     first_row, other_rows = inputs.values.pieces
     first_label, other_labels = jnp.split(inputs.targets, [1])
-    results = zip(_read_piece(first_row, first_label), _read_piece(other_rows, other_labels), strict=True)
+    results = zip(
+        _read_prob_rows(first_row, first_label), _read_prob_rows(other_rows, other_labels), strict=True
+    )
     return tuple(jnp.concatenate(pair) for pair in results)
 
 
-def _read_piece(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns each row's confidence, correctness and validity, in a single pass over the probabilities.
+def _read_prob_rows(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns each row's confidence, correctness and validity, in one pass over `[N, K]` probabilities.
 
-    One reduction computes the maximum, the tie-break, the range check and the row sum. Non-negative floats
-    sort in the same order as their bit patterns, and for floats below 2 the two highest bits are 0. Shifting
-    left by two frees the two lowest bits for a tag: 2 for classes before the label, 1 for the label and 0 for
-    later classes. The tag of the maximum then says whether the prediction is correct, with ties going to the
-    lowest class as in `argmax`.
+    To avoid a separate `argmax`, each probability is packed into an integer with a two-bit tag, which says
+    where its class stands relative to the label. With label 1:
+
+        probs   0.4  0.4  0.2
+        tags    2    1    0     (2 before the label, 1 at the label, 0 after it)
+
+    The integers sort by probability, then by tag, so the prediction is correct if their maximum has tag 1.
+    Here it has tag 2: a tie goes to the lowest class, as in `argmax`.
     """
     probs = probs.astype(jnp.float32)
     num_classes = probs.shape[1]
     tolerance = row_tolerance(num_classes)
     classes, true_class = jnp.arange(num_classes, dtype=jnp.int32)[None], labels[:, None]
     tags = (classes <= true_class).astype(jnp.uint32) + (classes < true_class)  # 2, ..., 2, 1, 0, ..., 0
-    # Each probability's bits, followed by its tag. One that has rounded to just below 0 counts as 0.
+    # Floats in [0, 2) sort like their bits, of which the top two are 0. So a shift makes room for the tag
+    # and loses nothing. A probability that has rounded to just below 0 counts as 0.
     packed = (lax.bitcast_convert_type(jnp.where(probs > 0, probs, 0), jnp.uint32) << 2) + tags
     in_range = (probs >= -NEGATIVE_SLACK) & (probs <= 1 + tolerance)
     # `_OUT_OF_RANGE` is the largest uint32, so one bad entry becomes its row's maximum.

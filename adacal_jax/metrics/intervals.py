@@ -71,27 +71,32 @@ def _interval(
     unit_weights = jnp.bincount(unit_of_row, top.row_weights, length=unit_of_row.size)
     effective_size = 1 / jnp.square(unit_weights / top.total).sum()  # Kish's formula.
     edges = bin_edges(top, num_bins, equal_mass=name in BINNED and BINNED[name].equal_mass)
-    # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores. The other metrics are binned.
-    scores = SCORES[name](inputs, top) if name in SCORES else None
+    # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores. The others are binned errors.
+    row_scores = SCORES[name](inputs, top) if name in SCORES else None
 
-    def statistic(repeats: jax.Array) -> jax.Array:
-        """Returns the statistic of a resample in which row i is repeated `repeats[i]` times.
+    def mean_or_bin_gaps(repeats: jax.Array) -> jax.Array:
+        """Evaluates a resample in which row i is repeated `repeats[i]` times.
 
-        That is the mean of `scores`, or without them each bin's `confidence - accuracy` times its share.
+        Returns the scalar mean of `row_scores`, if there are any. For a binned error it returns `[M]` gaps:
+        each bin's `confidence - accuracy`, times its share of the resample.
         """
-        sample = top._replace(weights=top.weighted(repeats * top.mask), mask=top.mask & (repeats > 0))
-        if scores is not None:
-            return sample.mean(scores)
-        (excess,) = sum_by_bin(top, edges, sample.weighted(top.confidence - top.correct))
-        return excess / sample.total
+        # A resample has the same rows, with their weights multiplied by `repeats`.
+        resample = top._replace(weights=top.weighted(repeats * top.mask), mask=top.mask & (repeats > 0))
+        if row_scores is not None:
+            return resample.mean(row_scores)
+        # Rows stay in their original bins, so only the weights come from the resample.
+        (residual_sums,) = sum_by_bin(top, edges, resample.weighted(top.confidence - top.correct))
+        return residual_sums / resample.total
 
-    observed = statistic(jnp.ones_like(unit_weights))  # Every row once.
+    observed = mean_or_bin_gaps(repeats=jnp.ones_like(top.row_weights))  # Every row once.
     if name == "accuracy" and groups is None and top.weights is None:
         return Interval(observed, *wilson_interval(observed, top.count))
-    replicates = _bootstrap(statistic, jax.random.split(key, num_draws), unit_of_row, unit_weights > 0)
+    replicates = _bootstrap(
+        mean_or_bin_gaps, jax.random.split(key, num_draws), unit_of_row, has_weight=unit_weights > 0
+    )
     if name == "accuracy":
         return Interval(observed, *proportion_interval(observed, replicates, effective_size))
-    if name in SCORES:
+    if row_scores is not None:  # A percentile interval.
         return Interval(observed, *jnp.quantile(replicates, jnp.array([0.025, 0.975]), method="nearest"))
     # `observed` holds the per-bin gaps here, so this returns the metric's value as well as its bounds.
     return Interval(*bias_corrected_interval(name, observed, replicates, effective_size))

@@ -117,9 +117,8 @@ def outcome_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tuple[A, 
 def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) -> A:
     """Computes the per-bin factor that rescales residuals to their variance under perfect calibration.
 
-    For weights w and confidences p, a calibrated model's expected sum of squared weighted residuals is
-    `sum(w p (1 - p) ((1 - p) hit_weight + p miss_weight))`. Without rescaling, the variance would be far too
-    small in a bin where the rarer outcome happens not to occur.
+    A row's residual is `weight * (p - outcome)`. Without rescaling, their variance would be far too small in
+    a bin where the rarer outcome happens not to occur.
 
     Args:
       sum_by_bin: sums columns within the bins.
@@ -128,14 +127,19 @@ def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) ->
       weights: `[N]` sample weights.
 
     Returns:
-      `[M]` square roots of the expected sum divided by the observed sum.
+      `[M]` factors, `sqrt(expected / observed)` for each bin's sum of squared residuals.
     """
     residuals, variances = weights * (p - is_hit), weights * (p * (1 - p))
-    # A row is a hit with probability p, and then has the squared residual (1 - p)^2. Otherwise it is a miss,
-    # with p^2. So the two "spreads" are the hits' and the misses' parts of the expected squares.
-    hit_spread, miss_spread, squares = sum_by_bin(variances * (1 - p), variances * p, residuals**2)
+    # If calibrated, a row is a hit with probability p and error 1 - p, and otherwise a miss with error p.
+    hit_part, miss_part, squares = sum_by_bin(
+        variances * (1 - p),  # weight * p * (1 - p)^2
+        variances * p,  # weight * (1 - p) * p^2
+        residuals**2,
+    )
+    # Squaring a residual brings in the weight a second time. Weights may depend on the outcome, so use each
+    # bin's typical sample weight of a hit, and of a miss.
     hit_weight, miss_weight = outcome_weights(sum_by_bin, is_hit, weights)
-    expected_squares = hit_weight * hit_spread + miss_weight * miss_spread
+    expected_squares = hit_weight * hit_part + miss_weight * miss_part
     return (expected_squares / (squares + (squares == 0))) ** 0.5  # Divide by 1 where the sum is 0.
 
 
@@ -166,14 +170,15 @@ def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) ->
     # Both bounds are widened for errors too rare to appear in this sample (Wilson's bound for 0 events).
     unseen_margin = Z95**2 / (sample_size + Z95**2)
 
-    # Lower bound: shrink the gaps towards 0 until, with bootstrap noise added, their error reaches the
-    # observed value only 2.5% of the time.
-    shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]  # 0 to 6 standard deviations, by 0.1.
-    shrunk_gaps = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)  # `[61, M]` candidates.
-    # Every candidate gets every draw's noise, `[61, draws, M]`. The quantile is over the draws.
-    upper_quantiles = xp.quantile(calibration_error(shrunk_gaps[:, None] + noise[None]), 0.975, axis=1)
-    # The bound is the largest error among the candidates that pass, or 0 if none does.
-    low = xp.where(upper_quantiles <= value, calibration_error(shrunk_gaps), 0).max()
+    # Lower bound: try smaller true gaps, and find the largest error that the data rule out as too small.
+    # The 61 candidates, `[61, M]`, move each gap towards 0 by 0, 0.1, ..., 6 standard deviations.
+    shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]
+    candidates = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
+    # `[61, draws]`: the errors that would be measured if a candidate were the truth.
+    noisy_errors = calibration_error(candidates[:, None] + noise[None])
+    # A candidate is too small if 97.5% of those are at most the observed error. If none is, the bound is 0.
+    is_too_small = xp.quantile(noisy_errors, 0.975, axis=1) <= value
+    low = xp.where(is_too_small, calibration_error(candidates), 0).max()
 
     # Upper bound: the bias is upwards, so no correction is needed. Use the standard error of the sum,
     # with each gap's sign held fixed.
@@ -184,5 +189,6 @@ def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) ->
         standard_error = xp.maximum(standard_error, gap_std.max())
 
     # On both sides, the distance from the value is combined with `unseen_margin` as a root sum of squares.
+    low = value - xp.hypot(value - low, unseen_margin)
     high = value + xp.hypot(Z95 * standard_error, unseen_margin)
-    return value, xp.maximum(value - xp.hypot(value - low, unseen_margin), 0), xp.minimum(high, 1)
+    return value, xp.maximum(low, 0), xp.minimum(high, 1)

@@ -112,10 +112,11 @@ class Outcomes:
     @functools.cached_property
     def equal_mass(self) -> Binning:
         """Bins that hold equal shares of the weight. Each inner edge is the last probability of its bin."""
-        every_row = np.ones(len(self), bool)
-        return Binning.of(
-            self.rounded, equal_mass_edges(self.rounded, every_row, self.weights, self.num_bins)
+        # `rounded` is `probs` in float32, so that each row falls in the same bin as in the JAX metrics.
+        edges = equal_mass_edges(
+            self.rounded, mask=np.ones(len(self), bool), weights=self.weights, num_bins=self.num_bins
         )
+        return Binning.of(self.rounded, edges)
 
     def sums(self, bins: Binning) -> BinSums:
         """Returns each bin's total weight, weighted hits and summed residuals."""
@@ -171,17 +172,18 @@ class Outcomes:
         """
         if self.groups is None or not self.residuals.any():
             return 1.0
-        # The residuals are weighted, so each row subtracts its weight times the mean residual.
-        centred = self.residuals - self.weighted(np.full(len(self), self.residuals.sum() / self.total))
-        # `by_unit` sums within each group. The 1e-300 avoids dividing by 0.
+        mean_residual = self.residuals.sum() / self.total  # `total` is the sum of the weights.
+        # The residuals are weighted, so each row subtracts its weight times that mean.
+        centred = self.residuals - self.weighted(np.full(len(self), mean_residual))
+        # `by_unit` gives one sum per group. The 1e-300 avoids dividing by 0.
         measured = (self.by_unit(centred) ** 2).sum() / max(centred @ centred, 1e-300)
         group_sizes = np.bincount(self.groups)
         groups_with_hits = np.count_nonzero(self.by_unit(1.0 * self.hits))
         groups_with_misses = np.count_nonzero(self.by_unit(1.0 * ~self.hits))
         if min(groups_with_hits, groups_with_misses) < 10:  # Too few to estimate: assume a correlation of 1.
             return float(group_sizes @ group_sizes / len(self))  # The mean size of a row's group.
-        deviations = self.weighted(np.sqrt(self.probs * (1 - self.probs)))
-        modelled = self.correlated_variance(deviations) / max(deviations @ deviations, 1e-300)
+        row_stds = self.weighted(np.sqrt(self.probs * (1 - self.probs)))  # Bernoulli standard deviations.
+        modelled = self.correlated_variance(row_stds) / max(row_stds @ row_stds, 1e-300)
         return max(1.0, float(measured), float(modelled))
 
     def standard_score(self, distance: float) -> float:
@@ -191,15 +193,18 @@ class Outcomes:
         outcome is rare, since the sum then has a heavy tail. So this returns the z whose normal tail bound,
         `exp(-z^2 / 2)`, equals Bennett's bound, which also depends on the size of one term.
         """
+        # The typical sample weights of a hit and of a miss. They are computed per bin, so use just one bin.
         single_bin = Binning(edges=np.array([0, 1]), index=np.zeros(len(self), np.intp))
-        # The typical sample weights of a hit and of a miss, over all the rows.
         (hit_weight,), (miss_weight,) = outcome_weights(single_bin.sum_each, self.hits, self.row_weights)
         p = self.probs
+        # The size of a row's residual if it is a hit (with probability p), and if it is a miss.
+        size_if_hit, size_if_miss = (1 - p) * hit_weight, p * miss_weight
+        # Its expected square is weight * (p * (1 - p) * size_if_hit + (1 - p) * p * size_if_miss), where one
+        # factor of the weight is the row's own. Its expected cube has the two sizes squared.
         row_variances = self.weighted(p * (1 - p))
-        # The variance of the sum, if each row is a hit with probability p and has its outcome's weight.
-        variance = max(row_variances @ ((1 - p) * hit_weight + p * miss_weight), 1e-12)
-        third_absolute_moment = row_variances @ (((1 - p) * hit_weight) ** 2 + (p * miss_weight) ** 2)
-        # The mean size of a term, weighted by its square, and at least half of the smaller typical weight.
+        variance = max(row_variances @ (size_if_hit + size_if_miss), 1e-12)
+        third_absolute_moment = row_variances @ (size_if_hit**2 + size_if_miss**2)
+        # The mean size of a term, weighted by its square. The floor keeps it above 0 if every p is 0 or 1.
         term_size = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)
         design_effect = self.design_effect()  # How much dependence within groups raises the variance.
         exponent = bennett_exponent(distance, variance * design_effect, jump=term_size * design_effect)
@@ -210,9 +215,12 @@ class Outcomes:
         sums = self.sums(bins)
         filled = np.asarray(sums.size > 0)
         size, hits, excess = sums.size[filled], sums.hits[filled], sums.excess[filled]
+        # Each bin's typical sample weight of a hit, and of a miss. Both are 1 without weights.
         hit_weight, miss_weight = outcome_weights(bins.sum_each, self.hits, self.row_weights)
         observed = (hits / size).clip(0, 1)
-        # Effective sample size: the number of independent, unweighted rows with the same variance.
+        # With f = observed, a hit deviates from the mean by 1 - f, and a miss by f. So the variance of f is
+        #   (f * (1 - f)^2 * hit_weight + (1 - f) * f^2 * miss_weight) / size,
+        # which is the binomial f * (1 - f) / n for an effective sample size n = size / typical_weight.
         typical_weight = (1 - observed) * hit_weight[filled] + observed * miss_weight[filled]
         low, high = wilson_interval(observed, size / typical_weight / self.design_effect())
         return Diagram(

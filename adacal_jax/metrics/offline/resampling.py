@@ -111,7 +111,7 @@ def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
     return expected_hits - drawn_hits.T
 
 
-def _repeat(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
+def _python_fori_loop(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
     """Runs the equivalent of `lax.fori_loop` in plain Python."""
     for index in range(start, stop):
         carry = step(index, carry)
@@ -143,7 +143,11 @@ def smooth_error(
         )
 
     return np.asarray(
-        smooth_ece_from_grid(np.apply_along_axis(on_grid, -1, residuals), repeat=_repeat, halvings=halvings)
+        smooth_ece_from_grid(
+            grid=np.apply_along_axis(on_grid, -1, residuals),  # `[..., cells + 1]`
+            repeat=_python_fori_loop,  # The bisection's loop. The default, `lax.fori_loop`, would use JAX.
+            halvings=halvings,
+        )
     )
 
 
@@ -156,16 +160,19 @@ class NullDraws:
 
     def __init__(self, outcomes: Outcomes, resampler: Resampler):
         self._outcomes = outcomes
-        self._grid_cells = 256 if len(outcomes) < 100_000 else 512
+        # The rows of a cell are treated as having one probability. Large data sets get narrower cells.
+        self._grid_resolution = 256 if len(outcomes) < 100_000 else 512
         # The cells are those of an even grid, split further at the edges of both kinds of bin.
-        grid = np.linspace(0, 1, self._grid_cells + 1, dtype=np.float32)
+        grid = np.linspace(0, 1, self._grid_resolution + 1, dtype=np.float32)
         edges = np.unique(np.concatenate([grid, outcomes.equal_width.edges, outcomes.equal_mass.edges]))
-        # The first edge is repeated, so that probabilities of exactly 0 get their own cell.
+        # `rounded` is the probabilities in float32, like the edges. The first edge is repeated, so that
+        # probabilities of exactly 0 get their own cell.
         cells = Binning.of(outcomes.rounded, np.concatenate([edges[:1], edges]))
-        sums = outcomes.sums(cells)
-        filled = np.asarray(sums.size > 0)
+        # Three `[cells]` arrays: the total weight, the weighted hits, and the summed residuals ("excess").
+        cell_weights, cell_hits, cell_excess = outcomes.sums(cells)
+        filled = np.asarray(cell_weights > 0)
         self._upper_edges = cells.edges[1:][filled]
-        self._sums = BinSums(sums.size[filled], sums.hits[filled], sums.excess[filled])
+        self._sums = BinSums(size=cell_weights[filled], hits=cell_hits[filled], excess=cell_excess[filled])
         # `_null_excess` is `[draws, cells]`: the simulated sum of the residuals in each non-empty cell.
         if outcomes.is_iid:
             self._null_excess = redrawn_excess(self._sums, DRAWS)
@@ -182,14 +189,15 @@ class NullDraws:
         """Returns the observed value of the binned metric `name`, and its `[draws]` simulated values."""
         metric = BINNED[name]
         bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
-        # A one-hot `[cells, bins]` matrix, which adds up the cells of each bin. A cell lies wholly in one
-        # bin, so its upper edge tells which.
-        cell_to_bin = np.eye(len(bins))[np.searchsorted(bins.edges[1:-1], self._upper_edges)]
-        sums = BinSums(*(cell_sums @ cell_to_bin for cell_sums in self._sums))
-        excess = self._null_excess @ cell_to_bin  # `[draws, bins]` simulated sums of `probability - outcome`.
-        # A bin's summed probability, `hits + excess`, stays fixed, so the simulated excess implies the hits.
-        hits = np.clip(sums.hits + sums.excess - excess, 0, sums.size)
-        return float(metric.read(sums)), np.asarray(metric.read(BinSums(sums.size, hits, excess)))
+        # A cell lies wholly in one bin, so its upper edge tells which.
+        bin_of_cell = Binning.of(self._upper_edges, bins.edges).index
+        cell_to_bin = np.eye(len(bins))[bin_of_cell]  # One-hot `[cells, bins]`, to add up each bin's cells.
+        actual = BinSums(*(cell_sums @ cell_to_bin for cell_sums in self._sums))
+        # "Excess" is a bin's summed probabilities minus its hits (the events that occurred).
+        null_excess = self._null_excess @ cell_to_bin  # `[draws, bins]`
+        # The summed probabilities, `hits + excess`, are the same in every draw, which gives the draw's hits.
+        hits = np.clip(actual.hits + actual.excess - null_excess, 0, actual.size)
+        return float(metric.read(actual)), np.asarray(metric.read(BinSums(actual.size, hits, null_excess)))
 
     def smooth_floor(self) -> Floor:
         """Returns the noise floor of SmoothECE."""
@@ -197,5 +205,7 @@ class NullDraws:
         mean_probs = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
         # The observed residuals go first, so that they are smoothed in the same way as the simulated ones.
         residuals = np.vstack([self._sums.excess, self._null_excess[:FEW_DRAWS]]) / self._outcomes.total
-        errors = smooth_error(mean_probs, residuals, cells=self._grid_cells, halvings=10)
+        # Smooth on the even grid that the cells were cut from, with 10 bisection steps to find the bandwidth.
+        errors = smooth_error(mean_probs, residuals, cells=self._grid_resolution, halvings=10)
+        # `terms` sets how close a simulated error must be to the observed one to tie with it in the p-value.
         return Floor.of(observed=errors[0], simulated=errors[1:], terms=self._mean_abs_residual)
