@@ -64,9 +64,14 @@ def _curve(scores: jax.Array, hits: jax.Array, top: TopPredictions) -> Threshold
 def _read_score_curve(
     inputs: Inputs, top: TopPredictions, *, read: Callable[[ThresholdCounts], jax.Array]
 ) -> jax.Array:
-    """Applies `read` to the counts at each raw score. A sigmoid would create ties among large log-odds."""
+    """Counts the positives and negatives at each binary score, and returns the metric `read` of the counts.
+
+    `top` supplies each row's label, mask and weight. Its `confidence` is not used: that is the sigmoid of the
+    score, which would round large scores into ties.
+    """
     scores = jnp.where(top.mask, jnp.ravel(inputs.values).astype(jnp.float32), 0)
-    return read(_curve(scores, top.correct, top))
+    # For a binary score, `top.correct` is whether the label is positive.
+    return read(_curve(scores, hits=top.correct, top=top))
 
 
 def confidence_curve(inputs: Inputs, top: TopPredictions) -> ThresholdCounts:

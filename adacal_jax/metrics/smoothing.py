@@ -9,7 +9,7 @@ from jax import lax
 from adacal_jax.metrics.inputs import EitherArray, TopPredictions
 
 CELLS = 2048
-_BLOCK = 4096  # Rows per partial sum. One long float32 sum would accumulate rounding error.
+_BLOCK = 4096  # Rows per partial sum.
 
 
 def residuals_on_grid(top: TopPredictions, residual: jax.Array) -> jax.Array:
@@ -20,7 +20,8 @@ def residuals_on_grid(top: TopPredictions, residual: jax.Array) -> jax.Array:
     position = top.confidence * CELLS
     left = jnp.minimum(position.astype(jnp.int32), CELLS - 1)
     right_share = position - left
-    block = jnp.arange(left.size) // _BLOCK  # Each block of rows is summed on a grid of its own.
+    # One long float32 sum would accumulate rounding error, so each block of rows is summed on its own grid.
+    block = jnp.arange(left.size) // _BLOCK
     grids = jnp.zeros(((left.size + _BLOCK - 1) // _BLOCK, CELLS + 1), jnp.float32)
     grids = grids.at[block, left].add(residual * (1 - right_share))
     grids = grids.at[block, left + 1].add(residual * right_share)

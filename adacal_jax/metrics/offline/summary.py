@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from adacal_jax.metrics.bins import BINNED, BinSums
-from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
+from adacal_jax.metrics.noise import bias_corrected_interval, proportion_interval, wilson_interval
 from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.offline.resampling import (
     FEW_DRAWS,
@@ -76,13 +76,15 @@ def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
 def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Floor:
     """Simulates the noise floor of classwise ECE.
 
-    `cells` holds `[K, bins]` sums, one for each class and probability bin. The cells are simulated
-    independently. In real data each row has exactly one label, which makes the variance of their sum
-    K / (K - 1) times larger, so the simulated spread is widened to match.
+    A cell is one class and one probability bin. `cells` has three `[K, bins]` arrays: `size` counts the rows,
+    `hits` those whose label is that class, and `excess` is the expected minus the actual number of hits.
+
+    The cells are simulated independently. In real data each row has exactly one label, which makes the
+    variance of their sum K / (K - 1) times larger, so the simulated spread is widened to match.
     """
-    num_classes = len(cells.size)
+    num_classes, _ = cells.hits.shape
     filled = np.asarray(cells.size > 0)
-    filled_cells = BinSums(cells.size[filled], cells.hits[filled], cells.excess[filled])
+    filled_cells = BinSums(size=cells.size[filled], hits=cells.hits[filled], excess=cells.excess[filled])
     draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))  # More cells, fewer draws.
     # `[draws, cells]`: each cell's term of classwise ECE, with its labels redrawn from its probability.
     cell_errors = np.abs(redrawn_excess(filled_cells, draws)) / (num_classes * outcomes.total)
@@ -92,7 +94,8 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
             simulated.mean(), cell_errors.var(0, ddof=1).sum() ** 0.5, FEW_DRAWS
         )
     widened = simulated.mean() + (simulated - simulated.mean()) * (num_classes / (num_classes - 1)) ** 0.5
-    return Floor.of(observed, widened, terms=1 / num_classes)  # `terms` scales the tolerance for ties.
+    # To tell ties from rounding error, the p-value needs the size of the summed terms: a probability's mean.
+    return Floor.of(observed, simulated=widened, terms=1 / num_classes)
 
 
 def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
@@ -101,37 +104,39 @@ def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
 
 def _point_estimates(scored: RowScores) -> dict[str, float]:
     """Returns each metric's value by name, without intervals or noise floors."""
-    top = scored.top
-    width_sums, mass_sums = top.sums(top.equal_width), top.sums(top.equal_mass)
-    curve, _ = top.curve(top.rounded)  # Hits and misses at each distinct float32 confidence.
+    outcomes = scored.top  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
+    width_sums, mass_sums = outcomes.sums(bins=outcomes.equal_width), outcomes.sums(bins=outcomes.equal_mass)
+    curve, _ = outcomes.curve(outcomes.rounded)  # Hits and misses at each distinct float32 confidence.
     return {
-        "count": len(top),
-        "accuracy": top.mean(top.hits),
-        **{name: top.mean(losses) for name, losses in _per_row_losses(scored).items()},
+        "count": len(outcomes),
+        "accuracy": outcomes.mean(outcomes.hits),
+        **{name: outcomes.mean(losses) for name, losses in _per_row_losses(scored).items()},
         **{
             name: float(metric.read(mass_sums if metric.equal_mass else width_sums))
             for name, metric in BINNED.items()
         },
         "aurc": float(curve.aurc()),
-        "smooth_ece": float(smooth_error(top.probs, top.residuals / top.total)),
+        # A residual is `weight * (confidence - correct)`. Dividing by the total weight turns sums into means.
+        "smooth_ece": float(smooth_error(outcomes.probs, outcomes.residuals / outcomes.total)),
     }
 
 
 def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     """Computes a report's metrics, with confidence intervals and noise floors for those that have them."""
-    top = scored.top
+    top = scored.top  # Each row's top-1 confidence, and whether the prediction is correct.
     null_draws = NullDraws(top, resampler)
+    # A floor is the error that a calibrated model shows by chance. The balance is a ratio, not an error.
     floors = {name: null_draws.floor(name) for name in BINNED if name != "confidence_balance"}
     floors["smooth_ece"] = null_draws.smooth_floor()
     values = _point_estimates(scored) | {"noise_floor": floors["ece"].mean}
     if scored.cells is not None:  # `[K, bins]` sums by class and probability bin. Top-1-only data has none.
+        # `excess` is the sum of `probability - outcome`. Sum over the bins, then average over the classes.
         values["classwise_ece"] = float(np.abs(scored.cells.excess).sum(1).mean() / top.total)
         if top.is_iid:  # This floor draws binomial counts, which needs independent, unweighted rows.
             floors["classwise_ece"] = _classwise_floor(scored.cells, values["classwise_ece"], top)
 
-    # ECE and its over- and underconfidence parts share the equal-width bins.
     intervals = binned_intervals(
-        top, top.equal_width, resampler, *(name for name in GAP_SIGNS if not BINNED[name].equal_mass)
+        top, top.equal_width, resampler, "ece", "overconfidence_error", "underconfidence_error"
     )
     intervals |= binned_intervals(top, top.equal_mass, resampler, "equal_mass_ece")
     intervals["accuracy"] = rate_interval(top, resampler)
