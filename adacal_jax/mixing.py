@@ -94,12 +94,17 @@ def mix(key: jax.Array, inputs: jax.Array, share: ArrayLike) -> tuple[jax.Array,
 def _mixup_or_cutmix(
     keys: jax.Array, inputs: jax.Array, partner_weight: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Gives each image its partner's `[B]` weight by mixup or by CutMix. Other inputs always get mixup."""
+    """Mixes each image with a random partner, by mixup or by CutMix. Other inputs always get mixup.
+
+    It takes three PRNG keys, and the partners' `[B]` shares, of which 0 leaves an input unchanged.
+    Returns the mixed inputs, the partners' `[B]` indices, and the `[B]` weights of the inputs' own labels.
+    """
     coin_key, box_key, partner_key = keys
-    if inputs.ndim > 2:
+    if inputs.ndim > 2:  # For images, the `[B]` weights become one for each pixel, `[B, H, W]`.
         use_cutmix = jax.random.bernoulli(coin_key, shape=(len(inputs), 1, 1))
-        boxes = _boxes(box_key, partner_weight, *inputs.shape[1:3])
-        partner_weight = jnp.where(use_cutmix, boxes, partner_weight[:, None, None])
+        is_in_box = _boxes(box_key, partner_weight, *inputs.shape[1:3])
+        # CutMix's weight is 1 inside the box and 0 outside. Mixup's is the same for every pixel.
+        partner_weight = jnp.where(use_cutmix, is_in_box, partner_weight[:, None, None])
     return _blend(partner_key, inputs, partner_weight)
 
 
@@ -126,12 +131,14 @@ def _alignment(pixels: jax.Array, distance: int) -> jax.Array:
 def _shifts(key: jax.Array, pixels: jax.Array) -> jax.Array:
     """Draws each image's shift down and across, `[B, 2]`.
 
-    Most aligned images stay in place, since their position is a cue that will hold at test time.
+    If the images of the batch line up with each other, as centred objects on a plain background do, most get
+    no shift, since position is then a cue that will hold at test time.
     """
     max_shift = round(_SHIFT * min(pixels.shape[1:3]))
     shifts = jax.random.randint(key, (len(pixels), 2), -max_shift, max_shift + 1)
     if max_shift == 0:
         return shifts
+    # `_alignment` is one number for the batch, and so is the chance of a shift. Each image flips a coin.
     chance = jnp.where(_alignment(pixels, max_shift) > _MIN_ALIGNMENT, _ALIGNED_SHIFT_CHANCE, 1.0)
     return jnp.where(jax.random.uniform(jax.random.fold_in(key, 1), (len(pixels), 1)) < chance, shifts, 0)
 
@@ -171,9 +178,11 @@ def trivial_mix(
     """
     keys, strength = jax.random.split(key, 6), jnp.asarray(strength, jnp.float32)
     if inputs.ndim > 2:
-        inputs = _trivial_augment(keys[0], inputs, strength)
+        inputs = _trivial_augment(keys[0], inputs, chance=strength)
     is_mixed = jax.random.uniform(keys[1], inputs.shape[:1]) < strength - 0.5
-    return _mixup_or_cutmix(keys[3:], inputs, is_mixed * jax.random.uniform(keys[2], inputs.shape[:1]))
+    partner_weight = is_mixed * jax.random.uniform(keys[2], inputs.shape[:1])  # 0 leaves an input unmixed.
+    # The last three keys draw the choice of mixup or CutMix, the boxes and the partners.
+    return _mixup_or_cutmix(keys[3:], inputs, partner_weight)
 
 
 def _chain(key: jax.Array, image: jax.Array) -> jax.Array:
@@ -185,17 +194,22 @@ def _chain(key: jax.Array, image: jax.Array) -> jax.Array:
     # The source pixel of each output pixel: up to 0.16 radians of rotation, 0.09 of shear and 10% of shift.
     height, width, channels = image.shape
     y = jnp.arange(height)[:, None] - (height - 1) / 2
-    x = jnp.arange(width)[None] - (width - 1) / 2
+    x = jnp.arange(width)[None] - (width - 1) / 2  # Like y, it is measured from the centre.
     cos, sin = jnp.cos(0.16 * angle), jnp.sin(0.16 * angle)
-    rows = jnp.round(cos * y + (sin + 0.09 * shear_y) * x + (0.1 * down + 0.5) * height - 0.5)
-    columns = jnp.round(cos * x - (sin + 0.09 * shear_x) * y + (0.1 * right + 0.5) * width - 0.5)
+    warped_y = cos * y + (sin + 0.09 * shear_y) * x
+    warped_x = cos * x - (sin + 0.09 * shear_x) * y
+    # Add the shifted centre. Pixel i covers i to i + 1, so subtracting 0.5 and rounding gives its index.
+    rows = jnp.round(warped_y + (0.1 * down + 0.5) * height - 0.5)
+    columns = jnp.round(warped_x + (0.1 * right + 0.5) * width - 0.5)
     source = (rows.clip(0, height - 1) * width + columns.clip(0, width - 1)).astype(jnp.int32)
     low, high = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
     image = image.reshape(-1, channels)[source]
 
     image = jnp.where(autocontrast != 0, (image - low) / jnp.maximum(high - low, 1e-3), image)
+    # Posterise to 4 bits, or to 3 at the strongest levels. The 1e-3 puts a pixel of 1 in the top shade.
     shades = jnp.where(jnp.abs(posterize) > 0.8, 8, 16)
     image = jnp.where(posterize != 0, jnp.floor(image * (shades - 1e-3)) / shades, image)
+    # Solarise: invert up to the brightest 30% of the range. At level 0, no pixel exceeds 1.001.
     return jnp.where(image > 1.001 - 0.3 * jnp.abs(solarize), 1 - image, image)
 
 
