@@ -43,16 +43,13 @@ def _downloaded(source: str, name: str) -> Path | None:
     try:
         return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision))
     except Exception as error:  # The hub's errors share no class with those of its HTTP library.
-        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.LocalEntryNotFoundError):  # The hub cannot be reached.
+            # The cache returns a truthy marker if an earlier request found that there is no such file.
+            is_absent = bool(huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
+        else:
+            is_absent = isinstance(error, errors.EntryNotFoundError)
         response = getattr(error.__cause__, "response", None)  # A mirror may answer with a plain 404.
-        is_absent = getattr(response, "status_code", None) == 404 or (
-            isinstance(error, errors.EntryNotFoundError) and not is_offline
-        )
-        # Offline, `try_to_load_from_cache` returns a truthy marker if an earlier request found no such file.
-        if name != CONFIG and (
-            is_absent
-            or (is_offline and huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
-        ):
+        if name != CONFIG and (is_absent or getattr(response, "status_code", None) == 404):
             return None
         cause = next(
             (text for error_class, text in causes.items() if isinstance(error, error_class)), one_line(error)

@@ -89,23 +89,30 @@ def strided_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the gradients of a 3×3 stride-2 convolution, for its `maps` and its `kernel`.
 
-    That of `maps` is computed separately for even and odd rows and columns. Along each axis, even positions
-    only touch the kernel's middle tap, and odd positions only its two outer taps.
+    That of `maps` is computed separately for even and odd rows and columns. Along one axis, the convolution
+    is `y[i] = w[0] x[2i - 1] + w[1] x[2i] + w[2] x[2i + 1]`, so the gradients are:
+
+        even positions:  dx[2i]     = w[1] dy[i]
+        odd positions:   dx[2i + 1] = w[2] dy[i] + w[0] dy[i + 1]
     """
     maps, kernel = saved
     _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=2), kernel)
     (kernel_grad,) = kernel_vjp(grad)
-    taps = np.s_[1:2], np.s_[::-2]  # By parity: tap 1 for even (0), and taps 2 and 0 for odd (1).
+    taps = {0: np.s_[1:2], 1: np.s_[::-2]}  # By parity: [w[1]] for even, and [w[2], w[0]] for odd.
 
     def grad_for_parity(row_parity: int, column_parity: int) -> jax.Array:
-        # The taps that touch these positions, with input and output channels swapped.
-        sub_kernel = kernel[taps[row_parity], taps[column_parity]].swapaxes(2, 3)
-        padding = [(0, row_parity), (0, column_parity)]
+        # The gradient of `maps[:, row_parity::2, column_parity::2]`, which is [N, H / 2, W / 2, C].
+        sub_kernel = kernel[taps[row_parity], taps[column_parity]].swapaxes(2, 3)  # Channels: out to in.
+        padding = [(0, row_parity), (0, column_parity)]  # Odd positions read dy[i + 1], one past the end.
         return lax.conv_general_dilated(grad, sub_kernel, (1, 1), padding, dimension_numbers=_LAYOUT)
 
-    # Interleave the four results: stacked, they are [N, H / 2, row parity, W / 2, column parity * C].
-    rows = [jnp.concatenate([grad_for_parity(row, 0), grad_for_parity(row, 1)], -1) for row in (0, 1)]
-    maps_grad = jnp.stack(rows, 2).reshape(len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1)
+    # Each of these is [N, H / 2, W / 2, 2 * C]: an even column's channels, then the next odd column's.
+    even_rows = jnp.concatenate([grad_for_parity(0, 0), grad_for_parity(0, 1)], axis=-1)
+    odd_rows = jnp.concatenate([grad_for_parity(1, 0), grad_for_parity(1, 1)], axis=-1)
+    # Interleave the rows: [N, H / 2, 2, W / 2, 2 * C] has the same order in memory as [N, H, W, C].
+    maps_grad = jnp.stack([even_rows, odd_rows], 2).reshape(
+        len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1
+    )
     return maps_grad[:, : maps.shape[1], : maps.shape[2]], kernel_grad  # Cropped, if a side is odd.
 
 

@@ -60,8 +60,12 @@ def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     """Routes each window's gradient to its argmax, for 3×3 windows of stride 2.
 
-    `argmax` numbers a window's positions 0 to 8, row by row. Windows overlap, so the input's gradient is
-    built in 2×2 blocks. A block lies inside one window, and partly in the next ones below and to the right.
+    `argmax` numbers a window's positions as below. Windows overlap, so the input's gradient is built in 2×2
+    blocks, one for each window. The block, in brackets, also overlaps the next windows down and across.
+
+        0   1  2
+        3  [4  5]
+        6  [7  8]
     """
     batch, out_height, out_width, channels = grad.shape
     bottom_and_right = [(0, 0), (0, 1), (0, 1), (0, 0)]  # Gives the last blocks next windows, of gradient 0.
@@ -69,16 +73,19 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
     argmax, grad = lax.optimization_barrier(
         (jnp.pad(argmax, bottom_and_right), jnp.pad(grad, bottom_and_right))
     )
-    terms = []
-    for i, j in np.ndindex(2, 2):  # The window i below and j to the right of each block's own.
-        # Find the block's positions in that window, or -1 where it is outside. A block is rows and columns
-        # 1 and 2 of its own window, and so -1 and 0 of the next.
-        rows, columns = np.array([[1], [2]]) - 2 * i, np.array([1, 2]) - 2 * j
-        is_inside = (rows >= 0) & (columns >= 0)
-        positions = np.where(is_inside, 3 * rows + columns, -1).astype(np.int8)  # `[2, 2]`.
-        # The axes are [batch, block's row, row in it, block's column, column in it, channel].
-        window = np.s_[:, i : i + out_height, None, j : j + out_width, None]
-        terms.append(jnp.where(argmax[window] == positions.reshape(1, 1, 2, 1, 2, 1), grad[window], 0))
+    # The block's pixels as numbered by each window that it overlaps. -1 is outside, and matches no argmax.
+    positions_by_offset = {
+        (0, 0): [[4, 5], [7, 8]],  # Its own window.
+        (0, 1): [[-1, 3], [-1, 6]],  # The window to the right.
+        (1, 0): [[-1, -1], [1, 2]],  # The window below.
+        (1, 1): [[-1, -1], [-1, 0]],  # The window below and to the right.
+    }
+    terms = []  # Each is [N, out_height, 2, out_width, 2, C], where the 2s are a block's rows and columns.
+    for (down, right), positions in positions_by_offset.items():
+        # Selects each block's window at this offset, as [N, out_height, 1, out_width, 1, C].
+        window = np.s_[:, down : down + out_height, None, right : right + out_width, None]
+        is_maximum = argmax[window] == np.array(positions, np.int8).reshape(1, 1, 2, 1, 2, 1)
+        terms.append(jnp.where(is_maximum, grad[window], 0))
     return (functools.reduce(jnp.add, terms).reshape(batch, 2 * out_height, 2 * out_width, channels),)
 
 

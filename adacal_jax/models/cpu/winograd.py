@@ -37,8 +37,11 @@ def _tile_transforms(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Builds Winograd's transforms for a 3-tap filter along one axis, including zero padding and tiling.
 
-    Returns the transforms of the input `[point, tile, length]`, the filter `[point, 3]` and the output
-    `[length, point, tile]`. Convolving x with w gives `for_output @ ((for_filter @ w) * (for_input @ x))`.
+    It returns three arrays, which convolve a signal x `[length]` with a filter w `[3]` like this:
+
+        tiles = for_input @ x                         # [points, tiles, length] gives [points, tiles].
+        products = tiles * (for_filter @ w)[:, None]  # [points, 3] gives one factor for each point.
+        y = np.tensordot(for_output, products, 2)     # [length, points, tiles] gives [length].
     """
     if length == 1:  # Only the middle tap sees anything but padding.
         return np.ones((1, 1, 1)), np.array([[0.0, 1, 0]]), np.ones((1, 1, 1))
@@ -49,16 +52,16 @@ def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         for_filter = np.array([[0, 1, 0], [0, -1, 1], [1, -1, 0]])
         for_output = np.array([[1, 1, 0], [1, 0, 1]])
         return for_input[:, None], for_filter, for_output[:, :, None]
-    span = min(length, 4)  # The outputs in each tile.
+    span = min(length, 4)  # The outputs in each tile. The five `_POINTS` and infinity allow at most 4.
     num_points, num_tiles = span + 2, math.ceil(length / span)
     for_tile_input, for_filter, for_tile_output = _tile_transforms(span)
-    # Place a copy of the tile's transforms at each tile's offset along the padded axis.
-    for_input = np.zeros((num_points, num_tiles, num_tiles * span + 2))
-    for_output = np.zeros((num_tiles * span, num_points, num_tiles))
+    for_input = np.zeros((num_points, num_tiles, num_tiles * span + 2))  # The last axis is the padded x.
+    for_output = np.zeros((num_tiles * span, num_points, num_tiles))  # The first axis is y, in whole tiles.
+    # With a span of 4, tile 0 reads padded x[0:6] and writes y[0:4]. Tile 1 reads x[4:10] and writes y[4:8].
     for tile, start in enumerate(range(0, length, span)):
-        for_input[:, tile, start : start + num_points] = for_tile_input
-        for_output[start : start + span, :, tile] = for_tile_output
-    # Drop the positions of the zero padding, and the last tile's outputs beyond the end.
+        for_input[:, tile, start : start + num_points] = for_tile_input  # [points, inputs of the tile]
+        for_output[start : start + span, :, tile] = for_tile_output  # [outputs of the tile, points]
+    # Drop the zero padding (one position before x, and all after it), and the outputs beyond the end.
     return for_input[:, :, 1 : length + 1], for_filter, for_output[:length]
 
 
@@ -80,9 +83,16 @@ def _products(tiles: jax.Array, filters: jax.Array) -> jax.Array:
 
 
 def _products_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the gradients of `tiles @ filters` at each point, for `tiles` and for `filters`.
+
+    `tiles` is `[points, tiles, N, in channels]`, `filters` is `[points, in channels, out channels]`, and
+    `grad` is `[points, tiles, N, out channels]`.
+    """
     tiles, filters = saved
-    tiles_grad = lax.dot_general(grad, filters, (((3,), (2,)), ((0,), (0,))))  # ptnd,pcd->ptnc
-    filters_grad = lax.dot_general(tiles, grad, (((1, 2), (1, 2)), ((0,), (0,))))  # ptnc,ptnd->pcd
+    # The dimension numbers are (each operand's axes to sum over, each operand's batch axes).
+    # `grad @ filters.T` sums over the out channels, and `tiles.T @ grad` over the tiles and N.
+    tiles_grad = lax.dot_general(grad, filters, (((3,), (2,)), ((0,), (0,))))
+    filters_grad = lax.dot_general(tiles, grad, (((1, 2), (1, 2)), ((0,), (0,))))
     return tiles_grad, filters_grad
 
 
@@ -95,16 +105,18 @@ def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     # For each axis: input [point, tile, position], filter [point, 3] and output [position, point, tile].
     input_h, filter_h, output_h = _axis_transforms(height)
     input_w, filter_w, output_w = _axis_transforms(width)
-    # The 2-D transforms are outer products of the two axes': a and b are points, and t and s are tiles.
-    for_input = np.einsum("ath,bsw->abtshw", input_h, input_w).reshape(-1, height * width)
-    for_output = np.einsum("hat,wbs->hwabts", output_h, output_w).reshape(height * width, -1)
-    for_filter = np.kron(filter_h, filter_w)
+    # Each 2-D transform is the Kronecker product of the two 1-D ones: every axis pairs a vertical index with
+    # a horizontal one. So there are vertical × horizontal points, and likewise tiles and positions.
+    for_input = np.kron(input_h, input_w).reshape(-1, height * width)  # [points * tiles, H * W]
+    for_filter = np.kron(filter_h, filter_w)  # [points, 9]
+    for_output = np.kron(output_h, output_w).reshape(height * width, -1)  # [H * W, points * tiles]
+    num_points = len(for_filter)
     # Positions go first, and the batch keeps an axis of its own, so that it can be sharded.
     pixels = maps.reshape(batch, -1, channels).swapaxes(0, 1)  # [H * W, N, C]
-    # `tiles` is [points, tiles, N, C], and `products` is [points, tiles, N, output channels].
-    tiles = _transform(for_input, pixels).reshape(len(for_filter), -1, batch, channels)
-    products = _products(tiles, _transform(for_filter, kernel.reshape(9, channels, -1)))
-    outputs = _transform(for_output, products.reshape(len(for_input), batch, -1))
+    tiles = _transform(for_input, pixels).reshape(num_points, -1, batch, channels)  # [points, tiles, N, C]
+    filters = _transform(for_filter, kernel.reshape(9, channels, -1))  # [points, C, out channels]
+    products = _products(tiles, filters)  # [points, tiles, N, out channels]
+    outputs = _transform(for_output, lax.collapse(products, 0, 2))  # Points and tiles become one axis.
     return outputs.swapaxes(0, 1).reshape(batch, height, width, -1)
 
 
@@ -116,20 +128,19 @@ def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple
     """Returns the convolution, and what its gradient needs: the transformed tiles and the kernel."""
     batch, height, width, channels = maps.shape
     tiles_down, tiles_across = math.ceil(height / 4), math.ceil(width / 4)
-    # One pixel of zeros on every side, and more at the bottom and right to fill whole tiles of 4×4 outputs.
-    padded = jnp.pad(
-        maps, [(0, 0), (1, 4 * tiles_down + 1 - height), (1, 4 * tiles_across + 1 - width), (0, 0)]
-    )
-    # The 6×6 tiles start every 4 pixels. Each of these 36 arrays holds one position of all the tiles.
-    patches = [
+    # The zeros that round the map up to whole tiles, on top of the convolution's own border of 1.
+    extra_rows, extra_columns = 4 * tiles_down - height, 4 * tiles_across - width
+    padded = jnp.pad(maps, [(0, 0), (1, 1 + extra_rows), (1, 1 + extra_columns), (0, 0)])
+    # A tile reads 6×6 pixels to give 4×4 outputs, so tiles start every 4 pixels. Row 1 of every tile is thus
+    # rows 1, 5, 9, ... of `padded`. Each of these 36 arrays holds the same pixel of every tile.
+    tile_pixels = [
         padded[:, row::4, column::4][:, :tiles_down, :tiles_across] for row, column in np.ndindex(6, 6)
     ]
-    # `tiles` is [36 points, N, tiles, C], and `outputs` is [16 positions, N, tiles, output channels].
-    tiles = _transform(_FOR_INPUT, jnp.stack(patches).reshape(36, batch, -1, channels))
-    outputs = _transform(
-        _FOR_OUTPUT, _products(tiles, _transform(_FOR_FILTER, kernel.reshape(9, channels, -1)))
-    )
-    # To [batch, tile's row, row in it, tile's column, column in it, channel].
+    # The transform turns each tile's 36 pixels into its values at 36 points, [36, N, tiles, C].
+    tiles = _transform(_FOR_INPUT, jnp.stack(tile_pixels).reshape(36, batch, -1, channels))
+    filters = _transform(_FOR_FILTER, kernel.reshape(9, channels, -1))  # [36, C, out channels]
+    outputs = _transform(_FOR_OUTPUT, _products(tiles, filters))  # [4 * 4, N, tiles, out channels]
+    # Lay the tiles side by side, as [N, tiles_down, 4 rows, tiles_across, 4 columns, out channels].
     outputs = outputs.reshape(4, 4, batch, tiles_down, tiles_across, -1).transpose(2, 3, 0, 4, 1, 5)
     return outputs.reshape(batch, 4 * tiles_down, 4 * tiles_across, -1)[:, :height, :width], (tiles, kernel)
 
@@ -149,13 +160,15 @@ def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tupl
     batch, height, width, channels = grad.shape
     # For the kernel's gradient, pad `grad` to whole tiles, and go back through the output transform, the
     # products and the filter transform.
-    padded = jnp.pad(grad, [(0, 0), (0, -height % 4), (0, -width % 4), (0, 0)])
-    # To [row in the tile, column in the tile, batch, tile's row, tile's column, channel].
-    outputs_grad = padded.reshape(batch, math.ceil(height / 4), 4, -1, 4, channels).transpose(
-        2, 4, 0, 1, 3, 5
+    tiles_down, tiles_across = math.ceil(height / 4), math.ceil(width / 4)
+    padded = jnp.pad(grad, [(0, 0), (0, 4 * tiles_down - height), (0, 4 * tiles_across - width), (0, 0)])
+    # Cut it into 4×4 tiles, and move the two 4s to the front: [4, 4, N, tiles_down, tiles_across, channels].
+    outputs_grad = jnp.moveaxis(
+        padded.reshape(batch, tiles_down, 4, tiles_across, 4, channels), (2, 4), (0, 1)
     )
     products_grad = _transform(_FOR_OUTPUT.T, outputs_grad.reshape(16, batch, -1, channels))
-    filters_grad = lax.dot_general(tiles, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))  # pntc,pntd->pcd
+    # At each point (axis 0), sum over N and the tiles (axes 1 and 2), to get [36, in channels, out channels].
+    filters_grad = lax.dot_general(tiles, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))
     maps_grad = tiled_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3))  # Flipped, with its channels swapped.
     return maps_grad, _transform(_FOR_FILTER.T, filters_grad).reshape(kernel.shape)
 
