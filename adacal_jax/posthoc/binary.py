@@ -170,10 +170,13 @@ def isotonic(parameters: Parameters, odds: Array) -> Array:
     odds = xp.clip(odds, knots[0], knots[-1])
     upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)  # The index of the knot on the right.
     left, right = xp.take(knots, upper - 1), xp.take(knots, upper)
-    # The fraction is (p - p_left) / (p_right - p_left), where each p is the sigmoid of the log-odds. It is
-    # computed as (p / p_right) * expm1(left - odds) / expm1(left - right), with the divisor kept from 0.
-    fraction = xp.exp(softplus(-right) - softplus(-odds)) * xp.expm1(left - odds)
-    fraction = fraction / xp.minimum(xp.expm1(left - right), -1e-30)
+    # The fraction is (p - p_left) / (p_right - p_left), where each p is the sigmoid of the log-odds. Those
+    # differences lose their digits near p = 1, so they are rewritten, and the factor (p_left - 1) cancels:
+    #   p       - p_left = (p_left - 1) * p       * expm1(left - odds)
+    #   p_right - p_left = (p_left - 1) * p_right * expm1(left - right)
+    p_over_p_right = xp.exp(softplus(-right) - softplus(-odds))  # Since log(p) = -softplus(-odds).
+    # The divisor is negative, as left < right. The minimum keeps it away from 0.
+    fraction = p_over_p_right * xp.expm1(left - odds) / xp.minimum(xp.expm1(left - right), -1e-30)
     low, high = xp.take(rates, upper - 1), xp.take(rates, upper)
     rate = low + fraction * (high - low)
     return xp.log(rate) - xp.log1p(-rate)

@@ -127,11 +127,14 @@ class Calibrator:
         header = column_names(frame)
         # A table without rows, to match the columns as a file's are matched.
         table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
-        if segments is None and all(table.find(cut.column) for cut in self.cuts):
-            segments = {cut.column: frame[header[table.find(cut.column)[0]]] for cut in self.cuts}
-        # If no name is recognised, all the columns are taken in their order. If the only match is with
-        # some of the columns that it was fitted on, `value_columns` raises.
-        if known_columns(table, self) or (len(header) > 1 and set(header) & set(self.columns)):
+        # `self.cuts` has an entry for each segment column. `find` gives the positions of a name's matches.
+        positions = {cut.column: table.find(cut.column) for cut in self.cuts}
+        if segments is None and all(positions.values()):
+            segments = {name: frame[header[found[0]]] for name, found in positions.items()}
+        # A frame with only some of the fitted columns is a mistake, for which `value_columns` raises. But a
+        # lone column may be a binary score, and a frame with no known names is taken whole, in its order.
+        has_fitted_column = any(name in self.columns for name in header)
+        if known_columns(table, self) or (has_fitted_column and len(header) > 1):
             names = [header[k] for k in value_columns(table, self)]
             frame = frame[names if len(names) > 1 else names[0]]
             from_logits = holds_logits(names, self) if from_logits is None else from_logits
@@ -161,19 +164,18 @@ class Calibrator:
             raise UserError(
                 f"This calibrator is for {num_classes} classes, but probs has shape {inputs.shape}."
             )
-        if is_score or self.multilabel:  # Each cell is a binary score.
-            values = inputs.reshape(-1, 1)
-        else:
-            values = checked_form(inputs, from_logits).reshape(-1, num_classes)
-        segment_indices = self._segment_numbers(segments, values.shape[0])
-        width = num_classes if self.multilabel else values.shape[1]  # The scores in one input row.
-        if not isinstance(values, jax.core.Tracer):  # Under `jit`, an invalid row gives NaN instead.
-            refuse_invalid(np.asarray(values, np.float64).reshape(-1, width), from_logits, self.multilabel)
+        if not is_score and not self.multilabel:  # Each row is a distribution over the classes.
+            inputs = checked_form(inputs, from_logits)
+        rows = inputs.reshape(-1, 1 if is_score else num_classes)
+        segment_indices = self._segment_numbers(segments, rows.shape[0])
+        if not isinstance(rows, jax.core.Tracer):  # Under `jit`, an invalid row gives NaN instead.
+            refuse_invalid(np.asarray(rows, np.float64), from_logits, self.multilabel)
         # Compute with JAX if the input or any of the calibrator's own arrays is a JAX array.
-        in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self, segment_indices)))
-        values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64)
-        shaped = values.reshape(-1, width, 1) if self.multilabel else values
-        return self.calibrated(shaped, segment_indices, from_logits).reshape(inputs.shape)
+        in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((rows, self, segment_indices)))
+        rows = jnp.asarray(rows, jnp.float32) if in_jax else rows.astype(np.float64)
+        if self.multilabel:  # A last axis of 1 marks each label's value as a binary score of its own.
+            rows = rows[..., None]
+        return self.calibrated(rows, segment_indices, from_logits).reshape(inputs.shape)
 
     def calibrated(self, values: Array, numbers: dict[str, Array], from_logits: bool) -> Array:
         """The formula of `predict`, without its argument checks. `export` traces it.
@@ -188,13 +190,16 @@ class Calibrator:
         """
         xp = values.__array_namespace__()
         is_score = values.shape[-1] == 1
-        sign = -1 if is_score and self.positive == 0 else 1  # The maps take the log-odds of class 1.
+        # The maps work on the log-odds of class 1. Those of class 0 are negated on the way in, and back out.
+        sign = -1 if is_score and self.positive == 0 else 1
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
-        if self.method != "identity" or numbers:  # There is a map or a segment correction to apply.
+        # `numbers` holds each row's segment index by column name, and is empty if no segment is corrected.
+        if self.method != "identity" or numbers:
             logs = self.limits.applied(logs, from_logits)  # Probabilities of 0 and 1 gave infinite logs.
             # A multi-label map takes `[N, L]`, so the last axis is dropped and then restored.
             logs = self.mapped(logs[..., 0], {})[..., None] if self.multilabel else self.mapped(logs, numbers)
-        probs = probabilities(sign * logs if is_score else as_logits(logs))
+        # A score gets a sigmoid. Classes get a softmax, for which two classes' log-odds become two logits.
+        probs = probabilities(sign * logs) if is_score else probabilities(as_logits(logs))
         return xp.where(valid_rows(values, from_logits)[..., None], probs, xp.nan)
 
     def distributions(self, probs: np.ndarray) -> np.ndarray:

@@ -15,12 +15,12 @@ from adacal_jax.posthoc.evidence import FEW_EVENTS, design_effect, rarer_events
 from adacal_jax.posthoc.sample import Sample
 from adacal_jax.posthoc.table import MAPS, auto_fits, maps_for
 
-# These are shrunk by their own evidence, so the choice among them needs no cross-validation.
-_SHRUNK = ("identity", "temperature", "platt")
+# Their fits are shrunk towards the identity by their own evidence, so training NLL can compare them.
+_SIMPLE_METHODS = ("identity", "temperature", "platt")
 _PLATT_MARGIN = 1.0  # The nats by which Platt scaling must beat a temperature.
 _STANDARD_ERRORS = 0.5  # A more flexible candidate must beat a simpler one by this many.
 # It must also gain this much total held-out log-likelihood over the identity, or over any simpler binary map.
-_NATS_OVER_IDENTITY, _NATS_OVER_BINARY = 5.0, 3.5
+_MIN_GAIN_OVER_IDENTITY, _MIN_BINARY_GAIN = 5.0, 3.5
 _MAX_VALUES, _MAX_ROWS = 3_000_000, 300_000
 
 
@@ -56,18 +56,20 @@ def _is_calibrated(scores: np.ndarray, sample: Sample) -> bool:
 def _within_noise(name: str, excess_nll: np.ndarray, sample: Sample) -> bool:
     """Whether the candidate `name` trails the best by too little to be ruled out.
 
-    `excess_nll` is its held-out NLL minus the best candidate's, on each row of `sample`.
+    `excess_nll` is its held-out NLL minus the best candidate's, on each row of `sample`. Besides winning by
+    more than sampling noise, the best must gain a few nats in total to justify changing the model at all
+    (against the identity), or to justify a more flexible map of binary scores.
     """
     weights = sample.weights / sample.total
     mean_excess = excess_nll @ weights
     variance_inflation = design_effect(excess_nll, weights, sample.groups)  # 1 for independent rows.
     standard_error = np.sqrt(variance_inflation) * np.linalg.norm(weights * (excess_nll - mean_excess))
-    # In nats, summed over the equivalent number of independent rows.
-    total_excess = mean_excess * effective_size(weights) / variance_inflation
+    # Summed over the equivalent number of independent rows.
+    total_excess_nats = mean_excess * effective_size(weights) / variance_inflation
     return (
         mean_excess <= _STANDARD_ERRORS * standard_error
-        or (name == "identity" and total_excess < _NATS_OVER_IDENTITY)
-        or (sample.is_binary and total_excess < _NATS_OVER_BINARY)
+        or (name == "identity" and total_excess_nats < _MIN_GAIN_OVER_IDENTITY)
+        or (sample.is_binary and total_excess_nats < _MIN_BINARY_GAIN)
     )
 
 
@@ -93,41 +95,47 @@ class CrossValidation:
         """Scores every candidate on `fold`, after fitting it on the folds other than that and `without`.
 
         Returns:
-          `[candidates, 3 or 1, rows]`: the NLL and, if multi-class, the confidence and correctness.
+          `[candidates, scores, rows]`. The scores are NLL and, if multi-class, confidence and correctness.
         """
         left_out = frozenset({fold, without})
         if left_out not in self._fits:
             train = self._sample.take(np.flatnonzero((self._folds != fold) & (self._folds != without)))
+            # For speed, `condensed` merges near-equal binary scores into weighted rows.
             self._fits[left_out] = auto_fits(self._names, train.condensed())
         test = self._sample.take(np.flatnonzero(self._folds == fold))
-        maps = maps_for(test.is_multilabel)
-        outputs = (np.asarray(maps[name].apply(fit, test.logs)) for name, fit in self._fits[left_out].items())
-        return np.stack([_row_scores(logs, test.labels) for logs in outputs])
+        methods = maps_for(test.is_multilabel)  # The calibration methods, by name.
+        # `test.logs` holds the uncalibrated log-odds or log-probabilities.
+        calibrated = (
+            methods[name].apply(parameters, test.logs) for name, parameters in self._fits[left_out].items()
+        )
+        return np.stack([_row_scores(np.asarray(logits), test.labels) for logits in calibrated])
 
     def _eligible(self, without: int | None) -> Sequence[str]:
         """Returns the candidates that compete in the cross-validation, from the simplest up.
 
-        Of the three in `_SHRUNK` (identity, temperature and Platt), only one competes: that with the lowest
-        training NLL on all the folds except `without`. All the more flexible candidates do.
+        Of the simple methods (identity, temperature and Platt), only one competes: that with the lowest
+        training NLL on all the folds except `without`. All the more flexible candidates compete.
+        For multi-label scores, whose Platt scaling has parameters for every label, every candidate does.
         """
         if self._sample.is_multilabel:
             return self._names
         unmerged = self._sample.take(np.flatnonzero(self._folds != without))
         train = unmerged.condensed()  # For speed, near-equal binary scores are merged.
-        fits = auto_fits([name for name in self._names if name in _SHRUNK], train)
+        fits = auto_fits([name for name in self._names if name in _SIMPLE_METHODS], train)
         counts = train.effective / train.total * train.weights  # They sum to the effective sample size.
         total_nll = {
             name: counts @ losses(np.asarray(MAPS[name].apply(fit, train.logs)), train.labels)
             for name, fit in fits.items()
         }
-        # Rounding makes a fit that was shrunk to nothing tie with the simpler method, which comes first.
-        best_shrunk = min(
+        # Platt scaling pays a penalty for its extra parameter. Rounding makes a fit that equals a simpler
+        # method tie with it, and `min` then picks the simpler, which comes first.
+        best_simple = min(
             total_nll, key=lambda name: round(total_nll[name], 6) + (_PLATT_MARGIN if name == "platt" else 0)
         )
         # A handful of positives can be separated by chance, which a flexible map would take for a pattern.
         if train.is_binary and rarer_events(unmerged) < FEW_EVENTS:
-            return [best_shrunk]
-        return [name for name in self._names if name == best_shrunk or name not in _SHRUNK]
+            return [best_simple]
+        return [name for name in self._names if name == best_simple or name not in _SIMPLE_METHODS]
 
     def choose(self, without: int | None = None) -> tuple[str, dict[str, float]]:
         """Selects the simplest candidate whose NLL is not worse than the best by more than sampling noise.
@@ -146,7 +154,8 @@ class CrossValidation:
         by_fold = in_parallel(
             lambda fold: self._held_out_scores(fold, without), folds, self._sample.logs.size
         )
-        scores = np.concatenate(by_fold, axis=-1)  # `[candidates, 3 or 1, rows]`, with the NLL first.
+        # `[candidates, scores, rows]`. Score 0 is the NLL. Multi-class rows add confidence and correctness.
+        scores = np.concatenate(by_fold, axis=-1)
         # The rows that were scored, in the same order.
         held_out = self._sample.take(np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds]))
         weights = held_out.weights / held_out.total
@@ -158,9 +167,10 @@ class CrossValidation:
         tied = [
             name
             for name in eligible
-            if _within_noise(name, scores_of[name][0] - scores_of[best][0], held_out)
+            if _within_noise(name, excess_nll=scores_of[name][0] - scores_of[best][0], sample=held_out)
         ]
         chosen = tied[0]  # The simplest.
+        # If the identity is among the tied, nothing clearly improves the NLL, so the model is left alone.
         if held_out.is_multiclass and len(tied) > 1 and chosen != "identity":
             chosen = next((name for name in tied if _is_calibrated(scores_of[name], held_out)), chosen)
         return chosen, mean_nll

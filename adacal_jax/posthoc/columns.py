@@ -37,17 +37,20 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
 
     It prefers the columns that it was fitted on, then those named after its classes, then one named `score`.
     """
-    columns = by_class_name(table.header, calibrator.class_names)  # None unless every class has a column.
     if calibrator.columns and all(len(table.find(name)) == 1 for name in calibrator.columns):
-        columns = [table.find(name)[0] for name in calibrator.columns]
+        columns: list[int] | None = [table.find(name)[0] for name in calibrator.columns]
+    else:
+        columns = by_class_name(table.header, calibrator.class_names)  # None unless every class has a column.
     if columns is None:
+        # `score` is only the default name, for a binary calibrator that has no column names of its own.
         takes_score = len(calibrator.class_names) == 2 and not calibrator.columns
         return table.find("score") if takes_score and len(table.find("score")) == 1 else None
     # Logits need not sum to 1, so the values alone would not reveal a missing class.
     # Refuse a table that also has `logit_fox`, when the classes' columns are `logit_cat` and `logit_dog`.
     prefixes = {names.prefix(table.header[column]) for column in columns}  # None for a name without one.
-    same_prefix = [name for name in table.header if names.prefix(name) in prefixes]
-    if len(prefixes) == 1 and None not in prefixes and len(same_prefix) > len(columns) > 1:
+    share_a_prefix = len(columns) > 1 and len(prefixes) == 1 and None not in prefixes
+    with_that_prefix = [name for name in table.header if names.prefix(name) in prefixes]
+    if share_a_prefix and len(with_that_prefix) > len(columns):
         raise table.fail(
             f"They seem to be for more classes than the calibrator's {listed(calibrator.class_names)}. "
             "If they are not, name its columns with --class_columns."

@@ -10,7 +10,7 @@ from adacal_jax.metrics.log_space import log_softmax, losses, probabilities
 from adacal_jax.posthoc.multiclass import minimise
 from adacal_jax.posthoc.sample import Sample, is_masked
 
-_SIGNIFICANCE_LEVEL = 0.05
+_LEVEL_PER_TEST = 0.05 / 2  # The log-scale and the biases are tested separately, and share 5% (Bonferroni).
 _MAX_VALUES = 2_000_000
 _LOG_SCALE, _BIASES = slice(0, 1), slice(1, None)  # The columns of a table of corrections.
 
@@ -39,46 +39,50 @@ def _group_sum_matrix(row_groups: np.ndarray, weights: np.ndarray, num_groups: i
     )
 
 
-def _row_gradients(logs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _row_gradients(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns each row's NLL gradient and Hessian diagonal, at a correction of zero.
 
-    Both are `[N, 1 + K]` for `[N, K]` logs: the log-scale first, and then the biases.
+    The correction is `logits * exp(log_scale) + biases`. Both results are `[N, 1 + K]`: the log-scale first,
+    and then the biases. `logits` is `[N, K]`, or `[N, 1]` log-odds with labels of 0 and 1.
     """
-    probs = np.asarray(probabilities(logs))
-    one_hot = labels[:, None] if logs.shape[1] == 1 else labels[:, None] == np.arange(logs.shape[1])
-    logs = np.where(is_masked(logs), 0, logs)  # A masked class (a logit of -inf) contributes nothing.
-    mean_log = (probs * logs).sum(1)
-    gradient = np.column_stack([((probs - one_hot) * logs).sum(1), probs - one_hot])
-    # The Fisher information: the variance under `probs` of the logs, and of each class's indicator.
-    return gradient, np.column_stack([(probs * logs**2).sum(1) - mean_log**2, probs * (1 - probs)])
+    probs = np.asarray(probabilities(logits))
+    targets = labels[:, None] if logits.shape[1] == 1 else labels[:, None] == np.arange(logits.shape[1])
+    logits = np.where(is_masked(logits), 0, logits)  # A masked class (a logit of -inf) contributes nothing.
+    mean_logit = (probs * logits).sum(1)
+    # The NLL's gradient for a logit is `probs - targets`. A logit changes at the rate `logits` with the
+    # log-scale, and at the rate 1 with its bias.
+    gradient = np.column_stack([((probs - targets) * logits).sum(1), probs - targets])
+    # The Fisher information: the variance under `probs` of the logits, and of each class's indicator.
+    return gradient, np.column_stack([(probs * logits**2).sum(1) - mean_logit**2, probs * (1 - probs)])
 
 
-def _prior_precision(gradient: np.ndarray, curvature: np.ndarray, noise: float, redundancy: int) -> float:
-    """Estimates the precision (1 / variance) of the corrections' Gaussian prior, by the method of moments.
+def _estimate_precision(
+    gradient: np.ndarray, curvature: np.ndarray, dispersion: float, redundancy: int
+) -> float:
+    """Estimates the weight of the L2 penalty on the corrections, by the method of moments.
 
     Args:
       gradient: each segment's summed NLL gradient, `[segments, parameters]`.
       curvature: its Hessian diagonal, in the same shape.
-      noise: a gradient's variance over its curvature: 1 for i.i.d. rows, but not with weights or groups.
+      dispersion: a gradient's variance over its curvature: 1 for i.i.d. rows, but not with weights or groups.
       redundancy: divides the test's statistic and degrees of freedom, to allow for correlated parameters.
 
     Returns:
-      Infinity, meaning no correction, if a chi-squared test cannot tell the gradients from noise.
+      `dispersion / prior_variance`, which for i.i.d. rows is the precision of the Gaussian prior. Infinity,
+      meaning no correction, if a chi-squared test cannot tell the gradients from noise.
     """
-    # Leave out the (segment, parameter) pairs that have too little data to test.
-    informative = curvature > noise
-    chi_squared = (gradient[informative] ** 2 / curvature[informative]).sum() / noise
-    degrees = informative.sum()  # Of freedom, which is also the statistic's mean under noise alone.
-    # The log-scale and the biases are tested separately, so each test gets half the level (Bonferroni).
+    # An estimate's variance is `dispersion / curvature`. Above 1, there is too little data to test it.
+    informative = curvature > dispersion
+    chi_squared = (gradient[informative] ** 2 / curvature[informative]).sum() / dispersion
+    degrees = informative.sum()  # Of freedom.
     p_value = special.chdtrc(degrees / redundancy, chi_squared / redundancy)
-    if degrees == 0 or p_value > _SIGNIFICANCE_LEVEL / 2:
+    if degrees == 0 or p_value > _LEVEL_PER_TEST:
         return np.inf
-    # Real differences add `prior_variance * sum(curvature) / noise` to the statistic's mean. So this is
-    # `noise / prior_variance`: the prior counts for more where the summed NLL is noisier.
+    # In expectation, `chi_squared - degrees = sum(curvature) * prior_variance / dispersion`. Solve that.
     return curvature[informative].sum() / (chi_squared - degrees)
 
 
-def _prior_precisions(sample: Sample, by_segment: sparse.csc_array) -> tuple[np.ndarray, np.ndarray]:
+def _priors_and_curvature(sample: Sample, by_segment: sparse.csc_array) -> tuple[np.ndarray, np.ndarray]:
     """Returns each parameter's prior precision, `[1 + K]`, and the NLL's curvature, `[segments, 1 + K]`.
 
     The parameters are a log-scale, which has one prior, and then K biases, which share another.
@@ -92,11 +96,15 @@ def _prior_precisions(sample: Sample, by_segment: sparse.csc_array) -> tuple[np.
     gradient, curvature = by_segment @ row_gradients, by_segment @ row_curvatures
     precision = np.empty(gradient.shape[1])
     for columns in (_LOG_SCALE, _BIASES):
-        # This ratio is about 1 for independent, unweighted rows.
-        noise = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
-        # The per-class bias gradients are correlated, so halve their degrees of freedom.
+        # For independent, unweighted rows, a gradient's variance equals its curvature. This ratio is the
+        # factor by which weights and groups inflate the variance. The 1e-300 avoids 0 / 0.
+        dispersion = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
+        # A row's bias gradients sum to 0 over the classes, so they are not independent evidence. The
+        # significance test allows for that by counting every two of them as one.
         redundancy = 2 if columns == _BIASES and not sample.is_binary else 1
-        precision[columns] = _prior_precision(gradient[:, columns], curvature[:, columns], noise, redundancy)
+        precision[columns] = _estimate_precision(
+            gradient[:, columns], curvature[:, columns], dispersion, redundancy
+        )
     return precision, curvature
 
 
@@ -114,21 +122,24 @@ def fit_correction(logs: np.ndarray, sample: Sample, numbers: np.ndarray, size: 
     """
     # Subsample a large input. `logs` and `numbers` go into the sample, so that they keep the same rows.
     sample = dataclasses.replace(sample, values=logs, segments={"numbers": numbers}).thinned(_MAX_VALUES)
-    logs, numbers = sample.logs.astype(np.float64), sample.segments["numbers"]
-    logs = logs if sample.is_binary else np.asarray(log_softmax(logs))
-    by_segment = _group_sum_matrix(numbers, sample.weights, size + 1)
-    precision, curvature = _prior_precisions(dataclasses.replace(sample, values=logs), by_segment)
-    is_free = np.isfinite(precision)  # The other parameters get no gradient, so they stay at zero.
+    logs, numbers = sample.values.astype(np.float64), sample.segments["numbers"]
+    logs = logs if sample.is_binary else np.asarray(log_softmax(logs))  # Logits become log-probabilities.
+    by_segment = _group_sum_matrix(numbers, sample.weights, num_groups=size + 1)
+    # `precision` is each parameter's L2 penalty, and `curvature` is the diagonal of the NLL's Hessian.
+    precision, curvature = _priors_and_curvature(dataclasses.replace(sample, values=logs), by_segment)
+    is_free = np.isfinite(precision)  # An infinite penalty pins a parameter at 0. It gets no gradient below.
     if not is_free.any():
         return np.zeros_like(curvature)
     precision = np.where(is_free, precision, 0)
 
     def penalised_nll_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
-        corrected_logs = np.asarray(corrected(table, numbers, logs))
+        corrected_logs = np.asarray(corrected(table, numbers, logs))  # `logs * exp(log_scale) + biases`.
         row_gradients, _ = _row_gradients(corrected_logs, sample.labels)  # `[N, 1 + K]`, log-scale first.
-        # Column 0 assumes that the scale multiplies all of `corrected_logs`. Take out the biases' share.
+        # Column 0 is `sum(bias_gradients * corrected_logs)`, but the scale does not multiply the biases.
+        # It must be `sum(bias_gradients * (corrected_logs - biases))`.
         row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[numbers, _BIASES]).sum(1)
         loss = sample.weights @ losses(corrected_logs, sample.labels) + (precision * table**2).sum() / 2
         return loss, is_free * (by_segment @ row_gradients + precision * table)
 
+    # The penalised curvature preconditions the search. The 1e-6 keeps it positive for an empty segment.
     return minimise(penalised_nll_and_gradient, curvature=curvature + precision + 1e-6)
