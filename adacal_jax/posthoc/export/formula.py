@@ -38,15 +38,23 @@ def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence
     return [f"{'logit' if calibrator.from_logits else 'prob'}_{name}" for name in calibrator.class_names]
 
 
-def _segment_numbers(cut: Cut) -> Any:
-    """Returns the node of each row's segment index, which reads the cut's column as an input of the graph."""
+def _segment_index_node(cut: Cut) -> Any:
+    """Returns the graph node that reads one input column, and gives the index of each row's segment.
+
+    `cut` says how that column is divided into segments: by numeric bin edges, or else by category.
+    """
     name = f"input_{cut.column}" if cut.column in _ONNX_NAMES else cut.column  # ONNX names must be unique.
-    if cut.edges is not None:  # The segments are ranges of numbers.
-        values: Any = Node("numbers", inputs=(), shape=(1,), data=Source(name, [cut.column]))
-        return cut.range_numbers(values)
-    codes = CategoryIndex(cut.names).spellings(cut.spellings)  # The segment index of each likely spelling.
+    if cut.edges is not None:
+        numeric_input: Any = Node(op="numbers", inputs=(), shape=(1,), data=Source(name, [cut.column]))
+        return cut.range_numbers(numeric_input)  # Traces the search for each value's bin index.
+    # An export can only match text, so list the ways to write each category, as in {"1": 0, "1.0": 0, ...}.
+    # `seen` adds those that the fitted data used.
+    index_by_text = CategoryIndex(cut.names).spellings(seen=cut.spellings)
     return Node(
-        "category", inputs=(), shape=(1,), data=Source(name, [cut.column], codes, unseen=len(cut.names))
+        op="category",
+        inputs=(),
+        shape=(1,),
+        data=Source(name, [cut.column], index_by_text, unseen=len(cut.names)),
     )
 
 
@@ -70,13 +78,18 @@ def _decision_outputs(calibrator: "Calibrator", rule: Rule, probs: Any) -> list[
 
 
 def traced_outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:
-    """Traces the probabilities and decisions. An invalid row gets NaN or NULL, and is referred."""
+    """Traces the probabilities and decisions. An invalid row gets NaN or NULL, and is referred.
+
+    A `Node` is a symbolic array, and `xp` is its NumPy-like namespace: both record operations in a graph.
+    """
     is_score = len(columns) == 1
     shape = (1,) if is_score else (1, len(columns))  # One row stands for all of them.
-    scores = Node("numbers", inputs=(), shape=shape, data=Source("scores", columns))
-    # NaN and NULL fail the comparison and become HUGE, the graph's infinity, which is an invalid score.
+    scores = Node(op="numbers", inputs=(), shape=shape, data=Source("scores", columns))  # A numeric input.
+    # Clip to [-HUGE, HUGE], as SQL has no portable infinity. NaN and NULL fail the comparison, so they also
+    # become HUGE, which is an invalid score.
     values = xp.where(scores <= HUGE, xp.maximum(scores, -HUGE), HUGE)
-    segments = {cut.column: _segment_numbers(cut) for cut in calibrator.cuts}
+    # Each of the `cuts` divides one column, such as a region, into segments with their own corrections.
+    segments = {cut.column: _segment_index_node(cut) for cut in calibrator.cuts}
     if is_score or calibrator.multilabel:  # Each cell is a binary score, which needs a last axis of length 1.
         probs: Any = calibrator.calibrated(values[..., None], segments, calibrator.from_logits)[..., 0]
     else:

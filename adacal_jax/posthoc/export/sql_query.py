@@ -27,7 +27,9 @@ class _Variable(NamedTuple):
 
 
 class _Plan:
-    """Makes a variable of each term that is read from the table, used twice or output.
+    """Orders the computation of terms (scalar SQL expressions) into steps (SELECTs that run in a chain).
+
+    A term that is read from the table, used twice or output becomes a variable: a named column of one step.
 
     Attributes:
       results: the names of the variables of each output.
@@ -40,7 +42,8 @@ class _Plan:
         self._variables: dict[Term, _Variable] = {}
         self.last_use: dict[str, int] = {}
         self._count_uses([term for terms in outputs for term in terms])
-        self.results = [[self._variable(term).name for term in terms] for terms in outputs]
+        # `_define_variable` also defines all that a term depends on. This fills `_variables` and `last_use`.
+        self.results = [[self._define_variable(term).name for term in terms] for terms in outputs]
         num_steps = 1 + max(variable.step for variable in self._variables.values())
         self.steps = [[v for v in self._variables.values() if v.step == step] for step in range(num_steps)]
         # The results are read after the last step.
@@ -61,13 +64,13 @@ class _Plan:
         for operand in term.operands:
             is_shared_formula = bool(operand.operands) and self._uses[operand] > 1
             if operand.reads_table or is_shared_formula:  # Only the first step can see the table.
-                dependencies.append(self._variable(operand))
+                dependencies.append(self._define_variable(operand))
                 operands.append(dependencies[-1].name)
             else:
                 operands.append(self._sql(operand, dependencies))
         return term.template.format(*operands) if operands else term.template
 
-    def _variable(self, term: Term) -> _Variable:
+    def _define_variable(self, term: Term) -> _Variable:
         """Returns the term's variable. A new one goes in the first step after all those that it reads."""
         if term not in self._variables:
             dependencies: list[_Variable] = []
@@ -149,17 +152,20 @@ def _postgres_query(outputs: Sequence[Output], plan: _Plan, table: str, table_co
 
 
 def _sqlite_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
-    """SQLite has no lateral join, so the subquery hands its results over as a JSON array."""
-    # One inner array for each output. `MAX_SQL_CLASSES` keeps it within a function's 127 arguments.
-    arrays = ", ".join(f"JSON_ARRAY({', '.join(names)})" for names in plan.results)
+    """Selects `table_columns` and the outputs. SQLite has no lateral join, so JSON carries the results.
+
+    For each row, a subquery returns JSON such as `[[[p0, p1], [decision]]]`. JSON_EACH unwraps the outermost
+    array into one joined row, whose `_cal_results.value` is `[[p0, p1], [decision]]`. There, p1 is `$[0][1]`.
+    """
+    # One innermost array for each output. `MAX_SQL_CLASSES` keeps it within a function's 127 arguments.
+    output_arrays = ", ".join(f"JSON_ARRAY({', '.join(names)})" for names in plan.results)
+    subquery = _subquery(plan, f"JSON_ARRAY(JSON_ARRAY({output_arrays}))")
+    from_clause = f"FROM {table} AS {SOURCE}, JSON_EACH({subquery}) AS _cal_results"
     values = [
-        [f"JSON_EXTRACT_SCALAR(_cal_results.value, '$[{array}][{k}]')" for k in range(len(names))]
-        for array, names in enumerate(plan.results)
+        [f"JSON_EXTRACT_SCALAR(_cal_results.value, '$[{i}][{j}]')" for j in range(len(names))]
+        for i, names in enumerate(plan.results)
     ]
-    added = _added_columns(outputs, values)
-    # JSON_EACH makes a row of each element of the outermost array, which therefore has just one.
-    subquery = _subquery(plan, f"JSON_ARRAY(JSON_ARRAY({arrays}))")
-    return f"SELECT {table_columns}, {added} FROM {table} AS {SOURCE}, JSON_EACH({subquery}) AS _cal_results"
+    return f"SELECT {table_columns}, {_added_columns(outputs, values)} {from_clause}"
 
 
 def _translated(query: str, dialect: str) -> str:
@@ -199,8 +205,9 @@ def _valid_names(names: Sequence[str], dialect: str) -> list[str]:
     return list(names) if are_distinct else [f"{name}_{k}" for k, name in enumerate(names)]
 
 
-_WITHOUT_EXCEPT = {"postgres": _postgres_query, "sqlite": _sqlite_query}
-DIALECTS = ("duckdb", *_WITHOUT_EXCEPT, "spark", "databricks", "bigquery", "snowflake")
+# The function that builds the query, for each dialect that lacks `SELECT * EXCEPT`.
+_BUILDERS_WITHOUT_EXCEPT = {"postgres": _postgres_query, "sqlite": _sqlite_query}
+DIALECTS = ("duckdb", *_BUILDERS_WITHOUT_EXCEPT, "spark", "databricks", "bigquery", "snowflake")
 
 
 def sql_query(
@@ -221,21 +228,22 @@ def sql_query(
     outputs = [output._replace(columns=_valid_names(output.columns, dialect)) for output in outputs]
     added = [name for output in outputs for name in output.columns]
     known_columns = keep or inputs  # The table's other columns are not known here.
-    # `joined_header` lists them, renamed where they clash with `added`, and then `added`, which `zip` drops.
-    returned_as = dict(zip(known_columns, joined_header(known_columns, added, str.casefold), strict=False))
+    # The known columns, then the added ones. ["id", "p"] and ["p"] give ["id", "input_p", "p"].
+    header = joined_header(known_columns, added, fold=str.casefold)
+    returned_as = {name: header[position] for position, name in enumerate(known_columns)}
     renamed = {old: new for old, new in returned_as.items() if old != new}
     table_columns = ", ".join(
         f"{SOURCE}.{identifier(name)} AS {identifier(returned_as[name])}" for name in keep
     )
     plan = _Plan(output_terms(outputs, dialect))
     table = ".".join(map(identifier, table.split(".")))
-    if dialect in _WITHOUT_EXCEPT:  # These lack `SELECT * EXCEPT`, so they cannot rename a column of `*`.
-        if renamed and not keep:
+    if dialect in _BUILDERS_WITHOUT_EXCEPT:
+        if renamed and not keep:  # Without `* EXCEPT` a column of `*` cannot be renamed, so the outputs are.
             outputs = [
                 output._replace(columns=[f"calibrated_{name}" for name in output.columns])
                 for output in outputs
             ]
-        query = _WITHOUT_EXCEPT[dialect](outputs, plan, table, table_columns or f"{SOURCE}.*")
+        query = _BUILDERS_WITHOUT_EXCEPT[dialect](outputs, plan, table, table_columns or f"{SOURCE}.*")
     else:
         query = _chained_query(outputs, plan, table, table_columns, renamed)
     return _translated(query, dialect), [name for output in outputs for name in output.columns]

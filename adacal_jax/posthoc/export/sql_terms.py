@@ -120,13 +120,18 @@ class _Expander:
         return np.array([self._reduce(op, row) for row in values.reshape(-1, values.shape[-1])])
 
     def _taken(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
-        """Returns the terms of `table[index]`: a CASE for each column, whose commonest value is the ELSE."""
+        """Returns the terms of `table[index]`, for a `[rows]` or `[rows, columns]` table of constants.
+
+        Each column becomes a CASE whose ELSE is its commonest value. The column [7, 5, 7] gives
+        `CASE index WHEN 1 THEN 5 ELSE 7 END`.
+        """
         columns = []
-        for column in table.reshape(len(table), -1).T.tolist():
+        for column in table.reshape(len(table), -1).T.tolist():  # The reshape makes a 1-D table one column.
             commonest = statistics.mode(column)
             cases = " ".join(
                 f"WHEN {row} THEN {_literal(entry)}" for row, entry in enumerate(column) if entry != commonest
             )
+            # `{{}}` leaves a `{}` in the template, which is the placeholder for the index's SQL.
             template = f"CASE {{}} {cases} ELSE {_literal(commonest)} END" if cases else _literal(commonest)
             columns.append(self._elementwise(f"CAST({template} AS DOUBLE)", index))
         return np.stack(columns, -1)
