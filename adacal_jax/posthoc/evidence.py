@@ -15,14 +15,16 @@ _CHANCE_GAIN = 4.0
 # The lower bar where the rarer class gets too much probability, and how clear that must be for it to apply.
 _RESAMPLED_CHANCE_GAIN, _RESAMPLED_MIN_SHIFT = 2.2, 0.25
 _LEAST_SLOPE = 0.001  # It keeps the order of the rows, even if the scores say nothing.
+_PSEUDO_ROWS = 0.5  # Of each class. They keep a fitted shift finite if a class is absent.
 _FEW_GROUPS = 3
 FEW_EVENTS = 10
 
 
 def design_effect(gains: np.ndarray, weights: np.ndarray, groups: np.ndarray | None) -> float:
-    """Returns how many rows are worth one independent row, as evidence for the mean of `[N]` gains.
+    """Returns the factor by which dependence within groups inflates the variance of the mean of `gains`.
 
-    This is the factor by which dependence within groups inflates the variance of that mean.
+    So this many rows are worth one independent row. All the arguments are `[N]`: each row's gain in
+    log-likelihood from one model to another, its weight, and its group's index.
     """
     if groups is None:
         return 1.0
@@ -31,19 +33,22 @@ def design_effect(gains: np.ndarray, weights: np.ndarray, groups: np.ndarray | N
     observed = (np.bincount(groups, residuals) ** 2).sum() / max(residuals @ residuals, 1e-300)
     num_groups = effective_size(np.bincount(groups, weights))
     rows_per_group = effective_size(weights) / num_groups
-    # With few groups `observed` is unreliable, so add a margin. Up to `_FEW_GROUPS` it is enough to make
-    # each group count as one row at most, and with more groups it fades.
+    # With few groups `observed` is unreliable, so add a share of the worst case: identical rows in a group
+    # raise the factor by `rows_per_group - 1`. The share is 1 up to 3 groups, and 0.1 for 30.
     return max(observed, 1) + (rows_per_group - 1) * min(1, _FEW_GROUPS / num_groups)
 
 
 def _trust(sample: Sample, before: np.ndarray, after: np.ndarray, chance_gain: float = _CHANCE_GAIN) -> float:
-    """Returns how much of the step from the logs `before` to `after` to take, from 0 to 1.
+    """Returns the fraction, from 0 to 1, to keep of a change in the predictions from `before` to `after`.
 
-    It is 0 until the step gains `chance_gain` nats of log-likelihood in total, and then rises quickly.
+    Both are `[N, 1]` log-odds or `[N, K]` logits. The fraction is 0 until the change gains `chance_gain` nats
+    of log-likelihood in total, as chance might.
     """
     gains = losses(before, sample.labels) - losses(after, sample.labels)
+    # `effective` is the effective sample size under the weights. Dependence within groups lowers it further.
     independent_rows = sample.effective / design_effect(gains, sample.weights, sample.groups)
-    total_gain = independent_rows * (sample.weights @ gains) / sample.total
+    total_gain = independent_rows * (sample.weights @ gains) / sample.weights.sum()  # Rows times mean gain.
+    # The cube makes the fraction rise quickly past the threshold: twice `chance_gain` already keeps 7/8.
     return 1 - (chance_gain / total_gain) ** 3 if total_gain > chance_gain else 0.0
 
 
@@ -62,36 +67,47 @@ def shrunk_temperature(sample: Sample) -> Parameters:
     return {"temperature": np.asarray(1 / (1 + trust * (inverse - 1)))}
 
 
+def _shift_trust(sample: Sample, shift: float) -> float:
+    """Returns the fraction, from 0 to 1, to keep of a `shift` that is added to the log-odds `sample.logs`.
+
+    Class weights and resampling give the rarer class too much probability. So a shift that lowers it needs
+    less evidence, which is a lower `chance_gain`.
+    """
+    positive_rate = sample.weights @ sample.labels / sample.total
+    # A shift of -2 lowers the positive class. If 10% are positive, that is the rarer one: -2 * -0.4 = +0.8.
+    lowers_rarer_class = shift * (positive_rate - 0.5) > _RESAMPLED_MIN_SHIFT
+    return _trust(
+        sample,
+        before=sample.logs,
+        after=sample.logs + shift,
+        chance_gain=_RESAMPLED_CHANCE_GAIN if lowers_rarer_class else _CHANCE_GAIN,
+    )
+
+
+def _shrunk_slope(odds: np.ndarray, sample: Sample, shift: float) -> float:
+    """Fits Platt's slope, and shrinks it towards 1 unless it clearly beats adding `shift` to the log-odds."""
+    # `smooth` fits Platt's soft targets, which keep the slope finite even if the classes are separable.
+    slope = max(binary.logistic_regression(odds, sample, smooth=True).slopes[0], _LEAST_SLOPE)
+    intercept = binary.fit_shift(slope * odds, sample, prior=_PSEUDO_ROWS)
+    # `_trust` is the fraction of the change to keep, from 0 to 1.
+    return 1 + (slope - 1) * _trust(sample, before=odds + shift, after=slope * odds + intercept)
+
+
 def shrunk_platt(sample: Sample) -> Parameters:
     """Fits Platt scaling with a positive slope, and shrinks it towards the identity.
 
-    A few positives can show that the base rate is wrong, but not the slope, so each is weighed apart. Too
-    much probability for the rarer class needs less evidence, since class weights and resampling cause it.
-    `_trust` is the fraction of a change to keep, from 0 to 1: none unless it gains over `chance_gain` nats.
+    A few positives can show that the base rate is wrong, but not the slope, so the slope needs evidence of
+    its own. A "trust" is the fraction of a change to keep, from 0 to 1, by its gain in log-likelihood.
     """
-    odds = sample.logs
-    # The evidence for a shift alone.
-    shift = binary.fit_shift(odds, sample, prior=0.5)
-    positive_rate = sample.weights @ sample.labels / sample.total
-    # The product is positive if the shift takes probability from the rarer class.
-    looks_resampled = shift * (positive_rate - 0.5) > _RESAMPLED_MIN_SHIFT
-    shift_trust = _trust(
-        sample,
-        before=odds,
-        after=odds + shift,
-        chance_gain=_RESAMPLED_CHANCE_GAIN if looks_resampled else _CHANCE_GAIN,
-    )
+    odds = sample.logs  # `[N, 1]` log-odds.
+    shift = binary.fit_shift(odds, sample, prior=_PSEUDO_ROWS)  # The best intercept for a slope of 1.
+    slope = _shrunk_slope(odds, sample, shift)
+    intercept = binary.fit_shift(slope * odds, sample, prior=_PSEUDO_ROWS)
 
-    # Shrink the slope by what it adds to that shift, and refit the intercept.
-    full_slope = max(binary.logistic_regression(odds, sample, smooth=True).slopes[0], _LEAST_SLOPE)
-    full_intercept = binary.fit_shift(full_slope * odds, sample, prior=0.5)
-    slope_trust = _trust(sample, before=odds + shift, after=full_slope * odds + full_intercept)
-    slope = 1 + (full_slope - 1) * slope_trust
-    intercept = binary.fit_shift(slope * odds, sample, prior=0.5)
-
-    # Shrink the whole map, by the stronger evidence: for the shift, or for both parameters at a higher bar.
+    # Shrink the whole map by the stronger evidence: for the shift alone, or for both parameters. Two
+    # parameters gain more by chance than one, so their threshold is a nat higher.
     joint_trust = _trust(sample, before=odds, after=slope * odds + intercept, chance_gain=_CHANCE_GAIN + 1)
-    trust = max(shift_trust, joint_trust)
+    trust = max(_shift_trust(sample, shift), joint_trust)
     return {"slope": np.asarray(1 + trust * (slope - 1)), "intercept": np.asarray(trust * intercept)}
 
 

@@ -71,7 +71,7 @@ class Fitter:
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
         multilabel = isinstance(task, MultiLabel)
         logs, self.limits = finite_logs(rows.values, from_logits, multilabel=multilabel)
-        segments = {} if multilabel else rows.segments
+        segments = {} if multilabel else rows.segments  # Multi-label has no per-segment corrections.
         # How each segment column is divided: into its categories, or into ranges of numbers.
         self.cuts = tuple(Cut.of(name, column) for name, column in segments.items())
         groups = None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
@@ -85,8 +85,8 @@ class Fitter:
         if not self.sample.total:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
         self.folds = fold_numbers(len(rows), groups)
-        self._rows = rows
-        self._condensed: dict[int | None, Sample] = {}  # The cache of `condensed`, by held-out fold.
+        self._raw_rows = rows  # The predictions as given, whereas `sample` holds them in log space.
+        self._condensed_cache: dict[int | None, Sample] = {}  # `condensed()`'s results, by held-out fold.
         # What all the fits share. `fit` fills in the method and its parameters.
         self._template = Calibrator(
             method="identity",
@@ -98,14 +98,15 @@ class Fitter:
             multilabel=multilabel,
             input_width=rows.values.shape[1],
         )
-        self._names = candidates(method, self.sample.is_binary, multilabel)
+        self._methods = candidates(method, self.sample.is_binary, multilabel)  # The names to choose from.
         self._validation: CrossValidation | None = None
         self.warning = _why_untrusted(method, self.sample, task.class_names)
         if method == "auto" and self.warning:  # Leave the model as it is.
-            self._names, self.cuts = ["identity"], ()
+            self._methods, self.cuts = ["identity"], ()
         elif method == "auto":
-            names = _safe_candidates(self._names, self.sample, None if from_logits else rows.values)
-            self._validation = CrossValidation(self.sample, self.folds, names)
+            # Drop the methods that would fail here, such as "identity" if a true class has probability 0.
+            methods = _safe_candidates(self._methods, self.sample, probs=None if from_logits else rows.values)
+            self._validation = CrossValidation(self.sample, self.folds, methods)
 
     def rows(self, without: int | None = None) -> Sample:
         """Returns all rows, except those in the fold `without` if one is given."""
@@ -115,40 +116,44 @@ class Fitter:
         """Returns `rows(without)`, with near-equal binary scores merged. Binary results are cached."""
         if not self.sample.is_binary:
             return self.rows(without)
-        if without not in self._condensed:
-            self._condensed[without] = self.rows(without).condensed()
-        return self._condensed[without]
+        if without not in self._condensed_cache:
+            self._condensed_cache[without] = self.rows(without).condensed()
+        return self._condensed_cache[without]
 
     def fit(self, without: int | None = None) -> Calibrator:
         """Selects and fits a calibrator. Neither step uses the labels of the held-out fold `without`."""
-        sample = self.condensed(without)
+        merged = self.condensed(without)  # For speed, rows with near-equal binary scores are merged.
         if self._validation is not None:
             method, nlls = self._validation.choose(without)
-            parameters = auto_fits([method], sample)[method]  # Shrunk, if the method can be.
+            # `auto` fits cautiously: some methods are pulled towards the identity if the evidence is weak.
+            parameters = auto_fits([method], merged)[method]
         else:  # There is only one candidate.
-            method, nlls = self._names[0], {}
-            parameters = maps_for(sample.is_multilabel)[method].fit(sample)
+            method, nlls = self._methods[0], {}
+            parameters = maps_for(merged.is_multilabel)[method].fit(merged)
         calibrator = dataclasses.replace(
             self._template, method=method, parameters=parameters, candidates=tuple(nlls.items())
         )
-        for cut in self.cuts:  # Each column's correction is fitted on top of the earlier ones.
-            sample = self.rows(without)
-            logs = np.asarray(calibrator.mapped(sample.logs, dict(sample.segments)))
-            table = fit_correction(logs, sample, sample.segments[cut.column], len(cut.names))
+        # A cut divides one column into segments. Its correction is fitted on top of the earlier cuts'.
+        for cut in self.cuts:
+            unmerged = self.rows(without)  # Merging loses the rows' segments.
+            logs = np.asarray(calibrator.mapped(unmerged.logs, dict(unmerged.segments)))
+            table = fit_correction(logs, unmerged, unmerged.segments[cut.column], len(cut.names))
             if table.any():  # It is all zeros unless the segments differ significantly.
                 calibrator = dataclasses.replace(
                     calibrator, cuts=(*calibrator.cuts, cut), corrections=(*calibrator.corrections, table)
                 )
-        # Only the fit on all the rows keeps a summary of them, for monitoring.
-        return calibrator if without is not None else with_reference(calibrator, self._rows)
+        # Only the fit on all the rows keeps a summary of its predictions, for monitoring.
+        return calibrator if without is not None else with_reference(calibrator, self._raw_rows)
 
 
 def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
     """Returns the calibrator with a summary of its probabilities on these validated rows."""
-    sampled = sampled_rows(len(rows), most_rows(rows.values.shape[1]))
+    # Subsample if there are very many rows. The more columns there are, the lower the cap on the rows.
+    sampled = sampled_rows(len(rows), most=most_rows(width=rows.values.shape[1]))
     if isinstance(sampled, np.ndarray):  # Otherwise it is a slice of all the rows.
         rows = rows.take(sampled)
     values = rows.values[..., None] if calibrator.multilabel else rows.values  # Multi-label: `[N, L, 1]`.
+    # Each cut divides one column into segments, and `numbers` gives the index of each row's segment.
     segment_indices = {cut.column: cut.numbers(rows.segments[cut.column]) for cut in calibrator.cuts}
     calibrated_blocks = [
         calibrator.calibrated(

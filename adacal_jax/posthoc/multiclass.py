@@ -50,26 +50,27 @@ def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, boo
 def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
     """Returns the temperature that minimises the NLL, and whether it is inside `TEMPERATURE_BOUNDS`.
 
-    The NLL is convex in 1 / T, so this searches for that by Newton steps. A step that leaves the bracket
-    gives way to bisection in log space.
+    The NLL is convex in `inverse`, which is 1 / T, so this searches for that by Newton steps. A step that
+    leaves the bracket gives way to bisection in log space. `smoothing` is a label smoothing factor.
     """
-    lowest, highest = 1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0]
-    low, high = lowest, highest  # The bracket that holds the optimum.
-    # A large sample starts from the optimum of a subsample. A small one is its own subsample.
-    subsample = sample.thinned(_WARM_START_VALUES)
-    inverse = 1.0 if subsample is sample else 1 / best_temperature(subsample, smoothing)[0]
+    min_inverse, max_inverse = 1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0]
+    left, right = min_inverse, max_inverse  # The bracket that holds the optimum.
+    inverse = 1.0
+    subsample = sample.thinned(most_values=_WARM_START_VALUES)
+    if len(subsample) < len(sample):  # Warm-start a large sample from its subsample. This recurses only once.
+        inverse = 1 / _newton_temperature(subsample, smoothing)[0]
     for _ in range(60):
         slope, curvature = _derivatives(sample, inverse, smoothing)
         if slope == 0 and curvature <= 0:  # Every row is either certain and correct, or uniform.
             return 1 / inverse, False
-        low, high = (low, inverse) if slope > 0 else (inverse, high)
+        left, right = (left, inverse) if slope > 0 else (inverse, right)
         step = slope / max(curvature, 1e-300)
         proposed = float(inverse - step)
-        if abs(step) < 3e-4 * inverse and lowest < proposed < highest:
+        if abs(step) < 3e-4 * inverse and min_inverse < proposed < max_inverse:  # Converged, to 0.03%.
             return 1 / proposed, True
-        if high < low * 1.00001:  # The bracket has closed on a bound.
+        if right < left * 1.00001:  # The bracket has closed on a bound, to within 0.001%.
             break
-        inverse = proposed if low < proposed < high else math.sqrt(low * high)
+        inverse = proposed if left < proposed < right else math.sqrt(left * right)
     return 1 / inverse, False
 
 
@@ -116,14 +117,18 @@ def minimise(
 def loss_and_gradient(
     logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """Returns the weighted sum of the NLL and its gradient with respect to `logits`, which it overwrites."""
+    """Returns the weighted sum of the NLL, and its gradient `weight * (softmax - one_hot)` in the logits.
+
+    To save memory it overwrites the `[N, K]` logits: `exps` and `gradient` reuse their array.
+    """
     at_label = np.arange(len(labels)), labels
     logits -= logits.max(1, keepdims=True)
     true_logit = logits[at_label]
-    exp_sum = np.exp(logits, out=logits).sum(1)
-    logits *= (weights / exp_sum).astype(logits.dtype)[:, None]
-    logits[at_label] -= weights  # The array now holds `weight * (softmax - one_hot)`.
-    return weights @ (np.log(exp_sum) - true_logit), logits
+    exps = np.exp(logits, out=logits)
+    exp_sum = exps.sum(1)
+    gradient = np.multiply(exps, (weights / exp_sum).astype(exps.dtype)[:, None], out=exps)
+    gradient[at_label] -= weights  # From `weight * softmax`, subtract `weight * one_hot`.
+    return weights @ (np.log(exp_sum) - true_logit), gradient
 
 
 def _weighted_variance(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -192,7 +197,7 @@ def vector(parameters: Parameters, logs: Array) -> Array:
     return in_form_of(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
 
 
-def _mixed(parameters: Parameters, logs: Array) -> Array:
+def _smoothed_log_probs(parameters: Parameters, logs: Array) -> Array:
     """Applies the temperature, mixes in a little of the uniform distribution, and returns the log."""
     tempered = probabilities(as_logits(temperature(parameters, logs)))
     mix = parameters["mix"].astype(logs.dtype)
@@ -207,12 +212,14 @@ def fit_matrix(sample: Sample) -> Parameters:
     """
     sample = sample.thinned(_MAX_VALUES)
     base = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
-    logs = np.asarray(_mixed(base, sample.logs))
+    logs = np.asarray(_smoothed_log_probs(base, sample.logs))
     classes = logs.shape[1]
-    variance = _weighted_variance(logs, sample.weights)
+    variance = _weighted_variance(logs, sample.weights)  # `[N, K]`: weight * p * (1 - p).
     is_full = classes <= _MAX_FULL_MATRIX_CLASSES
     # Each group of parameters (diagonal, off-diagonal, bias) has an L2 penalty equal to the group's size.
-    # `curvature` is the NLL's Hessian diagonal. Both arrays hold the matrix's rows, and then the bias.
+    # `curvature` is the NLL's second derivative in each parameter. Summed over the rows, it is
+    # `logs[j] ** 2 * variance[k]` for `matrix[j, k]`, and `variance[k]` for `bias[k]`.
+    # Both arrays hold the matrix's rows and then the bias: `[K + 1, K]`, or `[2, K]` for a diagonal matrix.
     if is_full:
         curvature = np.vstack([(logs**2).T @ variance, variance.sum(0)])
         penalty = np.vstack(
@@ -232,19 +239,23 @@ def fit_matrix(sample: Sample) -> Parameters:
             loss, gradient = _diagonal_loss(logs, sample, 1 + offsets[0], offsets[1])
         return loss + (penalty * offsets**2).sum(), gradient + 2 * penalty * offsets
 
-    offsets = minimise(objective, curvature + 2 * penalty)
+    # The search starts from zero. The curvature only preconditions it.
+    offsets = minimise(objective, curvature=curvature + 2 * penalty)
     return base | {"matrix": offsets[:-1], "bias": offsets[-1]}
 
 
 def matrix(parameters: Parameters, logs: Array) -> Array:
-    """Applies matrix scaling, `x + x @ matrix + bias`, to tempered and smoothed log-probabilities x."""
-    xp, mixed = logs.__array_namespace__(), _mixed(parameters, logs)
-    offsets = parameters["matrix"].astype(logs.dtype)
-    bias = parameters["bias"].astype(logs.dtype)
-    if len(offsets) == 1:  # A diagonal matrix, stored as `[1, K]`.
-        added = mixed * offsets
+    """Applies matrix scaling, `x + x @ weights + bias`, to tempered and smoothed log-probabilities x.
+
+    `logs` is `[N, K]` log-probabilities or, for two classes, `[N, 1]` log-odds. The result has its shape.
+    """
+    xp = logs.__array_namespace__()
+    x = _smoothed_log_probs(parameters, logs)  # `[N, K]`, so `[N, 2]` for log-odds.
+    weights = parameters["matrix"].astype(logs.dtype)
+    if len(weights) == 1:  # A diagonal matrix, stored as `[1, K]`.
+        product = x * weights
     else:  # By default, a GPU or TPU would multiply in reduced precision.
-        added = mixed @ offsets if xp is np else xp.matmul(mixed, offsets, precision="highest")
-    logits = mixed + added + bias[None]
+        product = x @ weights if xp is np else xp.matmul(x, weights, precision="highest")
+    logits = x + product + parameters["bias"].astype(logs.dtype)[None]
     # Two classes go back to log-odds. With more, a masked class (a logit of -inf) stays masked.
     return in_form_of(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)

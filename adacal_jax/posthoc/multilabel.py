@@ -24,22 +24,25 @@ def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
     _, num_labels, num_features = features.shape
     # Every label starts from one regression on all the (row, label) cells.
     cells = Sample(
-        values=sample.logs.reshape(-1, 1),
+        values=sample.logs.reshape(-1, 1),  # The raw log-odds, read only to test if the classes separate.
         labels=sample.labels.ravel(),
         weights=sample.weights.repeat(num_labels),
     )
     pooled = logistic_regression(features.reshape(-1, num_features), cells)
     # With a column of ones for the intercept, `design` is `[L, N, D + 1]` and `coefficients` `[L, D + 1]`.
+    # The copy makes each label's matrix contiguous in memory, for the products below.
     design = np.concatenate([features, np.ones((*sample.labels.shape, 1))], 2).transpose(1, 0, 2).copy()
     # The second derivative of the penalty on each coefficient's squared distance from the labels' mean.
     penalty = 2 * np.array([_SLOPE_PENALTY] * num_features + [_INTERCEPT_PENALTY])
     coefficients = np.tile(np.append(pooled.slopes, pooled.intercept), (num_labels, 1))
     for _ in range(100):
-        # Batched over the labels: `probs` is `[L, N]`, `gradient` `[L, D + 1]`, `hessian` `[L, D + 1, D + 1]`
-        # and `steps` `[L, D + 1, 1]`.
-        probs = special.expit((design @ coefficients[..., None])[..., 0])
-        gradient = ((sample.weights * (probs - sample.labels.T))[:, None] @ design)[:, 0]
-        hessian = (design * (sample.weights * probs * (1 - probs))[..., None]).transpose(0, 2, 1) @ design
+        probs = special.expit((design @ coefficients[..., None])[..., 0])  # `[L, N]`, as are the next two.
+        residuals = sample.weights * (probs - sample.labels.T)
+        variances = sample.weights * probs * (1 - probs)
+        # For a label's design X, gradient = `residuals @ X` and Hessian = `X.T @ diag(variances) @ X`.
+        gradient = (residuals[:, None] @ design)[:, 0]  # `[L, D + 1]`
+        hessian = (design * variances[..., None]).transpose(0, 2, 1) @ design  # `[L, D + 1, D + 1]`
+        # The Newton steps on the penalised loss, as columns: `[L, D + 1, 1]`.
         steps = np.linalg.solve(
             hessian + np.diag(penalty),
             (gradient + penalty * (coefficients - coefficients.mean(0)))[..., None],

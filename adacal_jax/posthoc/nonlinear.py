@@ -17,12 +17,12 @@ from adacal_jax.posthoc.sample import Sample, is_masked
 KNOTS = (0.0, 1.0, 2.0, 4.0, 6.0, 9.0, 14.0)
 _WIDTHS = (*np.diff(KNOTS).tolist(), math.inf)
 _PENALTIES = np.array([0.01, 5, 5, 5, 5, 5, 5, 2, 2])  # Of each weight's square, beside the summed NLL.
-# With many classes, the fit merges the classes whose gaps share a cell. The first cell is the top class's.
-_CELL_EDGES = np.array([0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 9, 10, 12, 14, 18])
-_CELL_OF_HALF_UNIT = np.searchsorted(_CELL_EDGES, np.arange(38) / 2)  # For the gaps 0, 0.5, ..., 18.5.
-_NUM_CELLS = len(_CELL_EDGES) + 1
+# With many classes, the fit merges the classes whose gaps share a bin. The first bin is the top class's.
+_BIN_EDGES = np.array([0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 9, 10, 12, 14, 18])
+_BIN_OF_HALF_UNIT = np.searchsorted(_BIN_EDGES, np.arange(38) / 2)  # For the gaps 0, 0.5, ..., 18.5.
+_NUM_BINS = len(_BIN_EDGES) + 1
 _MAX_FITTED_VALUES = 250_000
-_MIN_ERRORS = 5  # With fewer wrong rows, the fit would only drive the probabilities towards 0 and 1.
+_MIN_ERRORS = 5
 
 
 def _gaps_and_entropy(logits: EitherArray) -> tuple[EitherArray, EitherArray]:
@@ -40,79 +40,90 @@ def bend(weights: EitherArray, logits: EitherArray) -> EitherArray:
     """
     xp = logits.__array_namespace__()
     weights = xp.asarray(weights, dtype=logits.dtype)
-    gaps, entropy = _gaps_and_entropy(logits)
+    gaps, entropy_features = _gaps_and_entropy(logits)  # `[N, K]` d, and `[N, 2]` log(h + 0.001) and h.
     slopes = xp.exp(xp.cumsum(weights[:7]))
+    # g(d) sums each slope times the part of d in its interval. With knots at 0, 1, 2, 4, ..., a gap of 2.5
+    # gives `slopes[0] * 1 + slopes[1] * 1 + slopes[2] * 0.5`.
     bent_gaps = sum(slopes[k] * xp.clip(gaps - KNOTS[k], 0, _WIDTHS[k]) for k in range(len(KNOTS)))
-    scale = xp.exp((entropy * weights[None, 7:]).sum(-1, keepdims=True))
+    # exp(w7 log(h + 0.001) + w8 h), `[N, 1]`.
+    scale = xp.exp((entropy_features * weights[None, 7:]).sum(-1, keepdims=True))
     return xp.where(is_masked(logits), logits, -bent_gaps * scale)
 
 
 def _merged_gaps(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bins each row of `[N, K]` gaps. Returns each cell's mean gap and log count, `[N, C]`."""
-    # Every cell edge is a multiple of 0.5, so a gap's cell can be looked up by its number of half units.
-    cells = _CELL_OF_HALF_UNIT[np.minimum(np.ceil(2 * gaps), len(_CELL_OF_HALF_UNIT) - 1).astype(np.intp)]
-    # Give each row its own range of cell numbers, so that one `bincount` serves all the rows.
-    cells = (cells + _NUM_CELLS * np.arange(len(gaps))[:, None]).ravel()
-    counts = np.bincount(cells, minlength=len(gaps) * _NUM_CELLS).reshape(-1, _NUM_CELLS)
-    sums = np.bincount(cells, gaps.ravel(), minlength=counts.size).reshape(counts.shape)
-    return sums / np.maximum(counts, 1), np.log(np.maximum(counts, 1e-300))
+    """Makes a histogram of each row of `[N, K]` gaps. Returns each bin's mean gap and log count, `[N, C]`."""
+    # This is `searchsorted(_BIN_EDGES, gaps)` by table lookup, as every edge is a multiple of 0.5. A gap of
+    # 1.2 rounds up to 3 half units, whose bin is (1, 1.5]. The table's last entry serves all larger gaps.
+    bins = _BIN_OF_HALF_UNIT[np.minimum(np.ceil(2 * gaps), len(_BIN_OF_HALF_UNIT) - 1).astype(np.intp)]
+    # Each gap's position in the flattened `[N, C]` result, so that one `bincount` serves all the rows.
+    positions = (bins + _NUM_BINS * np.arange(len(gaps))[:, None]).ravel()
+    counts = np.bincount(positions, minlength=len(gaps) * _NUM_BINS).reshape(-1, _NUM_BINS)
+    sums = np.bincount(positions, gaps.ravel(), minlength=counts.size).reshape(counts.shape)
+    return sums / np.maximum(counts, 1), np.log(np.maximum(counts, 1e-300))  # Empty bins avoid log(0).
 
 
 class _Likelihood:
-    """The penalised NLL of the stage on some rows, as a function of its `[9]` weights.
+    """The penalised NLL of the stage on some rows, as a function of its `[9]` weights w0 to w8.
+
+    A row has C columns: one for each class or, with many classes, one for each bin of similar gaps.
 
     Attributes:
       pieces: `[N, C, 7]`, how much of each gap lies between each pair of knots. So `pieces @ slopes` is g(d).
         A gap of 3 gives [1, 1, 1, 0, 0, 0, 0].
-      log_counts: `[N, C]`, the log of how many classes each of those C columns stands for.
+      log_counts: the log of how many classes each column stands for: `[N, C]`, or just 0 without bins.
       label_pieces: `[N, 7]`, the pieces of the true class.
-      entropy: `[N, 2]`, from `_gaps_and_entropy`.
+      entropy_features: `[N, 2]`, log(h + 0.001) and h.
     """
 
     def __init__(self, logits: np.ndarray, sample: Sample):
-        gaps, entropy = _gaps_and_entropy(logits)
-        gaps = np.minimum(gaps, 1e4)
+        gaps, entropy_features = _gaps_and_entropy(logits)
+        gaps = np.minimum(gaps, 1e4)  # Bounds a masked class's gap of about 1e9. exp(-1e4) is still 0.
         label_gaps = gaps[np.arange(len(gaps)), sample.labels]
-        self.log_counts: np.ndarray | float = 0.0
-        if gaps.shape[1] > _NUM_CELLS:  # With many classes, those with similar gaps share a column.
+        self.log_counts: np.ndarray | float = 0.0  # log(1): each column is one class.
+        if gaps.shape[1] > _NUM_BINS:  # With many classes, those with similar gaps share a column.
             gaps, self.log_counts = _merged_gaps(gaps)
         self.pieces = np.clip(gaps[..., None].astype(np.float64) - KNOTS, 0, _WIDTHS)
         self.label_pieces = np.clip(label_gaps[:, None].astype(np.float64) - KNOTS, 0, _WIDTHS)
-        self.entropy = entropy.astype(np.float64)
+        self.entropy_features = entropy_features.astype(np.float64)
         self.row_weights = sample.weights
 
-    def loss_and_probabilities(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities.
-
-        `pieces` holds the gaps split at the knots, so `pieces @ slopes` is g(d). Each of its C columns
-        stands for `exp(log_counts)` classes. `label_pieces` is the same for the true class.
-        """
-        slopes, scale = np.exp(weights[:7].cumsum()), np.exp(self.entropy @ weights[7:])
+    def loss_and_probabilities(self, w: np.ndarray) -> tuple[float, np.ndarray]:
+        """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities."""
+        slopes = np.exp(w[:7].cumsum())  # The 7 slopes of g: exp(w0), exp(w0 + w1), ...
+        scale = np.exp(self.entropy_features @ w[7:])  # `[N]`: exp(w7 log(h + 0.001) + w8 h).
+        # A logit is `-scale * g(d)`. Adding `log_counts` counts a column once for each of its classes.
         exp_logits = np.exp(self.log_counts - scale[:, None] * (self.pieces @ slopes))
         total = exp_logits.sum(1)  # At least 1, from the top class.
-        nll = np.log(total) + scale * (self.label_pieces @ slopes)
-        return float(self.row_weights @ nll + _PENALTIES @ weights**2), exp_logits / total[:, None]
+        nll = np.log(total) + scale * (self.label_pieces @ slopes)  # log(total) minus the true class's logit.
+        return float(self.row_weights @ nll + _PENALTIES @ w**2), exp_logits / total[:, None]
 
-    def scoring_step(self, weights: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, float]:
-        """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it promises.
+    def _jacobian(self, w: np.ndarray) -> np.ndarray:
+        """Returns `[N, 7, 9]`: the derivative of each row's 7 `scale * slopes` in each of the 9 weights.
 
-        This is Newton's method with the Fisher information as the Hessian. `probs` are those at `weights`.
-        `pieces` is `[N, C, 7]`: each class's gap, split at the knots. `label_pieces` is the true class's.
+        `scale * slopes[j]` is `exp(w0 + ... + wj + entropy_features @ [w7, w8])`. So its derivative is itself
+        times that of the exponent, which is 1 for w0 to wj, 0 for the rest up to w6, and then the features.
         """
-        slopes, scale = np.exp(weights[:7].cumsum()), np.exp(self.entropy @ weights[7:])
-        # A negated logit is `scale * pieces @ slopes`. The `[N, 7, 9]` Jacobian maps its pieces to its
-        # gradient. The block for the 7 slope weights is triangular, as a log-slope is their cumulative sum.
+        slopes, scale = np.exp(w[:7].cumsum()), np.exp(self.entropy_features @ w[7:])  # `[7]` and `[N]`.
         by_slope = np.broadcast_to(np.tril(np.ones((7, 7))), (len(scale), 7, 7))
-        by_entropy = np.broadcast_to(self.entropy[:, None], (len(scale), 7, 2))
-        jacobian = np.concatenate([by_slope, by_entropy], 2) * (scale[:, None] * slopes)[..., None]
-        # The `[N, 7]` mean and `[N, 7, 7]` covariance of each row's pieces, under its probabilities.
-        weighted_pieces = (self.pieces * probs[..., None]).transpose(0, 2, 1)
-        mean = weighted_pieces.sum(2)
-        covariance = weighted_pieces @ self.pieces - mean[:, :, None] * mean[:, None]
-        # As `[9, N * 7]`, so that one product sums over the rows and the pieces.
-        weighted_jacobian = (jacobian * self.row_weights[:, None, None]).reshape(-1, 9).T
-        gradient = weighted_jacobian @ (self.label_pieces - mean).ravel() + 2 * _PENALTIES * weights
-        fisher = weighted_jacobian @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
+        by_entropy = np.broadcast_to(self.entropy_features[:, None], (len(scale), 7, 2))
+        return np.concatenate([by_slope, by_entropy], 2) * (scale[:, None] * slopes)[..., None]
+
+    def scoring_step(self, w: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, float]:
+        """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it predicts.
+
+        This is Newton's method with the Fisher information as the Hessian. `probs` are those at `w`.
+        A row with the Jacobian J adds `J.T @ (label_pieces - mean)` to the gradient, and
+        `J.T @ covariance @ J` to the Fisher information, each times its row weight.
+        """
+        jacobian = self._jacobian(w)  # `[N, 7, 9]`: of the pieces' coefficients `scale * slopes`, in `w`.
+        # The mean and covariance of each row's pieces over its C columns, under its probabilities.
+        pieces_times_probs = (self.pieces * probs[..., None]).transpose(0, 2, 1)  # `[N, 7, C]`
+        mean = pieces_times_probs.sum(2)  # `[N, 7]`
+        covariance = pieces_times_probs @ self.pieces - mean[:, :, None] * mean[:, None]  # `[N, 7, 7]`
+        # All the rows' weighted J.T side by side, `[9, N * 7]`, so that one product also sums over the rows.
+        stacked_transposes = (jacobian * self.row_weights[:, None, None]).reshape(-1, 9).T
+        gradient = stacked_transposes @ (self.label_pieces - mean).ravel() + 2 * _PENALTIES * w
+        fisher = stacked_transposes @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
         step = np.linalg.solve(fisher, gradient)
         return step, float(step @ gradient)
 
@@ -120,30 +131,34 @@ class _Likelihood:
 def stage_sample(sample: Sample) -> Sample:
     """Returns the rows to fit the stage on. Its nine weights need no more than some thousands."""
     classes = sample.logs.shape[1]
-    # The fit merges a row's classes into at most `_NUM_CELLS` values. Counting at least 10 caps the rows when
-    # there are few classes.
-    values_per_row = min(max(classes, 10), _NUM_CELLS)
-    # This keeps `_MAX_FITTED_VALUES / values_per_row` rows, as `thinned` counts `classes` values a row.
-    return sample.thinned(_MAX_FITTED_VALUES * classes // values_per_row)
+    # From 25,000 rows for up to 10 classes, down to about 12,000 for `_NUM_BINS` (21) classes. More classes
+    # cost no more, as the fit merges them into that many bins.
+    max_rows = _MAX_FITTED_VALUES // min(max(classes, 10), _NUM_BINS)
+    return sample.thinned(most_values=max_rows * classes)
 
 
 def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
-    """Fits the `[9]` weights by penalised maximum likelihood, given the linear stage's `[N, K]` logits."""
-    if np.count_nonzero(sample.weights * (logits.argmax(1) != sample.labels)) < _MIN_ERRORS:
+    """Fits the `[9]` weights w by penalised maximum likelihood, given the linear stage's `[N, K]` logits.
+
+    With few errors a fit would only drive the probabilities to 0 and 1. It then returns zeros, which change
+    no probability.
+    """
+    # Count the misclassified rows that have any weight.
+    if np.count_nonzero(sample.weights[logits.argmax(1) != sample.labels]) < _MIN_ERRORS:
         return np.zeros(9)
-    likelihood, weights = _Likelihood(logits, sample), np.zeros(9)
-    loss, probs = likelihood.loss_and_probabilities(weights)
-    for _ in range(30):
-        step, promised_fall = likelihood.scoring_step(weights, probs)
-        if promised_fall < 0.02:
+    likelihood, w = _Likelihood(logits, sample), np.zeros(9)
+    loss, probs = likelihood.loss_and_probabilities(w)
+    for _ in range(30):  # Fisher scoring: Newton's method, with the Fisher information as the Hessian.
+        step, twice_predicted_fall = likelihood.scoring_step(w, probs)
+        if twice_predicted_fall < 0.02:  # Converged: the summed loss would fall by under 0.01 nats.
             break
         step /= max(1, np.abs(step).max())  # No weight moves by more than 1.
         for _ in range(20):  # Backtracking line search.
-            new_loss, probs = likelihood.loss_and_probabilities(weights - step)
+            new_loss, probs = likelihood.loss_and_probabilities(w - step)
             if new_loss < loss:
                 break
             step /= 2
         else:  # No fraction of the step lowers the loss.
             break
-        weights, loss = weights - step, new_loss
-    return weights
+        w, loss = w - step, new_loss
+    return w

@@ -28,25 +28,28 @@ def _most_likely(probs: np.ndarray, old_priors: np.ndarray, weights: np.ndarray)
 
     This is the fixed point of the EM algorithm of Saerens et al. (2002), which L-BFGS reaches much sooner.
     The row `weights` must sum to 1.
+
+    With `ratios = new_priors / old_priors`, a row's likelihood is `probs @ ratios`. The loss is
+    `sum(new_priors) - mean log-likelihood`, which needs no constraint: scaling priors that sum to 1 by c
+    turns the first term into c and adds -log(c), and `c - log(c)` is least at c = 1.
     """
-    # The parameters are the ratios of new to old priors, divided by `scale` to give them similar curvature.
+    # The optimiser works on `parameters = ratios / scale`, which all have a similar curvature.
     scale = old_priors**-0.5
-    unchanged = 1 / scale
+    start = 1 / scale  # Ratios of 1, which are the old priors.
 
     def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         ratios = parameters * scale
         likelihoods = np.maximum(probs @ ratios, 1e-300)
         gradient = old_priors - (weights / likelihoods) @ probs
-        # The first term is the sum of the new priors. As a Lagrange term, it makes that 1 at the minimum.
         return old_priors @ ratios - weights @ np.log(likelihoods), gradient * scale
 
     bounds = optimize.Bounds(1e-6 / scale, np.inf)
     fit = optimize.minimize(
-        loss_and_gradient, unchanged, jac=True, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-7}
+        loss_and_gradient, start, jac=True, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-7}
     )
     priors = fit.x * scale * old_priors
-    unchanged_loss, _ = loss_and_gradient(unchanged)
-    return priors / priors.sum(), max(unchanged_loss - fit.fun, 0.0)
+    start_loss, _ = loss_and_gradient(start)
+    return priors / priors.sum(), max(start_loss - fit.fun, 0.0)
 
 
 def new_priors(

@@ -121,9 +121,13 @@ def is_masked(logs: EitherArray) -> EitherArray:
 
 
 def row_weights(logs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Returns the weights for fitting. A row whose true class is masked gets 0, as no scaling can fix it."""
+    """Returns the `[N]` weights for fitting, given `[N, K]` log-probabilities or else log-odds in `logs`.
+
+    A class is masked if the model ruled it out with a logit of -inf. A row whose true class is masked gets
+    the weight 0, as no scaling can fix it.
+    """
     counts = np.ones(len(labels)) if weights is None else weights_as_counts(weights.astype(np.float64))
-    if logs.shape[1] == 1 or labels.ndim == 2:
+    if logs.shape[1] == 1 or labels.ndim == 2:  # Binary or multi-label: log-odds have no masked classes.
         return counts
     return counts * ~is_masked(logs[np.arange(len(labels)), labels])
 

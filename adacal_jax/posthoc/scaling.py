@@ -29,7 +29,8 @@ def as_logits(values: ArrayLike, from_logits: bool) -> jax.Array:
     values = jnp.asarray(values, jnp.float32)
     if from_logits:
         return values
-    valid = in_unit_range(values, values.shape[-1] if values.ndim else 1)
+    # Rounding may leave a probability slightly above 1. The tolerance depends on the number of columns.
+    valid = in_unit_range(values, num_columns=values.shape[-1] if values.ndim else 1)
     return jnp.where(valid, jnp.log(jnp.maximum(values, PROBABILITY_FLOOR)), jnp.nan)
 
 
@@ -39,10 +40,15 @@ def as_log_odds(scores: ArrayLike, from_logits: bool) -> jax.Array:
         near_one = (scores > 0.5) & (scores < 1)  # For these, float32 would lose most digits of 1 - p.
         complement = np.where(near_one, 1 - scores, 0.5)  # The 0.5 is a placeholder that is safe in a log.
         exact = np.float32(np.log1p(-complement) - np.log(complement))
-        return jnp.where(near_one, exact, as_log_odds(scores.astype(np.float32), False))
+        return jnp.where(near_one, exact, as_log_odds(scores.astype(np.float32), from_logits=False))
     scores = jnp.asarray(scores, jnp.float32)
-    # log(p) - log(1 - p), where 1 - 2 ** -24 is the largest float32 below 1.
-    return scores if from_logits else as_logits(scores, False) - jnp.log1p(-jnp.minimum(scores, 1 - 2.0**-24))
+    # log(p) - log(1 - p). For probabilities, `as_logits` is just log(p), floored, and NaN if p is invalid.
+    # The cap on p, 1 - 2 ** -24, is the largest float32 below 1.
+    return (
+        scores
+        if from_logits
+        else as_logits(scores, from_logits=False) - jnp.log1p(-jnp.minimum(scores, 1 - 2.0**-24))
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -160,7 +166,8 @@ def fit_temperature(
 def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
     """Fits a logistic regression on the standardised log-odds, by 30 Newton steps.
 
-    `top.correct` is true for a positive label, and `top.mask` for a row that is included.
+    `measure` passes the first two arguments to every function that it runs. Only `top` is needed: its
+    `correct` holds the 0/1 labels, and its `mask` the rows to include. `from_logits` is only recorded.
     """
     odds = jnp.where(top.mask, log_odds.ravel(), 0)
     mean = top.mean(odds)
@@ -174,13 +181,15 @@ def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logi
         step = jnp.nan_to_num(newton_step(coefficients, *data))
         trials = coefficients[None] - 0.25 ** jnp.arange(6)[:, None] * step[None]  # `[6, 2]`
         trial_losses = jax.vmap(lambda trial: logistic_loss(trial, *data))(trials)
+        # The slack of 1e-6 keeps float32 rounding from rejecting a step near the optimum.
         is_better = trial_losses <= logistic_loss(coefficients, *data) * (1 + 1e-6)
         return jnp.where(is_better.any(), trials[is_better.argmax()], coefficients)  # The first such trial.
 
     with jax.default_matmul_precision("highest"):
         coefficients = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
         converged = jnp.abs(newton_step(coefficients, *data)).max() < 1e-3
-    converged &= classes_overlap(odds, top.correct, top.mask & ~top.correct)
+    # If a threshold separates the classes, the best slope is infinite, so the fit cannot have converged.
+    converged &= classes_overlap(odds, positive=top.correct, negative=top.mask & ~top.correct)
     slope = coefficients[0] / std  # Undo the standardisation.
     return Platt(slope, coefficients[1] - slope * mean, converged, from_logits)
 
@@ -201,12 +210,14 @@ def fit_platt(
     """
     scores = as_array(val_scores, "val_scores")
     # These probabilities only serve to validate the input. The fit reads the exact log-odds.
+    # `1.0 *` turns integer scores into floats, which `sigmoid` requires.
     checked = (
         jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
     )
     # `top_label` takes one probability and one 0/1 outcome per row, which is also what a binary score has.
     inputs = prepare(checked, val_labels, mask, top_label=True)
-    # `measure` runs the fit under `jit`, and raises on invalid input.
+    # `measure` runs the fit under `jit`, and raises on invalid input. The result stores `from_logits`, so
+    # that `Platt.apply` reads new scores in the same form.
     return measure(_fit_platt, inputs, as_log_odds(scores, from_logits), from_logits=from_logits)
 
 
