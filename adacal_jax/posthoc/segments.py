@@ -18,6 +18,7 @@ from adacal_jax.metrics.arguments import Array, detach_tensor
 
 _QUANTILES = 5
 _MAX_SEGMENTS = 2000
+_NEAR_FLOAT32_MAX = 1e38
 
 Segments = ArrayLike | Mapping[str, ArrayLike]
 
@@ -80,52 +81,63 @@ class Cut:
         if column.dtype.kind == "f" and _is_quantity(finite := column[np.isfinite(column)]):
             edges = np.unique(np.quantile(finite, np.arange(1, _QUANTILES) / _QUANTILES, method="lower"))
             return cls(column=name, names=_range_names(edges), edges=tuple(edges.tolist()))
-        # Dates in nanoseconds would be spelled as integers.
+        # Dates (kind "M") are cast to microseconds, because in nanoseconds they print as integers.
         texts = _texts(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)
-        cells = list(dict.fromkeys(texts))  # The distinct ones, in order.
-        # Letter case is ignored. Going backwards, the first spelling is the one that remains.
-        first_spellings = {text.casefold(): text for text in map(category, reversed(cells))}
+        distinct_cells = list(dict.fromkeys(texts))  # In order of appearance.
+        # `category` tidies a cell: "3.0" gives "3", and "" gives "(missing)". Categories that differ only in
+        # letter case are one segment, named after the first: "Red" and then "RED" give "Red".
+        name_by_folded: dict[str, str] = {}
+        for tidied in map(category, distinct_cells):
+            name_by_folded.setdefault(tidied.casefold(), tidied)
         # Numbers sort by value. Other texts count as 0, and sort alphabetically.
-        names = sorted(first_spellings.values(), key=lambda text: (np.nan_to_num(number(text)), text))
+        names = sorted(name_by_folded.values(), key=lambda text: (np.nan_to_num(number(text)), text))
         if len(names) > _MAX_SEGMENTS:
             raise UserError(
                 f"The segment column {name!r} has {len(names):,} values, "
                 f"and the limit is {_MAX_SEGMENTS:,}. "
                 "If its rows depend on each other, as a patient's do, it is a column of groups."
             )
-        return cls(column=name, names=tuple(names), spellings=tuple(sorted(set(cells) - set(names))))
+        return cls(column=name, names=tuple(names), spellings=tuple(sorted(set(distinct_cells) - set(names))))
 
     def numbers(self, column: Array) -> Array:
-        """Returns each row's index into `names`, or `len(names)` for an unseen category."""
+        """Returns each row's segment number: its index into `names`, or `len(names)` if it has none."""
         if isinstance(column, jax.core.Tracer):
-            return self._traced_numbers(column.ravel())
-        if self.edges is None:
+            return self._indices_under_jit(column.ravel())
+        if self.edges is None:  # Categories are matched by their text.
             column = np.asarray(column)
-            # Spell dates as `of` does, unless a saved calibrator (format 2) names them in nanoseconds.
+            # Dates (kind "M") must print as `names` do. That is "2024-01-31 00:00:00" in microseconds,
+            # but an integer in nanoseconds, which is how some older saved calibrators name them.
             if column.dtype.kind == "M" and not self.names[0].isdecimal():
                 column = column.astype("datetime64[us]")
             find = functools.cache(CategoryIndex(self.names).find)  # Each distinct cell is looked up once.
             return np.fromiter(map(find, _texts(column)), np.int64)
         values = np.asarray(column).ravel()
-        if values.dtype.kind not in "iuf":  # Parse the cells as numbers. The lambda locates a bad one.
+        if values.dtype.kind not in "iuf":  # Neither integers nor floats.
             values = Column(
-                to_column(values), lambda row: f"The segment column {self.column!r}, row {row}"
-            ).numbers()
+                to_column(values),
+                lambda row: f"The segment column {self.column!r}, row {row}",  # For error messages.
+            ).numbers()  # Parses the cells as floats.
         return self.range_numbers(values)
 
     def range_numbers(self, values: Array) -> Array:
-        """Returns the index of each number's range, and the last index for NaN."""
-        xp = values.__array_namespace__()
-        # NaN fails the comparison, also in SQL, where it is above every number. There, `isnan` would find
-        # only NULL.
-        return xp.where(values <= 1e38, xp.searchsorted(xp.asarray(self.edges), values), len(self.names) - 1)
+        """Returns the index of each value's range. NaN and +inf get the last index, that of "(missing)".
 
-    def _traced_numbers(self, values: jax.Array) -> Array:
-        """`numbers` under `jit`, where the `[N]` values are numeric, so only numeric categories can match."""
+        The SQL export traces this function too. It avoids `isnan`, which there finds NULL but not NaN.
+        """
+        xp = values.__array_namespace__()
+        return xp.where(
+            values <= _NEAR_FLOAT32_MAX,  # False for NaN and +inf, in SQL as well.
+            xp.searchsorted(xp.asarray(self.edges), values),
+            len(self.names) - 1,
+        )
+
+    def _indices_under_jit(self, values: jax.Array) -> Array:
+        """Returns the index into `names` of each of `[N]` traced values, or `len(names)` if it has none."""
         if self.edges is not None:
             return self.range_numbers(values)
-        categories = np.array([number(name) for name in self.names])  # NaN for a name that is no number.
-        # `[N, categories]`. A row gets the index of its first match, or `len(names)` if it has none.
+        # Traced values are numeric, so only numeric names can match: ("3", "red") is parsed as [3.0, NaN].
+        categories = np.array([number(name) for name in self.names])
+        # NaN cannot be cast to an integer dtype, so it is compared as 0, and those matches are then dropped.
         is_equal = values[:, None] == np.nan_to_num(categories).astype(values.dtype)[None]
-        matches = is_equal & ~np.isnan(categories)[None]
+        matches = is_equal & ~np.isnan(categories)[None]  # `[N, len(names)]`.
         return jnp.where(matches.any(1), matches.argmax(1), len(self.names))

@@ -25,10 +25,10 @@ class Map(NamedTuple):
     binary_only: bool = False
     keeps_order: bool = True  # Preserves the ranking of a row's classes or, for two classes, of the rows.
     base: str | None = None  # The linear method that a nonlinear one starts from.
-    auto_fit: Fit | None = None  # The more cautious fit that `auto` uses, if there is one.
+    cautious_fit: Fit | None = None  # What `auto` uses in place of `fit`, if anything.
 
 
-def _fit_stage(base: str, parameters: Parameters, sample: Sample) -> Parameters:
+def _fit_stage_on_top_of(base: str, parameters: Parameters, sample: Sample) -> Parameters:
     """Returns the fitted `parameters` of the linear method `base`, plus those of a nonlinear stage on top."""
     sample = nonlinear.stage_sample(sample)
     logits = np.asarray(as_logits(MAPS[base].apply(parameters, sample.logs)))
@@ -39,11 +39,13 @@ def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
     """Returns the method that applies the linear method `base`, and then the nonlinear stage."""
 
     def apply(parameters: Parameters, logs: Array) -> Array:
-        logits = nonlinear.bend(parameters["bend"], as_logits(MAPS[base].apply(parameters, logs)))
-        return multiclass.in_form_of(logits, logs)
+        # The nonlinear stage (`bend`) needs a logit per class, so `[N, 1]` log-odds become `[N, 2]` logits.
+        linear_logits = as_logits(MAPS[base].apply(parameters, logs))
+        logits = nonlinear.bend(parameters["bend"], linear_logits)
+        return multiclass.in_form_of(logits, logs)  # Back to `[N, 1]` log-odds, if `logs` has that form.
 
     def fit(sample: Sample) -> Parameters:
-        return _fit_stage(base, MAPS[base].fit(sample), sample)
+        return _fit_stage_on_top_of(base, MAPS[base].fit(sample), sample)
 
     return Map(f"{title} with a nonlinear stage", fit, apply, keeps_order=keeps_order, base=base)
 
@@ -91,10 +93,10 @@ MAPS = {
         "Temperature scaling",
         multiclass.fit_temperature,
         multiclass.temperature,
-        auto_fit=evidence.shrunk_temperature,
+        cautious_fit=evidence.shrunk_temperature,
     ),
     "platt": Map(
-        "Platt scaling", binary.fit_platt, binary.platt, binary_only=True, auto_fit=evidence.shrunk_platt
+        "Platt scaling", binary.fit_platt, binary.platt, binary_only=True, cautious_fit=evidence.shrunk_platt
     ),
     "beta": Map("Beta calibration", binary.fit_beta, binary.beta, binary_only=True),
     "quadratic": Map(
@@ -103,7 +105,7 @@ MAPS = {
         binary.quadratic,
         binary_only=True,
         keeps_order=False,
-        auto_fit=evidence.rising_quadratic,
+        cautious_fit=evidence.rising_quadratic,
     ),
     "isotonic": Map("Isotonic regression", binary.fit_isotonic, binary.isotonic, binary_only=True),
     "temperature_nonlinear": _with_stage("temperature", "Temperature scaling", keeps_order=True),
@@ -145,14 +147,15 @@ def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> lis
 
 
 def auto_fits(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
-    """Fits methods as `auto` does. A nonlinear one reuses its linear stage's fit, if that is among them."""
+    """Returns each named method's parameters, from its `cautious_fit` if it has one, or else its `fit`."""
+    maps = maps_for(sample.is_multilabel)
     fits: dict[str, Parameters] = {}
     for name in names:
-        method = maps_for(sample.is_multilabel)[name]
-        # `base` names a nonlinear method's linear stage, and `auto_fit` is a method's more cautious fit. A
-        # cautious fit of the base cannot be reused, as the nonlinear stage starts from the plain one.
-        if method.base in fits and not MAPS[method.base].auto_fit:
-            fits[name] = _fit_stage(method.base, fits[method.base], sample)
+        method = maps[name]
+        # A shortcut: "vector_nonlinear" starts from the plain `fit` of its base, "vector". Reuse that if it
+        # is in `fits` already. A base with a `cautious_fit` has other parameters there, so it is refitted.
+        if method.base in fits and maps[method.base].cautious_fit is None:
+            fits[name] = _fit_stage_on_top_of(method.base, fits[method.base], sample)
         else:
-            fits[name] = (method.auto_fit or method.fit)(sample)
+            fits[name] = (method.cautious_fit or method.fit)(sample)
     return fits
