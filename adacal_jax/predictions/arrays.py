@@ -21,12 +21,16 @@ from adacal_jax.predictions.reading import ReadOptions, check_size
 from adacal_jax.predictions.validation import with_validation
 
 
-def _labels(name: str, labels: np.ndarray, rows: np.ndarray, reading: ReadOptions) -> Labels:
-    """Reads `[N]` labels, or `[N, L]` as one long column. Error messages give the row numbers `rows`."""
+def _parse_labels(name: str, labels: np.ndarray, row_numbers: np.ndarray, reading: ReadOptions) -> Labels:
+    """Reads `[N]` labels, or `[N, L]` as one long column. `row_numbers` are for error messages."""
 
     def place(cell: int) -> str:
         row, *column = np.unravel_index(cell, labels.shape)  # `[N]` labels have no column.
-        return f"{name}, label of row {rows[row]}" + (f", column {column[0]}" if column else "") + " (from 0)"
+        return (
+            f"{name}, label of row {row_numbers[row]}"
+            + (f", column {column[0]}" if column else "")
+            + " (from 0)"
+        )
 
     return renamed(Labels.of_array(labels.ravel(), place), reading)
 
@@ -79,18 +83,23 @@ def from_arrays(
     """
     values, labels = as_rows(name, values, labels, reading.from_logits, reading.multilabel)
     is_kept = np.ones(len(labels), bool)
-    if reading.ignore_label and not reading.multilabel:  # `assemble` refuses the two together.
-        is_kept = ~ignored_rows(_labels(name, labels, np.arange(len(labels)), reading), reading)
+    if reading.ignore_label and not reading.multilabel:  # With --multilabel, the flag is an error later on.
+        is_kept = ~ignored_rows(
+            labels=_parse_labels(name, labels, row_numbers=np.arange(len(labels)), reading=reading),
+            reading=reading,
+        )
         values, labels = values[is_kept], labels[is_kept]
-    row_numbers = np.flatnonzero(is_kept)
+    row_numbers = np.flatnonzero(is_kept)  # Each kept row's number in the input, for error messages.
 
     def place(row: int, column: int | None) -> str:
         return (
             f"{name}, row {row_numbers[row]}" + ("" if column is None else f", column {column}") + " (from 0)"
         )
 
-    truth = _labels(name, labels, row_numbers, reading)
-    predictions = assemble(name, values, truth, reading.from_logits, place, names, reading)
+    kept_labels = _parse_labels(name, labels, row_numbers, reading)
+    predictions = assemble(name, values, kept_labels, reading.from_logits, place, names, reading)
+
+    # `Predictions.reading` is a line for the report, such as "logits of 10 classes; 500 rows".
     logits_word = "log-odds" if reading.multilabel else "logits"
     form = logits_word if reading.from_logits else "probabilities"
     width = f"{values.shape[1]:,} {'labels' if reading.multilabel else 'classes'}"

@@ -30,9 +30,12 @@ def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOp
 
 
 def _named_binary(task: Task, names: Sequence[str]) -> Task:
-    """Applies `--class_names` to a binary score's classes: it renames 0 and 1, or else must repeat them."""
+    """Returns a binary score's task, with the classes "0" and "1" renamed to `names` (`--class_names`).
+
+    Other classes cannot be renamed, so it raises unless `names` are those same classes, in any order.
+    """
     if len(set(names)) == len(names) == 2:
-        if class_positions(names, task.class_names):
+        if class_positions(names, task.class_names) is not None:  # Both classes are among `names`.
             return task
         if task.class_names == ("0", "1"):
             return Binary(tuple(names))

@@ -67,7 +67,11 @@ def checked_names(source: str, names: Iterable[object], count: int) -> tuple[str
 
 
 def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) -> np.ndarray:
-    """Converts one-hot labels to class indices. Their cells would otherwise be taken for binary outcomes."""
+    """Converts one-hot `[..., K]` labels to class indices. Returns other labels unchanged.
+
+    Labels with the shape of `values` could also be one binary outcome per cell. It raises if that is unclear.
+    """
+    # One-hot labels are numeric, have the shape of `values`, and end in an axis of two classes or more.
     if (
         values.shape != labels.shape
         or values.ndim < 2
@@ -80,14 +84,14 @@ def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) 
         not from_logits and valid_rows(values.reshape(-1, values.shape[-1]), from_logits=False).all()
     )
     if is_one_hot and (from_logits or are_distributions):
-        return labels.argmax(-1)
-    if values.ndim == 2 or is_one_hot or are_distributions:
-        raise UserError(
-            f"The scores and labels both have shape {values.shape}, but are not distributions with one-hot "
-            "labels. If a row can have several labels, pass --multilabel (multilabel=True). Otherwise give "
-            "class indices as labels, or flatten both to treat every cell as one binary score."
-        )
-    return labels  # Three or more axes, such as a stack of masks, with a binary score in every cell.
+        return labels.argmax(-1)  # The labels and the values both have a class axis.
+    if values.ndim > 2 and not is_one_hot and not are_distributions:
+        return labels  # No sign of a class axis: these are binary outcomes, such as a stack of image masks.
+    raise UserError(
+        f"The scores and labels both have shape {values.shape}, but are not distributions with one-hot "
+        "labels. If a row can have several labels, pass --multilabel (multilabel=True). Otherwise give "
+        "class indices as labels, or flatten both to treat every cell as one binary score."
+    )
 
 
 def as_rows(

@@ -171,16 +171,18 @@ class _Finder:
         ):
             # If all of `numeric` sum to 1 as well, the others are classes that the sample's labels lack.
             return numeric if self.sum_to_one(numeric) else named_after_labels
-        # 2. Columns that share a prefix, such as `prob_`. Two prefixes are ambiguous. So is a file that we
-        # wrote, with our `p_*` next to the input's own, which we renamed to `input_p_*`.
-        prefixes = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
-        if len(set(prefixes.values())) > 1 or (len(prefixes) > 1 and self.named("input_p_.*", numeric)):
+        # 2. Columns that share a prefix, such as `prob_`.
+        prefix_by_column = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
+        has_several_prefixes = len(set(prefix_by_column.values())) > 1
+        # A file that we wrote may have two sets as well: our `p_*`, and the input's, renamed `input_p_*`.
+        if has_several_prefixes or (len(prefix_by_column) > 1 and self.named("input_p_.*", numeric)):
             raise self.table.fail(
                 "More than one set of columns could be the classes. Name one with --class_columns."
             )
-        if len(prefixes) > 1:
-            return list(prefixes)
-        # 3. Columns that sum to 1. One that is named like a weight is left out first, unless it is a label.
+        if len(prefix_by_column) > 1:
+            return list(prefix_by_column)
+        # 3. Columns that sum to 1. Try all but those named like sample weights (unless that is a class's
+        # name), then all, then all but those of whole numbers, such as counts.
         weights = _without(self.named(names.WEIGHT, numeric), named_after_labels)
         non_weights = _without(numeric, weights)
         for candidates in (non_weights, numeric, [i for i in numeric if self.is_fractional[i]]):
@@ -202,9 +204,11 @@ class _Finder:
         self, truth: list[int], prediction: list[int], confidence: list[int]
     ) -> Columns | None:
         """Returns the roles for top-1 data, or None if there are neither labels nor a `correct` column."""
-        correct = self.without_fractions(self.named(names.CORRECT, self.free))  # Such as `is_correct`.
-        if truth and not prediction and not correct and self.reading.confidence_column:
-            # A second column with a label-like name, such as `class`, then holds the predicted labels.
+        # Columns with a name such as `is_correct`. One that holds fractional values is no 0/1 indicator.
+        correct = self.without_fractions(self.named(names.CORRECT, self.free))
+        # --confidence_column confirms that this is top-1 data, so the predicted labels must be somewhere.
+        # If nothing else gives them, take a second column with a label-like name, such as `class`.
+        if self.reading.confidence_column and truth and not (prediction or correct):
             prediction = self.choose(
                 "prediction_column", self.without_fractions(self.named(names.TRUTH, self.free))
             )

@@ -50,35 +50,37 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
       predicted: `[N]` predicted classes, used to catch labels that count from 1.
       first_label: the label of the first class, if the user gave one.
     """
-    names = [canonical(name) for name in task.class_names]
-    num_classes = len(names)
+    class_keys = [canonical(name) for name in task.class_names]  # The label that stands for each class.
+    num_classes = len(class_keys)
     first = first_label or 0
-    numbered = all(map(is_whole, labels.names))
     # `labels.names` are the distinct labels. `positional` ones came from a numeric or a one-hot array.
+    numbered = all(map(is_whole, labels.names))
     are_indices = (
-        labels.positional and numbered and all(0 <= int(name) < num_classes for name in labels.names)
+        labels.positional and numbered and all(0 <= int(label) < num_classes for label in labels.names)
     )
-    if first_label is not None or are_indices or (numbered and not set(labels.names) <= set(names)):
-        # The labels number the classes, so call each class by its number: its place in `order`, counted from
-        # `first`. The classes ["yes", "no"] have the order [1, 0], and are renamed ["1", "0"].
-        order = range(num_classes) if labels.positional else _counting_order(names)
-        names = [str(first + rank) for rank in np.argsort(order)]
+    are_numbers_but_not_names = numbered and not set(labels.names) <= set(class_keys)
+    if first_label is not None or are_indices or are_numbers_but_not_names:
+        # The labels count the classes from `first`, so rename each class to its number. Numeric class names
+        # are counted from the smallest: from 0, ["7", "3", "5"] become ["2", "0", "1"].
+        order = range(num_classes) if labels.positional else _counting_order(class_keys)
+        number_of_class = {k: number for number, k in enumerate(order, start=first)}
+        class_keys = [str(number_of_class[k]) for k in range(num_classes)]
         advice = (
             f"Labels run from {first} to {first + num_classes - 1}; "
             "if yours count from 1, pass --first_label=1."
         )
     else:
         advice = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
-    indices = task_for(names).encode_labels(  # Looks each label up in `names`.
+    indices = task_for(class_keys).encode_labels(  # Looks each label up in `class_keys`.
         labels._replace(positional=False), f"{advice} For padding, pass --ignore_label."
     )
     if first_label is None and numbered and num_classes > 2:
-        # If the classes count from 0 and no row has the first, the labels may count from 1. If the classes
-        # count from 1 and no row has the last, the labels may count from 0.
-        telltale_class, shift = (0, 1) if "0" in names else (num_classes - 1, -1)
-        if telltale_class not in indices:
-            advice = "Pass --first_label=1 if labels count from 1, else --first_label=0."
-            refuse_shifted(labels, indices, predicted, shift, advice)
+        # Labels that are off by one leave a class at one end without rows. Check those against `predicted`.
+        advice = "Pass --first_label=1 if labels count from 1, else --first_label=0."
+        if "0" in class_keys and 0 not in indices:  # Classes count from 0, but labels may count from 1.
+            refuse_shifted(labels, indices, predicted, shift=1, cure=advice)
+        elif "0" not in class_keys and num_classes - 1 not in indices:  # The other way round.
+            refuse_shifted(labels, indices, predicted, shift=-1, cure=advice)
     return indices
 
 
@@ -98,11 +100,11 @@ def _two_labels(labels: Labels) -> list[str]:
     commonest_first = np.argsort(-np.bincount(labels.codes), kind="stable")
     # The case-folded labels without repeats, the commonest first.
     present = list(dict.fromkeys(labels.names[code].casefold() for code in commonest_first))
-    # A third label is refused. Blame the one outside a usual pair, such as no and yes, or else the rarest.
-    if len(present) > 2:
-        present = next(([*pair] for pair in USUAL_PAIRS if set(pair) <= set(present)), present)
-    labels.refuse(
-        lambda name: name.casefold() not in present[:2],
+    # The two classes are a usual pair such as no and yes, if both occur, or else the two commonest labels.
+    pairs_present = [pair for pair in USUAL_PAIRS if set(pair) <= set(present)]
+    classes = pairs_present[0] if pairs_present else present[:2]
+    labels.refuse(  # Raises only if there is a label for which this is true.
+        lambda name: name.casefold() not in classes,
         "is a third label, but a single score implies two classes. Leave ties or padding out with "
         "--ignore_label; for more classes give one column per class, or predicted labels and confidences.",
     )
@@ -111,21 +113,21 @@ def _two_labels(labels: Labels) -> list[str]:
 
 def binary_task(labels: Labels, positive_label: str | None) -> Binary:
     """Works out the negative and the positive class of a single score from its labels."""
-    present = _two_labels(labels)
-    usual = usual_pair(present)  # (negative, positive), or empty.
+    present = _two_labels(labels)  # The one or two labels that occur, case-folded.
+    usual = usual_pair(present)  # Their (negative, positive) pair, such as ("no", "yes"), or else empty.
     if positive_label is None and not usual:
         raise UserError(
             f"{labels.place(0)}: the labels are {' and '.join(present)}. Name the positive class with "
             "--positive_label."
         )
     positive = usual[1] if positive_label is None else canonical(positive_label).casefold()
-    # A usual pair names the negative class even if no row has it.
-    both_classes = usual if positive in usual else present
-    others = [name for name in both_classes if name != positive]
-    if len(others) > 1:
+    # The negative class is the one that remains. A usual pair supplies it even if no row has it.
+    classes = usual if positive in usual else present
+    negatives = [name for name in classes if name != positive]
+    if len(negatives) > 1:  # `positive` is neither of the two labels.
         raise UserError(
             f"--positive_label is {positive_label!r}, but the labels are {' and '.join(present)}."
         )
-    negative = others[0] if others else "other"
-    spelling = {name.casefold(): name for name in reversed(labels.names)}  # The first spelling wins.
+    negative = negatives[0] if negatives else "other"  # If every row is positive, no label names it.
+    spelling = {name.casefold(): name for name in reversed(labels.names)}  # Undoes the case folding.
     return Binary((spelling.get(negative, negative), spelling.get(positive, positive)))

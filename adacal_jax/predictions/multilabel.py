@@ -55,31 +55,37 @@ def label_column_of(tag: str, header: Sequence[str]) -> str | None:
 
 def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dict[str, _Candidates]:
     """Returns each tag's possible score and label columns, paired by name, without the `ignored` ones."""
-    score_columns: dict[str, list[int]] = collections.defaultdict(list)  # By tag.
-    label_header = [""] * len(table.header)  # The header, with "" for columns that cannot be labels.
+    # 1. Sort the columns into scores, labels, and neither.
+    scores_by_tag: dict[str, list[int]] = collections.defaultdict(list)
+    # The header with only the labels' names filled in, so that a search by name finds only label columns.
+    label_header = [""] * len(table.header)
     binary_columns = set()  # Those that hold only 0 and 1, no and yes, or the like.
     for column, name in enumerate(table.header):
         cells = [row[column] for row in table.sample if row[column].strip()]
         tag = _tag(name, _SCORE)  # "cat" for `score_cat`, and None for a name without such an affix.
         if cells and usual_pair(cells):
             binary_columns.add(column)
-        if tag is None and column in binary_columns:
+        if tag is not None:  # Named as a score.
+            scores_by_tag[tag].append(column)
+        elif column in binary_columns:  # A label, such as `label_cat` or `cat`.
             label_header[column] = name
-        elif tag is not None or (cells and all(map(is_number, cells))):
-            score_columns[tag or name].append(column)
+        elif cells and all(map(is_number, cells)):  # Other numbers may be scores, named by their tag alone.
+            scores_by_tag[name].append(column)
+
+    # 2. Pair each tag's scores with its labels.
     candidates = {}
-    for tag, all_scores in score_columns.items():
-        all_labels = _label_columns(tag, label_header)
-        scores = [k for k in all_scores if k not in ignored]
-        labels = [k for k in all_labels if k not in ignored]
+    for tag, scores in scores_by_tag.items():
+        labels = _label_columns(tag, label_header)
+        kept_scores = [k for k in scores if k not in ignored]
+        kept_labels = [k for k in labels if k not in ignored]
         # A numeric column such as `age` is no tag: it has no label column, and no affix such as `score_`.
-        is_tag = all_labels or any(_tag(table.header[k], _SCORE) for k in all_scores)
+        is_tag = len(labels) > 0 or any(_tag(table.header[k], _SCORE) for k in scores)
         # A tag is left out if all of its score columns, or all of its label columns, are ignored.
-        is_ignored = not scores or (all_labels and not labels)
+        is_ignored = len(kept_scores) == 0 or (len(labels) > 0 and len(kept_labels) == 0)
         if is_tag and not is_ignored:
             # A column of 0/1 predictions gives way to one of probabilities.
-            probabilities = [k for k in scores if k not in binary_columns]
-            candidates[tag] = _Candidates(scores=probabilities or scores, labels=labels)
+            probabilities = [k for k in kept_scores if k not in binary_columns]
+            candidates[tag] = _Candidates(scores=probabilities or kept_scores, labels=kept_labels)
     return candidates
 
 
@@ -95,17 +101,20 @@ def looks_multilabel(table: TableReader) -> bool:
 
 
 def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[int], list[int]]:
-    """Returns the tags' score columns and their label columns, which it pairs by name."""
+    """Returns the tags' score columns and their label columns, which it pairs by name.
+
+    It is called unless both --class_columns and --label_columns are given. One of them alone is an error.
+    """
     ignored = {table.column(name, "--ignore_columns") for name in reading.ignore_columns or ()}
     by_tag = _candidates_by_tag(table, ignored)  # Each tag's possible columns of `scores` and of `labels`.
-    for tag in by_tag.values():
-        rivals = tag.scores if len(tag.scores) > 1 else tag.labels  # There must be at most one of each.
-        if len(rivals) > 1:
-            raise table.fail(
-                f"Of {listed([table.header[k] for k in rivals])}, "
-                "leave all but one out with --ignore_columns."
-            )
-    unpaired = [table.header[tag.scores[0]] for tag in by_tag.values() if not tag.labels]
+    for candidates in by_tag.values():
+        for columns in (candidates.scores, candidates.labels):
+            if len(columns) > 1:
+                raise table.fail(
+                    f"Of {listed([table.header[k] for k in columns])}, "
+                    "leave all but one out with --ignore_columns."
+                )
+    unpaired = [table.header[candidates.scores[0]] for candidates in by_tag.values() if not candidates.labels]
     if unpaired or len(by_tag) < 2 or reading.class_columns or reading.label_columns:
         raise table.fail(
             (f"No label column matches {listed(unpaired)}. " if unpaired else "")
@@ -113,6 +122,6 @@ def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[int], list
             "Otherwise list them, in the same order, with both --class_columns and --label_columns."
         )
     return (
-        [tag.scores[0] for tag in by_tag.values()],
-        [tag.labels[0] for tag in by_tag.values()],
+        [candidates.scores[0] for candidates in by_tag.values()],
+        [candidates.labels[0] for candidates in by_tag.values()],
     )

@@ -77,6 +77,7 @@ class ReadOptions(FileFormat):
 
         Its sample weights, groups and segments are ignored: they come from the other model's file.
         """
+        # `beside` lists the weight, group and segment columns. `key` ignores a name's case and punctuation.
         unwanted = {key(name) for name in (*self.beside, *(self.ignore_columns or ()))}
         return dataclasses.replace(
             self,

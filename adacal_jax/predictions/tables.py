@@ -38,11 +38,17 @@ class _Interpreter:
         self.columns = find_columns(table, reading)
         self.value_names = [table.header[i] for i in self.columns.values]
         self.from_logits = reading.from_logits or names.says_logits(self.value_names)
-        self.contents = Contents.read(table, self.columns.values, self.columns.besides_values, check_size)
+        self.contents = Contents.read(
+            table,
+            numeric=self.columns.values,
+            others=self.columns.besides_values,
+            check_size=check_size,  # A callback, which raises if the table is too large.
+        )
         num_rows = len(self.contents.lines)
-        if reading.ignore_label and not reading.multilabel:  # `assemble` refuses the two together.
-            self.contents = self.contents.take(np.flatnonzero(~ignored_rows(self.read_truth(), reading)))
-        self.truth = self.read_truth()
+        if reading.ignore_label and not reading.multilabel:  # With --multilabel, it is an error later on.
+            is_ignored = ignored_rows(self.read_truth(), reading)
+            self.contents = self.contents.take(np.flatnonzero(~is_ignored))
+        self.truth = self.read_truth()  # The labels of the rows that remain.
         self.notes = (*table.notes, *ignored_note(num_rows - len(self.contents.lines), reading))
         self.contents.refuse_gaps(self.columns.values)
 
@@ -85,7 +91,7 @@ class _Interpreter:
         present, codes = np.unique(one_hot.argmax(1), return_inverse=True)
         return Labels(list(map(str, present)), codes, self.contents.place, positional=True)
 
-    def refuse_rivals(self) -> None:
+    def refuse_ambiguous_columns(self) -> None:
         """Raises if an unused column may be the labels or sample weights, and would change the metrics."""
         for column in self.columns.twins:  # Those that equal the label column in the table's first rows.
             twin = self.labels(column)
@@ -102,19 +108,21 @@ class _Interpreter:
     def settle_score_or_confidence(self) -> None:
         """Decides whether a single score next to predicted labels is P(positive) or a top-1 confidence.
 
-        Sets `self.columns.kind`, and the positive label if the predictions show it. Raises if it is unclear.
+        For a confidence, `self.columns.kind` changes from "score" to "confidence". For P(positive) it stays,
+        and the predicted labels serve only to show which label is positive. Raises if it is unclear.
         """
         predicted = self.labels(self.columns.prediction[0])
         # With more than two classes, it cannot be a binary score.
         if len({name.casefold() for name in self.truth.names}) > 2 and len(predicted.names) > 2:
             self.columns = dataclasses.replace(self.columns, kind="confidence")
             return
-        if self.contents.values.min() >= 0.5 and not self.from_logits:  # A lower one rules out a confidence.
+        # With two classes, a confidence is at least 0.5. If every probability is, it could be either.
+        if self.contents.values.min() >= 0.5 and not self.from_logits:
             raise self.table.fail(
                 f"If {self.value_names[0]!r} is the confidence in the predicted label, name it with "
                 "--confidence_column; if it is the probability of the positive class, with --score_column."
             )
-        self.columns = dataclasses.replace(self.columns, prediction=())
+        self.columns = dataclasses.replace(self.columns, prediction=())  # It is P(positive).
         if self.reading.positive_label is None and len(predicted.names) > 1:
             self.reading = dataclasses.replace(self.reading, positive_label=self.favoured_label(predicted))
 
@@ -241,7 +249,7 @@ class _Interpreter:
 
     def predictions(self) -> Predictions:
         """Builds the predictions, with an account of how the table was read."""
-        self.refuse_rivals()
+        self.refuse_ambiguous_columns()
         if self.columns.kind == "score" and self.columns.prediction:
             self.settle_score_or_confidence()
         builders = {
@@ -255,8 +263,10 @@ class _Interpreter:
             predictions,
             test=self.with_other_columns(predictions.test),
             notes=(*self.notes, *predictions.notes),
+            # Unlike `self.reading`, this is a line for the report, on which column was read in which role.
             reading=_description(self.table.header, self.columns, predictions),
             columns=tuple(self.value_names),
+            # Rows that share an ID are not independent, which needs a warning unless groups allow for it.
             repeated_id=None if self.columns.group else self.contents.repeated_id(self.columns.identifiers),
             label_column=self.table.header[self.columns.truth[0]] if len(self.columns.truth) == 1 else None,
         )

@@ -140,14 +140,17 @@ class MultiLabel(Task):
     scalings: ClassVar[tuple[str, ...]] = ()
 
     def encode_labels(self, labels: Labels, cure: str = "") -> np.ndarray:
-        """Returns `[N, L]` zeros and ones, from the labels of all cells in row-major order."""
+        """Returns `[N, L]` zeros and ones, from the labels of all cells in row-major order.
+
+        `cure` is advice for the base class's error message, and unused here, as these errors give their own.
+        """
         labels = labels.normalised()
         pair = usual_pair(labels.names) or ("0", "1")  # (negative, positive), such as ("no", "yes").
         labels.refuse(
             lambda name: name.casefold() not in pair, "is not 0 or 1, as a multi-label cell must be."
         )
-        if pair[0] == "-1":
-            labels.refuse(lambda name: name == "-1", "may mean absent or unknown. Write 0 for absent.")
+        # (-1, 1) is a usual pair too, so it passes the check above, but here it is ambiguous.
+        labels.refuse(lambda name: name == "-1", "may mean absent or unknown. Write 0 for absent.")
         return labels.encode(lambda name: pair.index(name.casefold())).reshape(-1, len(self.class_names))
 
     def probabilities(self, rows: Rows, from_logits: bool) -> np.ndarray:

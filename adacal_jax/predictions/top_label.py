@@ -59,7 +59,7 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
     )
 
 
-def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
+def _numbers_to_class_names(labels: Labels, reading: ReadOptions) -> Labels:
     """Replaces numeric labels with their names from `--class_names`."""
     first_label = reading.first_label or 0
     class_names = list(map(canonical, reading.class_names or ()))
@@ -73,39 +73,40 @@ def _by_name(labels: Labels, reading: ReadOptions) -> Labels:
     return labels._replace(names=[class_names[int(name) - first_label] for name in labels.names])
 
 
-def _counted_alike(true: Labels, predicted: Labels, first_label: int | None) -> Labels:
+def _renumber_predictions(true: Labels, predicted: Labels, first_label: int | None) -> Labels:
     """Returns numeric predicted labels, counted from `first_label`. Raises if they seem to be off by one."""
     true_numbers, predicted_numbers = true.encode(int), predicted.encode(int)
     # The predicted labels may count from 0, as argmax does, while the true labels do not.
     if first_label is not None and predicted_numbers.min() < first_label:
         return predicted._replace(names=[str(int(name) + first_label) for name in predicted.names])
-    if shift := int(np.sign(true_numbers.min() - predicted_numbers.min())):
-        cure = (
-            "Count both columns from the same number. If only the true labels count from 1, pass "
-            f"--first_label=1. {_RENAME}"
+    # 1 if the true labels start at a higher number than the predicted ones, -1 if at a lower one, else 0.
+    shift = int(np.sign(true_numbers.min() - predicted_numbers.min()))
+    if shift != 0:
+        refuse_shifted(  # Raises only if many rows are off by `shift`.
+            true,
+            true_numbers,
+            predicted_numbers,
+            shift,
+            cure="Count both columns from the same number. If only the true labels count from 1, pass "
+            f"--first_label=1. {_RENAME}",
         )
-        refuse_shifted(true, true_numbers, predicted_numbers, shift, cure)
     return predicted
 
 
 def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
     """Rewrites the true and predicted labels so that both use the same spelling and numbering."""
-    # Translate one usual pair into another, such as 0/1 into no/yes. But 0/1 and -1/1 are both numbers, and
-    # are compared as such.
     true_pair, predicted_pair = usual_pair(true.names), usual_pair(predicted.names)
-    if (
-        true_pair
-        and predicted_pair
-        and not usual_pair([*true.names, *predicted.names])  # No one pair holds both columns.
-        and {true_pair[0], predicted_pair[0]} != {"0", "-1"}
-    ):
+    share_a_pair = bool(usual_pair([*true.names, *predicted.names]))
+    are_both_numeric = {true_pair, predicted_pair} == {("0", "1"), ("-1", "1")}
+    # Translate one usual pair into another, such as 0/1 into no/yes. Two numeric ones are left as numbers.
+    if true_pair and predicted_pair and not share_a_pair and not are_both_numeric:
         predicted = predicted._replace(
             names=[true_pair[predicted_pair.index(name.casefold())] for name in predicted.names]
         )
     if _is_numbered(true) and _is_numbered(predicted):
-        predicted = _counted_alike(true, predicted, reading.first_label)
-    true = _by_name(true, reading)
-    predicted = _by_name(predicted, reading)
+        predicted = _renumber_predictions(true, predicted, reading.first_label)
+    true = _numbers_to_class_names(true, reading)
+    predicted = _numbers_to_class_names(predicted, reading)
     if _is_numbered(true) != _is_numbered(predicted):
         unnumbered = predicted if _is_numbered(true) else true
         unnumbered.refuse(
@@ -128,9 +129,9 @@ def _refuse_unmatched(
     never_true = ~np.isin(predicted_classes, true_classes)
     unmatched = never_predicted & never_true  # All three are `[N]` masks of rows.
     if unmatched.all() or (
-        unmatched.sum() >= max(5, _UNMATCHED_SHARE * len(unmatched))  # More than a few stray rows.
-        and unmatched.sum() > never_predicted.sum() / 2
-        and len(names) < len(unmatched) / 5  # With few rows per class, such rows arise by chance.
+        unmatched.sum() >= max(5, _UNMATCHED_SHARE * len(true_classes))  # More than a few stray rows,
+        and unmatched.sum() > never_predicted.sum() / 2  # and most of those whose label is never predicted,
+        and len(names) < len(true_classes) / 5  # and over 5 rows per class, or they may arise by chance.
     ):
         row = int(unmatched.argmax())
         raise UserError(

@@ -68,14 +68,18 @@ def refuse_invalid(
     _refuse(np.isnan(values), values, place, "is not a number. Fill it in, or delete the row.")
     if from_logits:
         _refuse(np.isposinf(values), values, place, _UNUSABLE_LOGIT)
+        # The only cause left is a row whose logits are all -inf, so its first is also its largest.
         _refuse(
-            ~is_valid.reshape(len(values), -1),
+            ~is_valid.reshape(len(values), -1),  # `[N, 1]`, or for multi-label scores `[N, K]`.
             values,
             place,
             "is this row's largest logit: one must be finite.",
         )
     advice = f"If the values are percentages, write them with a % sign; if logits, {_PASS_FROM_LOGITS}."
-    _refuse(~in_unit_range(values, rows.shape[1]), values, place, f"is not a probability. {advice}")
+    # The tolerance for rounding above 1 depends on the number of columns in a row.
+    _refuse(
+        ~in_unit_range(values, num_columns=rows.shape[1]), values, place, f"is not a probability. {advice}"
+    )
     row = int(is_valid.argmin())  # The first invalid row. Its values are in range, so its sum is wrong.
     raise UserError(
         f"{place(row, None)}: the probabilities sum to {values[row].sum():.4g}, not 1. If they are logits, "
