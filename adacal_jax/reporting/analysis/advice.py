@@ -16,7 +16,7 @@ from adacal_jax.reporting.analysis.verdict import beside_floor
 from adacal_jax.reporting.results import SAVED, Fit
 
 # What the calibrator does, by `Difference.better`. The "baseline" is the uncalibrated model.
-_EFFECTS = {
+_PHRASE_BY_WINNER = {
     "model": "helps",
     "baseline": "makes the predictions worse on these rows",
     None: "is applied, since cross-validation favours it, but its gain is within noise",
@@ -56,10 +56,10 @@ def calibrator_text(
     if calibrator.cuts:  # It also corrects the segments of these columns.
         correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
         name = f"A {correction}" if calibrator.method == "identity" else f"{name} with a {correction}"
-    # In `nll`, "model" is the calibrated version and "baseline" the raw one. None is no significant change.
-    better = nll.better if nll else None
-    outcome = _EFFECTS[better]
-    if better is None and not calibrator.candidates:  # Only `auto` has candidates, so the user chose it.
+    # Which has the significantly lower NLL: "model" (calibrated), "baseline" (raw), or None for neither.
+    winner = nll.better if nll else None
+    outcome = _PHRASE_BY_WINNER[winner]  # Such as "helps".
+    if winner is None and not calibrator.candidates:  # Only `auto` has candidates, so the user chose it.
         outcome = "is applied as asked, but its gain is within noise"
     ece_before, _ = before.ece
     ece_after, floor = after.ece
@@ -67,15 +67,17 @@ def calibrator_text(
     text = f"{name} {outcome}: {nll_text}ECE from {ece_before:.2%} to {beside_floor(ece_after, floor.mean)}."
 
     # Add the side effects.
+    is_binary = after.binary is not None  # Only a binary task has these metrics of the positive class.
+    # `top.mean` averages over the rows, with their sample weights.
     share_changed = after.rows.top.mean(np.asarray(before.rows.predicted != after.rows.predicted))
-    if after.binary is None and share_changed:
+    if share_changed and not is_binary:
         text += (
             f" It changes the top class in {share_changed:.1%} of the rows, and accuracy from "
             f"{before.top_label.values['accuracy']:.2%} to {after.top_label.values['accuracy']:.2%}."
         )
     if nll and nll.difference < 0 and ece_after > ece_before:
         text += " ECE rises although NLL falls: NLL also measures errors that ECE does not capture."
-    if after.binary is not None and (calibrator.cuts or not method.keeps_order):
+    if is_binary and (calibrator.cuts or not method.keeps_order):
         text += " It can change the ranking of the scores."
     return text
 

@@ -75,7 +75,7 @@ class _Variants:
       events: the rows to score. For multi-label data, one for each cell.
       resampler: the bootstrap, shared so that comparisons between variants are paired.
       scored: each variant's predictions and metrics, by its name.
-      fits: the scaling or calibrator behind each variant other than "raw".
+      fit_summaries: the scaling or calibrator behind each variant other than "raw".
       notes: warnings about those fits, for the report.
     """
 
@@ -86,7 +86,7 @@ class _Variants:
         self.resampler = Resampler(len(self.events), self.events.groups)
         self.raw = self.score(predictions, "the predictions")
         self.scored: dict[str, ScoredPredictions] = {"raw": self.raw}
-        self.fits: dict[str, Fit] = {}
+        self.fit_summaries: dict[str, Fit] = {}
         self.notes: list[str] = []
 
     def score(self, predictions: Predictions, description: str) -> ScoredPredictions:
@@ -124,12 +124,15 @@ class _Variants:
         return None
 
     def _add_scaling(self, fit: Fit, scaled: Predictions) -> None:
-        """Adds the "temperature" or "platt" variant. A Platt fit that did not converge gets only a note."""
+        """Adds the "temperature" or "platt" variant, and a note if its fit did not converge."""
         if not fit.converged:
             self.notes.append(_NOT_CONVERGED[fit.method])
+        # A temperature is bounded, so it can be scored even then. Platt's parameters have no finite optimum.
         if fit.converged or fit.method == "temperature":
             self.scored[fit.method] = self.score(scaled, f"the {fit.method}-scaled predictions")
-            self.fits[fit.method] = advice.with_scaling_effect(fit, self.raw, self.scored[fit.method])
+            self.fit_summaries[fit.method] = advice.with_scaling_effect(
+                fit, self.raw, self.scored[fit.method]
+            )
 
     def _add_calibrated(self, output: Predictions | None, calibrator: Calibrator, fitted_on: str) -> None:
         """Adds the calibrator's `output`. None means that it equals the raw predictions.
@@ -143,7 +146,7 @@ class _Variants:
             text = advice.identity_text(calibrator, fitted_on)
         else:
             text = advice.calibrator_text(calibrator, self.raw, scored, nll)
-        self.fits["calibrated"] = Fit(
+        self.fit_summaries["calibrated"] = Fit(
             method=calibrator.method,
             fitted_on=fitted_on,
             helped=not is_identity(calibrator) and nll is not None and nll.better == "model",
@@ -217,16 +220,20 @@ def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Gua
     if variants.raw.predictions.repeated_id:  # Rows that share an ID are not independent: no guarantee.
         return None
     scored = variants.scored.get("calibrated", variants.raw)
-    # Whether the folds' calibrators, or the one fitted on all the test rows, change the predictions.
-    is_cross_fitted = (
+    # Cross-fitted predictions come from each fold's calibrator, but the saved one is fitted on all the rows.
+    # The thresholds must hold for its probabilities too, unless no calibrator changes anything.
+    saved_may_differ = (
         fits is not None
         and fits.fitted_on == "cross-fitted"
-        and (scored is not variants.raw or fits.calibrator.method != "identity")
+        and (
+            scored is not variants.raw  # Some fold's calibrator changes the predictions,
+            or fits.calibrator.method != "identity"  # or the saved one does.
+        )
     )
     return guarantees(
         scored,
         is_calibrated="calibrated" in variants.scored,
-        saved_probabilities=fits.probabilities if fits and is_cross_fitted else None,
+        saved_probabilities=fits.probabilities if fits and saved_may_differ else None,
         coverage=options.coverage,
         max_error=options.max_error or DEFAULT_MAX_ERROR,
         certainty=options.certainty,
@@ -276,22 +283,28 @@ def analyse(
     if options.calibrate_by and (run or isinstance(predictions.task, MultiLabel)):
         raise UserError("The calibrator of a run or of multi-label scores takes no --calibrate_by.")
 
+    # Fit the calibrators. `fits` is None if there is a saved one, or if the data allows no fit.
     fits = variants.calibrate(options, saved)
-    # The verdict is about the model's own output, which for some runs' methods is temperature-scaled.
+    # Three versions of the predictions are used below:
+    # - `tested` is the model's own output, which the verdict judges. Some training methods scale it.
+    # - `calibrated` is the calibrator's output, or None if there is no calibrator.
+    # - `served` is what `predict` would write, so decisions are made from it.
     tested_name = "temperature" if run and run.is_scaled and fits else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
-    shipped = calibrated or variants.raw  # What `predict` would write.
+    served = calibrated or variants.raw
 
-    # Fit the decision rule, and apply it to the test rows.
+    # Fit the decision rule, unless it came with the saved calibrator.
     if rule is not None and saved is None:
-        # With too few rows to cross-fit on, the test rows stand in for validation rows, and the rule is saved
-        # with a calibrator that leaves the probabilities as they are.
+        # No `fits` here means too few rows to cross-fit on. The test rows then stand in for validation rows,
+        # and the rule is saved with a calibrator that leaves the probabilities as they are.
         fits = fits or Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
         if rule.kind != "costs":  # A rule from costs has no threshold to fit.
             rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
+
+    # Apply the rule to the test rows. `events` are those rows or, for multi-label data, their cells.
     decision_masks, rule_results = {}, None
     if rule is not None:
-        decided = decided_by(rule, shipped)
+        decided = decided_by(rule, served)
         is_held_out = predictions.val is not None or saved is not None  # Nothing is fitted on the test rows.
         if is_held_out:  # Add a warning to the rule if these rows refute its guarantee.
             rule = with_refutations(rule, predictions.test, decided, predictions.class_names)
@@ -326,7 +339,7 @@ def analyse(
         num_bins=options.num_bins,
         reading=predictions.reading,
         variants={
-            name: Variant(scored.top_label, scored.binary, variants.fits.get(name))
+            name: Variant(scored.top_label, scored.binary, variants.fit_summaries.get(name))
             for name, scored in variants.scored.items()
         },
         tested=tested_name,
@@ -337,7 +350,7 @@ def analyse(
         comparison=compared,
         calibrated_verdict=calibrated_verdict,
         calibrated_classes=calibrated.classes if calibrated else [],
-        confusion=default_confusion(shipped) if predictions.task.can_be_calibrated else None,
+        confusion=default_confusion(served) if predictions.task.can_be_calibrated else None,
         decision=rule_results,
         guarantees=None if saved else _guarantees(variants, fits, options),
         notes=notes,

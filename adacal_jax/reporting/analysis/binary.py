@@ -83,21 +83,25 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     residuals = outcomes.weighted(fitted - outcomes.hits)
     # `by_unit` sums within each group, or leaves the rows as they are if there are no groups.
     variances = np.array([(outcomes.by_unit(influence * residuals) ** 2).sum() for influence in influences])
-    # A few large groups can make that estimate far too small. Its lower bound is the variance that follows
-    # from each row's Bernoulli standard deviation and the correlation within groups.
+    # A few large groups can make that estimate far too small. So also compute the variance that the model
+    # implies, from each row's Bernoulli standard deviation and the correlation in groups, and use the larger.
     if outcomes.groups is not None:
         deviations = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
-        variances = np.maximum(
-            variances, [outcomes.correlated_variance(influence * deviations) for influence in influences]
-        )
-    # With a small effective sample size the variance is itself uncertain, so Student's t replaces the normal:
-    # the errors grow by the ratio of their 99% quantiles, `stdtrit` over `ndtri`.
+        implied_variances = [outcomes.correlated_variance(influence * deviations) for influence in influences]
+        variances = np.maximum(variances, implied_variances)
+    # With a small effective sample size the variance is itself uncertain, so the errors grow by the ratio of
+    # Student's t quantile (`stdtrit`) to the normal one (`ndtri`). Both constants err on the wide side: P is
+    # at most 2, and the ratio is larger at 99% than at the 97.5% that a 95% interval needs.
     degrees_of_freedom = max(outcomes.effective_units - 2, 1)
     return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, 0.99) / special.ndtri(0.99)
 
 
 def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:
-    """Fits calibration-in-the-large: the log-odds shift that makes the mean score the observed rate."""
+    """Fits calibration-in-the-large: the log-odds shift that makes the mean score the observed rate.
+
+    The fit uses `sample` for speed: it holds the same rows with near-equal ones merged, and `sample.logs` is
+    their log-odds. The standard error needs the original rows and groups: `[N]` `log_odds` and `outcomes`.
+    """
     shift = fit_shift(sample.logs, sample)
     (error,) = _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)
     return Normal.of(shift, error)
@@ -144,14 +148,21 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
     # The weighted counts at each distinct score, from the highest down, and each row's index into them.
     curve, positions = outcomes.curve(log_odds)
     area = float(curve.auroc())
-    # The shares of the positives and of the negatives at each distinct score.
-    hits, misses = np.asarray(curve.hits / curve.hits.sum()), np.asarray(curve.misses / curve.misses.sum())
-    # DeLong's components: the share of the other class that a row is ranked correctly against, with ties as
-    # half, minus the AUROC, over the size of its own class.
-    hit_terms = (1 - misses.cumsum() + misses / 2 - area) / curve.hits.sum()
-    miss_terms = (hits.cumsum() - hits / 2 - area) / curve.misses.sum()
-    terms = outcomes.weighted(np.where(outcomes.hits, hit_terms[positions], miss_terms[positions]))
-    # The terms of a group are summed first, as its rows are not independent.
+    positive_shares = np.asarray(curve.hits / curve.hits.sum())
+    negative_shares = np.asarray(curve.misses / curve.misses.sum())
+    # At each distinct score, the share of the other class that is ranked correctly, with ties as half.
+    # `cumsum` is the share at that score or above.
+    negatives_below = 1 - negative_shares.cumsum() + negative_shares / 2
+    positives_above = positive_shares.cumsum() - positive_shares / 2
+    # DeLong's components: a row's share minus the mean share, which is the AUROC, over the size of its class.
+    terms = outcomes.weighted(
+        np.where(
+            outcomes.hits,  # Whether each row is positive.
+            ((negatives_below - area) / curve.hits.sum())[positions],
+            ((positives_above - area) / curve.misses.sum())[positions],
+        )
+    )
+    # `by_unit` first sums the terms within each group, if there are groups, as its rows are not independent.
     auroc = Normal.of(area, error=float(np.linalg.norm(outcomes.by_unit(terms))))
     return (
         dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),
@@ -168,12 +179,13 @@ def positive_class_metrics(
     In `outcomes`, `probs` is each row's P(positive), and `hits` is whether the row is positive.
 
     Returns:
-      The metrics and, for a paired comparison, each loss's `[N]` values and any `[N]` terms of AUROC.
+      The metrics, and two things for a paired comparison of models: each loss's `[N]` values, and each row's
+      contribution to AUROC's sampling error (None if only one class occurs).
     """
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
-    # A probability of 0 or 1 has infinite log-odds, and the fits need finite ones.
-    finite_column, _ = finite_logs(exact_log_odds[:, None], from_logits=True)
-    log_odds = finite_column[:, 0]
+    # A probability of 0 or 1 has infinite log-odds, and the fits need finite ones. This input is log-odds
+    # whatever form the rows had, hence `from_logits=True`.
+    finite_log_odds, _ = finite_logs(exact_log_odds[:, None], from_logits=True)  # `[N, 1]`.
     nll = binary_nll(exact_log_odds, outcomes.hits, from_logits)
     losses = {"nll": nll, "squared_error": (probs - outcomes.hits) ** 2}
 
@@ -182,13 +194,13 @@ def positive_class_metrics(
     slope = intercept = auroc = average_precision = auroc_terms = None
     if 0 < positives < len(rows):  # These metrics need both classes.
         sample = Sample(
-            values=finite_column,
+            values=finite_log_odds,
             labels=outcomes.hits.astype(np.intp),
             weights=outcomes.weighted(np.ones(len(rows))),
         ).condensed()  # In a large sample, near-equal rows are merged, for faster fits.
-        slope = _slope(log_odds, outcomes, sample)
-        intercept = _intercept(log_odds, outcomes, sample)
-        auroc, average_precision, auroc_terms = _ranking(log_odds, outcomes)
+        slope = _slope(finite_log_odds[:, 0], outcomes, sample)
+        intercept = _intercept(finite_log_odds[:, 0], outcomes, sample)
+        auroc, average_precision, auroc_terms = _ranking(finite_log_odds[:, 0], outcomes)
     bins = outcomes.equal_mass
     ece_low, ece_high = binned_intervals(outcomes, bins, resampler, "ece")["ece"]
     metrics = BinaryMetrics(
@@ -204,6 +216,7 @@ def positive_class_metrics(
         slope=slope,
         intercept=intercept,
         equal_mass_ece=Estimate(float(outcomes.sums(bins).ece()), low=ece_low, high=ece_high),
+        # The ECE that a perfectly calibrated model would show by chance, from simulated labels.
         noise_floor=NullDraws(outcomes, resampler).floor("equal_mass_ece"),
         nll=outcomes.mean(nll),
         squared_error=outcomes.mean(losses["squared_error"]),
