@@ -44,6 +44,7 @@ class Source(NamedTuple):
         """Returns the names of its columns. Empty unless it is a table."""
         if isinstance(self.data, Path):
             return header_of(self.data, reading)
+        # A DataFrame that comes with separate labels is read as a plain array, so its column names go unused.
         return open_frame(self.data, self.name).header if self.labels is None and is_frame(self.data) else []
 
     def read(self, reading: ReadOptions, read_run: RunReader | None) -> Predictions:

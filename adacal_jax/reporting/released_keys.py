@@ -7,8 +7,6 @@ them under `variants`, and the file names them by a suffix, as in `test_scaled` 
 from adacal_jax._io.files import Json
 
 FORMAT_VERSION = 1
-# The released key of each field of `MetricSet`.
-_METRIC_KEYS = {"test": "values", "intervals": "intervals", "floors": "floors"}
 # For each variant, the released key of its `Fit`.
 _FIT_KEYS = {"temperature": "scaling", "platt": "platt", "calibrated": "calibrator"}
 _SAME_KEYS = (
@@ -47,49 +45,62 @@ def to_released_keys(results: Json) -> Json:
     saved = {"format_version": FORMAT_VERSION, **{key: results[key] for key in _SAME_KEYS}}
     # These keys are always present, and null if nothing was fitted.
     saved |= dict.fromkeys(("temperature", "calibrator", "test_scaled", "test_calibrated"))
+    # Each variant's keys get a suffix. Those of the variant that the verdict is about, "tested", get none.
     top_label_suffixes, binary_suffixes = _suffixes(results["tested"])
-    # For example, `variants["calibrated"]["top_label"]["values"]` becomes the key "test_calibrated".
-    for suffix, name in top_label_suffixes.items():
-        if name in variants:
-            saved |= {key + suffix: variants[name]["top_label"][field] for key, field in _METRIC_KEYS.items()}
-    for suffix, name in binary_suffixes.items():
-        if name in variants and variants[name]["binary"]:
+    for suffix, variant in top_label_suffixes.items():
+        if variant in variants:
+            saved |= {  # For example, "test_calibrated".
+                f"test{suffix}": variants[variant]["top_label"]["values"],
+                f"intervals{suffix}": variants[variant]["top_label"]["intervals"],
+                f"floors{suffix}": variants[variant]["top_label"]["floors"],
+            }
+    for suffix, variant in binary_suffixes.items():
+        if variant in variants and variants[variant]["binary"]:
             saved |= {
-                f"binary{suffix}": variants[name]["binary"],
+                f"binary{suffix}": variants[variant]["binary"],
                 "positive_label": results["positive_label"],
             }
-    # Each variant's fit gets a key of its own: "scaling", "platt" or "calibrator".
-    for name in [name for name in _FIT_KEYS if name in variants]:
-        fit = variants[name]["fit"]
-        fields = ("method", "candidates", "segment_columns") if name == "calibrated" else ("converged",)
-        saved[_FIT_KEYS[name]] = {key: fit[key] for key in (*fields, "fitted_on", "helped", "text")}
-        if name == "temperature":  # The temperature itself is a top-level key.
-            saved.update(fit["parameters"])
-        else:
-            saved[_FIT_KEYS[name]].update(fit["parameters"])
+    # The fit of "temperature" goes under "scaling", "platt" under "platt", "calibrated" under "calibrator".
+    for variant, fit_key in _FIT_KEYS.items():
+        if variant in variants:
+            fit = variants[variant]["fit"]
+            fields = (
+                ("method", "candidates", "segment_columns") if variant == "calibrated" else ("converged",)
+            )
+            saved[fit_key] = {field: fit[field] for field in (*fields, "fitted_on", "helped", "text")}
+            if variant == "temperature":  # Its one parameter, the temperature, is a top-level key.
+                saved.update(fit["parameters"])
+            else:
+                saved[fit_key].update(fit["parameters"])
     return saved | {"conformal": results["guarantees"]}
 
 
 def from_released_keys(saved: Json) -> Json:
     """Gathers the flat keys of `results.json` into `variants`, apart from "platt", which nothing reads."""
-    # The keys without a suffix hold the raw predictions, unless those are under "_unscaled".
+    # `tested` is the variant that the verdict is about, whose keys have no suffix. It is the raw predictions,
+    # unless the file has those under "_unscaled".
     tested = "temperature" if "test_unscaled" in saved else "raw"
+    # There are two maps because "_scaled" means temperature scaling in "test_scaled", but Platt scaling in
+    # "binary_scaled".
     top_label_suffixes, binary_suffixes = _suffixes(tested)
     variants: Json = {}
-    # For example, the key "test_calibrated" becomes `variants["calibrated"]["top_label"]["values"]`.
-    for suffix, name in top_label_suffixes.items():
-        if saved.get(f"test{suffix}"):
-            variants[name] = {
-                "top_label": {field: saved.get(key + suffix) for key, field in _METRIC_KEYS.items()}
+    for suffix, variant in top_label_suffixes.items():
+        if saved.get(f"test{suffix}"):  # For example, "test_calibrated".
+            variants[variant] = {
+                "top_label": {
+                    "values": saved[f"test{suffix}"],
+                    "intervals": saved.get(f"intervals{suffix}"),
+                    "floors": saved.get(f"floors{suffix}"),
+                }
             }
-    for suffix, name in binary_suffixes.items():
-        if name in variants and saved.get(f"binary{suffix}"):
-            variants[name]["binary"] = saved[f"binary{suffix}"]
-    for name, fit_key in _FIT_KEYS.items():
-        if name in variants and (fit := saved.get(fit_key)):
-            parameters = {"temperature": saved["temperature"]} if name == "temperature" else {}
-            # "method" is a default, for a saved fit that lacks it.
-            variants[name]["fit"] = {"method": name, "parameters": parameters} | fit
+    for suffix, variant in binary_suffixes.items():
+        if variant in variants and saved.get(f"binary{suffix}"):
+            variants[variant]["binary"] = saved[f"binary{suffix}"]
+    for variant, fit_key in _FIT_KEYS.items():  # For example, the fit of "temperature" is under "scaling".
+        if variant in variants and (saved_fit := saved.get(fit_key)):
+            parameters = {"temperature": saved["temperature"]} if variant == "temperature" else {}
+            # Only a calibrator's fit records a "method", which then overrides this one.
+            variants[variant]["fit"] = {"method": variant, "parameters": parameters, **saved_fit}
     # Infer the task. If the file records one, `**saved` below overrides this.
     if "binary" in saved:
         task = "binary"

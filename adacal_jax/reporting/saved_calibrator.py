@@ -33,21 +33,26 @@ def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys:
 
     `header_keys` holds the new file's column names, after `key` has normalised their case and punctuation.
     """
-    names, columns = calibrator.class_names, calibrator.columns  # The score columns that it was fitted on.
+    class_names = calibrator.class_names
+    score_columns = calibrator.columns  # The headers of the scores in the file that it was fitted on.
     defaults: dict = {}
     user_named_columns = request.score_column or request.class_columns or request.confidence_column
-    if columns and set(map(key, columns)) <= header_keys and not user_named_columns:
+    if score_columns and set(map(key, score_columns)) <= header_keys and not user_named_columns:
         defaults["from_logits"] = request.from_logits or calibrator.from_logits
-        if len(columns) == 1:
-            defaults["score_column"] = columns[0]
+        if len(score_columns) == 1:
+            defaults["score_column"] = score_columns[0]
         elif not calibrator.multilabel:
-            defaults |= {"class_columns": list(columns), "class_names": request.class_names or list(names)}
+            defaults |= {
+                "class_columns": list(score_columns),
+                "class_names": request.class_names or list(class_names),
+            }
     is_single_score = "score_column" in defaults or request.score_column
-    if is_single_score and len(names) == 2 and request.positive_label is None:
-        positive = names[calibrator.positive]
-        # `usual_pair` gives a well-known (negative, positive) pair of names, such as ("no", "yes"), or ().
-        # Its second name is positive by default, so only another positive class needs the flag.
-        if usual_pair(names)[1:] != (canonical(positive).casefold(),):
+    if is_single_score and len(class_names) == 2 and request.positive_label is None:
+        positive = class_names[calibrator.positive]
+        # The flag is needed unless the classes are a well-known pair, such as ("no", "yes"), and the
+        # calibrator's positive class is the usual one, the second.
+        known_pair = usual_pair(class_names)
+        if not known_pair or known_pair[1] != canonical(positive).casefold():
             defaults["positive_label"] = positive
     return defaults
 
@@ -64,6 +69,7 @@ def with_calibrator_defaults(
     # divide numbers into ranges, or are None for categories.
     segment_keys = set(map(key, request.segment_columns or ()))
     missing_segments = [cut.column for cut in calibrator.cuts if key(cut.column) not in segment_keys]
+    # In a table, codes such as postcodes would be read as numbers unless flagged. Arrays keep their dtypes.
     categorical = [cut.column for cut in calibrator.cuts if cut.edges is None] if header else []
     defaults: dict = {
         "multilabel": request.multilabel or calibrator.multilabel,
@@ -74,6 +80,7 @@ def with_calibrator_defaults(
     usable_keys = header_keys - set(map(key, request.ignore_columns or ()))
     for flag in ("label_column", "weight_column", "group_column"):
         column = getattr(calibrator.reference, flag, None)
+        # Multi-label data names its labels with the plural flag, `label_columns`, which counts as well.
         is_set = getattr(request, flag) or (flag == "label_column" and request.label_columns)
         if column and key(column) in usable_keys and not is_set:
             defaults[flag] = column
@@ -87,12 +94,14 @@ def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
     if is_same_kind and len(names) == len(saved_names):
         if order := class_positions(names, saved_names):  # None unless all the names match.
             return order
-        # A single score is held in column 1 of two. It is taken for the calibrator's positive class if the
-        # file's classes have well-known names, such as "no" and "yes", or the calibrator's are "0" and "1".
+        # The names differ. A file with a single score p is held as the columns [1 - p, p]. Take p for the
+        # calibrator's positive class if the file has well-known names, such as "no" and "yes", or the
+        # calibrator has only "0" and "1".
         if predictions.is_score and (usual_pair(names) or saved_names == numbered_classes(2)):
-            return [0, 1] if calibrator.positive == 1 else [1, 0]
+            return [0, 1] if calibrator.positive == 1 else [1, 0]  # The positive class gets column 1, p.
         # If the classes of either are only numbered, they are matched by position.
-        if numbered_classes(len(names)) in (names, saved_names):  # ("0", "1", ...)
+        numbered = numbered_classes(len(names))  # ("0", "1", ...)
+        if names == numbered or saved_names == numbered:
             return list(range(len(names)))
     raise UserError(
         f"The calibrator is for the {'labels' if calibrator.multilabel else 'classes'} "

@@ -112,11 +112,12 @@ class Fits:
         return scaling, self._applied(temperatures, lambda temperature, logs, _: logs / temperature)
 
     def platt(self) -> tuple[Fit, Predictions]:
-        """Fits Platt scaling. Returns the fit and the scaled test predictions."""
-        # One fit for each held-out fold. `condensed(fold)` is the rows outside it, and `logs` their log-odds.
-        fits = [
-            logistic_regression(rows.logs, rows) for rows in map(self._fitter.condensed, self._held_out_folds)
-        ]
+        """Fits Platt scaling. Returns a summary of the fits, and the scaled test predictions."""
+        # For each held-out fold, the sample of the rows outside it, with near-equal rows merged for speed.
+        samples = (self._fitter.condensed(without=fold) for fold in self._held_out_folds)
+        # Regress each sample's labels on its log-odds, `logs`.
+        fits = [logistic_regression(sample.logs, sample) for sample in samples]
+        # The medians over the folds are only reported. Each test row is scaled by the fit of its own fold.
         slope, intercept = np.median([(fit.slopes[0], fit.intercept) for fit in fits], axis=0).tolist()
         scaling = Fit(
             method="platt",
@@ -128,7 +129,9 @@ class Fits:
             },
             converged=all(fit.converged for fit in fits),
         )
-        return scaling, self._applied(fits, lambda fit, logs, _: fit.slopes[0] * logs + fit.intercept)
+        return scaling, self._applied(
+            fits, apply=lambda fit, log_odds, _row_indices: fit.slopes[0] * log_odds + fit.intercept
+        )
 
     @property
     def calibrator(self) -> Calibrator:

@@ -43,20 +43,23 @@ def base_rate(predictions: Predictions) -> BaseRate | None:
     )
 
 
-def _jumps(scored: RowScores, labels: np.ndarray, num_classes: int) -> np.ndarray:
-    """Returns `[K]`: how much one independent unit (a weighted row, or a group) adds to each class's count.
+def _count_steps(scored: RowScores, labels: np.ndarray, num_classes: int) -> np.ndarray:
+    """Returns `[K]`: the typical amount by which one independent observation raises each class's count.
 
-    This is the size of one term in Bennett's inequality. It is 1 for unweighted, independent rows.
+    An observation is a group of rows or, without groups, one row. So the step is 1 for plain rows, and 5 for
+    unweighted groups of five. A count that moves in larger steps is noisier.
     """
-    top = scored.top  # Only its weights and groups are used.
-    weights = top.weighted(np.ones(len(top)))
-    units = np.arange(len(top)) if top.groups is None else top.groups
-    unit_weights = top.by_unit(weights)[units]  # For each row, the total weight of its unit.
-    # The weighted mean of `unit_weights` over the rows of each class. A class without rows gets 0.
-    per_class = np.bincount(labels, weights * unit_weights, num_classes) / np.maximum(
+    rows = scored.top  # Only the rows' weights and groups are used.
+    weights = rows.row_weights  # `[N]`, all 1 if there are no sample weights.
+    group_of_row = np.arange(len(rows)) if rows.groups is None else rows.groups
+    # `by_unit` sums within each group, so this is the total weight of each row's group, `[N]`.
+    step_of_row = rows.by_unit(weights)[group_of_row]
+    # The weighted mean step over the rows of each class. A class without rows gets 0.
+    step_of_class = np.bincount(labels, weights * step_of_row, num_classes) / np.maximum(
         np.bincount(labels, weights, num_classes), 1e-300
     )
-    return np.maximum(per_class, top.mean(unit_weights))  # At least the mean over all the rows.
+    # Any row could have been of any class, so no class gets less than the mean step over all the rows.
+    return np.maximum(step_of_class, rows.mean(step_of_row))
 
 
 def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
@@ -72,15 +75,18 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
     # Each class's weighted number of rows, and of those whose top class is correct.
     observed = np.bincount(labels, top.weights, num_classes)
     correct = np.bincount(labels, top.weighted(top.hits), num_classes)
-    # `excess` is each class's summed probability minus its observed count. Top-1 confidences do not give it.
+    # `excess` is each class's summed probability minus its observed count.
     excess, flagged = np.full(num_classes, np.nan), np.zeros(num_classes, bool)
-    if scored.cells is not None and scored.spread is not None:
-        excess = np.asarray(scored.cells.excess.sum(1))  # From `[K, probability bins]`.
-        # What one weighted row, or one group, adds to each class's count. Without either, it is 1.
-        jumps = _jumps(scored, labels, num_classes)
-        variances = np.maximum(scored.spread, 1e-12) * jumps  # `spread` is each class's sum of p (1 - p).
+    # Both of these need every class's probability, so they are None for data with only top-1 confidences.
+    sums_by_bin, bernoulli_variances = scored.cells, scored.spread
+    if sums_by_bin is not None and bernoulli_variances is not None:
+        excess = np.asarray(sums_by_bin.excess.sum(1))  # From `[K, probability bins]`.
+        # A count of plain rows has the variance sum(p (1 - p)). With weights or groups, the count moves in
+        # steps of another size than 1, and its variance grows in proportion.
+        steps = _count_steps(scored, labels, num_classes)
+        variances = np.maximum(bernoulli_variances, 1e-12) * steps
         # The two-sided bound on the p-value, 2 exp(-exponent), is below LEVEL / num_classes.
-        flagged = bennett_exponent(excess, variances, jumps) > np.log(2 * num_classes / LEVEL)
+        flagged = bennett_exponent(excess, variances, steps) > np.log(2 * num_classes / LEVEL)
     counts = np.bincount(labels, minlength=num_classes)
     directions = np.where(excess > 0, "too often", "too rarely")
     return [
@@ -89,7 +95,7 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
             count=int(counts[k]),
             recall=correct[k] / observed[k] if counts[k] else None,
             predicted_over_observed=1 + excess[k] / observed[k]
-            if counts[k] and scored.cells is not None
+            if counts[k] and sums_by_bin is not None
             else None,
             flag=str(directions[k]) if flagged[k] else None,
         )

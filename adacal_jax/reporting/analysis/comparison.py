@@ -113,20 +113,21 @@ def differences(
 
     ECE's interval is widened by the difference between the two noise floors, which biases the comparison.
     """
-    top = model.rows.top  # For its weights and groups, which both models share.
+    rows = model.rows.top  # Used only for the rows' weights and groups, which both models share.
     baseline_scores, by_metric = _row_scores(baseline), {}
     for name, scores in _row_scores(model).items():  # Accuracy and each loss, as `[N]` values.
-        value, baseline_value = top.mean(scores), top.mean(baseline_scores[name])
+        value, baseline_value = rows.mean(scores), rows.mean(baseline_scores[name])
         if np.isfinite(value) and np.isfinite(baseline_value):
-            # The standard error of the weighted mean difference is the norm of these terms. `by_unit` sums
-            # them within each group, if there are groups.
+            # The cluster-robust standard error of a weighted mean is the norm of these terms, one for each
+            # group (or row, without groups): sum(weight * centred difference) / total weight.
             centred = scores - baseline_scores[name] - (value - baseline_value)
-            terms = top.by_unit(top.weighted(centred)) / top.total
+            terms = rows.by_unit(rows.weighted(centred)) / rows.total
             by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
 
     ece, floor = model.ece
     baseline_ece, baseline_floor = baseline.ece
     # Each model's ECE in each bootstrap draw, from `[draws, bins]` gaps. Both get the same resampled rows.
+    # `outcomes` are the probabilities and events that the task's ECE is about, such as P(positive) if binary.
     draws = np.abs(resampler.gaps(model.outcomes, model.bins)).sum(1)
     baseline_draws = np.abs(resampler.gaps(baseline.outcomes, baseline.bins)).sum(1)
     margin = Z95 * float((draws - baseline_draws).std()) + abs(floor.mean - baseline_floor.mean)
@@ -134,9 +135,9 @@ def differences(
 
     binary, baseline_binary = model.binary, baseline.binary
     if binary and baseline_binary and binary.auroc and baseline_binary.auroc:  # DeLong's paired test.
-        # `auroc_terms` holds each row's contribution to the sampling error of AUROC.
+        # `auroc_terms` holds each row's term of the standard error, already weighted and normalised.
         assert model.auroc_terms is not None and baseline.auroc_terms is not None
-        margin = Z95 * float(np.linalg.norm(top.by_unit(model.auroc_terms - baseline.auroc_terms)))
+        margin = Z95 * float(np.linalg.norm(rows.by_unit(model.auroc_terms - baseline.auroc_terms)))
         by_metric["auroc"] = _difference("auroc", binary.auroc.value, baseline_binary.auroc.value, margin)
     return by_metric
 

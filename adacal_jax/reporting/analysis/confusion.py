@@ -139,46 +139,48 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
     row_shares = (
         np.full(len(rows), 1 / len(rows)) if rows.weights is None else rows.weights / rows.weights.sum()
     )
-    # Each case's share of the total weight. A multi-label row divides its share evenly among its labels.
-    shares = row_shares.repeat(len(labels) // len(rows)) * len(rows) / len(labels)
+    cases_per_row = rows.labels.shape[1] if multilabel else 1
+    # A row divides its share of the total weight evenly among its cases: N rows' worth over N * L cases.
+    case_shares = row_shares.repeat(cases_per_row) * len(rows) / len(labels)
     if multilabel:
         rates = _label_rates(task.class_names, rows.labels == 1, decided, row_shares)
     else:
-        rates = _class_rates(names, labels, decided, shares)
+        rates = _class_rates(names, labels, decided, case_shares)
 
-    # An action is a column of the confusion matrix: a class, or one more column for "refer".
-    refer_action = num_classes
-    actions = np.where(decided == REFER, refer_action, decided).ravel()
-    # Sum the shares in each non-zero cell of the `[K, K + 1]` matrix, without building all of it. A cell is
-    # numbered by its row-major position, which `divmod` turns back into its row and column.
-    positions, cell_of_case = np.unique(labels * (num_classes + 1) + actions, return_inverse=True)
-    cell_shares = np.bincount(cell_of_case, shares)
-    true_class, action = np.divmod(positions, num_classes + 1)
-    is_mistake = (action != true_class) & (action != refer_action)
+    # The confusion matrix is `[K, K + 1]`: the true class against the decided one, or "refer" at the end.
+    refer_column = num_classes
+    column_of_case = np.where(decided == REFER, refer_column, decided).ravel()
+    # Sum the shares in each non-zero cell, without building the whole matrix. A cell is numbered by its
+    # row-major position, which `divmod` turns back into its true class and its column.
+    positions, cell_of_case = np.unique(labels * (num_classes + 1) + column_of_case, return_inverse=True)
+    cell_shares = np.bincount(cell_of_case, case_shares)
+    cell_classes, cell_columns = np.divmod(positions, num_classes + 1)
+    is_mistake = (cell_columns != cell_classes) & (cell_columns != refer_column)
     # Sort the mistakes first, and then by falling share (`lexsort` starts with its last key). With many
     # classes, the correct cells would otherwise crowd the mistakes out.
     order = np.lexsort((-cell_shares, ~is_mistake))[:_MAX_CELLS]
     cells = [
         ConfusionCell(
-            true=names[true_class[k]],
-            decided=None if action[k] == refer_action else names[action[k]],
+            true=names[cell_classes[k]],
+            decided=None if cell_columns[k] == refer_column else names[cell_columns[k]],
             share=float(cell_shares[k]),
         )
         for k in order
     ]
     cost = None
     if rule is not None and rule.costs is not None:
-        # `[true class, action]`, with the cost of a referral as the last column.
+        # `[K, K + 1]` like the matrix, with the cost of a referral as the last column.
         costs = np.column_stack([rule.costs, np.full(num_classes, rule.referral or 0)])
-        cost = float(cell_shares @ costs[true_class, action])
+        cost = float(cell_shares @ costs[cell_classes, cell_columns])
     return Confusion(
         names=list(names),
         cells=cells,
         rates=rates,
-        referred=float(cell_shares[action == refer_action].sum()),
+        referred=float(cell_shares[cell_columns == refer_column].sum()),
         wrong=float(cell_shares[is_mistake].sum()),
-        positive=float(cell_shares[action == task.positive].sum()) if num_classes == 2 else None,
+        positive=float(cell_shares[cell_columns == task.positive].sum()) if num_classes == 2 else None,
         cost=cost,
         cases=len(labels) if rows.weights is None else None,
+        # `task.events` gives one row for each case, so it flattens multi-label data.
         intervals=_intervals(task.events(rows), decided.ravel(), task.positive if num_classes == 2 else None),
     )

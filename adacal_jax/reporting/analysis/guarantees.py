@@ -156,14 +156,15 @@ def _abstention(
 ) -> AbstentionResult:
     """Fits the confidence below which to abstain, to keep under `max_error`, and measures it on `held_out`.
 
-    `versions` holds the rows to fit on, once for each calibrator that the bound must be valid for, so the
-    highest of their thresholds is used. In each, `probs` are top-1 confidences and `hits` the correct ones.
+    `versions` holds the rows to fit on, with their top-1 confidences (`probs`) and whether those are correct
+    (`hits`). Cross-fitted rows come in two versions: with their out-of-fold confidences, and with those of
+    the calibrator that is saved. The highest threshold is used, so that the bound holds for both.
     """
     searches = [
         selective_threshold(
             scores=version.probs,
             correct=version.hits,
-            weights=version.weighted(np.ones(len(version))),
+            weights=version.row_weights,  # All 1 if there are no sample weights.
             groups=version.groups,
             limit=max_error,
             certainty=certainty,
@@ -206,36 +207,38 @@ def guarantees(
     Returns:
       The thresholds and their held-out metrics, or None for multi-label data or under 100 rows.
     """
-    # In `top`, `probs` are the top-1 confidences, and `hits` whether that class is correct.
-    rows, top = scored.predictions.test, scored.rows.top
-    fitting_half, held_out_half = _halves(len(rows), rows.groups)
-    if rows.labels.ndim == 2 or min(len(fitting_half), len(held_out_half)) < _MIN_ROWS / 2:
+    test = scored.predictions.test
+    top1 = scored.rows.top  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
+    first_half, second_half = _halves(len(test), test.groups)  # Row indices: to fit on, and to measure on.
+    if test.labels.ndim == 2 or min(len(first_half), len(second_half)) < _MIN_ROWS / 2:
         return None
     overall = per_class = None
     warnings = []
-    # A threshold must hold for each version of the fitting half: as scored, and from the saved calibrator.
-    top_versions = [top.take(fitting_half)]
+    # Abstention is fitted on top-1 confidences, and the sets on all the probabilities. Each gets a list of
+    # versions of the first half: as scored and, with `saved_probabilities`, from the saved calibrator too.
+    versions_for_abstention = [top1.take(first_half)]
     if scored.predictions.task.can_be_calibrated:  # Prediction sets need every class's probability.
-        fitting_indices, fitting = _subsample(scored.predictions, fitting_half)
-        _, held_out = _subsample(scored.predictions, held_out_half)
-        versions = [fitting]
+        sampled_indices, sample = _subsample(scored.predictions, first_half)
+        _, held_out = _subsample(scored.predictions, second_half)
+        versions_for_sets = [sample]
         if saved_probabilities is not None:
-            probs = saved_probabilities(fitting_indices)
-            versions.append(fitting.with_values(probs))
-            top_versions.append(
+            probs = saved_probabilities(sampled_indices)
+            versions_for_sets.append(sample.with_values(probs))
+            versions_for_abstention.append(
                 dataclasses.replace(
-                    top.take(fitting_indices), probs=probs.max(1), hits=probs.argmax(1) == fitting.labels
+                    top1.take(sampled_indices), probs=probs.max(1), hits=probs.argmax(1) == sample.labels
                 )
             )
-        overall = _sets(versions, held_out, coverage, per_class=False)
-        per_class = _sets(versions, held_out, coverage, per_class=True)
-        warnings = _set_warnings(overall, per_class, accuracy=top.mean(top.hits), coverage=coverage)
+        overall = _sets(versions_for_sets, held_out, coverage, per_class=False)
+        per_class = _sets(versions_for_sets, held_out, coverage, per_class=True)
+        warnings = _set_warnings(overall, per_class, accuracy=top1.mean(top1.hits), coverage=coverage)
     return Guarantees(
         probabilities="calibrated" if is_calibrated else "as predicted",
-        exact=top.is_iid and saved_probabilities is None,
+        # With weights, groups or cross-fitting, the guarantees hold only approximately.
+        exact=top1.is_iid and saved_probabilities is None,
         target=coverage,
         overall=overall,
         per_class=per_class,
-        abstention=_abstention(top_versions, top.take(held_out_half), max_error, certainty),
+        abstention=_abstention(versions_for_abstention, top1.take(second_half), max_error, certainty),
         warnings=warnings,
     )

@@ -18,10 +18,10 @@ def _probability_notes(predictions: Predictions) -> list[str]:
     rows, notes = predictions.test, []
     if rows.labels.ndim == 1:  # One class for each row. The values are `[N, K]` probabilities or logits.
         true_class_values = rows.values[np.arange(len(rows)), rows.labels]
-    elif predictions.from_logits:  # Multi-label logits get no note.
+    elif predictions.from_logits:  # Multi-label logits are always finite, so there is nothing to count.
         true_class_values = np.empty(0)
-    else:  # Multi-label: each row's lowest probability of a true outcome, which is p for 1 and 1 - p for 0.
-        true_class_values = abs(1 - rows.labels - rows.values).min(1)
+    else:  # Multi-label: the lowest probability that each row gives to a label's true outcome.
+        true_class_values = np.where(rows.labels == 1, rows.values, 1 - rows.values).min(axis=1)
     if predictions.from_logits and (count := np.isneginf(true_class_values).sum()):
         notes.append(f"NLL is infinite (null): {count:,} rows give their true class a logit of -inf.")
     if not predictions.from_logits and (count := (true_class_values == 0).sum()):

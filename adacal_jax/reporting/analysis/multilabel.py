@@ -27,22 +27,26 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
         *(NullDraws(label, row_resampler).simulate("ece") for label in labels), strict=True
     )
     ece = float(np.mean(observed))
-    # The noise floor of the mean ECE. `terms` only scales the tolerance for ties.
+    # The noise floor: the mean ECE that perfect calibration would show. Its p-value allows for rounding
+    # errors in proportion to `terms`, the size of the numbers that were summed. Here those are the ECEs.
     floor = Floor.of(observed=ece, simulated=np.mean(simulated, axis=0), terms=ece)
 
-    outcomes = cells.top  # Each cell's probability, and in `hits` whether its label is present.
-    cell_scores = {"accuracy": 1.0 * ((outcomes.probs > 0.5) == outcomes.hits), **cells.losses}
+    all_cells = cells.top  # `[N * L]`: each cell's probability, and in `hits` whether its label is present.
+    cell_scores = {"accuracy": 1.0 * ((all_cells.probs > 0.5) == all_cells.hits), **cells.losses}
     values = {"count": num_rows, "ece": ece, "noise_floor": floor.mean}
-    values |= {name: outcomes.mean(scores) for name, scores in cell_scores.items()}
-    # Each label's counts of positives and negatives at every threshold.
-    curves = [label.curve(label.probs)[0] for label in labels if 0 < label.hits.sum() < len(label)]
+    values |= {name: all_cells.mean(scores) for name, scores in cell_scores.items()}
+    # Rank each label's rows by their probability, and count the positives and negatives at every threshold.
+    counts_and_ranks = (
+        label.curve(scores=label.probs) for label in labels if 0 < label.hits.sum() < len(label)
+    )
+    curves = [counts for counts, _ranks in counts_and_ranks]
     values["auroc"] = float(np.mean([curve.auroc() for curve in curves])) if curves else math.nan
     values["average_precision"] = (
         float(np.mean([curve.average_precision() for curve in curves])) if curves else math.nan
     )
     return MetricSet(
         values=values,
-        intervals={name: mean_interval(outcomes, scores, resampler) for name, scores in cell_scores.items()},
+        intervals={name: mean_interval(all_cells, scores, resampler) for name, scores in cell_scores.items()},
         floors={"ece": floor},
     )
 

@@ -109,10 +109,17 @@ class ScoredBinary(ScoredPredictions):
     def __init__(self, predictions: Predictions, num_bins: int, resampler: Resampler):
         super().__init__(predictions, num_bins, resampler)
         assert isinstance(predictions.task, Binary)
+        # The metrics of P(positive), then what a paired comparison needs: each test row's losses, and its
+        # contribution to the standard error of AUROC.
         self.binary, self.losses, self.auroc_terms = positive_class_metrics(
-            predictions.task, predictions.test, predictions.from_logits, self.outcomes, resampler
+            task=predictions.task,
+            rows=predictions.test,
+            from_logits=predictions.from_logits,
+            outcomes=self.outcomes,  # Each row's P(positive), and whether it is positive.
+            resampler=resampler,
         )
-        self.ece = self.binary.equal_mass_ece.value, self.binary.noise_floor
+        # `ece` is a (value, noise floor) pair. This replaces the top-label one that the base class set.
+        self.ece = (self.binary.equal_mass_ece.value, self.binary.noise_floor)
 
     @property
     def bins(self) -> Binning:

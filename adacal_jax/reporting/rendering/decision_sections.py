@@ -111,10 +111,12 @@ def _class_rates_section(confusion: Confusion, decision: Decision | None) -> Sec
 def decision_sections(results: Results) -> list[Section]:
     """Returns the sections on the decision rule or, without one, on the default threshold."""
     decision, view = results.decision, VIEWS[results.task]
-    if (confusion := decision.outcome if decision else results.confusion) is None:
+    confusion = decision.outcome if decision else results.confusion
+    if confusion is None:
         return []
     subject = "The rule's decisions" if decision else f"Decisions by {view.default_rule}"
     when = ", after calibration" if results.calibrated_verdict else ""
+    # `confusion.cases` is a count, or None for weighted rows. `view.cases` is a plural noun, such as "cases".
     unit = "as weighted shares of all" if confusion.cases is None else "in numbers of"
     matrix = _confusion_section(confusion, f"{subject}{when}, {unit} {view.cases}.")
     # Only a binary task has a positive label. The page shows its rule's rates in another table.

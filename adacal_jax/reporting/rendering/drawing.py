@@ -162,15 +162,17 @@ def draw_rates(
     low, high = limits
     if ax.lines:  # Keep an earlier diagram in view, on its scale.
         earlier_low, earlier_high = ax.get_xlim()
-        # A log axis cannot start at 0, so the lowest prediction then stands in for `low`.
-        low = min(low or bins.predicted.min(), earlier_low) if ax.get_xscale() == "log" else 0
+        # A log axis cannot start at 0, so the lowest prediction stands in for it. A linear one starts at 0.
+        low_if_log = bins.predicted.min() if low == 0 else low
+        low = min(low_if_log, earlier_low) if ax.get_xscale() == "log" else 0
         high = max(high, earlier_high)
-    if low > 0:
+    if low > 0:  # Only log axes start above 0.
         ax.set(xscale="log", yscale="log")
     is_zero = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so draw these at its limit.
     predicted = np.maximum(bins.predicted, low)
     observed = np.maximum(bins.observed, low)
-    _draw_diagonal(ax, (low / 1e6, 1))  # It is drawn once, so leave room for a later, lower limit.
+    # Diagrams on the same axes share the first one's diagonal, so it starts far enough down for later ones.
+    _draw_diagonal(ax, (low / 1e6, 1))
     # Each bin's confidence interval.
     ax.vlines(predicted, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
     ax.plot(

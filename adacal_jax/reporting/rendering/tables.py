@@ -91,13 +91,15 @@ def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     training run, or if there is no calibrator.
     """
     headings = {"raw": "As predicted"}
+    # Look up the record of each variant's fit, which is None if it was not fitted.
     scaling, calibrator = results.fit("temperature"), results.fit("calibrated")
     temperature = scaling.parameters["temperature"] if scaling else 1
-    nll = {name: variant.top_label.values.get("nll") for name, variant in results.variants.items()}
-    # Temperature scaling is left out if it repeats another column: the calibrated one, as judged by NLL, or
-    # the raw one, if the temperature rounds to 1.000.
-    same_as_calibrated = math.isclose(nll.get("temperature") or 0, nll.get("calibrated") or 0, rel_tol=1e-5)
-    if (is_run or calibrator is None) and not same_as_calibrated and abs(temperature - 1) >= 5e-4:
+    # An NLL that is missing counts as 0, so it matches no real one.
+    nll = {name: variant.top_label.values.get("nll") or 0 for name, variant in results.variants.items()}
+    # Temperature scaling is left out if it would repeat another column.
+    repeats_calibrated = math.isclose(nll.get("temperature", 0), nll.get("calibrated", 0), rel_tol=1e-5)
+    differs_from_raw = abs(temperature - 1) >= 5e-4  # It does not round to 1.000.
+    if (is_run or calibrator is None) and differs_from_raw and not repeats_calibrated:
         headings["temperature"] = f"At temperature {temperature:.3f}"
     if calibrator is None or not changes_anything(results):
         return headings
