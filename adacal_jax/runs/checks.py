@@ -60,6 +60,7 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         raise UserError(
             "A linear probe of images needs a backbone, such as --pretrained=facebook/dinov2-small."
         )
+    # The `learned_epochs` flag asks to record the epoch at which each training example was learnt.
     if objects.optimizer is not None or config.learned_epochs:
         raise UserError("linear_probe is fitted to convergence, so it takes no optimizer, and has no epochs.")
     if config.members:

@@ -320,13 +320,15 @@ class Config:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
+            # `checked` validates and converts plain values, so it would reject a `Method` object.
             if not (field.name == "method" and isinstance(self.method, Method)):
                 object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
         decision_flags(self)  # Checks that they agree.
         if self.method is None:
             return
-        method = methods.get(self.method)
-        if methods.METHODS.get(method.name, method) is not method and isinstance(self.method, Method):
+        method = methods.get(self.method)  # Looks up a name, and returns a `Method` object unchanged.
+        built_in = methods.METHODS.get(method.name)
+        if isinstance(self.method, Method) and built_in is not None and method is not built_in:
             raise UserError(f"Your method cannot be named {method.name!r}: a built-in method has that name.")
         if self.strength is not None and "strength" in method.settings:
             method.check_strength(self.strength)

@@ -110,7 +110,8 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
         return dataclasses.replace(_table_splits(config, dataset, options), read_options=read_options)
     if config.text_column:
         raise UserError(f"text_column is for a table, and {config.dataset} is not one.")
-    if options.names_columns and not (is_from_config and Path(config.dataset).expanduser().is_dir()):
+    is_folder = is_from_config and Path(config.dataset).expanduser().is_dir()
+    if options.names_columns and not is_folder:
         raise UserError(
             "Columns can be named only for a table, or for an image folder that has a metadata.csv."
         )
@@ -124,10 +125,10 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
             "dataset must be an adacal_jax.Dataset(train=(x, y), ...) or a DataFrame. "
             "Put a name in Config(dataset=...)."
         )
-    # Plain arrays get their `test_data` here. An `Annotated` dataset was read from files: an image folder,
-    # whose loader has read `test_data` already, or a tfds: set.
-    if config.test_data is not None and not isinstance(dataset, Annotated):
-        dataset = sources.with_test_arrays(dataset, test_path)
-    elif config.test_data is not None and config.dataset.startswith("tfds:"):
-        raise UserError("test_data cannot replace the test split of a tfds: set. Use test_sets.")
+    # An image folder needs neither branch: `load_dataset` has read its `test_data` already.
+    if config.test_data is not None:
+        if not isinstance(dataset, Annotated):  # Plain arrays, rather than an image folder or a tfds: set.
+            dataset = sources.with_test_arrays(dataset, Path(config.test_data).expanduser())
+        elif config.dataset.startswith("tfds:"):
+            raise UserError("test_data cannot replace the test split of a tfds: set. Use test_sets.")
     return dataclasses.replace(_dataset_splits(config, dataset, options), read_options=read_options)

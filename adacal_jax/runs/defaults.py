@@ -45,7 +45,7 @@ def _default_method(config: Config) -> str:
     return "linear_probe" if config.pretrained is not None and not wants_training else "adacal"
 
 
-def _protocol(config: Config, method: Method, fine_tuning: FineTuning | None) -> Json:
+def _freeze_epochs_and_augment(config: Config, method: Method, fine_tuning: FineTuning | None) -> Json:
     """Returns whether the backbone is frozen, the number of epochs, and the augmentation."""
     freeze = config.freeze or method.probe
     if fine_tuning and not freeze:
@@ -79,13 +79,14 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
         name: _or_default(getattr(config, name), default) if name in method.settings else None
         for name, default in method_defaults(method, epochs).items()
     }
-    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination or a `Method` stays as it is.
+    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A `Method` object stays as it is. So does a
+    # combination such as "ls@0.1+mixup": its parts keep their own strengths, so its `default` is None.
     use_plain_name = method.regularizer.default is not None and not isinstance(config.method, Method)
     return settings | {
         "method": method.name if use_plain_name else config.method,
         "top_r": _or_default(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or_default(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
-        "members": None if config.members == 1 else config.members,
+        "members": None if config.members == 1 else config.members,  # An ensemble of one is a plain run.
     }
 
 
@@ -98,16 +99,19 @@ def _model_settings(config: Config, method: Method, input_type: type[InputType],
     return {"model": model, "width": _or_default(config.width, 16 if model == "small_cnn" else 64)}
 
 
-def _method_choices(config: Config, method: Method, input_type: type[InputType]) -> Json:
+def _training_defaults(config: Config, method: Method, input_type: type[InputType]) -> Json:
     """Returns the method's defaults for the optimiser, schedule, warm-up, weight averaging and flip TTA."""
-    default_optimizer = method.optimizer if input_type is Images else "sgd"  # On tables, Muon loses to SGD.
-    if method.optimizer != "sgd":  # `adacal` keeps Muon's schedule, even where another optimiser runs.
+    # `method.optimizer` is what the method was designed for: "sgd" for most, and "muon" for `adacal`.
+    # It is the default only for images, because on tables Muon loses to SGD.
+    default_optimizer = method.optimizer if input_type is Images else "sgd"
+    if method.optimizer != "sgd":  # Such a method keeps that optimiser's schedule, even if another one runs.
         schedule = OPTIMIZERS[method.optimizer].schedule
     elif method.averaged:
         schedule = "constant"
-    else:
+    else:  # The schedule of the optimiser that runs: the user's choice, or else the default.
         schedule = OPTIMIZERS[config.optimizer or default_optimizer].schedule
-    warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}  # In epochs. Other schedules get one.
+    # The epochs of warm-up, by schedule. A schedule that is not listed warms up for 1 epoch.
+    warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}
     return {
         "optimizer": default_optimizer,
         "schedule": schedule,
@@ -144,23 +148,27 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
       input_type: the kind of inputs, which decides the default model.
       own_model: whether the user passed their own backbone.
     """
+    # First fill in the settings on which the other defaults depend.
     config = dataclasses.replace(config, pretrained=config.pretrained or input_type.default_pretrained)
     name_or_method = config.method or _default_method(config)
-    method, fine_tuning = methods.get(name_or_method), _fine_tuning(config)
-    protocol = _protocol(config, method, fine_tuning)
-    config = dataclasses.replace(config, method=name_or_method, **protocol)
-    if fine_tuning:  # The defaults of the pretrained model's family, or None without a pretrained model.
+    method = methods.get(name_or_method)
+    fine_tuning = _fine_tuning(config)  # The defaults of the pretrained model's family, or None without one.
+    basics = _freeze_epochs_and_augment(config, method, fine_tuning)
+    config = dataclasses.replace(config, method=name_or_method, **basics)
+    if fine_tuning:
         config = dataclasses.replace(config, optimizer=config.optimizer or fine_tuning.optimizer)
-    choices = _method_choices(config, method, input_type)
+
+    training_defaults = _training_defaults(config, method, input_type)  # Optimiser, schedule and the like.
     settings = (
         vars(config)
         | _model_settings(config, method, input_type, own_model)
-        | _method_settings(config, method, protocol["epochs"])
-        | _optimizer_settings(config, config.optimizer or choices["optimizer"], fine_tuning)
+        | _method_settings(config, method, basics["epochs"])
+        | _optimizer_settings(config, config.optimizer or training_defaults["optimizer"], fine_tuning)
     )
-    for name, choice in choices.items():
+    # Clear what the method would choose anyway, so that spelling out a default gives the same config.
+    for name, default in training_defaults.items():
         # When fine-tuning, the optimiser stays set, because its default is then not the method's.
-        if settings[name] == choice and not (name == "optimizer" and fine_tuning):
+        if settings[name] == default and not (name == "optimizer" and fine_tuning):
             settings[name] = None
     return ResolvedConfig(**settings)
 
@@ -184,7 +192,7 @@ def training_settings(
 ) -> TrainingSettings:
     """Returns what `training.fit` needs, for a training split of `examples` rows."""
     method, fine_tuning = methods.get(config.method), _fine_tuning(config)
-    choices = _method_choices(config, method, input_type)
+    choices = _training_defaults(config, method, input_type)
     chosen = {name: _or_default(getattr(config, name), choice) for name, choice in choices.items()}
     optimizer_name = chosen["optimizer"]
     batch_size = config.batch_size or _muon_batch_size(examples)  # Only Muon's is still unset.

@@ -51,7 +51,8 @@ def _describe_model(network: Network, params: ArrayTree) -> ModelRecord:
     if (fingerprint := network.weights_fingerprint) is not None:
         record["weights"] = fingerprint
     elif isinstance(network.backbone, VGG11) and network.backbone.feature_scale != 1:
-        # A wide VGG11's last batch norm starts at this scale, where PyTorch's default is 1.
+        # A wide VGG11 initialises its last batch norm at this scale, not at the usual 1. The shapes do not
+        # show that, so it is recorded to keep a sweep from pooling runs with different initialisations.
         record["init"] = f"scale{network.backbone.feature_scale:g}"
     if network.card is not None:
         record["card"] = network.card._asdict()

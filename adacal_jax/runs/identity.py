@@ -45,21 +45,24 @@ def setup(settings: Json, own: Sequence[str] = ()) -> Json:
 
     The settings in `own` belong to the method, and so count as unset.
     """
-    values = identity(settings | dict.fromkeys(own))
+    # Set those in `own` to None. `identity` then gives every unset setting its default.
+    values = identity(settings | dict.fromkeys(own, None))
     # A field has a role if it belongs to the method, repeats a run, or cannot change the result.
     shared = {f.name: values[f.name] for f in _FIELDS if f.metadata["role"] is None}
-    # Only the files' names count, so that a moved dataset stays in its column.
+    # Paths are cut to their names, so that runs stay comparable if the files move. "model" holds the name of
+    # a pretrained model too, so "pretrained", which may be a path, is dropped.
     shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
     shared["test_data"] = shared["test_data"] and Path(shared["test_data"]).name
     return {name: value for name, value in shared.items() if value is not None}
 
 
 def describe_method(config: ResolvedConfig) -> MethodRecord:
-    """Records which settings count as part of the method, and so decide a run's row in a sweep's tables.
+    """Records which settings count as part of the method when a sweep compares runs.
 
-    Those tables have a row for each method, and a column for each choice of the other settings. `variant`
-    holds the non-default settings that the row's label shows. `own` names the optimiser settings that
-    columns ignore. Choosing between Muon and SGD makes another row, whereas AdamW makes another column.
+    A sweep's table has a row for each method, and a column for each setup (the dataset, model and so on).
+    The record's `variant` holds the settings that extend the row's label, such as `{"strength": 0.2}`. Its
+    `own` names the optimiser settings that are left out of the setup. So Muon and SGD are compared as two
+    rows of one column, whereas AdamW gets a column of its own.
     """
     method, settings = methods.get(config.method), as_dict(config)
     defaults = method_defaults(method, config.epochs)
@@ -67,16 +70,17 @@ def describe_method(config: ResolvedConfig) -> MethodRecord:
         name: settings[name] for name in METHOD_SETTINGS if settings[name] not in (None, defaults.get(name))
     }
     own, is_from_scratch = [], config.pretrained is None
-    # From scratch, `resolve` clears the method's default optimiser, so one that is still set differs from it.
+    # From scratch, `config.optimizer` is None for the method's default, so a name here overrides it.
     if config.optimizer == "muon" or (config.optimizer == "sgd" and is_from_scratch):
         variant["optimizer"] = config.optimizer
         own.append("optimizer")
     hyperparameters = ("batch_size", "learning_rate", "weight_decay")
     # From scratch, these are still unset only if the optimiser is Muon, whose defaults depend on the data.
     left_to_muon = [name for name in hyperparameters if settings[name] is None]
-    if config.optimizer == "muon" or (is_from_scratch and left_to_muon):
+    if config.optimizer == "muon" or (is_from_scratch and left_to_muon):  # Muon, by choice or by default.
         own += left_to_muon
-        # A value that equals SGD's default would not set the column apart, so the row's label shows it.
+        # `_DEFAULTS` holds SGD's values, which a setup cannot tell from unset ones. For Muon they are not the
+        # defaults, so an explicit batch_size=128, say, goes into the label.
         variant |= {name: settings[name] for name in hyperparameters if settings[name] == _DEFAULTS[name]}
     return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant, own=own)
 
@@ -89,13 +93,15 @@ def folder_name(config: ResolvedConfig, *fingerprints: str) -> str:
       *fingerprints: those of data or models passed from Python, which are added to the name's hash.
     """
     settings, dataset = identity(as_dict(config)), config.dataset
+    # A file is identified by its absolute path. That is skipped for a run with objects from Python: its own
+    # data or model comes with a fingerprint of the data itself.
     if sources.is_path(dataset) and not fingerprints:
         path = Path(dataset).expanduser().resolve()
         settings["dataset"], dataset = str(path), path.stem
-    defaults = identity({})
-    changed = {name: value for name, value in settings.items() if value != defaults[name]}
-    # This entry sets the name apart from that of an earlier release's `adacal`, which did not use Muon.
-    if "muon" in (config.optimizer, methods.get(config.method).optimizer):
+    changed = {name: value for name, value in settings.items() if value != _DEFAULTS[name]}
+    # `settings` has SGD's defaults in place of these three if they are unset, but Muon's defaults differ. So
+    # they are hashed as given, which also keeps `adacal` out of the folders of releases before it used Muon.
+    if config.optimizer == "muon" or methods.get(config.method).optimizer == "muon":
         changed["recipe"] = [config.batch_size, config.learning_rate, config.weight_decay]
     digest = hashlib.sha256(json.dumps([changed, *fingerprints], sort_keys=True).encode()).hexdigest()[:8]
     words = (dataset, model_title(settings), settings["method"], f"seed{config.seed}", digest)

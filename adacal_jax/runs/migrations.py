@@ -51,9 +51,9 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
     data, version = dict(description["data"]), description["format_version"]
     if version >= 4:
         return data
-    # Format 1 is the first release. A later run has this flag if it read its data in that way.
-    is_first_release = version == 1 or data.pop("first_release", False)
-    options = FORMAT_1_READ_OPTIONS if is_first_release else data.get("read_options", {})
+    # A run of format 2 or 3 has the flag "first_release" if it read its data as format 1 did.
+    reads_as_format_1 = version == 1 or data.pop("first_release", False)
+    options = FORMAT_1_READ_OPTIONS if reads_as_format_1 else data.get("read_options", {})
     data["read_options"] = options | {"group_copies": False}  # Duplicate rows could be in different splits.
     if version == 3:
         return data
@@ -61,9 +61,13 @@ def upgrade_data(description: Mapping[str, Any]) -> Json:
     preprocessing = data.get("preprocessing", {})
     if "images" in preprocessing:
         images = dict(preprocessing["images"])
-        is_format_1 = images.pop("first_release")
-        # That one flag has since become two options for decoding images.
-        data["preprocessing"] = {"images": images | {"draft": not is_format_1, "high_byte": is_format_1}}
+        # Images have a flag of their own for format 1's decoder. It has since become two options.
+        uses_old_decoder = images.pop("first_release")
+        decoder_options = {
+            "draft": not uses_old_decoder,  # Decode large JPEGs at a reduced size.
+            "high_byte": uses_old_decoder,  # Reduce 16-bit pixels to their high byte.
+        }
+        data["preprocessing"] = {"images": images | decoder_options}
     if "features" in preprocessing:  # One for each column of a table.
         return data | {
             "input_type": "table",
@@ -95,8 +99,8 @@ def upgrade_checkpoint(
       arrays: the stored checkpoint.
       initial: the same run's state before its first step, which supplies the key and the names.
     """
-    # A combined method keys its strengths by its parts' names, one of which may have been renamed since.
-    # Those names are in the arrays' keys, and in the history, which is JSON text stored as bytes.
+    # A combined method keys its strengths by its parts' names, in the arrays' keys and in the history (JSON
+    # text stored as bytes). `renamed_method` replaces the old name "adacal" wherever it occurs in a text.
     if any(name not in initial and renamed_method(name) in initial for name in arrays):
         history = renamed_method(arrays["history"].tobytes().decode()).encode()
         arrays = {renamed_method(name): x for name, x in arrays.items()} | {
@@ -107,7 +111,7 @@ def upgrade_checkpoint(
     added = {"state:key": initial["state:key"]}
     for name in initial:
         if name.startswith("state:opt_state:"):
-            # SGD's optax state holds a momentum ("trace") for each parameter, and a count of steps.
-            _, is_momentum, parameter = name.partition(":trace:")
-            added[name] = arrays[f"state:momentum:{parameter}" if is_momentum else "state:step"]
+            # SGD's optax state holds a momentum under "...:trace:PARAMETER", and otherwise a count of steps.
+            _, _, parameter = name.partition(":trace:")
+            added[name] = arrays[f"state:momentum:{parameter}" if ":trace:" in name else "state:step"]
     return arrays | added
