@@ -46,7 +46,10 @@ def backbone_fingerprint(setup: Setup) -> str:
 
 
 def method_fingerprints(setup: Setup) -> dict[str, str]:
-    """Traces the method's regulariser and steering on dummies, and returns `{part's name: fingerprint}`."""
+    """Traces a method's two parts on dummy data, and returns `{part's name: hash of its computation}`.
+
+    The regulariser has a strength, such as label smoothing's factor. Steering adapts it between epochs.
+    """
     batch_size, classes = setup.settings.batch_size, setup.model.num_classes
     labels, logits = np.zeros(batch_size, np.int32), np.zeros((batch_size, classes), np.float32)
     # `[B, D]`, since the head's kernel is `[D, K]`.
@@ -56,26 +59,28 @@ def method_fingerprints(setup: Setup) -> dict[str, str]:
 
     def hooks(weights: Weights, x: jax.Array, key: jax.Array, strength: jax.Array) -> tuple:
         """Calls each of the regulariser's hooks once."""
-        targets, head_inputs = jnp.asarray(labels), jnp.asarray(features)
-        strength = regularizer.for_examples(strength, targets)
+        jax_labels, jax_features = jnp.asarray(labels), jnp.asarray(features)
+        strength = regularizer.for_examples(strength, jax_labels)
         batch = Batch(
-            inputs=head_inputs if setup.settings.freeze else standardize(x, weights.statistics),
-            labels=targets[None],  # `[1, B]`: one label for each example, as before any mixing.
+            # With a frozen backbone only the head is trained, so its batches hold features.
+            inputs=jax_features if setup.settings.freeze else standardize(x, weights.statistics),
+            labels=jax_labels[None],  # `[1, B]`: one label for each example, as before any mixing.
             weights=jnp.ones((1, batch_size)),
         )
         return (
             regularizer.on_batch(key, batch, strength),
             regularizer.on_hidden(key, batch.inputs.astype(jnp.float32), strength),
-            regularizer.on_features(key, head_inputs, strength),
-            regularizer.loss(jnp.asarray(logits), targets, strength),
+            regularizer.on_features(key, jax_features, strength),
+            regularizer.loss(jnp.asarray(logits), jax_labels, strength),
         )
 
     def steering(strength: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
         """Updates the strength once, as after an epoch."""
         # `setup.rates` holds the learning rates, `[epochs, steps]`.
         plan = Plan(learning_rates=tuple(setup.rates.mean(1).tolist()), steps_per_epoch=setup.rates.shape[1])
-        signal, controller = setup.settings.method.control(plan)
-        return controller.update(signal(logits, labels), controller.init(strength), strength)
+        # `measure` scores the validation logits, and `controller` turns that score into the next strength.
+        measure, controller = setup.settings.method.control(plan)
+        return controller.update(measure(logits, labels), controller.init(strength), strength)
 
     return {
         "method's regulariser": _fingerprint(

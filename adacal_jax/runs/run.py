@@ -105,7 +105,9 @@ class Run:
           The `[N, ...]` array that the network and its export take.
         """
         blocks = [block for _, block in self.rows(x, allow_unusual=allow_unusual).blocks]
-        return np.concatenate(blocks).view(type(blocks[0]))  # Concatenating drops an ndarray subclass.
+        # A table's blocks are `EncodedRows`, an ndarray subclass that lets `predict` accept them as encoded
+        # already. `concatenate` returns a plain array, so `view` restores the type.
+        return np.concatenate(blocks).view(type(blocks[0]))
 
     def ids(self, x: object) -> list[str]:
         """Returns an identifier for each row of `x`, in the order of `predict`'s output.
@@ -155,7 +157,8 @@ class Run:
             raise UserError(
                 "Pass scaled=True for the temperature, or calibrated=True for the calibrator, not both."
             )
-        if calibrated or (calibrated is None and scaled is None):  # The calibrator is the default.
+        # The calibrator is used if asked for, or if neither flag is given. `scaled=False` alone turns it off.
+        if calibrated or (calibrated is None and scaled is None):
             answers = self._deployment.answers(x, InputFlags(), allow_unusual)
             return np.concatenate([answer.probs for answer in answers.blocks], dtype=np.float32)
         logits = self.logits(x, allow_unusual=allow_unusual)

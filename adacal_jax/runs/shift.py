@@ -63,10 +63,10 @@ def check_shift(config: Config, splits: Splits) -> None:
     _named_paths(config.test_sets, "test_sets")
     _named_paths(config.ood, "ood")
     if config.shift:
-        _white_level(splits)
+        _checked_white_level(splits)  # Raises unless the inputs are grey or colour images.
 
 
-def _white_level(splits: Splits) -> float:
+def _checked_white_level(splits: Splits) -> float:
     """Returns the pixel value of white, such as 255. Raises unless the inputs are grey or colour images."""
     images = splits.input_type
     if not isinstance(images, Images) or images.channels not in (1, 3):
@@ -78,7 +78,7 @@ def _white_level(splits: Splits) -> float:
 
 def _generated_corruptions(run: Run, splits: Splits) -> CorruptedRows:
     """Corrupts the test images with fixed seeds. Yields (corruption, severity, logits with their labels)."""
-    test, white = splits.test, _white_level(splits)
+    test, white = splits.test, _checked_white_level(splits)
     block_rows = max(1, _BLOCK_VALUES // int(np.prod(test.x.shape[1:])))  # Images corrupted at a time.
     for corruption_index, name in enumerate(CORRUPTIONS):
         for severity in shift.SEVERITIES:

@@ -85,7 +85,11 @@ def stored_familiarity(folder: Path) -> Familiarity | None:
 
 
 def run_facts(description: Description, history: list[Epoch], learned_epochs: np.ndarray | None) -> RunFacts:
-    """Collects the settings and training history that a run's report shows."""
+    """Collects the settings and training history that a run's report shows.
+
+    `learned_epochs`, if tracked, is `[N]`: the epoch from which each training example stayed correct.
+    """
+    # `identity` keeps the settings that decide the result. The method goes by its current name.
     settings = identity(description["config"]) | {"method": stored_method(description)}
     settings |= {  # Of a path, the report shows only the last part.
         name: Path(settings[name]).name for name in ("dataset", "test_data", "pretrained") if settings[name]

@@ -90,35 +90,39 @@ def train(
         make_folder(Path(config.workdir or RUNS_FOLDER).expanduser(), "workdir")
     if config.workdir is not None:
         folder = Path(config.workdir).expanduser()
-        # Look up the method of any run that is there, on the host whose disk holds the most of that run.
+        # A resumed run keeps its method. `elect` picks the host whose disk holds the most of the run, and
+        # `call` runs a function on that host and broadcasts the result.
         resumed_method = LeadProcess.elect(progress_in(folder)).call(_method_in, folder, config)
         config = dataclasses.replace(config, method=resumed_method or config.method)
-    if config.method is None and optimizer is not None:  # A linear probe takes no optimiser.
+    if config.method is None and optimizer is not None:
+        # For text or a pretrained model the default would be `linear_probe`, which takes no optimiser.
         config = dataclasses.replace(config, method="adacal")
-    options = _read_options(config, dataset, user_objects)
-    # Perhaps only one host has the folder. `call` broadcasts that host's `dict(options)` to the others.
-    options = LeadProcess.elect(bool(options)).call(dict, options)
+    local_options = _read_options(config, dataset, user_objects)
+    # Perhaps only one host has the run's folder, so every host gets a copy from one that found options.
+    options = LeadProcess.elect(bool(local_options)).call(local_options.copy)
     return train_on(config, load_splits(config, dataset, options), user_objects)
 
 
 def _method_in(folder: Path, config: Config) -> str | None:
     """Returns the method with which to resume the run in `folder`, or None to keep the config's.
 
-    If the config names no method, it is the run's. If the config uses the name that an earlier release
-    stored, and that method has been renamed since, it is the new name.
+    If the config names no method, it is the run's. A method may also have been renamed: an early release's
+    `adacal` is now `averaged_mix`. Resuming such a run with "adacal@0.1" gives "averaged_mix@0.1".
     """
     if not file_names.is_run_folder(folder) or isinstance(config.method, Method):
         return None
     description = metadata.read_description(folder)
-    old_name, new_name = description["config"]["method"], stored_method(description)
-    # The config's name may have spaces, or end in a strength such as "@0.1".
-    if old_name != new_name and config.method and config.method.replace(" ", "").startswith(old_name):
+    # The name in the run's files, and what that same method is called today.
+    name_on_disk, name_today = description["config"]["method"], stored_method(description)
+    if config.method is None:
+        return name_today
+    if name_on_disk != name_today and config.method.replace(" ", "").startswith(name_on_disk):
         say(
-            f"{folder} holds an earlier release's {old_name}, and keeps that recipe. "
-            f"It is now named {new_name}."
+            f"{folder} holds an earlier release's {name_on_disk}, and keeps that recipe. "
+            f"It is now named {name_today}."
         )
-        return renamed_method(config.method)
-    return new_name if config.method is None else None
+        return renamed_method(config.method)  # Renames it, and keeps a suffix such as "@0.1".
+    return None
 
 
 def _fingerprints(splits: Splits, user_objects: UserObjects) -> list[str]:
@@ -138,12 +142,13 @@ def _read_options(config: Config, dataset: object, user_objects: UserObjects) ->
     if not user_objects.own_data and user_objects.network is None:
         input_type, fingerprints = sources.input_type_of(config.dataset, config.text_column), []
     else:
-        # The folder's name holds the data's fingerprint, which depends on the options. So try those of the
-        # first folder of this seed that has any, and see whether the resulting name is that of a run.
-        candidates = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
-        if not (candidate := next(filter(None, candidates), None)):
+        # The folder's name depends on the loaded data, but loading needs the options in that folder. So
+        # guess them from the first run of this seed that has any. The guess only serves to compute the
+        # name: the options returned are those of the run with that name, or none if there is no such run.
+        options_by_run = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
+        if not (guess := next(filter(None, options_by_run), None)):  # The first that is not empty.
             return {}
-        splits = load_splits(config, dataset, candidate)
+        splits = load_splits(config, dataset, guess)
         input_type, fingerprints = type(splits.input_type), _fingerprints(splits, user_objects)
     resolved = resolve(config, input_type, own_model=user_objects.network is not None)
     return stored_read_options(Path(RUNS_FOLDER, folder_name(resolved, *fingerprints)))
@@ -164,6 +169,8 @@ def train_on(
       The finished run.
     """
     has_own_backbone = user_objects.network is not None
+    # `config` is `requested` with its defaults filled in, except those that depend on the data's size, such
+    # as Muon's batch size. `settings` is what the training loop takes.
     config = resolve(requested, type(splits.input_type), has_own_backbone)
     settings = training_settings(config, len(splits.train.y), type(splits.input_type))
     devices = Devices.of(jax.devices())
@@ -179,13 +186,13 @@ def train_on(
         _use_compile_cache(Path(config.compile_cache).expanduser())
 
     network = user_objects.network or network_for(as_dict(config), devices.platform, user_objects.variables)
-    setups = (  # Each member is set up only when it is needed.
+    setups = (  # One network, or one for each member of an ensemble. Each is set up only when it is needed.
         set_up(dataclasses.replace(settings, seed=seed), splits, network, devices, user_objects.optimizer)
         for seed in _member_seeds(config)
     )
     first = next(setups)
-    stored_config = _as_stored(config, first, network, user_objects)
-    # `describe_method` must see which settings were left unset, so it gets `config`.
+    stored_config = _as_stored(config, first, network, user_objects)  # Adds the size-dependent defaults.
+    # The method is described from `config`, which still shows which of those were left to their defaults.
     description = describe_run(stored_config, describe_method(config), network, first, has_own_backbone)
     with RunFolder(stored_config, description) as folder:
         return _complete(folder, itertools.chain([first], setups), splits, user_objects.network, claimed)
@@ -211,27 +218,33 @@ def _as_stored(
         return config
     # Name the folder after the settings and whatever was passed from Python.
     fingerprints = _fingerprints(setup.splits, user_objects)
+    # Initial weights count only if passed from Python, since the settings name a pretrained model already.
     if config.pretrained is None and network.weights_fingerprint:
         fingerprints.append(network.weights_fingerprint)
-    fingerprints += [f"{size:.3g}" for size in setup.optimizer_signature or ()]
+    # A user's own optimiser is identified by the sizes of the updates that it gives on dummy gradients.
+    fingerprints += [f"{update_size:.3g}" for update_size in setup.optimizer_signature or ()]
     return dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *fingerprints))))
 
 
 def _complete(
-    folder: RunFolder, setups: Iterator[Setup], splits: Splits, own_backbone: Network | None, claimed: bool
+    folder: RunFolder, setups: Iterator[Setup], splits: Splits, own_backbone: Network | None, holds_lock: bool
 ) -> Run:
-    """Opens the folder, and does whatever its run still lacks: training, a rule, or scores under shift."""
+    """Opens the folder, and does what its run still lacks: training, a new report, or scores under shift.
+
+    `setups` has one network, or each member of an ensemble. Opening locks the folder, unless `holds_lock`.
+    """
     config, path = folder.config, folder.path
     # One host owns the folder. `lead.call` runs a function there, and gives its result to every host.
     lead = LeadProcess.elect(progress_in(path))
-    is_finished = lead.call(folder.open, claimed)
+    is_finished = lead.call(folder.open, holds_lock)
     if not is_finished:
         fits = [_fit_member(setup, folder, lead, member) for member, setup in enumerate(setups)]
+        # The predictions are the whole ensemble's. The reported training history is the first member's.
         lead.call(folder.finish, _predictions(fits, splits, folder.description), fits[0])
     else:
         if config.progress and lead.is_current:
             say(f"The run in {config.workdir} is finished already.")
-        # These change the report, but not the training.
+        # A decision rule (from costs, say) or a positive label needs a new report, but no new training.
         if decision_flags(config).asks_for_rule or config.positive_label:
             lead.call(
                 lambda: folder.report(read_run_predictions(path, config.positive_label), stored_facts(path))

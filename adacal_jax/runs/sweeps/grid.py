@@ -155,8 +155,9 @@ def _train_missing(
     base: Config, workdir: Path, runs: dict[Path, ResolvedConfig], started: float
 ) -> list[Path]:
     """Attempts each run that no other process has locked. Returns the folders of those that failed."""
-    # Read the data as the first existing run with options of its own did, so that new runs are comparable.
-    read_options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
+    # A run from an earlier release may store options that reproduce how that release read the data. New runs
+    # use the first such options in the sweep, so that they are comparable with it.
+    read_options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)  # Most have none.
 
     @functools.lru_cache(maxsize=1)  # The runs are ordered by dataset, so each is loaded once.
     def splits_of(dataset: str) -> Splits:
@@ -167,7 +168,11 @@ def _train_missing(
         label = f"Run {number} of {len(runs)}:"
         make_folder(folder, "workdir")
         with contextlib.suppress(BusyError), claim(folder):
-            if _failed_in_this_sweep(folder, started) or not _attempt(run, folder, splits_of, label):
+            # `_attempt` trains the run, unless another process of this sweep has just failed at it.
+            succeeded = (
+                False if _failed_in_this_sweep(folder, started) else _attempt(run, folder, splits_of, label)
+            )
+            if not succeeded:
                 failed.append(folder)
     return failed
 

@@ -103,15 +103,19 @@ def finished(records: Sequence[Record]) -> list[Record]:
 def grid(column: Column, method: str) -> dict[float, list[Record]]:
     """Returns a fixed-strength method's finished runs by strength, or `{}` with under two strengths.
 
-    The runs differ only in strength. If other settings, such as `members`, vary too, it is the largest such
-    set. For plain `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
+    The runs differ only in strength. If another of the method's settings varies too, the largest such set is
+    returned. For plain `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
     """
-    grids: dict[frozenset, dict[float, list[Record]]] = collections.defaultdict(dict)
+    grids: dict[frozenset, dict[float, list[Record]]] = collections.defaultdict(dict)  # By other settings.
     for runs in filter(None, map(finished, column.values())):  # The finished runs of each row that has any.
         run = runs[0]  # A row's runs differ only by seed.
-        # Neither an adaptive run nor an ensemble of seeds, and the method must have a strength.
-        if run.method == method and not run.steered and not run.members and "first_strength" in run.figures:
-            other_settings = frozenset(item for item in run.variant.items() if item[0] != "strength")
+        # "first_strength" is the initial strength, if there is one. Only a `steered` run changes it.
+        has_fixed_strength = "first_strength" in run.figures and not run.steered
+        if run.method == method and has_fixed_strength and not run.members:  # Not an ensemble of seeds.
+            # `variant` holds the method's non-default settings, by name.
+            other_settings = frozenset(
+                (name, value) for name, value in run.variant.items() if name != "strength"
+            )
             grids[other_settings][run.figures["first_strength"]] = runs
     other_settings = max(grids, key=lambda settings: len(grids[settings]), default=frozenset())
     runs_by_strength = grids[other_settings]

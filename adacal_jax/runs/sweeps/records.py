@@ -114,7 +114,8 @@ def _fingerprint(description: Description) -> str:
         model["fingerprint"][:8],
         model.get("init"),
         model.get("weights", "")[:8],
-        # The first three numbers of its signature: the mean update in each third of the run.
+        # A user's own optimiser is stored as a list of the update sizes that it gives on dummy gradients.
+        # The first three are for a constant gradient, one for each third of the run.
         "_".join(f"{update_size:.2g}" for update_size in description.get("optimizer", [])[:3]),
     )
     return "-".join(part for part in parts if part)

@@ -62,7 +62,8 @@ def _table_files(tables: list[SweepTable], pictures: list[Picture]) -> dict[str,
 
 def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, str]:
     """Writes `report.html`, `runs.csv` and `tables/`, and returns each table as Markdown, by name."""
-    with claim(workdir, ".tables", wait=True):  # So the last writer sees every finished run.
+    # Take a lock, so that processes write in turn and the last one sees every finished run.
+    with claim(workdir, name=".tables", wait=True):
         folders = metadata.run_folders(workdir)
         records = list(map(read_record, folders))
         columns = arrange(records)
@@ -74,6 +75,7 @@ def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, 
         tables = [*all_tables(with_ensembles), difference_table(columns, workdir, baseline)]
         tables = [table for table in tables if table.rows]
         pictures = list(_pictures(columns, workdir))
+        first_rows = {title: next(iter(column.values())) for title, column in columns.items()}
         page = render(
             "sweep.html",
             title=f"Results of {workdir.resolve().name}",
@@ -84,8 +86,8 @@ def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, 
                 for folder in folders
                 if (failure := metadata.read_failure(folder))
             },
-            # Any run of a column has the column's setup.
-            setups={title: next(iter(column.values()))[0].setup for title, column in columns.items()},
+            setups={title: runs[0].setup for title, runs in first_rows.items()},  # A column's runs share it.
+            # Whether any column follows the protocol of Pearce's thesis, whose results are then quoted.
             has_thesis=any(map(is_thesis, columns.values())),
         )
         files = {file_names.RUNS: records_to_csv(records), file_names.REPORT: page}

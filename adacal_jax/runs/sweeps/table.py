@@ -52,18 +52,22 @@ class SweepCell(NamedTuple):
 
 
 def cell(records: Sequence[Record], metric: str) -> SweepCell:
-    """Aggregates `metric` over runs, with its noise floor and the thesis's value. Most are in percent."""
+    """Aggregates `metric` over one method's seeds, in the table's unit, which is mostly percent."""
     scored = [run for run in records if metric in run.figures]
     unit, digits = unit_and_digits(metric)
     values = [unit * run.figures[metric] for run in scored]
-    # For a kind of ECE, `_FLOORS` names the figure that is its noise floor. Other metrics have none.
-    floors = [unit * run.figures[_FLOORS[metric]] for run in scored if _FLOORS.get(metric) in run.figures]
+    floors = [  # Only an ECE has a noise floor: what sampling noise alone would score.
+        unit * run.figures[_FLOORS[metric]]
+        for run in scored
+        if metric in _FLOORS and _FLOORS[metric] in run.figures
+    ]
     return SweepCell(
         mean=statistics.fmean(values) if values else None,
         deviation=statistics.stdev(values) if len(values) > 1 else None,
         seeds=len(values),
         floor=statistics.fmean(floors) if floors else None,
-        thesis=thesis_figure(metric, scored[0].row, scored[0].setup) if scored else None,
+        # The value published in Pearce's thesis for this method and setup, if there is one.
+        thesis=thesis_figure(metric, method=scored[0].row, run_setup=scored[0].setup) if scored else None,
         failed=sum(run.status == "failed" for run in records),
         unfinished=sum(run.status == "unfinished" for run in records),
         digits=digits,
@@ -95,6 +99,10 @@ class Change(NamedTuple):
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.3f}"
         seeds = "" if self.seeds == usual_seeds else f", n={self.seeds}"
         return f"{value} ± {self.margin:.{self.digits}f} ({p_value}{seeds})"
+
+
+def is_empty(cell: SweepCell | Change) -> bool:
+    return not cell.text(usual_seeds=cell.seeds)
 
 
 def markdown_table(lines: Sequence[Sequence[str]]) -> str:
@@ -180,6 +188,6 @@ class SweepTable(NamedTuple):
             [row, heading, *(getattr(cell, name) for name in fields)]
             for row, cells in self.rows.items()
             for heading, cell in zip(self.headings, cells, strict=True)
-            if cell.text(usual_seeds=0)  # Skips empty cells.
+            if not is_empty(cell)
         ]
         return to_csv([["method", "column", *fields], *lines])

@@ -11,10 +11,11 @@ from pathlib import Path
 from adacal_jax.runs.sweeps import across_seeds
 from adacal_jax.runs.sweeps.layout import Column, finished, grid, row_order
 from adacal_jax.runs.sweeps.records import Record
-from adacal_jax.runs.sweeps.table import SweepCell, SweepTable, cell
+from adacal_jax.runs.sweeps.table import SweepCell, SweepTable, cell, is_empty
 from adacal_jax.runs.sweeps.thesis import follows_thesis
 
-_CLASS_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
+# The rows that the per-class tables always include: the baselines, and label smoothing's variants.
+_PER_CLASS_TABLE_ROWS = ("standard", "ls", "adaptive_ls", "class_adaptive_ls", "auto_ls", "class_auto_ls")
 _MAIN_METRICS = {
     "accuracy": "Accuracy (%)",
     "nll": "NLL",
@@ -45,7 +46,7 @@ def table(
     filled_rows = {}
     for row in rows:
         cells = [cell(column.get(row, []), metric) for column in columns.values() for metric in metrics]
-        if any(entry.text(usual_seeds=0) for entry in cells):  # A cell with nothing to show has no text.
+        if not all(is_empty(entry) for entry in cells):
             filled_rows[row] = cells
     return SweepTable(name, title, headings, filled_rows)
 
@@ -53,7 +54,8 @@ def table(
 def grid_table(columns: dict[str, Column]) -> SweepTable:
     """Compares each method that was run at several fixed strengths with its adaptive versions.
 
-    The table shows the fixed strength with the lowest validation ECE, averaged over seeds.
+    The table shows the fixed strength with the lowest validation ECE, averaged over seeds. For the method
+    `ls`, a column may have the rows "ls (strength 0.05)", "ls (strength 0.2)", "adaptive_ls" and "auto_ls".
     """
     metrics = {
         "final_strength": "Strength",
@@ -64,18 +66,20 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
     rows: dict[str, list[SweepCell]] = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
-        for method in dict.fromkeys(records[0].method for records in column.values()):  # Each once, in order.
-            if runs_by_strength := grid(column, method):
-                best = min(
+        for method in dict.fromkeys(runs[0].method for runs in column.values()):  # Each once, in order.
+            if runs_by_strength := grid(column, method):  # Empty unless it was run at several strengths.
+                best_runs = min(
                     runs_by_strength.values(),
                     key=lambda runs: statistics.fmean(run.figures["val_ece"] for run in runs),
                 )
-                adaptive_rows = (f"adaptive_{method}", f"auto_{method}")
-                compared = {f"best of {len(runs_by_strength)} for {method}: {best[0].row}": best}
-                compared |= {row: column[row] for row in adaptive_rows if finished(column.get(row, []))}
-                rows |= {
-                    prefix + row: [cell(runs, metric) for metric in metrics] for row, runs in compared.items()
+                shown = {f"best of {len(runs_by_strength)} for {method}: {best_runs[0].row}": best_runs}
+                shown |= {
+                    label: column[label]
+                    for label in (f"adaptive_{method}", f"auto_{method}")  # The method's adaptive versions.
+                    if finished(column.get(label, []))
                 }
+                for label, runs in shown.items():
+                    rows[prefix + label] = [cell(runs, metric) for metric in metrics]
     return SweepTable(
         name="grid",
         title="Fixed strengths: the winner on validation, beside the adaptive runs (%)",
@@ -155,14 +159,18 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     def rows_with(condition: Callable[[Record], bool]) -> list[str]:
         return [row for row in rows if any(run.row == row and condition(run) for run in runs)]
 
-    # The subsets of the rows that some tables show. Only an ensemble of seeds has `members`, and a steered
-    # method adapts its strength.
-    steered = rows_with(lambda run: run.steered)
-    unscaled = rows_with(lambda run: not run.members and run.row != "temperature_scaling")
-    shifted = rows_with(lambda run: run.row in unscaled and "shift_ece" in run.figures)
-    by_class = [row for row in unscaled if row in _CLASS_ROWS or row.startswith("class_")]
-    if not any(row.startswith("class_") for row in by_class):  # There is no per-class method to compare.
-        by_class = []
+    # The subsets of the rows that some tables show.
+    steered = rows_with(lambda run: run.steered)  # The methods that adapt their strength.
+    # Without the two kinds of row derived from others: ensembles (which have `members`), and scaled standard.
+    trained = rows_with(lambda run: not run.members and run.row != "temperature_scaling")
+    shifted = rows_with(lambda run: run.row in trained and "shift_ece" in run.figures)
+    # The per-class methods, named "class_...", beside their baselines. Empty if no such method was run.
+    by_class = (
+        [row for row in trained if row.startswith("class_") or row in _PER_CLASS_TABLE_ROWS]
+        if any(row.startswith("class_") for row in trained)
+        else []
+    )
+    # `metrics` maps each metric to the words that it adds to a heading. A table's only metric needs none.
     for name, title, metrics, shown_rows in (
         ("table_5_1", "Accuracy (%)", {"accuracy": ""}, rows),
         ("table_5_2", "ECE (%)", {"ece": ""}, rows),
@@ -187,11 +195,11 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
             "scaling",
             "ECE before and after temperature scaling (%)",
             {"ece": "before", "scaled_ece": "after"},
-            unscaled,
+            trained,
         ),
         ("shift", "Under corruptions: means over all of them at all severities (%)", SHIFT_METRICS, shifted),
     ):
         if name.startswith("table_") and all(map(is_thesis, columns.values())):
-            title = f"Table 5.{name[-1]}: {title}"
+            title = f"Table 5.{name.removeprefix('table_5_')}: {title}"
         yield table(name, title, columns, metrics, shown_rows)
     yield grid_table(columns)
