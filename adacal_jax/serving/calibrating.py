@@ -70,6 +70,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     score_columns = value_columns(
         table, calibrator, [request.score_column] if request.score_column else request.class_columns or ()
     )
+    # Each of `cuts` splits the rows into segments by one column, such as region, to correct each separately.
     segment_columns = {
         cut.column: table.column(cut.column, flag="The calibrator's segment correction")
         for cut in calibrator.cuts
@@ -79,11 +80,14 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     from_logits = (
         holds_logits(score_names, calibrator) if request.from_logits is None else request.from_logits
     )
-    # Logits are only assumed if no flag or column name says so, and these are not the fitted columns.
-    is_explicit = request.from_logits is not None or names.says_logits(score_names)
-    applier = _Applier(
-        calibrator, from_logits, is_assumed=not is_explicit and tuple(score_names) != calibrator.columns
+    # Unless a flag or the columns' names settle it, `from_logits` is an assumption. The applier then refuses
+    # supposed logits that all lie between 0 and 1.
+    is_settled = (
+        request.from_logits is not None
+        or names.says_logits(score_names)
+        or tuple(score_names) == calibrator.columns
     )
+    applier = _Applier(calibrator, from_logits, is_assumed=not is_settled)
 
     def answer(block: Block) -> Answer:
         values = np.column_stack([numbers(block.columns[column]) for column in score_columns])

@@ -20,7 +20,7 @@ from adacal_jax.posthoc.export.graph import Node, Output
 from adacal_jax.serving.model import ServedModel
 
 _NAME = "adacal_jax_probabilities"  # Every export contains it, which is how one is recognised.
-_PLATFORM = "tpu"  # Any but "cpu", whose networks use convolutions that are tuned for a CPU.
+_ANY_PLATFORM = "tpu"  # Any but "cpu", whose networks use convolutions that are tuned for a CPU.
 _OTHER_FORMATS = """.pt .pth .ckpt .safetensors .h5 .keras .pb .tflite .ort .mlmodel .mlpackage .engine .trt
 .pkl .pickle .joblib .npz .npy .json .sql .csv .zip"""
 
@@ -29,7 +29,9 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
     """Returns a serialised `jax.export` function from a batch of any size to calibrated probabilities."""
 
     def probabilities(inputs: jax.Array) -> jax.Array:
-        logits, _ = model.function(_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
+        # The forward pass, built without CPU-specific layers so that it suits every platform below.
+        # `members` holds the weights of the network, or of each member of an ensemble.
+        logits, _ = model.function(_ANY_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
         return jnp.asarray(calibrator.predict(logits))
 
     probabilities.__name__ = _NAME  # The file stores this name, which marks it as an export.
@@ -51,9 +53,10 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
     from adacal_jax.serving.jaxpr_to_onnx import NetworkBuilder
 
     def network(inputs: jax.Array) -> tuple[jax.Array, ...]:
-        if isinstance(model.input_type, Text):
+        if isinstance(model.input_type, Text):  # The network would read the tokenizer's padding as words.
             inputs = _repadded(inputs, model.input_type.pad_id)
-        logits, features = model.function(_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
+        # The forward pass. `members` holds the weights of the network, or of each member of an ensemble.
+        logits, features = model.function(_ANY_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
         return (logits,) if model.familiarity is None else (logits, model.familiarity.is_unfamiliar(features))
 
     input_type, builder = model.input_type, NetworkBuilder()
@@ -72,7 +75,8 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
             value = builder.add("Or", value, unfamiliar[0])
         builder.add_output(output, value)
     if unfamiliar:
-        one_per_row = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))  # Only its shape is read.
+        # `add_output` declares an output's shape from its node. This placeholder declares it as `[rows]`.
+        one_per_row = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))
         builder.add_output(Output("unfamiliar", columns=(), node=one_per_row, kind="bool"), unfamiliar[0])
     return builder.serialized(
         written_by=_NAME,

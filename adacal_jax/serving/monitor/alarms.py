@@ -89,8 +89,12 @@ def _one_sided_p(tested: Outcomes, residual_sum: float, inflation: float) -> flo
 
 
 def _is_miscalibrated(tested: Outcomes, inflation: float, level: float) -> bool:
-    """Tests a score by Kuiper's statistic: the range of its cumulative residuals (probability - outcome)."""
-    kuiper = float(np.ptp(np.append(0, tested.equal_mass.sum(tested.residuals).cumsum())))
+    """Tests a score by Kuiper's statistic: the range of its cumulative residuals (probability - outcome).
+
+    `inflation` multiplies the standard error, for noise in the reference rows. `level` is the alpha.
+    """
+    bin_residuals = tested.equal_mass.sum(tested.residuals)  # The sum in each bin, from low scores to high.
+    kuiper = float(np.ptp(np.append(0, bin_residuals.cumsum())))  # Max - min of a running sum from 0.
     rate = tested.mean(tested.probs)
     # The error must reach an absolute size, or a share of the rate of the rarer outcome.
     is_large = kuiper / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
@@ -99,7 +103,10 @@ def _is_miscalibrated(tested: Outcomes, inflation: float, level: float) -> bool:
 
 
 def calibration(rows: NewRows, positive: int, reference_rows: float, level: float) -> tuple[float, bool]:
-    """Returns the ECE of labelled rows, and whether a score or, with many classes, a class's total is off.
+    """Returns the ECE of labelled rows, and whether to raise a calibration alarm.
+
+    It is raised if a score is miscalibrated or, with over two classes, if the classes' observed counts differ
+    from their summed probabilities.
 
     `positive` is the positive class, and `reference_rows` the effective size of the reference.
     """
@@ -116,10 +123,13 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
             probs.astype(np.float64), hits, num_bins=15, weights=normalised.weights, groups=normalised.groups
         )
 
-    level /= num_labels + 1 if num_classes > 2 else num_labels  # Bonferroni. The totals count as one test.
+    # Bonferroni: one test for each label and, with over two classes, one for all the class counts.
+    level /= (num_labels + 1) if num_classes > 2 else num_labels
+    # Both `[N, L]`: the probability of the positive class (of over two, the top class), and if it occurred.
+    scores, occurred = tracked_scores(rows.probs, positive), events(rows, positive)
     eces, alarm = [], False
-    # For each label: the `[N]` probabilities of the positive class or the top class, and whether it occurred.
-    for tested in map(outcomes, tracked_scores(rows.probs, positive).T, events(rows, positive).T):
+    for label in range(num_labels):
+        tested = outcomes(scores[:, label], occurred[:, label])
         # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
         bins = tested.equal_mass if num_classes == 2 else tested.equal_width
         eces.append(np.abs(bins.sum(tested.residuals)).sum() / tested.total)
@@ -128,7 +138,7 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
         per_class = [outcomes(rows.probs[:, 0, k], rows.labels[:, 0] == k) for k in range(num_classes)]
         count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
         if count_errors.sum() / 2 / per_class[0].total >= _MIN_ERROR:  # The total variation distance.
-            p_values = map(_one_sided_p, per_class, count_errors, [inflation] * num_classes)
+            p_values = [_one_sided_p(per_class[k], count_errors[k], inflation) for k in range(num_classes)]
             # A two-sided test of each class, with Bonferroni's correction.
             alarm |= bool(2 * num_classes * min(p_values) <= level)
     return float(np.mean(eces)), alarm

@@ -39,8 +39,8 @@ class MonitorFlags(InputFlags):
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if field.name in ("period", "period_rows"):
-                checked(field, getattr(self, field.name))
+            if field.name in ("period", "period_rows"):  # The two above that declare `choices` or `least`.
+                checked(field, getattr(self, field.name))  # Raises if the value breaks that limit.
         if self.time_column and self.period_rows:
             raise UserError("Give --time_column or --period_rows, not both.")
         if self.period and not self.time_column:

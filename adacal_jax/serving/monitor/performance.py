@@ -53,33 +53,45 @@ def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
     num_classes = rows.probs.shape[-1]
 
     def table_layout(decisions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the `[D]` decisions that occur, each case's index into them, and `[D, K]` ones.
+        """Returns the `[D]` distinct decisions, each case's index into them, and a `[D, K]` table of ones.
 
-        Only those decisions get a row, so that memory does not grow with classes squared.
+        Only decisions that occur get a row, so that memory does not grow with classes squared.
         """
-        actions = np.flatnonzero(np.bincount(decisions.ravel()))  # The distinct decisions, sorted.
-        return actions, np.searchsorted(actions, decisions), np.ones((len(actions), num_classes), np.float32)
+        used = np.flatnonzero(np.bincount(decisions.ravel()))  # The distinct decisions, sorted.
+        return used, np.searchsorted(used, decisions), np.ones((len(used), num_classes), np.float32)
 
-    actions, table_rows, ones = table_layout(rows.probs.argmax(-1))
-    ratios = {"accuracy": _Ratio(ones * (actions[:, None] == np.arange(num_classes)), ones, table_rows)}
+    # A table of ones counts every case. Multiplied by a condition, it counts the cases that meet it.
+    top_classes, top_index, top_ones = table_layout(rows.probs.argmax(-1))
+    is_correct = top_ones * (top_classes[:, None] == np.arange(num_classes))
+    ratios = {"accuracy": _Ratio(numerator=is_correct, denominator=top_ones, decisions=top_index)}
     if rule is None or rows.decisions is None:
         return ratios
-    actions, table_rows, ones = table_layout(rows.decisions)
-    is_decided = ones * (actions < num_classes)[:, None]  # The action `num_classes` is "refer".
-    ratios["referred"] = _Ratio(ones - is_decided, ones, table_rows)
+
+    decisions, index, ones = table_layout(rows.decisions)
+    is_decided = ones * (decisions < num_classes)[:, None]  # The decision `num_classes` is "refer".
+    ratios["referred"] = _Ratio(numerator=ones - is_decided, denominator=ones, decisions=index)
     ratios["error"] = _Ratio(
-        is_decided * (actions[:, None] != np.arange(num_classes)), is_decided, table_rows
+        numerator=is_decided * (decisions[:, None] != np.arange(num_classes)),  # Decided, and wrongly.
+        denominator=is_decided,
+        decisions=index,
     )
     if num_classes == 2:
-        is_called_positive = ones * (actions == rule.positive)[:, None]
+        is_called_positive = ones * (decisions == rule.positive)[:, None]
         is_positive = ones * (np.arange(2) == rule.positive)
-        ratios["precision"] = _Ratio(is_called_positive * is_positive, is_called_positive, table_rows)
-        ratios["recall"] = _Ratio(is_called_positive * is_positive, is_positive * is_decided, table_rows)
+        ratios["precision"] = _Ratio(
+            numerator=is_called_positive * is_positive, denominator=is_called_positive, decisions=index
+        )
+        ratios["recall"] = _Ratio(
+            numerator=is_called_positive * is_positive, denominator=is_positive * is_decided, decisions=index
+        )
     if rule.costs is not None:
-        # `[K + 1, K]` by decision and true class. The last row is for "refer".
+        # `[K + 1, K]` by decision and true class. The last row is the cost of referring, `rule.referral`.
         costs = np.vstack([rule.costs.T, np.full(num_classes, rule.referral or 0)])
         ratios["cost"] = _Ratio(
-            costs[actions], ones, table_rows, limits=(float(costs.min()), float(costs.max()))
+            numerator=costs[decisions],
+            denominator=ones,
+            decisions=index,
+            limits=(float(costs.min()), float(costs.max())),
         )
     return ratios
 
@@ -145,11 +157,14 @@ def _estimated_auroc(rows: NewRows, positive: int, effective_rows: float) -> Est
     value = float(ThresholdCounts(hits, misses).auroc())
     # The shares of all hits and of all misses that rank above each score. Ties count half.
     hits_above, misses_above = ((mass.cumsum() - mass / 2) / mass.sum() for mass in (hits, misses))
-    # The delta method: how AUROC moves if a miss at each score becomes a hit, which has variance p (1 - p).
-    influence = (1 - misses_above - value) / hits.sum() - (hits_above - value) / misses.sum()
+    # The delta method. AUROC is the share of (hit, miss) pairs in which the hit ranks higher. A case that
+    # turns from a miss into a hit gains its pairs with the misses, and loses its pairs with the hits.
+    effect_as_hit = (1 - misses_above - value) / hits.sum()  # It beats the misses that are not above it.
+    effect_as_miss = (hits_above - value) / misses.sum()  # The hits above it beat it.
     return _with_interval(
         value,
-        variance=float((hits * (1 - scores)) @ influence**2),
+        # Each outcome has variance p (1 - p).
+        variance=float((shares * scores * (1 - scores)) @ (effect_as_hit - effect_as_miss) ** 2),
         effective_rows=effective_rows,
         limits=(0.0, 1.0),
     )
@@ -193,9 +208,10 @@ def observed(rows: NewRows, rule: Rule | None, positive: int) -> dict[str, float
         denominator = _weighted_mean(ratio.denominator[ratio.decisions, rows.labels], rows)
         if denominator:
             metrics[name] = numerator / denominator
-    # The rows may be sampled. Each case gets its weight, and its index among the distinct scores.
-    rows, _, ranks, weights = _ranked(rows, positive)
-    is_hit = events(rows, positive).ravel()
+    # AUROC uses a random sample of a large period. `ranks` is 0 for the highest score, and equal for ties.
+    sample, _, ranks, weights = _ranked(rows, positive)
+    # A hit is a case of the positive class or, with over two classes, one whose top class is right.
+    is_hit = events(sample, positive).ravel()
     if is_hit.any() and not is_hit.all():
         # The weight of the hits and of the misses at each distinct score, highest first.
         hits, misses = np.bincount(ranks, weights * is_hit), np.bincount(ranks, weights * ~is_hit)

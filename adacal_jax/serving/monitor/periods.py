@@ -17,21 +17,26 @@ _MONTHS = "january february march april may june july august september october n
 # By name, in full or cut short: "sep", "sept" and "september" give 9.
 _MONTH_NUMBERS = {name[:end]: k for k, name in enumerate(_MONTHS.split(), 1) for end in (3, 4, None)}
 _YEAR = r"(19|20)\d\d"
-_TIME_OF_DAY = r"^\s*(\d+[-/.]\d+[-/.]\d+)[T ]\d{1,2}:\d\d.*$"
+_DATE_THEN_TIME = r"^\s*(\d+[-/.]\d+[-/.]\d+)[T ]\d{1,2}:\d\d.*$"
 
 
 def without_time_of_day(cells: pa.Array) -> pa.Array:
     """Cuts timestamps down to their date, in the time zone that they were written in."""
+    # pyarrow 18 cannot cast times in a zone such as +05:30, so those are cut as text.
     if pa.types.is_timestamp(cells.type) and not has_utc_offset(cells):
         return cells.cast(pa.date32())
-    return pc.replace_substring_regex(texts(cells), _TIME_OF_DAY, r"\1")
+    # Group 1 is the date: "2024-01-31 09:30" becomes "2024-01-31". Other text is unchanged.
+    return pc.replace_substring_regex(texts(cells), _DATE_THEN_TIME, r"\1")
 
 
 def _calendar_periods(times: Labels, period: str | None) -> np.ndarray:
     """Returns the name of the day, week or month of each distinct date. A week is named by its Monday."""
-    # `times.names` are the distinct dates, and `times.codes` index them. An error names the first row that
-    # has the bad date.
-    dates = Column(pa.array(times.names), place=lambda code: times.place(int((times.codes == code).argmax())))
+
+    def first_location(date_index: int) -> str:
+        # For errors: locates the first row with this date. `times.codes` has each row's date index.
+        return times.place(int(np.argmax(times.codes == date_index)))
+
+    dates = Column(pa.array(times.names), place=first_location)  # `times.names` are the distinct dates.
     days = (dates.seconds() // 86_400).astype(np.int64)  # Since 1970-01-01.
     if period == "week":
         days -= (days + 3) % 7  # Day 0 was a Thursday, 3 days after a Monday.
@@ -62,9 +67,13 @@ def _time_key(name: str) -> tuple[list[str], list[int]] | None:
     words = [token for token in tokens if not token.isdecimal() and token not in _MONTH_NUMBERS]
     if len(numbers) == 2 and not re.fullmatch(_YEAR, numbers[0]):
         numbers.reverse()  # "Mar 2024" becomes 2024, 3.
-    # A counter is a single number in digits, as in "week 8", unless it is a month and a year run together.
-    is_counter = len(numbers) == 1 and numbers[0] in tokens and not re.fullmatch(rf"\d\d?{_YEAR}", numbers[0])
-    starts_with_year = numbers and re.match(_YEAR, numbers[0])
+    # A counter is a lone number, as in "week 8".
+    is_counter = (
+        len(numbers) == 1
+        and not any(token in _MONTH_NUMBERS for token in tokens)  # Not a month's name, as in "Mar".
+        and not re.fullmatch(rf"\d\d?{_YEAR}", numbers[0])  # Not a month and a year, as in "032024".
+    )
+    starts_with_year = numbers and re.match(_YEAR, numbers[0])  # More digits may follow, as in "202403".
     return (words, list(map(int, numbers))) if is_counter or starts_with_year else None
 
 
@@ -74,29 +83,37 @@ def _wraps_around(counters: list[int], codes: np.ndarray) -> bool:
     `counters` are the distinct numbers in order of appearance. `codes` says which period each row is in.
     """
     steps, highest = np.diff(counters), max(counters)
-    is_in_blocks = np.count_nonzero(np.diff(codes)) == len(steps)  # Each period's rows are consecutive.
-    if highest > 53 or (is_in_blocks and (steps > 0).all()):  # Too high for a week, or simply rising.
+    # Whether each period's rows lie together, as in 7, 7, 8, 8, 9: three periods, and only two changes.
+    is_grouped = np.count_nonzero(codes[1:] != codes[:-1]) == len(counters) - 1
+    if highest > 53 or (is_grouped and (steps > 0).all()):  # Too high for a week, or simply rising.
         return False
-    # The year's first and last quarter, month or week are both there, with a gap in between.
-    spans_new_year = min(counters) == 1 and highest in (4, 12, 52, 53) and len(counters) < highest
-    # Consecutive periods that both rise and fall may have wrapped. If they only fall, the newest is first.
-    return spans_new_year or (is_in_blocks and not (steps < 0).all())
+    # The year's first and last quarter, month or week are both there, with a gap in between: 1, 2, 11, 12.
+    if min(counters) == 1 and highest in (4, 12, 52, 53) and len(counters) < highest:
+        return True
+    # Periods that only fall are listed newest first. Those that rise too, as in 49, 50, 2, may have wrapped.
+    return is_grouped and not (steps < 0).all()
 
 
 def _in_time_order(names: list[str], times: Labels) -> list[str]:
-    """Sorts the names of periods, and raises if their order would be a guess."""
+    """Sorts the names of periods, and raises if their order would be a guess.
+
+    `names` are distinct, in order of appearance. `times` is the column that they came from.
+    """
     # For each name that says when it is, its (words, numbers): "2024-W8" gives (["w"], [2024, 8]).
     keys = {name: key for name in names if (key := _time_key(name))}
     if len(names) == 1:
         return names
-    formats = {(*words, len(numbers)) for words, numbers in keys.values()}
+    # Two names have the same format if they have the same words, and equally many numbers.
+    formats = {(tuple(words), len(numbers)) for words, numbers in keys.values()}
     if len(keys) == len(names) and len(formats) == 1:  # Every name says when it is, and in the same way.
-        ordered = sorted(names, key=keys.__getitem__)
-        # Numbers without a year, as in "week 8", which may have started again in a new year.
-        counters = [numbers[0] for _, numbers in keys.values() if len(numbers) == 1]
+        ordered = sorted(names, key=lambda name: keys[name])
         # 2024.9 and 2024.10 sort one way as year and month, and the other way as decimals.
-        are_decimals = all(map(is_number, names)) and ordered != sorted(names, key=number)
-        if not are_decimals and not (counters and _wraps_around(counters, times.codes)):
+        may_be_decimals = all(map(is_number, names)) and ordered != sorted(names, key=number)
+        # Numbers without a year, as in "week 8", may have started again in a new year. The order of the
+        # rows can show it: `times.codes` numbers each row's time.
+        counters = [numbers[0] for _, numbers in keys.values() if len(numbers) == 1]
+        is_ambiguous = may_be_decimals or (counters and _wraps_around(counters, times.codes))
+        if not is_ambiguous:
             return ordered
     raise UserError(
         f"{times.place(0)}: the order in time of {listed(names, 4)} is unclear. Write the periods with their "
@@ -126,8 +143,8 @@ def by_count(num_rows: int, period_rows: int) -> tuple[list[str], np.ndarray]:
     starts = range(0, num_rows, period_rows)
     _refuse_too_many(len(starts), "Choose a larger --period_rows.")
     names = [f"rows {start + 1:,} to {min(start + period_rows, num_rows):,}" for start in starts]
-    # Such as 0, 0, 1, 1, 2. The `min` keeps a huge `period_rows` from making a huge array.
-    return names, np.arange(len(starts), dtype=np.int16).repeat(min(period_rows, num_rows))[:num_rows]
+    sizes = [min(period_rows, num_rows - start) for start in starts]  # The last period may be shorter.
+    return names, np.arange(len(starts), dtype=np.int16).repeat(sizes)  # Sizes 2, 2, 1 give 0, 0, 1, 1, 2.
 
 
 def _refuse_too_many(count: int, cure: str) -> None:
