@@ -40,10 +40,11 @@ def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
     file gets only the probabilities.
     """
     first_block = next(answers.blocks)  # It shows which columns will be added.
-    added_names, width = list(first_block.added_columns(calibrator)), first_block.probs.shape[1]
+    # The probability columns come first, as in ["p_cat", "p_dog", "decision", "refer"].
+    added_names, num_probs = list(first_block.added_columns(calibrator)), first_block.probs.shape[1]
     blocks = itertools.chain([first_block], answers.blocks)
     if path.suffix.lower() == ".npy":
-        num_rows = _write_npy(path, blocks, width)
+        num_rows = _write_npy(path, blocks, width=num_probs)
         hint = "" if calibrator.rule is None else " For the decisions too, write a table such as .csv."
         return f"Wrote {num_rows:,} rows to {path}.{hint}"
     block_sizes = []  # Filled as the blocks are written, to count the rows.
@@ -52,14 +53,13 @@ def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
         block_sizes.append(len(answer.probs))
         return [*answer.columns, *map(pa.array, answer.added_columns(calibrator).values())]
 
-    # An input column whose name clashes with an added one is renamed.
-    header = joined_header(answers.header, added_names)
-    write_table(path, header, map(output_columns, blocks))
-    renamed = (
+    # `joined_header` prefixes "input_" to an input column that has the name of an added one.
+    write_table(path, joined_header(answers.header, added_names), map(output_columns, blocks))
+    clash_note = (
         " The input's own columns of those names now start with input_."
-        if header[: len(answers.header)] != list(answers.header)
+        if any(name in added_names for name in answers.header)
         else ""
     )
-    # Of the `width` probability columns, only the first is named.
-    listing = ", ".join([added_names[0] + (" and so on" if width > 1 else ""), *added_names[width:]])
-    return f"Wrote {sum(block_sizes):,} rows to {path}, with {listing}.{renamed}"
+    probs_summary = f"{added_names[0]} and so on" if num_probs > 1 else added_names[0]
+    listing = ", ".join([probs_summary, *added_names[num_probs:]])  # "p_cat and so on, decision, refer".
+    return f"Wrote {sum(block_sizes):,} rows to {path}, with {listing}.{clash_note}"

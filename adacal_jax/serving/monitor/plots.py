@@ -38,12 +38,14 @@ def _with_legend(caption: str, figure: Figure) -> Picture:
     return Picture.of(name="", caption=caption, figure=figure)
 
 
-def _compare_with(ax: Axes, observed: list[float], shifted: list[float], reference: float | None) -> None:
-    """Marks each period's observed value and its value under label shift, with a gap for NaN."""
+def _mark_dots_and_crosses(
+    ax: Axes, observed: list[float], under_label_shift: list[float], reference: float | None
+) -> None:
+    """Draws a dot for each period's observed value, and a cross for that under label shift. NaN is a gap."""
     if not np.isnan(observed).all():
         ax.plot(observed, "o", color="black", ms=3.5, label="Observed")
-    if not np.isnan(shifted).all():
-        ax.plot(shifted, "x", color=RED, label="If only the priors changed")
+    if not np.isnan(under_label_shift).all():
+        ax.plot(under_label_shift, "x", color=RED, label="If only the priors changed")
     if reference is not None:
         ax.axhline(reference, color=GREY, linestyle="--", linewidth=1, label="Reference")
 
@@ -60,10 +62,10 @@ def _metric_plot(periods: list[Period], metric: str, reference: float | None) ->
     value, low, high = np.array([period.estimated.get(metric, (np.nan,) * 3) for period in periods]).T
     ax.vlines(range(len(periods)), low, high, color=BLUE, alpha=0.25, linewidth=min(8, 200 / len(periods)))
     ax.plot(value, ".-", color=BLUE, label="Estimated, 95% interval")
-    _compare_with(
+    _mark_dots_and_crosses(
         ax,
         observed=[period.observed.get(metric, np.nan) for period in periods],
-        shifted=[period.under_label_shift.get(metric, np.nan) for period in periods],
+        under_label_shift=[period.under_label_shift.get(metric, np.nan) for period in periods],
         reference=reference,
     )
     shading = " Shaded periods are miscalibrated." if any(period.miscalibrated for period in periods) else ""
@@ -103,10 +105,11 @@ def _class_share_plot(periods: list[Period], class_name: str, reference_share: f
         color=BLUE,
         label="Mean probability",
     )
-    _compare_with(
+    _mark_dots_and_crosses(
         ax,
         observed=[period.observed_priors.get(class_name, np.nan) for period in periods],
-        shifted=[
+        # Drawn as crosses. `priors` has the class shares estimated from the scores, assuming label shift.
+        under_label_shift=[
             np.nan if period.contradicts_label_shift else period.priors[class_name] for period in periods
         ],
         reference=reference_share,

@@ -85,11 +85,18 @@ class _File:
 
     def __init__(self, deployment: Deployment, source: object, request: MonitorFlags):
         self._calibrator = deployment.calibrator
-        self.answers = deployment.answers(source, request, allow_unusual=True, other_arrays=True)
+        # The source's header, and a lazy stream of its rows with their calibrated probabilities.
+        self.calibrated = deployment.answers(
+            source,
+            request,
+            allow_unusual=True,  # Inputs far from the training data are drift to report, not an error.
+            other_arrays=True,  # An .npz file's other arrays, such as dates, become columns.
+        )
         name = str(source) if isinstance(source, Path) else "The DataFrame"
         # A table without rows, to look up columns by name and to word errors.
-        self.table = TableReader(name, self.answers.header, sample=[], read=lambda _: iter(()))
-        self.sampling_columns: dict = {  # Their names, or None.
+        self.table = TableReader(name, self.calibrated.header, sample=[], read=lambda _: iter(()))
+        # Each column's name is from its flag, or else as when the calibrator was fitted, or else None.
+        self.weight_and_group_names: dict = {
             flag: getattr(request, flag) or deployment.fitted_column(flag, self.table.header)
             for flag in ("weight_column", "group_column")
         }
@@ -99,54 +106,67 @@ class _File:
         self._texts: dict[int, list[pa.Array]] = collections.defaultdict(list)
 
     def read(
-        self, columns: Mapping[str, int], features: Collection[Feature], label_columns: Sequence[int] = ()
+        self,
+        index_by_flag: Mapping[str, int],
+        features: Collection[Feature],
+        label_indices: Sequence[int] = (),
     ) -> NewRows:
         """Returns all the rows, without labels. Afterwards, `text_column` gives the labels and the times.
 
-        `columns` has column indices by flag, such as "weight_column". In the rows' `inputs`, a feature gives
-        its bins if it has a histogram, and otherwise its values. A type that is not watched gives nothing.
+        Args:
+          index_by_flag: the positions of the special columns, such as {"weight_column": 3}.
+          features: the input columns to test for drift. The result's `inputs` has each one's bin indices if
+            it has a histogram, and otherwise its values.
+          label_indices: the positions of the label columns.
         """
         fields, inputs = collections.defaultdict(list), collections.defaultdict(list)  # Lists of blocks.
         num_rows = 0
-        for answer in self.answers.blocks:
+        for block in self.calibrated.blocks:
             # Rows that come from no table are numbered from 1.
-            lines = num_rows + 1 + np.arange(len(answer.probs)) if answer.lines is None else answer.lines
+            lines = num_rows + 1 + np.arange(len(block.probs)) if block.lines is None else block.lines
             num_rows += len(lines)
-            if num_rows * answer.probs.shape[1] > MAX_VALUES:
+            if num_rows * block.probs.shape[1] > MAX_VALUES:
                 raise UserError(
                     f"{self.table.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
                 )
-            contents = Contents(self.table, lines, values=answer.probs, cells=dict(enumerate(answer.columns)))
-            self._keep_texts(contents, columns, label_columns)
-            fields["probs"].append(self._calibrator.distributions(answer.probs).astype(np.float32))
+            contents = Contents(self.table, lines, values=block.probs, cells=dict(enumerate(block.columns)))
+            self._keep_texts(contents, index_by_flag, label_indices)
+            # `distributions` reshapes the calibrated probabilities to `[rows, labels, classes]`.
+            fields["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
             if (rule := self._calibrator.rule) is not None:
-                classes, refer = rule.choose(answer.probs, answer.unfamiliar)
+                classes, refer = rule.choose(block.probs, block.unfamiliar)
                 # A column per label, or one if not multi-label. `num_classes` stands for "refer".
                 decided = np.where(refer, rule.num_classes, classes).reshape(len(lines), -1)
                 fields["decisions"].append(decided.astype(np.int32))
-            if "weight_column" in columns:
-                fields["weights"].append(contents.weights(columns["weight_column"]))
+            if "weight_column" in index_by_flag:
+                fields["weights"].append(contents.weights(index_by_flag["weight_column"]))
             for feature in features:
-                column = contents.column(self.table.column(feature.column, flag="The reference"))
-                if (values := feature.tracked_values(column)) is not None:
+                # If the column is missing, the error says that "The reference" names it.
+                index = self.table.column(feature.column, "The reference")
+                # A feature that always drifts, such as a date, has no values to test.
+                if (values := feature.tracked_values(contents.column(index))) is not None:
                     inputs[feature.column].append(
                         feature.histogram.bins(values) if feature.histogram else values
                     )
         groups = (
-            _group_indices(self.text_column(columns["group_column"])) if "group_column" in columns else None
+            _group_indices(self.text_column(index_by_flag["group_column"]))
+            if "group_column" in index_by_flag
+            else None
         )
         return NewRows(**_joined(fields), groups=groups, inputs=_joined(inputs))
 
-    def _keep_texts(self, block: Contents, columns: Mapping[str, int], label_columns: Sequence[int]) -> None:
+    def _keep_texts(
+        self, block: Contents, index_by_flag: Mapping[str, int], label_indices: Sequence[int]
+    ) -> None:
         """Keeps a block's line numbers, labels, times, groups and IDs."""
         self._lines.append(block.lines.astype(np.int32))
         for column, cells in block.cells.items():
-            if column == columns.get("time_column"):
+            if column == index_by_flag.get("time_column"):
                 self._texts[column].append(texts(periods.without_time_of_day(cells)).dictionary_encode())
-            elif column == columns.get("group_column") or column in label_columns:
+            elif column == index_by_flag.get("group_column") or column in label_indices:
                 self._texts[column].append(texts(cells).dictionary_encode())
-        if "id_column" in columns:
-            self.ids.append(tidy_ids(block.cells[columns["id_column"]]))
+        if "id_column" in index_by_flag:
+            self.ids.append(tidy_ids(block.cells[index_by_flag["id_column"]]))
 
     def text_column(self, column: int) -> Labels:
         cells = pa.concat_arrays(self._texts[column])  # This merges the blocks' dictionaries.
@@ -164,11 +184,12 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
     """
     calibrator = deployment.calibrator
     if calibrator.multilabel:
+        # None stands for a label whose column, such as "cat" or "label_cat", was not found.
         label_names: Sequence[str | None] = request.label_columns or [
             label_column_of(tag, table.header) for tag in calibrator.class_names
         ]
         if not any(label_names) and not request.label_column:
-            return []
+            return []  # The rows are unlabelled. A mistaken --label_column (singular) gets the error below.
         if None in label_names or len(label_names) != len(calibrator.class_names):
             raise table.fail(
                 f"Name the label of each of {listed(calibrator.class_names)} with --label_columns."
@@ -184,8 +205,9 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
     model_columns = {  # What the calibrator or the network reads cannot be the label.
         *calibrator.columns,
         *(feature.column for feature in features),
-        *(cut.column for cut in calibrator.cuts),
+        *(cut.column for cut in calibrator.cuts),  # The segment columns, such as "region".
     }
+    # `key` normalises a name's case and punctuation, and `TRUTH` is a regex of the usual names for labels.
     candidates = [
         k
         for k, name in enumerate(table.header)
@@ -200,38 +222,50 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
 
 def _binary_classes(spellings: list[str], calibrator: Calibrator) -> tuple[str, ...]:
     """Returns how classes 0 and 1 are spelled in a column whose distinct labels are `spellings`."""
-    pair = usual_pair(spellings)  # Their (negative, positive) pair, such as ("no", "yes"), or empty.
-    if calibrator.multilabel:  # A multi-label column may use any usual pair but (-1, 1).
-        return pair if pair and pair[0] != "-1" else ("0", "1")
-    fitted = [name.casefold() for name in calibrator.class_names]
-    fitted_pair = usual_pair(fitted)
-    if pair and fitted_pair and not set(map(str.casefold, spellings)) <= set(fitted):
-        # Another usual pair than the fit's, such as 0/1 for no/yes. Put it in the order of the fit's classes.
-        return pair if fitted[1] == fitted_pair[1] else pair[::-1]
-    if pair == ("0", "1") and calibrator.positive == 1 and not set(spellings) <= set(fitted):
-        return pair  # The labels are class indices, and the fit's names came from --class_names.
+    # The (negative, positive) pair that the labels belong to, such as ("no", "yes"). Empty if there is none.
+    label_pair = usual_pair(spellings)
+    if calibrator.multilabel:
+        # -1 could mean absent or unknown. Expecting 0/1 makes the caller refuse it.
+        return ("0", "1") if label_pair in ((), ("-1", "1")) else label_pair
+    class_names = [name.casefold() for name in calibrator.class_names]
+    if not label_pair or all(spelling.casefold() in class_names for spelling in spellings):
+        return calibrator.class_names
+    # The labels are spelled otherwise than the classes, so match them by meaning.
+    if class_pair := usual_pair(class_names):
+        # For 0/1 labels, the classes ("no", "yes") give ("0", "1"), and ("yes", "no") give ("1", "0").
+        return label_pair if class_names[1] == class_pair[1] else label_pair[::-1]
+    # For classes such as ("ham", "spam"), "1" could mean class 1 or the positive class. They must agree.
+    if label_pair == ("0", "1") and calibrator.positive == 1:
+        return label_pair
     return calibrator.class_names
 
 
-def _encoded_labels(cells: Labels, calibrator: Calibrator, probs: np.ndarray) -> np.ndarray:
-    """Returns `[N]` class indices, with `UNLABELLED` for the empty cells. `probs` is `[N, K]`."""
-    cells = cells.normalised()
-    known = np.flatnonzero(~cells.among(["nan"]))  # "nan" stands for every missing label.
+def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -> np.ndarray:
+    """Returns one label column as `[N]` class indices, with `UNLABELLED` for the empty cells.
+
+    The `[N, K]` `probs` serve only to catch multi-class labels that are off by one, as when counted from 1.
+    """
+    column = column.normalised()
+    known_rows = np.flatnonzero(~column.among(["nan"]))  # "nan" stands for every missing label.
     encoded = np.full(len(probs), UNLABELLED, np.int32)
-    if not len(known):
+    if not len(known_rows):
         return encoded
-    # The labels of those rows alone. `cells.codes` is each row's index into the distinct `cells.names`.
-    used_codes = np.flatnonzero(np.bincount(cells.codes[known]))
-    labels = Labels(
-        names=[cells.names[code] for code in used_codes],
-        codes=np.searchsorted(used_codes, cells.codes[known]),
-        place=lambda row: cells.place(known[row]),
+    # Row i has the label `names[codes[i]]`. Drop the names that no known row uses, and renumber the codes:
+    # the names ["a", "", "b"] with the codes [2, 0, 2] become ["a", "b"] with [1, 0, 1].
+    used_codes = np.flatnonzero(np.bincount(column.codes[known_rows]))  # As `np.unique`, without a sort.
+    labelled = Labels(
+        names=[column.names[code] for code in used_codes],
+        codes=np.searchsorted(used_codes, column.codes[known_rows]),
+        place=lambda row: column.place(known_rows[row]),
     )
+    # Multi-label data has a column for each label, so this one column is binary: absent or present.
     if calibrator.multilabel or len(calibrator.class_names) <= 2:
-        encoded[known] = Binary(_binary_classes(labels.names, calibrator)).encode_labels(labels)
+        encoded[known_rows] = Binary(_binary_classes(labelled.names, calibrator)).encode_labels(labelled)
     else:
         task = task_for(calibrator.class_names)
-        encoded[known] = class_indices(labels, task, predicted=probs.argmax(1)[known], first_label=None)
+        encoded[known_rows] = class_indices(
+            labelled, task, predicted=probs.argmax(1)[known_rows], first_label=None
+        )
     return encoded
 
 
@@ -242,40 +276,41 @@ def _group_indices(cells: Labels) -> np.ndarray:
     return group_of_name.astype(np.int32)[cells.codes]
 
 
-def _reference_features(
-    new_file: _File, reference_file: _File, source: object, request: MonitorFlags, reserved: set
-) -> list[Feature]:
-    """Fits an encoding on the reference `source` for each input column to watch.
-
-    Those are `--feature_columns`, or else all that both tables have, apart from the scores, `_NOT_INPUTS` and
-    the `reserved` names, which have another role.
-    """
-    reserved = {
-        key(name) for name in (*reserved, *reference_file.answers.scores, *new_file.answers.scores) if name
-    }
-    wanted = request.feature_columns or [
-        name
-        for name in reference_file.table.header
-        if key(name) not in reserved
-        and len(new_file.table.find(name)) == 1
-        and not re.fullmatch(_NOT_INPUTS, key(name))
-    ]
-    # An .npy or .npz file has no input columns to watch by default.
-    if not wanted or (isinstance(source, Path) and is_array_file(source) and not request.feature_columns):
-        return []
-    table = open_source(source, request.dialect)
-    columns = [
-        table.column(name, "--feature_columns")
-        for name in wanted
-        if request.feature_columns or table.find(name)
-    ]
+def _fit_features(table: TableReader, column_names: Sequence[str], skip_unreadable: bool) -> list[Feature]:
+    """Infers the type of each named column, such as numeric or categorical, and fits its encoding."""
+    columns = [table.column(name, "--feature_columns") for name in column_names]
     contents = Contents.read(table, numeric=[], others=columns)
     features = []
     for column in columns:
-        # A column that cannot be read is an error only if it was asked for by name.
-        with contextlib.nullcontext() if request.feature_columns else contextlib.suppress(UserError):
+        with contextlib.suppress(UserError) if skip_unreadable else contextlib.nullcontext():
             features.append(fit_feature(contents, column, is_categorical=False, infer_types=True))
     return [feature for feature in features if feature is not None]  # None for IDs, free text and constants.
+
+
+def _shared_features(
+    reference_file: _File, new_file: _File, source: object, request: MonitorFlags, reserved_names: set
+) -> list[Feature]:
+    """Fits an encoding for each input column that both files have, on the reference's path or frame `source`.
+
+    The scores, the `reserved_names` and the names that match `_NOT_INPUTS` are not inputs.
+    """
+    excluded = {  # `key` normalises a name's case and punctuation.
+        key(name)
+        for name in (*reserved_names, *reference_file.calibrated.scores, *new_file.calibrated.scores)
+        if name
+    }
+    shared_names = [
+        name
+        for name in reference_file.table.header
+        if key(name) not in excluded
+        and len(new_file.table.find(name)) == 1
+        and not re.fullmatch(_NOT_INPUTS, key(name))
+    ]
+    if not shared_names or (isinstance(source, Path) and is_array_file(source)):
+        return []  # Nothing is shared, or the source is an .npy or .npz file rather than a table.
+    # Reopen the source for its cells. It lacks any columns that calibrating made by expanding a list column.
+    table = open_source(source, request.dialect)
+    return _fit_features(table, [name for name in shared_names if table.find(name)], skip_unreadable=True)
 
 
 def _saved_baseline(deployment: Deployment, request: MonitorFlags) -> Baseline:
@@ -284,39 +319,51 @@ def _saved_baseline(deployment: Deployment, request: MonitorFlags) -> Baseline:
         raise UserError(NO_REFERENCE)
     if request.feature_columns:
         raise UserError("--feature_columns needs the rows to compare them with: --reference.")
-    # The histograms are unweighted, so they describe the population only if the training rows do.
-    usable = deployment.model.input_type.columns if deployment.model and not reference.weight_column else ()
-    return Baseline(reference, inputs={feature.column: feature for feature in usable if feature.histogram})
+    # Only a trained network has histograms of its input columns. They ignore sample weights, so they do not
+    # describe a weighted reference.
+    if deployment.model is None or reference.weight_column:
+        return Baseline(reference, inputs={})
+    features = deployment.model.input_type.columns
+    return Baseline(reference, inputs={feature.column: feature for feature in features if feature.histogram})
 
 
 def _read_baseline(
-    deployment: Deployment, request: MonitorFlags, source: object, new_file: _File, reserved: set
+    deployment: Deployment, request: MonitorFlags, source: object, new_file: _File, reserved_names: set
 ) -> Baseline:
-    """Summarises the reference rows `source`. `reserved` names the columns that are not inputs."""
-    file = _File(deployment, source, request)
-    if request.feature_columns or deployment.model is None:
-        features = _reference_features(new_file, file, source, request, reserved)
-    else:  # The run's own, without the histograms of its training rows.
+    """Summarises the reference rows `source`: their scores, and a histogram of each input column.
+
+    The input columns, or features, are those of --feature_columns; or else the trained network's; or else
+    those that `new_file` has too, apart from `reserved_names`.
+    """
+    reference_file = _File(deployment, source, request)
+    if request.feature_columns:
+        features = _fit_features(
+            open_source(source, request.dialect), request.feature_columns, skip_unreadable=False
+        )
+    elif deployment.model is None:
+        features = _shared_features(reference_file, new_file, source, request, reserved_names)
+    else:  # Use the trained network's own input encodings, without the histograms of its training rows.
         features = [
             dataclasses.replace(feature, histogram=None) for feature in deployment.model.input_type.columns
         ]
-    columns = {  # The reference need not have these.
-        flag: file.table.column(name, f"--{flag}")
-        for flag, name in file.sampling_columns.items()
-        if name and file.table.find(name)
+    index_by_flag = {  # The positions of the weight and group columns, if the reference has them.
+        flag: reference_file.table.column(name, f"--{flag}")
+        for flag, name in reference_file.weight_and_group_names.items()
+        if name and reference_file.table.find(name)
     }
-    rows = file.read(columns, features)
-    inputs = {  # The watched features, each with the histogram of its reference values.
+    rows = reference_file.read(index_by_flag, features)
+    with_histograms = {
         feature.column: dataclasses.replace(
             feature, histogram=feature.histogram_of(rows.inputs[feature.column], rows.weights, rows.effective)
         )
         for feature in features
-        if feature.column in rows.inputs
+        if feature.column in rows.inputs  # `read` gives no values for some types, such as dates.
     }
-    # A sample is enough to summarise the scores of a large reference.
-    rows = rows.take(sampled_rows(len(rows), most_rows(rows.probs[0].size)))
+    # A random sample is enough to summarise the scores. The more scores a row has, the fewer rows are kept.
+    rows = rows.take(sampled_rows(len(rows), most=most_rows(width=rows.probs[0].size)))
     return Baseline(
-        Reference.of(rows.probs, deployment.calibrator.positive, rows.weights, rows.groups), inputs
+        reference=Reference.of(rows.probs, deployment.calibrator.positive, rows.weights, rows.groups),
+        inputs=with_histograms,
     )
 
 
@@ -328,37 +375,41 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
     file = _File(deployment, sources.input, request)
     name_by_flag = {
         "time_column": request.time_column,
-        **file.sampling_columns,
+        **file.weight_and_group_names,
         "id_column": request.id_column,
     }
-    columns = {flag: file.table.column(name, f"--{flag}") for flag, name in name_by_flag.items() if name}
+    index_by_flag = {
+        flag: file.table.column(name, f"--{flag}") for flag, name in name_by_flag.items() if name
+    }
     label_table = file.table if sources.labels is None else open_source(sources.labels)
-    label_columns = _label_columns(label_table, deployment, request)
-    label_names = [label_table.header[column] for column in label_columns]
+    label_indices = _label_columns(label_table, deployment, request)
+    label_names = [label_table.header[index] for index in label_indices]
 
     if sources.reference is None:
         baseline = _saved_baseline(deployment, request)
     else:
-        reserved = {*name_by_flag.values(), *label_names, getattr(calibrator.reference, "label_column", None)}
-        baseline = _read_baseline(deployment, request, sources.reference, file, reserved)
-    rows = file.read(columns, baseline.inputs.values(), label_columns if sources.labels is None else ())
-    notes = file.answers.notes()
+        # These columns are not inputs. The reference may have its labels under the name used in fitting.
+        fitted_label_name = None if calibrator.reference is None else calibrator.reference.label_column
+        reserved_names = {*name_by_flag.values(), *label_names, fitted_label_name}
+        baseline = _read_baseline(deployment, request, sources.reference, file, reserved_names)
+    rows = file.read(index_by_flag, baseline.inputs.values(), label_indices if sources.labels is None else ())
+    notes = file.calibrated.notes()
 
     # The labels are in the same file, or else joined from a table of their own.
     if request.id_column is None:
-        cells_by_label = list(map(file.text_column, label_columns))
+        cells_by_label = list(map(file.text_column, label_indices))
     else:
         cells_by_label, note = join_labels(
-            pa.concat_arrays(file.ids), label_table, request.id_column, label_columns
+            pa.concat_arrays(file.ids), label_table, request.id_column, label_indices
         )
         notes.append(note)
-    # `probs` is `[N, L, K]`. It only helps to read multi-class labels, and for those L is 1.
+    # The predictions catch multi-class labels that are off by one. Multi-class `probs` are `[N, 1, K]`.
     labels = [_encoded_labels(cells, calibrator, rows.probs[:, 0]) for cells in cells_by_label]
     rows = dataclasses.replace(rows, labels=np.column_stack(labels) if labels else None)
 
-    if "time_column" in columns:
+    if "time_column" in index_by_flag:
         period_names, period_of_row = periods.by_time(
-            file.text_column(columns["time_column"]), request.period
+            file.text_column(index_by_flag["time_column"]), request.period
         )
     else:
         period_names, period_of_row = periods.by_count(len(rows), request.period_rows or len(rows))
@@ -367,11 +418,11 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
             raise UserError(f"Every row of {file.table.name} has weight 0.")
         has_weight = rows.weights > 0
         rows, period_of_row = rows.take(has_weight), period_of_row[has_weight]
-    columns_read: dict[str, list] = {
+    names_by_role: dict[str, list] = {
         "Labels": label_names,
         "Weights": [name_by_flag["weight_column"]],
         "Input columns": list(baseline.inputs),
     }
-    notes += [f"{role}: {listed(titles, most=30)}" for role, titles in columns_read.items() if any(titles)]
-    as_found = dataclasses.replace(request, label_columns=label_names, **file.sampling_columns)
+    notes += [f"{role}: {listed(titles, most=30)}" for role, titles in names_by_role.items() if any(titles)]
+    as_found = dataclasses.replace(request, label_columns=label_names, **file.weight_and_group_names)
     return baseline, NewData(rows, period_names, period_of_row, request=as_found, notes=notes)

@@ -223,9 +223,11 @@ def advice(periods: list[Period], calibrator: Calibrator, request: MonitorFlags)
         # The first period of the unbroken run of miscalibrated ones at the end.
         since = list(itertools.takewhile(lambda period: period.miscalibrated, reversed(labelled)))[-1]
         rows = "these rows" if since is periods[0] else f"the rows from {since.name} on"
-        if request.input is None or request.labels:  # No one file has the rows with their labels.
+        # A command needs one file that has both the rows and their labels. There is none if the rows were
+        # passed in memory (no --input), or if the labels are in a separate file (--labels).
+        if request.input is None or request.labels:
             return Instruction(f"Fit the calibrator again, on {rows} with their labels.")
-        if request.workdir:
+        if request.workdir:  # A trained run is being monitored, rather than a calibrator alone.
             text = f"Train again on {rows}, or recalibrate: write the run's predictions, and evaluate them."
             return Instruction(text, _recalibrate_run_command(request, calibrator))
         hint = "" if since is periods[0] else " (remove the earlier rows from the file first)"
