@@ -48,8 +48,9 @@ class Trainer:
     def __init__(self, setup: Setup):
         settings, splits, devices = setup.settings, setup.splits, setup.devices
         regularizer, self._setup = settings.method.regularizer, setup
-        is_shifted_twice = settings.augment == "crop_flip" and regularizer.shifts_images
-        augment = AUGMENTATIONS["flip" if is_shifted_twice else settings.augment]
+        # The random crop shifts an image. Leave it out if the regulariser already shifts images itself.
+        skip_crop = settings.augment == "crop_flip" and regularizer.shifts_images
+        augment = AUGMENTATIONS["flip" if skip_crop else settings.augment]
         step = make_train_step(setup.model, regularizer, setup.optimizer, augment, devices.shard)
         self.dispatcher = Dispatcher(step, devices)
 
@@ -57,20 +58,26 @@ class Trainer:
         # An accelerator runs many steps per call, if the batches are in memory and have one shape.
         is_queued = devices.platform != "cpu" and isinstance(splits.train.x, np.ndarray) and lengths is None
         steps_per_dispatch = settings.steps_per_dispatch or (_ACCELERATOR_STEPS if is_queued else 1)
-        chunk = min(steps_per_dispatch, setup.rates.shape[1])  # At most an epoch.
-        order = Order(
-            seed_keys(settings.seed).order, len(splits.train.y), settings.batch_size, chunk, lengths
+        batch_order = Order(
+            key=seed_keys(settings.seed).order,
+            examples=len(splits.train.y),
+            batch_size=settings.batch_size,
+            # At most one epoch. The learning rates are `[epochs, steps per epoch]`.
+            steps_per_chunk=min(steps_per_dispatch, setup.rates.shape[1]),
+            lengths=lengths,
         )
-        self.batches = batch_source(splits.train, order, devices)
+        self.batches = batch_source(splits.train, batch_order, devices)
 
         self.predictor = setup.predictor("logits")
         is_in_memory = isinstance(splits.val.x, np.ndarray)
         self._val_batches = list(self.predictor.batches(splits.val.x)) if is_in_memory else None
-        signal, self._controller = settings.method.control(_plan(setup))
-        end_epoch = make_end_epoch(signal, self._controller, splits.val, settings.num_bins)
-        # It gets the logits of each validation batch, and the `order` that sorts their rows.
-        self._end_epoch = devices.jit(
-            lambda state, logits, order: end_epoch(state, jnp.concatenate(logits)[order])
+        # After each epoch, `measure` takes a statistic of the validation logits, from which the controller
+        # updates the regulariser's strength.
+        measure, self._controller = settings.method.control(_plan(setup))
+        end_epoch = make_end_epoch(measure, self._controller, splits.val, settings.num_bins)
+        # It gets the logits of each validation batch, and the indices that put their rows in order.
+        self._steer_and_score = devices.jit(
+            lambda state, logits, row_order: end_epoch(state, jnp.concatenate(logits)[row_order])
         )
         self._jitted_statistics = devices.jit(self._statistics_of_batch)
         self._jitted_mean = devices.jit(averaging.mean_of)
@@ -100,8 +107,8 @@ class Trainer:
         inputs = standardize(stacked[index], weights.statistics)
         return averaging.of_one_batch(forward, weights.batch_stats, inputs)
 
-    def _with_usable_average(self, state: TrainState, epoch: int) -> TrainState:
-        """Prepares the averaged weights, if there are any, to be validated and served after `epoch`."""
+    def _refresh_averaged_weights(self, state: TrainState, epoch: int) -> TrainState:
+        """Readies `state.average`, the optional moving average of the weights, for validation and serving."""
         settings = self._setup.settings
         if state.average and epoch == settings.epochs and settings.optimizer.schedule == "linear":
             # The learning rate is now zero, so the weights have settled, and their average only lags.
@@ -109,12 +116,17 @@ class Trainer:
         if state.average is None or not jax.tree.leaves(state.batch_stats):
             return state
         # Batch norm's statistics from training do not fit the averaged weights, so recompute them.
-        weights = state.weights._replace(batch_stats=state.batch_stats)
-        batches = (
-            (chunk.batches.inputs, k) for chunk in self.batches.epoch(epoch) for k in range(chunk.steps)
+        weights = Weights(
+            params=state.average.params, batch_stats=state.batch_stats, statistics=state.statistics
         )
-        needed = itertools.islice(batches, math.ceil(_STATISTICS_EXAMPLES / settings.batch_size))
-        batch_stats = self._jitted_mean([self._jitted_statistics(weights, *batch) for batch in needed])
+        # A chunk stacks the inputs of several steps as `[steps, B, ...]`, so a batch is `stacked[step]`.
+        batches = (
+            (chunk.batches.inputs, step) for chunk in self.batches.epoch(epoch) for step in range(chunk.steps)
+        )
+        first_batches = itertools.islice(batches, math.ceil(_STATISTICS_EXAMPLES / settings.batch_size))
+        batch_stats = self._jitted_mean(
+            [self._jitted_statistics(weights, stacked, step) for stacked, step in first_batches]
+        )
         return dataclasses.replace(state, average=state.average._replace(batch_stats=batch_stats))
 
     def epochs(
@@ -128,17 +140,19 @@ class Trainer:
             started = time.monotonic()
             # The steps reuse their state's memory, and a copy keeps the last snapshot valid.
             state, loss = self.dispatcher.run(copy(state), self.batches.epoch(epoch), on_steps)
-            state = self._with_usable_average(state, epoch)
-            strength = state.strength if settings.method.has_strength else None  # Before it is steered.
+            state = self._refresh_averaged_weights(state, epoch)
+            strength = state.strength if settings.method.has_strength else None  # As used in this epoch.
             val_batches = self._val_batches or self.predictor.batches(splits.val.x)
-            state, metrics = self._end_epoch(state, *self.predictor.queued(state.weights, val_batches))
+            # Update the strength, and compute the validation metrics. `queued` starts the forward passes, and
+            # returns each batch's logits and the indices that put their rows in order.
+            state, metrics = self._steer_and_score(state, *self.predictor.queued(state.weights, val_batches))
             loss, strength, metrics = to_host((loss, strength, metrics))
             if not np.isfinite([loss, metrics["nll"]]).all():
                 raise UserError(
                     f"The loss became NaN or infinite in epoch {epoch}. Earlier checkpoints are kept. Lower "
                     "learning_rate, or set clip_norm."
                 )
-            if last_wrong is not None:
+            if last_wrong is not None:  # Track the last epoch in which each training row was misclassified.
                 is_correct = self.predictor(state.weights, splits.train.x).argmax(1) == splits.train.y
                 last_wrong = np.where(is_correct, last_wrong, epoch)
             record = Epoch(

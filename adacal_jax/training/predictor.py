@@ -90,7 +90,9 @@ class Predictor:
         for batch_rows, inputs in batches:
             results.append(self._on_batch(weights, inputs))
             rows.append(batch_rows)
-        _, order = np.unique(np.concatenate(rows), return_index=True)  # Where each row first appears.
+        # A batch is padded by repeating its last row, so take the position where each row first appears:
+        # the rows [2, 0, 1, 1] give the order [1, 2, 0].
+        _, order = np.unique(np.concatenate(rows), return_index=True)
         return results, order
 
     def __call__(self, weights: object, x: Inputs) -> Any:

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from adacal_jax.metrics.inputs import weights_as_counts
 from adacal_jax.metrics.log_space import losses, to_logs
 from adacal_jax.posthoc.multiclass import fit_temperature
-from adacal_jax.posthoc.sample import FOLDS, Sample, row_weights
+from adacal_jax.posthoc.sample import FOLDS, Sample
 
 # A penalty is on half the squared weights, beside the summed NLL, for features of mean squared length 1.
 _PENALTIES = 0.064 * 4.0 ** np.arange(-6, 12)
@@ -114,11 +115,13 @@ def stratified_folds(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarra
     """Returns each row's fold, with classes spread evenly. A group stays whole, as its first row's class."""
     groups = np.arange(len(labels)) if groups is None else groups
     _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
+    class_of_group = labels[first_rows]
     # Sort the groups by class, at random within a class, and deal them out to the folds in turn.
-    shuffled = np.random.RandomState(0).permutation(len(first_rows))
-    by_class = shuffled[np.argsort(labels[first_rows][shuffled], kind="stable")]
-    place_of_group = np.argsort(by_class)  # The inverse permutation.
-    return (place_of_group % FOLDS)[group_of_row]
+    shuffled_groups = np.random.RandomState(0).permutation(len(first_rows))
+    sorted_groups = shuffled_groups[np.argsort(class_of_group[shuffled_groups], kind="stable")]
+    fold_of_group = np.empty_like(shuffled_groups)
+    fold_of_group[sorted_groups] = np.arange(len(sorted_groups)) % FOLDS
+    return fold_of_group[group_of_row]
 
 
 class _CrossValidation:
@@ -132,65 +135,69 @@ class _CrossValidation:
         weights: np.ndarray | None,
         groups: np.ndarray | None,
     ):
-        self._labels, self._mean = labels, features.mean(0)
-        centred = features - self._mean
+        self._labels, self._feature_means = labels, features.mean(0)
+        centred = features - self._feature_means
         # Rotate to the principal components, as uncorrelated features are easy to precondition, and scale
         # them to a mean squared length of 1. A last column of ones carries the bias.
         variances, rotation = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(features))
         total_variance = max(variances.sum(), 1e-30)
         self._rotation = (rotation / np.sqrt(total_variance)).astype(np.float32)
-        self._design = np.column_stack([centred @ self._rotation, np.ones(len(features), np.float32)])
-        # A rough diagonal of the NLL's Hessian, for preconditioning: each column's mean square, times a guess
-        # of 0.25 / K for p (1 - p).
+        self._x_with_bias = np.column_stack([centred @ self._rotation, np.ones(len(features), np.float32)])
+        # The preconditioner's estimate of the Hessian's diagonal: a column's mean square times p (1 - p),
+        # guessed as 0.25 / K. A component's mean square is its share of the variance, and the bias's is 1.
         self._curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
-        # The sample weights, scaled to count examples. The zeros are dummy logits, which exclude no row.
-        self._counts = row_weights(np.zeros((len(labels), 1)), labels, weights)
+        self._row_counts = (  # `[N]` sample weights, scaled to count examples.
+            np.ones(len(labels)) if weights is None else weights_as_counts(weights.astype(np.float64))
+        )
         self._folds = stratified_folds(labels, groups)
         # `[FOLDS + 1, N]` each fit's row weights. Fit k holds out fold k, and the last fit has every row.
-        self._shares = self._counts * (self._folds != np.arange(FOLDS + 1)[:, None])
+        self._shares = self._row_counts * (self._folds != np.arange(FOLDS + 1)[:, None])
         self._shares /= np.maximum(self._shares.sum(1, keepdims=True), 1e-30)
-        self._on_device = (
-            jnp.asarray(self._design),
-            jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels]),
-        )
+        self._device_x = jnp.asarray(self._x_with_bias)
+        self._device_one_hot = jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
 
     def probes(self, tried: np.ndarray) -> list[Probe]:
         """Fits the `[P]` penalties `tried` together, and returns the probe of each."""
-        # `[P, D + 1]`: each penalty repeated for every feature, and then the bias's.
-        penalties = np.column_stack(
-            [np.outer(tried, np.ones(len(self._mean))), np.full(len(tried), _BIAS_PENALTY)]
-        )
-        # Each penalty has `FOLDS + 1` fits. Their NLL is a mean, not a sum, so the penalty is divided too.
-        penalties = penalties.repeat(FOLDS + 1, axis=0) / self._counts.sum()
+        # `[P, D + 1]`: each penalty for all D features, and then a fixed one for the bias.
+        penalties = np.full((len(tried), self._x_with_bias.shape[1]), _BIAS_PENALTY)
+        penalties[:, :-1] = tried[:, None]
+        # Every penalty is paired with each of the `FOLDS + 1` row weightings in `_shares`: `repeat` orders
+        # the penalties a, a, a, b, b, b, while `tile` orders the weightings 0, 1, 2, 0, 1, 2.
+        # A fit's NLL is a mean, not a sum, so its penalty is also divided by the number of examples.
+        penalties = penalties.repeat(FOLDS + 1, axis=0) / self._row_counts.sum()
         problems = _Problem(
             shares=jnp.asarray(np.tile(self._shares, (len(tried), 1)), jnp.float32),
             penalties=jnp.asarray(penalties, jnp.float32),
             unit=jnp.asarray((self._curvatures + penalties) ** -0.5, jnp.float32),
         )
-        kernels = np.split(_solve(*self._on_device, problems), len(tried))
-        return list(map(self._scored, tried, kernels))
+        kernels_by_penalty = np.split(_solve(self._device_x, self._device_one_hot, problems), len(tried))
+        return list(map(self._scored, tried, kernels_by_penalty))
 
-    def _scored(self, penalty: float, kernels: np.ndarray) -> Probe:
+    def _scored(self, penalty: float, fits: np.ndarray) -> Probe:
         """Returns a penalty's head for the original features, with its out-of-fold logits and NLL.
 
-        `kernels` is `[FOLDS + 1, D + 1, K]`: the fit without each fold, then the fit on all the rows, whose
-        row weights are `shares[FOLDS]`. A kernel's last row is the bias.
+        `fits` is `[FOLDS + 1, D + 1, K]`: the coefficients fitted without each fold, then those fitted on all
+        the rows. Their last row is the intercept, which multiplies the column of ones in `_x_with_bias`.
         """
-        labels, on_all_rows = self._labels, kernels[FOLDS]
-        logits = np.empty((len(labels), kernels.shape[-1]), np.float32)
+        labels, full_fit = self._labels, fits[FOLDS]
+        logits = np.empty((len(labels), fits.shape[-1]), np.float32)
         for fold in range(FOLDS):
-            logits[self._folds == fold] = self._design[self._folds == fold] @ kernels[fold]
+            logits[self._folds == fold] = self._x_with_bias[self._folds == fold] @ fits[fold]
         log_probs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
-        temperature = float(fit_temperature(Sample(log_probs, labels, self._counts))["temperature"])
-        slopes, intercept = on_all_rows[:-1], on_all_rows[-1]
-        # The fit saw `(features - mean) @ rotation`. Fold that and the temperature into the head.
-        kernel = self._rotation @ slopes / temperature
+        temperature = float(
+            fit_temperature(Sample(log_probs, labels, weights=self._row_counts))["temperature"]
+        )
+        slopes, intercept = full_fit[:-1], full_fit[-1]
+        # Rewrite `((features - means) @ rotation @ slopes + intercept) / temperature`
+        # as `features @ head_kernel + bias`.
+        head_kernel = self._rotation @ slopes / temperature
+        # `_shares[FOLDS]` has every row's weight, and sums to 1, so its product with losses is their mean.
         return Probe(
-            head={"kernel": kernel, "bias": intercept / temperature - self._mean @ kernel},
+            head={"kernel": head_kernel, "bias": intercept / temperature - self._feature_means @ head_kernel},
             held_out_logits=logits / temperature,
             held_out_nll=float(self._shares[FOLDS] @ losses(log_probs / temperature, labels)),
             penalty=penalty,
-            train_loss=float(self._shares[FOLDS] @ losses(self._design @ on_all_rows, labels)),
+            train_loss=float(self._shares[FOLDS] @ losses(self._x_with_bias @ full_fit, labels)),
         )
 
 

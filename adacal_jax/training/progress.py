@@ -60,12 +60,19 @@ class Progress:
         self._print_line([*parts, f"val accuracy {val['accuracy']:.1%}", f"loss {record['train_loss']:.3f}"])
 
     def _print_line(self, parts: list[str]) -> None:
-        """Prints `parts` as one line. With no bar on show, it adds the time left once a step has run."""
+        """Prints `parts` as one line. Outside a terminal, where the bar is hidden, it adds the time left."""
         self._last_line_time = time.monotonic()
-        if not self._in_terminal and self._bar.n > self._bar.initial:
+        has_run_a_step = self._bar.n > self._bar.initial  # tqdm's step counts, now and at the start.
+        if not self._in_terminal and has_run_a_step:
+            # Prefer the last epoch's rate, as it includes validation. Until there is one, use tqdm's.
             rate = self._epoch_rate or self._bar.format_dict["rate"]
-            changes = {"rate": rate, "bar_format": "{remaining} left", "ncols": None}
-            parts.append(tqdm.format_meter(**self._bar.format_dict | changes))
+            # Have tqdm format a bar with nothing but the time, such as "01:30 left".
+            time_only = self._bar.format_dict | {
+                "rate": rate,
+                "bar_format": "{remaining} left",
+                "ncols": None,
+            }
+            parts.append(tqdm.format_meter(**time_only))
         if self._shown:
             say(", ".join(parts))
 

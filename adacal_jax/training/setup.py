@@ -13,7 +13,8 @@ from adacal_jax.devices import Devices
 from adacal_jax.models import Classifier
 from adacal_jax.models.network import Network, load_variables
 from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.optimizer import build_optimizer, clipped, probe
+from adacal_jax.training.optimizer import build_optimizer, clipped
+from adacal_jax.training.optimizer import probe as measure_optimizer
 from adacal_jax.training.predictor import Predictor, forward
 from adacal_jax.training.schedule import learning_rates
 from adacal_jax.training.settings import TrainingSettings
@@ -60,22 +61,27 @@ def seed_keys(seed: int) -> Keys:
 
 
 def _initial_weights(model: Classifier, network: Network, splits: Splits, key: jax.Array) -> Weights:
-    """Initialises the model, then loads any given backbone weights, with their input statistics."""
-    statistics = splits.statistics
+    """Initialises the model, then loads any given backbone weights.
+
+    The result also has the fixed arrays that preprocess an input: the mean and std that standardise it, or a
+    pretrained text model's word embeddings.
+    """
+    preprocessing = splits.statistics  # By default, the training data's mean and std.
+    # `card` is a pretrained checkpoint's metadata, and `variables` are the weights to load.
     if network.card is not None and isinstance(splits.input_type, Images):
-        # A pretrained network brings its own mean and std, for pixels from 0 to 1. Scale them to the data's.
+        # The checkpoint's mean and std are for pixels from 0 to 1. Scale them to the data's range.
         white = splits.input_type.white_level(splits.train.x)  # 1 or 255.
-        statistics = {
+        preprocessing = {
             name: white * np.array(getattr(network.card, name), np.float32) for name in ("mean", "std")
         }
-    if network.variables is not None:  # A text model's word embeddings are stored as its statistics.
-        statistics = network.variables.get("statistics", statistics)  # type: ignore[assignment]
+    if network.variables is not None:  # Only a text model has this entry, which holds its word embeddings.
+        preprocessing = network.variables.get("statistics", preprocessing)  # type: ignore[assignment]
     example_batch = splits.train.x[:2]
     weights = first_weights(
         model,
         key,
         example_batch.loaded() if isinstance(example_batch, Streamed) else example_batch,
-        statistics,
+        preprocessing,
     )
     if network.variables is None:
         return weights
@@ -106,11 +112,12 @@ def set_up(
         )
         optimizer = build_optimizer(chosen.name, rates, chosen.weight_decay, chosen.clip_norm)
         return Setup(settings, splits, devices, model, weights, optimizer, rates)
-    # optax hides an optimiser's learning rates, so `probe` measures them, on the parameters that are trained.
+    # optax hides an optimiser's settings, so run it on dummy gradients for the trained parameters. That gives
+    # its learning rates, and a fingerprint that tells it from other optimisers.
     params = {"head": weights.params["head"]} if settings.freeze else weights.params
-    rates, signature = probe(own_optimizer, params, settings.epochs, steps)
+    rates, fingerprint = measure_optimizer(own_optimizer, params, settings.epochs, steps)
     optimizer = clipped([own_optimizer], chosen.clip_norm)
-    return Setup(settings, splits, devices, model, weights, optimizer, rates, signature)
+    return Setup(settings, splits, devices, model, weights, optimizer, rates, optimizer_signature=fingerprint)
 
 
 class FittedModel(NamedTuple):
