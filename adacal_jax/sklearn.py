@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import numbers
 import warnings
 from typing import Any, Self
 
@@ -203,7 +204,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def _check_parameters(self, estimator: BaseEstimator) -> None:
         if self.ensemble not in ("auto", True, False):
             raise UserError(f"ensemble must be 'auto', True or False, not {self.ensemble!r}.")
-        if isinstance(self.cv, str):
+        if isinstance(self.cv, str):  # Older scikit-learn took cv="prefit" for an already fitted classifier.
             raise UserError(
                 "For a classifier that is already fitted, pass FrozenEstimator(classifier), not cv."
             )
@@ -243,9 +244,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def _splits(self, X: Features, y: np.ndarray, groups: Any) -> tuple[list[tuple[np.ndarray, ...]], Any]:
         """Returns each fold's (train, test) rows, and the groups: those given, or else of duplicates."""
         splitter = check_cv(self.cv, y, classifier=True)
-        # `check_cv` returns a splitter unchanged, and wraps a list of splits in an object without `n_splits`.
-        cv_is_number = splitter is not self.cv and hasattr(splitter, "n_splits")
-        if cv_is_number:
+        if self.cv is None or isinstance(self.cv, numbers.Integral):  # A number of folds. None means 5.
             # Duplicate rows share a fold, provided that there are at least four distinct rows per fold.
             if groups is None and (copies := _copies(X)) is not None:
                 groups = copies if len(np.unique(copies)) >= 4 * splitter.n_splits else None
@@ -311,10 +310,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """Returns `[N, K]` calibrated probabilities, in the order of `classes_`."""
         check_is_fitted(self)
         total: Any = 0
-        for member, classifier in enumerate(self.estimators_):
-            # Training rows are stored only for an ensemble on a precomputed kernel, where each member takes
-            # the columns of its own.
-            features = _for_fold(classifier, X, self._training_rows[member]) if self._training_rows else X
+        for fold, classifier in enumerate(self.estimators_):
+            # If `X` is a precomputed kernel, it has a column for each row given to `fit`, and a fold's
+            # classifier takes only those of the rows that it was trained on. `_training_rows` lists them for
+            # each fold, and is empty whenever `X` can be used whole.
+            features = _for_fold(classifier, X, self._training_rows[fold]) if self._training_rows else X
             total += np.asarray(self.calibrator_.predict(_scores(classifier, features, self.classes_)))
         # Two classes' margins give `[N]` probabilities. `distributions` makes any shape `[N, 1, K]`.
         return self.calibrator_.distributions(total / len(self.estimators_)).squeeze(axis=1)
