@@ -42,13 +42,10 @@ def as_log_odds(scores: ArrayLike, from_logits: bool) -> jax.Array:
         exact = np.float32(np.log1p(-complement) - np.log(complement))
         return jnp.where(near_one, exact, as_log_odds(scores.astype(np.float32), from_logits=False))
     scores = jnp.asarray(scores, jnp.float32)
-    # log(p) - log(1 - p). For probabilities, `as_logits` is just log(p), floored, and NaN if p is invalid.
-    # The cap on p, 1 - 2 ** -24, is the largest float32 below 1.
-    return (
-        scores
-        if from_logits
-        else as_logits(scores, from_logits=False) - jnp.log1p(-jnp.minimum(scores, 1 - 2.0**-24))
-    )
+    if from_logits:
+        return scores
+    log_p = as_logits(scores[..., None], from_logits=False)[..., 0]  # Each score is a row of one column.
+    return log_p - jnp.log1p(-jnp.minimum(scores, 1 - 2.0**-24))  # The largest float32 below 1.
 
 
 @jax.tree_util.register_dataclass

@@ -93,3 +93,10 @@ def test_probabilities_in_place_of_logits_are_refused(fit):
     for mistake in (lambda: fit(probs, labels), lambda: fitted.apply(jax.numpy.array(probs))):
         with pytest.raises(ValueError, match="look like probabilities"):
             mistake()
+
+
+@pytest.mark.parametrize("rows", [2, 1000])
+def test_platt_gives_nan_for_a_score_above_one_in_a_batch_of_any_size(rows):
+    unchanged = posthoc.Platt(slope=1.0, intercept=0.0, converged=True, from_logits=False)
+    log_odds = unchanged.apply(np.array([1.03] + [0.5] * (rows - 1)))
+    assert np.isnan(log_odds[0]) and np.allclose(log_odds[1:], 0, atol=1e-6)
