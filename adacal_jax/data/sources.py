@@ -96,10 +96,8 @@ def _load_npz(path: Path) -> Dataset:
     stored = stored_arrays(path)  # By key, a lazy handle: it knows its `nbytes`, and `read()` loads it.
     pairs = {split: pair for split, names in _SPLIT_NAMES.items() if (pair := _find_pair(stored, *names))}
     # A split that any key mentions must be complete: x_test without its y_test is an error.
-    held_out_keys = [
-        key for key in map(str.lower, stored) if "val" in key.split("_") or "test" in key.split("_")
-    ]
-    required_splits = {"train"} | {"test" if "test" in key else "val" for key in held_out_keys}
+    words_in_keys = {word for key in stored for word in key.lower().split("_")}
+    required_splits = {"train"} | (words_in_keys & {"val", "test"})
     if not required_splits.issubset(pairs):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "

@@ -354,3 +354,9 @@ def test_a_sweep_can_tell_that_an_npz_file_holds_texts_before_it_picks_defaults(
     np.savez(tmp_path / "numbers.npz", x=np.zeros((2, 3)), y=[0, 1])
     assert sources.input_type_of(str(tmp_path / "texts.npz"), text_column=None) is Text
     assert sources.input_type_of(str(tmp_path / "numbers.npz"), text_column=None) is not Text
+
+
+def test_a_key_that_only_contains_the_word_test_asks_for_no_test_split(tmp_path):
+    x, y = np.zeros((4, 3)), np.array([0, 1, 0, 1])
+    np.savez(tmp_path / "a.npz", x=x, y=y, x_val=x, y_val=y, val_latest=y)
+    assert load_dataset(str(tmp_path / "a.npz")).test is None
