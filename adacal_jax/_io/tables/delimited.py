@@ -107,7 +107,7 @@ class _Reader:
         header_index = header_end - 1  # Of the header's last line, counting from 0.
         header_and_first_row = "".join(head[:10_000].splitlines()[header_index : header_index + 2])
         has_space_before_quote = (self._delimiter + ' "') in header_and_first_row
-        self._splits_in_python = self._delimiter == " " or (dialect.quoted and has_space_before_quote)
+        self._arrow_can_split = self._delimiter != " " and not (dialect.quoted and has_space_before_quote)
         # Arrow reads 2 MiB at a time, or 64 lines of average length if that is more.
         num_head_lines = head.count("\n") + head.count("\r") + 1
         self._block_size = max(2 * 1024**2, 64 * len(head) // num_head_lines)
@@ -115,7 +115,11 @@ class _Reader:
     def _batches(
         self, skip_empty_lines: bool
     ) -> Iterator[tuple[list[pa.Array], list[pyarrow.csv.InvalidRow]]]:
-        """Yields each batch's regular rows as columns of text, and the ragged rows that lie among them."""
+        """Yields each batch's regular rows as columns of text, and the ragged rows that lie among them.
+
+        Arrow cannot split rows such as `a   b` or `a, "b"`. For such a file it is given a delimiter that
+        never occurs, so that every row comes back unsplit, as a ragged row. The caller splits those.
+        """
         ragged: collections.deque[pyarrow.csv.InvalidRow] = collections.deque()
 
         def set_aside(row: pyarrow.csv.InvalidRow) -> str:
@@ -130,9 +134,8 @@ class _Reader:
                 use_threads=False, block_size=self._block_size, skip_rows=self._header_end, column_names=names
             ),
             pyarrow.csv.ParseOptions(
-                # With `_NO_DELIMITER` each line is one cell, so it is set aside as ragged for `csv` to split.
-                delimiter=_NO_DELIMITER if self._splits_in_python else self._delimiter,
-                quote_char='"' if self._dialect.quoted and not self._splits_in_python else False,
+                delimiter=self._delimiter if self._arrow_can_split else _NO_DELIMITER,
+                quote_char='"' if self._dialect.quoted and self._arrow_can_split else False,
                 newlines_in_values=self._dialect.quoted,
                 # With a single column, an empty line is a row whose cell is missing.
                 ignore_empty_lines=skip_empty_lines and self._width > 1,
@@ -140,15 +143,15 @@ class _Reader:
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-        last_record = self._header_end  # The number of the last record accounted for.
+        next_record = self._header_end + 1  # Arrow counts each skipped line as one record.
         for batch in batches:
-            last_record += len(batch)  # `batch` holds only the regular rows.
-            # Arrow parses ahead, so `ragged` may hold rows of later batches too. Take those that lie among
-            # this batch's rows or directly after them. Each one taken makes the batch one record longer.
+            next_record += len(batch)
+            # Arrow parses ahead, so `ragged` may hold rows of later batches too. After regular records 2, 4
+            # and 5, take ragged records 3 and 6, and leave 9.
             batch_ragged = []
-            while ragged and ragged[0].number <= last_record + 1:
+            while ragged and ragged[0].number <= next_record:
                 batch_ragged.append(ragged.popleft())
-                last_record += 1
+                next_record += 1
             yield batch.columns, batch_ragged
         yield [pa.nulls(0, pa.string())] * self._width, list(ragged)  # Ragged rows at the end of the file.
 
