@@ -57,7 +57,7 @@ def _lag_dynamics(uptake: np.ndarray, ema_rate: np.ndarray) -> tuple[np.ndarray,
     return transitions[:, :2], np.array(influence[::-1])
 
 
-def _forecast_weights(epochs: int, memory: float, trend: float) -> np.ndarray:
+def _extrapolation_matrix(epochs: int, memory: float, trend: float) -> np.ndarray:
     """Returns an `[epochs, epochs]` matrix whose row e extrapolates the first e + 1 values to the last epoch.
 
     `matrix[e] @ values` fits a weighted least-squares line in log(epoch), and evaluates it at the last epoch.
@@ -123,10 +123,12 @@ def forecast(
     # The EMA's decay at each step, `[epochs, steps]`. Their product is its decay over a whole epoch.
     step_decays = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
     ema_rate = 1 - step_decays.prod(1) if averaged else np.ones(epochs)  # At rate 1 the EMA is the weights.
-    # Both are linear maps of the three values (weights' effective strength, EMA's, strength in use).
-    # `transitions[e]` gives the first two an epoch later, and `influence[e]` the EMA's at the end of the run.
+    # The lag model's state is three strengths: [weights_absorbed, ema_absorbed, the strength in use].
+    # `transitions`, `[epochs, 2, 3]`, maps it to the first two an epoch later.
+    # `influence`, `[epochs + 1, 3]`, maps it to `ema_absorbed` at the end of the run.
     transitions, influence = _lag_dynamics(uptake, ema_rate)
-    extrapolation = _forecast_weights(epochs, memory, trend)
+    # `[epochs, epochs]`: row e, times a series known up to epoch e, predicts its value in the last epoch.
+    extrapolation = _extrapolation_matrix(epochs, memory, trend)
 
     def init(strength: ArrayLike) -> ForecastState:
         natural = scale.to_natural(jnp.asarray(strength, jnp.float32))
@@ -143,26 +145,27 @@ def forecast(
 
         ended_epoch, next_epoch = state.epoch, state.epoch + 1  # Counting from 0.
 
-        # Advance the effective strengths over the epoch that has ended. `at_epoch(table, e)` is `table[e]`.
-        before = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
-        absorbed = jnp.tensordot(at_epoch(transitions, ended_epoch), before, 1, precision="highest")
+        # 1. Advance the lag model by one epoch: `[2, 3] @ [3]`. `at_epoch(table, e)` is `table[e]`.
+        lag_state = jnp.concatenate([state.absorbed, scale.to_natural(strength)[None]])
+        absorbed = jnp.tensordot(at_epoch(transitions, ended_epoch), lag_state, axes=1, precision="highest")
         weights_absorbed, ema_absorbed = absorbed
 
-        # Record the strength that would have made this gap 0, and extrapolate the record to the last epoch.
+        # 2. Record the strength that would have made this gap 0, and extrapolate that to the last epoch.
         # A NaN gap repeats the previous estimate. In epoch 0 that is `needed[-1]`, which is still 0.
         needed = jnp.asarray(state.needed)
         estimate = jnp.where(jnp.isfinite(gap), ema_absorbed + gap, needed[ended_epoch - 1])
+        # Calls beyond the planned epochs overwrite the last entry.
         needed = needed.at[jnp.minimum(ended_epoch, epochs - 1)].set(estimate)
-        target = jnp.tensordot(at_epoch(extrapolation, ended_epoch), needed, 1, precision="highest")
+        target = jnp.tensordot(at_epoch(extrapolation, ended_epoch), needed, axes=1, precision="highest")
 
-        # If the strength is held at s from now on, the EMA's effective strength ends at
+        # 3. Solve for the strength s. If it is held from now on, `ema_absorbed` ends the run at
         #   weights_coef * weights_absorbed + ema_coef * ema_absorbed + strength_coef * s.
         # The coefficients sum to 1, so this equals `target` when s = target + shortfall / strength_coef.
         weights_coef, ema_coef, strength_coef = at_epoch(influence, next_epoch)
         shortfall = weights_coef * (target - weights_absorbed) + ema_coef * (target - ema_absorbed)
         proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))
 
-        # Early in the run the strength may only rise, and for the first fifth it does not change.
+        # 4. Early in the run the strength may only rise, and for the first fifth it does not change.
         rise_only = jnp.where(gap > 0, jnp.maximum(proposed, strength), strength)
         proposed = jnp.where(next_epoch < patience * epochs, rise_only, proposed)
         active = jnp.isfinite(gap) & (next_epoch >= epochs / 5)

@@ -34,14 +34,31 @@ def _mean_gap(_: Inputs, top: TopPredictions) -> jax.Array:
     return top.mean(top.confidence - top.correct)
 
 
-def _class_gaps(
-    inputs: Inputs, top: TopPredictions, *, signal: str, top_r: int, threshold: float
-) -> ClassGaps:
-    """Returns each class's mean of `probability - is_label`, over the examples that `signal` selects for it.
+def _classwise_gaps(inputs: Inputs, top: TopPredictions, probs: jax.Array, one_hot: jax.Array) -> ClassGaps:
+    """Returns how much too extreme each class's probabilities are, from -1 to 1.
 
-    "threshold" selects the examples that give the class a probability above `threshold`. "top_r" selects
-    those that rank it among their `top_r` best, as does "predicted" with `top_r=1`. "classwise" takes all.
-    `top`, the top-1 predictions, is unrelated to `top_r`: it supplies the mask and the sample weights.
+    `probs` and the `one_hot` labels are `[N, K]`, and 0 in masked rows. `top` supplies the sample weights.
+    """
+    # Too extreme means too high in a bin above 0.5, or too low in a bin below 0.5.
+    bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
+    # `class_excess` is `[K, bins]`: the sum of `probability - is_label` over the examples in each bin.
+    excess = (class_excess(inputs, top, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
+    # The support is the mean of a class's label count and its total probability. `excess` cannot exceed
+    # the sum of the two, `2 * support`.
+    support = (top.row_weights[:, None] * (one_hot + probs)).sum(0) / 2
+    return ClassGaps(gap=jnp.where(one_hot.any(0), excess / (2 * support), jnp.nan), support=support)
+
+
+def _class_gaps(
+    inputs: Inputs, top: TopPredictions, *, signal: str, max_rank: int, threshold: float
+) -> ClassGaps:
+    """Returns each class's confidence gap. `top` supplies the examples' mask and sample weights.
+
+    The "classwise" signal has its own formula. For the others, the gap is the mean of
+    `probability - is_label` over the examples that give the class:
+
+    - "threshold": a probability above `threshold`.
+    - "top_r" and "predicted": one of their `max_rank` highest probabilities. For "predicted" that is 1.
     """
     top = top.with_counts()  # Rescales the sample weights, so that their sum counts examples.
     weights = top.row_weights  # `[N]`, and 0 for a masked example.
@@ -49,20 +66,13 @@ def _class_gaps(
     classes = jnp.arange(probs.shape[1])
     one_hot = (inputs.targets[:, None] == classes[None]) & top.mask[:, None]
     if signal == "classwise":
-        # Overconfident means too extreme: too high in a bin above 0.5, or too low in a bin below 0.5.
-        bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
-        # `class_excess` is `[K, bins]`: the sum of `probability - is_label` over the examples in each bin.
-        excess = (class_excess(inputs, top, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
-        # The support is the mean of a class's label count and its total probability. `excess` cannot exceed
-        # the sum of the two, `2 * support`, so dividing by that puts the gap in [-1, 1].
-        support = (weights[:, None] * (one_hot + probs)).sum(0) / 2
-        return ClassGaps(jnp.where(one_hot.any(0), excess / (2 * support), jnp.nan), support)
+        return _classwise_gaps(inputs, top, probs, one_hot)
     if signal == "threshold":
         chosen = probs > threshold
-    else:
-        # `inputs.rows` is the `[N, K]` logits or probabilities as given. Either ranks the classes.
-        _, best_classes = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(top_r, classes.size))  # `[N, r]`
-        chosen = (best_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`: is k among the r best?
+    else:  # "top_r" or "predicted".
+        # `[N, max_rank]`. `inputs.rows` is the logits or probabilities as given. Either ranks the classes.
+        _, best_classes = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(max_rank, classes.size))
+        chosen = (best_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`: is k among the best?
 
     def gap_of_class(class_probs: jax.Array, is_label: jax.Array, selected: jax.Array) -> ClassGaps:
         support = (weights * selected).sum()
@@ -112,7 +122,7 @@ def class_gaps(
         raise UserError(f"threshold must be in [0, 1), not {threshold}.")
     rank = positive_int(top_r, "top_r") if signal == "top_r" else 1  # "predicted" is the top 1.
     inputs = prepare(probs, labels, mask, from_logits, weights=weights)
-    return measure(_class_gaps, inputs, signal=signal, top_r=rank, threshold=threshold)
+    return measure(_class_gaps, inputs, signal=signal, max_rank=rank, threshold=threshold)
 
 
 def confidence_gap(
