@@ -147,14 +147,16 @@ class CategoryFeature(Feature):
     def encode(self, column: Column) -> Encoded:
         cells, codes = distinct(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
         positions = self._positions(cells)  # Each one's index in `categories`, or `width` if it has none.
-        # A cell such as "" or "NA" is missing, unless it matched an ordinary category. `categories` may
-        # include `MISSING_CATEGORY`, which is not ordinary. Nor is position `width`, hence the last entry.
-        is_ordinary = np.array([name != MISSING_CATEGORY for name in self.categories] + [False])
-        is_missing = np.array([is_gap(cell) for cell in cells]) & ~is_ordinary[positions]
-        is_unseen = (positions == self.width) & ~is_missing
+        # `is_gap` is true of cells such as "" and "NA". They match `MISSING_CATEGORY` if it is a category,
+        # and otherwise nothing. But an "NA" that matches a real category of that name is not missing.
+        matches_missing = np.isin(positions, np.flatnonzero([n == MISSING_CATEGORY for n in self.categories]))
+        is_unmatched = positions == self.width
+        is_missing = np.array([is_gap(cell) for cell in cells]) & (matches_missing | is_unmatched)
         # Look each row up in a table of one-hot vectors, whose extra last row is zeros, for no category.
         x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]
-        return Encoded(x, unusual={"missing": is_missing[codes], "unseen": is_unseen[codes]})
+        return Encoded(
+            x, unusual={"missing": is_missing[codes], "unseen": (is_unmatched & ~is_missing)[codes]}
+        )
 
 
 def _calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
