@@ -42,27 +42,49 @@ def _group_moments(
     errors. Row i counts from step `counts_from[i]` on, and is an error from `errs_from[i]` on. A step of
     `num_steps` means never.
     """
-    # 1. A dense `[groups, num_steps + 1]` table would be too large, so list only its cells where W or E
-    # changes, by flat index. `np.unique` sorts them by group, and then by step.
-    flat_indices = np.concatenate([groups * (num_steps + 1) + steps for steps in (counts_from, errs_from)])
-    cells, inverse = np.unique(flat_indices, return_inverse=True)  # `inverse` is `[2 N]`: W's, then E's.
+    # 1. Think of a `[groups, num_steps + 1]` table. A row adds its weight to W in one cell, and to E in one.
+    # The table is too large to build, so list only those cells, sorted by group and then by step.
+    count_keys, error_keys = groups * (num_steps + 1) + counts_from, groups * (num_steps + 1) + errs_from
+    cells, cell_of_key = np.unique(np.concatenate([count_keys, error_keys]), return_inverse=True)
     group, step = np.divmod(cells, num_steps + 1)
     group_start = np.searchsorted(group, group)  # Each cell's group's first cell: [4, 4, 7] gives [0, 0, 2].
 
-    # 2. W and E at each cell are cumulative sums of the rows' weights, which restart with each group.
+    # 2. W and E at each cell are running totals of the rows' weights, which restart with each group.
     def cumsum_in_group(cell_of_row: np.ndarray) -> np.ndarray:
-        cumulative = np.append(0, np.bincount(cell_of_row, weights, len(cells)).cumsum())  # Before each cell.
-        return cumulative[1:] - cumulative[group_start]  # Up to this cell, less all the earlier groups.
+        up_to_cell = np.bincount(cell_of_row, weights, minlength=len(cells)).cumsum()
+        return up_to_cell - np.where(group_start > 0, up_to_cell[group_start - 1], 0)  # Less earlier groups.
 
-    w, e = map(cumsum_in_group, np.split(inverse, 2))
-    moments = (e**2, e * w, w**2, (e > 0).astype(float))
+    w, e = cumsum_in_group(cell_of_key[: len(groups)]), cumsum_in_group(cell_of_key[len(groups) :])
 
-    # 3. At its step, a cell changes the sum over the groups by its difference from its group's previous cell.
+    # 3. Turn each moment into changes, which can be added up across groups. A group whose W² is 1, 9 and 16
+    # at steps 0, 2 and 5 adds 1, 8 and 7 to the sum at those steps.
     is_first = group_start == np.arange(len(cells))
     return [
         _cumsum_by_step(step, np.where(is_first, moment, np.diff(moment, prepend=0)), num_steps)
-        for moment in moments
+        for moment in (e**2, e * w, w**2, (e > 0).astype(float))
     ]
+
+
+def _sample_size(
+    total: np.ndarray, errors: np.ndarray, squares: np.ndarray, error_squares: np.ndarray, limit: float
+) -> np.ndarray:
+    """Returns the effective sample size of independent, weighted rows, for testing an error rate of `limit`.
+
+    Each array has one entry per threshold. `total` and `squares` are sum(w) and sum(w²) over the rows that
+    count, and `errors` and `error_squares` are the same over the errors.
+    """
+    kish_size = _ratio(total**2, squares)  # Kish's formula, which assumes that errors have typical weights.
+    # They may not, as with downsampled negatives. So find the typical weight, sum(w²) / sum(w), of each kind.
+    correct_weight = _ratio(squares - error_squares, total - errors)
+    error_weight = _ratio(error_squares, errors)
+    # A strict threshold may show no errors, so use at least the value at the last one, which has them all.
+    error_weight = np.maximum(error_weight, error_weight[-1])
+    # At a true rate p = `limit`, an error's residual is 1 - p and a correct row's is -p, so Var(rate) is
+    #   p (1 - p) * ((1 - p) * error_weight + p * correct_weight) / total.
+    # The sample size is the n at which the binomial variance, p (1 - p) / n, equals that.
+    size_at_limit = _ratio(total, (1 - limit) * error_weight + limit * correct_weight)
+    # Take the more cautious of the two. `_ratio` gives 0 where the second is undefined.
+    return np.where(size_at_limit > 0, np.minimum(kish_size, size_at_limit), kish_size)
 
 
 def error_counts(
@@ -91,23 +113,12 @@ def error_counts(
     total, errors = (_cumsum_by_step(start, weights, count) for start in (counts_from, errs_from))
     squares, error_squares = (_cumsum_by_step(start, weights**2, count) for start in (counts_from, errs_from))
     rate = np.clip(_ratio(errors, total), 0, 1)
-    kish_rows = _ratio(total**2, squares)  # Kish's effective sample size.
-
-    # The typical weight, sum(w²) / sum(w), of an error and of a correct row. They may differ, as with
-    # downsampled negatives. A strict threshold may show no errors, so their typical weight is taken to be at
-    # least that at the last threshold, which has them all.
-    error_weight = _ratio(error_squares, errors)
-    error_weight = np.maximum(error_weight, error_weight[-1])
-    correct_weight = _ratio(squares - error_squares, total - errors)
-    # At a true rate p = `limit`, an error's residual is 1 - p and a correct row's is -p, so Var(rate) is
-    #   p (1 - p) * ((1 - p) * error_weight + p * correct_weight) / total.
-    # Equating that to the binomial p (1 - p) / n gives the effective sample size n.
-    rows_at_limit = _ratio(total, (1 - limit) * error_weight + limit * correct_weight)
-    rows = np.where(rows_at_limit > 0, np.minimum(kish_rows, rows_at_limit), kish_rows)
+    rows = _sample_size(total, errors, squares, error_squares, limit)  # Discounted for unequal weights.
     if groups is None:
         return ErrorCounts(weight=total, rate=rate, effective_rows=rows, planned_rows=rows)
 
-    # Sums over the groups of E², E W and W², where E is the weight of a group's errors and W of its rows.
+    # Discount for groups by the design effect: the factor by which they raise the variance of `errors`.
+    # It needs the sums over the groups of E², E W and W², for a group's error weight E and total weight W.
     sum_ee, sum_ew, sum_ww, groups_with_errors = _group_moments(
         counts_from, errs_from, weights, groups, count
     )
@@ -121,7 +132,7 @@ def error_counts(
     observed_correlation = _ratio(
         clustered_variance - independent_variance, rate * (1 - rate) * (sum_ww - squares)
     )[noisiest]
-    # Add a margin for its uncertainty. With no errors at all it is 1, so each group counts as one row.
+    # Few groups with errors make that unreliable, so add a margin: 1 if there are none, 0.01 if there are 99.
     correlation = min(max(observed_correlation, 0) + 1 / (1 + groups_with_errors[noisiest]), 1)
     # Kish's design effect, 1 + correlation * (group size - 1), or the observed one if that is larger.
     modelled_effect = 1 + correlation * np.maximum(_ratio(sum_ww, squares) - 1, 0)

@@ -99,18 +99,21 @@ class Rule:
         has_no_threshold = xp.isinf(threshold)
         return xp.where(has_no_threshold, values.argmax(-1), classes), is_missing | has_no_threshold
 
-    def _cheapest(self, values: Array) -> tuple[Array, Array]:
-        """Returns the class of least expected cost, and that cost. A tie of two classes goes to negative."""
+    def _cheapest(self, probs: Array) -> tuple[Array, Array]:
+        """Returns the class of least expected cost for `[..., K]` probabilities, and that cost.
+
+        A tie goes to the lowest class index or, with two classes, to the one that is not `positive`.
+        `probs` may be NumPy, JAX, or traced for SQL or ONNX. `__array_namespace__` gives the matching module.
+        """
         assert self.costs is not None
         with jax.default_matmul_precision("highest"):
-            expected = values @ self.costs
-        least = expected.min(-1, keepdims=True)
-        # 1 for each class whose cost is the least, up to the relative tolerance `_TIE`.
-        is_tied = values.__array_namespace__().where(expected <= least + abs(least) * _TIE, 1, 0)
-        if self.positive == 0:  # Only in a rule for two classes. A tie must then go to class 1.
-            # `argmax` takes the first 1, so search in the order (1, 0), where position i is class 1 - i.
-            return 1 - is_tied[..., ::-1].argmax(-1), least[..., 0]
-        return is_tied.argmax(-1), least[..., 0]
+            expected_costs = probs @ self.costs
+        least = expected_costs.min(-1, keepdims=True)
+        # 1 for each class within the relative tolerance `_TIE` of the least. `argmax` finds the first 1.
+        is_cheapest = probs.__array_namespace__().where(expected_costs <= least + abs(least) * _TIE, 1, 0)
+        if self.positive == 0:  # Only with two classes. Swap them so that class 1 wins a tie, then swap back.
+            return 1 - is_cheapest[..., ::-1].argmax(-1), least[..., 0]
+        return is_cheapest.argmax(-1), least[..., 0]
 
     def _class_probabilities(self, probs: ArrayLike) -> Array:
         """Validates `probs`, and expands each binary score to the probabilities of both classes."""
