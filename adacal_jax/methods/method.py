@@ -137,29 +137,34 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
 
 
 def _combined_steering(steered: Sequence[Method]) -> Steering:
-    """Returns a `Steering` that runs the controller of each of these methods on its own strength."""
+    """Returns a `Steering` that runs the controller of each of these methods on its own strength.
+
+    Every part in `steered` has a `steering`. The tests for one below are only for the type checker.
+    """
 
     def build(_: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
-        """Builds a signal and a controller whose values are dicts, keyed by the steered parts' names."""
-        # These controllers each try to remove the whole gap between confidence and accuracy. Together they
+        """Builds a signal function and a controller that work on dicts, keyed by the parts' names."""
+        # These parts each try to remove the whole gap between confidence and accuracy. Together they
         # would overcorrect, so each is given an equal share of it.
         sharing = [part.name for part in steered if part.steering and part.steering.closes_gap]
-        controls = {  # Each part's (signal function, controller).
+        built = {  # Maps a part's name to its (signal function, controller).
             part.name: part.control(plan._replace(share=1 / len(sharing)) if part.name in sharing else plan)
             for part in steered
         }
 
-        def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
-            new_strength, new_state = dict(strength), {}
-            for name, (_, rule) in controls.items():
-                new_strength[name], new_state[name] = rule.update(signal[name], state[name], strength[name])
-            return new_strength, new_state
-
         def compute_signals(logits: jax.Array, labels: jax.Array) -> dict:
-            return {name: signal_fn(logits, labels) for name, (signal_fn, _) in controls.items()}
+            return {name: signal_fn(logits, labels) for name, (signal_fn, _) in built.items()}
 
         def init(strength: dict) -> dict:
-            return {name: rule.init(strength[name]) for name, (_, rule) in controls.items()}
+            return {name: controller.init(strength[name]) for name, (_, controller) in built.items()}
+
+        def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
+            new_strength, new_state = dict(strength), {}
+            for name, (_, controller) in built.items():
+                new_strength[name], new_state[name] = controller.update(
+                    signal[name], state[name], strength[name]
+                )
+            return new_strength, new_state
 
         return compute_signals, Controller(init, update)
 
