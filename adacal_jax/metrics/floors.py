@@ -40,15 +40,15 @@ def _classwise_errors(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the observed classwise ECE, and one draw from its null distribution per key.
 
-    Labels are redrawn from the model's probabilities. Weights are taken to undo down-sampling: a class of
-    mean weight 10 had 1 row in 10 kept, so its label is drawn a tenth as often.
+    Labels are redrawn from the model's probabilities. Weights are taken to undo down-sampling. If negatives
+    weigh 10 and positives 1, only 1 negative in 10 was kept. So a row that the model puts at 50:50 is redrawn
+    as negative at odds of 5:50, and then weighs 10 like the other negatives.
 
     `top` supplies the rows' mask and sample weights. `groups` holds each row's group index, below N. The rows
     of a group share one uniform random number, which is the strongest dependence they could have.
     """
-    inputs = as_probabilities(inputs, top)  # Converts logits or binary scores.
-    # `inputs.rows` is now the `[N, K]` probabilities, so this only casts them to float32 and clips to [0, 1].
-    probs, labels = inputs.probabilities(inputs.rows), inputs.targets
+    inputs = as_probabilities(inputs, top)
+    probs, labels = jnp.clip(inputs.rows.astype(jnp.float32), 0, 1), inputs.targets  # `[N, K]` and `[N]`.
     class_weight = jnp.ones(probs.shape[1], jnp.float32)
     if top.weights is not None:
         weight_sums = jnp.zeros_like(class_weight).at[labels].add(top.weights)
@@ -86,21 +86,22 @@ def _top_label_errors(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the observed value of the metric `name`, and one draw from its null distribution per key.
 
-    A row's residual is its weighted `confidence - correct`. `groups` holds each row's group index, below N.
+    A row's residual is its weighted `confidence - correct`, and each draw simulates new residuals. Without
+    weights or groups, it redraws the outcomes. With them it uses a wild bootstrap, which multiplies the
+    observed residuals by standard normal noise. `groups` holds each row's group index, below N.
     """
-    # SmoothECE has no bins of its own. It gets equal-mass bins, which only the wild bootstrap uses.
+    # SmoothECE itself is not binned, but the wild bootstrap needs bins to scale the residuals in.
     edges = bin_edges(top, num_bins, equal_mass=name == "smooth_ece" or BINNED[name].equal_mass)
-    observed_sums = BinSums.of(top, edges)
+    bins = BinSums.of(top, edges)  # Each bin's observed size, hits and excess (its sum of residuals).
     observed_residuals = top.weighted(top.confidence - top.correct)
 
     def error_with_residuals(residuals: jax.Array) -> jax.Array:
         if name == "smooth_ece":
             return smooth_ece_from_grid(residuals_on_grid(top, residuals))
-        (residual_sums,) = sum_by_bin(top, edges, residuals)
-        # In each bin, residual sum = confidence sum - hits. The confidence sum is the same in every draw: the
-        # observed hits plus the observed residual sum, which `BinSums` calls `excess`.
-        hits = jnp.clip(observed_sums.hits + observed_sums.excess - residual_sums, 0, observed_sums.size)
-        return BINNED[name].read(BinSums(size=observed_sums.size, hits=hits, excess=residual_sums))
+        (new_excess,) = sum_by_bin(top, edges, residuals)
+        # `hits + excess` is a bin's summed confidence, which is the same in every draw.
+        new_hits = jnp.clip(bins.hits + bins.excess - new_excess, 0, bins.size)
+        return BINNED[name].read(BinSums(size=bins.size, hits=new_hits, excess=new_excess))
 
     if top.weights is None and groups is None:
 
@@ -115,11 +116,11 @@ def _top_label_errors(
             partial(sum_by_bin, top, edges), top.confidence, top.correct, top.row_weights
         )
         # A row's bin index is the number of inner edges below its confidence.
-        residuals = observed_residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], top.confidence)]
+        scaled = observed_residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], top.confidence)]
 
         def redraw(key: jax.Array) -> jax.Array:
-            multipliers = jax.random.normal(key, residuals.shape)  # The rows of a group share one.
-            return error_with_residuals(residuals * (multipliers if groups is None else multipliers[groups]))
+            multipliers = jax.random.normal(key, scaled.shape)  # The rows of a group share one.
+            return error_with_residuals(scaled * (multipliers if groups is None else multipliers[groups]))
 
     return error_with_residuals(observed_residuals), lax.map(redraw, keys)
 

@@ -55,6 +55,11 @@ def _bootstrap(
     return lax.map(resample, keys)
 
 
+def _resampled(top: TopPredictions, repeats: jax.Array) -> TopPredictions:
+    """Returns `top` as if row i occurred `repeats[i]` times, by multiplying its sample weight by that."""
+    return top._replace(weights=top.weighted(repeats * top.mask), mask=top.mask & (repeats > 0))
+
+
 def _interval(
     inputs: Inputs,
     top: TopPredictions,
@@ -70,36 +75,38 @@ def _interval(
     # Each unit's total weight. There is room for N units, so those that are unused or fully masked have 0.
     unit_weights = jnp.bincount(unit_of_row, top.row_weights, length=unit_of_row.size)
     effective_size = 1 / jnp.square(unit_weights / top.total).sum()  # Kish's formula.
-    edges = bin_edges(top, num_bins, equal_mass=name in BINNED and BINNED[name].equal_mass)
-    # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores. The others are binned errors.
-    row_scores = SCORES[name](inputs, top) if name in SCORES else None
+    keys, has_weight = jax.random.split(key, num_draws), unit_weights > 0
 
-    def mean_or_bin_gaps(repeats: jax.Array) -> jax.Array:
-        """Evaluates a resample in which row i is repeated `repeats[i]` times.
+    if name not in SCORES:  # A binned calibration error.
+        edges = bin_edges(top, num_bins, equal_mass=BINNED[name].equal_mass)
 
-        Returns the scalar mean of `row_scores`, if there are any. For a binned error it returns `[M]` gaps:
-        each bin's `confidence - accuracy`, times its share of the resample.
-        """
-        # A resample has the same rows, with their weights multiplied by `repeats`.
-        resample = top._replace(weights=top.weighted(repeats * top.mask), mask=top.mask & (repeats > 0))
-        if row_scores is not None:
-            return resample.mean(row_scores)
-        # Rows stay in their original bins, so only the weights come from the resample.
-        (residual_sums,) = sum_by_bin(top, edges, resample.weighted(top.confidence - top.correct))
-        return residual_sums / resample.total
+        def bin_gaps(repeats: jax.Array) -> jax.Array:
+            """Returns each bin's `confidence - accuracy` in a resample, times its share of that resample."""
+            resample = _resampled(top, repeats)
+            # `weighted` multiplies by the sample weights. `sum_by_bin` uses `top` only to find a row's bin.
+            (residual_sums,) = sum_by_bin(top, edges, resample.weighted(top.confidence - top.correct))
+            return residual_sums / resample.total
 
-    observed = mean_or_bin_gaps(repeats=jnp.ones_like(top.row_weights))  # Every row once.
+        return Interval(
+            *bias_corrected_interval(
+                name,
+                gaps=bin_gaps(repeats=jnp.ones_like(top.row_weights)),
+                resampled=_bootstrap(bin_gaps, keys, unit_of_row, has_weight),
+                sample_size=effective_size,
+            )
+        )
+
+    # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores.
+    row_scores = SCORES[name](inputs, top)
+    value = _resampled(top, repeats=jnp.ones_like(top.row_weights)).mean(row_scores)  # Every row once.
     if name == "accuracy" and groups is None and top.weights is None:
-        return Interval(observed, *wilson_interval(observed, top.count))
-    replicates = _bootstrap(
-        mean_or_bin_gaps, jax.random.split(key, num_draws), unit_of_row, has_weight=unit_weights > 0
+        return Interval(value, *wilson_interval(value, top.count))
+    means = _bootstrap(
+        lambda repeats: _resampled(top, repeats).mean(row_scores), keys, unit_of_row, has_weight
     )
     if name == "accuracy":
-        return Interval(observed, *proportion_interval(observed, replicates, effective_size))
-    if row_scores is not None:  # A percentile interval.
-        return Interval(observed, *jnp.quantile(replicates, jnp.array([0.025, 0.975]), method="nearest"))
-    # `observed` holds the per-bin gaps here, so this returns the metric's value as well as its bounds.
-    return Interval(*bias_corrected_interval(name, observed, replicates, effective_size))
+        return Interval(value, *proportion_interval(value, means, effective_size))
+    return Interval(value, *jnp.quantile(means, jnp.array([0.025, 0.975]), method="nearest"))
 
 
 def bootstrap_interval(

@@ -129,18 +129,16 @@ def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) ->
     Returns:
       `[M]` factors, `sqrt(expected / observed)` for each bin's sum of squared residuals.
     """
+    xp = weights.__array_namespace__()  # NumPy or `jax.numpy`.
+    # If calibrated, a row is a hit with probability p, and otherwise a miss. Its expected squared residual is
+    #   weight * p * (1 - p)^2 * hit_weight  +  weight * (1 - p) * p^2 * miss_weight.
+    # A row's weight may depend on its outcome, so the second factor of weight^2 is replaced by the typical
+    # weight of a hit, or of a miss, in its bin.
     residuals, variances = weights * (p - is_hit), weights * (p * (1 - p))
-    # If calibrated, a row is a hit with probability p and error 1 - p, and otherwise a miss with error p.
-    hit_part, miss_part, squares = sum_by_bin(
-        variances * (1 - p),  # weight * p * (1 - p)^2
-        variances * p,  # weight * (1 - p) * p^2
-        residuals**2,
-    )
-    # Squaring a residual brings in the weight a second time. Weights may depend on the outcome, so use each
-    # bin's typical sample weight of a hit, and of a miss.
+    hit_part, miss_part, observed = sum_by_bin(variances * (1 - p), variances * p, residuals**2)
     hit_weight, miss_weight = outcome_weights(sum_by_bin, is_hit, weights)
-    expected_squares = hit_weight * hit_part + miss_weight * miss_part
-    return (expected_squares / (squares + (squares == 0))) ** 0.5  # Divide by 1 where the sum is 0.
+    expected = hit_weight * hit_part + miss_weight * miss_part
+    return (expected / xp.where(observed == 0, 1, observed)) ** 0.5
 
 
 def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) -> tuple[A, A, A]:

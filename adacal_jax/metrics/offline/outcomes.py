@@ -199,14 +199,16 @@ class Outcomes:
         p = self.probs
         # The size of a row's residual if it is a hit (with probability p), and if it is a miss.
         size_if_hit, size_if_miss = (1 - p) * hit_weight, p * miss_weight
-        # Its expected square is weight * (p * (1 - p) * size_if_hit + (1 - p) * p * size_if_miss), where one
-        # factor of the weight is the row's own. Its expected cube has the two sizes squared.
+        # Sum the rows' expected squares and cubes. For a hit, probability * size^2 is
+        # p * (1 - p) * weight * size_if_hit, with the row's own weight as one factor. A miss is alike.
         row_variances = self.weighted(p * (1 - p))
         variance = max(row_variances @ (size_if_hit + size_if_miss), 1e-12)
         third_absolute_moment = row_variances @ (size_if_hit**2 + size_if_miss**2)
-        # The mean size of a term, weighted by its square. The floor keeps it above 0 if every p is 0 or 1.
+        # Their ratio is the typical size of a term. It is at least half the smaller weight, except when
+        # every p is 0 or 1 and both moments vanish. The `max` covers that case.
         term_size = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)
-        design_effect = self.design_effect()  # How much dependence within groups raises the variance.
+        # With groups, `design_effect` rows move as one term. That scales both its size and the variance.
+        design_effect = self.design_effect()
         exponent = bennett_exponent(distance, variance * design_effect, jump=term_size * design_effect)
         return float(np.sqrt(2 * exponent))
 

@@ -85,16 +85,17 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
     num_classes, _ = cells.hits.shape
     filled = np.asarray(cells.size > 0)
     filled_cells = BinSums(size=cells.size[filled], hits=cells.hits[filled], excess=cells.excess[filled])
-    draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))  # More cells, fewer draws.
+    # The result has `FEW_DRAWS` values. With very many cells, simulating that many would be too slow.
+    affordable_draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))
     # `[draws, cells]`: each cell's term of classwise ECE, with its labels redrawn from its probability.
-    cell_errors = np.abs(redrawn_excess(filled_cells, draws)) / (num_classes * outcomes.total)
+    cell_errors = np.abs(redrawn_excess(filled_cells, affordable_draws)) / (num_classes * outcomes.total)
     simulated = cell_errors.sum(1)
-    if draws < FEW_DRAWS:  # A sum over this many cells is about normal, so draw from a fitted normal instead.
+    if affordable_draws < FEW_DRAWS:  # A sum of so many cells is about normal, so fit a normal and sample it.
         simulated = np.random.default_rng(0).normal(
-            simulated.mean(), cell_errors.var(0, ddof=1).sum() ** 0.5, FEW_DRAWS
+            loc=simulated.mean(), scale=cell_errors.var(0, ddof=1).sum() ** 0.5, size=FEW_DRAWS
         )
     widened = simulated.mean() + (simulated - simulated.mean()) * (num_classes / (num_classes - 1)) ** 0.5
-    # To tell ties from rounding error, the p-value needs the size of the summed terms: a probability's mean.
+    # `terms` only scales the p-value's tolerance for rounding error. 1 / K is the mean class probability.
     return Floor.of(observed, simulated=widened, terms=1 / num_classes)
 
 
