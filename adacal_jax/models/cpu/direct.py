@@ -98,19 +98,20 @@ def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tu
     maps, kernel = saved
     _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=2), kernel)
     (kernel_grad,) = kernel_vjp(grad)
-    taps = {0: np.s_[1:2], 1: np.s_[::-2]}  # By parity: [w[1]] for even, and [w[2], w[0]] for odd.
+    flipped = kernel[::-1, ::-1].swapaxes(2, 3)  # Taps in the order w[2], w[1], w[0], and channels out to in.
 
     def grad_for_parity(row_parity: int, column_parity: int) -> jax.Array:
         # The gradient of `maps[:, row_parity::2, column_parity::2]`, which is [N, H / 2, W / 2, C].
-        sub_kernel = kernel[taps[row_parity], taps[column_parity]].swapaxes(2, 3)  # Channels: out to in.
+        # Even positions (parity 0) use the middle tap, and odd positions the two outer taps.
+        sub_kernel = flipped[1 - row_parity :: 2, 1 - column_parity :: 2]
         padding = [(0, row_parity), (0, column_parity)]  # Odd positions read dy[i + 1], one past the end.
         return lax.conv_general_dilated(grad, sub_kernel, (1, 1), padding, dimension_numbers=_LAYOUT)
 
-    # Each of these is [N, H / 2, W / 2, 2 * C]: an even column's channels, then the next odd column's.
+    # Pair each even column with the odd one after it: a row is [(column 0, column 1), (2, 3), ...].
     even_rows = jnp.concatenate([grad_for_parity(0, 0), grad_for_parity(0, 1)], axis=-1)
     odd_rows = jnp.concatenate([grad_for_parity(1, 0), grad_for_parity(1, 1)], axis=-1)
-    # Interleave the rows: [N, H / 2, 2, W / 2, 2 * C] has the same order in memory as [N, H, W, C].
-    maps_grad = jnp.stack([even_rows, odd_rows], 2).reshape(
+    # Stacking gives [N, H / 2, row parity, W / 2, column parity * C], which reshapes to [N, H, W, C].
+    maps_grad = jnp.stack([even_rows, odd_rows], axis=2).reshape(
         len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1
     )
     return maps_grad[:, : maps.shape[1], : maps.shape[2]], kernel_grad  # Cropped, if a side is odd.

@@ -60,12 +60,15 @@ def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     """Routes each window's gradient to its argmax, for 3×3 windows of stride 2.
 
-    `argmax` numbers a window's positions as below. Windows overlap, so the input's gradient is built in 2×2
-    blocks, one for each window. The block, in brackets, also overlaps the next windows down and across.
+    The input is cut into 2×2 blocks, one per window. A block (in brackets) lies in up to four windows, and
+    sums their gradients. Each window's `argmax` numbers its own nine pixels:
 
-        0   1  2
-        3  [4  5]
-        6  [7  8]
+        own window     to the right      below       below and to the right
+        0  1  2            0  1  2
+        3 [4  5]       [.  3] 4  5        [.  .]     [.  .]
+        6 [7  8]       [.  6] 7  8      0 [1  2]     [.  0] 1  2
+                                        3  4  5          3  4  5
+                                        6  7  8          6  7  8
     """
     batch, out_height, out_width, channels = grad.shape
     bottom_and_right = [(0, 0), (0, 1), (0, 1), (0, 0)]  # Gives the last blocks next windows, of gradient 0.
@@ -80,10 +83,11 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
         (1, 0): [[-1, -1], [1, 2]],  # The window below.
         (1, 1): [[-1, -1], [-1, 0]],  # The window below and to the right.
     }
-    terms = []  # Each is [N, out_height, 2, out_width, 2, C], where the 2s are a block's rows and columns.
+    terms = []  # Their axes are [batch, block's row, row in it, block's column, column in it, channel].
     for (down, right), positions in positions_by_offset.items():
-        # Selects each block's window at this offset, as [N, out_height, 1, out_width, 1, C].
-        window = np.s_[:, down : down + out_height, None, right : right + out_width, None]
+        # One window for each block. The two new axes broadcast it to the block's 2×2 pixels.
+        window = np.s_[:, down : down + out_height, np.newaxis, right : right + out_width, np.newaxis, :]
+        # The reshape puts the 2×2 `positions` on those same two axes.
         is_maximum = argmax[window] == np.array(positions, np.int8).reshape(1, 1, 2, 1, 2, 1)
         terms.append(jnp.where(is_maximum, grad[window], 0))
     return (functools.reduce(jnp.add, terms).reshape(batch, 2 * out_height, 2 * out_width, channels),)

@@ -156,21 +156,21 @@ def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tupl
 
     That of `maps` is computed as another convolution, where autodiff would sum 36 overlapping patches.
     """
-    tiles, kernel = saved  # `tiles` is the transformed input, [36 points, N, tiles, C].
+    input_at_points, kernel = saved  # The transformed input, [36 points, N, tiles, in channels].
     batch, height, width, channels = grad.shape
-    # For the kernel's gradient, pad `grad` to whole tiles, and go back through the output transform, the
-    # products and the filter transform.
+    # For the kernel's gradient, go back through the forward pass. First cut `grad` into whole 4×4 tiles.
     tiles_down, tiles_across = math.ceil(height / 4), math.ceil(width / 4)
     padded = jnp.pad(grad, [(0, 0), (0, 4 * tiles_down - height), (0, 4 * tiles_across - width), (0, 0)])
-    # Cut it into 4×4 tiles, and move the two 4s to the front: [4, 4, N, tiles_down, tiles_across, channels].
-    outputs_grad = jnp.moveaxis(
-        padded.reshape(batch, tiles_down, 4, tiles_across, 4, channels), (2, 4), (0, 1)
+    outputs_grad = jnp.moveaxis(  # [4, 4, N, tiles_down, tiles_across, out channels]
+        padded.reshape(batch, tiles_down, 4, tiles_across, 4, channels), source=(2, 4), destination=(0, 1)
     )
+    # `_FOR_OUTPUT.T` maps a tile's 16 outputs to its 36 points, giving [36, N, tiles, out channels].
     products_grad = _transform(_FOR_OUTPUT.T, outputs_grad.reshape(16, batch, -1, channels))
-    # At each point (axis 0), sum over N and the tiles (axes 1 and 2), to get [36, in channels, out channels].
-    filters_grad = lax.dot_general(tiles, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))
+    # This is `einsum("pnti,pnto->pio")`: it sums over N and the tiles, giving [36, in, out channels].
+    points_grad = lax.dot_general(input_at_points, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))
     maps_grad = tiled_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3))  # Flipped, with its channels swapped.
-    return maps_grad, _transform(_FOR_FILTER.T, filters_grad).reshape(kernel.shape)
+    # `_FOR_FILTER.T` maps the 36 points back to the kernel's 9 taps.
+    return maps_grad, _transform(_FOR_FILTER.T, points_grad).reshape(kernel.shape)
 
 
 tiled_conv.defvjp(_tiled_forward, _tiled_backward)
