@@ -127,15 +127,14 @@ class Calibrator:
         header = column_names(frame)
         # A table without rows, to match the columns as a file's are matched.
         table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
-        # `self.cuts` has an entry for each segment column. `find` gives the positions of a name's matches.
-        positions = {cut.column: table.find(cut.column) for cut in self.cuts}
-        if segments is None and all(positions.values()):
-            segments = {name: frame[header[found[0]]] for name, found in positions.items()}
-        # A frame with only some of the fitted columns is a mistake, for which `value_columns` raises. But a
-        # lone column may be a binary score, and a frame with no known names is taken whole, in its order.
-        has_fitted_column = any(name in self.columns for name in header)
-        if known_columns(table, self) or (has_fitted_column and len(header) > 1):
-            names = [header[k] for k in value_columns(table, self)]
+        segment_columns = [cut.column for cut in self.cuts]  # Those that it corrects by, such as "region".
+        if segments is None and all(table.find(name) for name in segment_columns):
+            segments = {name: frame[header[table.find(name)[0]]] for name in segment_columns}
+        has_all_score_columns = bool(known_columns(table, self))
+        # `self.columns` are the score columns that it was fitted on. A lone column may be a binary score.
+        has_some_score_columns = len(header) > 1 and any(name in self.columns for name in header)
+        if has_all_score_columns or has_some_score_columns:  # Otherwise the whole frame is the scores.
+            names = [header[k] for k in value_columns(table, self)]  # Raises if a score column is missing.
             frame = frame[names if len(names) > 1 else names[0]]
             from_logits = holds_logits(names, self) if from_logits is None else from_logits
         return frame, segments, from_logits
@@ -190,14 +189,16 @@ class Calibrator:
         """
         xp = values.__array_namespace__()
         is_score = values.shape[-1] == 1
-        # The maps work on the log-odds of class 1. Those of class 0 are negated on the way in, and back out.
+        # A binary score is for class `self.positive`, 0 or 1. Negating class 0's log-odds gives class 1's.
         sign = -1 if is_score and self.positive == 0 else 1
+        # Class 1's log-odds if there are two classes, and log-probabilities if there are more.
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
-        # `numbers` holds each row's segment index by column name, and is empty if no segment is corrected.
-        if self.method != "identity" or numbers:
-            logs = self.limits.applied(logs, from_logits)  # Probabilities of 0 and 1 gave infinite logs.
-            # A multi-label map takes `[N, L]`, so the last axis is dropped and then restored.
-            logs = self.mapped(logs[..., 0], {})[..., None] if self.multilabel else self.mapped(logs, numbers)
+        if self.method != "identity" or numbers:  # `numbers` is {segment column: each row's segment index}.
+            logs = self.limits.applied(logs, from_logits)  # Clips log(0) and the like to finite bounds.
+            if self.multilabel:
+                logs = self.mapped(logs[..., 0], numbers={})[..., None]  # The map takes and gives `[N, L]`.
+            else:
+                logs = self.mapped(logs, numbers)
         # A score gets a sigmoid. Classes get a softmax, for which two classes' log-odds become two logits.
         probs = probabilities(sign * logs) if is_score else probabilities(as_logits(logs))
         return xp.where(valid_rows(values, from_logits)[..., None], probs, xp.nan)

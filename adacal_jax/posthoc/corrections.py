@@ -99,8 +99,8 @@ def _priors_and_curvature(sample: Sample, by_segment: sparse.csc_array) -> tuple
         # For independent, unweighted rows, a gradient's variance equals its curvature. This ratio is the
         # factor by which weights and groups inflate the variance. The 1e-300 avoids 0 / 0.
         dispersion = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
-        # A row's bias gradients sum to 0 over the classes, so they are not independent evidence. The
-        # significance test allows for that by counting every two of them as one.
+        # `_estimate_precision` runs a chi-squared test on the gradients, and those of K biases are
+        # correlated. At worst, two classes' are equal and opposite, so that the same evidence counts twice.
         redundancy = 2 if columns == _BIASES and not sample.is_binary else 1
         precision[columns] = _estimate_precision(
             gradient[:, columns], curvature[:, columns], dispersion, redundancy
@@ -108,37 +108,35 @@ def _priors_and_curvature(sample: Sample, by_segment: sparse.csc_array) -> tuple
     return precision, curvature
 
 
-def fit_correction(logs: np.ndarray, sample: Sample, numbers: np.ndarray, size: int) -> np.ndarray:
+def fit_correction(sample: Sample, column: str, num_segments: int) -> np.ndarray:
     """Fits a log-scale and biases for each segment, with a Gaussian prior centred on zero.
 
     Args:
-      logs: the output of the calibrator fitted on all segments together, `[N, 1]` or `[N, K]`.
-      sample: supplies the labels, weights and groups.
-      numbers: each row's segment index, `[N]`.
-      size: the number of segments.
+      sample: the rows, whose `values` are the output to correct: `[N, 1]` log-odds or `[N, K]` logits.
+      column: the name of the column that divides the rows into segments.
+      num_segments: how many segments that column has.
 
     Returns:
-      A table for `corrected` with `size + 1` rows. The last row is zeros, for unseen segments.
+      A table for `corrected` with `num_segments + 1` rows. The last row is zeros, for unseen segments.
     """
-    # Subsample a large input. `logs` and `numbers` go into the sample, so that they keep the same rows.
-    sample = dataclasses.replace(sample, values=logs, segments={"numbers": numbers}).thinned(_MAX_VALUES)
-    logs, numbers = sample.values.astype(np.float64), sample.segments["numbers"]
-    logs = logs if sample.is_binary else np.asarray(log_softmax(logs))  # Logits become log-probabilities.
-    by_segment = _group_sum_matrix(numbers, sample.weights, num_groups=size + 1)
+    sample = sample.thinned(_MAX_VALUES)  # Subsamples a large input.
+    segment_indices = sample.segments[column]  # `[N]`
+    logits = sample.values.astype(np.float64)
+    logits = logits if sample.is_binary else np.asarray(log_softmax(logits))  # `corrected` needs this form.
+    by_segment = _group_sum_matrix(segment_indices, sample.weights, num_groups=num_segments + 1)
     # `precision` is each parameter's L2 penalty, and `curvature` is the diagonal of the NLL's Hessian.
-    precision, curvature = _priors_and_curvature(dataclasses.replace(sample, values=logs), by_segment)
+    precision, curvature = _priors_and_curvature(dataclasses.replace(sample, values=logits), by_segment)
     is_free = np.isfinite(precision)  # An infinite penalty pins a parameter at 0. It gets no gradient below.
     if not is_free.any():
         return np.zeros_like(curvature)
     precision = np.where(is_free, precision, 0)
 
     def penalised_nll_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
-        corrected_logs = np.asarray(corrected(table, numbers, logs))  # `logs * exp(log_scale) + biases`.
-        row_gradients, _ = _row_gradients(corrected_logs, sample.labels)  # `[N, 1 + K]`, log-scale first.
-        # Column 0 is `sum(bias_gradients * corrected_logs)`, but the scale does not multiply the biases.
-        # It must be `sum(bias_gradients * (corrected_logs - biases))`.
-        row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[numbers, _BIASES]).sum(1)
-        loss = sample.weights @ losses(corrected_logs, sample.labels) + (precision * table**2).sum() / 2
+        new_logits = np.asarray(corrected(table, segment_indices, logits))  # `logits * scale + biases`
+        row_gradients, _ = _row_gradients(new_logits, sample.labels)  # `[N, 1 + K]`, log-scale first.
+        # That gradient is for scaling all of `new_logits`. The biases are not scaled, so remove their share.
+        row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[segment_indices, _BIASES]).sum(1)
+        loss = sample.weights @ losses(new_logits, sample.labels) + (precision * table**2).sum() / 2
         return loss, is_free * (by_segment @ row_gradients + precision * table)
 
     # The penalised curvature preconditions the search. The 1e-6 keeps it positive for an empty segment.

@@ -11,9 +11,9 @@ from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample
 
 # The log-likelihood gain, in nats, below which a correction is nothing. Chance seldom gives as much.
-_CHANCE_GAIN = 4.0
+_MIN_GAIN = 4.0
 # The lower bar where the rarer class gets too much probability, and how clear that must be for it to apply.
-_RESAMPLED_CHANCE_GAIN, _RESAMPLED_MIN_SHIFT = 2.2, 0.25
+_MIN_GAIN_IF_RESAMPLED, _RESAMPLED_THRESHOLD = 2.2, 0.25
 _LEAST_SLOPE = 0.001  # It keeps the order of the rows, even if the scores say nothing.
 _PSEUDO_ROWS = 0.5  # Of each class. They keep a fitted shift finite if a class is absent.
 _FEW_GROUPS = 3
@@ -38,18 +38,18 @@ def design_effect(gains: np.ndarray, weights: np.ndarray, groups: np.ndarray | N
     return max(observed, 1) + (rows_per_group - 1) * min(1, _FEW_GROUPS / num_groups)
 
 
-def _trust(sample: Sample, before: np.ndarray, after: np.ndarray, chance_gain: float = _CHANCE_GAIN) -> float:
+def _trust(sample: Sample, before: np.ndarray, after: np.ndarray, min_gain: float = _MIN_GAIN) -> float:
     """Returns the fraction, from 0 to 1, to keep of a change in the predictions from `before` to `after`.
 
-    Both are `[N, 1]` log-odds or `[N, K]` logits. The fraction is 0 until the change gains `chance_gain` nats
+    Both are `[N, 1]` log-odds or `[N, K]` logits. The fraction is 0 until the change gains `min_gain` nats
     of log-likelihood in total, as chance might.
     """
     gains = losses(before, sample.labels) - losses(after, sample.labels)
     # `effective` is the effective sample size under the weights. Dependence within groups lowers it further.
     independent_rows = sample.effective / design_effect(gains, sample.weights, sample.groups)
     total_gain = independent_rows * (sample.weights @ gains) / sample.weights.sum()  # Rows times mean gain.
-    # The cube makes the fraction rise quickly past the threshold: twice `chance_gain` already keeps 7/8.
-    return 1 - (chance_gain / total_gain) ** 3 if total_gain > chance_gain else 0.0
+    # The cube makes the fraction rise quickly past the threshold: twice `min_gain` already keeps 7/8.
+    return 1 - (min_gain / total_gain) ** 3 if total_gain > min_gain else 0.0
 
 
 def shrunk_temperature(sample: Sample) -> Parameters:
@@ -62,7 +62,7 @@ def shrunk_temperature(sample: Sample) -> Parameters:
         subset,
         before=subset.logs,
         after=inverse * subset.logs,
-        chance_gain=_CHANCE_GAIN * len(subset) / len(sample),
+        min_gain=_MIN_GAIN * len(subset) / len(sample),
     )
     return {"temperature": np.asarray(1 / (1 + trust * (inverse - 1)))}
 
@@ -70,17 +70,18 @@ def shrunk_temperature(sample: Sample) -> Parameters:
 def _shift_trust(sample: Sample, shift: float) -> float:
     """Returns the fraction, from 0 to 1, to keep of a `shift` that is added to the log-odds `sample.logs`.
 
-    Class weights and resampling give the rarer class too much probability. So a shift that lowers it needs
-    less evidence, which is a lower `chance_gain`.
+    A shift is kept only as far as it gains more than `min_gain` nats of log-likelihood. That bar is lower if
+    the model seems to have been trained on resampled classes, which inflates the rarer class's probability.
     """
     positive_rate = sample.weights @ sample.labels / sample.total
-    # A shift of -2 lowers the positive class. If 10% are positive, that is the rarer one: -2 * -0.4 = +0.8.
-    lowers_rarer_class = shift * (positive_rate - 0.5) > _RESAMPLED_MIN_SHIFT
+    drop_of_rarer_class = -shift if positive_rate < 0.5 else shift  # In log-odds.
+    # The more imbalanced the classes, the smaller the drop that counts: over 0.625 if 10% are positive.
+    seems_resampled = drop_of_rarer_class * abs(positive_rate - 0.5) > _RESAMPLED_THRESHOLD
     return _trust(
         sample,
         before=sample.logs,
         after=sample.logs + shift,
-        chance_gain=_RESAMPLED_CHANCE_GAIN if lowers_rarer_class else _CHANCE_GAIN,
+        min_gain=_MIN_GAIN_IF_RESAMPLED if seems_resampled else _MIN_GAIN,
     )
 
 
@@ -106,7 +107,7 @@ def shrunk_platt(sample: Sample) -> Parameters:
 
     # Shrink the whole map by the stronger evidence: for the shift alone, or for both parameters. Two
     # parameters gain more by chance than one, so their threshold is a nat higher.
-    joint_trust = _trust(sample, before=odds, after=slope * odds + intercept, chance_gain=_CHANCE_GAIN + 1)
+    joint_trust = _trust(sample, before=odds, after=slope * odds + intercept, min_gain=_MIN_GAIN + 1)
     trust = max(_shift_trust(sample, shift), joint_trust)
     return {"slope": np.asarray(1 + trust * (slope - 1)), "intercept": np.asarray(trust * intercept)}
 

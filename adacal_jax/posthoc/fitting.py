@@ -70,9 +70,10 @@ class Fitter:
 
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
         multilabel = isinstance(task, MultiLabel)
+        # `limits` are the bounds that keep the logs finite where a probability is exactly 0 or 1.
         logs, self.limits = finite_logs(rows.values, from_logits, multilabel=multilabel)
         segments = {} if multilabel else rows.segments  # Multi-label has no per-segment corrections.
-        # How each segment column is divided: into its categories, or into ranges of numbers.
+        # How each segment column is divided: into its categories, or into quantile bins.
         self.cuts = tuple(Cut.of(name, column) for name, column in segments.items())
         groups = None if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
         self.sample = Sample(
@@ -80,9 +81,11 @@ class Fitter:
             labels=rows.labels,
             weights=row_weights(logs, rows.labels, rows.weights),
             groups=groups,
+            # Each row's segment index, by column name.
             segments={cut.column: np.asarray(cut.numbers(segments[cut.column])) for cut in self.cuts},
         )
-        if not self.sample.total:
+        # The total weight. `row_weights` gives 0 to a row whose true class is masked by a logit of -inf.
+        if self.sample.total == 0:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
         self.folds = fold_numbers(len(rows), groups)
         self._raw_rows = rows  # The predictions as given, whereas `sample` holds them in log space.
@@ -98,15 +101,18 @@ class Fitter:
             multilabel=multilabel,
             input_width=rows.values.shape[1],
         )
-        self._methods = candidates(method, self.sample.is_binary, multilabel)  # The names to choose from.
+        self._candidates = candidates(method, self.sample.is_binary, multilabel)
         self._validation: CrossValidation | None = None
         self.warning = _why_untrusted(method, self.sample, task.class_names)
         if method == "auto" and self.warning:  # Leave the model as it is.
-            self._methods, self.cuts = ["identity"], ()
+            self._candidates, self.cuts = ["identity"], ()
         elif method == "auto":
             # Drop the methods that would fail here, such as "identity" if a true class has probability 0.
-            methods = _safe_candidates(self._methods, self.sample, probs=None if from_logits else rows.values)
-            self._validation = CrossValidation(self.sample, self.folds, methods)
+            self._validation = CrossValidation(
+                self.sample,
+                self.folds,
+                _safe_candidates(self._candidates, self.sample, probs=None if from_logits else rows.values),
+            )
 
     def rows(self, without: int | None = None) -> Sample:
         """Returns all rows, except those in the fold `without` if one is given."""
@@ -128,7 +134,7 @@ class Fitter:
             # `auto` fits cautiously: some methods are pulled towards the identity if the evidence is weak.
             parameters = auto_fits([method], merged)[method]
         else:  # There is only one candidate.
-            method, nlls = self._methods[0], {}
+            method, nlls = self._candidates[0], {}
             parameters = maps_for(merged.is_multilabel)[method].fit(merged)
         calibrator = dataclasses.replace(
             self._template, method=method, parameters=parameters, candidates=tuple(nlls.items())
@@ -137,7 +143,9 @@ class Fitter:
         for cut in self.cuts:
             unmerged = self.rows(without)  # Merging loses the rows' segments.
             logs = np.asarray(calibrator.mapped(unmerged.logs, dict(unmerged.segments)))
-            table = fit_correction(logs, unmerged, unmerged.segments[cut.column], len(cut.names))
+            table = fit_correction(
+                dataclasses.replace(unmerged, values=logs), column=cut.column, num_segments=len(cut.names)
+            )
             if table.any():  # It is all zeros unless the segments differ significantly.
                 calibrator = dataclasses.replace(
                     calibrator, cuts=(*calibrator.cuts, cut), corrections=(*calibrator.corrections, table)

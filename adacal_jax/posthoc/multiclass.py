@@ -211,23 +211,27 @@ def fit_matrix(sample: Sample) -> Parameters:
     Above 128 classes the matrix is diagonal, and is stored as `[1, K]`.
     """
     sample = sample.thinned(_MAX_VALUES)
+    # The uniform distribution gets the weight of one extra row, which keeps every probability above 0.
     base = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
     logs = np.asarray(_smoothed_log_probs(base, sample.logs))
-    classes = logs.shape[1]
+    num_classes = logs.shape[1]
     variance = _weighted_variance(logs, sample.weights)  # `[N, K]`: weight * p * (1 - p).
-    is_full = classes <= _MAX_FULL_MATRIX_CLASSES
-    # Each group of parameters (diagonal, off-diagonal, bias) has an L2 penalty equal to the group's size.
-    # `curvature` is the NLL's second derivative in each parameter. Summed over the rows, it is
-    # `logs[j] ** 2 * variance[k]` for `matrix[j, k]`, and `variance[k]` for `bias[k]`.
-    # Both arrays hold the matrix's rows and then the bias: `[K + 1, K]`, or `[2, K]` for a diagonal matrix.
+    is_full = num_classes <= _MAX_FULL_MATRIX_CLASSES
+    # A parameter's curvature is the NLL's second derivative in it. Its L2 penalty is the size of its group:
+    # there are K diagonal entries, K * (K - 1) off-diagonal entries and K biases.
     if is_full:
-        curvature = np.vstack([(logs**2).T @ variance, variance.sum(0)])
-        penalty = np.vstack(
-            [np.where(np.eye(classes), classes, classes * (classes - 1)), np.full(classes, classes)]
+        matrix_curvature = (logs**2).T @ variance  # `[K, K]`
+        matrix_penalty = np.where(
+            np.eye(num_classes, dtype=bool),
+            num_classes,  # On the diagonal.
+            num_classes * (num_classes - 1),  # Off it.
         )
     else:
-        curvature = np.stack([np.einsum("nk,nk,nk->k", variance, logs, logs), variance.sum(0)])
-        penalty = np.full((2, classes), classes)
+        matrix_curvature = np.einsum("nk,nk,nk->k", variance, logs, logs)  # `[K]`, the diagonal alone.
+        matrix_penalty = np.full((1, num_classes), fill_value=num_classes)
+    # The optimiser takes one array: the matrix, with the bias as an extra last row.
+    curvature = np.vstack([matrix_curvature, variance.sum(0)])
+    penalty = np.vstack([matrix_penalty, np.full(num_classes, fill_value=num_classes)])
 
     def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
         """Returns the penalised NLL and its gradient. The last row of `offsets` is the bias."""

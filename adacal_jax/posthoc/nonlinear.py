@@ -112,23 +112,26 @@ class _Likelihood:
         """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it predicts.
 
         This is Newton's method with the Fisher information as the Hessian. `probs` are those at `w`.
-        A row with the Jacobian J adds `J.T @ (label_pieces - mean)` to the gradient, and
-        `J.T @ covariance @ J` to the Fisher information, each times its row weight.
+        A row's logits are `-pieces @ coefficients`, and J is the Jacobian of its 7 coefficients in `w`.
+        With the weighted sums running over the rows, and the loss's L2 penalty `_PENALTIES @ w**2`:
+
+            gradient = sum(J.T @ (label_pieces - mean)) + 2 * _PENALTIES * w
+            fisher = sum(J.T @ covariance @ J) + diag(2 * _PENALTIES)
         """
-        jacobian = self._jacobian(w)  # `[N, 7, 9]`: of the pieces' coefficients `scale * slopes`, in `w`.
+        jacobian = self._jacobian(w)  # `[N, 7, 9]`
         # The mean and covariance of each row's pieces over its C columns, under its probabilities.
         pieces_times_probs = (self.pieces * probs[..., None]).transpose(0, 2, 1)  # `[N, 7, C]`
         mean = pieces_times_probs.sum(2)  # `[N, 7]`
         covariance = pieces_times_probs @ self.pieces - mean[:, :, None] * mean[:, None]  # `[N, 7, 7]`
-        # All the rows' weighted J.T side by side, `[9, N * 7]`, so that one product also sums over the rows.
-        stacked_transposes = (jacobian * self.row_weights[:, None, None]).reshape(-1, 9).T
-        gradient = stacked_transposes @ (self.label_pieces - mean).ravel() + 2 * _PENALTIES * w
-        fisher = stacked_transposes @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
+        # `sum(J.T @ x)` over the rows is one product: the rows' J stacked, transposed, times their x stacked.
+        stacked_jacobians = (jacobian * self.row_weights[:, None, None]).reshape(-1, 9)  # `[N * 7, 9]`
+        gradient = stacked_jacobians.T @ (self.label_pieces - mean).ravel() + 2 * _PENALTIES * w
+        fisher = stacked_jacobians.T @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
         step = np.linalg.solve(fisher, gradient)
         return step, float(step @ gradient)
 
 
-def stage_sample(sample: Sample) -> Sample:
+def subsample_for_speed(sample: Sample) -> Sample:
     """Returns the rows to fit the stage on. Its nine weights need no more than some thousands."""
     classes = sample.logs.shape[1]
     # From 25,000 rows for up to 10 classes, down to about 12,000 for `_NUM_BINS` (21) classes. More classes

@@ -30,26 +30,28 @@ def _most_likely(probs: np.ndarray, old_priors: np.ndarray, weights: np.ndarray)
     The row `weights` must sum to 1.
 
     With `ratios = new_priors / old_priors`, a row's likelihood is `probs @ ratios`. The loss is
-    `sum(new_priors) - mean log-likelihood`, which needs no constraint: scaling priors that sum to 1 by c
-    turns the first term into c and adds -log(c), and `c - log(c)` is least at c = 1.
+    `sum(new_priors) - mean log-likelihood`. Its first term is the Lagrange term of the constraint that the
+    priors sum to 1, whose multiplier is exactly 1, so the minimum meets that constraint by itself.
     """
-    # The optimiser works on `parameters = ratios / scale`, which all have a similar curvature.
+    # For a confident model, the loss's curvature in `ratios[k]` is about `old_priors[k]`. The optimiser
+    # works on `scaled_ratios = ratios / scale`, in which it is about 1 for every class.
     scale = old_priors**-0.5
     start = 1 / scale  # Ratios of 1, which are the old priors.
 
-    def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        ratios = parameters * scale
+    def loss_and_gradient(scaled_ratios: np.ndarray) -> tuple[float, np.ndarray]:
+        ratios = scaled_ratios * scale
         likelihoods = np.maximum(probs @ ratios, 1e-300)
         gradient = old_priors - (weights / likelihoods) @ probs
+        # `old_priors @ ratios` is `sum(new_priors)`.
         return old_priors @ ratios - weights @ np.log(likelihoods), gradient * scale
 
     bounds = optimize.Bounds(1e-6 / scale, np.inf)
     fit = optimize.minimize(
         loss_and_gradient, start, jac=True, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-7}
     )
-    priors = fit.x * scale * old_priors
+    new_priors = (fit.x * scale) * old_priors  # The fitted ratios, times the old priors.
     start_loss, _ = loss_and_gradient(start)
-    return priors / priors.sum(), max(start_loss - fit.fun, 0.0)
+    return new_priors / new_priors.sum(), max(start_loss - fit.fun, 0.0)
 
 
 def new_priors(

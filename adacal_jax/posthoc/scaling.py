@@ -206,15 +206,15 @@ def fit_platt(
       The fitted `Platt`.
     """
     scores = as_array(val_scores, "val_scores")
-    # These probabilities only serve to validate the input. The fit reads the exact log-odds.
-    # `1.0 *` turns integer scores into floats, which `sigmoid` requires.
-    checked = (
+    # The input checks expect probabilities. A sigmoid would hide an infinite score, so that becomes NaN,
+    # which they reject. `1.0 *` turns integer scores into floats, which `sigmoid` requires.
+    probs_to_check = (
         jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
     )
-    # `top_label` takes one probability and one 0/1 outcome per row, which is also what a binary score has.
-    inputs = prepare(checked, val_labels, mask, top_label=True)
-    # `measure` runs the fit under `jit`, and raises on invalid input. The result stores `from_logits`, so
-    # that `Platt.apply` reads new scores in the same form.
+    # `top_label=True` means one probability and one 0/1 outcome per row.
+    inputs = prepare(probs_to_check, val_labels, mask, top_label=True)
+    # `measure` raises if `inputs` is invalid, and passes its other arguments on to `_fit_platt`, under `jit`.
+    # The fit takes only the labels and the mask from `inputs`. Its scores are the exact log-odds.
     return measure(_fit_platt, inputs, as_log_odds(scores, from_logits), from_logits=from_logits)
 
 

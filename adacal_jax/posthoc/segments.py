@@ -100,26 +100,26 @@ class Cut:
         return cls(column=name, names=tuple(names), spellings=tuple(sorted(set(distinct_cells) - set(names))))
 
     def numbers(self, column: Array) -> Array:
-        """Returns each row's segment number: its index into `names`, or `len(names)` if it has none."""
+        """Returns each row's segment, as an index into `names`, or `len(names)` if it has none."""
         if isinstance(column, jax.core.Tracer):
             return self._indices_under_jit(column.ravel())
         if self.edges is None:  # Categories are matched by their text.
             column = np.asarray(column)
-            # Dates (kind "M") must print as `names` do. That is "2024-01-31 00:00:00" in microseconds,
-            # but an integer in nanoseconds, which is how some older saved calibrators name them.
-            if column.dtype.kind == "M" and not self.names[0].isdecimal():
+            # A date must print as it does in `names`: usually "2024-01-31 00:00:00", which takes
+            # microseconds. Some saved calibrators have nanosecond counts, such as "1706659200000000000".
+            if np.issubdtype(column.dtype, np.datetime64) and not self.names[0].isdecimal():
                 column = column.astype("datetime64[us]")
             find = functools.cache(CategoryIndex(self.names).find)  # Each distinct cell is looked up once.
             return np.fromiter(map(find, _texts(column)), np.int64)
         values = np.asarray(column).ravel()
-        if values.dtype.kind not in "iuf":  # Neither integers nor floats.
+        if values.dtype.kind not in "iuf":  # Neither integers nor floats, so parse the cells as floats.
             values = Column(
                 to_column(values),
                 lambda row: f"The segment column {self.column!r}, row {row}",  # For error messages.
-            ).numbers()  # Parses the cells as floats.
-        return self.range_numbers(values)
+            ).numbers()
+        return self.bin_indices(values)
 
-    def range_numbers(self, values: Array) -> Array:
+    def bin_indices(self, values: Array) -> Array:
         """Returns the index of each value's range. NaN and +inf get the last index, that of "(missing)".
 
         The SQL export traces this function too. It avoids `isnan`, which there finds NULL but not NaN.
@@ -134,7 +134,7 @@ class Cut:
     def _indices_under_jit(self, values: jax.Array) -> Array:
         """Returns the index into `names` of each of `[N]` traced values, or `len(names)` if it has none."""
         if self.edges is not None:
-            return self.range_numbers(values)
+            return self.bin_indices(values)
         # Traced values are numeric, so only numeric names can match: ("3", "red") is parsed as [3.0, NaN].
         categories = np.array([number(name) for name in self.names])
         # NaN cannot be cast to an integer dtype, so it is compared as 0, and those matches are then dropped.

@@ -30,9 +30,11 @@ class Map(NamedTuple):
 
 def _fit_stage_on_top_of(base: str, parameters: Parameters, sample: Sample) -> Parameters:
     """Returns the fitted `parameters` of the linear method `base`, plus those of a nonlinear stage on top."""
-    sample = nonlinear.stage_sample(sample)
+    sample = nonlinear.subsample_for_speed(sample)
+    # The base method calibrates the model's log-probabilities. For two classes it returns `[N, 1]` log-odds,
+    # which `as_logits` expands to the `[N, 2]` logits that the stage needs.
     logits = np.asarray(as_logits(MAPS[base].apply(parameters, sample.logs)))
-    return parameters | {"bend": nonlinear.fit_bend(logits, sample)}
+    return parameters | {"bend": nonlinear.fit_bend(logits, sample)}  # "bend" holds the stage's weights.
 
 
 def _with_stage(base: str, title: str, keeps_order: bool) -> Map:

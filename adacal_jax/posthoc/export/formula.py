@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from adacal_jax.posthoc.calibrator import Calibrator
 
 MAX_SQL_CLASSES = 100
-_ONNX_NAMES = ("scores", "probabilities", "decision", "refer")
+_RESERVED_ONNX_NAMES = ("scores", "probabilities", "decision", "refer")
 
 
 def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence[str]:
@@ -38,23 +38,31 @@ def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence
     return [f"{'logit' if calibrator.from_logits else 'prob'}_{name}" for name in calibrator.class_names]
 
 
+def _float_input(source: Source, shape: tuple[int, ...]) -> Any:
+    """Returns a symbolic array that reads the numeric columns of `source`."""
+    return Node(op="numbers", inputs=(), shape=shape, data=source)
+
+
 def _segment_index_node(cut: Cut) -> Any:
     """Returns the graph node that reads one input column, and gives the index of each row's segment.
 
     `cut` says how that column is divided into segments: by numeric bin edges, or else by category.
     """
-    name = f"input_{cut.column}" if cut.column in _ONNX_NAMES else cut.column  # ONNX names must be unique.
+    onnx_name = f"input_{cut.column}" if cut.column in _RESERVED_ONNX_NAMES else cut.column
     if cut.edges is not None:
-        numeric_input: Any = Node(op="numbers", inputs=(), shape=(1,), data=Source(name, [cut.column]))
-        return cut.range_numbers(numeric_input)  # Traces the search for each value's bin index.
-    # An export can only match text, so list the ways to write each category, as in {"1": 0, "1.0": 0, ...}.
-    # `seen` adds those that the fitted data used.
-    index_by_text = CategoryIndex(cut.names).spellings(seen=cut.spellings)
+        return cut.bin_indices(_float_input(Source(name=onnx_name, columns=[cut.column]), shape=(1,)))
     return Node(
         op="category",
         inputs=(),
         shape=(1,),
-        data=Source(name, [cut.column], index_by_text, unseen=len(cut.names)),
+        data=Source(
+            name=onnx_name,
+            columns=[cut.column],
+            # An export can only match exact text, so list the usual ways to write each category, and those
+            # seen during fitting. The categories ("1", "2") give {"1": 0, "1.0": 0, "2": 1, "2.0": 1, ...}.
+            codes=CategoryIndex(cut.names).spellings(seen=cut.spellings),
+            unseen=len(cut.names),  # The index of any other text.
+        ),
     )
 
 
@@ -80,13 +88,14 @@ def _decision_outputs(calibrator: "Calibrator", rule: Rule, probs: Any) -> list[
 def traced_outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:
     """Traces the probabilities and decisions. An invalid row gets NaN or NULL, and is referred.
 
-    A `Node` is a symbolic array, and `xp` is its NumPy-like namespace: both record operations in a graph.
+    `columns` names the columns of scores: one per class or label, or one binary score. The arrays here are
+    symbolic, and `xp` is their NumPy-like namespace: both record operations in a graph.
     """
     is_score = len(columns) == 1
     shape = (1,) if is_score else (1, len(columns))  # One row stands for all of them.
-    scores = Node(op="numbers", inputs=(), shape=shape, data=Source("scores", columns))  # A numeric input.
-    # Clip to [-HUGE, HUGE], as SQL has no portable infinity. NaN and NULL fail the comparison, so they also
-    # become HUGE, which is an invalid score.
+    scores = _float_input(Source(name="scores", columns=columns), shape)
+    # SQL has no portable infinity, so the graph treats ±HUGE as ±inf. NaN and NULL fail any comparison, so
+    # they become +inf too, which `calibrated` rejects both as a probability and as a logit.
     values = xp.where(scores <= HUGE, xp.maximum(scores, -HUGE), HUGE)
     # Each of the `cuts` divides one column, such as a region, into segments with their own corrections.
     segments = {cut.column: _segment_index_node(cut) for cut in calibrator.cuts}

@@ -205,6 +205,14 @@ def _valid_names(names: Sequence[str], dialect: str) -> list[str]:
     return list(names) if are_distinct else [f"{name}_{k}" for k, name in enumerate(names)]
 
 
+def _renamed_columns(table_columns: Sequence[str], outputs: Sequence[Output]) -> dict[str, str]:
+    """Returns a new name for each of the table's columns that clashes with an output: {"p": "input_p"}."""
+    header = joined_header(  # The table's columns under their new names, and then the outputs'.
+        given=table_columns, added=[name for output in outputs for name in output.columns], fold=str.casefold
+    )
+    return {old: new for old, new in zip(table_columns, header, strict=False) if old != new}
+
+
 # The function that builds the query, for each dialect that lacks `SELECT * EXCEPT`.
 _BUILDERS_WITHOUT_EXCEPT = {"postgres": _postgres_query, "sqlite": _sqlite_query}
 DIALECTS = ("duckdb", *_BUILDERS_WITHOUT_EXCEPT, "spark", "databricks", "bigquery", "snowflake")
@@ -226,24 +234,20 @@ def sql_query(
     if dialect not in DIALECTS:
         raise unknown("SQL dialect", dialect, DIALECTS)
     outputs = [output._replace(columns=_valid_names(output.columns, dialect)) for output in outputs]
-    added = [name for output in outputs for name in output.columns]
-    known_columns = keep or inputs  # The table's other columns are not known here.
-    # The known columns, then the added ones. ["id", "p"] and ["p"] give ["id", "input_p", "p"].
-    header = joined_header(known_columns, added, fold=str.casefold)
-    returned_as = {name: header[position] for position, name in enumerate(known_columns)}
-    renamed = {old: new for old, new in returned_as.items() if old != new}
-    table_columns = ", ".join(
-        f"{SOURCE}.{identifier(name)} AS {identifier(returned_as[name])}" for name in keep
-    )
-    plan = _Plan(output_terms(outputs, dialect))
+    renamed = _renamed_columns(keep or inputs, outputs)  # The table's other columns are not known here.
+    if renamed and not keep and dialect in _BUILDERS_WITHOUT_EXCEPT:
+        # Without `* EXCEPT` a column of `*` cannot be renamed, so the outputs are.
+        outputs = [
+            output._replace(columns=[f"calibrated_{name}" for name in output.columns]) for output in outputs
+        ]
+    plan = _Plan(output_terms(outputs, dialect))  # Splits the computation into a chain of SELECTs.
     table = ".".join(map(identifier, table.split(".")))
+    # The select list of the kept columns. It is "" if `keep` is empty, and then all columns are returned.
+    kept_sql = ", ".join(
+        f"{SOURCE}.{identifier(name)} AS {identifier(renamed.get(name, name))}" for name in keep
+    )
     if dialect in _BUILDERS_WITHOUT_EXCEPT:
-        if renamed and not keep:  # Without `* EXCEPT` a column of `*` cannot be renamed, so the outputs are.
-            outputs = [
-                output._replace(columns=[f"calibrated_{name}" for name in output.columns])
-                for output in outputs
-            ]
-        query = _BUILDERS_WITHOUT_EXCEPT[dialect](outputs, plan, table, table_columns or f"{SOURCE}.*")
+        query = _BUILDERS_WITHOUT_EXCEPT[dialect](outputs, plan, table, kept_sql or f"{SOURCE}.*")
     else:
-        query = _chained_query(outputs, plan, table, table_columns, renamed)
+        query = _chained_query(outputs, plan, table, kept_sql, renamed)
     return _translated(query, dialect), [name for output in outputs for name in output.columns]
