@@ -78,7 +78,7 @@ def from_arrays(
       values: `[..., K]` probabilities or logits, or `[N]` binary scores.
       labels: `[...]` class indices or class names.
       reading: the user's options on how to read them.
-      names: the class names that the source itself provides, if any.
+      names: the names of the classes, if the source itself provides them.
       columns: other per-row arrays, which `reading` may name as sample weights, groups or segments.
     """
     values, labels = as_rows(name, values, labels, reading.from_logits, reading.multilabel)
@@ -96,10 +96,10 @@ def from_arrays(
             f"{name}, row {row_numbers[row]}" + ("" if column is None else f", column {column}") + " (from 0)"
         )
 
+    # Only the kept rows are parsed here, so that an ignored label is not taken for a class.
     kept_labels = _parse_labels(name, labels, row_numbers, reading)
     predictions = assemble(name, values, kept_labels, reading.from_logits, place, names, reading)
 
-    # `Predictions.reading` is a line for the report, such as "logits of 10 classes; 500 rows".
     logits_word = "log-odds" if reading.multilabel else "logits"
     form = logits_word if reading.from_logits else "probabilities"
     width = f"{values.shape[1]:,} {'labels' if reading.multilabel else 'classes'}"
@@ -107,8 +107,10 @@ def from_arrays(
     subject = repr(predictions.class_names[1]) if predictions.is_score else width
     return dataclasses.replace(
         predictions,
+        # Arrays have no validation split, so `test` holds all the kept rows.
         test=_with_extra_columns(name, predictions.test, is_kept, columns or {}, reading),
         notes=(*ignored_note(len(is_kept) - len(row_numbers), reading), *predictions.notes),
+        # This field is a line for the report, not the options: "logits of 10 classes; 500 rows".
         reading=f"{form} of {subject}; {len(row_numbers):,} rows",
     )
 

@@ -174,18 +174,23 @@ class _Finder:
         # 2. Columns that share a prefix, such as `prob_`.
         prefix_by_column = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
         has_several_prefixes = len(set(prefix_by_column.values())) > 1
-        # A file that we wrote may have two sets as well: our `p_*`, and the input's, renamed `input_p_*`.
-        if has_several_prefixes or (len(prefix_by_column) > 1 and self.named("input_p_.*", numeric)):
+        # A file that we wrote may have our `p_*` beside the input's, which were renamed `input_p_*`. That
+        # does not count as a prefix above.
+        has_renamed_input = bool(self.named(pattern=r"input_p_.*", among=numeric))
+        if has_several_prefixes or (len(prefix_by_column) > 1 and has_renamed_input):
             raise self.table.fail(
                 "More than one set of columns could be the classes. Name one with --class_columns."
             )
         if len(prefix_by_column) > 1:
             return list(prefix_by_column)
-        # 3. Columns that sum to 1. Try all but those named like sample weights (unless that is a class's
-        # name), then all, then all but those of whole numbers, such as counts.
-        weights = _without(self.named(names.WEIGHT, numeric), named_after_labels)
-        non_weights = _without(numeric, weights)
-        for candidates in (non_weights, numeric, [i for i in numeric if self.is_fractional[i]]):
+        # 3. Columns that sum to 1. One named like sample weights is taken for them, unless it is a label too.
+        weights = _without(self.named(pattern=names.WEIGHT, among=numeric), excluded=named_after_labels)
+        non_weights = _without(numeric, excluded=weights)
+        for candidates in (
+            non_weights,
+            numeric,
+            [i for i in numeric if self.is_fractional[i]],  # Leaves out whole numbers, such as counts.
+        ):
             if len(candidates) > 1 and self.sum_to_one(candidates):
                 return candidates
         # 4. Logits have no fixed sum, so all of the columns are taken.

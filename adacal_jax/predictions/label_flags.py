@@ -60,26 +60,27 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
     )
     are_numbers_but_not_names = numbered and not set(labels.names) <= set(class_keys)
     if first_label is not None or are_indices or are_numbers_but_not_names:
-        # The labels count the classes from `first`, so rename each class to its number. Numeric class names
-        # are counted from the smallest: from 0, ["7", "3", "5"] become ["2", "0", "1"].
-        order = range(num_classes) if labels.positional else _counting_order(class_keys)
-        number_of_class = {k: number for number, k in enumerate(order, start=first)}
-        class_keys = [str(number_of_class[k]) for k in range(num_classes)]
+        # The labels number the classes from `first`. Positional labels follow the order of the columns.
+        # Others follow the classes' sorted order: ["7", "3", "5"] have the ranks [2, 0, 1].
+        ranks = range(num_classes) if labels.positional else np.argsort(_counting_order(class_keys)).tolist()
+        class_keys = [str(first + rank) for rank in ranks]
         advice = (
             f"Labels run from {first} to {first + num_classes - 1}; "
             "if yours count from 1, pass --first_label=1."
         )
     else:
         advice = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
-    indices = task_for(class_keys).encode_labels(  # Looks each label up in `class_keys`.
-        labels._replace(positional=False), f"{advice} For padding, pass --ignore_label."
+    indices = task_for(class_keys).encode_labels(
+        labels._replace(positional=False),  # Look each label up in `class_keys`, rather than use it as is.
+        cure=f"{advice} For padding, pass --ignore_label.",
     )
     if first_label is None and numbered and num_classes > 2:
         # Labels that are off by one leave a class at one end without rows. Check those against `predicted`.
         advice = "Pass --first_label=1 if labels count from 1, else --first_label=0."
-        if "0" in class_keys and 0 not in indices:  # Classes count from 0, but labels may count from 1.
+        read_as_zero_based = "0" in class_keys
+        if read_as_zero_based and 0 not in indices:  # No row has the first class: they may count from 1.
             refuse_shifted(labels, indices, predicted, shift=1, cure=advice)
-        elif "0" not in class_keys and num_classes - 1 not in indices:  # The other way round.
+        elif not read_as_zero_based and num_classes - 1 not in indices:  # The other way round.
             refuse_shifted(labels, indices, predicted, shift=-1, cure=advice)
     return indices
 
