@@ -160,7 +160,7 @@ class _Interpreter:
             self.reading,
         )
 
-    def from_tags(self) -> Predictions:
+    def from_multilabel_columns(self) -> Predictions:
         return self.assembled([tag_of(name) for name in self.value_names])
 
     def from_score(self) -> Predictions:
@@ -232,7 +232,7 @@ class _Interpreter:
             self.title, TopLabel(class_names), Rows(confidence, correct, true_classes=true_classes)
         )
 
-    def with_other_columns(self, rows: Rows) -> Rows:
+    def with_weights_groups_segments_and_ids(self, rows: Rows) -> Rows:
         """Adds the rows' weights, groups, segments and IDs."""
         columns, contents = self.columns, self.contents
         categorical = {
@@ -250,18 +250,20 @@ class _Interpreter:
     def predictions(self) -> Predictions:
         """Builds the predictions, with an account of how the table was read."""
         self.refuse_ambiguous_columns()
+        # One score beside a column of predicted labels may be P(positive), or the confidence in that label.
         if self.columns.kind == "score" and self.columns.prediction:
-            self.settle_score_or_confidence()
+            self.settle_score_or_confidence()  # May change `self.columns.kind` to "confidence".
         builders = {
             "classes": self.from_class_columns,
-            "tags": self.from_tags,
+            "tags": self.from_multilabel_columns,
             "score": self.from_score,
             "confidence": self.from_confidence,
         }
         predictions = builders[self.columns.kind]()
         return dataclasses.replace(
             predictions,
-            test=self.with_other_columns(predictions.test),
+            # `test` is the test set, which holds the table's rows.
+            test=self.with_weights_groups_segments_and_ids(predictions.test),
             notes=(*self.notes, *predictions.notes),
             # Unlike `self.reading`, this is a line for the report, on which column was read in which role.
             reading=_description(self.table.header, self.columns, predictions),

@@ -96,22 +96,21 @@ def _renumber_predictions(true: Labels, predicted: Labels, first_label: int | No
 def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
     """Rewrites the true and predicted labels so that both use the same spelling and numbering."""
     true_pair, predicted_pair = usual_pair(true.names), usual_pair(predicted.names)
-    share_a_pair = bool(usual_pair([*true.names, *predicted.names]))
+    # For example, the true labels are no/yes but the predictions are 0/1, so no single pair holds both.
+    pairs_differ = true_pair and predicted_pair and not usual_pair([*true.names, *predicted.names])
     are_both_numeric = {true_pair, predicted_pair} == {("0", "1"), ("-1", "1")}
-    # Translate one usual pair into another, such as 0/1 into no/yes. Two numeric ones are left as numbers.
-    if true_pair and predicted_pair and not share_a_pair and not are_both_numeric:
-        predicted = predicted._replace(
-            names=[true_pair[predicted_pair.index(name.casefold())] for name in predicted.names]
-        )
+    if pairs_differ and not are_both_numeric:
+        translation = dict(zip(predicted_pair, true_pair, strict=True))  # Such as {"0": "no", "1": "yes"}.
+        predicted = predicted._replace(names=[translation[name.casefold()] for name in predicted.names])
     if _is_numbered(true) and _is_numbered(predicted):
         predicted = _renumber_predictions(true, predicted, reading.first_label)
     true = _numbers_to_class_names(true, reading)
     predicted = _numbers_to_class_names(predicted, reading)
     if _is_numbered(true) != _is_numbered(predicted):
         unnumbered = predicted if _is_numbered(true) else true
-        unnumbered.refuse(
-            lambda name: not is_whole(name),
-            "is not a class number like those of the other column. "
+        unnumbered.refuse(  # Raises a `UserError` at the first label that is wrong.
+            wrong=lambda name: not is_whole(name),
+            why="is not a class number like those of the other column. "
             "Give the numbers' names with --class_names.",
         )
     return true, predicted
