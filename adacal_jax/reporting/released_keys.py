@@ -9,6 +9,12 @@ from adacal_jax._io.files import Json
 FORMAT_VERSION = 1
 # For each variant, the released key of its `Fit`.
 _FIT_KEYS = {"temperature": "scaling", "platt": "platt", "calibrated": "calibrator"}
+# For each variant, the fields of its `Fit` that are saved.
+_FIT_FIELDS = {
+    "temperature": ("converged", "fitted_on", "helped", "text"),
+    "platt": ("converged", "fitted_on", "helped", "text"),
+    "calibrated": ("method", "candidates", "segment_columns", "fitted_on", "helped", "text"),
+}
 _SAME_KEYS = (
     "task",
     "num_bins",
@@ -26,17 +32,27 @@ _SAME_KEYS = (
     "confusion",
     "decision",
 )
-
-
-def _suffixes(tested: str) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns two maps from suffix to variant: for the top-label keys, and for the `binary` keys.
-
-    `tested` is the variant that the verdict is about, whose keys have no suffix.
-    """
-    shared = {"": tested, "_calibrated": "calibrated"}
-    if tested != "raw":
-        shared["_unscaled"] = "raw"
-    return shared | {"_scaled": "temperature"}, shared | {"_scaled": "platt", "_tempered": "temperature"}
+# The variant that each suffix stands for. It depends on the main variant ("tested" in `Results`), which is
+# the model's own output and has no suffix. "_scaled" means Platt scaling only in the `binary` keys.
+_TOP_LABEL_SUFFIXES = {
+    "raw": {"": "raw", "_calibrated": "calibrated", "_scaled": "temperature"},
+    "temperature": {
+        "": "temperature",
+        "_calibrated": "calibrated",
+        "_unscaled": "raw",
+        "_scaled": "temperature",
+    },
+}
+_BINARY_SUFFIXES = {
+    "raw": {"": "raw", "_calibrated": "calibrated", "_scaled": "platt", "_tempered": "temperature"},
+    "temperature": {
+        "": "temperature",
+        "_calibrated": "calibrated",
+        "_unscaled": "raw",
+        "_scaled": "platt",
+        "_tempered": "temperature",
+    },
+}
 
 
 def to_released_keys(results: Json) -> Json:
@@ -45,16 +61,15 @@ def to_released_keys(results: Json) -> Json:
     saved = {"format_version": FORMAT_VERSION, **{key: results[key] for key in _SAME_KEYS}}
     # These keys are always present, and null if nothing was fitted.
     saved |= dict.fromkeys(("temperature", "calibrator", "test_scaled", "test_calibrated"))
-    # Each variant's keys get a suffix. Those of the variant that the verdict is about, "tested", get none.
-    top_label_suffixes, binary_suffixes = _suffixes(results["tested"])
-    for suffix, variant in top_label_suffixes.items():
+    # `results["tested"]` names the model's own output, "raw" or "temperature", whose keys get no suffix.
+    for suffix, variant in _TOP_LABEL_SUFFIXES[results["tested"]].items():
         if variant in variants:
             saved |= {  # For example, "test_calibrated".
                 f"test{suffix}": variants[variant]["top_label"]["values"],
                 f"intervals{suffix}": variants[variant]["top_label"]["intervals"],
                 f"floors{suffix}": variants[variant]["top_label"]["floors"],
             }
-    for suffix, variant in binary_suffixes.items():
+    for suffix, variant in _BINARY_SUFFIXES[results["tested"]].items():
         if variant in variants and variants[variant]["binary"]:
             saved |= {
                 f"binary{suffix}": variants[variant]["binary"],
@@ -64,10 +79,7 @@ def to_released_keys(results: Json) -> Json:
     for variant, fit_key in _FIT_KEYS.items():
         if variant in variants:
             fit = variants[variant]["fit"]
-            fields = (
-                ("method", "candidates", "segment_columns") if variant == "calibrated" else ("converged",)
-            )
-            saved[fit_key] = {field: fit[field] for field in (*fields, "fitted_on", "helped", "text")}
+            saved[fit_key] = {field: fit[field] for field in _FIT_FIELDS[variant]}
             if variant == "temperature":  # Its one parameter, the temperature, is a top-level key.
                 saved.update(fit["parameters"])
             else:
@@ -77,14 +89,11 @@ def to_released_keys(results: Json) -> Json:
 
 def from_released_keys(saved: Json) -> Json:
     """Gathers the flat keys of `results.json` into `variants`, apart from "platt", which nothing reads."""
-    # `tested` is the variant that the verdict is about, whose keys have no suffix. It is the raw predictions,
-    # unless the file has those under "_unscaled".
-    tested = "temperature" if "test_unscaled" in saved else "raw"
-    # There are two maps because "_scaled" means temperature scaling in "test_scaled", but Platt scaling in
-    # "binary_scaled".
-    top_label_suffixes, binary_suffixes = _suffixes(tested)
+    # The keys with no suffix hold the model's own output. If that is temperature-scaled, the file also has
+    # the raw predictions, under "_unscaled".
+    main_variant = "temperature" if "test_unscaled" in saved else "raw"
     variants: Json = {}
-    for suffix, variant in top_label_suffixes.items():
+    for suffix, variant in _TOP_LABEL_SUFFIXES[main_variant].items():
         if saved.get(f"test{suffix}"):  # For example, "test_calibrated".
             variants[variant] = {
                 "top_label": {
@@ -93,7 +102,7 @@ def from_released_keys(saved: Json) -> Json:
                     "floors": saved.get(f"floors{suffix}"),
                 }
             }
-    for suffix, variant in binary_suffixes.items():
+    for suffix, variant in _BINARY_SUFFIXES[main_variant].items():
         if variant in variants and saved.get(f"binary{suffix}"):
             variants[variant]["binary"] = saved[f"binary{suffix}"]
     for variant, fit_key in _FIT_KEYS.items():  # For example, the fit of "temperature" is under "scaling".
@@ -112,6 +121,6 @@ def from_released_keys(saved: Json) -> Json:
         "task": task,
         **saved,
         "variants": variants,
-        "tested": tested,
+        "tested": main_variant,
         "guarantees": saved.get("conformal"),
     }

@@ -285,32 +285,27 @@ def analyse(
 
     # Fit the calibrators. `fits` is None if there is a saved one, or if the data allows no fit.
     fits = variants.calibrate(options, saved)
-    # Three versions of the predictions are used below:
-    # - `tested` is the model's own output, which the verdict judges. Some training methods scale it.
-    # - `calibrated` is the calibrator's output, or None if there is no calibrator.
-    # - `served` is what `predict` would write, so decisions are made from it.
+    # The verdict tests the model's own output. For some training methods, that includes temperature scaling.
     tested_name = "temperature" if run and run.is_scaled and fits else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
-    served = calibrated or variants.raw
 
     # Fit the decision rule, unless it came with the saved calibrator.
     if rule is not None and saved is None:
-        # No `fits` here means too few rows to cross-fit on. The test rows then stand in for validation rows,
-        # and the rule is saved with a calibrator that leaves the probabilities as they are.
-        fits = fits or Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
+        if fits is None:  # Too few rows to calibrate, so fit the rule on the unchanged test predictions.
+            fits = Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
         if rule.kind != "costs":  # A rule from costs has no threshold to fit.
             rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
 
     # Apply the rule to the test rows. `events` are those rows or, for multi-label data, their cells.
-    decision_masks, rule_results = {}, None
+    decision_masks, rule_summary = {}, None
     if rule is not None:
-        decided = decided_by(rule, served)
+        chosen_classes = decided_by(rule, calibrated or variants.raw)  # As `predict` would choose them.
         is_held_out = predictions.val is not None or saved is not None  # Nothing is fitted on the test rows.
         if is_held_out:  # Add a warning to the rule if these rows refute its guarantee.
-            rule = with_refutations(rule, predictions.test, decided, predictions.class_names)
-        rule_results = decision(rule, decided, variants.raw, is_held_out)
-        decision_masks = _decision_masks(rule, decided.ravel(), variants.events.labels)
-    calibrator = _to_save(fits.calibrator, rule, predictions, options) if fits else None
+            rule = with_refutations(rule, predictions.test, chosen_classes, predictions.class_names)
+        rule_summary = decision(rule, chosen_classes, variants.raw, is_held_out)
+        decision_masks = _decision_masks(rule, chosen_classes.ravel(), variants.events.labels)
+    new_calibrator = _to_save(fits.calibrator, rule, predictions, options) if fits else None
 
     # Judge the calibration, and collect the notes.
     base = base_rate(predictions)
@@ -323,6 +318,7 @@ def analyse(
         calibrated_verdict = overall_verdict(
             calibrated.verdict(), calibrated.outcomes, segments, calibrated=True
         )
+    # The "limits" are notes on what this data is too small or too incomplete to show.
     notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
     if run:
         notes += _run_notes(run, verdict, rule, predictions)
@@ -350,14 +346,16 @@ def analyse(
         comparison=compared,
         calibrated_verdict=calibrated_verdict,
         calibrated_classes=calibrated.classes if calibrated else [],
-        confusion=default_confusion(served) if predictions.task.can_be_calibrated else None,
-        decision=rule_results,
+        confusion=default_confusion(calibrated or variants.raw)
+        if predictions.task.can_be_calibrated
+        else None,
+        decision=rule_summary,
         guarantees=None if saved else _guarantees(variants, fits, options),
         notes=notes,
         strength=run.history[-1]["strength"] if run else None,
         shift=run.shift if run else None,
         scored=variants.scored,
-        calibrator=calibrator,
-        applied=saved or calibrator,
+        calibrator=new_calibrator,  # The one to save.
+        applied=saved or new_calibrator,  # The one in use, whether loaded or fitted here.
         run=run,
     )

@@ -80,20 +80,20 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     if outcomes.is_iid:  # No weights and no groups.
         return np.sqrt(np.diag(covariance))
     influences = (design @ covariance).T  # `[P, N]`: how far each row's residual moves each coefficient.
-    residuals = outcomes.weighted(fitted - outcomes.hits)
+    residuals = outcomes.weighted(fitted - outcomes.hits)  # `hits` are the 0/1 labels.
     # `by_unit` sums within each group, or leaves the rows as they are if there are no groups.
     variances = np.array([(outcomes.by_unit(influence * residuals) ** 2).sum() for influence in influences])
-    # A few large groups can make that estimate far too small. So also compute the variance that the model
-    # implies, from each row's Bernoulli standard deviation and the correlation in groups, and use the larger.
     if outcomes.groups is not None:
-        deviations = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
-        implied_variances = [outcomes.correlated_variance(influence * deviations) for influence in influences]
-        variances = np.maximum(variances, implied_variances)
-    # With a small effective sample size the variance is itself uncertain, so the errors grow by the ratio of
-    # Student's t quantile (`stdtrit`) to the normal one (`ndtri`). Both constants err on the wide side: P is
-    # at most 2, and the ratio is larger at 99% than at the 97.5% that a 95% interval needs.
-    degrees_of_freedom = max(outcomes.effective_units - 2, 1)
-    return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, 0.99) / special.ndtri(0.99)
+        # A few large groups can make that estimate far too small, so use at least the model-based variance.
+        # Row i adds noise with the standard deviation `influence[i] * residual_stds[i]` to a coefficient.
+        # `correlated_variance` is the variance of their sum, given that a group's rows are correlated.
+        residual_stds = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
+        model_based = [outcomes.correlated_variance(influence * residual_stds) for influence in influences]
+        variances = np.maximum(variances, model_based)
+    # Small-sample correction: multiply by Student's t quantile (`stdtrit`) over the normal one (`ndtri`).
+    degrees_of_freedom = max(outcomes.effective_units - 2, 1)  # There are at most 2 coefficients.
+    level = 0.99  # To be conservative: it widens the errors more than the 0.975 of a 95% interval would.
+    return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, level) / special.ndtri(level)
 
 
 def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from scipy import special
 
-from adacal_jax.metrics.offline.outcomes import bennett_exponent
+from adacal_jax.metrics.offline.outcomes import Outcomes, bennett_exponent
 from adacal_jax.metrics.offline.row_scores import RowScores
 from adacal_jax.predictions.predictions import Predictions
 
@@ -43,23 +43,19 @@ def base_rate(predictions: Predictions) -> BaseRate | None:
     )
 
 
-def _count_steps(scored: RowScores, labels: np.ndarray, num_classes: int) -> np.ndarray:
-    """Returns `[K]`: the typical amount by which one independent observation raises each class's count.
+def _mean_group_sizes(rows: Outcomes, labels: np.ndarray, num_classes: int) -> np.ndarray:
+    """Returns `[K]`: for each class, the weighted mean size of the groups that its rows are in.
 
-    An observation is a group of rows or, without groups, one row. So the step is 1 for plain rows, and 5 for
-    unweighted groups of five. A count that moves in larger steps is noisier.
+    A group's size is its total sample weight, and without groups each row is its own group. So the result is
+    1 for plain rows, and 5 for unweighted groups of five.
     """
-    rows = scored.top  # Only the rows' weights and groups are used.
     weights = rows.row_weights  # `[N]`, all 1 if there are no sample weights.
     group_of_row = np.arange(len(rows)) if rows.groups is None else rows.groups
-    # `by_unit` sums within each group, so this is the total weight of each row's group, `[N]`.
-    step_of_row = rows.by_unit(weights)[group_of_row]
-    # The weighted mean step over the rows of each class. A class without rows gets 0.
-    step_of_class = np.bincount(labels, weights * step_of_row, num_classes) / np.maximum(
-        np.bincount(labels, weights, num_classes), 1e-300
-    )
-    # Any row could have been of any class, so no class gets less than the mean step over all the rows.
-    return np.maximum(step_of_class, rows.mean(step_of_row))
+    group_size_of_row = rows.by_unit(weights)[group_of_row]  # `by_unit` sums within each group.
+    class_weights = np.maximum(np.bincount(labels, weights, num_classes), 1e-300)  # Never divide by 0.
+    class_means = np.bincount(labels, weights * group_size_of_row, num_classes) / class_weights
+    # A rare class may have no rows, or only small groups by chance, so use at least the overall mean.
+    return np.maximum(class_means, rows.mean(group_size_of_row))  # `rows.mean` is weighted too.
 
 
 def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
@@ -71,22 +67,22 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
     """
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
-    top, num_classes = scored.top, len(predictions.class_names)
-    # Each class's weighted number of rows, and of those whose top class is correct.
-    observed = np.bincount(labels, top.weights, num_classes)
-    correct = np.bincount(labels, top.weighted(top.hits), num_classes)
+    top1, num_classes = scored.top, len(predictions.class_names)
+    # Each class's weighted number of rows, and of those whose top-1 prediction is correct.
+    observed = np.bincount(labels, top1.weights, num_classes)
+    correct = np.bincount(labels, top1.weighted(top1.hits), num_classes)
     # `excess` is each class's summed probability minus its observed count.
     excess, flagged = np.full(num_classes, np.nan), np.zeros(num_classes, bool)
-    # Both of these need every class's probability, so they are None for data with only top-1 confidences.
-    sums_by_bin, bernoulli_variances = scored.cells, scored.spread
-    if sums_by_bin is not None and bernoulli_variances is not None:
-        excess = np.asarray(sums_by_bin.excess.sum(1))  # From `[K, probability bins]`.
-        # A count of plain rows has the variance sum(p (1 - p)). With weights or groups, the count moves in
-        # steps of another size than 1, and its variance grows in proportion.
-        steps = _count_steps(scored, labels, num_classes)
-        variances = np.maximum(bernoulli_variances, 1e-12) * steps
-        # The two-sided bound on the p-value, 2 exp(-exponent), is below LEVEL / num_classes.
-        flagged = bennett_exponent(excess, variances, steps) > np.log(2 * num_classes / LEVEL)
+    sums_by_bin = scored.cells  # `[K, probability bins]`.
+    count_variances = scored.spread  # `[K]`: sum(p (1 - p)), as for independent rows.
+    if sums_by_bin is not None and count_variances is not None:  # None if there are only top-1 confidences.
+        excess = np.asarray(sums_by_bin.excess.sum(1))
+        # Rows in groups of five can move a count by five at once, which multiplies its variance by five.
+        group_sizes = _mean_group_sizes(top1, labels, num_classes)
+        variances = np.maximum(count_variances, 1e-12) * group_sizes
+        # Bennett's two-sided p-value is 2 exp(-exponent). At this exponent, it equals LEVEL / num_classes.
+        critical_exponent = np.log(2 * num_classes / LEVEL)
+        flagged = bennett_exponent(excess, variances, jump=group_sizes) > critical_exponent
     counts = np.bincount(labels, minlength=num_classes)
     directions = np.where(excess > 0, "too often", "too rarely")
     return [

@@ -127,6 +127,20 @@ def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[
     return {name: list(rate) for name, rate in rates.items() if rate}
 
 
+def _nonzero_cells(
+    labels: np.ndarray, columns: np.ndarray, shares: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, ...]:
+    """Builds a sparse matrix of `shape`, to which case i adds `shares[i]` at `[labels[i], columns[i]]`.
+
+    Returns the row, the column and the summed share of each cell that has a case.
+    """
+    flat_indices, cell_of_case = np.unique(
+        np.ravel_multi_index((labels, columns), shape), return_inverse=True
+    )
+    cell_rows, cell_columns = np.unravel_index(flat_indices, shape)
+    return cell_rows, cell_columns, np.bincount(cell_of_case, weights=shares)
+
+
 def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) -> Confusion:
     """Tallies `decided` against the rows' labels. `rule` gives the costs, if any.
 
@@ -140,7 +154,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
         np.full(len(rows), 1 / len(rows)) if rows.weights is None else rows.weights / rows.weights.sum()
     )
     cases_per_row = rows.labels.shape[1] if multilabel else 1
-    # A row divides its share of the total weight evenly among its cases: N rows' worth over N * L cases.
+    # Each case gets 1 / cases_per_row of its row's share, which is what len(rows) / len(labels) equals.
     case_shares = row_shares.repeat(cases_per_row) * len(rows) / len(labels)
     if multilabel:
         rates = _label_rates(task.class_names, rows.labels == 1, decided, row_shares)
@@ -149,12 +163,12 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
 
     # The confusion matrix is `[K, K + 1]`: the true class against the decided one, or "refer" at the end.
     refer_column = num_classes
-    column_of_case = np.where(decided == REFER, refer_column, decided).ravel()
-    # Sum the shares in each non-zero cell, without building the whole matrix. A cell is numbered by its
-    # row-major position, which `divmod` turns back into its true class and its column.
-    positions, cell_of_case = np.unique(labels * (num_classes + 1) + column_of_case, return_inverse=True)
-    cell_shares = np.bincount(cell_of_case, case_shares)
-    cell_classes, cell_columns = np.divmod(positions, num_classes + 1)
+    cell_classes, cell_columns, cell_shares = _nonzero_cells(
+        labels,
+        columns=np.where(decided == REFER, refer_column, decided).ravel(),
+        shares=case_shares,
+        shape=(num_classes, num_classes + 1),
+    )
     is_mistake = (cell_columns != cell_classes) & (cell_columns != refer_column)
     # Sort the mistakes first, and then by falling share (`lexsort` starts with its last key). With many
     # classes, the correct cells would otherwise crowd the mistakes out.

@@ -27,14 +27,18 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
         *(NullDraws(label, row_resampler).simulate("ece") for label in labels), strict=True
     )
     ece = float(np.mean(observed))
-    # The noise floor: the mean ECE that perfect calibration would show. Its p-value allows for rounding
-    # errors in proportion to `terms`, the size of the numbers that were summed. Here those are the ECEs.
-    floor = Floor.of(observed=ece, simulated=np.mean(simulated, axis=0), terms=ece)
+    # The noise floor: the mean ECE that perfect calibration would show.
+    floor = Floor.of(
+        observed=ece,
+        simulated=np.mean(simulated, axis=0),
+        terms=ece,  # Only scales the tolerance within which two values count as tied.
+    )
 
-    all_cells = cells.top  # `[N * L]`: each cell's probability, and in `hits` whether its label is present.
-    cell_scores = {"accuracy": 1.0 * ((all_cells.probs > 0.5) == all_cells.hits), **cells.losses}
+    # All the labels pooled, `[N * L]`: `probs` is P(label is present), and `hits` is whether it is.
+    pooled: Outcomes = cells.top
+    accuracy_and_losses = {"accuracy": 1.0 * ((pooled.probs > 0.5) == pooled.hits), **cells.losses}
     values = {"count": num_rows, "ece": ece, "noise_floor": floor.mean}
-    values |= {name: all_cells.mean(scores) for name, scores in cell_scores.items()}
+    values |= {name: pooled.mean(scores) for name, scores in accuracy_and_losses.items()}
     # Rank each label's rows by their probability, and count the positives and negatives at every threshold.
     counts_and_ranks = (
         label.curve(scores=label.probs) for label in labels if 0 < label.hits.sum() < len(label)
@@ -46,7 +50,9 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
     )
     return MetricSet(
         values=values,
-        intervals={name: mean_interval(all_cells, scores, resampler) for name, scores in cell_scores.items()},
+        intervals={
+            name: mean_interval(pooled, scores, resampler) for name, scores in accuracy_and_losses.items()
+        },
         floors={"ece": floor},
     )
 

@@ -159,22 +159,25 @@ def draw_rates(
     """Draws the observed rate against the predicted probability, on log axes if `limits` start above 0."""
     ax = styled(ax, "Predicted probability", "Observed rate")
     color = color or next_color(ax)
-    low, high = limits
+    axis_min, axis_max = limits
     if ax.lines:  # Keep an earlier diagram in view, on its scale.
-        earlier_low, earlier_high = ax.get_xlim()
-        # A log axis cannot start at 0, so the lowest prediction stands in for it. A linear one starts at 0.
-        low_if_log = bins.predicted.min() if low == 0 else low
-        low = min(low_if_log, earlier_low) if ax.get_xscale() == "log" else 0
-        high = max(high, earlier_high)
-    if low > 0:  # Only log axes start above 0.
+        earlier_min, earlier_max = ax.get_xlim()
+        axis_max = max(axis_max, earlier_max)
+        if ax.get_xscale() != "log":
+            axis_min = 0
+        elif axis_min == 0:  # A log axis cannot start at 0, so go down to the lowest prediction.
+            axis_min = min(bins.predicted.min(), earlier_min)
+        else:
+            axis_min = min(axis_min, earlier_min)
+    if axis_min > 0:  # Only log axes start above 0.
         ax.set(xscale="log", yscale="log")
-    is_zero = (bins.observed == 0) & (low > 0)  # A log axis has no 0, so draw these at its limit.
-    predicted = np.maximum(bins.predicted, low)
-    observed = np.maximum(bins.observed, low)
+    is_zero = (bins.observed == 0) & (axis_min > 0)  # A log axis has no 0, so draw these at its limit.
+    predicted = np.maximum(bins.predicted, axis_min)
+    observed = np.maximum(bins.observed, axis_min)
     # Diagrams on the same axes share the first one's diagonal, so it starts far enough down for later ones.
-    _draw_diagonal(ax, (low / 1e6, 1))
+    _draw_diagonal(ax, (axis_min / 1e6, 1))
     # Each bin's confidence interval.
-    ax.vlines(predicted, np.maximum(bins.low, low), bins.high, color=color, linewidth=1)
+    ax.vlines(predicted, np.maximum(bins.low, axis_min), bins.high, color=color, linewidth=1)
     ax.plot(
         predicted[~is_zero],
         observed[~is_zero],
@@ -194,5 +197,5 @@ def draw_rates(
             clip_on=False,
             label="No positives in the bin",
         )
-    ax.set(xlim=(low, high), ylim=(low, high))
+    ax.set(xlim=(axis_min, axis_max), ylim=(axis_min, axis_max))
     return _finished(ax, legend)

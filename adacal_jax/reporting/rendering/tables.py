@@ -84,6 +84,12 @@ def changes_anything(results: Results) -> bool:
     return fit is not None and (fit.method != "identity" or bool(fit.segment_columns))
 
 
+def _nll(results: Results, variant: str) -> float:
+    """Returns a variant's NLL, or 0 if the results do not have it."""
+    metrics = results.variants[variant].top_label.values if variant in results.variants else {}
+    return metrics.get("nll") or 0
+
+
 def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     """Returns a column heading for each version of the predictions to show, by the version's name.
 
@@ -94,10 +100,8 @@ def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     # Look up the record of each variant's fit, which is None if it was not fitted.
     scaling, calibrator = results.fit("temperature"), results.fit("calibrated")
     temperature = scaling.parameters["temperature"] if scaling else 1
-    # An NLL that is missing counts as 0, so it matches no real one.
-    nll = {name: variant.top_label.values.get("nll") or 0 for name, variant in results.variants.items()}
-    # Temperature scaling is left out if it would repeat another column.
-    repeats_calibrated = math.isclose(nll.get("temperature", 0), nll.get("calibrated", 0), rel_tol=1e-5)
+    # Temperature scaling is left out if it would repeat another column. Equal NLLs are taken as a repeat.
+    repeats_calibrated = math.isclose(_nll(results, "temperature"), _nll(results, "calibrated"), rel_tol=1e-5)
     differs_from_raw = abs(temperature - 1) >= 5e-4  # It does not round to 1.000.
     if (is_run or calibrator is None) and differs_from_raw and not repeats_calibrated:
         headings["temperature"] = f"At temperature {temperature:.3f}"
