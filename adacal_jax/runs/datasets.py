@@ -97,8 +97,8 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
       read_options: overrides of `DataOptions`, from `stored_read_options`.
     """
     read_options = read_options or {}
-    is_from_config = dataset is None
-    options = _data_options(
+    is_from_config = dataset is None  # Then `config.dataset` is the name or path to load.
+    data_options = _data_options(
         config, read_options, is_image_files=is_from_config and sources.is_image_files(config.dataset)
     )
     if config.test_data is not None:
@@ -107,28 +107,30 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
         if is_from_config and test_path.resolve() == Path(config.dataset).expanduser().resolve():
             raise UserError("test_data must not be the training data.")
     if is_frame(dataset) or (is_from_config and sources.is_table(config.dataset)):
-        return dataclasses.replace(_table_splits(config, dataset, options), read_options=read_options)
+        return dataclasses.replace(_table_splits(config, dataset, data_options), read_options=read_options)
     if config.text_column:
         raise UserError(f"text_column is for a table, and {config.dataset} is not one.")
     is_folder = is_from_config and Path(config.dataset).expanduser().is_dir()
-    if options.names_columns and not is_folder:
+    if data_options.names_columns and not is_folder:
         raise UserError(
             "Columns can be named only for a table, or for an image folder that has a metadata.csv."
         )
     if dataset is None:
-        dataset = sources.load_dataset(config.dataset, options)
+        dataset = sources.load_dataset(config.dataset, data_options)
         if not sources.is_path(config.dataset):
             # A named dataset keeps its published splits, so duplicate rows are not kept together.
-            options = options._replace(group_copies=False)
+            data_options = data_options._replace(group_copies=False)
     elif not isinstance(dataset, Dataset):
         raise UserError(
             "dataset must be an adacal_jax.Dataset(train=(x, y), ...) or a DataFrame. "
             "Put a name in Config(dataset=...)."
         )
-    # An image folder needs neither branch: `load_dataset` has read its `test_data` already.
     if config.test_data is not None:
-        if not isinstance(dataset, Annotated):  # Plain arrays, rather than an image folder or a tfds: set.
+        # Image folders and tfds: sets load as `Annotated`, a subclass of `Dataset`.
+        is_plain_arrays = not isinstance(dataset, Annotated)
+        if is_plain_arrays:
             dataset = sources.with_test_arrays(dataset, Path(config.test_data).expanduser())
         elif config.dataset.startswith("tfds:"):
             raise UserError("test_data cannot replace the test split of a tfds: set. Use test_sets.")
-    return dataclasses.replace(_dataset_splits(config, dataset, options), read_options=read_options)
+        # Otherwise it is an image folder, whose `test_data` was read by `load_dataset`.
+    return dataclasses.replace(_dataset_splits(config, dataset, data_options), read_options=read_options)

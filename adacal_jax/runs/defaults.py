@@ -45,7 +45,7 @@ def _default_method(config: Config) -> str:
     return "linear_probe" if config.pretrained is not None and not wants_training else "adacal"
 
 
-def _freeze_epochs_and_augment(config: Config, method: Method, fine_tuning: FineTuning | None) -> Json:
+def _basic_settings(config: Config, method: Method, fine_tuning: FineTuning | None) -> Json:
     """Returns whether the backbone is frozen, the number of epochs, and the augmentation."""
     freeze = config.freeze or method.probe
     if fine_tuning and not freeze:
@@ -55,7 +55,8 @@ def _freeze_epochs_and_augment(config: Config, method: Method, fine_tuning: Fine
     else:
         epochs, augment = 30, "none"
     return {
-        "freeze": freeze or None,
+        "freeze": freeze or None,  # False means the same as unset, so both are stored as None.
+        # A linear probe (`method.probe`) fits only the last layer, to convergence, so epochs do not apply.
         "epochs": 1 if method.probe else _or_default(config.epochs, epochs),
         "augment": _or_default(config.augment, augment),
     }
@@ -79,11 +80,13 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
         name: _or_default(getattr(config, name), default) if name in method.settings else None
         for name, default in method_defaults(method, epochs).items()
     }
-    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A `Method` object stays as it is. So does a
-    # combination such as "ls@0.1+mixup": its parts keep their own strengths, so its `default` is None.
-    use_plain_name = method.regularizer.default is not None and not isinstance(config.method, Method)
+    has_one_strength = method.regularizer.default is not None  # A combination has one for each part.
     return settings | {
-        "method": method.name if use_plain_name else config.method,
+        # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination such as "ls@0.1+mixup", or
+        # a `Method` object, stays as the user gave it.
+        "method": method.name
+        if has_one_strength and not isinstance(config.method, Method)
+        else config.method,
         "top_r": _or_default(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or_default(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
         "members": None if config.members == 1 else config.members,  # An ensemble of one is a plain run.
@@ -101,19 +104,16 @@ def _model_settings(config: Config, method: Method, input_type: type[InputType],
 
 def _training_defaults(config: Config, method: Method, input_type: type[InputType]) -> Json:
     """Returns the method's defaults for the optimiser, schedule, warm-up, weight averaging and flip TTA."""
-    # `method.optimizer` is what the method was designed for: "sgd" for most, and "muon" for `adacal`.
-    # It is the default only for images, because on tables Muon loses to SGD.
-    default_optimizer = method.optimizer if input_type is Images else "sgd"
-    if method.optimizer != "sgd":  # Such a method keeps that optimiser's schedule, even if another one runs.
+    if method.optimizer != "sgd":  # `adacal` is designed for Muon, and keeps Muon's schedule even with SGD.
         schedule = OPTIMIZERS[method.optimizer].schedule
-    elif method.averaged:
+    elif method.averaged:  # Averaging the weights takes the place of decaying the learning rate.
         schedule = "constant"
-    else:  # The schedule of the optimiser that runs: the user's choice, or else the default.
-        schedule = OPTIMIZERS[config.optimizer or default_optimizer].schedule
+    else:
+        schedule = OPTIMIZERS[config.optimizer or "sgd"].schedule
     # The epochs of warm-up, by schedule. A schedule that is not listed warms up for 1 epoch.
     warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}
     return {
-        "optimizer": default_optimizer,
+        "optimizer": method.optimizer if input_type is Images else "sgd",  # On tables, Muon loses to SGD.
         "schedule": schedule,
         "warmup_epochs": warmups.get(_or_default(config.schedule, schedule), 1.0),
         "average": method.averaged,
@@ -140,8 +140,8 @@ def _optimizer_settings(config: Config, optimizer_name: str, fine_tuning: FineTu
 def resolve(config: Config, input_type: type[InputType] = Images, own_model: bool = False) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
 
-    A setting that equals the method's own choice is cleared too. Methods that choose differently then have
-    the same setup, so that a sweep compares them. `training_settings` fills those in.
+    A setting that equals the method's own default, such as its schedule, becomes None too, and
+    `training_settings` fills it in later. So a sweep can compare methods whose defaults differ.
 
     Args:
       config: the settings as the user gave them.
@@ -153,9 +153,9 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
     name_or_method = config.method or _default_method(config)
     method = methods.get(name_or_method)
     fine_tuning = _fine_tuning(config)  # The defaults of the pretrained model's family, or None without one.
-    basics = _freeze_epochs_and_augment(config, method, fine_tuning)
+    basics = _basic_settings(config, method, fine_tuning)
     config = dataclasses.replace(config, method=name_or_method, **basics)
-    if fine_tuning:
+    if fine_tuning:  # The default optimiser is then the model family's, rather than the method's.
         config = dataclasses.replace(config, optimizer=config.optimizer or fine_tuning.optimizer)
 
     training_defaults = _training_defaults(config, method, input_type)  # Optimiser, schedule and the like.
@@ -166,11 +166,10 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
         | _optimizer_settings(config, config.optimizer or training_defaults["optimizer"], fine_tuning)
     )
     # Clear what the method would choose anyway, so that spelling out a default gives the same config.
-    for name, default in training_defaults.items():
-        # When fine-tuning, the optimiser stays set, because its default is then not the method's.
-        if settings[name] == default and not (name == "optimizer" and fine_tuning):
-            settings[name] = None
-    return ResolvedConfig(**settings)
+    cleared: Json = {name: None for name, default in training_defaults.items() if settings[name] == default}
+    if fine_tuning:  # Keep the optimiser chosen above, since its default is not the method's.
+        cleared.pop("optimizer", None)
+    return ResolvedConfig(**(settings | cleared))
 
 
 def _muon_batch_size(examples: int) -> int:

@@ -21,6 +21,8 @@ _FIELDS = dataclasses.fields(Config)
 _FROZEN_DEFAULTS = {"method": "adaptive_ls", "batch_size": 128, "learning_rate": 0.1, "weight_decay": 5e-4}
 _TRACED_BY = ("adacal_jax", "jax", "flax", "optax")  # Other versions trace the same code differently.
 _DEFAULTS = {f.name: f.default for f in _FIELDS} | _FROZEN_DEFAULTS
+# The settings that compared runs must share. The others have a role: method, repeat or free to change.
+_SETUP_SETTINGS = tuple(f.name for f in _FIELDS if f.metadata["role"] is None)
 METHOD_SETTINGS = tuple(f.name for f in _FIELDS if f.metadata["role"] is Role.METHOD and f.name != "method")
 
 
@@ -43,12 +45,11 @@ def model_title(settings: Json) -> str:
 def setup(settings: Json, own: Sequence[str] = ()) -> Json:
     """Returns the settings that runs must share for their methods to be comparable, omitting None values.
 
-    The settings in `own` belong to the method, and so count as unset.
+    The settings named in `own` belong to the method, so their values are ignored in favour of the defaults.
     """
-    # Set those in `own` to None. `identity` then gives every unset setting its default.
-    values = identity(settings | dict.fromkeys(own, None))
-    # A field has a role if it belongs to the method, repeats a run, or cannot change the result.
-    shared = {f.name: values[f.name] for f in _FIELDS if f.metadata["role"] is None}
+    # `identity` fills in the default of each missing setting. Many of those defaults are None.
+    values = identity({name: value for name, value in settings.items() if name not in own})
+    shared = {name: values[name] for name in _SETUP_SETTINGS}
     # Paths are cut to their names, so that runs stay comparable if the files move. "model" holds the name of
     # a pretrained model too, so "pretrained", which may be a path, is dropped.
     shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
@@ -69,20 +70,22 @@ def describe_method(config: ResolvedConfig) -> MethodRecord:
     variant = {
         name: settings[name] for name in METHOD_SETTINGS if settings[name] not in (None, defaults.get(name))
     }
-    own, is_from_scratch = [], config.pretrained is None
-    # From scratch, `config.optimizer` is None for the method's default, so a name here overrides it.
+    left_out_of_setup, is_from_scratch = [], config.pretrained is None
+    # From scratch, `resolve` sets the default optimiser to None, so a name here is the user's override.
     if config.optimizer == "muon" or (config.optimizer == "sgd" and is_from_scratch):
         variant["optimizer"] = config.optimizer
-        own.append("optimizer")
+        left_out_of_setup.append("optimizer")
     hyperparameters = ("batch_size", "learning_rate", "weight_decay")
-    # From scratch, these are still unset only if the optimiser is Muon, whose defaults depend on the data.
-    left_to_muon = [name for name in hyperparameters if settings[name] is None]
-    if config.optimizer == "muon" or (is_from_scratch and left_to_muon):  # Muon, by choice or by default.
-        own += left_to_muon
-        # `_DEFAULTS` holds SGD's values, which a setup cannot tell from unset ones. For Muon they are not the
-        # defaults, so an explicit batch_size=128, say, goes into the label.
+    unset = [name for name in hyperparameters if settings[name] is None]
+    is_muon_by_default = is_from_scratch and bool(unset)  # `resolve` fills them in for any other optimiser.
+    if config.optimizer == "muon" or is_muon_by_default:
+        left_out_of_setup += unset
+        # A setup shows an unset batch size as 128, which is SGD's default but not Muon's. So an explicit 128
+        # must go in the label, or the two runs would look the same. Likewise for the other two.
         variant |= {name: settings[name] for name in hyperparameters if settings[name] == _DEFAULTS[name]}
-    return MethodRecord(scaled=method.scaled, steered=method.steering is not None, variant=variant, own=own)
+    return MethodRecord(
+        scaled=method.scaled, steered=method.steering is not None, variant=variant, own=left_out_of_setup
+    )
 
 
 def folder_name(config: ResolvedConfig, *fingerprints: str) -> str:
@@ -93,14 +96,14 @@ def folder_name(config: ResolvedConfig, *fingerprints: str) -> str:
       *fingerprints: those of data or models passed from Python, which are added to the name's hash.
     """
     settings, dataset = identity(as_dict(config)), config.dataset
-    # A file is identified by its absolute path. That is skipped for a run with objects from Python: its own
-    # data or model comes with a fingerprint of the data itself.
+    # Identify a data file by its absolute path. A run with data or a model from Python does not need that,
+    # because in both cases one of its fingerprints is a hash of the data.
     if sources.is_path(dataset) and not fingerprints:
         path = Path(dataset).expanduser().resolve()
         settings["dataset"], dataset = str(path), path.stem
     changed = {name: value for name, value in settings.items() if value != _DEFAULTS[name]}
-    # `settings` has SGD's defaults in place of these three if they are unset, but Muon's defaults differ. So
-    # they are hashed as given, which also keeps `adacal` out of the folders of releases before it used Muon.
+    # `changed` omits batch_size=128, say, because that is SGD's default. With Muon, an explicit 128 and an
+    # unset batch size are different runs, so these three settings are hashed exactly as given.
     if config.optimizer == "muon" or methods.get(config.method).optimizer == "muon":
         changed["recipe"] = [config.batch_size, config.learning_rate, config.weight_decay]
     digest = hashlib.sha256(json.dumps([changed, *fingerprints], sort_keys=True).encode()).hexdigest()[:8]
