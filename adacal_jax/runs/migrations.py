@@ -93,25 +93,27 @@ def upgrade_checkpoint(
 ) -> dict[str, np.ndarray]:
     """Returns a checkpoint of any format under the current names.
 
-    Format 1 stores SGD's `momentum` instead of an optax state, and no random key.
+    Up to format 3, names may contain the method "adacal", which is now "averaged_mix". Format 1 also lacks
+    the random key, and stores SGD's momentum instead of an optax state.
 
     Args:
       arrays: the stored checkpoint.
-      initial: the same run's state before its first step, which supplies the key and the names.
+      initial: the same run's state before its first step, which supplies the key and the current names.
     """
-    # A combined method keys its strengths by its parts' names, in the arrays' keys and in the history (JSON
-    # text stored as bytes). `renamed_method` replaces the old name "adacal" wherever it occurs in a text.
+    # The checkpoint uses the old method name if some array is recognised only after renaming.
     if any(name not in initial and renamed_method(name) in initial for name in arrays):
-        history = renamed_method(arrays["history"].tobytes().decode()).encode()
+        # Rename the method in the arrays' names, and in the history, which is JSON text stored as bytes.
+        history = renamed_method(arrays["history"].tobytes().decode())
         arrays = {renamed_method(name): x for name, x in arrays.items()} | {
-            "history": np.frombuffer(history, np.uint8)
+            "history": np.frombuffer(history.encode(), np.uint8)
         }
     if "state:key" in arrays:  # Format 2 or later.
         return arrays
     added = {"state:key": initial["state:key"]}
     for name in initial:
         if name.startswith("state:opt_state:"):
-            # SGD's optax state holds a momentum under "...:trace:PARAMETER", and otherwise a count of steps.
-            _, _, parameter = name.partition(":trace:")
-            added[name] = arrays[f"state:momentum:{parameter}" if ":trace:" in name else "state:step"]
+            if ":trace:" in name:  # optax names a parameter's momentum "...:trace:PARAMETER".
+                added[name] = arrays["state:momentum:" + name.split(":trace:", maxsplit=1)[1]]
+            else:  # The rest of SGD's state is a count of steps.
+                added[name] = arrays["state:step"]
     return arrays | added

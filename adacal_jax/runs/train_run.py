@@ -81,7 +81,7 @@ def train(
     check_given(config, user_objects)
     if dataset is None:
         sources.check_exists(config.dataset)
-    else:
+    else:  # A DataFrame has no name of its own, so it is recorded as "table".
         config = dataclasses.replace(
             config, dataset=dataset.name if isinstance(dataset, Dataset) else "table"
         )
@@ -90,17 +90,19 @@ def train(
         make_folder(Path(config.workdir or RUNS_FOLDER).expanduser(), "workdir")
     if config.workdir is not None:
         folder = Path(config.workdir).expanduser()
-        # A resumed run keeps its method. `elect` picks the host whose disk holds the most of the run, and
-        # `call` runs a function on that host and broadcasts the result.
-        resumed_method = LeadProcess.elect(progress_in(folder)).call(_method_in, folder, config)
+        # A resumed run keeps its method. The host with the most of the run on disk reads it for all hosts.
+        lead = LeadProcess.elect(progress_in(folder))
+        resumed_method = lead.call(_method_in, folder, config)
         config = dataclasses.replace(config, method=resumed_method or config.method)
     if config.method is None and optimizer is not None:
         # For text or a pretrained model the default would be `linear_probe`, which takes no optimiser.
         config = dataclasses.replace(config, method="adacal")
-    local_options = _read_options(config, dataset, user_objects)
-    # Perhaps only one host has the run's folder, so every host gets a copy from one that found options.
-    options = LeadProcess.elect(bool(local_options)).call(local_options.copy)
-    return train_on(config, load_splits(config, dataset, options), user_objects)
+    # A run begun by an earlier release has stored options for reading its data as that release did.
+    local_read_options = _read_options(config, dataset, user_objects)
+    # Perhaps only one host has the run's folder, so a host that found options broadcasts them.
+    sender = LeadProcess.elect(bool(local_read_options))
+    read_options = sender.call(lambda: local_read_options)
+    return train_on(config, load_splits(config, dataset, read_options), user_objects)
 
 
 def _method_in(folder: Path, config: Config) -> str | None:
@@ -133,22 +135,22 @@ def _fingerprints(splits: Splits, user_objects: UserObjects) -> list[str]:
 
 
 def _read_options(config: Config, dataset: object, user_objects: UserObjects) -> Json:
-    """Returns the options with which the run's data was read, if the run's folder exists already.
+    """Finds the run's folder, and returns the options stored there for reading its data.
 
-    They override `DataOptions` to reproduce an earlier release's data. Most runs have none.
+    They override `DataOptions` to reproduce an earlier release's data. New runs, and most others, have none.
     """
     if config.workdir is not None:
         return stored_read_options(Path(config.workdir).expanduser())
+    # The default folder is named after the config, plus fingerprints of any data or model passed from Python.
     if not user_objects.own_data and user_objects.network is None:
         input_type, fingerprints = sources.input_type_of(config.dataset, config.text_column), []
     else:
-        # The folder's name depends on the loaded data, but loading needs the options in that folder. So
-        # guess them from the first run of this seed that has any. The guess only serves to compute the
-        # name: the options returned are those of the run with that name, or none if there is no such run.
+        # To fingerprint the data we must load it, before its options are known. Runs of the same release
+        # tend to share theirs, so borrow another run's. If they do not fit, no folder is found below.
         options_by_run = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
-        if not (guess := next(filter(None, options_by_run), None)):  # The first that is not empty.
-            return {}
-        splits = load_splits(config, dataset, guess)
+        if not (borrowed := next((options for options in options_by_run if options), None)):
+            return {}  # No run of this seed has any options, so neither has this one.
+        splits = load_splits(config, dataset, borrowed)
         input_type, fingerprints = type(splits.input_type), _fingerprints(splits, user_objects)
     resolved = resolve(config, input_type, own_model=user_objects.network is not None)
     return stored_read_options(Path(RUNS_FOLDER, folder_name(resolved, *fingerprints)))
@@ -169,31 +171,32 @@ def train_on(
       The finished run.
     """
     has_own_backbone = user_objects.network is not None
-    # `config` is `requested` with its defaults filled in, except those that depend on the data's size, such
-    # as Muon's batch size. `settings` is what the training loop takes.
-    config = resolve(requested, type(splits.input_type), has_own_backbone)
-    settings = training_settings(config, len(splits.train.y), type(splits.input_type))
+    resolved = resolve(requested, type(splits.input_type), has_own_backbone)  # Fills in the defaults.
+    loop_settings = training_settings(resolved, len(splits.train.y), type(splits.input_type))
     devices = Devices.of(jax.devices())
-    check_run(config, settings, splits, user_objects, devices)
-    check_shift(config, splits)
-    if config.progress and splits.summary:
+    check_run(resolved, loop_settings, splits, user_objects, devices)
+    check_shift(resolved, splits)  # Fails early if a requested test under distribution shift cannot run.
+    if resolved.progress and splits.summary:
         say("\n".join(splits.summary))
-    if config.progress and requested.method is None:
-        say(f"Method: {config.method}, the default for {_DEFAULT_FOR[str(config.method)]}.")
-    warn_about_run(requested, config, splits)
+    if resolved.progress and requested.method is None:
+        say(f"Method: {resolved.method}, the default for {_DEFAULT_FOR[str(resolved.method)]}.")
+    warn_about_run(requested, resolved, splits)
     warn_of_idle_accelerator(devices)
-    if config.compile_cache is not None:
-        _use_compile_cache(Path(config.compile_cache).expanduser())
+    if resolved.compile_cache is not None:
+        _use_compile_cache(Path(resolved.compile_cache).expanduser())
 
-    network = user_objects.network or network_for(as_dict(config), devices.platform, user_objects.variables)
+    network = user_objects.network or network_for(as_dict(resolved), devices.platform, user_objects.variables)
     setups = (  # One network, or one for each member of an ensemble. Each is set up only when it is needed.
-        set_up(dataclasses.replace(settings, seed=seed), splits, network, devices, user_objects.optimizer)
-        for seed in _member_seeds(config)
+        set_up(
+            dataclasses.replace(loop_settings, seed=seed), splits, network, devices, user_objects.optimizer
+        )
+        for seed in _member_seeds(resolved)
     )
     first = next(setups)
-    stored_config = _as_stored(config, first, network, user_objects)  # Adds the size-dependent defaults.
-    # The method is described from `config`, which still shows which of those were left to their defaults.
-    description = describe_run(stored_config, describe_method(config), network, first, has_own_backbone)
+    # The folder's config also has the defaults that depend on the data's size, such as Muon's batch size.
+    stored_config = _as_stored(resolved, first, network, user_objects)
+    # `describe_method` takes `resolved`, because it records whether the batch size and so on were unset.
+    description = describe_run(stored_config, describe_method(resolved), network, first, has_own_backbone)
     with RunFolder(stored_config, description) as folder:
         return _complete(folder, itertools.chain([first], setups), splits, user_objects.network, claimed)
 
