@@ -20,7 +20,7 @@ from adacal_jax.posthoc.export.graph import Node, Output
 from adacal_jax.serving.model import ServedModel
 
 _NAME = "adacal_jax_probabilities"  # Every export contains it, which is how one is recognised.
-_ANY_PLATFORM = "tpu"  # Any but "cpu", whose networks use convolutions that are tuned for a CPU.
+_NON_CPU_PLATFORM = "tpu"  # Any will do. A network built for "cpu" uses convolutions tuned for a CPU.
 _OTHER_FORMATS = """.pt .pth .ckpt .safetensors .h5 .keras .pb .tflite .ort .mlmodel .mlpackage .engine .trt
 .pkl .pickle .joblib .npz .npy .json .sql .csv .zip"""
 
@@ -31,7 +31,7 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
     def probabilities(inputs: jax.Array) -> jax.Array:
         # The forward pass, built without CPU-specific layers so that it suits every platform below.
         # `members` holds the weights of the network, or of each member of an ensemble.
-        logits, _ = model.function(_ANY_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
+        logits, _ = model.function(_NON_CPU_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
         return jnp.asarray(calibrator.predict(logits))
 
     probabilities.__name__ = _NAME  # The file stores this name, which marks it as an export.
@@ -55,8 +55,10 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
     def network(inputs: jax.Array) -> tuple[jax.Array, ...]:
         if isinstance(model.input_type, Text):  # The network would read the tokenizer's padding as words.
             inputs = _repadded(inputs, model.input_type.pad_id)
-        # The forward pass. `members` holds the weights of the network, or of each member of an ensemble.
-        logits, features = model.function(_ANY_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
+        forward = model.function(_NON_CPU_PLATFORM)  # Built without CPU-specific layers, to be portable.
+        # `members` holds the weights of the network, or of each member of an ensemble.
+        logits, features = forward(jax.tree.map(jnp.asarray, model.members), inputs)
+        # `familiarity` is an optional out-of-distribution detector. It flags rows unlike the training data.
         return (logits,) if model.familiarity is None else (logits, model.familiarity.is_unfamiliar(features))
 
     input_type, builder = model.input_type, NetworkBuilder()
@@ -65,7 +67,7 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
     if isinstance(input_type, Text):
         shape = jax.export.symbolic_shape("rows, tokens", constraints=[f"tokens <= {input_type.shape[0]}"])
         preprocessing |= {"max_tokens": input_type.shape[0], "padding": PADDING}
-    # `unfamiliar` holds one value, or none if the run has no familiarity check.
+    # `unfamiliar` is a list of one tensor (the flags), or empty if there is no detector.
     logits, *unfamiliar = builder.add_function(network, jax.ShapeDtypeStruct(shape, input_type.dtype))
     # The calibrator's and the rule's outputs. `add_formula` computes them from the logits, and returns the
     # name of the ONNX tensor for each.
@@ -75,9 +77,9 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
             value = builder.add("Or", value, unfamiliar[0])
         builder.add_output(output, value)
     if unfamiliar:
-        # `add_output` declares an output's shape from its node. This placeholder declares it as `[rows]`.
-        one_per_row = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))
-        builder.add_output(Output("unfamiliar", columns=(), node=one_per_row, kind="bool"), unfamiliar[0])
+        # `add_output` uses a node only for its shape, whose first axis it renames "rows": (1,) is `[rows]`.
+        shape_only = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))
+        builder.add_output(Output("unfamiliar", columns=(), node=shape_only, kind="bool"), unfamiliar[0])
     return builder.serialized(
         written_by=_NAME,
         class_names=json.dumps(calibrator.class_names),

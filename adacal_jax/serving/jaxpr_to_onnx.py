@@ -238,25 +238,26 @@ class NetworkBuilder(Builder):
         self, equation: Any, x: str, indices: str, dimension_numbers: Any, slice_sizes: tuple, **_: Any
     ) -> str:
         """Covers two forms: one block at a computed start, and whole slices along one axis (embeddings)."""
-        x_shape, index_shape = (variable.aval.shape for variable in equation.invars)
-        # The last axis of `indices` has an entry for each of the axes of `x` that are indexed.
+        # `indices` is `[*lookup_shape, len(indexed_axes)]`: for each lookup, a start on each indexed axis.
+        x_shape, lookup_shape = equation.invars[0].aval.shape, equation.invars[1].aval.shape[:-1]
         indexed_axes, result_shape = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
-        if len(index_shape) == 1:  # One block: `indices` is its start.
+        if lookup_shape == ():  # A single lookup: one block.
             start = self.add("Cast", indices, to=TensorProto.INT64)
             end = self.add("Add", start, self._int_vector([slice_sizes[k] for k in indexed_axes]))
+            # ONNX's Slice takes (data, starts, ends, axes), and by default slices every axis.
             x = self.add("Slice", x, start, end, self._int_vector(indexed_axes))
-            # On the axes that have no index, the block starts at 0.
+            # Keep `[0:size]` of every axis. The indexed axes are that size already, so this cuts the others.
             x = self.add("Slice", x, self._int_vector([0] * len(x_shape)), self._int_vector(slice_sizes))
             return self.add("Reshape", x, self._int_vector(result_shape))
-        # ONNX's Gather replaces one axis by the IDs' axes, and keeps the others in place. Looking up `[B, T]`
-        # IDs on axis 0 of a `[V, D]` table gives `[B, T, D]`, where `kept_axes` is (2,).
-        axis, ids_shape = indexed_axes[0], index_shape[:-1]
-        onnx_shape = (*x_shape[:axis], *ids_shape, *x_shape[axis + 1 :])
-        kept_axes = tuple(k for k in range(len(onnx_shape)) if not axis <= k < axis + len(ids_shape))
+        # ONNX's Gather replaces one axis by the lookups' axes, and keeps the axes before and after them.
+        # Looking up `[B, T]` IDs on axis 0 of a `[V, D]` table gives `[B, T, D]`, where `kept_axes` is (2,).
+        axis = indexed_axes[0]
+        onnx_shape = (*x_shape[:axis], *lookup_shape, *x_shape[axis + 1 :])
+        kept_axes = (*range(axis), *range(axis + len(lookup_shape), len(onnx_shape)))
         # JAX's result must be laid out the same way. `offset_dims` is its name for the kept axes.
         if len(indexed_axes) > 1 or result_shape != onnx_shape or dimension_numbers.offset_dims != kept_axes:
             raise _unsupported("gather, in this form")
-        return self.add("Gather", x, self.add("Reshape", indices, self._int_vector(ids_shape)), axis=axis)
+        return self.add("Gather", x, self.add("Reshape", indices, self._int_vector(lookup_shape)), axis=axis)
 
     def _op_dot_general(self, equation: Any, x: str, y: str, dimension_numbers: tuple, **_: Any) -> str:
         """Arranges both operands as stacks of matrices, since MatMul is faster than Einsum."""

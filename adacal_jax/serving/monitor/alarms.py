@@ -111,7 +111,7 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
     `positive` is the positive class, and `reference_rows` the effective size of the reference.
     """
     _, num_labels, num_classes = rows.probs.shape
-    # A large period is sampled, to at most `_MAX_TESTED_VALUES` probabilities.
+    # A large period is sampled. K probabilities sum to 1, so they count as K - 1 values towards the limit.
     rows = rows.take(sampled_rows(len(rows), _MAX_TESTED_VALUES // (num_labels * (num_classes - 1))))
     assert rows.labels is not None
     normalised = Rows(rows.probs, rows.labels, rows.weights, rows.groups).normalised()
@@ -125,7 +125,8 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
 
     # Bonferroni: one test for each label and, with over two classes, one for all the class counts.
     level /= (num_labels + 1) if num_classes > 2 else num_labels
-    # Both `[N, L]`: the probability of the positive class (of over two, the top class), and if it occurred.
+    # Both are `[N, L]`. With two classes: the positive class's probability, and whether that class is true.
+    # With more: the top class's probability, and whether that class is true.
     scores, occurred = tracked_scores(rows.probs, positive), events(rows, positive)
     eces, alarm = [], False
     for label in range(num_labels):
@@ -135,7 +136,8 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
         eces.append(np.abs(bins.sum(tested.residuals)).sum() / tested.total)
         alarm |= _is_miscalibrated(tested, inflation, level)
     if num_classes > 2:
-        per_class = [outcomes(rows.probs[:, 0, k], rows.labels[:, 0] == k) for k in range(num_classes)]
+        class_probs, true_class = rows.probs[:, 0], rows.labels[:, 0]  # `[N, K]` and `[N]`, since L is 1.
+        per_class = [outcomes(class_probs[:, k], true_class == k) for k in range(num_classes)]
         count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
         if count_errors.sum() / 2 / per_class[0].total >= _MIN_ERROR:  # The total variation distance.
             p_values = [_one_sided_p(per_class[k], count_errors[k], inflation) for k in range(num_classes)]

@@ -147,24 +147,25 @@ def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarr
 
 
 def _estimated_auroc(rows: NewRows, positive: int, effective_rows: float) -> Estimate | None:
-    """Estimates AUROC by counting a case of score p as p of a hit and 1 - p of a miss."""
-    # The distinct scores, highest first, and each case's index into them and weight.
-    _, scores, ranks, weights = _ranked(rows, positive)
-    shares = np.bincount(ranks, weights / weights.sum())  # The share of the cases at each score.
-    hits, misses = shares * scores, shares * (1 - scores)
-    if not hits.any() or not misses.any():
+    """Estimates AUROC by counting a case of score p as p of a positive and 1 - p of a negative."""
+    _, scores, score_index_of_case, weight_of_case = _ranked(rows, positive)
+    # `scores` are the distinct scores, highest first. Every array below has one entry for each of them.
+    shares = np.bincount(score_index_of_case, weight_of_case / weight_of_case.sum())
+    positives, negatives = shares * scores, shares * (1 - scores)
+    if not positives.any() or not negatives.any():
         return None
-    value = float(ThresholdCounts(hits, misses).auroc())
-    # The shares of all hits and of all misses that rank above each score. Ties count half.
-    hits_above, misses_above = ((mass.cumsum() - mass / 2) / mass.sum() for mass in (hits, misses))
-    # The delta method. AUROC is the share of (hit, miss) pairs in which the hit ranks higher. A case that
-    # turns from a miss into a hit gains its pairs with the misses, and loses its pairs with the hits.
-    effect_as_hit = (1 - misses_above - value) / hits.sum()  # It beats the misses that are not above it.
-    effect_as_miss = (hits_above - value) / misses.sum()  # The hits above it beat it.
+    auroc = float(ThresholdCounts(hits=positives, misses=negatives).auroc())
+    # The fraction of all negatives below each score, and of all positives above it. Ties count half.
+    negatives_below = 1 - (negatives.cumsum() - negatives / 2) / negatives.sum()
+    positives_above = (positives.cumsum() - positives / 2) / positives.sum()
+    # The delta method. AUROC is the mean of `negatives_below` over the positives, and also the mean of
+    # `positives_above` over the negatives. A new value x moves a mean by (x - mean) / total weight.
+    effect_if_positive = (negatives_below - auroc) / positives.sum()
+    effect_if_negative = (positives_above - auroc) / negatives.sum()
     return _with_interval(
-        value,
-        # Each outcome has variance p (1 - p).
-        variance=float((shares * scores * (1 - scores)) @ (effect_as_hit - effect_as_miss) ** 2),
+        auroc,
+        # Whether a case is positive has variance p (1 - p).
+        variance=float((shares * scores * (1 - scores)) @ (effect_if_positive - effect_if_negative) ** 2),
         effective_rows=effective_rows,
         limits=(0.0, 1.0),
     )
@@ -200,20 +201,23 @@ def events(rows: NewRows, positive: int) -> np.ndarray:
 
 
 def observed(rows: NewRows, rule: Rule | None, positive: int) -> dict[str, float]:
-    """Computes the metrics of `estimated` from labelled rows. One that is undefined on them is left out."""
+    """Returns the accuracy, the AUROC and any rule's metrics, from labelled rows. Omits undefined ones."""
     metrics = {}
     for name, ratio in _ratios(rows, rule).items():
-        # Each table says what a case adds to the sum, by its decision and its true class.
+        # `ratio.numerator[d, k]` is what a case with decision d and true class k adds to the numerator.
+        # `ratio.decisions` and `rows.labels` are the `[N, L]` cases' d and k.
         numerator = _weighted_mean(ratio.numerator[ratio.decisions, rows.labels], rows)
         denominator = _weighted_mean(ratio.denominator[ratio.decisions, rows.labels], rows)
         if denominator:
             metrics[name] = numerator / denominator
-    # AUROC uses a random sample of a large period. `ranks` is 0 for the highest score, and equal for ties.
-    sample, _, ranks, weights = _ranked(rows, positive)
+    # AUROC samples a large period, and flattens its cases to `[N * L]`. Rank 0 is the highest distinct score.
+    sample, _, rank_of_case, weight_of_case = _ranked(rows, positive)
     # A hit is a case of the positive class or, with over two classes, one whose top class is right.
     is_hit = events(sample, positive).ravel()
     if is_hit.any() and not is_hit.all():
-        # The weight of the hits and of the misses at each distinct score, highest first.
-        hits, misses = np.bincount(ranks, weights * is_hit), np.bincount(ranks, weights * ~is_hit)
-        metrics["auroc"] = float(ThresholdCounts(hits, misses).auroc())
+        counts_by_rank = ThresholdCounts(
+            hits=np.bincount(rank_of_case, weight_of_case * is_hit),
+            misses=np.bincount(rank_of_case, weight_of_case * ~is_hit),
+        )
+        metrics["auroc"] = float(counts_by_rank.auroc())
     return metrics

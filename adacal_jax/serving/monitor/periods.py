@@ -77,21 +77,21 @@ def _time_key(name: str) -> tuple[list[str], list[int]] | None:
     return (words, list(map(int, numbers))) if is_counter or starts_with_year else None
 
 
-def _wraps_around(counters: list[int], codes: np.ndarray) -> bool:
+def _wraps_around(numbers: list[int], period_of_row: np.ndarray) -> bool:
     """Whether period numbers, such as weeks, may have started again with a new year, as in 51, 52, 1, 2.
 
-    `counters` are the distinct numbers in order of appearance. `codes` says which period each row is in.
+    `numbers` has each period's number, in order of first appearance in the rows.
     """
-    steps, highest = np.diff(counters), max(counters)
-    # Whether each period's rows lie together, as in 7, 7, 8, 8, 9: three periods, and only two changes.
-    is_grouped = np.count_nonzero(codes[1:] != codes[:-1]) == len(counters) - 1
-    if highest > 53 or (is_grouped and (steps > 0).all()):  # Too high for a week, or simply rising.
+    only_rises, only_falls = all(np.diff(numbers) > 0), all(np.diff(numbers) < 0)
+    # The rows' order is evidence of time only if each period's rows lie together, as in 7, 7, 8, 8, 9.
+    is_grouped = np.count_nonzero(period_of_row[1:] != period_of_row[:-1]) == len(numbers) - 1
+    if max(numbers) > 53 or (is_grouped and only_rises):  # Too high for a week, or simply oldest first.
         return False
-    # The year's first and last quarter, month or week are both there, with a gap in between: 1, 2, 11, 12.
-    if min(counters) == 1 and highest in (4, 12, 52, 53) and len(counters) < highest:
+    if is_grouped and not (only_rises or only_falls):  # Neither oldest nor newest first: 49, 50, 2.
         return True
-    # Periods that only fall are listed newest first. Those that rise too, as in 49, 50, 2, may have wrapped.
-    return is_grouped and not (steps < 0).all()
+    # The year's first and last quarter, month or week are both there, but not all between: 1, 2, 11, 12.
+    has_every_period = len(numbers) >= max(numbers)
+    return min(numbers) == 1 and max(numbers) in (4, 12, 52, 53) and not has_every_period
 
 
 def _in_time_order(names: list[str], times: Labels) -> list[str]:

@@ -111,15 +111,18 @@ class _File:
         features: Collection[Feature],
         label_indices: Sequence[int] = (),
     ) -> NewRows:
-        """Returns all the rows, without labels. Afterwards, `text_column` gives the labels and the times.
+        """Reads and calibrates every row. The true classes, times and IDs are kept aside, as text.
+
+        Afterwards, `text_column` gives the true classes and the times, and `ids` holds the IDs.
 
         Args:
           index_by_flag: the positions of the special columns, such as {"weight_column": 3}.
           features: the input columns to test for drift. The result's `inputs` has each one's bin indices if
             it has a histogram, and otherwise its values.
-          label_indices: the positions of the label columns.
+          label_indices: the positions of the columns of true classes.
         """
-        fields, inputs = collections.defaultdict(list), collections.defaultdict(list)  # Lists of blocks.
+        # Each list gets one array per block of rows. The keys are fields of `NewRows`, and input columns.
+        arrays, inputs = collections.defaultdict(list), collections.defaultdict(list)
         num_rows = 0
         for block in self.calibrated.blocks:
             # Rows that come from no table are numbered from 1.
@@ -129,22 +132,25 @@ class _File:
                 raise UserError(
                     f"{self.table.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
                 )
-            contents = Contents(self.table, lines, values=block.probs, cells=dict(enumerate(block.columns)))
-            self._keep_texts(contents, index_by_flag, label_indices)
-            # `distributions` reshapes the calibrated probabilities to `[rows, labels, classes]`.
-            fields["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
+            block_table = Contents(
+                self.table, lines, values=block.probs, cells=dict(enumerate(block.columns))
+            )
+            self._keep_texts(block_table, index_by_flag, label_indices)
+            # `[rows, L, classes]`, where L is the number of labels if multi-label, and otherwise 1.
+            arrays["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
             if (rule := self._calibrator.rule) is not None:
-                classes, refer = rule.choose(block.probs, block.unfamiliar)
-                # A column per label, or one if not multi-label. `num_classes` stands for "refer".
-                decided = np.where(refer, rule.num_classes, classes).reshape(len(lines), -1)
-                fields["decisions"].append(decided.astype(np.int32))
+                # The rule may abstain, as it does on out-of-distribution (`unfamiliar`) rows.
+                classes, abstains = rule.choose(block.probs, block.unfamiliar)
+                # `[rows, L]` class indices. Abstaining is coded as one extra class.
+                decided = np.where(abstains, rule.num_classes, classes).reshape(len(lines), -1)
+                arrays["decisions"].append(decided.astype(np.int32))
             if "weight_column" in index_by_flag:
-                fields["weights"].append(contents.weights(index_by_flag["weight_column"]))
+                arrays["weights"].append(block_table.weights(index_by_flag["weight_column"]))
             for feature in features:
                 # If the column is missing, the error says that "The reference" names it.
                 index = self.table.column(feature.column, "The reference")
-                # A feature that always drifts, such as a date, has no values to test.
-                if (values := feature.tracked_values(contents.column(index))) is not None:
+                # The column as numbers to test for drift, or None for a type that always drifts, like dates.
+                if (values := feature.tracked_values(block_table.column(index))) is not None:
                     inputs[feature.column].append(
                         feature.histogram.bins(values) if feature.histogram else values
                     )
@@ -153,7 +159,7 @@ class _File:
             if "group_column" in index_by_flag
             else None
         )
-        return NewRows(**_joined(fields), groups=groups, inputs=_joined(inputs))
+        return NewRows(**_joined(arrays), groups=groups, inputs=_joined(inputs))
 
     def _keep_texts(
         self, block: Contents, index_by_flag: Mapping[str, int], label_indices: Sequence[int]
@@ -220,21 +226,24 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
     return candidates
 
 
-def _binary_classes(spellings: list[str], calibrator: Calibrator) -> tuple[str, ...]:
-    """Returns how classes 0 and 1 are spelled in a column whose distinct labels are `spellings`."""
-    # The (negative, positive) pair that the labels belong to, such as ("no", "yes"). Empty if there is none.
-    label_pair = usual_pair(spellings)
-    if calibrator.multilabel:
-        # -1 could mean absent or unknown. Expecting 0/1 makes the caller refuse it.
+def _binary_classes(labels: list[str], calibrator: Calibrator) -> tuple[str, ...]:
+    """Returns how classes 0 and 1 are spelled in a column whose distinct values are `labels`.
+
+    If that is unclear, it returns the expected spellings, and the caller refuses the labels that differ.
+    """
+    # `usual_pair` recognises words such as ("no", "yes"), and puts the negative first. It is empty otherwise.
+    label_pair = usual_pair(labels)
+    if calibrator.multilabel:  # -1 could mean absent or unknown, so -1/1 is not accepted.
         return ("0", "1") if label_pair in ((), ("-1", "1")) else label_pair
-    class_names = [name.casefold() for name in calibrator.class_names]
-    if not label_pair or all(spelling.casefold() in class_names for spelling in spellings):
+    lowercase_classes = [name.casefold() for name in calibrator.class_names]
+    if not label_pair or all(label.casefold() in lowercase_classes for label in labels):
         return calibrator.class_names
-    # The labels are spelled otherwise than the classes, so match them by meaning.
-    if class_pair := usual_pair(class_names):
-        # For 0/1 labels, the classes ("no", "yes") give ("0", "1"), and ("yes", "no") give ("1", "0").
-        return label_pair if class_names[1] == class_pair[1] else label_pair[::-1]
-    # For classes such as ("ham", "spam"), "1" could mean class 1 or the positive class. They must agree.
+    # The labels are spelled otherwise than the classes, so match negative to negative, positive to positive.
+    if class_pair := usual_pair(lowercase_classes):
+        class_1_means_yes = lowercase_classes[1] == class_pair[1]  # False for the classes ("yes", "no").
+        return label_pair if class_1_means_yes else label_pair[::-1]
+    # With classes such as ("ham", "spam"), the label "1" could mean class 1 or the positive class. It is
+    # clear only if class 1 is the positive class.
     if label_pair == ("0", "1") and calibrator.positive == 1:
         return label_pair
     return calibrator.class_names
@@ -288,11 +297,16 @@ def _fit_features(table: TableReader, column_names: Sequence[str], skip_unreadab
 
 
 def _shared_features(
-    reference_file: _File, new_file: _File, source: object, request: MonitorFlags, reserved_names: set
+    reference_file: _File,
+    new_file: _File,
+    reference_source: object,
+    request: MonitorFlags,
+    reserved_names: set,
 ) -> list[Feature]:
-    """Fits an encoding for each input column that both files have, on the reference's path or frame `source`.
+    """Fits an encoding, on the reference rows, for each input column that both files have.
 
-    The scores, the `reserved_names` and the names that match `_NOT_INPUTS` are not inputs.
+    `reference_source` is the path or DataFrame behind `reference_file`. The scores, the `reserved_names` and
+    the names that match `_NOT_INPUTS` are not inputs.
     """
     excluded = {  # `key` normalises a name's case and punctuation.
         key(name)
@@ -303,14 +317,16 @@ def _shared_features(
         name
         for name in reference_file.table.header
         if key(name) not in excluded
-        and len(new_file.table.find(name)) == 1
+        and len(new_file.table.find(name)) == 1  # Exactly one column matches: two would be ambiguous.
         and not re.fullmatch(_NOT_INPUTS, key(name))
     ]
-    if not shared_names or (isinstance(source, Path) and is_array_file(source)):
+    if not shared_names or (isinstance(reference_source, Path) and is_array_file(reference_source)):
         return []  # Nothing is shared, or the source is an .npy or .npz file rather than a table.
-    # Reopen the source for its cells. It lacks any columns that calibrating made by expanding a list column.
-    table = open_source(source, request.dialect)
-    return _fit_features(table, [name for name in shared_names if table.find(name)], skip_unreadable=True)
+    # A `_File`'s table is only a header, which may include derived columns. Fit on the stored ones.
+    stored_table = open_source(reference_source, request.dialect)
+    return _fit_features(
+        stored_table, [name for name in shared_names if stored_table.find(name)], skip_unreadable=True
+    )
 
 
 def _saved_baseline(deployment: Deployment, request: MonitorFlags) -> Baseline:
@@ -346,12 +362,14 @@ def _read_baseline(
         features = [
             dataclasses.replace(feature, histogram=None) for feature in deployment.model.input_type.columns
         ]
-    index_by_flag = {  # The positions of the weight and group columns, if the reference has them.
-        flag: reference_file.table.column(name, f"--{flag}")
-        for flag, name in reference_file.weight_and_group_names.items()
-        if name and reference_file.table.find(name)
+    # The positions of the weight and group columns, such as {"weight_column": 3}.
+    index_by_flag = {
+        flag: reference_file.table.column(column_name, f"--{flag}")  # Its index. An error names the flag.
+        for flag, column_name in reference_file.weight_and_group_names.items()
+        if column_name and reference_file.table.find(column_name)  # The reference need not have the column.
     }
     rows = reference_file.read(index_by_flag, features)
+    # A histogram records the rows' effective sample size, `rows.effective`, given their weights and groups.
     with_histograms = {
         feature.column: dataclasses.replace(
             feature, histogram=feature.histogram_of(rows.inputs[feature.column], rows.weights, rows.effective)
@@ -375,7 +393,8 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
     file = _File(deployment, sources.input, request)
     name_by_flag = {
         "time_column": request.time_column,
-        **file.weight_and_group_names,
+        "weight_column": file.weight_and_group_names["weight_column"],
+        "group_column": file.weight_and_group_names["group_column"],
         "id_column": request.id_column,
     }
     index_by_flag = {
@@ -392,15 +411,19 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         fitted_label_name = None if calibrator.reference is None else calibrator.reference.label_column
         reserved_names = {*name_by_flag.values(), *label_names, fitted_label_name}
         baseline = _read_baseline(deployment, request, sources.reference, file, reserved_names)
-    rows = file.read(index_by_flag, baseline.inputs.values(), label_indices if sources.labels is None else ())
+    # Reading also leaves the labels, times and IDs in `file`, for `file.text_column` and `file.ids` below.
+    rows = file.read(
+        index_by_flag,
+        features=baseline.inputs.values(),  # The input columns to test for drift.
+        label_indices=label_indices if sources.labels is None else (),
+    )
     notes = file.calibrated.notes()
 
-    # The labels are in the same file, or else joined from a table of their own.
-    if request.id_column is None:
+    if sources.labels is None:  # Any labels are in the same file.
         cells_by_label = list(map(file.text_column, label_indices))
-    else:
+    else:  # They are in a table of their own, and are joined by ID.
         cells_by_label, note = join_labels(
-            pa.concat_arrays(file.ids), label_table, request.id_column, label_indices
+            pa.concat_arrays(file.ids), label_table, str(request.id_column), label_indices
         )
         notes.append(note)
     # The predictions catch multi-class labels that are off by one. Multi-class `probs` are `[N, 1, K]`.
