@@ -59,15 +59,15 @@ class Column(NamedTuple):
         return is_text(self.cells) and bool(self.matches(pattern).any())
 
     def numbers(self) -> np.ndarray:
-        """Returns `[N]` float64 values, with NaN for missing cells. Raises for any other cell."""
+        """Returns `[N]` float64 values: NaN if missing, and 1 or 0 for true or false. Other text raises."""
         if self.has_dates:
             self.refuse(~self.where(is_gap), "is a date, but this column should hold numbers.")
         values = numbers(self.cells)  # `table.numbers`, which gives NaN for any cell that it cannot parse.
         if not np.isfinite(values).all():  # A NaN is a missing cell, a boolean word or a mistake.
             cells, codes = distinct(self.cells)
-            # `canonical` respells the words "true" and "false" as "1" and "0", which `number` then parses.
-            word_values = [number(canonical(cell)) if cell.strip().isalpha() else np.nan for cell in cells]
-            values = np.where(np.isnan(values), np.array(word_values)[codes], values)
+            # `canonical` respells "true" and "false" as "1" and "0", which `number` then parses.
+            boolean_values = [number(canonical(cell)) if cell.strip().isalpha() else np.nan for cell in cells]
+            values = np.where(np.isnan(values), np.array(boolean_values)[codes], values)
             why = "is not a finite number, unlike the rest of its column. Fix it, or empty the cell."
             self.refuse(~np.isfinite(values) & ~self.where(is_gap), why)
         self.refuse_ambiguous_separators()  # Such as 1,234, which may be 1234 or 1.234.
@@ -148,13 +148,13 @@ def _iso(cell: str, day_first: bool) -> str:
 
 def _parse_seconds(dates: list[str | None]) -> np.ndarray:
     """Returns ISO dates as seconds since 1970, with NaN for None, and infinity for text that is no date."""
-    # The type must match the text: a zone for times with an offset, and "ns" for over six decimals.
+    # Try each timestamp type: Arrow needs a zone for times with an offset, and "ns" for over six decimals.
     for unit, zone in (("us", None), ("us", "UTC"), ("ns", None), ("ns", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
             return _seconds(pa.array(dates, pa.string()).cast(pa.timestamp(unit, zone)))
     if len(dates) == 1:
         return np.array([np.inf])
-    # One is invalid, or only some have a time zone.
+    # Some date is invalid, or only some have a time zone, so parse them one by one.
     return np.concatenate([_parse_seconds([date]) for date in dates])
 
 

@@ -52,7 +52,7 @@ class Contents(NamedTuple):
           check_size: takes the table's name and its numbers of rows and values, and raises if they are too
             large. It is called on an estimate before reading, and again after each block.
         """
-        # Fail early, but only if the rough estimate of the number of rows is over 1.5 times the limit.
+        # Fail before reading if it is clearly too large. The row estimate is rough, so discount it by 1.5.
         check_size(table.name, table.estimate / 1.5, table.estimate * len(numeric) / 1.5)
         lines, values, num_rows = [], [], 0
         other_parts: dict[int, list[pa.Array]] = {column: [] for column in others if column is not None}
@@ -129,7 +129,10 @@ class Contents(NamedTuple):
         return group_ids[codes]
 
     def repeated_id(self, columns: Iterable[int]) -> str | None:
-        """Returns the name of the first of these ID columns in which some rows, not all, share a value."""
+        """Returns the name of the first of these ID columns in which an ID occurs in several rows, or None.
+
+        A column that holds only one distinct ID is ignored.
+        """
         for column in columns:
             cells, codes = distinct(self.cells[column])
             is_id = [not is_gap(cell) for cell in cells]  # An empty cell or "NA" is no ID.
@@ -169,7 +172,7 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
 
 def not_a_number(table: TableReader, line: int, column: int) -> UserError:
     """Returns the error for a non-numeric cell. Re-reads the cell, since its text was not kept."""
-    # Find the block of rows that reaches `line`, and then the row in it. False keeps the empty lines.
+    # Find the block of rows that holds `line`, and then the row in it. `False` is `skip_empty_lines`.
     block = next(block for block in table.read(False) if len(block.lines) and block.lines[-1] >= line)
     row = int(np.searchsorted(block.lines, line))
     cell = texts(block.columns[column])[row].as_py().strip()

@@ -53,11 +53,15 @@ def _head(path: Path, encoding: str) -> tuple[str, float]:
 
 
 def _guess_delimiter(head: str) -> str:
-    """Returns the delimiter that splits the most lines of `head` to a common width."""
+    """Guesses the delimiter from `head`, the file's first lines.
+
+    It is the one that splits the most lines into the same number of cells. If none splits over half of the
+    lines, it is a space if that gives a table of numbers, and otherwise the commonest one in the first row.
+    """
     lines = [line[:100_000] for line in head.splitlines()[:60] if line.strip()]
 
     def score(delimiter: str) -> tuple[int, int]:
-        """Counts the lines of about the commonest width and, to break ties, the numbers in the last one."""
+        """Returns (lines within one cell of the usual width, numbers in the last of them to break ties)."""
         rows = [cells for line in lines for cells in _split(line, delimiter, quoted=True) if len(cells) > 1]
         if 2 * len(rows) <= len(lines):  # It must split most lines.
             return 0, 0
@@ -104,8 +108,8 @@ class _Reader:
         self._numeric_columns = numeric_columns
         self._delimiter = str(dialect.delimiter)
         # Arrow cannot skip the spaces in `a   b` or `a, "b"`, so Python's `csv` splits such a file's rows.
-        header_index = header_end - 1  # Of the header's last line, counting from 0.
-        header_and_first_row = "".join(head[:10_000].splitlines()[header_index : header_index + 2])
+        # Look for the latter in the header, which ends on line `header_end` (from 1), and in the next line.
+        header_and_first_row = "".join(head[:10_000].splitlines()[header_end - 1 : header_end + 1])
         has_space_before_quote = (self._delimiter + ' "') in header_and_first_row
         self._arrow_can_split = self._delimiter != " " and not (dialect.quoted and has_space_before_quote)
         # Arrow reads 2 MiB at a time, or 64 lines of average length if that is more.
@@ -115,10 +119,13 @@ class _Reader:
     def _batches(
         self, skip_empty_lines: bool
     ) -> Iterator[tuple[list[pa.Array], list[pyarrow.csv.InvalidRow]]]:
-        """Yields each batch's regular rows as columns of text, and the ragged rows that lie among them.
+        """Reads the file with Arrow, and yields each batch as (columns of text, ragged rows).
 
-        Arrow cannot split rows such as `a   b` or `a, "b"`. For such a file it is given a delimiter that
-        never occurs, so that every row comes back unsplit, as a ragged row. The caller splits those.
+        A ragged row has more or fewer cells than the header. Arrow leaves it out of the columns, and gives
+        its raw text and its row number in the file, for the caller to split and merge back in.
+
+        If Arrow cannot split this file's rows, such as `a   b` or `a, "b"`, it is given a delimiter that
+        never occurs, so that every row comes back as a ragged row.
         """
         ragged: collections.deque[pyarrow.csv.InvalidRow] = collections.deque()
 
@@ -146,8 +153,8 @@ class _Reader:
         next_record = self._header_end + 1  # Arrow counts each skipped line as one record.
         for batch in batches:
             next_record += len(batch)
-            # Arrow parses ahead, so `ragged` may hold rows of later batches too. After regular records 2, 4
-            # and 5, take ragged records 3 and 6, and leave 9.
+            # Arrow parses ahead, so take only the ragged rows that lie within this batch or directly after
+            # it. If the batch has rows 2, 4 and 5, and `ragged` has 3, 6 and 9, then 9 waits for a later one.
             batch_ragged = []
             while ragged and ragged[0].number <= next_record:
                 batch_ragged.append(ragged.popleft())
@@ -188,10 +195,11 @@ class _Reader:
         ragged: list[pyarrow.csv.InvalidRow],
         earlier_breaks: int,
     ) -> tuple[np.ndarray, list[pa.Array]]:
-        """Merges ragged rows back into a batch, in file order, and returns its record numbers and columns.
+        """Merges the `ragged` rows, which have too few or too many cells, back into a batch's `columns`.
 
-        `first_record` is the batch's first record number. `earlier_breaks` counts the line breaks inside
-        earlier cells, by which line numbers exceed record numbers.
+        Returns every row's record number (its position among the file's rows, here from `first_record` on),
+        and the columns in that order. `earlier_breaks`, the line breaks in earlier batches' cells, only
+        turns a record number into a line number for an error message.
         """
         records = np.arange(first_record, first_record + len(columns[0]) + len(ragged))
         if not ragged:
@@ -235,9 +243,10 @@ class _Reader:
         return lines, int(breaks_in_row.sum())
 
     def read(self, skip_empty_lines: bool) -> Iterator[Block]:
-        """Yields the rows under the header in blocks, numbered by line.
+        """Yields the rows under the header in blocks, with the line number on which each row starts.
 
-        Arrow numbers rows by record. A row's line is its record number plus the line breaks in cells above.
+        Arrow counts rows ("records"), not lines. A quoted cell can span lines, so a row's line number is its
+        record number plus the line breaks in the cells above it.
         """
         next_record = self._header_end + 1
         earlier_breaks = 0  # The line breaks inside the cells read so far.
@@ -277,6 +286,7 @@ def _first_records(path: Path, head: str, dialect: Dialect) -> list[_Record]:
                 records.append(_Record(first_line=line, last_line=last_line, cells=cells))
             line = last_line + 1
             cells_seen += len(cells)
+            # Stop at a full sample or, in a very wide table, at 100,000 cells and over 20 rows.
             if len(records) > SAMPLE_ROWS or (cells_seen > 100_000 and len(records) > 20):
                 break
     except csv.Error as error:

@@ -44,16 +44,18 @@ def _header_like(rows: list[list[str]], body: list[list[str]]) -> Iterator[int]:
         elif not all(map(is_missing, in_numeric_columns)):  # It has words there.
             # A header repeats no earlier row, and none of its cells recurs in that column's data.
             is_unique = cells not in rows[:index] and body_cells.isdisjoint(enumerate(cells))
-            # Numeric rows above a header are titles, so they are few, and no more than the rows below it.
-            if is_unique and numeric_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, len(rows) - index - 1):
+            # After many rows of numbers, a row of words is a footer or a bad row, and not the header.
+            rows_below = len(rows) - index - 1
+            if is_unique and numeric_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, rows_below):
                 yield index
 
 
 def find_header(name: str, rows: list[list[str]]) -> int:
     """Returns the index of the header in `rows`, the first non-blank rows of the table `name`.
 
-    A candidate is an early row that has words above the numeric columns. The last candidate wins, but those
-    with a usual column name, such as "label", take priority.
+    A candidate is an early row that is about as wide as the data, and has words above the numeric columns.
+    The header is the last candidate with a usual column name, such as "label"; or else the last candidate;
+    or else the first row that is wide enough.
     """
     if len(rows) < 2:
         raise UserError(f"{name} has no rows of data under a header.")
@@ -62,16 +64,17 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     # A header may leave one column unnamed, but not one of only two, since a lone cell is a title.
     min_filled = width - 1 if width > 2 else width
     early_rows = rows[: min(_MAX_TITLE_LINES, len(rows) - 1)]  # Never the last: a header has data under it.
-    full_rows = [i for i, cells in enumerate(early_rows) if filled(cells) >= min_filled]
-    candidates = [i for i in _header_like(rows, body) if i in full_rows]
+    wide_enough = [i for i, cells in enumerate(early_rows) if filled(cells) >= min_filled]
+    candidates = [i for i in _header_like(rows, body) if i in wide_enough]
     # `key` normalises a name: "True Label" becomes "true_label".
     with_usual_name = [
         i for i in candidates if any(re.fullmatch(_USUAL_NAMES, key(cell)) for cell in rows[i])
     ]
-    best = with_usual_name or candidates or full_rows[:1]  # With no candidate, the first that is wide enough.
-    if not best or any(map(_is_fraction, rows[best[-1]])):  # A column may be called 3, but 0.25 is data.
+    finalists = with_usual_name or candidates or wide_enough[:1]
+    # A column may be called 3, but a row that holds 0.25 is data.
+    if not finalists or any(map(_is_fraction, rows[finalists[-1]])):
         raise UserError(f"{name} has no header. Add a first row that names the columns, such as label,p0,p1.")
-    return best[-1]
+    return finalists[-1]
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

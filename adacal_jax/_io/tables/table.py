@@ -81,23 +81,24 @@ class TableReader:
                 yield block.filter(~empty)
 
     def all_rows(self) -> Iterator[Block]:
-        """Like `blocks`, but keeps a row whose every cell is missing, so that it gets a prediction too.
+        """Yields the rows in blocks, including rows of empty cells (",,"), so that they get a prediction too.
 
-        Only the empty rows at the end of a text file are skipped, since spreadsheets pad their exports.
+        Such rows at the very end of a text file are padding from a spreadsheet's export. They are dropped,
+        and counted in `self.blank`.
         """
-        padding: list[Block] = []  # Empty rows, held back until a later row shows that they are not the end.
-        for block in self.read(True):  # True skips empty lines. A line of empty cells is still a row.
-            is_padding = np.zeros(len(block.lines), bool)
+        held_back: list[Block] = []  # Empty rows that are padding unless a non-empty row follows.
+        for block in self.read(True):  # True skips the lines that hold nothing at all.
+            is_trailing = np.zeros(len(block.lines), bool)  # The empty rows at the end of this block.
             if self.delimiter:  # It is a text file.
                 last_filled_line = block.lines[~block.empty_rows()].max(initial=0)
-                is_padding = block.lines > last_filled_line
-            if not is_padding.all():
-                yield from padding
-                yield block.filter(~is_padding)
-                padding = []
-            if is_padding.any():
-                padding.append(block.filter(is_padding))
-        self.blank = sum(len(block.lines) for block in padding)
+                is_trailing = block.lines > last_filled_line
+            if not is_trailing.all():  # The block has data, so the rows held back were not padding.
+                yield from held_back
+                yield block.filter(~is_trailing)
+                held_back = []
+            if is_trailing.any():
+                held_back.append(block.filter(is_trailing))
+        self.blank = sum(len(block.lines) for block in held_back)
 
     def refuse_unreadable(self, columns: Iterable[int]) -> None:
         """Raises if one of these columns has cells whose value the file does not hold."""
@@ -166,19 +167,22 @@ def texts(column: pa.Array) -> pa.Array:
     kind = column.type
     if pa.types.is_dictionary(kind):
         return texts(column.dictionary_decode())
-    is_bytes = (
-        pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
-    )
     if getattr(kind, "extension_name", "") == "pandas.period":  # Only pandas can spell it, as "2024-01".
         return pa.array(kind.to_pandas_dtype().__from_arrow__(column).astype(str), pa.string()).fill_null("")
-    is_extension = isinstance(kind, pa.BaseExtensionType)
-    if pa.types.is_nested(kind) or is_bytes or is_extension or has_utc_offset(column):
-        # Arrow cannot cast these to text.
+    arrow_cannot_cast = (
+        pa.types.is_nested(kind)
+        or pa.types.is_binary(kind)
+        or pa.types.is_large_binary(kind)
+        or pa.types.is_fixed_size_binary(kind)
+        or isinstance(kind, pa.BaseExtensionType)
+        or has_utc_offset(column)
+    )
+    if arrow_cannot_cast:
         strings = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
     else:
         strings = column.cast(pa.string())
     if pa.types.is_float64(kind) and (pc.max(pc.abs(column)).as_py() or 0) >= 1e10:
-        # Arrow would write an ID as 1.2e+10. Below 1e16, a whole number prints in full as an integer.
+        # Arrow would write a long ID as 1.2e+10, so cast whole numbers below 1e16 to integers first.
         is_whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 1e16))
         strings = pc.if_else(is_whole, column.cast(pa.int64(), safe=False).cast(pa.string()), strings)
     return pc.fill_null(strings, "") if strings.null_count else strings

@@ -49,11 +49,12 @@ def encoding_of(path: Path, given: str | None) -> str:
     if given is None:
         with reading(path), open_bytes(path) as stream:
             head = stream.read(HEAD_BYTES)
-        # `head` may stop in the middle of a UTF-8 character, so trim it until it ends in an ASCII byte.
-        # The length test spares a short file, which was read whole, and bounds the loop if no byte is ASCII.
+        # A large file's `head` may end in half a UTF-8 character, which would make UTF-8 look invalid. So
+        # trim it until it ends in an ASCII byte (below 0x80), or is down to half of `HEAD_BYTES`.
         while len(head) > HEAD_BYTES / 2 and head[-1] >= 0x80:
             head = head[:-4]  # Steps of four bytes keep the units of UTF-16 and UTF-32 whole.
-        decoded = UnicodeDammit(head, user_encodings=["utf-8", _CODE_PAGE])  # A BOM overrules these two.
+        # BeautifulSoup's detector goes by a byte-order mark (BOM), or else tries these two in turn.
+        decoded = UnicodeDammit(head, user_encodings=["utf-8", _CODE_PAGE])
         if "\0" in (decoded.unicode_markup or "")[:100]:  # No header holds a zero byte.
             raise UserError(
                 f"{path} is not text, and its extension is not a known format. Save it as CSV or .npz. "

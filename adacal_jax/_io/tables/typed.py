@@ -43,8 +43,8 @@ def is_parquet_folder(path: Path) -> bool:
 
 
 def _decoded(path: Path, field: pa.Field, column: pa.Array) -> pa.Array:
-    """Decodes dictionary-encoded text to its declared type. Raises if that would be huge."""
-    if column.type == field.type:
+    """Expands a dictionary-encoded text column to the type of `field`. Raises if the text would be huge."""
+    if column.type == field.type:  # It needs no decoding.
         return column
     # `dictionary` holds the distinct texts, and `indices` says which of them each row has.
     entry_bytes = pc.binary_length(column.dictionary)
@@ -156,15 +156,17 @@ def open_frame(frame: Any, name: str) -> TableReader:
 
 
 def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> TableReader:
-    """Replaces each list column whose name is `wanted`, such as `probs`, with `probs_0`, `probs_1`, ..."""
-    # In the text of the first sample row, a list starts with "[". So may a string, hence only candidates.
+    """Splits each column of lists into one column per element: `probs` becomes `probs_0`, `probs_1`, ...
+
+    Only columns for which `wanted(name)` is true are split. Every row's list must be as long as the first's.
+    """
+    # A cheap test first, to avoid reading a block: in the sample, which is text, a list starts with "[".
     candidates = [
         i for i, name in enumerate(table.header) if table.sample[0][i].startswith("[") and wanted(name)
     ]
-    # The first block's Arrow columns have the real types. `False` is `skip_empty_lines`.
-    columns = next(table.read(False)).columns if candidates else []
-    list_columns = {i: columns[i] for i in candidates if hasattr(columns[i], "value_lengths")}  # List arrays.
-    list_lengths = {i: len(column[0]) for i, column in list_columns.items()}  # The first row sets the length.
+    # A string may start with "[" too, so check the real types. Only Arrow's list arrays have `value_lengths`.
+    columns = next(table.read(False)).columns if candidates else []  # `False` is `skip_empty_lines`.
+    list_lengths = {i: len(columns[i][0]) for i in candidates if hasattr(columns[i], "value_lengths")}
     if not list_lengths:
         return table
 
@@ -189,7 +191,8 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
 
     header = []
     for i, name in enumerate(table.header):
-        header += (
-            [f"{name}_{position}" for position in range(list_lengths[i])] if i in list_lengths else [name]
-        )
+        if i in list_lengths:
+            header += [f"{name}_{position}" for position in range(list_lengths[i])]
+        else:
+            header.append(name)
     return _table(table.name, header, read, table.estimate)

@@ -33,18 +33,17 @@ def _cell_text(cell: object) -> str:
 
 
 def _typed_column(cells: Sequence[object]) -> pa.Array:
-    """Returns the cells in their own type if they share one, else as text."""
+    """Converts a column to Arrow integers, timestamps, floats, booleans or dates, or else to text."""
     values = [None if cell == "" else cell for cell in cells]
     types = {type(value) for value in values} - {type(None)}
     # A workbook stores 3 as 3.0, so whole numbers become integers. From 1e16 on, a float has lost digits.
     floats = (value for value in values if isinstance(value, float))
     if types <= {int, float} and all(value.is_integer() and abs(value) < 1e16 for value in floats):
         return pa.array(values, pa.float64()).cast(pa.int64(), safe=False)
-    # Timestamps, of which those at midnight arrive as dates.
+    # A column of timestamps may hold dates too, because the reader returns midnight as a plain date.
     if types == {datetime.datetime} or types == {datetime.datetime, datetime.date}:
-        column = pa.array([None if value is None else str(value) for value in values]).cast(
-            pa.timestamp("us")
-        )
+        as_text = pa.array([None if value is None else str(value) for value in values])
+        column = as_text.cast(pa.timestamp("us"))
         in_seconds = column.cast(pa.timestamp("s"), safe=False)
         return in_seconds if in_seconds.cast(column.type) == column else column  # Seconds, if that is exact.
     if types <= {int, float} or types == {bool} or types == {datetime.date}:
@@ -113,7 +112,10 @@ def _open_sheet(path: Path, wanted_name: str | None) -> Any:
 
 
 def _fill_merged_cells(sheet: Any, rows: list[list], data_start: int) -> None:
-    """Copies each merged cell's value over its range, in place. Ranges that begin above the data are left."""
+    """Copies each merged cell's value into all the cells that it covers, in place in `rows`.
+
+    Merged cells that begin above `rows[data_start]` belong to the titles or the header, and are left alone.
+    """
     origin = np.array(sheet.start or (0, 0))  # Where `rows` begin in the sheet.
     for corners in sheet.merged_cell_ranges or ():
         (top, left), (bottom, right) = corners - origin  # Inclusive indices into `rows`.
@@ -134,10 +136,11 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
         return list(map(_cell_text, rows[index]))
 
     non_blank = (i for i in range(len(rows)) if filled(row_text(i)))
-    first_rows = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Like `data_start`, indices into `rows`.
-    num_titles = find_header(str(path), list(map(row_text, first_rows)))  # Non-blank rows above the header.
-    header_row, *sample_rows = first_rows[num_titles:]
-    data_start = header_row + 1
+    first_indices = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Into `rows`.
+    # The header's position among the non-blank rows is also the number of title rows above it.
+    num_titles = find_header(str(path), list(map(row_text, first_indices)))
+    header_index, *sample_indices = first_indices[num_titles:]
+    data_start = header_index + 1
     _fill_merged_cells(sheet, rows, data_start)
     first_data_line = top + data_start + 1  # A line is a row number as the sheet shows it, counting from 1.
     block = Block(
@@ -146,13 +149,13 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
     )
     table = TableReader(
         name=str(path),
-        header=column_names(row_text(header_row)),
-        sample=list(map(row_text, sample_rows)),
+        header=column_names(row_text(header_index)),
+        sample=list(map(row_text, sample_indices)),
         read=lambda _: iter([block]),
         estimate=len(rows),
         skipped=num_titles,
     )
-    # Keep each column's first problem, which is raised only if that column is used.
+    # Note each column's first broken formula, such as #DIV/0!. It is an error only if that column is used.
     for line, sheet_column, problem in _valueless_cells(path, sheet.name):
         column = sheet_column - left
         if line >= first_data_line and 0 <= column < len(table.header):  # The cell is in the table's data.
