@@ -41,10 +41,10 @@ def disable_cpu_async_dispatch() -> None:
 
 
 def _stop_on_signals(afterwards: str) -> None:
-    """Installs SIGINT and SIGTERM handlers that print one line and exit at once.
+    """Installs SIGINT and SIGTERM handlers that print one line, ending in the advice `afterwards`, and exit.
 
-    They exit instead of raising, because JAX's callbacks can swallow an exception. That is safe because all
-    file writes are atomic.
+    They exit at once instead of raising, because JAX's callbacks can swallow an exception. That is safe
+    because all file writes are atomic.
     """
 
     def stop(signal_number: int, _: object) -> None:

@@ -15,8 +15,11 @@ _BOOLEAN_WORDS = {"yes": 1, "y": 1, "t": 1, "true": 1, "1": 1, "no": 0, "n": 0, 
 _FITS_FLOAT32 = 1e30  # Safely below the largest float32.
 
 
-def _value(name: str) -> Hashable:
-    """Returns what a name stands for: 007, 7 and 7.0 are one number, true is 1, and dates are instants."""
+def _parsed_value(name: str) -> Hashable:
+    """Parses a category's name as a number or a datetime if it is one, and otherwise case-folds it.
+
+    Different spellings then compare equal: "007", "7" and "7.0" all give 7, and "true" gives 1.
+    """
     if (text := canonical(name)).isdecimal() and len(text) < 100:  # `int` refuses very long text.
         return int(text)  # Exact, whereas a float would merge long IDs.
     if not math.isnan(value := number(name)):
@@ -27,10 +30,13 @@ def _value(name: str) -> Hashable:
 
 
 def _as_float32(name: str) -> Hashable:
-    """Returns a fraction rounded to float32, so that 0.1 matches 0.10000000149. Other names are unchanged."""
-    value = number(name)
-    is_fraction = abs(value) < _FITS_FLOAT32 and value % 1 != 0  # False for NaN, which text gives.
-    return np.float32(value) if is_fraction else name
+    """Returns `name` as a float32 if it is a number with decimals, and otherwise unchanged.
+
+    This lets "0.1" match "0.10000000149", which is how 0.1 prints after being stored as float32.
+    """
+    value = number(name)  # NaN if it is not a number, which fails the first test below.
+    has_decimals = abs(value) < _FITS_FLOAT32 and value % 1 != 0
+    return np.float32(value) if has_decimals else name
 
 
 class CategoryIndex:
@@ -42,7 +48,7 @@ class CategoryIndex:
     def __init__(self, names: Sequence[str]):
         self._names = list(names)
         # From the strictest match to the loosest.
-        normalisers: list[Callable[[str], Hashable]] = [str, str.casefold, _value, _as_float32]
+        normalisers: list[Callable[[str], Hashable]] = [str, str.casefold, _parsed_value, _as_float32]
         # In a column of booleans, "yes", "T" and 1 are one category.
         if {name.casefold() for name in names} <= {*_BOOLEAN_WORDS, MISSING_CATEGORY}:
             normalisers.append(lambda name: _BOOLEAN_WORDS.get(name.casefold(), name))
@@ -73,9 +79,10 @@ class CategoryIndex:
         """
         # List candidates generously, and keep those that `find` matches. "?" and "-" mean a missing value.
         cells = [*self._names, *seen, *MISSING, "?", "-", *_BOOLEAN_WORDS]
-        for value in map(_value, self._names):  # Each name, parsed as a number or a date if it is one.
+        for value in map(_parsed_value, self._names):
             if isinstance(value, int | float) and abs(value) < _FITS_FLOAT32:
                 as_float32 = np.float32(value)
+                # For 0.1: "0.1", float32's "0.10000000149011612" and "0.100000001490116", "0.10", "0.100".
                 cells += [str(value), str(as_float32), repr(float(as_float32)), f"{as_float32:.15g}"]
                 cells += [f"{value:.{decimals}f}" for decimals in range(1, 5)]
             elif isinstance(value, datetime.datetime):

@@ -35,6 +35,9 @@ def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
     """Locks `folder`, or only the job `name` in it, for the duration of the `with` block.
 
     If a live process holds the lock, raises `BusyError`, or with `wait` blocks until it is released.
+
+    It takes two locks: an OS file lock against this host's processes, and a lease against other hosts. The
+    lease is a file that its holder touches regularly (the heartbeat), and that expires if the holder dies.
     """
     lease_file = folder / f"{name}.lease"
     lease = filelock.SoftFileLease(lease_file, lease_duration=LAPSE_SECONDS, heartbeat_interval=BEAT_SECONDS)
@@ -43,16 +46,16 @@ def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
     host_lock = filelock.FileLock(Path(tempfile.gettempdir(), f"adacal_jax-{lock_id}.lock"), mode=0o666)
     first_heartbeat = _last_heartbeat(lease_file)
 
-    def is_renewed() -> bool:
-        """Whether to stop waiting for the lease, because a new heartbeat shows that its holder is alive."""
+    def should_give_up() -> bool:
+        """Without `wait`, gives up on the lease once a new heartbeat shows that its holder is alive."""
         return not wait and _last_heartbeat(lease_file) not in (first_heartbeat, None)
 
     with contextlib.ExitStack() as held:
         try:
-            # A timeout of -1 waits for ever. Even without `wait`, a dead holder's lease gets time to lapse.
+            # A timeout of -1 waits for ever. Even without `wait`, a dead holder's lease gets time to expire.
             held.enter_context(host_lock.acquire(timeout=-1 if wait else 0))
             held.enter_context(
-                lease.acquire(timeout=-1 if wait else 2 * LAPSE_SECONDS, cancel_check=is_renewed)
+                lease.acquire(timeout=-1 if wait else 2 * LAPSE_SECONDS, cancel_check=should_give_up)
             )
         except filelock.Timeout:
             raise BusyError(

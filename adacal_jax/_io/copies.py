@@ -18,14 +18,15 @@ def count_copies(firsts: np.ndarray) -> int:
 
 
 def table_copies(x: np.ndarray) -> np.ndarray:
-    """Like `first_copies` for `[N, D]` features, except that repeats which chance explains are not copies.
+    """Returns, for each row of `[N, D]` features, the index of the first row that it duplicates, or its own.
 
-    A table with few distinct rows has repeats in new data too. Shuffling each column shows how many.
+    Equal rows count as duplicates only if there are far more of them than by chance: with three yes/no
+    columns, say, unrelated rows are often equal. Shuffling each column on its own estimates the chance count.
     """
-    firsts = first_copies(x)
-    if not (num_repeats := count_copies(firsts)):
-        return firsts
+    first_equal_row = first_copies(x)
+    if not (num_repeats := count_copies(first_equal_row)):
+        return first_equal_row
     by_chance = count_copies(first_copies(np.random.default_rng(0).permuted(x, axis=0)))
     # Twice the count by chance, plus three standard deviations of a Poisson count.
     is_beyond_chance = num_repeats > 2 * by_chance + 3 * by_chance**0.5
-    return firsts if is_beyond_chance else np.arange(len(x))  # Otherwise each row is its own first copy.
+    return first_equal_row if is_beyond_chance else np.arange(len(x))

@@ -89,7 +89,10 @@ class OutputFolder:
                 raise UserError(f"{path} is not ours, and would be lost. Choose another {self.flag}.")
 
     def replace(self, files: Mapping[str, str | bytes]) -> None:
-        """Replaces the folder's files. None is touched until all of the new ones are on the disk."""
+        """Writes `files`, by name, and deletes the files of our previous output that are not among them.
+
+        All are written to temporary files before any is renamed, so a failed write leaves the old output.
+        """
         new_files = {
             self.path / name: utf8(data) if isinstance(data, str) else data for name, data in files.items()
         }
@@ -103,11 +106,11 @@ class OutputFolder:
                     f"This report has no calibrator, so {calibrator} would be lost. "
                     f"Choose another {self.flag}."
                 )
-            # The manifest lists the digests of the files that are ours to replace. With the old ones too,
-            # every file still counts as ours if the renames are interrupted.
+            # The manifest lists the hashes of the files that we wrote, which `check` lets us overwrite. It
+            # keeps the old hashes too, because a crash between renames leaves a mix of old and new files.
             digests = [*old_digests.values(), *map(digest, new_files.values())]
             new_files[self.path / _MANIFEST] = "\n".join(digests).encode()
-            # The files are renamed as the stack closes, in reverse order, so the manifest is first.
+            # Each `atomic` renames its file as the stack closes, in reverse order: the manifest first.
             with contextlib.ExitStack() as renames:
                 for path, content in new_files.items():
                     path.parent.mkdir(exist_ok=True)
@@ -121,7 +124,10 @@ class OutputFolder:
 
 
 def check_output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: bool) -> None:
-    """Creates the file's folder. Raises if it is an input or a run's file, or exists without `overwrite`."""
+    """Checks that it is safe to write to `path`, and creates its folder. `flag` names it in errors.
+
+    Raises if `path` is one of the `inputs`, belongs to a training run, or exists without `overwrite`.
+    """
     for source in filter(Path.exists, inputs):
         is_inside_source = source.is_dir() and source.resolve() in path.resolve().parents
         # A Parquet file in an input folder would be read as one of that table's parts.

@@ -97,7 +97,10 @@ def borrowed(owner: type, name: str, role: object) -> Any:
 
 
 def from_keywords(flags: type[T], **keywords: Any) -> T:
-    """Builds a command's flags from a Python caller's keywords, in which one value may stand for a list."""
+    """Returns the dataclass `flags(**keywords)`, after converting its `list[str]` fields to lists of strings.
+
+    For such a field, a single value is accepted too: "age" becomes ["age"], and (1, 2) becomes ["1", "2"].
+    """
     for field in dataclasses.fields(flags):  # type: ignore[arg-type]
         value = keywords.get(field.name)
         if value is not None and value_type(field) == list[str]:

@@ -7,19 +7,19 @@ import numpy as np
 
 
 def printable_threshold(threshold: float, scores: np.ndarray) -> float:
-    """Returns a short decimal just below `threshold` that selects the same `scores` under `>=`.
+    """Rounds `threshold` down to a short decimal, without changing which `scores` pass `score >= threshold`.
 
-    The scores are probabilities. The result lies strictly between two of them, so it also selects them after
-    rounding, as in `1 - 0.9` or float32. For scores 0.5 and 0.8137, a threshold of 0.8137 becomes 0.8.
+    For the probabilities 0.5 and 0.8137, a threshold of 0.8137 becomes 0.8. The result lies strictly between
+    two scores, so the same ones still pass after a rounding error, as from `1 - 0.9` or float32.
     """
     if not 0 < threshold < math.inf:
         return threshold
-    # Scores within `slack` of the threshold count as equal to it. 2e-7 is float32's relative rounding error,
-    # taken of the distance to 0 or 1 so that scores which crowd at either end stay distinct. 1e-15 is
-    # float64's absolute error in `1 - p`, which would swamp a tiny threshold.
+    # Scores within `slack` of the threshold count as equal to it. It allows for two rounding errors:
+    # - float32's (2e-7), relative to the distance to 0 or 1, so that scores near either end stay distinct;
+    # - float64's in `1 - p` (1e-15), except for a tiny threshold, which that would swamp.
     slack = 2e-7 * min(threshold, 1 - threshold) + (1e-15 if threshold > 1e-6 else 0)
     next_score_down = scores.max(where=scores < threshold - slack, initial=0)
-    # Any value in the gap selects these scores. One in its top quarter also treats new scores much the same.
+    # Pick the result from [lowest, highest], in the top quarter of the gap, to stay close to the threshold.
     #   next_score_down ------------------ lowest ==== highest -- threshold
     lowest = threshold - (threshold - next_score_down) / 4
     highest = max(threshold - slack, (lowest + threshold) / 2)  # The `max` keeps it above `lowest`.
