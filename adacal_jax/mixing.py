@@ -19,13 +19,16 @@ _ALIGNED_SHIFT_CHANCE = 0.3
 
 def _boxes(key: jax.Array, areas: jax.Array, height: int, width: int) -> jax.Array:
     """Returns `[B, H, W]` masks of random boxes inside the image, covering about the fractions `areas`."""
-    in_range_by_axis = []
-    for length, axis_key in zip((height, width), jax.random.split(key), strict=True):
+
+    def random_interval(axis_key: jax.Array, length: int) -> jax.Array:
+        """Returns the `[B, length]` masks of the rows, or the columns, that the boxes cover."""
         side = jnp.round(jnp.sqrt(areas) * length)[:, None]
         start = jnp.floor(jax.random.uniform(axis_key, side.shape) * (length - side + 1))
         positions = jnp.arange(length)[None]
-        in_range_by_axis.append((positions >= start) & (positions < start + side))
-    return in_range_by_axis[0][:, :, None] & in_range_by_axis[1][:, None, :]
+        return (positions >= start) & (positions < start + side)
+
+    row_key, column_key = jax.random.split(key)
+    return random_interval(row_key, height)[:, :, None] & random_interval(column_key, width)[:, None, :]
 
 
 def _blend(
@@ -88,7 +91,8 @@ def mix(key: jax.Array, inputs: jax.Array, share: ArrayLike) -> tuple[jax.Array,
     """
     keys = jax.random.split(key, 4)
     exponent = 0.5 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
-    return _mixup_or_cutmix(keys[1:], inputs, jax.random.uniform(keys[0], inputs.shape[:1]) ** exponent / 2)
+    partner_weight = jax.random.uniform(keys[0], inputs.shape[:1]) ** exponent / 2
+    return _mixup_or_cutmix(keys[1:], inputs, partner_weight)
 
 
 def _mixup_or_cutmix(
@@ -109,7 +113,7 @@ def _mixup_or_cutmix(
 
 
 def _unit_range(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns `[B, H, W, C]` pixels from 0 to 1, and each channel's black level and range in the batch."""
+    """Min-max scales each channel over the batch. Returns `[B, H, W, C]` pixels in [0, 1], min and range."""
     pixels = (images if images.ndim == 4 else images[..., None]).astype(jnp.float32)
     black = pixels.min((0, 1, 2), keepdims=True)
     span = pixels.max((0, 1, 2), keepdims=True) - black
@@ -117,30 +121,31 @@ def _unit_range(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def _alignment(pixels: jax.Array, distance: int) -> jax.Array:
-    """Returns the share of the edges in `[B, H, W, C]` images that all have in the same place.
+    """Measures how well `[B, H, W, C]` images line up: about 0 for unrelated photos, 1 for identical images.
 
-    An edge is the difference between two pixels `distance` apart on a diagonal. The share is about 0 for
-    photos, whose mean image is smooth, and higher for centred objects on a plain background.
+    It is the fraction of the edge energy that survives averaging the images. Edges in different places cancel
+    out, whereas those of centred objects on a plain background do not. An edge is the difference between two
+    pixels `distance` apart on a diagonal.
     """
     edges = pixels[:, distance:, distance:] - pixels[:, :-distance, :-distance]
-    share_in_mean = jnp.mean(edges.mean(0) ** 2) / jnp.maximum(jnp.mean(edges**2), 1e-12)
-    # The mean of B unrelated images keeps 1 / B of their edges by chance.
-    return (len(pixels) * share_in_mean - 1) / max(len(pixels) - 1, 1)
+    surviving = jnp.mean(edges.mean(0) ** 2) / jnp.maximum(jnp.mean(edges**2), 1e-12)
+    # For B unrelated images, 1 / B survives by chance. Rescale so that this gives 0.
+    return (len(pixels) * surviving - 1) / max(len(pixels) - 1, 1)
 
 
 def _shifts(key: jax.Array, pixels: jax.Array) -> jax.Array:
-    """Draws each image's shift down and across, `[B, 2]`.
+    """Draws a random `[B, 2]` translation (down, across) for the images, in whole pixels.
 
-    If the images of the batch line up with each other, as centred objects on a plain background do, most get
-    no shift, since position is then a cue that will hold at test time.
+    If the batch's images are aligned, as centred digits are, most get no shift: position is then a useful
+    feature, which the test images have too.
     """
     max_shift = round(_SHIFT * min(pixels.shape[1:3]))
     shifts = jax.random.randint(key, (len(pixels), 2), -max_shift, max_shift + 1)
     if max_shift == 0:
         return shifts
-    # `_alignment` is one number for the batch, and so is the chance of a shift. Each image flips a coin.
     chance = jnp.where(_alignment(pixels, max_shift) > _MIN_ALIGNMENT, _ALIGNED_SHIFT_CHANCE, 1.0)
-    return jnp.where(jax.random.uniform(jax.random.fold_in(key, 1), (len(pixels), 1)) < chance, shifts, 0)
+    is_shifted = jax.random.uniform(jax.random.fold_in(key, 1), (len(pixels), 1)) < chance
+    return jnp.where(is_shifted, shifts, 0)
 
 
 def _trivial_augment(key: jax.Array, images: jax.Array, chance: jax.Array) -> jax.Array:
@@ -185,26 +190,30 @@ def trivial_mix(
     return _mixup_or_cutmix(keys[3:], inputs, partner_weight)
 
 
-def _chain(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Applies a random subset of AugMix's operations to an image in [0, 1]. Geometric ones share a warp."""
+def _augmix_chain(key: jax.Array, image: jax.Array) -> jax.Array:
+    """Applies each of AugMix's eight operations, with probability 0.25, to an `[H, W, C]` image in [0, 1].
+
+    Each has a random level in [-1, 1], and level 0 skips it. The five geometric ones are done as one warp.
+    """
     chosen_key, level_key = jax.random.split(key)
     levels = jax.random.uniform(level_key, (8,), minval=-1) * jax.random.bernoulli(chosen_key, 0.25, (8,))
-    angle, shear_x, shear_y, right, down, posterize, solarize, autocontrast = levels  # 0 changes nothing.
+    angle, shear_x, shear_y, right, down, posterize, solarize, autocontrast = levels
 
-    # The source pixel of each output pixel: up to 0.16 radians of rotation, 0.09 of shear and 10% of shift.
+    # Warp: find each output pixel's source, with up to 0.16 radians of rotation, 0.09 shear and 10% shift.
     height, width, channels = image.shape
     y = jnp.arange(height)[:, None] - (height - 1) / 2
     x = jnp.arange(width)[None] - (width - 1) / 2  # Like y, it is measured from the centre.
     cos, sin = jnp.cos(0.16 * angle), jnp.sin(0.16 * angle)
     warped_y = cos * y + (sin + 0.09 * shear_y) * x
     warped_x = cos * x - (sin + 0.09 * shear_x) * y
-    # Add the shifted centre. Pixel i covers i to i + 1, so subtracting 0.5 and rounding gives its index.
+    # Shift, and convert back to pixel indices, in which the centre is at `0.5 * height - 0.5`.
     rows = jnp.round(warped_y + (0.1 * down + 0.5) * height - 0.5)
     columns = jnp.round(warped_x + (0.1 * right + 0.5) * width - 0.5)
-    source = (rows.clip(0, height - 1) * width + columns.clip(0, width - 1)).astype(jnp.int32)
+    flat_index = (rows.clip(0, height - 1) * width + columns.clip(0, width - 1)).astype(jnp.int32)
     low, high = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
-    image = image.reshape(-1, channels)[source]
+    image = image.reshape(-1, channels)[flat_index]
 
+    # Autocontrast: stretch each channel's range before the warp to [0, 1].
     image = jnp.where(autocontrast != 0, (image - low) / jnp.maximum(high - low, 1e-3), image)
     # Posterise to 4 bits, or to 3 at the strongest levels. The 1e-3 puts a pixel of 1 in the top shade.
     shades = jnp.where(jnp.abs(posterize) > 0.8, 8, 16)
@@ -233,15 +242,16 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
     normalized, _, span = _unit_range(images)
     # Exponential draws, once normalised, are Dirichlet(1, 1, 1) weights for the chains.
     weights = jax.random.exponential(weight_key, (_CHAINS, len(images), 1, 1, 1)) + 1e-9
-    chains = [
-        jax.vmap(_chain)(keys, normalized) for keys in jax.random.split(chain_key, (_CHAINS, len(images)))
+    chains = [  # Each is one augmented version of the whole batch.
+        jax.vmap(_augmix_chain)(keys, normalized)
+        for keys in jax.random.split(chain_key, (_CHAINS, len(images)))
     ]
-    blend = sum(
+    augmented = sum(
         weight * chain for weight, chain in zip(weights / weights.sum(0, keepdims=True), chains, strict=True)
     )
-    # A uniform draw to the power 1 / share - 1 has the mean `share`.
-    blend_weight = jax.random.uniform(share_key, images.shape[:1]) ** (
-        1 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
-    )
-    change = losses.along_batch(blend_weight, normalized) * (blend - normalized) * span
+    # With u uniform on [0, 1], `u ** (1 / share - 1)` has the mean `share`.
+    exponent = 1 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
+    blend_weight = jax.random.uniform(share_key, images.shape[:1]) ** exponent
+    # Move each image that far towards its augmented version. `span` restores the original scale.
+    change = losses.along_batch(blend_weight, normalized) * (augmented - normalized) * span
     return images.astype(jnp.float32) + change.reshape(images.shape)

@@ -29,7 +29,7 @@ class Levels(NamedTuple):
 
 
 def recoloured(image: jax.Array, levels: Levels) -> jax.Array:
-    """Applies the operations that change the pixels' values."""
+    """Applies TrivialAugment's colour operations to an `[H, W, C]` image in [0, 1]. Level 0 skips one."""
     padded = jnp.pad(image, [(1, 1), (1, 1), (0, 0)], "edge")
     # A weighted mean of each pixel (twice) and its four neighbours.
     blurred = (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:] + 2 * image) / 6
@@ -56,7 +56,10 @@ def _mirrored_index(position: jax.Array, length: int) -> jax.Array:
 
 
 def warped(image: jax.Array, levels: Levels, shift: jax.Array) -> jax.Array:
-    """Applies the operations that move pixels, and a `[2]` shift of whole pixels down and across."""
+    """Rotates, shears and translates an `[H, W, C]` image by `levels`, with nearest-neighbour sampling.
+
+    `shift` is a further translation, `[2]` whole pixels (vertical, horizontal).
+    """
     height, width, channels = image.shape
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
     y, x = jnp.arange(height)[:, None] - middle_y, jnp.arange(width)[None] - middle_x
