@@ -48,17 +48,19 @@ def update(average: ArrayTree, params: ArrayTree, step: ArrayLike) -> ArrayTree:
 def of_one_batch(forward: Callable[[ArrayTree, T], ArrayTree], batch_stats: ArrayTree, batch: T) -> ArrayTree:
     """Returns the batch-norm statistics of one batch alone, without knowing the layers' momentum m.
 
-    A forward pass turns a running statistic into `m * old + (1 - m) * new`. Two passes, one from `old = 0`
-    and one from `old = 1`, determine both m and `new`. `forward(batch_stats, batch)` runs such a pass, and
-    returns the updated statistics.
+    `forward(old, batch)` returns the updated running statistics, `m * old + (1 - m) * new`, where `new` is
+    the batch's own statistic. Two calls solve for it:
+
+        from_zero = forward(0, batch) = (1 - m) * new
+        from_one  = forward(1, batch) = (1 - m) * new + m
+        m = from_one - from_zero,  new = from_zero / (1 - m)
     """
     zeros, ones = jax.tree.map(jnp.zeros_like, batch_stats), jax.tree.map(jnp.ones_like, batch_stats)
 
     def batch_statistic(original: jax.Array, from_zero: jax.Array, from_one: jax.Array) -> jax.Array:
         if not jnp.issubdtype(original.dtype, jnp.floating):
             return original
-        # `from_zero` is `(1 - m) * new` and `from_one` is `m + (1 - m) * new`, so they differ by m. Read it
-        # at the element of smallest magnitude, where the rounding error is lowest.
+        # Every element gives the same m. The one where `from_zero` is nearest 0 has least rounding error.
         momentum = (from_one - from_zero).ravel()[jnp.abs(from_zero).argmin()]
         step_size = 1 - momentum  # It is 0 if `forward` does not update this statistic, which is then kept.
         return jnp.where(step_size > 1e-6, from_zero / jnp.maximum(step_size, 1e-6), original)

@@ -90,14 +90,14 @@ class PredictionSets:
 def conformal_quantile(scores: np.ndarray, weights: np.ndarray, coverage: float) -> float:
     """Returns the ⌈(n + 1) coverage⌉-th smallest score, or infinity if there are too few scores.
 
-    With weights this is a weighted quantile, in which the test row is given the largest weight.
+    The "+ 1" stands for the unseen test row. With weights this is a weighted quantile, in which that row is
+    given the largest weight.
     """
     order = np.argsort(scores)
     cumulative = weights[order].cumsum()
+    total_weight = weights.sum() + weights.max(initial=0)  # With weights of 1, this is n + 1.
     # The 1e-12 stops rounding error from pushing a whole-number rank up to the next score.
-    # With weights of 1, the first factor is n + 1.
-    target_weight = (weights.sum() + weights.max(initial=0)) * coverage * (1 - 1e-12)
-    index = np.searchsorted(cumulative, target_weight)
+    index = np.searchsorted(cumulative, total_weight * coverage * (1 - 1e-12))
     return scores[order[index]] if index < len(scores) and weights.any() else math.inf
 
 

@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
         from adacal_jax.runs.stored import stored_facts
 
         run_facts = stored_facts(predictions)
-    # A .npy file holds only scores, so it shares the test rows' labels.
+    # The baseline is another model's predictions. As a .npy file it has no labels, so it uses `--labels`.
     baseline_labels = labels if str(baseline).lower().endswith(".npy") else None
     report = build_report(
         request,

@@ -34,18 +34,18 @@ __all__ = ["CalibratedClassifier"]
 Features = Any  # Whatever the wrapped classifier takes: an array, a sparse matrix, a DataFrame or texts.
 
 
-def _for_fold(estimator: BaseEstimator, X: Features, train: np.ndarray) -> Features:
-    """Returns the input `X` for a classifier whose training rows are `train`.
+def _slice_kernel(estimator: BaseEstimator, X: Features, train: np.ndarray) -> Features:
+    """Keeps only the columns `train` of `X` if it is a precomputed kernel. Other features are unchanged.
 
-    That is `X` itself, except for a precomputed kernel, which keeps only the columns of those rows.
+    A kernel has one column per training row, so a classifier fitted on the rows `train` takes only those.
     """
     return _safe_indexing(X, train, axis=1) if get_tags(estimator).input_tags.pairwise else X
 
 
-def _fitted(
+def _fit_clone(
     estimator: BaseEstimator, X: Features, y: np.ndarray, rows: np.ndarray, params: dict
 ) -> BaseEstimator:
-    """Fits a clone on `rows`. Any of its fit `params` that has a value per row is indexed by them too."""
+    """Fits a clone of `estimator` on `rows`. Per-row `params`, such as sample weights, are sliced too."""
 
     def is_per_row(value: Any) -> bool:
         shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
@@ -54,10 +54,10 @@ def _fitted(
     params = {
         name: _safe_indexing(value, rows) if is_per_row(value) else value for name, value in params.items()
     }
-    return clone(estimator).fit(_for_fold(estimator, _safe_indexing(X, rows), rows), y[rows], **params)
+    return clone(estimator).fit(_slice_kernel(estimator, _safe_indexing(X, rows), rows), y[rows], **params)
 
 
-def _copies(X: Features) -> np.ndarray | None:
+def _duplicate_groups(X: Features) -> np.ndarray | None:
     """Returns `[N]` group IDs that duplicate rows share, or None if there are no duplicates."""
     if sparse.issparse(X):  # A row is identified by the columns and the values of its stored entries.
         csr = X.tocsr()
@@ -74,7 +74,10 @@ def _copies(X: Features) -> np.ndarray | None:
 
 
 def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.ndarray:
-    """Returns `[N, K]` probabilities, or else margins: `[N, K]`, or `[N]` for two classes."""
+    """Returns `predict_proba`, or else `decision_function`, with a column for each of `classes`.
+
+    The result is `[N, K]`, except that a binary `decision_function` stays `[N]`.
+    """
     has_probabilities = hasattr(estimator, "predict_proba")
     scores = np.asarray(
         estimator.predict_proba(X) if has_probabilities else estimator.decision_function(X), float
@@ -242,11 +245,14 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return params
 
     def _splits(self, X: Features, y: np.ndarray, groups: Any) -> tuple[list[tuple[np.ndarray, ...]], Any]:
-        """Returns each fold's (train, test) rows, and the groups: those given, or else of duplicates."""
+        """Returns each fold's (train, test) row indices, and the group IDs that were used to split.
+
+        If `cv` is a number and `groups` is None, duplicate rows are grouped, to prevent leakage.
+        """
         splitter = check_cv(self.cv, y, classifier=True)
         if self.cv is None or isinstance(self.cv, numbers.Integral):  # A number of folds. None means 5.
-            # Duplicate rows share a fold, provided that there are at least four distinct rows per fold.
-            if groups is None and (copies := _copies(X)) is not None:
+            # Grouping needs at least four distinct rows per fold.
+            if groups is None and (copies := _duplicate_groups(X)) is not None:
                 groups = copies if len(np.unique(copies)) >= 4 * splitter.n_splits else None
             splitter = splitter if groups is None else StratifiedGroupKFold(splitter.n_splits)
         return [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)], groups
@@ -266,14 +272,14 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         # Without an ensemble, one last classifier is fitted on all the rows. Only it is kept.
         training_rows = [train for train, _ in splits] + ([] if self.ensemble else [np.arange(len(y))])
         classifiers = Parallel(self.n_jobs)(
-            delayed(_fitted)(self._classifier(), X, y, rows, params) for rows in training_rows
+            delayed(_fit_clone)(self._classifier(), X, y, rows, params) for rows in training_rows
         )
         self.estimators_ = classifiers if self.ensemble else classifiers[-1:]
         if self.ensemble and get_tags(classifiers[0]).input_tags.pairwise:
             self._training_rows = training_rows  # To pick each classifier's columns of a precomputed kernel.
         # The classifier that is fitted on all the rows has no split, so `zip` leaves it out.
         scores = [
-            _scores(classifier, _for_fold(classifier, _safe_indexing(X, test), train), self.classes_)
+            _scores(classifier, _slice_kernel(classifier, _safe_indexing(X, test), train), self.classes_)
             for classifier, (train, test) in zip(classifiers, splits, strict=False)
         ]
         return np.concatenate([test for _, test in splits]), np.concatenate(scores), groups
@@ -300,8 +306,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             class_names=list(map(str, class_index)),
         )
         calibrator = fit(method=method)
-        # Some scores should not be left as they are: margins, whose scale is arbitrary, and probabilities
-        # of 0, as from votes.
+        # "auto" may choose no calibration. Use temperature scaling instead for margins, whose scale is
+        # arbitrary, and for probabilities of exactly 0, as from a forest's votes.
         if method == "auto" and calibrator.method == "identity" and (are_margins or (scores == 0).any()):
             return fit(method="temperature")
         return calibrator
@@ -311,12 +317,10 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_is_fitted(self)
         total: Any = 0
         for fold, classifier in enumerate(self.estimators_):
-            # If `X` is a precomputed kernel, it has a column for each row given to `fit`, and a fold's
-            # classifier takes only those of the rows that it was trained on. `_training_rows` lists them for
-            # each fold, and is empty whenever `X` can be used whole.
-            features = _for_fold(classifier, X, self._training_rows[fold]) if self._training_rows else X
+            # `_training_rows` is empty unless `X` is a precomputed kernel, which each fold must slice.
+            features = _slice_kernel(classifier, X, self._training_rows[fold]) if self._training_rows else X
             total += np.asarray(self.calibrator_.predict(_scores(classifier, features, self.classes_)))
-        # Two classes' margins give `[N]` probabilities. `distributions` makes any shape `[N, 1, K]`.
+        # Average over the folds. `distributions` turns `[N, K]`, or binary `[N]`, into `[N, 1, K]`.
         return self.calibrator_.distributions(total / len(self.estimators_)).squeeze(axis=1)
 
     def predict(self, X: Features) -> np.ndarray:
