@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from adacal_jax.metrics.inputs import EitherArray, TopPredictions
-from adacal_jax.metrics.noise import outcome_weights, wilson_interval
+from adacal_jax.metrics.noise import effective_bin_size, outcome_weights, wilson_interval
 
 # Rows per partial sum. One long float32 sum would accumulate rounding error, and XLA unrolls a short one.
 _BLOCK = 32
@@ -39,13 +39,14 @@ def equal_mass_edges(
 ) -> EitherArray:
     """Returns the `[M + 1]` edges of bins with equal counts. Any remainder goes to the first bins.
 
-    `values` are `[N]` float32 probabilities, and `weights` are as `weights_as_counts` scales them.
+    `values` are `[N]` float32 probabilities. A row of weight w counts as w examples, so `weights` must have
+    been scaled by `weights_as_counts`.
     """
     xp = values.__array_namespace__()
     values = xp.where(mask, values, 2.0)  # Above 1, so masked rows sort last.
     if weights is None:
         ordered = xp.sort(values)
-        ends = _equal_mass_ends(mask.sum(), num_bins)  # `[M - 1]` numbers of rows up to each inner edge.
+        ends = _equal_mass_ends(mask.sum(), num_bins)  # How many sorted rows precede each inner edge.
     else:
         order = xp.argsort(values)
         ordered, cumulative = values[order], weights[order].cumsum()
@@ -59,18 +60,22 @@ def equal_mass_edges(
 def equal_width_index(values: EitherArray, num_bins: int) -> EitherArray:
     """Returns the index of the equal-width bin `(lo, hi]` that holds each float32 value.
 
-    It finds the nearest edge, then checks which side of that edge the value is on.
+    This is `ceil(value * num_bins) - 1`, except that the product can round a value on an edge into the wrong
+    bin. So each value is compared with its nearest edge instead.
     """
     xp = values.__array_namespace__()
     nearest_edge = xp.clip((values * num_bins + 0.5).astype(xp.int32), 0, num_bins)
-    # Edge m starts bin m. A value at or below that edge is in bin m - 1.
-    return xp.clip(nearest_edge - (values <= equal_width_edges(num_bins, xp)[nearest_edge]), 0, num_bins - 1)
+    at_or_below = values <= equal_width_edges(num_bins, xp)[nearest_edge]
+    return xp.clip(nearest_edge - at_or_below, 0, num_bins - 1)  # Edge m lies between bins m - 1 and m.
 
 
 def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
     """Sums each `[N]` column within the confidence bins, and returns one `[M]` array per column.
 
     Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out.
+
+    This is a weighted histogram. It sums short blocks of rows, and then the blocks, because one long float32
+    sum would accumulate rounding error.
     """
 
     def blocks(column: jax.Array, fill: int) -> jax.Array:
@@ -127,6 +132,15 @@ class BinSums(NamedTuple):
             top.weighted(top.confidence - correct),
         )
         return cls(size, hits, excess)
+
+    def with_excess(self, excess: EitherArray) -> "BinSums":
+        """Returns the sums for the same confidences, but simulated outcomes whose residuals sum to `excess`.
+
+        A bin's summed confidence, `hits + excess`, stays the same, which determines its new hits.
+        """
+        return self._replace(
+            hits=self._xp.clip(self.hits + self.excess - excess, 0, self.size), excess=excess
+        )
 
     @property
     def _xp(self) -> ModuleType:
@@ -240,14 +254,11 @@ class Reliability(NamedTuple):
         )
         accuracy = hits / size
         sample_size = size
-        if top.weights is not None:  # Effective sample size: the unweighted count with the same variance.
+        if top.weights is not None:  # Unequal weights make a bin's accuracy less precise.
             # Each bin's typical sample weight of a correct prediction, and of a wrong one.
             hit_weight, miss_weight = outcome_weights(
                 partial(sum_by_bin, top, edges), top.correct, top.weights
             )
-            # With a = accuracy, a hit deviates from the mean by 1 - a, and a miss by a. So the variance is
-            #   (a * (1 - a)^2 * hit_weight + (1 - a) * a^2 * miss_weight) / size.
-            # Setting that equal to a * (1 - a) / sample_size gives:
-            sample_size = size / ((1 - accuracy) * hit_weight + accuracy * miss_weight)
+            sample_size = effective_bin_size(size, accuracy, hit_weight, miss_weight)
         low, high = wilson_interval(accuracy, sample_size)
         return cls(edges, count=size, confidence=confidence_sum / size, accuracy=accuracy, low=low, high=high)

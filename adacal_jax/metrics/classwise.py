@@ -56,8 +56,8 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
         new_total = total + term
         return (new_total, (new_total - total) - term), None
 
-    # Start from the first block, not from `jnp.zeros`. Under `shard_map`, a scan's carry must be typed as
-    # per-device from the start. The block's sums are, and `zeros_like` inherits that from them.
+    # The scan starts from the first block's sums. Plain `jnp.zeros` would fail under `shard_map`, where the
+    # carry must be marked as varying across devices from the start.
     total = block_mass(jnp.int32(0))
     if num_rows > block_size:  # Add the other blocks, by scanning over the row at which each begins.
         (total, _), _ = lax.scan(

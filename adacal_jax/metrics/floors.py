@@ -40,12 +40,13 @@ def _classwise_errors(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the observed classwise ECE, and one draw from its null distribution per key.
 
-    Labels are redrawn from the model's probabilities. Weights are taken to undo down-sampling. If negatives
-    weigh 10 and positives 1, only 1 negative in 10 was kept. So a row that the model puts at 50:50 is redrawn
-    as negative at odds of 5:50, and then weighs 10 like the other negatives.
+    Each draw samples new labels from the model's own probabilities, under which it is perfectly calibrated.
 
-    `top` supplies the rows' mask and sample weights. `groups` holds each row's group index, below N. The rows
-    of a group share one uniform random number, which is the strongest dependence they could have.
+    Sample weights are assumed to correct for down-sampled classes: if negatives weigh 10, only 1 in 10 was
+    kept. A draw imitates that. It makes negatives 10 times less likely, and gives those it draws weight 10.
+
+    `groups` holds each row's group index, below N. The rows of a group share one uniform random number, which
+    is the strongest dependence they could have. `top` supplies the rows' mask and sample weights.
     """
     inputs = as_probabilities(inputs, top)
     probs, labels = jnp.clip(inputs.rows.astype(jnp.float32), 0, 1), inputs.targets  # `[N, K]` and `[N]`.
@@ -92,16 +93,14 @@ def _top_label_errors(
     """
     # SmoothECE itself is not binned, but the wild bootstrap needs bins to scale the residuals in.
     edges = bin_edges(top, num_bins, equal_mass=name == "smooth_ece" or BINNED[name].equal_mass)
-    bins = BinSums.of(top, edges)  # Each bin's observed size, hits and excess (its sum of residuals).
+    bin_sums = BinSums.of(top, edges)  # Each bin's observed size, hits and sum of residuals.
     observed_residuals = top.weighted(top.confidence - top.correct)
 
     def error_with_residuals(residuals: jax.Array) -> jax.Array:
         if name == "smooth_ece":
             return smooth_ece_from_grid(residuals_on_grid(top, residuals))
-        (new_excess,) = sum_by_bin(top, edges, residuals)
-        # `hits + excess` is a bin's summed confidence, which is the same in every draw.
-        new_hits = jnp.clip(bins.hits + bins.excess - new_excess, 0, bins.size)
-        return BINNED[name].read(BinSums(size=bins.size, hits=new_hits, excess=new_excess))
+        (residual_sums,) = sum_by_bin(top, edges, residuals)
+        return BINNED[name].read(bin_sums.with_excess(residual_sums))  # The metric, from per-bin sums.
 
     if top.weights is None and groups is None:
 
@@ -135,12 +134,12 @@ def _floor(
     num_bins: int,
     num_draws: int,
 ) -> NoiseFloor:
-    """Implements `noise_floor` for the metric `name`."""
+    """Simulates the metric `name` for a calibrated model, and compares its observed value with the draws."""
     keys = jax.random.split(key, num_draws)
     top = top.with_counts()  # Rescales the weights, so that their sums can be read as numbers of examples.
     groups = None if groups is None else groups.ravel()
-    # The mean size of the terms that the metric sums. For the p-value, `summarise_null` uses it to decide how
-    # close a simulated value must be to the observed one to count as equal.
+    # For the p-value, errors that differ only by rounding count as ties. Rounding grows with the size of the
+    # terms that the metric sums.
     term_size = top.mean(jnp.abs(top.confidence - top.correct))
     if name == "classwise_ece":
         observed, simulated = _classwise_errors(inputs, top, keys, groups, num_bins)

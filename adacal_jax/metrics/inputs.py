@@ -24,7 +24,8 @@ _OUT_OF_RANGE = np.uint32(2**32 - 1)
 def row_tolerance(num_classes: int) -> float:
     """Returns how far the sum of a row of probabilities may be from 1.
 
-    The tolerance allows for bfloat16, or for rounding each of the K probabilities to three decimals.
+    The 0.01 allows for bfloat16. The other term allows for rounding each of the K probabilities to three
+    decimals, whose errors add up like sqrt(K).
     """
     return min(0.01 + 0.001 * math.sqrt(num_classes), 0.05)
 
@@ -124,9 +125,7 @@ class Inputs:
         """The values as `[N, K]`, in their original dtype."""
         if self.form == "top_label":
             raise UserError("This metric needs every class's probability, so it cannot use top_label=True.")
-        # A large NumPy array arrives as two pieces, its first row and the rest, so that the rest can start
-        # at an aligned address, where JAX reads it without a copy. Join them again.
-        if isinstance(self.values, InPlace):
+        if isinstance(self.values, InPlace):  # A large NumPy array, which was split in two to avoid a copy.
             return jnp.concatenate(self.values.pieces)
         return jnp.asarray(self.values.reshape(-1, self.values.shape[-1]))
 
@@ -187,8 +186,9 @@ def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
 def _read_prob_rows(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's confidence, correctness and validity, in one pass over `[N, K]` probabilities.
 
-    To avoid a separate `argmax`, each probability is packed into an integer with a two-bit tag, which says
-    where its class stands relative to the label. With label 1:
+    The first two are `probs.max(1)` and `probs.argmax(1) == labels`. To avoid a separate `argmax`, each
+    probability is packed into an integer with a two-bit tag, which says whether its class comes before, at or
+    after the label. With label 1:
 
         probs   0.4  0.4  0.2
         tags    2    1    0     (2 before the label, 1 at the label, 0 after it)
@@ -205,7 +205,7 @@ def _read_prob_rows(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax
     # and loses nothing. A probability that has rounded to just below 0 counts as 0.
     packed = (lax.bitcast_convert_type(jnp.where(probs > 0, probs, 0), jnp.uint32) << 2) + tags
     in_range = (probs >= -NEGATIVE_SLACK) & (probs <= 1 + tolerance)
-    # `_OUT_OF_RANGE` is the largest uint32, so one bad entry becomes its row's maximum.
+    # Each row's maximum and sum at once. A bad entry becomes `_OUT_OF_RANGE`, the largest uint32, and wins.
     row_max, row_sum = lax.reduce(
         (jnp.where(in_range, packed, _OUT_OF_RANGE), lax.stop_gradient(probs)),
         init_values=(np.uint32(0), np.float32(0)),
@@ -230,7 +230,7 @@ def _read_logits(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     return confidence, logits.argmax(1) == labels, valid
 
 
-def _read_top_label(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _read_single_score(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's confidence, correctness and validity, from one score and a 0/1 label per row."""
     scores = jnp.ravel(inputs.values).astype(jnp.float32)
     confidence = jax.nn.sigmoid(scores) if inputs.form == "log_odds" else scores
@@ -243,9 +243,9 @@ def _read_top_label(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
 _READERS = {
     "probs": _read_probs,
     "logits": _read_logits,
-    "top_label": _read_top_label,
-    "scores": _read_top_label,
-    "log_odds": _read_top_label,
+    "top_label": _read_single_score,
+    "scores": _read_single_score,
+    "log_odds": _read_single_score,
 }
 
 

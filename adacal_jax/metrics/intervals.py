@@ -40,11 +40,12 @@ def _bootstrap(
 ) -> jax.Array:
     """Returns `statistic(repeats)` for one resample per key, in which row i occurs `repeats[i]` times.
 
-    Units (rows, or whole groups) are picked with replacement, from those for which `has_weight` is true.
+    A resample picks units (rows, or whole groups) with replacement, as many as there are. `unit_of_row` is
+    each row's unit index, and `has_weight` says which of the N possible indices are units with any weight.
     """
     nonempty_first = jnp.argsort(~has_weight, stable=True)  # Unit indices, with the empty units last.
     num_units = has_weight.sum()
-    # Shapes are static, so a resample makes N picks, of which only the first `num_units` are used.
+    # `jit` needs static shapes, so a resample makes N picks, of which only the first `num_units` count.
     pick_is_used = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
 
     def resample(key: jax.Array) -> jax.Array:
@@ -70,12 +71,15 @@ def _interval(
     num_bins: int,
     num_draws: int,
 ) -> Interval:
-    """Implements `bootstrap_interval` for the metric `name`, by resampling units: rows, or whole groups."""
+    """Returns the metric `name` with its 95% interval, by resampling units: rows, or whole groups.
+
+    A resample is an `[N]` array `repeats`, which says how often each row was drawn. All ones is the original.
+    """
     unit_of_row = jnp.arange(top.mask.size) if groups is None else groups.ravel()
     # Each unit's total weight. There is room for N units, so those that are unused or fully masked have 0.
     unit_weights = jnp.bincount(unit_of_row, top.row_weights, length=unit_of_row.size)
     effective_size = 1 / jnp.square(unit_weights / top.total).sum()  # Kish's formula.
-    keys, has_weight = jax.random.split(key, num_draws), unit_weights > 0
+    keys = jax.random.split(key, num_draws)
 
     if name not in SCORES:  # A binned calibration error.
         edges = bin_edges(top, num_bins, equal_mass=BINNED[name].equal_mass)
@@ -91,18 +95,21 @@ def _interval(
             *bias_corrected_interval(
                 name,
                 gaps=bin_gaps(repeats=jnp.ones_like(top.row_weights)),
-                resampled=_bootstrap(bin_gaps, keys, unit_of_row, has_weight),
+                resampled=_bootstrap(bin_gaps, keys, unit_of_row, has_weight=unit_weights > 0),
                 sample_size=effective_size,
             )
         )
 
     # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores.
     row_scores = SCORES[name](inputs, top)
-    value = _resampled(top, repeats=jnp.ones_like(top.row_weights)).mean(row_scores)  # Every row once.
-    if name == "accuracy" and groups is None and top.weights is None:
+    value = _resampled(top, repeats=jnp.ones_like(top.row_weights)).mean(row_scores)
+    if name == "accuracy" and groups is None and top.weights is None:  # A plain binomial proportion.
         return Interval(value, *wilson_interval(value, top.count))
     means = _bootstrap(
-        lambda repeats: _resampled(top, repeats).mean(row_scores), keys, unit_of_row, has_weight
+        lambda repeats: _resampled(top, repeats).mean(row_scores),
+        keys,
+        unit_of_row,
+        has_weight=unit_weights > 0,
     )
     if name == "accuracy":
         return Interval(value, *proportion_interval(value, means, effective_size))

@@ -32,10 +32,10 @@ def auto_sharded(function: Callable[..., T], *args: object) -> T:
 
 @functools.partial(jax.jit, static_argnames=("core", "options"))
 def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple) -> tuple[T, jax.Array]:
-    """The jitted part of `measure`. Returns the result, and whether the input is invalid or all masked.
+    """Runs the metric function `core` under `jit`. Returns its result, and whether the input is unusable.
 
-    The result is that of the metric `core`, which `top.guard` turns to NaN in both of those cases. `options`
-    holds `(name, value)` pairs, because a static argument must be hashable.
+    Input is unusable if a row is invalid or all rows are masked. `top.guard` then turns the result to NaN.
+    `options` holds `core`'s keywords as `(name, value)` pairs, because a static argument must be hashable.
     """
 
     def run_core(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
@@ -66,10 +66,11 @@ def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: ob
     """
     if inputs.labels.size == 0:
         raise UserError("There are no examples to measure: the arrays are empty.")
-    # `in_place` wraps a large NumPy array so that JAX does not copy it. Only class probabilities are read
-    # in that way. `explain` needs the original array.
-    staged = dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
-    result, invalid = _guarded(core, staged, args, tuple(options.items()))
+    # Wrap a large NumPy array of probabilities so that JAX does not copy it. `explain` needs it unwrapped.
+    wrapped = (
+        dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
+    )
+    result, invalid = _guarded(core, wrapped, args, tuple(options.items()))
     if is_true(invalid):  # Always False under a JAX transformation.
         raise UserError(explain(inputs))
     return result

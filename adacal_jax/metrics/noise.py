@@ -114,6 +114,17 @@ def outcome_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tuple[A, 
     return typical(hits, hit_squares), typical(misses, miss_squares)
 
 
+def effective_bin_size(size: A, hit_rate: A, hit_weight: A, miss_weight: A) -> A:
+    """Returns how many unweighted examples would estimate each bin's hit rate as precisely as its own do.
+
+    `size` is the bin's total weight, and the two typical weights come from `outcome_weights`. A hit deviates
+    from the rate r by 1 - r, and a miss by r. So the result is the n for which these variances are equal:
+
+        r * (1 - r) / n  =  (r * (1 - r)^2 * hit_weight + (1 - r) * r^2 * miss_weight) / size
+    """
+    return size / ((1 - hit_rate) * hit_weight + hit_rate * miss_weight)
+
+
 def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) -> A:
     """Computes the per-bin factor that rescales residuals to their variance under perfect calibration.
 
@@ -130,10 +141,9 @@ def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) ->
       `[M]` factors, `sqrt(expected / observed)` for each bin's sum of squared residuals.
     """
     xp = weights.__array_namespace__()  # NumPy or `jax.numpy`.
-    # If calibrated, a row is a hit with probability p, and otherwise a miss. Its expected squared residual is
-    #   weight * p * (1 - p)^2 * hit_weight  +  weight * (1 - p) * p^2 * miss_weight.
-    # A row's weight may depend on its outcome, so the second factor of weight^2 is replaced by the typical
-    # weight of a hit, or of a miss, in its bin.
+    # Without weights, a calibrated row's expected squared residual is p * (1 - p), made of two parts:
+    # p * (1 - p)^2 from being a hit, and (1 - p) * p^2 from being a miss. With weights, each part has a
+    # factor of weight^2. A weight may depend on the outcome, so one of the two is that outcome's typical one.
     residuals, variances = weights * (p - is_hit), weights * (p * (1 - p))
     hit_part, miss_part, observed = sum_by_bin(variances * (1 - p), variances * p, residuals**2)
     hit_weight, miss_weight = outcome_weights(sum_by_bin, is_hit, weights)
@@ -145,7 +155,8 @@ def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) ->
     """Computes a binned calibration error and its bias-corrected 95% bootstrap confidence interval.
 
     The error is a sum of absolute per-bin gaps, and sampling noise inflates each of them. A plain percentile
-    interval would therefore be too high.
+    interval would therefore be too high. The lower bound comes from inverting a bootstrap test instead, and
+    the upper bound from the normal approximation.
 
     Args:
       name: the metric, a key of `GAP_SIGNS`.
@@ -165,11 +176,11 @@ def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) ->
     value = calibration_error(gaps)
     noise = resampled - gaps[None]
     gap_std = noise.std(0)
-    # Both bounds are widened for errors too rare to appear in this sample (Wilson's bound for 0 events).
+    # An outcome that never occurs in the sample could still have this rate (Wilson's bound for 0 events).
     unseen_margin = Z95**2 / (sample_size + Z95**2)
 
-    # Lower bound: try smaller true gaps, and find the largest error that the data rule out as too small.
-    # The 61 candidates, `[61, M]`, move each gap towards 0 by 0, 0.1, ..., 6 standard deviations.
+    # Lower bound: the largest true error that sampling noise could not plausibly inflate to `value`.
+    # Try 61 candidates for the true gaps, `[61, M]`: ours, shrunk by 0, 0.1, ..., 6 standard deviations.
     shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]
     candidates = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
     # `[61, draws]`: the errors that would be measured if a candidate were the truth.

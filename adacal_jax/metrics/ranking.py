@@ -32,10 +32,11 @@ class ThresholdCounts(NamedTuple):
         return counts.cumsum(-1) / (total_above + (total_above == 0))  # With no examples yet, divide by 1.
 
     def auroc(self) -> jax.Array:
-        """Returns the area under the ROC curve."""
+        """Returns the area under the ROC curve: P(a random positive outscores a random negative)."""
         hit_shares = self.hits / self.hits.sum(-1, keepdims=True)
         miss_shares = self.misses / self.misses.sum(-1, keepdims=True)
-        # For each miss, the share of the hits that score higher. A tie counts as one half.
+        # Scores run from high to low, so `cumsum` is the share of hits that score at least as high as a miss.
+        # Half of the tied ones are subtracted, because a tie counts as one half.
         return (miss_shares * (hit_shares.cumsum(-1) - hit_shares / 2)).sum(-1)
 
     def average_precision(self) -> jax.Array:

@@ -22,11 +22,11 @@ def temperature_derivatives(
       inverse: 1 / T.
     """
     xp = logits.__array_namespace__()
-    # The derivatives are the logits' mean under the softmax, less the target, and their variance.
-    weights = xp.exp(inverse * logits)
-    total, weighted = weights.sum(1), weights * logits
-    mean = weighted.sum(1) / total
-    variance = xp.einsum("nk,nk->n", weighted, logits) / total - mean**2
+    # Under p = softmax(logits / T), the first is E[logit] - target, and the second is Var[logit].
+    exponentials = xp.exp(inverse * logits)  # p is `exponentials / total`.
+    total, weighted_logits = exponentials.sum(1), exponentials * logits
+    mean = weighted_logits.sum(1) / total
+    variance = xp.einsum("nk,nk->n", weighted_logits, logits) / total - mean**2
     return mean - target, variance
 
 
@@ -44,7 +44,7 @@ def solve_temperature(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, j
     def halve(_: int, bracket: jax.Array) -> jax.Array:
         """Halves the bracket `[low, high]` on log T. A positive slope means that the best T is higher."""
         middle = bracket.mean()
-        return bracket.at[jnp.where(slope(middle) > 0, 0, 1)].set(middle)
+        return bracket.at[jnp.where(slope(middle) > 0, 0, 1)].set(middle)  # Raise low, or else lower high.
 
     bounds = jnp.array(TEMPERATURE_BOUNDS, jnp.float32)
     # Whether the best temperature is above the lower bound, and whether it is below the upper one.

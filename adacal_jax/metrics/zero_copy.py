@@ -38,12 +38,16 @@ class InPlace:
 
 
 def in_place(values: object) -> object:
-    """Returns `values` as an `InPlace` if that avoids a large copy, and otherwise unchanged."""
+    """Splits a large float32 array so that JAX on a CPU need not copy it. Returns anything else unchanged.
+
+    JAX copies an array unless it starts on a 64-byte boundary. The `InPlace` result holds a view that starts
+    at the first such boundary, and separately the first row, of which that view lacks a part.
+    """
     if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.nbytes < _MIN_BYTES:
         return values
     bytes_to_boundary = -values.ctypes.data % _ALIGNMENT
     offset, stray_bytes = divmod(bytes_to_boundary, values.itemsize)
-    # With stray bytes no element starts on a boundary. With an offset of 0 the array is aligned already.
+    # `offset` counts elements. If it is 0 the array is aligned already, and with stray bytes no view can be.
     if stray_bytes or offset == 0 or not values.flags.c_contiguous or jax.default_backend() != "cpu":
         return values
     rows = values.reshape(-1, values.shape[-1])

@@ -10,7 +10,13 @@ import functools
 import numpy as np
 
 from adacal_jax.metrics.bins import BinSums, equal_mass_edges, equal_width_edges
-from adacal_jax.metrics.noise import effective_size, null_residual_scale, outcome_weights, wilson_interval
+from adacal_jax.metrics.noise import (
+    effective_bin_size,
+    effective_size,
+    null_residual_scale,
+    outcome_weights,
+    wilson_interval,
+)
 from adacal_jax.metrics.ranking import ThresholdCounts
 
 
@@ -143,6 +149,7 @@ class Outcomes:
 
         Each group's sums are divided by its size, so that the largest groups do not dominate the estimate.
         """
+        # A subset of the rows inherits the whole data set's estimate. Without groups the correlation is 0.
         if self.pooled_correlation is not None or self.groups is None:
             return self.pooled_correlation or 0.0
         centred = self.probs - self.hits - np.mean(self.probs - self.hits)
@@ -154,21 +161,20 @@ class Outcomes:
         return float(np.clip(pair_products / max_pair_products, 0, 1)) if max_pair_products > 0 else 0.0
 
     def correlated_variance(self, deviations: np.ndarray) -> float:
-        """Returns the variance of a sum of per-row terms with these signed standard deviations.
+        """Returns the variance of a sum over the rows, if a group's rows correlate by `self.correlation`.
 
-        It assumes that any two rows of a group have the correlation `self.correlation`. A variance from the
-        groups' own sums is far too small when a few large groups happen to have small residuals.
+        `deviations` holds each row's standard deviation, negated if the row is subtracted. A variance from
+        the groups' observed sums would be far too small if a few large groups had small residuals.
         """
         independent = float(deviations @ deviations)
         fully_correlated = float((self.by_unit(deviations) ** 2).sum())
         return independent + self.correlation * (fully_correlated - independent)
 
     def design_effect(self) -> float:
-        """The factor by which dependence within groups raises the variance of a sum of residuals.
+        """Returns the variance of the summed residuals, divided by what it would be for independent rows.
 
-        It is the larger of two estimates, and at least 1. One is measured from the groups' summed residuals,
-        and the other is modelled from the intraclass correlation. Both are ratios of the variance with groups
-        to the variance of independent rows.
+        It is 1 without groups, and about m if each group is m copies of one row. Of two estimates the larger
+        is used: one measured from the groups' summed residuals, and one from the intraclass correlation.
         """
         if self.groups is None or not self.residuals.any():
             return 1.0
@@ -187,11 +193,11 @@ class Outcomes:
         return max(1.0, float(measured), float(modelled))
 
     def standard_score(self, distance: float) -> float:
-        """Converts `distance`, a sum of residuals, to a z-score under perfect calibration.
+        """Returns how unlikely `distance`, a sum of residuals, is for a calibrated model, as a z-score >= 0.
 
-        The result is never negative. `|distance| / sqrt(variance)` would overstate the evidence when one
-        outcome is rare, since the sum then has a heavy tail. So this returns the z whose normal tail bound,
-        `exp(-z^2 / 2)`, equals Bennett's bound, which also depends on the size of one term.
+        With many hits and misses this is about `|distance| / sqrt(variance)`. If one outcome is rare, the sum
+        has a heavier tail than a normal, and that would overstate the evidence. So the tail is bounded by
+        Bennett's inequality, as `exp(-h)`, and z is `sqrt(2 * h)`, where a normal has the same bound.
         """
         # The typical sample weights of a hit and of a miss. They are computed per bin, so use just one bin.
         single_bin = Binning(edges=np.array([0, 1]), index=np.zeros(len(self), np.intp))
@@ -199,13 +205,13 @@ class Outcomes:
         p = self.probs
         # The size of a row's residual if it is a hit (with probability p), and if it is a miss.
         size_if_hit, size_if_miss = (1 - p) * hit_weight, p * miss_weight
-        # Sum the rows' expected squares and cubes. For a hit, probability * size^2 is
-        # p * (1 - p) * weight * size_if_hit, with the row's own weight as one factor. A miss is alike.
+        # E[size^2] and E[size^3], summed over the rows. Without weights, a row adds p * (1 - p) to the first,
+        # and p * (1 - p) * ((1 - p)^2 + p^2) to the second.
         row_variances = self.weighted(p * (1 - p))
         variance = max(row_variances @ (size_if_hit + size_if_miss), 1e-12)
         third_absolute_moment = row_variances @ (size_if_hit**2 + size_if_miss**2)
-        # Their ratio is the typical size of a term. It is at least half the smaller weight, except when
-        # every p is 0 or 1 and both moments vanish. The `max` covers that case.
+        # Bennett's inequality needs the size of one term, for which we take their ratio. The `max` only
+        # matters if every p is 0 or 1, where both moments vanish.
         term_size = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)
         # With groups, `design_effect` rows move as one term. That scales both its size and the variance.
         design_effect = self.design_effect()
@@ -220,11 +226,8 @@ class Outcomes:
         # Each bin's typical sample weight of a hit, and of a miss. Both are 1 without weights.
         hit_weight, miss_weight = outcome_weights(bins.sum_each, self.hits, self.row_weights)
         observed = (hits / size).clip(0, 1)
-        # With f = observed, a hit deviates from the mean by 1 - f, and a miss by f. So the variance of f is
-        #   (f * (1 - f)^2 * hit_weight + (1 - f) * f^2 * miss_weight) / size,
-        # which is the binomial f * (1 - f) / n for an effective sample size n = size / typical_weight.
-        typical_weight = (1 - observed) * hit_weight[filled] + observed * miss_weight[filled]
-        low, high = wilson_interval(observed, size / typical_weight / self.design_effect())
+        sample_size = effective_bin_size(size, observed, hit_weight[filled], miss_weight[filled])
+        low, high = wilson_interval(observed, sample_size / self.design_effect())  # Groups shrink it further.
         return Diagram(
             left=bins.edges[:-1][filled],
             share=size / size.sum(),
@@ -278,6 +281,6 @@ def bennett_exponent(
       variance: the variance of the sum.
       jump: an upper bound on the size of one term.
     """
-    # In units of `jump`, h is half the deviance of a Poisson count that lies `excess` above its `mean`.
-    mean, excess = variance / np.square(jump), np.abs(distance) / jump
-    return np.maximum((mean + excess) * np.log1p(excess / mean) - excess, 0)
+    # With the variance v and the distance t in units of `jump`, h = (v + t) * log(1 + t / v) - t.
+    v, t = variance / np.square(jump), np.abs(distance) / jump
+    return np.maximum((v + t) * np.log1p(t / v) - t, 0)  # Rounding could make it negative.

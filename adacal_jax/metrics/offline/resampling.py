@@ -46,7 +46,8 @@ class Resampler:
 
     def __init__(self, count: int, groups: np.ndarray | None):
         self._rng = np.random.default_rng(0)
-        # A unit is a group, or a row if there are no groups. The units are dealt at random into buckets.
+        # The bootstrap draws units: groups, or rows if there are no groups. For speed, they are first dealt
+        # at random into at most `_BUCKETS` buckets, and it draws whole buckets.
         self._unit_of_row = np.arange(count) if groups is None else groups
         num_units = int(self._unit_of_row.max()) + 1
         self._num_buckets = min(num_units, _BUCKETS)
@@ -72,19 +73,16 @@ class Resampler:
 
     def gaps(self, outcomes: Outcomes, bins: Binning) -> np.ndarray:
         """Returns `[draws, bins]`: each bin's mean `probability - outcome`, times its share of the draw."""
-        # `[draws, buckets] @ [buckets, bins]` sums the residuals, and each draw is divided by its weight.
-        return (
-            self._draw_counts
-            @ self._sum_by_bucket_and_bin(outcomes.residuals, bins)
-            / self.sums(outcomes.weights)[:, None]
-        )
+        # How often each bucket of rows was drawn, `[draws, buckets]`, times its sums, `[buckets, bins]`.
+        residual_sums = self._draw_counts @ self._sum_by_bucket_and_bin(outcomes.residuals, bins)
+        return residual_sums / self.sums(outcomes.weights)[:, None]  # Divides by each draw's total weight.
 
     @functools.cached_property
     def _multipliers(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's random sign `[N]`, which a group shares, and `[draws, buckets]` normal draws.
+        """The wild bootstrap's noise: a random sign per row `[N]`, and `[draws, buckets]` normal draws.
 
-        A row's multiplier in the multiplier bootstrap is its sign times its bucket's normal draw. Without the
-        signs, the independent rows or groups (units) that share a bucket would have correlated multipliers.
+        Each row is multiplied by its sign and its bucket's normal draw. The rows of a group share a sign. The
+        signs keep unrelated rows uncorrelated, although those in one bucket share a normal draw.
         """
         rng = np.random.default_rng(1)
         signs = rng.choice([-1.0, 1.0], self._unit_of_row.max() + 1)[self._unit_of_row]
@@ -160,7 +158,8 @@ class NullDraws:
 
     def __init__(self, outcomes: Outcomes, resampler: Resampler):
         self._outcomes = outcomes
-        # The rows of a cell are treated as having one probability. Large data sets get narrower cells.
+        # To simulate a calibrated model quickly, the rows are pooled into narrow bins ("cells"), within which
+        # they are treated as having one probability. Large data sets get narrower cells.
         self._grid_resolution = 256 if len(outcomes) < 100_000 else 512
         # The cells are those of an even grid, split further at the edges of both kinds of bin.
         grid = np.linspace(0, 1, self._grid_resolution + 1, dtype=np.float32)
@@ -186,22 +185,24 @@ class NullDraws:
         return Floor.of(*self.simulate(name), self._mean_abs_residual)
 
     def simulate(self, name: str) -> tuple[float, np.ndarray]:
-        """Returns the observed value of the binned metric `name`, and its `[draws]` simulated values."""
+        """Returns the binned metric `name` as observed, and as simulated for a calibrated model, `[draws]`.
+
+        The simulation was run on narrow bins ("cells"), so these are first merged into the metric's own bins.
+        """
         metric = BINNED[name]
         bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
         # A cell lies wholly in one bin, so its upper edge tells which.
         bin_of_cell = Binning.of(self._upper_edges, bins.edges).index
         cell_to_bin = np.eye(len(bins))[bin_of_cell]  # One-hot `[cells, bins]`, to add up each bin's cells.
         actual = BinSums(*(cell_sums @ cell_to_bin for cell_sums in self._sums))
-        # "Excess" is a bin's summed probabilities minus its hits (the events that occurred).
-        null_excess = self._null_excess @ cell_to_bin  # `[draws, bins]`
-        # The summed probabilities, `hits + excess`, are the same in every draw, which gives the draw's hits.
-        hits = np.clip(actual.hits + actual.excess - null_excess, 0, actual.size)
-        return float(metric.read(actual)), np.asarray(metric.read(BinSums(actual.size, hits, null_excess)))
+        # `_null_excess` is each cell's simulated sum of `probability - outcome`, `[draws, cells]`.
+        simulated = actual.with_excess(self._null_excess @ cell_to_bin)
+        return float(metric.read(actual)), np.asarray(metric.read(simulated))
 
     def smooth_floor(self) -> Floor:
-        """Returns the noise floor of SmoothECE."""
-        # Each cell acts as one row at its mean probability. Its excess is its sum of `probability - outcome`.
+        """Compares the observed SmoothECE with its values for a simulated calibrated model."""
+        # Each narrow bin ("cell") acts as one row, at its mean probability. Its residual is `excess`, the sum
+        # of `probability - outcome`, so `hits + excess` is its summed probability.
         mean_probs = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
         # The observed residuals go first, so that they are smoothed in the same way as the simulated ones.
         residuals = np.vstack([self._sums.excess, self._null_excess[:FEW_DRAWS]]) / self._outcomes.total

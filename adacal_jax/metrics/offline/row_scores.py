@@ -72,10 +72,10 @@ def _sum_by_cell(
 
 
 def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
-    """Scores `[N, K]` predictions in one pass, a block of rows at a time.
+    """Computes each row's confidence, NLL and Brier score, and the sums for classwise ECE, in one pass.
 
-    Classwise ECE needs sums for each pair of a class and a probability bin. Such a pair is a cell, and has
-    the flat index `class * CLASS_BINS + bin`.
+    The `[N, K]` predictions are read a block of rows at a time. Classwise ECE needs sums for each class and
+    bin of its probability. Such a pair is a "cell", and has the flat index `class * CLASS_BINS + bin`.
     """
     num_rows, num_classes = rows.values.shape
     weights = rows.row_weights

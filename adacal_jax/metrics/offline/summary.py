@@ -74,13 +74,12 @@ def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Floor:
-    """Simulates the noise floor of classwise ECE.
+    """Compares the `observed` classwise ECE with its values for a simulated calibrated model.
 
-    A cell is one class and one probability bin. `cells` has three `[K, bins]` arrays: `size` counts the rows,
-    `hits` those whose label is that class, and `excess` is the expected minus the actual number of hits.
+    `cells` holds `[K, bins]` sums, one for each class and bin of that class's probability (a "cell").
 
-    The cells are simulated independently. In real data each row has exactly one label, which makes the
-    variance of their sum K / (K - 1) times larger, so the simulated spread is widened to match.
+    Each cell's number of true labels is redrawn independently. Real rows have exactly one label each, which
+    makes the error's variance K / (K - 1) times larger, so the simulated spread is widened to match.
     """
     num_classes, _ = cells.hits.shape
     filled = np.asarray(cells.size > 0)
@@ -126,7 +125,7 @@ def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     """Computes a report's metrics, with confidence intervals and noise floors for those that have them."""
     top = scored.top  # Each row's top-1 confidence, and whether the prediction is correct.
     null_draws = NullDraws(top, resampler)
-    # A floor is the error that a calibrated model shows by chance. The balance is a ratio, not an error.
+    # A noise floor is the error that a calibrated model shows by chance. `confidence_balance` has none.
     floors = {name: null_draws.floor(name) for name in BINNED if name != "confidence_balance"}
     floors["smooth_ece"] = null_draws.smooth_floor()
     values = _point_estimates(scored) | {"noise_floor": floors["ece"].mean}
