@@ -29,11 +29,10 @@ class VGG11(Backbone):
 
     @property
     def feature_scale(self) -> float:
-        """The initial scale of the last batch norm.
+        """The initial scale of the last batch norm. Wide networks start smaller, to keep training stable.
 
-        The features are all non-negative, so the curvature of the loss in the head's weights grows with their
-        number. With 512 features at scale 1, a learning rate of 0.1 makes the loss spike to 10, and the
-        network takes epochs to recover.
+        The more non-negative features the head reads, the sharper its loss. With 512 of them at scale 1, a
+        learning rate of 0.1 makes the loss spike to 10, and the network takes epochs to recover.
         """
         return min(1.0, 16 / self.width)
 
@@ -117,6 +116,5 @@ class MLP(Backbone):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = x.reshape(x.shape[0], -1)
-        for i in range(2):
-            x = nn.relu(dense(Hidden()(x) if i > 0 else x, self.width, f"dense{i}", self.dtype))
-        return x
+        x = nn.relu(dense(x, self.width, "dense0", self.dtype))
+        return nn.relu(dense(Hidden()(x), self.width, "dense1", self.dtype))

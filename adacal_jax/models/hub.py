@@ -44,12 +44,12 @@ def _downloaded(source: str, name: str) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision))
     except Exception as error:  # The hub's errors share no class with those of its HTTP library.
         if isinstance(error, errors.LocalEntryNotFoundError):  # The hub cannot be reached.
-            # The cache returns a truthy marker if an earlier request found that there is no such file.
-            is_absent = bool(huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
+            # The file is not cached, so a truthy answer is the cache's note that the model has no such file.
+            model_lacks_file = bool(huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
         else:
-            is_absent = isinstance(error, errors.EntryNotFoundError)
+            model_lacks_file = isinstance(error, errors.EntryNotFoundError)
         response = getattr(error.__cause__, "response", None)  # A mirror may answer with a plain 404.
-        if name != CONFIG and (is_absent or getattr(response, "status_code", None) == 404):
+        if name != CONFIG and (model_lacks_file or getattr(response, "status_code", None) == 404):
             return None
         cause = next(
             (text for error_class, text in causes.items() if isinstance(error, error_class)), one_line(error)

@@ -75,7 +75,7 @@ class ConvNorm(nn.Module):
             running_mean.value += (1 - _MOMENTUM) * (mean - running_mean.value)
             # As in PyTorch, the running variance is the unbiased one (Bessel's correction).
             running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
-        # Batch norm, folded into one scale and one shift for each channel.
+        # Batch norm, `(x - mean) / std * scale + bias`, folded into one scale and one shift per channel.
         scale = scale * lax.rsqrt(var + _EPSILON)
         if self.pool and min(x.shape[1:3]) >= 2:
             return self.forms.affine_pool(x, scale, bias - mean * scale, self.window)

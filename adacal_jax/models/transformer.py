@@ -82,7 +82,10 @@ class Block(nn.Module):
 
 
 def bicubic_matrix(old: int, new: int) -> np.ndarray:
-    """Returns the `[new, old]` weights of PyTorch's bicubic interpolation. JAX's has another kernel."""
+    """Returns the `[new, old]` matrix that resizes `old` pixels to `new` by PyTorch's bicubic interpolation.
+
+    `jax.image.resize` uses a different cubic kernel, so its result would not match.
+    """
     centres = (np.arange(new) + 0.5) * old / new - 0.5  # Of the new pixels, in the old pixels' coordinates.
     taps = np.floor(centres)[:, None] + np.arange(-1, 3)  # The four old pixels around each.
     distance = np.abs(taps - centres[:, None])
@@ -114,6 +117,7 @@ class Transformer(nn.Module):
         if encoder.patch_size:  # Images have no padding. Their `norm` comes after the blocks.
             x, mask = self._patches(x, positions).astype(self.dtype), None
         else:
+            # Text arrives already embedded. Each token is its embedding, followed by its mask (0 if padding).
             x = x.reshape(x.shape[0], -1, encoder.width + 1)
             # Mixup may blend a token with padding, which shrinks its embedding and its mask by one factor.
             # Dividing by the mask restores the embedding.

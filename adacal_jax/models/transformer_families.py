@@ -119,7 +119,7 @@ def _pooling(read: ReadJson) -> tuple[str, bool]:
     Only a sentence-transformers model states these, in `modules.json`. Any other model takes the mean.
     `read(name)` returns the content of a checkpoint's JSON file, or None if it has no such file.
     """
-    # From each module's class name, such as "Pooling", to its folder.
+    # From each module's class name to its folder, such as {"Pooling": "1_Pooling"}.
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json") or ()}
     if unsupported := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise _not_implemented(f"a {min(unsupported)} module")

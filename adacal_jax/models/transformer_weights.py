@@ -61,7 +61,10 @@ class _Tensors(dict[str, np.ndarray]):
                 self[name] = tensor
 
     def layer(self, *names: str) -> dict[str, np.ndarray]:
-        """Removes the named layers, and returns the parameters of one Flax layer that joins their outputs."""
+        """Pops a PyTorch layer's weight and bias, and returns them as Flax parameters.
+
+        Several `names`, such as query, key and value, are fused into one layer by concatenating the outputs.
+        """
         weight = np.concatenate([self.pop(f"{name}.weight") for name in names])
         bias = np.concatenate([self.pop(f"{name}.bias") for name in names])
         if weight.ndim == 1:  # A layer norm.
@@ -73,7 +76,10 @@ class _Tensors(dict[str, np.ndarray]):
 
 
 def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, ArrayTree]:
-    """Returns `params`, and for text the word embeddings in `statistics`, where they are not trained."""
+    """Converts a checkpoint's tensors to Flax variables, and raises if any tensor is left over.
+
+    The weights go in `params`, except a text model's word embeddings, which stay frozen in `statistics`.
+    """
     # `tensors.layer(*names)` pops those layers, and returns their parameters joined into one Flax layer's.
     tensors, encoder = _Tensors(checkpoint), card.options["encoder"]
     params: dict = {}

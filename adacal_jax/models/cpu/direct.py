@@ -35,7 +35,10 @@ first_conv.defvjp(  # The gradient is that of the standard convolution.
 
 @jax.custom_vjp
 def paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution that computes two adjacent columns at once, by doubling the output channels."""
+    """A 3×3 convolution that computes two adjacent columns at once, because XLA is slow with few channels.
+
+    It runs at stride 2 along the width, with twice the D output channels: D for each column of a pair.
+    """
     # Two adjacent outputs read four input columns. So the kernel is padded with zeros to 3×4: on the right
     # for the even output, and on the left for the odd one.
     shifted = [jnp.pad(kernel, [(0, 0), (shift, 1 - shift), (0, 0), (0, 0)]) for shift in (0, 1)]

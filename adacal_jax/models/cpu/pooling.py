@@ -60,8 +60,9 @@ def _overlapping_forward(maps: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     """Routes each window's gradient to its argmax, for 3×3 windows of stride 2.
 
-    The input is cut into 2×2 blocks, one per window. A block (in brackets) lies in up to four windows, and
-    sums their gradients. Each window's `argmax` numbers its own nine pixels:
+    The windows overlap, so a pixel sums the gradients of all the windows whose maximum it is. To avoid a
+    scatter, the input is cut into 2×2 blocks, and each looks up the four windows that overlap it. Below, the
+    block is in brackets, and each window's pixels are numbered as in its `argmax`:
 
         own window     to the right      below       below and to the right
         0  1  2            0  1  2
@@ -102,10 +103,9 @@ _overlapping_pool.defvjp(_overlapping_forward, _overlapping_backward)
 
 
 def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int = 2) -> jax.Array:
-    """Computes `portable.affine_pool`, but pools first, so that batch norm runs on a quarter of the values.
+    """Computes `max_pool(maps * scale + shift)` by pooling first, so that a quarter of the values are scaled.
 
-    A negative scale turns a minimum into the maximum, so those channels are negated before pooling, and their
-    scale with them.
+    The order matters only where `scale` is negative. Those channels use `x * scale = (-x) * (-scale)`.
     """
     height, width = maps.shape[1:3]
     sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)

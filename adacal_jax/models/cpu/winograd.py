@@ -19,19 +19,27 @@ _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # The interpolation points. Infinity is a
 def _tile_transforms(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns Winograd's input, filter and output transforms for `span` outputs of a 3-tap filter.
 
-    Their shapes are `[P, P]`, `[P, 3]` and `[span, P]`, with `P = span + 2` points (the Toom-Cook method).
+    They filter `span + 2` inputs x with the taps w in only `span + 2` multiplications (the Toom-Cook method):
+
+        y = for_output @ ((for_input @ x) * (for_filter @ w))
     """
 
     def evaluation_matrix(num_coefficients: int) -> np.ndarray:
-        """Returns the matrix that evaluates a polynomial at the interpolation points and at infinity."""
-        # At infinity, the value is the leading coefficient.
+        """Returns the matrix that maps a polynomial's coefficients to its values at `span + 2` points."""
         return np.vstack(
-            [np.vander(_POINTS[: span + 1], num_coefficients, increasing=True), np.eye(num_coefficients)[-1:]]
+            [
+                np.vander(_POINTS[: span + 1], num_coefficients, increasing=True),  # Rows of 1, p, p^2, ...
+                np.eye(num_coefficients)[-1:],  # The last point, "infinity", picks the leading coefficient.
+            ]
         )
 
-    # Multiplying polynomials is: evaluate both, multiply, interpolate (the inverse). Filtering is the
-    # transpose of that, so interpolation becomes the input transform, and one evaluation the output's.
-    return np.linalg.inv(evaluation_matrix(span + 2)).T, evaluation_matrix(3), evaluation_matrix(span).T
+    # To multiply two polynomials, evaluate both, multiply the values, and interpolate (invert an evaluation).
+    # Filtering is the transpose of that product, so it uses the same three matrices, two of them transposed.
+    return (
+        np.linalg.inv(evaluation_matrix(span + 2)).T,  # for_input, [span + 2, span + 2]
+        evaluation_matrix(3),  # for_filter, [span + 2, 3]
+        evaluation_matrix(span).T,  # for_output, [span, span + 2]
+    )
 
 
 def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -100,7 +108,11 @@ _products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filt
 
 
 def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A 3×3 convolution that transforms a whole map with one dense matrix. It pays off up to 8×8."""
+    """A 3×3 Winograd convolution for small maps `[N, H, W, C]`. It pays off up to 8×8.
+
+    It computes `for_output @ ((for_input @ pixels) * (for_filter @ kernel))`, where `*` also sums over the
+    input channels. The map is so small that these constant matrices can include the padding and the tiling.
+    """
     batch, height, width, channels = maps.shape
     # For each axis: input [point, tile, position], filter [point, 3] and output [position, point, tile].
     input_h, filter_h, output_h = _axis_transforms(height)
@@ -125,7 +137,11 @@ _FOR_INPUT, _FOR_FILTER, _FOR_OUTPUT = (np.kron(matrix, matrix) for matrix in _t
 
 
 def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """Returns the convolution, and what its gradient needs: the transformed tiles and the kernel."""
+    """Returns a 3×3 convolution of `maps`, and what its gradient needs: the transformed tiles and the kernel.
+
+    It cuts the map into overlapping 6×6 tiles, transforms them and the kernel to 36 values each, multiplies
+    those, and transforms each product back to 4×4 outputs.
+    """
     batch, height, width, channels = maps.shape
     tiles_down, tiles_across = math.ceil(height / 4), math.ceil(width / 4)
     # The zeros that round the map up to whole tiles, on top of the convolution's own border of 1.
@@ -154,11 +170,12 @@ def tiled_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the gradients of `tiled_conv` (6×6 tiles of 4×4 outputs), for its `maps` and its `kernel`.
 
-    That of `maps` is computed as another convolution, where autodiff would sum 36 overlapping patches.
+    That of `kernel` runs the forward pass's steps in reverse. That of `maps` is `grad` convolved with the
+    flipped kernel, whereas autodiff would sum 36 overlapping patches.
     """
     input_at_points, kernel = saved  # The transformed input, [36 points, N, tiles, in channels].
     batch, height, width, channels = grad.shape
-    # For the kernel's gradient, go back through the forward pass. First cut `grad` into whole 4×4 tiles.
+    # Cut `grad` into whole 4×4 tiles.
     tiles_down, tiles_across = math.ceil(height / 4), math.ceil(width / 4)
     padded = jnp.pad(grad, [(0, 0), (0, 4 * tiles_down - height), (0, 4 * tiles_across - width), (0, 0)])
     outputs_grad = jnp.moveaxis(  # [4, 4, N, tiles_down, tiles_across, out channels]
@@ -166,11 +183,11 @@ def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tupl
     )
     # `_FOR_OUTPUT.T` maps a tile's 16 outputs to its 36 points, giving [36, N, tiles, out channels].
     products_grad = _transform(_FOR_OUTPUT.T, outputs_grad.reshape(16, batch, -1, channels))
-    # This is `einsum("pnti,pnto->pio")`: it sums over N and the tiles, giving [36, in, out channels].
-    points_grad = lax.dot_general(input_at_points, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))
+    # The transformed kernel's gradient, [36, in, out channels]. This is `einsum("pnti,pnto->pio")`.
+    filters_grad = lax.dot_general(input_at_points, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))
     maps_grad = tiled_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3))  # Flipped, with its channels swapped.
     # `_FOR_FILTER.T` maps the 36 points back to the kernel's 9 taps.
-    return maps_grad, _transform(_FOR_FILTER.T, points_grad).reshape(kernel.shape)
+    return maps_grad, _transform(_FOR_FILTER.T, filters_grad).reshape(kernel.shape)
 
 
 tiled_conv.defvjp(_tiled_forward, _tiled_backward)
