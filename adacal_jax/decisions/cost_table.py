@@ -28,12 +28,15 @@ def _class_order(path: Path, what: str, names: Sequence[str], task: Task) -> lis
 
 
 def _rows_are_decisions(path: Path, header: Sequence[str], num_classes: int) -> bool:
-    """Reads the orientation from the corner cell, whose first term names the rows: "predicted / true"."""
+    """Whether the table's top-left cell says that its rows are decisions, and not true classes.
+
+    True for "predicted" or "predicted / true". False for "true", "true / predicted" or an empty cell.
+    """
     # There is a corner cell only if the header has one more cell than there are classes.
     corner = key(header[0]) if len(header) > num_classes else ""
     decision_word = re.search("pred|deci|action|call", corner)
     truth_word = re.search("actual|tru|real|obs", corner)
-    # With both terms, only a slash, a bar, "vs" or "rows" shows that their order has a meaning.
+    # With both words, the first names the rows, but only if there is a slash, a bar, "vs" or "rows" too.
     if decision_word and truth_word and not re.search(r"[\\/|]|\bvs\b|\brows?\b", header[0], re.IGNORECASE):
         raise UserError(
             f"{path}: {header[0]!r} does not say what the rows are. Write true or predicted there."
@@ -85,16 +88,17 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     table = open_table(path, Dialect())
     contents = Contents.read(table, numeric=[], others=range(len(table.header)))
     columns = list(map(texts, contents.cells.values()))
-    while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():  # A trailing separator.
+    # A separator at the end of each line leaves an empty, unnamed last column. Drop it.
+    while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():
         del columns[-1], table.header[-1]
+
     # Refuse a number such as 1,234 that can be read two ways. The header is included, as it may hold costs.
     every_cell = pa.concat_arrays([pa.array(table.header, pa.string()), *columns])
-    Column(  # An error names only the file, whichever cell is at fault.
-        every_cell, place=lambda _: str(path), delimiter=table.delimiter
-    ).refuse_ambiguous_separators()
-    # `grid` is the whole file as floats, header first. `number` parses one cell, and `numbers` a column.
+    Column(every_cell, place=lambda _: str(path), delimiter=table.delimiter).refuse_ambiguous_separators()
+
+    # Parse the whole file, with the header as row 0 and NaN for text, then pick out the classes' cells.
     grid = np.vstack([list(map(number, table.header)), np.column_stack(list(map(numbers, columns)))])
-    class_rows, class_columns = _positions(path, table.header, columns[0].to_pylist(), task)  # In `grid`.
+    class_rows, class_columns = _positions(path, table.header, columns[0].to_pylist(), task)
     matrix = grid[np.ix_(class_rows, class_columns)]
     if not np.isfinite(matrix).all():
         row, column = np.argwhere(~np.isfinite(matrix))[0]

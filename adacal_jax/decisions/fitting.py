@@ -93,18 +93,19 @@ def _why_not(rule: Rule, search: Search, rows: Rows) -> str:
 def _threshold(
     rule: Rule, versions: Sequence[np.ndarray], labels: np.ndarray, rows: Rows
 ) -> tuple[float, str | None]:
-    """Searches each version of the rows' `[N, K]` probabilities, or `[N, 1]` scores, for a threshold.
+    """Returns `(threshold, warning)`, with a threshold that meets the rule's target on all of `versions`.
 
-    Returns the strictest one and None or, if any search finds none, the safest threshold and a warning.
+    `versions` are `[N, K]` probabilities or `[N, 1]` scores of the same rows, such as in-sample and
+    out-of-fold ones. The warning is None, unless the target cannot be guaranteed.
     """
     if rule.kind == "f1":  # F1 has no guarantee, so one version will do.
         scores = all_classes(versions[0])[:, rule.positive]
         return f1_threshold(scores, labels == rule.positive, rows.row_weights), None
-    is_recall = rule.kind == "min_recall"  # For recall alone, a lower threshold is the safer one.
+    is_recall = rule.kind == "min_recall"  # A lower threshold is safer for recall, else a higher one.
     thresholds = []
     for probs in versions:
         search = _search(rule, all_classes(probs), labels, rows.row_weights, rows.groups)
-        if search.threshold is None:  # Every case reaches a threshold of 0, and none an infinite one.
+        if search.threshold is None:  # Fall back to the extreme: accept every case for recall, else none.
             return (0.0 if is_recall else math.inf), _why_not(rule, search, rows)
         thresholds.append(search.threshold)
     return (min(thresholds) if is_recall else max(thresholds)), None
@@ -116,7 +117,7 @@ def with_thresholds(rule: Rule, rows: Rows, versions: Sequence[np.ndarray], name
     Args:
       rule: the target to guarantee.
       rows: normalised rows, for their labels, weights and groups.
-      versions: one or more sets of probabilities for those rows. A threshold is the strictest of theirs.
+      versions: probabilities for those rows, such as in-sample and out-of-fold. A threshold must pass on all.
       names: the class or label names.
     """
     if not rule.multilabel:

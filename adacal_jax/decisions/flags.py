@@ -59,23 +59,23 @@ class DecisionFlags:
 
         Args:
           task: the classes.
-          repeated_id: the name of an ID column with repeats, which a guarantee must know the meaning of.
+          repeated_id: the name of an ID column with repeated values, whose rows may not be independent.
         """
         if not self.asks_for_rule:
             return None
         (flag,) = self._rule_flags_given()  # `__post_init__` allows only one.
-        questions = []
+        problems = []
         # Every rule but these two depends on which class is the positive one.
         if isinstance(task, Binary) and not task.is_positive_known and flag not in ("costs", "max_error"):
             classes = " or ".join(map(repr, task.class_names))
-            questions.append(f"Say which class --{flag} is about, {classes}, with --positive_label.")
+            problems.append(f"Say which class --{flag} is about, {classes}, with --positive_label.")
         if repeated_id and flag in _GUARANTEES:
-            questions.append(
+            problems.append(
                 f"Some rows share their {repeated_id!r}, and a guarantee needs independent rows. Name it "
                 "with --group_column, or with --ignore_columns if those rows are independent."
             )
-        if questions:
-            raise UserError(" ".join(questions))
+        if problems:
+            raise UserError(" ".join(problems))
         if not task.can_be_calibrated:
             if flag == "max_error":  # It needs no rule: the report gives a threshold on the confidence.
                 return None

@@ -79,7 +79,10 @@ class Rule:
         return classes, refer | (unfamiliar[:, None] if self.multilabel else unfamiliar)
 
     def applied(self, values: Array) -> tuple[Array, Array]:
-        """The formula of `choose` for `[..., K]` probabilities, without its argument checks."""
+        """Returns `(class index, whether to refer to a person)` for `[..., K]` probabilities, unvalidated.
+
+        A row with a NaN is referred. `values` may be NumPy, JAX, or traced for SQL or ONNX.
+        """
         xp = values.__array_namespace__()
         is_missing = xp.isnan(values).any(-1)
         if self.kind == "costs":

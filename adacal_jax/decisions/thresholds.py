@@ -43,14 +43,17 @@ def _p_values(num_rows: np.ndarray, error_rate: np.ndarray, limit: float) -> np.
 
 
 def _candidates(scores: np.ndarray) -> np.ndarray:
-    """Returns up to 200 of the scores, in the order given: evenly spaced in rank, and denser at the start."""
+    """Subsamples sorted `scores` as thresholds to test, in the same order.
+
+    It takes `_GRID` evenly spaced ranks, and as many log-spaced ones, which cover the first scores finely.
+    """
     count = len(scores)
     ranks = np.concatenate([np.linspace(1, count, _GRID), np.geomspace(1, count, _GRID)]).round().astype(int)
     return scores[np.unique(ranks) - 1]
 
 
 def _growth_needed(counts: ErrorCounts, start: int, limit: float, certainty: float) -> float:
-    """Returns how many times the data it would take for some threshold to pass, at today's error rates.
+    """Returns the factor by which the data must grow for some threshold to pass, if the error rates hold.
 
     `counts` has one entry per threshold, and `start` is the index of the first threshold that was tested.
     """
@@ -72,10 +75,10 @@ def _test_in_sequence(
     limit: float,
     certainty: float,
 ) -> Search:
-    """Tests `thresholds`, which run from strict to loose, from index `start` up to the first that fails.
+    """Tests the thresholds in order from index `start`, and returns the last one before the first failure.
 
-    One passes if its `counts` show an error rate of at most `limit`, with this `certainty`. The rows'
-    `scores` serve only to round the result.
+    `thresholds` run from strict to loose. One passes if a binomial test of its `counts` shows, with this
+    `certainty`, that its error rate is at most `limit`. The rows' `scores` serve only to round the result.
     """
     passed = _p_values(counts.effective_rows, counts.rate, limit)[start:] <= 1 - certainty
     num_passed = len(passed) if passed.all() else int(passed.argmin())  # `argmin` finds the first failure.
@@ -97,7 +100,8 @@ def selective_threshold(
 ) -> Search:
     """Finds a threshold such that the error rate of the rows that reach it is at most `limit`.
 
-    The tests begin where the scores, taken as calibrated, promise the tightest bound.
+    Testing stops at the first failure, and the strictest thresholds accept too few rows to pass. So it starts
+    at the threshold that is likeliest to pass if the scores are calibrated.
 
     Args:
       scores: `[N]` the predicted probability that each row is correct.
@@ -137,17 +141,16 @@ def recall_threshold(
     limit: float,
     certainty: float,
 ) -> Search:
-    """Finds a threshold below which at most a share `limit` of the positives fall."""
+    """Finds a threshold on `[N]` `scores` that guarantees, with `certainty`, a recall of `1 - limit`."""
     if not is_positive.any():
         # There is no miss rate to report (NaN), and no multiple of this data would be enough (infinity).
         return Search(threshold=None, estimate=None, starting_rate=math.nan, growth=math.inf)
     positives = scores[is_positive]
     thresholds = np.unique(positives)  # In rising order: for recall, the lowest is the safest.
-    # An error is a missed positive. The first two arguments hold a threshold index for each positive.
+    # The error rate to test is the miss rate: the share of the positives that score below the threshold.
     counts = error_counts(
-        counts_from=np.zeros(len(positives), np.intp),  # It is in the denominator from threshold 0 on.
-        # It is missed from the first threshold strictly above its score on, hence "right".
-        errs_from=np.searchsorted(thresholds, positives, side="right"),
+        counts_from=np.zeros(len(positives), np.intp),  # Every positive counts at every threshold.
+        errs_from=np.searchsorted(thresholds, positives, side="right"),  # The first threshold that misses it.
         weights=weights[is_positive],
         groups=None if groups is None else groups[is_positive],
         count=len(thresholds),

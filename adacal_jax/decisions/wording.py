@@ -10,7 +10,10 @@ from adacal_jax.predictions.labels import usual_pair
 
 
 def rule_in_words(rule: Rule, class_names: Sequence[str], label_column: str | None) -> str:
-    """Says what the rule does. A class such as 1 or yes gets the name of the label column."""
+    """Returns the rule as text, such as "Decide 'spam' if its calibrated probability is above 20%."
+
+    A generic class name says little alone, so it comes with the label column: "Decide churn = 1 if ...".
+    """
     name = class_names[rule.positive]
     # `usual_pair` is non-empty for a generic name, such as 0, 1, yes or no.
     action = f"Decide {label_column} = {name}" if label_column and usual_pair([name]) else f"Decide {name!r}"
