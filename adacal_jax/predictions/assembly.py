@@ -111,7 +111,7 @@ def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:
 
 
 def _seems_swapped(predictions: Predictions, reading: ReadOptions) -> bool:
-    """Whether, of two classes, the second one's score falls where it is the true class."""
+    """Whether the two class columns seem swapped: column 1 scores lower on the rows labelled 1."""
     values, is_second_class = predictions.test.values, predictions.test.labels == 1
     margin = (values[:, 1] - values[:, 0]).clip(-50, 50)  # Logits may be infinite.
     if is_second_class.all() or not is_second_class.any() or not margin.std():
@@ -125,7 +125,10 @@ def _seems_swapped(predictions: Predictions, reading: ReadOptions) -> bool:
 
 
 def _seems_permuted(predictions: Predictions) -> bool:
-    """Whether another one-to-one match of labels and classes would be 20 points more accurate."""
+    """Whether the class columns seem out of order: permuting them would raise accuracy by over 20 points.
+
+    It is false with fewer than 10 rows per class, where that could be chance.
+    """
     truth, predicted = predictions.test.labels, predictions.test.values.argmax(1)
     confusion = sparse.csr_array((np.ones(len(truth)), (truth, predicted)))  # Repeated cells are summed.
     usual_prediction = np.ravel(confusion.argmax(axis=1))  # The class predicted most often for each label.
@@ -138,12 +141,16 @@ def _seems_permuted(predictions: Predictions) -> bool:
 def refuse_doubtful_order(predictions: Predictions, labels: Labels, reading: ReadOptions) -> None:
     """Raises if numeric labels are read as column positions, but the predictions suggest another order."""
     class_names = {canonical(name).casefold() for name in predictions.class_names}
-    are_names = {name.casefold() for name in labels.names} <= class_names
+    labels_are_class_names = {name.casefold() for name in labels.names} <= class_names
     # The order is in no doubt if labels name the classes, are known to be indices, or a flag lists them.
-    if are_names or labels.positional or reading.class_columns or reading.class_names:
+    if labels_are_class_names or labels.positional or reading.class_columns or reading.class_names:
         return
-    is_binary = isinstance(predictions.task, Binary)
-    if _seems_swapped(predictions, reading) if is_binary else _seems_permuted(predictions):
+    seems_misordered = (
+        _seems_swapped(predictions, reading)
+        if isinstance(predictions.task, Binary)
+        else _seems_permuted(predictions)
+    )
+    if seems_misordered:
         raise UserError(
             f"{predictions.name}: the labels are numbers, but the predictions suggest that they do not index "
             f"the classes in the order {listed(predictions.class_names, 5)}. "

@@ -37,7 +37,7 @@ def per_row(column: object, name: str, count: int) -> np.ndarray:
     array = np.asarray(detach_tensor(column)).ravel()
     if len(array) != count:
         raise UserError(f"{name} has {len(array)} values, but there are {count} rows.")
-    # Mixed objects cannot be sorted, so they become text. Segments keep theirs, where None means missing.
+    # An object array may not be sortable, so it becomes text. Segments are exempt, to keep None as missing.
     return array.astype(str) if array.dtype == object and name != "segments" else array
 
 

@@ -65,6 +65,7 @@ class _Finder:
             np.isinf(self.sample_numbers) | (np.floor(self.sample_numbers) < self.sample_numbers)
         ).any(0)
         self.keys = list(map(key, self.header))
+        # The columns that a flag such as --label_column names are taken. The rest are `free` to be guessed.
         column_flags = [field.name for field in dataclasses.fields(ReadOptions) if "_column" in field.name]
         taken = {column for flag in column_flags for column in self.from_flag(flag)}
         self.free = [i for i in range(len(self.header)) if i not in taken]
@@ -109,7 +110,11 @@ class _Finder:
         return chosen
 
     def find_label_columns(self) -> tuple[list[int], list[int]]:
-        """Returns the label column (or one-hot columns), and other candidates that seem to duplicate it."""
+        """Returns `(label columns, twins)`, from a flag or else by name. Only one-hot labels have several.
+
+        A twin is another column with a label-like name and the same cells in the sample, such as `y` beside
+        `label`. It is not a rival for the role, but is compared with the labels once all rows are read.
+        """
         if from_flags := self.from_flag("label_columns") or self.from_flag("label_column"):
             return from_flags, []
         candidates = self.named(names.TRUTH, self.free)
@@ -148,7 +153,7 @@ class _Finder:
         ]
         if label not in zero_one_columns or len(sample) < MIN_ROWS_TO_GUESS:
             return
-        # The encoding's other columns are 1 in some rows, but never where `label` is.
+        # In a one-hot encoding, the other columns are 1 only in rows where `label` is 0, and rows sum to 1.
         siblings = [
             i
             for i in _without(zero_one_columns, [label])
@@ -162,7 +167,10 @@ class _Finder:
             )
 
     def find_class_columns(self, truth: list[int], numeric: list[int]) -> list[int]:
-        """Returns which of the `numeric` columns hold per-class values, or [] if there is no clear set."""
+        """Guesses which `numeric` columns hold the class probabilities or logits. Empty if none seem to.
+
+        The first of four rules that matches wins. `truth` lists the label columns, and may be empty.
+        """
         # 1. Columns that are named after the labels, and sum to 1.
         labels = set(self.sample_cells(truth[0])) if truth else set()
         named_after_labels = [i for i in numeric if canonical(self.header[i]).casefold() in labels]
@@ -174,8 +182,7 @@ class _Finder:
         # 2. Columns that share a prefix, such as `prob_`.
         prefix_by_column = {i: prefix for i in numeric if (prefix := names.prefix(self.header[i]))}
         has_several_prefixes = len(set(prefix_by_column.values())) > 1
-        # A file that we wrote may have our `p_*` beside the input's, which were renamed `input_p_*`. That
-        # does not count as a prefix above.
+        # This package's own output may have a second set, `input_p_*`, which `names.prefix` does not detect.
         has_renamed_input = bool(self.named(pattern=r"input_p_.*", among=numeric))
         if has_several_prefixes or (len(prefix_by_column) > 1 and has_renamed_input):
             raise self.table.fail(
@@ -183,7 +190,7 @@ class _Finder:
             )
         if len(prefix_by_column) > 1:
             return list(prefix_by_column)
-        # 3. Columns that sum to 1. One named like sample weights is taken for them, unless it is a label too.
+        # 3. Columns that sum to 1. Try first without those named like sample weights, unless that is a label.
         weights = _without(self.named(pattern=names.WEIGHT, among=numeric), excluded=named_after_labels)
         non_weights = _without(numeric, excluded=weights)
         for candidates in (
@@ -208,8 +215,11 @@ class _Finder:
     def top_label_roles(
         self, truth: list[int], prediction: list[int], confidence: list[int]
     ) -> Columns | None:
-        """Returns the roles for top-1 data, or None if there are neither labels nor a `correct` column."""
-        # Columns with a name such as `is_correct`. One that holds fractional values is no 0/1 indicator.
+        """Returns the column roles of a table that has only the confidence in each predicted label.
+
+        It needs true and predicted labels, or else a 0/1 column such as `is_correct`. Each argument lists the
+        columns found so far in that role. Returns None if there are neither true labels nor such a column.
+        """
         correct = self.without_fractions(self.named(names.CORRECT, self.free))
         # --confidence_column confirms that this is top-1 data, so the predicted labels must be somewhere.
         # If nothing else gives them, take a second column with a label-like name, such as `class`.
@@ -237,7 +247,8 @@ class _Finder:
                 "one column per class with --class_columns. "
                 "Probabilities sum to 1; for logits add --from_logits."
             )
-        # A score that is never below 0.5 may be a confidence, so look for a column of predicted labels.
+        # A score that is never below 0.5 may be a top-1 confidence, and not P(positive). Its predicted labels
+        # would be in another column with the same set of values as the true labels, so look for one.
         sample = self.sample_numbers[:, scores[0]]
         if not prediction and len(sample) >= MIN_ROWS_TO_GUESS and np.nanmin(sample, initial=1) >= 0.5:
             labels = set(self.sample_cells(truth[0]))

@@ -29,10 +29,10 @@ def ignored_rows(labels: Labels, reading: ReadOptions) -> np.ndarray:
     return ignored
 
 
-def _counting_order(names: list[str]) -> Sequence[int]:
-    """Returns the indices of the class `names` in the order in which numeric labels count them.
+def _natural_order(names: list[str]) -> Sequence[int]:
+    """Returns the argsort of class `names`: negative before positive, or whole numbers by value.
 
-    Both ["yes", "no"] and ["5", "3"] give [1, 0]. Other names keep their order.
+    Both ["yes", "no"] and ["5", "3"] give [1, 0]. Other names, such as ["dog", "cat"], keep their order.
     """
     if pair := usual_pair(names):  # (negative, positive), such as ("no", "yes"), or empty.
         return sorted(range(len(names)), key=lambda k: pair.index(names[k].casefold()))
@@ -42,7 +42,10 @@ def _counting_order(names: list[str]) -> Sequence[int]:
 
 
 def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label: int | None) -> np.ndarray:
-    """Returns `[N]` class indices. Labels match the class names, or else are column positions.
+    """Returns each row's class index, reading the labels as class names or else as class numbers.
+
+    For the classes ("cat", "dog"), the label "dog" gives 1. So does the label 1, or 2 with `first_label=1`.
+    It raises for a label that is neither, and for numbers that seem to be off by one.
 
     Args:
       labels: the normalised labels.
@@ -60,9 +63,9 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
     )
     are_numbers_but_not_names = numbered and not set(labels.names) <= set(class_keys)
     if first_label is not None or are_indices or are_numbers_but_not_names:
-        # The labels number the classes from `first`. Positional labels follow the order of the columns.
-        # Others follow the classes' sorted order: ["7", "3", "5"] have the ranks [2, 0, 1].
-        ranks = range(num_classes) if labels.positional else np.argsort(_counting_order(class_keys)).tolist()
+        # The labels are class numbers, counted from `first`. Positional ones count the columns in order.
+        # Others count the classes in natural order: ["7", "3", "5"] have the ranks [2, 0, 1].
+        ranks = range(num_classes) if labels.positional else np.argsort(_natural_order(class_keys)).tolist()
         class_keys = [str(first + rank) for rank in ranks]
         advice = (
             f"Labels run from {first} to {first + num_classes - 1}; "
@@ -86,7 +89,11 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
 
 
 def refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, shift: int, cure: str) -> None:
-    """Raises if `true` equals `predicted + shift` far more often than `predicted`. `shift` is 1 or -1."""
+    """Raises if the labels seem off by one, as when they count from 1 and the predictions from 0.
+
+    The sign is that `true == predicted + shift` in over a quarter of the rows, and over twice as often as
+    `true == predicted`. `shift` is 1 or -1, and `cure` is the advice that ends the message.
+    """
     matches_if_shifted = true == predicted + shift
     if matches_if_shifted.mean() > max(0.25, 2 * np.mean(true == predicted)):
         raise UserError(
@@ -113,7 +120,10 @@ def _two_labels(labels: Labels) -> list[str]:
 
 
 def binary_task(labels: Labels, positive_label: str | None) -> Binary:
-    """Works out the negative and the positive class of a single score from its labels."""
+    """Returns the task of a single score, with the classes (negative, positive) taken from its labels.
+
+    The positive one is `positive_label`, which may be None for a usual pair such as 0/1 or no/yes.
+    """
     present = _two_labels(labels)  # The one or two labels that occur, case-folded.
     usual = usual_pair(present)  # Their (negative, positive) pair, such as ("no", "yes"), or else empty.
     if positive_label is None and not usual:

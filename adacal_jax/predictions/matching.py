@@ -16,9 +16,12 @@ def class_positions(given: Sequence[str], class_names: Sequence[str]) -> list[in
 
 
 def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
-    """Returns the columns named after the classes (`cat` or `p_cat`), if exactly one set covers them all."""
-    # The plain header, and for each prefix the header without that prefix, with "" for other columns.
-    # So ["id", "p_cat", "p_dog"] gives itself and ["", "cat", "dog"].
+    """Returns the index in `header` of each class's column, which is named like `cat` or `p_cat`.
+
+    The header ["id", "p_dog", "p_cat"] gives [2, 1] for the classes (cat, dog). Returns None unless exactly
+    one naming scheme, with no prefix or with one shared prefix, covers every class.
+    """
+    # Try the header as it is, and with each prefix stripped and the other columns blank: ["", "dog", "cat"].
     spellings = [header]
     for prefix in {names.prefix(name) for name in header} - {None}:
         spellings.append([names.subject(name) if names.prefix(name) == prefix else "" for name in header])

@@ -35,7 +35,10 @@ def tag_of(score_column: str) -> str:
 
 
 def _label_columns(tag: str, header: Sequence[str]) -> list[int]:
-    """Returns the columns named as a tag's label. Separators are ignored only if none matches with them."""
+    """Returns the columns whose name says that they hold `tag`'s labels: `label_cat` or `cat` for "cat".
+
+    If there is no exact match, separators may differ, so that `label_big_cat` matches "big-cat".
+    """
     tags = [_tag(name, _LABEL) or name for name in header]  # Both `label_cat` and `cat` give "cat".
     exact = [k for k, name in enumerate(tags) if name.casefold() == tag.casefold()]
     return exact or [
@@ -54,7 +57,10 @@ def label_column_of(tag: str, header: Sequence[str]) -> str | None:
 
 
 def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dict[str, _Candidates]:
-    """Returns each tag's possible score and label columns, paired by name, without the `ignored` ones."""
+    """Returns each tag's possible score and label columns, paired by name, without the `ignored` ones.
+
+    The header `age, score_cat, label_cat` gives `{"cat": _Candidates(scores=[1], labels=[2])}`.
+    """
     # 1. Sort the columns into scores, labels, and neither.
     scores_by_tag: dict[str, list[int]] = collections.defaultdict(list)
     # The header with only the labels' names filled in, so that a search by name finds only label columns.
@@ -83,7 +89,7 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
         # A tag is left out if all of its score columns, or all of its label columns, are ignored.
         is_ignored = len(kept_scores) == 0 or (len(labels) > 0 and len(kept_labels) == 0)
         if is_tag and not is_ignored:
-            # A column of 0/1 predictions gives way to one of probabilities.
+            # If a tag has both probabilities and 0/1 predictions, prefer the probabilities.
             probabilities = [k for k in kept_scores if k not in binary_columns]
             candidates[tag] = _Candidates(scores=probabilities or kept_scores, labels=kept_labels)
     return candidates

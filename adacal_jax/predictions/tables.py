@@ -124,30 +124,33 @@ class _Interpreter:
             )
         self.columns = dataclasses.replace(self.columns, prediction=())  # It is P(positive).
         if self.reading.positive_label is None and len(predicted.names) > 1:
-            self.reading = dataclasses.replace(self.reading, positive_label=self.favoured_label(predicted))
+            self.reading = dataclasses.replace(
+                self.reading, positive_label=self.inferred_positive_label(predicted)
+            )
 
-    def favoured_label(self, predicted: Labels) -> str | None:
-        """Returns the label that is predicted at high scores, and raises if that contradicts the table.
+    def inferred_positive_label(self, predicted: Labels) -> str | None:
+        """Infers the positive class of a binary score: the label that is predicted at the highest scores.
 
-        None for a usual pair such as no and yes, which already says which label is positive.
+        Returns None for a usual pair such as no and yes, whose positive class is known. Raises if the
+        predicted labels are not a threshold on the score, or if high scores predict the pair's negative.
         """
         scores = self.contents.values[:, 0]
-        favoured_code = predicted.codes[scores.argmax()]
-        predicts_favoured = predicted.codes == favoured_code
-        if scores[predicts_favoured].min() < scores[~predicts_favoured].max():  # No threshold gives these.
+        positive_code = predicted.codes[scores.argmax()]
+        predicts_positive = predicted.codes == positive_code
+        if scores[predicts_positive].min() < scores[~predicts_positive].max():  # The two ranges overlap.
             raise self.table.fail(
                 f"The predicted labels do not follow {self.value_names[0]!r}. If it is the probability of "
                 "the positive class, name it with --score_column; if it is a confidence, with "
                 "--confidence_column."
             )
-        favoured = predicted.names[favoured_code]
+        positive = predicted.names[positive_code]
         pair = usual_pair(predicted.names)  # (negative, positive), such as ("no", "yes"), or empty.
-        if pair and favoured.casefold() == pair[0]:
+        if pair and positive.casefold() == pair[0]:
             raise self.table.fail(
                 f"{self.value_names[0]!r} seems to score the negative class. "
-                f"Say so with --positive_label={favoured}."
+                f"Say so with --positive_label={positive}."
             )
-        return None if pair else favoured
+        return None if pair else positive
 
     def assembled(self, class_names: Sequence[str]) -> Predictions:
         return assemble(
@@ -178,7 +181,7 @@ class _Interpreter:
         return self.assembled(class_names=())
 
     def class_names(self) -> Sequence[str]:
-        """Names the columns' classes as the labels do: by the whole header, or `cat` for `prob_cat`."""
+        """Returns a class name for each value column: `prob_cat` or `cat`, whichever the labels use."""
         labels = {name.casefold() for name in self.truth.names}
         without_prefix = [names.subject(header) for header in self.value_names]
         for spelling in (self.value_names, without_prefix):
@@ -191,6 +194,7 @@ class _Interpreter:
         refuse_doubtful_order(predictions, self.truth, self.reading)
         num_rows, num_classes = self.contents.values.shape
         absent_classes = np.setdiff1d(np.arange(num_classes), predictions.test.labels)
+        # Logits need not sum to 1, so a stray column shows only as a class that no row has, in ample data.
         should_have_every_class = num_classes > 2 and num_rows >= 30 * num_classes
         if (
             self.from_logits
@@ -198,7 +202,7 @@ class _Interpreter:
             and len(absent_classes) == 1
             and should_have_every_class
         ):
-            raise UserError(  # Logits need not sum to 1, so only the labels can reveal a stray column.
+            raise UserError(
                 f"{self.table.name}: no row's label is the class of column "
                 f"{self.value_names[absent_classes[0]]!r}. Leave it out with "
                 "--ignore_columns, or if it is a class, list all with --class_columns."

@@ -158,10 +158,14 @@ class MultiLabel(Task):
         return special.expit(values) if from_logits else values
 
     def events(self, rows: Rows) -> Rows:
-        """Returns one event per cell. The cells of a row are correlated, so they share a group."""
+        """Flattens `[N, L]` rows into `N * L` binary ones, each with its row's weight, group and segments.
+
+        The cells of a row are correlated, so without groups each original row becomes a group.
+        """
         row_of_cell = np.arange(len(rows)).repeat(len(self.class_names))
-        unused = np.empty(len(rows))  # Keeps `take` from repeating the wide arrays, which are replaced below.
-        cells = dataclasses.replace(rows, values=unused, labels=unused, ids=None).take(row_of_cell)
+        # `take` repeats each row L times. A placeholder spares it from doing that to the `[N, L]` arrays.
+        placeholder = np.empty(len(rows))
+        cells = dataclasses.replace(rows, values=placeholder, labels=placeholder, ids=None).take(row_of_cell)
         groups = row_of_cell if cells.groups is None else cells.groups
         return dataclasses.replace(
             cells, values=rows.values.ravel(), labels=rows.labels.ravel(), groups=groups
@@ -191,7 +195,10 @@ def numbered_classes(count: int) -> tuple[str, ...]:
 
 
 def task_with_positive(source: str, names: Sequence[str], positive_label: str | None) -> Task:
-    """Like `task_for`. The positive class is `positive_label`, or else one with a name such as "yes"."""
+    """Returns the task for the classes `names`, and settles which of two is the positive one.
+
+    That is `positive_label` if given, else a class with a name such as "yes" or "1", else the second.
+    """
     keys = [canonical(name).casefold() for name in names]
     if positive_label is None:
         pair = usual_pair(names)  # (negative, positive), such as ("no", "yes"), or empty.

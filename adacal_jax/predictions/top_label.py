@@ -74,7 +74,11 @@ def _numbers_to_class_names(labels: Labels, reading: ReadOptions) -> Labels:
 
 
 def _renumber_predictions(true: Labels, predicted: Labels, first_label: int | None) -> Labels:
-    """Returns numeric predicted labels, counted from `first_label`. Raises if they seem to be off by one."""
+    """Returns the numeric `predicted` labels in the true labels' numbering, which starts at `first_label`.
+
+    With `first_label=1`, the predictions 0, 1, 2 become 1, 2, 3. Otherwise they stay as they are, and it
+    raises if they seem to be off by one.
+    """
     true_numbers, predicted_numbers = true.encode(int), predicted.encode(int)
     # The predicted labels may count from 0, as argmax does, while the true labels do not.
     if first_label is not None and predicted_numbers.min() < first_label:
@@ -98,6 +102,7 @@ def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) ->
     true_pair, predicted_pair = usual_pair(true.names), usual_pair(predicted.names)
     # For example, the true labels are no/yes but the predictions are 0/1, so no single pair holds both.
     pairs_differ = true_pair and predicted_pair and not usual_pair([*true.names, *predicted.names])
+    # 0/1 beside -1/1 is not translated, as -1 and 0 may be different classes.
     are_both_numeric = {true_pair, predicted_pair} == {("0", "1"), ("-1", "1")}
     if pairs_differ and not are_both_numeric:
         translation = dict(zip(predicted_pair, true_pair, strict=True))  # Such as {"0": "no", "1": "yes"}.
@@ -121,7 +126,7 @@ def _refuse_unmatched(
 ) -> None:
     """Raises if the two columns seem to spell one class differently.
 
-    The sign is a true label that is never predicted, whose rows mostly get a prediction that is never true.
+    For example, "cat" is never predicted, and its rows are mostly predicted as "kitten", which is never true.
     `true_classes` and `predicted_classes` are `[N]` indices into `names`.
     """
     never_predicted = ~np.isin(true_classes, predicted_classes)

@@ -21,9 +21,8 @@ def with_validation(test: Predictions, val: Predictions) -> Predictions:
             "and both logits or both probabilities."
         )
     # A `Predictions` keeps its rows in `.test`, even if it was read as validation data.
-    if np.array_equal(test.test.labels, val.test.labels) and np.array_equal(
-        test.test.values, val.test.values
-    ):
+    same_labels = np.array_equal(test.test.labels, val.test.labels)
+    if same_labels and np.array_equal(test.test.values, val.test.values):
         raise UserError(
             f"{val.name} has the same rows as {test.name}. Omit it to cross-fit the calibrator instead."
         )

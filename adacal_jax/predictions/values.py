@@ -110,7 +110,10 @@ def checked_values(
 
 
 def _logit_notes(values: np.ndarray, is_per_class: bool, place: Place) -> list[str]:
-    """Raises for logits that are too large or are probabilities. Returns a warning if they may be."""
+    """Validates logits, and returns a warning if binary log-odds all lie in [0, 1], like probabilities.
+
+    It raises for a logit that overflows float32, and for per-class logits that are clearly probabilities.
+    """
     # Logits must fit in float32, except that a very negative per-class logit only masks its class.
     sizes = values if is_per_class else np.abs(values)
     _refuse(sizes > np.finfo(np.float32).max, values, place, _UNUSABLE_LOGIT)
