@@ -43,12 +43,13 @@ class Dispatcher:
         """
         loss_sum = self._devices.put(np.zeros((), np.float32))
         steps_done = 0
-        release_freed_memory()
+        release_freed_memory()  # Returns freed pages to the OS, which lowers the peak memory.
         for batches, steps in chunks:
             state, loss_sum = self.run_chunk((state, loss_sum), batches, np.int32(steps))
-            if self._devices.platform == "cpu":  # Each queued step would allocate its own scratch buffer.
+            # A CPU allocates scratch memory for every queued step, so there it waits for each chunk.
+            if self._devices.platform == "cpu":
                 jax.block_until_ready((state, loss_sum))
-            if steps_done < _SETTLING_STEPS:  # glibc cannot reuse the scratch buffers of these first steps.
+            if steps_done < _SETTLING_STEPS:  # malloc keeps these steps' scratch memory, but cannot reuse it.
                 release_freed_memory()
             steps_done += steps
             on_steps(steps)

@@ -40,7 +40,10 @@ def epoch_metrics(logits: jax.Array, split: Split, num_bins: int) -> dict[str, j
 
 
 def make_end_epoch(signal: Signal, controller: Controller, val: Split, num_bins: int) -> Callable:
-    """Returns a pure function, not yet jitted, that gives the steered state and the metrics of `val`."""
+    """Returns `end_epoch(state, val_logits) -> (state, validation metrics)`, a pure function to jit.
+
+    `signal` measures the logits of `val`, and from that `controller` updates the regulariser's strength.
+    """
 
     def end_epoch(state: TrainState, val_logits: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
         # `before` and `after` are both (strength, the controller's state).
@@ -51,7 +54,7 @@ def make_end_epoch(signal: Signal, controller: Controller, val: Split, num_bins:
             raise UserError("The method's controller changed the shape of its strength or state.")
         # Keep the dtypes too, so that the train step is not compiled again.
         strength, controller_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
-        steered = dataclasses.replace(state, strength=strength, controller=controller_state)
-        return steered, epoch_metrics(val_logits, val, num_bins)
+        new_state = dataclasses.replace(state, strength=strength, controller=controller_state)
+        return new_state, epoch_metrics(val_logits, val, num_bins)
 
     return end_epoch

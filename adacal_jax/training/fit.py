@@ -35,12 +35,12 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
     weights, splits = snapshot.state.weights, setup.splits
     device_weights = setup.devices.put(weights)
 
-    # Unfamiliar inputs are flagged by their features, so compute those of the test split and of samples of
-    # the other two. With `freeze`, the splits hold features already.
+    # The out-of-distribution check, `familiarity`, works on the backbone's features. Compute them for the
+    # test split and for subsamples of the other two. With `freeze`, the splits hold features already.
     train_x, val_x = capped(splits.train, MAX_STORED).x, capped(splits.val, MAX_HELD_OUT).x
     test_x = splits.test.x
     if not setup.settings.freeze:
-        # Plain `Callbacks` bypass the folder's cache, whose features are those of the initial weights.
+        # Not `callbacks`: the features that they cache come from the initial weights, not the trained ones.
         extractor = frozen.FrozenFeatures(setup, weights, Callbacks())
         train_x, val_x = extractor.of(train_x, "train"), extractor.of(val_x, "val")
         test_x = extractor.of(test_x, "test")

@@ -43,12 +43,12 @@ class FrozenFeatures:
 def head_on_features(setup: Setup, callbacks: Callbacks) -> Setup:
     """Returns a setup whose model is the head alone, and whose splits hold the backbone's features."""
     splits, extractor = setup.splits, FrozenFeatures(setup, setup.weights, callbacks)
-    by_name = {name: getattr(splits, name) for name in ("train", "val", "test")}
-    by_name = {name: split._replace(x=extractor.of(split.x, name)) for name, split in by_name.items()}
-    train_features = by_name["train"].x
-    # `finished` builds `Splits` with the features' mean and std. The fingerprint stays the raw data's.
+    raw = {"train": splits.train, "val": splits.val, "test": splits.test}
+    features = {name: split._replace(x=extractor.of(split.x, name)) for name, split in raw.items()}
+    train_features = features["train"].x
+    # `finished` builds `Splits`, with the features' mean and std. Keep the raw data's hash, `fingerprint`.
     feature_splits = dataclasses.replace(
-        finished(by_name, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True),
+        finished(features, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True),
         fingerprint=splits.fingerprint,
     )
     # All features share one std (1 if they are all constant), so that a rarely active one is not amplified.

@@ -1,4 +1,4 @@
-"""The training loop: train, validate, steer. Only an epoch's few numbers leave the devices."""
+"""The training loop: each epoch trains, validates, and updates the regulariser's strength on the devices."""
 
 import dataclasses
 import itertools
@@ -23,14 +23,14 @@ from adacal_jax.training.setup import Setup, seed_keys
 from adacal_jax.training.state import Average, Epoch, Snapshot, TrainState, Weights, first_state
 from adacal_jax.training.step import make_train_step
 
-_ACCELERATOR_STEPS = 32
-_STATISTICS_EXAMPLES = 1024
+_ACCELERATOR_STEPS = 32  # The default number of train steps in one call to a GPU or TPU.
+_BATCH_NORM_EXAMPLES = 1024  # How many examples batch norm's statistics are recomputed on.
 
 
-def _plan(setup: Setup) -> methods.Plan:
+def _controller_plan(setup: Setup) -> methods.Plan:
     settings = setup.settings
     return methods.Plan(
-        learning_rates=tuple(setup.rates.mean(1).tolist()),
+        learning_rates=tuple(setup.rates.mean(1).tolist()),  # `rates` is `[epochs, steps per epoch]`.
         steps_per_epoch=setup.rates.shape[1],
         adapt_rate=settings.adapt_rate,
         adapt_start=settings.adapt_start,
@@ -48,16 +48,18 @@ class Trainer:
     def __init__(self, setup: Setup):
         settings, splits, devices = setup.settings, setup.splits, setup.devices
         regularizer, self._setup = settings.method.regularizer, setup
-        # The random crop shifts an image. Leave it out if the regulariser already shifts images itself.
+
+        # 1. The train step. A random crop shifts the image, so skip it if the regulariser does that already.
         skip_crop = settings.augment == "crop_flip" and regularizer.shifts_images
         augment = AUGMENTATIONS["flip" if skip_crop else settings.augment]
         step = make_train_step(setup.model, regularizer, setup.optimizer, augment, devices.shard)
         self.dispatcher = Dispatcher(step, devices)
 
-        lengths = splits.input_type.lengths(splits.train.x)
+        # 2. The training batches, in chunks: one device call runs a step on each batch of a chunk.
+        lengths = splits.input_type.lengths(splits.train.x)  # None, except for texts.
         # An accelerator runs many steps per call, if the batches are in memory and have one shape.
-        is_queued = devices.platform != "cpu" and isinstance(splits.train.x, np.ndarray) and lengths is None
-        steps_per_dispatch = settings.steps_per_dispatch or (_ACCELERATOR_STEPS if is_queued else 1)
+        can_chunk = devices.platform != "cpu" and isinstance(splits.train.x, np.ndarray) and lengths is None
+        steps_per_dispatch = settings.steps_per_dispatch or (_ACCELERATOR_STEPS if can_chunk else 1)
         batch_order = Order(
             key=seed_keys(settings.seed).order,
             examples=len(splits.train.y),
@@ -68,18 +70,21 @@ class Trainer:
         )
         self.batches = batch_source(splits.train, batch_order, devices)
 
+        # 3. Validation. Its batches stay on the devices, unless they are streamed from disk.
         self.predictor = setup.predictor("logits")
         is_in_memory = isinstance(splits.val.x, np.ndarray)
         self._val_batches = list(self.predictor.batches(splits.val.x)) if is_in_memory else None
         # After each epoch, `measure` takes a statistic of the validation logits, from which the controller
         # updates the regulariser's strength.
-        measure, self._controller = settings.method.control(_plan(setup))
+        measure, self._controller = settings.method.control(_controller_plan(setup))
         end_epoch = make_end_epoch(measure, self._controller, splits.val, settings.num_bins)
         # It gets the logits of each validation batch, and the indices that put their rows in order.
-        self._steer_and_score = devices.jit(
+        self._end_epoch = devices.jit(
             lambda state, logits, row_order: end_epoch(state, jnp.concatenate(logits)[row_order])
         )
-        self._jitted_statistics = devices.jit(self._statistics_of_batch)
+
+        # 4. The functions that recompute batch norm's statistics for the moving average of the weights.
+        self._jitted_batch_stats = devices.jit(self._batch_stats)
         self._jitted_mean = devices.jit(averaging.mean_of)
 
     def first_snapshot(self) -> Snapshot:
@@ -94,7 +99,7 @@ class Trainer:
         last_wrong = np.zeros(len(setup.splits.train.y), np.int32) if settings.learned_epochs else None
         return Snapshot(state, [], last_wrong)
 
-    def _statistics_of_batch(self, weights: Weights, stacked: jax.Array, index: jax.Array) -> ArrayTree:
+    def _batch_stats(self, weights: Weights, stacked: jax.Array, index: jax.Array) -> ArrayTree:
         """Returns batch norm's statistics on batch `index` of `stacked`, which is `[steps, B, ...]`."""
 
         def forward(batch_stats: ArrayTree, inputs: jax.Array) -> ArrayTree:
@@ -108,14 +113,17 @@ class Trainer:
         return averaging.of_one_batch(forward, weights.batch_stats, inputs)
 
     def _refresh_averaged_weights(self, state: TrainState, epoch: int) -> TrainState:
-        """Readies `state.average`, the optional moving average of the weights, for validation and serving."""
+        """Recomputes batch norm's statistics for `state.average`, the EMA of the weights, if there is one.
+
+        At the end of a linear schedule, it replaces the EMA with the final weights instead.
+        """
         settings = self._setup.settings
         if state.average and epoch == settings.epochs and settings.optimizer.schedule == "linear":
             # The learning rate is now zero, so the weights have settled, and their average only lags.
             return dataclasses.replace(state, average=Average(state.params, state.batch_stats))
         if state.average is None or not jax.tree.leaves(state.batch_stats):
             return state
-        # Batch norm's statistics from training do not fit the averaged weights, so recompute them.
+        # The running statistics fit the latest weights, not their average. Measure them on a few batches.
         weights = Weights(
             params=state.average.params, batch_stats=state.batch_stats, statistics=state.statistics
         )
@@ -123,9 +131,9 @@ class Trainer:
         batches = (
             (chunk.batches.inputs, step) for chunk in self.batches.epoch(epoch) for step in range(chunk.steps)
         )
-        first_batches = itertools.islice(batches, math.ceil(_STATISTICS_EXAMPLES / settings.batch_size))
+        first_batches = itertools.islice(batches, math.ceil(_BATCH_NORM_EXAMPLES / settings.batch_size))
         batch_stats = self._jitted_mean(
-            [self._jitted_statistics(weights, stacked, step) for stacked, step in first_batches]
+            [self._jitted_batch_stats(weights, stacked, step) for stacked, step in first_batches]
         )
         return dataclasses.replace(state, average=state.average._replace(batch_stats=batch_stats))
 
@@ -138,14 +146,14 @@ class Trainer:
         state, history, last_wrong = devices.put(snapshot.state), snapshot.history, snapshot.last_wrong
         for epoch in range(len(history) + 1, settings.epochs + 1):
             started = time.monotonic()
-            # The steps reuse their state's memory, and a copy keeps the last snapshot valid.
+            # The train step donates its input buffers, so copy the state to keep the last snapshot valid.
             state, loss = self.dispatcher.run(copy(state), self.batches.epoch(epoch), on_steps)
             state = self._refresh_averaged_weights(state, epoch)
             strength = state.strength if settings.method.has_strength else None  # As used in this epoch.
             val_batches = self._val_batches or self.predictor.batches(splits.val.x)
             # Update the strength, and compute the validation metrics. `queued` starts the forward passes, and
             # returns each batch's logits and the indices that put their rows in order.
-            state, metrics = self._steer_and_score(state, *self.predictor.queued(state.weights, val_batches))
+            state, metrics = self._end_epoch(state, *self.predictor.queued(state.weights, val_batches))
             loss, strength, metrics = to_host((loss, strength, metrics))
             if not np.isfinite([loss, metrics["nll"]]).all():
                 raise UserError(

@@ -27,11 +27,11 @@ def _as_matrix(kernel: jax.Array) -> contrib.MuonDimensionNumbers:
 
 
 def _orthogonalize(direction: jax.Array, coefficients: jax.Array) -> jax.Array:
-    """Muon's Newton-Schulz iteration on a kernel of unit norm, computed on its small Gram matrix.
+    """Pushes the singular values of a unit-norm kernel update towards 1, by Newton-Schulz iteration.
 
-    A step is X ← X F, where F = a + bG + cG² and G = XᵀX. The next G is F G F, so the loop needs only G and
-    the product of the F's. That multiplies the tall X twice instead of ten times, which saves a fifth of a
-    full VGG11's train step on a CPU.
+    With the update as a tall matrix X, a step is X ← X F, where F = aI + bG + cG² and G = XᵀX is the small
+    Gram matrix. The next G is F G F, so the loop needs only G and the product of the F's. That multiplies X
+    twice instead of ten times, which saves a fifth of a full VGG11's train step on a CPU.
     """
     a, b, c = coefficients.astype(jnp.float32)
     matrix = direction.reshape(-1, direction.shape[-1]).astype(jnp.float32)
@@ -73,23 +73,25 @@ class SphereState(NamedTuple):
 
 
 def _on_sphere(schedule: optax.Schedule) -> optax.GradientTransformation:
-    """Moves each kernel by `learning_rate` times its initial norm, then scales it back to that norm.
+    """Returns an optax transformation that updates each kernel while keeping its norm at the initial one.
+
+        kernel ← rescale(kernel - learning_rate * initial_norm * direction / |direction|, to initial_norm)
 
     So the learning rate means the same at any width, and no weight decay is needed. A kernel that starts at
-    zero may instead grow to the norm of LeCun's initialisation.
+    zero may instead grow, up to the norm of LeCun's initialisation.
     """
 
     def init(params: ArrayTree) -> SphereState:
         return SphereState(jnp.zeros((), jnp.int32), jax.tree.map(jnp.linalg.norm, params))
 
     def update(directions: ArrayTree, state: SphereState, params: ArrayTree) -> tuple[ArrayTree, SphereState]:
-        def change(direction: jax.Array, kernel: jax.Array, first_norm: jax.Array) -> jax.Array:
+        def change(direction: jax.Array, kernel: jax.Array, initial_norm: jax.Array) -> jax.Array:
             # The norm to keep. If the kernel started at zero, it is LeCun's: sqrt(output channels).
-            radius = jnp.where(first_norm > 0, first_norm, kernel.shape[-1] ** 0.5)
+            radius = jnp.where(initial_norm > 0, initial_norm, kernel.shape[-1] ** 0.5)
             moved = kernel - schedule(state.step) * radius * direction / (jnp.linalg.norm(direction) + 1e-12)
             factor = radius / (jnp.linalg.norm(moved) + 1e-12)
-            # A kernel that started at zero is only ever scaled down. optax adds the result to `kernel`.
-            return moved * jnp.where(first_norm > 0, factor, jnp.minimum(factor, 1)) - kernel
+            # A kernel that started at zero is only ever scaled down. optax wants the new value minus the old.
+            return moved * jnp.where(initial_norm > 0, factor, jnp.minimum(factor, 1)) - kernel
 
         return jax.tree.map(change, directions, params, state.norms), state._replace(step=state.step + 1)
 

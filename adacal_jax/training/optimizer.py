@@ -71,10 +71,12 @@ def build_optimizer(
     return clipped(OPTIMIZERS[name].build(schedule, float(rates.max()), weight_decay), clip_norm)
 
 
-def probe(
+def measure_optimizer(
     optimizer: optax.GradientTransformation, params: ArrayTree, epochs: int, steps: int
 ) -> tuple[np.ndarray, list[float]]:
-    """Runs an optimiser on dummy parameters and synthetic gradients, to measure its update sizes.
+    """Infers an optax optimiser's learning rates, and a signature of its settings, as it exposes neither.
+
+    Both come from the sizes of its updates on dummy parameters and synthetic gradients.
 
     Args:
       optimizer: the user's optax transformation.
@@ -84,8 +86,7 @@ def probe(
 
     Returns:
       The size of each update under a constant gradient, `[epochs, steps]`, which stands in for the learning
-      rate that optax does not expose; and a signature that differs between optimisers, and between their
-      hyperparameters.
+      rate; and a few numbers that differ between optimisers, and between their hyperparameters.
     """
     # The dummy parameters have one element each.
     ones = jax.tree.map(lambda leaf: jnp.ones((1,) * leaf.ndim, jnp.float32), params)

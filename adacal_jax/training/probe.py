@@ -1,9 +1,9 @@
 """The linear probe: L2-regularised logistic regression on frozen features, fitted to convergence.
 
 The penalty is chosen by cross-validation. All the folds and several penalties are fitted together under
-`vmap`, so that an iteration is two large matrix products. Each such fit has its own `shares`, which are row
-weights that sum to 1, and are 0 on its held-out rows. L-BFGS works on `params = kernel / unit`, where `unit`
-is a diagonal preconditioner.
+`vmap`, so that an iteration is two large matrix products. Each such fit has its own row weights, which sum
+to 1, and are 0 on its held-out rows. L-BFGS works on `params = kernel / scale`, where `scale` is a diagonal
+preconditioner.
 """
 
 from collections.abc import Callable
@@ -39,46 +39,47 @@ class Probe(NamedTuple):
 class _Problem(NamedTuple):
     """One fit: one penalty, on one fold's training rows or on all the rows."""
 
-    shares: jax.Array  # `[N]` row weights that sum to 1. Held-out rows have 0.
+    row_weights: jax.Array  # `[N]` row weights that sum to 1. Held-out rows have 0.
     penalties: jax.Array  # `[D]` the L2 penalty on each row of the kernel.
-    unit: jax.Array  # `[D]` a preconditioner. The kernel is `params * unit`, for a curvature of about 1.
+    scale: jax.Array  # `[D]` a preconditioner. The kernel is `params * scale`, for a curvature of about 1.
 
 
-class _Search(NamedTuple):
+class _LbfgsState(NamedTuple):
     """The state of L-BFGS. A trial step that does not lower the loss is tried again, shorter."""
 
     params: jax.Array
     loss: jax.Array
-    decrement: jax.Array  # The fall in the loss that a full step promises, to first order.
+    expected_decrease: jax.Array  # In the loss, for a full step, to first order.
     direction: jax.Array
-    step: jax.Array
+    step_size: jax.Array
     memory: optax.OptState
 
 
-def _step(x: jax.Array, targets: jax.Array, problem: _Problem, search: _Search) -> _Search:
+def _step(x: jax.Array, targets: jax.Array, problem: _Problem, state: _LbfgsState) -> _LbfgsState:
     """Tries one L-BFGS step, on features `x` `[N, D]` and one-hot `targets` `[N, K]`.
 
-    If it lowers the loss, returns the search at the new point. If not, the old one with a shorter step.
+    This is a backtracking line search. If the step lowers the loss, it returns the state at the new point.
+    If not, it returns the old state with a quarter of the step size, to try again.
     """
-    params = search.params - search.step * search.direction
-    kernel = params * problem.unit[:, None]
+    params = state.params - state.step_size * state.direction
+    kernel = params * problem.scale[:, None]  # `params` are preconditioned, so undo that.
     log_probs = jax.nn.log_softmax(jnp.matmul(x, kernel, precision="highest"))
     # The loss is the L2 penalty plus the weighted NLL. Its gradient is written out: x.T @ (p - y) + penalty.
     penalty_gradient = problem.penalties[:, None] * kernel
-    loss = (penalty_gradient * kernel).sum() / 2 - (problem.shares * (targets * log_probs).sum(1)).sum()
-    residuals = (jnp.exp(log_probs) - targets) * problem.shares[:, None]
-    gradient = (jnp.matmul(x.T, residuals, precision="highest") + penalty_gradient) * problem.unit[:, None]
-    direction, memory = optax.scale_by_lbfgs().update(gradient, search.memory, params)
-    accepted = _Search(
+    loss = (penalty_gradient * kernel).sum() / 2 - (problem.row_weights * (targets * log_probs).sum(1)).sum()
+    residuals = (jnp.exp(log_probs) - targets) * problem.row_weights[:, None]
+    gradient = (jnp.matmul(x.T, residuals, precision="highest") + penalty_gradient) * problem.scale[:, None]
+    direction, memory = optax.scale_by_lbfgs().update(gradient, state.memory, params)
+    accepted = _LbfgsState(
         params=params,
         loss=loss,
-        decrement=(gradient * direction).sum(),  # The fall in the loss that the next full step promises.
+        expected_decrease=(gradient * direction).sum(),  # In the loss, for a full step, to first order.
         direction=direction,
-        step=jnp.ones_like(loss),
+        step_size=jnp.ones_like(loss),
         memory=memory,
     )
-    rejected = search._replace(step=search.step / 4)
-    return jax.tree.map(lambda new, old: jnp.where(loss < search.loss, new, old), accepted, rejected)
+    rejected = state._replace(step_size=state.step_size / 4)
+    return jax.tree.map(lambda new, old: jnp.where(loss < state.loss, new, old), accepted, rejected)
 
 
 _step_all_fits = jax.jit(jax.vmap(_step, in_axes=(None, None, 0, 0)), donate_argnums=3)
@@ -86,29 +87,29 @@ _step_all_fits = jax.jit(jax.vmap(_step, in_axes=(None, None, 0, 0)), donate_arg
 
 @jax.jit
 @jax.vmap
-def _first_search(params: jax.Array) -> _Search:
+def _initial_state(params: jax.Array) -> _LbfgsState:
     # With no direction and an infinite loss, the first step only evaluates `params`, and is accepted.
     infinity = jnp.array(jnp.inf, jnp.float32)
-    return _Search(
+    return _LbfgsState(
         params=params,
         loss=infinity,
-        decrement=infinity,
+        expected_decrease=infinity,
         direction=0 * params,
-        step=jnp.ones((), jnp.float32),
+        step_size=jnp.ones((), jnp.float32),
         memory=optax.scale_by_lbfgs().init(params),
     )
 
 
 def _solve(x: jax.Array, targets: jax.Array, problems: _Problem) -> np.ndarray:
     """Returns the `[fits, D, K]` kernels that minimise the stacked problems, by L-BFGS from zero."""
-    search = _first_search(np.zeros((*problems.unit.shape, targets.shape[1]), np.float32))
+    state = _initial_state(np.zeros((*problems.scale.shape, targets.shape[1]), np.float32))
     for _ in range(_MAX_ITERATIONS):
-        search = _step_all_fits(x, targets, problems, search)
-        # Stop once no fit's next step promises, to first order, a noticeable fall in its loss.
-        expected_fall = np.asarray(search.decrement) * np.asarray(search.step)
-        if (expected_fall < _TOLERANCE * np.asarray(search.loss)).all():
+        state = _step_all_fits(x, targets, problems, state)
+        # Stop once every fit's next step is expected to lower its loss by less than `_TOLERANCE` of it.
+        expected_fall = np.asarray(state.expected_decrease) * np.asarray(state.step_size)
+        if (expected_fall < _TOLERANCE * np.asarray(state.loss)).all():
             break
-    return np.asarray(search.params) * np.asarray(problems.unit)[..., None]
+    return np.asarray(state.params) * np.asarray(problems.scale)[..., None]
 
 
 def stratified_folds(labels: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -135,6 +136,7 @@ class _CrossValidation:
         weights: np.ndarray | None,
         groups: np.ndarray | None,
     ):
+        # 1. The inputs of the regression, `[N, D + 1]`.
         self._labels, self._feature_means = labels, features.mean(0)
         centred = features - self._feature_means
         # Rotate to the principal components, as uncorrelated features are easy to precondition, and scale
@@ -143,35 +145,39 @@ class _CrossValidation:
         total_variance = max(variances.sum(), 1e-30)
         self._rotation = (rotation / np.sqrt(total_variance)).astype(np.float32)
         self._x_with_bias = np.column_stack([centred @ self._rotation, np.ones(len(features), np.float32)])
-        # The preconditioner's estimate of the Hessian's diagonal: a column's mean square times p (1 - p),
-        # guessed as 0.25 / K. A component's mean square is its share of the variance, and the bias's is 1.
+
+        # 2. The Hessian's diagonal, for the preconditioner: a column's mean square times p (1 - p), guessed
+        # as 0.25 / K. A component's mean square is its share of the variance, and the bias's is 1.
         self._curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
+
+        # 3. Each fit's row weights, `[FOLDS + 1, N]`. Fit k gives fold k no weight. The last uses every row.
         self._row_counts = (  # `[N]` sample weights, scaled to count examples.
             np.ones(len(labels)) if weights is None else weights_as_counts(weights.astype(np.float64))
         )
         self._folds = stratified_folds(labels, groups)
-        # `[FOLDS + 1, N]` each fit's row weights. Fit k holds out fold k, and the last fit has every row.
-        self._shares = self._row_counts * (self._folds != np.arange(FOLDS + 1)[:, None])
-        self._shares /= np.maximum(self._shares.sum(1, keepdims=True), 1e-30)
+        self._row_weights = self._row_counts * (self._folds != np.arange(FOLDS + 1)[:, None])
+        self._row_weights /= np.maximum(self._row_weights.sum(1, keepdims=True), 1e-30)
         self._device_x = jnp.asarray(self._x_with_bias)
         self._device_one_hot = jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
 
-    def probes(self, tried: np.ndarray) -> list[Probe]:
-        """Fits the `[P]` penalties `tried` together, and returns the probe of each."""
+    def probes(self, candidates: np.ndarray) -> list[Probe]:
+        """Cross-validates each of the `[P]` L2 penalties `candidates`, and returns a `Probe` for each.
+
+        A penalty needs `FOLDS + 1` fits: one without each fold, and one on all the rows. They are all solved
+        as one batch, ordered by penalty and then by fold.
+        """
         # `[P, D + 1]`: each penalty for all D features, and then a fixed one for the bias.
-        penalties = np.full((len(tried), self._x_with_bias.shape[1]), _BIAS_PENALTY)
-        penalties[:, :-1] = tried[:, None]
-        # Every penalty is paired with each of the `FOLDS + 1` row weightings in `_shares`: `repeat` orders
-        # the penalties a, a, a, b, b, b, while `tile` orders the weightings 0, 1, 2, 0, 1, 2.
-        # A fit's NLL is a mean, not a sum, so its penalty is also divided by the number of examples.
+        penalties = np.full((len(candidates), self._x_with_bias.shape[1]), _BIAS_PENALTY)
+        penalties[:, :-1] = candidates[:, None]
+        # One row per fit. A fit's NLL is a mean, not a sum, so divide its penalty by the number of examples.
         penalties = penalties.repeat(FOLDS + 1, axis=0) / self._row_counts.sum()
         problems = _Problem(
-            shares=jnp.asarray(np.tile(self._shares, (len(tried), 1)), jnp.float32),
+            row_weights=jnp.asarray(np.tile(self._row_weights, (len(candidates), 1)), jnp.float32),
             penalties=jnp.asarray(penalties, jnp.float32),
-            unit=jnp.asarray((self._curvatures + penalties) ** -0.5, jnp.float32),
+            scale=jnp.asarray((self._curvatures + penalties) ** -0.5, jnp.float32),
         )
-        kernels_by_penalty = np.split(_solve(self._device_x, self._device_one_hot, problems), len(tried))
-        return list(map(self._scored, tried, kernels_by_penalty))
+        kernels_by_penalty = np.split(_solve(self._device_x, self._device_one_hot, problems), len(candidates))
+        return list(map(self._scored, candidates, kernels_by_penalty))
 
     def _scored(self, penalty: float, fits: np.ndarray) -> Probe:
         """Returns a penalty's head for the original features, with its out-of-fold logits and NLL.
@@ -183,6 +189,7 @@ class _CrossValidation:
         logits = np.empty((len(labels), fits.shape[-1]), np.float32)
         for fold in range(FOLDS):
             logits[self._folds == fold] = self._x_with_bias[self._folds == fold] @ fits[fold]
+        # The penalty also changes the confidence, so judge it after temperature scaling.
         log_probs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
         temperature = float(
             fit_temperature(Sample(log_probs, labels, weights=self._row_counts))["temperature"]
@@ -191,13 +198,13 @@ class _CrossValidation:
         # Rewrite `((features - means) @ rotation @ slopes + intercept) / temperature`
         # as `features @ head_kernel + bias`.
         head_kernel = self._rotation @ slopes / temperature
-        # `_shares[FOLDS]` has every row's weight, and sums to 1, so its product with losses is their mean.
+        # `_row_weights[FOLDS]` covers every row and sums to 1, so its product with the losses is their mean.
         return Probe(
             head={"kernel": head_kernel, "bias": intercept / temperature - self._feature_means @ head_kernel},
             held_out_logits=logits / temperature,
-            held_out_nll=float(self._shares[FOLDS] @ losses(log_probs / temperature, labels)),
+            held_out_nll=float(self._row_weights[FOLDS] @ losses(log_probs / temperature, labels)),
             penalty=penalty,
-            train_loss=float(self._shares[FOLDS] @ losses(self._x_with_bias @ full_fit, labels)),
+            train_loss=float(self._row_weights[FOLDS] @ losses(self._x_with_bias @ full_fit, labels)),
         )
 
 
@@ -209,7 +216,10 @@ def fit_probe(
     groups: np.ndarray | None = None,
     progress: Callable[[str], None] = lambda text: None,
 ) -> Probe:
-    """Fits the head on all the rows, with the penalty whose out-of-fold NLL after a temperature is lowest.
+    """Fits logistic regression on all the rows, choosing the L2 penalty by cross-validation.
+
+    The best penalty has the lowest out-of-fold NLL after temperature scaling. The search fits `_AT_ONCE`
+    neighbouring values of the grid `_PENALTIES` at a time, and moves on while the best may lie further out.
 
     Args:
       features: `[N, D]`.
@@ -226,7 +236,7 @@ def fit_probe(
         for index, probe in enumerate(cross_validation.probes(_PENALTIES[start : start + _AT_ONCE]), start):
             probes[index] = probe
             progress(f"Penalty {probe.penalty:.3g}: cross-validated NLL {probe.held_out_nll:.4f}")
-        # Extend the range of penalties for as long as the best may lie below it (side -1) or above it (1).
+        # `side` is -1 to try smaller penalties next, 1 to try larger ones, and 0 to stop.
         if not (side := _side_to_extend([probes[index].held_out_nll for index in sorted(probes)])):
             break
         start = max(probes) + 1 if side > 0 else min(probes) - _AT_ONCE

@@ -32,7 +32,10 @@ def _probe(setup: Setup, rows: Split, callbacks: Callbacks) -> Probe:
 
 
 def with_probed_head(setup: Setup, state: TrainState, callbacks: Callbacks) -> TrainState:
-    """Replaces the random head by a probe of the training split, so that it does not distort the backbone."""
+    """Returns `state` with its random head replaced by a linear probe, fitted on the training split.
+
+    Fine-tuning from a random head would distort the pretrained backbone's features.
+    """
     train = setup.splits.train
     features = frozen.FrozenFeatures(setup, setup.weights, callbacks).of(train.x, "train")
     params = {**state.params, "head": _probe(setup, train._replace(x=features), callbacks).head}
@@ -54,8 +57,9 @@ def _concatenated(splits: list[Split]) -> Split:
 
 
 def _head_state(head: dict[str, np.ndarray]) -> TrainState:
-    """Returns the state of a frozen run with this head. Mean 0 and std 1 leave its features as they are."""
+    """Wraps a linear head in a `TrainState`, so that a probe is saved like any frozen-backbone run."""
     width = len(head["kernel"])
+    # The head takes raw features, so mean 0 and std 1 turn the standardisation off.
     statistics = {"mean": np.zeros(width, np.float32), "std": np.ones(width, np.float32)}
     weights = Weights(params={"head": head}, batch_stats={}, statistics=statistics)
     # The rest are placeholders, since this state is never trained.
@@ -63,9 +67,10 @@ def _head_state(head: dict[str, np.ndarray]) -> TrainState:
 
 
 def _leave_one_out_familiarity(rows: Split, rate: float) -> Familiarity:
-    """Fits the flag for unfamiliar inputs on one set of features, which serves as stored and held-out rows.
+    """Fits the nearest-neighbour check for unfamiliar inputs without a held-out split, by leave-one-out.
 
-    The backbone did not learn from them, so it is enough not to compare a row with itself or its group.
+    A row is compared only with stored rows outside its own group. That is fair, because the frozen backbone
+    was not trained on `rows`, whose `x` are its features. `rate` is the share of familiar inputs to flag.
     """
     features = np.asarray(rows.x)
     groups = np.arange(len(rows.y)) if rows.notes.groups is None else rows.notes.groups
@@ -78,9 +83,10 @@ def _leave_one_out_familiarity(rows: Split, rate: float) -> Familiarity:
 
 
 def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
-    """Fits the head on the training and validation rows together. It counts as a frozen run of one epoch.
+    """Fits logistic regression on the frozen backbone's features, and records it as a run of one epoch.
 
-    With `train_size` it uses the training rows alone, since that is how many were asked for.
+    It trains on the training and validation rows together, and validates on their out-of-fold logits. With
+    `train_size` it uses the training rows alone, since that is how many were asked for.
     """
     started = time.monotonic()
     settings, splits = setup.settings, setup.splits

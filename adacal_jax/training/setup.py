@@ -13,8 +13,7 @@ from adacal_jax.devices import Devices
 from adacal_jax.models import Classifier
 from adacal_jax.models.network import Network, load_variables
 from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.optimizer import build_optimizer, clipped
-from adacal_jax.training.optimizer import probe as measure_optimizer
+from adacal_jax.training.optimizer import build_optimizer, clipped, measure_optimizer
 from adacal_jax.training.predictor import Predictor, forward
 from adacal_jax.training.schedule import learning_rates
 from adacal_jax.training.settings import TrainingSettings

@@ -15,7 +15,7 @@ from adacal_jax.data.batches import Examples
 from adacal_jax.devices import Devices
 from adacal_jax.models import portable
 from adacal_jax.training import setup
-from adacal_jax.training.optimizer import build_optimizer, probe
+from adacal_jax.training.optimizer import build_optimizer, measure_optimizer
 from adacal_jax.training.schedule import learning_rates, scaled_epoch
 from adacal_jax.training.state import Weights
 
@@ -142,7 +142,7 @@ def test_sgd_is_nesterov_with_clipping_then_coupled_decay():
 
 def test_an_own_optimizer_shows_its_schedule_and_its_settings():
     params, schedule = {"w": np.zeros((3, 3)), "b": np.zeros(3)}, optax.cosine_decay_schedule(1e-3, 40)
-    rates, signature = probe(optax.adam(schedule), params, 4, 10)
+    rates, signature = measure_optimizer(optax.adam(schedule), params, 4, 10)
     assert rates.ravel() == approx(learning_rates("cosine", 1e-3, 4, 10).ravel(), abs=1e-6)
     others = (
         optax.adam(1e-3),
@@ -150,7 +150,9 @@ def test_an_own_optimizer_shows_its_schedule_and_its_settings():
         optax.adam(schedule, b1=0.8),
         optax.lion(schedule),
     )
-    assert not any(probe(other, params, 4, 10)[1] == approx(signature, rel=1e-3) for other in others)
+    assert not any(
+        measure_optimizer(other, params, 4, 10)[1] == approx(signature, rel=1e-3) for other in others
+    )
 
 
 def test_an_epoch_donates_its_state_and_never_waits_for_an_accelerator(monkeypatch):
