@@ -24,17 +24,22 @@ _PHRASE_BY_WINNER = {
 
 
 def with_scaling_effect(fit: Fit, before: ScoredPredictions, after: ScoredPredictions) -> Fit:
-    """Adds to a temperature or Platt fit whether it lowered ECE by more than chance, also as a sentence."""
+    """Returns a temperature or Platt `fit` with `helped` (ECE fell by more than chance) and `text` set.
+
+    Each ECE comes with its noise floor: the ECE that a perfectly calibrated model would score by chance.
+    """
     # Temperature scaling is judged by top-label ECE, even for a binary task.
-    ece_before, floor = before.top_label_ece if fit.method == "temperature" else before.ece
+    ece_before, floor_before = before.top_label_ece if fit.method == "temperature" else before.ece
     ece_after, floor_after = after.top_label_ece if fit.method == "temperature" else after.ece
     # By chance alone, ECE varies by about the gap between the floor's mean and its 95th percentile.
-    helped = ece_before - ece_after > floor.high - floor.mean
+    helped = ece_before - ece_after > floor_before.high - floor_before.mean
     outcome = "helped" if helped else "gave no significant improvement"
     if ece_after >= ece_before:
         outcome = "did not help"
-    change = f"from {beside_floor(ece_before, floor.mean)} to {beside_floor(ece_after, floor_after.mean)}"
-    text = f"{fit.method.capitalize()} scaling {outcome}: ECE went {change}."
+    text = (
+        f"{fit.method.capitalize()} scaling {outcome}: ECE went "
+        f"from {beside_floor(ece_before, floor_before.mean)} to {beside_floor(ece_after, floor_after.mean)}."
+    )
     return dataclasses.replace(fit, helped=helped, text=text)
 
 
@@ -50,14 +55,17 @@ def identity_text(calibrator: Calibrator, fitted_on: str) -> str:
 def calibrator_text(
     calibrator: Calibrator, before: ScoredPredictions, after: ScoredPredictions, nll: Difference | None
 ) -> str:
-    """Describes the calibrator's effect. `nll` is the paired difference, `after` minus `before`."""
+    """Describes the calibrator's effect on NLL and ECE, and then its side effects.
+
+    For example, "<Method> helps: NLL goes from 0.5000 to 0.4000, and ECE from 8.00% to 1.00% (floor 0.90%)."
+    In the paired comparison `nll`, the "model" is `after` calibration, and the "baseline" is `before` it.
+    """
     method = maps_for(calibrator.multilabel)[calibrator.method]
     name = method.title
     if calibrator.cuts:  # It also corrects the segments of these columns.
         correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
         name = f"A {correction}" if calibrator.method == "identity" else f"{name} with a {correction}"
-    # Which has the significantly lower NLL: "model" (calibrated), "baseline" (raw), or None for neither.
-    winner = nll.better if nll else None
+    winner = nll.better if nll else None  # "model", "baseline", or None if neither is significantly better.
     outcome = _PHRASE_BY_WINNER[winner]  # Such as "helps".
     if winner is None and not calibrator.candidates:  # Only `auto` has candidates, so the user chose it.
         outcome = "is applied as asked, but its gain is within noise"

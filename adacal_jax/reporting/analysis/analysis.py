@@ -59,7 +59,7 @@ class Options(DecisionFlags):
         for field in dataclasses.fields(Options):
             if field.name != "calibrate_by":  # It is a list, and `checked` validates single values.
                 checked(field, getattr(self, field.name))
-        # A `calibrator` that is not a method's name is a path or, without a file suffix, a misspelt method.
+        # `calibrator` is a method or a path. With no file suffix, an unknown one must be a misspelt method.
         if self.scores_saved_calibrator and not Path(str(self.calibrator)).suffix:
             raise unknown("calibrator", self.calibrator, (*METHODS, "or the path of a calibrator.json"))
 
@@ -95,13 +95,17 @@ class _Variants:
         return score(predictions, self._num_bins, self.resampler)
 
     def calibrate(self, options: Options, saved: Calibrator | None) -> Fits | None:
-        """Adds each variant that the data allows. Returns the new fits, or None if nothing was fitted."""
+        """Calibrates the raw predictions, and adds each scored result to `self.scored`.
+
+        It applies the `saved` calibrator if there is one. Otherwise it fits a calibrator and, for comparison,
+        temperature and Platt scaling if the task has them. Returns those fits, or None if it made none.
+        """
         raw = self.raw.predictions
         if saved is not None:  # Score the probabilities that `predict` would write.
             probs = np.asarray(saved.predict(raw.test.values, raw.test.segments, from_logits=raw.from_logits))
             output = dataclasses.replace(raw, test=raw.test.with_values(probs), from_logits=False)
             self._add_calibrated(output, saved, fitted_on=SAVED)
-        elif (scaled := raw.scaled) is not None:  # A temperature was fitted while reading.
+        elif (scaled := raw.scaled) is not None:  # Logits too large for memory were scaled as they were read.
             fit = Fit(
                 method="temperature",
                 fitted_on=scaled.fitted_on,
@@ -187,14 +191,19 @@ def _decision_masks(rule: Rule, decided: np.ndarray, labels: np.ndarray) -> dict
 def _to_save(
     calibrator: Calibrator, rule: Rule | None, predictions: Predictions, options: Options
 ) -> Calibrator:
-    """Returns the calibrator with the rule, and with the names of its label, weight and group columns.
+    """Returns the calibrator as it is saved: with the decision rule, and the input's column names.
 
-    The names go in `reference`, its summary of the fitting rows, for `monitor` to look for in new rows.
+    `monitor` uses those names to find the labels, weights and groups in new data. They are stored in
+    `calibrator.reference`, the summary of the rows that the calibrator was fitted on.
     """
     assert calibrator.reference is not None
-    # The options of `evaluate` name these columns. Those of a training run have no such fields.
-    columns = {name: getattr(options, name, None) for name in ("weight_column", "group_column")}
-    reference = dataclasses.replace(calibrator.reference, label_column=predictions.label_column, **columns)  # type: ignore[arg-type]
+    reference = dataclasses.replace(
+        calibrator.reference,
+        label_column=predictions.label_column,
+        # Only the options of `evaluate` have these two fields. Those of a training run do not.
+        weight_column=getattr(options, "weight_column", None),
+        group_column=getattr(options, "group_column", None),
+    )
     return dataclasses.replace(calibrator, rule=rule, reference=reference)
 
 
@@ -204,9 +213,10 @@ def _verdict(
     segments: SegmentTable,
     base: BaseRate | None,
 ) -> Verdict:
-    """Judges the `tested` predictions: overall, by segment, and against predicting the class frequencies.
+    """Says whether the `tested` predictions are calibrated, overall and by segment, and beat the base rate.
 
-    `base` holds the scores of the latter, and `calibrated` is the calibrator's output, if there is one.
+    `base` holds the scores of always predicting the class frequencies. `calibrated` is `tested`'s counterpart
+    after calibration, if there is a calibrator.
     """
     # A model counts as informative if its NLL beats the base rate's, before or after calibration.
     best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
@@ -221,19 +231,16 @@ def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Gua
         return None
     scored = variants.scored.get("calibrated", variants.raw)
     # Cross-fitted predictions come from each fold's calibrator, but the saved one is fitted on all the rows.
-    # The thresholds must hold for its probabilities too, unless no calibrator changes anything.
-    saved_may_differ = (
-        fits is not None
-        and fits.fitted_on == "cross-fitted"
-        and (
-            scored is not variants.raw  # Some fold's calibrator changes the predictions,
-            or fits.calibrator.method != "identity"  # or the saved one does.
-        )
-    )
+    # If any of them changes the predictions, the thresholds must hold for the saved one's output too.
+    saved_probabilities = None
+    if fits is not None and fits.fitted_on == "cross-fitted":
+        any_fold_calibrates = scored is not variants.raw
+        if any_fold_calibrates or fits.calibrator.method != "identity":
+            saved_probabilities = fits.probabilities
     return guarantees(
         scored,
         is_calibrated="calibrated" in variants.scored,
-        saved_probabilities=fits.probabilities if fits and saved_may_differ else None,
+        saved_probabilities=saved_probabilities,
         coverage=options.coverage,
         max_error=options.max_error or DEFAULT_MAX_ERROR,
         certainty=options.certainty,

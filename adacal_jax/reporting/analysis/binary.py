@@ -69,9 +69,11 @@ class BinaryMetrics:
 
 
 def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
-    """Returns a logistic regression's standard errors, by the sandwich estimator with weights or groups.
+    """Returns the standard errors of a logistic regression's `[P]` coefficients.
 
-    `design` is its `[N, P]` design matrix, and `log_odds` its `[N]` fitted values. The result is `[P]`.
+    `design` is its `[N, P]` design matrix, and `log_odds` its `[N]` fitted values. Independent, unweighted
+    rows use the inverse Fisher information. With weights or groups, it is the cluster-robust (sandwich)
+    estimator, widened for small samples.
     """
     fitted = special.expit(log_odds)
     # The inverse Fisher information, with a tiny ridge in case it is 0.
@@ -79,6 +81,8 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
     if outcomes.is_iid:  # No weights and no groups.
         return np.sqrt(np.diag(covariance))
+
+    # The sandwich variance: sum(influence * residual) within each group, squared, and summed over groups.
     influences = (design @ covariance).T  # `[P, N]`: how far each row's residual moves each coefficient.
     residuals = outcomes.weighted(fitted - outcomes.hits)  # `hits` are the 0/1 labels.
     # `by_unit` sums within each group, or leaves the rows as they are if there are no groups.
@@ -90,6 +94,7 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
         residual_stds = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
         model_based = [outcomes.correlated_variance(influence * residual_stds) for influence in influences]
         variances = np.maximum(variances, model_based)
+
     # Small-sample correction: multiply by Student's t quantile (`stdtrit`) over the normal one (`ndtri`).
     degrees_of_freedom = max(outcomes.effective_units - 2, 1)  # There are at most 2 coefficients.
     level = 0.99  # To be conservative: it widens the errors more than the 0.975 of a 95% interval would.
@@ -131,11 +136,12 @@ def _rate_p_value(outcomes: Outcomes) -> float:
     """
     if not outcomes.is_iid:  # A z-test on the sum of the residuals. erfc(z / sqrt(2)) is both normal tails.
         return float(special.erfc(outcomes.standard_score(outcomes.residuals.sum()) / math.sqrt(2)))
-    hits = int(outcomes.hits.sum())
-    count = len(outcomes)
+    count, positives = len(outcomes), int(outcomes.hits.sum())
     mean = outcomes.probs.mean()
-    # Twice the smaller tail. `bdtr` is the binomial CDF; the upper tail of hits is the lower tail of misses.
-    return float(min(1, 2 * special.bdtr(hits, count, mean), 2 * special.bdtr(count - hits, count, 1 - mean)))
+    # `bdtr(k, n, p)` is the binomial CDF. At least this many positives means at most this many negatives.
+    lower_tail = special.bdtr(positives, count, mean)
+    upper_tail = special.bdtr(count - positives, count, 1 - mean)
+    return float(min(1, 2 * lower_tail, 2 * upper_tail))
 
 
 def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, np.ndarray]:
@@ -146,20 +152,21 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
       AUROC's sampling error.
     """
     # The weighted counts at each distinct score, from the highest down, and each row's index into them.
-    curve, positions = outcomes.curve(log_odds)
+    curve, ranks = outcomes.curve(log_odds)
     area = float(curve.auroc())
     positive_shares = np.asarray(curve.hits / curve.hits.sum())
     negative_shares = np.asarray(curve.misses / curve.misses.sum())
-    # At each distinct score, the share of the other class that is ranked correctly, with ties as half.
-    # `cumsum` is the share at that score or above.
+    # At each distinct score: the share of negatives that score lower, and of positives that score higher.
+    # `cumsum` is the share at that score or above, and a tie counts as half.
     negatives_below = 1 - negative_shares.cumsum() + negative_shares / 2
     positives_above = positive_shares.cumsum() - positive_shares / 2
-    # DeLong's components: a row's share minus the mean share, which is the AUROC, over the size of its class.
+    # DeLong's method: AUROC is the mean of `negatives_below` over the positive rows, and also that of
+    # `positives_above` over the negative rows. A row's term is (its value - AUROC) / the size of its class.
     terms = outcomes.weighted(
         np.where(
             outcomes.hits,  # Whether each row is positive.
-            ((negatives_below - area) / curve.hits.sum())[positions],
-            ((positives_above - area) / curve.misses.sum())[positions],
+            ((negatives_below - area) / curve.hits.sum())[ranks],
+            ((positives_above - area) / curve.misses.sum())[ranks],
         )
     )
     # `by_unit` first sums the terms within each group, if there are groups, as its rows are not independent.
@@ -201,8 +208,7 @@ def positive_class_metrics(
         slope = _slope(finite_log_odds[:, 0], outcomes, sample)
         intercept = _intercept(finite_log_odds[:, 0], outcomes, sample)
         auroc, average_precision, auroc_terms = _ranking(finite_log_odds[:, 0], outcomes)
-    bins = outcomes.equal_mass
-    ece_low, ece_high = binned_intervals(outcomes, bins, resampler, "ece")["ece"]
+    ece_low, ece_high = binned_intervals(outcomes, outcomes.equal_mass, resampler, "ece")["ece"]
     metrics = BinaryMetrics(
         count=len(rows),
         positives=positives,
@@ -215,7 +221,7 @@ def positive_class_metrics(
         rate_p_value=_rate_p_value(outcomes),
         slope=slope,
         intercept=intercept,
-        equal_mass_ece=Estimate(float(outcomes.sums(bins).ece()), low=ece_low, high=ece_high),
+        equal_mass_ece=Estimate(float(outcomes.sums(outcomes.equal_mass).ece()), low=ece_low, high=ece_high),
         # The ECE that a perfectly calibrated model would show by chance, from simulated labels.
         noise_floor=NullDraws(outcomes, resampler).floor("equal_mass_ece"),
         nll=outcomes.mean(nll),

@@ -57,7 +57,8 @@ class Fits:
         self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
         self.rows, self.warning = rows, self._fitter.warning
         self._fit = functools.cache(self._fitter.fit)
-        # There is one fit for each entry. None holds out no fold: it fits on all the validation rows.
+        # Cross-fitting makes one fit for each held-out fold. Validation data gets one fit, with no fold held
+        # out, which is written as None.
         self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
         # The test rows as finite log-probabilities or log-odds. When cross-fitting, the fitter has them.
@@ -76,10 +77,12 @@ class Fits:
     def _applied(
         self, fits: list[T], apply: Callable[[T, np.ndarray, np.ndarray], np.ndarray]
     ) -> Predictions:
-        """Applies each fit to its held-out test rows, and returns all the test rows as logits.
+        """Returns the out-of-fold calibrated test predictions, as logits.
 
-        `fits` has one fit for each held-out fold. With validation data there is one fit, whose fold is None,
-        for all the test rows. `apply(fit, logs, row_indices)` calibrates rows, given in log space.
+        Args:
+          fits: for each fold, what was fitted on the other folds. With validation data it is a single fit,
+            whose fold is None, and which is applied to all the test rows.
+          apply: `apply(fit, logs, row_indices)` calibrates those rows' log-probabilities or log-odds.
         """
         calibrated = np.empty_like(self._test_logs)
         fit_of_fold = dict(zip(self._held_out_folds, fits, strict=True))
@@ -167,18 +170,19 @@ class Fits:
             return np.asarray(self._fit(without).predict(self.rows.values[rows], segments))
 
     def for_thresholds(self) -> list[np.ndarray]:
-        """Returns the fitting rows' probabilities from the saved calibrator, and out of fold.
+        """Returns the fitting rows' calibrated probabilities as `[in-sample, out-of-fold]`.
 
-        A threshold must pass on both. The first is what `predict` writes, but flatters a flexible calibrator,
-        which has seen these labels. The second has not seen them, but comes from slightly different fits.
+        A decision threshold must meet its target on both. In-sample ones come from the saved calibrator, as
+        in `predict`, but are optimistic, since it has seen these labels. Out-of-fold ones are not, but come
+        from slightly different fits.
         """
-        saved = self.probabilities(np.arange(len(self.rows)))
-        # `_fit(None)` is the saved calibrator. As the identity, it has learnt nothing from the labels.
+        in_sample = self.probabilities(np.arange(len(self.rows)))
+        # `_fit(None)` is the saved calibrator. The identity cannot overfit, so one version is enough.
         if is_identity(self._fit(None)):
-            return [saved]
-        out_of_fold = saved.copy()
+            return [in_sample]
+        out_of_fold = in_sample.copy()
         for fold in np.unique(self._fitter.folds).tolist():
             in_fold = self._fitter.folds == fold
             if not in_fold.all():  # Otherwise no row would be left to fit on.
                 out_of_fold[in_fold] = self.probabilities(np.flatnonzero(in_fold), without=fold)
-        return [saved, out_of_fold]
+        return [in_sample, out_of_fold]

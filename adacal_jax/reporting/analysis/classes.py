@@ -44,10 +44,10 @@ def base_rate(predictions: Predictions) -> BaseRate | None:
 
 
 def _mean_group_sizes(rows: Outcomes, labels: np.ndarray, num_classes: int) -> np.ndarray:
-    """Returns `[K]`: for each class, the weighted mean size of the groups that its rows are in.
+    """Returns `[K]`: the factor by which groups and weights can inflate the variance of each class's count.
 
-    A group's size is its total sample weight, and without groups each row is its own group. So the result is
-    1 for plain rows, and 5 for unweighted groups of five.
+    It is the weighted mean size of the groups that the class's rows are in: 1 for plain rows, and 5 for
+    unweighted groups of five. A group's size is its total sample weight, and an ungrouped row is a group.
     """
     weights = rows.row_weights  # `[N]`, all 1 if there are no sample weights.
     group_of_row = np.arange(len(rows)) if rows.groups is None else rows.groups

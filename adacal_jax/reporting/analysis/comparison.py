@@ -80,8 +80,8 @@ def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
     if model_rows.labels.ndim == 2 and not np.array_equal(model_rows.labels, baseline_rows.labels):
         raise UserError(f"The true labels of {baseline.name} and {predictions.name} differ. {hint}")
     task = baseline.task
-    # Give the baseline the model's positive class. The rows match, so they disagree on that class exactly if
-    # the first row is positive for only one of them.
+    # If the two models call different classes positive, flip the baseline's. Their true labels match, so
+    # checking the first row is enough.
     if isinstance(task, Binary):
         is_positive_for_model = model_rows.labels[0] == predictions.task.positive
         if (baseline_rows.labels[0] == task.positive) != is_positive_for_model:
@@ -111,7 +111,8 @@ def differences(
 ) -> dict[str, Difference]:
     """Returns the difference in each metric, with a paired 95% confidence interval.
 
-    ECE's interval is widened by the difference between the two noise floors, which biases the comparison.
+    ECE is biased upwards by its noise floor, the ECE that a calibrated model scores by chance. So its
+    interval is widened by the difference between the two models' floors.
     """
     rows = model.rows.top  # Used only for the rows' weights and groups, which both models share.
     baseline_scores, by_metric = _row_scores(baseline), {}
@@ -126,11 +127,11 @@ def differences(
 
     ece, floor = model.ece
     baseline_ece, baseline_floor = baseline.ece
-    # Each model's ECE in each bootstrap draw, from `[draws, bins]` gaps. Both get the same resampled rows.
-    # `outcomes` are the probabilities and events that the task's ECE is about, such as P(positive) if binary.
-    draws = np.abs(resampler.gaps(model.outcomes, model.bins)).sum(1)
-    baseline_draws = np.abs(resampler.gaps(baseline.outcomes, baseline.bins)).sum(1)
-    margin = Z95 * float((draws - baseline_draws).std()) + abs(floor.mean - baseline_floor.mean)
+    # A paired bootstrap of ECE, which sums the bins' absolute calibration gaps. `gaps` is `[draws, bins]`,
+    # and both models get the same resampled rows.
+    ece_draws = np.abs(resampler.gaps(model.outcomes, model.bins)).sum(1)
+    baseline_ece_draws = np.abs(resampler.gaps(baseline.outcomes, baseline.bins)).sum(1)
+    margin = Z95 * float((ece_draws - baseline_ece_draws).std()) + abs(floor.mean - baseline_floor.mean)
     by_metric["ece"] = _difference("ece", ece, baseline_ece, margin)
 
     binary, baseline_binary = model.binary, baseline.binary

@@ -64,20 +64,21 @@ class Confusion:
 def _rates(
     names: Sequence[str], correct: np.ndarray, actual: np.ndarray, predicted: np.ndarray, total: np.ndarray
 ) -> list[ClassRates]:
-    """Returns each class's one-vs-rest rates, from `[K]` shares of the cases.
+    """Returns each class's one-vs-rest sensitivity, specificity, precision and F1.
 
-    `actual` cases are of the class, `predicted` ones were decided as it, and `correct` ones are both. `total`
-    is all the cases that were not referred.
+    The arrays are `[K]` shares of the cases: `correct` is TP, `actual` is TP + FN, `predicted` is TP + FP,
+    and `total` is TP + FP + FN + TN. Cases that were referred to a person are in none of them.
     """
 
     def ratio(numerator: float, denominator: float) -> float | None:
         return float(np.clip(numerator / denominator, 0, 1)) if denominator > 1e-12 else None
 
+    true_negatives = total - actual - predicted + correct
     return [
         ClassRates(
             name=name,
             sensitivity=ratio(correct[k], actual[k]),
-            specificity=ratio(total[k] - actual[k] - predicted[k] + correct[k], total[k] - actual[k]),
+            specificity=ratio(true_negatives[k], total[k] - actual[k]),
             precision=ratio(correct[k], predicted[k]),
             f1=ratio(2 * correct[k], actual[k] + predicted[k]),
         )
@@ -142,7 +143,7 @@ def _nonzero_cells(
 
 
 def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) -> Confusion:
-    """Tallies `decided` against the rows' labels. `rule` gives the costs, if any.
+    """Returns the confusion matrix of `decided`, with per-class rates and, if `rule` has costs, the cost.
 
     `decided` holds class indices, and `REFER` for a case that goes to a person. It is `[N]`, or `[N, L]` for
     multi-label data, where each label of each row is a case.
@@ -154,7 +155,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
         np.full(len(rows), 1 / len(rows)) if rows.weights is None else rows.weights / rows.weights.sum()
     )
     cases_per_row = rows.labels.shape[1] if multilabel else 1
-    # Each case gets 1 / cases_per_row of its row's share, which is what len(rows) / len(labels) equals.
+    # Split each row's share of the weight equally among its cases, so that the shares still sum to 1.
     case_shares = row_shares.repeat(cases_per_row) * len(rows) / len(labels)
     if multilabel:
         rates = _label_rates(task.class_names, rows.labels == 1, decided, row_shares)
@@ -162,6 +163,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
         rates = _class_rates(names, labels, decided, case_shares)
 
     # The confusion matrix is `[K, K + 1]`: the true class against the decided one, or "refer" at the end.
+    # It is sparse: three arrays give each non-zero cell's true class, its column and its share.
     refer_column = num_classes
     cell_classes, cell_columns, cell_shares = _nonzero_cells(
         labels,

@@ -44,7 +44,7 @@ class Decision:
 
 
 def default_confusion(scored: ScoredPredictions, rule: Rule | None = None) -> Confusion:
-    """Tallies the top class, or a threshold of 50%. `rule` only supplies the costs."""
+    """Returns the confusion matrix of predicting the top class (or labels over 50%), at `rule`'s costs."""
     predictions, decided = scored.predictions, scored.predicted
     assert decided is not None
     return confusion(predictions.task, predictions.test, decided, rule)
@@ -67,8 +67,8 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
     """
     task, rows = raw.predictions.task, raw.predictions.test
     threshold, label_thresholds = None, {}
-    # An infinite threshold is reported as None.
-    if rule.threshold is None:  # A rule from costs. With two classes, they imply a threshold.
+    # Find the threshold to report: one, one for each label, or none. An infinite one is reported as None.
+    if rule.threshold is None:  # The rule minimises expected cost. With two classes, that is a threshold.
         if rule.num_classes == 2:
             _negative_up_to, threshold = binary_cutoffs(rule)
     elif rule.multilabel:

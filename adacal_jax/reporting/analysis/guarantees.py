@@ -59,7 +59,7 @@ class Guarantees:
 def _halves(count: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Splits the row indices into two random halves, keeping each group together."""
     units = np.arange(count) if groups is None else groups  # Each row's group index, or else its own.
-    # Each unit draws a different number. The rows of the units that draw an even one form the first half.
+    # Shuffle the units, and deal them out alternately to the two halves.
     is_first = (np.random.RandomState(1).permutation(units.max() + 1) % 2 == 0)[units]
     return np.flatnonzero(is_first), np.flatnonzero(~is_first)
 
@@ -77,9 +77,9 @@ def _subsample(predictions: Predictions, indices: np.ndarray) -> tuple[np.ndarra
 
 
 def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
-    """Fits the least probability with which a class is in a prediction set, given `[N, K]` probabilities.
+    """Fits split-conformal thresholds: a class is in the set if its probability is at least its threshold.
 
-    Returns `[K]` thresholds if `per_class`, and otherwise one for all the classes, `[1]`.
+    `rows.values` holds `[N, K]` probabilities. Returns `[K]` thresholds if `per_class`, and otherwise `[1]`.
     """
     true_class_probs = rows.values[np.arange(len(rows)), rows.labels].astype(np.float64)
     weights = rows.row_weights
@@ -99,8 +99,8 @@ def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
 def _sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: bool) -> SetResult:
     """Fits conformal prediction sets that reach `coverage`, and measures them on the `held_out` rows.
 
-    `versions` holds the rows to fit on, once for each calibrator whose `[N, K]` probabilities the sets must
-    be valid for.
+    Each of `versions` holds the same rows to fit on, with different `[N, K]` probabilities: as scored and,
+    if those are out-of-fold, also from the saved calibrator. The sets must be valid for each.
     """
     # The lowest threshold gives the largest sets, which reach `coverage` in every version.
     thresholds = np.min([_thresholds(version, coverage, per_class) for version in versions], axis=0)
@@ -154,11 +154,13 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
 def _abstention(
     versions: Sequence[Outcomes], held_out: Outcomes, max_error: float, certainty: float
 ) -> AbstentionResult:
-    """Fits the confidence below which to abstain, to keep under `max_error`, and measures it on `held_out`.
+    """Fits a confidence threshold for selective prediction, and measures it on `held_out`.
 
-    `versions` holds the rows to fit on, with their top-1 confidences (`probs`) and whether those are correct
-    (`hits`). Cross-fitted rows come in two versions: with their out-of-fold confidences, and with those of
-    the calibrator that is saved. The highest threshold is used, so that the bound holds for both.
+    With probability `certainty`, the error rate of the rows at or above it is at most `max_error`.
+
+    Each of `versions` holds rows to fit on: their top-1 confidences (`probs`), and whether those are correct
+    (`hits`). There are two if cross-fitted: out-of-fold, and from the saved calibrator. The higher threshold
+    is used, so that the bound holds for both.
     """
     searches = [
         selective_threshold(
@@ -175,13 +177,12 @@ def _abstention(
     threshold = max(math.inf if search.threshold is None else search.threshold for search in searches)
     is_answered = held_out.probs >= threshold
     answered = held_out.mean(is_answered)
-    error = held_out.mean(is_answered & ~held_out.hits) / answered if answered else None
     return AbstentionResult(
         max_error=max_error,
         certainty=certainty,
         threshold=threshold if threshold < math.inf else None,
         answered=answered,
-        error=error,
+        error=held_out.mean(is_answered & ~held_out.hits) / answered if answered else None,
     )
 
 
@@ -209,17 +210,17 @@ def guarantees(
     """
     test = scored.predictions.test
     top1 = scored.rows.top  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
-    first_half, second_half = _halves(len(test), test.groups)  # Row indices: to fit on, and to measure on.
-    if test.labels.ndim == 2 or min(len(first_half), len(second_half)) < _MIN_ROWS / 2:
+    fit_indices, held_out_indices = _halves(len(test), test.groups)
+    if test.labels.ndim == 2 or min(len(fit_indices), len(held_out_indices)) < _MIN_ROWS / 2:
         return None
     overall = per_class = None
     warnings = []
     # Abstention is fitted on top-1 confidences, and the sets on all the probabilities. Each gets a list of
-    # versions of the first half: as scored and, with `saved_probabilities`, from the saved calibrator too.
-    versions_for_abstention = [top1.take(first_half)]
+    # versions of the rows to fit on: as scored and, with `saved_probabilities`, from the saved calibrator.
+    versions_for_abstention = [top1.take(fit_indices)]
     if scored.predictions.task.can_be_calibrated:  # Prediction sets need every class's probability.
-        sampled_indices, sample = _subsample(scored.predictions, first_half)
-        _, held_out = _subsample(scored.predictions, second_half)
+        sampled_indices, sample = _subsample(scored.predictions, fit_indices)
+        _, held_out = _subsample(scored.predictions, held_out_indices)
         versions_for_sets = [sample]
         if saved_probabilities is not None:
             probs = saved_probabilities(sampled_indices)
@@ -239,6 +240,6 @@ def guarantees(
         target=coverage,
         overall=overall,
         per_class=per_class,
-        abstention=_abstention(versions_for_abstention, top1.take(second_half), max_error, certainty),
+        abstention=_abstention(versions_for_abstention, top1.take(held_out_indices), max_error, certainty),
         warnings=warnings,
     )

@@ -15,10 +15,14 @@ from adacal_jax.reporting.analysis.verdict import Verdict, beside_floor
 
 
 def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampler) -> MetricSet:
-    """Averages each metric over the labels.
+    """Returns the macro-averaged metrics of `N` rows with `L` labels.
 
-    `cells` scores all the `N * L` cells, which `resampler` resamples, and `labels` holds each label's `[N]`
-    outcomes. AUROC and average precision skip a label with only one outcome.
+    AUROC and average precision skip a label that is always present or always absent.
+
+    Args:
+      cells: the scores of all `N * L` (row, label) pairs. Accuracy and the losses are means over these.
+      labels: each label's `[N]` probabilities and outcomes, for ECE, AUROC and average precision.
+      resampler: the bootstrap over `cells`, for the confidence intervals.
     """
     num_rows = len(labels[0])
     row_resampler = Resampler(num_rows, labels[0].groups)
@@ -39,11 +43,8 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
     accuracy_and_losses = {"accuracy": 1.0 * ((pooled.probs > 0.5) == pooled.hits), **cells.losses}
     values = {"count": num_rows, "ece": ece, "noise_floor": floor.mean}
     values |= {name: pooled.mean(scores) for name, scores in accuracy_and_losses.items()}
-    # Rank each label's rows by their probability, and count the positives and negatives at every threshold.
-    counts_and_ranks = (
-        label.curve(scores=label.probs) for label in labels if 0 < label.hits.sum() < len(label)
-    )
-    curves = [counts for counts, _ranks in counts_and_ranks]
+    # Each label's counts of positives and negatives at every threshold.
+    curves = [label.curve(label.probs)[0] for label in labels if 0 < label.hits.sum() < len(label)]
     values["auroc"] = float(np.mean([curve.auroc() for curve in curves])) if curves else math.nan
     values["average_precision"] = (
         float(np.mean([curve.average_precision() for curve in curves])) if curves else math.nan

@@ -147,10 +147,8 @@ class ScoredMultiLabel(ScoredPredictions):
     def _per_label(self) -> list[Outcomes]:
         """The `[N]` outcomes of each label, from `outcomes`, which holds the `[N, L]` cells flattened."""
         rows, cells = self.predictions.test, self.outcomes
-        probs_by_label, hits_by_label = (
-            cells.probs.reshape(len(rows), -1).T,
-            cells.hits.reshape(len(rows), -1).T,
-        )
+        probs_by_label = cells.probs.reshape(len(rows), -1).T  # `[L, N]`
+        hits_by_label = cells.hits.reshape(len(rows), -1).T
         return [
             Outcomes(probs, hits, cells.num_bins, rows.weights, rows.groups)
             for probs, hits in zip(probs_by_label, hits_by_label, strict=True)
@@ -174,7 +172,7 @@ class ScoredMultiLabel(ScoredPredictions):
 
     @property
     def bins(self) -> Binning:
-        """A set of equal-width bins for each label, so that ECE over all cells is the mean over labels."""
+        """Separate equal-width bins for each label, so that one ECE over them all is the mean label ECE."""
         num_labels, num_bins = len(self._per_label), self.outcomes.num_bins
         # `outcomes` holds the `[N, L]` cells flattened. Bin b of label l gets the index `l * num_bins + b`.
         label_of_cell = np.arange(len(self.outcomes)) % num_labels

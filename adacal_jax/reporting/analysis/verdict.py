@@ -68,11 +68,11 @@ def top_label_verdict(metrics: MetricSet) -> Verdict:
             values["count"], values["ece"], values["noise_floor"], upper_bound=metrics.intervals["ece"][1]
         )
     over, under = values["overconfidence_error"], values["underconfidence_error"]
-    lesser = "underconfidence_error" if over > under else "overconfidence_error"
-    # ECE is `over + under`. The smaller part counts too if it is nearly as large as the other, or if it is
-    # significant by itself and over a tenth of the other.
+    smaller_part = "underconfidence_error" if over > under else "overconfidence_error"
+    # ECE is `over + under`. The verdict is "both" if the smaller part is over two thirds of the larger, or if
+    # it is significant by itself and over a tenth of the larger.
     balance = values["confidence_balance"]  # The smaller part divided by the larger.
-    if balance > 0.67 or (floors[lesser].p_value <= LEVEL and balance > 0.1):
+    if balance > 0.67 or (floors[smaller_part].p_value <= LEVEL and balance > 0.1):
         kind, headline = "both", "Both over- and underconfident"
         detail = f"Overconfidence contributes {percent(over)}, and underconfidence {percent(under)}."
     else:
