@@ -56,7 +56,10 @@ _BINARY_SUFFIXES = {
 
 
 def to_released_keys(results: Json) -> Json:
-    """Returns the content of `results.json`, in which the nested `variants` become flat keys."""
+    """Flattens `results["variants"]`, the raw and the calibrated metrics, into the keys of `results.json`.
+
+    For example, `variants["calibrated"]["top_label"]["values"]` becomes "test_calibrated".
+    """
     variants = results["variants"]
     saved = {"format_version": FORMAT_VERSION, **{key: results[key] for key in _SAME_KEYS}}
     # These keys are always present, and null if nothing was fitted.
@@ -64,7 +67,7 @@ def to_released_keys(results: Json) -> Json:
     # `results["tested"]` names the model's own output, "raw" or "temperature", whose keys get no suffix.
     for suffix, variant in _TOP_LABEL_SUFFIXES[results["tested"]].items():
         if variant in variants:
-            saved |= {  # For example, "test_calibrated".
+            saved |= {
                 f"test{suffix}": variants[variant]["top_label"]["values"],
                 f"intervals{suffix}": variants[variant]["top_label"]["intervals"],
                 f"floors{suffix}": variants[variant]["top_label"]["floors"],
@@ -88,13 +91,17 @@ def to_released_keys(results: Json) -> Json:
 
 
 def from_released_keys(saved: Json) -> Json:
-    """Gathers the flat keys of `results.json` into `variants`, apart from "platt", which nothing reads."""
+    """The inverse of `to_released_keys`: nests the flat keys of `results.json` under "variants".
+
+    For example, "test_calibrated" becomes `variants["calibrated"]["top_label"]["values"]`. The results of
+    Platt scaling are not restored, as nothing reads them.
+    """
     # The keys with no suffix hold the model's own output. If that is temperature-scaled, the file also has
     # the raw predictions, under "_unscaled".
     main_variant = "temperature" if "test_unscaled" in saved else "raw"
     variants: Json = {}
     for suffix, variant in _TOP_LABEL_SUFFIXES[main_variant].items():
-        if saved.get(f"test{suffix}"):  # For example, "test_calibrated".
+        if saved.get(f"test{suffix}"):
             variants[variant] = {
                 "top_label": {
                     "values": saved[f"test{suffix}"],

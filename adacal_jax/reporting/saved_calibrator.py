@@ -29,7 +29,7 @@ def saved_calibrator(request: EvaluateFlags, has_validation: bool) -> Calibrator
 
 
 def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys: set[str]) -> dict:
-    """Returns the flags that say where the scores are and what they mean, as in the calibrator's own file.
+    """Returns defaults for the flags on score columns and classes, as the calibrator recorded them.
 
     `header_keys` holds the new file's column names, after `key` has normalised their case and punctuation.
     """
@@ -37,6 +37,7 @@ def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys:
     score_columns = calibrator.columns  # The headers of the scores in the file that it was fitted on.
     defaults: dict = {}
     user_named_columns = request.score_column or request.class_columns or request.confidence_column
+    # Read the scores from those columns, if the new file has them all and the user named none.
     if score_columns and set(map(key, score_columns)) <= header_keys and not user_named_columns:
         defaults["from_logits"] = request.from_logits or calibrator.from_logits
         if len(score_columns) == 1:
@@ -49,8 +50,7 @@ def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys:
     is_single_score = "score_column" in defaults or request.score_column
     if is_single_score and len(class_names) == 2 and request.positive_label is None:
         positive = class_names[calibrator.positive]
-        # The flag is needed unless the classes are a well-known pair, such as ("no", "yes"), and the
-        # calibrator's positive class is the usual one, the second.
+        # Say which class the score is for, unless it is the default: the "yes" of a well-known pair of names.
         known_pair = usual_pair(class_names)
         if not known_pair or known_pair[1] != canonical(positive).casefold():
             defaults["positive_label"] = positive
@@ -88,15 +88,14 @@ def with_calibrator_defaults(
 
 
 def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
-    """Returns the file's column for each of the calibrator's classes."""
+    """Returns the file's column for each of the calibrator's classes, matched by name where possible."""
     names, saved_names = predictions.class_names, calibrator.class_names
     is_same_kind = isinstance(predictions.task, MultiLabel) == calibrator.multilabel
     if is_same_kind and len(names) == len(saved_names):
         if order := class_positions(names, saved_names):  # None unless all the names match.
             return order
-        # The names differ. A file with a single score p is held as the columns [1 - p, p]. Take p for the
-        # calibrator's positive class if the file has well-known names, such as "no" and "yes", or the
-        # calibrator has only "0" and "1".
+        # The names differ. A single score p, held as the columns [1 - p, p], is taken to be P(positive) if
+        # the file's classes are a well-known pair, such as "no" and "yes", or the calibrator's are 0 and 1.
         if predictions.is_score and (usual_pair(names) or saved_names == numbered_classes(2)):
             return [0, 1] if calibrator.positive == 1 else [1, 0]  # The positive class gets column 1, p.
         # If the classes of either are only numbered, they are matched by position.

@@ -14,7 +14,10 @@ _RARE = 0.02  # With fewer positives, or a lower threshold, the axis of threshol
 
 
 def _thresholds(ax: Axes, positive_rate: float, rule_threshold: float | None) -> np.ndarray:
-    """Sets up the x axis, with a line at any `rule_threshold`, and returns the thresholds to plot at."""
+    """Returns 250 thresholds to plot at, and sets up the x axis, with a line at any `rule_threshold`.
+
+    The axis is logarithmic if the positive rate or the rule's threshold is small.
+    """
     lowest = min(positive_rate or 1, rule_threshold or 1, 1)  # Ignoring 0 and None.
     thresholds = np.linspace(0.002, 0.998, 250)
     if lowest < _RARE:  # Evenly spaced in log-odds, from a tenth of `lowest` up to expit(5), which is 99.3%.
@@ -27,11 +30,11 @@ def _thresholds(ax: Axes, positive_rate: float, rule_threshold: float | None) ->
 
 
 def _share_above(outcomes: Outcomes, is_counted: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """Returns the weighted share of all cases that are counted and above each of `[T]` rising thresholds."""
+    """Returns `mean(is_counted & (probs > t))`, with sample weights, for each of the rising `thresholds`."""
     bins = Binning.of(outcomes.probs, edges=np.concatenate([[0], thresholds, [1]]))
-    weights = bins.sum(outcomes.weighted(1.0 * is_counted))
-    # The cases above threshold t are in bins t + 1 and up, so sum from the top bin down and drop bin 0.
-    return weights[::-1].cumsum()[::-1][1:] / outcomes.total
+    weight_in_bin = bins.sum(outcomes.weighted(1.0 * is_counted))
+    weight_in_bin_or_above = weight_in_bin[::-1].cumsum()[::-1]
+    return weight_in_bin_or_above[1:] / outcomes.total  # Bin 0 is below every threshold.
 
 
 def threshold_picture(analysis: Analysis) -> Picture:
@@ -77,7 +80,10 @@ def _draw_net_benefit(
     false_positives: np.ndarray,
     positive_rate: float,
 ) -> None:
-    """Draws the net benefit of the model, and of calling all or none positive, from shares of all cases."""
+    """Draws a decision curve: the net benefit per 1,000 cases, `TP - FP * t / (1 - t)` at threshold t.
+
+    TP and FP are shares of all cases. Two grey lines show calling every case positive, and calling none.
+    """
     odds = thresholds / (1 - thresholds)
     ax.plot(
         thresholds, 1000 * (true_positives - false_positives * odds), color=drawing.BLUE, label="The model"

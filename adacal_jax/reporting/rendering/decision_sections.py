@@ -16,7 +16,10 @@ def _mistakes(confusion: Confusion) -> list[ConfusionCell]:
 
 
 def _outcome_cells(outcome: Confusion, results: Results, refers: bool) -> dict[str, Cell]:
-    """Returns one row of the decision table, by column heading. `refers` is whether the rule refers cases."""
+    """Formats one row of the decision table, as cells by column heading: counts, then rates, then cost.
+
+    `refers` is whether the rule passes any cases to a person instead of deciding them.
+    """
     if outcome.positive is None:  # There are more than two classes.
         shares = {"Wrong": outcome.wrong}
         rate_names = ["error"]
@@ -33,9 +36,11 @@ def _outcome_cells(outcome: Confusion, results: Results, refers: bool) -> dict[s
     # `counted` formats a share as a count, or as a percentage if the cases are weighted (`cases` is None).
     cells = {title: Cell(counted(share, outcome.cases)) for title, share in shares.items()}
     for name in rate_names:
-        # An entry of `intervals` is [value, low, high]. An undefined rate has none, and shows as "n/a".
-        value, *interval = [f"{rate:.1%}" for rate in outcome.intervals.get(name, ())] or ["n/a"]
-        cells[name.capitalize()] = Cell(value, " to ".join(interval))
+        if name in outcome.intervals:
+            value, low, high = outcome.intervals[name]
+            cells[name.capitalize()] = Cell(f"{value:.1%}", f"{low:.1%} to {high:.1%}")
+        else:  # The rate is undefined.
+            cells[name.capitalize()] = Cell("n/a")
     if results.task == "multilabel":
         cells["Macro-F1"] = Cell(f"{outcome.macro_f1:.3f}")
     if outcome.cost is not None and outcome.cases is not None:

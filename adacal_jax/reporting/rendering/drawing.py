@@ -156,11 +156,15 @@ def draw_rates(
     color: str | None = None,
     legend: bool = True,
 ) -> Axes:
-    """Draws the observed rate against the predicted probability, on log axes if `limits` start above 0."""
+    """Draws a binary reliability diagram: the observed rate against the predicted probability.
+
+    `limits` is the range of both axes, which are logarithmic if it starts above 0. If `ax` already has a
+    diagram, the range is widened to show both, and the scale is kept.
+    """
     ax = styled(ax, "Predicted probability", "Observed rate")
     color = color or next_color(ax)
     axis_min, axis_max = limits
-    if ax.lines:  # Keep an earlier diagram in view, on its scale.
+    if ax.lines:  # There is an earlier diagram.
         earlier_min, earlier_max = ax.get_xlim()
         axis_max = max(axis_max, earlier_max)
         if ax.get_xscale() != "log":
@@ -174,7 +178,7 @@ def draw_rates(
     is_zero = (bins.observed == 0) & (axis_min > 0)  # A log axis has no 0, so draw these at its limit.
     predicted = np.maximum(bins.predicted, axis_min)
     observed = np.maximum(bins.observed, axis_min)
-    # Diagrams on the same axes share the first one's diagonal, so it starts far enough down for later ones.
+    # The diagonal is drawn only once, so extend it far below the axis, which a later diagram may lower.
     _draw_diagonal(ax, (axis_min / 1e6, 1))
     # Each bin's confidence interval.
     ax.vlines(predicted, np.maximum(bins.low, axis_min), bins.high, color=color, linewidth=1)

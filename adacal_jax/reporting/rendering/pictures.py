@@ -30,8 +30,8 @@ _SHIFT_LINES = {  # The mean lines in each plot of shift, as (metric, label, col
 def _reliability_diagrams(analysis: Analysis, is_top_label: bool) -> Iterator[Picture]:
     """Yields the reliability diagrams before and after calibration, on the same scale.
 
-    That of the top label has equal-width bins, and a histogram of confidences below it. Otherwise the bins
-    are of equal mass, and pool the cells of all labels.
+    If `is_top_label`, they plot accuracy against confidence in equal-width bins, above a histogram. Otherwise
+    they plot the observed rate against P(positive) in equal-mass bins, with multi-label data pooled.
     """
     headings = shown_variants(analysis, is_run=analysis.run is not None)
     diagrams = {}

@@ -64,9 +64,10 @@ def _decision_finding(decision: Decision) -> Finding:
 def findings(results: Results) -> list[Finding]:
     """Says whether the model is calibrated, before and after, and what the rule is."""
     verdict = results.verdict
-    is_final = not changes_anything(results)  # No calibrator changes these probabilities.
-    topic = "Probabilities" if is_final else "Before calibration"
-    is_problem = is_final and verdict.kind != "undetected"  # That kind means no miscalibration was found.
+    is_recalibrated = changes_anything(results)
+    topic = "Before calibration" if is_recalibrated else "Probabilities"
+    # Miscalibration, which is any kind but "undetected", needs action only if no calibrator corrects it.
+    is_problem = verdict.kind != "undetected" and not is_recalibrated
     summary = [
         Finding(topic, verdict.headline, verdict.text, is_problem),
         *_findings_after_calibration(results),
