@@ -64,7 +64,7 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
     scaling, _ = Fits(dataclasses.replace(runs[0], test=test, val=val), method="identity").temperature()
     temperature = scaling.parameters["temperature"]
     figures: dict[str, float] = {}
-    # As for a single run: the metrics as the method reports them, and then after temperature scaling.
+    # "scaled_ece" and so on are after temperature scaling. Plain "ece" is too, if the method itself scales.
     for prefix, divisor in (("", temperature if members[0].is_scaled else 1), ("scaled_", temperature)):
         scores = score_rows(
             test.with_values(test.values / divisor), from_logits=True, num_bins=members[0].setup["num_bins"]
@@ -88,8 +88,9 @@ def _bootstrap_metrics(test: Rows, num_bins: int, resampler: Resampler) -> dict[
 def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray, metric: str) -> Change:
     """Estimates a mean difference and its 95% confidence interval.
 
-    The margins of a paired t-test over seeds and of a bootstrap over test rows are added in quadrature
-    (Banerjee, 1961). So a difference is never significant unless the seeds alone show it.
+    The interval covers noise from both the seeds (a paired t-test) and the test rows (a bootstrap):
+    `margin = sqrt(seed_margin**2 + row_margin**2)` (Banerjee, 1961). So a difference is never significant
+    unless the seeds alone show it.
 
     Args:
       by_seed: the difference for each seed, on the whole test set.
@@ -110,9 +111,9 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray, metric: str) -> 
         t_quantile, normal_quantile = special.stdtrit(seeds - 1, tail), special.ndtri(tail)
         return float(np.sqrt(t_quantile**2 * seed_variance + normal_quantile**2 * row_variance))
 
-    # The p-value is the level at which the interval just reaches zero, and is at least `_SMALLEST_P`.
-    log_p = np.log(_SMALLEST_P) if mean else 0.0  # With no difference at all, p is 1.
-    if margin(log_p) > abs(mean) > 0:  # Then p is between `_SMALLEST_P` and 1.
+    # The p-value is the alpha at which margin = |mean|. It has no closed form, so it is found numerically.
+    log_p = np.log(_SMALLEST_P) if mean else 0.0  # The lowest p to report, or p = 1 for no difference.
+    if margin(log_p) > abs(mean) > 0:  # The root is between that lowest p and 1.
         log_p = optimize.brentq(lambda log_alpha: margin(log_alpha) - abs(mean), log_p, 0)
     margin_95 = margin(np.log(0.05))
     return Change(
@@ -125,18 +126,17 @@ def paired_difference(by_seed: np.ndarray, by_draw: np.ndarray, metric: str) -> 
     )
 
 
-def _pairs(rows: list[str], named: str | None) -> Iterator[tuple[str, str]]:
-    """Yields each (row, baseline) to compare.
+def _pairs(rows: list[str], chosen_baseline: str | None) -> Iterator[tuple[str, str]]:
+    """Yields each pair of table rows to compare, such as ("ls", "standard"): a method, and then a baseline.
 
-    The baseline is the row `named`, if given. Otherwise the baselines are those of `_BASELINES` that were
-    run, or else the first row.
+    Without a `chosen_baseline`, the baselines are those of `_BASELINES` that were run, or else the first row.
     """
-    if named:
-        baselines = [named] if named in rows else []
+    if chosen_baseline:
+        baselines = [chosen_baseline] if chosen_baseline in rows else []
     else:
         baselines = [row for row in _BASELINES if row in rows] or rows[:1]
     for baseline in baselines:
-        # An earlier baseline stays out too, since that pair was compared the other way round.
+        # Each baseline leaves `rows` for good, so that two baselines are compared only once.
         rows = [row for row in rows if row != baseline]
         yield from ((row, baseline) for row in rows)
 

@@ -120,7 +120,9 @@ def _record_failure(config: ResolvedConfig, folder: Path, message: str) -> None:
     write_json(folder / file_names.FAILURE, failure)
 
 
-def _attempt(config: ResolvedConfig, folder: Path, splits_of: Callable[[str], Splits], label: str) -> bool:
+def _try_to_train(
+    config: ResolvedConfig, folder: Path, splits_of: Callable[[str], Splits], label: str
+) -> bool:
     """Trains one run unless it is done. Returns False if it fails, or if a finished run's data changed.
 
     Args:
@@ -155,9 +157,9 @@ def _train_missing(
     base: Config, workdir: Path, runs: dict[Path, ResolvedConfig], started: float
 ) -> list[Path]:
     """Attempts each run that no other process has locked. Returns the folders of those that failed."""
-    # A run from an earlier release may store options that reproduce how that release read the data. New runs
-    # use the first such options in the sweep, so that they are comparable with it.
-    read_options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)  # Most have none.
+    # If the sweep has a run of an earlier release, new runs read the data as it did, to be comparable.
+    # `stored_read_options` is empty for other runs, so this takes the first that is not, or else None.
+    read_options = next(filter(None, map(stored_read_options, workdir.glob("*/"))), None)
 
     @functools.lru_cache(maxsize=1)  # The runs are ordered by dataset, so each is loaded once.
     def splits_of(dataset: str) -> Splits:
@@ -167,12 +169,9 @@ def _train_missing(
     for number, (folder, run) in enumerate(runs.items(), 1):
         label = f"Run {number} of {len(runs)}:"
         make_folder(folder, "workdir")
-        with contextlib.suppress(BusyError), claim(folder):
-            # `_attempt` trains the run, unless another process of this sweep has just failed at it.
-            succeeded = (
-                False if _failed_in_this_sweep(folder, started) else _attempt(run, folder, splits_of, label)
-            )
-            if not succeeded:
+        with contextlib.suppress(BusyError), claim(folder):  # Locks the run, or skips it if it is locked.
+            # A run that has just failed in another process counts as failed, without a second try.
+            if _failed_in_this_sweep(folder, started) or not _try_to_train(run, folder, splits_of, label):
                 failed.append(folder)
     return failed
 

@@ -39,10 +39,11 @@ def _cell(cell: Text) -> str:
 
 def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str, Sequence[Text]]) -> str:
     """Returns one `table` environment. `rows` maps each method's name to its cells."""
-    # Widths are shares of the line. A table of few columns has them 1.3 times as wide. The first column, of
-    # names, takes the rest, up to 0.45.
-    cell_width = (1 - _NAME_WIDTH) / _MAX_COLUMNS * (1 if len(headings) > _FEW_COLUMNS else 1.3)
-    widths = [min(1 - cell_width * len(headings), 0.45)] + [cell_width] * len(headings)
+    cell_width = (1 - _NAME_WIDTH) / _MAX_COLUMNS  # As a fraction of the line's width.
+    if len(headings) <= _FEW_COLUMNS:  # There is room to spare.
+        cell_width *= 1.3
+    name_width = min(1 - cell_width * len(headings), 0.45)  # The first column takes the rest, up to a limit.
+    widths = [name_width] + [cell_width] * len(headings)
     column_spec = "".join(rf"p{{\dimexpr{width:.3f}\linewidth-2\tabcolsep}}" for width in widths)
 
     def line(name: str, cells: list[str]) -> str:
@@ -70,7 +71,7 @@ def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str,
 
 def _pages(headings: Sequence[str], rows: Mapping[str, Sequence[Text]], num_columns: int) -> list[list[str]]:
     """Divides the rows' names into pages, by estimating how many lines each row wraps to."""
-    # How much of a name fits on a line. Beside three wide columns, the names get 0.39 of the width.
+    # The characters that fit on a line of the name column. 0.39 is its width in a table of three columns.
     name_characters = _LINE_CHARACTERS * (_NAME_WIDTH if num_columns > _FEW_COLUMNS else 0.39)
     heading_lines = math.ceil(max(map(len, headings)) / _HEADING_CHARACTERS)
     pages: list[list[str]] = [[]]

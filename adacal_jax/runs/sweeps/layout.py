@@ -44,14 +44,17 @@ def _sort_key(record: Record) -> tuple:
 
 
 def _group(records: Sequence[Record]) -> dict[tuple[str, str], list[Record]]:
-    """Groups runs by (setup as JSON, fingerprint). Copies of a run count once, preferably a finished one."""
-    # Within a group, runs are keyed by (row, seed), and the first of each is kept.
+    """Groups runs into table columns, keyed by (shared settings as JSON, hash of the data and model).
+
+    Of duplicate runs, with the same row and seed, one is kept. A run that failed too early to have a hash
+    (`fingerprint`) joins the first column with its settings.
+    """
     groups: dict[tuple[str, str], dict[tuple[str, int], Record]] = collections.defaultdict(dict)
-    # A run that failed early has no fingerprint. It comes last, and joins the first group of its setup.
+    # Runs with a fingerprint go first, to create the columns. Then finished ones, to win over duplicates.
     for record in sorted(records, key=lambda run: (not run.fingerprint, run.status != "done")):
         setup_json = json.dumps(record.setup, sort_keys=True)
-        same_setup = (fingerprint for group_setup, fingerprint in groups if group_setup == setup_json)
-        fingerprint = record.fingerprint or next(same_setup, "")
+        known_fingerprints = (fingerprint for setup, fingerprint in groups if setup == setup_json)
+        fingerprint = record.fingerprint or next(known_fingerprints, "")
         groups[setup_json, fingerprint].setdefault((record.row, record.seed), record)
     return {key: list(runs.values()) for key, runs in groups.items()}
 
@@ -101,12 +104,14 @@ def finished(records: Sequence[Record]) -> list[Record]:
 
 
 def grid(column: Column, method: str) -> dict[float, list[Record]]:
-    """Returns a fixed-strength method's finished runs by strength, or `{}` with under two strengths.
+    """Returns a method's grid search over a fixed strength, such as `{0.05: runs, 0.1: runs}` for `ls`.
 
-    The runs differ only in strength. If another of the method's settings varies too, the largest such set is
-    returned. For plain `ls`, `mixup` and `dropout`, the `standard` runs serve as strength 0.
+    Only finished runs count, and fewer than two strengths give `{}`. If the method's other settings vary too,
+    the combination with the most strengths is used. For plain `ls`, `mixup` and `dropout`, the `standard`
+    runs serve as strength 0.
     """
-    grids: dict[frozenset, dict[float, list[Record]]] = collections.defaultdict(dict)  # By other settings.
+    # `grids[other settings][strength]` is a list of runs.
+    grids: dict[frozenset, dict[float, list[Record]]] = collections.defaultdict(dict)
     for runs in filter(None, map(finished, column.values())):  # The finished runs of each row that has any.
         run = runs[0]  # A row's runs differ only by seed.
         # "first_strength" is the initial strength, if there is one. Only a `steered` run changes it.
@@ -117,11 +122,11 @@ def grid(column: Column, method: str) -> dict[float, list[Record]]:
                 (name, value) for name, value in run.variant.items() if name != "strength"
             )
             grids[other_settings][run.figures["first_strength"]] = runs
-    other_settings = max(grids, key=lambda settings: len(grids[settings]), default=frozenset())
-    runs_by_strength = grids[other_settings]
+    chosen_settings = max(grids, key=lambda settings: len(grids[settings]), default=frozenset())
+    runs_by_strength = grids[chosen_settings]
     if len(runs_by_strength) < 2:
         return {}
     standard = finished(column.get("standard", []))
-    if method in _ZERO_IS_STANDARD and standard and not other_settings:
+    if method in _ZERO_IS_STANDARD and standard and not chosen_settings:
         runs_by_strength.setdefault(0.0, standard)
     return dict(sorted(runs_by_strength.items()))

@@ -139,9 +139,10 @@ class SweepTable(NamedTuple):
     def _is_bold(self, cell: SweepCell | Change, column: int) -> bool:
         """Whether the cell is a significant difference, or the best of several means in its column."""
         if isinstance(cell, Change):
-            return cell.real
-        rivals = [cells[column] for cells in self.rows.values()]
-        means = [rival.mean for rival in rivals if isinstance(rival, SweepCell) and rival.mean is not None]
+            return cell.real  # Its 95% confidence interval excludes zero.
+        in_column = [cells[column] for cells in self.rows.values()]
+        means = [other.mean for other in in_column if isinstance(other, SweepCell) and other.mean is not None]
+        # `self.best` holds `min` or `max` for each column, or is empty if no mean is to be bold.
         return bool(self.best) and len(means) > 1 and cell.mean == self.best[column](means)
 
     def texts(self) -> dict[str, list[Text]]:

@@ -106,9 +106,10 @@ def difference_table(columns: dict[str, Column], workdir: Path, named: str | Non
 
 
 def fairness_note(column: Column) -> str:
-    """Returns a caption's sentences on the methods that do more than adapt a strength (steering).
+    """Returns a caption note that names the like-for-like baseline of methods that change the recipe.
 
-    For each, it says what else the method changes, and which baseline has those changes too.
+    For example, `adacal` adapts its regularisation strength ("steering"), but also has its own optimiser. So
+    it should be compared with `adacal_fixed`, which has that optimiser too.
     """
     methods_run = {records[0].method for records in column.values()}
     notes = []
@@ -161,11 +162,11 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
 
     # The subsets of the rows that some tables show.
     steered = rows_with(lambda run: run.steered)  # The methods that adapt their strength.
-    # Without the two kinds of row derived from others: ensembles (which have `members`), and scaled standard.
+    # Ensembles (which have `members`) and temperature_scaling are computed from other runs, not trained.
     trained = rows_with(lambda run: not run.members and run.row != "temperature_scaling")
     shifted = rows_with(lambda run: run.row in trained and "shift_ece" in run.figures)
     # The per-class methods, named "class_...", beside their baselines. Empty if no such method was run.
-    by_class = (
+    per_class = (
         [row for row in trained if row.startswith("class_") or row in _PER_CLASS_TABLE_ROWS]
         if any(row.startswith("class_") for row in trained)
         else []
@@ -188,9 +189,9 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
             "table_5_8",
             "Per-class strengths (%)",
             {"accuracy": "accuracy", "ece": "ECE", "confidence_balance": "balance"},
-            by_class,
+            per_class,
         ),
-        ("table_5_9", "Per-class strengths, classwise ECE (%)", {"classwise_ece": ""}, by_class),
+        ("table_5_9", "Per-class strengths, classwise ECE (%)", {"classwise_ece": ""}, per_class),
         (
             "scaling",
             "ECE before and after temperature scaling (%)",
@@ -200,6 +201,7 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
         ("shift", "Under corruptions: means over all of them at all severities (%)", SHIFT_METRICS, shifted),
     ):
         if name.startswith("table_") and all(map(is_thesis, columns.values())):
+            # The runs reproduce the thesis, so give the caption the number of the thesis's table.
             title = f"Table 5.{name.removeprefix('table_5_')}: {title}"
         yield table(name, title, columns, metrics, shown_rows)
     yield grid_table(columns)
