@@ -67,7 +67,7 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
         )
         # `ExitStack` calls these two when the `with` block ends.
         self.callback(self._progress.close)
-        self.push(self._keep_last_epoch)
+        self.push(self._save_on_error)
         return self._latest
 
     def on_steps(self, count: int) -> None:
@@ -117,10 +117,10 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
             self._log_scalars(history)
 
     def _save(self, snapshot: Snapshot) -> None:
-        """Logs the epoch, and saves a checkpoint if `CHECKPOINT_BUDGET` allows or the last one is too old."""
+        """Logs the epoch, and saves a checkpoint every few epochs, or after `checkpoint_minutes`."""
         epoch, epochs = len(snapshot.history), self._config.epochs
         checkpoint_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot.state))
-        # The shortest interval at which all of the run's checkpoints together fit the budget of bytes.
+        # Limit the bytes written over the run: if saving every epoch is 3 times the budget, save every 3rd.
         epochs_between_saves = math.ceil(epochs * checkpoint_bytes / CHECKPOINT_BUDGET)
         is_overdue = time.monotonic() - self._last_saved >= 60 * self._config.checkpoint_minutes
         # Counted back from the last epoch, so that it is always saved.
@@ -129,8 +129,8 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
             self._last_saved = time.monotonic()
         self._log(snapshot.history)
 
-    def _keep_last_epoch(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        """Checkpoints the last finished epoch on a `UserError`, such as an image damaged mid-run."""
+    def _save_on_error(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        """An `__exit__` hook: saves the last finished epoch if a `UserError`, such as a bad image, occurs."""
         if isinstance(error, UserError) and self._lead.is_current:
             self._checkpoints.close()  # Waits for a save that is under way, which may be this epoch's.
             epoch = len(self._latest.history)

@@ -45,7 +45,10 @@ def unflatten(template: T, arrays: Arrays) -> T:
 
 
 def snapshot_to_arrays(snapshot: Snapshot) -> Arrays:
-    """Returns the arrays to checkpoint: the state, the history as JSON bytes, and `last_wrong` if set."""
+    """Returns the arrays to checkpoint: the training state, and the history as JSON bytes.
+
+    If tracked, `last_wrong` is added: the last epoch at which each training example was misclassified.
+    """
     history = np.frombuffer(json.dumps(snapshot.history).encode(), np.uint8)
     arrays = flatten(to_host(snapshot.state)) | {"history": history}
     return arrays if snapshot.last_wrong is None else arrays | {"last_wrong": snapshot.last_wrong}

@@ -80,7 +80,7 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
 
 def _check_images(config: ResolvedConfig, method: Method, splits: Splits) -> None:
     """Raises `UserError` if a setting works only on images, and the inputs are not usable images."""
-    # By setting, as an error would name it, whether its value works only on images.
+    # Each key is a setting as the error message names it. The first one that needs images is reported.
     needs_images = {
         f"augment={config.augment}": config.augment != "none",
         f"model={config.model}": config.model not in (None, "mlp"),
@@ -165,7 +165,8 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
     """
     method = methods.get(config.method)
     for name in (*METHOD_SETTINGS, "model", "width"):
-        # Resolving clears a setting that has no effect, but also `members` and `flip_tta` at their defaults.
+        # `resolve` sets each ignored setting to None. It does the same to `members` and `flip_tta` when they
+        # merely equal their defaults, so those two get no warning.
         is_cleared = getattr(requested, name) is not None and getattr(config, name) is None
         if is_cleared and name not in ("members", "flip_tta"):
             warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
@@ -180,9 +181,10 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
             stacklevel=4,
         )
     val_rows = len(splits.val.y)
-    # Adapting the strength (steering) needs enough rows, and more if each class has its own strength.
-    rows_for_class_signal = _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
-    needed = 0 if method.steering is None else max(method.steering.min_rows, rows_for_class_signal)
+    # Steering adapts the regularisation strength on the validation set, so that set must be large enough.
+    # With `class_signal` each class has its own strength, and needs rows of its own.
+    per_class_minimum = _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
+    needed = 0 if method.steering is None else max(method.steering.min_rows, per_class_minimum)
     if val_rows < needed:
         warnings.warn(
             f"The validation set is too small to steer by: with {val_rows} examples the strength will follow "

@@ -81,12 +81,11 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
         for name, default in method_defaults(method, epochs).items()
     }
     has_one_strength = method.regularizer.default is not None  # A combination has one for each part.
+    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination such as "ls@0.1+mixup", or a
+    # `Method` object, stays as the user gave it.
+    use_bare_name = has_one_strength and not isinstance(config.method, Method)
     return settings | {
-        # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination such as "ls@0.1+mixup", or
-        # a `Method` object, stays as the user gave it.
-        "method": method.name
-        if has_one_strength and not isinstance(config.method, Method)
-        else config.method,
+        "method": method.name if use_bare_name else config.method,
         "top_r": _or_default(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or_default(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
         "members": None if config.members == 1 else config.members,  # An ensemble of one is a plain run.
@@ -140,8 +139,9 @@ def _optimizer_settings(config: Config, optimizer_name: str, fine_tuning: FineTu
 def resolve(config: Config, input_type: type[InputType] = Images, own_model: bool = False) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
 
-    A setting that equals the method's own default, such as its schedule, becomes None too, and
-    `training_settings` fills it in later. So a sweep can compare methods whose defaults differ.
+    In the result, None means unused, or left to the method. For example, `standard` with `schedule="step"`
+    gives `schedule=None`, because that is its default, and `training_settings` fills it in later. So two
+    methods that each use their own default schedule have the same settings, and a sweep can compare them.
 
     Args:
       config: the settings as the user gave them.
@@ -177,8 +177,8 @@ def _muon_batch_size(examples: int) -> int:
     return min(max(2 ** round(math.log2(2 * math.sqrt(examples))), 32), 512)
 
 
-def _learning_rate(optimizer: str, steps: int) -> float:
-    """Returns the default learning rate of Muon, or AdamW when fine-tuning. It is higher for fewer steps."""
+def _default_learning_rate(optimizer: str, steps: int) -> float:
+    """Returns the default learning rate of Muon or of AdamW fine-tuning: c / sqrt(total steps), clipped."""
     if optimizer == "muon":
         rate = min(2.5 / math.sqrt(steps), 0.15)
     else:  # 1e-3 for a long run, and up to three times that for a short one.
@@ -191,8 +191,9 @@ def training_settings(
 ) -> TrainingSettings:
     """Returns what `training.fit` needs, for a training split of `examples` rows."""
     method, fine_tuning = methods.get(config.method), _fine_tuning(config)
-    choices = _training_defaults(config, method, input_type)
-    chosen = {name: _or_default(getattr(config, name), choice) for name, choice in choices.items()}
+    # `resolve` left None wherever the method's default applies, so fill those in now.
+    defaults = _training_defaults(config, method, input_type)
+    chosen = {name: _or_default(getattr(config, name), default) for name, default in defaults.items()}
     optimizer_name = chosen["optimizer"]
     batch_size = config.batch_size or _muon_batch_size(examples)  # Only Muon's is still unset.
     steps = max(config.epochs * (examples // batch_size), 1)
@@ -203,7 +204,7 @@ def training_settings(
             schedule=chosen["schedule"],
             warmup_epochs=chosen["warmup_epochs"],
             average=chosen["average"],
-            learning_rate=config.learning_rate or _learning_rate(optimizer_name, steps),
+            learning_rate=config.learning_rate or _default_learning_rate(optimizer_name, steps),
             weight_decay=_or_default(config.weight_decay, OPTIMIZERS[optimizer_name].weight_decay),
             clip_norm=config.clip_norm,
         ),
@@ -219,6 +220,7 @@ def training_settings(
         top_r=config.top_r,
         threshold=config.threshold,
         freeze=config.freeze,
+        # Whether fine-tuning initialises the head with a linear probe.
         from_probe=bool(fine_tuning and fine_tuning.from_probe and not config.freeze),
         train_size=config.train_size,
         unfamiliar_rate=config.unfamiliar_rate,

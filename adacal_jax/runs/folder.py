@@ -51,9 +51,9 @@ def progress_in(path: Path) -> int:
 
 def refuse_foreign_files(path: Path) -> None:
     """Raises `UserError` if a run in `path` would overwrite files that adacal_jax did not write."""
-    # Our file names count as ours only beside a config.json, and failure.json only if a sweep wrote it.
+    # Without a config.json no run has started here, so a file with the name of a run's file is the user's.
     must_be_absent = [] if (path / file_names.CONFIG).exists() else list(file_names.ALL)
-    if metadata.read_failure(path) is None:
+    if metadata.read_failure(path) is None:  # So is a failure.json that no sweep wrote.
         must_be_absent.append(file_names.FAILURE)
     if foreign := [name for name in must_be_absent if os.path.lexists(path / name)]:
         raise UserError(f"{path / foreign[0]} is not a run's, and would be lost. Choose another workdir.")

@@ -43,13 +43,13 @@ def model_title(settings: Json) -> str:
 
 
 def setup(settings: Json, own: Sequence[str] = ()) -> Json:
-    """Returns the settings that runs must share for their methods to be comparable, omitting None values.
+    """Returns the dataset, model, epochs and other settings that runs must share to be compared in a sweep.
 
-    The settings named in `own` belong to the method, so their values are ignored in favour of the defaults.
+    None values are omitted. `own` names settings that count as part of the method, such as Muon's learning
+    rate. They are reset to their defaults, so that runs may differ in them and still be compared.
     """
-    # `identity` fills in the default of each missing setting. Many of those defaults are None.
-    values = identity({name: value for name, value in settings.items() if name not in own})
-    shared = {name: values[name] for name in _SETUP_SETTINGS}
+    with_defaults = identity({name: value for name, value in settings.items() if name not in own})
+    shared = {name: with_defaults[name] for name in _SETUP_SETTINGS}
     # Paths are cut to their names, so that runs stay comparable if the files move. "model" holds the name of
     # a pretrained model too, so "pretrained", which may be a path, is dropped.
     shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
@@ -58,56 +58,62 @@ def setup(settings: Json, own: Sequence[str] = ()) -> Json:
 
 
 def describe_method(config: ResolvedConfig) -> MethodRecord:
-    """Records which settings count as part of the method when a sweep compares runs.
+    """Decides where a run goes in a sweep's table, whose rows are methods and whose columns are setups.
 
-    A sweep's table has a row for each method, and a column for each setup (the dataset, model and so on).
-    The record's `variant` holds the settings that extend the row's label, such as `{"strength": 0.2}`. Its
-    `own` names the optimiser settings that are left out of the setup. So Muon and SGD are compared as two
-    rows of one column, whereas AdamW gets a column of its own.
+    A setup is the dataset, the model and the other shared settings. Muon and SGD are compared as two rows of
+    one column, whereas AdamW gets a column of its own.
+
+    Returns:
+      A record whose `variant` is the settings shown in the row's label, as in "ls (strength 0.2)", and whose
+      `own` names the optimiser settings to ignore when choosing the column.
     """
     method, settings = methods.get(config.method), as_dict(config)
     defaults = method_defaults(method, config.epochs)
-    variant = {
+    label_settings = {
         name: settings[name] for name in METHOD_SETTINGS if settings[name] not in (None, defaults.get(name))
     }
-    left_out_of_setup, is_from_scratch = [], config.pretrained is None
+    ignored_for_column, is_from_scratch = [], config.pretrained is None
     # From scratch, `resolve` sets the default optimiser to None, so a name here is the user's override.
     if config.optimizer == "muon" or (config.optimizer == "sgd" and is_from_scratch):
-        variant["optimizer"] = config.optimizer
-        left_out_of_setup.append("optimizer")
+        label_settings["optimizer"] = config.optimizer
+        ignored_for_column.append("optimizer")
     hyperparameters = ("batch_size", "learning_rate", "weight_decay")
     unset = [name for name in hyperparameters if settings[name] is None]
     is_muon_by_default = is_from_scratch and bool(unset)  # `resolve` fills them in for any other optimiser.
     if config.optimizer == "muon" or is_muon_by_default:
-        left_out_of_setup += unset
-        # A setup shows an unset batch size as 128, which is SGD's default but not Muon's. So an explicit 128
-        # must go in the label, or the two runs would look the same. Likewise for the other two.
-        variant |= {name: settings[name] for name in hyperparameters if settings[name] == _DEFAULTS[name]}
+        ignored_for_column += unset
+        # Muon runs with batch_size unset and with batch_size=128 (SGD's default) differ, yet share a column.
+        # So a value that equals SGD's default goes in the label, to give them separate rows.
+        label_settings |= {
+            name: settings[name] for name in hyperparameters if settings[name] == _DEFAULTS[name]
+        }
     return MethodRecord(
-        scaled=method.scaled, steered=method.steering is not None, variant=variant, own=left_out_of_setup
+        scaled=method.scaled,
+        steered=method.steering is not None,
+        variant=label_settings,
+        own=ignored_for_column,
     )
 
 
 def folder_name(config: ResolvedConfig, *fingerprints: str) -> str:
-    """Returns a readable folder name that is unique to the config.
+    """Returns "DATASET-MODEL-METHOD-seedN-HASH", where the hash is of the non-default settings.
 
     Args:
       config: the run's settings.
-      *fingerprints: those of data or models passed from Python, which are added to the name's hash.
+      *fingerprints: strings that identify any data or model passed from Python. They are hashed too.
     """
     settings, dataset = identity(as_dict(config)), config.dataset
-    # Identify a data file by its absolute path. A run with data or a model from Python does not need that,
-    # because in both cases one of its fingerprints is a hash of the data.
+    # Identify a data file by its absolute path, unless there are fingerprints to identify the run.
     if sources.is_path(dataset) and not fingerprints:
         path = Path(dataset).expanduser().resolve()
         settings["dataset"], dataset = str(path), path.stem
-    changed = {name: value for name, value in settings.items() if value != _DEFAULTS[name]}
-    # `changed` omits batch_size=128, say, because that is SGD's default. With Muon, an explicit 128 and an
-    # unset batch size are different runs, so these three settings are hashed exactly as given.
+    non_default = {name: value for name, value in settings.items() if value != _DEFAULTS[name]}
+    # The defaults above are SGD's. Muon's differ, so its three hyperparameters are always hashed.
     if config.optimizer == "muon" or methods.get(config.method).optimizer == "muon":
-        changed["recipe"] = [config.batch_size, config.learning_rate, config.weight_decay]
-    digest = hashlib.sha256(json.dumps([changed, *fingerprints], sort_keys=True).encode()).hexdigest()[:8]
+        non_default["recipe"] = [config.batch_size, config.learning_rate, config.weight_decay]
+    digest = hashlib.sha256(json.dumps([non_default, *fingerprints], sort_keys=True).encode()).hexdigest()[:8]
     words = (dataset, model_title(settings), settings["method"], f"seed{config.seed}", digest)
+    # Replace the characters that are unsafe in a file name, and limit each word's length.
     return "-".join(re.sub(r"[^\w+.]", "_", word, flags=re.ASCII)[:48] for word in words)
 
 

@@ -22,8 +22,9 @@ FORMAT_1_READ_OPTIONS: Json = {
 def _upgrade_feature(feature: Json) -> Json:
     """Converts the record of one column of a table from format 2 to the current format.
 
-    New rows are checked against `usual_shares`, the fractions of training rows that were missing, unseen or
-    far (outside `low` to `high`). Format 2 stored none of these, so they get lenient guesses.
+    The current format adds statistics for flagging unusual inputs: the usual range, `low` to `high`, and
+    `usual_shares`, the fractions of training rows that were missing, of an unseen category, or out of range
+    ("far"). Format 2 stored none of these, so the constants below are lenient guesses.
     """
     if (categories := feature["categories"]) is not None:
         shares = {
@@ -41,7 +42,7 @@ def _upgrade_feature(feature: Json) -> Json:
         "type": "number",
         "low": centre - 10 * spread,
         "high": centre + 10 * spread,
-        "has_percent_signs": abs(centre) + spread <= 1.5,  # It looks like fractions, so allow "45%".
+        "has_percent_signs": abs(centre) + spread <= 1.5,  # Values within about ±1 may have been "45%".
         "usual_shares": {"missing": 0.5 if feature["has_gaps"] else 0.0, "far": 0.02},
     }
 

@@ -31,28 +31,30 @@ def _dummy_inputs(setup: Setup) -> jax.ShapeDtypeStruct:
 
 
 def backbone_fingerprint(setup: Setup) -> str:
-    """Traces the backbone in each mode that the run uses, as an edit to dropout shows only in training."""
-    modes = [False] if setup.settings.freeze else [False, True]
+    """Returns a hash of the backbone's forward pass, which changes if the user edits what it computes."""
+    # Dropout, say, shows only with `train=True`. A frozen backbone never runs in that mode.
+    train_flags = [False] if setup.settings.freeze else [False, True]
 
     def backbone(weights: Weights, x: jax.Array, key: jax.Array) -> list:
         variables = {"params": weights.params, "batch_stats": weights.batch_stats}
         x = standardize(x, weights.statistics)
         return [
             setup.model.apply(variables, x, train=train, rngs={"dropout": key}, mutable=["batch_stats"])
-            for train in modes
+            for train in train_flags
         ]
 
     return _fingerprint(backbone, setup.weights, _dummy_inputs(setup), jax.random.key(0))
 
 
 def method_fingerprints(setup: Setup) -> dict[str, str]:
-    """Traces a method's two parts on dummy data, and returns `{part's name: hash of its computation}`.
+    """Returns a hash of each of the two parts of a user's method, by tracing them on dummy data.
 
-    The regulariser has a strength, such as label smoothing's factor. Steering adapts it between epochs.
+    The regulariser changes the batch, activations or loss by some strength, such as label smoothing's factor.
+    Steering is the rule that adapts that strength between epochs.
     """
     batch_size, classes = setup.settings.batch_size, setup.model.num_classes
     labels, logits = np.zeros(batch_size, np.int32), np.zeros((batch_size, classes), np.float32)
-    # `[B, D]`, since the head's kernel is `[D, K]`.
+    # `[batch, features]`. The head's kernel is `[features, classes]`, so its length gives their number.
     features = np.zeros((batch_size, len(setup.weights.params["head"]["kernel"])), np.float32)
     regularizer = setup.settings.method.regularizer
     initial_strength = regularizer.init(None, classes)  # None asks for its default.

@@ -1,5 +1,6 @@
 """Evaluating a finished run on corrupted images, extra test sets and out-of-distribution inputs."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -139,19 +140,19 @@ def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
         stored = stored_arrays(path)
         if not (keys := [key for key in ("y", "labels") if key in stored]):
             raise UserError(f"{path} needs its labels in y, to be a test set.")
-        cells = stored[keys[0]].read().ravel()
+        raw_labels = stored[keys[0]].read().ravel()
     else:
-        # Each block is a pair: some rows' raw columns, and their encoded inputs, which are not needed here.
+        # `blocks` yields (raw columns, encoded inputs) for a batch of rows at a time.
         header, blocks = run.rows(path, dialect, allow_unusual=True)
         is_images = path.is_dir() and not is_parquet_folder(path)
-        # An image folder's first column is each file's relative path, whose top folder is its class.
+        # For an image folder, column 0 holds each file's relative path.
         column = 0 if is_images else label_column(header, run.description["config"].get("label_column"), path)
-        cells = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
-        if is_images:
-            cells = np.array([Path(cell).parts[0] for cell in cells])
-    labels = Labels.of_array(cells, place=lambda row: f"The test set {path}, label {row}")
+        raw_labels = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
+        if is_images:  # "cat/001.png" has the label "cat".
+            raw_labels = np.array([Path(cell).parts[0] for cell in raw_labels])
+    labels = Labels.of_array(raw_labels, place=lambda row: f"The test set {path}, label {row}")
     # Integers from 0 to K - 1 are class indices. Any other labels are class names.
-    is_indices = cells.dtype.kind in "iu" and np.isin(cells, range(len(run.class_names))).all()
+    is_indices = raw_labels.dtype.kind in "iu" and np.isin(raw_labels, range(len(run.class_names))).all()
     return task_for(run.class_names).encode_labels(labels._replace(positional=bool(is_indices)))
 
 
@@ -189,20 +190,18 @@ def add_shift(run: Run, splits: Splits, config: Config) -> None:
 
     The other results are unchanged. The report is rendered again if anything is new.
     """
-    shift_results = dict(run.results.get("shift") or {})
+    shift_results = copy.deepcopy(run.results.get("shift") or {})  # The original is compared with it below.
     predictions = read_run_predictions(run.workdir)
     dialect = Dialect(config.encoding, config.delimiter, config.quoted)
     if config.shift:
         shift_results |= _corruption_metrics(run, splits, config, stored=shift_results)
     shift_results["clean"] = shift.shifted_metrics(predictions.test, run.temperature, config.num_bins)
-    # `|` makes new dicts, so that `run.results` stays as it was for the comparison below.
     for name, path in _named_paths(config.test_sets, "test_sets").items():
-        shift_results["test_sets"] = shift_results.get("test_sets", {}) | {
-            name: _test_set_metrics(run, path, dialect, config.num_bins)
-        }
+        metrics = _test_set_metrics(run, path, dialect, config.num_bins)
+        shift_results.setdefault("test_sets", {})[name] = metrics
     for name, path in _named_paths(config.ood, "ood").items():
         metrics = _ood_metrics(run, path, dialect, splits, test_logits=predictions.test.values)
-        shift_results["ood"] = shift_results.get("ood", {}) | {name: metrics}
+        shift_results.setdefault("ood", {})[name] = metrics
     if jsonable(shift_results) == run.results.get("shift"):
         return
     files: dict[str, str | bytes] = {

@@ -92,20 +92,20 @@ def train(
         folder = Path(config.workdir).expanduser()
         # A resumed run keeps its method. The host with the most of the run on disk reads it for all hosts.
         lead = LeadProcess.elect(progress_in(folder))
-        resumed_method = lead.call(_method_in, folder, config)
+        resumed_method = lead.call(_method_to_resume, folder, config)
         config = dataclasses.replace(config, method=resumed_method or config.method)
     if config.method is None and optimizer is not None:
         # For text or a pretrained model the default would be `linear_probe`, which takes no optimiser.
         config = dataclasses.replace(config, method="adacal")
-    # A run begun by an earlier release has stored options for reading its data as that release did.
-    local_read_options = _read_options(config, dataset, user_objects)
-    # Perhaps only one host has the run's folder, so a host that found options broadcasts them.
+    # To resume a run of an earlier release, the data must be read with that release's options.
+    local_read_options = _legacy_read_options(config, dataset, user_objects)
+    # The run's folder may be on only one host, so pick a host that found options, and broadcast its result.
     sender = LeadProcess.elect(bool(local_read_options))
     read_options = sender.call(lambda: local_read_options)
     return train_on(config, load_splits(config, dataset, read_options), user_objects)
 
 
-def _method_in(folder: Path, config: Config) -> str | None:
+def _method_to_resume(folder: Path, config: Config) -> str | None:
     """Returns the method with which to resume the run in `folder`, or None to keep the config's.
 
     If the config names no method, it is the run's. A method may also have been renamed: an early release's
@@ -134,10 +134,10 @@ def _fingerprints(splits: Splits, user_objects: UserObjects) -> list[str]:
     return [splits.fingerprint, "None" if user_objects.network is None else user_objects.network.name]
 
 
-def _read_options(config: Config, dataset: object, user_objects: UserObjects) -> Json:
-    """Finds the run's folder, and returns the options stored there for reading its data.
+def _legacy_read_options(config: Config, dataset: object, user_objects: UserObjects) -> Json:
+    """Returns the `DataOptions` overrides needed to resume a run of an earlier release, or usually `{}`.
 
-    They override `DataOptions` to reproduce an earlier release's data. New runs, and most others, have none.
+    They are stored in the run's folder. Without a `workdir`, that folder's name must be worked out first.
     """
     if config.workdir is not None:
         return stored_read_options(Path(config.workdir).expanduser())
@@ -145,12 +145,12 @@ def _read_options(config: Config, dataset: object, user_objects: UserObjects) ->
     if not user_objects.own_data and user_objects.network is None:
         input_type, fingerprints = sources.input_type_of(config.dataset, config.text_column), []
     else:
-        # To fingerprint the data we must load it, before its options are known. Runs of the same release
-        # tend to share theirs, so borrow another run's. If they do not fit, no folder is found below.
+        # This is circular: the folder's name needs the loaded data, and loading needs the folder's options.
+        # So guess them from any run with this seed. A wrong guess names a missing folder, which gives `{}`.
         options_by_run = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
-        if not (borrowed := next((options for options in options_by_run if options), None)):
+        if not (guess := next((options for options in options_by_run if options), None)):
             return {}  # No run of this seed has any options, so neither has this one.
-        splits = load_splits(config, dataset, borrowed)
+        splits = load_splits(config, dataset, guess)
         input_type, fingerprints = type(splits.input_type), _fingerprints(splits, user_objects)
     resolved = resolve(config, input_type, own_model=user_objects.network is not None)
     return stored_read_options(Path(RUNS_FOLDER, folder_name(resolved, *fingerprints)))
@@ -194,11 +194,11 @@ def train_on(
     )
     first = next(setups)
     # The folder's config also has the defaults that depend on the data's size, such as Muon's batch size.
-    stored_config = _as_stored(resolved, first, network, user_objects)
+    stored_config = _config_to_save(resolved, first, network, user_objects)
     # `describe_method` takes `resolved`, because it records whether the batch size and so on were unset.
     description = describe_run(stored_config, describe_method(resolved), network, first, has_own_backbone)
     with RunFolder(stored_config, description) as folder:
-        return _complete(folder, itertools.chain([first], setups), splits, user_objects.network, claimed)
+        return _finish_run(folder, itertools.chain([first], setups), splits, user_objects.network, claimed)
 
 
 def _member_seeds(config: Config) -> list[int]:
@@ -207,10 +207,10 @@ def _member_seeds(config: Config) -> list[int]:
     return [(config.seed * members + member) % 2**32 for member in range(members)]
 
 
-def _as_stored(
+def _config_to_save(
     config: ResolvedConfig, setup: Setup, network: Network, user_objects: UserObjects
 ) -> ResolvedConfig:
-    """Fills in the settings that depend on the size of the data, and the default folder."""
+    """Returns the config to save, with the batch size, learning rate, weight decay and workdir filled in."""
     config = dataclasses.replace(
         config,
         batch_size=setup.settings.batch_size,
@@ -229,7 +229,7 @@ def _as_stored(
     return dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *fingerprints))))
 
 
-def _complete(
+def _finish_run(
     folder: RunFolder, setups: Iterator[Setup], splits: Splits, own_backbone: Network | None, holds_lock: bool
 ) -> Run:
     """Opens the folder, and does what its run still lacks: training, a new report, or scores under shift.
