@@ -29,8 +29,11 @@ class ForecastState(NamedTuple):
 def _lag_dynamics(uptake: np.ndarray, ema_rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Builds a linear model of how the weights and their EMA lag behind the strength.
 
-    Its state is three numbers, `[w, m, s]`: the effective strength w of the weights, the effective strength m
-    of their EMA, and the strength s in use.
+    A change in the regulariser's strength s takes effect gradually. Let w be the strength that the weights
+    reflect so far, and m the one that their EMA reflects. Each epoch then does:
+
+        w += uptake * (s - w)
+        m += ema_rate * (w - m)
 
     Args:
       uptake: for each epoch, the fraction of the way that w moves towards s.
@@ -67,13 +70,16 @@ def _extrapolation_matrix(epochs: int, memory: float, trend: float) -> np.ndarra
     log_epochs = np.log(np.arange(1, epochs + 1))
     coefficients = np.zeros((epochs, epochs))
     for now in range(epochs):
-        weights = np.maximum(1 - (log_epochs[now] - log_epochs[: now + 1]) / memory, 0)
+        x = log_epochs[: now + 1]
+        weights = np.maximum(1 - (x[now] - x) / memory, 0)
         weights /= weights.sum()
-        offsets = log_epochs[: now + 1] - weights @ log_epochs[: now + 1]  # From their weighted mean.
-        horizon = offsets[now] + trend * (log_epochs[-1] - log_epochs[now])  # The offset to forecast at.
-        # The line's value there is `mean + slope * horizon`, with `mean = weights @ values` and
-        # `slope = (weights * offsets) @ values / (weights @ offsets**2)`. Collect each value's coefficient.
-        coefficients[now, : now + 1] = weights * (1 + horizon * offsets / max(weights @ offsets**2, 1e-9))
+        centred_x = x - weights @ x
+        variance = max(weights @ centred_x**2, 1e-9)  # The floor gives a single point a slope of 0.
+        forecast_x = centred_x[now] + trend * (log_epochs[-1] - x[now])
+        # The forecast is `mean + slope * forecast_x`, and both terms are linear in the values:
+        #   mean = weights @ values
+        #   slope = (weights * centred_x / variance) @ values
+        coefficients[now, : now + 1] = weights * (1 + forecast_x * centred_x / variance)
     return coefficients
 
 
@@ -91,12 +97,16 @@ def forecast(
 ) -> Controller:
     """A controller that aims for a gap of 0 in the last epoch, for weights averaged by `averaging.update`.
 
-    Like `auto`, it estimates the strength needed as the gap plus the effective strength that the model has
-    adapted to so far. It extrapolates the trend of these estimates to the last epoch. It then picks the
-    strength that, if held constant, would bring the averaged model's effective strength to that value by the
-    end. The strength stays fixed for the first fifth of the run.
+    The signal is the `confidence_gap` (mean confidence minus accuracy) of the averaged model, which lags
+    behind any change in the regulariser's strength. After each epoch, the controller:
 
-    The signal is the `confidence_gap` of the averaged model.
+    1. Updates `absorbed`, the strength that the weights and their EMA each reflect so far.
+    2. Estimates the strength needed for a gap of 0 as the EMA's `absorbed` plus the gap, and extrapolates the
+       trend of these estimates to the last epoch.
+    3. Picks the strength that, if held constant, would bring the EMA's `absorbed` to that value by the end.
+
+    The sums are on the natural scale (see `Scale`), where adding x to the strength lowers the gap by about x.
+    The strength stays fixed for the first fifth of the run.
 
     Args:
       learning_rates: the learning rate of each epoch of the run, `[epochs]`.
@@ -123,9 +133,9 @@ def forecast(
     # The EMA's decay at each step, `[epochs, steps]`. Their product is its decay over a whole epoch.
     step_decays = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
     ema_rate = 1 - step_decays.prod(1) if averaged else np.ones(epochs)  # At rate 1 the EMA is the weights.
-    # The lag model's state is three strengths: [weights_absorbed, ema_absorbed, the strength in use].
-    # `transitions`, `[epochs, 2, 3]`, maps it to the first two an epoch later.
-    # `influence`, `[epochs + 1, 3]`, maps it to `ema_absorbed` at the end of the run.
+    # A linear model of the lag. With `lag_state = [weights_absorbed, ema_absorbed, strength]` after e epochs:
+    #   transitions[e] @ lag_state = [weights_absorbed, ema_absorbed] one epoch later
+    #   influence[e] @ lag_state = ema_absorbed at the end of the run
     transitions, influence = _lag_dynamics(uptake, ema_rate)
     # `[epochs, epochs]`: row e, times a series known up to epoch e, predicts its value in the last epoch.
     extrapolation = _extrapolation_matrix(epochs, memory, trend)

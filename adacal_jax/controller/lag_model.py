@@ -89,8 +89,9 @@ def auto(
 ) -> Controller:
     """A controller with no step size to tune, which allows for the weights lagging behind the strength.
 
-    It tracks the effective strength that the weights have adapted to so far (`absorbed`). That plus the gap
-    estimates the strength at which the gap would be 0 (`needed`). On the natural scale (see `Scale`):
+    It tracks the regularisation strength that the weights have adapted to so far (`absorbed`). That plus the
+    gap (mean confidence minus accuracy) estimates the strength at which the gap would be 0 (`needed`). On the
+    natural scale (see `Scale`), where adding x to the strength lowers the gap by about x:
 
         absorbed += uptake * (strength - absorbed)
         needed += gain * (absorbed + gap - needed)
@@ -113,7 +114,8 @@ def auto(
       late_gain: `gain` as the learning rate approaches 0. In between, it is interpolated linearly.
       boost: the upper limit of `overshoot`.
       lag_steps: the lag's time constant at the peak learning rate, in optimiser steps.
-      half_trust: the support at which a class's own estimate and the mean over classes have equal weight.
+      half_trust: the number of validation examples at which a class's own estimate and the mean over classes
+        have equal weight.
 
     Returns:
       A `Controller`.
@@ -123,8 +125,8 @@ def auto(
     rates = np.asarray(learning_rates)
     relative_rates = rates / rates.max()
     gains = late_gain + (early_gain - late_gain) * relative_rates
-    # An overshoot of `1 / uptake - 1` would bring `absorbed` to `needed` in one epoch. That is large only
-    # at low learning rates. `late_gain`, the gain at those rates, is also its damping factor.
+    # An overshoot of `1 / uptake - 1` would bring `absorbed` to `needed` in one epoch. It grows without limit
+    # as the learning rate falls, so it is damped by `late_gain` and capped at `boost`.
     overshoot = np.minimum(late_gain * (1 / uptake - 1), boost)
     first_active_epoch = max(1, round(len(rates) / 5))
 

@@ -35,16 +35,19 @@ def _mean_gap(_: Inputs, top: TopPredictions) -> jax.Array:
 
 
 def _classwise_gaps(inputs: Inputs, top: TopPredictions, probs: jax.Array, one_hot: jax.Array) -> ClassGaps:
-    """Returns how much too extreme each class's probabilities are, from -1 to 1.
+    """Returns each class's one-vs-rest overconfidence, from -1 to 1: a signed form of classwise ECE.
+
+        gap = sum(sign * (probability - is_label)) / sum(probability + is_label)
+
+    The sums are over the examples. The sign is +1 in bins above 0.5 and -1 below, because a probability that
+    is too near to either 1 or 0 is overconfident. A class that is never the label gets NaN.
 
     `probs` and the `one_hot` labels are `[N, K]`, and 0 in masked rows. `top` supplies the sample weights.
     """
-    # Too extreme means too high in a bin above 0.5, or too low in a bin below 0.5.
     bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
     # `class_excess` is `[K, bins]`: the sum of `probability - is_label` over the examples in each bin.
     excess = (class_excess(inputs, top, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
-    # The support is the mean of a class's label count and its total probability. `excess` cannot exceed
-    # the sum of the two, `2 * support`.
+    # A class's number of examples: the mean of its label count and its total probability.
     support = (top.row_weights[:, None] * (one_hot + probs)).sum(0) / 2
     return ClassGaps(gap=jnp.where(one_hot.any(0), excess / (2 * support), jnp.nan), support=support)
 

@@ -1,4 +1,4 @@
-"""The controller of `adacal`, which lets a network overfit just as much as is best.
+"""The controller of `adacal`, which regularises a network to follow a schedule of validation temperatures.
 
 The strength is the regulariser's hyperparameter, and raising it makes the network less confident. T is the
 temperature that calibrates the validation logits, so log T is negative for an underconfident network and
@@ -21,9 +21,11 @@ _RATE_PER_RUN, _MAX_RATE = 30.0, 3.0
 def track_temperature(epochs: int, bounds: tuple[float, float] = (0.0, 1.5)) -> Controller:
     """Steers the strength so that the validation log-temperature follows a rising target.
 
-    A calibrator removes overconfidence at no cost, so the aim is not a calibrated network. The runs with the
-    best fixed strength are slightly underconfident early, and slightly overconfident at the end. The update
-    is `strength <- clip(strength + rate * (log T - target))`, where the rate is `30 / epochs`, and at most 3.
+    The update is `strength <- clip(strength + rate * (log T - target))`, where T is the temperature that
+    calibrates the validation logits, and the rate is `30 / epochs`, and at most 3.
+
+    The target rises linearly from -0.25 (underconfident) to 0.17 (overconfident), to imitate the runs with
+    the best fixed strength. It need not end at 0, because post-hoc calibration removes the overconfidence.
 
     Call `update` after every epoch. Its signal is `log_temperature`.
 
