@@ -51,18 +51,19 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 
 
 def standardize(x: jax.Array, statistics: dict) -> jax.Array:
-    """Returns `(x - mean) / std` as float32, or `x` unchanged if `statistics` is empty.
+    """Turns a raw batch into the network's input, according to what `statistics` holds.
 
-    With RGB statistics, greyscale images `[B, H, W]` become `[B, H, W, 3]`. With word `embeddings`, token IDs
-    `[B, L]` become `[B, L * (D + 1)]`: each token's embedding and a 1, or zeros for the padding ID -1. So
-    mixup acts on a text's embeddings as it does on a table's features.
+    - Nothing: `x` is unchanged.
+    - `mean` and `std`: `(x - mean) / std` as float32. With RGB statistics, `[B, H, W]` gets three channels.
+    - Word `embeddings`: token IDs `[B, L]` are embedded here, because mixup cannot interpolate IDs. Each
+      token becomes its D values and a mask value of 1, and padding becomes zeros: `[B, L * (D + 1)]`.
     """
     if not statistics:
         return x
     if "embeddings" in statistics:
         embedded = jnp.asarray(statistics["embeddings"])[x]
-        with_ones = jnp.pad(embedded, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-        return (with_ones * (x >= 0)[..., None]).reshape(x.shape[0], -1)
+        with_mask = jnp.pad(embedded, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+        return (with_mask * (x >= 0)[..., None]).reshape(x.shape[0], -1)  # The padding ID is -1.
     if x.ndim == 3 and statistics["mean"].size == 3:  # Greyscale input to a network pretrained on RGB.
         x = x[..., None]
     mean, std = (lax.broadcast_to_rank(statistics[name], x.ndim) for name in ("mean", "std"))

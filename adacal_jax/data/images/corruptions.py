@@ -25,7 +25,7 @@ def _impulse_noise(x: np.ndarray, fraction: float, rng: Random) -> np.ndarray:
     return np.where(draws < fraction, draws < fraction / 2, x)
 
 
-def _separable(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.ndarray:
+def _filter_height_and_width(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.ndarray:
     """Applies the `[length, length]` matrix `matrix_for(length)` along the height, and then the width."""
     down, across = (matrix_for(length).astype(np.float32) for length in x.shape[1:3])
     # A matrix is `[output pixel, input pixel]`. Each product moves its axis to the end: NHWC, NWCH, NCHW.
@@ -33,8 +33,8 @@ def _separable(x: np.ndarray, matrix_for: Callable[[int], np.ndarray]) -> np.nda
 
 
 def _gaussian_blur(x: np.ndarray, sigma: float, rng: Random) -> np.ndarray:
-    # Filtering the identity gives the 1-D filter's matrix, which is applied along the height and the width.
-    return _separable(
+    # Blurring the identity matrix gives the matrix that applies the 1-D blur.
+    return _filter_height_and_width(
         x, lambda length: ndimage.gaussian_filter1d(np.eye(length), sigma, axis=0, mode="nearest")
     )
 
@@ -48,17 +48,18 @@ def _zoom_blur(x: np.ndarray, max_zoom: float, rng: Random) -> np.ndarray:
             # Linear interpolation weights `[output, input]`: the output at p reads the input at p / zoom.
             return np.maximum(1 - np.abs(positions[:, None] / zoom - positions[None]), 0)
 
-        return _separable(x, matrix)  # Along the height, and then the width.
+        return _filter_height_and_width(x, matrix)
 
     zooms = np.arange(100, round(100 * max_zoom)) / 100
     return sum(map(zoomed, zooms), np.zeros_like(x)) / len(zooms)
 
 
 def _brightness(x: np.ndarray, added: float, rng: Random) -> np.ndarray:
-    """Adds to HSV's value (the largest channel). At fixed hue and saturation, that scales all channels."""
-    value = x.max(-1, keepdims=True)
-    # A black pixel has no hue to keep, so it turns grey.
-    return np.where(value > 0, x / np.maximum(value, 1e-9), 1) * np.minimum(value + added, 1)
+    """Raises each pixel's brightness (V in HSV) by `added`, up to 1, and keeps its hue and saturation."""
+    brightness = x.max(-1, keepdims=True)
+    # The pixel's colour at full brightness. A black pixel has no hue, so it gets white.
+    colour = np.where(brightness > 0, x / np.maximum(brightness, 1e-9), 1)
+    return colour * np.minimum(brightness + added, 1)
 
 
 def _contrast(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
@@ -76,7 +77,7 @@ def _pixelate(x: np.ndarray, scale: float, rng: Random) -> np.ndarray:
         )
         return np.asarray(small.resize((length, length), Image.Resampling.BOX))
 
-    return _separable(x, matrix)  # Along the height, and then the width.
+    return _filter_height_and_width(x, matrix)
 
 
 def _jpeg(x: np.ndarray, quality: float, rng: Random) -> np.ndarray:

@@ -66,13 +66,16 @@ class Images(Array):
         return 1.0 if pixels.max() <= 1 else 255.0
 
     def as_batch(self, x: object) -> object:
-        """Returns a single image as a batch of one, and a batch of another size as a list, to be resized."""
+        """Wraps a single image as a batch of one. A batch of the training size is returned as it is.
+
+        A batch of another size becomes a list of images, because `encode` resizes the uint8 images in a list.
+        """
         if isinstance(x, bytes | Image.Image):
             return [x]
         trained_shapes = (self.shape, self.shape[:2])  # With and without the channel axis.
         if not isinstance(x, np.ndarray) or x.shape[1:] in trained_shapes:
             return x
-        # Only uint8 pixels can go through PIL to be resized, so another single image just gains an axis.
+        # One image of the training size, in a dtype that cannot be resized, only needs a batch axis.
         if x.shape in trained_shapes and x.dtype != np.uint8:
             return x[None]
         is_single_image = x.ndim == 2 or (x.ndim == 3 and x.shape[2] <= 4)  # At most RGBA's four channels.
@@ -136,7 +139,7 @@ def is_system_file(name: str) -> bool:
 def image_files(
     folder: Path, follow_links: bool = True, ancestors: frozenset[Path] = frozenset()
 ) -> list[str]:
-    """Lists the images at any depth, sorted by path. Any file counts that is not a text or system file.
+    """Lists every file under `folder`, at any depth and sorted by path, except text and system files.
 
     The recursion passes the enclosing folders as `ancestors`, so that a link back to one is not followed.
     """
@@ -145,9 +148,9 @@ def image_files(
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if is_system_file(entry.name):
             continue
-        if not entry.is_dir():
-            if not entry.name.lower().endswith(_NOT_IMAGES):
-                paths.append(entry.path)
-        elif not entry.is_symlink() or (follow_links and Path(entry.path).resolve() not in ancestors):
-            paths += image_files(Path(entry.path), follow_links, ancestors)
+        if entry.is_dir():
+            if not entry.is_symlink() or (follow_links and Path(entry.path).resolve() not in ancestors):
+                paths += image_files(Path(entry.path), follow_links, ancestors)
+        elif not entry.name.lower().endswith(_NOT_IMAGES):
+            paths.append(entry.path)
     return paths

@@ -46,16 +46,21 @@ def _by_class(root: Path, options: DataOptions) -> dict[str, str]:
 
 
 def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
-    """Returns each split's folder, or `root` as the training split if it has no split folders."""
+    """Finds each split's folder, such as `{"train": root / "training", "val": root / "valid"}`.
+
+    If `root` is not divided into splits, the result is `{"train": root}`.
+    """
     folders = {path.name.lower(): path for path in _subfolders(root)}
     roots = {
         split: folders[name] for split, names in _SPLIT_FOLDERS.items() for name in names if name in folders
     }
     # A folder named "train" may be a class (next to "bus", say). It is a split only if it has class
     # subfolders, or the labels come from a metadata column.
-    if "train" not in roots or not (options.label_column or _subfolders(roots["train"])):
+    has_splits = "train" in roots and bool(options.label_column or _subfolders(roots["train"]))
+    if not has_splits:
         subfolder_names = [tuple(path.name for path in _subfolders(folder)) for folder in folders.values()]
-        # Folders that all hold the same subfolders, one with a name like "train_set", are misnamed splits.
+        # Catch misnamed splits, such as train_set/{cat,dog} and test_set/{cat,dog}: every folder has the
+        # same subfolders, there are several of those, and some folder's name contains "train".
         if (
             len(set(subfolder_names)) == 1
             and len(subfolder_names[0]) > 1
@@ -134,11 +139,11 @@ class _LabelledFiles(NamedTuple):
 
 def _labelled(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
     """Lists and labels the images of the split in `folder`. Their IDs are their paths relative to `root`."""
-    # The labels are the subfolders' names. With a `label_column`, `class_of_file` is empty instead: every
-    # image in the folder is used, and `labels` is replaced from the metadata table below.
-    class_of_file = {} if options.label_column else _by_class(folder, options)
-    files = list(class_of_file) or image_files(folder)
-    labels = np.array(list(class_of_file.values()))
+    if options.label_column:  # The labels are read from the metadata table, below.
+        files = image_files(folder)
+    else:  # The labels are the subfolders' names.
+        class_of_file = _by_class(folder, options)
+        files, labels = list(class_of_file), np.array(list(class_of_file.values()))
     metadata_path = next((path for path in (folder / METADATA, root / METADATA) if path.is_file()), None)
     notes = Annotations()
     if options.names_columns:  # Some option, such as `group_column`, refers to a metadata column.

@@ -85,7 +85,11 @@ class ImageFormat(NamedTuple):
         return np.broadcast_to(pixels, self.shape).astype(self.dtype)  # Repeats "F"'s one channel for RGB.
 
     def _resized(self, image: Image.Image) -> Image.Image:
-        """Returns the image at `size`: centre-cropped to that aspect ratio, unless `stretch` is set."""
+        """Returns the image at `size`: centre-cropped to that aspect ratio, unless `stretch` is set.
+
+        With `short_side`, it scales the shorter side to that length, and then crops the central `size`
+        pixels, as in ImageNet's "resize to 256, crop to 224".
+        """
         method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
         if self.short_side:
             width, height = (side * self.short_side // min(image.size) for side in image.size)
@@ -126,15 +130,18 @@ def _opened(source: str | Path | bytes | np.ndarray | Image.Image) -> Iterator[I
 
 
 def common_size(sizes: Collection[tuple[int, int]], options: DataOptions) -> tuple[int, int]:
-    """Chooses the target size: `image_size`, else the size that the images share, else at most 64×64.
+    """Chooses the (width, height) to resize every image to.
 
-    A shared size of over 512×512 pixels is shrunk, if `shrink_large` is set. `sizes` holds the distinct
-    (width, height) pairs. It is empty if the images vary in size and have not been measured.
+    - If `options.image_size` is set: a square of that side.
+    - If the images differ in size: 64×64, or a smaller square if no image is that large.
+    - Otherwise their own size. With `shrink_large`, one of over 512×512 pixels gets a longer side of 224.
+
+    `sizes` holds the images' distinct sizes. It is empty if they differ and have not been measured.
     """
     if options.image_size is not None:
         return options.image_size, options.image_size
     if len(sizes) != 1:
-        # A square, whose side is no more than the longest of the images' shorter sides.
+        # An image's shorter side is that of the largest square in it.
         side = min(_MIXED_SIZE, max(map(min, sizes), default=_MIXED_SIZE))
         size = side, side
     else:
