@@ -28,13 +28,17 @@ def _is_binary(contents: Contents, column: int) -> bool:
 
 
 def refuse_doubtful_target(contents: Contents, label_index: int) -> None:
-    """Raises if the target was guessed from a name such as `class`, and another column is as likely."""
+    """Raises if the guessed label column has an ambiguous name, and another column could be the label.
+
+    For example, the Titanic table has a feature named `class`, and its label is `survived`.
+    """
     header = contents.table.header
     if not re.fullmatch(_AMBIGUOUS_TARGET_NAMES, key(header[label_index])):
         return
-    # The other likely targets: columns named like "survived" or "churn", else a two-valued outer column.
+    # The other candidates are columns named like an outcome, such as "survived" or "churn".
     rivals = [name for name in header if re.fullmatch(_OUTCOME_NAMES, key(name))]
-    if not rivals and 0 < label_index < len(header) - 1:  # A target is usually the first or the last column.
+    # A label is usually the first or last column. If the guess is neither, a binary column there is a rival.
+    if not rivals and 0 < label_index < len(header) - 1:
         rivals = [header[column] for column in (0, len(header) - 1) if _is_binary(contents, column)]
     if rivals:
         raise contents.table.fail(
@@ -58,8 +62,8 @@ def warn_of_quantity_target(name: str, classes: Sequence[str]) -> None:
 def warn_of_leaks(table: Table, splits: Splits) -> None:
     """Warns of a column that alone predicts the label.
 
-    The rows are sorted by the column. If neighbours then almost always share their label, the column leaks
-    it.
+    It sorts the rows by each column, and counts how often the label changes from one row to the next. A
+    column that leaks the label gives under 5% of the changes that a random order would.
     """
     rows = np.random.default_rng(0).permutation(len(splits.train.y))[:_MAX_ROWS]  # Shuffled, to break ties.
     x, labels = np.asarray(splits.train.x)[rows], splits.train.y[rows]

@@ -38,17 +38,23 @@ def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
 
 
 def _is_row_counter(name: str, column: Column, lines: np.ndarray) -> bool:
-    """Whether all values are distinct whole numbers, and are nearly consecutive or named like PassengerId."""
-    values = numbers(column.cells)  # NaN for text or a missing cell, which is not a whole number below.
+    """Whether a column only numbers the rows, and so is no feature.
+
+    Its values must be distinct whole numbers, and either be nearly consecutive or have a column name like
+    PassengerId. `lines` are the rows' line numbers in the file.
+    """
+    values = numbers(column.cells)  # NaN for text or a missing cell, which fails the whole-number test.
     if column.has_dates or len(values) < _MIN_COUNTER_ROWS or (values % 1 != 0).any():
         return False
-    # `lines` are the rows' line numbers in the file, whose range a counter's would about match.
-    is_consecutive = np.ptp(values) <= 2 * np.ptp(lines)
+    is_consecutive = np.ptp(values) <= 2 * np.ptp(lines)  # A counter spans about as much as the lines do.
     return len(np.unique(values)) == len(values) and bool(is_consecutive or re.search("[a-z]I[dD]$", name))
 
 
 def _fit_date(name: str, column: Column, non_missing: list[str]) -> DateFeature | None:
-    """Returns None unless the column is typed as dates, or most of its `non_missing` cells are dates."""
+    """Fits a date encoding if the column is typed as dates, or most of its `non_missing` cells look so.
+
+    Returns None for any other column, and also, with a warning, if the dates cannot be parsed.
+    """
     is_date = (bool(DATE.fullmatch(cell)) for cell in non_missing)
     if not non_missing or not (column.has_dates or sum(is_date) >= _MIN_MATCH_SHARE * len(non_missing)):
         return None
@@ -62,9 +68,10 @@ def _fit_date(name: str, column: Column, non_missing: list[str]) -> DateFeature 
 def _fit_category(
     name: str, column: Column, merge_missing_words: bool, min_coverage: float
 ) -> CategoryFeature | None:
-    """Keeps the most common categories. Returns None if they cover under `min_coverage` of the rows.
+    """Fits a one-hot encoding of the most common categories.
 
-    With `merge_missing_words`, cells such as "NA" and "?" count as missing, not as categories of their own.
+    Returns None if they cover less than the fraction `min_coverage` of the rows. With
+    `merge_missing_words`, cells such as "NA" and "?" count as missing, not as categories of their own.
     """
     cells, codes = distinct(column.cells)  # The distinct cells, and each row's index into them.
     # Normalise each cell, so that "Red" and "red " are one category. `category(None)` is the missing one.

@@ -80,11 +80,11 @@ class Table(InputType):
         return np.hstack(encoded_columns)
 
     def column_codes(self, contents: Contents) -> np.ndarray:
-        """Returns `[N, columns]` numbers, which are equal where two rows' cells are encoded alike."""
+        """Hashes each cell's encoding to one number, for finding duplicate rows. Returns `[N, columns]`."""
         codes = []
         for feature in self.features:
             x = feature.encode(contents.column(contents.table.column(feature.column, "The run"))).x
-            # A fixed random projection reduces the column's features to one number, like a hash.
+            # A fixed random projection reduces the column's `[N, width]` features to `[N]` hashes.
             codes.append((x * np.random.default_rng(0).random(x.shape[1])).sum(1))
         return np.column_stack(codes)
 

@@ -85,10 +85,13 @@ class NumberFeature(Feature):
 
     @classmethod
     def fit(cls, name: str, column: Column) -> Self:
+        """Fits a robust centre and scale, and the range `[low, high]` outside which a new value is flagged.
+
+        That range is the 1st to the 99th percentile, extended on each side by its own width.
+        """
         values = column.numbers()
         p01, p16, median, p84, p99 = np.nanquantile(values, [0.01, 0.16, 0.5, 0.84, 0.99]).tolist()
-        # New values count as far once they are `margin` beyond p01 or p99. If those tie, it is the range.
-        margin = (p99 - p01) or float(np.nanmax(values) - np.nanmin(values))
+        margin = (p99 - p01) or float(np.nanmax(values) - np.nanmin(values))  # The full range, if those tie.
         return cls(
             column=name,
             centre=median,
@@ -147,16 +150,14 @@ class CategoryFeature(Feature):
     def encode(self, column: Column) -> Encoded:
         cells, codes = distinct(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
         positions = self._positions(cells)  # Each one's index in `categories`, or `width` if it has none.
-        # `is_gap` is true of cells such as "" and "NA". They match `MISSING_CATEGORY` if it is a category,
-        # and otherwise nothing. But an "NA" that matches a real category of that name is not missing.
-        matches_missing = np.isin(positions, np.flatnonzero([n == MISSING_CATEGORY for n in self.categories]))
-        is_unmatched = positions == self.width
-        is_missing = np.array([is_gap(cell) for cell in cells]) & (matches_missing | is_unmatched)
+        # By position: is it a real category, rather than "(missing)" or the extra position for no match?
+        is_real_category = np.array([name != MISSING_CATEGORY for name in self.categories] + [False])
+        # A cell such as "" or "NA" is missing, unless training had a real category of that name.
+        is_missing = np.array([is_gap(cell) for cell in cells]) & ~is_real_category[positions]
+        is_unseen = (positions == self.width) & ~is_missing
         # Look each row up in a table of one-hot vectors, whose extra last row is zeros, for no category.
         x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]
-        return Encoded(
-            x, unusual={"missing": is_missing[codes], "unseen": (is_unmatched & ~is_missing)[codes]}
-        )
+        return Encoded(x, unusual={"missing": is_missing[codes], "unseen": is_unseen[codes]})
 
 
 def _calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
@@ -220,17 +221,21 @@ class DateFeature(Feature):
         return 1 + len(self.parts) + self.has_gaps
 
     def encode(self, column: Column) -> Encoded:
+        """Encodes dates as `[trend, *calendar features, is_missing]`, and flags those unlike training's.
+
+        The trend rises from -1.5 to 1.5 over the training period, and is constant outside it. `is_missing` is
+        a feature only if training had missing dates.
+        """
         seconds = column.seconds(self.day_first)
         is_missing = np.isnan(seconds)
         span = max(self.end - self.start, 1)
-        trend = 3 * ((seconds - self.start) / span).clip(0, 1) - 1.5  # From -1.5 to 1.5 over the period.
+        trend = 3 * ((seconds - self.start) / span).clip(0, 1) - 1.5
         calendar = _calendar(np.nan_to_num(seconds))  # `[N]` features by name. Missing rows are zeroed next.
         x = np.where(
             is_missing[:, None], 0, np.column_stack([trend, *(calendar[part] for part in self.parts)])
         )
         margin = max(span, 10 * _YEAR)  # New rows are usually later than the training period.
         is_far = (seconds < self.start - margin) | (seconds > self.end + margin)
-        # Masks of the rows that are unlike the training data, by kind.
         unusual = {"missing": is_missing, "far": is_far}
         if "day_sin" in self.parts or "day_cos" in self.parts:  # The time of day varied in training.
             unusual["no_time"] = ~is_missing & ~column.matches(r"\d:\d\d")

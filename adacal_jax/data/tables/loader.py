@@ -91,9 +91,11 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
     elif options.label_column is None:  # The label column was guessed from its name.
         table_checks.refuse_doubtful_target(contents, label_index)
     ids = _row_ids(contents)
-    labels = class_labels(contents, label_index)
     return _LabelledTable(
-        contents, label_index, labels, notes=annotations(contents, options)._replace(ids=ids)
+        contents,
+        label_index,
+        labels=class_labels(contents, label_index),
+        notes=annotations(contents, options)._replace(ids=ids),
     )
 
 
@@ -117,26 +119,26 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
     those tables.
     """
     main = tables["train"]
-    cell_hashes = None  # For each table, `[N, columns]` numbers that are equal where cells are encoded alike.
+    cell_hashes = None  # For each table, an `[N, columns]` hash of its encoded cells.
     if options.group_copies:
         # Duplicate rows must share a split. To find them, fit a throwaway encoder on all the rows.
         with warnings.catch_warnings(action="ignore"):
-            trial = _fit_encoder(main.contents, main.label_index, options)
-        cell_hashes = {name: trial.column_codes(table.contents) for name, table in tables.items()}
-    numbered, classes = train_val_test(dataset, options, features=cell_hashes)  # Each `x` is row numbers.
+            trial_encoder = _fit_encoder(main.contents, main.label_index, options)
+        cell_hashes = {name: trial_encoder.column_codes(table.contents) for name, table in tables.items()}
+    row_splits, classes = train_val_test(dataset, options, features=cell_hashes)  # Each `x` is row numbers.
     # Look up each split's raw cells. A split without a table of its own was held out from the main one.
     raw = {
         name: tables.get(name, main).contents.take(np.asarray(split.x).ravel())
-        for name, split in numbered.items()
+        for name, split in row_splits.items()
     }
     encoder = _fit_encoder(raw["train"], main.label_index, options)
-    nbytes = 4 * encoder.shape[0] * sum(len(split.y) for split in numbered.values())  # As float32.
+    nbytes = 4 * encoder.shape[0] * sum(len(split.y) for split in row_splits.values())  # As float32.
     check_fits(nbytes, f"The features of {main.contents.table.name}", "Use fewer rows, or --ignore_columns.")
     # Count the test values that are unlike the training rows, to warn of them if the user gave a test set.
     unusual = UnusualValues(encoder.features)
     encoded = {
         name: split._replace(x=encoder.transform(raw[name], unusual if name == "test" else None))
-        for name, split in numbered.items()
+        for name, split in row_splits.items()
     }
     if options.test_data:
         unusual.report(raw["test"].table.name, len(encoded["test"].y), allow=True)
@@ -146,7 +148,10 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
 
 
 def _repeated_id(table: _LabelledTable, options: DataOptions) -> str | None:
-    """Returns the name of an ID column that has repeats and no declared role: probably the rows' groups."""
+    """Finds a column such as `patient_id` whose values repeat, and which should probably be `group_column`.
+
+    Returns its name, or None. It skips the label, and the ignored, categorical and segment columns.
+    """
     declared = {
         key(name)
         for option in ("ignore_columns", "categorical_columns", "segment_columns")

@@ -46,15 +46,17 @@ class UnusualValues:
                 self._examples[name, kind] = f", such as {cell[:40]!r}"
 
     def report(self, source: str, num_rows: int, allow: bool) -> None:
-        """Warns of each kind of unusual value. Unless `allow`, raises if most of a column is unusual."""
+        """Warns of each column with unusual values. Unless `allow`, raises if most of a column is unusual.
+
+        "Most" allows for the share that was unusual in training: if 20% was, the limit is 60%, and not 50%.
+        """
         for name in self._counts:
             if not (findings := self._findings(name, num_rows)):
                 continue
             line = f"{source}, column {name!r}: {'; '.join(findings.values())}."
             count = sum(self._counts[name][kind] for kind in findings)
-            usual = sum(self._usual_shares[name].get(kind, 0.0) for kind in findings)
-            # "Most of a column" is halfway from its share in training to all rows.
-            if not allow and count >= _MIN_ROWS_TO_STOP and count > num_rows * (1 + usual) / 2:
+            training_share = sum(self._usual_shares[name].get(kind, 0.0) for kind in findings)
+            if not allow and count >= _MIN_ROWS_TO_STOP and count > num_rows * (1 + training_share) / 2:
                 raise UserError(
                     f"{line} Check its units and spelling. To predict anyway, pass --allow_unusual "
                     "(allow_unusual=True in Python)."
@@ -62,7 +64,10 @@ class UnusualValues:
             warnings.warn(line, stacklevel=2)
 
     def _findings(self, name: str, num_rows: int) -> dict[str, str]:
-        """Describes each kind of value that was rare in training, or is significantly more common now."""
+        """Returns a column's warnings by kind, such as `{"missing": "9 of 50 values are missing"}`.
+
+        A kind that occurs is reported if it was rare in training, or is significantly more common now.
+        """
         findings = {}
         for kind, count in self._counts[name].items():
             usual = self._usual_shares[name].get(kind, 0.0)  # Its share of the training rows.
