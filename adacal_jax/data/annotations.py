@@ -9,7 +9,7 @@ from adacal_jax.data.options import DataOptions
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.labels import Labels
 
-_MAX_UNQUESTIONED_CLASSES = 20
+_FEW_CLASSES = 20  # A label column with more distinct values may hold IDs or measurements.
 
 
 def annotations(contents: Contents, options: DataOptions) -> Annotations:
@@ -36,22 +36,23 @@ def annotations(contents: Contents, options: DataOptions) -> Annotations:
 
 
 def class_labels(contents: Contents, column: int) -> np.ndarray:
-    """Returns each row's class name, with one spelling per class."""
+    """Returns each row's class name. Spellings such as "Cat" and "cat " become one name.
+
+    Raises if a label is missing, or the column seems to hold IDs or measurements instead of classes.
+    """
     # The column's distinct cells, and each row's index into them.
     raw_names, raw_codes = contents.names(column)
     labels = Labels(raw_names, raw_codes, place=lambda row: contents.place(row, column)).normalised()
     labels.refuse_missing()
-    names, codes = labels.names, labels.codes
-    num_classes = len(set(names))
-    # Many values that are mostly unique, or include fractions, are IDs or measurements rather than classes.
-    # `number` is NaN for text, so text never counts as a fraction.
-    if num_classes > _MAX_UNQUESTIONED_CLASSES and (
-        num_classes > len(codes) / 2 or any(number(name) % 1 > 0 for name in names)
+    num_classes = len(set(labels.names))
+    # IDs are mostly unique, and measurements have fractions. `number` is NaN for text, which is no fraction.
+    if num_classes > _FEW_CLASSES and (
+        num_classes > len(labels.codes) / 2 or any(number(name) % 1 > 0 for name in labels.names)
     ):
         raise UserError(
             f"{contents.table.name}: {contents.table.header[column]!r} has {num_classes:,} values, "
             "too many to be classes. Choose another --label_column."
         )
     # Names that differ only in case are one class. Reversed, so that the first spelling wins.
-    spelling = {name.casefold(): name for name in reversed(names)}
-    return np.array([spelling[name.casefold()] for name in names])[codes]
+    spelling = {name.casefold(): name for name in reversed(labels.names)}
+    return np.array([spelling[name.casefold()] for name in labels.names])[labels.codes]

@@ -30,10 +30,12 @@ class Array(InputType):
     name: ClassVar[str] = "array"
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
-        """Validates an array or an array file, and returns it in blocks. See `InputType.encode`."""
+        """Validates an array or an array file. Returns one block, or several if it is memory-mapped.
+
+        Each block is `([], inputs)`. The list is for columns that identify the rows, and an array has none.
+        """
         path = existing_path(source)
         x = source if path is None else _read_array(path)
-        # A block is a pair (columns that identify the rows, inputs). An array has no such columns.
         # An empty or 0-d file cannot be cut into blocks, so it goes whole to `_checked`, which rejects it.
         if not isinstance(x, np.memmap) or x.size == 0 or x.ndim == 0:
             return InputBlocks(header=[], blocks=iter([([], self._checked(x, options.statistics))]))

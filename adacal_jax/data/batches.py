@@ -37,10 +37,10 @@ class Order(NamedTuple):
     lengths: np.ndarray | None = None  # Of padded inputs, which are then batched with others of like length.
 
     def chunks(self, epoch: int) -> Iterator[tuple[np.ndarray, int]]:
-        """Yields a pair for each chunk of the epoch's batches.
+        """Shuffles the examples into one epoch's batches, and yields them `steps_per_chunk` at a time.
 
-        They are the example indices `[steps_per_chunk, batch_size]`, and how many of those batches are real
-        rather than padding.
+        Yields:
+          The example indices `[steps_per_chunk, batch_size]`, and how many of those batches are not padding.
         """
         steps = self.examples // self.batch_size
         shuffled = jax.device_get(jax.random.permutation(jax.random.fold_in(self.key, epoch), self.examples))
@@ -93,10 +93,11 @@ class FromDisk:
         self._weights = _weights(split)
         self._order = order
         self._sharding = devices.sharded_chunks
-        # Find the positions within a batch that go to this host's devices. Each shard is one device's slice.
-        shards = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
+        # A host decodes only the part of each batch that goes to its own devices. If their slices of a batch
+        # are 4:6 and 6:8, `_local_positions` is [4, 5, 6, 7].
+        device_slices = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
         self._local_positions = np.sort(
-            np.concatenate([np.arange(order.batch_size)[shard] for shard in shards])
+            np.concatenate([np.arange(order.batch_size)[device_slice] for device_slice in device_slices])
         )
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:

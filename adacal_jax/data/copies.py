@@ -1,4 +1,4 @@
-"""Keeping inputs that encode alike in one split and one fold, so that none is scored on its own copy."""
+"""Keeping duplicate inputs in one split and one fold, so that they do not leak from training to testing."""
 
 import itertools
 import warnings
@@ -17,10 +17,10 @@ _FEWEST_DISTINCT = 10
 
 
 def _grouped(split: Split, first_copy: np.ndarray, split_name: str) -> Split:
-    """Makes one group of each set of copies, together with any groups that its rows were in.
+    """Returns the split with new group IDs, which rows share if they are duplicates or were in one group.
 
-    `first_copy` is `[N]`, and equal for rows that are copies. The groups are named like "train7", so that no
-    two splits share one.
+    So if rows 0 and 1 are duplicates, and the user grouped rows 1 and 2, all three become one group.
+    `first_copy` is `[N]`, and equal for duplicates. The IDs look like "train7", so no two splits share one.
     """
     _, group_ids = np.unique(first_copy, return_inverse=True)
     if split.notes.groups is not None:
@@ -39,7 +39,10 @@ def _grouped(split: Split, first_copy: np.ndarray, split_name: str) -> Split:
 def with_copies_together(
     splits: dict[str, Split], encoded: Mapping[str, Inputs], is_table: bool
 ) -> dict[str, Split]:
-    """Groups the copies within each split, and leaves out the rows that have a copy in a later split.
+    """Stops duplicate inputs from leaking between splits, and warns if there are any.
+
+    A row that is also in a later split is dropped: one in both train and test stays only in test. Duplicates
+    within a split get one group ID, so that further splitting keeps them together.
 
     Args:
       splits: the splits that the user gave, in the order train, val, test.
@@ -59,20 +62,19 @@ def with_copies_together(
         return splits
     messages = [f"{num_copies:,} inputs are copies of others, and share a split with them."]
     grouped = {}
-    in_later_splits = first_copy
+    later_ids = first_copy  # Serves as an ID for each row, which duplicates share.
     for name, split in splits.items():
-        # Cut this split's part of `first_copy` off the front. Rows with equal values in it are copies.
-        in_split, in_later_splits = np.split(in_later_splits, [len(split.y)])
-        kept_rows = np.flatnonzero(~np.isin(in_split, in_later_splits))
-        if name == "train" and (num_distinct := len(np.unique(in_split[kept_rows]))) < _FEWEST_DISTINCT:
+        ids, later_ids = later_ids[: len(split.y)], later_ids[len(split.y) :]
+        kept_rows = np.flatnonzero(~np.isin(ids, later_ids))
+        if name == "train" and (num_distinct := len(np.unique(ids[kept_rows]))) < _FEWEST_DISTINCT:
             raise UserError(
                 f"The training data has only {num_distinct} distinct inputs that no other split has too. "
                 "Copies would make the metrics too good."
             )
-        if num_dropped := len(in_split) - len(kept_rows):
+        if num_dropped := len(ids) - len(kept_rows):
             messages.append(f"{num_dropped:,} {name} rows were left out, as a later split has them too.")
             split = split.take(kept_rows)
         if len(kept_rows):
-            grouped[name] = _grouped(split, in_split[kept_rows], name)
+            grouped[name] = _grouped(split, ids[kept_rows], name)
     warnings.warn(" ".join(messages), stacklevel=2)
     return grouped

@@ -15,7 +15,7 @@ from adacal_jax.errors import UserError
 from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.tasks import numbered_classes, task_for
 
-_TITLES = {"train": "training", "val": "validation", "test": "test"}
+_NAME_IN_MESSAGES = {"train": "training", "val": "validation", "test": "test"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -145,10 +145,9 @@ def _class_names(declared: Sequence[str] | None, split_labels: list[Labels]) -> 
 
 def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]:
     """Validates the dataset's splits. Returns them by name with labels as indices, and the class names."""
-    # `_TITLES` maps "train", "val" and "test" to their names in messages.
-    split_names = [name for name in _TITLES if name == "train" or getattr(dataset, name) is not None]
+    split_names = ["train"] + [name for name in ("val", "test") if getattr(dataset, name) is not None]
     # Each split's (inputs, labels), with the labels not yet mapped to class indices.
-    raw = {name: _read_split(getattr(dataset, name), _TITLES[name]) for name in split_names}
+    raw = {name: _read_split(getattr(dataset, name), _NAME_IN_MESSAGES[name]) for name in split_names}
     # The test labels must not influence anything, not even the number of classes.
     classes = _class_names(
         dataset.class_names, [labels for name, (_, labels) in raw.items() if name != "test"]
@@ -160,7 +159,7 @@ def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]
     for name, (x, labels) in raw.items():
         if x.shape[1:] != train_inputs.shape[1:]:
             raise UserError(
-                f"The {_TITLES[name]} inputs have shape {x.shape[1:]}, "
+                f"The {_NAME_IN_MESSAGES[name]} inputs have shape {x.shape[1:]}, "
                 f"but the training inputs {train_inputs.shape[1:]}."
             )
         splits[name] = Split(x, task.encode_labels(labels), annotations.get(name, Annotations()))

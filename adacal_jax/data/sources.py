@@ -22,7 +22,7 @@ from adacal_jax.data.tfds_source import load_tfds
 from adacal_jax.errors import UserError, unknown
 
 NAMED = ("fashion_mnist_mini", "fashion_mnist", *official.CIFAR)
-_KEY_FORMS = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
+_KEY_TEMPLATES = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
 _SPLIT_NAMES = {"train": ("train", ""), "test": ("test",), "val": ("val", "valid", "validation")}
 
 
@@ -66,11 +66,11 @@ def check_exists(dataset: str) -> None:
 def _find_pair(stored: dict[str, Stored], *split_names: str) -> tuple[Stored, Stored] | None:
     """Returns a split's inputs and labels in an `.npz` file, under the first of `split_names` that has both.
 
-    "train" finds x_train and y_train, or another common spelling. "" finds plain x and y.
+    "train" finds x_train and y_train, or a spelling such as train_images and train_labels. "" finds x and y.
     """
     for split in split_names:
-        for forms in _KEY_FORMS:
-            inputs_key, labels_key = (form.format(split).strip("_") for form in forms)
+        for templates in _KEY_TEMPLATES:  # Such as ("x_{}", "y_{}").
+            inputs_key, labels_key = (template.format(split).strip("_") for template in templates)
             if inputs_key in stored and labels_key in stored:
                 return stored[inputs_key], stored[labels_key]
     return None

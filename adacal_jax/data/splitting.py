@@ -41,7 +41,8 @@ def stratified(labels: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 def _stratified_by_group(labels: np.ndarray, groups: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Draws a deterministic stratified sample of about `size` rows, and keeps each group whole.
 
-    A group's stratum is the rarest class in it. At least one group of each stratum is left for training.
+    A group can hold several classes, so it is stratified by the rarest class in it, called its stratum. The
+    same fraction of each stratum's rows is drawn, but at least one of its groups is left for training.
 
     Returns:
       The sorted indices of the sampled rows, and those of the remaining rows.
@@ -92,7 +93,10 @@ def capped(split: Split, size: int | None) -> Split:
 
 
 def _val_share(num_rows: int, options: DataOptions) -> float:
-    """Returns the fraction of `num_rows` to validate on: `val_size`, or enough for `STEERABLE_ROWS` rows."""
+    """Returns the fraction of `num_rows` to validate on: `val_size`, if it is set.
+
+    The default is 10%. A small dataset gets more, up to `largest_val_share`, to reach 500 validation rows.
+    """
     if options.val_size is not None:
         return options.val_size
     return float(np.clip(STEERABLE_ROWS / num_rows, VAL_SHARE, options.largest_val_share))
@@ -172,12 +176,12 @@ def _pooled_statistics(moments: list[tuple[int, np.ndarray, np.ndarray]]) -> dic
 def finished(
     parts: dict[str, Split], classes: tuple[str, ...], input_type: InputType, standardize: bool
 ) -> Splits:
-    """Builds `Splits`, computing the fingerprint and the training statistics in one pass over the data.
+    """Builds `Splits`, with a hash of the data and, if `standardize`, the training inputs' mean and std.
 
-    The pass decodes every image, so an unreadable one is reported before training starts.
+    One pass computes both. It decodes every image, so an unreadable one is reported before training starts.
     """
     digest = hashlib.sha256(repr((len(classes), standardize)).encode())
-    moments = []
+    moments = []  # The (count, means, variances) of each chunk of the training inputs.
     for name, split in parts.items():
         arrays = [array for array in (split.x, split.y, split.notes.weights) if array is not None]
         for array in arrays:

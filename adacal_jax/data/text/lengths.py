@@ -34,13 +34,15 @@ def grouped_batches(batches: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def inference_batches(lengths: np.ndarray, num_devices: int) -> Iterator[tuple[np.ndarray, int, int]]:
     """Batches rows by their `lengths`, longest first.
 
-    A batch has about `_BATCH_TOKENS` tokens for each device, and less if there are few rows.
+    A batch has about `_BATCH_TOKENS` tokens for each device, so the shorter its rows, the more it holds. Its
+    length and number of rows are rounded up to a few fixed values, which limits recompilation.
 
     Yields:
       A batch's row indices, the number of rows to pad it to, and the length to pad each row to.
     """
     remaining = np.argsort(-lengths, kind="stable")
-    max_rows = 1 << (len(remaining) - 1).bit_length()  # The number of rows, rounded up to a power of 2.
+    # Avoid padding a few rows to a huge batch. The cap is their number, rounded up to a power of 2.
+    max_rows = 2 ** (len(remaining) - 1).bit_length()
     while len(remaining):
         length = _round_up(lengths[remaining[0]], _INFERENCE_LENGTHS)
         batch_size = num_devices * max(1, min(max_rows, _BATCH_TOKENS // length))
