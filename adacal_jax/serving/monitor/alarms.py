@@ -50,7 +50,11 @@ def _change(reference: Histogram, new_bins: np.ndarray, rows: NewRows) -> Change
 def drift(
     rows: NewRows, calibrator: Calibrator, baseline: Baseline, priors: NewPriors, level: float
 ) -> list[Drift]:
-    """Tests the scores, the predicted classes, the input columns and, last, the class priors."""
+    """Tests the new rows for drift from the reference. `level` is the alpha of all the tests together.
+
+    The scores, the predicted classes and each input column are compared by their histograms. The class priors
+    come last, and are compared by their total variation distance.
+    """
     # `scores` is `[N, L]`: the positive class's probability or, with more than two classes, the confidence.
     reference, scores = baseline.reference, tracked_scores(rows.probs, calibrator.positive)
     changes = {  # By name, a PSI (population stability index) and its p-value.
@@ -89,17 +93,30 @@ def _one_sided_p(tested: Outcomes, residual_sum: float, inflation: float) -> flo
 
 
 def _is_miscalibrated(tested: Outcomes, inflation: float, level: float) -> bool:
-    """Tests a score by Kuiper's statistic: the range of its cumulative residuals (probability - outcome).
+    """Whether some range of scores is too high or too low, both significantly and by enough to matter.
 
+    This is Kuiper's test: the statistic is the largest |sum of (probability - outcome)| over adjacent bins.
     `inflation` multiplies the standard error, for noise in the reference rows. `level` is the alpha.
     """
     bin_residuals = tested.equal_mass.sum(tested.residuals)  # The sum in each bin, from low scores to high.
     kuiper = float(np.ptp(np.append(0, bin_residuals.cumsum())))  # Max - min of a running sum from 0.
     rate = tested.mean(tested.probs)
-    # The error must reach an absolute size, or a share of the rate of the rarer outcome.
+    # The error per row must reach an absolute size, or a share of the rate of the rarer outcome.
     is_large = kuiper / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
-    # The range of a Brownian motion has a tail of about 8 times the normal one.
+    # If calibrated, the running sum is a Brownian motion, whose range has about 8 times the normal tail.
     return bool(is_large and 8 * _one_sided_p(tested, kuiper, inflation) <= level)
+
+
+def _class_counts_differ(per_class: list[Outcomes], inflation: float, level: float) -> bool:
+    """Whether the classes' observed counts differ from their summed probabilities, enough for an alarm.
+
+    `inflation` multiplies the standard error, for noise in the reference rows. `level` is the alpha.
+    """
+    count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
+    total_variation = count_errors.sum() / 2 / per_class[0].total
+    p_values = (_one_sided_p(per_class[k], error, inflation) for k, error in enumerate(count_errors))
+    # The factor 2 makes each test two-sided, and the number of classes is Bonferroni's correction.
+    return bool(total_variation >= _MIN_ERROR and 2 * len(per_class) * min(p_values) <= level)
 
 
 def calibration(rows: NewRows, positive: int, reference_rows: float, level: float) -> tuple[float, bool]:
@@ -110,7 +127,7 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
 
     `positive` is the positive class, and `reference_rows` the effective size of the reference.
     """
-    _, num_labels, num_classes = rows.probs.shape
+    _, num_labels, num_classes = rows.probs.shape  # `[N, L, K]`, where L is 1 unless multi-label.
     # A large period is sampled. K probabilities sum to 1, so they count as K - 1 values towards the limit.
     rows = rows.take(sampled_rows(len(rows), _MAX_TESTED_VALUES // (num_labels * (num_classes - 1))))
     assert rows.labels is not None
@@ -138,9 +155,5 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
     if num_classes > 2:
         class_probs, true_class = rows.probs[:, 0], rows.labels[:, 0]  # `[N, K]` and `[N]`, since L is 1.
         per_class = [outcomes(class_probs[:, k], true_class == k) for k in range(num_classes)]
-        count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
-        if count_errors.sum() / 2 / per_class[0].total >= _MIN_ERROR:  # The total variation distance.
-            p_values = [_one_sided_p(per_class[k], count_errors[k], inflation) for k in range(num_classes)]
-            # A two-sided test of each class, with Bonferroni's correction.
-            alarm |= bool(2 * num_classes * min(p_values) <= level)
+        alarm |= _class_counts_differ(per_class, inflation, level)
     return float(np.mean(eces)), alarm

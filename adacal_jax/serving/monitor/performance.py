@@ -45,50 +45,44 @@ class _Ratio(NamedTuple):
 
 
 def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
-    """Returns by name the accuracy of the top class, and the metrics of the rule if there is one.
+    """Defines, by name, the accuracy of the top class and the metrics of the rule if there is one.
 
-    Each is a ratio of two sums over the cases. Its two `[D, K]` tables say what a case adds to the numerator
-    and to the denominator, with a row for each decision and a column for each true class.
+    A metric is `sum(numerator * confusion) / sum(denominator * confusion)`, where all three are `[D, K]`
+    tables by decision and true class. For precision, the numerator is 1 in the cell of the true positives,
+    and the denominator is 1 in those of the true and false positives.
     """
     num_classes = rows.probs.shape[-1]
+    true_class = np.arange(num_classes)  # `[K]`, which broadcasts against `[D, 1]` decisions.
 
     def table_layout(decisions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the `[D]` distinct decisions, each case's index into them, and a `[D, K]` table of ones.
+        """Returns the `[D, 1]` distinct decisions, each case's index into them, and a `[D, K]` table of ones.
 
         Only decisions that occur get a row, so that memory does not grow with classes squared.
         """
         used = np.flatnonzero(np.bincount(decisions.ravel()))  # The distinct decisions, sorted.
-        return used, np.searchsorted(used, decisions), np.ones((len(used), num_classes), np.float32)
+        return used[:, None], np.searchsorted(used, decisions), np.ones((len(used), num_classes), np.float32)
 
-    # A table of ones counts every case. Multiplied by a condition, it counts the cases that meet it.
-    top_classes, top_index, top_ones = table_layout(rows.probs.argmax(-1))
-    is_correct = top_ones * (top_classes[:, None] == np.arange(num_classes))
-    ratios = {"accuracy": _Ratio(numerator=is_correct, denominator=top_ones, decisions=top_index)}
+    top_class, top_index, top_ones = table_layout(rows.probs.argmax(-1))
+    ratios = {"accuracy": _Ratio(top_ones * (top_class == true_class), top_ones, decisions=top_index)}
     if rule is None or rows.decisions is None:
         return ratios
 
-    decisions, index, ones = table_layout(rows.decisions)
-    is_decided = ones * (decisions < num_classes)[:, None]  # The decision `num_classes` is "refer".
-    ratios["referred"] = _Ratio(numerator=ones - is_decided, denominator=ones, decisions=index)
-    ratios["error"] = _Ratio(
-        numerator=is_decided * (decisions[:, None] != np.arange(num_classes)),  # Decided, and wrongly.
-        denominator=is_decided,
-        decisions=index,
-    )
+    decision, index, ones = table_layout(rows.decisions)
+
+    def rate(event: np.ndarray, among: np.ndarray | bool = True) -> _Ratio:  # P(event | among).
+        return _Ratio(numerator=ones * (event & among), denominator=ones * among, decisions=index)
+
+    is_decided = decision < num_classes  # The decision `num_classes` is "refer".
+    ratios["referred"] = rate(~is_decided)
+    ratios["error"] = rate(decision != true_class, among=is_decided)
     if num_classes == 2:
-        is_called_positive = ones * (decisions == rule.positive)[:, None]
-        is_positive = ones * (np.arange(2) == rule.positive)
-        ratios["precision"] = _Ratio(
-            numerator=is_called_positive * is_positive, denominator=is_called_positive, decisions=index
-        )
-        ratios["recall"] = _Ratio(
-            numerator=is_called_positive * is_positive, denominator=is_positive * is_decided, decisions=index
-        )
+        ratios["precision"] = rate(true_class == rule.positive, among=decision == rule.positive)
+        ratios["recall"] = rate(decision == rule.positive, among=is_decided & (true_class == rule.positive))
     if rule.costs is not None:
         # `[K + 1, K]` by decision and true class. The last row is the cost of referring, `rule.referral`.
         costs = np.vstack([rule.costs.T, np.full(num_classes, rule.referral or 0)])
         ratios["cost"] = _Ratio(
-            numerator=costs[decisions],
+            numerator=costs[decision, true_class],
             denominator=ones,
             decisions=index,
             limits=(float(costs.min()), float(costs.max())),
@@ -110,7 +104,10 @@ def _with_interval(
 def _estimated_ratio(
     ratio: _Ratio, rows: NewRows, truth: np.ndarray, effective_rows: float
 ) -> Estimate | None:
-    """Estimates a metric as if the labels were drawn from the probabilities `truth`. None if undefined."""
+    """Estimates a metric as E[numerator] / E[denominator], with a 95% interval. None if that divides by 0.
+
+    The expectations are over labels drawn from the `[N, L, K]` probabilities `truth`.
+    """
 
     def expected(table: np.ndarray) -> np.ndarray:
         """Returns `[N, L]`: each case's `table[decision, true class]`, averaged over its probabilities."""
@@ -122,10 +119,11 @@ def _estimated_ratio(
     if not (denominator := _weighted_mean(expected(ratio.denominator), rows)):
         return None
     value = _weighted_mean(expected(ratio.numerator), rows) / denominator
-    # The delta method: the variance of the ratio is that of each case's first-order influence on it.
+    # The delta method: to first order, a case moves the ratio in proportion to its entry in this table.
     influence = (ratio.numerator - value * ratio.denominator) / denominator
+    # Its standard deviation over the case's unknown label, by Var(x) = E[x^2] - E[x]^2.
     case_std = np.sqrt(np.maximum(expected(influence**2) - expected(influence) ** 2, 0))  # `[N, L]`
-    # A row's labels may be correlated, so their standard deviations add.
+    # A row's L labels may be correlated. Assume the worst, so that their standard deviations add.
     variance = _weighted_mean(case_std.mean(1, keepdims=True) ** 2, rows)
     return _with_interval(value, variance, effective_rows, ratio.limits)
 
@@ -147,7 +145,10 @@ def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarr
 
 
 def _estimated_auroc(rows: NewRows, positive: int, effective_rows: float) -> Estimate | None:
-    """Estimates AUROC by counting a case of score p as p of a positive and 1 - p of a negative."""
+    """Estimates AUROC without labels, with a 95% interval. None if only one outcome is possible.
+
+    A case with score p counts as a positive of weight p, and as a negative of weight 1 - p.
+    """
     _, scores, score_index_of_case, weight_of_case = _ranked(rows, positive)
     # `scores` are the distinct scores, highest first. Every array below has one entry for each of them.
     shares = np.bincount(score_index_of_case, weight_of_case / weight_of_case.sum())
@@ -155,16 +156,18 @@ def _estimated_auroc(rows: NewRows, positive: int, effective_rows: float) -> Est
     if not positives.any() or not negatives.any():
         return None
     auroc = float(ThresholdCounts(hits=positives, misses=negatives).auroc())
+
+    # The rest is the variance, by the delta method (as in DeLong's test).
     # The fraction of all negatives below each score, and of all positives above it. Ties count half.
     negatives_below = 1 - (negatives.cumsum() - negatives / 2) / negatives.sum()
     positives_above = (positives.cumsum() - positives / 2) / positives.sum()
-    # The delta method. AUROC is the mean of `negatives_below` over the positives, and also the mean of
-    # `positives_above` over the negatives. A new value x moves a mean by (x - mean) / total weight.
+    # AUROC is the mean of `negatives_below` over the positives, and of `positives_above` over the negatives.
+    # A new value x moves a mean by (x - mean) / total weight, which gives one case's effect on AUROC.
     effect_if_positive = (negatives_below - auroc) / positives.sum()
     effect_if_negative = (positives_above - auroc) / negatives.sum()
     return _with_interval(
         auroc,
-        # Whether a case is positive has variance p (1 - p).
+        # A case has one effect or the other, so its variance is p (1 - p) times their squared difference.
         variance=float((shares * scores * (1 - scores)) @ (effect_if_positive - effect_if_negative) ** 2),
         effective_rows=effective_rows,
         limits=(0.0, 1.0),

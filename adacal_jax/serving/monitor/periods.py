@@ -54,9 +54,10 @@ def _is_unreadable_date(cell: str) -> bool:
 
 
 def _time_key(name: str) -> tuple[list[str], list[int]] | None:
-    """Splits a name such as "Mar 2024" or "2024-W8" into its words, and its numbers with the year first.
+    """Parses a period's name into a key that sorts by time: its words, and its numbers with the year first.
 
-    Returns None if the name does not say when it is, as with "Mar", "3/5/24" or "032024".
+    "Mar 2024" gives ([], [2024, 3]), "2024-W8" gives (["w"], [2024, 8]) and "week 8" gives (["week"], [8]).
+    A name that cannot be sorted safely, such as "Mar", "3/5/24" or "032024", gives None.
     """
     tokens = re.findall(r"[^\W\d_]+|\d+", name.casefold())  # Runs of letters, and runs of digits.
     numbers = [  # As text. A month's name becomes its number.
@@ -67,7 +68,7 @@ def _time_key(name: str) -> tuple[list[str], list[int]] | None:
     words = [token for token in tokens if not token.isdecimal() and token not in _MONTH_NUMBERS]
     if len(numbers) == 2 and not re.fullmatch(_YEAR, numbers[0]):
         numbers.reverse()  # "Mar 2024" becomes 2024, 3.
-    # A counter is a lone number, as in "week 8".
+    # A name can be sorted if it is a counter (a lone number, as in "week 8"), or if it starts with the year.
     is_counter = (
         len(numbers) == 1
         and not any(token in _MONTH_NUMBERS for token in tokens)  # Not a month's name, as in "Mar".
@@ -80,18 +81,18 @@ def _time_key(name: str) -> tuple[list[str], list[int]] | None:
 def _wraps_around(numbers: list[int], period_of_row: np.ndarray) -> bool:
     """Whether period numbers, such as weeks, may have started again with a new year, as in 51, 52, 1, 2.
 
-    `numbers` has each period's number, in order of first appearance in the rows.
+    `numbers` has each period's number, in order of first appearance. `period_of_row` has a code for each row.
     """
     only_rises, only_falls = all(np.diff(numbers) > 0), all(np.diff(numbers) < 0)
-    # The rows' order is evidence of time only if each period's rows lie together, as in 7, 7, 8, 8, 9.
-    is_grouped = np.count_nonzero(period_of_row[1:] != period_of_row[:-1]) == len(numbers) - 1
-    if max(numbers) > 53 or (is_grouped and only_rises):  # Too high for a week, or simply oldest first.
+    # The file seems sorted by time if each period's rows lie together, as in 7, 7, 8, 8, 9.
+    seems_sorted = np.count_nonzero(period_of_row[1:] != period_of_row[:-1]) == len(numbers) - 1
+    if max(numbers) > 53 or (seems_sorted and only_rises):  # Too high for a week, or simply oldest first.
         return False
-    if is_grouped and not (only_rises or only_falls):  # Neither oldest nor newest first: 49, 50, 2.
+    if seems_sorted and not (only_rises or only_falls):  # Neither oldest nor newest first: 49, 50, 2.
         return True
-    # The year's first and last quarter, month or week are both there, but not all between: 1, 2, 11, 12.
-    has_every_period = len(numbers) >= max(numbers)
-    return min(numbers) == 1 and max(numbers) in (4, 12, 52, 53) and not has_every_period
+    # Otherwise suspect a new year if both ends of a year are there, with a gap between, as in 1, 2, 11, 12.
+    has_both_ends = min(numbers) == 1 and max(numbers) in (4, 12, 52, 53)  # Quarters, months or weeks.
+    return has_both_ends and len(numbers) < max(numbers)
 
 
 def _in_time_order(names: list[str], times: Labels) -> list[str]:
@@ -99,21 +100,20 @@ def _in_time_order(names: list[str], times: Labels) -> list[str]:
 
     `names` are distinct, in order of appearance. `times` is the column that they came from.
     """
-    # For each name that says when it is, its (words, numbers): "2024-W8" gives (["w"], [2024, 8]).
+    # The sort key (words, numbers) of each name that can be parsed: "2024-W8" gives (["w"], [2024, 8]).
     keys = {name: key for name in names if (key := _time_key(name))}
     if len(names) == 1:
         return names
     # Two names have the same format if they have the same words, and equally many numbers.
     formats = {(tuple(words), len(numbers)) for words, numbers in keys.values()}
-    if len(keys) == len(names) and len(formats) == 1:  # Every name says when it is, and in the same way.
+    if len(keys) == len(names) and len(formats) == 1:  # Every name was parsed, and all have one format.
         ordered = sorted(names, key=lambda name: keys[name])
         # 2024.9 and 2024.10 sort one way as year and month, and the other way as decimals.
         may_be_decimals = all(map(is_number, names)) and ordered != sorted(names, key=number)
-        # Numbers without a year, as in "week 8", may have started again in a new year. The order of the
-        # rows can show it: `times.codes` numbers each row's time.
+        # Numbers without a year, as in "week 8", may have started again in a new year.
         counters = [numbers[0] for _, numbers in keys.values() if len(numbers) == 1]
-        is_ambiguous = may_be_decimals or (counters and _wraps_around(counters, times.codes))
-        if not is_ambiguous:
+        may_span_years = counters and _wraps_around(counters, period_of_row=times.codes)
+        if not may_be_decimals and not may_span_years:
             return ordered
     raise UserError(
         f"{times.place(0)}: the order in time of {listed(names, 4)} is unclear. Write the periods with their "

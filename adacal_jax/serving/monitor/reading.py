@@ -19,6 +19,7 @@ from adacal_jax._io.tables.opening import open_source
 from adacal_jax._io.tables.table import TableReader, listed, texts
 from adacal_jax.data.tables.column_types import fit_feature
 from adacal_jax.data.tables.features import Feature
+from adacal_jax.decisions.rule import Rule
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.reference import Reference, most_rows, sampled_rows
@@ -27,6 +28,7 @@ from adacal_jax.predictions.labels import Labels, usual_pair
 from adacal_jax.predictions.multilabel import label_column_of
 from adacal_jax.predictions.reading import MAX_VALUES
 from adacal_jax.predictions.tasks import Binary, task_for
+from adacal_jax.serving.answers import Answer
 from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.monitor import periods
 from adacal_jax.serving.monitor.flags import MonitorFlags
@@ -78,6 +80,12 @@ class NewData(NamedTuple):
 def _joined(blocks: dict[str, list[np.ndarray]]) -> dict:
     """Concatenates each list of blocks, and frees it before the next."""
     return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
+
+
+def _decisions(rule: Rule, block: Answer) -> np.ndarray:
+    """Returns the rule's `[N, L]` class indices, with the extra index `num_classes` where it abstains."""
+    classes, abstains = rule.choose(block.probs, block.unfamiliar)  # It abstains on unfamiliar inputs too.
+    return np.where(abstains, rule.num_classes, classes).reshape(len(block.probs), -1).astype(np.int32)
 
 
 class _File:
@@ -138,12 +146,8 @@ class _File:
             self._keep_texts(block_table, index_by_flag, label_indices)
             # `[rows, L, classes]`, where L is the number of labels if multi-label, and otherwise 1.
             arrays["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
-            if (rule := self._calibrator.rule) is not None:
-                # The rule may abstain, as it does on out-of-distribution (`unfamiliar`) rows.
-                classes, abstains = rule.choose(block.probs, block.unfamiliar)
-                # `[rows, L]` class indices. Abstaining is coded as one extra class.
-                decided = np.where(abstains, rule.num_classes, classes).reshape(len(lines), -1)
-                arrays["decisions"].append(decided.astype(np.int32))
+            if self._calibrator.rule is not None:
+                arrays["decisions"].append(_decisions(self._calibrator.rule, block))
             if "weight_column" in index_by_flag:
                 arrays["weights"].append(block_table.weights(index_by_flag["weight_column"]))
             for feature in features:
@@ -229,7 +233,8 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
 def _binary_classes(labels: list[str], calibrator: Calibrator) -> tuple[str, ...]:
     """Returns how classes 0 and 1 are spelled in a column whose distinct values are `labels`.
 
-    If that is unclear, it returns the expected spellings, and the caller refuses the labels that differ.
+    For example, the labels ["yes", "no"] for a calibrator with the classes ("0", "1") give ("no", "yes").
+    If the match is unclear, it returns the expected spellings, and the caller refuses any other label.
     """
     # `usual_pair` recognises words such as ("no", "yes"), and puts the negative first. It is empty otherwise.
     label_pair = usual_pair(labels)
@@ -271,9 +276,11 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
     if calibrator.multilabel or len(calibrator.class_names) <= 2:
         encoded[known_rows] = Binary(_binary_classes(labelled.names, calibrator)).encode_labels(labelled)
     else:
-        task = task_for(calibrator.class_names)
         encoded[known_rows] = class_indices(
-            labelled, task, predicted=probs.argmax(1)[known_rows], first_label=None
+            labelled,
+            task_for(calibrator.class_names),
+            predicted=probs.argmax(1)[known_rows],
+            first_label=None,
         )
     return encoded
 
@@ -386,15 +393,19 @@ def _read_baseline(
 
 
 def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -> tuple[Baseline, NewData]:
-    """Returns a summary of the reference, and the new rows. New rows of weight 0 are left out."""
+    """Reads all that the monitor needs: a summary of the reference, and the calibrated new rows.
+
+    The new rows come with their labels, if any, and their periods. Those of weight 0 are left out.
+    """
     if (sources.labels is None) != (request.id_column is None):
         raise UserError("Give --labels and --id_column together.")
     calibrator = deployment.calibrator
     file = _File(deployment, sources.input, request)
+
+    # Find the columns of times, weights, groups, IDs and labels.
     name_by_flag = {
         "time_column": request.time_column,
-        "weight_column": file.weight_and_group_names["weight_column"],
-        "group_column": file.weight_and_group_names["group_column"],
+        **file.weight_and_group_names,
         "id_column": request.id_column,
     }
     index_by_flag = {
@@ -404,6 +415,7 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
     label_indices = _label_columns(label_table, deployment, request)
     label_names = [label_table.header[index] for index in label_indices]
 
+    # The reference comes first, since it decides which input columns of the new rows to read.
     if sources.reference is None:
         baseline = _saved_baseline(deployment, request)
     else:
@@ -441,11 +453,13 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
             raise UserError(f"Every row of {file.table.name} has weight 0.")
         has_weight = rows.weights > 0
         rows, period_of_row = rows.take(has_weight), period_of_row[has_weight]
+
+    # Tell the user which columns were used, and keep their names for the suggested refit command.
     names_by_role: dict[str, list] = {
         "Labels": label_names,
         "Weights": [name_by_flag["weight_column"]],
         "Input columns": list(baseline.inputs),
     }
     notes += [f"{role}: {listed(titles, most=30)}" for role, titles in names_by_role.items() if any(titles)]
-    as_found = dataclasses.replace(request, label_columns=label_names, **file.weight_and_group_names)
-    return baseline, NewData(rows, period_names, period_of_row, request=as_found, notes=notes)
+    resolved_flags = dataclasses.replace(request, label_columns=label_names, **file.weight_and_group_names)
+    return baseline, NewData(rows, period_names, period_of_row, request=resolved_flags, notes=notes)

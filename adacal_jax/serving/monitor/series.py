@@ -68,7 +68,7 @@ class Period:
         return jsonable(entry)
 
     def gate_metrics(self) -> dict[str, float | None]:
-        """Returns what `--fail_if` can name."""
+        """Returns the metrics that a `--fail_if` condition can test, by names like "estimated.accuracy"."""
         metrics: dict[str, float | None] = {"rows": self.rows, "drift": int(bool(self.drifted))}
         metrics |= {f"estimated.{name}": estimate.value for name, estimate in self.estimated.items()}
         metrics |= {f"observed.{name}": value for name, value in self.observed.items()}
@@ -82,11 +82,16 @@ def by_class(shares: np.ndarray, calibrator: Calibrator) -> dict[str, float]:
 
 
 def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline, level: float) -> Period:
-    """Runs one period's tests at the significance `level`, and computes its metrics."""
+    """Tests one period for drift and estimates its metrics. With labels, it also tests the calibration.
+
+    `level` is the significance level of each kind of test.
+    """
     reference, rule, positive = baseline.reference, calibrator.rule, calibrator.positive
     # `shift.priors` is `[L, K]`: the estimated class shares, with L = 1 unless the scores are multi-label.
     shift = new_priors(reference, rows.probs, rows.weights, rows.groups)
     changes = alarms.drift(rows, calibrator, baseline, shift, level)
+
+    # If the priors moved, and label shift alone can explain the scores, estimate the metrics under it too.
     is_contradicted = contradicts_label_shift(
         reference, tracked_scores(rows.probs, positive), shift.priors, rows.weights, rows.effective, level
     )
@@ -105,6 +110,7 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
         contradicts_label_shift=is_contradicted,
         under_label_shift=under_label_shift,
     )
+
     if (labelled := rows.labelled()) is None or labelled.labels is None:
         return period
     ece, miscalibrated = alarms.calibration(labelled, positive, reference.rows, level)
