@@ -26,12 +26,13 @@ _BLOCK_VALUES = 500_000
 class _Applier:
     """Validates and calibrates blocks of predictions, and collects notes for the user.
 
-    `is_assumed` means that `from_logits` was only assumed from the data that the calibrator was fitted on.
+    `might_be_probs` means that the values are only assumed to be logits, because the calibrator was fitted on
+    logits. They are then refused if the whole first block lies between 0 and 1.
     """
 
-    def __init__(self, calibrator: Calibrator, from_logits: bool, is_assumed: bool):
+    def __init__(self, calibrator: Calibrator, from_logits: bool, might_be_probs: bool):
         self._calibrator, self._from_logits = calibrator, from_logits
-        self._might_be_probs = from_logits and is_assumed
+        self._might_be_probs = might_be_probs
         self._unseen_counts: collections.Counter[str] = collections.Counter()
         self._notes: list[str] = []
 
@@ -45,11 +46,12 @@ class _Applier:
                 "The calibrator was fitted on logits, but these values all lie between 0 and 1. If they are "
                 "probabilities pass --nofrom_logits, and if logits, --from_logits."
             )
-        self._might_be_probs = False  # Only the first block is questioned.
+        self._might_be_probs = False  # Only the first block gets that check.
         values, notes = checked_values(values, self._from_logits, place, self._calibrator.multilabel)
-        self._notes = self._notes or notes  # Those of the first block that has any.
-        for cut in self._calibrator.cuts:  # A cut divides one column into segments.
-            # `numbers` gives each row's index into `names`, or one past the end for an unseen category.
+        self._notes = self._notes or notes  # Keep only the first notes, so that they do not repeat.
+        # Count the rows in a segment, such as a region, that the calibrator never saw. `notes` reports them.
+        for cut in self._calibrator.cuts:
+            # `cut.numbers` gives each row's segment index, or one past the last for an unseen category.
             is_unseen = cut.numbers(segments[cut.column]) == len(cut.names)
             self._unseen_counts[cut.column] += int(is_unseen.sum())
         return np.asarray(self._calibrator.predict(values, segments, from_logits=self._from_logits))
@@ -80,14 +82,13 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     from_logits = (
         holds_logits(score_names, calibrator) if request.from_logits is None else request.from_logits
     )
-    # Unless a flag or the columns' names settle it, `from_logits` is an assumption. The applier then refuses
-    # supposed logits that all lie between 0 and 1.
-    is_settled = (
+    # Whether they are logits is known from the flag, from names like "logit_cat", or from the fit's columns.
+    is_known = (
         request.from_logits is not None
         or names.says_logits(score_names)
         or tuple(score_names) == calibrator.columns
     )
-    applier = _Applier(calibrator, from_logits, is_assumed=not is_settled)
+    applier = _Applier(calibrator, from_logits, might_be_probs=from_logits and not is_known)
 
     def answer(block: Block) -> Answer:
         values = np.column_stack([numbers(block.columns[column]) for column in score_columns])
@@ -107,13 +108,12 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
         )
         return Answer(block.columns, probs, block.lines)
 
-    reading = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(score_names)}"
-    blocks = map(answer, table.blocks() if skip_blank else table.all_rows())
+    read_as_note = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(score_names)}"
     return Answers(
         table.header,
         scores=score_names,
-        blocks=blocks,
-        notes=lambda: [reading, *table.notes, *applier.notes()],
+        blocks=map(answer, table.blocks() if skip_blank else table.all_rows()),
+        notes=lambda: [read_as_note, *table.notes, *applier.notes()],
     )
 
 
@@ -175,9 +175,9 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
     other_columns = _other_arrays(stored, len(values), calibrator) if other_arrays else {}
     values = values.reshape(len(values), -1)  # `[N]` binary scores become `[N, 1]`.
-    # An .npz file says by its key whether it holds logits. An .npy file, with nothing `stored`, cannot.
-    applier = _Applier(calibrator, from_logits, is_assumed=request.from_logits is None and not stored)
-
+    # An .npz file names its array "logits" or otherwise. For an .npy file (no `stored`), only the flag tells.
+    is_known = request.from_logits is not None or bool(stored)
+    applier = _Applier(calibrator, from_logits, might_be_probs=from_logits and not is_known)
     block_rows = max(1, _BLOCK_VALUES // values.shape[1])
 
     def answer(start: int) -> Answer:
@@ -189,12 +189,12 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
         )
         return Answer([to_column(column[rows]) for column in other_columns.values()], probs)
 
-    reading = f"Read as {'logits' if from_logits else 'probabilities'}."
+    read_as_note = f"Read as {'logits' if from_logits else 'probabilities'}."
     return Answers(
         header=list(other_columns),
         scores=[],
         blocks=map(answer, range(0, len(values), block_rows)),
-        notes=lambda: [reading, *applier.notes()],
+        notes=lambda: [read_as_note, *applier.notes()],
     )
 
 

@@ -34,7 +34,10 @@ class Deployment:
     model: "ServedModel | None" = None
 
     def decide(self, source: Any, allow_unusual: bool = False, **flags: Any) -> "pd.DataFrame":
-        """Returns the columns that `predict` adds, on the index of `source` if it has one."""
+        """Returns each row's calibrated probabilities and, if they apply, `decision`, `refer`, `unfamiliar`.
+
+        The DataFrame keeps the index of a pandas `source`.
+        """
         import pandas as pd
 
         if self.model is not None:

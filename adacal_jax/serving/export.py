@@ -41,7 +41,10 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
 
 
 def _repadded(ids: jax.Array, pad_id: int) -> jax.Array:
-    """Replaces the tokenizer's trailing `pad_id`s, which the network would read as words, with `PADDING`."""
+    """Replaces the tokenizer's trailing `pad_id`s, which the network would read as words, with `PADDING`.
+
+    With `pad_id` 0, the row [7, 0, 9, 0, 0] becomes [7, 0, 9, PADDING, PADDING].
+    """
     positions = jnp.arange(ids.shape[1])[None]
     # `[N, 1]` the position of each row's last token that is not padding.
     last_token = jnp.where((ids == pad_id) | (ids == PADDING), 0, positions).max(1, keepdims=True)
@@ -49,35 +52,37 @@ def _repadded(ids: jax.Array, pad_id: int) -> jax.Array:
 
 
 def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
-    """Returns an ONNX model: the network, from its jaxpr, and then the calibrator and rule in float64."""
+    """Returns a serialised ONNX model: inputs -> network -> logits -> calibrator and rule (in float64).
+
+    If the run has an out-of-distribution detector, `model.familiarity`, there is also an output `unfamiliar`.
+    """
     from adacal_jax.serving.jaxpr_to_onnx import NetworkBuilder
 
     def network(inputs: jax.Array) -> tuple[jax.Array, ...]:
         if isinstance(model.input_type, Text):  # The network would read the tokenizer's padding as words.
             inputs = _repadded(inputs, model.input_type.pad_id)
-        forward = model.function(_NON_CPU_PLATFORM)  # Built without CPU-specific layers, to be portable.
-        # `members` holds the weights of the network, or of each member of an ensemble.
-        logits, features = forward(jax.tree.map(jnp.asarray, model.members), inputs)
-        # `familiarity` is an optional out-of-distribution detector. It flags rows unlike the training data.
+        # The forward pass, built without CPU-specific layers to be portable. `members` holds the weights.
+        logits, features = model.function(_NON_CPU_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
         return (logits,) if model.familiarity is None else (logits, model.familiarity.is_unfamiliar(features))
 
     input_type, builder = model.input_type, NetworkBuilder()
     preprocessing: dict = {"type": input_type.name, "shape": input_type.shape, "dtype": input_type.dtype}
     shape: Sequence = (*jax.export.symbolic_shape("rows"), *input_type.shape)
-    if isinstance(input_type, Text):
+    if isinstance(input_type, Text):  # The number of tokens may vary too, up to the trained length.
         shape = jax.export.symbolic_shape("rows, tokens", constraints=[f"tokens <= {input_type.shape[0]}"])
         preprocessing |= {"max_tokens": input_type.shape[0], "padding": PADDING}
-    # `unfamiliar` is a list of one tensor (the flags), or empty if there is no detector.
+
+    # The network. The builder returns names of ONNX tensors. `unfamiliar` has one, or none if no detector.
     logits, *unfamiliar = builder.add_function(network, jax.ShapeDtypeStruct(shape, input_type.dtype))
-    # The calibrator's and the rule's outputs. `add_formula` computes them from the logits, and returns the
-    # name of the ONNX tensor for each.
+
+    # The calibrator and the rule, as formulas of the logits. Their results are the model's outputs.
     outputs = traced_outputs(calibrator, calibrator.class_names)
     for output, value in zip(outputs, builder.add_formula(outputs, logits), strict=True):
         if output.name == "refer" and unfamiliar:  # An unfamiliar input is referred too.
             value = builder.add("Or", value, unfamiliar[0])
         builder.add_output(output, value)
     if unfamiliar:
-        # `add_output` uses a node only for its shape, whose first axis it renames "rows": (1,) is `[rows]`.
+        # `add_output` takes the shape from a node, so this dummy one declares one value for each row.
         shape_only = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))
         builder.add_output(Output("unfamiliar", columns=(), node=shape_only, kind="bool"), unfamiliar[0])
     return builder.serialized(
@@ -88,10 +93,13 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
 
 
 def export_model(path: Path, model: ServedModel, calibrator: Calibrator, overwrite: bool = False) -> None:
-    """Writes the format that the ending names. Without `overwrite`, it replaces only an export."""
+    """Writes an ONNX model if `path` ends in .onnx, and otherwise a `jax.export` file.
+
+    Without `overwrite`, it refuses to replace a file that is not an earlier export.
+    """
     if path.suffix.lower() in _OTHER_FORMATS.split():
         raise UserError(f"A run is exported as .onnx, or as .jax for jax.export, and not as {path.suffix}.")
-    # Every export contains `_NAME`.
+    # An earlier export is recognised by the marker `_NAME` in its bytes.
     if os.path.lexists(path) and not overwrite and _NAME.encode() not in content_of(path):
         raise UserError(f"{path} is not an exported run, and would be lost. Choose another name.")
     is_onnx = path.suffix.lower() == ".onnx"

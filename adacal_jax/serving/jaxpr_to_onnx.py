@@ -92,7 +92,10 @@ class NetworkBuilder(Builder):
         return value if isinstance(value, str) else self.constant(np.asarray(value, _onnx_dtype(value.dtype)))
 
     def _int_vector(self, values: Sequence[Any]) -> str:
-        """Returns an int64 vector of sizes, each an integer or an expression such as `2*rows`."""
+        """Adds an int64 vector of sizes to the graph, and returns its name.
+
+        A symbolic size such as `2*rows` is parsed, and becomes operators that compute it at run time.
+        """
 
         def evaluate(node: ast.expr) -> str:  # Adds the operators that compute one size.
             if isinstance(node, ast.Name):
@@ -131,17 +134,17 @@ class NetworkBuilder(Builder):
     def _translate(self, equation: Any, operands: list[Any]) -> Any:
         """Adds the operators for one equation. Returns its value, or a list if it has several results."""
         primitive, params = equation.primitive.name, equation.params
-        if primitive in _CALLS:
+        if primitive in _CALLS:  # Such as `jit`: inline the function that it wraps.
             return self._translate_jaxpr(params.get("jaxpr") or params["call_jaxpr"], operands)
         output_sizes = [size for variable in equation.outvars for size in variable.aval.shape]
         # What depends on neither the inputs nor their sizes is computed here, once (constant folding).
-        # `dim_as_value` has no operands, but reads a size of the input.
+        # A `str` operand names a run-time tensor. `dim_as_value` has no operands, but reads an input's size.
         is_constant = (
             not any(isinstance(operand, str) for operand in operands) and primitive != "dim_as_value"
         )
         if is_constant and not any(map(jax.export.is_symbolic_dim, output_sizes)):
             return equation.primitive.bind(*operands, **params)
-        if primitive in _FORMULAS:  # Trace the formula, and translate that instead.
+        if primitive in _FORMULAS:  # Rewrite it in simpler primitives, as square(x) = x * x.
             shapes = [
                 jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars
             ]
@@ -149,7 +152,7 @@ class NetworkBuilder(Builder):
                 jax.make_jaxpr(functools.partial(_FORMULAS[primitive], **params))(*shapes), operands
             )
         tensors = list(map(self._tensor, operands))
-        if primitive in _OPERATORS:
+        if primitive in _OPERATORS:  # It is exactly one ONNX operator.
             return self.add(_OPERATORS[primitive], *tensors)
         if primitive in _REDUCTIONS:
             return self.add(
@@ -237,7 +240,11 @@ class NetworkBuilder(Builder):
     def _op_gather(
         self, equation: Any, x: str, indices: str, dimension_numbers: Any, slice_sizes: tuple, **_: Any
     ) -> str:
-        """Covers two forms: one block at a computed start, and whole slices along one axis (embeddings)."""
+        """Translates two kinds of indexing, and refuses the others.
+
+        One is a single block at a computed start, like `x[i : i + n]`. The other is a lookup along one axis,
+        like `embeddings[ids]`.
+        """
         # `indices` is `[*lookup_shape, len(indexed_axes)]`: for each lookup, a start on each indexed axis.
         x_shape, lookup_shape = equation.invars[0].aval.shape, equation.invars[1].aval.shape[:-1]
         indexed_axes, result_shape = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
@@ -260,23 +267,31 @@ class NetworkBuilder(Builder):
         return self.add("Gather", x, self.add("Reshape", indices, self._int_vector(lookup_shape)), axis=axis)
 
     def _op_dot_general(self, equation: Any, x: str, y: str, dimension_numbers: tuple, **_: Any) -> str:
-        """Arranges both operands as stacks of matrices, since MatMul is faster than Einsum."""
-        matrices = []
-        # `dimension_numbers` is ((x contracted axes, y contracted axes), (x batch axes, y batch axes)).
-        for side, (value, contracted, batch) in enumerate(zip((x, y), *dimension_numbers, strict=True)):
-            shape = equation.invars[side].aval.shape
-            free = [axis for axis in range(len(shape)) if axis not in (*contracted, *batch)]
-            # Each group becomes one axis: x is [*batch, free, contracted], and y [*batch, contracted, free].
-            axis_groups = [[axis] for axis in batch]
-            axis_groups += [free, contracted] if side == 0 else [contracted, free]
-            value = self._op_transpose(equation, value, [axis for group in axis_groups for axis in group])
-            sizes = [math.prod(shape[axis] for axis in group) for group in axis_groups]
-            matrices.append(
-                self.add("Reshape", self._op_convert_element_type(equation, value), self._int_vector(sizes))
+        """Translates a tensor contraction to one MatMul, which is faster than Einsum.
+
+        It computes `[*batch, x_free, summed] @ [*batch, summed, y_free]`, and reshapes that to the result.
+        """
+
+        def as_matrices(value: str, shape: tuple, batch: Sequence, rows: Sequence, columns: Sequence) -> str:
+            """Returns `[*batch, rows, columns]`: the axes `rows` are merged into one, as are `columns`."""
+            value = self._op_transpose(equation, value, [*batch, *rows, *columns])
+            merged_sizes = [math.prod(shape[axis] for axis in axes) for axes in (rows, columns)]
+            return self.add(
+                "Reshape",
+                self._op_convert_element_type(equation, value),
+                self._int_vector([shape[axis] for axis in batch] + merged_sizes),
             )
-        return self.add(
-            "Reshape", self.add("MatMul", *matrices), self._int_vector(equation.outvars[0].aval.shape)
+
+        (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers  # Each is a tuple of axes.
+        x_shape, y_shape = (operand.aval.shape for operand in equation.invars)
+        x_free = [axis for axis in range(len(x_shape)) if axis not in (*x_summed, *x_batch)]
+        y_free = [axis for axis in range(len(y_shape)) if axis not in (*y_summed, *y_batch)]
+        product = self.add(
+            "MatMul",
+            as_matrices(x, x_shape, x_batch, rows=x_free, columns=x_summed),
+            as_matrices(y, y_shape, y_batch, rows=y_summed, columns=y_free),
         )
+        return self.add("Reshape", product, self._int_vector(equation.outvars[0].aval.shape))
 
     def _op_conv_general_dilated(
         self, equation: Any, x: str, kernel: str, dimension_numbers: Any, **params: Any
@@ -305,16 +320,15 @@ class NetworkBuilder(Builder):
         if pools_batch_or_channels or max(*params["base_dilation"], *params["window_dilation"]) > 1:
             raise _unsupported(f"{equation.primitive.name}, except on channels-last maps")
         channels_first = [0, len(window) - 1, *range(1, len(window) - 1)]
-        x = self._op_transpose(equation, x, channels_first)
-        x = self.add(
+        pooled = self.add(
             operator,
-            x,
+            self._op_transpose(equation, x, channels_first),
             kernel_shape=window[1:-1],
             strides=strides[1:-1],
             pads=_onnx_pads(params["padding"][1:-1]),
             **attributes,
         )
-        return self._op_transpose(equation, x, np.argsort(channels_first).tolist())  # The inverse order.
+        return self._op_transpose(equation, pooled, np.argsort(channels_first).tolist())  # Channels last.
 
     def _op_reduce_window_max(self, equation: Any, x: str, **_: Any) -> str:
         return self._pooled(equation, "MaxPool", x)

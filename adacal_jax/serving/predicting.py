@@ -29,11 +29,14 @@ def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[n
     """Returns `[N, L, K]` probabilities and `[N]` weights for a sample of the file that `flag` names.
 
     K is the number of classes. L is 1, or for multi-label scores the number of labels.
+
+    The file is streamed, and its length is not known. So each row is kept with probability `keep_rate`, and
+    whenever the sample grows too large, that rate is halved and a random half of the sample is dropped.
     """
     answers = deployment.answers(request.path(flag), request, request.allow_unusual, other_arrays=True)
     weight_column = deployment.fitted_column("weight_column", answers.header)
     rng = np.random.default_rng(0)
-    keep_rate = 1.0  # Every row so far has had this chance to be in the sample.
+    keep_rate = 1.0
     sampled = []  # Each block holds the probabilities, and the weight in a last column.
     for answer in answers.blocks:
         weights = np.ones(len(answer.probs))
@@ -41,7 +44,6 @@ def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[n
             weights = numbers(answer.columns[answers.header.index(weight_column)])
         sampled.append(np.column_stack([answer.probs, weights])[rng.random(len(weights)) < keep_rate])
         if sum(map(len, sampled)) > most_rows(answer.probs.shape[1]):
-            # The length of the file is not known, so a sample that has grown too large is thinned by half.
             keep_rate /= 2
             sampled = [block[rng.random(len(block)) < 0.5] for block in sampled]
     rows = np.concatenate(sampled)
