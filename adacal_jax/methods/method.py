@@ -95,10 +95,10 @@ class _CombinedRegularizer(Regularizer):
 
 
 def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
-    """Returns a regulariser that applies each part's hooks in turn, and adds up the losses' extra terms.
+    """Returns one regulariser that does the work of several methods, such as "ls+mixup".
 
-    The hooks and the loss get a dict of strengths by part name. It has every part, because
-    `_CombinedRegularizer.for_examples` fills in None for those that have no strength.
+    Each hook passes the batch or the activations through every part's hook in turn. The loss is cross-entropy
+    plus what each part adds to it. `strength` is a dict by part name, with None for a part that has none.
     """
 
     def chain_hooks(hook: str) -> Callable:
@@ -112,8 +112,10 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
         return apply
 
     def loss(logits: jax.Array, labels: jax.Array, strength: dict) -> jax.Array:
-        base = losses.cross_entropy(logits, labels)
-        return base + sum(part.regularizer.loss(logits, labels, strength[part.name]) - base for part in parts)
+        cross_entropy = losses.cross_entropy(logits, labels)
+        return cross_entropy + sum(
+            part.regularizer.loss(logits, labels, strength[part.name]) - cross_entropy for part in parts
+        )
 
     def initial_strengths(_shared_value: float, num_classes: int) -> dict:
         # One value cannot suit every part, so each starts at its own default, which `value=None` selects.
@@ -139,28 +141,28 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
 def _combined_steering(steered: Sequence[Method]) -> Steering:
     """Returns a `Steering` that runs the controller of each of these methods on its own strength.
 
-    Every part in `steered` has a `steering`. The tests for one below are only for the type checker.
+    Every part in `steered` has a `steering`. The `if part.steering` checks are only for the type checker.
     """
 
     def build(_: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
         """Builds a signal function and a controller that work on dicts, keyed by the parts' names."""
         # These parts each try to remove the whole gap between confidence and accuracy. Together they
         # would overcorrect, so each is given an equal share of it.
-        sharing = [part.name for part in steered if part.steering and part.steering.closes_gap]
-        built = {  # Maps a part's name to its (signal function, controller).
-            part.name: part.control(plan._replace(share=1 / len(sharing)) if part.name in sharing else plan)
-            for part in steered
-        }
+        gap_closers = [part.name for part in steered if part.steering and part.steering.closes_gap]
+        signal_fns, controllers = {}, {}
+        for part in steered:
+            part_plan = plan._replace(share=1 / len(gap_closers)) if part.name in gap_closers else plan
+            signal_fns[part.name], controllers[part.name] = part.control(part_plan)
 
         def compute_signals(logits: jax.Array, labels: jax.Array) -> dict:
-            return {name: signal_fn(logits, labels) for name, (signal_fn, _) in built.items()}
+            return {name: signal_fn(logits, labels) for name, signal_fn in signal_fns.items()}
 
         def init(strength: dict) -> dict:
-            return {name: controller.init(strength[name]) for name, (_, controller) in built.items()}
+            return {name: controller.init(strength[name]) for name, controller in controllers.items()}
 
         def update(signal: dict, state: dict, strength: dict) -> tuple[dict, dict]:
-            new_strength, new_state = dict(strength), {}
-            for name, (_, controller) in built.items():
+            new_strength, new_state = dict(strength), {}  # A part without a controller keeps its strength.
+            for name, controller in controllers.items():
                 new_strength[name], new_state[name] = controller.update(
                     signal[name], state[name], strength[name]
                 )
