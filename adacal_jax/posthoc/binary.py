@@ -88,15 +88,16 @@ def logistic_regression(features: np.ndarray, sample: Sample, smooth: bool = Fal
 
 
 def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
-    """Returns the shift of `[N, 1]` log-odds that makes the mean probability the observed rate.
+    """Finds the shift of `[N, 1]` log-odds for which `mean(sigmoid(odds + shift))` is the positive rate.
 
-    The rate counts `prior` more rows of each class, which keeps the shift finite if a class is absent.
+    That rate is `(positives + prior) / (total + 2 * prior)`. The `prior` pseudo-counts keep the shift finite
+    if a class is absent.
     """
-    # That rate, times the total weight. The root below makes the expected number of positives equal to it.
-    positives = (sample.weights @ sample.labels + prior) * sample.total / (sample.total + 2 * prior)
+    # Both sides of the equation are multiplied by the total weight, so they count positives.
+    target_count = (sample.weights @ sample.labels + prior) * sample.total / (sample.total + 2 * prior)
     bound = np.abs(odds).max() + 40  # A shift this large makes every probability 0 or 1.
     return optimize.brentq(
-        lambda shift: sample.weights @ special.expit(odds[:, 0] + shift) - positives,
+        lambda shift: sample.weights @ special.expit(odds[:, 0] + shift) - target_count,
         -bound,
         bound,
         maxiter=500,
@@ -162,21 +163,29 @@ def fit_isotonic(sample: Sample) -> Parameters:
     return {"knots": np.append(odds[ends], odds[-1] + 1), "rates": np.append(rates, rates[-1])}
 
 
+def _fraction_between(odds: Array, left: Array, right: Array) -> Array:
+    """Returns `(p - p_left) / (p_right - p_left)`, where each p is the sigmoid of those log-odds.
+
+    Subtracting probabilities near 1 would lose their digits. So it uses these identities, whose common factor
+    `p_left - 1` cancels:
+
+        p       - p_left = (p_left - 1) * p       * expm1(left - odds)
+        p_right - p_left = (p_left - 1) * p_right * expm1(left - right)
+    """
+    xp = odds.__array_namespace__()
+    p_over_p_right = xp.exp(softplus(-right) - softplus(-odds))  # Since log(p) = -softplus(-odds).
+    # The divisor is negative, as left < right. The minimum keeps it away from 0.
+    return p_over_p_right * xp.expm1(left - odds) / xp.minimum(xp.expm1(left - right), -1e-30)
+
+
 def isotonic(parameters: Parameters, odds: Array) -> Array:
-    """Interpolates linearly in probability between the knots, in a form that is stable for large log-odds."""
+    """Applies isotonic regression to log-odds, by linear interpolation of probabilities between the knots."""
     xp = odds.__array_namespace__()
     knots = xp.asarray(parameters["knots"])
     rates = xp.asarray(parameters["rates"])
     odds = xp.clip(odds, knots[0], knots[-1])
     upper = xp.clip(xp.searchsorted(knots, odds), 1, len(knots) - 1)  # The index of the knot on the right.
-    left, right = xp.take(knots, upper - 1), xp.take(knots, upper)
-    # The fraction is (p - p_left) / (p_right - p_left), where each p is the sigmoid of the log-odds. Those
-    # differences lose their digits near p = 1, so they are rewritten, and the factor (p_left - 1) cancels:
-    #   p       - p_left = (p_left - 1) * p       * expm1(left - odds)
-    #   p_right - p_left = (p_left - 1) * p_right * expm1(left - right)
-    p_over_p_right = xp.exp(softplus(-right) - softplus(-odds))  # Since log(p) = -softplus(-odds).
-    # The divisor is negative, as left < right. The minimum keeps it away from 0.
-    fraction = p_over_p_right * xp.expm1(left - odds) / xp.minimum(xp.expm1(left - right), -1e-30)
+    fraction = _fraction_between(odds, left=xp.take(knots, upper - 1), right=xp.take(knots, upper))
     low, high = xp.take(rates, upper - 1), xp.take(rates, upper)
     rate = low + fraction * (high - low)
     return xp.log(rate) - xp.log1p(-rate)

@@ -123,18 +123,24 @@ class Calibrator:
     def _frame_arguments(
         self, frame: Any, segments: Segments | None, from_logits: bool | None
     ) -> tuple[ArrayLike, Segments | None, bool | None]:
-        """Picks a DataFrame's score columns by name, and fills in `segments` and `from_logits` if None."""
+        """Turns a DataFrame into the three arguments of `predict`: scores, `segments` and `from_logits`.
+
+        The score columns are picked by name. If no name is recognised, the whole frame is taken as scores.
+        `segments` and `from_logits` are inferred from the column names only if they are None.
+        """
         header = column_names(frame)
-        # A table without rows, to match the columns as a file's are matched.
+        # Wrap the header in an empty table, to reuse the name matching of files. `find` returns indices.
         table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
         segment_columns = [cut.column for cut in self.cuts]  # Those that it corrects by, such as "region".
         if segments is None and all(table.find(name) for name in segment_columns):
             segments = {name: frame[header[table.find(name)[0]]] for name in segment_columns}
+
         has_all_score_columns = bool(known_columns(table, self))
-        # `self.columns` are the score columns that it was fitted on. A lone column may be a binary score.
+        # Having only some of the columns that it was fitted on is an error, which `value_columns` raises.
+        # The exception is a frame of one column, which may be a binary score.
         has_some_score_columns = len(header) > 1 and any(name in self.columns for name in header)
-        if has_all_score_columns or has_some_score_columns:  # Otherwise the whole frame is the scores.
-            names = [header[k] for k in value_columns(table, self)]  # Raises if a score column is missing.
+        if has_all_score_columns or has_some_score_columns:
+            names = [header[k] for k in value_columns(table, self)]
             frame = frame[names if len(names) > 1 else names[0]]
             from_logits = holds_logits(names, self) if from_logits is None else from_logits
         return frame, segments, from_logits
@@ -157,6 +163,8 @@ class Calibrator:
         if column_names(probs):  # A DataFrame.
             probs, segments, from_logits = self._frame_arguments(probs, segments, from_logits)
         from_logits = self.from_logits if from_logits is None else from_logits
+
+        # Validate the input, and flatten it to rows. A "score" is a lone value for the positive class.
         inputs, num_classes = as_array(probs, "probs"), len(self.class_names)
         is_score = not self.multilabel and num_classes == 2 and (inputs.ndim < 2 or inputs.shape[-1] == 1)
         if not is_score and inputs.shape[-1:] != (num_classes,):
@@ -169,6 +177,7 @@ class Calibrator:
         segment_indices = self._segment_numbers(segments, rows.shape[0])
         if not isinstance(rows, jax.core.Tracer):  # Under `jit`, an invalid row gives NaN instead.
             refuse_invalid(np.asarray(rows, np.float64), from_logits, self.multilabel)
+
         # Compute with JAX if the input or any of the calibrator's own arrays is a JAX array.
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((rows, self, segment_indices)))
         rows = jnp.asarray(rows, jnp.float32) if in_jax else rows.astype(np.float64)
@@ -177,11 +186,13 @@ class Calibrator:
         return self.calibrated(rows, segment_indices, from_logits).reshape(inputs.shape)
 
     def calibrated(self, values: Array, numbers: dict[str, Array], from_logits: bool) -> Array:
-        """The formula of `predict`, without its argument checks. `export` traces it.
+        """Converts to log space, calibrates and converts back: `predict` without its argument checks.
+
+        It uses only array operations, so that `export` can trace it into SQL or ONNX.
 
         Args:
           values: `[N, K]` predictions, `[N, 1]` binary scores or `[N, L, 1]` multi-label scores.
-          numbers: as for `mapped`.
+          numbers: each row's segment index, `[N]`, by column name. Empty for no per-segment corrections.
           from_logits: whether `values` holds logits.
 
         Returns:
@@ -193,7 +204,7 @@ class Calibrator:
         sign = -1 if is_score and self.positive == 0 else 1
         # Class 1's log-odds if there are two classes, and log-probabilities if there are more.
         logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
-        if self.method != "identity" or numbers:  # `numbers` is {segment column: each row's segment index}.
+        if self.method != "identity" or numbers:  # Otherwise there is nothing to apply.
             logs = self.limits.applied(logs, from_logits)  # Clips log(0) and the like to finite bounds.
             if self.multilabel:
                 logs = self.mapped(logs[..., 0], numbers={})[..., None]  # The map takes and gives `[N, L]`.

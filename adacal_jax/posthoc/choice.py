@@ -54,11 +54,11 @@ def _is_calibrated(scores: np.ndarray, sample: Sample) -> bool:
 
 
 def _within_noise(name: str, excess_nll: np.ndarray, sample: Sample) -> bool:
-    """Whether the candidate `name` trails the best by too little to be ruled out.
+    """Whether the calibration method `name` counts as tied with the method of lowest held-out NLL.
 
-    `excess_nll` is its held-out NLL minus the best candidate's, on each row of `sample`. Besides winning by
-    more than sampling noise, the best must gain a few nats in total to justify changing the model at all
-    (against the identity), or to justify a more flexible map of binary scores.
+    `excess_nll` is its NLL minus the best method's, on each row of `sample`. It is a tie if the mean excess
+    is small next to its standard error. For the identity, and for any method on binary scores, it is also a
+    tie if the total excess is only a few nats: too little to justify a more complex calibrator.
     """
     weights = sample.weights / sample.total
     mean_excess = excess_nll @ weights
@@ -111,24 +111,24 @@ class CrossValidation:
         return np.stack([_row_scores(np.asarray(logits), test.labels) for logits in calibrated])
 
     def _eligible(self, without: int | None) -> Sequence[str]:
-        """Returns the candidates that compete in the cross-validation, from the simplest up.
+        """Returns the methods that cross-validation may choose, from the simplest up.
 
-        Of the simple methods (identity, temperature and Platt), only one competes: that with the lowest
-        training NLL on all the folds except `without`. All the more flexible candidates compete.
-        For multi-label scores, whose Platt scaling has parameters for every label, every candidate does.
+        They are the best simple method (identity, temperature or Platt), and all the more flexible methods.
+        The best simple method has the lowest training NLL on all the folds except `without`.
         """
-        if self._sample.is_multilabel:
+        if self._sample.is_multilabel:  # Its Platt scaling is not simple: it has parameters for every label.
             return self._names
         unmerged = self._sample.take(np.flatnonzero(self._folds != without))
         train = unmerged.condensed()  # For speed, near-equal binary scores are merged.
         fits = auto_fits([name for name in self._names if name in _SIMPLE_METHODS], train)
-        counts = train.effective / train.total * train.weights  # They sum to the effective sample size.
+        # Rescale the weights to sum to the effective sample size, so that `total_nll` is in nats of evidence.
+        counts = train.effective / train.total * train.weights
         total_nll = {
             name: counts @ losses(np.asarray(MAPS[name].apply(fit, train.logs)), train.labels)
             for name, fit in fits.items()
         }
-        # Platt scaling pays a penalty for its extra parameter. Rounding makes a fit that equals a simpler
-        # method tie with it, and `min` then picks the simpler, which comes first.
+        # Platt scaling pays a penalty for its extra parameter. The rounding removes floating-point noise, so
+        # that on a tie `min` picks the simpler method, which comes first.
         best_simple = min(
             total_nll, key=lambda name: round(total_nll[name], 6) + (_PLATT_MARGIN if name == "platt" else 0)
         )

@@ -42,11 +42,12 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
     else:
         columns = by_class_name(table.header, calibrator.class_names)  # None unless every class has a column.
     if columns is None:
-        # `score` is only the default name, for a binary calibrator that has no column names of its own.
+        # Fall back on a column named `score`, but only for a binary calibrator fitted without column names.
         takes_score = len(calibrator.class_names) == 2 and not calibrator.columns
         return table.find("score") if takes_score and len(table.find("score")) == 1 else None
-    # Logits need not sum to 1, so the values alone would not reveal a missing class.
-    # Refuse a table that also has `logit_fox`, when the classes' columns are `logit_cat` and `logit_dog`.
+
+    # Refuse a table with an extra class, such as `logit_fox` beside the known `logit_cat` and `logit_dog`.
+    # Only the names can reveal that, because logits need not sum to 1.
     prefixes = {names.prefix(table.header[column]) for column in columns}  # None for a name without one.
     share_a_prefix = len(columns) > 1 and len(prefixes) == 1 and None not in prefixes
     with_that_prefix = [name for name in table.header if names.prefix(name) in prefixes]

@@ -57,53 +57,56 @@ def _row_gradients(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _estimate_precision(
-    gradient: np.ndarray, curvature: np.ndarray, dispersion: float, redundancy: int
+    gradient: np.ndarray, curvature: np.ndarray, variance_inflation: float, times_counted: int
 ) -> float:
-    """Estimates the weight of the L2 penalty on the corrections, by the method of moments.
+    """Estimates how strongly to shrink the segments' corrections towards zero: the weight of an L2 penalty.
+
+    A segment that needs no correction has an NLL gradient of 0, up to noise. The more the gradients exceed
+    that noise, by a chi-squared statistic, the weaker the penalty (empirical Bayes, method of moments).
 
     Args:
-      gradient: each segment's summed NLL gradient, `[segments, parameters]`.
+      gradient: each segment's summed NLL gradient at zero correction, `[segments, parameters]`.
       curvature: its Hessian diagonal, in the same shape.
-      dispersion: a gradient's variance over its curvature: 1 for i.i.d. rows, but not with weights or groups.
-      redundancy: divides the test's statistic and degrees of freedom, to allow for correlated parameters.
+      variance_inflation: the factor by which weights and groups raise a gradient's variance. 1 if i.i.d.
+      times_counted: how many times correlated parameters may count the same evidence. 1 if independent.
 
     Returns:
-      `dispersion / prior_variance`, which for i.i.d. rows is the precision of the Gaussian prior. Infinity,
-      meaning no correction, if a chi-squared test cannot tell the gradients from noise.
+      `variance_inflation / prior_variance`, which for i.i.d. rows is the precision of the Gaussian prior.
+      Infinity, meaning no correction, if the test is not significant.
     """
-    # An estimate's variance is `dispersion / curvature`. Above 1, there is too little data to test it.
-    informative = curvature > dispersion
-    chi_squared = (gradient[informative] ** 2 / curvature[informative]).sum() / dispersion
-    degrees = informative.sum()  # Of freedom.
-    p_value = special.chdtrc(degrees / redundancy, chi_squared / redundancy)
-    if degrees == 0 or p_value > _LEVEL_PER_TEST:
+    # An estimate's variance is `variance_inflation / curvature`. Above 1, it has too little data to test.
+    testable = curvature > variance_inflation
+    chi_squared = (gradient[testable] ** 2 / curvature[testable]).sum() / variance_inflation
+    degrees_of_freedom = testable.sum()
+    p_value = special.chdtrc(degrees_of_freedom / times_counted, chi_squared / times_counted)
+    if degrees_of_freedom == 0 or p_value > _LEVEL_PER_TEST:
         return np.inf
-    # In expectation, `chi_squared - degrees = sum(curvature) * prior_variance / dispersion`. Solve that.
-    return curvature[informative].sum() / (chi_squared - degrees)
+    # Solve E[chi_squared] = degrees_of_freedom + sum(curvature) / precision.
+    return curvature[testable].sum() / (chi_squared - degrees_of_freedom)
 
 
 def _priors_and_curvature(sample: Sample, by_segment: sparse.csc_array) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each parameter's prior precision, `[1 + K]`, and the NLL's curvature, `[segments, 1 + K]`.
+    """Returns each parameter's L2 penalty, `[1 + K]`, and the NLL's Hessian diagonal, `[segments, 1 + K]`.
 
-    The parameters are a log-scale, which has one prior, and then K biases, which share another.
-    `by_segment @ x` is each segment's weighted sum of the rows of x.
+    A segment's parameters are a log-scale and then K biases. One penalty (the precision of a Gaussian prior)
+    is estimated for the log-scale, and one for all the biases. `by_segment @ x` sums the rows of x, with
+    their weights, within each segment.
     """
     row_gradients, row_curvatures = _row_gradients(sample.logs, sample.labels)
-    # The sampling variance of the summed gradient comes from the independent units: groups, or else rows.
-    units = np.arange(len(sample)) if sample.groups is None else sample.groups
-    by_unit = _group_sum_matrix(units, sample.weights, num_groups=units.max() + 1)
-    variance = ((by_unit @ row_gradients) ** 2).sum(0)
     gradient, curvature = by_segment @ row_gradients, by_segment @ row_curvatures
+    # The cluster-robust variance of the total gradient. Without groups, each row is its own cluster.
+    clusters = np.arange(len(sample)) if sample.groups is None else sample.groups
+    by_cluster = _group_sum_matrix(clusters, sample.weights, num_groups=clusters.max() + 1)
+    variance = ((by_cluster @ row_gradients) ** 2).sum(0)
+
     precision = np.empty(gradient.shape[1])
     for columns in (_LOG_SCALE, _BIASES):
-        # For independent, unweighted rows, a gradient's variance equals its curvature. This ratio is the
-        # factor by which weights and groups inflate the variance. The 1e-300 avoids 0 / 0.
-        dispersion = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
-        # `_estimate_precision` runs a chi-squared test on the gradients, and those of K biases are
-        # correlated. At worst, two classes' are equal and opposite, so that the same evidence counts twice.
-        redundancy = 2 if columns == _BIASES and not sample.is_binary else 1
+        # For i.i.d. rows a gradient's variance equals its curvature, so this is near 1. 1e-300 avoids 0 / 0.
+        variance_inflation = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
+        # Two classes' bias gradients can be equal and opposite, which counts the same evidence twice.
+        times_counted = 2 if columns == _BIASES and not sample.is_binary else 1
         precision[columns] = _estimate_precision(
-            gradient[:, columns], curvature[:, columns], dispersion, redundancy
+            gradient[:, columns], curvature[:, columns], variance_inflation, times_counted
         )
     return precision, curvature
 
@@ -134,7 +137,7 @@ def fit_correction(sample: Sample, column: str, num_segments: int) -> np.ndarray
     def penalised_nll_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
         new_logits = np.asarray(corrected(table, segment_indices, logits))  # `logits * scale + biases`
         row_gradients, _ = _row_gradients(new_logits, sample.labels)  # `[N, 1 + K]`, log-scale first.
-        # That gradient is for scaling all of `new_logits`. The biases are not scaled, so remove their share.
+        # Column 0 treats all of `new_logits` as scaled, but only `new_logits - biases` is. Correct for that.
         row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[segment_indices, _BIASES]).sum(1)
         loss = sample.weights @ losses(new_logits, sample.labels) + (precision * table**2).sum() / 2
         return loss, is_free * (by_segment @ row_gradients + precision * table)

@@ -1,4 +1,4 @@
-"""Corrections that grow with their evidence. These are the fits that `auto` chooses among."""
+"""The cautious fits of `method="auto"`, which shrink towards no change when the evidence is weak."""
 
 import math
 
@@ -38,17 +38,19 @@ def design_effect(gains: np.ndarray, weights: np.ndarray, groups: np.ndarray | N
     return max(observed, 1) + (rows_per_group - 1) * min(1, _FEW_GROUPS / num_groups)
 
 
-def _trust(sample: Sample, before: np.ndarray, after: np.ndarray, min_gain: float = _MIN_GAIN) -> float:
-    """Returns the fraction, from 0 to 1, to keep of a change in the predictions from `before` to `after`.
+def _fraction_to_keep(
+    sample: Sample, before: np.ndarray, after: np.ndarray, min_gain: float = _MIN_GAIN
+) -> float:
+    """Returns how much, from 0 to 1, to keep of a change in the predictions from `before` to `after`.
 
-    Both are `[N, 1]` log-odds or `[N, K]` logits. The fraction is 0 until the change gains `min_gain` nats
-    of log-likelihood in total, as chance might.
+    It is `1 - (min_gain / gain) ** 3`, where `gain` is the total improvement in log-likelihood. So a gain of
+    up to `min_gain` nats is put down to chance and keeps nothing, and twice that gain keeps 7/8.
+    `before` and `after` are `[N, 1]` log-odds or `[N, K]` logits.
     """
     gains = losses(before, sample.labels) - losses(after, sample.labels)
     # `effective` is the effective sample size under the weights. Dependence within groups lowers it further.
     independent_rows = sample.effective / design_effect(gains, sample.weights, sample.groups)
     total_gain = independent_rows * (sample.weights @ gains) / sample.weights.sum()  # Rows times mean gain.
-    # The cube makes the fraction rise quickly past the threshold: twice `min_gain` already keeps 7/8.
     return 1 - (min_gain / total_gain) ** 3 if total_gain > min_gain else 0.0
 
 
@@ -56,28 +58,27 @@ def shrunk_temperature(sample: Sample) -> Parameters:
     """Fits a temperature, and shrinks its inverse towards 1 unless it clearly improves the likelihood."""
     inverse = 1 / float(multiclass.fit_temperature(sample)["temperature"])
     subset = sample.thinned(most_values=1_000_000)
-    # The fraction of the change to keep. A subset shows only its share of the gain in log-likelihood, so the
-    # gain that is put down to chance is lowered in proportion.
-    trust = _trust(
+    # For speed, the gain in log-likelihood is summed over a subset, so its threshold is scaled down to match.
+    kept = _fraction_to_keep(
         subset,
         before=subset.logs,
         after=inverse * subset.logs,
         min_gain=_MIN_GAIN * len(subset) / len(sample),
     )
-    return {"temperature": np.asarray(1 / (1 + trust * (inverse - 1)))}
+    return {"temperature": np.asarray(1 / (1 + kept * (inverse - 1)))}
 
 
-def _shift_trust(sample: Sample, shift: float) -> float:
+def _fraction_of_shift_to_keep(sample: Sample, shift: float) -> float:
     """Returns the fraction, from 0 to 1, to keep of a `shift` that is added to the log-odds `sample.logs`.
 
-    A shift is kept only as far as it gains more than `min_gain` nats of log-likelihood. That bar is lower if
-    the model seems to have been trained on resampled classes, which inflates the rarer class's probability.
+    It grows with the shift's gain in log-likelihood. Less gain is required if the shift lowers the rarer
+    class's probability: training on rebalanced classes inflates that, so such a shift is plausible.
     """
     positive_rate = sample.weights @ sample.labels / sample.total
     drop_of_rarer_class = -shift if positive_rate < 0.5 else shift  # In log-odds.
-    # The more imbalanced the classes, the smaller the drop that counts: over 0.625 if 10% are positive.
+    # The greater the imbalance, the smaller the drop needed: with 10% positives, 0.25 / 0.4 = 0.625.
     seems_resampled = drop_of_rarer_class * abs(positive_rate - 0.5) > _RESAMPLED_THRESHOLD
-    return _trust(
+    return _fraction_to_keep(
         sample,
         before=sample.logs,
         after=sample.logs + shift,
@@ -90,32 +91,33 @@ def _shrunk_slope(odds: np.ndarray, sample: Sample, shift: float) -> float:
     # `smooth` fits Platt's soft targets, which keep the slope finite even if the classes are separable.
     slope = max(binary.logistic_regression(odds, sample, smooth=True).slopes[0], _LEAST_SLOPE)
     intercept = binary.fit_shift(slope * odds, sample, prior=_PSEUDO_ROWS)
-    # `_trust` is the fraction of the change to keep, from 0 to 1.
-    return 1 + (slope - 1) * _trust(sample, before=odds + shift, after=slope * odds + intercept)
+    return 1 + (slope - 1) * _fraction_to_keep(sample, before=odds + shift, after=slope * odds + intercept)
 
 
 def shrunk_platt(sample: Sample) -> Parameters:
     """Fits Platt scaling with a positive slope, and shrinks it towards the identity.
 
     A few positives can show that the base rate is wrong, but not the slope, so the slope needs evidence of
-    its own. A "trust" is the fraction of a change to keep, from 0 to 1, by its gain in log-likelihood.
+    its own. It is therefore shrunk first, and then the whole map is.
     """
     odds = sample.logs  # `[N, 1]` log-odds.
     shift = binary.fit_shift(odds, sample, prior=_PSEUDO_ROWS)  # The best intercept for a slope of 1.
     slope = _shrunk_slope(odds, sample, shift)
     intercept = binary.fit_shift(slope * odds, sample, prior=_PSEUDO_ROWS)
 
-    # Shrink the whole map by the stronger evidence: for the shift alone, or for both parameters. Two
-    # parameters gain more by chance than one, so their threshold is a nat higher.
-    joint_trust = _trust(sample, before=odds, after=slope * odds + intercept, min_gain=_MIN_GAIN + 1)
-    trust = max(_shift_trust(sample, shift), joint_trust)
-    return {"slope": np.asarray(1 + trust * (slope - 1)), "intercept": np.asarray(trust * intercept)}
+    # Keep the fraction, from 0 to 1, that the better gain in log-likelihood supports: that of the shift
+    # alone, or of both parameters. Two parameters gain more by chance, so their threshold is a nat higher.
+    kept_for_both = _fraction_to_keep(
+        sample, before=odds, after=slope * odds + intercept, min_gain=_MIN_GAIN + 1
+    )
+    kept = max(_fraction_of_shift_to_keep(sample, shift), kept_for_both)
+    return {"slope": np.asarray(1 + kept * (slope - 1)), "intercept": np.asarray(kept * intercept)}
 
 
 def rising_quadratic(sample: Sample) -> Parameters:
-    """Fits quadratic scaling, and holds it level where it would fall.
+    """Fits a parabola to the log-odds, and makes it monotonic so that a higher score never maps lower.
 
-    `binary.quadratic` clamps its input to "range", so this cuts the range to the parabola's rising side.
+    `binary.quadratic` clips its input to "range", so it is enough to cut that range at the vertex.
     """
     fit = binary.fit_quadratic(sample)
     (linear, square), (low, high) = fit["slopes"], fit["range"]
@@ -125,7 +127,7 @@ def rising_quadratic(sample: Sample) -> Parameters:
 
 
 def rarer_events(sample: Sample) -> float:
-    """Returns the effective count of the rarer class of two, or of the errors among more classes."""
+    """Returns the effective number of minority-class rows or, if multi-class, of misclassified rows."""
     if sample.is_multilabel:  # The cells of all labels are pooled.
         return min(sample.labels.sum(), (1 - sample.labels).sum())
     if sample.is_binary:

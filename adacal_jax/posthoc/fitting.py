@@ -69,6 +69,7 @@ class Fitter:
     """
 
     def __init__(self, task: Task, rows: Rows, from_logits: bool, method: str):
+        # Convert the rows to a `Sample`: scores in log space, with weights, group and segment indices.
         multilabel = isinstance(task, MultiLabel)
         # `limits` are the bounds that keep the logs finite where a probability is exactly 0 or 1.
         logs, self.limits = finite_logs(rows.values, from_logits, multilabel=multilabel)
@@ -90,6 +91,7 @@ class Fitter:
         self.folds = fold_numbers(len(rows), groups)
         self._raw_rows = rows  # The predictions as given, whereas `sample` holds them in log space.
         self._condensed_cache: dict[int | None, Sample] = {}  # `condensed()`'s results, by held-out fold.
+
         # What all the fits share. `fit` fills in the method and its parameters.
         self._template = Calibrator(
             method="identity",
@@ -101,10 +103,12 @@ class Fitter:
             multilabel=multilabel,
             input_width=rows.values.shape[1],
         )
+
+        # Decide how `fit` gets its method: a named one is the only candidate, and "auto" cross-validates.
         self._candidates = candidates(method, self.sample.is_binary, multilabel)
         self._validation: CrossValidation | None = None
         self.warning = _why_untrusted(method, self.sample, task.class_names)
-        if method == "auto" and self.warning:  # Leave the model as it is.
+        if method == "auto" and self.warning:  # A class seems filtered out, so do not calibrate.
             self._candidates, self.cuts = ["identity"], ()
         elif method == "auto":
             # Drop the methods that would fail here, such as "identity" if a true class has probability 0.

@@ -50,8 +50,8 @@ def best_temperature(sample: Sample, smoothing: float = 0.0) -> tuple[float, boo
 def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
     """Returns the temperature that minimises the NLL, and whether it is inside `TEMPERATURE_BOUNDS`.
 
-    The NLL is convex in `inverse`, which is 1 / T, so this searches for that by Newton steps. A step that
-    leaves the bracket gives way to bisection in log space. `smoothing` is a label smoothing factor.
+    The NLL is convex in `inverse`, which is 1 / T, so this finds the zero of its slope by Newton's method,
+    safeguarded by bisection. `smoothing` is a label smoothing factor.
     """
     min_inverse, max_inverse = 1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0]
     left, right = min_inverse, max_inverse  # The bracket that holds the optimum.
@@ -63,13 +63,14 @@ def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
         slope, curvature = _derivatives(sample, inverse, smoothing)
         if slope == 0 and curvature <= 0:  # Every row is either certain and correct, or uniform.
             return 1 / inverse, False
-        left, right = (left, inverse) if slope > 0 else (inverse, right)
+        left, right = (left, inverse) if slope > 0 else (inverse, right)  # Keep the downhill side.
         step = slope / max(curvature, 1e-300)
         proposed = float(inverse - step)
         if abs(step) < 3e-4 * inverse and min_inverse < proposed < max_inverse:  # Converged, to 0.03%.
             return 1 / proposed, True
         if right < left * 1.00001:  # The bracket has closed on a bound, to within 0.001%.
             break
+        # Take the Newton step if it stays in the bracket. Otherwise bisect, at the geometric mean.
         inverse = proposed if left < proposed < right else math.sqrt(left * right)
     return 1 / inverse, False
 
@@ -107,9 +108,12 @@ def minimise(
         value, gradient = objective(flat.reshape(unit.shape) * unit)
         return value, (gradient * unit).ravel()
 
-    options = {"maxiter": 300, "ftol": 2e-8, "gtol": 1e-3}
     result = optimize.minimize(
-        preconditioned, np.zeros(unit.size), jac=True, method="L-BFGS-B", options=options
+        preconditioned,
+        np.zeros(unit.size),
+        jac=True,
+        method="L-BFGS-B",
+        options={"maxiter": 300, "ftol": 2e-8, "gtol": 1e-3},
     )
     return result.x.reshape(unit.shape) * unit
 
@@ -212,13 +216,14 @@ def fit_matrix(sample: Sample) -> Parameters:
     """
     sample = sample.thinned(_MAX_VALUES)
     # The uniform distribution gets the weight of one extra row, which keeps every probability above 0.
-    base = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
-    logs = np.asarray(_smoothed_log_probs(base, sample.logs))
+    preprocessing = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
+    logs = np.asarray(_smoothed_log_probs(preprocessing, sample.logs))
     num_classes = logs.shape[1]
     variance = _weighted_variance(logs, sample.weights)  # `[N, K]`: weight * p * (1 - p).
     is_full = num_classes <= _MAX_FULL_MATRIX_CLASSES
-    # A parameter's curvature is the NLL's second derivative in it. Its L2 penalty is the size of its group:
-    # there are K diagonal entries, K * (K - 1) off-diagonal entries and K biases.
+
+    # Each parameter gets an L2 penalty, equal to the number of parameters of its kind: K diagonal entries,
+    # K * (K - 1) off-diagonal entries or K biases. Its curvature (the Hessian's diagonal) speeds up L-BFGS.
     if is_full:
         matrix_curvature = (logs**2).T @ variance  # `[K, K]`
         matrix_penalty = np.where(
@@ -243,9 +248,8 @@ def fit_matrix(sample: Sample) -> Parameters:
             loss, gradient = _diagonal_loss(logs, sample, 1 + offsets[0], offsets[1])
         return loss + (penalty * offsets**2).sum(), gradient + 2 * penalty * offsets
 
-    # The search starts from zero. The curvature only preconditions it.
     offsets = minimise(objective, curvature=curvature + 2 * penalty)
-    return base | {"matrix": offsets[:-1], "bias": offsets[-1]}
+    return preprocessing | {"matrix": offsets[:-1], "bias": offsets[-1]}
 
 
 def matrix(parameters: Parameters, logs: Array) -> Array:

@@ -19,7 +19,8 @@ _MAX_VALUES = 5_000_000
 def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
     """Fits a logistic regression for each label on `[N, L, D]` features, shrunk towards the labels' mean.
 
-    Returns `[D, L]` slopes and `[L]` intercepts. Newton's method runs on all the labels at once.
+    Each label's loss is `NLL + sum(penalty / 2 * (coefficients - mean over labels) ** 2)`. Newton's method
+    minimises them all in one batch. Returns `[D, L]` slopes and `[L]` intercepts.
     """
     _, num_labels, num_features = features.shape
     # Every label starts from one regression on all the (row, label) cells.
@@ -32,9 +33,9 @@ def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
     # With a column of ones for the intercept, `design` is `[L, N, D + 1]` and `coefficients` `[L, D + 1]`.
     # The copy makes each label's matrix contiguous in memory, for the products below.
     design = np.concatenate([features, np.ones((*sample.labels.shape, 1))], 2).transpose(1, 0, 2).copy()
-    # The second derivative of the penalty on each coefficient's squared distance from the labels' mean.
     penalty = 2 * np.array([_SLOPE_PENALTY] * num_features + [_INTERCEPT_PENALTY])
     coefficients = np.tile(np.append(pooled.slopes, pooled.intercept), (num_labels, 1))
+
     for _ in range(100):
         probs = special.expit((design @ coefficients[..., None])[..., 0])  # `[L, N]`, as are the next two.
         residuals = sample.weights * (probs - sample.labels.T)

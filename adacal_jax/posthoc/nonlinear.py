@@ -26,7 +26,12 @@ _MIN_ERRORS = 5
 
 
 def _gaps_and_entropy(logits: EitherArray) -> tuple[EitherArray, EitherArray]:
-    """Returns the `[N, K]` gaps below the top class, and `[N, 2]` log(h + 0.001) and normalised entropy h."""
+    """Returns the two inputs of the nonlinear stage.
+
+    Returns:
+      The gaps, `[N, K]`: how far each class's logit is below the top logit of its row.
+      The entropy features, `[N, 2]`: log(h + 0.001) and h, for the row's entropy h, normalised to [0, 1].
+    """
     xp = logits.__array_namespace__()
     logs = xp.maximum(log_softmax(logits), -1e9)  # Finite, so that p log(p) is 0 where p is 0.
     entropy = xp.maximum(-(xp.exp(logs) * logs).sum(-1), 0) / math.log(logs.shape[-1])
@@ -34,28 +39,32 @@ def _gaps_and_entropy(logits: EitherArray) -> tuple[EitherArray, EitherArray]:
 
 
 def bend(weights: EitherArray, logits: EitherArray) -> EitherArray:
-    """Applies the stage (see the module's docstring) to `[N, K]` logits, in NumPy or JAX.
+    """Applies the nonlinear stage to `[N, K]` logits, in NumPy or JAX: the new logits are `-g(gap) * scale`.
 
-    Of the `[9]` weights, the first 7 give the slopes between the knots, and the last 2 the entropy's scale.
+    A gap is a logit's distance below the top logit of its row. g is increasing and piecewise linear, with
+    slopes set by `weights[:7]`. `scale` is a per-row inverse temperature, which `weights[7:]` compute from
+    the row's normalised entropy h. Weights of zero change no probability.
     """
     xp = logits.__array_namespace__()
     weights = xp.asarray(weights, dtype=logits.dtype)
-    gaps, entropy_features = _gaps_and_entropy(logits)  # `[N, K]` d, and `[N, 2]` log(h + 0.001) and h.
+    gaps, entropy_features = _gaps_and_entropy(logits)  # The features are log(h + 0.001) and h.
     slopes = xp.exp(xp.cumsum(weights[:7]))
-    # g(d) sums each slope times the part of d in its interval. With knots at 0, 1, 2, 4, ..., a gap of 2.5
+    # g sums each slope times the part of the gap in its interval. With knots at 0, 1, 2, 4, ..., a gap of 2.5
     # gives `slopes[0] * 1 + slopes[1] * 1 + slopes[2] * 0.5`.
     bent_gaps = sum(slopes[k] * xp.clip(gaps - KNOTS[k], 0, _WIDTHS[k]) for k in range(len(KNOTS)))
-    # exp(w7 log(h + 0.001) + w8 h), `[N, 1]`.
-    scale = xp.exp((entropy_features * weights[None, 7:]).sum(-1, keepdims=True))
+    scale = xp.exp((entropy_features * weights[None, 7:]).sum(-1, keepdims=True))  # `[N, 1]`
     return xp.where(is_masked(logits), logits, -bent_gaps * scale)
 
 
 def _merged_gaps(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Makes a histogram of each row of `[N, K]` gaps. Returns each bin's mean gap and log count, `[N, C]`."""
-    # This is `searchsorted(_BIN_EDGES, gaps)` by table lookup, as every edge is a multiple of 0.5. A gap of
-    # 1.2 rounds up to 3 half units, whose bin is (1, 1.5]. The table's last entry serves all larger gaps.
+    """Bins each row's K classes by their gap below the top logit, to speed up a fit with many classes.
+
+    Returns each bin's mean gap and the log of its number of classes, both `[N, _NUM_BINS]`.
+    """
+    # A faster `searchsorted(_BIN_EDGES, gaps)`: every edge is a multiple of 0.5, so round each gap up to such
+    # a multiple, and look its bin up in a table. The table's last entry serves all larger gaps.
     bins = _BIN_OF_HALF_UNIT[np.minimum(np.ceil(2 * gaps), len(_BIN_OF_HALF_UNIT) - 1).astype(np.intp)]
-    # Each gap's position in the flattened `[N, C]` result, so that one `bincount` serves all the rows.
+    # Each gap's position in the flattened result, so that one `bincount` serves all the rows.
     positions = (bins + _NUM_BINS * np.arange(len(gaps))[:, None]).ravel()
     counts = np.bincount(positions, minlength=len(gaps) * _NUM_BINS).reshape(-1, _NUM_BINS)
     sums = np.bincount(positions, gaps.ravel(), minlength=counts.size).reshape(counts.shape)
@@ -76,44 +85,51 @@ class _Likelihood:
     """
 
     def __init__(self, logits: np.ndarray, sample: Sample):
+        # Precompute all that does not depend on the weights. A gap is a logit's distance below the top one.
         gaps, entropy_features = _gaps_and_entropy(logits)
         gaps = np.minimum(gaps, 1e4)  # Bounds a masked class's gap of about 1e9. exp(-1e4) is still 0.
         label_gaps = gaps[np.arange(len(gaps)), sample.labels]
         self.log_counts: np.ndarray | float = 0.0  # log(1): each column is one class.
         if gaps.shape[1] > _NUM_BINS:  # With many classes, those with similar gaps share a column.
             gaps, self.log_counts = _merged_gaps(gaps)
+        # Split each gap at the knots 0, 1, 2, 4, ... into 7 pieces: 2.5 gives [1, 1, 0.5, 0, 0, 0, 0].
         self.pieces = np.clip(gaps[..., None].astype(np.float64) - KNOTS, 0, _WIDTHS)
         self.label_pieces = np.clip(label_gaps[:, None].astype(np.float64) - KNOTS, 0, _WIDTHS)
         self.entropy_features = entropy_features.astype(np.float64)
         self.row_weights = sample.weights
 
     def loss_and_probabilities(self, w: np.ndarray) -> tuple[float, np.ndarray]:
-        """Returns the penalised summed NLL at the stage's `[9]` weights, and the `[N, C]` probabilities."""
-        slopes = np.exp(w[:7].cumsum())  # The 7 slopes of g: exp(w0), exp(w0 + w1), ...
-        scale = np.exp(self.entropy_features @ w[7:])  # `[N]`: exp(w7 log(h + 0.001) + w8 h).
-        # A logit is `-scale * g(d)`. Adding `log_counts` counts a column once for each of its classes.
+        """Returns the summed NLL plus an L2 penalty at the `[9]` weights `w`, and the `[N, C]` probabilities.
+
+        The logits are `-scale * (pieces @ slopes)`, as in `bend`. `pieces` is each class's gap below the top
+        logit, split into 7 intervals. Each of the C columns is a class, or a bin of similar classes.
+        """
+        slopes = np.exp(w[:7].cumsum())  # `[7]`: exp(w0), exp(w0 + w1), ...
+        scale = np.exp(self.entropy_features @ w[7:])  # `[N]`, an inverse temperature for each row.
+        # Adding `log_counts` counts a column once for each of its classes.
         exp_logits = np.exp(self.log_counts - scale[:, None] * (self.pieces @ slopes))
         total = exp_logits.sum(1)  # At least 1, from the top class.
         nll = np.log(total) + scale * (self.label_pieces @ slopes)  # log(total) minus the true class's logit.
         return float(self.row_weights @ nll + _PENALTIES @ w**2), exp_logits / total[:, None]
 
     def _jacobian(self, w: np.ndarray) -> np.ndarray:
-        """Returns `[N, 7, 9]`: the derivative of each row's 7 `scale * slopes` in each of the 9 weights.
+        """Returns the `[N, 7, 9]` Jacobian of each row's 7 coefficients with respect to the 9 weights `w`.
 
-        `scale * slopes[j]` is `exp(w0 + ... + wj + entropy_features @ [w7, w8])`. So its derivative is itself
-        times that of the exponent, which is 1 for w0 to wj, 0 for the rest up to w6, and then the features.
+        Coefficient j is `scale * slopes[j] = exp(w0 + ... + wj + entropy_features @ [w7, w8])`. By the chain
+        rule, its gradient is the coefficient times the gradient of the exponent.
         """
         slopes, scale = np.exp(w[:7].cumsum()), np.exp(self.entropy_features @ w[7:])  # `[7]` and `[N]`.
-        by_slope = np.broadcast_to(np.tril(np.ones((7, 7))), (len(scale), 7, 7))
-        by_entropy = np.broadcast_to(self.entropy_features[:, None], (len(scale), 7, 2))
-        return np.concatenate([by_slope, by_entropy], 2) * (scale[:, None] * slopes)[..., None]
+        # The exponent's gradient is 1 for w0 to wj (a lower triangle), and the features for w7 and w8.
+        wrt_slopes = np.broadcast_to(np.tril(np.ones((7, 7))), (len(scale), 7, 7))
+        wrt_entropy = np.broadcast_to(self.entropy_features[:, None], (len(scale), 7, 2))
+        return np.concatenate([wrt_slopes, wrt_entropy], 2) * (scale[:, None] * slopes)[..., None]
 
     def scoring_step(self, w: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, float]:
-        """Returns the `[9]` Fisher scoring step to subtract, and twice the fall in the loss that it predicts.
+        """Returns the `[9]` Newton step to subtract from `w`, and twice the drop in loss that it predicts.
 
-        This is Newton's method with the Fisher information as the Hessian. `probs` are those at `w`.
-        A row's logits are `-pieces @ coefficients`, and J is the Jacobian of its 7 coefficients in `w`.
-        With the weighted sums running over the rows, and the loss's L2 penalty `_PENALTIES @ w**2`:
+        The Fisher information stands in for the Hessian. A row's logits are `-pieces @ coefficients`, with
+        fixed `[C, 7]` features `pieces`, and 7 coefficients whose Jacobian in `w` is J. `probs` are the
+        `[N, C]` probabilities at `w`. With weighted sums over rows and an L2 penalty `_PENALTIES @ w**2`:
 
             gradient = sum(J.T @ (label_pieces - mean)) + 2 * _PENALTIES * w
             fisher = sum(J.T @ covariance @ J) + diag(2 * _PENALTIES)
@@ -123,7 +139,7 @@ class _Likelihood:
         pieces_times_probs = (self.pieces * probs[..., None]).transpose(0, 2, 1)  # `[N, 7, C]`
         mean = pieces_times_probs.sum(2)  # `[N, 7]`
         covariance = pieces_times_probs @ self.pieces - mean[:, :, None] * mean[:, None]  # `[N, 7, 7]`
-        # `sum(J.T @ x)` over the rows is one product: the rows' J stacked, transposed, times their x stacked.
+        # Stacking all the rows turns each `sum(J.T @ x)` into a single matrix product.
         stacked_jacobians = (jacobian * self.row_weights[:, None, None]).reshape(-1, 9)  # `[N * 7, 9]`
         gradient = stacked_jacobians.T @ (self.label_pieces - mean).ravel() + 2 * _PENALTIES * w
         fisher = stacked_jacobians.T @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
@@ -143,8 +159,8 @@ def subsample_for_speed(sample: Sample) -> Sample:
 def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
     """Fits the `[9]` weights w by penalised maximum likelihood, given the linear stage's `[N, K]` logits.
 
-    With few errors a fit would only drive the probabilities to 0 and 1. It then returns zeros, which change
-    no probability.
+    With few misclassified rows a fit would only drive the probabilities to 0 and 1. It then returns zeros,
+    which change no probability.
     """
     # Count the misclassified rows that have any weight.
     if np.count_nonzero(sample.weights[logits.argmax(1) != sample.labels]) < _MIN_ERRORS:

@@ -29,12 +29,12 @@ def _most_likely(probs: np.ndarray, old_priors: np.ndarray, weights: np.ndarray)
     This is the fixed point of the EM algorithm of Saerens et al. (2002), which L-BFGS reaches much sooner.
     The row `weights` must sum to 1.
 
-    With `ratios = new_priors / old_priors`, a row's likelihood is `probs @ ratios`. The loss is
-    `sum(new_priors) - mean log-likelihood`. Its first term is the Lagrange term of the constraint that the
-    priors sum to 1, whose multiplier is exactly 1, so the minimum meets that constraint by itself.
+    With `ratios = new_priors / old_priors`, a row's likelihood is `probs @ ratios`. It minimises
+    `sum(new_priors) - mean(log(likelihood))`. The first term replaces the constraint that the priors sum
+    to 1: as a function of their sum s, the loss is `s - log(s)` plus a constant, which is least at s = 1.
     """
-    # For a confident model, the loss's curvature in `ratios[k]` is about `old_priors[k]`. The optimiser
-    # works on `scaled_ratios = ratios / scale`, in which it is about 1 for every class.
+    # Preconditioning: the optimiser works on `ratios / scale`, so that rare classes converge as fast as
+    # common ones. For a confident model, the loss's curvature is then about 1 for every class.
     scale = old_priors**-0.5
     start = 1 / scale  # Ratios of 1, which are the old priors.
 

@@ -163,8 +163,9 @@ def fit_temperature(
 def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
     """Fits a logistic regression on the standardised log-odds, by 30 Newton steps.
 
-    `measure` passes the first two arguments to every function that it runs. Only `top` is needed: its
-    `correct` holds the 0/1 labels, and its `mask` the rows to include. `from_logits` is only recorded.
+    The number of steps is fixed so that it runs under `jit`. `top.correct` holds the 0/1 labels, and
+    `top.mask` the rows to include. `from_logits` is only stored in the result. The unused first argument is
+    there because `measure` calls it.
     """
     odds = jnp.where(top.mask, log_odds.ravel(), 0)
     mean = top.mean(odds)
@@ -173,8 +174,8 @@ def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logi
     # The features, the targets, and row weights that sum to 1.
     data = design, top.correct.astype(jnp.float32), top.mask / top.count.astype(jnp.float32)
 
-    def improve(_: int, coefficients: jax.Array) -> jax.Array:
-        """Takes the longest of 1, 1/4, 1/16, ... of the Newton step that does not raise the loss."""
+    def newton_update(_: int, coefficients: jax.Array) -> jax.Array:
+        """Line search: tries 1, 1/4, 1/16, ... of the Newton step, and takes the first that is no worse."""
         step = jnp.nan_to_num(newton_step(coefficients, *data))
         trials = coefficients[None] - 0.25 ** jnp.arange(6)[:, None] * step[None]  # `[6, 2]`
         trial_losses = jax.vmap(lambda trial: logistic_loss(trial, *data))(trials)
@@ -183,7 +184,7 @@ def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logi
         return jnp.where(is_better.any(), trials[is_better.argmax()], coefficients)  # The first such trial.
 
     with jax.default_matmul_precision("highest"):
-        coefficients = lax.fori_loop(0, 30, improve, jnp.zeros(2, jnp.float32))
+        coefficients = lax.fori_loop(0, 30, newton_update, jnp.zeros(2, jnp.float32))
         converged = jnp.abs(newton_step(coefficients, *data)).max() < 1e-3
     # If a threshold separates the classes, the best slope is infinite, so the fit cannot have converged.
     converged &= classes_overlap(odds, positive=top.correct, negative=top.mask & ~top.correct)
@@ -206,15 +207,14 @@ def fit_platt(
       The fitted `Platt`.
     """
     scores = as_array(val_scores, "val_scores")
-    # The input checks expect probabilities. A sigmoid would hide an infinite score, so that becomes NaN,
-    # which they reject. `1.0 *` turns integer scores into floats, which `sigmoid` requires.
+    # The shared input checks expect probabilities, so log-odds go through a sigmoid (`1.0 *` makes them
+    # floats). An infinite score becomes NaN, so that the checks still reject it.
     probs_to_check = (
         jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
     )
     # `top_label=True` means one probability and one 0/1 outcome per row.
     inputs = prepare(probs_to_check, val_labels, mask, top_label=True)
-    # `measure` raises if `inputs` is invalid, and passes its other arguments on to `_fit_platt`, under `jit`.
-    # The fit takes only the labels and the mask from `inputs`. Its scores are the exact log-odds.
+    # `measure` validates `inputs`, and runs `_fit_platt` under `jit` on their labels and these log-odds.
     return measure(_fit_platt, inputs, as_log_odds(scores, from_logits), from_logits=from_logits)
 
 

@@ -41,9 +41,11 @@ class _Plan:
         self._uses: collections.Counter[Term] = collections.Counter()
         self._variables: dict[Term, _Variable] = {}
         self.last_use: dict[str, int] = {}
+        # First count each subexpression's uses, as one that is used twice gets a variable (a named column).
         self._count_uses([term for terms in outputs for term in terms])
-        # `_define_variable` also defines all that a term depends on. This fills `_variables` and `last_use`.
+        # Then define the outputs' variables and, recursively, those that they read. This fills `_variables`.
         self.results = [[self._define_variable(term).name for term in terms] for terms in outputs]
+        # Finally group the variables by step: the SELECT that computes them.
         num_steps = 1 + max(variable.step for variable in self._variables.values())
         self.steps = [[v for v in self._variables.values() if v.step == step] for step in range(num_steps)]
         # The results are read after the last step.
@@ -193,11 +195,12 @@ def _translated(query: str, dialect: str) -> str:
 
 
 def _valid_names(names: Sequence[str], dialect: str) -> list[str]:
-    """Respells column names that the dialect forbids or would cut. If two then clash, all get a number."""
+    """Makes column names legal and short enough for the dialect. If any then clash, all get a number."""
     if dialect == "bigquery":  # It allows 300 characters, which leaves room for a prefix or a number.
         names = [re.sub(r"\W", "_", name)[:280] for name in names]
     if dialect == "postgres":
-        # It keeps 63 bytes. The prefix "calibrated_" may take 11, and a name that is cut may need a number.
+        # It truncates names to 63 bytes, and the prefix "calibrated_" may take 11, which leaves 52. A long
+        # name is cut to 46, to leave room for a number as well.
         names = [
             name if len(name.encode()) < 52 else name.encode()[:46].decode(errors="ignore") for name in names
         ]
