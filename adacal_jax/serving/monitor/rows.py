@@ -36,8 +36,10 @@ class NewRows:
 
     def take(self, rows: np.ndarray | slice) -> "NewRows":
         """Returns the rows that a slice, a mask or an array of indices selects."""
-        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():  # Saves a copy.
-            return self
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            if rows.all():  # Saves a copy.
+                return self
+            rows = np.flatnonzero(rows)  # Scans the mask once, instead of once for each column.
         columns = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return NewRows(**columns, inputs={name: bins[rows] for name, bins in self.inputs.items()})
 
