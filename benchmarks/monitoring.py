@@ -120,7 +120,7 @@ def write_rows(_: Path, folder: Path) -> None:
     rng = np.random.default_rng(0)
     chances = special.expit(rng.normal(-1, 1.5, 10**7))
     scores, labels = chances**0.5, 1 * (rng.random(10**7) < chances)
-    times = np.datetime64("2026-01-01T00:00:00") + rng.integers(365 * 86_400, size=10**7)
+    times = np.datetime64("2026-01-01T00:00:00") + rng.integers(365 * 86_400, size=10**7).astype("m8[s]")
     csv.write_csv(pa.table({"time": times, "score": scores, "label": labels}), folder / "rows.csv")
     rule = decisions.from_costs(false_negative=5, false_positive=1)
     dataclasses.replace(posthoc.calibrate(scores[:20_000], labels[:20_000]), rule=rule).save(
