@@ -66,6 +66,15 @@ print([name for name in ("orbax", "tensorflow_datasets", "matplotlib") if name i
     assert found.split() == ["[]", "True", "False", "False", "[]"]
 
 
+def test_reports_and_the_monitor_load_no_training_library():
+    found = python("""
+import sys
+import adacal_jax.reporting.pipeline, adacal_jax.reporting.gate, adacal_jax.serving.monitor.plots
+print(list({"flax", "optax", "orbax"} & sys.modules.keys()))
+""")
+    assert found.split() == ["[]"]
+
+
 def test_any_is_rare():
     lines = [line for path in (ROOT / "adacal_jax").rglob("*.py") for line in path.read_text().splitlines()]
     assert sum(bool(re.search(r"\bAny\b", line)) for line in lines) < 0.01 * len(lines)

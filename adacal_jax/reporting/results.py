@@ -23,7 +23,7 @@ from adacal_jax.reporting.analysis.scored import ScoredPredictions
 from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import Verdict
 from adacal_jax.reporting.released_keys import from_released_keys, to_released_keys
-from adacal_jax.training.state import Epoch
+from adacal_jax.training.history import Epoch
 
 SAVED = "saved"
 

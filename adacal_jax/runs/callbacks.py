@@ -18,10 +18,11 @@ from adacal_jax.runs.checkpoint_arrays import Arrays, snapshot_from_arrays, snap
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.folder import RunFolder
 from adacal_jax.training.callbacks import Callbacks
+from adacal_jax.training.history import Epoch
 from adacal_jax.training.hosts import LeadProcess
 from adacal_jax.training.progress import Progress
 from adacal_jax.training.setup import Setup
-from adacal_jax.training.state import Epoch, Snapshot
+from adacal_jax.training.state import Snapshot
 
 # The bytes of checkpoints that a run aims to write in total. Deleted checkpoints count too, because
 # Google Drive and versioned buckets charge for them.

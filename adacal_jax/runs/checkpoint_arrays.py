@@ -9,7 +9,8 @@ import numpy as np
 from adacal_jax.devices import to_host
 from adacal_jax.errors import UserError
 from adacal_jax.runs.migrations import upgrade_checkpoint
-from adacal_jax.training.state import Epoch, Snapshot
+from adacal_jax.training.history import Epoch
+from adacal_jax.training.state import Snapshot
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]

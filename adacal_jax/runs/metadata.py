@@ -9,7 +9,7 @@ from adacal_jax._io.files import Json
 from adacal_jax.errors import UserError
 from adacal_jax.reporting import released_keys as results
 from adacal_jax.runs.records import FORMAT_VERSION, Description, Failure
-from adacal_jax.training.state import Epoch
+from adacal_jax.training.history import Epoch
 
 # A run cannot be opened without these. Any other missing setting takes its default.
 _NEEDED_SETTINGS = (

@@ -33,7 +33,7 @@ from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.export import export_model
 from adacal_jax.serving.flags import InputFlags
 from adacal_jax.serving.model import ServedModel
-from adacal_jax.training.state import Epoch
+from adacal_jax.training.history import Epoch
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -21,7 +21,8 @@ from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
 from adacal_jax.training import frozen
 from adacal_jax.training.familiarity import Familiarity
-from adacal_jax.training.state import Epoch, Weights
+from adacal_jax.training.history import Epoch
+from adacal_jax.training.state import Weights
 
 _STATISTICS = "state:statistics:"  # Starts the names of the inputs' mean and std in a checkpoint.
 

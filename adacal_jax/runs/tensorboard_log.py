@@ -10,7 +10,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
 from adacal_jax.methods.strength import strength_components
-from adacal_jax.training.state import Epoch
+from adacal_jax.training.history import Epoch
 
 
 def _scalars(record: Epoch) -> dict[str, float]:

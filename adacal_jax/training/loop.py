@@ -19,8 +19,9 @@ from adacal_jax.devices import to_host
 from adacal_jax.errors import UserError
 from adacal_jax.training.dispatch import Dispatcher
 from adacal_jax.training.end_epoch import make_end_epoch
+from adacal_jax.training.history import Epoch
 from adacal_jax.training.setup import Setup, seed_keys
-from adacal_jax.training.state import Average, Epoch, Snapshot, TrainState, Weights, first_state
+from adacal_jax.training.state import Average, Snapshot, TrainState, Weights, first_state
 from adacal_jax.training.step import make_train_step
 
 _ACCELERATOR_STEPS = 32  # The default number of train steps in one call to a GPU or TPU.

@@ -14,9 +14,10 @@ from adacal_jax.training import frozen
 from adacal_jax.training.callbacks import Callbacks
 from adacal_jax.training.end_epoch import epoch_metrics
 from adacal_jax.training.familiarity import MAX_HELD_OUT, MAX_STORED, Familiarity, fit_familiarity
+from adacal_jax.training.history import Epoch
 from adacal_jax.training.probe import Probe, fit_probe
 from adacal_jax.training.setup import FittedModel, Setup
-from adacal_jax.training.state import Epoch, Snapshot, TrainState, Weights, first_state
+from adacal_jax.training.state import Snapshot, TrainState, Weights, first_state
 
 
 def _probe(setup: Setup, rows: Split, callbacks: Callbacks) -> Probe:

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from adacal_jax._io.console import say
 from adacal_jax.methods.strength import describe_strength
-from adacal_jax.training.state import Epoch
+from adacal_jax.training.history import Epoch
 
 _QUIET_SECONDS = 60
 

@@ -1,6 +1,6 @@
-"""The training state, its initialisation, and what is recorded of it after each epoch."""
+"""The training state, its initialisation, and the snapshot that resumes from it."""
 
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple
 
 import flax.struct
 import jax
@@ -12,6 +12,7 @@ from chex import ArrayTree
 from adacal_jax.data.images.augment import standardize
 from adacal_jax.errors import UserError
 from adacal_jax.models import Classifier
+from adacal_jax.training.history import Epoch
 
 
 class Weights(NamedTuple):
@@ -49,16 +50,6 @@ class TrainState:
         """The weights that are validated and served: the moving average, if there is one."""
         source = self if self.average is None else self.average
         return Weights(source.params, source.batch_stats, self.statistics)
-
-
-class Epoch(TypedDict):
-    """A line of `history.jsonl`."""
-
-    epoch: int
-    strength: Any  # The strength used in this epoch. `methods.strength` has functions to read it.
-    train_loss: float
-    val: dict[str, float]  # The validation metrics after this epoch.
-    seconds: float
 
 
 class Snapshot(NamedTuple):

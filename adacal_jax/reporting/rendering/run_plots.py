@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from adacal_jax.methods.strength import strength_components
 from adacal_jax.reporting.rendering.drawing import BLUE, GREY, PERCENT, RED, add_legend, styled
-from adacal_jax.training.state import Epoch
+from adacal_jax.training.history import Epoch
 
 History = Sequence[Epoch]
 
