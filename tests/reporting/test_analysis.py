@@ -19,6 +19,7 @@ from adacal_jax.predictions.tasks import TopLabel, numbered_classes, task_for
 from adacal_jax.reporting.analysis import verdict
 from adacal_jax.reporting.analysis.analysis import Options, analyse
 from adacal_jax.reporting.analysis.binary import positive_class_metrics
+from adacal_jax.reporting.analysis.calibration import Fits
 from adacal_jax.reporting.analysis.classes import class_table
 from adacal_jax.reporting.analysis.comparison import differences
 from adacal_jax.reporting.analysis.limits import limits
@@ -127,6 +128,16 @@ def test_fifty_calibrated_segments_seldom_get_a_flag(draw):
         return bool(flagged(segment_table({"site": units % 50}, outcomes, None)))
 
     assert sum(map(is_flagged, range(40))) <= 5
+
+
+def test_guarantees_allow_for_segment_corrections_that_only_the_saved_calibrator_has(monkeypatch):
+    scores, site = np.tile(tiny.scores(0, 3000)[0], 2), np.repeat(["branch", "web"], 3000)
+    labels = tiny.as_expected(scores + np.repeat([-0.3, 0.3], 3000) * scores * (1 - scores))
+    # As when the evidence suffices on all the rows, but on no four fifths of them.
+    monkeypatch.setattr(Fits, "calibrated", lambda self: None)
+    options = Options(calibrate_by=["site"], calibrator="identity")
+    results = analyse(predictions(scores, labels, segments={"site": site}), options)
+    assert results.calibrator.cuts and not results.guarantees.exact
 
 
 def test_errors_that_cancel_between_segments_reach_the_verdict():

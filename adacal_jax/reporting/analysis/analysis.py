@@ -235,7 +235,7 @@ def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Gua
     saved_probabilities = None
     if fits is not None and fits.fitted_on == "cross-fitted":
         any_fold_calibrates = scored is not variants.raw
-        if any_fold_calibrates or fits.calibrator.method != "identity":
+        if any_fold_calibrates or not is_identity(fits.calibrator):
             saved_probabilities = fits.probabilities
     return guarantees(
         scored,
