@@ -9,8 +9,9 @@ import numpy as np
 from adacal_jax._io.arrays import is_array_file, mapped_array, stored_array
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.posthoc.multiclass import TEMPERATURE_BOUNDS, best_temperature, temperature_derivatives
-from adacal_jax.posthoc.sample import FOLDS, MASKED_LOGIT, Sample, fold_numbers, is_masked
+from adacal_jax.metrics.temperature import MASKED_LOGIT, TEMPERATURE_BOUNDS, temperature_derivatives
+from adacal_jax.posthoc.multiclass import best_temperature
+from adacal_jax.posthoc.sample import FOLDS, Sample, fold_numbers, is_masked
 from adacal_jax.predictions.assembly import ignored_note
 from adacal_jax.predictions.label_flags import ignored_rows
 from adacal_jax.predictions.labels import Labels
@@ -94,7 +95,7 @@ class _Logits:
                 logits, logits=True, place=lambda row, _: f"{self.path}, row {self.kept[rows[row]]} (from 0)"
             )
         logits -= largest
-        return np.maximum(logits, MASKED_LOGIT, out=logits)  # The -inf of a masked class becomes finite.
+        return logits.clip(MASKED_LOGIT, 0, out=logits)  # The -inf of a masked class becomes finite.
 
     def blocks(self, rows: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Reads `rows`, which are positions in `kept` (by default all), a block at a time.
