@@ -45,7 +45,7 @@ def head_on_features(setup: Setup, callbacks: Callbacks) -> Setup:
     splits, extractor = setup.splits, FrozenFeatures(setup, setup.weights, callbacks)
     raw = {"train": splits.train, "val": splits.val, "test": splits.test}
     features = {name: split._replace(x=extractor.of(split.x, name)) for name, split in raw.items()}
-    train_features = features["train"].x
+    train_features = np.asarray(features["train"].x)
     # `finished` builds `Splits`, with the features' mean and std. Keep the raw data's hash, `fingerprint`.
     feature_splits = dataclasses.replace(
         finished(features, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True),
