@@ -17,9 +17,9 @@ from adacal_jax._io.settings import check_share
 from adacal_jax.decisions.thresholds import selective_threshold
 from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array, as_array
-from adacal_jax.metrics.log_space import blocks
+from adacal_jax.metrics.log_space import row_slices
 from adacal_jax.predictions.checked import checked_rows
-from adacal_jax.predictions.values import all_classes, refuse_invalid
+from adacal_jax.predictions.values import expand_binary, refuse_invalid
 
 __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
 
@@ -84,7 +84,7 @@ class PredictionSets:
             )
         if not isinstance(values, jax.core.Tracer):
             refuse_invalid(np.asarray(values, np.float32), from_logits=False)
-        return _SCORES[self.score](all_classes(values.astype(np.float32))) <= self.thresholds[None]
+        return _SCORES[self.score](expand_binary(values.astype(np.float32))) <= self.thresholds[None]
 
 
 def conformal_quantile(scores: np.ndarray, weights: np.ndarray, coverage: float) -> float:
@@ -144,10 +144,10 @@ def fit(
     num_classes = max(rows.values.shape[1], 2)  # One column holds a binary score.
 
     def true_class_scores(block: slice) -> np.ndarray:
-        scores = _SCORES[score](all_classes(rows.values[block].astype(np.float32)))
+        scores = _SCORES[score](expand_binary(rows.values[block].astype(np.float32)))
         return np.take_along_axis(scores, rows.labels[block, None], axis=1)[:, 0]
 
-    true_scores = np.concatenate([true_class_scores(block) for block in blocks(rows.values)])
+    true_scores = np.concatenate([true_class_scores(block) for block in row_slices(rows.values)])
     if per_class:
         thresholds = [
             conformal_quantile(true_scores[members], row_weights[members], coverage)
@@ -199,8 +199,8 @@ def abstention(
     check_share(max_error, "max_error")
     check_share(certainty, "certainty")
     _, rows = checked_rows(probs, labels, weights=weights)
-    rows = rows.normalised()
-    values = all_classes(rows.values.astype(np.float64))
+    rows = rows.with_clean_weights()
+    values = expand_binary(rows.values.astype(np.float64))
     confidence, correct = values.max(1), values.argmax(1) == rows.labels
     row_weights = rows.row_weights
     threshold = selective_threshold(

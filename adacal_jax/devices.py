@@ -34,23 +34,23 @@ class Devices:
         return cls(Mesh(np.array(devices), ("batch",)), devices[0].platform)
 
     @property
-    def whole(self) -> NamedSharding:
+    def replicated_sharding(self) -> NamedSharding:
         """The sharding that replicates an array on every device."""
         return NamedSharding(self.mesh, PartitionSpec())
 
     @property
-    def sliced(self) -> NamedSharding:
+    def batch_sharding(self) -> NamedSharding:
         """The sharding that splits a batch `[B, ...]` across the devices."""
         return NamedSharding(self.mesh, PartitionSpec("batch"))
 
     @property
-    def sharded_chunks(self) -> NamedSharding:
+    def chunk_sharding(self) -> NamedSharding:
         """The sharding that splits stacked batches `[steps, B, ...]` across the devices, along B."""
         return NamedSharding(self.mesh, PartitionSpec(None, "batch"))
 
     def shard(self, batch: jax.Array) -> jax.Array:
         """Shards a batch across the devices along its first axis. Call it inside `jit`."""
-        return jax.lax.with_sharding_constraint(batch, self.sliced)
+        return jax.lax.with_sharding_constraint(batch, self.batch_sharding)
 
     def put(self, tree: T, sliced: bool = False) -> Any:
         """Copies a pytree of host arrays to the devices, replicated or, if `sliced`, sharded along axis 0.
@@ -60,7 +60,7 @@ class Devices:
 
         def put_leaf(leaf: np.ndarray) -> jax.Array:
             array = np.asarray(leaf)
-            sharding = self.sliced if sliced else self.whole
+            sharding = self.batch_sharding if sliced else self.replicated_sharding
             # JAX asks the callback for the slice that each local device holds.
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
@@ -70,7 +70,10 @@ class Devices:
         """Returns `jax.jit(function)` with replicated outputs and, on a CPU, tuned compiler options."""
         options = cpu.compiler_options() if self.platform == "cpu" else None
         return jax.jit(
-            function, out_shardings=self.whole, compiler_options=options, donate_argnums=donate_argnums
+            function,
+            out_shardings=self.replicated_sharding,
+            compiler_options=options,
+            donate_argnums=donate_argnums,
         )
 
     def check_fits(self, size: int) -> None:

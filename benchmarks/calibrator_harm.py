@@ -68,7 +68,7 @@ def false_alarms(seed: int, spread: float, dependence: float) -> tuple[bool, boo
     noise = dependence**0.5 * rng.normal(size=200)[groups] + (1 - dependence) ** 0.5 * rng.normal(size=1000)
     rows = Rows(
         np.column_stack([1 - probs, probs]), np.int32(special.ndtr(noise) < probs), groups=groups
-    ).normalised()
+    ).with_clean_weights()
     scored = score(Predictions("", task_for("01"), rows), 15, Resampler(1000, rows.groups))
     segments = segment_table({"site": groups % 5}, scored.outcomes, None)
     return scored.verdict().kind != "undetected", bool(flagged(segments))

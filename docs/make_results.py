@@ -81,7 +81,7 @@ def recipe_tables(records: Sequence[Record]) -> dict[str, SweepTable]:
         rows = ("standard", "adacal", "adacal_fixed", "averaged_mix")
         return {row: runs for row, runs in found.items() if row in rows}
 
-    shifted = {row: runs for row, runs in cifar.items() if any("shift_ece" in r.figures for r in runs)}
+    shifted = {row: runs for row, runs in cifar.items() if any("shift_ece" in r.metrics for r in runs)}
     del shifted["temperature_scaling"]
     parts = column(records, FEW_IMAGES | {"epochs": 30})
     return {

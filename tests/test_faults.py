@@ -119,7 +119,7 @@ def test_copies_share_a_split():
         seen = [{row.tobytes() for row in split.x} for split in (splits.train, splits.val, splits.test)]
         assert sum(map(len, seen)) == len(set.union(*seen)) == 100
     answers = rng.integers(2, size=(400, 3))  # So few distinct rows repeat in new data too.
-    assert split_dataset(Dataset((answers, y))).test.notes.groups is None
+    assert split_dataset(Dataset((answers, y))).test.annotations.groups is None
 
 
 def test_priors_are_not_adapted_where_that_is_refuted_or_voids_a_guarantee(here):

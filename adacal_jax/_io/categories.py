@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import MISSING, canonical, category, is_gap, number
+from adacal_jax._io.cells import MISSING, canonical_label, category_name, is_missing_or_dash, parse_number
 
-MISSING_CATEGORY = category(None)
+MISSING_CATEGORY = category_name(None)
 _BOOLEAN_WORDS = {"yes": 1, "y": 1, "t": 1, "true": 1, "1": 1, "no": 0, "n": 0, "f": 0, "false": 0, "0": 0}
 _FITS_FLOAT32 = 1e30  # Safely below the largest float32.
 
@@ -20,9 +20,9 @@ def _parsed_value(name: str) -> Hashable:
 
     Different spellings then compare equal: "007", "7" and "7.0" all give 7, and "true" gives 1.
     """
-    if (text := canonical(name)).isdecimal() and len(text) < 100:  # `int` refuses very long text.
+    if (text := canonical_label(name)).isdecimal() and len(text) < 100:  # `int` refuses very long text.
         return int(text)  # Exact, whereas a float would merge long IDs.
-    if not math.isnan(value := number(name)):
+    if not math.isnan(value := parse_number(name)):
         return value
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(name.upper())  # It takes "Z" for UTC, but not "z".
@@ -34,7 +34,7 @@ def _as_float32(name: str) -> Hashable:
 
     This lets "0.1" match "0.10000000149", which is how 0.1 prints after being stored as float32.
     """
-    value = number(name)  # NaN if it is not a number, which fails the first test below.
+    value = parse_number(name)  # NaN if it is not a number, which fails the first test below.
     has_decimals = abs(value) < _FITS_FLOAT32 and value % 1 != 0
     return np.float32(value) if has_decimals else name
 
@@ -64,11 +64,11 @@ class CategoryIndex:
 
         A word for a missing value, such as NA, matches the missing category unless it is a category itself.
         """
-        name = category(cell)
+        name = category_name(cell)
         for normalise, positions in self._lookups:
             if (position := positions.get(normalise(name))) is not None:
                 return position
-        if name != MISSING_CATEGORY and is_gap(cell):
+        if name != MISSING_CATEGORY and is_missing_or_dash(cell):
             return self.find("")  # An empty cell stands for the missing category.
         return len(self._names)
 

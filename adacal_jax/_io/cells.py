@@ -11,7 +11,7 @@ MAX_NUMERIC_CODES, MAX_INTEGER_CODES = 12, 30
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.IGNORECASE)
 
 
-def number(cell: str) -> float:
+def parse_number(cell: str) -> float:
     """Parses a cell as a float, accepting decimal commas and percent signs. Returns NaN on failure."""
     text = cell.strip().replace("\N{MINUS SIGN}", "-").replace(",", ".")
     digits = text.removesuffix("%").strip()
@@ -21,14 +21,14 @@ def number(cell: str) -> float:
 
 
 def is_number(cell: str) -> bool:
-    return not math.isnan(number(cell))
+    return not math.isnan(parse_number(cell))
 
 
 def is_missing(cell: str) -> bool:
     return cell.strip().casefold() in MISSING
 
 
-def is_gap(cell: str) -> bool:
+def is_missing_or_dash(cell: str) -> bool:
     """Whether a cell among numbers or dates means that the value is missing."""
     return is_missing(cell) or cell.strip() in ("?", "-")
 
@@ -40,20 +40,20 @@ def tidy(cell: object) -> str:
     return re.sub(r"^'(?=[=+\-@])", "", text)  # Undoes `escaping.csv_text`.
 
 
-def canonical(label: object) -> str:
+def canonical_label(label: object) -> str:
     """Returns a label's canonical spelling: 3, 3.0 and "3,0" become "3", and TRUE becomes "1"."""
     text = tidy(label)
     if text.casefold() in ("false", "true"):
         return "1" if text.casefold() == "true" else "0"
     if text.isdecimal():  # Not by way of a float, which would round a long ID.
         return text.lstrip("0") or "0"
-    value = number(text)
+    value = parse_number(text)
     if not math.isfinite(value) or text.endswith("%"):
         return text
     return str(int(value)) if value.is_integer() else text.replace(",", ".")
 
 
-def category(cell: object) -> str:
+def category_name(cell: object) -> str:
     """Returns a cell's category name, or "(missing)" if it is empty.
 
     Unlike `canonical`, it keeps codes such as 007 and 7 distinct.
@@ -66,6 +66,6 @@ def category(cell: object) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)  # "3.0" and "3,00" become "3".
 
 
-def key(name: str) -> str:
+def normalised_name(name: str) -> str:
     """Returns a column name for matching: case-folded, with each run of punctuation or spaces as `_`."""
     return re.sub(r"[\W_]+", "_", tidy(name).casefold()).strip("_")

@@ -31,7 +31,7 @@ def _last_heartbeat(path: Path) -> int | None:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
+def lock_folder(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
     """Locks `folder`, or only the job `name` in it, for the duration of the `with` block.
 
     If a live process holds the lock, raises `BusyError`, or with `wait` blocks until it is released.

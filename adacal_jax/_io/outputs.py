@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from adacal_jax._io import file_names
-from adacal_jax._io.claim import claim
+from adacal_jax._io.claim import lock_folder
 from adacal_jax._io.files import atomic, make_folder, remove_partials, utf8
 from adacal_jax.errors import UserError
 
@@ -97,7 +97,7 @@ class OutputFolder:
             self.path / name: utf8(data) if isinstance(data, str) else data for name, data in files.items()
         }
         make_folder(self.path, self.flag)
-        with claim(self.path, name=".output", wait=True):
+        with lock_folder(self.path, name=".output", wait=True):
             self.check()
             old_digests = self._existing_digests()  # By path, for our files that are already there.
             stale_files = old_digests.keys() - new_files.keys()
@@ -145,7 +145,7 @@ def check_output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: 
 def output_file(path: Path, flag: str, inputs: Iterable[Path], overwrite: bool) -> Iterator[None]:
     """Locks and checks one output file, and removes what a killed writer left of it."""
     make_folder(path.parent, flag)
-    with claim(path.parent, name=f".{path.name}"):
+    with lock_folder(path.parent, name=f".{path.name}"):
         check_output_file(path, flag, inputs, overwrite)
         remove_partials(path.parent, path.name)
         yield

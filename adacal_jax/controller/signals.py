@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from adacal_jax.errors import UserError, unknown
-from adacal_jax.metrics.arguments import positive_int, prepare
+from adacal_jax.metrics.arguments import checked_inputs, positive_int
 from adacal_jax.metrics.bins import equal_width_edges
 from adacal_jax.metrics.classwise import class_excess
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.temperature import solve_temperature
 
 CLASS_SIGNALS = ("predicted", "top_r", "threshold", "classwise")
@@ -124,8 +124,8 @@ def class_gaps(
     if not 0 <= threshold < 1:
         raise UserError(f"threshold must be in [0, 1), not {threshold}.")
     rank = positive_int(top_r, "top_r") if signal == "top_r" else 1  # "predicted" is the top 1.
-    inputs = prepare(probs, labels, mask, from_logits, weights=weights)
-    return measure(_class_gaps, inputs, signal=signal, max_rank=rank, threshold=threshold)
+    inputs = checked_inputs(probs, labels, mask, from_logits, weights=weights)
+    return run_metric(_class_gaps, inputs, signal=signal, max_rank=rank, threshold=threshold)
 
 
 def confidence_gap(
@@ -155,7 +155,7 @@ def confidence_gap(
     """
     if per_class:
         return class_gaps(probs, labels, mask=mask, from_logits=from_logits, weights=weights).gap
-    return measure(_mean_gap, prepare(probs, labels, mask, from_logits, weights=weights))
+    return run_metric(_mean_gap, checked_inputs(probs, labels, mask, from_logits, weights=weights))
 
 
 def log_temperature(
@@ -172,7 +172,7 @@ def log_temperature(
     Returns:
       A scalar: 0 if the logits need no scaling, and positive if they are too large.
     """
-    temperature, _ = measure(
-        solve_temperature, prepare(logits, labels, mask, from_logits=True, weights=weights)
+    temperature, _ = run_metric(
+        solve_temperature, checked_inputs(logits, labels, mask, from_logits=True, weights=weights)
     )
     return jnp.log(temperature)

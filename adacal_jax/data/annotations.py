@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from adacal_jax._io.cells import number
+from adacal_jax._io.cells import parse_number
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax.data.dataset import Annotations
 from adacal_jax.data.options import DataOptions
@@ -17,18 +17,19 @@ def annotations(contents: Contents, options: DataOptions) -> Annotations:
     table = contents.table
     weights = groups = None
     if options.weight_column:
-        weights = contents.weights(table.column(options.weight_column, "weight_column"))
+        weights = contents.weights(table.column_index(options.weight_column, "weight_column"))
     if options.group_column:
-        column = table.column(options.group_column, "group_column")
+        column = table.column_index(options.group_column, "group_column")
         contents.groups(column)  # Raises if a group is missing.
         # Keep the groups' names, because integer codes would not agree between two tables.
         groups = contents.categories(column).astype(str)
     segments = {}
     categorical = {
-        table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
+        table.column_index(name, "categorical_columns")
+        for name in options.column_names("categorical_columns")
     }
-    for name in options.listed("segment_columns"):
-        column = table.column(name, "segment_columns")
+    for name in options.column_names("segment_columns"):
+        column = table.column_index(name, "segment_columns")
         values = contents.segments(column, is_categorical=column in categorical)
         # A quantity comes as floats, and anything else as an object array of strings.
         segments[name] = values.astype(str) if values.dtype == object else values
@@ -41,13 +42,15 @@ def class_labels(contents: Contents, column: int) -> np.ndarray:
     Raises if a label is missing, or the column seems to hold IDs or measurements instead of classes.
     """
     # The column's distinct cells, and each row's index into them.
-    raw_names, raw_codes = contents.names(column)
-    labels = Labels(raw_names, raw_codes, place=lambda row: contents.place(row, column)).normalised()
+    raw_names, raw_codes = contents.distinct_cells(column)
+    labels = Labels(
+        raw_names, raw_codes, describe_location=lambda row: contents.describe_location(row, column)
+    ).with_canonical_spellings()
     labels.refuse_missing()
     num_classes = len(set(labels.names))
     # IDs are mostly unique, and measurements have fractions. `number` is NaN for text, which is no fraction.
     if num_classes > _FEW_CLASSES and (
-        num_classes > len(labels.codes) / 2 or any(number(name) % 1 > 0 for name in labels.names)
+        num_classes > len(labels.codes) / 2 or any(parse_number(name) % 1 > 0 for name in labels.names)
     ):
         raise UserError(
             f"{contents.table.name}: {contents.table.header[column]!r} has {num_classes:,} values, "

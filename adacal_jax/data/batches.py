@@ -55,7 +55,7 @@ class Order(NamedTuple):
 
 def _weights(split: Split) -> np.ndarray:
     """Returns the example weights normalised to mean 1, or ones if the split has none."""
-    weights = split.notes.weights
+    weights = split.annotations.weights
     if weights is None:
         return np.ones(len(split.y), np.float32)
     return (weights / weights.mean()).astype(np.float32)
@@ -74,7 +74,7 @@ class InMemory:
         self._order = order
         self._examples = Examples(*devices.put((split.x, split.y, _weights(split))))
         # `length` is static, because it sets the shape of the result.
-        self._gather = jax.jit(gather, static_argnums=2, out_shardings=devices.sharded_chunks)
+        self._gather = jax.jit(gather, static_argnums=2, out_shardings=devices.chunk_sharding)
 
     def epoch(self, epoch: int) -> Iterator[Chunk]:
         """Yields one epoch's chunks, sharded across the devices. They depend only on the seed and `epoch`."""
@@ -92,10 +92,10 @@ class FromDisk:
         self._labels = split.y
         self._weights = _weights(split)
         self._order = order
-        self._sharding = devices.sharded_chunks
+        self._sharding = devices.chunk_sharding
         # A host decodes only the part of each batch that goes to its own devices. If their slices of a batch
         # are 4:6 and 6:8, `_local_positions` is [4, 5, 6, 7].
-        device_slices = devices.sliced.addressable_devices_indices_map((order.batch_size,)).values()
+        device_slices = devices.batch_sharding.addressable_devices_indices_map((order.batch_size,)).values()
         self._local_positions = np.sort(
             np.concatenate([np.arange(order.batch_size)[device_slice] for device_slice in device_slices])
         )

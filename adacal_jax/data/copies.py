@@ -23,17 +23,19 @@ def _grouped(split: Split, first_copy: np.ndarray, split_name: str) -> Split:
     `first_copy` is `[N]`, and equal for duplicates. The IDs look like "train7", so no two splits share one.
     """
     _, group_ids = np.unique(first_copy, return_inverse=True)
-    if split.notes.groups is not None:
+    if split.annotations.groups is not None:
         # In a graph, nodes below N are sets of copies, and nodes from N up are the user's groups. Each row
         # links one of each, and each connected component becomes one group.
         num_rows = len(group_ids)
-        _, user_group_ids = np.unique(split.notes.groups, return_inverse=True)
+        _, user_group_ids = np.unique(split.annotations.groups, return_inverse=True)
         links = sparse.coo_array(
             (np.ones(num_rows), (group_ids, num_rows + user_group_ids)), shape=(2 * num_rows, 2 * num_rows)
         )
         _, components = connected_components(links, directed=False)
         group_ids = components[group_ids]
-    return split._replace(notes=split.notes._replace(groups=np.char.add(split_name, group_ids.astype(str))))
+    return split._replace(
+        annotations=split.annotations._replace(groups=np.char.add(split_name, group_ids.astype(str)))
+    )
 
 
 def with_copies_together(

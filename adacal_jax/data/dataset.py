@@ -72,11 +72,11 @@ class Split(NamedTuple):
 
     x: Inputs
     y: np.ndarray
-    notes: Annotations = Annotations()
+    annotations: Annotations = Annotations()
 
     def take(self, rows: np.ndarray) -> "Split":
         """Returns the examples with these indices."""
-        return Split(self.x[rows], self.y[rows], self.notes.take(rows))
+        return Split(self.x[rows], self.y[rows], self.annotations.take(rows))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -118,7 +118,7 @@ def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:
     labels = Labels.of_array(y.ravel(), lambda row: f"Label {row} of the {name} split")
     if y.dtype.kind == "O":  # Python objects, among which None and NaN can occur.
         labels.refuse(lambda label: label in ("", "nan", "<NA>"), "is missing. Fill it in, or drop the row.")
-    if labels.positional:  # Numbers, which must be class indices.
+    if labels.are_class_indices:  # Numbers, which must be class indices.
         labels.refuse(lambda label: not label.isdecimal(), "is not a whole number from 0.")
     return x, labels
 
@@ -129,7 +129,7 @@ def _class_names(declared: Sequence[str] | None, split_labels: list[Labels]) -> 
     present = {name for labels in split_labels for name in labels.names}
     if declared is not None:
         names = tuple(map(str, declared))
-    elif not all(labels.positional for labels in split_labels):
+    elif not all(labels.are_class_indices for labels in split_labels):
         names = tuple(sorted(present))
     elif absent := [name for name in numbered_classes(len(present)) if name not in present]:
         raise UserError(

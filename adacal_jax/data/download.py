@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 from tqdm import tqdm
 
-from adacal_jax._io.claim import claim
+from adacal_jax._io.claim import lock_folder
 from adacal_jax._io.console import say
 from adacal_jax._io.files import atomic, make_folder, remove_partials
 from adacal_jax.errors import UserError
@@ -36,7 +36,7 @@ def download(files: Sequence[Remote], folder: Path, mirror: str | None = None) -
     files from, instead of their official URLs.
     """
     make_folder(folder, "data_dir")
-    with claim(folder, ".download", wait=True):
+    with lock_folder(folder, ".download", wait=True):
         remove_partials(folder)
         for file in files:
             if not (folder / file.name).exists():

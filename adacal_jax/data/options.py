@@ -33,7 +33,7 @@ class DataOptions(NamedTuple):
     stretch: bool = False
     short_side: int | None = None
 
-    def listed(self, name: str) -> list[str]:
+    def column_names(self, name: str) -> list[str]:
         """Splits the comma-separated option `name` into column names."""
         return [column.strip() for column in (getattr(self, name) or "").split(",") if column.strip()]
 

@@ -75,7 +75,7 @@ def _stratified_by_group(labels: np.ndarray, groups: np.ndarray, size: int) -> t
 def _hold_out(split: Split, share: float) -> tuple[Split, Split]:
     """Holds out the fraction `share` of a split. Returns the held-out part and the rest."""
     size = max(1, round(share * len(split.y)))
-    groups = split.notes.groups
+    groups = split.annotations.groups
     held_out_rows, other_rows = (
         stratified(split.y, size) if groups is None else _stratified_by_group(split.y, groups, size)
     )
@@ -104,7 +104,11 @@ def _val_share(num_rows: int, options: DataOptions) -> float:
 
 def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
     """Raises if any group appears in more than one split."""
-    groups = {name: split.notes.groups for name, split in parts.items() if split.notes.groups is not None}
+    groups = {
+        name: split.annotations.groups
+        for name, split in parts.items()
+        if split.annotations.groups is not None
+    }
     for first, second in itertools.combinations(groups, 2):
         if shared := np.intersect1d(groups[first], groups[second]).tolist():
             raise UserError(
@@ -173,7 +177,7 @@ def _pooled_statistics(moments: list[tuple[int, np.ndarray, np.ndarray]]) -> dic
     }
 
 
-def finished(
+def build_splits(
     parts: dict[str, Split], classes: tuple[str, ...], input_type: InputType, standardize: bool
 ) -> Splits:
     """Builds `Splits`, with a hash of the data and, if `standardize`, the training inputs' mean and std.
@@ -183,7 +187,7 @@ def finished(
     digest = hashlib.sha256(repr((len(classes), standardize)).encode())
     moments = []  # The (count, means, variances) of each chunk of the training inputs.
     for name, split in parts.items():
-        arrays = [array for array in (split.x, split.y, split.notes.weights) if array is not None]
+        arrays = [array for array in (split.x, split.y, split.annotations.weights) if array is not None]
         for array in arrays:
             digest.update(f"{array.dtype}{array.shape}".encode())
             array_chunks = array.batches() if isinstance(array, Streamed) else chunks(array)
@@ -210,4 +214,4 @@ def split_dataset(dataset: Dataset, options: DataOptions = DataOptions()) -> Spl
         x = parts["train"].x
         input_class = type_of_arrays(x.shape[1:])
         input_type = input_class(shape=x.shape[1:], dtype=str(x.dtype))
-    return finished(parts, classes, input_type, standardize=bool(dataset.standardize))
+    return build_splits(parts, classes, input_type, standardize=bool(dataset.standardize))

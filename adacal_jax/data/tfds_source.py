@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from adacal_jax._io.claim import claim
+from adacal_jax._io.claim import lock_folder
 from adacal_jax._io.files import make_folder
 from adacal_jax.data.dataset import Annotated
 from adacal_jax.data.images.encoder import Images
@@ -27,7 +27,7 @@ def _builder(tfds: Any, name: str, root: Path) -> Any:
     if prepared:
         return tfds.builder_from_directory(max(prepared, key=lambda path: tfds.core.Version(path.name)))
     make_folder(root, "data_dir")
-    with claim(root, ".download", wait=True):
+    with lock_folder(root, ".download", wait=True):
         builder = tfds.builder(name, data_dir=root, file_format="array_record")
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     return builder

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.cells import key, number
+from adacal_jax._io.cells import normalised_name, parse_number
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Dialect, is_empty, listed, numbers, texts
+from adacal_jax._io.tables.table import Dialect, as_floats, as_strings, is_empty, listed
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.tasks import Task
@@ -33,7 +33,7 @@ def _rows_are_decisions(path: Path, header: Sequence[str], num_classes: int) -> 
     True for "predicted" or "predicted / true". False for "true", "true / predicted" or an empty cell.
     """
     # There is a corner cell only if the header has one more cell than there are classes.
-    corner = key(header[0]) if len(header) > num_classes else ""
+    corner = normalised_name(header[0]) if len(header) > num_classes else ""
     decision_word = re.search("pred|deci|action|call", corner)
     truth_word = re.search("actual|tru|real|obs", corner)
     # With both words, the first names the rows, but only if there is a slash, a bar, "vs" or "rows" too.
@@ -59,7 +59,7 @@ def _positions(
     """
     num_classes = len(task.class_names)
     shape = (1 + len(first_column), len(header))  # With the header, which `first_column` leaves out.
-    if shape == (num_classes, num_classes) and all(math.isfinite(number(cell)) for cell in header):
+    if shape == (num_classes, num_classes) and all(math.isfinite(parse_number(cell)) for cell in header):
         # The file has no names, so what was read as its header is the first row of costs.
         if task.positive == 0:  # A binary task ordered (positive, negative), which a writer may not expect.
             raise UserError(
@@ -87,7 +87,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     """
     table = open_table(path, Dialect())
     contents = Contents.read(table, numeric=[], others=range(len(table.header)))
-    columns = list(map(texts, contents.cells.values()))
+    columns = list(map(as_strings, contents.cells.values()))
     # A separator at the end of each line leaves an empty, unnamed last column. Drop it.
     while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():
         del columns[-1], table.header[-1]
@@ -97,11 +97,11 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     Column(every_cell, place=lambda _: str(path), delimiter=table.delimiter).refuse_ambiguous_separators()
 
     # Parse the whole file, with the header as row 0 and NaN for text, then pick out the classes' cells.
-    grid = np.vstack([list(map(number, table.header)), np.column_stack(list(map(numbers, columns)))])
+    grid = np.vstack([list(map(parse_number, table.header)), np.column_stack(list(map(as_floats, columns)))])
     class_rows, class_columns = _positions(path, table.header, columns[0].to_pylist(), task)
     matrix = grid[np.ix_(class_rows, class_columns)]
     if not np.isfinite(matrix).all():
         row, column = np.argwhere(~np.isfinite(matrix))[0]
-        line = [1, *contents.lines][class_rows[row]]  # The header is line 1 of the file.
-        raise UserError(f"{table.place(line, class_columns[column])} must be a number.")
+        line = [1, *contents.line_numbers][class_rows[row]]  # The header is line 1 of the file.
+        raise UserError(f"{table.describe_location(line, class_columns[column])} must be a number.")
     return matrix.T if _rows_are_decisions(path, table.header, len(matrix)) else matrix

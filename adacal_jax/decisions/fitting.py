@@ -17,7 +17,7 @@ from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.checked import checked_rows
 from adacal_jax.predictions.tasks import MultiLabel, Task
-from adacal_jax.predictions.values import all_classes
+from adacal_jax.predictions.values import expand_binary
 
 _REFUTATION_LEVEL = 0.025
 _TARGETS = {
@@ -99,12 +99,12 @@ def _threshold(
     out-of-fold ones. The warning is None, unless the target cannot be guaranteed.
     """
     if rule.kind == "f1":  # F1 has no guarantee, so one version will do.
-        scores = all_classes(versions[0])[:, rule.positive]
+        scores = expand_binary(versions[0])[:, rule.positive]
         return f1_threshold(scores, labels == rule.positive, rows.row_weights), None
     is_recall = rule.kind == "min_recall"  # A lower threshold is safer for recall, else a higher one.
     thresholds = []
     for probs in versions:
-        search = _search(rule, all_classes(probs), labels, rows.row_weights, rows.groups)
+        search = _search(rule, expand_binary(probs), labels, rows.row_weights, rows.groups)
         if search.threshold is None:  # Fall back to the extreme: accept every case for recall, else none.
             return (0.0 if is_recall else math.inf), _why_not(rule, search, rows)
         thresholds.append(search.threshold)
@@ -222,7 +222,7 @@ def fit(
     task, rows = checked_rows(
         probs, labels, weights=weights, groups=groups, class_names=class_names, multilabel=multilabel
     )
-    rows = rows.normalised()
+    rows = rows.with_clean_weights()
     kind, target = requested[0]
     rule = unfitted(task, kind, target, certainty)
     rule = with_thresholds(rule, rows, [rows.values.astype(np.float64)], task.class_names)

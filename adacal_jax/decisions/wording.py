@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from adacal_jax.decisions.costs import binary_cutoffs
 from adacal_jax.decisions.fitting import target_in_words
 from adacal_jax.decisions.rule import Rule
-from adacal_jax.predictions.labels import usual_pair
+from adacal_jax.predictions.labels import known_binary_pair
 
 
 def rule_in_words(rule: Rule, class_names: Sequence[str], label_column: str | None) -> str:
@@ -16,7 +16,11 @@ def rule_in_words(rule: Rule, class_names: Sequence[str], label_column: str | No
     """
     name = class_names[rule.positive]
     # `usual_pair` is non-empty for a generic name, such as 0, 1, yes or no.
-    action = f"Decide {label_column} = {name}" if label_column and usual_pair([name]) else f"Decide {name!r}"
+    action = (
+        f"Decide {label_column} = {name}"
+        if label_column and known_binary_pair([name])
+        else f"Decide {name!r}"
+    )
     action = "Assign a label" if rule.multilabel else action
     return _cost_text(rule, action) if rule.kind == "costs" else _threshold_text(rule, action)
 

@@ -118,7 +118,7 @@ def _one_score_per_label(values: Array, labels: Array, binary: bool) -> Array:
     return values
 
 
-def prepare(
+def checked_inputs(
     probs: ArrayLike,
     labels: ArrayLike,
     mask: ArrayLike | None = None,

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from adacal_jax.metrics.inputs import EitherArray, TopPredictions
-from adacal_jax.metrics.noise import effective_bin_size, outcome_weights, wilson_interval
+from adacal_jax.metrics.noise import effective_bin_size, hit_and_miss_weights, wilson_interval
 
 # Rows per partial sum. One long float32 sum would accumulate rounding error, and XLA unrolls a short one.
 _BLOCK = 32
@@ -256,7 +256,7 @@ class Reliability(NamedTuple):
         sample_size = size
         if top.weights is not None:  # Unequal weights make a bin's accuracy less precise.
             # Each bin's typical sample weight of a correct prediction, and of a wrong one.
-            hit_weight, miss_weight = outcome_weights(
+            hit_weight, miss_weight = hit_and_miss_weights(
                 partial(sum_by_bin, top, edges), top.correct, top.weights
             )
             sample_size = effective_bin_size(size, accuracy, hit_weight, miss_weight)

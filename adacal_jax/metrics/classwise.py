@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import Options, positive_int, prepare
+from adacal_jax.metrics.arguments import Options, checked_inputs, positive_int
 from adacal_jax.metrics.bins import equal_width_index
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 
 _BLOCK = 1024
 
@@ -105,7 +105,7 @@ def classwise_error(excess: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def _classwise_ece(inputs: Inputs, top: TopPredictions, *, num_bins: int) -> jax.Array:
-    return classwise_error(class_excess(inputs, top, num_bins), top.total)
+    return classwise_error(class_excess(inputs, top, num_bins), top.total_weight)
 
 
 def classwise_ece(
@@ -126,5 +126,5 @@ def classwise_ece(
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    inputs = prepare(probs, labels, **options)
-    return measure(_classwise_ece, inputs, num_bins=positive_int(num_bins, "num_bins"))
+    inputs = checked_inputs(probs, labels, **options)
+    return run_metric(_classwise_ece, inputs, num_bins=positive_int(num_bins, "num_bins"))

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import Options, prepare
+from adacal_jax.metrics.arguments import Options, checked_inputs
 from adacal_jax.metrics.bins import BINNED, BinSums, bin_edges, sum_by_bin
 from adacal_jax.metrics.classwise import as_probabilities, class_hits, class_mass, classwise_error
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.noise import null_residual_scale, summarise_null
 from adacal_jax.metrics.resampling import encode_groups, resampling_options
 from adacal_jax.metrics.smoothing import residuals_on_grid, smooth_ece_from_grid
@@ -55,7 +55,7 @@ def _classwise_errors(
         weight_sums = jnp.zeros_like(class_weight).at[labels].add(top.weights)
         counts = jnp.zeros_like(class_weight).at[labels].add(top.mask.astype(jnp.float32))
         # Each class's mean weight. A class with no examples gets the total weight over the number of rows.
-        class_weight = jnp.where(counts > 0, weight_sums / counts, top.total / top.count)
+        class_weight = jnp.where(counts > 0, weight_sums / counts, top.total_weight / top.num_unmasked)
     # Each row's unnormalised CDF over the labels, as they would appear after down-sampling.
     cumulative_probs = jnp.cumsum(probs / class_weight[None], axis=1)
     mass = class_mass(inputs, top, num_bins)  # `[K, M]` summed probabilities, by class and bin.
@@ -63,14 +63,14 @@ def _classwise_errors(
     def error_with_labels(drawn_labels: jax.Array) -> jax.Array:
         # The error compares each class's summed probability in a bin with its count of labels (hits) there.
         if top.weights is None:
-            return classwise_error(mass - class_hits(probs, drawn_labels, top, num_bins), top.count)
+            return classwise_error(mass - class_hits(probs, drawn_labels, top, num_bins), top.num_unmasked)
         # A row whose label changes swaps its old class's mean weight for that of its new class.
         reweighted = top._replace(
             weights=jnp.where(top.mask, top.weights * class_weight[drawn_labels] / class_weight[labels], 0)
         )
         reweighted_mass = class_mass(inputs, reweighted, num_bins)
         hits = class_hits(probs, drawn_labels, reweighted, num_bins)
-        return classwise_error(reweighted_mass - hits, reweighted.total)
+        return classwise_error(reweighted_mass - hits, reweighted.total_weight)
 
     def redraw(key: jax.Array) -> jax.Array:
         # Inverse-CDF sampling. `1 - uniform` is never 0, so a class of probability 0 is never drawn.
@@ -184,6 +184,6 @@ def noise_floor(
     Returns:
       A `NoiseFloor` of scalars: the mean and percentiles of the null distribution, and the p-value.
     """
-    inputs = prepare(probs, labels, **options)
+    inputs = checked_inputs(probs, labels, **options)
     static_options = resampling_options(metric, FLOOR_METRICS, num_bins, num_draws)
-    return measure(_floor, inputs, key, encode_groups(groups, inputs), **static_options)
+    return run_metric(_floor, inputs, key, encode_groups(groups, inputs), **static_options)

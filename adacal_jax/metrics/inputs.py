@@ -60,13 +60,13 @@ class TopPredictions(NamedTuple):
     weights: jax.Array | None = None
 
     @property
-    def count(self) -> jax.Array:  # type: ignore[override]
+    def num_unmasked(self) -> jax.Array:  # type: ignore[override]
         """The number of unmasked examples."""
         return self.mask.sum()
 
     @property
-    def total(self) -> jax.Array:
-        return self.count if self.weights is None else self.weights.sum()
+    def total_weight(self) -> jax.Array:
+        return self.num_unmasked if self.weights is None else self.weights.sum()
 
     @property
     def row_weights(self) -> jax.Array:
@@ -81,7 +81,7 @@ class TopPredictions(NamedTuple):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """Returns the weighted mean of `[N]` values over the unmasked examples."""
-        return self.weighted(jnp.where(self.mask, values, 0)).sum(dtype=jnp.float32) / self.total
+        return self.weighted(jnp.where(self.mask, values, 0)).sum(dtype=jnp.float32) / self.total_weight
 
     def guard(self, result: T) -> T:
         """Returns the pytree `result`, with NaN in its float leaves if the input is invalid or all masked."""

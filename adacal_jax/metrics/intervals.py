@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import Options, prepare
+from adacal_jax.metrics.arguments import Options, checked_inputs
 from adacal_jax.metrics.bins import BINNED, bin_edges, sum_by_bin
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
 from adacal_jax.metrics.resampling import encode_groups, resampling_options
 from adacal_jax.metrics.scores import SCORES
@@ -78,7 +78,7 @@ def _interval(
     unit_of_row = jnp.arange(top.mask.size) if groups is None else groups.ravel()
     # Each unit's total weight. There is room for N units, so those that are unused or fully masked have 0.
     unit_weights = jnp.bincount(unit_of_row, top.row_weights, length=unit_of_row.size)
-    effective_size = 1 / jnp.square(unit_weights / top.total).sum()  # Kish's formula.
+    effective_size = 1 / jnp.square(unit_weights / top.total_weight).sum()  # Kish's formula.
     keys = jax.random.split(key, num_draws)
 
     if name not in SCORES:  # A binned calibration error.
@@ -89,7 +89,7 @@ def _interval(
             resample = _resampled(top, repeats)
             # `weighted` multiplies by the sample weights. `sum_by_bin` uses `top` only to find a row's bin.
             (residual_sums,) = sum_by_bin(top, edges, resample.weighted(top.confidence - top.correct))
-            return residual_sums / resample.total
+            return residual_sums / resample.total_weight
 
         return Interval(
             *bias_corrected_interval(
@@ -104,7 +104,7 @@ def _interval(
     row_scores = SCORES[name](inputs, top)
     value = _resampled(top, repeats=jnp.ones_like(top.row_weights)).mean(row_scores)
     if name == "accuracy" and groups is None and top.weights is None:  # A plain binomial proportion.
-        return Interval(value, *wilson_interval(value, top.count))
+        return Interval(value, *wilson_interval(value, top.num_unmasked))
     means = _bootstrap(
         lambda repeats: _resampled(top, repeats).mean(row_scores),
         keys,
@@ -147,6 +147,6 @@ def bootstrap_interval(
     Returns:
       An `Interval` of scalars: the metric's value and the two bounds.
     """
-    inputs = prepare(probs, labels, **options)
+    inputs = checked_inputs(probs, labels, **options)
     static_options = resampling_options(metric, INTERVAL_METRICS, num_bins, num_draws)
-    return measure(_interval, inputs, key, encode_groups(groups, inputs), **static_options)
+    return run_metric(_interval, inputs, key, encode_groups(groups, inputs), **static_options)

@@ -18,7 +18,7 @@ _SATURATED_LOG_ODDS = 37.0  # The log-odds beyond which a float64 probability is
 _MAX_PROBABILITY_FLOOR = 0.05
 
 
-def blocks(values: np.ndarray) -> Iterator[slice]:
+def row_slices(values: np.ndarray) -> Iterator[slice]:
     """Returns slices that split the rows into blocks small enough for the CPU cache."""
     rows_per_block = max(1, _BLOCK_VALUES // math.prod(values.shape[1:]))
     return (slice(start, start + rows_per_block) for start in range(0, len(values), rows_per_block))
@@ -44,7 +44,7 @@ def probabilities(logs: Array) -> Array:
     return exponentials / exponentials.sum(-1, keepdims=True)
 
 
-def as_logits(logs: Array) -> Array:
+def expand_log_odds(logs: Array) -> Array:
     """Expands `[N, 1]` log-odds to `[N, 2]` logits. Returns `[N, K]` input unchanged."""
     xp = logs.__array_namespace__()
     # Log-odds z become the logits [0, z], shifted so that the larger of the two is 0.
@@ -59,12 +59,12 @@ def losses(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     if logs.shape[1] == 1:
         return np.asarray(softplus(logs[:, 0] * (1 - 2 * labels)))
     true_log_probs = [
-        np.take_along_axis(log_softmax(logs[block]), labels[block, None], 1) for block in blocks(logs)
+        np.take_along_axis(log_softmax(logs[block]), labels[block, None], 1) for block in row_slices(logs)
     ]
     return -np.concatenate(true_log_probs)[:, 0].astype(np.float64)
 
 
-def to_logs(values: Array, from_logits: bool) -> Array:
+def to_log_space(values: Array, from_logits: bool) -> Array:
     """Converts `[N, K]` predictions or `[N, 1]` binary scores to log space.
 
     Probabilities of exactly 0 or 1 can give infinite results, which `Limits.applied` makes finite.

@@ -11,7 +11,7 @@ import numpy as np
 
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.inputs import Inputs, is_true
-from adacal_jax.metrics.zero_copy import in_place
+from adacal_jax.metrics.zero_copy import split_for_zero_copy
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple
     return auto_sharded(mean_over_labels if inputs.multilabel else run_core, inputs, args)
 
 
-def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: object) -> T:
+def run_metric(core: Callable[..., T], inputs: Inputs, *args: object, **options: object) -> T:
     """Runs a metric's implementation under `jit`, and validates the input.
 
     Invalid input raises `UserError`. Under a JAX transformation, invalid values make the result NaN instead.
@@ -68,7 +68,9 @@ def measure(core: Callable[..., T], inputs: Inputs, *args: object, **options: ob
         raise UserError("There are no examples to measure: the arrays are empty.")
     # Wrap a large NumPy array of probabilities so that JAX does not copy it. `explain` needs it unwrapped.
     wrapped = (
-        dataclasses.replace(inputs, values=in_place(inputs.values)) if inputs.form == "probs" else inputs
+        dataclasses.replace(inputs, values=split_for_zero_copy(inputs.values))
+        if inputs.form == "probs"
+        else inputs
     )
     result, invalid = _guarded(core, wrapped, args, tuple(options.items()))
     if is_true(invalid):  # Always False under a JAX transformation.

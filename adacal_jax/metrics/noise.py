@@ -84,7 +84,7 @@ def summarise_null(observed: A, simulated: A, term_size: A) -> tuple[A, A, A, A]
     return simulated.mean(), low, high, (1 + num_as_large) / (1 + simulated.size)
 
 
-def outcome_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tuple[A, A]:
+def hit_and_miss_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tuple[A, A]:
     """Estimates each bin's typical sample weight of a hit (outcome 1) and of a miss (outcome 0).
 
     The typical weight is `sum(w^2) / sum(w)`: the mean weight over the population that the sample represents.
@@ -146,7 +146,7 @@ def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) ->
     # factor of weight^2. A weight may depend on the outcome, so one of the two is that outcome's typical one.
     residuals, variances = weights * (p - is_hit), weights * (p * (1 - p))
     hit_part, miss_part, observed = sum_by_bin(variances * (1 - p), variances * p, residuals**2)
-    hit_weight, miss_weight = outcome_weights(sum_by_bin, is_hit, weights)
+    hit_weight, miss_weight = hit_and_miss_weights(sum_by_bin, is_hit, weights)
     expected = hit_weight * hit_part + miss_weight * miss_part
     return (expected / xp.where(observed == 0, 1, observed)) ** 0.5
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import Options, prepare
+from adacal_jax.metrics.arguments import Options, checked_inputs
 from adacal_jax.metrics.inputs import EitherArray, Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.scores import is_correct
 
 
@@ -95,7 +95,7 @@ def _measure_ranking(
     multilabel: bool,
 ) -> jax.Array:
     """Runs a metric of binary scores. They are read as log-odds, so that any real number is valid."""
-    inputs = prepare(
+    inputs = checked_inputs(
         scores,
         labels,
         mask,
@@ -105,7 +105,7 @@ def _measure_ranking(
         ignore_label=ignore_label,
         multilabel=multilabel,
     )
-    return measure(_read_score_curve, inputs, read=read)
+    return run_metric(_read_score_curve, inputs, read=read)
 
 
 def auroc(
@@ -182,4 +182,4 @@ def aurc(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return measure(_aurc, prepare(probs, labels, **options))
+    return run_metric(_aurc, checked_inputs(probs, labels, **options))

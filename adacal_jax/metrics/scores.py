@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import Options, prepare
+from adacal_jax.metrics.arguments import Options, checked_inputs
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 
 PROBABILITY_FLOOR = 1e-12
 
@@ -67,7 +67,7 @@ def accuracy(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) ->
     Returns:
       A scalar in [0, 1]. Higher is better.
     """
-    return measure(_mean_score, prepare(probs, labels, **options), name="accuracy")
+    return run_metric(_mean_score, checked_inputs(probs, labels, **options), name="accuracy")
 
 
 def nll(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
@@ -83,7 +83,7 @@ def nll(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.
     Returns:
       A non-negative scalar, in nats. Lower is better.
     """
-    return measure(_mean_score, prepare(probs, labels, **options), name="nll")
+    return run_metric(_mean_score, checked_inputs(probs, labels, **options), name="nll")
 
 
 def brier(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
@@ -102,7 +102,7 @@ def brier(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> ja
     >>> print(f"{brier([[0.7, 0.2, 0.1]], [1]):.2f}")
     1.14
     """
-    return measure(_mean_score, prepare(probs, labels, **options), name="brier")
+    return run_metric(_mean_score, checked_inputs(probs, labels, **options), name="brier")
 
 
 def top_label_brier(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
@@ -118,4 +118,4 @@ def top_label_brier(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Optio
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return measure(_mean_score, prepare(probs, labels, **options), name="top_label_brier")
+    return run_metric(_mean_score, checked_inputs(probs, labels, **options), name="top_label_brier")

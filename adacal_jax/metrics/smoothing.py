@@ -25,7 +25,7 @@ def residuals_on_grid(top: TopPredictions, residual: jax.Array) -> jax.Array:
     grids = jnp.zeros(((left.size + _BLOCK - 1) // _BLOCK, CELLS + 1), jnp.float32)
     grids = grids.at[block, left].add(residual * (1 - right_share))
     grids = grids.at[block, left + 1].add(residual * right_share)
-    return grids.sum(0) / top.total
+    return grids.sum(0) / top.total_weight
 
 
 def smooth_ece_from_grid(

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from adacal_jax.errors import UserError
 from adacal_jax.metrics import fixed_point
-from adacal_jax.metrics.arguments import positive_int, prepare
+from adacal_jax.metrics.arguments import checked_inputs, positive_int
 from adacal_jax.metrics.bins import BINNED, BinSums, equal_width_edges
 from adacal_jax.metrics.classwise import class_excess, classwise_error
 from adacal_jax.metrics.inputs import Inputs, is_true
@@ -104,7 +104,9 @@ class CalibrationState:
           A new state that includes the batch.
         """
         top_label = self.num_classes is None and not binary
-        inputs = prepare(probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis)
+        inputs = checked_inputs(
+            probs, labels, mask, from_logits, top_label, weights, binary, ignore_label, axis
+        )
         if self.num_classes is not None:
             batch_classes = 2 if binary else inputs.values.shape[-1]
             if batch_classes != self.num_classes:
@@ -182,7 +184,7 @@ def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, 
     top = inputs.top()
     # `batch_sums` gets the same keys as `totals`. The last axis of a binned total gives its number of bins.
     batch_sums = BinSums.of(top, equal_width_edges(num_bins=totals["size"].shape[-1]))._asdict()
-    batch_sums |= {"rows": top.count, "invalid": top.invalid.sum()}
+    batch_sums |= {"rows": top.num_unmasked, "invalid": top.invalid.sum()}
     for name in sorted(SCORES.keys() & totals.keys()):  # Those of accuracy, NLL and Brier that are tracked.
         row_scores = jnp.where(top.mask & ~top.invalid, SCORES[name](inputs, top), 0)
         batch_sums[name] = top.weighted(row_scores).sum()

@@ -5,10 +5,10 @@ from typing import Unpack
 import jax
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import Options, positive_int, prepare
+from adacal_jax.metrics.arguments import Options, checked_inputs, positive_int
 from adacal_jax.metrics.bins import BINNED, BinSums, Reliability, bin_edges
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.smoothing import residuals_on_grid, smooth_ece_from_grid
 
 
@@ -19,7 +19,7 @@ def _binned_error(_: Inputs, top: TopPredictions, *, name: str, num_bins: int) -
 
 
 def _binned(name: str, num_bins: int, inputs: Inputs) -> jax.Array:
-    return measure(_binned_error, inputs, name=name, num_bins=positive_int(num_bins, "num_bins"))
+    return run_metric(_binned_error, inputs, name=name, num_bins=positive_int(num_bins, "num_bins"))
 
 
 def _smooth_ece(_: Inputs, top: TopPredictions) -> jax.Array:
@@ -50,7 +50,7 @@ def ece(probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: U
     >>> print(f"{ece([[0.95, 0.05], [1.0, 0.0]], [0, 1]):.3f}")
     0.475
     """
-    return _binned("ece", num_bins, prepare(probs, labels, **options))
+    return _binned("ece", num_bins, checked_inputs(probs, labels, **options))
 
 
 def overconfidence_error(
@@ -70,7 +70,7 @@ def overconfidence_error(
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return _binned("overconfidence_error", num_bins, prepare(probs, labels, **options))
+    return _binned("overconfidence_error", num_bins, checked_inputs(probs, labels, **options))
 
 
 def underconfidence_error(
@@ -90,7 +90,7 @@ def underconfidence_error(
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return _binned("underconfidence_error", num_bins, prepare(probs, labels, **options))
+    return _binned("underconfidence_error", num_bins, checked_inputs(probs, labels, **options))
 
 
 def confidence_balance(
@@ -111,7 +111,7 @@ def confidence_balance(
       A scalar in [0, 1]. It is 0 if all the error is in one direction, and 1 if the two parts are equal or
       both 0.
     """
-    return _binned("confidence_balance", num_bins, prepare(probs, labels, **options))
+    return _binned("confidence_balance", num_bins, checked_inputs(probs, labels, **options))
 
 
 def mce(probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: Unpack[Options]) -> jax.Array:
@@ -128,7 +128,7 @@ def mce(probs: ArrayLike, labels: ArrayLike, *, num_bins: int = 15, **options: U
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return _binned("mce", num_bins, prepare(probs, labels, **options))
+    return _binned("mce", num_bins, checked_inputs(probs, labels, **options))
 
 
 def equal_mass_ece(
@@ -148,7 +148,7 @@ def equal_mass_ece(
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return _binned("equal_mass_ece", num_bins, prepare(probs, labels, **options))
+    return _binned("equal_mass_ece", num_bins, checked_inputs(probs, labels, **options))
 
 
 def debiased_ece(
@@ -169,7 +169,7 @@ def debiased_ece(
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return _binned("debiased_ece", num_bins, prepare(probs, labels, **options))
+    return _binned("debiased_ece", num_bins, checked_inputs(probs, labels, **options))
 
 
 def smooth_ece(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) -> jax.Array:
@@ -187,7 +187,7 @@ def smooth_ece(probs: ArrayLike, labels: ArrayLike, **options: Unpack[Options]) 
     Returns:
       A scalar in [0, 1]. Lower is better.
     """
-    return measure(_smooth_ece, prepare(probs, labels, **options))
+    return run_metric(_smooth_ece, checked_inputs(probs, labels, **options))
 
 
 def reliability(
@@ -211,5 +211,7 @@ def reliability(
       A `Reliability` with the bin edges, and each bin's count, mean confidence, accuracy and 95% confidence
       interval for the accuracy.
     """
-    inputs = prepare(probs, labels, **options)
-    return measure(_reliability, inputs, num_bins=positive_int(num_bins, "num_bins"), equal_mass=equal_mass)
+    inputs = checked_inputs(probs, labels, **options)
+    return run_metric(
+        _reliability, inputs, num_bins=positive_int(num_bins, "num_bins"), equal_mass=equal_mass
+    )

@@ -37,7 +37,7 @@ class InPlace:
         return [jnp.asarray(self.head), jnp.reshape(self.flat[self.skip :], (-1, self.head.shape[1]))]
 
 
-def in_place(values: object) -> object:
+def split_for_zero_copy(values: object) -> object:
     """Splits a large float32 array so that JAX on a CPU need not copy it. Returns anything else unchanged.
 
     JAX copies an array unless it starts on a 64-byte boundary. The `InPlace` result holds a view that starts

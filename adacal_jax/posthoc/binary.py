@@ -69,19 +69,23 @@ def logistic_regression(features: np.ndarray, sample: Sample, smooth: bool = Fal
     With `smooth`, or if there is no optimum, as with separable classes, it fits Platt's smoothed targets
     instead and sets `converged` to False.
     """
-    weights = sample.weights / sample.total
+    weights = sample.weights / sample.total_weight
     mean = weights @ features
     std = np.sqrt(weights @ (features - mean) ** 2)
     std = np.where(std > 1e-9, std, np.inf)  # A constant feature gets a slope of 0.
     design = np.column_stack([(features - mean) / std, np.ones(len(sample))])  # The intercept is last.
     has_weight, is_positive = sample.weights > 0, sample.labels == 1
     converged = False
-    if not smooth and classes_overlap(sample.logs[:, 0], has_weight & is_positive, has_weight & ~is_positive):
+    if not smooth and classes_overlap(
+        sample.log_scores[:, 0], has_weight & is_positive, has_weight & ~is_positive
+    ):
         coefficients, converged = _newton(design, sample.labels, weights)
     if not converged:
         positives = sample.weights @ sample.labels
         # Platt's targets for P positives and Q negatives: (P + 1) / (P + 2) for 1, and 1 / (Q + 2) for 0.
-        targets = np.where(is_positive, (positives + 1) / (positives + 2), 1 / (sample.total - positives + 2))
+        targets = np.where(
+            is_positive, (positives + 1) / (positives + 2), 1 / (sample.total_weight - positives + 2)
+        )
         coefficients, _ = _newton(design, targets, weights)
     slopes = coefficients[:-1] / std  # Undo the standardisation.
     return Regression(slopes, np.asarray(coefficients[-1] - slopes @ mean), converged)
@@ -94,7 +98,9 @@ def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
     if a class is absent.
     """
     # Both sides of the equation are multiplied by the total weight, so they count positives.
-    target_count = (sample.weights @ sample.labels + prior) * sample.total / (sample.total + 2 * prior)
+    target_count = (
+        (sample.weights @ sample.labels + prior) * sample.total_weight / (sample.total_weight + 2 * prior)
+    )
     bound = np.abs(odds).max() + 40  # A shift this large makes every probability 0 or 1.
     return optimize.brentq(
         lambda shift: sample.weights @ special.expit(odds[:, 0] + shift) - target_count,
@@ -105,7 +111,7 @@ def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
 
 
 def fit_platt(sample: Sample) -> Parameters:
-    fit = logistic_regression(sample.logs, sample)  # The only feature is the log-odds.
+    fit = logistic_regression(sample.log_scores, sample)  # The only feature is the log-odds.
     return {"slope": np.asarray(fit.slopes[0]), "intercept": fit.intercept}
 
 
@@ -118,7 +124,7 @@ def fit_beta(sample: Sample) -> Parameters:
 
     A negative slope would make the map non-monotonic, so that feature is dropped and the rest is refitted.
     """
-    features = np.hstack([-softplus(-sample.logs), softplus(sample.logs)])
+    features = np.hstack([-softplus(-sample.log_scores), softplus(sample.log_scores)])
     is_used = np.ones(2)  # A feature is dropped by zeroing it, which gives it a slope of 0.
     while (fit := logistic_regression(features * is_used, sample)).slopes.min() < 0:
         is_used[fit.slopes.argmin()] = 0
@@ -132,11 +138,11 @@ def beta(parameters: Parameters, odds: Array) -> Array:
 
 
 def fit_quadratic(sample: Sample) -> Parameters:
-    fit = logistic_regression(np.hstack([sample.logs, sample.logs**2]), sample)
+    fit = logistic_regression(np.hstack([sample.log_scores, sample.log_scores**2]), sample)
     return {
         "slopes": fit.slopes,
         "intercept": fit.intercept,
-        "range": np.array([sample.logs.min(), sample.logs.max()]),
+        "range": np.array([sample.log_scores.min(), sample.log_scores.max()]),
     }
 
 
@@ -150,14 +156,14 @@ def fit_isotonic(sample: Sample) -> Parameters:
     """Fits isotonic regression. Returns log-odds `knots` and their positive `rates`, kept off 0 and 1."""
     sample = sample.take(np.flatnonzero(sample.weights))
     # Pool the rows that have the same score. `odds` is sorted.
-    odds, score_index = np.unique(sample.logs[:, 0], return_inverse=True)
+    odds, score_index = np.unique(sample.log_scores[:, 0], return_inverse=True)
     weights = np.bincount(score_index, sample.weights)
     observed_rates = np.bincount(score_index, sample.weights * sample.labels) / weights
     fit = optimize.isotonic_regression(observed_rates, weights=weights)
     # The fit is a staircase, and `blocks` holds the index at which each step starts, then `len(odds)`.
     # The first and last score of each step are enough to describe it.
     ends = np.unique([fit.blocks[:-1], fit.blocks[1:] - 1])
-    margin = 0.5 / (sample.total + 1)
+    margin = 0.5 / (sample.total_weight + 1)
     rates = fit.x[ends].clip(margin, 1 - margin)
     # One more knot, at the last rate, ensures that there are two to interpolate between.
     return {"knots": np.append(odds[ends], odds[-1] + 1), "rates": np.append(rates, rates[-1])}

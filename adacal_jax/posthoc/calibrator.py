@@ -18,7 +18,7 @@ from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.decisions.rule import Rule
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
-from adacal_jax.metrics.log_space import Limits, as_logits, log_softmax, probabilities, to_logs
+from adacal_jax.metrics.log_space import Limits, expand_log_odds, log_softmax, probabilities, to_log_space
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.columns import holds_logits, known_columns, value_columns
 from adacal_jax.posthoc.corrections import corrected
@@ -118,7 +118,7 @@ class Calibrator:
                 raise UserError(
                     f"segments needs a column {cut.column!r} with a value for each of the {rows} rows."
                 )
-        return {cut.column: cut.numbers(columns[cut.column]) for cut in self.cuts}
+        return {cut.column: cut.segment_indices(columns[cut.column]) for cut in self.cuts}
 
     def _frame_arguments(
         self, frame: Any, segments: Segments | None, from_logits: bool | None
@@ -203,7 +203,7 @@ class Calibrator:
         # A binary score is for class `self.positive`, 0 or 1. Negating class 0's log-odds gives class 1's.
         sign = -1 if is_score and self.positive == 0 else 1
         # Class 1's log-odds if there are two classes, and log-probabilities if there are more.
-        logs = sign * to_logs(values if from_logits else xp.clip(values, 0, 1), from_logits)
+        logs = sign * to_log_space(values if from_logits else xp.clip(values, 0, 1), from_logits)
         if self.method != "identity" or numbers:  # Otherwise there is nothing to apply.
             logs = self.limits.applied(logs, from_logits)  # Clips log(0) and the like to finite bounds.
             if self.multilabel:
@@ -211,7 +211,7 @@ class Calibrator:
             else:
                 logs = self.mapped(logs, numbers)
         # A score gets a sigmoid. Classes get a softmax, for which two classes' log-odds become two logits.
-        probs = probabilities(sign * logs) if is_score else probabilities(as_logits(logs))
+        probs = probabilities(sign * logs) if is_score else probabilities(expand_log_odds(logs))
         return xp.where(valid_rows(values, from_logits)[..., None], probs, xp.nan)
 
     def distributions(self, probs: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ def _is_calibrated(scores: np.ndarray, sample: Sample) -> bool:
     `scores` is its `[3, N]` held-out NLL, confidence and correctness on the rows of `sample`.
     """
     _, confidence, correctness = scores
-    rows = Rows(confidence, correctness == 1, sample.weights, sample.groups).normalised()
+    rows = Rows(confidence, correctness == 1, sample.weights, sample.groups).with_clean_weights()
     outcomes = Outcomes(
         probs=rows.values.astype(np.float64),
         hits=rows.labels,
@@ -50,7 +50,7 @@ def _is_calibrated(scores: np.ndarray, sample: Sample) -> bool:
         groups=rows.groups,
     )
     # The p-value compares the ECE with those of outcomes simulated from the confidences themselves.
-    return NullDraws(outcomes, Resampler(len(outcomes), outcomes.groups)).floor("ece").p_value > 0.05
+    return NullDraws(outcomes, Resampler(len(outcomes), outcomes.groups)).noise_floor("ece").p_value > 0.05
 
 
 def _within_noise(name: str, excess_nll: np.ndarray, sample: Sample) -> bool:
@@ -60,7 +60,7 @@ def _within_noise(name: str, excess_nll: np.ndarray, sample: Sample) -> bool:
     is small next to its standard error. For the identity, and for any method on binary scores, it is also a
     tie if the total excess is only a few nats: too little to justify a more complex calibrator.
     """
-    weights = sample.weights / sample.total
+    weights = sample.weights / sample.total_weight
     mean_excess = excess_nll @ weights
     variance_inflation = design_effect(excess_nll, weights, sample.groups)  # 1 for independent rows.
     standard_error = np.sqrt(variance_inflation) * np.linalg.norm(weights * (excess_nll - mean_excess))
@@ -84,9 +84,11 @@ class CrossValidation:
         """Takes each row's fold, `[N]`, and the names of the candidate methods from the simplest up."""
         # The folds pose as a segment column, so that they are subsampled with the rows.
         with_folds = Sample(
-            sample.logs, sample.labels, sample.weights, sample.groups, segments={"fold": folds}
+            sample.log_scores, sample.labels, sample.weights, sample.groups, segments={"fold": folds}
         )
-        self._sample = with_folds.thinned(most_values=min(_MAX_VALUES, _MAX_ROWS * sample.logs.shape[1]))
+        self._sample = with_folds.subsampled(
+            most_values=min(_MAX_VALUES, _MAX_ROWS * sample.log_scores.shape[1])
+        )
         self._folds = self._sample.segments["fold"]
         self._names = names
         self._fits: dict[frozenset[int | None], dict[str, Parameters]] = {}  # By the folds left out.
@@ -106,7 +108,8 @@ class CrossValidation:
         methods = maps_for(test.is_multilabel)  # The calibration methods, by name.
         # `test.logs` holds the uncalibrated log-odds or log-probabilities.
         calibrated = (
-            methods[name].apply(parameters, test.logs) for name, parameters in self._fits[left_out].items()
+            methods[name].apply(parameters, test.log_scores)
+            for name, parameters in self._fits[left_out].items()
         )
         return np.stack([_row_scores(np.asarray(logits), test.labels) for logits in calibrated])
 
@@ -122,9 +125,9 @@ class CrossValidation:
         train = unmerged.condensed()  # For speed, near-equal binary scores are merged.
         fits = auto_fits([name for name in self._names if name in _SIMPLE_METHODS], train)
         # Rescale the weights to sum to the effective sample size, so that `total_nll` is in nats of evidence.
-        counts = train.effective / train.total * train.weights
+        counts = train.effective_sample_size / train.total_weight * train.weights
         total_nll = {
-            name: counts @ losses(np.asarray(MAPS[name].apply(fit, train.logs)), train.labels)
+            name: counts @ losses(np.asarray(MAPS[name].apply(fit, train.log_scores)), train.labels)
             for name, fit in fits.items()
         }
         # Platt scaling pays a penalty for its extra parameter. The rounding removes floating-point noise, so
@@ -152,13 +155,13 @@ class CrossValidation:
         if len(folds) < 2:
             return self._names[0], {}
         by_fold = in_parallel(
-            lambda fold: self._held_out_scores(fold, without), folds, self._sample.logs.size
+            lambda fold: self._held_out_scores(fold, without), folds, self._sample.log_scores.size
         )
         # `[candidates, scores, rows]`. Score 0 is the NLL. Multi-class rows add confidence and correctness.
         scores = np.concatenate(by_fold, axis=-1)
         # The rows that were scored, in the same order.
         held_out = self._sample.take(np.concatenate([np.flatnonzero(self._folds == fold) for fold in folds]))
-        weights = held_out.weights / held_out.total
+        weights = held_out.weights / held_out.total_weight
         mean_nll = dict(zip(self._names, (scores[:, 0] @ weights).tolist(), strict=True))
         scores_of = dict(zip(self._names, scores, strict=True))
 

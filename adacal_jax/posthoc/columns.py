@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str]:
     """Returns the columns that the user listed, reordered by class if they are named after the classes."""
     classes = calibrator.class_names
-    column_classes = [names.subject(column) for column in columns]  # "p_cat" gives "cat".
+    column_classes = [names.class_in_name(column) for column in columns]  # "p_cat" gives "cat".
     is_score = len(columns) == 1 and len(classes) == 2 and not calibrator.multilabel
     is_one_per_class = len(set(columns)) == len(columns) == len(classes)
     if not (is_score or is_one_per_class):
@@ -52,7 +52,7 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
     share_a_prefix = len(columns) > 1 and len(prefixes) == 1 and None not in prefixes
     with_that_prefix = [name for name in table.header if names.prefix(name) in prefixes]
     if share_a_prefix and len(with_that_prefix) > len(columns):
-        raise table.fail(
+        raise table.error_listing_columns(
             f"They seem to be for more classes than the calibrator's {listed(calibrator.class_names)}. "
             "If they are not, name its columns with --class_columns."
         )
@@ -66,13 +66,13 @@ def value_columns(table: TableReader, calibrator: "Calibrator", named: Sequence[
     """
     flag = "--score_column" if len(named) == 1 else "--class_columns"
     if named:
-        headers = [table.header[table.column(name, flag)] for name in named]
+        headers = [table.header[table.column_index(name, flag)] for name in named]
         return [table.header.index(name) for name in in_class_order(headers, calibrator)]
     if columns := known_columns(table, calibrator):
         return columns
     fitted_on = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
     flags = "--score_column or --class_columns" if len(calibrator.class_names) == 2 else "--class_columns"
-    raise table.fail(
+    raise table.error_listing_columns(
         f"The calibrator is for the classes {listed(calibrator.class_names)}{fitted_on}. "
         f"If these are that model's predictions under other names, give them with {flags}."
     )

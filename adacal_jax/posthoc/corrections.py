@@ -92,7 +92,7 @@ def _priors_and_curvature(sample: Sample, by_segment: sparse.csc_array) -> tuple
     is estimated for the log-scale, and one for all the biases. `by_segment @ x` sums the rows of x, with
     their weights, within each segment.
     """
-    row_gradients, row_curvatures = _row_gradients(sample.logs, sample.labels)
+    row_gradients, row_curvatures = _row_gradients(sample.log_scores, sample.labels)
     gradient, curvature = by_segment @ row_gradients, by_segment @ row_curvatures
     # The cluster-robust variance of the total gradient. Without groups, each row is its own cluster.
     clusters = np.arange(len(sample)) if sample.groups is None else sample.groups
@@ -122,7 +122,7 @@ def fit_correction(sample: Sample, column: str, num_segments: int) -> np.ndarray
     Returns:
       A table for `corrected` with `num_segments + 1` rows. The last row is zeros, for unseen segments.
     """
-    sample = sample.thinned(_MAX_VALUES)  # Subsamples a large input.
+    sample = sample.subsampled(_MAX_VALUES)  # Subsamples a large input.
     segment_indices = sample.segments[column]  # `[N]`
     logits = sample.values.astype(np.float64)
     logits = logits if sample.is_binary else np.asarray(log_softmax(logits))  # `corrected` needs this form.

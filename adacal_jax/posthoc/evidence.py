@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from adacal_jax.metrics.log_space import blocks, losses, probabilities
+from adacal_jax.metrics.log_space import losses, probabilities, row_slices
 from adacal_jax.metrics.noise import effective_size
 from adacal_jax.posthoc import binary, multiclass
 from adacal_jax.posthoc.binary import Parameters
@@ -49,7 +49,7 @@ def _fraction_to_keep(
     """
     gains = losses(before, sample.labels) - losses(after, sample.labels)
     # `effective` is the effective sample size under the weights. Dependence within groups lowers it further.
-    independent_rows = sample.effective / design_effect(gains, sample.weights, sample.groups)
+    independent_rows = sample.effective_sample_size / design_effect(gains, sample.weights, sample.groups)
     total_gain = independent_rows * (sample.weights @ gains) / sample.weights.sum()  # Rows times mean gain.
     return 1 - (min_gain / total_gain) ** 3 if total_gain > min_gain else 0.0
 
@@ -57,12 +57,12 @@ def _fraction_to_keep(
 def shrunk_temperature(sample: Sample) -> Parameters:
     """Fits a temperature, and shrinks its inverse towards 1 unless it clearly improves the likelihood."""
     inverse = 1 / float(multiclass.fit_temperature(sample)["temperature"])
-    subset = sample.thinned(most_values=1_000_000)
+    subset = sample.subsampled(most_values=1_000_000)
     # For speed, the gain in log-likelihood is summed over a subset, so its threshold is scaled down to match.
     kept = _fraction_to_keep(
         subset,
-        before=subset.logs,
-        after=inverse * subset.logs,
+        before=subset.log_scores,
+        after=inverse * subset.log_scores,
         min_gain=_MIN_GAIN * len(subset) / len(sample),
     )
     return {"temperature": np.asarray(1 / (1 + kept * (inverse - 1)))}
@@ -74,14 +74,14 @@ def _fraction_of_shift_to_keep(sample: Sample, shift: float) -> float:
     It grows with the shift's gain in log-likelihood. Less gain is required if the shift lowers the rarer
     class's probability: training on rebalanced classes inflates that, so such a shift is plausible.
     """
-    positive_rate = sample.weights @ sample.labels / sample.total
+    positive_rate = sample.weights @ sample.labels / sample.total_weight
     drop_of_rarer_class = -shift if positive_rate < 0.5 else shift  # In log-odds.
     # The greater the imbalance, the smaller the drop needed: with 10% positives, 0.25 / 0.4 = 0.625.
     seems_resampled = drop_of_rarer_class * abs(positive_rate - 0.5) > _RESAMPLED_THRESHOLD
     return _fraction_to_keep(
         sample,
-        before=sample.logs,
-        after=sample.logs + shift,
+        before=sample.log_scores,
+        after=sample.log_scores + shift,
         min_gain=_MIN_GAIN_IF_RESAMPLED if seems_resampled else _MIN_GAIN,
     )
 
@@ -100,7 +100,7 @@ def shrunk_platt(sample: Sample) -> Parameters:
     A few positives can show that the base rate is wrong, but not the slope, so the slope needs evidence of
     its own. It is therefore shrunk first, and then the whole map is.
     """
-    odds = sample.logs  # `[N, 1]` log-odds.
+    odds = sample.log_scores  # `[N, 1]` log-odds.
     shift = binary.fit_shift(odds, sample, prior=_PSEUDO_ROWS)  # The best intercept for a slope of 1.
     slope = _shrunk_slope(odds, sample, shift)
     intercept = binary.fit_shift(slope * odds, sample, prior=_PSEUDO_ROWS)
@@ -135,13 +135,13 @@ def rarer_events(sample: Sample) -> float:
             effective_size(sample.weights[sample.labels == 1]),
             effective_size(sample.weights[sample.labels != 1]),
         )
-    return effective_size(sample.weights[sample.logs.argmax(1) != sample.labels])
+    return effective_size(sample.weights[sample.log_scores.argmax(1) != sample.labels])
 
 
 def absent_classes(sample: Sample) -> np.ndarray:
     """Returns the indices of the classes that no row of positive weight belongs to."""
     return np.flatnonzero(
-        np.bincount(sample.labels, sample.weights, minlength=max(sample.logs.shape[1], 2)) == 0
+        np.bincount(sample.labels, sample.weights, minlength=max(sample.log_scores.shape[1], 2)) == 0
     )
 
 
@@ -152,8 +152,9 @@ def filtered_classes(sample: Sample) -> np.ndarray:
     temperature, _ = multiclass.best_temperature(sample)
     # Each class's expected total weight under the temperature-scaled model, summed in blocks of rows.
     class_mass = sum(
-        sample.weights[rows] @ probabilities(sample.logs[rows] / temperature) for rows in blocks(sample.logs)
+        sample.weights[rows] @ probabilities(sample.log_scores[rows] / temperature)
+        for rows in row_slices(sample.log_scores)
     )
-    expected_rows = np.asarray(class_mass)[absent] / sample.total * effective_size(sample.weights)
+    expected_rows = np.asarray(class_mass)[absent] / sample.total_weight * effective_size(sample.weights)
     # A Poisson count is 0 with probability exp(-expected_rows). Require that to be under 1% / K.
-    return absent[expected_rows > math.log(100 * sample.logs.shape[1])]
+    return absent[expected_rows > math.log(100 * sample.log_scores.shape[1])]

@@ -10,14 +10,14 @@ from jax.typing import ArrayLike
 from adacal_jax._io.tables.table import listed
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.log_space import blocks
+from adacal_jax.metrics.log_space import row_slices
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.choice import CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
 from adacal_jax.posthoc.evidence import FEW_EVENTS, absent_classes, filtered_classes, rarer_events
-from adacal_jax.posthoc.reference import Reference, most_rows, sampled_rows
-from adacal_jax.posthoc.sample import Sample, finite_logs, fold_numbers, row_weights
+from adacal_jax.posthoc.reference import Reference, max_sample_rows, sample_indices
+from adacal_jax.posthoc.sample import Sample, finite_log_scores, fold_numbers, row_weights
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
 from adacal_jax.posthoc.table import MAPS, auto_fits, candidates, maps_for
 from adacal_jax.predictions.checked import checked_rows, column_names, per_row
@@ -72,7 +72,7 @@ class Fitter:
         # Convert the rows to a `Sample`: scores in log space, with weights, group and segment indices.
         multilabel = isinstance(task, MultiLabel)
         # `limits` are the bounds that keep the logs finite where a probability is exactly 0 or 1.
-        logs, self.limits = finite_logs(rows.values, from_logits, multilabel=multilabel)
+        logs, self.limits = finite_log_scores(rows.values, from_logits, multilabel=multilabel)
         segments = {} if multilabel else rows.segments  # Multi-label has no per-segment corrections.
         # How each segment column is divided: into its categories, or into quantile bins.
         self.cuts = tuple(Cut.of(name, column) for name, column in segments.items())
@@ -83,10 +83,10 @@ class Fitter:
             weights=row_weights(logs, rows.labels, rows.weights),
             groups=groups,
             # Each row's segment index, by column name.
-            segments={cut.column: np.asarray(cut.numbers(segments[cut.column])) for cut in self.cuts},
+            segments={cut.column: np.asarray(cut.segment_indices(segments[cut.column])) for cut in self.cuts},
         )
         # The total weight. `row_weights` gives 0 to a row whose true class is masked by a logit of -inf.
-        if self.sample.total == 0:
+        if self.sample.total_weight == 0:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
         self.folds = fold_numbers(len(rows), groups)
         self._raw_rows = rows  # The predictions as given, whereas `sample` holds them in log space.
@@ -146,7 +146,7 @@ class Fitter:
         # A cut divides one column into segments. Its correction is fitted on top of the earlier cuts'.
         for cut in self.cuts:
             unmerged = self.rows(without)  # Merging loses the rows' segments.
-            logs = np.asarray(calibrator.mapped(unmerged.logs, dict(unmerged.segments)))
+            logs = np.asarray(calibrator.mapped(unmerged.log_scores, dict(unmerged.segments)))
             table = fit_correction(
                 dataclasses.replace(unmerged, values=logs), column=cut.column, num_segments=len(cut.names)
             )
@@ -161,19 +161,19 @@ class Fitter:
 def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
     """Returns the calibrator with a summary of its probabilities on these validated rows."""
     # Subsample if there are very many rows. The more columns there are, the lower the cap on the rows.
-    sampled = sampled_rows(len(rows), most=most_rows(width=rows.values.shape[1]))
+    sampled = sample_indices(len(rows), most=max_sample_rows(width=rows.values.shape[1]))
     if isinstance(sampled, np.ndarray):  # Otherwise it is a slice of all the rows.
         rows = rows.take(sampled)
     values = rows.values[..., None] if calibrator.multilabel else rows.values  # Multi-label: `[N, L, 1]`.
     # Each cut divides one column into segments, and `numbers` gives the index of each row's segment.
-    segment_indices = {cut.column: cut.numbers(rows.segments[cut.column]) for cut in calibrator.cuts}
+    segment_indices = {cut.column: cut.segment_indices(rows.segments[cut.column]) for cut in calibrator.cuts}
     calibrated_blocks = [
         calibrator.calibrated(
             values[block].astype(np.float64),
             {name: indices[block] for name, indices in segment_indices.items()},
             calibrator.from_logits,
         )
-        for block in blocks(values)
+        for block in row_slices(values)
     ]
     probs = calibrator.distributions(np.concatenate(calibrated_blocks))  # `[N, labels or 1, classes]`
     reference = Reference.of(probs, calibrator.positive, rows.weights, rows.groups)

@@ -9,7 +9,7 @@ from scipy import optimize
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.inputs import EitherArray
-from adacal_jax.metrics.log_space import as_logits, blocks, log_softmax, probabilities
+from adacal_jax.metrics.log_space import expand_log_odds, log_softmax, probabilities, row_slices
 from adacal_jax.metrics.temperature import TEMPERATURE_BOUNDS, temperature_derivatives
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample, is_masked
@@ -25,8 +25,8 @@ _TEMPERATURES: MutableMapping[Sample, dict[float, tuple[float, bool]]] = weakref
 def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[float, float]:
     """Returns the first and second derivative of the summed NLL with respect to `inverse`, which is 1 / T."""
     slope = curvature = 0.0
-    for rows in blocks(sample.logs):
-        logs = np.asarray(as_logits(sample.logs[rows]))
+    for rows in row_slices(sample.log_scores):
+        logs = np.asarray(expand_log_odds(sample.log_scores[rows]))
         logs = logs - logs.max(1, keepdims=True)
         true_logit = np.take_along_axis(logs, sample.labels[rows, None], 1)[:, 0]
         if smoothing:  # Label smoothing moves the target towards the mean of the unmasked classes.
@@ -56,7 +56,7 @@ def _newton_temperature(sample: Sample, smoothing: float) -> tuple[float, bool]:
     min_inverse, max_inverse = 1 / TEMPERATURE_BOUNDS[1], 1 / TEMPERATURE_BOUNDS[0]
     left, right = min_inverse, max_inverse  # The bracket that holds the optimum.
     inverse = 1.0
-    subsample = sample.thinned(most_values=_WARM_START_VALUES)
+    subsample = sample.subsampled(most_values=_WARM_START_VALUES)
     if len(subsample) < len(sample):  # Warm-start a large sample from its subsample. This recurses only once.
         inverse = 1 / _newton_temperature(subsample, smoothing)[0]
     for _ in range(60):
@@ -82,7 +82,7 @@ def fit_temperature(sample: Sample) -> Parameters:
     """
     best, converged = best_temperature(sample)
     if not converged and best <= 1:
-        best, _ = best_temperature(sample, smoothing=1 / (sample.total + 1))
+        best, _ = best_temperature(sample, smoothing=1 / (sample.total_weight + 1))
     return {"temperature": np.asarray(best)}
 
 
@@ -147,7 +147,7 @@ def _diagonal_loss(
     """Returns the summed NLL of `scale * logs + bias`, and its `[2, K]` gradient for the scale and bias."""
     total, gradient = 0.0, np.zeros((2, logs.shape[1]))
     scale, bias = scale.astype(logs.dtype), bias.astype(logs.dtype)
-    for rows in blocks(logs):
+    for rows in row_slices(logs):
         loss, logit_grad = loss_and_gradient(
             logs[rows] * scale + bias, sample.labels[rows], sample.weights[rows]
         )
@@ -159,7 +159,7 @@ def _diagonal_loss(
 
 def _log_probabilities(logs: Array) -> Array:
     """Expands `[N, 1]` log-odds to `[N, 2]` log-probabilities. `[N, K]` ones stay as they are."""
-    return log_softmax(as_logits(logs)) if logs.shape[-1] == 1 else logs
+    return log_softmax(expand_log_odds(logs)) if logs.shape[-1] == 1 else logs
 
 
 def in_form_of(logits: Array, logs: Array) -> Array:
@@ -172,8 +172,8 @@ def fit_vector(sample: Sample) -> Parameters:
 
     This is the NumPy counterpart of `fit_vector_scaling`.
     """
-    sample = sample.thinned(_MAX_VALUES)
-    logs = np.asarray(_log_probabilities(sample.logs))
+    sample = sample.subsampled(_MAX_VALUES)
+    logs = np.asarray(_log_probabilities(sample.log_scores))
     inverse = 1 / float(fit_temperature(sample)["temperature"])
 
     def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
@@ -203,7 +203,7 @@ def vector(parameters: Parameters, logs: Array) -> Array:
 
 def _smoothed_log_probs(parameters: Parameters, logs: Array) -> Array:
     """Applies the temperature, mixes in a little of the uniform distribution, and returns the log."""
-    tempered = probabilities(as_logits(temperature(parameters, logs)))
+    tempered = probabilities(expand_log_odds(temperature(parameters, logs)))
     mix = parameters["mix"].astype(logs.dtype)
     return logs.__array_namespace__().log((1 - mix) * tempered + mix / tempered.shape[-1])
 
@@ -214,10 +214,10 @@ def fit_matrix(sample: Sample) -> Parameters:
     `logs` are the log-probabilities after temperature scaling and a slight mix with the uniform distribution.
     Above 128 classes the matrix is diagonal, and is stored as `[1, K]`.
     """
-    sample = sample.thinned(_MAX_VALUES)
+    sample = sample.subsampled(_MAX_VALUES)
     # The uniform distribution gets the weight of one extra row, which keeps every probability above 0.
-    preprocessing = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total + 1))}
-    logs = np.asarray(_smoothed_log_probs(preprocessing, sample.logs))
+    preprocessing = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total_weight + 1))}
+    logs = np.asarray(_smoothed_log_probs(preprocessing, sample.log_scores))
     num_classes = logs.shape[1]
     variance = _weighted_variance(logs, sample.weights)  # `[N, K]`: weight * p * (1 - p).
     is_full = num_classes <= _MAX_FULL_MATRIX_CLASSES

@@ -25,7 +25,9 @@ def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
     _, num_labels, num_features = features.shape
     # Every label starts from one regression on all the (row, label) cells.
     cells = Sample(
-        values=sample.logs.reshape(-1, 1),  # The raw log-odds, read only to test if the classes separate.
+        values=sample.log_scores.reshape(
+            -1, 1
+        ),  # The raw log-odds, read only to test if the classes separate.
         labels=sample.labels.ravel(),
         weights=sample.weights.repeat(num_labels),
     )
@@ -57,8 +59,8 @@ def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
 
 
 def fit_platt(sample: Sample) -> Parameters:
-    sample = sample.thinned(_MAX_VALUES)
-    return _shrunk_fits(sample.logs[..., None], sample)
+    sample = sample.subsampled(_MAX_VALUES)
+    return _shrunk_fits(sample.log_scores[..., None], sample)
 
 
 def platt(parameters: Parameters, odds: Array) -> Array:
@@ -66,9 +68,9 @@ def platt(parameters: Parameters, odds: Array) -> Array:
 
 
 def fit_beta(sample: Sample) -> Parameters:
-    sample = sample.thinned(_MAX_VALUES)
+    sample = sample.subsampled(_MAX_VALUES)
     # Beta calibration is a logistic regression on log(p) and -log(1 - p).
-    return _shrunk_fits(np.stack([-softplus(-sample.logs), softplus(sample.logs)], 2), sample)
+    return _shrunk_fits(np.stack([-softplus(-sample.log_scores), softplus(sample.log_scores)], 2), sample)
 
 
 def beta(parameters: Parameters, odds: Array) -> Array:

@@ -149,11 +149,11 @@ class _Likelihood:
 
 def subsample_for_speed(sample: Sample) -> Sample:
     """Returns the rows to fit the stage on. Its nine weights need no more than some thousands."""
-    classes = sample.logs.shape[1]
+    classes = sample.log_scores.shape[1]
     # From 25,000 rows for up to 10 classes, down to about 12,000 for `_NUM_BINS` (21) classes. More classes
     # cost no more, as the fit merges them into that many bins.
     max_rows = _MAX_FITTED_VALUES // min(max(classes, 10), _NUM_BINS)
-    return sample.thinned(most_values=max_rows * classes)
+    return sample.subsampled(most_values=max_rows * classes)
 
 
 def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:

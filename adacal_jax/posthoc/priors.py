@@ -9,7 +9,13 @@ from scipy import optimize, special
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.histograms import compare_shares
 from adacal_jax.posthoc.calibrator import Calibrator
-from adacal_jax.posthoc.reference import Reference, effective_rows, most_rows, sampled_rows, tracked_scores
+from adacal_jax.posthoc.reference import (
+    Reference,
+    effective_rows,
+    max_sample_rows,
+    positive_or_top_prob,
+    sample_indices,
+)
 from adacal_jax.posthoc.segments import Segments
 from adacal_jax.predictions.checked import checked_weights
 
@@ -65,7 +71,9 @@ def new_priors(
     The estimate is shrunk towards the reference's priors (James-Stein), so that it costs little where nothing
     has changed. The test allows for sampling noise in the reference rows too.
     """
-    subset = sampled_rows(len(probs), most_rows(width=probs[0].size))  # All, unless there are very many.
+    subset = sample_indices(
+        len(probs), max_sample_rows(width=probs[0].size)
+    )  # All, unless there are very many.
     probs = probs[subset]
     weights = None if weights is None else weights[subset]
     groups = None if groups is None else groups[subset]
@@ -121,7 +129,7 @@ def checked_priors(
     priors = new_priors(reference, probs, weights).priors
     rows = effective_rows(len(probs), weights, groups=None)
     if contradicts_label_shift(
-        reference, tracked_scores(probs, positive), priors, weights, rows, level=0.001
+        reference, positive_or_top_prob(probs, positive), priors, weights, rows, level=0.001
     ):
         raise UserError(
             "These scores are not the old classes in new shares, so the priors cannot be estimated. "

@@ -11,12 +11,12 @@ from adacal_jax.metrics.offline.histograms import Histogram
 _MAX_VALUES, _MAX_ROWS = 5_000_000, 250_000
 
 
-def most_rows(width: int) -> int:
+def max_sample_rows(width: int) -> int:
     """Returns how many rows of `width` probabilities are enough to estimate their distribution."""
     return min(_MAX_ROWS, _MAX_VALUES // width)
 
 
-def sampled_rows(count: int, most: int) -> np.ndarray | slice:
+def sample_indices(count: int, most: int) -> np.ndarray | slice:
     """Returns an index that selects all `count` rows or, if they are over `most`, a fixed-seed sample."""
     if count <= most:
         return slice(None)
@@ -31,7 +31,7 @@ def effective_rows(count: int, weights: np.ndarray | None, groups: np.ndarray | 
     return float(count if weights is None else effective_size(weights))
 
 
-def tracked_scores(probs: np.ndarray, positive: int) -> np.ndarray:
+def positive_or_top_prob(probs: np.ndarray, positive: int) -> np.ndarray:
     """Returns `[N, L]` scores for `[N, L, K]` probabilities: the positive class's, or else the confidence."""
     return probs[..., positive] if probs.shape[-1] == 2 else probs.max(-1)
 
@@ -70,7 +70,7 @@ class Reference:
         num_classes = probs.shape[-1]
         weights = np.ones(len(probs)) if weights is None else weights.astype(np.float64)
         histograms, scores_by_class = [], []
-        for label, scores in enumerate(tracked_scores(probs, positive).T):
+        for label, scores in enumerate(positive_or_top_prob(probs, positive).T):
             histogram = Histogram.of(scores, weights, rows)
             histograms.append(histogram)
             # `[N, B]` for B bins: a row's weight in the column of its bin, and 0 in the others.

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
-from adacal_jax.metrics.log_space import Limits, blocks, to_logs
+from adacal_jax.metrics.log_space import Limits, row_slices, to_log_space
 from adacal_jax.metrics.noise import effective_size
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.temperature import MASKED_LOGIT
@@ -33,13 +33,13 @@ class Sample(Rows):
     merged_size: float | None = None
 
     @property
-    def logs(self) -> np.ndarray:
+    def log_scores(self) -> np.ndarray:
         """The values, by the name that the calibrators' formulas use."""
         return self.values
 
     @property
     def is_binary(self) -> bool:
-        return self.logs.shape[1] == 1
+        return self.log_scores.shape[1] == 1
 
     @property
     def is_multilabel(self) -> bool:
@@ -50,17 +50,17 @@ class Sample(Rows):
         return not (self.is_multilabel or self.is_binary)
 
     @property
-    def total(self) -> float:
+    def total_weight(self) -> float:
         return float(self.weights.sum())
 
     @property
-    def effective(self) -> float:
+    def effective_sample_size(self) -> float:
         """How many equally weighted rows these are worth as evidence."""
         return self.merged_size or effective_size(self.weights)
 
-    def thinned(self, most_values: int) -> "Sample":
+    def subsampled(self, most_values: int) -> "Sample":
         """Returns a fixed-seed subsample of the rows if `logs` has more than `most_values` entries."""
-        num_rows = max(most_values // self.logs.shape[1], 10 * FOLDS)  # At least about 10 rows a fold.
+        num_rows = max(most_values // self.log_scores.shape[1], 10 * FOLDS)  # At least about 10 rows a fold.
         if len(self) <= num_rows:
             return self
         return self.take(np.sort(np.random.RandomState(0).permutation(len(self))[:num_rows]))
@@ -72,7 +72,7 @@ class Sample(Rows):
         """
         if not self.is_binary or len(self) <= _MAX_UNMERGED_SCORES:
             return self
-        odds = self.logs[:, 0]
+        odds = self.log_scores[:, 0]
         # Bin the log-odds into narrow cells, numbered from 0. `arcsinh` makes them wider for extreme scores.
         cells = np.floor(np.arcsinh(odds) * _CELLS_PER_UNIT).astype(np.int64)
         cells -= cells.min()
@@ -83,10 +83,12 @@ class Sample(Rows):
         # Its score is the weighted mean of the whole cell, over both labels.
         odds_sums = np.bincount(cells, self.weights * odds)[pair_cells]
         mean_odds = odds_sums / np.bincount(cells, self.weights)[pair_cells]
-        return Sample(mean_odds[:, None], pair_labels, weight_by_pair[pairs], merged_size=self.effective)
+        return Sample(
+            mean_odds[:, None], pair_labels, weight_by_pair[pairs], merged_size=self.effective_sample_size
+        )
 
 
-def finite_logs(
+def finite_log_scores(
     values: np.ndarray, from_logits: bool, limits: Limits | None = None, multilabel: bool = False
 ) -> tuple[np.ndarray, Limits]:
     """Converts predictions to finite values in log space.
@@ -101,15 +103,17 @@ def finite_logs(
       The `[N, 1]` log-odds or `[N, K]` log-probabilities, and the limits that were applied.
     """
     if multilabel:
-        cells, limits = finite_logs(values.reshape(-1, 1), from_logits, limits)
+        cells, limits = finite_log_scores(values.reshape(-1, 1), from_logits, limits)
         return cells.reshape(values.shape), limits
     width = 1 if values.shape[1] <= 2 else values.shape[1]  # Two classes become one log-odds.
     is_large = width > 1 and values.size > _MAX_FLOAT64_VALUES
     logs = np.empty((len(values), width), np.float32 if is_large else np.float64)
-    for rows in blocks(values):
-        logs[rows] = to_logs(values[rows].astype(np.promote_types(values.dtype, logs.dtype)), from_logits)
+    for rows in row_slices(values):
+        logs[rows] = to_log_space(
+            values[rows].astype(np.promote_types(values.dtype, logs.dtype)), from_logits
+        )
     limits = Limits.of(logs, from_logits) if limits is None else limits
-    for rows in blocks(logs):
+    for rows in row_slices(logs):
         logs[rows] = limits.applied(logs[rows], from_logits)
     if width > 1:
         np.maximum(logs, MASKED_LOGIT, out=logs)  # A masked class's -inf becomes finite.

@@ -13,9 +13,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.arguments import as_array, prepare
+from adacal_jax.metrics.arguments import as_array, checked_inputs
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 from adacal_jax.metrics.temperature import solve_temperature, usable_logits
 from adacal_jax.posthoc.binary import classes_overlap, logistic_loss, newton_step
@@ -155,8 +155,8 @@ def fit_temperature(
     Returns:
       The fitted `Temperature`, with T in [0.01, 100].
     """
-    return measure(
-        _fit_temperature, prepare(checked_form(val_logits, from_logits), val_labels, mask, from_logits)
+    return run_metric(
+        _fit_temperature, checked_inputs(checked_form(val_logits, from_logits), val_labels, mask, from_logits)
     )
 
 
@@ -172,7 +172,7 @@ def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logi
     std = jnp.maximum(jnp.sqrt(top.mean((odds - mean) ** 2)), 1e-6)
     design = jnp.stack([(odds - mean) / std, jnp.ones_like(odds)], 1)
     # The features, the targets, and row weights that sum to 1.
-    data = design, top.correct.astype(jnp.float32), top.mask / top.count.astype(jnp.float32)
+    data = design, top.correct.astype(jnp.float32), top.mask / top.num_unmasked.astype(jnp.float32)
 
     def newton_update(_: int, coefficients: jax.Array) -> jax.Array:
         """Line search: tries 1, 1/4, 1/16, ... of the Newton step, and takes the first that is no worse."""
@@ -213,9 +213,9 @@ def fit_platt(
         jnp.where(jnp.isfinite(scores), jax.nn.sigmoid(1.0 * scores), jnp.nan) if from_logits else scores
     )
     # `top_label=True` means one probability and one 0/1 outcome per row.
-    inputs = prepare(probs_to_check, val_labels, mask, top_label=True)
+    inputs = checked_inputs(probs_to_check, val_labels, mask, top_label=True)
     # `measure` validates `inputs`, and runs `_fit_platt` under `jit` on their labels and these log-odds.
-    return measure(_fit_platt, inputs, as_log_odds(scores, from_logits), from_logits=from_logits)
+    return run_metric(_fit_platt, inputs, as_log_odds(scores, from_logits), from_logits=from_logits)
 
 
 def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
@@ -233,7 +233,7 @@ def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> Ve
     def loss(offsets: jax.Array) -> jax.Array:
         scaled = _rescale(log_probs, inverse * jnp.exp(offsets[0]), offsets[1])
         nll = jnp.where(usable, -inputs.at_label(jax.nn.log_softmax(scaled)), 0)
-        return (nll.sum() + l2 / 2 * jnp.square(offsets).sum()) / top.count
+        return (nll.sum() + l2 / 2 * jnp.square(offsets).sum()) / top.num_unmasked
 
     import optax  # Imported here because it is slow to import and reports do not need it.
 
@@ -282,5 +282,5 @@ def fit_vector_scaling(
     """
     if not l2 >= 0:
         raise UserError(f"l2 must be 0 or more, not {l2}.")
-    inputs = prepare(checked_form(val_logits, from_logits), val_labels, mask, from_logits)
-    return measure(_fit_vector_scaling, inputs, l2=l2)
+    inputs = checked_inputs(checked_form(val_logits, from_logits), val_labels, mask, from_logits)
+    return run_metric(_fit_vector_scaling, inputs, l2=l2)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.categories import MISSING_CATEGORY, CategoryIndex
-from adacal_jax._io.cells import MAX_INTEGER_CODES, MAX_NUMERIC_CODES, category, number
+from adacal_jax._io.cells import MAX_INTEGER_CODES, MAX_NUMERIC_CODES, category_name, parse_number
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import to_column
 from adacal_jax.errors import UserError
@@ -87,10 +87,10 @@ class Cut:
         # `category` tidies a cell: "3.0" gives "3", and "" gives "(missing)". Categories that differ only in
         # letter case are one segment, named after the first: "Red" and then "RED" give "Red".
         name_by_folded: dict[str, str] = {}
-        for tidied in map(category, distinct_cells):
+        for tidied in map(category_name, distinct_cells):
             name_by_folded.setdefault(tidied.casefold(), tidied)
         # Numbers sort by value. Other texts count as 0, and sort alphabetically.
-        names = sorted(name_by_folded.values(), key=lambda text: (np.nan_to_num(number(text)), text))
+        names = sorted(name_by_folded.values(), key=lambda text: (np.nan_to_num(parse_number(text)), text))
         if len(names) > _MAX_SEGMENTS:
             raise UserError(
                 f"The segment column {name!r} has {len(names):,} values, "
@@ -99,7 +99,7 @@ class Cut:
             )
         return cls(column=name, names=tuple(names), spellings=tuple(sorted(set(distinct_cells) - set(names))))
 
-    def numbers(self, column: Array) -> Array:
+    def segment_indices(self, column: Array) -> Array:
         """Returns each row's segment, as an index into `names`, or `len(names)` if it has none."""
         if isinstance(column, jax.core.Tracer):
             return self._indices_under_jit(column.ravel())
@@ -136,7 +136,7 @@ class Cut:
         if self.edges is not None:
             return self.bin_indices(values)
         # Traced values are numeric, so only numeric names can match: ("3", "red") is parsed as [3.0, NaN].
-        categories = np.array([number(name) for name in self.names])
+        categories = np.array([parse_number(name) for name in self.names])
         # NaN cannot be cast to an integer dtype, so it is compared as 0, and those matches are then dropped.
         is_equal = values[:, None] == np.nan_to_num(categories).astype(values.dtype)[None]
         matches = is_equal & ~np.isnan(categories)[None]  # `[N, len(names)]`.

@@ -7,7 +7,7 @@ import numpy as np
 
 from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array
-from adacal_jax.metrics.log_space import as_logits, log_softmax, softplus
+from adacal_jax.metrics.log_space import expand_log_odds, log_softmax, softplus
 from adacal_jax.posthoc import binary, evidence, multiclass, multilabel, nonlinear
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample
@@ -33,7 +33,7 @@ def _fit_stage_on_top_of(base: str, parameters: Parameters, sample: Sample) -> P
     sample = nonlinear.subsample_for_speed(sample)
     # The base method calibrates the model's log-probabilities. For two classes it returns `[N, 1]` log-odds,
     # which `as_logits` expands to the `[N, 2]` logits that the stage needs.
-    logits = np.asarray(as_logits(MAPS[base].apply(parameters, sample.logs)))
+    logits = np.asarray(expand_log_odds(MAPS[base].apply(parameters, sample.log_scores)))
     return parameters | {"bend": nonlinear.fit_bend(logits, sample)}  # "bend" holds the stage's weights.
 
 
@@ -42,7 +42,7 @@ def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
 
     def apply(parameters: Parameters, logs: Array) -> Array:
         # The nonlinear stage (`bend`) needs a logit per class, so `[N, 1]` log-odds become `[N, 2]` logits.
-        linear_logits = as_logits(MAPS[base].apply(parameters, logs))
+        linear_logits = expand_log_odds(MAPS[base].apply(parameters, logs))
         logits = nonlinear.bend(parameters["bend"], linear_logits)
         return multiclass.in_form_of(logits, logs)  # Back to `[N, 1]` log-odds, if `logs` has that form.
 
@@ -58,11 +58,11 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
     def class_odds(logs: Array, k: int) -> Array:
         """Returns the `[N, 1]` log-odds of class k against the rest: log(p) - log(1 - p)."""
         xp = logs.__array_namespace__()
-        log_prob = log_softmax(as_logits(logs))[..., k : k + 1]
+        log_prob = log_softmax(expand_log_odds(logs))[..., k : k + 1]
         return log_prob - xp.log(xp.maximum(-xp.expm1(log_prob), 1e-15))
 
     def fit(sample: Sample) -> Parameters:
-        logs = sample.logs.astype(np.float64)
+        logs = sample.log_scores.astype(np.float64)
         parameters: Parameters = {}
         for k in range(max(logs.shape[1], 2)):  # One column of log-odds is two classes.
             against_rest = Sample(

@@ -111,7 +111,7 @@ def from_arrays(
         test=_with_extra_columns(name, predictions.test, is_kept, columns or {}, reading),
         notes=(*ignored_note(len(is_kept) - len(row_numbers), reading), *predictions.notes),
         # This field is a line for the report, not the options: "logits of 10 classes; 500 rows".
-        reading=f"{form} of {subject}; {len(row_numbers):,} rows",
+        read_summary=f"{form} of {subject}; {len(row_numbers):,} rows",
     )
 
 
@@ -160,7 +160,11 @@ def read_npz(path: Path, reading: ReadOptions) -> Predictions:
         if "class_names" in stored
         else []
     )
-    keys = (values_name, "labels", *reading.beside)  # `beside` names the weights, groups and segments.
+    keys = (
+        values_name,
+        "labels",
+        *reading.metadata_columns,
+    )  # `beside` names the weights, groups and segments.
     reading = dataclasses.replace(reading, from_logits=values_name == "logits")
 
     def read(prefix: str, name: str) -> Predictions:
@@ -172,7 +176,7 @@ def read_npz(path: Path, reading: ReadOptions) -> Predictions:
 
     test = read("", path.name)
     if unused := [key for key in stored if key.removeprefix("val_") not in (*keys, "class_names")]:
-        test = dataclasses.replace(test, reading=f"{test.reading}; not used: {listed(unused)}")
+        test = dataclasses.replace(test, read_summary=f"{test.read_summary}; not used: {listed(unused)}")
     if not {"val_logits", "val_probs", "val_labels"} & stored.keys():
         return test
     return with_validation(test, read("val_", f"{path.name} (validation)"))

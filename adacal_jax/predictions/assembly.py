@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from adacal_jax._io.cells import canonical
+from adacal_jax._io.cells import canonical_label
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import subtract_row_max
@@ -17,7 +17,7 @@ from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tasks import Binary, MultiLabel, Task, task_with_positive
-from adacal_jax.predictions.values import Place, all_classes, checked_values
+from adacal_jax.predictions.values import Place, checked_values, expand_binary
 
 
 def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> tuple[str, ...]:
@@ -89,9 +89,9 @@ def assemble(
         indices = task.encode_labels(labels)
     elif is_score:
         task = binary_task(labels, reading.positive_label)
-        values = all_classes(values.astype(np.float64), logits)
+        values = expand_binary(values.astype(np.float64), logits)
         # The classes are named after the labels, so match even numbers, such as -1 and 1, by name.
-        indices = task.encode_labels(labels._replace(positional=False))
+        indices = task.encode_labels(labels._replace(are_class_indices=False))
         task = _named_binary(task, reading.class_names) if reading.class_names else task
     else:
         names = _names(source, names, values.shape[1], reading)
@@ -140,10 +140,10 @@ def _seems_permuted(predictions: Predictions) -> bool:
 
 def refuse_doubtful_order(predictions: Predictions, labels: Labels, reading: ReadOptions) -> None:
     """Raises if numeric labels are read as column positions, but the predictions suggest another order."""
-    class_names = {canonical(name).casefold() for name in predictions.class_names}
+    class_names = {canonical_label(name).casefold() for name in predictions.class_names}
     labels_are_class_names = {name.casefold() for name in labels.names} <= class_names
     # The order is in no doubt if labels name the classes, are known to be indices, or a flag lists them.
-    if labels_are_class_names or labels.positional or reading.class_columns or reading.class_names:
+    if labels_are_class_names or labels.are_class_indices or reading.class_columns or reading.class_names:
         return
     seems_misordered = (
         _seems_swapped(predictions, reading)

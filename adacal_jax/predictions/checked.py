@@ -152,8 +152,8 @@ def checked_rows(
     # Numeric labels are `positional`: class indices. If they are not all in 0 to K - 1, match them to
     # `class_names` instead, such as the labels 1 to 5 for the classes "1" to "5".
     if len(class_names) and not set(truth.names) <= set(numbered_classes(num_classes)):
-        truth = truth._replace(positional=False)
-    advice = "" if len(class_names) or truth.positional else "Name the classes with class_names."
+        truth = truth._replace(are_class_indices=False)
+    advice = "" if len(class_names) or truth.are_class_indices else "Name the classes with class_names."
     return task, Rows(
         values=values if from_logits else values.clip(0, 1),
         labels=task.encode_labels(truth, advice).astype(np.int64),

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical, is_missing, key, number
+from adacal_jax._io.cells import canonical_label, is_missing, normalised_name, parse_number
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.metrics.arguments import MIN_ROWS_TO_GUESS
@@ -59,12 +59,12 @@ class _Finder:
     def __init__(self, table: TableReader, reading: ReadOptions):
         self.table, self.reading, self.header = table, reading, table.header
         # `[rows, columns]`, with NaN where a cell is not a number.
-        self.sample_numbers = np.array([[number(cell) for cell in row] for row in table.sample])
+        self.sample_numbers = np.array([[parse_number(cell) for cell in row] for row in table.sample])
         # By column: whether the sample has a fractional or an infinite value.
         self.is_fractional = (
             np.isinf(self.sample_numbers) | (np.floor(self.sample_numbers) < self.sample_numbers)
         ).any(0)
-        self.keys = list(map(key, self.header))
+        self.keys = list(map(normalised_name, self.header))
         # The columns that a flag such as --label_column names are taken. The rest are `free` to be guessed.
         column_flags = [field.name for field in dataclasses.fields(ReadOptions) if "_column" in field.name]
         taken = {column for flag in column_flags for column in self.from_flag(flag)}
@@ -74,7 +74,7 @@ class _Finder:
         """Returns the columns that the user named with `--<flag>`."""
         value = getattr(self.reading, flag) or []
         column_names = [value] if isinstance(value, str) else value
-        return [self.table.column(name, f"--{flag}") for name in column_names]
+        return [self.table.column_index(name, f"--{flag}") for name in column_names]
 
     def listed(self, columns: Sequence[int]) -> str:
         return listed([self.header[i] for i in columns])
@@ -85,7 +85,7 @@ class _Finder:
 
     def sample_cells(self, column: int) -> list[str]:
         """Returns a column's sample cells in canonical, case-folded spelling."""
-        return [canonical(row[column]).casefold() for row in self.table.sample]
+        return [canonical_label(row[column]).casefold() for row in self.table.sample]
 
     def without_fractions(self, columns: Sequence[int]) -> list[int]:
         """Returns those of `columns` that have no fractional or infinite value in the sample."""
@@ -105,7 +105,7 @@ class _Finder:
         """Returns the column that `flag` names, else the only candidate if any, and marks it as taken."""
         chosen = self.from_flag(flag) or candidates
         if len(chosen) > 1:
-            raise self.table.fail(f"Choose between {self.listed(chosen)} with --{flag}.")
+            raise self.table.error_listing_columns(f"Choose between {self.listed(chosen)} with --{flag}.")
         self.free = _without(self.free, chosen)
         return chosen
 
@@ -127,7 +127,9 @@ class _Finder:
         """Validates `columns` as one column per class, and returns the roles."""
         headers = [self.header[i] for i in columns]
         if len(set(headers)) < len(headers) or len(headers) < 2:
-            raise self.table.fail("There must be one column per class, each with a distinct name.")
+            raise self.table.error_listing_columns(
+                "There must be one column per class, each with a distinct name."
+            )
         # Logits need not sum to 1, so only its name gives away a stray column such as `logit_max`.
         unnumbered = [
             i for i, name in zip(columns, names.class_names(headers), strict=True) if not name.isdecimal()
@@ -137,7 +139,7 @@ class _Finder:
             and not self.reading.class_columns
             and 0 < len(unnumbered) < len(headers) / 2
         ):
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 f"{self.listed(unnumbered)} is not numbered like the rest. "
                 "Use --ignore_columns or --class_columns."
             )
@@ -160,7 +162,7 @@ class _Finder:
             if sample[:, i].any() and not sample[sample[:, label] == 1, i].any()
         ]
         if siblings and (sample[:, [label, *siblings]].sum(1) == 1).all():
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 f"{self.listed(sorted([label, *siblings]))} look like one-hot labels. "
                 "List them in the order of the classes "
                 "with --label_columns, or leave the others out with --ignore_columns."
@@ -173,7 +175,7 @@ class _Finder:
         """
         # 1. Columns that are named after the labels, and sum to 1.
         labels = set(self.sample_cells(truth[0])) if truth else set()
-        named_after_labels = [i for i in numeric if canonical(self.header[i]).casefold() in labels]
+        named_after_labels = [i for i in numeric if canonical_label(self.header[i]).casefold() in labels]
         if len(named_after_labels) > 1 and np.allclose(
             self.sample_numbers[:, named_after_labels].sum(1), 1, atol=1e-6
         ):
@@ -185,7 +187,7 @@ class _Finder:
         # This package's own output may have a second set, `input_p_*`, which `names.prefix` does not detect.
         has_renamed_input = bool(self.named(pattern=r"input_p_.*", among=numeric))
         if has_several_prefixes or (len(prefix_by_column) > 1 and has_renamed_input):
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 "More than one set of columns could be the classes. Name one with --class_columns."
             )
         if len(prefix_by_column) > 1:
@@ -204,7 +206,7 @@ class _Finder:
         if self.reading.from_logits and len(non_weights) > 1:
             stray = self.without_fractions(non_weights)
             if 0 < len(stray) < len(non_weights):
-                raise self.table.fail(
+                raise self.table.error_listing_columns(
                     f"{self.listed(stray)} holds whole numbers, unlike logits. "
                     "Name a binary score with --score_column, "
                     "or use --ignore_columns or --class_columns."
@@ -232,7 +234,7 @@ class _Finder:
         if correct:  # Whether each prediction was correct then stands in for the true labels.
             return Columns("confidence", truth=correct[:1], values=confidence)
         if truth:
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 "Name the predicted labels with --prediction_column, or a binary score with --score_column."
             )
         return None
@@ -242,7 +244,7 @@ class _Finder:
         numeric = _without(numeric, self.named(names.WEIGHT, numeric))
         scores = numeric if len(numeric) == 1 else self.named(names.SCORE, numeric)
         if len(scores) != 1:
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 "Cannot tell which columns hold the predictions. Name a binary score with --score_column, or "
                 "one column per class with --class_columns. "
                 "Probabilities sum to 1; for logits add --from_logits."
@@ -276,7 +278,7 @@ class _Finder:
         if confidence and (roles := self.top_label_roles(truth, prediction, confidence)):
             return roles
         if not truth:
-            raise self.table.fail("Name the one with the true labels with --label_column.")
+            raise self.table.error_listing_columns("Name the one with the true labels with --label_column.")
         return self.score_roles(truth, prediction, numeric)
 
     def find_tag_columns(self) -> tuple[list[int], list[int]]:
@@ -310,5 +312,5 @@ def find_columns(table: TableReader, reading: ReadOptions) -> Columns:
         roles = dataclasses.replace(finder.prediction_roles(truth), twins=twins)
     # Tags and one-hot labels have a label column for each column of values.
     if (reading.multilabel or len(truth) > 1) and len(truth) != len(roles.values):
-        raise table.fail("--label_columns needs as many --class_columns, in the same order.")
+        raise table.error_listing_columns("--label_columns needs as many --class_columns, in the same order.")
     return finder.with_other_roles(roles)

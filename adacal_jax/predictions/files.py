@@ -38,7 +38,9 @@ def read_file(
             f"An .npy file of predictions needs its labels in {flag}=FILE.npy; other formats must omit it."
         )
     if read_run is not None and path.is_dir() and not is_parquet_folder(path):
-        if reading.ignore_label or reading.beside:  # `beside` lists weight, group and segment columns.
+        if (
+            reading.ignore_label or reading.metadata_columns
+        ):  # `beside` lists weight, group and segment columns.
             raise UserError(
                 f"{path} is a run, which has the rows, weights, groups and segments that it was trained with."
             )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical
+from adacal_jax._io.cells import canonical_label
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
-from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, is_whole, usual_pair
+from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, is_whole, known_binary_pair
 from adacal_jax.predictions.reading import ReadOptions
 from adacal_jax.predictions.tasks import Binary, Task, task_for
 
@@ -19,13 +19,15 @@ def renamed(labels: Labels, reading: ReadOptions) -> Labels:
     pairs = [pair.rpartition("=") for pair in reading.rename_labels or ()]  # Each is (old, "=", new).
     if not all(old and new for old, _, new in pairs):
         raise UserError("Write --rename_labels as OLD=NEW,OLD=NEW.")
-    return labels.normalised({canonical(old).casefold(): canonical(new) for old, _, new in pairs})
+    return labels.with_canonical_spellings(
+        {canonical_label(old).casefold(): canonical_label(new) for old, _, new in pairs}
+    )
 
 
 def ignored_rows(labels: Labels, reading: ReadOptions) -> np.ndarray:
     """Returns which rows `--ignore_label` leaves out."""
     if (ignored := labels.among(reading.ignore_label or ())).all():
-        raise UserError(f"{labels.place(0)}: --ignore_label leaves out every row.")
+        raise UserError(f"{labels.describe_location(0)}: --ignore_label leaves out every row.")
     return ignored
 
 
@@ -34,7 +36,7 @@ def _natural_order(names: list[str]) -> Sequence[int]:
 
     Both ["yes", "no"] and ["5", "3"] give [1, 0]. Other names, such as ["dog", "cat"], keep their order.
     """
-    if pair := usual_pair(names):  # (negative, positive), such as ("no", "yes"), or empty.
+    if pair := known_binary_pair(names):  # (negative, positive), such as ("no", "yes"), or empty.
         return sorted(range(len(names)), key=lambda k: pair.index(names[k].casefold()))
     if all(map(is_whole, names)):
         return sorted(range(len(names)), key=lambda k: int(names[k]))
@@ -53,19 +55,23 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
       predicted: `[N]` predicted classes, used to catch labels that count from 1.
       first_label: the label of the first class, if the user gave one.
     """
-    class_keys = [canonical(name) for name in task.class_names]  # The label that stands for each class.
+    class_keys = [canonical_label(name) for name in task.class_names]  # The label that stands for each class.
     num_classes = len(class_keys)
     first = first_label or 0
     # `labels.names` are the distinct labels. `positional` ones came from a numeric or a one-hot array.
     numbered = all(map(is_whole, labels.names))
     are_indices = (
-        labels.positional and numbered and all(0 <= int(label) < num_classes for label in labels.names)
+        labels.are_class_indices and numbered and all(0 <= int(label) < num_classes for label in labels.names)
     )
     are_numbers_but_not_names = numbered and not set(labels.names) <= set(class_keys)
     if first_label is not None or are_indices or are_numbers_but_not_names:
         # The labels are class numbers, counted from `first`. Positional ones count the columns in order.
         # Others count the classes in natural order: ["7", "3", "5"] have the ranks [2, 0, 1].
-        ranks = range(num_classes) if labels.positional else np.argsort(_natural_order(class_keys)).tolist()
+        ranks = (
+            range(num_classes)
+            if labels.are_class_indices
+            else np.argsort(_natural_order(class_keys)).tolist()
+        )
         class_keys = [str(first + rank) for rank in ranks]
         advice = (
             f"Labels run from {first} to {first + num_classes - 1}; "
@@ -74,7 +80,9 @@ def class_indices(labels: Labels, task: Task, predicted: np.ndarray, first_label
     else:
         advice = f"The classes are {listed(task.class_names, 5)}; to rename them pass --class_names."
     indices = task_for(class_keys).encode_labels(
-        labels._replace(positional=False),  # Look each label up in `class_keys`, rather than use it as is.
+        labels._replace(
+            are_class_indices=False
+        ),  # Look each label up in `class_keys`, rather than use it as is.
         cure=f"{advice} For padding, pass --ignore_label.",
     )
     if first_label is None and numbered and num_classes > 2:
@@ -97,7 +105,7 @@ def refuse_shifted(labels: Labels, true: np.ndarray, predicted: np.ndarray, shif
     matches_if_shifted = true == predicted + shift
     if matches_if_shifted.mean() > max(0.25, 2 * np.mean(true == predicted)):
         raise UserError(
-            f"{labels.place(int(matches_if_shifted.argmax()))}: the label is one "
+            f"{labels.describe_location(int(matches_if_shifted.argmax()))}: the label is one "
             f"{'above' if shift > 0 else 'below'} the prediction, as in many rows. {cure}"
         )
 
@@ -125,13 +133,15 @@ def binary_task(labels: Labels, positive_label: str | None) -> Binary:
     The positive one is `positive_label`, which may be None for a usual pair such as 0/1 or no/yes.
     """
     present = _two_labels(labels)  # The one or two labels that occur, case-folded.
-    usual = usual_pair(present)  # Their (negative, positive) pair, such as ("no", "yes"), or else empty.
+    usual = known_binary_pair(
+        present
+    )  # Their (negative, positive) pair, such as ("no", "yes"), or else empty.
     if positive_label is None and not usual:
         raise UserError(
-            f"{labels.place(0)}: the labels are {' and '.join(present)}. Name the positive class with "
-            "--positive_label."
+            f"{labels.describe_location(0)}: the labels are {' and '.join(present)}. Name the positive "
+            "class with --positive_label."
         )
-    positive = usual[1] if positive_label is None else canonical(positive_label).casefold()
+    positive = usual[1] if positive_label is None else canonical_label(positive_label).casefold()
     # The negative class is the one that remains. A usual pair supplies it even if no row has it.
     classes = usual if positive in usual else present
     negatives = [name for name in classes if name != positive]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.cells import CERTAINLY_MISSING, MISSING, canonical, is_number
-from adacal_jax._io.tables.table import distinct, to_column
+from adacal_jax._io.cells import CERTAINLY_MISSING, MISSING, canonical_label, is_number
+from adacal_jax._io.tables.table import factorize, to_column
 from adacal_jax.errors import UserError
 
 USUAL_PAIRS = (("0", "1"), ("-1", "1"), ("no", "yes"), ("n", "y"), ("negative", "positive"), ("neg", "pos"))
@@ -18,14 +18,14 @@ class Labels(NamedTuple):
     Attributes:
       names: the distinct labels, as text.
       codes: `[N]` each row's index into `names`.
-      place: maps a row number to its location, for error messages.
-      positional: the labels came from an array of numbers, so they are class indices and not names.
+      describe_location: maps a row number to its location, for error messages.
+      are_class_indices: the labels came from an array of numbers, so they are class indices and not names.
     """
 
     names: list[str]
     codes: np.ndarray
-    place: Callable[[int], str]
-    positional: bool = False
+    describe_location: Callable[[int], str]
+    are_class_indices: bool = False
 
     @classmethod
     def of_array(cls, labels: np.ndarray, place: Callable[[int], str]) -> "Labels":
@@ -34,15 +34,15 @@ class Labels(NamedTuple):
             labels = np.array(labels.tolist())  # Numbers in an object array get a numeric dtype.
         if labels.dtype.kind in "biuf":  # Booleans, integers or floats.
             present, codes = np.unique(labels, return_inverse=True)
-            return cls(list(map(canonical, present.tolist())), codes, place, positional=True)
+            return cls(list(map(canonical_label, present.tolist())), codes, place, are_class_indices=True)
         if labels.dtype.kind == "O":
             labels = np.asarray(["" if label is None else label for label in labels.tolist()])
-        names, codes = distinct(to_column(np.asarray(labels).astype(str).tolist()))
+        names, codes = factorize(to_column(np.asarray(labels).astype(str).tolist()))
         return cls(names, codes, place)
 
-    def normalised(self, renamed: Mapping[str, str] | None = None) -> "Labels":
+    def with_canonical_spellings(self, renamed: Mapping[str, str] | None = None) -> "Labels":
         """Gives each label one spelling, then applies `renamed`, whose keys are case-folded labels."""
-        names = map(canonical, self.names)
+        names = map(canonical_label, self.names)
         return self._replace(names=[(renamed or {}).get(name.casefold(), name) for name in names])
 
     def _words_for_missing(self) -> Sequence[str]:
@@ -51,7 +51,7 @@ class Labels(NamedTuple):
 
     def among(self, wanted: Sequence[str]) -> np.ndarray:
         """Returns which rows have one of the `wanted` labels. "nan" stands for every missing label."""
-        keys = {canonical(label).casefold() for label in wanted}
+        keys = {canonical_label(label).casefold() for label in wanted}
         if "nan" in keys:
             keys.update(self._words_for_missing())
         return np.array([name.casefold() in keys for name in self.names])[self.codes]
@@ -66,7 +66,7 @@ class Labels(NamedTuple):
         for code, name in enumerate(self.names):
             if wrong(name):
                 first_row = int((self.codes == code).argmax())
-                raise UserError(f"{self.place(first_row)}: {name[:40]!r} {why}")
+                raise UserError(f"{self.describe_location(first_row)}: {name[:40]!r} {why}")
 
     def encode(self, index: Callable[[str], int]) -> np.ndarray:
         """Maps each row's label through `index`, and returns int32 `[N]`."""
@@ -82,10 +82,10 @@ def case_folder(names: Sequence[str]) -> Callable[[str], str]:
     return str.casefold if len({name.casefold() for name in names}) == len(set(names)) else str
 
 
-def usual_pair(names: Sequence[str]) -> tuple[str, ...]:
+def known_binary_pair(names: Sequence[str]) -> tuple[str, ...]:
     """Returns the (negative, positive) pair, such as ("no", "yes"), that holds all `names`.
 
     Empty if none does.
     """
-    present = {canonical(name).casefold() for name in names}
+    present = {canonical_label(name).casefold() for name in names}
     return next((pair for pair in USUAL_PAIRS if present <= set(pair)), ())

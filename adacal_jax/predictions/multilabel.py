@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from adacal_jax._io.cells import canonical, is_number
+from adacal_jax._io.cells import canonical_label, is_number
 from adacal_jax._io.tables.table import TableReader, listed
-from adacal_jax.predictions.labels import USUAL_PAIRS, usual_pair
+from adacal_jax.predictions.labels import USUAL_PAIRS, known_binary_pair
 from adacal_jax.predictions.reading import ReadOptions
 
 _SCORE = "(?:y_)?(?:p|pr|probs?|proba|probability|scores?|pred|predicted|prediction|logits?|conf|confidence)"
@@ -69,7 +69,7 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
     for column, name in enumerate(table.header):
         cells = [row[column] for row in table.sample if row[column].strip()]
         tag = _tag(name, _SCORE)  # "cat" for `score_cat`, and None for a name without such an affix.
-        if cells and usual_pair(cells):
+        if cells and known_binary_pair(cells):
             binary_columns.add(column)
         if tag is not None:  # Named as a score.
             scores_by_tag[tag].append(column)
@@ -96,7 +96,7 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
 
 
 def _is_positive(cell: str) -> bool:
-    return any(canonical(cell).casefold() == positive for _, positive in USUAL_PAIRS)
+    return any(canonical_label(cell).casefold() == positive for _, positive in USUAL_PAIRS)
 
 
 def looks_multilabel(table: TableReader) -> bool:
@@ -111,18 +111,18 @@ def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[int], list
 
     It is called unless both --class_columns and --label_columns are given. One of them alone is an error.
     """
-    ignored = {table.column(name, "--ignore_columns") for name in reading.ignore_columns or ()}
+    ignored = {table.column_index(name, "--ignore_columns") for name in reading.ignore_columns or ()}
     by_tag = _candidates_by_tag(table, ignored)  # Each tag's possible columns of `scores` and of `labels`.
     for candidates in by_tag.values():
         for columns in (candidates.scores, candidates.labels):
             if len(columns) > 1:
-                raise table.fail(
+                raise table.error_listing_columns(
                     f"Of {listed([table.header[k] for k in columns])}, "
                     "leave all but one out with --ignore_columns."
                 )
     unpaired = [table.header[candidates.scores[0]] for candidates in by_tag.values() if not candidates.labels]
     if unpaired or len(by_tag) < 2 or reading.class_columns or reading.label_columns:
-        raise table.fail(
+        raise table.error_listing_columns(
             (f"No label column matches {listed(unpaired)}. " if unpaired else "")
             + "--multilabel needs a pair of columns for each tag, such as score_cat and label_cat. "
             "Otherwise list them, in the same order, with both --class_columns and --label_columns."

@@ -27,11 +27,11 @@ class Predictions:
       from_logits: whether the rows' values are logits.
       val: rows in the same form, to fit a calibrator on.
       notes: what was assumed or left out while reading.
-      reading: one line that says how the file was read.
+      read_summary: one line that says how the file was read.
       columns: the table columns that hold the values: one per class, or one for a binary score.
       is_score: whether the input was one binary score, which the rows hold as two columns.
       label_column: the table column that holds the labels, if there is just one.
-      repeated_id: an ID column of the table that has repeats, if no groups were given.
+      repeated_id_column: an ID column of the table that has repeats, if no groups were given.
       scaled: for logits that were read in blocks, the temperature that was fitted while reading.
     """
 
@@ -41,11 +41,11 @@ class Predictions:
     from_logits: bool = False
     val: Rows | None = None
     notes: tuple[str, ...] = ()
-    reading: str = ""
+    read_summary: str = ""
     columns: tuple[str, ...] = ()
     is_score: bool = False
     label_column: str | None = None
-    repeated_id: str | None = None
+    repeated_id_column: str | None = None
     scaled: Scaled | None = None
 
     @property

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from adacal_jax._io.cells import key
+from adacal_jax._io.cells import normalised_name
 from adacal_jax._io.settings import setting
 from adacal_jax._io.tables.table import Dialect
 from adacal_jax.errors import UserError
@@ -66,7 +66,7 @@ class ReadOptions(FileFormat):
     ignore_columns: list[str] | None = setting(None, "Columns to leave out.", accumulates=True)
 
     @property
-    def beside(self) -> list[str]:
+    def metadata_columns(self) -> list[str]:
         """Returns the names of the sample weight, group and segment columns."""
         return [
             name for name in (self.weight_column, self.group_column, *(self.segment_columns or ())) if name
@@ -78,14 +78,14 @@ class ReadOptions(FileFormat):
         Its sample weights, groups and segments are ignored: they come from the other model's file.
         """
         # `beside` lists the weight, group and segment columns. `key` ignores a name's case and punctuation.
-        unwanted = {key(name) for name in (*self.beside, *(self.ignore_columns or ()))}
+        unwanted = {normalised_name(name) for name in (*self.metadata_columns, *(self.ignore_columns or ()))}
         return dataclasses.replace(
             self,
             weight_column=None,
             group_column=None,
             segment_columns=None,
             categorical_columns=None,
-            ignore_columns=[name for name in present if key(name) in unwanted],
+            ignore_columns=[name for name in present if normalised_name(name) in unwanted],
         )
 
 

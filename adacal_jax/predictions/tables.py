@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical, key
+from adacal_jax._io.cells import canonical_label, normalised_name
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import TableReader, distinct, listed, numbers, texts
+from adacal_jax._io.tables.table import TableReader, as_floats, as_strings, factorize, listed
 from adacal_jax._io.tables.typed import with_lists_expanded
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.assembly import assemble, ignored_note, refuse_doubtful_order
 from adacal_jax.predictions.columns import Columns, find_columns
 from adacal_jax.predictions.label_flags import IGNORE_MISSING, binary_task, ignored_rows, renamed
-from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, usual_pair
+from adacal_jax.predictions.labels import USUAL_PAIRS, Labels, known_binary_pair
 from adacal_jax.predictions.multilabel import looks_multilabel, tag_of
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.reading import ReadOptions, check_size
@@ -44,24 +44,26 @@ class _Interpreter:
             others=self.columns.besides_values,
             check_size=check_size,  # A callback, which raises if the table is too large.
         )
-        num_rows = len(self.contents.lines)
+        num_rows = len(self.contents.line_numbers)
         if reading.ignore_label and not reading.multilabel:  # With --multilabel, it is an error later on.
             is_ignored = ignored_rows(self.read_truth(), reading)
             self.contents = self.contents.take(np.flatnonzero(~is_ignored))
         self.truth = self.read_truth()  # The labels of the rows that remain.
-        self.notes = (*table.notes, *ignored_note(num_rows - len(self.contents.lines), reading))
-        self.contents.refuse_gaps(self.columns.values)
+        self.notes = (*table.notes, *ignored_note(num_rows - len(self.contents.line_numbers), reading))
+        self.contents.refuse_missing(self.columns.values)
 
     def place(self, row: int, column: int | None) -> str:
         # `column` counts the value columns only, not those of the whole table.
-        return self.contents.place(row, None if column is None else self.columns.values[column])
+        return self.contents.describe_location(row, None if column is None else self.columns.values[column])
 
     def cell_texts(self, column: int) -> np.ndarray:
-        return texts(self.contents.cells[column]).to_numpy(zero_copy_only=False)
+        return as_strings(self.contents.cells[column]).to_numpy(zero_copy_only=False)
 
     def labels(self, column: int) -> Labels:
-        label_names, codes = distinct(self.contents.cells[column])
-        labels = Labels(label_names, codes, place=lambda row: self.contents.place(row, column))
+        label_names, codes = factorize(self.contents.cells[column])
+        labels = Labels(
+            label_names, codes, describe_location=lambda row: self.contents.describe_location(row, column)
+        )
         return renamed(labels, self.reading)
 
     def read_truth(self) -> Labels:
@@ -71,7 +73,10 @@ class _Interpreter:
             # All cells are read as one long column, row by row.
             cells = np.column_stack([self.cell_texts(column) for column in columns]).ravel()
             return Labels.of_array(
-                cells, lambda cell: self.contents.place(cell // len(columns), columns[cell % len(columns)])
+                cells,
+                lambda cell: self.contents.describe_location(
+                    cell // len(columns), columns[cell % len(columns)]
+                ),
             )
         return self.labels(columns[0]) if len(columns) == 1 else self.one_hot_labels()
 
@@ -85,11 +90,11 @@ class _Interpreter:
         )
         if (wrong := one_hot.sum(1) != 1).any():
             raise UserError(
-                f"{self.contents.place(int(wrong.argmax()))}: of --label_columns, "
+                f"{self.contents.describe_location(int(wrong.argmax()))}: of --label_columns, "
                 "one must be 1 and the others 0."
             )
         present, codes = np.unique(one_hot.argmax(1), return_inverse=True)
-        return Labels(list(map(str, present)), codes, self.contents.place, positional=True)
+        return Labels(list(map(str, present)), codes, self.contents.describe_location, are_class_indices=True)
 
     def refuse_ambiguous_columns(self) -> None:
         """Raises if an unused column may be the labels or sample weights, and would change the metrics."""
@@ -97,10 +102,12 @@ class _Interpreter:
             twin = self.labels(column)
             if (np.array(twin.names)[twin.codes] != np.array(self.truth.names)[self.truth.codes]).any():
                 rivals = [self.table.header[i] for i in (*self.columns.truth, column)]
-                raise self.table.fail(f"Choose between {listed(rivals)} with --label_column.")
+                raise self.table.error_listing_columns(
+                    f"Choose between {listed(rivals)} with --label_column."
+                )
         for column in self.columns.maybe_weights:
-            if len(np.unique(numbers(self.contents.cells[column]))) > 1:  # A constant weight is harmless.
-                raise self.table.fail(
+            if len(np.unique(as_floats(self.contents.cells[column]))) > 1:  # A constant weight is harmless.
+                raise self.table.error_listing_columns(
                     f"If {self.table.header[column]!r} holds sample weights, name it with --weight_column; "
                     "if not, with --ignore_columns."
                 )
@@ -118,7 +125,7 @@ class _Interpreter:
             return
         # With two classes, a confidence is at least 0.5. If every probability is, it could be either.
         if self.contents.values.min() >= 0.5 and not self.from_logits:
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 f"If {self.value_names[0]!r} is the confidence in the predicted label, name it with "
                 "--confidence_column; if it is the probability of the positive class, with --score_column."
             )
@@ -138,15 +145,15 @@ class _Interpreter:
         positive_code = predicted.codes[scores.argmax()]
         predicts_positive = predicted.codes == positive_code
         if scores[predicts_positive].min() < scores[~predicts_positive].max():  # The two ranges overlap.
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 f"The predicted labels do not follow {self.value_names[0]!r}. If it is the probability of "
                 "the positive class, name it with --score_column; if it is a confidence, with "
                 "--confidence_column."
             )
         positive = predicted.names[positive_code]
-        pair = usual_pair(predicted.names)  # (negative, positive), such as ("no", "yes"), or empty.
+        pair = known_binary_pair(predicted.names)  # (negative, positive), such as ("no", "yes"), or empty.
         if pair and positive.casefold() == pair[0]:
-            raise self.table.fail(
+            raise self.table.error_listing_columns(
                 f"{self.value_names[0]!r} seems to score the negative class. "
                 f"Say so with --positive_label={positive}."
             )
@@ -169,23 +176,27 @@ class _Interpreter:
     def from_score(self) -> Predictions:
         """Builds the predictions from a binary score, whose column's name may say which label is positive."""
         if self.reading.positive_label is None:
-            scored_class = canonical(names.subject(self.value_names[0])).casefold()  # "p_spam" gives "spam".
+            scored_class = canonical_label(
+                names.class_in_name(self.value_names[0])
+            ).casefold()  # "p_spam" gives "spam".
             if scored_class in (negative for negative, _ in USUAL_PAIRS):
                 raise UserError(
                     f"{self.table.name}: column {self.value_names[0]!r} seems to score the negative class. "
                     "Say which label it is the probability of with --positive_label."
                 )
             # A usual pair of labels, such as no and yes, already says which is positive.
-            if scored_class in map(str.casefold, self.truth.names) and not usual_pair(self.truth.names):
+            if scored_class in map(str.casefold, self.truth.names) and not known_binary_pair(
+                self.truth.names
+            ):
                 self.reading = dataclasses.replace(self.reading, positive_label=scored_class)
         return self.assembled(class_names=())
 
     def class_names(self) -> Sequence[str]:
         """Returns a class name for each value column: `prob_cat` or `cat`, whichever the labels use."""
         labels = {name.casefold() for name in self.truth.names}
-        without_prefix = [names.subject(header) for header in self.value_names]
+        without_prefix = [names.class_in_name(header) for header in self.value_names]
         for spelling in (self.value_names, without_prefix):
-            if any(canonical(name).casefold() in labels for name in spelling):
+            if any(canonical_label(name).casefold() in labels for name in spelling):
                 return spelling
         return names.class_names(self.value_names)  # No header matches a label, so just strip the prefixes.
 
@@ -240,7 +251,7 @@ class _Interpreter:
         """Adds the rows' weights, groups, segments and IDs."""
         columns, contents = self.columns, self.contents
         categorical = {
-            self.table.column(name, "--categorical_columns")
+            self.table.column_index(name, "--categorical_columns")
             for name in self.reading.categorical_columns or ()
         }
         return dataclasses.replace(
@@ -270,10 +281,12 @@ class _Interpreter:
             test=self.with_weights_groups_segments_and_ids(predictions.test),
             notes=(*self.notes, *predictions.notes),
             # Unlike `self.reading`, this is a line for the report, on which column was read in which role.
-            reading=_description(self.table.header, self.columns, predictions),
+            read_summary=_description(self.table.header, self.columns, predictions),
             columns=tuple(self.value_names),
             # Rows that share an ID are not independent, which needs a warning unless groups allow for it.
-            repeated_id=None if self.columns.group else self.contents.repeated_id(self.columns.identifiers),
+            repeated_id_column=None
+            if self.columns.group
+            else self.contents.repeated_id(self.columns.identifiers),
             label_column=self.table.header[self.columns.truth[0]] if len(self.columns.truth) == 1 else None,
         )
 
@@ -311,13 +324,13 @@ def from_table(table: TableReader, title: str, reading: ReadOptions) -> Predicti
     """Reads `Predictions` named `title` from a table, inferring the column roles that `reading` omits."""
     list_column_names = f"{names.SCORE}|{names.PREDICTION}|probabilities"
     # A column of lists, such as `probs`, becomes `probs_0`, `probs_1` and so on.
-    table = with_lists_expanded(table, lambda name: re.fullmatch(list_column_names, key(name)))
+    table = with_lists_expanded(table, lambda name: re.fullmatch(list_column_names, normalised_name(name)))
     try:
         return _Interpreter(table, title, reading).predictions()
     except UserError as error:
         # A multi-label table fails in some way as a single-label one, and the missing flag is the real cause.
         if reading.multilabel or reading.score_column or not looks_multilabel(table):
             raise
-        raise table.fail(
+        raise table.error_listing_columns(
             "They look like a score and a label for each tag. If so, pass --multilabel."
         ) from error

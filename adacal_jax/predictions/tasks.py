@@ -7,14 +7,14 @@ from typing import ClassVar
 import numpy as np
 from scipy import special
 
-from adacal_jax._io.cells import canonical
+from adacal_jax._io.cells import canonical_label
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.log_space import binary_nll, probabilities, to_logs
+from adacal_jax.metrics.log_space import binary_nll, probabilities, to_log_space
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.predictions.labels import Labels, case_folder, usual_pair
+from adacal_jax.predictions.labels import Labels, case_folder, known_binary_pair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +44,16 @@ class Task:
           cure: advice to append to the error.
         """
         num_classes = len(self.class_names)
-        names = [str(k) for k in range(num_classes)] if labels.positional else list(self.class_names)
-        fold = case_folder([canonical(name) for name in names])
+        names = [str(k) for k in range(num_classes)] if labels.are_class_indices else list(self.class_names)
+        fold = case_folder([canonical_label(name) for name in names])
         # Labels match loosely: "3.0" is "3", and case is ignored unless it tells two classes apart.
-        by_any_spelling = {fold(canonical(name)): k for k, name in enumerate(names)}
+        by_any_spelling = {fold(canonical_label(name)): k for k, name in enumerate(names)}
         by_exact_name = {name: k for k, name in enumerate(names)}
         positions = {  # Each label's class index, or -1 if it has none.
-            label: by_exact_name.get(label, by_any_spelling.get(fold(canonical(label)), -1))
+            label: by_exact_name.get(label, by_any_spelling.get(fold(canonical_label(label)), -1))
             for label in labels.names
         }
-        expected = f"from 0 to {num_classes - 1}" if labels.positional else listed(names, 5)
+        expected = f"from 0 to {num_classes - 1}" if labels.are_class_indices else listed(names, 5)
         cure = cure or f"The {num_classes} classes are {expected}."
         labels.refuse(lambda label: positions[label] < 0, f"is not a class. {cure}")
         return labels.encode(lambda label: positions[label])
@@ -77,7 +77,7 @@ class Task:
 
     def outcomes(self, rows: Rows, from_logits: bool, scores: RowScores) -> Outcomes:
         """Returns the binary outcomes to measure calibration on: by default, top-label correctness."""
-        return scores.top
+        return scores.top_label
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,14 +97,16 @@ class Binary(Task):
     def log_odds(self, rows: Rows, from_logits: bool) -> np.ndarray:
         """Returns the positive class's `[N]` log-odds, which are infinite for a probability of 0 or 1."""
         values = rows.values[:, [1 - self.positive, self.positive]].astype(np.float64, copy=False)
-        return np.asarray(to_logs(values, from_logits))[:, 0]  # Two columns give `[N, 1]` log-odds.
+        return np.asarray(to_log_space(values, from_logits))[:, 0]  # Two columns give `[N, 1]` log-odds.
 
     def outcomes(self, rows: Rows, from_logits: bool, scores: RowScores) -> Outcomes:
         if from_logits:
             probs = special.expit(self.log_odds(rows, True))
         else:
             probs = rows.values[:, self.positive].astype(np.float64)
-        return Outcomes(probs, rows.labels == self.positive, scores.top.num_bins, rows.weights, rows.groups)
+        return Outcomes(
+            probs, rows.labels == self.positive, scores.top_label.num_bins, rows.weights, rows.groups
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +130,7 @@ class Tokens(TopLabel):
     """Logits that were too large to keep. A row's values are `[confidence, NLL]`."""
 
     def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
-        top = super().score(rows.with_values(rows.values[:, 0]), from_logits, num_bins).top
+        top = super().score(rows.with_values(rows.values[:, 0]), from_logits, num_bins).top_label
         return RowScores(top, losses={"nll": rows.values[:, 1]})
 
 
@@ -144,8 +146,8 @@ class MultiLabel(Task):
 
         `cure` is advice for the base class's error message, and unused here, as these errors give their own.
         """
-        labels = labels.normalised()
-        pair = usual_pair(labels.names) or ("0", "1")  # (negative, positive), such as ("no", "yes").
+        labels = labels.with_canonical_spellings()
+        pair = known_binary_pair(labels.names) or ("0", "1")  # (negative, positive), such as ("no", "yes").
         labels.refuse(
             lambda name: name.casefold() not in pair, "is not 0 or 1, as a multi-label cell must be."
         )
@@ -180,7 +182,7 @@ class MultiLabel(Task):
             self.probabilities(cells, from_logits), cells.labels == 1, num_bins, cells.weights, cells.groups
         )
         # `to_logs` turns a single column of binary scores into a single column of log-odds.
-        log_odds = np.asarray(to_logs(cells.values[:, None].astype(np.float64), from_logits))[:, 0]
+        log_odds = np.asarray(to_log_space(cells.values[:, None].astype(np.float64), from_logits))[:, 0]
         nll = binary_nll(log_odds, outcomes.hits, from_logits)
         return RowScores(outcomes, losses={"nll": nll, "brier": (outcomes.probs - outcomes.hits) ** 2})
 
@@ -199,12 +201,12 @@ def task_with_positive(source: str, names: Sequence[str], positive_label: str | 
 
     That is `positive_label` if given, else a class with a name such as "yes" or "1", else the second.
     """
-    keys = [canonical(name).casefold() for name in names]
+    keys = [canonical_label(name).casefold() for name in names]
     if positive_label is None:
-        pair = usual_pair(names)  # (negative, positive), such as ("no", "yes"), or empty.
+        pair = known_binary_pair(names)  # (negative, positive), such as ("no", "yes"), or empty.
         positive = keys.index(pair[1]) if pair and pair[1] in keys else 1
         return dataclasses.replace(task_for(names, positive), is_positive_known=bool(pair))
-    wanted = canonical(positive_label).casefold()
+    wanted = canonical_label(positive_label).casefold()
     if len(names) > 2 or wanted not in keys:
         raise UserError(f"--positive_label must be one of two classes, but {source} has {listed(names, 5)}.")
     return task_for(names, keys.index(wanted))

@@ -6,11 +6,11 @@ Each is a `Labels`, whose `names` are the distinct labels, so replacing `names` 
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical
+from adacal_jax._io.cells import canonical_label
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.label_flags import refuse_shifted
-from adacal_jax.predictions.labels import Labels, case_folder, is_whole, usual_pair
+from adacal_jax.predictions.labels import Labels, case_folder, is_whole, known_binary_pair
 from adacal_jax.predictions.reading import ReadOptions
 
 _PADDING = (
@@ -45,7 +45,7 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
 
     def is_padding(name: str) -> bool:
         # In a usual pair such as -1 and 1, both labels are classes.
-        if name.casefold() in predicted_names or usual_pair([*true.names, *predicted.names]):
+        if name.casefold() in predicted_names or known_binary_pair([*true.names, *predicted.names]):
             return False
         if is_whole(name):
             # 99 may be a class too, unless it is far above every predicted label.
@@ -62,7 +62,7 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
 def _numbers_to_class_names(labels: Labels, reading: ReadOptions) -> Labels:
     """Replaces numeric labels with their names from `--class_names`."""
     first_label = reading.first_label or 0
-    class_names = list(map(canonical, reading.class_names or ()))
+    class_names = list(map(canonical_label, reading.class_names or ()))
     # Numbers that are class names themselves stay as they are.
     if not class_names or not _is_numbered(labels) or set(labels.names) <= set(class_names):
         return labels
@@ -99,9 +99,9 @@ def _renumber_predictions(true: Labels, predicted: Labels, first_label: int | No
 
 def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
     """Rewrites the true and predicted labels so that both use the same spelling and numbering."""
-    true_pair, predicted_pair = usual_pair(true.names), usual_pair(predicted.names)
+    true_pair, predicted_pair = known_binary_pair(true.names), known_binary_pair(predicted.names)
     # For example, the true labels are no/yes but the predictions are 0/1, so no single pair holds both.
-    pairs_differ = true_pair and predicted_pair and not usual_pair([*true.names, *predicted.names])
+    pairs_differ = true_pair and predicted_pair and not known_binary_pair([*true.names, *predicted.names])
     # 0/1 beside -1/1 is not translated, as -1 and 0 may be different classes.
     are_both_numeric = {true_pair, predicted_pair} == {("0", "1"), ("-1", "1")}
     if pairs_differ and not are_both_numeric:
@@ -139,8 +139,8 @@ def _refuse_unmatched(
     ):
         row = int(unmatched.argmax())
         raise UserError(
-            f"{true.place(row)}: {listed([names[k] for k in np.unique(true_classes[unmatched])], 4)} "
-            "is never predicted, and "
+            f"{true.describe_location(row)}: "
+            f"{listed([names[k] for k in np.unique(true_classes[unmatched])], 4)} is never predicted, and "
             f"{listed([names[k] for k in np.unique(predicted_classes[unmatched])], 4)} never true. "
             f"{_RENAME} If they do differ, list "
             "every class in --class_names."

@@ -28,5 +28,5 @@ def with_validation(test: Predictions, val: Predictions) -> Predictions:
         )
     notes = (*test.notes, *(f"Validation data: {note}" for note in val.notes))
     return dataclasses.replace(
-        test, val=val.test, notes=notes, repeated_id=val.repeated_id or test.repeated_id
+        test, val=val.test, notes=notes, repeated_id_column=val.repeated_id_column or test.repeated_id_column
     )

@@ -131,7 +131,7 @@ def _logit_notes(values: np.ndarray, is_per_class: bool, place: Place) -> list[s
     return []
 
 
-def all_classes(values: EitherArray, logits: bool = False) -> EitherArray:
+def expand_binary(values: EitherArray, logits: bool = False) -> EitherArray:
     """Expands `[N, 1]` binary scores to `[N, 2]`, with the positive class second. `[N, K]` values stay."""
     if values.shape[1] > 1:
         return values

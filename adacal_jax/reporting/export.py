@@ -11,7 +11,7 @@ from adacal_jax._io.files import Json, atomic
 from adacal_jax._io.outputs import check_output_file, content_of
 from adacal_jax._io.tables.writing import write_table
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.log_space import blocks
+from adacal_jax.metrics.log_space import row_slices
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.reporting.analysis.calibration import FEWEST_ROWS
@@ -59,7 +59,7 @@ def export(path: Path, predictions: Predictions, calibrator: Calibrator | None) 
         header = [*label_columns, *(f"p_{name}" for name in names), *weight_column]
         # The table is written in blocks: each `block` is a slice of the rows.
         write_table(
-            path, header, ([pa.array(column[block]) for column in columns] for block in blocks(probs))
+            path, header, ([pa.array(column[block]) for column in columns] for block in row_slices(probs))
         )
     else:
         with atomic(path) as file:

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from adacal_jax._io.cells import key
+from adacal_jax._io.cells import normalised_name
 from adacal_jax._io.files import local_path
 from adacal_jax._io.settings import setting
 from adacal_jax.predictions.reading import ReadOptions
@@ -36,7 +36,10 @@ class EvaluateFlags(Options, ReadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         # Add `calibrate_by` to the segment columns, without repeats: `key` ignores case and punctuation.
-        by_key = {key(name): name for name in (*(self.segment_columns or ()), *(self.calibrate_by or ()))}
+        by_key = {
+            normalised_name(name): name
+            for name in (*(self.segment_columns or ()), *(self.calibrate_by or ()))
+        }
         object.__setattr__(self, "segment_columns", list(by_key.values()) or None)
 
     def path(self, name: str) -> Path | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from adacal_jax._io.cells import number
+from adacal_jax._io.cells import parse_number
 from adacal_jax.errors import UserError
 from adacal_jax.reporting.analysis.binary import Estimate
 from adacal_jax.reporting.analysis.segments import flagged
@@ -41,7 +41,7 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
     for text in texts:
         match = re.fullmatch(r"\s*(?P<name>[\w.]+)\s*(?P<sign>>=|<=|>|<)(?P<limit>.+)", text)
         # `number` reads "90%" as 0.9, and gives NaN for anything that is not a number.
-        if not match or not math.isfinite(limit := number(match["limit"])):
+        if not match or not math.isfinite(limit := parse_number(match["limit"])):
             raise UserError(
                 f"--fail_if has {text!r}. Write a metric, < or >, and a number, in quotes: "
                 "--fail_if='ece>0.02'."
@@ -77,7 +77,7 @@ def report_metrics(results: Results) -> dict[str, float | None]:
     A name without a prefix is about the model's own predictions. If a saved calibrator was scored, it is
     about that calibrator's output, and the model's own get the prefix "raw.". A NaN metric becomes None.
     """
-    is_saved = results.scores_saved_calibrator
+    is_saved = results.uses_saved_calibrator
     # `tested` is "raw", or "temperature" for a run whose method is temperature scaling.
     variant_by_prefix = {"": "calibrated", "raw.": "raw"} if is_saved else {"": results.tested}
     if "calibrated" in results.variants:

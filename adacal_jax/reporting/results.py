@@ -114,13 +114,13 @@ class Results:
         """The number of test rows."""
         return int(self.variants["raw"].top_label.values["count"])
 
-    def fit(self, variant: str) -> Fit | None:
+    def fit_summary(self, variant: str) -> Fit | None:
         """Returns the scaling or calibrator behind `variant`, or None if there is none."""
         return self.variants[variant].fit if variant in self.variants else None
 
     @property
-    def scores_saved_calibrator(self) -> bool:
-        return (fit := self.fit("calibrated")) is not None and fit.fitted_on == SAVED
+    def uses_saved_calibrator(self) -> bool:
+        return (fit := self.fit_summary("calibrated")) is not None and fit.fitted_on == SAVED
 
     @staticmethod
     def from_json(saved: Json) -> "Results":
@@ -144,7 +144,7 @@ class Analysis(Results):
     run: RunFacts | None
 
     @property
-    def shipped(self) -> ScoredPredictions:
+    def final_predictions(self) -> ScoredPredictions:
         """The predictions that `predict` writes: the calibrated ones, if there is a calibrator."""
         return self.scored.get("calibrated", self.scored["raw"])
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical, key
+from adacal_jax._io.cells import canonical_label, normalised_name
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator, load
-from adacal_jax.predictions.labels import usual_pair
+from adacal_jax.predictions.labels import known_binary_pair
 from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import MultiLabel, numbered_classes
@@ -38,7 +38,7 @@ def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys:
     defaults: dict = {}
     user_named_columns = request.score_column or request.class_columns or request.confidence_column
     # Read the scores from those columns, if the new file has them all and the user named none.
-    if score_columns and set(map(key, score_columns)) <= header_keys and not user_named_columns:
+    if score_columns and set(map(normalised_name, score_columns)) <= header_keys and not user_named_columns:
         defaults["from_logits"] = request.from_logits or calibrator.from_logits
         if len(score_columns) == 1:
             defaults["score_column"] = score_columns[0]
@@ -51,8 +51,8 @@ def _score_defaults(request: EvaluateFlags, calibrator: Calibrator, header_keys:
     if is_single_score and len(class_names) == 2 and request.positive_label is None:
         positive = class_names[calibrator.positive]
         # Say which class the score is for, unless it is the default: the "yes" of a well-known pair of names.
-        known_pair = usual_pair(class_names)
-        if not known_pair or known_pair[1] != canonical(positive).casefold():
+        known_pair = known_binary_pair(class_names)
+        if not known_pair or known_pair[1] != canonical_label(positive).casefold():
             defaults["positive_label"] = positive
     return defaults
 
@@ -64,11 +64,13 @@ def with_calibrator_defaults(
 
     `header` holds the file's column names, and is empty for arrays.
     """
-    header_keys = set(map(key, header))  # `key` normalises a name's case and punctuation.
+    header_keys = set(map(normalised_name, header))  # `key` normalises a name's case and punctuation.
     # The calibrator needs each segment column that it corrects for. It has one cut for each, whose `edges`
     # divide numbers into ranges, or are None for categories.
-    segment_keys = set(map(key, request.segment_columns or ()))
-    missing_segments = [cut.column for cut in calibrator.cuts if key(cut.column) not in segment_keys]
+    segment_keys = set(map(normalised_name, request.segment_columns or ()))
+    missing_segments = [
+        cut.column for cut in calibrator.cuts if normalised_name(cut.column) not in segment_keys
+    ]
     # In a table, codes such as postcodes would be read as numbers unless flagged. Arrays keep their dtypes.
     categorical = [cut.column for cut in calibrator.cuts if cut.edges is None] if header else []
     defaults: dict = {
@@ -77,12 +79,12 @@ def with_calibrator_defaults(
         "categorical_columns": [*(request.categorical_columns or ()), *categorical] or None,
     }
     # `reference` records the names of these columns in the calibrator's own file. Reuse those that are here.
-    usable_keys = header_keys - set(map(key, request.ignore_columns or ()))
+    usable_keys = header_keys - set(map(normalised_name, request.ignore_columns or ()))
     for flag in ("label_column", "weight_column", "group_column"):
         column = getattr(calibrator.reference, flag, None)
         # Multi-label data names its labels with the plural flag, `label_columns`, which counts as well.
         is_set = getattr(request, flag) or (flag == "label_column" and request.label_columns)
-        if column and key(column) in usable_keys and not is_set:
+        if column and normalised_name(column) in usable_keys and not is_set:
             defaults[flag] = column
     return dataclasses.replace(request, **defaults, **_score_defaults(request, calibrator, header_keys))
 
@@ -96,7 +98,7 @@ def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
             return order
         # The names differ. A single score p, held as the columns [1 - p, p], is taken to be P(positive) if
         # the file's classes are a well-known pair, such as "no" and "yes", or the calibrator's are 0 and 1.
-        if predictions.is_score and (usual_pair(names) or saved_names == numbered_classes(2)):
+        if predictions.is_score and (known_binary_pair(names) or saved_names == numbered_classes(2)):
             return [0, 1] if calibrator.positive == 1 else [1, 0]  # The positive class gets column 1, p.
         # If the classes of either are only numbered, they are matched by position.
         numbered = numbered_classes(len(names))  # ("0", "1", ...)
@@ -118,8 +120,8 @@ def in_calibrator_order(predictions: Predictions, calibrator: Calibrator) -> Pre
     # the file's class indices to the calibrator's.
     labels = rows.labels[:, order] if calibrator.multilabel else np.argsort(order)[rows.labels]
     # The calibrator has a cut for each segment column. `key` ignores a name's case and punctuation.
-    spellings = {key(cut.column): cut.column for cut in calibrator.cuts}
-    segments = {spellings.get(key(name), name): column for name, column in rows.segments.items()}
+    spellings = {normalised_name(cut.column): cut.column for cut in calibrator.cuts}
+    segments = {spellings.get(normalised_name(name), name): column for name, column in rows.segments.items()}
     return dataclasses.replace(
         predictions,
         # The same kind of task, with the classes of the calibrator.

@@ -200,7 +200,7 @@ def read_tokens(
     The temperature is fitted on `val` if it is given, and otherwise by five-fold cross-fitting.
     """
     # `beside` lists the columns of weights, groups and segments.
-    if not reading.from_logits or reading.multilabel or reading.beside:
+    if not reading.from_logits or reading.multilabel or reading.metadata_columns:
         raise UserError(
             f"{path} is too large for memory: it has over {MAX_VALUES:,} values. It can be read in blocks "
             "if it holds logits (pass --from_logits), without weights, groups, segments or --multilabel."
@@ -227,7 +227,7 @@ def read_tokens(
         task=Tokens(class_names=()),
         test=raw,
         notes=ignored_note(test.num_rows - len(test.kept), reading),
-        reading=f"logits of {test.num_classes:,} classes, in blocks; {len(raw):,} rows{groups_text}",
+        read_summary=f"logits of {test.num_classes:,} classes, in blocks; {len(raw):,} rows{groups_text}",
         scaled=Scaled(
             rows=scaled,
             temperature=float(np.median(1 / inverses)),

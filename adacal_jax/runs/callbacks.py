@@ -49,12 +49,14 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
 
     def on_start(self, initial: Snapshot) -> Snapshot:
         """Returns the snapshot to train from: the last checkpoint, or `initial` if there is none."""
-        checkpoint = self._lead.call(self._resume)
+        checkpoint = self._lead.call_and_broadcast(self._resume)
         self._latest = initial if checkpoint is None else snapshot_from_arrays(checkpoint, initial)
-        self._lead.call(self._log, self._latest.history)  # Drops epochs logged after the checkpoint.
+        self._lead.call_and_broadcast(
+            self._log, self._latest.history
+        )  # Drops epochs logged after the checkpoint.
         config, mesh = self._config, self._setup.devices.mesh
         epochs_done = len(self._latest.history)
-        is_shown = config.progress and self._lead.is_current
+        is_shown = config.progress and self._lead.is_this_process
         if is_shown:
             action = f"Resuming after epoch {epochs_done}" if epochs_done else "Training"
             member = f" member {self._member + 1} of {config.members}" if config.members else ""
@@ -62,7 +64,7 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
             say(f"{action}{member} on {mesh.size} × {mesh.devices[0].device_kind}, in {config.workdir}{host}")
         self._progress = Progress(
             config.epochs,
-            steps_per_epoch=self._setup.rates.shape[1],  # The learning rates are `[epochs, steps]`.
+            steps_per_epoch=self._setup.learning_rates.shape[1],  # The learning rates are `[epochs, steps]`.
             epochs_done=epochs_done,
             shown=is_shown,
         )
@@ -76,25 +78,25 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
 
     def on_epoch(self, snapshot: Snapshot) -> None:
         """Logs the finished epoch, saves a checkpoint if one is due, and shows progress."""
-        self._lead.call(self._save, snapshot)
+        self._lead.call_and_broadcast(self._save, snapshot)
         self._progress.epoch(snapshot.history[-1])
         self._latest = snapshot
 
     def finish(self) -> None:
         """Waits for the last checkpoint. Every host hears if it could not be written."""
-        self._lead.call(self._checkpoints.close)
+        self._lead.call_and_broadcast(self._checkpoints.close)
 
     def on_progress(self, text: str) -> None:
         """Prints the line, unless another was printed in the last few seconds."""
-        if self._config.progress and self._lead.is_current and time.monotonic() > self._next_line_time:
+        if self._config.progress and self._lead.is_this_process and time.monotonic() > self._next_line_time:
             say(text)
             self._next_line_time = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def features(self, name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """Returns the block of frozen features `name`: from the folder, or else computed and saved there."""
-        if (features := self._lead.call(self._folder.read_features, name)) is None:
+        if (features := self._lead.call_and_broadcast(self._folder.read_features, name)) is None:
             features = compute()
-            self._lead.call(self._folder.save_features, name, features)
+            self._lead.call_and_broadcast(self._folder.save_features, name, features)
         return features
 
     def _resume(self) -> Arrays | None:
@@ -132,7 +134,7 @@ class FolderCallbacks(Callbacks, contextlib.ExitStack):
 
     def _save_on_error(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         """An `__exit__` hook: saves the last finished epoch if a `UserError`, such as a bad image, occurs."""
-        if isinstance(error, UserError) and self._lead.is_current:
+        if isinstance(error, UserError) and self._lead.is_this_process:
             self._checkpoints.close()  # Waits for a save that is under way, which may be this epoch's.
             epoch = len(self._latest.history)
             if epoch > 0 and epoch not in self._checkpoints.epochs():

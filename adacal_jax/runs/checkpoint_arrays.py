@@ -20,7 +20,7 @@ def _array_name(path: tuple) -> str:
     return "state:" + jax.tree_util.keystr(path, simple=True, separator=":")
 
 
-def with_prefix(arrays: Arrays, prefix: str) -> Arrays:
+def select_by_prefix(arrays: Arrays, prefix: str) -> Arrays:
     """Selects the arrays whose names start with `prefix`, and removes it from their names."""
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 

@@ -69,7 +69,7 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         )
     # The probe is fitted on the validation rows too, unless `train_size` has fixed the number of rows.
     fitted_on = [splits.train] if config.train_size else [splits.train, splits.val]
-    groups = [split.notes.groups for split in fitted_on if split.notes.groups is not None]
+    groups = [split.annotations.groups for split in fitted_on if split.annotations.groups is not None]
     # A group stays in one fold, so it counts once.
     count = len(np.unique(np.concatenate(groups))) if groups else sum(len(split.y) for split in fitted_on)
     if count < FOLDS:

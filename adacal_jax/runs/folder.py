@@ -12,7 +12,7 @@ import numpy as np
 
 from adacal_jax._io import file_names
 from adacal_jax._io.arrays import stored_array
-from adacal_jax._io.claim import claim
+from adacal_jax._io.claim import lock_folder
 from adacal_jax._io.files import (
     atomic,
     make_folder,
@@ -90,7 +90,7 @@ class RunFolder(contextlib.ExitStack):
         """
         make_folder(self.path, "workdir")
         if not claimed:
-            self.enter_context(claim(self.path))
+            self.enter_context(lock_folder(self.path))
         refuse_foreign_files(self.path)
         if not (self.path / file_names.CONFIG).exists():
             report_folder(self.path).replace({})  # Starts the list of the files that we wrote.

@@ -31,7 +31,7 @@ def as_dict(config: ResolvedConfig) -> Json:
     return {f.name: getattr(config, f.name) for f in _FIELDS} | {"method": methods.get(config.method).name}
 
 
-def identity(settings: Json) -> Json:
+def result_settings(settings: Json) -> Json:
     """Returns the settings that decide a run's result. Missing or unset ones take their defaults."""
     names = (f.name for f in _FIELDS if f.metadata["role"] is not Role.FREE)
     return {name: _DEFAULTS[name] if settings.get(name) is None else settings[name] for name in names}
@@ -42,13 +42,13 @@ def model_title(settings: Json) -> str:
     return settings["model"] or Path(settings.get("pretrained") or "custom").name
 
 
-def setup(settings: Json, own: Sequence[str] = ()) -> Json:
+def shared_settings(settings: Json, own: Sequence[str] = ()) -> Json:
     """Returns the dataset, model, epochs and other settings that runs must share to be compared in a sweep.
 
     None values are omitted. `own` names settings that count as part of the method, such as Muon's learning
     rate. They are reset to their defaults, so that runs may differ in them and still be compared.
     """
-    with_defaults = identity({name: value for name, value in settings.items() if name not in own})
+    with_defaults = result_settings({name: value for name, value in settings.items() if name not in own})
     shared = {name: with_defaults[name] for name in _SETUP_SETTINGS}
     # Paths are cut to their names, so that runs stay comparable if the files move. "model" holds the name of
     # a pretrained model too, so "pretrained", which may be a path, is dropped.
@@ -102,7 +102,7 @@ def folder_name(config: ResolvedConfig, *fingerprints: str) -> str:
       config: the run's settings.
       *fingerprints: strings that identify any data or model passed from Python. They are hashed too.
     """
-    settings, dataset = identity(as_dict(config)), config.dataset
+    settings, dataset = result_settings(as_dict(config)), config.dataset
     # Identify a data file by its absolute path, unless there are fingerprints to identify the run.
     if sources.is_path(dataset) and not fingerprints:
         path = Path(dataset).expanduser().resolve()
@@ -122,8 +122,8 @@ def differences(stored: Description, requested: Description) -> list[str]:
 
     Paths and devices are ignored, because data is compared by the fingerprint of its content.
     """
-    before = identity(stored["config"] | {"method": stored_method(stored)})
-    now = identity(requested["config"])
+    before = result_settings(stored["config"] | {"method": stored_method(stored)})
+    now = result_settings(requested["config"])
     changes = [
         f"{key} is {before[key]} there and {now[key]} here"
         for key in now

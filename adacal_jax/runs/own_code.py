@@ -79,7 +79,10 @@ def method_fingerprints(setup: Setup) -> dict[str, str]:
     def steering(strength: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
         """Updates the strength once, as after an epoch."""
         # `setup.rates` holds the learning rates, `[epochs, steps]`.
-        plan = Plan(learning_rates=tuple(setup.rates.mean(1).tolist()), steps_per_epoch=setup.rates.shape[1])
+        plan = Plan(
+            learning_rates=tuple(setup.learning_rates.mean(1).tolist()),
+            steps_per_epoch=setup.learning_rates.shape[1],
+        )
         # `measure` scores the validation logits, and `controller` turns that score into the next strength.
         measure, controller = setup.settings.method.control(plan)
         return controller.update(measure(logits, labels), controller.init(strength), strength)

@@ -11,7 +11,7 @@ from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import task_with_positive
 from adacal_jax.runs import metadata
-from adacal_jax.runs.checkpoint_arrays import with_prefix
+from adacal_jax.runs.checkpoint_arrays import select_by_prefix
 from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
 
@@ -56,7 +56,7 @@ def read_run_predictions(folder: Path, positive_label: str | None = None) -> Pre
 
     def split_rows(prefix: str) -> Rows:
         # The test split has no prefix. It gets the `val_` arrays too, but nothing below looks them up.
-        split = with_prefix(arrays, prefix)
+        split = select_by_prefix(arrays, prefix)
         if missing := {"logits", "labels"} - split.keys():
             raise UserError(f"{path} is damaged: it lacks {prefix}{min(missing)}.")
         return Rows(
@@ -64,7 +64,7 @@ def read_run_predictions(folder: Path, positive_label: str | None = None) -> Pre
             labels=split["labels"],
             weights=split.get("weights"),
             groups=split.get("groups"),
-            segments=with_prefix(split, _SEGMENT),
+            segments=select_by_prefix(split, _SEGMENT),
             ids=split.get("ids"),
             unfamiliar=split.get("unfamiliar"),
         )

@@ -10,7 +10,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.console import say
 from adacal_jax._io.files import Json, json_text, jsonable, local_path
-from adacal_jax._io.tables.table import Dialect, texts
+from adacal_jax._io.tables.table import Dialect, as_strings
 from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.data import sources
 from adacal_jax.data.dataset import Splits
@@ -88,7 +88,11 @@ def _generated_corruptions(run: Run, splits: Splits) -> CorruptedRows:
                 run.network_logits(corrupted(images, white, name, severity, rng))
                 for images in in_batches(test.x, block_rows)
             ]
-            yield name, severity, Rows(np.concatenate(logits), test.y, test.notes.weights, test.notes.groups)
+            yield (
+                name,
+                severity,
+                Rows(np.concatenate(logits), test.y, test.annotations.weights, test.annotations.groups),
+            )
 
 
 def _published_corruptions(run: Run, folder: Path, splits: Splits) -> CorruptedRows:
@@ -147,13 +151,15 @@ def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
         is_images = path.is_dir() and not is_parquet_folder(path)
         # For an image folder, column 0 holds each file's relative path.
         column = 0 if is_images else label_column(header, run.description["config"].get("label_column"), path)
-        raw_labels = np.array([cell for columns, _ in blocks for cell in texts(columns[column]).to_pylist()])
+        raw_labels = np.array(
+            [cell for columns, _ in blocks for cell in as_strings(columns[column]).to_pylist()]
+        )
         if is_images:  # "cat/001.png" has the label "cat".
             raw_labels = np.array([Path(cell).parts[0] for cell in raw_labels])
     labels = Labels.of_array(raw_labels, place=lambda row: f"The test set {path}, label {row}")
     # Integers from 0 to K - 1 are class indices. Any other labels are class names.
     is_indices = raw_labels.dtype.kind in "iu" and np.isin(raw_labels, range(len(run.class_names))).all()
-    return task_for(run.class_names).encode_labels(labels._replace(positional=bool(is_indices)))
+    return task_for(run.class_names).encode_labels(labels._replace(are_class_indices=bool(is_indices)))
 
 
 def _test_set_metrics(run: Run, path: Path, dialect: Dialect, num_bins: int) -> Json:

@@ -14,9 +14,9 @@ from adacal_jax.errors import UserError
 from adacal_jax.models import Classifier
 from adacal_jax.reporting.results import RunFacts
 from adacal_jax.runs import metadata
-from adacal_jax.runs.checkpoint_arrays import Arrays, unflatten, unpack_history, with_prefix
+from adacal_jax.runs.checkpoint_arrays import Arrays, select_by_prefix, unflatten, unpack_history
 from adacal_jax.runs.checkpoints import Checkpoints
-from adacal_jax.runs.identity import identity
+from adacal_jax.runs.identity import result_settings
 from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
 from adacal_jax.training import frozen
@@ -50,7 +50,7 @@ def stored_history(folder: Path, description: Description) -> list[Epoch]:
 def _network_weights(arrays: Arrays, description: Description, model: Classifier) -> Weights:
     """Arranges flat `arrays` as the model's weights. Its `init` is traced only for the tree and shapes."""
     data, key = description["data"], jax.random.key(0)
-    statistics = with_prefix(arrays, _STATISTICS)
+    statistics = select_by_prefix(arrays, _STATISTICS)
     shapes = jax.eval_shape(
         lambda x: model.init({"params": key, "dropout": key}, standardize(x, statistics), train=False),
         jax.ShapeDtypeStruct((2, *data["input_shape"]), data["input_dtype"]),  # A dummy batch.
@@ -62,7 +62,7 @@ def stored_weights(folder: Path, description: Description, model: Classifier, me
     """Reads the weights that a member was validated and tested with: the averaged ones, if it has them."""
     arrays = _last_checkpoint(file_names.member_folder(folder, member), description, needed_for="predictions")
     # The averaged weights, such as `state:average:params:...`, overwrite the plain `state:params:...`.
-    arrays |= {f"state:{name}": array for name, array in with_prefix(arrays, "state:average:").items()}
+    arrays |= {f"state:{name}": array for name, array in select_by_prefix(arrays, "state:average:").items()}
     if not description["config"].get("freeze"):
         return _network_weights(arrays, description, model)
     # A frozen run's checkpoint holds only the head. The backbone has a file of its own.
@@ -72,7 +72,9 @@ def stored_weights(folder: Path, description: Description, model: Classifier, me
     head = {name: arrays[f"state:params:head:{name}"] for name in ("kernel", "bias")}
     return frozen.with_head(
         frozen=_network_weights(backbone, description, model),
-        trained=Weights(params={"head": head}, batch_stats={}, statistics=with_prefix(arrays, _STATISTICS)),
+        trained=Weights(
+            params={"head": head}, batch_stats={}, statistics=select_by_prefix(arrays, _STATISTICS)
+        ),
     )
 
 
@@ -91,7 +93,7 @@ def run_facts(description: Description, history: list[Epoch], learned_epochs: np
     `learned_epochs`, if tracked, is `[N]`: the epoch from which each training example stayed correct.
     """
     # `identity` keeps the settings that decide the result. The method goes by its current name.
-    settings = identity(description["config"]) | {"method": stored_method(description)}
+    settings = result_settings(description["config"]) | {"method": stored_method(description)}
     settings |= {  # Of a path, the report shows only the last part.
         name: Path(settings[name]).name for name in ("dataset", "test_data", "pretrained") if settings[name]
     }

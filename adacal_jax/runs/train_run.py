@@ -92,7 +92,7 @@ def train(
         folder = Path(config.workdir).expanduser()
         # A resumed run keeps its method. The host with the most of the run on disk reads it for all hosts.
         lead = LeadProcess.elect(progress_in(folder))
-        resumed_method = lead.call(_method_to_resume, folder, config)
+        resumed_method = lead.call_and_broadcast(_method_to_resume, folder, config)
         config = dataclasses.replace(config, method=resumed_method or config.method)
     if config.method is None and optimizer is not None:
         # For text or a pretrained model the default would be `linear_probe`, which takes no optimiser.
@@ -101,7 +101,7 @@ def train(
     local_read_options = _legacy_read_options(config, dataset, user_objects)
     # The run's folder may be on only one host, so pick a host that found options, and broadcast its result.
     sender = LeadProcess.elect(bool(local_read_options))
-    read_options = sender.call(lambda: local_read_options)
+    read_options = sender.call_and_broadcast(lambda: local_read_options)
     return train_on(config, load_splits(config, dataset, read_options), user_objects)
 
 
@@ -239,29 +239,29 @@ def _finish_run(
     config, path = folder.config, folder.path
     # One host owns the folder. `lead.call` runs a function there, and gives its result to every host.
     lead = LeadProcess.elect(progress_in(path))
-    is_finished = lead.call(folder.open, holds_lock)
+    is_finished = lead.call_and_broadcast(folder.open, holds_lock)
     if not is_finished:
         fits = [_fit_member(setup, folder, lead, member) for member, setup in enumerate(setups)]
         # The predictions are the whole ensemble's. The reported training history is the first member's.
-        lead.call(folder.finish, _predictions(fits, splits, folder.description), fits[0])
+        lead.call_and_broadcast(folder.finish, _predictions(fits, splits, folder.description), fits[0])
     else:
-        if config.progress and lead.is_current:
+        if config.progress and lead.is_this_process:
             say(f"The run in {config.workdir} is finished already.")
         # A decision rule (from costs, say) or a positive label needs a new report, but no new training.
         if decision_flags(config).asks_for_rule or config.positive_label:
-            lead.call(
+            lead.call_and_broadcast(
                 lambda: folder.report(read_run_predictions(path, config.positive_label), stored_facts(path))
             )
     if wants_shift(config):
-        lead.call(lambda: add_shift(open_run(path, own_backbone), splits, config))
+        lead.call_and_broadcast(lambda: add_shift(open_run(path, own_backbone), splits, config))
     # Each host adds its own copy of the backbone, which may not survive a broadcast.
-    return dataclasses.replace(lead.call(open_run, path), _network=own_backbone)
+    return dataclasses.replace(lead.call_and_broadcast(open_run, path), _network=own_backbone)
 
 
 def _fit_member(setup: Setup, folder: RunFolder, lead: LeadProcess, member: int) -> FittedModel:
     """Trains or resumes one network. `member` is its index in the ensemble, or 0."""
     if member == 0:
-        lead.call(folder.start, setup)
+        lead.call_and_broadcast(folder.start, setup)
     with FolderCallbacks(setup, folder, lead, member) as callbacks:
         fitted = fit(setup, callbacks)
         callbacks.finish()
@@ -274,7 +274,7 @@ def _predictions(fits: list[FittedModel], splits: Splits, description: Descripti
     `fits` has one network, or each member of an ensemble. Their probabilities are averaged, and the first
     supplies the validation labels and the flags for unfamiliar inputs. A split's `notes` are per-row data.
     """
-    test_notes, val_notes = splits.test.notes, fits[0].val.notes
+    test_notes, val_notes = splits.test.annotations, fits[0].val.annotations
     test_logits = np.asarray(ensemble_logits([fitted.test_logits for fitted in fits]))
     val_logits = np.asarray(ensemble_logits([fitted.val_logits for fitted in fits]))
     unfamiliar = fits[0].familiarity.is_unfamiliar(fits[0].test_features)

@@ -44,12 +44,12 @@ class Answers(NamedTuple):
 
     Attributes:
       header: the names of the input's columns.
-      scores: those of them that hold the predictions.
+      score_columns: those of them that hold the predictions.
       blocks: the rows. They can be read once.
       notes: returns what the user should know of how they were read. Exhaust `blocks` first.
     """
 
     header: list[str]
-    scores: list[str]
+    score_columns: list[str]
     blocks: Iterator[Answer]
     notes: Callable[[], list[str]]

@@ -9,7 +9,7 @@ from adacal_jax._io.arrays import Stored, mapped_array, stored_arrays
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_source
-from adacal_jax._io.tables.table import Block, TableReader, listed, numbers, to_column
+from adacal_jax._io.tables.table import Block, TableReader, as_floats, listed, to_column
 from adacal_jax._io.tables.typed import is_frame, with_lists_expanded
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
@@ -52,7 +52,7 @@ class _Applier:
         # Count the rows in a segment, such as a region, that the calibrator never saw. `notes` reports them.
         for cut in self._calibrator.cuts:
             # `cut.numbers` gives each row's segment index, or one past the last for an unseen category.
-            is_unseen = cut.numbers(segments[cut.column]) == len(cut.names)
+            is_unseen = cut.segment_indices(segments[cut.column]) == len(cut.names)
             self._unseen_counts[cut.column] += int(is_unseen.sum())
         return np.asarray(self._calibrator.predict(values, segments, from_logits=self._from_logits))
 
@@ -74,7 +74,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     )
     # Each of `cuts` splits the rows into segments by one column, such as region, to correct each separately.
     segment_columns = {
-        cut.column: table.column(cut.column, flag="The calibrator's segment correction")
+        cut.column: table.column_index(cut.column, flag="The calibrator's segment correction")
         for cut in calibrator.cuts
     }
     table.refuse_unreadable([*score_columns, *segment_columns.values()])
@@ -91,9 +91,9 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     applier = _Applier(calibrator, from_logits, might_be_probs=from_logits and not is_known)
 
     def answer(block: Block) -> Answer:
-        values = np.column_stack([numbers(block.columns[column]) for column in score_columns])
-        contents = Contents(table, block.lines, values, cells=dict(enumerate(block.columns)))
-        contents.refuse_gaps(score_columns)
+        values = np.column_stack([as_floats(block.columns[column]) for column in score_columns])
+        contents = Contents(table, block.line_numbers, values, cells=dict(enumerate(block.columns)))
+        contents.refuse_missing(score_columns)
         block_segments = {  # A segment column is categorical, unless it is cut into ranges at `edges`.
             cut.column: contents.categories(segment_columns[cut.column])
             if cut.edges is None
@@ -104,15 +104,15 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
             values,
             block_segments,
             # Locates a bad value in the table. `k` is its column in `values`, or None for the whole row.
-            place=lambda row, k: contents.place(row, None if k is None else score_columns[k]),
+            place=lambda row, k: contents.describe_location(row, None if k is None else score_columns[k]),
         )
-        return Answer(block.columns, probs, block.lines)
+        return Answer(block.columns, probs, block.line_numbers)
 
     read_as_note = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(score_names)}"
     return Answers(
         table.header,
-        scores=score_names,
-        blocks=map(answer, table.blocks() if skip_blank else table.all_rows()),
+        score_columns=score_names,
+        blocks=map(answer, table.blocks() if skip_blank else table.blocks_with_blanks()),
         notes=lambda: [read_as_note, *table.notes, *applier.notes()],
     )
 
@@ -192,7 +192,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
     read_as_note = f"Read as {'logits' if from_logits else 'probabilities'}."
     return Answers(
         header=list(other_columns),
-        scores=[],
+        score_columns=[],
         blocks=map(answer, range(0, len(values), block_rows)),
         notes=lambda: [read_as_note, *applier.notes()],
     )
@@ -210,7 +210,7 @@ def calibrated(source: object, calibrator: Calibrator, request: InputFlags, othe
     probs = np.asarray(calibrator.predict(source, from_logits=request.from_logits))  # type: ignore[arg-type]
     return Answers(
         header=[],
-        scores=[],
+        score_columns=[],
         blocks=iter([Answer(columns=[], probs=probs.reshape(len(probs), -1))]),
         notes=list,  # A function that returns no notes.
     )

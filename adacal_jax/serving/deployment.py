@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.cells import key
+from adacal_jax._io.cells import normalised_name
 from adacal_jax._io.settings import from_keywords
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
@@ -59,7 +59,14 @@ class Deployment:
         `role` is "label_column", "weight_column" or "group_column".
         """
         fitted_name = getattr(self.calibrator.reference, role, None)
-        return next((title for title in header if fitted_name and key(title) == key(fitted_name)), None)
+        return next(
+            (
+                title
+                for title in header
+                if fitted_name and normalised_name(title) == normalised_name(fitted_name)
+            ),
+            None,
+        )
 
     def answers(
         self, source: object, request: InputFlags, allow_unusual: bool = False, other_arrays: bool = False
@@ -95,4 +102,4 @@ class Deployment:
                 )
             return lines
 
-        return Answers(header, scores=[], blocks=itertools.starmap(answer, input_blocks), notes=notes)
+        return Answers(header, score_columns=[], blocks=itertools.starmap(answer, input_blocks), notes=notes)

@@ -6,13 +6,13 @@ import numpy as np
 
 from adacal_jax._io.outputs import output_file
 from adacal_jax._io.settings import check_share
-from adacal_jax._io.tables.table import numbers
+from adacal_jax._io.tables.table import as_floats
 from adacal_jax._io.tables.writing import WRITTEN, is_writable
 from adacal_jax.decisions.rule import joined_warnings
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.priors import checked_priors, reweighted
-from adacal_jax.posthoc.reference import Reference, most_rows
+from adacal_jax.posthoc.reference import Reference, max_sample_rows
 from adacal_jax.predictions.checked import checked_weights
 from adacal_jax.serving.answers import Answer, Answers
 from adacal_jax.serving.deployment import Deployment
@@ -41,9 +41,9 @@ def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[n
     for answer in answers.blocks:
         weights = np.ones(len(answer.probs))
         if weight_column:
-            weights = numbers(answer.columns[answers.header.index(weight_column)])
+            weights = as_floats(answer.columns[answers.header.index(weight_column)])
         sampled.append(np.column_stack([answer.probs, weights])[rng.random(len(weights)) < keep_rate])
-        if sum(map(len, sampled)) > most_rows(answer.probs.shape[1]):
+        if sum(map(len, sampled)) > max_sample_rows(answer.probs.shape[1]):
             keep_rate /= 2
             sampled = [block[rng.random(len(block)) < 0.5] for block in sampled]
     rows = np.concatenate(sampled)

@@ -11,7 +11,7 @@ from adacal_jax.controller import Controller
 from adacal_jax.data.dataset import Split
 from adacal_jax.errors import UserError
 from adacal_jax.methods.steering import Signal
-from adacal_jax.metrics.arguments import prepare
+from adacal_jax.metrics.arguments import checked_inputs
 from adacal_jax.metrics.bins import BINNED, BinSums, equal_width_edges
 from adacal_jax.metrics.scores import SCORES
 from adacal_jax.training.state import TrainState
@@ -21,8 +21,8 @@ _FLOOR_VALUES = 500_000  # The noise floor is simulated from about this many out
 
 def epoch_metrics(logits: jax.Array, split: Split, num_bins: int) -> dict[str, jax.Array]:
     """Computes the metrics that a run logs, from the split's `[N, K]` logits. They are NaN if a logit is."""
-    labels, weights = split.y, split.notes.weights
-    inputs = prepare(logits, labels, from_logits=True, weights=weights)
+    labels, weights = split.y, split.annotations.weights
+    inputs = checked_inputs(logits, labels, from_logits=True, weights=weights)
     top = inputs.top().with_counts()  # Each row's top-label confidence, and whether it was right.
     bin_sums = BinSums.of(top, equal_width_edges(num_bins))
     # The noise floor is the ECE that a perfectly calibrated model would show on this many rows. Each draw
@@ -30,13 +30,13 @@ def epoch_metrics(logits: jax.Array, split: Split, num_bins: int) -> dict[str, j
     draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)
     floor = metrics.noise_floor(
         jax.random.key(0), logits, labels, num_bins=num_bins, num_draws=draws, from_logits=True,
-        weights=weights, groups=split.notes.groups,
+        weights=weights, groups=split.annotations.groups,
     )  # fmt: skip
     # Means of per-row scores (accuracy, NLL, ...), then the metrics of equal-width bins (ECE, MCE, ...).
     values = {name: top.mean(score(inputs, top)) for name, score in SCORES.items()}
     values |= {name: metric.read(bin_sums) for name, metric in BINNED.items() if not metric.equal_mass}
     # `guard` makes the values NaN if any input is invalid.
-    return top.guard({"count": top.count, **values, "noise_floor": floor.mean})
+    return top.guard({"count": top.num_unmasked, **values, "noise_floor": floor.mean})
 
 
 def make_end_epoch(signal: Signal, controller: Controller, val: Split, num_bins: int) -> Callable:

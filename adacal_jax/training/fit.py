@@ -42,8 +42,8 @@ def fit(setup: Setup, callbacks: Callbacks | None = None) -> FittedModel:
     if not setup.settings.freeze:
         # Not `callbacks`: the features that they cache come from the initial weights, not the trained ones.
         extractor = frozen.FrozenFeatures(setup, weights, Callbacks())
-        train_x, val_x = extractor.of(train_x, "train"), extractor.of(val_x, "val")
-        test_x = extractor.of(test_x, "test")
+        train_x, val_x = extractor.extract(train_x, "train"), extractor.extract(val_x, "val")
+        test_x = extractor.extract(test_x, "test")
     return FittedModel(
         snapshot=snapshot,
         val=splits.val,

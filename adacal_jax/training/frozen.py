@@ -8,7 +8,7 @@ import numpy as np
 
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.images.streamed import Inputs
-from adacal_jax.data.splitting import finished
+from adacal_jax.data.splitting import build_splits
 from adacal_jax.models import Classifier
 from adacal_jax.models.backbones import Features
 from adacal_jax.training.callbacks import Callbacks
@@ -25,7 +25,7 @@ class FrozenFeatures:
         self._predictor = setup.predictor("features")
         self._weights, self._callbacks = setup.devices.put(weights), callbacks
 
-    def of(self, x: Inputs, name: str) -> np.ndarray:
+    def extract(self, x: Inputs, name: str) -> np.ndarray:
         """Returns the `[N, D]` features of `x`. `name` is their split's, for the cache and progress."""
         # A block is the unit of caching: about `_BLOCK_VALUES` input values, but never very few rows.
         block_rows = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // math.prod(x.shape[1:]))
@@ -44,11 +44,13 @@ def head_on_features(setup: Setup, callbacks: Callbacks) -> Setup:
     """Returns a setup whose model is the head alone, and whose splits hold the backbone's features."""
     splits, extractor = setup.splits, FrozenFeatures(setup, setup.weights, callbacks)
     raw = {"train": splits.train, "val": splits.val, "test": splits.test}
-    features = {name: split._replace(x=extractor.of(split.x, name)) for name, split in raw.items()}
+    features = {name: split._replace(x=extractor.extract(split.x, name)) for name, split in raw.items()}
     train_features = np.asarray(features["train"].x)
     # `finished` builds `Splits`, with the features' mean and std. Keep the raw data's hash, `fingerprint`.
     feature_splits = dataclasses.replace(
-        finished(features, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True),
+        build_splits(
+            features, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True
+        ),
         fingerprint=splits.fingerprint,
     )
     # All features share one std (1 if they are all constant), so that a rarely active one is not amplified.

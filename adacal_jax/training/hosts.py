@@ -29,15 +29,15 @@ class LeadProcess(NamedTuple):
         return cls(int(np.argmax(multihost_utils.process_allgather(np.int32(progress)))))
 
     @property
-    def is_current(self) -> bool:
+    def is_this_process(self) -> bool:
         return jax.process_index() == self.process
 
-    def call(self, function: Callable[..., T], *arguments: object) -> T:
+    def call_and_broadcast(self, function: Callable[..., T], *arguments: object) -> T:
         """Calls `function` only on the lead, and broadcasts its result, `UserError` or `OSError` to all."""
         if jax.process_count() == 1:
             return function(*arguments)
         message = b""  # On the lead, the pickled pair (result, error).
-        if self.is_current:
+        if self.is_this_process:
             try:
                 message = pickle.dumps((function(*arguments), None))
             except (UserError, OSError) as failure:
@@ -51,9 +51,9 @@ class LeadProcess(NamedTuple):
         """Returns the lead's `message` on every process, padded with zeros, which unpickling ignores."""
         # Every process must pass an array of the same shape, so the length, in 4-byte words, goes first.
         num_words = np.int32(math.ceil(len(message) / 4))
-        lead_words = int(multihost_utils.broadcast_one_to_all(num_words, is_source=self.is_current))
+        lead_words = int(multihost_utils.broadcast_one_to_all(num_words, is_source=self.is_this_process))
         # Pad to the next power of two words, because each new size triggers a compilation.
         words = np.frombuffer(message.ljust(4 * 2 ** lead_words.bit_length(), b"\0"), np.uint32)
         return np.asarray(
-            multihost_utils.broadcast_one_to_all(words, is_source=self.is_current), np.uint32
+            multihost_utils.broadcast_one_to_all(words, is_source=self.is_this_process), np.uint32
         ).tobytes()

@@ -31,15 +31,17 @@ _BATCH_NORM_EXAMPLES = 1024  # How many examples batch norm's statistics are rec
 def _controller_plan(setup: Setup) -> methods.Plan:
     settings = setup.settings
     return methods.Plan(
-        learning_rates=tuple(setup.rates.mean(1).tolist()),  # `rates` is `[epochs, steps per epoch]`.
-        steps_per_epoch=setup.rates.shape[1],
+        learning_rates=tuple(
+            setup.learning_rates.mean(1).tolist()
+        ),  # `rates` is `[epochs, steps per epoch]`.
+        steps_per_epoch=setup.learning_rates.shape[1],
         adapt_rate=settings.adapt_rate,
         adapt_start=settings.adapt_start,
         class_signal=settings.class_signal,
         top_r=settings.top_r,
         threshold=settings.threshold,
         averaged=settings.optimizer.average,
-        weights=setup.splits.val.notes.weights,
+        weights=setup.splits.val.annotations.weights,
     )
 
 
@@ -66,7 +68,7 @@ class Trainer:
             examples=len(splits.train.y),
             batch_size=settings.batch_size,
             # At most one epoch. The learning rates are `[epochs, steps per epoch]`.
-            steps_per_chunk=min(steps_per_dispatch, setup.rates.shape[1]),
+            steps_per_chunk=min(steps_per_dispatch, setup.learning_rates.shape[1]),
             lengths=lengths,
         )
         self.batches = batch_source(splits.train, batch_order, devices)

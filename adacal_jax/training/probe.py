@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from adacal_jax.metrics.inputs import weights_as_counts
-from adacal_jax.metrics.log_space import losses, to_logs
+from adacal_jax.metrics.log_space import losses, to_log_space
 from adacal_jax.posthoc.multiclass import fit_temperature
 from adacal_jax.posthoc.sample import FOLDS, Sample
 
@@ -190,7 +190,7 @@ class _CrossValidation:
         for fold in range(FOLDS):
             logits[self._folds == fold] = self._x_with_bias[self._folds == fold] @ fits[fold]
         # The penalty also changes the confidence, so judge it after temperature scaling.
-        log_probs = np.asarray(to_logs(logits.astype(np.float64), from_logits=True))
+        log_probs = np.asarray(to_log_space(logits.astype(np.float64), from_logits=True))
         temperature = float(
             fit_temperature(Sample(log_probs, labels, weights=self._row_counts))["temperature"]
         )

@@ -26,8 +26,8 @@ def _probe(setup: Setup, rows: Split, callbacks: Callbacks) -> Probe:
         features=np.asarray(rows.x),
         labels=rows.y,
         num_classes=setup.model.num_classes,
-        weights=rows.notes.weights,
-        groups=rows.notes.groups,
+        weights=rows.annotations.weights,
+        groups=rows.annotations.groups,
         progress=callbacks.on_progress,
     )
 
@@ -38,7 +38,7 @@ def with_probed_head(setup: Setup, state: TrainState, callbacks: Callbacks) -> T
     Fine-tuning from a random head would distort the pretrained backbone's features.
     """
     train = setup.splits.train
-    features = frozen.FrozenFeatures(setup, setup.weights, callbacks).of(train.x, "train")
+    features = frozen.FrozenFeatures(setup, setup.weights, callbacks).extract(train.x, "train")
     params = {**state.params, "head": _probe(setup, train._replace(x=features), callbacks).head}
     return dataclasses.replace(  # If there is an EMA of the weights, it starts from the new head too.
         state, params=params, average=state.average._replace(params=params) if state.average else None
@@ -47,13 +47,15 @@ def with_probed_head(setup: Setup, state: TrainState, callbacks: Callbacks) -> T
 
 def _concatenated(splits: list[Split]) -> Split:
     def annotation(name: str) -> np.ndarray | None:
-        by_split = [getattr(split.notes, name) for split in splits]
+        by_split = [getattr(split.annotations, name) for split in splits]
         return None if by_split[0] is None else np.concatenate(by_split)
 
     return Split(
         x=np.concatenate([np.asarray(split.x) for split in splits]),
         y=np.concatenate([split.y for split in splits]),
-        notes=Annotations(weights=annotation("weights"), groups=annotation("groups"), ids=annotation("ids")),
+        annotations=Annotations(
+            weights=annotation("weights"), groups=annotation("groups"), ids=annotation("ids")
+        ),
     )
 
 
@@ -74,7 +76,7 @@ def _leave_one_out_familiarity(rows: Split, rate: float) -> Familiarity:
     was not trained on `rows`, whose `x` are its features. `rate` is the share of familiar inputs to flag.
     """
     features = np.asarray(rows.x)
-    groups = np.arange(len(rows.y)) if rows.notes.groups is None else rows.notes.groups
+    groups = np.arange(len(rows.y)) if rows.annotations.groups is None else rows.annotations.groups
     # Two samples of row indices, which may overlap: those to store, and those that set the threshold.
     stored, _ = stratified(rows.y, MAX_STORED)
     held_out = np.random.RandomState(1).permutation(len(rows.y))[:MAX_HELD_OUT]
@@ -96,8 +98,10 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
     resumed = callbacks.on_start(Snapshot(_head_state(setup.weights.params["head"]), history=[]))
     extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
     fitted_on = {"train": splits.train} if settings.train_size else {"train": splits.train, "val": splits.val}
-    rows = _concatenated([split._replace(x=extractor.of(split.x, name)) for name, split in fitted_on.items()])
-    test_features = extractor.of(splits.test.x, "test")
+    rows = _concatenated(
+        [split._replace(x=extractor.extract(split.x, name)) for name, split in fitted_on.items()]
+    )
+    test_features = extractor.extract(splits.test.x, "test")
     probe = _probe(setup, rows, callbacks)
     score = jax.jit(lambda logits: epoch_metrics(logits, rows, settings.num_bins))
     record = Epoch(

@@ -25,7 +25,7 @@ class Setup(NamedTuple):
 
     Attributes:
       weights: the initial weights.
-      rates: `[epochs, steps]` learning rates.
+      learning_rates: `[epochs, steps]` learning rates.
       optimizer_signature: numbers that identify a user's own optimiser, or None for a built-in one.
     """
 
@@ -35,7 +35,7 @@ class Setup(NamedTuple):
     model: Classifier
     weights: Weights
     optimizer: optax.GradientTransformation
-    rates: np.ndarray
+    learning_rates: np.ndarray
     optimizer_signature: list[float] | None = None
 
     def predictor(self, output: str) -> Predictor:

@@ -16,7 +16,7 @@ def test_a_claim_holds_while_it_beats(tmp_path, tmp_path_factory, monkeypatch):
     held, done = threading.Event(), threading.Event()
 
     def hold():
-        with claim.claim(tmp_path):
+        with claim.lock_folder(tmp_path):
             held.set()
             done.wait()
 
@@ -24,7 +24,7 @@ def test_a_claim_holds_while_it_beats(tmp_path, tmp_path_factory, monkeypatch):
     held.wait()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("other_host")))
     try:
-        with pytest.raises(claim.BusyError), claim.claim(tmp_path):
+        with pytest.raises(claim.BusyError), claim.lock_folder(tmp_path):
             pass
     finally:
         done.set()
@@ -33,8 +33,8 @@ def test_a_claim_holds_while_it_beats(tmp_path, tmp_path_factory, monkeypatch):
 
 
 def test_a_dead_hosts_claim_lapses(tmp_path):
-    with claim.claim(tmp_path):
+    with claim.lock_folder(tmp_path):
         left = (tmp_path / ".lease").read_text().replace(socket.gethostname(), "elsewhere")
     (tmp_path / ".lease").write_text(left)
-    with claim.claim(tmp_path):
+    with claim.lock_folder(tmp_path):
         assert "elsewhere" not in (tmp_path / ".lease").read_text()

@@ -140,7 +140,7 @@ def test_finding_the_columns_takes_work_in_proportion_to_their_number(tmp_path, 
 
 def test_a_line_of_spaces_is_not_a_row_but_a_line_of_empty_cells_is(tmp_path):
     (tmp_path / "rows.csv").write_text("a,b\n1,2\n   \n,\n3,4\n")
-    blocks = open_table(tmp_path / "rows.csv", Dialect()).all_rows()
+    blocks = open_table(tmp_path / "rows.csv", Dialect()).blocks_with_blanks()
     assert [cell for block in blocks for cell in block.columns[0].to_pylist()] == ["1", "", "3"]
 
 

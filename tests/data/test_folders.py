@@ -63,10 +63,12 @@ def test_metadata_gives_groups_that_never_straddle_and_weights_and_segments(tmp_
     options = DataOptions(group_column="patient", weight_column="w", segment_columns="site")
     splits = split_dataset(load_folder(root, options), options)
     parts = splits.train, splits.val, splits.test
-    assert sum(len(set(split.notes.groups)) for split in parts) == 52 and all(
+    assert sum(len(set(split.annotations.groups)) for split in parts) == 52 and all(
         set(split.y) == {0, 1, 2} for split in parts
     )
-    assert [names[int(weight)] for weight in splits.test.notes.weights] == splits.test.notes.ids.tolist()
+    assert [
+        names[int(weight)] for weight in splits.test.annotations.weights
+    ] == splits.test.annotations.ids.tolist()
     with pytest.warns(UserWarning, match="metadata.csv is not used"):
         load_folder(root, DataOptions())
     assert set(load_folder(root, DataOptions(label_column="site")).train[1]) == {"x", "y"}

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from adacal_jax import metrics
-from adacal_jax.metrics.zero_copy import in_place
+from adacal_jax.metrics.zero_copy import split_for_zero_copy
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 NAMES = [*oracle.figures(*oracle.sample(0)), "smooth_ece"]
@@ -168,7 +168,7 @@ def test_a_large_numpy_array_is_read_in_place_with_the_same_result(offset):
     start = -room.ctypes.data % 64 // 4 + offset
     unaligned = room[start : start + probs.size].reshape(probs.shape)
     unaligned[:] = probs
-    view = in_place(unaligned).flat
+    view = split_for_zero_copy(unaligned).flat
     assert np.shares_memory(view, unaligned) and view.ctypes.data % 64 == 0
     for metric in (metrics.ece, metrics.brier):
         assert metric(unaligned, labels) == approx(float(metric(jnp.array(probs), labels)), rel=1e-5)

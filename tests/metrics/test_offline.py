@@ -24,7 +24,7 @@ DESIGNS = {
 @pytest.fixture(scope="module", params=DESIGNS)
 def both(request):
     design = DESIGNS[request.param]
-    rows = Rows(PROBS, LABELS, **design).normalised()
+    rows = Rows(PROBS, LABELS, **design).with_clean_weights()
     return design, compute_metrics(score_rows(rows, False, 15), Resampler(len(rows), rows.groups))
 
 

@@ -84,7 +84,7 @@ def test_published_image_encoders(hub, peer, source, size, tmp_path):
         image = Image.fromarray(pixels).resize((size, size) if size else (341, 290))
         image.save(tmp_path / "ab"[k % 2] / f"{k}.png")
     splits = load_splits(Config(dataset=str(tmp_path), pretrained=source, image_size=size))
-    images = [Image.open(tmp_path / name) for name in splits.test.notes.ids]
+    images = [Image.open(tmp_path / name) for name in splits.test.annotations.ids]
     options = {"do_resize": False, "do_center_crop": False} if size else {}
     processor = peer.BitImageProcessorPil if "dino" in source else peer.ViTImageProcessorPil
     pixels = processor.from_pretrained(source)(images, return_tensors="pt", **options)["pixel_values"]

@@ -395,7 +395,7 @@ def test_a_stray_quote_is_named_and_swallows_no_row(read, rows):
 
 def test_every_line_is_scored_or_accounted_for(read):
     found = read("Run 3\nid,label,score,note\n1,0,0.2,x\n\n,,,\n2,-100,,\n3,1,0.7\n", ignore_label=["-100"])
-    assert found.reading == "truth: 'label'; P('1'): 'score'; 2 rows; not used: 'id', 'note'"
+    assert found.read_summary == "truth: 'label'; P('1'): 'score'; 2 rows; not used: 'id', 'note'"
     assert [note.split(" ")[:2] for note in found.notes] == [["1", "line(s)"], ["2", "blank"], ["1", "rows"]]
 
 

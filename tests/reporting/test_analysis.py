@@ -35,13 +35,13 @@ def predictions(values, labels, val=None, **beside):
 
 
 def figures(values, labels, **beside):
-    rows = Rows(values, labels, **beside).normalised()
+    rows = Rows(values, labels, **beside).with_clean_weights()
     task = TopLabel(()) if values.ndim == 1 else predictions(values, labels).task
     return compute_metrics(task.score(rows, False, 15), Resampler(len(rows), rows.groups))
 
 
 def binary(scores, labels, **beside):
-    rows = predictions(scores, labels, **beside).test.normalised()
+    rows = predictions(scores, labels, **beside).test.with_clean_weights()
     task = task_for("01")
     outcomes = task.outcomes(rows, False, task.score(rows, False, 15))
     return positive_class_metrics(task, rows, False, outcomes, Resampler(len(rows), rows.groups))[0]
@@ -161,9 +161,9 @@ def test_the_interval_of_ece_covers_and_its_floor_holds_its_level(error):
         rng = np.random.default_rng(seed)
         chances = rng.uniform(0.3, 1, 1000)
         outcomes = Outcomes(chances, rng.random(1000) < chances - error, 15)
-        low, high = binned_intervals(outcomes, outcomes.equal_width, resampler, "ece")["ece"]
+        low, high = binned_intervals(outcomes, outcomes.equal_width_bins, resampler, "ece")["ece"]
         covered += low <= error <= high
-        alarms += NullDraws(outcomes, resampler).floor("ece").p_value <= 0.05
+        alarms += NullDraws(outcomes, resampler).noise_floor("ece").p_value <= 0.05
     assert covered >= 55 and (alarms >= 30 if error else alarms <= 7)
 
 

@@ -12,7 +12,7 @@ from scipy import special
 
 from adacal_jax import Config, metrics, posthoc, predict, reporting
 from adacal_jax._cli.flags import parse
-from adacal_jax._io.claim import claim
+from adacal_jax._io.claim import lock_folder
 
 
 def test_published_cifar100_figures(shared, evaluate):
@@ -281,7 +281,7 @@ def test_a_repeated_list_flag_adds_to_the_list(table, evaluate):
 def test_predict_refuses_an_output_in_use_and_removes_a_killed_writers_file(table, tmp_path):
     posthoc.calibrate(*tiny.scores(0, 200)).save(tmp_path / "c.json")
     arguments = [f"--calibrator={tmp_path}/c.json", f"--input={table}", f"--output={tmp_path}/p.csv"]
-    with claim(tmp_path, ".p.csv"), pytest.raises(ValueError, match="Another process is working"):
+    with lock_folder(tmp_path, ".p.csv"), pytest.raises(ValueError, match="Another process is working"):
         predict.main(arguments)
     for name in ("p.csv", "other.csv"):
         (tmp_path / f".{name}.0123abcd.partial").touch()

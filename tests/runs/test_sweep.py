@@ -181,5 +181,5 @@ def test_every_table_of_the_published_results_fits_an_article(tmp_path):
 def test_a_grid_of_strengths_leaves_out_a_run_that_differs_in_another_setting():
     ensemble = dataclasses.replace(record(), variant={"members": 3})
     (column,) = arrange([record(), record(strength=0.2), ensemble]).values()
-    rows = {strength: runs[0].row for strength, runs in grid(column, "ls").items()}
+    rows = {strength: runs[0].row_label for strength, runs in grid(column, "ls").items()}
     assert rows == {0.05: "ls", 0.2: "ls (strength 0.2)"}

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adacal_jax._io.cells import canonical, is_gap, number
-from adacal_jax._io.tables.table import distinct, is_text, numbers, texts
+from adacal_jax._io.cells import canonical_label, is_missing_or_dash, parse_number
+from adacal_jax._io.tables.table import as_floats, as_strings, factorize, is_text
 from adacal_jax.errors import UserError
 
 _TIME = r"(?P<time>[T ]\d{1,2}:\d\d.*)?"
@@ -42,17 +42,17 @@ class Column(NamedTuple):
         """Raises for the first row in the `[N]` mask `wrong`. The message quotes the cell, and then `why`."""
         if wrong.any():
             row = int(wrong.argmax())
-            cell = texts(self.cells[row : row + 1])[0].as_py()
+            cell = as_strings(self.cells[row : row + 1])[0].as_py()
             raise UserError(f"{self.place(row)}: {cell[:40]!r} {why}")
 
     def where(self, test: Callable[[str], object]) -> np.ndarray:
         """Returns the `[N]` mask of the cells whose text passes `test`."""
-        cells, codes = distinct(self.cells)
+        cells, codes = factorize(self.cells)
         return np.array([bool(test(cell)) for cell in cells])[codes]
 
     def matches(self, pattern: str) -> np.ndarray:
         """Returns the `[N]` mask of the cells whose text contains the regular expression."""
-        return pc.match_substring_regex(texts(self.cells), pattern).to_numpy(zero_copy_only=False)
+        return pc.match_substring_regex(as_strings(self.cells), pattern).to_numpy(zero_copy_only=False)
 
     def contains(self, pattern: str) -> bool:
         """Whether the column is text, and some cell matches the regular expression."""
@@ -61,15 +61,17 @@ class Column(NamedTuple):
     def numbers(self) -> np.ndarray:
         """Returns `[N]` float64 values: NaN if missing, and 1 or 0 for true or false. Other text raises."""
         if self.has_dates:
-            self.refuse(~self.where(is_gap), "is a date, but this column should hold numbers.")
-        values = numbers(self.cells)  # `table.numbers`, which gives NaN for any cell that it cannot parse.
+            self.refuse(~self.where(is_missing_or_dash), "is a date, but this column should hold numbers.")
+        values = as_floats(self.cells)  # `table.numbers`, which gives NaN for any cell that it cannot parse.
         if not np.isfinite(values).all():  # A NaN is a missing cell, a boolean word or a mistake.
-            cells, codes = distinct(self.cells)
+            cells, codes = factorize(self.cells)
             # `canonical` respells "true" and "false" as "1" and "0", which `number` then parses.
-            boolean_values = [number(canonical(cell)) if cell.strip().isalpha() else np.nan for cell in cells]
+            boolean_values = [
+                parse_number(canonical_label(cell)) if cell.strip().isalpha() else np.nan for cell in cells
+            ]
             values = np.where(np.isnan(values), np.array(boolean_values)[codes], values)
             why = "is not a finite number, unlike the rest of its column. Fix it, or empty the cell."
-            self.refuse(~np.isfinite(values) & ~self.where(is_gap), why)
+            self.refuse(~np.isfinite(values) & ~self.where(is_missing_or_dash), why)
         self.refuse_ambiguous_separators()  # Such as 1,234, which may be 1234 or 1.234.
         return values
 
@@ -101,7 +103,7 @@ class Column(NamedTuple):
         """Whether text dates such as 01/02/2024 start with the day. None if the cells do not show it."""
         if self.has_dates:  # The cells have a date type already, so there is no text to interpret.
             return None
-        cells, _ = distinct(self.cells)
+        cells, _ = factorize(self.cells)
         dates = [date for cell in cells if (date := _YEAR_LAST.fullmatch(cell.strip()))]
         # A number above 12 cannot be the month. Dates with dots, as in 01.02.2024, start with the day.
         if any(int(date["first"]) > 12 or date["separator"] == "." for date in dates):
@@ -126,8 +128,8 @@ class Column(NamedTuple):
                 self.where(lambda cell: _YEAR_LAST.fullmatch(cell.strip())),
                 f"may be day-first or month-first. {advice}",
             )
-        cells, codes = distinct(self.cells)
-        iso = [None if is_gap(cell) else _iso(cell.strip(), bool(day_first)) for cell in cells]
+        cells, codes = factorize(self.cells)
+        iso = [None if is_missing_or_dash(cell) else _iso(cell.strip(), bool(day_first)) for cell in cells]
         seconds = _parse_seconds(iso)[codes]
         self.refuse(np.isinf(seconds), f"is not a date. {advice}")
         return seconds
@@ -160,4 +162,4 @@ def _parse_seconds(dates: list[str | None]) -> np.ndarray:
 
 def _seconds(dates: pa.Array) -> np.ndarray:
     # Seconds since 1970, to the millisecond, with NaN for a missing date.
-    return numbers(dates.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())) / 1000
+    return as_floats(dates.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())) / 1000

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from adacal_jax._io.categories import MISSING_CATEGORY
-from adacal_jax._io.cells import MAX_NUMERIC_CODES, category, is_gap, is_number
+from adacal_jax._io.cells import MAX_NUMERIC_CODES, category_name, is_missing_or_dash, is_number
 from adacal_jax._io.tables.column import Column
-from adacal_jax._io.tables.table import TableReader, distinct, numbers, texts
+from adacal_jax._io.tables.table import TableReader, as_floats, as_strings, factorize
 from adacal_jax.errors import UserError
 
 _ORDINARY_NAME_LENGTH = 100
@@ -25,13 +25,13 @@ class Contents(NamedTuple):
 
     Attributes:
       table: the source table.
-      lines: `[N]` each row's line number in the file.
+      line_numbers: `[N]` each row's line number in the file.
       values: `[N, K]` the numeric columns, with NaN where a cell is not a number.
       cells: the other columns, by index, in the types that the file gave them.
     """
 
     table: TableReader
-    lines: np.ndarray
+    line_numbers: np.ndarray
     values: np.ndarray
     cells: dict[int, pa.Array]
 
@@ -53,23 +53,23 @@ class Contents(NamedTuple):
             large. It is called on an estimate before reading, and again after each block.
         """
         # Fail before reading if it is clearly too large. The row estimate is rough, so discount it by 1.5.
-        check_size(table.name, table.estimate / 1.5, table.estimate * len(numeric) / 1.5)
+        check_size(table.name, table.estimated_rows / 1.5, table.estimated_rows * len(numeric) / 1.5)
         lines, values, num_rows = [], [], 0
         other_parts: dict[int, list[pa.Array]] = {column: [] for column in others if column is not None}
         table.refuse_unreadable([*numeric, *other_parts])
         for block in table.blocks():
-            num_rows += len(block.lines)
+            num_rows += len(block.line_numbers)
             check_size(table.name, num_rows, num_rows * len(numeric))
-            lines.append(block.lines)
-            parsed = [numbers(block.columns[column]) for column in numeric]
-            values.append(np.column_stack(parsed) if parsed else np.empty((len(block.lines), 0)))
+            lines.append(block.line_numbers)
+            parsed = [as_floats(block.columns[column]) for column in numeric]
+            values.append(np.column_stack(parsed) if parsed else np.empty((len(block.line_numbers), 0)))
             for column, parts in other_parts.items():
                 parts.append(block.columns[column])
         if not num_rows:
             raise UserError(f"{table.name} has no rows of data under a header.")
         return cls(
             table=table,
-            lines=np.concatenate(lines),
+            line_numbers=np.concatenate(lines),
             values=np.concatenate(values),
             cells={column: _joined(parts) for column, parts in other_parts.items()},
         )
@@ -77,34 +77,36 @@ class Contents(NamedTuple):
     def take(self, kept: np.ndarray) -> "Contents":
         """Returns the rows with the indices `kept`."""
         kept_cells = {column: cells.take(kept) for column, cells in self.cells.items()}
-        return Contents(self.table, self.lines[kept], self.values[kept], kept_cells)
+        return Contents(self.table, self.line_numbers[kept], self.values[kept], kept_cells)
 
-    def place(self, row: int, column: int | None = None) -> str:
+    def describe_location(self, row: int, column: int | None = None) -> str:
         """Returns the location of a row or cell in the file, for error messages."""
-        return self.table.place(self.lines[row], column)
+        return self.table.describe_location(self.line_numbers[row], column)
 
-    def refuse_gaps(self, numeric: Sequence[int]) -> None:
+    def refuse_missing(self, numeric: Sequence[int]) -> None:
         """Raises for the first value that is empty or not a number. `numeric` is as passed to `read`."""
         if (gaps := np.isnan(self.values)).any():
             row, column = map(int, np.unravel_index(gaps.argmax(), gaps.shape))  # The first True.
-            raise not_a_number(self.table, self.lines[row], numeric[column])
+            raise not_a_number(self.table, self.line_numbers[row], numeric[column])
 
     def column(self, column: int) -> Column:
-        return Column(self.cells[column], lambda row: self.place(row, column), self.table.delimiter)
+        return Column(
+            self.cells[column], lambda row: self.describe_location(row, column), self.table.delimiter
+        )
 
     def weights(self, column: int) -> np.ndarray:
         """Returns a column as `[N]` sample weights, and raises unless all are finite and non-negative."""
-        weights = numbers(self.cells[column])
+        weights = as_floats(self.cells[column])
         self.column(column).refuse(~(np.isfinite(weights) & (weights >= 0)), "is not a weight of 0 or more.")
         self.column(column).refuse_ambiguous_separators()  # Such as 1,234, which may be 1234 or 1.234.
         return weights
 
-    def names(self, column: int) -> tuple[list[str], np.ndarray]:
+    def distinct_cells(self, column: int) -> tuple[list[str], np.ndarray]:
         """Returns the distinct cells of a column of labels, groups or segments, and each row's index in them.
 
         Raises for a cell so long that an array of every row's name would be huge.
         """
-        cells, codes = distinct(self.cells[column])
+        cells, codes = factorize(self.cells[column])
         # NumPy pads every row of a text array to the longest, so the more rows, the lower the limit.
         limit = max(_ORDINARY_NAME_LENGTH, _MAX_NAME_CHARACTERS // len(codes))
         too_long = np.array([len(cell) > limit for cell in cells])[codes]
@@ -113,17 +115,17 @@ class Contents(NamedTuple):
 
     def categories(self, column: int) -> np.ndarray:
         """Returns a column as `[N]` category names."""
-        cells, codes = self.names(column)
-        return np.array(list(map(category, cells)), object)[codes]
+        cells, codes = self.distinct_cells(column)
+        return np.array(list(map(category_name, cells)), object)[codes]
 
     def groups(self, column: int) -> np.ndarray:
         """Returns a column as `[N]` integer group IDs, and raises if any is missing."""
-        cells, codes = self.names(column)
-        names = list(map(category, cells))
+        cells, codes = self.distinct_cells(column)
+        names = list(map(category_name, cells))
         if MISSING_CATEGORY in names:
             row = int((codes == names.index(MISSING_CATEGORY)).argmax())  # The first row without a group.
             raise UserError(
-                f"{self.place(row, column)}: the group is missing. Fill it in, or delete the row."
+                f"{self.describe_location(row, column)}: the group is missing. Fill it in, or delete the row."
             )
         _, group_ids = np.unique(names, return_inverse=True)  # Cells such as 7 and 7.0 share a name.
         return group_ids[codes]
@@ -134,8 +136,8 @@ class Contents(NamedTuple):
         A column that holds only one distinct ID is ignored.
         """
         for column in columns:
-            cells, codes = distinct(self.cells[column])
-            is_id = [not is_gap(cell) for cell in cells]  # An empty cell or "NA" is no ID.
+            cells, codes = factorize(self.cells[column])
+            is_id = [not is_missing_or_dash(cell) for cell in cells]  # An empty cell or "NA" is no ID.
             rows_per_id = np.bincount(codes)[is_id]
             if len(rows_per_id) > 1 and rows_per_id.max() > 1:
                 return self.table.header[column]
@@ -147,8 +149,8 @@ class Contents(NamedTuple):
         Numbers stay text if `is_categorical`, if they are stored as categories, if few are distinct, or if
         some have leading zeros, like 007.
         """
-        cells, codes = self.names(column)
-        non_missing = [cell.strip() for cell in cells if not is_gap(cell)]
+        cells, codes = self.distinct_cells(column)
+        non_missing = [cell.strip() for cell in cells if not is_missing_or_dash(cell)]
         is_categorical |= pa.types.is_dictionary(self.cells[column].type)
         if not is_categorical and len(non_missing) > MAX_NUMERIC_CODES and holds_quantity(non_missing):
             return self.column(column).numbers()
@@ -167,14 +169,16 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
         tables = [pa.table({"cells": part}) for part in parts]
         return pa.concat_tables(tables, promote_options="permissive")["cells"].combine_chunks()
     except pa.ArrowException:
-        return pa.concat_arrays([texts(part) for part in parts])
+        return pa.concat_arrays([as_strings(part) for part in parts])
 
 
 def not_a_number(table: TableReader, line: int, column: int) -> UserError:
     """Returns the error for a non-numeric cell. Re-reads the cell, since its text was not kept."""
     # Find the block of rows that holds `line`, and then the row in it. `False` is `skip_empty_lines`.
-    block = next(block for block in table.read(False) if len(block.lines) and block.lines[-1] >= line)
-    row = int(np.searchsorted(block.lines, line))
-    cell = texts(block.columns[column])[row].as_py().strip()
+    block = next(
+        block for block in table.read(False) if len(block.line_numbers) and block.line_numbers[-1] >= line
+    )
+    row = int(np.searchsorted(block.line_numbers, line))
+    cell = as_strings(block.columns[column])[row].as_py().strip()
     problem = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
-    return UserError(f"{table.place(line, column)}: {problem}. Fill it in, or delete the row.")
+    return UserError(f"{table.describe_location(line, column)}: {problem}. Fill it in, or delete the row.")

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from adacal_jax._io.cells import is_number
-from adacal_jax._io.tables.header import column_names, filled, find_header, mostly_numeric
+from adacal_jax._io.tables.header import column_names, count_filled, find_header, numeric_column_indices
 from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader
-from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_bytes, open_text, reading
+from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, explaining_read_errors, open_bytes, open_text
 from adacal_jax.errors import UserError
 
 _DELIMITERS = ("\t", ";", "|", ",")  # A comma may be a decimal mark, so the others come first.
@@ -40,7 +40,7 @@ def _split(text: str, delimiter: str, quoted: bool) -> Iterator[list[str]]:
 
 def _head(path: Path, encoding: str) -> tuple[str, float]:
     """Returns the file's first complete lines, and the ratio of the file's size to theirs."""
-    with reading(path, encoding), open_text(path, encoding) as file:
+    with explaining_read_errors(path, encoding), open_text(path, encoding) as file:
         head = file.read(HEAD_BYTES)
     if len(head) < HEAD_BYTES:  # This is the whole file.
         return head, 1
@@ -164,7 +164,7 @@ class _Reader:
 
     def fitted(self, line: int, cells: list[str]) -> list[str]:
         """Pads or trims `cells` to the header's width, and raises if that would drop a non-empty cell."""
-        if filled(cells[self._width :]):
+        if count_filled(cells[self._width :]):
             raise UserError(
                 f"{self._path}, row {line} has {len(cells)} cells, but the header has {self._width}. "
                 f"Quote any cell that holds {self._delimiter!r}, or name another --delimiter."
@@ -251,7 +251,7 @@ class _Reader:
         next_record = self._header_end + 1
         earlier_breaks = 0  # The line breaks inside the cells read so far.
         try:
-            with reading(self._path, self._dialect.encoding):
+            with explaining_read_errors(self._path, self._dialect.encoding):
                 for regular_columns, ragged in self._batches(skip_empty_lines):
                     records, columns = self._with_ragged_rows(
                         next_record, regular_columns, ragged, earlier_breaks
@@ -282,7 +282,7 @@ def _first_records(path: Path, head: str, dialect: Dialect) -> list[_Record]:
     try:
         for cells in reader:
             last_line = reader.line_num  # type: ignore[attr-defined]
-            if filled(cells):
+            if count_filled(cells):
                 records.append(_Record(first_line=line, last_line=last_line, cells=cells))
             line = last_line + 1
             cells_seen += len(cells)
@@ -323,7 +323,7 @@ def open_delimited(path: Path, dialect: Dialect) -> TableReader:
         header_end=header_record.last_line,
         head=head,
         numeric_columns=[
-            i for i in mostly_numeric([record.cells for record in body[:20]]) if i < len(header)
+            i for i in numeric_column_indices([record.cells for record in body[:20]]) if i < len(header)
         ],
     )
     for record in body:
@@ -334,8 +334,8 @@ def open_delimited(path: Path, dialect: Dialect) -> TableReader:
         header=header,
         sample=[reader.fitted(record.first_line, record.cells) for record in body],
         read=reader.read,
-        estimate=head.count("\n") * size_ratio,
-        skipped=header_index,
+        estimated_rows=head.count("\n") * size_ratio,
+        num_title_rows=header_index,
         delimiter=delimiter,
         encoding=encoding,
     )

@@ -5,7 +5,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from adacal_jax._io.cells import is_missing, is_number, key, number, tidy
+from adacal_jax._io.cells import is_missing, is_number, normalised_name, parse_number, tidy
 from adacal_jax._io.tables import names
 from adacal_jax.errors import UserError
 
@@ -14,19 +14,19 @@ _MAX_TITLE_LINES = 50
 _MAX_NUMERIC_TITLE_LINES = 10
 
 
-def filled(cells: Sequence[str]) -> int:
+def count_filled(cells: Sequence[str]) -> int:
     """Returns the number of non-blank cells."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def mostly_numeric(rows: Sequence[Sequence[str]]) -> list[int]:
+def numeric_column_indices(rows: Sequence[Sequence[str]]) -> list[int]:
     """Returns the indices of the columns that hold a number in more than half of the rows."""
     counts = collections.Counter(i for cells in rows for i, cell in enumerate(cells) if is_number(cell))
     return [i for i, count in counts.items() if 2 * count > len(rows)]
 
 
 def _is_fraction(cell: str) -> bool:
-    return is_number(cell) and not number(cell).is_integer()
+    return is_number(cell) and not parse_number(cell).is_integer()
 
 
 def _header_like(rows: list[list[str]], body: list[list[str]]) -> Iterator[int]:
@@ -34,7 +34,7 @@ def _header_like(rows: list[list[str]], body: list[list[str]]) -> Iterator[int]:
 
     `rows` are the table's first rows, with any titles. `body` is a later part of them, taken to be data.
     """
-    numeric_columns = mostly_numeric(body)
+    numeric_columns = numeric_column_indices(body)
     body_cells = {(i, cell) for cells in body for i, cell in enumerate(cells) if cell.strip()}
     numeric_rows_above = 0
     for index, cells in enumerate(rows[:_MAX_TITLE_LINES]):
@@ -60,15 +60,15 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     if len(rows) < 2:
         raise UserError(f"{name} has no rows of data under a header.")
     body = rows[len(rows) // 2 :][-20:]  # The last 20 rows of the second half, which are taken to be data.
-    width = statistics.mode(map(filled, body))  # The usual number of non-blank cells in a row.
+    width = statistics.mode(map(count_filled, body))  # The usual number of non-blank cells in a row.
     # A header may leave one column unnamed, but not one of only two, since a lone cell is a title.
     min_filled = width - 1 if width > 2 else width
     early_rows = rows[: min(_MAX_TITLE_LINES, len(rows) - 1)]  # Never the last: a header has data under it.
-    wide_enough = [i for i, cells in enumerate(early_rows) if filled(cells) >= min_filled]
+    wide_enough = [i for i, cells in enumerate(early_rows) if count_filled(cells) >= min_filled]
     candidates = [i for i in _header_like(rows, body) if i in wide_enough]
     # `key` normalises a name: "True Label" becomes "true_label".
     with_usual_name = [
-        i for i in candidates if any(re.fullmatch(_USUAL_NAMES, key(cell)) for cell in rows[i])
+        i for i in candidates if any(re.fullmatch(_USUAL_NAMES, normalised_name(cell)) for cell in rows[i])
     ]
     finalists = with_usual_name or candidates or wide_enough[:1]
     # A column may be called 3, but a row that holds 0.25 is data.

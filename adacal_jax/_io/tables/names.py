@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from adacal_jax._io.cells import key
+from adacal_jax._io.cells import normalised_name
 
 TRUTH = (
     "labels?|true_?(label|class)|y_?true|ground_?truth|y|y_test|target|true|truth|actual|class|outcome|observed|obs|gt"
@@ -33,7 +33,7 @@ def prefix(name: str) -> str | None:
     return match["prefix"].casefold() if (match := _CLASS_PREFIX.fullmatch(name)) else None
 
 
-def subject(name: str) -> str:
+def class_in_name(name: str) -> str:
     """Returns the class in a column name (`cat` for `prob_cat` or `P(cat)`), or else the whole name."""
     if not (match := _CLASS_PREFIX.fullmatch(name)):
         return name
@@ -46,7 +46,7 @@ def class_names(names: Sequence[str]) -> tuple[str, ...]:
     """Returns class names by stripping the columns' prefixes: `prob_cat` gives cat, and `c3` gives 3."""
     # If every name has a known prefix, such as `prob_` or `logit_`, keep the part after it: its `subject`.
     if all(prefix(name) for name in names):
-        names = [subject(name) for name in names]
+        names = [class_in_name(name) for name in names]
     # Then strip any other shared stem, but only if that leaves whole numbers.
     stem = os.path.commonprefix(names).rstrip("0123456789")  # Of c10 and c11 it is "c", not "c1".
     suffixes = tuple(name[len(stem) :] for name in names)
@@ -60,4 +60,4 @@ def says_logits(names: Sequence[str]) -> bool:
 
 def is_identifier(name: str) -> bool:
     """Whether a column is named like `id`, `patient_id`, `CustomerID` or `file`."""
-    return bool(re.fullmatch(IDENTIFIER, key(name)) or re.search("[a-z]I[dD]$", name))
+    return bool(re.fullmatch(IDENTIFIER, normalised_name(name)) or re.search("[a-z]I[dD]$", name))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adacal_jax._io.cells import key, number
+from adacal_jax._io.cells import normalised_name, parse_number
 from adacal_jax.errors import UserError
 
 SAMPLE_ROWS = 200
@@ -26,12 +26,12 @@ class Dialect(NamedTuple):
 class Block(NamedTuple):
     """A chunk of rows: their line numbers as an editor shows them, and one array per column."""
 
-    lines: np.ndarray
+    line_numbers: np.ndarray
     columns: list[pa.Array]
 
     def empty_rows(self) -> np.ndarray:
         """Returns the mask of the rows whose every cell is missing."""
-        empty = np.ones(len(self.lines), bool)
+        empty = np.ones(len(self.line_numbers), bool)
         for column in self.columns:
             if not empty.any():
                 break
@@ -40,7 +40,9 @@ class Block(NamedTuple):
 
     def filter(self, kept: np.ndarray) -> "Block":
         return (
-            self if kept.all() else Block(self.lines[kept], [column.filter(kept) for column in self.columns])
+            self
+            if kept.all()
+            else Block(self.line_numbers[kept], [column.filter(kept) for column in self.columns])
         )
 
 
@@ -53,10 +55,10 @@ class TableReader:
       header: the columns' names.
       sample: the first rows, as text.
       read: yields all rows in blocks. Its argument says to skip the lines of a text file that have no cell.
-      estimate: the approximate number of rows, or 0 if that is unknown without reading them.
-      skipped: the number of non-blank lines above the header.
+      estimated_rows: the approximate number of rows, or 0 if that is unknown without reading them.
+      num_title_rows: the number of non-blank lines above the header.
       delimiter, encoding: set for delimited text only.
-      blank: the number of blank rows that `blocks` has skipped.
+      num_blank_rows: the number of blank rows that `blocks` has skipped.
       unreadable: by column index, why a column's cells cannot be used, such as a spreadsheet's #DIV/0!.
     """
 
@@ -64,23 +66,23 @@ class TableReader:
     header: list[str]
     sample: list[list[str]]
     read: Callable[[bool], Iterator[Block]]
-    estimate: float = 0
-    skipped: int = 0
+    estimated_rows: float = 0
+    num_title_rows: int = 0
     delimiter: str = ""
     encoding: str = ""
-    blank: int = 0
+    num_blank_rows: int = 0
     unreadable: dict[int, str] = dataclasses.field(default_factory=dict)
 
     def blocks(self) -> Iterator[Block]:
         """Yields the non-blank rows in blocks, and counts the blank ones in `self.blank`."""
-        self.blank = 0
+        self.num_blank_rows = 0
         for block in self.read(False):  # False keeps the empty lines, so that they are counted.
             empty = block.empty_rows()
-            self.blank += int(empty.sum())
+            self.num_blank_rows += int(empty.sum())
             if not empty.all():
                 yield block.filter(~empty)
 
-    def all_rows(self) -> Iterator[Block]:
+    def blocks_with_blanks(self) -> Iterator[Block]:
         """Yields the rows in blocks, including rows of empty cells (",,"), so that they get a prediction too.
 
         Such rows at the very end of a text file are padding from a spreadsheet's export. They are dropped,
@@ -88,17 +90,17 @@ class TableReader:
         """
         held_back: list[Block] = []  # Empty rows that are padding unless a non-empty row follows.
         for block in self.read(True):  # True skips the lines that hold nothing at all.
-            is_trailing = np.zeros(len(block.lines), bool)  # The empty rows at the end of this block.
+            is_trailing = np.zeros(len(block.line_numbers), bool)  # The empty rows at the end of this block.
             if self.delimiter:  # It is a text file.
-                last_filled_line = block.lines[~block.empty_rows()].max(initial=0)
-                is_trailing = block.lines > last_filled_line
+                last_filled_line = block.line_numbers[~block.empty_rows()].max(initial=0)
+                is_trailing = block.line_numbers > last_filled_line
             if not is_trailing.all():  # The block has data, so the rows held back were not padding.
                 yield from held_back
                 yield block.filter(~is_trailing)
                 held_back = []
             if is_trailing.any():
                 held_back.append(block.filter(is_trailing))
-        self.blank = sum(len(block.lines) for block in held_back)
+        self.num_blank_rows = sum(len(block.line_numbers) for block in held_back)
 
     def refuse_unreadable(self, columns: Iterable[int]) -> None:
         """Raises if one of these columns has cells whose value the file does not hold."""
@@ -108,29 +110,36 @@ class TableReader:
     @property
     def notes(self) -> list[str]:
         """Returns notes on skipped lines and an uncertain encoding. Exhaust `blocks` first."""
-        counts = {"line(s) of text above the header": self.skipped, "blank row(s)": self.blank}
+        counts = {
+            "line(s) of text above the header": self.num_title_rows,
+            "blank row(s)": self.num_blank_rows,
+        }
         notes = [f"{count:,} {what} were skipped." for what, count in counts.items() if count]
         if self.encoding == "cp1252":
             notes.append("The text was read as Windows-1252. If names look garbled, pass --encoding.")
         return notes
 
-    def place(self, line: int, column: int | None = None) -> str:
+    def describe_location(self, line: int, column: int | None = None) -> str:
         """Returns the location of a row or cell, for error messages."""
         return f"{self.name}, row {line}" + ("" if column is None else f", column {self.header[column]!r}")
 
-    def fail(self, what: str) -> UserError:
+    def error_listing_columns(self, what: str) -> UserError:
         """Returns an error that lists the table's columns, followed by the message `what`."""
         return UserError(f"{self.name} has the columns {listed(self.header)}. {what}")
 
     def find(self, name: str) -> list[int]:
         """Returns the indices of the columns called `name`. If none is, ignores case and punctuation."""
         exact = [i for i, title in enumerate(self.header) if title == name]
-        return exact or [i for i, title in enumerate(self.header) if key(title) == key(name) and key(name)]
+        return exact or [
+            i
+            for i, title in enumerate(self.header)
+            if normalised_name(title) == normalised_name(name) and normalised_name(name)
+        ]
 
-    def column(self, name: str, flag: str) -> int:
+    def column_index(self, name: str, flag: str) -> int:
         """Returns the index of the column `name`, given by `flag`. Raises unless exactly one matches."""
         if len(matches := self.find(name)) != 1:
-            raise self.fail(f"{flag} names {name!r}, which appears {len(matches)} times.")
+            raise self.error_listing_columns(f"{flag} names {name!r}, which appears {len(matches)} times.")
         return matches[0]
 
 
@@ -162,11 +171,11 @@ def has_utc_offset(column: pa.Array) -> bool:
     return (getattr(column.type, "tz", None) or "").startswith(("+", "-"))
 
 
-def texts(column: pa.Array) -> pa.Array:
+def as_strings(column: pa.Array) -> pa.Array:
     """Casts a column to strings, with "" for missing cells. Whole numbers keep all their digits."""
     kind = column.type
     if pa.types.is_dictionary(kind):
-        return texts(column.dictionary_decode())
+        return as_strings(column.dictionary_decode())
     if getattr(kind, "extension_name", "") == "pandas.period":  # Only pandas can spell it, as "2024-01".
         return pa.array(kind.to_pandas_dtype().__from_arrow__(column).astype(str), pa.string()).fill_null("")
     arrow_cannot_cast = (
@@ -191,21 +200,21 @@ def texts(column: pa.Array) -> pa.Array:
 def is_empty(column: pa.Array) -> np.ndarray:
     """Returns a boolean mask of the cells that are null or only whitespace."""
     if is_text(column):
-        return np.from_dlpack(pc.binary_length(pc.utf8_trim_whitespace(texts(column)))) == 0
+        return np.from_dlpack(pc.binary_length(pc.utf8_trim_whitespace(as_strings(column)))) == 0
     return np.from_dlpack(column.is_null().cast(pa.uint8())) == 1
 
 
-def numbers(column: pa.Array) -> np.ndarray:
+def as_floats(column: pa.Array) -> np.ndarray:
     """Converts a column to float64, with NaN where a cell is not a number."""
     try:
         floats = column.cast(pa.float64(), safe=False)
     except pa.ArrowException:  # Some cell is like "1,5", "20%" or "n/a", so parse each distinct one here.
-        cells, codes = distinct(column)
-        return np.array([number(cell) for cell in cells])[codes]
+        cells, codes = factorize(column)
+        return np.array([parse_number(cell) for cell in cells])[codes]
     return np.from_dlpack(pc.fill_null(floats, np.nan) if floats.null_count else floats)
 
 
-def distinct(column: pa.Array) -> tuple[list[str], np.ndarray]:
+def factorize(column: pa.Array) -> tuple[list[str], np.ndarray]:
     """Returns a column's distinct strings in order of first appearance, and each row's index into them."""
-    encoded = texts(column).dictionary_encode()
+    encoded = as_strings(column).dictionary_encode()
     return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)

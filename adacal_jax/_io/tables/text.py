@@ -27,7 +27,7 @@ _DETECTED = {
 
 
 @contextlib.contextmanager
-def reading(path: Path, encoding: str | None = None) -> Iterator[None]:
+def explaining_read_errors(path: Path, encoding: str | None = None) -> Iterator[None]:
     """Turns decoding and decompression errors into a `UserError` that names the file and the cause."""
     try:
         yield
@@ -47,7 +47,7 @@ def open_bytes(path: Path) -> pa.NativeFile:
 def encoding_of(path: Path, given: str | None) -> str:
     """Returns the codec name for `given`, or detects the file's encoding if `given` is None."""
     if given is None:
-        with reading(path), open_bytes(path) as stream:
+        with explaining_read_errors(path), open_bytes(path) as stream:
             head = stream.read(HEAD_BYTES)
         # A large file's `head` may end in half a UTF-8 character, which would make UTF-8 look invalid. So
         # trim it until it ends in an ASCII byte (below 0x80), or is down to half of `HEAD_BYTES`.

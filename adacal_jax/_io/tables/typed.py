@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adacal_jax._io.file_names import is_run_folder
-from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader, texts, to_column
-from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, open_text, reading
+from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader, as_strings, to_column
+from adacal_jax._io.tables.text import HEAD_BYTES, encoding_of, explaining_read_errors, open_text
 from adacal_jax.errors import UserError
 
 _BLOCK_CELLS = 500_000
@@ -25,11 +25,11 @@ def _table(
 ) -> TableReader:
     """Builds a `TableReader`, taking its sample rows from the first block. Raises if there are no rows."""
     first_block = next(read(False), None)  # The argument, to skip empty lines, matters only to CSV.
-    if first_block is None or not len(first_block.lines):
+    if first_block is None or not len(first_block.line_numbers):
         raise UserError(f"{name} has no rows of data under a header.")
-    columns = [texts(column[:SAMPLE_ROWS]).to_pylist() for column in first_block.columns]
+    columns = [as_strings(column[:SAMPLE_ROWS]).to_pylist() for column in first_block.columns]
     sample = [list(row) for row in zip(*columns, strict=True)]
-    return TableReader(name=name, header=header, sample=sample, read=read, estimate=num_rows)
+    return TableReader(name=name, header=header, sample=sample, read=read, estimated_rows=num_rows)
 
 
 def _rows_per_block(width: int) -> int:
@@ -75,7 +75,7 @@ def open_parquet(path: Path, dialect: Dialect) -> TableReader:
     import pyarrow.parquet
 
     try:
-        with reading(path):
+        with explaining_read_errors(path):
             if path.is_dir():
                 import pyarrow.dataset
 
@@ -100,7 +100,7 @@ def open_parquet(path: Path, dialect: Dialect) -> TableReader:
 
 def _records(path: Path, encoding: str) -> Iterator[tuple[int, dict]]:
     """Yields the line number and the parsed object of each non-blank line of a JSON Lines file."""
-    with reading(path, encoding), open_text(path, encoding) as file:
+    with explaining_read_errors(path, encoding), open_text(path, encoding) as file:
         # The cap on a line's length keeps a file without line breaks from being read whole.
         for line, text in enumerate(iter(lambda: file.readline(HEAD_BYTES), ""), start=1):
             if not text.strip():
@@ -151,7 +151,7 @@ def open_frame(frame: Any, name: str) -> TableReader:
     if len({len(column) for column in columns}) != 1:
         raise UserError(f"The columns of {name} must all have the same length.")
     num_rows = len(columns[0])
-    whole_table = Block(lines=np.arange(num_rows), columns=columns)
+    whole_table = Block(line_numbers=np.arange(num_rows), columns=columns)
     return _table(name, header, read=lambda _: iter([whole_table]), num_rows=num_rows)
 
 
@@ -178,7 +178,7 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
         has_other_length = np.asarray(pc.fill_null(column.value_lengths(), 0)) != list_lengths[index]
         if has_other_length.any():
             raise UserError(
-                f"{table.place(block.lines[has_other_length.argmax()], index)}: "
+                f"{table.describe_location(block.line_numbers[has_other_length.argmax()], index)}: "
                 f"the list does not have {list_lengths[index]} values."
             )
         return [pc.list_element(column, position) for position in range(list_lengths[index])]
@@ -186,7 +186,8 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
     def read(skip_empty_lines: bool) -> Iterator[Block]:
         for block in table.read(skip_empty_lines):
             yield Block(
-                block.lines, [column for i in range(len(table.header)) for column in expanded(block, i)]
+                block.line_numbers,
+                [column for i in range(len(table.header)) for column in expanded(block, i)],
             )
 
     header = []
@@ -195,4 +196,4 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
             header += [f"{name}_{position}" for position in range(list_lengths[i])]
         else:
             header.append(name)
-    return _table(table.name, header, read, table.estimate)
+    return _table(table.name, header, read, table.estimated_rows)

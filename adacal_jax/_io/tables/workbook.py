@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.tables.header import column_names, filled, find_header
+from adacal_jax._io.tables.header import column_names, count_filled, find_header
 from adacal_jax._io.tables.table import SAMPLE_ROWS, Block, Dialect, TableReader, listed, to_column
 from adacal_jax.errors import UserError
 
@@ -135,7 +135,7 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
     def row_text(index: int) -> list[str]:
         return list(map(_cell_text, rows[index]))
 
-    non_blank = (i for i in range(len(rows)) if filled(row_text(i)))
+    non_blank = (i for i in range(len(rows)) if count_filled(row_text(i)))
     first_indices = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Into `rows`.
     # The header's position among the non-blank rows is also the number of title rows above it.
     num_titles = find_header(str(path), list(map(row_text, first_indices)))
@@ -144,7 +144,7 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
     _fill_merged_cells(sheet, rows, data_start)
     first_data_line = top + data_start + 1  # A line is a row number as the sheet shows it, counting from 1.
     block = Block(
-        lines=first_data_line + np.arange(len(rows) - data_start),
+        line_numbers=first_data_line + np.arange(len(rows) - data_start),
         columns=[_typed_column(cells) for cells in zip(*rows[data_start:], strict=True)],
     )
     table = TableReader(
@@ -152,8 +152,8 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
         header=column_names(row_text(header_index)),
         sample=list(map(row_text, sample_indices)),
         read=lambda _: iter([block]),
-        estimate=len(rows),
-        skipped=num_titles,
+        estimated_rows=len(rows),
+        num_title_rows=num_titles,
     )
     # Note each column's first broken formula, such as #DIV/0!. It is an error only if that column is used.
     for line, sheet_column, problem in _valueless_cells(path, sheet.name):
@@ -161,6 +161,7 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
         if line >= first_data_line and 0 <= column < len(table.header):  # The cell is in the table's data.
             table.unreadable.setdefault(
                 column,
-                f"{table.place(line, column)} {problem}, or leave the column out with --ignore_columns.",
+                f"{table.describe_location(line, column)} {problem}, or leave the column out with "
+                "--ignore_columns.",
             )
     return table

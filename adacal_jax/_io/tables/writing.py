@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from adacal_jax._io.escaping import csv_text
 from adacal_jax._io.files import atomic, jsonable
 from adacal_jax._io.tables.opening import ending
-from adacal_jax._io.tables.table import texts
+from adacal_jax._io.tables.table import as_strings
 from adacal_jax.errors import UserError
 
 WRITTEN = (".csv", ".tsv", ".jsonl", ".parquet", ".csv.gz", ".tsv.gz", ".jsonl.gz")
@@ -24,7 +24,7 @@ Blocks = Iterable[list[pa.Array]]
 
 def _escaped_cells(column: pa.Array) -> list[str]:
     """Returns a column's cells as text that a spreadsheet will not evaluate as a formula."""
-    column = texts(column)
+    column = as_strings(column)
     cells = column.to_pylist()
     may_hold_formula = pc.any(pc.match_substring_regex(column, r"^\s*[=+\-@]")).as_py()
     return list(map(csv_text, cells)) if may_hold_formula else cells

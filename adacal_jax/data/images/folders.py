@@ -9,7 +9,7 @@ import numpy as np
 
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_table
-from adacal_jax._io.tables.table import Dialect, listed, texts
+from adacal_jax._io.tables.table import Dialect, as_strings, listed
 from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Annotations
 from adacal_jax.data.images.encoder import Images, image_files, is_system_file
@@ -95,7 +95,7 @@ def _check_absent_images(path: Path, contents: Contents, names: list[str], label
     )
     classes = [os.path.dirname(name) for name in names]  # Without a label column, the folder is the class.
     if label_column:
-        classes = class_labels(contents, contents.table.column(label_column, "label_column")).tolist()
+        classes = class_labels(contents, contents.table.column_index(label_column, "label_column")).tolist()
     classes_on_disk = {label for name, label in zip(names, classes, strict=True) if name in on_disk}
     if lost := set(classes) - classes_on_disk:
         raise UserError(
@@ -108,14 +108,14 @@ def _metadata(path: Path, files: list[str], label_column: str | None) -> Content
     """Returns the metadata row of each file, matched by path relative to the table, or else by file name."""
     table = open_table(path, Dialect())
     if not (file_columns := [column for name in _FILE_COLUMNS for column in table.find(name)]):
-        raise table.fail("It needs a column file_name, with each image's path.")
+        raise table.error_listing_columns("It needs a column file_name, with each image's path.")
     contents = Contents.read(table, numeric=[], others=range(len(table.header)))
     row_of_name: dict[str, int] = {}
-    for row, cell in enumerate(texts(contents.cells[file_columns[0]]).to_pylist()):
+    for row, cell in enumerate(as_strings(contents.cells[file_columns[0]]).to_pylist()):
         name = os.path.normpath(cell.strip().replace("\\", "/"))
         if row_of_name.setdefault(name, row) != row:  # An earlier row has this name.
             raise UserError(
-                f"{contents.place(row, file_columns[0])}: {name!r} appears in more than one row. "
+                f"{contents.describe_location(row, file_columns[0])}: {name!r} appears in more than one row. "
                 f"Give each image's path relative to {path.parent}."
             )
     file_rows = []
@@ -152,7 +152,7 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
         contents = _metadata(metadata_path, files, options.label_column)
         notes = annotations(contents, options)
         if options.label_column:
-            labels = class_labels(contents, contents.table.column(options.label_column, "label_column"))
+            labels = class_labels(contents, contents.table.column_index(options.label_column, "label_column"))
     elif metadata_path is not None:
         columns = listed(open_table(metadata_path, Dialect()).header)
         warnings.warn(

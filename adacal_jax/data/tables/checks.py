@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import is_gap, is_number, key, number
+from adacal_jax._io.cells import is_missing_or_dash, is_number, normalised_name, parse_number
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import distinct, listed
+from adacal_jax._io.tables.table import factorize, listed
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.tables.encoder import Table
 
@@ -23,8 +23,8 @@ _MAX_ROWS = 100_000
 
 
 def _is_binary(contents: Contents, column: int) -> bool:
-    cells, _ = distinct(contents.cells[column])
-    return sum(not is_gap(cell) for cell in cells) == 2
+    cells, _ = factorize(contents.cells[column])
+    return sum(not is_missing_or_dash(cell) for cell in cells) == 2
 
 
 def refuse_doubtful_target(contents: Contents, label_index: int) -> None:
@@ -33,15 +33,15 @@ def refuse_doubtful_target(contents: Contents, label_index: int) -> None:
     For example, the Titanic table has a feature named `class`, and its label is `survived`.
     """
     header = contents.table.header
-    if not re.fullmatch(_AMBIGUOUS_TARGET_NAMES, key(header[label_index])):
+    if not re.fullmatch(_AMBIGUOUS_TARGET_NAMES, normalised_name(header[label_index])):
         return
     # The other candidates are columns named like an outcome, such as "survived" or "churn".
-    rivals = [name for name in header if re.fullmatch(_OUTCOME_NAMES, key(name))]
+    rivals = [name for name in header if re.fullmatch(_OUTCOME_NAMES, normalised_name(name))]
     # A label is usually the first or last column. If the guess is neither, a binary column there is a rival.
     if not rivals and 0 < label_index < len(header) - 1:
         rivals = [header[column] for column in (0, len(header) - 1) if _is_binary(contents, column)]
     if rivals:
-        raise contents.table.fail(
+        raise contents.table.error_listing_columns(
             f"Choose the one to predict, {listed([header[label_index], *rivals])}, with --label_column."
         )
 
@@ -49,7 +49,7 @@ def refuse_doubtful_target(contents: Contents, label_index: int) -> None:
 def warn_of_quantity_target(name: str, classes: Sequence[str]) -> None:
     """Warns if the classes are many numbers that do not simply count from 0 or 1, as ages would be."""
     if len(classes) > _MAX_NUMBERED_CLASSES and all(map(is_number, classes)):
-        values = np.sort([number(label) for label in classes])
+        values = np.sort([parse_number(label) for label in classes])
         if values[0] not in (0, 1) or (np.diff(values) != 1).any():
             warnings.warn(
                 f"The target {name!r} looks like a quantity: it has {len(classes)} values from {values[0]:g} "

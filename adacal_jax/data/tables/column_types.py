@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.cells import category, is_gap, is_number, key
+from adacal_jax._io.cells import category_name, is_missing_or_dash, is_number, normalised_name
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.column import DATE, Column
 from adacal_jax._io.tables.contents import Contents, holds_quantity
-from adacal_jax._io.tables.table import distinct, listed, numbers
+from adacal_jax._io.tables.table import as_floats, factorize, listed
 from adacal_jax.data.tables.features import CategoryFeature, DateFeature, Feature, NumberFeature
 from adacal_jax.errors import UserError
 
@@ -43,7 +43,7 @@ def _is_row_counter(name: str, column: Column, lines: np.ndarray) -> bool:
     Its values must be distinct whole numbers, and either be nearly consecutive or have a column name like
     PassengerId. `lines` are the rows' line numbers in the file.
     """
-    values = numbers(column.cells)  # NaN for text or a missing cell, which fails the whole-number test.
+    values = as_floats(column.cells)  # NaN for text or a missing cell, which fails the whole-number test.
     if column.has_dates or len(values) < _MIN_COUNTER_ROWS or (values % 1 != 0).any():
         return False
     is_consecutive = np.ptp(values) <= 2 * np.ptp(lines)  # A counter spans about as much as the lines do.
@@ -73,10 +73,11 @@ def _fit_category(
     Returns None if they cover less than the fraction `min_coverage` of the rows. With
     `merge_missing_words`, cells such as "NA" and "?" count as missing, not as categories of their own.
     """
-    cells, codes = distinct(column.cells)  # The distinct cells, and each row's index into them.
+    cells, codes = factorize(column.cells)  # The distinct cells, and each row's index into them.
     # Normalise each cell, so that "Red" and "red " are one category. `category(None)` is the missing one.
     spellings = [
-        category(None if merge_missing_words and is_gap(cell) else cell).casefold() for cell in cells
+        category_name(None if merge_missing_words and is_missing_or_dash(cell) else cell).casefold()
+        for cell in cells
     ]
     categories, category_of_cell = np.unique(np.array(spellings, object), return_inverse=True)
     counts = np.bincount(category_of_cell[codes])  # The number of rows in each category.
@@ -96,18 +97,20 @@ def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_type
     name, column = contents.table.header[index], contents.column(index)
     if is_categorical:
         return _fit_category(name, column, merge_missing_words=False, min_coverage=0)
-    distinct_cells, _ = distinct(column.cells)
-    non_missing = [cell.strip() for cell in distinct_cells if not is_gap(cell)]
-    is_named_as_id = re.fullmatch(f"{names.ROW_NUMBER}|{names.IDENTIFIER}", key(name))
+    distinct_cells, _ = factorize(column.cells)
+    non_missing = [cell.strip() for cell in distinct_cells if not is_missing_or_dash(cell)]
+    is_named_as_id = re.fullmatch(f"{names.ROW_NUMBER}|{names.IDENTIFIER}", normalised_name(name))
     # Constant, or an ID that is nearly unique.
-    if len(distinct_cells) < 2 or (is_named_as_id and len(distinct_cells) > 0.9 * len(contents.lines)):
+    if len(distinct_cells) < 2 or (is_named_as_id and len(distinct_cells) > 0.9 * len(contents.line_numbers)):
         return None
-    if infer_types and _is_row_counter(name, column, contents.lines):
+    if infer_types and _is_row_counter(name, column, contents.line_numbers):
         return None
     if infer_types and (date := _fit_date(name, column, non_missing)):
         return date
     # Numbers in a column that is named like an ID, or stored as categories, are codes and not quantities.
-    is_code = re.fullmatch(names.IDENTIFIER, key(name)) or pa.types.is_dictionary(column.cells.type)
+    is_code = re.fullmatch(names.IDENTIFIER, normalised_name(name)) or pa.types.is_dictionary(
+        column.cells.type
+    )
     if not is_code and holds_quantity(non_missing):
         return NumberFeature.fit(name, column)
     if not is_code:
@@ -147,5 +150,5 @@ def fit_features(
             stacklevel=2,
         )
     if not features:
-        raise contents.table.fail("None of them can be a feature.")
+        raise contents.table.error_listing_columns("None of them can be a feature.")
     return features

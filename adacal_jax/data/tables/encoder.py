@@ -71,7 +71,7 @@ class Table(InputType):
         encoded_columns = []
         for feature in self.features:
             # If the column is absent, the error starts "The run names ...".
-            index = contents.table.column(feature.column, "The run")
+            index = contents.table.column_index(feature.column, "The run")
             contents.table.refuse_unreadable([index])
             encoded = feature.encode(contents.column(index))  # Its `x` is `[N, feature.width]`.
             encoded_columns.append(encoded.x.astype(np.float32, copy=False))
@@ -83,7 +83,7 @@ class Table(InputType):
         """Hashes each cell's encoding to one number, for finding duplicate rows. Returns `[N, columns]`."""
         codes = []
         for feature in self.features:
-            x = feature.encode(contents.column(contents.table.column(feature.column, "The run"))).x
+            x = feature.encode(contents.column(contents.table.column_index(feature.column, "The run"))).x
             # A fixed random projection reduces the column's `[N, width]` features to `[N]` hashes.
             codes.append((x * np.random.default_rng(0).random(x.shape[1])).sum(1))
         return np.column_stack(codes)
@@ -112,7 +112,7 @@ class Table(InputType):
         """Yields each block's own columns and its features. Reports unusual values after the last block."""
         unusual = UnusualValues(self.features)
         num_rows = 0
-        for line_numbers, columns in table.all_rows():
+        for line_numbers, columns in table.blocks_with_blanks():
             # Every column goes in `cells`, unparsed. `values`, for columns parsed as numbers, stays empty.
             contents = Contents(
                 table, line_numbers, values=np.zeros((len(line_numbers), 0)), cells=dict(enumerate(columns))

@@ -11,9 +11,9 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from adacal_jax._io.categories import MISSING_CATEGORY, CategoryIndex
-from adacal_jax._io.cells import is_gap
+from adacal_jax._io.cells import is_missing_or_dash
 from adacal_jax._io.tables.column import Column
-from adacal_jax._io.tables.table import distinct
+from adacal_jax._io.tables.table import factorize
 from adacal_jax.metrics.offline.histograms import Histogram
 
 _DAY = 86_400
@@ -141,19 +141,19 @@ class CategoryFeature(Feature):
         return np.array(list(map(CategoryIndex(self.categories).find, cells)))
 
     def tracked_values(self, column: Column) -> np.ndarray:
-        cells, codes = distinct(column.cells)
+        cells, codes = factorize(column.cells)
         return self._positions(cells)[codes]
 
     def histogram_of(self, values: np.ndarray, weights: np.ndarray | None, rows: float) -> Histogram:
         return Histogram.of(values, weights, rows, categories=self.width + 1)  # One more for unseen values.
 
     def encode(self, column: Column) -> Encoded:
-        cells, codes = distinct(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
+        cells, codes = factorize(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
         positions = self._positions(cells)  # Each one's index in `categories`, or `width` if it has none.
         # By position: is it a real category, rather than "(missing)" or the extra position for no match?
         is_real_category = np.array([name != MISSING_CATEGORY for name in self.categories] + [False])
         # A cell such as "" or "NA" is missing, unless training had a real category of that name.
-        is_missing = np.array([is_gap(cell) for cell in cells]) & ~is_real_category[positions]
+        is_missing = np.array([is_missing_or_dash(cell) for cell in cells]) & ~is_real_category[positions]
         is_unseen = (positions == self.width) & ~is_missing
         # Look each row up in a table of one-hot vectors, whose extra last row is zeros, for no category.
         x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adacal_jax._io.cells import is_number, key, number
+from adacal_jax._io.cells import is_number, normalised_name, parse_number
 from adacal_jax._io.memory import check_fits
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import TableReader, listed, texts
+from adacal_jax._io.tables.table import TableReader, as_strings, listed
 from adacal_jax.data.annotations import annotations, class_labels
 from adacal_jax.data.dataset import Annotated, Annotations, Splits
 from adacal_jax.data.options import DataOptions
-from adacal_jax.data.splitting import finished, train_val_test
+from adacal_jax.data.splitting import build_splits, train_val_test
 from adacal_jax.data.tables import checks as table_checks
 from adacal_jax.data.tables.column_types import fit_features
 from adacal_jax.data.tables.encoder import Table
@@ -40,8 +40,10 @@ def label_column(header: list[str], requested: str | None, source: object) -> in
     """
     matches = [column for column, name in enumerate(header) if name == requested]
     if not matches:  # Ignore case and punctuation.
-        pattern = re.escape(key(requested)) if requested else names.TRUTH
-        matches = [column for column, name in enumerate(header) if re.fullmatch(pattern, key(name))]
+        pattern = re.escape(normalised_name(requested)) if requested else names.TRUTH
+        matches = [
+            column for column, name in enumerate(header) if re.fullmatch(pattern, normalised_name(name))
+        ]
     if len(matches) != 1:
         detail = f", and {requested!r} is there {len(matches)} times" if requested else ""
         raise UserError(
@@ -62,11 +64,11 @@ class _LabelledTable(NamedTuple):
 def _row_ids(contents: Contents) -> np.ndarray:
     """Returns the first column that is named like an ID and has no repeats, or else the line numbers."""
     for column, name in enumerate(contents.table.header):
-        if re.fullmatch(names.IDENTIFIER, key(name)):
+        if re.fullmatch(names.IDENTIFIER, normalised_name(name)):
             ids = contents.categories(column)
             if len(set(ids)) == len(ids):
                 return ids.astype(str)
-    return contents.lines.astype(str)
+    return contents.line_numbers.astype(str)
 
 
 def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
@@ -82,12 +84,14 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
             )
 
     label_index = label_column(table.header, options.label_column, table.name)
-    ignored = {column for name in options.listed("ignore_columns") for column in table.find(name)}
+    ignored = {column for name in options.column_names("ignore_columns") for column in table.find(name)}
     table.refuse_unreadable(set(range(num_columns)) - ignored)
     table.unreadable = {}  # Only ignored columns are left in it, and `Contents.read` would refuse them.
     contents = Contents.read(table, numeric=[], others=range(num_columns), check_size=check_size)
     if not options.infer_types:  # As older runs were read: every cell as text, whatever its stored type.
-        contents = contents._replace(cells={index: texts(cells) for index, cells in contents.cells.items()})
+        contents = contents._replace(
+            cells={index: as_strings(cells) for index, cells in contents.cells.items()}
+        )
     elif options.label_column is None:  # The label column was guessed from its name.
         table_checks.refuse_doubtful_target(contents, label_index)
     ids = _row_ids(contents)
@@ -102,11 +106,12 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
 def _fit_encoder(rows: Contents, label_index: int, options: DataOptions) -> Table:
     """Fits an encoding of every column but the label, the groups, the weights and those ignored."""
     table = rows.table
-    excluded_names = (options.group_column, options.weight_column, *options.listed("ignore_columns"))
-    excluded = {label_index, *(table.column(name, "ignore_columns") for name in excluded_names if name)}
+    excluded_names = (options.group_column, options.weight_column, *options.column_names("ignore_columns"))
+    excluded = {label_index, *(table.column_index(name, "ignore_columns") for name in excluded_names if name)}
     columns = [column for column in range(len(table.header)) if column not in excluded]
     categorical = {
-        table.column(name, "categorical_columns") for name in options.listed("categorical_columns")
+        table.column_index(name, "categorical_columns")
+        for name in options.column_names("categorical_columns")
     }
     features = fit_features(rows, columns, categorical, options.infer_types)
     return Table(shape=(sum(feature.width for feature in features),), dtype="float32", features=features)
@@ -142,7 +147,7 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
     }
     if options.test_data:
         unusual.report(raw["test"].table.name, len(encoded["test"].y), allow=True)
-    splits = finished(encoded, classes, encoder, standardize=False)
+    splits = build_splits(encoded, classes, encoder, standardize=False)
     table_checks.warn_of_leaks(encoder, splits)
     return dataclasses.replace(splits, summary=(f"Features by type: {encoder.describe()}.",))
 
@@ -153,14 +158,14 @@ def _repeated_id(table: _LabelledTable, options: DataOptions) -> str | None:
     Returns its name, or None. It skips the label, and the ignored, categorical and segment columns.
     """
     declared = {
-        key(name)
+        normalised_name(name)
         for option in ("ignore_columns", "categorical_columns", "segment_columns")
-        for name in options.listed(option)
+        for name in options.column_names(option)
     }
     return table.contents.repeated_id(
         column
         for column, name in enumerate(table.contents.table.header)
-        if names.is_identifier(name) and key(name) not in declared and column != table.label_index
+        if names.is_identifier(name) and normalised_name(name) not in declared and column != table.label_index
     )
 
 
@@ -182,7 +187,7 @@ def table_splits(
         tables["test"] = _read(test, options._replace(label_column=target))
     # Numbers come first, by value, and then other names, alphabetically.
     classes = sorted(
-        set(main.labels.tolist()), key=lambda name: (number(name) if is_number(name) else np.inf, name)
+        set(main.labels.tolist()), key=lambda name: (parse_number(name) if is_number(name) else np.inf, name)
     )
     # `[N, 1]` row numbers stand in for the inputs, so that they are split before anything is encoded.
     pairs = {name: (np.arange(len(rows.labels))[:, None], rows.labels) for name, rows in tables.items()}
@@ -194,11 +199,11 @@ def table_splits(
     )
     if text is None:
         splits = _feature_splits(dataset, tables, options)
-    elif table.column(text.column, "text_column") == main.label_index:
+    elif table.column_index(text.column, "text_column") == main.label_index:
         raise UserError(f"The column {target!r} cannot be both the text and the label.")
     else:
         cells = {
-            name: labelled.contents.cells[labelled.contents.table.column(text.column, "text_column")]
+            name: labelled.contents.cells[labelled.contents.table.column_index(text.column, "text_column")]
             for name, labelled in tables.items()
         }
         splits = text_splits(dataset, cells, options, text)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from adacal_jax._io.tables.column import Column
-from adacal_jax._io.tables.table import texts
+from adacal_jax._io.tables.table import as_strings
 from adacal_jax.data.tables.features import Feature
 from adacal_jax.errors import UserError
 
@@ -42,7 +42,7 @@ class UnusualValues:
             self._counts[name][kind] += int(mask.sum())
             if kind != "missing" and mask.any() and (name, kind) not in self._examples:
                 # The text of the first cell in the mask: `argmax` finds the first True.
-                cell = texts(column.cells.slice(int(mask.argmax()), length=1))[0].as_py()
+                cell = as_strings(column.cells.slice(int(mask.argmax()), length=1))[0].as_py()
                 self._examples[name, kind] = f", such as {cell[:40]!r}"
 
     def report(self, source: str, num_rows: int, allow: bool) -> None:

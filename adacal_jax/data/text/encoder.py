@@ -16,7 +16,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.files import Json
 from adacal_jax._io.memory import check_fits
 from adacal_jax._io.tables.opening import open_source
-from adacal_jax._io.tables.table import TableReader, texts, to_column
+from adacal_jax._io.tables.table import TableReader, as_strings, to_column
 from adacal_jax._io.tables.typed import is_frame
 from adacal_jax.data.images.streamed import Inputs
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType
@@ -114,7 +114,7 @@ class Text(InputType):
         ids = np.full((len(cells), *self.shape), PADDING, np.int32)
         truncated = empty = 0
         for start in range(0, len(cells), _BLOCK_ROWS):
-            block = [text.strip() for text in texts(cells[start : start + _BLOCK_ROWS]).to_pylist()]
+            block = [text.strip() for text in as_strings(cells[start : start + _BLOCK_ROWS]).to_pylist()]
             empty += block.count("")
             for row, encoding in enumerate(self._tokenizer.encode_batch(block), start):
                 ids[row, : len(encoding)] = encoding.ids
@@ -156,9 +156,9 @@ class Text(InputType):
                 f"{self.column!r}. It got {repr(source)[:80]}."
             )
         table = open_source(source, options.dialect)
-        column = table.column(self.column, "The run")
+        column = table.column_index(self.column, "The run")
         table.refuse_unreadable([column])
-        blocks = ((block.columns, block.columns[column]) for block in table.all_rows())
+        blocks = ((block.columns, block.columns[column]) for block in table.blocks_with_blanks())
         return InputBlocks(table.header, self._blocks(blocks, table))
 
     def _blocks(

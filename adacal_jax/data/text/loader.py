@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from adacal_jax.data.dataset import Dataset, Splits
 from adacal_jax.data.options import DataOptions
-from adacal_jax.data.splitting import finished, train_val_test
+from adacal_jax.data.splitting import build_splits, train_val_test
 from adacal_jax.data.text.encoder import Text
 from adacal_jax.errors import UserError
 
@@ -23,4 +23,4 @@ def text_splits(dataset: Dataset, cells: dict[str, pa.Array], options: DataOptio
         _, labels = getattr(dataset, name)
         tokenised_pairs[name] = (split_tokens.ids, labels)
     parts, classes = train_val_test(dataclasses.replace(dataset, **tokenised_pairs), options, is_text=True)
-    return dataclasses.replace(finished(parts, classes, text, standardize=False), summary=(summary,))
+    return dataclasses.replace(build_splits(parts, classes, text, standardize=False), summary=(summary,))

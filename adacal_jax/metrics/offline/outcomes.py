@@ -13,8 +13,8 @@ from adacal_jax.metrics.bins import BinSums, equal_mass_edges, equal_width_edges
 from adacal_jax.metrics.noise import (
     effective_bin_size,
     effective_size,
+    hit_and_miss_weights,
     null_residual_scale,
-    outcome_weights,
     wilson_interval,
 )
 from adacal_jax.metrics.ranking import ThresholdCounts
@@ -71,7 +71,7 @@ class Outcomes:
         return self.weights is None and self.groups is None
 
     @functools.cached_property
-    def total(self) -> float:
+    def total_weight(self) -> float:
         return len(self) if self.weights is None else float(self.weights.sum())
 
     @property
@@ -82,9 +82,9 @@ class Outcomes:
         return values if self.weights is None else self.weights * values
 
     def mean(self, values: np.ndarray) -> float:
-        return float(self.weighted(values).sum(dtype=np.float64) / self.total)
+        return float(self.weighted(values).sum(dtype=np.float64) / self.total_weight)
 
-    def by_unit(self, values: np.ndarray) -> np.ndarray:
+    def sum_by_group(self, values: np.ndarray) -> np.ndarray:
         """Sums `values` within each independent unit: each group, or each row if there are no groups."""
         return values if self.groups is None else np.bincount(self.groups, values)
 
@@ -102,46 +102,46 @@ class Outcomes:
         )
 
     @functools.cached_property
-    def residuals(self) -> np.ndarray:
+    def weighted_residuals(self) -> np.ndarray:
         """Each row's `weight * (probability - outcome)`."""
         return self.weighted(self.probs - self.hits)
 
     @functools.cached_property
-    def rounded(self) -> np.ndarray:
+    def probs_float32(self) -> np.ndarray:
         """The probabilities in float32. Binning uses these, as `metrics` does, so that 0.6 equals 9/15."""
         return self.probs.astype(np.float32)
 
     @functools.cached_property
-    def equal_width(self) -> Binning:
-        return Binning.of(self.rounded, equal_width_edges(self.num_bins, np))
+    def equal_width_bins(self) -> Binning:
+        return Binning.of(self.probs_float32, equal_width_edges(self.num_bins, np))
 
     @functools.cached_property
-    def equal_mass(self) -> Binning:
+    def equal_mass_bins(self) -> Binning:
         """Bins that hold equal shares of the weight. Each inner edge is the last probability of its bin."""
         # `rounded` is `probs` in float32, so that each row falls in the same bin as in the JAX metrics.
         edges = equal_mass_edges(
-            self.rounded, mask=np.ones(len(self), bool), weights=self.weights, num_bins=self.num_bins
+            self.probs_float32, mask=np.ones(len(self), bool), weights=self.weights, num_bins=self.num_bins
         )
-        return Binning.of(self.rounded, edges)
+        return Binning.of(self.probs_float32, edges)
 
-    def sums(self, bins: Binning) -> BinSums:
+    def bin_sums(self, bins: Binning) -> BinSums:
         """Returns each bin's total weight, weighted hits and summed residuals."""
         return BinSums(
             size=bins.sum(self.weights),
             hits=bins.sum(self.weighted(self.hits)),
-            excess=bins.sum(self.residuals),
+            excess=bins.sum(self.weighted_residuals),
         )
 
     def null_residuals(self) -> np.ndarray:
         """Returns the residuals, rescaled in each bin to the variance expected under perfect calibration."""
-        bins = self.equal_mass
+        bins = self.equal_mass_bins
         scale_by_bin = null_residual_scale(bins.sum_each, self.probs, self.hits, self.row_weights)
-        return self.residuals * scale_by_bin[bins.index]
+        return self.weighted_residuals * scale_by_bin[bins.index]
 
     @functools.cached_property
-    def effective_units(self) -> float:
+    def effective_sample_size(self) -> float:
         """Kish's effective sample size, treating each group as one unit."""
-        return effective_size(self.by_unit(self.row_weights))
+        return effective_size(self.sum_by_group(self.row_weights))
 
     @functools.cached_property
     def correlation(self) -> float:
@@ -153,9 +153,12 @@ class Outcomes:
         if self.pooled_correlation is not None or self.groups is None:
             return self.pooled_correlation or 0.0
         centred = self.probs - self.hits - np.mean(self.probs - self.hits)
-        group_sizes, squares = np.bincount(self.groups), self.by_unit(centred**2)  # `by_unit` sums by group.
+        group_sizes, squares = (
+            np.bincount(self.groups),
+            self.sum_by_group(centred**2),
+        )  # `by_unit` sums by group.
         # The sum of r_i r_j over a group's pairs of different rows is sum(r)^2 - sum(r^2).
-        pair_products = ((self.by_unit(centred) ** 2 - squares) / np.maximum(group_sizes, 1)).sum()
+        pair_products = ((self.sum_by_group(centred) ** 2 - squares) / np.maximum(group_sizes, 1)).sum()
         # If the group's residuals were all equal, that would be (size - 1) sum(r^2).
         max_pair_products = (squares * (group_sizes - 1) / np.maximum(group_sizes, 1)).sum()
         return float(np.clip(pair_products / max_pair_products, 0, 1)) if max_pair_products > 0 else 0.0
@@ -167,7 +170,7 @@ class Outcomes:
         the groups' observed sums would be far too small if a few large groups had small residuals.
         """
         independent = float(deviations @ deviations)
-        fully_correlated = float((self.by_unit(deviations) ** 2).sum())
+        fully_correlated = float((self.sum_by_group(deviations) ** 2).sum())
         return independent + self.correlation * (fully_correlated - independent)
 
     def design_effect(self) -> float:
@@ -176,16 +179,18 @@ class Outcomes:
         It is 1 without groups, and about m if each group is m copies of one row. Of two estimates the larger
         is used: one measured from the groups' summed residuals, and one from the intraclass correlation.
         """
-        if self.groups is None or not self.residuals.any():
+        if self.groups is None or not self.weighted_residuals.any():
             return 1.0
-        mean_residual = self.residuals.sum() / self.total  # `total` is the sum of the weights.
+        mean_residual = (
+            self.weighted_residuals.sum() / self.total_weight
+        )  # `total` is the sum of the weights.
         # The residuals are weighted, so each row subtracts its weight times that mean.
-        centred = self.residuals - self.weighted(np.full(len(self), mean_residual))
+        centred = self.weighted_residuals - self.weighted(np.full(len(self), mean_residual))
         # `by_unit` gives one sum per group. The 1e-300 avoids dividing by 0.
-        measured = (self.by_unit(centred) ** 2).sum() / max(centred @ centred, 1e-300)
+        measured = (self.sum_by_group(centred) ** 2).sum() / max(centred @ centred, 1e-300)
         group_sizes = np.bincount(self.groups)
-        groups_with_hits = np.count_nonzero(self.by_unit(1.0 * self.hits))
-        groups_with_misses = np.count_nonzero(self.by_unit(1.0 * ~self.hits))
+        groups_with_hits = np.count_nonzero(self.sum_by_group(1.0 * self.hits))
+        groups_with_misses = np.count_nonzero(self.sum_by_group(1.0 * ~self.hits))
         if min(groups_with_hits, groups_with_misses) < 10:  # Too few to estimate: assume a correlation of 1.
             return float(group_sizes @ group_sizes / len(self))  # The mean size of a row's group.
         row_stds = self.weighted(np.sqrt(self.probs * (1 - self.probs)))  # Bernoulli standard deviations.
@@ -201,7 +206,7 @@ class Outcomes:
         """
         # The typical sample weights of a hit and of a miss. They are computed per bin, so use just one bin.
         single_bin = Binning(edges=np.array([0, 1]), index=np.zeros(len(self), np.intp))
-        (hit_weight,), (miss_weight,) = outcome_weights(single_bin.sum_each, self.hits, self.row_weights)
+        (hit_weight,), (miss_weight,) = hit_and_miss_weights(single_bin.sum_each, self.hits, self.row_weights)
         p = self.probs
         # The size of a row's residual if it is a hit (with probability p), and if it is a miss.
         size_if_hit, size_if_miss = (1 - p) * hit_weight, p * miss_weight
@@ -220,11 +225,11 @@ class Outcomes:
 
     def diagram(self, bins: Binning) -> "Diagram":
         """Computes the reliability diagram, with Wilson intervals at each bin's effective sample size."""
-        sums = self.sums(bins)
+        sums = self.bin_sums(bins)
         filled = np.asarray(sums.size > 0)
         size, hits, excess = sums.size[filled], sums.hits[filled], sums.excess[filled]
         # Each bin's typical sample weight of a hit, and of a miss. Both are 1 without weights.
-        hit_weight, miss_weight = outcome_weights(bins.sum_each, self.hits, self.row_weights)
+        hit_weight, miss_weight = hit_and_miss_weights(bins.sum_each, self.hits, self.row_weights)
         observed = (hits / size).clip(0, 1)
         sample_size = effective_bin_size(size, observed, hit_weight[filled], miss_weight[filled])
         low, high = wilson_interval(observed, sample_size / self.design_effect())  # Groups shrink it further.
@@ -237,7 +242,7 @@ class Outcomes:
             high=high,
         )
 
-    def curve(self, scores: np.ndarray) -> tuple[ThresholdCounts, np.ndarray]:
+    def counts_by_threshold(self, scores: np.ndarray) -> tuple[ThresholdCounts, np.ndarray]:
         """Returns the summed weights of the hits and misses at each distinct score, and each row's rank.
 
         Both are ordered from the highest score, which has rank 0. Tied rows share a rank.

@@ -63,19 +63,21 @@ class Resampler:
         flat_index = self._bucket_of_row * len(bins) + bins.index  # Into the result, `[buckets, bins]`.
         return np.bincount(flat_index, values, minlength=self._num_buckets * len(bins)).reshape(-1, len(bins))
 
-    def sums(self, values: np.ndarray | None) -> np.ndarray:
+    def bootstrap_sums(self, values: np.ndarray | None) -> np.ndarray:
         """Returns the sum of `values` in each bootstrap draw, or the row count if `values` is None."""
         return self._draw_counts @ np.bincount(self._bucket_of_row, values, minlength=self._num_buckets)
 
-    def means(self, outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
+    def bootstrap_means(self, outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
         """Returns the weighted mean of `values` in each bootstrap draw, `[draws]`."""
-        return self.sums(outcomes.weighted(values)) / self.sums(outcomes.weights)
+        return self.bootstrap_sums(outcomes.weighted(values)) / self.bootstrap_sums(outcomes.weights)
 
-    def gaps(self, outcomes: Outcomes, bins: Binning) -> np.ndarray:
+    def bootstrap_bin_gaps(self, outcomes: Outcomes, bins: Binning) -> np.ndarray:
         """Returns `[draws, bins]`: each bin's mean `probability - outcome`, times its share of the draw."""
         # How often each bucket of rows was drawn, `[draws, buckets]`, times its sums, `[buckets, bins]`.
-        residual_sums = self._draw_counts @ self._sum_by_bucket_and_bin(outcomes.residuals, bins)
-        return residual_sums / self.sums(outcomes.weights)[:, None]  # Divides by each draw's total weight.
+        residual_sums = self._draw_counts @ self._sum_by_bucket_and_bin(outcomes.weighted_residuals, bins)
+        return (
+            residual_sums / self.bootstrap_sums(outcomes.weights)[:, None]
+        )  # Divides by each draw's total weight.
 
     @functools.cached_property
     def _multipliers(self) -> tuple[np.ndarray, np.ndarray]:
@@ -88,7 +90,7 @@ class Resampler:
         signs = rng.choice([-1.0, 1.0], self._unit_of_row.max() + 1)[self._unit_of_row]
         return signs, rng.standard_normal((DRAWS, self._num_buckets))
 
-    def multiplied(self, values: np.ndarray, bins: Binning) -> np.ndarray:
+    def multiplier_sums(self, values: np.ndarray, bins: Binning) -> np.ndarray:
         """Returns `[draws, bins]` multiplier-bootstrap sums: each group's values times a normal draw."""
         signs, normal_draws = self._multipliers
         return normal_draws @ self._sum_by_bucket_and_bin(signs * values, bins)
@@ -163,12 +165,14 @@ class NullDraws:
         self._grid_resolution = 256 if len(outcomes) < 100_000 else 512
         # The cells are those of an even grid, split further at the edges of both kinds of bin.
         grid = np.linspace(0, 1, self._grid_resolution + 1, dtype=np.float32)
-        edges = np.unique(np.concatenate([grid, outcomes.equal_width.edges, outcomes.equal_mass.edges]))
+        edges = np.unique(
+            np.concatenate([grid, outcomes.equal_width_bins.edges, outcomes.equal_mass_bins.edges])
+        )
         # `rounded` is the probabilities in float32, like the edges. The first edge is repeated, so that
         # probabilities of exactly 0 get their own cell.
-        cells = Binning.of(outcomes.rounded, np.concatenate([edges[:1], edges]))
+        cells = Binning.of(outcomes.probs_float32, np.concatenate([edges[:1], edges]))
         # Three `[cells]` arrays: the total weight, the weighted hits, and the summed residuals ("excess").
-        cell_weights, cell_hits, cell_excess = outcomes.sums(cells)
+        cell_weights, cell_hits, cell_excess = outcomes.bin_sums(cells)
         filled = np.asarray(cell_weights > 0)
         self._upper_edges = cells.edges[1:][filled]
         self._sums = BinSums(size=cell_weights[filled], hits=cell_hits[filled], excess=cell_excess[filled])
@@ -178,10 +182,10 @@ class NullDraws:
         else:
             # Redrawn labels would ignore label-dependent weights and correlation within groups. So multiply
             # the residuals, rescaled to a calibrated model's variance, by normal draws (a wild bootstrap).
-            self._null_excess = resampler.multiplied(outcomes.null_residuals(), cells)[:, filled]
-        self._mean_abs_residual = float(np.abs(outcomes.residuals).sum() / outcomes.total)
+            self._null_excess = resampler.multiplier_sums(outcomes.null_residuals(), cells)[:, filled]
+        self._mean_abs_residual = float(np.abs(outcomes.weighted_residuals).sum() / outcomes.total_weight)
 
-    def floor(self, name: str) -> Floor:
+    def noise_floor(self, name: str) -> Floor:
         return Floor.of(*self.simulate(name), self._mean_abs_residual)
 
     def simulate(self, name: str) -> tuple[float, np.ndarray]:
@@ -190,7 +194,7 @@ class NullDraws:
         The simulation was run on narrow bins ("cells"), so these are first merged into the metric's own bins.
         """
         metric = BINNED[name]
-        bins = self._outcomes.equal_mass if metric.equal_mass else self._outcomes.equal_width
+        bins = self._outcomes.equal_mass_bins if metric.equal_mass else self._outcomes.equal_width_bins
         # A cell lies wholly in one bin, so its upper edge tells which.
         bin_of_cell = Binning.of(self._upper_edges, bins.edges).index
         cell_to_bin = np.eye(len(bins))[bin_of_cell]  # One-hot `[cells, bins]`, to add up each bin's cells.
@@ -199,13 +203,15 @@ class NullDraws:
         simulated = actual.with_excess(self._null_excess @ cell_to_bin)
         return float(metric.read(actual)), np.asarray(metric.read(simulated))
 
-    def smooth_floor(self) -> Floor:
+    def smooth_noise_floor(self) -> Floor:
         """Compares the observed SmoothECE with its values for a simulated calibrated model."""
         # Each narrow bin ("cell") acts as one row, at its mean probability. Its residual is `excess`, the sum
         # of `probability - outcome`, so `hits + excess` is its summed probability.
         mean_probs = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
         # The observed residuals go first, so that they are smoothed in the same way as the simulated ones.
-        residuals = np.vstack([self._sums.excess, self._null_excess[:FEW_DRAWS]]) / self._outcomes.total
+        residuals = (
+            np.vstack([self._sums.excess, self._null_excess[:FEW_DRAWS]]) / self._outcomes.total_weight
+        )
         # Smooth on the even grid that the cells were cut from, with 10 bisection steps to find the bandwidth.
         errors = smooth_error(mean_probs, residuals, cells=self._grid_resolution, halvings=10)
         # `terms` sets how close a simulated error must be to the observed one to tie with it in the p-value.

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from adacal_jax.metrics.bins import BinSums, equal_width_index
-from adacal_jax.metrics.log_space import blocks
+from adacal_jax.metrics.log_space import row_slices
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
@@ -18,14 +18,14 @@ class RowScores:
     """The statistics that `score_rows` computes. For top-1-only data, only `top` is set.
 
     Attributes:
-      top: each row's top-1 confidence, and whether the prediction is correct.
+      top_label: each row's top-1 confidence, and whether the prediction is correct.
       predicted: each row's top class.
       losses: each row's `nll` and `brier`.
       cells: sums per class and probability bin, `[K, 100]`, for classwise ECE.
       spread: each class's weighted sum of p (1 - p), `[K]`.
     """
 
-    top: Outcomes
+    top_label: Outcomes
     predicted: np.ndarray | None = None
     losses: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     cells: BinSums | None = None
@@ -82,7 +82,7 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     confidence, true_prob, nll, sum_of_squares = np.empty((4, num_rows))
     class_mass, spread = np.zeros((2, num_classes))  # Each class's weighted sums of p and of p (1 - p).
     block_entries = []  # For each block: the cell, weight and weight * p of every p above the first bin.
-    for block in blocks(rows.values):
+    for block in row_slices(rows.values):
         labels, block_weights = rows.labels[block], weights[block]
         probs, nll[block] = _probs_and_nll(rows.values[block], labels, from_logits)
         confidence[block] = probs.max(1)

@@ -46,7 +46,7 @@ class Rows:
         columns: dict = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         return type(self)(**columns, segments={name: column[rows] for name, column in self.segments.items()})
 
-    def normalised(self) -> "Rows":
+    def with_clean_weights(self) -> "Rows":
         """Drops rows of weight 0, rescales the weights by `weights_as_counts`, and numbers groups from 0."""
         rows = self if self.weights is None or self.weights.all() else self.take(np.flatnonzero(self.weights))
         is_even = rows.weights is None or (rows.weights == 1).all()

@@ -36,18 +36,20 @@ class MetricSet:
 def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
     """Returns a 95% confidence interval for the hit rate: Wilson's for i.i.d. rows, else bootstrap-based."""
     rate = np.asarray(min(outcomes.mean(outcomes.hits), 1.0))  # A weighted mean can round to just above 1.
-    sample_size = np.asarray(outcomes.effective_units)
+    sample_size = np.asarray(outcomes.effective_sample_size)
     if outcomes.is_iid:
         low, high = wilson_interval(rate, sample_size)
     else:
-        low, high = proportion_interval(rate, resampler.means(outcomes, outcomes.hits), sample_size)
+        low, high = proportion_interval(rate, resampler.bootstrap_means(outcomes, outcomes.hits), sample_size)
     return float(low), float(high)
 
 
 def mean_interval(outcomes: Outcomes, scores: np.ndarray, resampler: Resampler) -> Span:
     """Returns a 95% percentile bootstrap interval for the mean of per-row `scores`."""
     # One score that is not finite, such as an infinite NLL, makes both bounds infinite.
-    resampled = resampler.means(outcomes, scores) if np.isfinite(scores).all() else np.full(1, np.inf)
+    resampled = (
+        resampler.bootstrap_means(outcomes, scores) if np.isfinite(scores).all() else np.full(1, np.inf)
+    )
     low, high = np.quantile(resampled, [0.025, 0.975], method="nearest")
     return low, high
 
@@ -55,9 +57,11 @@ def mean_interval(outcomes: Outcomes, scores: np.ndarray, resampler: Resampler) 
 def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *names: str) -> dict[str, Span]:
     """Returns a bias-corrected bootstrap confidence interval for each binned metric in `names`."""
     # Each bin's mean `probability - outcome`, times its share of the weight.
-    gaps = bins.sum(outcomes.residuals) / outcomes.total
-    resampled = resampler.gaps(outcomes, bins)  # The same in each bootstrap draw, `[draws, bins]`.
-    sample_size = np.asarray(outcomes.effective_units)
+    gaps = bins.sum(outcomes.weighted_residuals) / outcomes.total_weight
+    resampled = resampler.bootstrap_bin_gaps(
+        outcomes, bins
+    )  # The same in each bootstrap draw, `[draws, bins]`.
+    sample_size = np.asarray(outcomes.effective_sample_size)
     filled = bins.sum(values=None) > 0  # The bins that hold any rows.
     estimates = {
         name: bias_corrected_interval(name, gaps[filled], resampled[:, filled], sample_size) for name in names
@@ -87,7 +91,9 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
     # The result has `FEW_DRAWS` values. With very many cells, simulating that many would be too slow.
     affordable_draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))
     # `[draws, cells]`: each cell's term of classwise ECE, with its labels redrawn from its probability.
-    cell_errors = np.abs(redrawn_excess(filled_cells, affordable_draws)) / (num_classes * outcomes.total)
+    cell_errors = np.abs(redrawn_excess(filled_cells, affordable_draws)) / (
+        num_classes * outcomes.total_weight
+    )
     simulated = cell_errors.sum(1)
     if affordable_draws < FEW_DRAWS:  # A sum of so many cells is about normal, so fit a normal and sample it.
         simulated = np.random.default_rng(0).normal(
@@ -99,14 +105,19 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
 
 
 def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
-    return {"top_label_brier": (scored.top.probs - scored.top.hits) ** 2, **scored.losses}
+    return {"top_label_brier": (scored.top_label.probs - scored.top_label.hits) ** 2, **scored.losses}
 
 
 def _point_estimates(scored: RowScores) -> dict[str, float]:
     """Returns each metric's value by name, without intervals or noise floors."""
-    outcomes = scored.top  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
-    width_sums, mass_sums = outcomes.sums(bins=outcomes.equal_width), outcomes.sums(bins=outcomes.equal_mass)
-    curve, _ = outcomes.curve(outcomes.rounded)  # Hits and misses at each distinct float32 confidence.
+    outcomes = scored.top_label  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
+    width_sums, mass_sums = (
+        outcomes.bin_sums(bins=outcomes.equal_width_bins),
+        outcomes.bin_sums(bins=outcomes.equal_mass_bins),
+    )
+    curve, _ = outcomes.counts_by_threshold(
+        outcomes.probs_float32
+    )  # Hits and misses at each distinct float32 confidence.
     return {
         "count": len(outcomes),
         "accuracy": outcomes.mean(outcomes.hits),
@@ -117,28 +128,30 @@ def _point_estimates(scored: RowScores) -> dict[str, float]:
         },
         "aurc": float(curve.aurc()),
         # A residual is `weight * (confidence - correct)`. Dividing by the total weight turns sums into means.
-        "smooth_ece": float(smooth_error(outcomes.probs, outcomes.residuals / outcomes.total)),
+        "smooth_ece": float(
+            smooth_error(outcomes.probs, outcomes.weighted_residuals / outcomes.total_weight)
+        ),
     }
 
 
 def compute_metrics(scored: RowScores, resampler: Resampler) -> MetricSet:
     """Computes a report's metrics, with confidence intervals and noise floors for those that have them."""
-    top = scored.top  # Each row's top-1 confidence, and whether the prediction is correct.
+    top = scored.top_label  # Each row's top-1 confidence, and whether the prediction is correct.
     null_draws = NullDraws(top, resampler)
     # A noise floor is the error that a calibrated model shows by chance. `confidence_balance` has none.
-    floors = {name: null_draws.floor(name) for name in BINNED if name != "confidence_balance"}
-    floors["smooth_ece"] = null_draws.smooth_floor()
+    floors = {name: null_draws.noise_floor(name) for name in BINNED if name != "confidence_balance"}
+    floors["smooth_ece"] = null_draws.smooth_noise_floor()
     values = _point_estimates(scored) | {"noise_floor": floors["ece"].mean}
     if scored.cells is not None:  # `[K, bins]` sums by class and probability bin. Top-1-only data has none.
         # `excess` is the sum of `probability - outcome`. Sum over the bins, then average over the classes.
-        values["classwise_ece"] = float(np.abs(scored.cells.excess).sum(1).mean() / top.total)
+        values["classwise_ece"] = float(np.abs(scored.cells.excess).sum(1).mean() / top.total_weight)
         if top.is_iid:  # This floor draws binomial counts, which needs independent, unweighted rows.
             floors["classwise_ece"] = _classwise_floor(scored.cells, values["classwise_ece"], top)
 
     intervals = binned_intervals(
-        top, top.equal_width, resampler, "ece", "overconfidence_error", "underconfidence_error"
+        top, top.equal_width_bins, resampler, "ece", "overconfidence_error", "underconfidence_error"
     )
-    intervals |= binned_intervals(top, top.equal_mass, resampler, "equal_mass_ece")
+    intervals |= binned_intervals(top, top.equal_mass_bins, resampler, "equal_mass_ece")
     intervals["accuracy"] = rate_interval(top, resampler)
     intervals |= {
         name: mean_interval(top, losses, resampler) for name, losses in _per_row_losses(scored).items()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import key
+from adacal_jax._io.cells import normalised_name
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.table import maps_for
 from adacal_jax.reporting.analysis.comparison import Difference
@@ -77,7 +77,9 @@ def calibrator_text(
     # Add the side effects.
     is_binary = after.binary is not None  # Only a binary task has these metrics of the positive class.
     # `top.mean` averages over the rows, with their sample weights.
-    share_changed = after.rows.top.mean(np.asarray(before.rows.predicted != after.rows.predicted))
+    share_changed = after.row_scores.top_label.mean(
+        np.asarray(before.row_scores.predicted != after.row_scores.predicted)
+    )
     if share_changed and not is_binary:
         text += (
             f" It changes the top class in {share_changed:.1%} of the rows, and accuracy from "
@@ -98,7 +100,7 @@ def segment_advice(segments: SegmentTable, corrected: Sequence[str]) -> list[str
     columns = [
         name
         for name, by_value in segments.items()
-        if key(name) not in map(key, corrected)
+        if normalised_name(name) not in map(normalised_name, corrected)
         and any(segment.is_still_flagged for segment in by_value.values())
     ]
     flag = shlex.quote(f"--calibrate_by={','.join(columns)}")

@@ -112,7 +112,7 @@ class _Variants:
                 converged=scaled.converged,
                 parameters={"temperature": scaled.temperature},
             )
-            self._add_scaling(fit, dataclasses.replace(raw, test=scaled.rows.normalised()))
+            self._add_scaling(fit, dataclasses.replace(raw, test=scaled.rows.with_clean_weights()))
         elif can_be_fitted(raw):
             fits = Fits(raw, options.calibrator or "auto", options.calibrate_by or ())
             if "temperature" in raw.task.scalings:
@@ -168,13 +168,13 @@ def _normalised(predictions: Predictions) -> Predictions:
             raise UserError(f"Every row of {predictions.name} has weight 0.")
     if weights is not None and not weights.all():
         notes += (f"{np.sum(weights == 0):,} rows of weight 0 were left out.",)
-    val = None if predictions.val is None else predictions.val.normalised()
-    return dataclasses.replace(predictions, test=predictions.test.normalised(), val=val, notes=notes)
+    val = None if predictions.val is None else predictions.val.with_clean_weights()
+    return dataclasses.replace(predictions, test=predictions.test.with_clean_weights(), val=val, notes=notes)
 
 
 def _rule_to_fit(predictions: Predictions, options: Options, run: RunFacts | None) -> Rule | None:
     """Returns the rule that the flags ask for, or else the run's, if it has the same positive class."""
-    rule = options.requested_rule(predictions.task, predictions.repeated_id)
+    rule = options.requested_rule(predictions.task, predictions.repeated_id_column)
     if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
         return run.rule
     return rule
@@ -227,7 +227,9 @@ def _verdict(
 
 def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Guarantees | None:
     """Fits conformal sets and an abstention threshold, on the calibrated predictions if there are any."""
-    if variants.raw.predictions.repeated_id:  # Rows that share an ID are not independent: no guarantee.
+    if (
+        variants.raw.predictions.repeated_id_column
+    ):  # Rows that share an ID are not independent: no guarantee.
         return None
     scored = variants.scored.get("calibrated", variants.raw)
     # Cross-fitted predictions come from each fold's calibrator, but the saved one is fitted on all the rows.
@@ -340,7 +342,7 @@ def analyse(
         task=predictions.task.name,
         positive_label=predictions.class_names[predictions.task.positive] if tested.binary else None,
         num_bins=options.num_bins,
-        reading=predictions.reading,
+        reading=predictions.read_summary,
         variants={
             name: Variant(scored.top_label, scored.binary, variants.fit_summaries.get(name))
             for name, scored in variants.scored.items()

@@ -16,7 +16,7 @@ from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import binned_intervals, rate_interval
 from adacal_jax.posthoc.binary import fit_shift, logistic_regression
-from adacal_jax.posthoc.sample import Sample, finite_logs
+from adacal_jax.posthoc.sample import Sample, finite_log_scores
 from adacal_jax.predictions.tasks import Binary
 
 
@@ -86,7 +86,9 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     influences = (design @ covariance).T  # `[P, N]`: how far each row's residual moves each coefficient.
     residuals = outcomes.weighted(fitted - outcomes.hits)  # `hits` are the 0/1 labels.
     # `by_unit` sums within each group, or leaves the rows as they are if there are no groups.
-    variances = np.array([(outcomes.by_unit(influence * residuals) ** 2).sum() for influence in influences])
+    variances = np.array(
+        [(outcomes.sum_by_group(influence * residuals) ** 2).sum() for influence in influences]
+    )
     if outcomes.groups is not None:
         # A few large groups can make that estimate far too small, so use at least the model-based variance.
         # Row i adds noise with the standard deviation `influence[i] * residual_stds[i]` to a coefficient.
@@ -96,7 +98,7 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
         variances = np.maximum(variances, model_based)
 
     # Small-sample correction: multiply by Student's t quantile (`stdtrit`) over the normal one (`ndtri`).
-    degrees_of_freedom = max(outcomes.effective_units - 2, 1)  # There are at most 2 coefficients.
+    degrees_of_freedom = max(outcomes.effective_sample_size - 2, 1)  # There are at most 2 coefficients.
     level = 0.99  # To be conservative: it widens the errors more than the 0.975 of a 95% interval would.
     return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, level) / special.ndtri(level)
 
@@ -107,7 +109,7 @@ def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Norm
     The fit uses `sample` for speed: it holds the same rows with near-equal ones merged, and `sample.logs` is
     their log-odds. The standard error needs the original rows and groups: `[N]` `log_odds` and `outcomes`.
     """
-    shift = fit_shift(sample.logs, sample)
+    shift = fit_shift(sample.log_scores, sample)
     (error,) = _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)
     return Normal.of(shift, error)
 
@@ -118,7 +120,7 @@ def _slope(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | 
     `sample` holds the same rows, with near-equal ones merged for a faster fit, and `sample.logs` is their
     log-odds. Returns None if the fit fails or the scores are constant.
     """
-    fit = logistic_regression(sample.logs, sample)
+    fit = logistic_regression(sample.log_scores, sample)
     if not fit.converged or not log_odds.std() > 1e-9:
         return None
     slope, intercept = float(fit.slopes[0]), float(fit.intercept)
@@ -135,7 +137,7 @@ def _rate_p_value(outcomes: Outcomes) -> float:
     than a sum of Bernoulli variables with unequal probabilities of the same mean.
     """
     if not outcomes.is_iid:  # A z-test on the sum of the residuals. erfc(z / sqrt(2)) is both normal tails.
-        return float(special.erfc(outcomes.standard_score(outcomes.residuals.sum()) / math.sqrt(2)))
+        return float(special.erfc(outcomes.standard_score(outcomes.weighted_residuals.sum()) / math.sqrt(2)))
     count, positives = len(outcomes), int(outcomes.hits.sum())
     mean = outcomes.probs.mean()
     # `bdtr(k, n, p)` is the binomial CDF. At least this many positives means at most this many negatives.
@@ -152,7 +154,7 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
       AUROC's sampling error.
     """
     # The weighted counts at each distinct score, from the highest down, and each row's index into them.
-    curve, ranks = outcomes.curve(log_odds)
+    curve, ranks = outcomes.counts_by_threshold(log_odds)
     area = float(curve.auroc())
     positive_shares = np.asarray(curve.hits / curve.hits.sum())
     negative_shares = np.asarray(curve.misses / curve.misses.sum())
@@ -170,7 +172,7 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
         )
     )
     # `by_unit` first sums the terms within each group, if there are groups, as its rows are not independent.
-    auroc = Normal.of(area, error=float(np.linalg.norm(outcomes.by_unit(terms))))
+    auroc = Normal.of(area, error=float(np.linalg.norm(outcomes.sum_by_group(terms))))
     return (
         dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),
         float(curve.average_precision()),
@@ -192,7 +194,7 @@ def positive_class_metrics(
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
     # A probability of 0 or 1 has infinite log-odds, and the fits need finite ones. This input is log-odds
     # whatever form the rows had, hence `from_logits=True`.
-    finite_log_odds, _ = finite_logs(exact_log_odds[:, None], from_logits=True)  # `[N, 1]`.
+    finite_log_odds, _ = finite_log_scores(exact_log_odds[:, None], from_logits=True)  # `[N, 1]`.
     nll = binary_nll(exact_log_odds, outcomes.hits, from_logits)
     losses = {"nll": nll, "squared_error": (probs - outcomes.hits) ** 2}
 
@@ -208,7 +210,7 @@ def positive_class_metrics(
         slope = _slope(finite_log_odds[:, 0], outcomes, sample)
         intercept = _intercept(finite_log_odds[:, 0], outcomes, sample)
         auroc, average_precision, auroc_terms = _ranking(finite_log_odds[:, 0], outcomes)
-    ece_low, ece_high = binned_intervals(outcomes, outcomes.equal_mass, resampler, "ece")["ece"]
+    ece_low, ece_high = binned_intervals(outcomes, outcomes.equal_mass_bins, resampler, "ece")["ece"]
     metrics = BinaryMetrics(
         count=len(rows),
         positives=positives,
@@ -221,9 +223,11 @@ def positive_class_metrics(
         rate_p_value=_rate_p_value(outcomes),
         slope=slope,
         intercept=intercept,
-        equal_mass_ece=Estimate(float(outcomes.sums(outcomes.equal_mass).ece()), low=ece_low, high=ece_high),
+        equal_mass_ece=Estimate(
+            float(outcomes.bin_sums(outcomes.equal_mass_bins).ece()), low=ece_low, high=ece_high
+        ),
         # The ECE that a perfectly calibrated model would show by chance, from simulated labels.
-        noise_floor=NullDraws(outcomes, resampler).floor("equal_mass_ece"),
+        noise_floor=NullDraws(outcomes, resampler).noise_floor("equal_mass_ece"),
         nll=outcomes.mean(nll),
         squared_error=outcomes.mean(losses["squared_error"]),
         auroc=auroc,

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from adacal_jax._io.cells import key
+from adacal_jax._io.cells import normalised_name
 from adacal_jax._io.threads import in_parallel
-from adacal_jax.metrics.log_space import as_logits
+from adacal_jax.metrics.log_space import expand_log_odds
 from adacal_jax.posthoc.binary import logistic_regression
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.fitting import Fitter
 from adacal_jax.posthoc.multiclass import best_temperature
-from adacal_jax.posthoc.sample import FOLDS, finite_logs
+from adacal_jax.posthoc.sample import FOLDS, finite_log_scores
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.reporting.results import Fit
 
@@ -49,10 +49,16 @@ class Fits:
     def __init__(self, predictions: Predictions, method: str, calibrate_by: Sequence[str] = ()):
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
-        corrected_keys = set(map(key, calibrate_by))  # `key` ignores a name's case and punctuation.
+        corrected_keys = set(
+            map(normalised_name, calibrate_by)
+        )  # `key` ignores a name's case and punctuation.
         rows = dataclasses.replace(
             rows,
-            segments={name: column for name, column in rows.segments.items() if key(name) in corrected_keys},
+            segments={
+                name: column
+                for name, column in rows.segments.items()
+                if normalised_name(name) in corrected_keys
+            },
         )
         self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
         self.rows, self.warning = rows, self._fitter.warning
@@ -62,9 +68,9 @@ class Fits:
         self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
         # The test rows as finite log-probabilities or log-odds. When cross-fitting, the fitter has them.
-        self._test_logs = self._fitter.sample.logs
+        self._test_logs = self._fitter.sample.log_scores
         if predictions.val is not None:
-            self._test_logs, _ = finite_logs(
+            self._test_logs, _ = finite_log_scores(
                 predictions.test.values,
                 predictions.from_logits,
                 limits=self._fitter.limits,  # What replaces a probability of 0 or 1, as in the fitting rows.
@@ -92,7 +98,7 @@ class Fits:
             calibrated[rows] = apply(fit_of_fold[fold], self._test_logs[rows], rows)
 
         self._by_fold(calibrate_fold)  # Fills `calibrated`.
-        original, logits = self._predictions, np.asarray(as_logits(calibrated))
+        original, logits = self._predictions, np.asarray(expand_log_odds(calibrated))
         # Restore the logits of -inf, which were made finite for fitting. A single column holds the log-odds
         # of a binary task, which stay finite.
         if original.from_logits and calibrated.shape[1] > 1:
@@ -119,7 +125,7 @@ class Fits:
         # For each held-out fold, the sample of the rows outside it, with near-equal rows merged for speed.
         samples = (self._fitter.condensed(without=fold) for fold in self._held_out_folds)
         # Regress each sample's labels on its log-odds, `logs`.
-        fits = [logistic_regression(sample.logs, sample) for sample in samples]
+        fits = [logistic_regression(sample.log_scores, sample) for sample in samples]
         # The medians over the folds are only reported. Each test row is scaled by the fit of its own fold.
         slope, intercept = np.median([(fit.slopes[0], fit.intercept) for fit in fits], axis=0).tolist()
         scaling = Fit(
@@ -150,7 +156,7 @@ class Fits:
             return None
         # Each test row's segment index, by column. A cut is the rule that divides a column into segments.
         segment_ids = {
-            cut.column: np.asarray(cut.numbers(self._predictions.test.segments[cut.column]))
+            cut.column: np.asarray(cut.segment_indices(self._predictions.test.segments[cut.column]))
             for cut in self._fitter.cuts
         }
 

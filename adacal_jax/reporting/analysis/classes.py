@@ -51,7 +51,7 @@ def _mean_group_sizes(rows: Outcomes, labels: np.ndarray, num_classes: int) -> n
     """
     weights = rows.row_weights  # `[N]`, all 1 if there are no sample weights.
     group_of_row = np.arange(len(rows)) if rows.groups is None else rows.groups
-    group_size_of_row = rows.by_unit(weights)[group_of_row]  # `by_unit` sums within each group.
+    group_size_of_row = rows.sum_by_group(weights)[group_of_row]  # `by_unit` sums within each group.
     class_weights = np.maximum(np.bincount(labels, weights, num_classes), 1e-300)  # Never divide by 0.
     class_means = np.bincount(labels, weights * group_size_of_row, num_classes) / class_weights
     # A rare class may have no rows, or only small groups by chance, so use at least the overall mean.
@@ -67,7 +67,7 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
     """
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
-    top1, num_classes = scored.top, len(predictions.class_names)
+    top1, num_classes = scored.top_label, len(predictions.class_names)
     # Each class's weighted number of rows, and of those whose top-1 prediction is correct.
     observed = np.bincount(labels, top1.weights, num_classes)
     correct = np.bincount(labels, top1.weighted(top1.hits), num_classes)

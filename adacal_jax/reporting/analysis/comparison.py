@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical
+from adacal_jax._io.cells import canonical_label
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.noise import Z95
 from adacal_jax.metrics.offline.resampling import Resampler
@@ -49,7 +49,7 @@ def _true_class_names(predictions: Predictions) -> np.ndarray | None:
     """Returns each test row's true class name, canonical and case-folded, or None if it is unknown."""
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return None
-    return np.array([canonical(name).casefold() for name in predictions.class_names])[labels]
+    return np.array([canonical_label(name).casefold() for name in predictions.class_names])[labels]
 
 
 def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
@@ -114,7 +114,7 @@ def differences(
     ECE is biased upwards by its noise floor, the ECE that a calibrated model scores by chance. So its
     interval is widened by the difference between the two models' floors.
     """
-    rows = model.rows.top  # Used only for the rows' weights and groups, which both models share.
+    rows = model.row_scores.top_label  # Used only for the rows' weights and groups, which both models share.
     baseline_scores, by_metric = _row_scores(baseline), {}
     for name, scores in _row_scores(model).items():  # Accuracy and each loss, as `[N]` values.
         value, baseline_value = rows.mean(scores), rows.mean(baseline_scores[name])
@@ -122,15 +122,15 @@ def differences(
             # The cluster-robust standard error of a weighted mean is the norm of these terms, one for each
             # group (or row, without groups): sum(weight * centred difference) / total weight.
             centred = scores - baseline_scores[name] - (value - baseline_value)
-            terms = rows.by_unit(rows.weighted(centred)) / rows.total
+            terms = rows.sum_by_group(rows.weighted(centred)) / rows.total_weight
             by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
 
     ece, floor = model.ece
     baseline_ece, baseline_floor = baseline.ece
     # A paired bootstrap of ECE, which sums the bins' absolute calibration gaps. `gaps` is `[draws, bins]`,
     # and both models get the same resampled rows.
-    ece_draws = np.abs(resampler.gaps(model.outcomes, model.bins)).sum(1)
-    baseline_ece_draws = np.abs(resampler.gaps(baseline.outcomes, baseline.bins)).sum(1)
+    ece_draws = np.abs(resampler.bootstrap_bin_gaps(model.outcomes, model.bins)).sum(1)
+    baseline_ece_draws = np.abs(resampler.bootstrap_bin_gaps(baseline.outcomes, baseline.bins)).sum(1)
     margin = Z95 * float((ece_draws - baseline_ece_draws).std()) + abs(floor.mean - baseline_floor.mean)
     by_metric["ece"] = _difference("ece", ece, baseline_ece, margin)
 
@@ -138,7 +138,7 @@ def differences(
     if binary and baseline_binary and binary.auroc and baseline_binary.auroc:  # DeLong's paired test.
         # `auroc_terms` holds each row's term of the standard error, already weighted and normalised.
         assert model.auroc_terms is not None and baseline.auroc_terms is not None
-        margin = Z95 * float(np.linalg.norm(rows.by_unit(model.auroc_terms - baseline.auroc_terms)))
+        margin = Z95 * float(np.linalg.norm(rows.sum_by_group(model.auroc_terms - baseline.auroc_terms)))
         by_metric["auroc"] = _difference("auroc", binary.auroc.value, baseline_binary.auroc.value, margin)
     return by_metric
 

@@ -209,7 +209,9 @@ def guarantees(
       The thresholds and their held-out metrics, or None for multi-label data or under 100 rows.
     """
     test = scored.predictions.test
-    top1 = scored.rows.top  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
+    top1 = (
+        scored.row_scores.top_label
+    )  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
     fit_indices, held_out_indices = _halves(len(test), test.groups)
     if test.labels.ndim == 2 or min(len(fit_indices), len(held_out_indices)) < _MIN_ROWS / 2:
         return None

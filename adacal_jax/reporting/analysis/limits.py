@@ -61,10 +61,10 @@ def limits(predictions: Predictions) -> list[str]:
         notes.append(
             "All rows are of one class, so recall and calibration of the other classes cannot be computed."
         )
-    if predictions.repeated_id:
+    if predictions.repeated_id_column:
         notes.append(
-            f"Some rows share their {predictions.repeated_id!r}, so the intervals may be too narrow, and no "
-            "guarantee is stated. Name it with --group_column, or with --ignore_columns."
+            f"Some rows share their {predictions.repeated_id_column!r}, so the intervals may be too "
+            "narrow, and no guarantee is stated. Name it with --group_column, or with --ignore_columns."
         )
     if rows.weights is not None:
         notes.append(

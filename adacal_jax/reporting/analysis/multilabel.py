@@ -39,12 +39,14 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
     )
 
     # All the labels pooled, `[N * L]`: `probs` is P(label is present), and `hits` is whether it is.
-    pooled: Outcomes = cells.top
+    pooled: Outcomes = cells.top_label
     accuracy_and_losses = {"accuracy": 1.0 * ((pooled.probs > 0.5) == pooled.hits), **cells.losses}
     values = {"count": num_rows, "ece": ece, "noise_floor": floor.mean}
     values |= {name: pooled.mean(scores) for name, scores in accuracy_and_losses.items()}
     # Each label's counts of positives and negatives at every threshold.
-    curves = [label.curve(label.probs)[0] for label in labels if 0 < label.hits.sum() < len(label)]
+    curves = [
+        label.counts_by_threshold(label.probs)[0] for label in labels if 0 < label.hits.sum() < len(label)
+    ]
     values["auroc"] = float(np.mean([curve.auroc() for curve in curves])) if curves else math.nan
     values["average_precision"] = (
         float(np.mean([curve.average_precision() for curve in curves])) if curves else math.nan

@@ -22,7 +22,7 @@ class ScoredPredictions:
     """Predictions with their metrics. Calibration is judged on the top label, in equal-width bins.
 
     Attributes:
-      rows: the per-row scores.
+      row_scores: the per-row scores.
       outcomes: the events on which calibration is judged.
       top_label: the top-label metrics.
       top_label_ece: their ECE, and its noise floor.
@@ -37,18 +37,20 @@ class ScoredPredictions:
 
     def __init__(self, predictions: Predictions, num_bins: int, resampler: Resampler):
         self.predictions = predictions
-        self.rows = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
-        self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.rows)
+        self.row_scores = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
+        self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.row_scores)
         self.top_label = self._metrics(resampler)
         self.top_label_ece = self.top_label.values["ece"], self.top_label.floors["ece"]
         self.ece = self.top_label_ece
-        top = self.rows.top  # `probs` are the top-1 confidences, and `hits` whether that class is correct.
+        top = (
+            self.row_scores.top_label
+        )  # `probs` are the top-1 confidences, and `hits` whether that class is correct.
         # Data with only top-1 confidences has no NLL or class-summed Brier score, so its `losses` are empty.
-        self.losses = self.rows.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
+        self.losses = self.row_scores.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
         """Computes the top-label metrics, with perplexity if the predictions may be a language model's."""
-        metrics = compute_metrics(self.rows, resampler)
+        metrics = compute_metrics(self.row_scores, resampler)
         # `scaled` is set for logits that were so large that they were read in blocks.
         if self.predictions.scaled is not None or len(self.predictions.class_names) >= _MIN_VOCABULARY:
             metrics.values["perplexity"] = float(np.exp(metrics.values["nll"]))
@@ -57,21 +59,21 @@ class ScoredPredictions:
 
     @functools.cached_property
     def classes(self) -> list[ClassRow]:
-        return class_table(self.predictions, self.rows)
+        return class_table(self.predictions, self.row_scores)
 
     @property
     def is_correct(self) -> np.ndarray:
-        return self.rows.top.hits
+        return self.row_scores.top_label.hits
 
     @property
     def predicted(self) -> np.ndarray | None:
         """Each row's top class, or None if the data does not say."""
-        return self.rows.predicted
+        return self.row_scores.predicted
 
     @property
     def bins(self) -> Binning:
         """The bins of the ECE that the report shows."""
-        return self.outcomes.equal_width
+        return self.outcomes.equal_width_bins
 
     def verdict(self) -> Verdict:
         """Returns the top-label verdict, with any per-class miscalibration added to its text."""
@@ -86,7 +88,7 @@ class ScoredPredictions:
         `base` holds the scores of doing that. `best_nll` is the lower of the model's NLLs before and after
         calibration.
         """
-        values, predicted = self.top_label.values, self.rows.predicted
+        values, predicted = self.top_label.values, self.row_scores.predicted
         accuracies = (
             f"Accuracy is {verdict.percent(values['accuracy'])}, and always predicting the most common class "
             f"gives {verdict.percent(base.accuracy)}."
@@ -123,7 +125,7 @@ class ScoredBinary(ScoredPredictions):
 
     @property
     def bins(self) -> Binning:
-        return self.outcomes.equal_mass
+        return self.outcomes.equal_mass_bins
 
     def verdict(self) -> Verdict:
         return verdict.binary_verdict(self.binary)
@@ -155,7 +157,7 @@ class ScoredMultiLabel(ScoredPredictions):
         ]
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
-        return multilabel.label_means(self.rows, self._per_label, resampler)
+        return multilabel.label_means(self.row_scores, self._per_label, resampler)
 
     @functools.cached_property
     def classes(self) -> list[ClassRow]:
@@ -178,7 +180,7 @@ class ScoredMultiLabel(ScoredPredictions):
         label_of_cell = np.arange(len(self.outcomes)) % num_labels
         return Binning(
             edges=np.arange(num_labels * num_bins + 1),  # Placeholders: only their number matters.
-            index=self.outcomes.equal_width.index + num_bins * label_of_cell,
+            index=self.outcomes.equal_width_bins.index + num_bins * label_of_cell,
         )
 
     def verdict(self) -> Verdict:

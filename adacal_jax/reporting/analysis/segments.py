@@ -56,7 +56,9 @@ def kuiper_p_value(outcomes: Outcomes) -> float:
     """
     # Sum the residuals (probability minus outcome) at each distinct score, so that ties make one step.
     _, ranks = np.unique(outcomes.probs, return_inverse=True)
-    cumulative = np.append(np.bincount(ranks, outcomes.residuals).cumsum(), 0)  # With its starting point, 0.
+    cumulative = np.append(
+        np.bincount(ranks, outcomes.weighted_residuals).cumsum(), 0
+    )  # With its starting point, 0.
     statistic = outcomes.standard_score(np.ptp(cumulative))  # Its maximum minus its minimum, as a z-score.
     if statistic < 0.3:  # The p-value rounds to 1 here, and the series converges slowly.
         return 1.0
@@ -87,7 +89,7 @@ def segment_table(
     members = {}  # Each segment's row indices, by column name and then by value.
     for name, column in columns.items():
         cut = Cut.of(name, column)  # Divides the column into categories or quintiles.
-        segment_ids = np.asarray(cut.numbers(column))  # Each row's index into `cut.names`.
+        segment_ids = np.asarray(cut.segment_indices(column))  # Each row's index into `cut.names`.
         # Sort the row indices by segment, and split them where each segment ends.
         rows_by_id = np.split(np.argsort(segment_ids, kind="stable"), np.bincount(segment_ids).cumsum()[:-1])
         members[name] = {value: rows for value, rows in zip(cut.names, rows_by_id, strict=False) if len(rows)}
@@ -106,14 +108,14 @@ def segment_table(
         shown = before if after is None else after
         return Segment(
             count=len(rows),
-            share=before.total / outcomes.total,
+            share=before.total_weight / outcomes.total_weight,
             predicted=predicted,
             observed=observed,
             predicted_over_observed=predicted / observed if observed else None,
             calibrated_over_observed=predicted_after / observed_after
             if predicted_after is not None and observed_after
             else None,
-            equal_mass_ece=float(before.sums(before.equal_mass).ece()),
+            equal_mass_ece=float(before.bin_sums(before.equal_mass_bins).ece()),
             p_value=p_value,
             flagged=p_value * num_tests <= LEVEL,
             calibrated_predicted=predicted_after,
@@ -121,7 +123,7 @@ def segment_table(
             calibrated_p_value=p_after,
             calibrated_flagged=None if p_after is None else p_after * num_tests <= LEVEL,
             decisions={name: before.mean(mask[rows]) for name, mask in (decisions or {}).items()},
-            diagram=shown.diagram(shown.equal_mass),
+            diagram=shown.diagram(shown.equal_mass_bins),
         )
 
     return {

@@ -3,7 +3,7 @@
 import numpy as np
 
 from adacal_jax._io.files import Json
-from adacal_jax.metrics.log_space import as_logits, log_softmax
+from adacal_jax.metrics.log_space import expand_log_odds, log_softmax
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
 from adacal_jax.metrics.offline.row_scores import score_rows
@@ -14,19 +14,19 @@ SEVERITIES = range(1, 6)
 
 def shifted_metrics(rows: Rows, temperature: float, num_bins: int) -> Json:
     """Returns the metrics of `rows`, which hold logits, before and after (`scaled_*`) temperature scaling."""
-    rows = rows.normalised()
+    rows = rows.with_clean_weights()
     metrics: Json = {"count": len(rows)}
     for prefix, divisor in (("", 1), ("scaled_", temperature)):
         scored = score_rows(
             rows.with_values(rows.values / np.float32(divisor)), from_logits=True, num_bins=num_bins
         )
-        top = scored.top  # Each row's top-1 confidence, and in `hits` whether that class is correct.
+        top = scored.top_label  # Each row's top-1 confidence, and in `hits` whether that class is correct.
         metrics |= {
             "accuracy": top.mean(top.hits),  # It has no prefix, as a temperature does not change it.
-            f"{prefix}ece": float(top.sums(top.equal_width).ece()),
+            f"{prefix}ece": float(top.bin_sums(top.equal_width_bins).ece()),
             f"{prefix}nll": top.mean(scored.losses["nll"]),
             # The mean ECE that a perfectly calibrated model would score by chance.
-            f"{prefix}noise_floor": NullDraws(top, Resampler(len(rows), rows.groups)).floor("ece").mean,
+            f"{prefix}noise_floor": NullDraws(top, Resampler(len(rows), rows.groups)).noise_floor("ece").mean,
         }
     return metrics
 
@@ -44,7 +44,7 @@ def by_severity(corruptions: dict[str, list[Json]]) -> list[Json]:
 
 def _uncertainty(logits: np.ndarray) -> np.ndarray:
     """Returns `1 - confidence` as the sum of the other classes' probabilities, so it does not round to 0."""
-    other_log_probs = np.sort(log_softmax(as_logits(logits.astype(np.float64))), axis=1)[:, :-1]
+    other_log_probs = np.sort(log_softmax(expand_log_odds(logits.astype(np.float64))), axis=1)[:, :-1]
     return np.exp(other_log_probs).sum(1)
 
 
@@ -52,7 +52,9 @@ def detection_auroc(usual: np.ndarray, unusual: np.ndarray) -> float:
     """Returns the chance that an unusual input scores higher than a usual one, given the scores of each."""
     scores = np.concatenate([usual, unusual])
     is_unusual = np.arange(len(scores)) >= len(usual)
-    curve, _ = Outcomes(scores, hits=is_unusual, num_bins=1).curve(scores)  # AUROC uses no bins.
+    curve, _ = Outcomes(scores, hits=is_unusual, num_bins=1).counts_by_threshold(
+        scores
+    )  # AUROC uses no bins.
     return float(curve.auroc())
 
 

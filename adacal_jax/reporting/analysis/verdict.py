@@ -187,14 +187,14 @@ def overall_verdict(
     If a few heavy rows or large groups leave too few independent `outcomes` to judge by, it says only that.
     """
     # `effective_units` is Kish's effective sample size, with each group as one unit.
-    if not outcomes.is_iid and outcomes.effective_units < _MIN_UNITS:
+    if not outcomes.is_iid and outcomes.effective_sample_size < _MIN_UNITS:
         cause = "weights" if outcomes.groups is None else "groups"
         return Verdict(
             "undetected",
             "Too little evidence to judge calibration",
             f"Because of their {cause}, the {len(outcomes):,} rows count as only "
-            f"{outcomes.effective_units:.1f} independent rows, so the metrics describe little more than "
-            "those.",
+            f"{outcomes.effective_sample_size:.1f} independent rows, so the metrics describe little more "
+            "than those.",
         )
     verdict = _with_segments(verdict, segments, calibrated)
     if why_uninformative is None:

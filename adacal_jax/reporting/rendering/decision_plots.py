@@ -7,7 +7,7 @@ from scipy import special
 from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.offline.summary import risk_coverage
 from adacal_jax.reporting.rendering import drawing
-from adacal_jax.reporting.rendering.page import Picture, stacked
+from adacal_jax.reporting.rendering.page import Picture, stacked_figure
 from adacal_jax.reporting.results import Analysis
 
 _RARE = 0.02  # With fewer positives, or a lower threshold, the axis of thresholds is logarithmic.
@@ -34,17 +34,17 @@ def _share_above(outcomes: Outcomes, is_counted: np.ndarray, thresholds: np.ndar
     bins = Binning.of(outcomes.probs, edges=np.concatenate([[0], thresholds, [1]]))
     weight_in_bin = bins.sum(outcomes.weighted(1.0 * is_counted))
     weight_in_bin_or_above = weight_in_bin[::-1].cumsum()[::-1]
-    return weight_in_bin_or_above[1:] / outcomes.total  # Bin 0 is below every threshold.
+    return weight_in_bin_or_above[1:] / outcomes.total_weight  # Bin 0 is below every threshold.
 
 
 def threshold_picture(analysis: Analysis) -> Picture:
     """Plots the cost by threshold if costs were given, and otherwise the net benefit (a decision curve)."""
     # `shipped` is after any calibration, and `hits` marks the positive cases.
-    outcomes, decision = analysis.shipped.outcomes, analysis.decision
+    outcomes, decision = analysis.final_predictions.outcomes, analysis.decision
     # A rule that refers cases, or limits the error by confidence, is not one threshold on P(positive).
     has_one_threshold = decision and decision.kind != "max_error" and not decision.outcome.referred
     positive_rate = outcomes.mean(outcomes.hits)
-    figure, (ax,) = stacked(4.2)
+    figure, (ax,) = stacked_figure(4.2)
     thresholds = _thresholds(
         ax, positive_rate, decision.threshold if decision and has_one_threshold else None
     )
@@ -52,7 +52,7 @@ def threshold_picture(analysis: Analysis) -> Picture:
     false_positives = _share_above(outcomes, ~outcomes.hits, thresholds)
     if decision and decision.costs:
         costs = np.array(decision.costs)  # `[true, decided]`
-        if analysis.shipped.predictions.task.positive == 0:  # Put the negative class first.
+        if analysis.final_predictions.predictions.task.positive == 0:  # Put the negative class first.
             costs = np.flip(costs)
         confusion = [  # `[true, decided, threshold]`, as shares of all the cases.
             [1 - positive_rate - false_positives, false_positives],
@@ -103,10 +103,12 @@ def _draw_net_benefit(
 
 def risk_coverage_picture(analysis: Analysis) -> Picture:
     """Plots the risk-coverage curve. With a `max_error` rule, it marks the limit and where the rule is."""
-    figure, (ax,) = stacked(4.2)
+    figure, (ax,) = stacked_figure(4.2)
     # Each row's top-1 confidence after any calibration, and whether that class is correct.
-    top_label, decision = analysis.shipped.rows.top, analysis.decision
-    counts, _ = top_label.curve(top_label.rounded)  # Correct and wrong rows at each float32 confidence.
+    top_label, decision = analysis.final_predictions.row_scores.top_label, analysis.decision
+    counts, _ = top_label.counts_by_threshold(
+        top_label.probs_float32
+    )  # Correct and wrong rows at each float32 confidence.
     coverage, risk = risk_coverage(counts)
     drawing.draw_risk_coverage(coverage, risk, ax)
     if decision and decision.kind == "max_error" and decision.target:

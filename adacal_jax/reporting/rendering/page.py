@@ -33,7 +33,7 @@ class Picture(NamedTuple):
         return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
-def stacked(*heights: float) -> tuple[Figure, Sequence[Axes]]:
+def stacked_figure(*heights: float) -> tuple[Figure, Sequence[Axes]]:
     """Returns a phone-width figure and its stacked axes, which share an x axis. `heights` are in inches."""
     figure = Figure(figsize=(4.6, sum(heights)), layout="constrained")
     grid = figure.subplots(nrows=len(heights), squeeze=False, sharex=True, height_ratios=heights)

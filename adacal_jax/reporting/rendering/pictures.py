@@ -11,7 +11,7 @@ from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import beside_floor
 from adacal_jax.reporting.rendering import drawing, run_plots
 from adacal_jax.reporting.rendering.decision_plots import risk_coverage_picture, threshold_picture
-from adacal_jax.reporting.rendering.page import Picture, stacked
+from adacal_jax.reporting.rendering.page import Picture, stacked_figure
 from adacal_jax.reporting.rendering.tables import shown_variants
 from adacal_jax.reporting.results import Analysis, RunFacts
 
@@ -37,16 +37,18 @@ def _reliability_diagrams(analysis: Analysis, is_top_label: bool) -> Iterator[Pi
     diagrams = {}
     for variant in headings:
         outcomes = analysis.scored[variant].outcomes
-        diagrams[variant] = outcomes.diagram(outcomes.equal_width if is_top_label else outcomes.equal_mass)
+        diagrams[variant] = outcomes.diagram(
+            outcomes.equal_width_bins if is_top_label else outcomes.equal_mass_bins
+        )
     for variant, bins in diagrams.items():
         if is_top_label:
-            figure, (ax, histogram) = stacked(3.4, 1.1)
+            figure, (ax, histogram) = stacked_figure(3.4, 1.1)
             largest_share = max(diagram.share.max() for diagram in diagrams.values())
             drawing.draw_reliability(bins, analysis.num_bins, ax).set_xlabel("")
             drawing.draw_shares(bins, analysis.num_bins, histogram).set_ylim(0, 1.05 * largest_share)
             caption = "Reliability diagram. Below the diagonal, confidence is too high."
         else:
-            figure, (ax,) = stacked(4.2)
+            figure, (ax,) = stacked_figure(4.2)
             drawing.draw_rates(bins, drawing.shared_range(list(diagrams.values())), ax)
             caption = "Each point holds an equal share of rows. Below the diagonal, scores are too high."
         ece, floor = analysis.scored[variant].ece
@@ -109,20 +111,20 @@ def _shift_curves(shift: Json) -> Picture:
 def _run_pictures(run: RunFacts) -> Iterator[Picture]:
     """Yields a training run's plots: its history and, where they were measured, shift and learned epochs."""
     if run.history[-1]["strength"] is not None:  # The method has a regularisation strength.
-        figure, (upper, lower) = stacked(1.8, 2.4)
+        figure, (upper, lower) = stacked_figure(1.8, 2.4)
         run_plots.plot_strength(run.history, ax=upper).set_xlabel("")
         run_plots.plot_validation_errors(run.history, ax=lower)
         caption = "The strength in each epoch, and the validation calibration errors after it."
         yield Picture.of("strength", caption, figure)
     elif len(run.history) > 1:
-        figure, (ax,) = stacked(3.2)
+        figure, (ax,) = stacked_figure(3.2)
         run_plots.plot_validation_errors(run.history, ax=ax)
         # The page shows the plot named "strength" under "Training".
         yield Picture.of("strength", "The validation calibration errors after each epoch.", figure)
     if run.shift and "by_severity" in run.shift:
         yield _shift_curves(run.shift)
     if run.learned_epochs is not None:
-        figure, (ax,) = stacked(4.2)
+        figure, (ax,) = stacked_figure(4.2)
         run_plots.plot_learned_epochs(run.learned_epochs, len(run.history), ax=ax)
         yield Picture.of(
             "learned_epochs",

@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 from matplotlib.axes import Axes
 
 from adacal_jax import metrics
-from adacal_jax.metrics.arguments import prepare
-from adacal_jax.metrics.measure import measure
+from adacal_jax.metrics.arguments import checked_inputs
+from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.offline.outcomes import Diagram
 from adacal_jax.metrics.offline.summary import risk_coverage
 from adacal_jax.metrics.ranking import ThresholdCounts, confidence_curve
@@ -119,7 +119,7 @@ def plot_risk_coverage(
       The axes that were drawn on.
     """
     # The counts of correct (`hits`) and wrong (`misses`) predictions at each confidence, highest first.
-    curve = jax.device_get(measure(confidence_curve, prepare(probs, labels, **options)))
+    curve = jax.device_get(run_metric(confidence_curve, checked_inputs(probs, labels, **options)))
     filled = curve.hits + curve.misses > 0  # Some thresholds have no examples.
     coverage, risk = risk_coverage(
         ThresholdCounts(

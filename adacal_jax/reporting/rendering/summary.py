@@ -85,7 +85,7 @@ def details(results: Results) -> list[Finding]:
     """Says how good the model is, what the calibrator does, and how a baseline compares."""
     paragraphs = [Finding("Model", headline="", text=VIEWS[results.task].quality(results))]
     # Logits that are too large for memory get only a temperature, and no calibrator.
-    if fit := results.fit("calibrated") or results.fit("temperature"):
+    if fit := results.fit_summary("calibrated") or results.fit_summary("temperature"):
         changes_nothing = fit.method == "identity" and not fit.segment_columns
         text = fit.text if changes_nothing else f"{fit.text} {_FITTING_NOTES[fit.fitted_on]}"
         paragraphs.append(Finding("Calibrator", headline="", text=text))
@@ -98,7 +98,7 @@ def instructions(results: Results, is_run: bool, output: Path | None = Path()) -
     """Says how to apply the calibrator. `output` is the report's folder, or None if it is not saved."""
     if is_run:
         return [Instruction("To use it in Python:", "adacal_jax.load(FOLDER).decide(x)")]
-    if results.scores_saved_calibrator or not (results.decision or changes_anything(results)):
+    if results.uses_saved_calibrator or not (results.decision or changes_anything(results)):
         return []  # There is no new calibrator or rule to apply.
     if output is None:
         return [Instruction("To apply it:", "report.calibrator.decide(frame)")]

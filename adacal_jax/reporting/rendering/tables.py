@@ -80,7 +80,7 @@ def _cell(
 
 def changes_anything(results: Results) -> bool:
     """Returns whether there is a calibrator, and it is not the identity."""
-    fit = results.fit("calibrated")
+    fit = results.fit_summary("calibrated")
     return fit is not None and (fit.method != "identity" or bool(fit.segment_columns))
 
 
@@ -98,7 +98,7 @@ def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     """
     headings = {"raw": "As predicted"}
     # Look up the record of each variant's fit, which is None if it was not fitted.
-    scaling, calibrator = results.fit("temperature"), results.fit("calibrated")
+    scaling, calibrator = results.fit_summary("temperature"), results.fit_summary("calibrated")
     temperature = scaling.parameters["temperature"] if scaling else 1
     # Temperature scaling is left out if it would repeat another column. Equal NLLs are taken as a repeat.
     repeats_calibrated = math.isclose(_nll(results, "temperature"), _nll(results, "calibrated"), rel_tol=1e-5)

@@ -20,7 +20,7 @@ from adacal_jax.metrics.offline.summary import compute_metrics
 from adacal_jax.reporting.analysis.calibration import Fits
 from adacal_jax.runs.saved_predictions import read_run_predictions
 from adacal_jax.runs.sweeps.layout import Column, finished
-from adacal_jax.runs.sweeps.records import Record, figures_of
+from adacal_jax.runs.sweeps.records import Record, table_metrics
 from adacal_jax.runs.sweeps.table import Change, unit_and_digits
 from adacal_jax.training.predictor import ensemble_logits
 
@@ -31,9 +31,9 @@ _BASELINES = ("standard", "temperature_scaling", "averaged", "adacal_fixed")
 
 def tested_rows(workdir: Path, record: Record) -> Rows:
     """Returns a run's test logits, temperature-scaled if the record's metrics are."""
-    rows = read_run_predictions(workdir / record.folder).test.normalised()  # Drops rows of weight 0.
+    rows = read_run_predictions(workdir / record.folder).test.with_clean_weights()  # Drops rows of weight 0.
     return rows.with_values(
-        rows.values / np.float32(record.figures["temperature"] if record.is_scaled else 1)
+        rows.values / np.float32(record.metrics["temperature"] if record.is_scaled else 1)
     )
 
 
@@ -57,7 +57,7 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
     def ensembled(split: str) -> Rows:
         by_member = [getattr(run, split) for run in runs]
         logits = ensemble_logits([rows.values for rows in by_member])
-        return by_member[0].with_values(np.asarray(logits)).normalised()
+        return by_member[0].with_values(np.asarray(logits)).with_clean_weights()
 
     test, val = ensembled("test"), ensembled("val")
     # Fit a temperature on the validation rows. "identity" is because no other calibrator is wanted.
@@ -69,19 +69,19 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
         scores = score_rows(
             test.with_values(test.values / divisor), from_logits=True, num_bins=members[0].setup["num_bins"]
         )
-        figures |= figures_of(compute_metrics(scores, Resampler(len(test), test.groups)), prefix)
-    return dataclasses.replace(members[0], folder="", steered=False, figures=figures, members=len(members))
+        figures |= table_metrics(compute_metrics(scores, Resampler(len(test), test.groups)), prefix)
+    return dataclasses.replace(members[0], folder="", steered=False, metrics=figures, members=len(members))
 
 
 def _bootstrap_metrics(test: Rows, num_bins: int, resampler: Resampler) -> dict[str, np.ndarray]:
     """Returns each of `METRICS` on every bootstrap resample of the test rows, as a `[draws]` array."""
     scored = score_rows(test, from_logits=True, num_bins=num_bins)
-    top = scored.top  # Each row's top-label confidence, and whether it was right.
+    top = scored.top_label  # Each row's top-label confidence, and whether it was right.
     return {
-        "accuracy": resampler.means(top, top.hits),
-        "nll": resampler.means(top, scored.losses["nll"]),
+        "accuracy": resampler.bootstrap_means(top, top.hits),
+        "nll": resampler.bootstrap_means(top, scored.losses["nll"]),
         # The gaps are `[draws, bins]`, and are already weighted by the share of the rows in each bin.
-        "ece": np.abs(resampler.gaps(top, top.equal_width)).sum(1),
+        "ece": np.abs(resampler.bootstrap_bin_gaps(top, top.equal_width_bins)).sum(1),
     }
 
 
@@ -164,7 +164,7 @@ def differences(workdir: Path, column: Column, named: str | None) -> dict[tuple[
             resampled[row, seed] = _bootstrap_metrics(test, record.setup["num_bins"], resampler)
 
     def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> Change:
-        by_seed = [runs[row][seed].figures[metric] - runs[baseline][seed].figures[metric] for seed in seeds]
+        by_seed = [runs[row][seed].metrics[metric] - runs[baseline][seed].metrics[metric] for seed in seeds]
         by_draw = [resampled[row, seed][metric] - resampled[baseline, seed][metric] for seed in seeds]
         return paired_difference(np.array(by_seed), np.mean(by_draw, axis=0), metric)
 

@@ -33,11 +33,11 @@ def reliability_grid(column: Column, workdir: Path) -> Figure | None:
     for index, run in enumerate(runs, 1):
         rows = tested_rows(workdir, run)
         ax = figure.add_subplot(nrows, ncols, index)
-        top_label = score_rows(rows, from_logits=True, num_bins=run.setup["num_bins"]).top
-        drawing.draw_reliability(top_label.diagram(top_label.equal_width), top_label.num_bins, ax)
+        top_label = score_rows(rows, from_logits=True, num_bins=run.setup["num_bins"]).top_label
+        drawing.draw_reliability(top_label.diagram(top_label.equal_width_bins), top_label.num_bins, ax)
         ax.legend().remove()
-        ece_text = f"ECE {beside_floor(run.figures['ece'], run.figures['noise_floor'])}"
-        ax.set_title(f"{textwrap.fill(run.row, 34)}\n{ece_text}", fontsize="small", parse_math=False)
+        ece_text = f"ECE {beside_floor(run.metrics['ece'], run.metrics['noise_floor'])}"
+        ax.set_title(f"{textwrap.fill(run.row_label, 34)}\n{ece_text}", fontsize="small", parse_math=False)
         ax.tick_params(labelsize="small")
     return figure
 
@@ -57,11 +57,11 @@ def smoothing_curve(column: Column) -> Figure | None:
         ("underconfidence_error", "Underconfidence", drawing.BLUE, "o-"),
         ("noise_floor", "Noise floor of their sum", drawing.GREY, "--"),
     ):
-        means = [np.mean([run.figures[metric] for run in runs]) for runs in runs_by_strength.values()]
+        means = [np.mean([run.metrics[metric] for run in runs]) for runs in runs_by_strength.values()]
         ax.plot(list(runs_by_strength), means, style, color=color, ms=4, label=label)
     for method, color in (("adaptive_ls", "black"), ("auto_ls", "#2f855a")):
         if runs := finished(column.get(method, [])):
-            final = np.mean([run.figures["final_strength"] for run in runs])
+            final = np.mean([run.metrics["final_strength"] for run in runs])
             ax.axvline(float(final), color=color, linestyle=":", label=f"{method} ended at {final:.3f}")
     ax.set_ylim(bottom=0)
     ax.yaxis.set_major_formatter(drawing.PERCENT)

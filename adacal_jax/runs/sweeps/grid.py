@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from adacal_jax._io import file_names
-from adacal_jax._io.claim import BusyError, claim
+from adacal_jax._io.claim import BusyError, lock_folder
 from adacal_jax._io.console import say
 from adacal_jax._io.files import make_folder, write_json
 from adacal_jax.data import sources
@@ -169,7 +169,10 @@ def _train_missing(
     for number, (folder, run) in enumerate(runs.items(), 1):
         label = f"Run {number} of {len(runs)}:"
         make_folder(folder, "workdir")
-        with contextlib.suppress(BusyError), claim(folder):  # Locks the run, or skips it if it is locked.
+        with (
+            contextlib.suppress(BusyError),
+            lock_folder(folder),
+        ):  # Locks the run, or skips it if it is locked.
             # A run that has just failed in another process counts as failed, without a second try.
             if _failed_in_this_sweep(folder, started) or not _try_to_train(run, folder, splits_of, label):
                 failed.append(folder)

@@ -23,22 +23,22 @@ def _as_temperature_scaling(record: Record) -> Record:
     """Returns a `standard` run as a `temperature_scaling` run: its scaled metrics replace the plain ones."""
     scaled = {
         name.removeprefix("scaled_"): value
-        for name, value in record.figures.items()
+        for name, value in record.metrics.items()
         if name.startswith("scaled_")
     }
-    return dataclasses.replace(record, method="temperature_scaling", figures=record.figures | scaled)
+    return dataclasses.replace(record, method="temperature_scaling", metrics=record.metrics | scaled)
 
 
 def _sort_key(record: Record) -> tuple:
     """Returns the key that orders rows: built-in methods in their listed order, and ensembles last."""
-    strength = record.figures.get("first_strength", 0)
+    strength = record.metrics.get("first_strength", 0)
     return (
         record.members > 0,
         _ORDER.get(record.method, len(_ORDER)),
         record.method,
         bool(record.variant),
         strength,
-        record.row,
+        record.row_label,
         record.seed,
     )
 
@@ -55,7 +55,7 @@ def _group(records: Sequence[Record]) -> dict[tuple[str, str], list[Record]]:
         setup_json = json.dumps(record.setup, sort_keys=True)
         known_fingerprints = (fingerprint for setup, fingerprint in groups if setup == setup_json)
         fingerprint = record.fingerprint or next(known_fingerprints, "")
-        groups[setup_json, fingerprint].setdefault((record.row, record.seed), record)
+        groups[setup_json, fingerprint].setdefault((record.row_label, record.seed), record)
     return {key: list(runs.values()) for key, runs in groups.items()}
 
 
@@ -88,7 +88,7 @@ def arrange(records: Sequence[Record]) -> dict[str, Column]:
         _, fingerprint = key
         column: Column = {}
         for record in sorted(groups[key], key=_sort_key):
-            column.setdefault(record.row, []).append(record)
+            column.setdefault(record.row_label, []).append(record)
         columns[_title(setups[key], fingerprint, list(setups.values()))] = column
     return columns
 
@@ -96,7 +96,7 @@ def arrange(records: Sequence[Record]) -> dict[str, Column]:
 def row_order(columns: dict[str, Column]) -> list[str]:
     """Returns the row labels of all columns, in display order."""
     first_runs = [records[0] for column in columns.values() for records in column.values()]
-    return list(dict.fromkeys(record.row for record in sorted(first_runs, key=_sort_key)))
+    return list(dict.fromkeys(record.row_label for record in sorted(first_runs, key=_sort_key)))
 
 
 def finished(records: Sequence[Record]) -> list[Record]:
@@ -115,13 +115,13 @@ def grid(column: Column, method: str) -> dict[float, list[Record]]:
     for runs in filter(None, map(finished, column.values())):  # The finished runs of each row that has any.
         run = runs[0]  # A row's runs differ only by seed.
         # "first_strength" is the initial strength, if there is one. Only a `steered` run changes it.
-        has_fixed_strength = "first_strength" in run.figures and not run.steered
+        has_fixed_strength = "first_strength" in run.metrics and not run.steered
         if run.method == method and has_fixed_strength and not run.members:  # Not an ensemble of seeds.
             # `variant` holds the method's non-default settings, by name.
             other_settings = frozenset(
                 (name, value) for name, value in run.variant.items() if name != "strength"
             )
-            grids[other_settings][run.figures["first_strength"]] = runs
+            grids[other_settings][run.metrics["first_strength"]] = runs
     chosen_settings = max(grids, key=lambda settings: len(grids[settings]), default=frozenset())
     runs_by_strength = grids[chosen_settings]
     if len(runs_by_strength) < 2:

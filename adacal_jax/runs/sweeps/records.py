@@ -16,7 +16,7 @@ from adacal_jax.methods.strength import mean_strength
 from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.reporting.results import Results
 from adacal_jax.runs import metadata
-from adacal_jax.runs.identity import setup
+from adacal_jax.runs.identity import shared_settings
 from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description, Failure
 from adacal_jax.runs.stored import stored_history
@@ -35,7 +35,7 @@ _METRICS = (
     "top_label_brier",
 )
 _SHIFT_METRICS = ("accuracy", "ece", "noise_floor", "scaled_ece", "scaled_noise_floor")
-FIGURES = (
+METRICS = (
     *_METRICS,
     *(f"scaled_{name}" for name in _METRICS),
     "temperature",
@@ -59,11 +59,11 @@ class Record:
     steered: bool
     seed: int
     status: str
-    figures: dict[str, float]  # The metrics, by name.
+    metrics: dict[str, float]  # The metrics, by name.
     members: int = 0  # The number of runs in an ensemble, or 0 for a single run.
 
     @property
-    def row(self) -> str:
+    def row_label(self) -> str:
         """The label of the run's table row: the method, with its non-default settings and ensemble size."""
         details = [f"{name} {value}" for name, value in self.variant.items()]
         if self.members:
@@ -73,10 +73,10 @@ class Record:
     @property
     def is_scaled(self) -> bool:
         """Whether a finished run's plain metrics are the temperature-scaled ones."""
-        return self.figures["nll"] == self.figures["scaled_nll"]
+        return self.metrics["nll"] == self.metrics["scaled_nll"]
 
 
-def figures_of(metrics: MetricSet, prefix: str) -> dict[str, float]:
+def table_metrics(metrics: MetricSet, prefix: str) -> dict[str, float]:
     """Returns the metrics that the tables show, with `prefix` before their names. They are all finite."""
     floor = metrics.floors.get("classwise_ece")  # What sampling noise alone would score.
     values = metrics.values | {"classwise_floor": floor.mean if floor else math.nan}
@@ -84,11 +84,11 @@ def figures_of(metrics: MetricSet, prefix: str) -> dict[str, float]:
 
 
 def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
-    """Reads a finished run's metrics, named as in `FIGURES`. Unavailable ones are omitted."""
+    """Reads a finished run's metrics, named as in `METRICS`. Unavailable ones are omitted."""
     results_json = metadata.read_results(folder)
     results = Results.from_json(results_json)
     val = stored_history(folder, description)[-1]["val"]  # The last epoch's validation metrics.
-    figures = {
+    metrics = {
         "temperature": results_json["temperature"],
         "val_ece": val["ece"],
         "val_floor": val["noise_floor"],
@@ -97,13 +97,13 @@ def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
     }
     # The metrics as the method reports them (`tested` is "raw" or "temperature"), and then after scaling.
     for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
-        figures |= figures_of(results.variants[variant].top_label, prefix)
+        metrics |= table_metrics(results.variants[variant].top_label, prefix)
     if by_severity := (results.shift or {}).get("by_severity"):
-        figures |= {
+        metrics |= {
             f"shift_{name}": statistics.fmean(severity[name] for severity in by_severity)
             for name in _SHIFT_METRICS
         }
-    return {name: value for name, value in figures.items() if value is not None}
+    return {name: value for name, value in metrics.items() if value is not None}
 
 
 def _fingerprint(description: Description) -> str:
@@ -124,24 +124,26 @@ def _fingerprint(description: Description) -> str:
 def read_record(folder: Path) -> Record:
     """Summarises the run in `folder`. Only a finished run has metrics."""
     status = metadata.status(folder)
-    fingerprint, figures = "", {}
+    fingerprint, metrics = "", {}
     # A run that failed before it wrote config.json has its settings only in failure.json.
     settings: Description | Failure | None = metadata.read_failure(folder)
     if settings is None or (folder / file_names.CONFIG).exists():
         settings = description = metadata.read_description(folder)
         fingerprint = _fingerprint(description)
-        figures = _read_metrics(folder, description) if status == "done" else {}
+        metrics = _read_metrics(folder, description) if status == "done" else {}
     config, method = settings["config"], settings["method"]
     return Record(
         folder=folder.name,
-        setup=setup(config, own=method.get("own", ())),  # Without the settings that belong to the method.
+        setup=shared_settings(
+            config, own=method.get("own", ())
+        ),  # Without the settings that belong to the method.
         fingerprint=fingerprint,
         method=stored_method(settings),
         variant=method["variant"],
         steered=method["steered"],
         seed=config["seed"],
         status=status,
-        figures=figures,
+        metrics=metrics,
     )
 
 
@@ -160,14 +162,14 @@ def to_csv(rows: Iterable[Iterable[object]]) -> str:
 
 def records_to_csv(records: Sequence[Record]) -> str:
     """Returns the content of `runs.csv`, one line per run."""
-    header = ["method", "variant", "seed", "status", *FIGURES, "steered", "fingerprint", "setup", "folder"]
+    header = ["method", "variant", "seed", "status", *METRICS, "steered", "fingerprint", "setup", "folder"]
     rows = [
         [
             record.method,
             json.dumps(record.variant),
             record.seed,
             record.status,
-            *map(record.figures.get, FIGURES),
+            *map(record.metrics.get, METRICS),
             int(record.steered),
             record.fingerprint,
             json.dumps(record.setup),
@@ -190,7 +192,7 @@ def records_from_csv(text: str) -> list[Record]:
             steered=row["steered"] == "1",
             seed=int(row["seed"]),
             status=row["status"],
-            figures={name: float(row[name]) for name in FIGURES if row.get(name)},
+            metrics={name: float(row[name]) for name in METRICS if row.get(name)},
         )
         for row in csv.DictReader(io.StringIO(text))
     ]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from adacal_jax._io import file_names
-from adacal_jax._io.claim import claim
+from adacal_jax._io.claim import lock_folder
 from adacal_jax._io.outputs import OutputFolder
 from adacal_jax.errors import unknown
 from adacal_jax.reporting.rendering.page import Picture, render
@@ -28,7 +28,9 @@ def sweep_folder(workdir: Path) -> OutputFolder:
 
 def _ensemble_rows(column: Column, workdir: Path) -> Column:
     """Returns a row for the ensemble of each method that has two or more seeds."""
-    return {record.row: [record] for records in column.values() if (record := ensemble(workdir, records))}
+    return {
+        record.row_label: [record] for records in column.values() if (record := ensemble(workdir, records))
+    }
 
 
 def _pictures(columns: dict[str, Column], workdir: Path) -> Iterator[Picture]:
@@ -63,7 +65,7 @@ def _table_files(tables: list[SweepTable], pictures: list[Picture]) -> dict[str,
 def write_sweep_report(workdir: Path, baseline: str | None = None) -> dict[str, str]:
     """Writes `report.html`, `runs.csv` and `tables/`, and returns each table as Markdown, by name."""
     # Take a lock, so that processes write in turn and the last one sees every finished run.
-    with claim(workdir, name=".tables", wait=True):
+    with lock_folder(workdir, name=".tables", wait=True):
         folders = metadata.run_folders(workdir)
         records = list(map(read_record, folders))
         columns = arrange(records)

@@ -53,13 +53,13 @@ class SweepCell(NamedTuple):
 
 def cell(records: Sequence[Record], metric: str) -> SweepCell:
     """Aggregates `metric` over one method's seeds, in the table's unit, which is mostly percent."""
-    scored = [run for run in records if metric in run.figures]
+    scored = [run for run in records if metric in run.metrics]
     unit, digits = unit_and_digits(metric)
-    values = [unit * run.figures[metric] for run in scored]
+    values = [unit * run.metrics[metric] for run in scored]
     floors = [  # Only an ECE has a noise floor: what sampling noise alone would score.
-        unit * run.figures[_FLOORS[metric]]
+        unit * run.metrics[_FLOORS[metric]]
         for run in scored
-        if metric in _FLOORS and _FLOORS[metric] in run.figures
+        if metric in _FLOORS and _FLOORS[metric] in run.metrics
     ]
     return SweepCell(
         mean=statistics.fmean(values) if values else None,
@@ -67,7 +67,9 @@ def cell(records: Sequence[Record], metric: str) -> SweepCell:
         seeds=len(values),
         floor=statistics.fmean(floors) if floors else None,
         # The value published in Pearce's thesis for this method and setup, if there is one.
-        thesis=thesis_figure(metric, method=scored[0].row, run_setup=scored[0].setup) if scored else None,
+        thesis=thesis_figure(metric, method=scored[0].row_label, run_setup=scored[0].setup)
+        if scored
+        else None,
         failed=sum(run.status == "failed" for run in records),
         unfinished=sum(run.status == "unfinished" for run in records),
         digits=digits,

@@ -70,9 +70,9 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
             if runs_by_strength := grid(column, method):  # Empty unless it was run at several strengths.
                 best_runs = min(
                     runs_by_strength.values(),
-                    key=lambda runs: statistics.fmean(run.figures["val_ece"] for run in runs),
+                    key=lambda runs: statistics.fmean(run.metrics["val_ece"] for run in runs),
                 )
-                shown = {f"best of {len(runs_by_strength)} for {method}: {best_runs[0].row}": best_runs}
+                shown = {f"best of {len(runs_by_strength)} for {method}: {best_runs[0].row_label}": best_runs}
                 shown |= {
                     label: column[label]
                     for label in (f"adaptive_{method}", f"auto_{method}")  # The method's adaptive versions.
@@ -158,13 +158,13 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
     runs = [run for column in columns.values() for records in column.values() for run in records]
 
     def rows_with(condition: Callable[[Record], bool]) -> list[str]:
-        return [row for row in rows if any(run.row == row and condition(run) for run in runs)]
+        return [row for row in rows if any(run.row_label == row and condition(run) for run in runs)]
 
     # The subsets of the rows that some tables show.
     steered = rows_with(lambda run: run.steered)  # The methods that adapt their strength.
     # Ensembles (which have `members`) and temperature_scaling are computed from other runs, not trained.
-    trained = rows_with(lambda run: not run.members and run.row != "temperature_scaling")
-    shifted = rows_with(lambda run: run.row in trained and "shift_ece" in run.figures)
+    trained = rows_with(lambda run: not run.members and run.row_label != "temperature_scaling")
+    shifted = rows_with(lambda run: run.row_label in trained and "shift_ece" in run.metrics)
     # The per-class methods, named "class_...", beside their baselines. Empty if no such method was run.
     per_class = (
         [row for row in trained if row.startswith("class_") or row in _PER_CLASS_TABLE_ROWS]

@@ -6,7 +6,7 @@ Where Table 5.8 or 5.9 repeats a cell with a different value, the earlier table'
 from adacal_jax._io.files import Json
 from adacal_jax.runs.config import Config
 from adacal_jax.runs.defaults import resolve
-from adacal_jax.runs.identity import as_dict, setup
+from adacal_jax.runs.identity import as_dict, shared_settings
 
 _COLUMNS = (("cifar10", "vgg11"), ("cifar10", "resnet50"), ("cifar100", "vgg11"), ("cifar100", "resnet50"))
 _REPORTED = {
@@ -92,7 +92,7 @@ def follows_thesis(run_setup: Json) -> bool:
         model=run_setup["model"],
         precision=run_setup["precision"],
     )
-    return run_setup == setup(as_dict(resolve(protocol)))
+    return run_setup == shared_settings(as_dict(resolve(protocol)))
 
 
 def thesis_figure(metric: str, method: str, run_setup: Json) -> float | None:

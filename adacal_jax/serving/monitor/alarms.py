@@ -17,8 +17,8 @@ from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.priors import NewPriors
-from adacal_jax.posthoc.reference import sampled_rows, tracked_scores
-from adacal_jax.serving.monitor.performance import events
+from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
+from adacal_jax.serving.monitor.performance import is_event
 from adacal_jax.serving.monitor.reading import Baseline
 from adacal_jax.serving.monitor.rows import NewRows
 
@@ -44,7 +44,7 @@ def _test_names(calibrator: Calibrator, what: str) -> list[str]:
 def _change(reference: Histogram, new_bins: np.ndarray, rows: NewRows) -> Change:
     """Compares the reference's histogram with the new rows, given the bin of each."""
     new_shares = reference.shares_of(new_bins, rows.weights)
-    return compare_shares(np.array(reference.shares), reference.rows, new_shares, rows.effective)
+    return compare_shares(np.array(reference.shares), reference.rows, new_shares, rows.effective_sample_size)
 
 
 def drift(
@@ -56,7 +56,7 @@ def drift(
     come last, and are compared by their total variation distance.
     """
     # `scores` is `[N, L]`: the positive class's probability or, with more than two classes, the confidence.
-    reference, scores = baseline.reference, tracked_scores(rows.probs, calibrator.positive)
+    reference, scores = baseline.reference, positive_or_top_prob(rows.probs, calibrator.positive)
     changes = {  # By name, a PSI (population stability index) and its p-value.
         name: _change(histogram, histogram.bins(column), rows)
         for name, histogram, column in zip(
@@ -98,11 +98,13 @@ def _is_miscalibrated(tested: Outcomes, inflation: float, level: float) -> bool:
     This is Kuiper's test: the statistic is the largest |sum of (probability - outcome)| over adjacent bins.
     `inflation` multiplies the standard error, for noise in the reference rows. `level` is the alpha.
     """
-    bin_residuals = tested.equal_mass.sum(tested.residuals)  # The sum in each bin, from low scores to high.
+    bin_residuals = tested.equal_mass_bins.sum(
+        tested.weighted_residuals
+    )  # The sum in each bin, from low scores to high.
     kuiper = float(np.ptp(np.append(0, bin_residuals.cumsum())))  # Max - min of a running sum from 0.
     rate = tested.mean(tested.probs)
     # The error per row must reach an absolute size, or a share of the rate of the rarer outcome.
-    is_large = kuiper / tested.total >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
+    is_large = kuiper / tested.total_weight >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
     # If calibrated, the running sum is a Brownian motion, whose range has about 8 times the normal tail.
     return bool(is_large and 8 * _one_sided_p(tested, kuiper, inflation) <= level)
 
@@ -112,8 +114,8 @@ def _class_counts_differ(per_class: list[Outcomes], inflation: float, level: flo
 
     `inflation` multiplies the standard error, for noise in the reference rows. `level` is the alpha.
     """
-    count_errors = np.array([abs(one_class.residuals.sum()) for one_class in per_class])
-    total_variation = count_errors.sum() / 2 / per_class[0].total
+    count_errors = np.array([abs(one_class.weighted_residuals.sum()) for one_class in per_class])
+    total_variation = count_errors.sum() / 2 / per_class[0].total_weight
     p_values = (_one_sided_p(per_class[k], error, inflation) for k, error in enumerate(count_errors))
     # The factor 2 makes each test two-sided, and the number of classes is Bonferroni's correction.
     return bool(total_variation >= _MIN_ERROR and 2 * len(per_class) * min(p_values) <= level)
@@ -129,11 +131,11 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
     """
     _, num_labels, num_classes = rows.probs.shape  # `[N, L, K]`, where L is 1 unless multi-label.
     # A large period is sampled. K probabilities sum to 1, so they count as K - 1 values towards the limit.
-    rows = rows.take(sampled_rows(len(rows), _MAX_TESTED_VALUES // (num_labels * (num_classes - 1))))
+    rows = rows.take(sample_indices(len(rows), _MAX_TESTED_VALUES // (num_labels * (num_classes - 1))))
     assert rows.labels is not None
-    normalised = Rows(rows.probs, rows.labels, rows.weights, rows.groups).normalised()
+    normalised = Rows(rows.probs, rows.labels, rows.weights, rows.groups).with_clean_weights()
     # Noise in the reference rows widens every standard error by this factor.
-    inflation = math.sqrt(1 + rows.effective / reference_rows)
+    inflation = math.sqrt(1 + rows.effective_sample_size / reference_rows)
 
     def outcomes(probs: np.ndarray, hits: np.ndarray) -> Outcomes:
         return Outcomes(
@@ -144,13 +146,13 @@ def calibration(rows: NewRows, positive: int, reference_rows: float, level: floa
     level /= (num_labels + 1) if num_classes > 2 else num_labels
     # Both are `[N, L]`. With two classes: the positive class's probability, and whether that class is true.
     # With more: the top class's probability, and whether that class is true.
-    scores, occurred = tracked_scores(rows.probs, positive), events(rows, positive)
+    scores, occurred = positive_or_top_prob(rows.probs, positive), is_event(rows, positive)
     eces, alarm = [], False
     for label in range(num_labels):
         tested = outcomes(scores[:, label], occurred[:, label])
         # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
-        bins = tested.equal_mass if num_classes == 2 else tested.equal_width
-        eces.append(np.abs(bins.sum(tested.residuals)).sum() / tested.total)
+        bins = tested.equal_mass_bins if num_classes == 2 else tested.equal_width_bins
+        eces.append(np.abs(bins.sum(tested.weighted_residuals)).sum() / tested.total_weight)
         alarm |= _is_miscalibrated(tested, inflation, level)
     if num_classes > 2:
         class_probs, true_class = rows.probs[:, 0], rows.labels[:, 0]  # `[N, K]` and `[N]`, since L is 1.

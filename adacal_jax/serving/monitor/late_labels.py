@@ -5,14 +5,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import TableReader, distinct, listed, texts
+from adacal_jax._io.tables.table import TableReader, as_strings, factorize, listed
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.labels import Labels
 
 
 def tidy_ids(cells: pa.Array) -> pa.Array:
     """Returns IDs as text, without outer spaces, or the ".0" that a column with gaps gives a whole number."""
-    return pc.replace_substring_regex(pc.utf8_trim_whitespace(texts(cells)), r"^(-?\d+)[.,]0+$", r"\1")
+    return pc.replace_substring_regex(pc.utf8_trim_whitespace(as_strings(cells)), r"^(-?\d+)[.,]0+$", r"\1")
 
 
 def join_labels(
@@ -30,11 +30,11 @@ def join_labels(
       Each of those columns for the predicted rows, empty where the label is unknown, and a note on the join.
     """
     if not columns:
-        raise table.fail("Name the labels with --label_column.")
-    id_index = table.column(id_column, "--id_column")
+        raise table.error_listing_columns("Name the labels with --label_column.")
+    id_index = table.column_index(id_column, "--id_column")
     contents = Contents.read(table, numeric=[], others=[id_index, *columns])
     label_ids = tidy_ids(contents.cells[id_index])
-    labels = [pc.utf8_trim_whitespace(texts(contents.cells[k])) for k in columns]
+    labels = [pc.utf8_trim_whitespace(as_strings(contents.cells[k])) for k in columns]
     # An ID has conflicting labels if any of its rows differs from its first row.
     first_with_id = pc.index_in(label_ids, label_ids)  # For each row, the first row that has its ID.
     differs = np.any(
@@ -62,4 +62,4 @@ def join_labels(
     matched = len(label_rows) - label_rows.null_count
     note = f"Joined {table.name} by {id_column!r}: {matched:,} rows matched{oddities}."
     joined = (cells.take(label_rows).fill_null("") for cells in labels)
-    return [Labels(*distinct(cells), place=lambda _: table.name) for cells in joined], note
+    return [Labels(*factorize(cells), describe_location=lambda _: table.name) for cells in joined], note

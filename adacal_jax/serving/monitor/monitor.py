@@ -21,7 +21,7 @@ from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.monitor import summary
 from adacal_jax.serving.monitor.flags import MonitorFlags
 from adacal_jax.serving.monitor.reading import Sources, read_rows
-from adacal_jax.serving.monitor.series import Period, by_class, series
+from adacal_jax.serving.monitor.series import Period, series, shares_by_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -130,7 +130,7 @@ def monitor(deployment: Deployment, request: MonitorFlags, sources: Sources) -> 
         data.notes.append(
             "The run has no usable summary of its input columns. To watch them, give --reference."
         )
-    priors = by_class(np.array(baseline.reference.priors), calibrator)
+    priors = shares_by_name(np.array(baseline.reference.priors), calibrator)
     subject = sources.input.name if isinstance(sources.input, Path) else "your predictions"
     return Monitoring(
         _title=f"Monitoring of {subject}",

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from adacal_jax.decisions.rule import Rule
-from adacal_jax.metrics.log_space import blocks
+from adacal_jax.metrics.log_space import row_slices
 from adacal_jax.metrics.ranking import ThresholdCounts
-from adacal_jax.posthoc.reference import sampled_rows, tracked_scores
+from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
 from adacal_jax.serving.monitor.rows import NewRows
 
 _Z = 1.96  # The normal quantile of a 95% interval.
@@ -113,7 +113,10 @@ def _estimated_ratio(
         """Returns `[N, L]`: each case's `table[decision, true class]`, averaged over its probabilities."""
         table = table.astype(np.float32)
         return np.concatenate(
-            [np.einsum("nlk,nlk->nl", table[ratio.decisions[block]], truth[block]) for block in blocks(truth)]
+            [
+                np.einsum("nlk,nlk->nl", table[ratio.decisions[block]], truth[block])
+                for block in row_slices(truth)
+            ]
         )
 
     if not (denominator := _weighted_mean(expected(ratio.denominator), rows)):
@@ -136,9 +139,11 @@ def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarr
       those; and each case's weight.
     """
     num_labels = rows.probs.shape[1]
-    rows = rows.take(sampled_rows(len(rows), _MAX_RANKED // num_labels))
+    rows = rows.take(sample_indices(len(rows), _MAX_RANKED // num_labels))
     # A score is the positive class's probability, or else the confidence. Negation sorts the highest first.
-    negated_scores, ranks = np.unique(-tracked_scores(rows.probs, positive).ravel(), return_inverse=True)
+    negated_scores, ranks = np.unique(
+        -positive_or_top_prob(rows.probs, positive).ravel(), return_inverse=True
+    )
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     case_weights = weights.repeat(num_labels) / num_labels  # A row's labels share its weight.
     return rows, -negated_scores.astype(np.float64), ranks, case_weights
@@ -179,7 +184,9 @@ def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_rows: f
 
     The intervals allow for chance in these rows' labels, and in the labels that the calibrator was fitted on.
     """
-    effective = 1 / (1 / rows.effective + 1 / reference_rows)  # The variances of the two samples add.
+    effective = 1 / (
+        1 / rows.effective_sample_size + 1 / reference_rows
+    )  # The variances of the two samples add.
     metrics = {
         name: _estimated_ratio(ratio, rows, rows.probs, effective)
         for name, ratio in _ratios(rows, rule).items()
@@ -198,7 +205,7 @@ def expected_given(truth: np.ndarray, rows: NewRows, rule: Rule | None) -> dict[
     return {name: estimate.value for name, estimate in metrics.items() if estimate is not None}
 
 
-def events(rows: NewRows, positive: int) -> np.ndarray:
+def is_event(rows: NewRows, positive: int) -> np.ndarray:
     """Returns `[N, L]`: whether the true class is the positive one or, of over two, the most probable."""
     return np.asarray(rows.labels) == (positive if rows.probs.shape[-1] == 2 else rows.probs.argmax(-1))
 
@@ -216,7 +223,7 @@ def observed(rows: NewRows, rule: Rule | None, positive: int) -> dict[str, float
     # AUROC samples a large period, and flattens its cases to `[N * L]`. Rank 0 is the highest distinct score.
     sample, _, rank_of_case, weight_of_case = _ranked(rows, positive)
     # A hit is a case of the positive class or, with over two classes, one whose top class is right.
-    is_hit = events(sample, positive).ravel()
+    is_hit = is_event(sample, positive).ravel()
     if is_hit.any() and not is_hit.all():
         counts_by_rank = ThresholdCounts(
             hits=np.bincount(rank_of_case, weight_of_case * is_hit),

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adacal_jax._io.cells import category, is_gap, is_number, number
+from adacal_jax._io.cells import category_name, is_missing_or_dash, is_number, parse_number
 from adacal_jax._io.tables.column import DATE, Column
-from adacal_jax._io.tables.table import has_utc_offset, listed, texts
+from adacal_jax._io.tables.table import as_strings, has_utc_offset, listed
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.labels import Labels
 
@@ -26,7 +26,7 @@ def without_time_of_day(cells: pa.Array) -> pa.Array:
     if pa.types.is_timestamp(cells.type) and not has_utc_offset(cells):
         return cells.cast(pa.date32())
     # Group 1 is the date: "2024-01-31 09:30" becomes "2024-01-31". Other text is unchanged.
-    return pc.replace_substring_regex(texts(cells), _DATE_THEN_TIME, r"\1")
+    return pc.replace_substring_regex(as_strings(cells), _DATE_THEN_TIME, r"\1")
 
 
 def _calendar_periods(times: Labels, period: str | None) -> np.ndarray:
@@ -34,7 +34,7 @@ def _calendar_periods(times: Labels, period: str | None) -> np.ndarray:
 
     def first_location(date_index: int) -> str:
         # For errors: locates the first row with this date. `times.codes` has each row's date index.
-        return times.place(int(np.argmax(times.codes == date_index)))
+        return times.describe_location(int(np.argmax(times.codes == date_index)))
 
     dates = Column(pa.array(times.names), place=first_location)  # `times.names` are the distinct dates.
     days = (dates.seconds() // 86_400).astype(np.int64)  # Since 1970-01-01.
@@ -50,7 +50,7 @@ def _is_unreadable_date(cell: str) -> bool:
     """Whether a cell is like "19 Feb 2024", or a spreadsheet's serial number for a day from 1995 to 2064."""
     # Three letters in a row (a month), and one or two digits (a day) before four digits (a year).
     has_day_and_year = re.search(r"[^\W\d]{3}", cell) and re.fullmatch(r"\D*\d\d?\D+\d{4}\b.*", cell)
-    return bool(has_day_and_year) or 35_000 < number(cell) < 60_000
+    return bool(has_day_and_year) or 35_000 < parse_number(cell) < 60_000
 
 
 def _time_key(name: str) -> tuple[list[str], list[int]] | None:
@@ -109,21 +109,22 @@ def _in_time_order(names: list[str], times: Labels) -> list[str]:
     if len(keys) == len(names) and len(formats) == 1:  # Every name was parsed, and all have one format.
         ordered = sorted(names, key=lambda name: keys[name])
         # 2024.9 and 2024.10 sort one way as year and month, and the other way as decimals.
-        may_be_decimals = all(map(is_number, names)) and ordered != sorted(names, key=number)
+        may_be_decimals = all(map(is_number, names)) and ordered != sorted(names, key=parse_number)
         # Numbers without a year, as in "week 8", may have started again in a new year.
         counters = [numbers[0] for _, numbers in keys.values() if len(numbers) == 1]
         may_span_years = counters and _wraps_around(counters, period_of_row=times.codes)
         if not may_be_decimals and not may_span_years:
             return ordered
     raise UserError(
-        f"{times.place(0)}: the order in time of {listed(names, 4)} is unclear. Write the periods with their "
+        f"{times.describe_location(0)}: the order in time of {listed(names, 4)} is unclear. Write the "
+        "periods with their "
         "year first, as in 2024-01-31, 2024-01, 2024-W05 or 2024-Q1, or number them 1, 2, 3."
     )
 
 
 def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
     """Returns the periods' names in order of time, and each row's index into them."""
-    times.refuse(is_gap, "is not a time. Fill it in, or delete the row.")
+    times.refuse(is_missing_or_dash, "is not a time. Fill it in, or delete the row.")
     # Name the period of each distinct time. `times.codes` then maps those to the rows.
     if period or any(DATE.fullmatch(text.strip()) for text in times.names):
         period_of_time = _calendar_periods(times, period).tolist()
@@ -131,7 +132,7 @@ def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
         times.refuse(
             _is_unreadable_date, "looks like a date, but not one that can be read. Write it as 2024-01-31."
         )
-        period_of_time = list(map(category, times.names))
+        period_of_time = list(map(category_name, times.names))
     names = _in_time_order(list(dict.fromkeys(period_of_time)), times)
     _refuse_too_many(len(names), "Choose a longer --period, and write dates as 2024-01-31.")
     positions = {name: k for k, name in enumerate(names)}

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from adacal_jax.reporting.rendering.drawing import BLUE, GREY, PERCENT, RED, styled
-from adacal_jax.reporting.rendering.page import Picture, stacked
+from adacal_jax.reporting.rendering.page import Picture, stacked_figure
 from adacal_jax.serving.monitor.alarms import MIN_PSI
 from adacal_jax.serving.monitor.series import Period
 from adacal_jax.serving.monitor.summary import TITLES
@@ -18,7 +18,7 @@ _MAX_TICKS, _MAX_LINES = 6, 6
 
 def _axes(periods: list[Period], title: str, alarms: list[bool], in_percent: bool) -> tuple[Figure, Axes]:
     """Returns axes with a position for each period, shaded where `alarms` is true."""
-    figure, (ax,) = stacked(3.0)
+    figure, (ax,) = stacked_figure(3.0)
     styled(ax, xlabel="", ylabel="").set_title(title, loc="left", fontsize="medium", parse_math=False)
     ticks = range(0, len(periods), math.ceil(len(periods) / _MAX_TICKS))
     names = [periods[k].name.partition(" to ")[0][:16] for k in ticks]  # "rows 1 to 500" gives "rows 1".

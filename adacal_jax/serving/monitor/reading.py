@@ -12,19 +12,19 @@ import numpy as np
 import pyarrow as pa
 
 from adacal_jax._io.arrays import is_array_file
-from adacal_jax._io.cells import category, key
+from adacal_jax._io.cells import category_name, normalised_name
 from adacal_jax._io.tables import names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_source
-from adacal_jax._io.tables.table import TableReader, listed, texts
+from adacal_jax._io.tables.table import TableReader, as_strings, listed
 from adacal_jax.data.tables.column_types import fit_feature
 from adacal_jax.data.tables.features import Feature
 from adacal_jax.decisions.rule import Rule
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
-from adacal_jax.posthoc.reference import Reference, most_rows, sampled_rows
+from adacal_jax.posthoc.reference import Reference, max_sample_rows, sample_indices
 from adacal_jax.predictions.label_flags import class_indices
-from adacal_jax.predictions.labels import Labels, usual_pair
+from adacal_jax.predictions.labels import Labels, known_binary_pair
 from adacal_jax.predictions.multilabel import label_column_of
 from adacal_jax.predictions.reading import MAX_VALUES
 from adacal_jax.predictions.tasks import Binary, task_for
@@ -152,7 +152,7 @@ class _File:
                 arrays["weights"].append(block_table.weights(index_by_flag["weight_column"]))
             for feature in features:
                 # If the column is missing, the error says that "The reference" names it.
-                index = self.table.column(feature.column, "The reference")
+                index = self.table.column_index(feature.column, "The reference")
                 # The column as numbers to test for drift, or None for a type that always drifts, like dates.
                 if (values := feature.tracked_values(block_table.column(index))) is not None:
                     inputs[feature.column].append(
@@ -169,12 +169,12 @@ class _File:
         self, block: Contents, index_by_flag: Mapping[str, int], label_indices: Sequence[int]
     ) -> None:
         """Keeps a block's line numbers, labels, times, groups and IDs."""
-        self._lines.append(block.lines.astype(np.int32))
+        self._lines.append(block.line_numbers.astype(np.int32))
         for column, cells in block.cells.items():
             if column == index_by_flag.get("time_column"):
-                self._texts[column].append(texts(periods.without_time_of_day(cells)).dictionary_encode())
+                self._texts[column].append(as_strings(periods.without_time_of_day(cells)).dictionary_encode())
             elif column == index_by_flag.get("group_column") or column in label_indices:
-                self._texts[column].append(texts(cells).dictionary_encode())
+                self._texts[column].append(as_strings(cells).dictionary_encode())
         if "id_column" in index_by_flag:
             self.ids.append(tidy_ids(block.cells[index_by_flag["id_column"]]))
 
@@ -183,7 +183,9 @@ class _File:
         return Labels(
             names=cells.dictionary.to_pylist(),
             codes=cells.indices.to_numpy(),
-            place=lambda row: self.table.place(np.concatenate(self._lines)[row], column),
+            describe_location=lambda row: self.table.describe_location(
+                np.concatenate(self._lines)[row], column
+            ),
         )
 
 
@@ -201,14 +203,14 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
         if not any(label_names) and not request.label_column:
             return []  # The rows are unlabelled. A mistaken --label_column (singular) gets the error below.
         if None in label_names or len(label_names) != len(calibrator.class_names):
-            raise table.fail(
+            raise table.error_listing_columns(
                 f"Name the label of each of {listed(calibrator.class_names)} with --label_columns."
             )
-        return [table.column(str(name), "--label_columns") for name in label_names]
+        return [table.column_index(str(name), "--label_columns") for name in label_names]
     if request.label_columns:
         raise UserError("--label_columns is for multi-label scores. Name the labels with --label_column.")
     if request.label_column:
-        return [table.column(request.label_column, "--label_column")]
+        return [table.column_index(request.label_column, "--label_column")]
     if fitted := deployment.fitted_column("label_column", table.header):
         return table.find(fitted)
     features = deployment.model.input_type.columns if deployment.model else ()
@@ -221,10 +223,10 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
     candidates = [
         k
         for k, name in enumerate(table.header)
-        if re.fullmatch(names.TRUTH, key(name)) and name not in model_columns
+        if re.fullmatch(names.TRUTH, normalised_name(name)) and name not in model_columns
     ]
     if len(candidates) > 1:
-        raise table.fail(
+        raise table.error_listing_columns(
             f"Choose between {listed([table.header[k] for k in candidates])} with --label_column."
         )
     return candidates
@@ -237,14 +239,14 @@ def _binary_classes(labels: list[str], calibrator: Calibrator) -> tuple[str, ...
     If the match is unclear, it returns the expected spellings, and the caller refuses any other label.
     """
     # `usual_pair` recognises words such as ("no", "yes"), and puts the negative first. It is empty otherwise.
-    label_pair = usual_pair(labels)
+    label_pair = known_binary_pair(labels)
     if calibrator.multilabel:  # -1 could mean absent or unknown, so -1/1 is not accepted.
         return ("0", "1") if label_pair in ((), ("-1", "1")) else label_pair
     lowercase_classes = [name.casefold() for name in calibrator.class_names]
     if not label_pair or all(label.casefold() in lowercase_classes for label in labels):
         return calibrator.class_names
     # The labels are spelled otherwise than the classes, so match negative to negative, positive to positive.
-    if class_pair := usual_pair(lowercase_classes):
+    if class_pair := known_binary_pair(lowercase_classes):
         class_1_means_yes = lowercase_classes[1] == class_pair[1]  # False for the classes ("yes", "no").
         return label_pair if class_1_means_yes else label_pair[::-1]
     # With classes such as ("ham", "spam"), the label "1" could mean class 1 or the positive class. It is
@@ -259,7 +261,7 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
 
     The `[N, K]` `probs` serve only to catch multi-class labels that are off by one, as when counted from 1.
     """
-    column = column.normalised()
+    column = column.with_canonical_spellings()
     known_rows = np.flatnonzero(~column.among(["nan"]))  # "nan" stands for every missing label.
     encoded = np.full(len(probs), UNLABELLED, np.int32)
     if not len(known_rows):
@@ -270,7 +272,7 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
     labelled = Labels(
         names=[column.names[code] for code in used_codes],
         codes=np.searchsorted(used_codes, column.codes[known_rows]),
-        place=lambda row: column.place(known_rows[row]),
+        describe_location=lambda row: column.describe_location(known_rows[row]),
     )
     # Multi-label data has a column for each label, so this one column is binary: absent or present.
     if calibrator.multilabel or len(calibrator.class_names) <= 2:
@@ -286,15 +288,15 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
 
 
 def _group_indices(cells: Labels) -> np.ndarray:
-    cells.refuse(lambda name: category(name) == category(None), "is a missing group. Fill it in.")
+    cells.refuse(lambda name: category_name(name) == category_name(None), "is a missing group. Fill it in.")
     # Spellings of one category, such as 3 and 3.0, are one group. `codes` is each row's index into `names`.
-    _, group_of_name = np.unique(list(map(category, cells.names)), return_inverse=True)
+    _, group_of_name = np.unique(list(map(category_name, cells.names)), return_inverse=True)
     return group_of_name.astype(np.int32)[cells.codes]
 
 
 def _fit_features(table: TableReader, column_names: Sequence[str], skip_unreadable: bool) -> list[Feature]:
     """Infers the type of each named column, such as numeric or categorical, and fits its encoding."""
-    columns = [table.column(name, "--feature_columns") for name in column_names]
+    columns = [table.column_index(name, "--feature_columns") for name in column_names]
     contents = Contents.read(table, numeric=[], others=columns)
     features = []
     for column in columns:
@@ -316,16 +318,20 @@ def _shared_features(
     the names that match `_NOT_INPUTS` are not inputs.
     """
     excluded = {  # `key` normalises a name's case and punctuation.
-        key(name)
-        for name in (*reserved_names, *reference_file.calibrated.scores, *new_file.calibrated.scores)
+        normalised_name(name)
+        for name in (
+            *reserved_names,
+            *reference_file.calibrated.score_columns,
+            *new_file.calibrated.score_columns,
+        )
         if name
     }
     shared_names = [
         name
         for name in reference_file.table.header
-        if key(name) not in excluded
+        if normalised_name(name) not in excluded
         and len(new_file.table.find(name)) == 1  # Exactly one column matches: two would be ambiguous.
-        and not re.fullmatch(_NOT_INPUTS, key(name))
+        and not re.fullmatch(_NOT_INPUTS, normalised_name(name))
     ]
     if not shared_names or (isinstance(reference_source, Path) and is_array_file(reference_source)):
         return []  # Nothing is shared, or the source is an .npy or .npz file rather than a table.
@@ -371,7 +377,9 @@ def _read_baseline(
         ]
     # The positions of the weight and group columns, such as {"weight_column": 3}.
     index_by_flag = {
-        flag: reference_file.table.column(column_name, f"--{flag}")  # Its index. An error names the flag.
+        flag: reference_file.table.column_index(
+            column_name, f"--{flag}"
+        )  # Its index. An error names the flag.
         for flag, column_name in reference_file.weight_and_group_names.items()
         if column_name and reference_file.table.find(column_name)  # The reference need not have the column.
     }
@@ -379,13 +387,16 @@ def _read_baseline(
     # A histogram records the rows' effective sample size, `rows.effective`, given their weights and groups.
     with_histograms = {
         feature.column: dataclasses.replace(
-            feature, histogram=feature.histogram_of(rows.inputs[feature.column], rows.weights, rows.effective)
+            feature,
+            histogram=feature.histogram_of(
+                rows.inputs[feature.column], rows.weights, rows.effective_sample_size
+            ),
         )
         for feature in features
         if feature.column in rows.inputs  # `read` gives no values for some types, such as dates.
     }
     # A random sample is enough to summarise the scores. The more scores a row has, the fewer rows are kept.
-    rows = rows.take(sampled_rows(len(rows), most=most_rows(width=rows.probs[0].size)))
+    rows = rows.take(sample_indices(len(rows), most=max_sample_rows(width=rows.probs[0].size)))
     return Baseline(
         reference=Reference.of(rows.probs, deployment.calibrator.positive, rows.weights, rows.groups),
         inputs=with_histograms,
@@ -409,7 +420,7 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         "id_column": request.id_column,
     }
     index_by_flag = {
-        flag: file.table.column(name, f"--{flag}") for flag, name in name_by_flag.items() if name
+        flag: file.table.column_index(name, f"--{flag}") for flag, name in name_by_flag.items() if name
     }
     label_table = file.table if sources.labels is None else open_source(sources.labels)
     label_indices = _label_columns(label_table, deployment, request)

@@ -44,7 +44,7 @@ class NewRows:
         return NewRows(**columns, inputs={name: bins[rows] for name, bins in self.inputs.items()})
 
     @functools.cached_property
-    def effective(self) -> float:
+    def effective_sample_size(self) -> float:
         """The number of independent, equally weighted rows that these are worth."""
         return effective_rows(len(self), self.weights, self.groups)
 

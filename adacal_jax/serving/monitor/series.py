@@ -8,7 +8,7 @@ from adacal_jax._io.files import Json, jsonable
 from adacal_jax._io.threads import on_one_thread
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.priors import contradicts_label_shift, new_priors, reweighted
-from adacal_jax.posthoc.reference import tracked_scores
+from adacal_jax.posthoc.reference import positive_or_top_prob
 from adacal_jax.serving.monitor import alarms, performance
 from adacal_jax.serving.monitor.reading import Baseline, NewData
 from adacal_jax.serving.monitor.rows import NewRows
@@ -75,7 +75,7 @@ class Period:
         return metrics | ({"miscalibrated": int(self.miscalibrated)} if self.labelled_rows else {})
 
 
-def by_class(shares: np.ndarray, calibrator: Calibrator) -> dict[str, float]:
+def shares_by_name(shares: np.ndarray, calibrator: Calibrator) -> dict[str, float]:
     """Turns `[L, K]` shares into each class's share by name, or for multi-label scores each label's rate."""
     values = shares[:, 1] if calibrator.multilabel else shares[0]
     return dict(zip(calibrator.class_names, values.tolist(), strict=True))
@@ -93,7 +93,12 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
 
     # If the priors moved, and label shift alone can explain the scores, estimate the metrics under it too.
     is_contradicted = contradicts_label_shift(
-        reference, tracked_scores(rows.probs, positive), shift.priors, rows.weights, rows.effective, level
+        reference,
+        positive_or_top_prob(rows.probs, positive),
+        shift.priors,
+        rows.weights,
+        rows.effective_sample_size,
+        level,
     )
     under_label_shift = {}
     prior_changes = changes[-len(shift.priors) :]  # The last L tests are those of the priors.
@@ -105,8 +110,8 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
         rows=len(rows),
         changes=changes,
         estimated=performance.estimated(rows, rule, positive, reference.rows),
-        mean_probabilities=by_class(rows.mean_probabilities(), calibrator),
-        priors=by_class(shift.priors, calibrator),
+        mean_probabilities=shares_by_name(rows.mean_probabilities(), calibrator),
+        priors=shares_by_name(shift.priors, calibrator),
         contradicts_label_shift=is_contradicted,
         under_label_shift=under_label_shift,
     )
@@ -124,7 +129,7 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
         period,
         labelled_rows=len(labelled),
         observed=performance.observed(labelled, rule, positive) | {"ece": ece},
-        observed_priors=by_class(class_counts / class_counts.sum(1, keepdims=True), calibrator),
+        observed_priors=shares_by_name(class_counts / class_counts.sum(1, keepdims=True), calibrator),
         miscalibrated=miscalibrated,
     )
 
