@@ -1,7 +1,7 @@
 """Reading a column as numbers or dates.
 
 Typed cells are cast, and text is parsed only if it is unambiguous. Each distinct cell is parsed once:
-`cells, codes = distinct(column)` gives the distinct texts, and each row's index into them.
+`cells, codes = factorize(column)` gives the distinct texts, and each row's index into them.
 """
 
 import contextlib
@@ -62,12 +62,12 @@ class Column(NamedTuple):
         """Returns `[N]` float64 values: NaN if missing, and 1 or 0 for true or false. Other text raises."""
         if self.has_dates:
             self.refuse(~self.where(is_missing_or_dash), "is a date, but this column should hold numbers.")
-        values = as_floats(self.cells)  # `table.numbers`, which gives NaN for any cell that it cannot parse.
-        if not np.isfinite(values).all():  # A NaN is a missing cell, a boolean word or a mistake.
-            cells, codes = factorize(self.cells)
-            # `canonical` respells "true" and "false" as "1" and "0", which `number` then parses.
-            boolean_values = [
-                parse_number(canonical_label(cell)) if cell.strip().isalpha() else np.nan for cell in cells
+        values = as_floats(self.cells)
+        if not np.isfinite(values).all():  # Some cell is missing, a boolean word, or a mistake.
+            distinct_texts, codes = factorize(self.cells)
+            boolean_values = [  # "true" gives 1, and "false" 0.
+                parse_number(canonical_label(text)) if text.strip().isalpha() else np.nan
+                for text in distinct_texts
             ]
             values = np.where(np.isnan(values), np.array(boolean_values)[codes], values)
             why = "is not a finite number, unlike the rest of its column. Fix it, or empty the cell."
@@ -82,14 +82,14 @@ class Column(NamedTuple):
         """
         separators = [",", "."] if self.delimiter == ";" else [","]  # With ";", 1.234 may mean 1234 too.
         for separator in separators:
-            if self.contains(re.escape(separator)):  # The column is text, and some cell has the separator.
+            if self.contains(re.escape(separator)):
                 # An optional sign, one to three digits, the separator, and exactly three digits.
                 pattern = r"\s*[+\-\N{MINUS SIGN}]?[1-9]\d{0,2}" + re.escape(separator) + r"\d{3}\s*"
-                is_ambiguous = self.where(re.compile(pattern).fullmatch)  # `[N]`
-                has_separator = self.matches(re.escape(separator))  # `[N]`
-                if not (has_separator & ~is_ambiguous).any():  # No cell such as 0,5 settles it.
+                ambiguous_mask = self.where(re.compile(pattern).fullmatch)
+                separator_mask = self.matches(re.escape(separator))
+                if ambiguous_mask[separator_mask].all():  # Every cell with the separator is ambiguous.
                     self.refuse(
-                        is_ambiguous,
+                        ambiguous_mask,
                         "may hold a decimal mark or a thousands separator. "
                         "Save the column without separators, or with another number of decimals.",
                     )
@@ -119,23 +119,26 @@ class Column(NamedTuple):
           day_first: how to read 01/02/2024 if no cell of this column settles it. None raises.
         """
         if self.has_dates:
-            return _seconds(self.cells)
-        if (day_first_in_cells := self.day_first()) is not None:
-            day_first = day_first_in_cells
+            return _timestamps_to_seconds(self.cells)
+        if (detected := self.day_first()) is not None:  # A cell such as 31/01/2024 overrides the argument.
+            day_first = detected
         advice = "Write dates as 2024-01-31."
         if day_first is None:
             self.refuse(
                 self.where(lambda cell: _YEAR_LAST.fullmatch(cell.strip())),
                 f"may be day-first or month-first. {advice}",
             )
-        cells, codes = factorize(self.cells)
-        iso = [None if is_missing_or_dash(cell) else _iso(cell.strip(), bool(day_first)) for cell in cells]
-        seconds = _parse_seconds(iso)[codes]
+        distinct_texts, codes = factorize(self.cells)
+        iso_dates = [
+            None if is_missing_or_dash(text) else _to_iso_date(text.strip(), bool(day_first))
+            for text in distinct_texts
+        ]
+        seconds = _parse_iso_dates(iso_dates)[codes]  # Infinite where the text is not a date.
         self.refuse(np.isinf(seconds), f"is not a date. {advice}")
         return seconds
 
 
-def _iso(cell: str, day_first: bool) -> str:
+def _to_iso_date(cell: str, day_first: bool) -> str:
     """Respells a date in ISO 8601, which Arrow parses. Any other text is returned as it is."""
     if match := _YEAR_LAST.fullmatch(cell):
         day, month = match.group("first", "second") if day_first else match.group("second", "first")
@@ -148,18 +151,18 @@ def _iso(cell: str, day_first: bool) -> str:
     return f"{year}-{month:0>2}-{day:0>2}" + re.sub(r"^.(\d):", r" 0\1:", time or "")
 
 
-def _parse_seconds(dates: list[str | None]) -> np.ndarray:
+def _parse_iso_dates(dates: list[str | None]) -> np.ndarray:
     """Returns ISO dates as seconds since 1970, with NaN for None, and infinity for text that is no date."""
     # Try each timestamp type: Arrow needs a zone for times with an offset, and "ns" for over six decimals.
     for unit, zone in (("us", None), ("us", "UTC"), ("ns", None), ("ns", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
-            return _seconds(pa.array(dates, pa.string()).cast(pa.timestamp(unit, zone)))
+            return _timestamps_to_seconds(pa.array(dates, pa.string()).cast(pa.timestamp(unit, zone)))
     if len(dates) == 1:
         return np.array([np.inf])
     # Some date is invalid, or only some have a time zone, so parse them one by one.
-    return np.concatenate([_parse_seconds([date]) for date in dates])
+    return np.concatenate([_parse_iso_dates([date]) for date in dates])
 
 
-def _seconds(dates: pa.Array) -> np.ndarray:
+def _timestamps_to_seconds(dates: pa.Array) -> np.ndarray:
     # Seconds since 1970, to the millisecond, with NaN for a missing date.
     return as_floats(dates.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())) / 1000

@@ -1,4 +1,4 @@
-"""Loading a table's selected columns, and parsing its sample weights, groups and segments.
+"""Loading a table's selected columns, and parsing sample weights, groups and segments (subpopulations).
 
 Throughout, `cells, codes` are a column's distinct cells as text, and each row's index into them.
 """
@@ -43,7 +43,7 @@ class Contents(NamedTuple):
         others: Iterable[int | None],
         check_size: Callable[[str, float, float], None] = lambda name, rows, values: None,
     ) -> "Contents":
-        """Reads the given columns of every non-blank row.
+        """Reads every non-blank row: the `numeric` columns into `values`, and the `others` into `cells`.
 
         Args:
           table: the table to read.
@@ -54,30 +54,35 @@ class Contents(NamedTuple):
         """
         # Fail before reading if it is clearly too large. The row estimate is rough, so discount it by 1.5.
         check_size(table.name, table.estimated_rows / 1.5, table.estimated_rows * len(numeric) / 1.5)
-        lines, values, num_rows = [], [], 0
+        line_number_parts, numeric_parts, num_rows = [], [], 0
         other_parts: dict[int, list[pa.Array]] = {column: [] for column in others if column is not None}
-        table.refuse_unreadable([*numeric, *other_parts])
+        table.refuse_unreadable([*numeric, *other_parts])  # Such as a spreadsheet's #DIV/0!.
         for block in table.blocks():
             num_rows += len(block.line_numbers)
             check_size(table.name, num_rows, num_rows * len(numeric))
-            lines.append(block.line_numbers)
+            line_number_parts.append(block.line_numbers)
             parsed = [as_floats(block.columns[column]) for column in numeric]
-            values.append(np.column_stack(parsed) if parsed else np.empty((len(block.line_numbers), 0)))
+            numeric_parts.append(
+                np.column_stack(parsed) if parsed else np.empty((len(block.line_numbers), 0))
+            )
             for column, parts in other_parts.items():
                 parts.append(block.columns[column])
         if not num_rows:
             raise UserError(f"{table.name} has no rows of data under a header.")
         return cls(
             table=table,
-            line_numbers=np.concatenate(lines),
-            values=np.concatenate(values),
+            line_numbers=np.concatenate(line_number_parts),
+            values=np.concatenate(numeric_parts),
             cells={column: _joined(parts) for column, parts in other_parts.items()},
         )
 
     def take(self, kept: np.ndarray) -> "Contents":
         """Returns the rows with the indices `kept`."""
-        kept_cells = {column: cells.take(kept) for column, cells in self.cells.items()}
-        return Contents(self.table, self.line_numbers[kept], self.values[kept], kept_cells)
+        return self._replace(
+            line_numbers=self.line_numbers[kept],
+            values=self.values[kept],
+            cells={column: cells.take(kept) for column, cells in self.cells.items()},
+        )
 
     def describe_location(self, row: int, column: int | None = None) -> str:
         """Returns the location of a row or cell in the file, for error messages."""
@@ -144,17 +149,17 @@ class Contents(NamedTuple):
         return None
 
     def segments(self, column: int, is_categorical: bool = False) -> np.ndarray:
-        """Returns a column as `[N]` floats if it holds a quantity, else as the text of its cells.
+        """Returns a column to slice results by: `[N]` floats for a quantity such as age, else `[N]` texts.
 
         Numbers stay text if `is_categorical`, if they are stored as categories, if few are distinct, or if
         some have leading zeros, like 007.
         """
-        cells, codes = self.distinct_cells(column)
-        non_missing = [cell.strip() for cell in cells if not is_missing_or_dash(cell)]
+        distinct_texts, text_index = self.distinct_cells(column)
+        non_missing = [text.strip() for text in distinct_texts if not is_missing_or_dash(text)]
         is_categorical |= pa.types.is_dictionary(self.cells[column].type)
         if not is_categorical and len(non_missing) > MAX_NUMERIC_CODES and holds_quantity(non_missing):
             return self.column(column).numbers()
-        return np.array(cells, object)[codes]
+        return np.array(distinct_texts, object)[text_index]
 
 
 def holds_quantity(cells: Sequence[str]) -> bool:

@@ -55,13 +55,14 @@ def _head(path: Path, encoding: str) -> tuple[str, float]:
 def _guess_delimiter(head: str) -> str:
     """Guesses the delimiter from `head`, the file's first lines.
 
-    It is the one that splits the most lines into the same number of cells. If none splits over half of the
-    lines, it is a space if that gives a table of numbers, and otherwise the commonest one in the first row.
+    1. Take the tab, ";", "|" or "," that splits the most lines into the same number of cells.
+    2. If none splits over half of the lines, take a space, provided that it gives a table of numbers.
+    3. Otherwise take the commonest one in the first row.
     """
     lines = [line[:100_000] for line in head.splitlines()[:60] if line.strip()]
 
-    def score(delimiter: str) -> tuple[int, int]:
-        """Returns (lines within one cell of the usual width, numbers in the last of them to break ties)."""
+    def regularity(delimiter: str) -> tuple[int, int]:
+        """Returns the number of lines with about the usual width, and of numeric cells in the last one."""
         rows = [cells for line in lines for cells in _split(line, delimiter, quoted=True) if len(cells) > 1]
         if 2 * len(rows) <= len(lines):  # It must split most lines.
             return 0, 0
@@ -69,21 +70,22 @@ def _guess_delimiter(head: str) -> str:
         regular_rows = [cells for cells in rows if abs(len(cells) - width) <= 1]
         return len(regular_rows), sum(map(is_number, regular_rows[-1]))
 
-    best = max(_DELIMITERS, key=score)
-    if score(best) != (0, 0):
+    best = max(_DELIMITERS, key=regularity)
+    if regularity(best) != (0, 0):
         return best
-    # Try a space. Sentences hold spaces too, so it must also yield numbers, and split the first line.
-    num_regular_rows, num_numbers = score(" ")
+
+    # Sentences hold spaces too, so a space must also yield numbers, and split the first line.
+    num_regular_rows, num_numbers = regularity(" ")
     is_mostly_regular = num_regular_rows >= 0.8 * len(lines) - 1  # 80% of the lines, with one line to spare.
     if is_mostly_regular and num_numbers > 0 and " " in lines[0].strip():
         return " "
-    # Multi-line cells defeat the line-by-line scoring, so take the commonest delimiter in the first record.
-    # The CSV parser finds where that record ends, and joining its cells gives back its text, without quotes.
-    first_record = ",".join(next(_split(head[:100_000], ",", quoted=True), []))
-    return max([",", *_DELIMITERS], key=first_record.count)  # The comma is first, so that it wins a tie.
+
+    # Cells may span lines, so parse the first row as CSV to find where it ends, and then rejoin its text.
+    first_row_text = ",".join(next(_split(head[:100_000], ",", quoted=True), []))
+    return max([",", *_DELIMITERS], key=first_row_text.count)  # The comma is first, so that it wins a tie.
 
 
-class _Reader:
+class _ArrowCsvReader:
     """Reads rows with Arrow. Ragged rows, which Arrow rejects, are padded to the header's width or raise.
 
     A ragged row has more or fewer cells than the header. Arrow gives its `text`, and its record `number`.
@@ -92,29 +94,34 @@ class _Reader:
     Args:
       path: the file.
       dialect: its options, with the encoding and the delimiter filled in.
-      width: the number of columns.
-      header_end: the line on which the header ends, counting from 1.
-      head: the text of the file's first lines.
+      num_columns: the number of columns.
+      header_last_line: the line on which the header ends, counting from 1.
+      first_lines: the text of the file's first lines.
       numeric_columns: the indices of the columns that mostly hold numbers.
     """
 
     def __init__(
-        self, path: Path, dialect: Dialect, width: int, header_end: int, head: str, numeric_columns: list[int]
+        self,
+        path: Path,
+        dialect: Dialect,
+        num_columns: int,
+        header_last_line: int,
+        first_lines: str,
+        numeric_columns: list[int],
     ):
         self._path = path
         self._dialect = dialect
-        self._width = width
-        self._header_end = header_end
+        self._num_columns = num_columns
+        self._header_last_line = header_last_line
         self._numeric_columns = numeric_columns
         self._delimiter = str(dialect.delimiter)
         # Arrow cannot skip the spaces in `a   b` or `a, "b"`, so Python's `csv` splits such a file's rows.
-        # Look for the latter in the header, which ends on line `header_end` (from 1), and in the next line.
-        header_and_first_row = "".join(head[:10_000].splitlines()[header_end - 1 : header_end + 1])
-        has_space_before_quote = (self._delimiter + ' "') in header_and_first_row
+        lines_from_header = first_lines[:10_000].splitlines()[header_last_line - 1 :]  # Lines count from 1.
+        has_space_before_quote = (self._delimiter + ' "') in "".join(lines_from_header[:2])
         self._arrow_can_split = self._delimiter != " " and not (dialect.quoted and has_space_before_quote)
         # Arrow reads 2 MiB at a time, or 64 lines of average length if that is more.
-        num_head_lines = head.count("\n") + head.count("\r") + 1
-        self._block_size = max(2 * 1024**2, 64 * len(head) // num_head_lines)
+        num_lines = first_lines.count("\n") + first_lines.count("\r") + 1
+        self._block_size = max(2 * 1024**2, 64 * len(first_lines) // num_lines)
 
     def _batches(
         self, skip_empty_lines: bool
@@ -127,62 +134,64 @@ class _Reader:
         If Arrow cannot split this file's rows, such as `a   b` or `a, "b"`, it is given a delimiter that
         never occurs, so that every row comes back as a ragged row.
         """
-        ragged: collections.deque[pyarrow.csv.InvalidRow] = collections.deque()
+        pending_ragged: collections.deque[pyarrow.csv.InvalidRow] = collections.deque()
 
         def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-            ragged.append(row)
+            pending_ragged.append(row)
             return "skip"
 
-        names = list(map(str, range(self._width)))
+        names = list(map(str, range(self._num_columns)))
         encoding = str(self._dialect.encoding).removesuffix("-sig")  # Arrow skips a byte-order mark itself.
         batches = pyarrow.csv.open_csv(
             pa.transcoding_input_stream(open_bytes(self._path), encoding, "utf-8"),
             pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=self._block_size, skip_rows=self._header_end, column_names=names
+                use_threads=False,
+                block_size=self._block_size,
+                skip_rows=self._header_last_line,
+                column_names=names,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self._delimiter if self._arrow_can_split else _NO_DELIMITER,
                 quote_char='"' if self._dialect.quoted and self._arrow_can_split else False,
                 newlines_in_values=self._dialect.quoted,
                 # With a single column, an empty line is a row whose cell is missing.
-                ignore_empty_lines=skip_empty_lines and self._width > 1,
+                ignore_empty_lines=skip_empty_lines and self._num_columns > 1,
                 invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-        next_record = self._header_end + 1  # Arrow counts each skipped line as one record.
-        for batch in batches:
-            next_record += len(batch)
-            # Arrow parses ahead, so take only the ragged rows that lie within this batch or directly after
-            # it. If the batch has rows 2, 4 and 5, and `ragged` has 3, 6 and 9, then 9 waits for a later one.
+        rows_done = self._header_last_line  # Arrow counts each skipped line as one row.
+        for batch in batches:  # Reading a batch calls `set_aside`, also for rows beyond that batch.
+            rows_done += len(batch)
+            # Take the ragged rows that lie within this batch or directly after it. The rest stay pending.
             batch_ragged = []
-            while ragged and ragged[0].number <= next_record:
-                batch_ragged.append(ragged.popleft())
-                next_record += 1
+            while pending_ragged and pending_ragged[0].number <= rows_done + 1:
+                batch_ragged.append(pending_ragged.popleft())
+                rows_done += 1
             yield batch.columns, batch_ragged
-        yield [pa.nulls(0, pa.string())] * self._width, list(ragged)  # Ragged rows at the end of the file.
+        yield [pa.nulls(0, pa.string())] * self._num_columns, list(pending_ragged)  # Those at the file's end.
 
-    def fitted(self, line: int, cells: list[str]) -> list[str]:
+    def pad_to_header(self, line: int, cells: list[str]) -> list[str]:
         """Pads or trims `cells` to the header's width, and raises if that would drop a non-empty cell."""
-        if count_filled(cells[self._width :]):
+        if count_filled(cells[self._num_columns :]):
             raise UserError(
-                f"{self._path}, row {line} has {len(cells)} cells, but the header has {self._width}. "
+                f"{self._path}, row {line} has {len(cells)} cells, but the header has {self._num_columns}. "
                 f"Quote any cell that holds {self._delimiter!r}, or name another --delimiter."
             )
-        return (cells + [""] * self._width)[: self._width]
+        return (cells + [""] * self._num_columns)[: self._num_columns]
 
-    def check_quotes(self, line: int, cell: str) -> None:
+    def refuse_unclosed_quote(self, line: int, cell: str) -> None:
         """Raises if a multi-line cell contains what look like table rows, a sign of an unclosed quote."""
         # A line looks like a row if it has enough cells, with a number in every numeric column.
         later_lines = [text.split(self._delimiter) for text in cell.splitlines()[1:]]
         num_like_rows = sum(
-            len(cells) >= self._width and all(is_number(cells[i]) for i in self._numeric_columns)
+            len(cells) >= self._num_columns and all(is_number(cells[i]) for i in self._numeric_columns)
             for cells in later_lines
         )
         if self._numeric_columns:
             swallows_rows = num_like_rows > 0
         else:  # Without numbers to go by, a line of a message may look like a row by chance.
-            swallows_rows = self._width > 1 and num_like_rows >= max(3, 0.9 * len(later_lines))
+            swallows_rows = self._num_columns > 1 and num_like_rows >= max(3, 0.9 * len(later_lines))
         if swallows_rows:
             raise UserError(
                 f"{self._path}, row {line}: a quote opens here and swallows later rows. {_QUOTE_HINT}"
@@ -197,27 +206,27 @@ class _Reader:
     ) -> tuple[np.ndarray, list[pa.Array]]:
         """Merges the `ragged` rows, which have too few or too many cells, back into a batch's `columns`.
 
-        Returns every row's record number (its position among the file's rows, here from `first_record` on),
-        and the columns in that order. `earlier_breaks`, the line breaks in earlier batches' cells, only
-        turns a record number into a line number for an error message.
+        Returns the rows' record numbers (positions among the file's rows), and the columns in that order.
+        `earlier_breaks` counts the line breaks inside earlier cells, so that an error names the right line.
         """
         records = np.arange(first_record, first_record + len(columns[0]) + len(ragged))
         if not ragged:
             return records, columns
-        fitted_rows = [  # Each ragged row's text, split into cells and padded to the header's width.
-            self.fitted(
-                row.number + earlier_breaks, next(_split(row.text, self._delimiter, self._dialect.quoted), [])
+        padded_rows = [
+            self.pad_to_header(
+                line=row.number + earlier_breaks,
+                cells=next(_split(row.text, self._delimiter, self._dialect.quoted), []),
             )
             for row in ragged
         ]
+        ragged_columns = (pa.array(cells, pa.string()) for cells in zip(*padded_rows, strict=True))
         # Append the ragged rows to each column, and then sort the rows by record number.
-        ragged_columns = (pa.array(cells, pa.string()) for cells in zip(*fitted_rows, strict=True))
         ragged_records = [row.number for row in ragged]
         regular_records = np.setdiff1d(records, ragged_records)
-        order = np.argsort(np.concatenate([regular_records, ragged_records]))
+        file_order = np.argsort(np.concatenate([regular_records, ragged_records]))
         return (
             records,
-            [pa.concat_arrays(pair).take(order) for pair in zip(columns, ragged_columns, strict=True)],
+            [pa.concat_arrays(pair).take(file_order) for pair in zip(columns, ragged_columns, strict=True)],
         )
 
     def _line_numbers(
@@ -239,7 +248,7 @@ class _Reader:
         lines = records + breaks_above_row
         for row in np.flatnonzero(breaks_in_row).tolist():
             for column in multiline_columns:
-                self.check_quotes(lines[row], column[row].as_py())
+                self.refuse_unclosed_quote(lines[row], column[row].as_py())
         return lines, int(breaks_in_row.sum())
 
     def read(self, skip_empty_lines: bool) -> Iterator[Block]:
@@ -248,7 +257,7 @@ class _Reader:
         Arrow counts rows ("records"), not lines. A quoted cell can span lines, so a row's line number is its
         record number plus the line breaks in the cells above it.
         """
-        next_record = self._header_end + 1
+        next_record = self._header_last_line + 1
         earlier_breaks = 0  # The line breaks inside the cells read so far.
         try:
             with explaining_read_errors(self._path, self._dialect.encoding):
@@ -316,23 +325,23 @@ def open_delimited(path: Path, dialect: Dialect) -> TableReader:
     if all(len(record.cells) == len(header) + 1 and record.cells[-1].strip() for record in body):
         header.insert(0, "")  # R leaves its column of row names out of the header.
 
-    reader = _Reader(
+    reader = _ArrowCsvReader(
         path,
         dialect,
-        width=len(header),
-        header_end=header_record.last_line,
-        head=head,
+        num_columns=len(header),
+        header_last_line=header_record.last_line,
+        first_lines=head,
         numeric_columns=[
             i for i in numeric_column_indices([record.cells for record in body[:20]]) if i < len(header)
         ],
     )
     for record in body:
         for cell in record.cells:
-            reader.check_quotes(record.first_line, cell)
+            reader.refuse_unclosed_quote(record.first_line, cell)
     return TableReader(
         name=str(path),
         header=header,
-        sample=[reader.fitted(record.first_line, record.cells) for record in body],
+        sample=[reader.pad_to_header(record.first_line, record.cells) for record in body],
         read=reader.read,
         estimated_rows=head.count("\n") * size_ratio,
         num_title_rows=header_index,

@@ -42,11 +42,10 @@ def _header_like(rows: list[list[str]], body: list[list[str]]) -> Iterator[int]:
         if any(map(is_number, in_numeric_columns)):  # It is data, or a title line that holds a number.
             numeric_rows_above += 1
         elif not all(map(is_missing, in_numeric_columns)):  # It has words there.
-            # A header repeats no earlier row, and none of its cells recurs in that column's data.
-            is_unique = cells not in rows[:index] and body_cells.isdisjoint(enumerate(cells))
+            recurs_in_data = any((i, cell) in body_cells for i, cell in enumerate(cells))
             # After many rows of numbers, a row of words is a footer or a bad row, and not the header.
-            rows_below = len(rows) - index - 1
-            if is_unique and numeric_rows_above <= min(_MAX_NUMERIC_TITLE_LINES, rows_below):
+            is_too_late = numeric_rows_above > min(_MAX_NUMERIC_TITLE_LINES, len(rows[index + 1 :]))
+            if not recurs_in_data and not is_too_late and cells not in rows[:index]:
                 yield index
 
 
@@ -54,8 +53,11 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     """Returns the index of the header in `rows`, the first non-blank rows of the table `name`.
 
     A candidate is an early row that is about as wide as the data, and has words above the numeric columns.
-    The header is the last candidate with a usual column name, such as "label"; or else the last candidate;
-    or else the first row that is wide enough.
+    In order of preference, the header is:
+
+    1. the last candidate with a usual column name, such as "label";
+    2. the last candidate;
+    3. the first row that is wide enough.
     """
     if len(rows) < 2:
         raise UserError(f"{name} has no rows of data under a header.")
@@ -63,18 +65,17 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     width = statistics.mode(map(count_filled, body))  # The usual number of non-blank cells in a row.
     # A header may leave one column unnamed, but not one of only two, since a lone cell is a title.
     min_filled = width - 1 if width > 2 else width
-    early_rows = rows[: min(_MAX_TITLE_LINES, len(rows) - 1)]  # Never the last: a header has data under it.
+    early_rows = rows[:-1][:_MAX_TITLE_LINES]  # Never the last row: a header has data under it.
     wide_enough = [i for i, cells in enumerate(early_rows) if count_filled(cells) >= min_filled]
     candidates = [i for i in _header_like(rows, body) if i in wide_enough]
-    # `key` normalises a name: "True Label" becomes "true_label".
     with_usual_name = [
         i for i in candidates if any(re.fullmatch(_USUAL_NAMES, normalised_name(cell)) for cell in rows[i])
     ]
-    finalists = with_usual_name or candidates or wide_enough[:1]
+    choices = [*with_usual_name[-1:], *candidates[-1:], *wide_enough[:1]]  # The best comes first.
     # A column may be called 3, but a row that holds 0.25 is data.
-    if not finalists or any(map(_is_fraction, rows[finalists[-1]])):
+    if not choices or any(map(_is_fraction, rows[choices[0]])):
         raise UserError(f"{name} has no header. Add a first row that names the columns, such as label,p0,p1.")
-    return finalists[-1]
+    return choices[0]
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Guessing a column's role from its name. The patterns match names normalised by `cells.key`."""
+"""Guessing a column's role from its name. The patterns match the result of `cells.normalised_name`."""
 
 import os
 import re
@@ -44,7 +44,7 @@ def class_in_name(name: str) -> str:
 
 def class_names(names: Sequence[str]) -> tuple[str, ...]:
     """Returns class names by stripping the columns' prefixes: `prob_cat` gives cat, and `c3` gives 3."""
-    # If every name has a known prefix, such as `prob_` or `logit_`, keep the part after it: its `subject`.
+    # If every name has a known prefix, such as `prob_` or `logit_`, keep the part after it.
     if all(prefix(name) for name in names):
         names = [class_in_name(name) for name in names]
     # Then strip any other shared stem, but only if that leaves whole numbers.

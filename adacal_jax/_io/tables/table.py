@@ -74,7 +74,7 @@ class TableReader:
     unreadable: dict[int, str] = dataclasses.field(default_factory=dict)
 
     def blocks(self) -> Iterator[Block]:
-        """Yields the non-blank rows in blocks, and counts the blank ones in `self.blank`."""
+        """Yields the non-blank rows in blocks, and counts the blank ones in `num_blank_rows`."""
         self.num_blank_rows = 0
         for block in self.read(False):  # False keeps the empty lines, so that they are counted.
             empty = block.empty_rows()
@@ -86,21 +86,21 @@ class TableReader:
         """Yields the rows in blocks, including rows of empty cells (",,"), so that they get a prediction too.
 
         Such rows at the very end of a text file are padding from a spreadsheet's export. They are dropped,
-        and counted in `self.blank`.
+        and counted in `num_blank_rows`.
         """
-        held_back: list[Block] = []  # Empty rows that are padding unless a non-empty row follows.
-        for block in self.read(True):  # True skips the lines that hold nothing at all.
+        possible_padding: list[Block] = []  # The empty rows since the last row with data.
+        for block in self.read(True):  # True skips a line without any cell, but keeps ",,".
             is_trailing = np.zeros(len(block.line_numbers), bool)  # The empty rows at the end of this block.
             if self.delimiter:  # It is a text file.
-                last_filled_line = block.line_numbers[~block.empty_rows()].max(initial=0)
-                is_trailing = block.line_numbers > last_filled_line
-            if not is_trailing.all():  # The block has data, so the rows held back were not padding.
-                yield from held_back
+                lines_with_data = block.line_numbers[~block.empty_rows()]
+                is_trailing = block.line_numbers > lines_with_data.max(initial=0)
+            if not is_trailing.all():  # Data follows the earlier empty rows, so they were not padding.
+                yield from possible_padding
                 yield block.filter(~is_trailing)
-                held_back = []
+                possible_padding = []
             if is_trailing.any():
-                held_back.append(block.filter(is_trailing))
-        self.num_blank_rows = sum(len(block.line_numbers) for block in held_back)
+                possible_padding.append(block.filter(is_trailing))
+        self.num_blank_rows = sum(len(block.line_numbers) for block in possible_padding)
 
     def refuse_unreadable(self, columns: Iterable[int]) -> None:
         """Raises if one of these columns has cells whose value the file does not hold."""

@@ -20,7 +20,7 @@ _BLOCK_CELLS = 500_000
 _MAX_BLOCK_BYTES = 1_000_000_000
 
 
-def _table(
+def _reader_with_sample(
     name: str, header: list[str], read: Callable[[bool], Iterator[Block]], num_rows: float = 0
 ) -> TableReader:
     """Builds a `TableReader`, taking its sample rows from the first block. Raises if there are no rows."""
@@ -91,7 +91,7 @@ def open_parquet(path: Path, dialect: Dialect) -> TableReader:
                     path, read_dictionary=text_columns, buffer_size=1 << 20, pre_buffer=False
                 )
                 iter_batches, num_rows = file.iter_batches, file.metadata.num_rows
-            return _table(
+            return _reader_with_sample(
                 str(path), schema.names, lambda _: _parquet_blocks(path, schema, iter_batches), num_rows
             )
     except pa.ArrowInvalid as error:
@@ -127,7 +127,7 @@ def open_json_lines(path: Path, dialect: Dialect) -> TableReader:
             columns = [to_column([record.get(name) for _, record in chunk]) for name in header]
             yield Block(np.array([line for line, _ in chunk]), columns)
 
-    return _table(str(path), header, read)
+    return _reader_with_sample(str(path), header, read)
 
 
 def is_frame(source: object) -> bool:
@@ -152,7 +152,7 @@ def open_frame(frame: Any, name: str) -> TableReader:
         raise UserError(f"The columns of {name} must all have the same length.")
     num_rows = len(columns[0])
     whole_table = Block(line_numbers=np.arange(num_rows), columns=columns)
-    return _table(name, header, read=lambda _: iter([whole_table]), num_rows=num_rows)
+    return _reader_with_sample(name, header, read=lambda _: iter([whole_table]), num_rows=num_rows)
 
 
 def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> TableReader:
@@ -160,18 +160,22 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
 
     Only columns for which `wanted(name)` is true are split. Every row's list must be as long as the first's.
     """
-    # A cheap test first, to avoid reading a block: in the sample, which is text, a list starts with "[".
+    # A cheap test first, to avoid reading a block: as text, the first row's list starts with "[".
     candidates = [
         i for i, name in enumerate(table.header) if table.sample[0][i].startswith("[") and wanted(name)
     ]
     # A string may start with "[" too, so check the real types. Only Arrow's list arrays have `value_lengths`.
-    columns = next(table.read(False)).columns if candidates else []  # `False` is `skip_empty_lines`.
-    list_lengths = {i: len(columns[i][0]) for i in candidates if hasattr(columns[i], "value_lengths")}
+    first_block_columns = next(table.read(False)).columns if candidates else []
+    list_lengths = {  # By column index, the length of the first row's list.
+        i: len(first_block_columns[i][0])
+        for i in candidates
+        if hasattr(first_block_columns[i], "value_lengths")
+    }
     if not list_lengths:
         return table
 
-    def expanded(block: Block, index: int) -> list[pa.Array]:
-        """Returns the columns that take the place of the block's column `index`."""
+    def split_column(block: Block, index: int) -> list[pa.Array]:
+        """Returns one column per list element, or the column itself if it is not to be split."""
         column = block.columns[index]
         if index not in list_lengths:
             return [column]
@@ -183,11 +187,11 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
             )
         return [pc.list_element(column, position) for position in range(list_lengths[index])]
 
-    def read(skip_empty_lines: bool) -> Iterator[Block]:
+    def read_expanded(skip_empty_lines: bool) -> Iterator[Block]:
         for block in table.read(skip_empty_lines):
             yield Block(
                 block.line_numbers,
-                [column for i in range(len(table.header)) for column in expanded(block, i)],
+                [column for i in range(len(table.header)) for column in split_column(block, i)],
             )
 
     header = []
@@ -196,4 +200,4 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
             header += [f"{name}_{position}" for position in range(list_lengths[i])]
         else:
             header.append(name)
-    return _table(table.name, header, read, table.estimated_rows)
+    return _reader_with_sample(table.name, header, read_expanded, table.estimated_rows)

@@ -130,19 +130,19 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
     _refuse_oversized(path)
     sheet = _open_sheet(path, dialect.sheet)
     rows = sheet.to_python()
-    top, left = sheet.start or (0, 0)  # `rows` leave out the empty margin above and to the left.
+    margin_rows, margin_columns = sheet.start or (0, 0)  # `rows` leave out the sheet's empty margins.
 
     def row_text(index: int) -> list[str]:
         return list(map(_cell_text, rows[index]))
 
     non_blank = (i for i in range(len(rows)) if count_filled(row_text(i)))
-    first_indices = list(itertools.islice(non_blank, SAMPLE_ROWS))  # Into `rows`.
-    # The header's position among the non-blank rows is also the number of title rows above it.
-    num_titles = find_header(str(path), list(map(row_text, first_indices)))
-    header_index, *sample_indices = first_indices[num_titles:]
+    non_blank_indices = list(itertools.islice(non_blank, SAMPLE_ROWS))
+    num_title_rows = find_header(str(path), list(map(row_text, non_blank_indices)))
+    header_index, *sample_indices = non_blank_indices[num_title_rows:]
     data_start = header_index + 1
     _fill_merged_cells(sheet, rows, data_start)
-    first_data_line = top + data_start + 1  # A line is a row number as the sheet shows it, counting from 1.
+
+    first_data_line = margin_rows + data_start + 1  # The row number that the sheet shows, counting from 1.
     block = Block(
         line_numbers=first_data_line + np.arange(len(rows) - data_start),
         columns=[_typed_column(cells) for cells in zip(*rows[data_start:], strict=True)],
@@ -153,11 +153,12 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
         sample=list(map(row_text, sample_indices)),
         read=lambda _: iter([block]),
         estimated_rows=len(rows),
-        num_title_rows=num_titles,
+        num_title_rows=num_title_rows,
     )
-    # Note each column's first broken formula, such as #DIV/0!. It is an error only if that column is used.
+
+    # Keep a message for each column's first broken formula, such as #DIV/0!, to raise if the column is used.
     for line, sheet_column, problem in _valueless_cells(path, sheet.name):
-        column = sheet_column - left
+        column = sheet_column - margin_columns
         if line >= first_data_line and 0 <= column < len(table.header):  # The cell is in the table's data.
             table.unreadable.setdefault(
                 column,
