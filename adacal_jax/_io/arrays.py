@@ -67,8 +67,11 @@ def stored_arrays(path: Path) -> dict[str, Stored]:
     """Returns the arrays of an `.npz` file by name, without loading their data."""
     with _parsing(path):
         archive = zipfile.ZipFile(path)  # It stays open for as long as one of its arrays may be read.
-    members = [name for name in archive.namelist() if name.endswith(".npy")]
-    return {name.removesuffix(".npy"): stored_array(zipfile.Path(archive, name)) for name in members}
+    return {
+        name.removesuffix(".npy"): stored_array(zipfile.Path(archive, name))
+        for name in archive.namelist()
+        if name.endswith(".npy")
+    }
 
 
 def is_array_file(path: Path) -> bool:

@@ -75,18 +75,26 @@ class CategoryIndex:
     def spellings(self, seen: Sequence[str] = ()) -> dict[str, int]:
         """Maps each likely spelling of a category to its position, for exports that cannot call `find`.
 
-        The spellings are the cells `seen`, and the usual ways to print each category's number or date.
+        For example, the category 0.1 is also spelled "0.10" and, after float32, "0.10000000149011612".
+        `seen` adds spellings that occurred in the data.
         """
-        # List candidates generously, and keep those that `find` matches. "?" and "-" mean a missing value.
-        cells = [*self._names, *seen, *MISSING, "?", "-", *_BOOLEAN_WORDS]
+        candidates = [*self._names, *seen, *MISSING, "?", "-", *_BOOLEAN_WORDS]  # `MISSING` is "", "na", ...
         for value in map(_parsed_value, self._names):
             if isinstance(value, int | float) and abs(value) < _FITS_FLOAT32:
                 as_float32 = np.float32(value)
-                # For 0.1: "0.1", float32's "0.10000000149011612" and "0.100000001490116", "0.10", "0.100".
-                cells += [str(value), str(as_float32), repr(float(as_float32)), f"{as_float32:.15g}"]
-                cells += [f"{value:.{decimals}f}" for decimals in range(1, 5)]
+                candidates += [
+                    str(value),  # 0.1
+                    str(as_float32),
+                    repr(float(as_float32)),  # 0.10000000149011612
+                    f"{as_float32:.15g}",  # 0.100000001490116
+                    *(f"{value:.{decimals}f}" for decimals in range(1, 5)),  # 0.1 to 0.1000
+                ]
             elif isinstance(value, datetime.datetime):
-                cells += [str(value), value.isoformat(), str(value.date())]
-        in_every_case = (recase(cell) for cell in cells for recase in (str, str.lower, str.upper, str.title))
-        # `find` gives the number of categories for a cell that matches none.
-        return {cell: position for cell in in_every_case if (position := self.find(cell)) < len(self._names)}
+                candidates += [str(value), value.isoformat(), str(value.date())]
+        positions = {
+            spelling: self.find(spelling)
+            for text in candidates
+            for spelling in (str(text), text.lower(), text.upper(), text.title())
+        }
+        # `find` gives the number of categories for a spelling that matches none.
+        return {spelling: position for spelling, position in positions.items() if position < len(self._names)}

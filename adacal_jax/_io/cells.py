@@ -56,7 +56,7 @@ def canonical_label(label: object) -> str:
 def category_name(cell: object) -> str:
     """Returns a cell's category name, or "(missing)" if it is empty.
 
-    Unlike `canonical`, it keeps codes such as 007 and 7 distinct.
+    Unlike `canonical_label`, it keeps codes such as 007 and 7 distinct.
     """
     text = tidy(cell)
     if text.casefold() in ("", "nan", "<na>") or cell is None:

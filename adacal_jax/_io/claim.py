@@ -15,8 +15,8 @@ import filelock
 
 from adacal_jax.errors import UserError
 
-BEAT_SECONDS = 1.5
-LAPSE_SECONDS = 45.0
+HEARTBEAT_SECONDS = 1.5
+LEASE_EXPIRY_SECONDS = 45.0
 
 
 class BusyError(UserError):
@@ -40,22 +40,26 @@ def lock_folder(folder: Path, name: str = "", wait: bool = False) -> Iterator[No
     lease is a file that its holder touches regularly (the heartbeat), and that expires if the holder dies.
     """
     lease_file = folder / f"{name}.lease"
-    lease = filelock.SoftFileLease(lease_file, lease_duration=LAPSE_SECONDS, heartbeat_interval=BEAT_SECONDS)
+    lease = filelock.SoftFileLease(
+        lease_file, lease_duration=LEASE_EXPIRY_SECONDS, heartbeat_interval=HEARTBEAT_SECONDS
+    )
     # This host's lock is a temporary file that any user may open, named by a hash of the lease's path.
     lock_id = hashlib.sha256(os.fsencode(folder.resolve() / lease_file.name)).hexdigest()[:16]
     host_lock = filelock.FileLock(Path(tempfile.gettempdir(), f"adacal_jax-{lock_id}.lock"), mode=0o666)
     first_heartbeat = _last_heartbeat(lease_file)
 
-    def should_give_up() -> bool:
-        """Without `wait`, gives up on the lease once a new heartbeat shows that its holder is alive."""
-        return not wait and _last_heartbeat(lease_file) not in (first_heartbeat, None)
+    def holder_is_alive() -> bool:
+        """Whether the lease has had a new heartbeat since we started to wait."""
+        return _last_heartbeat(lease_file) not in (first_heartbeat, None)
 
     with contextlib.ExitStack() as held:
         try:
-            # A timeout of -1 waits for ever. Even without `wait`, a dead holder's lease gets time to expire.
-            held.enter_context(host_lock.acquire(timeout=-1 if wait else 0))
+            held.enter_context(host_lock.acquire(timeout=-1 if wait else 0))  # -1 waits for ever.
+            # Without `wait`, still give a dead holder's lease time to expire, but give up on a live one.
             held.enter_context(
-                lease.acquire(timeout=-1 if wait else 2 * LAPSE_SECONDS, cancel_check=should_give_up)
+                lease.acquire(timeout=-1)
+                if wait
+                else lease.acquire(timeout=2 * LEASE_EXPIRY_SECONDS, cancel_check=holder_is_alive)
             )
         except filelock.Timeout:
             raise BusyError(

@@ -4,8 +4,11 @@ import re
 
 from adacal_jax._io.cells import is_number
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-_LATEX |= {
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
     "\N{MINUS SIGN}": "$-$",
     "<": r"\textless{}",
     ">": r"\textgreater{}",
@@ -13,8 +16,8 @@ _LATEX |= {
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
+    **{character: f"\\{character}" for character in "&%$#_{}"},
 }
-_LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
 _MARKDOWN_SYNTAX = re.compile(
     r"""
     [\\`*|\[\]~$]

@@ -54,6 +54,18 @@ def kind_of(folder: Path) -> str | None:
     return None
 
 
+def _write_together(files: Mapping[Path, bytes]) -> None:
+    """Writes all `files` under temporary names, then renames them, last first, if no write failed."""
+    with contextlib.ExitStack() as rename_on_exit:
+        for path, content in files.items():
+            path.parent.mkdir(exist_ok=True)
+            remove_partials(path.parent, path.name)
+            file = rename_on_exit.enter_context(atomic(path))
+            file.write(content)
+            file.flush()  # Here, so that a full disk is found before the first rename.
+            os.fsync(file.fileno())
+
+
 @dataclasses.dataclass(frozen=True)
 class OutputFolder:
     """A folder whose files are replaced together.
@@ -89,36 +101,24 @@ class OutputFolder:
                 raise UserError(f"{path} is not ours, and would be lost. Choose another {self.flag}.")
 
     def replace(self, files: Mapping[str, str | bytes]) -> None:
-        """Writes `files`, by name, and deletes the files of our previous output that are not among them.
-
-        All are written to temporary files before any is renamed, so a failed write leaves the old output.
-        """
+        """Writes `files`, by name, and deletes the files of our previous output that are not among them."""
         new_files = {
             self.path / name: utf8(data) if isinstance(data, str) else data for name, data in files.items()
         }
         make_folder(self.path, self.flag)
         with lock_folder(self.path, name=".output", wait=True):
             self.check()
-            old_digests = self._existing_digests()  # By path, for our files that are already there.
+            old_digests = self._existing_digests()
             stale_files = old_digests.keys() - new_files.keys()
+            # An old calibrator may still be in use, so refuse to delete it.
             if (calibrator := self.path / file_names.CALIBRATOR) in stale_files:
                 raise UserError(
                     f"This report has no calibrator, so {calibrator} would be lost. "
                     f"Choose another {self.flag}."
                 )
-            # The manifest lists the hashes of the files that we wrote, which `check` lets us overwrite. It
-            # keeps the old hashes too, because a crash between renames leaves a mix of old and new files.
-            digests = [*old_digests.values(), *map(digest, new_files.values())]
-            new_files[self.path / _MANIFEST] = "\n".join(digests).encode()
-            # Each `atomic` renames its file as the stack closes, in reverse order: the manifest first.
-            with contextlib.ExitStack() as renames:
-                for path, content in new_files.items():
-                    path.parent.mkdir(exist_ok=True)
-                    remove_partials(path.parent, path.name)
-                    file = renames.enter_context(atomic(path))
-                    file.write(content)
-                    file.flush()  # Here, so that a full disk is found before the first rename.
-                    os.fsync(file.fileno())
+            # The manifest tells `check` which files are ours. A crash may leave old and new, so list both.
+            manifest = "\n".join([*old_digests.values(), *map(digest, new_files.values())]).encode()
+            _write_together({**new_files, self.path / _MANIFEST: manifest})  # The manifest is renamed first.
             for path in stale_files:
                 path.unlink()
 

@@ -14,15 +14,15 @@ def printable_threshold(threshold: float, scores: np.ndarray) -> float:
     """
     if not 0 < threshold < math.inf:
         return threshold
-    # Scores within `slack` of the threshold count as equal to it. It allows for two rounding errors:
-    # - float32's (2e-7), relative to the distance to 0 or 1, so that scores near either end stay distinct;
-    # - float64's in `1 - p` (1e-15), except for a tiny threshold, which that would swamp.
-    slack = 2e-7 * min(threshold, 1 - threshold) + (1e-15 if threshold > 1e-6 else 0)
-    next_score_down = scores.max(where=scores < threshold - slack, initial=0)
+    # Scores within a rounding error of the threshold count as equal to it.
+    float32_error = 2e-7 * min(threshold, 1 - threshold)  # Scores near 0 or 1 must stay distinct.
+    subtraction_error = 1e-15 if threshold > 1e-6 else 0  # From `1 - p`. It would swamp a tiny threshold.
+    lowest_tie = threshold - (float32_error + subtraction_error)
+    next_score_down = scores.max(where=scores < lowest_tie, initial=0)
     # Pick the result from [lowest, highest], in the top quarter of the gap, to stay close to the threshold.
     #   next_score_down ------------------ lowest ==== highest -- threshold
     lowest = threshold - (threshold - next_score_down) / 4
-    highest = max(threshold - slack, (lowest + threshold) / 2)  # The `max` keeps it above `lowest`.
+    highest = max(lowest_tie, (lowest + threshold) / 2)  # In a tiny gap, `lowest_tie` may be below `lowest`.
     # Round `highest` down to the fewest significant digits that will do. A float64 needs at most 17.
     for digits in range(1, 18):
         rounded = float(decimal.Context(prec=digits, rounding=decimal.ROUND_FLOOR).create_decimal(highest))

@@ -8,8 +8,8 @@ from adacal_jax._io import claim
 
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(claim, "LAPSE_SECONDS", 1.0)
+    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(claim, "LEASE_EXPIRY_SECONDS", 1.0)
 
 
 def test_a_claim_holds_while_it_beats(tmp_path, tmp_path_factory, monkeypatch):
