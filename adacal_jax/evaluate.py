@@ -36,30 +36,29 @@ def main(argv: Sequence[str]) -> int:
 
     request = EvaluateFlags(**flags.parse(argv, __doc__, _HELP_SECTIONS, EvaluateFlags)[0])
     conditions = gate.parse_conditions(request.fail_if or ())
-    # `INPUTS` names these five flags, in this order. One that was not given is None.
-    predictions, labels, val_predictions, val_labels, baseline = map(request.path, INPUTS)
-    if predictions is None:
+    paths = {flag: request.path(flag) for flag in INPUTS}  # None for a flag that was not given.
+    if (predictions := paths["predictions"]) is None:
         raise UserError("Say what to evaluate: --predictions=FILE_OR_RUN_FOLDER.")
-    if os.path.lexists(request.output):  # If it cannot be written to, fail before the analysis.
-        output_folder(request.output, request)
+    if os.path.lexists(request.output):
+        output_folder(request.output, request)  # Raises now, not after the analysis, if it cannot be written.
     run_facts = None  # What a training run's folder records about the run.
     if file_names.is_run_folder(predictions):
         from adacal_jax.runs.stored import stored_facts
 
         run_facts = stored_facts(predictions)
     # The baseline is another model's predictions. As a .npy file it has no labels, so it uses `--labels`.
-    baseline_labels = labels if str(baseline).lower().endswith(".npy") else None
+    baseline_labels = paths["labels"] if str(paths["baseline"]).lower().endswith(".npy") else None
     report = build_report(
         request,
-        test=Source(predictions, labels, name="--labels"),
-        val=Source(val_predictions, val_labels, name="--val_labels"),
-        baseline=Source(baseline, baseline_labels, name="--labels"),
-        read_run=read_run_predictions,
+        test=Source(predictions, paths["labels"], name="--labels"),  # `name` is the labels' flag, for errors.
+        val=Source(paths["val_predictions"], paths["val_labels"], name="--val_labels"),
+        baseline=Source(paths["baseline"], baseline_labels, name="--labels"),
+        read_run=read_run_predictions,  # Reads a source that is a run's folder.
         run=run_facts,
     )
     saved = report.save(request.output)
     print(report.summary(request.output))
-    if "export" in saved:
+    if "export" in saved:  # `--export` wrote a file, which this text describes.
         print(saved["export"]["text"])
     print(f"Report: {Path(request.output, file_names.REPORT if request.report else file_names.RESULTS)}")
     failures = gate.failures(conditions, gate.report_metrics(report._analysis))
