@@ -139,15 +139,15 @@ def fit(
     check_share(coverage, "coverage")
     if score not in _SCORES:
         raise unknown("score", score, _SCORES)
-    _, rows = checked_rows(probs, labels, weights=weights)
-    row_weights = rows.row_weights
-    num_classes = max(rows.values.shape[1], 2)  # One column holds a binary score.
+    _task, rows = checked_rows(probs, labels, weights=weights)
+    checked_probs, row_weights = rows.values, rows.row_weights  # The weights are all 1 if none were given.
+    num_classes = max(checked_probs.shape[1], 2)  # One column holds a binary score.
 
-    def true_class_scores(block: slice) -> np.ndarray:
-        scores = _SCORES[score](expand_binary(rows.values[block].astype(np.float32)))
-        return np.take_along_axis(scores, rows.labels[block, None], axis=1)[:, 0]
+    def true_class_scores(chunk: slice) -> np.ndarray:
+        scores = _SCORES[score](expand_binary(checked_probs[chunk].astype(np.float32)))
+        return np.take_along_axis(scores, rows.labels[chunk, None], axis=1)[:, 0]
 
-    true_scores = np.concatenate([true_class_scores(block) for block in row_slices(rows.values)])
+    true_scores = np.concatenate([true_class_scores(chunk) for chunk in row_slices(checked_probs)])
     if per_class:
         thresholds = [
             conformal_quantile(true_scores[members], row_weights[members], coverage)
@@ -182,9 +182,9 @@ def abstention(
 ) -> Abstention:
     """Finds the lowest confidence threshold that keeps the error rate of answered rows under `max_error`.
 
-    It is the threshold of `decisions.fit(max_error=...)`. With probability `certainty` over the draw of the
-    held-out rows, the population's error rate is within `max_error`. With weights the guarantee is
-    approximate, since the test uses the effective sample size.
+    With probability `certainty` over the draw of the held-out rows, the population's error rate is within
+    `max_error`. With weights the guarantee is approximate, since it rests on the effective sample size.
+    `decisions.fit(max_error=...)` finds the same threshold.
 
     Args:
       probs: `[N, K]` held-out probabilities, or `[N]` probabilities of class 1.
@@ -198,19 +198,18 @@ def abstention(
     """
     check_share(max_error, "max_error")
     check_share(certainty, "certainty")
-    _, rows = checked_rows(probs, labels, weights=weights)
+    _task, rows = checked_rows(probs, labels, weights=weights)
     rows = rows.with_clean_weights()
-    values = expand_binary(rows.values.astype(np.float64))
-    confidence, correct = values.max(1), values.argmax(1) == rows.labels
-    row_weights = rows.row_weights
+    class_probs = expand_binary(rows.values.astype(np.float64))
+    confidence, correct = class_probs.max(1), class_probs.argmax(1) == rows.labels
     threshold = selective_threshold(
-        confidence, correct, row_weights, groups=None, limit=max_error, certainty=certainty
+        confidence, correct, rows.row_weights, groups=None, limit=max_error, certainty=certainty
     ).threshold
     if threshold is None:
         return Abstention(threshold=math.inf, answered=0.0, error=math.nan)
-    answered_weights = row_weights * (confidence >= threshold)
+    answered_weights = rows.row_weights * (confidence >= threshold)
     return Abstention(
         threshold,
-        answered=float(answered_weights.sum() / row_weights.sum()),
+        answered=float(answered_weights.sum() / rows.row_weights.sum()),
         error=float(answered_weights @ ~correct / answered_weights.sum()),
     )

@@ -35,24 +35,18 @@ def _float32(logits: ArrayLike) -> jax.Array:
     return jnp.asarray(logits, jnp.float32)
 
 
-def _widen_labels(labels: ArrayLike) -> jax.Array:
+def _at_least_int32(labels: ArrayLike) -> jax.Array:
     """Casts 8- and 16-bit labels to int32, since the number of classes may overflow their dtype."""
     labels = jnp.asarray(labels)
     return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 and labels.dtype.kind in "biu" else labels
 
 
-def _mean_over_unmasked(values: jax.Array, logits: jax.Array) -> jax.Array:
-    """Averages `values` over the last axis, skipping the classes whose logit is at most `_MASKED`."""
-    unmasked = logits > _MASKED
-    return jnp.where(unmasked, values, 0).sum(-1) / unmasked.sum(-1)
-
-
-def _per_example(strength: ArrayLike, loss: jax.Array) -> jax.Array:
+def _checked_strength(strength: ArrayLike, batch_shape: tuple[int, ...]) -> jax.Array:
     """Returns the strength as float32, after checking that it is a scalar or has one value per example."""
     strength = _float32(strength)
-    if strength.shape not in ((), loss.shape):
+    if strength.shape not in ((), batch_shape):
         raise ValueError(
-            f"The strength has shape {strength.shape}, but must be a scalar or {loss.shape}, like the "
+            f"The strength has shape {strength.shape}, but must be a scalar or {batch_shape}, like the "
             "labels. Index a per-class strength by label: strength[labels]."
         )
     return strength
@@ -69,7 +63,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
       The loss of each example, float32 `[...]`.
     """
     log_probs = jax.nn.log_softmax(_float32(logits))
-    labels = _widen_labels(labels)
+    labels = _at_least_int32(labels)
     chex.assert_shape(labels, log_probs.shape[:-1])
     true_log_prob = jnp.take_along_axis(log_probs, labels[..., None], axis=-1, mode="clip")[..., 0]
     return jnp.where((labels >= 0) & (labels < log_probs.shape[-1]), -true_log_prob, jnp.nan)
@@ -91,10 +85,10 @@ def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.0
     """
     logits = _float32(logits)
     loss = cross_entropy(logits, labels)
-    true_logit = jnp.take_along_axis(logits, _widen_labels(labels)[..., None], axis=-1, mode="clip")[..., 0]
-    alpha = _per_example(alpha, loss)
-    mean_logit = _mean_over_unmasked(values=logits, logits=logits)  # Skips classes masked with -inf.
-    # Cross-entropy against a uniform target = hard-label cross-entropy + true logit - mean logit.
+    true_logit = jnp.take_along_axis(logits, _at_least_int32(labels)[..., None], axis=-1, mode="clip")[..., 0]
+    alpha = _checked_strength(alpha, loss.shape)
+    mean_logit = logits.mean(-1, where=logits > _MASKED)
+    # This is (1 - alpha) * loss + alpha * uniform_loss, with uniform_loss = loss + true_logit - mean_logit.
     # The `where` avoids 0 * inf = NaN when alpha is 0 and the true class is masked.
     return loss + jnp.where(alpha == 0, 0, alpha * (true_logit - mean_logit))
 
@@ -112,7 +106,7 @@ def focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 3.0) -> jax.A
     """
     loss = cross_entropy(logits, labels)
     # p = exp(-loss), so `-expm1(-loss)` is 1 - p, and stays accurate when p is near 1.
-    return jnp.maximum(-jnp.expm1(-loss), _TINY) ** _per_example(gamma, loss) * loss
+    return jnp.maximum(-jnp.expm1(-loss), _TINY) ** _checked_strength(gamma, loss.shape) * loss
 
 
 def inverse_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 2.0) -> jax.Array:
@@ -127,7 +121,7 @@ def inverse_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 2.0) 
       The loss of each example, float32 `[...]`.
     """
     loss = cross_entropy(logits, labels)
-    return (1 + jnp.exp(-loss)) ** _per_example(gamma, loss) * loss  # p = exp(-loss).
+    return (1 + jnp.exp(-loss)) ** _checked_strength(gamma, loss.shape) * loss  # p = exp(-loss).
 
 
 def signed_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 1.0) -> jax.Array:
@@ -178,9 +172,9 @@ def dual_focal(logits: ArrayLike, labels: ArrayLike, gamma: ArrayLike = 5.0) -> 
     """
     loss = cross_entropy(logits, labels)
     log_probs = jax.nn.log_softmax(_float32(logits))
-    # log p is `-loss`, so `runner_up` is q. `expm1(-loss)` is p - 1, so the base below is 1 - p + q.
-    runner_up = jnp.where(log_probs < -loss[..., None], jnp.exp(log_probs), 0).max(-1)
-    return jnp.maximum(runner_up - jnp.expm1(-loss), _TINY) ** _per_example(gamma, loss) * loss
+    q = jnp.where(log_probs < -loss[..., None], jnp.exp(log_probs), 0).max(-1)  # `-loss` is log p.
+    one_minus_p = -jnp.expm1(-loss)  # Accurate when p is near 1.
+    return jnp.maximum(one_minus_p + q, _TINY) ** _checked_strength(gamma, loss.shape) * loss
 
 
 def adafocal(logits: ArrayLike, labels: ArrayLike, gammas: ArrayLike, edges: ArrayLike) -> jax.Array:
@@ -218,7 +212,7 @@ def logit_l1(logits: ArrayLike, labels: ArrayLike, weight: ArrayLike = 0.05) -> 
     """
     logits = _float32(logits)
     loss = cross_entropy(logits, labels)
-    return loss + _per_example(weight, loss) * _mean_over_unmasked(jnp.abs(logits), logits)
+    return loss + _checked_strength(weight, loss.shape) * jnp.abs(logits).mean(-1, where=logits > _MASKED)
 
 
 def mbls(logits: ArrayLike, labels: ArrayLike, margin: ArrayLike = 10.0, weight: float = 0.1) -> jax.Array:
@@ -235,8 +229,8 @@ def mbls(logits: ArrayLike, labels: ArrayLike, margin: ArrayLike = 10.0, weight:
     """
     logits = _float32(logits)
     loss = cross_entropy(logits, labels)
-    penalised_below = logits.max(-1) - _per_example(margin, loss)
-    return loss + weight * _mean_over_unmasked(jax.nn.relu(penalised_below[..., None] - logits), logits)
+    penalised_below = logits.max(-1) - _checked_strength(margin, loss.shape)
+    return loss + weight * jax.nn.relu(penalised_below[..., None] - logits).mean(-1, where=logits > _MASKED)
 
 
 def along_batch(values: jax.Array, like: jax.Array) -> jax.Array:

@@ -112,12 +112,12 @@ def _mixup_or_cutmix(
     return _blend(partner_key, inputs, partner_weight)
 
 
-def _unit_range(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _min_max_scale(images: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Min-max scales each channel over the batch. Returns `[B, H, W, C]` pixels in [0, 1], min and range."""
     pixels = (images if images.ndim == 4 else images[..., None]).astype(jnp.float32)
-    black = pixels.min((0, 1, 2), keepdims=True)
-    span = pixels.max((0, 1, 2), keepdims=True) - black
-    return (pixels - black) / jnp.maximum(span, 1e-6), black, span
+    channel_min = pixels.min((0, 1, 2), keepdims=True)
+    channel_range = pixels.max((0, 1, 2), keepdims=True) - channel_min
+    return (pixels - channel_min) / jnp.maximum(channel_range, 1e-6), channel_min, channel_range
 
 
 def _alignment(pixels: jax.Array, distance: int) -> jax.Array:
@@ -151,16 +151,16 @@ def _shifts(key: jax.Array, pixels: jax.Array) -> jax.Array:
 def _trivial_augment(key: jax.Array, images: jax.Array, chance: jax.Array) -> jax.Array:
     """Shifts the images, and with probability `chance` applies one random operation at a random level."""
     coin_key, choice_key, level_key, shift_key = jax.random.split(key, 4)
-    batch_size, num_operations = len(images), len(photo_ops.Levels._fields)
+    batch_size, num_operations = len(images), len(photo_ops.Levels._fields)  # One field per operation.
     is_changed = jax.random.uniform(coin_key, (batch_size,)) < chance
     level = is_changed * jax.random.uniform(level_key, (batch_size,), minval=-1)
     operation = jax.random.randint(choice_key, (batch_size,), 0, num_operations)
     # Every operation runs on every image, at level 0 unless it is the chosen one.
     levels = photo_ops.Levels(*(jnp.where(operation == k, level, 0) for k in range(num_operations)))
-    pixels, black, span = _unit_range(images)
-    shifts = _shifts(shift_key, pixels)
-    pixels = jax.vmap(photo_ops.warped)(jax.vmap(photo_ops.recoloured)(pixels, levels), levels, shifts)
-    return (black + span * pixels).reshape(images.shape)
+    pixels, channel_min, channel_range = _min_max_scale(images)
+    recoloured = jax.vmap(photo_ops.recoloured)(pixels, levels)
+    warped = jax.vmap(photo_ops.warped)(recoloured, levels, _shifts(shift_key, pixels))
+    return (channel_min + channel_range * warped).reshape(images.shape)
 
 
 def trivial_mix(
@@ -190,6 +190,29 @@ def trivial_mix(
     return _mixup_or_cutmix(keys[3:], inputs, partner_weight)
 
 
+def _augmix_warp(
+    image: jax.Array,
+    angle: jax.Array,
+    shear_x: jax.Array,
+    shear_y: jax.Array,
+    right: jax.Array,
+    down: jax.Array,
+) -> jax.Array:
+    """Warps an `[H, W, C]` image. A level of 1 rotates by 0.16 radians, shears by 0.09, or shifts by 10%."""
+    height, width, channels = image.shape
+    # Find each output pixel's source. `y` and `x` are measured from the centre.
+    y = jnp.arange(height)[:, None] - (height - 1) / 2
+    x = jnp.arange(width)[None] - (width - 1) / 2
+    cos, sin = jnp.cos(0.16 * angle), jnp.sin(0.16 * angle)
+    warped_y = cos * y + (sin + 0.09 * shear_y) * x
+    warped_x = cos * x - (sin + 0.09 * shear_x) * y
+    # Shift, and convert back to pixel indices, in which the centre is at `0.5 * height - 0.5`.
+    rows = jnp.round(warped_y + (0.1 * down + 0.5) * height - 0.5)
+    columns = jnp.round(warped_x + (0.1 * right + 0.5) * width - 0.5)
+    flat_index = (rows.clip(0, height - 1) * width + columns.clip(0, width - 1)).astype(jnp.int32)
+    return image.reshape(-1, channels)[flat_index]
+
+
 def _augmix_chain(key: jax.Array, image: jax.Array) -> jax.Array:
     """Applies each of AugMix's eight operations, with probability 0.25, to an `[H, W, C]` image in [0, 1].
 
@@ -198,21 +221,8 @@ def _augmix_chain(key: jax.Array, image: jax.Array) -> jax.Array:
     chosen_key, level_key = jax.random.split(key)
     levels = jax.random.uniform(level_key, (8,), minval=-1) * jax.random.bernoulli(chosen_key, 0.25, (8,))
     angle, shear_x, shear_y, right, down, posterize, solarize, autocontrast = levels
-
-    # Warp: find each output pixel's source, with up to 0.16 radians of rotation, 0.09 shear and 10% shift.
-    height, width, channels = image.shape
-    y = jnp.arange(height)[:, None] - (height - 1) / 2
-    x = jnp.arange(width)[None] - (width - 1) / 2  # Like y, it is measured from the centre.
-    cos, sin = jnp.cos(0.16 * angle), jnp.sin(0.16 * angle)
-    warped_y = cos * y + (sin + 0.09 * shear_y) * x
-    warped_x = cos * x - (sin + 0.09 * shear_x) * y
-    # Shift, and convert back to pixel indices, in which the centre is at `0.5 * height - 0.5`.
-    rows = jnp.round(warped_y + (0.1 * down + 0.5) * height - 0.5)
-    columns = jnp.round(warped_x + (0.1 * right + 0.5) * width - 0.5)
-    flat_index = (rows.clip(0, height - 1) * width + columns.clip(0, width - 1)).astype(jnp.int32)
     low, high = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
-    image = image.reshape(-1, channels)[flat_index]
-
+    image = _augmix_warp(image, angle, shear_x, shear_y, right, down)
     # Autocontrast: stretch each channel's range before the warp to [0, 1].
     image = jnp.where(autocontrast != 0, (image - low) / jnp.maximum(high - low, 1e-3), image)
     # Posterise to 4 bits, or to 3 at the strongest levels. The 1e-3 puts a pixel of 1 in the top shade.
@@ -239,7 +249,7 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
       The augmented images as float32, with the shape and scale of `images`.
     """
     chain_key, weight_key, share_key = jax.random.split(key, 3)
-    normalized, _, span = _unit_range(images)
+    normalized, _, channel_range = _min_max_scale(images)
     # Exponential draws, once normalised, are Dirichlet(1, 1, 1) weights for the chains.
     weights = jax.random.exponential(weight_key, (_CHAINS, len(images), 1, 1, 1)) + 1e-9
     chains = [  # Each is one augmented version of the whole batch.
@@ -252,6 +262,6 @@ def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:
     # With u uniform on [0, 1], `u ** (1 / share - 1)` has the mean `share`.
     exponent = 1 / jnp.maximum(jnp.asarray(share, jnp.float32), 1e-12) - 1
     blend_weight = jax.random.uniform(share_key, images.shape[:1]) ** exponent
-    # Move each image that far towards its augmented version. `span` restores the original scale.
-    change = losses.along_batch(blend_weight, normalized) * (augmented - normalized) * span
+    # Move each image that far towards its augmented version. `channel_range` restores the original scale.
+    change = losses.along_batch(blend_weight, normalized) * (augmented - normalized) * channel_range
     return images.astype(jnp.float32) + change.reshape(images.shape)

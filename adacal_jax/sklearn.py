@@ -34,7 +34,7 @@ __all__ = ["CalibratedClassifier"]
 Features = Any  # Whatever the wrapped classifier takes: an array, a sparse matrix, a DataFrame or texts.
 
 
-def _slice_kernel(estimator: BaseEstimator, X: Features, train: np.ndarray) -> Features:
+def _slice_if_kernel(estimator: BaseEstimator, X: Features, train: np.ndarray) -> Features:
     """Keeps only the columns `train` of `X` if it is a precomputed kernel. Other features are unchanged.
 
     A kernel has one column per training row, so a classifier fitted on the rows `train` takes only those.
@@ -54,7 +54,7 @@ def _fit_clone(
     params = {
         name: _safe_indexing(value, rows) if is_per_row(value) else value for name, value in params.items()
     }
-    return clone(estimator).fit(_slice_kernel(estimator, _safe_indexing(X, rows), rows), y[rows], **params)
+    return clone(estimator).fit(_slice_if_kernel(estimator, _safe_indexing(X, rows), rows), y[rows], **params)
 
 
 def _duplicate_groups(X: Features) -> np.ndarray | None:
@@ -175,7 +175,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_classification_targets(y)
         X, y, groups = indexable(X, y, groups)
         self._check_parameters(estimator)
-        # Each classifier's training rows. This stays empty, except for an ensemble on a precomputed kernel.
+        # Only an ensemble on a precomputed kernel fills this, for `predict_proba` to slice the kernel by.
         self._training_rows: list[np.ndarray] = []
         if sample_weight is not None:
             sample_weight = np.asarray(sample_weight)
@@ -187,10 +187,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             rows, scores = np.arange(len(y)), _scores(estimator, X, self.classes_)
         else:
             self.classes_ = np.unique(y)
-            params = self._fit_params(fit_params, sample_weight, groups)
-            # `rows` says which row of `X` each held-out score is for. Duplicate rows may become groups.
-            rows, scores, groups = self._out_of_fold(X, y, groups, params)
-        # Overlapping test folds repeat rows. A row's repeats are not independent, so they form a group.
+            params = self._arguments_for_classifier(fit_params, sample_weight, groups)
+            splits, groups = self._splits(X, y, groups)  # Without `groups`, duplicate rows may be grouped.
+            rows, scores = self._fit_folds(X, y, splits, params)  # Also sets `estimators_`.
+        # `scores[i]` is for the row `rows[i]`. If test folds overlap, a row has several scores, which are not
+        # independent. Giving each row its own group ID tells the calibrator so.
         if groups is None and len(np.unique(rows)) < len(rows):
             groups = np.arange(len(y))
         self.calibrator_ = self._fit_calibrator(
@@ -222,7 +223,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         ):
             raise UserError("Calibration needs one score per class: set decision_function_shape='ovr'.")
 
-    def _fit_params(self, params: dict, weights: np.ndarray | None, groups: Any) -> dict:
+    def _arguments_for_classifier(self, params: dict, weights: np.ndarray | None, groups: Any) -> dict:
         """Returns the arguments for the classifier's `fit`: `params`, and the weights and groups it takes."""
         if get_config()["enable_metadata_routing"]:
             return dict(
@@ -249,6 +250,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
         If `cv` is a number and `groups` is None, duplicate rows are grouped, to prevent leakage.
         """
+        if len(self.classes_) < 2:
+            raise UserError("Calibration needs at least two classes, but y has only one class.")
         splitter = check_cv(self.cv, y, classifier=True)
         if self.cv is None or isinstance(self.cv, numbers.Integral):  # A number of folds. None means 5.
             # Grouping needs at least four distinct rows per fold.
@@ -257,32 +260,24 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             splitter = splitter if groups is None else StratifiedGroupKFold(splitter.n_splits)
         return [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)], groups
 
-    def _out_of_fold(
-        self, X: Features, y: np.ndarray, groups: Any, params: dict
-    ) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Fits a classifier on each training fold, and sets `estimators_`.
-
-        Returns:
-          The indices of all the folds' held-out rows; those rows' scores; and `groups`, which if it was None
-          may now group duplicate rows.
-        """
-        if len(self.classes_) < 2:
-            raise UserError("Calibration needs at least two classes, but y has only one class.")
-        splits, groups = self._splits(X, y, groups)
-        # Without an ensemble, one last classifier is fitted on all the rows. Only it is kept.
-        training_rows = [train for train, _ in splits] + ([] if self.ensemble else [np.arange(len(y))])
+    def _fit_folds(
+        self, X: Features, y: np.ndarray, splits: list[tuple[np.ndarray, ...]], params: dict
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fits a classifier per fold into `estimators_`. Returns the test folds' row indices and scores."""
+        training_rows = [train for train, _ in splits]
+        if not self.ensemble:  # One more classifier is fitted on all the rows, and only it is kept.
+            training_rows.append(np.arange(len(y)))
         classifiers = Parallel(self.n_jobs)(
             delayed(_fit_clone)(self._classifier(), X, y, rows, params) for rows in training_rows
         )
-        self.estimators_ = classifiers if self.ensemble else classifiers[-1:]
+        self.estimators_ = classifiers if self.ensemble else [classifiers.pop()]
         if self.ensemble and get_tags(classifiers[0]).input_tags.pairwise:
             self._training_rows = training_rows  # To pick each classifier's columns of a precomputed kernel.
-        # The classifier that is fitted on all the rows has no split, so `zip` leaves it out.
         scores = [
-            _scores(classifier, _slice_kernel(classifier, _safe_indexing(X, test), train), self.classes_)
-            for classifier, (train, test) in zip(classifiers, splits, strict=False)
+            _scores(classifier, _slice_if_kernel(classifier, _safe_indexing(X, test), train), self.classes_)
+            for classifier, (train, test) in zip(classifiers, splits, strict=True)
         ]
-        return np.concatenate([test for _, test in splits]), np.concatenate(scores), groups
+        return np.concatenate([test for _, test in splits]), np.concatenate(scores)
 
     def _fit_calibrator(
         self, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None
@@ -318,9 +313,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         total: Any = 0
         for fold, classifier in enumerate(self.estimators_):
             # `_training_rows` is empty unless `X` is a precomputed kernel, which each fold must slice.
-            features = _slice_kernel(classifier, X, self._training_rows[fold]) if self._training_rows else X
+            features = (
+                _slice_if_kernel(classifier, X, self._training_rows[fold]) if self._training_rows else X
+            )
             total += np.asarray(self.calibrator_.predict(_scores(classifier, features, self.classes_)))
-        # Average over the folds. `distributions` turns `[N, K]`, or binary `[N]`, into `[N, 1, K]`.
+        # A binary margin gives only `[N]` probabilities. `distributions` expands either form to
+        # `[N, outputs, K]`, and there is one output, since this is not multi-label.
         return self.calibrator_.distributions(total / len(self.estimators_)).squeeze(axis=1)
 
     def predict(self, X: Features) -> np.ndarray:
