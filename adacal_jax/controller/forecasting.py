@@ -127,10 +127,10 @@ def forecast(
       A `Controller`.
     """
     check_bounds(bounds)
-    # `[epochs]`: the fraction of a change in strength that the weights adapt to within each epoch.
+    # `[epochs]`: the fraction of the way that the weights' `absorbed` moves to the strength in each epoch.
     uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)
     epochs = len(uptake)
-    # The EMA's decay at each step, `[epochs, steps]`. Their product is its decay over a whole epoch.
+    # `averaging.rate(step)` is the EMA's 1 - decay. An epoch's decay is the product of its steps' decays.
     step_decays = 1 - averaging.rate(np.arange(epochs * steps_per_epoch).reshape(epochs, -1))
     ema_rate = 1 - step_decays.prod(1) if averaged else np.ones(epochs)  # At rate 1 the EMA is the weights.
     # A linear model of the lag. With `lag_state = [weights_absorbed, ema_absorbed, strength]` after e epochs:
@@ -161,16 +161,17 @@ def forecast(
         weights_absorbed, ema_absorbed = absorbed
 
         # 2. Record the strength that would have made this gap 0, and extrapolate that to the last epoch.
-        # A NaN gap repeats the previous estimate. In epoch 0 that is `needed[-1]`, which is still 0.
-        needed = jnp.asarray(state.needed)
-        estimate = jnp.where(jnp.isfinite(gap), ema_absorbed + gap, needed[ended_epoch - 1])
+        # A NaN gap repeats the previous estimate. In epoch 0 that is `history[-1]`, which is still 0.
+        history = jnp.asarray(state.needed)  # `[epochs]`: one estimate for each epoch so far.
+        estimate = jnp.where(jnp.isfinite(gap), ema_absorbed + gap, history[ended_epoch - 1])
         # Calls beyond the planned epochs overwrite the last entry.
-        needed = needed.at[jnp.minimum(ended_epoch, epochs - 1)].set(estimate)
-        target = jnp.tensordot(at_epoch(extrapolation, ended_epoch), needed, axes=1, precision="highest")
+        history = history.at[jnp.minimum(ended_epoch, epochs - 1)].set(estimate)
+        target = jnp.tensordot(at_epoch(extrapolation, ended_epoch), history, axes=1, precision="highest")
 
-        # 3. Solve for the strength s. If it is held from now on, `ema_absorbed` ends the run at
-        #   weights_coef * weights_absorbed + ema_coef * ema_absorbed + strength_coef * s.
-        # The coefficients sum to 1, so this equals `target` when s = target + shortfall / strength_coef.
+        # 3. Solve for the constant strength s that makes `ema_absorbed` end the run at `target`:
+        #   weights_coef * weights_absorbed + ema_coef * ema_absorbed + strength_coef * s = target
+        # The coefficients sum to 1, so with s = target it would end `shortfall` too low. Each unit that is
+        # added to s raises it by `strength_coef`.
         weights_coef, ema_coef, strength_coef = at_epoch(influence, next_epoch)
         shortfall = weights_coef * (target - weights_absorbed) + ema_coef * (target - ema_absorbed)
         proposed = scale.from_natural(target + shortfall / jnp.maximum(strength_coef, _MIN_INFLUENCE))
@@ -180,6 +181,6 @@ def forecast(
         proposed = jnp.where(next_epoch < patience * epochs, rise_only, proposed)
         active = jnp.isfinite(gap) & (next_epoch >= epochs / 5)
         new_strength = jnp.where(active, jnp.clip(proposed, *bounds), strength)
-        return new_strength, ForecastState(next_epoch, absorbed, needed)
+        return new_strength, ForecastState(epoch=next_epoch, absorbed=absorbed, needed=history)
 
     return Controller(init, update)

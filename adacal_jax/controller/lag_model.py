@@ -121,10 +121,11 @@ def auto(
       A `Controller`.
     """
     check_bounds(bounds)
-    uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)  # `[epochs]`, in (0, 1].
+    # `uptake`, `gain` and `overshoot` are `[epochs]` schedules. `at_epoch(schedule, e)` is `schedule[e]`.
+    uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)  # In (0, 1].
     rates = np.asarray(learning_rates)
     relative_rates = rates / rates.max()
-    gains = late_gain + (early_gain - late_gain) * relative_rates
+    gain = late_gain + (early_gain - late_gain) * relative_rates
     # An overshoot of `1 / uptake - 1` would bring `absorbed` to `needed` in one epoch. It grows without limit
     # as the learning rate falls, so it is damped by `late_gain` and capped at `boost`.
     overshoot = np.minimum(late_gain * (1 / uptake - 1), boost)
@@ -148,10 +149,10 @@ def auto(
         # 2. `needed` is a moving average of `estimate`, the strength that would have made this epoch's gap 0.
         estimate = absorbed + gap
         if isinstance(signal, ClassGaps):  # A class's support is its number of validation examples.
-            estimate = _shrink_to_mean(estimate, signal.support, half_trust)
+            estimate = _shrink_to_mean(estimate, signal.support, prior_count=half_trust)
         active = (next_epoch >= first_active_epoch) & jnp.isfinite(estimate)
         needed = jnp.where(
-            active, state.needed + at_epoch(gains, ended_epoch) * (estimate - state.needed), state.needed
+            active, state.needed + at_epoch(gain, ended_epoch) * (estimate - state.needed), state.needed
         )
 
         # 3. Aim beyond `needed` in the next epoch, so that the lagging weights reach it sooner.
@@ -164,13 +165,13 @@ def auto(
     return Controller(init, update)
 
 
-def _shrink_to_mean(estimates: jax.Array, support: jax.Array, half_trust: float) -> jax.Array:
+def _shrink_to_mean(estimates: jax.Array, support: jax.Array, prior_count: float) -> jax.Array:
     """Shrinks `[K]` per-class estimates towards their mean, weighted by each class's number of examples.
 
-    A class keeps `support / (support + half_trust)` of its distance from the mean. NaN becomes the mean.
+    A class keeps `support / (support + prior_count)` of its distance from the mean. NaN becomes the mean.
     """
     known = jnp.isfinite(estimates)
     support = jnp.where(known, support, 0)
     estimates = jnp.where(known, estimates, 0)
     pooled = (support * estimates).sum() / support.sum()
-    return pooled + jnp.where(known, support / (support + half_trust), 0) * (estimates - pooled)
+    return pooled + jnp.where(known, support / (support + prior_count), 0) * (estimates - pooled)

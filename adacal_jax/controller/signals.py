@@ -34,28 +34,33 @@ def _mean_gap(_: Inputs, top: TopPredictions) -> jax.Array:
     return top.mean(top.confidence - top.correct)
 
 
-def _classwise_gaps(inputs: Inputs, top: TopPredictions, probs: jax.Array, one_hot: jax.Array) -> ClassGaps:
+def _classwise_gaps(
+    inputs: Inputs, examples: TopPredictions, probs: jax.Array, one_hot: jax.Array
+) -> ClassGaps:
     """Returns each class's one-vs-rest overconfidence, from -1 to 1: a signed form of classwise ECE.
 
         gap = sum(sign * (probability - is_label)) / sum(probability + is_label)
 
-    The sums are over the examples. The sign is +1 in bins above 0.5 and -1 below, because a probability that
-    is too near to either 1 or 0 is overconfident. A class that is never the label gets NaN.
+    The sums are over the examples, with their weights. The sign is +1 in bins above 0.5 and -1 below: an
+    overconfident model says 0.9 where 80% have the label, and 0.1 where 20% do. A class that is never the
+    label gets NaN.
 
-    `probs` and the `one_hot` labels are `[N, K]`, and 0 in masked rows. `top` supplies the sample weights.
+    `probs` and `one_hot` are the predictions and labels of `inputs` as `[N, K]`, with 0 in masked rows.
     """
     bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
     # `class_excess` is `[K, bins]`: the sum of `probability - is_label` over the examples in each bin.
-    excess = (class_excess(inputs, top, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
-    # A class's number of examples: the mean of its label count and its total probability.
-    support = (top.row_weights[:, None] * (one_hot + probs)).sum(0) / 2
-    return ClassGaps(gap=jnp.where(one_hot.any(0), excess / (2 * support), jnp.nan), support=support)
+    numerator = (class_excess(inputs, examples, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
+    denominator = (examples.row_weights[:, None] * (one_hot + probs)).sum(0)
+    return ClassGaps(
+        gap=jnp.where(one_hot.any(0), numerator / denominator, jnp.nan),
+        support=denominator / 2,  # The mean of a class's label count and its total probability.
+    )
 
 
 def _class_gaps(
-    inputs: Inputs, top: TopPredictions, *, signal: str, max_rank: int, threshold: float
+    inputs: Inputs, examples: TopPredictions, *, signal: str, max_rank: int, threshold: float
 ) -> ClassGaps:
-    """Returns each class's confidence gap. `top` supplies the examples' mask and sample weights.
+    """Returns each class's confidence gap. Of `examples`, only the mask and sample weights are used.
 
     The "classwise" signal has its own formula. For the others, the gap is the mean of
     `probability - is_label` over the examples that give the class:
@@ -63,17 +68,18 @@ def _class_gaps(
     - "threshold": a probability above `threshold`.
     - "top_r" and "predicted": one of their `max_rank` highest probabilities. For "predicted" that is 1.
     """
-    top = top.with_counts()  # Rescales the sample weights, so that their sum counts examples.
-    weights = top.row_weights  # `[N]`, and 0 for a masked example.
-    probs = jnp.where(top.mask[:, None], inputs.probabilities(inputs.rows), 0)
+    examples = examples.with_counts()  # Rescales the sample weights, so that their sum counts examples.
+    weights = examples.row_weights  # `[N]`, and 0 for a masked example.
+    # `inputs.rows` is the `[N, K]` logits or probabilities, as they were given.
+    probs = jnp.where(examples.mask[:, None], inputs.probabilities(inputs.rows), 0)
     classes = jnp.arange(probs.shape[1])
-    one_hot = (inputs.targets[:, None] == classes[None]) & top.mask[:, None]
+    one_hot = (inputs.targets[:, None] == classes[None]) & examples.mask[:, None]
     if signal == "classwise":
-        return _classwise_gaps(inputs, top, probs, one_hot)
+        return _classwise_gaps(inputs, examples, probs, one_hot)
     if signal == "threshold":
         chosen = probs > threshold
     else:  # "top_r" or "predicted".
-        # `[N, max_rank]`. `inputs.rows` is the logits or probabilities as given. Either ranks the classes.
+        # `[N, max_rank]`. Logits and probabilities rank the classes alike.
         _, best_classes = jax.lax.top_k(inputs.rows.astype(jnp.float32), min(max_rank, classes.size))
         chosen = (best_classes[:, :, None] == classes[None, None]).any(1)  # `[N, K]`: is k among the best?
 
@@ -81,7 +87,7 @@ def _class_gaps(
         support = (weights * selected).sum()
         return ClassGaps(gap=(weights * selected * (class_probs - is_label)).sum() / support, support=support)
 
-    return jax.vmap(gap_of_class, in_axes=1)(probs, one_hot, chosen & top.mask[:, None])
+    return jax.vmap(gap_of_class, in_axes=1)(probs, one_hot, chosen & examples.mask[:, None])
 
 
 def class_gaps(
@@ -172,7 +178,7 @@ def log_temperature(
     Returns:
       A scalar: 0 if the logits need no scaling, and positive if they are too large.
     """
-    temperature, _ = run_metric(
+    temperature, _is_within_bounds = run_metric(
         solve_temperature, checked_inputs(logits, labels, mask, from_logits=True, weights=weights)
     )
     return jnp.log(temperature)
