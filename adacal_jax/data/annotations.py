@@ -13,25 +13,27 @@ _FEW_CLASSES = 20  # A label column with more distinct values may hold IDs or me
 
 
 def annotations(contents: Contents, options: DataOptions) -> Annotations:
-    """Reads each row's weight, group and segments from the columns that `options` names."""
+    """Reads each row's sample weight, group and segments from the columns that `options` names.
+
+    Rows of one group (a patient, say) stay in one split. Metrics are broken down by the segment columns.
+    """
     table = contents.table
     weights = groups = None
     if options.weight_column:
-        weights = contents.weights(table.column_index(options.weight_column, "weight_column"))
+        weights = contents.weights(table.column_index(options.weight_column, flag="weight_column"))
     if options.group_column:
-        column = table.column_index(options.group_column, "group_column")
-        contents.groups(column)  # Raises if a group is missing.
-        # Keep the groups' names, because integer codes would not agree between two tables.
-        groups = contents.categories(column).astype(str)
+        column = table.column_index(options.group_column, flag="group_column")
+        contents.groups(column)  # Only to raise if a group is missing: its codes would differ between tables.
+        groups = contents.categories(column).astype(str)  # Each row's group name.
     segments = {}
     categorical = {
-        table.column_index(name, "categorical_columns")
+        table.column_index(name, flag="categorical_columns")
         for name in options.column_names("categorical_columns")
     }
     for name in options.column_names("segment_columns"):
-        column = table.column_index(name, "segment_columns")
+        column = table.column_index(name, flag="segment_columns")
         values = contents.segments(column, is_categorical=column in categorical)
-        # A quantity comes as floats, and anything else as an object array of strings.
+        # A numeric column, such as age, comes as floats. Any other is an object array of strings.
         segments[name] = values.astype(str) if values.dtype == object else values
     return Annotations(weights, groups, segments)
 
@@ -41,14 +43,14 @@ def class_labels(contents: Contents, column: int) -> np.ndarray:
 
     Raises if a label is missing, or the column seems to hold IDs or measurements instead of classes.
     """
-    # The column's distinct cells, and each row's index into them.
-    raw_names, raw_codes = contents.distinct_cells(column)
+    distinct_labels, label_of_row = contents.distinct_cells(column)
+    # The canonical spelling drops extra spaces and makes "3.0" into "3", but keeps the letter case.
     labels = Labels(
-        raw_names, raw_codes, describe_location=lambda row: contents.describe_location(row, column)
+        distinct_labels, label_of_row, describe_location=lambda row: contents.describe_location(row, column)
     ).with_canonical_spellings()
     labels.refuse_missing()
     num_classes = len(set(labels.names))
-    # IDs are mostly unique, and measurements have fractions. `number` is NaN for text, which is no fraction.
+    # IDs are mostly unique, and measurements have fractions. Text parses as NaN, and NaN > 0 is false.
     if num_classes > _FEW_CLASSES and (
         num_classes > len(labels.codes) / 2 or any(parse_number(name) % 1 > 0 for name in labels.names)
     ):

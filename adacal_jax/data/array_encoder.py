@@ -30,20 +30,16 @@ class Array(InputType):
     name: ClassVar[str] = "array"
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
-        """Validates an array or an array file. Returns one block, or several if it is memory-mapped.
+        """Checks an array or an array file against the training inputs' shape and `options.statistics`.
 
-        Each block is `([], inputs)`. The list is for columns that identify the rows, and an array has none.
+        Returns one block, or several if the array is memory-mapped.
         """
         path = existing_path(source)
         x = source if path is None else _read_array(path)
-        # An empty or 0-d file cannot be cut into blocks, so it goes whole to `_checked`, which rejects it.
-        if not isinstance(x, np.memmap) or x.size == 0 or x.ndim == 0:
-            return InputBlocks(header=[], blocks=iter([([], self._checked(x, options.statistics))]))
-        # Copy a memory-mapped file into memory one block at a time.
-        blocks = map(np.array, in_batches(x, max(1, BLOCK_BYTES // x[0].nbytes)))
-        return InputBlocks(
-            header=[], blocks=(([], self._checked(block, options.statistics)) for block in blocks)
-        )
+        if isinstance(x, np.memmap) and x.size > 0 and x.ndim > 0:  # Load one block at a time.
+            blocks = map(np.array, in_batches(x, max(1, BLOCK_BYTES // x[0].nbytes)))
+            return InputBlocks.from_arrays(self._checked(block, options.statistics) for block in blocks)
+        return InputBlocks.from_arrays([self._checked(x, options.statistics)])
 
     def _reshaped(self, x: np.ndarray) -> np.ndarray:
         """A hook for subclasses to adapt a batch's shape before it is checked."""

@@ -67,11 +67,13 @@ class InMemory:
     def __init__(self, split: Split, order: Order, devices: Devices):
         def gather(examples: Examples, rows: jax.Array, length: int | None) -> Examples:
             """Picks the batches `rows` `[steps, B]`, and trims padded inputs to `length`, if given."""
-            batches = jax.tree.map(lambda column: column[rows], examples)
-            return batches._replace(inputs=batches.inputs[:, :, :length])
+            return Examples(
+                examples.inputs[rows][:, :, :length], examples.labels[rows], examples.weights[rows]
+            )
 
         devices.check_fits(np.asarray(split.x).nbytes)
-        self._order = order
+        self._order = order  # Says which examples make up each epoch's batches.
+        # Copy the whole split to every device once, so that an epoch only sends row indices.
         self._examples = Examples(*devices.put((split.x, split.y, _weights(split))))
         # `length` is static, because it sets the shape of the result.
         self._gather = jax.jit(gather, static_argnums=2, out_shardings=devices.chunk_sharding)
@@ -88,11 +90,11 @@ class FromDisk:
     """Streams the same batches as `InMemory` from disk. Each host decodes only its own shards."""
 
     def __init__(self, images: Streamed, split: Split, order: Order, devices: Devices):
-        self._images = images
+        self._images = images  # Still on disk, and decoded on demand.
         self._labels = split.y
         self._weights = _weights(split)
-        self._order = order
-        self._sharding = devices.chunk_sharding
+        self._order = order  # Says which examples make up each epoch's batches.
+        self._sharding = devices.chunk_sharding  # Splits `[steps, B, ...]` across the devices, along B.
         # A host decodes only the part of each batch that goes to its own devices. If their slices of a batch
         # are 4:6 and 6:8, `_local_positions` is [4, 5, 6, 7].
         device_slices = devices.batch_sharding.addressable_devices_indices_map((order.batch_size,)).values()

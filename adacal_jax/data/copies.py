@@ -1,12 +1,10 @@
 """Keeping duplicate inputs in one split and one fold, so that they do not leak from training to testing."""
 
-import itertools
 import warnings
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse import coo_array, csgraph
 
 from adacal_jax._io.copies import count_copies, first_copies, table_copies
 from adacal_jax.data.dataset import Split
@@ -16,23 +14,21 @@ from adacal_jax.errors import UserError
 _FEWEST_DISTINCT = 10
 
 
-def _grouped(split: Split, first_copy: np.ndarray, split_name: str) -> Split:
+def _with_merged_groups(split: Split, input_ids: np.ndarray, split_name: str) -> Split:
     """Returns the split with new group IDs, which rows share if they are duplicates or were in one group.
 
     So if rows 0 and 1 are duplicates, and the user grouped rows 1 and 2, all three become one group.
-    `first_copy` is `[N]`, and equal for duplicates. The IDs look like "train7", so no two splits share one.
+    `input_ids` is `[N]`, and equal for duplicates. Group IDs look like "train7", so no two splits share one.
     """
-    _, group_ids = np.unique(first_copy, return_inverse=True)
+    _, group_ids = np.unique(input_ids, return_inverse=True)  # To start with, one group per distinct input.
     if split.annotations.groups is not None:
-        # In a graph, nodes below N are sets of copies, and nodes from N up are the user's groups. Each row
-        # links one of each, and each connected component becomes one group.
-        num_rows = len(group_ids)
+        # Merge the groups that the user's groups connect. In a graph, each row is an edge from its group
+        # (nodes 0 to n - 1) to its user group (nodes n to 2n - 1). Each connected component is a new group.
+        n = len(input_ids)
         _, user_group_ids = np.unique(split.annotations.groups, return_inverse=True)
-        links = sparse.coo_array(
-            (np.ones(num_rows), (group_ids, num_rows + user_group_ids)), shape=(2 * num_rows, 2 * num_rows)
-        )
-        _, components = connected_components(links, directed=False)
-        group_ids = components[group_ids]
+        edges = coo_array((np.ones(n), (group_ids, n + user_group_ids)), shape=(2 * n, 2 * n))
+        _, merged_group_of = csgraph.connected_components(edges, directed=False)
+        group_ids = merged_group_of[group_ids]
     return split._replace(
         annotations=split.annotations._replace(groups=np.char.add(split_name, group_ids.astype(str)))
     )
@@ -54,20 +50,20 @@ def with_copies_together(
     Returns:
       The splits by name, with each set of copies as one group. A split that lost all its rows is absent.
     """
-    # For each row of the concatenated splits, find the index of the first row that equals it.
-    if is_table:
-        first_copy = table_copies(np.concatenate(list(encoded.values())))
+    # Give each row of the concatenated splits an ID that duplicates share: the index of the first of them.
+    if is_table:  # Equal rows count as duplicates only if there are more of them than by chance.
+        input_ids = table_copies(np.concatenate(list(encoded.values())))
     else:
         batches = (batch for x in encoded.values() for batch in in_batches(x, size=64))
-        first_copy = first_copies(itertools.chain.from_iterable(batches))
-    if (num_copies := count_copies(first_copy)) == 0:
+        input_ids = first_copies(row for batch in batches for row in batch)
+    if (num_copies := count_copies(input_ids)) == 0:
         return splits
     messages = [f"{num_copies:,} inputs are copies of others, and share a split with them."]
     grouped = {}
-    later_ids = first_copy  # Serves as an ID for each row, which duplicates share.
-    for name, split in splits.items():
-        ids, later_ids = later_ids[: len(split.y)], later_ids[len(split.y) :]
-        kept_rows = np.flatnonzero(~np.isin(ids, later_ids))
+    split_of_row = np.repeat(np.arange(len(splits)), [len(split.y) for split in splits.values()])
+    for index, (name, split) in enumerate(splits.items()):
+        ids = input_ids[split_of_row == index]
+        kept_rows = np.flatnonzero(~np.isin(ids, input_ids[split_of_row > index]))  # In no later split.
         if name == "train" and (num_distinct := len(np.unique(ids[kept_rows]))) < _FEWEST_DISTINCT:
             raise UserError(
                 f"The training data has only {num_distinct} distinct inputs that no other split has too. "
@@ -77,6 +73,6 @@ def with_copies_together(
             messages.append(f"{num_dropped:,} {name} rows were left out, as a later split has them too.")
             split = split.take(kept_rows)
         if len(kept_rows):
-            grouped[name] = _grouped(split, ids[kept_rows], name)
+            grouped[name] = _with_merged_groups(split, ids[kept_rows], name)
     warnings.warn(" ".join(messages), stacklevel=2)
     return grouped

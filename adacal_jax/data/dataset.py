@@ -118,26 +118,25 @@ def _read_split(pair: object, name: str) -> tuple[Inputs, Labels]:
     labels = Labels.of_array(y.ravel(), lambda row: f"Label {row} of the {name} split")
     if y.dtype.kind == "O":  # Python objects, among which None and NaN can occur.
         labels.refuse(lambda label: label in ("", "nan", "<NA>"), "is missing. Fill it in, or drop the row.")
-    if labels.are_class_indices:  # Numbers, which must be class indices.
+    if labels.are_class_indices:
         labels.refuse(lambda label: not label.isdecimal(), "is not a whole number from 0.")
     return x, labels
 
 
 def _class_names(declared: Sequence[str] | None, split_labels: list[Labels]) -> tuple[str, ...]:
     """Returns the `declared` names, else the sorted labels if they are names, else "0", "1" and so on."""
-    # `labels.names` are the distinct labels as text. `labels.positional` means that they were numbers.
-    present = {name for labels in split_labels for name in labels.names}
+    distinct_labels = {name for labels in split_labels for name in labels.names}
     if declared is not None:
         names = tuple(map(str, declared))
     elif not all(labels.are_class_indices for labels in split_labels):
-        names = tuple(sorted(present))
-    elif absent := [name for name in numbered_classes(len(present)) if name not in present]:
-        raise UserError(
-            f"Labels run up to {max(map(int, present))}, but class {absent[0]} "
-            "has no training example. Number the classes from 0 without gaps, or give class_names."
-        )
+        names = tuple(sorted(distinct_labels))
     else:
-        names = numbered_classes(len(present))
+        names = numbered_classes(len(distinct_labels))  # "0", "1", ...
+        if absent := [name for name in names if name not in distinct_labels]:
+            raise UserError(
+                f"Labels run up to {max(map(int, distinct_labels))}, but class {absent[0]} "
+                "has no training example. Number the classes from 0 without gaps, or give class_names."
+            )
     if len(names) < 2:
         raise UserError(f"A classifier needs two classes or more, and this data has {len(names)}.")
     return names
@@ -152,8 +151,8 @@ def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]
     classes = _class_names(
         dataset.class_names, [labels for name, (_, labels) in raw.items() if name != "test"]
     )
+    # Only a dataset that was read from files can have per-row weights, groups, segments and IDs.
     annotations = dataset.annotations if isinstance(dataset, Annotated) else {}
-    task = task_for(classes)
     train_inputs, _ = raw["train"]
     splits = {}
     for name, (x, labels) in raw.items():
@@ -162,5 +161,9 @@ def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]
                 f"The {_NAME_IN_MESSAGES[name]} inputs have shape {x.shape[1:]}, "
                 f"but the training inputs {train_inputs.shape[1:]}."
             )
-        splits[name] = Split(x, task.encode_labels(labels), annotations.get(name, Annotations()))
+        splits[name] = Split(
+            x=x,
+            y=task_for(classes).encode_labels(labels),  # Each label's index in `classes`.
+            annotations=annotations.get(name, Annotations()),
+        )
     return splits, classes

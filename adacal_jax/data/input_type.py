@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -44,6 +44,10 @@ class InputBlocks(NamedTuple):
 
     header: list[str]
     blocks: Iterator[tuple[list[pa.Array], np.ndarray]]
+
+    @classmethod
+    def from_arrays(cls, arrays: Iterable[np.ndarray]) -> Self:
+        return cls(header=[], blocks=(([], inputs) for inputs in arrays))  # No columns identify the rows.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,10 +6,10 @@ from adacal_jax._io.files import Json
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.images.encoder import Images
 from adacal_jax.data.input_type import InputType
-from adacal_jax.data.tables.encoder import Table
+from adacal_jax.data.tables.encoder import TableEncoder
 from adacal_jax.data.text.encoder import Text
 
-INPUT_TYPES: dict[str, type[InputType]] = {kind.name: kind for kind in (Array, Images, Table, Text)}
+INPUT_TYPES: dict[str, type[InputType]] = {kind.name: kind for kind in (Array, Images, TableEncoder, Text)}
 
 
 def type_of_arrays(shape: tuple[int, ...]) -> type[Array]:

@@ -16,7 +16,7 @@ from adacal_jax.data.images.folders import load_folder
 from adacal_jax.data.input_type import InputType
 from adacal_jax.data.options import DataOptions
 from adacal_jax.data.registry import type_of_arrays
-from adacal_jax.data.tables.encoder import Table
+from adacal_jax.data.tables.encoder import TableEncoder
 from adacal_jax.data.text.encoder import Text
 from adacal_jax.data.tfds_source import load_tfds
 from adacal_jax.errors import UserError, unknown
@@ -51,7 +51,8 @@ def is_image_files(dataset: str) -> bool:
 def check_exists(dataset: str) -> None:
     """Raises `UserError` unless `dataset` is a known name, `tfds:NAME`, or an existing supported path."""
     path = Path(dataset).expanduser()
-    if not is_path(dataset) or (dataset and path.is_dir()):  # Path("") would be the current folder.
+    # `is_path` is false for the known names and `tfds:NAME`. Path("") would be the current folder.
+    if not is_path(dataset) or (dataset and path.is_dir()):
         return
     if path.suffix.lower() != ".npz" and not is_table(dataset):
         raise unknown(
@@ -79,7 +80,7 @@ def _find_pair(stored: dict[str, Stored], *split_names: str) -> tuple[Stored, St
 def input_type_of(dataset: str, text_column: str | None) -> type[InputType]:
     """Returns the class of the dataset's input type, without reading the data."""
     if is_table(dataset):
-        return Text if text_column else Table
+        return Text if text_column else TableEncoder
     path = Path(dataset).expanduser()
     stored = stored_arrays(path) if is_path(dataset) and path.is_file() else {}
     pair = _find_pair(stored, *_SPLIT_NAMES["train"])

@@ -15,8 +15,8 @@ from adacal_jax.data.options import DataOptions
 from adacal_jax.data.registry import type_of_arrays
 from adacal_jax.errors import UserError
 
-VAL_SHARE = 0.1
-STEERABLE_ROWS = 500  # With fewer validation rows, an adaptive strength follows noise.
+_MIN_VAL_SHARE = 0.1
+_WANTED_VAL_ROWS = 500  # With fewer validation rows, an adaptive strength follows noise.
 TEST_SHARE = 0.2
 _SPLIT_SEED = 0
 
@@ -49,9 +49,9 @@ def _stratified_by_group(labels: np.ndarray, groups: np.ndarray, size: int) -> t
     """
     _, group_ids = np.unique(groups, return_inverse=True)
     group_sizes = np.bincount(group_ids)
-    # Rank the classes from the rarest: class sizes [50, 5, 20] give the ranks [2, 0, 1].
+    # A double argsort ranks the classes, rarest first: class sizes [50, 5, 20] give the ranks [2, 0, 1].
     class_rank = np.argsort(np.argsort(np.bincount(labels), kind="stable"))
-    # `stratum_of_group[g]` is the minimum of `class_rank` over group g's rows. It starts above every rank.
+    # A group-by minimum: stratum_of_group[g] = min(class_rank[labels[group_ids == g]]).
     stratum_of_group = np.full(len(group_sizes), len(class_rank))
     np.minimum.at(stratum_of_group, group_ids, class_rank[labels])
     shuffled_groups = np.random.RandomState(_SPLIT_SEED).permutation(len(group_sizes))
@@ -62,8 +62,7 @@ def _stratified_by_group(labels: np.ndarray, groups: np.ndarray, size: int) -> t
         # Draw as many of them as bring the total size closest to the stratum's share of the sample.
         target_rows = group_sizes[members].sum() * size / len(labels)
         num_drawn = np.abs(group_sizes[members].cumsum() - target_rows).argmin() + 1
-        is_drawn[members[:num_drawn]] = True
-        is_drawn[members[-1]] = False  # Always leave one group for training.
+        is_drawn[members[: min(num_drawn, len(members) - 1)]] = True  # Always leave one group for training.
     if not is_drawn.any():
         raise UserError(
             f"There are too few groups ({len(group_sizes)}) to set some aside for validation and test. "
@@ -99,7 +98,7 @@ def _val_share(num_rows: int, options: DataOptions) -> float:
     """
     if options.val_size is not None:
         return options.val_size
-    return float(np.clip(STEERABLE_ROWS / num_rows, VAL_SHARE, options.largest_val_share))
+    return float(np.clip(_WANTED_VAL_ROWS / num_rows, _MIN_VAL_SHARE, options.largest_val_share))
 
 
 def _refuse_straddling_groups(parts: dict[str, Split]) -> None:
@@ -180,21 +179,23 @@ def _pooled_statistics(moments: list[tuple[int, np.ndarray, np.ndarray]]) -> dic
 def build_splits(
     parts: dict[str, Split], classes: tuple[str, ...], input_type: InputType, standardize: bool
 ) -> Splits:
-    """Builds `Splits`, with a hash of the data and, if `standardize`, the training inputs' mean and std.
+    """Bundles the "train", "val" and "test" `parts` with a hash of the data and the training statistics.
 
-    One pass computes both. It decodes every image, so an unreadable one is reported before training starts.
+    The statistics are the training inputs' mean and std, if `standardize`. One pass computes them and the
+    hash. It decodes every image, so an unreadable one is reported before training starts.
     """
     digest = hashlib.sha256(repr((len(classes), standardize)).encode())
     moments = []  # The (count, means, variances) of each chunk of the training inputs.
     for name, split in parts.items():
-        arrays = [array for array in (split.x, split.y, split.annotations.weights) if array is not None]
-        for array in arrays:
-            digest.update(f"{array.dtype}{array.shape}".encode())
-            array_chunks = array.batches() if isinstance(array, Streamed) else chunks(array)
-            for chunk in array_chunks:
-                digest.update(np.ascontiguousarray(chunk).data)
-                if standardize and name == "train" and array is split.x:
-                    moments.append(_moments(chunk))
+        digest.update(f"{split.x.dtype}{split.x.shape}".encode())
+        input_chunks = split.x.batches() if isinstance(split.x, Streamed) else chunks(split.x)
+        for chunk in input_chunks:
+            digest.update(np.ascontiguousarray(chunk).data)
+            if standardize and name == "train":
+                moments.append(_moments(chunk))
+        for array in (split.y, split.annotations.weights):
+            if array is not None:
+                digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
     return Splits(
         train=parts["train"],
         val=parts["val"],

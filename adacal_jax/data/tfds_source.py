@@ -110,5 +110,5 @@ def load_tfds(name: str, root: Path, options: DataOptions) -> Annotated:
         val=pairs.get("validation"),
         class_names=features[label_key].names,
         name=f"tfds:{name}",
-        input_type=Images.of_files(image_format),
+        input_type=Images.from_format(image_format),
     )

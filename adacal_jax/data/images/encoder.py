@@ -27,17 +27,17 @@ class Images(Array):
     """Images `[N, H, W, C]`, or greyscale images `[N, H, W]`.
 
     Attributes:
-      file_format: how the training files were decoded. None if the training images were given as arrays.
+      image_format: how the training files were decoded. None if the training images were given as arrays.
     """
 
     name: ClassVar[str] = "images"
     default_model: ClassVar[str] = "small_cnn"
 
-    file_format: ImageFormat | None = None
+    image_format: ImageFormat | None = None
 
     @classmethod
-    def of_files(cls, file_format: ImageFormat) -> Self:
-        return cls(file_format.shape, file_format.dtype.name, file_format)
+    def from_format(cls, image_format: ImageFormat) -> Self:
+        return cls(image_format.shape, image_format.dtype.name, image_format)
 
     @property
     def channels(self) -> int:
@@ -45,7 +45,7 @@ class Images(Array):
 
     @property
     def preprocessing(self) -> Json | None:
-        return None if self.file_format is None else {"images": self.file_format._asdict()}
+        return None if self.image_format is None else {"images": self.image_format._asdict()}
 
     @classmethod
     def restore(cls, shape: tuple[int, ...], dtype: str, preprocessing: Json, folder: Path) -> Self:
@@ -55,7 +55,7 @@ class Images(Array):
 
     def white_level(self, x: Inputs) -> float:
         """Returns the pixel value of white in the training images `x`: 1 or 255."""
-        if self.file_format is not None or self.dtype == "uint8":
+        if self.image_format is not None or self.dtype == "uint8":
             return 255.0
         pixels = np.asarray(x)
         if pixels.min() < 0 or pixels.max() > 255:
@@ -66,9 +66,14 @@ class Images(Array):
         return 1.0 if pixels.max() <= 1 else 255.0
 
     def as_batch(self, x: object) -> object:
-        """Wraps a single image as a batch of one. A batch of the training size is returned as it is.
+        """Wraps a single image as a batch of one. Images to resize become a list, as `encode` requires.
 
-        A batch of another size becomes a list of images, because `encode` resizes the uint8 images in a list.
+        For training images of `self.shape` (32, 32, 3):
+
+            bytes, a PIL image, uint8 (32, 32, 3), or (50, 40, 3)  ->  [x]
+            float (32, 32, 3)                                      ->  x[None]
+            (N, 50, 40, 3)                                         ->  list(x)
+            (N, 32, 32, 3), or any other non-array                 ->  x
         """
         if isinstance(x, bytes | Image.Image):
             return [x]
@@ -112,23 +117,23 @@ class Images(Array):
 
     def _decoded(self, sources: Sequence[object], names: Sequence[str]) -> InputBlocks:
         """Decodes paths, bytes, pixel arrays or PIL images in blocks. `names` fill the column "file"."""
-        file_format = self.file_format
-        if file_format is None:  # The run was trained on arrays, so decode to match those.
+        image_format = self.image_format
+        if image_format is None:  # The run was trained on arrays, so decode to match those.
             if self.dtype != "uint8" or self.channels not in (1, 3):
                 raise UserError(
                     f"This run was not trained on images of 8 bits. It takes {self.dtype} of shape "
                     f"{self.shape}."
                 )
             height, width = self.shape[:2]
-            file_format = ImageFormat(
+            # Decode JPEGs at full size (no `draft`), and keep the top 8 bits of 16 (`high_byte`).
+            image_format = ImageFormat(
                 size=(width, height), grey=self.channels == 1, draft=False, high_byte=True
             )
-        images = file_format.of_files(sources)
+        images = image_format.lazy_images(sources)
         block_size = max(1, BLOCK_BYTES // images.image_bytes)
-        batches = zip(range(0, len(sources), block_size), images.batches(block_size), strict=True)
-        # A block is a pair: the columns that identify its images (only "file"), and their pixels.
-        blocks = (([pa.array(names[start : start + block_size])], self._reshaped(x)) for start, x in batches)
-        return InputBlocks(header=["file"], blocks=blocks)
+        name_blocks = ([pa.array(names[i : i + block_size])] for i in range(0, len(names), block_size))
+        pixel_blocks = map(self._reshaped, images.batches(block_size))
+        return InputBlocks(header=["file"], blocks=zip(name_blocks, pixel_blocks, strict=True))
 
 
 def is_system_file(name: str) -> bool:

@@ -77,21 +77,23 @@ def _split_roots(root: Path, options: DataOptions) -> dict[str, Path]:
     return roots
 
 
-def _spellings(file: str, table_path: Path) -> tuple[str, str, str]:
-    """Returns the ways in which a metadata table may name an image, from the most to the least preferred."""
+def _possible_names(file: str, table_path: Path) -> tuple[str, str, str]:
+    """Returns how a metadata table may name an image, best first: "cat/1.png", "1.png", or `file` itself."""
     return os.path.relpath(file, table_path.parent), os.path.basename(file), file
 
 
-def _check_absent_images(path: Path, contents: Contents, names: list[str], label_column: str | None) -> None:
+def _check_absent_images(
+    csv_path: Path, contents: Contents, names: list[str], label_column: str | None
+) -> None:
     """Warns of rows whose image is not under the table's folder, and raises if a whole class is absent.
 
-    `path` and `contents` are the metadata table, and `names` has the image that each of its rows names.
+    `contents` is the metadata table at `csv_path`, and `names` has the image that each of its rows names.
     """
-    on_disk = {name for file in image_files(path.parent) for name in _spellings(file, path)}
+    on_disk = {name for file in image_files(csv_path.parent) for name in _possible_names(file, csv_path)}
     if not (absent := [name for name in names if name not in on_disk]):
         return
     finding = (
-        f"{path} lists {len(absent):,} of {len(names):,} images that do not exist, such as {absent[0]!r}."
+        f"{csv_path} lists {len(absent):,} of {len(names):,} images that do not exist, such as {absent[0]!r}."
     )
     classes = [os.path.dirname(name) for name in names]  # Without a label column, the folder is the class.
     if label_column:
@@ -104,40 +106,42 @@ def _check_absent_images(path: Path, contents: Contents, names: list[str], label
     warnings.warn(f"{finding} Training goes on without them.", stacklevel=2)
 
 
-def _metadata(path: Path, files: list[str], label_column: str | None) -> Contents:
+def _metadata_rows(csv_path: Path, files: list[str], label_column: str | None) -> Contents:
     """Returns the metadata row of each file, matched by path relative to the table, or else by file name."""
-    table = open_table(path, Dialect())
+    table = open_table(csv_path, Dialect())  # The default dialect detects the delimiter and encoding.
     if not (file_columns := [column for name in _FILE_COLUMNS for column in table.find(name)]):
         raise table.error_listing_columns("It needs a column file_name, with each image's path.")
-    contents = Contents.read(table, numeric=[], others=range(len(table.header)))
+    contents = Contents.read(table, numeric=[], others=range(len(table.header)))  # Every column, unparsed.
     row_of_name: dict[str, int] = {}
     for row, cell in enumerate(as_strings(contents.cells[file_columns[0]]).to_pylist()):
         name = os.path.normpath(cell.strip().replace("\\", "/"))
-        if row_of_name.setdefault(name, row) != row:  # An earlier row has this name.
+        if name in row_of_name:
             raise UserError(
                 f"{contents.describe_location(row, file_columns[0])}: {name!r} appears in more than one row. "
-                f"Give each image's path relative to {path.parent}."
+                f"Give each image's path relative to {csv_path.parent}."
             )
+        row_of_name[name] = row
     file_rows = []
     for file in files:
-        if not (rows := [row_of_name[name] for name in _spellings(file, path) if name in row_of_name]):
-            raise UserError(f"{path} has no row for {file}. Add one, or move the image away.")
-        file_rows.append(rows[0])
+        if not (known_names := [name for name in _possible_names(file, csv_path) if name in row_of_name]):
+            raise UserError(f"{csv_path} has no row for {file}. Add one, or move the image away.")
+        file_rows.append(row_of_name[known_names[0]])
     if len(set(file_rows)) < len(file_rows):
         raise UserError(
-            f"Several images match the same row of {path}. Give each image's path relative to {path.parent}."
+            f"Several images match the same row of {csv_path}. "
+            f"Give each image's path relative to {csv_path.parent}."
         )
-    _check_absent_images(path, contents, list(row_of_name), label_column)
+    _check_absent_images(csv_path, contents, list(row_of_name), label_column)
     return contents.take(np.array(file_rows))
 
 
 class _LabelledFiles(NamedTuple):
     files: list[str]
     labels: np.ndarray
-    notes: Annotations
+    annotations: Annotations
 
 
-def _labelled(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
+def _labelled_files(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
     """Lists and labels the images of the split in `folder`. Their IDs are their paths relative to `root`."""
     if options.label_column:  # The labels are read from the metadata table, below.
         files = image_files(folder)
@@ -145,12 +149,12 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
         class_of_file = _by_class(folder, options)
         files, labels = list(class_of_file), np.array(list(class_of_file.values()))
     metadata_path = next((path for path in (folder / METADATA, root / METADATA) if path.is_file()), None)
-    notes = Annotations()
-    if options.names_columns:  # Some option, such as `group_column`, refers to a metadata column.
+    row_annotations = Annotations()
+    if options.names_columns:  # `label_column`, `group_column` or another column option is set.
         if metadata_path is None:
             raise UserError(f"Columns were named, but {folder} has no {METADATA} to read them from.")
-        contents = _metadata(metadata_path, files, options.label_column)
-        notes = annotations(contents, options)
+        contents = _metadata_rows(metadata_path, files, options.label_column)
+        row_annotations = annotations(contents, options)
         if options.label_column:
             labels = class_labels(contents, contents.table.column_index(options.label_column, "label_column"))
     elif metadata_path is not None:
@@ -161,13 +165,17 @@ def _labelled(root: Path, folder: Path, options: DataOptions) -> _LabelledFiles:
             stacklevel=2,
         )
     ids = np.array([os.path.relpath(file, root) for file in files])
-    return _LabelledFiles(files, labels, notes._replace(ids=ids))
+    return _LabelledFiles(files, labels, row_annotations._replace(ids=ids))
 
 
 def load_folder(root: Path, options: DataOptions) -> Annotated:
-    """Reads `root/CLASS/*`, or `root/{train,val,test}/CLASS/*`."""
+    """Reads `root/CLASS/*`, or `root/{train,val,test}/CLASS/*`, as a `Dataset` with per-image annotations.
+
+    `options.test_data` is another such folder, which becomes the test split. Every image is decoded to one
+    size and number of channels, which are chosen from the training images.
+    """
     labelled = {
-        split: _labelled(root, folder, options) for split, folder in _split_roots(root, options).items()
+        split: _labelled_files(root, folder, options) for split, folder in _split_roots(root, options).items()
     }
     if options.test_data:
         if not (test_folder := Path(options.test_data).expanduser()).is_dir():
@@ -176,13 +184,13 @@ def load_folder(root: Path, options: DataOptions) -> Annotated:
             )
         # A test folder inside `root` can use its metadata table, and has IDs that are relative to it.
         test_root = root if test_folder.is_relative_to(root) else test_folder
-        labelled["test"] = _labelled(test_root, test_folder, options)
+        labelled["test"] = _labelled_files(test_root, test_folder, options)
         train_files = set(map(os.path.realpath, labelled["train"].files))
         if any(os.path.realpath(file) in train_files for file in labelled["test"].files):
             raise UserError(f"The images of {test_folder} are also training images. Move them out of {root}.")
     image_format = fit_format(labelled["train"].files, options)
     images = loaded_if_small(
-        {name: image_format.of_files(split.files) for name, split in labelled.items()}, options.stream
+        {name: image_format.lazy_images(split.files) for name, split in labelled.items()}, options.stream
     )
     pairs = {name: (images[name], split.labels) for name, split in labelled.items()}
     return Annotated(
@@ -190,6 +198,6 @@ def load_folder(root: Path, options: DataOptions) -> Annotated:
         test=pairs.get("test"),
         val=pairs.get("val"),
         name=root.resolve().name,
-        annotations={name: split.notes for name, split in labelled.items()},
-        input_type=Images.of_files(image_format),
+        annotations={name: split.annotations for name, split in labelled.items()},
+        input_type=Images.from_format(image_format),
     )

@@ -17,7 +17,7 @@ from adacal_jax.errors import UserError
 _MIXED_SIZE = 64
 _LARGEST_SIDE, _REDUCED_SIDE = 512, 224
 _DEPTHS = (8, 10, 12, 14, 16)
-_QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap the width and the height.
+_EXIF_SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap the width and the height.
 
 
 def _is_16_bit(image: Image.Image) -> bool:
@@ -56,22 +56,25 @@ class ImageFormat(NamedTuple):
         return np.dtype(np.uint8 if self.bits is None else np.float32)
 
     def _from_16_bit(self, image: Image.Image) -> Image.Image:
-        """Rescales a 16-bit image to the range 0 to 255: as floats, or as bytes with `high_byte`."""
+        """Rescales a 16-bit image to floats from 0 to 255, or with `high_byte` keeps its top 8 bits.
+
+        `self.bits` is the depth that the training images use, such as 12, or None if they are 8-bit files.
+        """
         levels = np.asarray(image)
         if self.high_byte:
             return Image.fromarray((levels.clip(0, 65535) >> 8).astype(np.uint8))
         if self.bits is None:
             raise ValueError("it has 16 bits per pixel, and the training images have 8")
-        if levels.max() >= 4 * 2**self.bits:  # Up to four times the training range is let through.
+        if levels.max() >= 4 * 2**self.bits:  # Allow somewhat brighter images, but not far brighter ones.
             raise ValueError(f"its values reach {levels.max()}, and the training images use {self.bits} bits")
         return Image.fromarray(np.float32(levels * (255 / (2**self.bits - 1))))
 
     def to_array(self, image: Image.Image) -> np.ndarray:
         """Returns `[H, W, C]` pixels: rotated by EXIF, composited on white, resized and centre-cropped."""
-        if image.mode == "F":
+        if image.mode == "F":  # PIL's mode for floats. Only `_from_16_bit`, below, gives them a known range.
             raise ValueError("its pixels are floats, whose range is unknown; save them in an .npz")
-        if self.draft:
-            min_side = 2 * max(self.size)  # A JPEG is decoded at a reduced size, but no smaller than this.
+        if self.draft:  # For speed, decode a large JPEG at a reduced size.
+            min_side = 2 * max(self.size)
             image.draft(mode=None, size=(min_side, min_side))
         ImageOps.exif_transpose(image, in_place=True)
         if _is_16_bit(image):
@@ -82,7 +85,8 @@ class ImageFormat(NamedTuple):
         if image.mode not in ("F", mode):  # "F" is a rescaled 16-bit image, which converting would round.
             image = image.convert(mode)
         pixels = np.atleast_3d(np.asarray(self._resized(image)))
-        return np.broadcast_to(pixels, self.shape).astype(self.dtype)  # Repeats "F"'s one channel for RGB.
+        # A 16-bit image has one channel, which is repeated three times if `self.shape` is RGB.
+        return np.broadcast_to(pixels, self.shape).astype(self.dtype)
 
     def _resized(self, image: Image.Image) -> Image.Image:
         """Returns the image at `size`: centre-cropped to that aspect ratio, unless `stretch` is set.
@@ -100,7 +104,7 @@ class ImageFormat(NamedTuple):
             )
         return image.resize(self.size, method) if self.stretch else ImageOps.fit(image, self.size, method)
 
-    def of_files(self, sources: Sequence[Any]) -> Streamed:
+    def lazy_images(self, sources: Sequence[Any]) -> Streamed:
         """Returns an array-like that decodes paths, bytes, pixel arrays or PIL images on demand."""
 
         def decode(row: int) -> np.ndarray:
@@ -163,24 +167,23 @@ def fit_format(paths: Sequence[str], options: DataOptions) -> ImageFormat:
     """Chooses the size, channels and bit depth from the training images at `paths`."""
     sizes = set()
     all_grey = True
-    brightest = None  # The highest level in any 16-bit image.
+    bit_depths = []  # For each 16-bit image, the smallest usual depth that holds its brightest pixel.
     for path in paths:
         with _opened(path) as image:
+            # With `upright_size`, measure each image after its EXIF rotation.
             # Asking a PNG for EXIF data that its header lacks would decode the whole image.
             read_exif = options.upright_size and (image.format != "PNG" or "exif" in image.info)
-            is_rotated = read_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            is_rotated = read_exif and image.getexif().get(ExifTags.Base.Orientation) in _EXIF_SIDEWAYS
             sizes.add((image.height, image.width) if is_rotated else image.size)
             # PIL's greyscale modes have the base mode "L". "P" is a palette, which may be in colour.
             all_grey &= image.mode != "P" and Image.getmodebase(image.mode) == "L"
-            if _is_16_bit(image) and not options.high_byte:
-                brightest = max(brightest or 0, int(np.asarray(image).max()))
-    bits = None
-    if brightest is not None:  # Take the smallest usual depth that holds it.
-        bits = next((depth for depth in _DEPTHS if brightest < 2**depth), brightest.bit_length())
+            if _is_16_bit(image) and not options.high_byte:  # `high_byte` truncates them to 8 bits instead.
+                bits_used = int(np.asarray(image).max(initial=0)).bit_length()
+                bit_depths.append(next((depth for depth in _DEPTHS if depth >= bits_used), bits_used))
     return ImageFormat(
         size=common_size(sizes, options),
         grey=all_grey,
-        bits=bits,
+        bits=max(bit_depths, default=None),
         bicubic=options.bicubic,
         draft=options.draft,
         high_byte=options.high_byte,

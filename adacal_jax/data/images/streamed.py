@@ -1,7 +1,6 @@
 """Images that stay on disk, and are decoded in parallel as they are needed."""
 
 import dataclasses
-import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -63,7 +62,7 @@ class Streamed:
         height, width, channels = self.image_shape
         what = f"{len(self):,} images of {width}×{height}×{channels}"
         check_fits(len(self) * self.image_bytes, what, "Pass --stream, or a smaller --image_size.")
-        images = itertools.chain.from_iterable(self.batches())
+        images = (image for batch in self.batches() for image in batch)
         return np.fromiter(images, np.dtype((self.dtype, self.image_shape)), count=len(self))
 
 

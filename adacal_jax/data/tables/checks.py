@@ -10,7 +10,7 @@ from adacal_jax._io.cells import is_missing_or_dash, is_number, normalised_name,
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import factorize, listed
 from adacal_jax.data.dataset import Splits
-from adacal_jax.data.tables.encoder import Table
+from adacal_jax.data.tables.encoder import TableEncoder
 
 _AMBIGUOUS_TARGET_NAMES = "class|y|true|actual|observed|obs|gt"  # A feature can be named so too.
 _OUTCOME_NAMES = (
@@ -59,7 +59,7 @@ def warn_of_quantity_target(name: str, classes: Sequence[str]) -> None:
             )
 
 
-def warn_of_leaks(table: Table, splits: Splits) -> None:
+def warn_of_leaks(encoder: TableEncoder, splits: Splits) -> None:
     """Warns of a column that alone predicts the label.
 
     It sorts the rows by each column, and counts how often the label changes from one row to the next. A
@@ -72,8 +72,8 @@ def warn_of_leaks(table: Table, splits: Splits) -> None:
     if changes_by_chance < _MIN_LABEL_CHANGES:
         return
     # A table column is encoded as `feature.width` adjacent columns of `x`. Split `x` into those blocks.
-    boundaries = np.cumsum([feature.width for feature in table.features])[:-1]
-    for feature, values in zip(table.features, np.split(x, boundaries, axis=1), strict=True):
+    boundaries = np.cumsum([feature.width for feature in encoder.features])[:-1]
+    for feature, values in zip(encoder.features, np.split(x, boundaries, axis=1), strict=True):
         order = np.lexsort(values.T[::-1])  # By the column's first feature, then its second, and so on.
         changes = np.count_nonzero(np.diff(labels[order]))
         # Even a perfect predictor has about one change per class.

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Collection, Sequence
 
 import numpy as np
-import pyarrow as pa
+from pyarrow.types import is_dictionary
 
 from adacal_jax._io.cells import category_name, is_missing_or_dash, is_number, normalised_name
-from adacal_jax._io.tables import names
+from adacal_jax._io.tables import names as patterns
 from adacal_jax._io.tables.column import DATE, Column
 from adacal_jax._io.tables.contents import Contents, holds_quantity
 from adacal_jax._io.tables.table import as_floats, factorize, listed
@@ -37,16 +37,16 @@ def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
         )
 
 
-def _is_row_counter(name: str, column: Column, lines: np.ndarray) -> bool:
+def _is_row_counter(name: str, column: Column, line_numbers: np.ndarray) -> bool:
     """Whether a column only numbers the rows, and so is no feature.
 
     Its values must be distinct whole numbers, and either be nearly consecutive or have a column name like
-    PassengerId. `lines` are the rows' line numbers in the file.
+    PassengerId.
     """
     values = as_floats(column.cells)  # NaN for text or a missing cell, which fails the whole-number test.
     if column.has_dates or len(values) < _MIN_COUNTER_ROWS or (values % 1 != 0).any():
         return False
-    is_consecutive = np.ptp(values) <= 2 * np.ptp(lines)  # A counter spans about as much as the lines do.
+    is_consecutive = np.ptp(values) <= 2 * np.ptp(line_numbers)  # Spans about as much as the file's lines.
     return len(np.unique(values)) == len(values) and bool(is_consecutive or re.search("[a-z]I[dD]$", name))
 
 
@@ -73,17 +73,17 @@ def _fit_category(
     Returns None if they cover less than the fraction `min_coverage` of the rows. With
     `merge_missing_words`, cells such as "NA" and "?" count as missing, not as categories of their own.
     """
-    cells, codes = factorize(column.cells)  # The distinct cells, and each row's index into them.
-    # Normalise each cell, so that "Red" and "red " are one category. `category(None)` is the missing one.
+    distinct_cells, cell_of_row = factorize(column.cells)
+    # Normalise each cell, so that "Red" and "red " are one category. An empty cell becomes "(missing)".
     spellings = [
-        category_name(None if merge_missing_words and is_missing_or_dash(cell) else cell).casefold()
-        for cell in cells
+        category_name("" if merge_missing_words and is_missing_or_dash(cell) else cell).casefold()
+        for cell in distinct_cells
     ]
     categories, category_of_cell = np.unique(np.array(spellings, object), return_inverse=True)
-    counts = np.bincount(category_of_cell[codes])  # The number of rows in each category.
-    most_frequent = np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]
-    common = most_frequent[counts[most_frequent] >= _MIN_CATEGORY_ROWS]
-    if not len(common) or counts[common].sum() < min_coverage * len(codes):
+    rows_per_category = np.bincount(category_of_cell[cell_of_row])
+    most_frequent = np.argsort(-rows_per_category, kind="stable")[:_MAX_CATEGORIES]
+    common = most_frequent[rows_per_category[most_frequent] >= _MIN_CATEGORY_ROWS]
+    if not len(common) or rows_per_category[common].sum() < min_coverage * len(cell_of_row):
         return None
     return CategoryFeature(column=name, categories=categories[common].tolist())
 
@@ -91,26 +91,30 @@ def _fit_category(
 def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_types: bool) -> Feature | None:
     """Fits the encoding of the column `index`. Returns None for IDs, free text and constant columns.
 
-    `is_categorical` means that the user declared it so. `infer_types` detects dates and row counters, and
-    keeps a category such as "NA" apart from missing cells.
+    The first of these that applies decides:
+
+    1. The user declared it categorical (`is_categorical`): a category.
+    2. It is constant, a unique ID, or a row counter: None.
+    3. It holds dates: a date.
+    4. It holds numbers that are not codes: a number.
+    5. Otherwise: a category, or None for free text.
+
+    Without `infer_types`, dates and row counters are not detected, and a category such as "NA" is missing.
     """
     name, column = contents.table.header[index], contents.column(index)
     if is_categorical:
         return _fit_category(name, column, merge_missing_words=False, min_coverage=0)
     distinct_cells, _ = factorize(column.cells)
     non_missing = [cell.strip() for cell in distinct_cells if not is_missing_or_dash(cell)]
-    is_named_as_id = re.fullmatch(f"{names.ROW_NUMBER}|{names.IDENTIFIER}", normalised_name(name))
-    # Constant, or an ID that is nearly unique.
-    if len(distinct_cells) < 2 or (is_named_as_id and len(distinct_cells) > 0.9 * len(contents.line_numbers)):
+    is_named_as_id = re.fullmatch(f"{patterns.ROW_NUMBER}|{patterns.IDENTIFIER}", normalised_name(name))
+    if len(distinct_cells) < 2 or (is_named_as_id and len(distinct_cells) > 0.9 * len(column.cells)):
         return None
     if infer_types and _is_row_counter(name, column, contents.line_numbers):
         return None
     if infer_types and (date := _fit_date(name, column, non_missing)):
         return date
     # Numbers in a column that is named like an ID, or stored as categories, are codes and not quantities.
-    is_code = re.fullmatch(names.IDENTIFIER, normalised_name(name)) or pa.types.is_dictionary(
-        column.cells.type
-    )
+    is_code = re.fullmatch(patterns.IDENTIFIER, normalised_name(name)) or is_dictionary(column.cells.type)
     if not is_code and holds_quantity(non_missing):
         return NumberFeature.fit(name, column)
     if not is_code:
@@ -135,11 +139,11 @@ def fit_features(
         if (feature := fit_feature(contents, index, index in categorical, infer_types)) is None:
             unused.append(contents.table.header[index])
             continue
-        # Record two things to compare new rows with. First, the share of training rows with each kind of
-        # unusual value, such as "missing" or "unseen".
-        masks = feature.encode(contents.column(index)).unusual
-        shares = {kind: float(mask.mean()) for kind, mask in masks.items()}
-        # Second, a histogram for drift monitoring. Dates have none.
+        # Record two baselines for new rows. First, the share of training rows with each kind of unusual
+        # value, such as {"missing": 0.1, "unseen": 0.0}.
+        unusual_masks = feature.encode(contents.column(index)).unusual
+        shares = {kind: float(mask.mean()) for kind, mask in unusual_masks.items()}
+        # Second, a histogram of its numbers or category indices, to monitor drift. Dates have none.
         values = feature.tracked_values(contents.column(index))
         histogram = None if values is None else feature.histogram_of(values, weights=None, rows=len(values))
         features.append(dataclasses.replace(feature, usual_shares=shares, histogram=histogram))

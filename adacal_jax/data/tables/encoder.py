@@ -24,12 +24,12 @@ from adacal_jax.metrics.offline.histograms import Histogram
 
 
 class EncodedRows(np.ndarray):
-    """An array that `Table.encode` made. The type tells it from an array of raw column values."""
+    """An array that `TableEncoder.encode` made. The type tells it from an array of raw column values."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table(InputType):
-    """A table file or a DataFrame.
+class TableEncoder(InputType):
+    """Encodes the rows of a table file or a DataFrame.
 
     Attributes:
       features: the type and encoding of each feature column.
@@ -70,7 +70,7 @@ class Table(InputType):
         """
         encoded_columns = []
         for feature in self.features:
-            # If the column is absent, the error starts "The run names ...".
+            # If the column is absent, the error says "The run names ...".
             index = contents.table.column_index(feature.column, "The run")
             contents.table.refuse_unreadable([index])
             encoded = feature.encode(contents.column(index))  # Its `x` is `[N, feature.width]`.
@@ -79,14 +79,16 @@ class Table(InputType):
                 unusual.add(feature.column, contents.column(index), encoded.unusual)
         return np.hstack(encoded_columns)
 
-    def column_codes(self, contents: Contents) -> np.ndarray:
+    def cell_hashes(self, contents: Contents) -> np.ndarray:
         """Hashes each cell's encoding to one number, for finding duplicate rows. Returns `[N, columns]`."""
-        codes = []
+        hashes = []
         for feature in self.features:
-            x = feature.encode(contents.column(contents.table.column_index(feature.column, "The run"))).x
+            # If the column is absent, the error says "The run names ...".
+            index = contents.table.column_index(feature.column, "The run")
+            x = feature.encode(contents.column(index)).x
             # A fixed random projection reduces the column's `[N, width]` features to `[N]` hashes.
-            codes.append((x * np.random.default_rng(0).random(x.shape[1])).sum(1))
-        return np.column_stack(codes)
+            hashes.append((x * np.random.default_rng(0).random(x.shape[1])).sum(1))
+        return np.column_stack(hashes)
 
     def as_batch(self, x: object) -> object:
         """Turns a single row, a dict of scalars, into a dict of columns of length one."""
@@ -109,7 +111,7 @@ class Table(InputType):
         return InputBlocks(table.header, self._blocks(table, options.allow_unusual))
 
     def _blocks(self, table: TableReader, allow_unusual: bool) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
-        """Yields each block's own columns and its features. Reports unusual values after the last block."""
+        """Yields `(raw columns, [N, D] features)` for each block of rows, then reports unusual values."""
         unusual = UnusualValues(self.features)
         num_rows = 0
         for line_numbers, columns in table.blocks_with_blanks():
@@ -120,6 +122,6 @@ class Table(InputType):
             # `EncodedRows` is a marker subclass of `ndarray`, by which `encode` knows not to encode it again.
             yield columns, self.transform(contents, unusual).view(EncodedRows)
             num_rows += len(line_numbers)
-        for note in table.notes:
+        for note in table.notes:  # Such as how many blank rows were skipped.
             warnings.warn(f"{table.name}: {note}", stacklevel=2)
         unusual.report(table.name, num_rows, allow_unusual)

@@ -112,11 +112,17 @@ class NumberFeature(Feature):
         return column.numbers()
 
     def encode(self, column: Column) -> Encoded:
+        """Encodes numbers as z-scores with damped outliers, and flags missing and out-of-range ones.
+
+        A missing value becomes 0. If training had any (`has_gaps`), a second feature says "is missing".
+        """
         if not self.has_percent_signs and column.contains("%"):
-            why = "has a % sign, but the training values had none. Write it as they were written."
-            column.refuse(column.where(lambda cell: "%" in cell), why)
+            column.refuse(  # Raises for the first such cell.
+                column.where(lambda cell: "%" in cell),
+                "has a % sign, but the training values had none. Write it as they were written.",
+            )
         values = column.numbers()
-        # About the z-score within 3 spreads of the centre, and logarithmic beyond. NaN becomes 0.
+        # For the z-score z, 3 * arcsinh(z / 3) is about z while |z| < 3, and logarithmic beyond.
         scaled = np.nan_to_num(3 * np.arcsinh((values - self.centre) / self.spread / 3))
         x = np.column_stack([scaled, np.isnan(values)] if self.has_gaps else [scaled])
         return Encoded(
@@ -148,19 +154,20 @@ class CategoryFeature(Feature):
         return Histogram.of(values, weights, rows, categories=self.width + 1)  # One more for unseen values.
 
     def encode(self, column: Column) -> Encoded:
-        cells, codes = factorize(column.cells)  # Work on the distinct cells, and expand to rows by `codes`.
-        positions = self._positions(cells)  # Each one's index in `categories`, or `width` if it has none.
-        # By position: is it a real category, rather than "(missing)" or the extra position for no match?
-        is_real_category = np.array([name != MISSING_CATEGORY for name in self.categories] + [False])
+        """One-hot encodes a column, and flags missing and unseen values. One in no category is all zeros."""
+        distinct_cells, cell_of_row = factorize(column.cells)
+        # Each row's index in `categories`. The index `width`, one past the last, means no match.
+        category_of_row = self._positions(distinct_cells)[cell_of_row]
+        looks_missing = np.array([is_missing_or_dash(cell) for cell in distinct_cells])[cell_of_row]
         # A cell such as "" or "NA" is missing, unless training had a real category of that name.
-        is_missing = np.array([is_missing_or_dash(cell) for cell in cells]) & ~is_real_category[positions]
-        is_unseen = (positions == self.width) & ~is_missing
-        # Look each row up in a table of one-hot vectors, whose extra last row is zeros, for no category.
-        x = np.eye(self.width + 1, self.width, dtype=np.float32)[positions[codes]]
-        return Encoded(x, unusual={"missing": is_missing[codes], "unseen": is_unseen[codes]})
+        is_real_category = np.array([name != MISSING_CATEGORY for name in self.categories] + [False])
+        is_missing = looks_missing & ~is_real_category[category_of_row]
+        is_unseen = (category_of_row == self.width) & ~is_missing
+        x = np.eye(self.width + 1, self.width, dtype=np.float32)[category_of_row]  # The last row is zeros.
+        return Encoded(x, unusual={"missing": is_missing, "unseen": is_unseen})
 
 
-def _calendar(seconds: np.ndarray) -> dict[str, np.ndarray]:
+def _calendar_features(seconds: np.ndarray) -> dict[str, np.ndarray]:
     """Returns `[N]` features by name, for times in seconds since 1970.
 
     They are the sine and cosine of the position in the year, month and day, such as "year_sin", and the
@@ -204,15 +211,17 @@ class DateFeature(Feature):
 
     @classmethod
     def fit(cls, name: str, column: Column) -> Self:
-        seconds = column.seconds()
+        """Records the training period and date format, and keeps the calendar features that vary."""
+        seconds = column.seconds()  # Since 1970, with NaN for a missing date.
         known = seconds[~np.isnan(seconds)]
         return cls(
             column=name,
             start=float(known.min()),
             end=float(known.max()),
-            parts=[part for part, values in _calendar(known).items() if np.ptp(values) > 1e-6],
+            # Such as "year_sin" and "weekday_0". If no date has a time of day, "day_sin" is left out.
+            parts=[part for part, values in _calendar_features(known).items() if np.ptp(values) > 1e-6],
             has_gaps=len(known) < len(seconds),
-            day_first=column.day_first(),
+            day_first=column.day_first(),  # Is 01/02/2024 the first of February?
             has_zone=bool(column.matches(_TIME_ZONE).any()),
         )
 
@@ -230,7 +239,7 @@ class DateFeature(Feature):
         is_missing = np.isnan(seconds)
         span = max(self.end - self.start, 1)
         trend = 3 * ((seconds - self.start) / span).clip(0, 1) - 1.5
-        calendar = _calendar(np.nan_to_num(seconds))  # `[N]` features by name. Missing rows are zeroed next.
+        calendar = _calendar_features(np.nan_to_num(seconds))  # Missing rows are zeroed next.
         x = np.where(
             is_missing[:, None], 0, np.column_stack([trend, *(calendar[part] for part in self.parts)])
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from adacal_jax._io.cells import is_number, normalised_name, parse_number
 from adacal_jax._io.memory import check_fits
-from adacal_jax._io.tables import names
+from adacal_jax._io.tables import names as patterns
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import TableReader, as_strings, listed
 from adacal_jax.data.annotations import annotations, class_labels
@@ -18,7 +18,7 @@ from adacal_jax.data.options import DataOptions
 from adacal_jax.data.splitting import build_splits, train_val_test
 from adacal_jax.data.tables import checks as table_checks
 from adacal_jax.data.tables.column_types import fit_features
-from adacal_jax.data.tables.encoder import Table
+from adacal_jax.data.tables.encoder import TableEncoder
 from adacal_jax.data.tables.unusual import UnusualValues
 from adacal_jax.data.text.encoder import Text
 from adacal_jax.data.text.loader import text_splits
@@ -39,8 +39,8 @@ def label_column(header: list[str], requested: str | None, source: object) -> in
       The column's index.
     """
     matches = [column for column, name in enumerate(header) if name == requested]
-    if not matches:  # Ignore case and punctuation.
-        pattern = re.escape(normalised_name(requested)) if requested else names.TRUTH
+    if not matches:  # Ignore case and punctuation. `TRUTH` matches "label", "target", "y" and the like.
+        pattern = re.escape(normalised_name(requested)) if requested else patterns.TRUTH
         matches = [
             column for column, name in enumerate(header) if re.fullmatch(pattern, normalised_name(name))
         ]
@@ -58,16 +58,16 @@ class _LabelledTable(NamedTuple):
     contents: Contents
     label_index: int
     labels: np.ndarray
-    notes: Annotations
+    annotations: Annotations
 
 
 def _row_ids(contents: Contents) -> np.ndarray:
     """Returns the first column that is named like an ID and has no repeats, or else the line numbers."""
     for column, name in enumerate(contents.table.header):
-        if re.fullmatch(names.IDENTIFIER, normalised_name(name)):
-            ids = contents.categories(column)
-            if len(set(ids)) == len(ids):
-                return ids.astype(str)
+        if re.fullmatch(patterns.IDENTIFIER, normalised_name(name)):
+            id_of_row = contents.categories(column)  # `[N]`: each row's cell, as text.
+            if len(set(id_of_row)) == len(id_of_row):
+                return id_of_row.astype(str)
     return contents.line_numbers.astype(str)
 
 
@@ -85,36 +85,42 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
 
     label_index = label_column(table.header, options.label_column, table.name)
     ignored = {column for name in options.column_names("ignore_columns") for column in table.find(name)}
+    # Cells such as a spreadsheet's #DIV/0! are an error, except in the ignored columns.
     table.refuse_unreadable(set(range(num_columns)) - ignored)
-    table.unreadable = {}  # Only ignored columns are left in it, and `Contents.read` would refuse them.
+    table.unreadable = {}  # Or `Contents.read` would refuse those in the ignored columns too.
     contents = Contents.read(table, numeric=[], others=range(num_columns), check_size=check_size)
     if not options.infer_types:  # As older runs were read: every cell as text, whatever its stored type.
         contents = contents._replace(
             cells={index: as_strings(cells) for index, cells in contents.cells.items()}
         )
-    elif options.label_column is None:  # The label column was guessed from its name.
+    if options.infer_types and options.label_column is None:  # The label column was guessed from its name.
         table_checks.refuse_doubtful_target(contents, label_index)
     ids = _row_ids(contents)
     return _LabelledTable(
         contents,
         label_index,
         labels=class_labels(contents, label_index),
-        notes=annotations(contents, options)._replace(ids=ids),
+        annotations=annotations(contents, options)._replace(ids=ids),
     )
 
 
-def _fit_encoder(rows: Contents, label_index: int, options: DataOptions) -> Table:
+def _fit_encoder(rows: Contents, label_index: int, options: DataOptions) -> TableEncoder:
     """Fits an encoding of every column but the label, the groups, the weights and those ignored."""
-    table = rows.table
+    reader = rows.table
     excluded_names = (options.group_column, options.weight_column, *options.column_names("ignore_columns"))
-    excluded = {label_index, *(table.column_index(name, "ignore_columns") for name in excluded_names if name)}
-    columns = [column for column in range(len(table.header)) if column not in excluded]
+    # `flag` is the option that the error message blames if there is no such column.
+    excluded = {reader.column_index(name, flag="ignore_columns") for name in excluded_names if name}
+    columns = [
+        column for column in range(len(reader.header)) if column != label_index and column not in excluded
+    ]
     categorical = {
-        table.column_index(name, "categorical_columns")
+        reader.column_index(name, flag="categorical_columns")
         for name in options.column_names("categorical_columns")
     }
     features = fit_features(rows, columns, categorical, options.infer_types)
-    return Table(shape=(sum(feature.width for feature in features),), dtype="float32", features=features)
+    return TableEncoder(
+        shape=(sum(feature.width for feature in features),), dtype="float32", features=features
+    )
 
 
 def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], options: DataOptions) -> Splits:
@@ -126,24 +132,24 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
     main = tables["train"]
     cell_hashes = None  # For each table, an `[N, columns]` hash of its encoded cells.
     if options.group_copies:
-        # Duplicate rows must share a split. To find them, fit a throwaway encoder on all the rows.
+        # Duplicate rows must share a split. To find them, fit an encoder on all the rows, only to hash them.
         with warnings.catch_warnings(action="ignore"):
-            trial_encoder = _fit_encoder(main.contents, main.label_index, options)
-        cell_hashes = {name: trial_encoder.column_codes(table.contents) for name, table in tables.items()}
-    row_splits, classes = train_val_test(dataset, options, features=cell_hashes)  # Each `x` is row numbers.
+            hash_encoder = _fit_encoder(main.contents, main.label_index, options)
+        cell_hashes = {name: hash_encoder.cell_hashes(table.contents) for name, table in tables.items()}
+    row_number_splits, classes = train_val_test(dataset, options, features=cell_hashes)
     # Look up each split's raw cells. A split without a table of its own was held out from the main one.
     raw = {
         name: tables.get(name, main).contents.take(np.asarray(split.x).ravel())
-        for name, split in row_splits.items()
+        for name, split in row_number_splits.items()
     }
     encoder = _fit_encoder(raw["train"], main.label_index, options)
-    nbytes = 4 * encoder.shape[0] * sum(len(split.y) for split in row_splits.values())  # As float32.
+    nbytes = 4 * encoder.shape[0] * sum(len(split.y) for split in row_number_splits.values())  # As float32.
     check_fits(nbytes, f"The features of {main.contents.table.name}", "Use fewer rows, or --ignore_columns.")
     # Count the test values that are unlike the training rows, to warn of them if the user gave a test set.
     unusual = UnusualValues(encoder.features)
     encoded = {
         name: split._replace(x=encoder.transform(raw[name], unusual if name == "test" else None))
-        for name, split in row_splits.items()
+        for name, split in row_number_splits.items()
     }
     if options.test_data:
         unusual.report(raw["test"].table.name, len(encoded["test"].y), allow=True)
@@ -155,9 +161,10 @@ def _feature_splits(dataset: Annotated, tables: dict[str, _LabelledTable], optio
 def _repeated_id(table: _LabelledTable, options: DataOptions) -> str | None:
     """Finds a column such as `patient_id` whose values repeat, and which should probably be `group_column`.
 
-    Returns its name, or None. It skips the label, and the ignored, categorical and segment columns.
+    Returns the name of the first column that is named like an ID and has a value in several rows, or None.
+    It skips the label, and the ignored, categorical and segment columns.
     """
-    declared = {
+    skipped = {
         normalised_name(name)
         for option in ("ignore_columns", "categorical_columns", "segment_columns")
         for name in options.column_names(option)
@@ -165,7 +172,9 @@ def _repeated_id(table: _LabelledTable, options: DataOptions) -> str | None:
     return table.contents.repeated_id(
         column
         for column, name in enumerate(table.contents.table.header)
-        if names.is_identifier(name) and normalised_name(name) not in declared and column != table.label_index
+        if patterns.is_identifier(name)
+        and normalised_name(name) not in skipped
+        and column != table.label_index
     )
 
 
@@ -178,7 +187,7 @@ def table_splits(
       table: the data.
       options: which columns mean what, and how to split.
       test: the user's own test rows.
-      text: the input type, if the input is the table's `text_column`.
+      text: the tokeniser, if the only input is the table's `text_column`. It names that column.
     """
     main = _read(table, options)
     target = table.header[main.label_index]
@@ -195,23 +204,23 @@ def table_splits(
         train=pairs["train"],
         test=pairs.get("test"),
         class_names=classes,
-        annotations={name: labelled.notes for name, labelled in tables.items()},
+        annotations={name: labelled.annotations for name, labelled in tables.items()},
     )
     if text is None:
         splits = _feature_splits(dataset, tables, options)
-    elif table.column_index(text.column, "text_column") == main.label_index:
+    elif table.column_index(text.column, flag="text_column") == main.label_index:
         raise UserError(f"The column {target!r} cannot be both the text and the label.")
     else:
-        cells = {
-            name: labelled.contents.cells[labelled.contents.table.column_index(text.column, "text_column")]
-            for name, labelled in tables.items()
+        texts = {  # Each table's text column.
+            name: rows.contents.cells[rows.contents.table.column_index(text.column, flag="text_column")]
+            for name, rows in tables.items()
         }
-        splits = text_splits(dataset, cells, options, text)
+        splits = text_splits(dataset, texts, options, text)
         splits = dataclasses.replace(splits, summary=(f"The only input is {text.column!r}.", *splits.summary))
     table_checks.warn_of_quantity_target(target, splits.class_names)
     target_line = f"Target: {target!r}, with the {len(classes):,} classes {listed(classes)}."
     return dataclasses.replace(
         splits,
-        summary=(target_line, *splits.summary, *table.notes),
+        summary=(target_line, *splits.summary, *table.notes),  # Notes such as on skipped blank rows.
         repeated_id=None if options.group_column else _repeated_id(main, options),
     )

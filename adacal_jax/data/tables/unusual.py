@@ -28,10 +28,10 @@ class UnusualValues:
     """Counts unseen, newly missing and far-out values over the blocks of a table."""
 
     def __init__(self, features: Sequence[Feature]):
-        self._usual_shares = {feature.column: feature.usual_shares for feature in features}
-        # By column, and then by kind.
+        # Each is keyed by column name, and then by kind of unusual value, such as "missing" or "unseen".
+        self._training_shares = {feature.column: feature.usual_shares for feature in features}
         self._counts = {feature.column: collections.Counter[str]() for feature in features}
-        self._examples: dict[tuple[str, str], str] = {}
+        self._examples: dict[tuple[str, str], str] = {}  # The first such cell, to quote in the warning.
 
     def add(self, name: str, column: Column, masks: dict[str, np.ndarray]) -> None:
         """Counts the unusual values in one block of the column `name`, and keeps the first as an example.
@@ -55,7 +55,7 @@ class UnusualValues:
                 continue
             line = f"{source}, column {name!r}: {'; '.join(findings.values())}."
             count = sum(self._counts[name][kind] for kind in findings)
-            training_share = sum(self._usual_shares[name].get(kind, 0.0) for kind in findings)
+            training_share = sum(self._training_shares[name].get(kind, 0.0) for kind in findings)
             if not allow and count >= _MIN_ROWS_TO_STOP and count > num_rows * (1 + training_share) / 2:
                 raise UserError(
                     f"{line} Check its units and spelling. To predict anyway, pass --allow_unusual "
@@ -70,7 +70,7 @@ class UnusualValues:
         """
         findings = {}
         for kind, count in self._counts[name].items():
-            usual = self._usual_shares[name].get(kind, 0.0)  # Its share of the training rows.
+            usual = self._training_shares[name].get(kind, 0.0)  # Its share of the training rows.
             # A one-sided binomial test: bdtrc(count - 1, n, p) is P(X >= count).
             if count and (
                 usual < _RARE_SHARE or special.bdtrc(count - 1, num_rows, usual) < _SIGNIFICANCE_LEVEL

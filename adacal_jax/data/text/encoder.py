@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -142,13 +142,15 @@ class Text(InputType):
         return [x] if isinstance(x, str) else x
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
-        """Encodes strings, a table or a DataFrame. See `InputType.encode`."""
-        # A block is a pair (a table's own columns, texts or token IDs). Without a table, the first is [].
+        """Tokenises a list of strings, or the text column of a table file or a DataFrame.
+
+        Each block of rows is `(the table's raw columns, token IDs)`. Without a table, the first is `[]`.
+        """
         if isinstance(source, np.ndarray) and source.dtype == np.int32 and source.shape[1:] == self.shape:
-            return InputBlocks(header=[], blocks=iter([([], source)]))  # Token IDs already.
+            return InputBlocks.from_arrays([source])  # Token IDs already.
         if is_text(source):
             cells = to_column(list(source))  # type: ignore[call-overload]
-            return InputBlocks(header=[], blocks=self._blocks(iter([([], cells)]), table=None))
+            return InputBlocks(header=[], blocks=self._tokenised([([], cells)], table=None))
         is_file = isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source))
         if not is_file and not is_frame(source):
             raise UserError(
@@ -156,15 +158,15 @@ class Text(InputType):
                 f"{self.column!r}. It got {repr(source)[:80]}."
             )
         table = open_source(source, options.dialect)
-        column = table.column_index(self.column, "The run")
+        column = table.column_index(self.column, "The run")  # If it is absent: "The run names ...".
         table.refuse_unreadable([column])
         blocks = ((block.columns, block.columns[column]) for block in table.blocks_with_blanks())
-        return InputBlocks(table.header, self._blocks(blocks, table))
+        return InputBlocks(table.header, self._tokenised(blocks, table))
 
-    def _blocks(
-        self, blocks: Iterator[tuple[list[pa.Array], pa.Array]], table: TableReader | None
+    def _tokenised(
+        self, blocks: Iterable[tuple[list[pa.Array], pa.Array]], table: TableReader | None
     ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
-        """Turns blocks of (a table's own columns, texts) into blocks of (those columns, token IDs).
+        """Turns blocks of (a table's raw columns, texts) into blocks of (those columns, token IDs).
 
         After the last block, it warns of texts that were truncated, are empty, or are mostly unknown tokens.
         """

@@ -12,13 +12,16 @@ from adacal_jax.errors import UserError
 
 
 def text_splits(dataset: Dataset, cells: dict[str, pa.Array], options: DataOptions, text: Text) -> Splits:
-    """Tokenises and splits a dataset. Its labels come from `dataset`, and each split's texts from `cells`."""
+    """Tokenises a dataset with the tokeniser `text`, and splits it.
+
+    `cells` has each split's texts, under "train", "val" or "test". The labels come from `dataset`.
+    """
     tokens = {name: text.tokens(column) for name, column in cells.items()}
     summary = text.describe(list(tokens.values()), num_texts=sum(map(len, cells.values())))
     # `unknown` counts the texts that are mostly tokens outside the vocabulary.
     if tokens["train"].unknown > len(cells["train"]) / 2:
         raise UserError(f"The encoder cannot read most of the texts. {summary}")
-    tokenised_pairs: dict = {}
+    tokenised_pairs: dict = {}  # New values for the dataset's fields `train`, `val` and `test`.
     for name, split_tokens in tokens.items():
         _, labels = getattr(dataset, name)
         tokenised_pairs[name] = (split_tokens.ids, labels)
