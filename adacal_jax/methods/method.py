@@ -189,12 +189,13 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
       name: the combined method's name. By default, the parts' names joined by `+`.
 
     Returns:
-      A `Method`, which is `scaled` or `averaged` if any part is, and takes its parts' other defaults.
+      A `Method` that uses temperature scaling, an EMA of the weights or mirrored test images if any part
+      does. Its optimiser is the first of the parts' that is not the default, sgd.
     """
     kinds = [part.regularizer.name for part in parts]
     if len(set(kinds)) < len(kinds):
         raise UserError(f"Combine different regularisers, not {' and '.join(kinds)}.")
-    if any(part.probe for part in parts):
+    if any(part.probe for part in parts):  # A linear probe does not train by epochs.
         raise UserError("linear_probe cannot be combined with another method.")
     steered = [part for part in parts if part.steering is not None]
     return Method(

@@ -64,20 +64,27 @@ class Steering:
     min_rows: int = 500
 
 
-def _class_signal(plan: Plan) -> Signal:
-    """Returns the signal of each class's confidence gap, scaled by this controller's share."""
+def _class_gaps_signal(plan: Plan) -> Signal:
+    """Returns a function from validation `(logits, labels)` to each class's confidence minus accuracy.
+
+    The gaps are multiplied by `plan.share`, which is 1 / n if n controllers correct the same gap.
+    """
+    # These select the examples that count towards each class. None leaves the default of `class_gaps`.
     settings = {"signal": plan.class_signal, "top_r": plan.top_r, "threshold": plan.threshold}
     options: dict = {name: value for name, value in settings.items() if value is not None}
 
-    def signal(logits: jax.Array, labels: jax.Array) -> controller.ClassGaps:
+    def scaled_gaps(logits: jax.Array, labels: jax.Array) -> controller.ClassGaps:
         gaps = controller.class_gaps(logits, labels, from_logits=True, weights=plan.weights, **options)
         return gaps._replace(gap=plan.share * gaps.gap)
 
-    return signal
+    return scaled_gaps
 
 
-def _mean_signal(plan: Plan) -> Signal:
-    """Returns the signal of mean confidence minus accuracy, scaled by this controller's share."""
+def _overall_gap_signal(plan: Plan) -> Signal:
+    """Returns a function from validation `(logits, labels)` to mean confidence minus accuracy.
+
+    The gap is multiplied by `plan.share`, which is 1 / n if n controllers correct the same gap.
+    """
     return lambda logits, labels: (
         plan.share * controller.confidence_gap(logits, labels, from_logits=True, weights=plan.weights)
     )
@@ -89,32 +96,36 @@ def _fixed_rate(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controlle
     # Epochs count from 1, so with no `adapt_start` the updates begin after the first epoch.
     rule = controller.adaptive(rate, start=plan.adapt_start or 1, bounds=regularizer.bounds)
     if regularizer.per_class:  # This controller takes only the `[K]` gaps of the per-class signal.
-        return (lambda logits, labels: _class_signal(plan)(logits, labels).gap), rule
-    return _mean_signal(plan), rule
+        return (lambda logits, labels: _class_gaps_signal(plan)(logits, labels).gap), rule
+    return _overall_gap_signal(plan), rule
 
 
 def _forecast(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
-    rule = controller.forecast(
+    """Steers the strength so that confidence minus accuracy is forecast to be 0 in the last epoch."""
+    return _overall_gap_signal(plan), controller.forecast(
         plan.learning_rates,
         plan.steps_per_epoch,
         regularizer.bounds,
-        regularizer.scale,
-        averaged=plan.averaged,
+        regularizer.scale,  # Converts between a strength and its effect on confidence.
+        averaged=plan.averaged,  # Whether validation uses an EMA of the weights.
     )
-    return _mean_signal(plan), rule
 
 
 def _auto(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
-    """Steers by the confidence gap, overall or per class, with a controller that has no step size to tune."""
-    # An EMA of the weights lags behind training. `controller.forecast` allows for that and `controller.auto`
-    # does not, but only `controller.auto` takes the per-class signal.
+    """Steers confidence minus accuracy to 0, overall or per class, with no step size to tune.
+
+    `regularizer.scale` tells the controller how much strength removes a given gap.
+    """
+    # With `averaged`, validation uses an EMA of the weights, which lags behind training. Only the forecast
+    # allows for that, but it cannot steer per class.
     if plan.averaged and not regularizer.per_class:
         return _forecast(regularizer, plan)
     rule = controller.auto(plan.learning_rates, plan.steps_per_epoch, regularizer.bounds, regularizer.scale)
-    return (_class_signal(plan) if regularizer.per_class else _mean_signal(plan)), rule
+    return (_class_gaps_signal(plan) if regularizer.per_class else _overall_gap_signal(plan)), rule
 
 
 def _adafocal(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
+    """AdaFocal: updates each confidence bin's focal-loss gamma by the bin's confidence minus accuracy."""
     signal = functools.partial(
         metrics.reliability, num_bins=ADAFOCAL_BINS, from_logits=True, equal_mass=True, weights=plan.weights
     )

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-_NON_STRENGTH_KEYS = ("edges",)  # AdaFocal's bin edges are stored in its strength, but are not strengths.
-
 
 def strength_components(strength: object, name: str = "") -> dict[str, np.ndarray]:
     """Flattens a strength into a dict from each component's name to its values.
@@ -21,7 +19,7 @@ def strength_components(strength: object, name: str = "") -> dict[str, np.ndarra
         return {name: np.ravel(np.asarray(strength, float))}
     components: dict[str, np.ndarray] = {}
     for key, part in strength.items():
-        if key not in _NON_STRENGTH_KEYS:
+        if key != "edges":  # AdaFocal's bin edges are stored in its strength, but are not strengths.
             components |= strength_components(part, f"{name} {key}".strip())
     return components
 
