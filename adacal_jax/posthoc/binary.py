@@ -76,6 +76,7 @@ def logistic_regression(features: np.ndarray, sample: Sample, smooth: bool = Fal
     design = np.column_stack([(features - mean) / std, np.ones(len(sample))])  # The intercept is last.
     has_weight, is_positive = sample.weights > 0, sample.labels == 1
     converged = False
+    # The features derive from the log-odds. If a threshold on those separates the classes, no optimum exists.
     if not smooth and classes_overlap(
         sample.log_scores[:, 0], has_weight & is_positive, has_weight & ~is_positive
     ):
@@ -124,10 +125,12 @@ def fit_beta(sample: Sample) -> Parameters:
 
     A negative slope would make the map non-monotonic, so that feature is dropped and the rest is refitted.
     """
+    # From the model's log-odds z: log(p) = -softplus(-z), and -log(1 - p) = softplus(z).
     features = np.hstack([-softplus(-sample.log_scores), softplus(sample.log_scores)])
-    is_used = np.ones(2)  # A feature is dropped by zeroing it, which gives it a slope of 0.
-    while (fit := logistic_regression(features * is_used, sample)).slopes.min() < 0:
-        is_used[fit.slopes.argmin()] = 0
+    fit = logistic_regression(features, sample)
+    while fit.slopes.min() < 0:
+        features[:, fit.slopes.argmin()] *= 0  # A constant feature gets a slope of 0.
+        fit = logistic_regression(features, sample)
     return {"slopes": fit.slopes, "intercept": fit.intercept}
 
 
@@ -138,6 +141,7 @@ def beta(parameters: Parameters, odds: Array) -> Array:
 
 
 def fit_quadratic(sample: Sample) -> Parameters:
+    """Fits a logistic regression on the log-odds and their square. New log-odds are clipped to "range"."""
     fit = logistic_regression(np.hstack([sample.log_scores, sample.log_scores**2]), sample)
     return {
         "slopes": fit.slopes,

@@ -20,8 +20,8 @@ from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import Array, as_array
 from adacal_jax.metrics.log_space import Limits, expand_log_odds, log_softmax, probabilities, to_log_space
 from adacal_jax.posthoc.binary import Parameters
-from adacal_jax.posthoc.columns import holds_logits, known_columns, value_columns
-from adacal_jax.posthoc.corrections import corrected
+from adacal_jax.posthoc.columns import holds_logits, recognised_columns, value_columns
+from adacal_jax.posthoc.corrections import apply_correction
 from adacal_jax.posthoc.export import formula
 from adacal_jax.posthoc.reference import Reference
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
@@ -88,16 +88,18 @@ class Calibrator:
         Returns:
           Calibrated log-odds `[N, 1]` or logits `[N, K]`.
         """
+        # Look up the method, such as "platt", by its name, and apply it with the fitted parameters.
         logs = maps_for(self.multilabel)[self.method].apply(self.parameters, logs)
-        for cut, table in zip(self.cuts, self.corrections, strict=True):
+        # A cut divides one column, such as "region", into segments. Each segment has a log-scale and biases.
+        for cut, by_segment in zip(self.cuts, self.corrections, strict=True):
             if cut.column in numbers:
                 # A correction takes log-odds or log-probabilities, so logits are normalised first.
-                logs = corrected(
-                    table, numbers[cut.column], logs if logs.shape[1] == 1 else log_softmax(logs)
+                logs = apply_correction(
+                    by_segment, numbers[cut.column], logs if logs.shape[1] == 1 else log_softmax(logs)
                 )
         return logs
 
-    def _segment_numbers(self, segments: Segments | None, rows: int) -> dict[str, Array]:
+    def _checked_segment_indices(self, segments: Segments | None, rows: int) -> dict[str, Array]:
         """Validates `segments`, and returns each row's segment index, `[rows]`, by column name.
 
         `self.cuts` has one entry for each column that this calibrator corrects by.
@@ -129,18 +131,17 @@ class Calibrator:
         `segments` and `from_logits` are inferred from the column names only if they are None.
         """
         header = column_names(frame)
-        # Wrap the header in an empty table, to reuse the name matching of files. `find` returns indices.
+        # A table with no rows, to reuse the name matching of files. `find` returns the matching indices.
         table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
         segment_columns = [cut.column for cut in self.cuts]  # Those that it corrects by, such as "region".
         if segments is None and all(table.find(name) for name in segment_columns):
             segments = {name: frame[header[table.find(name)[0]]] for name in segment_columns}
 
-        has_all_score_columns = bool(known_columns(table, self))
-        # Having only some of the columns that it was fitted on is an error, which `value_columns` raises.
-        # The exception is a frame of one column, which may be a binary score.
+        has_all_score_columns = bool(recognised_columns(table, self))
+        # Having only some is an error, unless the frame has one column, which may be a binary score.
         has_some_score_columns = len(header) > 1 and any(name in self.columns for name in header)
         if has_all_score_columns or has_some_score_columns:
-            names = [header[k] for k in value_columns(table, self)]
+            names = [header[k] for k in value_columns(table, self)]  # Raises if any is missing.
             frame = frame[names if len(names) > 1 else names[0]]
             from_logits = holds_logits(names, self) if from_logits is None else from_logits
         return frame, segments, from_logits
@@ -172,13 +173,14 @@ class Calibrator:
                 f"This calibrator is for {num_classes} classes, but probs has shape {inputs.shape}."
             )
         if not is_score and not self.multilabel:  # Each row is a distribution over the classes.
-            inputs = checked_form(inputs, from_logits)
+            inputs = checked_form(inputs, from_logits)  # Raises if supposed logits look like probabilities.
         rows = inputs.reshape(-1, 1 if is_score else num_classes)
-        segment_indices = self._segment_numbers(segments, rows.shape[0])
-        if not isinstance(rows, jax.core.Tracer):  # Under `jit`, an invalid row gives NaN instead.
+        segment_indices = self._checked_segment_indices(segments, rows.shape[0])
+        # Raise on a NaN or a value out of range. Under `jit`, such a row gives NaN instead.
+        if not isinstance(rows, jax.core.Tracer):
             refuse_invalid(np.asarray(rows, np.float64), from_logits, self.multilabel)
 
-        # Compute with JAX if the input or any of the calibrator's own arrays is a JAX array.
+        # Compute with JAX if the input or any fitted parameter (`self` is a pytree) is a JAX array.
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((rows, self, segment_indices)))
         rows = jnp.asarray(rows, jnp.float32) if in_jax else rows.astype(np.float64)
         if self.multilabel:  # A last axis of 1 marks each label's value as a binary score of its own.
@@ -200,11 +202,10 @@ class Calibrator:
         """
         xp = values.__array_namespace__()
         is_score = values.shape[-1] == 1
-        # A binary score is for class `self.positive`, 0 or 1. Negating class 0's log-odds gives class 1's.
+        # Calibration works on class 1's log-odds, so a score of class 0 is negated before it and after it.
         sign = -1 if is_score and self.positive == 0 else 1
-        # Class 1's log-odds if there are two classes, and log-probabilities if there are more.
         logs = sign * to_log_space(values if from_logits else xp.clip(values, 0, 1), from_logits)
-        if self.method != "identity" or numbers:  # Otherwise there is nothing to apply.
+        if self.method != "identity" or numbers:  # There is a map or a per-segment correction to apply.
             logs = self.limits.applied(logs, from_logits)  # Clips log(0) and the like to finite bounds.
             if self.multilabel:
                 logs = self.mapped(logs[..., 0], numbers={})[..., None]  # The map takes and gives `[N, L]`.

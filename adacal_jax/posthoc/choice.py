@@ -11,13 +11,13 @@ from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.binary import Parameters
-from adacal_jax.posthoc.evidence import FEW_EVENTS, design_effect, rarer_events
+from adacal_jax.posthoc.evidence import FEW_EVENTS, design_effect, rare_outcome_count
 from adacal_jax.posthoc.sample import Sample
-from adacal_jax.posthoc.table import MAPS, auto_fits, maps_for
+from adacal_jax.posthoc.table import MAPS, fit_cautiously, maps_for
 
 # Their fits are shrunk towards the identity by their own evidence, so training NLL can compare them.
 _SIMPLE_METHODS = ("identity", "temperature", "platt")
-_PLATT_MARGIN = 1.0  # The nats by which Platt scaling must beat a temperature.
+_PLATT_PENALTY = 1.0  # The nats by which Platt scaling must beat a temperature.
 _STANDARD_ERRORS = 0.5  # A more flexible candidate must beat a simpler one by this many.
 # It must also gain this much total held-out log-likelihood over the identity, or over any simpler binary map.
 _MIN_GAIN_OVER_IDENTITY, _MIN_BINARY_GAIN = 5.0, 3.5
@@ -41,7 +41,10 @@ def _is_calibrated(scores: np.ndarray, sample: Sample) -> bool:
     `scores` is its `[3, N]` held-out NLL, confidence and correctness on the rows of `sample`.
     """
     _, confidence, correctness = scores
-    rows = Rows(confidence, correctness == 1, sample.weights, sample.groups).with_clean_weights()
+    # Drop the rows of weight 0, and rescale the other weights to act as counts.
+    rows = Rows(
+        values=confidence, labels=correctness == 1, weights=sample.weights, groups=sample.groups
+    ).with_clean_weights()
     outcomes = Outcomes(
         probs=rows.values.astype(np.float64),
         hits=rows.labels,
@@ -49,7 +52,7 @@ def _is_calibrated(scores: np.ndarray, sample: Sample) -> bool:
         weights=rows.weights,
         groups=rows.groups,
     )
-    # The p-value compares the ECE with those of outcomes simulated from the confidences themselves.
+    # Null hypothesis: each row is correct with the probability of its confidence. Simulate the ECE under it.
     return NullDraws(outcomes, Resampler(len(outcomes), outcomes.groups)).noise_floor("ece").p_value > 0.05
 
 
@@ -86,12 +89,12 @@ class CrossValidation:
         with_folds = Sample(
             sample.log_scores, sample.labels, sample.weights, sample.groups, segments={"fold": folds}
         )
-        self._sample = with_folds.subsampled(
-            most_values=min(_MAX_VALUES, _MAX_ROWS * sample.log_scores.shape[1])
-        )
+        # For speed, keep at most `_MAX_ROWS` rows, and at most `_MAX_VALUES` entries (rows times columns).
+        self._sample = with_folds.subsampled(min(_MAX_VALUES, _MAX_ROWS * sample.log_scores.shape[1]))
         self._folds = self._sample.segments["fold"]
         self._names = names
-        self._fits: dict[frozenset[int | None], dict[str, Parameters]] = {}  # By the folds left out.
+        # Each method's parameters, by the folds left out: {test fold, outer fold or None if not nested}.
+        self._fits: dict[frozenset[int | None], dict[str, Parameters]] = {}
 
     def _held_out_scores(self, fold: int, without: int | None) -> np.ndarray:
         """Scores every candidate on `fold`, after fitting it on the folds other than that and `without`.
@@ -103,10 +106,9 @@ class CrossValidation:
         if left_out not in self._fits:
             train = self._sample.take(np.flatnonzero((self._folds != fold) & (self._folds != without)))
             # For speed, `condensed` merges near-equal binary scores into weighted rows.
-            self._fits[left_out] = auto_fits(self._names, train.condensed())
+            self._fits[left_out] = fit_cautiously(self._names, train.condensed())
         test = self._sample.take(np.flatnonzero(self._folds == fold))
         methods = maps_for(test.is_multilabel)  # The calibration methods, by name.
-        # `test.logs` holds the uncalibrated log-odds or log-probabilities.
         calibrated = (
             methods[name].apply(parameters, test.log_scores)
             for name, parameters in self._fits[left_out].items()
@@ -123,20 +125,19 @@ class CrossValidation:
             return self._names
         unmerged = self._sample.take(np.flatnonzero(self._folds != without))
         train = unmerged.condensed()  # For speed, near-equal binary scores are merged.
-        fits = auto_fits([name for name in self._names if name in _SIMPLE_METHODS], train)
+        fitted = fit_cautiously([name for name in self._names if name in _SIMPLE_METHODS], train)
         # Rescale the weights to sum to the effective sample size, so that `total_nll` is in nats of evidence.
-        counts = train.effective_sample_size / train.total_weight * train.weights
+        weights = train.effective_sample_size / train.total_weight * train.weights
         total_nll = {
-            name: counts @ losses(np.asarray(MAPS[name].apply(fit, train.log_scores)), train.labels)
-            for name, fit in fits.items()
+            name: weights @ losses(np.asarray(MAPS[name].apply(parameters, train.log_scores)), train.labels)
+            for name, parameters in fitted.items()
         }
-        # Platt scaling pays a penalty for its extra parameter. The rounding removes floating-point noise, so
-        # that on a tie `min` picks the simpler method, which comes first.
+        # Platt scaling pays for its extra parameter. Rounding lets the simplest method win a near-exact tie.
         best_simple = min(
-            total_nll, key=lambda name: round(total_nll[name], 6) + (_PLATT_MARGIN if name == "platt" else 0)
+            total_nll, key=lambda name: round(total_nll[name], 6) + (_PLATT_PENALTY if name == "platt" else 0)
         )
         # A handful of positives can be separated by chance, which a flexible map would take for a pattern.
-        if train.is_binary and rarer_events(unmerged) < FEW_EVENTS:
+        if train.is_binary and rare_outcome_count(unmerged) < FEW_EVENTS:
             return [best_simple]
         return [name for name in self._names if name == best_simple or name not in _SIMPLE_METHODS]
 

@@ -22,17 +22,18 @@ def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str
         raise UserError(
             f"The calibrator is for {len(classes)} classes, but the columns are {listed(columns)}."
         )
-    # Refuse a single score whose column is named after the negative class.
+    # `class_positions` finds each listed class among the columns, and returns None if one is not there.
+    # Refuse a single score in which it finds the negative class.
     if is_score and class_positions(column_classes, [classes[1 - calibrator.positive]]):
         raise UserError(
             f"The calibrator takes the score of {classes[calibrator.positive]!r}, but "
             f"{columns[0]!r} is named for the other class. Name the right column, or rename it."
         )
-    order = class_positions(column_classes, classes)  # Each class's column, or None unless all have one.
+    order = class_positions(column_classes, classes)
     return [columns[position] for position in order] if order else list(columns)
 
 
-def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | None:
+def recognised_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | None:
     """Returns the indices of the calibrator's input columns in the table, or None if it cannot tell.
 
     It prefers the columns that it was fitted on, then those named after its classes, then one named `score`.
@@ -62,13 +63,13 @@ def known_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | N
 def value_columns(table: TableReader, calibrator: "Calibrator", named: Sequence[str] = ()) -> list[int]:
     """Returns the indices of the columns to calibrate: one per class in order, or one binary score.
 
-    They are those that the user `named`, or else the `known_columns`. It raises if there are neither.
+    They are those that the user `named`, or else the `recognised_columns`. It raises if there are neither.
     """
     flag = "--score_column" if len(named) == 1 else "--class_columns"
     if named:
         headers = [table.header[table.column_index(name, flag)] for name in named]
         return [table.header.index(name) for name in in_class_order(headers, calibrator)]
-    if columns := known_columns(table, calibrator):
+    if columns := recognised_columns(table, calibrator):
         return columns
     fitted_on = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""
     flags = "--score_column or --class_columns" if len(calibrator.class_names) == 2 else "--class_columns"

@@ -15,19 +15,19 @@ _MAX_VALUES = 2_000_000
 _LOG_SCALE, _BIASES = slice(0, 1), slice(1, None)  # The columns of a table of corrections.
 
 
-def corrected(table: Array, numbers: Array, logs: Array) -> Array:
+def apply_correction(table: Array, segment_indices: Array, logs: Array) -> Array:
     """Applies each row's segment correction: `logs * exp(log_scale) + bias`.
 
     Args:
       table: one row per segment, holding its log-scale and then a bias for each column of `logs`.
-      numbers: each row's segment index, `[N]`.
+      segment_indices: each row's segment index, `[N]`.
       logs: `[N, 1]` log-odds or `[N, K]` log-probabilities.
 
     Returns:
       Corrected log-odds or logits, in the shape of `logs`.
     """
     xp = logs.__array_namespace__()
-    row_parameters = xp.take(xp.asarray(table, dtype=logs.dtype), numbers, axis=0)
+    row_parameters = xp.take(xp.asarray(table, dtype=logs.dtype), segment_indices, axis=0)
     return logs * xp.exp(row_parameters[:, _LOG_SCALE]) + row_parameters[:, _BIASES]
 
 
@@ -56,7 +56,7 @@ def _row_gradients(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
     return gradient, np.column_stack([(probs * logits**2).sum(1) - mean_logit**2, probs * (1 - probs)])
 
 
-def _estimate_precision(
+def _estimate_l2_penalty(
     gradient: np.ndarray, curvature: np.ndarray, variance_inflation: float, times_counted: int
 ) -> float:
     """Estimates how strongly to shrink the segments' corrections towards zero: the weight of an L2 penalty.
@@ -81,16 +81,17 @@ def _estimate_precision(
     p_value = special.chdtrc(degrees_of_freedom / times_counted, chi_squared / times_counted)
     if degrees_of_freedom == 0 or p_value > _LEVEL_PER_TEST:
         return np.inf
-    # Solve E[chi_squared] = degrees_of_freedom + sum(curvature) / precision.
+    # Solve E[chi_squared] = degrees_of_freedom + sum(curvature) / l2_penalty.
     return curvature[testable].sum() / (chi_squared - degrees_of_freedom)
 
 
-def _priors_and_curvature(sample: Sample, by_segment: sparse.csc_array) -> tuple[np.ndarray, np.ndarray]:
+def _l2_penalties_and_curvature(
+    sample: Sample, by_segment: sparse.csc_array
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns each parameter's L2 penalty, `[1 + K]`, and the NLL's Hessian diagonal, `[segments, 1 + K]`.
 
-    A segment's parameters are a log-scale and then K biases. One penalty (the precision of a Gaussian prior)
-    is estimated for the log-scale, and one for all the biases. `by_segment @ x` sums the rows of x, with
-    their weights, within each segment.
+    A segment's parameters are a log-scale and then K biases. One penalty is estimated for the log-scale, and
+    one for all the biases. `by_segment @ x` is each segment's weighted sum of the rows of x.
     """
     row_gradients, row_curvatures = _row_gradients(sample.log_scores, sample.labels)
     gradient, curvature = by_segment @ row_gradients, by_segment @ row_curvatures
@@ -99,16 +100,16 @@ def _priors_and_curvature(sample: Sample, by_segment: sparse.csc_array) -> tuple
     by_cluster = _group_sum_matrix(clusters, sample.weights, num_groups=clusters.max() + 1)
     variance = ((by_cluster @ row_gradients) ** 2).sum(0)
 
-    precision = np.empty(gradient.shape[1])
-    for columns in (_LOG_SCALE, _BIASES):
+    l2_penalty = np.empty(gradient.shape[1])
+    for columns in (_LOG_SCALE, _BIASES):  # Two slices: column 0, and the rest.
         # For i.i.d. rows a gradient's variance equals its curvature, so this is near 1. 1e-300 avoids 0 / 0.
         variance_inflation = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
-        # Two classes' bias gradients can be equal and opposite, which counts the same evidence twice.
+        # With a bias per class, too much of one class is too little of another: the evidence counts twice.
         times_counted = 2 if columns == _BIASES and not sample.is_binary else 1
-        precision[columns] = _estimate_precision(
+        l2_penalty[columns] = _estimate_l2_penalty(
             gradient[:, columns], curvature[:, columns], variance_inflation, times_counted
         )
-    return precision, curvature
+    return l2_penalty, curvature
 
 
 def fit_correction(sample: Sample, column: str, num_segments: int) -> np.ndarray:
@@ -120,27 +121,28 @@ def fit_correction(sample: Sample, column: str, num_segments: int) -> np.ndarray
       num_segments: how many segments that column has.
 
     Returns:
-      A table for `corrected` with `num_segments + 1` rows. The last row is zeros, for unseen segments.
+      A table for `apply_correction` with `num_segments + 1` rows. The last row is zeros, for unseen segments.
     """
-    sample = sample.subsampled(_MAX_VALUES)  # Subsamples a large input.
+    sample = sample.subsampled(_MAX_VALUES)
     segment_indices = sample.segments[column]  # `[N]`
     logits = sample.values.astype(np.float64)
-    logits = logits if sample.is_binary else np.asarray(log_softmax(logits))  # `corrected` needs this form.
+    logits = logits if sample.is_binary else np.asarray(log_softmax(logits))  # As at prediction time.
     by_segment = _group_sum_matrix(segment_indices, sample.weights, num_groups=num_segments + 1)
-    # `precision` is each parameter's L2 penalty, and `curvature` is the diagonal of the NLL's Hessian.
-    precision, curvature = _priors_and_curvature(dataclasses.replace(sample, values=logits), by_segment)
-    is_free = np.isfinite(precision)  # An infinite penalty pins a parameter at 0. It gets no gradient below.
+    l2_penalty, curvature = _l2_penalties_and_curvature(
+        dataclasses.replace(sample, values=logits), by_segment
+    )
+    is_free = np.isfinite(l2_penalty)  # An infinite penalty pins a parameter at 0, with no gradient.
     if not is_free.any():
         return np.zeros_like(curvature)
-    precision = np.where(is_free, precision, 0)
+    l2_penalty = np.where(is_free, l2_penalty, 0)
 
     def penalised_nll_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
-        new_logits = np.asarray(corrected(table, segment_indices, logits))  # `logits * scale + biases`
+        new_logits = np.asarray(apply_correction(table, segment_indices, logits))  # `logits * scale + biases`
         row_gradients, _ = _row_gradients(new_logits, sample.labels)  # `[N, 1 + K]`, log-scale first.
-        # Column 0 treats all of `new_logits` as scaled, but only `new_logits - biases` is. Correct for that.
+        # Chain rule: d(new_logits) / d(log-scale) is `new_logits - biases`, but column 0 used `new_logits`.
         row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[segment_indices, _BIASES]).sum(1)
-        loss = sample.weights @ losses(new_logits, sample.labels) + (precision * table**2).sum() / 2
-        return loss, is_free * (by_segment @ row_gradients + precision * table)
+        loss = sample.weights @ losses(new_logits, sample.labels) + (l2_penalty * table**2).sum() / 2
+        return loss, is_free * (by_segment @ row_gradients + l2_penalty * table)
 
-    # The penalised curvature preconditions the search. The 1e-6 keeps it positive for an empty segment.
-    return minimise(penalised_nll_and_gradient, curvature=curvature + precision + 1e-6)
+    # L-BFGS from a table of zeros, preconditioned by the Hessian's diagonal. 1e-6 is for an empty segment.
+    return minimise(penalised_nll_and_gradient, curvature=curvature + l2_penalty + 1e-6)

@@ -48,7 +48,6 @@ def _fraction_to_keep(
     `before` and `after` are `[N, 1]` log-odds or `[N, K]` logits.
     """
     gains = losses(before, sample.labels) - losses(after, sample.labels)
-    # `effective` is the effective sample size under the weights. Dependence within groups lowers it further.
     independent_rows = sample.effective_sample_size / design_effect(gains, sample.weights, sample.groups)
     total_gain = independent_rows * (sample.weights @ gains) / sample.weights.sum()  # Rows times mean gain.
     return 1 - (min_gain / total_gain) ** 3 if total_gain > min_gain else 0.0
@@ -69,14 +68,14 @@ def shrunk_temperature(sample: Sample) -> Parameters:
 
 
 def _fraction_of_shift_to_keep(sample: Sample, shift: float) -> float:
-    """Returns the fraction, from 0 to 1, to keep of a `shift` that is added to the log-odds `sample.logs`.
+    """Returns the fraction, from 0 to 1, to keep of a `shift` that is added to the sample's log-odds.
 
-    It grows with the shift's gain in log-likelihood. Less gain is required if the shift lowers the rarer
-    class's probability: training on rebalanced classes inflates that, so such a shift is plausible.
+    It grows with the shift's gain in log-likelihood. A model trained on rebalanced classes overpredicts the
+    rarer class, so a shift that clearly lowers that class's probability is plausible, and needs less gain.
     """
     positive_rate = sample.weights @ sample.labels / sample.total_weight
     drop_of_rarer_class = -shift if positive_rate < 0.5 else shift  # In log-odds.
-    # The greater the imbalance, the smaller the drop needed: with 10% positives, 0.25 / 0.4 = 0.625.
+    # The drop times the imbalance: the rarer the class, the smaller the drop that counts as clear.
     seems_resampled = drop_of_rarer_class * abs(positive_rate - 0.5) > _RESAMPLED_THRESHOLD
     return _fraction_to_keep(
         sample,
@@ -97,20 +96,21 @@ def _shrunk_slope(odds: np.ndarray, sample: Sample, shift: float) -> float:
 def shrunk_platt(sample: Sample) -> Parameters:
     """Fits Platt scaling with a positive slope, and shrinks it towards the identity.
 
-    A few positives can show that the base rate is wrong, but not the slope, so the slope needs evidence of
-    its own. It is therefore shrunk first, and then the whole map is.
+    A few positives can show that the base rate is wrong, but not the slope. So the slope is first shrunk
+    towards 1 by its own evidence, and then the whole map is shrunk towards the identity.
     """
     odds = sample.log_scores  # `[N, 1]` log-odds.
-    shift = binary.fit_shift(odds, sample, prior=_PSEUDO_ROWS)  # The best intercept for a slope of 1.
-    slope = _shrunk_slope(odds, sample, shift)
+    # `fit_shift` finds the best intercept for a fixed slope. `prior` adds pseudo-counts of each class.
+    shift_alone = binary.fit_shift(odds, sample, prior=_PSEUDO_ROWS)
+    slope = _shrunk_slope(odds, sample, shift_alone)
     intercept = binary.fit_shift(slope * odds, sample, prior=_PSEUDO_ROWS)
 
-    # Keep the fraction, from 0 to 1, that the better gain in log-likelihood supports: that of the shift
-    # alone, or of both parameters. Two parameters gain more by chance, so their threshold is a nat higher.
+    # Two parameters gain more log-likelihood by chance than one, so they must gain a nat more.
     kept_for_both = _fraction_to_keep(
         sample, before=odds, after=slope * odds + intercept, min_gain=_MIN_GAIN + 1
     )
-    kept = max(_fraction_of_shift_to_keep(sample, shift), kept_for_both)
+    # Either test can show miscalibration, so take the stronger. 0 gives the identity, and 1 the whole map.
+    kept = max(_fraction_of_shift_to_keep(sample, shift_alone), kept_for_both)
     return {"slope": np.asarray(1 + kept * (slope - 1)), "intercept": np.asarray(kept * intercept)}
 
 
@@ -126,7 +126,7 @@ def rising_quadratic(sample: Sample) -> Parameters:
     return fit | {"range": np.array([low, vertex] if square < 0 else [vertex, high])}
 
 
-def rarer_events(sample: Sample) -> float:
+def rare_outcome_count(sample: Sample) -> float:
     """Returns the effective number of minority-class rows or, if multi-class, of misclassified rows."""
     if sample.is_multilabel:  # The cells of all labels are pooled.
         return min(sample.labels.sum(), (1 - sample.labels).sum())
@@ -145,11 +145,11 @@ def absent_classes(sample: Sample) -> np.ndarray:
     )
 
 
-def filtered_classes(sample: Sample) -> np.ndarray:
+def filtered_out_classes(sample: Sample) -> np.ndarray:
     """Returns the classes that have no row, although the model expects too many for that to be chance."""
     if not len(absent := absent_classes(sample)):
         return absent
-    temperature, _ = multiclass.best_temperature(sample)
+    temperature, _converged = multiclass.best_temperature(sample)
     # Each class's expected total weight under the temperature-scaled model, summed in blocks of rows.
     class_mass = sum(
         sample.weights[rows] @ probabilities(sample.log_scores[rows] / temperature)

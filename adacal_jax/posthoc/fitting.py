@@ -15,11 +15,11 @@ from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc.calibrator import Calibrator
 from adacal_jax.posthoc.choice import CrossValidation
 from adacal_jax.posthoc.corrections import fit_correction
-from adacal_jax.posthoc.evidence import FEW_EVENTS, absent_classes, filtered_classes, rarer_events
+from adacal_jax.posthoc.evidence import FEW_EVENTS, absent_classes, filtered_out_classes, rare_outcome_count
 from adacal_jax.posthoc.reference import Reference, max_sample_rows, sample_indices
 from adacal_jax.posthoc.sample import Sample, finite_log_scores, fold_numbers, row_weights
 from adacal_jax.posthoc.segments import Cut, Segments, named_columns
-from adacal_jax.posthoc.table import MAPS, auto_fits, candidates, maps_for
+from adacal_jax.posthoc.table import MAPS, candidates, fit_cautiously, maps_for
 from adacal_jax.predictions.checked import checked_rows, column_names, per_row
 from adacal_jax.predictions.tasks import MultiLabel, Task
 
@@ -28,13 +28,13 @@ def _why_untrusted(method: str, sample: Sample, class_names: Sequence[str]) -> s
     """Returns a warning if a class seems to be filtered out, or if a named method has too little evidence."""
     if method == "identity":
         return None
-    if sample.is_multiclass and len(filtered := filtered_classes(sample)):
+    if sample.is_multiclass and len(filtered := filtered_out_classes(sample)):
         outcome = "The model is left as it is" if method == "auto" else f"The {method} calibrator may do harm"
         return (
             f"{outcome}: no row is of class {listed([class_names[k] for k in filtered], 5)}, "
             "although the model often predicts it, so those rows were probably filtered out."
         )
-    if method != "auto" and (events := rarer_events(sample)) < FEW_EVENTS:
+    if method != "auto" and (events := rare_outcome_count(sample)) < FEW_EVENTS:
         return (
             f"The {method} calibrator was fitted as asked, but may do harm: it rests on only "
             f"{events:.0f} {'errors' if sample.is_multiclass else 'rows of the rarer outcome'}."
@@ -82,10 +82,9 @@ class Fitter:
             labels=rows.labels,
             weights=row_weights(logs, rows.labels, rows.weights),
             groups=groups,
-            # Each row's segment index, by column name.
             segments={cut.column: np.asarray(cut.segment_indices(segments[cut.column])) for cut in self.cuts},
         )
-        # The total weight. `row_weights` gives 0 to a row whose true class is masked by a logit of -inf.
+        # `row_weights` gives 0 to a row whose true class is masked by a logit of -inf.
         if self.sample.total_weight == 0:
             raise UserError("There is nothing to fit on: every row has weight 0, or its true class masked.")
         self.folds = fold_numbers(len(rows), groups)
@@ -99,7 +98,7 @@ class Fitter:
             class_names=task.class_names,
             from_logits=from_logits,
             limits=self.limits,
-            positive=task.positive,
+            positive=task.positive,  # The class that a binary score is for.
             multilabel=multilabel,
             input_width=rows.values.shape[1],
         )
@@ -108,7 +107,7 @@ class Fitter:
         self._candidates = candidates(method, self.sample.is_binary, multilabel)
         self._validation: CrossValidation | None = None
         self.warning = _why_untrusted(method, self.sample, task.class_names)
-        if method == "auto" and self.warning:  # A class seems filtered out, so do not calibrate.
+        if method == "auto" and self.warning:  # It warns only of a filtered-out class. Do not calibrate then.
             self._candidates, self.cuts = ["identity"], ()
         elif method == "auto":
             # Drop the methods that would fail here, such as "identity" if a true class has probability 0.
@@ -118,55 +117,63 @@ class Fitter:
                 _safe_candidates(self._candidates, self.sample, probs=None if from_logits else rows.values),
             )
 
-    def rows(self, without: int | None = None) -> Sample:
+    def training_rows(self, without: int | None = None) -> Sample:
         """Returns all rows, except those in the fold `without` if one is given."""
         return self.sample if without is None else self.sample.take(np.flatnonzero(self.folds != without))
 
     def condensed(self, without: int | None = None) -> Sample:
-        """Returns `rows(without)`, with near-equal binary scores merged. Binary results are cached."""
+        """Returns the training rows: all but those of the held-out fold number `without`, if one is given.
+
+        For speed, binary rows with near-equal scores are merged into weighted rows, and the result is cached.
+        """
         if not self.sample.is_binary:
-            return self.rows(without)
+            return self.training_rows(without)
         if without not in self._condensed_cache:
-            self._condensed_cache[without] = self.rows(without).condensed()
+            self._condensed_cache[without] = self.training_rows(without).condensed()
         return self._condensed_cache[without]
 
     def fit(self, without: int | None = None) -> Calibrator:
         """Selects and fits a calibrator. Neither step uses the labels of the held-out fold `without`."""
         merged = self.condensed(without)  # For speed, rows with near-equal binary scores are merged.
         if self._validation is not None:
-            method, nlls = self._validation.choose(without)
-            # `auto` fits cautiously: some methods are pulled towards the identity if the evidence is weak.
-            parameters = auto_fits([method], merged)[method]
+            method, nll_by_method = self._validation.choose(without)
+            # Some methods are shrunk towards the identity if the evidence is weak.
+            parameters = fit_cautiously([method], merged)[method]
         else:  # There is only one candidate.
-            method, nlls = self._candidates[0], {}
+            method, nll_by_method = self._candidates[0], {}
             parameters = maps_for(merged.is_multilabel)[method].fit(merged)
         calibrator = dataclasses.replace(
-            self._template, method=method, parameters=parameters, candidates=tuple(nlls.items())
+            self._template, method=method, parameters=parameters, candidates=tuple(nll_by_method.items())
         )
         # A cut divides one column into segments. Its correction is fitted on top of the earlier cuts'.
         for cut in self.cuts:
-            unmerged = self.rows(without)  # Merging loses the rows' segments.
-            logs = np.asarray(calibrator.mapped(unmerged.log_scores, dict(unmerged.segments)))
-            table = fit_correction(
-                dataclasses.replace(unmerged, values=logs), column=cut.column, num_segments=len(cut.names)
+            unmerged = self.training_rows(without)  # Merging loses the rows' segments.
+            # Calibrate the rows with all that is fitted so far, and fit what is left to correct.
+            calibrated = np.asarray(calibrator.mapped(unmerged.log_scores, dict(unmerged.segments)))
+            correction = fit_correction(
+                dataclasses.replace(unmerged, values=calibrated),
+                column=cut.column,
+                num_segments=len(cut.names),
             )
-            if table.any():  # It is all zeros unless the segments differ significantly.
+            if correction.any():  # It is all zeros unless the segments differ significantly.
                 calibrator = dataclasses.replace(
-                    calibrator, cuts=(*calibrator.cuts, cut), corrections=(*calibrator.corrections, table)
+                    calibrator,
+                    cuts=(*calibrator.cuts, cut),
+                    corrections=(*calibrator.corrections, correction),
                 )
         # Only the fit on all the rows keeps a summary of its predictions, for monitoring.
         return calibrator if without is not None else with_reference(calibrator, self._raw_rows)
 
 
 def with_reference(calibrator: Calibrator, rows: Rows) -> Calibrator:
-    """Returns the calibrator with a summary of its probabilities on these validated rows."""
+    """Returns the calibrator with a summary of its output on these rows, to detect drift in new rows."""
     # Subsample if there are very many rows. The more columns there are, the lower the cap on the rows.
     sampled = sample_indices(len(rows), most=max_sample_rows(width=rows.values.shape[1]))
     if isinstance(sampled, np.ndarray):  # Otherwise it is a slice of all the rows.
         rows = rows.take(sampled)
     values = rows.values[..., None] if calibrator.multilabel else rows.values  # Multi-label: `[N, L, 1]`.
-    # Each cut divides one column into segments, and `numbers` gives the index of each row's segment.
     segment_indices = {cut.column: cut.segment_indices(rows.segments[cut.column]) for cut in calibrator.cuts}
+    # `calibrated` is `predict` without its checks, which these rows have passed.
     calibrated_blocks = [
         calibrator.calibrated(
             values[block].astype(np.float64),

@@ -23,15 +23,18 @@ _TEMPERATURES: MutableMapping[Sample, dict[float, tuple[float, bool]]] = weakref
 
 
 def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[float, float]:
-    """Returns the first and second derivative of the summed NLL with respect to `inverse`, which is 1 / T."""
+    """Returns the first and second derivative of the summed NLL with respect to `inverse`, which is 1 / T.
+
+    Under `softmax(logits / T)`, a row's are `E[logit] - true_logit` and `Var[logit]`.
+    """
     slope = curvature = 0.0
     for rows in row_slices(sample.log_scores):
-        logs = np.asarray(expand_log_odds(sample.log_scores[rows]))
-        logs = logs - logs.max(1, keepdims=True)
-        true_logit = np.take_along_axis(logs, sample.labels[rows, None], 1)[:, 0]
-        if smoothing:  # Label smoothing moves the target towards the mean of the unmasked classes.
-            true_logit = true_logit + smoothing * (logs.mean(1, where=~is_masked(logs)) - true_logit)
-        row_slopes, row_curvatures = temperature_derivatives(logs, true_logit, inverse)
+        logits = np.asarray(expand_log_odds(sample.log_scores[rows]))
+        logits = logits - logits.max(1, keepdims=True)
+        true_logit = np.take_along_axis(logits, sample.labels[rows, None], 1)[:, 0]
+        if smoothing:  # Label smoothing moves the target towards the mean logit, ignoring those of -inf.
+            true_logit = true_logit + smoothing * (logits.mean(1, where=~is_masked(logits)) - true_logit)
+        row_slopes, row_curvatures = temperature_derivatives(logits, true_logit, inverse)
         slope += sample.weights[rows] @ row_slopes
         curvature += sample.weights[rows] @ row_curvatures
     return slope, curvature
@@ -86,7 +89,7 @@ def fit_temperature(sample: Sample) -> Parameters:
     return {"temperature": np.asarray(best)}
 
 
-def temperature(parameters: Parameters, logs: Array) -> Array:
+def divide_by_temperature(parameters: Parameters, logs: Array) -> Array:
     return logs / parameters["temperature"].astype(logs.dtype)
 
 
@@ -135,13 +138,13 @@ def loss_and_gradient(
     return weights @ (np.log(exp_sum) - true_logit), gradient
 
 
-def _weighted_variance(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _logit_curvature(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Returns `weight * p * (1 - p)`, `[N, K]`: the diagonal of the NLL's Hessian in the logits."""
     fitted = np.asarray(probabilities(logits))
     return fitted * (1 - fitted) * weights[:, None].astype(logits.dtype)
 
 
-def _diagonal_loss(
+def _vector_scaling_loss(
     logs: np.ndarray, sample: Sample, scale: np.ndarray, bias: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """Returns the summed NLL of `scale * logs + bias`, and its `[2, K]` gradient for the scale and bias."""
@@ -157,7 +160,7 @@ def _diagonal_loss(
     return total, gradient
 
 
-def _log_probabilities(logs: Array) -> Array:
+def _log_odds_to_log_probs(logs: Array) -> Array:
     """Expands `[N, 1]` log-odds to `[N, 2]` log-probabilities. `[N, K]` ones stay as they are."""
     return log_softmax(expand_log_odds(logs)) if logs.shape[-1] == 1 else logs
 
@@ -173,19 +176,23 @@ def fit_vector(sample: Sample) -> Parameters:
     This is the NumPy counterpart of `fit_vector_scaling`.
     """
     sample = sample.subsampled(_MAX_VALUES)
-    logs = np.asarray(_log_probabilities(sample.log_scores))
+    log_probs = np.asarray(_log_odds_to_log_probs(sample.log_scores))
     inverse = 1 / float(fit_temperature(sample)["temperature"])
 
     def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
         """Returns the penalised NLL and its gradient. `offsets` is `[log(scale * T), bias]`."""
         scale = inverse * np.exp(offsets[0])
-        loss, gradient = _diagonal_loss(logs, sample, scale, offsets[1])
+        loss, gradient = _vector_scaling_loss(log_probs, sample, scale, offsets[1])
         gradient[0] *= scale  # The chain rule, from the scale to its log.
         return loss + _VECTOR_L2 / 2 * (offsets**2).sum(), gradient + _VECTOR_L2 * offsets
 
-    # To precondition the search: the Hessian's diagonal at the start, `[2, K]` like `offsets`.
-    variance = _weighted_variance(inverse * logs, sample.weights)
-    curvature = np.stack([inverse**2 * np.einsum("nk,nk,nk->k", variance, logs, logs), variance.sum(0)])
+    # Precondition the search by the Hessian's diagonal at the start, `[2, K]` like `offsets`. A parameter's
+    # is `sum(logit_curvature * rate ** 2)`: a logit changes at the rate `log_probs / T` with its log-scale,
+    # and 1 with its bias.
+    logit_curvature = _logit_curvature(inverse * log_probs, sample.weights)
+    curvature = np.stack(
+        [inverse**2 * np.einsum("nk,nk,nk->k", logit_curvature, log_probs, log_probs), logit_curvature.sum(0)]
+    )
     offsets = minimise(objective, curvature + _VECTOR_L2)
     return {"scale": inverse * np.exp(offsets[0]), "bias": offsets[1]}
 
@@ -198,12 +205,14 @@ def scale_classes(log_probs: EitherArray, scale: EitherArray, bias: EitherArray)
 
 
 def vector(parameters: Parameters, logs: Array) -> Array:
-    return in_form_of(scale_classes(_log_probabilities(logs), parameters["scale"], parameters["bias"]), logs)
+    return in_form_of(
+        scale_classes(_log_odds_to_log_probs(logs), parameters["scale"], parameters["bias"]), logs
+    )
 
 
 def _smoothed_log_probs(parameters: Parameters, logs: Array) -> Array:
-    """Applies the temperature, mixes in a little of the uniform distribution, and returns the log."""
-    tempered = probabilities(expand_log_odds(temperature(parameters, logs)))
+    """Returns `log((1 - mix) * softmax(logs / T) + mix / K)`, for log-probabilities or `[N, 1]` log-odds."""
+    tempered = probabilities(expand_log_odds(divide_by_temperature(parameters, logs)))
     mix = parameters["mix"].astype(logs.dtype)
     return logs.__array_namespace__().log((1 - mix) * tempered + mix / tempered.shape[-1])
 
@@ -219,37 +228,34 @@ def fit_matrix(sample: Sample) -> Parameters:
     preprocessing = fit_temperature(sample) | {"mix": np.asarray(1 / (sample.total_weight + 1))}
     logs = np.asarray(_smoothed_log_probs(preprocessing, sample.log_scores))
     num_classes = logs.shape[1]
-    variance = _weighted_variance(logs, sample.weights)  # `[N, K]`: weight * p * (1 - p).
+    logit_curvature = _logit_curvature(logs, sample.weights)  # `[N, K]`: weight * p * (1 - p).
     is_full = num_classes <= _MAX_FULL_MATRIX_CLASSES
 
-    # Each parameter gets an L2 penalty, equal to the number of parameters of its kind: K diagonal entries,
-    # K * (K - 1) off-diagonal entries or K biases. Its curvature (the Hessian's diagonal) speeds up L-BFGS.
+    # The optimiser takes one array: the matrix, with the bias as an extra last row. The Hessian's diagonal,
+    # in that shape, preconditions it.
     if is_full:
-        matrix_curvature = (logs**2).T @ variance  # `[K, K]`
-        matrix_penalty = np.where(
-            np.eye(num_classes, dtype=bool),
-            num_classes,  # On the diagonal.
-            num_classes * (num_classes - 1),  # Off it.
-        )
+        matrix_curvature = (logs**2).T @ logit_curvature  # `[K, K]`
     else:
-        matrix_curvature = np.einsum("nk,nk,nk->k", variance, logs, logs)  # `[K]`, the diagonal alone.
-        matrix_penalty = np.full((1, num_classes), fill_value=num_classes)
-    # The optimiser takes one array: the matrix, with the bias as an extra last row.
-    curvature = np.vstack([matrix_curvature, variance.sum(0)])
-    penalty = np.vstack([matrix_penalty, np.full(num_classes, fill_value=num_classes)])
+        matrix_curvature = np.einsum("nk,nk,nk->k", logit_curvature, logs, logs)  # The diagonal of that.
+    curvature = np.vstack([matrix_curvature, logit_curvature.sum(0)])
+    # An L2 penalty is the number of parameters of its kind: K biases, K on the diagonal, K * (K - 1) off it.
+    penalty = np.full(curvature.shape, num_classes)
+    if is_full:
+        penalty[:-1][~np.eye(num_classes, dtype=bool)] = num_classes * (num_classes - 1)
 
-    def objective(offsets: np.ndarray) -> tuple[float, np.ndarray]:
-        """Returns the penalised NLL and its gradient. The last row of `offsets` is the bias."""
+    def objective(packed: np.ndarray) -> tuple[float, np.ndarray]:
+        """Returns the penalised NLL and its gradient."""
+        matrix, bias = packed[:-1], packed[-1]
         if is_full:
-            logits = logs + logs @ offsets[:-1].astype(logs.dtype) + offsets[-1].astype(logs.dtype)
+            logits = logs + logs @ matrix.astype(logs.dtype) + bias.astype(logs.dtype)
             loss, logit_grad = loss_and_gradient(logits, sample.labels, sample.weights)
             gradient = np.vstack([logs.T @ logit_grad, logit_grad.sum(0)])
-        else:
-            loss, gradient = _diagonal_loss(logs, sample, 1 + offsets[0], offsets[1])
-        return loss + (penalty * offsets**2).sum(), gradient + 2 * penalty * offsets
+        else:  # A diagonal matrix only scales each class.
+            loss, gradient = _vector_scaling_loss(logs, sample, scale=1 + matrix[0], bias=bias)
+        return loss + (penalty * packed**2).sum(), gradient + 2 * penalty * packed
 
-    offsets = minimise(objective, curvature=curvature + 2 * penalty)
-    return preprocessing | {"matrix": offsets[:-1], "bias": offsets[-1]}
+    packed = minimise(objective, curvature=curvature + 2 * penalty)
+    return preprocessing | {"matrix": packed[:-1], "bias": packed[-1]}
 
 
 def matrix(parameters: Parameters, logs: Array) -> Array:

@@ -25,9 +25,7 @@ def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
     _, num_labels, num_features = features.shape
     # Every label starts from one regression on all the (row, label) cells.
     cells = Sample(
-        values=sample.log_scores.reshape(
-            -1, 1
-        ),  # The raw log-odds, read only to test if the classes separate.
+        values=sample.log_scores.reshape(-1, 1),  # Read only to test whether the classes separate.
         labels=sample.labels.ravel(),
         weights=sample.weights.repeat(num_labels),
     )

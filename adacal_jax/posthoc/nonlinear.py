@@ -15,7 +15,7 @@ from adacal_jax.metrics.log_space import log_softmax
 from adacal_jax.posthoc.sample import Sample, is_masked
 
 KNOTS = (0.0, 1.0, 2.0, 4.0, 6.0, 9.0, 14.0)
-_WIDTHS = (*np.diff(KNOTS).tolist(), math.inf)
+_KNOT_SPACINGS = (*np.diff(KNOTS).tolist(), math.inf)
 _PENALTIES = np.array([0.01, 5, 5, 5, 5, 5, 5, 2, 2])  # Of each weight's square, beside the summed NLL.
 # With many classes, the fit merges the classes whose gaps share a bin. The first bin is the top class's.
 _BIN_EDGES = np.array([0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 6, 7, 8, 9, 10, 12, 14, 18])
@@ -51,7 +51,7 @@ def bend(weights: EitherArray, logits: EitherArray) -> EitherArray:
     slopes = xp.exp(xp.cumsum(weights[:7]))
     # g sums each slope times the part of the gap in its interval. With knots at 0, 1, 2, 4, ..., a gap of 2.5
     # gives `slopes[0] * 1 + slopes[1] * 1 + slopes[2] * 0.5`.
-    bent_gaps = sum(slopes[k] * xp.clip(gaps - KNOTS[k], 0, _WIDTHS[k]) for k in range(len(KNOTS)))
+    bent_gaps = sum(slopes[k] * xp.clip(gaps - KNOTS[k], 0, _KNOT_SPACINGS[k]) for k in range(len(KNOTS)))
     scale = xp.exp((entropy_features * weights[None, 7:]).sum(-1, keepdims=True))  # `[N, 1]`
     return xp.where(is_masked(logits), logits, -bent_gaps * scale)
 
@@ -79,44 +79,48 @@ class _Likelihood:
     Attributes:
       pieces: `[N, C, 7]`, how much of each gap lies between each pair of knots. So `pieces @ slopes` is g(d).
         A gap of 3 gives [1, 1, 1, 0, 0, 0, 0].
-      log_counts: the log of how many classes each column stands for: `[N, C]`, or just 0 without bins.
-      label_pieces: `[N, 7]`, the pieces of the true class.
+      log_class_counts: the log of how many classes each column stands for: `[N, C]`, or just 0 without bins.
+      true_class_pieces: `[N, 7]`, the pieces of the true class.
       entropy_features: `[N, 2]`, log(h + 0.001) and h.
     """
 
     def __init__(self, logits: np.ndarray, sample: Sample):
-        # Precompute all that does not depend on the weights. A gap is a logit's distance below the top one.
+        # Precompute all that does not depend on the weights, so that g(gap) is just `pieces @ slopes`.
+        # A gap is a logit's distance below the top one.
         gaps, entropy_features = _gaps_and_entropy(logits)
-        gaps = np.minimum(gaps, 1e4)  # Bounds a masked class's gap of about 1e9. exp(-1e4) is still 0.
-        label_gaps = gaps[np.arange(len(gaps)), sample.labels]
-        self.log_counts: np.ndarray | float = 0.0  # log(1): each column is one class.
+        gaps = np.minimum(gaps, 1e4)  # A logit of -inf has a gap of about 1e9. exp(-1e4) is still 0.
+        true_class_gaps = gaps[np.arange(len(gaps)), sample.labels]
+        self.log_class_counts: np.ndarray | float = 0.0  # log(1): each column is one class.
         if gaps.shape[1] > _NUM_BINS:  # With many classes, those with similar gaps share a column.
-            gaps, self.log_counts = _merged_gaps(gaps)
+            gaps, self.log_class_counts = _merged_gaps(gaps)
         # Split each gap at the knots 0, 1, 2, 4, ... into 7 pieces: 2.5 gives [1, 1, 0.5, 0, 0, 0, 0].
-        self.pieces = np.clip(gaps[..., None].astype(np.float64) - KNOTS, 0, _WIDTHS)
-        self.label_pieces = np.clip(label_gaps[:, None].astype(np.float64) - KNOTS, 0, _WIDTHS)
+        self.pieces = np.clip(gaps[..., None].astype(np.float64) - KNOTS, 0, _KNOT_SPACINGS)
+        self.true_class_pieces = np.clip(
+            true_class_gaps[:, None].astype(np.float64) - KNOTS, 0, _KNOT_SPACINGS
+        )
         self.entropy_features = entropy_features.astype(np.float64)
         self.row_weights = sample.weights
 
     def loss_and_probabilities(self, w: np.ndarray) -> tuple[float, np.ndarray]:
         """Returns the summed NLL plus an L2 penalty at the `[9]` weights `w`, and the `[N, C]` probabilities.
 
-        The logits are `-scale * (pieces @ slopes)`, as in `bend`. `pieces` is each class's gap below the top
-        logit, split into 7 intervals. Each of the C columns is a class, or a bin of similar classes.
+        A class's new logit is `-scale * g(gap)`, where the gap is its distance below the top logit. g is
+        piecewise linear: `pieces @ slopes`, with the gap split into 7 pieces at the knots. `w[:7]` set the
+        slopes, and `w[7:]` the scale. Each of the C columns is a class, or a bin of similar classes.
         """
         slopes = np.exp(w[:7].cumsum())  # `[7]`: exp(w0), exp(w0 + w1), ...
         scale = np.exp(self.entropy_features @ w[7:])  # `[N]`, an inverse temperature for each row.
-        # Adding `log_counts` counts a column once for each of its classes.
-        exp_logits = np.exp(self.log_counts - scale[:, None] * (self.pieces @ slopes))
+        # Adding `log_class_counts` counts a column once for each of its classes.
+        exp_logits = np.exp(self.log_class_counts - scale[:, None] * (self.pieces @ slopes))
         total = exp_logits.sum(1)  # At least 1, from the top class.
-        nll = np.log(total) + scale * (self.label_pieces @ slopes)  # log(total) minus the true class's logit.
+        nll = np.log(total) + scale * (self.true_class_pieces @ slopes)  # log(total) minus the true logit.
         return float(self.row_weights @ nll + _PENALTIES @ w**2), exp_logits / total[:, None]
 
     def _jacobian(self, w: np.ndarray) -> np.ndarray:
-        """Returns the `[N, 7, 9]` Jacobian of each row's 7 coefficients with respect to the 9 weights `w`.
+        """Returns the `[N, 7, 9]` Jacobian of each row's 7 scaled slopes with respect to the 9 weights `w`.
 
-        Coefficient j is `scale * slopes[j] = exp(w0 + ... + wj + entropy_features @ [w7, w8])`. By the chain
-        rule, its gradient is the coefficient times the gradient of the exponent.
+        A row's logits are piecewise linear in its gaps, with the slope `scale * slopes[j]` on piece j. That
+        is `exp(w0 + ... + wj + entropy_features @ [w7, w8])`, so its gradient is itself times the exponent's.
         """
         slopes, scale = np.exp(w[:7].cumsum()), np.exp(self.entropy_features @ w[7:])  # `[7]` and `[N]`.
         # The exponent's gradient is 1 for w0 to wj (a lower triangle), and the features for w7 and w8.
@@ -124,14 +128,14 @@ class _Likelihood:
         wrt_entropy = np.broadcast_to(self.entropy_features[:, None], (len(scale), 7, 2))
         return np.concatenate([wrt_slopes, wrt_entropy], 2) * (scale[:, None] * slopes)[..., None]
 
-    def scoring_step(self, w: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, float]:
+    def fisher_newton_step(self, w: np.ndarray, probs: np.ndarray) -> tuple[np.ndarray, float]:
         """Returns the `[9]` Newton step to subtract from `w`, and twice the drop in loss that it predicts.
 
-        The Fisher information stands in for the Hessian. A row's logits are `-pieces @ coefficients`, with
-        fixed `[C, 7]` features `pieces`, and 7 coefficients whose Jacobian in `w` is J. `probs` are the
-        `[N, C]` probabilities at `w`. With weighted sums over rows and an L2 penalty `_PENALTIES @ w**2`:
+        The Fisher information stands in for the Hessian. A row's logits are `-pieces @ scaled_slopes`, where
+        `pieces`, `[C, 7]`, are its fixed gaps below the top logit, split at the knots. J is the Jacobian of
+        `scaled_slopes` in `w`, and `probs` are the `[N, C]` probabilities at `w`. Summing over weighted rows:
 
-            gradient = sum(J.T @ (label_pieces - mean)) + 2 * _PENALTIES * w
+            gradient = sum(J.T @ (true_class_pieces - mean)) + 2 * _PENALTIES * w
             fisher = sum(J.T @ covariance @ J) + diag(2 * _PENALTIES)
         """
         jacobian = self._jacobian(w)  # `[N, 7, 9]`
@@ -141,19 +145,18 @@ class _Likelihood:
         covariance = pieces_times_probs @ self.pieces - mean[:, :, None] * mean[:, None]  # `[N, 7, 7]`
         # Stacking all the rows turns each `sum(J.T @ x)` into a single matrix product.
         stacked_jacobians = (jacobian * self.row_weights[:, None, None]).reshape(-1, 9)  # `[N * 7, 9]`
-        gradient = stacked_jacobians.T @ (self.label_pieces - mean).ravel() + 2 * _PENALTIES * w
+        gradient = stacked_jacobians.T @ (self.true_class_pieces - mean).ravel() + 2 * _PENALTIES * w
         fisher = stacked_jacobians.T @ (covariance @ jacobian).reshape(-1, 9) + np.diag(2 * _PENALTIES)
         step = np.linalg.solve(fisher, gradient)
         return step, float(step @ gradient)
 
 
 def subsample_for_speed(sample: Sample) -> Sample:
-    """Returns the rows to fit the stage on. Its nine weights need no more than some thousands."""
+    """Caps the rows at 25,000, or as few as 12,000 with many classes. That suffices to fit 9 weights."""
     classes = sample.log_scores.shape[1]
-    # From 25,000 rows for up to 10 classes, down to about 12,000 for `_NUM_BINS` (21) classes. More classes
-    # cost no more, as the fit merges them into that many bins.
+    # A row's cost grows with its classes, up to `_NUM_BINS`: beyond that, the fit merges similar classes.
     max_rows = _MAX_FITTED_VALUES // min(max(classes, 10), _NUM_BINS)
-    return sample.subsampled(most_values=max_rows * classes)
+    return sample.subsampled(most_values=max_rows * classes)  # Its cap is on rows times columns.
 
 
 def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
@@ -168,7 +171,7 @@ def fit_bend(logits: np.ndarray, sample: Sample) -> np.ndarray:
     likelihood, w = _Likelihood(logits, sample), np.zeros(9)
     loss, probs = likelihood.loss_and_probabilities(w)
     for _ in range(30):  # Fisher scoring: Newton's method, with the Fisher information as the Hessian.
-        step, twice_predicted_fall = likelihood.scoring_step(w, probs)
+        step, twice_predicted_fall = likelihood.fisher_newton_step(w, probs)
         if twice_predicted_fall < 0.02:  # Converged: the summed loss would fall by under 0.01 nats.
             break
         step /= max(1, np.abs(step).max())  # No weight moves by more than 1.

@@ -29,15 +29,14 @@ class NewPriors(NamedTuple):
     p_values: np.ndarray
 
 
-def _most_likely(probs: np.ndarray, old_priors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """Returns the maximum-likelihood priors of `[N, K]` probabilities, and their mean log-likelihood gain.
+def _maximum_likelihood_priors(
+    probs: np.ndarray, old_priors: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Returns the maximum-likelihood class priors, and their mean log-likelihood gain over `old_priors`.
 
-    This is the fixed point of the EM algorithm of Saerens et al. (2002), which L-BFGS reaches much sooner.
-    The row `weights` must sum to 1.
-
-    With `ratios = new_priors / old_priors`, a row's likelihood is `probs @ ratios`. It minimises
-    `sum(new_priors) - mean(log(likelihood))`. The first term replaces the constraint that the priors sum
-    to 1: as a function of their sum s, the loss is `s - log(s)` plus a constant, which is least at s = 1.
+    `probs` is `[N, K]`, and the row `weights` sum to 1. With `ratios = new_priors / old_priors`, a row's
+    likelihood is `probs @ ratios`. L-BFGS minimises `sum(new_priors) - mean(log(likelihood))`, whose first
+    term makes the priors sum to 1 at the optimum. EM (Saerens et al., 2002) finds the same, but more slowly.
     """
     # Preconditioning: the optimiser works on `ratios / scale`, so that rare classes converge as fast as
     # common ones. For a confident model, the loss's curvature is then about 1 for every class.
@@ -51,9 +50,12 @@ def _most_likely(probs: np.ndarray, old_priors: np.ndarray, weights: np.ndarray)
         # `old_priors @ ratios` is `sum(new_priors)`.
         return old_priors @ ratios - weights @ np.log(likelihoods), gradient * scale
 
-    bounds = optimize.Bounds(1e-6 / scale, np.inf)
     fit = optimize.minimize(
-        loss_and_gradient, start, jac=True, bounds=bounds, options={"ftol": 1e-12, "gtol": 1e-7}
+        loss_and_gradient,
+        start,
+        jac=True,
+        bounds=optimize.Bounds(1e-6 / scale, np.inf),
+        options={"ftol": 1e-12, "gtol": 1e-7},
     )
     new_priors = (fit.x * scale) * old_priors  # The fitted ratios, times the old priors.
     start_loss, _ = loss_and_gradient(start)
@@ -69,22 +71,22 @@ def new_priors(
     """Estimates the class priors of `[N, L, K]` calibrated probabilities. L is 1 unless they are multi-label.
 
     The estimate is shrunk towards the reference's priors (James-Stein), so that it costs little where nothing
-    has changed. The test allows for sampling noise in the reference rows too.
+    has changed. It also returns the p-values of a likelihood-ratio test that the priors are unchanged.
     """
-    subset = sample_indices(
-        len(probs), max_sample_rows(width=probs[0].size)
-    )  # All, unless there are very many.
+    subset = sample_indices(len(probs), max_sample_rows(width=probs[0].size))
     probs = probs[subset]
     weights = None if weights is None else weights[subset]
     groups = None if groups is None else groups[subset]
-    # The effective size of a two-sample comparison, in which the variances of both samples add.
-    rows = 1 / (1 / effective_rows(len(probs), weights, groups) + 1 / reference.rows)
+    # The new rows and the reference's are both noisy. Variances add, and so do inverse sample sizes.
+    sample_size = 1 / (1 / effective_rows(len(probs), weights, groups) + 1 / reference.rows)
     row_shares = np.full(len(probs), 1 / len(probs)) if weights is None else weights / weights.sum()
     degrees_of_freedom = probs.shape[-1] - 1
     estimates, p_values = [], []
     for label, old_priors in enumerate(np.array(reference.priors)):
-        priors, gain = _most_likely(probs[:, label].astype(np.float64), old_priors, row_shares)
-        chi_squared = 2 * rows * gain  # The likelihood-ratio statistic.
+        priors, log_likelihood_gain = _maximum_likelihood_priors(
+            probs[:, label].astype(np.float64), old_priors, row_shares
+        )
+        chi_squared = 2 * sample_size * log_likelihood_gain  # The likelihood-ratio statistic.
         shrinkage = degrees_of_freedom / max(chi_squared, degrees_of_freedom)  # 1 keeps the old priors.
         estimates.append(old_priors + (priors - old_priors) * (1 - shrinkage))
         p_values.append(special.chdtrc(degrees_of_freedom, chi_squared))
@@ -110,11 +112,12 @@ def contradicts_label_shift(
       rows: their effective number.
       level: the significance level, for the L tests together.
     """
-    for label, column in enumerate(scores.T):
-        histogram = reference.scores[label]
+    for label, new_scores in enumerate(scores.T):
+        histogram = reference.scores[label]  # Its bin edges are reused for the new scores.
         # The share of each bin, if the classes' `[K, bins]` old histograms are mixed by the new priors.
         expected = priors[label] @ np.array(reference.scores_by_class[label])
-        observed = histogram.shares_of(histogram.bins(column), weights)
+        observed = histogram.shares_of(histogram.bins(new_scores), weights)  # Each bin's weighted share.
+        # Each distribution comes with its effective sample size.
         change = compare_shares(expected, reference.rows, observed, rows)
         # `size` is the population stability index. Dividing the level is a Bonferroni correction.
         if change.size >= _MIN_MIXTURE_PSI and change.p_value <= level / len(priors):
@@ -125,11 +128,14 @@ def contradicts_label_shift(
 def checked_priors(
     reference: Reference, probs: np.ndarray, positive: int, weights: np.ndarray | None
 ) -> np.ndarray:
-    """Returns the `[L, K]` priors of `[N, L, K]` probabilities. Raises if label shift cannot explain them."""
+    """Returns the `[L, K]` priors of `[N, L, K]` probabilities. Raises if label shift cannot explain them.
+
+    `reference` summarises the rows that the calibrator was fitted on. `positive` is the positive class.
+    """
     priors = new_priors(reference, probs, weights).priors
-    rows = effective_rows(len(probs), weights, groups=None)
+    sample_size = effective_rows(len(probs), weights, groups=None)
     if contradicts_label_shift(
-        reference, positive_or_top_prob(probs, positive), priors, weights, rows, level=0.001
+        reference, positive_or_top_prob(probs, positive), priors, weights, sample_size, level=0.001
     ):
         raise UserError(
             "These scores are not the old classes in new shares, so the priors cannot be estimated. "

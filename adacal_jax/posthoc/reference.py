@@ -43,7 +43,7 @@ class Reference:
     Attributes:
       rows: their effective number.
       priors: `[L, K]` the mean probabilities. L is 1, except for multi-label scores, where K is 2.
-      scores: the histograms of the L `tracked_scores`.
+      scores: L histograms, of the positive class's probability or, with over two classes, the confidence.
       scores_by_class: `[L, K, B]` the shares of those histograms' bins within each class.
       top_classes: the histogram of the predicted class, if there are more than two.
       accuracy: the accuracy that the probabilities imply.
@@ -65,13 +65,16 @@ class Reference:
     def of(
         cls, probs: np.ndarray, positive: int, weights: np.ndarray | None, groups: np.ndarray | None
     ) -> Self:
-        """Summarises `[N, L, K]` calibrated probabilities, with optional `[N]` weights and groups."""
-        rows = effective_rows(len(probs), weights, groups)
+        """Summarises `[N, L, K]` calibrated probabilities by means and histograms, for drift checks.
+
+        L is 1 unless they are multi-label. `weights` and `groups` are `[N]`.
+        """
+        sample_size = effective_rows(len(probs), weights, groups)
         num_classes = probs.shape[-1]
         weights = np.ones(len(probs)) if weights is None else weights.astype(np.float64)
         histograms, scores_by_class = [], []
         for label, scores in enumerate(positive_or_top_prob(probs, positive).T):
-            histogram = Histogram.of(scores, weights, rows)
+            histogram = Histogram.of(scores, weights, sample_size)
             histograms.append(histogram)
             # `[N, B]` for B bins: a row's weight in the column of its bin, and 0 in the others.
             in_bin = np.eye(len(histogram.shares))[histogram.bins(scores)] * weights[:, None]
@@ -81,13 +84,14 @@ class Reference:
             scores_by_class.append(tuple(map(tuple, shares.round(6).tolist())))
         priors = np.tensordot(weights / weights.sum(), probs, axes=1)  # The weighted mean over the rows.
         return cls(
-            rows=rows,
+            rows=sample_size,
             priors=tuple(map(tuple, np.maximum(priors, 1e-12).tolist())),
             scores=tuple(histograms),
             scores_by_class=tuple(scores_by_class),
             # With more than two classes, L is 1.
-            top_classes=Histogram.of(probs[:, 0].argmax(1), weights, rows, categories=num_classes)
+            top_classes=Histogram.of(probs[:, 0].argmax(1), weights, sample_size, categories=num_classes)
             if num_classes > 2
             else None,
+            # If the probabilities are calibrated, the mean confidence is the expected accuracy.
             accuracy=float(np.average(probs.max(-1).mean(1), weights=weights)),
         )

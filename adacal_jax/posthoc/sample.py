@@ -26,7 +26,7 @@ class Sample(Rows):
       weights: sample weights, `[N]`, scaled by `weights_as_counts` so that they act as row counts.
       groups: group indices from 0, `[N]`, or None if the rows are independent.
       segments: each row's segment index, by column name.
-      merged_size: if rows were merged, the `effective` size of the original ones.
+      merged_size: if rows were merged, the effective sample size of the original ones.
     """
 
     weights: np.ndarray = dataclasses.field()  # Required, unlike in `Rows`.
@@ -59,7 +59,7 @@ class Sample(Rows):
         return self.merged_size or effective_size(self.weights)
 
     def subsampled(self, most_values: int) -> "Sample":
-        """Returns a fixed-seed subsample of the rows if `logs` has more than `most_values` entries."""
+        """Returns a fixed-seed subsample of the rows if `log_scores` has more than `most_values` entries."""
         num_rows = max(most_values // self.log_scores.shape[1], 10 * FOLDS)  # At least about 10 rows a fold.
         if len(self) <= num_rows:
             return self

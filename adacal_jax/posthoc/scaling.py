@@ -131,7 +131,7 @@ class VectorScaling:
           Calibrated logits, float32 `[..., K]`.
         """
         logits = as_logits(checked_form(values, self.from_logits), self.from_logits)
-        return _rescale(jax.nn.log_softmax(logits), self.scale, self.bias)
+        return _apply_vector_scaling(jax.nn.log_softmax(logits), self.scale, self.bias)
 
 
 def _fit_temperature(inputs: Inputs, top: TopPredictions) -> Temperature:
@@ -155,39 +155,38 @@ def fit_temperature(
     Returns:
       The fitted `Temperature`, with T in [0.01, 100].
     """
+    # `checked_form` refuses probabilities given as logits. `run_metric` checks the rows, and jits the fit.
     return run_metric(
         _fit_temperature, checked_inputs(checked_form(val_logits, from_logits), val_labels, mask, from_logits)
     )
 
 
-def _fit_platt(_: Inputs, top: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
+def _fit_platt(_: Inputs, rows: TopPredictions, log_odds: jax.Array, *, from_logits: bool) -> Platt:
     """Fits a logistic regression on the standardised log-odds, by 30 Newton steps.
 
-    The number of steps is fixed so that it runs under `jit`. `top.correct` holds the 0/1 labels, and
-    `top.mask` the rows to include. `from_logits` is only stored in the result. The unused first argument is
-    there because `measure` calls it.
+    The number of steps is fixed so that it runs under `jit`. `rows.correct` holds the 0/1 labels, and
+    `rows.mask` the rows that `rows.mean` includes. `run_metric` passes the first argument, which is unused.
     """
-    odds = jnp.where(top.mask, log_odds.ravel(), 0)
-    mean = top.mean(odds)
-    std = jnp.maximum(jnp.sqrt(top.mean((odds - mean) ** 2)), 1e-6)
+    odds = jnp.where(rows.mask, log_odds.ravel(), 0)
+    mean = rows.mean(odds)
+    std = jnp.maximum(jnp.sqrt(rows.mean((odds - mean) ** 2)), 1e-6)
     design = jnp.stack([(odds - mean) / std, jnp.ones_like(odds)], 1)
-    # The features, the targets, and row weights that sum to 1.
-    data = design, top.correct.astype(jnp.float32), top.mask / top.num_unmasked.astype(jnp.float32)
+    targets, weights = rows.correct.astype(jnp.float32), rows.mask / rows.num_unmasked.astype(jnp.float32)
 
     def newton_update(_: int, coefficients: jax.Array) -> jax.Array:
         """Line search: tries 1, 1/4, 1/16, ... of the Newton step, and takes the first that is no worse."""
-        step = jnp.nan_to_num(newton_step(coefficients, *data))
+        step = jnp.nan_to_num(newton_step(coefficients, design, targets, weights))
         trials = coefficients[None] - 0.25 ** jnp.arange(6)[:, None] * step[None]  # `[6, 2]`
-        trial_losses = jax.vmap(lambda trial: logistic_loss(trial, *data))(trials)
+        trial_losses = jax.vmap(lambda trial: logistic_loss(trial, design, targets, weights))(trials)
         # The slack of 1e-6 keeps float32 rounding from rejecting a step near the optimum.
-        is_better = trial_losses <= logistic_loss(coefficients, *data) * (1 + 1e-6)
+        is_better = trial_losses <= logistic_loss(coefficients, design, targets, weights) * (1 + 1e-6)
         return jnp.where(is_better.any(), trials[is_better.argmax()], coefficients)  # The first such trial.
 
     with jax.default_matmul_precision("highest"):
         coefficients = lax.fori_loop(0, 30, newton_update, jnp.zeros(2, jnp.float32))
-        converged = jnp.abs(newton_step(coefficients, *data)).max() < 1e-3
+        converged = jnp.abs(newton_step(coefficients, design, targets, weights)).max() < 1e-3
     # If a threshold separates the classes, the best slope is infinite, so the fit cannot have converged.
-    converged &= classes_overlap(odds, positive=top.correct, negative=top.mask & ~top.correct)
+    converged &= classes_overlap(odds, positive=rows.correct, negative=rows.mask & ~rows.correct)
     slope = coefficients[0] / std  # Undo the standardisation.
     return Platt(slope, coefficients[1] - slope * mean, converged, from_logits)
 
@@ -214,26 +213,30 @@ def fit_platt(
     )
     # `top_label=True` means one probability and one 0/1 outcome per row.
     inputs = checked_inputs(probs_to_check, val_labels, mask, top_label=True)
-    # `measure` validates `inputs`, and runs `_fit_platt` under `jit` on their labels and these log-odds.
+    # `run_metric` validates `inputs`, and runs `_fit_platt` under `jit` on their labels and these log-odds.
     return run_metric(_fit_platt, inputs, as_log_odds(scores, from_logits), from_logits=from_logits)
 
 
-def _rescale(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+def _apply_vector_scaling(log_probs: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     """Applies vector scaling, keeping masked classes at -inf without producing NaN gradients."""
     masked = log_probs == -jnp.inf
     return jnp.where(masked, -jnp.inf, scale_classes(jnp.where(masked, 0, log_probs), scale, bias))
 
 
-def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> VectorScaling:
-    """Minimises the penalised NLL by L-BFGS. `offsets` is `[2, K]`: `log(scale * T)`, then the bias."""
-    logits, usable = usable_logits(inputs, top)  # A usable row is unmasked, and its true logit is finite.
+def _fit_vector_scaling(inputs: Inputs, rows: TopPredictions, *, l2: float) -> VectorScaling:
+    """Fits `scale * log_probs + bias` by L-BFGS, with an L2 penalty that pulls it to temperature scaling.
+
+    `offsets` is `[2, K]`: `log(scale * T)` for the fitted temperature T, and then the bias. `rows` holds the
+    mask of the rows to include.
+    """
+    logits, usable = usable_logits(inputs, rows)  # A usable row is unmasked, and its true logit is finite.
     log_probs = jax.nn.log_softmax(logits)
-    inverse = 1 / _fit_temperature(inputs, top).temperature
+    inverse_temperature = 1 / _fit_temperature(inputs, rows).temperature
 
     def loss(offsets: jax.Array) -> jax.Array:
-        scaled = _rescale(log_probs, inverse * jnp.exp(offsets[0]), offsets[1])
-        nll = jnp.where(usable, -inputs.at_label(jax.nn.log_softmax(scaled)), 0)
-        return (nll.sum() + l2 / 2 * jnp.square(offsets).sum()) / top.num_unmasked
+        scaled = _apply_vector_scaling(log_probs, inverse_temperature * jnp.exp(offsets[0]), offsets[1])
+        nll = jnp.where(usable, -inputs.at_label(jax.nn.log_softmax(scaled)), 0)  # Of the true class.
+        return (nll.sum() + l2 / 2 * jnp.square(offsets).sum()) / rows.num_unmasked
 
     import optax  # Imported here because it is slow to import and reports do not need it.
 
@@ -252,8 +255,12 @@ def _fit_vector_scaling(inputs: Inputs, top: TopPredictions, *, l2: float) -> Ve
     start = jnp.zeros((2, logits.shape[1]), jnp.float32)
     carry = (start, solver.init(start), 0, jnp.float32(jnp.inf))  # Offsets, state, steps, largest gradient.
     offsets, *_ = lax.while_loop(is_unfinished, step, carry)
-    converged = jnp.abs(jax.grad(loss)(offsets)).max() < 1e-3
-    return VectorScaling(inverse * jnp.exp(offsets[0]), offsets[1], converged, inputs.form == "logits")
+    return VectorScaling(
+        scale=inverse_temperature * jnp.exp(offsets[0]),
+        bias=offsets[1],
+        converged=jnp.abs(jax.grad(loss)(offsets)).max() < 1e-3,
+        from_logits=inputs.form == "logits",
+    )
 
 
 def fit_vector_scaling(
@@ -282,5 +289,6 @@ def fit_vector_scaling(
     """
     if not l2 >= 0:
         raise UserError(f"l2 must be 0 or more, not {l2}.")
+    # `checked_form` refuses probabilities given as logits. `run_metric` checks the rows, and jits the fit.
     inputs = checked_inputs(checked_form(val_logits, from_logits), val_labels, mask, from_logits)
     return run_metric(_fit_vector_scaling, inputs, l2=l2)

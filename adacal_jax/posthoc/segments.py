@@ -39,11 +39,11 @@ def named_columns(segments: Segments | None) -> dict[str, Array]:
     }
 
 
-def _texts(column: np.ndarray) -> Iterator[str]:
+def _as_strings(column: np.ndarray) -> Iterator[str]:
     return (str(cell) if cell is not None else "" for cell in column.ravel().tolist())
 
 
-def _is_quantity(values: np.ndarray) -> bool:
+def _too_many_for_categories(values: np.ndarray) -> bool:
     """Whether numbers take too many distinct values to be the codes of categories."""
     has_fractions = (values % 1).any()
     return len(np.unique(values)) > (MAX_NUMERIC_CODES if has_fractions else MAX_INTEGER_CODES)
@@ -78,14 +78,14 @@ class Cut:
     @classmethod
     def of(cls, name: str, column: np.ndarray) -> "Cut":
         """Splits a float column with many distinct values into quintiles. Any other is categorical."""
-        if column.dtype.kind == "f" and _is_quantity(finite := column[np.isfinite(column)]):
+        if column.dtype.kind == "f" and _too_many_for_categories(finite := column[np.isfinite(column)]):
             edges = np.unique(np.quantile(finite, np.arange(1, _QUANTILES) / _QUANTILES, method="lower"))
             return cls(column=name, names=_range_names(edges), edges=tuple(edges.tolist()))
         # Dates (kind "M") are cast to microseconds, because in nanoseconds they print as integers.
-        texts = _texts(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)
+        texts = _as_strings(column.astype("datetime64[us]") if column.dtype.kind == "M" else column)
         distinct_cells = list(dict.fromkeys(texts))  # In order of appearance.
-        # `category` tidies a cell: "3.0" gives "3", and "" gives "(missing)". Categories that differ only in
-        # letter case are one segment, named after the first: "Red" and then "RED" give "Red".
+        # `category_name` turns "3.0" into "3", and "" into "(missing)". Names that differ only in letter case
+        # are one segment, named after the first: "Red" and then "RED" give "Red".
         name_by_folded: dict[str, str] = {}
         for tidied in map(category_name, distinct_cells):
             name_by_folded.setdefault(tidied.casefold(), tidied)
@@ -97,27 +97,27 @@ class Cut:
                 f"and the limit is {_MAX_SEGMENTS:,}. "
                 "If its rows depend on each other, as a patient's do, it is a column of groups."
             )
+        # The cells' other spellings, such as "RED", are kept for exports, which match exact text.
         return cls(column=name, names=tuple(names), spellings=tuple(sorted(set(distinct_cells) - set(names))))
 
     def segment_indices(self, column: Array) -> Array:
         """Returns each row's segment, as an index into `names`, or `len(names)` if it has none."""
         if isinstance(column, jax.core.Tracer):
             return self._indices_under_jit(column.ravel())
+        cells = np.asarray(column).ravel()
         if self.edges is None:  # Categories are matched by their text.
-            column = np.asarray(column)
-            # A date must print as it does in `names`: usually "2024-01-31 00:00:00", which takes
-            # microseconds. Some saved calibrators have nanosecond counts, such as "1706659200000000000".
-            if np.issubdtype(column.dtype, np.datetime64) and not self.names[0].isdecimal():
-                column = column.astype("datetime64[us]")
+            # Dates in microseconds print as they do in `names`: "2024-01-31 00:00:00". But some saved
+            # calibrators named them by nanosecond counts (all digits), which need the dates as they are.
+            if np.issubdtype(cells.dtype, np.datetime64) and not self.names[0].isdecimal():
+                cells = cells.astype("datetime64[us]")
             find = functools.cache(CategoryIndex(self.names).find)  # Each distinct cell is looked up once.
-            return np.fromiter(map(find, _texts(column)), np.int64)
-        values = np.asarray(column).ravel()
-        if values.dtype.kind not in "iuf":  # Neither integers nor floats, so parse the cells as floats.
-            values = Column(
-                to_column(values),
+            return np.fromiter(map(find, _as_strings(cells)), np.int64)
+        if cells.dtype.kind not in "iuf":  # Neither integers nor floats, so parse the cells as floats.
+            cells = Column(
+                to_column(cells),
                 lambda row: f"The segment column {self.column!r}, row {row}",  # For error messages.
             ).numbers()
-        return self.bin_indices(values)
+        return self.bin_indices(cells)
 
     def bin_indices(self, values: Array) -> Array:
         """Returns the index of each value's range. NaN and +inf get the last index, that of "(missing)".

@@ -31,8 +31,7 @@ class Map(NamedTuple):
 def _fit_stage_on_top_of(base: str, parameters: Parameters, sample: Sample) -> Parameters:
     """Returns the fitted `parameters` of the linear method `base`, plus those of a nonlinear stage on top."""
     sample = nonlinear.subsample_for_speed(sample)
-    # The base method calibrates the model's log-probabilities. For two classes it returns `[N, 1]` log-odds,
-    # which `as_logits` expands to the `[N, 2]` logits that the stage needs.
+    # For two classes the base method returns `[N, 1]` log-odds, but the stage needs `[N, 2]` logits.
     logits = np.asarray(expand_log_odds(MAPS[base].apply(parameters, sample.log_scores)))
     return parameters | {"bend": nonlinear.fit_bend(logits, sample)}  # "bend" holds the stage's weights.
 
@@ -94,7 +93,7 @@ MAPS = {
     "temperature": Map(
         "Temperature scaling",
         multiclass.fit_temperature,
-        multiclass.temperature,
+        multiclass.divide_by_temperature,
         cautious_fit=evidence.shrunk_temperature,
     ),
     "platt": Map(
@@ -148,7 +147,7 @@ def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> lis
     return [method]
 
 
-def auto_fits(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
+def fit_cautiously(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
     """Returns each named method's parameters, from its `cautious_fit` if it has one, or else its `fit`."""
     maps = maps_for(sample.is_multilabel)
     fits: dict[str, Parameters] = {}

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from adacal_jax._io.categories import CategoryIndex
 from adacal_jax._io.files import atomic, write_text
@@ -13,7 +13,7 @@ from adacal_jax.decisions.rule import Rule, joined_warnings
 from adacal_jax.decisions.wording import rule_in_words
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc.columns import in_class_order
-from adacal_jax.posthoc.export.graph import HUGE, Node, Output, Source, xp
+from adacal_jax.posthoc.export.graph import HUGE, InputSpec, Node, Output, xp
 from adacal_jax.posthoc.segments import Cut
 from adacal_jax.posthoc.table import maps_for
 
@@ -38,9 +38,10 @@ def _score_columns(calibrator: "Calibrator", columns: Sequence[str]) -> Sequence
     return [f"{'logit' if calibrator.from_logits else 'prob'}_{name}" for name in calibrator.class_names]
 
 
-def _float_input(source: Source, shape: tuple[int, ...]) -> Any:
-    """Returns a symbolic array that reads the numeric columns of `source`."""
-    return Node(op="numbers", inputs=(), shape=shape, data=source)
+def _float_input(name: str, columns: Sequence[str]) -> Any:
+    """Returns a symbolic array that reads numeric `columns` in SQL, or the input `name` in ONNX."""
+    shape = (1,) if len(columns) == 1 else (1, len(columns))  # One row stands for all of them.
+    return Node(op="numbers", inputs=(), shape=shape, data=InputSpec(name, columns))
 
 
 def _segment_index_node(cut: Cut) -> Any:
@@ -50,38 +51,39 @@ def _segment_index_node(cut: Cut) -> Any:
     """
     onnx_name = f"input_{cut.column}" if cut.column in _RESERVED_ONNX_NAMES else cut.column
     if cut.edges is not None:
-        return cut.bin_indices(_float_input(Source(name=onnx_name, columns=[cut.column]), shape=(1,)))
+        return cut.bin_indices(_float_input(onnx_name, columns=[cut.column]))
     return Node(
         op="category",
         inputs=(),
-        shape=(1,),
-        data=Source(
+        shape=(1,),  # One row stands for all of them.
+        data=InputSpec(
             name=onnx_name,
             columns=[cut.column],
             # An export can only match exact text, so list the usual ways to write each category, and those
             # seen during fitting. The categories ("1", "2") give {"1": 0, "1.0": 0, "2": 1, "2.0": 1, ...}.
-            codes=CategoryIndex(cut.names).spellings(seen=cut.spellings),
-            unseen=len(cut.names),  # The index of any other text.
+            index_by_text=CategoryIndex(cut.names).spellings(seen=cut.spellings),
+            unknown_index=len(cut.names),
         ),
     )
 
 
-def _decision_outputs(calibrator: "Calibrator", rule: Rule, probs: Any) -> list[Output]:
-    """Traces the outputs `decision` and `refer` from `[N]` or `[N, K]` calibrated probabilities."""
-    class_names = calibrator.class_names
+def _decision_outputs(rule: Rule, probs: Any, class_names: Sequence[str], multilabel: bool) -> list[Output]:
+    """Traces the outputs `decision` and `refer` (to a person) from `[N]` or `[N, K]` probabilities.
+
+    An `Output` takes its name in ONNX, its column names in SQL, and its values.
+    """
     is_score = probs.ndim == 1
-    classes: Any
-    refer: Any
     # The rule takes a distribution in the last axis, so each binary score is expanded to two classes.
-    classes, refer = rule.applied(rule.both_classes(probs) if is_score or calibrator.multilabel else probs)
-    if calibrator.multilabel:
-        assigned = (classes > 0) & ~xp.isnan(probs)  # `[N, labels]`: class 1 means that the label applies.
-        decision = Output("decision", ["decision"], assigned, kind="names", names=class_names)
+    distributions = rule.both_classes(probs) if is_score or multilabel else probs
+    class_index, refer = cast(Any, rule.applied(distributions))
+    if multilabel:
+        assigned = (class_index > 0) & ~xp.isnan(probs)  # `[N, labels]`: class 1 means that it applies.
+        decision = Output("decision", ["decision"], assigned, kind="label_list", names=class_names)
         refer = refer.any(-1)
     else:
         # An invalid row gets an index that names no class.
-        classes = xp.where(xp.isnan(probs if is_score else probs[:, 0]), len(class_names), classes)
-        decision = Output("decision", ["decision"], classes, kind="name", names=class_names)
+        class_index = xp.where(xp.isnan(probs if is_score else probs[:, 0]), len(class_names), class_index)
+        decision = Output("decision", ["decision"], class_index, kind="class_name", names=class_names)
     return [decision, Output("refer", ["refer"], refer, kind="bool")]
 
 
@@ -91,24 +93,20 @@ def traced_outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Out
     `columns` names the columns of scores: one per class or label, or one binary score. The arrays here are
     symbolic, and `xp` is their NumPy-like namespace: both record operations in a graph.
     """
-    is_score = len(columns) == 1
-    shape = (1,) if is_score else (1, len(columns))  # One row stands for all of them.
-    scores = _float_input(Source(name="scores", columns=columns), shape)
+    scores = _float_input("scores", columns)
     # SQL has no portable infinity, so the graph treats ±HUGE as ±inf. NaN and NULL fail any comparison, so
     # they become +inf too, which `calibrated` rejects both as a probability and as a logit.
     values = xp.where(scores <= HUGE, xp.maximum(scores, -HUGE), HUGE)
     # Each of the `cuts` divides one column, such as a region, into segments with their own corrections.
     segments = {cut.column: _segment_index_node(cut) for cut in calibrator.cuts}
-    if is_score or calibrator.multilabel:  # Each cell is a binary score, which needs a last axis of length 1.
+    if len(columns) == 1 or calibrator.multilabel:  # Each cell is a binary score. It needs a last axis of 1.
         probs: Any = calibrator.calibrated(values[..., None], segments, calibrator.from_logits)[..., 0]
     else:
         probs = calibrator.calibrated(values, segments, calibrator.from_logits)
     outputs = [Output("probabilities", calibrator.output_columns(len(columns)), probs)]
-    return (
-        outputs
-        if calibrator.rule is None
-        else outputs + _decision_outputs(calibrator, calibrator.rule, probs)
-    )
+    if calibrator.rule is not None:
+        outputs += _decision_outputs(calibrator.rule, probs, calibrator.class_names, calibrator.multilabel)
+    return outputs
 
 
 def _inputs_in_words(calibrator: "Calibrator", columns: Sequence[str]) -> str:
@@ -188,6 +186,5 @@ def export(
     with atomic(path) as file:
         file.write(builder.serialized())
     shape = "[N]" if len(score_columns) == 1 else f"[N, {len(score_columns)}]"
-    output_names = listed([output.name for output in outputs])
     takes = f"'scores' {shape} {_inputs_in_words(calibrator, score_columns)}"
-    return f"Wrote {path}. It takes {takes}. It returns {output_names}."
+    return f"Wrote {path}. It takes {takes}. It returns {listed([output.name for output in outputs])}."

@@ -84,7 +84,7 @@ class Node:
     Attributes:
       op: an elementwise operation; "sum", "max" or "min" over the last axis; or one that has `data`.
       data: for "constant" its value; for "matmul" the matrix; for "take" the table; for "gather" the
-        positions in the flattened, concatenated inputs; for "numbers" and "category" a `Source`.
+        positions in the flattened, concatenated inputs; for "numbers" and "category" an `InputSpec`.
     """
 
     op: str
@@ -190,20 +190,20 @@ xp = types.SimpleNamespace(
 )
 
 
-class Source(NamedTuple):
+class InputSpec(NamedTuple):
     """An input of the graph.
 
     Attributes:
       name: its name in an ONNX model.
       columns: its columns in a SQL table.
-      codes: for a column of categories, the number that each spelling stands for.
-      unseen: the number of any other spelling.
+      index_by_text: for a column of categories, the category index that each spelling stands for.
+      unknown_index: the index of any other text.
     """
 
     name: str
     columns: Sequence[str]
-    codes: Mapping[str, int] = {}
-    unseen: int = 0
+    index_by_text: Mapping[str, int] = {}
+    unknown_index: int = 0
 
 
 class Output(NamedTuple):
@@ -212,7 +212,8 @@ class Output(NamedTuple):
     Attributes:
       name: its name in an ONNX model.
       columns: its columns in the result of a SQL query.
-      kind: "number", "bool", "name" (`node` indexes `names`) or "names" (`node` says which of them apply).
+      kind: "number", "bool", "class_name" (`node` indexes `names`) or "label_list" (`node` says which of
+        them apply).
     """
 
     name: str

@@ -37,8 +37,8 @@ _REDUCTIONS = {"sum": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
 _OUTPUT_TYPES = {
     "number": TensorProto.DOUBLE,
     "bool": TensorProto.BOOL,
-    "name": TensorProto.STRING,
-    "names": TensorProto.BOOL,
+    "class_name": TensorProto.STRING,
+    "label_list": TensorProto.BOOL,
 }
 
 
@@ -76,23 +76,26 @@ class Builder:
     def take(self, table: np.ndarray, index: str) -> str:
         return self.add("Gather", self.constant(table), self.add("Cast", index, to=TensorProto.INT64))
 
-    def source(self, node: Node) -> str:
-        """Declares a "numbers" or "category" node as an input of the model. Texts become their codes."""
-        source = node.data
+    def add_input(self, node: Node) -> str:
+        """Declares a float or string input of the model, and returns the name of its float64 value.
+
+        A string is converted to the index of its category.
+        """
+        spec = node.data
         is_text = node.op == "category"
         dtype = TensorProto.STRING if is_text else TensorProto.DOUBLE
-        self.inputs.append(helper.make_tensor_value_info(source.name, dtype, ["rows", *node.shape[1:]]))
+        self.inputs.append(helper.make_tensor_value_info(spec.name, dtype, ["rows", *node.shape[1:]]))
         if not is_text:
-            return source.name
-        codes = self.add(
+            return spec.name
+        indices = self.add(
             "LabelEncoder",
-            source.name,
+            spec.name,
             domain="ai.onnx.ml",
-            keys_strings=list(source.codes),
-            values_int64s=list(source.codes.values()),
-            default_int64=source.unseen,
+            keys_strings=list(spec.index_by_text),
+            values_int64s=list(spec.index_by_text.values()),
+            default_int64=spec.unknown_index,
         )
-        return self.add("Cast", codes, to=TensorProto.DOUBLE)
+        return self.add("Cast", indices, to=TensorProto.DOUBLE)
 
     def emit(self, node: Node, inputs: list[str]) -> str:
         """Adds the operators that compute `node` from the named inputs, and returns the result's name.
@@ -101,7 +104,7 @@ class Builder:
         "gather".
         """
         if node.op in ("numbers", "category"):
-            return self.source(node)
+            return self.add_input(node)
         if node.op == "constant":
             return self.constant(node.data)
         if node.op == "matmul":
@@ -138,7 +141,7 @@ class Builder:
 
     def add_output(self, output: Output, value: str) -> None:
         """Makes the named `value` an output of the model. A class index becomes the class's name."""
-        if output.kind == "name":
+        if output.kind == "class_name":
             value = self.take(np.array([*output.names, ""], object), value)  # "" is for an invalid row.
         self.add("Identity", value, name=output.name)
         shape: list[str | int] = ["rows", *output.node.shape[1:]]

@@ -32,7 +32,7 @@ class _Plan:
     A term that is read from the table, used twice or output becomes a variable: a named column of one step.
 
     Attributes:
-      results: the names of the variables of each output.
+      output_variables: the names of the variables of each output.
       steps: the variables by step. Each needs only those of earlier steps.
       last_use: by a variable's name, the last step that reads it.
     """
@@ -44,12 +44,12 @@ class _Plan:
         # First count each subexpression's uses, as one that is used twice gets a variable (a named column).
         self._count_uses([term for terms in outputs for term in terms])
         # Then define the outputs' variables and, recursively, those that they read. This fills `_variables`.
-        self.results = [[self._define_variable(term).name for term in terms] for terms in outputs]
+        self.output_variables = [[self._define_variable(term).name for term in terms] for terms in outputs]
         # Finally group the variables by step: the SELECT that computes them.
         num_steps = 1 + max(variable.step for variable in self._variables.values())
         self.steps = [[v for v in self._variables.values() if v.step == step] for step in range(num_steps)]
         # The results are read after the last step.
-        self.last_use |= {name: num_steps for names in self.results for name in names}
+        self.last_use |= {name: num_steps for names in self.output_variables for name in names}
 
     def _count_uses(self, terms: Sequence[Term]) -> None:
         for term in terms:
@@ -83,10 +83,10 @@ class _Plan:
             self._variables[term] = _Variable(f"_cal{len(self._variables) + 1}", sql, step)
         return self._variables[term]
 
-    def definitions(self, step: int) -> list[str]:
-        return [f"{variable.sql} AS {variable.name}" for variable in self.steps[step]]
+    def new_columns_sql(self, step: int) -> str:
+        return ", ".join(f"{variable.sql} AS {variable.name}" for variable in self.steps[step])
 
-    def names(self, before_step: int | None = None) -> list[str]:
+    def variable_names(self, before_step: int | None = None) -> list[str]:
         return [variable.name for variables in self.steps[:before_step] for variable in variables]
 
 
@@ -94,10 +94,10 @@ def _added_columns(outputs: Sequence[Output], values: list[list[str]]) -> str:
     """Returns the select list of the outputs, given the SQL of each output's `values`."""
     select_list = []
     for output, cells in zip(outputs, values, strict=True):
-        if output.kind == "name":  # A class index becomes its name.
+        if output.kind == "class_name":  # A class index becomes its name.
             cases = " ".join(f"WHEN {k} THEN {text(name)}" for k, name in enumerate(output.names))
             cells = [f"CASE {cells[0]} {cases} END"]
-        elif output.kind == "names":
+        elif output.kind == "label_list":
             # One flag per label. Those that apply are joined as "a|b", and SUBSTRING drops the first bar.
             pairs = zip(cells, output.names, strict=True)
             parts = (f"CASE WHEN {cell} THEN {text('|' + name)} ELSE '' END" for cell, name in pairs)
@@ -114,22 +114,23 @@ def _chained_query(
 ) -> str:
     """For engines that can leave columns out of `*`: each step is a common table expression.
 
+    It gives `WITH _cal_step0 AS (SELECT *, ... FROM table), _cal_step1 AS (...) SELECT columns, outputs ...`.
     `table_columns` is the select list of the table's own columns. If it is empty, the query returns them all,
     and `renamed` maps those that clash with an output to their new names.
     """
-    # Step k reads `sources[k]`, and is named `sources[k + 1]`.
-    sources = [f"{table} AS {SOURCE}", *(f"_cal_step{step}" for step in range(len(plan.steps)))]
-    steps = ", ".join(
-        f"{sources[step + 1]} AS (SELECT *, {', '.join(plan.definitions(step))} FROM {sources[step]})"
-        for step in range(len(plan.steps))
-    )
-    if not table_columns:
-        table_columns = f"* EXCEPT ({', '.join([*map(identifier, renamed), *plan.names()])})"
+    steps = []
+    for step in range(len(plan.steps)):
+        previous = f"_cal_step{step - 1}" if step else f"{table} AS {SOURCE}"
+        steps.append(f"_cal_step{step} AS (SELECT *, {plan.new_columns_sql(step)} FROM {previous})")
+    if not table_columns:  # All but the steps' intermediate columns, with the clashing ones renamed.
+        table_columns = f"* EXCEPT ({', '.join([*map(identifier, renamed), *plan.variable_names()])})"
         table_columns += "".join(
             f", {SOURCE}.{identifier(old)} AS {identifier(new)}" for old, new in renamed.items()
         )
-    added = _added_columns(outputs, plan.results)
-    return f"WITH {steps} SELECT {table_columns}, {added} FROM {sources[-1]} AS {SOURCE}"
+    added = _added_columns(outputs, plan.output_variables)
+    return (
+        f"WITH {', '.join(steps)} SELECT {table_columns}, {added} FROM _cal_step{len(steps) - 1} AS {SOURCE}"
+    )
 
 
 def _subquery(plan: _Plan, select_list: str) -> str:
@@ -137,8 +138,8 @@ def _subquery(plan: _Plan, select_list: str) -> str:
     steps = []
     for step in range(len(plan.steps)):
         # A step passes on only those earlier variables that a later step, or the result, reads.
-        still_needed = [name for name in plan.names(before_step=step) if plan.last_use[name] > step]
-        columns = ", ".join([*still_needed, *plan.definitions(step)])
+        still_needed = [name for name in plan.variable_names(before_step=step) if plan.last_use[name] > step]
+        columns = ", ".join([*still_needed, plan.new_columns_sql(step)])
         source = f"FROM _cal_step{step - 1}" if step else ""
         # OFFSET stops the planner from inlining the step.
         steps.append(f"_cal_step{step} AS (SELECT {columns} {source} LIMIT 1 OFFSET 0)")
@@ -148,7 +149,7 @@ def _subquery(plan: _Plan, select_list: str) -> str:
 def _postgres_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
     """Selects `table_columns` and the outputs. A lateral join keeps the steps' variables out of `table.*`."""
     return (
-        f"SELECT {table_columns}, {_added_columns(outputs, plan.results)} FROM {table} AS {SOURCE}, "
+        f"SELECT {table_columns}, {_added_columns(outputs, plan.output_variables)} FROM {table} AS {SOURCE}, "
         f"LATERAL {_subquery(plan, '*')} AS _cal_results"
     )
 
@@ -160,12 +161,12 @@ def _sqlite_query(outputs: Sequence[Output], plan: _Plan, table: str, table_colu
     array into one joined row, whose `_cal_results.value` is `[[p0, p1], [decision]]`. There, p1 is `$[0][1]`.
     """
     # One innermost array for each output. `MAX_SQL_CLASSES` keeps it within a function's 127 arguments.
-    output_arrays = ", ".join(f"JSON_ARRAY({', '.join(names)})" for names in plan.results)
+    output_arrays = ", ".join(f"JSON_ARRAY({', '.join(names)})" for names in plan.output_variables)
     subquery = _subquery(plan, f"JSON_ARRAY(JSON_ARRAY({output_arrays}))")
     from_clause = f"FROM {table} AS {SOURCE}, JSON_EACH({subquery}) AS _cal_results"
     values = [
         [f"JSON_EXTRACT_SCALAR(_cal_results.value, '$[{i}][{j}]')" for j in range(len(names))]
-        for i, names in enumerate(plan.results)
+        for i, names in enumerate(plan.output_variables)
     ]
     return f"SELECT {table_columns}, {_added_columns(outputs, values)} {from_clause}"
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from adacal_jax._io.extras import needs_extra
-from adacal_jax.posthoc.export.graph import Node, Output, Source
+from adacal_jax.posthoc.export.graph import InputSpec, Node, Output
 
 with needs_extra("sql", "sqlglot"):
     from sqlglot import exp
@@ -73,7 +73,7 @@ def _number_column(name: str, dialect: str) -> str:
     return f"CASE WHEN {cell} = {value} THEN {value} END" if dialect == "sqlite" else value
 
 
-def _category_column(source: Source) -> str:
+def _category_column(spec: InputSpec) -> str:
     """Returns SQL for the code of a cell's category.
 
     A cell is matched ignoring its case and outer spaces. Engines fold case differently beyond ASCII, so such
@@ -84,10 +84,12 @@ def _category_column(source: Source) -> str:
         cases = " ".join(f"WHEN {text(spelling)} THEN {code}" for spelling, code in codes.items())
         return f"CASE {cell} {cases} ELSE {otherwise} END" if codes else str(otherwise)
 
-    cell = f"COALESCE(CAST({SOURCE}.{identifier(source.columns[0])} AS TEXT), '')"
-    exact = {spelling: code for spelling, code in source.codes.items() if not spelling.isascii()}
-    lowered = {spelling.lower().strip(" "): code for spelling, code in source.codes.items()}
-    return lookup(cell, exact, otherwise=lookup(f"LOWER(TRIM({cell}))", lowered, otherwise=source.unseen))
+    cell = f"COALESCE(CAST({SOURCE}.{identifier(spec.columns[0])} AS TEXT), '')"
+    exact = {spelling: code for spelling, code in spec.index_by_text.items() if not spelling.isascii()}
+    lowered = {spelling.lower().strip(" "): code for spelling, code in spec.index_by_text.items()}
+    return lookup(
+        cell, exact, otherwise=lookup(f"LOWER(TRIM({cell}))", lowered, otherwise=spec.unknown_index)
+    )
 
 
 class _Expander:
@@ -119,21 +121,21 @@ class _Expander:
     def _reduce_last_axis(self, op: str, values: np.ndarray) -> np.ndarray:
         return np.array([self._reduce(op, row) for row in values.reshape(-1, values.shape[-1])])
 
-    def _taken(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
-        """Returns the terms of `table[index]`, for a `[rows]` or `[rows, columns]` table of constants.
+    def _table_lookup(self, table: np.ndarray, index_terms: np.ndarray) -> np.ndarray:
+        """Returns the SQL terms of `table[index]`, for a 1-D or 2-D lookup table of constants.
 
-        Each column becomes a CASE whose ELSE is its commonest value. The column [7, 5, 7] gives
-        `CASE index WHEN 1 THEN 5 ELSE 7 END`.
+        `index_terms` is an object array of SQL terms. Each column of the table becomes a CASE whose ELSE is
+        its commonest value. The column [7, 5, 7] gives `CASE index WHEN 1 THEN 5 ELSE 7 END`.
         """
         columns = []
         for column in table.reshape(len(table), -1).T.tolist():  # The reshape makes a 1-D table one column.
             commonest = statistics.mode(column)
             cases = " ".join(
-                f"WHEN {row} THEN {_literal(entry)}" for row, entry in enumerate(column) if entry != commonest
+                f"WHEN {k} THEN {_literal(entry)}" for k, entry in enumerate(column) if entry != commonest
             )
-            # `{{}}` leaves a `{}` in the template, which is the placeholder for the index's SQL.
+            # `{{}}` leaves a `{}`, which `_elementwise` pairs with each index's term.
             template = f"CASE {{}} {cases} ELSE {_literal(commonest)} END" if cases else _literal(commonest)
-            columns.append(self._elementwise(f"CAST({template} AS DOUBLE)", index))
+            columns.append(self._elementwise(f"CAST({template} AS DOUBLE)", index_terms))
         return np.stack(columns, -1)
 
     def expand(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
@@ -151,7 +153,7 @@ class _Expander:
         if node.op == "gather":  # `data` holds positions in the flattened, concatenated inputs.
             return np.concatenate([terms.ravel() for terms in operands])[node.data]
         if node.op == "take":
-            return self._taken(node.data, operands[0])
+            return self._table_lookup(node.data, operands[0])
         if node.op == "matmul":  # `[..., 1, in]` times `[out, in]`, summed over `in`.
             weights = self._constants(node.data.T)
             return self._reduce_last_axis(
