@@ -11,7 +11,7 @@ from adacal_jax.errors import UserError
 from adacal_jax.metrics.arguments import subtract_row_max
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.checked import checked_names
-from adacal_jax.predictions.label_flags import IGNORE_MISSING, binary_task, class_indices
+from adacal_jax.predictions.label_flags import MISSING_LABEL_ADVICE, binary_task, class_indices
 from adacal_jax.predictions.labels import Labels
 from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
@@ -20,12 +20,14 @@ from adacal_jax.predictions.tasks import Binary, MultiLabel, Task, task_with_pos
 from adacal_jax.predictions.values import Place, checked_values, expand_binary
 
 
-def _names(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> tuple[str, ...]:
+def _class_names(
+    source: str, source_names: Sequence[str], count: int, options: ReadOptions
+) -> tuple[str, ...]:
     """Returns the class names: from `--class_names`, else from the source, else numbers."""
-    flag_names = reading.class_names
+    flag_names = options.class_names
     if flag_names and list(source_names) != flag_names and sorted(source_names) == sorted(flag_names):
         raise UserError(f"{source} already names these classes, in another order. Drop --class_names.")
-    first_label = reading.first_label or 0
+    first_label = options.first_label or 0
     return checked_names(source, flag_names or source_names or range(first_label, first_label + count), count)
 
 
@@ -45,29 +47,29 @@ def _named_binary(task: Task, names: Sequence[str]) -> Task:
     )
 
 
-def _multilabel_task(source: str, source_names: Sequence[str], count: int, reading: ReadOptions) -> Task:
+def _multilabel_task(source: str, source_names: Sequence[str], count: int, options: ReadOptions) -> Task:
     """Returns the task of `count` tags, and raises for a flag that is about a row's single label."""
     if (
-        reading.ignore_label
-        or reading.rename_labels
-        or reading.positive_label
-        or reading.first_label is not None
+        options.ignore_label
+        or options.rename_labels
+        or options.positive_label
+        or options.first_label is not None
     ):
         raise UserError(
             "--ignore_label, --rename_labels, --positive_label and --first_label do not apply to "
             "--multilabel."
         )
-    return MultiLabel(_names(source, source_names, count, reading))
+    return MultiLabel(_class_names(source, source_names, count, options))
 
 
-def assemble(
+def build_predictions(
     source: str,
     values: np.ndarray,
     labels: Labels,
-    logits: bool,
-    place: Place,
-    names: Sequence[str],
-    reading: ReadOptions,
+    from_logits: bool,
+    describe_location: Place,
+    source_class_names: Sequence[str],
+    options: ReadOptions,
 ) -> Predictions:
     """Validates values and labels, infers the task, and returns `Predictions`.
 
@@ -75,53 +77,55 @@ def assemble(
       source: the name of the data, for titles and messages.
       values: `[N, K]` values per class or tag, or `[N, 1]` binary scores, which become two columns.
       labels: the true labels. Multi-label ones are those of all cells, in row-major order.
-      logits: whether `values` are logits rather than probabilities.
-      place: maps a row and column of `values` to its location, for error messages.
-      names: the class names that the source provides, if any.
-      reading: the user's options on how to read the data.
+      from_logits: whether `values` are logits rather than probabilities.
+      describe_location: maps a row and column of `values` to its location, for error messages.
+      source_class_names: the class names that the source provides, if any.
+      options: the user's options on how to read the data.
     """
-    if not reading.multilabel:
-        labels.refuse_missing(IGNORE_MISSING)
-    values, notes = checked_values(values, logits, place, reading.multilabel)
-    is_score = values.shape[1] == 1 and not reading.multilabel
-    if reading.multilabel:
-        task = _multilabel_task(source, names, values.shape[1], reading)
+    if not options.multilabel:
+        labels.refuse_missing(MISSING_LABEL_ADVICE)
+    values, notes = checked_values(values, from_logits, describe_location, options.multilabel)
+    is_score = values.shape[1] == 1 and not options.multilabel
+    if options.multilabel:
+        task = _multilabel_task(source, source_class_names, values.shape[1], options)
         indices = task.encode_labels(labels)
     elif is_score:
-        task = binary_task(labels, reading.positive_label)
-        values = expand_binary(values.astype(np.float64), logits)
-        # The classes are named after the labels, so match even numbers, such as -1 and 1, by name.
+        task = binary_task(labels, options.positive_label)
+        values = expand_binary(values.astype(np.float64), from_logits)
+        # The classes are named after the labels, so a label such as -1 or 1 is a name, not an index.
         indices = task.encode_labels(labels._replace(are_class_indices=False))
-        task = _named_binary(task, reading.class_names) if reading.class_names else task
+        task = _named_binary(task, options.class_names) if options.class_names else task
     else:
-        names = _names(source, names, values.shape[1], reading)
-        task = task_with_positive(source, names, reading.positive_label)
-        indices = class_indices(labels, task, predicted=values.argmax(1), first_label=reading.first_label)
-        values = np.asarray(subtract_row_max(values)) if logits else values
-    return Predictions(source, task, Rows(values, indices), logits, notes=tuple(notes), is_score=is_score)
+        class_names = _class_names(source, source_class_names, values.shape[1], options)
+        task = task_with_positive(source, class_names, options.positive_label)
+        indices = class_indices(labels, task, predicted=values.argmax(1), first_label=options.first_label)
+        values = np.asarray(subtract_row_max(values)) if from_logits else values
+    return Predictions(
+        source, task, Rows(values, indices), from_logits, notes=tuple(notes), is_score=is_score
+    )
 
 
-def ignored_note(count: int, reading: ReadOptions) -> tuple[str, ...]:
+def ignored_note(count: int, options: ReadOptions) -> tuple[str, ...]:
     """Returns a note that `--ignore_label` dropped `count` rows, or no note if the flag is unset."""
     return (
-        (f"{count:,} rows with the label {listed(reading.ignore_label)} were left out.",)
-        if reading.ignore_label
+        (f"{count:,} rows with the label {listed(options.ignore_label)} were left out.",)
+        if options.ignore_label
         else ()
     )
 
 
-def _seems_swapped(predictions: Predictions, reading: ReadOptions) -> bool:
+def _seems_swapped(predictions: Predictions, options: ReadOptions) -> bool:
     """Whether the two class columns seem swapped: column 1 scores lower on the rows labelled 1."""
-    values, is_second_class = predictions.test.values, predictions.test.labels == 1
+    values, has_label_1 = predictions.test.values, predictions.test.labels == 1
     margin = (values[:, 1] - values[:, 0]).clip(-50, 50)  # Logits may be infinite.
-    if is_second_class.all() or not is_second_class.any() or not margin.std():
+    if has_label_1.all() or not has_label_1.any() or not margin.std():
         return False
     # The correlation over its standard error, which is 1 / sqrt(N) for unrelated variables.
-    z_score = np.corrcoef(margin, is_second_class)[0, 1] * len(margin) ** 0.5
-    # If the user named the first class as positive, label 1 may well mean that class. The order then
-    # counts as swapped unless the correlation is clearly positive.
-    is_first_named = reading.positive_label is not None and predictions.task.positive == 0
-    return z_score < (2 if is_first_named else 0)
+    z_score = np.corrcoef(margin, has_label_1)[0, 1] * len(margin) ** 0.5
+    if options.positive_label is not None and predictions.task.positive == 0:
+        # The user called column 0 positive, so label 1 probably means column 0. Ask for clear evidence.
+        return z_score < 2
+    return z_score < 0
 
 
 def _seems_permuted(predictions: Predictions) -> bool:
@@ -138,15 +142,18 @@ def _seems_permuted(predictions: Predictions) -> bool:
     return is_one_to_one and len(truth) >= 10 * len(predictions.class_names) and bool(is_better)
 
 
-def refuse_doubtful_order(predictions: Predictions, labels: Labels, reading: ReadOptions) -> None:
-    """Raises if numeric labels are read as column positions, but the predictions suggest another order."""
+def refuse_doubtful_order(predictions: Predictions, labels: Labels, options: ReadOptions) -> None:
+    """Raises if numeric labels seem to number the classes in another order than the columns do.
+
+    With the columns `p_dog, p_cat`, label 0 is only assumed to mean dog. The predictions may contradict that.
+    """
     class_names = {canonical_label(name).casefold() for name in predictions.class_names}
-    labels_are_class_names = {name.casefold() for name in labels.names} <= class_names
-    # The order is in no doubt if labels name the classes, are known to be indices, or a flag lists them.
-    if labels_are_class_names or labels.are_class_indices or reading.class_columns or reading.class_names:
+    labels_are_class_names = {label.casefold() for label in labels.names} <= class_names
+    # The order is given, not assumed, if the labels are names or one-hot, or if a flag lists the classes.
+    if labels_are_class_names or labels.are_class_indices or options.class_columns or options.class_names:
         return
     seems_misordered = (
-        _seems_swapped(predictions, reading)
+        _seems_swapped(predictions, options)
         if isinstance(predictions.task, Binary)
         else _seems_permuted(predictions)
     )

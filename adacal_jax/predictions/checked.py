@@ -22,7 +22,10 @@ from adacal_jax.predictions.values import refuse_invalid, valid_rows
 
 
 def checked_form(values: ArrayLike, from_logits: bool) -> Array:
-    """Converts `values` to an array, and raises if supposed logits look like probabilities."""
+    """Converts logits or probabilities to an array, and raises if supposed logits look like probabilities.
+
+    Float64 logits are shifted to a row maximum of 0, so that a later cast to float32 keeps their precision.
+    """
     values = as_array(values, "The logits" if from_logits else "The probabilities")
     if from_logits and looks_like_probabilities(values):
         raise UserError(
@@ -94,7 +97,7 @@ def _without_one_hot(values: np.ndarray, labels: np.ndarray, from_logits: bool) 
     )
 
 
-def as_rows(
+def flatten_to_rows(
     source: str, probs: ArrayLike, labels: ArrayLike, from_logits: bool, multilabel: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Checks that the shapes of predictions and labels agree, and flattens their leading axes.
@@ -138,7 +141,7 @@ def checked_rows(
     Returns:
       The task, and the rows. Their values are `[N, K]`, or `[N, 1]` if `probs` holds binary scores.
     """
-    values, targets = as_rows("the arguments", probs, labels, from_logits, multilabel)
+    values, targets = flatten_to_rows("the arguments", probs, labels, from_logits, multilabel)
     if values.shape[1] > 1 and not multilabel:
         values = np.asarray(checked_form(values, from_logits))
     refuse_invalid(values, from_logits, multilabel)
@@ -148,15 +151,14 @@ def checked_rows(
     task = MultiLabel(names) if multilabel else task_for(names)
 
     labels_per_row = num_classes if multilabel else 1
-    truth = Labels.of_array(targets.ravel(), lambda cell: f"The label of row {cell // labels_per_row}")
-    # Numeric labels are `positional`: class indices. If they are not all in 0 to K - 1, match them to
-    # `class_names` instead, such as the labels 1 to 5 for the classes "1" to "5".
-    if len(class_names) and not set(truth.names) <= set(numbered_classes(num_classes)):
-        truth = truth._replace(are_class_indices=False)
-    advice = "" if len(class_names) or truth.are_class_indices else "Name the classes with class_names."
+    true_labels = Labels.of_array(targets.ravel(), lambda cell: f"The label of row {cell // labels_per_row}")
+    # Numbers that are not all from 0 to K - 1 are matched by name, such as 1 to 5 for the classes "1" to "5".
+    if len(class_names) and not set(true_labels.names) <= set(numbered_classes(num_classes)):
+        true_labels = true_labels._replace(are_class_indices=False)
+    advice = "" if len(class_names) or true_labels.are_class_indices else "Name the classes with class_names."
     return task, Rows(
         values=values if from_logits else values.clip(0, 1),
-        labels=task.encode_labels(truth, advice).astype(np.int64),
+        labels=task.encode_labels(true_labels, advice).astype(np.int64),
         weights=None if weights is None else checked_weights(weights, len(values)),
         groups=None if groups is None else per_row(groups, "groups", len(values)),
     )

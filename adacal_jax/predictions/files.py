@@ -17,7 +17,7 @@ RunReader = Callable[[Path, str | None], Predictions]  # Takes a run folder and 
 
 def read_file(
     path: Path,
-    reading: ReadOptions,
+    options: ReadOptions,
     labels: Path | None = None,
     flag: str = "--labels",
     read_run: RunReader | None = None,
@@ -26,7 +26,7 @@ def read_file(
 
     Args:
       path: the file or folder.
-      reading: the user's flags on how to read it.
+      options: the user's flags on how to read it.
       labels: the file of labels, if `path` is an `.npy` file.
       flag: the flag that names `labels`, for messages.
       read_run: reads a run folder.
@@ -38,23 +38,21 @@ def read_file(
             f"An .npy file of predictions needs its labels in {flag}=FILE.npy; other formats must omit it."
         )
     if read_run is not None and path.is_dir() and not is_parquet_folder(path):
-        if (
-            reading.ignore_label or reading.metadata_columns
-        ):  # `beside` lists weight, group and segment columns.
+        if options.ignore_label or options.metadata_columns:
             raise UserError(
                 f"{path} is a run, which has the rows, weights, groups and segments that it was trained with."
             )
-        return read_run(path, reading.positive_label)
+        return read_run(path, options.positive_label)
     if labels is not None:
-        return read_npy(path, labels, reading)
+        return read_npy(path, labels, options)
     if path.suffix.lower() == ".npz":
-        return read_npz(path, reading)
-    return from_table(open_table(path, reading.dialect), path.name, reading)
+        return read_npz(path, options)
+    return from_table(open_table(path, options.dialect), path.name, options)
 
 
-def header_of(path: Path, reading: ReadOptions) -> list[str]:
+def header_of(path: Path, options: ReadOptions) -> list[str]:
     """Returns the names of a table's columns, or of an .npz file's arrays. Empty for anything else."""
     if path.suffix.lower() == ".npz" and path.is_file():
         return list(stored_arrays(path))
     is_table = not is_array_file(path) and (path.is_file() or is_parquet_folder(path))
-    return open_table(path, reading.dialect).header if is_table else []
+    return open_table(path, options.dialect).header if is_table else []

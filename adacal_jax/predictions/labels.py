@@ -29,16 +29,20 @@ class Labels(NamedTuple):
 
     @classmethod
     def of_array(cls, labels: np.ndarray, place: Callable[[int], str]) -> "Labels":
-        """Reads a 1-D array of class indices or class names."""
-        if labels.dtype.kind == "O" and not any(isinstance(label, str | None) for label in labels):
-            labels = np.array(labels.tolist())  # Numbers in an object array get a numeric dtype.
+        """Reads a 1-D array of class indices or class names. `place(row)` locates a row in an error."""
+        # An object array, as from pandas, may hold only numbers. If so, give it a numeric dtype.
+        if labels.dtype == object and not any(isinstance(label, str | None) for label in labels):
+            labels = np.array(labels.tolist())
         if labels.dtype.kind in "biuf":  # Booleans, integers or floats.
-            present, codes = np.unique(labels, return_inverse=True)
-            return cls(list(map(canonical_label, present.tolist())), codes, place, are_class_indices=True)
-        if labels.dtype.kind == "O":
+            numbers, codes = np.unique(labels, return_inverse=True)
+            return cls(list(map(canonical_label, numbers.tolist())), codes, place, are_class_indices=True)
+        if labels.dtype == object:  # Text, in which None is a missing label.
             labels = np.asarray(["" if label is None else label for label in labels.tolist()])
         names, codes = factorize(to_column(np.asarray(labels).astype(str).tolist()))
         return cls(names, codes, place)
+
+    def name_of_each_row(self) -> np.ndarray:
+        return np.array(self.names)[self.codes]
 
     def with_canonical_spellings(self, renamed: Mapping[str, str] | None = None) -> "Labels":
         """Gives each label one spelling, then applies `renamed`, whose keys are case-folded labels."""
@@ -77,7 +81,7 @@ def is_whole(name: str) -> bool:
     return name.removeprefix("-").isdecimal()
 
 
-def case_folder(names: Sequence[str]) -> Callable[[str], str]:
+def case_normaliser(names: Sequence[str]) -> Callable[[str], str]:
     """Returns a function that ignores letter case, unless two of `names` differ only in case."""
     return str.casefold if len({name.casefold() for name in names}) == len(set(names)) else str
 

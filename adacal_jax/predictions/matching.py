@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 
 from adacal_jax._io.cells import canonical_label
-from adacal_jax._io.tables import names
-from adacal_jax.predictions.labels import case_folder
+from adacal_jax._io.tables import names as header_names
+from adacal_jax.predictions.labels import case_normaliser
 
 
 def class_positions(given: Sequence[str], class_names: Sequence[str]) -> list[int] | None:
     """Returns the position in `given` of each class, or None unless all are there."""
-    fold = case_folder(
-        [canonical_label(name) for name in class_names]
-    )  # Ignores case, unless classes need it.
+    fold = case_normaliser([canonical_label(name) for name in class_names])
     position_of = {fold(canonical_label(name)): k for k, name in enumerate(given)}
     positions = [position_of.get(fold(canonical_label(name)), -1) for name in class_names]
     return None if -1 in positions else positions
@@ -25,9 +23,12 @@ def by_class_name(header: Sequence[str], class_names: Sequence[str]) -> list[int
     """
     # Try the header as it is, and with each prefix stripped and the other columns blank: ["", "dog", "cat"].
     spellings = [header]
-    for prefix in {names.prefix(name) for name in header} - {None}:
+    for prefix in {header_names.prefix(name) for name in header} - {None}:
         spellings.append(
-            [names.class_in_name(name) if names.prefix(name) == prefix else "" for name in header]
+            [
+                header_names.class_in_name(name) if header_names.prefix(name) == prefix else ""
+                for name in header
+            ]
         )
     complete = [positions for spelling in spellings if (positions := class_positions(spelling, class_names))]
     return complete[0] if len(complete) == 1 else None

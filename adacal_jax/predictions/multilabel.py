@@ -10,8 +10,10 @@ from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.predictions.labels import USUAL_PAIRS, known_binary_pair
 from adacal_jax.predictions.reading import ReadOptions
 
-_SCORE = "(?:y_)?(?:p|pr|probs?|proba|probability|scores?|pred|predicted|prediction|logits?|conf|confidence)"
-_LABEL = "(?:y_)?(?:y|labels?|true|truth|target|actual|gold|gt)"
+_SCORE_AFFIX = (
+    "(?:y_)?(?:p|pr|probs?|proba|probability|scores?|pred|predicted|prediction|logits?|conf|confidence)"
+)
+_LABEL_AFFIX = "(?:y_)?(?:y|labels?|true|truth|target|actual|gold|gt)"
 _MARKS = r"[\s_.:/|-]+"  # Not + or #, which tell c++ from c#.
 _SEPARATOR = rf"(?:{_MARKS}|[(\[]|(?<=[a-z])(?=\d))"
 
@@ -23,7 +25,7 @@ class _Candidates(NamedTuple):
     labels: list[int]
 
 
-def _tag(name: str, affix: str) -> str | None:
+def _strip_affix(name: str, affix: str) -> str | None:
     """Returns the `cat` of `score_cat` or `cat_score`, or None if the name lacks the affix."""
     match = re.fullmatch(rf"{affix}{_SEPARATOR}(.+)|(.+?){_MARKS}{affix}", name, re.IGNORECASE)
     return (match[1] or match[2]) if match else None  # The text after the affix, or else before it.
@@ -31,7 +33,7 @@ def _tag(name: str, affix: str) -> str | None:
 
 def tag_of(score_column: str) -> str:
     """Returns the tag that a column of scores is for: `cat` for `score_cat`, or else its whole name."""
-    return _tag(score_column, _SCORE) or score_column
+    return _strip_affix(score_column, _SCORE_AFFIX) or score_column
 
 
 def _label_columns(tag: str, header: Sequence[str]) -> list[int]:
@@ -39,7 +41,7 @@ def _label_columns(tag: str, header: Sequence[str]) -> list[int]:
 
     If there is no exact match, separators may differ, so that `label_big_cat` matches "big-cat".
     """
-    tags = [_tag(name, _LABEL) or name for name in header]  # Both `label_cat` and `cat` give "cat".
+    tags = [_strip_affix(name, _LABEL_AFFIX) or name for name in header]
     exact = [k for k, name in enumerate(tags) if name.casefold() == tag.casefold()]
     return exact or [
         k for k, name in enumerate(tags) if _with_plain_separators(name) == _with_plain_separators(tag)
@@ -63,12 +65,11 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
     """
     # 1. Sort the columns into scores, labels, and neither.
     scores_by_tag: dict[str, list[int]] = collections.defaultdict(list)
-    # The header with only the labels' names filled in, so that a search by name finds only label columns.
-    label_header = [""] * len(table.header)
+    label_header = [""] * len(table.header)  # Blank, except for the names of the label columns.
     binary_columns = set()  # Those that hold only 0 and 1, no and yes, or the like.
     for column, name in enumerate(table.header):
         cells = [row[column] for row in table.sample if row[column].strip()]
-        tag = _tag(name, _SCORE)  # "cat" for `score_cat`, and None for a name without such an affix.
+        tag = _strip_affix(name, _SCORE_AFFIX)  # "cat" for `score_cat`, and None for `age`.
         if cells and known_binary_pair(cells):
             binary_columns.add(column)
         if tag is not None:  # Named as a score.
@@ -85,7 +86,7 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
         kept_scores = [k for k in scores if k not in ignored]
         kept_labels = [k for k in labels if k not in ignored]
         # A numeric column such as `age` is no tag: it has no label column, and no affix such as `score_`.
-        is_tag = len(labels) > 0 or any(_tag(table.header[k], _SCORE) for k in scores)
+        is_tag = len(labels) > 0 or any(_strip_affix(table.header[k], _SCORE_AFFIX) for k in scores)
         # A tag is left out if all of its score columns, or all of its label columns, are ignored.
         is_ignored = len(kept_scores) == 0 or (len(labels) > 0 and len(kept_labels) == 0)
         if is_tag and not is_ignored:
@@ -106,13 +107,13 @@ def looks_multilabel(table: TableReader) -> bool:
     return len(label_columns) > 1 and positives_per_row != {1}
 
 
-def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[int], list[int]]:
+def find_tags(table: TableReader, options: ReadOptions) -> tuple[list[int], list[int]]:
     """Returns the tags' score columns and their label columns, which it pairs by name.
 
     It is called unless both --class_columns and --label_columns are given. One of them alone is an error.
     """
-    ignored = {table.column_index(name, "--ignore_columns") for name in reading.ignore_columns or ()}
-    by_tag = _candidates_by_tag(table, ignored)  # Each tag's possible columns of `scores` and of `labels`.
+    ignored = {table.column_index(name, "--ignore_columns") for name in options.ignore_columns or ()}
+    by_tag = _candidates_by_tag(table, ignored)
     for candidates in by_tag.values():
         for columns in (candidates.scores, candidates.labels):
             if len(columns) > 1:
@@ -121,7 +122,7 @@ def find_tags(table: TableReader, reading: ReadOptions) -> tuple[list[int], list
                     "leave all but one out with --ignore_columns."
                 )
     unpaired = [table.header[candidates.scores[0]] for candidates in by_tag.values() if not candidates.labels]
-    if unpaired or len(by_tag) < 2 or reading.class_columns or reading.label_columns:
+    if unpaired or len(by_tag) < 2 or options.class_columns or options.label_columns:
         raise table.error_listing_columns(
             (f"No label column matches {listed(unpaired)}. " if unpaired else "")
             + "--multilabel needs a pair of columns for each tag, such as score_cat and label_cat. "

@@ -77,7 +77,6 @@ class ReadOptions(FileFormat):
 
         Its sample weights, groups and segments are ignored: they come from the other model's file.
         """
-        # `beside` lists the weight, group and segment columns. `key` ignores a name's case and punctuation.
         unwanted = {normalised_name(name) for name in (*self.metadata_columns, *(self.ignore_columns or ()))}
         return dataclasses.replace(
             self,

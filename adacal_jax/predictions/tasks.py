@@ -14,7 +14,7 @@ from adacal_jax.metrics.log_space import binary_nll, probabilities, to_log_space
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.row_scores import RowScores, score_rows
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.predictions.labels import Labels, case_folder, known_binary_pair
+from adacal_jax.predictions.labels import Labels, case_normaliser, known_binary_pair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Task:
         """Returns `[N]` class indices, and raises for a label that is not a class.
 
         Args:
-          labels: class indices if `labels.positional`, else class names in any usual spelling.
+          labels: class indices if `labels.are_class_indices`, else class names in any usual spelling.
           cure: advice to append to the error.
         """
         num_classes = len(self.class_names)
         names = [str(k) for k in range(num_classes)] if labels.are_class_indices else list(self.class_names)
-        fold = case_folder([canonical_label(name) for name in names])
+        fold = case_normaliser([canonical_label(name) for name in names])
         # Labels match loosely: "3.0" is "3", and case is ignored unless it tells two classes apart.
         by_any_spelling = {fold(canonical_label(name)): k for k, name in enumerate(names)}
         by_exact_name = {name: k for k, name in enumerate(names)}
@@ -100,12 +100,17 @@ class Binary(Task):
         return np.asarray(to_log_space(values, from_logits))[:, 0]  # Two columns give `[N, 1]` log-odds.
 
     def outcomes(self, rows: Rows, from_logits: bool, scores: RowScores) -> Outcomes:
+        """Pairs each row's probability of the positive class with whether that is its label."""
         if from_logits:
-            probs = special.expit(self.log_odds(rows, True))
+            probs = special.expit(self.log_odds(rows, from_logits=True))
         else:
             probs = rows.values[:, self.positive].astype(np.float64)
         return Outcomes(
-            probs, rows.labels == self.positive, scores.top_label.num_bins, rows.weights, rows.groups
+            probs,
+            hits=rows.labels == self.positive,
+            num_bins=scores.top_label.num_bins,
+            weights=rows.weights,
+            groups=rows.groups,
         )
 
 
@@ -177,14 +182,15 @@ class MultiLabel(Task):
         return None
 
     def score(self, rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
-        cells = self.events(rows)  # Flattened, so that values and labels are `[N * L]`.
-        outcomes = Outcomes(
-            self.probabilities(cells, from_logits), cells.labels == 1, num_bins, cells.weights, cells.groups
-        )
-        # `to_logs` turns a single column of binary scores into a single column of log-odds.
+        """Scores each of the `N * L` cells as a binary prediction, with its NLL and Brier score."""
+        cells = self.events(rows)  # Flattened to `[N * L]`.
+        probs, is_present = self.probabilities(cells, from_logits), cells.labels == 1
         log_odds = np.asarray(to_log_space(cells.values[:, None].astype(np.float64), from_logits))[:, 0]
-        nll = binary_nll(log_odds, outcomes.hits, from_logits)
-        return RowScores(outcomes, losses={"nll": nll, "brier": (outcomes.probs - outcomes.hits) ** 2})
+        nll = binary_nll(log_odds, is_present, from_logits)  # Capped if the input was probabilities.
+        return RowScores(
+            Outcomes(probs, is_present, num_bins, cells.weights, cells.groups),
+            losses={"nll": nll, "brier": (probs - is_present) ** 2},
+        )
 
 
 def task_for(class_names: Sequence[str], positive: int = 1) -> Task:

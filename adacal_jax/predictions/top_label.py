@@ -1,7 +1,6 @@
 """Comparing a column of true labels with one of predicted labels.
 
 Each is a `Labels`, whose `names` are the distinct labels, so replacing `names` relabels every row.
-`usual_pair` gives the (negative, positive) pair that holds some labels, such as ("no", "yes"), or else ().
 """
 
 import numpy as np
@@ -10,7 +9,7 @@ from adacal_jax._io.cells import canonical_label
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.label_flags import refuse_shifted
-from adacal_jax.predictions.labels import Labels, case_folder, is_whole, known_binary_pair
+from adacal_jax.predictions.labels import Labels, case_normaliser, is_whole, known_binary_pair
 from adacal_jax.predictions.reading import ReadOptions
 
 _PADDING = (
@@ -59,10 +58,10 @@ def _refuse_padding(true: Labels, predicted: Labels) -> None:
     )
 
 
-def _numbers_to_class_names(labels: Labels, reading: ReadOptions) -> Labels:
+def _numbers_to_class_names(labels: Labels, options: ReadOptions) -> Labels:
     """Replaces numeric labels with their names from `--class_names`."""
-    first_label = reading.first_label or 0
-    class_names = list(map(canonical_label, reading.class_names or ()))
+    first_label = options.first_label or 0
+    class_names = list(map(canonical_label, options.class_names or ()))
     # Numbers that are class names themselves stay as they are.
     if not class_names or not _is_numbered(labels) or set(labels.names) <= set(class_names):
         return labels
@@ -91,26 +90,27 @@ def _renumber_predictions(true: Labels, predicted: Labels, first_label: int | No
             true_numbers,
             predicted_numbers,
             shift,
-            cure="Count both columns from the same number. If only the true labels count from 1, pass "
+            advice="Count both columns from the same number. If only the true labels count from 1, pass "
             f"--first_label=1. {_RENAME}",
         )
     return predicted
 
 
-def _in_one_vocabulary(true: Labels, predicted: Labels, reading: ReadOptions) -> tuple[Labels, Labels]:
+def _in_one_vocabulary(true: Labels, predicted: Labels, options: ReadOptions) -> tuple[Labels, Labels]:
     """Rewrites the true and predicted labels so that both use the same spelling and numbering."""
+    # Each is a (negative, positive) pair, such as ("no", "yes") or ("0", "1"), or else empty.
     true_pair, predicted_pair = known_binary_pair(true.names), known_binary_pair(predicted.names)
-    # For example, the true labels are no/yes but the predictions are 0/1, so no single pair holds both.
     pairs_differ = true_pair and predicted_pair and not known_binary_pair([*true.names, *predicted.names])
     # 0/1 beside -1/1 is not translated, as -1 and 0 may be different classes.
     are_both_numeric = {true_pair, predicted_pair} == {("0", "1"), ("-1", "1")}
     if pairs_differ and not are_both_numeric:
         translation = dict(zip(predicted_pair, true_pair, strict=True))  # Such as {"0": "no", "1": "yes"}.
+        # `names` are the distinct labels, so this relabels every row.
         predicted = predicted._replace(names=[translation[name.casefold()] for name in predicted.names])
     if _is_numbered(true) and _is_numbered(predicted):
-        predicted = _renumber_predictions(true, predicted, reading.first_label)
-    true = _numbers_to_class_names(true, reading)
-    predicted = _numbers_to_class_names(predicted, reading)
+        predicted = _renumber_predictions(true, predicted, options.first_label)
+    true = _numbers_to_class_names(true, options)
+    predicted = _numbers_to_class_names(predicted, options)
     if _is_numbered(true) != _is_numbered(predicted):
         unnumbered = predicted if _is_numbered(true) else true
         unnumbered.refuse(  # Raises a `UserError` at the first label that is wrong.
@@ -147,26 +147,26 @@ def _refuse_unmatched(
         )
 
 
-def compare(
-    true: Labels, predicted: Labels, reading: ReadOptions
+def compare_labels(
+    true: Labels, predicted: Labels, options: ReadOptions
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """Compares true and predicted labels, after reconciling their spelling and numbering.
 
     Returns:
       `[N]` 1 where the prediction is correct and else 0, `[N]` true class indices, and the class names.
     """
-    if not reading.class_names:
+    if not options.class_names:
         _refuse_padding(true, predicted)
-    true, predicted = _in_one_vocabulary(true, predicted, reading)
-    # Case is ignored, unless it tells two classes apart. The true labels' spelling wins.
-    fold = case_folder(reading.class_names or sorted(set(true.names) & set(predicted.names)))
-    spelling = {fold(name): name for name in (*predicted.names, *true.names)}
+    true, predicted = _in_one_vocabulary(true, predicted, options)
+    # Case is ignored, unless two known classes differ only in case, such as "a" and "A" in both columns.
+    fold_case = case_normaliser(options.class_names or sorted(set(true.names) & set(predicted.names)))
+    name_by_key = {fold_case(name): name for name in (*predicted.names, *true.names)}  # True labels win.
     # Whole numbers are sorted by value, and text alphabetically.
-    ordered = sorted(spelling, key=lambda name: (int(name) if is_whole(name) else 0, name))
-    class_index = {name: k for k, name in enumerate(ordered)}
-    names = tuple(spelling[name] for name in ordered)
-    true_classes = true.encode(lambda name: class_index[fold(name)])
-    predicted_classes = predicted.encode(lambda name: class_index[fold(name)])
-    if not reading.class_names:
-        _refuse_unmatched(true, true_classes, predicted_classes, names)
-    return (true_classes == predicted_classes).astype(np.int32), true_classes, names
+    keys = sorted(name_by_key, key=lambda key: (int(key) if is_whole(key) else 0, key))
+    class_names = tuple(name_by_key[key] for key in keys)
+    index_by_key = {key: index for index, key in enumerate(keys)}
+    true_classes = true.encode(lambda name: index_by_key[fold_case(name)])
+    predicted_classes = predicted.encode(lambda name: index_by_key[fold_case(name)])
+    if not options.class_names:
+        _refuse_unmatched(true, true_classes, predicted_classes, class_names)
+    return (true_classes == predicted_classes).astype(np.int32), true_classes, class_names

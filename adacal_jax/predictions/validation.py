@@ -26,7 +26,9 @@ def with_validation(test: Predictions, val: Predictions) -> Predictions:
         raise UserError(
             f"{val.name} has the same rows as {test.name}. Omit it to cross-fit the calibrator instead."
         )
-    notes = (*test.notes, *(f"Validation data: {note}" for note in val.notes))
     return dataclasses.replace(
-        test, val=val.test, notes=notes, repeated_id_column=val.repeated_id_column or test.repeated_id_column
+        test,
+        val=val.test,
+        notes=(*test.notes, *(f"Validation data: {note}" for note in val.notes)),
+        repeated_id_column=val.repeated_id_column or test.repeated_id_column,
     )

@@ -129,8 +129,10 @@ def test_a_workbook_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
 
 
 def test_finding_the_columns_takes_work_in_proportion_to_their_number(tmp_path, monkeypatch):
-    calls, named = [], columns._Finder.named
-    monkeypatch.setattr(columns._Finder, "named", lambda *args, **kw: calls.append(1) or named(*args, **kw))
+    calls, named = [], columns._Finder.named_like
+    monkeypatch.setattr(
+        columns._Finder, "named_like", lambda *args, **kw: calls.append(1) or named(*args, **kw)
+    )
     tiny.write_csv(
         tmp_path / "t.csv", {"label": np.arange(20)} | {f"c{k}": [0.001] * 20 for k in range(1000)}
     )
