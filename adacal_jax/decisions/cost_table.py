@@ -34,10 +34,11 @@ def _rows_are_decisions(path: Path, header: Sequence[str], num_classes: int) -> 
     """
     # There is a corner cell only if the header has one more cell than there are classes.
     corner = normalised_name(header[0]) if len(header) > num_classes else ""
-    decision_word = re.search("pred|deci|action|call", corner)
-    truth_word = re.search("actual|tru|real|obs", corner)
-    # With both words, the first names the rows, but only if there is a slash, a bar, "vs" or "rows" too.
-    if decision_word and truth_word and not re.search(r"[\\/|]|\bvs\b|\brows?\b", header[0], re.IGNORECASE):
+    decision_word = re.search("pred|deci|action|call", corner)  # As in "predicted" or "decision".
+    truth_word = re.search("actual|tru|real|obs", corner)  # As in "true" or "observed".
+    # With both words, the first names the rows, as in "true vs predicted". "true predicted" is ambiguous.
+    separator = r"[\\/|]|\bvs\b|\brows?\b"
+    if decision_word and truth_word and not re.search(separator, header[0], re.IGNORECASE):
         raise UserError(
             f"{path}: {header[0]!r} does not say what the rows are. Write true or predicted there."
         )
@@ -86,7 +87,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     order is that of the classes. If its corner cell says "predicted", its rows are decisions instead.
     """
     table = open_table(path, Dialect())
-    contents = Contents.read(table, numeric=[], others=range(len(table.header)))
+    contents = Contents.read(table, numeric=[], others=range(len(table.header)))  # Every column, unparsed.
     columns = list(map(as_strings, contents.cells.values()))
     # A separator at the end of each line leaves an empty, unnamed last column. Drop it.
     while len(columns) > 1 and not table.header[-1] and is_empty(columns[-1]).all():
@@ -94,7 +95,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
 
     # Refuse a number such as 1,234 that can be read two ways. The header is included, as it may hold costs.
     every_cell = pa.concat_arrays([pa.array(table.header, pa.string()), *columns])
-    Column(every_cell, place=lambda _: str(path), delimiter=table.delimiter).refuse_ambiguous_separators()
+    Column(every_cell, place=lambda row: str(path), delimiter=table.delimiter).refuse_ambiguous_separators()
 
     # Parse the whole file, with the header as row 0 and NaN for text, then pick out the classes' cells.
     grid = np.vstack([list(map(parse_number, table.header)), np.column_stack(list(map(as_floats, columns)))])
@@ -102,6 +103,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     matrix = grid[np.ix_(class_rows, class_columns)]
     if not np.isfinite(matrix).all():
         row, column = np.argwhere(~np.isfinite(matrix))[0]
-        line = [1, *contents.line_numbers][class_rows[row]]  # The header is line 1 of the file.
+        # Row 0 of `grid` is the header, on line 1 of the file.
+        line = 1 if class_rows[row] == 0 else contents.line_numbers[class_rows[row] - 1]
         raise UserError(f"{table.describe_location(line, class_columns[column])} must be a number.")
     return matrix.T if _rows_are_decisions(path, table.header, len(matrix)) else matrix

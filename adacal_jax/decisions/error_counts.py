@@ -28,27 +28,33 @@ def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return np.divide(numerator, denominator, out=np.zeros(len(numerator)), where=denominator > 0)
 
 
-def _running_total(starts: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    """Returns `values[starts <= t].sum()` for each t in `range(count)`."""
-    return np.bincount(starts, values, count + 1)[:count].cumsum()
+def _sum_by_threshold(starts: np.ndarray, values: np.ndarray, num_thresholds: int) -> np.ndarray:
+    """Returns `values[starts <= t].sum()` for each t in `range(num_thresholds)`."""
+    return np.bincount(starts, values, num_thresholds + 1)[:num_thresholds].cumsum()
 
 
 def _group_moments(
-    counts_from: np.ndarray, errs_from: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int
+    first_counted: np.ndarray,
+    first_error: np.ndarray,
+    weights: np.ndarray,
+    groups: np.ndarray,
+    num_thresholds: int,
 ) -> list[np.ndarray]:
-    """Returns sum(E²), sum(E W), sum(W²) and sum(E > 0) over the groups, at each of `count` thresholds.
+    """Returns sum(E²), sum(E W), sum(W²) and sum(E > 0) over the groups, at each threshold.
 
-    A group's total weight W and error weight E at the threshold with index t are
+    Each row counts from the threshold with index `first_counted` on, and is an error from `first_error` on.
+    So a group's total weight W and error weight E at the threshold with index t are
 
-        W[g, t] = weights[(groups == g) & (counts_from <= t)].sum()
-        E[g, t] = weights[(groups == g) & (errs_from <= t)].sum()
+        W[g, t] = weights[(groups == g) & (first_counted <= t)].sum()
+        E[g, t] = weights[(groups == g) & (first_error <= t)].sum()
 
     Those tables can be too large to build, so this visits only the cells (g, t) where W or E changes.
     """
-    # 1. List those cells by their flat index, which sorts them by g and then by t. t = `count` means never.
-    w_changes, e_changes = groups * (count + 1) + counts_from, groups * (count + 1) + errs_from
+    # 1. List those cells by their flat index, which sorts them by g and then by t.
+    width = num_thresholds + 1  # The extra t means "never".
+    w_changes, e_changes = groups * width + first_counted, groups * width + first_error
     cells, cell_of_change = np.unique(np.concatenate([w_changes, e_changes]), return_inverse=True)
-    group, t = np.divmod(cells, count + 1)
+    group, t = np.divmod(cells, width)
     group_start = np.searchsorted(group, group)  # Where each cell's group starts: [4, 4, 7] gives [0, 0, 2].
 
     # 2. W and E at each cell are cumulative sums of the rows' weights, which restart with each group.
@@ -62,30 +68,30 @@ def _group_moments(
     # adds 1, 8 and 7 to the running total there.
     starts_group = group_start == np.arange(len(cells))
     return [
-        _running_total(t, np.where(starts_group, moment, np.diff(moment, prepend=0)), count)
+        _sum_by_threshold(t, np.where(starts_group, moment, np.diff(moment, prepend=0)), num_thresholds)
         for moment in (e**2, e * w, w**2, (e > 0).astype(float))
     ]
 
 
 def _sample_size(
-    total: np.ndarray, errors: np.ndarray, squares: np.ndarray, error_squares: np.ndarray, limit: float
+    sum_w: np.ndarray, error_sum_w: np.ndarray, sum_w2: np.ndarray, error_sum_w2: np.ndarray, limit: float
 ) -> np.ndarray:
     """Returns the effective sample size of independent, weighted rows, for testing an error rate of `limit`.
 
-    Each array has one entry per threshold. `total` and `squares` are sum(w) and sum(w²) over the rows that
-    count, and `errors` and `error_squares` are the same over the errors.
+    Each array has one entry per threshold. `sum_w` and `sum_w2` are sum(w) and sum(w²) over the rows that
+    count, and the `error_` ones are the same over the errors.
     """
-    kish_size = _ratio(total**2, squares)  # Kish's formula, which assumes that errors have typical weights.
+    kish_size = _ratio(sum_w**2, sum_w2)  # Kish's formula, which assumes that errors have typical weights.
     # They may not, as with downsampled negatives. So make a second estimate, from the typical weight,
     # sum(w²) / sum(w), of the correct rows and of the errors.
-    correct_weight = _ratio(squares - error_squares, total - errors)
-    error_weight = _ratio(error_squares, errors)
-    # A strict threshold may have no errors. The last has them all, so its `error_weight` is the lower bound.
+    correct_weight = _ratio(sum_w2 - error_sum_w2, sum_w - error_sum_w)
+    error_weight = _ratio(error_sum_w2, error_sum_w)
+    # A strict threshold has too few errors to tell, so assume at least the weight at the loosest threshold.
     error_weight = np.maximum(error_weight, error_weight[-1])
     # At a true rate p = `limit`, an error's residual is 1 - p and a correct row's is -p, so Var(rate) is
-    #   p (1 - p) * ((1 - p) * error_weight + p * correct_weight) / total.
+    #   p (1 - p) * ((1 - p) * error_weight + p * correct_weight) / sum_w.
     # The sample size is the n at which the binomial variance, p (1 - p) / n, equals that.
-    size_at_limit = _ratio(total, (1 - limit) * error_weight + limit * correct_weight)
+    size_at_limit = _ratio(sum_w, (1 - limit) * error_weight + limit * correct_weight)
     # Take the more cautious of the two. `_ratio` gives 0 where the second is undefined.
     return np.where(size_at_limit > 0, np.minimum(kish_size, size_at_limit), kish_size)
 
@@ -93,9 +99,9 @@ def _sample_size(
 def _design_effects(
     group_moments: list[np.ndarray],
     rate: np.ndarray,
-    total: np.ndarray,
-    squares: np.ndarray,
-    error_squares: np.ndarray,
+    sum_w: np.ndarray,
+    sum_w2: np.ndarray,
+    error_sum_w2: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns two estimates of the design effect: the factor by which groups raise an error rate's variance.
 
@@ -104,61 +110,71 @@ def _design_effects(
     Args:
       group_moments: sum(E²), sum(E W), sum(W²) and sum(E > 0), for a group's error weight E and weight W.
       rate: the weighted error rate. Like the other arrays, it has one entry per threshold.
-      total: sum(w) over the rows.
-      squares: sum(w²) over the rows.
-      error_squares: sum(w²) over the errors.
+      sum_w: sum(w) over the rows.
+      sum_w2: sum(w²) over the rows.
+      error_sum_w2: sum(w²) over the errors.
     """
     sum_ee, sum_ew, sum_ww, groups_with_errors = group_moments
     clustered_variance = sum_ee - 2 * rate * sum_ew + rate**2 * sum_ww  # sum((E - rate W)²)
-    independent_variance = error_squares * (1 - 2 * rate) + rate**2 * squares  # sum((w is_error - rate w)²)
-    # The correlation within groups is the excess variance, divided by the excess at a correlation of 1.
-    largest_excess = rate * (1 - rate) * (sum_ww - squares)
-    noisiest = np.argmax(total * rate * (1 - rate))  # Estimate it at the threshold where errors vary most.
-    observed_correlation = _ratio(clustered_variance - independent_variance, largest_excess)[noisiest]
+    independent_variance = error_sum_w2 * (1 - 2 * rate) + rate**2 * sum_w2  # sum((w is_error - rate w)²)
+    # Their difference is the sum of w_i w_j Cov(i, j) over the pairs of different rows in a group, where
+    # Cov = correlation * rate * (1 - rate). Solve that for the correlation.
+    excess_if_fully_correlated = rate * (1 - rate) * (sum_ww - sum_w2)  # The last factor is sum(w_i w_j).
+    noisiest = np.argmax(sum_w * rate * (1 - rate))  # Estimate it at the threshold where errors vary most.
+    observed_correlation = _ratio(clustered_variance - independent_variance, excess_if_fully_correlated)
     # Few groups with errors make that unreliable, so add a margin: 1 if there are none, 0.01 if there are 99.
-    correlation = min(max(observed_correlation, 0) + 1 / (1 + groups_with_errors[noisiest]), 1)
-    kish_effect = 1 + correlation * np.maximum(_ratio(sum_ww, squares) - 1, 0)  # The ratio is the group size.
+    correlation = min(max(observed_correlation[noisiest], 0) + 1 / (1 + groups_with_errors[noisiest]), 1)
+    group_size = _ratio(sum_ww, sum_w2)  # For a group of m rows of weight w, (m w)² / (m w²) = m.
+    kish_effect = 1 + correlation * np.maximum(group_size - 1, 0)
     return kish_effect, _ratio(clustered_variance, independent_variance)
 
 
 def error_counts(
-    counts_from: np.ndarray,
-    errs_from: np.ndarray,
+    first_counted: np.ndarray,
+    first_error: np.ndarray,
     weights: np.ndarray,
     groups: np.ndarray | None,
-    count: int,
+    num_thresholds: int,
     limit: float,
 ) -> ErrorCounts:
-    """Returns the weighted error rate and its effective sample size at each of `count` thresholds.
+    """Returns the weighted error rate and its effective sample size at each threshold.
 
-    At the threshold with index t, the rate is `weights[errs_from <= t].sum()` divided by
-    `weights[counts_from <= t].sum()`.
+    At the threshold with index t, the rate is `weights[first_error <= t].sum()` divided by
+    `weights[first_counted <= t].sum()`.
 
     Args:
-      counts_from: `[N]` the index of the first threshold at which each row counts, or `count` for never.
-      errs_from: `[N]` the same for the row being an error.
+      first_counted: `[N]` the index of the first threshold where a row counts. Past the last means never.
+      first_error: `[N]` the same for the row being an error.
       weights: `[N]` positive sample weights.
       groups: `[N]` group indices, or None if the rows are independent.
-      count: the number of thresholds.
+      num_thresholds: the number of thresholds.
       limit: the error rate that will be tested.
 
     Returns:
-      `[count]` arrays. `effective_rows` is the sample size, discounted for unequal weights and for groups.
+      Arrays by threshold. `effective_rows` is the sample size, discounted for unequal weights and for groups.
       `planned_rows` is for choosing where to start testing, so it leaves out the observed design effect.
     """
     # At each threshold, the total weight of the counted rows and of the errors. Then the same for weight².
-    total, errors = (_running_total(start, weights, count) for start in (counts_from, errs_from))
-    squares, error_squares = (_running_total(start, weights**2, count) for start in (counts_from, errs_from))
-    rate = np.clip(_ratio(errors, total), 0, 1)
-    rows = _sample_size(total, errors, squares, error_squares, limit)  # Discounted for unequal weights.
+    sum_w, error_sum_w = (
+        _sum_by_threshold(first, weights, num_thresholds) for first in (first_counted, first_error)
+    )
+    sum_w2, error_sum_w2 = (
+        _sum_by_threshold(first, weights**2, num_thresholds) for first in (first_counted, first_error)
+    )
+    rate = np.clip(_ratio(error_sum_w, sum_w), 0, 1)
+    rows = _sample_size(sum_w, error_sum_w, sum_w2, error_sum_w2, limit)  # Discounted for unequal weights.
     if groups is None:
-        return ErrorCounts(weight=total, rate=rate, effective_rows=rows, planned_rows=rows)
+        return ErrorCounts(weight=sum_w, rate=rate, effective_rows=rows, planned_rows=rows)
     # Rows of one group are correlated, so divide by the more cautious estimate of the design effect.
     kish_effect, observed_effect = _design_effects(
-        _group_moments(counts_from, errs_from, weights, groups, count), rate, total, squares, error_squares
+        _group_moments(first_counted, first_error, weights, groups, num_thresholds),
+        rate,
+        sum_w,
+        sum_w2,
+        error_sum_w2,
     )
     return ErrorCounts(
-        weight=total,
+        weight=sum_w,
         rate=rate,
         effective_rows=rows / np.maximum(kish_effect, observed_effect),
         planned_rows=rows / kish_effect,
@@ -184,11 +200,11 @@ def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0
     events = events[counted]
     # Treat the events as the errors at a single threshold, to get their rate and effective sample size.
     summary = error_counts(
-        counts_from=np.zeros(len(events), np.intp),  # Every row counts at threshold 0.
-        errs_from=np.where(events, 0, 1),  # An event is an error at threshold 0. There is no threshold 1.
+        first_counted=np.zeros(len(events), np.intp),  # Every row counts at threshold 0.
+        first_error=np.where(events, 0, 1),  # An event is an error at threshold 0. There is no threshold 1.
         weights=np.ones(len(events)) if rows.weights is None else rows.weights[counted],
         groups=None if rows.groups is None else rows.groups[counted],
-        count=1,  # The number of thresholds.
+        num_thresholds=1,
         limit=events.mean(),  # The error rate at which the effective number of rows is computed.
     )
     share, effective_rows = float(summary.rate[0]), summary.effective_rows[0]

@@ -32,7 +32,7 @@ def target_in_words(kind: str, target: float) -> str:
     return f"{_TARGETS[kind]} {100 * target:g}%"
 
 
-def unfitted(task: Task, kind: str, target: float | str, certainty: float) -> Rule:
+def unfitted_rule(task: Task, kind: str, target: float | str, certainty: float) -> Rule:
     """Validates a target, and returns a rule that holds it but has no threshold yet.
 
     `kind` is "max_error", "min_precision" or "min_recall" with a share as `target`, or "maximize" with "f1".
@@ -44,14 +44,20 @@ def unfitted(task: Task, kind: str, target: float | str, certainty: float) -> Ru
             f"{kind} is for two classes or for multi-label scores, but there are {num_classes} classes. "
             "Use max_error or a matrix of costs."
         )
-    rule = Rule(kind="f1", num_classes=num_classes, positive=task.positive, multilabel=multilabel)
     if kind == "maximize":
         if target != "f1":
             raise unknown("metric to maximize", target, ["f1"])
-        return rule
-    check_share(float(target), kind)
+        return Rule(kind="f1", num_classes=num_classes, positive=task.positive, multilabel=multilabel)
+    check_share(float(target), kind)  # Raises unless it is between 0 and 1.
     check_share(certainty, "certainty")
-    return dataclasses.replace(rule, kind=kind, target=float(target), certainty=float(certainty))
+    return Rule(
+        kind=kind,
+        num_classes=num_classes,
+        positive=task.positive,
+        multilabel=multilabel,
+        target=float(target),
+        certainty=float(certainty),
+    )
 
 
 def _search(
@@ -224,7 +230,7 @@ def fit(
     )
     rows = rows.with_clean_weights()
     kind, target = requested[0]
-    rule = unfitted(task, kind, target, certainty)
+    rule = unfitted_rule(task, kind, target, certainty)
     rule = with_thresholds(rule, rows, [rows.values.astype(np.float64)], task.class_names)
     if rule.warnings:
         warnings.warn(joined_warnings(rule.warnings), stacklevel=2)

@@ -7,13 +7,13 @@ import numpy as np
 from adacal_jax._io.files import local_path
 from adacal_jax._io.settings import checked, setting
 from adacal_jax.decisions.costs import from_costs
-from adacal_jax.decisions.fitting import unfitted
+from adacal_jax.decisions.fitting import unfitted_rule
 from adacal_jax.decisions.rule import Rule
 from adacal_jax.errors import UserError
 from adacal_jax.predictions.tasks import Binary, MultiLabel, Task
 
-_GUARANTEES = ("max_error", "min_precision", "min_recall")
-_TARGETS = (*_GUARANTEES, "maximize")
+_GUARANTEE_FLAGS = ("max_error", "min_precision", "min_recall")
+_THRESHOLD_FLAGS = (*_GUARANTEE_FLAGS, "maximize")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,9 @@ class DecisionFlags:
 
     def _rule_flags_given(self) -> list[str]:
         return [
-            name for name in ("cost_false_negative", "costs", *_TARGETS) if getattr(self, name) is not None
+            name
+            for name in ("cost_false_negative", "costs", *_THRESHOLD_FLAGS)
+            if getattr(self, name) is not None
         ]
 
     def requested_rule(self, task: Task, repeated_id: str | None = None) -> Rule | None:
@@ -69,21 +71,22 @@ class DecisionFlags:
         if isinstance(task, Binary) and not task.is_positive_known and flag not in ("costs", "max_error"):
             classes = " or ".join(map(repr, task.class_names))
             problems.append(f"Say which class --{flag} is about, {classes}, with --positive_label.")
-        if repeated_id and flag in _GUARANTEES:
+        if repeated_id and flag in _GUARANTEE_FLAGS:
             problems.append(
                 f"Some rows share their {repeated_id!r}, and a guarantee needs independent rows. Name it "
                 "with --group_column, or with --ignore_columns if those rows are independent."
             )
         if problems:
             raise UserError(" ".join(problems))
-        if not task.can_be_calibrated:
+        if not task.can_be_calibrated:  # The data has only top-1 confidences.
             if flag == "max_error":  # It needs no rule: the report gives a threshold on the confidence.
                 return None
             raise UserError(f"--{flag} needs the probability of every class, and not only the top one's.")
-        if flag in _TARGETS:
-            return unfitted(task, flag, getattr(self, flag), self.certainty)
-        multilabel = isinstance(task, MultiLabel)
-        rule = from_costs(self._cost_matrix(task), referral=self.cost_referral, multilabel=multilabel)
+        if flag in _THRESHOLD_FLAGS:
+            return unfitted_rule(task, flag, getattr(self, flag), self.certainty)
+        rule = from_costs(
+            self._cost_matrix(task), referral=self.cost_referral, multilabel=isinstance(task, MultiLabel)
+        )
         return dataclasses.replace(rule, positive=task.positive)
 
     def _cost_matrix(self, task: Task) -> np.ndarray:

@@ -73,7 +73,7 @@ class Rule:
         Returns:
           The class indices, and a bool array of the same shape that is true for "refer to a person".
         """
-        classes, refer = self.applied(self._class_probabilities(probs))
+        classes, refer = self.applied(self._class_probabilities(probs))  # Applies the costs or the threshold.
         if unfamiliar is None:
             return classes, refer
         return classes, refer | (unfamiliar[:, None] if self.multilabel else unfamiliar)

@@ -149,11 +149,12 @@ def recall_threshold(
     thresholds = np.unique(positives)  # In rising order: for recall, the lowest is the safest.
     # The error rate to test is the miss rate: the share of the positives that score below the threshold.
     counts = error_counts(
-        counts_from=np.zeros(len(positives), np.intp),  # Every positive counts at every threshold.
-        errs_from=np.searchsorted(thresholds, positives, side="right"),  # The first threshold that misses it.
+        first_counted=np.zeros(len(positives), np.intp),  # Every positive counts at every threshold.
+        # A positive is missed from the first threshold above its score on.
+        first_error=np.searchsorted(thresholds, positives, side="right"),
         weights=weights[is_positive],
         groups=None if groups is None else groups[is_positive],
-        count=len(thresholds),
+        num_thresholds=len(thresholds),
         limit=limit,
     )
     within_limit = counts.rate <= limit  # No other threshold can pass.

@@ -15,10 +15,9 @@ def rule_in_words(rule: Rule, class_names: Sequence[str], label_column: str | No
     A generic class name says little alone, so it comes with the label column: "Decide churn = 1 if ...".
     """
     name = class_names[rule.positive]
-    # `usual_pair` is non-empty for a generic name, such as 0, 1, yes or no.
     action = (
         f"Decide {label_column} = {name}"
-        if label_column and known_binary_pair([name])
+        if label_column and known_binary_pair([name])  # A generic name, such as 0, 1, yes or no.
         else f"Decide {name!r}"
     )
     action = "Assign a label" if rule.multilabel else action
@@ -48,9 +47,9 @@ def _threshold_text(rule: Rule, action: str) -> str:
     elif rule.warnings and not 0 < rule.threshold < math.inf:  # No threshold could be guaranteed.
         return f"{action} for every case." if rule.kind == "min_recall" else "Refer every case."
     elif rule.kind == "max_error":
-        threshold = float(rule.threshold)
         text = (
-            f"Take the top class if its calibrated probability is at least {threshold!r}, and refer the rest."
+            f"Take the top class if its calibrated probability is at least {float(rule.threshold)!r}, "
+            "and refer the rest."
         )
     else:
         text = f"{action} if its calibrated probability is at least {float(rule.threshold)!r}."
