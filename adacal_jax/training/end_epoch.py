@@ -16,18 +16,19 @@ from adacal_jax.metrics.bins import BINNED, BinSums, equal_width_edges
 from adacal_jax.metrics.scores import SCORES
 from adacal_jax.training.state import TrainState
 
-_FLOOR_VALUES = 500_000  # The noise floor is simulated from about this many outcomes.
+_NOISE_FLOOR_SAMPLES = 500_000  # About how many rows are simulated, over all draws.
 
 
 def epoch_metrics(logits: jax.Array, split: Split, num_bins: int) -> dict[str, jax.Array]:
     """Computes the metrics that a run logs, from the split's `[N, K]` logits. They are NaN if a logit is."""
     labels, weights = split.y, split.annotations.weights
     inputs = checked_inputs(logits, labels, from_logits=True, weights=weights)
-    top = inputs.top().with_counts()  # Each row's top-label confidence, and whether it was right.
+    # Each row's top-1 confidence and whether it was right, with the weights rescaled to count examples.
+    top = inputs.top().with_counts()
     bin_sums = BinSums.of(top, equal_width_edges(num_bins))
     # The noise floor is the ECE that a perfectly calibrated model would show on this many rows. Each draw
     # simulates every row once, so a larger split gets fewer draws.
-    draws = min(max(_FLOOR_VALUES // len(labels), 10), 200)
+    draws = min(max(_NOISE_FLOOR_SAMPLES // len(labels), 10), 200)
     floor = metrics.noise_floor(
         jax.random.key(0), logits, labels, num_bins=num_bins, num_draws=draws, from_logits=True,
         weights=weights, groups=split.annotations.groups,

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from adacal_jax.data.array_encoder import Array
+from adacal_jax.data.array_encoder import Array as ArrayInput
 from adacal_jax.data.images.streamed import Inputs
 from adacal_jax.data.splitting import build_splits
 from adacal_jax.models import Classifier
@@ -46,17 +46,19 @@ def head_on_features(setup: Setup, callbacks: Callbacks) -> Setup:
     raw = {"train": splits.train, "val": splits.val, "test": splits.test}
     features = {name: split._replace(x=extractor.extract(split.x, name)) for name, split in raw.items()}
     train_features = np.asarray(features["train"].x)
-    # `finished` builds `Splits`, with the features' mean and std. Keep the raw data's hash, `fingerprint`.
     feature_splits = dataclasses.replace(
         build_splits(
-            features, splits.class_names, Array(train_features.shape[1:], "float32"), standardize=True
+            features,
+            splits.class_names,
+            input_type=ArrayInput(train_features.shape[1:], "float32"),
+            standardize=True,
         ),
-        fingerprint=splits.fingerprint,
+        fingerprint=splits.fingerprint,  # Keep the hash of the raw data, not of its features.
     )
     # All features share one std (1 if they are all constant), so that a rarely active one is not amplified.
     feature_splits.statistics["std"][:] = np.sqrt(np.mean(train_features.var(0))) or 1
     return setup._replace(
-        model=Classifier(Features(), setup.model.num_classes),
+        model=Classifier(Features(), setup.model.num_classes),  # `Features` is the identity backbone.
         weights=Weights(
             params={"head": setup.weights.params["head"]},
             batch_stats={},

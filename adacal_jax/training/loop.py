@@ -29,11 +29,10 @@ _BATCH_NORM_EXAMPLES = 1024  # How many examples batch norm's statistics are rec
 
 
 def _controller_plan(setup: Setup) -> methods.Plan:
+    """Collects the facts about this run from which a method builds the controller of its strength."""
     settings = setup.settings
     return methods.Plan(
-        learning_rates=tuple(
-            setup.learning_rates.mean(1).tolist()
-        ),  # `rates` is `[epochs, steps per epoch]`.
+        learning_rates=tuple(setup.learning_rates.mean(axis=1).tolist()),  # The mean over each epoch's steps.
         steps_per_epoch=setup.learning_rates.shape[1],
         adapt_rate=settings.adapt_rate,
         adapt_start=settings.adapt_start,
@@ -77,10 +76,9 @@ class Trainer:
         self.predictor = setup.predictor("logits")
         is_in_memory = isinstance(splits.val.x, np.ndarray)
         self._val_batches = list(self.predictor.batches(splits.val.x)) if is_in_memory else None
-        # After each epoch, `measure` takes a statistic of the validation logits, from which the controller
-        # updates the regulariser's strength.
-        measure, self._controller = settings.method.control(_controller_plan(setup))
-        end_epoch = make_end_epoch(measure, self._controller, splits.val, settings.num_bins)
+        # After each epoch, the controller updates the regulariser's strength from the validation logits.
+        validation_signal, self._controller = settings.method.control(_controller_plan(setup))
+        end_epoch = make_end_epoch(validation_signal, self._controller, splits.val, settings.num_bins)
         # It gets the logits of each validation batch, and the indices that put their rows in order.
         self._end_epoch = devices.jit(
             lambda state, logits, row_order: end_epoch(state, jnp.concatenate(logits)[row_order])
@@ -95,15 +93,19 @@ class Trainer:
         setup, settings = self._setup, self._setup.settings
         strength = settings.method.regularizer.init(settings.strength, setup.model.num_classes)
         controller = self._controller.init(strength)
-        key = seed_keys(settings.seed).steps
         state = first_state(
-            setup.weights, key, setup.optimizer, strength, controller, settings.optimizer.average
+            setup.weights,
+            key=seed_keys(settings.seed).steps,
+            optimizer=setup.optimizer,
+            strength=strength,
+            controller=controller,
+            averaged=settings.optimizer.average,
         )
         last_wrong = np.zeros(len(setup.splits.train.y), np.int32) if settings.learned_epochs else None
         return Snapshot(state, [], last_wrong)
 
     def _batch_stats(self, weights: Weights, stacked: jax.Array, index: jax.Array) -> ArrayTree:
-        """Returns batch norm's statistics on batch `index` of `stacked`, which is `[steps, B, ...]`."""
+        """Returns each batch-norm layer's mean and variance on the single batch `stacked[index]`."""
 
         def forward(batch_stats: ArrayTree, inputs: jax.Array) -> ArrayTree:
             variables = {"params": weights.params, "batch_stats": batch_stats}
@@ -112,7 +114,8 @@ class Trainer:
             )
             return mutated["batch_stats"]
 
-        inputs = standardize(stacked[index], weights.statistics)
+        inputs = standardize(stacked[index], weights.statistics)  # By the training inputs' mean and std.
+        # `forward` blends the batch's statistics into the running ones. This recovers the batch's own.
         return averaging.of_one_batch(forward, weights.batch_stats, inputs)
 
     def _refresh_averaged_weights(self, state: TrainState, epoch: int) -> TrainState:

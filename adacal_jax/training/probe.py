@@ -136,6 +136,7 @@ class _CrossValidation:
         weights: np.ndarray | None,
         groups: np.ndarray | None,
     ):
+        """Prepares what all the fits share: their inputs, their preconditioner and their folds."""
         # 1. The inputs of the regression, `[N, D + 1]`.
         self._labels, self._feature_means = labels, features.mean(0)
         centred = features - self._feature_means
@@ -151,12 +152,13 @@ class _CrossValidation:
         self._curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
 
         # 3. Each fit's row weights, `[FOLDS + 1, N]`. Fit k gives fold k no weight. The last uses every row.
-        self._row_counts = (  # `[N]` sample weights, scaled to count examples.
+        self._sample_weights = (
             np.ones(len(labels)) if weights is None else weights_as_counts(weights.astype(np.float64))
         )
         self._folds = stratified_folds(labels, groups)
-        self._row_weights = self._row_counts * (self._folds != np.arange(FOLDS + 1)[:, None])
-        self._row_weights /= np.maximum(self._row_weights.sum(1, keepdims=True), 1e-30)
+        is_training_row = self._folds != np.arange(FOLDS + 1)[:, None]
+        self._weights_by_fit = self._sample_weights * is_training_row
+        self._weights_by_fit /= np.maximum(self._weights_by_fit.sum(1, keepdims=True), 1e-30)
         self._device_x = jnp.asarray(self._x_with_bias)
         self._device_one_hot = jnp.asarray(np.eye(num_classes, dtype=np.float32)[labels])
 
@@ -170,9 +172,9 @@ class _CrossValidation:
         penalties = np.full((len(candidates), self._x_with_bias.shape[1]), _BIAS_PENALTY)
         penalties[:, :-1] = candidates[:, None]
         # One row per fit. A fit's NLL is a mean, not a sum, so divide its penalty by the number of examples.
-        penalties = penalties.repeat(FOLDS + 1, axis=0) / self._row_counts.sum()
+        penalties = penalties.repeat(FOLDS + 1, axis=0) / self._sample_weights.sum()
         problems = _Problem(
-            row_weights=jnp.asarray(np.tile(self._row_weights, (len(candidates), 1)), jnp.float32),
+            row_weights=jnp.asarray(np.tile(self._weights_by_fit, (len(candidates), 1)), jnp.float32),
             penalties=jnp.asarray(penalties, jnp.float32),
             scale=jnp.asarray((self._curvatures + penalties) ** -0.5, jnp.float32),
         )
@@ -192,19 +194,19 @@ class _CrossValidation:
         # The penalty also changes the confidence, so judge it after temperature scaling.
         log_probs = np.asarray(to_log_space(logits.astype(np.float64), from_logits=True))
         temperature = float(
-            fit_temperature(Sample(log_probs, labels, weights=self._row_counts))["temperature"]
+            fit_temperature(Sample(log_probs, labels, weights=self._sample_weights))["temperature"]
         )
         slopes, intercept = full_fit[:-1], full_fit[-1]
         # Rewrite `((features - means) @ rotation @ slopes + intercept) / temperature`
         # as `features @ head_kernel + bias`.
         head_kernel = self._rotation @ slopes / temperature
-        # `_row_weights[FOLDS]` covers every row and sums to 1, so its product with the losses is their mean.
+        # `_weights_by_fit[FOLDS]` covers every row and sums to 1, so the products are weighted means.
         return Probe(
             head={"kernel": head_kernel, "bias": intercept / temperature - self._feature_means @ head_kernel},
             held_out_logits=logits / temperature,
-            held_out_nll=float(self._row_weights[FOLDS] @ losses(log_probs / temperature, labels)),
+            held_out_nll=float(self._weights_by_fit[FOLDS] @ losses(log_probs / temperature, labels)),
             penalty=penalty,
-            train_loss=float(self._row_weights[FOLDS] @ losses(self._x_with_bias @ full_fit, labels)),
+            train_loss=float(self._weights_by_fit[FOLDS] @ losses(self._x_with_bias @ full_fit, labels)),
         )
 
 

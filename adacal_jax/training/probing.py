@@ -93,9 +93,8 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
     """
     started = time.monotonic()
     settings, splits = setup.settings, setup.splits
-    # `on_start` returns the checkpoint, if there is one. That lacks the out-of-fold logits, so a resumed run
-    # fits again, and only skips saving the epoch.
-    resumed = callbacks.on_start(Snapshot(_head_state(setup.weights.params["head"]), history=[]))
+    untrained = Snapshot(_head_state(setup.weights.params["head"]), history=[])
+    is_resumed = bool(callbacks.on_start(untrained).history)  # `on_start` returns the checkpoint, if any.
     extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
     fitted_on = {"train": splits.train} if settings.train_size else {"train": splits.train, "val": splits.val}
     rows = _concatenated(
@@ -112,11 +111,12 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
         seconds=time.monotonic() - started,
     )
     snapshot = Snapshot(_head_state(probe.head), history=[jsonable(record)])
-    if not resumed.history:
+    # A checkpoint lacks the out-of-fold logits, so a resumed run has fitted again, but its epoch is saved.
+    if not is_resumed:
         callbacks.on_epoch(snapshot)
     return FittedModel(
         snapshot=snapshot,
-        val=rows,
+        val=rows,  # The rows that it was fitted on, which have out-of-fold logits.
         val_logits=probe.held_out_logits,
         test_logits=test_features @ probe.head["kernel"] + probe.head["bias"],
         test_features=test_features,

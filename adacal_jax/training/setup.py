@@ -60,15 +60,14 @@ def seed_keys(seed: int) -> Keys:
 
 
 def _initial_weights(model: Classifier, network: Network, splits: Splits, key: jax.Array) -> Weights:
-    """Initialises the model, then loads any given backbone weights.
+    """Initialises `model`, a backbone and a head, then loads any backbone weights that `network` holds.
 
     The result also has the fixed arrays that preprocess an input: the mean and std that standardise it, or a
     pretrained text model's word embeddings.
     """
     preprocessing = splits.statistics  # By default, the training data's mean and std.
-    # `card` is a pretrained checkpoint's metadata, and `variables` are the weights to load.
-    if network.card is not None and isinstance(splits.input_type, Images):
-        # The checkpoint's mean and std are for pixels from 0 to 1. Scale them to the data's range.
+    if network.card is not None and isinstance(splits.input_type, Images):  # A pretrained image model.
+        # Its model card's mean and std are for pixels from 0 to 1. Scale them to the data's range.
         white = splits.input_type.white_level(splits.train.x)  # 1 or 255.
         preprocessing = {
             name: white * np.array(getattr(network.card, name), np.float32) for name in ("mean", "std")
