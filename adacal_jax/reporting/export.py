@@ -18,22 +18,22 @@ from adacal_jax.reporting.analysis.calibration import FEWEST_ROWS
 from adacal_jax.reporting.flags import INPUTS, EvaluateFlags
 
 
-def _digest(path: Path) -> str:
+def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_export(path: Path, output: Path, request: EvaluateFlags) -> None:
+def check_export(path: Path, output: Path, flags: EvaluateFlags) -> None:
     """Raises unless `path` is new, or the report in `output` wrote it, or `--overwrite` allows it.
 
     It also raises if `path` is one of the files that the flags name as inputs.
     """
     if path.suffix.lower() not in (".csv", ".npy", ".npz"):
         raise UserError(f"--export must name a .csv, .npy or .npz file, not {path}.")
-    # `results.json` records the hash of the file that its report exported.
-    is_from_report = path.is_file() and _digest(path).encode() in content_of(output / file_names.RESULTS)
-    input_paths = (file for flag in (*INPUTS, "costs", "calibrator") if (file := request.path(flag)))
-    check_output_file(path, "--export", input_paths, is_from_report or request.overwrite)
+    # If the report exported this file, the text of its `results.json` contains the file's SHA-256.
+    is_from_report = path.is_file() and _sha256(path).encode() in content_of(output / file_names.RESULTS)
+    input_paths = filter(None, map(flags.path, (*INPUTS, "costs", "calibrator")))  # Unset flags give None.
+    check_output_file(path, "--export", input_paths, overwrite=is_from_report or flags.overwrite)
 
 
 def export(path: Path, predictions: Predictions, calibrator: Calibrator | None) -> Json:
@@ -68,4 +68,4 @@ def export(path: Path, predictions: Predictions, calibrator: Calibrator | None) 
             else:
                 np.savez(file, probs=probs, labels=rows.labels, class_names=np.array(names), **weight_column)  # type: ignore[arg-type]
     text = f"Wrote the calibrated probabilities of {len(rows):,} rows to {path}."
-    return {"method": calibrator.method, "sha256": _digest(path), "text": text}
+    return {"method": calibrator.method, "sha256": _sha256(path), "text": text}

@@ -35,12 +35,12 @@ class EvaluateFlags(Options, ReadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Add `calibrate_by` to the segment columns, without repeats: `key` ignores case and punctuation.
-        by_key = {
+        # Add `calibrate_by` to the segment columns, without repeats.
+        by_normalised_name = {
             normalised_name(name): name
             for name in (*(self.segment_columns or ()), *(self.calibrate_by or ()))
         }
-        object.__setattr__(self, "segment_columns", list(by_key.values()) or None)
+        object.__setattr__(self, "segment_columns", list(by_normalised_name.values()) or None)
 
     def path(self, name: str) -> Path | None:
         """Returns the value of the flag `name` as a local path, or None if it is not set."""

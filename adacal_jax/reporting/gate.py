@@ -40,7 +40,7 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
     conditions = []
     for text in texts:
         match = re.fullmatch(r"\s*(?P<name>[\w.]+)\s*(?P<sign>>=|<=|>|<)(?P<limit>.+)", text)
-        # `number` reads "90%" as 0.9, and gives NaN for anything that is not a number.
+        # "90%" parses as 0.9, and anything that is not a number as NaN.
         if not match or not math.isfinite(limit := parse_number(match["limit"])):
             raise UserError(
                 f"--fail_if has {text!r}. Write a metric, < or >, and a number, in quotes: "
@@ -77,9 +77,10 @@ def report_metrics(results: Results) -> dict[str, float | None]:
     A name without a prefix is about the model's own predictions. If a saved calibrator was scored, it is
     about that calibrator's output, and the model's own get the prefix "raw.". A NaN metric becomes None.
     """
-    is_saved = results.uses_saved_calibrator
-    # `tested` is "raw", or "temperature" for a run whose method is temperature scaling.
-    variant_by_prefix = {"": "calibrated", "raw.": "raw"} if is_saved else {"": results.tested}
+    if results.uses_saved_calibrator:
+        variant_by_prefix = {"": "calibrated", "raw.": "raw"}
+    else:  # `tested` is "raw", or "temperature" for a run whose method is temperature scaling.
+        variant_by_prefix = {"": results.tested}
     if "calibrated" in results.variants:
         variant_by_prefix["calibrated."] = "calibrated"
     metrics = {
@@ -88,10 +89,10 @@ def report_metrics(results: Results) -> dict[str, float | None]:
         for name, value in variant_metrics(results.variants[variant]).items()
     }
     if results.segments:
-        metrics["flagged_segments"] = len(flagged(results.segments, calibrated=is_saved))
+        metrics["flagged_segments"] = len(flagged(results.segments, calibrated=results.uses_saved_calibrator))
         if results.calibrated_verdict:  # There are calibrated predictions.
             metrics["calibrated.flagged_segments"] = len(flagged(results.segments, calibrated=True))
-    if results.decision:
+    if results.decision:  # Its `outcome` is the confusion matrix of the decision rule.
         metrics |= {
             f"decision.{name}": getattr(results.decision.outcome, name)
             for name in ("cost", "referred", "wrong")

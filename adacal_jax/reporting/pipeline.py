@@ -19,7 +19,7 @@ from adacal_jax.reporting.report import Report
 from adacal_jax.reporting.results import RunFacts
 from adacal_jax.reporting.saved_calibrator import (
     in_calibrator_order,
-    saved_calibrator,
+    load_saved_calibrator,
     with_calibrator_defaults,
 )
 from adacal_jax.reporting.tokens import is_too_large, read_tokens
@@ -72,7 +72,7 @@ def build_report(
     """Reads the predictions and analyses them. It writes nothing.
 
     Args:
-      request: how to read them, and what to compute.
+      request: the flags of `evaluate`: how to read the predictions, and what to compute.
       test: the rows to score.
       val: the rows to fit the calibrator on, unless its `data` is None.
       baseline: another model's predictions for the test rows, unless its `data` is None.
@@ -82,7 +82,7 @@ def build_report(
     if val.data is None and val.labels is not None:
         raise UserError("The validation labels need validation predictions too.")
     # `--calibrator` may name a saved file to score, in place of a method to fit.
-    if saved := saved_calibrator(request, has_validation=val.data is not None):
+    if saved := load_saved_calibrator(request, has_validation=val.data is not None):
         request = with_calibrator_defaults(request, saved, test.header(request))
     if isinstance(test.data, Path) and is_too_large(test.data, val.data):
         # Logits that do not fit in memory, such as a language model's, are scored in blocks.

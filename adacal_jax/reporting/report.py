@@ -36,7 +36,7 @@ class Report:
 
     _analysis: Analysis
     _predictions: Predictions
-    _request: EvaluateFlags
+    _flags: EvaluateFlags
 
     @property
     def calibrator(self) -> Calibrator | None:
@@ -72,13 +72,13 @@ class Report:
         Returns:
           The content of `results.json`.
         """
-        folder = output_folder(output, self._request)
-        drawn = drawn_files(self._analysis) if self._request.report else {}  # The page and its plots.
-        exported = {}  # The entry that `--export` adds to `results.json`.
-        if (path := self._request.path("export")) is not None:
-            exported["export"] = export(path, self._predictions, calibrator=self._analysis.applied)
-        folder.replace(self._analysis.files(**exported) | drawn)
-        return self.results | jsonable(exported)
+        folder = output_folder(output, self._flags)
+        page_and_plots = drawn_files(self._analysis) if self._flags.report else {}  # `--report` is a bool.
+        extra_results = {}  # Further entries for `results.json`.
+        if (path := self._flags.path("export")) is not None:
+            extra_results["export"] = export(path, self._predictions, self._analysis.applied_calibrator)
+        folder.replace(self._analysis.files(**extra_results) | page_and_plots)
+        return self.results | jsonable(extra_results)
 
     def summary(self, output: str | os.PathLike | None = None) -> str:
         """Returns the text that the `evaluate` command prints.

@@ -41,7 +41,7 @@ class RunFacts(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Fit:
+class FitSummary:
     """The scaling or calibrator behind a variant.
 
     Attributes:
@@ -70,7 +70,7 @@ class Variant:
 
     top_label: MetricSet
     binary: BinaryMetrics | None = None
-    fit: Fit | None = None
+    fit: FitSummary | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -114,7 +114,7 @@ class Results:
         """The number of test rows."""
         return int(self.variants["raw"].top_label.values["count"])
 
-    def fit_summary(self, variant: str) -> Fit | None:
+    def fit_summary(self, variant: str) -> FitSummary | None:
         """Returns the scaling or calibrator behind `variant`, or None if there is none."""
         return self.variants[variant].fit if variant in self.variants else None
 
@@ -135,12 +135,12 @@ class Analysis(Results):
     Attributes:
       scored: the predictions behind each variant.
       calibrator: the calibrator to save, fitted on all the rows that may be used for fitting.
-      applied: the calibrator behind the "calibrated" variant: `calibrator`, or else a saved one.
+      applied_calibrator: the calibrator behind the "calibrated" variant: `calibrator`, or else a saved one.
     """
 
     scored: dict[str, ScoredPredictions]
     calibrator: Calibrator | None
-    applied: Calibrator | None
+    applied_calibrator: Calibrator | None
     run: RunFacts | None
 
     @property

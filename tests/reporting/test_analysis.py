@@ -22,7 +22,7 @@ from adacal_jax.reporting.analysis.binary import positive_class_metrics
 from adacal_jax.reporting.analysis.calibration import Fits
 from adacal_jax.reporting.analysis.classes import class_table
 from adacal_jax.reporting.analysis.comparison import differences
-from adacal_jax.reporting.analysis.limits import limits
+from adacal_jax.reporting.analysis.limits import data_caveats
 from adacal_jax.reporting.analysis.scored import score
 from adacal_jax.reporting.analysis.segments import flagged, segment_table
 
@@ -256,7 +256,7 @@ def test_a_useful_model_of_a_rare_event_is_not_called_collapsed():
 
 @pytest.mark.parametrize("count", [24, 500])
 def test_a_small_validation_set_is_noted(count):
-    notes = limits(predictions(*oracle.sample(0), val=Rows(*oracle.sample(1, count))))
+    notes = data_caveats(predictions(*oracle.sample(0), val=Rows(*oracle.sample(1, count))))
     assert any(f"only {count} rows" in note for note in notes) == (count == 24)
 
 

@@ -13,7 +13,7 @@ from adacal_jax.reporting.analysis.comparison import Difference
 from adacal_jax.reporting.analysis.scored import ScoredPredictions
 from adacal_jax.reporting.analysis.segments import SegmentTable
 from adacal_jax.reporting.analysis.verdict import beside_floor
-from adacal_jax.reporting.results import SAVED, Fit
+from adacal_jax.reporting.results import SAVED, FitSummary
 
 # What the calibrator does, by `Difference.better`. The "baseline" is the uncalibrated model.
 _PHRASE_BY_WINNER = {
@@ -23,14 +23,18 @@ _PHRASE_BY_WINNER = {
 }
 
 
-def with_scaling_effect(fit: Fit, before: ScoredPredictions, after: ScoredPredictions) -> Fit:
+def with_scaling_effect(fit: FitSummary, before: ScoredPredictions, after: ScoredPredictions) -> FitSummary:
     """Returns a temperature or Platt `fit` with `helped` (ECE fell by more than chance) and `text` set.
 
     Each ECE comes with its noise floor: the ECE that a perfectly calibrated model would score by chance.
     """
     # Temperature scaling is judged by top-label ECE, even for a binary task.
-    ece_before, floor_before = before.top_label_ece if fit.method == "temperature" else before.ece
-    ece_after, floor_after = after.top_label_ece if fit.method == "temperature" else after.ece
+    ece_before, floor_before = (
+        before.top_label_ece_and_floor if fit.method == "temperature" else before.ece_and_floor
+    )
+    ece_after, floor_after = (
+        after.top_label_ece_and_floor if fit.method == "temperature" else after.ece_and_floor
+    )
     # By chance alone, ECE varies by about the gap between the floor's mean and its 95th percentile.
     helped = ece_before - ece_after > floor_before.high - floor_before.mean
     outcome = "helped" if helped else "gave no significant improvement"
@@ -60,7 +64,7 @@ def calibrator_text(
     For example, "<Method> helps: NLL goes from 0.5000 to 0.4000, and ECE from 8.00% to 1.00% (floor 0.90%)."
     In the paired comparison `nll`, the "model" is `after` calibration, and the "baseline" is `before` it.
     """
-    method = maps_for(calibrator.multilabel)[calibrator.method]
+    method = maps_for(is_multilabel=calibrator.multilabel)[calibrator.method]
     name = method.title
     if calibrator.cuts:  # It also corrects the segments of these columns.
         correction = f"correction for each {' and each '.join(cut.column for cut in calibrator.cuts)}"
@@ -69,21 +73,21 @@ def calibrator_text(
     outcome = _PHRASE_BY_WINNER[winner]  # Such as "helps".
     if winner is None and not calibrator.candidates:  # Only `auto` has candidates, so the user chose it.
         outcome = "is applied as asked, but its gain is within noise"
-    ece_before, _ = before.ece
-    ece_after, floor = after.ece
+    ece_before, _ = before.ece_and_floor
+    ece_after, floor = after.ece_and_floor
     nll_text = f"NLL goes from {nll.baseline:.4f} to {nll.model:.4f}, and " if nll else ""
     text = f"{name} {outcome}: {nll_text}ECE from {ece_before:.2%} to {beside_floor(ece_after, floor.mean)}."
 
     # Add the side effects.
     is_binary = after.binary is not None  # Only a binary task has these metrics of the positive class.
-    # `top.mean` averages over the rows, with their sample weights.
-    share_changed = after.row_scores.top_label.mean(
+    share_changed = after.row_scores.top_label.mean(  # A weighted mean over the rows.
         np.asarray(before.row_scores.predicted != after.row_scores.predicted)
     )
     if share_changed and not is_binary:
         text += (
             f" It changes the top class in {share_changed:.1%} of the rows, and accuracy from "
-            f"{before.top_label.values['accuracy']:.2%} to {after.top_label.values['accuracy']:.2%}."
+            f"{before.top_label_metrics.values['accuracy']:.2%} to "
+            f"{after.top_label_metrics.values['accuracy']:.2%}."
         )
     if nll and nll.difference < 0 and ece_after > ece_before:
         text += " ECE rises although NLL falls: NLL also measures errors that ECE does not capture."
@@ -95,13 +99,13 @@ def calibrator_text(
 def segment_advice(segments: SegmentTable, corrected: Sequence[str]) -> list[str]:
     """Suggests `--calibrate_by` for the columns that have a miscalibrated segment. Returns one note or none.
 
-    The `corrected` columns are left out. `key` matches their names whatever their case and punctuation.
+    The `corrected` columns are left out, as that flag already names them.
     """
     columns = [
         name
         for name, by_value in segments.items()
         if normalised_name(name) not in map(normalised_name, corrected)
-        and any(segment.is_still_flagged for segment in by_value.values())
+        and any(segment.is_miscalibrated for segment in by_value.values())
     ]
     flag = shlex.quote(f"--calibrate_by={','.join(columns)}")
     text = f"{flag} would correct the miscalibrated segments. Use it only if decisions may depend on them."

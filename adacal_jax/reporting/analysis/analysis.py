@@ -21,13 +21,13 @@ from adacal_jax.predictions.tasks import MultiLabel
 from adacal_jax.reporting.analysis import advice, comparison
 from adacal_jax.reporting.analysis.calibration import Fits, can_be_fitted, is_identity
 from adacal_jax.reporting.analysis.classes import BaseRate, base_rate
-from adacal_jax.reporting.analysis.decision import decided_by, decision, default_confusion
-from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, Guarantees, guarantees
-from adacal_jax.reporting.analysis.limits import binary_limits, limits
+from adacal_jax.reporting.analysis.decision import decided_by, default_confusion, evaluate_rule
+from adacal_jax.reporting.analysis.guarantees import DEFAULT_MAX_ERROR, Guarantees, fit_guarantees
+from adacal_jax.reporting.analysis.limits import binary_caveats, data_caveats
 from adacal_jax.reporting.analysis.scored import ScoredPredictions, score
 from adacal_jax.reporting.analysis.segments import SegmentTable, segment_table
 from adacal_jax.reporting.analysis.verdict import Verdict, overall_verdict
-from adacal_jax.reporting.results import SAVED, Analysis, Fit, RunFacts, Variant
+from adacal_jax.reporting.results import SAVED, Analysis, FitSummary, RunFacts, Variant
 
 _LARGE_INPUT = 1_000_000  # Progress is printed for inputs with at least this many values.
 _NOT_CONVERGED = {
@@ -58,13 +58,13 @@ class Options(DecisionFlags):
         super().__post_init__()
         for field in dataclasses.fields(Options):
             if field.name != "calibrate_by":  # It is a list, and `checked` validates single values.
-                checked(field, getattr(self, field.name))
+                checked(field, getattr(self, field.name))  # Raises if the value is invalid.
         # `calibrator` is a method or a path. With no file suffix, an unknown one must be a misspelt method.
-        if self.scores_saved_calibrator and not Path(str(self.calibrator)).suffix:
-            raise unknown("calibrator", self.calibrator, (*METHODS, "or the path of a calibrator.json"))
+        if self.uses_saved_calibrator and not Path(str(self.calibrator)).suffix:
+            raise unknown("calibrator", self.calibrator, valid=(*METHODS, "or the path of a calibrator.json"))
 
     @property
-    def scores_saved_calibrator(self) -> bool:
+    def uses_saved_calibrator(self) -> bool:
         return self.calibrator not in (None, *METHODS)
 
 
@@ -72,7 +72,7 @@ class _Variants:
     """Scores the raw predictions, then each rescaled version (variant) of them.
 
     Attributes:
-      events: the rows to score. For multi-label data, one for each cell.
+      cases: the test rows or, for multi-label data, their (row, label) pairs.
       resampler: the bootstrap, shared so that comparisons between variants are paired.
       scored: each variant's predictions and metrics, by its name.
       fit_summaries: the scaling or calibrator behind each variant other than "raw".
@@ -81,16 +81,16 @@ class _Variants:
 
     def __init__(self, predictions: Predictions, num_bins: int, progress: bool):
         self._num_bins = num_bins
-        self._announces = progress and predictions.test.values.size >= _LARGE_INPUT
-        self.events = predictions.task.events(predictions.test)
-        self.resampler = Resampler(len(self.events), self.events.groups)
+        self._prints_progress = progress and predictions.test.values.size >= _LARGE_INPUT
+        self.cases = predictions.task.events(predictions.test)  # Flattens multi-label `[N, L]` to `[N * L]`.
+        self.resampler = Resampler(len(self.cases), self.cases.groups)  # One bootstrap for all the variants.
         self.raw = self.score(predictions, "the predictions")
         self.scored: dict[str, ScoredPredictions] = {"raw": self.raw}
-        self.fit_summaries: dict[str, Fit] = {}
+        self.fit_summaries: dict[str, FitSummary] = {}
         self.notes: list[str] = []
 
     def score(self, predictions: Predictions, description: str) -> ScoredPredictions:
-        if self._announces:
+        if self._prints_progress:
             say(f"Scoring {description}...")
         return score(predictions, self._num_bins, self.resampler)
 
@@ -100,34 +100,41 @@ class _Variants:
         It applies the `saved` calibrator if there is one. Otherwise it fits a calibrator and, for comparison,
         temperature and Platt scaling if the task has them. Returns those fits, or None if it made none.
         """
-        raw = self.raw.predictions
+        predictions = self.raw.predictions
         if saved is not None:  # Score the probabilities that `predict` would write.
-            probs = np.asarray(saved.predict(raw.test.values, raw.test.segments, from_logits=raw.from_logits))
-            output = dataclasses.replace(raw, test=raw.test.with_values(probs), from_logits=False)
-            self._add_calibrated(output, saved, fitted_on=SAVED)
-        elif (scaled := raw.scaled) is not None:  # Logits too large for memory were scaled as they were read.
-            fit = Fit(
-                method="temperature",
-                fitted_on=scaled.fitted_on,
-                converged=scaled.converged,
-                parameters={"temperature": scaled.temperature},
+            probs = np.asarray(
+                saved.predict(
+                    predictions.test.values, predictions.test.segments, from_logits=predictions.from_logits
+                )
             )
-            self._add_scaling(fit, dataclasses.replace(raw, test=scaled.rows.with_clean_weights()))
-        elif can_be_fitted(raw):
-            fits = Fits(raw, options.calibrator or "auto", options.calibrate_by or ())
-            if "temperature" in raw.task.scalings:
-                self._add_scaling(*fits.temperature())
-            if self._announces:
+            output = dataclasses.replace(
+                predictions, test=predictions.test.with_values(probs), from_logits=False
+            )
+            self._add_calibrated(output, saved, fitted_on=SAVED)
+        elif (streamed := predictions.scaled) is not None:
+            # Logits too large for memory were temperature-scaled as they were read.
+            fit = FitSummary(
+                method="temperature",
+                fitted_on=streamed.fitted_on,
+                converged=streamed.converged,
+                parameters={"temperature": streamed.temperature},
+            )
+            self._add_scaling(fit, dataclasses.replace(predictions, test=streamed.rows.with_clean_weights()))
+        elif can_be_fitted(predictions):
+            fits = Fits(predictions, options.calibrator or "auto", options.calibrate_by or ())
+            if "temperature" in predictions.task.scalings:
+                self._add_scaling(*fits.temperature())  # The fit's summary, and the scaled predictions.
+            if self._prints_progress:
                 say("Choosing and fitting a calibrator...")
             self._add_calibrated(fits.calibrated(), fits.calibrator, fits.fitted_on)
             if fits.warning:
                 self.notes.append(f"Warning: {fits.warning}")
-            if "platt" in raw.task.scalings:
+            if "platt" in predictions.task.scalings:
                 self._add_scaling(*fits.platt())
             return fits
         return None
 
-    def _add_scaling(self, fit: Fit, scaled: Predictions) -> None:
+    def _add_scaling(self, fit: FitSummary, scaled: Predictions) -> None:
         """Adds the "temperature" or "platt" variant, and a note if its fit did not converge."""
         if not fit.converged:
             self.notes.append(_NOT_CONVERGED[fit.method])
@@ -150,7 +157,7 @@ class _Variants:
             text = advice.identity_text(calibrator, fitted_on)
         else:
             text = advice.calibrator_text(calibrator, self.raw, scored, nll)
-        self.fit_summaries["calibrated"] = Fit(
+        self.fit_summaries["calibrated"] = FitSummary(
             method=calibrator.method,
             fitted_on=fitted_on,
             helped=not is_identity(calibrator) and nll is not None and nll.better == "model",
@@ -160,7 +167,7 @@ class _Variants:
         )
 
 
-def _normalised(predictions: Predictions) -> Predictions:
+def _with_clean_weights(predictions: Predictions) -> Predictions:
     """Drops the rows of weight 0, rescales the other weights, and numbers the groups from 0."""
     weights, notes = predictions.test.weights, predictions.notes
     for rows in (predictions.test, predictions.val):
@@ -173,7 +180,7 @@ def _normalised(predictions: Predictions) -> Predictions:
 
 
 def _rule_to_fit(predictions: Predictions, options: Options, run: RunFacts | None) -> Rule | None:
-    """Returns the rule that the flags ask for, or else the run's, if it has the same positive class."""
+    """Returns the decision rule that the flags ask for, or else the run's if its positive class matches."""
     rule = options.requested_rule(predictions.task, predictions.repeated_id_column)
     if rule is None and run and run.rule and run.rule.positive == predictions.task.positive:
         return run.rule
@@ -219,7 +226,9 @@ def _verdict(
     after calibration, if there is a calibrator.
     """
     # A model counts as informative if its NLL beats the base rate's, before or after calibration.
-    best_nll = min(scored.top_label.values.get("nll", math.inf) for scored in (tested, calibrated or tested))
+    best_nll = min(
+        scored.top_label_metrics.values.get("nll", math.inf) for scored in (tested, calibrated or tested)
+    )
     # A base rate accuracy of 1 means that all rows are of one class, so no model could beat it.
     why_uninformative = tested.why_uninformative(base, best_nll) if base and base.accuracy < 1 else None
     return overall_verdict(tested.verdict(), tested.outcomes, segments, why_uninformative=why_uninformative)
@@ -227,22 +236,20 @@ def _verdict(
 
 def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Guarantees | None:
     """Fits conformal sets and an abstention threshold, on the calibrated predictions if there are any."""
-    if (
-        variants.raw.predictions.repeated_id_column
-    ):  # Rows that share an ID are not independent: no guarantee.
-        return None
+    if variants.raw.predictions.repeated_id_column:
+        return None  # Rows that share an ID are not independent, so nothing can be guaranteed.
     scored = variants.scored.get("calibrated", variants.raw)
     # Cross-fitted predictions come from each fold's calibrator, but the saved one is fitted on all the rows.
     # If any of them changes the predictions, the thresholds must hold for the saved one's output too.
-    saved_probabilities = None
+    predict_with_saved = None
     if fits is not None and fits.fitted_on == "cross-fitted":
-        any_fold_calibrates = scored is not variants.raw
+        any_fold_calibrates = scored is not variants.raw  # If none does, the raw object is reused.
         if any_fold_calibrates or not is_identity(fits.calibrator):
-            saved_probabilities = fits.probabilities
-    return guarantees(
+            predict_with_saved = fits.predict_rows
+    return fit_guarantees(
         scored,
         is_calibrated="calibrated" in variants.scored,
-        saved_probabilities=saved_probabilities,
+        predict_with_saved=predict_with_saved,
         coverage=options.coverage,
         max_error=options.max_error or DEFAULT_MAX_ERROR,
         certainty=options.certainty,
@@ -251,13 +258,14 @@ def _guarantees(variants: _Variants, fits: Fits | None, options: Options) -> Gua
 
 def _run_notes(run: RunFacts, verdict: Verdict, rule: Rule | None, predictions: Predictions) -> list[str]:
     notes = []
-    # A steered method adapts its regularisation strength during training.
+    # A "steered" method tunes its regularisation strength during training, and 0 is the lowest it can go.
     if run.is_steered and run.history[-1]["strength"] == 0 and verdict.kind == "underconfident":
         notes.append(
             "The strength ended at 0, so steering could raise the confidence no further. Train for longer, "
             "or use the calibrator."
         )
-    # A rule refers inputs that are unlike the training data. Older runs did not record which those are.
+    # A decision rule passes inputs that are unlike the training data to a person. Older runs did not save
+    # the `unfamiliar` mask that marks them.
     if rule is not None and predictions.test.unfamiliar is None:
         notes.append("This run is from an older release, so the counts leave out its unfamiliar inputs.")
     return notes
@@ -285,8 +293,8 @@ def analyse(
     Returns:
       The results, with the row-level data that plots and exports need.
     """
-    baseline = None if baseline is None else _normalised(comparison.aligned(baseline, predictions))
-    predictions = _normalised(predictions)
+    baseline = None if baseline is None else _with_clean_weights(comparison.aligned(baseline, predictions))
+    predictions = _with_clean_weights(predictions)
     variants = _Variants(predictions, options.num_bins, progress)
     rule = saved.rule if saved else _rule_to_fit(predictions, options, run)
     if options.calibrate_by and (run or isinstance(predictions.task, MultiLabel)):
@@ -297,29 +305,31 @@ def analyse(
     # The verdict tests the model's own output. For some training methods, that includes temperature scaling.
     tested_name = "temperature" if run and run.is_scaled and fits else "raw"
     tested, calibrated = variants.scored[tested_name], variants.scored.get("calibrated")
+    final = calibrated or variants.raw  # What `predict` would write.
 
     # Fit the decision rule, unless it came with the saved calibrator.
     if rule is not None and saved is None:
-        if fits is None:  # Too few rows to calibrate, so fit the rule on the unchanged test predictions.
+        if fits is None:
+            # Too few rows to calibrate, so the test rows stand in as validation data, and stay uncalibrated.
             fits = Fits(dataclasses.replace(predictions, val=predictions.test), method="identity")
         if rule.kind != "costs":  # A rule from costs has no threshold to fit.
-            rule = with_thresholds(rule, fits.rows, fits.for_thresholds(), predictions.class_names)
+            rule = with_thresholds(rule, fits.rows, fits.probs_for_thresholds(), predictions.class_names)
 
-    # Apply the rule to the test rows. `events` are those rows or, for multi-label data, their cells.
+    # Apply the rule to the test rows.
     decision_masks, rule_summary = {}, None
     if rule is not None:
-        chosen_classes = decided_by(rule, calibrated or variants.raw)  # As `predict` would choose them.
+        chosen_classes = decided_by(rule, final)
         is_held_out = predictions.val is not None or saved is not None  # Nothing is fitted on the test rows.
         if is_held_out:  # Add a warning to the rule if these rows refute its guarantee.
             rule = with_refutations(rule, predictions.test, chosen_classes, predictions.class_names)
-        rule_summary = decision(rule, chosen_classes, variants.raw, is_held_out)
-        decision_masks = _decision_masks(rule, chosen_classes.ravel(), variants.events.labels)
+        rule_summary = evaluate_rule(rule, chosen_classes, variants.raw, is_held_out)
+        decision_masks = _decision_masks(rule, chosen_classes.ravel(), variants.cases.labels)
     new_calibrator = _to_save(fits.calibrator, rule, predictions, options) if fits else None
 
     # Judge the calibration, and collect the notes.
     base = base_rate(predictions)
     segments = segment_table(
-        variants.events.segments, tested.outcomes, calibrated.outcomes if calibrated else None, decision_masks
+        variants.cases.segments, tested.outcomes, calibrated.outcomes if calibrated else None, decision_masks
     )
     verdict = _verdict(tested, calibrated, segments, base)
     calibrated_verdict = None
@@ -327,8 +337,7 @@ def analyse(
         calibrated_verdict = overall_verdict(
             calibrated.verdict(), calibrated.outcomes, segments, calibrated=True
         )
-    # The "limits" are notes on what this data is too small or too incomplete to show.
-    notes = [*predictions.notes, *limits(predictions), *variants.notes, *binary_limits(tested.binary)]
+    notes = [*predictions.notes, *data_caveats(predictions), *variants.notes, *binary_caveats(tested.binary)]
     if run:
         notes += _run_notes(run, verdict, rule, predictions)
     elif calibrated and not saved and not isinstance(predictions.task, MultiLabel):
@@ -344,7 +353,7 @@ def analyse(
         num_bins=options.num_bins,
         reading=predictions.read_summary,
         variants={
-            name: Variant(scored.top_label, scored.binary, variants.fit_summaries.get(name))
+            name: Variant(scored.top_label_metrics, scored.binary, variants.fit_summaries.get(name))
             for name, scored in variants.scored.items()
         },
         tested=tested_name,
@@ -355,16 +364,14 @@ def analyse(
         comparison=compared,
         calibrated_verdict=calibrated_verdict,
         calibrated_classes=calibrated.classes if calibrated else [],
-        confusion=default_confusion(calibrated or variants.raw)
-        if predictions.task.can_be_calibrated
-        else None,
+        confusion=default_confusion(final) if predictions.task.can_be_calibrated else None,
         decision=rule_summary,
         guarantees=None if saved else _guarantees(variants, fits, options),
         notes=notes,
         strength=run.history[-1]["strength"] if run else None,
         shift=run.shift if run else None,
         scored=variants.scored,
-        calibrator=new_calibrator,  # The one to save.
-        applied=saved or new_calibrator,  # The one in use, whether loaded or fitted here.
+        calibrator=new_calibrator,
+        applied_calibrator=saved or new_calibrator,
         run=run,
     )

@@ -30,18 +30,18 @@ class Estimate:
 
 
 @dataclasses.dataclass(frozen=True)
-class Normal(Estimate):
+class NormalEstimate(Estimate):
     """An estimate with a normal-approximation interval. `error` is its standard error."""
 
     error: float
 
     @classmethod
-    def of(cls, value: float, error: float) -> "Normal":
+    def from_standard_error(cls, value: float, error: float) -> "NormalEstimate":
         return cls(value, value - Z95 * error, value + Z95 * error, error)
 
 
 @dataclasses.dataclass(frozen=True)
-class Slope(Normal):
+class Slope(NormalEstimate):
     """The calibration slope, with the intercept of the same logistic regression."""
 
     joint_intercept: float
@@ -59,12 +59,12 @@ class BinaryMetrics:
     predicted_over_observed: Estimate | None
     rate_p_value: float
     slope: Slope | None
-    intercept: Normal | None
+    intercept: NormalEstimate | None
     equal_mass_ece: Estimate
     noise_floor: Floor
     nll: float
     squared_error: float
-    auroc: Normal | None
+    auroc: NormalEstimate | None
     average_precision: float | None
 
 
@@ -83,18 +83,17 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
         return np.sqrt(np.diag(covariance))
 
     # The sandwich variance: sum(influence * residual) within each group, squared, and summed over groups.
+    # Without groups, each row is its own.
     influences = (design @ covariance).T  # `[P, N]`: how far each row's residual moves each coefficient.
     residuals = outcomes.weighted(fitted - outcomes.hits)  # `hits` are the 0/1 labels.
-    # `by_unit` sums within each group, or leaves the rows as they are if there are no groups.
     variances = np.array(
         [(outcomes.sum_by_group(influence * residuals) ** 2).sum() for influence in influences]
     )
     if outcomes.groups is not None:
-        # A few large groups can make that estimate far too small, so use at least the model-based variance.
-        # Row i adds noise with the standard deviation `influence[i] * residual_stds[i]` to a coefficient.
-        # `correlated_variance` is the variance of their sum, given that a group's rows are correlated.
-        residual_stds = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
-        model_based = [outcomes.correlated_variance(influence * residual_stds) for influence in influences]
+        # A few large groups can make that far too small. So use at least the variance of the same sum if the
+        # labels were Bernoulli(fitted), and correlated within each group.
+        bernoulli_stds = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
+        model_based = [outcomes.correlated_variance(influence * bernoulli_stds) for influence in influences]
         variances = np.maximum(variances, model_based)
 
     # Small-sample correction: multiply by Student's t quantile (`stdtrit`) over the normal one (`ndtri`).
@@ -103,31 +102,38 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, level) / special.ndtri(level)
 
 
-def _intercept(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Normal:
+def _intercept(log_odds: np.ndarray, outcomes: Outcomes, merged: Sample) -> NormalEstimate:
     """Fits calibration-in-the-large: the log-odds shift that makes the mean score the observed rate.
 
-    The fit uses `sample` for speed: it holds the same rows with near-equal ones merged, and `sample.logs` is
-    their log-odds. The standard error needs the original rows and groups: `[N]` `log_odds` and `outcomes`.
+    For speed it is fitted on `merged`: the log-odds and labels, with near-equal rows merged. The standard
+    error needs the original `[N]` rows: `log_odds`, and the labels, weights and groups in `outcomes`.
     """
-    shift = fit_shift(sample.log_scores, sample)
+    shift = fit_shift(merged.log_scores, merged)
     (error,) = _standard_errors(np.ones((len(log_odds), 1)), log_odds + shift, outcomes)
-    return Normal.of(shift, error)
+    return NormalEstimate.from_standard_error(shift, error)
 
 
-def _slope(log_odds: np.ndarray, outcomes: Outcomes, sample: Sample) -> Slope | None:
+def _slope(log_odds: np.ndarray, outcomes: Outcomes, merged: Sample) -> Slope | None:
     """Fits the calibration slope: that of a logistic regression of the outcomes on the `[N]` log-odds.
 
-    `sample` holds the same rows, with near-equal ones merged for a faster fit, and `sample.logs` is their
-    log-odds. Returns None if the fit fails or the scores are constant.
+    For speed it is fitted on `merged`: the log-odds and labels, with near-equal rows merged. Returns None if
+    the fit fails or the scores are constant.
     """
-    fit = logistic_regression(sample.log_scores, sample)
-    if not fit.converged or not log_odds.std() > 1e-9:
+    fit = logistic_regression(merged.log_scores, merged)
+    scores_vary = log_odds.std() > 1e-9
+    if not (fit.converged and scores_vary):
         return None
     slope, intercept = float(fit.slopes[0]), float(fit.intercept)
     # Centring the log-odds does not change the slope's standard error.
     design = np.column_stack([log_odds - log_odds.mean(), np.ones(len(log_odds))])
     slope_error, _ = _standard_errors(design, slope * log_odds + intercept, outcomes)
-    return Slope(**vars(Normal.of(slope, slope_error)), joint_intercept=intercept)
+    return Slope(
+        value=slope,
+        low=slope - Z95 * slope_error,
+        high=slope + Z95 * slope_error,
+        error=slope_error,
+        joint_intercept=intercept,
+    )
 
 
 def _rate_p_value(outcomes: Outcomes) -> float:
@@ -136,9 +142,10 @@ def _rate_p_value(outcomes: Outcomes) -> float:
     Independent, unweighted rows get a binomial test. It is conservative, because a binomial has more variance
     than a sum of Bernoulli variables with unequal probabilities of the same mean.
     """
-    if not outcomes.is_iid:  # A z-test on the sum of the residuals. erfc(z / sqrt(2)) is both normal tails.
-        return float(special.erfc(outcomes.standard_score(outcomes.weighted_residuals.sum()) / math.sqrt(2)))
-    count, positives = len(outcomes), int(outcomes.hits.sum())
+    if not outcomes.is_iid:  # A z-test: under calibration, sum(probability - label) has mean 0.
+        z_score = outcomes.standard_score(outcomes.weighted_residuals.sum())
+        return float(special.erfc(z_score / math.sqrt(2)))  # Both normal tails.
+    count, positives = len(outcomes), int(outcomes.hits.sum())  # A hit is a positive row.
     mean = outcomes.probs.mean()
     # `bdtr(k, n, p)` is the binomial CDF. At least this many positives means at most this many negatives.
     lower_tail = special.bdtr(positives, count, mean)
@@ -146,7 +153,7 @@ def _rate_p_value(outcomes: Outcomes) -> float:
     return float(min(1, 2 * lower_tail, 2 * upper_tail))
 
 
-def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, np.ndarray]:
+def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[NormalEstimate, float, np.ndarray]:
     """Measures how well the `[N]` log-odds rank the positives (hits) above the negatives (misses).
 
     Returns:
@@ -154,10 +161,11 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
       AUROC's sampling error.
     """
     # The weighted counts at each distinct score, from the highest down, and each row's index into them.
-    curve, ranks = outcomes.counts_by_threshold(log_odds)
-    area = float(curve.auroc())
-    positive_shares = np.asarray(curve.hits / curve.hits.sum())
-    negative_shares = np.asarray(curve.misses / curve.misses.sum())
+    counts, score_index = outcomes.counts_by_threshold(log_odds)
+    area = float(counts.auroc())
+    num_positives, num_negatives = counts.hits.sum(), counts.misses.sum()
+    positive_shares = np.asarray(counts.hits / num_positives)
+    negative_shares = np.asarray(counts.misses / num_negatives)
     # At each distinct score: the share of negatives that score lower, and of positives that score higher.
     # `cumsum` is the share at that score or above, and a tie counts as half.
     negatives_below = 1 - negative_shares.cumsum() + negative_shares / 2
@@ -167,15 +175,17 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[Normal, float, n
     terms = outcomes.weighted(
         np.where(
             outcomes.hits,  # Whether each row is positive.
-            ((negatives_below - area) / curve.hits.sum())[ranks],
-            ((positives_above - area) / curve.misses.sum())[ranks],
+            ((negatives_below - area) / num_positives)[score_index],
+            ((positives_above - area) / num_negatives)[score_index],
         )
     )
-    # `by_unit` first sums the terms within each group, if there are groups, as its rows are not independent.
-    auroc = Normal.of(area, error=float(np.linalg.norm(outcomes.sum_by_group(terms))))
+    # The variance is the sum of the squared terms. A group's rows are not independent, so they form one term.
+    auroc = NormalEstimate.from_standard_error(
+        area, error=float(np.linalg.norm(outcomes.sum_by_group(terms)))
+    )
     return (
         dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),
-        float(curve.average_precision()),
+        float(counts.average_precision()),
         terms,
     )
 
@@ -192,23 +202,22 @@ def positive_class_metrics(
       contribution to AUROC's sampling error (None if only one class occurs).
     """
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
-    # A probability of 0 or 1 has infinite log-odds, and the fits need finite ones. This input is log-odds
-    # whatever form the rows had, hence `from_logits=True`.
+    # The fits need finite log-odds. These are logits by now, whatever form the rows had.
     finite_log_odds, _ = finite_log_scores(exact_log_odds[:, None], from_logits=True)  # `[N, 1]`.
-    nll = binary_nll(exact_log_odds, outcomes.hits, from_logits)
-    losses = {"nll": nll, "squared_error": (probs - outcomes.hits) ** 2}
+    losses = {
+        "nll": binary_nll(exact_log_odds, outcomes.hits, from_logits),
+        "squared_error": (probs - outcomes.hits) ** 2,
+    }
 
     positives, mean = int(outcomes.hits.sum()), outcomes.mean(probs)
     rate = Estimate(outcomes.mean(outcomes.hits), *rate_interval(outcomes, resampler))
     slope = intercept = auroc = average_precision = auroc_terms = None
     if 0 < positives < len(rows):  # These metrics need both classes.
-        sample = Sample(
-            values=finite_log_odds,
-            labels=outcomes.hits.astype(np.intp),
-            weights=outcomes.weighted(np.ones(len(rows))),
+        merged = Sample(
+            values=finite_log_odds, labels=outcomes.hits.astype(np.intp), weights=outcomes.row_weights
         ).condensed()  # In a large sample, near-equal rows are merged, for faster fits.
-        slope = _slope(finite_log_odds[:, 0], outcomes, sample)
-        intercept = _intercept(finite_log_odds[:, 0], outcomes, sample)
+        slope = _slope(finite_log_odds[:, 0], outcomes, merged)
+        intercept = _intercept(finite_log_odds[:, 0], outcomes, merged)
         auroc, average_precision, auroc_terms = _ranking(finite_log_odds[:, 0], outcomes)
     ece_low, ece_high = binned_intervals(outcomes, outcomes.equal_mass_bins, resampler, "ece")["ece"]
     metrics = BinaryMetrics(
@@ -228,7 +237,7 @@ def positive_class_metrics(
         ),
         # The ECE that a perfectly calibrated model would show by chance, from simulated labels.
         noise_floor=NullDraws(outcomes, resampler).noise_floor("equal_mass_ece"),
-        nll=outcomes.mean(nll),
+        nll=outcomes.mean(losses["nll"]),
         squared_error=outcomes.mean(losses["squared_error"]),
         auroc=auroc,
         average_precision=average_precision,

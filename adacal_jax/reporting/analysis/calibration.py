@@ -17,7 +17,7 @@ from adacal_jax.posthoc.fitting import Fitter
 from adacal_jax.posthoc.multiclass import best_temperature
 from adacal_jax.posthoc.sample import FOLDS, finite_log_scores
 from adacal_jax.predictions.predictions import Predictions
-from adacal_jax.reporting.results import Fit
+from adacal_jax.reporting.results import FitSummary
 
 T = TypeVar("T")
 
@@ -49,38 +49,35 @@ class Fits:
     def __init__(self, predictions: Predictions, method: str, calibrate_by: Sequence[str] = ()):
         self._predictions = predictions
         rows = predictions.test if predictions.val is None else predictions.val
-        corrected_keys = set(
-            map(normalised_name, calibrate_by)
-        )  # `key` ignores a name's case and punctuation.
-        rows = dataclasses.replace(
+        # The fitter corrects for every segment column that it gets, so keep only those that were asked for.
+        wanted = set(map(normalised_name, calibrate_by))
+        self.rows = dataclasses.replace(
             rows,
             segments={
-                name: column
-                for name, column in rows.segments.items()
-                if normalised_name(name) in corrected_keys
+                name: column for name, column in rows.segments.items() if normalised_name(name) in wanted
             },
         )
-        self._fitter = Fitter(predictions.task, rows, predictions.from_logits, method)
-        self.rows, self.warning = rows, self._fitter.warning
-        self._fit = functools.cache(self._fitter.fit)
-        # Cross-fitting makes one fit for each held-out fold. Validation data gets one fit, with no fold held
-        # out, which is written as None.
-        self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
+        self._fitter = Fitter(predictions.task, self.rows, predictions.from_logits, method)
+        self.warning = self._fitter.warning
+        self._fit_without_fold = functools.cache(self._fitter.fit)
         self.fitted_on = "cross-fitted" if predictions.val is None else "validation"
-        # The test rows as finite log-probabilities or log-odds. When cross-fitting, the fitter has them.
-        self._test_logs = self._fitter.sample.log_scores
-        if predictions.val is not None:
-            self._test_logs, _ = finite_log_scores(
+        # Cross-fitting holds out each fold in turn. Validation data gets one fit, which holds out None.
+        self._held_out_folds: Sequence[int | None] = range(FOLDS) if predictions.val is None else [None]
+        # The test rows as finite log-probabilities or log-odds.
+        if predictions.val is None:  # They are the fitting rows.
+            self._test_log_scores = self._fitter.sample.log_scores
+        else:
+            self._test_log_scores, _ = finite_log_scores(
                 predictions.test.values,
                 predictions.from_logits,
                 limits=self._fitter.limits,  # What replaces a probability of 0 or 1, as in the fitting rows.
                 multilabel=self._fitter.sample.is_multilabel,
             )
 
-    def _by_fold(self, function: Callable[[int | None], T]) -> list[T]:
-        return in_parallel(function, self._held_out_folds, self._test_logs.size)
+    def _map_folds(self, function: Callable[[int | None], T]) -> list[T]:
+        return in_parallel(function, self._held_out_folds, self._test_log_scores.size)
 
-    def _applied(
+    def _calibrate_test_rows(
         self, fits: list[T], apply: Callable[[T, np.ndarray, np.ndarray], np.ndarray]
     ) -> Predictions:
         """Returns the out-of-fold calibrated test predictions, as logits.
@@ -88,16 +85,16 @@ class Fits:
         Args:
           fits: for each fold, what was fitted on the other folds. With validation data it is a single fit,
             whose fold is None, and which is applied to all the test rows.
-          apply: `apply(fit, logs, row_indices)` calibrates those rows' log-probabilities or log-odds.
+          apply: `apply(fit, log_scores, row_indices)` calibrates those rows' log-probabilities or log-odds.
         """
-        calibrated = np.empty_like(self._test_logs)
+        calibrated = np.empty_like(self._test_log_scores)
         fit_of_fold = dict(zip(self._held_out_folds, fits, strict=True))
 
-        def calibrate_fold(fold: int | None) -> None:
+        def fill_fold(fold: int | None) -> None:
             rows = np.arange(len(calibrated)) if fold is None else np.flatnonzero(self._fitter.folds == fold)
-            calibrated[rows] = apply(fit_of_fold[fold], self._test_logs[rows], rows)
+            calibrated[rows] = apply(fit_of_fold[fold], self._test_log_scores[rows], rows)
 
-        self._by_fold(calibrate_fold)  # Fills `calibrated`.
+        self._map_folds(fill_fold)
         original, logits = self._predictions, np.asarray(expand_log_odds(calibrated))
         # Restore the logits of -inf, which were made finite for fitting. A single column holds the log-odds
         # of a binary task, which stay finite.
@@ -107,28 +104,29 @@ class Fits:
             original, test=original.test.with_values(logits), from_logits=True, val=None
         )
 
-    def temperature(self) -> tuple[Fit, Predictions]:
-        """Fits temperature scaling. Returns the fit and the scaled test predictions."""
-        # A (temperature, converged) pair for each held-out fold. `condensed(fold)` is the rows outside it.
-        fits = self._by_fold(lambda fold: best_temperature(self._fitter.condensed(fold)))
+    def temperature(self) -> tuple[FitSummary, Predictions]:
+        """Fits temperature scaling. Returns a summary of the fits, and the scaled test predictions."""
+        # A (temperature, converged) pair for each held-out fold.
+        fits = self._map_folds(lambda fold: best_temperature(self._fitter.condensed(without=fold)))
         temperatures = [temperature for temperature, _ in fits]
-        scaling = Fit(
+        scaling = FitSummary(
             method="temperature",
             fitted_on=self.fitted_on,
             parameters={"temperature": float(np.median(temperatures))},
             converged=all(converged for _, converged in fits),
         )
-        return scaling, self._applied(temperatures, lambda temperature, logs, _: logs / temperature)
+        return scaling, self._calibrate_test_rows(
+            temperatures, apply=lambda temperature, log_scores, _row_indices: log_scores / temperature
+        )
 
-    def platt(self) -> tuple[Fit, Predictions]:
+    def platt(self) -> tuple[FitSummary, Predictions]:
         """Fits Platt scaling. Returns a summary of the fits, and the scaled test predictions."""
         # For each held-out fold, the sample of the rows outside it, with near-equal rows merged for speed.
         samples = (self._fitter.condensed(without=fold) for fold in self._held_out_folds)
-        # Regress each sample's labels on its log-odds, `logs`.
         fits = [logistic_regression(sample.log_scores, sample) for sample in samples]
         # The medians over the folds are only reported. Each test row is scaled by the fit of its own fold.
         slope, intercept = np.median([(fit.slopes[0], fit.intercept) for fit in fits], axis=0).tolist()
-        scaling = Fit(
+        scaling = FitSummary(
             method="platt",
             fitted_on=self.fitted_on,
             parameters={
@@ -138,21 +136,23 @@ class Fits:
             },
             converged=all(fit.converged for fit in fits),
         )
-        return scaling, self._applied(
+        return scaling, self._calibrate_test_rows(
             fits, apply=lambda fit, log_odds, _row_indices: fit.slopes[0] * log_odds + fit.intercept
         )
 
     @property
     def calibrator(self) -> Calibrator:
         """The calibrator to save, chosen and fitted on all the fitting rows."""
-        return dataclasses.replace(  # `_fit(None)` holds out no fold.
-            self._fit(None), columns=self._predictions.columns, input_width=self._predictions.input_width
+        return dataclasses.replace(
+            self._fit_without_fold(None),
+            columns=self._predictions.columns,
+            input_width=self._predictions.input_width,
         )
 
     def calibrated(self) -> Predictions | None:
         """Returns the calibrated test predictions, or None if every fold's calibrator is the identity."""
-        fits = [self._fit(fold) for fold in self._held_out_folds]
-        if all(is_identity(fit) for fit in fits):
+        calibrators = [self._fit_without_fold(fold) for fold in self._held_out_folds]
+        if all(is_identity(calibrator) for calibrator in calibrators):
             return None
         # Each test row's segment index, by column. A cut is the rule that divides a column into segments.
         segment_ids = {
@@ -160,12 +160,14 @@ class Fits:
             for cut in self._fitter.cuts
         }
 
-        def apply(fit: Calibrator, logs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return np.asarray(fit.mapped(logs, {name: column[rows] for name, column in segment_ids.items()}))
+        def apply(calibrator: Calibrator, log_scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            return np.asarray(  # Calibrated logits or log-odds.
+                calibrator.mapped(log_scores, {name: ids[rows] for name, ids in segment_ids.items()})
+            )
 
-        return self._applied(fits, apply)
+        return self._calibrate_test_rows(calibrators, apply)
 
-    def probabilities(self, rows: np.ndarray, without: int | None = None) -> np.ndarray:
+    def predict_rows(self, rows: np.ndarray, without: int | None = None) -> np.ndarray:
         """Returns the calibrated probabilities of the fitting rows at the indices `rows`.
 
         They come from the saved calibrator or, if `without` is a fold, from the one fitted without that fold.
@@ -173,22 +175,22 @@ class Fits:
         segments = {name: column[rows] for name, column in self.rows.segments.items()}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # These values were checked when they were read.
-            return np.asarray(self._fit(without).predict(self.rows.values[rows], segments))
+            return np.asarray(self._fit_without_fold(without).predict(self.rows.values[rows], segments))
 
-    def for_thresholds(self) -> list[np.ndarray]:
+    def probs_for_thresholds(self) -> list[np.ndarray]:
         """Returns the fitting rows' calibrated probabilities as `[in-sample, out-of-fold]`.
 
         A decision threshold must meet its target on both. In-sample ones come from the saved calibrator, as
         in `predict`, but are optimistic, since it has seen these labels. Out-of-fold ones are not, but come
         from slightly different fits.
         """
-        in_sample = self.probabilities(np.arange(len(self.rows)))
-        # `_fit(None)` is the saved calibrator. The identity cannot overfit, so one version is enough.
-        if is_identity(self._fit(None)):
+        in_sample = self.predict_rows(np.arange(len(self.rows)))
+        # If the saved calibrator is the identity, it cannot overfit, so one version is enough.
+        if is_identity(self._fit_without_fold(None)):
             return [in_sample]
         out_of_fold = in_sample.copy()
         for fold in np.unique(self._fitter.folds).tolist():
             in_fold = self._fitter.folds == fold
             if not in_fold.all():  # Otherwise no row would be left to fit on.
-                out_of_fold[in_fold] = self.probabilities(np.flatnonzero(in_fold), without=fold)
+                out_of_fold[in_fold] = self.predict_rows(np.flatnonzero(in_fold), without=fold)
         return [in_sample, out_of_fold]

@@ -51,14 +51,14 @@ def _mean_group_sizes(rows: Outcomes, labels: np.ndarray, num_classes: int) -> n
     """
     weights = rows.row_weights  # `[N]`, all 1 if there are no sample weights.
     group_of_row = np.arange(len(rows)) if rows.groups is None else rows.groups
-    group_size_of_row = rows.sum_by_group(weights)[group_of_row]  # `by_unit` sums within each group.
+    group_size_of_row = rows.sum_by_group(weights)[group_of_row]
     class_weights = np.maximum(np.bincount(labels, weights, num_classes), 1e-300)  # Never divide by 0.
     class_means = np.bincount(labels, weights * group_size_of_row, num_classes) / class_weights
     # A rare class may have no rows, or only small groups by chance, so use at least the overall mean.
     return np.maximum(class_means, rows.mean(group_size_of_row))  # `rows.mean` is weighted too.
 
 
-def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
+def class_table(predictions: Predictions, row_scores: RowScores) -> list[ClassRow]:
     """Returns each class's count, recall and ratio of predicted to observed count.
 
     A class is flagged if its count differs significantly from its summed probability, at the 5% level with a
@@ -67,17 +67,17 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
     """
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
-    top1, num_classes = scored.top_label, len(predictions.class_names)
+    top1, num_classes = row_scores.top_label, len(predictions.class_names)
     # Each class's weighted number of rows, and of those whose top-1 prediction is correct.
     observed = np.bincount(labels, top1.weights, num_classes)
     correct = np.bincount(labels, top1.weighted(top1.hits), num_classes)
     # `excess` is each class's summed probability minus its observed count.
     excess, flagged = np.full(num_classes, np.nan), np.zeros(num_classes, bool)
-    sums_by_bin = scored.cells  # `[K, probability bins]`.
-    count_variances = scored.spread  # `[K]`: sum(p (1 - p)), as for independent rows.
+    sums_by_bin = row_scores.cells  # `[K, probability bins]`.
+    count_variances = row_scores.spread  # `[K]`: sum(p (1 - p)), as for independent rows.
     if sums_by_bin is not None and count_variances is not None:  # None if there are only top-1 confidences.
         excess = np.asarray(sums_by_bin.excess.sum(1))
-        # Rows in groups of five can move a count by five at once, which multiplies its variance by five.
+        # Rows in groups of five make a count jump by five at once, which multiplies its variance by five.
         group_sizes = _mean_group_sizes(top1, labels, num_classes)
         variances = np.maximum(count_variances, 1e-12) * group_sizes
         # Bennett's two-sided p-value is 2 exp(-exponent). At this exponent, it equals LEVEL / num_classes.
@@ -90,6 +90,7 @@ def class_table(predictions: Predictions, scored: RowScores) -> list[ClassRow]:
             name=name,
             count=int(counts[k]),
             recall=correct[k] / observed[k] if counts[k] else None,
+            # The predicted count is `observed + excess`.
             predicted_over_observed=1 + excess[k] / observed[k]
             if counts[k] and sums_by_bin is not None
             else None,

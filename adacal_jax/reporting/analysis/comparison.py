@@ -102,21 +102,18 @@ def _difference(name: str, model: float, baseline: float, margin: float) -> Diff
     return Difference(model, baseline, change, low=change - margin, high=change + margin, better=better)
 
 
-def _row_scores(scored: ScoredPredictions) -> dict[str, np.ndarray]:
-    return {"accuracy": 1.0 * scored.is_correct, **scored.losses}
-
-
 def differences(
     model: ScoredPredictions, baseline: ScoredPredictions, resampler: Resampler
 ) -> dict[str, Difference]:
     """Returns the difference in each metric, with a paired 95% confidence interval.
 
-    ECE is biased upwards by its noise floor, the ECE that a calibrated model scores by chance. So its
-    interval is widened by the difference between the two models' floors.
+    Accuracy and the losses use a z-interval, ECE the bootstrap, and AUROC DeLong's method. ECE is biased
+    upwards by its noise floor, the ECE that a calibrated model scores by chance. So its interval is widened
+    by the difference between the two models' floors.
     """
     rows = model.row_scores.top_label  # Used only for the rows' weights and groups, which both models share.
-    baseline_scores, by_metric = _row_scores(baseline), {}
-    for name, scores in _row_scores(model).items():  # Accuracy and each loss, as `[N]` values.
+    baseline_scores, by_metric = {"accuracy": 1.0 * baseline.is_correct, **baseline.losses}, {}
+    for name, scores in {"accuracy": 1.0 * model.is_correct, **model.losses}.items():  # `[N]` values each.
         value, baseline_value = rows.mean(scores), rows.mean(baseline_scores[name])
         if np.isfinite(value) and np.isfinite(baseline_value):
             # The cluster-robust standard error of a weighted mean is the norm of these terms, one for each
@@ -125,10 +122,9 @@ def differences(
             terms = rows.sum_by_group(rows.weighted(centred)) / rows.total_weight
             by_metric[name] = _difference(name, value, baseline_value, Z95 * float(np.linalg.norm(terms)))
 
-    ece, floor = model.ece
-    baseline_ece, baseline_floor = baseline.ece
-    # A paired bootstrap of ECE, which sums the bins' absolute calibration gaps. `gaps` is `[draws, bins]`,
-    # and both models get the same resampled rows.
+    ece, floor = model.ece_and_floor
+    baseline_ece, baseline_floor = baseline.ece_and_floor
+    # A paired bootstrap: both models get the same draws. ECE sums the absolute `[draws, bins]` gaps by draw.
     ece_draws = np.abs(resampler.bootstrap_bin_gaps(model.outcomes, model.bins)).sum(1)
     baseline_ece_draws = np.abs(resampler.bootstrap_bin_gaps(baseline.outcomes, baseline.bins)).sum(1)
     margin = Z95 * float((ece_draws - baseline_ece_draws).std()) + abs(floor.mean - baseline_floor.mean)

@@ -114,17 +114,17 @@ def _label_rates(
     )
 
 
-def _intervals(events: Rows, decided: np.ndarray, positive: int | None) -> dict[str, list[float]]:
+def _intervals(cases: Rows, decided: np.ndarray, positive: int | None) -> dict[str, list[float]]:
     """Returns `[value, low, high]` for the "error" and, given a `positive` class, "recall" and "precision".
 
-    `decided` holds a class index or `REFER` for each of the `events`. An undefined rate is left out.
+    `decided` holds a class index or `REFER` for each of the `cases`. An undefined rate is left out.
     """
-    is_right, is_decided = decided == events.labels, decided != REFER
+    is_right, is_decided = decided == cases.labels, decided != REFER
     # `rate_of(a, b, ...)` is the share of the rows in `b` that are also in `a`, with its 95% interval.
-    rates = {"error": rate_of(~is_right, is_decided, events)}
+    rates = {"error": rate_of(~is_right, is_decided, cases)}
     if positive is not None:
-        rates["recall"] = rate_of(is_right, is_decided & (events.labels == positive), events)
-        rates["precision"] = rate_of(is_right, decided == positive, events)
+        rates["recall"] = rate_of(is_right, is_decided & (cases.labels == positive), cases)
+        rates["precision"] = rate_of(is_right, decided == positive, cases)
     return {name: list(rate) for name, rate in rates.items() if rate}
 
 
@@ -155,7 +155,7 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
         np.full(len(rows), 1 / len(rows)) if rows.weights is None else rows.weights / rows.weights.sum()
     )
     cases_per_row = rows.labels.shape[1] if multilabel else 1
-    # Split each row's share of the weight equally among its cases, so that the shares still sum to 1.
+    # Split each row's share equally among its cases: `len(rows) / len(labels)` is 1 / `cases_per_row`.
     case_shares = row_shares.repeat(cases_per_row) * len(rows) / len(labels)
     if multilabel:
         rates = _label_rates(task.class_names, rows.labels == 1, decided, row_shares)
@@ -172,20 +172,20 @@ def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) ->
         shape=(num_classes, num_classes + 1),
     )
     is_mistake = (cell_columns != cell_classes) & (cell_columns != refer_column)
-    # Sort the mistakes first, and then by falling share (`lexsort` starts with its last key). With many
-    # classes, the correct cells would otherwise crowd the mistakes out.
-    order = np.lexsort((-cell_shares, ~is_mistake))[:_MAX_CELLS]
+    # Keep the mistakes first, so that the correct cells of many classes cannot crowd them out, and then the
+    # largest cells. `lexsort` sorts by its last key first.
+    kept_cells = np.lexsort((-cell_shares, ~is_mistake))[:_MAX_CELLS]
     cells = [
         ConfusionCell(
             true=names[cell_classes[k]],
             decided=None if cell_columns[k] == refer_column else names[cell_columns[k]],
             share=float(cell_shares[k]),
         )
-        for k in order
+        for k in kept_cells
     ]
     cost = None
     if rule is not None and rule.costs is not None:
-        # `[K, K + 1]` like the matrix, with the cost of a referral as the last column.
+        # `[K, K + 1]` like the matrix, whose last column gets `rule.referral`, the cost of a referral.
         costs = np.column_stack([rule.costs, np.full(num_classes, rule.referral or 0)])
         cost = float(cell_shares @ costs[cell_classes, cell_columns])
     return Confusion(

@@ -24,8 +24,8 @@ class Decision:
       label_thresholds: in its place, a multi-label rule's threshold for each label.
       guaranteed: whether the target is guaranteed (for every label). None if the rule has no target.
       held_out: whether the rule was chosen without the rows that `outcome` is measured on.
-      outcome: what the rule does.
-      default: what the uncalibrated model does with its top class, or a threshold of 50%.
+      outcome: the confusion matrix of the rule.
+      default: that of the uncalibrated model's top class, or of a threshold of 50%.
     """
 
     kind: str
@@ -59,7 +59,7 @@ def decided_by(rule: Rule, scored: ScoredPredictions) -> np.ndarray:
     return np.where(refer, REFER, classes)
 
 
-def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: bool) -> Decision:
+def evaluate_rule(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: bool) -> Decision:
     """Tallies a rule's decisions on the test rows, beside those of the uncalibrated model, `raw`.
 
     `decided` holds the rule's class indices, and `REFER` for the cases that go to a person. `held_out` says
@@ -68,9 +68,9 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
     task, rows = raw.predictions.task, raw.predictions.test
     threshold, label_thresholds = None, {}
     # Find the threshold to report: one, one for each label, or none. An infinite one is reported as None.
-    if rule.threshold is None:  # The rule minimises expected cost. With two classes, that is a threshold.
+    if rule.threshold is None:  # A cost rule stores no threshold, but with two classes its costs imply one.
         if rule.num_classes == 2:
-            _negative_up_to, threshold = binary_cutoffs(rule)
+            _, threshold = binary_cutoffs(rule)  # The upper cutoff, above which it says positive.
     elif rule.multilabel:
         label_thresholds = {
             name: value if math.isfinite(value) else None
@@ -89,7 +89,7 @@ def decision(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_out: 
         # A rule has a warning for each guarantee that could not be given, or that the test rows refute.
         guaranteed=None if rule.target is None else not rule.warnings,
         costs=None if rule.costs is None else rule.costs.tolist(),
-        referral=rule.referral,
+        referral=rule.referral,  # The cost of passing a case to a person.
         warnings=list(rule.warnings),
         held_out=held_out or rule.kind == "costs",  # A rule from costs is not fitted on any rows.
         outcome=confusion(task, rows, decided, rule),

@@ -96,7 +96,7 @@ def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
     return np.array(thresholds)
 
 
-def _sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: bool) -> SetResult:
+def _conformal_sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: bool) -> SetResult:
     """Fits conformal prediction sets that reach `coverage`, and measures them on the `held_out` rows.
 
     Each of `versions` holds the same rows to fit on, with different `[N, K]` probabilities: as scored and,
@@ -186,10 +186,10 @@ def _abstention(
     )
 
 
-def guarantees(
+def fit_guarantees(
     scored: ScoredPredictions,
     is_calibrated: bool,
-    saved_probabilities: Callable[[np.ndarray], np.ndarray] | None,
+    predict_with_saved: Callable[[np.ndarray], np.ndarray] | None,
     coverage: float,
     max_error: float,
     certainty: float,
@@ -199,7 +199,7 @@ def guarantees(
     Args:
       scored: the predictions whose test rows are split.
       is_calibrated: whether they are a calibrator's output, for the report to say so.
-      saved_probabilities: if they are cross-fitted, a function from row indices to the saved calibrator's
+      predict_with_saved: if they are cross-fitted, a function from row indices to the saved calibrator's
         probabilities. Each threshold must then hold for those too.
       coverage: the target coverage of the prediction sets.
       max_error: the maximum error rate among the rows that are answered.
@@ -209,36 +209,34 @@ def guarantees(
       The thresholds and their held-out metrics, or None for multi-label data or under 100 rows.
     """
     test = scored.predictions.test
-    top1 = (
-        scored.row_scores.top_label
-    )  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
+    top1 = scored.row_scores.top_label  # The top-1 confidences (`probs`), and which are correct (`hits`).
     fit_indices, held_out_indices = _halves(len(test), test.groups)
     if test.labels.ndim == 2 or min(len(fit_indices), len(held_out_indices)) < _MIN_ROWS / 2:
         return None
     overall = per_class = None
     warnings = []
     # Abstention is fitted on top-1 confidences, and the sets on all the probabilities. Each gets a list of
-    # versions of the rows to fit on: as scored and, with `saved_probabilities`, from the saved calibrator.
+    # versions of the rows to fit on: as scored and, with `predict_with_saved`, from the saved calibrator.
     versions_for_abstention = [top1.take(fit_indices)]
-    if scored.predictions.task.can_be_calibrated:  # Prediction sets need every class's probability.
+    if scored.predictions.task.can_be_calibrated:  # It has every class's probability, as the sets need.
         sampled_indices, sample = _subsample(scored.predictions, fit_indices)
         _, held_out = _subsample(scored.predictions, held_out_indices)
         versions_for_sets = [sample]
-        if saved_probabilities is not None:
-            probs = saved_probabilities(sampled_indices)
+        if predict_with_saved is not None:
+            probs = predict_with_saved(sampled_indices)
             versions_for_sets.append(sample.with_values(probs))
             versions_for_abstention.append(
                 dataclasses.replace(
                     top1.take(sampled_indices), probs=probs.max(1), hits=probs.argmax(1) == sample.labels
                 )
             )
-        overall = _sets(versions_for_sets, held_out, coverage, per_class=False)
-        per_class = _sets(versions_for_sets, held_out, coverage, per_class=True)
+        overall = _conformal_sets(versions_for_sets, held_out, coverage, per_class=False)
+        per_class = _conformal_sets(versions_for_sets, held_out, coverage, per_class=True)
         warnings = _set_warnings(overall, per_class, accuracy=top1.mean(top1.hits), coverage=coverage)
     return Guarantees(
         probabilities="calibrated" if is_calibrated else "as predicted",
         # With weights, groups or cross-fitting, the guarantees hold only approximately.
-        exact=top1.is_iid and saved_probabilities is None,
+        exact=top1.is_iid and predict_with_saved is None,
         target=coverage,
         overall=overall,
         per_class=per_class,

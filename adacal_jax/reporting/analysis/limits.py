@@ -44,10 +44,10 @@ def _probability_notes(predictions: Predictions) -> list[str]:
     return notes
 
 
-def limits(predictions: Predictions) -> list[str]:
+def data_caveats(predictions: Predictions) -> list[str]:
     """Returns a note for each metric or fit that this data makes unavailable or unreliable."""
     rows = predictions.test
-    if predictions.scaled is not None:  # Only logits that were too large for memory have it.
+    if predictions.scaled is not None:  # The logits were too large for memory, and were read in blocks.
         notes = ["Logits this large get a temperature, but no per-class metrics and no saved calibrator."]
     elif not predictions.task.can_be_calibrated:
         notes = [
@@ -72,7 +72,7 @@ def limits(predictions: Predictions) -> list[str]:
             f"{effective_size(rows.weights):,.0f}."
         )
     for name, column in rows.segments.items():
-        # A column that was cut into ranges (so it has `edges`), although it holds only whole numbers and NaN.
+        # It was cut into ranges at `edges`, although no value has a fractional part (`% 1`).
         if Cut.of(name, column).edges and not np.nan_to_num(column % 1).any():
             notes.append(
                 f"{name!r} was cut into quintiles. If its numbers are codes, name it in "
@@ -87,7 +87,7 @@ def limits(predictions: Predictions) -> list[str]:
     return notes
 
 
-def binary_limits(metrics: BinaryMetrics | None) -> list[str]:
+def binary_caveats(metrics: BinaryMetrics | None) -> list[str]:
     """Returns a note for each positive-class metric that could not be computed."""
     if metrics is None:
         return []

@@ -14,43 +14,45 @@ from adacal_jax.reporting.analysis.segments import kuiper_p_value
 from adacal_jax.reporting.analysis.verdict import Verdict, beside_floor
 
 
-def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampler) -> MetricSet:
+def label_means(pair_scores: RowScores, per_label: Sequence[Outcomes], resampler: Resampler) -> MetricSet:
     """Returns the macro-averaged metrics of `N` rows with `L` labels.
 
     AUROC and average precision skip a label that is always present or always absent.
 
     Args:
-      cells: the scores of all `N * L` (row, label) pairs. Accuracy and the losses are means over these.
-      labels: each label's `[N]` probabilities and outcomes, for ECE, AUROC and average precision.
-      resampler: the bootstrap over `cells`, for the confidence intervals.
+      pair_scores: the scores of all `N * L` (row, label) pairs. Accuracy and the losses are means over these.
+      per_label: each label's `[N]` probabilities and outcomes, for ECE, AUROC and average precision.
+      resampler: the bootstrap over the pairs, for the confidence intervals.
     """
-    num_rows = len(labels[0])
-    row_resampler = Resampler(num_rows, labels[0].groups)
-    # Each label's ECE, `[L]`, and its simulated values under perfect calibration, `[L, draws]`.
-    observed, simulated = zip(
-        *(NullDraws(label, row_resampler).simulate("ece") for label in labels), strict=True
-    )
-    ece = float(np.mean(observed))
+    num_rows = len(per_label[0])
+    row_resampler = Resampler(num_rows, per_label[0].groups)
+    # For each label, its observed ECE, and `[draws]` ECEs simulated under perfect calibration.
+    simulations = [NullDraws(label, row_resampler).simulate("ece") for label in per_label]
+    ece = float(np.mean([observed for observed, _ in simulations]))
     # The noise floor: the mean ECE that perfect calibration would show.
     floor = Floor.of(
         observed=ece,
-        simulated=np.mean(simulated, axis=0),
+        simulated=np.mean([simulated for _, simulated in simulations], axis=0),
         terms=ece,  # Only scales the tolerance within which two values count as tied.
     )
 
     # All the labels pooled, `[N * L]`: `probs` is P(label is present), and `hits` is whether it is.
-    pooled: Outcomes = cells.top_label
-    accuracy_and_losses = {"accuracy": 1.0 * ((pooled.probs > 0.5) == pooled.hits), **cells.losses}
-    values = {"count": num_rows, "ece": ece, "noise_floor": floor.mean}
-    values |= {name: pooled.mean(scores) for name, scores in accuracy_and_losses.items()}
+    pooled: Outcomes = pair_scores.top_label
+    accuracy_and_losses = {"accuracy": 1.0 * ((pooled.probs > 0.5) == pooled.hits), **pair_scores.losses}
     # Each label's counts of positives and negatives at every threshold.
     curves = [
-        label.counts_by_threshold(label.probs)[0] for label in labels if 0 < label.hits.sum() < len(label)
+        label.counts_by_threshold(label.probs)[0] for label in per_label if 0 < label.hits.sum() < len(label)
     ]
-    values["auroc"] = float(np.mean([curve.auroc() for curve in curves])) if curves else math.nan
-    values["average_precision"] = (
-        float(np.mean([curve.average_precision() for curve in curves])) if curves else math.nan
-    )
+    values = {
+        "count": num_rows,
+        "ece": ece,
+        "noise_floor": floor.mean,
+        **{name: pooled.mean(scores) for name, scores in accuracy_and_losses.items()},
+        "auroc": float(np.mean([curve.auroc() for curve in curves])) if curves else math.nan,
+        "average_precision": float(np.mean([curve.average_precision() for curve in curves]))
+        if curves
+        else math.nan,
+    }
     return MetricSet(
         values=values,
         intervals={
@@ -60,16 +62,16 @@ def label_means(cells: RowScores, labels: Sequence[Outcomes], resampler: Resampl
     )
 
 
-def label_table(names: Sequence[str], labels: Sequence[Outcomes]) -> list[ClassRow]:
+def label_table(names: Sequence[str], per_label: Sequence[Outcomes]) -> list[ClassRow]:
     """Returns a row per label, flagged by Kuiper's test with a Bonferroni correction over the labels.
 
-    Each of `labels` has the label's `[N]` probabilities, `probs`, and whether it is present, `hits`.
+    Each of `per_label` has the label's `[N]` probabilities, `probs`, and whether it is present, `hits`.
     """
     rows = []
-    for name, label in zip(names, labels, strict=True):
+    for name, label in zip(names, per_label, strict=True):
         predicted, observed = label.mean(label.probs), label.mean(label.hits)
         flag = None
-        if kuiper_p_value(label) * len(labels) <= LEVEL:
+        if kuiper_p_value(label) * len(per_label) <= LEVEL:
             flag = "too often" if predicted > observed else "too rarely"
         rows.append(
             ClassRow(

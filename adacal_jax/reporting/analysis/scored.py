@@ -23,10 +23,10 @@ class ScoredPredictions:
 
     Attributes:
       row_scores: the per-row scores.
-      outcomes: the events on which calibration is judged.
-      top_label: the top-label metrics.
-      top_label_ece: their ECE, and its noise floor.
-      ece: the ECE that the report shows, and its noise floor.
+      outcomes: the probabilities and 0/1 outcomes on which calibration is judged.
+      top_label_metrics: the top-label metrics, with their intervals and noise floors.
+      top_label_ece_and_floor: their ECE, and its noise floor.
+      ece_and_floor: the ECE that the report shows, and its noise floor.
       losses: the `[N]` values of each loss, by its name, for paired comparisons.
       binary: the metrics of the positive class, for a binary task.
       auroc_terms: each row's contribution to the AUROC's sampling error, for a binary task.
@@ -39,14 +39,15 @@ class ScoredPredictions:
         self.predictions = predictions
         self.row_scores = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
         self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.row_scores)
-        self.top_label = self._metrics(resampler)
-        self.top_label_ece = self.top_label.values["ece"], self.top_label.floors["ece"]
-        self.ece = self.top_label_ece
-        top = (
-            self.row_scores.top_label
-        )  # `probs` are the top-1 confidences, and `hits` whether that class is correct.
+        self.top_label_metrics = self._metrics(resampler)
+        self.top_label_ece_and_floor = (
+            self.top_label_metrics.values["ece"],
+            self.top_label_metrics.floors["ece"],
+        )
+        self.ece_and_floor = self.top_label_ece_and_floor  # The binary subclass replaces it.
+        top1 = self.row_scores.top_label  # The top-1 confidences (`probs`), and which are correct (`hits`).
         # Data with only top-1 confidences has no NLL or class-summed Brier score, so its `losses` are empty.
-        self.losses = self.row_scores.losses or {"top_label_brier": (top.probs - top.hits) ** 2}
+        self.losses = self.row_scores.losses or {"top_label_brier": (top1.probs - top1.hits) ** 2}
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
         """Computes the top-label metrics, with perplexity if the predictions may be a language model's."""
@@ -77,9 +78,9 @@ class ScoredPredictions:
 
     def verdict(self) -> Verdict:
         """Returns the top-label verdict, with any per-class miscalibration added to its text."""
-        top_label = verdict.top_label_verdict(self.top_label)
+        top_label = verdict.top_label_verdict(self.top_label_metrics)
         return dataclasses.replace(
-            top_label, text=top_label.text + verdict.beyond_top_label(self.top_label, self.classes)
+            top_label, text=top_label.text + verdict.beyond_top_label(self.top_label_metrics, self.classes)
         )
 
     def why_uninformative(self, base: BaseRate, best_nll: float) -> str | None:
@@ -88,14 +89,14 @@ class ScoredPredictions:
         `base` holds the scores of doing that. `best_nll` is the lower of the model's NLLs before and after
         calibration.
         """
-        values, predicted = self.top_label.values, self.row_scores.predicted
+        values, predicted = self.top_label_metrics.values, self.row_scores.predicted
         accuracies = (
             f"Accuracy is {verdict.percent(values['accuracy'])}, and always predicting the most common class "
             f"gives {verdict.percent(base.accuracy)}."
         )
         if predicted is not None and predicted.min() == predicted.max():
             return f"It predicts the same class for every row. {accuracies}"
-        accuracy_low, _ = self.top_label.intervals["accuracy"]  # Its 95% confidence interval.
+        accuracy_low, _ = self.top_label_metrics.intervals["accuracy"]  # Its 95% confidence interval.
         is_within_noise = accuracy_low <= base.accuracy + 1e-9
         # The gain must also be small: at most 2 points of accuracy, and 1% of the NLL.
         if is_within_noise and values["accuracy"] <= base.accuracy + 0.02 and best_nll >= 0.99 * base.nll:
@@ -120,8 +121,7 @@ class ScoredBinary(ScoredPredictions):
             outcomes=self.outcomes,  # Each row's P(positive), and whether it is positive.
             resampler=resampler,
         )
-        # `ece` is a (value, noise floor) pair. This replaces the top-label one that the base class set.
-        self.ece = (self.binary.equal_mass_ece.value, self.binary.noise_floor)
+        self.ece_and_floor = (self.binary.equal_mass_ece.value, self.binary.noise_floor)
 
     @property
     def bins(self) -> Binning:
@@ -143,7 +143,7 @@ class ScoredBinary(ScoredPredictions):
 
 
 class ScoredMultiLabel(ScoredPredictions):
-    """Calibration is judged label by label. `top_label` holds the metrics' means over the labels."""
+    """Calibration is judged label by label. `top_label_metrics` holds the means over the labels."""
 
     @functools.cached_property
     def _per_label(self) -> list[Outcomes]:
@@ -174,7 +174,11 @@ class ScoredMultiLabel(ScoredPredictions):
 
     @property
     def bins(self) -> Binning:
-        """Separate equal-width bins for each label, so that one ECE over them all is the mean label ECE."""
+        """Separate equal-width bins for each label.
+
+        ECE is a weighted sum over bins, and each label has 1 / L of the weight. So one ECE over all these
+        bins is the mean of the labels' ECEs.
+        """
         num_labels, num_bins = len(self._per_label), self.outcomes.num_bins
         # `outcomes` holds the `[N, L]` cells flattened. Bin b of label l gets the index `l * num_bins + b`.
         label_of_cell = np.arange(len(self.outcomes)) % num_labels
@@ -184,7 +188,7 @@ class ScoredMultiLabel(ScoredPredictions):
         )
 
     def verdict(self) -> Verdict:
-        return multilabel.multilabel_verdict(self.top_label, self.classes)
+        return multilabel.multilabel_verdict(self.top_label_metrics, self.classes)
 
 
 _BY_TASK = {

@@ -41,7 +41,7 @@ class Segment:
     diagram: Diagram | None = dataclasses.field(default=None, metadata={"saved": False})
 
     @property
-    def is_still_flagged(self) -> bool:
+    def is_miscalibrated(self) -> bool:
         """Whether it is flagged after calibration or, without a calibrator, as predicted."""
         return self.flagged if self.calibrated_flagged is None else self.calibrated_flagged
 
@@ -56,15 +56,22 @@ def kuiper_p_value(outcomes: Outcomes) -> float:
     """
     # Sum the residuals (probability minus outcome) at each distinct score, so that ties make one step.
     _, ranks = np.unique(outcomes.probs, return_inverse=True)
-    cumulative = np.append(
-        np.bincount(ranks, outcomes.weighted_residuals).cumsum(), 0
-    )  # With its starting point, 0.
+    cumulative = np.append(np.bincount(ranks, outcomes.weighted_residuals).cumsum(), 0)  # It starts at 0.
     statistic = outcomes.standard_score(np.ptp(cumulative))  # Its maximum minus its minimum, as a z-score.
     if statistic < 0.3:  # The p-value rounds to 1 here, and the series converges slowly.
         return 1.0
     # The chance that the range of a Brownian motion on [0, 1] exceeds x: 8 sum_k (-1)^(k - 1) k Phi(-k x).
     k = np.arange(1, 60)
     return float(min(1, 8 * ((-1.0) ** (k - 1) * k * special.ndtr(-k * statistic)).sum()))
+
+
+def _rows_by_segment(name: str, column: np.ndarray) -> dict[str, np.ndarray]:
+    """Divides a column into categories or quintiles, and returns the row indices of each non-empty one."""
+    cut = Cut.of(name, column)
+    segment_ids = np.asarray(cut.segment_indices(column))  # Each row's index into `cut.names`.
+    # Sort the row indices by segment, and split them where each segment ends.
+    rows_by_id = np.split(np.argsort(segment_ids, kind="stable"), np.bincount(segment_ids).cumsum()[:-1])
+    return {value: rows for value, rows in zip(cut.names, rows_by_id, strict=False) if len(rows)}
 
 
 def segment_table(
@@ -86,13 +93,7 @@ def segment_table(
     Returns:
       The segments, by column name and then by value.
     """
-    members = {}  # Each segment's row indices, by column name and then by value.
-    for name, column in columns.items():
-        cut = Cut.of(name, column)  # Divides the column into categories or quintiles.
-        segment_ids = np.asarray(cut.segment_indices(column))  # Each row's index into `cut.names`.
-        # Sort the row indices by segment, and split them where each segment ends.
-        rows_by_id = np.split(np.argsort(segment_ids, kind="stable"), np.bincount(segment_ids).cumsum()[:-1])
-        members[name] = {value: rows for value, rows in zip(cut.names, rows_by_id, strict=False) if len(rows)}
+    members = {name: _rows_by_segment(name, column) for name, column in columns.items()}
     num_tests = sum(map(len, members.values()))
 
     def segment(rows: np.ndarray) -> Segment:

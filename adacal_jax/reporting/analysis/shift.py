@@ -52,10 +52,8 @@ def detection_auroc(usual: np.ndarray, unusual: np.ndarray) -> float:
     """Returns the chance that an unusual input scores higher than a usual one, given the scores of each."""
     scores = np.concatenate([usual, unusual])
     is_unusual = np.arange(len(scores)) >= len(usual)
-    curve, _ = Outcomes(scores, hits=is_unusual, num_bins=1).counts_by_threshold(
-        scores
-    )  # AUROC uses no bins.
-    return float(curve.auroc())
+    counts, _ = Outcomes(scores, hits=is_unusual, num_bins=1).counts_by_threshold(scores)  # No bins are used.
+    return float(counts.auroc())
 
 
 def ood_metrics(test_logits: np.ndarray, ood_logits: np.ndarray, temperature: float) -> Json:

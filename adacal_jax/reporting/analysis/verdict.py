@@ -186,7 +186,6 @@ def overall_verdict(
 
     If a few heavy rows or large groups leave too few independent `outcomes` to judge by, it says only that.
     """
-    # `effective_units` is Kish's effective sample size, with each group as one unit.
     if not outcomes.is_iid and outcomes.effective_sample_size < _MIN_UNITS:
         cause = "weights" if outcomes.groups is None else "groups"
         return Verdict(

@@ -13,22 +13,22 @@ class View(NamedTuple):
 
     Attributes:
       title: the title of the main table of metrics.
-      quality: says in plain words how good the model is, calibration apart.
+      describe_quality: says in plain words how good the model is, calibration apart.
       main_rows: the number of metrics in the main table. Any others go in a collapsed one.
       axes: the names of the predicted and the observed quantity, for the table of segments.
       headline_metrics: the rows of the main table that the console prints.
       default_rule: what decides if no rule is asked for.
-      cases: the name of what is decided.
+      case_noun: the name of what is decided, in the plural.
       lists_classes: whether the page has a table of classes.
     """
 
     title: str
-    quality: Callable[[Results], str]
+    describe_quality: Callable[[Results], str]
     main_rows: int = 7
     axes: tuple[str, str] = ("Confidence", "Accuracy")
     headline_metrics: tuple[str, ...] = ("Accuracy", "ECE", "NLL", "Perplexity")
     default_rule: str = "the top class"
-    cases: str = "cases"
+    case_noun: str = "cases"
     lists_classes: bool = True
 
 
@@ -75,7 +75,7 @@ VIEWS = {
         axes=("Predicted", "Observed"),
         headline_metrics=("Average precision", "ECE", "NLL"),
         default_rule=_AT_50,
-        cases="pairs of a row and a label",
+        case_noun="pairs of a row and a label",
     ),
     "multiclass": View("Metrics", _describe_accuracy),
     "top_label": View("Metrics", _describe_accuracy),

@@ -13,7 +13,7 @@ from adacal_jax.reporting.results import Analysis
 _RARE = 0.02  # With fewer positives, or a lower threshold, the axis of thresholds is logarithmic.
 
 
-def _thresholds(ax: Axes, positive_rate: float, rule_threshold: float | None) -> np.ndarray:
+def _set_up_threshold_axis(ax: Axes, positive_rate: float, rule_threshold: float | None) -> np.ndarray:
     """Returns 250 thresholds to plot at, and sets up the x axis, with a line at any `rule_threshold`.
 
     The axis is logarithmic if the positive rate or the rule's threshold is small.
@@ -39,13 +39,13 @@ def _share_above(outcomes: Outcomes, is_counted: np.ndarray, thresholds: np.ndar
 
 def threshold_picture(analysis: Analysis) -> Picture:
     """Plots the cost by threshold if costs were given, and otherwise the net benefit (a decision curve)."""
-    # `shipped` is after any calibration, and `hits` marks the positive cases.
+    # Each case's P(positive) after any calibration, and in `hits` whether it is positive.
     outcomes, decision = analysis.final_predictions.outcomes, analysis.decision
     # A rule that refers cases, or limits the error by confidence, is not one threshold on P(positive).
     has_one_threshold = decision and decision.kind != "max_error" and not decision.outcome.referred
     positive_rate = outcomes.mean(outcomes.hits)
     figure, (ax,) = stacked_figure(4.2)
-    thresholds = _thresholds(
+    thresholds = _set_up_threshold_axis(
         ax, positive_rate, decision.threshold if decision and has_one_threshold else None
     )
     true_positives = _share_above(outcomes, outcomes.hits, thresholds)
@@ -53,7 +53,7 @@ def threshold_picture(analysis: Analysis) -> Picture:
     if decision and decision.costs:
         costs = np.array(decision.costs)  # `[true, decided]`
         if analysis.final_predictions.predictions.task.positive == 0:  # Put the negative class first.
-            costs = np.flip(costs)
+            costs = costs[::-1, ::-1]
         confusion = [  # `[true, decided, threshold]`, as shares of all the cases.
             [1 - positive_rate - false_positives, false_positives],
             [positive_rate - true_positives, true_positives],
@@ -106,14 +106,13 @@ def risk_coverage_picture(analysis: Analysis) -> Picture:
     figure, (ax,) = stacked_figure(4.2)
     # Each row's top-1 confidence after any calibration, and whether that class is correct.
     top_label, decision = analysis.final_predictions.row_scores.top_label, analysis.decision
-    counts, _ = top_label.counts_by_threshold(
-        top_label.probs_float32
-    )  # Correct and wrong rows at each float32 confidence.
+    counts, _ = top_label.counts_by_threshold(top_label.probs_float32)
     coverage, risk = risk_coverage(counts)
     drawing.draw_risk_coverage(coverage, risk, ax)
     if decision and decision.kind == "max_error" and decision.target:
         ax.axhline(decision.target, color=drawing.GREY, linestyle="--", linewidth=1, label="The limit")
-        if (answered := 1 - decision.outcome.referred) > 1e-9:  # Not 0, allowing for rounding.
+        # The share of the cases that the rule does not pass to a person. The 1e-9 allows for rounding.
+        if (answered := 1 - decision.outcome.referred) > 1e-9:
             ax.plot(
                 answered,
                 decision.outcome.wrong / answered,

@@ -3,11 +3,11 @@
 from adacal_jax.reporting.analysis.confusion import Confusion, ConfusionCell
 from adacal_jax.reporting.analysis.decision import Decision
 from adacal_jax.reporting.rendering.by_task import VIEWS
-from adacal_jax.reporting.rendering.sections import Row, Section, optional, shortened
-from adacal_jax.reporting.rendering.tables import Cell, MetricTable, counted
+from adacal_jax.reporting.rendering.sections import Row, Section, format_or_na, truncate_with_note
+from adacal_jax.reporting.rendering.tables import Cell, MetricTable, count_or_percent
 from adacal_jax.reporting.results import Results
 
-_MAX_MATRIX = 12  # With more classes, the most frequent mistakes are listed instead.
+_MANY_CLASSES = 12  # Above this, a list of mistakes replaces the matrix, and the rates start collapsed.
 
 
 def _mistakes(confusion: Confusion) -> list[ConfusionCell]:
@@ -15,38 +15,37 @@ def _mistakes(confusion: Confusion) -> list[ConfusionCell]:
     return [cell for cell in confusion.cells if cell.decided not in (None, cell.true)]
 
 
-def _outcome_cells(outcome: Confusion, results: Results, refers: bool) -> dict[str, Cell]:
+def _decision_row(confusion: Confusion, results: Results, refers: bool) -> dict[str, Cell]:
     """Formats one row of the decision table, as cells by column heading: counts, then rates, then cost.
 
     `refers` is whether the rule passes any cases to a person instead of deciding them.
     """
-    if outcome.positive is None:  # There are more than two classes.
-        shares = {"Wrong": outcome.wrong}
+    if confusion.positive is None:  # The share decided as positive exists only for two classes.
+        shares = {"Wrong": confusion.wrong}
         rate_names = ["error"]
     else:
-        positive = results.positive_label or "present"  # A multi-label case is "absent" or "present".
+        positive_name = results.positive_label or "present"  # A multi-label case is "absent" or "present".
         shares = {
-            "Flagged": outcome.positive,
-            "Missed": sum(cell.share for cell in _mistakes(outcome) if cell.true == positive),
-            "False alarms": sum(cell.share for cell in _mistakes(outcome) if cell.true != positive),
+            "Flagged": confusion.positive,
+            "Missed": sum(cell.share for cell in _mistakes(confusion) if cell.true == positive_name),
+            "False alarms": sum(cell.share for cell in _mistakes(confusion) if cell.true != positive_name),
         }
         rate_names = ["recall", "precision", "error"] if refers else ["recall", "precision"]
     if refers:
-        shares["Referred"] = outcome.referred
-    # `counted` formats a share as a count, or as a percentage if the cases are weighted (`cases` is None).
-    cells = {title: Cell(counted(share, outcome.cases)) for title, share in shares.items()}
+        shares["Referred"] = confusion.referred
+    cells = {title: Cell(count_or_percent(share, confusion.cases)) for title, share in shares.items()}
     for name in rate_names:
-        if name in outcome.intervals:
-            value, low, high = outcome.intervals[name]
+        if name in confusion.intervals:
+            value, low, high = confusion.intervals[name]
             cells[name.capitalize()] = Cell(f"{value:.1%}", f"{low:.1%} to {high:.1%}")
         else:  # The rate is undefined.
             cells[name.capitalize()] = Cell("n/a")
     if results.task == "multilabel":
-        cells["Macro-F1"] = Cell(f"{outcome.macro_f1:.3f}")
-    if outcome.cost is not None and outcome.cases is not None:
-        cells["Cost"] = Cell(f"{outcome.cost * outcome.cases:,.10g}")
-    elif outcome.cost is not None:  # Weighted cases have no count.
-        cells["Cost per case"] = Cell(f"{outcome.cost:.4g}")
+        cells["Macro-F1"] = Cell(f"{confusion.macro_f1:.3f}")
+    if confusion.cost is not None and confusion.cases is not None:
+        cells["Cost"] = Cell(f"{confusion.cost * confusion.cases:,.10g}")
+    elif confusion.cost is not None:  # Weighted cases have no count.
+        cells["Cost per case"] = Cell(f"{confusion.cost:.4g}")
     return cells
 
 
@@ -55,17 +54,17 @@ def decision_table(results: Results) -> MetricTable | None:
     if (decision := results.decision) is None:
         return None
     refers = decision.outcome.referred > 0
-    today = _outcome_cells(decision.default, results, refers)
-    with_rule = _outcome_cells(decision.outcome, results, refers)
+    today = _decision_row(decision.default, results, refers)
+    with_rule = _decision_row(decision.outcome, results, refers)
     rows = {f"Today ({VIEWS[results.task].default_rule})": today, "With the rule": with_rule}
     return MetricTable(list(today), {title: list(cells.values()) for title, cells in rows.items()})
 
 
 def _confusion_section(confusion: Confusion, text: str) -> Section:
     """Builds the confusion matrix or, with many classes, a list of the ten most frequent mistakes."""
-    if len(confusion.names) > _MAX_MATRIX:
+    if len(confusion.names) > _MANY_CLASSES:
         rows = [
-            Row([cell.true, str(cell.decided), counted(cell.share, confusion.cases)])
+            Row([cell.true, str(cell.decided), count_or_percent(cell.share, confusion.cases)])
             for cell in _mistakes(confusion)[:10]
         ]
         return Section(
@@ -81,7 +80,12 @@ def _confusion_section(confusion: Confusion, text: str) -> Section:
     headings: dict[str | None, str] = {name: prefix + name for name in confusion.names}
     headings |= {None: "Referred"} if confusion.referred else {}
     rows = [
-        Row([true, *(counted(shares.get((true, decided), 0), confusion.cases) for decided in headings)])
+        Row(
+            [
+                true,
+                *(count_or_percent(shares.get((true, decided), 0), confusion.cases) for decided in headings),
+            ]
+        )
         for true in confusion.names
     ]
     return Section(
@@ -99,18 +103,18 @@ def _class_rates_section(confusion: Confusion, decision: Decision | None) -> Sec
     all_rows = []
     for rates in confusion.rates:
         values = (rates.sensitivity, rates.specificity, rates.precision, rates.f1)
-        cells = [rates.name, *(optional("{:.1%}".format, value) for value in values)]
+        cells = [rates.name, *(format_or_na("{:.1%}".format, value) for value in values)]
         if thresholds:
-            cells.append(optional(repr, thresholds[rates.name]))
+            cells.append(format_or_na(repr, thresholds[rates.name]))
         all_rows.append(Row(cells))
-    rows, note = shortened(all_rows, "classes")
+    rows, note = truncate_with_note(all_rows, "classes")
     among = ", among the cases that were decided" if confusion.referred else ""
     text = f"Each class against the rest{among}.{note}"
     headings = ["Class", "Sensitivity", "Specificity", "Precision", "F1"]
     if decision and thresholds:
         text = " ".join([text, *decision.warnings[:20]])
         headings.append("Threshold")
-    return Section("rates", "Results by class", text, headings, rows, folded=len(rows) > _MAX_MATRIX)
+    return Section("rates", "Results by class", text, headings, rows, folded=len(rows) > _MANY_CLASSES)
 
 
 def decision_sections(results: Results) -> list[Section]:
@@ -120,10 +124,14 @@ def decision_sections(results: Results) -> list[Section]:
     if confusion is None:
         return []
     subject = "The rule's decisions" if decision else f"Decisions by {view.default_rule}"
-    when = ", after calibration" if results.calibrated_verdict else ""
-    # `confusion.cases` is a count, or None for weighted rows. `view.cases` is a plural noun, such as "cases".
-    unit = "as weighted shares of all" if confusion.cases is None else "in numbers of"
-    matrix = _confusion_section(confusion, f"{subject}{when}, {unit} {view.cases}.")
+    when = ", after calibration" if results.calibrated_verdict is not None else ""
+    unit = (
+        f"as weighted shares of all {view.case_noun}"
+        if confusion.cases is None
+        else f"in numbers of {view.case_noun}"
+    )
+    # Such as "The rule's decisions, after calibration, in numbers of cases."
+    matrix = _confusion_section(confusion, f"{subject}{when}, {unit}.")
     # Only a binary task has a positive label. The page shows its rule's rates in another table.
     if results.positive_label and decision:
         return [matrix]

@@ -92,7 +92,7 @@ def draw_reliability(
     return _finished(ax)
 
 
-def draw_shares(
+def draw_confidence_histogram(
     bins: Diagram, num_bins: int, ax: Axes | None, label: str | None = None, color: str | None = None
 ) -> Axes:
     """Draws the fraction of examples in each confidence bin, and returns the axes."""
@@ -148,7 +148,16 @@ def shared_range(diagrams: Sequence[Diagram]) -> tuple[float, float]:
     return low, high
 
 
-def draw_rates(
+def _widened_limits(ax: Axes, bins: Diagram, limits: tuple[float, float]) -> tuple[float, float]:
+    """Widens the `limits` of `bins` to show the diagram that is already on `ax` too, on that one's scale."""
+    (low, high), (earlier_low, earlier_high) = limits, ax.get_xlim()
+    if ax.get_xscale() != "log":
+        return 0, max(high, earlier_high)
+    # A log axis cannot start at 0, so then go down to the lowest prediction.
+    return min(low or bins.predicted.min(), earlier_low), max(high, earlier_high)
+
+
+def draw_binary_reliability(
     bins: Diagram,
     limits: tuple[float, float],
     ax: Axes | None,
@@ -163,22 +172,14 @@ def draw_rates(
     """
     ax = styled(ax, "Predicted probability", "Observed rate")
     color = color or next_color(ax)
-    axis_min, axis_max = limits
-    if ax.lines:  # There is an earlier diagram.
-        earlier_min, earlier_max = ax.get_xlim()
-        axis_max = max(axis_max, earlier_max)
-        if ax.get_xscale() != "log":
-            axis_min = 0
-        elif axis_min == 0:  # A log axis cannot start at 0, so go down to the lowest prediction.
-            axis_min = min(bins.predicted.min(), earlier_min)
-        else:
-            axis_min = min(axis_min, earlier_min)
-    if axis_min > 0:  # Only log axes start above 0.
+    axis_min, axis_max = _widened_limits(ax, bins, limits) if ax.lines else limits
+    is_log_scale = axis_min > 0
+    if is_log_scale:
         ax.set(xscale="log", yscale="log")
-    is_zero = (bins.observed == 0) & (axis_min > 0)  # A log axis has no 0, so draw these at its limit.
+    is_zero = (bins.observed == 0) & is_log_scale  # A log axis has no 0, so draw these at its limit.
     predicted = np.maximum(bins.predicted, axis_min)
     observed = np.maximum(bins.observed, axis_min)
-    # The diagonal is drawn only once, so extend it far below the axis, which a later diagram may lower.
+    # Start the diagonal six decades early: a later diagram may lower the axis, but will not redraw it.
     _draw_diagonal(ax, (axis_min / 1e6, 1))
     # Each bin's confidence interval.
     ax.vlines(predicted, np.maximum(bins.low, axis_min), bins.high, color=color, linewidth=1)

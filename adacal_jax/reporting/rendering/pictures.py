@@ -16,7 +16,11 @@ from adacal_jax.reporting.rendering.tables import shown_variants
 from adacal_jax.reporting.results import Analysis, RunFacts
 
 _MAX_SEGMENTS = 12
-_DIAGRAM_FILES = {"raw": "reliability", "calibrated": "reliability_calibrated"}
+_DIAGRAM_FILES = {
+    "raw": "reliability",
+    "temperature": "reliability_scaled",
+    "calibrated": "reliability_calibrated",
+}
 _SHIFT_LINES = {  # The mean lines in each plot of shift, as (metric, label, colour, style).
     "accuracy": [("accuracy", "", drawing.BLUE, "o-")],
     "ece": [
@@ -42,20 +46,22 @@ def _reliability_diagrams(analysis: Analysis, is_top_label: bool) -> Iterator[Pi
         )
     for variant, bins in diagrams.items():
         if is_top_label:
-            figure, (ax, histogram) = stacked_figure(3.4, 1.1)
+            figure, (ax, histogram) = stacked_figure(3.4, 1.1)  # Their heights, in inches.
             largest_share = max(diagram.share.max() for diagram in diagrams.values())
             drawing.draw_reliability(bins, analysis.num_bins, ax).set_xlabel("")
-            drawing.draw_shares(bins, analysis.num_bins, histogram).set_ylim(0, 1.05 * largest_share)
+            drawing.draw_confidence_histogram(bins, analysis.num_bins, histogram).set_ylim(
+                0, 1.05 * largest_share
+            )
             caption = "Reliability diagram. Below the diagonal, confidence is too high."
         else:
             figure, (ax,) = stacked_figure(4.2)
-            drawing.draw_rates(bins, drawing.shared_range(list(diagrams.values())), ax)
+            drawing.draw_binary_reliability(bins, drawing.shared_range(list(diagrams.values())), ax)
             caption = "Each point holds an equal share of rows. Below the diagonal, scores are too high."
-        ece, floor = analysis.scored[variant].ece
+        ece, floor = analysis.scored[variant].ece_and_floor
         # Of a heading such as "Calibrated (platt)", the title keeps only "Calibrated".
         title = f"{headings[variant].partition(' (')[0]}: ECE {beside_floor(ece, floor.mean)}"
         ax.set_title(title, fontsize="medium")
-        yield Picture.of(_DIAGRAM_FILES.get(variant, "reliability_scaled"), caption, figure)
+        yield Picture.of(_DIAGRAM_FILES[variant], caption, figure)
 
 
 def _segment_diagrams(segments: SegmentTable) -> Picture:
@@ -67,15 +73,15 @@ def _segment_diagrams(segments: SegmentTable) -> Picture:
         if segment.diagram
     ]
     if len(panels) > _MAX_SEGMENTS:  # Keep the miscalibrated segments first, and then the largest.
-        panels.sort(key=lambda panel: (not panel[1].is_still_flagged, -panel[1].count))
+        panels.sort(key=lambda panel: (not panel[1].is_miscalibrated, -panel[1].count))
         panels = panels[:_MAX_SEGMENTS]
     num_columns, num_rows = min(4, len(panels)), math.ceil(len(panels) / 4)
     figure = Figure(figsize=(0.6 + 2.1 * num_columns, 0.4 + 2.1 * num_rows), layout="constrained")
     limits = drawing.shared_range([bins for _, _, bins in panels])
     for index, (title, segment, bins) in enumerate(panels, 1):
-        color = drawing.RED if segment.is_still_flagged else drawing.BLUE
+        color = drawing.RED if segment.is_miscalibrated else drawing.BLUE
         ax = figure.add_subplot(num_rows, num_columns, index)
-        drawing.draw_rates(bins, limits, ax, color=color, legend=False).set(xlabel="", ylabel="")
+        drawing.draw_binary_reliability(bins, limits, ax, color=color, legend=False).set(xlabel="", ylabel="")
         # A long title is cut to about two lines.
         ax.set_title(textwrap.fill(title[:56], 28), fontsize="small", color=color, parse_math=False)
         ax.tick_params(labelsize="x-small")

@@ -88,7 +88,7 @@ def plot_confidence_histogram(
     Returns:
       The axes that were drawn on.
     """
-    return drawing.draw_shares(
+    return drawing.draw_confidence_histogram(
         _diagram(probs, labels, num_bins=num_bins, **options), num_bins, ax, label, color
     )
 
@@ -161,4 +161,4 @@ def plot_binary_reliability(
     bins = _diagram(
         scores, outcomes, num_bins=num_bins, mask=mask, weights=weights, binary=True, equal_mass=True
     )
-    return drawing.draw_rates(bins, drawing.shared_range([bins]), ax, label, color)
+    return drawing.draw_binary_reliability(bins, drawing.shared_range([bins]), ax, label, color)

@@ -45,11 +45,11 @@ class Section(NamedTuple):
         return "\n".join([*aligned(corner=self.title, table=table), "", textwrap.fill(self.text, 110)])
 
 
-def optional(format_value: Callable[[float], str], value: float | None) -> str:
+def format_or_na(format_value: Callable[[float], str], value: float | None) -> str:
     return "n/a" if value is None else format_value(value)
 
 
-def shortened(rows: list[Row], plural_noun: str) -> tuple[list[Row], str]:
+def truncate_with_note(rows: list[Row], plural_noun: str) -> tuple[list[Row], str]:
     """Puts the flagged rows first, and truncates a long table to those and the largest.
 
     Returns the rows to show, and a note on the truncation (which calls them `plural_noun`) or "".
@@ -74,18 +74,18 @@ def _segments_section(results: Results) -> Section:
             f"{segment.count:,}",
             percent(segment.predicted),
             percent(segment.observed),
-            optional("{:.2f}".format, segment.predicted_over_observed),
-            optional("{:.2f}".format, segment.calibrated_over_observed),
+            format_or_na("{:.2f}".format, segment.predicted_over_observed),
+            format_or_na("{:.2f}".format, segment.calibrated_over_observed),
             *map(percent, segment.decisions.values()),  # With a rule, the share of each kind of decision.
         ]
-        return Row(cells, flag="miscalibrated" if segment.is_still_flagged else "", size=segment.count)
+        return Row(cells, flag="miscalibrated" if segment.is_miscalibrated else "", size=segment.count)
 
     all_rows = [
         row(f"{column}: {value}", segment)
         for column, by_value in results.segments.items()
         for value, segment in by_value.items()
     ]
-    rows, note = shortened(all_rows, "segments")  # A long table keeps its flagged and its largest rows.
+    rows, note = truncate_with_note(all_rows, "segments")
     text = (
         "A ratio is predicted over observed, and is 1 for a calibrated model. A segment is marked if its "
         f"miscalibration{_after_calibration_if_any(results)} is significant at the 5% level, "
@@ -140,8 +140,8 @@ def abstention_text(abstention: AbstentionResult) -> str:
     return (
         f"If the model abstains below a confidence of {abstention.threshold!r}, then with "
         f"{abstention.certainty:.0%} certainty the error rate among its answers is under {limit}. Here it "
-        f"answered {percent(abstention.answered)} of the rows, with {optional(percent, abstention.error)} "
-        "wrong."
+        f"answered {percent(abstention.answered)} of the rows, "
+        f"with {format_or_na(percent, abstention.error)} wrong."
     )
 
 
@@ -150,7 +150,12 @@ def _guarantees_section(guarantees: Guarantees, has_rule: bool) -> Section:
     sets_by_title = {"One threshold": guarantees.overall, "Per-class thresholds": guarantees.per_class}
     rows = [
         Row(
-            [title, percent(sets.coverage), optional(percent, sets.lowest_class_coverage), f"{sets.size:.2f}"]
+            [
+                title,
+                percent(sets.coverage),
+                format_or_na(percent, sets.lowest_class_coverage),
+                f"{sets.size:.2f}",
+            ]
         )
         for title, sets in sets_by_title.items()
         if sets
@@ -183,16 +188,15 @@ def _classes_section(results: Results) -> Section:
         cells = [
             before.name,
             f"{before.count:,}",
-            optional("{:.1%}".format, after.recall),
-            optional("{:.2f}".format, before.predicted_over_observed),
-            optional("{:.2f}".format, after.predicted_over_observed),
+            format_or_na("{:.1%}".format, after.recall),
+            format_or_na("{:.2f}".format, before.predicted_over_observed),
+            format_or_na("{:.2f}".format, after.predicted_over_observed),
         ]
         return Row(cells, flag=after.flag or "", size=before.count)
 
     # Each class before and after calibration. Without a calibrator, the two are the same.
     pairs = zip(results.classes, results.calibrated_classes or results.classes, strict=True)
-    # A long table keeps its flagged and its largest classes.
-    rows, note = shortened([row(before, after) for before, after in pairs], "classes")
+    rows, note = truncate_with_note([row(before, after) for before, after in pairs], "classes")
     text = (
         "A ratio is a class's summed probability over its count, and needs every class's probability. "
         f"A class is flagged if its miscalibration{_after_calibration_if_any(results)} is significant "

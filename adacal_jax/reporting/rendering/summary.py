@@ -14,7 +14,7 @@ from adacal_jax.reporting.rendering.sections import abstention_text
 from adacal_jax.reporting.rendering.tables import MetricTable, aligned, changes_anything, metric_table
 from adacal_jax.reporting.results import SAVED, Results
 
-_FITTING_NOTES = {  # By `Fit.fitted_on`.
+_FITTING_NOTES = {  # By `FitSummary.fitted_on`.
     SAVED: "This is the saved calibrator: nothing was fitted on these rows.",
     "validation": "It was fitted on the validation data.",
     "cross-fitted": "These metrics use five-fold cross-validation, including the choice of calibrator.",
@@ -83,7 +83,7 @@ def findings(results: Results) -> list[Finding]:
 
 def details(results: Results) -> list[Finding]:
     """Says how good the model is, what the calibrator does, and how a baseline compares."""
-    paragraphs = [Finding("Model", headline="", text=VIEWS[results.task].quality(results))]
+    paragraphs = [Finding("Model", headline="", text=VIEWS[results.task].describe_quality(results))]
     # Logits that are too large for memory get only a temperature, and no calibrator.
     if fit := results.fit_summary("calibrated") or results.fit_summary("temperature"):
         changes_nothing = fit.method == "identity" and not fit.segment_columns

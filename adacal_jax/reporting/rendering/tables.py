@@ -51,7 +51,7 @@ def decimal(value: float) -> str:
     return f"{value:z.4f}"  # "z" turns -0.0000 into 0.0000.
 
 
-def counted(value: float, cases: int | None) -> str:
+def count_or_percent(value: float, cases: int | None) -> str:
     """Formats a share of the cases as their count, or as a percentage if they are weighted."""
     return percent(value) if cases is None else f"{round(value * cases):,}"
 
@@ -97,19 +97,18 @@ def shown_variants(results: Results, is_run: bool) -> dict[str, str]:
     training run, or if there is no calibrator.
     """
     headings = {"raw": "As predicted"}
-    # Look up the record of each variant's fit, which is None if it was not fitted.
-    scaling, calibrator = results.fit_summary("temperature"), results.fit_summary("calibrated")
-    temperature = scaling.parameters["temperature"] if scaling else 1
-    # Temperature scaling is left out if it would repeat another column. Equal NLLs are taken as a repeat.
+    temperature_fit, calibrator_fit = results.fit_summary("temperature"), results.fit_summary("calibrated")
+    temperature = temperature_fit.parameters["temperature"] if temperature_fit else 1
+    # Leave out a temperature column that repeats another, as when the calibrator is that same temperature.
     repeats_calibrated = math.isclose(_nll(results, "temperature"), _nll(results, "calibrated"), rel_tol=1e-5)
     differs_from_raw = abs(temperature - 1) >= 5e-4  # It does not round to 1.000.
-    if (is_run or calibrator is None) and differs_from_raw and not repeats_calibrated:
+    if (is_run or calibrator_fit is None) and differs_from_raw and not repeats_calibrated:
         headings["temperature"] = f"At temperature {temperature:.3f}"
-    if calibrator is None or not changes_anything(results):
+    if calibrator_fit is None or not changes_anything(results):
         return headings
     # For example, "Calibrated (platt, by region)". An underscore in the method's name becomes a comma.
-    steps = [] if calibrator.method == "identity" else [calibrator.method.replace("_", ", ")]
-    steps += [f"by {column}" for column in calibrator.segment_columns]
+    steps = [] if calibrator_fit.method == "identity" else [calibrator_fit.method.replace("_", ", ")]
+    steps += [f"by {column}" for column in calibrator_fit.segment_columns]
     return headings | {"calibrated": f"Calibrated ({', '.join(steps)})"}
 
 
