@@ -42,18 +42,17 @@ def model_title(settings: Json) -> str:
     return settings["model"] or Path(settings.get("pretrained") or "custom").name
 
 
-def shared_settings(settings: Json, own: Sequence[str] = ()) -> Json:
+def shared_settings(settings: Json, ignored: Sequence[str] = ()) -> Json:
     """Returns the dataset, model, epochs and other settings that runs must share to be compared in a sweep.
 
-    None values are omitted. `own` names settings that count as part of the method, such as Muon's learning
-    rate. They are reset to their defaults, so that runs may differ in them and still be compared.
+    None values are omitted. Settings named in `ignored`, such as Muon's learning rate, are reset to their
+    defaults, so that runs may differ in them and still be compared.
     """
-    with_defaults = result_settings({name: value for name, value in settings.items() if name not in own})
+    with_defaults = result_settings(settings | dict.fromkeys(ignored, None))
     shared = {name: with_defaults[name] for name in _SETUP_SETTINGS}
-    # Paths are cut to their names, so that runs stay comparable if the files move. "model" holds the name of
-    # a pretrained model too, so "pretrained", which may be a path, is dropped.
-    shared |= {"dataset": Path(shared["dataset"]).name, "model": model_title(settings), "pretrained": None}
-    shared["test_data"] = shared["test_data"] and Path(shared["test_data"]).name
+    # Keep only the last part of each path, so that runs stay comparable if the files move.
+    shared |= {name: Path(shared[name]).name for name in ("dataset", "test_data") if shared[name]}
+    shared |= {"model": model_title(settings), "pretrained": None}  # The title names a pretrained model too.
     return {name: value for name, value in shared.items() if value is not None}
 
 
@@ -62,10 +61,6 @@ def describe_method(config: ResolvedConfig) -> MethodRecord:
 
     A setup is the dataset, the model and the other shared settings. Muon and SGD are compared as two rows of
     one column, whereas AdamW gets a column of its own.
-
-    Returns:
-      A record whose `variant` is the settings shown in the row's label, as in "ls (strength 0.2)", and whose
-      `own` names the optimiser settings to ignore when choosing the column.
     """
     method, settings = methods.get(config.method), as_dict(config)
     defaults = method_defaults(method, config.epochs)
@@ -79,18 +74,19 @@ def describe_method(config: ResolvedConfig) -> MethodRecord:
         ignored_for_column.append("optimizer")
     hyperparameters = ("batch_size", "learning_rate", "weight_decay")
     unset = [name for name in hyperparameters if settings[name] is None]
-    is_muon_by_default = is_from_scratch and bool(unset)  # `resolve` fills them in for any other optimiser.
+    # From scratch, only Muon leaves any unset: its defaults depend on the size of the data.
+    is_muon_by_default = is_from_scratch and bool(unset)
     if config.optimizer == "muon" or is_muon_by_default:
         ignored_for_column += unset
-        # Muon runs with batch_size unset and with batch_size=128 (SGD's default) differ, yet share a column.
-        # So a value that equals SGD's default goes in the label, to give them separate rows.
+        # An ignored batch_size counts as SGD's default, 128. So a run that sets 128 lands in the same column
+        # as one that leaves it unset, and needs the value in its label to get a row of its own.
         label_settings |= {
             name: settings[name] for name in hyperparameters if settings[name] == _DEFAULTS[name]
         }
     return MethodRecord(
-        scaled=method.scaled,
-        steered=method.steering is not None,
-        variant=label_settings,
+        scaled=method.scaled,  # Whether it applies temperature scaling.
+        steered=method.steering is not None,  # Whether its strength adapts.
+        variant=label_settings,  # Shown in the row's label, as in "ls (strength 0.2)".
         own=ignored_for_column,
     )
 
@@ -102,17 +98,17 @@ def folder_name(config: ResolvedConfig, *fingerprints: str) -> str:
       config: the run's settings.
       *fingerprints: strings that identify any data or model passed from Python. They are hashed too.
     """
-    settings, dataset = result_settings(as_dict(config)), config.dataset
+    settings, dataset_name = result_settings(as_dict(config)), config.dataset
     # Identify a data file by its absolute path, unless there are fingerprints to identify the run.
-    if sources.is_path(dataset) and not fingerprints:
-        path = Path(dataset).expanduser().resolve()
-        settings["dataset"], dataset = str(path), path.stem
+    if sources.is_path(config.dataset) and not fingerprints:
+        settings["dataset"] = str(Path(config.dataset).expanduser().resolve())
+        dataset_name = Path(settings["dataset"]).stem
     non_default = {name: value for name, value in settings.items() if value != _DEFAULTS[name]}
-    # The defaults above are SGD's. Muon's differ, so its three hyperparameters are always hashed.
+    # `_DEFAULTS` holds SGD's hyperparameters. Muon's differ, so they are always hashed.
     if config.optimizer == "muon" or methods.get(config.method).optimizer == "muon":
         non_default["recipe"] = [config.batch_size, config.learning_rate, config.weight_decay]
     digest = hashlib.sha256(json.dumps([non_default, *fingerprints], sort_keys=True).encode()).hexdigest()[:8]
-    words = (dataset, model_title(settings), settings["method"], f"seed{config.seed}", digest)
+    words = (dataset_name, model_title(settings), settings["method"], f"seed{config.seed}", digest)
     # Replace the characters that are unsafe in a file name, and limit each word's length.
     return "-".join(re.sub(r"[^\w+.]", "_", word, flags=re.ASCII)[:48] for word in words)
 

@@ -13,7 +13,7 @@ from scipy import stats
 import adacal_jax
 from adacal_jax import sweep
 from adacal_jax.runs.sweeps.across_seeds import paired_difference
-from adacal_jax.runs.sweeps.layout import arrange, grid
+from adacal_jax.runs.sweeps.layout import arrange, strength_grid
 from adacal_jax.runs.sweeps.records import Record, records_from_csv, records_to_csv
 from adacal_jax.runs.sweeps.table import Change, SweepTable
 from adacal_jax.runs.sweeps.tables import all_tables
@@ -179,7 +179,7 @@ def test_every_table_of_the_published_results_fits_an_article(tmp_path):
 
 
 def test_a_grid_of_strengths_leaves_out_a_run_that_differs_in_another_setting():
-    ensemble = dataclasses.replace(record(), variant={"members": 3})
+    ensemble = dataclasses.replace(record(), non_default_settings={"members": 3})
     (column,) = arrange([record(), record(strength=0.2), ensemble]).values()
-    rows = {strength: runs[0].row_label for strength, runs in grid(column, "ls").items()}
+    rows = {strength: runs[0].row_label for strength, runs in strength_grid(column, "ls").items()}
     assert rows == {0.05: "ls", 0.2: "ls (strength 0.2)"}

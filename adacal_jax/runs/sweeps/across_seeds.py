@@ -29,8 +29,8 @@ _SMALLEST_P = 1e-6
 _BASELINES = ("standard", "temperature_scaling", "averaged", "adacal_fixed")
 
 
-def tested_rows(workdir: Path, record: Record) -> Rows:
-    """Returns a run's test logits, temperature-scaled if the record's metrics are."""
+def reported_test_logits(workdir: Path, record: Record) -> Rows:
+    """Returns a run's test logits and labels, temperature-scaled if its method reports them so."""
     rows = read_run_predictions(workdir / record.folder).test.with_clean_weights()  # Drops rows of weight 0.
     return rows.with_values(
         rows.values / np.float32(record.metrics["temperature"] if record.is_scaled else 1)
@@ -60,28 +60,34 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
         return by_member[0].with_values(np.asarray(logits)).with_clean_weights()
 
     test, val = ensembled("test"), ensembled("val")
-    # Fit a temperature on the validation rows. "identity" is because no other calibrator is wanted.
+    # Fit temperature scaling on `val`, and discard the scaled predictions. "identity" fits nothing else.
     scaling, _ = Fits(dataclasses.replace(runs[0], test=test, val=val), method="identity").temperature()
     temperature = scaling.parameters["temperature"]
-    figures: dict[str, float] = {}
-    # "scaled_ece" and so on are after temperature scaling. Plain "ece" is too, if the method itself scales.
-    for prefix, divisor in (("", temperature if members[0].is_scaled else 1), ("scaled_", temperature)):
+
+    def metrics_at(temperature: float, prefix: str) -> dict[str, float]:
         scores = score_rows(
-            test.with_values(test.values / divisor), from_logits=True, num_bins=members[0].setup["num_bins"]
+            test.with_values(test.values / temperature),
+            from_logits=True,
+            num_bins=members[0].setup["num_bins"],
         )
-        figures |= table_metrics(compute_metrics(scores, Resampler(len(test), test.groups)), prefix)
-    return dataclasses.replace(members[0], folder="", steered=False, metrics=figures, members=len(members))
+        return table_metrics(compute_metrics(scores, Resampler(len(test), test.groups)), prefix)
+
+    # Plain "ece" is after temperature scaling only if the method itself scales. "scaled_ece" always is.
+    metrics = metrics_at(temperature if members[0].is_scaled else 1, "") | metrics_at(temperature, "scaled_")
+    return dataclasses.replace(
+        members[0], folder="", steered=False, metrics=metrics, ensemble_size=len(members)
+    )
 
 
 def _bootstrap_metrics(test: Rows, num_bins: int, resampler: Resampler) -> dict[str, np.ndarray]:
     """Returns each of `METRICS` on every bootstrap resample of the test rows, as a `[draws]` array."""
     scored = score_rows(test, from_logits=True, num_bins=num_bins)
-    top = scored.top_label  # Each row's top-label confidence, and whether it was right.
+    top_label = scored.top_label  # Each row's confidence, whether it was right, and its sample weight.
     return {
-        "accuracy": resampler.bootstrap_means(top, top.hits),
-        "nll": resampler.bootstrap_means(top, scored.losses["nll"]),
-        # The gaps are `[draws, bins]`, and are already weighted by the share of the rows in each bin.
-        "ece": np.abs(resampler.bootstrap_bin_gaps(top, top.equal_width_bins)).sum(1),
+        "accuracy": resampler.bootstrap_means(top_label, top_label.hits),
+        "nll": resampler.bootstrap_means(top_label, scored.losses["nll"]),  # `top_label` gives the weights.
+        # A gap is a bin's (confidence - accuracy) times its share of the rows. They are `[draws, bins]`.
+        "ece": np.abs(resampler.bootstrap_bin_gaps(top_label, top_label.equal_width_bins)).sum(1),
     }
 
 
@@ -142,34 +148,38 @@ def _pairs(rows: list[str], chosen_baseline: str | None) -> Iterator[tuple[str, 
 
 
 @on_one_thread
-def differences(workdir: Path, column: Column, named: str | None) -> dict[tuple[str, str], list[Change]]:
-    """Compares each method with the baselines, or with the row `named`, paired by seed and by test row.
+def differences(
+    workdir: Path, column: Column, chosen_baseline: str | None
+) -> dict[tuple[str, str], list[Change]]:
+    """Compares each method with the baselines, or with `chosen_baseline`, paired by seed and by test example.
 
     Returns:
-      The difference in each of `METRICS`, keyed by (method's row, baseline's row).
+      The difference in each of `METRICS`, keyed by (method's label, baseline's label).
     """
-    runs = {  # By table row, then by seed.
-        row: {record.seed: record for record in usable}
-        for row, records in column.items()
+    runs = {  # `runs[method][seed]`
+        method: {record.seed: record for record in usable}
+        for method, records in column.items()
         if (usable := with_predictions(workdir, records))
     }
     if len(runs) < 2:
         return {}
-    resampler = None  # All runs share one, so that they are scored on the same resamples.
-    resampled = {}  # By (table row, seed), then by metric: its value on each bootstrap resample.
-    for row, runs_by_seed in runs.items():
+    resampler = None  # All runs share one, so that they are scored on the same bootstrap resamples.
+    draws: dict[str, dict] = {method: {} for method in runs}  # `draws[method][seed][metric]`
+    for method, runs_by_seed in runs.items():
         for seed, record in runs_by_seed.items():
-            test = tested_rows(workdir, record)
+            test = reported_test_logits(workdir, record)
             resampler = resampler or Resampler(len(test), test.groups)
-            resampled[row, seed] = _bootstrap_metrics(test, record.setup["num_bins"], resampler)
+            draws[method][seed] = _bootstrap_metrics(test, record.setup["num_bins"], resampler)
 
-    def difference(row: str, baseline: str, metric: str, seeds: list[int]) -> Change:
-        by_seed = [runs[row][seed].metrics[metric] - runs[baseline][seed].metrics[metric] for seed in seeds]
-        by_draw = [resampled[row, seed][metric] - resampled[baseline, seed][metric] for seed in seeds]
+    def difference(method: str, baseline: str, metric: str, seeds: list[int]) -> Change:
+        by_seed = [
+            runs[method][seed].metrics[metric] - runs[baseline][seed].metrics[metric] for seed in seeds
+        ]
+        by_draw = [draws[method][seed][metric] - draws[baseline][seed][metric] for seed in seeds]
         return paired_difference(np.array(by_seed), np.mean(by_draw, axis=0), metric)
 
     compared = {}
-    for row, baseline in _pairs(list(runs), named):
-        if shared_seeds := sorted(runs[row].keys() & runs[baseline].keys()):
-            compared[row, baseline] = [difference(row, baseline, metric, shared_seeds) for metric in METRICS]
+    for method, baseline in _pairs(list(runs), chosen_baseline):
+        if seeds := sorted(runs[method].keys() & runs[baseline].keys()):
+            compared[method, baseline] = [difference(method, baseline, metric, seeds) for metric in METRICS]
     return compared

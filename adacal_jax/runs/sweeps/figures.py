@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from adacal_jax.metrics.offline.row_scores import score_rows
 from adacal_jax.reporting.analysis.verdict import beside_floor
 from adacal_jax.reporting.rendering import drawing
-from adacal_jax.runs.sweeps.across_seeds import tested_rows, with_predictions
-from adacal_jax.runs.sweeps.layout import Column, finished, grid
+from adacal_jax.runs.sweeps.across_seeds import reported_test_logits, with_predictions
+from adacal_jax.runs.sweeps.layout import Column, finished, strength_grid
 
 _MAX_COLUMNS = 4
 _MAX_DIAGRAMS = 32
@@ -31,11 +31,12 @@ def reliability_grid(column: Column, workdir: Path) -> Figure | None:
     ncols, nrows = min(_MAX_COLUMNS, len(runs)), math.ceil(len(runs) / _MAX_COLUMNS)
     figure = Figure(figsize=(2.7 * ncols, 2.8 * nrows), layout="constrained")
     for index, run in enumerate(runs, 1):
-        rows = tested_rows(workdir, run)
+        test = reported_test_logits(workdir, run)
         ax = figure.add_subplot(nrows, ncols, index)
-        top_label = score_rows(rows, from_logits=True, num_bins=run.setup["num_bins"]).top_label
+        top_label = score_rows(test, from_logits=True, num_bins=run.setup["num_bins"]).top_label
         drawing.draw_reliability(top_label.diagram(top_label.equal_width_bins), top_label.num_bins, ax)
         ax.legend().remove()
+        # Such as "ECE 2.00% (floor 1.00%)". The floor is what sampling noise alone would score.
         ece_text = f"ECE {beside_floor(run.metrics['ece'], run.metrics['noise_floor'])}"
         ax.set_title(f"{textwrap.fill(run.row_label, 34)}\n{ece_text}", fontsize="small", parse_math=False)
         ax.tick_params(labelsize="small")
@@ -47,8 +48,7 @@ def smoothing_curve(column: Column) -> Figure | None:
 
     Vertical lines mark the adaptive methods' final factors. Returns None without a grid of `ls` runs.
     """
-    runs_by_strength = grid(column, "ls")
-    if not runs_by_strength:
+    if not (runs_by_strength := strength_grid(column, "ls")):
         return None
     figure = Figure(figsize=(6, 3.8), layout="constrained")
     ax = drawing.styled(figure.add_subplot(), "Smoothing factor", "Error on test")

@@ -52,15 +52,16 @@ class Sweep:
         return [folder for folder, status in self.runs.items() if status == "failed"]
 
     def __repr__(self) -> str:
-        lines = [  # A dry run has no summary, and lists every run. Otherwise only those that are not done.
-            f"{status:<11}{folder}"
-            for folder, status in self.runs.items()
-            if status != "done" or not self.summary
+        is_dry_run = not self.summary
+        lines = [
+            f"{status:<11}{folder}" for folder, status in self.runs.items() if is_dry_run or status != "done"
         ]
         lines.append(f"{list(self.runs.values()).count('done')} of {len(self.runs)} runs are done.")
-        if self.summary:
-            lines.append(f"Tables in LaTeX, Markdown and CSV (start with main): {self.workdir / 'tables'}")
-            lines.append(f"Report: {self.workdir / file_names.REPORT}")
+        if not is_dry_run:
+            lines += [
+                f"Tables in LaTeX, Markdown and CSV (start with main): {self.workdir / 'tables'}",
+                f"Report: {self.workdir / file_names.REPORT}",
+            ]
         return "\n".join([*self.main_tables, *lines])
 
 
@@ -169,10 +170,7 @@ def _train_missing(
     for number, (folder, run) in enumerate(runs.items(), 1):
         label = f"Run {number} of {len(runs)}:"
         make_folder(folder, "workdir")
-        with (
-            contextlib.suppress(BusyError),
-            lock_folder(folder),
-        ):  # Locks the run, or skips it if it is locked.
+        with contextlib.suppress(BusyError), lock_folder(folder):  # Skips a run that is locked already.
             # A run that has just failed in another process counts as failed, without a second try.
             if _failed_in_this_sweep(folder, started) or not _try_to_train(run, folder, splits_of, label):
                 failed.append(folder)

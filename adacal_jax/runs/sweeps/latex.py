@@ -32,9 +32,9 @@ def _cell(cell: Text) -> str:
     value = rf"\textbf{{{value}}}" if cell.is_bold else value
     if not bracket:
         return value
-    # Each detail gets an \mbox of its own, so that a line breaks only after a comma.
-    boxed = latex_text(details).replace(", ", r",} \mbox{")
-    return value + r" {\scriptsize\mbox{(" + boxed + "}}"
+    # "(n=2, thesis 4)" becomes "\mbox{(n=2,} \mbox{thesis 4)}", so that a line breaks only after a comma.
+    boxes = rf"\mbox{{({latex_text(details)}}}".replace(", ", r",} \mbox{")
+    return rf"{value} {{\scriptsize{boxes}}}"
 
 
 def _table(label: str, caption: str, headings: Sequence[str], rows: Mapping[str, Sequence[Text]]) -> str:

@@ -31,13 +31,12 @@ def _as_temperature_scaling(record: Record) -> Record:
 
 def _sort_key(record: Record) -> tuple:
     """Returns the key that orders rows: built-in methods in their listed order, and ensembles last."""
-    strength = record.metrics.get("first_strength", 0)
     return (
-        record.members > 0,
+        record.ensemble_size > 0,
         _ORDER.get(record.method, len(_ORDER)),
         record.method,
-        bool(record.variant),
-        strength,
+        bool(record.non_default_settings),
+        record.metrics.get("first_strength", 0),
         record.row_label,
         record.seed,
     )
@@ -103,23 +102,22 @@ def finished(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if record.status == "done"]
 
 
-def grid(column: Column, method: str) -> dict[float, list[Record]]:
+def strength_grid(column: Column, method: str) -> dict[float, list[Record]]:
     """Returns a method's grid search over a fixed strength, such as `{0.05: runs, 0.1: runs}` for `ls`.
 
     Only finished runs count, and fewer than two strengths give `{}`. If the method's other settings vary too,
     the combination with the most strengths is used. For plain `ls`, `mixup` and `dropout`, the `standard`
     runs serve as strength 0.
     """
-    # `grids[other settings][strength]` is a list of runs.
+    # One grid for each combination of the method's other settings.
     grids: dict[frozenset, dict[float, list[Record]]] = collections.defaultdict(dict)
-    for runs in filter(None, map(finished, column.values())):  # The finished runs of each row that has any.
+    finished_rows = [runs for records in column.values() if (runs := finished(records))]
+    for runs in finished_rows:
         run = runs[0]  # A row's runs differ only by seed.
-        # "first_strength" is the initial strength, if there is one. Only a `steered` run changes it.
         has_fixed_strength = "first_strength" in run.metrics and not run.steered
-        if run.method == method and has_fixed_strength and not run.members:  # Not an ensemble of seeds.
-            # `variant` holds the method's non-default settings, by name.
+        if run.method == method and has_fixed_strength and not run.ensemble_size:
             other_settings = frozenset(
-                (name, value) for name, value in run.variant.items() if name != "strength"
+                (name, value) for name, value in run.non_default_settings.items() if name != "strength"
             )
             grids[other_settings][run.metrics["first_strength"]] = runs
     chosen_settings = max(grids, key=lambda settings: len(grids[settings]), default=frozenset())
@@ -127,6 +125,6 @@ def grid(column: Column, method: str) -> dict[float, list[Record]]:
     if len(runs_by_strength) < 2:
         return {}
     standard = finished(column.get("standard", []))
-    if method in _ZERO_IS_STANDARD and standard and not chosen_settings:
+    if method in _ZERO_IS_STANDARD and standard and not chosen_settings:  # All others are at their defaults.
         runs_by_strength.setdefault(0.0, standard)
     return dict(sorted(runs_by_strength.items()))

@@ -49,25 +49,25 @@ METRICS = (
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """One run's summary. Runs share a cell only if `setup`, `fingerprint`, `method` and `variant` match."""
+    """One run's summary. Runs share a table cell only if `setup`, `fingerprint` and `row_label` match."""
 
     folder: str
     setup: Json  # Every setting that decides the result, except the method's settings and the seed.
     fingerprint: str  # Identifies the data and the model. Empty if the run failed before they were loaded.
     method: str
-    variant: Json  # The method's settings that are not its defaults.
-    steered: bool
+    non_default_settings: Json  # Of the method, such as `{"strength": 0.2}`.
+    steered: bool  # Whether the regularisation strength adapts during training.
     seed: int
     status: str
-    metrics: dict[str, float]  # The metrics, by name.
-    members: int = 0  # The number of runs in an ensemble, or 0 for a single run.
+    metrics: dict[str, float]
+    ensemble_size: int = 0  # The number of seeds that were ensembled, or 0 for a single run.
 
     @property
     def row_label(self) -> str:
         """The label of the run's table row: the method, with its non-default settings and ensemble size."""
-        details = [f"{name} {value}" for name, value in self.variant.items()]
-        if self.members:
-            details.append(f"ensemble of {self.members}")
+        details = [f"{name} {value}" for name, value in self.non_default_settings.items()]
+        if self.ensemble_size:
+            details.append(f"ensemble of {self.ensemble_size}")
         return f"{self.method} ({', '.join(details)})" if details else self.method
 
     @property
@@ -91,13 +91,14 @@ def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
     metrics = {
         "temperature": results_json["temperature"],
         "val_ece": val["ece"],
-        "val_floor": val["noise_floor"],
+        "val_floor": val["noise_floor"],  # The ECE that sampling noise alone would give.
         "first_strength": description["config"]["strength"],
         "final_strength": mean_strength(results.strength),
     }
-    # The metrics as the method reports them (`tested` is "raw" or "temperature"), and then after scaling.
-    for prefix, variant in (("", results.tested), ("scaled_", "temperature")):
-        metrics |= table_metrics(results.variants[variant].top_label, prefix)
+    # `variants` has the test metrics of the "raw" and the "temperature"-scaled logits. `tested` is the one
+    # that the method itself reports.
+    metrics |= table_metrics(results.variants[results.tested].top_label, prefix="")
+    metrics |= table_metrics(results.variants["temperature"].top_label, prefix="scaled_")
     if by_severity := (results.shift or {}).get("by_severity"):
         metrics |= {
             f"shift_{name}": statistics.fmean(severity[name] for severity in by_severity)
@@ -123,23 +124,21 @@ def _fingerprint(description: Description) -> str:
 
 def read_record(folder: Path) -> Record:
     """Summarises the run in `folder`. Only a finished run has metrics."""
-    status = metadata.status(folder)
-    fingerprint, metrics = "", {}
-    # A run that failed before it wrote config.json has its settings only in failure.json.
-    settings: Description | Failure | None = metadata.read_failure(folder)
-    if settings is None or (folder / file_names.CONFIG).exists():
-        settings = description = metadata.read_description(folder)
-        fingerprint = _fingerprint(description)
-        metrics = _read_metrics(folder, description) if status == "done" else {}
-    config, method = settings["config"], settings["method"]
+    status, failure = metadata.status(folder), metadata.read_failure(folder)
+    stored: Description | Failure
+    if failure is None or (folder / file_names.CONFIG).exists():
+        stored = metadata.read_description(folder)
+        fingerprint = _fingerprint(stored)
+        metrics = _read_metrics(folder, stored) if status == "done" else {}
+    else:  # The run failed before it wrote config.json, so its settings are only in failure.json.
+        stored, fingerprint, metrics = failure, "", {}
+    config, method = stored["config"], stored["method"]
     return Record(
         folder=folder.name,
-        setup=shared_settings(
-            config, own=method.get("own", ())
-        ),  # Without the settings that belong to the method.
+        setup=shared_settings(config, ignored=method.get("own", ())),  # The method's own optimiser settings.
         fingerprint=fingerprint,
-        method=stored_method(settings),
-        variant=method["variant"],
+        method=stored_method(stored),
+        non_default_settings=method["variant"],
         steered=method["steered"],
         seed=config["seed"],
         status=status,
@@ -166,7 +165,7 @@ def records_to_csv(records: Sequence[Record]) -> str:
     rows = [
         [
             record.method,
-            json.dumps(record.variant),
+            json.dumps(record.non_default_settings),
             record.seed,
             record.status,
             *map(record.metrics.get, METRICS),
@@ -188,7 +187,7 @@ def records_from_csv(text: str) -> list[Record]:
             setup=json.loads(row["setup"]),
             fingerprint=row["fingerprint"],
             method=row["method"],
-            variant=json.loads(row["variant"]),
+            non_default_settings=json.loads(row["variant"]),
             steered=row["steered"] == "1",
             seed=int(row["seed"]),
             status=row["status"],

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from adacal_jax.runs.sweeps import across_seeds
-from adacal_jax.runs.sweeps.layout import Column, finished, grid, row_order
+from adacal_jax.runs.sweeps.layout import Column, finished, row_order, strength_grid
 from adacal_jax.runs.sweeps.records import Record
 from adacal_jax.runs.sweeps.table import SweepCell, SweepTable, cell, is_empty
 from adacal_jax.runs.sweeps.thesis import follows_thesis
@@ -51,11 +51,26 @@ def table(
     return SweepTable(name, title, headings, filled_rows)
 
 
-def grid_table(columns: dict[str, Column]) -> SweepTable:
-    """Compares each method that was run at several fixed strengths with its adaptive versions.
+def _best_fixed_and_adaptive(column: Column) -> Iterator[tuple[str, list[Record]]]:
+    """Yields (label, runs) for each method's best fixed strength, and then for its adaptive versions."""
+    for method in dict.fromkeys(records[0].method for records in column.values()):  # Each once, in order.
+        if runs_by_strength := strength_grid(column, method):  # Empty unless it was run at several strengths.
+            best_runs = min(
+                runs_by_strength.values(),
+                key=lambda runs: statistics.fmean(run.metrics["val_ece"] for run in runs),
+            )
+            yield f"best of {len(runs_by_strength)} for {method}: {best_runs[0].row_label}", best_runs
+            yield from (
+                (label, column[label])
+                for label in (f"adaptive_{method}", f"auto_{method}")
+                if finished(column.get(label, []))
+            )
 
-    The table shows the fixed strength with the lowest validation ECE, averaged over seeds. For the method
-    `ls`, a column may have the rows "ls (strength 0.05)", "ls (strength 0.2)", "adaptive_ls" and "auto_ls".
+
+def grid_table(columns: dict[str, Column]) -> SweepTable:
+    """Compares the fixed strength of lowest validation ECE with the same method's adaptive versions.
+
+    For example, "ls (strength 0.2)" is shown beside "adaptive_ls". `columns` holds the runs of each setup.
     """
     metrics = {
         "final_strength": "Strength",
@@ -64,22 +79,10 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
         "accuracy": "Accuracy",
     }
     rows: dict[str, list[SweepCell]] = {}
-    for title, column in columns.items():
-        prefix = f"{title}: " if len(columns) > 1 else ""
-        for method in dict.fromkeys(runs[0].method for runs in column.values()):  # Each once, in order.
-            if runs_by_strength := grid(column, method):  # Empty unless it was run at several strengths.
-                best_runs = min(
-                    runs_by_strength.values(),
-                    key=lambda runs: statistics.fmean(run.metrics["val_ece"] for run in runs),
-                )
-                shown = {f"best of {len(runs_by_strength)} for {method}: {best_runs[0].row_label}": best_runs}
-                shown |= {
-                    label: column[label]
-                    for label in (f"adaptive_{method}", f"auto_{method}")  # The method's adaptive versions.
-                    if finished(column.get(label, []))
-                }
-                for label, runs in shown.items():
-                    rows[prefix + label] = [cell(runs, metric) for metric in metrics]
+    for setup_title, column in columns.items():
+        prefix = f"{setup_title}: " if len(columns) > 1 else ""
+        for label, runs in _best_fixed_and_adaptive(column):
+            rows[prefix + label] = [cell(runs, metric) for metric in metrics]
     return SweepTable(
         name="grid",
         title="Fixed strengths: the winner on validation, beside the adaptive runs (%)",
@@ -88,12 +91,14 @@ def grid_table(columns: dict[str, Column]) -> SweepTable:
     )
 
 
-def difference_table(columns: dict[str, Column], workdir: Path, named: str | None = None) -> SweepTable:
-    """Tabulates each method's difference from the baselines, or from the row `named`, with 95% intervals."""
+def difference_table(
+    columns: dict[str, Column], workdir: Path, chosen_baseline: str | None = None
+) -> SweepTable:
+    """Tabulates each method's difference from the baselines or `chosen_baseline`, with 95% intervals."""
     rows = {}
     for title, column in columns.items():
         prefix = f"{title}: " if len(columns) > 1 else ""
-        for (row, baseline), changes in across_seeds.differences(workdir, column, named).items():
+        for (row, baseline), changes in across_seeds.differences(workdir, column, chosen_baseline).items():
             rows[f"{prefix}{row} \N{MINUS SIGN} {baseline}"] = changes
     return SweepTable(
         name="differences",
@@ -132,15 +137,13 @@ def main_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
             for row, records in column.items()
             if not (has_standard and records[0].method == "temperature_scaling")
         }
-        note = (
-            f"TS is temperature scaling, fitted on validation. The best mean is bold. {fairness_note(column)}"
-        )
         yield SweepTable(
             name="main" if number == 1 else f"main_{number}",
             title=f"Test results for {title}",
             headings=list(_MAIN_METRICS.values()),
             rows=rows,
-            note=note.strip(),
+            note="TS is temperature scaling, fitted on validation. "
+            f"The best mean is bold. {fairness_note(column)}".strip(),
             best=[max if metric == "accuracy" else min for metric in _MAIN_METRICS],
         )
 
@@ -162,8 +165,8 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
 
     # The subsets of the rows that some tables show.
     steered = rows_with(lambda run: run.steered)  # The methods that adapt their strength.
-    # Ensembles (which have `members`) and temperature_scaling are computed from other runs, not trained.
-    trained = rows_with(lambda run: not run.members and run.row_label != "temperature_scaling")
+    # Ensembles and temperature_scaling are computed from other runs, not trained.
+    trained = rows_with(lambda run: not run.ensemble_size and run.row_label != "temperature_scaling")
     shifted = rows_with(lambda run: run.row_label in trained and "shift_ece" in run.metrics)
     # The per-class methods, named "class_...", beside their baselines. Empty if no such method was run.
     per_class = (
