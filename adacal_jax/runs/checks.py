@@ -60,8 +60,7 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
         raise UserError(
             "A linear probe of images needs a backbone, such as --pretrained=facebook/dinov2-small."
         )
-    # The `learned_epochs` flag asks to record the epoch at which each training example was learnt.
-    if objects.optimizer is not None or config.learned_epochs:
+    if objects.optimizer is not None or config.learned_epochs:  # `learned_epochs` tracks examples by epoch.
         raise UserError("linear_probe is fitted to convergence, so it takes no optimizer, and has no epochs.")
     if config.members:
         raise UserError(
@@ -70,7 +69,7 @@ def _check_probe(config: ResolvedConfig, splits: Splits, objects: UserObjects) -
     # The probe is fitted on the validation rows too, unless `train_size` has fixed the number of rows.
     fitted_on = [splits.train] if config.train_size else [splits.train, splits.val]
     groups = [split.annotations.groups for split in fitted_on if split.annotations.groups is not None]
-    # A group stays in one fold, so it counts once.
+    # Each fold needs a row or, if the rows have group IDs, a whole group.
     count = len(np.unique(np.concatenate(groups))) if groups else sum(len(split.y) for split in fitted_on)
     if count < FOLDS:
         raise UserError(
@@ -140,7 +139,7 @@ def check_run(
         raise UserError("Texts need a pretrained encoder. For your own model, pass token IDs as arrays.")
     if config.pretrained is not None and not is_text and read_card(config.pretrained).reads_text:
         raise UserError(f"{config.pretrained} is a text model. Name the texts with --text_column.")
-    if method.probe:
+    if method.probe:  # A linear probe.
         _check_probe(config, splits, objects)
     if settings.flip_tta and config.augment == "none":
         raise UserError(
@@ -151,8 +150,9 @@ def check_run(
         _check_freeze(config, method, objects)
     if objects.network is not None and config.precision != "float32":
         raise UserError("precision applies to the built-in models. Set the dtype inside your own backbone.")
+    # These raise if `positive_label` is not a class, or if a requested decision rule does not suit the data.
     task = task_with_positive(config.dataset, splits.class_names, config.positive_label)
-    decision_flags(config).requested_rule(task, splits.repeated_id)  # Called only for its errors.
+    decision_flags(config).requested_rule(task, splits.repeated_id)
 
 
 def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) -> None:

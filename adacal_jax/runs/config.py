@@ -323,14 +323,14 @@ class Config:
             # `checked` validates and converts plain values, so it would reject a `Method` object.
             if not (field.name == "method" and isinstance(self.method, Method)):
                 object.__setattr__(self, field.name, checked(field, getattr(self, field.name)))
-        decision_flags(self)  # Checks that they agree.
+        decision_flags(self)  # Raises if the decision-rule settings, such as costs and max_error, conflict.
         if self.method is None:
             return
         method = methods.get(self.method)  # Looks up a name, and returns a `Method` object unchanged.
-        built_in = methods.METHODS.get(method.name)
-        if isinstance(self.method, Method) and built_in is not None and method is not built_in:
+        is_users_own = isinstance(self.method, Method) and method is not methods.METHODS.get(method.name)
+        if is_users_own and method.name in methods.METHODS:
             raise UserError(f"Your method cannot be named {method.name!r}: a built-in method has that name.")
-        if self.strength is not None and "strength" in method.settings:
+        if self.strength is not None and "strength" in method.settings:  # Other methods ignore it.
             method.check_strength(self.strength)
 
 

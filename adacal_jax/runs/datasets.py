@@ -38,9 +38,9 @@ def _data_options(config: Config, overrides: Json, is_image_files: bool) -> Data
     options = DataOptions(**from_config, **overrides)
     if config.pretrained is None:
         return options
-    card = read_card(config.pretrained)
-    # Resize bicubically, unless the pretrained model's own image options say otherwise.
-    options = options._replace(**{"bicubic": True, **card.options.get("images", {})})
+    card = read_card(config.pretrained)  # The pretrained model's metadata and preprocessing.
+    image_options = {"bicubic": True} | card.options.get("images", {})  # Fields of `DataOptions`.
+    options = options._replace(**image_options)
     if not is_image_files or card.reads_text:  # Arrays keep their size, and the network resizes each batch.
         return options._replace(image_size=None)
     size = config.image_size or card.image_size
@@ -111,14 +111,14 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
     if config.text_column:
         raise UserError(f"text_column is for a table, and {config.dataset} is not one.")
     is_folder = is_from_config and Path(config.dataset).expanduser().is_dir()
-    if data_options.names_columns and not is_folder:
+    if data_options.names_columns and not is_folder:  # An option such as `label_column` is set.
         raise UserError(
             "Columns can be named only for a table, or for an image folder that has a metadata.csv."
         )
-    if dataset is None:
+    if is_from_config:
         dataset = sources.load_dataset(config.dataset, data_options)
         if not sources.is_path(config.dataset):
-            # A named dataset keeps its published splits, so duplicate rows are not kept together.
+            # A named dataset keeps its published splits, even if duplicate rows end up in different ones.
             data_options = data_options._replace(group_copies=False)
     elif not isinstance(dataset, Dataset):
         raise UserError(
@@ -126,11 +126,9 @@ def load_splits(config: Config, dataset: object = None, read_options: Json | Non
             "Put a name in Config(dataset=...)."
         )
     if config.test_data is not None:
-        # Image folders and tfds: sets load as `Annotated`, a subclass of `Dataset`.
-        is_plain_arrays = not isinstance(dataset, Annotated)
-        if is_plain_arrays:
-            dataset = sources.with_test_arrays(dataset, Path(config.test_data).expanduser())
+        # For an image folder, `load_dataset` has read `test_data` already.
+        if not isinstance(dataset, Annotated):  # Plain arrays, rather than an image folder or a tfds: set.
+            dataset = sources.with_test_arrays(dataset, test_path)
         elif config.dataset.startswith("tfds:"):
             raise UserError("test_data cannot replace the test split of a tfds: set. Use test_sets.")
-        # Otherwise it is an image folder, whose `test_data` was read by `load_dataset`.
     return dataclasses.replace(_dataset_splits(config, dataset, data_options), read_options=read_options)

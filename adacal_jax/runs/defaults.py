@@ -19,7 +19,7 @@ from adacal_jax.training.settings import OptimizerSettings, TrainingSettings
 T = TypeVar("T")
 
 _CIFAR = ("cifar10", "cifar100")
-_THESIS_ADAPT_START = 30
+_THESIS_ADAPT_START = 30  # Of the 150 epochs of the thesis's runs.
 _AMPLE_STEPS = 1000  # Fine-tuning for fewer steps raises the default learning rate.
 
 
@@ -46,7 +46,7 @@ def _default_method(config: Config) -> str:
 
 
 def _basic_settings(config: Config, method: Method, fine_tuning: FineTuning | None) -> Json:
-    """Returns whether the backbone is frozen, the number of epochs, and the augmentation."""
+    """Returns the settings on which other defaults depend: freeze, epochs, augment and optimizer."""
     freeze = config.freeze or method.probe
     if fine_tuning and not freeze:
         epochs, augment = fine_tuning.epochs, fine_tuning.augment
@@ -59,18 +59,19 @@ def _basic_settings(config: Config, method: Method, fine_tuning: FineTuning | No
         # A linear probe (`method.probe`) fits only the last layer, to convergence, so epochs do not apply.
         "epochs": 1 if method.probe else _or_default(config.epochs, epochs),
         "augment": _or_default(config.augment, augment),
+        # A pretrained model's default optimiser is its family's. Otherwise None leaves it to the method.
+        "optimizer": config.optimizer or (fine_tuning.optimizer if fine_tuning else None),
     }
 
 
 def method_defaults(method: Method, epochs: int) -> Json:
-    """Returns the defaults of a method's strength and steering, whether or not it uses each of them."""
-    # A combination such as ls+mixup has no single strength: each part has its own, and its own adapt_rate.
-    has_one_strength = method.regularizer.default is not None
+    """Returns the defaults of a method's regularisation strength, and of how it adapts during training."""
+    default_strength = method.regularizer.default  # None for a combination such as ls+mixup.
     return {
-        "strength": method.regularizer.default,
-        "adapt_rate": method.regularizer.adapt_rate if has_one_strength else None,
-        "adapt_start": scaled_epoch(_THESIS_ADAPT_START, epochs),
-        "class_signal": "predicted",
+        "strength": default_strength,
+        "adapt_rate": None if default_strength is None else method.regularizer.adapt_rate,
+        "adapt_start": scaled_epoch(_THESIS_ADAPT_START, epochs),  # A fifth of the way through the run.
+        "class_signal": "predicted",  # A per-class strength follows the examples predicted as its class.
     }
 
 
@@ -80,12 +81,12 @@ def _method_settings(config: Config, method: Method, epochs: int) -> Json:
         name: _or_default(getattr(config, name), default) if name in method.settings else None
         for name, default in method_defaults(method, epochs).items()
     }
-    has_one_strength = method.regularizer.default is not None  # A combination has one for each part.
-    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination such as "ls@0.1+mixup", or a
-    # `Method` object, stays as the user gave it.
-    use_bare_name = has_one_strength and not isinstance(config.method, Method)
+    default_strength = method.regularizer.default  # None for a combination such as "ls@0.1+mixup".
+    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination or a `Method` object is kept.
+    use_bare_name = default_strength is not None and not isinstance(config.method, Method)
     return settings | {
         "method": method.name if use_bare_name else config.method,
+        # Each of these two is the parameter of one choice of `class_signal`.
         "top_r": _or_default(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or_default(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
         "members": None if config.members == 1 else config.members,  # An ensemble of one is a plain run.
@@ -103,11 +104,12 @@ def _model_settings(config: Config, method: Method, input_type: type[InputType],
 
 def _training_defaults(config: Config, method: Method, input_type: type[InputType]) -> Json:
     """Returns the method's defaults for the optimiser, schedule, warm-up, weight averaging and flip TTA."""
-    if method.optimizer != "sgd":  # `adacal` is designed for Muon, and keeps Muon's schedule even with SGD.
+    # A method with an optimiser of its own keeps that one's schedule, whichever optimiser ends up running.
+    if method.optimizer != "sgd":
         schedule = OPTIMIZERS[method.optimizer].schedule
     elif method.averaged:  # Averaging the weights takes the place of decaying the learning rate.
         schedule = "constant"
-    else:
+    else:  # The schedule follows the user's choice of optimiser.
         schedule = OPTIMIZERS[config.optimizer or "sgd"].schedule
     # The epochs of warm-up, by schedule. A schedule that is not listed warms up for 1 epoch.
     warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}
@@ -139,37 +141,36 @@ def _optimizer_settings(config: Config, optimizer_name: str, fine_tuning: FineTu
 def resolve(config: Config, input_type: type[InputType] = Images, own_model: bool = False) -> ResolvedConfig:
     """Fills in the defaults, and clears the settings that make no difference to this run.
 
-    In the result, None means unused, or left to the method. For example, `standard` with `schedule="step"`
-    gives `schedule=None`, because that is its default, and `training_settings` fills it in later. So two
-    methods that each use their own default schedule have the same settings, and a sweep can compare them.
+    In the result a setting is None if the run does not use it, or if it is the method's default optimiser,
+    schedule, warm-up, averaging or flip TTA. `training_settings` fills those in later. This lets a sweep
+    compare two methods that each use their own default schedule, since both have `schedule=None`.
 
     Args:
       config: the settings as the user gave them.
       input_type: the kind of inputs, which decides the default model.
       own_model: whether the user passed their own backbone.
     """
-    # First fill in the settings on which the other defaults depend.
     config = dataclasses.replace(config, pretrained=config.pretrained or input_type.default_pretrained)
     name_or_method = config.method or _default_method(config)
     method = methods.get(name_or_method)
     fine_tuning = _fine_tuning(config)  # The defaults of the pretrained model's family, or None without one.
     basics = _basic_settings(config, method, fine_tuning)
     config = dataclasses.replace(config, method=name_or_method, **basics)
-    if fine_tuning:  # The default optimiser is then the model family's, rather than the method's.
-        config = dataclasses.replace(config, optimizer=config.optimizer or fine_tuning.optimizer)
 
-    training_defaults = _training_defaults(config, method, input_type)  # Optimiser, schedule and the like.
+    training_defaults = _training_defaults(config, method, input_type)
     settings = (
         vars(config)
         | _model_settings(config, method, input_type, own_model)
         | _method_settings(config, method, basics["epochs"])
         | _optimizer_settings(config, config.optimizer or training_defaults["optimizer"], fine_tuning)
     )
-    # Clear what the method would choose anyway, so that spelling out a default gives the same config.
-    cleared: Json = {name: None for name, default in training_defaults.items() if settings[name] == default}
-    if fine_tuning:  # Keep the optimiser chosen above, since its default is not the method's.
-        cleared.pop("optimizer", None)
-    return ResolvedConfig(**(settings | cleared))
+    if fine_tuning:  # The default optimiser is the model family's, so it is not left to the method.
+        del training_defaults["optimizer"]
+    # Spelling out the method's default must give the same config as leaving it unset.
+    left_to_method: Json = {
+        name: None for name, default in training_defaults.items() if settings[name] == default
+    }
+    return ResolvedConfig(**(settings | left_to_method))
 
 
 def _muon_batch_size(examples: int) -> int:

@@ -47,35 +47,35 @@ def _upgrade_feature(feature: Json) -> Json:
     }
 
 
-def upgrade_data(description: Mapping[str, Any]) -> Json:
-    """Returns the `data` record of a `config.json` of any format, as the current format has it."""
-    data, version = dict(description["data"]), description["format_version"]
-    if version >= 4:
-        return data
-    # A run of format 2 or 3 has the flag "first_release" if it read its data as format 1 did.
-    reads_as_format_1 = version == 1 or data.pop("first_release", False)
-    options = FORMAT_1_READ_OPTIONS if reads_as_format_1 else data.get("read_options", {})
-    data["read_options"] = options | {"group_copies": False}  # Duplicate rows could be in different splits.
-    if version == 3:
-        return data
-    # Formats 1 and 2 name no input type, so it is inferred from their preprocessing and shape.
-    preprocessing = data.get("preprocessing", {})
-    if "images" in preprocessing:
-        images = dict(preprocessing["images"])
-        # Images have a flag of their own for format 1's decoder. It has since become two options.
-        uses_old_decoder = images.pop("first_release")
+def _with_input_type(data: Json) -> Json:
+    """Upgrades a `data` record of format 1 or 2, whose input type must be inferred from its other fields."""
+    old_preprocessing = data.get("preprocessing", {})
+    if "features" in old_preprocessing:  # One for each column of a table.
+        return data | {
+            "input_type": "table",
+            "preprocessing": {"features": list(map(_upgrade_feature, old_preprocessing["features"]))},
+            "read_options": data["read_options"] | {"infer_types": False},
+        }
+    if "images" in old_preprocessing:
+        images = dict(old_preprocessing["images"])
+        uses_old_decoder = images.pop("first_release")  # This one flag has since become two options.
         decoder_options = {
             "draft": not uses_old_decoder,  # Decode large JPEGs at a reduced size.
             "high_byte": uses_old_decoder,  # Reduce 16-bit pixels to their high byte.
         }
-        data["preprocessing"] = {"images": images | decoder_options}
-    if "features" in preprocessing:  # One for each column of a table.
-        return data | {
-            "input_type": "table",
-            "preprocessing": {"features": list(map(_upgrade_feature, preprocessing["features"]))},
-            "read_options": data["read_options"] | {"infer_types": False},
-        }
+        data = data | {"preprocessing": {"images": images | decoder_options}}
     return data | {"input_type": "images" if len(data["input_shape"]) in (2, 3) else "array"}
+
+
+def upgrade_data(description: Mapping[str, Any]) -> Json:
+    """Returns the `data` record of a `config.json` of any format, as the current format has it."""
+    data, version = dict(description["data"]), description["format_version"]
+    if version <= 3:
+        # A run of format 2 or 3 has the flag "first_release" if it read its data as format 1 did.
+        reads_as_format_1 = version == 1 or data.pop("first_release", False)
+        options = FORMAT_1_READ_OPTIONS if reads_as_format_1 else data.get("read_options", {})
+        data["read_options"] = options | {"group_copies": False}  # Duplicates could be in different splits.
+    return _with_input_type(data) if version <= 2 else data
 
 
 def renamed_method(name: str) -> str:

@@ -59,15 +59,15 @@ def method_fingerprints(setup: Setup) -> dict[str, str]:
     regularizer = setup.settings.method.regularizer
     initial_strength = regularizer.init(None, classes)  # None asks for its default.
 
-    def hooks(weights: Weights, x: jax.Array, key: jax.Array, strength: jax.Array) -> tuple:
+    def hooks(network_weights: Weights, x: jax.Array, key: jax.Array, strength: jax.Array) -> tuple:
         """Calls each of the regulariser's hooks once."""
         jax_labels, jax_features = jnp.asarray(labels), jnp.asarray(features)
-        strength = regularizer.for_examples(strength, jax_labels)
+        strength = regularizer.for_examples(strength, jax_labels)  # Looks up any per-class strengths.
         batch = Batch(
             # With a frozen backbone only the head is trained, so its batches hold features.
-            inputs=jax_features if setup.settings.freeze else standardize(x, weights.statistics),
+            inputs=jax_features if setup.settings.freeze else standardize(x, network_weights.statistics),
             labels=jax_labels[None],  # `[1, B]`: one label for each example, as before any mixing.
-            weights=jnp.ones((1, batch_size)),
+            weights=jnp.ones((1, batch_size)),  # Each label's weight in the loss.
         )
         return (
             regularizer.on_batch(key, batch, strength),
@@ -78,14 +78,12 @@ def method_fingerprints(setup: Setup) -> dict[str, str]:
 
     def steering(strength: jax.Array, logits: jax.Array, labels: jax.Array) -> tuple:
         """Updates the strength once, as after an epoch."""
-        # `setup.rates` holds the learning rates, `[epochs, steps]`.
         plan = Plan(
-            learning_rates=tuple(setup.learning_rates.mean(1).tolist()),
+            learning_rates=tuple(setup.learning_rates.mean(1).tolist()),  # One for each epoch.
             steps_per_epoch=setup.learning_rates.shape[1],
         )
-        # `measure` scores the validation logits, and `controller` turns that score into the next strength.
-        measure, controller = setup.settings.method.control(plan)
-        return controller.update(measure(logits, labels), controller.init(strength), strength)
+        validation_signal, controller = setup.settings.method.control(plan)
+        return controller.update(validation_signal(logits, labels), controller.init(strength), strength)
 
     return {
         "method's regulariser": _fingerprint(

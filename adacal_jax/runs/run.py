@@ -130,8 +130,9 @@ class Run:
         Returns:
           `[N, K]` logits.
         """
+        # `rows` preprocesses the inputs, a batch at a time.
         return np.concatenate(
-            [self.network_logits(block) for _, block in self.rows(x, allow_unusual=allow_unusual).blocks]
+            [self.network_logits(inputs) for _ids, inputs in self.rows(x, allow_unusual=allow_unusual).blocks]
         )
 
     def predict(
@@ -157,8 +158,8 @@ class Run:
             raise UserError(
                 "Pass scaled=True for the temperature, or calibrated=True for the calibrator, not both."
             )
-        # The calibrator is used if asked for, or if neither flag is given. `scaled=False` alone turns it off.
-        if calibrated or (calibrated is None and scaled is None):
+        if calibrated or (calibrated is None and scaled is None):  # Asked for, or neither flag was given.
+            # Runs the network and then the calibrator, with the `predict` command's default flags.
             answers = self._deployment.answers(x, InputFlags(), allow_unusual)
             return np.concatenate([answer.probs for answer in answers.blocks], dtype=np.float32)
         logits = self.logits(x, allow_unusual=allow_unusual)

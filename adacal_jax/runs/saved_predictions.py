@@ -15,7 +15,7 @@ from adacal_jax.runs.checkpoint_arrays import select_by_prefix
 from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
 
-_SEGMENT = "segment:"
+_SEGMENT_KEY_PREFIX = "segment:"
 
 
 def run_predictions(
@@ -38,7 +38,7 @@ def _arrays(rows: Rows, prefix: str) -> dict[str, np.ndarray]:
         "ids": rows.ids,
         "unfamiliar": rows.unfamiliar,
     }
-    arrays |= {_SEGMENT + name: column for name, column in rows.segments.items()}
+    arrays |= {_SEGMENT_KEY_PREFIX + name: column for name, column in rows.segments.items()}
     return {prefix + name: array for name, array in arrays.items() if array is not None}
 
 
@@ -64,16 +64,16 @@ def read_run_predictions(folder: Path, positive_label: str | None = None) -> Pre
             labels=split["labels"],
             weights=split.get("weights"),
             groups=split.get("groups"),
-            segments=select_by_prefix(split, _SEGMENT),
+            segments=select_by_prefix(split, _SEGMENT_KEY_PREFIX),
             ids=split.get("ids"),
             unfamiliar=split.get("unfamiliar"),
         )
 
     if positive_label is None and (folder / file_names.RESULTS).exists():
-        # A decision rule that was fitted after training may be for another positive class than the config's.
+        # A decision rule fitted after training may have chosen another positive class than the config's.
         results = metadata.read_results(folder)
-        rule_kind = (results.get("decision") or {}).get("kind")
-        if rule_kind not in (None, "max_error"):  # `max_error` does not depend on which class is positive.
+        rule = results.get("decision") or {}
+        if rule.get("kind") not in (None, "max_error"):  # `max_error` has no positive class.
             positive_label = results.get("positive_label")
     return run_predictions(
         description, test=split_rows(""), val=split_rows("val_"), positive_label=positive_label

@@ -146,16 +146,13 @@ def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
             raise UserError(f"{path} needs its labels in y, to be a test set.")
         raw_labels = stored[keys[0]].read().ravel()
     else:
-        # `blocks` yields (raw columns, encoded inputs) for a batch of rows at a time.
         header, blocks = run.rows(path, dialect, allow_unusual=True)
         is_images = path.is_dir() and not is_parquet_folder(path)
-        # For an image folder, column 0 holds each file's relative path.
+        # For an image folder, column 0 is each file's relative path: "cat/001.png" has the label "cat".
         column = 0 if is_images else label_column(header, run.description["config"].get("label_column"), path)
-        raw_labels = np.array(
-            [cell for columns, _ in blocks for cell in as_strings(columns[column]).to_pylist()]
-        )
-        if is_images:  # "cat/001.png" has the label "cat".
-            raw_labels = np.array([Path(cell).parts[0] for cell in raw_labels])
+        cells = [cell for raw_columns, _ in blocks for cell in as_strings(raw_columns[column]).to_pylist()]
+        raw_labels = np.array([Path(cell).parts[0] for cell in cells] if is_images else cells)
+    # `place` names a row in error messages.
     labels = Labels.of_array(raw_labels, place=lambda row: f"The test set {path}, label {row}")
     # Integers from 0 to K - 1 are class indices. Any other labels are class names.
     is_indices = raw_labels.dtype.kind in "iu" and np.isin(raw_labels, range(len(run.class_names))).all()

@@ -19,12 +19,12 @@ from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.identity import result_settings
 from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
-from adacal_jax.training import frozen
 from adacal_jax.training.familiarity import Familiarity
+from adacal_jax.training.frozen import with_head
 from adacal_jax.training.history import Epoch
 from adacal_jax.training.state import Weights
 
-_STATISTICS = "state:statistics:"  # Starts the names of the inputs' mean and std in a checkpoint.
+_INPUT_MEAN_STD_PREFIX = "state:statistics:"  # In a checkpoint.
 
 
 def _last_checkpoint(folder: Path, description: Description, needed_for: str) -> Arrays:
@@ -50,7 +50,7 @@ def stored_history(folder: Path, description: Description) -> list[Epoch]:
 def _network_weights(arrays: Arrays, description: Description, model: Classifier) -> Weights:
     """Arranges flat `arrays` as the model's weights. Its `init` is traced only for the tree and shapes."""
     data, key = description["data"], jax.random.key(0)
-    statistics = select_by_prefix(arrays, _STATISTICS)
+    statistics = select_by_prefix(arrays, _INPUT_MEAN_STD_PREFIX)
     shapes = jax.eval_shape(
         lambda x: model.init({"params": key, "dropout": key}, standardize(x, statistics), train=False),
         jax.ShapeDtypeStruct((2, *data["input_shape"]), data["input_dtype"]),  # A dummy batch.
@@ -70,10 +70,10 @@ def stored_weights(folder: Path, description: Description, model: Classifier, me
         raise UserError(f"{path} is missing, and holds this run's frozen backbone. Restore it from a copy.")
     backbone = {name: stored.read() for name, stored in stored_arrays(path).items()}
     head = {name: arrays[f"state:params:head:{name}"] for name in ("kernel", "bias")}
-    return frozen.with_head(
+    return with_head(
         frozen=_network_weights(backbone, description, model),
         trained=Weights(
-            params={"head": head}, batch_stats={}, statistics=select_by_prefix(arrays, _STATISTICS)
+            params={"head": head}, batch_stats={}, statistics=select_by_prefix(arrays, _INPUT_MEAN_STD_PREFIX)
         ),
     )
 
@@ -92,7 +92,6 @@ def run_facts(description: Description, history: list[Epoch], learned_epochs: np
 
     `learned_epochs`, if tracked, is `[N]`: the epoch from which each training example stayed correct.
     """
-    # `identity` keeps the settings that decide the result. The method goes by its current name.
     settings = result_settings(description["config"]) | {"method": stored_method(description)}
     settings |= {  # Of a path, the report shows only the last part.
         name: Path(settings[name]).name for name in ("dataset", "test_data", "pretrained") if settings[name]

@@ -88,21 +88,23 @@ def train(
     # Fail before a long download. With several hosts, the one that writes has not been elected yet.
     if jax.process_count() == 1:
         make_folder(Path(config.workdir or RUNS_FOLDER).expanduser(), "workdir")
+    config = dataclasses.replace(config, method=_method_to_train(config, optimizer is not None))
+    # A run of an earlier release must be read with that release's options, which only one host may have.
+    local_read_options = _legacy_read_options(config, dataset, user_objects)
+    host_with_options = LeadProcess.elect(bool(local_read_options))
+    read_options = host_with_options.call_and_broadcast(lambda: local_read_options)
+    return train_on(config, load_splits(config, dataset, read_options), user_objects)
+
+
+def _method_to_train(config: Config, has_own_optimizer: bool) -> str | Method | None:
+    """Returns the method of the run that is being resumed, or else the config's. None means the default."""
     if config.workdir is not None:
         folder = Path(config.workdir).expanduser()
-        # A resumed run keeps its method. The host with the most of the run on disk reads it for all hosts.
-        lead = LeadProcess.elect(progress_in(folder))
-        resumed_method = lead.call_and_broadcast(_method_to_resume, folder, config)
-        config = dataclasses.replace(config, method=resumed_method or config.method)
-    if config.method is None and optimizer is not None:
-        # For text or a pretrained model the default would be `linear_probe`, which takes no optimiser.
-        config = dataclasses.replace(config, method="adacal")
-    # To resume a run of an earlier release, the data must be read with that release's options.
-    local_read_options = _legacy_read_options(config, dataset, user_objects)
-    # The run's folder may be on only one host, so pick a host that found options, and broadcast its result.
-    sender = LeadProcess.elect(bool(local_read_options))
-    read_options = sender.call_and_broadcast(lambda: local_read_options)
-    return train_on(config, load_splits(config, dataset, read_options), user_objects)
+        lead = LeadProcess.elect(progress_in(folder))  # The host with the most of the run on disk.
+        if resumed_method := lead.call_and_broadcast(_method_to_resume, folder, config):
+            return resumed_method
+    # For text or a pretrained model the default would be `linear_probe`, which takes no optimiser.
+    return "adacal" if config.method is None and has_own_optimizer else config.method
 
 
 def _method_to_resume(folder: Path, config: Config) -> str | None:
@@ -141,16 +143,15 @@ def _legacy_read_options(config: Config, dataset: object, user_objects: UserObje
     """
     if config.workdir is not None:
         return stored_read_options(Path(config.workdir).expanduser())
-    # The default folder is named after the config, plus fingerprints of any data or model passed from Python.
-    if not user_objects.own_data and user_objects.network is None:
+    if not user_objects.own_data and user_objects.network is None:  # The config alone names the folder.
         input_type, fingerprints = sources.input_type_of(config.dataset, config.text_column), []
     else:
-        # This is circular: the folder's name needs the loaded data, and loading needs the folder's options.
-        # So guess them from any run with this seed. A wrong guess names a missing folder, which gives `{}`.
+        # The name also hashes the loaded data, and loading needs the options. So try those of any run with
+        # this seed. If they are wrong, the name is of no existing folder, and the result is `{}`.
         options_by_run = map(stored_read_options, Path(RUNS_FOLDER).glob(f"*-seed{config.seed}-*/"))
-        if not (guess := next((options for options in options_by_run if options), None)):
+        if not (trial_options := next((options for options in options_by_run if options), None)):
             return {}  # No run of this seed has any options, so neither has this one.
-        splits = load_splits(config, dataset, guess)
+        splits = load_splits(config, dataset, trial_options)
         input_type, fingerprints = type(splits.input_type), _fingerprints(splits, user_objects)
     resolved = resolve(config, input_type, own_model=user_objects.network is not None)
     return stored_read_options(Path(RUNS_FOLDER, folder_name(resolved, *fingerprints)))
@@ -171,7 +172,7 @@ def train_on(
       The finished run.
     """
     has_own_backbone = user_objects.network is not None
-    resolved = resolve(requested, type(splits.input_type), has_own_backbone)  # Fills in the defaults.
+    resolved = resolve(requested, type(splits.input_type), has_own_backbone)
     loop_settings = training_settings(resolved, len(splits.train.y), type(splits.input_type))
     devices = Devices.of(jax.devices())
     check_run(resolved, loop_settings, splits, user_objects, devices)
@@ -192,13 +193,17 @@ def train_on(
         )
         for seed in _member_seeds(resolved)
     )
-    first = next(setups)
+    first_setup = next(setups)  # It describes the run, so it is needed before the folder is opened.
     # The folder's config also has the defaults that depend on the data's size, such as Muon's batch size.
-    stored_config = _config_to_save(resolved, first, network, user_objects)
+    saved_config = _config_to_save(resolved, first_setup, network, user_objects)
     # `describe_method` takes `resolved`, because it records whether the batch size and so on were unset.
-    description = describe_run(stored_config, describe_method(resolved), network, first, has_own_backbone)
-    with RunFolder(stored_config, description) as folder:
-        return _finish_run(folder, itertools.chain([first], setups), splits, user_objects.network, claimed)
+    description = describe_run(
+        saved_config, describe_method(resolved), network, first_setup, has_own_backbone
+    )
+    with RunFolder(saved_config, description) as folder:
+        return _train_and_report(
+            folder, itertools.chain([first_setup], setups), splits, user_objects.network, claimed
+        )
 
 
 def _member_seeds(config: Config) -> list[int]:
@@ -229,7 +234,7 @@ def _config_to_save(
     return dataclasses.replace(config, workdir=str(Path(RUNS_FOLDER, folder_name(config, *fingerprints))))
 
 
-def _finish_run(
+def _train_and_report(
     folder: RunFolder, setups: Iterator[Setup], splits: Splits, own_backbone: Network | None, holds_lock: bool
 ) -> Run:
     """Opens the folder, and does what its run still lacks: training, a new report, or scores under shift.
@@ -237,8 +242,7 @@ def _finish_run(
     `setups` has one network, or each member of an ensemble. Opening locks the folder, unless `holds_lock`.
     """
     config, path = folder.config, folder.path
-    # One host owns the folder. `lead.call` runs a function there, and gives its result to every host.
-    lead = LeadProcess.elect(progress_in(path))
+    lead = LeadProcess.elect(progress_in(path))  # The host with the most of the run on disk writes it.
     is_finished = lead.call_and_broadcast(folder.open, holds_lock)
     if not is_finished:
         fits = [_fit_member(setup, folder, lead, member) for member, setup in enumerate(setups)]
@@ -272,9 +276,9 @@ def _predictions(fits: list[FittedModel], splits: Splits, description: Descripti
     """Wraps the test and validation logits as `Predictions`.
 
     `fits` has one network, or each member of an ensemble. Their probabilities are averaged, and the first
-    supplies the validation labels and the flags for unfamiliar inputs. A split's `notes` are per-row data.
+    supplies the validation labels and the flags for unfamiliar inputs.
     """
-    test_notes, val_notes = splits.test.annotations, fits[0].val.annotations
+    test_annotations, val_annotations = splits.test.annotations, fits[0].val.annotations
     test_logits = np.asarray(ensemble_logits([fitted.test_logits for fitted in fits]))
     val_logits = np.asarray(ensemble_logits([fitted.val_logits for fitted in fits]))
     unfamiliar = fits[0].familiarity.is_unfamiliar(fits[0].test_features)
@@ -283,13 +287,19 @@ def _predictions(fits: list[FittedModel], splits: Splits, description: Descripti
         test=Rows(
             values=test_logits,
             labels=splits.test.y,
-            weights=test_notes.weights,
-            groups=test_notes.groups,
-            segments=dict(test_notes.segments),
-            ids=test_notes.ids,
+            weights=test_annotations.weights,
+            groups=test_annotations.groups,
+            segments=dict(test_annotations.segments),
+            ids=test_annotations.ids,
             unfamiliar=unfamiliar,
         ),
-        val=Rows(val_logits, fits[0].val.y, val_notes.weights, val_notes.groups, ids=val_notes.ids),
+        val=Rows(
+            val_logits,
+            fits[0].val.y,
+            val_annotations.weights,
+            val_annotations.groups,
+            ids=val_annotations.ids,
+        ),
     )
 
 

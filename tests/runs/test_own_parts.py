@@ -196,7 +196,7 @@ def test_streaming_gives_the_same_run_and_a_broken_image_costs_no_epoch(
         for path in sorted(images.rglob("*.png"))
         if str(path.relative_to(images)) in saved(in_memory, "val_ids")
     )
-    whole, log = victim.read_bytes(), callbacks.FolderCallbacks._log
+    whole, log = victim.read_bytes(), callbacks.FolderCallbacks._write_history
 
     def log_and_break(self, history):
         log(self, history)
@@ -204,7 +204,7 @@ def test_streaming_gives_the_same_run_and_a_broken_image_costs_no_epoch(
 
     with monkeypatch.context() as patch:
         patch.setattr(callbacks, "CHECKPOINT_BUDGET", 100)
-        patch.setattr(callbacks.FolderCallbacks, "_log", log_and_break)
+        patch.setattr(callbacks.FolderCallbacks, "_write_history", log_and_break)
         with pytest.raises(ValueError, match=f"{victim.name} is not a readable image"):
             train_folder(tmp_path, images, stream=True)
     victim.write_bytes(whole)
