@@ -23,17 +23,15 @@ from adacal_jax.serving.flags import InputFlags
 _BLOCK_VALUES = 500_000
 
 
-class _Applier:
-    """Validates and calibrates blocks of predictions, and collects notes for the user.
+class _BlockCalibrator:
+    """Validates and calibrates blocks of predictions, and collects notes for the user."""
 
-    `might_be_probs` means that the values are only assumed to be logits, because the calibrator was fitted on
-    logits. They are then refused if the whole first block lies between 0 and 1.
-    """
-
-    def __init__(self, calibrator: Calibrator, from_logits: bool, might_be_probs: bool):
+    def __init__(self, calibrator: Calibrator, from_logits: bool, from_logits_is_a_guess: bool):
         self._calibrator, self._from_logits = calibrator, from_logits
-        self._might_be_probs = might_be_probs
-        self._unseen_counts: collections.Counter[str] = collections.Counter()
+        # Values that are only guessed to be logits are refused if the first block looks like probabilities.
+        self._refuse_probs = from_logits and from_logits_is_a_guess
+        # By segment column, such as "region", the number of rows with a value that the fit never saw.
+        self._rows_in_unseen_segments: collections.Counter[str] = collections.Counter()
         self._notes: list[str] = []
 
     def apply(self, values: np.ndarray, segments: dict[str, np.ndarray], place: Place) -> np.ndarray:
@@ -41,25 +39,24 @@ class _Applier:
 
         `segments` has the `[N]` values of each segment column, and `place` locates a bad value for an error.
         """
-        if self._might_be_probs and values.min() >= 0 and values.max() <= 1:
+        if self._refuse_probs and values.min() >= 0 and values.max() <= 1:
             raise UserError(
                 "The calibrator was fitted on logits, but these values all lie between 0 and 1. If they are "
                 "probabilities pass --nofrom_logits, and if logits, --from_logits."
             )
-        self._might_be_probs = False  # Only the first block gets that check.
+        self._refuse_probs = False  # Only the first block gets that check.
         values, notes = checked_values(values, self._from_logits, place, self._calibrator.multilabel)
         self._notes = self._notes or notes  # Keep only the first notes, so that they do not repeat.
-        # Count the rows in a segment, such as a region, that the calibrator never saw. `notes` reports them.
         for cut in self._calibrator.cuts:
-            # `cut.numbers` gives each row's segment index, or one past the last for an unseen category.
+            # A category that the fit never saw gets the index after the last segment's.
             is_unseen = cut.segment_indices(segments[cut.column]) == len(cut.names)
-            self._unseen_counts[cut.column] += int(is_unseen.sum())
+            self._rows_in_unseen_segments[cut.column] += int(is_unseen.sum())
         return np.asarray(self._calibrator.predict(values, segments, from_logits=self._from_logits))
 
     def notes(self) -> list[str]:
         unseen = [
             f"Warning: {count:,} rows have an unseen value of {column!r}, so got no segment correction."
-            for column, count in self._unseen_counts.items()
+            for column, count in self._rows_in_unseen_segments.items()
             if count
         ]
         return [*self._notes, *unseen]
@@ -72,37 +69,32 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     score_columns = value_columns(
         table, calibrator, [request.score_column] if request.score_column else request.class_columns or ()
     )
-    # Each of `cuts` splits the rows into segments by one column, such as region, to correct each separately.
-    segment_columns = {
-        cut.column: table.column_index(cut.column, flag="The calibrator's segment correction")
-        for cut in calibrator.cuts
-    }
-    table.refuse_unreadable([*score_columns, *segment_columns.values()])
+    # A `cut` splits the rows into segments by one column, such as region, to correct each separately.
+    segment_columns = [  # An error about a missing column quotes `flag` as what asked for it.
+        table.column_index(cut.column, flag="The calibrator's segment correction") for cut in calibrator.cuts
+    ]
+    table.refuse_unreadable([*score_columns, *segment_columns])
     score_names = [table.header[column] for column in score_columns]
+    # Logits or probabilities? The flag decides, or else the columns' names, or else it is as in the fit.
     from_logits = (
         holds_logits(score_names, calibrator) if request.from_logits is None else request.from_logits
     )
-    # Whether they are logits is known from the flag, from names like "logit_cat", or from the fit's columns.
-    is_known = (
-        request.from_logits is not None
-        or names.says_logits(score_names)
-        or tuple(score_names) == calibrator.columns
+    names_confirm_it = names.says_logits(score_names) or tuple(score_names) == calibrator.columns
+    block_calibrator = _BlockCalibrator(
+        calibrator, from_logits, from_logits_is_a_guess=request.from_logits is None and not names_confirm_it
     )
-    applier = _Applier(calibrator, from_logits, might_be_probs=from_logits and not is_known)
 
     def answer(block: Block) -> Answer:
         values = np.column_stack([as_floats(block.columns[column]) for column in score_columns])
         contents = Contents(table, block.line_numbers, values, cells=dict(enumerate(block.columns)))
         contents.refuse_missing(score_columns)
-        block_segments = {  # A segment column is categorical, unless it is cut into ranges at `edges`.
-            cut.column: contents.categories(segment_columns[cut.column])
-            if cut.edges is None
-            else contents.column(segment_columns[cut.column]).numbers()
-            for cut in calibrator.cuts
+        segments = {  # A cut with `edges` bins numbers. Any other goes by category.
+            cut.column: contents.categories(index) if cut.edges is None else contents.column(index).numbers()
+            for cut, index in zip(calibrator.cuts, segment_columns, strict=True)
         }
-        probs = applier.apply(
+        probs = block_calibrator.apply(
             values,
-            block_segments,
+            segments,
             # Locates a bad value in the table. `k` is its column in `values`, or None for the whole row.
             place=lambda row, k: contents.describe_location(row, None if k is None else score_columns[k]),
         )
@@ -113,7 +105,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
         table.header,
         score_columns=score_names,
         blocks=map(answer, table.blocks() if skip_blank else table.blocks_with_blanks()),
-        notes=lambda: [read_as_note, *table.notes, *applier.notes()],
+        notes=lambda: [read_as_note, *table.notes, *block_calibrator.notes()],
     )
 
 
@@ -159,14 +151,16 @@ def _class_order(
 
 def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_arrays: bool) -> Answers:
     """Calibrates an .npy or .npz file. With `other_arrays`, its other per-row arrays become columns."""
-    if path.suffix.lower() == ".npz":
+    is_npz = path.suffix.lower() == ".npz"
+    if is_npz:
         stored = stored_arrays(path)
-        key = values_key(path, stored, bool(request.from_logits))  # The name of the array of predictions.
-        values, from_logits = stored[key].read(), key == "logits"
-    else:
+        values_name = values_key(path, stored, bool(request.from_logits))  # "logits" or "probs".
+        values, from_logits = stored[values_name].read(), values_name == "logits"
+    else:  # An .npy file is one unnamed array, which is memory-mapped.
         stored, values = {}, mapped_array(path)
         from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
     class_order = _class_order(path, values, stored, calibrator)
+    # A `cut` splits the rows into segments by one column, such as region, to correct each separately.
     if missing := [cut.column for cut in calibrator.cuts if cut.column not in stored]:
         raise UserError(
             f"The calibrator needs the segment column {missing[0]!r}, which {path} lacks. "
@@ -175,14 +169,14 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
     other_columns = _other_arrays(stored, len(values), calibrator) if other_arrays else {}
     values = values.reshape(len(values), -1)  # `[N]` binary scores become `[N, 1]`.
-    # An .npz file names its array "logits" or otherwise. For an .npy file (no `stored`), only the flag tells.
-    is_known = request.from_logits is not None or bool(stored)
-    applier = _Applier(calibrator, from_logits, might_be_probs=from_logits and not is_known)
+    block_calibrator = _BlockCalibrator(
+        calibrator, from_logits, from_logits_is_a_guess=request.from_logits is None and not is_npz
+    )
     block_rows = max(1, _BLOCK_VALUES // values.shape[1])
 
     def answer(start: int) -> Answer:
         rows = slice(start, start + block_rows)
-        probs = applier.apply(
+        probs = block_calibrator.apply(
             values=np.array(values[rows][:, class_order], np.float64),
             segments={name: column[rows] for name, column in segments.items()},
             place=lambda row, _: f"{path}, row {start + row} (from 0)",
@@ -194,7 +188,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
         header=list(other_columns),
         score_columns=[],
         blocks=map(answer, range(0, len(values), block_rows)),
-        notes=lambda: [read_as_note, *applier.notes()],
+        notes=lambda: [read_as_note, *block_calibrator.notes()],
     )
 
 

@@ -20,7 +20,7 @@ from adacal_jax.posthoc.export.graph import Node, Output
 from adacal_jax.serving.model import ServedModel
 
 _NAME = "adacal_jax_probabilities"  # Every export contains it, which is how one is recognised.
-_NON_CPU_PLATFORM = "tpu"  # Any will do. A network built for "cpu" uses convolutions tuned for a CPU.
+_NON_CPU = "tpu"  # For a portable network. One built for "cpu" uses convolutions tuned for a CPU.
 _OTHER_FORMATS = """.pt .pth .ckpt .safetensors .h5 .keras .pb .tflite .ort .mlmodel .mlpackage .engine .trt
 .pkl .pickle .joblib .npz .npy .json .sql .csv .zip"""
 
@@ -29,9 +29,8 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
     """Returns a serialised `jax.export` function from a batch of any size to calibrated probabilities."""
 
     def probabilities(inputs: jax.Array) -> jax.Array:
-        # The forward pass, built without CPU-specific layers so that it suits every platform below.
         # `members` holds the weights of the network, or of each member of an ensemble.
-        logits, _ = model.function(_NON_CPU_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
+        logits, _ = model.forward_fn(_NON_CPU)(jax.tree.map(jnp.asarray, model.members), inputs)
         return jnp.asarray(calibrator.predict(logits))
 
     probabilities.__name__ = _NAME  # The file stores this name, which marks it as an export.
@@ -58,12 +57,11 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
     """
     from adacal_jax.serving.jaxpr_to_onnx import NetworkBuilder
 
-    def network(inputs: jax.Array) -> tuple[jax.Array, ...]:
+    def network(inputs: jax.Array) -> tuple:
         if isinstance(model.input_type, Text):  # The network would read the tokenizer's padding as words.
             inputs = _repadded(inputs, model.input_type.pad_id)
-        # The forward pass, built without CPU-specific layers to be portable. `members` holds the weights.
-        logits, features = model.function(_NON_CPU_PLATFORM)(jax.tree.map(jnp.asarray, model.members), inputs)
-        return (logits,) if model.familiarity is None else (logits, model.familiarity.is_unfamiliar(features))
+        logits, features = model.forward_fn(_NON_CPU)(jax.tree.map(jnp.asarray, model.members), inputs)
+        return logits, None if model.familiarity is None else model.familiarity.is_unfamiliar(features)
 
     input_type, builder = model.input_type, NetworkBuilder()
     preprocessing: dict = {"type": input_type.name, "shape": input_type.shape, "dtype": input_type.dtype}
@@ -72,19 +70,19 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
         shape = jax.export.symbolic_shape("rows, tokens", constraints=[f"tokens <= {input_type.shape[0]}"])
         preprocessing |= {"max_tokens": input_type.shape[0], "padding": PADDING}
 
-    # The network. The builder returns names of ONNX tensors. `unfamiliar` has one, or none if no detector.
-    logits, *unfamiliar = builder.add_function(network, jax.ShapeDtypeStruct(shape, input_type.dtype))
+    # Add the network. The builder's methods take and return the names of ONNX tensors.
+    logits, unfamiliar = builder.add_function(network, jax.ShapeDtypeStruct(shape, input_type.dtype))
 
-    # The calibrator and the rule, as formulas of the logits. Their results are the model's outputs.
-    outputs = traced_outputs(calibrator, calibrator.class_names)
-    for output, value in zip(outputs, builder.add_formula(outputs, logits), strict=True):
-        if output.name == "refer" and unfamiliar:  # An unfamiliar input is referred too.
-            value = builder.add("Or", value, unfamiliar[0])
-        builder.add_output(output, value)
-    if unfamiliar:
-        # `add_output` takes the shape from a node, so this dummy one declares one value for each row.
-        shape_only = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))
-        builder.add_output(Output("unfamiliar", columns=(), node=shape_only, kind="bool"), unfamiliar[0])
+    # Add the calibrator and the rule on top of the logits. They give "probabilities", "refer" and so on.
+    output_specs = traced_outputs(calibrator, calibrator.class_names)
+    for spec, tensor in zip(output_specs, builder.add_formula(output_specs, scores=logits), strict=True):
+        if spec.name == "refer" and unfamiliar is not None:  # An unfamiliar input is referred too.
+            tensor = builder.add("Or", tensor, unfamiliar)
+        builder.add_output(spec, tensor)
+    if unfamiliar is not None:
+        # `add_output` reads only the shape of this node. An output's `columns` are used only in SQL.
+        one_per_row = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))
+        builder.add_output(Output("unfamiliar", columns=(), node=one_per_row, kind="bool"), unfamiliar)
     return builder.serialized(
         written_by=_NAME,
         class_names=json.dumps(calibrator.class_names),

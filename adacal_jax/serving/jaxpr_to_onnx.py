@@ -75,19 +75,24 @@ class NetworkBuilder(Builder):
     The method `_op_NAME` translates a primitive. It takes its equation, its operands and its parameters.
     """
 
-    def add_function(self, function: Callable, inputs: jax.ShapeDtypeStruct) -> list[str]:
-        """Adds the input `inputs`, and the operators of `function`. Returns the names of its results."""
-        shape = [size if isinstance(size, int) else str(size) for size in inputs.shape]
-        element_type = helper.np_dtype_to_tensor_dtype(inputs.dtype)
+    def add_function(self, function: Callable, argument: jax.ShapeDtypeStruct) -> tuple:
+        """Adds the operators of `function`, whose one argument becomes the model's input, named "inputs".
+
+        Returns the tuple that `function` does, with each array replaced by the name of its ONNX tensor.
+        """
+        shape = [size if isinstance(size, int) else str(size) for size in argument.shape]
+        element_type = helper.np_dtype_to_tensor_dtype(argument.dtype)
         self.inputs.append(helper.make_tensor_value_info("inputs", element_type, shape))
         self._symbolic_sizes = {  # Each size such as "rows" is read from the input at run time.
             size: self.add("Shape", "inputs", start=axis, end=axis + 1)
             for axis, size in enumerate(shape)
             if isinstance(size, str)
         }
-        return list(map(self._tensor, self._translate_jaxpr(jax.make_jaxpr(function)(inputs), ["inputs"])))
+        jaxpr, result_shapes = jax.make_jaxpr(function, return_shape=True)(argument)
+        tensor_names = [self._tensor_name(result) for result in self._translate_jaxpr(jaxpr, ["inputs"])]
+        return jax.tree.unflatten(jax.tree.structure(result_shapes), tensor_names)
 
-    def _tensor(self, value: Any) -> str:
+    def _tensor_name(self, value: Any) -> str:
         """Returns the name of the ONNX tensor for a value. An array is first added as a constant."""
         return value if isinstance(value, str) else self.constant(np.asarray(value, _onnx_dtype(value.dtype)))
 
@@ -151,7 +156,7 @@ class NetworkBuilder(Builder):
             return self._translate_jaxpr(
                 jax.make_jaxpr(functools.partial(_FORMULAS[primitive], **params))(*shapes), operands
             )
-        tensors = list(map(self._tensor, operands))
+        tensors = list(map(self._tensor_name, operands))
         if primitive in _OPERATORS:  # It is exactly one ONNX operator.
             return self.add(_OPERATORS[primitive], *tensors)
         if primitive in _REDUCTIONS:
@@ -168,13 +173,13 @@ class NetworkBuilder(Builder):
             raise _unsupported(primitive)
         return method(equation, *tensors, **params)
 
-    def _op_dim_as_value(self, equation: Any, dim: Any) -> str:
-        return self._op_convert_element_type(equation, self.add("Squeeze", self._int_vector([dim])))
-
     def _op_convert_element_type(self, equation: Any, x: str, **_: Any) -> str:
         return self.add(
             "Cast", x, to=helper.np_dtype_to_tensor_dtype(_onnx_dtype(equation.outvars[0].aval.dtype))
         )
+
+    def _op_dim_as_value(self, equation: Any, dim: Any) -> str:
+        return self._op_convert_element_type(equation, self.add("Squeeze", self._int_vector([dim])))
 
     def _op_select_n(self, equation: Any, which: str, if_false: str, if_true: str, *more: str) -> str:
         if more or equation.invars[0].aval.dtype != bool:
@@ -192,11 +197,12 @@ class NetworkBuilder(Builder):
 
     def _op_iota(self, equation: Any, shape: tuple, dimension: int, **_: Any) -> str:
         # Count 0, 1, 2, ... along `dimension`, and broadcast that over the other axes.
-        end = self.add("Squeeze", self._int_vector([shape[dimension]]))
+        end = self.add("Squeeze", self._int_vector([shape[dimension]]))  # Range takes scalars, not vectors.
         steps = self.add("Range", self.constant(np.int64(0)), end, self.constant(np.int64(1)))
         steps = self.add(
             "Reshape", steps, self._int_vector([-1 if k == dimension else 1 for k in range(len(shape))])
         )
+        # Range gave int64. Cast that to the dtype of the equation's result.
         return self._op_convert_element_type(equation, self.add("Expand", steps, self._int_vector(shape)))
 
     def _op_transpose(self, equation: Any, x: str, permutation: Sequence[int]) -> str:
@@ -240,29 +246,30 @@ class NetworkBuilder(Builder):
     def _op_gather(
         self, equation: Any, x: str, indices: str, dimension_numbers: Any, slice_sizes: tuple, **_: Any
     ) -> str:
-        """Translates two kinds of indexing, and refuses the others.
+        """Translates two kinds of indexing, `x[i : i + n]` and `embeddings[ids]`, and refuses the others.
 
-        One is a single block at a computed start, like `x[i : i + n]`. The other is a lookup along one axis,
-        like `embeddings[ids]`.
+        For each lookup, JAX's gather cuts a block of shape `slice_sizes` out of `x`. `indices` holds where
+        the blocks start on the indexed axes, as `[*lookup_shape, len(indexed_axes)]`.
         """
-        # `indices` is `[*lookup_shape, len(indexed_axes)]`: for each lookup, a start on each indexed axis.
         x_shape, lookup_shape = equation.invars[0].aval.shape, equation.invars[1].aval.shape[:-1]
         indexed_axes, result_shape = dimension_numbers.start_index_map, equation.outvars[0].aval.shape
-        if lookup_shape == ():  # A single lookup: one block.
+        if lookup_shape == ():  # One block, `x[i : i + n]`. ONNX's Slice takes (data, starts, ends, axes).
             start = self.add("Cast", indices, to=TensorProto.INT64)
             end = self.add("Add", start, self._int_vector([slice_sizes[k] for k in indexed_axes]))
-            # ONNX's Slice takes (data, starts, ends, axes), and by default slices every axis.
             x = self.add("Slice", x, start, end, self._int_vector(indexed_axes))
-            # Keep `[0:size]` of every axis. The indexed axes are that size already, so this cuts the others.
+            # On the axes that are not indexed, the block is `[0:size]`.
             x = self.add("Slice", x, self._int_vector([0] * len(x_shape)), self._int_vector(slice_sizes))
             return self.add("Reshape", x, self._int_vector(result_shape))
-        # ONNX's Gather replaces one axis by the lookups' axes, and keeps the axes before and after them.
-        # Looking up `[B, T]` IDs on axis 0 of a `[V, D]` table gives `[B, T, D]`, where `kept_axes` is (2,).
+        # `embeddings[ids]`. ONNX's Gather is `np.take`: it replaces one axis of `x` by the lookups' axes.
         axis = indexed_axes[0]
-        onnx_shape = (*x_shape[:axis], *lookup_shape, *x_shape[axis + 1 :])
-        kept_axes = (*range(axis), *range(axis + len(lookup_shape), len(onnx_shape)))
-        # JAX's result must be laid out the same way. `offset_dims` is its name for the kept axes.
-        if len(indexed_axes) > 1 or result_shape != onnx_shape or dimension_numbers.offset_dims != kept_axes:
+        take_shape = (*x_shape[:axis], *lookup_shape, *x_shape[axis + 1 :])
+        # JAX's `offset_dims` are the result's axes that come from `x`: all before and after the lookups'.
+        axes_from_x = (*range(axis), *range(axis + len(lookup_shape), len(take_shape)))
+        if (
+            len(indexed_axes) > 1
+            or result_shape != take_shape
+            or dimension_numbers.offset_dims != axes_from_x
+        ):
             raise _unsupported("gather, in this form")
         return self.add("Gather", x, self.add("Reshape", indices, self._int_vector(lookup_shape)), axis=axis)
 

@@ -73,7 +73,7 @@ class ServedModel:
             return [str(row) for row in range(sum(len(inputs) for _, inputs in blocks))]
         return [cell for columns, _ in blocks for cell in as_strings(columns[id_column]).to_pylist()]
 
-    def function(self, platform: str) -> Callable[[list[Weights], jax.Array], Outputs]:
+    def forward_fn(self, platform: str) -> Callable[[list[Weights], jax.Array], Outputs]:
         """Returns the pure function `(members, inputs) -> Outputs`, built for a JAX platform.
 
         Its logits are the ensemble's, and its features are the first member's.
@@ -89,5 +89,5 @@ class ServedModel:
     @functools.cached_property
     def _on_devices(self) -> tuple[Predictor, list[Weights]]:
         devices = Devices.of(jax.local_devices())
-        predictor = Predictor(self.function(devices.platform), devices, self.batch_size, self.input_type)
+        predictor = Predictor(self.forward_fn(devices.platform), devices, self.batch_size, self.input_type)
         return predictor, devices.put(self.members)

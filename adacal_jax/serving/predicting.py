@@ -69,13 +69,14 @@ def _new_priors(deployment: Deployment, request: PredictFlags, reference: Refere
     calibrator = deployment.calibrator
     if request.base_rate is None:
         probs, weights = _sample(deployment, request, "input")
+        # Estimates them by maximum likelihood, and raises if label shift cannot explain the scores.
         return checked_priors(reference, probs, calibrator.positive, weights)
     if request.adapt_priors:
         raise UserError("Give --base_rate if the rate is known, or --adapt_priors to estimate it, not both.")
     if calibrator.multilabel or len(calibrator.class_names) > 2:
         raise UserError("--base_rate is for two classes. For more, use --adapt_priors.")
     check_share(request.base_rate, "--base_rate")
-    # The rate of the positive class, expanded to the `[1, 2]` priors of both classes.
+    # Expand it as if it were one row's score: 0.1 gives [[0.9, 0.1]] if class 1 is the positive class.
     return calibrator.distributions(np.array([request.base_rate]))[0]
 
 
