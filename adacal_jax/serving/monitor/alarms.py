@@ -18,7 +18,7 @@ from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.priors import NewPriors
 from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
-from adacal_jax.serving.monitor.performance import is_event
+from adacal_jax.serving.monitor.performance import scored_class_is_true
 from adacal_jax.serving.monitor.reading import Baseline
 from adacal_jax.serving.monitor.rows import NewRows
 
@@ -48,14 +48,14 @@ def _change(reference: Histogram, new_bins: np.ndarray, rows: NewRows) -> Change
 
 
 def drift(
-    rows: NewRows, calibrator: Calibrator, baseline: Baseline, priors: NewPriors, level: float
-) -> list[Drift]:
+    rows: NewRows, calibrator: Calibrator, baseline: Baseline, shift: NewPriors, level: float
+) -> tuple[list[Drift], list[Drift]]:
     """Tests the new rows for drift from the reference. `level` is the alpha of all the tests together.
 
-    The scores, the predicted classes and each input column are compared by their histograms. The class priors
-    come last, and are compared by their total variation distance.
+    Returns:
+      The tests of histograms: of the scores, the predicted classes and each input column. And the tests of
+      the class priors that `shift` estimates: one, or if multi-label one for each label.
     """
-    # `scores` is `[N, L]`: the positive class's probability or, with more than two classes, the confidence.
     reference, scores = baseline.reference, positive_or_top_prob(rows.probs, calibrator.positive)
     changes = {  # By name, a PSI (population stability index) and its p-value.
         name: _change(histogram, histogram.bins(column), rows)
@@ -63,99 +63,104 @@ def drift(
             _test_names(calibrator, "scores"), reference.scores, scores.T, strict=True
         )
     }
-    if reference.top_classes is not None:
-        changes["predicted classes"] = _change(reference.top_classes, rows.probs[:, 0].argmax(1), rows)
+    if (class_histogram := reference.top_classes) is not None:  # Multi-class, so `probs` is `[N, 1, K]`.
+        changes["predicted classes"] = _change(class_histogram, rows.probs[:, 0].argmax(1), rows)
     changes |= {
         f"input {name!r}": _change(feature.histogram, rows.inputs[name], rows)
         for name, feature in baseline.inputs.items()
         if feature.histogram
     }
-    level /= len(changes) + len(priors.priors)  # Bonferroni. The priors have one test for each of L labels.
-    drifts = [
-        Drift(name, psi, p_value, alarm=psi >= MIN_PSI and p_value <= level)
+    alpha = level / (len(changes) + len(shift.p_values))  # Of each test (Bonferroni).
+    histogram_drifts = [
+        Drift(name, psi, p_value, alarm=psi >= MIN_PSI and p_value <= alpha)
         for name, (psi, p_value) in changes.items()
     ]
+    prior_drifts = []
     for name, old, new, p_value in zip(
-        _test_names(calibrator, "class priors"), reference.priors, priors.priors, priors.p_values, strict=True
+        _test_names(calibrator, "class priors"), reference.priors, shift.priors, shift.p_values, strict=True
     ):
         total_variation = float(np.abs(new - old).sum() / 2)
         # With two classes, a large factor in either rate counts too, so that a rare class's change is seen.
         is_large = total_variation >= _MIN_PRIOR_CHANGE or (
             len(old) == 2 and np.abs(np.log(new / old)).max() >= math.log(_MIN_PRIOR_RATIO)
         )
-        drifts.append(Drift(name, total_variation, float(p_value), alarm=bool(is_large and p_value <= level)))
-    return drifts
+        prior_drifts.append(
+            Drift(name, total_variation, float(p_value), alarm=bool(is_large and p_value <= alpha))
+        )
+    return histogram_drifts, prior_drifts
 
 
-def _one_sided_p(tested: Outcomes, residual_sum: float, inflation: float) -> float:
+def _one_sided_p(outcomes: Outcomes, residual_sum: float, inflation: float) -> float:
     """Returns the normal tail beyond a sum of residuals, whose standard error is widened by `inflation`."""
-    return special.ndtr(-tested.standard_score(residual_sum) / inflation)
+    return special.ndtr(-outcomes.standard_score(residual_sum) / inflation)
 
 
-def _is_miscalibrated(tested: Outcomes, inflation: float, level: float) -> bool:
+def _is_miscalibrated(outcomes: Outcomes, inflation: float, level: float) -> bool:
     """Whether some range of scores is too high or too low, both significantly and by enough to matter.
 
     This is Kuiper's test: the statistic is the largest |sum of (probability - outcome)| over adjacent bins.
     `inflation` multiplies the standard error, for noise in the reference rows. `level` is the alpha.
     """
-    bin_residuals = tested.equal_mass_bins.sum(
-        tested.weighted_residuals
-    )  # The sum in each bin, from low scores to high.
+    bin_residuals = outcomes.equal_mass_bins.sum(outcomes.weighted_residuals)  # From low scores to high.
     kuiper = float(np.ptp(np.append(0, bin_residuals.cumsum())))  # Max - min of a running sum from 0.
-    rate = tested.mean(tested.probs)
+    rate = outcomes.mean(outcomes.probs)
     # The error per row must reach an absolute size, or a share of the rate of the rarer outcome.
-    is_large = kuiper / tested.total_weight >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
-    # If calibrated, the running sum is a Brownian motion, whose range has about 8 times the normal tail.
-    return bool(is_large and 8 * _one_sided_p(tested, kuiper, inflation) <= level)
+    is_large = kuiper / outcomes.total_weight >= min(_MIN_ERROR, _MIN_RELATIVE_ERROR * min(rate, 1 - rate))
+    # If calibrated, the running sum is Brownian, so P(range > z) is about 8 P(normal > z) (Feller 1951).
+    return bool(is_large and 8 * _one_sided_p(outcomes, kuiper, inflation) <= level)
 
 
-def _class_counts_differ(per_class: list[Outcomes], inflation: float, level: float) -> bool:
+def _class_counts_differ(one_vs_rest: list[Outcomes], inflation: float, level: float) -> bool:
     """Whether the classes' observed counts differ from their summed probabilities, enough for an alarm.
 
-    `inflation` multiplies the standard error, for noise in the reference rows. `level` is the alpha.
+    `one_vs_rest[k]` has every row's probability of class k, and whether that is its class. `inflation`
+    multiplies the standard error, for noise in the reference rows. `level` is the alpha.
     """
-    count_errors = np.array([abs(one_class.weighted_residuals.sum()) for one_class in per_class])
-    total_variation = count_errors.sum() / 2 / per_class[0].total_weight
-    p_values = (_one_sided_p(per_class[k], error, inflation) for k, error in enumerate(count_errors))
+    # For each class, |expected count - observed count|, as a residual is probability - outcome.
+    count_errors = np.array([abs(one_class.weighted_residuals.sum()) for one_class in one_vs_rest])
+    # The total variation distance is half the L1 distance of the shares. Every entry has the same rows.
+    total_variation = count_errors.sum() / 2 / one_vs_rest[0].total_weight
+    p_values = (_one_sided_p(one_vs_rest[k], error, inflation) for k, error in enumerate(count_errors))
     # The factor 2 makes each test two-sided, and the number of classes is Bonferroni's correction.
-    return bool(total_variation >= _MIN_ERROR and 2 * len(per_class) * min(p_values) <= level)
+    return bool(total_variation >= _MIN_ERROR and 2 * len(one_vs_rest) * min(p_values) <= level)
 
 
-def calibration(rows: NewRows, positive: int, reference_rows: float, level: float) -> tuple[float, bool]:
+def calibration(rows: NewRows, positive: int, reference_size: float, level: float) -> tuple[float, bool]:
     """Returns the ECE of labelled rows, and whether to raise a calibration alarm.
 
     It is raised if a score is miscalibrated or, with over two classes, if the classes' observed counts differ
     from their summed probabilities.
 
-    `positive` is the positive class, and `reference_rows` the effective size of the reference.
+    `positive` is the positive class, and `reference_size` the effective size of the reference.
     """
     _, num_labels, num_classes = rows.probs.shape  # `[N, L, K]`, where L is 1 unless multi-label.
     # A large period is sampled. K probabilities sum to 1, so they count as K - 1 values towards the limit.
     rows = rows.take(sample_indices(len(rows), _MAX_TESTED_VALUES // (num_labels * (num_classes - 1))))
     assert rows.labels is not None
-    normalised = Rows(rows.probs, rows.labels, rows.weights, rows.groups).with_clean_weights()
-    # Noise in the reference rows widens every standard error by this factor.
-    inflation = math.sqrt(1 + rows.effective_sample_size / reference_rows)
+    # Rescales the weights to act as counts, and numbers the groups from 0, as `Outcomes` needs.
+    clean = Rows(rows.probs, rows.labels, rows.weights, rows.groups).with_clean_weights()
+    # The reference's noise adds to each variance, which goes from 1 / n to 1 / n + 1 / reference_size.
+    inflation = math.sqrt(1 + rows.effective_sample_size / reference_size)
 
-    def outcomes(probs: np.ndarray, hits: np.ndarray) -> Outcomes:
+    def as_outcomes(probs: np.ndarray, hits: np.ndarray) -> Outcomes:
         return Outcomes(
-            probs.astype(np.float64), hits, num_bins=15, weights=normalised.weights, groups=normalised.groups
+            probs.astype(np.float64), hits, num_bins=15, weights=clean.weights, groups=clean.groups
         )
 
     # Bonferroni: one test for each label and, with over two classes, one for all the class counts.
     level /= (num_labels + 1) if num_classes > 2 else num_labels
     # Both are `[N, L]`. With two classes: the positive class's probability, and whether that class is true.
     # With more: the top class's probability, and whether that class is true.
-    scores, occurred = positive_or_top_prob(rows.probs, positive), is_event(rows, positive)
+    scores, occurred = positive_or_top_prob(rows.probs, positive), scored_class_is_true(rows, positive)
     eces, alarm = [], False
     for label in range(num_labels):
-        tested = outcomes(scores[:, label], occurred[:, label])
+        outcomes = as_outcomes(scores[:, label], occurred[:, label])
         # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
-        bins = tested.equal_mass_bins if num_classes == 2 else tested.equal_width_bins
-        eces.append(np.abs(bins.sum(tested.weighted_residuals)).sum() / tested.total_weight)
-        alarm |= _is_miscalibrated(tested, inflation, level)
+        bins = outcomes.equal_mass_bins if num_classes == 2 else outcomes.equal_width_bins
+        eces.append(np.abs(bins.sum(outcomes.weighted_residuals)).sum() / outcomes.total_weight)
+        alarm |= _is_miscalibrated(outcomes, inflation, level)
     if num_classes > 2:
         class_probs, true_class = rows.probs[:, 0], rows.labels[:, 0]  # `[N, K]` and `[N]`, since L is 1.
-        per_class = [outcomes(class_probs[:, k], true_class == k) for k in range(num_classes)]
-        alarm |= _class_counts_differ(per_class, inflation, level)
+        one_vs_rest = [as_outcomes(class_probs[:, k], true_class == k) for k in range(num_classes)]
+        alarm |= _class_counts_differ(one_vs_rest, inflation, level)
     return float(np.mean(eces)), alarm

@@ -60,22 +60,18 @@ def _time_key(name: str) -> tuple[list[str], list[int]] | None:
     A name that cannot be sorted safely, such as "Mar", "3/5/24" or "032024", gives None.
     """
     tokens = re.findall(r"[^\W\d_]+|\d+", name.casefold())  # Runs of letters, and runs of digits.
-    numbers = [  # As text. A month's name becomes its number.
-        str(_MONTH_NUMBERS.get(token, token))
-        for token in tokens
-        if token.isdecimal() or token in _MONTH_NUMBERS
-    ]
     words = [token for token in tokens if not token.isdecimal() and token not in _MONTH_NUMBERS]
-    if len(numbers) == 2 and not re.fullmatch(_YEAR, numbers[0]):
-        numbers.reverse()  # "Mar 2024" becomes 2024, 3.
-    # A name can be sorted if it is a counter (a lone number, as in "week 8"), or if it starts with the year.
-    is_counter = (
-        len(numbers) == 1
+    # The other tokens, as strings of digits: "mar" becomes "3".
+    digit_runs = [str(_MONTH_NUMBERS.get(token, token)) for token in tokens if token not in words]
+    if len(digit_runs) == 2 and not re.fullmatch(_YEAR, digit_runs[0]):
+        digit_runs.reverse()  # The year may be the second, as in "Mar 2024".
+    starts_with_year = digit_runs and re.fullmatch(_YEAR, digit_runs[0][:4])  # "2024-03" or "202403".
+    is_counter = (  # A lone number, as in "week 8".
+        len(digit_runs) == 1
         and not any(token in _MONTH_NUMBERS for token in tokens)  # Not a month's name, as in "Mar".
-        and not re.fullmatch(rf"\d\d?{_YEAR}", numbers[0])  # Not a month and a year, as in "032024".
+        and not re.fullmatch(rf"\d\d?{_YEAR}", digit_runs[0])  # Not a month and a year, as in "032024".
     )
-    starts_with_year = numbers and re.match(_YEAR, numbers[0])  # More digits may follow, as in "202403".
-    return (words, list(map(int, numbers))) if is_counter or starts_with_year else None
+    return (words, list(map(int, digit_runs))) if starts_with_year or is_counter else None
 
 
 def _wraps_around(numbers: list[int], period_of_row: np.ndarray) -> bool:
@@ -83,14 +79,13 @@ def _wraps_around(numbers: list[int], period_of_row: np.ndarray) -> bool:
 
     `numbers` has each period's number, in order of first appearance. `period_of_row` has a code for each row.
     """
-    only_rises, only_falls = all(np.diff(numbers) > 0), all(np.diff(numbers) < 0)
+    if max(numbers) > 53:  # Too high for a week.
+        return False
     # The file seems sorted by time if each period's rows lie together, as in 7, 7, 8, 8, 9.
     seems_sorted = np.count_nonzero(period_of_row[1:] != period_of_row[:-1]) == len(numbers) - 1
-    if max(numbers) > 53 or (seems_sorted and only_rises):  # Too high for a week, or simply oldest first.
-        return False
-    if seems_sorted and not (only_rises or only_falls):  # Neither oldest nor newest first: 49, 50, 2.
-        return True
-    # Otherwise suspect a new year if both ends of a year are there, with a gap between, as in 1, 2, 11, 12.
+    if seems_sorted and any(np.diff(numbers) >= 0):  # Not newest first, so the numbers should keep rising.
+        return any(np.diff(numbers) <= 0)
+    # Unsorted or newest first: suspect a year's two ends with a gap between them, as in 12, 11, 2, 1.
     has_both_ends = min(numbers) == 1 and max(numbers) in (4, 12, 52, 53)  # Quarters, months or weeks.
     return has_both_ends and len(numbers) < max(numbers)
 
@@ -117,15 +112,17 @@ def _in_time_order(names: list[str], times: Labels) -> list[str]:
             return ordered
     raise UserError(
         f"{times.describe_location(0)}: the order in time of {listed(names, 4)} is unclear. Write the "
-        "periods with their "
-        "year first, as in 2024-01-31, 2024-01, 2024-W05 or 2024-Q1, or number them 1, 2, 3."
+        "periods with their year first, as in 2024-01-31, 2024-01, 2024-W05 or 2024-Q1, or number them "
+        "1, 2, 3."
     )
 
 
 def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
-    """Returns the periods' names in order of time, and each row's index into them."""
+    """Returns the periods' names in order of time, and each row's index into them.
+
+    `times` is a dictionary-encoded column: `names` are its distinct cells, and `codes` each row's index.
+    """
     times.refuse(is_missing_or_dash, "is not a time. Fill it in, or delete the row.")
-    # Name the period of each distinct time. `times.codes` then maps those to the rows.
     if period or any(DATE.fullmatch(text.strip()) for text in times.names):
         period_of_time = _calendar_periods(times, period).tolist()
     else:
@@ -133,10 +130,11 @@ def by_time(times: Labels, period: str | None) -> tuple[list[str], np.ndarray]:
             _is_unreadable_date, "looks like a date, but not one that can be read. Write it as 2024-01-31."
         )
         period_of_time = list(map(category_name, times.names))
-    names = _in_time_order(list(dict.fromkeys(period_of_time)), times)
-    _refuse_too_many(len(names), "Choose a longer --period, and write dates as 2024-01-31.")
-    positions = {name: k for k, name in enumerate(names)}
-    return names, np.array([positions[text] for text in period_of_time], np.int16)[times.codes]
+    period_names = _in_time_order(list(dict.fromkeys(period_of_time)), times)
+    _refuse_too_many(len(period_names), "Choose a longer --period, and write dates as 2024-01-31.")
+    index_of_period = {name: k for k, name in enumerate(period_names)}
+    period_index_of_time = np.array([index_of_period[name] for name in period_of_time], np.int16)
+    return period_names, period_index_of_time[times.codes]
 
 
 def by_count(num_rows: int, period_rows: int) -> tuple[list[str], np.ndarray]:

@@ -77,12 +77,12 @@ class NewData(NamedTuple):
     notes: list[str]
 
 
-def _joined(blocks: dict[str, list[np.ndarray]]) -> dict:
+def _concatenated(blocks: dict[str, list[np.ndarray]]) -> dict:
     """Concatenates each list of blocks, and frees it before the next."""
     return {name: np.concatenate(blocks.pop(name)) for name in list(blocks)}
 
 
-def _decisions(rule: Rule, block: Answer) -> np.ndarray:
+def _rule_decisions(rule: Rule, block: Answer) -> np.ndarray:
     """Returns the rule's `[N, L]` class indices, with the extra index `num_classes` where it abstains."""
     classes, abstains = rule.choose(block.probs, block.unfamiliar)  # It abstains on unfamiliar inputs too.
     return np.where(abstains, rule.num_classes, classes).reshape(len(block.probs), -1).astype(np.int32)
@@ -94,24 +94,24 @@ class _File:
     def __init__(self, deployment: Deployment, source: object, request: MonitorFlags):
         self._calibrator = deployment.calibrator
         # The source's header, and a lazy stream of its rows with their calibrated probabilities.
-        self.calibrated = deployment.answers(
+        self.answers = deployment.answers(
             source,
             request,
             allow_unusual=True,  # Inputs far from the training data are drift to report, not an error.
             other_arrays=True,  # An .npz file's other arrays, such as dates, become columns.
         )
         name = str(source) if isinstance(source, Path) else "The DataFrame"
-        # A table without rows, to look up columns by name and to word errors.
-        self.table = TableReader(name, self.calibrated.header, sample=[], read=lambda _: iter(()))
-        # Each column's name is from its flag, or else as when the calibrator was fitted, or else None.
-        self.weight_and_group_names: dict = {
-            flag: getattr(request, flag) or deployment.fitted_column(flag, self.table.header)
+        # The header as a table with no rows, whose methods look up columns by name and word errors.
+        self.schema = TableReader(name, self.answers.header, sample=[], read=lambda _: iter(()))
+        # Such as {"weight_column": "w", "group_column": None}: from the flags, or else as in the fit.
+        self.weight_and_group_flags: dict = {
+            flag: getattr(request, flag) or deployment.fitted_column(flag, self.schema.header)
             for flag in ("weight_column", "group_column")
         }
-        # These get an array for each block: the IDs, the line numbers, and the cells of each text column.
+        # `read` appends one array per block of rows to each of these lists.
         self.ids: list[pa.Array] = []
-        self._lines: list[np.ndarray] = []
-        self._texts: dict[int, list[pa.Array]] = collections.defaultdict(list)
+        self._line_numbers: list[np.ndarray] = []
+        self._texts_by_column_index: dict[int, list[pa.Array]] = collections.defaultdict(list)
 
     def read(
         self,
@@ -129,32 +129,32 @@ class _File:
             it has a histogram, and otherwise its values.
           label_indices: the positions of the columns of true classes.
         """
-        # Each list gets one array per block of rows. The keys are fields of `NewRows`, and input columns.
-        arrays, inputs = collections.defaultdict(list), collections.defaultdict(list)
+        # Lists of one array per block of rows: by field of `NewRows`, and by the name of an input column.
+        fields, inputs = collections.defaultdict(list), collections.defaultdict(list)
         num_rows = 0
-        for block in self.calibrated.blocks:
+        for block in self.answers.blocks:
             # Rows that come from no table are numbered from 1.
             lines = num_rows + 1 + np.arange(len(block.probs)) if block.lines is None else block.lines
             num_rows += len(lines)
             if num_rows * block.probs.shape[1] > MAX_VALUES:
                 raise UserError(
-                    f"{self.table.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
+                    f"{self.schema.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
                 )
             block_table = Contents(
-                self.table, lines, values=block.probs, cells=dict(enumerate(block.columns))
+                self.schema, lines, values=block.probs, cells=dict(enumerate(block.columns))
             )
             self._keep_texts(block_table, index_by_flag, label_indices)
             # `[rows, L, classes]`, where L is the number of labels if multi-label, and otherwise 1.
-            arrays["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
+            fields["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
             if self._calibrator.rule is not None:
-                arrays["decisions"].append(_decisions(self._calibrator.rule, block))
+                fields["decisions"].append(_rule_decisions(self._calibrator.rule, block))
             if "weight_column" in index_by_flag:
-                arrays["weights"].append(block_table.weights(index_by_flag["weight_column"]))
+                fields["weights"].append(block_table.weights(index_by_flag["weight_column"]))
             for feature in features:
                 # If the column is missing, the error says that "The reference" names it.
-                index = self.table.column_index(feature.column, "The reference")
+                cells = block_table.column(self.schema.column_index(feature.column, "The reference"))
                 # The column as numbers to test for drift, or None for a type that always drifts, like dates.
-                if (values := feature.tracked_values(block_table.column(index))) is not None:
+                if (values := feature.tracked_values(cells)) is not None:
                     inputs[feature.column].append(
                         feature.histogram.bins(values) if feature.histogram else values
                     )
@@ -163,28 +163,32 @@ class _File:
             if "group_column" in index_by_flag
             else None
         )
-        return NewRows(**_joined(arrays), groups=groups, inputs=_joined(inputs))
+        return NewRows(**_concatenated(fields), groups=groups, inputs=_concatenated(inputs))
 
     def _keep_texts(
         self, block: Contents, index_by_flag: Mapping[str, int], label_indices: Sequence[int]
     ) -> None:
         """Keeps a block's line numbers, labels, times, groups and IDs."""
-        self._lines.append(block.line_numbers.astype(np.int32))
+        self._line_numbers.append(block.line_numbers.astype(np.int32))
         for column, cells in block.cells.items():
             if column == index_by_flag.get("time_column"):
-                self._texts[column].append(as_strings(periods.without_time_of_day(cells)).dictionary_encode())
+                self._texts_by_column_index[column].append(
+                    as_strings(periods.without_time_of_day(cells)).dictionary_encode()
+                )
             elif column == index_by_flag.get("group_column") or column in label_indices:
-                self._texts[column].append(as_strings(cells).dictionary_encode())
+                self._texts_by_column_index[column].append(as_strings(cells).dictionary_encode())
         if "id_column" in index_by_flag:
             self.ids.append(tidy_ids(block.cells[index_by_flag["id_column"]]))
 
     def text_column(self, column: int) -> Labels:
-        cells = pa.concat_arrays(self._texts[column])  # This merges the blocks' dictionaries.
+        """Returns a column of labels, times or groups that `read` kept, dictionary-encoded as `Labels`."""
+        cells = pa.concat_arrays(self._texts_by_column_index[column])  # This merges the blocks' dictionaries.
         return Labels(
             names=cells.dictionary.to_pylist(),
             codes=cells.indices.to_numpy(),
-            describe_location=lambda row: self.table.describe_location(
-                np.concatenate(self._lines)[row], column
+            # For errors: a row's line and column in the file.
+            describe_location=lambda row: self.schema.describe_location(
+                line=np.concatenate(self._line_numbers)[row], column=column
             ),
         )
 
@@ -219,7 +223,7 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
         *(feature.column for feature in features),
         *(cut.column for cut in calibrator.cuts),  # The segment columns, such as "region".
     }
-    # `key` normalises a name's case and punctuation, and `TRUTH` is a regex of the usual names for labels.
+    # `TRUTH` is a regex of the usual names for labels.
     candidates = [
         k
         for k, name in enumerate(table.header)
@@ -235,10 +239,15 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
 def _binary_classes(labels: list[str], calibrator: Calibrator) -> tuple[str, ...]:
     """Returns how classes 0 and 1 are spelled in a column whose distinct values are `labels`.
 
-    For example, the labels ["yes", "no"] for a calibrator with the classes ("0", "1") give ("no", "yes").
+    Labels            Calibrator's classes  Result
+    ["Spam", "ham"]   ("ham", "spam")       ("ham", "spam")
+    ["yes", "no"]     ("0", "1")            ("no", "yes")
+    ["0", "1"]        ("yes", "no")         ("1", "0")
+    ["0", "1"]        ("ham", "spam")       ("0", "1"), if "spam" is the positive class
+
     If the match is unclear, it returns the expected spellings, and the caller refuses any other label.
     """
-    # `usual_pair` recognises words such as ("no", "yes"), and puts the negative first. It is empty otherwise.
+    # A usual (negative, positive) pair, such as ("no", "yes"), that has all the labels. Empty if none does.
     label_pair = known_binary_pair(labels)
     if calibrator.multilabel:  # -1 could mean absent or unknown, so -1/1 is not accepted.
         return ("0", "1") if label_pair in ((), ("-1", "1")) else label_pair
@@ -249,8 +258,7 @@ def _binary_classes(labels: list[str], calibrator: Calibrator) -> tuple[str, ...
     if class_pair := known_binary_pair(lowercase_classes):
         class_1_means_yes = lowercase_classes[1] == class_pair[1]  # False for the classes ("yes", "no").
         return label_pair if class_1_means_yes else label_pair[::-1]
-    # With classes such as ("ham", "spam"), the label "1" could mean class 1 or the positive class. It is
-    # clear only if class 1 is the positive class.
+    # The label "1" could mean class 1 or the positive class, so it is clear only if those are the same.
     if label_pair == ("0", "1") and calibrator.positive == 1:
         return label_pair
     return calibrator.class_names
@@ -262,7 +270,7 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
     The `[N, K]` `probs` serve only to catch multi-class labels that are off by one, as when counted from 1.
     """
     column = column.with_canonical_spellings()
-    known_rows = np.flatnonzero(~column.among(["nan"]))  # "nan" stands for every missing label.
+    known_rows = np.flatnonzero(~column.among(["nan"]))  # "nan" matches every spelling of a missing label.
     encoded = np.full(len(probs), UNLABELLED, np.int32)
     if not len(known_rows):
         return encoded
@@ -282,7 +290,7 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
             labelled,
             task_for(calibrator.class_names),
             predicted=probs.argmax(1)[known_rows],
-            first_label=None,
+            first_label=None,  # Labels that are class numbers count from 0.
         )
     return encoded
 
@@ -317,25 +325,21 @@ def _shared_features(
     `reference_source` is the path or DataFrame behind `reference_file`. The scores, the `reserved_names` and
     the names that match `_NOT_INPUTS` are not inputs.
     """
-    excluded = {  # `key` normalises a name's case and punctuation.
+    excluded = {
         normalised_name(name)
-        for name in (
-            *reserved_names,
-            *reference_file.calibrated.score_columns,
-            *new_file.calibrated.score_columns,
-        )
+        for name in (*reserved_names, *reference_file.answers.score_columns, *new_file.answers.score_columns)
         if name
     }
     shared_names = [
         name
-        for name in reference_file.table.header
+        for name in reference_file.schema.header
         if normalised_name(name) not in excluded
-        and len(new_file.table.find(name)) == 1  # Exactly one column matches: two would be ambiguous.
+        and len(new_file.schema.find(name)) == 1  # Exactly one column matches: two would be ambiguous.
         and not re.fullmatch(_NOT_INPUTS, normalised_name(name))
     ]
     if not shared_names or (isinstance(reference_source, Path) and is_array_file(reference_source)):
         return []  # Nothing is shared, or the source is an .npy or .npz file rather than a table.
-    # A `_File`'s table is only a header, which may include derived columns. Fit on the stored ones.
+    # Open it again for its cells. Columns that were expanded from a list, like `probs_0`, are not in it.
     stored_table = open_source(reference_source, request.dialect)
     return _fit_features(
         stored_table, [name for name in shared_names if stored_table.find(name)], skip_unreadable=True
@@ -371,20 +375,17 @@ def _read_baseline(
         )
     elif deployment.model is None:
         features = _shared_features(reference_file, new_file, source, request, reserved_names)
-    else:  # Use the trained network's own input encodings, without the histograms of its training rows.
+    else:  # Use the network's own encodings. Without a histogram, `read` returns values and not their bins.
         features = [
             dataclasses.replace(feature, histogram=None) for feature in deployment.model.input_type.columns
         ]
     # The positions of the weight and group columns, such as {"weight_column": 3}.
     index_by_flag = {
-        flag: reference_file.table.column_index(
-            column_name, f"--{flag}"
-        )  # Its index. An error names the flag.
-        for flag, column_name in reference_file.weight_and_group_names.items()
-        if column_name and reference_file.table.find(column_name)  # The reference need not have the column.
+        flag: reference_file.schema.column_index(column_name, f"--{flag}")
+        for flag, column_name in reference_file.weight_and_group_flags.items()
+        if column_name and reference_file.schema.find(column_name)  # The reference need not have the column.
     }
     rows = reference_file.read(index_by_flag, features)
-    # A histogram records the rows' effective sample size, `rows.effective`, given their weights and groups.
     with_histograms = {
         feature.column: dataclasses.replace(
             feature,
@@ -395,7 +396,7 @@ def _read_baseline(
         for feature in features
         if feature.column in rows.inputs  # `read` gives no values for some types, such as dates.
     }
-    # A random sample is enough to summarise the scores. The more scores a row has, the fewer rows are kept.
+    # A random sample is enough to summarise the scores. Its size depends on the probabilities per row.
     rows = rows.take(sample_indices(len(rows), most=max_sample_rows(width=rows.probs[0].size)))
     return Baseline(
         reference=Reference.of(rows.probs, deployment.calibrator.positive, rows.weights, rows.groups),
@@ -414,15 +415,15 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
     file = _File(deployment, sources.input, request)
 
     # Find the columns of times, weights, groups, IDs and labels.
-    name_by_flag = {
+    name_by_flag = {  # Column names, or None.
         "time_column": request.time_column,
-        **file.weight_and_group_names,
+        **file.weight_and_group_flags,
         "id_column": request.id_column,
     }
     index_by_flag = {
-        flag: file.table.column_index(name, f"--{flag}") for flag, name in name_by_flag.items() if name
+        flag: file.schema.column_index(name, f"--{flag}") for flag, name in name_by_flag.items() if name
     }
-    label_table = file.table if sources.labels is None else open_source(sources.labels)
+    label_table = file.schema if sources.labels is None else open_source(sources.labels)
     label_indices = _label_columns(label_table, deployment, request)
     label_names = [label_table.header[index] for index in label_indices]
 
@@ -440,17 +441,17 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         features=baseline.inputs.values(),  # The input columns to test for drift.
         label_indices=label_indices if sources.labels is None else (),
     )
-    notes = file.calibrated.notes()
+    notes = file.answers.notes()
 
     if sources.labels is None:  # Any labels are in the same file.
-        cells_by_label = list(map(file.text_column, label_indices))
+        label_columns = list(map(file.text_column, label_indices))
     else:  # They are in a table of their own, and are joined by ID.
-        cells_by_label, note = join_labels(
+        label_columns, note = join_labels(
             pa.concat_arrays(file.ids), label_table, str(request.id_column), label_indices
         )
         notes.append(note)
     # The predictions catch multi-class labels that are off by one. Multi-class `probs` are `[N, 1, K]`.
-    labels = [_encoded_labels(cells, calibrator, rows.probs[:, 0]) for cells in cells_by_label]
+    labels = [_encoded_labels(cells, calibrator, rows.probs[:, 0]) for cells in label_columns]
     rows = dataclasses.replace(rows, labels=np.column_stack(labels) if labels else None)
 
     if "time_column" in index_by_flag:
@@ -461,16 +462,21 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         period_names, period_of_row = periods.by_count(len(rows), request.period_rows or len(rows))
     if rows.weights is not None:
         if not rows.weights.any():
-            raise UserError(f"Every row of {file.table.name} has weight 0.")
+            raise UserError(f"Every row of {file.schema.name} has weight 0.")
         has_weight = rows.weights > 0
         rows, period_of_row = rows.take(has_weight), period_of_row[has_weight]
 
     # Tell the user which columns were used, and keep their names for the suggested refit command.
-    names_by_role: dict[str, list] = {
+    used_columns: dict[str, list] = {
         "Labels": label_names,
         "Weights": [name_by_flag["weight_column"]],
         "Input columns": list(baseline.inputs),
     }
-    notes += [f"{role}: {listed(titles, most=30)}" for role, titles in names_by_role.items() if any(titles)]
-    resolved_flags = dataclasses.replace(request, label_columns=label_names, **file.weight_and_group_names)
-    return baseline, NewData(rows, period_names, period_of_row, request=resolved_flags, notes=notes)
+    notes += [f"{role}: {listed(titles, most=30)}" for role, titles in used_columns.items() if any(titles)]
+    return baseline, NewData(
+        rows,
+        period_names,
+        period_of_row,
+        request=dataclasses.replace(request, label_columns=label_names, **file.weight_and_group_flags),
+        notes=notes,
+    )

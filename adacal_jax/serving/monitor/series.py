@@ -87,9 +87,9 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
     `level` is the significance level of each kind of test.
     """
     reference, rule, positive = baseline.reference, calibrator.rule, calibrator.positive
-    # `shift.priors` is `[L, K]`: the estimated class shares, with L = 1 unless the scores are multi-label.
+    # The estimated class shares `shift.priors`, `[L, K]` with L = 1 unless multi-label, and their p-values.
     shift = new_priors(reference, rows.probs, rows.weights, rows.groups)
-    changes = alarms.drift(rows, calibrator, baseline, shift, level)
+    histogram_drifts, prior_drifts = alarms.drift(rows, calibrator, baseline, shift, level)
 
     # If the priors moved, and label shift alone can explain the scores, estimate the metrics under it too.
     is_contradicted = contradicts_label_shift(
@@ -101,15 +101,15 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
         level,
     )
     under_label_shift = {}
-    prior_changes = changes[-len(shift.priors) :]  # The last L tests are those of the priors.
-    if not is_contradicted and any(change.alarm for change in prior_changes):
-        shifted_probs = reweighted(rows.probs, reference, shift.priors)
-        under_label_shift = performance.expected_given(shifted_probs, rows, rule)
+    if not is_contradicted and any(drift.alarm for drift in prior_drifts):
+        under_label_shift = performance.expected_metrics(
+            true_probs=reweighted(rows.probs, reference, shift.priors), rows=rows, rule=rule
+        )
     period = Period(
         name=name,
         rows=len(rows),
-        changes=changes,
-        estimated=performance.estimated(rows, rule, positive, reference.rows),
+        changes=histogram_drifts + prior_drifts,
+        estimated=performance.estimated(rows, rule, positive, reference_size=reference.rows),
         mean_probabilities=shares_by_name(rows.mean_probabilities(), calibrator),
         priors=shares_by_name(shift.priors, calibrator),
         contradicts_label_shift=is_contradicted,
@@ -118,7 +118,7 @@ def _period(name: str, rows: NewRows, calibrator: Calibrator, baseline: Baseline
 
     if (labelled := rows.labelled()) is None or labelled.labels is None:
         return period
-    ece, miscalibrated = alarms.calibration(labelled, positive, reference.rows, level)
+    ece, miscalibrated = alarms.calibration(labelled, positive, reference_size=reference.rows, level=level)
     class_counts = np.array(  # `[L, K]` the weight of the rows of each true class.
         [
             np.bincount(column, labelled.weights, minlength=rows.probs.shape[-1])

@@ -144,17 +144,20 @@ def findings(
 
 
 def _rule_flags(calibrator: Calibrator) -> list[str]:
-    """Returns the flags of `evaluate` that ask for the calibrator's decision rule again."""
+    """Returns the flags of `evaluate` that ask for the calibrator's decision rule again.
+
+    A rule maximises F1, or minimises costs, or guarantees a target, such as an error rate of at most 5%.
+    """
     if (rule := calibrator.rule) is None:
         return []
     if rule.kind == "f1":
         return ["--maximize=f1"]
-    if rule.costs is None:  # A guarantee, whose kind is also its flag, such as "max_error".
+    if rule.costs is None:  # Such as --max_error=0.05 --certainty=0.95, the confidence level.
         return [f"--{rule.kind}={rule.target:g}", f"--certainty={rule.certainty:g}"]
     referral = [] if rule.referral is None else [f"--cost_referral={rule.referral:g}"]
     if rule.num_classes > 2 or rule.costs.diagonal().any():  # The two cost flags cannot express these.
         return ["--costs=COSTS.csv", *referral]
-    # The diagonal is 0, so a true class's row sums to the cost of its one mistake.
+    # `costs` is `[true class, decision]`. The diagonal is 0, so a row sums to the cost of its one mistake.
     missed, false_alarm = rule.costs[rule.positive].sum(), rule.costs[1 - rule.positive].sum()
     return [f"--cost_false_negative={missed:g}", f"--cost_false_positive={false_alarm:g}", *referral]
 
