@@ -1,4 +1,7 @@
-"""Confidence bins, per-bin sums, and the calibration errors that are computed from those sums."""
+"""Confidence bins, per-bin sums, and the calibration errors that are computed from those sums. In `BinSums`,
+`size` is each bin's number of examples, `hits` its correct ones, and `excess` its sum of the residuals
+`confidence - correct`. Equation numbers are those of Pearce's thesis.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +16,9 @@ from jax import lax
 from adacal_jax.metrics.inputs import EitherArray, TopPredictions
 from adacal_jax.metrics.noise import effective_bin_size, hit_and_miss_weights, wilson_interval
 
-# Rows per partial sum. One long float32 sum would accumulate rounding error, and XLA unrolls a short one.
-_BLOCK = 32
-_ZERO_ERROR = 1e-6  # A calibration error below this is float32 rounding, and is treated as 0.
+# One long float32 sum would accumulate rounding error, and XLA unrolls a short one.
+_BLOCK_ROWS = 32
+_EPSILON = 1e-6  # A calibration error below this is float32 rounding, and is treated as 0.
 
 
 def equal_width_edges(num_bins: int, xp: ModuleType = jnp) -> EitherArray:
@@ -70,35 +73,29 @@ def equal_width_index(values: EitherArray, num_bins: int) -> EitherArray:
 
 
 def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
-    """Sums each `[N]` column within the confidence bins, and returns one `[M]` array per column.
+    """A weighted histogram: sums each `[N]` column by the bin of `top.confidence`, into an `[M]` array.
 
-    Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out.
-
-    This is a weighted histogram. It sums short blocks of rows, and then the blocks, because one long float32
-    sum would accumulate rounding error.
+    Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out. Rows are summed
+    in short blocks first, because one long float32 sum would accumulate rounding error.
     """
 
-    def blocks(column: jax.Array, fill: int) -> jax.Array:
-        """Pads `[N]` with `fill` to whole blocks of rows, and reshapes it to `[blocks, 1, _BLOCK]`.
+    def in_blocks(column: jax.Array, fill: int) -> jax.Array:
+        """Pads `[N]` with `fill`, and reshapes it to `[blocks, 1, rows]`. The bins broadcast along the 1."""
+        return jnp.pad(column, (0, -column.size % _BLOCK_ROWS), constant_values=fill).reshape(
+            -1, 1, _BLOCK_ROWS
+        )
 
-        The middle axis is for the M bins to broadcast along, so each block is read once for all bins.
-        """
-        # `-size % _BLOCK` is the distance to the next multiple: 70 rows in blocks of 32 need 26 more.
-        return jnp.pad(column, (0, -column.size % _BLOCK), constant_values=fill).reshape(-1, 1, _BLOCK)
-
-    confidence = blocks(jnp.where(top.mask, top.confidence, 2), fill=2)  # 2 is outside every bin.
+    confidence = in_blocks(jnp.where(top.mask, top.confidence, 2), fill=2)  # 2 is outside every bin.
     low, high = edges[:-1].at[0].set(-1), edges[1:]  # The -1 lets the first bin include 0.
-    # `[blocks, M, _BLOCK]`: whether each row is in each bin.
-    inside = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])
-    # Each column as `[blocks, M, _BLOCK]`, 0 outside the bin. No gradient: metrics are not differentiated.
+    is_in_bin = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])  # [blocks, M, rows]
     masked_columns = tuple(
-        jnp.where(inside, blocks(lax.stop_gradient(column), fill=0), 0) for column in columns
+        jnp.where(is_in_bin, in_blocks(lax.stop_gradient(column), fill=0), 0) for column in columns
     )
-    # This is `.sum(2)` of every column in one pass. A one-hot matrix product would run in bfloat16 on a TPU.
+    # `[column.sum(2) for column in masked_columns]`, in one pass. A matmul would run in bfloat16 on a TPU.
     block_sums = lax.reduce(
         masked_columns,
         init_values=tuple(np.zeros((), column.dtype) for column in columns),
-        computation=lambda a, b: tuple(map(jnp.add, a, b)),  # `a` and `b` hold one value for each column.
+        computation=lambda a, b: tuple(map(jnp.add, a, b)),
         dimensions=(2,),
     )
     return tuple(sums.sum(0) for sums in block_sums)
@@ -133,21 +130,19 @@ class BinSums(NamedTuple):
         )
         return cls(size, hits, excess)
 
-    def with_excess(self, excess: EitherArray) -> "BinSums":
-        """Returns the sums for the same confidences, but simulated outcomes whose residuals sum to `excess`.
-
-        A bin's summed confidence, `hits + excess`, stays the same, which determines its new hits.
-        """
+    def with_simulated_outcomes(self, excess: EitherArray) -> "BinSums":
+        """Returns the sums for the same confidences, but new outcomes whose residuals sum to `excess`."""
+        confidence_sum = self.hits + self.excess
         return self._replace(
-            hits=self._xp.clip(self.hits + self.excess - excess, 0, self.size), excess=excess
+            hits=self._array_module.clip(confidence_sum - excess, 0, self.size), excess=excess
         )
 
     @property
-    def _xp(self) -> ModuleType:
+    def _array_module(self) -> ModuleType:
         return self.excess.__array_namespace__()
 
     def _bin_means(self, sums: jax.Array) -> jax.Array:
-        return sums / self._xp.where(self.size > 0, self.size, 1)  # An empty bin gives 0.
+        return sums / self._array_module.where(self.size > 0, self.size, 1)  # An empty bin gives 0.
 
     def ece(self) -> jax.Array:
         """Returns the expected calibration error (equation 2.11)."""
@@ -155,29 +150,27 @@ class BinSums(NamedTuple):
 
     def overconfidence_error(self) -> jax.Array:
         """Returns the part of ECE from overconfident bins (ECEOC in equation 4.2)."""
-        return self._xp.maximum(self.excess, 0).sum(-1) / self.size.sum(-1)
+        return self._array_module.maximum(self.excess, 0).sum(-1) / self.size.sum(-1)
 
     def underconfidence_error(self) -> jax.Array:
         """Returns the part of ECE from underconfident bins (ECEUC in equation 4.2)."""
-        return self._xp.maximum(-self.excess, 0).sum(-1) / self.size.sum(-1)
+        return self._array_module.maximum(-self.excess, 0).sum(-1) / self.size.sum(-1)
 
     def confidence_balance(self) -> jax.Array:
-        """Returns the smaller part of ECE divided by the larger, or 1 if both are 0 (equation 4.13)."""
-        xp = self._xp
+        """Returns min / max of the over- and underconfidence errors, or 1 if both are 0 (equation 4.13)."""
+        xp = self._array_module
         over = self.overconfidence_error()
         under = self.underconfidence_error()
         greater = xp.maximum(over, under)
-        return xp.where(
-            greater < _ZERO_ERROR, 1.0, xp.minimum(over, under) / xp.maximum(greater, _ZERO_ERROR)
-        )
+        return xp.where(greater < _EPSILON, 1.0, xp.minimum(over, under) / xp.maximum(greater, _EPSILON))
 
     def mce(self) -> jax.Array:
         """Returns the largest absolute gap `|conf(B) - acc(B)|` of any bin (see equation 2.10)."""
         return abs(self._bin_means(self.excess)).max(-1)
 
     def debiased_ece(self) -> jax.Array:
-        """Returns the root mean squared gap, after subtracting each bin's sampling variance."""
-        xp = self._xp
+        """Returns the root mean square of `confidence - accuracy` by bin, less its sampling variance."""
+        xp = self._array_module
         gaps = self._bin_means(self.excess)
         accuracy = self._bin_means(self.hits)
         debiased_squares = gaps**2 - accuracy * (1 - accuracy) / xp.maximum(self.size - 1, 1)

@@ -1,5 +1,6 @@
 """Classwise ECE, which measures the calibration of every class's probability, not only the largest."""
 
+from functools import partial
 from typing import Unpack
 
 import jax
@@ -18,11 +19,11 @@ _BLOCK = 1024
 def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
     """Returns the `[K, M]` weighted sums of each class's predicted probability within each of M bins.
 
-    Rows are processed in blocks, so memory does not grow with N. The blocks are added by Kahan summation, so
-    rounding error does not accumulate.
+    `top` supplies only the rows' mask and sample weights. Rows are processed in blocks, so memory does not
+    grow with N. The blocks are added by Kahan summation, so rounding error does not accumulate.
     """
-    rows = inputs.rows
-    num_rows, num_classes = rows.shape
+    probs_or_logits = inputs.rows
+    num_rows, num_classes = probs_or_logits.shape
     block_size = min(_BLOCK, num_rows)
     # The sums are kept flat: that of class k and bin m is at index `k * M + m`.
     class_offsets = jnp.arange(num_classes, dtype=jnp.int32)[None] * num_bins
@@ -34,15 +35,10 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
         # `first_row` 8 reads rows 6 to 9, of which only 8 and 9 are new.
         start = jnp.minimum(first_row, num_rows - block_size)
         is_new = start + jnp.arange(block_size) >= first_row
-        keep = lax.dynamic_slice_in_dim(usable, start, block_size) & is_new
-        probs = jnp.where(
-            keep[:, None], inputs.probabilities(lax.dynamic_slice_in_dim(rows, start, block_size)), 0
-        )
-        mass = (
-            probs
-            if top.weights is None
-            else probs * lax.dynamic_slice_in_dim(top.weights, start, block_size)[:, None]
-        )
+        in_block = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=block_size)
+        keep = in_block(usable) & is_new
+        probs = jnp.where(keep[:, None], inputs.probabilities(in_block(probs_or_logits)), 0)
+        mass = probs if top.weights is None else probs * in_block(top.weights)[:, None]
         # Each probability is added at the flat index of its class and bin.
         flat_index = (equal_width_index(probs, num_bins) + class_offsets).ravel()
         sums = jnp.zeros(num_classes * num_bins, jnp.float32)
@@ -67,9 +63,12 @@ def class_mass(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:
 
 
 def class_hits(probs: jax.Array, labels: jax.Array, top: TopPredictions, num_bins: int) -> jax.Array:
-    """Returns the `[K, M]` weighted counts of examples, by true class and by the bin of its probability."""
+    """Returns the `[K, M]` weighted counts of examples, by true class and by the bin of its probability.
+
+    `top` supplies only the rows' mask and sample weights.
+    """
     true_prob = jnp.take_along_axis(probs, labels[:, None], axis=1, mode="clip")[:, 0].astype(jnp.float32)
-    row_weights = top.weighted((top.mask & ~top.invalid).astype(jnp.int32))
+    row_weights = top.weighted((top.mask & ~top.invalid).astype(jnp.int32))  # 0 if masked or invalid.
     hits = jnp.zeros((probs.shape[1], num_bins), row_weights.dtype)
     return hits.at[labels, equal_width_index(true_prob, num_bins)].add(row_weights)
 
@@ -95,13 +94,9 @@ def class_excess(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Arra
     return class_mass(inputs, top, num_bins) - class_hits(inputs.rows, inputs.targets, top, num_bins)
 
 
-def classwise_error(excess: jax.Array, count: jax.Array) -> jax.Array:
-    """Returns classwise ECE (equation 2.13).
-
-    It sums `abs(excess)` (`[K, M]`) over the bins, divides by the total weight `count`, and averages over
-    classes.
-    """
-    return (jnp.abs(excess).sum(1) / count).mean()
+def classwise_error(residual_sums: jax.Array, total_weight: jax.Array) -> jax.Array:
+    """Returns classwise ECE (equation 2.13), from the `[classes, bins]` sums of `probability - outcome`."""
+    return (jnp.abs(residual_sums).sum(1) / total_weight).mean()
 
 
 def _classwise_ece(inputs: Inputs, top: TopPredictions, *, num_bins: int) -> jax.Array:

@@ -8,15 +8,15 @@ which lets `psum` add the totals of 32,768 devices without overflow.
 import jax
 import jax.numpy as jnp
 
-_BITS = 16  # Per digit.
-_DIGITS = 8
-_FRACTION = 4  # The number of fractional digits, and so the index of the units digit.
+_DIGIT_BITS = 16
+_NUM_DIGITS = 8
+_UNITS_PLACE = 4  # The index of the units digit. Those before it are the fractional part.
 LARGEST = 2.0**62
 
 
 def zeros(*shape: int) -> jax.Array:
     """Returns an array of zero totals, stored as `[8, *shape]` digits."""
-    return jnp.zeros((_DIGITS, *shape), jnp.int32)
+    return jnp.zeros((_NUM_DIGITS, *shape), jnp.int32)
 
 
 def carry(digits: jax.Array) -> jax.Array:
@@ -24,21 +24,26 @@ def carry(digits: jax.Array) -> jax.Array:
     result, overflow = [], jnp.zeros_like(digits[0])
     for digit in digits[:-1]:
         digit = digit + overflow
-        result.append(digit & (2**_BITS - 1))  # Keep the low 16 bits, and carry the others.
-        overflow = digit >> _BITS
+        result.append(digit & (2**_DIGIT_BITS - 1))  # Keep the low 16 bits, and carry the others.
+        overflow = digit >> _DIGIT_BITS
     return jnp.stack([*result, digits[-1] + overflow])
 
 
 def add(total: jax.Array, value: jax.Array) -> jax.Array:
-    """Returns `total + value`, where `value` is an int32, or a finite float32 below `LARGEST`."""
+    """Returns `total + value`, where `value` is an int32, or a finite float32 below `LARGEST`.
+
+    `total` and the result are `[8, ...]` digits in base 2^16, least significant first.
+    """
     if jnp.issubdtype(value.dtype, jnp.integer):
         value = value.astype(jnp.int32)
         # The low 16 bits go to the units digit, and the high bits to the next.
-        return carry(total.at[_FRACTION].add(value & (2**_BITS - 1)).at[_FRACTION + 1].add(value >> _BITS))
+        return carry(
+            total.at[_UNITS_PLACE].add(value & 0xFFFF).at[_UNITS_PLACE + 1].add(value >> _DIGIT_BITS)
+        )
     # Peel off the float's digits, most significant first. The last digit rounds whatever is left.
     digits = []
-    for place in reversed(range(_DIGITS)):
-        unit = 2.0 ** (_BITS * (place - _FRACTION))  # What a 1 in this place is worth.
+    for place in reversed(range(_NUM_DIGITS)):
+        unit = 2.0 ** (_DIGIT_BITS * (place - _UNITS_PLACE))  # What a 1 in this place is worth.
         digit = jnp.trunc(value / unit) if place > 0 else jnp.round(value / unit)
         value = value - digit * unit
         digits.append(digit.astype(jnp.int32))
@@ -50,10 +55,11 @@ def to_float(total: jax.Array) -> jax.Array:
     # Only the highest digit is signed. Convert the magnitude, since a negative total's digits would cancel.
     sign = jnp.where(total[-1] < 0, -1, 1).astype(jnp.int32)
     digits = carry(total * sign[None]).astype(jnp.float32)
-    # Each digit times its place value. The units digit is at index `_FRACTION`.
-    return sign * sum(digits[place] * 2.0 ** (_BITS * (place - _FRACTION)) for place in range(_DIGITS))
+    return sign * sum(
+        digits[place] * 2.0 ** (_DIGIT_BITS * (place - _UNITS_PLACE)) for place in range(_NUM_DIGITS)
+    )
 
 
 def to_int(total: jax.Array) -> int:
     """Returns the exact integer part of a scalar total. It does not work on tracers."""
-    return sum(digit << (_BITS * place) for place, digit in enumerate(total.tolist()[_FRACTION:]))
+    return sum(digit << (_DIGIT_BITS * place) for place, digit in enumerate(total.tolist()[_UNITS_PLACE:]))

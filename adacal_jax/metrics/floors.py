@@ -42,8 +42,8 @@ def _classwise_errors(
 
     Each draw samples new labels from the model's own probabilities, under which it is perfectly calibrated.
 
-    Sample weights are assumed to correct for down-sampled classes: if negatives weigh 10, only 1 in 10 was
-    kept. A draw imitates that. It makes negatives 10 times less likely, and gives those it draws weight 10.
+    Sample weights are taken to undo down-sampling by class, which each draw repeats. If negatives weigh 10,
+    it draws a negative with 1/10 of the odds, and gives it weight 10.
 
     `groups` holds each row's group index, below N. The rows of a group share one uniform random number, which
     is the strongest dependence they could have. `top` supplies the rows' mask and sample weights.
@@ -54,7 +54,7 @@ def _classwise_errors(
     if top.weights is not None:
         weight_sums = jnp.zeros_like(class_weight).at[labels].add(top.weights)
         counts = jnp.zeros_like(class_weight).at[labels].add(top.mask.astype(jnp.float32))
-        # Each class's mean weight. A class with no examples gets the total weight over the number of rows.
+        # Each class's mean weight. A class with no examples gets the mean over all rows.
         class_weight = jnp.where(counts > 0, weight_sums / counts, top.total_weight / top.num_unmasked)
     # Each row's unnormalised CDF over the labels, as they would appear after down-sampling.
     cumulative_probs = jnp.cumsum(probs / class_weight[None], axis=1)
@@ -75,9 +75,9 @@ def _classwise_errors(
     def redraw(key: jax.Array) -> jax.Array:
         # Inverse-CDF sampling. `1 - uniform` is never 0, so a class of probability 0 is never drawn.
         uniform = jax.random.uniform(key, top.mask.shape)
-        # With weights a row's cumulative probabilities do not end at 1, so scale the draw to where they do.
-        point = (1 - (uniform if groups is None else uniform[groups])) * cumulative_probs[:, -1]
-        return error_with_labels(jax.vmap(jnp.searchsorted)(cumulative_probs, point))
+        # With weights a row's CDF does not end at 1, so scale the draw to where it does.
+        cdf_value = (1 - (uniform if groups is None else uniform[groups])) * cumulative_probs[:, -1]
+        return error_with_labels(jax.vmap(jnp.searchsorted)(cumulative_probs, cdf_value))
 
     return error_with_labels(labels), lax.map(redraw, keys)
 
@@ -100,28 +100,26 @@ def _top_label_errors(
         if name == "smooth_ece":
             return smooth_ece_from_grid(residuals_on_grid(top, residuals))
         (residual_sums,) = sum_by_bin(top, edges, residuals)
-        return BINNED[name].read(bin_sums.with_excess(residual_sums))  # The metric, from per-bin sums.
+        return BINNED[name].read(bin_sums.with_simulated_outcomes(residual_sums))
+
+    def error_with_new_outcomes(key: jax.Array) -> jax.Array:
+        return error_with_residuals(top.confidence - jax.random.bernoulli(key, top.confidence))
 
     if top.weights is None and groups is None:
+        return error_with_residuals(observed_residuals), lax.map(error_with_new_outcomes, keys)
 
-        def redraw(key: jax.Array) -> jax.Array:
-            return error_with_residuals(top.confidence - jax.random.bernoulli(key, top.confidence))
+    # New outcomes would ignore that weights may depend on the label, and that a group's rows correlate.
+    # So keep the residuals, scale them to a calibrated model's variance in each bin, and multiply by noise.
+    scale_by_bin = null_residual_scale(
+        partial(sum_by_bin, top, edges), top.confidence, top.correct, top.row_weights
+    )
+    scaled = observed_residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], top.confidence)]
 
-    else:
-        # Wild bootstrap. Redrawing outcomes would pair them with weights that depend on the observed
-        # labels, and would ignore the dependence within groups.
-        # First scale each bin's residuals to the variance that a calibrated model would have there.
-        scale_by_bin = null_residual_scale(
-            partial(sum_by_bin, top, edges), top.confidence, top.correct, top.row_weights
-        )
-        # A row's bin index is the number of inner edges below its confidence.
-        scaled = observed_residuals * scale_by_bin[jnp.searchsorted(edges[1:-1], top.confidence)]
+    def error_with_noise(key: jax.Array) -> jax.Array:
+        noise = jax.random.normal(key, scaled.shape)  # The rows of a group share one value.
+        return error_with_residuals(scaled * (noise if groups is None else noise[groups]))
 
-        def redraw(key: jax.Array) -> jax.Array:
-            multipliers = jax.random.normal(key, scaled.shape)  # The rows of a group share one.
-            return error_with_residuals(scaled * (multipliers if groups is None else multipliers[groups]))
-
-    return error_with_residuals(observed_residuals), lax.map(redraw, keys)
+    return error_with_residuals(observed_residuals), lax.map(error_with_noise, keys)
 
 
 def _floor(
@@ -138,16 +136,15 @@ def _floor(
     keys = jax.random.split(key, num_draws)
     top = top.with_counts()  # Rescales the weights, so that their sums can be read as numbers of examples.
     groups = None if groups is None else groups.ravel()
-    # For the p-value, errors that differ only by rounding count as ties. Rounding grows with the size of the
-    # terms that the metric sums.
-    term_size = top.mean(jnp.abs(top.confidence - top.correct))
+    # In the p-value, errors that differ only by rounding are ties. Rounding grows with the terms summed.
+    tie_tolerance_scale = top.mean(jnp.abs(top.confidence - top.correct))
     if name == "classwise_ece":
         observed, simulated = _classwise_errors(inputs, top, keys, groups, num_bins)
-        # Classwise ECE is a mean over the K classes, so its terms are K times smaller. `rows` is `[N, K]`.
-        term_size /= 2 if inputs.is_binary else inputs.rows.shape[1]
+        num_classes = 2 if inputs.is_binary else inputs.rows.shape[1]
+        tie_tolerance_scale /= num_classes  # Classwise ECE is a mean over the classes.
     else:
         observed, simulated = _top_label_errors(top, keys, groups, name, num_bins)
-    return NoiseFloor(*summarise_null(observed, simulated, term_size))
+    return NoiseFloor(*summarise_null(observed, simulated, tie_tolerance_scale))
 
 
 def noise_floor(

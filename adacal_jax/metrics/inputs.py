@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from adacal_jax.errors import UserError
-from adacal_jax.metrics.zero_copy import InPlace
+from adacal_jax.metrics.zero_copy import ZeroCopyArray
 
 T = TypeVar("T")
 # A JAX or NumPy array, in code that the metrics and the reports share. Results are of the same kind.
@@ -61,7 +61,6 @@ class TopPredictions(NamedTuple):
 
     @property
     def num_unmasked(self) -> jax.Array:  # type: ignore[override]
-        """The number of unmasked examples."""
         return self.mask.sum()
 
     @property
@@ -72,6 +71,10 @@ class TopPredictions(NamedTuple):
     def row_weights(self) -> jax.Array:
         """Each example's weight: 1 if there are no sample weights, and 0 if it is masked."""
         return self.weighted(self.mask.astype(jnp.float32))
+
+    @property
+    def is_unusable(self) -> jax.Array:
+        return self.invalid.any() | ~self.mask.any()
 
     def weighted(self, values: jax.Array) -> jax.Array:
         return values if self.weights is None else self.weights * values
@@ -85,10 +88,11 @@ class TopPredictions(NamedTuple):
 
     def guard(self, result: T) -> T:
         """Returns the pytree `result`, with NaN in its float leaves if the input is invalid or all masked."""
-        is_valid = ~self.invalid.any() & self.mask.any()
         return jax.tree.map(
             lambda leaf: (
-                jnp.where(is_valid, leaf, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+                jnp.where(self.is_unusable, jnp.nan, leaf)
+                if jnp.issubdtype(leaf.dtype, jnp.floating)
+                else leaf
             ),
             result,
         )
@@ -125,7 +129,7 @@ class Inputs:
         """The values as `[N, K]`, in their original dtype."""
         if self.form == "top_label":
             raise UserError("This metric needs every class's probability, so it cannot use top_label=True.")
-        if isinstance(self.values, InPlace):  # A large NumPy array, which was split in two to avoid a copy.
+        if isinstance(self.values, ZeroCopyArray):
             return jnp.concatenate(self.values.pieces)
         return jnp.asarray(self.values.reshape(-1, self.values.shape[-1]))
 
@@ -151,44 +155,41 @@ class Inputs:
 
     def top(self) -> TopPredictions:
         """Returns each example's top-1 prediction, with the mask applied and invalid rows flagged."""
-        confidence, correct, valid = _READERS[self.form](self)
-        mask = jnp.ones_like(valid) if self.mask is None else jnp.ravel(self.mask) != 0
-        invalid = mask & ~valid
+        confidence, correct, valid_values = _READER_BY_FORM[self.form](self)
+        included = jnp.ones_like(valid_values) if self.mask is None else jnp.ravel(self.mask) != 0
+        # An included row is invalid if it has bad values or a bad label, mask entry or weight.
+        invalid = included & ~valid_values
         if self.mask is not None:
-            invalid |= mask & (jnp.ravel(self.mask) != 1)  # A mask may hold only 0 and 1.
+            invalid |= included & (jnp.ravel(self.mask) != 1)  # A mask may hold only 0 and 1.
         weights = None
         if self.weights is not None:
             weights = jnp.ravel(self.weights).astype(jnp.float32)
             valid_weight = (weights >= 0) & jnp.isfinite(weights)
-            invalid |= mask & ~valid_weight
-            mask &= weights != 0
-            weights = jnp.where(mask & valid_weight, weights, 0)
-        confidence = jnp.where(mask & valid, jnp.clip(confidence, 0, 1), 0)
-        return TopPredictions(confidence, correct=correct & mask, mask=mask, invalid=invalid, weights=weights)
+            invalid |= included & ~valid_weight
+            included &= weights != 0
+            weights = jnp.where(included & valid_weight, weights, 0)
+        confidence = jnp.where(included & valid_values, jnp.clip(confidence, 0, 1), 0)
+        return TopPredictions(confidence, correct & included, mask=included, invalid=invalid, weights=weights)
 
 
 def _read_probs(inputs: Inputs) -> tuple[jax.Array, ...]:
     """Returns three `[N]` arrays: each row's confidence, correctness and validity.
 
-    An `InPlace` array is a large NumPy array, split into its first row and the rest so that JAX need not copy
-    it. Joining the two pieces would copy it, so each is read alone and their results are joined.
+    Joining the two pieces of a `ZeroCopyArray` would copy it, so each is read alone.
     """
-    if not isinstance(inputs.values, InPlace):
+    if not isinstance(inputs.values, ZeroCopyArray):
         return _read_prob_rows(inputs.rows, inputs.targets)
-    first_row, other_rows = inputs.values.pieces
-    first_label, other_labels = jnp.split(inputs.targets, [1])
-    results = zip(
-        _read_prob_rows(first_row, first_label), _read_prob_rows(other_rows, other_labels), strict=True
-    )
-    return tuple(jnp.concatenate(pair) for pair in results)
+    # The pieces are the first row and the other rows, so the labels are split in the same place.
+    results = map(_read_prob_rows, inputs.values.pieces, jnp.split(inputs.targets, [1]))
+    return tuple(jnp.concatenate(pair) for pair in zip(*results, strict=True))
 
 
 def _read_prob_rows(probs: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's confidence, correctness and validity, in one pass over `[N, K]` probabilities.
 
-    The first two are `probs.max(1)` and `probs.argmax(1) == labels`. To avoid a separate `argmax`, each
-    probability is packed into an integer with a two-bit tag, which says whether its class comes before, at or
-    after the label. With label 1:
+    It is a faster form of `probs.max(1)`, `probs.argmax(1) == labels` and a check of the row's range and sum.
+    Each probability is packed into an integer with a two-bit tag, so that one `max` also does the `argmax`.
+    With label 1:
 
         probs   0.4  0.4  0.2
         tags    2    1    0     (2 before the label, 1 at the label, 0 after it)
@@ -240,7 +241,7 @@ def _read_single_score(inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]
 
 
 # For each `Inputs.form`, the function that returns `[N]` arrays (confidence, correct, valid).
-_READERS = {
+_READER_BY_FORM = {
     "probs": _read_probs,
     "logits": _read_logits,
     "top_label": _read_single_score,

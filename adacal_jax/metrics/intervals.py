@@ -41,16 +41,16 @@ def _bootstrap(
     """Returns `statistic(repeats)` for one resample per key, in which row i occurs `repeats[i]` times.
 
     A resample picks units (rows, or whole groups) with replacement, as many as there are. `unit_of_row` is
-    each row's unit index, and `has_weight` says which of the N possible indices are units with any weight.
+    each row's unit id, below N. `has_weight` is `[N]`, and False for an id that is unused or fully masked.
     """
-    nonempty_first = jnp.argsort(~has_weight, stable=True)  # Unit indices, with the empty units last.
+    unit_ids = jnp.argsort(~has_weight, stable=True)  # The first `num_units` are those that can be picked.
     num_units = has_weight.sum()
     # `jit` needs static shapes, so a resample makes N picks, of which only the first `num_units` count.
-    pick_is_used = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
+    count_of_pick = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
 
     def resample(key: jax.Array) -> jax.Array:
-        picked = nonempty_first[jax.random.randint(key, unit_of_row.shape, 0, num_units)]
-        times_picked = jnp.zeros_like(pick_is_used).at[picked].add(pick_is_used)
+        picked_ids = unit_ids[jax.random.randint(key, unit_of_row.shape, 0, num_units)]
+        times_picked = jnp.zeros_like(count_of_pick).at[picked_ids].add(count_of_pick)  # A `bincount`.
         return statistic(times_picked[unit_of_row])
 
     return lax.map(resample, keys)
@@ -73,28 +73,29 @@ def _interval(
 ) -> Interval:
     """Returns the metric `name` with its 95% interval, by resampling units: rows, or whole groups.
 
-    A resample is an `[N]` array `repeats`, which says how often each row was drawn. All ones is the original.
+    A resample is an `[N]` array `repeats`, which says how often each row was drawn. Binned errors get a
+    bias-corrected interval, accuracy a Wilson interval, and NLL and the Brier scores a percentile interval.
     """
     unit_of_row = jnp.arange(top.mask.size) if groups is None else groups.ravel()
     # Each unit's total weight. There is room for N units, so those that are unused or fully masked have 0.
     unit_weights = jnp.bincount(unit_of_row, top.row_weights, length=unit_of_row.size)
     effective_size = 1 / jnp.square(unit_weights / top.total_weight).sum()  # Kish's formula.
     keys = jax.random.split(key, num_draws)
+    each_row_once = jnp.ones_like(top.row_weights)
 
-    if name not in SCORES:  # A binned calibration error.
+    if name in BINNED:
         edges = bin_edges(top, num_bins, equal_mass=BINNED[name].equal_mass)
 
         def bin_gaps(repeats: jax.Array) -> jax.Array:
             """Returns each bin's `confidence - accuracy` in a resample, times its share of that resample."""
             resample = _resampled(top, repeats)
-            # `weighted` multiplies by the sample weights. `sum_by_bin` uses `top` only to find a row's bin.
             (residual_sums,) = sum_by_bin(top, edges, resample.weighted(top.confidence - top.correct))
             return residual_sums / resample.total_weight
 
         return Interval(
             *bias_corrected_interval(
                 name,
-                gaps=bin_gaps(repeats=jnp.ones_like(top.row_weights)),
+                gaps=bin_gaps(each_row_once),
                 resampled=_bootstrap(bin_gaps, keys, unit_of_row, has_weight=unit_weights > 0),
                 sample_size=effective_size,
             )
@@ -102,7 +103,7 @@ def _interval(
 
     # Accuracy, NLL and the Brier scores are means of `[N]` per-row scores.
     row_scores = SCORES[name](inputs, top)
-    value = _resampled(top, repeats=jnp.ones_like(top.row_weights)).mean(row_scores)
+    value = _resampled(top, each_row_once).mean(row_scores)
     if name == "accuracy" and groups is None and top.weights is None:  # A plain binomial proportion.
         return Interval(value, *wilson_interval(value, top.num_unmasked))
     means = _bootstrap(

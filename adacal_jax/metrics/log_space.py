@@ -94,7 +94,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, logs: np.ndarray, from_logits: bool) -> "Limits":
-        """Derives the bounds from `[N, 1]` log-odds or `[N, K]` log-probabilities, which may be infinite."""
+        """Returns the bounds at which to clip infinite `[N, 1]` log-odds or `[N, K]` log-probabilities."""
 
         def lower_bound(values: np.ndarray) -> float | None:
             """Returns a finite stand-in for -inf, or None if `values` has no -inf.
@@ -108,8 +108,8 @@ class Limits(NamedTuple):
 
         if logs.shape[1] > 1:  # Log-probabilities are at most 0, so they need no upper bound.
             return cls(low=None if from_logits else lower_bound(logs))  # A logit of -inf masks its class.
-        negated_high = lower_bound(-logs)  # Log-odds are symmetric, so the upper bound is found the same way.
-        return cls(low=lower_bound(logs), high=None if negated_high is None else -negated_high)
+        other_class_low = lower_bound(-logs)  # One class's log-odds are minus the other's.
+        return cls(low=lower_bound(logs), high=None if other_class_low is None else -other_class_low)
 
     def applied(self, logs: Array, from_logits: bool) -> Array:
         """Clips `logs` to the bounds, and makes any remaining infinity finite.

@@ -39,19 +39,16 @@ def _guarded(core: Callable[..., T], inputs: Inputs, args: tuple, options: tuple
     """
 
     def run_core(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
-        top = inputs.top()
-        return top.guard(core(inputs, top, *args, **dict(options))), top.invalid.any() | ~top.mask.any()
+        top = inputs.top()  # Each row's top-1 prediction, mask and validity.
+        return top.guard(core(inputs, top, *args, **dict(options))), top.is_unusable
 
     def mean_over_labels(inputs: Inputs, args: tuple) -> tuple[T, jax.Array]:
-        """Returns the metric's mean over the labels, and whether the input is invalid or all masked.
-
-        Labels whose metric is NaN, such as an AUROC with no positives, are skipped.
-        """
         per_label, _ = jax.vmap(run_core, in_axes=(-1, None))(inputs, args)  # The labels are the last axis.
-        if isinstance(per_label, tuple):
+        if isinstance(per_label, tuple):  # A named tuple, such as `Reliability` or `Interval`.
             raise UserError("multilabel needs a metric of one number. Pass one column, with binary=True.")
         top = inputs.top()
-        return top.guard(jax.tree.map(jnp.nanmean, per_label)), top.invalid.any() | ~top.mask.any()
+        # Labels whose metric is NaN, such as an AUROC with no positives, are skipped.
+        return top.guard(jax.tree.map(jnp.nanmean, per_label)), top.is_unusable
 
     return auto_sharded(mean_over_labels if inputs.multilabel else run_core, inputs, args)
 

@@ -61,7 +61,7 @@ def proportion_interval(share: A, resampled: A, num_units: A) -> tuple[A, A]:
     return wilson_interval(share, xp.where(has_few_events, xp.minimum(sample_size, num_units), sample_size))
 
 
-def summarise_null(observed: A, simulated: A, term_size: A) -> tuple[A, A, A, A]:
+def summarise_null(observed: A, simulated: A, tie_tolerance_scale: A) -> tuple[A, A, A, A]:
     """Compares an observed error with draws from its null distribution.
 
     A draw that ties with the observed error counts towards the p-value. Ties are detected with a tolerance,
@@ -70,15 +70,15 @@ def summarise_null(observed: A, simulated: A, term_size: A) -> tuple[A, A, A, A]
     Args:
       observed: the observed error.
       simulated: `[draws]` errors simulated under the null hypothesis.
-      term_size: the mean magnitude of the terms that were summed to get the error. It scales the tolerance,
-        because rounding error grows with the terms even when they cancel.
+      tie_tolerance_scale: the mean magnitude of the terms that were summed to get the error. Rounding error
+        grows with the terms even when they cancel.
 
     Returns:
       The mean, 5th percentile and 95th percentile of the draws, and the one-sided p-value.
     """
     xp = simulated.__array_namespace__()
     # The tolerance has a part that is relative to the observed error, and a part relative to the terms.
-    num_as_large = (simulated >= observed * (1 - 1e-4) - 4e-6 * term_size).sum()
+    num_as_large = (simulated >= observed * (1 - 1e-4) - 4e-6 * tie_tolerance_scale).sum()
     low, high = xp.quantile(simulated, xp.asarray([0.05, 0.95]))
     # The usual Monte Carlo p-value, which counts the observed error as one more draw.
     return simulated.mean(), low, high, (1 + num_as_large) / (1 + simulated.size)
@@ -87,9 +87,8 @@ def summarise_null(observed: A, simulated: A, term_size: A) -> tuple[A, A, A, A]
 def hit_and_miss_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tuple[A, A]:
     """Estimates each bin's typical sample weight of a hit (outcome 1) and of a miss (outcome 0).
 
-    The typical weight is `sum(w^2) / sum(w)`: the mean weight over the population that the sample represents.
-    Each bin is smoothed with one pseudo-example whose weight is pooled over all bins, so that a bin with no
-    hits, or no misses, still has an estimate.
+    The typical weight is the weighted mean of the weights, `sum(w * w) / sum(w)`. Each bin is smoothed
+    towards its value over all bins, so that a bin with no hits, or no misses, still has an estimate.
 
     Args:
       sum_by_bin: sums columns within the bins.
@@ -100,25 +99,26 @@ def hit_and_miss_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tupl
       The `[M]` typical weights of a hit, and those of a miss.
     """
     xp = weights.__array_namespace__()
-    if_hit, if_miss = weights * is_hit, weights * (1 - is_hit)
-    hits, hit_squares, misses, miss_squares = sum_by_bin(if_hit, if_hit**2, if_miss, if_miss**2)
-    overall = (hit_squares.sum() + miss_squares.sum()) / (hits.sum() + misses.sum())
+    hit_weights, miss_weights = weights * is_hit, weights * (1 - is_hit)
+    hit_sums, hit_squares, miss_sums, miss_squares = sum_by_bin(
+        hit_weights, hit_weights**2, miss_weights, miss_weights**2
+    )
+    of_all_rows = (hit_squares.sum() + miss_squares.sum()) / (hit_sums.sum() + miss_sums.sum())
 
     def typical(weight_sums: A, square_sums: A) -> A:
-        # This outcome's typical weight over all bins. If it never occurs, use that of both outcomes.
+        # The prior is this outcome's typical weight over all bins, or that of all rows if it never occurs.
         occurs = weight_sums.sum() > 0
-        pooled = xp.where(occurs, square_sums.sum() / xp.where(occurs, weight_sums.sum(), 1), overall)
-        # Adds one example of weight `pooled` to each bin.
-        return (square_sums + pooled**2) / (weight_sums + pooled)
+        prior = xp.where(occurs, square_sums.sum() / xp.where(occurs, weight_sums.sum(), 1), of_all_rows)
+        return (square_sums + prior**2) / (weight_sums + prior)  # Adds one example of that weight per bin.
 
-    return typical(hits, hit_squares), typical(misses, miss_squares)
+    return typical(hit_sums, hit_squares), typical(miss_sums, miss_squares)
 
 
 def effective_bin_size(size: A, hit_rate: A, hit_weight: A, miss_weight: A) -> A:
     """Returns how many unweighted examples would estimate each bin's hit rate as precisely as its own do.
 
-    `size` is the bin's total weight, and the two typical weights come from `outcome_weights`. A hit deviates
-    from the rate r by 1 - r, and a miss by r. So the result is the n for which these variances are equal:
+    `size` is the bin's total weight. `hit_weight` and `miss_weight` come from `hit_and_miss_weights`. A hit
+    deviates from the rate r by 1 - r, and a miss by r. So the result is the n that equates these variances:
 
         r * (1 - r) / n  =  (r * (1 - r)^2 * hit_weight + (1 - r) * r^2 * miss_weight) / size
     """
@@ -141,9 +141,9 @@ def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) ->
       `[M]` factors, `sqrt(expected / observed)` for each bin's sum of squared residuals.
     """
     xp = weights.__array_namespace__()  # NumPy or `jax.numpy`.
-    # Without weights, a calibrated row's expected squared residual is p * (1 - p), made of two parts:
-    # p * (1 - p)^2 from being a hit, and (1 - p) * p^2 from being a miss. With weights, each part has a
-    # factor of weight^2. A weight may depend on the outcome, so one of the two is that outcome's typical one.
+    # A calibrated row of weight w is a hit with probability p, so its expected squared residual is
+    #     w * p * (1 - p) * ((1 - p) * hit_weight + p * miss_weight),
+    # where `hit_weight` and `miss_weight` are the typical weights of a hit and of a miss in its bin.
     residuals, variances = weights * (p - is_hit), weights * (p * (1 - p))
     hit_part, miss_part, observed = sum_by_bin(variances * (1 - p), variances * p, residuals**2)
     hit_weight, miss_weight = hit_and_miss_weights(sum_by_bin, is_hit, weights)
@@ -154,9 +154,8 @@ def null_residual_scale(sum_by_bin: SumByBin[A], p: A, is_hit: A, weights: A) ->
 def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) -> tuple[A, A, A]:
     """Computes a binned calibration error and its bias-corrected 95% bootstrap confidence interval.
 
-    The error is a sum of absolute per-bin gaps, and sampling noise inflates each of them. A plain percentile
-    interval would therefore be too high. The lower bound comes from inverting a bootstrap test instead, and
-    the upper bound from the normal approximation.
+    A bin's gap is its `confidence - accuracy`, and the error sums the absolute gaps. Sampling noise inflates
+    each of them, so a plain percentile interval would be too high.
 
     Args:
       name: the metric, a key of `GAP_SIGNS`.
@@ -176,18 +175,15 @@ def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) ->
     value = calibration_error(gaps)
     noise = resampled - gaps[None]
     gap_std = noise.std(0)
-    # An outcome that never occurs in the sample could still have this rate (Wilson's bound for 0 events).
-    unseen_margin = Z95**2 / (sample_size + Z95**2)
 
-    # Lower bound: the largest true error that sampling noise could not plausibly inflate to `value`.
+    # Lower bound: the largest true error that is ruled out, because with noise it still stays below `value`.
     # Try 61 candidates for the true gaps, `[61, M]`: ours, shrunk by 0, 0.1, ..., 6 standard deviations.
     shrinkage = xp.linspace(0, 6, 61)[:, None] * gap_std[None]
     candidates = xp.sign(gaps)[None] * xp.maximum(abs(gaps)[None] - shrinkage, 0)
     # `[61, draws]`: the errors that would be measured if a candidate were the truth.
     noisy_errors = calibration_error(candidates[:, None] + noise[None])
-    # A candidate is too small if 97.5% of those are at most the observed error. If none is, the bound is 0.
-    is_too_small = xp.quantile(noisy_errors, 0.975, axis=1) <= value
-    low = xp.where(is_too_small, calibration_error(candidates), 0).max()
+    is_ruled_out = xp.quantile(noisy_errors, 0.975, axis=1) <= value
+    low = xp.where(is_ruled_out, calibration_error(candidates), 0).max()
 
     # Upper bound: the bias is upwards, so no correction is needed. Use the standard error of the sum,
     # with each gap's sign held fixed.
@@ -197,7 +193,9 @@ def bias_corrected_interval(name: str, gaps: A, resampled: A, sample_size: A) ->
     if positive_weight != negative_weight:
         standard_error = xp.maximum(standard_error, gap_std.max())
 
-    # On both sides, the distance from the value is combined with `unseen_margin` as a root sum of squares.
+    # The bootstrap cannot see an outcome that never occurs in the sample. Its rate could be up to Wilson's
+    # bound for 0 events, so widen both sides by that, as an independent error (a root sum of squares).
+    unseen_margin = Z95**2 / (sample_size + Z95**2)
     low = value - xp.hypot(value - low, unseen_margin)
     high = value + xp.hypot(Z95 * standard_error, unseen_margin)
     return value, xp.maximum(low, 0), xp.minimum(high, 1)

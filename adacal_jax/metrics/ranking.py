@@ -32,12 +32,14 @@ class ThresholdCounts(NamedTuple):
         return counts.cumsum(-1) / (total_above + (total_above == 0))  # With no examples yet, divide by 1.
 
     def auroc(self) -> jax.Array:
-        """Returns the area under the ROC curve: P(a random positive outscores a random negative)."""
-        hit_shares = self.hits / self.hits.sum(-1, keepdims=True)
-        miss_shares = self.misses / self.misses.sum(-1, keepdims=True)
-        # Scores run from high to low, so `cumsum` is the share of hits that score at least as high as a miss.
-        # Half of the tied ones are subtracted, because a tie counts as one half.
-        return (miss_shares * (hit_shares.cumsum(-1) - hit_shares / 2)).sum(-1)
+        """Returns the area under the ROC curve: P(a random positive outscores a random negative).
+
+        `hits` and `misses` count the positives and the negatives at each score, from high to low.
+        """
+        positive_shares = self.hits / self.hits.sum(-1, keepdims=True)
+        negative_shares = self.misses / self.misses.sum(-1, keepdims=True)
+        # `cumsum` is the share of positives that score at least as high. A tie counts as one half.
+        return (negative_shares * (positive_shares.cumsum(-1) - positive_shares / 2)).sum(-1)
 
     def average_precision(self) -> jax.Array:
         """Returns the mean over the hits of the precision at their threshold."""

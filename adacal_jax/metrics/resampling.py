@@ -29,7 +29,7 @@ def encode_groups(groups: ArrayLike | None, inputs: Inputs) -> Array | None:
 def resampling_options(
     metric: str, valid_metrics: Iterable[str], num_bins: int | None, num_draws: int
 ) -> dict:
-    """Validates the arguments, fills in the metric's default bins, and returns keywords for `measure`."""
+    """Validates the arguments, fills in the default bins, and returns keywords for `run_metric`."""
     if metric not in valid_metrics:
         raise unknown("metric", metric, valid_metrics)
     if num_bins is None:

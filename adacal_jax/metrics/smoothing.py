@@ -1,7 +1,5 @@
 """SmoothECE (Błasiok and Nakkiran, 2023), computed on a grid with an FFT convolution."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -28,17 +26,14 @@ def residuals_on_grid(top: TopPredictions, residual: jax.Array) -> jax.Array:
     return grids.sum(0) / top.total_weight
 
 
-def smooth_ece_from_grid(
-    grid: EitherArray, repeat: Callable = lax.fori_loop, halvings: int = 20
-) -> jax.Array:
+def smooth_ece_from_grid(grid: EitherArray, halvings: int = 20) -> jax.Array:
     """Computes SmoothECE from gridded residuals.
 
-    The smoothed error depends on the kernel bandwidth. Bisection finds the bandwidth that equals its own
-    smoothed error.
+    `smoothed_error(bandwidth)` blurs the residuals with a Gaussian, by FFT, and sums their absolute values.
+    SmoothECE is its fixed point, `smoothed_error(bandwidth) == bandwidth`, which is found by bisection.
 
     Args:
       grid: `[..., points]` residuals on an even grid over [0, 1], as a JAX or NumPy array.
-      repeat: a loop with the signature of `lax.fori_loop`. Pass a plain Python loop for a NumPy `grid`.
       halvings: the number of bisection steps.
 
     Returns:
@@ -56,12 +51,17 @@ def smooth_ece_from_grid(
         kernel = xp.exp(-0.5 * (bandwidth[..., None] * frequency) ** 2)  # A Gaussian's Fourier transform.
         return abs(xp.fft.irfft(spectrum * kernel)).sum(-1) / 2  # The circle holds the grid twice.
 
-    def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def bisect(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bracket
         middle = (low + high) / 2
         too_narrow = smoothed_error(middle) > middle
         return xp.where(too_narrow, middle, low), xp.where(too_narrow, high, middle)
 
     unsmoothed = abs(grid).sum(-1)  # An upper bound on the error at any bandwidth.
-    _, bandwidth = repeat(0, halvings, halve, (0 * unsmoothed, unsmoothed))
-    return smoothed_error(bandwidth)
+    bracket = (0 * unsmoothed, unsmoothed)
+    if isinstance(grid, jax.Array):
+        bracket = lax.fori_loop(0, halvings, bisect, bracket)
+    else:
+        for step in range(halvings):
+            bracket = bisect(step, bracket)
+    return smoothed_error(bracket[1])

@@ -181,8 +181,8 @@ def _update(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax
 
 def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
     """Returns the fixed-point `totals` plus this batch's sums, and whether the batch has an invalid row."""
-    top = inputs.top()
-    # `batch_sums` gets the same keys as `totals`. The last axis of a binned total gives its number of bins.
+    top = inputs.top()  # Each row's top-1 confidence, correctness, mask and weight.
+    # The first keys are "size", "hits" and "excess": each bin's count, correct count and summed residuals.
     batch_sums = BinSums.of(top, equal_width_edges(num_bins=totals["size"].shape[-1]))._asdict()
     batch_sums |= {"rows": top.num_unmasked, "invalid": top.invalid.sum()}
     for name in sorted(SCORES.keys() & totals.keys()):  # Those of accuracy, NLL and Brier that are tracked.
@@ -194,7 +194,7 @@ def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, 
             "infinite_nll": infinite.astype(jnp.int32),
             "nll": jnp.where(infinite, 0, batch_sums["nll"]),
         }
-    if "classwise" in totals:
+    if "classwise" in totals:  # The sums of `probability - outcome`, by class and bin.
         batch_sums["classwise"] = class_excess(inputs, top, num_bins=totals["classwise"].shape[-1])
     return jax.tree.map(fixed_point.add, totals, batch_sums), top.invalid.any()
 

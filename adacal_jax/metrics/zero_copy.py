@@ -18,30 +18,36 @@ _MIN_CLASSES = 32  # With fewer, concatenating the two pieces' results costs mor
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class InPlace:
+class ZeroCopyArray:
     """An `[N, K]` array, split so that all but its first row can be read without a copy.
 
     Attributes:
-      head: `[1, K]` the first row, which JAX copies.
-      flat: a flat view of the array, from its first 64-byte boundary to its end.
-      skip: the index in `flat` at which the second row starts.
+      first_row: `[1, K]` the first row, which JAX copies.
+      aligned: a flat view of the array, from its first 64-byte boundary to its end.
+      second_row_start: the index in `aligned` at which the second row starts.
     """
 
-    head: np.ndarray
-    flat: np.ndarray
-    skip: int = dataclasses.field(metadata={"static": True})
+    first_row: np.ndarray
+    aligned: np.ndarray
+    second_row_start: int = dataclasses.field(metadata={"static": True})
 
     @property
     def pieces(self) -> list[jax.Array]:
         """The first row as `[1, K]`, and the remaining rows as `[N - 1, K]`."""
-        return [jnp.asarray(self.head), jnp.reshape(self.flat[self.skip :], (-1, self.head.shape[1]))]
+        return [
+            jnp.asarray(self.first_row),
+            jnp.reshape(self.aligned[self.second_row_start :], (-1, self.first_row.shape[1])),
+        ]
 
 
 def split_for_zero_copy(values: object) -> object:
     """Splits a large float32 array so that JAX on a CPU need not copy it. Returns anything else unchanged.
 
-    JAX copies an array unless it starts on a 64-byte boundary. The `InPlace` result holds a view that starts
-    at the first such boundary, and separately the first row, of which that view lacks a part.
+    JAX copies an array unless it starts on a 64-byte boundary. So the result holds two views:
+
+        memory     | row 0     | row 1     | row 2     |
+        first_row  |-----------|                            small, and copied
+        aligned         |------------------------------|    from the first boundary, and not copied
     """
     if not isinstance(values, np.ndarray) or values.dtype != np.float32 or values.nbytes < _MIN_BYTES:
         return values
@@ -51,7 +57,8 @@ def split_for_zero_copy(values: object) -> object:
     if stray_bytes or offset == 0 or not values.flags.c_contiguous or jax.default_backend() != "cpu":
         return values
     rows = values.reshape(-1, values.shape[-1])
-    if len(rows) == 1 or rows.shape[1] < _MIN_CLASSES:
+    if len(rows) == 1 or rows.shape[1] < _MIN_CLASSES:  # Then the copy is cheaper than the split.
         return values
-    # The boundary is `offset` elements into the first row. `skip` passes over what is left of that row.
-    return InPlace(head=rows[:1], flat=rows.ravel()[offset:], skip=rows.shape[1] - offset)
+    return ZeroCopyArray(
+        first_row=rows[:1], aligned=rows.ravel()[offset:], second_row_start=rows.shape[1] - offset
+    )

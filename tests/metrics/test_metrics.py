@@ -168,7 +168,7 @@ def test_a_large_numpy_array_is_read_in_place_with_the_same_result(offset):
     start = -room.ctypes.data % 64 // 4 + offset
     unaligned = room[start : start + probs.size].reshape(probs.shape)
     unaligned[:] = probs
-    view = split_for_zero_copy(unaligned).flat
+    view = split_for_zero_copy(unaligned).aligned
     assert np.shares_memory(view, unaligned) and view.ctypes.data % 64 == 0
     for metric in (metrics.ece, metrics.brier):
         assert metric(unaligned, labels) == approx(float(metric(jnp.array(probs), labels)), rel=1e-5)

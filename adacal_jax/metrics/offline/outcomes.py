@@ -38,7 +38,7 @@ class Binning:
         """Returns the sum of `values` in each bin, or the row counts if `values` is None."""
         return np.bincount(self.index, values, len(self))
 
-    def sum_each(self, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
+    def sum_columns(self, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
         return tuple(map(self.sum, columns))
 
 
@@ -118,7 +118,6 @@ class Outcomes:
     @functools.cached_property
     def equal_mass_bins(self) -> Binning:
         """Bins that hold equal shares of the weight. Each inner edge is the last probability of its bin."""
-        # `rounded` is `probs` in float32, so that each row falls in the same bin as in the JAX metrics.
         edges = equal_mass_edges(
             self.probs_float32, mask=np.ones(len(self), bool), weights=self.weights, num_bins=self.num_bins
         )
@@ -127,16 +126,16 @@ class Outcomes:
     def bin_sums(self, bins: Binning) -> BinSums:
         """Returns each bin's total weight, weighted hits and summed residuals."""
         return BinSums(
-            size=bins.sum(self.weights),
+            size=bins.sum(self.weights),  # Without weights, it counts the rows.
             hits=bins.sum(self.weighted(self.hits)),
             excess=bins.sum(self.weighted_residuals),
         )
 
-    def null_residuals(self) -> np.ndarray:
+    def scaled_residuals(self) -> np.ndarray:
         """Returns the residuals, rescaled in each bin to the variance expected under perfect calibration."""
         bins = self.equal_mass_bins
-        scale_by_bin = null_residual_scale(bins.sum_each, self.probs, self.hits, self.row_weights)
-        return self.weighted_residuals * scale_by_bin[bins.index]
+        scale_by_bin = null_residual_scale(bins.sum_columns, self.probs, self.hits, self.row_weights)
+        return self.weighted_residuals * scale_by_bin[bins.index]  # `index` is each row's bin.
 
     @functools.cached_property
     def effective_sample_size(self) -> float:
@@ -153,10 +152,7 @@ class Outcomes:
         if self.pooled_correlation is not None or self.groups is None:
             return self.pooled_correlation or 0.0
         centred = self.probs - self.hits - np.mean(self.probs - self.hits)
-        group_sizes, squares = (
-            np.bincount(self.groups),
-            self.sum_by_group(centred**2),
-        )  # `by_unit` sums by group.
+        group_sizes, squares = np.bincount(self.groups), self.sum_by_group(centred**2)
         # The sum of r_i r_j over a group's pairs of different rows is sum(r)^2 - sum(r^2).
         pair_products = ((self.sum_by_group(centred) ** 2 - squares) / np.maximum(group_sizes, 1)).sum()
         # If the group's residuals were all equal, that would be (size - 1) sum(r^2).
@@ -164,10 +160,10 @@ class Outcomes:
         return float(np.clip(pair_products / max_pair_products, 0, 1)) if max_pair_products > 0 else 0.0
 
     def correlated_variance(self, deviations: np.ndarray) -> float:
-        """Returns the variance of a sum over the rows, if a group's rows correlate by `self.correlation`.
+        """Returns the variance of `sum(deviations * z)`, where each row has its own noise z of variance 1.
 
-        `deviations` holds each row's standard deviation, negated if the row is subtracted. A variance from
-        the groups' observed sums would be far too small if a few large groups had small residuals.
+        The noise of two rows in one group correlates by `self.correlation`. A variance from the groups'
+        observed sums would be far too small if a few large groups had small residuals.
         """
         independent = float(deviations @ deviations)
         fully_correlated = float((self.sum_by_group(deviations) ** 2).sum())
@@ -176,23 +172,21 @@ class Outcomes:
     def design_effect(self) -> float:
         """Returns the variance of the summed residuals, divided by what it would be for independent rows.
 
-        It is 1 without groups, and about m if each group is m copies of one row. Of two estimates the larger
-        is used: one measured from the groups' summed residuals, and one from the intraclass correlation.
+        It is 1 without groups, and about m if each group is m copies of one row. It is the larger of two
+        estimates: one measured from the groups' summed residuals, and one from the intraclass correlation.
+        With too few groups for either, the rows of a group are assumed to be copies.
         """
         if self.groups is None or not self.weighted_residuals.any():
             return 1.0
-        mean_residual = (
-            self.weighted_residuals.sum() / self.total_weight
-        )  # `total` is the sum of the weights.
-        # The residuals are weighted, so each row subtracts its weight times that mean.
-        centred = self.weighted_residuals - self.weighted(np.full(len(self), mean_residual))
-        # `by_unit` gives one sum per group. The 1e-300 avoids dividing by 0.
-        measured = (self.sum_by_group(centred) ** 2).sum() / max(centred @ centred, 1e-300)
-        group_sizes = np.bincount(self.groups)
-        groups_with_hits = np.count_nonzero(self.sum_by_group(1.0 * self.hits))
-        groups_with_misses = np.count_nonzero(self.sum_by_group(1.0 * ~self.hits))
-        if min(groups_with_hits, groups_with_misses) < 10:  # Too few to estimate: assume a correlation of 1.
+        groups_with_hits = np.count_nonzero(self.sum_by_group(self.hits.astype(float)))
+        groups_with_misses = np.count_nonzero(self.sum_by_group((~self.hits).astype(float)))
+        if min(groups_with_hits, groups_with_misses) < 10:
+            group_sizes = np.bincount(self.groups)
             return float(group_sizes @ group_sizes / len(self))  # The mean size of a row's group.
+        mean_residual = self.weighted_residuals.sum() / self.total_weight
+        centred = self.weighted_residuals - self.row_weights * mean_residual
+        # Each estimate is a variance with groups, over the sum of squares `x @ x`, which is that without.
+        measured = (self.sum_by_group(centred) ** 2).sum() / max(centred @ centred, 1e-300)
         row_stds = self.weighted(np.sqrt(self.probs * (1 - self.probs)))  # Bernoulli standard deviations.
         modelled = self.correlated_variance(row_stds) / max(row_stds @ row_stds, 1e-300)
         return max(1.0, float(measured), float(modelled))
@@ -206,21 +200,21 @@ class Outcomes:
         """
         # The typical sample weights of a hit and of a miss. They are computed per bin, so use just one bin.
         single_bin = Binning(edges=np.array([0, 1]), index=np.zeros(len(self), np.intp))
-        (hit_weight,), (miss_weight,) = hit_and_miss_weights(single_bin.sum_each, self.hits, self.row_weights)
+        (hit_weight,), (miss_weight,) = hit_and_miss_weights(
+            single_bin.sum_columns, self.hits, self.row_weights
+        )
         p = self.probs
-        # The size of a row's residual if it is a hit (with probability p), and if it is a miss.
-        size_if_hit, size_if_miss = (1 - p) * hit_weight, p * miss_weight
-        # E[size^2] and E[size^3], summed over the rows. Without weights, a row adds p * (1 - p) to the first,
-        # and p * (1 - p) * ((1 - p)^2 + p^2) to the second.
+        residual_if_hit, residual_if_miss = (1 - p) * hit_weight, p * miss_weight  # Absolute values.
+        # Without weights, E|residual|^k = p * (1 - p)^k + (1 - p) * p^k. Here p * (1 - p) is factored out.
         row_variances = self.weighted(p * (1 - p))
-        variance = max(row_variances @ (size_if_hit + size_if_miss), 1e-12)
-        third_absolute_moment = row_variances @ (size_if_hit**2 + size_if_miss**2)
-        # Bennett's inequality needs the size of one term, for which we take their ratio. The `max` only
-        # matters if every p is 0 or 1, where both moments vanish.
-        term_size = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)
+        variance = max(row_variances @ (residual_if_hit + residual_if_miss), 1e-12)
+        third_absolute_moment = row_variances @ (residual_if_hit**2 + residual_if_miss**2)
+        # Bennett's inequality needs the size of one term ("jump"), for which we take their ratio. The `max`
+        # only matters if every p is 0 or 1, where both moments vanish.
+        jump = max(third_absolute_moment / variance, min(hit_weight, miss_weight) / 2)
         # With groups, `design_effect` rows move as one term. That scales both its size and the variance.
         design_effect = self.design_effect()
-        exponent = bennett_exponent(distance, variance * design_effect, jump=term_size * design_effect)
+        exponent = bennett_exponent(distance, variance * design_effect, jump * design_effect)
         return float(np.sqrt(2 * exponent))
 
     def diagram(self, bins: Binning) -> "Diagram":
@@ -229,7 +223,7 @@ class Outcomes:
         filled = np.asarray(sums.size > 0)
         size, hits, excess = sums.size[filled], sums.hits[filled], sums.excess[filled]
         # Each bin's typical sample weight of a hit, and of a miss. Both are 1 without weights.
-        hit_weight, miss_weight = hit_and_miss_weights(bins.sum_each, self.hits, self.row_weights)
+        hit_weight, miss_weight = hit_and_miss_weights(bins.sum_columns, self.hits, self.row_weights)
         observed = (hits / size).clip(0, 1)
         sample_size = effective_bin_size(size, observed, hit_weight[filled], miss_weight[filled])
         low, high = wilson_interval(observed, sample_size / self.design_effect())  # Groups shrink it further.

@@ -1,11 +1,12 @@
-"""Bootstrap resampling and simulation under perfect calibration, on aggregated rows for speed.
+"""Bootstrap resampling and simulation under perfect calibration, on aggregated rows for speed. The bootstrap
+draws whole "buckets": up to 1,000 random sets of rows, which never split a group. The simulation pools rows
+into "cells": narrow probability bins. A residual is `probability - outcome`, and `excess` is their sum.
 
 The seeds are fixed, so the same rows always give the same report.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.smoothing import CELLS, smooth_ece_from_grid
 
 DRAWS = 1000
-FEW_DRAWS = 200
+SLOW_METRIC_DRAWS = 200  # For SmoothECE and classwise ECE.
 _BUCKETS = 1000
 
 
@@ -46,15 +47,14 @@ class Resampler:
 
     def __init__(self, count: int, groups: np.ndarray | None):
         self._rng = np.random.default_rng(0)
-        # The bootstrap draws units: groups, or rows if there are no groups. For speed, they are first dealt
-        # at random into at most `_BUCKETS` buckets, and it draws whole buckets.
-        self._unit_of_row = np.arange(count) if groups is None else groups
-        num_units = int(self._unit_of_row.max()) + 1
-        self._num_buckets = min(num_units, _BUCKETS)
-        self._bucket_of_row = (self._rng.permutation(num_units) % self._num_buckets)[self._unit_of_row]
+        # Without groups, each row is a group of its own. The groups are dealt at random into the buckets.
+        self._group_of_row = np.arange(count) if groups is None else groups
+        num_groups = int(self._group_of_row.max()) + 1
+        self._num_buckets = min(num_groups, _BUCKETS)
+        self._bucket_of_row = (self._rng.permutation(num_groups) % self._num_buckets)[self._group_of_row]
 
     @functools.cached_property
-    def _draw_counts(self) -> np.ndarray:
+    def _times_drawn(self) -> np.ndarray:
         """`[draws, buckets]`: how often each bucket is drawn."""
         picked = self._rng.integers(self._num_buckets, size=(DRAWS, self._num_buckets))
         return np.array([np.bincount(draw, minlength=self._num_buckets) for draw in picked], np.float64)
@@ -65,29 +65,27 @@ class Resampler:
 
     def bootstrap_sums(self, values: np.ndarray | None) -> np.ndarray:
         """Returns the sum of `values` in each bootstrap draw, or the row count if `values` is None."""
-        return self._draw_counts @ np.bincount(self._bucket_of_row, values, minlength=self._num_buckets)
+        return self._times_drawn @ np.bincount(self._bucket_of_row, values, minlength=self._num_buckets)
 
     def bootstrap_means(self, outcomes: Outcomes, values: np.ndarray) -> np.ndarray:
         """Returns the weighted mean of `values` in each bootstrap draw, `[draws]`."""
         return self.bootstrap_sums(outcomes.weighted(values)) / self.bootstrap_sums(outcomes.weights)
 
     def bootstrap_bin_gaps(self, outcomes: Outcomes, bins: Binning) -> np.ndarray:
-        """Returns `[draws, bins]`: each bin's mean `probability - outcome`, times its share of the draw."""
-        # How often each bucket of rows was drawn, `[draws, buckets]`, times its sums, `[buckets, bins]`.
-        residual_sums = self._draw_counts @ self._sum_by_bucket_and_bin(outcomes.weighted_residuals, bins)
-        return (
-            residual_sums / self.bootstrap_sums(outcomes.weights)[:, None]
-        )  # Divides by each draw's total weight.
+        """Returns `[draws, bins]`: each bin's summed residuals in a draw, over the draw's total weight."""
+        # `[draws, buckets] @ [buckets, bins]`
+        residual_sums = self._times_drawn @ self._sum_by_bucket_and_bin(outcomes.weighted_residuals, bins)
+        return residual_sums / self.bootstrap_sums(outcomes.weights)[:, None]
 
     @functools.cached_property
     def _multipliers(self) -> tuple[np.ndarray, np.ndarray]:
-        """The wild bootstrap's noise: a random sign per row `[N]`, and `[draws, buckets]` normal draws.
+        """The noise that multiplies the residuals: `[N]` random signs, and `[draws, buckets]` normal draws.
 
-        Each row is multiplied by its sign and its bucket's normal draw. The rows of a group share a sign. The
-        signs keep unrelated rows uncorrelated, although those in one bucket share a normal draw.
+        One normal draw per group would be slow, so a bucket shares one. A random sign for each group then
+        keeps the groups of a bucket uncorrelated.
         """
         rng = np.random.default_rng(1)
-        signs = rng.choice([-1.0, 1.0], self._unit_of_row.max() + 1)[self._unit_of_row]
+        signs = rng.choice([-1.0, 1.0], self._group_of_row.max() + 1)[self._group_of_row]
         return signs, rng.standard_normal((DRAWS, self._num_buckets))
 
     def multiplier_sums(self, values: np.ndarray, bins: Binning) -> np.ndarray:
@@ -96,11 +94,10 @@ class Resampler:
         return normal_draws @ self._sum_by_bucket_and_bin(signs * values, bins)
 
 
-def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
+def simulate_residual_sums(sums: BinSums, draws: int) -> np.ndarray:
     """Simulates each cell's summed residuals under perfect calibration, `[draws, cells]`.
 
     A cell is a bin narrow enough to treat its rows as having one probability, so its hits are binomial.
-    `sums` holds each cell's number of rows, its hits, and its excess: the sum of `probability - outcome`.
     """
     row_counts = np.asarray(sums.size, np.int64)
     expected_hits = np.asarray(sums.hits + sums.excess)  # The sum of the predicted probabilities.
@@ -111,44 +108,31 @@ def redrawn_excess(sums: BinSums, draws: int) -> np.ndarray:
     return expected_hits - drawn_hits.T
 
 
-def _python_fori_loop(start: int, stop: int, step: Callable, carry: tuple) -> tuple:
-    """Runs the equivalent of `lax.fori_loop` in plain Python."""
-    for index in range(start, stop):
-        carry = step(index, carry)
-    return carry
-
-
 def smooth_error(
-    probs: np.ndarray, residuals: np.ndarray, cells: int = CELLS, halvings: int = 20
+    probs: np.ndarray, residuals: np.ndarray, resolution: int = CELLS, halvings: int = 20
 ) -> np.ndarray:
     """Computes SmoothECE for one or more sets of residuals.
 
     Args:
       probs: the predicted probabilities, `[N]`.
       residuals: weighted residuals divided by the total weight, `[..., N]`.
-      cells: the number of grid cells on [0, 1].
+      resolution: the number of grid intervals on [0, 1].
       halvings: the number of bisection steps in the search for the bandwidth.
 
     Returns:
       The SmoothECE of each set, `[...]`.
     """
-    position = probs * cells
-    left = np.minimum(position.astype(np.intp), cells - 1)
+    position = probs * resolution
+    left = np.minimum(position.astype(np.intp), resolution - 1)
     right_share = position - left
 
     def on_grid(residual_set: np.ndarray) -> np.ndarray:
         # Each residual is split linearly between the grid points on either side of its probability.
-        return np.bincount(left, residual_set * (1 - right_share), cells + 1) + np.bincount(
-            left + 1, residual_set * right_share, cells + 1
+        return np.bincount(left, residual_set * (1 - right_share), resolution + 1) + np.bincount(
+            left + 1, residual_set * right_share, resolution + 1
         )
 
-    return np.asarray(
-        smooth_ece_from_grid(
-            grid=np.apply_along_axis(on_grid, -1, residuals),  # `[..., cells + 1]`
-            repeat=_python_fori_loop,  # The bisection's loop. The default, `lax.fori_loop`, would use JAX.
-            halvings=halvings,
-        )
-    )
+    return np.asarray(smooth_ece_from_grid(np.apply_along_axis(on_grid, -1, residuals), halvings))
 
 
 class NullDraws:
@@ -159,30 +143,26 @@ class NullDraws:
     """
 
     def __init__(self, outcomes: Outcomes, resampler: Resampler):
+        """Pools the rows into cells, and simulates each cell's summed residuals, `[draws, cells]`."""
         self._outcomes = outcomes
-        # To simulate a calibrated model quickly, the rows are pooled into narrow bins ("cells"), within which
-        # they are treated as having one probability. Large data sets get narrower cells.
+        # The cells are those of an even grid, split further at the edges of the metrics' two kinds of bin.
         self._grid_resolution = 256 if len(outcomes) < 100_000 else 512
-        # The cells are those of an even grid, split further at the edges of both kinds of bin.
         grid = np.linspace(0, 1, self._grid_resolution + 1, dtype=np.float32)
         edges = np.unique(
             np.concatenate([grid, outcomes.equal_width_bins.edges, outcomes.equal_mass_bins.edges])
         )
-        # `rounded` is the probabilities in float32, like the edges. The first edge is repeated, so that
-        # probabilities of exactly 0 get their own cell.
+        # The first edge is repeated, so that probabilities of exactly 0 get their own cell.
         cells = Binning.of(outcomes.probs_float32, np.concatenate([edges[:1], edges]))
-        # Three `[cells]` arrays: the total weight, the weighted hits, and the summed residuals ("excess").
-        cell_weights, cell_hits, cell_excess = outcomes.bin_sums(cells)
-        filled = np.asarray(cell_weights > 0)
+        size, hits, excess = outcomes.bin_sums(cells)
+        filled = np.asarray(size > 0)
         self._upper_edges = cells.edges[1:][filled]
-        self._sums = BinSums(size=cell_weights[filled], hits=cell_hits[filled], excess=cell_excess[filled])
-        # `_null_excess` is `[draws, cells]`: the simulated sum of the residuals in each non-empty cell.
+        self._cell_sums = BinSums(size[filled], hits[filled], excess[filled])
         if outcomes.is_iid:
-            self._null_excess = redrawn_excess(self._sums, DRAWS)
+            self._simulated_excess = simulate_residual_sums(self._cell_sums, DRAWS)
         else:
             # Redrawn labels would ignore label-dependent weights and correlation within groups. So multiply
-            # the residuals, rescaled to a calibrated model's variance, by normal draws (a wild bootstrap).
-            self._null_excess = resampler.multiplier_sums(outcomes.null_residuals(), cells)[:, filled]
+            # the residuals, scaled to a calibrated model's variance, by normal noise, and sum them by cell.
+            self._simulated_excess = resampler.multiplier_sums(outcomes.scaled_residuals(), cells)[:, filled]
         self._mean_abs_residual = float(np.abs(outcomes.weighted_residuals).sum() / outcomes.total_weight)
 
     def noise_floor(self, name: str) -> Floor:
@@ -191,28 +171,25 @@ class NullDraws:
     def simulate(self, name: str) -> tuple[float, np.ndarray]:
         """Returns the binned metric `name` as observed, and as simulated for a calibrated model, `[draws]`.
 
-        The simulation was run on narrow bins ("cells"), so these are first merged into the metric's own bins.
+        `__init__` ran the simulation on cells. This merges them into the metric's bins, and evaluates it.
         """
         metric = BINNED[name]
         bins = self._outcomes.equal_mass_bins if metric.equal_mass else self._outcomes.equal_width_bins
         # A cell lies wholly in one bin, so its upper edge tells which.
         bin_of_cell = Binning.of(self._upper_edges, bins.edges).index
         cell_to_bin = np.eye(len(bins))[bin_of_cell]  # One-hot `[cells, bins]`, to add up each bin's cells.
-        actual = BinSums(*(cell_sums @ cell_to_bin for cell_sums in self._sums))
-        # `_null_excess` is each cell's simulated sum of `probability - outcome`, `[draws, cells]`.
-        simulated = actual.with_excess(self._null_excess @ cell_to_bin)
-        return float(metric.read(actual)), np.asarray(metric.read(simulated))
+        observed = BinSums(*(field @ cell_to_bin for field in self._cell_sums))
+        simulated = observed.with_simulated_outcomes(self._simulated_excess @ cell_to_bin)
+        return float(metric.read(observed)), np.asarray(metric.read(simulated))
 
     def smooth_noise_floor(self) -> Floor:
         """Compares the observed SmoothECE with its values for a simulated calibrated model."""
-        # Each narrow bin ("cell") acts as one row, at its mean probability. Its residual is `excess`, the sum
-        # of `probability - outcome`, so `hits + excess` is its summed probability.
-        mean_probs = np.asarray((self._sums.hits + self._sums.excess) / self._sums.size).clip(0, 1)
+        cell_weights, hits, excess = self._cell_sums
+        mean_probs = np.asarray((hits + excess) / cell_weights).clip(0, 1)  # Each cell acts as one row.
         # The observed residuals go first, so that they are smoothed in the same way as the simulated ones.
         residuals = (
-            np.vstack([self._sums.excess, self._null_excess[:FEW_DRAWS]]) / self._outcomes.total_weight
+            np.vstack([excess, self._simulated_excess[:SLOW_METRIC_DRAWS]]) / self._outcomes.total_weight
         )
-        # Smooth on the even grid that the cells were cut from, with 10 bisection steps to find the bandwidth.
-        errors = smooth_error(mean_probs, residuals, cells=self._grid_resolution, halvings=10)
-        # `terms` sets how close a simulated error must be to the observed one to tie with it in the p-value.
+        errors = smooth_error(mean_probs, residuals, self._grid_resolution, halvings=10)
+        # `terms` scales the tolerance within which two errors tie in the p-value.
         return Floor.of(observed=errors[0], simulated=errors[1:], terms=self._mean_abs_residual)

@@ -15,14 +15,14 @@ CLASS_BINS = 100
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowScores:
-    """The statistics that `score_rows` computes. For top-1-only data, only `top` is set.
+    """The statistics that `score_rows` computes. For top-1-only data, only `top_label` is set.
 
     Attributes:
       top_label: each row's top-1 confidence, and whether the prediction is correct.
       predicted: each row's top class.
       losses: each row's `nll` and `brier`.
       cells: sums per class and probability bin, `[K, 100]`, for classwise ECE.
-      spread: each class's weighted sum of p (1 - p), `[K]`.
+      spread: each class's weighted sum of p (1 - p), `[K]`, from which the variance of its count follows.
     """
 
     top_label: Outcomes
@@ -80,7 +80,7 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     num_rows, num_classes = rows.values.shape
     weights = rows.row_weights
     confidence, true_prob, nll, sum_of_squares = np.empty((4, num_rows))
-    class_mass, spread = np.zeros((2, num_classes))  # Each class's weighted sums of p and of p (1 - p).
+    class_mass, class_variance = np.zeros((2, num_classes))  # Weighted sums of p and of p (1 - p).
     block_entries = []  # For each block: the cell, weight and weight * p of every p above the first bin.
     for block in row_slices(rows.values):
         labels, block_weights = rows.labels[block], weights[block]
@@ -90,12 +90,12 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
         squared = probs**2
         sum_of_squares[block] = squared.sum(1)
         class_mass += block_weights.astype(probs.dtype) @ probs
-        spread += block_weights.astype(probs.dtype) @ (probs - squared)
+        class_variance += block_weights.astype(probs.dtype) @ (probs - squared)
         # With many classes nearly all probabilities are in the first bin, so only the others are listed.
         # `_sum_by_cell` recovers the first bin's sums from the class totals.
         row, column = np.nonzero(probs > np.float32(1 / CLASS_BINS))
-        large_probs, row_weights = probs[row, column], block_weights[row]
-        block_entries.append((_cell_of(column, large_probs), row_weights, row_weights * large_probs))
+        large_probs, their_weights = probs[row, column], block_weights[row]
+        block_entries.append((_cell_of(column, large_probs), their_weights, their_weights * large_probs))
     # Join each of the three arrays across the blocks.
     entry_cells, entry_weights, entry_masses = map(np.concatenate, zip(*block_entries, strict=True))
 
@@ -109,4 +109,6 @@ def score_rows(rows: Rows, from_logits: bool, num_bins: int) -> RowScores:
     predicted = rows.values.argmax(1)
     top = Outcomes(confidence.clip(0, 1), predicted == rows.labels, num_bins, rows.weights, rows.groups)
     brier = sum_of_squares - 2 * true_prob + 1  # sum((p - one_hot)^2), expanded.
-    return RowScores(top, predicted, losses={"nll": nll, "brier": brier}, cells=cell_sums, spread=spread)
+    return RowScores(
+        top, predicted, losses={"nll": nll, "brier": brier}, cells=cell_sums, spread=class_variance
+    )

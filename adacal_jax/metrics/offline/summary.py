@@ -8,11 +8,11 @@ from adacal_jax.metrics.bins import BINNED, BinSums
 from adacal_jax.metrics.noise import bias_corrected_interval, proportion_interval, wilson_interval
 from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.offline.resampling import (
-    FEW_DRAWS,
+    SLOW_METRIC_DRAWS,
     Floor,
     NullDraws,
     Resampler,
-    redrawn_excess,
+    simulate_residual_sums,
     smooth_error,
 )
 from adacal_jax.metrics.offline.row_scores import RowScores
@@ -58,9 +58,7 @@ def binned_intervals(outcomes: Outcomes, bins: Binning, resampler: Resampler, *n
     """Returns a bias-corrected bootstrap confidence interval for each binned metric in `names`."""
     # Each bin's mean `probability - outcome`, times its share of the weight.
     gaps = bins.sum(outcomes.weighted_residuals) / outcomes.total_weight
-    resampled = resampler.bootstrap_bin_gaps(
-        outcomes, bins
-    )  # The same in each bootstrap draw, `[draws, bins]`.
+    resampled = resampler.bootstrap_bin_gaps(outcomes, bins)  # The same in each draw, `[draws, bins]`.
     sample_size = np.asarray(outcomes.effective_sample_size)
     filled = bins.sum(values=None) > 0  # The bins that hold any rows.
     estimates = {
@@ -82,23 +80,23 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
 
     `cells` holds `[K, bins]` sums, one for each class and bin of that class's probability (a "cell").
 
-    Each cell's number of true labels is redrawn independently. Real rows have exactly one label each, which
-    makes the error's variance K / (K - 1) times larger, so the simulated spread is widened to match.
+    Each cell's number of true labels is redrawn independently, from its mean probability.
     """
     num_classes, _ = cells.hits.shape
-    filled = np.asarray(cells.size > 0)
+    filled = np.asarray(cells.size > 0)  # `size` is each cell's number of rows.
     filled_cells = BinSums(size=cells.size[filled], hits=cells.hits[filled], excess=cells.excess[filled])
-    # The result has `FEW_DRAWS` values. With very many cells, simulating that many would be too slow.
-    affordable_draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, FEW_DRAWS))
-    # `[draws, cells]`: each cell's term of classwise ECE, with its labels redrawn from its probability.
-    cell_errors = np.abs(redrawn_excess(filled_cells, affordable_draws)) / (
+    affordable_draws = int(np.clip(_MAX_SIMULATED_CELLS // filled.sum(), 10, SLOW_METRIC_DRAWS))
+    # `[draws, cells]`: each cell's term of classwise ECE.
+    cell_errors = np.abs(simulate_residual_sums(filled_cells, affordable_draws)) / (
         num_classes * outcomes.total_weight
     )
     simulated = cell_errors.sum(1)
-    if affordable_draws < FEW_DRAWS:  # A sum of so many cells is about normal, so fit a normal and sample it.
+    if affordable_draws < SLOW_METRIC_DRAWS:
+        # There are too many cells to simulate every draw. But their sum is about normal, so sample from that.
         simulated = np.random.default_rng(0).normal(
-            loc=simulated.mean(), scale=cell_errors.var(0, ddof=1).sum() ** 0.5, size=FEW_DRAWS
+            loc=simulated.mean(), scale=cell_errors.var(0, ddof=1).sum() ** 0.5, size=SLOW_METRIC_DRAWS
         )
+    # Real cells are not independent, as a row has exactly one label. That scales the variance by K / (K - 1).
     widened = simulated.mean() + (simulated - simulated.mean()) * (num_classes / (num_classes - 1)) ** 0.5
     # `terms` only scales the p-value's tolerance for rounding error. 1 / K is the mean class probability.
     return Floor.of(observed, simulated=widened, terms=1 / num_classes)
@@ -111,19 +109,17 @@ def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:
 def _point_estimates(scored: RowScores) -> dict[str, float]:
     """Returns each metric's value by name, without intervals or noise floors."""
     outcomes = scored.top_label  # Each row's top-1 confidence (`probs`), and whether it is correct (`hits`).
-    width_sums, mass_sums = (
-        outcomes.bin_sums(bins=outcomes.equal_width_bins),
-        outcomes.bin_sums(bins=outcomes.equal_mass_bins),
+    equal_width_sums, equal_mass_sums = (
+        outcomes.bin_sums(outcomes.equal_width_bins),
+        outcomes.bin_sums(outcomes.equal_mass_bins),
     )
-    curve, _ = outcomes.counts_by_threshold(
-        outcomes.probs_float32
-    )  # Hits and misses at each distinct float32 confidence.
+    curve, _ = outcomes.counts_by_threshold(outcomes.probs_float32)
     return {
         "count": len(outcomes),
         "accuracy": outcomes.mean(outcomes.hits),
         **{name: outcomes.mean(losses) for name, losses in _per_row_losses(scored).items()},
         **{
-            name: float(metric.read(mass_sums if metric.equal_mass else width_sums))
+            name: float(metric.read(equal_mass_sums if metric.equal_mass else equal_width_sums))
             for name, metric in BINNED.items()
         },
         "aurc": float(curve.aurc()),
