@@ -1,8 +1,6 @@
-"""The built-in backbones. Each is called as `backbone(x, train=...)` and returns features.
-
-`Hidden()` is an identity layer that marks where a regulariser, such as dropout, may change the activations.
-`ConvNorm` is a convolution, batch norm and an optional max-pool. `self.forms` selects their implementation
-for the platform, and `self.as_maps` casts images to `[N, H, W, C]` in the activations' dtype.
+"""The built-in backbones. Each is called as `backbone(x, train=...)` and returns features. `ConvNorm` is a
+convolution, batch norm and an optional max-pool, implemented by the platform's `conv_ops`. `Hidden()` is an
+identity layer that marks where a regulariser, such as dropout, may change the activations.
 """
 
 import flax.linen as nn
@@ -17,10 +15,10 @@ class SmallCNN(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = self.as_maps(x)
+        x = self.as_nhwc(x)
         for i in range(3):
-            layer = ConvNorm(self.forms, features=self.width * 2**i, pool=True, name=f"conv{i}")
-            x = nn.relu(layer(Hidden()(x) if i > 0 else x, train))
+            layer = ConvNorm(self.conv_ops, features=self.width * 2**i, pool=True, name=f"conv{i}")
+            x = nn.relu(layer(Hidden()(x) if i > 0 else x, train))  # Regularisers act between the blocks.
         return x.reshape(x.shape[0], -1)
 
 
@@ -38,12 +36,14 @@ class VGG11(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = self.as_maps(x)
+        x = self.as_nhwc(x)
         for i, width_multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
-            pool = i in (0, 1, 3, 5, 7)  # The last layers of VGG's five stages.
-            scale = self.feature_scale if i == 7 else 1.0  # The initial scale of the batch norm.
             layer = ConvNorm(
-                self.forms, self.width * width_multiple, pool=pool, first_scale=scale, name=f"conv{i}"
+                self.conv_ops,
+                features=self.width * width_multiple,
+                pool=i in (0, 1, 3, 5, 7),  # The last layers of VGG's five stages.
+                initial_norm_scale=self.feature_scale if i == 7 else 1.0,  # Layer 7 gives the features.
+                name=f"conv{i}",
             )
             # A regulariser's hook goes at the start of each of the last three stages.
             x = nn.relu(layer(Hidden()(x) if i in (2, 4, 6) else x, train))
@@ -58,9 +58,9 @@ class ResNet(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = self._stem(self.as_maps(x), train)
+        x = self._stem(self.as_nhwc(x), train)
         for stage, depth in enumerate(self.depths):
-            x = Hidden()(x) if stage > 0 else x
+            x = Hidden()(x) if stage > 0 else x  # Regularisers act between the stages.
             for i in range(depth):
                 # Each stage after the first doubles the channels, and its first block halves the resolution.
                 stride = 2 if stage > 0 and i == 0 else 1
@@ -71,7 +71,7 @@ class ResNet(Backbone):
 
     @nn.nowrap
     def _stem(self, x: jax.Array, train: bool) -> jax.Array:
-        return nn.relu(ConvNorm(self.forms, self.width, name="stem")(x, train))
+        return nn.relu(ConvNorm(self.conv_ops, self.width, name="stem")(x, train))
 
     @nn.nowrap
     def _block(self, x: jax.Array, train: bool, width: int, stride: int, name: str) -> jax.Array:
@@ -81,12 +81,12 @@ class ResNet(Backbone):
             layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         branch = x
         for i, (features, kernel_size, layer_stride) in enumerate(layers):
-            layer = ConvNorm(self.forms, features, kernel_size, layer_stride, name=f"{name}_conv{i}")
+            layer = ConvNorm(self.conv_ops, features, kernel_size, layer_stride, name=f"{name}_conv{i}")
             branch = layer(nn.relu(branch) if i > 0 else branch, train)
         if stride > 1 or x.shape != branch.shape:  # Project the shortcut to the branch's shape.
-            x = ConvNorm(self.forms, branch.shape[-1], size=1, stride=stride, name=f"{name}_shortcut")(
-                x, train
-            )
+            x = ConvNorm(
+                self.conv_ops, branch.shape[-1], kernel_size=1, stride=stride, name=f"{name}_shortcut"
+            )(x, train)
         return nn.relu(x + branch)
 
 
@@ -99,7 +99,9 @@ class ImageNetResNet(ResNet):
     def _stem(self, x: jax.Array, train: bool) -> jax.Array:
         if x.shape[1:3] != (self.image_size,) * 2:
             x = jax.image.resize(x, (x.shape[0], self.image_size, self.image_size, x.shape[3]), "bilinear")
-        stem = ConvNorm(self.forms, self.width, size=7, stride=2, pool=True, window=3, name="stem")
+        stem = ConvNorm(
+            self.conv_ops, self.width, kernel_size=7, stride=2, pool=True, pool_window=3, name="stem"
+        )
         return nn.relu(stem(x, train))
 
 

@@ -37,7 +37,7 @@ class SplitModule:
 
     Attributes:
       graph: the graph definition, for `nnx.merge`.
-      params, batch_stats, rngs, others: the state, by variable type.
+      params, batch_stats, rngs, other_state: the state, by variable type.
       takes_train: whether the module's `__call__` has a `train` parameter.
       title: the module's class name.
       settings: the scalar attributes of the module and its submodules as text, to identify the architecture.
@@ -45,8 +45,9 @@ class SplitModule:
 
     def __init__(self, module: nnx.Module):
         # The filter `...` takes all the remaining variables.
-        self.graph, *states = nnx.split(nnx.clone(module), nnx.Param, nnx.BatchStat, nnx.RngState, ...)
-        self.params, self.batch_stats, self.rngs, self.others = states
+        self.graph, self.params, self.batch_stats, self.rngs, self.other_state = nnx.split(
+            nnx.clone(module), nnx.Param, nnx.BatchStat, nnx.RngState, ...
+        )
         self.takes_train = "train" in inspect.signature(module.__call__).parameters  # type: ignore[operator]
         self.title = type(module).__name__
         settings = [
@@ -64,25 +65,21 @@ class SplitModule:
 
 
 class FromNNX(nn.Module):
-    """Runs an NNX module in training or evaluation mode, and also passes `train=` if it accepts that.
+    """Runs an NNX module in training or evaluation mode, and also passes `train=` if it accepts that."""
 
-    `split` holds the module's graph and its initial state. `_flatten` turns a state into `{name: array}`, and
-    `_unflatten` puts such arrays back into a state's structure.
-    """
-
-    split: SplitModule
+    snapshot: SplitModule
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        split = self.split
+        """Rebuilds the NNX module from Linen's variables, calls it, and saves its new batch statistics."""
         # Declare each of the NNX module's arrays as a Linen variable, initialised to that array.
-        params = {
+        param_values = {
             name: self.variable("params", name, lambda initial=initial: initial).value
-            for name, initial in _flatten(split.params).items()
+            for name, initial in _flatten(self.snapshot.params).items()
         }
-        stats = {
+        stat_variables = {
             name: self.variable("batch_stats", name, lambda initial=initial: initial)
-            for name, initial in _flatten(split.batch_stats).items()
+            for name, initial in _flatten(self.snapshot.batch_stats).items()
         }
 
         def reseeded(leaf: jax.Array) -> jax.Array:
@@ -91,18 +88,20 @@ class FromNNX(nn.Module):
             return jax.random.split(self.make_rng("dropout"), leaf.shape) if is_key and train else leaf
 
         module = nnx.merge(
-            split.graph,
-            _unflatten(split.params, params),
-            _unflatten(split.batch_stats, {name: variable.value for name, variable in stats.items()}),
-            jax.tree.map(reseeded, split.rngs),
-            jax.tree.map(lambda leaf: leaf, split.others),  # A copy, so that the call cannot change `split`.
+            self.snapshot.graph,
+            _unflatten(self.snapshot.params, param_values),
+            _unflatten(
+                self.snapshot.batch_stats, {name: stat.value for name, stat in stat_variables.items()}
+            ),
+            jax.tree.map(reseeded, self.snapshot.rngs),
+            jax.tree.map(lambda leaf: leaf, self.snapshot.other_state),  # Copied, as the call may change it.
         )
         if train:
             module.train()
         else:
             module.eval()
-        features = module(x, train=train) if split.takes_train else module(x)
+        features = module(x, train=train) if self.snapshot.takes_train else module(x)
         if train and not self.is_initializing():  # Hand the updated batch statistics back to Linen.
             for name, value in _flatten(nnx.state(module, nnx.BatchStat)).items():
-                stats[name].value = value
+                stat_variables[name].value = value
         return features

@@ -33,7 +33,7 @@ def _downloaded(source: str, name: str) -> Path | None:
     import huggingface_hub
     from huggingface_hub import errors
 
-    causes = {  # Subclasses come before their base classes.
+    explanations = {  # Subclasses come before their base classes.
         errors.GatedRepoError: "the model is gated. Accept its terms on huggingface.co, and set HF_TOKEN",
         errors.RepositoryNotFoundError: "no such model is visible. Check its spelling, or set HF_TOKEN",
         errors.RevisionNotFoundError: "the model has no such revision",
@@ -43,18 +43,19 @@ def _downloaded(source: str, name: str) -> Path | None:
     try:
         return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision))
     except Exception as error:  # The hub's errors share no class with those of its HTTP library.
-        if isinstance(error, errors.LocalEntryNotFoundError):  # The hub cannot be reached.
-            # The file is not cached, so a truthy answer is the cache's note that the model has no such file.
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            # Offline, and not cached. But the cache also remembers which files the model does not have.
             model_lacks_file = bool(huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
         else:
             model_lacks_file = isinstance(error, errors.EntryNotFoundError)
         response = getattr(error.__cause__, "response", None)  # A mirror may answer with a plain 404.
         if name != CONFIG and (model_lacks_file or getattr(response, "status_code", None) == 404):
             return None
-        cause = next(
-            (text for error_class, text in causes.items() if isinstance(error, error_class)), one_line(error)
+        explanation = next(
+            (text for error_class, text in explanations.items() if isinstance(error, error_class)),
+            one_line(error),
         )
         raise UserError(
             f"{source} is not a local folder, and its {name} could not be downloaded from the Hugging Face "
-            f"hub: {cause}."
+            f"hub: {explanation}."
         ) from error

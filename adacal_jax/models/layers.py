@@ -36,35 +36,38 @@ class ConvNorm(nn.Module):
     """A convolution without bias, batch norm with float32 statistics, and an optional max-pool.
 
     Attributes:
-      forms: the module that implements the operations, `portable` or `cpu`.
+      conv_ops: the module that implements the operations, `portable` or `cpu`.
       features: the number of output channels.
-      size: the kernel's height and width.
+      kernel_size: the kernel's height and width.
       stride: the convolution's stride.
       pool: whether to end with a max-pool of stride 2. It is skipped if the height or width is 1.
-      window: the max-pool's window size, 2 or 3.
-      first_scale: the initial value of batch norm's scale.
+      pool_window: the max-pool's window size, 2 or 3.
+      initial_norm_scale: the initial value of batch norm's scale.
     """
 
-    forms: ModuleType
+    conv_ops: ModuleType
     features: int
-    size: int = 3
+    kernel_size: int = 3
     stride: int = 1
     pool: bool = False
-    window: int = 2
-    first_scale: float = 1.0
+    pool_window: int = 2
+    initial_norm_scale: float = 1.0
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         shape = (self.features,)
         kernel = self.param(
-            "kernel", KERNEL_INIT, (self.size, self.size, x.shape[-1], self.features), jnp.float32
+            "kernel",
+            KERNEL_INIT,
+            (self.kernel_size, self.kernel_size, x.shape[-1], self.features),
+            jnp.float32,
         )
-        scale = self.param("scale", nn.initializers.constant(self.first_scale), shape, jnp.float32)
+        scale = self.param("scale", nn.initializers.constant(self.initial_norm_scale), shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
 
-        x = self.forms.conv(x, kernel.astype(x.dtype), self.stride)
+        x = self.conv_ops.conv(x, kernel.astype(x.dtype), self.stride)
         mean, var = running_mean.value, running_var.value
         if train and not self.is_initializing():
             x32 = x.astype(jnp.float32)
@@ -77,9 +80,10 @@ class ConvNorm(nn.Module):
             running_var.value += (1 - _MOMENTUM) * (var * (count / max(count - 1, 1)) - running_var.value)
         # Batch norm, `(x - mean) / std * scale + bias`, folded into one scale and one shift per channel.
         scale = scale * lax.rsqrt(var + _EPSILON)
+        shift = bias - mean * scale
         if self.pool and min(x.shape[1:3]) >= 2:
-            return self.forms.affine_pool(x, scale, bias - mean * scale, self.window)
-        return portable.affine(x, scale, bias - mean * scale)  # `x * scale + shift`, without the pool.
+            return self.conv_ops.affine_pool(x, scale, shift, self.pool_window)  # Also max-pools.
+        return portable.affine(x, scale, shift)  # `x * scale + shift`, the same on every platform.
 
 
 class Hidden(nn.Module):
@@ -121,10 +125,10 @@ class Backbone(nn.Module):
     cpu_forms: bool = False
 
     @property
-    def forms(self) -> ModuleType:
+    def conv_ops(self) -> ModuleType:
         """The module that implements convolution and pooling, `cpu` or `portable`."""
         return cpu if self.cpu_forms else portable
 
-    def as_maps(self, images: jax.Array) -> jax.Array:
+    def as_nhwc(self, images: jax.Array) -> jax.Array:
         """Returns the images as `[N, H, W, C]` in `dtype`, adding a channel axis to `[N, H, W]`."""
         return (images if images.ndim == 4 else images[..., None]).astype(self.dtype)

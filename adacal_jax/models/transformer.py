@@ -111,23 +111,24 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        encoder = self.encoder
-        positions = self.param("positions", nn.initializers.zeros, (encoder.positions, encoder.width))
-        norm = nn.LayerNorm(encoder.epsilon, self.dtype, use_fast_variance=False, name="norm")
-        if encoder.patch_size:  # Images have no padding. Their `norm` comes after the blocks.
-            x, mask = self._patches(x, positions).astype(self.dtype), None
+        config = self.encoder
+        is_image = config.patch_size > 0
+        position_embeddings = self.param("positions", nn.initializers.zeros, (config.positions, config.width))
+        # Text is normalised before the blocks, and images after them.
+        norm = nn.LayerNorm(config.epsilon, self.dtype, use_fast_variance=False, name="norm")
+        if is_image:
+            x, mask = self._patches(x, position_embeddings).astype(self.dtype), None
         else:
             # Text arrives already embedded. Each token is its embedding, followed by its mask (0 if padding).
-            x = x.reshape(x.shape[0], -1, encoder.width + 1)
+            x = x.reshape(x.shape[0], -1, config.width + 1)
+            embeddings, mask = x[..., :-1], x[..., -1]
             # Mixup may blend a token with padding, which shrinks its embedding and its mask by one factor.
-            # Dividing by the mask restores the embedding.
-            mask = x[..., -1]
-            embeddings = x[..., :-1] / jnp.maximum(mask, 1e-9)[..., None]
-            x = norm(embeddings + positions[None, : x.shape[1]])
-        for layer in range(encoder.depth):
+            embeddings = embeddings / jnp.maximum(mask, 1e-9)[..., None]
+            x = norm(embeddings + position_embeddings[None, : x.shape[1]])
+        for layer in range(config.depth):
             # `Hidden` is an identity layer, at which a regulariser may change the activations.
-            x = Block(encoder, self.dtype, name=f"block{layer}")(Hidden()(x) if layer > 0 else x, mask, train)
-        return self._pooled((norm(x) if encoder.patch_size else x).astype(jnp.float32), mask)
+            x = Block(config, self.dtype, name=f"block{layer}")(Hidden()(x) if layer > 0 else x, mask, train)
+        return self._pooled((norm(x) if is_image else x).astype(jnp.float32), mask)
 
     @nn.nowrap
     def _patches(self, images: jax.Array, positions: jax.Array) -> jax.Array:

@@ -40,7 +40,7 @@ _BLOCKS = {
     | {"attention_norm": "norm1", "mlp_norm": "norm2", "mlp_input": "mlp.fc1", "mlp_output": "mlp.fc2"},
 }
 # Regular expressions that drop the model's prefix, and give older and DistilBERT names BERT's spelling.
-_RENAMES = {
+_TO_BERT_NAMES = {
     r"^(bert|roberta|distilbert|vit|dinov2)\.": "",
     r"^transformer\.": "encoder.",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
@@ -48,15 +48,15 @@ _RENAMES = {
 }
 
 
-class _Tensors(dict[str, np.ndarray]):
+class _TensorDict(dict[str, np.ndarray]):
     """The encoder's tensors, without any task head. Each is removed as it is used."""
 
     def __init__(self, tensors: dict[str, np.ndarray]):
+        # Fill this dict with the checkpoint's encoder tensors, under the names that BERT uses.
         for name, tensor in tensors.items():
-            for pattern, replacement in _RENAMES.items():
+            for pattern, replacement in _TO_BERT_NAMES.items():
                 name = re.sub(pattern, replacement, name)
-            # Keep the encoder's three groups of tensors, but not the token for masked pretraining or the
-            # buffers of indices. Task heads have other prefixes.
+            # Task heads have other prefixes. `(?!...)` drops the pretraining token and the index buffers.
             if re.match(r"(embeddings|encoder|layernorm)\.(?!mask_token|position_ids|token_type_ids)", name):
                 self[name] = tensor
 
@@ -81,7 +81,7 @@ def convert_weights(card: Card, checkpoint: dict[str, np.ndarray]) -> dict[str, 
     The weights go in `params`, except a text model's word embeddings, which stay frozen in `statistics`.
     """
     # `tensors.layer(*names)` pops those layers, and returns their parameters joined into one Flax layer's.
-    tensors, encoder = _Tensors(checkpoint), card.options["encoder"]
+    tensors, encoder = _TensorDict(checkpoint), card.options["encoder"]
     params: dict = {}
     for index in range(encoder["depth"]):
         prefix = f"encoder.layer.{index}"

@@ -82,7 +82,7 @@ def test_parameter_counts(name, count):
 def test_batch_norm_keeps_pytorchs_running_statistics():
     from adacal_jax.models.layers import ConvNorm
 
-    layer, x = ConvNorm(portable, 1, size=1), np.float32([1, 2, 6]).reshape(3, 1, 1, 1)
+    layer, x = ConvNorm(portable, 1, kernel_size=1), np.float32([1, 2, 6]).reshape(3, 1, 1, 1)
     variables = layer.init(jax.random.key(0), x, True)
     variables["params"]["kernel"] = np.ones((1, 1, 1, 1), "f")
     y, changed = layer.apply(variables, x, True, mutable=["batch_stats"])

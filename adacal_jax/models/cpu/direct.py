@@ -52,13 +52,16 @@ def paired_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     return pairs.reshape(*maps.shape[:3], -1)  # From [N, H, W / 2, 2 * D] to [N, H, W, D].
 
 
+def _kernel_grad(maps: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int) -> jax.Array:
+    _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=stride), kernel)
+    return kernel_vjp(grad)[0]
+
+
 def _paired_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the gradients of `paired_conv`, a 3×3 convolution, for its `maps` and its `kernel`."""
     maps, kernel = saved
-    _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=1), kernel)
-    (kernel_grad,) = kernel_vjp(grad)
     # The input's gradient convolves `grad` with the flipped kernel, its input and output channels swapped.
-    return paired_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3)), kernel_grad
+    return paired_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3)), _kernel_grad(maps, kernel, grad, stride=1)
 
 
 paired_conv.defvjp(lambda maps, kernel: (paired_conv(maps, kernel), (maps, kernel)), _paired_backward)
@@ -99,25 +102,24 @@ def _strided_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tu
         odd positions:   dx[2i + 1] = w[2] dy[i] + w[0] dy[i + 1]
     """
     maps, kernel = saved
-    _, kernel_vjp = jax.vjp(functools.partial(portable.conv, maps, stride=2), kernel)
-    (kernel_grad,) = kernel_vjp(grad)
     flipped = kernel[::-1, ::-1].swapaxes(2, 3)  # Taps in the order w[2], w[1], w[0], and channels out to in.
 
     def grad_for_parity(row_parity: int, column_parity: int) -> jax.Array:
         # The gradient of `maps[:, row_parity::2, column_parity::2]`, which is [N, H / 2, W / 2, C].
-        # Even positions (parity 0) use the middle tap, and odd positions the two outer taps.
+        # Along an axis, `[1::2]` gives even positions w[1], and `[0::2]` gives odd ones w[2] and w[0].
         sub_kernel = flipped[1 - row_parity :: 2, 1 - column_parity :: 2]
         padding = [(0, row_parity), (0, column_parity)]  # Odd positions read dy[i + 1], one past the end.
         return lax.conv_general_dilated(grad, sub_kernel, (1, 1), padding, dimension_numbers=_LAYOUT)
 
-    # Pair each even column with the odd one after it: a row is [(column 0, column 1), (2, 3), ...].
+    # Interleave the four, like `maps_grad[:, r::2, c::2] = grad_for_parity(r, c)` but without a scatter.
     even_rows = jnp.concatenate([grad_for_parity(0, 0), grad_for_parity(0, 1)], axis=-1)
     odd_rows = jnp.concatenate([grad_for_parity(1, 0), grad_for_parity(1, 1)], axis=-1)
     # Stacking gives [N, H / 2, row parity, W / 2, column parity * C], which reshapes to [N, H, W, C].
     maps_grad = jnp.stack([even_rows, odd_rows], axis=2).reshape(
         len(grad), 2 * grad.shape[1], 2 * grad.shape[2], -1
     )
-    return maps_grad[:, : maps.shape[1], : maps.shape[2]], kernel_grad  # Cropped, if a side is odd.
+    # Cropped, if a side is odd.
+    return maps_grad[:, : maps.shape[1], : maps.shape[2]], _kernel_grad(maps, kernel, grad, stride=2)
 
 
 strided_conv.defvjp(lambda maps, kernel: (strided_conv(maps, kernel), (maps, kernel)), _strided_backward)

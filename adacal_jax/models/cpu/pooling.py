@@ -61,15 +61,12 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
     """Routes each window's gradient to its argmax, for 3×3 windows of stride 2.
 
     The windows overlap, so a pixel sums the gradients of all the windows whose maximum it is. To avoid a
-    scatter, the input is cut into 2×2 blocks, and each looks up the four windows that overlap it. Below, the
-    block is in brackets, and each window's pixels are numbered as in its `argmax`:
+    scatter, the input is cut into 2×2 blocks, and each looks up the four windows that overlap it.
+    `argmax` numbers a window's pixels like this, where the brackets mark the window's own block:
 
-        own window     to the right      below       below and to the right
-        0  1  2            0  1  2
-        3 [4  5]       [.  3] 4  5        [.  .]     [.  .]
-        6 [7  8]       [.  6] 7  8      0 [1  2]     [.  0] 1  2
-                                        3  4  5          3  4  5
-                                        6  7  8          6  7  8
+        0  1  2
+        3 [4  5]
+        6 [7  8]
     """
     batch, out_height, out_width, channels = grad.shape
     bottom_and_right = [(0, 0), (0, 1), (0, 1), (0, 0)]  # Gives the last blocks next windows, of gradient 0.
@@ -86,9 +83,8 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
     }
     terms = []  # Their axes are [batch, block's row, row in it, block's column, column in it, channel].
     for (down, right), positions in positions_by_offset.items():
-        # One window for each block. The two new axes broadcast it to the block's 2×2 pixels.
+        # Each block's window at this offset, broadcast over the block's 2×2 pixels.
         window = np.s_[:, down : down + out_height, np.newaxis, right : right + out_width, np.newaxis, :]
-        # The reshape puts the 2×2 `positions` on those same two axes.
         is_maximum = argmax[window] == np.array(positions, np.int8).reshape(1, 1, 2, 1, 2, 1)
         terms.append(jnp.where(is_maximum, grad[window], 0))
     return (functools.reduce(jnp.add, terms).reshape(batch, 2 * out_height, 2 * out_width, channels),)

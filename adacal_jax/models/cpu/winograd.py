@@ -1,8 +1,6 @@
-"""Winograd 3×3 convolutions: matmuls with as few as 1/4 of the multiplications (Lavin and Gray, 2016).
-
-The map is cut into overlapping tiles. Each tile and the filter are transformed linearly to their values at
-some interpolation points, where a convolution is a product. An output transform maps the products back.
-`_transform(matrix, x)` is `matrix @ x` along the first axis, and `_products` multiplies at each point.
+"""Winograd 3×3 convolutions: matmuls with as few as 1/4 of the multiplications (Lavin and Gray, 2016). As
+with an FFT, each tile of the map and the filter are transformed linearly, multiplied, and transformed back.
+The transforms evaluate polynomials, so the "points" of evaluation play the role of an FFT's frequencies.
 """
 
 import functools
@@ -13,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # The interpolation points. Infinity is always one more.
+_FINITE_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # Infinity is always one more point.
 
 
 def _tile_transforms(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -28,13 +26,13 @@ def _tile_transforms(span: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the matrix that maps a polynomial's coefficients to its values at `span + 2` points."""
         return np.vstack(
             [
-                np.vander(_POINTS[: span + 1], num_coefficients, increasing=True),  # Rows of 1, p, p^2, ...
+                np.vander(_FINITE_POINTS[: span + 1], num_coefficients, increasing=True),  # 1, p, p^2, ...
                 np.eye(num_coefficients)[-1:],  # The last point, "infinity", picks the leading coefficient.
             ]
         )
 
-    # To multiply two polynomials, evaluate both, multiply the values, and interpolate (invert an evaluation).
-    # Filtering is the transpose of that product, so it uses the same three matrices, two of them transposed.
+    # Convolving w with g multiplies polynomials: `inv(E) @ ((E @ w) * (E @ g))`, for evaluation matrices E.
+    # Filtering by w is the transpose of that linear map of g, so its first and last steps swap and transpose.
     return (
         np.linalg.inv(evaluation_matrix(span + 2)).T,  # for_input, [span + 2, span + 2]
         evaluation_matrix(3),  # for_filter, [span + 2, 3]
@@ -60,7 +58,7 @@ def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         for_filter = np.array([[0, 1, 0], [0, -1, 1], [1, -1, 0]])
         for_output = np.array([[1, 1, 0], [1, 0, 1]])
         return for_input[:, None], for_filter, for_output[:, :, None]
-    span = min(length, 4)  # The outputs in each tile. The five `_POINTS` and infinity allow at most 4.
+    span = min(length, 4)  # The outputs in each tile. A tile needs `span + 2` points, and there are six.
     num_points, num_tiles = span + 2, math.ceil(length / span)
     for_tile_input, for_filter, for_tile_output = _tile_transforms(span)
     for_input = np.zeros((num_points, num_tiles, num_tiles * span + 2))  # The last axis is the padded x.
@@ -74,37 +72,40 @@ def _axis_transforms(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _transform(matrix: np.ndarray, x: jax.Array) -> jax.Array:
+def _left_multiply(matrix: np.ndarray, x: jax.Array) -> jax.Array:
     """`matrix @ x` along the first axis. Autodiff's own gradient would transpose all of `x` twice."""
     return jnp.tensordot(matrix.astype(np.float32), x, 1)
 
 
-_transform.defvjp(
-    lambda matrix, x: (_transform(matrix, x), None), lambda matrix, _, grad: (_transform(matrix.T, grad),)
+_left_multiply.defvjp(
+    lambda matrix, x: (_left_multiply(matrix, x), None),
+    lambda matrix, _, grad: (_left_multiply(matrix.T, grad),),
 )
 
 
 @jax.custom_vjp
-def _products(tiles: jax.Array, filters: jax.Array) -> jax.Array:
+def _matmul_per_point(tiles: jax.Array, filters: jax.Array) -> jax.Array:
     """Multiplies `[P, T, N, C]` by `[P, C, D]` per point P. The custom gradients keep the inputs' layouts."""
     return jnp.einsum("ptnc,pcd->ptnd", tiles, filters)
 
 
-def _products_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _matmul_per_point_backward(
+    saved: tuple[jax.Array, jax.Array], grad: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Returns the gradients of `tiles @ filters` at each point, for `tiles` and for `filters`.
 
     `tiles` is `[points, tiles, N, in channels]`, `filters` is `[points, in channels, out channels]`, and
     `grad` is `[points, tiles, N, out channels]`.
     """
     tiles, filters = saved
-    # The dimension numbers are (each operand's axes to sum over, each operand's batch axes).
-    # `grad @ filters.T` sums over the out channels, and `tiles.T @ grad` over the tiles and N.
-    tiles_grad = lax.dot_general(grad, filters, (((3,), (2,)), ((0,), (0,))))
-    filters_grad = lax.dot_general(tiles, grad, (((1, 2), (1, 2)), ((0,), (0,))))
+    tiles_grad = lax.dot_general(grad, filters, (((3,), (2,)), ((0,), (0,))))  # einsum "ptno,pio->ptni"
+    filters_grad = lax.dot_general(tiles, grad, (((1, 2), (1, 2)), ((0,), (0,))))  # "ptni,ptno->pio"
     return tiles_grad, filters_grad
 
 
-_products.defvjp(lambda tiles, filters: (_products(tiles, filters), (tiles, filters)), _products_backward)
+_matmul_per_point.defvjp(
+    lambda tiles, filters: (_matmul_per_point(tiles, filters), (tiles, filters)), _matmul_per_point_backward
+)
 
 
 def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -117,23 +118,25 @@ def small_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
     # For each axis: input [point, tile, position], filter [point, 3] and output [position, point, tile].
     input_h, filter_h, output_h = _axis_transforms(height)
     input_w, filter_w, output_w = _axis_transforms(width)
-    # Each 2-D transform is the Kronecker product of the two 1-D ones: every axis pairs a vertical index with
-    # a horizontal one. So there are vertical × horizontal points, and likewise tiles and positions.
+    # `np.kron` combines a vertical and a horizontal transform into a 2-D one: each axis's sizes multiply.
     for_input = np.kron(input_h, input_w).reshape(-1, height * width)  # [points * tiles, H * W]
     for_filter = np.kron(filter_h, filter_w)  # [points, 9]
     for_output = np.kron(output_h, output_w).reshape(height * width, -1)  # [H * W, points * tiles]
     num_points = len(for_filter)
     # Positions go first, and the batch keeps an axis of its own, so that it can be sharded.
     pixels = maps.reshape(batch, -1, channels).swapaxes(0, 1)  # [H * W, N, C]
-    tiles = _transform(for_input, pixels).reshape(num_points, -1, batch, channels)  # [points, tiles, N, C]
-    filters = _transform(for_filter, kernel.reshape(9, channels, -1))  # [points, C, out channels]
-    products = _products(tiles, filters)  # [points, tiles, N, out channels]
-    outputs = _transform(for_output, lax.collapse(products, 0, 2))  # Points and tiles become one axis.
+    # [points, tiles, N, C]
+    tiles = _left_multiply(for_input, pixels).reshape(num_points, -1, batch, channels)
+    filters = _left_multiply(for_filter, kernel.reshape(9, channels, -1))  # [points, C, out channels]
+    products = _matmul_per_point(tiles, filters)  # [points, tiles, N, out channels]
+    outputs = _left_multiply(for_output, lax.collapse(products, 0, 2))  # Points and tiles become one axis.
     return outputs.swapaxes(0, 1).reshape(batch, height, width, -1)
 
 
 # The 2-D transforms of a 6×6 tile [36, 36], a 3×3 filter [36, 9] and a tile's 4×4 outputs [16, 36].
-_FOR_INPUT, _FOR_FILTER, _FOR_OUTPUT = (np.kron(matrix, matrix) for matrix in _tile_transforms(4))
+_INPUT_TRANSFORM, _FILTER_TRANSFORM, _OUTPUT_TRANSFORM = (
+    np.kron(matrix, matrix) for matrix in _tile_transforms(4)
+)
 
 
 def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -153,9 +156,10 @@ def _tiled_forward(maps: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple
         padded[:, row::4, column::4][:, :tiles_down, :tiles_across] for row, column in np.ndindex(6, 6)
     ]
     # The transform turns each tile's 36 pixels into its values at 36 points, [36, N, tiles, C].
-    tiles = _transform(_FOR_INPUT, jnp.stack(tile_pixels).reshape(36, batch, -1, channels))
-    filters = _transform(_FOR_FILTER, kernel.reshape(9, channels, -1))  # [36, C, out channels]
-    outputs = _transform(_FOR_OUTPUT, _products(tiles, filters))  # [4 * 4, N, tiles, out channels]
+    tiles = _left_multiply(_INPUT_TRANSFORM, jnp.stack(tile_pixels).reshape(36, batch, -1, channels))
+    filters = _left_multiply(_FILTER_TRANSFORM, kernel.reshape(9, channels, -1))  # [36, C, out channels]
+    # [4 * 4, N, tiles, out channels]
+    outputs = _left_multiply(_OUTPUT_TRANSFORM, _matmul_per_point(tiles, filters))
     # Lay the tiles side by side, as [N, tiles_down, 4 rows, tiles_across, 4 columns, out channels].
     outputs = outputs.reshape(4, 4, batch, tiles_down, tiles_across, -1).transpose(2, 3, 0, 4, 1, 5)
     return outputs.reshape(batch, 4 * tiles_down, 4 * tiles_across, -1)[:, :height, :width], (tiles, kernel)
@@ -170,7 +174,8 @@ def tiled_conv(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the gradients of `tiled_conv` (6×6 tiles of 4×4 outputs), for its `maps` and its `kernel`.
 
-    That of `kernel` runs the forward pass's steps in reverse. That of `maps` is `grad` convolved with the
+    The forward pass is `_OUTPUT_TRANSFORM @ (input_at_points * (_FILTER_TRANSFORM @ kernel))`, and the
+    gradient of `kernel` applies the transposes in reverse. That of `maps` is `grad` convolved with the
     flipped kernel, whereas autodiff would sum 36 overlapping patches.
     """
     input_at_points, kernel = saved  # The transformed input, [36 points, N, tiles, in channels].
@@ -181,13 +186,12 @@ def _tiled_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tupl
     outputs_grad = jnp.moveaxis(  # [4, 4, N, tiles_down, tiles_across, out channels]
         padded.reshape(batch, tiles_down, 4, tiles_across, 4, channels), source=(2, 4), destination=(0, 1)
     )
-    # `_FOR_OUTPUT.T` maps a tile's 16 outputs to its 36 points, giving [36, N, tiles, out channels].
-    products_grad = _transform(_FOR_OUTPUT.T, outputs_grad.reshape(16, batch, -1, channels))
+    # The gradient at each of the 36 points, [36, N, tiles, out channels].
+    products_grad = _left_multiply(_OUTPUT_TRANSFORM.T, outputs_grad.reshape(16, batch, -1, channels))
     # The transformed kernel's gradient, [36, in, out channels]. This is `einsum("pnti,pnto->pio")`.
     filters_grad = lax.dot_general(input_at_points, products_grad, (((1, 2), (1, 2)), ((0,), (0,))))
     maps_grad = tiled_conv(grad, kernel[::-1, ::-1].swapaxes(2, 3))  # Flipped, with its channels swapped.
-    # `_FOR_FILTER.T` maps the 36 points back to the kernel's 9 taps.
-    return maps_grad, _transform(_FOR_FILTER.T, filters_grad).reshape(kernel.shape)
+    return maps_grad, _left_multiply(_FILTER_TRANSFORM.T, filters_grad).reshape(kernel.shape)
 
 
 tiled_conv.defvjp(_tiled_forward, _tiled_backward)
