@@ -45,9 +45,8 @@ class SplitModule:
 
     def __init__(self, module: nnx.Module):
         # The filter `...` takes all the remaining variables.
-        self.graph, self.params, self.batch_stats, self.rngs, self.other_state = nnx.split(
-            nnx.clone(module), nnx.Param, nnx.BatchStat, nnx.RngState, ...
-        )
+        self.graph, *states = nnx.split(nnx.clone(module), nnx.Param, nnx.BatchStat, nnx.RngState, ...)
+        self.params, self.batch_stats, self.rngs, self.other_state = states
         self.takes_train = "train" in inspect.signature(module.__call__).parameters  # type: ignore[operator]
         self.title = type(module).__name__
         settings = [
