@@ -76,3 +76,8 @@ def stored_arrays(path: Path) -> dict[str, Stored]:
 
 def is_array_file(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz")
+
+
+def select_by_prefix(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """Selects the arrays whose names start with `prefix`, and removes it from their names."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

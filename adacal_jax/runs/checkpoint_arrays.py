@@ -20,11 +20,6 @@ def _array_name(path: tuple) -> str:
     return "state:" + jax.tree_util.keystr(path, simple=True, separator=":")
 
 
-def select_by_prefix(arrays: Arrays, prefix: str) -> Arrays:
-    """Selects the arrays whose names start with `prefix`, and removes it from their names."""
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-
 def flatten(state: object) -> Arrays:
     """Returns a pytree's leaves, keyed by path, such as `state:params:head:bias`."""
     return {_array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}

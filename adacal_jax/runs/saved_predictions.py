@@ -5,13 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from adacal_jax._io import file_names
-from adacal_jax._io.arrays import stored_arrays
+from adacal_jax._io.arrays import select_by_prefix, stored_arrays
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import task_with_positive
 from adacal_jax.runs import metadata
-from adacal_jax.runs.checkpoint_arrays import select_by_prefix
 from adacal_jax.runs.migrations import stored_method
 from adacal_jax.runs.records import Description
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from adacal_jax import posthoc
 from adacal_jax._io import file_names
-from adacal_jax._io.arrays import stored_array, stored_arrays
+from adacal_jax._io.arrays import select_by_prefix, stored_array, stored_arrays
 from adacal_jax._io.files import Json
 from adacal_jax.data.images.augment import standardize
 from adacal_jax.errors import UserError
 from adacal_jax.models import Classifier
 from adacal_jax.reporting.results import RunFacts
 from adacal_jax.runs import metadata
-from adacal_jax.runs.checkpoint_arrays import Arrays, select_by_prefix, unflatten, unpack_history
+from adacal_jax.runs.checkpoint_arrays import Arrays, unflatten, unpack_history
 from adacal_jax.runs.checkpoints import Checkpoints
 from adacal_jax.runs.identity import result_settings
 from adacal_jax.runs.migrations import stored_method
