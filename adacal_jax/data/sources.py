@@ -99,6 +99,10 @@ def _load_npz(path: Path) -> Dataset:
     # A split that any key mentions must be complete: x_test without its y_test is an error.
     words_in_keys = {word for key in stored for word in key.lower().split("_")}
     required_splits = {"train"} | (words_in_keys & {"val", "test"})
+    # "valid" is also an ordinary word, as in valid_mask, so it counts only in a key of inputs or labels.
+    val_keys = {key.format(name) for name in _SPLIT_NAMES["val"] for keys in _KEY_TEMPLATES for key in keys}
+    if val_keys & stored.keys():
+        required_splits.add("val")
     if not required_splits.issubset(pairs):
         raise UserError(
             f"{path} holds {', '.join(stored) or 'nothing'}. It needs x_train and y_train (or x and y), and "

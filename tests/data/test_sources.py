@@ -360,3 +360,15 @@ def test_a_key_that_only_contains_the_word_test_asks_for_no_test_split(tmp_path)
     x, y = np.zeros((4, 3)), np.array([0, 1, 0, 1])
     np.savez(tmp_path / "a.npz", x=x, y=y, x_val=x, y_val=y, val_latest=y)
     assert load_dataset(str(tmp_path / "a.npz")).test is None
+
+
+@pytest.mark.parametrize("key", ["x_val", "x_valid", "x_validation", "y_valid", "x_test"])
+def test_half_of_a_split_is_refused_under_each_of_its_names(tmp_path, key):
+    np.savez(tmp_path / "a.npz", x=np.zeros((4, 3)), y=[0, 1, 0, 1], **{key: np.zeros((4, 3))})
+    with pytest.raises(ValueError, match=f"holds x, y, {key}. It needs"):
+        load_dataset(str(tmp_path / "a.npz"))
+
+
+def test_a_valid_mask_asks_for_no_validation_split(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((4, 3)), y=[0, 1, 0, 1], valid_mask=np.ones(4, bool))
+    assert load_dataset(str(tmp_path / "a.npz")).val is None
