@@ -66,6 +66,15 @@ print([name for name in ("orbax", "tensorflow_datasets", "matplotlib") if name i
     assert found.split() == ["[]", "True", "False", "False", "[]"]
 
 
+def test_reports_and_the_monitor_load_no_training_library():
+    found = python("""
+import sys
+import adacal_jax.reporting.pipeline, adacal_jax.reporting.gate, adacal_jax.serving.monitor.plots
+print(list({"flax", "optax", "orbax"} & sys.modules.keys()))
+""")
+    assert found.split() == ["[]"]
+
+
 def test_evaluating_a_file_loads_no_training_library(tmp_path):
     (tmp_path / "p.csv").write_text("label,score\n" + "0,0.2\n1,0.7\n1,0.4\n0,0.6\n" * 30)
     found = python(f"""
