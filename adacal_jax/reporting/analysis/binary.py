@@ -127,13 +127,7 @@ def _slope(log_odds: np.ndarray, outcomes: Outcomes, merged: Sample) -> Slope | 
     # Centring the log-odds does not change the slope's standard error.
     design = np.column_stack([log_odds - log_odds.mean(), np.ones(len(log_odds))])
     slope_error, _ = _standard_errors(design, slope * log_odds + intercept, outcomes)
-    return Slope(
-        value=slope,
-        low=slope - Z95 * slope_error,
-        high=slope + Z95 * slope_error,
-        error=slope_error,
-        joint_intercept=intercept,
-    )
+    return Slope(**vars(NormalEstimate.from_standard_error(slope, slope_error)), joint_intercept=intercept)
 
 
 def _rate_p_value(outcomes: Outcomes) -> float:
