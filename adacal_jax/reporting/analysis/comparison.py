@@ -102,6 +102,11 @@ def _difference(name: str, model: float, baseline: float, margin: float) -> Diff
     return Difference(model, baseline, change, low=change - margin, high=change + margin, better=better)
 
 
+def _accuracy_and_losses(scored: ScoredPredictions) -> dict[str, np.ndarray]:
+    """Returns each row's correctness and losses, `[N]`, by metric."""
+    return {"accuracy": 1.0 * scored.is_correct, **scored.losses}
+
+
 def differences(
     model: ScoredPredictions, baseline: ScoredPredictions, resampler: Resampler
 ) -> dict[str, Difference]:
@@ -112,8 +117,8 @@ def differences(
     by the difference between the two models' floors.
     """
     rows = model.row_scores.top_label  # Used only for the rows' weights and groups, which both models share.
-    baseline_scores, by_metric = {"accuracy": 1.0 * baseline.is_correct, **baseline.losses}, {}
-    for name, scores in {"accuracy": 1.0 * model.is_correct, **model.losses}.items():  # `[N]` values each.
+    baseline_scores, by_metric = _accuracy_and_losses(baseline), {}
+    for name, scores in _accuracy_and_losses(model).items():
         value, baseline_value = rows.mean(scores), rows.mean(baseline_scores[name])
         if np.isfinite(value) and np.isfinite(baseline_value):
             # The cluster-robust standard error of a weighted mean is the norm of these terms, one for each
