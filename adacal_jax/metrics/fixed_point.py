@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 _DIGIT_BITS = 16
+_DIGIT_MASK = 2**_DIGIT_BITS - 1
 _NUM_DIGITS = 8
 _UNITS_PLACE = 4  # The index of the units digit. Those before it are the fractional part.
 LARGEST = 2.0**62
@@ -24,7 +25,7 @@ def carry(digits: jax.Array) -> jax.Array:
     result, overflow = [], jnp.zeros_like(digits[0])
     for digit in digits[:-1]:
         digit = digit + overflow
-        result.append(digit & (2**_DIGIT_BITS - 1))  # Keep the low 16 bits, and carry the others.
+        result.append(digit & _DIGIT_MASK)  # Keep the low 16 bits, and carry the others.
         overflow = digit >> _DIGIT_BITS
     return jnp.stack([*result, digits[-1] + overflow])
 
@@ -38,7 +39,7 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
         value = value.astype(jnp.int32)
         # The low 16 bits go to the units digit, and the high bits to the next.
         return carry(
-            total.at[_UNITS_PLACE].add(value & 0xFFFF).at[_UNITS_PLACE + 1].add(value >> _DIGIT_BITS)
+            total.at[_UNITS_PLACE].add(value & _DIGIT_MASK).at[_UNITS_PLACE + 1].add(value >> _DIGIT_BITS)
         )
     # Peel off the float's digits, most significant first. The last digit rounds whatever is left.
     digits = []
