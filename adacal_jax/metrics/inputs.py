@@ -60,7 +60,7 @@ class TopPredictions(NamedTuple):
     weights: jax.Array | None = None
 
     @property
-    def num_unmasked(self) -> jax.Array:  # type: ignore[override]
+    def num_unmasked(self) -> jax.Array:
         return self.mask.sum()
 
     @property
