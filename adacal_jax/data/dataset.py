@@ -153,6 +153,7 @@ def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]
     )
     # Only a dataset that was read from files can have per-row weights, groups, segments and IDs.
     annotations = dataset.annotations if isinstance(dataset, Annotated) else {}
+    task = task_for(classes)
     train_inputs, _ = raw["train"]
     splits = {}
     for name, (x, labels) in raw.items():
@@ -163,7 +164,7 @@ def checked_splits(dataset: Dataset) -> tuple[dict[str, Split], tuple[str, ...]]
             )
         splits[name] = Split(
             x=x,
-            y=task_for(classes).encode_labels(labels),  # Each label's index in `classes`.
+            y=task.encode_labels(labels),  # Each label's index in `classes`.
             annotations=annotations.get(name, Annotations()),
         )
     return splits, classes
