@@ -130,11 +130,9 @@ class TableReader:
     def find(self, name: str) -> list[int]:
         """Returns the indices of the columns called `name`. If none is, ignores case and punctuation."""
         exact = [i for i, title in enumerate(self.header) if title == name]
-        return exact or [
-            i
-            for i, title in enumerate(self.header)
-            if normalised_name(title) == normalised_name(name) and normalised_name(name)
-        ]
+        if exact or not (wanted := normalised_name(name)):
+            return exact
+        return [i for i, title in enumerate(self.header) if normalised_name(title) == wanted]
 
     def column_index(self, name: str, flag: str) -> int:
         """Returns the index of the column `name`, given by `flag`. Raises unless exactly one matches."""
