@@ -132,7 +132,7 @@ class Calibrator:
         """
         header = column_names(frame)
         # A table with no rows, to reuse the name matching of files. `find` returns the matching indices.
-        table = TableReader("The DataFrame", list(header), sample=[], read=lambda _: iter(()))
+        table = TableReader("The DataFrame", list(header))
         segment_columns = [cut.column for cut in self.cuts]  # Those that it corrects by, such as "region".
         if segments is None and all(table.find(name) for name in segment_columns):
             segments = {name: frame[header[table.find(name)[0]]] for name in segment_columns}

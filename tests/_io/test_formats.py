@@ -151,3 +151,21 @@ def test_an_upper_case_extension_names_the_same_format(tmp_path, name, start):
     write_table(tmp_path / name, ["p", "q"], [[pa.array([0.5, 0.25]), pa.array(["a", "b"])]])
     assert gzip.decompress((tmp_path / name).read_bytes()).startswith(start)
     assert open_table(tmp_path / name, Dialect()).sample == [["0.5", "a"], ["0.25", "b"]]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_rows_keep_their_line_numbers_below_empty_lines_and_multi_line_cells(tmp_path, newline):
+    lines = ["a,b", "1,x", "", '2,"y', "", 'z"', "  ", ",", "", "3,w", ",", ""]
+    (tmp_path / "rows.csv").write_text(newline.join(lines) + newline, newline="")
+    table = open_table(tmp_path / "rows.csv", Dialect())
+    blocks = list(table.blocks_with_blanks())
+    assert np.concatenate([block.line_numbers for block in blocks]).tolist() == [2, 4, 8, 10]
+    assert [cell for block in blocks for cell in block.columns[0].to_pylist()] == ["1", "2", "", "3"]
+    assert table.num_blank_rows == 1
+
+
+def test_a_row_with_too_many_cells_is_named_by_its_line_below_a_multi_line_cell(tmp_path):
+    lines = ["a,b", *["1,x"] * 300, '2,"y', 'z"', "3,w,surplus"]
+    (tmp_path / "rows.csv").write_text("\n".join(lines) + "\n")
+    with pytest.raises(ValueError, match=f"row {len(lines)} has 3 cells"):
+        list(open_table(tmp_path / "rows.csv", Dialect()).blocks())

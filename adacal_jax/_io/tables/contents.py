@@ -179,9 +179,9 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
 
 def not_a_number(table: TableReader, line: int, column: int) -> UserError:
     """Returns the error for a non-numeric cell. Re-reads the cell, since its text was not kept."""
-    # Find the block of rows that holds `line`, and then the row in it. `False` is `skip_empty_lines`.
+    # Find the block of rows that holds `line`, and then the row in it.
     block = next(
-        block for block in table.read(False) if len(block.line_numbers) and block.line_numbers[-1] >= line
+        block for block in table.read() if len(block.line_numbers) and block.line_numbers[-1] >= line
     )
     row = int(np.searchsorted(block.line_numbers, line))
     cell = as_strings(block.columns[column])[row].as_py().strip()

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import functools
 import io
 import statistics
 from collections.abc import Iterator
@@ -85,6 +86,19 @@ def _guess_delimiter(head: str) -> str:
     return max([",", *_DELIMITERS], key=first_row_text.count)  # The comma is first, so that it wins a tie.
 
 
+def _may_hold_line_break(column: pa.Array) -> bool:
+    """Searches all the text of a column at once, which is faster than a search cell by cell."""
+    _validity, _offsets, text = column.buffers()
+    text = text.to_pybytes() if text else b""
+    return b"\n" in text or b"\r" in text
+
+
+def _blank_lines(path: Path, encoding: str) -> np.ndarray:
+    """Returns the numbers, from 1, of the file's lines that are empty or hold only spaces."""
+    with explaining_read_errors(path, encoding), open_text(path, encoding) as file:
+        return np.fromiter((number for number, line in enumerate(file, 1) if not line.strip(" \r\n")), int)
+
+
 class _ArrowCsvReader:
     """Reads rows with Arrow. Ragged rows, which Arrow rejects, are padded to the header's width or raise.
 
@@ -123,9 +137,7 @@ class _ArrowCsvReader:
         num_lines = first_lines.count("\n") + first_lines.count("\r") + 1
         self._block_size = max(2 * 1024**2, 64 * len(first_lines) // num_lines)
 
-    def _batches(
-        self, skip_empty_lines: bool
-    ) -> Iterator[tuple[list[pa.Array], list[pyarrow.csv.InvalidRow]]]:
+    def _batches(self) -> Iterator[tuple[list[pa.Array], list[pyarrow.csv.InvalidRow]]]:
         """Reads the file with Arrow, and yields each batch as (columns of text, ragged rows).
 
         A ragged row has more or fewer cells than the header. Arrow leaves it out of the columns, and gives
@@ -154,8 +166,7 @@ class _ArrowCsvReader:
                 delimiter=self._delimiter if self._arrow_can_split else _NO_DELIMITER,
                 quote_char='"' if self._dialect.quoted and self._arrow_can_split else False,
                 newlines_in_values=self._dialect.quoted,
-                # With a single column, an empty line is a row whose cell is missing.
-                ignore_empty_lines=skip_empty_lines and self._num_columns > 1,
+                ignore_empty_lines=False,  # They come as rows of empty cells, and so are counted.
                 invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
@@ -171,14 +182,17 @@ class _ArrowCsvReader:
             yield batch.columns, batch_ragged
         yield [pa.nulls(0, pa.string())] * self._num_columns, list(pending_ragged)  # Those at the file's end.
 
-    def pad_to_header(self, line: int, cells: list[str]) -> list[str]:
-        """Pads or trims `cells` to the header's width, and raises if that would drop a non-empty cell."""
+    def padded(self, cells: list[str]) -> list[str]:
+        """Pads or trims a row's `cells` to the header's width."""
+        return (cells + [""] * self._num_columns)[: self._num_columns]
+
+    def refuse_extra_cells(self, line: int, cells: list[str]) -> None:
+        """Raises if a row has a non-empty cell beyond the header's last column."""
         if count_filled(cells[self._num_columns :]):
             raise UserError(
                 f"{self._path}, row {line} has {len(cells)} cells, but the header has {self._num_columns}. "
                 f"Quote any cell that holds {self._delimiter!r}, or name another --delimiter."
             )
-        return (cells + [""] * self._num_columns)[: self._num_columns]
 
     def refuse_unclosed_quote(self, line: int, cell: str) -> None:
         """Raises if a multi-line cell contains what look like table rows, a sign of an unclosed quote."""
@@ -197,89 +211,60 @@ class _ArrowCsvReader:
                 f"{self._path}, row {line}: a quote opens here and swallows later rows. {_QUOTE_HINT}"
             )
 
-    def _with_ragged_rows(
-        self,
-        first_record: int,
-        columns: list[pa.Array],
-        ragged: list[pyarrow.csv.InvalidRow],
-        earlier_breaks: int,
-    ) -> tuple[np.ndarray, list[pa.Array]]:
-        """Merges the `ragged` rows, which have too few or too many cells, back into a batch's `columns`.
-
-        Returns the rows' record numbers (positions among the file's rows), and the columns in that order.
-        `earlier_breaks` counts the line breaks inside earlier cells, so that an error names the right line.
-        """
-        records = np.arange(first_record, first_record + len(columns[0]) + len(ragged))
+    def _with_ragged_rows(self, columns: list[pa.Array], ragged: dict[int, list[str]]) -> list[pa.Array]:
+        """Inserts rows into a batch's `columns`. `ragged` maps each one's final position to its cells."""
         if not ragged:
-            return records, columns
-        padded_rows = [
-            self.pad_to_header(
-                line=row.number + earlier_breaks,
-                cells=next(_split(row.text, self._delimiter, self._dialect.quoted), []),
-            )
-            for row in ragged
+            return columns
+        # Append the ragged rows to each column, and then sort the rows by position.
+        ragged_columns = zip(*map(self.padded, ragged.values()), strict=True)
+        regular_positions = np.delete(np.arange(len(columns[0]) + len(ragged)), list(ragged))
+        file_order = np.argsort(np.concatenate([regular_positions, list(ragged)]))
+        return [
+            pa.concat_arrays([column, pa.array(cells, pa.string())]).take(file_order)
+            for column, cells in zip(columns, ragged_columns, strict=True)
         ]
-        ragged_columns = (pa.array(cells, pa.string()) for cells in zip(*padded_rows, strict=True))
-        # Append the ragged rows to each column, and then sort the rows by record number.
-        ragged_records = [row.number for row in ragged]
-        regular_records = np.setdiff1d(records, ragged_records)
-        file_order = np.argsort(np.concatenate([regular_records, ragged_records]))
-        return (
-            records,
-            [pa.concat_arrays(pair).take(file_order) for pair in zip(columns, ragged_columns, strict=True)],
-        )
 
-    def _line_numbers(
-        self, records: np.ndarray, columns: list[pa.Array], earlier_breaks: int
-    ) -> tuple[np.ndarray, int]:
-        """Returns the line on which each row starts, and the number of line breaks inside the block's cells.
+    def _line_numbers(self, first_line: int, columns: list[pa.Array]) -> np.ndarray:
+        """Returns the line on which each row starts, and at the end the line of the row after these.
 
-        `records` holds the rows' record numbers, and `earlier_breaks` counts the line breaks inside earlier
-        blocks' cells. Raises if a multi-line cell seems to come from an unclosed quote.
+        A row takes one line, plus one for each line break in its cells. Raises if such a cell seems to come
+        from an unclosed quote.
         """
-        # Arrow's third buffer holds all of a column's text, so one search tells whether any cell has a break.
-        multiline_columns = [
-            column for column in columns if (text := column.buffers()[2]) and b"\n" in text.to_pybytes()
-        ]
-        breaks_in_row = np.zeros(len(records), np.int64)
+        multiline_columns = list(filter(_may_hold_line_break, columns))
+        lines_per_row = np.ones(len(columns[0]), np.int64)
         for column in multiline_columns:
-            breaks_in_row += np.from_dlpack(pc.count_substring(column, "\n")).astype(np.int64)
-        breaks_above_row = earlier_breaks + breaks_in_row.cumsum() - breaks_in_row
-        lines = records + breaks_above_row
-        for row in np.flatnonzero(breaks_in_row).tolist():
+            lines_per_row += np.from_dlpack(pc.count_substring_regex(column, r"\r\n?|\n")).astype(np.int64)
+        lines = first_line + np.append(0, lines_per_row.cumsum())
+        for row in np.flatnonzero(lines_per_row > 1).tolist():
             for column in multiline_columns:
                 self.refuse_unclosed_quote(lines[row], column[row].as_py())
-        return lines, int(breaks_in_row.sum())
+        return lines
 
-    def read(self, skip_empty_lines: bool) -> Iterator[Block]:
-        """Yields the rows under the header in blocks, with the line number on which each row starts.
-
-        Arrow counts rows ("records"), not lines. A quoted cell can span lines, so a row's line number is its
-        record number plus the line breaks in the cells above it.
-        """
-        next_record = self._header_last_line + 1
-        earlier_breaks = 0  # The line breaks inside the cells read so far.
+    def read(self) -> Iterator[Block]:
+        """Yields the rows under the header in blocks, with the line number on which each row starts."""
+        next_record = next_line = self._header_last_line + 1
         try:
             with explaining_read_errors(self._path, self._dialect.encoding):
-                for regular_columns, ragged in self._batches(skip_empty_lines):
-                    records, columns = self._with_ragged_rows(
-                        next_record, regular_columns, ragged, earlier_breaks
-                    )
-                    lines, num_breaks = self._line_numbers(records, columns, earlier_breaks)
-                    # Arrow skips empty lines, but sets a line of spaces aside as ragged. Drop those here.
-                    blank_records = [
-                        row.number for row in ragged if skip_empty_lines and not row.text.strip()
-                    ]
-                    yield Block(lines, columns).filter(~np.isin(records, blank_records))
-                    next_record += len(records)
-                    earlier_breaks += num_breaks
+                for regular_columns, ragged_rows in self._batches():
+                    ragged = {  # By position in this block, the row's cells.
+                        row.number - next_record: next(
+                            _split(row.text, self._delimiter, self._dialect.quoted), []
+                        )
+                        for row in ragged_rows
+                    }
+                    columns = self._with_ragged_rows(regular_columns, ragged)
+                    lines = self._line_numbers(next_line, columns)
+                    for position, cells in ragged.items():
+                        self.refuse_extra_cells(lines[position], cells)
+                    yield Block(lines[:-1], columns)
+                    next_record, next_line = next_record + len(columns[0]), lines[-1]
         except (pa.ArrowInvalid, csv.Error) as error:
             if "UTF8" in str(error):
                 raise UserError(
                     f"{self._path} is not UTF-8 throughout. Name its encoding with --encoding."
                 ) from error
             raise UserError(
-                f"{self._path}, from row {next_record + earlier_breaks} on: a row is far too long, "
+                f"{self._path}, from row {next_line} on: a row is far too long, "
                 f"as when a quote is left open. {_QUOTE_HINT}"
             ) from error
 
@@ -338,13 +323,15 @@ def open_delimited(path: Path, dialect: Dialect) -> TableReader:
     for record in body:
         for cell in record.cells:
             reader.refuse_unclosed_quote(record.first_line, cell)
+        reader.refuse_extra_cells(record.first_line, record.cells)
     return TableReader(
         name=str(path),
         header=header,
-        sample=[reader.pad_to_header(record.first_line, record.cells) for record in body],
+        sample=[reader.padded(record.cells) for record in body],
         read=reader.read,
         estimated_rows=head.count("\n") * size_ratio,
         num_title_rows=header_index,
         delimiter=delimiter,
         encoding=encoding,
+        blank_lines=functools.cache(lambda: _blank_lines(path, encoding)),
     )

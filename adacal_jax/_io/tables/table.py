@@ -48,35 +48,37 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass
 class TableReader:
-    """An open table, of which only the header and first rows have been parsed.
+    """An open table, of which only the header and first rows have been parsed. By default it has no rows.
 
     Attributes:
       name: its path, for messages.
       header: the columns' names.
       sample: the first rows, as text.
-      read: yields all rows in blocks. Its argument says to skip the lines of a text file that have no cell.
+      read: yields all rows in blocks. An empty line of a text file is a row of empty cells.
       estimated_rows: the approximate number of rows, or 0 if that is unknown without reading them.
       num_title_rows: the number of non-blank lines above the header.
       delimiter, encoding: set for delimited text only.
+      blank_lines: for delimited text, returns the numbers of the lines that have no cell at all.
       num_blank_rows: the number of blank rows that `blocks` has skipped.
       unreadable: by column index, why a column's cells cannot be used, such as a spreadsheet's #DIV/0!.
     """
 
     name: str
     header: list[str]
-    sample: list[list[str]]
-    read: Callable[[bool], Iterator[Block]]
+    sample: list[list[str]] = dataclasses.field(default_factory=list)
+    read: Callable[[], Iterable[Block]] = list
     estimated_rows: float = 0
     num_title_rows: int = 0
     delimiter: str = ""
     encoding: str = ""
+    blank_lines: Callable[[], np.ndarray] | None = None
     num_blank_rows: int = 0
     unreadable: dict[int, str] = dataclasses.field(default_factory=dict)
 
     def blocks(self) -> Iterator[Block]:
         """Yields the non-blank rows in blocks, and counts the blank ones in `num_blank_rows`."""
         self.num_blank_rows = 0
-        for block in self.read(False):  # False keeps the empty lines, so that they are counted.
+        for block in self.read():
             empty = block.empty_rows()
             self.num_blank_rows += int(empty.sum())
             if not empty.all():
@@ -85,15 +87,19 @@ class TableReader:
     def blocks_with_blanks(self) -> Iterator[Block]:
         """Yields the rows in blocks, including rows of empty cells (",,"), so that they get a prediction too.
 
-        Such rows at the very end of a text file are padding from a spreadsheet's export. They are dropped,
-        and counted in `num_blank_rows`.
+        Two kinds are left out of a text file: lines without any cell, and empty rows at the very end, which
+        are a spreadsheet's padding. `num_blank_rows` counts the second kind.
         """
+        if self.blank_lines is None:  # It is not a text file.
+            yield from self.read()
+            return
         possible_padding: list[Block] = []  # The empty rows since the last row with data.
-        for block in self.read(True):  # True skips a line without any cell, but keeps ",,".
-            is_trailing = np.zeros(len(block.line_numbers), bool)  # The empty rows at the end of this block.
-            if self.delimiter:  # It is a text file.
-                lines_with_data = block.line_numbers[~block.empty_rows()]
-                is_trailing = block.line_numbers > lines_with_data.max(initial=0)
+        for block in self.read():
+            # With a single column, an empty line is a row whose cell is missing.
+            if len(self.header) > 1 and (is_empty_row := block.empty_rows()).any():
+                block = block.filter(~(is_empty_row & np.isin(block.line_numbers, self.blank_lines())))
+            last_line_with_data = block.line_numbers[~block.empty_rows()].max(initial=0)
+            is_trailing = block.line_numbers > last_line_with_data
             if not is_trailing.all():  # Data follows the earlier empty rows, so they were not padding.
                 yield from possible_padding
                 yield block.filter(~is_trailing)

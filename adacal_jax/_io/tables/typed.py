@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,10 @@ _MAX_BLOCK_BYTES = 1_000_000_000
 
 
 def _reader_with_sample(
-    name: str, header: list[str], read: Callable[[bool], Iterator[Block]], num_rows: float = 0
+    name: str, header: list[str], read: Callable[[], Iterable[Block]], num_rows: float = 0
 ) -> TableReader:
     """Builds a `TableReader`, taking its sample rows from the first block. Raises if there are no rows."""
-    first_block = next(read(False), None)  # The argument, to skip empty lines, matters only to CSV.
+    first_block = next(iter(read()), None)
     if first_block is None or not len(first_block.line_numbers):
         raise UserError(f"{name} has no rows of data under a header.")
     columns = [as_strings(column[:SAMPLE_ROWS]).to_pylist() for column in first_block.columns]
@@ -92,7 +92,7 @@ def open_parquet(path: Path, dialect: Dialect) -> TableReader:
                 )
                 iter_batches, num_rows = file.iter_batches, file.metadata.num_rows
             return _reader_with_sample(
-                str(path), schema.names, lambda _: _parquet_blocks(path, schema, iter_batches), num_rows
+                str(path), schema.names, lambda: _parquet_blocks(path, schema, iter_batches), num_rows
             )
     except pa.ArrowInvalid as error:
         raise UserError(f"{path} is damaged, or is not a Parquet file: {error}") from error
@@ -119,7 +119,7 @@ def open_json_lines(path: Path, dialect: Dialect) -> TableReader:
     encoding = encoding_of(path, dialect.encoding)
     header = list(dict.fromkeys(name for _, record in _records(path, encoding) for name in record))
 
-    def read(_: bool) -> Iterator[Block]:
+    def read() -> Iterator[Block]:
         records = _records(path, encoding)
         # Python objects take more memory than Arrow's cells, so each cell counts five times towards a block.
         # A chunk is a list of (line number, record).
@@ -152,7 +152,7 @@ def open_frame(frame: Any, name: str) -> TableReader:
         raise UserError(f"The columns of {name} must all have the same length.")
     num_rows = len(columns[0])
     whole_table = Block(line_numbers=np.arange(num_rows), columns=columns)
-    return _reader_with_sample(name, header, read=lambda _: iter([whole_table]), num_rows=num_rows)
+    return _reader_with_sample(name, header, read=lambda: [whole_table], num_rows=num_rows)
 
 
 def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> TableReader:
@@ -165,7 +165,7 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
         i for i, name in enumerate(table.header) if table.sample[0][i].startswith("[") and wanted(name)
     ]
     # A string may start with "[" too, so check the real types. Only Arrow's list arrays have `value_lengths`.
-    first_block_columns = next(table.read(False)).columns if candidates else []
+    first_block_columns = next(iter(table.read())).columns if candidates else []
     list_lengths = {  # By column index, the length of the first row's list.
         i: len(first_block_columns[i][0])
         for i in candidates
@@ -187,8 +187,8 @@ def with_lists_expanded(table: TableReader, wanted: Callable[[str], object]) -> 
             )
         return [pc.list_element(column, position) for position in range(list_lengths[index])]
 
-    def read_expanded(skip_empty_lines: bool) -> Iterator[Block]:
-        for block in table.read(skip_empty_lines):
+    def read_expanded() -> Iterator[Block]:
+        for block in table.read():
             yield Block(
                 block.line_numbers,
                 [column for i in range(len(table.header)) for column in split_column(block, i)],

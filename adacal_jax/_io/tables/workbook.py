@@ -151,7 +151,7 @@ def open_workbook(path: Path, dialect: Dialect) -> TableReader:
         name=str(path),
         header=column_names(row_text(header_index)),
         sample=list(map(row_text, sample_indices)),
-        read=lambda _: iter([block]),
+        read=lambda: [block],
         estimated_rows=len(rows),
         num_title_rows=num_title_rows,
     )

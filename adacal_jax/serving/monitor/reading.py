@@ -102,7 +102,7 @@ class _File:
         )
         name = str(source) if isinstance(source, Path) else "The DataFrame"
         # The header as a table with no rows, whose methods look up columns by name and word errors.
-        self.schema = TableReader(name, self.answers.header, sample=[], read=lambda _: iter(()))
+        self.schema = TableReader(name, self.answers.header)
         # Such as {"weight_column": "w", "group_column": None}: from the flags, or else as in the fit.
         self.weight_and_group_flags: dict = {
             flag: getattr(request, flag) or deployment.fitted_column(flag, self.schema.header)
