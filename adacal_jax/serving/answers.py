@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from adacal_jax._io.tables.contents import Contents
+from adacal_jax._io.tables.table import TableReader
 from adacal_jax.posthoc import Calibrator
 
 
@@ -15,14 +17,18 @@ class Answer(NamedTuple):
     Attributes:
       columns: the input's columns.
       probs: `[N, K]` calibrated probabilities, or `[N, 1]` for a binary score.
-      lines: each row's line number in a table of predictions.
+      lines: each row's line number in the file, or else its position.
       unfamiliar: for a run, whether each input is unlike its training data.
     """
 
     columns: list[pa.Array]
     probs: np.ndarray
-    lines: np.ndarray | None = None
+    lines: np.ndarray
     unfamiliar: np.ndarray | None = None
+
+    def contents(self, table: TableReader) -> Contents:
+        """Returns the input's columns in the form that parses them, as weights for example."""
+        return Contents(table, self.lines, values=self.probs, cells=dict(enumerate(self.columns)))
 
     def added_columns(self, calibrator: Calibrator) -> dict[str, np.ndarray]:
         """Returns the probabilities by name; then, where they apply, `decision`, `refer` and `unfamiliar`."""

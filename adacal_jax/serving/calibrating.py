@@ -181,7 +181,8 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
             segments={name: column[rows] for name, column in segments.items()},
             place=lambda row, _: f"{path}, row {start + row} (from 0)",
         )
-        return Answer([to_column(column[rows]) for column in other_columns.values()], probs)
+        columns = [to_column(column[rows]) for column in other_columns.values()]
+        return Answer(columns, probs, lines=start + np.arange(1, len(probs) + 1))
 
     read_as_note = f"Read as {'logits' if from_logits else 'probabilities'}."
     return Answers(
@@ -205,6 +206,6 @@ def calibrated(source: object, calibrator: Calibrator, request: InputFlags, othe
     return Answers(
         header=[],
         score_columns=[],
-        blocks=iter([Answer(columns=[], probs=probs.reshape(len(probs), -1))]),
+        blocks=iter([Answer([], probs.reshape(len(probs), -1), lines=np.arange(1, len(probs) + 1))]),
         notes=list,  # A function that returns no notes.
     )

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from adacal_jax._io.cells import normalised_name
 from adacal_jax._io.settings import from_keywords
+from adacal_jax._io.tables.table import TableReader, listed
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.serving.answers import Answer, Answers
@@ -53,20 +53,19 @@ class Deployment:
             {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}, index
         )
 
-    def fitted_column(self, role: str, header: list[str]) -> str | None:
-        """Returns the name in `header` of the column that had this role in the fit, or None if it has none.
+    def fitted_column(self, flag: str, table: TableReader) -> str | None:
+        """Returns the name of the table's column that played this role when the calibrator was fitted.
 
-        `role` is "label_column", "weight_column" or "group_column".
+        `flag` is "label_column", "weight_column" or "group_column". The result is None if the fit or the
+        table has no such column. It raises if several columns match equally well.
         """
-        fitted_name = getattr(self.calibrator.reference, role, None)
-        return next(
-            (
-                title
-                for title in header
-                if fitted_name and normalised_name(title) == normalised_name(fitted_name)
-            ),
-            None,
-        )
+        name_in_fit = getattr(self.calibrator.reference, flag, None)
+        matches = [table.header[i] for i in table.find(name_in_fit)] if name_in_fit else []
+        if len(matches) > 1:
+            raise table.error_listing_columns(
+                f"{listed(matches)} all match the calibrator's {flag}, {name_in_fit!r}. Rename all but one."
+            )
+        return matches[0] if matches else None
 
     def answers(
         self, source: object, request: InputFlags, allow_unusual: bool = False, other_arrays: bool = False
@@ -90,8 +89,9 @@ class Deployment:
         def answer(columns: list[pa.Array], inputs: np.ndarray) -> Answer:
             logits, features = model.outputs(inputs)
             unfamiliar = None if familiarity is None else familiarity.is_unfamiliar(features)
+            lines = counts["rows"] + np.arange(1, len(inputs) + 1)
             counts.update(rows=len(inputs), unfamiliar=0 if unfamiliar is None else int(unfamiliar.sum()))
-            return Answer(columns, np.asarray(calibrator.predict(logits)), unfamiliar=unfamiliar)
+            return Answer(columns, np.asarray(calibrator.predict(logits)), lines, unfamiliar)
 
         def notes() -> list[str]:
             lines = [f"Calibrator: {calibrator.method}"]

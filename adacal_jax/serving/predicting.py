@@ -6,7 +6,7 @@ import numpy as np
 
 from adacal_jax._io.outputs import output_file
 from adacal_jax._io.settings import check_share
-from adacal_jax._io.tables.table import as_floats
+from adacal_jax._io.tables.table import TableReader
 from adacal_jax._io.tables.writing import WRITTEN, is_writable
 from adacal_jax.decisions.rule import joined_warnings
 from adacal_jax.errors import UserError
@@ -34,14 +34,15 @@ def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[n
     whenever the sample grows too large, that rate is halved and a random half of the sample is dropped.
     """
     answers = deployment.answers(request.path(flag), request, request.allow_unusual, other_arrays=True)
-    weight_column = deployment.fitted_column("weight_column", answers.header)
+    table = TableReader(str(request.path(flag)), answers.header)
+    weight_column = deployment.fitted_column("weight_column", table)
     rng = np.random.default_rng(0)
     keep_rate = 1.0
     sampled = []  # Each block holds the probabilities, and the weight in a last column.
     for answer in answers.blocks:
         weights = np.ones(len(answer.probs))
         if weight_column:
-            weights = as_floats(answer.columns[answers.header.index(weight_column)])
+            weights = answer.contents(table).weights(table.header.index(weight_column))
         sampled.append(np.column_stack([answer.probs, weights])[rng.random(len(weights)) < keep_rate])
         if sum(map(len, sampled)) > max_sample_rows(answer.probs.shape[1]):
             keep_rate /= 2

@@ -248,3 +248,12 @@ def test_a_runs_inputs_are_watched_by_column(watch, tmp_path):
         periods = watch(new, "--period_rows=1500", *flags, model=f"--workdir={tmp_path}/run")["periods"]
         inputs = [[x["name"] for x in p["changes"] if x["alarm"] and "input" in x["name"]] for p in periods]
         assert inputs == [[], ["input 'income'"], ["input 'region'"]] and periods[1]["miscalibrated"]
+
+
+def test_the_fitted_label_column_wins_over_one_that_differs_in_case(calibrator):
+    rows = loans(1)
+    expected = calibrator.monitor(rows).periods["observed.accuracy"].item()
+    rows.insert(0, "Outcome", "no")
+    assert calibrator.monitor(rows).periods["observed.accuracy"].item() == expected
+    with pytest.raises(UserError, match="'Outcome', 'OUTCOME' all match"):
+        calibrator.monitor(rows.rename(columns={"outcome": "OUTCOME"}))

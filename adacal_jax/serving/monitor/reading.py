@@ -105,7 +105,7 @@ class _File:
         self.schema = TableReader(name, self.answers.header)
         # Such as {"weight_column": "w", "group_column": None}: from the flags, or else as in the fit.
         self.weight_and_group_flags: dict = {
-            flag: getattr(request, flag) or deployment.fitted_column(flag, self.schema.header)
+            flag: getattr(request, flag) or deployment.fitted_column(flag, self.schema)
             for flag in ("weight_column", "group_column")
         }
         # `read` appends one array per block of rows to each of these lists.
@@ -133,16 +133,12 @@ class _File:
         fields, inputs = collections.defaultdict(list), collections.defaultdict(list)
         num_rows = 0
         for block in self.answers.blocks:
-            # Rows that come from no table are numbered from 1.
-            lines = num_rows + 1 + np.arange(len(block.probs)) if block.lines is None else block.lines
-            num_rows += len(lines)
+            num_rows += len(block.probs)
             if num_rows * block.probs.shape[1] > MAX_VALUES:
                 raise UserError(
                     f"{self.schema.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
                 )
-            block_table = Contents(
-                self.schema, lines, values=block.probs, cells=dict(enumerate(block.columns))
-            )
+            block_table = block.contents(self.schema)
             self._keep_texts(block_table, index_by_flag, label_indices)
             # `[rows, L, classes]`, where L is the number of labels if multi-label, and otherwise 1.
             fields["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
@@ -215,7 +211,7 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
         raise UserError("--label_columns is for multi-label scores. Name the labels with --label_column.")
     if request.label_column:
         return [table.column_index(request.label_column, "--label_column")]
-    if fitted := deployment.fitted_column("label_column", table.header):
+    if fitted := deployment.fitted_column("label_column", table):
         return table.find(fitted)
     features = deployment.model.input_type.columns if deployment.model else ()
     model_columns = {  # What the calibrator or the network reads cannot be the label.
