@@ -31,15 +31,29 @@ class ThresholdCounts(NamedTuple):
         total_above = (self.hits + self.misses).cumsum(-1)
         return counts.cumsum(-1) / (total_above + (total_above == 0))  # With no examples yet, divide by 1.
 
-    def auroc(self) -> jax.Array:
-        """Returns the area under the ROC curve: P(a random positive outscores a random negative).
+    def placements(self) -> tuple[EitherArray, EitherArray]:
+        """Returns, at each score, the share of negatives that score lower and of positives that score higher.
 
-        `hits` and `misses` count the positives and the negatives at each score, from high to low.
+        A tie counts as one half. AUROC is the mean of the first over the positive examples, and also the mean
+        of the second over the negative ones. DeLong's variance of AUROC is computed from these.
         """
         positive_shares = self.hits / self.hits.sum(-1, keepdims=True)
         negative_shares = self.misses / self.misses.sum(-1, keepdims=True)
-        # `cumsum` is the share of positives that score at least as high. A tie counts as one half.
-        return (negative_shares * (positive_shares.cumsum(-1) - positive_shares / 2)).sum(-1)
+        # The scores run from high to low, so `cumsum` is the share at a score or above it.
+        negatives_below = 1 - negative_shares.cumsum(-1) + negative_shares / 2
+        return negatives_below, positive_shares.cumsum(-1) - positive_shares / 2
+
+    def auroc(self) -> jax.Array:
+        """Returns the area under the ROC curve: P(a random positive outscores a random negative)."""
+        _, positives_above = self.placements()
+        return (self.misses / self.misses.sum(-1, keepdims=True) * positives_above).sum(-1)
+
+    def auroc_influences(self) -> tuple[EitherArray, EitherArray]:
+        """Returns, at each score, how much one more positive would change AUROC, and one more negative."""
+        negatives_below, positives_above = self.placements()
+        area = self.auroc()
+        # One more value x changes a mean of n values by about (x - mean) / n.
+        return (negatives_below - area) / self.hits.sum(), (positives_above - area) / self.misses.sum()
 
     def average_precision(self) -> jax.Array:
         """Returns the mean over the hits of the precision at their threshold."""

@@ -8,6 +8,7 @@ import numpy as np
 from adacal_jax._io.cells import CERTAINLY_MISSING, MISSING, canonical_label, is_number
 from adacal_jax._io.tables.table import factorize, to_column
 from adacal_jax.errors import UserError
+from adacal_jax.metrics.offline.rows import distinct_indices
 
 USUAL_PAIRS = (("0", "1"), ("-1", "1"), ("no", "yes"), ("n", "y"), ("negative", "positive"), ("neg", "pos"))
 
@@ -43,6 +44,15 @@ class Labels(NamedTuple):
 
     def name_of_each_row(self) -> np.ndarray:
         return np.array(self.names)[self.codes]
+
+    def filter(self, is_kept: np.ndarray) -> "Labels":
+        """Returns the rows that the mask selects, without the names that none of them has."""
+        kept_codes, new_codes = distinct_indices(self.codes[is_kept])
+        return self._replace(
+            names=[self.names[code] for code in kept_codes],
+            codes=new_codes,
+            describe_location=lambda row: self.describe_location(np.flatnonzero(is_kept)[row]),
+        )
 
     def with_canonical_spellings(self, renamed: Mapping[str, str] | None = None) -> "Labels":
         """Gives each label one spelling, then applies `renamed`, whose keys are case-folded labels."""

@@ -9,6 +9,12 @@ import numpy as np
 from adacal_jax.metrics.inputs import weights_as_counts
 
 
+def distinct_indices(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A fast `np.unique(..., return_inverse=True)` for small integers: [4, 0, 4] gives [0, 4], [1, 0, 1]."""
+    occurs = np.bincount(indices.ravel()) > 0
+    return np.flatnonzero(occurs), (occurs.cumsum(dtype=np.int32) - 1)[indices]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
     """Predictions and labels, with whatever else is known about each row.

@@ -156,26 +156,12 @@ def _ranking(log_odds: np.ndarray, outcomes: Outcomes) -> tuple[NormalEstimate, 
     """
     # The weighted counts at each distinct score, from the highest down, and each row's index into them.
     counts, score_index = outcomes.counts_by_threshold(log_odds)
-    area = float(counts.auroc())
-    num_positives, num_negatives = counts.hits.sum(), counts.misses.sum()
-    positive_shares = np.asarray(counts.hits / num_positives)
-    negative_shares = np.asarray(counts.misses / num_negatives)
-    # At each distinct score: the share of negatives that score lower, and of positives that score higher.
-    # `cumsum` is the share at that score or above, and a tie counts as half.
-    negatives_below = 1 - negative_shares.cumsum() + negative_shares / 2
-    positives_above = positive_shares.cumsum() - positive_shares / 2
-    # DeLong's method: AUROC is the mean of `negatives_below` over the positive rows, and also that of
-    # `positives_above` over the negative rows. A row's term is (its value - AUROC) / the size of its class.
-    terms = outcomes.weighted(
-        np.where(
-            outcomes.hits,  # Whether each row is positive.
-            ((negatives_below - area) / num_positives)[score_index],
-            ((positives_above - area) / num_negatives)[score_index],
-        )
-    )
+    # DeLong's method: a row's term is its influence on AUROC.
+    if_positive, if_negative = counts.auroc_influences()
+    terms = outcomes.weighted(np.where(outcomes.hits, if_positive[score_index], if_negative[score_index]))
     # The variance is the sum of the squared terms. A group's rows are not independent, so they form one term.
     auroc = NormalEstimate.from_standard_error(
-        area, error=float(np.linalg.norm(outcomes.sum_by_group(terms)))
+        float(counts.auroc()), error=float(np.linalg.norm(outcomes.sum_by_group(terms)))
     )
     return (
         dataclasses.replace(auroc, low=max(auroc.low, 0), high=min(auroc.high, 1)),

@@ -157,7 +157,7 @@ def calibration(rows: NewRows, positive: int, reference_size: float, level: floa
         outcomes = as_outcomes(scores[:, label], occurred[:, label])
         # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
         bins = outcomes.equal_mass_bins if num_classes == 2 else outcomes.equal_width_bins
-        eces.append(np.abs(bins.sum(outcomes.weighted_residuals)).sum() / outcomes.total_weight)
+        eces.append(float(outcomes.bin_sums(bins).ece()))
         alarm |= _is_miscalibrated(outcomes, inflation, level)
     if num_classes > 2:
         class_probs, true_class = rows.probs[:, 0], rows.labels[:, 0]  # `[N, K]` and `[N]`, since L is 1.

@@ -6,12 +6,14 @@ The estimates sum the probabilities into an expected confusion matrix, as NannyM
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from adacal_jax.decisions.rule import Rule
 from adacal_jax.metrics.log_space import row_slices
+from adacal_jax.metrics.offline.rows import distinct_indices
 from adacal_jax.metrics.ranking import ThresholdCounts
 from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
 from adacal_jax.serving.monitor.rows import NewRows
@@ -28,74 +30,116 @@ class Estimate(NamedTuple):
     high: float
 
 
-class _Ratio(NamedTuple):
-    """A metric as the ratio of two sums over the cases.
+class _Metric(NamedTuple):
+    """A metric as `sum(numerator * confusion) / sum(denominator * confusion)`, for a confusion matrix.
 
-    Attributes:
-      numerator_table, denominator_table: `[D, K]` what a case adds to each sum, by decision and true class.
-      table_row_of_case: `[N, L]` the row of the tables that stands for each case's decision.
-      limits: the metric's lowest and highest possible values.
+    All three are `[D, K]`, by decision and true class. For precision, the numerator is 1 in the cell of the
+    true positives, and the denominator is 1 in those of the true and false positives. `limits` are the
+    metric's lowest and highest possible values.
     """
 
-    numerator_table: np.ndarray
-    denominator_table: np.ndarray
-    table_row_of_case: np.ndarray
+    numerator: np.ndarray
+    denominator: np.ndarray
     limits: tuple[float, float] = (0.0, 1.0)
 
+    def value(self, confusion: np.ndarray) -> float:
+        return float((self.numerator * confusion).sum() / (self.denominator * confusion).sum())
 
-def _table_layout(decision_of_case: np.ndarray, num_classes: int) -> tuple[np.ndarray, ...]:
-    """Returns each table row's decision as `[D, 1]`, each case's table row, and a `[D, K]` table of ones.
 
-    Only decisions that occur get a row, so that memory does not grow with classes squared.
+class _Decisions:
+    """One decision for each case, and the metrics that judge them.
+
+    Only the D decisions that occur get a row in a confusion matrix, so that memory does not grow with the
+    square of the classes.
+
+    Args:
+      rows: the cases.
+      decisions: `[N, L]` class indices, with K for "refer".
+      rule: the rule that made them, or None if they are the top classes.
     """
-    occurring = np.flatnonzero(np.bincount(decision_of_case.ravel()))  # As `np.unique`, without a sort.
-    return (
-        occurring[:, None],
-        np.searchsorted(occurring, decision_of_case),
-        np.ones((len(occurring), num_classes), np.float32),
-    )
+
+    def __init__(self, rows: NewRows, decisions: np.ndarray, rule: Rule | None):
+        occurring, self._matrix_row_of_case = distinct_indices(decisions)
+        _, num_labels, num_classes = rows.probs.shape
+        self._shape = (len(occurring), num_classes)
+        self._row_weights = rows.weights
+        self._case_weights = None if rows.weights is None else rows.weights.repeat(num_labels)
+        self._metrics = _metrics(occurring[:, None], num_classes, rule)
+
+    def observed_confusion(self, labels: np.ndarray) -> np.ndarray:
+        """Returns the `[D, K]` weighted counts of the cases, given their `[N, L]` true classes."""
+        cell_of_case = np.ravel_multi_index((self._matrix_row_of_case, labels), self._shape).ravel()
+        return np.bincount(cell_of_case, self._case_weights, math.prod(self._shape)).reshape(self._shape)
+
+    def expected_confusion(self, probs: np.ndarray) -> np.ndarray:
+        """Returns the `[D, K]` counts to expect if the true classes follow the `[N, L, K]` probabilities."""
+        weights = 1 if self._case_weights is None else self._case_weights
+        by_class = probs.reshape(-1, probs.shape[-1]).T  # `[K, N * L]`
+        return np.column_stack([np.bincount(self._matrix_row_of_case.ravel(), weights * p) for p in by_class])
+
+    def values(self, confusion: np.ndarray) -> dict[str, float]:
+        """Returns each metric of a confusion matrix, apart from those that would divide by 0."""
+        return {
+            name: metric.value(confusion)
+            for name, metric in self._metrics.items()
+            if (metric.denominator * confusion).any()
+        }
+
+    def _variance(self, effects: np.ndarray, probs: np.ndarray) -> float:
+        """Returns the mean variance of a row's effect, over its unknown true classes.
+
+        A case has the effect `effects[its decision, k]` with the probability `probs[case, k]`.
+        """
+        effects, row_variances = effects.astype(np.float32), np.empty(len(probs), np.float32)
+        for block in row_slices(probs):  # A part at a time, to save memory.
+            case_effects = effects.take(self._matrix_row_of_case[block], axis=0)  # `[rows, L, K]`
+            mean = np.einsum("nlk,nlk->nl", probs[block], case_effects)
+            mean_square = np.einsum("nlk,nlk->nl", probs[block], case_effects**2)
+            case_stds = np.sqrt(np.maximum(mean_square - mean**2, 0))
+            # A row's L labels may be correlated. Assume the worst, so that their standard deviations add.
+            row_variances[block] = case_stds.mean(1) ** 2
+        return float(np.average(row_variances, weights=self._row_weights))
+
+    def estimates(self, probs: np.ndarray, sample_size: float) -> dict[str, Estimate]:
+        """Returns the metrics of the expected confusion matrix, with 95% intervals by the delta method."""
+        confusion = self.expected_confusion(probs)
+        estimates = {}
+        for name, value in self.values(confusion).items():
+            numerator, denominator, limits = self._metrics[name]
+            # The derivative of the ratio by each cell's share of the cases.
+            effects = (numerator - value * denominator) / np.average(denominator, weights=confusion)
+            estimates[name] = _with_interval(value, self._variance(effects, probs), sample_size, limits)
+        return estimates
 
 
-def _ratios(rows: NewRows, rule: Rule | None) -> dict[str, _Ratio]:
-    """Defines, by name, the accuracy of the top class and the metrics of the rule if there is one.
+def _metrics(decision: np.ndarray, num_classes: int, rule: Rule | None) -> dict[str, _Metric]:
+    """Defines the metrics of a rule or, without one, the accuracy. `decision` is `[D, 1]`, by matrix row."""
+    true_class = np.arange(num_classes)  # Comparing it with `decision` gives a `[D, K]` table.
+    every_cell = np.ones((len(decision), num_classes), bool)
 
-    A metric is `sum(numerator * confusion) / sum(denominator * confusion)`, where all three are `[D, K]`
-    tables by decision and true class. For precision, the numerator is 1 in the cell of the true positives,
-    and the denominator is 1 in those of the true and false positives.
-    """
-    num_classes = rows.probs.shape[-1]
-    true_class = np.arange(num_classes)  # Comparing it with `[D, 1]` decisions gives a `[D, K]` table.
+    def rate(event: np.ndarray, among: np.ndarray = every_cell) -> _Metric:  # P(event | among).
+        return _Metric(numerator=every_cell & event & among, denominator=every_cell & among)
 
-    top_class, row_of_case, every_cell = _table_layout(rows.probs.argmax(-1), num_classes)
-    ratios = {"accuracy": _Ratio(every_cell * (top_class == true_class), every_cell, row_of_case)}
-    if rule is None or rows.decisions is None:
-        return ratios
-
-    decision, row_of_case, every_cell = _table_layout(rows.decisions, num_classes)
-
-    def rate(event: np.ndarray, among: np.ndarray | bool = True) -> _Ratio:  # P(event | among).
-        return _Ratio(every_cell * (event & among), every_cell * among, row_of_case)
-
+    if rule is None:
+        return {"accuracy": rate(decision == true_class)}
     is_decided = decision < num_classes  # The decision `num_classes` is "refer".
-    ratios["referred"] = rate(~is_decided)
-    ratios["error"] = rate(decision != true_class, among=is_decided)
+    metrics = {"referred": rate(~is_decided), "error": rate(decision != true_class, among=is_decided)}
     if num_classes == 2:
-        ratios["precision"] = rate(true_class == rule.positive, among=decision == rule.positive)
-        ratios["recall"] = rate(decision == rule.positive, among=is_decided & (true_class == rule.positive))
+        metrics["precision"] = rate(true_class == rule.positive, among=decision == rule.positive)
+        metrics["recall"] = rate(decision == rule.positive, among=is_decided & (true_class == rule.positive))
     if rule.costs is not None:
         # `rule.costs` is `[true class, decision]`. Transpose it, and add a row for the cost of referring.
         costs = np.vstack([rule.costs.T, np.full(num_classes, rule.referral or 0)])
-        ratios["cost"] = _Ratio(
-            numerator_table=costs[decision, true_class],
-            denominator_table=every_cell,
-            table_row_of_case=row_of_case,
-            limits=(float(costs.min()), float(costs.max())),
-        )
-    return ratios
+        limits = (float(costs.min()), float(costs.max()))
+        metrics["cost"] = _Metric(costs[decision, true_class], denominator=every_cell, limits=limits)
+    return metrics
 
 
-def _weighted_mean(values: np.ndarray, rows: NewRows) -> float:
-    return float(np.average(values.mean(1, dtype=np.float64), weights=rows.weights))
+def _top_class_and_rule(rows: NewRows, rule: Rule | None) -> Iterator[_Decisions]:
+    """Yields the decisions to score: the top classes, and then those of the rule if there is one."""
+    yield _Decisions(rows, rows.probs.argmax(-1), rule=None)
+    if rows.decisions is not None:
+        yield _Decisions(rows, rows.decisions, rule)
 
 
 def _with_interval(
@@ -103,36 +147,6 @@ def _with_interval(
 ) -> Estimate:
     margin = _Z * math.sqrt(variance / sample_size)
     return Estimate(value, max(value - margin, limits[0]), min(value + margin, limits[1]))
-
-
-def _estimated_ratio(
-    ratio: _Ratio, rows: NewRows, true_probs: np.ndarray, sample_size: float
-) -> Estimate | None:
-    """Estimates a metric as E[numerator] / E[denominator], with a 95% interval. None if that divides by 0.
-
-    The expectations are over labels drawn from the `[N, L, K]` probabilities `true_probs`.
-    """
-
-    def expected(table: np.ndarray) -> np.ndarray:
-        """Returns `[N, L]`: for each case, the sum over classes k of `P(k) * table[its decision, k]`."""
-        table = table.astype(np.float32)
-        return np.concatenate(
-            [
-                np.einsum("nlk,nlk->nl", table[ratio.table_row_of_case[row_slice]], true_probs[row_slice])
-                for row_slice in row_slices(true_probs)  # A part at a time, to save memory.
-            ]
-        )
-
-    if not (denominator := _weighted_mean(expected(ratio.denominator_table), rows)):
-        return None
-    value = _weighted_mean(expected(ratio.numerator_table), rows) / denominator
-    # The delta method: to first order, a case moves the ratio in proportion to its entry in this table.
-    influence = (ratio.numerator_table - value * ratio.denominator_table) / denominator
-    # Its standard deviation over the case's unknown label, by Var(x) = E[x^2] - E[x]^2.
-    case_std = np.sqrt(np.maximum(expected(influence**2) - expected(influence) ** 2, 0))  # `[N, L]`
-    # A row's L labels may be correlated. Assume the worst, so that their standard deviations add.
-    variance = _weighted_mean(case_std.mean(1, keepdims=True) ** 2, rows)
-    return _with_interval(value, variance, sample_size, ratio.limits)
 
 
 def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarray, np.ndarray]:
@@ -164,26 +178,14 @@ def _estimated_auroc(rows: NewRows, positive: int, sample_size: float) -> Estima
     _, scores, rank_of_case, weight_of_case = _ranked(rows, positive)
     # `scores` are the distinct scores, highest first. Every array below has one entry for each of them.
     share_of_cases = np.bincount(rank_of_case, weight_of_case / weight_of_case.sum())
-    positives, negatives = share_of_cases * scores, share_of_cases * (1 - scores)
-    if not positives.any() or not negatives.any():
+    expected = ThresholdCounts(hits=share_of_cases * scores, misses=share_of_cases * (1 - scores))
+    if not expected.hits.any() or not expected.misses.any():
         return None
-    auroc = float(ThresholdCounts(hits=positives, misses=negatives).auroc())
-
-    # The rest is the variance, by the delta method (as in DeLong's test).
-    # The fraction of all negatives below each score, and of all positives above it. Ties count half.
-    negatives_below = 1 - (negatives.cumsum() - negatives / 2) / negatives.sum()
-    positives_above = (positives.cumsum() - positives / 2) / positives.sum()
-    # AUROC is the mean of `negatives_below` over the positives, and of `positives_above` over the negatives.
-    # A new value x moves a mean by (x - mean) / total weight, which gives one case's effect on AUROC.
-    effect_if_positive = (negatives_below - auroc) / positives.sum()
-    effect_if_negative = (positives_above - auroc) / negatives.sum()
-    return _with_interval(
-        auroc,
-        # A case has one effect or the other, so its variance is p (1 - p) times their squared difference.
-        variance=float((positives * (1 - scores)) @ (effect_if_positive - effect_if_negative) ** 2),
-        sample_size=sample_size,
-        limits=(0.0, 1.0),
-    )
+    # A case changes AUROC by one amount with probability p, and otherwise by the other. The variance of that
+    # is p (1 - p) times their squared difference.
+    if_positive, if_negative = expected.auroc_influences()
+    variance = share_of_cases @ (scores * (1 - scores) * (if_positive - if_negative) ** 2)
+    return _with_interval(float(expected.auroc()), variance, sample_size, limits=(0.0, 1.0))
 
 
 def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_size: float) -> dict[str, Estimate]:
@@ -191,24 +193,20 @@ def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_size: f
 
     The intervals allow for chance in these rows' labels, and in the labels that the calibrator was fitted on.
     """
-    # The variances of the two samples add.
-    sample_size = 1 / (1 / rows.effective_sample_size + 1 / reference_size)
-    metrics = {
-        name: _estimated_ratio(ratio, rows, rows.probs, sample_size)
-        for name, ratio in _ratios(rows, rule).items()
-    }
-    metrics["auroc"] = _estimated_auroc(rows, positive, sample_size)
-    return {name: estimate for name, estimate in metrics.items() if estimate is not None}
+    sample_size = 1 / (1 / rows.effective_sample_size + 1 / reference_size)  # The two variances add.
+    metrics: dict[str, Estimate] = {}
+    for decisions in _top_class_and_rule(rows, rule):
+        metrics |= decisions.estimates(rows.probs, sample_size)
+    auroc = _estimated_auroc(rows, positive, sample_size)
+    return metrics if auroc is None else metrics | {"auroc": auroc}
 
 
 def expected_metrics(true_probs: np.ndarray, rows: NewRows, rule: Rule | None) -> dict[str, float]:
     """Returns the metrics of the rows' decisions if the `[N, L, K]` probabilities `true_probs` are right."""
-    # The decisions stay those of `rows.probs`. The intervals are not used, so any sample size will do.
-    metrics = {
-        name: _estimated_ratio(ratio, rows, true_probs, sample_size=1)
-        for name, ratio in _ratios(rows, rule).items()
-    }
-    return {name: estimate.value for name, estimate in metrics.items() if estimate is not None}
+    metrics: dict[str, float] = {}
+    for decisions in _top_class_and_rule(rows, rule):
+        metrics |= decisions.values(decisions.expected_confusion(true_probs))
+    return metrics
 
 
 def scored_class_is_true(rows: NewRows, positive: int) -> np.ndarray:
@@ -218,13 +216,9 @@ def scored_class_is_true(rows: NewRows, positive: int) -> np.ndarray:
 
 def observed(rows: NewRows, rule: Rule | None, positive: int) -> dict[str, float]:
     """Returns the accuracy, the AUROC and any rule's metrics, from labelled rows. Omits undefined ones."""
-    metrics = {}
-    for name, ratio in _ratios(rows, rule).items():
-        # Look up each case's cell in the tables, by its decision and its true class.
-        numerator = _weighted_mean(ratio.numerator_table[ratio.table_row_of_case, rows.labels], rows)
-        denominator = _weighted_mean(ratio.denominator_table[ratio.table_row_of_case, rows.labels], rows)
-        if denominator:
-            metrics[name] = numerator / denominator
+    metrics: dict[str, float] = {}
+    for decisions in _top_class_and_rule(rows, rule):
+        metrics |= decisions.values(decisions.observed_confusion(np.asarray(rows.labels)))
     # AUROC samples a large period, and flattens its cases to `[N * L]`. Rank 0 is the highest distinct score.
     sample, _, rank_of_case, weight_of_case = _ranked(rows, positive)
     is_hit = scored_class_is_true(sample, positive).ravel()

@@ -266,26 +266,19 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
     The `[N, K]` `probs` serve only to catch multi-class labels that are off by one, as when counted from 1.
     """
     column = column.with_canonical_spellings()
-    known_rows = np.flatnonzero(~column.among(["nan"]))  # "nan" matches every spelling of a missing label.
+    is_known = ~column.among(["nan"])  # "nan" matches every spelling of a missing label.
     encoded = np.full(len(probs), UNLABELLED, np.int32)
-    if not len(known_rows):
+    if not is_known.any():
         return encoded
-    # Row i has the label `names[codes[i]]`. Drop the names that no known row uses, and renumber the codes:
-    # the names ["a", "", "b"] with the codes [2, 0, 2] become ["a", "b"] with [1, 0, 1].
-    used_codes = np.flatnonzero(np.bincount(column.codes[known_rows]))  # As `np.unique`, without a sort.
-    labelled = Labels(
-        names=[column.names[code] for code in used_codes],
-        codes=np.searchsorted(used_codes, column.codes[known_rows]),
-        describe_location=lambda row: column.describe_location(known_rows[row]),
-    )
+    labelled = column.filter(is_known)
     # Multi-label data has a column for each label, so this one column is binary: absent or present.
     if calibrator.multilabel or len(calibrator.class_names) <= 2:
-        encoded[known_rows] = Binary(_binary_classes(labelled.names, calibrator)).encode_labels(labelled)
+        encoded[is_known] = Binary(_binary_classes(labelled.names, calibrator)).encode_labels(labelled)
     else:
-        encoded[known_rows] = class_indices(
+        encoded[is_known] = class_indices(
             labelled,
             task_for(calibrator.class_names),
-            predicted=probs.argmax(1)[known_rows],
+            predicted=probs.argmax(1)[is_known],
             first_label=None,  # Labels that are class numbers count from 0.
         )
     return encoded
