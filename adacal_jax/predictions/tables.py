@@ -1,12 +1,11 @@
 """Building `Predictions` from a table."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import canonical_label, normalised_name
+from adacal_jax._io.cells import canonical_label
 from adacal_jax._io.tables import names as header_names
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.table import TableReader, as_floats, as_strings, factorize, listed
@@ -328,7 +327,7 @@ def from_table(table: TableReader, title: str, options: ReadOptions) -> Predicti
     """Reads `Predictions` named `title` from a table, inferring the column roles that `options` omits."""
     list_column_names = f"{header_names.SCORE}|{header_names.PREDICTION}|probabilities"
     # A column of lists, such as `probs`, becomes `probs_0`, `probs_1` and so on.
-    table = with_lists_expanded(table, lambda name: re.fullmatch(list_column_names, normalised_name(name)))
+    table = with_lists_expanded(table, lambda name: header_names.is_named_like(name, list_column_names))
     try:
         return _Interpreter(table, title, options).predictions()
     except UserError as error:

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from adacal_jax._io.cells import normalised_name
-from adacal_jax._io.tables.names import IDENTIFIER
+from adacal_jax._io.tables.names import IDENTIFIER, is_named_like
 from adacal_jax._io.tables.table import Dialect, as_strings
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType
 from adacal_jax.devices import Devices
@@ -66,9 +64,7 @@ class ServedModel:
         """Returns each row's file name or ID column, or else its position."""
         header, blocks = self.encode(source, allow_unusual=True)
         # The first column that is named like an ID or a file name.
-        id_column = next(
-            (i for i, name in enumerate(header) if re.fullmatch(IDENTIFIER, normalised_name(name))), None
-        )
+        id_column = next((i for i, name in enumerate(header) if is_named_like(name, IDENTIFIER)), None)
         if id_column is None:
             return [str(row) for row in range(sum(len(inputs) for _, inputs in blocks))]
         return [cell for columns, _ in blocks for cell in as_strings(columns[id_column]).to_pylist()]

@@ -1,11 +1,10 @@
 """Finding a table's header row, which may come after title lines."""
 
 import collections
-import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from adacal_jax._io.cells import is_missing, is_number, normalised_name, parse_number, tidy
+from adacal_jax._io.cells import is_missing, is_number, parse_number, tidy
 from adacal_jax._io.tables import names
 from adacal_jax.errors import UserError
 
@@ -69,7 +68,7 @@ def find_header(name: str, rows: list[list[str]]) -> int:
     wide_enough = [i for i, cells in enumerate(early_rows) if count_filled(cells) >= min_filled]
     candidates = [i for i in _header_like(rows, body) if i in wide_enough]
     with_usual_name = [
-        i for i in candidates if any(re.fullmatch(_USUAL_NAMES, normalised_name(cell)) for cell in rows[i])
+        i for i in candidates if any(names.is_named_like(cell, _USUAL_NAMES) for cell in rows[i])
     ]
     choices = [*with_usual_name[-1:], *candidates[-1:], *wide_enough[:1]]  # The best comes first.
     # A column may be called 3, but a row that holds 0.25 is data.

@@ -28,6 +28,11 @@ _CLASS_PREFIX = re.compile(
 )
 
 
+def is_named_like(name: str, pattern: str) -> bool:
+    """Whether a column's whole name matches a regular expression such as `TRUTH`, in any spelling."""
+    return re.fullmatch(pattern, normalised_name(name)) is not None
+
+
 def prefix(name: str) -> str | None:
     """Returns the prefix of a per-class column name (`prob` for `prob_cat`), or None if it has none."""
     return match["prefix"].casefold() if (match := _CLASS_PREFIX.fullmatch(name)) else None
@@ -60,4 +65,4 @@ def says_logits(names: Sequence[str]) -> bool:
 
 def is_identifier(name: str) -> bool:
     """Whether a column is named like `id`, `patient_id`, `CustomerID` or `file`."""
-    return bool(re.fullmatch(IDENTIFIER, normalised_name(name)) or re.search("[a-z]I[dD]$", name))
+    return is_named_like(name, IDENTIFIER) or bool(re.search("[a-z]I[dD]$", name))

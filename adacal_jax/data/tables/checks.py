@@ -1,13 +1,13 @@
 """Checks on a training table for mistakes that would give plausible but wrong test metrics."""
 
-import re
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from adacal_jax._io.cells import is_missing_or_dash, is_number, normalised_name, parse_number
+from adacal_jax._io.cells import is_missing_or_dash, is_number, parse_number
 from adacal_jax._io.tables.contents import Contents
+from adacal_jax._io.tables.names import is_named_like
 from adacal_jax._io.tables.table import factorize, listed
 from adacal_jax.data.dataset import Splits
 from adacal_jax.data.tables.encoder import TableEncoder
@@ -33,10 +33,10 @@ def refuse_doubtful_target(contents: Contents, label_index: int) -> None:
     For example, the Titanic table has a feature named `class`, and its label is `survived`.
     """
     header = contents.table.header
-    if not re.fullmatch(_AMBIGUOUS_TARGET_NAMES, normalised_name(header[label_index])):
+    if not is_named_like(header[label_index], _AMBIGUOUS_TARGET_NAMES):
         return
     # The other candidates are columns named like an outcome, such as "survived" or "churn".
-    rivals = [name for name in header if re.fullmatch(_OUTCOME_NAMES, normalised_name(name))]
+    rivals = [name for name in header if is_named_like(name, _OUTCOME_NAMES)]
     # A label is usually the first or last column. If the guess is neither, a binary column there is a rival.
     if not rivals and 0 < label_index < len(header) - 1:
         rivals = [header[column] for column in (0, len(header) - 1) if _is_binary(contents, column)]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from pyarrow.types import is_dictionary
 
-from adacal_jax._io.cells import category_name, is_missing_or_dash, is_number, normalised_name
+from adacal_jax._io.cells import category_name, is_missing_or_dash, is_number
 from adacal_jax._io.tables import names as patterns
 from adacal_jax._io.tables.column import DATE, Column
 from adacal_jax._io.tables.contents import Contents, holds_quantity
@@ -106,7 +106,7 @@ def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_type
         return _fit_category(name, column, merge_missing_words=False, min_coverage=0)
     distinct_cells, _ = factorize(column.cells)
     non_missing = [cell.strip() for cell in distinct_cells if not is_missing_or_dash(cell)]
-    is_named_as_id = re.fullmatch(f"{patterns.ROW_NUMBER}|{patterns.IDENTIFIER}", normalised_name(name))
+    is_named_as_id = patterns.is_named_like(name, f"{patterns.ROW_NUMBER}|{patterns.IDENTIFIER}")
     if len(distinct_cells) < 2 or (is_named_as_id and len(distinct_cells) > 0.9 * len(column.cells)):
         return None
     if infer_types and _is_row_counter(name, column, contents.line_numbers):
@@ -114,7 +114,7 @@ def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_type
     if infer_types and (date := _fit_date(name, column, non_missing)):
         return date
     # Numbers in a column that is named like an ID, or stored as categories, are codes and not quantities.
-    is_code = re.fullmatch(patterns.IDENTIFIER, normalised_name(name)) or is_dictionary(column.cells.type)
+    is_code = patterns.is_named_like(name, patterns.IDENTIFIER) or is_dictionary(column.cells.type)
     if not is_code and holds_quantity(non_missing):
         return NumberFeature.fit(name, column)
     if not is_code:

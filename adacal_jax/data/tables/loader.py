@@ -1,7 +1,6 @@
 """Loading a table as a dataset."""
 
 import dataclasses
-import re
 import warnings
 from typing import NamedTuple
 
@@ -27,28 +26,15 @@ from adacal_jax.errors import UserError
 _MAX_ROWS, _MAX_CELLS = 10_000_000, 200_000_000
 
 
-def label_column(header: list[str], requested: str | None, source: object) -> int:
-    """Finds the label column. Raises `UserError` unless exactly one column matches.
-
-    Args:
-      header: the column names.
-      requested: the name that the user gave, or None to look for a conventional one such as "label".
-      source: the table's name, for the error message.
-
-    Returns:
-      The column's index.
-    """
-    matches = [column for column, name in enumerate(header) if name == requested]
-    if not matches:  # Ignore case and punctuation. `TRUTH` matches "label", "target", "y" and the like.
-        pattern = re.escape(normalised_name(requested)) if requested else patterns.TRUTH
-        matches = [
-            column for column, name in enumerate(header) if re.fullmatch(pattern, normalised_name(name))
-        ]
+def label_column(table: TableReader, requested: str | None) -> int:
+    """Returns the index of the column called `requested`, or without that of one with a name like "label"."""
+    if requested:
+        matches = table.find(requested)
+    else:
+        matches = [i for i, name in enumerate(table.header) if patterns.is_named_like(name, patterns.TRUTH)]
     if len(matches) != 1:
-        detail = f", and {requested!r} is there {len(matches)} times" if requested else ""
-        raise UserError(
-            f"{source} has the columns {listed(header)}{detail}. Name the one to predict with --label_column."
-        )
+        detail = f"{requested!r} is there {len(matches)} times. " if requested else ""
+        raise table.error_listing_columns(f"{detail}Name the one to predict with --label_column.")
     return matches[0]
 
 
@@ -64,7 +50,7 @@ class _LabelledTable(NamedTuple):
 def _row_ids(contents: Contents) -> np.ndarray:
     """Returns the first column that is named like an ID and has no repeats, or else the line numbers."""
     for column, name in enumerate(contents.table.header):
-        if re.fullmatch(patterns.IDENTIFIER, normalised_name(name)):
+        if patterns.is_named_like(name, patterns.IDENTIFIER):
             id_of_row = contents.categories(column)  # `[N]`: each row's cell, as text.
             if len(set(id_of_row)) == len(id_of_row):
                 return id_of_row.astype(str)
@@ -83,7 +69,7 @@ def _read(table: TableReader, options: DataOptions) -> _LabelledTable:
                 "Use a sample of its rows."
             )
 
-    label_index = label_column(table.header, options.label_column, table.name)
+    label_index = label_column(table, options.label_column)
     ignored = {column for name in options.column_names("ignore_columns") for column in table.find(name)}
     # Cells such as a spreadsheet's #DIV/0! are an error, except in the ignored columns.
     table.refuse_unreadable(set(range(num_columns)) - ignored)

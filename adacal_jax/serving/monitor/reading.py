@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -219,11 +218,10 @@ def _label_columns(table: TableReader, deployment: Deployment, request: MonitorF
         *(feature.column for feature in features),
         *(cut.column for cut in calibrator.cuts),  # The segment columns, such as "region".
     }
-    # `TRUTH` is a regex of the usual names for labels.
     candidates = [
         k
         for k, name in enumerate(table.header)
-        if re.fullmatch(names.TRUTH, normalised_name(name)) and name not in model_columns
+        if names.is_named_like(name, names.TRUTH) and name not in model_columns
     ]
     if len(candidates) > 1:
         raise table.error_listing_columns(
@@ -324,7 +322,7 @@ def _shared_features(
         for name in reference_file.schema.header
         if normalised_name(name) not in excluded
         and len(new_file.schema.find(name)) == 1  # Exactly one column matches: two would be ambiguous.
-        and not re.fullmatch(_NOT_INPUTS, normalised_name(name))
+        and not names.is_named_like(name, _NOT_INPUTS)
     ]
     if not shared_names or (isinstance(reference_source, Path) and is_array_file(reference_source)):
         return []  # Nothing is shared, or the source is an .npy or .npz file rather than a table.
