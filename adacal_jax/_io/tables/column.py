@@ -45,23 +45,24 @@ class Column(NamedTuple):
             cell = as_strings(self.cells[row : row + 1])[0].as_py()
             raise UserError(f"{self.place(row)}: {cell[:40]!r} {why}")
 
-    def where(self, test: Callable[[str], object]) -> np.ndarray:
-        """Returns the `[N]` mask of the cells whose text passes `test`."""
-        cells, codes = factorize(self.cells)
-        return np.array([bool(test(cell)) for cell in cells])[codes]
+    def rows_where(self, condition: Callable[[str], object]) -> np.ndarray:
+        """Returns a boolean `[N]` array: `[condition(cell) for cell in column]`, with the cells as text."""
+        distinct_cells, cell_of_row = factorize(self.cells)
+        return np.array([bool(condition(cell)) for cell in distinct_cells])[cell_of_row]
 
-    def matches(self, pattern: str) -> np.ndarray:
-        """Returns the `[N]` mask of the cells whose text contains the regular expression."""
-        return pc.match_substring_regex(as_strings(self.cells), pattern).to_numpy(zero_copy_only=False)
+    def rows_matching(self, regex: str) -> np.ndarray:
+        """Returns a boolean `[N]` array that is true where a cell's text contains a match of `regex`."""
+        return pc.match_substring_regex(as_strings(self.cells), regex).to_numpy(zero_copy_only=False)
 
-    def contains(self, pattern: str) -> bool:
-        """Whether the column is text, and some cell matches the regular expression."""
-        return is_text(self.cells) and bool(self.matches(pattern).any())
+    def has_character(self, character: str) -> bool:
+        """Whether the column holds text, and some cell has this character in it."""
+        return is_text(self.cells) and bool(self.rows_matching(re.escape(character)).any())
 
     def numbers(self) -> np.ndarray:
         """Returns `[N]` float64 values: NaN if missing, and 1 or 0 for true or false. Other text raises."""
         if self.has_dates:
-            self.refuse(~self.where(is_missing_or_dash), "is a date, but this column should hold numbers.")
+            why = "is a date, but this column should hold numbers."
+            self.refuse(~self.rows_where(is_missing_or_dash), why)
         values = as_floats(self.cells)
         if not np.isfinite(values).all():  # Some cell is missing, a boolean word, or a mistake.
             distinct_texts, codes = factorize(self.cells)
@@ -71,7 +72,7 @@ class Column(NamedTuple):
             ]
             values = np.where(np.isnan(values), np.array(boolean_values)[codes], values)
             why = "is not a finite number, unlike the rest of its column. Fix it, or empty the cell."
-            self.refuse(~np.isfinite(values) & ~self.where(is_missing_or_dash), why)
+            self.refuse(~np.isfinite(values) & ~self.rows_where(is_missing_or_dash), why)
         self.refuse_ambiguous_separators()  # Such as 1,234, which may be 1234 or 1.234.
         return values
 
@@ -81,18 +82,17 @@ class Column(NamedTuple):
         It is accepted if another cell, such as 0,5, shows that the comma is a decimal separator.
         """
         separators = [",", "."] if self.delimiter == ";" else [","]  # With ";", 1.234 may mean 1234 too.
-        for separator in separators:
-            if self.contains(re.escape(separator)):
-                # An optional sign, one to three digits, the separator, and exactly three digits.
-                pattern = r"\s*[+\-\N{MINUS SIGN}]?[1-9]\d{0,2}" + re.escape(separator) + r"\d{3}\s*"
-                ambiguous_mask = self.where(re.compile(pattern).fullmatch)
-                separator_mask = self.matches(re.escape(separator))
-                if ambiguous_mask[separator_mask].all():  # Every cell with the separator is ambiguous.
-                    self.refuse(
-                        ambiguous_mask,
-                        "may hold a decimal mark or a thousands separator. "
-                        "Save the column without separators, or with another number of decimals.",
-                    )
+        for separator in filter(self.has_character, separators):
+            # An optional sign, one to three digits, the separator, and exactly three digits.
+            pattern = r"\s*[+\-\N{MINUS SIGN}]?[1-9]\d{0,2}" + re.escape(separator) + r"\d{3}\s*"
+            is_ambiguous = self.rows_where(re.compile(pattern).fullmatch)
+            has_separator = self.rows_matching(re.escape(separator))
+            if is_ambiguous[has_separator].all():
+                self.refuse(
+                    is_ambiguous,
+                    "may hold a decimal mark or a thousands separator. "
+                    "Save the column without separators, or with another number of decimals.",
+                )
 
     @property
     def has_dates(self) -> bool:
@@ -125,7 +125,7 @@ class Column(NamedTuple):
         advice = "Write dates as 2024-01-31."
         if day_first is None:
             self.refuse(
-                self.where(lambda cell: _YEAR_LAST.fullmatch(cell.strip())),
+                self.rows_where(lambda cell: _YEAR_LAST.fullmatch(cell.strip())),
                 f"may be day-first or month-first. {advice}",
             )
         distinct_texts, codes = factorize(self.cells)

@@ -125,15 +125,7 @@ class Contents(NamedTuple):
 
     def groups(self, column: int) -> np.ndarray:
         """Returns a column as `[N]` integer group IDs, and raises if any is missing."""
-        cells, codes = self.distinct_cells(column)
-        names = list(map(category_name, cells))
-        if MISSING_CATEGORY in names:
-            row = int((codes == names.index(MISSING_CATEGORY)).argmax())  # The first row without a group.
-            raise UserError(
-                f"{self.describe_location(row, column)}: the group is missing. Fill it in, or delete the row."
-            )
-        _, group_ids = np.unique(names, return_inverse=True)  # Cells such as 7 and 7.0 share a name.
-        return group_ids[codes]
+        return group_ids(*self.distinct_cells(column), lambda row: self.describe_location(row, column))
 
     def repeated_id(self, columns: Iterable[int]) -> str | None:
         """Returns the name of the first of these ID columns in which an ID occurs in several rows, or None.
@@ -160,6 +152,16 @@ class Contents(NamedTuple):
         if not is_categorical and len(non_missing) > MAX_NUMERIC_CODES and holds_quantity(non_missing):
             return self.column(column).numbers()
         return np.array(distinct_texts, object)[text_index]
+
+
+def group_ids(cells: Sequence[str], codes: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """Numbers the groups of a column, and raises if a row has none. `place` locates a row in the file."""
+    names = list(map(category_name, cells))  # Cells such as 7 and 7.0 get the same name.
+    if MISSING_CATEGORY in names:
+        row = int((codes == names.index(MISSING_CATEGORY)).argmax())  # The first row without a group.
+        raise UserError(f"{place(row)}: the group is missing. Fill it in, or delete the row.")
+    _, group_of_cell = np.unique(names, return_inverse=True)
+    return group_of_cell[codes]
 
 
 def holds_quantity(cells: Sequence[str]) -> bool:

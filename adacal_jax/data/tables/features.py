@@ -101,7 +101,7 @@ class NumberFeature(Feature):
             # Keep the bound above 0 for a positive quantity, to catch a larger unit, such as km for m.
             low=max(p01 - margin, p01 / 4) if p01 > 0 else p01 - margin,
             high=p99 + margin,
-            has_percent_signs=column.contains("%"),
+            has_percent_signs=column.has_character("%"),
         )
 
     @property
@@ -116,9 +116,9 @@ class NumberFeature(Feature):
 
         A missing value becomes 0. If training had any (`has_gaps`), a second feature says "is missing".
         """
-        if not self.has_percent_signs and column.contains("%"):
+        if not self.has_percent_signs and column.has_character("%"):
             column.refuse(  # Raises for the first such cell.
-                column.where(lambda cell: "%" in cell),
+                column.rows_matching("%"),
                 "has a % sign, but the training values had none. Write it as they were written.",
             )
         values = column.numbers()
@@ -222,7 +222,7 @@ class DateFeature(Feature):
             parts=[part for part, values in _calendar_features(known).items() if np.ptp(values) > 1e-6],
             has_gaps=len(known) < len(seconds),
             day_first=column.day_first(),  # Is 01/02/2024 the first of February?
-            has_zone=bool(column.matches(_TIME_ZONE).any()),
+            has_zone=bool(column.rows_matching(_TIME_ZONE).any()),
         )
 
     @property
@@ -247,11 +247,11 @@ class DateFeature(Feature):
         is_far = (seconds < self.start - margin) | (seconds > self.end + margin)
         unusual = {"missing": is_missing, "far": is_far}
         if "day_sin" in self.parts or "day_cos" in self.parts:  # The time of day varied in training.
-            unusual["no_time"] = ~is_missing & ~column.matches(r"\d:\d\d")
+            unusual["no_time"] = ~is_missing & ~column.rows_matching(r"\d:\d\d")
             if self.has_zone is not None:
                 # Times that have a time zone where training had none, or the reverse.
                 unusual["zone"] = (
-                    ~is_missing & ~unusual["no_time"] & (column.matches(_TIME_ZONE) != self.has_zone)
+                    ~is_missing & ~unusual["no_time"] & (column.rows_matching(_TIME_ZONE) != self.has_zone)
                 )
         return Encoded(np.column_stack([x, is_missing]) if self.has_gaps else x, unusual)
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from adacal_jax._io.arrays import is_array_file
-from adacal_jax._io.cells import category_name, normalised_name
+from adacal_jax._io.cells import normalised_name
 from adacal_jax._io.tables import names
-from adacal_jax._io.tables.contents import Contents
+from adacal_jax._io.tables.contents import Contents, group_ids
 from adacal_jax._io.tables.opening import open_source
 from adacal_jax._io.tables.table import TableReader, as_strings, listed
 from adacal_jax.data.tables.column_types import fit_feature
@@ -153,11 +153,10 @@ class _File:
                     inputs[feature.column].append(
                         feature.histogram.bins(values) if feature.histogram else values
                     )
-        groups = (
-            _group_indices(self.text_column(index_by_flag["group_column"]))
-            if "group_column" in index_by_flag
-            else None
-        )
+        groups = None
+        if "group_column" in index_by_flag:
+            column = self.text_column(index_by_flag["group_column"])
+            groups = group_ids(column.names, column.codes, column.describe_location).astype(np.int32)
         return NewRows(**_concatenated(fields), groups=groups, inputs=_concatenated(inputs))
 
     def _keep_texts(
@@ -280,13 +279,6 @@ def _encoded_labels(column: Labels, calibrator: Calibrator, probs: np.ndarray) -
             first_label=None,  # Labels that are class numbers count from 0.
         )
     return encoded
-
-
-def _group_indices(cells: Labels) -> np.ndarray:
-    cells.refuse(lambda name: category_name(name) == category_name(None), "is a missing group. Fill it in.")
-    # Spellings of one category, such as 3 and 3.0, are one group. `codes` is each row's index into `names`.
-    _, group_of_name = np.unique(list(map(category_name, cells.names)), return_inverse=True)
-    return group_of_name.astype(np.int32)[cells.codes]
 
 
 def _fit_features(table: TableReader, column_names: Sequence[str], skip_unreadable: bool) -> list[Feature]:
