@@ -257,3 +257,9 @@ def test_the_fitted_label_column_wins_over_one_that_differs_in_case(calibrator):
     assert calibrator.monitor(rows).periods["observed.accuracy"].item() == expected
     with pytest.raises(UserError, match="'Outcome', 'OUTCOME' all match"):
         calibrator.monitor(rows.rename(columns={"outcome": "OUTCOME"}))
+
+
+def test_the_refit_command_keeps_every_digit_of_the_costs(calibrator):
+    rule = decisions.from_costs(false_negative=1234567.25, false_positive=1, referral=0)
+    command = summary._refit_command(MonitorFlags(input="a.csv"), dataclasses.replace(calibrator, rule=rule))
+    assert {"--cost_false_negative=1234567.25", "--cost_referral=0.0"} <= set(shlex.split(command))

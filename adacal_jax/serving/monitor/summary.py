@@ -3,6 +3,8 @@
 import itertools
 import shlex
 
+from adacal_jax._io.files import Json
+from adacal_jax.decisions import Rule
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.reporting.analysis.verdict import percent
 from adacal_jax.reporting.rendering.summary import Finding, Instruction
@@ -143,71 +145,77 @@ def findings(
     ]
 
 
-def _rule_flags(calibrator: Calibrator) -> list[str]:
-    """Returns the flags of `evaluate` that ask for the calibrator's decision rule again.
+def _command(name: str, flags: Json) -> str:
+    """Returns a shell command. A flag that is True needs no value, and one that is unset is left out."""
+    words = [
+        f"--{flag}" if value is True else f"--{flag}={value}"
+        for flag, value in flags.items()
+        if value is not None and value is not False and value != ""
+    ]
+    return f"adacal {name} {shlex.join(words)}"
 
-    A rule maximises F1, or minimises costs, or guarantees a target, such as an error rate of at most 5%.
-    """
-    if (rule := calibrator.rule) is None:
-        return []
+
+def _rule_flags(rule: Rule | None) -> Json:
+    """Returns the flags of `evaluate` that ask for this decision rule again."""
+    if rule is None:
+        return {}
     if rule.kind == "f1":
-        return ["--maximize=f1"]
-    if rule.costs is None:  # Such as --max_error=0.05 --certainty=0.95, the confidence level.
-        return [f"--{rule.kind}={rule.target:g}", f"--certainty={rule.certainty:g}"]
-    referral = [] if rule.referral is None else [f"--cost_referral={rule.referral:g}"]
-    if rule.num_classes > 2 or rule.costs.diagonal().any():  # The two cost flags cannot express these.
-        return ["--costs=COSTS.csv", *referral]
-    # `costs` is `[true class, decision]`. The diagonal is 0, so a row sums to the cost of its one mistake.
-    missed, false_alarm = rule.costs[rule.positive].sum(), rule.costs[1 - rule.positive].sum()
-    return [f"--cost_false_negative={missed:g}", f"--cost_false_positive={false_alarm:g}", *referral]
+        return {"maximize": "f1"}
+    if rule.costs is None:  # A guarantee, such as --max_error=0.05.
+        return {rule.kind: rule.target, "certainty": rule.certainty}
+    if rule.num_classes > 2 or rule.costs.diagonal().any():  # The two flags below cannot express these.
+        return {"costs": "COSTS.csv", "cost_referral": rule.referral}
+    negative = 1 - rule.positive
+    return {  # `costs` is `[true class, decision]`.
+        "cost_false_negative": rule.costs[rule.positive, negative],
+        "cost_false_positive": rule.costs[negative, rule.positive],
+        "cost_referral": rule.referral,
+    }
 
 
-def _format_flags(request: MonitorFlags) -> list[str]:
+def _format_flags(request: MonitorFlags) -> Json:
     """Returns the flags with which another command reads the monitored file in the same way."""
-    values = {"encoding": request.encoding, "delimiter": request.delimiter, "sheet": request.sheet}
-    flags = [f"--{flag}={value}" for flag, value in values.items() if value]
-    return flags if request.quoted else [*flags, "--noquoted"]
+    return {
+        "encoding": request.encoding,
+        "delimiter": request.delimiter,
+        "sheet": request.sheet,
+        "noquoted": not request.quoted,
+    }
+
+
+def _column_flags(request: MonitorFlags, calibrator: Calibrator) -> Json:
+    """Returns the flags of `evaluate` that name the monitored file's columns of scores and labels."""
+    if str(request.input).lower().endswith(".npz"):  # It has no columns to name.
+        return {}
+    scores = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
+    scores_flag = "score_column" if len(scores) == 1 else "class_columns"
+    labels_flag = "label_columns" if calibrator.multilabel else "label_column"
+    return {scores_flag: ",".join(scores), labels_flag: ",".join(request.label_columns or ())}
 
 
 def _refit_command(request: MonitorFlags, calibrator: Calibrator) -> str:
     """Returns the `adacal evaluate` command that fits a calibrator like this one on the monitored file."""
-    columns = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
-    from_logits = calibrator.from_logits if request.from_logits is None else request.from_logits
-    values: dict[str, str | None] = {}  # By flag. Those that are empty are left out.
-    if not str(request.input).lower().endswith(".npz"):  # An .npz file has no columns to name.
-        values["score_column" if len(columns) == 1 else "class_columns"] = ",".join(columns)
-        values["label_columns" if calibrator.multilabel else "label_column"] = ",".join(
-            request.label_columns or ()
-        )
-    if not calibrator.multilabel:
-        is_binary = len(calibrator.class_names) == 2
-        values["positive_label"] = calibrator.class_names[calibrator.positive] if is_binary else None
-        values["ignore_label"] = "nan"  # Skips the rows that have no label yet.
-    values |= {
+    is_binary = len(calibrator.class_names) == 2 and not calibrator.multilabel
+    flags = {
+        "predictions": request.input,
+        **_column_flags(request, calibrator),
+        "positive_label": calibrator.class_names[calibrator.positive] if is_binary else None,
+        "ignore_label": None if calibrator.multilabel else "nan",  # Skips the rows that have no label yet.
         "calibrate_by": ",".join(cut.column for cut in calibrator.cuts),
         "weight_column": request.weight_column,
         "group_column": request.group_column,
+        **_format_flags(request),
+        "from_logits": calibrator.from_logits if request.from_logits is None else request.from_logits,
+        "multilabel": calibrator.multilabel,
+        **_rule_flags(calibrator.rule),
+        "output": "refitted",
     }
-    flags = [
-        f"--predictions={request.input}",
-        *(f"--{flag}={value}" for flag, value in values.items() if value),
-        *_format_flags(request),
-        *(["--from_logits"] if from_logits else []),
-        *(["--multilabel"] if calibrator.multilabel else []),
-        *_rule_flags(calibrator),
-        "--output=refitted",
-    ]
-    return f"adacal evaluate {shlex.join(flags)}"
+    return _command("evaluate", flags)
 
 
 def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator) -> str:
     """Returns the commands that write a run's predictions for the monitored file, and calibrate those."""
-    predict_flags = [
-        f"--workdir={request.workdir}",
-        f"--input={request.input}",
-        *_format_flags(request),
-        "--output=scored.csv",
-    ]
+    flags = {"workdir": request.workdir, "input": request.input, **_format_flags(request)}
     scored = MonitorFlags(
         input="scored.csv",
         class_columns=calibrator.output_columns(len(calibrator.class_names)),
@@ -216,7 +224,7 @@ def _recalibrate_run_command(request: MonitorFlags, calibrator: Calibrator) -> s
         weight_column=request.weight_column,
         group_column=request.group_column,
     )
-    return f"adacal predict {shlex.join(predict_flags)} && {_refit_command(scored, calibrator)}"
+    return f"{_command('predict', flags | {'output': scored.input})} && {_refit_command(scored, calibrator)}"
 
 
 def advice(periods: list[Period], calibrator: Calibrator, request: MonitorFlags) -> Instruction:
