@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from adacal_jax.metrics import Interval
 from adacal_jax.metrics.offline.rows import Rows
 
 
@@ -181,15 +182,7 @@ def error_counts(
     )
 
 
-class Rate(NamedTuple):
-    """A share of some cases, with its confidence interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0.025) -> Rate | None:
+def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0.025) -> Interval | None:
     """Returns the weighted mean of `events[counted]` with a confidence interval, or None if that is empty.
 
     `events` and `counted` are `[N]` masks of `rows`. The interval is Clopper-Pearson, on the sample size
@@ -211,4 +204,4 @@ def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0
     num_events, num_others = effective_rows * share, effective_rows * (1 - share)
     low = special.betaincinv(num_events, num_others + 1, tail) if share else 0
     high = special.betaincinv(num_events + 1, num_others, 1 - tail) if share < 1 else 1
-    return Rate(share, float(low), float(high))
+    return Interval(share, float(low), float(high))

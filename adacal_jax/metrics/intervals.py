@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from adacal_jax.metrics.arguments import Options, checked_inputs
 from adacal_jax.metrics.bins import BINNED, bin_edges, sum_by_bin
-from adacal_jax.metrics.inputs import Inputs, TopPredictions
+from adacal_jax.metrics.inputs import EitherArray, Inputs, TopPredictions
 from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.noise import GAP_SIGNS, bias_corrected_interval, proportion_interval, wilson_interval
 from adacal_jax.metrics.resampling import encode_groups, resampling_options
@@ -27,9 +27,9 @@ class Interval(NamedTuple):
       low, high: the bounds of the confidence interval.
     """
 
-    value: jax.Array
-    low: jax.Array
-    high: jax.Array
+    value: EitherArray
+    low: EitherArray
+    high: EitherArray
 
 
 def _bootstrap(

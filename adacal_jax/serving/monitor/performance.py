@@ -12,22 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from adacal_jax.decisions.rule import Rule
+from adacal_jax.metrics import Interval
 from adacal_jax.metrics.log_space import row_slices
+from adacal_jax.metrics.noise import Z95
 from adacal_jax.metrics.offline.rows import distinct_indices
 from adacal_jax.metrics.ranking import ThresholdCounts
 from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
 from adacal_jax.serving.monitor.rows import NewRows
 
-_Z = 1.96  # The normal quantile of a 95% interval.
 _MAX_RANKED = 2_000_000  # AUROC is computed on a sample of this many scores.
-
-
-class Estimate(NamedTuple):
-    """An estimate, and the 95% interval for what the period's labels will show."""
-
-    value: float
-    low: float
-    high: float
 
 
 class _Metric(NamedTuple):
@@ -100,7 +93,7 @@ class _Decisions:
             row_variances[block] = case_stds.mean(1) ** 2
         return float(np.average(row_variances, weights=self._row_weights))
 
-    def estimates(self, probs: np.ndarray, sample_size: float) -> dict[str, Estimate]:
+    def estimates(self, probs: np.ndarray, sample_size: float) -> dict[str, Interval]:
         """Returns the metrics of the expected confusion matrix, with 95% intervals by the delta method."""
         confusion = self.expected_confusion(probs)
         estimates = {}
@@ -144,9 +137,9 @@ def _top_class_and_rule(rows: NewRows, rule: Rule | None) -> Iterator[_Decisions
 
 def _with_interval(
     value: float, variance: float, sample_size: float, limits: tuple[float, float]
-) -> Estimate:
-    margin = _Z * math.sqrt(variance / sample_size)
-    return Estimate(value, max(value - margin, limits[0]), min(value + margin, limits[1]))
+) -> Interval:
+    margin = Z95 * math.sqrt(variance / sample_size)
+    return Interval(value, max(value - margin, limits[0]), min(value + margin, limits[1]))
 
 
 def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarray, np.ndarray]:
@@ -170,7 +163,7 @@ def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarr
     return rows, -negated_scores.astype(np.float64), rank_of_case, weight_of_case
 
 
-def _estimated_auroc(rows: NewRows, positive: int, sample_size: float) -> Estimate | None:
+def _estimated_auroc(rows: NewRows, positive: int, sample_size: float) -> Interval | None:
     """Estimates AUROC without labels, with a 95% interval. None if only one outcome is possible.
 
     A case with score p counts as a positive of weight p, and as a negative of weight 1 - p.
@@ -188,13 +181,14 @@ def _estimated_auroc(rows: NewRows, positive: int, sample_size: float) -> Estima
     return _with_interval(float(expected.auroc()), variance, sample_size, limits=(0.0, 1.0))
 
 
-def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_size: float) -> dict[str, Estimate]:
+def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_size: float) -> dict[str, Interval]:
     """Estimates the metrics without labels. It assumes that the probabilities are still calibrated.
 
-    The intervals allow for chance in these rows' labels, and in the labels that the calibrator was fitted on.
+    The 95% intervals are for what the period's labels will show. They allow for chance in those labels, and
+    in the labels that the calibrator was fitted on.
     """
     sample_size = 1 / (1 / rows.effective_sample_size + 1 / reference_size)  # The two variances add.
-    metrics: dict[str, Estimate] = {}
+    metrics: dict[str, Interval] = {}
     for decisions in _top_class_and_rule(rows, rule):
         metrics |= decisions.estimates(rows.probs, sample_size)
     auroc = _estimated_auroc(rows, positive, sample_size)

@@ -6,6 +6,7 @@ import numpy as np
 
 from adacal_jax._io.files import Json, jsonable
 from adacal_jax._io.threads import on_one_thread
+from adacal_jax.metrics import Interval
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.priors import contradicts_label_shift, new_priors, reweighted
 from adacal_jax.posthoc.reference import positive_or_top_prob
@@ -33,7 +34,7 @@ class Period:
     name: str
     rows: int
     changes: list[alarms.Drift]
-    estimated: dict[str, performance.Estimate]
+    estimated: dict[str, Interval]
     mean_probabilities: dict[str, float]
     priors: dict[str, float]
     contradicts_label_shift: bool
