@@ -147,34 +147,36 @@ def values_key(path: Path, stored: Mapping[str, Stored], from_logits: bool) -> s
     return kind
 
 
+def _refuse_unnamed_weights(path: Path, stored: Mapping[str, Stored], options: ReadOptions) -> None:
+    """Raises if an array is named like sample weights, and no flag says whether to use it."""
+    for key in ("sample_weight", "weight", "weights"):
+        if key in stored and not options.weight_column and key not in (options.ignore_columns or ()):
+            raise UserError(
+                f"{path} holds {', '.join(stored)}. Name {key!r} with --weight_column (sample weights) "
+                "or with --ignore_columns."
+            )
+
+
 def read_npz(path: Path, options: ReadOptions) -> Predictions:
     """Reads predictions from an `.npz` file, with validation data if it has `val_` arrays."""
-    stored = stored_arrays(path)
+    stored = stored_arrays(path)  # By key. Their data is not loaded yet.
     scores_key = values_key(path, stored, options.from_logits)  # "logits" or "probs".
-    contents = f"{path} holds {', '.join(stored)}."
-    weight_keys = {"weights", "weight", "sample_weight"} - set(options.ignore_columns or ())
-    if (possible_weights := weight_keys & stored.keys()) and not options.weight_column:
-        raise UserError(
-            f"{contents} Name {min(possible_weights)!r} with --weight_column (sample weights) "
-            "or with --ignore_columns."
-        )
-    class_names = (
-        _load_array(path.name, stored["class_names"]).astype(str).ravel().tolist()
-        if "class_names" in stored
-        else []
-    )
-    keys = (scores_key, "labels", *options.metadata_columns)
+    _refuse_unnamed_weights(path, stored, options)
     options = dataclasses.replace(options, from_logits=scores_key == "logits")
+    split_keys = (scores_key, "labels", *options.metadata_columns)
+    class_names = []
+    if "class_names" in stored:
+        class_names = _load_array(path.name, stored["class_names"]).astype(str).ravel().tolist()
 
     def read_split(prefix: str, title: str) -> Predictions:
-        if missing := [prefix + key for key in keys if prefix + key not in stored]:
-            raise UserError(f"{contents} It needs `{missing[0]}` too.")
-        arrays = {key: _load_array(title, stored[prefix + key]) for key in keys}
+        if missing := [prefix + key for key in split_keys if prefix + key not in stored]:
+            raise UserError(f"{path} holds {', '.join(stored)}. It needs `{missing[0]}` too.")
+        arrays = {key: _load_array(title, stored[prefix + key]) for key in split_keys}
         return from_arrays(title, arrays[scores_key], arrays["labels"], options, class_names, columns=arrays)
 
     test = read_split(prefix="", title=path.name)
-    if unused := [key for key in stored if key.removeprefix("val_") not in (*keys, "class_names")]:
+    if unused := [key for key in stored if key.removeprefix("val_") not in (*split_keys, "class_names")]:
         test = dataclasses.replace(test, read_summary=f"{test.read_summary}; not used: {listed(unused)}")
-    if not {"val_logits", "val_probs", "val_labels"} & stored.keys():
-        return test
-    return with_validation(test, read_split(prefix="val_", title=f"{path.name} (validation)"))
+    if any(key in stored for key in ("val_logits", "val_probs", "val_labels")):
+        return with_validation(test, read_split(prefix="val_", title=f"{path.name} (validation)"))
+    return test
