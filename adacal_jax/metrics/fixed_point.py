@@ -12,6 +12,7 @@ _DIGIT_BITS = 16
 _DIGIT_MASK = 2**_DIGIT_BITS - 1
 _NUM_DIGITS = 8
 _UNITS_PLACE = 4  # The index of the units digit. Those before it are the fractional part.
+_PLACE_VALUES = [2.0 ** (_DIGIT_BITS * (place - _UNITS_PLACE)) for place in range(_NUM_DIGITS)]
 LARGEST = 2.0**62
 
 
@@ -43,22 +44,20 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
         )
     # Peel off the float's digits, most significant first. The last digit rounds whatever is left.
     digits = []
-    for place in reversed(range(_NUM_DIGITS)):
-        unit = 2.0 ** (_DIGIT_BITS * (place - _UNITS_PLACE))  # What a 1 in this place is worth.
-        digit = jnp.trunc(value / unit) if place > 0 else jnp.round(value / unit)
-        value = value - digit * unit
+    for worth in reversed(_PLACE_VALUES):
+        digit = jnp.trunc(value / worth) if worth > _PLACE_VALUES[0] else jnp.round(value / worth)
+        value = value - digit * worth
         digits.append(digit.astype(jnp.int32))
     return carry(total + jnp.stack(digits[::-1]))
 
 
 def to_float(total: jax.Array) -> jax.Array:
-    """Returns the total, rounded to float32."""
-    # Only the highest digit is signed. Convert the magnitude, since a negative total's digits would cancel.
+    """Converts a fixed-point total, which is `[8, ...]` digits in base 2^16, to float32 `[...]`."""
+    # -1 is stored like ...9999 in decimal, and such digits would cancel in float32. So convert the absolute
+    # value. The highest digit holds the sign, and `carry` makes valid digits again after negating.
     sign = jnp.where(total[-1] < 0, -1, 1).astype(jnp.int32)
     digits = carry(total * sign[None]).astype(jnp.float32)
-    return sign * sum(
-        digits[place] * 2.0 ** (_DIGIT_BITS * (place - _UNITS_PLACE)) for place in range(_NUM_DIGITS)
-    )
+    return sign * sum(digits[place] * worth for place, worth in enumerate(_PLACE_VALUES))
 
 
 def to_int(total: jax.Array) -> int:
