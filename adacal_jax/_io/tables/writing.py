@@ -19,15 +19,16 @@ from adacal_jax._io.tables.table import as_strings
 from adacal_jax.errors import UserError
 
 WRITTEN = (".csv", ".tsv", ".jsonl", ".parquet", ".csv.gz", ".tsv.gz", ".jsonl.gz")
+_FORMULA = r"^\s*[=+\-@]"
 Blocks = Iterable[list[pa.Array]]
 
 
 def _escaped_cells(column: pa.Array) -> list[str]:
     """Returns a column's cells as text that a spreadsheet will not evaluate as a formula."""
-    column = as_strings(column)
-    cells = column.to_pylist()
-    may_hold_formula = pc.any(pc.match_substring_regex(column, r"^\s*[=+\-@]")).as_py()
-    return list(map(csv_text, cells)) if may_hold_formula else cells
+    texts = as_strings(column)
+    if pa.types.is_floating(column.type) or not pc.any(pc.match_substring_regex(texts, _FORMULA)).as_py():
+        return texts.to_pylist()
+    return list(map(csv_text, texts.to_pylist()))
 
 
 def _delimited(header: Sequence[str], blocks: Blocks, delimiter: str) -> Iterable[str]:
