@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from adacal_jax.metrics.bins import BinSums, equal_mass_edges, equal_width_edges
+from adacal_jax.metrics.bins import BinSums, equal_mass_edges, equal_width_edges, equal_width_index
 from adacal_jax.metrics.noise import (
     effective_bin_size,
     effective_size,
@@ -113,7 +113,8 @@ class Outcomes:
 
     @functools.cached_property
     def equal_width_bins(self) -> Binning:
-        return Binning.of(self.probs_float32, equal_width_edges(self.num_bins, np))
+        index = equal_width_index(self.probs_float32, self.num_bins).astype(np.intp)
+        return Binning(equal_width_edges(self.num_bins, np), index)
 
     @functools.cached_property
     def equal_mass_bins(self) -> Binning:
