@@ -13,6 +13,12 @@ from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.scores import is_correct
 
 
+def _share_above(counts: EitherArray) -> EitherArray:
+    """Given `counts` by score from high to low, returns the share above each score. A tie counts as half."""
+    shares = counts / counts.sum(-1, keepdims=True)
+    return shares.cumsum(-1) - shares / 2
+
+
 class ThresholdCounts(NamedTuple):
     """Weighted counts at each score threshold, from the highest score to the lowest.
 
@@ -31,27 +37,18 @@ class ThresholdCounts(NamedTuple):
         total_above = (self.hits + self.misses).cumsum(-1)
         return counts.cumsum(-1) / (total_above + (total_above == 0))  # With no examples yet, divide by 1.
 
-    def placements(self) -> tuple[EitherArray, EitherArray]:
-        """Returns, at each score, the share of negatives that score lower and of positives that score higher.
-
-        A tie counts as one half. AUROC is the mean of the first over the positive examples, and also the mean
-        of the second over the negative ones. DeLong's variance of AUROC is computed from these.
-        """
-        positive_shares = self.hits / self.hits.sum(-1, keepdims=True)
-        negative_shares = self.misses / self.misses.sum(-1, keepdims=True)
-        # The scores run from high to low, so `cumsum` is the share at a score or above it.
-        negatives_below = 1 - negative_shares.cumsum(-1) + negative_shares / 2
-        return negatives_below, positive_shares.cumsum(-1) - positive_shares / 2
-
     def auroc(self) -> jax.Array:
         """Returns the area under the ROC curve: P(a random positive outscores a random negative)."""
-        _, positives_above = self.placements()
-        return (self.misses / self.misses.sum(-1, keepdims=True) * positives_above).sum(-1)
+        return (self.misses / self.misses.sum(-1, keepdims=True) * _share_above(self.hits)).sum(-1)
 
     def auroc_influences(self) -> tuple[EitherArray, EitherArray]:
-        """Returns, at each score, how much one more positive would change AUROC, and one more negative."""
-        negatives_below, positives_above = self.placements()
-        area = self.auroc()
+        """Returns, at each score, how much one more positive would change AUROC, and one more negative.
+
+        These are the terms of DeLong's variance. AUROC is the mean of `negatives_below` over the positives,
+        and also the mean of `positives_above` over the negatives.
+        """
+        negatives_below, positives_above = 1 - _share_above(self.misses), _share_above(self.hits)
+        area = self.misses @ positives_above / self.misses.sum()
         # One more value x changes a mean of n values by about (x - mean) / n.
         return (negatives_below - area) / self.hits.sum(), (positives_above - area) / self.misses.sum()
 

@@ -77,7 +77,7 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     """
     fitted = special.expit(log_odds)
     # The inverse Fisher information, with a tiny ridge in case it is 0.
-    information = design.T @ (design * outcomes.weighted(fitted * (1 - fitted))[:, None])
+    information = (design.T * outcomes.weighted(fitted * (1 - fitted))) @ design
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
     if outcomes.is_iid:  # No weights and no groups.
         return np.sqrt(np.diag(covariance))
@@ -125,7 +125,7 @@ def _slope(log_odds: np.ndarray, outcomes: Outcomes, merged: Sample) -> Slope | 
         return None
     slope, intercept = float(fit.slopes[0]), float(fit.intercept)
     # Centring the log-odds does not change the slope's standard error.
-    design = np.column_stack([log_odds - log_odds.mean(), np.ones(len(log_odds))])
+    design = np.stack([log_odds - log_odds.mean(), np.ones(len(log_odds))]).T  # Column-major is faster.
     slope_error, _ = _standard_errors(design, slope * log_odds + intercept, outcomes)
     return Slope(**vars(NormalEstimate.from_standard_error(slope, slope_error)), joint_intercept=intercept)
 
