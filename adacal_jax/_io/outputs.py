@@ -86,16 +86,22 @@ class OutputFolder:
         return {path: digest(content_of(path)) for path in paths}
 
     def check(self) -> None:
-        """Creates the folder, and raises if writing to it would replace anything but its own old files."""
+        """Creates the folder, and raises if writing to it would replace anything but our own old output.
+
+        Our files are recognised by the manifest, a hidden file that lists the SHA-256 of each one we wrote.
+        """
         make_folder(self.path, self.flag)
-        if (kind := kind_of(self.path)) not in (None, self.kind):
+        existing_kind = kind_of(self.path)  # Such as "run" or "report". None if it holds no output of ours.
+        if existing_kind not in (None, self.kind):
             raise UserError(
-                f"{self.path} is a {kind} folder, whose report would be lost. Choose another {self.flag}."
+                f"{self.path} is a {existing_kind} folder, whose report would be lost. "
+                f"Choose another {self.flag}."
             )
-        if kind and not (self.path / _MANIFEST).exists():  # From a release that kept no manifest.
+        manifest = self.path / _MANIFEST
+        # Older releases wrote no manifest, so their output is trusted without a check of each file.
+        if existing_kind == self.kind and not manifest.exists():
             return
-        # The manifest lists the SHA-256 of each file that we wrote, so an edited file is not ours either.
-        our_digests = content_of(self.path / _MANIFEST).decode().split()
+        our_digests = manifest.read_bytes().decode().split() if manifest.is_file() else []
         for path, file_digest in self._existing_digests().items():
             if file_digest not in our_digests:
                 raise UserError(f"{path} is not ours, and would be lost. Choose another {self.flag}.")
@@ -118,7 +124,8 @@ class OutputFolder:
                 )
             # The manifest tells `check` which files are ours. A crash may leave old and new, so list both.
             manifest = "\n".join([*old_digests.values(), *map(digest, new_files.values())]).encode()
-            _write_together({**new_files, self.path / _MANIFEST: manifest})  # The manifest is renamed first.
+            # The last entry is put in place first, so no new file appears before the manifest lists it.
+            _write_together({**new_files, self.path / _MANIFEST: manifest})
             for path in stale_files:
                 path.unlink()
 

@@ -115,17 +115,21 @@ def ignored_note(count: int, options: ReadOptions) -> tuple[str, ...]:
 
 
 def _seems_swapped(predictions: Predictions, options: ReadOptions) -> bool:
-    """Whether the two class columns seem swapped: column 1 scores lower on the rows labelled 1."""
+    """Whether label 1 seems to mean the class of column 0, and not that of column 1 as is assumed.
+
+    If the assumption is right, the rows labelled 1 favour column 1 more than the other rows do.
+    """
     values, has_label_1 = predictions.test.values, predictions.test.labels == 1
     margin = (values[:, 1] - values[:, 0]).clip(-50, 50)  # Logits may be infinite.
     if has_label_1.all() or not has_label_1.any() or not margin.std():
         return False
-    # The correlation over its standard error, which is 1 / sqrt(N) for unrelated variables.
+    # The evidence for the assumption is a z-score: the correlation over its standard error, 1 / sqrt(N).
     z_score = np.corrcoef(margin, has_label_1)[0, 1] * len(margin) ** 0.5
-    if options.positive_label is not None and predictions.task.positive == 0:
-        # The user called column 0 positive, so label 1 probably means column 0. Ask for clear evidence.
-        return z_score < 2
-    return z_score < 0
+    # Label 1 usually marks the positive class. So if the user says that column 0 is the positive one, a swap
+    # is likely, and only a significant correlation rules it out.
+    user_says_column_0_is_positive = options.positive_label is not None and predictions.task.positive == 0
+    z_score_to_rule_out_swap = 2 if user_says_column_0_is_positive else 0
+    return z_score < z_score_to_rule_out_swap
 
 
 def _seems_permuted(predictions: Predictions) -> bool:
@@ -143,14 +147,15 @@ def _seems_permuted(predictions: Predictions) -> bool:
 
 
 def refuse_doubtful_order(predictions: Predictions, labels: Labels, options: ReadOptions) -> None:
-    """Raises if numeric labels seem to number the classes in another order than the columns do.
+    """Raises if a table's numeric labels seem to number the classes in another order than its columns do.
 
     With the columns `p_dog, p_cat`, label 0 is only assumed to mean dog. The predictions may contradict that.
     """
     class_names = {canonical_label(name).casefold() for name in predictions.class_names}
     labels_are_class_names = {label.casefold() for label in labels.names} <= class_names
-    # The order is given, not assumed, if the labels are names or one-hot, or if a flag lists the classes.
-    if labels_are_class_names or labels.are_class_indices or options.class_columns or options.class_names:
+    labels_were_one_hot = labels.are_class_indices  # In a table, only one-hot label columns set this field.
+    # In these cases the order is given, so there is no assumption to check.
+    if labels_are_class_names or labels_were_one_hot or options.class_columns or options.class_names:
         return
     seems_misordered = (
         _seems_swapped(predictions, options)

@@ -143,22 +143,26 @@ def checked_rows(
     """
     values, targets = flatten_to_rows("the arguments", probs, labels, from_logits, multilabel)
     if values.shape[1] > 1 and not multilabel:
-        values = np.asarray(checked_form(values, from_logits))
-    refuse_invalid(values, from_logits, multilabel)
+        values = np.asarray(checked_form(values, from_logits))  # Rejects probabilities passed as logits.
+    refuse_invalid(values, from_logits, multilabel)  # Rejects NaN, values out of range and wrong row sums.
 
     num_classes = max(values.shape[1], 2)  # One column is a binary score.
-    names = checked_names("the arguments", class_names, num_classes)
-    task = MultiLabel(names) if multilabel else task_for(names)
+    has_class_names = len(class_names) > 0
+    class_names = checked_names("the arguments", class_names, num_classes)  # By default "0", "1", ...
+    task = MultiLabel(class_names) if multilabel else task_for(class_names)
 
     labels_per_row = num_classes if multilabel else 1
     true_labels = Labels.of_array(targets.ravel(), lambda cell: f"The label of row {cell // labels_per_row}")
-    # Numbers that are not all from 0 to K - 1 are matched by name, such as 1 to 5 for the classes "1" to "5".
-    if len(class_names) and not set(true_labels.names) <= set(numbered_classes(num_classes)):
+    distinct_labels = set(true_labels.names)
+    # Numeric labels are normally class indices. If they do not all lie in 0 to K - 1, they are looked up
+    # among the given class names instead, such as the labels 1 to 5 for the classes "1" to "5".
+    if has_class_names and not distinct_labels.issubset(numbered_classes(num_classes)):
         true_labels = true_labels._replace(are_class_indices=False)
-    advice = "" if len(class_names) or true_labels.are_class_indices else "Name the classes with class_names."
+    needs_class_names = not has_class_names and not true_labels.are_class_indices  # The labels are text.
+    advice_on_error = "Name the classes with class_names." if needs_class_names else ""
     return task, Rows(
         values=values if from_logits else values.clip(0, 1),
-        labels=task.encode_labels(true_labels, advice).astype(np.int64),
+        labels=task.encode_labels(true_labels, advice_on_error).astype(np.int64),
         weights=None if weights is None else checked_weights(weights, len(values)),
         groups=None if groups is None else per_row(groups, "groups", len(values)),
     )

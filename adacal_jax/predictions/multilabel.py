@@ -59,13 +59,15 @@ def label_column_of(tag: str, header: Sequence[str]) -> str | None:
 
 
 def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dict[str, _Candidates]:
-    """Returns each tag's possible score and label columns, paired by name, without the `ignored` ones.
+    """Pairs a multi-label table's score and label columns by name, and returns their indices for each tag.
 
-    The header `age, score_cat, label_cat` gives `{"cat": _Candidates(scores=[1], labels=[2])}`.
+    A tag is one of the classes that a row may have. The header `age, score_cat, label_cat` has the tag "cat",
+    and gives `{"cat": _Candidates(scores=[1], labels=[2])}`. The `ignored` column indices are left out.
     """
     # 1. Sort the columns into scores, labels, and neither.
-    scores_by_tag: dict[str, list[int]] = collections.defaultdict(list)
-    label_header = [""] * len(table.header)  # Blank, except for the names of the label columns.
+    score_columns_by_tag: dict[str, list[int]] = collections.defaultdict(list)
+    # The header to search for labels. Other columns stay blank, so that positions are still column indices.
+    label_names = [""] * len(table.header)
     binary_columns = set()  # Those that hold only 0 and 1, no and yes, or the like.
     for column, name in enumerate(table.header):
         cells = [row[column] for row in table.sample if row[column].strip()]
@@ -73,26 +75,26 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
         if cells and known_binary_pair(cells):
             binary_columns.add(column)
         if tag is not None:  # Named as a score.
-            scores_by_tag[tag].append(column)
+            score_columns_by_tag[tag].append(column)
         elif column in binary_columns:  # A label, such as `label_cat` or `cat`.
-            label_header[column] = name
+            label_names[column] = name
         elif cells and all(map(is_number, cells)):  # Other numbers may be scores, named by their tag alone.
-            scores_by_tag[name].append(column)
+            score_columns_by_tag[name].append(column)
 
-    # 2. Pair each tag's scores with its labels.
+    # 2. Pair each tag's score columns with its label columns.
     candidates = {}
-    for tag, scores in scores_by_tag.items():
-        labels = _label_columns(tag, label_header)
-        kept_scores = [k for k in scores if k not in ignored]
-        kept_labels = [k for k in labels if k not in ignored]
-        # A numeric column such as `age` is no tag: it has no label column, and no affix such as `score_`.
-        is_tag = len(labels) > 0 or any(_strip_affix(table.header[k], _SCORE_AFFIX) for k in scores)
-        # A tag is left out if all of its score columns, or all of its label columns, are ignored.
-        is_ignored = len(kept_scores) == 0 or (len(labels) > 0 and len(kept_labels) == 0)
-        if is_tag and not is_ignored:
-            # If a tag has both probabilities and 0/1 predictions, prefer the probabilities.
-            probabilities = [k for k in kept_scores if k not in binary_columns]
-            candidates[tag] = _Candidates(scores=probabilities or kept_scores, labels=kept_labels)
+    for tag, score_columns in score_columns_by_tag.items():
+        label_columns = _label_columns(tag, label_names)
+        is_named_as_score = any(_strip_affix(table.header[k], _SCORE_AFFIX) for k in score_columns)
+        if not label_columns and not is_named_as_score:
+            continue  # It is just a numeric column, such as `age`.
+        kept_scores = [k for k in score_columns if k not in ignored]
+        kept_labels = [k for k in label_columns if k not in ignored]
+        if not kept_scores or (label_columns and not kept_labels):
+            continue  # Ignoring all of a tag's score columns, or all of its label columns, drops the tag.
+        # If a tag has both probabilities and 0/1 predictions, prefer the probabilities.
+        probability_columns = [k for k in kept_scores if k not in binary_columns]
+        candidates[tag] = _Candidates(scores=probability_columns or kept_scores, labels=kept_labels)
     return candidates
 
 

@@ -88,11 +88,14 @@ class Contents(NamedTuple):
         """Returns the location of a row or cell in the file, for error messages."""
         return self.table.describe_location(self.line_numbers[row], column)
 
-    def refuse_missing(self, numeric: Sequence[int]) -> None:
-        """Raises for the first value that is empty or not a number. `numeric` is as passed to `read`."""
-        if (gaps := np.isnan(self.values)).any():
-            row, column = map(int, np.unravel_index(gaps.argmax(), gaps.shape))  # The first True.
-            raise not_a_number(self.table, self.line_numbers[row], numeric[column])
+    def refuse_missing(self, table_columns: Sequence[int]) -> None:
+        """Raises for the first entry of `self.values` whose cell was empty or not a number.
+
+        `table_columns[k]` is the index of the table's column that `self.values[:, k]` was read from.
+        """
+        if (is_nan := np.isnan(self.values)).any():
+            row, k = map(int, np.unravel_index(is_nan.argmax(), is_nan.shape))  # The first True.
+            raise not_a_number(self.table, self.line_numbers[row], table_columns[k])
 
     def column(self, column: int) -> Column:
         return Column(
@@ -154,14 +157,19 @@ class Contents(NamedTuple):
         return np.array(distinct_texts, object)[text_index]
 
 
-def group_ids(cells: Sequence[str], codes: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """Numbers the groups of a column, and raises if a row has none. `place` locates a row in the file."""
-    names = list(map(category_name, cells))  # Cells such as 7 and 7.0 get the same name.
+def group_ids(
+    distinct_cells: Sequence[str], cell_of_row: np.ndarray, describe_row: Callable[[int], str]
+) -> np.ndarray:
+    """Returns each row's integer group ID, and raises if a row has no group.
+
+    Row i of the group column holds the text `distinct_cells[cell_of_row[i]]`.
+    """
+    names = list(map(category_name, distinct_cells))  # Cells such as 7 and 7.0 get the same name.
     if MISSING_CATEGORY in names:
-        row = int((codes == names.index(MISSING_CATEGORY)).argmax())  # The first row without a group.
-        raise UserError(f"{place(row)}: the group is missing. Fill it in, or delete the row.")
+        row = int((cell_of_row == names.index(MISSING_CATEGORY)).argmax())  # The first row without a group.
+        raise UserError(f"{describe_row(row)}: the group is missing. Fill it in, or delete the row.")
     _, group_of_cell = np.unique(names, return_inverse=True)
-    return group_of_cell[codes]
+    return group_of_cell[cell_of_row]
 
 
 def holds_quantity(cells: Sequence[str]) -> bool:

@@ -28,23 +28,26 @@ def _is_fraction(cell: str) -> bool:
     return is_number(cell) and not parse_number(cell).is_integer()
 
 
-def _header_like(rows: list[list[str]], body: list[list[str]]) -> Iterator[int]:
+def _header_like(rows: list[list[str]], data_rows: list[list[str]]) -> Iterator[int]:
     """Yields the index of each early row that could be the header: it has words above the numeric columns.
 
-    `rows` are the table's first rows, with any titles. `body` is a later part of them, taken to be data.
+    `rows` are the table's first rows, with any titles. `data_rows` are a sample of its data.
     """
-    numeric_columns = numeric_column_indices(body)
-    body_cells = {(i, cell) for cells in body for i, cell in enumerate(cells) if cell.strip()}
+    numeric_columns = numeric_column_indices(data_rows)
+    data_cells = {(i, cell) for cells in data_rows for i, cell in enumerate(cells) if cell.strip()}
     numeric_rows_above = 0
     for index, cells in enumerate(rows[:_MAX_TITLE_LINES]):
         in_numeric_columns = [cells[i] for i in numeric_columns if i < len(cells)]
         if any(map(is_number, in_numeric_columns)):  # It is data, or a title line that holds a number.
             numeric_rows_above += 1
         elif not all(map(is_missing, in_numeric_columns)):  # It has words there.
-            recurs_in_data = any((i, cell) in body_cells for i, cell in enumerate(cells))
-            # After many rows of numbers, a row of words is a footer or a bad row, and not the header.
-            is_too_late = numeric_rows_above > min(_MAX_NUMERIC_TITLE_LINES, len(rows[index + 1 :]))
-            if not recurs_in_data and not is_too_late and cells not in rows[:index]:
+            recurs_in_data = any((i, cell) in data_cells for i, cell in enumerate(cells))
+            is_repeat = cells in rows[:index]  # Of a header that is printed twice, the first copy counts.
+            # A few rows of numbers above a header can be titles. If they are many, or outnumber the rows
+            # below, they are the data, and this row is a footer or a bad row.
+            rows_below = len(rows) - index - 1
+            follows_data = numeric_rows_above > _MAX_NUMERIC_TITLE_LINES or numeric_rows_above > rows_below
+            if not (recurs_in_data or is_repeat or follows_data):
                 yield index
 
 

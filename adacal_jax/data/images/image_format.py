@@ -56,33 +56,36 @@ class ImageFormat(NamedTuple):
         return np.dtype(np.uint8 if self.bits is None else np.float32)
 
     def _from_16_bit(self, image: Image.Image) -> Image.Image:
-        """Rescales a 16-bit image to floats from 0 to 255, or with `high_byte` keeps its top 8 bits.
+        """Rescales a 16-bit image to floats, such that the training images' range becomes 0 to 255.
 
         `self.bits` is the depth that the training images use, such as 12, or None if they are 8-bit files.
         """
         levels = np.asarray(image)
-        if self.high_byte:
+        if self.high_byte:  # This option keeps the top 8 of the 16 bits instead, so any depth will do.
             return Image.fromarray((levels.clip(0, 65535) >> 8).astype(np.uint8))
         if self.bits is None:
             raise ValueError("it has 16 bits per pixel, and the training images have 8")
-        if levels.max() >= 4 * 2**self.bits:  # Allow somewhat brighter images, but not far brighter ones.
+        # A new image may exceed the training range up to fourfold. It is not clipped, so it goes above 255.
+        if levels.max() >= 4 * 2**self.bits:
             raise ValueError(f"its values reach {levels.max()}, and the training images use {self.bits} bits")
         return Image.fromarray(np.float32(levels * (255 / (2**self.bits - 1))))
 
     def to_array(self, image: Image.Image) -> np.ndarray:
         """Returns `[H, W, C]` pixels: rotated by EXIF, composited on white, resized and centre-cropped."""
-        if image.mode == "F":  # PIL's mode for floats. Only `_from_16_bit`, below, gives them a known range.
+        if image.mode == "F":  # PIL's mode for floats.
             raise ValueError("its pixels are floats, whose range is unknown; save them in an .npz")
         if self.draft:  # For speed, decode a large JPEG at a reduced size.
             min_side = 2 * max(self.size)
             image.draft(mode=None, size=(min_side, min_side))
         ImageOps.exif_transpose(image, in_place=True)
-        if _is_16_bit(image):
+        if is_16_bit := _is_16_bit(image):
             image = self._from_16_bit(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         mode = "L" if self.grey else "RGB"
-        if image.mode not in ("F", mode):  # "F" is a rescaled 16-bit image, which converting would round.
+        # A 16-bit image has become floats, unless `high_byte` cut it to 8 bits. Converting would round them.
+        keep_floats = is_16_bit and not self.high_byte
+        if image.mode != mode and not keep_floats:
             image = image.convert(mode)
         pixels = np.atleast_3d(np.asarray(self._resized(image)))
         # A 16-bit image has one channel, which is repeated three times if `self.shape` is RGB.

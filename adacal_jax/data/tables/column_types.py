@@ -24,7 +24,7 @@ _MIN_COUNTER_ROWS = 30
 _MIN_MATCH_SHARE = 0.8  # A column holds amounts, or dates, if this share of its distinct cells does.
 
 
-def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
+def _refuse_formatted_amounts(source: str, name: str, cells: list[str]) -> None:
     """Raises if many distinct `cells` look like amounts ("$1,200"), which would be dropped as free text."""
     # Few values can be categories, and a leading zero, as in 007, marks codes.
     if len(cells) <= _MAX_AMOUNT_CATEGORIES or any(re.fullmatch(r"0\d+", cell) for cell in cells):
@@ -35,6 +35,12 @@ def _refuse_amounts(source: str, name: str, cells: list[str]) -> None:
             f"{source}, column {name!r} seems to hold amounts, such as {example!r}. Save them "
             "without thousands separators or currency signs, or leave them out with --ignore_columns."
         )
+
+
+def _is_unique_id(name: str, num_distinct: int, num_rows: int) -> bool:
+    """Whether a column is named like an ID or a row number, and nearly every row has its own value."""
+    is_named_as_id = patterns.is_named_like(name, f"{patterns.ROW_NUMBER}|{patterns.IDENTIFIER}")
+    return is_named_as_id and num_distinct > 0.9 * num_rows
 
 
 def _is_row_counter(name: str, column: Column, line_numbers: np.ndarray) -> bool:
@@ -97,28 +103,29 @@ def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_type
     2. It is constant, a unique ID, or a row counter: None.
     3. It holds dates: a date.
     4. It holds numbers that are not codes: a number.
-    5. Otherwise: a category, or None for free text.
+    5. It holds amounts written as text, such as "$1,200": an error that asks for plain numbers.
+    6. Otherwise: a category, or None for free text.
 
-    Without `infer_types`, dates and row counters are not detected, and a category such as "NA" is missing.
+    `infer_types=False` reads a table as older releases did. They detected no dates or row counters, and
+    treated words such as "NA" as empty cells, not as categories of their own.
     """
     name, column = contents.table.header[index], contents.column(index)
     if is_categorical:
         return _fit_category(name, column, merge_missing_words=False, min_coverage=0)
     distinct_cells, _ = factorize(column.cells)
     non_missing = [cell.strip() for cell in distinct_cells if not is_missing_or_dash(cell)]
-    is_named_as_id = patterns.is_named_like(name, f"{patterns.ROW_NUMBER}|{patterns.IDENTIFIER}")
-    if len(distinct_cells) < 2 or (is_named_as_id and len(distinct_cells) > 0.9 * len(column.cells)):
+    if len(distinct_cells) < 2 or _is_unique_id(name, len(distinct_cells), num_rows=len(column.cells)):
         return None
     if infer_types and _is_row_counter(name, column, contents.line_numbers):
         return None
     if infer_types and (date := _fit_date(name, column, non_missing)):
         return date
-    # Numbers in a column that is named like an ID, or stored as categories, are codes and not quantities.
+    # Numbers are codes, not quantities, if they are repeating IDs such as store_id, or stored as categories.
     is_code = patterns.is_named_like(name, patterns.IDENTIFIER) or is_dictionary(column.cells.type)
     if not is_code and holds_quantity(non_missing):
         return NumberFeature.fit(name, column)
     if not is_code:
-        _refuse_amounts(contents.table.name, name, non_missing)
+        _refuse_formatted_amounts(contents.table.name, name, non_missing)
     # If the common categories cover under a fifth of the rows, it is free text, and this returns None.
     return _fit_category(name, column, merge_missing_words=not infer_types, min_coverage=0.2)
 

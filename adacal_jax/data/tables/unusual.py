@@ -28,10 +28,13 @@ class UnusualValues:
     """Counts unseen, newly missing and far-out values over the blocks of a table."""
 
     def __init__(self, features: Sequence[Feature]):
-        # Each is keyed by column name, and then by kind of unusual value, such as "missing" or "unseen".
+        # A value can be unusual in several ways, or kinds, such as "missing" or "unseen".
+        # `[column][kind]`: the share of the training rows that were unusual in that way.
         self._training_shares = {feature.column: feature.usual_shares for feature in features}
+        # `[column][kind]`: the number of new rows that are.
         self._counts = {feature.column: collections.Counter[str]() for feature in features}
-        self._examples: dict[tuple[str, str], str] = {}  # The first such cell, to quote in the warning.
+        # `[column, kind]`: the first such new cell, to quote in the warning.
+        self._examples: dict[tuple[str, str], str] = {}
 
     def add(self, name: str, column: Column, masks: dict[str, np.ndarray]) -> None:
         """Counts the unusual values in one block of the column `name`, and keeps the first as an example.
