@@ -188,6 +188,9 @@ def fit(
 ) -> Rule:
     """Fits a rule that meets one target on new rows from the same distribution.
 
+    The rule is a threshold on the probabilities. With `max_error`, it refers the less confident cases to a
+    person, and `decide` returns -1 for them.
+
     The target is missed for at most `1 - certainty` of the data sets that could have been drawn. Use rows
     that neither the model nor its calibrator was fitted on. With weights or groups the guarantee is
     approximate.
@@ -206,7 +209,8 @@ def fit(
       max_error: the highest error rate among the cases that are decided. Less confident cases are referred.
       min_precision: the lowest precision for class 1 of two.
       min_recall: the lowest recall for class 1 of two.
-      maximize: "f1" for the threshold of the best F1, with no guarantee. It is shrunk for a rare label.
+      maximize: "f1" for the threshold of the best F1, with no guarantee. With few positives, F1 is estimated
+        mostly from the probabilities, which are less noisy than the labels.
       certainty: the confidence level of the guarantee.
       weights: sample weights, `[N]`: how much of the population each row represents.
       groups: group IDs, `[N]`, for rows that are not independent, such as one patient's.
@@ -231,7 +235,8 @@ def fit(
     rows = rows.with_clean_weights()
     kind, target = requested[0]
     rule = unfitted_rule(task, kind, target, certainty)
-    rule = with_thresholds(rule, rows, [rows.values.astype(np.float64)], task.class_names)
+    # `with_thresholds` takes several versions of the probabilities, such as out-of-fold. Here there is one.
+    rule = with_thresholds(rule, rows, versions=[rows.values.astype(np.float64)], names=task.class_names)
     if rule.warnings:
         warnings.warn(joined_warnings(rule.warnings), stacklevel=2)
     return rule

@@ -81,6 +81,7 @@ class Rule:
     def applied(self, values: Array) -> tuple[Array, Array]:
         """Returns `(class index, whether to refer to a person)` for `[..., K]` probabilities, unvalidated.
 
+        A multi-label rule takes `[N, L, 2]`: for each label, the probabilities of absent and present.
         A row with a NaN is referred. `values` may be NumPy, JAX, or traced for SQL or ONNX.
         """
         xp = values.__array_namespace__()
@@ -95,12 +96,14 @@ class Rule:
         threshold = xp.broadcast_to(self.threshold, is_missing.shape)
         if self.kind == "max_error":
             return values.argmax(-1), is_missing | (values.max(-1) < threshold)
+        # The other kinds, "min_precision", "min_recall" and "f1", threshold the positive class's probability.
         classes = xp.where(values[..., self.positive] >= threshold, self.positive, 1 - self.positive)
-        if self.multilabel:  # One label without a threshold is never assigned. It must not refer every row.
+        # A threshold is infinite if its target could not be guaranteed. A multi-label rule then just never
+        # assigns that label. A binary rule refers every case, with the top class as its best guess.
+        if self.multilabel:
             return classes, is_missing
-        # An infinite threshold means that no guarantee was possible: refer, and suggest the top class.
-        has_no_threshold = xp.isinf(threshold)
-        return xp.where(has_no_threshold, values.argmax(-1), classes), is_missing | has_no_threshold
+        is_unguaranteed = xp.isinf(threshold)
+        return xp.where(is_unguaranteed, values.argmax(-1), classes), is_missing | is_unguaranteed
 
     def _cheapest(self, probs: Array) -> tuple[Array, Array]:
         """Returns the class of least expected cost for `[..., K]` probabilities, and that cost.
@@ -119,13 +122,20 @@ class Rule:
         return is_cheapest.argmax(-1), least[..., 0]
 
     def _class_probabilities(self, probs: ArrayLike) -> Array:
-        """Validates `probs`, and expands each binary score to the probabilities of both classes."""
+        """Validates `probs`, and returns them with one probability per class on the last axis.
+
+        A score is the probability of the positive class alone. The shapes are:
+
+            class probabilities   [..., K]       ->  [..., K]
+            binary scores         [N] or [N, 1]  ->  [N, 2]
+            multi-label scores    [N, L]         ->  [N, L, 2]
+        """
         values = as_array(probs, "probs")
         # Use JAX and float32 if the input or the rule holds a JAX array, and otherwise NumPy and float64.
         in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((values, self)))
         values = jnp.asarray(values, jnp.float32) if in_jax else values.astype(np.float64, copy=False)
-        # Whether each value is the positive class's probability alone, and not one of a row of K.
-        is_score = self.multilabel or (self.num_classes == 2 and (values.ndim < 2 or values.shape[-1] == 1))
+        is_single_column = values.ndim < 2 or values.shape[-1] == 1
+        is_score = self.multilabel or (self.num_classes == 2 and is_single_column)
         if not is_score and values.shape[-1:] != (self.num_classes,):
             raise UserError(
                 f"This rule is for {self.num_classes} classes, but probs has shape {values.shape}."
@@ -140,8 +150,9 @@ class Rule:
             )
         if not is_score:
             return values
-        # A binary score of shape `[..., 1]` loses its last axis first.
-        return self.both_classes(values[..., 0] if values.ndim > 1 and not self.multilabel else values)
+        if values.ndim > 1 and not self.multilabel:
+            values = values[..., 0]  # [N, 1] -> [N]
+        return self.both_classes(values)
 
     def both_classes(self, scores: Array) -> Array:
         """Expands probabilities of the positive class to `[..., 2]`."""
@@ -150,7 +161,11 @@ class Rule:
 
 
 def joined_warnings(warnings: Sequence[str]) -> str:
-    """Returns a rule's `warnings` as one text. With several, it gives the first, and lists their labels."""
-    labels = list(dict.fromkeys(text.partition(": ")[0] for text in warnings))  # "label: reason".
+    """Returns one message for a rule's `warnings`, each of which says that its target is not guaranteed.
+
+    A multi-label rule can warn about many labels, each as "<label name>: <reason>". The message is then the
+    first warning in full, and a list of all those labels.
+    """
+    labels = list(dict.fromkeys(text.partition(": ")[0] for text in warnings))  # Distinct, and in order.
     others = f" In all, {len(labels)} labels have no guarantee: {listed(labels)}." if len(labels) > 1 else ""
     return warnings[0] + others

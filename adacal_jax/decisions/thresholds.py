@@ -53,16 +53,18 @@ def _candidates(scores: np.ndarray) -> np.ndarray:
 
 
 def _growth_needed(counts: ErrorCounts, start: int, limit: float, certainty: float) -> float:
-    """Returns the factor by which the data must grow for some threshold to pass, if the error rates hold.
+    """Returns how many times the data it would take to show that some threshold's error rate is <= `limit`.
 
-    `counts` has one entry per threshold, and `start` is the index of the first threshold that was tested.
+    It repeats the binomial tests with the same observed error rates and ever larger sample sizes.
+
+    `counts` has one entry per threshold, from strict to loose. `start` is the index of the one that was
+    tested and failed. Stricter ones were skipped for covering too few rows, but could pass with more data.
     """
-    # `counts.weight` is the total weight of the rows that a threshold's error rate is measured on. A rate in
-    # a handful of rows says little, so skip thresholds with under a quarter of the first tested one's weight.
+    # Ignore thresholds that cover far less of the data than the tested one: their rates are too noisy.
     is_eligible = counts.weight >= counts.weight[start] / 4
-    rows, rate = counts.effective_rows[is_eligible], counts.rate[is_eligible]
+    sample_sizes, error_rates = counts.effective_rows[is_eligible], counts.rate[is_eligible]
     for growth in _GROWTH.tolist():
-        if (_p_values(growth * rows, rate, limit) <= 1 - certainty).any():
+        if (_p_values(growth * sample_sizes, error_rates, limit) <= 1 - certainty).any():
             return growth
     return math.inf
 
@@ -100,8 +102,9 @@ def selective_threshold(
 ) -> Search:
     """Finds a threshold such that the error rate of the rows that reach it is at most `limit`.
 
-    Testing stops at the first failure, and the strictest thresholds accept too few rows to pass. So it starts
-    at the threshold that is likeliest to pass if the scores are calibrated.
+    A threshold passes if a binomial test shows this with the given `certainty`. Thresholds are tested from
+    high to low until one fails. The very highest accept too few rows to pass, so the tests start further
+    down, at the threshold that is likeliest to pass if the scores are calibrated.
 
     Args:
       scores: `[N]` the predicted probability that each row is correct.
@@ -123,7 +126,8 @@ def selective_threshold(
     # If calibrated, a row is wrong with probability 1 - score. Sum that over each threshold's accepted rows.
     expected_errors = np.bincount(first_accepted, weights * (1 - scores), minlength=num_thresholds).cumsum()
     expected_rate = np.clip(expected_errors / counts.weight, 0, 1 - 1e-9)
-    sample_size = counts.planned_rows  # Per threshold: the accepted rows, discounted for weights and groups.
+    # Each threshold's effective sample size, before seeing how its own errors cluster in groups.
+    sample_size = counts.planned_rows
     # Start at the lowest Clopper-Pearson upper bound on the expected error rate.
     upper_bounds = special.betaincinv(
         sample_size * expected_rate + 1, sample_size * (1 - expected_rate), certainty

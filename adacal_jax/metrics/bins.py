@@ -75,25 +75,25 @@ def equal_width_index(values: EitherArray, num_bins: int) -> EitherArray:
 def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tuple[jax.Array, ...]:
     """A weighted histogram: sums each `[N]` column by the bin of `top.confidence`, into an `[M]` array.
 
-    Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out. Rows are summed
-    in short blocks first, because one long float32 sum would accumulate rounding error.
+    Bins are `(lo, hi]`, and a confidence of 0 falls in the first. Masked rows are left out, and the sums have
+    no gradient. Rows are summed in short blocks first, because one long float32 sum would lose precision.
     """
 
     def in_blocks(column: jax.Array, fill: int) -> jax.Array:
-        """Pads `[N]` with `fill`, and reshapes it to `[blocks, 1, rows]`. The bins broadcast along the 1."""
-        return jnp.pad(column, (0, -column.size % _BLOCK_ROWS), constant_values=fill).reshape(
-            -1, 1, _BLOCK_ROWS
-        )
+        """Pads `[N]` with `fill` to a whole number of blocks, and reshapes it to `[blocks, 1, rows]`."""
+        padding = -column.size % _BLOCK_ROWS
+        return jnp.pad(column, (0, padding), constant_values=fill).reshape(-1, 1, _BLOCK_ROWS)
 
-    confidence = in_blocks(jnp.where(top.mask, top.confidence, 2), fill=2)  # 2 is outside every bin.
-    low, high = edges[:-1].at[0].set(-1), edges[1:]  # The -1 lets the first bin include 0.
+    above_all_bins = 2  # The confidence given to masked rows and to padding.
+    confidence = in_blocks(jnp.where(top.mask, top.confidence, above_all_bins), fill=above_all_bins)
+    low, high = edges[:-1].at[0].set(-1), edges[1:]  # The first bin starts below 0, so that it includes 0.
     is_in_bin = (confidence > low[None, :, None]) & (confidence <= high[None, :, None])  # [blocks, M, rows]
-    masked_columns = tuple(
+    binned_columns = tuple(
         jnp.where(is_in_bin, in_blocks(lax.stop_gradient(column), fill=0), 0) for column in columns
     )
-    # `[column.sum(2) for column in masked_columns]`, in one pass. A matmul would run in bfloat16 on a TPU.
+    # This is `[column.sum(2) for column in binned_columns]` in one pass. Each result is `[blocks, M]`.
     block_sums = lax.reduce(
-        masked_columns,
+        binned_columns,
         init_values=tuple(np.zeros((), column.dtype) for column in columns),
         computation=lambda a, b: tuple(map(jnp.add, a, b)),
         dimensions=(2,),

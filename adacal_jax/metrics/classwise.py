@@ -78,14 +78,17 @@ def as_probabilities(inputs: Inputs, top: TopPredictions) -> Inputs:
 
     The softmax is computed once and shared. Two computations of it could round differently, and put the same
     probability in different bins.
+
+    Take the mask and the sample weights from `top`: converted inputs do not carry them.
     """
-    if inputs.is_binary:  # `top.confidence` is then P(positive).
-        return Inputs(
-            jnp.stack([1 - top.confidence, top.confidence], 1), inputs.targets, mask=None, form="probs"
-        )
-    if inputs.form == "logits":
-        return Inputs(inputs.probabilities(inputs.rows), inputs.targets, mask=None, form="probs")
-    return inputs
+    if inputs.is_binary:
+        p_positive = top.confidence  # For a binary score, this field holds P(positive), even if below 0.5.
+        probs = jnp.stack([1 - p_positive, p_positive], 1)
+    elif inputs.form == "logits":
+        probs = inputs.probabilities(inputs.rows)
+    else:
+        return inputs
+    return Inputs(probs, inputs.targets, mask=None, form="probs")
 
 
 def class_excess(inputs: Inputs, top: TopPredictions, num_bins: int) -> jax.Array:

@@ -34,7 +34,8 @@ def carry(digits: jax.Array) -> jax.Array:
 def add(total: jax.Array, value: jax.Array) -> jax.Array:
     """Returns `total + value`, where `value` is an int32, or a finite float32 below `LARGEST`.
 
-    `total` and the result are `[8, ...]` digits in base 2^16, least significant first.
+    `total` and the result are fixed-point numbers: `[8, ...]` digits in base 2^16, least significant first.
+    Digits 0 to 3 are the fractional part, and digit 4 (`_UNITS_PLACE`) is the units.
     """
     if jnp.issubdtype(value.dtype, jnp.integer):
         value = value.astype(jnp.int32)
@@ -42,19 +43,24 @@ def add(total: jax.Array, value: jax.Array) -> jax.Array:
         return carry(
             total.at[_UNITS_PLACE].add(value & _DIGIT_MASK).at[_UNITS_PLACE + 1].add(value >> _DIGIT_BITS)
         )
-    # Peel off the float's digits, most significant first. The last digit rounds whatever is left.
+    # Peel off the float's digits, most significant first. Digit 0 comes last, and rounds whatever is left.
     digits = []
-    for worth in reversed(_PLACE_VALUES):
-        digit = jnp.trunc(value / worth) if worth > _PLACE_VALUES[0] else jnp.round(value / worth)
-        value = value - digit * worth
+    for place in reversed(range(_NUM_DIGITS)):
+        place_value = _PLACE_VALUES[place]
+        digit = jnp.round(value / place_value) if place == 0 else jnp.trunc(value / place_value)
+        value = value - digit * place_value
         digits.append(digit.astype(jnp.int32))
     return carry(total + jnp.stack(digits[::-1]))
 
 
 def to_float(total: jax.Array) -> jax.Array:
-    """Converts a fixed-point total, which is `[8, ...]` digits in base 2^16, to float32 `[...]`."""
-    # -1 is stored like ...9999 in decimal, and such digits would cancel in float32. So convert the absolute
-    # value. The highest digit holds the sign, and `carry` makes valid digits again after negating.
+    """Converts a fixed-point total to float32 `[...]`.
+
+    `total` is `[8, ...]` digits in base 2^16, least significant first. The first four are the fractional
+    part. Only the last digit can be negative, so it gives the sign.
+    """
+    # A small negative total is a huge negative last digit plus positive lower ones, like -1 = -1000 + 999.
+    # Float32 would lose that difference. So convert the absolute value, and put the sign back afterwards.
     sign = jnp.where(total[-1] < 0, -1, 1).astype(jnp.int32)
     digits = carry(total * sign[None]).astype(jnp.float32)
     return sign * sum(digits[place] * worth for place, worth in enumerate(_PLACE_VALUES))

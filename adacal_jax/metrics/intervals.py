@@ -36,22 +36,28 @@ def _bootstrap(
     statistic: Callable[[jax.Array], jax.Array],
     keys: jax.Array,
     unit_of_row: jax.Array,
-    has_weight: jax.Array,
+    unit_has_weight: jax.Array,
 ) -> jax.Array:
     """Returns `statistic(repeats)` for one resample per key, in which row i occurs `repeats[i]` times.
 
-    A resample picks units (rows, or whole groups) with replacement, as many as there are. `unit_of_row` is
-    each row's unit id, below N. `has_weight` is `[N]`, and False for an id that is unused or fully masked.
+    A resample picks units (rows, or whole groups) with replacement, as many as there are.
+
+    Args:
+      statistic: a function of the `[N]` repeats.
+      keys: one random key per resample.
+      unit_of_row: `[N]` each row's unit id, below N.
+      unit_has_weight: `[N]`, indexed by unit id. False for an id that is unused, or whose rows are masked.
     """
-    unit_ids = jnp.argsort(~has_weight, stable=True)  # The first `num_units` are those that can be picked.
-    num_units = has_weight.sum()
-    # `jit` needs static shapes, so a resample makes N picks, of which only the first `num_units` count.
-    count_of_pick = (jnp.arange(unit_of_row.size) < num_units).astype(jnp.float32)
+    # `jit` needs static shapes, so everything is sized for the most units there could be: one per row.
+    max_units = unit_of_row.size
+    num_units = unit_has_weight.sum()
+    pickable_units = jnp.argsort(~unit_has_weight, stable=True)  # Only the first `num_units` have weight.
+    is_real_pick = (jnp.arange(max_units) < num_units).astype(jnp.float32)  # The other picks are padding.
 
     def resample(key: jax.Array) -> jax.Array:
-        picked_ids = unit_ids[jax.random.randint(key, unit_of_row.shape, 0, num_units)]
-        times_picked = jnp.zeros_like(count_of_pick).at[picked_ids].add(count_of_pick)  # A `bincount`.
-        return statistic(times_picked[unit_of_row])
+        picked_units = pickable_units[jax.random.randint(key, (max_units,), 0, num_units)]
+        picks_per_unit = jnp.zeros(max_units, jnp.float32).at[picked_units].add(is_real_pick)
+        return statistic(picks_per_unit[unit_of_row])
 
     return lax.map(resample, keys)
 
@@ -96,7 +102,7 @@ def _interval(
             *bias_corrected_interval(
                 name,
                 gaps=bin_gaps(each_row_once),
-                resampled=_bootstrap(bin_gaps, keys, unit_of_row, has_weight=unit_weights > 0),
+                resampled=_bootstrap(bin_gaps, keys, unit_of_row, unit_has_weight=unit_weights > 0),
                 sample_size=effective_size,
             )
         )
@@ -110,7 +116,7 @@ def _interval(
         lambda repeats: _resampled(top, repeats).mean(row_scores),
         keys,
         unit_of_row,
-        has_weight=unit_weights > 0,
+        unit_has_weight=unit_weights > 0,
     )
     if name == "accuracy":
         return Interval(value, *proportion_interval(value, means, effective_size))

@@ -15,7 +15,7 @@ from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 
 _BLOCK_VALUES = 1 << 17
 _SATURATED_LOG_ODDS = 37.0  # The log-odds beyond which a float64 probability is 1.
-_MAX_PROBABILITY_FLOOR = 0.05
+_LARGEST_STAND_IN = 0.05  # A probability of 0 is never replaced by more than this.
 
 
 def row_slices(values: np.ndarray) -> Iterator[slice]:
@@ -65,21 +65,32 @@ def losses(logs: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def to_log_space(values: Array, from_logits: bool) -> Array:
-    """Converts `[N, K]` predictions or `[N, 1]` binary scores to log space.
+    """Converts probabilities or logits to `[N, 1]` log-odds if binary, or else to `[N, K]` log-probabilities.
 
-    Probabilities of exactly 0 or 1 can give infinite results, which `Limits.applied` makes finite.
+    Binary input has one column or two. Probabilities of exactly 0 or 1 can give infinite results, which
+    `Limits.applied` makes finite.
     """
     xp = values.__array_namespace__()
-    if not from_logits:
-        with np.errstate(divide="ignore"):
-            if values.shape[-1] == 1:
-                return xp.log(values) - xp.log1p(-values)
-            values = xp.log(values)
-    if values.shape[-1] == 1:  # Already log-odds.
-        return values
-    if values.shape[-1] <= 2:  # Two classes become the log-odds of class 1.
-        return values[..., 1:] - values[..., :1]
-    return log_softmax(values)
+    num_columns = values.shape[-1]
+    with np.errstate(divide="ignore"):
+        if num_columns == 1:
+            return values if from_logits else xp.log(values) - xp.log1p(-values)
+        logits = values if from_logits else xp.log(values)
+    if num_columns > 2:
+        return log_softmax(logits)
+    return logits[..., 1:] - logits[..., :1]  # The log-odds of class 1.
+
+
+def _stand_in_for_log_zero(logs: np.ndarray) -> float | None:
+    """Returns a finite value to replace the -inf in log-probabilities or log-odds, or None if there is none.
+
+    It is the log of half the smallest positive probability (or odds). If that is still large, as when all
+    the scores are 0 or 1, it is the log of `_LARGEST_STAND_IN`.
+    """
+    if logs.min() > -np.inf:
+        return None
+    smallest_finite = float(logs.min(where=np.isfinite(logs), initial=np.inf))
+    return min(smallest_finite - math.log(2), math.log(_LARGEST_STAND_IN))
 
 
 class Limits(NamedTuple):
@@ -94,36 +105,35 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, logs: np.ndarray, from_logits: bool) -> "Limits":
-        """Returns the bounds at which to clip infinite `[N, 1]` log-odds or `[N, K]` log-probabilities."""
+        """Returns the bounds at which to clip infinite `[N, 1]` log-odds or `[N, K]` log-probabilities.
 
-        def lower_bound(values: np.ndarray) -> float | None:
-            """Returns a finite stand-in for -inf, or None if `values` has no -inf.
-
-            It is the log of half the smallest positive probability (or odds), and at most log 0.05.
-            """
-            if values.min() > -np.inf:
-                return None
-            smallest_finite = float(values.min(where=np.isfinite(values), initial=np.inf))
-            return min(smallest_finite - math.log(2), math.log(_MAX_PROBABILITY_FLOOR))
-
-        if logs.shape[1] > 1:  # Log-probabilities are at most 0, so they need no upper bound.
-            return cls(low=None if from_logits else lower_bound(logs))  # A logit of -inf masks its class.
-        other_class_low = lower_bound(-logs)  # One class's log-odds are minus the other's.
-        return cls(low=lower_bound(logs), high=None if other_class_low is None else -other_class_low)
+        A bound is None if there is nothing to clip on that side.
+        """
+        if logs.shape[1] > 1:
+            # Log-probabilities are never +inf. A -inf from logits masks its class on purpose, so it is kept.
+            return cls(low=None if from_logits else _stand_in_for_log_zero(logs))
+        # Log-odds can be infinite on both sides. The upper bound is the lower bound of `-logs`, mirrored.
+        mirrored_high = _stand_in_for_log_zero(-logs)
+        return cls(low=_stand_in_for_log_zero(logs), high=None if mirrored_high is None else -mirrored_high)
 
     def applied(self, logs: Array, from_logits: bool) -> Array:
-        """Clips `logs` to the bounds, and makes any remaining infinity finite.
+        """Clips `[N, 1]` log-odds or `[N, K]` log-probabilities to the bounds, and replaces infinities.
 
-        The exception is a -inf among `[N, K]` values that came from logits. It stays, to rule its class out.
+        `from_logits` says whether `logs` were computed from logits or from probabilities.
         """
         xp = logs.__array_namespace__()
         if self.low is not None:
             logs = xp.maximum(logs, self.low)
         if self.high is not None:
             logs = xp.minimum(logs, self.high)
-        if logs.shape[-1] == 1:  # Infinite log-odds become ±37, beyond which a float64 probability is 1.
+        # Infinities remain on a side that has no bound.
+        is_log_odds = logs.shape[-1] == 1
+        if is_log_odds:
             return xp.where(xp.isinf(logs), xp.sign(logs) * _SATURATED_LOG_ODDS, logs)
-        return logs if from_logits else xp.where(xp.isinf(logs), math.log(PROBABILITY_FLOOR), logs)
+        if from_logits:  # A logit of -inf masks its class on purpose, so it is kept.
+            return logs
+        # A probability of 0 may only have been rounded down, so its class stays possible.
+        return xp.where(xp.isinf(logs), math.log(PROBABILITY_FLOOR), logs)
 
 
 def binary_nll(log_odds: np.ndarray, positive: np.ndarray, from_logits: bool) -> np.ndarray:

@@ -180,11 +180,20 @@ def _update(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax
 
 
 def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, jax.Array], jax.Array]:
-    """Returns the fixed-point `totals` plus this batch's sums, and whether the batch has an invalid row."""
+    """Adds a batch to the running `totals`. Returns the new totals, and whether any row was invalid.
+
+    `totals` has a key for each sum that is tracked, so `batch_sums` is built with the same keys. The totals
+    are fixed-point numbers, which unlike float32 lose no precision as they grow.
+    """
     top = inputs.top()  # Each row's top-1 confidence, correctness, mask and weight.
-    # The first keys are "size", "hits" and "excess": each bin's count, correct count and summed residuals.
-    batch_sums = BinSums.of(top, equal_width_edges(num_bins=totals["size"].shape[-1]))._asdict()
-    batch_sums |= {"rows": top.num_unmasked, "invalid": top.invalid.sum()}
+    by_confidence_bin = BinSums.of(top, equal_width_edges(num_bins=totals["size"].shape[-1]))
+    batch_sums = {
+        "size": by_confidence_bin.size,  # The number of rows.
+        "hits": by_confidence_bin.hits,  # The number of correct predictions.
+        "excess": by_confidence_bin.excess,  # The sum of `confidence - correct`.
+        "rows": top.num_unmasked,
+        "invalid": top.invalid.sum(),
+    }
     for name in sorted(SCORES.keys() & totals.keys()):  # Those of accuracy, NLL and Brier that are tracked.
         row_scores = jnp.where(top.mask & ~top.invalid, SCORES[name](inputs, top), 0)
         batch_sums[name] = top.weighted(row_scores).sum()
@@ -194,7 +203,7 @@ def _add_batch(totals: dict[str, jax.Array], inputs: Inputs) -> tuple[dict[str, 
             "infinite_nll": infinite.astype(jnp.int32),
             "nll": jnp.where(infinite, 0, batch_sums["nll"]),
         }
-    if "classwise" in totals:  # The sums of `probability - outcome`, by class and bin.
+    if "classwise" in totals:  # Like "excess", but for every class's probability, `[K, bins]`.
         batch_sums["classwise"] = class_excess(inputs, top, num_bins=totals["classwise"].shape[-1])
     return jax.tree.map(fixed_point.add, totals, batch_sums), top.invalid.any()
 

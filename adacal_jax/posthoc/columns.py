@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str]:
-    """Returns the columns that the user listed, reordered by class if they are named after the classes."""
+    """Checks the user's `columns`, and puts them in the calibrator's class order if they name its classes.
+
+    For the classes (cat, dog), ["p_dog", "p_cat"] gives ["p_cat", "p_dog"], and ["a", "b"] stays as it is.
+    """
     classes = calibrator.class_names
     column_classes = [names.class_in_name(column) for column in columns]  # "p_cat" gives "cat".
     is_score = len(columns) == 1 and len(classes) == 2 and not calibrator.multilabel
@@ -22,14 +25,15 @@ def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str
         raise UserError(
             f"The calibrator is for {len(classes)} classes, but the columns are {listed(columns)}."
         )
-    # `class_positions` finds each listed class among the columns, and returns None if one is not there.
-    # Refuse a single score in which it finds the negative class.
-    if is_score and class_positions(column_classes, [classes[1 - calibrator.positive]]):
+    is_score_of_negative_class = (
+        is_score and class_positions(column_classes, [classes[1 - calibrator.positive]]) is not None
+    )
+    if is_score_of_negative_class:
         raise UserError(
             f"The calibrator takes the score of {classes[calibrator.positive]!r}, but "
             f"{columns[0]!r} is named for the other class. Name the right column, or rename it."
         )
-    order = class_positions(column_classes, classes)
+    order = class_positions(column_classes, classes)  # None unless every class has a column.
     return [columns[position] for position in order] if order else list(columns)
 
 

@@ -57,7 +57,7 @@ def _row_gradients(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _estimate_l2_penalty(
-    gradient: np.ndarray, curvature: np.ndarray, variance_inflation: float, times_counted: int
+    gradient: np.ndarray, curvature: np.ndarray, variance_inflation: float, redundancy: int
 ) -> float:
     """Estimates how strongly to shrink the segments' corrections towards zero: the weight of an L2 penalty.
 
@@ -68,33 +68,34 @@ def _estimate_l2_penalty(
       gradient: each segment's summed NLL gradient at zero correction, `[segments, parameters]`.
       curvature: its Hessian diagonal, in the same shape.
       variance_inflation: the factor by which weights and groups raise a gradient's variance. 1 if i.i.d.
-      times_counted: how many times correlated parameters may count the same evidence. 1 if independent.
+      redundancy: 2 if the gradients may come in pairs that say the same thing, or 1 if they are independent.
 
     Returns:
-      `variance_inflation / prior_variance`, which for i.i.d. rows is the precision of the Gaussian prior.
-      Infinity, meaning no correction, if the test is not significant.
+      The penalty. It is infinite, meaning no correction, unless the gradients significantly exceed the noise.
     """
-    # An estimate's variance is `variance_inflation / curvature`. Above 1, it has too little data to test.
-    testable = curvature > variance_inflation
-    chi_squared = (gradient[testable] ** 2 / curvature[testable]).sum() / variance_inflation
-    degrees_of_freedom = testable.sum()
-    p_value = special.chdtrc(degrees_of_freedom / times_counted, chi_squared / times_counted)
+    # A correction's standard error is `sqrt(variance_inflation / curvature)`. Use only those below 1.
+    has_enough_data = curvature > variance_inflation
+    gradient, curvature = gradient[has_enough_data], curvature[has_enough_data]
+    chi_squared = (gradient**2 / curvature).sum() / variance_inflation
+    degrees_of_freedom = has_enough_data.sum()
+    p_value = special.chdtrc(degrees_of_freedom / redundancy, chi_squared / redundancy)
     if degrees_of_freedom == 0 or p_value > _LEVEL_PER_TEST:
         return np.inf
-    # Solve E[chi_squared] = degrees_of_freedom + sum(curvature) / l2_penalty.
-    return curvature[testable].sum() / (chi_squared - degrees_of_freedom)
+    # On average, noise adds 1 per parameter to `chi_squared`, and real corrections add `curvature / penalty`.
+    return curvature.sum() / (chi_squared - degrees_of_freedom)
 
 
 def _l2_penalties_and_curvature(
-    sample: Sample, by_segment: sparse.csc_array
+    sample: Sample, segment_sum_matrix: sparse.csc_array
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each parameter's L2 penalty, `[1 + K]`, and the NLL's Hessian diagonal, `[segments, 1 + K]`.
 
-    A segment's parameters are a log-scale and then K biases. One penalty is estimated for the log-scale, and
-    one for all the biases. `by_segment @ x` is each segment's weighted sum of the rows of x.
+    Each segment (a subset of the rows) has a log-scale and then K biases, which the penalties shrink to 0.
+    The log-scale gets one penalty and the biases share another. A penalty is weak if the segments' gradients
+    at 0 are larger than noise would explain. `segment_sum_matrix @ x` is each segment's weighted sum of x.
     """
     row_gradients, row_curvatures = _row_gradients(sample.log_scores, sample.labels)
-    gradient, curvature = by_segment @ row_gradients, by_segment @ row_curvatures
+    gradient, curvature = segment_sum_matrix @ row_gradients, segment_sum_matrix @ row_curvatures
     # The cluster-robust variance of the total gradient. Without groups, each row is its own cluster.
     clusters = np.arange(len(sample)) if sample.groups is None else sample.groups
     by_cluster = _group_sum_matrix(clusters, sample.weights, num_groups=clusters.max() + 1)
@@ -102,12 +103,13 @@ def _l2_penalties_and_curvature(
 
     l2_penalty = np.empty(gradient.shape[1])
     for columns in (_LOG_SCALE, _BIASES):  # Two slices: column 0, and the rest.
-        # For i.i.d. rows a gradient's variance equals its curvature, so this is near 1. 1e-300 avoids 0 / 0.
+        # How much noisier weights and groups make the gradients. Near 1 if i.i.d. The 1e-300 avoids 0 / 0.
         variance_inflation = max(variance[columns].sum(), 1e-300) / max(curvature[:, columns].sum(), 1e-300)
-        # With a bias per class, too much of one class is too little of another: the evidence counts twice.
-        times_counted = 2 if columns == _BIASES and not sample.is_binary else 1
+        # The classes' bias gradients sum to 0, so they are not independent. At worst, classes are confused
+        # in pairs, and each gradient only mirrors its partner's.
+        redundancy = 2 if columns == _BIASES and not sample.is_binary else 1
         l2_penalty[columns] = _estimate_l2_penalty(
-            gradient[:, columns], curvature[:, columns], variance_inflation, times_counted
+            gradient[:, columns], curvature[:, columns], variance_inflation, redundancy
         )
     return l2_penalty, curvature
 
@@ -121,15 +123,16 @@ def fit_correction(sample: Sample, column: str, num_segments: int) -> np.ndarray
       num_segments: how many segments that column has.
 
     Returns:
-      A table for `apply_correction` with `num_segments + 1` rows. The last row is zeros, for unseen segments.
+      A table for `apply_correction` of shape `[num_segments + 1, 1 + K]`. A row holds a segment's log-scale
+      and then its K biases. The last row is zeros, for unseen segments.
     """
     sample = sample.subsampled(_MAX_VALUES)
     segment_indices = sample.segments[column]  # `[N]`
     logits = sample.values.astype(np.float64)
     logits = logits if sample.is_binary else np.asarray(log_softmax(logits))  # As at prediction time.
-    by_segment = _group_sum_matrix(segment_indices, sample.weights, num_groups=num_segments + 1)
+    segment_sum_matrix = _group_sum_matrix(segment_indices, sample.weights, num_groups=num_segments + 1)
     l2_penalty, curvature = _l2_penalties_and_curvature(
-        dataclasses.replace(sample, values=logits), by_segment
+        dataclasses.replace(sample, values=logits), segment_sum_matrix
     )
     is_free = np.isfinite(l2_penalty)  # An infinite penalty pins a parameter at 0, with no gradient.
     if not is_free.any():
@@ -138,11 +141,13 @@ def fit_correction(sample: Sample, column: str, num_segments: int) -> np.ndarray
 
     def penalised_nll_and_gradient(table: np.ndarray) -> tuple[float, np.ndarray]:
         new_logits = np.asarray(apply_correction(table, segment_indices, logits))  # `logits * scale + biases`
-        row_gradients, _ = _row_gradients(new_logits, sample.labels)  # `[N, 1 + K]`, log-scale first.
-        # Chain rule: d(new_logits) / d(log-scale) is `new_logits - biases`, but column 0 used `new_logits`.
-        row_gradients[:, 0] -= (row_gradients[:, _BIASES] * table[segment_indices, _BIASES]).sum(1)
+        # `[N, 1 + K]`: the gradients for scaling `new_logits` as a whole, and then for shifting each of them.
+        row_gradients, _ = _row_gradients(new_logits, sample.labels)
+        # The log-scale does not scale the biases, so take out the part of its gradient that comes from them.
+        from_scaling_biases = (row_gradients[:, _BIASES] * table[segment_indices, _BIASES]).sum(1)
+        row_gradients[:, 0] -= from_scaling_biases
         loss = sample.weights @ losses(new_logits, sample.labels) + (l2_penalty * table**2).sum() / 2
-        return loss, is_free * (by_segment @ row_gradients + l2_penalty * table)
+        return loss, is_free * (segment_sum_matrix @ row_gradients + l2_penalty * table)
 
     # L-BFGS from a table of zeros, preconditioned by the Hessian's diagonal. 1e-6 is for an empty segment.
     return minimise(penalised_nll_and_gradient, curvature=curvature + l2_penalty + 1e-6)

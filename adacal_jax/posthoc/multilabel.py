@@ -17,23 +17,24 @@ _MAX_VALUES = 5_000_000
 
 
 def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
-    """Fits a logistic regression for each label on `[N, L, D]` features, shrunk towards the labels' mean.
+    """Fits a logistic regression for each label, shrunk towards the labels' mean.
 
-    Each label's loss is `NLL + sum(penalty / 2 * (coefficients - mean over labels) ** 2)`. Newton's method
-    minimises them all in one batch. Returns `[D, L]` slopes and `[L]` intercepts.
+    `features` is `[N, L, D]`: rows, labels and features. Each label's loss is its NLL plus
+    `sum(penalty * (coefficients - mean over labels) ** 2)`. Newton's method minimises them all in one batch.
+    Returns `[D, L]` slopes and `[L]` intercepts.
     """
     _, num_labels, num_features = features.shape
     # Every label starts from one regression on all the (row, label) cells.
     cells = Sample(
-        values=sample.log_scores.reshape(-1, 1),  # Read only to test whether the classes separate.
+        values=sample.log_scores.reshape(-1, 1),
         labels=sample.labels.ravel(),
         weights=sample.weights.repeat(num_labels),
     )
     pooled = logistic_regression(features.reshape(-1, num_features), cells)
-    # With a column of ones for the intercept, `design` is `[L, N, D + 1]` and `coefficients` `[L, D + 1]`.
-    # The copy makes each label's matrix contiguous in memory, for the products below.
+    # From here on, labels are the batch axis. With a column of ones for the intercept, `design` is
+    # `[L, N, D + 1]` and `coefficients` `[L, D + 1]`. The copy makes each label's matrix contiguous.
     design = np.concatenate([features, np.ones((*sample.labels.shape, 1))], 2).transpose(1, 0, 2).copy()
-    penalty = 2 * np.array([_SLOPE_PENALTY] * num_features + [_INTERCEPT_PENALTY])
+    penalty = np.array([_SLOPE_PENALTY] * num_features + [_INTERCEPT_PENALTY])
     coefficients = np.tile(np.append(pooled.slopes, pooled.intercept), (num_labels, 1))
 
     for _ in range(100):
@@ -45,8 +46,8 @@ def _shrunk_fits(features: np.ndarray, sample: Sample) -> Parameters:
         hessian = (design * variances[..., None]).transpose(0, 2, 1) @ design  # `[L, D + 1, D + 1]`
         # The Newton steps on the penalised loss, as columns: `[L, D + 1, 1]`.
         steps = np.linalg.solve(
-            hessian + np.diag(penalty),
-            (gradient + penalty * (coefficients - coefficients.mean(0)))[..., None],
+            hessian + np.diag(2 * penalty),
+            (gradient + 2 * penalty * (coefficients - coefficients.mean(0)))[..., None],
         )
         odds_change = np.abs(design @ steps).mean((1, 2))
         # Damp the step, so that a label's log-odds move by at most 1 on average.

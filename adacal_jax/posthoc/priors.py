@@ -35,13 +35,13 @@ def _maximum_likelihood_priors(
     """Returns the maximum-likelihood class priors, and their mean log-likelihood gain over `old_priors`.
 
     `probs` is `[N, K]`, and the row `weights` sum to 1. With `ratios = new_priors / old_priors`, a row's
-    likelihood is `probs @ ratios`. L-BFGS minimises `sum(new_priors) - mean(log(likelihood))`, whose first
-    term makes the priors sum to 1 at the optimum. EM (Saerens et al., 2002) finds the same, but more slowly.
+    likelihood is `probs @ ratios`. L-BFGS minimises `sum(new_priors) - mean(log(likelihood))`. The first term
+    is the Lagrange term of the constraint that the priors sum to 1, whose multiplier is exactly 1.
+    EM (Saerens et al., 2002) finds the same priors, but more slowly.
     """
-    # Preconditioning: the optimiser works on `ratios / scale`, so that rare classes converge as fast as
-    # common ones. For a confident model, the loss's curvature is then about 1 for every class.
+    # The optimiser works on `scaled_ratios = ratios / scale`, so that rare classes converge as fast as common
+    # ones. For a confident model, the curvature in a ratio is about its old prior, and this makes it 1.
     scale = old_priors**-0.5
-    start = 1 / scale  # Ratios of 1, which are the old priors.
 
     def loss_and_gradient(scaled_ratios: np.ndarray) -> tuple[float, np.ndarray]:
         ratios = scaled_ratios * scale
@@ -50,14 +50,17 @@ def _maximum_likelihood_priors(
         # `old_priors @ ratios` is `sum(new_priors)`.
         return old_priors @ ratios - weights @ np.log(likelihoods), gradient * scale
 
+    # Start from ratios of 1, which give the old priors, and keep every ratio at 1e-6 or more.
+    start, lower_bounds = 1 / scale, 1e-6 / scale
     fit = optimize.minimize(
         loss_and_gradient,
         start,
         jac=True,
-        bounds=optimize.Bounds(1e-6 / scale, np.inf),
+        bounds=optimize.Bounds(lower_bounds, np.inf),
         options={"ftol": 1e-12, "gtol": 1e-7},
     )
-    new_priors = (fit.x * scale) * old_priors  # The fitted ratios, times the old priors.
+    ratios = fit.x * scale
+    new_priors = ratios * old_priors
     start_loss, _ = loss_and_gradient(start)
     return new_priors / new_priors.sum(), max(start_loss - fit.fun, 0.0)
 
@@ -128,9 +131,12 @@ def contradicts_label_shift(
 def checked_priors(
     reference: Reference, probs: np.ndarray, positive: int, weights: np.ndarray | None
 ) -> np.ndarray:
-    """Returns the `[L, K]` priors of `[N, L, K]` probabilities. Raises if label shift cannot explain them.
+    """Estimates the class priors of new rows, and raises `UserError` if they contradict label shift.
 
-    `reference` summarises the rows that the calibrator was fitted on. `positive` is the positive class.
+    Label shift means that the classes' shares may have changed since the fit, but not each class's
+    distribution of scores. `reference` summarises the rows of the fit, and `positive` is the positive class.
+
+    `probs` is `[N, L, K]`: rows, labels (1 unless multi-label) and classes. The result is `[L, K]`.
     """
     priors = new_priors(reference, probs, weights).priors
     sample_size = effective_rows(len(probs), weights, groups=None)
@@ -173,10 +179,12 @@ def estimate_priors(
     """
     if calibrator.reference is None:
         raise UserError("This calibrator is from an older release, and lacks its class priors. Fit it again.")
+    # The calibrated probabilities as `[rows, labels, classes]`. There is one label, unless it is multi-label.
     probs = calibrator.distributions(np.asarray(calibrator.predict(new_probs, segments)))
     if not len(probs):
         raise UserError("There are no rows to estimate the priors from.")
     row_weights = None if weights is None else checked_weights(weights, len(probs))
+    # Estimate the `[labels, classes]` priors. This raises if the scores refute label shift.
     priors = checked_priors(calibrator.reference, probs, calibrator.positive, row_weights)
-    # Each label of a multi-label calibrator has the priors (absent, present). Otherwise L is 1.
+    # Each label of a multi-label calibrator has two classes: absent and present.
     return priors[:, 1] if calibrator.multilabel else priors[0]

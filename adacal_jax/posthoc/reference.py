@@ -65,31 +65,34 @@ class Reference:
     def of(
         cls, probs: np.ndarray, positive: int, weights: np.ndarray | None, groups: np.ndarray | None
     ) -> Self:
-        """Summarises `[N, L, K]` calibrated probabilities by means and histograms, for drift checks.
+        """Summarises calibrated probabilities by means and histograms, for drift checks.
 
-        L is 1 unless they are multi-label. `weights` and `groups` are `[N]`.
+        `probs` is `[N, L, K]`: rows, labels (1 unless multi-label) and classes. `weights` and `groups` are
+        `[N]`. For each label it keeps a histogram of the scores, and one for each class, with the same bins.
         """
-        sample_size = effective_rows(len(probs), weights, groups)
+        effective_num_rows = effective_rows(len(probs), weights, groups)
         num_classes = probs.shape[-1]
         weights = np.ones(len(probs)) if weights is None else weights.astype(np.float64)
         histograms, scores_by_class = [], []
         for label, scores in enumerate(positive_or_top_prob(probs, positive).T):
-            histogram = Histogram.of(scores, weights, sample_size)
+            histogram = Histogram.of(scores, weights, effective_num_rows)
             histograms.append(histogram)
             # `[N, B]` for B bins: a row's weight in the column of its bin, and 0 in the others.
             in_bin = np.eye(len(histogram.shares))[histogram.bins(scores)] * weights[:, None]
-            # No labels are used: a row counts towards each class by its probability. This is `[K, B]`.
-            mass = probs[:, label].T @ in_bin
+            # The true classes are not known here, so a row counts towards each class by its probability.
+            mass = probs[:, label].T @ in_bin  # `[K, B]`
             shares = mass / np.maximum(mass.sum(1, keepdims=True), 1e-300)
             scores_by_class.append(tuple(map(tuple, shares.round(6).tolist())))
         priors = np.tensordot(weights / weights.sum(), probs, axes=1)  # The weighted mean over the rows.
         return cls(
-            rows=sample_size,
+            rows=effective_num_rows,
             priors=tuple(map(tuple, np.maximum(priors, 1e-12).tolist())),
             scores=tuple(histograms),
-            scores_by_class=tuple(scores_by_class),
+            scores_by_class=tuple(scores_by_class),  # `[L, K, B]`, as nested tuples.
             # With more than two classes, L is 1.
-            top_classes=Histogram.of(probs[:, 0].argmax(1), weights, sample_size, categories=num_classes)
+            top_classes=Histogram.of(
+                probs[:, 0].argmax(1), weights, effective_num_rows, categories=num_classes
+            )
             if num_classes > 2
             else None,
             # If the probabilities are calibrated, the mean confidence is the expected accuracy.

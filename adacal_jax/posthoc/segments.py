@@ -100,16 +100,17 @@ class Cut:
         # The cells' other spellings, such as "RED", are kept for exports, which match exact text.
         return cls(column=name, names=tuple(names), spellings=tuple(sorted(set(distinct_cells) - set(names))))
 
-    def segment_indices(self, column: Array) -> Array:
-        """Returns each row's segment, as an index into `names`, or `len(names)` if it has none."""
-        if isinstance(column, jax.core.Tracer):
-            return self._indices_under_jit(column.ravel())
-        cells = np.asarray(column).ravel()
+    def segment_indices(self, values: Array) -> Array:
+        """Returns each value's segment, as an index into `names`, or `len(names)` if it has none."""
+        if isinstance(values, jax.core.Tracer):
+            return self._indices_under_jit(values.ravel())
+        cells = np.asarray(values).ravel()
         if self.edges is None:  # Categories are matched by their text.
-            # Dates in microseconds print as they do in `names`: "2024-01-31 00:00:00". But some saved
-            # calibrators named them by nanosecond counts (all digits), which need the dates as they are.
-            if np.issubdtype(cells.dtype, np.datetime64) and not self.names[0].isdecimal():
-                cells = cells.astype("datetime64[us]")
+            if np.issubdtype(cells.dtype, np.datetime64):
+                # Dates must print like their segments' names. Those are normally "2024-01-31 00:00:00", which
+                # needs microseconds. Some saved calibrators have nanosecond counts as names instead.
+                names_are_counts = self.names[0].isdecimal()
+                cells = cells if names_are_counts else cells.astype("datetime64[us]")
             find = functools.cache(CategoryIndex(self.names).find)  # Each distinct cell is looked up once.
             return np.fromiter(map(find, _as_strings(cells)), np.int64)
         if cells.dtype.kind not in "iuf":  # Neither integers nor floats, so parse the cells as floats.

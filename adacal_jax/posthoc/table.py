@@ -28,25 +28,30 @@ class Map(NamedTuple):
     cautious_fit: Fit | None = None  # What `auto` uses in place of `fit`, if anything.
 
 
-def _fit_stage_on_top_of(base: str, parameters: Parameters, sample: Sample) -> Parameters:
-    """Returns the fitted `parameters` of the linear method `base`, plus those of a nonlinear stage on top."""
+def _fit_nonlinear_stage(base: str, base_parameters: Parameters, sample: Sample) -> Parameters:
+    """Returns the `base_parameters` of the linear method `base`, plus those of a nonlinear stage on top."""
     sample = nonlinear.subsample_for_speed(sample)
     # For two classes the base method returns `[N, 1]` log-odds, but the stage needs `[N, 2]` logits.
-    logits = np.asarray(expand_log_odds(MAPS[base].apply(parameters, sample.log_scores)))
-    return parameters | {"bend": nonlinear.fit_bend(logits, sample)}  # "bend" holds the stage's weights.
+    logits = np.asarray(expand_log_odds(MAPS[base].apply(base_parameters, sample.log_scores)))
+    return base_parameters | {"bend": nonlinear.fit_bend(logits, sample)}  # "bend" is the stage's weights.
 
 
 def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
-    """Returns the method that applies the linear method `base`, and then the nonlinear stage."""
+    """Returns a calibration method with two stages: the linear method `base`, and then `nonlinear.bend`.
 
-    def apply(parameters: Parameters, logs: Array) -> Array:
-        # The nonlinear stage (`bend`) needs a logit per class, so `[N, 1]` log-odds become `[N, 2]` logits.
-        linear_logits = expand_log_odds(MAPS[base].apply(parameters, logs))
-        logits = nonlinear.bend(parameters["bend"], linear_logits)
-        return multiclass.in_form_of(logits, logs)  # Back to `[N, 1]` log-odds, if `logs` has that form.
+    `bend` is a learned increasing function of each row's logits, so it never reorders a row's classes.
+    `keeps_order` says whether that is also true of `base`.
+    """
+
+    def apply(parameters: Parameters, log_scores: Array) -> Array:
+        """Calibrates `[N, K]` log-probabilities or, for two classes, `[N, 1]` log-odds."""
+        # `bend` needs a logit per class, so log-odds are expanded to `[N, 2]`, and converted back at the end.
+        linear_logits = expand_log_odds(MAPS[base].apply(parameters, log_scores))
+        bent_logits = nonlinear.bend(parameters["bend"], linear_logits)
+        return multiclass.in_form_of(bent_logits, log_scores)
 
     def fit(sample: Sample) -> Parameters:
-        return _fit_stage_on_top_of(base, MAPS[base].fit(sample), sample)
+        return _fit_nonlinear_stage(base, MAPS[base].fit(sample), sample)
 
     return Map(f"{title} with a nonlinear stage", fit, apply, keeps_order=keeps_order, base=base)
 
@@ -148,15 +153,19 @@ def candidates(method: str, is_binary: bool, is_multilabel: bool = False) -> lis
 
 
 def fit_cautiously(names: Sequence[str], sample: Sample) -> dict[str, Parameters]:
-    """Returns each named method's parameters, from its `cautious_fit` if it has one, or else its `fit`."""
+    """Fits each named calibration method, and returns its parameters by name.
+
+    A method's `cautious_fit` is used if it has one. That is a variant of `fit` that guards against
+    overfitting, for example by shrinking a temperature towards 1 when the evidence is weak.
+    """
     maps = maps_for(sample.is_multilabel)
     fits: dict[str, Parameters] = {}
     for name in names:
         method = maps[name]
-        # A shortcut: "vector_nonlinear" starts from the plain `fit` of its base, "vector". Reuse that if it
-        # is in `fits` already. A base with a `cautious_fit` has other parameters there, so it is refitted.
+        # A method such as "vector_nonlinear" is the plain (not cautious) fit of its base, "vector", plus a
+        # nonlinear stage. If that plain fit is already in `fits`, only the stage is left to fit.
         if method.base in fits and maps[method.base].cautious_fit is None:
-            fits[name] = _fit_stage_on_top_of(method.base, fits[method.base], sample)
+            fits[name] = _fit_nonlinear_stage(method.base, base_parameters=fits[method.base], sample=sample)
         else:
             fits[name] = (method.cautious_fit or method.fit)(sample)
     return fits

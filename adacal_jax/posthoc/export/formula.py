@@ -68,23 +68,29 @@ def _segment_index_node(cut: Cut) -> Any:
 
 
 def _decision_outputs(rule: Rule, probs: Any, class_names: Sequence[str], multilabel: bool) -> list[Output]:
-    """Traces the outputs `decision` and `refer` (to a person) from `[N]` or `[N, K]` probabilities.
+    """Returns an export's two rule outputs: each row's decision, and whether to refer the row to a person.
 
-    An `Output` takes its name in ONNX, its column names in SQL, and its values.
+    `probs` is a symbolic `[N]` or `[N, K]` array, with NaN for invalid rows. Operations on it, such as those
+    of the NumPy-like module `xp`, compute nothing: they are recorded, to be written as SQL or ONNX.
     """
     is_score = probs.ndim == 1
     # The rule takes a distribution in the last axis, so each binary score is expanded to two classes.
     distributions = rule.both_classes(probs) if is_score or multilabel else probs
     class_index, refer = cast(Any, rule.applied(distributions))
     if multilabel:
-        assigned = (class_index > 0) & ~xp.isnan(probs)  # `[N, labels]`: class 1 means that it applies.
-        decision = Output("decision", ["decision"], assigned, kind="label_list", names=class_names)
+        kind = "label_list"
+        decision = (class_index > 0) & ~xp.isnan(probs)  # `[N, labels]`: whether each label applies.
         refer = refer.any(-1)
     else:
+        kind = "class_name"
+        is_invalid = xp.isnan(probs if is_score else probs[:, 0])
         # An invalid row gets an index that names no class.
-        class_index = xp.where(xp.isnan(probs if is_score else probs[:, 0]), len(class_names), class_index)
-        decision = Output("decision", ["decision"], class_index, kind="class_name", names=class_names)
-    return [decision, Output("refer", ["refer"], refer, kind="bool")]
+        decision = xp.where(is_invalid, len(class_names), class_index)
+    # `name` is for ONNX, and `columns` is for SQL.
+    return [
+        Output(name="decision", columns=["decision"], node=decision, kind=kind, names=class_names),
+        Output(name="refer", columns=["refer"], node=refer, kind="bool"),
+    ]
 
 
 def traced_outputs(calibrator: "Calibrator", columns: Sequence[str]) -> list[Output]:

@@ -58,14 +58,16 @@ class _Plan:
                 self._count_uses(term.operands)
 
     def _sql(self, term: Term, dependencies: list[_Variable]) -> str:
-        """Returns a term's SQL, in which an operand is either written out or read from its variable.
+        """Returns the SQL of a scalar expression, and appends the variables that it reads to `dependencies`.
 
-        Those variables are appended to `dependencies`.
+        The query is a chain of SELECTs, and a variable is a column that an earlier SELECT has computed.
+        An operand is read from a variable, as `a + b` is in `(_cal1 * 2)`, or inlined: `((a + b) * 2)`.
         """
         operands = []
         for operand in term.operands:
             is_shared_formula = bool(operand.operands) and self._uses[operand] > 1
-            if operand.reads_table or is_shared_formula:  # Only the first step can see the table.
+            # Only the first SELECT reads the user's table, so it must pass the cells on as variables.
+            if operand.reads_table or is_shared_formula:
                 dependencies.append(self._define_variable(operand))
                 operands.append(dependencies[-1].name)
             else:
@@ -134,16 +136,21 @@ def _chained_query(
 
 
 def _subquery(plan: _Plan, select_list: str) -> str:
-    """Returns a correlated subquery that runs the steps for one row of the table, and then `select_list`."""
-    steps = []
+    """Returns a correlated subquery that computes `select_list` for one row of the outer query's table.
+
+    Each of `plan.steps` becomes one SELECT, which computes intermediate columns ("variables") for later ones:
+    `(WITH _cal_step0 AS (SELECT ...), _cal_step1 AS (SELECT ... FROM _cal_step0) SELECT ...)`.
+    """
+    ctes = []
     for step in range(len(plan.steps)):
         # A step passes on only those earlier variables that a later step, or the result, reads.
         still_needed = [name for name in plan.variable_names(before_step=step) if plan.last_use[name] > step]
         columns = ", ".join([*still_needed, plan.new_columns_sql(step)])
         source = f"FROM _cal_step{step - 1}" if step else ""
-        # OFFSET stops the planner from inlining the step.
-        steps.append(f"_cal_step{step} AS (SELECT {columns} {source} LIMIT 1 OFFSET 0)")
-    return f"(WITH {', '.join(steps)} SELECT {select_list} FROM _cal_step{len(steps) - 1})"
+        # OFFSET stops the database from inlining the step, which would recompute a variable at every use.
+        # SQLite allows OFFSET only after a LIMIT. A step has one row, so nothing is cut off.
+        ctes.append(f"_cal_step{step} AS (SELECT {columns} {source} LIMIT 1 OFFSET 0)")
+    return f"(WITH {', '.join(ctes)} SELECT {select_list} FROM _cal_step{len(ctes) - 1})"
 
 
 def _postgres_query(outputs: Sequence[Output], plan: _Plan, table: str, table_columns: str) -> str:
@@ -225,25 +232,29 @@ DIALECTS = ("duckdb", *_BUILDERS_WITHOUT_EXCEPT, "spark", "databricks", "bigquer
 def sql_query(
     outputs: Sequence[Output], dialect: str, table: str, inputs: Sequence[str], keep: Sequence[str]
 ) -> tuple[str, list[str]]:
-    """Returns the query, and the names of the columns that it adds.
+    """Returns a query that adds `outputs` as columns to a table's rows, and the names of those columns.
 
     Args:
       outputs: what to compute.
       dialect: one of `DIALECTS`.
       table: the table to read. Dots separate a schema from the table's name.
-      inputs: the columns that the graph reads. One that is named like an output gets the prefix `input_`.
-        Where the dialect cannot rename a column of `*`, the output gets the prefix `calibrated_` instead.
+      inputs: the table's columns that the outputs are computed from.
       keep: the table's columns to return. Empty returns all.
     """
     if dialect not in DIALECTS:
         raise unknown("SQL dialect", dialect, DIALECTS)
     outputs = [output._replace(columns=_valid_names(output.columns, dialect)) for output in outputs]
-    renamed = _renamed_columns(keep or inputs, outputs)  # The table's other columns are not known here.
-    if renamed and not keep and dialect in _BUILDERS_WITHOUT_EXCEPT:
-        # Without `* EXCEPT` a column of `*` cannot be renamed, so the outputs are.
+
+    # If a table's column and an output are both named "p", the table's is returned as "input_p".
+    known_columns = keep or inputs  # The table itself is not available, so only these can be checked.
+    renamed = _renamed_columns(known_columns, outputs)
+    # That is impossible with a plain `SELECT *`, so there the output becomes "calibrated_p" instead.
+    selects_plain_star = not keep and dialect in _BUILDERS_WITHOUT_EXCEPT
+    if renamed and selects_plain_star:
         outputs = [
             output._replace(columns=[f"calibrated_{name}" for name in output.columns]) for output in outputs
         ]
+
     plan = _Plan(output_terms(outputs, dialect))  # Splits the computation into a chain of SELECTs.
     table = ".".join(map(identifier, table.split(".")))
     # The select list of the kept columns. It is "" if `keep` is empty, and then all columns are returned.

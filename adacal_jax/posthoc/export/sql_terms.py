@@ -122,39 +122,42 @@ class _Expander:
         return np.array([self._reduce(op, row) for row in values.reshape(-1, values.shape[-1])])
 
     def _table_lookup(self, table: np.ndarray, index_terms: np.ndarray) -> np.ndarray:
-        """Returns the SQL terms of `table[index]`, for a 1-D or 2-D lookup table of constants.
+        """Returns SQL expressions for `table[index]`, given an object array of those for the indices.
 
-        `index_terms` is an object array of SQL terms. Each column of the table becomes a CASE whose ELSE is
-        its commonest value. The column [7, 5, 7] gives `CASE index WHEN 1 THEN 5 ELSE 7 END`.
+        `table` is an array of constants. The result has the shape `[*index_terms.shape, table's columns]`,
+        and a 1-D table is one column. The column [7, 5, 7] gives `CASE index WHEN 1 THEN 5 ELSE 7 END`.
         """
         columns = []
-        for column in table.reshape(len(table), -1).T.tolist():  # The reshape makes a 1-D table one column.
+        for column in table.reshape(len(table), -1).T.tolist():
             commonest = statistics.mode(column)
             cases = " ".join(
                 f"WHEN {k} THEN {_literal(entry)}" for k, entry in enumerate(column) if entry != commonest
             )
-            # `{{}}` leaves a `{}`, which `_elementwise` pairs with each index's term.
-            template = f"CASE {{}} {cases} ELSE {_literal(commonest)} END" if cases else _literal(commonest)
-            columns.append(self._elementwise(f"CAST({template} AS DOUBLE)", index_terms))
+            if cases:  # The "{}" is the placeholder for the index's SQL.
+                template = "CAST(CASE {} " + cases + " ELSE " + _literal(commonest) + " END AS DOUBLE)"
+            else:  # All the entries are equal, so the index is not needed.
+                template = f"CAST({_literal(commonest)} AS DOUBLE)"
+            columns.append(self._elementwise(template, index_terms))
         return np.stack(columns, -1)
 
     def expand(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
-        """Returns the terms of a node's values, given those of its inputs. The caller reshapes them.
+        """Translates the array operation `node` into a scalar SQL expression per element of its result.
 
-        "numbers" and "category" nodes read the table's columns. `node.data` is the operation's fixed part.
+        The result and `operands` are NumPy object arrays of such expressions (`Term`s). For example, "add"
+        turns `[a, b]` and `[c, d]` into `[(a + c), (b + d)]`. The caller reshapes the result.
         """
-        if node.op == "numbers":
+        if node.op == "numbers":  # Reads numeric columns of the SQL table.
             cells = (_number_column(name, self._dialect) for name in node.data.columns)
             return np.array([self._term(cell, reads_table=True) for cell in cells])
-        if node.op == "category":
-            return np.array([self._term(_category_column(node.data), reads_table=True)])
+        if node.op == "category":  # Reads one column of the SQL table, as the index of its category.
+            return np.array([self._term(_category_column(spec=node.data), reads_table=True)])
         if node.op == "constant":
-            return self._constants(node.data)
-        if node.op == "gather":  # `data` holds positions in the flattened, concatenated inputs.
+            return self._constants(values=node.data)
+        if node.op == "gather":  # Rearranges the operands' elements, by fixed positions in `node.data`.
             return np.concatenate([terms.ravel() for terms in operands])[node.data]
-        if node.op == "take":
-            return self._table_lookup(node.data, operands[0])
-        if node.op == "matmul":  # `[..., 1, in]` times `[out, in]`, summed over `in`.
+        if node.op == "take":  # Indexes the constant array `node.data`, by indices that the query computes.
+            return self._table_lookup(node.data, index_terms=operands[0])
+        if node.op == "matmul":  # `operand @ node.data`: `[..., 1, in]` times `[out, in]`, summed over `in`.
             weights = self._constants(node.data.T)
             return self._reduce_last_axis(
                 "sum", self._elementwise(_TEMPLATES["multiply"], operands[0][..., None, :], weights)
