@@ -68,6 +68,25 @@ class BinaryMetrics:
     average_precision: float | None
 
 
+def _sandwich_variances(influences: np.ndarray, fitted: np.ndarray, outcomes: Outcomes) -> np.ndarray:
+    """Returns the cluster-robust (sandwich) variances of a logistic regression's `[P]` coefficients.
+
+    `influences`, `[P, N]`, say how far each row's residual moves each coefficient, and `fitted` are the `[N]`
+    fitted probabilities. Without groups, each row is its own cluster.
+    """
+    residuals = outcomes.weighted(fitted - outcomes.hits)  # `hits` are the 0/1 labels.
+    from_residuals = np.array(
+        [(outcomes.sum_by_group(influence * residuals) ** 2).sum() for influence in influences]
+    )
+    if outcomes.groups is None:
+        return from_residuals
+    # With a few large groups, that can be far too small by chance. So its lower limit is a model-based one:
+    # each residual has the variance p (1 - p), and a group's rows have the estimated intraclass correlation.
+    residual_stds = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
+    model_based = [outcomes.correlated_variance(influence * residual_stds) for influence in influences]
+    return np.maximum(from_residuals, model_based)
+
+
 def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcomes) -> np.ndarray:
     """Returns the standard errors of a logistic regression's `[P]` coefficients.
 
@@ -81,25 +100,13 @@ def _standard_errors(design: np.ndarray, log_odds: np.ndarray, outcomes: Outcome
     covariance = np.linalg.inv(information + 1e-300 * np.eye(len(information)))
     if outcomes.is_iid:  # No weights and no groups.
         return np.sqrt(np.diag(covariance))
+    variances = _sandwich_variances(influences=(design @ covariance).T, fitted=fitted, outcomes=outcomes)
 
-    # The sandwich variance: sum(influence * residual) within each group, squared, and summed over groups.
-    # Without groups, each row is its own.
-    influences = (design @ covariance).T  # `[P, N]`: how far each row's residual moves each coefficient.
-    residuals = outcomes.weighted(fitted - outcomes.hits)  # `hits` are the 0/1 labels.
-    variances = np.array(
-        [(outcomes.sum_by_group(influence * residuals) ** 2).sum() for influence in influences]
-    )
-    if outcomes.groups is not None:
-        # A few large groups can make that far too small. So use at least the variance of the same sum if the
-        # labels were Bernoulli(fitted), and correlated within each group.
-        bernoulli_stds = outcomes.weighted(np.sqrt(fitted * (1 - fitted)))
-        model_based = [outcomes.correlated_variance(influence * bernoulli_stds) for influence in influences]
-        variances = np.maximum(variances, model_based)
-
-    # Small-sample correction: multiply by Student's t quantile (`stdtrit`) over the normal one (`ndtri`).
+    # Callers build normal intervals, but a small sample needs Student's t. So the errors are widened by the
+    # ratio of the two quantiles. Taking them at 0.99, and not a 95% interval's 0.975, errs on the wide side.
     degrees_of_freedom = max(outcomes.effective_sample_size - 2, 1)  # There are at most 2 coefficients.
-    level = 0.99  # To be conservative: it widens the errors more than the 0.975 of a 95% interval would.
-    return np.sqrt(variances) * special.stdtrit(degrees_of_freedom, level) / special.ndtri(level)
+    t_quantile, normal_quantile = special.stdtrit(degrees_of_freedom, 0.99), special.ndtri(0.99)
+    return np.sqrt(variances) * t_quantile / normal_quantile
 
 
 def _intercept(log_odds: np.ndarray, outcomes: Outcomes, merged: Sample) -> NormalEstimate:
@@ -182,9 +189,10 @@ def positive_class_metrics(
       contribution to AUROC's sampling error (None if only one class occurs).
     """
     exact_log_odds, probs = task.log_odds(rows, from_logits), outcomes.probs
-    # The fits need finite log-odds. These are logits by now, whatever form the rows had.
-    finite_log_odds, _ = finite_log_scores(exact_log_odds[:, None], from_logits=True)  # `[N, 1]`.
+    # A probability of 0 or 1 has infinite log-odds. The fits need finite ones, as `[N, 1]`.
+    finite_log_odds, _ = finite_log_scores(exact_log_odds[:, None], from_logits=True)
     losses = {
+        # `from_logits` only tells it whether to cap the loss, as it does if the input was probabilities.
         "nll": binary_nll(exact_log_odds, outcomes.hits, from_logits),
         "squared_error": (probs - outcomes.hits) ** 2,
     }

@@ -58,41 +58,48 @@ def _mean_group_sizes(rows: Outcomes, labels: np.ndarray, num_classes: int) -> n
     return np.maximum(class_means, rows.mean(group_size_of_row))  # `rows.mean` is weighted too.
 
 
-def class_table(predictions: Predictions, row_scores: RowScores) -> list[ClassRow]:
-    """Returns each class's count, recall and ratio of predicted to observed count.
+def _is_significant(excess: np.ndarray, variances: np.ndarray, group_sizes: np.ndarray) -> np.ndarray:
+    """Returns `[K]`: whether each class's `excess`, its predicted minus its observed count, is significant.
 
-    A class is flagged if its count differs significantly from its summed probability, at the 5% level with a
-    Bonferroni correction over the classes. The test uses Bennett's inequality, which holds for counts of any
-    size. A normal approximation would flag rare classes by chance.
+    `variances` are those of the counts if the rows were independent. `group_sizes` are each class's mean
+    size of a group of dependent rows. The test uses Bennett's inequality, which holds for counts of any size.
+    A normal approximation would flag rare classes by chance.
+    """
+    # At worst, the m rows of a group share one label. A count then jumps by m, and has m times the variance.
+    grouped_variances = np.maximum(variances, 1e-12) * group_sizes
+    exponent = bennett_exponent(excess, grouped_variances, jump=group_sizes)
+    # This is `2 * exp(-exponent) < LEVEL / K`: the two-sided p-value against the Bonferroni-corrected level.
+    return exponent > np.log(2 * len(excess) / LEVEL)
+
+
+def class_table(predictions: Predictions, row_scores: RowScores) -> list[ClassRow]:
+    """Returns each class's number of rows, recall and ratio of predicted to observed count.
+
+    A class's predicted count is the sum of its probabilities. It is flagged if that differs significantly
+    from its observed count. Both counts use the sample weights.
     """
     if (labels := predictions.task.true_classes(predictions.test)) is None:
         return []
     top1, num_classes = row_scores.top_label, len(predictions.class_names)
-    # Each class's weighted number of rows, and of those whose top-1 prediction is correct.
-    observed = np.bincount(labels, top1.weights, num_classes)
-    correct = np.bincount(labels, top1.weighted(top1.hits), num_classes)
-    # `excess` is each class's summed probability minus its observed count.
+    num_rows = np.bincount(labels, minlength=num_classes)
+    weighted_observed = np.bincount(labels, top1.weights, num_classes)
+    weighted_correct = np.bincount(labels, top1.weighted(top1.hits), num_classes)
+    # `excess` is each class's predicted minus observed count. Top-1 confidences alone cannot give it.
     excess, flagged = np.full(num_classes, np.nan), np.zeros(num_classes, bool)
     sums_by_bin = row_scores.cells  # `[K, probability bins]`.
-    count_variances = row_scores.spread  # `[K]`: sum(p (1 - p)), as for independent rows.
-    if sums_by_bin is not None and count_variances is not None:  # None if there are only top-1 confidences.
+    if sums_by_bin is not None and row_scores.spread is not None:
         excess = np.asarray(sums_by_bin.excess.sum(1))
-        # Rows in groups of five make a count jump by five at once, which multiplies its variance by five.
-        group_sizes = _mean_group_sizes(top1, labels, num_classes)
-        variances = np.maximum(count_variances, 1e-12) * group_sizes
-        # Bennett's two-sided p-value is 2 exp(-exponent). At this exponent, it equals LEVEL / num_classes.
-        critical_exponent = np.log(2 * num_classes / LEVEL)
-        flagged = bennett_exponent(excess, variances, jump=group_sizes) > critical_exponent
-    counts = np.bincount(labels, minlength=num_classes)
+        flagged = _is_significant(
+            excess, variances=row_scores.spread, group_sizes=_mean_group_sizes(top1, labels, num_classes)
+        )
     directions = np.where(excess > 0, "too often", "too rarely")
     return [
         ClassRow(
             name=name,
-            count=int(counts[k]),
-            recall=correct[k] / observed[k] if counts[k] else None,
-            # The predicted count is `observed + excess`.
-            predicted_over_observed=1 + excess[k] / observed[k]
-            if counts[k] and sums_by_bin is not None
+            count=int(num_rows[k]),
+            recall=weighted_correct[k] / weighted_observed[k] if num_rows[k] else None,
+            predicted_over_observed=1 + excess[k] / weighted_observed[k]
+            if num_rows[k] and sums_by_bin is not None
             else None,
             flag=str(directions[k]) if flagged[k] else None,
         )

@@ -142,61 +142,70 @@ def _nonzero_cells(
     return cell_rows, cell_columns, np.bincount(cell_of_case, weights=shares)
 
 
+def _listed_cells(
+    names: Sequence[str], true: np.ndarray, columns: np.ndarray, shares: np.ndarray, is_mistake: np.ndarray
+) -> list[ConfusionCell]:
+    """Lists up to `_MAX_CELLS` cells of a confusion matrix: the mistakes, then the rest, largest first.
+
+    The arrays have an entry for each non-zero cell. `true` and `columns` are its true and its decided class,
+    as indices into `names`. One more column, `len(names)`, holds the cases that were referred to a person.
+    """
+    order = np.lexsort((-shares, ~is_mistake))  # `lexsort` sorts by its last key first.
+    return [
+        ConfusionCell(
+            true=names[true[k]],
+            decided=None if columns[k] == len(names) else names[columns[k]],
+            share=float(shares[k]),
+        )
+        for k in order[:_MAX_CELLS]
+    ]
+
+
 def confusion(task: Task, rows: Rows, decided: np.ndarray, rule: Rule | None) -> Confusion:
     """Returns the confusion matrix of `decided`, with per-class rates and, if `rule` has costs, the cost.
 
-    `decided` holds class indices, and `REFER` for a case that goes to a person. It is `[N]`, or `[N, L]` for
-    multi-label data, where each label of each row is a case.
+    `decided` holds class indices, and `REFER` for a case that goes to a person. It is `[N]`, with one case
+    for each row. For multi-label data it is `[N, L]`: each entry is a case, of class "absent" or "present".
     """
     multilabel = isinstance(task, MultiLabel)
-    names = ("absent", "present") if multilabel else task.class_names
-    num_classes, labels = len(names), rows.labels.astype(np.intp).ravel()
+    matrix_names = ("absent", "present") if multilabel else task.class_names
+    true_classes = rows.labels.astype(np.intp).ravel()
+    num_classes, num_cases = len(matrix_names), len(true_classes)
     row_shares = (
         np.full(len(rows), 1 / len(rows)) if rows.weights is None else rows.weights / rows.weights.sum()
     )
     cases_per_row = rows.labels.shape[1] if multilabel else 1
-    # Split each row's share equally among its cases: `len(rows) / len(labels)` is 1 / `cases_per_row`.
-    case_shares = row_shares.repeat(cases_per_row) * len(rows) / len(labels)
+    # Each case gets its row's share of the weight, rescaled so that the shares still sum to 1.
+    case_shares = row_shares.repeat(cases_per_row) * len(rows) / num_cases
     if multilabel:
         rates = _label_rates(task.class_names, rows.labels == 1, decided, row_shares)
     else:
-        rates = _class_rates(names, labels, decided, case_shares)
+        rates = _class_rates(task.class_names, true_classes, decided, case_shares)
 
     # The confusion matrix is `[K, K + 1]`: the true class against the decided one, or "refer" at the end.
     # It is sparse: three arrays give each non-zero cell's true class, its column and its share.
     refer_column = num_classes
     cell_classes, cell_columns, cell_shares = _nonzero_cells(
-        labels,
+        true_classes,
         columns=np.where(decided == REFER, refer_column, decided).ravel(),
         shares=case_shares,
         shape=(num_classes, num_classes + 1),
     )
     is_mistake = (cell_columns != cell_classes) & (cell_columns != refer_column)
-    # Keep the mistakes first, so that the correct cells of many classes cannot crowd them out, and then the
-    # largest cells. `lexsort` sorts by its last key first.
-    kept_cells = np.lexsort((-cell_shares, ~is_mistake))[:_MAX_CELLS]
-    cells = [
-        ConfusionCell(
-            true=names[cell_classes[k]],
-            decided=None if cell_columns[k] == refer_column else names[cell_columns[k]],
-            share=float(cell_shares[k]),
-        )
-        for k in kept_cells
-    ]
     cost = None
     if rule is not None and rule.costs is not None:
         # `[K, K + 1]` like the matrix, whose last column gets `rule.referral`, the cost of a referral.
         costs = np.column_stack([rule.costs, np.full(num_classes, rule.referral or 0)])
         cost = float(cell_shares @ costs[cell_classes, cell_columns])
     return Confusion(
-        names=list(names),
-        cells=cells,
+        names=list(matrix_names),
+        cells=_listed_cells(matrix_names, cell_classes, cell_columns, cell_shares, is_mistake),
         rates=rates,
         referred=float(cell_shares[cell_columns == refer_column].sum()),
         wrong=float(cell_shares[is_mistake].sum()),
         positive=float(cell_shares[cell_columns == task.positive].sum()) if num_classes == 2 else None,
         cost=cost,
-        cases=len(labels) if rows.weights is None else None,
+        cases=num_cases if rows.weights is None else None,
         # `task.events` gives one row for each case, so it flattens multi-label data.
         intervals=_intervals(task.events(rows), decided.ravel(), task.positive if num_classes == 2 else None),
     )

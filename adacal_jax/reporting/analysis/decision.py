@@ -70,7 +70,7 @@ def evaluate_rule(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_
     # Find the threshold to report: one, one for each label, or none. An infinite one is reported as None.
     if rule.threshold is None:  # A cost rule stores no threshold, but with two classes its costs imply one.
         if rule.num_classes == 2:
-            _, threshold = binary_cutoffs(rule)  # The upper cutoff, above which it says positive.
+            _negative_up_to, threshold = binary_cutoffs(rule)  # It says positive above `threshold`.
     elif rule.multilabel:
         label_thresholds = {
             name: value if math.isfinite(value) else None
@@ -86,7 +86,7 @@ def evaluate_rule(rule: Rule, decided: np.ndarray, raw: ScoredPredictions, held_
         label_thresholds=label_thresholds,
         target=rule.target,
         certainty=rule.certainty,
-        # A rule has a warning for each guarantee that could not be given, or that the test rows refute.
+        # The rule arrives with a warning for each target (such as a recall) that it cannot guarantee.
         guaranteed=None if rule.target is None else not rule.warnings,
         costs=None if rule.costs is None else rule.costs.tolist(),
         referral=rule.referral,  # The cost of passing a case to a person.

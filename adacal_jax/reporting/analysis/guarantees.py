@@ -96,14 +96,16 @@ def _thresholds(rows: Rows, coverage: float, per_class: bool) -> np.ndarray:
     return np.array(thresholds)
 
 
-def _conformal_sets(versions: Sequence[Rows], held_out: Rows, coverage: float, per_class: bool) -> SetResult:
-    """Fits conformal prediction sets that reach `coverage`, and measures them on the `held_out` rows.
+def _conformal_sets(
+    fit_samples: Sequence[Rows], held_out: Rows, coverage: float, per_class: bool
+) -> SetResult:
+    """Fits split-conformal prediction sets, and measures their coverage and size on the `held_out` rows.
 
-    Each of `versions` holds the same rows to fit on, with different `[N, K]` probabilities: as scored and,
-    if those are out-of-fold, also from the saved calibrator. The sets must be valid for each.
+    A class is in a row's set if its probability reaches a threshold. The thresholds are chosen to reach
+    `coverage` on every one of `fit_samples`. All the `values` are `[N, K]` probabilities.
     """
-    # The lowest threshold gives the largest sets, which reach `coverage` in every version.
-    thresholds = np.min([_thresholds(version, coverage, per_class) for version in versions], axis=0)
+    # The lowest threshold gives the largest sets, so it is the one that suits every sample.
+    thresholds = np.min([_thresholds(sample, coverage, per_class) for sample in fit_samples], axis=0)
     in_set, labels = held_out.values >= thresholds, held_out.labels
     weights = held_out.row_weights
     covered, sizes = in_set[np.arange(len(labels)), labels], in_set.sum(1)
@@ -120,12 +122,15 @@ def _conformal_sets(versions: Sequence[Rows], held_out: Rows, coverage: float, p
     )
 
 
-def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, coverage: float) -> list[str]:
+def _warnings_about_sets(
+    overall: SetResult, per_class: SetResult, accuracy: float, coverage: float
+) -> list[str]:
     """Says where the prediction sets are of little use, and what would help.
 
     `overall` is the result with one threshold for all classes, and `per_class` with a threshold for each.
     """
-    notes, num_classes = [], len(per_class.least_probability)
+    class_thresholds = per_class.least_probability
+    notes, num_classes = [], len(class_thresholds)
     if overall.empty > 0.01 and accuracy > coverage:
         notes.append(
             f"{overall.empty:.0%} of the sets are empty, because the top class alone is right more often "
@@ -136,9 +141,10 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
             f"With one threshold, one class is covered only {overall.lowest_class_coverage:.0%} of the time. "
             "Per-class thresholds cover every class."
         )
-    if in_every_set := per_class.least_probability.count(0):  # The number of classes whose threshold is 0.
-        # A conformal quantile needs coverage / (1 - coverage) rows, and only half of the rows fit it.
-        # The 1e-9 keeps a rounding error from adding a row.
+    # A class with too few rows to fit a threshold on gets a threshold of 0, which puts it in every set.
+    if in_every_set := class_thresholds.count(0):
+        # Fitting a threshold takes coverage / (1 - coverage) rows. That is doubled, because half of the rows
+        # are held out. The 1e-9 keeps a rounding error from adding a row.
         rows_needed = 2 * math.ceil(coverage / (1 - coverage) - 1e-9)
         notes.append(
             f"With per-class thresholds, {in_every_set} of the {num_classes} classes are in every set, since "
@@ -152,26 +158,25 @@ def _set_warnings(overall: SetResult, per_class: SetResult, accuracy: float, cov
 
 
 def _abstention(
-    versions: Sequence[Outcomes], held_out: Outcomes, max_error: float, certainty: float
+    fit_samples: Sequence[Outcomes], held_out: Outcomes, max_error: float, certainty: float
 ) -> AbstentionResult:
-    """Fits a confidence threshold for selective prediction, and measures it on `held_out`.
+    """Fits the confidence below which the model abstains, and measures the result on the `held_out` rows.
 
-    With probability `certainty`, the error rate of the rows at or above it is at most `max_error`.
+    With probability `certainty`, the error rate of the answered rows is at most `max_error`. A threshold is
+    fitted on each of `fit_samples`, and the highest is used, so that the bound holds for them all.
 
-    Each of `versions` holds rows to fit on: their top-1 confidences (`probs`), and whether those are correct
-    (`hits`). There are two if cross-fitted: out-of-fold, and from the saved calibrator. The higher threshold
-    is used, so that the bound holds for both.
+    In each `Outcomes`, `probs` holds the top-1 confidences, and `hits` whether the predictions are correct.
     """
     searches = [
         selective_threshold(
-            scores=version.probs,
-            correct=version.hits,
-            weights=version.row_weights,  # All 1 if there are no sample weights.
-            groups=version.groups,
+            scores=sample.probs,
+            correct=sample.hits,
+            weights=sample.row_weights,  # All 1 if there are no sample weights.
+            groups=sample.groups,
             limit=max_error,
             certainty=certainty,
         )
-        for version in versions
+        for sample in fit_samples
     ]
     # A search that found no threshold counts as infinity, at which no row is answered.
     threshold = max(math.inf if search.threshold is None else search.threshold for search in searches)
@@ -199,8 +204,9 @@ def fit_guarantees(
     Args:
       scored: the predictions whose test rows are split.
       is_calibrated: whether they are a calibrator's output, for the report to say so.
-      predict_with_saved: if they are cross-fitted, a function from row indices to the saved calibrator's
-        probabilities. Each threshold must then hold for those too.
+      predict_with_saved: given if `scored` holds out-of-fold probabilities. The calibrator that is saved for
+        deployment is refitted on all the rows, so its probabilities differ, and the thresholds must hold for
+        both. This function returns them for the given row indices.
       coverage: the target coverage of the prediction sets.
       max_error: the maximum error rate among the rows that are answered.
       certainty: the confidence level of that bound.
@@ -215,24 +221,26 @@ def fit_guarantees(
         return None
     overall = per_class = None
     warnings = []
-    # Abstention is fitted on top-1 confidences, and the sets on all the probabilities. Each gets a list of
-    # versions of the rows to fit on: as scored and, with `predict_with_saved`, from the saved calibrator.
-    versions_for_abstention = [top1.take(fit_indices)]
+    abstention_samples = [top1.take(fit_indices)]
     if scored.predictions.task.can_be_calibrated:  # It has every class's probability, as the sets need.
-        sampled_indices, sample = _subsample(scored.predictions, fit_indices)
-        _, held_out = _subsample(scored.predictions, held_out_indices)
-        versions_for_sets = [sample]
+        # `[N, K]` probabilities can be too many for memory, so they are computed for a subset of each half.
+        subset_indices, fit_subset = _subsample(scored.predictions, fit_indices)
+        _, held_out_subset = _subsample(scored.predictions, held_out_indices)
+        conformal_samples = [fit_subset]
         if predict_with_saved is not None:
-            probs = predict_with_saved(sampled_indices)
-            versions_for_sets.append(sample.with_values(probs))
-            versions_for_abstention.append(
+            # Fit both kinds of threshold on the saved calibrator's probabilities for that subset too.
+            saved_probs = predict_with_saved(subset_indices)
+            conformal_samples.append(fit_subset.with_values(saved_probs))
+            abstention_samples.append(
                 dataclasses.replace(
-                    top1.take(sampled_indices), probs=probs.max(1), hits=probs.argmax(1) == sample.labels
+                    top1.take(subset_indices),
+                    probs=saved_probs.max(1),
+                    hits=saved_probs.argmax(1) == fit_subset.labels,
                 )
             )
-        overall = _conformal_sets(versions_for_sets, held_out, coverage, per_class=False)
-        per_class = _conformal_sets(versions_for_sets, held_out, coverage, per_class=True)
-        warnings = _set_warnings(overall, per_class, accuracy=top1.mean(top1.hits), coverage=coverage)
+        overall = _conformal_sets(conformal_samples, held_out_subset, coverage, per_class=False)
+        per_class = _conformal_sets(conformal_samples, held_out_subset, coverage, per_class=True)
+        warnings = _warnings_about_sets(overall, per_class, accuracy=top1.mean(top1.hits), coverage=coverage)
     return Guarantees(
         probabilities="calibrated" if is_calibrated else "as predicted",
         # With weights, groups or cross-fitting, the guarantees hold only approximately.
@@ -240,6 +248,6 @@ def fit_guarantees(
         target=coverage,
         overall=overall,
         per_class=per_class,
-        abstention=_abstention(versions_for_abstention, top1.take(held_out_indices), max_error, certainty),
+        abstention=_abstention(abstention_samples, top1.take(held_out_indices), max_error, certainty),
         warnings=warnings,
     )

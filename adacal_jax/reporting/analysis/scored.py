@@ -36,15 +36,21 @@ class ScoredPredictions:
     auroc_terms: np.ndarray | None = None
 
     def __init__(self, predictions: Predictions, num_bins: int, resampler: Resampler):
+        """Scores each test row, and then computes the metrics over all the rows."""
         self.predictions = predictions
+        # Each row's top-1 confidence, whether it is correct, and its losses.
         self.row_scores = predictions.task.score(predictions.test, predictions.from_logits, num_bins)
+        # What calibration is judged on. It is `row_scores.top_label`, except that a binary task uses
+        # P(positive) and whether the row is positive.
         self.outcomes = predictions.task.outcomes(predictions.test, predictions.from_logits, self.row_scores)
         self.top_label_metrics = self._metrics(resampler)
+        # The noise floor is the ECE that a perfectly calibrated model would score by chance.
         self.top_label_ece_and_floor = (
             self.top_label_metrics.values["ece"],
             self.top_label_metrics.floors["ece"],
         )
-        self.ece_and_floor = self.top_label_ece_and_floor  # The binary subclass replaces it.
+        # The pair that the report shows. `ScoredBinary` replaces it with the positive class's.
+        self.ece_and_floor = self.top_label_ece_and_floor
         top1 = self.row_scores.top_label  # The top-1 confidences (`probs`), and which are correct (`hits`).
         # Data with only top-1 confidences has no NLL or class-summed Brier score, so its `losses` are empty.
         self.losses = self.row_scores.losses or {"top_label_brier": (top1.probs - top1.hits) ** 2}
@@ -52,8 +58,10 @@ class ScoredPredictions:
     def _metrics(self, resampler: Resampler) -> MetricSet:
         """Computes the top-label metrics, with perplexity if the predictions may be a language model's."""
         metrics = compute_metrics(self.row_scores, resampler)
-        # `scaled` is set for logits that were so large that they were read in blocks.
-        if self.predictions.scaled is not None or len(self.predictions.class_names) >= _MIN_VOCABULARY:
+        # Only the reader for logits that do not fit in memory, typically a language model's, sets `scaled`.
+        was_read_in_blocks = self.predictions.scaled is not None
+        may_be_language_model = was_read_in_blocks or len(self.predictions.class_names) >= _MIN_VOCABULARY
+        if may_be_language_model:
             metrics.values["perplexity"] = float(np.exp(metrics.values["nll"]))
             metrics.intervals["perplexity"] = tuple(np.exp(metrics.intervals["nll"]).tolist())
         return metrics

@@ -182,9 +182,16 @@ def overall_verdict(
     calibrated: bool = False,
     why_uninformative: str | None = None,
 ) -> Verdict:
-    """Adds the flagged segments, and any reason why the model is no better than the base rate.
+    """Extends a verdict on calibration with the miscalibrated segments, and with any lack of skill.
 
-    If a few heavy rows or large groups leave too few independent `outcomes` to judge by, it says only that.
+    A verdict of the kind "undetected" claims no miscalibration: none was found, or there is too little data.
+
+    Args:
+      verdict: the verdict on all the rows together.
+      outcomes: those rows. If they count as too few independent ones, the result says only that.
+      segments: the results for subgroups of the rows, such as each country.
+      calibrated: whether `verdict` is on a calibrator's output. The segments are then judged on it too.
+      why_uninformative: why the model is no better than predicting the class frequencies, if that is so.
     """
     if not outcomes.is_iid and outcomes.effective_sample_size < _MIN_UNITS:
         cause = "weights" if outcomes.groups is None else "groups"
@@ -199,6 +206,6 @@ def overall_verdict(
     if why_uninformative is None:
         return verdict
     text = f"{why_uninformative} {verdict.text}"
-    if verdict.kind == "undetected":  # No miscalibration was found, so this replaces the headline.
+    if verdict.kind == "undetected":  # There is no miscalibration to keep in the headline.
         return Verdict("base_rate", "No better than the base rate", text)
     return Verdict(verdict.kind, f"No better than the base rate. {verdict.headline}", text)

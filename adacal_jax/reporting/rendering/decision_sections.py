@@ -118,21 +118,22 @@ def _class_rates_section(confusion: Confusion, decision: Decision | None) -> Sec
 
 
 def decision_sections(results: Results) -> list[Section]:
-    """Returns the sections on the decision rule or, without one, on the default threshold."""
+    """Returns the report's confusion matrix and its table of per-class rates.
+
+    They describe the user's decision rule or, without one, the task's default, such as the top class.
+    """
     decision, view = results.decision, VIEWS[results.task]
     confusion = decision.outcome if decision else results.confusion
     if confusion is None:
         return []
     subject = "The rule's decisions" if decision else f"Decisions by {view.default_rule}"
-    when = ", after calibration" if results.calibrated_verdict is not None else ""
-    unit = (
-        f"as weighted shares of all {view.case_noun}"
-        if confusion.cases is None
-        else f"in numbers of {view.case_noun}"
-    )
+    is_calibrated = results.calibrated_verdict is not None
+    is_weighted = confusion.cases is None  # Weighted cases have no count.
+    when = ", after calibration" if is_calibrated else ""
+    unit = f"as weighted shares of all {view.case_noun}" if is_weighted else f"in numbers of {view.case_noun}"
     # Such as "The rule's decisions, after calibration, in numbers of cases."
     matrix = _confusion_section(confusion, f"{subject}{when}, {unit}.")
-    # Only a binary task has a positive label. The page shows its rule's rates in another table.
-    if results.positive_label and decision:
+    is_binary = bool(results.positive_label)
+    if is_binary and decision:  # `decision_table` already shows a binary rule's recall and precision.
         return [matrix]
     return [matrix, _class_rates_section(confusion, decision)]
