@@ -72,34 +72,38 @@ class Deployment:
     ) -> Answers:
         """Computes the calibrated probabilities of a file's rows, or of data in memory, a block at a time.
 
-        `allow_unusual` accepts a run's inputs even if they are far from its training data. `other_arrays`
-        returns an .npz file's other per-row arrays, such as dates, as columns.
+        Args:
+          source: another model's scores if there is only a calibrator. If there is a network too, its inputs,
+            such as images.
+          request: how to read `source`.
+          allow_unusual: with a network, warn instead of raising if the inputs are unlike its training data.
+          other_arrays: without a network, also return an .npz file's other per-row arrays, such as dates.
         """
         model, calibrator = self.model, self.calibrator
-        if model is None:
+        if model is None:  # There is no network to run: `source` holds the scores.
             return calibrated(source, calibrator, request, other_arrays)
         if request.score_column or request.class_columns or request.from_logits is not None:
             raise UserError(
                 "--score_column, --class_columns and --from_logits are for --calibrator, not for --workdir."
             )
         header, input_blocks = model.encode(source, request.dialect, allow_unusual)
-        familiarity = model.familiarity
+        familiarity = model.familiarity  # The out-of-distribution detector, or None.
         counts = collections.Counter[str]()  # Filled as the blocks are read, for `notes`.
 
         def answer(columns: list[pa.Array], inputs: np.ndarray) -> Answer:
             logits, features = model.outputs(inputs)
             unfamiliar = None if familiarity is None else familiarity.is_unfamiliar(features)
-            lines = counts["rows"] + np.arange(1, len(inputs) + 1)
+            row_numbers = counts["rows"] + np.arange(1, len(inputs) + 1)
             counts.update(rows=len(inputs), unfamiliar=0 if unfamiliar is None else int(unfamiliar.sum()))
-            return Answer(columns, np.asarray(calibrator.predict(logits)), lines, unfamiliar)
+            return Answer(columns, np.asarray(calibrator.predict(logits)), row_numbers, unfamiliar)
 
         def notes() -> list[str]:
-            lines = [f"Calibrator: {calibrator.method}"]
+            messages = [f"Calibrator: {calibrator.method}"]
             if familiarity is not None:
-                lines.append(
+                messages.append(
                     f"{counts['unfamiliar']:,} of {counts['rows']:,} inputs are unfamiliar. Of inputs like "
                     f"the training data, about {familiarity.rate:.1%} would be."
                 )
-            return lines
+            return messages
 
         return Answers(header, score_columns=[], blocks=itertools.starmap(answer, input_blocks), notes=notes)

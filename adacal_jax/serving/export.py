@@ -20,9 +20,13 @@ from adacal_jax.posthoc.export.graph import Node, Output
 from adacal_jax.serving.model import ServedModel
 
 _NAME = "adacal_jax_probabilities"  # Every export contains it, which is how one is recognised.
-_NON_CPU = "tpu"  # For a portable network. One built for "cpu" uses convolutions tuned for a CPU.
+_PORTABLE = "tpu"  # The platform to build for. A network built for "cpu" has convolutions tuned for a CPU.
 _OTHER_FORMATS = """.pt .pth .ckpt .safetensors .h5 .keras .pb .tflite .ort .mlmodel .mlpackage .engine .trt
 .pkl .pickle .joblib .npz .npy .json .sql .csv .zip"""
+# Declares an output of one bool for each row. The node is a placeholder, of which only the shape is read.
+_UNFAMILIAR_OUTPUT = Output(
+    "unfamiliar", columns=(), node=Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1)), kind="bool"
+)
 
 
 def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
@@ -30,7 +34,7 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
 
     def probabilities(inputs: jax.Array) -> jax.Array:
         # `members` holds the weights of the network, or of each member of an ensemble.
-        logits, _ = model.forward_fn(_NON_CPU)(jax.tree.map(jnp.asarray, model.members), inputs)
+        logits, _ = model.forward_fn(platform=_PORTABLE)(jax.tree.map(jnp.asarray, model.members), inputs)
         return jnp.asarray(calibrator.predict(logits))
 
     probabilities.__name__ = _NAME  # The file stores this name, which marks it as an export.
@@ -39,7 +43,7 @@ def _jax_model(model: ServedModel, calibrator: Calibrator) -> bytearray:
     return jax.export.export(jax.jit(probabilities), platforms=("cpu", "cuda", "tpu"))(inputs).serialize()
 
 
-def _repadded(ids: jax.Array, pad_id: int) -> jax.Array:
+def _mark_padding(ids: jax.Array, pad_id: int) -> jax.Array:
     """Replaces the tokenizer's trailing `pad_id`s, which the network would read as words, with `PADDING`.
 
     With `pad_id` 0, the row [7, 0, 9, 0, 0] becomes [7, 0, 9, PADDING, PADDING].
@@ -59,8 +63,10 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
 
     def network(inputs: jax.Array) -> tuple:
         if isinstance(model.input_type, Text):  # The network would read the tokenizer's padding as words.
-            inputs = _repadded(inputs, model.input_type.pad_id)
-        logits, features = model.forward_fn(_NON_CPU)(jax.tree.map(jnp.asarray, model.members), inputs)
+            inputs = _mark_padding(inputs, model.input_type.pad_id)
+        logits, features = model.forward_fn(platform=_PORTABLE)(
+            jax.tree.map(jnp.asarray, model.members), inputs
+        )
         return logits, None if model.familiarity is None else model.familiarity.is_unfamiliar(features)
 
     input_type, builder = model.input_type, NetworkBuilder()
@@ -70,19 +76,20 @@ def _onnx_model(model: ServedModel, calibrator: Calibrator) -> bytes:
         shape = jax.export.symbolic_shape("rows, tokens", constraints=[f"tokens <= {input_type.shape[0]}"])
         preprocessing |= {"max_tokens": input_type.shape[0], "padding": PADDING}
 
-    # Add the network. The builder's methods take and return the names of ONNX tensors.
-    logits, unfamiliar = builder.add_function(network, jax.ShapeDtypeStruct(shape, input_type.dtype))
+    # Add the network to the ONNX graph. Each `..._tensor` is the name of a tensor in that graph.
+    logits_tensor, unfamiliar_tensor = builder.add_function(
+        network, jax.ShapeDtypeStruct(shape, input_type.dtype)
+    )
 
-    # Add the calibrator and the rule on top of the logits. They give "probabilities", "refer" and so on.
-    output_specs = traced_outputs(calibrator, calibrator.class_names)
-    for spec, tensor in zip(output_specs, builder.add_formula(output_specs, scores=logits), strict=True):
-        if spec.name == "refer" and unfamiliar is not None:  # An unfamiliar input is referred too.
-            tensor = builder.add("Or", tensor, unfamiliar)
-        builder.add_output(spec, tensor)
-    if unfamiliar is not None:
-        # `add_output` reads only the shape of this node. An output's `columns` are used only in SQL.
-        one_per_row = Node(op="constant", inputs=(), shape=(1,), data=np.zeros(1))
-        builder.add_output(Output("unfamiliar", columns=(), node=one_per_row, kind="bool"), unfamiliar)
+    # Add the calibrator and the decision rule, which compute the outputs "probabilities", "refer" and so on.
+    outputs = traced_outputs(calibrator, calibrator.class_names)
+    output_tensors = builder.add_formula(outputs, scores=logits_tensor)
+    for output, tensor in zip(outputs, output_tensors, strict=True):
+        if output.name == "refer" and unfamiliar_tensor is not None:  # An unfamiliar input is referred too.
+            tensor = builder.add("Or", tensor, unfamiliar_tensor)
+        builder.add_output(output, tensor)
+    if unfamiliar_tensor is not None:
+        builder.add_output(_UNFAMILIAR_OUTPUT, unfamiliar_tensor)
     return builder.serialized(
         written_by=_NAME,
         class_names=json.dumps(calibrator.class_names),

@@ -1,6 +1,7 @@
 """The `predict` command: calibrates new rows, corrects them for new class priors, and writes them."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 
@@ -25,28 +26,30 @@ NO_REFERENCE = (
 )
 
 
-def _sample(deployment: Deployment, request: PredictFlags, flag: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns `[N, L, K]` probabilities and `[N]` weights for a sample of the file that `flag` names.
+def _sample(deployment: Deployment, request: PredictFlags, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Returns calibrated probabilities and sample weights for a random sample of the rows of a file.
 
-    K is the number of classes. L is 1, or for multi-label scores the number of labels.
+    The probabilities are `[rows, labels, classes]`, with one label unless the scores are multi-label.
 
     The file is streamed, and its length is not known. So each row is kept with probability `keep_rate`, and
     whenever the sample grows too large, that rate is halved and a random half of the sample is dropped.
     """
-    answers = deployment.answers(request.path(flag), request, request.allow_unusual, other_arrays=True)
-    table = TableReader(str(request.path(flag)), answers.header)
-    weight_column = deployment.fitted_column("weight_column", table)
+    # `other_arrays` makes columns of all an .npz file's arrays, since one of them may hold the weights.
+    stream = deployment.answers(path, request, request.allow_unusual, other_arrays=True)
+    schema = TableReader(str(path), stream.header)  # A table with no rows, to find and parse columns.
+    # The file has weights if it has the column that held them when the calibrator was fitted.
+    weight_column = deployment.fitted_column("weight_column", schema)
     rng = np.random.default_rng(0)
     keep_rate = 1.0
-    sampled = []  # Each block holds the probabilities, and the weight in a last column.
-    for answer in answers.blocks:
-        weights = np.ones(len(answer.probs))
+    sampled = []  # Each array holds rows of probabilities, with the weight in a last column.
+    for block in stream.blocks:
+        weights = np.ones(len(block.probs))
         if weight_column:
-            weights = answer.contents(table).weights(table.header.index(weight_column))
-        sampled.append(np.column_stack([answer.probs, weights])[rng.random(len(weights)) < keep_rate])
-        if sum(map(len, sampled)) > max_sample_rows(answer.probs.shape[1]):
+            weights = block.contents(schema).weights(schema.header.index(weight_column))
+        sampled.append(np.column_stack([block.probs, weights])[rng.random(len(weights)) < keep_rate])
+        if sum(map(len, sampled)) > max_sample_rows(block.probs.shape[1]):
             keep_rate /= 2
-            sampled = [block[rng.random(len(block)) < 0.5] for block in sampled]
+            sampled = [kept[rng.random(len(kept)) < 0.5] for kept in sampled]
     rows = np.concatenate(sampled)
     return deployment.calibrator.distributions(rows[:, :-1]), checked_weights(rows[:, -1], len(rows))
 
@@ -69,7 +72,7 @@ def _new_priors(deployment: Deployment, request: PredictFlags, reference: Refere
     """Returns the `[L, K]` priors that `--base_rate` gives, or else those estimated from `--input`."""
     calibrator = deployment.calibrator
     if request.base_rate is None:
-        probs, weights = _sample(deployment, request, "input")
+        probs, weights = _sample(deployment, request, request.path("input"))
         # Estimates them by maximum likelihood, and raises if label shift cannot explain the scores.
         return checked_priors(reference, probs, calibrator.positive, weights)
     if request.adapt_priors:
@@ -90,7 +93,7 @@ def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Ans
             "Predict without new priors, or pass --norule for the corrected probabilities alone."
         )
     if request.reference:
-        probs, weights = _sample(deployment, request, "reference")
+        probs, weights = _sample(deployment, request, request.path("reference"))
         reference = Reference.of(probs, calibrator.positive, weights, groups=None)
     if reference is None:
         raise UserError(NO_REFERENCE)

@@ -38,9 +38,9 @@ class MonitorFlags(InputFlags):
     )
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.name in ("period", "period_rows"):  # The two above that declare `choices` or `least`.
-                checked(field, getattr(self, field.name))  # Raises if the value breaks that limit.
+        fields = {field.name: field for field in dataclasses.fields(self)}
+        checked(fields["period"], self.period)  # Raises unless it is None, "day", "week" or "month".
+        checked(fields["period_rows"], self.period_rows)  # Raises unless it is None or a positive integer.
         if self.time_column and self.period_rows:
             raise UserError("Give --time_column or --period_rows, not both.")
         if self.period and not self.time_column:

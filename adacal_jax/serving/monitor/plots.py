@@ -73,11 +73,17 @@ def _metric_plot(periods: list[Period], metric: str, reference: float | None) ->
 
 
 def _drift_plot(periods: list[Period]) -> Picture:
-    psi_series = {  # Each test's PSI by period. Every period has the same tests, in the same order.
+    """Plots how far each distribution, such as the scores or an input column, is from the reference.
+
+    Every period lists the same distributions in `changes`, in the same order. A change's `size` is its
+    population stability index (PSI), except for the class priors, which are therefore left out.
+    """
+    psi_series = {
         change.name: [period.changes[k].size for period in periods]
         for k, change in enumerate(periods[0].changes)
         if not change.name.startswith("class priors")
     }
+    # `period.drifted` names the distributions that raised an alarm. One for the class priors is not shaded.
     alarms = [any(name in psi_series for name in period.drifted) for period in periods]
     figure, ax = _axes(periods, "Drift from the reference (PSI)", alarms, in_percent=False)
     for name in sorted(psi_series, key=lambda name: -max(psi_series[name]))[:_MAX_LINES]:

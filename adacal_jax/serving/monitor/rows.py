@@ -49,7 +49,10 @@ class NewRows:
         return effective_rows(len(self), self.weights, self.groups)
 
     def mean_probabilities(self) -> np.ndarray:
-        """Returns `[L, K]` weighted means."""
+        """Returns the weighted mean of `probs` over the rows, as `[labels, classes]`.
+
+        `probs` is `[rows, labels, classes]`, with one label unless the scores are multi-label.
+        """
         if self.weights is None:
             return self.probs.mean(0, dtype=np.float64)
         return np.einsum("n,nlk->lk", self.weights / self.weights.sum(), self.probs)

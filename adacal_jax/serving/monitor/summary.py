@@ -184,7 +184,10 @@ def _format_flags(request: MonitorFlags) -> Json:
 
 
 def _column_flags(request: MonitorFlags, calibrator: Calibrator) -> Json:
-    """Returns the flags of `evaluate` that name the monitored file's columns of scores and labels."""
+    """Returns the flags of `evaluate` that name the monitored file's columns of scores and labels.
+
+    By now, `request.label_columns` lists whichever label columns were found, even a single `--label_column`.
+    """
     if str(request.input).lower().endswith(".npz"):  # It has no columns to name.
         return {}
     scores = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
