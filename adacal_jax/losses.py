@@ -70,7 +70,10 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
 
 
 def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.05) -> jax.Array:
-    """Cross-entropy against the smoothed target `(1 - alpha) * one_hot + alpha / K` (equations 2.2 and 4.12).
+    """Cross-entropy against the smoothed target `(1 - alpha) * one_hot + alpha / K`.
+
+    A class whose logit is -inf is masked: it gets no share of `alpha`, and does not count towards K.
+    See equations 2.2 and 4.12 of Pearce's thesis.
 
     >>> print(f"{label_smoothing(jnp.array([2.0, 0.0, 0.0]), 0, alpha=0.3):.5f}")
     0.63954
@@ -87,9 +90,10 @@ def label_smoothing(logits: ArrayLike, labels: ArrayLike, alpha: ArrayLike = 0.0
     loss = cross_entropy(logits, labels)
     true_logit = jnp.take_along_axis(logits, _at_least_int32(labels)[..., None], axis=-1, mode="clip")[..., 0]
     alpha = _checked_strength(alpha, loss.shape)
+    # Cross-entropy is logsumexp(logits) minus the target's average logit. Smoothing moves a share `alpha` of
+    # that average from the true logit to the mean logit, and so adds `alpha` times their difference.
     mean_logit = logits.mean(-1, where=logits > _MASKED)
-    # This is (1 - alpha) * loss + alpha * uniform_loss, with uniform_loss = loss + true_logit - mean_logit.
-    # The `where` avoids 0 * inf = NaN when alpha is 0 and the true class is masked.
+    # The `where` avoids 0 * inf = NaN when alpha is 0 and the true logit is -inf.
     return loss + jnp.where(alpha == 0, 0, alpha * (true_logit - mean_logit))
 
 

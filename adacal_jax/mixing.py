@@ -221,15 +221,17 @@ def _augmix_chain(key: jax.Array, image: jax.Array) -> jax.Array:
     chosen_key, level_key = jax.random.split(key)
     levels = jax.random.uniform(level_key, (8,), minval=-1) * jax.random.bernoulli(chosen_key, 0.25, (8,))
     angle, shear_x, shear_y, right, down, posterize, solarize, autocontrast = levels
-    low, high = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
+    darkest, brightest = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
     image = _augmix_warp(image, angle, shear_x, shear_y, right, down)
-    # Autocontrast: stretch each channel's range before the warp to [0, 1].
-    image = jnp.where(autocontrast != 0, (image - low) / jnp.maximum(high - low, 1e-3), image)
-    # Posterise to 4 bits, or to 3 at the strongest levels. The 1e-3 puts a pixel of 1 in the top shade.
-    shades = jnp.where(jnp.abs(posterize) > 0.8, 8, 16)
-    image = jnp.where(posterize != 0, jnp.floor(image * (shades - 1e-3)) / shades, image)
-    # Solarise: invert up to the brightest 30% of the range. At level 0, no pixel exceeds 1.001.
-    return jnp.where(image > 1.001 - 0.3 * jnp.abs(solarize), 1 - image, image)
+    # Autocontrast: in each channel, the original image's darkest value becomes 0 and its brightest 1.
+    image = jnp.where(autocontrast != 0, (image - darkest) / jnp.maximum(brightest - darkest, 1e-3), image)
+    # Posterise: round down to one of 16 shades, or of 8 at the strongest levels.
+    num_shades = jnp.where(jnp.abs(posterize) > 0.8, 8, 16)
+    shade_index = jnp.floor(image * (num_shades - 1e-3))  # The 1e-3 keeps a pixel of 1 below `num_shades`.
+    image = jnp.where(posterize != 0, shade_index / num_shades, image)
+    # Solarise: invert the pixels above a threshold.
+    threshold = 1.001 - 0.3 * jnp.abs(solarize)  # From above every pixel at level 0, down to about 0.7.
+    return jnp.where(image > threshold, 1 - image, image)
 
 
 def augmix(key: jax.Array, images: jax.Array, share: ArrayLike) -> jax.Array:

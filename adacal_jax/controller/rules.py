@@ -49,9 +49,12 @@ def adaptive(rate: float = 0.5, start: int = 30, bounds: tuple[float, float] = (
 def adafocal(bounds: tuple[float, float] = (-2.0, 20.0), switch: float = 0.2) -> Controller:
     """AdaFocal's update rule, which keeps one focal-loss gamma per confidence bin (Ghosh et al., 2022).
 
-    Each bin's gamma is multiplied by `exp(sign(gamma) * (confidence - accuracy))`, and the bin edges are
-    replaced by those of the signal. The strength is `{"gamma": [M], "edges": [M + 1]}`, as `losses.adafocal`
-    takes them. The signal is the result of `metrics.reliability` with `equal_mass=True`.
+    The controller adjusts the parameters of `losses.adafocal`. For M bins, they are the dict
+    `{"gamma": [M], "edges": [M + 1]}`, which is passed as `strength`.
+
+    After each epoch, give `update` the validation set's `bins`, from `metrics.reliability` with
+    `equal_mass=True`. It multiplies each bin's gamma by `exp(sign(gamma) * (confidence - accuracy))`, and
+    adopts the new bins' edges.
 
     Args:
       bounds: the `(low, high)` range that each gamma is clipped to. A negative gamma means inverse focal
@@ -70,7 +73,7 @@ def adafocal(bounds: tuple[float, float] = (-2.0, 20.0), switch: float = 0.2) ->
         updated = gamma * jnp.exp(sign * gap)  # For either sign, overconfidence (gap > 0) raises gamma.
         # A gamma that nears 0 changes sign, which switches between focal and inverse focal loss.
         updated = jnp.clip(jnp.where(jnp.abs(updated) < switch, -sign * switch, updated), *bounds)
-        new_strength = {  # Where the signal is NaN, as in an empty bin, the old value stays.
+        new_strength = {  # Where `bins` holds NaN, as in an empty bin, the old value stays.
             "gamma": jnp.where(jnp.isfinite(gap), updated, gamma),
             "edges": jnp.where(jnp.isfinite(bins.edges), bins.edges, strength["edges"]),
         }

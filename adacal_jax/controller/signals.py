@@ -35,47 +35,48 @@ def _mean_gap(_: Inputs, top: TopPredictions) -> jax.Array:
 
 
 def _classwise_gaps(
-    inputs: Inputs, examples: TopPredictions, probs: jax.Array, one_hot: jax.Array
+    excess_by_bin: jax.Array, probs: jax.Array, one_hot: jax.Array, weights: jax.Array
 ) -> ClassGaps:
     """Returns each class's one-vs-rest overconfidence, from -1 to 1: a signed form of classwise ECE.
 
-        gap = sum(sign * (probability - is_label)) / sum(probability + is_label)
-
-    The sums are over the examples, with their weights. The sign is +1 in bins above 0.5 and -1 below: an
-    overconfident model says 0.9 where 80% have the label, and 0.1 where 20% do. A class that is never the
-    label gets NaN.
-
-    `probs` and `one_hot` are the predictions and labels of `inputs` as `[N, K]`, with 0 in masked rows.
+    Args:
+      excess_by_bin: `[K, bins]`, the weighted sum of `probs - one_hot` in equal-width probability bins.
+      probs: `[N, K]` predicted probabilities.
+      one_hot: `[N, K]` labels. A class that is never the label gets a NaN gap.
+      weights: `[N]` sample weights.
     """
+    # An overconfident model says 0.9 where 80% have the label, and 0.1 where 20% do. Negate the bins below
+    # 0.5, so that both count as positive.
     bin_signs = jnp.where(equal_width_edges(_CLASSWISE_BINS)[1:] > 0.5, 1, -1)
-    # `class_excess` is `[K, bins]`: the sum of `probability - is_label` over the examples in each bin.
-    numerator = (class_excess(inputs, examples, _CLASSWISE_BINS) * bin_signs[None]).sum(1)
-    denominator = (examples.row_weights[:, None] * (one_hot + probs)).sum(0)
+    overconfidence = (excess_by_bin * bin_signs[None]).sum(1)
+    # `|probs - one_hot|` is at most `probs + one_hot`, so dividing by this keeps the gap within [-1, 1].
+    upper_bound = (weights[:, None] * (one_hot + probs)).sum(0)
     return ClassGaps(
-        gap=jnp.where(one_hot.any(0), numerator / denominator, jnp.nan),
-        support=denominator / 2,  # The mean of a class's label count and its total probability.
+        gap=jnp.where(one_hot.any(0), overconfidence / upper_bound, jnp.nan),
+        support=upper_bound / 2,  # The mean of a class's label count and its total probability.
     )
 
 
 def _class_gaps(
-    inputs: Inputs, examples: TopPredictions, *, signal: str, max_rank: int, threshold: float
+    inputs: Inputs, weighting: TopPredictions, *, signal: str, max_rank: int, threshold: float
 ) -> ClassGaps:
-    """Returns each class's confidence gap. Of `examples`, only the mask and sample weights are used.
+    """Returns each class's confidence gap: its mean `probability - is_label` over some chosen examples.
 
-    The "classwise" signal has its own formula. For the others, the gap is the mean of
-    `probability - is_label` over the examples that give the class:
-
-    - "threshold": a probability above `threshold`.
-    - "top_r" and "predicted": one of their `max_rank` highest probabilities. For "predicted" that is 1.
+    Args:
+      inputs: the predictions and labels.
+      weighting: supplies the examples' mask and sample weights.
+      signal: how the examples for class k are chosen. "classwise" has a formula of its own instead.
+      max_rank: "top_r" and "predicted" choose the examples with k among this many most probable classes.
+      threshold: "threshold" chooses the examples whose probability of k is above this.
     """
-    examples = examples.with_counts()  # Rescales the sample weights, so that their sum counts examples.
-    weights = examples.row_weights  # `[N]`, and 0 for a masked example.
+    weighting = weighting.with_counts()  # Rescales the sample weights, so that their sum counts examples.
+    weights = weighting.row_weights  # `[N]`, and 0 for a masked example.
     # `inputs.rows` is the `[N, K]` logits or probabilities, as they were given.
-    probs = jnp.where(examples.mask[:, None], inputs.probabilities(inputs.rows), 0)
+    probs = jnp.where(weighting.mask[:, None], inputs.probabilities(inputs.rows), 0)
     classes = jnp.arange(probs.shape[1])
-    one_hot = (inputs.targets[:, None] == classes[None]) & examples.mask[:, None]
+    one_hot = (inputs.targets[:, None] == classes[None]) & weighting.mask[:, None]
     if signal == "classwise":
-        return _classwise_gaps(inputs, examples, probs, one_hot)
+        return _classwise_gaps(class_excess(inputs, weighting, _CLASSWISE_BINS), probs, one_hot, weights)
     if signal == "threshold":
         chosen = probs > threshold
     else:  # "top_r" or "predicted".
@@ -87,7 +88,7 @@ def _class_gaps(
         support = (weights * selected).sum()
         return ClassGaps(gap=(weights * selected * (class_probs - is_label)).sum() / support, support=support)
 
-    return jax.vmap(gap_of_class, in_axes=1)(probs, one_hot, chosen & examples.mask[:, None])
+    return jax.vmap(gap_of_class, in_axes=1)(probs, one_hot, chosen & weighting.mask[:, None])
 
 
 def class_gaps(
@@ -103,14 +104,17 @@ def class_gaps(
 ) -> ClassGaps:
     """Computes each class's confidence gap, and the number of examples that it is based on.
 
-    Class k's gap is the mean of `probs[:, k] - (labels == k)` over the examples that `signal` selects:
+    For three of the signals, class k's gap is the mean of `probs[:, k] - (labels == k)` over some examples:
 
-    - `"predicted"`: those predicted as k (equation 4.11).
+    - `"predicted"`: those predicted as k (equation 4.11 of Pearce, "Adaptive confidence calibration", 2021).
     - `"top_r"`: those with k among their `top_r` most probable classes.
     - `"threshold"`: those whose probability of k is above `threshold`.
-    - `"classwise"`: all examples, binned as for classwise ECE. Differences in bins below 0.5 are negated, so
-      that probabilities that are too extreme count as overconfident on both sides. The sum is divided by
-      `2 * support`, where the support is the mean of class k's label count and its total probability.
+
+    The fourth, `"classwise"`, is a signed form of classwise ECE, and uses all examples. It is positive if the
+    probabilities of k are too close to 0 or 1. With `p = probs[:, k]` and `y = (labels == k)`:
+
+        gap = sum(where(p > 0.5, p - y, y - p)) / sum(p + y)
+        support = sum(p + y) / 2
 
     Args:
       probs: predicted probabilities, `[..., K]`, or logits if `from_logits` is set.

@@ -46,14 +46,13 @@ class Method:
     @property
     def settings(self) -> tuple[str, ...]:
         """The names of the optional `Config` settings that affect this method, such as `"strength"`."""
-        strength_setting = ("strength",) if self.regularizer.default is not None else ()
-        if self.steering is None:
-            return strength_setting
-        return (
-            strength_setting
-            + self.steering.settings
-            + (("class_signal",) if self.regularizer.per_class else ())
-        )
+        # "strength" overrides the regulariser's default strength, so it applies only if there is one.
+        names = ["strength"] if self.regularizer.default is not None else []
+        if self.steering is not None:  # A controller adapts the strength during training.
+            names += self.steering.settings
+            if self.regularizer.per_class:
+                names.append("class_signal")  # How the controller measures each class's overconfidence.
+        return tuple(names)
 
     def check_strength(self, strength: float) -> None:
         """Raises `UserError` unless `strength` is finite and within the regulariser's bounds.
@@ -98,7 +97,10 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
     """Returns one regulariser that does the work of several methods, such as "ls+mixup".
 
     Each hook passes the batch or the activations through every part's hook in turn. The loss is cross-entropy
-    plus what each part adds to it. `strength` is a dict by part name, with None for a part that has none.
+    plus what each part adds to it.
+
+    The strength is a dict by part name. Parts without a strength are left out of it, but `for_examples` fills
+    them in as None before the hooks and the loss are called.
     """
 
     def chain_hooks(hook: str) -> Callable:
@@ -117,8 +119,8 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
             part.regularizer.loss(logits, labels, strength[part.name]) - cross_entropy for part in parts
         )
 
-    def initial_strengths(_shared_value: float, num_classes: int) -> dict:
-        # One value cannot suit every part, so each starts at its own default, which `value=None` selects.
+    def initial_strengths(_initial_value: float, num_classes: int) -> dict:
+        """Starts each part at its own default strength, because no single initial value suits them all."""
         return {
             part.name: part.regularizer.init(value=None, num_classes=num_classes)
             for part in parts
@@ -133,7 +135,7 @@ def _combined_regularizer(parts: Sequence[Method]) -> Regularizer:
         needs_images=any(part.regularizer.needs_images for part in parts),
         shifts_images=any(part.regularizer.shifts_images for part in parts),
         loss=loss,
-        expand=initial_strengths,
+        expand=initial_strengths,  # `Regularizer.init` calls this to build the starting strength.
         parts=tuple(parts),
     )
 
@@ -178,11 +180,13 @@ def _combined_steering(steered: Sequence[Method]) -> Steering:
 
 
 def combine(parts: Sequence[Method], name: str | None = None) -> Method:
-    """Combines several methods into one, in which each keeps its own strength and controller.
+    """Combines several training methods into one, such as label smoothing with mixup.
 
-    The combined strength is a dict keyed by method name. The parts' hooks are applied in order. The loss is
-    cross-entropy, plus each part's loss minus cross-entropy. Parts whose steering has `closes_gap` each see
-    an equal fraction of the confidence gap, so that together they do not overcorrect.
+    The parts change the batch and the activations in the order given. The loss is cross-entropy, plus what
+    each part adds to it. Each part keeps its own regularisation strength, in a dict keyed by its name.
+
+    A part that adapts its strength during training (it has `steering`) still does so. If several would each
+    remove all of the model's overconfidence, each removes an equal share instead.
 
     Args:
       parts: the methods to combine. Their regularisers must have different names.
@@ -190,7 +194,7 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
 
     Returns:
       A `Method` that uses temperature scaling, an EMA of the weights or mirrored test images if any part
-      does. Its optimiser is the first of the parts' that is not the default, sgd.
+      does. Its optimiser is sgd, unless a part asks for another. The first such part then decides.
     """
     kinds = [part.regularizer.name for part in parts]
     if len(set(kinds)) < len(kinds):
@@ -199,9 +203,9 @@ def combine(parts: Sequence[Method], name: str | None = None) -> Method:
         raise UserError("linear_probe cannot be combined with another method.")
     steered = [part for part in parts if part.steering is not None]
     return Method(
-        name or "+".join(part.name for part in parts),
-        _combined_regularizer(parts),
-        _combined_steering(steered) if steered else None,
+        name=name or "+".join(part.name for part in parts),
+        regularizer=_combined_regularizer(parts),
+        steering=_combined_steering(steered) if steered else None,
         scaled=any(part.scaled for part in parts),
         averaged=any(part.averaged for part in parts),
         optimizer=next((part.optimizer for part in parts if part.optimizer != "sgd"), "sgd"),

@@ -116,9 +116,9 @@ def _auto(regularizer: Regularizer, plan: Plan) -> tuple[Signal, Controller]:
 
     `regularizer.scale` tells the controller how much strength removes a given gap.
     """
-    # With `averaged`, validation uses an EMA of the weights, which lags behind training. Only the forecast
-    # allows for that, but it cannot steer per class.
-    if plan.averaged and not regularizer.per_class:
+    # An EMA of the weights lags behind training. The `_forecast` controller allows for that lag, but steers
+    # only a single strength. So per-class strengths use `controller.auto` even then, and it ignores that lag.
+    if plan.averaged and not regularizer.per_class:  # `averaged`: validation uses the EMA.
         return _forecast(regularizer, plan)
     rule = controller.auto(plan.learning_rates, plan.steps_per_epoch, regularizer.bounds, regularizer.scale)
     return (_class_gaps_signal(plan) if regularizer.per_class else _overall_gap_signal(plan)), rule

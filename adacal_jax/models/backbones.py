@@ -38,15 +38,17 @@ class VGG11(Backbone):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = self.as_nhwc(x)
         for i, width_multiple in enumerate((1, 2, 4, 4, 8, 8, 8, 8)):
+            if i in (2, 4, 6):  # The first layers of the last three stages.
+                x = Hidden()(x)  # An identity layer that marks where training may apply dropout or the like.
             layer = ConvNorm(
                 self.conv_ops,
                 features=self.width * width_multiple,
                 pool=i in (0, 1, 3, 5, 7),  # The last layers of VGG's five stages.
-                initial_norm_scale=self.feature_scale if i == 7 else 1.0,  # Layer 7 gives the features.
+                # The last layer feeds the classifier head, whose loss spikes if its inputs start too large.
+                initial_norm_scale=self.feature_scale if i == 7 else 1.0,
                 name=f"conv{i}",
             )
-            # A regulariser's hook goes at the start of each of the last three stages.
-            x = nn.relu(layer(Hidden()(x) if i in (2, 4, 6) else x, train))
+            x = nn.relu(layer(x, train))
         return x.mean((1, 2), dtype=jnp.float32)
 
 

@@ -23,7 +23,8 @@ def checkpoint_file(source: str, name: str) -> Path | None:
 def _downloaded(source: str, name: str) -> Path | None:
     """Fetches the file `name` of the hub's model `source`, which is "owner/model" or "owner/model@revision".
 
-    Returns its path in the cache, or None if the model has no such file and it is not `CONFIG`.
+    Returns its path in the cache, or None if the model has no such file. A missing `CONFIG` raises instead,
+    because every model must have one.
     """
     if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", source)):
         raise UserError(
@@ -44,8 +45,10 @@ def _downloaded(source: str, name: str) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=revision))
     except Exception as error:  # The hub's errors share no class with those of its HTTP library.
         if isinstance(error, errors.LocalEntryNotFoundError):
-            # Offline, and not cached. But the cache also remembers which files the model does not have.
-            model_lacks_file = bool(huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision))
+            # The hub is unreachable and the file is not cached. So the lookup cannot give a path: it gives a
+            # "does not exist" marker if an earlier download found the file missing, and otherwise None.
+            missing_marker = huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision)
+            model_lacks_file = bool(missing_marker)
         else:
             model_lacks_file = isinstance(error, errors.EntryNotFoundError)
         response = getattr(error.__cause__, "response", None)  # A mirror may answer with a plain 404.

@@ -158,17 +158,19 @@ def check_run(
 def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) -> None:
     """Warns about ignored settings, adaptation that never starts, and too small a validation set.
 
+    Some methods adapt their regularisation strength from the validation set, which is also called steering.
+
     Args:
       requested: the config as the user gave it.
       config: the same config, resolved.
       splits: the run's data.
     """
     method = methods.get(config.method)
-    for name in (*METHOD_SETTINGS, "model", "width"):
-        # `resolve` sets each ignored setting to None. It does the same to `members` and `flip_tta` when they
-        # merely equal their defaults, so those two get no warning.
-        is_cleared = getattr(requested, name) is not None and getattr(config, name) is None
-        if is_cleared and name not in ("members", "flip_tta"):
+    # `resolve` marks a setting as ignored by changing it to None. `members` and `flip_tta` are not checked,
+    # because it also changes those to None when they merely equal their defaults.
+    method_settings = [name for name in METHOD_SETTINGS if name not in ("members", "flip_tta")]
+    for name in (*method_settings, "model", "width"):
+        if getattr(requested, name) is not None and getattr(config, name) is None:
             warnings.warn(f"{name} has no effect on this run of {method.name}, and is ignored.", stacklevel=4)
     if method.probe and requested.epochs not in (None, 1):
         warnings.warn(
@@ -181,7 +183,6 @@ def warn_about_run(requested: Config, config: ResolvedConfig, splits: Splits) ->
             stacklevel=4,
         )
     val_rows = len(splits.val.y)
-    # Steering adapts the regularisation strength on the validation set, so that set must be large enough.
     # With `class_signal` each class has its own strength, and needs rows of its own.
     per_class_minimum = _MIN_VAL_ROWS_PER_CLASS * len(splits.class_names) if config.class_signal else 0
     needed = 0 if method.steering is None else max(method.steering.min_rows, per_class_minimum)

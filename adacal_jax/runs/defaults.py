@@ -77,16 +77,18 @@ def method_defaults(method: Method, epochs: int) -> Json:
 
 def _method_settings(config: Config, method: Method, epochs: int) -> Json:
     """Returns the method's settings with defaults filled in, and None for those that it does not use."""
+    # These are the regularisation "strength", and the settings for how it adapts during training.
     settings = {
         name: _or_default(getattr(config, name), default) if name in method.settings else None
         for name, default in method_defaults(method, epochs).items()
     }
-    default_strength = method.regularizer.default  # None for a combination such as "ls@0.1+mixup".
-    # "ls@0.1" becomes "ls", since 0.1 is now in `strength`. A combination or a `Method` object is kept.
-    use_bare_name = default_strength is not None and not isinstance(config.method, Method)
+    has_one_strength = method.regularizer.default is not None  # A combination, "ls@0.1+mixup", does not.
+    # A single strength is in `settings["strength"]`, so the name can drop it: "ls@0.1" becomes "ls".
+    use_bare_name = has_one_strength and not isinstance(config.method, Method)
     return settings | {
         "method": method.name if use_bare_name else config.method,
-        # Each of these two is the parameter of one choice of `class_signal`.
+        # `class_signal` says which classes' strengths a validation example updates: for example, its `top_r`
+        # most probable classes, or those whose probability is above `threshold`.
         "top_r": _or_default(config.top_r, 3) if settings["class_signal"] == "top_r" else None,
         "threshold": _or_default(config.threshold, 0.1) if settings["class_signal"] == "threshold" else None,
         "members": None if config.members == 1 else config.members,  # An ensemble of one is a plain run.
@@ -104,8 +106,8 @@ def _model_settings(config: Config, method: Method, input_type: type[InputType],
 
 def _training_defaults(config: Config, method: Method, input_type: type[InputType]) -> Json:
     """Returns the method's defaults for the optimiser, schedule, warm-up, weight averaging and flip TTA."""
-    # A method with an optimiser of its own keeps that one's schedule, whichever optimiser ends up running.
-    if method.optimizer != "sgd":
+    has_own_optimizer = method.optimizer != "sgd"  # Such as Muon. A method that names none has "sgd".
+    if has_own_optimizer:  # Its schedule is the default even if the run uses another optimiser.
         schedule = OPTIMIZERS[method.optimizer].schedule
     elif method.averaged:  # Averaging the weights takes the place of decaying the learning rate.
         schedule = "constant"
@@ -114,7 +116,8 @@ def _training_defaults(config: Config, method: Method, input_type: type[InputTyp
     # The epochs of warm-up, by schedule. A schedule that is not listed warms up for 1 epoch.
     warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}
     return {
-        "optimizer": method.optimizer if input_type is Images else "sgd",  # On tables, Muon loses to SGD.
+        # A method's own optimiser is the default only for images.
+        "optimizer": method.optimizer if input_type is Images else "sgd",
         "schedule": schedule,
         "warmup_epochs": warmups.get(_or_default(config.schedule, schedule), 1.0),
         "average": method.averaged,
@@ -139,11 +142,13 @@ def _optimizer_settings(config: Config, optimizer_name: str, fine_tuning: FineTu
 
 
 def resolve(config: Config, input_type: type[InputType] = Images, own_model: bool = False) -> ResolvedConfig:
-    """Fills in the defaults, and clears the settings that make no difference to this run.
+    """Returns the canonical form of a config, so that configs for the same run are equal.
 
-    In the result a setting is None if the run does not use it, or if it is the method's default optimiser,
-    schedule, warm-up, averaging or flip TTA. `training_settings` fills those in later. This lets a sweep
-    compare two methods that each use their own default schedule, since both have `schedule=None`.
+    - An unset setting gets the default for this dataset, model and method.
+    - A setting that makes no difference to this run becomes None.
+    - The optimiser, schedule, warm-up, averaging and flip TTA are None if they are the method's defaults,
+      and `training_settings` fills them in later. A sweep can then compare two methods that each use their
+      own default schedule, since both have `schedule=None`.
 
     Args:
       config: the settings as the user gave them.
@@ -164,13 +169,13 @@ def resolve(config: Config, input_type: type[InputType] = Images, own_model: boo
         | _method_settings(config, method, basics["epochs"])
         | _optimizer_settings(config, config.optimizer or training_defaults["optimizer"], fine_tuning)
     )
-    if fine_tuning:  # The default optimiser is the model family's, so it is not left to the method.
-        del training_defaults["optimizer"]
-    # Spelling out the method's default must give the same config as leaving it unset.
-    left_to_method: Json = {
-        name: None for name, default in training_defaults.items() if settings[name] == default
-    }
-    return ResolvedConfig(**(settings | left_to_method))
+    # Store the method's defaults as None. The exception is a pretrained model's optimiser, whose default
+    # comes from the model's family and not from the method.
+    for name, default in training_defaults.items():
+        is_pretrained_optimizer = name == "optimizer" and fine_tuning is not None
+        if settings[name] == default and not is_pretrained_optimizer:
+            settings[name] = None
+    return ResolvedConfig(**settings)
 
 
 def _muon_batch_size(examples: int) -> int:
@@ -190,13 +195,18 @@ def _default_learning_rate(optimizer: str, steps: int) -> float:
 def training_settings(
     config: ResolvedConfig, examples: int, input_type: type[InputType] = Images
 ) -> TrainingSettings:
-    """Returns what `training.fit` needs, for a training split of `examples` rows."""
+    """Returns what `training.fit` needs, for a training split of `examples` rows.
+
+    This fills in the two kinds of default that a resolved config leaves as None: the method's own choices,
+    such as its schedule, and the hyperparameters that wait for the size of the data.
+    """
     method, fine_tuning = methods.get(config.method), _fine_tuning(config)
-    # `resolve` left None wherever the method's default applies, so fill those in now.
+    # The settings that the method has a default for: the config's value, or else that default.
     defaults = _training_defaults(config, method, input_type)
     chosen = {name: _or_default(getattr(config, name), default) for name, default in defaults.items()}
     optimizer_name = chosen["optimizer"]
-    batch_size = config.batch_size or _muon_batch_size(examples)  # Only Muon's is still unset.
+    # `resolve` has set the batch size for every optimiser but Muon, whose default depends on `examples`.
+    batch_size = config.batch_size or _muon_batch_size(examples)
     steps = max(config.epochs * (examples // batch_size), 1)
     return TrainingSettings(
         method=method,

@@ -53,7 +53,9 @@ def refuse_foreign_files(path: Path) -> None:
     """Raises `UserError` if a run in `path` would overwrite files that adacal_jax did not write."""
     # Without a config.json no run has started here, so a file with the name of a run's file is the user's.
     must_be_absent = [] if (path / file_names.CONFIG).exists() else list(file_names.ALL)
-    if metadata.read_failure(path) is None:  # So is a failure.json that no sweep wrote.
+    # A sweep records a failed run in failure.json. Any other file of that name is the user's.
+    has_sweep_failure = metadata.read_failure(path) is not None  # None if missing or in another format.
+    if not has_sweep_failure:
         must_be_absent.append(file_names.FAILURE)
     if foreign := [name for name in must_be_absent if os.path.lexists(path / name)]:
         raise UserError(f"{path / foreign[0]} is not a run's, and would be lost. Choose another workdir.")

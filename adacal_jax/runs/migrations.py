@@ -70,12 +70,15 @@ def _with_input_type(data: Json) -> Json:
 def upgrade_data(description: Mapping[str, Any]) -> Json:
     """Returns the `data` record of a `config.json` of any format, as the current format has it."""
     data, version = dict(description["data"]), description["format_version"]
-    if version <= 3:
-        # A run of format 2 or 3 has the flag "first_release" if it read its data as format 1 did.
-        reads_as_format_1 = version == 1 or data.pop("first_release", False)
-        options = FORMAT_1_READ_OPTIONS if reads_as_format_1 else data.get("read_options", {})
-        data["read_options"] = options | {"group_copies": False}  # Duplicates could be in different splits.
-    return _with_input_type(data) if version <= 2 else data
+    if version > 3:  # The current format.
+        return data
+    # A run of format 2 or 3 has the flag "first_release" if it read its data as format 1 did.
+    reads_as_format_1 = version == 1 or data.pop("first_release", False)
+    options = FORMAT_1_READ_OPTIONS if reads_as_format_1 else data.get("read_options", {})
+    # These formats did not keep duplicate rows in the same split. Leave that off, to reproduce their splits.
+    data["read_options"] = options | {"group_copies": False}
+    records_input_type = version == 3
+    return data if records_input_type else _with_input_type(data)
 
 
 def renamed_method(name: str) -> str:

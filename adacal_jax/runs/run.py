@@ -145,10 +145,13 @@ class Run:
     ) -> np.ndarray:
         """Predicts calibrated class probabilities, as the `predict` command does.
 
+        `predict(x)` applies the run's calibrator. `predict(x, scaled=True)` applies only temperature scaling.
+        `predict(x, calibrated=False)` and `predict(x, scaled=False)` both give the network's plain softmax.
+
         Args:
           x: anything that `inputs` takes.
-          scaled: in place of the calibrator, whether to divide the logits by the fitted temperature.
-          calibrated: False gives the network's own probabilities.
+          scaled: whether to divide the logits by the fitted temperature.
+          calibrated: whether to apply the calibrator. By default it is applied unless `scaled` is passed.
           allow_unusual: warn, instead of raising, if most of a table's column is unlike the training data.
 
         Returns:
@@ -158,7 +161,9 @@ class Run:
             raise UserError(
                 "Pass scaled=True for the temperature, or calibrated=True for the calibrator, not both."
             )
-        if calibrated or (calibrated is None and scaled is None):  # Asked for, or neither flag was given.
+        if calibrated is None:
+            calibrated = scaled is None
+        if calibrated:
             # Runs the network and then the calibrator, with the `predict` command's default flags.
             answers = self._deployment.answers(x, InputFlags(), allow_unusual)
             return np.concatenate([answer.probs for answer in answers.blocks], dtype=np.float32)

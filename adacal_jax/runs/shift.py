@@ -34,7 +34,7 @@ from adacal_jax.runs.stored import stored_facts
 
 _PUBLISHED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C"}
 # CIFAR-C ships these four for tuning. The benchmark averages the other 15.
-_VALIDATION_CORRUPTIONS = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
+_TUNING_CORRUPTIONS = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
 _BLOCK_VALUES, _MIN_BLOCK_ROWS = 2_000_000, 256
 
 CorruptedRows = Iterator[tuple[str, int, Rows]]  # A corruption, its severity, and the logits under it.
@@ -106,7 +106,7 @@ def _published_corruptions(run: Run, folder: Path, splits: Splits) -> CorruptedR
     test_rows, _ = stratified(labels[:per_severity], size=len(splits.test.y))
     if not np.array_equal(labels[test_rows], splits.test.y):
         raise UserError(f"The labels of {folder} are not those of this run's test split.")
-    skipped = ("labels", *_VALIDATION_CORRUPTIONS)  # The benchmark leaves out its corruptions for tuning.
+    skipped = ("labels", *_TUNING_CORRUPTIONS)  # The benchmark leaves out its corruptions for tuning.
     for path in sorted(path for path in folder.glob("*.npy") if path.stem not in skipped):
         if len(images := mapped_array(path)) != len(labels):
             raise UserError(f"{path} has {len(images):,} images, and labels.npy {len(labels):,} labels.")
@@ -123,8 +123,9 @@ def _corruption_metrics(run: Run, splits: Splits, config: Config, stored: Json) 
     folder = sources.data_root(config.data_dir) / _PUBLISHED.get(config.dataset, "")
     is_published = config.dataset in _PUBLISHED and (folder / "labels.npy").is_file()
     source = folder.name if is_published else "made anew"
-    # Stored CIFAR-C results that include the tuning corruptions are not the benchmark's.
-    is_stale = is_published and any(name in _VALIDATION_CORRUPTIONS for name in stored.get("corruptions", {}))
+    # CIFAR-C has four extra corruptions for tuning, which its benchmark leaves out. An earlier release scored
+    # those too, so results that include them are computed again.
+    is_stale = is_published and any(name in _TUNING_CORRUPTIONS for name in stored.get("corruptions", {}))
     if stored.get("source") == source and not is_stale:
         return {}
     corruptions = (

@@ -61,8 +61,9 @@ def _network_weights(arrays: Arrays, description: Description, model: Classifier
 def stored_weights(folder: Path, description: Description, model: Classifier, member: int) -> Weights:
     """Reads the weights that a member was validated and tested with: the averaged ones, if it has them."""
     arrays = _last_checkpoint(file_names.member_folder(folder, member), description, needed_for="predictions")
-    # The averaged weights, such as `state:average:params:...`, overwrite the plain `state:params:...`.
-    arrays |= {f"state:{name}": array for name, array in select_by_prefix(arrays, "state:average:").items()}
+    # Any averaged weights replace the plain ones: "state:average:params:w" overwrites "state:params:w".
+    averaged = select_by_prefix(arrays, "state:average:")  # Strips the prefix, which leaves "params:w".
+    arrays |= {f"state:{name}": array for name, array in averaged.items()}
     if not description["config"].get("freeze"):
         return _network_weights(arrays, description, model)
     # A frozen run's checkpoint holds only the head. The backbone has a file of its own.
@@ -70,11 +71,11 @@ def stored_weights(folder: Path, description: Description, model: Classifier, me
         raise UserError(f"{path} is missing, and holds this run's frozen backbone. Restore it from a copy.")
     backbone = {name: stored.read() for name, stored in stored_arrays(path).items()}
     head = {name: arrays[f"state:params:head:{name}"] for name in ("kernel", "bias")}
+    # The head was trained on standardised features, so `with_head` folds their mean and std into it.
+    feature_mean_std = select_by_prefix(arrays, _INPUT_MEAN_STD_PREFIX)
     return with_head(
         frozen=_network_weights(backbone, description, model),
-        trained=Weights(
-            params={"head": head}, batch_stats={}, statistics=select_by_prefix(arrays, _INPUT_MEAN_STD_PREFIX)
-        ),
+        trained=Weights(params={"head": head}, batch_stats={}, statistics=feature_mean_std),
     )
 
 

@@ -14,13 +14,16 @@ from adacal_jax.training.history import Epoch
 
 
 def _scalars(record: Epoch) -> dict[str, float]:
-    """Returns an epoch's numbers by TensorBoard tag, such as `val/ece`. Strengths are averaged."""
+    """Returns an epoch's numbers by TensorBoard tag, such as `val/ece`.
+
+    A strength is the amount of regularisation, such as the label-smoothing factor. Its tag is `strength`, or
+    `strength/PART` for each part of a method that combines several regularisers.
+    """
     scalars = {"train_loss": record["train_loss"], "seconds": record["seconds"]}
     scalars |= {f"val/{name}": value for name, value in record["val"].items() if name != "count"}
-    # A combined method has a strength for each part. Nested names are joined by spaces, and a lone
-    # strength is named "". Each has one value, or one for each class or bin.
-    for name, values in strength_components(record["strength"]).items():
-        scalars["/".join(["strength", *name.split()])] = float(values.mean())
+    for part_name, strengths in strength_components(record["strength"]).items():
+        tag = "/".join(["strength", *part_name.split()])  # "" gives "strength", and "a b" "strength/a/b".
+        scalars[tag] = float(strengths.mean())  # There may be one for each class or confidence bin.
     return scalars
 
 

@@ -15,7 +15,7 @@ from adacal_jax.training.step import TrainStep
 Carry = tuple[TrainState, jax.Array]  # The state, and the loss summed so far.
 # glibc cannot reuse the scratch buffer of an epoch's first steps for an aligned one of the same size. Where
 # it keeps freed memory, as in the commands, the dead buffers would multiply the peak memory.
-_SETTLING_STEPS = 2
+_STEPS_WITHOUT_MEMORY_REUSE = 2
 
 
 class Dispatcher:
@@ -40,16 +40,19 @@ class Dispatcher:
         """Queues a train step for every batch, and returns the final state and the mean loss.
 
         `on_steps` is called with each chunk's number of steps, as soon as that chunk is queued.
+
+        To lower the peak memory, it returns freed pages to the OS before and after the epoch. It also does so
+        after the first few steps, whose scratch buffers glibc would keep without ever reusing them.
         """
         loss_sum = self._devices.put(np.zeros((), np.float32))
         steps_done = 0
-        release_freed_memory()  # Returns freed pages to the OS, which lowers the peak memory.
+        release_freed_memory()
         for batches, steps in chunks:
             state, loss_sum = self.run_chunk((state, loss_sum), batches, np.int32(steps))
             # A CPU allocates scratch memory for every queued step, so there it waits for each chunk.
             if self._devices.platform == "cpu":
                 jax.block_until_ready((state, loss_sum))
-            if steps_done < _SETTLING_STEPS:  # malloc keeps these steps' scratch memory, but cannot reuse it.
+            if steps_done < _STEPS_WITHOUT_MEMORY_REUSE:
                 release_freed_memory()
             steps_done += steps
             on_steps(steps)

@@ -32,7 +32,7 @@ class Familiarity:
         return _unit_rows(self.directions.astype(np.float32)).T  # `[D, M]`.
 
     def similarities(self, features: EitherArray) -> EitherArray:
-        """Returns the `[N, M]` cosine similarities to the stored examples. It can be traced."""
+        """Returns the `[N, M]` cosine similarities to the stored examples. It works under `jax.jit`."""
         return _unit_rows(features) @ self._unit_directions
 
     def distances(
@@ -42,23 +42,23 @@ class Familiarity:
 
         Args:
           features: `[N, D]`.
-          groups: the IDs of these rows and of the stored ones. A row is not compared with its own group.
+          groups: the group IDs of the stored rows and of these. A row is not compared with its own group.
         """
         distances = []
         for start in range(0, len(features), _BLOCK_ROWS):
             rows = slice(start, start + _BLOCK_ROWS)
             similarities = self.similarities(features[rows])
             if groups is not None:
-                row_groups, stored_groups = groups
+                stored_groups, row_groups = groups
                 similarities[row_groups[rows, None] == stored_groups] = -1  # The lowest possible cosine.
             distances.append(1 - similarities.max(1))
         return np.concatenate(distances)
 
     def is_unfamiliar(self, features: EitherArray) -> EitherArray:
-        """Flags the rows beyond the threshold. It can be traced."""
-        if isinstance(features, np.ndarray):  # In blocks, to limit memory.
-            distances = self.distances(np.asarray(features))
-        else:
+        """Flags the rows whose cosine distance to the nearest training example exceeds the threshold."""
+        if isinstance(features, np.ndarray):
+            distances = self.distances(features)
+        else:  # The same as `self.distances`, which takes only NumPy arrays, but this works under `jax.jit`.
             distances = 1 - self.similarities(features).max(1)
         return distances > self.threshold + 1e-5  # Rounding alone must not flag a row.
 
@@ -71,10 +71,13 @@ def _unit_rows(vectors: EitherArray) -> EitherArray:
 def fit_familiarity(
     stored: np.ndarray, held_out: np.ndarray, rate: float, groups: tuple[np.ndarray, np.ndarray] | None = None
 ) -> Familiarity:
-    """Stores training features, and sets the threshold that a share `rate` of held-out features exceed.
+    """Fits a check that flags an input if its cosine distance to the nearest training example is too large.
 
-    The threshold is the conformal quantile. With too few held-out rows for `rate`, it is their maximum.
-    `stored` is `[M, D]` and `held_out` `[N, D]`. `groups` has the group IDs of `held_out`, then of `stored`.
+    Args:
+      stored: `[M, D]` features of the training examples to keep.
+      held_out: `[N, D]` features of familiar inputs. A conformal quantile of their distances is the limit.
+      rate: the share of familiar inputs to flag. If N is too small for it, the largest distance is used.
+      groups: the group IDs of `stored` and of `held_out`. A row is not compared with its own group.
     """
     row_max = np.maximum(np.abs(stored).max(1, keepdims=True), 1e-30)
     quantised = np.rint(127 * stored / row_max).astype(np.int8)  # A cosine ignores each row's scale.

@@ -101,13 +101,18 @@ def _initial_state(params: jax.Array) -> _LbfgsState:
 
 
 def _solve(x: jax.Array, targets: jax.Array, problems: _Problem) -> np.ndarray:
-    """Returns the `[fits, D, K]` kernels that minimise the stacked problems, by L-BFGS from zero."""
-    state = _initial_state(np.zeros((*problems.scale.shape, targets.shape[1]), np.float32))
+    """Fits a batch of logistic regressions by L-BFGS, and returns their `[fits, features, classes]` kernels.
+
+    They share `x` and the one-hot `targets`. Each field of `problems` has one row for each fit. L-BFGS starts
+    from zero, and works on `params = kernel / scale`, where `problems.scale` is a diagonal preconditioner.
+    """
+    num_fits, num_features = problems.scale.shape
+    state = _initial_state(np.zeros((num_fits, num_features, targets.shape[1]), np.float32))
     for _ in range(_MAX_ITERATIONS):
         state = _step_all_fits(x, targets, problems, state)
-        # Stop once every fit's next step is expected to lower its loss by less than `_TOLERANCE` of it.
-        expected_fall = np.asarray(state.expected_decrease) * np.asarray(state.step_size)
-        if (expected_fall < _TOLERANCE * np.asarray(state.loss)).all():
+        # `expected_decrease` is the fall in the loss for a step of size 1.
+        next_step_decrease = np.asarray(state.expected_decrease) * np.asarray(state.step_size)
+        if (next_step_decrease < _TOLERANCE * np.asarray(state.loss)).all():
             break
     return np.asarray(state.params) * np.asarray(problems.scale)[..., None]
 
@@ -149,7 +154,7 @@ class _CrossValidation:
 
         # 2. The Hessian's diagonal, for the preconditioner: a column's mean square times p (1 - p), guessed
         # as 0.25 / K. A component's mean square is its share of the variance, and the bias's is 1.
-        self._curvatures = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
+        self._nll_hessian_diagonal = np.append(variances.clip(0) / total_variance, 1) * 0.25 / num_classes
 
         # 3. Each fit's row weights, `[FOLDS + 1, N]`. Fit k gives fold k no weight. The last uses every row.
         self._sample_weights = (
@@ -166,17 +171,19 @@ class _CrossValidation:
         """Cross-validates each of the `[P]` L2 penalties `candidates`, and returns a `Probe` for each.
 
         A penalty needs `FOLDS + 1` fits: one without each fold, and one on all the rows. They are all solved
-        as one batch, ordered by penalty and then by fold.
+        as one batch, in the order (penalty 0, fold 0), (penalty 0, fold 1), ..., (penalty 1, fold 0), ...
         """
-        # `[P, D + 1]`: each penalty for all D features, and then a fixed one for the bias.
-        penalties = np.full((len(candidates), self._x_with_bias.shape[1]), _BIAS_PENALTY)
-        penalties[:, :-1] = candidates[:, None]
-        # One row per fit. A fit's NLL is a mean, not a sum, so divide its penalty by the number of examples.
-        penalties = penalties.repeat(FOLDS + 1, axis=0) / self._sample_weights.sum()
+        # `[P, features + 1]`: the candidate on every feature, and then a fixed penalty on the bias.
+        by_candidate = np.full((len(candidates), self._x_with_bias.shape[1]), _BIAS_PENALTY)
+        by_candidate[:, :-1] = candidates[:, None]
+        # A fit's NLL is a mean, not a sum, so divide its penalty by the number of examples.
+        penalties_by_fit = by_candidate.repeat(FOLDS + 1, axis=0) / self._sample_weights.sum()
+        # Rescaling each coefficient by this brings the diagonal of the loss's Hessian to about 1.
+        preconditioner = (self._nll_hessian_diagonal + penalties_by_fit) ** -0.5
         problems = _Problem(
             row_weights=jnp.asarray(np.tile(self._weights_by_fit, (len(candidates), 1)), jnp.float32),
-            penalties=jnp.asarray(penalties, jnp.float32),
-            scale=jnp.asarray((self._curvatures + penalties) ** -0.5, jnp.float32),
+            penalties=jnp.asarray(penalties_by_fit, jnp.float32),
+            scale=jnp.asarray(preconditioner, jnp.float32),
         )
         kernels_by_penalty = np.split(_solve(self._device_x, self._device_one_hot, problems), len(candidates))
         return list(map(self._scored, candidates, kernels_by_penalty))

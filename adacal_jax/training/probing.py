@@ -81,7 +81,7 @@ def _leave_one_out_familiarity(rows: Split, rate: float) -> Familiarity:
     stored, _ = stratified(rows.y, MAX_STORED)
     held_out = np.random.RandomState(1).permutation(len(rows.y))[:MAX_HELD_OUT]
     return fit_familiarity(
-        features[stored], features[held_out], rate, groups=(groups[held_out], groups[stored])
+        features[stored], features[held_out], rate, groups=(groups[stored], groups[held_out])
     )
 
 
@@ -90,11 +90,13 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
 
     It trains on the training and validation rows together, and validates on their out-of-fold logits. With
     `train_size` it uses the training rows alone, since that is how many were asked for.
+
+    A resumed run fits the probe again, because a checkpoint does not hold the out-of-fold logits.
     """
     started = time.monotonic()
     settings, splits = setup.settings, setup.splits
     untrained = Snapshot(_head_state(setup.weights.params["head"]), history=[])
-    is_resumed = bool(callbacks.on_start(untrained).history)  # `on_start` returns the checkpoint, if any.
+    saved_epochs = callbacks.on_start(untrained).history  # From the checkpoint, if the run is being resumed.
     extractor = frozen.FrozenFeatures(setup, setup.weights, callbacks)
     fitted_on = {"train": splits.train} if settings.train_size else {"train": splits.train, "val": splits.val}
     rows = _concatenated(
@@ -111,12 +113,11 @@ def fit_linear_probe(setup: Setup, callbacks: Callbacks) -> FittedModel:
         seconds=time.monotonic() - started,
     )
     snapshot = Snapshot(_head_state(probe.head), history=[jsonable(record)])
-    # A checkpoint lacks the out-of-fold logits, so a resumed run has fitted again, but its epoch is saved.
-    if not is_resumed:
+    if not saved_epochs:  # Do not log and save the one epoch twice.
         callbacks.on_epoch(snapshot)
     return FittedModel(
         snapshot=snapshot,
-        val=rows,  # The rows that it was fitted on, which have out-of-fold logits.
+        val=rows,  # Cross-validation held out each of these rows once, so they all serve for validation.
         val_logits=probe.held_out_logits,
         test_logits=test_features @ probe.head["kernel"] + probe.head["bias"],
         test_features=test_features,

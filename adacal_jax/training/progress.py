@@ -21,9 +21,9 @@ class Progress:
     """
 
     def __init__(self, epochs: int, steps_per_epoch: int, epochs_done: int, shown: bool):
-        self._epochs = epochs
+        self._epochs, self._steps_per_epoch = epochs, steps_per_epoch
         self._first_epoch = epochs_done + 1
-        self._epoch_rate: float | None = None  # Steps a second in the latest epoch, with its validation.
+        self._steps_per_second: float | None = None  # In the latest epoch, with its validation.
         self._shown = shown
         self._last_line_time = time.monotonic()
         self._in_terminal = shown and sys.stderr.isatty()
@@ -47,9 +47,9 @@ class Progress:
             self._print_line([f"step {self._bar.n:,}/{self._bar.total:,}"])
 
     def epoch(self, record: Epoch) -> None:
-        """Prints the validation metrics, strength and training loss of a finished epoch."""
+        """Prints a finished epoch's metrics, and updates the speed from which the time left is estimated."""
         if record["epoch"] > self._first_epoch:  # The first one's time includes compilation.
-            self._epoch_rate = self._bar.total / self._epochs / record["seconds"]
+            self._steps_per_second = self._steps_per_epoch / record["seconds"]
         val = record["val"]
         parts = [
             f"epoch {record['epoch']}/{self._epochs}",
@@ -65,7 +65,7 @@ class Progress:
         has_run_a_step = self._bar.n > self._bar.initial  # tqdm's step counts, now and at the start.
         if not self._in_terminal and has_run_a_step:
             # Prefer the last epoch's rate, as it includes validation. Until there is one, use tqdm's.
-            rate = self._epoch_rate or self._bar.format_dict["rate"]
+            rate = self._steps_per_second or self._bar.format_dict["rate"]
             # Have tqdm format a bar with nothing but the time, such as "01:30 left".
             time_only = self._bar.format_dict | {
                 "rate": rate,

@@ -72,8 +72,9 @@ def _initial_weights(model: Classifier, network: Network, splits: Splits, key: j
         preprocessing = {
             name: white * np.array(getattr(network.card, name), np.float32) for name in ("mean", "std")
         }
-    if network.variables is not None:  # Only a text model has this entry, which holds its word embeddings.
-        preprocessing = network.variables.get("statistics", preprocessing)  # type: ignore[assignment]
+    if network.variables is not None and "statistics" in network.variables:
+        # A pretrained text model keeps its word embeddings under this key, in place of a mean and std.
+        preprocessing = network.variables["statistics"]  # type: ignore[assignment]
     example_batch = splits.train.x[:2]
     weights = first_weights(
         model,

@@ -61,32 +61,25 @@ def _overlapping_backward(argmax: jax.Array, grad: jax.Array) -> tuple[jax.Array
     """Routes each window's gradient to its argmax, for 3×3 windows of stride 2.
 
     The windows overlap, so a pixel sums the gradients of all the windows whose maximum it is. To avoid a
-    scatter, the input is cut into 2×2 blocks, and each looks up the four windows that overlap it.
-    `argmax` numbers a window's pixels like this, where the brackets mark the window's own block:
-
-        0  1  2
-        3 [4  5]
-        6 [7  8]
+    scatter, the input is cut into 2×2 blocks. Window (i, j) is block (i, j), plus the row above it and the
+    column to its left. So block (i, j) overlaps the four windows (i + down, j + right), for offsets of 0
+    or 1. `argmax` numbers a window's pixels from 0 to 8, row by row.
     """
     batch, out_height, out_width, channels = grad.shape
-    bottom_and_right = [(0, 0), (0, 1), (0, 1), (0, 0)]  # Gives the last blocks next windows, of gradient 0.
+    # Append a row and a column of windows with zero gradient, so that i + 1 and j + 1 always exist.
+    padding = [(0, 0), (0, 1), (0, 1), (0, 0)]
     # The barrier makes XLA compute these two once, instead of fusing them into each use.
-    argmax, grad = lax.optimization_barrier(
-        (jnp.pad(argmax, bottom_and_right), jnp.pad(grad, bottom_and_right))
-    )
-    # The block's pixels as numbered by each window that it overlaps. -1 is outside, and matches no argmax.
-    positions_by_offset = {
-        (0, 0): [[4, 5], [7, 8]],  # Its own window.
-        (0, 1): [[-1, 3], [-1, 6]],  # The window to the right.
-        (1, 0): [[-1, -1], [1, 2]],  # The window below.
-        (1, 1): [[-1, -1], [-1, 0]],  # The window below and to the right.
-    }
-    terms = []  # Their axes are [batch, block's row, row in it, block's column, column in it, channel].
-    for (down, right), positions in positions_by_offset.items():
-        # Each block's window at this offset, broadcast over the block's 2×2 pixels.
-        window = np.s_[:, down : down + out_height, np.newaxis, right : right + out_width, np.newaxis, :]
-        is_maximum = argmax[window] == np.array(positions, np.int8).reshape(1, 1, 2, 1, 2, 1)
-        terms.append(jnp.where(is_maximum, grad[window], 0))
+    argmax, grad = lax.optimization_barrier((jnp.pad(argmax, padding), jnp.pad(grad, padding)))
+    terms = []  # Their axes are [batch, i, row in the block, j, column in the block, channel].
+    in_block_axes = (2, 4)
+    for down, right in np.ndindex(2, 2):
+        # A block is rows 1 and 2 of its own window, and so rows -1 and 0 of the next. Likewise for columns.
+        rows, columns = np.array([[1], [2]]) - 2 * down, np.array([[1, 2]]) - 2 * right
+        pixel_numbers = np.where((rows >= 0) & (columns >= 0), 3 * rows + columns, -1)  # -1 is outside.
+        windows = np.s_[:, down : down + out_height, right : right + out_width]  # One for each block.
+        window_argmax = jnp.expand_dims(argmax[windows], in_block_axes)
+        is_maximum = window_argmax == pixel_numbers.astype(np.int8).reshape(1, 1, 2, 1, 2, 1)
+        terms.append(jnp.where(is_maximum, jnp.expand_dims(grad[windows], in_block_axes), 0))
     return (functools.reduce(jnp.add, terms).reshape(batch, 2 * out_height, 2 * out_width, channels),)
 
 
@@ -101,13 +94,14 @@ _overlapping_pool.defvjp(_overlapping_forward, _overlapping_backward)
 def affine_pool(maps: jax.Array, scale: jax.Array, shift: jax.Array, window: int = 2) -> jax.Array:
     """Computes `max_pool(maps * scale + shift)` by pooling first, so that a quarter of the values are scaled.
 
-    The order matters only where `scale` is negative. Those channels use `x * scale = (-x) * (-scale)`.
+    The pool has stride 2, and `window` must be 2 (unpadded) or 3 (padded by 1). A negative scale would turn
+    the maximum into a minimum, so such channels are negated before pooling, and scaled by `abs(scale)`.
     """
     height, width = maps.shape[1:3]
     sign = jnp.where(scale < 0, -1, 1).astype(maps.dtype)
     if window == 2:  # An odd last row or column is in no window.
         pooled = _pool(maps[:, : height // 2 * 2, : width // 2 * 2] * sign[None, None, None])
-    else:  # The 3×3 pool needs even sides. Padding of -inf is never a window's maximum.
+    else:  # `_overlapping_pool` is the 3×3 pool. It takes only even sides, so odd ones are padded with -inf.
         to_even = [(0, 0), (0, height % 2), (0, width % 2), (0, 0)]
         pooled = _overlapping_pool(jnp.pad(maps * sign[None, None, None], to_even, constant_values=-jnp.inf))
     return portable.affine(pooled, scale * sign, shift)

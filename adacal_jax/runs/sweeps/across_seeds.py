@@ -46,9 +46,10 @@ def with_predictions(workdir: Path, records: Sequence[Record]) -> list[Record]:
 
 @on_one_thread
 def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
-    """Returns the record of the ensemble of one method's seeds, or None with under two runs.
+    """Scores the ensemble of `records`, runs that differ only by seed. Returns None with under two runs.
 
-    The seeds' probabilities are averaged, and then a temperature is fitted.
+    The runs' probabilities are averaged, and then a temperature is fitted. The result has each metric twice:
+    "scaled_ece", say, is after temperature scaling, and "ece" is scaled only if the members' own "ece" is.
     """
     if len(members := with_predictions(workdir, records)) < 2:
         return None
@@ -60,7 +61,7 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
         return by_member[0].with_values(np.asarray(logits)).with_clean_weights()
 
     test, val = ensembled("test"), ensembled("val")
-    # Fit temperature scaling on `val`, and discard the scaled predictions. "identity" fits nothing else.
+    # `Fits` needs the name of a calibrator, but `temperature()` ignores it, and fits a temperature on `val`.
     scaling, _ = Fits(dataclasses.replace(runs[0], test=test, val=val), method="identity").temperature()
     temperature = scaling.parameters["temperature"]
 
@@ -72,10 +73,13 @@ def ensemble(workdir: Path, records: Sequence[Record]) -> Record | None:
         )
         return table_metrics(compute_metrics(scores, Resampler(len(test), test.groups)), prefix)
 
-    # Plain "ece" is after temperature scaling only if the method itself scales. "scaled_ece" always is.
-    metrics = metrics_at(temperature if members[0].is_scaled else 1, "") | metrics_at(temperature, "scaled_")
+    plain_metrics = metrics_at(temperature if members[0].is_scaled else 1, prefix="")
     return dataclasses.replace(
-        members[0], folder="", steered=False, metrics=metrics, ensemble_size=len(members)
+        members[0],
+        folder="",
+        steered=False,  # An ensemble is not trained, so it adapts no regularisation strength.
+        metrics=plain_metrics | metrics_at(temperature, prefix="scaled_"),
+        ensemble_size=len(members),
     )
 
 

@@ -108,16 +108,17 @@ def _read_metrics(folder: Path, description: Description) -> dict[str, float]:
 
 
 def _fingerprint(description: Description) -> str:
-    """Returns a short string that identifies a run's data, model, initial weights and any own optimiser."""
+    """Returns a short string that identifies a run's data, model, initial weights and custom optimiser."""
     model = description["model"]
+    # An optax optimiser passed by the user is recorded as the mean sizes of its updates on dummy gradients.
+    # The first three follow its learning-rate schedule. The rest, which probe momentum and such, are unused.
+    update_sizes = description.get("optimizer", [])[:3]
     parts = (
         description["data"]["fingerprint"][:8],
         model["fingerprint"][:8],
-        model.get("init"),
-        model.get("weights", "")[:8],
-        # A user's own optimiser is stored as a list of the update sizes that it gives on dummy gradients.
-        # The first three are for a constant gradient, one for each third of the run.
-        "_".join(f"{update_size:.2g}" for update_size in description.get("optimizer", [])[:3]),
+        model.get("init"),  # The name of a non-default random initialisation, if any.
+        model.get("weights", "")[:8],  # A hash of pretrained or user-supplied weights, if any.
+        "_".join(f"{size:.2g}" for size in update_sizes),
     )
     return "-".join(part for part in parts if part)
 
@@ -132,14 +133,16 @@ def read_record(folder: Path) -> Record:
         metrics = _read_metrics(folder, stored) if status == "done" else {}
     else:  # The run failed before it wrote config.json, so its settings are only in failure.json.
         stored, fingerprint, metrics = failure, "", {}
-    config, method = stored["config"], stored["method"]
+    config, method_details = stored["config"], stored["method"]
+    # Optimiser settings that belong to the method's recipe are ignored in deciding which runs are comparable.
+    recipe_setting_names = method_details.get("own", ())
     return Record(
         folder=folder.name,
-        setup=shared_settings(config, ignored=method.get("own", ())),  # The method's own optimiser settings.
+        setup=shared_settings(config, ignored=recipe_setting_names),
         fingerprint=fingerprint,
-        method=stored_method(stored),
-        non_default_settings=method["variant"],
-        steered=method["steered"],
+        method=stored_method(stored),  # Its name.
+        non_default_settings=method_details["variant"],  # Such as `{"strength": 0.2}`.
+        steered=method_details["steered"],  # Whether the regularisation strength adapts during training.
         seed=config["seed"],
         status=status,
         metrics=metrics,
