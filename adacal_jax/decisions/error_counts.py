@@ -191,14 +191,15 @@ def rate_of(events: np.ndarray, counted: np.ndarray, rows: Rows, tail: float = 0
     if not counted.any():
         return None
     events = events[counted]
+    weights = np.ones(len(events)) if rows.weights is None else rows.weights[counted]
     # Treat the events as the errors at a single threshold, to get their rate and effective sample size.
     summary = error_counts(
         first_counted=np.zeros(len(events), np.intp),  # Every row counts at threshold 0.
         first_error=np.where(events, 0, 1),  # An event is an error at threshold 0. There is no threshold 1.
-        weights=np.ones(len(events)) if rows.weights is None else rows.weights[counted],
+        weights=weights,
         groups=None if rows.groups is None else rows.groups[counted],
         num_thresholds=1,
-        limit=events.mean(),  # The error rate at which the effective number of rows is computed.
+        limit=np.average(events, weights=weights),  # The effective sample size depends on the rate.
     )
     share, effective_rows = float(summary.rate[0]), summary.effective_rows[0]
     num_events, num_others = effective_rows * share, effective_rows * (1 - share)

@@ -8,7 +8,8 @@ from pytest import approx
 from scipy import special, stats
 
 from adacal_jax import conformal, decisions, posthoc
-from adacal_jax.decisions.error_counts import error_counts
+from adacal_jax.decisions.error_counts import error_counts, rate_of
+from adacal_jax.metrics.offline.rows import Rows
 
 
 def binary(seed, count, mean=-0.5):
@@ -156,3 +157,12 @@ def test_an_unfamiliar_multilabel_row_is_referred_for_all_its_labels():
     rule = decisions.from_costs(false_negative=1, false_positive=1, multilabel=True)
     _, refer = rule.choose(np.full((2, 2), 0.9), np.array([True, False]))
     assert refer.tolist() == [[True, True], [False, False]]
+
+
+def test_the_interval_of_a_rate_with_rare_heavy_events_is_as_wide_as_its_spread():
+    events = np.random.default_rng(0).random((300, 20_000)) < 0.01
+    weights = np.where(events, 100.0, 1.0)
+    spread = np.std((events * weights).sum(1) / weights.sum(1))
+    rows = Rows(values=np.zeros((20_000, 1)), labels=np.zeros(20_000, int), weights=weights[0])
+    _, low, high = rate_of(events[0], np.ones(20_000, bool), rows)
+    assert high - low == approx(2 * 1.96 * spread, rel=0.15)
