@@ -84,7 +84,8 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
     # 2. Pair each tag's score columns with its label columns.
     candidates = {}
     for tag, score_columns in score_columns_by_tag.items():
-        label_columns = _label_columns(tag, label_names)
+        # An unnamed column, such as pandas' index, has the tag "", which must not match the blanks.
+        label_columns = [k for k in _label_columns(tag, label_names) if label_names[k]]
         is_named_as_score = any(_strip_affix(table.header[k], _SCORE_AFFIX) for k in score_columns)
         if not label_columns and not is_named_as_score:
             continue  # It is just a numeric column, such as `age`.

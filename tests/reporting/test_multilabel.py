@@ -94,6 +94,13 @@ def test_a_table_is_asked_about_then_reported_on_and_calibrated(tmp_path, evalua
     assert np.abs(np.float64(tiny.read_csv(tmp_path / "p.csv")["p_dog"]) - TRUTH[:, 1]).mean() < 0.02
 
 
+def test_an_unnamed_index_column_is_no_label(tmp_path, evaluate):
+    columns = {"": np.arange(1500), "score_cat": SCORES[:, 0], "score_dog": SCORES[:, 1]}
+    path = tiny.write_csv(tmp_path / "t.csv", columns | {"cat": LABELS[:, 0], "dog": LABELS[:, 1]})
+    results, _ = evaluate(path, "--multilabel")
+    assert results["test"]["nll"] == approx(nll(SCORES[:, :2], LABELS[:, :2]))
+
+
 def test_arrays_are_asked_about_and_calibrated_scores_raise_no_alarm(tmp_path):
     for call in (posthoc.calibrate, metrics.ece, lambda *arrays: reporting.write_report(tmp_path, *arrays)):
         with pytest.raises(ValueError, match="multilabel"):
