@@ -103,7 +103,7 @@ def read_costs(path: Path, task: Task) -> np.ndarray:
     matrix = grid[np.ix_(class_rows, class_columns)]
     if not np.isfinite(matrix).all():
         row, column = np.argwhere(~np.isfinite(matrix))[0]
-        # Row 0 of `grid` is the header, on line 1 of the file.
-        line = 1 if class_rows[row] == 0 else contents.line_numbers[class_rows[row] - 1]
+        # Row 0 of `grid` is the header, which is among `class_rows` only if it is all numbers.
+        line = contents.line_numbers[class_rows[row] - 1]
         raise UserError(f"{table.describe_location(line, class_columns[column])} must be a number.")
     return matrix.T if _rows_are_decisions(path, table.header, len(matrix)) else matrix
