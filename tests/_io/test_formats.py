@@ -102,6 +102,13 @@ def test_a_formula_without_a_value_is_named_if_its_column_is_used(tmp_path, cell
     assert_read(read_file(path, ReadOptions()))
 
 
+def test_a_parquet_file_with_a_garbled_name_is_called_damaged(tmp_path):
+    pq.write_table(pa.Table.from_pandas(FRAME), path := tmp_path / "t.parquet", store_schema=False)
+    path.write_bytes(path.read_bytes().replace(b"label", b"la\xffel"))
+    with pytest.raises(ValueError, match="is damaged"):
+        read_file(path, ReadOptions())
+
+
 @pytest.mark.parametrize(("rows", "cause"), [(20_000, "too much text"), (3000, "too long for a name")])
 def test_a_repeated_long_cell_is_refused(tmp_path, rows, cause):
     site = pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), ["x" * 100_000])

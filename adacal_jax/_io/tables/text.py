@@ -32,6 +32,8 @@ def explaining_read_errors(path: Path, encoding: str | None = None) -> Iterator[
     try:
         yield
     except UnicodeError as error:
+        if encoding is None:  # A binary format, such as Parquet.
+            raise UserError(f"{path} is damaged: {error}") from error
         raise UserError(f"{path} is not {encoding} text. Name its encoding with --encoding.") from error
     except OSError as error:
         if error.errno:  # A real error of the system. Arrow's decompression errors have no `errno`.
