@@ -220,3 +220,9 @@ def test_a_half_finished_run_of_the_old_adacal_keeps_its_recipe(name, method, ol
     run = adacal_jax.train(Config(method=method, workdir=f"{name}_half", **old_adacal))
     found = np.load(run.workdir / "predictions.npz")["logits"]
     np.testing.assert_allclose(found, np.load(f"{name}_logits.npy"), atol=2e-3)
+
+
+def test_a_longer_name_is_not_taken_for_the_old_adacal(old_adacal, capsys):
+    with pytest.raises(ValueError, match="method"):
+        adacal_jax.train(Config(method="adacal_fixed", workdir="adacal_half", **old_adacal))
+    assert "keeps that recipe" not in "".join(capsys.readouterr())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -120,7 +121,8 @@ def _method_to_resume(folder: Path, config: Config) -> str | None:
     name_on_disk, name_today = description["config"]["method"], stored_method(description)
     if config.method is None:
         return name_today
-    if name_on_disk != name_today and config.method.replace(" ", "").startswith(name_on_disk):
+    names_the_stored_method = re.match(rf"{re.escape(name_on_disk)}\b", config.method.replace(" ", ""))
+    if name_on_disk != name_today and names_the_stored_method:
         say(
             f"{folder} holds an earlier release's {name_on_disk}, and keeps that recipe. "
             f"It is now named {name_today}."
