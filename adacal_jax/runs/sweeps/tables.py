@@ -190,11 +190,11 @@ def all_tables(columns: dict[str, Column]) -> Iterator[SweepTable]:
         ),
         (
             "table_5_8",
-            "Per-class strengths (%)",
+            "Methods with a strength per class (%)",
             {"accuracy": "accuracy", "ece": "ECE", "confidence_balance": "balance"},
             per_class,
         ),
-        ("table_5_9", "Per-class strengths, classwise ECE (%)", {"classwise_ece": ""}, per_class),
+        ("table_5_9", "Classwise ECE with a strength per class (%)", {"classwise_ece": ""}, per_class),
         (
             "scaling",
             "ECE before and after temperature scaling (%)",
