@@ -107,6 +107,8 @@ class NetworkBuilder(Builder):
                 return self._symbolic_sizes[node.id]
             if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
                 return self.add(_ARITHMETIC[type(node.op)], evaluate(node.left), evaluate(node.right))
+            if isinstance(node, ast.Call):  # Such as `mod(rows, 3)`.
+                raise _unsupported(ast.unparse(node))
             return self.constant(np.array([ast.literal_eval(node)], np.int64))
 
         if not any(map(jax.export.is_symbolic_dim, values)):

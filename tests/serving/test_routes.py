@@ -167,6 +167,9 @@ def test_own_code_is_exported_or_its_operation_named_and_an_edit_is_refused(tmp_
     assert_onnx_matches(run, data.test[0][:9], tmp_path / "model.onnx")
     with pytest.raises(UserError, match="operation sort"):
         adacal_jax.load(run.workdir, backbone(jax.numpy.sort)).export(tmp_path / "sorted.onnx")
+    by_remainder = backbone(lambda x: x + jax.numpy.broadcast_to(x[:1], (x.shape[0] % 3, 8)).sum(0))
+    with pytest.raises(UserError, match=r"operation mod\(rows, 3\)"):
+        adacal_jax.load(run.workdir, by_remainder).export(tmp_path / "remainder.onnx")
     assert adacal_jax.train(config, data, backbone(nn.gelu)).test == run.test
     with pytest.raises(UserError, match="backbone computes something else"):
         adacal_jax.train(config, data, backbone(nn.relu))
