@@ -1,6 +1,8 @@
 """Tables as other programs save them, and tables past the limits."""
 
 import gzip
+import subprocess
+import sys
 import uuid
 import zipfile
 
@@ -176,3 +178,22 @@ def test_a_row_with_too_many_cells_is_named_by_its_line_below_a_multi_line_cell(
     (tmp_path / "rows.csv").write_text("\n".join(lines) + "\n")
     with pytest.raises(ValueError, match=f"row {len(lines)} has 3 cells"):
         list(open_table(tmp_path / "rows.csv", Dialect()).blocks())
+
+
+READ_AND_EXIT = """
+import os, pathlib, sys
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+from adacal_jax._io.tables.opening import open_table
+from adacal_jax._io.tables.table import Dialect
+table = open_table(pathlib.Path(sys.argv[1]), Dialect())
+sys.setswitchinterval(10)  # Keeps Arrow's threads waiting for the GIL until Python exits.
+next(table.blocks())
+sum(range(300_000))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It pins the process to one core.")
+def test_a_program_that_exits_right_after_reading_a_csv_does_not_abort(tmp_path):
+    FRAME.to_csv(tmp_path / "t.csv", index=False)
+    for _ in range(6):  # It is a race.
+        assert subprocess.run([sys.executable, "-c", READ_AND_EXIT, tmp_path / "t.csv"]).returncode == 0

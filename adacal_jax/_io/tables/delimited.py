@@ -23,6 +23,9 @@ from adacal_jax.errors import UserError
 _DELIMITERS = ("\t", ";", "|", ",")  # A comma may be a decimal mark, so the others come first.
 _NO_DELIMITER = "\x1f"  # A control character that text does not hold, so that Arrow splits nothing.
 _QUOTE_HINT = "Close it, or pass --noquoted if quotes in this file are plain text."
+# Arrow's threads can outlive a read. If one drops the last reference to a Python row handler while Python
+# exits, the process aborts. So the latest options, which hold those handlers, are kept alive here.
+_RECENT_PARSE_OPTIONS: collections.deque[pyarrow.csv.ParseOptions] = collections.deque(maxlen=4)
 
 
 class _Record(NamedTuple):
@@ -154,6 +157,14 @@ class _ArrowCsvReader:
 
         names = list(map(str, range(self._num_columns)))
         encoding = str(self._dialect.encoding).removesuffix("-sig")  # Arrow skips a byte-order mark itself.
+        parse_options = pyarrow.csv.ParseOptions(
+            delimiter=self._delimiter if self._arrow_can_split else _NO_DELIMITER,
+            quote_char='"' if self._dialect.quoted and self._arrow_can_split else False,
+            newlines_in_values=self._dialect.quoted,
+            ignore_empty_lines=False,  # They come as rows of empty cells, and so are counted.
+            invalid_row_handler=set_aside,
+        )
+        _RECENT_PARSE_OPTIONS.append(parse_options)
         batches = pyarrow.csv.open_csv(
             pa.transcoding_input_stream(open_bytes(self._path), encoding, "utf-8"),
             pyarrow.csv.ReadOptions(
@@ -162,13 +173,7 @@ class _ArrowCsvReader:
                 skip_rows=self._header_last_line,
                 column_names=names,
             ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter if self._arrow_can_split else _NO_DELIMITER,
-                quote_char='"' if self._dialect.quoted and self._arrow_can_split else False,
-                newlines_in_values=self._dialect.quoted,
-                ignore_empty_lines=False,  # They come as rows of empty cells, and so are counted.
-                invalid_row_handler=set_aside,
-            ),
+            parse_options,
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
         rows_done = self._header_last_line  # Arrow counts each skipped line as one row.
