@@ -44,7 +44,8 @@ def _threshold_text(rule: Rule, action: str) -> str:
     assert rule.threshold is not None
     if rule.multilabel:
         text = "Each label has its own threshold."
-    elif rule.warnings and not 0 < rule.threshold < math.inf:  # No threshold could be guaranteed.
+    elif rule.warnings and not 0 < rule.threshold < math.inf:
+        # No threshold could be guaranteed, so it is 0, which every case passes, or inf, which none does.
         return f"{action} for every case." if rule.kind == "min_recall" else "Refer every case."
     elif rule.kind == "max_error":
         text = (

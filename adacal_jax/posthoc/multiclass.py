@@ -238,7 +238,7 @@ def fit_matrix(sample: Sample) -> Parameters:
     else:
         matrix_curvature = np.einsum("nk,nk,nk->k", logit_curvature, logs, logs)  # The diagonal of that.
     curvature = np.vstack([matrix_curvature, logit_curvature.sum(0)])
-    # An L2 penalty is the number of parameters of its kind: K biases, K on the diagonal, K * (K - 1) off it.
+    # A parameter's L2 coefficient is the size of its group: K biases, K on the diagonal, K * (K - 1) off it.
     penalty = np.full(curvature.shape, num_classes)
     if is_full:
         penalty[:-1][~np.eye(num_classes, dtype=bool)] = num_classes * (num_classes - 1)

@@ -242,11 +242,11 @@ class Run:
     def _model(self) -> ServedModel:
         """The run's network, weights and input type."""
         config, model_record = self.description["config"], self.description["model"]
-        # A built-in model, a pretrained one (which has a card), or a linear probe with no backbone.
-        is_built_in = (
+        # The library can rebuild a built-in model, a pretrained one (from its card), and a linear probe.
+        can_rebuild = (
             config["model"] is not None or "card" in model_record or model_record["name"] == "linear"
         )
-        if self._network is None and not is_built_in:
+        if self._network is None and not can_rebuild:
             raise UserError(f"This run used your own backbone: load(workdir, model={model_record['name']}).")
 
         def build(platform: str) -> Classifier:

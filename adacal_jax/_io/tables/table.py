@@ -95,7 +95,7 @@ class TableReader:
             return
         possible_padding: list[Block] = []  # The empty rows since the last row with data.
         for block in self.read():
-            # With a single column, an empty line is a row whose cell is missing.
+            # Drop the lines without any cell, unless there is one column: there they are missing values.
             if len(self.header) > 1 and (is_empty_row := block.empty_rows()).any():
                 block = block.filter(~(is_empty_row & np.isin(block.line_numbers, self.blank_lines())))
             last_line_with_data = block.line_numbers[~block.empty_rows()].max(initial=0)

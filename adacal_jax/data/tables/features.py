@@ -154,7 +154,7 @@ class CategoryFeature(Feature):
         return Histogram.of(values, weights, rows, categories=self.width + 1)  # One more for unseen values.
 
     def encode(self, column: Column) -> Encoded:
-        """One-hot encodes a column, and flags missing and unseen values. One in no category is all zeros."""
+        """One-hot encodes a column, and flags missing and unseen values. An unseen one gives all zeros."""
         distinct_cells, cell_of_row = factorize(column.cells)
         # Each row's index in `categories`. The index `width`, one past the last, means no match.
         category_of_row = self._positions(distinct_cells)[cell_of_row]

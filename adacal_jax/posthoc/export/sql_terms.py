@@ -168,7 +168,7 @@ class _Expander:
 
 
 def output_terms(outputs: Sequence[Output], dialect: str) -> list[list[Term]]:
-    """Returns the terms of each output's values."""
+    """Translates the outputs' array operations to SQL: one scalar `Term` for each element of each output."""
     expander = _Expander(dialect)
 
     @functools.cache  # A node that several others read is expanded once.

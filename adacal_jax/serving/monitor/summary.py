@@ -184,13 +184,13 @@ def _format_flags(request: MonitorFlags) -> Json:
 
 
 def _column_flags(request: MonitorFlags, calibrator: Calibrator) -> Json:
-    """Returns the flags of `evaluate` that name the monitored file's columns of scores and labels.
+    """Returns the column flags for an `evaluate` command that reads the monitored file.
 
-    By now, `request.label_columns` lists whichever label columns were found, even a single `--label_column`.
+    `request.label_columns` must list the label columns that were found, even if there is only one.
     """
     if str(request.input).lower().endswith(".npz"):  # It has no columns to name.
         return {}
-    scores = [request.score_column] if request.score_column else request.class_columns or calibrator.columns
+    scores = [request.score_column] if request.score_column else (request.class_columns or calibrator.columns)
     scores_flag = "score_column" if len(scores) == 1 else "class_columns"
     labels_flag = "label_columns" if calibrator.multilabel else "label_column"
     return {scores_flag: ",".join(scores), labels_flag: ",".join(request.label_columns or ())}
