@@ -101,7 +101,7 @@ class OutputFolder:
         # Older releases wrote no manifest, so their output is trusted without a check of each file.
         if existing_kind == self.kind and not manifest.exists():
             return
-        our_digests = manifest.read_bytes().decode().split() if manifest.is_file() else []
+        our_digests = content_of(manifest).decode().split()
         for path, file_digest in self._existing_digests().items():
             if file_digest not in our_digests:
                 raise UserError(f"{path} is not ours, and would be lost. Choose another {self.flag}.")

@@ -64,24 +64,26 @@ def refuse_invalid(
     is_valid = valid_rows(rows, from_logits)
     if is_valid.all():
         return
-    first_invalid = int(is_valid.argmin())  # An index into `rows`.
     # Find the cause. `_refuse` raises for the first value that its mask marks, if there is one.
     _refuse(np.isnan(values), values, place, "is not a number. Fill it in, or delete the row.")
     if from_logits:
         _refuse(np.isposinf(values), values, place, _UNUSABLE_LOGIT)
-        # With NaN and +inf ruled out, a row can only be invalid because all of its logits are -inf.
-        row, column = divmod(first_invalid, values.shape[1]) if multilabel else (first_invalid, 0)
-        raise UserError(f"{place(row, column)}: -inf is this row's largest logit: one must be finite.")
+        # The only cause left is a row whose logits are all -inf, so its first is also its largest.
+        _refuse(
+            ~is_valid.reshape(len(values), -1),  # `[N, 1]`, or for multi-label scores `[N, K]`.
+            values,
+            place,
+            "is this row's largest logit: one must be finite.",
+        )
     advice = f"If the values are percentages, write them with a % sign; if logits, {_PASS_FROM_LOGITS}."
     # The tolerance for rounding above 1 depends on the number of columns in a row.
     _refuse(
         ~in_unit_range(values, num_columns=rows.shape[1]), values, place, f"is not a probability. {advice}"
     )
-    # All the values are in range, so the row's sum must be wrong.
+    row = int(is_valid.argmin())  # The first invalid row. Its values are in range, so its sum is wrong.
     raise UserError(
-        f"{place(first_invalid, None)}: the probabilities sum to {values[first_invalid].sum():.4g}, not 1. "
-        f"If they are logits, {_PASS_FROM_LOGITS}; "
-        "else check that there is one column for each class (--class_columns). "
+        f"{place(row, None)}: the probabilities sum to {values[row].sum():.4g}, not 1. If they are logits, "
+        f"{_PASS_FROM_LOGITS}; else check that there is one column for each class (--class_columns). "
         "If a row can have several labels, pass --multilabel."
     )
 
