@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from adacal_jax._io.cells import canonical_label, is_number
@@ -36,15 +36,15 @@ def tag_of(score_column: str) -> str:
     return _strip_affix(score_column, _SCORE_AFFIX) or score_column
 
 
-def _label_columns(tag: str, header: Sequence[str]) -> list[int]:
+def _label_columns(tag: str, name_by_column: Mapping[int, str]) -> list[int]:
     """Returns the columns whose name says that they hold `tag`'s labels: `label_cat` or `cat` for "cat".
 
     If there is no exact match, separators may differ, so that `label_big_cat` matches "big-cat".
     """
-    tags = [_strip_affix(name, _LABEL_AFFIX) or name for name in header]
-    exact = [k for k, name in enumerate(tags) if name.casefold() == tag.casefold()]
+    tags = {k: _strip_affix(name, _LABEL_AFFIX) or name for k, name in name_by_column.items()}
+    exact = [k for k, name in tags.items() if name.casefold() == tag.casefold()]
     return exact or [
-        k for k, name in enumerate(tags) if _with_plain_separators(name) == _with_plain_separators(tag)
+        k for k, name in tags.items() if _with_plain_separators(name) == _with_plain_separators(tag)
     ]
 
 
@@ -54,7 +54,7 @@ def _with_plain_separators(name: str) -> str:
 
 def label_column_of(tag: str, header: Sequence[str]) -> str | None:
     """Returns the one column that is named as a tag's label, such as `label_cat` or `cat`, or None."""
-    matches = _label_columns(tag, header)
+    matches = _label_columns(tag, dict(enumerate(header)))
     return header[matches[0]] if len(matches) == 1 else None
 
 
@@ -66,10 +66,11 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
     """
     # 1. Sort the columns into scores, labels, and neither.
     score_columns_by_tag: dict[str, list[int]] = collections.defaultdict(list)
-    # The header to search for labels. Other columns stay blank, so that positions are still column indices.
-    label_names = [""] * len(table.header)
+    label_names: dict[int, str] = {}  # By column index.
     binary_columns = set()  # Those that hold only 0 and 1, no and yes, or the like.
     for column, name in enumerate(table.header):
+        if not name:  # Such as pandas' index.
+            continue
         cells = [row[column] for row in table.sample if row[column].strip()]
         tag = _strip_affix(name, _SCORE_AFFIX)  # "cat" for `score_cat`, and None for `age`.
         if cells and known_binary_pair(cells):
@@ -84,8 +85,7 @@ def _candidates_by_tag(table: TableReader, ignored: Collection[int] = ()) -> dic
     # 2. Pair each tag's score columns with its label columns.
     candidates = {}
     for tag, score_columns in score_columns_by_tag.items():
-        # An unnamed column, such as pandas' index, has the tag "", which must not match the blanks.
-        label_columns = [k for k in _label_columns(tag, label_names) if label_names[k]]
+        label_columns = _label_columns(tag, label_names)
         is_named_as_score = any(_strip_affix(table.header[k], _SCORE_AFFIX) for k in score_columns)
         if not label_columns and not is_named_as_score:
             continue  # It is just a numeric column, such as `age`.
