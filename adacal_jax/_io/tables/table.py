@@ -95,10 +95,11 @@ class TableReader:
             return
         possible_padding: list[Block] = []  # The empty rows since the last row with data.
         for block in self.read():
+            is_empty_row = block.empty_rows()
+            last_line_with_data = block.line_numbers[~is_empty_row].max(initial=0)
             # Drop the lines without any cell, unless there is one column: there they are missing values.
-            if len(self.header) > 1 and (is_empty_row := block.empty_rows()).any():
+            if len(self.header) > 1 and is_empty_row.any():
                 block = block.filter(~(is_empty_row & np.isin(block.line_numbers, self.blank_lines())))
-            last_line_with_data = block.line_numbers[~block.empty_rows()].max(initial=0)
             is_trailing = block.line_numbers > last_line_with_data
             if not is_trailing.all():  # Data follows the earlier empty rows, so they were not padding.
                 yield from possible_padding
