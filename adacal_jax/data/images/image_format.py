@@ -78,14 +78,12 @@ class ImageFormat(NamedTuple):
             min_side = 2 * max(self.size)
             image.draft(mode=None, size=(min_side, min_side))
         ImageOps.exif_transpose(image, in_place=True)
-        if is_16_bit := _is_16_bit(image):
+        if _is_16_bit(image):
             image = self._from_16_bit(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         mode = "L" if self.grey else "RGB"
-        # A 16-bit image has become floats, unless `high_byte` cut it to 8 bits. Converting would round them.
-        keep_floats = is_16_bit and not self.high_byte
-        if image.mode != mode and not keep_floats:
+        if image.mode not in ("F", mode):  # "F" is a rescaled 16-bit image, which converting would round.
             image = image.convert(mode)
         pixels = np.atleast_3d(np.asarray(self._resized(image)))
         # A 16-bit image has one channel, which is repeated three times if `self.shape` is RGB.
