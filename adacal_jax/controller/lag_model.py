@@ -89,15 +89,18 @@ def auto(
 ) -> Controller:
     """A controller with no step size to tune, which allows for the weights lagging behind the strength.
 
-    It sets a regulariser's strength so as to bring the gap, mean confidence minus accuracy, to 0. The weights
-    respond to a new strength only gradually, so after each epoch it takes three steps:
+    It tracks the regularisation strength that the weights have adapted to so far (`absorbed`). That plus the
+    gap (mean confidence minus accuracy) estimates the strength at which the gap would be 0 (`needed`). On the
+    natural scale (see `Scale`), where adding x to the strength lowers the gap by about x:
 
-    1. Update the effective strength, which is the one that the weights reflect so far.
-    2. Estimate the strength needed for a gap of 0, as a moving average of the effective strength plus the
-       gap. Starting from the effective strength avoids repeating a correction that has yet to take effect.
-    3. Set the strength somewhat beyond the needed one, so that the lagging weights get there sooner.
+        absorbed += uptake * (strength - absorbed)
+        needed += gain * (absorbed + gap - needed)
+        strength = clip(needed + overshoot * (needed - absorbed))
 
-    The strength stays fixed for the first fifth of the run.
+    A correction that has not yet taken effect is thus not applied twice, and there is no integral windup at a
+    bound. `uptake`, `gain` and `overshoot` depend on the epoch's learning rate. While it is high, the
+    estimate is smoothed more. Once it is too low for the weights to keep up, the strength overshoots on
+    purpose. The strength stays fixed for the first fifth of the run.
 
     The signal is `confidence_gap`, or `class_gaps` for per-class strengths. Each class's estimate is then
     shrunk towards the mean over the classes, the more so the fewer validation examples it has.
@@ -106,12 +109,10 @@ def auto(
       learning_rates: the learning rate of each epoch of the run, `[epochs]`.
       steps_per_epoch: the number of optimiser steps between two calls of `update`.
       bounds: the `(low, high)` range that the strength is clipped to.
-      scale: converts the strength to "natural" units, in which adding x lowers the gap by about x, so that
-        the two can be added. The default suits label smoothing.
-      early_gain: the weight of the newest epoch in step 2's moving average, at the peak learning rate.
-      late_gain: that weight as the learning rate approaches 0. In between, it is interpolated linearly. It
-        also scales step 3's overshoot.
-      boost: the largest overshoot in step 3, as a multiple of the needed minus the effective strength.
+      scale: the map from the strength to the natural scale. The default suits label smoothing.
+      early_gain: `gain`, the weight of the newest epoch in the estimate, at the peak learning rate.
+      late_gain: `gain` as the learning rate approaches 0. In between, it is interpolated linearly.
+      boost: the upper limit of `overshoot`.
       lag_steps: the lag's time constant at the peak learning rate, in optimiser steps.
       half_trust: the number of validation examples at which a class's own estimate and the mean over classes
         have equal weight.
@@ -120,14 +121,14 @@ def auto(
       A `Controller`.
     """
     check_bounds(bounds)
-    # Each step has an `[epochs]` schedule: `response_rate`, `gain` and `overshoot`.
-    response_rate = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)  # In (0, 1].
+    # `uptake`, `gain` and `overshoot` are `[epochs]` schedules. `at_epoch(schedule, e)` is `schedule[e]`.
+    uptake = uptake_by_epoch(learning_rates, steps_per_epoch, lag_steps)  # In (0, 1].
     rates = np.asarray(learning_rates)
     relative_rates = rates / rates.max()
     gain = late_gain + (early_gain - late_gain) * relative_rates
-    # An overshoot of `1 / response_rate - 1` would bring the weights to the needed strength in one epoch.
-    # That grows without limit as the learning rate falls, so it is scaled down and capped.
-    overshoot = np.minimum(late_gain * (1 / response_rate - 1), boost)
+    # An overshoot of `1 / uptake - 1` would bring `absorbed` to `needed` in one epoch. It grows without limit
+    # as the learning rate falls, so it is damped by `late_gain` and capped at `boost`.
+    overshoot = np.minimum(late_gain * (1 / uptake - 1), boost)
     first_active_epoch = max(1, round(len(rates) / 5))
 
     def init(strength: ArrayLike) -> AutoState:
@@ -140,12 +141,13 @@ def auto(
         gap, strength = as_arrays(signal.gap if isinstance(signal, ClassGaps) else signal, strength)
         ended_epoch, next_epoch = state.epoch, state.epoch + 1  # Counting from 0.
 
-        # 1. Move the effective strength, stored as `state.absorbed`, part of the way to the strength.
-        lag = scale.to_natural(strength) - state.absorbed
-        effective = state.absorbed + at_epoch(response_rate, ended_epoch) * lag
+        # 1. The weights have moved the fraction `uptake` of the way to the strength.
+        absorbed = state.absorbed + at_epoch(uptake, ended_epoch) * (
+            scale.to_natural(strength) - state.absorbed
+        )
 
         # 2. `needed` is a moving average of `estimate`, the strength that would have made this epoch's gap 0.
-        estimate = effective + gap
+        estimate = absorbed + gap
         if isinstance(signal, ClassGaps):  # A class's support is its number of validation examples.
             estimate = _shrink_to_mean(estimate, signal.support, prior_count=half_trust)
         active = (next_epoch >= first_active_epoch) & jnp.isfinite(estimate)
@@ -154,10 +156,10 @@ def auto(
         )
 
         # 3. Aim beyond `needed` in the next epoch, so that the lagging weights reach it sooner.
-        proposed = scale.from_natural(needed + at_epoch(overshoot, next_epoch) * (needed - effective))
+        proposed = scale.from_natural(needed + at_epoch(overshoot, next_epoch) * (needed - absorbed))
         return (
             jnp.where(active, jnp.clip(proposed, *bounds), strength),
-            AutoState(epoch=next_epoch, absorbed=effective, needed=needed),
+            AutoState(next_epoch, absorbed, needed),
         )
 
     return Controller(init, update)

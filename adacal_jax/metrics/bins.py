@@ -92,6 +92,7 @@ def sum_by_bin(top: TopPredictions, edges: jax.Array, *columns: jax.Array) -> tu
         jnp.where(is_in_bin, in_blocks(lax.stop_gradient(column), fill=0), 0) for column in columns
     )
     # This is `[column.sum(2) for column in binned_columns]` in one pass. Each result is `[blocks, M]`.
+    # A matmul would run in bfloat16 on a TPU.
     block_sums = lax.reduce(
         binned_columns,
         init_values=tuple(np.zeros((), column.dtype) for column in columns),

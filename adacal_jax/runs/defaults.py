@@ -116,7 +116,7 @@ def _training_defaults(config: Config, method: Method, input_type: type[InputTyp
     # The epochs of warm-up, by schedule. A schedule that is not listed warms up for 1 epoch.
     warmups = {"step": 0.0, "linear": 0.03 * (config.epochs or 0)}
     return {
-        # A method's own optimiser is the default only for images.
+        # A method's own optimiser is the default only for images. On tables, Muon loses to SGD.
         "optimizer": method.optimizer if input_type is Images else "sgd",
         "schedule": schedule,
         "warmup_epochs": warmups.get(_or_default(config.schedule, schedule), 1.0),

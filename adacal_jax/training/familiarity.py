@@ -56,7 +56,7 @@ class Familiarity:
 
     def is_unfamiliar(self, features: EitherArray) -> EitherArray:
         """Flags the rows whose cosine distance to the nearest training example exceeds the threshold."""
-        if isinstance(features, np.ndarray):
+        if isinstance(features, np.ndarray):  # In blocks, to limit memory.
             distances = self.distances(features)
         else:  # The same as `self.distances`, which takes only NumPy arrays, but this works under `jax.jit`.
             distances = 1 - self.similarities(features).max(1)

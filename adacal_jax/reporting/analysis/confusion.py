@@ -150,6 +150,7 @@ def _listed_cells(
     The arrays have an entry for each non-zero cell. `true` and `columns` are its true and its decided class,
     as indices into `names`. One more column, `len(names)`, holds the cases that were referred to a person.
     """
+    # The mistakes come first, so that the correct cells of many classes cannot crowd them out.
     order = np.lexsort((-shares, ~is_mistake))  # `lexsort` sorts by its last key first.
     return [
         ConfusionCell(
