@@ -38,8 +38,10 @@ class Array(InputType):
         x = source if path is None else _read_array(path)
         if isinstance(x, np.memmap) and x.size > 0 and x.ndim > 0:  # Load one block at a time.
             blocks = map(np.array, in_batches(x, max(1, BLOCK_BYTES // x[0].nbytes)))
-            return InputBlocks.from_arrays(self._checked(block, options.statistics) for block in blocks)
-        return InputBlocks.from_arrays([self._checked(x, options.statistics)])
+            return InputBlocks.from_arrays(
+                (self._checked(block, options.statistics) for block in blocks), path
+            )
+        return InputBlocks.from_arrays([self._checked(x, options.statistics)], path)
 
     def _reshaped(self, x: np.ndarray) -> np.ndarray:
         """A hook for subclasses to adapt a batch's shape before it is checked."""

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 
 from adacal_jax._io.files import Json
-from adacal_jax._io.tables.table import Dialect
+from adacal_jax._io.tables.table import Block, Dialect, TableReader
 from adacal_jax.data.images.streamed import Inputs
 from adacal_jax.data.tables.features import Feature
 from adacal_jax.errors import UserError
@@ -38,16 +37,18 @@ class InputBlocks(NamedTuple):
     """New inputs, encoded one block of rows at a time.
 
     Attributes:
-      header: the names of the columns that identify the rows: a table's own columns, or an image's file name.
+      table: describes the columns that identify the rows: a table's own columns, or an image's file name.
       blocks: for each block, those columns and the network's inputs.
     """
 
-    header: list[str]
-    blocks: Iterator[tuple[list[pa.Array], np.ndarray]]
+    table: TableReader
+    blocks: Iterator[tuple[Block, np.ndarray]]
 
     @classmethod
-    def from_arrays(cls, arrays: Iterable[np.ndarray]) -> Self:
-        return cls(header=[], blocks=(([], inputs) for inputs in arrays))  # No columns identify the rows.
+    def from_arrays(cls, arrays: Iterable[np.ndarray], path: Path | None = None) -> Self:
+        """Wraps inputs that no column identifies. `path` is their file, if any, for messages."""
+        blocks = ((Block.numbered([], len(inputs)), inputs) for inputs in arrays)
+        return cls(TableReader(str(path or "The array"), header=[]), blocks)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

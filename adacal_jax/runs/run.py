@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,6 @@ from adacal_jax import posthoc
 from adacal_jax._io import file_names
 from adacal_jax._io.files import Json, local_path
 from adacal_jax._io.tables.table import Dialect
-from adacal_jax.data.input_type import InputBlocks
 from adacal_jax.data.registry import load_input_type
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.log_space import probabilities
@@ -104,7 +104,7 @@ class Run:
         Returns:
           The `[N, ...]` array that the network and its export take.
         """
-        blocks = [block for _, block in self.rows(x, allow_unusual=allow_unusual).blocks]
+        blocks = [inputs for _, inputs in self._model.encode(x, allow_unusual=allow_unusual).blocks]
         # A table's blocks are `EncodedRows`, an ndarray subclass that lets `predict` accept them as encoded
         # already. `concatenate` returns a plain array, so `view` restores the type.
         return np.concatenate(blocks).view(type(blocks[0]))
@@ -130,10 +130,8 @@ class Run:
         Returns:
           `[N, K]` logits.
         """
-        # `rows` preprocesses the inputs, a batch at a time.
-        return np.concatenate(
-            [self.network_logits(inputs) for _ids, inputs in self.rows(x, allow_unusual=allow_unusual).blocks]
-        )
+        blocks = self._model.encode(x, allow_unusual=allow_unusual).blocks
+        return np.concatenate([self.network_logits(inputs) for _, inputs in blocks])
 
     def predict(
         self,
@@ -210,7 +208,9 @@ class Run:
         """
         export_model(local_path(path, "path"), self._model, self.calibrator)
 
-    def rows(self, x: object, dialect: Dialect = Dialect(), *, allow_unusual: bool = False) -> InputBlocks:
+    def rows(
+        self, x: object, dialect: Dialect = Dialect(), *, allow_unusual: bool = False
+    ) -> tuple[list[str], Iterator[tuple[list, np.ndarray]]]:
         """Encodes new data like `inputs`, but one block of rows at a time, to limit memory use.
 
         Args:
@@ -221,7 +221,8 @@ class Run:
         Returns:
           The names of the columns that identify rows, and an iterator of (those columns, encoded inputs).
         """
-        return self._model.encode(x, dialect, allow_unusual)
+        table, blocks = self._model.encode(x, dialect, allow_unusual)
+        return table.header, ((block.columns, inputs) for block, inputs in blocks)
 
     def network_logits(self, inputs: np.ndarray) -> np.ndarray:
         """Computes logits for inputs that are encoded already.

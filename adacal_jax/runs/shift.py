@@ -10,7 +10,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.arrays import mapped_array, stored_arrays
 from adacal_jax._io.console import say
 from adacal_jax._io.files import Json, json_text, jsonable, local_path
-from adacal_jax._io.tables.table import Dialect, TableReader, as_strings
+from adacal_jax._io.tables.table import Dialect, as_strings
 from adacal_jax._io.tables.typed import is_parquet_folder
 from adacal_jax.data import sources
 from adacal_jax.data.dataset import Splits
@@ -147,12 +147,12 @@ def _true_labels(run: Run, path: Path, dialect: Dialect) -> np.ndarray:
             raise UserError(f"{path} needs its labels in y, to be a test set.")
         raw_labels = stored[keys[0]].read().ravel()
     else:
-        header, blocks = run.rows(path, dialect, allow_unusual=True)
+        table, blocks = run._model.encode(path, dialect, allow_unusual=True)
         is_images = path.is_dir() and not is_parquet_folder(path)
         # For an image folder, column 0 is each file's relative path: "cat/001.png" has the label "cat".
         label_name = run.description["config"].get("label_column")
-        column = 0 if is_images else label_column(TableReader(str(path), header), label_name)
-        cells = [cell for raw_columns, _ in blocks for cell in as_strings(raw_columns[column]).to_pylist()]
+        column = 0 if is_images else label_column(table, label_name)
+        cells = [cell for block, _ in blocks for cell in as_strings(block.columns[column]).to_pylist()]
         raw_labels = np.array([Path(cell).parts[0] for cell in cells] if is_images else cells)
     # `place` names a row in error messages.
     labels = Labels.of_array(raw_labels, place=lambda row: f"The test set {path}, label {row}")

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from adacal_jax._io.tables.contents import Contents
-from adacal_jax._io.tables.table import TableReader
+from adacal_jax._io.tables.table import Block, TableReader
 from adacal_jax.posthoc import Calibrator
 
 
@@ -15,20 +13,14 @@ class Answer(NamedTuple):
     """A block of rows.
 
     Attributes:
-      columns: the input's columns.
+      rows: the input's own columns, and their line numbers.
       probs: `[N, K]` calibrated probabilities, or `[N, 1]` for a binary score.
-      lines: each row's line number in the file, or else its position.
       unfamiliar: for a run, whether each input is unlike its training data.
     """
 
-    columns: list[pa.Array]
+    rows: Block
     probs: np.ndarray
-    lines: np.ndarray
     unfamiliar: np.ndarray | None = None
-
-    def contents(self, table: TableReader) -> Contents:
-        """Returns the input's columns in the form that parses them, as weights for example."""
-        return Contents(table, self.lines, values=self.probs, cells=dict(enumerate(self.columns)))
 
     def added_columns(self, calibrator: Calibrator) -> dict[str, np.ndarray]:
         """Returns the probabilities by name; then, where they apply, `decision`, `refer` and `unfamiliar`."""
@@ -49,13 +41,13 @@ class Answers(NamedTuple):
     """All the rows of an input.
 
     Attributes:
-      header: the names of the input's columns.
-      score_columns: those of them that hold the predictions.
+      table: describes the input's columns. Read its rows through `blocks`.
+      score_columns: the names of those that hold the predictions.
       blocks: the rows. They can be read once.
       notes: returns what the user should know of how they were read. Exhaust `blocks` first.
     """
 
-    header: list[str]
+    table: TableReader
     score_columns: list[str]
     blocks: Iterator[Answer]
     notes: Callable[[], list[str]]

@@ -86,7 +86,7 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
 
     def answer(block: Block) -> Answer:
         values = np.column_stack([as_floats(block.columns[column]) for column in score_columns])
-        contents = Contents(table, block.line_numbers, values, cells=dict(enumerate(block.columns)))
+        contents = Contents.of_block(table, block)._replace(values=values)
         contents.refuse_missing(score_columns)
         segments = {  # A cut with `edges` bins numbers. Any other goes by category.
             cut.column: contents.categories(index) if cut.edges is None else contents.column(index).numbers()
@@ -98,11 +98,11 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
             # Locates a bad value in the table. `k` is its column in `values`, or None for the whole row.
             place=lambda row, k: contents.describe_location(row, None if k is None else score_columns[k]),
         )
-        return Answer(block.columns, probs, block.line_numbers)
+        return Answer(block, probs)
 
     read_as_note = f"Read as {'logits' if from_logits else 'probabilities'}: {listed(score_names)}"
     return Answers(
-        table.header,
+        table,
         score_columns=score_names,
         blocks=map(answer, table.blocks() if skip_blank else table.blocks_with_blanks()),
         notes=lambda: [read_as_note, *table.notes, *block_calibrator.notes()],
@@ -182,11 +182,11 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
             place=lambda row, _: f"{path}, row {start + row} (from 0)",
         )
         columns = [to_column(column[rows]) for column in other_columns.values()]
-        return Answer(columns, probs, lines=start + np.arange(1, len(probs) + 1))
+        return Answer(Block.numbered(columns, len(probs), rows_before=start), probs)
 
     read_as_note = f"Read as {'logits' if from_logits else 'probabilities'}."
     return Answers(
-        header=list(other_columns),
+        TableReader(str(path), header=list(other_columns)),
         score_columns=[],
         blocks=map(answer, range(0, len(values), block_rows)),
         notes=lambda: [read_as_note, *block_calibrator.notes()],
@@ -204,8 +204,8 @@ def calibrated(source: object, calibrator: Calibrator, request: InputFlags, othe
         )
     probs = np.asarray(calibrator.predict(source, from_logits=request.from_logits))  # type: ignore[arg-type]
     return Answers(
-        header=[],
+        TableReader("The array", header=[]),
         score_columns=[],
-        blocks=iter([Answer([], probs.reshape(len(probs), -1), lines=np.arange(1, len(probs) + 1))]),
+        blocks=iter([Answer(Block.numbered([], len(probs)), probs.reshape(len(probs), -1))]),
         notes=list,  # A function that returns no notes.
     )

@@ -10,10 +10,9 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from adacal_jax._io.settings import from_keywords
-from adacal_jax._io.tables.table import TableReader, listed
+from adacal_jax._io.tables.table import Block, TableReader, listed
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.serving.answers import Answer, Answers
@@ -86,16 +85,15 @@ class Deployment:
             raise UserError(
                 "--score_column, --class_columns and --from_logits are for --calibrator, not for --workdir."
             )
-        header, input_blocks = model.encode(source, request.dialect, allow_unusual)
+        table, input_blocks = model.encode(source, request.dialect, allow_unusual)
         familiarity = model.familiarity  # The out-of-distribution detector, or None.
         counts = collections.Counter[str]()  # Filled as the blocks are read, for `notes`.
 
-        def answer(columns: list[pa.Array], inputs: np.ndarray) -> Answer:
+        def answer(rows: Block, inputs: np.ndarray) -> Answer:
             logits, features = model.outputs(inputs)
             unfamiliar = None if familiarity is None else familiarity.is_unfamiliar(features)
-            row_numbers = counts["rows"] + np.arange(1, len(inputs) + 1)
             counts.update(rows=len(inputs), unfamiliar=0 if unfamiliar is None else int(unfamiliar.sum()))
-            return Answer(columns, np.asarray(calibrator.predict(logits)), row_numbers, unfamiliar)
+            return Answer(rows, np.asarray(calibrator.predict(logits)), unfamiliar)
 
         def notes() -> list[str]:
             messages = [f"Calibrator: {calibrator.method}"]
@@ -106,4 +104,4 @@ class Deployment:
                 )
             return messages
 
-        return Answers(header, score_columns=[], blocks=itertools.starmap(answer, input_blocks), notes=notes)
+        return Answers(table, score_columns=[], blocks=itertools.starmap(answer, input_blocks), notes=notes)

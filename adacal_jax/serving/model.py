@@ -37,7 +37,7 @@ class ServedModel:
     def encode(
         self, source: object, dialect: Dialect = Dialect(), allow_unusual: bool = False
     ) -> InputBlocks:
-        """Reads and preprocesses `source`. Returns its header and blocks of (columns, encoded inputs)."""
+        """Reads and preprocesses `source`. Returns its table and blocks of (raw rows, encoded inputs)."""
         return self.input_type.encode(
             source, EncodeOptions(self.members[0].statistics, dialect, allow_unusual)
         )
@@ -62,12 +62,12 @@ class ServedModel:
 
     def ids(self, source: object) -> list[str]:
         """Returns each row's file name or ID column, or else its position."""
-        header, blocks = self.encode(source, allow_unusual=True)
+        table, blocks = self.encode(source, allow_unusual=True)
         # The first column that is named like an ID or a file name.
-        id_column = next((i for i, name in enumerate(header) if is_named_like(name, IDENTIFIER)), None)
+        id_column = next((i for i, name in enumerate(table.header) if is_named_like(name, IDENTIFIER)), None)
         if id_column is None:
             return [str(row) for row in range(sum(len(inputs) for _, inputs in blocks))]
-        return [cell for columns, _ in blocks for cell in as_strings(columns[id_column]).to_pylist()]
+        return [cell for block, _ in blocks for cell in as_strings(block.columns[id_column]).to_pylist()]
 
     def forward_fn(self, platform: str) -> Callable[[list[Weights], jax.Array], Outputs]:
         """Returns the pure function `(members, inputs) -> Outputs`, built for a JAX platform.

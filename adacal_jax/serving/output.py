@@ -51,13 +51,13 @@ def write_answers(path: Path, answers: Answers, calibrator: Calibrator) -> str:
 
     def output_columns(answer: Answer) -> list[pa.Array]:
         block_sizes.append(len(answer.probs))
-        return [*answer.columns, *map(pa.array, answer.added_columns(calibrator).values())]
+        return [*answer.rows.columns, *map(pa.array, answer.added_columns(calibrator).values())]
 
     # `joined_header` prefixes "input_" to an input column that has the name of an added one.
-    write_table(path, joined_header(answers.header, added_names), map(output_columns, blocks))
+    write_table(path, joined_header(answers.table.header, added_names), map(output_columns, blocks))
     clash_note = (
         " The input's own columns of those names now start with input_."
-        if any(name in added_names for name in answers.header)
+        if any(name in added_names for name in answers.table.header)
         else ""
     )
     probs_summary = f"{added_names[0]} and so on" if num_probs > 1 else added_names[0]

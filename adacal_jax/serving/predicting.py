@@ -7,7 +7,7 @@ import numpy as np
 
 from adacal_jax._io.outputs import output_file
 from adacal_jax._io.settings import check_share
-from adacal_jax._io.tables.table import TableReader
+from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.writing import WRITTEN, is_writable
 from adacal_jax.decisions.rule import joined_warnings
 from adacal_jax.errors import UserError
@@ -36,16 +36,17 @@ def _sample(deployment: Deployment, request: PredictFlags, path: Path) -> tuple[
     """
     # `other_arrays` makes columns of all an .npz file's arrays, since one of them may hold the weights.
     stream = deployment.answers(path, request, request.allow_unusual, other_arrays=True)
-    schema = TableReader(str(path), stream.header)  # A table with no rows, to find and parse columns.
     # The file has weights if it has the column that held them when the calibrator was fitted.
-    weight_column = deployment.fitted_column("weight_column", schema)
+    weight_column = deployment.fitted_column("weight_column", stream.table)
     rng = np.random.default_rng(0)
     keep_rate = 1.0
     sampled = []  # Each array holds rows of probabilities, with the weight in a last column.
     for block in stream.blocks:
         weights = np.ones(len(block.probs))
         if weight_column:
-            weights = block.contents(schema).weights(schema.header.index(weight_column))
+            weights = Contents.of_block(stream.table, block.rows).weights(
+                stream.table.header.index(weight_column)
+            )
         sampled.append(np.column_stack([block.probs, weights])[rng.random(len(weights)) < keep_rate])
         if sum(map(len, sampled)) > max_sample_rows(block.probs.shape[1]):
             keep_rate /= 2

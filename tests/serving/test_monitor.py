@@ -249,6 +249,13 @@ def test_a_runs_inputs_are_watched_by_column(watch, tmp_path):
         inputs = [[x["name"] for x in p["changes"] if x["alarm"] and "input" in x["name"]] for p in periods]
         assert inputs == [[], ["input 'income'"], ["input 'region'"]] and periods[1]["miscalibrated"]
 
+    # Errors give the line that an editor shows, and know the delimiter, as with a calibrator alone.
+    for weights, message in [(["1", "x"], "row 4, column 'w': 'x'"), (["1", "1.200"], "thousands separator")]:
+        rows = table(1)[:2].assign(w=weights).to_csv(sep=";", index=False)
+        (tmp_path / "new.csv").write_text(f"Loans\n{rows}")
+        with pytest.raises(UserError, match=message):
+            watch(tmp_path / "new.csv", "--weight_column=w", model=f"--workdir={tmp_path}/run")
+
 
 def test_the_fitted_label_column_wins_over_one_that_differs_in_case(calibrator):
     rows = loans(1)

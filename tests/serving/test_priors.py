@@ -92,12 +92,15 @@ def test_an_older_calibrator_asks_for_its_reference(tmp_path):
     assert found == approx(calibrator.predict(values))
 
 
-def test_adapting_asks_about_a_weight_that_may_have_a_thousands_separator(evaluate, tmp_path):
+@pytest.mark.parametrize("weight, delimiter", [("1,200", ","), ("1.200", ";")])
+def test_adapting_asks_about_a_weight_that_may_have_a_thousands_separator(
+    evaluate, tmp_path, weight, delimiter
+):
     scores, labels = tiny.scores(0, 1000)
     rows = pd.DataFrame({"score": scores, "label": labels, "w": 1 + labels})
     rows.to_csv(tmp_path / "old.csv", index=False)
     evaluate(tmp_path / "old.csv", "--weight_column=w", page=False)
-    rows.assign(w=np.where(labels, "1,200", "600")).to_csv(tmp_path / "new.csv", index=False)
+    rows.assign(w=np.where(labels, weight, "600")).to_csv(tmp_path / "new.csv", sep=delimiter, index=False)
     files = [f"--calibrator={tmp_path}/out/calibrator.json", f"--input={tmp_path}/new.csv"]
-    with pytest.raises(UserError, match="column 'w': '1,200' may hold a decimal mark"):
+    with pytest.raises(UserError, match=f"column 'w': '{weight}' may hold a decimal mark"):
         predict.main([*files, f"--output={tmp_path}/out.csv", "--adapt_priors"])

@@ -13,7 +13,7 @@ import pyarrow as pa
 from adacal_jax._io.categories import MISSING_CATEGORY
 from adacal_jax._io.cells import MAX_NUMERIC_CODES, category_name, is_missing_or_dash, is_number
 from adacal_jax._io.tables.column import Column
-from adacal_jax._io.tables.table import TableReader, as_floats, as_strings, factorize
+from adacal_jax._io.tables.table import Block, TableReader, as_floats, as_strings, factorize
 from adacal_jax.errors import UserError
 
 _ORDINARY_NAME_LENGTH = 100
@@ -75,6 +75,12 @@ class Contents(NamedTuple):
             values=np.concatenate(numeric_parts),
             cells={column: _joined(parts) for column, parts in other_parts.items()},
         )
+
+    @classmethod
+    def of_block(cls, table: TableReader, block: Block) -> "Contents":
+        """Returns one of the table's blocks with all its columns in `cells`, and none in `values`."""
+        no_values = np.empty((len(block.line_numbers), 0))
+        return cls(table, block.line_numbers, no_values, cells=dict(enumerate(block.columns)))
 
     def take(self, kept: np.ndarray) -> "Contents":
         """Returns the rows with the indices `kept`."""

@@ -29,6 +29,11 @@ class Block(NamedTuple):
     line_numbers: np.ndarray
     columns: list[pa.Array]
 
+    @classmethod
+    def numbered(cls, columns: list[pa.Array], num_rows: int, rows_before: int = 0) -> "Block":
+        """Returns a block of rows that have no lines, such as an array's, numbered by position from 1."""
+        return cls(rows_before + np.arange(1, num_rows + 1), columns)
+
     def empty_rows(self) -> np.ndarray:
         """Returns the mask of the rows whose every cell is missing."""
         empty = np.ones(len(self.line_numbers), bool)

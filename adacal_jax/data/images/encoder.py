@@ -12,9 +12,10 @@ from PIL import Image
 
 from adacal_jax._io.arrays import is_array_file
 from adacal_jax._io.files import Json
+from adacal_jax._io.tables.table import Block, TableReader
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.images.image_format import ImageFormat
-from adacal_jax.data.images.streamed import Inputs
+from adacal_jax.data.images.streamed import Inputs, in_batches
 from adacal_jax.data.input_type import BLOCK_BYTES, EncodeOptions, InputBlocks, existing_path
 from adacal_jax.errors import UserError
 
@@ -131,9 +132,13 @@ class Images(Array):
             )
         images = image_format.lazy_images(sources)
         block_size = max(1, BLOCK_BYTES // images.image_bytes)
-        name_blocks = ([pa.array(names[i : i + block_size])] for i in range(0, len(names), block_size))
+        name_blocks = (
+            Block.numbered([pa.array(batch)], len(batch), rows_before=i * block_size)
+            for i, batch in enumerate(in_batches(np.array(names, object), block_size))
+        )
         pixel_blocks = map(self._reshaped, images.batches(block_size))
-        return InputBlocks(header=["file"], blocks=zip(name_blocks, pixel_blocks, strict=True))
+        table = TableReader("The list of images", header=["file"])
+        return InputBlocks(table, blocks=zip(name_blocks, pixel_blocks, strict=True))
 
 
 def is_system_file(name: str) -> bool:

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 import numpy as np
-import pyarrow as pa
 
 from adacal_jax._io.arrays import is_array_file
 from adacal_jax._io.files import Json, from_jsonable, jsonable
 from adacal_jax._io.tables.contents import Contents
 from adacal_jax._io.tables.opening import open_source
-from adacal_jax._io.tables.table import TableReader, listed
+from adacal_jax._io.tables.table import Block, TableReader, listed
 from adacal_jax._io.tables.typed import is_frame
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType, existing_path
@@ -108,20 +107,16 @@ class TableEncoder(InputType):
                 "For rows that are encoded already, use run.network_logits."
             )
         table = open_source(source, options.dialect)
-        return InputBlocks(table.header, self._blocks(table, options.allow_unusual))
+        return InputBlocks(table, self._blocks(table, options.allow_unusual))
 
-    def _blocks(self, table: TableReader, allow_unusual: bool) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
-        """Yields `(raw columns, [N, D] features)` for each block of rows, then reports unusual values."""
+    def _blocks(self, table: TableReader, allow_unusual: bool) -> Iterator[tuple[Block, np.ndarray]]:
+        """Yields `(raw rows, [N, D] features)` for each block of rows, then reports unusual values."""
         unusual = UnusualValues(self.features)
         num_rows = 0
-        for line_numbers, columns in table.blocks_with_blanks():
-            # Every column goes in `cells`, unparsed. `values`, for columns parsed as numbers, stays empty.
-            contents = Contents(
-                table, line_numbers, values=np.zeros((len(line_numbers), 0)), cells=dict(enumerate(columns))
-            )
+        for block in table.blocks_with_blanks():
             # `EncodedRows` is a marker subclass of `ndarray`, by which `encode` knows not to encode it again.
-            yield columns, self.transform(contents, unusual).view(EncodedRows)
-            num_rows += len(line_numbers)
+            yield block, self.transform(Contents.of_block(table, block), unusual).view(EncodedRows)
+            num_rows += len(block.line_numbers)
         for note in table.notes:  # Such as how many blank rows were skipped.
             warnings.warn(f"{table.name}: {note}", stacklevel=2)
         unusual.report(table.name, num_rows, allow_unusual)

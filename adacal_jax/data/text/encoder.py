@@ -16,7 +16,7 @@ from adacal_jax._io import file_names
 from adacal_jax._io.files import Json
 from adacal_jax._io.memory import check_fits
 from adacal_jax._io.tables.opening import open_source
-from adacal_jax._io.tables.table import TableReader, as_strings, to_column
+from adacal_jax._io.tables.table import Block, TableReader, as_strings, to_column
 from adacal_jax._io.tables.typed import is_frame
 from adacal_jax.data.images.streamed import Inputs
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType
@@ -142,15 +142,13 @@ class Text(InputType):
         return [x] if isinstance(x, str) else x
 
     def encode(self, source: object, options: EncodeOptions) -> InputBlocks:
-        """Tokenises a list of strings, or the text column of a table file or a DataFrame.
-
-        Each block of rows is `(the table's raw columns, token IDs)`. Without a table, the first is `[]`.
-        """
+        """Tokenises a list of strings, or the text column of a table file or a DataFrame."""
         if isinstance(source, np.ndarray) and source.dtype == np.int32 and source.shape[1:] == self.shape:
             return InputBlocks.from_arrays([source])  # Token IDs already.
         if is_text(source):
             cells = to_column(list(source))  # type: ignore[call-overload]
-            return InputBlocks(header=[], blocks=self._tokenised([([], cells)], table=None))
+            table = TableReader("The list of texts", header=[])
+            return InputBlocks(table, self._tokenised([(Block.numbered([], len(cells)), cells)], table))
         is_file = isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source))
         if not is_file and not is_frame(source):
             raise UserError(
@@ -160,25 +158,25 @@ class Text(InputType):
         table = open_source(source, options.dialect)
         column = table.column_index(self.column, "The run")  # If it is absent: "The run names ...".
         table.refuse_unreadable([column])
-        blocks = ((block.columns, block.columns[column]) for block in table.blocks_with_blanks())
-        return InputBlocks(table.header, self._tokenised(blocks, table))
+        blocks = ((block, block.columns[column]) for block in table.blocks_with_blanks())
+        return InputBlocks(table, self._tokenised(blocks, table))
 
     def _tokenised(
-        self, blocks: Iterable[tuple[list[pa.Array], pa.Array]], table: TableReader | None
-    ) -> Iterator[tuple[list[pa.Array], np.ndarray]]:
-        """Turns blocks of (a table's raw columns, texts) into blocks of (those columns, token IDs).
+        self, blocks: Iterable[tuple[Block, pa.Array]], table: TableReader
+    ) -> Iterator[tuple[Block, np.ndarray]]:
+        """Turns blocks of (a table's raw rows, texts) into smaller blocks of (those rows, token IDs).
 
         After the last block, it warns of texts that were truncated, are empty, or are mostly unknown tokens.
         """
         counts, num_texts = [], 0
-        for columns, cells in blocks:
+        for block, cells in blocks:
             for start in range(0, len(cells), _BLOCK_ROWS):
-                tokens = self.tokens(cells[start : start + _BLOCK_ROWS])
-                yield [column[start : start + _BLOCK_ROWS] for column in columns], tokens.ids
+                rows = slice(start, start + _BLOCK_ROWS)
+                tokens = self.tokens(cells[rows])
+                yield Block(block.line_numbers[rows], [column[rows] for column in block.columns]), tokens.ids
                 counts.append(tokens._replace(ids=np.empty(0)))  # Keep only the counts, to save memory.
             num_texts += len(cells)
-        if table:
-            for note in table.notes:
-                warnings.warn(note, stacklevel=2)
+        for note in table.notes:
+            warnings.warn(note, stacklevel=2)
         if any(count.truncated or count.empty or count.unknown for count in counts):
             warnings.warn(self.describe(counts, num_texts), stacklevel=2)

@@ -99,12 +99,10 @@ class _File:
             allow_unusual=True,  # Inputs far from the training data are drift to report, not an error.
             other_arrays=True,  # An .npz file's other arrays, such as dates, become columns.
         )
-        name = str(source) if isinstance(source, Path) else "The DataFrame"
-        # The header as a table with no rows, whose methods look up columns by name and word errors.
-        self.schema = TableReader(name, self.answers.header)
+        self.table = self.answers.table  # It looks up columns by name, and words errors.
         # Such as {"weight_column": "w", "group_column": None}: from the flags, or else as in the fit.
         self.weight_and_group_flags: dict = {
-            flag: getattr(request, flag) or deployment.fitted_column(flag, self.schema)
+            flag: getattr(request, flag) or deployment.fitted_column(flag, self.table)
             for flag in ("weight_column", "group_column")
         }
         # `read` appends one array per block of rows to each of these lists.
@@ -135,9 +133,9 @@ class _File:
             num_rows += len(block.probs)
             if num_rows * block.probs.shape[1] > MAX_VALUES:
                 raise UserError(
-                    f"{self.schema.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
+                    f"{self.table.name} has over {MAX_VALUES:,} scores. Monitor a sample or a part of it."
                 )
-            block_table = block.contents(self.schema)
+            block_table = Contents.of_block(self.table, block.rows)
             self._keep_texts(block_table, index_by_flag, label_indices)
             # `[rows, L, classes]`, where L is the number of labels if multi-label, and otherwise 1.
             fields["probs"].append(self._calibrator.distributions(block.probs).astype(np.float32))
@@ -147,7 +145,7 @@ class _File:
                 fields["weights"].append(block_table.weights(index_by_flag["weight_column"]))
             for feature in features:
                 # If the column is missing, the error says that "The reference" names it.
-                cells = block_table.column(self.schema.column_index(feature.column, "The reference"))
+                cells = block_table.column(self.table.column_index(feature.column, "The reference"))
                 # The column as numbers to test for drift, or None for a type that always drifts, like dates.
                 if (values := feature.tracked_values(cells)) is not None:
                     inputs[feature.column].append(
@@ -181,7 +179,7 @@ class _File:
             names=cells.dictionary.to_pylist(),
             codes=cells.indices.to_numpy(),
             # For errors: a row's line and column in the file.
-            describe_location=lambda row: self.schema.describe_location(
+            describe_location=lambda row: self.table.describe_location(
                 line=np.concatenate(self._line_numbers)[row], column=column
             ),
         )
@@ -311,9 +309,9 @@ def _shared_features(
     }
     shared_names = [
         name
-        for name in reference_file.schema.header
+        for name in reference_file.table.header
         if normalised_name(name) not in excluded
-        and len(new_file.schema.find(name)) == 1  # Exactly one column matches: two would be ambiguous.
+        and len(new_file.table.find(name)) == 1  # Exactly one column matches: two would be ambiguous.
         and not names.is_named_like(name, _NOT_INPUTS)
     ]
     if not shared_names or (isinstance(reference_source, Path) and is_array_file(reference_source)):
@@ -360,9 +358,9 @@ def _read_baseline(
         ]
     # The positions of the weight and group columns, such as {"weight_column": 3}.
     index_by_flag = {
-        flag: reference_file.schema.column_index(column_name, f"--{flag}")
+        flag: reference_file.table.column_index(column_name, f"--{flag}")
         for flag, column_name in reference_file.weight_and_group_flags.items()
-        if column_name and reference_file.schema.find(column_name)  # The reference need not have the column.
+        if column_name and reference_file.table.find(column_name)  # The reference need not have the column.
     }
     rows = reference_file.read(index_by_flag, features)
     with_histograms = {
@@ -400,9 +398,9 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         "id_column": request.id_column,
     }
     index_by_flag = {
-        flag: file.schema.column_index(name, f"--{flag}") for flag, name in name_by_flag.items() if name
+        flag: file.table.column_index(name, f"--{flag}") for flag, name in name_by_flag.items() if name
     }
-    label_table = file.schema if sources.labels is None else open_source(sources.labels)
+    label_table = file.table if sources.labels is None else open_source(sources.labels)
     label_indices = _label_columns(label_table, deployment, request)
     label_names = [label_table.header[index] for index in label_indices]
 
@@ -441,7 +439,7 @@ def read_rows(deployment: Deployment, request: MonitorFlags, sources: Sources) -
         period_names, period_of_row = periods.by_count(len(rows), request.period_rows or len(rows))
     if rows.weights is not None:
         if not rows.weights.any():
-            raise UserError(f"Every row of {file.schema.name} has weight 0.")
+            raise UserError(f"Every row of {file.table.name} has weight 0.")
         has_weight = rows.weights > 0
         rows, period_of_row = rows.take(has_weight), period_of_row[has_weight]
 
