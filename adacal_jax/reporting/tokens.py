@@ -21,7 +21,7 @@ from adacal_jax.predictions.tasks import Tokens
 from adacal_jax.predictions.values import checked_values
 
 _BLOCK_VALUES = 1 << 18  # The number of logits that are processed at once.
-_BLOCKS_PER_MAPPING = 64  # Mapping the file again after this many blocks frees the pages read so far.
+_BLOCKS_PER_MAPPING = 8  # Mapping the file again after this many blocks frees the pages read so far.
 _SAMPLE_VALUES = 10_000_000  # The number of logits for the first guess at the temperature.
 _LAST_STEP = 0.05  # After a relative Newton step this small, the temperature is right to about 0.1%.
 _MIN_SEQUENCES = 30  # With fewer sequences than this, they are not used as groups.
