@@ -24,6 +24,11 @@ def row_slices(values: np.ndarray) -> Iterator[slice]:
     return (slice(start, start + rows_per_block) for start in range(0, len(values), rows_per_block))
 
 
+def column_major_if_narrow(values: np.ndarray) -> np.ndarray:
+    """Lays out `[N, K]` values by column if K is small, since NumPy then reduces the rows much faster."""
+    return np.asfortranarray(values, np.float64) if values.shape[1] < 32 else values
+
+
 def softplus(x: Array) -> Array:
     xp = x.__array_namespace__()
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))  # log(1 + exp(x)), without overflow.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.inputs import EitherArray
@@ -103,12 +103,12 @@ def fit_shift(odds: np.ndarray, sample: Sample, prior: float = 0.0) -> float:
         (sample.weights @ sample.labels + prior) * sample.total_weight / (sample.total_weight + 2 * prior)
     )
     bound = np.abs(odds).max() + 40  # A shift this large makes every probability 0 or 1.
-    return optimize.brentq(
-        lambda shift: sample.weights @ special.expit(odds[:, 0] + shift) - target_count,
-        -bound,
-        bound,
-        maxiter=500,
-    )
+
+    def surplus_positives(shift: float) -> float:
+        probs = (1 + np.tanh((odds[:, 0] + shift) / 2)) / 2  # The sigmoid, in half the time of SciPy's.
+        return sample.weights @ probs - target_count
+
+    return optimize.brentq(surplus_positives, -bound, bound, maxiter=500)
 
 
 def fit_platt(sample: Sample) -> Parameters:

@@ -9,7 +9,13 @@ from scipy import optimize
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.inputs import EitherArray
-from adacal_jax.metrics.log_space import expand_log_odds, log_softmax, probabilities, row_slices
+from adacal_jax.metrics.log_space import (
+    column_major_if_narrow,
+    expand_log_odds,
+    log_softmax,
+    probabilities,
+    row_slices,
+)
 from adacal_jax.metrics.temperature import TEMPERATURE_BOUNDS, temperature_derivatives
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample, is_masked
@@ -29,7 +35,7 @@ def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[floa
     """
     slope = curvature = 0.0
     for rows in row_slices(sample.log_scores):
-        logits = np.asarray(expand_log_odds(sample.log_scores[rows]))
+        logits = column_major_if_narrow(np.asarray(expand_log_odds(sample.log_scores[rows])))
         logits = logits - logits.max(1, keepdims=True)
         true_logit = np.take_along_axis(logits, sample.labels[rows, None], 1)[:, 0]
         if smoothing:  # Label smoothing moves the target towards the mean logit, ignoring those of -inf.

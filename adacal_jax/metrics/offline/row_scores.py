@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from adacal_jax.metrics.bins import BinSums, equal_width_index
-from adacal_jax.metrics.log_space import row_slices
+from adacal_jax.metrics.log_space import column_major_if_narrow, row_slices
 from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
@@ -40,11 +40,8 @@ def _cell_of(classes: np.ndarray, probs: np.ndarray) -> np.ndarray:
 def _probs_and_nll(
     values: np.ndarray, labels: np.ndarray, from_logits: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the probabilities and each row's NLL.
-
-    With few classes the array is made column-major, in which layout NumPy reduces it much faster.
-    """
-    values = np.asfortranarray(values, np.float64) if values.shape[1] < 32 else values
+    """Returns the probabilities and each row's NLL."""
+    values = column_major_if_narrow(values)
     at_label = np.arange(len(labels)), labels  # Indexes each row's true class.
     if not from_logits:
         return values, -np.log(np.maximum(values[at_label], PROBABILITY_FLOOR), dtype=np.float64)
