@@ -11,6 +11,11 @@ TEMPERATURE_BOUNDS = (0.01, 100.0)
 MASKED_LOGIT = -1e9  # Acts like -inf in a softmax, but multiplying it by 0 gives 0 rather than NaN.
 
 
+def is_masked(logs: EitherArray) -> EitherArray:
+    """Whether a class was ruled out, by a logit of -inf or -1e9. The margin allows for shifts and scaling."""
+    return logs <= MASKED_LOGIT / 1000
+
+
 def temperature_derivatives(
     logits: EitherArray, target: EitherArray, inverse: float | EitherArray
 ) -> tuple[EitherArray, EitherArray]:
@@ -60,10 +65,11 @@ def solve_temperature(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, j
 def usable_logits(inputs: Inputs, top: TopPredictions) -> tuple[jax.Array, jax.Array]:
     """Returns `[N, K]` logits, and an `[N]` mask of the rows to fit on. The other rows' logits are 0.
 
-    A row is left out if it is masked, or if its true class has a logit of -inf, which no scaling can fix.
+    A row is left out if it is masked, or if its true class `is_masked`, which no scaling can fix.
     """
     logits = inputs.rows.astype(jnp.float32)
     if inputs.form != "logits":
         logits = jnp.log(jnp.maximum(logits, PROBABILITY_FLOOR))
-    usable = top.mask & jnp.isfinite(inputs.at_label(logits))
+    true_logit = inputs.at_label(logits) - logits.max(1)
+    usable = top.mask & jnp.isfinite(true_logit) & ~is_masked(true_logit)
     return jnp.where(usable[:, None], logits, 0), usable

@@ -7,8 +7,9 @@ from scipy import sparse, special
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.log_space import log_softmax, losses, probabilities
+from adacal_jax.metrics.temperature import is_masked
 from adacal_jax.posthoc.multiclass import minimise
-from adacal_jax.posthoc.sample import Sample, is_masked
+from adacal_jax.posthoc.sample import Sample
 
 _LEVEL_PER_TEST = 0.05 / 2  # The log-scale and the biases are tested separately, and share 5% (Bonferroni).
 _MAX_VALUES = 2_000_000

@@ -16,9 +16,9 @@ from adacal_jax.metrics.log_space import (
     probabilities,
     row_slices,
 )
-from adacal_jax.metrics.temperature import TEMPERATURE_BOUNDS, temperature_derivatives
+from adacal_jax.metrics.temperature import TEMPERATURE_BOUNDS, is_masked, temperature_derivatives
 from adacal_jax.posthoc.binary import Parameters
-from adacal_jax.posthoc.sample import Sample, is_masked
+from adacal_jax.posthoc.sample import Sample
 
 _VECTOR_L2 = 25.0
 _MAX_FULL_MATRIX_CLASSES = 128
@@ -38,8 +38,9 @@ def _derivatives(sample: Sample, inverse: float, smoothing: float) -> tuple[floa
         logits = column_major_if_narrow(np.asarray(expand_log_odds(sample.log_scores[rows])))
         logits = logits - logits.max(1, keepdims=True)
         true_logit = np.take_along_axis(logits, sample.labels[rows, None], 1)[:, 0]
-        if smoothing:  # Label smoothing moves the target towards the mean logit, ignoring those of -inf.
-            true_logit = true_logit + smoothing * (logits.mean(1, where=~is_masked(logits)) - true_logit)
+        if smoothing:  # Label smoothing moves the target towards the mean logit of the possible classes.
+            is_possible = logits > -1000  # Not masked by -inf, or by a stand-in such as -1e4.
+            true_logit = true_logit + smoothing * (logits.mean(1, where=is_possible) - true_logit)
         row_slopes, row_curvatures = temperature_derivatives(logits, true_logit, inverse)
         slope += sample.weights[rows] @ row_slopes
         curvature += sample.weights[rows] @ row_curvatures
@@ -176,6 +177,13 @@ def in_form_of(logits: Array, logs: Array) -> Array:
     return logits[..., 1:] - logits[..., :1] if logs.shape[-1] == 1 else logits
 
 
+def keep_masked(logits: Array, logs: Array) -> Array:
+    """Returns calibrated `logits`, in which the classes that are masked in the input `logs` stay masked."""
+    if logs.shape[-1] == 1:  # Log-odds have no masked classes.
+        return logits
+    return logs.__array_namespace__().where(is_masked(logs), logs, logits)
+
+
 def fit_vector(sample: Sample) -> Parameters:
     """Fits a per-class scale and bias, with a Gaussian prior centred on temperature scaling.
 
@@ -277,5 +285,4 @@ def matrix(parameters: Parameters, logs: Array) -> Array:
     else:  # By default, a GPU or TPU would multiply in reduced precision.
         product = x @ weights if xp is np else xp.matmul(x, weights, precision="highest")
     logits = x + product + parameters["bias"].astype(logs.dtype)[None]
-    # Two classes go back to log-odds. With more, a masked class (a logit of -inf) stays masked.
-    return in_form_of(logits, logs) if logs.shape[-1] == 1 else xp.where(is_masked(logs), logs, logits)
+    return in_form_of(keep_masked(logits, logs), logs)

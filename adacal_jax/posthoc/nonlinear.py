@@ -12,7 +12,8 @@ import numpy as np
 
 from adacal_jax.metrics.inputs import EitherArray
 from adacal_jax.metrics.log_space import log_softmax
-from adacal_jax.posthoc.sample import Sample, is_masked
+from adacal_jax.metrics.temperature import is_masked
+from adacal_jax.posthoc.sample import Sample
 
 KNOTS = (0.0, 1.0, 2.0, 4.0, 6.0, 9.0, 14.0)
 _KNOT_SPACINGS = (*np.diff(KNOTS).tolist(), math.inf)

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from adacal_jax.metrics.inputs import EitherArray, weights_as_counts
+from adacal_jax.metrics.inputs import weights_as_counts
 from adacal_jax.metrics.log_space import Limits, row_slices, to_log_space
 from adacal_jax.metrics.noise import effective_size
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.metrics.temperature import MASKED_LOGIT
+from adacal_jax.metrics.temperature import MASKED_LOGIT, is_masked
 
 FOLDS = 5
 _MAX_FLOAT64_VALUES = 200_000
@@ -118,10 +118,6 @@ def finite_log_scores(
     if width > 1:
         np.maximum(logs, MASKED_LOGIT, out=logs)  # A masked class's -inf becomes finite.
     return logs, limits
-
-
-def is_masked(logs: EitherArray) -> EitherArray:
-    return logs <= MASKED_LOGIT
 
 
 def row_weights(logs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

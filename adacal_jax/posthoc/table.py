@@ -8,6 +8,7 @@ import numpy as np
 from adacal_jax.errors import UserError, unknown
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.log_space import expand_log_odds, log_softmax, softplus
+from adacal_jax.metrics.temperature import is_masked
 from adacal_jax.posthoc import binary, evidence, multiclass, multilabel, nonlinear
 from adacal_jax.posthoc.binary import Parameters
 from adacal_jax.posthoc.sample import Sample
@@ -69,10 +70,13 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
         logs = sample.log_scores.astype(np.float64)
         parameters: Parameters = {}
         for k in range(max(logs.shape[1], 2)):  # One column of log-odds is two classes.
+            odds = np.asarray(class_odds(logs, k))
+            # A masked class's huge log-odds would swamp the fit, so leave those rows out, if any remain.
+            weights = sample.weights * ~is_masked(odds[:, 0])
             against_rest = Sample(
-                values=np.asarray(class_odds(logs, k)),
+                odds,
                 labels=(sample.labels == k).astype(int),
-                weights=sample.weights,
+                weights=weights if weights.any() else sample.weights,
             )
             parameters |= {f"{name}_{k}": value for name, value in fit_binary(against_rest).items()}
         return parameters
@@ -87,7 +91,8 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
                 if name.endswith(f"_{k}")
             }
             log_probs.append(-softplus(-apply_binary(class_parameters, class_odds(logs, k))))  # Log-sigmoid.
-        return multiclass.in_form_of(logs.__array_namespace__().concat(log_probs, axis=-1), logs)
+        logits = logs.__array_namespace__().concat(log_probs, axis=-1)
+        return multiclass.in_form_of(multiclass.keep_masked(logits, logs), logs)
 
     return Map(f"One-vs-rest {title}", fit, apply, keeps_order=False)
 

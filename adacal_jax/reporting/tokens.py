@@ -9,9 +9,14 @@ import numpy as np
 from adacal_jax._io.arrays import is_array_file, mapped_array, stored_array
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.rows import Rows
-from adacal_jax.metrics.temperature import MASKED_LOGIT, TEMPERATURE_BOUNDS, temperature_derivatives
+from adacal_jax.metrics.temperature import (
+    MASKED_LOGIT,
+    TEMPERATURE_BOUNDS,
+    is_masked,
+    temperature_derivatives,
+)
 from adacal_jax.posthoc.multiclass import best_temperature
-from adacal_jax.posthoc.sample import FOLDS, Sample, fold_numbers, is_masked
+from adacal_jax.posthoc.sample import FOLDS, Sample, fold_numbers
 from adacal_jax.predictions.assembly import ignored_note
 from adacal_jax.predictions.label_flags import ignored_rows
 from adacal_jax.predictions.labels import Labels

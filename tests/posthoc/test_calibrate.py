@@ -158,12 +158,29 @@ def test_votes_and_separable_rows_give_no_certainty(method):
         assert 1e-3 < found[0] < found[1] < 1 - 1e-3
 
 
-def test_a_masked_class_stays_masked():
+@pytest.mark.parametrize("mask", [-np.inf, -1e9])
+@pytest.mark.parametrize("method", ["temperature", "vector", "matrix_nonlinear", "platt_ovr", "isotonic_ovr"])
+def test_a_masked_class_stays_masked_and_spoils_no_other_row(method, mask):
     logits = np.log(PROBS)
-    logits[::3, 3] = -np.inf
-    for method in ("temperature", "vector", "matrix"):
-        found = posthoc.calibrate(logits, LABELS, method, from_logits=True).predict(logits)
-        assert (found[::3, 3] == 0).all() and np.isfinite(found).all() and (found[1::3] > 0).all()
+    expected = posthoc.calibrate(logits, LABELS, method, from_logits=True).predict(logits)
+    masked = np.vstack([logits, logits[:3] - 5])
+    masked[-3:, 3] = mask
+    found = posthoc.calibrate(masked, [*LABELS, 0, 1, 3], method, from_logits=True).predict(masked)
+    assert (found[-3:, 3] == 0).all() and np.isfinite(found).all()
+    assert np.abs(found[:-3] - expected).mean() < 0.005
+
+
+@pytest.mark.filterwarnings("ignore:.*may do harm")
+@pytest.mark.parametrize(
+    "method, mask", [("temperature", -np.inf), ("temperature", -1e4), ("platt_ovr", -np.inf)]
+)
+def test_a_class_that_is_always_masked_changes_nothing_for_a_model_without_errors(method, mask):
+    labels = np.arange(60) % 3
+    logits = 3 * np.eye(3)[labels] + np.random.default_rng(0).normal(0, 0.3, (60, 3))
+    wider = np.column_stack([logits, np.full(60, mask)])
+    expected = posthoc.calibrate(logits, labels, method, from_logits=True).predict(logits)
+    found = posthoc.calibrate(wider, labels, method, from_logits=True).predict(wider)
+    assert found[:, :3] == approx(expected, abs=1e-6)
 
 
 def test_many_scores_are_fitted_as_they_would_be_one_by_one():

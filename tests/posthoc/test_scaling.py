@@ -28,6 +28,12 @@ def test_worked_temperatures(row, labels, from_logits, temperature, converged):
     assert (fit.temperature, fit.converged) == (approx(temperature, rel=2e-6), converged)
 
 
+@pytest.mark.parametrize("mask", [-np.inf, -1e9])
+def test_a_row_whose_true_class_is_masked_is_left_out(mask):
+    fit = posthoc.fit_temperature([[4.0, 0, mask]] * 5, [0, 0, 0, 1, 2])
+    assert fit.temperature == approx(4 / np.log(3), rel=2e-6)
+
+
 @pytest.mark.parametrize("sharpen", [0.3, 1, 4])
 def test_the_temperature_minimises_the_nll_under_jit(sharpen):
     probs, labels = oracle.sample(0, sharpen=sharpen)
