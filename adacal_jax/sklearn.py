@@ -21,7 +21,7 @@ with needs_extra("sklearn", "scikit-learn"):
     from sklearn import get_config
     from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
     from sklearn.frozen import FrozenEstimator
-    from sklearn.model_selection import StratifiedGroupKFold, check_cv
+    from sklearn.model_selection import PredefinedSplit, StratifiedGroupKFold, check_cv
     from sklearn.svm import LinearSVC
     from sklearn.utils import Tags, _safe_indexing, get_tags, indexable
     from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
@@ -71,6 +71,19 @@ def _duplicate_groups(X: Features) -> np.ndarray | None:
         # A repeated text is always a copy, whereas rows of a table can repeat by chance.
         groups = first_copies(codes) if cells.ndim == 1 else table_copies(codes)
     return groups if count_copies(groups) else None
+
+
+def _folds_of_copies(first_copy: np.ndarray, y: np.ndarray, num_folds: int) -> np.ndarray:
+    """Returns each row's stratified fold, which it shares with the row `first_copy[row]`.
+
+    `StratifiedGroupKFold` would do, but it loops in Python over the groups, which here are most of the rows.
+    """
+    originals, original_of_row, sizes = np.unique(first_copy, return_inverse=True, return_counts=True)
+    # Deal the originals to the folds in turn, sorted by class and then by their number of copies.
+    dealing_order = np.lexsort((sizes, np.unique(y[originals], return_inverse=True)[1]))
+    folds = np.empty(len(originals), int)
+    folds[dealing_order] = np.arange(len(originals)) % num_folds
+    return folds[original_of_row]
 
 
 def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.ndarray:
@@ -254,10 +267,13 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             raise UserError("Calibration needs at least two classes, but y has only one class.")
         splitter = check_cv(self.cv, y, classifier=True)
         if self.cv is None or isinstance(self.cv, numbers.Integral):  # A number of folds. None means 5.
+            if groups is not None:
+                splitter = StratifiedGroupKFold(splitter.n_splits)
             # Grouping needs at least four distinct rows per fold.
-            if groups is None and (copies := _duplicate_groups(X)) is not None:
-                groups = copies if len(np.unique(copies)) >= 4 * splitter.n_splits else None
-            splitter = splitter if groups is None else StratifiedGroupKFold(splitter.n_splits)
+            elif (copies := _duplicate_groups(X)) is not None and len(
+                np.unique(copies)
+            ) >= 4 * splitter.n_splits:
+                return list(PredefinedSplit(_folds_of_copies(copies, y, splitter.n_splits)).split()), copies
         return [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)], groups
 
     def _fit_folds(

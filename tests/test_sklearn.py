@@ -137,6 +137,15 @@ def test_a_precomputed_kernel_and_routed_weights_reach_the_classifier():
         assert model.estimators_[0][-1].intercept_ == approx(expected.intercept_)
 
 
+def test_folds_stay_stratified_when_some_rows_are_copies():
+    rng = np.random.default_rng(0)
+    rows = np.append(np.arange(500), rng.choice(500, 100))
+    X, y = rng.normal(size=(500, 3))[rows], np.where(rng.random(500) < 0.1, "rare", "usual")[rows]
+    folds = CalibratedClassifier(GaussianNB()).fit(X, y).estimators_
+    expected = 0.8 * np.unique(y, return_counts=True)[1]
+    assert len(folds) == 5 and all(fold.class_count_ == approx(expected, abs=3) for fold in folds)
+
+
 def test_copies_do_not_make_a_memorising_classifier_look_good():
     rng = np.random.default_rng(0)
     X, y = np.tile(rng.normal(size=(300, 5)), (2, 1)), np.tile(rng.integers(2, size=300), 2)
