@@ -24,8 +24,8 @@ from scipy import special
 
 from adacal_jax import decisions, monitor, posthoc
 from adacal_jax.serving.monitor.reading import Baseline, NewData
-from adacal_jax.serving.monitor.rows import NewRows
 from adacal_jax.serving.monitor.series import series
+from adacal_jax.serving.rows import NewRows
 
 FILES = (
     "ferrer_agnews_gpt2",

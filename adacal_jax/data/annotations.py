@@ -22,9 +22,7 @@ def annotations(contents: Contents, options: DataOptions) -> Annotations:
     if options.weight_column:
         weights = contents.weights(table.column_index(options.weight_column, flag="weight_column"))
     if options.group_column:
-        column = table.column_index(options.group_column, flag="group_column")
-        contents.groups(column)  # Only to raise if a group is missing: its codes would differ between tables.
-        groups = contents.categories(column).astype(str)  # Each row's group name.
+        groups = contents.group_names(table.column_index(options.group_column, flag="group_column"))
     segments = {}
     categorical = {
         table.column_index(name, flag="categorical_columns")

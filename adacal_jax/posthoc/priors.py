@@ -17,7 +17,7 @@ from adacal_jax.posthoc.reference import (
     sample_indices,
 )
 from adacal_jax.posthoc.segments import Segments
-from adacal_jax.predictions.checked import checked_weights
+from adacal_jax.predictions.checked import checked_weights, per_row
 
 _MIN_MIXTURE_PSI = 0.02  # A smaller population stability index is ignored, even if it is significant.
 
@@ -129,7 +129,11 @@ def contradicts_label_shift(
 
 
 def checked_priors(
-    reference: Reference, probs: np.ndarray, positive: int, weights: np.ndarray | None
+    reference: Reference,
+    probs: np.ndarray,
+    positive: int,
+    weights: np.ndarray | None,
+    groups: np.ndarray | None,
 ) -> np.ndarray:
     """Estimates the class priors of new rows, and raises `UserError` if they contradict label shift.
 
@@ -138,8 +142,8 @@ def checked_priors(
 
     `probs` is `[N, L, K]`: rows, labels (1 unless multi-label) and classes. The result is `[L, K]`.
     """
-    priors = new_priors(reference, probs, weights).priors
-    sample_size = effective_rows(len(probs), weights, groups=None)
+    priors = new_priors(reference, probs, weights, groups).priors
+    sample_size = effective_rows(len(probs), weights, groups)
     if contradicts_label_shift(
         reference, positive_or_top_prob(probs, positive), priors, weights, sample_size, level=0.001
     ):
@@ -162,6 +166,7 @@ def estimate_priors(
     new_probs: ArrayLike,
     segments: Segments | None = None,
     weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
 ) -> np.ndarray:
     """Estimates the class shares of unlabelled rows.
 
@@ -173,6 +178,7 @@ def estimate_priors(
       new_probs: the model's uncalibrated predictions for the new rows, as `Calibrator.predict` takes them.
       segments: the new rows' segments, as for `Calibrator.predict`.
       weights: sample weights, `[N]`.
+      groups: `[N]` group IDs, for rows that are not independent. A group counts as one row of evidence.
 
     Returns:
       `[K]` class shares, in the order of `class_names`. For multi-label scores, each label's rate.
@@ -184,7 +190,8 @@ def estimate_priors(
     if not len(probs):
         raise UserError("There are no rows to estimate the priors from.")
     row_weights = None if weights is None else checked_weights(weights, len(probs))
+    row_groups = None if groups is None else per_row(groups, "groups", len(probs))
     # Estimate the `[labels, classes]` priors. This raises if the scores refute label shift.
-    priors = checked_priors(calibrator.reference, probs, calibrator.positive, row_weights)
+    priors = checked_priors(calibrator.reference, probs, calibrator.positive, row_weights, row_groups)
     # Each label of a multi-label calibrator has two classes: absent and present.
     return priors[:, 1] if calibrator.multilabel else priors[0]

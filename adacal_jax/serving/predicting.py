@@ -19,6 +19,7 @@ from adacal_jax.serving.answers import Answer, Answers
 from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.flags import PredictFlags
 from adacal_jax.serving.output import write_answers
+from adacal_jax.serving.rows import NewRows
 
 NO_REFERENCE = (
     "This calibrator is from an older release, and has no summary of the rows that it was fitted on. "
@@ -26,33 +27,37 @@ NO_REFERENCE = (
 )
 
 
-def _sample(deployment: Deployment, request: PredictFlags, path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Returns calibrated probabilities and sample weights for a random sample of the rows of a file.
-
-    The probabilities are `[rows, labels, classes]`, with one label unless the scores are multi-label.
+def _sample(deployment: Deployment, request: PredictFlags, path: Path) -> NewRows:
+    """Returns a random sample of a file's rows, with their calibrated probabilities, weights and groups.
 
     The file is streamed, and its length is not known. So each row is kept with probability `keep_rate`, and
     whenever the sample grows too large, that rate is halved and a random half of the sample is dropped.
     """
     # `other_arrays` makes columns of all an .npz file's arrays, since one of them may hold the weights.
     stream = deployment.answers(path, request, request.allow_unusual, other_arrays=True)
-    # The file has weights if it has the column that held them when the calibrator was fitted.
+    # The file has weights or groups if it has the column that held them when the calibrator was fitted.
     weight_column = deployment.fitted_column("weight_column", stream.table)
+    group_column = deployment.fitted_column("group_column", stream.table)
     rng = np.random.default_rng(0)
     keep_rate = 1.0
-    sampled = []  # Each array holds rows of probabilities, with the weight in a last column.
+    parts: list[NewRows] = []
     for block in stream.blocks:
-        weights = np.ones(len(block.probs))
-        if weight_column:
-            weights = Contents.of_block(stream.table, block.rows).weights(
-                stream.table.header.index(weight_column)
-            )
-        sampled.append(np.column_stack([block.probs, weights])[rng.random(len(weights)) < keep_rate])
-        if sum(map(len, sampled)) > max_sample_rows(block.probs.shape[1]):
+        cells, header = Contents.of_block(stream.table, block.rows), stream.table.header
+        rows = NewRows(
+            probs=deployment.calibrator.distributions(block.probs),
+            weights=cells.weights(header.index(weight_column)) if weight_column else None,
+            groups=cells.group_names(header.index(group_column)) if group_column else None,
+        )
+        parts.append(rows.take(rng.random(len(rows)) < keep_rate))
+        if sum(map(len, parts)) > max_sample_rows(block.probs.shape[1]):
             keep_rate /= 2
-            sampled = [kept[rng.random(len(kept)) < 0.5] for kept in sampled]
-    rows = np.concatenate(sampled)
-    return deployment.calibrator.distributions(rows[:, :-1]), checked_weights(rows[:, -1], len(rows))
+            parts = [part.take(rng.random(len(part)) < 0.5) for part in parts]
+    probs, weights, groups = zip(*((part.probs, part.weights, part.groups) for part in parts), strict=True)
+    return NewRows(
+        probs=np.concatenate(probs),
+        weights=checked_weights(np.concatenate(weights), sum(map(len, parts))) if weight_column else None,
+        groups=np.concatenate(groups) if group_column else None,
+    )
 
 
 def _priors_note(calibrator: Calibrator, old_priors: np.ndarray, new_priors: np.ndarray) -> str:
@@ -73,9 +78,9 @@ def _new_priors(deployment: Deployment, request: PredictFlags, reference: Refere
     """Returns the `[L, K]` priors that `--base_rate` gives, or else those estimated from `--input`."""
     calibrator = deployment.calibrator
     if request.base_rate is None:
-        probs, weights = _sample(deployment, request, request.path("input"))
+        rows = _sample(deployment, request, request.path("input"))
         # Estimates them by maximum likelihood, and raises if label shift cannot explain the scores.
-        return checked_priors(reference, probs, calibrator.positive, weights)
+        return checked_priors(reference, rows.probs, calibrator.positive, rows.weights, rows.groups)
     if request.adapt_priors:
         raise UserError("Give --base_rate if the rate is known, or --adapt_priors to estimate it, not both.")
     if calibrator.multilabel or len(calibrator.class_names) > 2:
@@ -94,8 +99,8 @@ def _with_new_priors(deployment: Deployment, request: PredictFlags, answers: Ans
             "Predict without new priors, or pass --norule for the corrected probabilities alone."
         )
     if request.reference:
-        probs, weights = _sample(deployment, request, request.path("reference"))
-        reference = Reference.of(probs, calibrator.positive, weights, groups=None)
+        rows = _sample(deployment, request, request.path("reference"))
+        reference = Reference.of(rows.probs, calibrator.positive, rows.weights, rows.groups)
     if reference is None:
         raise UserError(NO_REFERENCE)
     priors = _new_priors(deployment, request, reference)

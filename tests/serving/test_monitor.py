@@ -17,8 +17,8 @@ from adacal_jax.errors import UserError
 from adacal_jax.serving.monitor import summary
 from adacal_jax.serving.monitor.flags import MonitorFlags
 from adacal_jax.serving.monitor.reading import Baseline, NewData
-from adacal_jax.serving.monitor.rows import NewRows
 from adacal_jax.serving.monitor.series import series
+from adacal_jax.serving.rows import NewRows
 
 
 def loans(seed, count=4000, rate=0.2, shift=0.0):

@@ -104,3 +104,24 @@ def test_adapting_asks_about_a_weight_that_may_have_a_thousands_separator(
     files = [f"--calibrator={tmp_path}/out/calibrator.json", f"--input={tmp_path}/new.csv"]
     with pytest.raises(UserError, match=f"column 'w': '{weight}' may hold a decimal mark"):
         predict.main([*files, f"--output={tmp_path}/out.csv", "--adapt_priors"])
+
+
+def test_adapting_counts_a_group_as_one_row_on_every_route(evaluate, tmp_path):
+    def patients(rate, count, seed):
+        logits, labels = gaussian_classes([1 - rate, rate], count, seed)
+        return pd.DataFrame({"score": special.softmax(logits, 1)[:, 1], "label": labels, "who": range(count)})
+
+    patients(0.5, 3000, seed=0).to_csv(tmp_path / "old.csv", index=False)
+    evaluate(tmp_path / "old.csv", "--group_column=who", "--calibrator=identity", page=False)
+    calibrator, once = posthoc.load(tmp_path / "out/calibrator.json"), patients(0.3, 60, seed=1)
+    expected = posthoc.estimate_priors(calibrator, once.score)
+    copies = pd.concat([once] * 100)
+    assert posthoc.estimate_priors(calibrator, copies.score, groups=copies.who) == approx(expected, abs=1e-4)
+
+    copies.to_csv(tmp_path / "new.csv", index=False)
+    files = [f"--calibrator={tmp_path}/out/calibrator.json", f"--input={tmp_path}/new.csv"]
+    predict.main([*files, f"--output={tmp_path}/out.npy", "--adapt_priors"])
+    shift = special.logit(expected[1]) - special.logit(calibrator.reference.priors[0][1])
+    assert np.load(tmp_path / "out.npy") == approx(
+        special.expit(special.logit(copies.score.values) + shift), abs=1e-4
+    )

@@ -136,6 +136,11 @@ class Contents(NamedTuple):
         """Returns a column as `[N]` integer group IDs, and raises if any is missing."""
         return group_ids(*self.distinct_cells(column), lambda row: self.describe_location(row, column))
 
+    def group_names(self, column: int) -> np.ndarray:
+        """Returns `[N]` group names, which unlike IDs agree between tables. Raises if any is missing."""
+        self.groups(column)
+        return self.categories(column).astype(str)
+
     def repeated_id(self, columns: Iterable[int]) -> str | None:
         """Returns the name of the first of these ID columns in which an ID occurs in several rows, or None.
 

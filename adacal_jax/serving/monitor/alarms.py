@@ -20,7 +20,7 @@ from adacal_jax.posthoc.priors import NewPriors
 from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
 from adacal_jax.serving.monitor.performance import scored_class_is_true
 from adacal_jax.serving.monitor.reading import Baseline
-from adacal_jax.serving.monitor.rows import NewRows
+from adacal_jax.serving.rows import NewRows
 
 MIN_PSI = 0.1
 _MIN_PRIOR_CHANGE, _MIN_PRIOR_RATIO = 0.05, 1.5  # The share of rows that change class, or a rate's factor.

@@ -18,7 +18,7 @@ from adacal_jax.metrics.noise import Z95
 from adacal_jax.metrics.offline.rows import distinct_indices
 from adacal_jax.metrics.ranking import ThresholdCounts
 from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
-from adacal_jax.serving.monitor.rows import NewRows
+from adacal_jax.serving.rows import NewRows
 
 _MAX_RANKED = 2_000_000  # AUROC is computed on a sample of this many scores.
 

@@ -32,8 +32,8 @@ from adacal_jax.serving.deployment import Deployment
 from adacal_jax.serving.monitor import periods
 from adacal_jax.serving.monitor.flags import MonitorFlags
 from adacal_jax.serving.monitor.late_labels import join_labels, tidy_ids
-from adacal_jax.serving.monitor.rows import UNLABELLED, NewRows
 from adacal_jax.serving.predicting import NO_REFERENCE
+from adacal_jax.serving.rows import UNLABELLED, NewRows
 
 # Columns that are not watched unless they are named: outputs, IDs, and times, which always move.
 _NOT_INPUTS = "|".join(

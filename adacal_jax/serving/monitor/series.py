@@ -12,7 +12,7 @@ from adacal_jax.posthoc.priors import contradicts_label_shift, new_priors, rewei
 from adacal_jax.posthoc.reference import positive_or_top_prob
 from adacal_jax.serving.monitor import alarms, performance
 from adacal_jax.serving.monitor.reading import Baseline, NewData
-from adacal_jax.serving.monitor.rows import NewRows
+from adacal_jax.serving.rows import NewRows
 
 LEVEL = 0.05  # The chance of any false alarm in a whole series.
 

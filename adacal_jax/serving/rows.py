@@ -1,4 +1,4 @@
-"""The rows of a period, as the tests and estimates take them."""
+"""Calibrated new rows, as the monitor's tests and the estimate of new class priors take them."""
 
 import dataclasses
 import functools
