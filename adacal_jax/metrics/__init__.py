@@ -27,8 +27,9 @@ values give a NaN result instead.
 
 from adacal_jax.metrics.bins import Reliability
 from adacal_jax.metrics.classwise import classwise_ece
-from adacal_jax.metrics.floors import NoiseFloor, noise_floor
+from adacal_jax.metrics.floors import noise_floor
 from adacal_jax.metrics.intervals import Interval, bootstrap_interval
+from adacal_jax.metrics.noise import NoiseFloor
 from adacal_jax.metrics.ranking import aurc, auroc, average_precision
 from adacal_jax.metrics.scores import accuracy, brier, nll, top_label_brier
 from adacal_jax.metrics.state import CalibrationState

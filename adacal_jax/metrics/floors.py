@@ -1,7 +1,7 @@
 """Noise floors: the null distribution of a calibration error for a perfectly calibrated model."""
 
 from functools import partial
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,11 @@ from adacal_jax.metrics.bins import BINNED, BinSums, bin_edges, sum_by_bin
 from adacal_jax.metrics.classwise import as_probabilities, class_hits, class_mass, classwise_error
 from adacal_jax.metrics.inputs import Inputs, TopPredictions
 from adacal_jax.metrics.measure import run_metric
-from adacal_jax.metrics.noise import null_residual_scale, summarise_null
+from adacal_jax.metrics.noise import NoiseFloor, null_residual_scale, summarise_null
 from adacal_jax.metrics.resampling import encode_groups, resampling_options
 from adacal_jax.metrics.smoothing import residuals_on_grid, smooth_ece_from_grid
 
 FLOOR_METRICS = (*(name for name in BINNED if name != "confidence_balance"), "smooth_ece", "classwise_ece")
-
-
-class NoiseFloor(NamedTuple):
-    """The null distribution of a metric, for a perfectly calibrated model with the same confidences.
-
-    Attributes:
-      mean: the mean of the null distribution.
-      low, high: its 5th and 95th percentiles. A value above `high` is significant at the 5% level.
-      p_value: the estimated probability that a calibrated model's error is at least the observed one.
-    """
-
-    mean: jax.Array
-    low: jax.Array
-    high: jax.Array
-    p_value: jax.Array
 
 
 def _classwise_errors(
@@ -144,7 +129,7 @@ def _floor(
         tie_tolerance_scale /= num_classes  # Classwise ECE is a mean over the classes.
     else:
         observed, simulated = _top_label_errors(top, keys, groups, name, num_bins)
-    return NoiseFloor(*summarise_null(observed, simulated, tie_tolerance_scale))
+    return summarise_null(observed, simulated, tie_tolerance_scale)
 
 
 def noise_floor(

@@ -4,7 +4,7 @@ These functions accept JAX arrays, from the metrics, and NumPy arrays, from the 
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,21 @@ GAP_SIGNS = {
     "overconfidence_error": (1, 0),
     "underconfidence_error": (0, 1),
 }
+
+
+class NoiseFloor(NamedTuple):
+    """The null distribution of a metric, for a perfectly calibrated model with the same confidences.
+
+    Attributes:
+      mean: the mean of the null distribution.
+      low, high: its 5th and 95th percentiles. A value above `high` is significant at the 5% level.
+      p_value: the estimated probability that a calibrated model's error is at least the observed one.
+    """
+
+    mean: Any  # All four are JAX scalars from the metrics, and NumPy's float64 in a report.
+    low: Any
+    high: Any
+    p_value: Any
 
 
 def effective_size(weights: np.ndarray) -> float:
@@ -61,7 +76,7 @@ def proportion_interval(share: A, resampled: A, num_units: A) -> tuple[A, A]:
     return wilson_interval(share, xp.where(has_few_events, xp.minimum(sample_size, num_units), sample_size))
 
 
-def summarise_null(observed: A, simulated: A, tie_tolerance_scale: A) -> tuple[A, A, A, A]:
+def summarise_null(observed: A | float, simulated: A, tie_tolerance_scale: A | float) -> NoiseFloor:
     """Compares an observed error with draws from its null distribution.
 
     A draw that ties with the observed error counts towards the p-value. Ties are detected with a tolerance,
@@ -72,16 +87,13 @@ def summarise_null(observed: A, simulated: A, tie_tolerance_scale: A) -> tuple[A
       simulated: `[draws]` errors simulated under the null hypothesis.
       tie_tolerance_scale: the mean magnitude of the terms that were summed to get the error. Rounding error
         grows with the terms even when they cancel.
-
-    Returns:
-      The mean, 5th percentile and 95th percentile of the draws, and the one-sided p-value.
     """
     xp = simulated.__array_namespace__()
     # The tolerance has a part that is relative to the observed error, and a part relative to the terms.
     num_as_large = (simulated >= observed * (1 - 1e-4) - 4e-6 * tie_tolerance_scale).sum()
     low, high = xp.quantile(simulated, xp.asarray([0.05, 0.95]))
     # The usual Monte Carlo p-value, which counts the observed error as one more draw.
-    return simulated.mean(), low, high, (1 + num_as_large) / (1 + simulated.size)
+    return NoiseFloor(simulated.mean(), low, high, p_value=(1 + num_as_large) / (1 + simulated.size))
 
 
 def hit_and_miss_weights(sum_by_bin: SumByBin[A], is_hit: A, weights: A) -> tuple[A, A]:

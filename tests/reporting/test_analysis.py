@@ -9,8 +9,9 @@ from pytest import approx
 from scipy import special
 from sklearn import linear_model, metrics
 
+from adacal_jax.metrics.noise import NoiseFloor
 from adacal_jax.metrics.offline.outcomes import Outcomes
-from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
+from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
 from adacal_jax.metrics.offline.row_scores import score_rows
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import binned_intervals, compute_metrics
@@ -236,7 +237,7 @@ def test_scores_are_called_inverted_only_beyond_noise(slope, inverted):
 
 @pytest.mark.parametrize(("p_value", "said"), [(1 / 201, True), (0.03, False)])
 def test_a_clean_top_label_does_not_hide_a_classwise_error(p_value, said):
-    floors = {"ece": Floor(0, 0, 0, 0.5), "classwise_ece": Floor(0.01, 0, 0, p_value)}
+    floors = {"ece": NoiseFloor(0, 0, 0, 0.5), "classwise_ece": NoiseFloor(0.01, 0, 0, p_value)}
     found = dataclasses.replace(figures(*oracle.sample(0)), values={"classwise_ece": 0.02}, floors=floors)
     assert ("2.00% (floor 1.00%)" in verdict.beyond_top_label(found, [])) == said
 

@@ -5,38 +5,18 @@ into "cells": narrow probability bins. A residual is `probability - outcome`, an
 The seeds are fixed, so the same rows always give the same report.
 """
 
-import dataclasses
 import functools
 
 import numpy as np
 
 from adacal_jax.metrics.bins import BINNED, BinSums
-from adacal_jax.metrics.noise import summarise_null
+from adacal_jax.metrics.noise import NoiseFloor, summarise_null
 from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.smoothing import CELLS, smooth_ece_from_grid
 
 DRAWS = 1000
 SLOW_METRIC_DRAWS = 200  # For SmoothECE and classwise ECE.
 _BUCKETS = 1000
-
-
-@dataclasses.dataclass(frozen=True)
-class Floor:
-    """A metric's distribution under perfect calibration, with the fields of `metrics.NoiseFloor`."""
-
-    mean: float
-    low: float
-    high: float
-    p_value: float
-
-    @classmethod
-    def of(cls, observed: float, simulated: np.ndarray, terms: float) -> "Floor":
-        """Summarises a metric's `[draws]` simulated values, and tests `observed` against them.
-
-        `terms` is the mean magnitude of the terms that the metric sums. It scales the tolerance for ties.
-        """
-        mean, low, high, p_value = summarise_null(np.asarray(observed), simulated, np.asarray(terms))
-        return cls(float(mean), float(low), float(high), float(p_value))
 
 
 class Resampler:
@@ -165,8 +145,8 @@ class NullDraws:
             self._simulated_excess = resampler.multiplier_sums(outcomes.scaled_residuals(), cells)[:, filled]
         self._mean_abs_residual = float(np.abs(outcomes.weighted_residuals).sum() / outcomes.total_weight)
 
-    def noise_floor(self, name: str) -> Floor:
-        return Floor.of(*self.simulate(name), self._mean_abs_residual)
+    def noise_floor(self, name: str) -> NoiseFloor:
+        return summarise_null(*self.simulate(name), self._mean_abs_residual)
 
     def simulate(self, name: str) -> tuple[float, np.ndarray]:
         """Returns the binned metric `name` as observed, and as simulated for a calibrated model, `[draws]`.
@@ -182,7 +162,7 @@ class NullDraws:
         simulated = observed.with_simulated_outcomes(self._simulated_excess @ cell_to_bin)
         return float(metric.read(observed)), np.asarray(metric.read(simulated))
 
-    def smooth_noise_floor(self) -> Floor:
+    def smooth_noise_floor(self) -> NoiseFloor:
         """Compares the observed SmoothECE with its values for a simulated calibrated model."""
         cell_weights, hits, excess = self._cell_sums
         mean_probs = np.asarray((hits + excess) / cell_weights).clip(0, 1)  # Each cell acts as one row.
@@ -191,5 +171,6 @@ class NullDraws:
             np.vstack([excess, self._simulated_excess[:SLOW_METRIC_DRAWS]]) / self._outcomes.total_weight
         )
         errors = smooth_error(mean_probs, residuals, self._grid_resolution, halvings=10)
-        # `terms` scales the tolerance within which two errors tie in the p-value.
-        return Floor.of(observed=errors[0], simulated=errors[1:], terms=self._mean_abs_residual)
+        return summarise_null(
+            observed=errors[0], simulated=errors[1:], tie_tolerance_scale=self._mean_abs_residual
+        )

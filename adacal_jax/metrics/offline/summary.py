@@ -5,11 +5,16 @@ import dataclasses
 import numpy as np
 
 from adacal_jax.metrics.bins import BINNED, BinSums
-from adacal_jax.metrics.noise import bias_corrected_interval, proportion_interval, wilson_interval
+from adacal_jax.metrics.noise import (
+    NoiseFloor,
+    bias_corrected_interval,
+    proportion_interval,
+    summarise_null,
+    wilson_interval,
+)
 from adacal_jax.metrics.offline.outcomes import Binning, Outcomes
 from adacal_jax.metrics.offline.resampling import (
     SLOW_METRIC_DRAWS,
-    Floor,
     NullDraws,
     Resampler,
     simulate_residual_sums,
@@ -30,7 +35,7 @@ class MetricSet:
 
     values: dict[str, float]
     intervals: dict[str, Span]
-    floors: dict[str, Floor]
+    floors: dict[str, NoiseFloor]
 
 
 def rate_interval(outcomes: Outcomes, resampler: Resampler) -> Span:
@@ -75,7 +80,7 @@ def risk_coverage(curve: ThresholdCounts) -> tuple[np.ndarray, np.ndarray]:
     return covered[plotted] / covered[-1], wrong[plotted] / covered[plotted]
 
 
-def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Floor:
+def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> NoiseFloor:
     """Compares the `observed` classwise ECE with its values for a simulated calibrated model.
 
     `cells` holds `[K, bins]` sums, one for each class and bin of that class's probability (a "cell").
@@ -98,8 +103,8 @@ def _classwise_floor(cells: BinSums, observed: float, outcomes: Outcomes) -> Flo
         )
     # Real cells are not independent, as a row has exactly one label. That scales the variance by K / (K - 1).
     widened = simulated.mean() + (simulated - simulated.mean()) * (num_classes / (num_classes - 1)) ** 0.5
-    # `terms` only scales the p-value's tolerance for rounding error. 1 / K is the mean class probability.
-    return Floor.of(observed, simulated=widened, terms=1 / num_classes)
+    # The terms summed are about the size of the mean class probability, 1 / K.
+    return summarise_null(observed, simulated=widened, tie_tolerance_scale=1 / num_classes)
 
 
 def _per_row_losses(scored: RowScores) -> dict[str, np.ndarray]:

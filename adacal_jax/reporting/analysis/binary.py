@@ -10,9 +10,9 @@ import numpy as np
 from scipy import special
 
 from adacal_jax.metrics.log_space import binary_nll
-from adacal_jax.metrics.noise import Z95
+from adacal_jax.metrics.noise import Z95, NoiseFloor
 from adacal_jax.metrics.offline.outcomes import Outcomes
-from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
+from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
 from adacal_jax.metrics.offline.rows import Rows
 from adacal_jax.metrics.offline.summary import binned_intervals, rate_interval
 from adacal_jax.posthoc.binary import fit_shift, logistic_regression
@@ -61,7 +61,7 @@ class BinaryMetrics:
     slope: Slope | None
     intercept: NormalEstimate | None
     equal_mass_ece: Estimate
-    noise_floor: Floor
+    noise_floor: NoiseFloor
     nll: float
     squared_error: float
     auroc: NormalEstimate | None

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from adacal_jax.metrics.noise import summarise_null
 from adacal_jax.metrics.offline.outcomes import Outcomes
-from adacal_jax.metrics.offline.resampling import Floor, NullDraws, Resampler
+from adacal_jax.metrics.offline.resampling import NullDraws, Resampler
 from adacal_jax.metrics.offline.row_scores import RowScores
 from adacal_jax.metrics.offline.summary import MetricSet, mean_interval
 from adacal_jax.reporting.analysis.classes import LEVEL, ClassRow
@@ -30,10 +31,10 @@ def label_means(pair_scores: RowScores, per_label: Sequence[Outcomes], resampler
     simulations = [NullDraws(label, row_resampler).simulate("ece") for label in per_label]
     ece = float(np.mean([observed for observed, _ in simulations]))
     # The noise floor: the mean ECE that perfect calibration would show.
-    floor = Floor.of(
+    floor = summarise_null(
         observed=ece,
         simulated=np.mean([simulated for _, simulated in simulations], axis=0),
-        terms=ece,  # Only scales the tolerance within which two values count as tied.
+        tie_tolerance_scale=ece,
     )
 
     # All the labels pooled, `[N * L]`: `probs` is P(label is present), and `hits` is whether it is.

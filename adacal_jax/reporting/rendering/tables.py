@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from adacal_jax.metrics.offline.resampling import Floor
+from adacal_jax.metrics.noise import NoiseFloor
 from adacal_jax.metrics.offline.summary import MetricSet
 from adacal_jax.reporting.analysis.binary import BinaryMetrics, Estimate
 from adacal_jax.reporting.analysis.classes import BaseRate
@@ -65,7 +65,7 @@ def _cell(
     format_value: Callable[[float], str],
     value: float | None,
     interval: Sequence[float] = (),
-    floor: Floor | None = None,
+    floor: NoiseFloor | None = None,
 ) -> Cell:
     """Formats a metric's value, with its confidence interval `(low, high)` and noise floor if it has them."""
     if value is None or not math.isfinite(value):
@@ -127,7 +127,7 @@ def _top_label_column(metrics: MetricSet) -> dict[str, Cell]:
 
 def _binary_column(metrics: BinaryMetrics) -> dict[str, Cell]:
     def with_interval(
-        format_value: Callable[[float], str], estimate: Estimate | None, floor: Floor | None = None
+        format_value: Callable[[float], str], estimate: Estimate | None, floor: NoiseFloor | None = None
     ) -> Cell:
         return (
             _cell(format_value, estimate.value, (estimate.low, estimate.high), floor)
