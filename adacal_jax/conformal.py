@@ -24,12 +24,17 @@ from adacal_jax.predictions.values import expand_binary, refuse_invalid
 __all__ = ["Abstention", "PredictionSets", "abstention", "fit"]
 
 
+# Many rows may tie at the threshold, as with votes. This relative margin keeps them in despite rounding.
+_TIE_TOLERANCE = 4e-6
+
+
 def _uniform(probs: Array) -> Array:
     """Hashes each row of float32 `[N, K]` probabilities to a number in [0, 1), `[N, 1]`.
 
     It stands in for a uniform random draw, so that a row's prediction set does not depend on the batch.
     """
-    bits = probs.view(np.uint32).sum(-1, keepdims=True, dtype=np.uint32)
+    # Round each float to its top 16 bits, so that rounding errors, as under `jit`, give the same number.
+    bits = ((probs.view(np.uint32) + (1 << 15)) >> 16).sum(-1, keepdims=True, dtype=np.uint32)
     for _ in range(2):  # An xorshift-multiply hash, which mixes the bits.
         bits = (bits ^ (bits >> 16)) * np.uint32(0x45D9F3B)
     return (bits >> 8).astype(np.float32) / 2**24  # The top 24 bits, which float32 holds exactly.
@@ -84,7 +89,8 @@ class PredictionSets:
             )
         if not isinstance(values, jax.core.Tracer):
             refuse_invalid(np.asarray(values, np.float32), from_logits=False)
-        return _SCORES[self.score](expand_binary(values.astype(np.float32))) <= self.thresholds[None]
+        scores = _SCORES[self.score](expand_binary(values).astype(np.float32))
+        return scores <= (self.thresholds + _TIE_TOLERANCE * abs(self.thresholds))[None]
 
 
 def conformal_quantile(scores: np.ndarray, weights: np.ndarray, coverage: float) -> float:
@@ -144,7 +150,7 @@ def fit(
     num_classes = max(checked_probs.shape[1], 2)  # One column holds a binary score.
 
     def true_class_scores(chunk: slice) -> np.ndarray:
-        scores = _SCORES[score](expand_binary(checked_probs[chunk].astype(np.float32)))
+        scores = _SCORES[score](expand_binary(checked_probs[chunk]).astype(np.float32))
         return np.take_along_axis(scores, rows.labels[chunk, None], axis=1)[:, 0]
 
     true_scores = np.concatenate([true_class_scores(chunk) for chunk in row_slices(checked_probs)])

@@ -46,3 +46,16 @@ def test_abstaining_keeps_the_error_under_the_limit():
     errors = [np.mean((new.argmax(1) != truth)[new.max(1) >= safe.threshold]) for safe in found]
     assert sum(error > 0.2 for error in errors) <= 16 and np.mean(errors) > 0.14
     assert conformal.abstention(new[:30], truth[:30], max_error=0.01).threshold == np.inf
+
+
+@pytest.mark.parametrize("score", ["lac", "aps"])
+@pytest.mark.parametrize("coverage", [0.8, 0.9, 0.95])
+def test_tied_scores_keep_their_sets_despite_rounding_errors(score, coverage):
+    rng = np.random.default_rng(0)
+    scores = rng.choice([0.1, 0.3, 0.5, 0.8, 0.9], 2000)
+    labels, probs = (rng.random(2000) < scores).astype(int), np.column_stack([1 - scores, scores])
+    sets = conformal.fit(probs, labels, coverage, score)
+    expected = sets.predict(probs)
+    assert expected[np.arange(2000), labels].mean() >= coverage
+    for same_rows in (scores, np.float32(scores), probs * (1 + 3e-7), probs * (1 - 3e-7)):
+        np.testing.assert_array_equal(sets.predict(same_rows), expected)
