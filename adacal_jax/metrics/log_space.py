@@ -12,6 +12,7 @@ import numpy as np
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
+from adacal_jax.metrics.temperature import is_masked
 
 _BLOCK_VALUES = 1 << 17
 _SATURATED_LOG_ODDS = 37.0  # The log-odds beyond which a float64 probability is 1.
@@ -92,9 +93,9 @@ def _stand_in_for_log_zero(logs: np.ndarray) -> float | None:
     It is the log of half the smallest positive probability (or odds). If that is still large, as when all
     the scores are 0 or 1, it is the log of `_LARGEST_STAND_IN`.
     """
-    if logs.min() > -np.inf:
+    if not is_masked(logs.min()):  # Log-odds of -1e9 stand for -inf too.
         return None
-    smallest_finite = float(logs.min(where=np.isfinite(logs), initial=np.inf))
+    smallest_finite = float(logs.min(where=~is_masked(logs), initial=np.inf))
     return min(smallest_finite - math.log(2), math.log(_LARGEST_STAND_IN))
 
 

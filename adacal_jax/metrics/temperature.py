@@ -12,8 +12,8 @@ MASKED_LOGIT = -1e9  # Acts like -inf in a softmax, but multiplying it by 0 give
 
 
 def is_masked(logs: EitherArray) -> EitherArray:
-    """Whether a class was ruled out, by a logit of -inf or -1e9. The margin allows for shifts and scaling."""
-    return logs <= MASKED_LOGIT / 1000
+    """Whether a class was ruled out, by a logit of -inf or -1e9. The margin allows for normalising."""
+    return logs <= MASKED_LOGIT / 2
 
 
 def temperature_derivatives(

@@ -243,3 +243,11 @@ def test_a_damaged_file_is_refused_and_a_reformatted_one_is_not(tmp_path, damage
 def test_mistakes_are_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("method", ["platt", "beta", "quadratic"])
+def test_one_masked_binary_logit_does_not_spoil_the_fit(method):
+    odds = special.logit(np.float64(BENT))
+    expected = posthoc.calibrate(odds, OUTCOMES, method, from_logits=True).predict(odds)
+    with_mask = posthoc.calibrate([*odds, -1e9], [*OUTCOMES, 0], method, from_logits=True)
+    assert with_mask.predict(odds) == approx(expected, abs=0.002)
