@@ -15,7 +15,7 @@ from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 from adacal_jax.metrics.temperature import is_masked
 
 _BLOCK_VALUES = 1 << 17
-_SATURATED_LOG_ODDS = 37.0  # The log-odds beyond which a float64 probability is 1.
+_LOG_ZERO = -745.0  # Just below the log of the smallest float64, so that 0 stays the lowest score.
 _LARGEST_STAND_IN = 0.05  # A probability of 0 is never replaced by more than this.
 
 
@@ -135,11 +135,10 @@ class Limits(NamedTuple):
         # Infinities remain on a side that has no bound.
         is_log_odds = logs.shape[-1] == 1
         if is_log_odds:
-            return xp.where(xp.isinf(logs), xp.sign(logs) * _SATURATED_LOG_ODDS, logs)
+            return xp.where(xp.isinf(logs), -xp.sign(logs) * _LOG_ZERO, logs)
         if from_logits:  # A logit of -inf masks its class on purpose, so it is kept.
             return logs
-        # A probability of 0 may only have been rounded down, so its class stays possible.
-        return xp.where(xp.isinf(logs), math.log(PROBABILITY_FLOOR), logs)
+        return xp.where(xp.isinf(logs), _LOG_ZERO, logs)
 
 
 def binary_nll(log_odds: np.ndarray, positive: np.ndarray, from_logits: bool) -> np.ndarray:

@@ -251,3 +251,11 @@ def test_one_masked_binary_logit_does_not_spoil_the_fit(method):
     expected = posthoc.calibrate(odds, OUTCOMES, method, from_logits=True).predict(odds)
     with_mask = posthoc.calibrate([*odds, -1e9], [*OUTCOMES, 0], method, from_logits=True)
     assert with_mask.predict(odds) == approx(expected, abs=0.002)
+
+
+def test_a_zero_that_the_fit_never_saw_stays_below_tiny_probabilities():
+    sharp = special.softmax(10 * np.log(np.float64(PROBS)), 1)
+    found = posthoc.calibrate(sharp, LABELS, "temperature").predict([[1, 1e-30, 1e-200, 0]])[0]
+    assert (np.diff(found) < 0).all() and found[-1] < 1e-9
+    binary = posthoc.calibrate(special.expit(5 * special.logit(np.float64(SCORES))), OUTCOMES, "temperature")
+    assert (np.diff(binary.predict([1e-10, 1e-40, 1e-200, 0])) < 0).all()
