@@ -63,14 +63,17 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
     def class_odds(logs: Array, k: int) -> Array:
         """Returns the `[N, 1]` log-odds of class k against the rest: log(p) - log(1 - p)."""
         xp = logs.__array_namespace__()
-        log_prob = log_softmax(expand_log_odds(logs))[..., k : k + 1]
-        return log_prob - xp.log(xp.maximum(-xp.expm1(log_prob), 1e-15))
+        log_probs = log_softmax(expand_log_odds(logs))
+        # Sum the other classes, since 1 - p would lose its digits where p is near 1.
+        is_other = 1.0 * (np.arange(log_probs.shape[-1]) != k)
+        rest = (xp.exp(log_probs) * is_other[None]).sum(-1, keepdims=True)
+        return log_probs[..., k : k + 1] - xp.log(xp.maximum(rest, 1e-15))
 
     def fit(sample: Sample) -> Parameters:
         logs = sample.log_scores.astype(np.float64)
         parameters: Parameters = {}
         for k in range(max(logs.shape[1], 2)):  # One column of log-odds is two classes.
-            odds = np.asarray(class_odds(logs, k))
+            odds = np.round(class_odds(logs, k), 5)  # Rounding errors must not split tied scores.
             # A masked class's huge log-odds would swamp the fit, so leave those rows out, if any remain.
             weights = sample.weights * ~is_masked(odds[:, 0])
             against_rest = Sample(

@@ -259,3 +259,14 @@ def test_a_zero_that_the_fit_never_saw_stays_below_tiny_probabilities():
     assert (np.diff(found) < 0).all() and found[-1] < 1e-9
     binary = posthoc.calibrate(special.expit(5 * special.logit(np.float64(SCORES))), OUTCOMES, "temperature")
     assert (np.diff(binary.predict([1e-10, 1e-40, 1e-200, 0])) < 0).all()
+
+
+@pytest.mark.parametrize("method", ["platt_ovr", "isotonic_ovr"])
+def test_one_vs_rest_agrees_under_jit_on_votes_and_on_sharp_scores(method):
+    probs = np.float64(PROBS) / np.float64(PROBS).sum(1, keepdims=True)
+    votes = np.random.default_rng(0).multinomial(10, probs) / 10
+    for values in (votes, special.softmax(3 * np.log(probs), 1)):
+        calibrator = posthoc.calibrate(values, LABELS, method)
+        assert np.asarray(jax.jit(calibrator.predict)(values)) == approx(
+            calibrator.predict(values), abs=0.002
+        )
