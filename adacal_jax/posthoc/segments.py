@@ -10,7 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adacal_jax._io.categories import MISSING_CATEGORY, CategoryIndex
-from adacal_jax._io.cells import MAX_INTEGER_CODES, MAX_NUMERIC_CODES, category_name, parse_number
+from adacal_jax._io.cells import (
+    MAX_INTEGER_CODES,
+    MAX_NUMERIC_CODES,
+    canonical_label,
+    category_name,
+    parse_number,
+)
 from adacal_jax._io.tables.column import Column
 from adacal_jax._io.tables.table import to_column
 from adacal_jax.errors import UserError
@@ -136,9 +142,10 @@ class Cut:
         """Returns the index into `names` of each of `[N]` traced values, or `len(names)` if it has none."""
         if self.edges is not None:
             return self.bin_indices(values)
-        # Traced values are numeric, so only numeric names can match: ("3", "red") is parsed as [3.0, NaN].
-        categories = np.array([parse_number(name) for name in self.names])
+        # Traced values are numeric, so the names ("3", "true", "red") are parsed as [3.0, 1.0, NaN].
+        categories = np.array([parse_number(canonical_label(name)) for name in self.names])
         # NaN cannot be cast to an integer dtype, so it is compared as 0, and those matches are then dropped.
         is_equal = values[:, None] == np.nan_to_num(categories).astype(values.dtype)[None]
         matches = is_equal & ~np.isnan(categories)[None]  # `[N, len(names)]`.
+        matches |= jnp.isnan(values)[:, None] & (np.array(self.names) == MISSING_CATEGORY)[None]
         return jnp.where(matches.any(1), matches.argmax(1), len(self.names))

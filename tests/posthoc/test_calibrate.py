@@ -270,3 +270,12 @@ def test_one_vs_rest_agrees_under_jit_on_votes_and_on_sharp_scores(method):
         assert np.asarray(jax.jit(calibrator.predict)(values)) == approx(
             calibrator.predict(values), abs=0.002
         )
+
+
+@pytest.mark.parametrize("values", [(False, True), (1.0, np.nan)])
+def test_boolean_and_missing_segments_are_corrected_under_jit(values):
+    segment = np.arange(len(SCORES)) % 2
+    scores, column = special.expit(special.logit(SCORES) + 3 * segment - 1.5), np.array(values)[segment]
+    calibrator = posthoc.calibrate(scores, OUTCOMES, segments=column)
+    found = np.asarray(jax.jit(calibrator.predict)(scores, column))
+    assert calibrator.cuts and found == approx(calibrator.predict(scores, column), abs=1e-3)
