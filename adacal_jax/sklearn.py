@@ -307,9 +307,13 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if len(class_index) > 2 and self.method in ("sigmoid", "isotonic"):
             method = f"{method}_ovr"  # One-vs-rest.
         are_margins = not hasattr(self.estimators_[0], "predict_proba")
+        # Margins may be in the millions, out of a temperature's reach. Bring their spread into [0.1, 10].
+        scale = 1.0
+        if are_margins and method != "identity" and 0 < scores.std() < np.inf:
+            scale = 100.0 ** round(np.log10(scores.std()) / 2)
         fit = functools.partial(
             posthoc.calibrate,
-            scores,
+            scores / scale,
             labels,
             from_logits=are_margins,
             weights=weights,
@@ -320,8 +324,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         # "auto" may choose no calibration. Use temperature scaling instead for margins, whose scale is
         # arbitrary, and for probabilities of exactly 0, as from a forest's votes.
         if method == "auto" and calibrator.method == "identity" and (are_margins or (scores == 0).any()):
-            return fit(method="temperature")
-        return calibrator
+            calibrator = fit(method="temperature")
+        return dataclasses.replace(calibrator, logit_scale=scale)
 
     def predict_proba(self, X: Features) -> np.ndarray:
         """Returns `[N, K]` calibrated probabilities, in the order of `classes_`."""

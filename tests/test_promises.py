@@ -134,6 +134,14 @@ def test_a_format_1_calibrator_gives_what_its_numbers_say():
     np.testing.assert_allclose(np.log(found / (1 - found)), np.exp(log_scales) * pooled + biases, atol=1e-9)
 
 
+def test_a_format_3_calibrator_divides_its_logits_first():
+    path = FIXTURES / "calibrator3.json"
+    stored, margins = json.loads(path.read_text()), np.array([-2e4, 5e3])
+    assert (stored["format_version"], stored["logit_scale"]) == (3, 1e4)
+    odds = stored["parameters"]["slope"] * margins / 1e4 + stored["parameters"]["intercept"]
+    np.testing.assert_allclose(posthoc.load(path).predict(margins), 1 / (1 + np.exp(-odds)), atol=1e-12)
+
+
 def unpacked(name, folder, monkeypatch):
     """A stored run, its inputs, and what the commit that wrote it predicted for them."""
     with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:

@@ -151,3 +151,17 @@ def test_copies_do_not_make_a_memorising_classifier_look_good():
     X, y = np.tile(rng.normal(size=(300, 5)), (2, 1)), np.tile(rng.integers(2, size=300), 2)
     model = CalibratedClassifier(KNeighborsClassifier(1)).fit(X, y)
     assert model.predict_proba(rng.normal(size=(200, 5))).max() < 0.7
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("scale", [1e-4, 1e8])
+def test_the_scale_of_the_margins_does_not_matter(classes, scale, tmp_path):
+    X, y = datasets.make_classification(1000, n_informative=6, n_classes=classes, random_state=0)
+    classifier = LinearSVC().fit(X[:500], y[:500])
+    expected = CalibratedClassifier(FrozenEstimator(classifier)).fit(X[500:], y[500:]).predict_proba(X)
+    classifier.coef_, classifier.intercept_ = scale * classifier.coef_, scale * classifier.intercept_
+    model = CalibratedClassifier(FrozenEstimator(classifier)).fit(X[500:], y[500:])
+    assert model.predict_proba(X) == approx(expected, abs=1e-4)
+    model.calibrator_.save(tmp_path / "c.json")
+    saved = posthoc.load(tmp_path / "c.json").predict(classifier.decision_function(X))
+    assert saved == approx(expected if classes > 2 else expected[:, 1], abs=1e-4)

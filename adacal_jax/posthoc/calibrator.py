@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
     from adacal_jax.serving.monitor.monitor import Monitoring
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KIND = "adacal_jax calibrator"
 _STATIC = {"static": True}
 
@@ -73,6 +73,8 @@ class Calibrator:
     # The number of score columns that it was fitted on, which is 1 for a binary score. None if unknown.
     input_width: int | None = dataclasses.field(default=None, metadata=_STATIC)
     reference: Reference | None = dataclasses.field(default=None, metadata=_STATIC)
+    # Logits are first divided by this. It is for a classifier's margins, whose scale is arbitrary.
+    logit_scale: float = dataclasses.field(default=1.0, metadata=_STATIC)
 
     def __repr__(self) -> str:
         segments = "".join(f", by {cut.column}" for cut in self.cuts)
@@ -204,6 +206,8 @@ class Calibrator:
         is_score = values.shape[-1] == 1
         # Calibration works on class 1's log-odds, so a score of class 0 is negated before it and after it.
         sign = -1 if is_score and self.positive == 0 else 1
+        if from_logits and self.logit_scale != 1:
+            values = values / self.logit_scale
         logs = sign * to_log_space(values if from_logits else xp.clip(values, 0, 1), from_logits)
         if self.method != "identity" or numbers:  # There is a map or a per-segment correction to apply.
             logs = self.limits.applied(logs, from_logits)  # Clips log(0) and the like to finite bounds.
@@ -304,7 +308,9 @@ class Calibrator:
 
     def to_json(self) -> str:
         """Returns the text of `calibrator.json`."""
-        content = {"kind": KIND, "format_version": FORMAT_VERSION, **jsonable(self)}
+        # Format 3 adds only `logit_scale`. A file that does not need it stays readable by readers of 2.
+        version = 2 if self.logit_scale == 1 else FORMAT_VERSION
+        content = {"kind": KIND, "format_version": version, **jsonable(self)}
         content["checksum"] = _checksum(content)
         lines = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in content.items()]
         return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -213,7 +213,7 @@ def test_segments_get_a_shrunk_correction_and_an_unseen_one_none(classes, tmp_pa
     [
         (lambda text: text[:-20], "damaged"),
         (lambda text: text.replace('"slope": 0.', '"slope": 1.'), "checksum"),
-        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "newer release"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 4'), "newer release"),
         (lambda text: "[1]", "not a calibrator"),
     ],
 )
