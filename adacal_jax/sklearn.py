@@ -299,12 +299,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         self, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None
     ) -> posthoc.Calibrator:
         """Fits a calibrator on held-out probabilities or margins. The labels `y` are values of `classes_`."""
-        class_index = {name: index for index, name in enumerate(self.classes_.tolist())}
-        if unknown := set(y.tolist()) - class_index.keys():
+        class_names = {label: str(label) for label in self.classes_.tolist()}
+        if unknown := set(y.tolist()) - class_names.keys():
             raise UserError(f"y has the label {unknown.pop()!r}, which the frozen classifier does not know.")
-        labels = np.array([class_index[name] for name in y.tolist()])
+        labels = np.array([class_names[label] for label in y.tolist()])
         method = "platt" if self.method == "sigmoid" else self.method
-        if len(class_index) > 2 and self.method in ("sigmoid", "isotonic"):
+        if len(class_names) > 2 and self.method in ("sigmoid", "isotonic"):
             method = f"{method}_ovr"  # One-vs-rest.
         are_margins = not hasattr(self.estimators_[0], "predict_proba")
         # Margins may be in the millions, out of a temperature's reach. Bring their spread into [0.1, 10].
@@ -318,7 +318,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             from_logits=are_margins,
             weights=weights,
             groups=groups,
-            class_names=list(map(str, class_index)),
+            class_names=list(class_names.values()),
         )
         calibrator = fit(method=method)
         # "auto" may choose no calibration. Use temperature scaling instead for margins, whose scale is

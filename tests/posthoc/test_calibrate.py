@@ -279,3 +279,9 @@ def test_boolean_and_missing_segments_are_corrected_under_jit(values):
     calibrator = posthoc.calibrate(scores, OUTCOMES, segments=column)
     found = np.asarray(jax.jit(calibrator.predict)(scores, column))
     assert calibrator.cuts and found == approx(calibrator.predict(scores, column), abs=1e-3)
+
+
+def test_labels_that_may_be_indices_or_names_are_asked_about():
+    kept, names = LABELS < 3, ["1", "2", "3", "4"]
+    with pytest.raises(ValueError, match="may be indices"):
+        posthoc.calibrate(PROBS[kept], LABELS[kept] + 1, "identity", class_names=names)
