@@ -345,7 +345,10 @@ def analyse(
     compared = None
     if baseline is not None:
         scored_baseline = variants.score(baseline, "the baseline")
-        compared = comparison.compare(tested, scored_baseline, baseline.name, variants.resampler)
+        # A saved calibrator is part of the model under test, as it is for the conditions of `--fail_if`.
+        compared = comparison.compare(
+            final if saved else tested, scored_baseline, baseline.name, variants.resampler
+        )
 
     return Analysis(
         task=predictions.task.name,
