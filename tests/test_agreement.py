@@ -1,9 +1,13 @@
 """Routes to the same answer agree, or else one of them asks."""
 
 import numpy as np
+import pytest
+import tiny
 from pytest import approx
+from scipy import special
 
 from adacal_jax import posthoc, reporting
+from adacal_jax.errors import UserError
 
 
 def classes(count=1500, num_classes=3, seed=0):
@@ -21,3 +25,9 @@ def test_a_baseline_is_compared_with_the_saved_calibrators_output(tmp_path):
     ).results
     assert results["comparison"]["differences"]["nll"]["model"] == approx(results["test_calibrated"]["nll"])
     assert results["comparison"]["better"] == "baseline"
+
+
+def test_a_baseline_of_probabilities_is_not_read_as_log_odds():
+    scores, labels = tiny.scores(0, 500)
+    with pytest.raises(UserError, match="Give both models in the same form"):
+        reporting.analyze(special.logit(scores), labels, from_logits=True, baseline=scores)

@@ -12,6 +12,10 @@ Place = Callable[[int, int | None], str]  # Maps a row and a column of the value
 
 _MAX_ROUNDING = 0.1
 _UNUSABLE_LOGIT = "is not a usable logit. Replace it with a finite one."
+SEEM_PROBABILITIES = (
+    "Warning: the scores are read as log-odds, but all lie between 0 and 1, as probabilities do. "
+    "If they are probabilities, every metric here is wrong: drop --from_logits."
+)
 _PASS_FROM_LOGITS = "pass --from_logits (from_logits=True)"
 
 
@@ -123,11 +127,7 @@ def _logit_notes(values: np.ndarray, is_per_class: bool, place: Place) -> list[s
             "Drop --from_logits, and do not name the columns `logit`. In an .npz file, use `probs`."
         )
     if not is_per_class and values.size >= MIN_ROWS_TO_GUESS and values.min() >= 0 and values.max() <= 1:
-        return [
-            "Warning: the scores are read as log-odds, but all lie between 0 and 1, "
-            "as probabilities do. If they are probabilities, every metric here is wrong: "
-            "drop --from_logits."
-        ]
+        return [SEEM_PROBABILITIES]
     return []
 
 

@@ -10,6 +10,7 @@ from adacal_jax.metrics.noise import Z95
 from adacal_jax.metrics.offline.resampling import Resampler
 from adacal_jax.predictions.predictions import Predictions
 from adacal_jax.predictions.tasks import Binary
+from adacal_jax.predictions.values import SEEM_PROBABILITIES
 from adacal_jax.reporting.analysis.scored import ScoredPredictions
 
 _LOWER_IS_BETTER = ("nll", "brier", "squared_error", "top_label_brier", "ece")
@@ -65,6 +66,11 @@ def aligned(baseline: Predictions, predictions: Predictions) -> Predictions:
     if model_rows.values.shape[1:] != baseline_rows.values.shape[1:]:
         raise UserError(
             f"The baseline {baseline.name} must have the same classes and form as {predictions.name}."
+        )
+    if SEEM_PROBABILITIES in baseline.notes and SEEM_PROBABILITIES not in predictions.notes:
+        raise UserError(
+            f"{predictions.name} holds log-odds, but the scores of {baseline.name} all lie between 0 and 1, "
+            "as probabilities do. Give both models in the same form."
         )
     for what, of_model, of_baseline in (
         ("true labels", _true_class_names(predictions), _true_class_names(baseline)),
