@@ -31,3 +31,13 @@ def test_a_baseline_of_probabilities_is_not_read_as_log_odds():
     scores, labels = tiny.scores(0, 500)
     with pytest.raises(UserError, match="Give both models in the same form"):
         reporting.analyze(special.logit(scores), labels, from_logits=True, baseline=scores)
+
+
+def test_a_score_is_not_inverted_for_a_calibrator_of_the_other_class(tmp_path):
+    scores, outcomes = tiny.scores(0, 1000)
+    fitted = reporting.analyze(scores, 1 - outcomes, positive_label=0)
+    fitted.calibrator.save(path := f"{tmp_path}/c.json")
+    with pytest.raises(UserError, match="--positive_label"):
+        reporting.analyze(scores, 1 - outcomes, calibrator=path)
+    again = reporting.analyze(scores, 1 - outcomes, calibrator=path, positive_label=0)
+    assert again.results["binary"]["auroc"] == approx(fitted.results["binary"]["auroc"])

@@ -89,7 +89,7 @@ def build_report(
         predictions = read_tokens(test.data, test.labels, val.data, val.labels, request)
     else:
         predictions = test.read(request, read_run)
-        predictions = in_calibrator_order(predictions, saved) if saved else predictions
+        predictions = in_calibrator_order(predictions, saved, request) if saved else predictions
         if val.data is not None:
             predictions = with_validation(predictions, val.read(request, read_run))
     if request.export and not predictions.task.can_be_calibrated:

@@ -113,11 +113,20 @@ def _class_order(predictions: Predictions, calibrator: Calibrator) -> list[int]:
     )
 
 
-def in_calibrator_order(predictions: Predictions, calibrator: Calibrator) -> Predictions:
+def in_calibrator_order(
+    predictions: Predictions, calibrator: Calibrator, flags: EvaluateFlags
+) -> Predictions:
     """Returns the predictions with the calibrator's classes, in its order, and its names for the segments."""
     if not predictions.task.can_be_calibrated:
         raise UserError(f"{predictions.name} holds top-1 confidences only. A calibrator needs every class.")
     order, rows = _class_order(predictions, calibrator), predictions.test
+    # A single score is the file's column 1. Its class was assumed from the labels, unless a flag named it.
+    if predictions.is_score and order[calibrator.positive] != 1 and flags.positive_label is None:
+        raise UserError(
+            f"The calibrator takes the score of {calibrator.class_names[calibrator.positive]!r}, but "
+            f"{predictions.name} would be read as that of {predictions.class_names[1]!r}. "
+            "Name its class with --positive_label."
+        )
     # `order[k]` is the file's column for the calibrator's class k. `argsort(order)` is the inverse map, from
     # the file's class indices to the calibrator's.
     labels = rows.labels[:, order] if calibrator.multilabel else np.argsort(order)[rows.labels]
