@@ -1,6 +1,7 @@
 """Routes to the same answer agree, or else one of them asks."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 from pytest import approx
@@ -41,3 +42,12 @@ def test_a_score_is_not_inverted_for_a_calibrator_of_the_other_class(tmp_path):
         reporting.analyze(scores, 1 - outcomes, calibrator=path)
     again = reporting.analyze(scores, 1 - outcomes, calibrator=path, positive_label=0)
     assert again.results["binary"]["auroc"] == approx(fitted.results["binary"]["auroc"])
+
+
+def test_frames_whose_columns_are_in_another_order_are_refused():
+    logits, labels = classes()
+    frame = pd.DataFrame(special.softmax(logits, 1), columns=["cat", "dog", "emu"])
+    swapped = frame[["dog", "cat", "emu"]]
+    for other in ({"baseline": swapped}, {"val_probs": swapped[::-1], "val_labels": labels[::-1]}):
+        with pytest.raises(UserError, match="same order"):
+            reporting.analyze(frame, labels, **other)

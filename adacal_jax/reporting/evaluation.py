@@ -8,8 +8,10 @@ from jax.typing import ArrayLike
 
 from adacal_jax._io.files import Json
 from adacal_jax._io.settings import from_keywords
+from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc.segments import Segments, named_columns
+from adacal_jax.predictions.checked import column_names
 from adacal_jax.reporting.flags import INPUTS, EvaluateFlags
 from adacal_jax.reporting.pipeline import Source, build_report
 from adacal_jax.reporting.report import Report
@@ -61,6 +63,14 @@ def analyze(
     # Only arrays need `val_labels`: a DataFrame holds its own labels.
     if labels is not None and (val_probs is None) != (val_labels is None):
         raise UserError("Give both val_probs and val_labels, or neither.")
+    # With separate labels, columns are matched by position, which their names must not contradict.
+    columns_given = column_names(probs) if labels is not None else ()
+    for other in (column_names(val_probs), column_names(baseline), tuple(map(str, class_names))):
+        if other != columns_given and sorted(other) == sorted(columns_given):
+            raise UserError(
+                f"The columns of probs are {listed(columns_given)}, but val_probs, baseline or class_names "
+                f"has {listed(other)}. Put them in the same order."
+            )
     if command_only := flags.keys() & {*INPUTS, "output", "fail_if"}:  # `INPUTS` name the input files.
         raise UserError(f"{min(command_only)} is only available in the evaluate command.")
     # Segments, weights and groups become named columns, and flags point to them as they would in a table.
