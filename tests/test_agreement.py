@@ -6,8 +6,9 @@ import pytest
 import tiny
 from pytest import approx
 from scipy import special
+from sklearn import metrics as peer
 
-from adacal_jax import posthoc, reporting
+from adacal_jax import metrics, posthoc, reporting
 from adacal_jax.errors import UserError
 
 
@@ -51,3 +52,15 @@ def test_frames_whose_columns_are_in_another_order_are_refused():
     for other in ({"baseline": swapped}, {"val_probs": swapped[::-1], "val_labels": labels[::-1]}):
         with pytest.raises(UserError, match="same order"):
             reporting.analyze(frame, labels, **other)
+
+
+def test_saturated_scores_are_ranked_exactly():
+    scores, labels = tiny.scores(0, 2000)
+    odds = special.logit(np.float64(scores))
+    sharp = special.expit(4 * odds + 16)
+    assert metrics.auroc(sharp, labels) == approx(peer.roc_auc_score(labels, sharp), abs=1e-5)
+    expected = peer.average_precision_score(labels, odds)
+    report = reporting.analyze(
+        np.c_[odds + 40, odds], np.c_[labels, labels], from_logits=True, multilabel=True
+    )
+    assert report.results["test"]["average_precision"] == approx(expected)

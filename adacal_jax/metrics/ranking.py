@@ -5,9 +5,10 @@ from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from adacal_jax.metrics.arguments import Options, checked_inputs
+from adacal_jax.metrics.arguments import Options, as_array, checked_inputs
 from adacal_jax.metrics.inputs import EitherArray, Inputs, TopPredictions
 from adacal_jax.metrics.measure import run_metric
 from adacal_jax.metrics.scores import is_correct
@@ -108,6 +109,11 @@ def _measure_ranking(
     multilabel: bool,
 ) -> jax.Array:
     """Runs a metric of binary scores. They are read as log-odds, so that any real number is valid."""
+    scores = as_array(scores, "scores")
+    if isinstance(scores, np.ndarray) and scores.dtype == np.float64:
+        # Float32 would round scores near 1 into ties, so use ranks. Invalid values stay, to be caught.
+        _, ranks = np.unique(scores, return_inverse=True)
+        scores = np.where(np.isfinite(scores), ranks.reshape(scores.shape), scores)
     inputs = checked_inputs(
         scores,
         labels,

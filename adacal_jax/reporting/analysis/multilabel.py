@@ -15,7 +15,9 @@ from adacal_jax.reporting.analysis.segments import kuiper_p_value
 from adacal_jax.reporting.analysis.verdict import Verdict, beside_floor
 
 
-def label_means(pair_scores: RowScores, per_label: Sequence[Outcomes], resampler: Resampler) -> MetricSet:
+def label_means(
+    pair_scores: RowScores, per_label: Sequence[Outcomes], values: np.ndarray, resampler: Resampler
+) -> MetricSet:
     """Returns the macro-averaged metrics of `N` rows with `L` labels.
 
     AUROC and average precision skip a label that is always present or always absent.
@@ -23,6 +25,7 @@ def label_means(pair_scores: RowScores, per_label: Sequence[Outcomes], resampler
     Args:
       pair_scores: the scores of all `N * L` (row, label) pairs. Accuracy and the losses are means over these.
       per_label: each label's `[N]` probabilities and outcomes, for ECE, AUROC and average precision.
+      values: the `[N, L]` scores as given, to rank by. A sigmoid would round large log-odds into ties.
       resampler: the bootstrap over the pairs, for the confidence intervals.
     """
     num_rows = len(per_label[0])
@@ -42,9 +45,11 @@ def label_means(pair_scores: RowScores, per_label: Sequence[Outcomes], resampler
     accuracy_and_losses = {"accuracy": 1.0 * ((pooled.probs > 0.5) == pooled.hits), **pair_scores.losses}
     # Each label's counts of positives and negatives at every threshold.
     curves = [
-        label.counts_by_threshold(label.probs)[0] for label in per_label if 0 < label.hits.sum() < len(label)
+        label.counts_by_threshold(scores)[0]
+        for label, scores in zip(per_label, values.T, strict=True)
+        if 0 < label.hits.sum() < len(label)
     ]
-    values = {
+    means = {
         "count": num_rows,
         "ece": ece,
         "noise_floor": floor.mean,
@@ -55,7 +60,7 @@ def label_means(pair_scores: RowScores, per_label: Sequence[Outcomes], resampler
         else math.nan,
     }
     return MetricSet(
-        values=values,
+        values=means,
         intervals={
             name: mean_interval(pooled, scores, resampler) for name, scores in accuracy_and_losses.items()
         },

@@ -165,7 +165,9 @@ class ScoredMultiLabel(ScoredPredictions):
         ]
 
     def _metrics(self, resampler: Resampler) -> MetricSet:
-        return multilabel.label_means(self.row_scores, self._per_label, resampler)
+        return multilabel.label_means(
+            self.row_scores, self._per_label, self.predictions.test.values, resampler
+        )
 
     @functools.cached_property
     def classes(self) -> list[ClassRow]:
