@@ -10,6 +10,7 @@ from sklearn import metrics as peer
 
 from adacal_jax import metrics, posthoc, reporting
 from adacal_jax.errors import UserError
+from adacal_jax.reporting import gate
 
 
 def classes(count=1500, num_classes=3, seed=0):
@@ -64,3 +65,7 @@ def test_saturated_scores_are_ranked_exactly():
         np.c_[odds + 40, odds], np.c_[labels, labels], from_logits=True, multilabel=True
     )
     assert report.results["test"]["average_precision"] == approx(expected)
+
+
+def test_a_limit_in_percent_equals_its_fraction():
+    assert gate.failures(gate.parse_conditions(["accuracy<99.9%"]), {"accuracy": 0.999}) == []

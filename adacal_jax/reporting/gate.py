@@ -50,6 +50,7 @@ def parse_conditions(texts: Sequence[str]) -> list[Condition]:
             raise UserError(
                 f"--fail_if has {text!r}, but that metric is a fraction. For a percentage write {limit:g}%."
             )
+        limit = float(f"{limit:.15g}")  # 99.9 / 100 is 0.9990000000000001, which 0.999 would fail.
         conditions.append(Condition(match["name"].lower(), match["sign"], limit))
     return conditions
 
