@@ -69,3 +69,16 @@ def test_saturated_scores_are_ranked_exactly():
 
 def test_a_limit_in_percent_equals_its_fraction():
     assert gate.failures(gate.parse_conditions(["accuracy<99.9%"]), {"accuracy": 0.999}) == []
+
+
+def test_the_monitor_averages_over_the_labels_as_a_report_does():
+    rng = np.random.default_rng(0)
+    scores = special.expit(0.5 * rng.normal(size=(6000, 3)) + [-3, -1.5, 1.5])
+    labels = (rng.random(scores.shape) < scores).astype(int)
+    frame = pd.DataFrame(scores, columns=list("abc")).add_prefix("score_")
+    frame = frame.join(pd.DataFrame(labels, columns=list("abc")).add_prefix("label_"))
+    report = reporting.analyze(frame, multilabel=True, calibrator="identity")
+    period = report.calibrator.monitor(frame).periods.iloc[0]
+    assert period["observed.auroc"] == approx(peer.roc_auc_score(labels, scores), abs=1e-5)
+    assert period["estimated.auroc"] == approx(period["observed.auroc"], abs=0.02)
+    assert period["observed.ece"] == approx(report.results["test"]["ece"], abs=1e-6)

@@ -155,8 +155,8 @@ def calibration(rows: NewRows, positive: int, reference_size: float, level: floa
     eces, alarm = [], False
     for label in range(num_labels):
         outcomes = as_outcomes(scores[:, label], occurred[:, label])
-        # As in a report: equal-mass bins for a binary score, and equal-width bins for a confidence.
-        bins = outcomes.equal_mass_bins if num_classes == 2 else outcomes.equal_width_bins
+        # As in a report: equal-mass bins for a binary score, and otherwise equal-width bins.
+        bins = outcomes.equal_mass_bins if (num_labels, num_classes) == (1, 2) else outcomes.equal_width_bins
         eces.append(float(outcomes.bin_sums(bins).ece()))
         alarm |= _is_miscalibrated(outcomes, inflation, level)
     if num_classes > 2:

@@ -142,43 +142,44 @@ def _with_interval(
     return Interval(value, max(value - margin, limits[0]), min(value + margin, limits[1]))
 
 
-def _ranked(rows: NewRows, positive: int) -> tuple[NewRows, np.ndarray, np.ndarray, np.ndarray]:
-    """Ranks the scores of all cases together, for AUROC.
+def _ranked(scores: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the distinct `[N]` scores, highest first; each row's index into them; and its share of weight.
 
     The scores [0.2, 0.9, 0.2] have the distinct scores [0.9, 0.2], and the ranks [1, 0, 1].
-
-    Returns:
-      sample: the rows, or a sample of N of them if there are too many.
-      distinct_scores: highest first.
-      rank_of_case: `[N * L]` indices into `distinct_scores`.
-      weight_of_case: `[N * L]`.
     """
-    num_labels = rows.probs.shape[1]
-    rows = rows.take(sample_indices(len(rows), _MAX_RANKED // num_labels))
-    negated_scores, rank_of_case = np.unique(  # It sorts upwards, so negate to put the highest first.
-        -positive_or_top_prob(rows.probs, positive).ravel(), return_inverse=True
-    )
-    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    weight_of_case = weights.repeat(num_labels) / num_labels  # A row's labels share its weight.
-    return rows, -negated_scores.astype(np.float64), rank_of_case, weight_of_case
+    negated_scores, ranks = np.unique(-scores, return_inverse=True)  # It sorts upwards, so negate.
+    weights = np.ones(len(scores)) if weights is None else weights
+    return -negated_scores.astype(np.float64), ranks, weights / weights.sum()
 
 
-def _estimated_auroc(rows: NewRows, positive: int, sample_size: float) -> Interval | None:
-    """Estimates AUROC without labels, with a 95% interval. None if only one outcome is possible.
+def _estimated_auroc(
+    row_scores: np.ndarray, weights: np.ndarray | None, sample_size: float
+) -> Interval | None:
+    """Estimates the AUROC of `[N]` calibrated scores without labels. None if only one outcome is possible.
 
-    A case with score p counts as a positive of weight p, and as a negative of weight 1 - p.
+    A row with score p counts as a positive of weight p, and as a negative of weight 1 - p.
     """
-    _, scores, rank_of_case, weight_of_case = _ranked(rows, positive)
+    scores, ranks, row_shares = _ranked(row_scores, weights)
     # `scores` are the distinct scores, highest first. Every array below has one entry for each of them.
-    share_of_cases = np.bincount(rank_of_case, weight_of_case / weight_of_case.sum())
-    expected = ThresholdCounts(hits=share_of_cases * scores, misses=share_of_cases * (1 - scores))
+    shares = np.bincount(ranks, row_shares)
+    expected = ThresholdCounts(hits=shares * scores, misses=shares * (1 - scores))
     if not expected.hits.any() or not expected.misses.any():
         return None
-    # A case changes AUROC by one amount with probability p, and otherwise by the other. The variance of that
+    # A row changes AUROC by one amount with probability p, and otherwise by the other. The variance of that
     # is p (1 - p) times their squared difference.
     if_positive, if_negative = expected.auroc_influences()
-    variance = share_of_cases @ (scores * (1 - scores) * (if_positive - if_negative) ** 2)
+    variance = shares @ (scores * (1 - scores) * (if_positive - if_negative) ** 2)
     return _with_interval(float(expected.auroc()), variance, sample_size, limits=(0.0, 1.0))
+
+
+def _observed_auroc(scores: np.ndarray, is_hit: np.ndarray, weights: np.ndarray | None) -> float:
+    _, ranks, row_shares = _ranked(scores, weights)
+    hits, misses = np.bincount(ranks, row_shares * is_hit), np.bincount(ranks, row_shares * ~is_hit)
+    return float(ThresholdCounts(hits, misses).auroc())
+
+
+def _sample_to_rank(rows: NewRows) -> NewRows:
+    return rows.take(sample_indices(len(rows), _MAX_RANKED // rows.probs.shape[1]))
 
 
 def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_size: float) -> dict[str, Interval]:
@@ -191,8 +192,13 @@ def estimated(rows: NewRows, rule: Rule | None, positive: int, reference_size: f
     metrics: dict[str, Interval] = {}
     for decisions in _top_class_and_rule(rows, rule):
         metrics |= decisions.estimates(rows.probs, sample_size)
-    auroc = _estimated_auroc(rows, positive, sample_size)
-    return metrics if auroc is None else metrics | {"auroc": auroc}
+    sample = _sample_to_rank(rows)
+    aurocs = [  # One for each label. As in a report, they are averaged.
+        auroc
+        for scores in positive_or_top_prob(sample.probs, positive).T
+        if (auroc := _estimated_auroc(scores, sample.weights, sample_size))
+    ]
+    return metrics | {"auroc": Interval(*np.mean(aurocs, axis=0).tolist())} if aurocs else metrics
 
 
 def expected_metrics(true_probs: np.ndarray, rows: NewRows, rule: Rule | None) -> dict[str, float]:
@@ -213,13 +219,11 @@ def observed(rows: NewRows, rule: Rule | None, positive: int) -> dict[str, float
     metrics: dict[str, float] = {}
     for decisions in _top_class_and_rule(rows, rule):
         metrics |= decisions.values(decisions.observed_confusion(np.asarray(rows.labels)))
-    # AUROC samples a large period, and flattens its cases to `[N * L]`. Rank 0 is the highest distinct score.
-    sample, _, rank_of_case, weight_of_case = _ranked(rows, positive)
-    is_hit = scored_class_is_true(sample, positive).ravel()
-    if is_hit.any() and not is_hit.all():
-        counts_by_rank = ThresholdCounts(
-            hits=np.bincount(rank_of_case, weight_of_case * is_hit),
-            misses=np.bincount(rank_of_case, weight_of_case * ~is_hit),
-        )
-        metrics["auroc"] = float(counts_by_rank.auroc())
-    return metrics
+    sample = _sample_to_rank(rows)
+    scores, hits = positive_or_top_prob(sample.probs, positive), scored_class_is_true(sample, positive)
+    aurocs = [  # One for each label that has both outcomes. As in a report, they are averaged.
+        _observed_auroc(label_scores, is_hit, sample.weights)
+        for label_scores, is_hit in zip(scores.T, hits.T, strict=True)
+        if is_hit.any() and not is_hit.all()
+    ]
+    return metrics | {"auroc": float(np.mean(aurocs))} if aurocs else metrics
