@@ -8,7 +8,7 @@ from pytest import approx
 from scipy import special
 from sklearn import metrics as peer
 
-from adacal_jax import metrics, posthoc, reporting
+from adacal_jax import metrics, posthoc, predict, reporting
 from adacal_jax.errors import UserError
 from adacal_jax.reporting import gate
 
@@ -82,3 +82,25 @@ def test_the_monitor_averages_over_the_labels_as_a_report_does():
     assert period["observed.auroc"] == approx(peer.roc_auc_score(labels, scores), abs=1e-5)
     assert period["estimated.auroc"] == approx(period["observed.auroc"], abs=0.02)
     assert period["observed.ece"] == approx(report.results["test"]["ece"], abs=1e-6)
+
+
+def test_predicts_output_is_not_calibrated_twice(tmp_path):
+    logits, labels = classes()
+    frame = pd.DataFrame(special.softmax(2.5 * logits, 1), columns=["p_cat", "p_dog", "p_emu"])
+    frame["label"] = np.array(["cat", "dog", "emu"])[labels]
+    calibrator = reporting.analyze(frame).calibrator
+    calibrator.save(path := f"{tmp_path}/c.json")
+    frame.to_csv(tmp_path / "new.csv", index=False)
+    predict.main([f"--calibrator={path}", f"--input={tmp_path}/new.csv", f"--output={tmp_path}/log.csv"])
+    log, raw_columns = pd.read_csv(tmp_path / "log.csv"), ["input_p_cat", "input_p_dog", "input_p_emu"]
+    for route in (calibrator.predict, calibrator.monitor, lambda x: reporting.analyze(x, calibrator=path)):
+        with pytest.raises(UserError, match=f"--class_columns={','.join(raw_columns)}"):
+            route(log)
+    expected = calibrator.monitor(frame).periods["observed.ece"].item()
+    assert calibrator.monitor(log, class_columns=raw_columns).periods["observed.ece"].item() == approx(
+        expected
+    )
+    report = reporting.analyze(
+        log, calibrator=path, class_columns=raw_columns, class_names=["cat", "dog", "emu"]
+    )
+    assert report.results["test_calibrated"]["ece"] == approx(expected, abs=1e-6)

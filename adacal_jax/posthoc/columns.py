@@ -1,5 +1,6 @@
 """Finding the columns of a new table that hold a calibrator's input."""
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,21 @@ def in_class_order(columns: Sequence[str], calibrator: "Calibrator") -> list[str
         )
     order = class_positions(column_classes, classes)  # None unless every class has a column.
     return [columns[position] for position in order] if order else list(columns)
+
+
+def refuse_own_output(header: Sequence[str], calibrator: "Calibrator") -> None:
+    """Raises if the fitted columns hold what `predict` wrote, which would then be calibrated twice.
+
+    `predict` adds columns such as `p_cat`, and renames an input column of that name to `input_p_cat`.
+    """
+    renamed = [f"input_{name}" for name in calibrator.columns]
+    added = calibrator.output_columns(len(renamed))
+    if renamed and set(calibrator.columns) == set(added) and {*renamed, *added} <= set(header):
+        flag = "--score_column" if len(renamed) == 1 else "--class_columns"
+        raise UserError(
+            f"The columns {listed(added)} seem to be predict's output, and so calibrated already. "
+            f"Name the model's own scores, as in {flag}={shlex.quote(','.join(renamed))}."
+        )
 
 
 def recognised_columns(table: TableReader, calibrator: "Calibrator") -> list[int] | None:
@@ -73,6 +89,7 @@ def value_columns(table: TableReader, calibrator: "Calibrator", named: Sequence[
     if named:
         headers = [table.header[table.column_index(name, flag)] for name in named]
         return [table.header.index(name) for name in in_class_order(headers, calibrator)]
+    refuse_own_output(table.header, calibrator)
     if columns := recognised_columns(table, calibrator):
         return columns
     fitted_on = f", and was fitted on {listed(calibrator.columns)}" if calibrator.columns else ""

@@ -9,6 +9,7 @@ from adacal_jax._io.cells import canonical_label, normalised_name
 from adacal_jax._io.tables.table import listed
 from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator, load
+from adacal_jax.posthoc.columns import refuse_own_output
 from adacal_jax.predictions.labels import known_binary_pair
 from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.predictions import Predictions
@@ -63,6 +64,8 @@ def with_calibrator_defaults(
 
     `header` holds the file's column names, and is empty for arrays.
     """
+    if not (flags.score_column or flags.class_columns):
+        refuse_own_output(header, calibrator)
     file_columns = set(map(normalised_name, header))
     # The calibrator needs each segment column that it corrects for. It has one cut for each, whose `edges`
     # divide numbers into ranges, or are None for categories.
