@@ -1,5 +1,7 @@
 """Routes to the same answer agree, or else one of them asks."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from pytest import approx
 from scipy import special
 from sklearn import metrics as peer
 
-from adacal_jax import metrics, posthoc, predict, reporting
+from adacal_jax import metrics, monitor, posthoc, predict, reporting
 from adacal_jax.errors import UserError
 from adacal_jax.reporting import gate
 
@@ -104,3 +106,23 @@ def test_predicts_output_is_not_calibrated_twice(tmp_path):
         log, calibrator=path, class_columns=raw_columns, class_names=["cat", "dog", "emu"]
     )
     assert report.results["test_calibrated"]["ece"] == approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("names", [["yes", "no"], ["0", "1", "10", "2"], ["cat", "dog", "emu"]])
+@pytest.mark.parametrize("multilabel", [False, True])
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_monitor_reads_an_npz_files_labels_in_its_order_of_classes(names, multilabel, step, tmp_path):
+    logits, labels = classes(num_classes=len(names))
+    probs, file_labels = special.softmax(logits, 1), labels if step == 1 else len(names) - 1 - labels
+    accuracy = np.mean(probs.argmax(1) == labels)
+    if multilabel:
+        labels = np.eye(len(names), dtype=int)[labels]
+        file_labels, accuracy = labels[:, ::step], np.mean((probs > 0.5) == labels)
+    posthoc.calibrate(probs, labels, "identity", class_names=names, multilabel=multilabel).save(
+        tmp_path / "c.json"
+    )
+    np.savez(tmp_path / "new.npz", probs=probs[:, ::step], labels=file_labels, class_names=names[::step])
+    files = [f"--calibrator={tmp_path}/c.json", f"--input={tmp_path}/new.npz", f"--output={tmp_path}/out"]
+    monitor.main(files)
+    (period,) = json.loads((tmp_path / "out/monitor.json").read_text())["periods"]
+    assert period["observed"]["accuracy"] == approx(accuracy)

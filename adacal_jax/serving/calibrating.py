@@ -109,20 +109,30 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
     )
 
 
-def _other_arrays(stored: dict[str, Stored], num_rows: int, calibrator: Calibrator) -> dict[str, np.ndarray]:
-    """Returns an .npz file's per-row arrays, such as dates. Multi-label `labels` give a column per label."""
+def _other_arrays(
+    stored: dict[str, Stored], values_shape: tuple[int, ...], calibrator: Calibrator
+) -> dict[str, np.ndarray]:
+    """Returns an .npz file's per-row arrays, such as dates, with its `labels` as a table would have them.
+
+    Like the score columns, the labels follow the file's own order of the classes.
+    """
     columns = {
         name: array.read()
         for name, array in stored.items()
-        if array.shape == (num_rows,) and name != "class_names"
+        if array.shape == values_shape[:1] and name != "class_names"
     }
-    if (
-        calibrator.multilabel
-        and "labels" in stored
-        and stored["labels"].shape == (num_rows, len(calibrator.class_names))
-    ):
-        label_names = (f"label_{name}" for name in calibrator.class_names)
-        columns |= dict(zip(label_names, stored["labels"].read().T, strict=True))
+    if "labels" not in stored or values_shape[1:] != (len(calibrator.class_names),):  # Or a single score.
+        return columns
+    labels, class_names = stored["labels"].read(), np.array(calibrator.class_names)
+    if "class_names" in stored:  # Spell them as the calibrator does, but in the file's order.
+        file_classes = stored["class_names"].read().astype(str).tolist()
+        class_names = class_names[class_positions(calibrator.class_names, file_classes)]
+    if calibrator.multilabel and labels.shape == values_shape:
+        columns |= {f"label_{name}": column for name, column in zip(class_names, labels.T, strict=True)}
+    elif "labels" in columns and labels.dtype.kind in "biuf":
+        is_index = np.isin(labels, range(len(class_names)))
+        if (is_index | np.isnan(labels)).all():  # NaN marks a row that has no label yet.
+            columns["labels"] = np.where(is_index, class_names[np.where(is_index, labels, 0).astype(int)], "")
     return columns
 
 
@@ -167,7 +177,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
             "Give a table or an .npz file that has it."
         )
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
-    other_columns = _other_arrays(stored, len(values), calibrator) if other_arrays else {}
+    other_columns = _other_arrays(stored, values.shape, calibrator) if other_arrays else {}
     values = values.reshape(len(values), -1)  # `[N]` binary scores become `[N, 1]`.
     block_calibrator = _BlockCalibrator(
         calibrator, from_logits, from_logits_is_a_guess=request.from_logits is None and not is_npz
