@@ -10,6 +10,7 @@ from pytest import approx
 from scipy import special
 from sklearn import metrics as peer
 
+import adacal_jax
 from adacal_jax import metrics, monitor, posthoc, predict, reporting
 from adacal_jax.errors import UserError
 from adacal_jax.reporting import gate
@@ -126,3 +127,26 @@ def test_the_monitor_reads_an_npz_files_labels_in_its_order_of_classes(names, mu
     monitor.main(files)
     (period,) = json.loads((tmp_path / "out/monitor.json").read_text())["periods"]
     assert period["observed"]["accuracy"] == approx(accuracy)
+
+
+QUIET = {"method": "linear_probe", "progress": False, "report": False}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_run_on_groups_raises_no_alarm_for_new_groups_of_the_same_population(tmp_path):
+    rng = np.random.default_rng(0)
+
+    def visits(patients, each):
+        patient, x = np.arange(patients).repeat(each), rng.normal(size=patients * each)
+        traits = {name: rng.normal(50, 12, patients)[patient] for name in ("age", "bmi", "pulse")}
+        return pd.DataFrame(
+            {"patient": patient, "x": x, "label": 1 * (x > rng.normal(size=len(x))), **traits}
+        )
+
+    adacal_jax.train(
+        adacal_jax.Config(workdir=f"{tmp_path}/run", group_column="patient", **QUIET), visits(60, 50)
+    )
+    visits(600, 10).to_csv(tmp_path / "new.csv", index=False)
+    monitor.main([f"--workdir={tmp_path}/run", f"--input={tmp_path}/new.csv", f"--output={tmp_path}/out"])
+    (period,) = json.loads((tmp_path / "out/monitor.json").read_text())["periods"]
+    assert [change["alarm"] for change in period["changes"] if "input" in change["name"]] == [False] * 4

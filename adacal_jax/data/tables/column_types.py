@@ -131,7 +131,11 @@ def fit_feature(contents: Contents, index: int, is_categorical: bool, infer_type
 
 
 def fit_features(
-    contents: Contents, columns: Sequence[int], categorical: Collection[int], infer_types: bool
+    contents: Contents,
+    columns: Sequence[int],
+    categorical: Collection[int],
+    infer_types: bool,
+    sample_size: float,
 ) -> list[Feature]:
     """Fits an encoding for each usable column. Warns about the others, and raises if none is usable.
 
@@ -140,6 +144,7 @@ def fit_features(
       columns: the indices of the candidate columns.
       categorical: the indices of the columns that the user declared categorical.
       infer_types: detect dates and row counters, and keep a category such as "NA" apart from missing cells.
+      sample_size: how many independent rows these are worth, for the tests of drift.
     """
     features, unused = [], []
     for index in columns:
@@ -152,7 +157,7 @@ def fit_features(
         shares = {kind: float(mask.mean()) for kind, mask in unusual_masks.items()}
         # Second, a histogram of its numbers or category indices, to monitor drift. Dates have none.
         values = feature.tracked_values(contents.column(index))
-        histogram = None if values is None else feature.histogram_of(values, weights=None, rows=len(values))
+        histogram = None if values is None else feature.histogram_of(values, weights=None, rows=sample_size)
         features.append(dataclasses.replace(feature, usual_shares=shares, histogram=histogram))
     if unused:
         warnings.warn(

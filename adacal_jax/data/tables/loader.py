@@ -22,6 +22,7 @@ from adacal_jax.data.tables.unusual import UnusualValues
 from adacal_jax.data.text.encoder import Text
 from adacal_jax.data.text.loader import text_splits
 from adacal_jax.errors import UserError
+from adacal_jax.posthoc.reference import effective_rows
 
 _MAX_ROWS, _MAX_CELLS = 10_000_000, 200_000_000
 
@@ -103,7 +104,11 @@ def _fit_encoder(rows: Contents, label_index: int, options: DataOptions) -> Tabl
         reader.column_index(name, flag="categorical_columns")
         for name in options.column_names("categorical_columns")
     }
-    features = fit_features(rows, columns, categorical, options.infer_types)
+    groups = None
+    if options.group_column:
+        groups = rows.groups(reader.column_index(options.group_column, flag="group_column"))
+    sample_size = effective_rows(len(rows.line_numbers), weights=None, groups=groups)
+    features = fit_features(rows, columns, categorical, options.infer_types, sample_size)
     return TableEncoder(
         shape=(sum(feature.width for feature in features),), dtype="float32", features=features
     )
