@@ -150,3 +150,13 @@ def test_a_run_on_groups_raises_no_alarm_for_new_groups_of_the_same_population(t
     monitor.main([f"--workdir={tmp_path}/run", f"--input={tmp_path}/new.csv", f"--output={tmp_path}/out"])
     (period,) = json.loads((tmp_path / "out/monitor.json").read_text())["periods"]
     assert [change["alarm"] for change in period["changes"] if "input" in change["name"]] == [False] * 4
+
+
+def test_a_float32_segment_column_gets_the_corrections_of_float64():
+    scores, labels = tiny.scores(0, 4000)
+    ratio = np.random.default_rng(1).integers(1, 21, 4000) / 20
+    biased = special.expit(special.logit(np.float64(scores)) + 3 * ratio)
+    calibrator = posthoc.calibrate(biased, labels, segments=ratio)
+    assert calibrator.cuts and calibrator.predict(biased, np.float32(ratio)) == approx(
+        calibrator.predict(biased, ratio)
+    )

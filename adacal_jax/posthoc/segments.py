@@ -132,9 +132,11 @@ class Cut:
         The SQL export traces this function too. It avoids `isnan`, which there finds NULL but not NaN.
         """
         xp = values.__array_namespace__()
+        # An edge is a value of the data. Leave room above a fraction, as 0.4 is 0.400000006 in float32.
+        edges = [edge if float(edge).is_integer() else edge + 1e-7 * abs(edge) for edge in self.edges or ()]
         return xp.where(
             values <= _NEAR_FLOAT32_MAX,  # False for NaN and +inf, in SQL as well.
-            xp.searchsorted(xp.asarray(self.edges), values),
+            xp.searchsorted(xp.asarray(edges), values),
             len(self.names) - 1,
         )
 
