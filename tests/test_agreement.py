@@ -160,3 +160,16 @@ def test_a_float32_segment_column_gets_the_corrections_of_float64():
     assert calibrator.cuts and calibrator.predict(biased, np.float32(ratio)) == approx(
         calibrator.predict(biased, ratio)
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_long_file_of_dates_in_another_order_is_not_read_both_ways(tmp_path):
+    def days(count, span, spelling):
+        dates = pd.Timestamp("2024-03-01") + pd.to_timedelta(np.arange(count) * span // count, "D")
+        return pd.DataFrame({"date": dates.strftime(spelling), "label": 1 * (dates.dayofweek > 4)})
+
+    run = adacal_jax.train(adacal_jax.Config(workdir=f"{tmp_path}/run", **QUIET), days(600, 300, "%d/%m/%Y"))
+    assert run.predict(days(15, 15, "%m/%d/%Y")) == approx(run.predict(days(15, 15, "%Y-%m-%d")))
+    days(3000, 15, "%m/%d/%Y").assign(note="x" * 1500).to_csv(tmp_path / "long.csv", index=False)
+    with pytest.raises(UserError, match="Write dates as 2024-01-31"):
+        run.predict(tmp_path / "long.csv")

@@ -1,5 +1,6 @@
 """Tables, whose columns become numeric features."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from adacal_jax._io.tables.table import Block, TableReader, listed
 from adacal_jax._io.tables.typed import is_frame
 from adacal_jax.data.array_encoder import Array
 from adacal_jax.data.input_type import EncodeOptions, InputBlocks, InputType, existing_path
-from adacal_jax.data.tables.features import FEATURE_TYPES, Feature
+from adacal_jax.data.tables.features import FEATURE_TYPES, DateFeature, Feature
 from adacal_jax.data.tables.unusual import UnusualValues
 from adacal_jax.errors import UserError
 from adacal_jax.metrics.offline.histograms import Histogram
@@ -109,13 +110,32 @@ class TableEncoder(InputType):
         table = open_source(source, options.dialect)
         return InputBlocks(table, self._blocks(table, options.allow_unusual))
 
+    def _check_date_order(self, block: Contents, orders: dict[str, set[bool | None]]) -> None:
+        """Raises if one block's dates are read day-first, and another's month-first.
+
+        A block of dates such as 01/02/2024 is read like the training data, unless one of them rules that out.
+        `orders` collects each column's `day_first` over the blocks.
+        """
+        for feature in self.features:
+            if isinstance(feature, DateFeature):
+                detected = block.column(block.table.column_index(feature.column, "The run")).day_first()
+                orders[feature.column].add(feature.day_first if detected is None else detected)
+                if orders[feature.column] >= {True, False}:
+                    raise UserError(
+                        f"{block.table.name}, column {feature.column!r}: some dates have the day and month "
+                        "in another order than the training data had. Write dates as 2024-01-31."
+                    )
+
     def _blocks(self, table: TableReader, allow_unusual: bool) -> Iterator[tuple[Block, np.ndarray]]:
         """Yields `(raw rows, [N, D] features)` for each block of rows, then reports unusual values."""
         unusual = UnusualValues(self.features)
         num_rows = 0
+        date_orders: dict[str, set[bool | None]] = collections.defaultdict(set)
         for block in table.blocks_with_blanks():
+            contents = Contents.of_block(table, block)
+            self._check_date_order(contents, date_orders)
             # `EncodedRows` is a marker subclass of `ndarray`, by which `encode` knows not to encode it again.
-            yield block, self.transform(Contents.of_block(table, block), unusual).view(EncodedRows)
+            yield block, self.transform(contents, unusual).view(EncodedRows)
             num_rows += len(block.line_numbers)
         for note in table.notes:  # Such as how many blank rows were skipped.
             warnings.warn(f"{table.name}: {note}", stacklevel=2)
