@@ -173,3 +173,15 @@ def test_a_long_file_of_dates_in_another_order_is_not_read_both_ways(tmp_path):
     days(3000, 15, "%m/%d/%Y").assign(note="x" * 1500).to_csv(tmp_path / "long.csv", index=False)
     with pytest.raises(UserError, match="Write dates as 2024-01-31"):
         run.predict(tmp_path / "long.csv")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_rescaled_pixels_are_refused_by_a_run_on_raw_float_pixels(tmp_path):
+    x = np.random.default_rng(0).integers(0, 256, (400, 4, 4, 3)).astype(np.float32)
+    config = adacal_jax.Config(
+        workdir=f"{tmp_path}/run", model="mlp", epochs=1, **QUIET | {"method": "standard"}
+    )
+    run = adacal_jax.train(config, adacal_jax.data.Dataset(train=(x, np.arange(400) % 2)))
+    assert run.predict(x).shape == (400, 2)
+    with pytest.raises(UserError, match="Pass raw pixels"):
+        run.predict(x / 255)

@@ -59,7 +59,10 @@ class Array(InputType):
                 f"This run takes a batch of inputs of shape {self.shape}, but x has shape {x.shape}."
             )
         # Fractional pixels that are negative, or all at most 1, have been standardised or divided by 255.
-        if self.dtype == "uint8" and x.dtype.kind == "f" and (x.min() < 0 or x.max() <= 1) and (x % 1).any():
+        is_rescaled = x.dtype.kind == "f" and (x.max() <= 1 or (self.dtype == "uint8" and x.min() < 0))
+        # Images of another dtype have raw pixels too if their mean is far above 1.
+        takes_pixels = self.dtype == "uint8" or (x.ndim == 4 and statistics and statistics["mean"].min() > 10)
+        if takes_pixels and is_rescaled and (x % 1).any():
             raise UserError(
                 "This run was trained on pixels from 0 to 255, but x looks rescaled. Pass raw pixels."
             )
