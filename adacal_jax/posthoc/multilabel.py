@@ -67,9 +67,11 @@ def platt(parameters: Parameters, odds: Array) -> Array:
 
 
 def fit_beta(sample: Sample) -> Parameters:
+    """Fits beta calibration for each label: a logistic regression on log(p) and -log(1 - p)."""
     sample = sample.subsampled(_MAX_VALUES)
-    # Beta calibration is a logistic regression on log(p) and -log(1 - p).
-    return _shrunk_fits(np.stack([-softplus(-sample.log_scores), softplus(sample.log_scores)], 2), sample)
+    log_odds = sample.log_scores
+    log_p, log_not_p = -softplus(-log_odds), -softplus(log_odds)
+    return _shrunk_fits(np.stack([log_p, -log_not_p], axis=2), sample)
 
 
 def beta(parameters: Parameters, odds: Array) -> Array:

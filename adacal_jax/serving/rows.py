@@ -19,8 +19,8 @@ class NewRows:
       probs: `[N, L, K]` probabilities, by row, label and class. L is 1 unless they are multi-label.
       decisions: `[N, L]` the rule's decisions, with K for "refer".
       labels: `[N, L]` class indices, and `UNLABELLED` where they are not known.
-      weights: `[N]` sample weights, all positive.
-      groups: `[N]` group IDs.
+      weights: `[N]` sample weights. The monitor leaves out those of 0.
+      groups: `[N]` group IDs or names.
       inputs: by input column, each row's bin in the histogram of that column.
     """
 

@@ -111,20 +111,23 @@ class TableEncoder(InputType):
         return InputBlocks(table, self._blocks(table, options.allow_unusual))
 
     def _check_date_order(self, block: Contents, orders: dict[str, set[bool | None]]) -> None:
-        """Raises if one block's dates are read day-first, and another's month-first.
+        """Raises if a file's dates would be read day-first in one block, and month-first in another.
 
-        A block of dates such as 01/02/2024 is read like the training data, unless one of them rules that out.
-        `orders` collects each column's `day_first` over the blocks.
+        That happens if its order is not the training data's: a block with a date such as 03/31/2024 shows its
+        own order, and a block without one falls back on training's. `orders` collects, by column, the values
+        of `day_first` that the blocks have used.
         """
         for feature in self.features:
-            if isinstance(feature, DateFeature):
-                detected = block.column(block.table.column_index(feature.column, "The run")).day_first()
-                orders[feature.column].add(feature.day_first if detected is None else detected)
-                if orders[feature.column] >= {True, False}:
-                    raise UserError(
-                        f"{block.table.name}, column {feature.column!r}: some dates have the day and month "
-                        "in another order than the training data had. Write dates as 2024-01-31."
-                    )
+            if not isinstance(feature, DateFeature):
+                continue
+            index = block.table.column_index(feature.column, flag="The run")
+            detected, used = block.column(index).day_first(), orders[feature.column]
+            used.add(feature.day_first if detected is None else detected)
+            if True in used and False in used:
+                raise UserError(
+                    f"{block.table.name}, column {feature.column!r}: some dates have the day and the month "
+                    "in another order than the training data had. Write dates as 2024-01-31."
+                )
 
     def _blocks(self, table: TableReader, allow_unusual: bool) -> Iterator[tuple[Block, np.ndarray]]:
         """Yields `(raw rows, [N, D] features)` for each block of rows, then reports unusual values."""
