@@ -111,18 +111,23 @@ def test_predicts_output_is_not_calibrated_twice(tmp_path):
 
 @pytest.mark.parametrize("names", [["yes", "no"], ["0", "1", "10", "2"], ["cat", "dog", "emu"]])
 @pytest.mark.parametrize("multilabel", [False, True])
-@pytest.mark.parametrize("step", [1, -1])
-def test_the_monitor_reads_an_npz_files_labels_in_its_order_of_classes(names, multilabel, step, tmp_path):
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_monitor_reads_an_npz_files_labels_in_its_order_of_classes(names, multilabel, shift, tmp_path):
     logits, labels = classes(num_classes=len(names))
-    probs, file_labels = special.softmax(logits, 1), labels if step == 1 else len(names) - 1 - labels
+    probs, file_labels = special.softmax(logits, 1), (labels + shift) % len(names)
     accuracy = np.mean(probs.argmax(1) == labels)
     if multilabel:
         labels = np.eye(len(names), dtype=int)[labels]
-        file_labels, accuracy = labels[:, ::step], np.mean((probs > 0.5) == labels)
+        file_labels, accuracy = np.roll(labels, shift, 1), np.mean((probs > 0.5) == labels)
     posthoc.calibrate(probs, labels, "identity", class_names=names, multilabel=multilabel).save(
         tmp_path / "c.json"
     )
-    np.savez(tmp_path / "new.npz", probs=probs[:, ::step], labels=file_labels, class_names=names[::step])
+    np.savez(
+        tmp_path / "new.npz",
+        probs=np.roll(probs, shift, 1),
+        labels=file_labels,
+        class_names=np.roll(names, shift),
+    )
     files = [f"--calibrator={tmp_path}/c.json", f"--input={tmp_path}/new.npz", f"--output={tmp_path}/out"]
     monitor.main(files)
     (period,) = json.loads((tmp_path / "out/monitor.json").read_text())["periods"]
@@ -170,6 +175,8 @@ def test_a_long_file_of_dates_in_another_order_is_not_read_both_ways(tmp_path):
 
     run = adacal_jax.train(adacal_jax.Config(workdir=f"{tmp_path}/run", **QUIET), days(600, 300, "%d/%m/%Y"))
     assert run.predict(days(15, 15, "%m/%d/%Y")) == approx(run.predict(days(15, 15, "%Y-%m-%d")))
+    header, blocks = run.rows(days(15, 15, "%Y-%m-%d"))
+    assert header == ["date", "label"] and [(len(cells), len(x)) for cells, x in blocks] == [(2, 15)]
     days(3000, 15, "%m/%d/%Y").assign(note="x" * 1500).to_csv(tmp_path / "long.csv", index=False)
     with pytest.raises(UserError, match="Write dates as 2024-01-31"):
         run.predict(tmp_path / "long.csv")

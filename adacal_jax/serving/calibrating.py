@@ -126,7 +126,8 @@ def _other_arrays(
     labels, class_names = stored["labels"].read(), np.array(calibrator.class_names)
     if "class_names" in stored:  # Spell them as the calibrator does, but in the file's order.
         file_classes = stored["class_names"].read().astype(str).tolist()
-        class_names = class_names[class_positions(calibrator.class_names, file_classes)]
+        column_of_class = np.array(class_positions(file_classes, calibrator.class_names))
+        class_names = class_names[column_of_class.argsort()]
     if calibrator.multilabel and labels.shape == values_shape:
         columns |= {f"label_{name}": column for name, column in zip(class_names, labels.T, strict=True)}
     elif "labels" in columns and labels.dtype.kind in "biuf":
