@@ -269,11 +269,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if self.cv is None or isinstance(self.cv, numbers.Integral):  # A number of folds. None means 5.
             if groups is not None:
                 splitter = StratifiedGroupKFold(splitter.n_splits)
-            # Grouping needs at least four distinct rows per fold.
-            elif (copies := _duplicate_groups(X)) is not None and len(
-                np.unique(copies)
-            ) >= 4 * splitter.n_splits:
-                return list(PredefinedSplit(_folds_of_copies(copies, y, splitter.n_splits)).split()), copies
+            elif (copies := _duplicate_groups(X)) is not None:
+                has_four_distinct_rows_per_fold = len(np.unique(copies)) >= 4 * splitter.n_splits
+                if has_four_distinct_rows_per_fold:
+                    folds = _folds_of_copies(copies, y, splitter.n_splits)
+                    return list(PredefinedSplit(folds).split()), copies
         return [tuple(map(np.asarray, split)) for split in splitter.split(X, y, groups)], groups
 
     def _fit_folds(
