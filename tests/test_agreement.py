@@ -192,3 +192,16 @@ def test_rescaled_pixels_are_refused_by_a_run_on_raw_float_pixels(tmp_path):
     assert run.predict(x).shape == (400, 2)
     with pytest.raises(UserError, match="Pass raw pixels"):
         run.predict(x / 255)
+
+
+@pytest.mark.parametrize("num_classes", [2, 4])
+def test_a_zero_that_validation_lacked_costs_what_it_does_in_predicts_output(num_classes):
+    (logits, labels), (val_logits, val_labels) = (
+        classes(1000, num_classes),
+        classes(1000, num_classes, seed=1),
+    )
+    probs, val_probs = special.softmax(2 * logits, 1), special.softmax(2 * val_logits, 1)
+    probs[0] = np.eye(num_classes)[(labels[0] + 1) % num_classes]
+    report = reporting.analyze(probs, labels, val_probs=val_probs, val_labels=val_labels)
+    true_probs = report.calibrator.predict(probs)[np.arange(1000), labels]
+    assert report.results["test_calibrated"]["nll"] == approx(-np.log(true_probs.clip(1e-12)).mean())

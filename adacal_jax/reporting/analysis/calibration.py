@@ -80,7 +80,7 @@ class Fits:
     def _calibrate_test_rows(
         self, fits: list[T], apply: Callable[[T, np.ndarray, np.ndarray], np.ndarray]
     ) -> Predictions:
-        """Returns the out-of-fold calibrated test predictions, as logits.
+        """Returns the out-of-fold calibrated test predictions.
 
         Args:
           fits: for each fold, what was fitted on the other folds. With validation data it is a single fit,
@@ -100,9 +100,13 @@ class Fits:
         # of a binary task, which stay finite.
         if original.from_logits and calibrated.shape[1] > 1:
             logits[np.isneginf(original.test.values)] = -np.inf
-        return dataclasses.replace(
-            original, test=original.test.with_values(logits), from_logits=True, val=None
-        )
+        rows = original.test.with_values(logits)
+        # A test row may have a probability of 0 that the validation rows lacked, and that stays about 0.
+        # As a probability, its NLL is capped like the model's own.
+        if original.val is not None and not original.from_logits:
+            probs = original.task.probabilities(rows, from_logits=True)
+            return dataclasses.replace(original, test=rows.with_values(probs), val=None)
+        return dataclasses.replace(original, test=rows, from_logits=True, val=None)
 
     def temperature(self) -> tuple[FitSummary, Predictions]:
         """Fits temperature scaling. Returns a summary of the fits, and the scaled test predictions."""
