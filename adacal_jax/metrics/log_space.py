@@ -12,10 +12,11 @@ import numpy as np
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
-from adacal_jax.metrics.temperature import is_masked
+from adacal_jax.metrics.temperature import MASKED_LOGIT, is_masked
 
 _BLOCK_VALUES = 1 << 17
-_LOG_ZERO = -745.0  # Just below the log of the smallest float64, so that 0 stays the lowest score.
+_SATURATED_LOG_ODDS = 37.0  # The log-odds beyond which a float64 probability is 1.
+_CERTAIN_LOG_ODDS = 745.0  # The log-odds beyond which the other class's float64 probability is 0.
 _LARGEST_STAND_IN = 0.05  # A probability of 0 is never replaced by more than this.
 
 
@@ -87,23 +88,25 @@ def to_log_space(values: Array, from_logits: bool) -> Array:
     return logits[..., 1:] - logits[..., :1]  # The log-odds of class 1.
 
 
-def _stand_in_for_log_zero(logs: np.ndarray) -> float | None:
-    """Returns a finite value to replace the -inf in log-probabilities or log-odds, or None if there is none.
+def _stand_in_for_log_zero(logs: np.ndarray, default: float) -> float | None:
+    """Returns a finite value to replace the -inf in log-probabilities or log-odds.
+
+    The result is None if all the `logs` lie above the `default` replacement, which will then do.
 
     It is the log of half the smallest positive probability (or odds). If that is still large, as when all
     the scores are 0 or 1, it is the log of `_LARGEST_STAND_IN`.
     """
-    if not is_masked(logs.min()):  # Log-odds of -1e9 stand for -inf too.
+    if logs.min() > default:
         return None
-    smallest_finite = float(logs.min(where=~is_masked(logs), initial=np.inf))
+    smallest_finite = float(logs.min(where=~is_masked(logs), initial=np.inf))  # -1e9 stands for -inf too.
     return min(smallest_finite - math.log(2), math.log(_LARGEST_STAND_IN))
 
 
 class Limits(NamedTuple):
     """Clipping bounds in log space, which replace the infinities from probabilities of exactly 0 or 1.
 
-    A bound is None unless the fitted rows had such a probability. It lies about halfway between 0 (or 1) and
-    the nearest other score. For rounded scores or vote fractions, that is half of the last digit.
+    A bound is None unless the fitted rows had such a probability, or one very near it. It lies about halfway
+    between 0 (or 1) and the nearest other score. For rounded scores or votes, that is half of the last digit.
     """
 
     low: float | None = None
@@ -117,10 +120,13 @@ class Limits(NamedTuple):
         """
         if logs.shape[1] > 1:
             # Log-probabilities are never +inf. A -inf from logits masks its class on purpose, so it is kept.
-            return cls(low=None if from_logits else _stand_in_for_log_zero(logs))
+            return cls(low=None if from_logits else _stand_in_for_log_zero(logs, math.log(PROBABILITY_FLOOR)))
         # Log-odds can be infinite on both sides. The upper bound is the lower bound of `-logs`, mirrored.
-        mirrored_high = _stand_in_for_log_zero(-logs)
-        return cls(low=_stand_in_for_log_zero(logs), high=None if mirrored_high is None else -mirrored_high)
+        default = MASKED_LOGIT / 2 if from_logits else -_SATURATED_LOG_ODDS  # Only a mask bounds logits.
+        mirrored_high = _stand_in_for_log_zero(-logs, default)
+        return cls(
+            low=_stand_in_for_log_zero(logs, default), high=None if mirrored_high is None else -mirrored_high
+        )
 
     def applied(self, logs: Array, from_logits: bool) -> Array:
         """Clips `[N, 1]` log-odds or `[N, K]` log-probabilities to the bounds, and replaces infinities.
@@ -135,10 +141,12 @@ class Limits(NamedTuple):
         # Infinities remain on a side that has no bound.
         is_log_odds = logs.shape[-1] == 1
         if is_log_odds:
-            return xp.where(xp.isinf(logs), -xp.sign(logs) * _LOG_ZERO, logs)
+            largest = _CERTAIN_LOG_ODDS if from_logits else _SATURATED_LOG_ODDS  # A 1 may be rounded up.
+            return xp.where(xp.isinf(logs), xp.sign(logs) * largest, logs)
         if from_logits:  # A logit of -inf masks its class on purpose, so it is kept.
             return logs
-        return xp.where(xp.isinf(logs), _LOG_ZERO, logs)
+        # A probability of 0 may only have been rounded down, so its class stays possible.
+        return xp.where(xp.isinf(logs), math.log(PROBABILITY_FLOOR), logs)
 
 
 def binary_nll(log_odds: np.ndarray, positive: np.ndarray, from_logits: bool) -> np.ndarray:

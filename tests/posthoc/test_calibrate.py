@@ -255,10 +255,11 @@ def test_one_masked_binary_logit_does_not_spoil_the_fit(method):
 
 def test_a_zero_that_the_fit_never_saw_stays_below_tiny_probabilities():
     sharp = special.softmax(10 * np.log(np.float64(PROBS)), 1)
-    found = posthoc.calibrate(sharp, LABELS, "temperature").predict([[1, 1e-30, 1e-200, 0]])[0]
-    assert (np.diff(found) < 0).all() and found[-1] < 1e-9
-    binary = posthoc.calibrate(special.expit(5 * special.logit(np.float64(SCORES))), OUTCOMES, "temperature")
-    assert (np.diff(binary.predict([1e-10, 1e-40, 1e-200, 0])) < 0).all()
+    found = posthoc.calibrate(sharp, LABELS, "temperature").predict([[1, 1e-15, 1e-30, 0]])[0]
+    assert (np.diff(found) < 0).all() and found[-1] > 0
+    odds = 10 * special.logit(np.float64(SCORES))
+    binary = posthoc.calibrate(special.expit(odds), OUTCOMES, "temperature")
+    assert (np.diff(binary.predict([1e-10, special.expit(odds.min()), 0])) < 0).all() and odds.min() < -40
 
 
 @pytest.mark.parametrize("method", ["platt_ovr", "isotonic_ovr"])
