@@ -89,6 +89,8 @@ class PredictionSets:
             )
         if not isinstance(values, jax.core.Tracer):
             refuse_invalid(np.asarray(values, np.float32), from_logits=False)
+        if values.dtype != np.float64:  # As in `fit`, 1 - p must not be computed in half precision.
+            values = values.astype(np.float32)
         scores = _SCORES[self.score](expand_binary(values).astype(np.float32))
         return scores <= (self.thresholds + _TIE_TOLERANCE * abs(self.thresholds))[None]
 

@@ -59,3 +59,7 @@ def test_tied_scores_keep_their_sets_despite_rounding_errors(score, coverage):
     assert expected[np.arange(2000), labels].mean() >= coverage
     for same_rows in (scores, np.float32(scores), probs * (1 + 3e-7), probs * (1 - 3e-7)):
         np.testing.assert_array_equal(sets.predict(same_rows), expected)
+    half = np.float16(scores)
+    assert (
+        conformal.fit(half, labels, coverage, score).predict(half)[np.arange(2000), labels].mean() >= coverage
+    )
