@@ -307,10 +307,10 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if len(class_names) > 2 and self.method in ("sigmoid", "isotonic"):
             method = f"{method}_ovr"  # One-vs-rest.
         are_margins = not hasattr(self.estimators_[0], "predict_proba")
-        # Margins may be in the millions, out of a temperature's reach. Bring their spread into [0.1, 10].
-        scale = 1.0
-        if are_margins and method != "identity" and 0 < scores.std() < np.inf:
-            scale = 100.0 ** round(np.log10(scores.std()) / 2)
+        # A temperature cannot undo margins in the millions, or millionths. Bring their median size near 1.
+        scale, typical_margin = 1.0, float(np.median(np.abs(scores)))
+        if are_margins and method != "identity" and typical_margin > 0 and not 0.1 < typical_margin < 30:
+            scale = 10.0 ** round(np.log10(typical_margin))
         fit = functools.partial(
             posthoc.calibrate,
             scores / scale,

@@ -162,6 +162,10 @@ def test_the_scale_of_the_margins_does_not_matter(classes, scale, tmp_path):
     classifier.coef_, classifier.intercept_ = scale * classifier.coef_, scale * classifier.intercept_
     model = CalibratedClassifier(FrozenEstimator(classifier)).fit(X[500:], y[500:])
     assert model.predict_proba(X) == approx(expected, abs=1e-4)
+    X[500] *= 1e4  # One outlier must not set the scale.
+    refitted = CalibratedClassifier(FrozenEstimator(classifier)).fit(X[500:], y[500:])
+    assert refitted.calibrator_.logit_scale == model.calibrator_.logit_scale == scale
+    X[500] /= 1e4
     model.calibrator_.save(tmp_path / "c.json")
     saved = posthoc.load(tmp_path / "c.json").predict(classifier.decision_function(X))
     assert saved == approx(expected if classes > 2 else expected[:, 1], abs=1e-4)
