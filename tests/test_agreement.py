@@ -205,3 +205,14 @@ def test_a_zero_that_validation_lacked_costs_what_it_does_in_predicts_output(num
     report = reporting.analyze(probs, labels, val_probs=val_probs, val_labels=val_labels)
     true_probs = report.calibrator.predict(probs)[np.arange(1000), labels]
     assert report.results["test_calibrated"]["nll"] == approx(-np.log(true_probs.clip(1e-12)).mean())
+
+
+def test_the_monitor_asks_about_npz_labels_that_may_count_from_one(tmp_path):
+    logits, labels = classes()
+    probs = special.softmax(logits, 1)
+    posthoc.calibrate(probs, labels, "identity", class_names=["1", "2", "3"]).save(tmp_path / "c.json")
+    np.savez(tmp_path / "new.npz", probs=probs[labels < 2], labels=labels[labels < 2] + 1)
+    with pytest.raises(UserError, match="may be indices"):
+        monitor.main(
+            [f"--calibrator={tmp_path}/c.json", f"--input={tmp_path}/new.npz", f"--output={tmp_path}/out"]
+        )

@@ -127,6 +127,18 @@ def flatten_to_rows(
     return values.reshape(targets.size, -1), targets.ravel()
 
 
+def refuse_if_also_names(indices: set[str], class_names: Sequence[str]) -> None:
+    """Raises if the distinct labels `indices` could be class names too, and would then mean other classes.
+
+    If a class never occurs, the labels 1 and 2 could be indices of the classes "1", "2" and "3", or names.
+    """
+    if indices < set(class_names) and any(class_names[int(label)] != label for label in indices):
+        raise UserError(
+            f"The labels {listed(sorted(indices))} may be indices into the classes {listed(class_names)}, "
+            "or their names. Give the names, as strings."
+        )
+
+
 def checked_rows(
     probs: ArrayLike,
     labels: ArrayLike,
@@ -158,13 +170,8 @@ def checked_rows(
     # among the given class names instead, such as the labels 1 to 5 for the classes "1" to "5".
     if has_class_names and not distinct_labels.issubset(numbered_classes(num_classes)):
         true_labels = true_labels._replace(are_class_indices=False)
-    # If a class never occurs, the labels 1 and 2 could be indices of the classes "1", "2" and "3", or names.
-    is_either = true_labels.are_class_indices and distinct_labels < set(class_names) and not multilabel
-    if is_either and any(class_names[int(label)] != label for label in distinct_labels):
-        raise UserError(
-            f"The labels {listed(sorted(distinct_labels))} may be indices into the classes "
-            f"{listed(class_names)}, or their names. Give the names, as strings."
-        )
+    if true_labels.are_class_indices and not multilabel:
+        refuse_if_also_names(distinct_labels, class_names)
     needs_class_names = not has_class_names and not true_labels.are_class_indices  # The labels are text.
     advice_on_error = "Name the classes with class_names." if needs_class_names else ""
     return task, Rows(

@@ -84,7 +84,8 @@ class Run:
             return posthoc.load(self.workdir / file_names.CALIBRATOR)
         val = read_run_predictions(self.workdir).val
         assert val is not None
-        return posthoc.calibrate(val.values, val.labels, from_logits=True, class_names=self.class_names)
+        labels = np.array(self.class_names)[val.labels]  # Indices could be taken for names such as "1".
+        return posthoc.calibrate(val.values, labels, from_logits=True, class_names=self.class_names)
 
     def __repr__(self) -> str:
         page = self.workdir / file_names.REPORT

@@ -15,6 +15,7 @@ from adacal_jax.errors import UserError
 from adacal_jax.posthoc import Calibrator
 from adacal_jax.posthoc.columns import holds_logits, value_columns
 from adacal_jax.predictions.arrays import values_key
+from adacal_jax.predictions.checked import refuse_if_also_names
 from adacal_jax.predictions.matching import class_positions
 from adacal_jax.predictions.values import Place, checked_values
 from adacal_jax.serving.answers import Answer, Answers
@@ -133,6 +134,7 @@ def _other_arrays(
     elif "labels" in columns and labels.dtype.kind in "biuf":
         is_index = np.isin(labels, range(len(class_names)))
         if (is_index | np.isnan(labels)).all():  # NaN marks a row that has no label yet.
+            refuse_if_also_names({str(int(k)) for k in np.unique(labels[is_index])}, class_names.tolist())
             columns["labels"] = np.where(is_index, class_names[np.where(is_index, labels, 0).astype(int)], "")
     return columns
 
