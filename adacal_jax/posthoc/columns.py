@@ -49,7 +49,8 @@ def refuse_own_output(header: Sequence[str], calibrator: "Calibrator") -> None:
         flag = "--score_column" if len(renamed) == 1 else "--class_columns"
         raise UserError(
             f"The columns {listed(added)} seem to be predict's output, and so calibrated already. "
-            f"Name the model's own scores, as in {flag}={shlex.quote(','.join(renamed))}."
+            f"Name the model's own scores, as in {flag}={shlex.quote(','.join(renamed))}. For a report, "
+            "add --class_names. To calibrate those first columns anyway, name them in the same way."
         )
 
 
