@@ -158,6 +158,14 @@ def test_votes_and_separable_rows_give_no_certainty(method):
         assert 1e-3 < found[0] < found[1] < 1 - 1e-3
 
 
+def test_a_masked_class_stays_masked():
+    logits = np.log(PROBS)
+    logits[::3, 3] = -np.inf
+    for method in ("temperature", "vector", "matrix"):
+        found = posthoc.calibrate(logits, LABELS, method, from_logits=True).predict(logits)
+        assert (found[::3, 3] == 0).all() and np.isfinite(found).all() and (found[1::3] > 0).all()
+
+
 @pytest.mark.parametrize("mask", [-np.inf, -1e9])
 @pytest.mark.parametrize("method", ["temperature", "vector", "matrix_nonlinear", "platt_ovr", "isotonic_ovr"])
 def test_a_masked_class_stays_masked_and_spoils_no_other_row(method, mask):
