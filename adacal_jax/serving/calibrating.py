@@ -111,11 +111,15 @@ def _on_table(table: TableReader, calibrator: Calibrator, request: InputFlags, s
 
 
 def _other_arrays(
-    stored: dict[str, Stored], values_shape: tuple[int, ...], calibrator: Calibrator
+    stored: dict[str, Stored],
+    values_shape: tuple[int, ...],
+    class_order: list[int] | slice,
+    calibrator: Calibrator,
 ) -> dict[str, np.ndarray]:
     """Returns an .npz file's per-row arrays, such as dates, with its `labels` as a table would have them.
 
-    Like the score columns, the labels follow the file's own order of the classes.
+    Like the score columns, the labels follow the file's own order of the classes. `class_order` has the
+    file's column for each of the calibrator's classes.
     """
     columns = {
         name: array.read()
@@ -124,11 +128,9 @@ def _other_arrays(
     }
     if "labels" not in stored or values_shape[1:] != (len(calibrator.class_names),):  # Or a single score.
         return columns
-    labels, class_names = stored["labels"].read(), np.array(calibrator.class_names)
-    if "class_names" in stored:  # Spell them as the calibrator does, but in the file's order.
-        file_classes = stored["class_names"].read().astype(str).tolist()
-        column_of_class = np.array(class_positions(file_classes, calibrator.class_names))
-        class_names = class_names[column_of_class.argsort()]
+    labels = columns["labels"] if "labels" in columns else stored["labels"].read()
+    class_names = np.array(calibrator.class_names)
+    class_names[class_order] = calibrator.class_names  # As the calibrator spells them, in the file's order.
     if calibrator.multilabel and labels.shape == values_shape:
         columns |= {f"label_{name}": column for name, column in zip(class_names, labels.T, strict=True)}
     elif "labels" in columns and labels.dtype.kind in "biuf":
@@ -180,7 +182,7 @@ def _on_arrays(path: Path, calibrator: Calibrator, request: InputFlags, other_ar
             "Give a table or an .npz file that has it."
         )
     segments = {cut.column: stored[cut.column].read() for cut in calibrator.cuts}
-    other_columns = _other_arrays(stored, values.shape, calibrator) if other_arrays else {}
+    other_columns = _other_arrays(stored, values.shape, class_order, calibrator) if other_arrays else {}
     values = values.reshape(len(values), -1)  # `[N]` binary scores become `[N, 1]`.
     block_calibrator = _BlockCalibrator(
         calibrator, from_logits, from_logits_is_a_guess=request.from_logits is None and not is_npz
