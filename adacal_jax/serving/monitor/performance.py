@@ -15,6 +15,7 @@ from adacal_jax.decisions.rule import Rule
 from adacal_jax.metrics import Interval
 from adacal_jax.metrics.log_space import row_slices
 from adacal_jax.metrics.noise import Z95
+from adacal_jax.metrics.offline.outcomes import Outcomes
 from adacal_jax.metrics.offline.rows import distinct_indices
 from adacal_jax.metrics.ranking import ThresholdCounts
 from adacal_jax.posthoc.reference import positive_or_top_prob, sample_indices
@@ -142,16 +143,6 @@ def _with_interval(
     return Interval(value, max(value - margin, limits[0]), min(value + margin, limits[1]))
 
 
-def _ranked(scores: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the distinct `[N]` scores, highest first; each row's index into them; and its share of weight.
-
-    The scores [0.2, 0.9, 0.2] have the distinct scores [0.9, 0.2], and the ranks [1, 0, 1].
-    """
-    negated_scores, ranks = np.unique(-scores, return_inverse=True)  # It sorts upwards, so negate.
-    weights = np.ones(len(scores)) if weights is None else weights
-    return -negated_scores.astype(np.float64), ranks, weights / weights.sum()
-
-
 def _estimated_auroc(
     row_scores: np.ndarray, weights: np.ndarray | None, sample_size: float
 ) -> Interval | None:
@@ -159,9 +150,11 @@ def _estimated_auroc(
 
     A row with score p counts as a positive of weight p, and as a negative of weight 1 - p.
     """
-    scores, ranks, row_shares = _ranked(row_scores, weights)
+    negated_scores, ranks = np.unique(-row_scores, return_inverse=True)  # It sorts upwards, so negate.
+    scores = -negated_scores.astype(np.float64)
     # `scores` are the distinct scores, highest first. Every array below has one entry for each of them.
-    shares = np.bincount(ranks, row_shares)
+    totals = np.bincount(ranks, weights)
+    shares = totals / totals.sum()
     expected = ThresholdCounts(hits=shares * scores, misses=shares * (1 - scores))
     if not expected.hits.any() or not expected.misses.any():
         return None
@@ -173,9 +166,8 @@ def _estimated_auroc(
 
 
 def _observed_auroc(scores: np.ndarray, is_hit: np.ndarray, weights: np.ndarray | None) -> float:
-    _, ranks, row_shares = _ranked(scores, weights)
-    hits, misses = np.bincount(ranks, row_shares * is_hit), np.bincount(ranks, row_shares * ~is_hit)
-    return float(ThresholdCounts(hits, misses).auroc())
+    counts, _ = Outcomes(scores, is_hit, num_bins=1, weights=weights).counts_by_threshold(scores)  # Unbinned.
+    return float(counts.auroc())
 
 
 def _sample_to_rank(rows: NewRows) -> NewRows:
