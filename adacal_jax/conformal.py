@@ -57,6 +57,13 @@ def _aps(probs: Array) -> Array:
 _SCORES: dict[str, Callable[[Array], Array]] = {"lac": lambda probs: -probs, "aps": _aps}
 
 
+def _nonconformity(score: str, values: Array) -> Array:
+    """Returns the float32 `[N, K]` scores of probabilities, or of an `[N, 1]` binary score's two classes."""
+    if values.dtype != np.float64:  # 1 - p must not be computed in half precision.
+        values = values.astype(np.float32)
+    return _SCORES[score](expand_binary(values).astype(np.float32))
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class PredictionSets:
@@ -89,9 +96,7 @@ class PredictionSets:
             )
         if not isinstance(values, jax.core.Tracer):
             refuse_invalid(np.asarray(values, np.float32), from_logits=False)
-        if values.dtype != np.float64:  # As in `fit`, 1 - p must not be computed in half precision.
-            values = values.astype(np.float32)
-        scores = _SCORES[self.score](expand_binary(values).astype(np.float32))
+        scores = _nonconformity(self.score, values)
         return scores <= (self.thresholds + _TIE_TOLERANCE * abs(self.thresholds))[None]
 
 
@@ -152,7 +157,7 @@ def fit(
     num_classes = max(checked_probs.shape[1], 2)  # One column holds a binary score.
 
     def true_class_scores(chunk: slice) -> np.ndarray:
-        scores = _SCORES[score](expand_binary(checked_probs[chunk]).astype(np.float32))
+        scores = _nonconformity(score, checked_probs[chunk])
         return np.take_along_axis(scores, rows.labels[chunk, None], axis=1)[:, 0]
 
     true_scores = np.concatenate([true_class_scores(chunk) for chunk in row_slices(checked_probs)])
