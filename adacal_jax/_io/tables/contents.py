@@ -138,8 +138,8 @@ class Contents(NamedTuple):
 
     def group_names(self, column: int) -> np.ndarray:
         """Returns `[N]` group names, which unlike IDs agree between tables. Raises if any is missing."""
-        self.groups(column)
-        return self.categories(column).astype(str)
+        cells, codes = self.distinct_cells(column)
+        return _group_names(cells, codes, lambda row: self.describe_location(row, column))[codes]
 
     def repeated_id(self, columns: Iterable[int]) -> str | None:
         """Returns the name of the first of these ID columns in which an ID occurs in several rows, or None.
@@ -168,10 +168,10 @@ class Contents(NamedTuple):
         return np.array(distinct_texts, object)[text_index]
 
 
-def group_ids(
+def _group_names(
     distinct_cells: Sequence[str], cell_of_row: np.ndarray, describe_row: Callable[[int], str]
 ) -> np.ndarray:
-    """Returns each row's integer group ID, and raises if a row has no group.
+    """Returns the group name of each distinct cell, and raises if a row has no group.
 
     Row i of the group column holds the text `distinct_cells[cell_of_row[i]]`.
     """
@@ -179,7 +179,14 @@ def group_ids(
     if MISSING_CATEGORY in names:
         row = int((cell_of_row == names.index(MISSING_CATEGORY)).argmax())  # The first row without a group.
         raise UserError(f"{describe_row(row)}: the group is missing. Fill it in, or delete the row.")
-    _, group_of_cell = np.unique(names, return_inverse=True)
+    return np.array(names)
+
+
+def group_ids(
+    distinct_cells: Sequence[str], cell_of_row: np.ndarray, describe_row: Callable[[int], str]
+) -> np.ndarray:
+    """Returns each row's integer group ID. It takes the arguments of `_group_names`, and raises likewise."""
+    _, group_of_cell = np.unique(_group_names(distinct_cells, cell_of_row, describe_row), return_inverse=True)
     return group_of_cell[cell_of_row]
 
 
