@@ -107,6 +107,12 @@ def _scores(estimator: BaseEstimator, X: Features, classes: np.ndarray) -> np.nd
     return filled
 
 
+def _margin_scale(margins: np.ndarray) -> float:
+    """Returns the power of ten to divide margins by: a temperature cannot undo millions, or millionths."""
+    typical = float(np.median(np.abs(margins)))
+    return 10.0 ** round(np.log10(typical)) if typical > 0 and not 0.1 < typical < 30 else 1.0
+
+
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     """Calibrates a classifier's probabilities. It is a drop-in replacement for `CalibratedClassifierCV`.
 
@@ -307,10 +313,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if len(class_names) > 2 and self.method in ("sigmoid", "isotonic"):
             method = f"{method}_ovr"  # One-vs-rest.
         are_margins = not hasattr(self.estimators_[0], "predict_proba")
-        # A temperature cannot undo margins in the millions, or millionths. Bring their median size near 1.
-        scale, typical_margin = 1.0, float(np.median(np.abs(scores)))
-        if are_margins and method != "identity" and typical_margin > 0 and not 0.1 < typical_margin < 30:
-            scale = 10.0 ** round(np.log10(typical_margin))
+        scale = _margin_scale(scores) if are_margins and method != "identity" else 1.0
         fit = functools.partial(
             posthoc.calibrate,
             scores / scale,

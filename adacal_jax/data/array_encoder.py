@@ -58,14 +58,15 @@ class Array(InputType):
             raise UserError(
                 f"This run takes a batch of inputs of shape {self.shape}, but x has shape {x.shape}."
             )
-        # Fractional pixels that are negative, or all at most 1, have been standardised or divided by 255.
-        is_rescaled = x.dtype.kind == "f" and (x.max() <= 1 or (self.dtype == "uint8" and x.min() < 0))
-        # Images of another dtype have raw pixels too if their mean is far above 1.
+        # Images of another dtype than uint8 have raw pixels too if their mean is far above 1.
         takes_pixels = self.dtype == "uint8" or (x.ndim == 4 and statistics and statistics["mean"].min() > 10)
-        if takes_pixels and is_rescaled and (x % 1).any():
-            raise UserError(
-                "This run was trained on pixels from 0 to 255, but x looks rescaled. Pass raw pixels."
-            )
+        if takes_pixels and x.dtype.kind == "f":
+            # Fractional pixels that are negative, or all at most 1, have been standardised or divided by 255.
+            is_rescaled = x.max() <= 1 or (self.dtype == "uint8" and x.min() < 0)
+            if is_rescaled and (x % 1).any():
+                raise UserError(
+                    "This run was trained on pixels from 0 to 255, but x looks rescaled. Pass raw pixels."
+                )
         # Compare the overall mean only for images and the like, whose values all share one scale.
         if statistics and (len(self.shape) > 1 or x.dtype == np.uint8):
             mean, deviation = statistics["mean"].mean(), statistics["std"].max()
