@@ -1,6 +1,6 @@
 """The table of calibrators. A new one is a pair of functions and a row here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,20 +60,22 @@ def _with_stage(base: str, title: str, keeps_order: bool) -> Map:
 def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
     """Applies a binary method to each class against the rest, and normalises, as scikit-learn does."""
 
-    def class_odds(logs: Array, k: int) -> Array:
-        """Returns the `[N, 1]` log-odds of class k against the rest: log(p) - log(1 - p)."""
+    def odds_by_class(logs: Array) -> Iterator[Array]:
+        """Yields each class's `[N, 1]` log-odds against the rest: log(p) - log(1 - p)."""
         xp = logs.__array_namespace__()
         log_probs = log_softmax(expand_log_odds(logs))
-        # Sum the other classes, since 1 - p would lose its digits where p is near 1.
-        is_other = 1.0 * (np.arange(log_probs.shape[-1]) != k)
-        rest = (xp.exp(log_probs) * is_other[None]).sum(-1, keepdims=True)
-        return log_probs[..., k : k + 1] - xp.log(xp.maximum(rest, 1e-15))
+        probs, num_classes = xp.exp(log_probs), log_probs.shape[-1]
+        for k in range(num_classes):
+            # Sum the other classes, since 1 - p would lose its digits where p is near 1.
+            is_other = 1.0 * (np.arange(num_classes) != k)
+            rest = (probs * is_other[None]).sum(-1, keepdims=True)
+            yield log_probs[..., k : k + 1] - xp.log(xp.maximum(rest, 1e-15))
 
     def fit(sample: Sample) -> Parameters:
         logs = sample.log_scores.astype(np.float64)
         parameters: Parameters = {}
-        for k in range(max(logs.shape[1], 2)):  # One column of log-odds is two classes.
-            odds = np.round(class_odds(logs, k), 5)  # Rounding errors must not split tied scores.
+        for k, exact_odds in enumerate(odds_by_class(logs)):
+            odds = np.round(exact_odds, 5)  # Rounding errors must not split tied scores.
             # A masked class's huge log-odds would swamp the fit, so leave those rows out, if any remain.
             weights = sample.weights * ~is_masked(odds[:, 0])
             against_rest = Sample(
@@ -86,14 +88,14 @@ def _one_vs_rest(title: str, fit_binary: Fit, apply_binary: Apply) -> Map:
 
     def apply(parameters: Parameters, logs: Array) -> Array:
         log_probs = []  # Not normalised: the softmax that follows does that.
-        for k in range(max(logs.shape[-1], 2)):
+        for k, odds in enumerate(odds_by_class(logs)):
             # Class 2's "slope" is stored as "slope_2".
             class_parameters = {
                 name.removesuffix(f"_{k}"): value
                 for name, value in parameters.items()
                 if name.endswith(f"_{k}")
             }
-            log_probs.append(-softplus(-apply_binary(class_parameters, class_odds(logs, k))))  # Log-sigmoid.
+            log_probs.append(-softplus(-apply_binary(class_parameters, odds)))  # Log-sigmoid.
         logits = logs.__array_namespace__().concat(log_probs, axis=-1)
         return multiclass.in_form_of(multiclass.keep_masked(logits, logs), logs)
 
