@@ -12,7 +12,7 @@ import numpy as np
 
 from adacal_jax.metrics.arguments import Array
 from adacal_jax.metrics.scores import PROBABILITY_FLOOR
-from adacal_jax.metrics.temperature import MASKED_LOGIT, is_masked
+from adacal_jax.metrics.temperature import MASK_THRESHOLD, is_masked
 
 _BLOCK_VALUES = 1 << 17
 _SATURATED_LOG_ODDS = 37.0  # The log-odds beyond which a float64 probability is 1.
@@ -122,7 +122,7 @@ class Limits(NamedTuple):
             # Log-probabilities are never +inf. A -inf from logits masks its class on purpose, so it is kept.
             return cls(low=None if from_logits else _stand_in_for_log_zero(logs, math.log(PROBABILITY_FLOOR)))
         # Log-odds can be infinite on both sides. The upper bound is the lower bound of `-logs`, mirrored.
-        default = MASKED_LOGIT / 2 if from_logits else -_SATURATED_LOG_ODDS  # Only a mask bounds logits.
+        default = MASK_THRESHOLD if from_logits else -_SATURATED_LOG_ODDS  # Only a mask bounds logits.
         mirrored_high = _stand_in_for_log_zero(-logs, default)
         return cls(
             low=_stand_in_for_log_zero(logs, default), high=None if mirrored_high is None else -mirrored_high

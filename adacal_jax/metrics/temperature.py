@@ -9,11 +9,12 @@ from adacal_jax.metrics.scores import PROBABILITY_FLOOR
 
 TEMPERATURE_BOUNDS = (0.01, 100.0)
 MASKED_LOGIT = -1e9  # Acts like -inf in a softmax, but multiplying it by 0 gives 0 rather than NaN.
+MASK_THRESHOLD = MASKED_LOGIT / 2  # The margin allows for normalising.
 
 
 def is_masked(logs: EitherArray) -> EitherArray:
-    """Whether a class was ruled out, by a logit of -inf or -1e9. The margin allows for normalising."""
-    return logs <= MASKED_LOGIT / 2
+    """Whether a class was ruled out, by a logit of -inf or -1e9."""
+    return logs <= MASK_THRESHOLD
 
 
 def temperature_derivatives(
